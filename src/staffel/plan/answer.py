@@ -1,0 +1,79 @@
+"""Everything that `staffel plan` says about one spec on one kind of GPU."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from staffel.plan.failures import Delays, Outlook
+from staffel.plan.forecast import Plan, plan_on
+from staffel.plan.remedies import Remedy, remedies
+from staffel.plan.saving import Room, room_for_saves
+from staffel.plan.search import Candidate, least_for_deadline, least_that_fits, search
+from staffel.plan.supposing import machine_for
+from staffel.spec.schema import Spec
+
+# Under `megatron:`, these change memory or time in ways that the plan does not follow.
+_NOT_MODELLED = (
+    *("recompute_method", "recompute_modules", "recompute_num_layers", "distribute_saved_activations"),
+    *("window_size", "cp_comm_type", "first_last_layers_bf16", "activation_func_fp8_input_store"),
+)
+
+
+@dataclass(frozen=True)
+class Question:
+    search: bool
+    deadline_days: float | None
+    delays: Delays
+
+
+@dataclass(frozen=True)
+class Answer:
+    plan: Plan
+    expected: Outlook
+    best: Outlook
+    room: Room
+    remedies: list[Remedy]
+    least: Plan | None
+    in_time: Plan | None
+    layouts: list[Candidate]
+    warnings: list[str]
+
+
+def answer(spec: Spec, warnings: list[str], question: Question) -> Answer:
+    machine, days, delays = machine_for(spec), question.deadline_days, question.delays
+    plan, room = plan_on(spec, machine), room_for_saves(spec)
+    return Answer(
+        plan=plan,
+        expected=plan.expected(delays),
+        best=plan.at_best(delays),
+        room=room,
+        remedies=[] if plan.fits else remedies(plan),
+        least=least_that_fits(spec, machine) if spec.on_gpus else None,
+        in_time=least_for_deadline(spec, machine, days, delays) if days else None,
+        layouts=search(spec, machine) if question.search else [],
+        warnings=[*warnings, *_cautions(plan, room)],
+    )
+
+
+def smallest_that_fits(answers: list[Answer]) -> str | None:
+    """Of the GPUs that fit the spec's own layout, the one with the least memory, and then the cheapest."""
+    fitting = [each.plan.machine.gpu for each in answers if each.plan.fits]
+    return min(fitting, key=lambda gpu: (gpu.memory_gib, gpu.usd_per_hour)).name if fitting else None
+
+
+def _cautions(plan: Plan, room: Room) -> Iterator[str]:
+    spec, host_gib = plan.spec, plan.spec.site.node.memory_gib
+    if not spec.on_gpus and spec.site.speed == 1:
+        yield f"{spec.site.name} has no GPUs, and a CPU's speed is a guess. Name a GPU with --gpu, or --calibrate."
+    if plan.fits and plan.portable_save_gib > plan.machine.gpu.memory_gib:
+        yield (
+            f"A portable save needs {plan.portable_save_gib:.1f} GiB of a GPU, and would fail. "
+            "More tensor ranks, stages or interleaving make it smaller."
+        )
+    if host_gib and room.portable_host_gib > host_gib:
+        yield (
+            f"A portable save needs {room.portable_host_gib:.0f} GiB of a node's {host_gib:.0f}, and would fail. "
+            "More tensor ranks or stages make it smaller."
+        )
+    for name in _NOT_MODELLED:
+        if spec.megatron.get(name):
+            yield f"The plan leaves megatron.{name} out of account."

@@ -1,0 +1,66 @@
+"""Measures a site's speed against the plan's, from a run."""
+
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+from staffel.errors import InputError
+from staffel.plan.gpus import Gpu, find_gpu
+from staffel.plan.step import step_time
+from staffel.plan.supposing import last_submission, machine_for
+from staffel.run.directory import Run, Submission
+from staffel.spec.findings import Findings
+from staffel.spec.load import load_site
+from staffel.spec.settings import update_settings
+
+# An attempt's first steps compile kernels and open connections.
+_WARM_UP_STEPS, _LEAST_STEPS = 2, 3
+
+
+@dataclass(frozen=True)
+class Calibration:
+    site: str
+    gpu_model: str | None  # Where the site does not know its own.
+    steps: int
+    measured_seconds: float
+    predicted_seconds: float  # Before any calibration.
+
+    @property
+    def speed(self) -> float:
+        return float(f"{self.predicted_seconds / self.measured_seconds:.4g}")
+
+
+def calibrate(run: Run, named: Gpu | None) -> Calibration:
+    """`named` is the GPU that the run had, if its site does not say."""
+    submission = last_submission(run)
+    spec, seconds = submission.spec(), _step_seconds(submission)
+    site = load_site(spec.site.profile, [], Findings(dry_run=True)).site
+    if site.node.gpus and not spec.on_gpus:
+        raise InputError(f"{run.path} trained on CPUs, which says nothing about the GPUs of {site.name}.")
+    if named and not find_gpu(spec.site.node.gpu_model):
+        spec.site.node.gpu_model = named.name
+    machine, spec.site.speed = machine_for(spec), 1
+    gpu_model = machine.gpu.name if spec.on_gpus and not find_gpu(site.node.gpu_model) else None
+    predicted = step_time(spec, machine).seconds
+    return Calibration(spec.site.name, gpu_model, len(seconds), statistics.median(seconds), predicted)
+
+
+def store(calibration: Calibration) -> Path:
+    """In the personal settings. The speed holds for one kind of GPU, so that is stored with it."""
+    model = {"site.node.gpu_model": calibration.gpu_model} if calibration.gpu_model else {}
+    return update_settings(calibration.site, {"site.speed": str(calibration.speed), **model})
+
+
+def _step_seconds(submission: Submission) -> list[float]:
+    """Only this submission's steps, since an earlier one may have had another layout."""
+    attempts: dict[int, list[float]] = {event["attempt"]: [] for event in submission.events() if "attempt" in event}
+    for line in submission.run.metrics.read():
+        if line.get("attempt") in attempts and line.get("step_seconds"):
+            attempts[line["attempt"]].append(line["step_seconds"])
+    seconds = [each for steps in attempts.values() for each in steps[_WARM_UP_STEPS:]]
+    if len(seconds) < _LEAST_STEPS:
+        raise InputError(
+            f"{submission.run.path} has too few steps since it was last submitted. "
+            f"A calibration needs {_WARM_UP_STEPS + _LEAST_STEPS} in one attempt."
+        )
+    return seconds

@@ -1,0 +1,108 @@
+"""What failures, saves and the queue cost a run. It needs only the standard library."""
+
+import math
+from dataclasses import dataclass
+
+from staffel.plan.saving import expected_blocked_seconds, expected_save_seconds
+from staffel.spec.notation import parse_seconds
+from staffel.spec.schema import Spec
+
+DAY = 86400
+# However rare hardware failures are, a day's work is worth a save.
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 60, DAY
+_MOST_SPARES = 64
+
+
+@dataclass(frozen=True)
+class Delays:
+    """In seconds. The defaults are assumed."""
+
+    save: float | None = None  # How long a save holds up the training. None: by the checkpoint's size.
+    restart: float = 600  # From a failure, or a job's start, to the next step.
+    queue: float = 3600  # Between one job and the next.
+
+
+@dataclass(frozen=True)
+class Outlook:
+    interval_seconds: float
+    spare_nodes: int
+    failures: float
+    jobs: int
+    days: float  # From the first step to the last, with the queue.
+    training_share: float  # Of those days.
+    gpu_hours: float  # With the spares.
+
+
+def best_interval_seconds(spec: Spec, blocked_seconds: float, written_seconds: float = 0) -> float:
+    """The time between saves that loses least, by Young's and Daly's formula.
+
+    A save holds up the training for `blocked_seconds`. The next cannot start until `written_seconds` have passed.
+    """
+    between = seconds_between_failures(spec)
+    best = math.sqrt(2 * blocked_seconds * between) - 2 * blocked_seconds / 3 if between < math.inf else math.inf
+    return max(min(best, _LONGEST_INTERVAL), _SHORTEST_INTERVAL, written_seconds)
+
+
+def seconds_between_failures(spec: Spec) -> float:
+    rate = spec.site.failures_per_1000_node_days * spec.job.nodes
+    return 1000 * DAY / rate if rate else math.inf
+
+
+def as_specified(spec: Spec, step_seconds: float, job_seconds: float, delays: Delays) -> Outlook:
+    checkpoint = spec.checkpoint
+    intervals = [
+        steps * step_seconds for steps in (checkpoint.every_steps, checkpoint.keep_every, spec.train.steps) if steps
+    ]
+    if checkpoint.every:
+        by_clock = _best_interval(spec, delays) if checkpoint.every == "auto" else parse_seconds(checkpoint.every)
+        intervals.append(max(by_clock, step_seconds))
+    spares = spec.job.spare_nodes if spec.on_slurm else 0
+    return outlook(spec, step_seconds, job_seconds, delays, min(*intervals, job_seconds), spares)
+
+
+def at_best(spec: Spec, step_seconds: float, job_seconds: float, delays: Delays) -> Outlook:
+    """Spares are worth it while they shorten the run by a greater share than they add to its nodes."""
+    interval = min(max(_best_interval(spec, delays), step_seconds), job_seconds, spec.train.steps * step_seconds)
+    counts = range(min(_MOST_SPARES, spec.job.nodes // 8) + 1 if spec.on_slurm else 1)
+    options = [outlook(spec, step_seconds, job_seconds, delays, interval, spares) for spares in counts]
+    return min(options, key=lambda each: each.days * (spec.job.nodes + each.spare_nodes))
+
+
+def outlook(
+    spec: Spec, step_seconds: float, job_seconds: float, delays: Delays, interval: float, spares: int
+) -> Outlook:
+    """Failures come at random. Each costs the work since the last save and a restart, and one spare or the job."""
+    useful, between = spec.train.steps * step_seconds, seconds_between_failures(spec)
+    # A stretch up to the end of its save is tried until no failure meets it. Beyond e^50 tries, it is never.
+    stretch = interval + _blocked(spec, delays)
+    busy = useful / interval * (between * math.expm1(min(50, stretch / between)) if between < math.inf else stretch)
+    failures = busy / between
+    span = min(busy, max(job_seconds - delays.restart, job_seconds / 2))
+    cut_share, mean_failures = _fate_of_a_job(span / between, spares)
+    mean_span = between * mean_failures if failures else span
+    cut, timed_out = busy / mean_span * cut_share, math.ceil(busy / mean_span * (1 - cut_share) - 1e-6)
+    handovers = timed_out - 1 if span < busy and timed_out else 0
+    in_jobs = busy + delays.restart * (failures + handovers)
+    queued = delays.queue * (cut + handovers) if spec.on_slurm else 0
+    gpu_hours = in_jobs / 3600 * (spec.job.nodes + spares) * spec.job.ranks_per_node
+    jobs = 1 + round(cut) + handovers
+    return Outlook(interval, spares, failures, jobs, (in_jobs + queued) / DAY, useful / (in_jobs + queued), gpu_hours)
+
+
+def _fate_of_a_job(expected: float, spares: int) -> tuple[float, float]:
+    """The chance that a job meets more failures than it has spares, and how many it meets on average until it ends."""
+    more = mean = -math.expm1(-expected)
+    exactly = math.exp(-expected)
+    for count in range(1, spares + 1):
+        exactly *= expected / count
+        more = max(0, more - exactly)
+        mean += more
+    return more, mean
+
+
+def _best_interval(spec: Spec, delays: Delays) -> float:
+    return best_interval_seconds(spec, _blocked(spec, delays), expected_save_seconds(spec, [], "fast"))
+
+
+def _blocked(spec: Spec, delays: Delays) -> float:
+    return expected_blocked_seconds(spec) if delays.save is None else delays.save

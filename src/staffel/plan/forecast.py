@@ -1,0 +1,91 @@
+"""A spec's plan: whether it fits, how fast it runs, and what it costs."""
+
+import math
+from dataclasses import dataclass
+
+from staffel.plan import failures
+from staffel.plan.failures import DAY, Delays, Outlook
+from staffel.plan.machine import Machine, machine_of
+from staffel.plan.memory import StageMemory, needed_gib, portable_save_gib, stage_memory
+from staffel.plan.parameters import step_flops
+from staffel.plan.step import StepTime, step_time
+from staffel.spec.limits import longest_time
+from staffel.spec.notation import parse_seconds
+from staffel.spec.schema import Spec
+
+# Assumed: a node draws this many times its GPUs' power limit, for its CPUs, network and cooling.
+_NODE_OVER_GPUS = 1.25
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Its figures are those of undisturbed training. `expected` adds saves, failures and the queue."""
+
+    spec: Spec
+    machine: Machine
+    stages: list[StageMemory]
+    step: StepTime
+
+    @property
+    def peak_gib(self) -> float:
+        return max(stage.gib for stage in self.stages)
+
+    @property
+    def needed_gib(self) -> float:
+        return needed_gib(self.spec, self.peak_gib)
+
+    @property
+    def fits(self) -> bool:
+        return self.needed_gib <= self.machine.gpu.memory_gib
+
+    @property
+    def portable_save_gib(self) -> float:
+        return needed_gib(self.spec, portable_save_gib(self.spec))
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.spec.tokens_per_step / self.step.seconds
+
+    @property
+    def mfu(self) -> float:
+        peak = self.machine.gpu.tflops[self.spec.train.precision] * 1e12
+        return step_flops(self.spec) / (self.step.seconds * self.spec.ranks * peak)
+
+    @property
+    def days(self) -> float:
+        return self.spec.train.steps * self.step.seconds / DAY
+
+    @property
+    def gpu_hours(self) -> float:
+        return 24 * self.days * self.spec.ranks
+
+    @property
+    def energy_kwh(self) -> float:
+        return self.gpu_hours * self.machine.gpu.watts * _NODE_OVER_GPUS / 1000
+
+    @property
+    def usd_per_gpu_hour(self) -> float:
+        price = self.spec.site.usd_per_gpu_hour
+        return self.machine.gpu.usd_per_hour if price is None else price
+
+    def expected(self, delays: Delays | None = None) -> Outlook:
+        return failures.as_specified(self.spec, self.step.seconds, self._job_seconds, delays or Delays())
+
+    def at_best(self, delays: Delays | None = None) -> Outlook:
+        """With the best checkpoint interval and number of spares."""
+        return failures.at_best(self.spec, self.step.seconds, self._job_seconds, delays or Delays())
+
+    @property
+    def _job_seconds(self) -> float:
+        limit = self.spec.job.time or longest_time(self.spec)
+        return parse_seconds(limit) if limit and self.spec.on_slurm else math.inf
+
+
+def plan_of(spec: Spec) -> Plan | None:
+    """For a valid spec. None at a site without GPUs, or whose GPU is unknown or lacks the spec's precision."""
+    machine = machine_of(spec) if spec.on_gpus else None
+    return plan_on(spec, machine) if machine else None
+
+
+def plan_on(spec: Spec, machine: Machine) -> Plan:
+    return Plan(spec, machine, stage_memory(spec), step_time(spec, machine))

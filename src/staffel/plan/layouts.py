@@ -1,0 +1,87 @@
+"""Every valid way to lay a spec's model and batch over its ranks."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from staffel.plan.costs import Costs
+from staffel.spec.schema import Spec
+
+_KEYS = {
+    "job": ("nodes", "ranks_per_node"),
+    "parallel": ("tensor", "pipeline", "virtual_pipeline", "split", "context", "sequence", "recompute"),
+    "train": ("micro_batch",),
+}
+# With fewer tokens of a sample on a rank, context parallelism only costs time.
+_LEAST_CONTEXT_TOKENS = 256
+
+
+def shardings(spec: Spec) -> Iterator[tuple[Spec, list[int]]]:
+    """Each choice of what shapes a layer's work, with the numbers of stages that can go with it."""
+    model, batch = spec.model, spec.train.global_batch
+    for tensor in _divisors(math.gcd(model.heads, model.query_groups, model.ffn, model.padded_vocab, spec.ranks)):
+        for context in _divisors(spec.ranks // tensor):
+            if context > 1 and (model.seq % (2 * context) or model.seq // context < _LEAST_CONTEXT_TOKENS):
+                continue
+            rest = spec.ranks // (tensor * context)
+            sequence = model.seq % (context * tensor) == 0 if tensor > 1 else spec.parallel.sequence
+            parallel = dataclasses.replace(spec.parallel, tensor=tensor, context=context, sequence=sequence)
+            depths = [stages for stages in _divisors(rest) if stages <= model.layers]
+            for micro_batch in _divisors(batch):
+                if fitting := [stages for stages in depths if batch % (rest // stages * micro_batch) == 0]:
+                    train = dataclasses.replace(spec.train, micro_batch=micro_batch)
+                    yield dataclasses.replace(spec, parallel=parallel, train=train), fitting
+
+
+def pipelines(spec: Spec, stages: int, costs: Costs) -> Iterator[Spec]:
+    """Each interleaving of that many stages, with the even split and the one that evens out their time."""
+    layers = spec.model.layers
+    replicas = spec.ranks // (spec.parallel.tensor * spec.parallel.context * stages)
+    can_interleave = stages > 1 and spec.train.global_batch // (replicas * spec.train.micro_batch) % stages == 0
+    for chunks in _divisors(layers) if can_interleave else [1]:
+        if chunks * stages > layers:
+            break
+        splits: list = ["even"] if layers % (stages * chunks) == 0 else []
+        if len(set(balanced := balanced_split(layers, stages, chunks, costs))) > 1:
+            splits.append(balanced)
+        for split in splits:
+            parallel = dataclasses.replace(spec.parallel, pipeline=stages, virtual_pipeline=chunks, split=split)
+            yield dataclasses.replace(spec, parallel=parallel)
+
+
+def balanced_split(layers: int, stages: int, chunks: int, costs: Costs) -> list[int]:
+    """The layers of each stage, in multiples of `chunks`, that make the slowest stage fastest."""
+    unit = chunks * (costs.layer + costs.layer_waits)
+    counts, seconds = [1] * stages, [unit] * stages
+    seconds[0] += costs.embedding + costs.end_waits
+    seconds[-1] += costs.loss + costs.end_waits
+    for _ in range(layers // chunks - stages):
+        # Of equals the latest, which holds the fewest activations.
+        stage = stages - 1 - seconds[::-1].index(min(seconds))
+        counts[stage] += 1
+        seconds[stage] += unit
+    return [chunks * count for count in counts]
+
+
+def layout_overrides(spec: Spec) -> list[str]:
+    """They give this layout whatever the spec had before."""
+    return [f"{key}={value}" for key, value in _settings(spec).items() if not key.startswith("job.")]
+
+
+def changes(old: Spec, new: Spec) -> list[str]:
+    before = _settings(old)
+    return [f"{key}={value}" for key, value in _settings(new).items() if value != before[key]]
+
+
+def _settings(spec: Spec) -> dict[str, str]:
+    return {f"{part}.{key}": _typed(getattr(getattr(spec, part), key)) for part, keys in _KEYS.items() for key in keys}
+
+
+def _typed(value: object) -> str:
+    """A list goes without brackets, which a shell would take for a pattern."""
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value).lower()
+
+
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})

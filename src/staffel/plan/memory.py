@@ -1,0 +1,112 @@
+"""Each stage's peak of allocated tensors, and what a GPU needs beyond it."""
+
+from dataclasses import dataclass
+
+from staffel.plan.activations import Footprint, footprint_of
+from staffel.plan.parameters import embedding_parameters, layer_parameters, stage_parameters
+from staffel.spec.schema import Spec
+
+GIB = 2**30
+# Assumed: CUDA's context with the libraries' workspaces, NCCL's buffers for each kind of parallelism, and the share
+# of the tensors' size that the allocator holds in pieces too small to use.
+_CONTEXT_GIB, _GROUP_GIB, _FRAGMENTATION = 0.7, 0.4, 0.05
+
+
+@dataclass(frozen=True)
+class StageMemory:
+    """Bytes on one rank, at the moment of its peak."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    logits: int
+    overhead: int  # Gradients on their way, and buffers of sends and gathers.
+
+    @property
+    def gib(self) -> float:
+        return (self.weights + self.gradients + self.optimizer + self.activations + self.logits + self.overhead) / GIB
+
+
+def stage_memory(spec: Spec, footprint: Footprint | None = None) -> list[StageMemory]:
+    """`footprint` spares a search from working it out again for each pipeline."""
+    footprint, counts = footprint or footprint_of(spec), stage_parameters(spec)
+    return [_peak(spec, footprint, stage, counts[stage]) for stage in range(len(counts))]
+
+
+def peak_gib(spec: Spec, footprint: Footprint) -> float:
+    """The fullest stage's. Of two inner stages with the same layers, the earlier holds more."""
+    counts, last = stage_parameters(spec), spec.parallel.pipeline - 1
+    stages = {0, last, *(counts.index(count, 1) for count in set(counts[1:-1]))}
+    return max(_peak(spec, footprint, stage, counts[stage]).gib for stage in stages)
+
+
+def needed_gib(spec: Spec, tensors_gib: float) -> float:
+    parallel = spec.parallel
+    groups = sum(size > 1 for size in (parallel.tensor, parallel.pipeline, parallel.context, spec.data_parallel))
+    return tensors_gib * (1 + _FRAGMENTATION) + _CONTEXT_GIB + groups * _GROUP_GIB
+
+
+def portable_save_gib(spec: Spec) -> float:
+    """The tensors while a portable save gathers its largest bucket. Only the very first chunk has several."""
+    parallel, counts, embedding = spec.parallel, stage_parameters(spec), embedding_parameters(spec)
+    layer, layers = layer_parameters(spec.model, spec.megatron, parallel.tensor), spec.stage_layers
+    buckets = [each // parallel.virtual_pipeline * layer for each in layers]
+    buckets[-1] += embedding if parallel.pipeline > 1 else 0
+    if parallel.overlap and parallel.virtual_pipeline == 1:
+        buckets[0] = min(buckets[0], -(-parallel.bucket_parameters // layer) * layer)
+    buckets[0] += embedding
+    return max(sum(_state(spec, count)) + 8 * bucket for count, bucket in zip(counts, buckets, strict=True)) / GIB
+
+
+def _state(spec: Spec, count: int) -> tuple[int, int, int]:
+    """Weights, gradients and optimizer. In fp32, the optimizer needs no copy of the weights."""
+    shards = spec.data_parallel * spec.parallel.context
+    if spec.train.precision == "fp32":
+        return 4 * count, 4 * count, 8 * count // shards
+    return 2 * count, 4 * count, 12 * count // shards
+
+
+def _peak(spec: Spec, footprint: Footprint, stage: int, count: int) -> StageMemory:
+    weights, gradients, optimizer = _state(spec, count)
+    activations, logits, overhead = max(_moments(spec, footprint, stage), key=sum)
+    # While megatron fills a chunk's buffers, its weights are there twice.
+    twice = weights if spec.parallel.virtual_pipeline == 1 else 0
+    if twice > optimizer + activations + logits + overhead:
+        return StageMemory(weights, gradients, 0, 0, 0, twice)
+    if spec.train.precision == "fp8":
+        # Transformer Engine keeps each layer's matrices in fp8 too, in both orientations.
+        weights += 2 * spec.stage_layers[stage] * layer_parameters(spec.model, spec.megatron, spec.parallel.tensor)
+    return StageMemory(weights, gradients, optimizer, activations, logits, overhead)
+
+
+def _moments(spec: Spec, footprint: Footprint, stage: int) -> list[tuple[int, int, int]]:
+    """Activations, logits and overhead at each moment of a step that can be its peak."""
+    parallel, flying = spec.parallel, _in_flight(spec, stage)
+    chunk = spec.stage_layers[stage] // parallel.virtual_pipeline * footprint.layer
+    held, buffers = flying * chunk, footprint.gather_buffer + _boundaries(spec, stage, flying) * footprint.boundary
+    # On a single stage, the output layer's gradient waits for that of the embedding which it is tied to.
+    waiting = footprint.embedding_gradient if spec.model.tied and parallel.pipeline == 1 else 0
+    moments = [(held, 0, buffers + footprint.layer_backward + waiting)]
+    if stage == 0:
+        moments.append((held - chunk, 0, buffers + footprint.embedding_gradient + 2 * waiting))
+    if stage == parallel.pipeline - 1:
+        moments.append((held + footprint.boundary, footprint.logits, buffers))
+    return moments
+
+
+def _in_flight(spec: Spec, stage: int) -> int:
+    """The most forward passes through a chunk that await their backward pass, in megatron's schedules."""
+    stages, chunks = spec.parallel.pipeline, spec.parallel.virtual_pipeline
+    later = stages - 1 - stage
+    warm_up = later if chunks == 1 else 2 * later + (chunks - 1) * stages
+    return min(warm_up + 1, spec.micro_batches * chunks)
+
+
+def _boundaries(spec: Spec, stage: int, flying: int) -> int:
+    """The tensors between layers that no layer keeps: outputs, their gradients, and what has arrived early."""
+    parallel = spec.parallel
+    if parallel.virtual_pipeline == 1:
+        return 1 if parallel.pipeline == 1 else 2 if stage == 0 else 3
+    early = parallel.pipeline if stage == parallel.pipeline - 1 else 0
+    return 4 + early + (flying if parallel.overlap else 0)

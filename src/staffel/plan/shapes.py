@@ -1,0 +1,44 @@
+"""The sizes that one rank meets in one micro-batch, which both memory and time follow from."""
+
+from dataclasses import dataclass
+
+from staffel.plan.parameters import layer_matrices
+from staffel.spec.schema import Spec
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """Counts of numbers, except where a name says otherwise."""
+
+    number_bytes: int
+    tokens: int
+    matrices: list[tuple[int, int]]
+    hidden: int  # What enters a matrix, or a collective between tensor ranks.
+    residual: int  # What passes from layer to layer. Sequence parallelism splits it.
+    queries: int
+    keys: int
+    ffn: int
+    scores: int  # 0 where attention is fused, and never stores them.
+    logits: int
+    has_engine: bool
+
+
+def shapes_of(spec: Spec) -> Shapes:
+    model, tensor = spec.model, spec.parallel.tensor
+    tokens = spec.train.micro_batch * model.seq // spec.parallel.context
+    # Whether the ranks will find Transformer Engine cannot be known here. NVIDIA's images have it.
+    has_engine = spec.on_gpus and spec.train.kernels != "torch"
+    is_unfused = has_engine and spec.megatron.get("attention_backend") == "unfused"
+    return Shapes(
+        number_bytes=4 if spec.train.precision == "fp32" else 2,
+        tokens=tokens,
+        matrices=layer_matrices(model, spec.megatron, tensor),
+        hidden=tokens * model.hidden,
+        residual=tokens * model.hidden // (tensor if spec.sequence_parallel else 1),
+        queries=tokens * model.heads * model.head_dim // tensor,
+        keys=tokens * model.query_groups * model.head_dim // tensor,
+        ffn=tokens * model.ffn // tensor,
+        scores=tokens * model.seq * model.heads // tensor if is_unfused else 0,
+        logits=tokens * model.padded_vocab // tensor,
+        has_engine=has_engine,
+    )

@@ -1,0 +1,99 @@
+"""Loads a spec for a plan, which needs no data, account or image, and may suppose other GPUs than the site has."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from staffel.bundled import CONFIGS
+from staffel.errors import InputError
+from staffel.plan.gpus import Gpu, catalogue, find_gpu
+from staffel.plan.machine import Machine, machine_of
+from staffel.run import registry
+from staffel.run.directory import Run, Submission
+from staffel.spec import layers
+from staffel.spec.findings import Findings, either, nearest
+from staffel.spec.limits import longest_time
+from staffel.spec.load import Origins, amend_spec, load_spec
+from staffel.spec.schema import Spec
+from staffel.spec.validate import validate
+
+SUPPOSED = "a supposed cluster"
+# Nothing in a plan depends on these, so their faults are not its business.
+_UNUSED = ("data.sets", "run_dir", "job.account", "container.image", "site.node.pinning")
+
+
+def load(target: str, overrides: Sequence[str], gpu: Gpu | None) -> tuple[Spec, list[str]]:
+    """A valid spec, and the warnings about its layout. `target` is a spec, or a run."""
+    findings = Findings(dry_run=True)
+    spec, origins = _read(target, overrides, findings)
+    if gpu:
+        _suppose(spec, origins, gpu)
+    for key in _UNUSED:
+        findings.discard(key)
+    validate(spec, findings)
+    if findings.errors and not spec.on_gpus and spec.job.nodes > 1:
+        findings.errors.append("To plan for GPUs that are not here, name them with --gpu.")
+    findings.refuse_if_errors()
+    return spec, [each for each in findings.warnings if "parallel." in each or "job.ranks_per_node" in each]
+
+
+def named_gpu(name: str) -> Gpu:
+    if gpu := find_gpu(name):
+        return gpu
+    close = nearest(name, catalogue())
+    advice = f" Did you mean {close}?" if close else ""
+    raise InputError(f"There is no GPU called {name}.{advice} The known ones: {', '.join(catalogue())}.")
+
+
+def machine_for(spec: Spec) -> Machine:
+    if machine := machine_of(spec):
+        return machine
+    model = spec.site.node.gpu_model
+    if gpu := find_gpu(model):
+        precision = spec.train.precision
+        raise InputError(f"The {gpu.name} has no {precision}. Use train.precision={either(reversed(gpu.tflops))}.")
+    fault = f"has the GPU {model}, which the plan does not know" if model else "does not name its GPUs"
+    raise InputError(f"Site {spec.site.name} {fault}. Name one with --gpu: {either(catalogue())}.")
+
+
+def last_submission(run: Run) -> Submission:
+    if submission := run.last_submission():
+        return submission
+    raise InputError(f"{run.path} was never submitted.")
+
+
+def _read(target: str, overrides: Sequence[str], findings: Findings) -> tuple[Spec, Origins]:
+    if not Run(Path(target)).exists() and (path := layers.find_spec(target)):
+        return load_spec(path, overrides, findings)
+    if not registry.runs_called(target):
+        bundled = either(name for name in layers.bundled_names(CONFIGS) if _is_spec(name))
+        raise InputError(f"{target} is neither a spec file nor a run. Bundled specs: {bundled}.")
+    submission = last_submission(registry.find_run(target))
+    stored = submission.spec()
+    # Naming the site again brings in today's settings, with their calibration.
+    overrides = [f"site.profile={stored.site.profile}", *overrides]
+    return amend_spec(stored, Origins(**submission.read("origins")), overrides, findings)
+
+
+def _is_spec(name: str) -> bool:
+    return "\ntrain:" in (CONFIGS / f"{name}.yaml").read_text(encoding="utf-8")
+
+
+def _suppose(spec: Spec, origins: Origins, gpu: Gpu) -> None:
+    """Put the spec on nodes of this GPU. What the site says holds only for its own, unless the spec says it."""
+    site, job, own = spec.site, spec.job, find_gpu(spec.site.node.gpu_model)
+    if not spec.on_gpus and "job.ranks_per_node" not in origins.chosen:
+        job.ranks_per_node = gpu.node_gpus if job.nodes > 1 else spec.replica_ranks
+    is_the_sites = own in (gpu, None) and job.ranks_per_node <= site.node.gpus
+    site.node.gpu_model = gpu.name
+    if is_the_sites and (spec.on_slurm or job.nodes == 1):
+        return
+    site.node = dataclasses.replace(site.node, gpus=job.ranks_per_node, cores=job.ranks_per_node, pinning=[])
+    # The comparison is with jobs of the same length.
+    job.time = job.time or longest_time(spec)
+    site.name, site.scheduler, site.partitions = SUPPOSED, "slurm", {}
+    chosen = origins.chosen
+    site.node.memory_gib = site.node.memory_gib if "site.node.memory_gib" in chosen else None
+    site.network.gigabits = site.network.gigabits if "site.network.gigabits" in chosen else None
+    site.usd_per_gpu_hour = site.usd_per_gpu_hour if "site.usd_per_gpu_hour" in chosen else None
+    site.speed = site.speed if "site.speed" in chosen else 1
