@@ -1,5 +1,6 @@
 """What `staffel plan` shows a person."""
 
+import math
 from collections.abc import Iterator
 
 from staffel.plan.answer import Answer, Question, smallest_that_fits
@@ -131,10 +132,11 @@ def _saves(answer: Answer) -> Iterator[str]:
 
 def _sized(plan: Plan, other: Plan | None, question: Question, aim: str) -> Iterator[str]:
     if other is None:
-        yield f"up to {MOST_GPUS:,} of these GPUs do not {aim}, with this model and train.global_batch"
+        yield f"no number of GPUs up to {MOST_GPUS:,} would {aim}, with this model and train.global_batch"
         return
     job, expected = other.spec.job, other.expected(question.delays)
-    yield f"{job.nodes} x {job.ranks_per_node} GPUs {aim}: {_cost(other, expected.days, expected.gpu_hours)}"
+    size = f"{job.nodes} x {job.ranks_per_node} {other.machine.gpu.name}"
+    yield f"{size} would {aim}: {_cost(other, expected.days, expected.gpu_hours)}"
     yield f"  {_changes(plan, other.spec)}"
 
 
@@ -162,15 +164,14 @@ def _cost(plan: Plan, days: float, gpu_hours: float) -> str:
 def _duration(seconds: float) -> str:
     units = (("days", DAY), ("hours", 3600), ("minutes", 60))
     return next(
-        (f"{_figure(seconds / size)} {name}" for name, size in units if seconds >= 2 * size), f"{seconds:.0f} s"
+        (f"{_figure(seconds / size)} {name}" for name, size in units if seconds >= 2 * size), f"{_figure(seconds)} s"
     )
 
 
 def _figure(number: float) -> str:
     """Three digits, and no exponent."""
-    if number >= 99.95:
-        return f"{float(f'{number:.3g}'):,.0f}"
-    return f"{number:#.3g}" if number >= 0.001 else "0"
+    rounded = float(f"{number:.3g}")
+    return f"{rounded:,.{max(0, 2 - math.floor(math.log10(rounded)))}f}" if rounded else "0"
 
 
 def _table(rows: list[list[str]], left: tuple[int, ...] = ()) -> list[str]:

@@ -20,19 +20,15 @@ class Footprint:
 
 
 def footprint_of(spec: Spec) -> Footprint:
-    shapes, recompute = shapes_of(spec), spec.parallel.recompute
-    size = shapes.number_bytes
-    boundary, attention = size * shapes.residual, _attention(spec, shapes)
-    checkpointed = _attention_inputs(shapes) + size * shapes.queries
-    whole = _around_attention(spec, shapes) + attention
-    kept = {"none": whole, "selective": whole - attention + checkpointed, "full": boundary}[recompute]
+    shapes = shapes_of(spec)
+    size, (kept, backward) = shapes.number_bytes, _layer(spec, shapes)
     gradient = size * embedding_parameters(spec)
     return Footprint(
         layer=kept,
-        layer_backward=max(0, whole - kept) + _layer_gradients(spec, shapes),
+        layer_backward=backward,
         logits=_logits(shapes, gradient),
         embedding_gradient=gradient,
-        boundary=boundary,
+        boundary=size * shapes.residual,
         gather_buffer=size * shapes.hidden if spec.sequence_parallel else 0,
     )
 
@@ -44,16 +40,40 @@ def _logits(shapes: Shapes, weight_gradient_bytes: int) -> int:
     return max(in_loss, size * (shapes.logits + shapes.hidden) + weight_gradient_bytes)
 
 
-def _around_attention(spec: Spec, shapes: Shapes) -> int:
-    size, is_fp8 = shapes.number_bytes, spec.train.precision == "fp8"
-    # What enters the two norms, and what enters the matrices behind them.
-    kept = 2 * size * shapes.residual + (1 if is_fp8 else size) * (2 * shapes.residual + shapes.ffn)
+def _layer(spec: Spec, shapes: Shapes) -> tuple[int, int]:
+    """What a layer keeps, and the most that its backward pass adds."""
+    size, mlp, attention = shapes.number_bytes, _mlp(spec, shapes), _attention(spec, shapes)
+    whole = _around_attention(spec, shapes) + attention + mlp
+    checkpointed = _attention_inputs(shapes) + size * shapes.queries
+    kept = {"none": whole, "selective": whole - attention + checkpointed, "full": size * shapes.residual}
+    again = whole - kept[spec.parallel.recompute]
+    weight = max(inputs * outputs for inputs, outputs in shapes.matrices)
+    in_mlp = size * (shapes.ffn + max(shapes.ffn * (spec.model.activation == "swiglu"), shapes.hidden + weight))
+    # By then the MLP has let go of its share.
+    in_attention = again - mlp + 2 * size * shapes.scores
+    return whole - again, max(in_mlp + again * (spec.parallel.recompute == "full"), in_attention)
+
+
+def _mlp(spec: Spec, shapes: Shapes) -> int:
     # Unfused, SwiGLU also keeps both of its factors.
-    kept += size * shapes.ffn * (1 if spec.model.activation == "gelu" else 2 if shapes.has_engine else 4)
-    kept += shapes.queries if is_fp8 else 0
-    kept += 2 * shapes.residual if spec.model.dropout else 0
+    activation = 1 if spec.model.activation == "gelu" else 2 if shapes.has_engine else 4
+    return _half_layer(spec, shapes) + (activation * shapes.number_bytes + _operand_bytes(spec, shapes)) * shapes.ffn
+
+
+def _around_attention(spec: Spec, shapes: Shapes) -> int:
+    size = shapes.number_bytes
+    kept = _half_layer(spec, shapes) + (shapes.queries if spec.train.precision == "fp8" else 0)
     kept += size * (shapes.queries + shapes.keys) if spec.megatron.get("qk_layernorm") else 0
     return kept + (4 * size * shapes.queries if spec.megatron.get("attention_output_gate") else 0)
+
+
+def _half_layer(spec: Spec, shapes: Shapes) -> int:
+    """What enters a norm, what enters the matrix behind it, and dropout's mask."""
+    return (shapes.number_bytes + _operand_bytes(spec, shapes) + bool(spec.model.dropout)) * shapes.residual
+
+
+def _operand_bytes(spec: Spec, shapes: Shapes) -> int:
+    return 1 if spec.train.precision == "fp8" else shapes.number_bytes
 
 
 def _attention(spec: Spec, shapes: Shapes) -> int:
@@ -76,9 +96,3 @@ def _attention_inputs(shapes: Shapes) -> int:
     """torch's values are a view, which keeps the unrotated queries and keys alive. The engine copies them."""
     rotated = shapes.queries + shapes.keys
     return shapes.number_bytes * (shapes.keys + (1 if shapes.has_engine else 2) * rotated)
-
-
-def _layer_gradients(spec: Spec, shapes: Shapes) -> int:
-    weight = max(inputs * outputs for inputs, outputs in shapes.matrices)
-    in_mlp = shapes.ffn + max(shapes.ffn if spec.model.activation == "swiglu" else 0, shapes.hidden + weight)
-    return shapes.number_bytes * max(in_mlp, 2 * shapes.scores)

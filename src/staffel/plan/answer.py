@@ -7,7 +7,7 @@ from staffel.plan.failures import Delays, Outlook
 from staffel.plan.forecast import Plan, plan_on
 from staffel.plan.remedies import Remedy, remedies
 from staffel.plan.saving import Room, room_for_saves
-from staffel.plan.search import Candidate, least_for_deadline, least_that_fits, search
+from staffel.plan.search import Candidate, beyond_limits, least_for_deadline, least_that_fits, search
 from staffel.plan.supposing import machine_for
 from staffel.spec.schema import Spec
 
@@ -41,16 +41,18 @@ class Answer:
 def answer(spec: Spec, warnings: list[str], question: Question) -> Answer:
     machine, days, delays = machine_for(spec), question.deadline_days, question.delays
     plan, room = plan_on(spec, machine), room_for_saves(spec)
+    in_time = least_for_deadline(spec, machine, days, delays) if days else None
+    too_large = [fault for each in (plan, in_time) if each for fault in beyond_limits(each.spec)]
     return Answer(
         plan=plan,
         expected=plan.expected(delays),
         best=plan.at_best(delays),
         room=room,
         remedies=[] if plan.fits else remedies(plan),
-        least=least_that_fits(spec, machine) if spec.on_gpus else None,
-        in_time=least_for_deadline(spec, machine, days, delays) if days else None,
+        least=least_that_fits(spec) if spec.on_gpus else None,
+        in_time=in_time,
         layouts=search(spec, machine) if question.search else [],
-        warnings=[*warnings, *_cautions(plan, room)],
+        warnings=[*warnings, *dict.fromkeys(too_large), *_cautions(plan, room)],
     )
 
 

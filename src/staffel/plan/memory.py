@@ -84,10 +84,11 @@ def _moments(spec: Spec, footprint: Footprint, stage: int) -> list[tuple[int, in
     """Activations, logits and overhead at each moment of a step that can be its peak."""
     parallel, flying = spec.parallel, _in_flight(spec, stage)
     chunk = spec.stage_layers[stage] // parallel.virtual_pipeline * footprint.layer
-    held, buffers = flying * chunk, footprint.gather_buffer + _boundaries(spec, stage, flying) * footprint.boundary
+    always, backward = _boundaries(spec, stage, flying)
+    held, buffers = flying * chunk, footprint.gather_buffer + always * footprint.boundary
     # On a single stage, the output layer's gradient waits for that of the embedding which it is tied to.
     waiting = footprint.embedding_gradient if spec.model.tied and parallel.pipeline == 1 else 0
-    moments = [(held, 0, buffers + footprint.layer_backward + waiting)]
+    moments = [(held, 0, buffers + backward * footprint.boundary + footprint.layer_backward + waiting)]
     if stage == 0:
         moments.append((held - chunk, 0, buffers + footprint.embedding_gradient + 2 * waiting))
     if stage == parallel.pipeline - 1:
@@ -103,10 +104,15 @@ def _in_flight(spec: Spec, stage: int) -> int:
     return min(warm_up + 1, spec.micro_batches * chunks)
 
 
-def _boundaries(spec: Spec, stage: int, flying: int) -> int:
-    """The tensors between layers that no layer keeps: outputs, their gradients, and what has arrived early."""
+def _boundaries(spec: Spec, stage: int, flying: int) -> tuple[int, int]:
+    """The tensors between layers that the schedule holds and no layer keeps: always, and more in a backward pass."""
     parallel = spec.parallel
+    recomputed = parallel.recompute == "full"
     if parallel.virtual_pipeline == 1:
-        return 1 if parallel.pipeline == 1 else 2 if stage == 0 else 3
-    early = parallel.pipeline if stage == parallel.pipeline - 1 else 0
-    return 4 + early + (flying if parallel.overlap else 0)
+        return 1 + (stage > 0 and spec.micro_batches > 1), recomputed
+    # Overlapped sends keep their outputs. Once forward and backward passes alternate, each chunk keeps a gradient.
+    alternates = spec.micro_batches > parallel.pipeline
+    always = 1 + flying * parallel.overlap + parallel.virtual_pipeline * alternates
+    # The last stage receives gradients before their turn.
+    early = 2 * (alternates + parallel.overlap) if stage == parallel.pipeline - 1 else 0
+    return always, recomputed + early

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from staffel.plan.forecast import Plan
 from staffel.plan.layouts import changes
 from staffel.plan.machine import machine_of
-from staffel.plan.search import Candidate, resized, search
-from staffel.spec.findings import Findings
-from staffel.spec.limits import check_limits
+from staffel.plan.search import Candidate, beyond_limits, resized, search
 from staffel.spec.schema import Spec
 
 # After a run out of memory, a remedy needs at most this share of what the plan gave for that run.
@@ -46,8 +44,7 @@ def _sizes(spec: Spec) -> Iterator[Spec]:
     yield spec
     whole_nodes = dataclasses.replace(spec.job, ranks_per_node=spec.site.node.gpus or spec.job.ranks_per_node)
     for sized in resized(dataclasses.replace(spec, job=whole_nodes), spec.ranks + 1):
-        check_limits(sized, findings := Findings())
-        if not findings.errors and (spec.on_slurm or sized.job.nodes == 1):
+        if not beyond_limits(sized) and (spec.on_slurm or sized.job.nodes == 1):
             yield sized
 
 

@@ -13,6 +13,8 @@ from staffel.plan.machine import Machine, machine_of
 from staffel.plan.memory import GIB, needed_gib, peak_gib
 from staffel.plan.parameters import parameters, step_flops
 from staffel.plan.step import step_time
+from staffel.spec.findings import Findings
+from staffel.spec.limits import check_limits
 from staffel.spec.schema import Spec
 
 MOST_GPUS = 16384
@@ -27,19 +29,22 @@ class Candidate:
 
 def search(spec: Spec, machine: Machine, most_gib: float | None = None) -> list[Candidate]:
     """The layouts on the spec's ranks that need no more than the GPU has, or than `most_gib`. The fastest is first."""
-    found = _candidates(spec, machine, most_gib or machine.gpu.memory_gib)
-    return sorted(found, key=lambda each: (each.step_seconds, each.needed_gib))
+    most_gib = most_gib or machine.gpu.memory_gib
+    # Weights, gradients and optimizer take at least 16 bytes a parameter, however they are spread.
+    if 16 * parameters(spec.model) > spec.ranks * most_gib * GIB:
+        return []
+    return sorted(_candidates(spec, machine, most_gib), key=lambda each: (each.step_seconds, each.needed_gib))
 
 
-def least_that_fits(spec: Spec, machine: Machine) -> Plan | None:
+def least_that_fits(spec: Spec) -> Plan | None:
     """The fastest layout on the fewest GPUs."""
-    return next(_best_of_each_size(spec, machine, 1), None)
+    return next(_best_of_each_size(spec, 1), None)
 
 
 def least_for_deadline(spec: Spec, machine: Machine, days: float, delays: Delays) -> Plan | None:
     """The fastest layout on the fewest GPUs that are expected to end in time, with the same global batch."""
     at_best = machine.matmul_seconds(step_flops(spec), spec.train.precision) * spec.train.steps / spec.site.speed
-    plans = _best_of_each_size(spec, machine, at_best / (days * DAY))
+    plans = _best_of_each_size(spec, at_best / (days * DAY))
     return next((plan for plan in plans if plan.expected(delays).days <= days), None)
 
 
@@ -52,11 +57,16 @@ def resized(spec: Spec, least_gpus: float) -> Iterator[Spec]:
             yield dataclasses.replace(spec, job=dataclasses.replace(spec.job, nodes=nodes, ranks_per_node=ranks))
 
 
-def _best_of_each_size(spec: Spec, machine: Machine, least_gpus: float) -> Iterator[Plan]:
-    # Weights, gradients and optimizer take at least 16 bytes a parameter, however they are spread.
-    for sized in resized(spec, max(least_gpus, 16 * parameters(spec.model) / GIB / machine.gpu.memory_gib)):
-        if (its := machine_of(sized)) and (found := search(sized, its)):
-            yield plan_on(found[0].spec, its)
+def beyond_limits(spec: Spec) -> list[str]:
+    """Why the site's queue would not take a job of this size."""
+    check_limits(spec, findings := Findings())
+    return [error.removeprefix(": ") for error in findings.errors]
+
+
+def _best_of_each_size(spec: Spec, least_gpus: float) -> Iterator[Plan]:
+    for sized in resized(spec, least_gpus):
+        if (machine := machine_of(sized)) and (found := search(sized, machine)):
+            yield plan_on(found[0].spec, machine)
 
 
 def _candidates(spec: Spec, machine: Machine, most_gib: float) -> Iterator[Candidate]:

@@ -17,7 +17,7 @@ from staffel.spec.load import Origins, amend_spec, load_spec
 from staffel.spec.schema import Spec
 from staffel.spec.validate import validate
 
-SUPPOSED = "a supposed cluster"
+_SOME_STEPS = 1000
 # Nothing in a plan depends on these, so their faults are not its business.
 _UNUSED = ("data.sets", "run_dir", "job.account", "container.image", "site.node.pinning")
 
@@ -26,15 +26,19 @@ def load(target: str, overrides: Sequence[str], gpu: Gpu | None) -> tuple[Spec, 
     """A valid spec, and the warnings about its layout. `target` is a spec, or a run."""
     findings = Findings(dry_run=True)
     spec, origins = _read(target, overrides, findings)
+    if not {"train.steps", "train.tokens"} & set(origins.chosen) and not spec.train.steps:
+        spec, warnings = load(target, [*overrides, f"train.steps={_SOME_STEPS}"], gpu)
+        return spec, [*warnings, f"The run has no length, so the plan is for {_SOME_STEPS:,} steps."]
     if gpu:
         _suppose(spec, origins, gpu)
     for key in _UNUSED:
         findings.discard(key)
-    validate(spec, findings)
-    if findings.errors and not spec.on_gpus and spec.job.nodes > 1:
+    # What a partition allows is no reason not to plan.
+    validate(dataclasses.replace(spec, site=dataclasses.replace(spec.site, partitions={})), findings)
+    if findings.errors and not spec.on_slurm and spec.job.nodes > 1:
         findings.errors.append("To plan for GPUs that are not here, name them with --gpu.")
     findings.refuse_if_errors()
-    return spec, [each for each in findings.warnings if "parallel." in each or "job.ranks_per_node" in each]
+    return spec, [each for each in findings.warnings if "parallel." in each]
 
 
 def named_gpu(name: str) -> Gpu:
@@ -91,7 +95,7 @@ def _suppose(spec: Spec, origins: Origins, gpu: Gpu) -> None:
     site.node = dataclasses.replace(site.node, gpus=job.ranks_per_node, cores=job.ranks_per_node, pinning=[])
     # The comparison is with jobs of the same length.
     job.time = job.time or longest_time(spec)
-    site.name, site.scheduler, site.partitions = SUPPOSED, "slurm", {}
+    site.name, site.scheduler, site.partitions = "a supposed cluster", "slurm", {}
     chosen = origins.chosen
     site.node.memory_gib = site.node.memory_gib if "site.node.memory_gib" in chosen else None
     site.network.gigabits = site.network.gigabits if "site.network.gigabits" in chosen else None

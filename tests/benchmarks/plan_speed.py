@@ -1,0 +1,27 @@
+"""How long the plan takes for Teuken-7B on 512 GPUs: python -m benchmarks.plan_speed"""
+
+import statistics
+import timeit
+
+from support import staffel
+
+from staffel.plan.forecast import plan_of
+from staffel.plan.search import search
+from staffel.plan.supposing import load
+
+
+def show(title, work):
+    seconds = timeit.repeat(work, number=1, repeat=9)
+    print(f"{title:36} median {1000 * statistics.median(seconds):7.2f} ms, slowest {1000 * max(seconds):7.2f} ms")
+
+
+def main():
+    spec, _ = load("teuken7b", ["site=juwels-booster"], None)
+    show("one plan; the slowest reads the GPUs", lambda: plan_of(spec).expected())
+    machine = plan_of(spec).machine
+    show(f"the search, with {len(search(spec, machine))} that fit", lambda: search(spec, machine))
+    show("staffel plan teuken7b --search", lambda: staffel("plan", "teuken7b", "site=juwels-booster", "--search"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+import math
+import random
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+from support.planning import planned, spec_of
+
+from staffel.plan.failures import DAY, Delays, best_interval_seconds, outlook, seconds_between_failures
+
+DELAYS = Delays(save=30, restart=600, queue=7200)
+
+
+def simulated(spec, interval, spares, job_seconds):
+    """A run of one-second steps, failure by failure. Returns its days, and its jobs."""
+    chance, between = random.Random(1), seconds_between_failures(spec)
+    clock, saved, jobs, left, job_end = 0, 0, 1, spares, job_seconds
+    while saved < spec.train.steps:
+        work = min(interval, max(0, job_end - clock - DELAYS.save))
+        failure = chance.expovariate(1 / between)
+        if failure < work + DELAYS.save:
+            clock, left = clock + failure + DELAYS.restart * (left > 0), left - 1
+        else:
+            clock, saved = clock + work + DELAYS.save, saved + work
+        if left < 0 or clock >= job_end - 1:
+            clock, jobs, left = clock + DELAYS.queue + DELAYS.restart, jobs + 1, spares
+            job_end = clock + job_seconds - DELAYS.restart
+    return clock / DAY, jobs
+
+
+@pytest.mark.parametrize(
+    ("nodes", "interval", "spares"), [(128, 900, 0), (128, 20_000, 1), (1024, 900, 0), (1024, 900, 6)]
+)
+def test_days_and_jobs_are_those_of_a_simulated_run(nodes, interval, spares):
+    spec = spec_of(f"job.nodes={nodes} train.steps=60M")
+    days, jobs = simulated(spec, interval, spares, DAY)
+    found = outlook(spec, 1, DAY, DELAYS, interval, spares)
+    assert found.days == pytest.approx(days, rel=0.02)
+    assert found.jobs == pytest.approx(jobs, rel=0.04)
+    assert found.training_share == pytest.approx(60e6 / DAY / days, rel=0.02)
+
+
+@pytest.mark.parametrize("blocked", [2, 30, 300])
+def test_saving_more_or_less_often_than_the_best_interval_takes_longer(blocked):
+    spec = spec_of()
+    best = best_interval_seconds(spec, blocked)
+    shorter, ours, longer = (
+        outlook(spec, 3, math.inf, Delays(save=blocked), best * it, 0).days for it in (0.9, 1, 1.1)
+    )
+    assert ours < min(shorter, longer)
+
+
+def test_the_best_interval_is_finite_and_waits_for_the_last_save():
+    spec = spec_of()
+    assert best_interval_seconds(spec, 0) == 60
+    assert best_interval_seconds(spec, 1, written_seconds=5000) == 5000
+    spec.site.failures_per_1000_node_days = 0
+    assert best_interval_seconds(spec, 0) == best_interval_seconds(spec, 30) == DAY
+
+
+def test_spares_pay_only_where_failures_and_a_queue_meet():
+    large, sound = planned("job.nodes=512"), planned("job.nodes=512 site.failures_per_1000_node_days=0")
+    assert large.at_best().spare_nodes >= 2
+    assert large.at_best().days < large.expected().days
+    assert large.at_best(Delays(queue=0)).spare_nodes == sound.at_best().spare_nodes == 0
+    assert sound.expected(Delays(save=0, restart=0, queue=0)).days == pytest.approx(sound.days)
+    assert sound.expected(Delays(save=0, restart=0)).jobs == math.ceil(sound.days)
+
+
+def test_a_rank_can_work_out_the_interval_with_the_standard_library_alone():
+    code = "import staffel.plan.failures, sys; print(*{name.partition('.')[0] for name in sys.modules})"
+    imported = subprocess.check_output([sys.executable, "-S", "-c", code], cwd=ROOT / "src", text=True)
+    assert set(imported.split()) - sys.stdlib_module_names == {"staffel", "__main__"}

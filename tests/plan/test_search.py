@@ -1,0 +1,110 @@
+import dataclasses
+import itertools
+
+import pytest
+from support.planning import planned, spec_of
+
+from staffel.plan.costs import Costs
+from staffel.plan.failures import Delays
+from staffel.plan.forecast import plan_of
+from staffel.plan.layouts import balanced_split, changes, layout_overrides
+from staffel.plan.remedies import remedies
+from staffel.plan.search import least_for_deadline, least_that_fits, search
+from staffel.spec.findings import Findings
+from staffel.spec.validate import validate
+
+SMALL = "model.layers=6 model.seq=1536 train.global_batch=12 job.nodes=3 parallel.pipeline=3"
+TOO_LARGE = "parallel.tensor=1 parallel.pipeline=1"
+
+
+def is_valid(spec):
+    validate(spec, findings := Findings(dry_run=True))
+    return not findings.errors
+
+
+def test_the_search_offers_only_valid_layouts_and_every_valid_one_with_an_even_split():
+    plan = planned(SMALL)
+    found = [each.spec for each in search(plan.spec, plan.machine, most_gib=1e6)]
+    assert all(is_valid(spec) for spec in found)
+    valid, sizes = set(), (1, 2, 3, 4, 6, 12)
+    for tensor, pipeline, chunks, context, micro_batch in itertools.product((1, 2, 4), sizes, sizes, sizes[:-1], sizes):
+        layout = {"tensor": tensor, "pipeline": pipeline, "virtual_pipeline": chunks, "context": context}
+        parallel = dataclasses.replace(plan.spec.parallel, **layout)
+        train = dataclasses.replace(plan.spec.train, micro_batch=micro_batch)
+        if tensor * pipeline * context <= 12 and is_valid(
+            spec := dataclasses.replace(plan.spec, parallel=parallel, train=train)
+        ):
+            valid.add(tuple(layout_overrides(spec)))
+    even = [spec for spec in found if spec.parallel.split == "even" and spec.parallel.recompute == "selective"]
+    assert len(valid) > 50
+    assert {tuple(layout_overrides(spec)) for spec in even} == valid
+
+
+@pytest.mark.slow
+def test_all_of_teukens_layouts_are_valid_and_ranked_and_their_overrides_give_the_same_plan():
+    plan = planned()
+    found = search(plan.spec, plan.machine)
+    assert all(is_valid(each.spec) for each in found)
+    assert [each.step_seconds for each in found] == sorted(each.step_seconds for each in found)
+    assert found[0].step_seconds < plan.step.seconds
+    for each in found[::150]:
+        for overrides in (layout_overrides(each.spec), changes(plan.spec, each.spec)):
+            pasted = planned(" ".join(overrides))
+            assert (pasted.fits, pasted.step.seconds, pasted.needed_gib) == (True, each.step_seconds, each.needed_gib)
+
+
+@pytest.mark.parametrize("loss", [0, 0.6, 4.7, 30])
+def test_no_split_has_a_faster_slowest_stage_than_the_balanced_one(loss):
+    def slowest(split):
+        return max(split[0] + 0.3, split[1], split[2] + loss)
+
+    every = [split for split in itertools.product(range(2, 20, 2), repeat=3) if sum(split) == 20]
+    balanced = balanced_split(20, 3, 2, Costs(layer=1, layer_waits=0, embedding=0.3, loss=loss, end_waits=0))
+    assert tuple(balanced) in every
+    assert slowest(balanced) == min(map(slowest, every))
+
+
+@pytest.mark.slow
+def test_each_remedy_fits_when_pasted_and_the_first_is_a_single_change():
+    plan = planned(f"{TOO_LARGE} job.nodes=8")
+    found = remedies(plan)
+    assert not plan.fits
+    assert len(found[0].overrides) == 1
+    assert all(planned(f"{TOO_LARGE} job.nodes=8 {' '.join(each.overrides)}").fits for each in found)
+
+
+@pytest.mark.slow
+def test_after_running_out_of_memory_a_remedy_saves_clearly_more():
+    plan = planned("job.nodes=4")
+    found = [planned(f"job.nodes=4 {' '.join(each.overrides)}") for each in remedies(plan, ran_out=True)]
+    assert plan.fits
+    assert found
+    assert all(each.needed_gib <= 0.8 * plan.needed_gib for each in found)
+
+
+@pytest.mark.slow
+def test_more_nodes_are_a_remedy_only_where_no_layout_helps_and_the_site_allows_them():
+    cramped = "job.nodes=1 model.layers=64"
+    assert all(each.overrides[0].startswith("job.nodes=") for each in remedies(planned(cramped)))
+    assert remedies(planned(cramped))
+    assert remedies(planned(f"{cramped} site.partitions.booster.max_nodes=1")) == []
+    assert remedies(planned(f"{cramped} site=local site.node.gpus=4 site.node.gpu_model=a100")) == []
+
+
+@pytest.mark.slow
+def test_one_gpu_fewer_than_the_least_does_not_fit():
+    spec = spec_of("job.nodes=1 job.ranks_per_node=8", "a100-40gb")
+    least = least_that_fits(spec)
+    assert least.fits
+    spec.job.ranks_per_node = least.spec.ranks - 1
+    assert search(spec, plan_of(spec).machine) == []
+
+
+@pytest.mark.slow
+def test_the_nodes_for_a_deadline_meet_it_and_half_as_many_do_not():
+    plan = planned()
+    found = least_for_deadline(plan.spec, plan.machine, 70, Delays())
+    assert planned(" ".join(changes(plan.spec, found.spec))).expected().days <= 70
+    half = planned(f"job.nodes={found.spec.job.nodes // 2}")
+    assert plan_of(search(half.spec, half.machine)[0].spec).days > 70
+    assert least_for_deadline(plan.spec, plan.machine, 0.1, Delays()) is None

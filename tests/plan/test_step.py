@@ -1,0 +1,90 @@
+import dataclasses
+
+import numpy as np
+import pytest
+from support.planning import planned
+from support.published import each_run, each_source, errors, fit, held_out, published_runs
+
+from staffel.plan.costs import Costs
+from staffel.plan.forecast import plan_of
+from staffel.plan.gpus import fitted
+from staffel.plan.step import step_time
+
+RUNS = published_runs()
+
+
+def test_the_shipped_constants_are_what_the_fit_gives():
+    assert dataclasses.asdict(fitted()) == pytest.approx(dataclasses.asdict(fit(RUNS)), rel=0.01)
+
+
+@pytest.mark.slow
+def test_a_run_that_the_fit_has_not_seen_is_predicted_within_the_documented_error():
+    found = errors(RUNS, held_out(RUNS, each_run))
+    assert np.median(found) <= 0.05
+    assert np.mean(found[[run.is_complete for run in RUNS]] <= 0.15) >= 0.9
+    # Over all runs it is fewer than nine in ten: five whose source withholds part of the layout are missed.
+    assert np.sum(found <= 0.15) >= 38
+
+
+@pytest.mark.slow
+def test_so_is_a_source_that_the_fit_has_not_seen():
+    found = errors(RUNS, held_out(RUNS, each_source))
+    assert np.median(found) <= 0.055
+    assert np.sum(found <= 0.15) >= 37
+
+
+def test_fp8_and_context_parallelism_on_another_gpu_are_predicted_within_the_documented_error():
+    runs = published_runs("further_runs")
+    found = errors(runs, [plan_of(run.spec).step.seconds for run in runs])
+    assert np.median(found) <= 0.08
+    assert found.max() <= 0.22
+
+
+def test_every_run_that_was_published_fits():
+    assert [run.spec for run in RUNS if not plan_of(run.spec).fits] == []
+
+
+def simulated_seconds(stage_seconds, micro_batches):
+    """One forward, one backward, pass by pass. A backward pass takes twice as long."""
+    stages, ends, queues = len(stage_seconds), {}, []
+    for stage in range(stages):
+        starts = [(max(batch - (stages - 1 - stage), 0), 0, batch) for batch in range(micro_batches)]
+        queues.append(sorted(starts + [(batch, 1, batch) for batch in range(micro_batches)]))
+    clocks = [0] * stages
+    while any(queues):
+        for stage, queue in enumerate(queues):
+            if queue:
+                _, backward, batch = queue[0]
+                source = stage + 1 if backward else stage - 1
+                if (ready := ends.get((source, backward, batch)) if 0 <= source < stages else 0) is not None:
+                    clocks[stage] = max(clocks[stage], ready) + stage_seconds[stage] * (1 + backward) / 3
+                    ends[stage, backward, batch] = clocks[stage]
+                    queue.pop(0)
+    return max(clocks)
+
+
+@pytest.mark.parametrize(("split", "loss"), [("8,8,8,8", 0), ("8,8,8,8", 5), ("9,9,9,5", 5), ("9,10,9,4", 5)])
+def test_compute_and_bubble_are_those_of_a_simulated_pipeline(split, loss):
+    plan = planned(f"parallel.pipeline=4 parallel.split={split}")
+    step = step_time(plan.spec, plan.machine, Costs(layer=1, layer_waits=0, embedding=0, loss=loss, end_waits=0))
+    *others, last = plan.spec.stage_layers
+    simulated = simulated_seconds([*others, last + loss], plan.spec.micro_batches)
+    assert step.compute + step.bubble == pytest.approx(simulated, rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "handicap",
+    [
+        "site.network.gigabits=100",
+        "parallel.overlap=false",
+        "parallel.recompute=full",
+        "train.kernels=torch",
+        "train.precision=fp32",
+        "megatron.attention_backend=unfused",
+        "parallel.split=14,18",
+        "site.speed=0.9",
+    ],
+)
+def test_a_handicap_makes_the_step_longer(handicap):
+    assert planned(handicap).step.seconds > 1.02 * planned().step.seconds

@@ -1,0 +1,97 @@
+"""Counts the bytes that the real trainer would hold on a GPU. It patches torch, so it must run `in_own_process`."""
+
+import weakref
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import param_and_grad_buffer
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from staffel.train import torch_kernels, trainer
+from staffel.train.batches import Batch
+from support.probes import META, _pretend, aten
+
+
+class Ledger(TorchDispatchMode):
+    """Follows each storage on the meta device from its first operation to its release. Reading a number gives 1."""
+
+    def __init__(self):
+        super().__init__()
+        self._known = set()
+        self.live = self.peak = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation is aten._local_scalar_dense.default and args[0].is_meta:
+            return 1.0 if args[0].is_floating_point() else 1
+        result = operation(*args, **(kwargs or {}))
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, torch.Tensor) and leaf.is_meta:
+                self._note(leaf.untyped_storage())
+        return result
+
+    def _note(self, storage):
+        if storage._cdata not in self._known:
+            self._known.add(storage._cdata)
+            self.live += storage.nbytes()
+            self.peak = max(self.peak, self.live)
+            weakref.finalize(storage, self._release, storage._cdata, storage.nbytes())
+
+    def _release(self, identity, size):
+        self._known.discard(identity)
+        self.live -= size
+
+
+def traced_bytes(spec, stage):
+    """The peak of one step on a stage's last rank, with the `torch` kernels."""
+    _pretend(spec, (stage + 1) * spec.ranks // spec.parallel.pipeline - 1)
+    _move_nothing()
+    _take_cudas_kernels()
+    with Ledger() as ledger:
+        subject = trainer.Trainer(spec, "torch", META)
+        shape = (spec.train.global_batch // spec.data_parallel, spec.model.seq // spec.parallel.context)
+        ids = torch.zeros(shape, dtype=torch.int64)
+        subject.step(1, Batch(ids, ids, torch.ones(len(ids), 1), spec.tokens_per_step))
+    return ledger.peak
+
+
+def _move_nothing():
+    done = SimpleNamespace(wait=lambda: None)
+    param_and_grad_buffer._coalescing_manager = lambda *_, **__: nullcontext(done)
+    dist.batch_isend_irecv = lambda batch: [done for _ in batch]
+    torch.Tensor.__float__ = lambda tensor: 1.0 if tensor.is_meta else tensor.item()
+
+
+def _take_cudas_kernels():
+    """For the meta device, torch composes these from small operations that keep far more for the backward pass."""
+
+    def attention(query, key, value, _mask, dropout, **_):
+        if query.dtype == torch.float32:
+            # The trainer repeats them itself where it sees CUDA.
+            key, value = (each.repeat_interleave(query.size(1) // each.size(1), dim=1) for each in (key, value))
+            return aten._scaled_dot_product_efficient_attention(query, key, value, None, True, dropout, True)[0]
+        return aten._scaled_dot_product_flash_attention(query, key, value, dropout, True)[0]
+
+    def dropout(values, p, training, inplace=False):
+        return torch.native_dropout(values, p, training)[0] if p and training else values
+
+    torch_kernels.scaled_dot_product_attention = attention
+    torch_kernels.causal_lower_right = lambda *_: None
+    functional.dropout = dropout
+    functional.rms_norm = lambda values, _shape, weight, _eps: _FusedNorm.apply(values, weight)
+
+
+class _FusedNorm(torch.autograd.Function):
+    """Keeps what `aten._fused_rms_norm` keeps: its input, and one fp32 number a token."""
+
+    @staticmethod
+    def forward(ctx, values, weight):
+        ctx.save_for_backward(values, weight, values.new_empty(values.shape[:-1], dtype=torch.float32))
+        return torch.empty_like(values)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return torch.empty_like(gradient), torch.empty_like(ctx.saved_tensors[1])

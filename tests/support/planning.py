@@ -1,0 +1,19 @@
+import copy
+import functools
+
+from staffel.plan.forecast import plan_of
+from staffel.plan.supposing import load, named_gpu
+
+
+def spec_of(overrides="", gpu=None, target="teuken7b"):
+    """Through the real loader and validation, once for each text."""
+    return copy.deepcopy(_loaded(overrides, gpu, target))
+
+
+def planned(overrides="", gpu=None):
+    return plan_of(spec_of(overrides, gpu))
+
+
+@functools.cache
+def _loaded(overrides, gpu, target):
+    return load(target, overrides.split(), gpu and named_gpu(gpu))[0]

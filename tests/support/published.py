@@ -1,0 +1,112 @@
+"""Published step times as specs, and the fit of the plan's constants to them."""
+
+import csv
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from staffel.plan.gpus import Fitted
+from staffel.plan.machine import Machine, machine_of
+from staffel.plan.step import step_time
+from staffel.spec.schema import Job, Model, Parallel, Spec, Train
+from staffel.spec.site import Node, Site
+from support import ROOT
+
+# Where each fit starts, and what it is drawn back to where the runs say little. None was taken from a fit.
+PRIOR = Fitted(
+    matmul=0.9,
+    fp8=0.85,
+    shared_power=0.9,
+    ramp=500,
+    memory=0.7,
+    score_bytes=20,
+    link=0.7,
+    network=0.7,
+    start_seconds=2e-4,
+    jitter=0.01,
+)
+# A constant that is e times its prior weighs as much as a run that is missed by this share.
+_PULL = 0.05
+# Errors beyond this count in proportion, not squared. Two campaigns on one machine differ by as much.
+_NOISE = 0.05
+
+
+@dataclass(frozen=True)
+class Published:
+    source: str
+    spec: Spec
+    machine: Machine
+    seconds: float
+    is_complete: bool  # Whether its source gives the whole layout.
+
+    def predicted(self, constants):
+        return step_time(self.spec, dataclasses.replace(self.machine, fitted=constants)).seconds
+
+
+def published_runs(name="published_runs"):
+    lines = (ROOT / f"tests/plan/{name}.csv").read_text().splitlines()
+    rows = csv.DictReader(line for line in lines if not line.startswith("#"))
+    return [_run(row) for row in rows]
+
+
+def _run(row):
+    spec, is_complete = _spec(row), "not published" not in row["note"]
+    return Published(row["source"], spec, machine_of(spec), float(row["step_seconds"]), is_complete)
+
+
+def _spec(row):
+    def numbers(*names):
+        return {name: int(row[name]) for name in names}
+
+    sizes = numbers("layers", "hidden", "ffn", "heads", "query_groups", "head_dim", "vocab", "seq")
+    layout, gpus = numbers("tensor", "pipeline", "virtual_pipeline"), int(row["gpus_per_node"])
+    layout["context"] = int(row.get("context", 1))
+    return Spec(
+        site=Site(node=Node(gpus=gpus, gpu_model=row["gpu"])),
+        model=Model(**sizes, activation=row["activation"], tied=row["tied"] == "true"),
+        parallel=Parallel(**layout, sequence=row["sequence_parallel"] == "true", recompute=row["recompute"]),
+        train=Train(**numbers("global_batch", "micro_batch"), steps=1, precision=row["precision"]),
+        job=Job(nodes=int(row["gpus"]) // gpus, ranks_per_node=gpus),
+        megatron={} if row["flash"] == "true" else {"attention_backend": "unfused"},
+    )
+
+
+def fit(runs):
+    """Gauss-Newton on the logarithms of constants and times, with Huber's weights."""
+    runs = [run for run in runs if run.is_complete]
+    prior = np.array(dataclasses.astuple(PRIOR))
+    unit, shift = np.eye(len(prior)), np.zeros(len(prior))
+
+    def misses(shift):
+        constants = Fitted(*(prior * np.exp(shift)).tolist())
+        return np.log([run.predicted(constants) / run.seconds for run in runs])
+
+    for _ in range(30):
+        now = misses(shift)
+        slopes = np.array([misses(shift + 1e-3 * each) - now for each in unit]).T / 1e-3
+        weighted = slopes.T * (_NOISE / np.maximum(_NOISE, np.abs(now)))
+        move = np.linalg.solve(weighted @ slopes + _PULL**2 * unit, weighted @ now + _PULL**2 * shift)
+        shift -= move
+        if np.abs(move).max() < 2e-3:
+            break
+    return Fitted(*(prior * np.exp(shift)).tolist())
+
+
+def held_out(runs, fold_of):
+    """Each run's predicted seconds, from constants that were fitted without its fold."""
+    folds = [fold_of(index, run) for index, run in enumerate(runs)]
+    fits = {fold: fit([run for run, its in zip(runs, folds, strict=True) if its != fold]) for fold in set(folds)}
+    return [run.predicted(fits[fold]) for run, fold in zip(runs, folds, strict=True)]
+
+
+def each_run(index, _run):
+    return index
+
+
+def each_source(_index, run):
+    return run.source
+
+
+def errors(runs, predictions):
+    return np.abs([predicted / run.seconds - 1 for run, predicted in zip(runs, predictions, strict=True)])
