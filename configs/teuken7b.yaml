@@ -31,6 +31,7 @@ optim:
   clip: 1.0
 
 data:
+  # To train on copies on scratch, add `stage: scratch`.
   # Ours: an example to replace. Each path is a directory of Megatron .bin/.idx files under data.root.
   sets:
     - {name: english, path: english, weight: 0.4}

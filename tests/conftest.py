@@ -25,6 +25,13 @@ def shellcheck(cannot_run):
     return shutil.which("shellcheck") or cannot_run("needs shellcheck: apt-get install shellcheck")
 
 
+@pytest.fixture(scope="session")
+def manuals(cannot_run):
+    from support.texts import MANUALS
+
+    return MANUALS or cannot_run("needs text: apt-get install debian-reference-{de,en,fr,ja,zh-cn}")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _no_trace_of_this_machine(tmp_path_factory):
     """No personal settings, no detected site, and no GPUs: the figures in these tests are the CPU's."""

@@ -12,6 +12,9 @@ node:
   cores: 48
   gpus: 8
   gpu_model: A100-40GB
+  memory_gib: 900
+  disk: /tmp
+  disk_gb: 3500
 
 partitions:
   alpha:

@@ -14,6 +14,7 @@ node:
   cores: 48
   gpus: 4
   gpu_model: A100-40GB
+  memory_gib: 476       # 512 GB
   # The GPUs sit on NUMA domains 3, 1, 7 and 5. Each rank also takes the neighbouring domain, which has none.
   pinning:
     - {gpu: 0, cores: 12-23, numa: 2-3, nic: mlx5_0}

@@ -15,6 +15,8 @@ node:
   gpus: 4
   gpu_model: A100-64GB
 
+cpu_jobs: {partition: lrd_all_serial, cores: 4, time: 4h, sbatch: {mem: 16G}}
+
 partitions:
   boost_usr_prod:
     qos:

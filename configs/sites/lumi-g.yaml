@@ -15,6 +15,8 @@ node:
   gpus: 8               # four MI250X, each of which counts as two
   gpu_model: MI250X-64GB
   gpu_vendor: amd
+  memory_gib: 480
+  disk_gb: 0            # /tmp is memory
   # Each GPU is wired to one group of eight cores, and a NUMA domain has two such groups.
   pinning:
     - {gpu: 0, cores: 49-55, numa: 3}
@@ -25,6 +27,8 @@ node:
     - {gpu: 5, cores: 9-15, numa: 0}
     - {gpu: 6, cores: 33-39, numa: 2}
     - {gpu: 7, cores: 41-47, numa: 2}
+
+cpu_jobs: {partition: small}   # billed to the project's CPU hours
 
 partitions:
   standard-g: {max_nodes: 1024, max_time: 48h}

@@ -13,6 +13,8 @@ node:
     - {cores: 1}
     - {cores: 0}
 
+cpu_jobs: {cores: 2}
+
 partitions:
   batch: {max_nodes: 4, max_time: 24h}
 

@@ -58,3 +58,11 @@ class SupersededError(StaffelError):
 
 class NoAnswerError(StaffelError):
     """Slurm did not answer. What was asked of it may or may not have happened."""
+
+
+def explained(error: StaffelError | OSError) -> str:
+    return f"{error.filename or 'A file'}: {error.strerror}." if isinstance(error, OSError) else str(error)
+
+
+def is_lasting(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in LASTING_ERRNOS

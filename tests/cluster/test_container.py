@@ -56,9 +56,12 @@ def test_a_run_in_the_image_outlives_a_node_and_ignores_a_poisoned_read_only_hom
         scene = Scene(cluster, lab, home)
         binds = f"container.binds=[{ROOT}/tests/support, {home}]"
         settings = (f"container.image={image}", binds, f"data.root={tmp_path}/linked", "job.spare_nodes=1")
+        settings += ("data.stage=node", f"data.stage_dir={tmp_path}/staged")
         scene.submit(*settings, env=environment)
         scene.await_training()
         assert Path(f"/proc/{scene.rank(1).pid}/root/.singularity.d").is_dir()
+        assert scene.rank(1).environ()["APPTAINER_CONTAINER"].startswith("/run/local/staffel-copies-0/")
+        assert scene.last("staged")["shared_bytes"] * 3 == scene.last("staged")["bytes"] > 3 * image.stat().st_size
         strikes.crash_worker(scene)
         scene.await_training()
         strikes.kill_rank(scene)

@@ -66,17 +66,17 @@ class Lab:
             return freeze(proposal, Path(workshop), drop_later_checkpoints="from_step" in consent, check=check)
 
     def train(self, *overrides, ends="finished", sabotage=None):
-        return self._supervise(self.freeze(self.spec, f"run_dir={self.new_run_dir()}", *overrides), ends, sabotage)
+        return self.supervise(self.freeze(self.spec, f"run_dir={self.new_run_dir()}", *overrides), ends, sabotage)
 
     def check(self, *overrides, sabotage=None):
         overrides = (f"run_dir={self.new_run_dir()}", *overrides)
         shrunk = trial_overrides(load_spec(self.spec, overrides, Findings())[0], 2)
         submission = self.freeze(self.spec, *overrides, *shrunk, check={"nodes": 1, "refusal": None})
-        self._supervise(submission, "finished", sabotage)
+        self.supervise(submission, "finished", sabotage)
         return submission
 
     def resume(self, run, *overrides, ends="finished", sabotage=None, **consent):
-        return self._supervise(self.freeze(run.path, *overrides, **consent), ends, sabotage)
+        return self.supervise(self.freeze(run.path, *overrides, **consent), ends, sabotage)
 
     def reference(self, *overrides):
         """An undisturbed run that tests share, and must not change."""
@@ -84,7 +84,7 @@ class Lab:
             self._references[overrides] = self.train(*overrides)
         return self._references[overrides]
 
-    def _supervise(self, submission, ends, sabotage):
+    def supervise(self, submission, ends="finished", sabotage=None):
         with mock.patch.object(launch, "Children", partial(ForkedRanks, sabotage)), mock.patch.object(signal, "signal"):
             job.supervise(submission, [], {})
         run = submission.run

@@ -11,6 +11,7 @@ import click
 
 from staffel.cli.follow import follow_job, follow_process
 from staffel.cli.output import Command, command_line, json_option, print_json, say
+from staffel.cli.progress import byte_progress
 from staffel.cluster import slurm
 from staffel.errors import InputError
 from staffel.report.checkup import Row, checkup
@@ -57,12 +58,14 @@ def _start(target: str, overrides: Sequence[str], nodes: int) -> Submission:
     spec, _ = load_spec(path, overrides, findings := Findings())
     findings.refuse_if_errors()
     directory = f"{spec.run_dir}.checks/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    overrides = [*overrides, "run_dir=" + directory.replace("$", "\\$")]
+    overrides = [*overrides, "run_dir=" + directory.replace("$", "\\$"), "checkpoint.archive=null"]
     with tempfile.TemporaryDirectory() as workshop:
         full = propose(str(path), overrides, Consent(), Path(workshop))
         for caution in cautions(full):
             click.echo(f"warning: {caution}", err=True)
-        trial = propose(str(path), [*overrides, *trial_overrides(full.spec, nodes)], Consent(), Path(workshop))
+        is_hidden = bool(full.staging and any(file.is_hidden for file in full.staging.files))
+        shrunk = trial_overrides(full.spec, nodes, has_hidden_data=is_hidden)
+        trial = propose(str(path), [*overrides, *shrunk], Consent(), Path(workshop))
         refusal = None
         if spec.on_slurm:
             slurm.test_only(trial.script)
@@ -71,6 +74,8 @@ def _start(target: str, overrides: Sequence[str], nodes: int) -> Submission:
             except InputError as error:
                 refusal = str(error)
         start.ensure_trainer(trial.spec)
+        with byte_progress("staging") as report:
+            start.stage_from_here(trial, report)
         submission = freeze(trial, Path(workshop), check={"nodes": spec.allocated_nodes, "refusal": refusal})
     if spec.on_slurm:
         (job_id,) = start.queue(submission)

@@ -4,7 +4,10 @@ import importlib
 
 import click
 
-_COMMANDS = ("submit", "status", "logs", "stop", "diagnose", "check", "site", "image")
+_COMMANDS = (
+    *("submit", "status", "logs", "stop", "diagnose", "check", "plan"),
+    *("tokenize", "stage", "sync", "site", "image"),
+)
 
 
 class _Commands(click.Group):

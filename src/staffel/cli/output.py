@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from staffel.errors import StaffelError, StorageError
+from staffel.errors import StaffelError, StorageError, explained
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object, and all else on stderr.")
 
@@ -25,7 +25,7 @@ class Command(click.Command):
             except OSError as error:
                 if isinstance(error, BrokenPipeError):
                     raise
-                raise StorageError(f"{error.filename or 'A file'}: {error.strerror}.") from error
+                raise StorageError(explained(error)) from error
         except StaffelError as error:
             click.echo(str(error), err=True)
             if ctx.params.get("as_json"):

@@ -39,6 +39,7 @@ def describe(found: Status) -> Iterator[str]:
         "Loss": found.loss and f"{found.loss:.4f}",
         "Validation": found.validation_loss and f"{found.validation_loss:.4f}",
         "Checkpoint": f"step {found.checkpoint_step:,}" if found.checkpoint_step else "none",
+        "Archive": found.archive_step and f"step {found.archive_step:,}",
         "Attempt": found.attempt,
         "Setback": _setback(found),
         "Successor": ", ".join(found.successors),

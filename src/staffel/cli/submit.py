@@ -9,6 +9,7 @@ import click
 
 from staffel.cli.follow import follow_job, follow_process
 from staffel.cli.output import Command, command_line, json_option, print_json, say
+from staffel.cli.progress import byte_progress
 from staffel.cli.status import describe
 from staffel.cluster import slurm
 from staffel.report.standing import ACTIVE, Standing
@@ -36,7 +37,8 @@ def submit(target: str, overrides: tuple[str, ...], dry_run: bool, wait: bool, a
     """Start a run from a spec, or continue one."""
     consent = Consent(**flags)
     with tempfile.TemporaryDirectory() as workshop:
-        proposal = propose(target, overrides, consent, Path(workshop), dry_run=dry_run)
+        with byte_progress("restoring") as report:
+            proposal = propose(target, overrides, consent, Path(workshop), dry_run=dry_run, report=report)
         if dry_run:
             return _show_dry_run(proposal, as_json)
         now = (
@@ -61,10 +63,17 @@ def _start(proposal: Proposal, consent: Consent, workshop: Path) -> Standing:
     _show_cautions(proposal)
     expected_start = slurm.test_only(proposal.script) if proposal.spec.on_slurm else None
     start.ensure_trainer(proposal.spec)
+    with byte_progress("staging") as report:
+        start.stage_from_here(proposal, report)
     submission = freeze(proposal, workshop, drop_later_checkpoints=consent.from_step is not None)
     if not proposal.spec.on_slurm:
         return Standing("running")
-    (job_id, *successors), held = start.queue(submission), "hold" in proposal.spec.job.sbatch
+    with byte_progress("staging") as report:
+        (job_id, *successors), held = start.queue(submission, report), "hold" in proposal.spec.job.sbatch
+    for event in submission.events():
+        if event["event"] == "staging":
+            say(f"Queued job {event['side_job_id']} to copy the data.")
+            held = True
     say(
         f"Queued job {job_id}{f', and {named(successors)} to take over from it' if successors else ''}."
         + (f" Slurm expects it to start at {expected_start}." if expected_start and not held else "")
@@ -75,6 +84,8 @@ def _start(proposal: Proposal, consent: Consent, workshop: Path) -> Standing:
 
 
 def _say_already(proposal: Proposal, now: Standing) -> Standing:
+    for warning in proposal.warnings:
+        click.echo(f"warning: {warning}", err=True)
     if now.state in ACTIVE:
         say(f"{proposal.spec.name} is already {now.state}" + (f", as job {now.job_id}." if now.job_id else "."))
     else:

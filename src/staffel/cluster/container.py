@@ -53,6 +53,7 @@ def container_lines(spec: Spec, data_paths: list[str]) -> list[tuple[list[str], 
         (["--no-home"], "Nothing in ~/.local may shadow the image."),
         (["--bind", "/dev/shm"], "Where the node's agent watches the ranks."),
         *((["--bind", path], "") for path in bind_directories(paths)),
+        *([(["--bind", "${node:STAFFEL_NODE_COPIES}"], "The node's own copies.")] * (spec.data.stage == "node")),
         *([(container.options, "From container.options.")] if container.options else []),
         ([container.image], ""),
     ]

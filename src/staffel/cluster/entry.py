@@ -24,6 +24,8 @@ def enter(command: list[str]) -> None:
         _hand_in_variables()
         os.environ.update(runtime_variables())
         command[0] = find_runtime(command[0]) or command[0]
+    if "STAFFEL_IMAGE" in os.environ:
+        _use_own_disk(command)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         os.execvp(command[0], command)
@@ -50,6 +52,17 @@ def _pin() -> None:
     shares = derive_shares(read_topology(os.sched_getaffinity(0)), ranks, on_gpus=on_gpus)
     os.sched_setaffinity(0, cores := shares[int(os.environ["LOCAL_RANK"])].cores)
     os.environ.update(STAFFEL_CORES=",".join(map(str, cores)), STAFFEL_NICS=",".join(it.nic or "" for it in shares))
+
+
+def _use_own_disk(command: list[str]) -> None:
+    """A node whose disk did not take the copies reads the shared ones."""
+    from staffel.data.staging import image_name
+
+    directory, image = os.environ["STAFFEL_NODE_COPIES"], os.environ["STAFFEL_IMAGE"]
+    if os.access(own := f"{directory}/{image_name(image)}", os.R_OK):
+        command[command.index("bash") - 1] = own
+    elif not os.access(directory, os.R_OK):
+        del command[command.index(directory) - 1 : command.index(directory) + 1]
 
 
 def _hand_in_variables() -> None:

@@ -55,6 +55,7 @@ def render(spec: Spec, pins: list[Pin], submission: Submission, data_paths: list
         submission=submission,
         directives=_directives(spec, pins, submission) if spec.on_slurm else [],
         exports=exports(spec, pins),
+        node_disk=_quote_value(spec.site.node.disk) if spec.site.node.disk else '"${TMPDIR:-/tmp}"',
         srun=list(_srun(spec, pins)) if spec.on_slurm else [],
         container=container_lines(spec, data_paths),
         # The interpreter under the virtual environment: a job must outlive that environment.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from staffel.cluster.scrub import scrubbed
-from staffel.errors import InputError, NoAnswerError
+from staffel.errors import InputError, NoAnswerError, StaffelError
 from staffel.spec.notation import parse_seconds
 
 _PATIENCE_SECONDS = 90
@@ -76,6 +76,11 @@ def jobs_of(script: Path, owner: int) -> list[Job]:
     return [Job(*row[:3]) for row in rows if row[3:] and _same_file(row[3], script)]
 
 
+def is_in_queue(job_id: str, owner: int) -> bool:
+    """Whether the job, or any task of the array, waits or runs."""
+    return job_id in _squeue("-a", "-o", "%F", f"--user={owner}").split()
+
+
 def seconds_left(job_id: str) -> float | None:
     answer = _squeue("-o", "%L", f"--jobs={job_id}").strip()
     try:
@@ -129,6 +134,14 @@ def state_in_log(log: str) -> str | None:
     return match and (_LOG_REASONS.get(match[1], "FAILED") if match[1] else "CANCELLED")
 
 
+def failure(said: str, *, was_killed: bool = False) -> StaffelError:
+    """What a command's complaint amounts to."""
+    complaint = "; ".join(said.strip().splitlines())
+    if _SILENCE.search(complaint) or was_killed:
+        return NoAnswerError(f"Slurm's controller did not answer ({complaint}).")
+    return InputError(f"Slurm refuses: {complaint}")
+
+
 def _squeue(*options: str) -> str:
     """We ask nothing that it could refuse, so every complaint is the controller's trouble."""
     try:
@@ -164,7 +177,4 @@ def _ask(
         raise NoAnswerError(f"{command[0]} did not answer in {_PATIENCE_SECONDS} seconds.") from None
     if answer.returncode == 0:
         return answer
-    complaint = "; ".join(answer.stderr.strip().splitlines())
-    if _SILENCE.search(complaint) or answer.returncode < 0:
-        raise NoAnswerError(f"Slurm's controller did not answer ({complaint}).")
-    raise InputError(f"Slurm refuses: {complaint}")
+    raise failure(answer.stderr, was_killed=answer.returncode < 0)

@@ -1,1 +1,1 @@
-"""Token files, data sets and the order of samples."""
+"""Token files and the order of samples; tokenising; copies to scratch, to the nodes and to the archive."""

@@ -3,15 +3,18 @@
 import bisect
 import hashlib
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from staffel.data.staging import Staging
 from staffel.data.tokenfile import TokenFile
 from staffel.errors import InputError
+from staffel.run.directory import Submission
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,21 @@ class TokenSet:
 
     def _ordered(self) -> list[Shard]:
         return sorted(self.shards, key=lambda shard: shard.file.fingerprint)
+
+
+def sets_to_read(submission: Submission) -> list[TokenSet]:
+    """The submission's sets as a rank finds them: in their nearest copies, if they are staged."""
+    sets, staging = [TokenSet.from_json(each) for each in submission.read("data")], Staging.of(submission)
+    return moved(sets, staging.prefixes(os.environ.get("STAFFEL_NODE_COPIES"))) if staging else sets
+
+
+def moved(sets: Sequence[TokenSet], prefixes: Mapping[str, str]) -> list[TokenSet]:
+    """The sets, with some of their files under other prefixes."""
+
+    def move(shard: Shard) -> Shard:
+        return replace(shard, file=replace(shard.file, prefix=prefixes.get(shard.file.prefix, shard.file.prefix)))
+
+    return [replace(each, shards=[move(shard) for shard in each.shards]) for each in sets]
 
 
 def weights_of(sets: Sequence[TokenSet]) -> dict[str, float]:

@@ -7,6 +7,7 @@ import bisect
 import dataclasses
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -63,9 +64,9 @@ class Segment:
     def given_before(self, sample: int) -> dict[str, int]:
         owners, _ = self.pattern()
         periods, rest = divmod(sample - self.first_sample, len(owners))
-        given = dict(self.offsets)
+        given, begun = dict(self.offsets), Counter(owners[:rest])
         for name, count in self.counts.items():
-            given[name] = given.get(name, 0) + periods * count + owners[:rest].count(name)
+            given[name] = given.get(name, 0) + periods * count + begun[name]
         return given
 
 

@@ -2,10 +2,9 @@
 
 import errno
 import glob
-import hashlib
+import io
 import os
-import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -13,12 +12,10 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from staffel.errors import PASSING_ERRNOS, InputError, StorageError
+from staffel.data import header
+from staffel.errors import InputError, StorageError
 
-_MAGIC = b"MMIDIDX\0\0"
-_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, document boundaries
-_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
-_PROBES, _PROBE_BYTES = 8, 4096
+_INDEX_BLOCK = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -33,41 +30,36 @@ class TokenFile:
 
     @classmethod
     def open(cls, prefix: str) -> "TokenFile":
-        try:
-            with Path(f"{prefix}.idx").open("rb") as index, Path(f"{prefix}.bin").open("rb") as data:
-                dtype, sequences, size = _read_index(index)
-                if (actual := os.fstat(data.fileno()).st_size) != size:
-                    raise StorageError(f"{prefix}.bin has {actual} bytes, and its index needs {size}. Copy both again.")
-                tokens = size // np.dtype(dtype).itemsize
-                return cls(prefix, dtype, sequences, tokens, _fingerprint(data, size, f"{dtype} {sequences}"))
-        except OSError as error:
-            raise StorageError(f"{error.filename or prefix} cannot be read: {error.strerror}.") from error
+        return cls(prefix, *header.read_header(prefix))
 
     def is_unchanged(self) -> bool:
-        """Raises OSError if the file system fails, since that says nothing about the file."""
-        try:
-            return TokenFile.open(self.prefix) == self
-        except StorageError as error:
-            if isinstance(cause := error.__cause__, OSError) and cause.errno in PASSING_ERRNOS:
-                raise OSError(cause.errno, cause.strerror, self.prefix) from None
-            return False
+        return header.has_fingerprint(self.prefix, self.fingerprint)
 
     def token_at(self, share: float) -> int:
         """The first token after this share of the documents, rounded as Megatron's `--split` rounds."""
-        sequence = round(share * self.sequences)
-        if sequence >= self.sequences:
-            return self.tokens
         with Path(f"{self.prefix}.idx").open("rb") as index:
-            return _pointer(index, self.sequences, sequence) // np.dtype(self.dtype).itemsize
+            return self._first_token(index, round(share * self.sequences))
+
+    def last_ids(self, count: int) -> list[int]:
+        """The ids that end so many documents, from all over the file."""
+        with Path(f"{self.prefix}.idx").open("rb") as index:
+            following = {header.document_end(index, self.sequences, share) for share in np.linspace(0, 1, count)}
+            ends = sorted({self._first_token(index, sequence) for sequence in following})
+        return [int(self.read(end - 1, 1)[0]) for end in ends if 0 < end <= self.tokens]
 
     def read(self, start: int, count: int) -> NDArray[np.integer]:
         # Not memory-mapped: there, a file system's hiccup is a bus error, and GPFS reads far ahead.
-        width = np.dtype(self.dtype).itemsize
+        width = header.width(self.dtype)
         with Path(f"{self.prefix}.bin").open("rb", buffering=0) as data:
             raw = os.pread(data.fileno(), count * width, start * width)
         if len(raw) != count * width:
             raise StorageError(f"{self.prefix}.bin has become shorter since the run was submitted. Restore it.")
         return np.frombuffer(raw, self.dtype)
+
+    def _first_token(self, index: BinaryIO, sequence: int) -> int:
+        if sequence >= self.sequences:
+            return self.tokens
+        return header.pointer(index, self.sequences, sequence) // header.width(self.dtype)
 
 
 def find_prefixes(path: str, root: str) -> list[str]:
@@ -85,14 +77,14 @@ def find_prefixes(path: str, root: str) -> list[str]:
         f"{as_glob}/**/*",
     ):
         matches = glob.glob(pattern, recursive=True)  # noqa: PTH207
-        if prefixes := {os.path.normpath(match[:-4]) for match in matches if match.endswith((".bin", ".idx"))}:
+        if prefixes := {os.path.normpath(match[:-4]) for match in matches if match.endswith(header.SUFFIXES)}:
             return sorted(prefixes)
     raise FileNotFoundError(errno.ENOENT, "no token files", whole)
 
 
 def write_token_file(prefix: str, documents: Iterable[ArrayLike], highest_id: int) -> TokenFile:
     """Write documents with ids up to `highest_id`, which decides the width. The index appears last."""
-    dtype = "uint16" if highest_id < 2**16 else "int32"
+    dtype = dtype_for(highest_id)
     data, index = (Path(f"{prefix}.{suffix}.{os.getpid()}") for suffix in ("bin", "idx"))
     lengths: list[int] = []
     try:
@@ -102,7 +94,7 @@ def write_token_file(prefix: str, documents: Iterable[ArrayLike], highest_id: in
                     raise InputError(f"Document {len(lengths) + 1} of {prefix} has an id outside 0 to {highest_id}.")
                 file.write(document.astype(dtype).tobytes())
                 lengths.append(document.size)
-        index.write_bytes(_index_bytes(np.array(lengths, "<i4"), dtype))
+        write_index(index, io.BytesIO(np.array(lengths, "<i4").tobytes()), dtype)
         data.replace(f"{prefix}.bin")
         index.replace(f"{prefix}.idx")
     finally:
@@ -111,37 +103,27 @@ def write_token_file(prefix: str, documents: Iterable[ArrayLike], highest_id: in
     return TokenFile.open(prefix)
 
 
-def _index_bytes(lengths: NDArray[np.int32], dtype: str) -> bytes:
-    code = next(code for code, name in _TYPES.items() if name == dtype)
-    pointers = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
-    boundaries = np.arange(len(lengths) + 1, dtype="<i8")
-    header = _HEADER.pack(_MAGIC, 1, code, len(lengths), len(boundaries))
-    return header + lengths.tobytes() + pointers.tobytes() + boundaries.tobytes()
+def dtype_for(highest_id: int) -> str:
+    return "uint16" if highest_id < 2**16 else "int32"
 
 
-def _read_index(index: BinaryIO) -> tuple[str, int, int]:
-    """The ids' type, the number of sequences, and the size that the `.bin` must have."""
-    header = index.read(_HEADER.size)
-    if len(header) < _HEADER.size or not header.startswith(_MAGIC):
-        raise StorageError(f"{index.name} is not a Megatron index: it does not start with MMIDIDX.")
-    _, version, code, sequences, boundaries = _HEADER.unpack(header)
-    if version != 1 or code not in _TYPES:
-        raise StorageError(f"{index.name} has version {version} and type code {code}. Staffel reads whole-number ids.")
-    if os.fstat(index.fileno()).st_size < _HEADER.size + 12 * sequences + 8 * boundaries:
-        raise StorageError(f"{index.name} is cut short. Copy it again.")
-    if not sequences:
-        return _TYPES[code], 0, 0
-    (last_length,) = struct.unpack("<i", os.pread(index.fileno(), 4, _HEADER.size + 4 * (sequences - 1)))
-    size = _pointer(index, sequences, sequences - 1) + last_length * np.dtype(_TYPES[code]).itemsize
-    return _TYPES[code], sequences, size
+def write_index(path: Path, lengths: BinaryIO, dtype: str) -> None:
+    """`lengths` holds one 32-bit number a document. It is read in blocks, since there may be billions."""
 
+    def blocks() -> Iterator[NDArray[np.int32]]:
+        lengths.seek(0)
+        while block := lengths.read(4 * _INDEX_BLOCK):
+            yield np.frombuffer(block, "<i4")
 
-def _pointer(index: BinaryIO, sequences: int, sequence: int) -> int:
-    return struct.unpack("<q", os.pread(index.fileno(), 8, _HEADER.size + 4 * sequences + 8 * sequence))[0]
-
-
-def _fingerprint(data: BinaryIO, size: int, description: str) -> str:
-    digest = hashlib.sha256(f"{description} {size}".encode())
-    for probe in range(_PROBES):
-        digest.update(os.pread(data.fileno(), _PROBE_BYTES, max(0, size - _PROBE_BYTES) * probe // (_PROBES - 1)))
-    return digest.hexdigest()[:20]
+    documents, start = lengths.seek(0, os.SEEK_END) // 4, 0
+    with path.open("wb") as index:
+        index.write(header.pack_header(dtype, documents))
+        index.writelines(block.tobytes() for block in blocks())
+        for block in blocks():
+            ends = start + np.cumsum(block, dtype="<i8")
+            index.write(((ends - block) * header.width(dtype)).tobytes())
+            start = int(ends[-1])
+        for first in range(0, documents + 1, _INDEX_BLOCK):
+            index.write(np.arange(first, min(first + _INDEX_BLOCK, documents + 1), dtype="<i8").tobytes())
+        index.flush()
+        os.fsync(index.fileno())

@@ -28,6 +28,7 @@ class Standing:
     detail: str | None = None
     job_id: str | None = None
     successors: tuple[str, ...] = ()
+    side_job_id: str | None = None  # The job that is staging its data.
 
 
 def standing(submission: Submission) -> Standing:
@@ -70,7 +71,7 @@ def _of_chain(submission: Submission) -> Standing:
     last = history.job_before(events, waiting[0].id) if waiting else next(reversed(ids), None)
     verdict = fate(submission, last, states.get(last)) if last else None
     if waiting and not (verdict and verdict.cause == "cancelled"):
-        return _queued(waiting)
+        return _queued(waiting, None if last else _by_name(submission).get("staging"))
     if verdict:
         return _after(verdict, last)
     if time.time() - submission.script.stat().st_mtime < _LIMBO_SECONDS:
@@ -78,9 +79,12 @@ def _of_chain(submission: Submission) -> Standing:
     return Standing("failed", "unknown", "The submit ended before it had queued a job.")
 
 
-def _queued(waiting: list[slurm.Job]) -> Standing:
+def _queued(waiting: list[slurm.Job], staging: dict[str, Any] | None) -> Standing:
     first, *later = waiting
-    return Standing("queued", None, f"Slurm's reason: {first.reason}.", first.id, tuple(job.id for job in later))
+    # Slurm gives no reason until it has first looked at a job.
+    side_job = staging["side_job_id"] if staging and first.reason in ("Dependency", "None") else None
+    detail = f"Job {side_job} copies its data to scratch first." if side_job else f"Slurm's reason: {first.reason}."
+    return Standing("queued", None, detail, first.id, tuple(job.id for job in later), side_job)
 
 
 def _after(verdict: Verdict, job_id: str | None) -> Standing:

@@ -29,6 +29,7 @@ class Status:
     successors: list[str] = field(default_factory=list)
     excluded: list[str] = field(default_factory=list)
     last_setback: dict[str, Any] | None = None
+    archive_step: int | None = None
 
 
 def status_of(run: Run) -> Status:
@@ -38,7 +39,7 @@ def status_of(run: Run) -> Status:
     now, spec, events = standing(submission), submission.spec(), submission.events()
     attempt, own_attempts = run.last_attempt(), {event.get("attempt") for event in events}
     checkpoint_step, faults = _checkpoint(run)
-    metrics = run.metrics.recent()
+    metrics, whole = run.metrics.recent(), run.events.read()
     # Until this submission has trained, the steps after its checkpoint are ones that it will do again.
     step = metrics[-1]["step"] if metrics and metrics[-1]["attempt"] in own_attempts else checkpoint_step or 0
     metrics = [line for line in metrics if line["step"] <= step]
@@ -58,8 +59,9 @@ def status_of(run: Run) -> Status:
         ranks=Attempt(submission, attempt).ranks() if attempt in own_attempts else [],
         warnings=[event["message"] for event in events if event["event"] == "warning"] + faults,
         successors=list(now.successors),
-        excluded=history.excluded_nodes(run.events.read(), spec.job),
+        excluded=history.excluded_nodes(whole, spec.job),
         last_setback=_last_setback(events),
+        archive_step=_archive_step(whole, checkpoint_step) if spec.checkpoint.archive else None,
     )
 
 
@@ -70,6 +72,12 @@ def _checkpoint(run: Run) -> tuple[int | None, list[str]]:
     except StorageError as error:
         return None, [str(error)]
     return choice.checkpoint.step if choice.checkpoint else None, choice.complaints()
+
+
+def _archive_step(events: list[dict[str, Any]], checkpoint_step: int | None) -> int | None:
+    """From the events, since the archive may be out of sight here."""
+    steps = [event["step"] for event in events if event["event"] == "archived"]
+    return max((step for step in steps if step <= (checkpoint_step or step)), default=None)
 
 
 def _last_setback(events: list[dict[str, Any]]) -> dict[str, Any] | None:

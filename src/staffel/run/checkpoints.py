@@ -5,11 +5,12 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from staffel.errors import StorageError
-from staffel.run.directory import Attempt, Run
+from staffel.run.directory import Attempt, Run, read_json, write_json
 from staffel.run.manifest import Manifest
 
 # While a checkpoint is replaced by its portable form, the old one answers to this suffix. So one of them always exists.
@@ -77,7 +78,7 @@ def choose(run: Run, damage: Callable[[Checkpoint], str | None] = Checkpoint.siz
         faults = "; ".join(f"{path.name}: {fault}" for path, fault in damaged.items())
         raise StorageError(
             f"No checkpoint in {run.checkpoints} loads ({faults or f'step {saved[-1]} was saved, and is gone'}). "
-            "Restore one from a backup, or start a new run with another name."
+            "Restore one from a backup, as `submit` does from checkpoint.archive, or start a new run with another name."
         )
     return Choice(None, {})
 
@@ -89,6 +90,10 @@ def set_aside(run: Run, path: Path) -> Path:
     return path.rename(target)
 
 
+def aside(run: Run) -> list[Path]:
+    return list(run.checkpoints.glob("set-aside/*"))
+
+
 def draft_path(attempt: Attempt, step: int) -> Path:
     return attempt.run.checkpoints / f".attempt-{attempt.number}" / f"step_{step:07}"
 
@@ -96,16 +101,26 @@ def draft_path(attempt: Attempt, step: int) -> Path:
 def commit(attempt: Attempt, manifest: Manifest) -> None:
     """Make a written draft one of the run's checkpoints, unless a later attempt holds the lease."""
     draft = draft_path(attempt, manifest.step)
-    target = attempt.run.checkpoints / draft.name
-    replaced = target.with_name(target.name + _REPLACED)
     manifest.write(draft)
+    install(attempt.run, draft, attempt.check_lease)
+
+
+def install(run: Run, draft: Path, last_check: Callable[[], None] = lambda: None) -> None:
+    target = run.checkpoints / draft.name
+    replaced = target.with_name(target.name + _REPLACED)
     _sync_directory(draft)
-    attempt.check_lease()
+    last_check()
     if target.exists():
         shutil.rmtree(replaced, ignore_errors=True)
         target.rename(replaced)
     draft.rename(target)
-    _sync_directory(attempt.run.checkpoints)
+    _sync_directory(run.checkpoints)
+
+
+def hold(run: Run, holder: str, step: int | None) -> None:
+    """Keep this step from being pruned, until the holder names another or None."""
+    path = run.checkpoints / f".held-by-{holder}"
+    return path.unlink(missing_ok=True) if step is None else write_json(path, step)
 
 
 def surplus(manifests: Sequence[Manifest], keep_last: int) -> set[int]:
@@ -115,18 +130,27 @@ def surplus(manifests: Sequence[Manifest], keep_last: int) -> set[int]:
     return set(steps[keep_last:]) - {portable} - {manifest.step for manifest in manifests if manifest.permanent}
 
 
+def unneeded(run: Run, keep_last: int) -> list[Checkpoint]:
+    checkpoints = committed(run)
+    steps = surplus([checkpoint.manifest for checkpoint in checkpoints], keep_last)
+    for path in run.checkpoints.glob(".held-by-*"):
+        with suppress(OSError, StorageError):
+            steps.discard(read_json(path))
+    paths = {checkpoint.path for checkpoint in checkpoints}
+    return [
+        each
+        for each in checkpoints
+        if each.step in steps or (each.path.suffix == _REPLACED and each.path.with_suffix("") in paths)
+    ]
+
+
 def retire(attempt: Attempt, keep_last: int) -> list[Path]:
     """Hide what is no longer needed, at once. Returns the paths for `delete`, which may take minutes."""
-    checkpoints = committed(attempt.run)
-    steps = surplus([checkpoint.manifest for checkpoint in checkpoints], keep_last)
-    paths = {checkpoint.path for checkpoint in checkpoints}
-    own = draft_path(attempt, 0).parent
-    for checkpoint in checkpoints:
-        path = checkpoint.path
-        if checkpoint.step in steps or (path.suffix == _REPLACED and path.with_suffix("") in paths):
-            path.rename(own / f"pruned-{path.name}")
-    if steps:
-        attempt.record("pruned", steps=sorted(steps))
+    own, retired = draft_path(attempt, 0).parent, unneeded(attempt.run, keep_last)
+    for checkpoint in retired:
+        checkpoint.path.rename(own / f"pruned-{checkpoint.path.name}")
+    if steps := sorted(each.step for each in retired if each.path.suffix != _REPLACED):
+        attempt.record("pruned", steps=steps)
     return [*own.glob("pruned-*"), *abandoned_drafts(attempt)]
 
 

@@ -41,11 +41,14 @@ class Submission:
 
     @property
     def is_check(self) -> bool:
-        return (self.path / "check.json").exists()
+        return self.has("check")
 
     def read(self, name: str) -> Any:
-        """`spec`, `origins`, `data`, `pinning`, `signatures`, `variables` or `check`."""
+        """`spec`, `origins`, `data`, `pinning`, `signatures`, `variables`, `staging`, `tokenizer` or `check`."""
         return read_json(self.path / f"{name}.json")
+
+    def has(self, name: str) -> bool:
+        return (self.path / f"{name}.json").exists()
 
     def write(self, name: str, content: Any) -> None:
         write_json(self.path / f"{name}.json", content)
@@ -96,6 +99,9 @@ class Attempt:
     @property
     def flight_records(self) -> Path:
         return self.path / "flight"
+
+    def copy_listing(self, to: str) -> Path:
+        return self.path / f"copies-to-{to}.json"
 
     def record(self, event: str, **fields: Any) -> None:
         self.submission.record(event, attempt=self.number, **fields)
@@ -185,6 +191,10 @@ class Run:
 
     def agents_log(self, job_id: str) -> Path:
         return self.path / "jobs" / f"{job_id}.agents.log"
+
+    @property
+    def side_jobs(self) -> Path:
+        return self.path / "jobs" / "side"
 
     def pulse(self, job_id: str) -> Path:
         """Its content changes for as long as the job's supervisor lives."""

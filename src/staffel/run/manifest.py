@@ -61,6 +61,7 @@ class Manifest:
     recent_losses: list[float]  # What the next step's loss is held against, to find a spike.
     optimizer: dict[str, Any]
     files: dict[str, dict[str, int]]
+    attempt: int = 0
 
     def loads_in(self, spec: Spec) -> bool:
         """Whether ranks laid out as `spec` says can read this checkpoint as it is."""

@@ -1,8 +1,13 @@
-"""Tells a live process of this machine from a dead one, and from any other that has its pid later."""
+"""This machine's processes: which still live, also where a pid is used again, and ending one with its parent."""
 
+import ctypes
+import signal
 import socket
 from pathlib import Path
 from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+_LIBC = ctypes.CDLL(None)
 
 
 def identity(pid: int) -> dict[str, Any] | None:
@@ -14,6 +19,10 @@ def state(known: dict[str, Any]) -> str | None:
     """The kernel's letter for the process with this identity, such as T for stopped. None once it has ended."""
     fields = _stat(known["pid"])
     return fields[0] if fields and int(fields[19]) == known["started_ticks"] else None
+
+
+def die_with_parent() -> None:
+    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _stat(pid: int) -> list[str] | None:

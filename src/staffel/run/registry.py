@@ -9,8 +9,8 @@ from staffel.run.directory import Run
 from staffel.run.journal import Journal
 
 
-def remember(name: str, run: Run) -> None:
-    entry = {"name": name, "run_dir": str(run.path)}
+def remember(name: str, run: Run, archive: Path | None = None) -> None:
+    entry = {"name": name, "run_dir": str(run.path)} | ({"archive": str(archive)} if archive else {})
     # With a read-only home, the run is still found by its path.
     with suppress(OSError):
         if entry not in _journal().read():
@@ -30,11 +30,21 @@ def runs_called(text: str) -> list[Run]:
     return at_hand[:1] or known_runs(text)
 
 
+def archives_of(text: str) -> list[Path]:
+    """Of the runs with this name or directory, also of those that are gone. The newest comes last."""
+    places = {os.path.realpath(text), os.path.realpath(Path("runs", text))}
+    entries = [entry for entry in _journal().read() if "archive" in entry]
+    meant = [it for it in entries if it["run_dir"] in places] or [it for it in entries if it["name"] == text]
+    return [Path(entry["archive"]) for entry in meant]
+
+
 def find_run(text: str) -> Run:
     """RUN on the command line: a run directory, or a run's name."""
     runs = runs_called(text)
     if len(runs) > 1:
         raise InputError(f"Several runs are called {text}. Name one:\n" + "\n".join(f"  {run.path}" for run in runs))
+    if not runs and (archives := [path for path in archives_of(text) if path.exists()]):
+        raise InputError(f"The directory of {text} is gone. `submit {text}` brings it back from {archives[-1]}.")
     if not runs:
         raise InputError(f"{text} is neither a run directory nor a run's name. `staffel status` lists your runs.")
     return Run.open(runs[0].path)

@@ -144,7 +144,7 @@ class _Typing:
         if OmegaConf.is_config(value) or kinds.is_mapping(kind) or kinds.is_section(entry):
             return self._reject(key, f"{key} takes {'a list, as [a, b]' if entry else 'another kind of value'}.")
         text = str(value)
-        if NODE_VARIABLE.search(text) and not key.startswith(("env.", "site.env.")):
+        if NODE_VARIABLE.search(text) and not f"{key}.".startswith(("env.", "site.env.", "site.node.disk.")):
             return self._reject(key, f"{key} is needed at submit, so it cannot use ${{node:...}}. Only env can.")
         try:
             return _parse(kind, text, bounds)

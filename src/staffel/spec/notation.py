@@ -97,6 +97,13 @@ def format_count(count: float) -> str:
     return f"{count:.0f}"
 
 
+def format_bytes(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size * 0.9995:
+            return f"{count / size:.3g} {unit}"
+    return f"{count:.0f} bytes"
+
+
 def _expand_ranges(text: str) -> list[str]:
     numbers = []
     for part in text.split(","):

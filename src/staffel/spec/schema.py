@@ -92,8 +92,13 @@ class DataSet:
 @dataclass
 class Data:
     root: PathText | None = key(None, "Where relative set paths start. Unset: the current directory.")
-    tokenizer: str | None = key(None, "The tokenizer that made the token files, kept as a record.")
+    tokenizer: str | None = key(None, "The tokenizer that made the token files. Unset: the one that they record.")
+    eod: int | None = key(None, "The id that ends a document. Unset: the one that the token files record.", least=0)
     sets: list[DataSet] = key([], "The training blend.")
+    stage: Literal["none", "scratch", "node"] = key(
+        "none", "Train on copies: on scratch, or from there on each node's own disk."
+    )
+    stage_dir: PathText | None = key(None, "Where runs share those copies. Unset: `staged` under the site's scratch.")
 
 
 @dataclass
@@ -150,6 +155,10 @@ class Checkpoint:
     every: Duration | None = key(None, "Also save when this long has passed since the last save.")
     keep_last: int = key(3, "How many of the newest checkpoints stay.", least=1)
     keep_every: int = key(0, "Multiples of this step are saved in portable form, and stay for good.", least=0)
+    archive: PathText | None = key(
+        None, "Durable storage. Its `NAME/` gets the permanent checkpoints and a recent one."
+    )
+    archive_every: Duration = key("01:00:00", "How often the archive's recent checkpoint is renewed.")
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """The keys of a site profile: one cluster's facts."""
 
+import os
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Literal
 
 from staffel.spec.kinds import REQUIRED, Duration, IndexList, PathText, key, section
@@ -27,10 +29,23 @@ class Slot:
 class Node:
     cores: int = key(REQUIRED, "Physical cores that jobs may use.", least=1)
     gpus: int = key(0, "GPUs a node. With 0, the ranks train on the CPU.", least=0)
-    gpu_model: str | None = key(None, "Shown in the summary.")
+    gpu_model: str | None = key(None, "The GPU's name, as in `configs/gpus.yaml`, in any letter case.")
     gpu_vendor: Literal["nvidia", "amd"] = key("nvidia", "Decides which driver a container is given.")
     exclusive: bool = key(True, "Whether jobs take whole nodes. On a shared node, Slurm picks the cores.")
     pinning: list[Slot] = key([], "One entry for each local rank. Unset: each node derives its own.")
+    memory_gib: float | None = key(None, "The host memory that a job may use.", above=0)
+    disk: str | None = key(None, "A directory on the node's own disk. It may use `${node:NAME}`. Unset: its TMPDIR.")
+    disk_gb: float | None = key(None, "How much a job may put there.", least=0)
+
+
+@dataclass
+class CpuJobs:
+    """Jobs without GPUs, which tokenise and copy."""
+
+    partition: str | None = key(None, "Their partition. Unset: `job.partition`, unless its nodes have GPUs.")
+    cores: int = key(8, "Cores for each.", least=1)
+    time: Duration = key("04:00:00", "Their time limit. One that reaches it is queued again, and goes on.")
+    sbatch: dict[str, str] = key({}, "Other sbatch options, such as `mem`, or another `account` than the run's.")
 
 
 @dataclass
@@ -90,7 +105,11 @@ class Site:
     needs_image: bool = key(False, "Whether a job is refused without `container.image` or `job.python`.")
     needs_scratch: bool = key(False, "Whether a job is refused without `site.scratch` or `run_dir`.")
     nodes_can_submit: bool = key(True, "Whether compute nodes may call sbatch. If not, raise `job.successors`.")
+    failures_per_1000_node_days: float = key(6.5, "For the plan. The default is Meta's (arXiv 2410.21680).", least=0)
+    usd_per_gpu_hour: float | None = key(None, "For the plan. Unset: the GPU's rough market price.", least=0)
+    speed: float = key(1.0, "Measured speed over the plan's. `staffel plan --calibrate` sets it.", above=0)
     node: Node = section(Node)
+    cpu_jobs: CpuJobs = section(CpuJobs)
     partitions: dict[str, Partition] = key({}, "Limits, by partition.")
     file_systems: dict[str, FileSystem] = key({}, "Shared file systems, by name.")
     network: Network = section(Network)
@@ -99,3 +118,12 @@ class Site:
     @property
     def fabric(self) -> str | None:
         return self.network.fabric or ("infiniband" if any(slot.nic for slot in self.node.pinning) else None)
+
+    def file_system(self, path: str | PurePath) -> FileSystem | None:
+        """The innermost mount counts."""
+        real, known = PurePath(os.path.realpath(path)), self.file_systems.values()
+        return next((it for each in (real, *real.parents) for it in known if it.path and each.match(it.path)), None)
+
+    def hides(self, path: str | PurePath) -> bool:
+        """Whether only login nodes see it."""
+        return bool((system := self.file_system(path)) and not system.on_nodes)

@@ -8,6 +8,7 @@ from typing import Any
 
 from staffel.data.corpus import TokenSet, weights_of
 from staffel.data.order import pattern_counts
+from staffel.data.provenance import Identity
 from staffel.spec.kinds import leaves
 from staffel.spec.schema import STRUCTURAL_MEGATRON_FIELDS, Spec
 
@@ -64,6 +65,11 @@ def blend_changes(old: Sequence[TokenSet], new: Sequence[TokenSet]) -> Iterator[
     for each in new:
         if each.weight and each.name in fingerprints and each.fingerprint not in fingerprints.values():
             yield Change(f"set {each.name}", "its old content", "other content, read from its start", Weight.TRAINING)
+
+
+def tokenizer_changes(old: Identity | None, new: Identity | None) -> Iterator[Change]:
+    if old and new and old.fingerprint != new.fingerprint:
+        yield Change("the data's tokenizer", old.name, new.name + ", with other ids", Weight.FIXED)
 
 
 def _weight(key: str) -> Weight:

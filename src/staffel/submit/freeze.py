@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import staffel
+from staffel.data.archive import HOLDER, Archive
 from staffel.errors import InputError
 from staffel.report.diagnose import bundled_signatures
 from staffel.run import checkpoints, registry
@@ -33,6 +34,9 @@ def freeze(
         draft.write("origins", dataclasses.asdict(proposal.origins))
         draft.write("signatures", bundled_signatures())
         draft.write("variables", inheritable_variables())
+        for name, content in (("staging", proposal.staging), ("tokenizer", proposal.tokenizer)):
+            if content:
+                draft.write(name, dataclasses.asdict(content))
         if check:
             draft.write("check", check)
         _copy_code(draft.code / "staffel")
@@ -42,14 +46,17 @@ def freeze(
         shutil.rmtree(draft.path, ignore_errors=True)
     run.link_to(submission)
     run.stop_file.unlink(missing_ok=True)
-    submission.record("submitted", script=str(submission.script), changes=[str(change) for change in proposal.changes])
-    if drop_later_checkpoints and proposal.checkpoint:
+    changes, back_to = list(map(str, proposal.changes)), proposal.checkpoint if drop_later_checkpoints else None
+    submission.record("submitted", script=str(submission.script), changes=changes, from_step=back_to and back_to.step)
+    if back_to:
         for path in checkpoints.directories(run):
-            if path == proposal.checkpoint.path:
+            if path == back_to.path:
                 break
             submission.record("set_aside", checkpoint=path.name, moved_to=str(checkpoints.set_aside(run, path)))
+    if not (archive := Archive.of(proposal.spec)):
+        checkpoints.hold(run, HOLDER, None)
     if not check:
-        registry.remember(proposal.spec.name, run)
+        registry.remember(proposal.spec.name, run, archive.path if archive else None)
     return submission
 
 

@@ -5,15 +5,20 @@ import os
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
+from staffel.cluster import slurm
 from staffel.cluster.scrub import scrubbed
-from staffel.errors import InputError, NoAnswerError, StaffelError
+from staffel.data.copier import Copier, Report
+from staffel.errors import InputError, NoAnswerError, StaffelError, StorageError
 from staffel.report.standing import Standing, standing
 from staffel.run import processes
 from staffel.run.directory import Submission
 from staffel.spec.schema import Spec
+from staffel.submit import delivery
+from staffel.submit.extras import install_extra
+from staffel.submit.proposal import Proposal
 from staffel.supervise.outcome import Outcome
-from staffel.supervise.ranks import die_with_parent
 from staffel.supervise.relay import Relay
 
 
@@ -21,24 +26,29 @@ def ensure_trainer(spec: Spec) -> None:
     """Where the ranks will run this very Python, it needs torch. In a clone, `launch/setup` installs it."""
     if spec.container.image or spec.job.python:
         return
-    if setup := os.environ.get("STAFFEL_SETUP"):
-        if subprocess.call([setup, "train"], stdout=sys.stderr):
-            raise StaffelError("torch and megatron-core could not be installed. pip's reason is above.")
-    elif missing := [name for name in ("torch", "megatron", "psutil") if not importlib.util.find_spec(name)]:
+    if install_extra("train"):
+        return
+    if missing := [name for name in ("torch", "megatron", "psutil") if not importlib.util.find_spec(name)]:
         raise InputError(
             f"{sys.executable} lacks {', '.join(missing)}. Install Staffel with its `train` extra, "
             "or set container.image or job.python."
         )
 
 
-def queue(submission: Submission) -> list[str]:
-    """The job's id, and its successors'."""
+def stage_from_here(proposal: Proposal, report: Report) -> None:
+    """Before anything is frozen, so that it can be interrupted and taken up again."""
+    if staging := proposal.staging:
+        Copier(Path(staging.directory), delivery.for_login_node(proposal.spec, staging, proposal.to_stage)).run(report)
+
+
+def queue(submission: Submission, report: Report = lambda *_: None) -> list[str]:
+    """The job's id, and its successors'. A job that stages their data goes first."""
     relay = Relay(submission)
     _clear_earlier_chain(submission)
     try:
-        chain = [relay.queue()]
-    except InputError as error:
-        Outcome("failed", "config", str(error)).record(submission)
+        chain = [relay.queue(side_job=delivery.queue_copy(submission, report))]
+    except (InputError, StorageError) as error:
+        Outcome("failed", error.cause, str(error)).record(submission)
         raise
     except NoAnswerError as error:
         raise NoAnswerError(f"{error} The job may have been queued all the same: see `staffel status`.") from None
@@ -67,7 +77,7 @@ def start_locally(submission: Submission) -> "subprocess.Popen[bytes]":
             stdout=log,
             stderr=log,
             start_new_session=True,
-            preexec_fn=die_with_parent,
+            preexec_fn=processes.die_with_parent,
         )
     if identity := processes.identity(process.pid):
         submission.record("process", **identity)
@@ -87,6 +97,9 @@ def request_stop(submission: Submission) -> Standing:
     if before.job_id:
         with suppress(NoAnswerError):
             Relay(submission).end()
+    if before.side_job_id:
+        with suppress(StaffelError):
+            slurm.cancel(before.side_job_id)
     # Slurm soon forgets a job, and one that never ran leaves no log.
     if before.state == "queued" and standing(submission).state == "stopped":
         Outcome("stopped").record(submission)

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from staffel.cluster.pinning import is_derived_on_node
+from staffel.data.archive import Archive
 from staffel.data.corpus import weights_of
 from staffel.data.order import Position
 from staffel.plan.parameters import parameters
 from staffel.plan.schedule import learning_rate
 from staffel.spec.limits import longest_time, needed_qos
-from staffel.spec.notation import format_count, format_indices
+from staffel.spec.notation import format_bytes, format_count, format_indices
+from staffel.submit.delivery import for_login_node
 from staffel.submit.proposal import Proposal
 from staffel.submit.storage import purge_notes
 
@@ -27,8 +29,11 @@ def summary(proposal: Proposal) -> list[str]:
         "Layout": [_layout(proposal)],
         "Pinning": list(_pinning(proposal)),
         "Data": list(_data(proposal)),
+        "Tokens": list(_tokens(proposal)),
+        "Staging": list(_staging(proposal)),
         "Changes": [str(change) for change in proposal.changes],
         "Run": [spec.run_dir],
+        "Archive": list(_archive(proposal)),
         "Purge": list(purge_notes(spec)),
     }
     return [f"{title if not row else '':8} {line}" for title, lines in blocks.items() for row, line in enumerate(lines)]
@@ -103,6 +108,35 @@ def _data(proposal: Proposal) -> Iterator[str]:
             yield f"{name:{width}}  {each.weight / total:6.1%}  {tokens:>5} tokens  {epochs[name]:.2f} epochs"
         else:
             yield f"{name:{width}}  validation only, {format_count(each.validation(seq).tokens)} tokens"
+
+
+def _tokens(proposal: Proposal) -> Iterator[str]:
+    data, recorded = proposal.spec.data, proposal.tokenizer
+    name, eod = (recorded.name, recorded.eod) if recorded else (data.tokenizer, data.eod)
+    if parts := list(filter(None, (name, None if eod is None else f"documents end with id {eod}"))):
+        yield ", ".join(parts)
+
+
+def _staging(proposal: Proposal) -> Iterator[str]:
+    spec, staging, items = proposal.spec, proposal.staging, proposal.to_stage
+    if not staging:
+        return
+    here = sum(item.size for item in for_login_node(spec, staging, items))
+    shares = {"from here": here, "in a CPU job": sum(item.size for item in items) - here}
+    copies = " and ".join(f"{format_bytes(size)} {how}" for how, size in shares.items() if size)
+    if staging.files and all(file.is_in_place for file in staging.files):
+        yield "the data lies on scratch already"
+    else:
+        yield f"to {staging.directory}" + (f": {copies}, before the job starts" if copies else "")
+    if spec.data.stage == "node":
+        yield "and on to each node's own disk" + ", with the image" * bool(spec.container.image)
+
+
+def _archive(proposal: Proposal) -> Iterator[str]:
+    if archive := Archive.of(proposal.spec):
+        yield str(archive.path)
+        if proposal.spec.site.hides(archive.path):
+            yield "Only login nodes see it. Keep `staffel sync RUN --follow` running, or call it from cron."
 
 
 def _epochs(proposal: Proposal) -> dict[str, float]:

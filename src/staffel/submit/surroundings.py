@@ -6,11 +6,13 @@ from pathlib import Path
 
 from staffel.cluster.runtime import find_runtime
 from staffel.cluster.scrub import dropped_defaults
+from staffel.data.archive import Archive
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
+from staffel.spec.kinds import PathText
 from staffel.spec.schema import Spec
 from staffel.spec.variables import UNSET
-from staffel.submit.storage import check_storage
+from staffel.submit.storage import check_storage, stage_directory
 
 
 def check_surroundings(spec: Spec, findings: Findings) -> None:
@@ -28,7 +30,12 @@ def check_surroundings(spec: Spec, findings: Findings) -> None:
     _image(spec, findings)
     check_storage(spec, findings)
     if findings.usable("run_dir"):
-        _run_directory(Path(spec.run_dir), findings)
+        _run_directory(spec, findings)
+    places = {"checkpoint.archive": spec.checkpoint.archive}
+    places["data.stage_dir"] = PathText(stage_directory(spec)) if spec.data.stage != "none" else None
+    for key, place in places.items():
+        if place and UNSET not in place and not _is_writable(nearest := _nearest(Path(place))):
+            findings.absent(key, f"{place} cannot be written under {nearest}. Set {key} to a place of yours.")
 
 
 def _image(spec: Spec, findings: Findings) -> None:
@@ -52,13 +59,25 @@ def _image(spec: Spec, findings: Findings) -> None:
         )
 
 
-def _run_directory(path: Path, findings: Findings) -> None:
-    keys = ("run_dir", "site.scratch", "name")
+def _nearest(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if os.path.lexists(each))
+
+
+def _is_writable(directory: Path) -> bool:
+    return directory.is_dir() and os.access(directory, os.W_OK | os.X_OK)
+
+
+def _run_directory(spec: Spec, findings: Findings) -> None:
+    keys, path = ("run_dir", "site.scratch", "name"), Path(spec.run_dir)
     try:
-        nearest = next(each for each in (path, *path.parents) if each.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        if not _is_writable(nearest := _nearest(path)):
             findings.absent(keys, f"the run cannot be written under {nearest}. Set run_dir to a place of yours.")
-        elif nearest == path and not Run(path).exists() and any(path.glob("[!.]*")):
+        elif nearest == path and not Run(path).exists() and any(path.glob("[!.]*")) and not _is_archived(spec):
             findings.error(keys, f"{path} holds files and is not a run. Set run_dir to a new directory.")
     except OSError as error:
         findings.reject("run_dir", f"the run cannot be written at {path}: {error.strerror}. Set another run_dir.")
+
+
+def _is_archived(spec: Spec) -> bool:
+    """A purge takes the oldest files first, and the one that marks a run is among those."""
+    return bool((archive := Archive.of(spec)) and archive.original() == Run(Path(spec.run_dir)))

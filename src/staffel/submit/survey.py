@@ -1,13 +1,12 @@
 """Finds a spec's token files, and checks them against the spec before anything queues."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from staffel.data import builtin
+from staffel.data import builtin, corpus
 from staffel.data.corpus import Shard, TokenSet, check_ids
 from staffel.data.tokenfile import TokenFile, find_prefixes
 from staffel.errors import InputError, StaffelError
@@ -65,13 +64,7 @@ def files_to_keep(spec: Spec, old: Spec, old_sets: list[TokenSet]) -> dict[str, 
 
 def moved(sets: list[TokenSet], source: Path, target: Path) -> list[TokenSet]:
     """The sets, with the files in directory `source` now in `target`."""
-
-    def move(shard: Shard) -> Shard:
-        prefix = Path(shard.file.prefix)
-        file = dataclasses.replace(shard.file, prefix=str(target / prefix.name))
-        return dataclasses.replace(shard, file=file) if prefix.parent == source else shard
-
-    return [dataclasses.replace(each, shards=[move(shard) for shard in each.shards]) for each in sets]
+    return corpus.moved(sets, {str(path.with_suffix("")): str(target / path.stem) for path in source.glob("*.idx")})
 
 
 def _open(path: str, spec: Spec, workshop: Path) -> list[TokenFile]:

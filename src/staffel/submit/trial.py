@@ -10,7 +10,7 @@ from staffel.spec.schema import Spec
 _LONGEST = "00:20:00"
 
 
-def trial_overrides(spec: Spec, most_nodes: int) -> list[str]:
+def trial_overrides(spec: Spec, most_nodes: int, *, has_hidden_data: bool = False) -> list[str]:
     nodes = min(spec.job.nodes, most_nodes)
     ranks = nodes * spec.job.ranks_per_node
     tensor = math.gcd(spec.parallel.tensor, ranks)
@@ -33,6 +33,8 @@ def trial_overrides(spec: Spec, most_nodes: int) -> list[str]:
         "validation.batches": 1,
         # Step 2 is saved in the fast form, and step 4 in the portable one.
         "checkpoint": "{every_steps: 2, keep_every: 4, keep_last: 3, every: null}",
+        # A whole corpus would take longer to copy than the check has.
+        "data.stage": "scratch" if has_hidden_data else "none",
         "job": f"{{nodes: {nodes}, spare_nodes: 0, successors: 0, retries: 0}}",
         "job.time": min(spec.job.time or _LONGEST, _LONGEST, key=parse_seconds),
         "job.sbatch.time-min": "null",

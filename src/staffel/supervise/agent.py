@@ -13,10 +13,10 @@ from typing import Any
 
 from staffel.supervise.local_ranks import LocalRanks
 from staffel.supervise.node_checks import run_checks
-from staffel.supervise.wire import AwakeClock, Briefing, Line, Message
+from staffel.supervise.node_copies import NodeCopies
+from staffel.supervise.wire import URGENT, AwakeClock, Briefing, Line, Message, copy_patience_seconds
 
 _TICK_SECONDS = 0.2
-_URGENT = ("failures", "vanished", "slow", "told_to_end")
 
 
 class Agent:
@@ -24,6 +24,7 @@ class Agent:
         self.is_told_to_end = False
         self._briefing, self._node = briefing, node
         self._ranks = LocalRanks(Path(briefing.directory, "none"), [])
+        self._copies = NodeCopies(briefing.token, copy_patience_seconds(briefing.silence_seconds))
         self._port_holder = socket.socket()
         self._line: Line | None = None
         self._clock = AwakeClock()
@@ -40,6 +41,7 @@ class Agent:
         finally:
             self._ranks.clear(0)
             self._port_holder.close()
+            self._copies.leave()
             shutil.rmtree(self._briefing.directory, ignore_errors=True)
 
     def _exchange(self) -> bool:
@@ -73,7 +75,7 @@ class Agent:
 
     def _report(self, line: Line) -> None:
         status = self._ranks.summary() | ({"told_to_end": True} if self.is_told_to_end else {})
-        is_news = any(status.get(name) != self._said.get(name) for name in _URGENT)
+        is_news = any(status.get(name) != self._said.get(name) for name in URGENT)
         if is_news or self._clock.now - self._spoke >= self._briefing.beat_seconds:
             line.send(status)
             self._said, self._spoke = status, self._clock.now
@@ -85,6 +87,9 @@ class Agent:
 
     def _do_check(self, checks: dict[str, dict[str, Any]], patience_seconds: float) -> Any:
         return run_checks(checks, patience_seconds)
+
+    def _do_copy(self, step: str, **arguments: Any) -> Any:
+        return getattr(self._copies, step)(**arguments)
 
     def _do_watch(self, launch: str, ranks: list[int]) -> int:
         """Returns a free port. While we keep it bound the kernel gives it to nobody else, yet rank 0 can listen."""

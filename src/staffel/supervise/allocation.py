@@ -20,6 +20,7 @@ class Allocation:
         self.start_seconds: float | None = None  # From the last launch to the end of its first step.
         self._submission, self._keeper = submission, keeper
         self._doubted: set[str] = set()
+        self._warned: set[str] = set()
         # Slurm gives a job an excluded node if it has too few others.
         self.fleet.avoid(history.excluded_nodes(submission.run.events.read(), self.spec.job))
 
@@ -32,6 +33,11 @@ class Allocation:
         if self._keeper and nodes:
             self._submission.record("excluded", hosts=list(nodes), reason=reason)
             self._keeper.keep_out_excluded()
+
+    def warn_once(self, attempt: Attempt, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            attempt.warn(message)
 
     def note_doubt(self, attempt: Attempt, node: str, detail: str) -> None:
         """Such a node trains where no other is left, since that still beats waiting in the queue."""

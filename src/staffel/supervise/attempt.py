@@ -1,4 +1,4 @@
-"""One attempt: check the nodes, launch the ranks, and say what came of it."""
+"""One attempt: check the nodes, stage the data, launch the ranks, and say what came of it."""
 
 import dataclasses
 
@@ -11,13 +11,14 @@ from staffel.supervise.allocation import Allocation
 from staffel.supervise.diagnosis import judge_silence
 from staffel.supervise.launch import Launch
 from staffel.supervise.outcome import Outcome
+from staffel.supervise.supply import supply
 from staffel.supervise.verdict import Verdict
 
 _LEAST_CHECK_SECONDS = 30
 
 
 def run_attempt(attempt: Attempt, job: Allocation) -> Outcome | Verdict:
-    verdict = _check_nodes(attempt, job) or _rewrite_for_layout(attempt, job)
+    verdict = _check_nodes(attempt, job) or supply(attempt, job) or _rewrite_for_layout(attempt, job)
     verdict = verdict or _train(attempt, job)
     # The trainer's own word counts, and exit statuses do not: a finished run may fail in its teardown, and
     # Slurm 22.05's srun exits with 0 when it could not even start the ranks.

@@ -101,6 +101,9 @@ class Fleet:
         return self._submission.run.agents_log(os.environ["SLURM_JOB_ID"])
 
     def close(self) -> None:
+        if self._spec.data.stage == "node":
+            # A dismissed agent has only a second.
+            self.board.ask("copy", {name: {"step": "leave"} for name in self.names}, self.silence_seconds)
         for name in self.names:
             self.board.dismiss(name)
         if self._own_agent:

@@ -14,7 +14,9 @@ Results = Mapping[str, Mapping[str, Mapping[str, Any]]]  # By node, then by chec
 
 def wanted_checks(attempt: Attempt, spec: Spec) -> dict[str, dict[str, Any]]:
     """The arguments of each check that applies."""
-    prefixes = [shard["file"]["prefix"] for each in attempt.submission.read("data") for shard in each["shards"][:1]]
+    # Staged data is checked, and mended, afterwards.
+    sets = attempt.submission.read("data") if spec.data.stage == "none" else []
+    prefixes = [shard["file"]["prefix"] for each in sets for shard in each["shards"][:1]]
     readable = [*{Path(prefix).parent: f"{prefix}.bin" for prefix in prefixes}.values(), spec.container.image]
     checks: dict[str, dict[str, Any]] = {
         "file-systems": {"writable": str(attempt.path), "readable": list(filter(None, readable))}

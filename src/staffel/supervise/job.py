@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from types import FrameType
 
+from staffel.data.archive import Archive
 from staffel.errors import LASTING_ERRNOS, StaffelError
 from staffel.run import checkpoints
 from staffel.run.directory import Attempt, Submission
 from staffel.supervise import history
 from staffel.supervise.allocation import Allocation
+from staffel.supervise.archiver import Archiver
 from staffel.supervise.attempt import run_attempt
 from staffel.supervise.deadline import Deadline
 from staffel.supervise.decide import Decision, GiveUp, HandOver, Restart, Situation, Stop, decide
@@ -53,6 +55,9 @@ class _Job:
         self._id = os.environ["SLURM_JOB_ID"] if self._spec.on_slurm else None
         self._deadline = Deadline(self._spec)
         self._keeper = Keeper(submission, Relay(submission, inherited), self._id, self._deadline) if self._id else None
+        archive = Archive.of(self._spec)
+        is_ours = archive and not self._spec.site.hides(archive.path)
+        self._archiver = Archiver(submission, archive) if archive and is_ours else None
 
     def run(self) -> int:
         if (status := self._take_over()) is not None:
@@ -61,6 +66,8 @@ class _Job:
             self._run.ballast.write_bytes(os.urandom(_BALLAST_BYTES))
         if self._keeper:
             self._keeper.start()
+        if self._archiver:
+            self._archiver.start()
         job = Allocation(self._submission, self._command, self._deadline, self._keeper)
         with closing(job.fleet):
             while (status := self._next_attempt(job)) is None:
@@ -82,6 +89,9 @@ class _Job:
     def end(self, outcome: Outcome) -> int:
         """No job follows this one."""
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        # After a scancel, Slurm leaves no time for it.
+        if self._archiver and outcome.cause != "cancelled":
+            self._archiver.finish(self._deadline)
         with suppress(OSError):
             self._run.ballast.unlink(missing_ok=True)
             print(" ".join(filter(None, (f"The run has {outcome.state}.", outcome.detail))))
@@ -90,6 +100,8 @@ class _Job:
             self._keeper.end_chain()
         with suppress(OSError):
             notify(self._submission, outcome)
+        if self._archiver:
+            self._archiver.note_end()
         return outcome.exit_status
 
     def _take_over(self) -> int | None:

@@ -1,6 +1,5 @@
 """The ranks' processes: started with srun, or as child processes."""
 
-import ctypes
 import os
 import re
 import signal
@@ -12,11 +11,10 @@ from typing import Protocol
 
 from staffel.run.directory import Attempt
 from staffel.run.journal import Follower
+from staffel.run.processes import die_with_parent
 
-_PR_SET_PDEATHSIG = 1
 _SIGNALLED = "was ended by a signal"
 _TASK_END = re.compile(r"^srun: error: (\S+): tasks? (\d+)(\S*): (.*)$")
-_LIBC = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True)
@@ -130,10 +128,6 @@ def exit_of(rank: int, status: int) -> Exit:
     status = 128 - status if 128 < status < 128 + signal.SIGRTMIN else status
     how = f"{_SIGNALLED} ({signal.strsignal(-status)})" if status < 0 else f"exited with exit code {status}"
     return Exit(rank, how, status < 0)
-
-
-def die_with_parent() -> None:
-    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _prepare_child(cores: list[int]) -> None:

@@ -26,8 +26,12 @@ class Relay:
     def waiting(self) -> list[slurm.Job]:
         return [job for job in self.jobs() if job.waiting]
 
-    def queue(self, after: Sequence[str] = ()) -> str:
+    def queue(self, after: Sequence[str] = (), *, side_job: str | None = None) -> str:
+        """The first job waits for `side_job` to end in any way, and then does what that one left undone."""
         options = [*self._exclusion_option("--exclude")]
+        if side_job:
+            users = self._spec.job.sbatch.get("dependency")
+            options.append(f"--dependency={f'{users},' if users else ''}afterany:{side_job}")
         if after:
             options.append(f"--dependency=afterany:{':'.join(after)}")
             options += ["--begin=now"] if "begin" in self._spec.job.sbatch else []

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from staffel.supervise.wire import AwakeClock, Line, Message
+from staffel.supervise.wire import URGENT, AwakeClock, Line, Message
 
 # Reading many agents' messages in one go costs far less than waking for each.
 _PAUSE_SECONDS = 0.05
@@ -135,7 +135,7 @@ class Switchboard:
         if message["count"] != node.status.get("count"):
             self.last_progress = node.heard
         node.status = message
-        if "failures" in message or "vanished" in message or "slow" in message or "told_to_end" in message:
+        if not message.keys().isdisjoint(URGENT):
             self.has_news.set()
         # A supervisor whose own mount hangs can mend nothing. It falls silent, so that an agent ends the job.
         if self.clock.now < max(self.stuck_from, self.last_progress + self._silence_seconds):

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 Message = dict[str, Any]
+# What an agent reports at once, and the supervisor wakes for.
+URGENT = ("failures", "vanished", "slow", "told_to_end")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,11 @@ class Briefing:
     directory: str  # For the beacons, in the node's memory.
     beat_seconds: float
     silence_seconds: float
+
+
+def copy_patience_seconds(silence_seconds: float) -> float:
+    """How long one piece of a copy, or a look at a directory, may take."""
+    return max(20, 2 * silence_seconds)
 
 
 class Line:

@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from staffel.data.corpus import TokenSet, weights_of
+from staffel.data.corpus import sets_to_read, weights_of
 from staffel.errors import InputError
 from staffel.run import checkpoints, rollbacks
 from staffel.run.beacon import Beacon
@@ -27,7 +27,7 @@ from staffel.train.world import World, join
 
 def train(attempt: Attempt, beacon: Beacon) -> None:
     spec = attempt.submission.spec()
-    sets = [TokenSet.from_json(each) for each in attempt.submission.read("data")]
+    sets = sets_to_read(attempt.submission)
     world = meet(spec, beacon)
     roll_call.report_ranks(attempt, world)
     roll_call.report_versions(attempt, world)

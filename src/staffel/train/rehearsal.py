@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from staffel.data.corpus import TokenSet, weights_of
+from staffel.data.corpus import sets_to_read, weights_of
 from staffel.run import checkpoints
 from staffel.run.beacon import Beacon
 from staffel.run.directory import Attempt
@@ -48,7 +48,7 @@ def compare_kernels(attempt: Attempt, beacon: Beacon) -> None:
 
 
 def _steps(attempt: Attempt, beacon: Beacon, trainer: Trainer, progress: Progress, count: int) -> list[dict]:
-    sets = [TokenSet.from_json(each) for each in attempt.submission.read("data")]
+    sets = sets_to_read(attempt.submission)
     progress, found = progress.reading(weights_of(sets), []), []
     batches = Batches(trainer.spec, sets, progress.position)
     for _ in range(count):

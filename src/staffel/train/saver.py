@@ -72,6 +72,7 @@ class Saver:
             recent_losses=list(progress.recent_losses),
             optimizer=state.scalars(self._trainer),
             files={},
+            attempt=self._attempt.number,
         )
         self._pending = _Pending(writer, self._newest, self.last_started, time.monotonic() - self.last_started)
 

@@ -1,0 +1,53 @@
+"""`staffel stage`."""
+
+import time
+from pathlib import Path
+
+import click
+
+from staffel.cli.output import Command, json_option, print_json, say
+from staffel.cli.progress import byte_progress
+from staffel.data.copier import THREADS, Copier, items_in, remove_damaged
+from staffel.data.receipts import Item
+from staffel.errors import InputError
+from staffel.spec.notation import format_bytes
+
+
+@click.command(cls=Command)
+@click.argument("source", type=click.Path(path_type=Path))
+@click.argument("target", type=click.Path(path_type=Path))
+@click.option("--verify", is_flag=True, help="Read the earlier copies again, and replace those that are damaged.")
+@click.option("--threads", default=THREADS, type=click.IntRange(1), show_default=True, help="Pieces under way at once.")
+@click.option("--fsync/--no-fsync", default=True, help="Whether to wait for the disk, and read back from it.")
+@json_option
+def stage(source: Path, target: Path, verify: bool, threads: int, fsync: bool, as_json: bool) -> None:
+    """Copy a directory's contents into TARGET, with checksums. Run again, it copies only what is missing or changed."""
+    started = time.monotonic()
+    _check(source, target)
+    items = items_in(source) if source.is_dir() else [Item.of(str(source), source.name)]
+    damaged = remove_damaged(target, items, threads) if verify else []
+    for name in damaged:
+        click.echo(f"warning: {target / name} was damaged, and is copied again.", err=True)
+    copier = Copier(target, items, threads=threads, fsync=fsync)
+    with byte_progress("copying") as report:
+        copier.run(report)
+    target.mkdir(parents=True, exist_ok=True)
+    total_bytes, seconds = sum(item.size for item in items), time.monotonic() - started
+    say(
+        f"{target} has all {len(items):,} files ({format_bytes(total_bytes)}). "
+        f"Copied {format_bytes(copier.copied_bytes)} in {seconds:.1f} s."
+    )
+    if as_json:
+        print_json({"files": len(items), "bytes": total_bytes, "copied_bytes": copier.copied_bytes, "damaged": damaged})
+
+
+def _check(source: Path, target: Path) -> None:
+    if not (source.is_dir() or source.is_file()):
+        raise InputError(f"{source} is neither a directory nor a file.")
+    if target.exists() and not target.is_dir():
+        raise InputError(f"{target} is a file. Name a directory to copy into.")
+    original, copy = source.resolve(), target.resolve()
+    if copy.is_relative_to(original) or (source.is_file() and copy == original.parent):
+        raise InputError(f"{target} is {source}'s own place, or lies within it. Name another target.")
+    if original.is_relative_to(copy) and (original / original.relative_to(copy)).exists():
+        raise InputError(f"Copies in {target} would overwrite files in {source}. Name another target.")

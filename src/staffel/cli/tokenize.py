@@ -1,0 +1,129 @@
+"""`staffel tokenize`."""
+
+import dataclasses
+import os
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from staffel.cli.output import Command, json_option, print_json, say
+from staffel.cli.progress import byte_progress
+from staffel.data import shards
+from staffel.data import tokenize as tokenizing
+from staffel.data.inputs import find_inputs
+from staffel.data.provenance import Provenance
+from staffel.data.tokenize import Order, Watcher
+from staffel.data.tokenizer import BYTES, Tokenizer, load_tokenizer
+from staffel.errors import InputError
+from staffel.spec.findings import Findings
+from staffel.spec.load import load_site
+from staffel.submit.extras import install_extra
+from staffel.submit.tokenizing import Array
+from staffel.supervise.verdict import named
+
+_MOST_SHARDS, _MOST_JOBS = 1000, 16
+_KEYS = {"account": "job.account", "partition": "site.cpu_jobs.partition", "time": "site.cpu_jobs.time"}
+
+
+@click.command(cls=Command)
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.option("--tokenizer", "name", required=True, help=f"A Hugging Face name or path, a .model file, or `{BYTES}`.")
+@click.option("--output", required=True, metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")
+@click.option("--field", help="The field or column that holds the text. Unset: `text`, or the obvious one.")
+@click.option(
+    "--document",
+    "unit",
+    type=click.Choice(["file", "paragraph", "line"]),
+    default="file",
+    show_default=True,
+    help="What a document is in plain text.",
+)
+@click.option("--eod", metavar="TOKEN_OR_ID", help="Ends each document. Unset: the tokenizer's end token.")
+@click.option("--bos", is_flag=True, help="Start each document with the tokenizer's start token.")
+@click.option("--skip-broken", is_flag=True, help="Report broken records and go on.")
+@click.option("--overwrite", is_flag=True, help="Replace token files that were made from something else.")
+@click.option("--workers", type=click.IntRange(1), help="Cores to use. Unset: all, or with --slurm the site's figure.")
+@click.option("--slurm", is_flag=True, help="Run as a job array, which writes shards into the directory PREFIX.")
+@click.option(
+    "--shards", type=click.IntRange(1, 99_999), help=f"With --slurm. Unset: one a file, up to {_MOST_SHARDS}."
+)
+@click.option("--jobs", type=click.IntRange(1), help=f"With --slurm: the array's size. Unset: up to {_MOST_JOBS}.")
+@click.option("--site", help="With --slurm. Unset: detected.")
+@click.option("--account", help="With --slurm. Unset: from your settings.")
+@click.option("--partition", help="With --slurm. Unset: the site's for CPU jobs.")
+@click.option("--time", help="With --slurm: each job's time limit.")
+@json_option
+def tokenize(
+    files: tuple[str, ...], name: str, output: str, field: str | None, unit: str, as_json: bool, **options: Any
+) -> None:
+    """Turn JSON Lines, Parquet or text into Megatron token files. FILE may be a glob or a directory."""
+    if not options["slurm"] and (unused := [each for each in ("shards", "jobs", "site", *_KEYS) if options[each]]):
+        raise InputError(f"--{unused[0]} needs --slurm.")
+    order = Order(_inputs(files), _prefix(output, is_directory=options["slurm"]), field, unit)
+    install_extra("data")
+    tokenizer = load_tokenizer(name, options["eod"], bos=options["bos"])
+    try:
+        with byte_progress("tokenising") as report:
+            watcher = Watcher(report, lambda text: click.echo(text, err=True))
+            results = (_on_slurm if options["slurm"] else _here)(order, tokenizer, watcher, options)
+    except KeyboardInterrupt:
+        click.echo(f"{'The jobs go on' if options['slurm'] else 'Stopped'}. Run this again to continue.", err=True)
+        raise SystemExit(128 + signal.SIGINT) from None
+    _show(order.prefix, results, as_json)
+
+
+def _inputs(patterns: Sequence[str]) -> list[str]:
+    inputs, left_out = find_inputs(patterns)
+    if left_out:
+        click.echo(f"Left out for their names, unless you list them: {named(left_out)}", err=True)
+    return [str(path.absolute()) for path in inputs]
+
+
+def _prefix(output: str, *, is_directory: bool) -> str:
+    prefix = os.path.abspath(Path(output).expanduser()).removesuffix(".bin").removesuffix(".idx")  # noqa: PTH100
+    if (not is_directory and Path(output).name in ("", "..")) or (not is_directory and output.endswith("/")):
+        raise InputError(f"--output {output} is a directory. Add a name for the files, as in {Path(output, 'web')}.")
+    if Path(f"{prefix}.idx" if is_directory else f"{prefix}/00000.idx").exists():
+        raise InputError(f"{output} was made {'without' if is_directory else 'with'} --slurm. Choose another --output.")
+    return prefix
+
+
+def _here(order: Order, tokenizer: Tokenizer, watcher: Watcher, options: dict[str, Any]) -> list[Provenance]:
+    if result := order.result(tokenizer, overwrite=options["overwrite"]):
+        watcher.note("It is done already.")
+        return [result]
+    workers = options["workers"] or tokenizing.usable_cores()
+    return [tokenizing.tokenize(order, tokenizer, workers, watcher, skip_broken=options["skip_broken"])]
+
+
+def _on_slurm(order: Order, tokenizer: Tokenizer, watcher: Watcher, options: dict[str, Any]) -> list[Provenance]:
+    keys = _KEYS | {"workers": "site.cpu_jobs.cores"}
+    overrides = [f"{key}={options[name]}" for name, key in keys.items() if options[name]]
+    spec = load_site(options["site"], overrides, findings := Findings(dry_run=True))
+    findings.refuse_if_errors()
+    array = Array(shards.cut(order, options["shards"] or _MOST_SHARDS), tokenizer, watcher)
+    if job_id := array.live_job():
+        watcher.note(f"Job {job_id} is still at work on these shards.")
+    elif not array.queue(
+        spec, options["jobs"] or _MOST_JOBS, overwrite=options["overwrite"], skip_broken=options["skip_broken"]
+    ):
+        watcher.note("It is done already.")
+    array.wait()
+    return array.results()
+
+
+def _show(prefix: str, results: Sequence[Provenance], as_json: bool) -> None:
+    counts = {
+        name: sum(getattr(each, name) for each in results) for name in ("documents", "tokens", "skipped", "empty")
+    }
+    identity, shard_count = results[0].tokenizer, results[0].shards
+    where = f"{shard_count} shards in {prefix}" if shard_count else f"{prefix}.bin"
+    say(f"{counts['documents']:,} documents, {counts['tokens']:,} tokens: {where}")
+    if counts["skipped"] or counts["empty"]:
+        say(f"Left out: {counts['skipped']:,} broken records, and {counts['empty']:,} empty documents.")
+    say(f"In a spec: model.vocab={identity.vocab} data.sets=[{prefix}]")
+    if as_json:
+        print_json(counts | {"output": prefix, "shards": shard_count, "tokenizer": dataclasses.asdict(identity)})

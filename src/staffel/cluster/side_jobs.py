@@ -1,0 +1,92 @@
+"""Jobs without GPUs, through submitit. Each runs one command that can go on from where it was."""
+
+import math
+import os
+import signal
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from staffel.cluster import slurm
+from staffel.cluster.scrub import scrubbed
+from staffel.errors import InputError, StaffelError
+from staffel.spec.notation import parse_seconds
+from staffel.spec.schema import Spec
+
+_TRIES = 3
+_MOST_TIME_LIMITS = 20
+_LONGEST_MINUTES = 365 * 24 * 60
+
+
+def has_cpu_jobs(spec: Spec) -> bool:
+    """A side job in a partition of GPU nodes would hold their GPUs idle."""
+    return spec.on_slurm and bool(spec.site.cpu_jobs.partition or not spec.on_gpus)
+
+
+@dataclass(frozen=True)
+class _Task:
+    command: list[str]
+
+    def __call__(self) -> None:
+        for _ in range(_TRIES):
+            # submitit's warning of the time limit is for this process alone.
+            status = subprocess.call(self.command, preexec_fn=lambda: signal.signal(signal.SIGUSR2, signal.SIG_IGN))
+            # Only a kill is worth another try, such as one for memory. TERM is Slurm's own end of the job.
+            if status != -signal.SIGKILL:
+                break
+        if status:
+            raise StaffelError(f"The command ended with status {status}.")
+
+    def checkpoint(self) -> Any:
+        """With this, submitit queues the job again at its time limit."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+
+def queue_side_jobs(spec: Spec, name: str, folder: Path, commands: Sequence[list[str]]) -> str:
+    """The id of the job, or of the array if there are several commands. `folder` gets their logs."""
+    import submitit
+
+    if "%" in str(folder):
+        raise InputError(f"submitit cannot keep its logs in {folder}, for the percent sign. Choose another place.")
+    jobs = spec.site.cpu_jobs
+    try:
+        executor = submitit.SlurmExecutor(folder, max_num_timeout=_MOST_TIME_LIMITS)
+    except RuntimeError:
+        raise InputError("There is no Slurm on this machine.") from None
+    executor.update_parameters(
+        job_name=name,
+        account=spec.job.account,
+        partition=jobs.partition or spec.job.partition,
+        time=math.ceil(min(parse_seconds(jobs.time) / 60, _LONGEST_MINUTES)),
+        cpus_per_task=jobs.cores,
+        ntasks_per_node=1,
+        array_parallelism=len(commands),
+        stderr_to_stdout=True,
+        # submitit's own is refused where a site checks them.
+        wckey=None,
+        additional_parameters={"export": "ALL"}
+        | {option.lstrip("-"): value == "true" or value for option, value in jobs.sbatch.items()},
+        # srun 22.05 does not inherit --cpus-per-task.
+        srun_args=[f"--cpus-per-task={jobs.cores}", "--export=ALL"],
+    )
+    try:
+        with _scrubbed_environment():
+            queued = executor.submit_array([_Task(command) for command in commands])
+    except submitit.core.utils.FailedJobError as error:
+        raise slurm.failure(str(error)) from None
+    return str(queued[0].job_id).partition("_")[0]
+
+
+@contextmanager
+def _scrubbed_environment() -> Iterator[None]:
+    """submitit gives sbatch our own."""
+    leaks = {name: os.environ.pop(name) for name in os.environ.keys() - scrubbed(os.environ, for_slurm=True).keys()}
+    try:
+        yield
+    finally:
+        os.environ.update(leaks)

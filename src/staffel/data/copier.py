@@ -1,0 +1,221 @@
+"""Copies files in parallel, with checksums. It goes on after a kill, and shares the work with other processes."""
+
+import os
+import shutil
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from staffel.data.draft import PIECE_BYTES, Draft, piece_sizes, read_piece
+from staffel.data.locks import Locks
+from staffel.data.receipts import BOOKS, Item, Receipts
+from staffel.errors import StorageError
+from staffel.spec.notation import format_bytes
+
+THREADS = 8
+_TICK_SECONDS = 0.2
+# Fills the buffer with a piece of an item, and returns its checksum.
+Fetch = Callable[[Item, int, memoryview], int]
+# Is told the bytes that are done, and those of all the work.
+Report = Callable[[int, int], None]
+
+
+def from_file(item: Item, index: int, into: memoryview) -> int:
+    read_piece(item.source, index, into)
+    if Item.of(item.source, item.name).version != item.version:
+        raise StorageError(f"{item.source} has changed while it was copied. Copy it when it is finished.")
+    return zlib.crc32(into)
+
+
+def check_space(target: Path, needed_bytes: int) -> None:
+    nearest = next(path for path in (target, *target.parents) if path.exists())
+    if needed_bytes > (free := shutil.disk_usage(nearest).free):
+        raise StorageError(f"{target} has {format_bytes(free)} free, and the copies need {format_bytes(needed_bytes)}.")
+
+
+@dataclass
+class _Copy:
+    draft: Draft
+    found: list[int] | None  # The version that lay at its place when the work began.
+    is_ours: bool | None = None  # Unknown until its first piece comes up.
+    checksums: dict[int, int] = field(default_factory=dict)
+    guard: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Copier:
+    def __init__(self, target: Path, items: Sequence[Item], *, threads: int = THREADS, fsync: bool = True) -> None:
+        """Finds out what is missing, from sizes and times alone."""
+        self.target, self._threads, self._fsync = target, threads, fsync
+        self._receipts = Receipts(target)
+        self.missing = [item for item in items if not self._receipts.is_current(item)]
+        self.missing_bytes = sum(item.size for item in self.missing)
+        self.copied_bytes = 0
+        self.is_cancelled = False
+        self._done_bytes = dict.fromkeys((item.name for item in self.missing), 0)
+        self._copies: dict[str, _Copy] = {}
+        self._errors: list[BaseException] = []
+        self._has_ended = False
+        self._news = threading.Condition()
+
+    @property
+    def done_bytes(self) -> int:
+        """With those that an earlier copier left, or another one made."""
+        return sum(self._done_bytes.values())
+
+    def check_space(self) -> None:
+        begun = sum(Draft(self.target, item).bytes_on_disk() for item in self.missing if item.size > PIECE_BYTES)
+        check_space(self.target, self.missing_bytes - begun)
+
+    def run(self, report: Report = lambda *_: None, fetch: Fetch = from_file) -> None:
+        try:
+            if self.missing:
+                self.check_space()
+                self._copy_all(report, fetch)
+        finally:
+            with self._news:
+                self._has_ended = True
+                self._news.notify_all()
+
+    def hand_out(self, item: Item, index: int, into: memoryview) -> int | None:
+        """A piece of our copy, as soon as we have it, and its checksum. None if we never will."""
+        with self._news:
+            self._news.wait_for(lambda: self._checksum(item, index) is not None or self._has_ended)
+            checksum = self._checksum(item, index)
+        if checksum is not None:
+            try:
+                read_piece(Draft(self.target, item).path, index, into)
+            except FileNotFoundError:
+                read_piece(self.target / item.name, index, into)
+        return checksum
+
+    def _checksum(self, item: Item, index: int) -> int | None:
+        if (copy := self._copies.get(item.name)) and copy.is_ours:
+            return copy.checksums.get(index)
+        whole = self._receipts.checksums(item.name, item.version)
+        return whole[index] if whole else None
+
+    def _copy_all(self, report: Report, fetch: Fetch) -> None:
+        left = self.missing
+        with closing(Locks(self.target / BOOKS / "lock")) as locks:
+            while left and not self.is_cancelled:
+                self._round(left, locks, report, fetch)
+                if any(not copy.is_ours for copy in self._copies.values()):
+                    time.sleep(_TICK_SECONDS)
+                    self._receipts = Receipts(self.target)
+                self._done_bytes |= {item.name: item.size for item in left if self._receipts.is_current(item)}
+                left = [item for item in left if not self._receipts.is_current(item)]
+                report(self.done_bytes, self.missing_bytes)
+        if left:
+            raise StorageError(f"The copy to {self.target} was cut short.")
+
+    def _round(self, items: Sequence[Item], locks: Locks, report: Report, fetch: Fetch) -> None:
+        """Copies all that no other process is copying."""
+        (self.target / BOOKS / "drafts").mkdir(exist_ok=True)
+        self._copies = {it.name: _Copy(Draft(self.target, it), self._receipts.version(it.name)) for it in items}
+        pieces = deque((self._copies[it.name], *each) for it in items for each in enumerate(piece_sizes(it)))
+        arguments = (pieces, locks, fetch)
+        # Daemons, so that a hung disk or peer cannot keep the process from ending.
+        threads = [threading.Thread(target=self._work, args=arguments, daemon=True) for _ in range(self._threads)]
+        for thread in threads:
+            thread.start()
+        try:
+            for thread in threads:
+                while thread.is_alive():
+                    thread.join(_TICK_SECONDS)
+                    report(self.done_bytes, self.missing_bytes)
+        finally:
+            pieces.clear()
+        for copy in self._copies.values():
+            copy.draft.close()
+        if self._errors:
+            raise self._errors[0]
+
+    def _work(self, pieces: deque[tuple[_Copy, int, int]], locks: Locks, fetch: Fetch) -> None:
+        buffer = memoryview(bytearray())
+        while not (self.is_cancelled or self._errors):
+            try:
+                copy, index, size = pieces.popleft()
+            except IndexError:
+                return
+            try:
+                if self._begin(copy, locks):
+                    buffer = buffer if len(buffer) >= size else memoryview(bytearray(size))
+                    self._copy_piece(copy, index, buffer[:size], locks, fetch)
+            except BaseException as error:
+                if isinstance(error, OSError) and not error.filename:
+                    error.filename = str(self.target / copy.draft.item.name)
+                self._errors.append(error)
+
+    def _begin(self, copy: _Copy, locks: Locks) -> bool:
+        name = copy.draft.item.name
+        with copy.guard:
+            if copy.is_ours is None:
+                copy.is_ours = False
+                if locks.take(name) and self._receipts.version(name) == copy.found:
+                    copy.draft.open()
+                    self._done_bytes[name], copy.is_ours = 0, True
+                else:
+                    locks.release(name)
+            return copy.is_ours
+
+    def _copy_piece(self, copy: _Copy, index: int, buffer: memoryview, locks: Locks, fetch: Fetch) -> None:
+        draft, item = copy.draft, copy.draft.item
+        if is_new := (checksum := draft.left_from_before(index, buffer)) is None:
+            draft.write(index, buffer, checksum := fetch(item, index, buffer), fsync=self._fsync)
+        assert checksum is not None
+        with self._news:
+            copy.checksums[index] = checksum
+            self.copied_bytes += len(buffer) * is_new
+            self._done_bytes[item.name] += len(buffer)
+            is_last = len(copy.checksums) * PIECE_BYTES >= item.size
+            self._news.notify_all()
+        if is_last:
+            if draft.publish():
+                self._receipts.add(item, [checksum for _, checksum in sorted(copy.checksums.items())])
+            else:
+                copy.is_ours = False
+            locks.release(item.name)
+
+
+def items_in(directory: Path, prefix: str = "", *, hidden: bool = True) -> list[Item]:
+    """Every file below a directory. Links count as what they lead to."""
+
+    def walk(path: str, name: str, above: tuple[str, ...]) -> list[Item]:
+        if (real := os.path.realpath(path)) in above:
+            raise StorageError(f"{path} is a link to a directory above it, so there is no end to copy. Remove it.")
+        found = []
+        for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
+            if entry.name == BOOKS or (entry.name.startswith(".") and not hidden):
+                continue
+            if entry.is_dir():
+                found += walk(entry.path, f"{name}{entry.name}/", (*above, real))
+            elif entry.is_file():
+                found.append(Item.of(entry.path, name + entry.name))
+            else:
+                raise StorageError(f"{entry.path} is a broken link, a pipe or a device. It cannot be copied.")
+        return found
+
+    return walk(str(directory), prefix, ())
+
+
+def remove_damaged(target: Path, items: Sequence[Item], threads: int = THREADS) -> list[str]:
+    """Reads the copies whole, and returns the names of those that no longer have their checksums."""
+    receipts = Receipts(target)
+
+    def is_damaged(item: Item) -> bool:
+        if (checksums := receipts.checksums(item.name, item.version)) is None:
+            return False
+        with (target / item.name).open("rb") as file:
+            return any(zlib.crc32(file.read(PIECE_BYTES)) != checksum for checksum in checksums)
+
+    with ThreadPoolExecutor(threads) as pool:
+        damaged = [item.name for item, found in zip(items, pool.map(is_damaged, items), strict=True) if found]
+    for name in damaged:
+        (target / name).unlink()
+    return damaged

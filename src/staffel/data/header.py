@@ -1,0 +1,90 @@
+"""What a token file's first and last bytes say about it. The supervisor asks too, so this needs no numpy."""
+
+import hashlib
+import os
+import struct
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from staffel.errors import PASSING_ERRNOS, StorageError
+
+SUFFIXES = (".bin", ".idx")
+_MAGIC = b"MMIDIDX\0\0"
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, document boundaries
+_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+_PROBES, _PROBE_BYTES = 8, 4096
+
+
+class Header(NamedTuple):
+    dtype: str
+    sequences: int
+    tokens: int
+    fingerprint: str
+
+
+def read_header(prefix: str) -> Header:
+    try:
+        with Path(f"{prefix}.idx").open("rb") as index, Path(f"{prefix}.bin").open("rb") as data:
+            dtype, sequences, size = _read_index(index)
+            if (actual := os.fstat(data.fileno()).st_size) != size:
+                raise StorageError(f"{prefix}.bin has {actual} bytes, and its index needs {size}. Copy both again.")
+            return Header(dtype, sequences, size // width(dtype), _fingerprint(data, size, f"{dtype} {sequences}"))
+    except OSError as error:
+        raise StorageError(f"{error.filename or prefix} cannot be read: {error.strerror}.") from error
+
+
+def has_fingerprint(prefix: str, fingerprint: str) -> bool:
+    """Raises OSError if the file system fails, since that says nothing about the file."""
+    try:
+        return read_header(prefix).fingerprint == fingerprint
+    except StorageError as error:
+        if isinstance(cause := error.__cause__, OSError) and cause.errno in PASSING_ERRNOS:
+            raise OSError(cause.errno, cause.strerror, prefix) from None
+        return False
+
+
+def pack_header(dtype: str, sequences: int) -> bytes:
+    """For one sequence a document."""
+    code = next(code for code, name in _TYPES.items() if name == dtype)
+    return _HEADER.pack(_MAGIC, 1, code, sequences, sequences + 1)
+
+
+def width(dtype: str) -> int:
+    return int(dtype.lstrip("uint")) // 8
+
+
+def pointer(index: BinaryIO, sequences: int, sequence: int) -> int:
+    """The byte of the `.bin` at which a sequence starts."""
+    return struct.unpack("<q", os.pread(index.fileno(), 8, _HEADER.size + 4 * sequences + 8 * sequence))[0]
+
+
+def document_end(index: BinaryIO, sequences: int, share: float) -> int:
+    """The sequence that follows the document at this share of the file. One may hold several, one a sentence."""
+    boundaries = _HEADER.unpack(os.pread(index.fileno(), _HEADER.size, 0))[-1]
+    if boundaries < 2:
+        return sequences
+    place = _HEADER.size + 12 * sequences + 8 * (1 + int(share * (boundaries - 2)))
+    return min(sequences, max(0, struct.unpack("<q", os.pread(index.fileno(), 8, place))[0]))
+
+
+def _read_index(index: BinaryIO) -> tuple[str, int, int]:
+    """The ids' type, the number of sequences, and the size that the `.bin` must have."""
+    header = index.read(_HEADER.size)
+    if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+        raise StorageError(f"{index.name} is not a Megatron index: it does not start with MMIDIDX.")
+    _, version, code, sequences, boundaries = _HEADER.unpack(header)
+    if version != 1 or code not in _TYPES:
+        raise StorageError(f"{index.name} has version {version} and type code {code}. Staffel reads whole-number ids.")
+    if os.fstat(index.fileno()).st_size < _HEADER.size + 12 * sequences + 8 * boundaries:
+        raise StorageError(f"{index.name} is cut short. Copy it again.")
+    if not sequences:
+        return _TYPES[code], 0, 0
+    (last_length,) = struct.unpack("<i", os.pread(index.fileno(), 4, _HEADER.size + 4 * (sequences - 1)))
+    return _TYPES[code], sequences, pointer(index, sequences, sequences - 1) + last_length * width(_TYPES[code])
+
+
+def _fingerprint(data: BinaryIO, size: int, description: str) -> str:
+    digest = hashlib.sha256(f"{description} {size}".encode())
+    for probe in range(_PROBES):
+        digest.update(os.pread(data.fileno(), _PROBE_BYTES, max(0, size - _PROBE_BYTES) * probe // (_PROBES - 1)))
+    return digest.hexdigest()[:20]

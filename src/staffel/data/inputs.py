@@ -1,0 +1,94 @@
+"""Finds the files of raw text that a person means, and opens them whatever their compression and encoding."""
+
+import bz2
+import codecs
+import glob
+import gzip
+import io
+import lzma
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+from staffel.data.provenance import SUFFIX
+from staffel.data.tokenizer import library
+from staffel.errors import InputError
+
+Format = Literal["jsonl", "parquet", "text"]
+_FORMATS: dict[str, Format] = {
+    **dict.fromkeys(("jsonl", "json", "ndjson", "jsonlines"), "jsonl"),
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("txt", "text"), "text"),
+}
+_NAME = re.compile(r".*?\.(\w+)(\.(gz|gzip|zst|zstd|bz2|xz))?", re.IGNORECASE | re.DOTALL)
+# What data sets are published with, besides their text.
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)\b.*|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
+
+
+def find_inputs(patterns: Sequence[str]) -> tuple[list[Path], list[Path]]:
+    """Each file once, in the order given and by name within a glob or directory. And what directories held besides."""
+    files: dict[str, Path] = {}
+    left_out = []
+    for pattern in map(os.path.expanduser, patterns):
+        matches = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+        found = []
+        for match in map(Path, matches):
+            below = _files_below(match) if match.is_dir() else []
+            found += [path for path in below if _is_corpus(path)] if match.is_dir() else [match]
+            left_out += [path for path in below if not _is_corpus(path)]
+        if not found:
+            why = "holds no .jsonl, .json, .parquet or .txt file" if matches else "matches no file"
+            raise InputError(f"{pattern} {why}.")
+        for path in found:
+            if not path.is_file():
+                raise InputError(f"{path} is a pipe or a broken link. Name a file, which can be read again.")
+            files.setdefault(os.path.realpath(path), path)
+    return list(files.values()), [path for path in left_out if os.path.realpath(path) not in files]
+
+
+def format_of(path: Path) -> Format:
+    with path.open("rb") as file:
+        if file.read(4) == b"PAR1" and _by_name(path) != "text":
+            return "parquet"
+        file.seek(0)
+        return _by_name(path) or ("jsonl" if re.match(r'\s*\{\s*"', as_text(file).read(200)) else "text")
+
+
+def as_text(file: BinaryIO) -> io.TextIOWrapper:
+    """Any line end comes as a line feed, and a byte that is not UTF-8 as a lone surrogate."""
+    stream = _decompressed(file)
+    start = stream.peek(4)
+    is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "utf-32" if start.startswith(codecs.BOM_UTF32_LE) else "utf-16" if is_wide else "utf-8-sig"
+    return io.TextIOWrapper(stream, encoding, "surrogatepass" if is_wide else "surrogateescape")
+
+
+def _decompressed(file: BinaryIO) -> Any:
+    start = file.read(10)
+    file.seek(0)
+    if start.startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=file)
+    if _ZSTD.match(start):
+        zstd = library("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+        # Large corpora are often packed with `zstd --long`.
+        return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
+    if start.startswith(b"BZh") and start.endswith(b"1AY&SY"):
+        return bz2.BZ2File(file)
+    return lzma.LZMAFile(file) if start.startswith(b"\xfd7zXZ\0") else file
+
+
+def _files_below(directory: Path) -> list[Path]:
+    paths = glob.glob(f"{glob.escape(str(directory))}/**/*", recursive=True)  # noqa: PTH207
+    return [path for path in map(Path, sorted(paths)) if not path.is_dir()]
+
+
+def _by_name(path: Path) -> Format | None:
+    return _FORMATS.get(match[1].lower()) if (match := _NAME.fullmatch(path.name)) else None
+
+
+def _is_corpus(path: Path) -> bool:
+    return bool(_by_name(path)) and not _ABOUT_THE_DATA.fullmatch(path.name) and not path.name.endswith(SUFFIX)

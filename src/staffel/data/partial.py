@@ -1,0 +1,96 @@
+"""A token file while it is being written, in a hidden directory. Marks say how far it is sound."""
+
+import dataclasses
+import os
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from staffel.data import header
+from staffel.data.tokenfile import write_index
+from staffel.run.journal import Journal
+
+_MARK_SECONDS = 2.0
+
+
+@dataclass
+class Mark:
+    recipe: str = (
+        ""  # Of the settings and the inputs up to this one. A later input may be mended, and this still holds.
+    )
+    input: int = 0
+    record: int = 0
+    done_bytes: int = 0
+    documents: int = 0
+    tokens: int = 0
+    skipped: int = 0
+    empty: int = 0
+
+
+def workshop_of(prefix: str) -> Path:
+    return Path(prefix).with_name(f".{Path(prefix).name}.partial")
+
+
+def last_mark(prefix: str) -> Mark:
+    return next((Mark(**each) for each in reversed(Journal(workshop_of(prefix) / "marks").recent())), Mark())
+
+
+class Partial:
+    def __init__(self, prefix: str, dtype: str, recipes: Sequence[str]) -> None:
+        """Goes back to the last mark that holds for these recipes, one an input."""
+        self._prefix, self._dtype, self._directory = prefix, dtype, workshop_of(prefix)
+        self._marks, self._marked = Journal(self._directory / "marks"), time.monotonic()
+        self._ids, self._lengths = ((self._directory / name).open("ab+") for name in ("ids", "lengths"))
+        marks = [Mark(**each) for each in self._marks.read()]
+        self.mark = next((mark for mark in reversed(marks) if self._holds(mark, recipes)), Mark())
+        # The later marks go first, or a kill could leave them standing for what is written next.
+        self._marks.path.unlink(missing_ok=True)
+        for mark in {
+            each.input: each for each in marks[: marks.index(self.mark) + 1 if self.mark.recipe else 0]
+        }.values():
+            self._marks.append(dataclasses.asdict(mark))
+        self._ids.truncate(self.mark.tokens * header.width(dtype))
+        self._lengths.truncate(self.mark.documents * 4)
+
+    def add(self, ids: bytes, lengths: bytes, mark: Mark) -> None:
+        self._ids.write(ids)
+        self._lengths.write(lengths)
+        self.mark = mark
+        if time.monotonic() - self._marked > _MARK_SECONDS:
+            self.set_mark()
+
+    def set_mark(self) -> None:
+        for file in (self._ids, self._lengths):
+            file.flush()
+            os.fsync(file.fileno())
+        self._marks.append(dataclasses.asdict(self.mark))
+        self._marked = time.monotonic()
+
+    def seal(self) -> header.Header:
+        self.set_mark()
+        write_index(self._directory / "whole.idx", self._lengths, self._dtype)
+        (self._directory / "whole.bin").unlink(missing_ok=True)
+        (self._directory / "whole.bin").symlink_to("ids")
+        return header.read_header(str(self._directory / "whole"))
+
+    def publish(self) -> None:
+        """Between the two renames, the pair lacks its index, and so cannot be taken for whole."""
+        Path(f"{self._prefix}.idx").unlink(missing_ok=True)
+        (self._directory / "ids").replace(f"{self._prefix}.bin")
+        (self._directory / "whole.idx").replace(f"{self._prefix}.idx")
+
+    def discard(self) -> None:
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+    def close(self) -> None:
+        self._ids.close()
+        self._lengths.close()
+
+    def _holds(self, mark: Mark, recipes: Sequence[str]) -> bool:
+        return (
+            mark.recipe in recipes[mark.input : mark.input + 1]
+            and mark.tokens * header.width(self._dtype) <= os.fstat(self._ids.fileno()).st_size
+            and mark.documents * 4 <= os.fstat(self._lengths.fileno()).st_size
+        )

@@ -1,0 +1,203 @@
+"""Cuts a file of raw text into blocks of records, and takes each record's text out of it."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+from staffel.data.inputs import as_text, format_of
+from staffel.data.tokenizer import library
+from staffel.errors import InputError, StaffelError
+
+BLOCK_CHARACTERS = 1 << 18
+# A tokenizer takes about a hundred bytes of memory for each character of the document that it works on.
+_TEXT_CHARACTERS = 1 << 22
+_LINE_CHARACTERS = 1 << 27
+_USUAL_FIELDS = ("text", "content", "raw_content", "body", "document")
+_SAMPLE_LINES = 100
+_PARQUET_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Broken:
+    reason: str
+
+
+# A line's or row's number, from 1, and its content.
+Record = tuple[int, str | bytes | Broken | None]
+
+
+@dataclass(frozen=True)
+class Block:
+    records: list[Record]
+    field: str | None  # Set where the records are JSON.
+    read_bytes: int  # How far the file has been read.
+
+
+class Reader:
+    """`unit` is what a document is in a text file: `file`, `paragraph` or `line`."""
+
+    def __init__(self, path: Path, field: str | None, unit: str) -> None:
+        self.field = field  # As found, once there is a block.
+        self.counts = "line"
+        self._path, self._unit = path, unit
+
+    def blocks(self, after: int = 0) -> Iterator[Block]:
+        """From the record after that number on."""
+        with self._path.open("rb") as file:
+            is_json, records = self._open(file)
+            block: list[Record] = []
+            size = 0
+            for record in records:
+                if record[0] > after:
+                    block.append(record)
+                    size += 16 + (len(record[1]) if isinstance(record[1], str | bytes) else 0)
+                if size >= BLOCK_CHARACTERS:
+                    yield Block(block, self.field if is_json else None, 0 if file.closed else file.tell())
+                    block, size = [], 0
+            if block:
+                yield Block(block, self.field if is_json else None, self._path.stat().st_size)
+
+    def _open(self, file: Any) -> tuple[bool, Iterator[Record]]:
+        try:
+            kind = format_of(self._path)
+            if kind == "parquet":
+                self.counts = "row"
+                return False, _to_the_damage(self._rows(file))
+            if kind == "jsonl":
+                with self._path.open("rb") as again:
+                    self.field = self._json_field(_to_the_damage(_lines(as_text(again))))
+            lines = _to_the_damage(_lines(as_text(file)))
+        except Exception as error:
+            return False, iter([(1, _damage(error))])
+        if kind == "text":
+            self.field = None
+            return False, _documents(lines, self._unit)
+        return True, (each for each in lines if not isinstance(each[1], str) or not each[1].isspace())
+
+    def _json_field(self, lines: Iterator[Record]) -> str:
+        is_prose: dict[str, bool] = {}
+        for number, line in lines:
+            if number == 1 and isinstance(line, str) and (line.lstrip().startswith("[") or line.strip() == "{"):
+                raise InputError(
+                    f"{self._path} is one JSON value, and not JSON Lines. `jq -c '.[]'` gives one record a line."
+                )
+            try:
+                for name, text in _text_fields(json.loads(str(line).lstrip("\ufeff"), strict=False)):
+                    is_prose[name] = is_prose.get(name) or " " in text or not text.isascii()
+            except (ValueError, RecursionError):
+                pass
+            if number >= _SAMPLE_LINES or (self.field or "text") in is_prose:
+                break
+        prose = [name for name in is_prose if is_prose[name]]
+        return self._choose(list(is_prose), prose) if is_prose else self.field or "text"
+
+    def _rows(self, file: Any) -> Iterator[Record]:
+        arrow = library("pyarrow")
+        # With a buffer, a row group of gigabytes is not read at once.
+        table = library("pyarrow.parquet").ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        columns = [table.schema.column(index) for index in range(len(table.schema))]
+        flat = [each.path for each in columns if each.physical_type == "BYTE_ARRAY" and not each.max_repetition_level]
+        self.field, number = self._choose(flat, flat), 0
+        for batch in table.iter_batches(_PARQUET_ROWS, columns=[self.field], use_threads=False):
+            rows = arrow.Table.from_batches([batch])
+            while self.field not in rows.column_names:
+                rows = rows.flatten()
+            for value in rows[self.field].cast(arrow.large_binary()).to_pylist():
+                yield (number := number + 1), value
+
+    def _choose(self, names: list[str], likely: list[str]) -> str:
+        for wanted in [self.field] if self.field else _USUAL_FIELDS:
+            if found := [name for name in names if name == wanted] or [it for it in names if it.lower() == wanted]:
+                return found[0]
+        if len(likely) == 1 and not self.field:
+            return likely[0]
+        raise InputError(
+            f"{self._path} has no field `{self.field or 'text'}`. "
+            f"Name the one that holds the text with --field: {', '.join(names[:12]) or 'it has none with text'}."
+        )
+
+
+def text_of(content: str | bytes | Broken | None, field: str | None) -> str | Broken:
+    """A null counts as an empty document."""
+    value: Any = content
+    if isinstance(content, bytes):
+        value = content.decode(errors="surrogateescape")
+    elif field and isinstance(content, str):
+        try:
+            value = json.loads(content.lstrip("\ufeff"), strict=False)
+            for name in [field] if field in value else field.split("."):
+                value = value[name]
+        except json.JSONDecodeError as error:
+            return Broken(f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})")
+        except (KeyError, TypeError, ValueError, RecursionError):
+            return Broken(f"it has no field `{field}`")
+    if value is None or isinstance(value, Broken):
+        return value or ""
+    if not isinstance(value, str):
+        return Broken(f"its field `{field}` is not text")
+    return value if _is_unicode(value) else Broken("it is not valid UTF-8")
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def _text_fields(record: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in record.items() if isinstance(record, dict) else ():
+        if isinstance(value, str) or (value is None and name in _USUAL_FIELDS):
+            yield prefix + name, value or ""
+        yield from _text_fields(value, f"{prefix}{name}.")
+
+
+def _lines(text: TextIO) -> Iterator[Record]:
+    for number, line in enumerate(iter(lambda: text.readline(_LINE_CHARACTERS), ""), 1):
+        is_whole = len(line) < _LINE_CHARACTERS
+        yield number, line if is_whole else Broken(f"it is longer than {_LINE_CHARACTERS:,} characters")
+        while not is_whole and line and not line.endswith("\n"):
+            line = text.readline(BLOCK_CHARACTERS)
+
+
+def _documents(lines: Iterable[Record], unit: str) -> Iterator[Record]:
+    """Each comes under the number of its last line."""
+    held: list[str] = []
+    size = last = 0
+
+    def document() -> str:
+        return "".join(held) if unit == "file" else "".join(held).removesuffix("\n")
+
+    for number, line in lines:
+        line = text_of(line, None)
+        line = Broken("it holds a NUL character, so it is not text") if "\0" in str(line) else line
+        is_gap = isinstance(line, Broken) or (unit != "file" and line.isspace())
+        if held and (is_gap or unit == "line" or size >= _TEXT_CHARACTERS):
+            yield last, document()
+            held, size = [], 0
+        if isinstance(line, Broken):
+            yield number, line
+        elif not is_gap:
+            held.append(line)
+            size, last = size + len(line), number
+    if held:
+        yield last, document()
+
+
+def _to_the_damage(records: Iterator[Record]) -> Iterator[Record]:
+    """All that follows the damage in a packed file counts as one broken record."""
+    number = 0
+    try:
+        for number, content in records:
+            yield number, content
+    except Exception as error:
+        yield number + 1, _damage(error)
+
+
+def _damage(error: Exception) -> Broken:
+    """Each decompressor has exceptions of its own. A failing disk is no damage, and must not be skipped."""
+    if isinstance(error, StaffelError | MemoryError) or (isinstance(error, OSError) and error.errno):
+        raise error
+    return Broken(f"from here on, the file is damaged or cut short ({str(error).rstrip('.')})")

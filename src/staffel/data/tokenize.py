@@ -1,0 +1,193 @@
+"""Turns files of text into one token file. Workers encode blocks, and one process writes them in their order."""
+
+import hashlib
+import itertools
+import multiprocessing
+import os
+import signal
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from staffel.data import header
+from staffel.data.locks import Locks
+from staffel.data.partial import Mark, Partial, workshop_of
+from staffel.data.provenance import Identity, Provenance
+from staffel.data.records import Block, Broken, Reader, text_of
+from staffel.data.tokenfile import dtype_for
+from staffel.data.tokenizer import Encode, Tokenizer
+from staffel.errors import InputError, StaffelError, StorageError
+from staffel.run.processes import die_with_parent
+
+_BLOCKS_A_WORKER = 4
+# Set before the workers fork, so that they share one copy of the tokenizer.
+_encode: Encode
+
+
+@dataclass(frozen=True)
+class Order:
+    """What decides a token file's bytes, and where it goes."""
+
+    inputs: list[str]
+    prefix: str
+    field: str | None = None
+    unit: str = "file"
+    shards: int | None = None
+
+    def recipes(self, tokenizer: Tokenizer) -> list[str]:
+        """For each input, a digest of the settings and of the inputs up to it."""
+        identity = tokenizer.identity
+        digest = hashlib.sha256(repr((tokenizer.digest, identity.eod, identity.bos, self.field, self.unit)).encode())
+        recipes = []
+        for path in map(Path, self.inputs):
+            digest.update(repr((path.name, (found := path.stat()).st_size, found.st_mtime_ns)).encode())
+            recipes.append(digest.hexdigest()[:20])
+        return recipes
+
+    def result(self, tokenizer: Tokenizer, *, overwrite: bool) -> Provenance | None:
+        """The token file's record, if it is there already. Refuses to replace another."""
+        if not all(Path(self.prefix + suffix).exists() for suffix in header.SUFFIXES):
+            return None
+        with suppress(StorageError):
+            found = Provenance.read(self.prefix, header.read_header(self.prefix).fingerprint)
+            if found and found.recipe == self.recipes(tokenizer)[-1]:
+                return found
+        if not overwrite:
+            raise InputError(
+                f"{self.prefix}.bin exists, and was made from other inputs or settings. A run may be reading it. "
+                "Choose another --output, or add --overwrite."
+            )
+        return None
+
+
+@dataclass(frozen=True)
+class Watcher:
+    progress: Callable[[int, int], None] = lambda *_: None  # Bytes of the inputs: done, and in all.
+    note: Callable[[str], None] = lambda _: None
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    ids: bytes
+    lengths: bytes
+    empty: int
+    broken: list[tuple[int, str]]
+
+
+def tokenize(
+    order: Order, tokenizer: Tokenizer, workers: int, watcher: Watcher, *, skip_broken: bool = False
+) -> Provenance:
+    """Replaces what is at the prefix, once the new file is whole."""
+    identity, recipes = tokenizer.identity, order.recipes(tokenizer)
+    with closing(Locks(workshop_of(order.prefix) / "lock")) as locks:
+        if not locks.take():
+            raise InputError(f"Another process is writing {order.prefix}.bin. Wait for it, or end it.")
+        with closing(Partial(order.prefix, dtype_for(identity.vocab - 1), recipes)) as partial:
+            if partial.mark.documents:
+                watcher.note(f"Going on after {partial.mark.documents:,} documents that are done already.")
+            _write(
+                order,
+                recipes,
+                _encoded(order, tokenizer, workers, partial.mark, watcher),
+                partial,
+                watcher,
+                skip_broken,
+            )
+            mark = partial.mark
+            if not mark.documents and not order.shards:
+                partial.discard()
+                raise InputError(f"There is no text in {order.inputs[0]}{' or the other files' * (len(recipes) > 1)}.")
+            counts = (mark.documents, mark.tokens, mark.skipped, mark.empty)
+            provenance = Provenance(identity, partial.seal().fingerprint, recipes[-1], *counts, order.shards)
+            provenance.write(order.prefix)
+            partial.publish()
+        partial.discard()
+    return provenance
+
+
+_Piece = tuple[int, Reader, Block, _Encoded]
+
+
+def _write(
+    order: Order, recipes: list[str], pieces: Iterator[_Piece], partial: Partial, watcher: Watcher, skip_broken: bool
+) -> None:
+    starts = [0, *itertools.accumulate(Path(path).stat().st_size for path in order.inputs)]
+    with closing(pieces):  # type: ignore[type-var]
+        for index, reader, block, encoded in pieces:
+            for number, reason in encoded.broken:
+                place = f"{order.inputs[index]}:{number}: this {reader.counts}"
+                if not skip_broken:
+                    partial.set_mark()
+                    raise InputError(f"{place} is broken: {reason}. Mend it, or add --skip-broken, and run this again.")
+                watcher.note(f"{place} is skipped: {reason}.")
+            before, lengths = partial.mark, np.frombuffer(encoded.lengths, "<i4")
+            mark = Mark(recipes[index], index, block.records[-1][0], starts[index] + block.read_bytes)
+            mark.documents, mark.tokens = before.documents + len(lengths), before.tokens + int(lengths.sum(dtype=int))
+            mark.skipped, mark.empty = before.skipped + len(encoded.broken), before.empty + encoded.empty
+            partial.add(encoded.ids, encoded.lengths, mark)
+            watcher.progress(mark.done_bytes, starts[-1])
+
+
+def _encoded(order: Order, tokenizer: Tokenizer, workers: int, mark: Mark, watcher: Watcher) -> Iterator[_Piece]:
+    """In the inputs' order. Only a few blocks a worker are in memory at a time."""
+    global _encode
+    _encode = tokenizer.encoder()
+    waiting: deque[tuple[int, Reader, Block, Future[_Encoded]]] = deque()
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _prepare_worker)
+    try:
+        # Forks the workers now, before a reader starts any thread.
+        pool.submit(int).result()
+        for index, reader, block in _blocks(order, mark, watcher):
+            waiting.append((index, reader, block, pool.submit(_encode_block, block, tokenizer.identity)))
+            while len(waiting) >= workers * _BLOCKS_A_WORKER:
+                *place, future = waiting.popleft()
+                yield *place, future.result()  # type: ignore[misc]
+        for *place, future in waiting:
+            yield *place, future.result()  # type: ignore[misc]
+    except BrokenProcessPool:
+        raise StaffelError(
+            "A worker was killed, most likely for memory. Run this again, with fewer --workers."
+        ) from None
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _blocks(order: Order, mark: Mark, watcher: Watcher) -> Iterator[tuple[int, Reader, Block]]:
+    told = {None, order.field, "text"}
+    for index, path in list(enumerate(order.inputs))[mark.input :]:
+        reader = Reader(Path(path), order.field, order.unit)
+        for block in reader.blocks(after=mark.record if index == mark.input else 0):
+            if reader.field not in told:
+                told.add(reader.field)
+                watcher.note(f"{path} has no field `text`, so `{reader.field}` is taken. --field names another.")
+            yield index, reader, block
+
+
+def _prepare_worker() -> None:
+    die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _encode_block(block: Block, identity: Identity) -> _Encoded:
+    texts = [(number, text_of(content, block.field)) for number, content in block.records]
+    broken = [(number, text.reason) for number, text in texts if isinstance(text, Broken)]
+    documents = [ids for ids in _encode([text for _, text in texts if isinstance(text, str) and text]) if ids]
+    start = [] if identity.bos is None else [identity.bos]
+    ids: list[int] = []
+    for document in documents:
+        ids += start
+        ids += document
+        ids.append(identity.eod)
+    lengths = np.array([len(start) + len(document) + 1 for document in documents], "<i4")
+    packed = np.array(ids, dtype_for(identity.vocab - 1)).tobytes()
+    return _Encoded(packed, lengths.tobytes(), len(texts) - len(broken) - len(documents), broken)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))

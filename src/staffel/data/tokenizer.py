@@ -1,0 +1,173 @@
+"""Tokenizers: Hugging Face's, SentencePiece's, and bytes. Each library is imported only for its own kind."""
+
+import hashlib
+import importlib
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from staffel.data.builtin import END_OF_DOCUMENT
+from staffel.data.provenance import Identity
+from staffel.errors import InputError
+
+BYTES = "bytes"
+# The first of these files that names a special token decides.
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+Encode = Callable[[list[str]], Sequence[Sequence[int]]]
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """It holds the tokenizer's whole file, so that a job needs neither the internet nor the user's cache."""
+
+    identity: Identity
+    definition: bytes
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.definition).hexdigest()
+
+    def encoder(self) -> Encode:
+        """It adds no special tokens, and cuts nothing off."""
+        if self.identity.kind == BYTES:
+            return lambda texts: [text.encode() for text in texts]
+        if self.identity.kind == "sentencepiece":
+            model = _sentencepiece(self.definition, self.identity.name)
+            return lambda texts: model.encode(texts, num_threads=1)
+        backend = _hugging_face(self.definition, self.identity.name)
+        return lambda texts: [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+@dataclass(frozen=True)
+class _Found:
+    kind: str
+    definition: bytes
+    ids: dict[str, int]
+    special: dict[str, int]  # Under `eos` and `bos`.
+
+
+def load_tokenizer(name: str, eod: str | None = None, *, bos: bool = False) -> Tokenizer:
+    """`eod` is a token or an id, in place of the tokenizer's own end token."""
+    found, name = _find(name), canonical_name(name)
+    vocab = max(found.ids.values()) + 1
+    if eod is None and "eos" not in found.special:
+        raise InputError(f"{name} has no end token. Name the token or the id that ends a document, with --eod.")
+    if eod is not None and not (int(eod) < vocab if eod.isdecimal() else eod in found.ids):
+        raise InputError(f"--eod {eod} is neither a token of {name} nor one of its {vocab:,} ids.")
+    if bos and "bos" not in found.special:
+        raise InputError(f"{name} has no start token. Leave out --bos.")
+    end = found.special["eos"] if eod is None else int(eod) if eod.isdecimal() else found.ids[eod]
+    identity = Identity(name, found.kind, _fingerprint(found), vocab, end, found.special["bos"] if bos else None)
+    return Tokenizer(identity, found.definition)
+
+
+def fingerprint_of(name: str) -> str:
+    return _fingerprint(_find(name))
+
+
+def canonical_name(name: str) -> str:
+    return os.path.realpath(path) if name != BYTES and (path := Path(name).expanduser()).exists() else name
+
+
+def library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise InputError(f"This needs {name}. Install Staffel with its `data` extra.") from None
+
+
+def _fingerprint(found: _Found) -> str:
+    """Of what each id means, and so the same for every file format and library version."""
+    return hashlib.sha256(json.dumps(sorted(found.ids.items(), key=lambda pair: pair[::-1])).encode()).hexdigest()[:20]
+
+
+def _find(name: str) -> _Found:
+    if name == BYTES:
+        return _Found(BYTES, b"", {f"<{id_}>": id_ for id_ in range(END_OF_DOCUMENT + 1)}, {"eos": END_OF_DOCUMENT})
+    path = Path(name).expanduser()
+    if path.is_file() and not path.read_bytes().removeprefix(b"\xef\xbb\xbf").lstrip(b" \r\n\t").startswith(b"{"):
+        return _from_sentencepiece(path)
+    if path.is_file():
+        return _from_hugging_face(name, lambda file: path if file == "tokenizer.json" else _in(path.parent, file))
+    if path.is_dir():
+        return _from_hugging_face(name, lambda file: _in(path, file))
+    if name.startswith(("/", ".", "~")) or name.endswith((".json", ".model")) or name.count("/") > 1:
+        raise InputError(f"There is no tokenizer at {name}.")
+    return _from_hugging_face(name, lambda file: _from_hub(name, file))
+
+
+def _in(directory: Path, file: str) -> Path | None:
+    return directory / file if (directory / file).is_file() else None
+
+
+def _from_hub(name: str, file: str) -> Path | None:
+    try:
+        return Path(library("huggingface_hub").hf_hub_download(name, file))
+    except (OSError, ValueError, library("huggingface_hub.errors").EntryNotFoundError):
+        return None
+
+
+def _from_sentencepiece(path: Path) -> _Found:
+    model = _sentencepiece(definition := path.read_bytes(), str(path))
+    pieces = model.id_to_piece(list(range(model.get_piece_size())))
+    special = {name: id_ for name, id_ in (("eos", model.eos_id()), ("bos", model.bos_id())) if id_ >= 0}
+    return _Found("sentencepiece", definition, {piece: id_ for id_, piece in enumerate(pieces)}, special)
+
+
+def _from_hugging_face(name: str, find: Callable[[str], Path | None]) -> _Found:
+    if (path := find("tokenizer.json")) is None:
+        raise InputError(
+            f"{name} gives no tokenizer.json. Check the name, and for the Hub the connection and HF_TOKEN. "
+            f"Or name a SentencePiece .model file, or `{BYTES}`. An older tokenizer gets that file from "
+            "transformers' `AutoTokenizer.from_pretrained(NAME).save_pretrained(DIRECTORY)`."
+        )
+    definition = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+    ids = _hugging_face(definition, name).get_vocab(with_added_tokens=True)
+    special: dict[str, int] = {}
+    for file in _SETTINGS:
+        if len(special) < 2 and (path := find(file)):
+            special = _special_ids(path, ids) | special
+    return _Found("huggingface", definition, ids, special)
+
+
+def _special_ids(path: Path, ids: dict[str, int]) -> dict[str, int]:
+    try:
+        settings: dict[str, Any] = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        raise InputError(f"{path} is damaged: it is not a JSON object.") from None
+    found = {}
+    for role in ("eos", "bos"):
+        token, number = settings.get(f"{role}_token"), settings.get(f"{role}_token_id")
+        token = token.get("content") if isinstance(token, dict) else token
+        number = number[0] if isinstance(number, list) and number else number
+        id_ = ids[token] if isinstance(token, str) and token in ids else number
+        if isinstance(id_, int) and 0 <= id_ < len(ids):
+            found[role] = id_
+    return found
+
+
+def _sentencepiece(definition: bytes, name: str) -> Any:
+    try:
+        return library("sentencepiece").SentencePieceProcessor(model_proto=definition or b"?")
+    except (RuntimeError, OSError):
+        raise InputError(f"{name} is neither a SentencePiece model nor a tokenizer.json.") from None
+
+
+@lru_cache(1)
+def _hugging_face(definition: bytes, name: str) -> Any:
+    # There is one process a core, so its own threads would only be in the way.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    try:
+        backend = library("tokenizers").Tokenizer.from_buffer(definition)
+    except ValueError as error:
+        raise InputError(f"{name} is not a tokenizer.json that can be loaded: {error}") from None
+    # Many files ask for these, for use at inference. Dropout would give other tokens each time.
+    backend.no_truncation()
+    backend.no_padding()
+    if getattr(backend.model, "dropout", None):
+        backend.model.dropout = None
+    return backend

@@ -1,0 +1,71 @@
+"""Gets a submission's data to scratch before its GPUs are allocated. The CPU job for that runs this module."""
+
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from staffel.cluster.side_jobs import has_cpu_jobs, queue_side_jobs
+from staffel.data.copier import Copier, Report
+from staffel.data.header import SUFFIXES
+from staffel.data.receipts import Item
+from staffel.data.staging import Staging
+from staffel.errors import StaffelError, StorageError, explained, is_lasting
+from staffel.run.directory import Submission
+from staffel.spec.schema import Spec
+from staffel.supervise.outcome import Outcome, notify
+from staffel.supervise.relay import Relay
+
+
+def for_login_node(spec: Spec, staging: Staging, items: Sequence[Item]) -> list[Item]:
+    """Those that no CPU job can copy."""
+    hidden = {file.name + suffix for file in staging.files if file.is_hidden for suffix in SUFFIXES}
+    return [item for item in items if item.name in hidden or not has_cpu_jobs(spec)]
+
+
+def queue_copy(submission: Submission, report: Report) -> str | None:
+    """The id of the job that copies what scratch still lacks, if there is need for one."""
+    spec, staging = submission.spec(), Staging.of(submission)
+    if not staging or not has_cpu_jobs(spec) or not (items := staging.due(on_login_node=False).items):
+        return None
+    command = ["env", f"PYTHONPATH={submission.code}", sys.executable, "-B", "-u", "-m", __name__, str(submission.path)]
+    try:
+        job_id = queue_side_jobs(spec, f"{spec.name}-stage", submission.run.side_jobs, [command])
+    except StaffelError as error:
+        submission.warn(f"No job could be queued to copy the data, so this machine does it. {error}")
+        refresh(submission, report, on_login_node=True)
+        return None
+    submission.record("staging", side_job_id=job_id, bytes=sum(item.size for item in items))
+    return job_id
+
+
+def refresh(submission: Submission, report: Report, *, on_login_node: bool) -> int:
+    """Copies all that scratch lacks, and returns the bytes."""
+    if not (staging := Staging.of(submission)) or not (items := staging.due(on_login_node=on_login_node).items):
+        return 0
+    copier, started = Copier(Path(staging.directory), items), time.monotonic()
+    copier.run(report)
+    submission.record("staged", to="scratch", bytes=copier.copied_bytes, seconds=round(time.monotonic() - started, 3))
+    return copier.copied_bytes
+
+
+def _as_job(submission: Submission) -> int:
+    """What another try cannot mend ends the run before it gets any GPU. Else the run's own job finishes the copy."""
+    try:
+        refresh(submission, lambda *_: None, on_login_node=False)
+    except (StorageError, OSError) as error:
+        print(explained(error))
+        if isinstance(error, StorageError) or is_lasting(error):
+            outcome = Outcome("failed", "storage", f"The data could not be copied to scratch. {explained(error)}")
+            with suppress(OSError):
+                outcome.record(submission)
+            with suppress(StaffelError):
+                Relay(submission).end()
+            notify(submission, outcome)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_as_job(Submission(Path(sys.argv[1]))))

@@ -1,0 +1,73 @@
+"""Brings back from a run's archive what a purge has taken from its directory."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from staffel.data.archive import Archive, DamagedCheckpointError, copy_journals, frozen_files, transfer
+from staffel.data.copier import Copier, Report
+from staffel.data.receipts import BOOKS
+from staffel.run import checkpoints, registry
+from staffel.run.checkpoints import Checkpoint
+from staffel.run.directory import Run, Submission
+from staffel.spec.findings import Findings
+
+
+@dataclass(frozen=True)
+class Recall:
+    from_step: int | None
+    findings: Findings
+    report: Report
+
+    def run_called(self, target: str) -> tuple[str, Run | None]:
+        """For a RUN that may be gone, or an archive's own path: where its spec is, and the run if that is elsewhere."""
+        given, *known = (Archive(Run(path)) for path in (Path(target).resolve(), *registry.archives_of(target)))
+        found = {run: archive for archive in ([given] if given.original() else known) if (run := archive.original())}
+        if len(found) != 1:
+            return target, None
+        ((run, archive),) = found.items()
+        last = run.last_submission() if run.exists() else None
+        if not given.original() and registry.runs_called(target) and (not run.exists() or _is_readable(last)):
+            return target, None
+        if not _is_readable(last):
+            self.from_archive(archive, run)
+        return (str(run.path), None) if _is_readable(last) or not self.findings.dry_run else (str(archive.path), run)
+
+    def from_archive(self, archive: Archive, run: Run) -> None:
+        """It adds to the run directory, and replaces nothing that is whole."""
+        archive.check_belongs_to(run)
+        if not archive.original() or not archive.copy.exists():
+            return
+        events = (run if run.events.path.exists() else archive.copy).events.read()
+        files = [item for item in frozen_files(archive.copy) if not (run.path / item.name).exists()]
+        candidates = _better(archive.usable(events), run, self.from_step)
+        if not (files or candidates) and all(each.exists() for each in (run, run.events.path, run.checkpoints)):
+            return
+        if self.findings.dry_run:
+            what = f"step {candidates[0].step:,}" if candidates else "files"
+            return self.findings.warn((), f"A real submit would first bring {what} back from {archive.path}.")
+        Copier(run.path, files).run()
+        checkpoints.delete([run.path / BOOKS])
+        copy_journals(archive.copy, run)
+        step = next((each.step for each in candidates if self._bring(each, run)), None)
+        run.record("recalled", archive=str(archive.path), step=step, files=len(files))
+        what = f"Step {step:,} was" if step else "They were"
+        self.findings.warn((), f"{run.path} had lost files. {what} brought back from {archive.path}.")
+
+    def _bring(self, checkpoint: Checkpoint, run: Run) -> bool:
+        try:
+            transfer(checkpoint, run, self.report)
+        except DamagedCheckpointError as error:
+            self.findings.warn((), str(error))
+            return False
+        return True
+
+
+def _is_readable(submission: Submission | None) -> bool:
+    return bool(submission and submission.has("spec") and submission.has("origins"))
+
+
+def _better(archived: list[Checkpoint], run: Run, from_step: int | None) -> list[Checkpoint]:
+    """Those that the run would rather go on from than from any that it has."""
+    own = {each.step for each in checkpoints.committed(run) if not each.size_damage()}
+    whole = [each for each in archived if each.step not in own and not each.size_damage()]
+    return [each for each in whole if (each.step == from_step if from_step else each.step > max(own, default=0))]

@@ -1,0 +1,105 @@
+"""Queues the job array that tokenises a corpus in shards, and waits for it."""
+
+import re
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from staffel.cluster import slurm
+from staffel.cluster.side_jobs import has_cpu_jobs, queue_side_jobs
+from staffel.data.header import SUFFIXES
+from staffel.data.partial import last_mark
+from staffel.data.provenance import SUFFIX, Provenance
+from staffel.data.shards import Plan
+from staffel.data.tokenize import Order, Watcher
+from staffel.data.tokenizer import Tokenizer
+from staffel.errors import InputError, NoAnswerError, StaffelError
+from staffel.run.directory import read_json, write_json
+from staffel.spec.schema import Spec
+
+_LONGEST_PAUSE_SECONDS = 30
+_FAILURES_SHOWN = 5
+
+
+class Array:
+    def __init__(self, orders: Sequence[Order], tokenizer: Tokenizer, watcher: Watcher) -> None:
+        self._orders, self._tokenizer, self._watcher = orders, tokenizer, watcher
+        self._directory = Path(orders[0].prefix).parent
+        self._plan = Plan(self._directory / ".jobs")
+        self._note = self._plan.path / "job.json"
+
+    def live_job(self) -> str | None:
+        """The one that an earlier call queued."""
+        job_id = read_json(self._note) if self._note.exists() else None
+        return job_id if job_id and slurm.is_in_queue(job_id, self._note.stat().st_uid) else None
+
+    def queue(self, spec: Spec, most_jobs: int, *, overwrite: bool, skip_broken: bool) -> str | None:
+        """For the shards that are missing. None if there are none."""
+        self._check(spec)
+        missing = [n for n, order in enumerate(self._orders) if not order.result(self._tokenizer, overwrite=overwrite)]
+        self._clear_others(overwrite=overwrite)
+        if not missing:
+            return None
+        self._plan.write(self._orders, self._tokenizer, skip_broken=skip_broken)
+        program = [sys.executable, "-u", "-m", "staffel.data.shards", str(self._plan.path)]
+        commands = [[*program, *map(str, missing[task::most_jobs])] for task in range(min(most_jobs, len(missing)))]
+        job_id = queue_side_jobs(spec, f"tokenize-{self._directory.name}", self._plan.path, commands)
+        write_json(self._note, job_id)
+        self._watcher.note(f"Queued job {job_id} for {len(missing)} of {len(self._orders)} shards.")
+        return job_id
+
+    def wait(self) -> None:
+        sizes = {order.prefix: sum(Path(path).stat().st_size for path in order.inputs) for order in self._orders}
+        left, pause_seconds = list(self._orders), 0.5
+        while True:
+            with suppress(NoAnswerError):
+                if not self.live_job():
+                    return
+            left = [order for order in left if not order.result(self._tokenizer, overwrite=True)]
+            to_do = sum(sizes[order.prefix] - last_mark(order.prefix).done_bytes for order in left)
+            self._watcher.progress(sum(sizes.values()) - to_do, sum(sizes.values()))
+            time.sleep(pause_seconds := min(pause_seconds * 1.1, _LONGEST_PAUSE_SECONDS))
+
+    def results(self) -> list[Provenance]:
+        found = [result for order in self._orders if (result := order.result(self._tokenizer, overwrite=True))]
+        if len(found) == len(self._orders):
+            return found
+        failures = self._plan.failures()
+        summary = (
+            f"{len(self._orders) - len(found)} of {len(self._orders)} shards are missing. "
+            f"Run this again to make only those. The jobs' logs are in {self._plan.path}."
+        )
+        kind = (
+            InputError if failures and all(status == InputError.exit_status for _, status in failures) else StaffelError
+        )
+        raise kind("\n".join([*(message for message, _ in failures[:_FAILURES_SHOWN]), summary]))
+
+    def _check(self, spec: Spec) -> None:
+        if not spec.on_slurm:
+            raise InputError(
+                f"--slurm needs a cluster, and the site is {spec.site.name}. Leave it out, or name a --site."
+            )
+        if not has_cpu_jobs(spec):
+            raise InputError(
+                f"{spec.site.name}'s usual partition has GPUs, which would idle. Name one with --partition."
+            )
+        if spec.site.needs_account and not spec.job.account:
+            raise InputError(f"{spec.site.name} needs an account. Name it with --account.")
+        for directory in {self._directory, *(Path(path).parent for order in self._orders for path in order.inputs)}:
+            if spec.site.hides(directory):
+                raise InputError(f"The compute nodes do not see {directory}. `staffel stage` copies it elsewhere.")
+
+    def _clear_others(self, *, overwrite: bool) -> None:
+        """Shards from a cut into more of them would be trained on with ours."""
+        prefixes = {
+            str(path.with_suffix("")) for path in self._directory.glob("*.idx") if re.fullmatch(r"\d{5}", path.stem)
+        }
+        for prefix in sorted(prefixes - {order.prefix for order in self._orders}):
+            if not overwrite:
+                raise InputError(
+                    f"{prefix}.bin is left from other inputs. Choose another --output, or add --overwrite."
+                )
+            for suffix in (*SUFFIXES, SUFFIX):
+                Path(prefix + suffix).unlink(missing_ok=True)

@@ -1,0 +1,60 @@
+"""From a rank's imports to its first batch, for 4T tokens in 1,000 sparse shards: python -m benchmarks.first_batch DIR
+
+The rank is alone, so it checks every shard and reads all 1,024 samples, which the ranks of a real job share.
+"""
+
+import io
+import os
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+
+from benchmarks.pairs import timed
+from staffel.data.corpus import sets_to_read, weights_of
+from staffel.data.order import Position
+from staffel.data.tokenfile import write_index
+from staffel.submit.continuation import Consent
+from staffel.submit.freeze import freeze
+from staffel.submit.proposal import propose
+from staffel.train.batches import Batches
+
+SHARDS, SHARD_TOKENS, DOCUMENTS = 1000, 4 * 10**9, 1000
+
+
+def write_shards():
+    lengths = np.full(DOCUMENTS, SHARD_TOKENS // DOCUMENTS, "<i4").tobytes()
+    for number in range(SHARDS):
+        write_index(Path(f"{number:03}.idx"), io.BytesIO(lengths), "int32")
+        with Path(f"{number:03}.bin").open("wb") as file:
+            file.write(np.int32(number).tobytes())
+            file.truncate(4 * SHARD_TOKENS)
+
+
+def first_batch(submission, step):
+    spec, sets = submission.spec(), sets_to_read(submission)
+    assert all(shard.file.is_unchanged() for each in sets for shard in each.shards)
+    position = Position().blending(weights_of(sets)).advanced(step * spec.train.global_batch).blending(weights_of(sets))
+    assert Batches(spec, sets, position).training(position.samples).tokens.shape == (1024, 4096)
+
+
+def main(directory):
+    Path(directory).mkdir(parents=True)
+    os.chdir(directory)
+    write_shards()
+    torch.distributed.init_process_group("gloo", "file://" + str(Path("store").absolute()), rank=0, world_size=1)
+    parallel_state.initialize_model_parallel()
+    blend = ", ".join(f"{{name: s{tens}, path: '{tens:02}?', weight: {tens + 1.5}}}" for tens in range(SHARDS // 10))
+    overrides = ["site=local", "job.nodes=1", "parallel={tensor: 1, pipeline: 1}", f"data.sets=[{blend}]"]
+    with tempfile.TemporaryDirectory() as workshop:
+        submission = freeze(propose("teuken7b", overrides, Consent(), Path(workshop)), Path(workshop))
+    for step in (0, 1000, submission.spec().train.steps - 1):
+        print(f"step {step:,}: {timed(partial(first_batch, submission, step)):.2f} s")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

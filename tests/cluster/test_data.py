@@ -1,0 +1,136 @@
+"""From raw text to the ranks, on real Slurm."""
+
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from support import series, strikes, wait_for
+from support.scene import Scene
+from support.texts import XLM_R, documents, sections, texts_of, write_jsonl
+
+from staffel.data.locks import Locks
+from staffel.data.receipts import BOOKS
+from staffel.data.staging import StagedFile
+from staffel.data.tokenfile import TokenFile
+
+pytestmark = pytest.mark.slow
+
+
+def holding_up(prefix):
+    """As another run does while it copies the file."""
+    file = TokenFile.open(str(prefix))
+    locks = Locks(Path("staged", BOOKS, "lock"))
+    assert locks.take(StagedFile(file.prefix, file.fingerprint).name + ".bin")
+    return closing(locks)
+
+
+def copier(scene):
+    found = [each for each in scene.processes("staffel.submit.delivery") if "python" in each.name()]
+    return found[0] if found else None
+
+
+def test_multilingual_text_is_tokenised_staged_and_trained_on_through_every_loss(cluster, lab, manuals, tmp_path):
+    from transformers import AutoTokenizer
+
+    texts = [sections(manual) for manual in manuals]
+    for manual, each in zip(manuals, texts, strict=True):
+        write_jsonl(f"text/{manual.name}.jsonl", each)
+    said = cluster.json("tokenize", "text", "--tokenizer", XLM_R, "--output=project/tokens", "--slurm", "--jobs=2")
+    direct = AutoTokenizer.from_pretrained(XLM_R)
+    for shard, each in enumerate(texts):
+        expected = [[*ids, direct.eos_token_id] for ids in direct(each, add_special_tokens=False).input_ids]
+        assert documents(f"project/tokens/{shard:05}") == expected
+    assert (said["shards"], said["documents"]) == (len(texts), sum(map(len, texts)))
+    size = sum(path.stat().st_size for path in Path("project/tokens").glob("*.[bi][id][nx]"))
+
+    scene = Scene(cluster, lab, tmp_path)
+    scene.training = (
+        *("model={layers: 1, hidden: 8, heads: 2, vocab: 250002, seq: 16}", "validation.every_steps=0"),
+        *("train={steps: 40, global_batch: 2, micro_batch: 1}", f"data.root={tmp_path}/project", "data.sets=[tokens]"),
+    )
+    storage = ("data.stage=node", f"data.tokenizer={XLM_R}", "checkpoint.archive=archive", "job.spare_nodes=1")
+    cluster.await_idle()
+    with holding_up(tmp_path / "project/tokens/00002"):
+        job_id = scene.submit(*storage)["job_id"]
+        wait_for(lambda: len(list(Path("staged").glob("*/*.bin"))) == len(texts) - 1)
+        (first := copier(scene)).kill()
+        wait_for(lambda: copier(scene) not in (None, first))
+        assert (cluster.job(job_id, "State"), scene.events("job")) == ("PENDING", [])
+        assert "copies its data" in scene.status()["detail"]
+    scene.await_training()
+    on_scratch, on_nodes = scene.events("staged")
+    assert "attempt" not in on_scratch
+    assert (on_nodes["bytes"], on_nodes["shared_bytes"]) == (3 * size, size)
+
+    # With nothing left on scratch, only the nodes' own copies can feed the ranks.
+    shutil.rmtree(next(Path("staged").glob("tokens-*")))
+    scene.await_event("saved")
+    assert not scene.events("setback")
+    strikes.crash_worker(scene)
+    scene.await_training()
+    assert scene.last("launched")["nodes"] == ["n1", "n3"]
+    assert [(each["to"], each["bytes"]) for each in scene.events("staged")[2:]] == [
+        ("scratch", size),
+        ("nodes", 2 * size),
+    ]
+
+    step = wait_for(lambda: scene.events("archived"))[0]["step"]
+    wait_for(lambda: not Path("archive/small/checkpoints/.incoming").exists())
+    cluster.run("scancel", *reversed(cluster.jobs()))
+    cluster.control("boot", "n2")
+    scene.check_nothing_is_left()
+    shutil.rmtree(scene.run.path)
+    scene.submit(*storage)
+    assert scene.last("recalled")["step"] == step
+    assert scene.finish()["archive_step"] == 40
+    assert series(scene.run)[-1] < series(scene.run)[0]
+    cluster.await_idle()
+    left = cluster.run("srun", f"--nodelist={','.join(scene.last('launched')['nodes'])}", "ls", "/run/local")
+    assert "staffel-copies-0" not in left.split()
+
+
+def test_an_array_makes_only_the_missing_shards_and_names_a_broken_record(cluster):
+    for name in "abc":
+        write_jsonl(f"text/{name}.jsonl", [name * 5])
+    Path("text/b.jsonl").write_text('{"text": "b b"}\nbroken\n')
+    command = ("tokenize", "text", "--tokenizer=bytes", "--output=my tokens", "--slurm")
+    error = cluster.json(*command, status=2)["error"]
+    assert "b.jsonl:2: " in error
+    assert "1 of 3 shards are missing" in error
+    made = Path("my tokens/00000.bin").stat()
+    write_jsonl("text/b.jsonl", ["mended"])
+    Path("my tokens/00002.bin").unlink()
+    assert "for 2 of 3 shards" in cluster.staffel(*command).stderr
+    assert [texts_of(f"my tokens/{shard:05}") for shard in range(3)] == [["aaaaa"], ["mended"], ["ccccc"]]
+    assert Path("my tokens/00000.bin").stat().st_mtime_ns == made.st_mtime_ns
+    assert "done already" in cluster.staffel(*command).stderr
+
+
+def test_a_copy_that_cannot_succeed_ends_the_run_before_it_gets_any_node(cluster, lab, tmp_path):
+    shutil.copytree(lab.root / "code", "project")
+    scene = Scene(cluster, lab, tmp_path)
+    scene.submit("data.root=.", "data.sets=[project]", "data.stage=scratch", "site.cpu_jobs.sbatch.hold=true")
+    Path("project/a.bin").unlink()
+    cluster.run("scontrol", "release", scene.last("staging")["side_job_id"])
+    status = scene.await_end()
+    assert (status["state"], status["cause"], scene.events("job")) == ("failed", "storage", [])
+
+
+def test_a_stop_takes_the_copying_job_along(cluster, lab, tmp_path):
+    scene = Scene(cluster, lab, tmp_path)
+    scene.submit("data.stage=scratch", "site.cpu_jobs.sbatch.hold=true")
+    assert cluster.json("stop", scene.run.path)["state"] == "stopped"
+    scene.check_nothing_is_left()
+
+
+@pytest.mark.long
+def test_a_job_finishes_a_cancelled_copy_and_does_without_a_disk_that_fails(cluster, lab, tmp_path):
+    scene = Scene(cluster, lab, tmp_path)
+    with holding_up(lab.root / "prose"):
+        scene.submit("data.stage=node", "site.node.disk=/proc/none")
+        wait_for(lambda: copier(scene))
+        cluster.run("scancel", scene.last("staging")["side_job_id"])
+        scene.await_more("attempt", 0)
+    assert "the ranks read from scratch instead" in scene.finish()["warnings"][0]
+    assert scene.last("staged")["attempt"] == 1

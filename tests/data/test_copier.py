@@ -1,0 +1,122 @@
+import json
+import os
+import shutil
+import subprocess
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from click.testing import CliRunner
+from support import STAFFEL, staffel_json, wait_for
+
+from staffel.cli.stage import stage
+from staffel.data.copier import Copier, from_file, items_in
+from staffel.data.draft import PIECE_BYTES
+from staffel.errors import StorageError
+
+
+def run(*arguments, status=0):
+    done = CliRunner().invoke(stage, [*arguments, "--json"], catch_exceptions=False)
+    assert done.exit_code == status, done.output
+    return json.loads(done.stdout)
+
+
+def contents(directory):
+    files = [path for path in Path(directory).rglob("*") if path.is_file() and ".staffel-copies" not in path.parts]
+    return {str(path.relative_to(directory)): path.read_bytes() for path in files}
+
+
+@pytest.fixture
+def source():
+    Path("source/a b/ü").mkdir(parents=True)
+    for name, size in {"empty": 0, "a b/one": 1000, "a b/ü/two": 2000, ".hidden": 30}.items():
+        Path("source", name).write_bytes(os.urandom(size))
+        os.utime(Path("source", name), (1, 1))
+    Path("source/link").symlink_to("a b/one")
+    return Path("source")
+
+
+def test_copies_are_fresh_and_only_what_was_purged_changed_or_altered_is_copied_again(source):
+    assert run("source", "target")["copied_bytes"] == 4030
+    assert Path("target/a b/one").stat().st_mtime > time.time() - 60
+    assert run("source", "target")["copied_bytes"] == 0
+    Path("target/a b/ü/two").unlink()
+    assert run("source", "target")["copied_bytes"] == 2000
+    Path("source/.hidden").write_bytes(bytes(30))
+    assert run("source", "target")["copied_bytes"] == 30
+    Path("target/link").write_bytes(bytes(1000))
+    os.utime("target/link", (5, 5))
+    assert run("source", "target")["copied_bytes"] == 1000
+    assert contents("target") == contents("source")
+
+
+def test_verify_finds_damage_that_leaves_size_and_time(source):
+    run("source", "target")
+    before = Path("target/link").stat()
+    Path("target/link").write_bytes(bytes(1000))
+    os.utime("target/link", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert run("source", "target", "--verify")["damaged"] == ["link"]
+    assert contents("target") == contents("source")
+
+
+def test_a_disk_that_writes_wrongly_is_found_and_nothing_is_published(source, monkeypatch):
+    real = os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda descriptor, data, at: real(descriptor, bytes(len(data)), at))
+    assert "does not read back" in run("source/a b/one", "target", status=1)["error"]
+    assert not contents("target")
+
+
+def test_space_is_checked_before_anything_is_copied(source, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=4000))
+    assert "4 kB free, and the copies need 4.03 kB" in run("source", "target", status=1)["error"]
+    assert not Path("target").exists()
+
+
+def test_a_source_that_changes_meanwhile_is_not_published(source):
+    def fetch(item, index, into):
+        Path(item.source).write_bytes(bytes(item.size))
+        return from_file(item, index, into)
+
+    with pytest.raises(StorageError, match="changed while it was copied"):
+        Copier(Path("target"), items_in(source / "a b")).run(fetch=fetch)
+    assert not contents("target")
+
+
+def test_what_cannot_be_copied_is_refused(source):
+    assert "neither" in run("gone", "target", status=2)["error"]
+    assert "within it" in run("source", "source/copy", status=2)["error"]
+    Path("source/a b/up").symlink_to("..")
+    assert "no end" in run("source", "target", status=1)["error"]
+
+
+def big_files(count, pieces):
+    Path("big").mkdir()
+    for number in range(count):
+        Path(f"big/{number}").write_bytes(os.urandom(1 << 20) * (pieces * PIECE_BYTES >> 20) + os.urandom(77))
+    return count * (pieces * PIECE_BYTES + 77)
+
+
+@pytest.mark.slow
+def test_a_killed_copy_shows_nothing_and_goes_on_from_its_sound_pieces():
+    size = big_files(1, 8)
+    with subprocess.Popen([STAFFEL, "stage", "big", "target", "--threads=1"]) as process:
+        notes = wait_for(lambda: next(Path("target").glob("*/drafts/*.pieces"), None))
+        wait_for(lambda: notes.read_text().count("\n") >= 2)
+        process.kill()
+    assert not contents("target")
+    done = notes.read_text().count("\n")
+    with notes.with_suffix("").open("r+b") as draft:
+        draft.write(b"damaged by the crash")
+    assert staffel_json("stage", "big", "target")["copied_bytes"] == size - (done - 1) * PIECE_BYTES
+    assert contents("target") == contents("big")
+    assert not list(Path("target").glob("*/drafts/*"))
+
+
+@pytest.mark.slow
+def test_processes_that_copy_at_once_share_the_work():
+    size = big_files(4, 1)
+    command = [STAFFEL, "stage", "big", "target", "--threads=1", "--json"]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(3)]
+    assert sum(json.loads(each.communicate()[0])["copied_bytes"] for each in processes) == size
+    assert contents("target") == contents("big")

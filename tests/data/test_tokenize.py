@@ -1,0 +1,189 @@
+import bz2
+import gzip
+import io
+import json
+import lzma
+import subprocess
+from pathlib import Path
+
+import psutil
+import pyarrow
+import pyarrow.parquet
+import pytest
+import sentencepiece
+import tokenizers
+from click.testing import CliRunner
+from support import STAFFEL, staffel_json, wait_for
+from support.texts import XLM_R, documents, sections, texts_of, write_jsonl
+
+from staffel.cli.tokenize import tokenize
+from staffel.data import inputs, records
+from staffel.data.partial import last_mark
+from staffel.data.tokenfile import TokenFile
+
+TEXTS = ["Grüße aus Jülich", "zwei\nZeilen", "日本語\u2028テキスト"]
+LINES = "".join(json.dumps({"id": "x", "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+
+
+def run(*arguments, tokenizer="bytes", output="out", status=0):
+    common = ["--tokenizer", str(tokenizer), "--output", output, "--json", "--workers=1"]
+    done = CliRunner().invoke(tokenize, [*common, *map(str, arguments)], catch_exceptions=False)
+    assert done.exit_code == status, done.output
+    return json.loads(done.stdout) | {"stderr": done.stderr}
+
+
+def zstd(content):
+    module = inputs.library("backports.zstd")
+    return module.compress(content[:20]) + module.compress(content[20:])
+
+
+def parquet(**columns):
+    pyarrow.parquet.write_table(pyarrow.table(columns), file := io.BytesIO(), row_group_size=2)
+    return file.getvalue()
+
+
+SAVED_AS = {
+    "bom-crlf-blank.jsonl": b"\xef\xbb\xbf" + LINES.replace("\n", "\r\n\r\n \r\n").encode(),
+    "no-last-newline.JSON": LINES.strip().encode(),
+    "joined-with-boms.jsonl": "".join(f"\ufeff{line}\n" for line in LINES.split("\n")[:-1]).encode(),
+    "powershell.jsonl": LINES.encode("utf-16"),
+    "a.jsonl.gz": gzip.compress(LINES.encode()),
+    "two-frames.jsonl.zst": zstd(LINES.encode()),
+    "a.json.bz2": bz2.compress(LINES.encode()),
+    "no-suffix": lzma.compress(LINES.encode()),
+    "usual-field.jsonl": LINES.replace('"text"', '"Content"').encode(),
+    "own-field.jsonl": LINES.replace('"text"', '"artikel"').encode(),
+    "with-empties.jsonl": ('{"text": ""}\n{"text": null}\n' + LINES).encode(),
+    "a.parquet": parquet(id=["1", "2", "3", "4"], text=[*TEXTS, None]),
+    "nested.parquet": parquet(n=[1, 2, 3], page=[{"body": text, "n": 1} for text in TEXTS]),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_files_as_people_have_them_give_the_same_documents(name):
+    Path(name).write_bytes(SAVED_AS[name])
+    said = run(name)
+    assert texts_of("out") == TEXTS
+    assert (said["documents"], said["tokens"], said["skipped"]) == (3, sum(len(it.encode()) + 1 for it in TEXTS), 0)
+
+
+@pytest.mark.parametrize(
+    ("unit", "expected"), [("file", ["a\nb\n\n\nc\n"]), ("paragraph", ["a\nb", "c"]), ("line", ["a", "b", "c"])]
+)
+def test_plain_text_is_cut_as_asked(unit, expected):
+    Path("a.txt").write_bytes(b"\xef\xbb\xbfa\r\nb\r\n\r\n\r\nc\r\n")
+    run("a.txt", "--document", unit)
+    assert texts_of("out") == expected
+
+
+def test_a_directory_gives_its_text_once_and_in_order_and_names_what_it_leaves_out():
+    for name in ("b/2.jsonl", "b/1.jsonl", "a [x].jsonl", ".cache/hidden.jsonl", "dataset_info.json", "notes.md"):
+        write_jsonl(f"corpus/{name}", [name])
+    said = run("corpus", "corpus/b/*.jsonl", output="corpus/out")
+    assert texts_of("corpus/out") == ["a [x].jsonl", "b/1.jsonl", "b/2.jsonl"]
+    assert "dataset_info.json, corpus/notes.md" in said["stderr"]
+    assert "done already" in run("corpus", output="corpus/out")["stderr"]
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (b'{"text": "cut', "not JSON"),
+        (b'{"other": "a b"}', "no field `text`"),
+        (b'{"text": 5}', "not text"),
+        (b'["text"]', "no field `text`"),
+        (b'{"text": "caf\xe9"}', "UTF-8"),
+        (b'{"text": "\\ud800"}', "UTF-8"),
+        (b'{"text": "' + b"x" * 500 + b'"}', "longer than"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_record_is_named_and_skipped_only_when_asked(line, reason, monkeypatch):
+    monkeypatch.setattr(records, "_LINE_CHARACTERS", 100)
+    Path("a.jsonl").write_bytes(b'{"text": "one"}\n\n' + line + b'\n{"text": "two"}\n')
+    error = run("a.jsonl", status=2)["error"]
+    assert "a.jsonl:3: " in error
+    assert reason in error
+    assert not Path("out.bin").exists()
+    said = run("a.jsonl", "--skip-broken")
+    assert (said["skipped"], texts_of("out"), "a.jsonl:3: " in said["stderr"]) == (1, ["one", "two"], True)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "two-frames.jsonl.zst", "a.parquet"])
+def test_a_file_that_is_cut_short_is_not_taken_for_whole(name):
+    Path(name).write_bytes(SAVED_AS[name][:-9])
+    assert "cut short" in run(name, status=2)["error"]
+
+
+def test_wrong_input_is_refused_with_the_way_out():
+    Path("array.json").write_text(json.dumps([{"text": "a"}], indent=1))
+    Path("two.jsonl").write_text('{"question": "a b", "answer": "c d"}\n')
+    write_jsonl("good.jsonl", TEXTS)
+    assert "jq -c" in run("array.json", status=2)["error"]
+    assert "--field: question, answer" in run("two.jsonl", status=2)["error"]
+    assert "matches no file" in run("gone/*.jsonl", status=2)["error"]
+    assert "no text" in run(write_jsonl("empty.jsonl", [""]), status=2)["error"]
+    assert "neither a SentencePiece" in run("good.jsonl", tokenizer=write_jsonl("x.model", []), status=2)["error"]
+    run("two.jsonl", "--field=answer")
+    assert "--overwrite" in run("good.jsonl", status=2)["error"]
+    assert texts_of("out") == ["c d"]
+    run("good.jsonl", "--overwrite")
+    assert texts_of("out") == TEXTS
+
+
+def test_mending_a_later_file_keeps_the_work_on_the_earlier_ones():
+    write_jsonl("1.jsonl", TEXTS)
+    Path("2.jsonl").write_text('{"text": "a b"}\nbroken\n')
+    run("1.jsonl", "2.jsonl", status=2)
+    write_jsonl("2.jsonl", ["mended"])
+    assert "Going on after 3 documents" in run("1.jsonl", "2.jsonl")["stderr"]
+    assert texts_of("out") == [*TEXTS, "mended"]
+
+
+def test_an_added_token_beyond_16_bits_does_not_wrap_and_nothing_is_cut_off():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{id_}": id_ for id_ in range(2**16)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.add_special_tokens(["<end>"])
+    words.enable_truncation(2)
+    words.enable_padding(length=9)
+    words.save("tokenizer.json")
+    write_jsonl("a.jsonl", ["w1 w65535 w3"])
+    assert "has no end token" in run("a.jsonl", tokenizer="tokenizer.json", status=2)["error"]
+    run("a.jsonl", "--eod=<end>", tokenizer="tokenizer.json")
+    assert TokenFile.open("out").read(0, 4).tolist() == [1, 65535, 3, 65536]
+
+
+@pytest.mark.slow
+def test_sentencepiece_gives_its_own_tokens(manuals):
+    texts = sections(manuals[0])[:150]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter("\n".join(texts).splitlines()), model_prefix="sp", vocab_size=500, minloglevel=2
+    )
+    model = sentencepiece.SentencePieceProcessor("sp.model")
+    run(write_jsonl("a.jsonl", texts), "--bos", tokenizer="sp.model")
+    assert documents("out") == [model.encode(text, add_bos=True, add_eos=True) for text in texts]
+
+
+@pytest.mark.slow
+def test_the_tokens_are_transformers_own_for_any_workers_and_through_a_kill(manuals):
+    from transformers import AutoTokenizer
+
+    texts = [text for manual in manuals for text in sections(manual)]
+    write_jsonl("a.jsonl", texts * 3)
+    common = ["tokenize", "a.jsonl", "--tokenizer", XLM_R]
+    with subprocess.Popen([STAFFEL, *common, "--output=killed", "--workers=1"]) as process:
+        wait_for(lambda: last_mark("killed").documents)
+        workers = psutil.Process(process.pid).children()
+        process.kill()
+    wait_for(lambda: not any(each.is_running() and each.status() != "zombie" for each in workers), 10)
+    assert workers
+    assert 0 < last_mark("killed").documents < 3 * len(texts)
+    assert not Path("killed.idx").exists()
+    staffel_json(*common, "--output=killed", "--workers=3")
+    staffel_json(*common, "--output=whole")
+    for suffix in (".bin", ".idx"):
+        assert Path(f"killed{suffix}").read_bytes() == Path(f"whole{suffix}").read_bytes()
+    direct = AutoTokenizer.from_pretrained(XLM_R)
+    expected = [[*ids, direct.eos_token_id] for ids in direct(texts, add_special_tokens=False).input_ids]
+    assert documents("whole") == expected * 3
+    assert not list(Path().glob(".*.partial"))
