@@ -1,6 +1,6 @@
 # What `staffel plan` knows of each GPU. docs/plan.md explains the model.
 #
-# tflops              Dense, with fp32 accumulation. fp32 is without tensor cores, as torch runs it. No entry, no support.
+# tflops              Dense, with fp32 accumulation. fp32 is without tensor cores, as torch runs it. No entry: none.
 # memory_gib          About what CUDA or ROCm offers, which is less than the name says.
 # memory_gb_s, watts  The memory's bandwidth, and the board's power limit.
 # link_gb_s           To the node's other GPUs, in one direction: NVLink, Infinity Fabric or PCIe.
@@ -11,7 +11,8 @@
 # node_gpus, gigabits A usual node, and its network for each GPU. They count only where no site says otherwise.
 # usd_per_hour        A rough rental price. site.usd_per_gpu_hour overrides it.
 #
-# `source` names the maker's document. The figures were compared with public restatements of it, not with the original.
+# `source` names the maker's document. The 16-bit rate and the memory's bandwidth were compared with public
+# restatements of it, not with the original. Check the other figures before money depends on them.
 # Where a site names only a family, as Slurm's `a100`, its first entry is taken.
 
 gpus:
@@ -125,7 +126,7 @@ gpus:
     memory_gib: 64
     memory_gb_s: 1638
     watts: 280
-    link_gb_s: 350
+    link_gb_s: 350      # as if each die had 50 to each other; the real links are uneven
     mesh_gpus: 8
     best_matmul: 0.65   # assumed
     node_gpus: 8
@@ -163,7 +164,8 @@ gpus:
     {<<: *card, source: NVIDIA A40 data sheet, tflops: {fp32: 37.4, fp16: 149.7, bf16: 149.7},
      memory_gib: 44.4, memory_gb_s: 696, watts: 300, best_matmul: 0.8, usd_per_hour: 0.8}
   a10g-24gb:
-    {<<: *card, source: "NVIDIA A10G data sheet. Only its memory could be compared.", tflops: {fp32: 35, fp16: 70, bf16: 70},
+    {<<: *card, source: NVIDIA A10G data sheet. Only the memory's figures were compared.,
+     tflops: {fp32: 35, fp16: 70, bf16: 70},
      memory_gib: 22, memory_gb_s: 600, watts: 300, best_matmul: 0.9, usd_per_hour: 1.25}
   t4-16gb:
     {<<: *card, source: NVIDIA T4 data sheet, tflops: {fp32: 8.1, fp16: 65},
@@ -179,7 +181,7 @@ gpus:
     memory_gib: 11.6
     memory_gb_s: 360
     watts: 170
-    link_gb_s: 16   # half of PCIe 4, since transfers pass through the host
+    link_gb_s: 16   # assumed: half of the PCIe rate, since transfers pass through the host
     best_matmul: 0.97
     node_gpus: 1
     gigabits: 10

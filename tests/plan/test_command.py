@@ -99,6 +99,7 @@ def test_a_comparison_names_the_smallest_that_fits_and_goes_on_without_a_gpu_tha
         ("teuken7b site.node.gpu_model=z9000", "z9000, which the plan does not know. Name one with --gpu"),
         ("teuken7b site=local", "name them with --gpu"),
         ("teuken7b --deadline=30", "not a time with a unit"),
+        ("tiny --deadline=1h", "Name a kind with --gpu"),
         ("nothing", "neither a spec file nor a run"),
         ("", "Name a spec"),
     ],

@@ -16,6 +16,7 @@ from staffel.plan.calibration import calibrate, store
 from staffel.plan.failures import DAY, Delays
 from staffel.plan.gpus import Gpu, catalogue
 from staffel.run import registry
+from staffel.run.directory import Run
 from staffel.spec.notation import parse_seconds
 
 
@@ -46,9 +47,10 @@ def _seconds(_context: click.Context, _option: click.Parameter, text: str | None
 def plan(target: str | None, overrides: tuple[str, ...], names: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Predict whether a spec fits, how fast it trains, and what it costs."""
     gpus, question = _gpus(names), _question(options)
-    if not (target := target or options["run"]):
+    run = registry.find_run(options["run"]) if options["run"] else None
+    if not (target := target or (str(run.path) if run else None)):
         raise InputError("Name a spec, as in `staffel plan teuken7b`, or a run after --calibrate.")
-    measured = _calibrate(options["run"], target, overrides, gpus) if options["run"] else {}
+    measured = _calibrate(run, target, overrides, gpus) if run else {}
     answers, refusals = _answers(target, overrides, gpus, question)
     for warning in answers[0].warnings:
         click.echo(f"warning: {warning}", err=True)
@@ -87,8 +89,8 @@ def _answers(
     return answers, refusals
 
 
-def _calibrate(run: str, target: str, overrides: tuple[str, ...], gpus: list[Gpu | None]) -> dict[str, Any]:
-    found = calibrate(registry.find_run(run), gpus[0] if len(gpus) == 1 else None)
+def _calibrate(run: Run, target: str, overrides: tuple[str, ...], gpus: list[Gpu | None]) -> dict[str, Any]:
+    found = calibrate(run, gpus[0] if len(gpus) == 1 else None)
     # A refusal must leave the settings as they were.
     supposing.machine_for(supposing.load(target, overrides, gpus[0])[0])
     path = store(found)

@@ -108,7 +108,8 @@ def _training(plan: Plan) -> str:
 def _expected(answer: Answer) -> Iterator[str]:
     plan, expected, best = answer.plan, answer.expected, answer.best
     jobs = f"{expected.jobs:,} job{'s' * (expected.jobs > 1)}, {expected.failures:,.1f} failures"
-    yield f"{_cost(plan, expected.days, expected.gpu_hours)}, {jobs}"
+    is_stuck = expected.training_share < 0.001 and expected.failures > 1000
+    yield "never, at this rate of failures" if is_stuck else f"{_cost(plan, expected.days, expected.gpu_hours)}, {jobs}"
     yield f"{_habits(plan, expected)}: {expected.training_share:.1%} of that time trains"
     if best.days < 0.999 * expected.days and expected.failures >= 0.1:
         steps = max(1, round(best.interval_seconds / plan.step.seconds))

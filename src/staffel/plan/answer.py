@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from staffel.errors import InputError
 from staffel.plan.failures import Delays, Outlook
 from staffel.plan.forecast import Plan, plan_on
 from staffel.plan.remedies import Remedy, remedies
@@ -40,6 +41,8 @@ class Answer:
 
 def answer(spec: Spec, warnings: list[str], question: Question) -> Answer:
     machine, days, delays = machine_for(spec), question.deadline_days, question.delays
+    if days and not spec.on_gpus:
+        raise InputError(f"--deadline counts GPUs, and site {spec.site.name} has none. Name a kind with --gpu.")
     plan, room = plan_on(spec, machine), room_for_saves(spec)
     in_time = least_for_deadline(spec, machine, days, delays) if days else None
     too_large = [fault for each in (plan, in_time) if each for fault in beyond_limits(each.spec)]

@@ -24,7 +24,7 @@ class Remedy:
     step_seconds: float
 
     def __str__(self) -> str:
-        return f"{' '.join(self.overrides)}  # {self.needed_gib:.1f} GiB, {self.step_seconds:.3g} s a step"
+        return f"{' '.join(self.overrides)}  # {self.needed_gib:.1f} GiB, {self.step_seconds:,.2f} s a step"
 
 
 def remedies(plan: Plan, *, ran_out: bool = False) -> list[Remedy]:

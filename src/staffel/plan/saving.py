@@ -52,5 +52,5 @@ def room_for_saves(spec: Spec) -> Room:
 
 
 def _checkpoint_bytes(spec: Spec) -> int:
-    weight_bytes = 4 if spec.train.precision == "fp32" else 2
-    return (weight_bytes + 12) * parameters(spec.model, spec.megatron)
+    wider = 2 if spec.train.precision == "fp32" else 0
+    return (_BYTES_A_PARAMETER + wider) * parameters(spec.model, spec.megatron)

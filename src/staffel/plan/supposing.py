@@ -17,7 +17,7 @@ from staffel.spec.load import Origins, amend_spec, load_spec
 from staffel.spec.schema import Spec
 from staffel.spec.validate import validate
 
-_SOME_STEPS = 1000
+_SOME_STEPS, _MOST_NODE_GPUS = 1000, 8
 # Nothing in a plan depends on these, so their faults are not its business.
 _UNUSED = ("data.sets", "run_dir", "job.account", "container.image", "site.node.pinning")
 
@@ -87,7 +87,7 @@ def _suppose(spec: Spec, origins: Origins, gpu: Gpu) -> None:
     """Put the spec on nodes of this GPU. What the site says holds only for its own, unless the spec says it."""
     site, job, own = spec.site, spec.job, find_gpu(spec.site.node.gpu_model)
     if not spec.on_gpus and "job.ranks_per_node" not in origins.chosen:
-        job.ranks_per_node = gpu.node_gpus if job.nodes > 1 else spec.replica_ranks
+        job.ranks_per_node = gpu.node_gpus if job.nodes > 1 else min(spec.replica_ranks, _MOST_NODE_GPUS)
     is_the_sites = own in (gpu, None) and job.ranks_per_node <= site.node.gpus
     site.node.gpu_model = gpu.name
     if is_the_sites and (spec.on_slurm or job.nodes == 1):
