@@ -3,9 +3,9 @@
 # tflops              Dense, with fp32 accumulation. fp32 is without tensor cores, as torch runs it. No entry: none.
 # memory_gib          About what CUDA or ROCm offers, which is less than the name says.
 # memory_gb_s, watts  The memory's bandwidth, and the board's power limit.
+# shares_power        Whether that limit holds for the GPU and its CPU together.
 # link_gb_s           To the node's other GPUs, in one direction: NVLink, Infinity Fabric or PCIe.
 # mesh_gpus           A node of this many has no switch, so a pair of GPUs has only its share of the links.
-# shares_power        Whether that limit holds for the GPU and its CPU together.
 # best_matmul         The best measured matrix product over the peak, from "Maximum Achievable Matmul FLOPS" in
 #                     github.com/stas00/ml-engineering. Where that has none, ours is marked as assumed.
 # node_gpus, gigabits A usual node, and its network for each GPU. They count only where no site says otherwise.
@@ -13,7 +13,7 @@
 #
 # `source` names the maker's document. The 16-bit rate and the memory's bandwidth were compared with public
 # restatements of it, not with the original. Check the other figures before money depends on them.
-# Where a site names only a family, as Slurm's `a100`, its first entry is taken.
+# Where a site names only a family, as Slurm's `a100`, the entry with the least memory is taken.
 
 gpus:
   a100-40gb: &a100

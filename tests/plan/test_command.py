@@ -11,6 +11,7 @@ from support.published import published_runs
 from staffel.cli.plan import plan
 from staffel.plan.gpus import fitted
 from staffel.spec.layers import settings_path
+from staffel.supervise.outcome import Outcome
 
 # The first of JUBench's runs, with nothing that a plan does not need.
 BARE = """
@@ -113,6 +114,7 @@ def test_a_refusal_names_the_way_out(arguments, message):
     ("override", "message"),
     [
         ("site.partitions.booster.max_nodes=1", "is more than partition booster allows"),
+        ("site.node.gpu_model=a100", "a100 is taken as a100-40gb"),
         ("site.node.memory_gib=64", "GiB of a node's 64, and would fail"),
         ("parallel.split=14,18", "GiB of a GPU, and would fail"),
         ("megatron.recompute_method=block", "leaves megatron.recompute_method out"),
@@ -142,3 +144,19 @@ def test_after_a_calibration_the_plan_gives_the_runs_own_speed_and_checkpoint_si
 def test_a_run_of_too_few_steps_calibrates_nothing(lab):
     assert "too few steps" in run("--calibrate", lab.train("train.steps=4").path, status=2).stderr
     assert not settings_path().exists()
+
+
+@pytest.mark.slow
+def test_a_site_that_does_not_name_its_gpu_learns_it_with_the_speed(lab):
+    """The step times are made up. The first two of each attempt, and an earlier submission's, must not count."""
+    here = ("site.node.gpus=1", f"run_dir={lab.new_run_dir()}")
+    for seconds in ([9] * 20, [9, 9, 0.4, 0.5, 0.6]):
+        submission = lab.freeze(lab.spec, *here)
+        (attempt := submission.run.begin_attempt(submission)).record("attempt")
+        for step, each in enumerate(seconds, 1):
+            submission.run.metrics.append({"step": step, "attempt": attempt.number, "step_seconds": each})
+        Outcome("stopped").record(submission)
+    assert "does not name its GPUs" in run("--calibrate", submission.run.path, status=2).stderr
+    run("--calibrate", submission.run.path, "--gpu=rtx-4090")
+    found = figures(lab.spec, *here)
+    assert (found["gpu"], found["step_seconds"]) == ("rtx-4090", pytest.approx(0.5, rel=1e-3))

@@ -32,6 +32,7 @@ def simulated(spec, interval, spares, job_seconds):
 @pytest.mark.parametrize(
     ("nodes", "interval", "spares"), [(128, 900, 0), (128, 20_000, 1), (1024, 900, 0), (1024, 900, 6)]
 )
+@pytest.mark.slow
 def test_days_and_jobs_are_those_of_a_simulated_run(nodes, interval, spares):
     spec = spec_of(f"job.nodes={nodes} train.steps=60M")
     days, jobs = simulated(spec, interval, spares, DAY)

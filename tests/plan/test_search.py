@@ -22,6 +22,7 @@ def is_valid(spec):
     return not findings.errors
 
 
+@pytest.mark.slow
 def test_the_search_offers_only_valid_layouts_and_every_valid_one_with_an_even_split():
     plan = planned(SMALL)
     found = [each.spec for each in search(plan.spec, plan.machine, most_gib=1e6)]

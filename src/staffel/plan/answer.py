@@ -69,6 +69,8 @@ def _cautions(plan: Plan, room: Room) -> Iterator[str]:
     spec, host_gib = plan.spec, plan.spec.site.node.memory_gib
     if not spec.on_gpus and spec.site.speed == 1:
         yield f"{spec.site.name} has no GPUs, and a CPU's speed is a guess. Name a GPU with --gpu, or --calibrate."
+    if not plan.is_gpu_certain:
+        yield f"The site's {spec.site.node.gpu_model} is taken as {plan.machine.gpu.name}. If it is not, add --gpu."
     if plan.fits and plan.portable_save_gib > plan.machine.gpu.memory_gib:
         yield (
             f"A portable save needs {plan.portable_save_gib:.1f} GiB of a GPU, and would fail. "

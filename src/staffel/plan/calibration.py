@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from staffel.errors import InputError
-from staffel.plan.gpus import Gpu, find_gpu
+from staffel.plan.gpus import Gpu, gpus_called
 from staffel.plan.step import step_time
 from staffel.plan.supposing import last_submission, machine_for
 from staffel.run.directory import Run, Submission
@@ -37,10 +37,10 @@ def calibrate(run: Run, named: Gpu | None) -> Calibration:
     site = load_site(spec.site.profile, [], Findings(dry_run=True)).site
     if site.node.gpus and not spec.on_gpus:
         raise InputError(f"{run.path} trained on CPUs, which says nothing about the GPUs of {site.name}.")
-    if named and not find_gpu(spec.site.node.gpu_model):
+    if named and len(gpus_called(spec.site.node.gpu_model)) != 1:
         spec.site.node.gpu_model = named.name
     machine, spec.site.speed = machine_for(spec), 1
-    gpu_model = machine.gpu.name if spec.on_gpus and not find_gpu(site.node.gpu_model) else None
+    gpu_model = machine.gpu.name if named and spec.on_gpus and len(gpus_called(site.node.gpu_model)) != 1 else None
     predicted = step_time(spec, machine).seconds
     return Calibration(spec.site.name, gpu_model, len(seconds), statistics.median(seconds), predicted)
 

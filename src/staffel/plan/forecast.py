@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from staffel.plan import failures
 from staffel.plan.failures import DAY, Delays, Outlook
+from staffel.plan.gpus import gpus_called
 from staffel.plan.machine import Machine, machine_of
 from staffel.plan.memory import StageMemory, needed_gib, portable_save_gib, stage_memory
 from staffel.plan.parameters import step_flops
@@ -37,6 +38,11 @@ class Plan:
     @property
     def fits(self) -> bool:
         return self.needed_gib <= self.machine.gpu.memory_gib
+
+    @property
+    def is_gpu_certain(self) -> bool:
+        """Not where the site names only a family, as Slurm's `a100`. The real GPU may then have more memory."""
+        return len(gpus_called(self.spec.site.node.gpu_model)) < 2
 
     @property
     def portable_save_gib(self) -> float:

@@ -55,13 +55,19 @@ def fitted() -> Fitted:
 
 
 def find_gpu(text: str | None) -> Gpu | None:
+    """Of several that the name could mean, the one with the least memory."""
+    return next(iter(gpus_called(text)), None)
+
+
+def gpus_called(text: str | None) -> list[Gpu]:
     """Also by the names of Slurm and nvidia-smi: `a100`, `a100_80gb`, `NVIDIA A100-SXM4-80GB`."""
     family, size_gb = _parts(text or "")
     kin = [gpu for gpu in catalogue().values() if _parts(gpu.name)[0] == family]
     # A GH200 goes by the size of its host's memory, or by that of both.
     if family == "gh200" and size_gb in (120, 480):
         size_gb = None
-    return next((gpu for gpu in kin if size_gb is None or 0.9 < gpu.memory_gib / size_gb < 1.05), None)
+    fitting = [gpu for gpu in kin if size_gb is None or 0.9 < gpu.memory_gib / size_gb < 1.05]
+    return sorted(fitting, key=lambda gpu: gpu.memory_gib)
 
 
 def _parts(name: str) -> tuple[str, int | None]:

@@ -28,9 +28,8 @@ class StageMemory:
         return (self.weights + self.gradients + self.optimizer + self.activations + self.logits + self.overhead) / GIB
 
 
-def stage_memory(spec: Spec, footprint: Footprint | None = None) -> list[StageMemory]:
-    """`footprint` spares a search from working it out again for each pipeline."""
-    footprint, counts = footprint or footprint_of(spec), stage_parameters(spec)
+def stage_memory(spec: Spec) -> list[StageMemory]:
+    footprint, counts = footprint_of(spec), stage_parameters(spec)
     return [_peak(spec, footprint, stage, counts[stage]) for stage in range(len(counts))]
 
 
@@ -109,7 +108,7 @@ def _boundaries(spec: Spec, stage: int, flying: int) -> tuple[int, int]:
     parallel = spec.parallel
     recomputed = parallel.recompute == "full"
     if parallel.virtual_pipeline == 1:
-        return 1 + (stage > 0 and spec.micro_batches > 1), recomputed
+        return 1 + (stage > 0 and spec.micro_batches > flying), recomputed
     # Overlapped sends keep their outputs. Once forward and backward passes alternate, each chunk keeps a gradient.
     alternates = spec.micro_batches > parallel.pipeline
     always = 1 + flying * parallel.overlap + parallel.virtual_pipeline * alternates

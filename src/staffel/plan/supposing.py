@@ -6,7 +6,7 @@ from pathlib import Path
 
 from staffel.bundled import CONFIGS
 from staffel.errors import InputError
-from staffel.plan.gpus import Gpu, catalogue, find_gpu
+from staffel.plan.gpus import Gpu, catalogue, find_gpu, gpus_called
 from staffel.plan.machine import Machine, machine_of
 from staffel.run import registry
 from staffel.run.directory import Run, Submission
@@ -85,10 +85,10 @@ def _is_spec(name: str) -> bool:
 
 def _suppose(spec: Spec, origins: Origins, gpu: Gpu) -> None:
     """Put the spec on nodes of this GPU. What the site says holds only for its own, unless the spec says it."""
-    site, job, own = spec.site, spec.job, find_gpu(spec.site.node.gpu_model)
+    site, job, own = spec.site, spec.job, gpus_called(spec.site.node.gpu_model)
     if not spec.on_gpus and "job.ranks_per_node" not in origins.chosen:
         job.ranks_per_node = gpu.node_gpus if job.nodes > 1 else min(spec.replica_ranks, _MOST_NODE_GPUS)
-    is_the_sites = own in (gpu, None) and job.ranks_per_node <= site.node.gpus
+    is_the_sites = (gpu in own or not own) and job.ranks_per_node <= site.node.gpus
     site.node.gpu_model = gpu.name
     if is_the_sites and (spec.on_slurm or job.nodes == 1):
         return
