@@ -122,6 +122,8 @@ def test_a_deleted_run_goes_on_from_its_archive(lab, archived, target):
 def test_a_purge_of_single_files_is_made_good_and_damage_in_the_archive_is_passed_over(lab, archived):
     shutil.rmtree(archived.submission(1).path)
     (archived.path / "run.json").unlink()
+    archived.events.path.unlink()
+    archived.record("left", submission=1, job_id="7")
     for each in checkpoints.committed(archived):
         next(each.path.glob("*.distcp")).unlink()
     file = next(Path("archive/small/checkpoints/step_0000006").glob("*.distcp"))
@@ -140,9 +142,26 @@ def test_the_archive_keeps_its_checkpoint_until_a_sound_one_replaces_it(lab, arc
     file = next(checkpoints.newest(archived).path.glob("*.distcp"))
     file.write_bytes(bytes(file.stat().st_size))
     archive = Archive(Run(Path("archive/small").absolute()))
-    with pytest.raises(StorageError, match="wrong checksum"):
-        archive.update(archived)
+    assert archive.update(archived) == archive.update(archived) == []
     assert steps(archive.copy) == [6, 4]
+    assert ["wrong checksum" in each["message"] for each in events(archived, "warning")] == [True]
+
+
+@pytest.mark.slow
+def test_a_job_takes_the_archives_copy_of_a_checkpoint_that_is_damaged_on_scratch(lab, archived):
+    file = next(checkpoints.newest(archived).path.glob("*.distcp"))
+    file.write_bytes(bytes(file.stat().st_size))
+    lab.resume(archived, "train.steps=10", "job.retries=1", "site.network.silence=2s")
+    assert [each["step"] for each in events(archived, "resumed")] == [6]
+    assert series(archived) == series(lab.reference())
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_in_another_place_and_keeps_its_archive(lab, archived):
+    shutil.rmtree(archived.path)
+    staffel("stage", "archive/small", "new")
+    run = lab.supervise(lab.freeze("new", "train.steps=10"))
+    assert (run.path.name, run.last_attempt(), steps(Run(Path("archive/small")))) == ("new", 2, [10, 8, 4])
 
 
 @pytest.mark.slow

@@ -2,18 +2,17 @@
 
 import math
 import os
-import shutil
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from staffel.data.copier import THREADS, Copier, Report, items_in
+from staffel.data.copier import Copier, Report
 from staffel.data.locks import Locks
-from staffel.data.receipts import BOOKS, Item
+from staffel.data.receipts import BOOKS
+from staffel.data.transfer import DamagedCheckpointError, copy_checkpoint, copy_journals, frozen_files, has_whole_events
 from staffel.errors import InputError, StorageError
 from staffel.run import checkpoints
 from staffel.run.checkpoints import Checkpoint
@@ -30,7 +29,7 @@ class Archive:
 
     @classmethod
     def of(cls, spec: Spec) -> "Archive | None":
-        return cls(Run(Path(os.path.realpath(spec.checkpoint.archive), spec.name))) if spec.checkpoint.archive else None
+        return cls(Run(Path(spec.checkpoint.archive, spec.name))) if spec.checkpoint.archive else None
 
     @property
     def path(self) -> Path:
@@ -46,42 +45,62 @@ class Archive:
             if any(self.path.glob("[!.]*")):
                 raise InputError(f"{self.path} holds files and is not an archive. Set another checkpoint.archive.")
             return
-        ours, theirs = (
-            each.events.path.read_bytes() if each.events.path.exists() else None for each in (run, self.copy)
-        )
-        is_same = original == run if ours is None else ours.startswith((theirs or b"").rpartition(b"\n")[0])
+        theirs = self.copy.events.path.read_bytes().rpartition(b"\n")[0] if self.copy.events.path.exists() else b""
+        is_same = run.events.path.read_bytes().startswith(theirs) if has_whole_events(run) else original == run
         if not is_same or (original != run and original.exists()):
             whose = "an earlier run in" if original == run else "the run in"
             raise InputError(
                 f"{self.path} is the archive of {whose} {original.path}. Use another name or checkpoint.archive."
             )
 
-    def usable(self, events: Sequence[dict[str, Any]]) -> list[Checkpoint]:
-        """Newest first."""
-        return [each for each in checkpoints.committed(self.copy) if not _is_abandoned(each.manifest, events)]
+    def better_than(self, run: Run, from_step: int | None) -> list[Checkpoint]:
+        """Those that the run would rather go on from than from any that it has, newest first."""
+        events, own = (run if has_whole_events(run) else self.copy).events.read(), checkpoints.whole_steps(run)
+        return [
+            each
+            for each in checkpoints.committed(self.copy)
+            if (each.step == from_step not in own if from_step else each.step > max(own, default=0))
+            and not (each.size_damage() or _is_abandoned(each.manifest, events))
+        ]
+
+    def restore(self, run: Run, from_step: int | None, report: Report, warn: Callable[[str], None]) -> int | None:
+        """Copies the best of those back, and returns its step."""
+        self.check_belongs_to(run)
+        for checkpoint in self.better_than(run, from_step):
+            try:
+                copy_checkpoint(checkpoint, run, report)
+            except DamagedCheckpointError as error:
+                warn(str(error))
+            else:
+                run.record("recalled", archive=str(self.path), step=checkpoint.step)
+                return checkpoint.step
+        return None
 
     def update(self, run: Run, report: Report = lambda *_: None, *, renew: bool = True) -> list[int] | None:
         """The steps that were copied, or None if another process is at it. `renew` replaces the recent checkpoint."""
         self.check_belongs_to(run)
+        if not has_whole_events(run):
+            raise StorageError(f"{run.events.path} has lost its beginning. `submit` brings it back from the archive.")
         with closing(Locks(self.path / BOOKS / "archive.lock")) as locks:
             if not locks.take():
                 return None
             self._copy_records(run)
-            events = run.events.read()
+            events, steps = run.events.read(), []
             for each in checkpoints.committed(self.copy):
                 if _is_abandoned(each.manifest, events):
                     checkpoints.set_aside(self.copy, each.path)
-            steps = [each.step for each in self._due(run, events, renew=renew) if self._take(run, each, report)]
+            for each in self._due(run, events, renew=renew):
+                if self._take(run, each, report):
+                    steps.append(each.step)
+                    self._prune()
+                    self._copy_records(run)
             checkpoints.hold(run, HOLDER, None)
-            if steps:
-                self._prune()
-                self._copy_records(run)
             return steps
 
     def _due(self, run: Run, events: Sequence[dict[str, Any]], *, renew: bool) -> list[Checkpoint]:
         """The newest comes first, since it is the one that a resume needs."""
         have = [each.manifest for each in checkpoints.committed(self.copy) if not each.size_damage()]
-        whole = [it for it in checkpoints.committed(run) if not _is_abandoned(it.manifest, events) and _is_whole(it)]
+        whole = [each for each in checkpoints.committed(run) if _is_worth_keeping(each, events)]
         is_newer = whole and all(whole[0].step >= manifest.step for manifest in have)
         recent = whole[:1] if is_newer and (renew or not have) else []
         wanted = [*recent, *(each for each in whole if each.manifest.permanent and each not in recent)]
@@ -90,13 +109,17 @@ class Archive:
     def _take(self, run: Run, checkpoint: Checkpoint, report: Report) -> bool:
         checkpoints.hold(run, HOLDER, checkpoint.step)
         try:
-            transfer(checkpoint, self.copy, report)
-        except (OSError, StorageError):
+            copy_checkpoint(checkpoint, self.copy, report)
+        except (OSError, StorageError) as error:
             # It was pruned before the hold, or replaced by its portable form.
             if Manifest.read(checkpoint.path) != checkpoint.manifest:
                 return False
-            raise
-        run.record("archived", step=checkpoint.step, form=checkpoint.manifest.form)
+            if not isinstance(error, DamagedCheckpointError):
+                raise
+            run.record("not_archived", **_facts(checkpoint.manifest))
+            (run.last_submission() or run.submission(1)).warn(f"{error} It is left out of the archive.")
+            return False
+        run.record("archived", **_facts(checkpoint.manifest))
         return True
 
     def _prune(self) -> None:
@@ -132,54 +155,17 @@ class Pace:
         return steps
 
 
-def frozen_files(run: Run) -> list[Item]:
-    """What a resume needs and never changes."""
-    directories = [path for path in (run.submission(1).path.parent, run.own_data) if path.is_dir()]
-    return [item for path in directories for item in items_in(path, f"{path.name}/", hidden=False)]
+def _facts(manifest: Manifest) -> dict[str, Any]:
+    return {"step": manifest.step, "form": manifest.form, "saved_by": manifest.attempt}
 
 
-def copy_journals(source: Run, target: Run) -> None:
-    """Only where the target's are shorter. It is a run directory from here on, whose attempts go on counting."""
-    for ours, theirs in ((source.metrics.path, target.metrics.path), (source.events.path, target.events.path)):
-        if ours.exists() and ours.stat().st_size > (theirs.stat().st_size if theirs.exists() else 0):
-            with ours.open("rb") as old, (draft := theirs.with_name(f".{theirs.name}.draft")).open("wb") as new:
-                shutil.copyfileobj(old, new)
-                new.flush()
-                os.fsync(new.fileno())
-            draft.replace(theirs)
-    target.create()
-    if last := max((event.get("attempt") or 0 for event in target.events.read()), default=0):
-        target.attempt_path(last).mkdir(exist_ok=True)
-    if submission := target.last_submission():
-        target.link_to(submission)
-
-
-def transfer(checkpoint: Checkpoint, to: Run, report: Report) -> None:
-    """It appears there only once every file has the checksum that it had when it was saved."""
-    manifest, incoming = checkpoint.manifest, to.checkpoints / ".incoming"
-    draft = incoming / f"{manifest.attempt}-{manifest.form}" / checkpoint.path.stem
-    if not draft.exists():
-        checkpoints.delete([incoming])
-    draft.mkdir(parents=True, exist_ok=True)
-    Copier(draft, [Item.of(str(checkpoint.path / name), name) for name in manifest.files]).run(report)
-    with ThreadPoolExecutor(THREADS) as pool:
-        faults = pool.map(lambda name: manifest.damage(draft, [name], checksums=True), manifest.files)
-        fault = next(filter(None, faults), None)
-    if fault:
-        checkpoints.delete([incoming])
-        raise DamagedCheckpointError(f"{checkpoint.path} is damaged: {fault}.")
-    checkpoints.delete([draft / BOOKS])
-    manifest.write(draft)
-    checkpoints.install(to, draft)
-    checkpoints.delete([incoming])
-
-
-class DamagedCheckpointError(StorageError):
-    pass
-
-
-def _is_whole(checkpoint: Checkpoint) -> bool:
-    return checkpoint.path.name == checkpoint.path.stem and not checkpoint.size_damage()
+def _is_worth_keeping(checkpoint: Checkpoint, events: Sequence[dict[str, Any]]) -> bool:
+    facts = _facts(checkpoint.manifest).items()
+    is_damaged = any(event["event"] == "not_archived" and facts <= event.items() for event in events)
+    is_being_replaced = checkpoint.path.name != checkpoint.path.stem
+    return not (
+        is_damaged or is_being_replaced or checkpoint.size_damage() or _is_abandoned(checkpoint.manifest, events)
+    )
 
 
 def _is_abandoned(manifest: Manifest, events: Sequence[dict[str, Any]]) -> bool:

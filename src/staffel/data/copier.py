@@ -105,7 +105,8 @@ class Copier:
         with closing(Locks(self.target / BOOKS / "lock")) as locks:
             while left and not self.is_cancelled:
                 self._round(left, locks, report, fetch)
-                if any(not copy.is_ours for copy in self._copies.values()):
+                if others := [copy.draft for copy in self._copies.values() if not copy.is_ours]:
+                    self._done_bytes |= {draft.item.name: draft.bytes_on_disk() for draft in others}
                     time.sleep(_TICK_SECONDS)
                     self._receipts = Receipts(self.target)
                 self._done_bytes |= {item.name: item.size for item in left if self._receipts.is_current(item)}

@@ -48,7 +48,9 @@ class Draft:
                 if older.stem != self.path.name:
                     older.unlink(missing_ok=True)
             self._noted = {note["piece"]: note["crc32"] for note in self._notes.read()}
-        self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, self.item.mode | 0o600)
+        # As far as the umask allows, a colleague who may read it may also finish it.
+        mode = self.item.mode | 0o600 | (self.item.mode & 0o040) >> 1
+        self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, mode)
 
     def left_from_before(self, index: int, into: memoryview) -> int | None:
         """The piece's checksum, if an earlier copier wrote it and it is still sound."""

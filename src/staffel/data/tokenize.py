@@ -158,6 +158,11 @@ def _encoded(order: Order, tokenizer: Tokenizer, workers: int, mark: Mark, watch
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def look_into(order: Order, watcher: Watcher) -> None:
+    """Says which field is taken, or refuses the first input, before any job is queued for it."""
+    next(_blocks(order, Mark(), watcher), None)
+
+
 def _blocks(order: Order, mark: Mark, watcher: Watcher) -> Iterator[tuple[int, Reader, Block]]:
     told = {None, order.field, "text"}
     for index, path in list(enumerate(order.inputs))[mark.input :]:

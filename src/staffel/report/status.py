@@ -43,6 +43,7 @@ def status_of(run: Run) -> Status:
     # Until this submission has trained, the steps after its checkpoint are ones that it will do again.
     step = metrics[-1]["step"] if metrics and metrics[-1]["attempt"] in own_attempts else checkpoint_step or 0
     metrics = [line for line in metrics if line["step"] <= step]
+    archived = [each for each in checkpoints.archived_steps(whole) if each <= (checkpoint_step or each)]
     return Status(
         name=spec.name,
         run_dir=str(run.path),
@@ -61,7 +62,7 @@ def status_of(run: Run) -> Status:
         successors=list(now.successors),
         excluded=history.excluded_nodes(whole, spec.job),
         last_setback=_last_setback(events),
-        archive_step=_archive_step(whole, checkpoint_step) if spec.checkpoint.archive else None,
+        archive_step=max(archived, default=None) if spec.checkpoint.archive else None,
     )
 
 
@@ -72,12 +73,6 @@ def _checkpoint(run: Run) -> tuple[int | None, list[str]]:
     except StorageError as error:
         return None, [str(error)]
     return choice.checkpoint.step if choice.checkpoint else None, choice.complaints()
-
-
-def _archive_step(events: list[dict[str, Any]], checkpoint_step: int | None) -> int | None:
-    """From the events, since the archive may be out of sight here."""
-    steps = [event["step"] for event in events if event["event"] == "archived"]
-    return max((step for step in steps if step <= (checkpoint_step or step)), default=None)
 
 
 def _last_setback(events: list[dict[str, Any]]) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from staffel.errors import StorageError
 from staffel.run.directory import Attempt, Run, read_json, write_json
@@ -58,6 +59,16 @@ def committed(run: Run) -> list[Checkpoint]:
 
 def newest(run: Run) -> Checkpoint | None:
     return next((Checkpoint(path, manifest) for path in directories(run) if (manifest := Manifest.read(path))), None)
+
+
+def whole_steps(run: Run) -> set[int]:
+    """As far as sizes tell."""
+    return {each.step for each in committed(run) if not each.size_damage()}
+
+
+def archived_steps(events: Sequence[dict[str, Any]]) -> list[int]:
+    """From the events, since the archive may be out of sight. It may have pruned some since."""
+    return [event["step"] for event in events if event["event"] == "archived"]
 
 
 def choose(run: Run, damage: Callable[[Checkpoint], str | None] = Checkpoint.size_damage) -> Choice:

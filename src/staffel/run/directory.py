@@ -158,6 +158,8 @@ class Run:
             write_json(self._marker, {"format": FORMAT})
         for name in ("submissions", "attempts", "checkpoints", "jobs"):
             (self.path / name).mkdir(exist_ok=True)
+        # Some sites purge empty directories within days, and a job whose log has no place fails without a word.
+        (self.path / "jobs" / ".keep").touch()
 
     @property
     def _marker(self) -> Path:
@@ -216,8 +218,10 @@ class Run:
 
     def begin_attempt(self, submission: Submission) -> Attempt:
         """Creating the directory wins the lease. It needs no file locks and no clocks."""
+        # A purge may have taken the earlier attempts' directories.
+        recorded = max((event.get("attempt") or 0 for event in self.events.read()), default=0)
         while True:
-            number = self.last_attempt() + 1
+            number = max(recorded, self.last_attempt()) + 1
             try:
                 self.attempt_path(number).mkdir(parents=True)
             except FileExistsError:
@@ -234,6 +238,7 @@ class Run:
     def link_to(self, submission: Submission) -> None:
         for name in ("spec.json", "job.sbatch"):
             link = self.path / f".{name}.{submission.number}"
+            link.unlink(missing_ok=True)
             link.symlink_to((submission.path / name).relative_to(self.path))
             link.replace(self.path / name)
 

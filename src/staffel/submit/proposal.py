@@ -74,6 +74,7 @@ def propose(
     validate(spec, findings)
     check_surroundings(spec, findings)
     run = Run(Path(spec.run_dir))
+    spec.checkpoint.archive = spec.checkpoint.archive and PathText(os.path.realpath(spec.checkpoint.archive))
     if not findings.errors and (archive := Archive.of(spec)):
         recall.from_archive(archive, run)
     last = Run.open(run.path).last_submission() if findings.usable("run_dir") and run.exists() else None

@@ -1,13 +1,14 @@
 """Brings back from a run's archive what a purge has taken from its directory."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from staffel.data.archive import Archive, DamagedCheckpointError, copy_journals, frozen_files, transfer
+from staffel.data.archive import Archive
 from staffel.data.copier import Copier, Report
 from staffel.data.receipts import BOOKS
+from staffel.data.transfer import copy_journals, frozen_files, has_whole_events
 from staffel.run import checkpoints, registry
-from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
 
@@ -37,10 +38,9 @@ class Recall:
         archive.check_belongs_to(run)
         if not archive.original() or not archive.copy.exists():
             return
-        events = (run if run.events.path.exists() else archive.copy).events.read()
         files = [item for item in frozen_files(archive.copy) if not (run.path / item.name).exists()]
-        candidates = _better(archive.usable(events), run, self.from_step)
-        if not (files or candidates) and all(each.exists() for each in (run, run.events.path, run.checkpoints)):
+        candidates = archive.better_than(run, self.from_step)
+        if not (files or candidates) and run.exists() and has_whole_events(run):
             return
         if self.findings.dry_run:
             what = f"step {candidates[0].step:,}" if candidates else "files"
@@ -48,26 +48,10 @@ class Recall:
         Copier(run.path, files).run()
         checkpoints.delete([run.path / BOOKS])
         copy_journals(archive.copy, run)
-        step = next((each.step for each in candidates if self._bring(each, run)), None)
-        run.record("recalled", archive=str(archive.path), step=step, files=len(files))
+        step = archive.restore(run, self.from_step, self.report, partial(self.findings.warn, ()))
         what = f"Step {step:,} was" if step else "They were"
         self.findings.warn((), f"{run.path} had lost files. {what} brought back from {archive.path}.")
-
-    def _bring(self, checkpoint: Checkpoint, run: Run) -> bool:
-        try:
-            transfer(checkpoint, run, self.report)
-        except DamagedCheckpointError as error:
-            self.findings.warn((), str(error))
-            return False
-        return True
 
 
 def _is_readable(submission: Submission | None) -> bool:
     return bool(submission and submission.has("spec") and submission.has("origins"))
-
-
-def _better(archived: list[Checkpoint], run: Run, from_step: int | None) -> list[Checkpoint]:
-    """Those that the run would rather go on from than from any that it has."""
-    own = {each.step for each in checkpoints.committed(run) if not each.size_damage()}
-    whole = [each for each in archived if each.step not in own and not each.size_damage()]
-    return [each for each in whole if (each.step == from_step if from_step else each.step > max(own, default=0))]

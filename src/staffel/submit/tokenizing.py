@@ -1,6 +1,5 @@
 """Queues the job array that tokenises a corpus in shards, and waits for it."""
 
-import re
 import sys
 import time
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from staffel.data.header import SUFFIXES
 from staffel.data.partial import last_mark
 from staffel.data.provenance import SUFFIX, Provenance
 from staffel.data.shards import Plan
-from staffel.data.tokenize import Order, Watcher
+from staffel.data.tokenize import Order, Watcher, look_into
 from staffel.data.tokenizer import Tokenizer
 from staffel.errors import InputError, NoAnswerError, StaffelError
 from staffel.run.directory import read_json, write_json
@@ -39,7 +38,9 @@ class Array:
         """For the shards that are missing. None if there are none."""
         self._check(spec)
         missing = [n for n, order in enumerate(self._orders) if not order.result(self._tokenizer, overwrite=overwrite)]
-        self._clear_others(overwrite=overwrite)
+        if missing:
+            look_into(self._orders[missing[0]], self._watcher)
+        self._clear(missing, overwrite=overwrite)
         if not missing:
             return None
         self._plan.write(self._orders, self._tokenizer, skip_broken=skip_broken)
@@ -91,15 +92,12 @@ class Array:
             if spec.site.hides(directory):
                 raise InputError(f"The compute nodes do not see {directory}. `staffel stage` copies it elsewhere.")
 
-    def _clear_others(self, *, overwrite: bool) -> None:
-        """Shards from a cut into more of them would be trained on with ours."""
-        prefixes = {
-            str(path.with_suffix("")) for path in self._directory.glob("*.idx") if re.fullmatch(r"\d{5}", path.stem)
-        }
-        for prefix in sorted(prefixes - {order.prefix for order in self._orders}):
-            if not overwrite:
-                raise InputError(
-                    f"{prefix}.bin is left from other inputs. Choose another --output, or add --overwrite."
-                )
+    def _clear(self, missing: Sequence[int], *, overwrite: bool) -> None:
+        """Shards from other inputs would be trained on with ours, if a job failed to replace them."""
+        found = {str(path.with_suffix("")) for path in self._directory.glob("[0-9]" * 5 + ".idx")}
+        others = sorted(found - {order.prefix for order in self._orders})
+        if others and not overwrite:
+            raise InputError(f"{others[0]}.bin is left from other inputs. Choose another --output, or add --overwrite.")
+        for prefix in (*others, *(self._orders[number].prefix for number in missing)):
             for suffix in (*SUFFIXES, SUFFIX):
                 Path(prefix + suffix).unlink(missing_ok=True)

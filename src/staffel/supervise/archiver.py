@@ -1,4 +1,4 @@
-"""Keeps the run's archive up to date, beside the training. Its troubles are warnings, and never end a run."""
+"""A job's dealings with the archive. They run in threads, since its troubles and hangs must never end a run."""
 
 import os
 import threading
@@ -10,40 +10,61 @@ from functools import partial
 from staffel.data.archive import Archive, Pace
 from staffel.data.copier import Report
 from staffel.errors import StaffelError, explained
-from staffel.run.directory import Submission
+from staffel.run import checkpoints
+from staffel.run.directory import Attempt, Submission
 from staffel.spec.notation import parse_seconds
 from staffel.supervise.deadline import Deadline
 
 _LOOK_SECONDS = 5
 _RETRY_SECONDS = 300
+_LAST_WORDS_SECONDS = 30
 _LOWEST_PRIORITY = 19
 
 
 class Archiver:
-    def __init__(self, submission: Submission, archive: Archive) -> None:
-        self._submission, self._archive, self._spec = submission, archive, submission.spec()
+    def __init__(self, submission: Submission, archive: Archive, deadline: Deadline) -> None:
+        self._submission, self._archive, self._deadline, self._spec = submission, archive, deadline, submission.spec()
         self._is_ending = threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="archiver", daemon=True)
+        self._keeper: threading.Thread | None = None
         self._moved = time.monotonic()
         self._done_bytes = 0
         self._has_failed = False
 
     def start(self) -> None:
-        self._thread.start()
+        self._keeper = self._keeper or self._in_background(self._keep)
 
-    def finish(self, deadline: Deadline) -> None:
-        """The run's last checkpoint has no successor to copy it. The job waits for as long as the copy moves."""
+    def restore(self, attempt: Attempt) -> None:
+        """Where the run has lost a checkpoint that it had archived."""
+        own = max(checkpoints.whole_steps(attempt.run), default=0)
+        if any(step > own for step in checkpoints.archived_steps(attempt.run.events.read())):
+            self._await(self._in_background(partial(self._restore, attempt)))
+
+    def finish(self) -> None:
+        """The run's last checkpoint has no successor to copy it."""
         self._is_ending.set()
-        self._moved, patience_seconds = time.monotonic(), parse_seconds(self._spec.job.start_timeout) / 3
-        while self._thread.is_alive() and time.monotonic() - self._moved < patience_seconds and deadline.leaves(0):
-            self._thread.join(1)
-        if self._thread.is_alive():
+        self.start()
+        if self._keeper and not self._await(self._keeper):
             self._submission.warn("The job could not wait for the archive's last copy. `staffel sync` finishes it.")
 
     def note_end(self) -> None:
         """So that the archive also says how the run ended."""
-        if self._thread.ident and not self._thread.is_alive() and not self._has_failed:
-            self._update()
+        if self._keeper and not self._keeper.is_alive() and not self._has_failed:
+            self._in_background(self._update).join(_LAST_WORDS_SECONDS)
+
+    def _in_background(self, work: Callable[[], None]) -> threading.Thread:
+        def run() -> None:
+            if not self._spec.site.hides(self._archive.path):
+                work()
+
+        (thread := threading.Thread(target=run, name="archiver", daemon=True)).start()
+        return thread
+
+    def _await(self, thread: threading.Thread) -> bool:
+        """For as long as the copy moves. Its checksums are taken in silence, so the patience is wide."""
+        self._moved, patience_seconds = time.monotonic(), parse_seconds(self._spec.job.start_timeout) / 3
+        while thread.is_alive() and time.monotonic() - self._moved < patience_seconds and self._deadline.leaves(0):
+            thread.join(1)
+        return not thread.is_alive()
 
     def _keep(self) -> None:
         with suppress(OSError):
@@ -53,6 +74,18 @@ class Archiver:
             self._try(pace.update_if_due)
             self._is_ending.wait(_RETRY_SECONDS if self._has_failed else _LOOK_SECONDS)
         self._update()
+
+    def _restore(self, attempt: Attempt) -> None:
+        def report(done_bytes: int, total_bytes: int) -> None:
+            if any(event["event"] == "launched" for event in attempt.events()):
+                raise StaffelError("It took too long, and the ranks have started without it.")
+            self._note_progress(done_bytes, total_bytes)
+
+        try:
+            if step := self._archive.restore(attempt.run, None, report, attempt.warn):
+                attempt.warn(f"Step {step:,} was lost or damaged, and was brought back from the archive.")
+        except (StaffelError, OSError) as error:
+            attempt.warn(f"A lost checkpoint could not be brought back from the archive. {explained(error)}")
 
     def _update(self) -> None:
         self._try(partial(self._archive.update, self._submission.run))

@@ -56,8 +56,7 @@ class _Job:
         self._deadline = Deadline(self._spec)
         self._keeper = Keeper(submission, Relay(submission, inherited), self._id, self._deadline) if self._id else None
         archive = Archive.of(self._spec)
-        is_ours = archive and not self._spec.site.hides(archive.path)
-        self._archiver = Archiver(submission, archive) if archive and is_ours else None
+        self._archiver = Archiver(submission, archive, self._deadline) if archive else None
 
     def run(self) -> int:
         if (status := self._take_over()) is not None:
@@ -91,7 +90,7 @@ class _Job:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         # After a scancel, Slurm leaves no time for it.
         if self._archiver and outcome.cause != "cancelled":
-            self._archiver.finish(self._deadline)
+            self._archiver.finish()
         with suppress(OSError):
             self._run.ballast.unlink(missing_ok=True)
             print(" ".join(filter(None, (f"The run has {outcome.state}.", outcome.detail))))
@@ -129,6 +128,8 @@ class _Job:
     def _next_attempt(self, job: Allocation) -> int | None:
         attempt = self._run.begin_attempt(self._submission)
         attempt.record("attempt", job_id=self._id)
+        if self._archiver:
+            self._archiver.restore(attempt)
         result = run_attempt(attempt, job)
         if self._run.last_attempt() > attempt.number:
             return self._leave(f"Attempt {self._run.last_attempt()} has taken over the run.")

@@ -20,10 +20,9 @@ from staffel.supervise.allocation import Allocation
 from staffel.supervise.verdict import Verdict, named
 from staffel.supervise.wire import Message, copy_patience_seconds
 
-# A node borrows from the one before it. These many are tried, should that one fail.
-_LENDERS = 3
 _LONGEST_PAUSE_SECONDS = 5
-_STALLS = 2 * _LENDERS
+# A node needs some of these to get past lenders that hang.
+_STALLS = 6
 
 
 def supply(attempt: Attempt, job: Allocation) -> Verdict | None:
@@ -39,6 +38,12 @@ def supply(attempt: Attempt, job: Allocation) -> Verdict | None:
         return Verdict("storage", explained(error), "no" if is_lasting(error) else "yes")
 
 
+def _above(place: int) -> list[int]:
+    """A node's lender, and those to turn to if that one fails."""
+    parent = (place - 1) // 2
+    return [parent, *_above(parent)] if place else []
+
+
 class _Supplier:
     def __init__(self, attempt: Attempt, job: Allocation, staging: Staging) -> None:
         self._attempt, self._job, self._fleet, self._staging = attempt, job, job.fleet, staging
@@ -51,7 +56,15 @@ class _Supplier:
             self._job.warn_once(self._attempt, warning)
         if not due.items:
             return None
-        Copier(Path(self._staging.directory), due.items).check_space()
+        try:
+            Copier(Path(self._staging.directory), due.items).check_space()
+        except StorageError as full:
+            try:
+                self._staging.due(on_login_node=False, ask_sources=False)
+            except StorageError:
+                raise full from None
+            self._job.warn_once(self._attempt, f"{full} The run goes on with its earlier ones.")
+            return None
         print(f"attempt {self._attempt.number}: scratch lacks {format_bytes(sum(item.size for item in due.items))}")
         nodes = self._fleet.usable()[: len(due.items)]
         listing = self._list("scratch", sorted(due.items, key=lambda item: -item.size))
@@ -66,18 +79,18 @@ class _Supplier:
         return self._interruption() or Verdict("storage", detail, "no" if failed.get("is_lasting") else "yes")
 
     def to_nodes(self) -> Verdict | None:
-        """Spares too. The nodes form a chain, the fullest first, and each piece passes along it as it arrives."""
+        """Spares too. The nodes form a binary tree, the fullest at its root, and pass each piece on as it arrives."""
         items, started = self._staging.for_nodes(self._job.spec.container.image), time.monotonic()
         request = {"listing": self._list("nodes", items), "target": os.environ["STAFFEL_NODE_COPIES"]}
         states = self._ask("prepare", dict.fromkeys(self._fleet.usable(), request))
-        chain = sorted((node for node in states if "port" in states[node]), key=lambda it: states[it]["missing_bytes"])
-        lenders = [(self._fleet.address(node), states[node]["port"]) for node in chain]
+        tree = sorted((node for node in states if "port" in states[node]), key=lambda it: states[it]["missing_bytes"])
+        lenders = [(self._fleet.address(node), states[node]["port"]) for node in tree]
         requests = {
-            node: {"lenders": lenders[:place][::-1][:_LENDERS], "scratch": self._staging.directory}
-            for place, node in enumerate(chain)
+            node: {"lenders": [lenders[above] for above in _above(place)], "scratch": self._staging.directory}
+            for place, node in enumerate(tree)
         }
         self._ask("fill", requests)
-        states |= self._follow(chain)
+        states |= self._follow(tree)
         self._record("nodes", states, started)
         if damaged := next((state for state in states.values() if "damaged" in state), None):
             Path(damaged["damaged"]).unlink(missing_ok=True)

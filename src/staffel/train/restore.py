@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from staffel.errors import InputError, StaffelError
+from staffel.errors import InputError, StaffelError, StorageError
 from staffel.run import checkpoints, rollbacks
 from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Attempt
@@ -30,13 +30,32 @@ def find_checkpoint(attempt: Attempt, world: World) -> Checkpoint | None:
 
     try:
         rollbacks.set_aside_overtaken(attempt)
-        choice = checkpoints.choose(attempt.run, lambda checkpoint: damage(*world.from_leader((checkpoint,))))
+        choice = checkpoints.choose(
+            attempt.run, lambda each: _unless_archived(attempt, each, damage(*world.from_leader((each,))))
+        )
     except StaffelError as error:
         raise world.from_leader(error) from None
     for path, complaint in zip(choice.damaged, choice.complaints(), strict=True):
         attempt.check_lease()
         attempt.warn(f"{complaint} It is now {checkpoints.set_aside(attempt.run, path)}.")
     return world.from_leader(choice.checkpoint)
+
+
+class _ArchivedError(StorageError):
+    retry = "yes"
+
+
+def _unless_archived(attempt: Attempt, checkpoint: Checkpoint, fault: str | None) -> str | None:
+    """One more start costs less than going back, and the supervisor brings the archive's copy before each."""
+    # It has seen wrong sizes itself.
+    is_news = fault and not checkpoint.size_damage()
+    if is_news and checkpoint.step in checkpoints.archived_steps(attempt.run.events.read()):
+        attempt.check_lease()
+        checkpoints.set_aside(attempt.run, checkpoint.path)
+        raise _ArchivedError(
+            f"Checkpoint {checkpoint.path.name} is damaged ({fault}). The next start tries the archive's."
+        )
+    return fault
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint, world: World) -> None:

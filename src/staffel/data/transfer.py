@@ -1,0 +1,72 @@
+"""Copies the parts of one run directory into another: its frozen files, its journals and its checkpoints."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from staffel.data.copier import THREADS, Copier, Report, items_in
+from staffel.data.receipts import BOOKS, Item
+from staffel.errors import StorageError
+from staffel.run import checkpoints
+from staffel.run.checkpoints import Checkpoint
+from staffel.run.directory import Run
+
+
+class DamagedCheckpointError(StorageError):
+    pass
+
+
+def frozen_files(run: Run) -> list[Item]:
+    """What a resume needs and never changes."""
+    directories = [path for path in (run.submission(1).path.parent, run.own_data) if path.is_dir()]
+    return [item for path in directories for item in items_in(path, f"{path.name}/", hidden=False)]
+
+
+def has_whole_events(run: Run) -> bool:
+    """After a purge, the next event starts the journal anew."""
+    return any((event["event"], event.get("submission")) == ("submitted", 1) for event in run.events.read())
+
+
+def copy_journals(source: Run, target: Run) -> None:
+    """Only where the target's are shorter, or lack their beginning. It is a run directory from here on."""
+    if not has_whole_events(target) and target.events.path.exists() and has_whole_events(source):
+        _join([source.events.path, target.events.path], target.events.path)
+    for ours, theirs in ((source.metrics.path, target.metrics.path), (source.events.path, target.events.path)):
+        if ours.exists() and ours.stat().st_size > (theirs.stat().st_size if theirs.exists() else 0):
+            _join([ours], theirs)
+    target.create()
+    if submission := target.last_submission():
+        target.link_to(submission)
+
+
+def copy_checkpoint(checkpoint: Checkpoint, to: Run, report: Report) -> None:
+    """It appears there only once every file has the checksum that it had when it was saved."""
+    manifest, incoming = checkpoint.manifest, to.checkpoints / ".incoming"
+    draft = incoming / f"{manifest.attempt}-{manifest.form}" / checkpoint.path.stem
+    if not draft.exists():
+        checkpoints.delete([incoming])
+    draft.mkdir(parents=True, exist_ok=True)
+    Copier(draft, [Item.of(str(checkpoint.path / name), name) for name in manifest.files]).run(report)
+    with ThreadPoolExecutor(THREADS) as pool:
+        faults = pool.map(lambda name: manifest.damage(draft, [name], checksums=True), manifest.files)
+        fault = next(filter(None, faults), None)
+    if fault:
+        checkpoints.delete([incoming])
+        raise DamagedCheckpointError(f"{checkpoint.path} is damaged: {fault}.")
+    checkpoints.delete([draft / BOOKS])
+    manifest.write(draft)
+    # The last moment at which whoever follows the copy can call it off.
+    report(size := sum(file["bytes"] for file in manifest.files.values()), size)
+    checkpoints.install(to, draft)
+    checkpoints.delete([incoming])
+
+
+def _join(parts: list[Path], target: Path) -> None:
+    with (draft := target.with_name(f".{target.name}.draft")).open("wb") as new:
+        for part in parts:
+            with part.open("rb") as old:
+                shutil.copyfileobj(old, new)
+        new.flush()
+        os.fsync(new.fileno())
+    draft.replace(target)
