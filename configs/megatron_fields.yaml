@@ -48,5 +48,6 @@ set_by:
   recompute_granularity: parallel.recompute
   sequence_parallel: parallel.sequence
   tensor_model_parallel_size: parallel.tensor
+  tp_comm_overlap: parallel.tensor_overlap
   transformer_impl: train.kernels
   virtual_pipeline_model_parallel_size: parallel.virtual_pipeline

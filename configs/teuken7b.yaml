@@ -10,6 +10,7 @@ fallback_site: juwels-booster   # on another known cluster, that one is used
 parallel:
   tensor: 2
   pipeline: 2
+  split: balanced       # ours: 18 and 14 layers, since the output layer costs as much as four. The run had 16 and 16.
   sequence: true
   recompute: selective
 

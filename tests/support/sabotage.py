@@ -243,3 +243,9 @@ def expect_fast_network():
     from staffel.train import probes
 
     probes.needs_fast_network = lambda spec: True
+
+
+def always_time_to_save():
+    from staffel.train import saver
+
+    saver.measured_interval_seconds = lambda *_: 0

@@ -60,12 +60,12 @@ def _start(target: str, overrides: Sequence[str], nodes: int) -> Submission:
     directory = f"{spec.run_dir}.checks/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     overrides = [*overrides, "run_dir=" + directory.replace("$", "\\$"), "checkpoint.archive=null"]
     with tempfile.TemporaryDirectory() as workshop:
-        full = propose(str(path), overrides, Consent(), Path(workshop))
+        full = propose(str(path), overrides, Consent(assume_fits=True), Path(workshop))
         for caution in cautions(full):
             click.echo(f"warning: {caution}", err=True)
         is_hidden = bool(full.staging and any(file.is_hidden for file in full.staging.files))
         shrunk = trial_overrides(full.spec, nodes, has_hidden_data=is_hidden)
-        trial = propose(str(path), [*overrides, *shrunk], Consent(), Path(workshop))
+        trial = propose(str(path), [*overrides, *shrunk], Consent(assume_fits=True), Path(workshop))
         refusal = None
         if spec.on_slurm:
             slurm.test_only(trial.script)

@@ -1,5 +1,6 @@
 """`staffel diagnose`."""
 
+import re
 from pathlib import Path
 
 import click
@@ -10,9 +11,11 @@ from staffel.report.diagnose import diagnose_logs, diagnose_run
 from staffel.run import registry
 from staffel.run.directory import Run
 from staffel.spec.notation import format_indices
+from staffel.submit import fit
 from staffel.supervise.verdict import Verdict
 
 _NOTHING = Verdict("unknown", "Nothing tells of a failure.", "no")
+_GPU = re.compile(r"GPU|CUDA|HIP")
 _ADVICE = {"yes": "can help", "once": "is worth one try", "no": "will not help by itself"}
 
 
@@ -21,8 +24,11 @@ _ADVICE = {"yes": "can help", "once": "is worth one try", "no": "will not help b
 @json_option
 def diagnose(targets: tuple[str, ...], as_json: bool) -> None:
     """Say why a run failed, or a Slurm job of any trainer. Several logs are read as those of one job."""
-    found = _verdict(targets)
+    run = _run(targets)
+    found = diagnose_run(run) if run else diagnose_logs([Path(each) for each in targets])
     verdict = found or _NOTHING
+    last = run.last_submission() if run and verdict.cause == "memory" and _GPU.search(verdict.detail) else None
+    remedies = fit.advice(fit.plan_for(last.spec()), ran_out=True) if last else []
     if as_json:
         return print_json(
             {
@@ -33,6 +39,7 @@ def diagnose(targets: tuple[str, ...], as_json: bool) -> None:
                 "ranks": verdict.ranks,
                 "proven": verdict.proven,
                 "detail": verdict.detail,
+                "remedies": remedies,
             }
         )
     if found is None:
@@ -43,14 +50,15 @@ def diagnose(targets: tuple[str, ...], as_json: bool) -> None:
         "Faulty" if verdict.proven else "Began on": ", ".join(verdict.culprits),
         "Rank": format_indices(verdict.ranks),
         "Restart": _ADVICE[verdict.retry] + (", on other nodes" if verdict.proven and verdict.retry != "no" else ""),
+        "Fits with": "\n          ".join(remedies),
     }
     click.echo("\n".join(f"{title:9} {text}" for title, text in rows.items() if text))
 
 
-def _verdict(targets: tuple[str, ...]) -> Verdict | None:
+def _run(targets: tuple[str, ...]) -> Run | None:
     runs = [each for each in targets if not Path(each).exists() or Run(Path(each)).exists()]
     if missing := [each for each in runs if not registry.runs_called(each)]:
         raise InputError(f"{missing[0]} is neither a log nor a run. `staffel status` lists your runs.")
     if runs and len(targets) > 1:
         raise InputError(f"{runs[0]} is a run. Name one run alone, or only logs.")
-    return diagnose_run(registry.find_run(runs[0])) if runs else diagnose_logs([Path(each) for each in targets])
+    return registry.find_run(runs[0]) if runs else None

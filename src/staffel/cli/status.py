@@ -50,6 +50,8 @@ def describe(found: Status) -> Iterator[str]:
     yield from (f"warning: {warning}" for warning in found.warnings)
     if found.state in ("failed", "running"):
         yield f"Logs: {command_line('logs', Path(found.run_dir))}"
+    if found.cause == "memory":
+        yield f"What would fit: {command_line('diagnose', Path(found.run_dir))}"
     if found.state in ("failed", "stopped"):
         yield f"To continue: {command_line('submit', Path(found.run_dir))}"
 

@@ -32,6 +32,7 @@ from staffel.supervise.verdict import named
 @click.option("--accept-changes", is_flag=True, help="Allow changes to the rate, schedule, batch or blend.")
 @click.option("--from-step", type=click.IntRange(1), help="Continue from this checkpoint, and set later ones aside.")
 @click.option("--assume-ended", is_flag=True, help="Submit although it is unknown whether the last job has ended.")
+@click.option("--assume-fits", is_flag=True, help="Submit although the plan says that the GPUs' memory is too small.")
 @json_option
 def submit(target: str, overrides: tuple[str, ...], dry_run: bool, wait: bool, as_json: bool, **flags: Any) -> None:
     """Start a run from a spec, or continue one."""

@@ -14,7 +14,7 @@ from staffel.cluster.environment import exports
 from staffel.cluster.pinning import Pin, is_derived_on_node, mask
 from staffel.cluster.slurm import log_pattern
 from staffel.run.directory import Submission
-from staffel.spec.limits import longest_time, needed_qos
+from staffel.spec.limits import qos_to_name, time_limit
 from staffel.spec.notation import format_indices
 from staffel.spec.schema import Spec
 from staffel.spec.variables import NODE_VARIABLE
@@ -95,13 +95,13 @@ def _directives(spec: Spec, pins: list[Pin], submission: Submission) -> list[Opt
         Option("job-name", spec.name),
         Option("account", job.account),
         Option("partition", job.partition),
-        Option("qos", job.qos or needed_qos(spec), "" if job.qos else "A job of this size or length needs it."),
+        Option("qos", qos_to_name(spec), "" if job.qos else "A job of this size or length needs it."),
         Option("reservation", job.reservation),
         Option("exclude", ",".join(job.exclude) or None),
         Option(
             "nodes", spec.allocated_nodes, f"{job.nodes} train, and the rest are spares." if job.spare_nodes else ""
         ),
-        Option("time", job.time or longest_time(spec)),
+        Option("time", time_limit(spec)),
         *_tasks(spec, pins),
         Option(
             "gres", f"gpu:{gpus}" if spec.on_gpus else None, "For the node, not the task: NCCL needs to see them all."

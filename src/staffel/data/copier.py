@@ -4,7 +4,6 @@ import os
 import shutil
 import threading
 import time
-import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from staffel.data.draft import PIECE_BYTES, Draft, piece_sizes, read_piece
 from staffel.data.locks import Locks
 from staffel.data.receipts import BOOKS, Item, Receipts
 from staffel.errors import StorageError
+from staffel.run.checksum import crc32
 from staffel.spec.notation import format_bytes
 
 THREADS = 8
@@ -30,7 +30,7 @@ def from_file(item: Item, index: int, into: memoryview) -> int:
     read_piece(item.source, index, into)
     if Item.of(item.source, item.name).version != item.version:
         raise StorageError(f"{item.source} has changed while it was copied. Copy it when it is finished.")
-    return zlib.crc32(into)
+    return crc32(into)
 
 
 def check_space(target: Path, needed_bytes: int) -> None:
@@ -213,7 +213,7 @@ def remove_damaged(target: Path, items: Sequence[Item], threads: int = THREADS) 
         if (checksums := receipts.checksums(item.name, item.version)) is None:
             return False
         with (target / item.name).open("rb") as file:
-            return any(zlib.crc32(file.read(PIECE_BYTES)) != checksum for checksum in checksums)
+            return any(crc32(file.read(PIECE_BYTES)) != checksum for checksum in checksums)
 
     with ThreadPoolExecutor(threads) as pool:
         damaged = [item.name for item, found in zip(items, pool.map(is_damaged, items), strict=True) if found]

@@ -2,11 +2,11 @@
 
 import hashlib
 import os
-import zlib
 from pathlib import Path
 
 from staffel.data.receipts import BOOKS, Item
 from staffel.errors import StorageError
+from staffel.run.checksum import crc32
 from staffel.run.journal import Journal
 
 PIECE_BYTES = 1 << 25
@@ -56,7 +56,7 @@ class Draft:
         """The piece's checksum, if an earlier copier wrote it and it is still sound."""
         if index not in self._noted or os.preadv(self._open(), [into], index * PIECE_BYTES) != len(into):
             return None
-        return self._noted[index] if zlib.crc32(into) == self._noted[index] else None
+        return self._noted[index] if crc32(into) == self._noted[index] else None
 
     def write(self, index: int, content: memoryview, checksum: int, *, fsync: bool) -> None:
         descriptor, start, written = self._open(), index * PIECE_BYTES, 0

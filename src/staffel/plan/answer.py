@@ -55,7 +55,7 @@ def answer(spec: Spec, warnings: list[str], question: Question) -> Answer:
         least=least_that_fits(spec) if spec.on_gpus else None,
         in_time=in_time,
         layouts=search(spec, machine) if question.search else [],
-        warnings=[*warnings, *dict.fromkeys(too_large), *_cautions(plan, room)],
+        warnings=[*warnings, *dict.fromkeys(too_large), *_cautions(plan)],
     )
 
 
@@ -65,22 +65,13 @@ def smallest_that_fits(answers: list[Answer]) -> str | None:
     return min(fitting, key=lambda gpu: (gpu.memory_gib, gpu.usd_per_hour)).name if fitting else None
 
 
-def _cautions(plan: Plan, room: Room) -> Iterator[str]:
-    spec, host_gib = plan.spec, plan.spec.site.node.memory_gib
+def _cautions(plan: Plan) -> Iterator[str]:
+    spec = plan.spec
     if not spec.on_gpus and spec.site.speed == 1:
         yield f"{spec.site.name} has no GPUs, and a CPU's speed is a guess. Name a GPU with --gpu, or --calibrate."
     if not plan.is_gpu_certain:
         yield f"The site's {spec.site.node.gpu_model} is taken as {plan.machine.gpu.name}. If it is not, add --gpu."
-    if plan.fits and plan.portable_save_gib > plan.machine.gpu.memory_gib:
-        yield (
-            f"A portable save needs {plan.portable_save_gib:.1f} GiB of a GPU, and would fail. "
-            "More tensor ranks, stages or interleaving make it smaller."
-        )
-    if host_gib and room.portable_host_gib > host_gib:
-        yield (
-            f"A portable save needs {room.portable_host_gib:.0f} GiB of a node's {host_gib:.0f}, and would fail. "
-            "More tensor ranks or stages make it smaller."
-        )
+    yield from plan.save_cautions()
     for name in _NOT_MODELLED:
         if spec.megatron.get(name):
             yield f"The plan leaves megatron.{name} out of account."

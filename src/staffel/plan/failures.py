@@ -1,7 +1,10 @@
 """What failures, saves and the queue cost a run. It needs only the standard library."""
 
 import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from staffel.plan.saving import expected_blocked_seconds, expected_save_seconds
 from staffel.spec.notation import parse_seconds
@@ -41,6 +44,13 @@ def best_interval_seconds(spec: Spec, blocked_seconds: float, written_seconds: f
     between = seconds_between_failures(spec)
     best = math.sqrt(2 * blocked_seconds * between) - 2 * blocked_seconds / 3 if between < math.inf else math.inf
     return max(min(best, _LONGEST_INTERVAL), _SHORTEST_INTERVAL, written_seconds)
+
+
+def measured_interval_seconds(spec: Spec, saves: Sequence[dict[str, Any]]) -> float:
+    """For `checkpoint.every: auto`, by the run's last `saved` events where it has any."""
+    blocked = [save["blocked_seconds"] for save in saves if save["form"] == "fast"][-3:]
+    blocked_seconds = statistics.median_low(blocked) if blocked else expected_blocked_seconds(spec)
+    return best_interval_seconds(spec, blocked_seconds, expected_save_seconds(spec, saves, "fast"))
 
 
 def seconds_between_failures(spec: Spec) -> float:

@@ -1,6 +1,7 @@
 """A spec's plan: whether it fits, how fast it runs, and what it costs."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from staffel.plan import failures
@@ -9,8 +10,9 @@ from staffel.plan.gpus import gpus_called
 from staffel.plan.machine import Machine, machine_of
 from staffel.plan.memory import StageMemory, needed_gib, portable_save_gib, stage_memory
 from staffel.plan.parameters import step_flops
+from staffel.plan.saving import room_for_saves
 from staffel.plan.step import StepTime, step_time
-from staffel.spec.limits import longest_time
+from staffel.spec.limits import time_limit
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema import Spec
 
@@ -74,6 +76,19 @@ class Plan:
         price = self.spec.site.usd_per_gpu_hour
         return self.machine.gpu.usd_per_hour if price is None else price
 
+    def save_cautions(self) -> Iterator[str]:
+        host_gib, needed_host_gib = self.spec.site.node.memory_gib, room_for_saves(self.spec).portable_host_gib
+        if self.fits and self.portable_save_gib > self.machine.gpu.memory_gib:
+            yield (
+                f"A portable save needs {self.portable_save_gib:.1f} GiB of a GPU, and would fail. "
+                "More tensor ranks, stages or interleaving make it smaller."
+            )
+        if host_gib and needed_host_gib > host_gib:
+            yield (
+                f"A portable save needs {needed_host_gib:.0f} GiB of a node's {host_gib:.0f}, and would fail. "
+                "More tensor ranks or stages make it smaller."
+            )
+
     def expected(self, delays: Delays | None = None) -> Outlook:
         return failures.as_specified(self.spec, self.step.seconds, self._job_seconds, delays or Delays())
 
@@ -83,7 +98,7 @@ class Plan:
 
     @property
     def _job_seconds(self) -> float:
-        limit = self.spec.job.time or longest_time(self.spec)
+        limit = time_limit(self.spec)
         return parse_seconds(limit) if limit and self.spec.on_slurm else math.inf
 
 

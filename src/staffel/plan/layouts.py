@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from staffel.plan.costs import Costs
 from staffel.spec.schema import Spec
+from staffel.spec.stages import spread
 
 _KEYS = {
     "job": ("nodes", "ranks_per_node"),
@@ -50,17 +51,10 @@ def pipelines(spec: Spec, stages: int, costs: Costs) -> Iterator[Spec]:
 
 
 def balanced_split(layers: int, stages: int, chunks: int, costs: Costs) -> list[int]:
-    """The layers of each stage, in multiples of `chunks`, that make the slowest stage fastest."""
-    unit = chunks * (costs.layer + costs.layer_waits)
-    counts, seconds = [1] * stages, [unit] * stages
-    seconds[0] += costs.embedding + costs.end_waits
-    seconds[-1] += costs.loss + costs.end_waits
-    for _ in range(layers // chunks - stages):
-        # Of equals the latest, which holds the fewest activations.
-        stage = stages - 1 - seconds[::-1].index(min(seconds))
-        counts[stage] += 1
-        seconds[stage] += unit
-    return [chunks * count for count in counts]
+    """By the plan's times. `parallel.split: balanced` goes by arithmetic alone, and so is the same on every GPU."""
+    layer = costs.layer + costs.layer_waits
+    extras = ((end + costs.end_waits) / layer for end in (costs.embedding, costs.loss))
+    return spread(layers, stages, chunks, *extras)
 
 
 def layout_overrides(spec: Spec) -> list[str]:
@@ -70,6 +64,10 @@ def layout_overrides(spec: Spec) -> list[str]:
 
 def changes(old: Spec, new: Spec) -> list[str]:
     before = _settings(old)
+    if dataclasses.replace(new, parallel=dataclasses.replace(new.parallel, split=old.parallel.split)).stage_layers == (
+        new.stage_layers
+    ):
+        before["parallel.split"] = _typed(new.parallel.split)
     return [f"{key}={value}" for key, value in _settings(new).items() if value != before[key]]
 
 

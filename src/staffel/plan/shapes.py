@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from staffel.plan.parameters import layer_matrices
 from staffel.spec.schema import Spec
 
+# Each chunk reads and writes the output layer's whole gradient, so they must not be small.
+_CHUNK_BYTES = 1 << 30
+
 
 @dataclass(frozen=True)
 class Shapes:
@@ -21,6 +24,10 @@ class Shapes:
     scores: int  # 0 where attention is fused, and never stores them.
     logits: int
     has_engine: bool
+
+
+def loss_chunks(logit_bytes: int) -> int:
+    return max(2, -(-logit_bytes // _CHUNK_BYTES))
 
 
 def shapes_of(spec: Spec) -> Shapes:

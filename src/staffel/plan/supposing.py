@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from staffel.bundled import CONFIGS
 from staffel.errors import InputError
 from staffel.plan.gpus import Gpu, catalogue, find_gpu, gpus_called
 from staffel.plan.machine import Machine, machine_of
@@ -12,7 +11,7 @@ from staffel.run import registry
 from staffel.run.directory import Run, Submission
 from staffel.spec import layers
 from staffel.spec.findings import Findings, either, nearest
-from staffel.spec.limits import longest_time
+from staffel.spec.limits import time_limit
 from staffel.spec.load import Origins, amend_spec, load_spec
 from staffel.spec.schema import Spec
 from staffel.spec.validate import validate
@@ -70,17 +69,12 @@ def _read(target: str, overrides: Sequence[str], findings: Findings) -> tuple[Sp
     if not Run(Path(target)).exists() and (path := layers.find_spec(target)):
         return load_spec(path, overrides, findings)
     if not registry.runs_called(target):
-        bundled = either(name for name in layers.bundled_names(CONFIGS) if _is_spec(name))
-        raise InputError(f"{target} is neither a spec file nor a run. Bundled specs: {bundled}.")
+        raise InputError(f"{target} is neither a spec file nor a run. Bundled specs: {either(layers.bundled_specs())}.")
     submission = last_submission(registry.find_run(target))
     stored = submission.spec()
     # Naming the site again brings in today's settings, with their calibration.
     overrides = [f"site.profile={stored.site.profile}", *overrides]
     return amend_spec(stored, Origins(**submission.read("origins")), overrides, findings)
-
-
-def _is_spec(name: str) -> bool:
-    return "\ntrain:" in (CONFIGS / f"{name}.yaml").read_text(encoding="utf-8")
 
 
 def _suppose(spec: Spec, origins: Origins, gpu: Gpu) -> None:
@@ -94,7 +88,7 @@ def _suppose(spec: Spec, origins: Origins, gpu: Gpu) -> None:
         return
     site.node = dataclasses.replace(site.node, gpus=job.ranks_per_node, cores=job.ranks_per_node, pinning=[])
     # The comparison is with jobs of the same length.
-    job.time = job.time or longest_time(spec)
+    job.time = time_limit(spec)
     site.name, site.scheduler, site.partitions = "a supposed cluster", "slurm", {}
     chosen = origins.chosen
     site.node.memory_gib = site.node.memory_gib if "site.node.memory_gib" in chosen else None

@@ -2,13 +2,13 @@
 
 import dataclasses
 import json
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from staffel.errors import InputError
+from staffel.run.checksum import crc32
 from staffel.run.directory import write_json
 from staffel.spec.schema import Spec
 
@@ -105,9 +105,9 @@ def describe(path: Path) -> dict[str, int]:
     size = checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 24):
-            size, checksum = size + len(block), zlib.crc32(block, checksum)
+            size, checksum = size + len(block), crc32(block, checksum)
     return {"bytes": size, "crc32": checksum}
 
 
 def _own_checksum(content: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+    return crc32(json.dumps(content, sort_keys=True).encode())

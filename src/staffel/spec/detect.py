@@ -57,13 +57,15 @@ def local_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
 
 
-def local_gpus() -> int:
+def local_gpus() -> list[str]:
+    """The names of those that may be used."""
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
     except (OSError, subprocess.TimeoutExpired):
-        return 0
-    present = len(re.findall(r"^GPU \d+", listing, re.MULTILINE))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return present
-    return min(present, len([name for name in visible.split(",") if name.strip() not in ("", "-1")]))
+        return []
+    present = dict(re.findall(r"^GPU (\d+):? *([^(\n]*)", listing, re.MULTILINE))
+    names = [name.strip() for name in present.values()]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return names
+    chosen = [each.strip() for each in visible.split(",") if each.strip() not in ("", "-1")][: len(names)]
+    return [present.get(each, names[0]).strip() for each in chosen]

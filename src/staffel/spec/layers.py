@@ -27,6 +27,11 @@ def bundled_names(directory: Path) -> list[str]:
     return sorted(path.stem for path in directory.glob("*.yaml"))
 
 
+def bundled_specs() -> list[str]:
+    """Tables of facts lie beside them."""
+    return [name for name in bundled_names(CONFIGS) if b"\ntrain:" in (CONFIGS / f"{name}.yaml").read_bytes()]
+
+
 def settings_path() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "staffel" / "config.yaml"
 
@@ -55,8 +60,9 @@ def site_layers(profile: str, chosen_at: str, given: list[Assignment], findings:
         defaults = document.take("defaults")
         found += document.assignments(document.root, Site, ("site",)) + _spec_keys(document, defaults)
     if last_value(found, "site.scheduler") == "local":
-        measured = {"cores": len(detect.local_cores()), "gpus": detect.local_gpus()}
-        found[:0] = [Assignment(("site", "node", name), count, "this machine") for name, count in measured.items()]
+        gpus = detect.local_gpus()
+        measured = {"cores": len(detect.local_cores()), "gpus": len(gpus), "gpu_model": gpus[0] if gpus else None}
+        found[:0] = [Assignment(("site", "node", name), fact, "this machine") for name, fact in measured.items()]
     settings = _settings(str(last_value(found, "site.name")), findings)
     if path == SITES / f"{GENERIC}.yaml":
         found += _as_slurm_says(last_value([*settings, *given], "job.partition"), findings)

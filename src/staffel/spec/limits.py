@@ -9,23 +9,24 @@ from staffel.spec.schema import Spec
 from staffel.spec.site import Limits, Partition
 
 
-def needed_qos(spec: Spec) -> str | None:
-    """The first QOS that takes the job, unless that is the default."""
+def qos_to_name(spec: Spec) -> str | None:
+    """The spec's, or else the first that takes the job, unless that is the default."""
     names = list(_partition(spec).qos)
-    return name if (name := _qos(spec)) in names[1:] else None
+    return spec.job.qos or (name if (name := _qos(spec)) in names[1:] else None)
 
 
-def longest_time(spec: Spec) -> Duration | None:
+def time_limit(spec: Spec) -> Duration | None:
+    """The spec's, or else the longest that the job may have."""
     partition = _partition(spec)
     times = [each.max_time for each in (partition, partition.qos.get(_qos(spec) or "")) if each and each.max_time]
-    return min(times, key=parse_seconds, default=None)
+    return spec.job.time or min(times, key=parse_seconds, default=None)
 
 
 def check_limits(spec: Spec, findings: Findings) -> None:
     job, partitions = spec.job, spec.site.partitions
     if job.partition not in partitions and (close := nearest(job.partition or "", partitions, 0.8)):
         findings.warn("job.partition", f"the site's profile has no partition {job.partition}. Did you mean {close}?")
-    if not job.time and not longest_time(spec):
+    if not time_limit(spec):
         findings.warn(
             "job.time", "no time limit is known, so jobs get Slurm's default, which may be short. Set job.time."
         )

@@ -5,6 +5,7 @@ from typing import Literal
 
 from staffel.spec.kinds import DERIVED, REQUIRED, Duration, PathText, Shell, Untyped, key, section
 from staffel.spec.site import Site
+from staffel.spec.stages import spread
 
 VOCAB_MULTIPLE = 256
 # Under `megatron:`, these add or remove weights.
@@ -34,6 +35,13 @@ class Model:
         """The same in every layout, so that a checkpoint's shapes are too."""
         return -(-self.vocab // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
 
+    @property
+    def output_in_layers(self) -> float:
+        """How many layers take as much arithmetic as the output layer."""
+        attention = 2 * (self.heads + self.query_groups) * self.head_dim * self.hidden
+        mlp = (3 if self.activation == "swiglu" else 2) * self.ffn * self.hidden
+        return self.padded_vocab * self.hidden / max(1, attention + mlp + self.seq * self.heads * self.head_dim)
+
 
 @dataclass
 class Parallel:
@@ -42,9 +50,14 @@ class Parallel:
     virtual_pipeline: int = key(1, "Model chunks a stage. Above 1, the schedule is interleaved.", least=1)
     context: int = key(1, "Ranks that share each sample's tokens.", least=1)
     sequence: bool = key(True, "Sequence parallelism, wherever `tensor` is above 1.")
-    split: Literal["even"] | list[int] = key("even", "Or the layers of each stage, as `[18, 14]`.", least=1)
+    split: Literal["balanced", "even"] | list[int] = key(
+        "balanced", "Or the layers of each stage, as `[18, 14]`. balanced makes up for the output layer.", least=1
+    )
     recompute: Literal["none", "selective", "full"] = key("none", "Activations to compute again, not store.")
     overlap: bool = key(True, "Reduce gradients and gather weights while the ranks compute.")
+    tensor_overlap: bool | None = key(
+        None, "Transformer Engine's overlap of tensor-parallel messages. Unset: on where the GPUs have multicast."
+    )
     bucket_parameters: int = key(100_000_000, "Least size of one such message, in whole layers.", least=1)
 
 
@@ -58,6 +71,8 @@ class Train:
     kernels: Literal["auto", "transformer_engine", "torch"] = key(
         "auto", "auto takes Transformer Engine on GPUs where it is installed."
     )
+    chunked_loss: bool = key(True, "Compute the output layer and the loss in parts, and never hold all logits.")
+    compile: bool | None = key(None, "Fuse the small operations with torch.compile. Unset: on GPUs.")
     deterministic: bool = key(False, "Slower GPU kernels that give the same bits each time.")
     seed: int = key(42, "Decides the initial weights, the sample order and dropout.", least=0)
 
@@ -152,7 +167,9 @@ class Notify:
 @dataclass
 class Checkpoint:
     every_steps: int = key(1000, "Save this often. With 0, only at a stop and at the end.", least=0)
-    every: Duration | None = key(None, "Also save when this long has passed since the last save.")
+    every: Duration | Literal["auto"] | None = key(
+        None, "Or a time: also save when it has passed. auto is the one that loses least to saves and failures."
+    )
     keep_last: int = key(3, "How many of the newest checkpoints stay.", least=1)
     keep_every: int = key(0, "Multiples of this step are saved in portable form, and stay for good.", least=0)
     archive: PathText | None = key(
@@ -220,11 +237,25 @@ class Spec:
     def stage_layers(self) -> list[int]:
         if isinstance(self.parallel.split, list):
             return self.parallel.split
+        if self.parallel.split == "balanced":
+            chunks = self.parallel.virtual_pipeline
+            return spread(self.model.layers, self.parallel.pipeline, chunks, 0, self.model.output_in_layers)
         return [self.model.layers // self.parallel.pipeline] * self.parallel.pipeline
 
     @property
     def sequence_parallel(self) -> bool:
         return self.parallel.sequence and self.parallel.tensor > 1
+
+    @property
+    def tensor_overlap_obstacle(self) -> str | None:
+        needs = {
+            "sequence parallelism": self.sequence_parallel,
+            "Transformer Engine": self.on_gpus and self.train.kernels != "torch",
+            "bf16 or fp8": self.train.precision in ("bf16", "fp8"),
+            "each tensor group within a node": self.job.ranks_per_node % self.parallel.tensor == 0,
+            "train.deterministic=false": not self.train.deterministic,
+        }
+        return next((need for need, is_met in needs.items() if not is_met), None)
 
     @property
     def on_gpus(self) -> bool:

@@ -80,13 +80,18 @@ def _pipeline(spec: Spec, findings: Findings) -> None:
     if stages > layers:
         findings.error(keys, f"parallel.pipeline={stages} is more than model.layers={layers}. Use fewer stages.")
     elif spec.parallel.split == "even" and layers % stages:
-        uneven = ",".join(str(len(range(stage, layers, stages))) for stage in range(stages))
         findings.error(
             keys,
             f"parallel.pipeline={stages} does not divide model.layers={layers}. "
-            f"Use {either(_divisors(layers))}, or parallel.split=[{uneven}].",
+            f"Use {either(_divisors(layers))}, or parallel.split=balanced.",
         )
-    elif len(split) != stages or sum(split) != layers:
+    elif spec.parallel.split == "balanced" and stages > 1 and (layers % chunks or layers < stages * chunks):
+        findings.error(
+            ("parallel.virtual_pipeline", *keys),
+            f"parallel.virtual_pipeline={chunks} does not divide model.layers={layers} among {stages} stages. "
+            f"Use {either(each for each in _divisors(layers) if each * stages <= layers)}.",
+        )
+    elif isinstance(spec.parallel.split, list) and (len(split) != stages or sum(split) != layers):
         findings.error(
             keys, f"parallel.split={split} must have {stages} entries, one a stage, that add up to {layers} layers."
         )
@@ -139,9 +144,11 @@ def _kernels(spec: Spec, findings: Findings) -> None:
                 (f"train.{key}", "site.node.gpus"),
                 f"train.{key}={value} needs GPUs, and site {spec.site.name} has none. Leave it at its default.",
             )
+    if spec.parallel.tensor_overlap and (need := spec.tensor_overlap_obstacle):
+        findings.error("parallel.tensor_overlap", f"parallel.tensor_overlap needs {need}. Leave it unset.")
     if train.precision == "fp8" and train.kernels == "torch":
         findings.error(("train.precision", "train.kernels"), "fp8 needs train.kernels=transformer_engine, or auto.")
-    if train.precision == "fp8" and (spec.site.node.gpu_model or "").startswith(("A100", "V100")):
+    if train.precision == "fp8" and re.search(r"[AV]100(?!\d)", spec.site.node.gpu_model or "", re.IGNORECASE):
         findings.error("train.precision", f"the site's {spec.site.node.gpu_model} has no fp8. Use bf16.")
 
 

@@ -21,6 +21,7 @@ class Consent:
     update: bool = False
     accept_changes: bool = False
     assume_ended: bool = False
+    assume_fits: bool = False
     from_step: int | None = None
 
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from staffel.bundled import CONFIGS
 from staffel.cluster.pinning import Pin, plan_pinning
 from staffel.cluster.script import render
 from staffel.data.archive import Archive
@@ -18,6 +17,7 @@ from staffel.data.receipts import Item
 from staffel.data.staging import Staging
 from staffel.data.tokenfile import TokenFile
 from staffel.errors import InputError, StaffelError
+from staffel.plan.forecast import Plan
 from staffel.report.standing import ACTIVE, Standing, standing
 from staffel.run import registry, software
 from staffel.run.checkpoints import Checkpoint
@@ -28,7 +28,7 @@ from staffel.spec.kinds import PathText
 from staffel.spec.load import Origins, amend_spec, load_spec
 from staffel.spec.schema import Spec
 from staffel.spec.validate import validate
-from staffel.submit import continuation, survey
+from staffel.submit import continuation, fit, survey
 from staffel.submit.changes import Change, Weight, blend_changes, spec_changes, tokenizer_changes
 from staffel.submit.continuation import Consent
 from staffel.submit.recall import Recall
@@ -53,6 +53,7 @@ class Proposal:
     tokenizer: Identity | None = None
     staging: Staging | None = None
     to_stage: Sequence[Item] = ()  # What scratch lacks.
+    plan: Plan | None = None
 
 
 def propose(
@@ -105,6 +106,8 @@ def propose(
         findings.warn((), f"A real submit would be refused. {refusal}")
     if checkpoint:
         continuation.check_resumable(spec, run, checkpoint, findings)
+    if plan := fit.plan_for(spec):
+        fit.check_fit(plan, findings, is_vouched=consent.assume_fits or fit.has_fitted(last, changes))
     findings.refuse_if_errors()
 
     if last and (change := software.image_change(run, software.image_facts(spec.container.image))):
@@ -114,7 +117,7 @@ def propose(
     script = render(spec, pins, submission, _data_paths(files, staging))
     already = now if now and _nothing_to_do(now, spec, checkpoint) else None
     basics = (spec, origins, sets, pins, submission, script, checkpoint, changes, findings.warnings, already)
-    return Proposal(*basics, tokenizer or old_tokenizer, staging, to_stage)
+    return Proposal(*basics, tokenizer or old_tokenizer, staging, to_stage, plan)
 
 
 def _data_paths(files: Sequence[TokenFile], staging: Staging | None) -> list[str]:
@@ -134,9 +137,7 @@ def _load(target: str, overrides: Sequence[str], findings: Findings, recall: Rec
         return spec, origins, False
     target, original = recall.run_called(target)
     if not registry.runs_called(target):
-        raise InputError(
-            f"{target} is neither a spec file nor a run. Bundled specs: {either(layers.bundled_names(CONFIGS))}."
-        )
+        raise InputError(f"{target} is neither a spec file nor a run. Bundled specs: {either(layers.bundled_specs())}.")
     run = registry.find_run(target)
     if (last := run.last_submission()) is None:
         raise InputError(f"{run.path} holds no spec, since its first submit failed. Submit the spec file again.")

@@ -8,7 +8,7 @@ from staffel.data.corpus import weights_of
 from staffel.data.order import Position
 from staffel.plan.parameters import parameters
 from staffel.plan.schedule import learning_rate
-from staffel.spec.limits import longest_time, needed_qos
+from staffel.spec.limits import qos_to_name, time_limit
 from staffel.spec.notation import format_bytes, format_count, format_indices
 from staffel.submit.delivery import for_login_node
 from staffel.submit.proposal import Proposal
@@ -22,11 +22,13 @@ def summary(proposal: Proposal) -> list[str]:
     spec = proposal.spec
     blocks: dict[str, list[str]] = {
         "Model": [
-            f"{format_count(parameters(spec.model))} parameters, {spec.model.layers} layers, {spec.train.precision}"
+            f"{format_count(parameters(spec.model, spec.megatron))} parameters, {spec.model.layers} layers, "
+            + spec.train.precision
         ],
         "Length": list(_length(proposal)),
         "Job": [_job(proposal)],
         "Layout": [_layout(proposal)],
+        "Plan": list(_plan(proposal)),
         "Pinning": list(_pinning(proposal)),
         "Data": list(_data(proposal)),
         "Tokens": list(_tokens(proposal)),
@@ -70,8 +72,8 @@ def _job(proposal: Proposal) -> str:
     hardware = f"{spec.site.node.gpu_model or 'GPU'}" if spec.on_gpus else "CPU"
     size = f"{job.nodes} x {job.ranks_per_node} ranks on {hardware}"
     size += f", {job.spare_nodes} spare" if job.spare_nodes and spec.on_slurm else ""
-    asked = {"partition": job.partition, "QOS": job.qos or needed_qos(spec), "account": job.account}
-    details = [f"{name} {value}" for name, value in (asked | {"time": job.time or longest_time(spec)}).items() if value]
+    asked = {"partition": job.partition, "QOS": qos_to_name(spec), "account": job.account, "time": time_limit(spec)}
+    details = [f"{name} {value}" for name, value in asked.items() if value]
     return ", ".join([spec.site.name, size, *(details if spec.on_slurm else [])])
 
 
@@ -85,6 +87,21 @@ def _layout(proposal: Proposal) -> str:
         f"{spec.micro_batches} micro-batches of {spec.train.micro_batch}",
     ]
     return ", ".join([sizes, *filter(None, extras)])
+
+
+def _plan(proposal: Proposal) -> Iterator[str]:
+    if not (plan := proposal.plan):
+        yield from ["none: `staffel plan --gpu NAME` needs to be told this site's GPU"] * proposal.spec.on_gpus
+        return
+    fit = "fits" if plan.fits else "does not fit"
+    memory = f"{plan.needed_gib:.1f} of {plan.machine.gpu.memory_gib:.1f} GiB"
+    yield f"{fit}: {memory}; about {plan.step.seconds:.3g} s a step"
+    left = 1 - (proposal.checkpoint.step if proposal.checkpoint else 0) / plan.spec.train.steps
+    expected = plan.expected()
+    yield (
+        f"{left * plan.days:.3g} days and {format_count(left * plan.gpu_hours)} GPU hours; "
+        f"with failures and the queue, {left * expected.days:.3g} and {format_count(left * expected.gpu_hours)}"
+    )
 
 
 def _pinning(proposal: Proposal) -> Iterator[str]:

@@ -26,6 +26,9 @@ def trial_overrides(spec: Spec, most_nodes: int, *, has_hidden_data: bool = Fals
         "model.dropout": 0,
         "parallel": f"{{tensor: {tensor}, pipeline: {pipeline}, context: {context}, virtual_pipeline: {chunks}}}",
         "parallel.split": "even",
+        "parallel.tensor_overlap": "null"
+        if tensor == 1 or spec.parallel.tensor_overlap is None
+        else spec.parallel.tensor_overlap,
         "train.global_batch": 2 * pipeline * replicas * spec.train.micro_batch,
         "train.steps": 6,
         # At the real warm-up's rates, a lost optimizer state would not show.

@@ -5,7 +5,6 @@ import socket
 import socketserver
 import struct
 import threading
-import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -13,6 +12,7 @@ from staffel.data.copier import Copier, Fetch
 from staffel.data.draft import piece_sizes
 from staffel.data.receipts import Item
 from staffel.errors import StaffelError
+from staffel.run.checksum import crc32
 
 _REQUEST = struct.Struct("<32sII")  # the job's token, the item's number, the piece's
 _CHECKSUM = struct.Struct("<I")
@@ -73,4 +73,4 @@ class Borrower:
         with socket.create_connection(lender, self._patience_seconds) as line, line.makefile("rb") as incoming:
             line.sendall(_REQUEST.pack(self._token, self._numbers[item.name], index))
             (checksum,) = _CHECKSUM.unpack(incoming.read(_CHECKSUM.size))
-            return checksum if incoming.readinto(into) == len(into) and zlib.crc32(into) == checksum else None
+            return checksum if incoming.readinto(into) == len(into) and crc32(into) == checksum else None

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from staffel.errors import InputError
 from staffel.spec.schema import Spec
+from staffel.train import tensor_overlap
 
 ENGINE = "transformer_engine"
 _ALIGNMENT = 64  # megatron starts each parameter in a bucket at a multiple of this.
@@ -34,6 +35,7 @@ def choose_kernels(spec: Spec, inherited: str | None = None) -> str:
 
 def transformer_config(spec: Spec, kernels: str) -> TransformerConfig:
     fields = _architecture(spec) | _layout(spec) | _numerics(spec) | (_fusions(spec) if kernels == ENGINE else {})
+    fields["gradient_accumulation_fusion"] = True
     fields["transformer_impl"] = ENGINE if kernels == ENGINE else "local"
     fields |= {name: value for name, value in spec.megatron.items() if value is not None}
     if "attention_backend" in fields:
@@ -112,6 +114,8 @@ def _layout(spec: Spec) -> dict[str, Any]:
         # Batched sends between two interleaved stages swap their tensors, silently. Core has no guard against it.
         "batch_p2p_comm": chunks == 1,
         "overlap_p2p_comm": overlapped_sends,
+        # It would make the host wait for the GPU at every send, against a race that torch has long mended.
+        "batch_p2p_sync": False,
         "recompute_granularity": None if parallel.recompute == "none" else parallel.recompute,
     }
     if parallel.recompute == "full":
@@ -139,6 +143,7 @@ def _numerics(spec: Spec) -> dict[str, Any]:
 
 def _fusions(spec: Spec) -> dict[str, Any]:
     return {
+        "tp_comm_overlap": tensor_overlap.is_wanted(spec),
         "apply_rope_fusion": True,
         "bias_dropout_fusion": True,
         # The fused GELU is the tanh form, and needs biases.

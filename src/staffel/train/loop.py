@@ -10,8 +10,8 @@ from staffel.run import rollbacks
 from staffel.run.beacon import Beacon
 from staffel.run.directory import Attempt
 from staffel.run.manifest import Form
-from staffel.spec.notation import parse_seconds
 from staffel.train.batches import Batch, Batches
+from staffel.train.housekeeping import collect_in_step
 from staffel.train.progress import Progress
 from staffel.train.saver import Saver
 from staffel.train.spikes import spike
@@ -44,6 +44,7 @@ class Loop:
             progress = progress.after_step(spec, result.loss)
             self._record(progress, result, time.monotonic() - started, self._validate_if_due(progress.step, batches))
             stop, is_late, by_signal, overdue = self._agree(progress.step, time.monotonic() - started)
+            collect_in_step()
             self._saver.commit_if_written()
             if form := self._save_due(progress.step) or ("fast" if overdue else None):
                 self._saver.start(progress, form, permanent=form == "portable")
@@ -73,13 +74,13 @@ class Loop:
 
     def _agree(self, step: int, last_seconds: float) -> list[bool]:
         """Whether a stop is asked for, the deadline is near, a rank got TERM, and a save is due by the clock."""
-        leads, every = self._world.leads, self._spec.checkpoint.every
+        leads = self._world.leads
         self._stragglers.add(self._trainer.forward_clock.last_seconds())
         *answers, compare = self._world.anyone(
             leads and self._attempt.run.stop_file.exists(),
             leads and not self._has_time_for(step + 1, last_seconds),
             self._beacon.is_told_to_leave,
-            every is not None and time.monotonic() - self._saver.last_started >= parse_seconds(every),
+            leads and time.monotonic() - self._saver.last_started >= self._saver.interval_seconds(),
             self._stragglers.is_due(),
         )
         if compare:

@@ -1,5 +1,6 @@
 """Builds this rank's part of the model."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,30 +13,42 @@ from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 
 from staffel.spec.schema import Spec
-from staffel.train import torch_kernels
+from staffel.train import accumulation, tensor_overlap, torch_kernels
+from staffel.train.chunked_loss import MASKED_LOGIT, token_losses
 from staffel.train.config import ENGINE, data_parallel_config
-
-# Its exponential is 0 in every precision. Minus infinity would turn into NaN in a fused kernel's block of only padding.
-_MASKED_LOGIT = -1e4
 
 
 class GPT(GPTModel):
-    """megatron's model, with the vocabulary's padding kept out of the loss."""
+    """megatron's model, with our embedding and loss, and the vocabulary's padding kept out of that."""
 
-    def __init__(self, true_vocab: int, **arguments: Any) -> None:
+    def __init__(self, true_vocab: int, chunks_loss: bool, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._true_vocab = true_vocab
+        self._true_vocab, self._chunks_loss = true_vocab, chunks_loss and self.post_process
+        # The modules stay, since their hooks wait for their weights, and their names are the checkpoint's.
+        if self.pre_process:
+            self.embedding.word_embeddings.forward = partial(accumulation.embed, self.embedding.word_embeddings)
+        if self._chunks_loss:
+            self.output_layer.forward = partial(token_losses, self.output_layer, true_vocab)
+
+    def _postprocess(self, hidden_states: Tensor, labels: Tensor, **arguments: Any) -> Tensor:
+        if not self._chunks_loss:
+            return super()._postprocess(hidden_states=hidden_states, labels=labels, **arguments)
+        tied = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
+        return self.output_layer(hidden_states, tied, labels)
 
     def compute_language_model_loss(self, labels: Tensor, logits: Tensor) -> Tensor:
         first_id = parallel_state.get_tensor_model_parallel_rank() * logits.size(-1)
         # Behind autograd's back, which would copy the logits' gradient to zero what is already zero.
-        logits.data[..., max(0, self._true_vocab - first_id) :] = _MASKED_LOGIT
+        logits.data[..., max(0, self._true_vocab - first_id) :] = MASKED_LOGIT
         return super().compute_language_model_loss(labels, logits)
 
 
 def build_chunks(spec: Spec, config: TransformerConfig) -> list[DistributedDataParallel]:
     """One chunk, or one for each of the stage's turns in an interleaved pipeline."""
     tensor_parallel.model_parallel_cuda_manual_seed(0)
+    accumulation.stand_in_for_apex()
+    if config.tp_comm_overlap:
+        tensor_overlap.make_buffers(spec, config)
     count = spec.parallel.virtual_pipeline
     models = [_build(spec, config, chunk) for chunk in (range(count) if count > 1 else [None])]
     ddp_config = data_parallel_config(spec, models[0].decoder.layers[0])
@@ -52,6 +65,7 @@ def _build(spec: Spec, config: TransformerConfig, chunk: int | None) -> Any:
         layers = torch_kernels.block_spec(config, chunk)
     model = GPT(
         spec.model.vocab,
+        spec.train.chunked_loss,
         config=config,
         transformer_layer_spec=layers,
         vocab_size=spec.model.padded_vocab,
@@ -63,6 +77,8 @@ def _build(spec: Spec, config: TransformerConfig, chunk: int | None) -> Any:
         rotary_base=spec.model.rope_base,
         vp_stage=chunk,
     )
+    if config.transformer_impl != ENGINE:
+        torch_kernels.fuse_swiglu(model.decoder, config)
     for parameter in model.parameters():
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
 

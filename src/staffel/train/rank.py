@@ -13,7 +13,7 @@ from staffel.run.beacon import Beacon
 from staffel.run.directory import Attempt
 from staffel.run.manifest import Layout
 from staffel.spec.schema import STRUCTURAL_MEGATRON_FIELDS, Spec
-from staffel.train import flight_record, roll_call, state
+from staffel.train import compiling, flight_record, roll_call, state
 from staffel.train.config import choose_kernels
 from staffel.train.initial_weights import initialise
 from staffel.train.loop import Loop
@@ -57,7 +57,12 @@ def rewrite(attempt: Attempt, beacon: Beacon) -> None:
 def meet(spec: Spec, beacon: Beacon) -> World:
     flight_record.serve(beacon.post, on_gpu=spec.on_gpus)
     beacon.enter("start")
-    return join(spec)
+    world = join(spec)
+    if (spec.on_gpus if spec.train.compile is None else spec.train.compile) and (
+        reason := compiling.turn_on(world.device)
+    ):
+        print(f"warning: torch.compile does not work here, so the steps are slower. {reason}")
+    return world
 
 
 def _start_or_resume(attempt: Attempt, spec: Spec, world: World, beacon: Beacon) -> tuple[Trainer, Saver, Progress]:
@@ -100,6 +105,7 @@ def _in_layout(spec: Spec, layout: Layout, ranks: int) -> Spec:
         virtual_pipeline=layout.virtual_pipeline,
         context=1,
         recompute="none",
+        tensor_overlap=False,
         overlap=layout.overlap,
         bucket_parameters=layout.bucket_parameters,
     )

@@ -1,6 +1,7 @@
 """Takes a save from its start to its commit, and prunes afterwards."""
 
 import dataclasses
+import math
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,11 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from staffel.plan.failures import measured_interval_seconds
 from staffel.plan.saving import expected_save_seconds
 from staffel.run import checkpoints
 from staffel.run.beacon import Beacon, Phase
 from staffel.run.directory import Attempt
 from staffel.run.manifest import Form, Layout, Manifest, describe
+from staffel.spec.notation import parse_seconds
 from staffel.train import state
 from staffel.train.progress import Progress
 from staffel.train.trainer import Trainer
@@ -79,6 +82,13 @@ class Saver:
     def commit_if_written(self) -> None:
         if self._pending and not self._world.anyone(self._pending.writer.busy())[0]:
             self._finish()
+
+    def interval_seconds(self) -> float:
+        """Between saves by the clock. Only rank 0 knows how long they have taken."""
+        spec = self._trainer.spec
+        if spec.checkpoint.every == "auto":
+            return measured_interval_seconds(spec, self._saves)
+        return parse_seconds(spec.checkpoint.every) if spec.checkpoint.every else math.inf
 
     def seconds_to_leave(self, form: Form | None) -> float:
         """How long it would take to finish the save under way, one more of `form`, and a last fast one."""

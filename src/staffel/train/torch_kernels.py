@@ -1,18 +1,24 @@
 """The `torch` kernel set: attention, norm and AdamW from torch alone, so that nothing has to be compiled."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from staffel.errors import InputError
+from staffel.train.fusions import RmsNorm, Rope, SwiGlu
+
+_HAS_FUSED_NORM = torch.__version__ >= "2.9"
+_TABLES: dict[tuple[torch.Size, torch.dtype], tuple[Tensor, Tensor]] = {}
 
 
 def block_spec(config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
@@ -20,10 +26,23 @@ def block_spec(config: TransformerConfig, chunk: int | None) -> TransformerBlock
     layer = get_gpt_layer_local_spec(normalization="RMSNorm")
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
     attention = layer.submodules.self_attention.submodules
+    if not config.rotary_interleaved and not config.no_rope_freq:
+        layer.submodules.self_attention.module = RotatingAttention
     attention.core_attention = Attention
     if config.qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = RMSNorm
     return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, chunk), layer_norm=RMSNorm)
+
+
+def fuse_swiglu(block: Any, config: TransformerConfig) -> None:
+    """After the block is built, since megatron warns of every layer with an MLP class that it does not know."""
+
+    def forward(mlp: Any, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
+        return mlp.linear_fc2(SwiGlu.apply(mlp.linear_fc1(hidden_states)[0]))
+
+    is_plain = not (config.add_bias_linear or config.glu_linear_offset or config.activation_func_clamp_value)
+    for layer in block.layers if config.gated_linear_unit and is_plain else ():
+        layer.mlp.forward = partial(forward, layer.mlp)
 
 
 def context_pieces(rank: int, size: int) -> tuple[int, int]:
@@ -38,6 +57,30 @@ class RMSNorm(torch.nn.RMSNorm):
         super().__init__(hidden_size, eps, device=torch.cuda.current_device(), dtype=config.params_dtype)
         # The mark makes megatron sum the gradient over the ranks that each saw a part of the sequence.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) if x.is_cuda and _HAS_FUSED_NORM else RmsNorm.apply(x, self.weight, self.eps)
+
+
+class RotatingAttention(SelfAttention):
+    """megatron's own RoPE works out its sines in every layer and pass, and keeps them with a copy of the heads."""
+
+    def forward(self, hidden_states: Tensor, *arguments: Any, rotary_pos_emb: Tensor, **keywords: Any) -> Any:
+        self._angles = _cos_and_sin(rotary_pos_emb, hidden_states.dtype)
+        return super().forward(hidden_states, *arguments, **keywords)
+
+    def get_query_key_value_tensors(self, *arguments: Any, **keywords: Any) -> tuple[Tensor, ...]:
+        query, key, value, *gate = super().get_query_key_value_tensors(*arguments, **keywords)
+        # As a view, the values would keep the unturned queries and keys alive.
+        return Rope.apply(query, *self._angles), Rope.apply(key, *self._angles), value.contiguous(), *gate
+
+
+def _cos_and_sin(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A run has one table of angles, whose two halves are the same."""
+    if (key := (angles.shape, dtype)) not in _TABLES:
+        half = angles[..., : angles.size(-1) // 2]
+        _TABLES[key] = half.cos().to(dtype), half.sin().to(dtype)
+    return _TABLES[key]
 
 
 class Attention(torch.nn.Module):

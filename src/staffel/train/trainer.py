@@ -112,7 +112,7 @@ class Trainer:
         """Returns this rank's sum of token losses, which is 0 before the last stage."""
         size, batch = self.spec.train.micro_batch, batch.to(self.device)
         iterators = [batch.micro_batches(size) for _ in self.chunks]
-        sums = get_forward_backward_func()(
+        weighted = get_forward_backward_func()(
             forward_step_func=_forward if forward_only else self.forward_clock.timing(_forward),
             data_iterator=iterators,
             model=self.chunks,
@@ -121,6 +121,7 @@ class Trainer:
             micro_batch_size=size,
             forward_only=forward_only,
         )
+        sums = [(losses * weights).sum().double() for losses, weights in weighted]
         return torch.stack([torch.zeros((), dtype=torch.float64, device=self.device), *sums]).sum()
 
     def _total(self, loss_sum: Tensor) -> float:
@@ -145,9 +146,9 @@ class Trainer:
 def _forward(micro_batches: Iterator[tuple[Tensor, ...]], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
     tokens, labels, weights = next(micro_batches)
 
-    def reduce(losses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        total = (losses * weights).sum()
+    def reduce(losses: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
+        """The losses are read after the schedule, since a chunked loss fills them in its backward pass."""
         count = torch.full((), losses.numel(), dtype=torch.int, device=losses.device)
-        return total, count, total.detach().double()
+        return (losses * weights).sum(), count, (losses.detach(), weights)
 
     return model(tokens, position_ids=None, attention_mask=None, labels=labels), reduce

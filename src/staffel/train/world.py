@@ -13,6 +13,7 @@ from megatron.core import parallel_state
 from staffel.errors import HardwareError, InputError
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema import Spec
+from staffel.train.housekeeping import keep_freed_memory
 
 T = TypeVar("T")
 _LONGEST_WAIT_SECONDS = 7 * 86400
@@ -101,4 +102,5 @@ def _claim_cpu() -> torch.device:
 
     device = torch.device("cpu")
     cpu_adapter.install(device)
+    keep_freed_memory()
     return device

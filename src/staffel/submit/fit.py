@@ -1,0 +1,51 @@
+"""Holds a spec against its plan, before it queues and after it has run out of memory."""
+
+import dataclasses
+import importlib.util
+from collections.abc import Sequence
+
+from staffel.plan.forecast import Plan, plan_of
+from staffel.run.directory import Submission
+from staffel.spec.findings import Findings
+from staffel.spec.schema import Spec
+from staffel.submit.changes import Change
+
+_MEMORY_KEYS = ("model.", "parallel.", "train.micro_batch", "train.precision", "train.kernels", "megatron.", "site.")
+_SIZE_KEYS = ("job.nodes", "job.ranks_per_node", "container.image")
+
+
+def plan_for(spec: Spec) -> Plan | None:
+    """Where the ranks run this very Python, it is known whether they have Transformer Engine."""
+    is_ours = spec.on_gpus and not spec.container.image and not spec.job.python and spec.train.kernels == "auto"
+    if is_ours and not importlib.util.find_spec("transformer_engine"):
+        spec = dataclasses.replace(spec, train=dataclasses.replace(spec.train, kernels="torch"))
+    return plan_of(spec)
+
+
+def check_fit(plan: Plan, findings: Findings, *, is_vouched: bool) -> None:
+    """`is_vouched` makes a refusal a warning."""
+    findings.warnings += plan.save_cautions()
+    if plan.fits:
+        return
+    gpu = plan.machine.gpu
+    text = f"by the plan, a rank needs {plan.needed_gib:.1f} GiB, and the {gpu.name} has {gpu.memory_gib:.1f}."
+    keys = ("parallel", "train.micro_batch", "job.nodes", "model")
+    if is_vouched:
+        return findings.warn(keys, text)
+    ways = "".join(f"\n  {line}" for line in advice(plan)) or "\n  no layout that this site can run"
+    if plan.is_gpu_certain:
+        return findings.error(keys, f"{text} It fits with:{ways}\nIf you know better, add --assume-fits.")
+    findings.warn(keys, f"{text} If the site's GPU is that one, it fits with:{ways}")
+
+
+def has_fitted(last: Submission | None, changes: Sequence[Change]) -> bool:
+    """What has trained before needs no plan's leave."""
+    is_alike = not any(change.key.startswith((*_MEMORY_KEYS, *_SIZE_KEYS)) for change in changes)
+    return bool(last and is_alike and any(event["event"] == "saved" for event in last.events()))
+
+
+def advice(plan: Plan | None, *, ran_out: bool = False) -> list[str]:
+    # A search has imports of its own, which a spec that fits does not need.
+    from staffel.plan.remedies import remedies
+
+    return [str(remedy) for remedy in remedies(plan, ran_out=ran_out)] if plan else []

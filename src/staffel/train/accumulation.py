@@ -1,0 +1,74 @@
+"""Adds weight gradients straight to their fp32 sums, so that none is made, read again and freed."""
+
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.tensor_parallel import layers
+from torch import Tensor
+
+_TILE_NUMBERS = 1 << 24
+
+
+def add_product(inputs: Tensor, gradients: Tensor, total: Tensor) -> None:
+    """total[out, in] += gradients[tokens, out].T @ inputs[tokens, in]"""
+    inputs, gradients = inputs.flatten(0, -2), gradients.flatten(0, -2).t()
+    if inputs.dtype == total.dtype:
+        total.addmm_(gradients, inputs)
+    elif inputs.is_cuda and _can_widen(inputs.dtype):
+        torch.addmm(total, gradients, inputs, torch.float32, out=total)
+    else:
+        rows = max(1, _TILE_NUMBERS // total.size(1))
+        for tile, part in zip(total.split(rows), gradients.split(rows), strict=True):
+            tile += part @ inputs
+
+
+def nothing_more(weight: Tensor) -> Tensor:
+    """The gradient of a weight whose sum has it already. megatron refuses None, and zeros would take gigabytes."""
+    places = torch.empty((1, 0), dtype=torch.int64, device=weight.device)
+    return torch.sparse_coo_tensor(places, weight.new_empty((0, weight.size(1))), weight.shape, check_invariants=False)
+
+
+def stand_in_for_apex() -> None:
+    """megatron's own layers accumulate like this only through one of apex's extensions."""
+    if not layers._grad_accum_fusion_available:
+        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add_product)
+        layers._grad_accum_fusion_available = True
+
+
+def embed(embedding: Any, ids: Tensor) -> Tensor:
+    """The forward pass of megatron's embedding. Its own backward pass makes a gradient for the whole vocabulary."""
+    rows = _Lookup.apply(embedding.weight, ids - embedding.vocab_start_index)
+    if embedding.reduce_scatter_embeddings:
+        rows = rows.transpose(0, 1).contiguous()
+        return tensor_parallel.reduce_scatter_to_sequence_parallel_region(rows, group=embedding.tp_group)
+    return tensor_parallel.reduce_from_tensor_model_parallel_region(rows, group=embedding.tp_group)
+
+
+class _Lookup(torch.autograd.Function):
+    """An id of another tensor rank's gives zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor) -> Tensor:
+        ours = ids.clamp(0, len(weight) - 1)
+        ctx.weight, ctx.ids, ctx.is_foreign = weight, ours, (ours != ids).unsqueeze(-1)
+        return torch.nn.functional.embedding(ours, weight).masked_fill_(ctx.is_foreign, 0)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        rows = gradient.masked_fill(ctx.is_foreign, 0).flatten(0, -2).float()
+        ctx.weight.main_grad.index_add_(0, ctx.ids.flatten(), rows)
+        return nothing_more(ctx.weight), None
+
+
+@functools.cache
+def _can_widen(dtype: torch.dtype) -> bool:
+    """From 2.8 on, torch can add a 16-bit product to an fp32 matrix on most GPUs. Only a right answer is trusted."""
+    ones, total = torch.ones(16, 16, dtype=dtype, device="cuda"), torch.full((16, 16), 2.0**-12, device="cuda")
+    try:
+        torch.addmm(total, ones.t(), ones, torch.float32, out=total)
+    except (TypeError, RuntimeError):
+        return False
+    return bool((total == 16 + 2.0**-12).all())

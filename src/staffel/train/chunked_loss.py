@@ -1,0 +1,118 @@
+"""The output layer and the cross-entropy, for a part of the tokens at a time.
+
+A training pass makes all three matrix products in its backward pass, where the loss's scale is known. So the logits
+are neither kept nor computed twice, and the losses that the forward pass returns hold zeros until then.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import tensor_parallel
+from torch import Tensor
+
+from staffel.plan.shapes import loss_chunks
+from staffel.train.accumulation import add_product, nothing_more
+from staffel.train.compiling import fused
+
+# Its exponential is 0 in every precision. Minus infinity would turn into NaN in a block of only padding.
+MASKED_LOGIT = -1e4
+# The logits are widened to fp32 this many at a time. On a CPU, they should stay in the cache.
+_BLOCK_NUMBERS, _CPU_BLOCK_NUMBERS = 1 << 24, 1 << 17
+
+
+@dataclass(frozen=True)
+class _Share:
+    """A tensor rank's part of the vocabulary."""
+
+    weight: Tensor  # [ids, hidden]
+    real_ids: int  # The rest is padding.
+    group: Any
+
+
+def token_losses(layer: Any, vocab: int, hidden: Tensor, weight: Tensor | None, labels: Tensor) -> Tensor:
+    """In place of the output layer's forward pass. [seq, batch, hidden] and [batch, seq] in, and [batch, seq] out."""
+    weight, group = layer.weight if weight is None else weight, layer.tp_group
+    if layer.sequence_parallel:
+        hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group)
+    else:
+        hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=group)
+    first_id = group.rank() * len(weight)
+    share, targets = _Share(weight, max(0, vocab - first_id), group), (labels.t() - first_id).flatten()
+    if torch.is_grad_enabled():
+        losses = _Deferred.apply(hidden.flatten(0, 1), weight, share, targets)
+    else:
+        losses = _chunk_by_chunk(hidden.flatten(0, 1), share, targets, None, None)
+    return losses.view(labels.t().shape).t()
+
+
+class _Deferred(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, _weight: Tensor, share: _Share, targets: Tensor) -> Tensor:
+        losses = torch.zeros(len(hidden), dtype=torch.float32, device=hidden.device)
+        ctx.save_for_backward(hidden)
+        ctx.share, ctx.targets, ctx.losses = share, targets, losses.data
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, scales: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        (hidden,) = ctx.saved_tensors
+        gradient = torch.empty_like(hidden)
+        ctx.losses.copy_(_chunk_by_chunk(hidden, ctx.share, ctx.targets, scales.contiguous(), gradient))
+        return gradient, nothing_more(ctx.share.weight), None, None
+
+
+def _chunk_by_chunk(
+    hidden: Tensor, share: _Share, targets: Tensor, scales: Tensor | None, gradient: Tensor | None
+) -> Tensor:
+    """Returns the losses. With `scales`, it also fills `gradient` and adds to the weight's."""
+    weight = share.weight.detach()
+    size = -(-len(hidden) // loss_chunks(len(hidden) * len(weight) * weight.element_size()))
+    room, losses = weight.new_empty((size, len(weight))), []
+    for chunk in (slice(start, start + size) for start in range(0, len(hidden), size)):
+        logits = torch.mm(hidden[chunk], weight.t(), out=room[: len(hidden[chunk])])
+        logits[:, share.real_ids :] = MASKED_LOGIT
+        places = targets[chunk].clamp(0, len(weight) - 1).unsqueeze(1)
+        is_ours = places.squeeze(1) == targets[chunk]
+        log_sums, own_logits = _over_the_vocabulary(logits, logits.gather(1, places).squeeze(1) * is_ours, share.group)
+        losses.append(log_sums - own_logits)
+        if scales is not None and gradient is not None:
+            for parts in zip(
+                *(each.split(_block_rows(logits)) for each in (logits, log_sums, scales[chunk])), strict=True
+            ):
+                _to_scaled_softmax(*parts)
+            # In fp32, since a likely token's probability and the 1 that it loses nearly cancel.
+            at_targets = torch.where(
+                is_ours, (-losses[-1]).expm1() * scales[chunk], logits.gather(1, places).squeeze(1)
+            )
+            logits.scatter_(1, places, at_targets.unsqueeze(1).to(logits.dtype))
+            torch.mm(logits, weight, out=gradient[chunk])
+            add_product(hidden[chunk], logits, share.weight.main_grad)  # type: ignore[attr-defined]
+    return torch.cat(losses)
+
+
+def _over_the_vocabulary(logits: Tensor, own_logits: Tensor, group: Any) -> tuple[Tensor, Tensor]:
+    """Each token's log of the sum of exponentials, and its target's logit, from all tensor ranks in one message."""
+    log_sums = torch.cat([_log_sum_exp(block) for block in logits.split(_block_rows(logits))])
+    if group.size() == 1:
+        return log_sums, own_logits.float()
+    shared = log_sums.new_zeros((group.size() + 1, len(logits)))
+    shared[group.rank()], shared[-1] = log_sums, own_logits
+    dist.all_reduce(shared, group=group)
+    return shared[:-1].logsumexp(0), shared[-1]
+
+
+def _block_rows(logits: Tensor) -> int:
+    return max(1, (_CPU_BLOCK_NUMBERS if logits.is_cpu else _BLOCK_NUMBERS) // logits.size(1))
+
+
+@fused
+def _log_sum_exp(logits: Tensor) -> Tensor:
+    highest = logits.amax(1, keepdim=True).float()
+    return (logits - highest).exp_().sum(1).log_() + highest.squeeze(1)
+
+
+@fused
+def _to_scaled_softmax(logits: Tensor, log_sums: Tensor, scales: Tensor) -> None:
+    logits.copy_((logits - log_sums.unsqueeze(1)).exp_().mul_(scales.unsqueeze(1)))

@@ -1,0 +1,34 @@
+"""Fuses small functions of tensors with torch.compile, where that works."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+_is_on = False
+
+
+def turn_on(device: torch.device) -> str | None:
+    """Returns why it stays off. An image may lack Triton, a C compiler or Python's headers."""
+    global _is_on
+    try:
+        torch.compile(lambda values: values.exp() + 1)(torch.zeros(8, device=device))
+    except Exception as error:
+        return f"{type(error).__name__}: {error}".splitlines()[0][:300]
+    _is_on = True
+    return None
+
+
+def fused(function: F) -> F:
+    """It must not need autograd. Each shape gets a kernel of its own, and a run has only a few."""
+    compiled = functools.cache(lambda: torch.compile(function, dynamic=False))
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        if not _is_on:
+            return function(*arguments)
+        return compiled()(*(each.detach() if isinstance(each, torch.Tensor) else each for each in arguments))
+
+    return call  # type: ignore[return-value]

@@ -1,0 +1,40 @@
+"""Transformer Engine's overlap of tensor-parallel messages with the matrix products, through its user buffers."""
+
+import os
+
+from megatron.core.transformer import TransformerConfig
+
+from staffel.errors import InputError
+from staffel.spec.schema import Spec
+
+
+def is_wanted(spec: Spec) -> bool:
+    """For ranks that have Transformer Engine. Unset, it is on where the engine needs no help for it."""
+    if spec.parallel.tensor_overlap is False or spec.tensor_overlap_obstacle:
+        return False
+    import transformer_engine.pytorch.cpp_extensions as extensions
+
+    needs_mpi, has_multicast = extensions.ubuf_built_with_mpi(), extensions.device_supports_multicast()
+    if spec.parallel.tensor_overlap is None:
+        return has_multicast and not needs_mpi
+    if needs_mpi:
+        raise InputError("This Transformer Engine overlaps only under MPI. Set parallel.tensor_overlap=false.")
+    if not has_multicast:
+        # Without an NVSwitch, the buffers go through CUDA's IPC.
+        os.environ["UB_SKIPMC"] = "1"
+    return True
+
+
+def make_buffers(spec: Spec, config: TransformerConfig) -> None:
+    """Collective, and only once a process."""
+    from transformer_engine.pytorch.module import base
+
+    modes = base.UserBufferQuantizationMode
+    has_wide_layers = not config.fp8 or config.first_last_layers_bf16
+    base.initialize_ub(
+        shape=[spec.train.micro_batch * spec.model.seq // spec.parallel.context, spec.model.hidden],
+        tp_size=spec.parallel.tensor,
+        quantization_modes=[modes.FP8] * bool(config.fp8) + [modes.NONE] * has_wide_layers,
+        ub_cfgs={},
+        bootstrap_backend=config.tp_comm_bootstrap_backend,
+    )

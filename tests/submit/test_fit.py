@@ -1,0 +1,59 @@
+"""`submit`, `diagnose` and the trainer follow the plan."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+from support import events, sabotage, staffel_json
+
+from staffel.errors import InputError
+from staffel.plan.failures import measured_interval_seconds
+from staffel.submit.continuation import Consent
+from staffel.submit.proposal import propose
+from staffel.submit.summary import summary
+
+TOO_BIG = ("parallel.tensor=1", "parallel.pipeline=1")
+
+
+def teuken(*overrides, **consent):
+    return propose("teuken7b", overrides, Consent(**consent), Path(), dry_run=True)
+
+
+def test_the_summary_has_the_plans_figures():
+    plan, said = staffel_json("plan", "teuken7b"), "\n".join(summary(teuken()))
+    assert f"fits: {plan['needed_gib']:.1f} of 39.4 GiB" in said
+    assert f"{plan['days']:.3g} days and {plan['gpu_hours'] / 1000:.3g}k GPU hours" in said
+
+
+def test_a_spec_that_cannot_fit_is_refused_with_changes_that_are_accepted():
+    with pytest.raises(InputError, match="--assume-fits") as refusal:
+        teuken(*TOO_BIG)
+    _, *remedies, _ = str(refusal.value).splitlines()
+    assert remedies
+    assert all(teuken(*TOO_BIG, *shlex.split(line, comments=True)).plan.fits for line in remedies)
+    for proposal in (teuken(*TOO_BIG, assume_fits=True), teuken(*TOO_BIG, "site.node.gpu_model=a100")):
+        assert "by the plan, a rank needs" in proposal.warnings[-1]
+
+
+def test_a_run_that_ran_out_of_gpu_memory_is_told_what_needs_less(lab):
+    big = ("model={layers: 16, hidden: 2048, ffn: 8192, heads: 16}", "train.precision=bf16", "train.micro_batch=24")
+    gpu = ("site.node={gpus: 1, gpu_model: a100-80gb}", "model.seq=512", "validation.every_steps=0")
+    submission = lab.freeze(lab.spec, "run_dir=run", *big, *gpu)
+    submission.record("ended", state="failed", cause="memory", detail="The model does not fit the GPU.")
+    remedy = shlex.split(staffel_json("diagnose", "run")["remedies"][0], comments=True)
+    before, after = (staffel_json("plan", "run", *each)["needed_gib"] for each in ((), remedy))
+    assert after <= 0.8 * before
+
+
+def test_the_automatic_interval_follows_the_measured_saves():
+    spec = teuken().spec
+    saves = [{"form": "fast", "blocked_seconds": 8, "seconds": 60}]
+    # Young's formula, for 128 nodes that each fail 6.5 times in 1,000 days.
+    assert measured_interval_seconds(spec, saves) == pytest.approx((2 * 8 * 86400e3 / 6.5 / 128) ** 0.5, rel=0.01)
+    assert measured_interval_seconds(spec, [saves[0] | {"seconds": 5000}]) == 5000
+
+
+@pytest.mark.slow
+def test_the_trainer_saves_at_the_automatic_interval(lab):
+    run = lab.train("checkpoint.every_steps=0", "checkpoint.every=auto", sabotage=sabotage.always_time_to_save)
+    assert [each["step"] for each in events(run, "saved")][:3] == [1, 2, 3]
