@@ -1,5 +1,6 @@
 #!/bin/bash
-# Starts a rank, inside the container if there is one: rank.sh [--variables-on-stdin] SUBMISSION COMMAND...
+# Starts a rank, inside the container if there is one:
+#   rank.sh [--variables-on-stdin] SUBMISSION [--on-ranks R,R... PROFILER... --] COMMAND...
 set -eu
 
 if [[ $1 == --variables-on-stdin ]]; then
@@ -39,4 +40,18 @@ fi
 
 export PYTHONPATH=$1/code${STAFFEL_PACKAGES:+:$STAFFEL_PACKAGES}${PYTHONPATH:+:$PYTHONPATH}
 shift
+
+if [[ $1 == --on-ranks ]]; then
+  chosen=,$2, profiler=()
+  shift 2
+  while [[ $1 != -- ]]; do profiler+=("$1") && shift; done
+  shift
+  if [[ $chosen == *,$RANK,* && $STAFFEL_TASK == train ]]; then
+    if ! command -v "${profiler[0]}" > /dev/null; then
+      echo "${profiler[0]}: command not found. Name it in profile.nsys, or use profile.tool=torch." >&2
+      exit 127
+    fi
+    set -- "${profiler[@]}" "$@"
+  fi
+fi
 exec "$@"

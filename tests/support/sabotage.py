@@ -1,6 +1,7 @@
 """Faults to plant in a forked rank. Each is passed as `partial(fault, ...)`."""
 
 import dataclasses
+import itertools
 import os
 import signal
 import time
@@ -249,3 +250,56 @@ def always_time_to_save():
     from staffel.train import saver
 
     saver.measured_interval_seconds = lambda *_: 0
+
+
+def slow_parts(data_seconds, forward_seconds, optimizer_seconds):
+    from staffel.train import batches, trainer
+
+    for owner, name, seconds in (
+        (batches.Batches, "training", data_seconds),
+        (trainer, "_forward", forward_seconds),
+        (trainer.Trainer, "_update", optimizer_seconds),
+    ):
+        setattr(owner, name, _delayed(getattr(owner, name), seconds))
+
+
+def slow_profiler(seconds):
+    """In the traced steps, and in writing their trace."""
+    import torch
+
+    from staffel.train import stragglers, trainer
+
+    def forward(*arguments):
+        time.sleep(seconds / 2 * torch.autograd._profiler_enabled())
+        return original(*arguments)
+
+    original, trainer._forward = trainer._forward, forward
+    stragglers._WINDOW_SECONDS, stragglers._WINDOWS_IN_A_ROW, stragglers._SLOWDOWN = 0, 2, {False: 20}
+    torch.profiler.profile.export_chrome_trace = _delayed(torch.profiler.profile.export_chrome_trace, seconds)
+
+
+def pretend_meters(broken_step):
+    """Rank R uses R + 1 joules a step, and has held R + 1 GiB. Rank 1's counter fails once."""
+    from staffel.train import meters
+
+    share, readings = int(os.environ["RANK"]) + 1, itertools.count()
+
+    def joules():
+        if (reading := next(readings)) == broken_step and share == 2:
+            raise OSError("planted")
+        return 1000.0 + share * reading
+
+    meters._energy_counter = lambda _: joules
+    meters._peak_bytes = lambda _: share * 2**30
+
+
+def run_out_of_gpu_memory(step):
+    """A CPU has no allocator to ask, so the snapshot's content is planted too."""
+    import torch
+
+    torch.cuda.memory._snapshot = lambda *_, **__: {"segments": [], "device_traces": [[]]}
+    raise_during(step, torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB."))
+
+
+def _delayed(work, seconds):
+    return lambda *arguments: time.sleep(seconds) or work(*arguments)

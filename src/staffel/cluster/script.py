@@ -11,6 +11,7 @@ import jinja2
 from staffel.bundled import SLURM
 from staffel.cluster.container import container_lines
 from staffel.cluster.environment import exports
+from staffel.cluster.nsight import nsys_lines
 from staffel.cluster.pinning import Pin, is_derived_on_node, mask
 from staffel.cluster.slurm import log_pattern
 from staffel.run.directory import Submission
@@ -58,6 +59,7 @@ def render(spec: Spec, pins: list[Pin], submission: Submission, data_paths: list
         node_disk=_quote_value(spec.site.node.disk) if spec.site.node.disk else '"${TMPDIR:-/tmp}"',
         srun=list(_srun(spec, pins)) if spec.on_slurm else [],
         container=container_lines(spec, data_paths),
+        nsys=nsys_lines(spec),
         # The interpreter under the virtual environment: a job must outlive that environment.
         supervisor_python=os.path.realpath(sys.executable),
         rank_python=spec.job.python or ("python" if spec.container.image else sys.executable),

@@ -43,8 +43,12 @@ class Submission:
     def is_check(self) -> bool:
         return self.has("check")
 
+    @property
+    def is_bench(self) -> bool:
+        return self.has("bench")
+
     def read(self, name: str) -> Any:
-        """`spec`, `origins`, `data`, `pinning`, `signatures`, `variables`, `staging`, `tokenizer` or `check`."""
+        """`spec`, `origins`, `data`, `pinning`, `signatures`, `variables`, `staging`, `tokenizer`, `gpu` or `check`."""
         return read_json(self.path / f"{name}.json")
 
     def has(self, name: str) -> bool:
@@ -99,6 +103,9 @@ class Attempt:
     @property
     def flight_records(self) -> Path:
         return self.path / "flight"
+
+    def memory_snapshot(self, rank: int) -> Path:
+        return self.path / f"memory-{rank}.pickle"
 
     def copy_listing(self, to: str) -> Path:
         return self.path / f"copies-to-{to}.json"
@@ -207,11 +214,14 @@ class Run:
         """Space that is held back, so that a full disk still takes the run's last words."""
         return self.path / "jobs" / ".ballast"
 
-    def attempt_path(self, number: int) -> Path:
+    def attempt_path(self, number: int | str) -> Path:
         return self.path / "attempts" / str(number)
 
     def rank_log(self, attempt: int, rank: int | str) -> Path:
         return self.attempt_path(attempt) / f"rank-{rank}.log"
+
+    def trace(self, attempt: int | str, rank: int | str, tool: str | None) -> Path:
+        return self.attempt_path(attempt) / f"profile-{rank}.{'nsys-rep' if tool == 'nsys' else 'json.gz'}"
 
     def last_attempt(self) -> int:
         return _highest(self.path / "attempts")
@@ -241,6 +251,27 @@ class Run:
             link.unlink(missing_ok=True)
             link.symlink_to((submission.path / name).relative_to(self.path))
             link.replace(self.path / name)
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What one `staffel bench` made: the list of its variants, and a run for each that could start."""
+
+    path: Path
+
+    @property
+    def listing(self) -> Path:
+        return self.path / "bench.json"
+
+    @property
+    def plot(self) -> Path:
+        return self.path / "bench.png"
+
+    def exists(self) -> bool:
+        return self.listing.is_file()
+
+    def run(self, number: int) -> Run:
+        return Run(self.path / str(number))
 
 
 def read_json(path: Path) -> Any:

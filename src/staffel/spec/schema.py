@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from staffel.spec.kinds import DERIVED, REQUIRED, Duration, PathText, Shell, Untyped, key, section
+from staffel.spec.kinds import DERIVED, REQUIRED, Duration, IndexList, PathText, Shell, Untyped, key, section
 from staffel.spec.site import Site
 from staffel.spec.stages import spread
 
 VOCAB_MULTIPLE = 256
 # Under `megatron:`, these add or remove weights.
 STRUCTURAL_MEGATRON_FIELDS = ("add_bias_linear", "add_qkv_bias", "attention_output_gate", "qk_layernorm")
+# Nsight Systems records while the NVTX range of this name is open.
+NVTX_CAPTURE = "profiled"
 Check = Literal["gpus", "infiniband", "locked-memory", "file-systems", "matmul", "all-reduce", "fast-network"]
 
 
@@ -188,6 +190,16 @@ class Container:
 
 
 @dataclass
+class Profile:
+    tool: Literal["torch", "nsys"] | None = key(None, "Trace with PyTorch's profiler, or with Nsight Systems.")
+    steps: IndexList = key("4-5", "The step to trace, or one range of steps.")
+    ranks: IndexList = key("0", "The ranks to trace, as `0,4-7`.")
+    nsys: str = key("nsys", "The program, as the ranks find it: in the image, if there is one.")
+    nsys_options: list[str] = key([], "Further options of `nsys profile`.")
+    memory: bool = key(False, "Record where each GPU tensor is made, for the snapshot that running out leaves.")
+
+
+@dataclass
 class Spec:
     name: str = key("", "Names the run and its jobs. Unset: the spec file's name.")
     run_dir: PathText = key("", "Unset: `runs/NAME` under the site's scratch.")
@@ -204,6 +216,7 @@ class Spec:
     spikes: Spikes = section(Spikes)
     notify: Notify = section(Notify)
     container: Container = section(Container)
+    profile: Profile = section(Profile)
     env: dict[str, str | None] = key({}, "Variables for the ranks. They beat the site's, and `null` unsets one.")
     megatron: dict[str, Untyped] = key({}, "Other fields of megatron-core's `TransformerConfig`.")
 

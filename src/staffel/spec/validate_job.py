@@ -44,6 +44,29 @@ def check_job(spec: Spec, findings: Findings) -> None:
         _needs(spec, findings)
         _sbatch_options(spec, findings)
     _timeouts(spec, findings)
+    if spec.profile.tool:
+        _profile(spec, findings)
+
+
+def _profile(spec: Spec, findings: Findings) -> None:
+    profile = spec.profile
+    steps, ranks = parse_indices(profile.steps), parse_indices(profile.ranks)
+    if steps[0] < 1 or steps[-1] > spec.train.steps:
+        findings.error(
+            ("profile.steps", "profile.tool", "train.steps", "train.tokens"),
+            f"profile.steps={profile.steps} is outside the run. Choose among steps 1 to {spec.train.steps}.",
+        )
+    if steps[-1] - steps[0] >= len(steps):
+        findings.error("profile.steps", f"profile.steps={profile.steps} has a gap. Name one range, such as 4-5.")
+    if ranks[-1] >= spec.ranks:
+        findings.error(
+            ("profile.ranks", "job.nodes", "job.ranks_per_node"),
+            f"profile.ranks={profile.ranks} is outside the job. Choose among ranks 0 to {spec.ranks - 1}.",
+        )
+    if profile.tool == "nsys" and spec.on_gpus and spec.site.node.gpu_vendor != "nvidia":
+        findings.error("profile.tool", "Nsight Systems traces only NVIDIA's GPUs. Use profile.tool=torch.")
+    if profile.tool == "nsys" and "/" in profile.nsys and not profile.nsys.startswith("/"):
+        findings.error("profile.nsys", f"profile.nsys={profile.nsys} is relative. Give the whole path.")
 
 
 def _timeouts(spec: Spec, findings: Findings) -> None:

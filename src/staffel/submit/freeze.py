@@ -19,9 +19,14 @@ from staffel.supervise.relay import inheritable_variables
 
 
 def freeze(
-    proposal: Proposal, workshop: Path, *, drop_later_checkpoints: bool = False, check: dict[str, Any] | None = None
+    proposal: Proposal,
+    workshop: Path,
+    *,
+    drop_later_checkpoints: bool = False,
+    check: dict[str, Any] | None = None,
+    bench: dict[str, Any] | None = None,
 ) -> Submission:
-    """`check` makes it a `staffel check`, and holds what the login node found."""
+    """`check` makes it a `staffel check`, and holds what the login node found. `bench` makes it a bench's variant."""
     submission, run = proposal.submission, proposal.submission.run
     run.create()
     _keep_builtin_data(workshop, run.own_data)
@@ -37,8 +42,9 @@ def freeze(
         for name, content in (("staging", proposal.staging), ("tokenizer", proposal.tokenizer)):
             if content:
                 draft.write(name, dataclasses.asdict(content))
-        if check:
-            draft.write("check", check)
+        for name, facts in (("gpu", _rated_gpu(proposal)), ("check", check), ("bench", bench)):
+            if facts:
+                draft.write(name, facts)
         _copy_code(draft.code / "staffel")
         draft.script.write_text(proposal.script, encoding="utf-8", errors="surrogateescape")
         _claim(draft, submission)
@@ -55,9 +61,15 @@ def freeze(
             submission.record("set_aside", checkpoint=path.name, moved_to=str(checkpoints.set_aside(run, path)))
     if not (archive := Archive.of(proposal.spec)):
         checkpoints.hold(run, HOLDER, None)
-    if not check:
+    if not check and not bench:
         registry.remember(proposal.spec.name, run, archive.path if archive else None)
     return submission
+
+
+def _rated_gpu(proposal: Proposal) -> dict[str, Any] | None:
+    """What MFU is a share of. The ranks cannot read the table of GPUs."""
+    gpu = proposal.plan.machine.gpu if proposal.plan else None
+    return {"name": gpu.name, "tflops": gpu.tflops[proposal.spec.train.precision]} if gpu else None
 
 
 def _claim(draft: Submission, submission: Submission) -> None:

@@ -1,5 +1,6 @@
 """Checks what a job needs of the machine that it is submitted from: Slurm, the image, a place for the run."""
 
+import importlib.util
 import os
 import shutil
 from pathlib import Path
@@ -7,9 +8,11 @@ from pathlib import Path
 from staffel.cluster.runtime import find_runtime
 from staffel.cluster.scrub import dropped_defaults
 from staffel.data.archive import Archive
+from staffel.run import checkpoints
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
 from staffel.spec.kinds import PathText
+from staffel.spec.notation import parse_indices
 from staffel.spec.schema import Spec
 from staffel.spec.variables import UNSET
 from staffel.submit.storage import check_storage, stage_directory
@@ -28,6 +31,7 @@ def check_surroundings(spec: Spec, findings: Findings) -> None:
                 (), f"{default} is dropped, since it would beat the script. If you want it, put it under job."
             )
     _image(spec, findings)
+    _profiler(spec, findings)
     check_storage(spec, findings)
     if findings.usable("run_dir"):
         _run_directory(spec, findings)
@@ -57,6 +61,26 @@ def _image(spec: Spec, findings: Findings) -> None:
         findings.error(
             "job.python", f"job.python={python} is relative, and the job runs elsewhere. Give the whole path."
         )
+
+
+def _profiler(spec: Spec, findings: Findings) -> None:
+    """What an image or a module brings is not known here."""
+    profile = spec.profile
+    if profile.tool == "nsys" and not spec.container.image:
+        if not spec.job.setup and "PATH" not in spec.env and not shutil.which(profile.nsys):
+            findings.absent(
+                ("profile.tool", "profile.nsys"),
+                f"this machine has no {profile.nsys}. Load its module in job.setup, name it in profile.nsys, "
+                "or use profile.tool=torch.",
+            )
+        if not (spec.on_gpus or spec.job.python or "PYTHONPATH" in spec.env or importlib.util.find_spec("nvtx")):
+            findings.absent("profile.tool", "without a GPU, nsys needs the package nvtx. Install that with pip.")
+    if profile.tool and findings.usable("run_dir") and (run := Run(Path(spec.run_dir))).exists():
+        done = max((each.step for each in checkpoints.committed(run)), default=0)
+        if done >= parse_indices(profile.steps)[-1]:
+            findings.warn(
+                "profile.steps", f"the run has saved step {done}, and so is past profile.steps={profile.steps}."
+            )
 
 
 def _nearest(path: Path) -> Path:

@@ -18,7 +18,6 @@ def trial_overrides(spec: Spec, most_nodes: int, *, has_hidden_data: bool = Fals
     context = math.gcd(spec.parallel.context, ranks // tensor // pipeline)
     chunks = min(2, spec.parallel.virtual_pipeline) if pipeline > 1 else 1
     replicas = ranks // (tensor * pipeline * context)
-    partition = spec.site.partitions.get(spec.job.partition or "")
     values = {
         "name": f"{spec.name}-check".replace("$", "\\$"),
         "model.layers": 2 * pipeline,
@@ -42,8 +41,15 @@ def trial_overrides(spec: Spec, most_nodes: int, *, has_hidden_data: bool = Fals
         "job.time": min(spec.job.time or _LONGEST, _LONGEST, key=parse_seconds),
         "job.sbatch.time-min": "null",
         "spikes.rollback": "false",
+        "profile.tool": "null",
         "notify": "{mail: null, command: null}",
     }
+    return [*(f"{key}={value}" for key, value in values.items()), *queue_overrides(spec, nodes)]
+
+
+def queue_overrides(spec: Spec, nodes: int) -> list[str]:
+    """Takes a job of fewer nodes than the spec's out of a partition or QOS for large ones."""
+    partition, values = spec.site.partitions.get(spec.job.partition or ""), dict[str, object]()
     if partition and (qos := partition.qos.get(spec.job.qos or "")) and qos.min_nodes > nodes:
         values["job.qos"] = "null"
     # One without an upper limit is for large jobs.

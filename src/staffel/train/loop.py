@@ -12,6 +12,8 @@ from staffel.run.directory import Attempt
 from staffel.run.manifest import Form
 from staffel.train.batches import Batch, Batches
 from staffel.train.housekeeping import collect_in_step
+from staffel.train.meters import Meters
+from staffel.train.profiling import Profiler
 from staffel.train.progress import Progress
 from staffel.train.saver import Saver
 from staffel.train.spikes import spike
@@ -30,6 +32,9 @@ class Loop:
         self._attempt, self._world, self._beacon = attempt, world, beacon
         self._trainer, self._saver, self._sets, self._spec = trainer, saver, sets, trainer.spec
         self._stragglers = Stragglers(attempt, trainer.spec, world)
+        self._meters = Meters(attempt.submission, world, trainer.clock)
+        self._profiler = Profiler(attempt, trainer.spec, world, beacon, trainer.clock)
+        self._saves = not attempt.submission.is_bench
 
     def run(self, progress: Progress) -> None:
         """Train to the end, a stop, the deadline or a rollback, and record which it was."""
@@ -37,27 +42,38 @@ class Loop:
         batches = Batches(spec, self._sets, progress.position)
         stop = is_late = by_signal = False
         while progress.step < spec.train.steps and not (stop or is_late or by_signal):
-            self._beacon.enter("step" if progress.step > first_step else "first step", progress.step)
+            # A traced step may be as slow as the first, and says as little about the next.
+            is_traced = self._profiler.traces(progress.step + 1)
+            self._beacon.enter("first step" if is_traced or progress.step == first_step else "step", progress.step)
+            self._profiler.before(progress.step + 1)
             started = time.monotonic()
             if (result := self._step_or_roll_back(progress, batches)) is None:
-                return
+                return self._profiler.finish()
             progress = progress.after_step(spec, result.loss)
-            self._record(progress, result, time.monotonic() - started, self._validate_if_due(progress.step, batches))
+            costs = self._meters.end_step() | ({"profiled": True} if is_traced else {})
+            self._record(progress, result, costs, self._validate_if_due(progress.step, batches))
             stop, is_late, by_signal, overdue = self._agree(progress.step, time.monotonic() - started)
+            self._profiler.after(progress.step)
             collect_in_step()
             self._saver.commit_if_written()
             if form := self._save_due(progress.step) or ("fast" if overdue else None):
                 self._saver.start(progress, form, permanent=form == "portable")
         ending = "finished" if progress.step >= spec.train.steps else "stopped" if stop else "paused"
-        self._saver.leave(progress, "fast" if ending == "paused" else "portable")
+        if self._saves:
+            self._saver.leave(progress, "fast" if ending == "paused" else "portable")
+        self._profiler.finish()
         if self._world.leads:
             self._attempt.record(ending, step=progress.step, by_signal=by_signal)
 
     def _step_or_roll_back(self, progress: Progress, batches: Batches) -> StepResult | None:
         """Every rank has the same loss and norm, so all decide alike."""
         spec, step, sample = self._spec, progress.step + 1, progress.next_sample(self._spec)
+        self._meters.start_step()
+        batch = batches.training(sample)
+        self._meters.got_data()
         try:
-            result = self._trainer.step(step, batches.training(sample))
+            with self._trainer.clock.marker(f"step {step}"):
+                result = self._trainer.step(step, batch)
             reason = spike(result.loss, progress.recent_losses, spec.spikes.factor) if spec.spikes.rollback else None
         except NumericsError:
             if not spec.spikes.rollback:
@@ -74,14 +90,15 @@ class Loop:
 
     def _agree(self, step: int, last_seconds: float) -> list[bool]:
         """Whether a stop is asked for, the deadline is near, a rank got TERM, and a save is due by the clock."""
-        leads = self._world.leads
-        self._stragglers.add(self._trainer.forward_clock.last_seconds())
+        leads, is_typical = self._world.leads, not self._profiler.traces(step)
+        if is_typical:
+            self._stragglers.add(self._trainer.clock.last_forward_seconds())
         *answers, compare = self._world.anyone(
             leads and self._attempt.run.stop_file.exists(),
             leads and not self._has_time_for(step + 1, last_seconds),
             self._beacon.is_told_to_leave,
             leads and time.monotonic() - self._saver.last_started >= self._saver.interval_seconds(),
-            self._stragglers.is_due(),
+            is_typical and self._stragglers.is_due(),
         )
         if compare:
             self._stragglers.compare()
@@ -92,7 +109,7 @@ class Loop:
         # A validation batch has no backward pass, so it takes less than half a step.
         batches = len(self._sets) * self._spec.validation.batches if self._validation_due(step) else 0
         saves_seconds = self._saver.seconds_to_leave(self._save_due(step - 1) or self._save_due(step))
-        needed = step_seconds * (1 + batches / 2) + saves_seconds
+        needed = step_seconds * (1 + batches / 2) + (saves_seconds if self._saves else 0)
         return time.time() + _SAFETY * needed < self._attempt.deadline()
 
     def _save_due(self, step: int) -> Form | None:
@@ -120,7 +137,9 @@ class Loop:
             self._beacon.enter("validation")
             yield batch
 
-    def _record(self, progress: Progress, result: StepResult, seconds: float, validation: dict[str, Any]) -> None:
+    def _record(
+        self, progress: Progress, result: StepResult, costs: dict[str, Any], validation: dict[str, Any]
+    ) -> None:
         if not self._world.leads:
             return
         self._attempt.check_lease()
@@ -132,12 +151,13 @@ class Loop:
                 "grad_norm": result.grad_norm,
                 "lr": result.lr,
                 "tokens": progress.tokens,
-                "step_seconds": round(seconds, 4),
+                **costs,
                 "time": round(time.time(), 3),
                 **validation,
             }
         )
         norm = "overflow, update skipped" if result.grad_norm is None else f"grad norm {result.grad_norm:.3f}"
+        seconds = costs["step_seconds"]
         print(f"step {progress.step}  loss {result.loss:.4f}  {norm}  lr {result.lr:.3g}  {seconds:.2f} s")
         for name, loss in validation.get("validation_losses", {}).items():
             print(f"step {progress.step}  validation loss {loss:.4f} on {name}")

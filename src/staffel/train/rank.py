@@ -18,6 +18,7 @@ from staffel.train.config import choose_kernels
 from staffel.train.initial_weights import initialise
 from staffel.train.loop import Loop
 from staffel.train.probes import probe
+from staffel.train.profiling import memory_snapshot
 from staffel.train.progress import Progress
 from staffel.train.restore import bytes_read, find_checkpoint, restore
 from staffel.train.saver import Saver
@@ -33,9 +34,10 @@ def train(attempt: Attempt, beacon: Beacon) -> None:
     roll_call.report_versions(attempt, world)
     roll_call.check_shards(sets, world)
     probe(attempt, spec, world, beacon)
-    trainer, saver, progress = _start_or_resume(attempt, spec, world, beacon)
-    skips = world.from_leader(rollbacks.skipped_ranges(attempt.run) if world.leads else None)
-    Loop(attempt, world, beacon, trainer, saver, sets).run(progress.reading(weights_of(sets), skips))
+    with memory_snapshot(attempt, spec, world):
+        trainer, saver, progress = _start_or_resume(attempt, spec, world, beacon)
+        skips = world.from_leader(rollbacks.skipped_ranges(attempt.run) if world.leads else None)
+        Loop(attempt, world, beacon, trainer, saver, sets).run(progress.reading(weights_of(sets), skips))
     leave(world, beacon)
 
 

@@ -1,12 +1,16 @@
 """Times work on a rank's device without making the host wait for it."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 
 T = TypeVar("T")
+Part = Literal["forward", "gradients", "schedule", "optimizer"]
+Marker = Callable[[str], AbstractContextManager[Any]]
 
 
 def timed(work: Callable[[], T], device: torch.device) -> tuple[T, Callable[[], float]]:
@@ -27,19 +31,32 @@ def timed(work: Callable[[], T], device: torch.device) -> tuple[T, Callable[[], 
     return result, elapsed_seconds
 
 
-class ForwardClock:
-    """Times each step's last forward pass. The first would include the wait for other replicas' weights."""
+class StepClock:
+    """Times the parts of one step. While a profiler runs, `marker` names them in its trace."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._last: Callable[[], float] = float
+        self._laps: dict[Part, list[Callable[[], float]]] = defaultdict(list)
+        self.marker: Marker = nullcontext
 
-    def timing(self, forward: Callable[..., T]) -> Callable[..., T]:
-        def timed_forward(micro_batches: Any, model: Any) -> T:
-            result, self._last = timed(lambda: forward(micro_batches, model), self._device)
+    def reset(self) -> None:
+        self._laps.clear()
+
+    def timing(self, part: Part, work: Callable[..., T]) -> Callable[..., T]:
+        def timed_work(*arguments: Any, **options: Any) -> T:
+            with self.marker(part):
+                result, lap = timed(lambda: work(*arguments, **options), self._device)
+            self._laps[part].append(lap)
             return result
 
-        return timed_forward
+        return timed_work
 
-    def last_seconds(self) -> float:
-        return self._last()
+    def parts(self) -> dict[str, float]:
+        """Backward is what remains of megatron's schedule, and so includes the waits for other stages."""
+        forward, gradients, schedule, optimizer = (sum(lap() for lap in self._laps[part]) for part in get_args(Part))
+        backward = schedule - forward - gradients
+        return {"forward": forward, "backward": backward, "gradients": gradients, "optimizer": optimizer}
+
+    def last_forward_seconds(self) -> float:
+        """The first pass would include the wait for other replicas' weights."""
+        return self._laps["forward"][-1]()

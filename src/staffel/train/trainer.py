@@ -22,7 +22,7 @@ from staffel.train import torch_kernels
 from staffel.train.batches import Batch
 from staffel.train.config import ENGINE, optimizer_config, transformer_config
 from staffel.train.model import build_chunks
-from staffel.train.stopwatch import ForwardClock
+from staffel.train.stopwatch import StepClock
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Trainer:
         self.spec = spec
         self.kernels = kernels
         self.device = device
-        self.forward_clock = ForwardClock(device)
+        self.clock = StepClock(device)
         self.config = transformer_config(spec, kernels)
         self.chunks = build_chunks(spec, self.config)
         self._chained = get_megatron_optimizer(optimizer_config(spec), self.chunks, use_gloo_process_groups=False)
@@ -50,17 +50,12 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group.update(lr=lr, weight_decay=self.spec.optim.weight_decay * group["wd_mult"])
         self._seed_dropout(step)
+        self.clock.reset()
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
         self._chained.zero_grad()
-        loss_sum = self._run_schedule(batch, forward_only=False)
-        # These are the parts of megatron's `step`, which would put a NaN into the weights before anyone could look.
-        grad_norm = None if self._chained.prepare_grads() else self._chained.get_grad_norm()
-        result = StepResult(self._total(loss_sum) / batch.global_tokens, grad_norm, lr)
-        self._check_finite(step, result)
-        if grad_norm is not None:
-            self._update(grad_norm)
-        return result
+        loss_sum = self.clock.timing("schedule", self._run_schedule)(batch, forward_only=False)
+        return self.clock.timing("optimizer", self._optimise)(step, loss_sum, batch.global_tokens, lr)
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
@@ -74,6 +69,15 @@ class Trainer:
         """With overlap, an update reaches the other ranks' weights only in the next forward pass. Bring it now."""
         for chunk in self.chunks:
             chunk.start_param_sync(force_sync=True)
+
+    def _optimise(self, step: int, loss_sum: Tensor, tokens: int, lr: float) -> StepResult:
+        # These are the parts of megatron's `step`, which would put a NaN into the weights before anyone could look.
+        grad_norm = None if self._chained.prepare_grads() else self._chained.get_grad_norm()
+        result = StepResult(self._total(loss_sum) / tokens, grad_norm, lr)
+        self._check_finite(step, result)
+        if grad_norm is not None:
+            self._update(grad_norm)
+        return result
 
     @torch.no_grad()
     def _update(self, grad_norm: float) -> None:
@@ -94,7 +98,7 @@ class Trainer:
             methods = [getattr(chunk, method) for chunk in self.chunks]
             return methods if len(methods) > 1 else methods[0]
 
-        self.config.finalize_model_grads_func = finalize_model_grads
+        self.config.finalize_model_grads_func = self.clock.timing("gradients", finalize_model_grads)
         self.config.grad_scale_func = self._chained.scale_loss
         if self.spec.parallel.overlap:
             self.config.no_sync_func = of_each_chunk("no_sync")
@@ -113,7 +117,7 @@ class Trainer:
         size, batch = self.spec.train.micro_batch, batch.to(self.device)
         iterators = [batch.micro_batches(size) for _ in self.chunks]
         weighted = get_forward_backward_func()(
-            forward_step_func=_forward if forward_only else self.forward_clock.timing(_forward),
+            forward_step_func=_forward if forward_only else self.clock.timing("forward", _forward),
             data_iterator=iterators,
             model=self.chunks,
             num_microbatches=len(batch.tokens) // size,
