@@ -5,7 +5,7 @@ import importlib
 import click
 
 _COMMANDS = (
-    *("submit", "status", "logs", "stop", "diagnose", "check", "plan"),
+    *("submit", "status", "logs", "stop", "diagnose", "check", "plan", "bench"),
     *("tokenize", "stage", "sync", "site", "image"),
 )
 
