@@ -6,6 +6,7 @@
 # shares_power        Whether that limit holds for the GPU and its CPU together.
 # link_gb_s           To the node's other GPUs, in one direction: NVLink, Infinity Fabric or PCIe.
 # mesh_gpus           A node of this many has no switch, so a pair of GPUs has only its share of the links.
+# multicast           Whether a node with a switch can multicast, which turns on parallel.tensor_overlap.
 # best_matmul         The best measured matrix product over the peak, from "Maximum Achievable Matmul FLOPS" in
 #                     github.com/stas00/ml-engineering. Where that has none, ours is marked as assumed.
 # node_gpus, gigabits A usual node, and its network for each GPU. They count only where no site says otherwise.
@@ -53,6 +54,7 @@ gpus:
     watts: 700
     link_gb_s: 450
     mesh_gpus: 4
+    multicast: true
     best_matmul: 0.80
     node_gpus: 8
     gigabits: 400
@@ -72,6 +74,7 @@ gpus:
     watts: 350
     link_gb_s: 64
     mesh_gpus: 0
+    multicast: false
     best_matmul: 0.65   # assumed, for half the power
     node_gpus: 4
     gigabits: 100
@@ -93,6 +96,7 @@ gpus:
     memory_gb_s: 8000
     watts: 1000
     link_gb_s: 900
+    multicast: true
     best_matmul: 0.78
     node_gpus: 8
     gigabits: 400
@@ -211,12 +215,12 @@ gpus:
 # For all GPUs alike, fitted to tests/plan/published_runs.csv. `tests/benchmarks/run plan_accuracy` prints them.
 fitted:
   matmul: 0.852
-  fp8: 0.930
+  fp8: 0.936
   shared_power: 0.925
-  ramp: 600
-  memory: 0.770
-  score_bytes: 21.1
-  link: 0.562
+  ramp: 595
+  memory: 0.739
+  score_bytes: 20.1
+  link: 0.572
   network: 0.615
-  start_seconds: 0.000475
+  start_seconds: 0.000474
   jitter: 0.0195

@@ -9,7 +9,8 @@ from staffel.plan.memory import GIB, peak_gib, stage_memory
 # Teuken-7B at its full size. Fewer replicas and micro-batches leave a rank's activations as they are.
 TRACED = "train.kernels=torch job.nodes=8 train.global_batch=32 parallel.recompute=none"
 LAYOUTS = {
-    "published": "parallel.recompute=selective job.nodes=128 train.global_batch=1024",
+    "published": "parallel.split=even train.chunked_loss=false parallel.recompute=selective "
+    "job.nodes=128 train.global_batch=1024",
     "interleaved-uneven": "parallel.virtual_pipeline=2 parallel.split=18,14",
     "context": "parallel.context=2 train.micro_batch=2",
     "untied-dropout-whole-sequence": "parallel.sequence=false model.tied=false model.dropout=0.1 train.micro_batch=2",
@@ -21,6 +22,7 @@ MORE_LAYOUTS = {
     "model.vocab=32000 train.micro_batch=4 train.global_batch=128",
     "gelu-fp16-no-overlap": "model.activation=gelu model.query_groups=32 parallel.tensor=4 train.precision=fp16 "
     "parallel.overlap=false parallel.virtual_pipeline=2",
+    "whole-logits-one-stage": "parallel.pipeline=1 train.chunked_loss=false job.nodes=4 train.global_batch=16",
     "fp32": "train.precision=fp32",
     "long-context-recomputed": "model.seq=32768 parallel.context=8 parallel.recompute=selective train.global_batch=4",
     "norms-gate-and-biases": "megatron.qk_layernorm=true megatron.attention_output_gate=true "
@@ -48,7 +50,8 @@ def test_the_engines_memory_is_within_5_percent_of_what_megatron_measured_on_h10
     (stage,) = planned(
         "model.ffn=16384 model.activation=gelu model.query_groups=8 model.vocab=131073 model.tied=false "
         "model.dropout=0.1 model.seq=8192 train.micro_batch=2 train.global_batch=8 job.nodes=1 job.ranks_per_node=8 "
-        "parallel.tensor=4 parallel.pipeline=1 parallel.sequence=false parallel.recompute=none",
+        "parallel.tensor=4 parallel.pipeline=1 parallel.sequence=false parallel.recompute=none "
+        "train.chunked_loss=false",
         "h100-80gb",
     ).stages
     assert stage.gib * GIB == pytest.approx(57_143_791_616, rel=0.05)
@@ -72,6 +75,6 @@ def test_the_searchs_short_cut_finds_the_fullest_stage(split):
 
 
 def test_tensors_that_nearly_fill_the_gpu_do_not_fit():
-    plan = planned("parallel.pipeline=1 job.nodes=4")
+    plan = planned("parallel.pipeline=1 job.nodes=4 train.chunked_loss=false")
     assert plan.peak_gib < plan.machine.gpu.memory_gib
     assert not plan.fits

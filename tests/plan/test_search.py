@@ -13,7 +13,7 @@ from staffel.plan.search import least_for_deadline, least_that_fits, search
 from staffel.spec.findings import Findings
 from staffel.spec.validate import validate
 
-SMALL = "model.layers=6 model.seq=1536 train.global_batch=12 job.nodes=3 parallel.pipeline=3"
+SMALL = "parallel.split=even model.layers=6 model.seq=1536 train.global_batch=12 job.nodes=3 parallel.pipeline=3"
 TOO_LARGE = "parallel.tensor=1 parallel.pipeline=1"
 
 

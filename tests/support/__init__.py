@@ -21,11 +21,11 @@ def staffel_json(*arguments, **options):
     return json.loads(staffel(*arguments, "--json", **options).stdout)
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, pause_seconds=0.05):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.05)
+        time.sleep(pause_seconds)
     return found
 
 

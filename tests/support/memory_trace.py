@@ -7,12 +7,15 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 from megatron.core.distributed import param_and_grad_buffer
+from megatron.core.tensor_parallel import layers
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from staffel.train import torch_kernels, trainer
+from staffel.train import chunked_loss, torch_kernels, trainer
 from staffel.train.batches import Batch
+from staffel.train.config import transformer_config
+from staffel.train.model import build_chunks
 from support.probes import META, _pretend, aten
 
 
@@ -29,7 +32,7 @@ class Ledger(TorchDispatchMode):
             return 1.0 if args[0].is_floating_point() else 1
         result = operation(*args, **(kwargs or {}))
         for leaf in tree_leaves(result):
-            if isinstance(leaf, torch.Tensor) and leaf.is_meta:
+            if isinstance(leaf, torch.Tensor) and leaf.is_meta and not leaf.is_sparse:
                 self._note(leaf.untyped_storage())
         return result
 
@@ -81,7 +84,10 @@ def _take_cudas_kernels():
     torch_kernels.scaled_dot_product_attention = attention
     torch_kernels.causal_lower_right = lambda *_: None
     functional.dropout = dropout
-    functional.rms_norm = lambda values, _shape, weight, _eps: _FusedNorm.apply(values, weight)
+    torch_kernels.RMSNorm.forward = lambda norm, values: _FusedNorm.apply(values, norm.weight)
+    # It accumulates within the product.
+    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=lambda *_: None)
+    layers._grad_accum_fusion_available, chunked_loss.add_product = True, lambda *_: None
 
 
 class _FusedNorm(torch.autograd.Function):
@@ -95,3 +101,19 @@ class _FusedNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return torch.empty_like(gradient), torch.empty_like(ctx.saved_tensors[1])
+
+
+def traced_loss_bytes(spec):
+    """The peak of the output layer and the loss for one micro-batch, forward and backward, beyond the model's state."""
+    _pretend(spec, 0)
+    with Ledger() as ledger:
+        (chunk,) = build_chunks(spec, transformer_config(spec, "torch"))
+        shape = (spec.model.seq, spec.train.micro_batch)
+        hidden = torch.empty(
+            *shape, spec.model.hidden, dtype=chunk.config.params_dtype, device=META, requires_grad=True
+        )
+        labels = torch.zeros(shape[::-1], dtype=torch.int64, device=META)
+        before = ledger.peak = ledger.live
+        unused = dict.fromkeys(("input_ids", "position_ids", "rotary_pos_emb", "rotary_pos_cos", "rotary_pos_sin"))
+        chunk.module.module._postprocess(hidden_states=hidden, labels=labels, **unused).sum().backward()
+    return ledger.peak - before

@@ -34,7 +34,7 @@ class LeftOnTheHost(Exception):
 class DeviceCheck(TorchDispatchMode):
     """Refuses what CUDA and NCCL would refuse, and the meta device lets pass. Reading a number gives 1."""
 
-    operations = 0
+    operations = waits = flops = 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         self.operations += 1
@@ -49,7 +49,11 @@ class DeviceCheck(TorchDispatchMode):
             devices |= {tensor.device for tensor in written}
             if len(devices) > 1:
                 raise LeftOnTheHost(f"{operation} got a host tensor")
+        if operation in (aten.mm.default, aten.mm.out, aten.addmm_.default):
+            left, right = args[-2:]
+            self.flops += 2 * left.numel() * right.size(1)
         if operation is aten._local_scalar_dense.default and args[0].is_meta:
+            self.waits += 1
             return 1.0 if args[0].is_floating_point() else 1
         return operation(*args, **(kwargs or {}))
 
@@ -75,6 +79,28 @@ def parameters_of_rank(spec, rank):
 
 def step_off_the_host(submission, rank, planted=None):
     """Initialise, train and validate. Returns how many operations were checked."""
+    spec, sets, batches = _without_a_host(submission, rank)
+    _plant(planted)
+    with DeviceCheck() as check:
+        subject = trainer.Trainer(spec, "torch", META)
+        initialise(state.weights(subject), spec)
+        subject.step(1, batches.training(0))
+        subject.evaluate(batches.validation(sets[0]))
+        world.World(rank, spec.ranks, META).anyone(False)
+    return check.operations
+
+
+def work_of_a_step(submission, rank):
+    """The arithmetic of its matrix products, and how often the host waits for the device."""
+    spec, _, batches = _without_a_host(submission, rank)
+    subject, check = trainer.Trainer(spec, "torch", META), DeviceCheck()
+    torch.cuda.synchronize = lambda *_: setattr(check, "waits", check.waits + 1)
+    with check:
+        subject.step(1, batches.training(0))
+    return {"flops": check.flops, "waits": check.waits}
+
+
+def _without_a_host(submission, rank):
     from megatron.core.distributed import param_and_grad_buffer
 
     spec = submission.spec()
@@ -87,15 +113,7 @@ def step_off_the_host(submission, rank, planted=None):
     dist.batch_isend_irecv = lambda batch: [each.op(each.tensor, each.peer, each.group) for each in batch]
     torch_kernels.causal_lower_right = lambda queries, keys: torch.ones(queries, keys, dtype=torch.bool, device=META)
     sets = [TokenSet.from_json(each) for each in submission.read("data")]
-    batches = Batches(spec, sets, Position().blending(weights_of(sets)))
-    _plant(planted)
-    with DeviceCheck() as check:
-        subject = trainer.Trainer(spec, "torch", META)
-        initialise(state.weights(subject), spec)
-        subject.step(1, batches.training(0))
-        subject.evaluate(batches.validation(sets[0]))
-        world.World(rank, spec.ranks, META).anyone(False)
-    return check.operations
+    return spec, sets, Batches(spec, sets, Position().blending(weights_of(sets)))
 
 
 def _plant(fault):
@@ -142,7 +160,7 @@ class PeakOfNewTensors(TorchDispatchMode):
         self._live -= size
 
 
-def _alone():
+def alone():
     cpu_adapter.install(torch.device("cpu"))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
@@ -151,7 +169,7 @@ def _alone():
 def allocations_while_loading(run, step):
     """The peak bytes of tensors that a load creates, and the bytes of the state that it loads."""
     spec = run.last_submission().spec()
-    _alone()
+    alone()
     world.form_groups(spec)
     subject = trainer.Trainer(spec, "torch", torch.device("cpu"))
     existing = [shard.data for shard in state.to_save(subject, "fast").values()]
@@ -162,6 +180,6 @@ def allocations_while_loading(run, step):
 
 
 def keys_by_megatron(directory):
-    _alone()
+    alone()
     loaded = dist_checkpointing.load_plain_tensors(str(directory))
     return {key: tuple(value.shape) for key, value in loaded.items() if isinstance(value, torch.Tensor)}

@@ -65,8 +65,10 @@ def _spec(row):
     return Spec(
         site=Site(node=Node(gpus=gpus, gpu_model=row["gpu"])),
         model=Model(**sizes, activation=row["activation"], tied=row["tied"] == "true"),
-        parallel=Parallel(**layout, sequence=row["sequence_parallel"] == "true", recompute=row["recompute"]),
-        train=Train(**numbers("global_batch", "micro_batch"), steps=1, precision=row["precision"]),
+        parallel=Parallel(
+            **layout, split="even", sequence=row["sequence_parallel"] == "true", recompute=row["recompute"]
+        ),
+        train=Train(**numbers("global_batch", "micro_batch"), steps=1, precision=row["precision"], chunked_loss=False),
         job=Job(nodes=int(row["gpus"]) // gpus, ranks_per_node=gpus),
         megatron={} if row["flash"] == "true" else {"attention_backend": "unfused"},
     )

@@ -1,7 +1,10 @@
 """What can be known about the GPU path without a GPU."""
 
 import dataclasses
+import os
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support import ROOT, probes
@@ -14,7 +17,7 @@ from staffel.report.status import status_of
 from staffel.spec.findings import Findings
 from staffel.spec.load import load_spec
 from staffel.spec.megatron_fields import table
-from staffel.train import config
+from staffel.train import config, tensor_overlap
 
 
 @pytest.fixture
@@ -81,7 +84,7 @@ def test_megatron_accepts_the_transformer_engine_configuration(teuken, precision
     # The configuration asks only whether the fused RoPE could be imported.
     monkeypatch.setattr("megatron.core.models.common.embeddings.rope_utils.fused_apply_rotary_pos_emb", object())
     teuken.train.precision, teuken.model.activation = precision, activation
-    teuken.megatron = {"attention_backend": "flash"}
+    teuken.megatron, teuken.parallel.tensor_overlap = {"attention_backend": "flash"}, False
     made = config.transformer_config(teuken, "transformer_engine")
     assert (made.apply_rope_fusion, made.attention_backend.name) == (True, "flash")
     assert made.fp8 == ("hybrid" if precision == "fp8" else None)
@@ -93,3 +96,23 @@ def test_the_table_of_fields_names_only_fields_that_megatron_has():
     listed = [name for names in table()["open"].values() for name in names] + [*table()["choices"], *table()["set_by"]]
     assert len(listed) == len(set(listed))
     assert set(listed) <= real
+
+
+@pytest.mark.parametrize(
+    ("wish", "has_multicast", "needs_mpi", "overlaps"),
+    [(None, True, False, True), (None, False, False, False), (None, True, True, False), (True, False, False, True)],
+)
+def test_tensor_overlap_is_on_where_the_engine_can_do_it(teuken, monkeypatch, wish, has_multicast, needs_mpi, overlaps):
+    """Transformer Engine is a stand-in here."""
+    engine = mock.Mock()
+    extensions = engine.pytorch.cpp_extensions
+    extensions.device_supports_multicast.return_value, extensions.ubuf_built_with_mpi.return_value = (
+        has_multicast,
+        needs_mpi,
+    )
+    modules = {"transformer_engine": engine, "transformer_engine.pytorch.cpp_extensions": extensions}
+    monkeypatch.setattr(os, "environ", {})
+    teuken.parallel.tensor_overlap = wish
+    with mock.patch.dict(sys.modules, modules):
+        assert tensor_overlap.is_wanted(teuken) == overlaps
+    assert ("UB_SKIPMC" in os.environ) == (overlaps and not has_multicast)

@@ -38,6 +38,11 @@ def say(text: str) -> None:
     click.echo(text, err=click.get_current_context().params.get("as_json", False))
 
 
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        click.echo(f"warning: {warning}", err=True)
+
+
 def print_json(content: dict[str, Any]) -> None:
     click.echo(json.dumps(content, indent=1))
 

@@ -1,37 +1,42 @@
 """Shows how far a long piece of work is: as a bar on a terminal, and elsewhere as a line now and then."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from staffel.spec.notation import format_bytes
 
-_LINE_SECONDS = 10
+_BAR_SECONDS, _LINE_SECONDS = 0.2, 10
 
 
 @contextmanager
 def byte_progress(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function that takes the bytes done, and those in all. Nothing shows until it is called."""
-    console, printed = Console(stderr=True, highlight=False), time.monotonic()
-    columns = (TextColumn(title), BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
-    bar = Progress(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)
-    task = bar.add_task(title)
+    """Yields a function that takes the bytes done, and those in all. Short work shows nothing."""
+    shown, bar, has_terminal = time.monotonic(), None, sys.stderr.isatty()
 
     def report(done: int, total: int) -> None:
-        nonlocal printed
-        bar.start()
-        bar.update(task, completed=done, total=total)
-        if time.monotonic() - printed > (0.1 if console.is_terminal else _LINE_SECONDS):
-            printed = time.monotonic()
-            if console.is_terminal:
-                return bar.refresh()
-            console.print(f"{title}: {format_bytes(done)} of {format_bytes(total)}")
+        nonlocal shown, bar
+        if time.monotonic() - shown < (_BAR_SECONDS if has_terminal else _LINE_SECONDS):
+            return
+        shown = time.monotonic()
+        if not has_terminal:
+            return print(f"{title}: {format_bytes(done)} of {format_bytes(total)}", file=sys.stderr)
+        bar = bar or closing.enter_context(_bar(title))
+        bar.update(bar.task_ids[0], completed=done, total=total, refresh=True)
 
-    try:
+    with ExitStack() as closing:
         yield report
-    finally:
-        if console.is_terminal:
-            bar.stop()
+
+
+def _bar(title: str) -> Any:
+    from rich import progress
+    from rich.console import Console
+
+    rates = (progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
+    bar = progress.Progress(
+        title, progress.BarColumn(), *rates, console=Console(stderr=True), transient=True, auto_refresh=False
+    )
+    bar.add_task(title)
+    return bar

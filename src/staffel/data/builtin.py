@@ -3,9 +3,7 @@
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 from staffel.data.order import seed_of
 from staffel.data.tokenfile import TokenFile, write_token_file
@@ -20,7 +18,9 @@ def write_stdlib(prefix: str) -> TokenFile:
     return write_token_file(prefix, _documents(), END_OF_DOCUMENT)
 
 
-def _documents() -> Iterator[NDArray[np.uint16]]:
+def _documents() -> Iterator[Any]:
+    import numpy as np
+
     root = Path(sysconfig.get_path("stdlib"))
     packages = [path for path in root.iterdir() if path.is_dir() and path.name not in _LEFT_OUT]
     files = [*root.glob("*.py"), *(file for package in packages for file in package.glob("*.py"))]

@@ -9,28 +9,29 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
-from staffel.data.draft import PIECE_BYTES, Draft, piece_sizes, read_piece
+from staffel.data.draft import PIECE_BYTES, Draft, Sink, piece_size, pieces_of, read_piece
 from staffel.data.locks import Locks
 from staffel.data.receipts import BOOKS, Item, Receipts
 from staffel.errors import StorageError
-from staffel.run.checksum import crc32
 from staffel.spec.notation import format_bytes
 
 THREADS = 8
 _TICK_SECONDS = 0.2
-# Fills the buffer with a piece of an item, and returns its checksum.
-Fetch = Callable[[Item, int, memoryview], int]
+# Gives a piece of an item to the sink, and returns its checksum.
+Fetch = Callable[[Item, int, Sink], int]
 # Is told the bytes that are done, and those of all the work.
 Report = Callable[[int, int], None]
 
 
-def from_file(item: Item, index: int, into: memoryview) -> int:
-    read_piece(item.source, index, into)
-    if Item.of(item.source, item.name).version != item.version:
+def from_file(item: Item, index: int, sink: Sink) -> int:
+    checksum = read_piece(item.source, item, index, sink)
+    if checksum is None or Item.of(item.source, item.name).version != item.version:
         raise StorageError(f"{item.source} has changed while it was copied. Copy it when it is finished.")
-    return crc32(into)
+    return checksum
 
 
 def check_space(target: Path, needed_bytes: int) -> None:
@@ -82,17 +83,16 @@ class Copier:
                 self._has_ended = True
                 self._news.notify_all()
 
-    def hand_out(self, item: Item, index: int, into: memoryview) -> int | None:
-        """A piece of our copy, as soon as we have it, and its checksum. None if we never will."""
+    def hand_out(self, item: Item, index: int) -> tuple[BinaryIO, int]:
+        """Our copy and a piece's checksum, as soon as it has that piece."""
         with self._news:
             self._news.wait_for(lambda: self._checksum(item, index) is not None or self._has_ended)
-            checksum = self._checksum(item, index)
-        if checksum is not None:
-            try:
-                read_piece(Draft(self.target, item).path, index, into)
-            except FileNotFoundError:
-                read_piece(self.target / item.name, index, into)
-        return checksum
+            if (checksum := self._checksum(item, index)) is None:
+                raise StorageError(f"{item.name} could not be copied.")
+        try:
+            return Draft(self.target, item).path.open("rb"), checksum
+        except FileNotFoundError:
+            return (self.target / item.name).open("rb"), checksum
 
     def _checksum(self, item: Item, index: int) -> int | None:
         if (copy := self._copies.get(item.name)) and copy.is_ours:
@@ -119,7 +119,7 @@ class Copier:
         """Copies all that no other process is copying."""
         (self.target / BOOKS / "drafts").mkdir(exist_ok=True)
         self._copies = {it.name: _Copy(Draft(self.target, it), self._receipts.version(it.name)) for it in items}
-        pieces = deque((self._copies[it.name], *each) for it in items for each in enumerate(piece_sizes(it)))
+        pieces = deque((self._copies[it.name], index) for it in items for index in pieces_of(it))
         arguments = (pieces, locks, fetch)
         # Daemons, so that a hung disk or peer cannot keep the process from ending.
         threads = [threading.Thread(target=self._work, args=arguments, daemon=True) for _ in range(self._threads)]
@@ -137,17 +137,15 @@ class Copier:
         if self._errors:
             raise self._errors[0]
 
-    def _work(self, pieces: deque[tuple[_Copy, int, int]], locks: Locks, fetch: Fetch) -> None:
-        buffer = memoryview(bytearray())
+    def _work(self, pieces: deque[tuple[_Copy, int]], locks: Locks, fetch: Fetch) -> None:
         while not (self.is_cancelled or self._errors):
             try:
-                copy, index, size = pieces.popleft()
+                copy, index = pieces.popleft()
             except IndexError:
                 return
             try:
                 if self._begin(copy, locks):
-                    buffer = buffer if len(buffer) >= size else memoryview(bytearray(size))
-                    self._copy_piece(copy, index, buffer[:size], locks, fetch)
+                    self._copy_piece(copy, index, locks, fetch)
             except BaseException as error:
                 if isinstance(error, OSError) and not error.filename:
                     error.filename = str(self.target / copy.draft.item.name)
@@ -165,16 +163,16 @@ class Copier:
                     locks.release(name)
             return copy.is_ours
 
-    def _copy_piece(self, copy: _Copy, index: int, buffer: memoryview, locks: Locks, fetch: Fetch) -> None:
+    def _copy_piece(self, copy: _Copy, index: int, locks: Locks, fetch: Fetch) -> None:
         draft, item = copy.draft, copy.draft.item
-        if is_new := (checksum := draft.left_from_before(index, buffer)) is None:
-            draft.write(index, buffer, checksum := fetch(item, index, buffer), fsync=self._fsync)
+        if is_new := (checksum := draft.left_from_before(index)) is None:
+            draft.confirm(index, checksum := fetch(item, index, partial(draft.write, index)), fsync=self._fsync)
         assert checksum is not None
         with self._news:
             copy.checksums[index] = checksum
-            self.copied_bytes += len(buffer) * is_new
-            self._done_bytes[item.name] += len(buffer)
-            is_last = len(copy.checksums) * PIECE_BYTES >= item.size
+            self.copied_bytes += piece_size(item, index) * is_new
+            self._done_bytes[item.name] += piece_size(item, index)
+            is_last = len(copy.checksums) == len(pieces_of(item))
             self._news.notify_all()
         if is_last:
             if draft.publish():
@@ -212,8 +210,7 @@ def remove_damaged(target: Path, items: Sequence[Item], threads: int = THREADS) 
     def is_damaged(item: Item) -> bool:
         if (checksums := receipts.checksums(item.name, item.version)) is None:
             return False
-        with (target / item.name).open("rb") as file:
-            return any(crc32(file.read(PIECE_BYTES)) != checksum for checksum in checksums)
+        return any(read_piece(target / item.name, item, index) != checksums[index] for index in pieces_of(item))
 
     with ThreadPoolExecutor(threads) as pool:
         damaged = [item.name for item, found in zip(items, pool.map(is_damaged, items), strict=True) if found]

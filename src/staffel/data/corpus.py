@@ -1,20 +1,23 @@
 """Data sets as a run sees them: shards, cut into a training and a validation stream of windows."""
 
+from __future__ import annotations
+
 import bisect
 import hashlib
 import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from staffel.data.staging import Staging
 from staffel.data.tokenfile import TokenFile
 from staffel.errors import InputError
 from staffel.run.directory import Submission
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Shard:
     validation_end: int
 
     @classmethod
-    def cut(cls, file: TokenFile, split: float | list[float]) -> "Shard":
+    def cut(cls, file: TokenFile, split: float | list[float]) -> Shard:
         parts = split if isinstance(split, list) else [1 - split, split]
         train, validation = (part / sum(parts) for part in parts[:2])
         return cls(file, file.token_at(train), file.token_at(train + validation))
@@ -43,6 +46,8 @@ class Stream:
         self.windows = max(0, self.tokens - 1) // seq
 
     def window(self, index: int, vocab: int) -> NDArray[np.int64]:
+        import numpy as np
+
         pieces = []
         position, stop = index * self._seq, (index + 1) * self._seq + 1
         while position < stop:
@@ -64,7 +69,7 @@ class TokenSet:
     shards: list[Shard]
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "TokenSet":
+    def from_json(cls, content: dict[str, Any]) -> TokenSet:
         shards = [Shard(**{**shard, "file": TokenFile(**shard["file"])}) for shard in content["shards"]]
         return cls(content["name"], content["weight"], shards)
 

@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from staffel.data.receipts import BOOKS, Item
 from staffel.errors import StorageError
@@ -11,18 +13,36 @@ from staffel.run.journal import Journal
 
 PIECE_BYTES = 1 << 25
 _BLOCK_BYTES = 1 << 19
+# Takes a block, and its place within the piece.
+Sink = Callable[[int, memoryview], None]
 
 
-def piece_sizes(item: Item) -> list[int]:
-    """An empty file has one piece too."""
-    return [min(PIECE_BYTES, item.size - start) for start in range(0, max(1, item.size), PIECE_BYTES)]
+def pieces_of(item: Item) -> range:
+    """An empty file has one too."""
+    return range(max(1, -(-item.size // PIECE_BYTES)))
 
 
-def read_piece(path: Path | str, index: int, into: memoryview) -> None:
-    with open(path, "rb") as file:  # noqa: PTH123
+def piece_size(item: Item, index: int) -> int:
+    return min(PIECE_BYTES, item.size - index * PIECE_BYTES)
+
+
+def pump(source: Any, size: int, sink: Sink | None = None) -> int | None:
+    """Passes so many bytes on, in blocks that stay in the cache. Returns their checksum, or None if there are fewer."""
+    block, done, checksum = memoryview(bytearray(min(_BLOCK_BYTES, size))), 0, 0
+    while done < size:
+        if not (count := source.readinto(block[: size - done])):
+            return None
+        checksum = crc32(block[:count], checksum)
+        if sink:
+            sink(done, block[:count])
+        done += count
+    return checksum
+
+
+def read_piece(path: Path | str, item: Item, index: int, sink: Sink | None = None) -> int | None:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
         file.seek(index * PIECE_BYTES)
-        if file.readinto(into) != len(into):
-            raise StorageError(f"{path} has become shorter while it was copied. Copy it when it is finished.")
+        return pump(file, piece_size(item, index), sink)
 
 
 class Draft:
@@ -52,25 +72,22 @@ class Draft:
         mode = self.item.mode | 0o600 | (self.item.mode & 0o040) >> 1
         self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, mode)
 
-    def left_from_before(self, index: int, into: memoryview) -> int | None:
+    def left_from_before(self, index: int) -> int | None:
         """The piece's checksum, if an earlier copier wrote it and it is still sound."""
-        if index not in self._noted or os.preadv(self._open(), [into], index * PIECE_BYTES) != len(into):
-            return None
-        return self._noted[index] if crc32(into) == self._noted[index] else None
+        return noted if (noted := self._noted.get(index)) is not None and self._read_back(index) == noted else None
 
-    def write(self, index: int, content: memoryview, checksum: int, *, fsync: bool) -> None:
-        descriptor, start, written = self._open(), index * PIECE_BYTES, 0
-        while written < len(content):
-            written += os.pwrite(descriptor, content[written:], start + written)
+    def write(self, index: int, at: int, block: memoryview) -> None:
+        while block:
+            written = os.pwrite(self._open(), block, index * PIECE_BYTES + at)
+            at, block = at + written, block[written:]
+
+    def confirm(self, index: int, checksum: int, *, fsync: bool) -> None:
         if fsync:
-            os.fsync(descriptor)
+            os.fsync(self._open())
             # So that what is read back comes from the disk.
-            os.posix_fadvise(descriptor, start, len(content), os.POSIX_FADV_DONTNEED)
-        block = bytearray(min(_BLOCK_BYTES, len(content)))
-        for at in range(0, len(content), _BLOCK_BYTES):
-            expected = content[at : at + _BLOCK_BYTES]
-            if os.preadv(descriptor, [block], start + at) < len(expected) or not block.startswith(expected):
-                raise StorageError(f"{self._final} does not read back as it was written. Its disk may be failing.")
+            os.posix_fadvise(self._open(), index * PIECE_BYTES, PIECE_BYTES, os.POSIX_FADV_DONTNEED)
+        if self._read_back(index) != checksum:
+            raise StorageError(f"{self._final} does not read back as it was written. Its disk may be failing.")
         if self.item.size > PIECE_BYTES:
             self._notes.append({"piece": index, "crc32": checksum})
 
@@ -88,6 +105,10 @@ class Draft:
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             os.close(descriptor)
+
+    def _read_back(self, index: int) -> int | None:
+        """Not by its path: a process without locks may have published the draft."""
+        return read_piece(f"/proc/self/fd/{self._open()}", self.item, index)
 
     def _open(self) -> int:
         assert self._descriptor is not None

@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-import numpy as np
-
 _LONGEST_PATTERN = 100_000
 _ROUNDS = 6
 
@@ -55,6 +53,8 @@ class Segment:
 
     def pattern(self) -> tuple[list[str], list[int]]:
         """One period: each place's set, and how often that set has come before it. Each set is spread evenly."""
+        import numpy as np
+
         names = sorted(self.counts)
         turns = [np.arange(self.counts[name]) for name in names]
         owners = np.repeat(np.arange(len(names)), [len(turn) for turn in turns])

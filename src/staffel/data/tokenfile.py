@@ -1,5 +1,7 @@
 """Megatron's token files: PREFIX.bin holds the ids, and PREFIX.idx says where each document lies."""
 
+from __future__ import annotations
+
 import errno
 import glob
 import io
@@ -7,13 +9,15 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
-
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from typing import TYPE_CHECKING, BinaryIO
 
 from staffel.data import header
 from staffel.errors import InputError, StorageError
+
+# A submit that finds no data, as a dry run far from the cluster, need not wait for numpy.
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import ArrayLike, NDArray
 
 _INDEX_BLOCK = 1 << 18
 
@@ -29,7 +33,7 @@ class TokenFile:
     fingerprint: str
 
     @classmethod
-    def open(cls, prefix: str) -> "TokenFile":
+    def open(cls, prefix: str) -> TokenFile:
         return cls(prefix, *header.read_header(prefix))
 
     def is_unchanged(self) -> bool:
@@ -43,11 +47,13 @@ class TokenFile:
     def last_ids(self, count: int) -> list[int]:
         """The ids that end so many documents, from all over the file."""
         with Path(f"{self.prefix}.idx").open("rb") as index:
-            following = {header.document_end(index, self.sequences, share) for share in np.linspace(0, 1, count)}
+            following = {header.document_end(index, self.sequences, place / (count - 1)) for place in range(count)}
             ends = sorted({self._first_token(index, sequence) for sequence in following})
         return [int(self.read(end - 1, 1)[0]) for end in ends if 0 < end <= self.tokens]
 
     def read(self, start: int, count: int) -> NDArray[np.integer]:
+        import numpy as np
+
         # Not memory-mapped: there, a file system's hiccup is a bus error, and GPFS reads far ahead.
         width = header.width(self.dtype)
         with Path(f"{self.prefix}.bin").open("rb", buffering=0) as data:
@@ -84,6 +90,8 @@ def find_prefixes(path: str, root: str) -> list[str]:
 
 def write_token_file(prefix: str, documents: Iterable[ArrayLike], highest_id: int) -> TokenFile:
     """Write documents with ids up to `highest_id`, which decides the width. The index appears last."""
+    import numpy as np
+
     dtype = dtype_for(highest_id)
     data, index = (Path(f"{prefix}.{suffix}.{os.getpid()}") for suffix in ("bin", "idx"))
     lengths: list[int] = []
@@ -109,6 +117,7 @@ def dtype_for(highest_id: int) -> str:
 
 def write_index(path: Path, lengths: BinaryIO, dtype: str) -> None:
     """`lengths` holds one 32-bit number a document. It is read in blocks, since there may be billions."""
+    import numpy as np
 
     def blocks() -> Iterator[NDArray[np.int32]]:
         lengths.seek(0)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from staffel.plan.parameters import embedding_parameters
-from staffel.plan.shapes import Shapes, shapes_of
+from staffel.plan.shapes import BLOCK_NUMBERS, Shapes, loss_chunks, shapes_of
 from staffel.spec.schema import Spec
 
 
@@ -14,7 +14,7 @@ class Footprint:
     layer: int  # What a layer keeps.
     layer_backward: int  # More, while one layer is recomputed and differentiated.
     logits: int  # The most that the output layer and the loss hold.
-    embedding_gradient: int
+    output_gradient: int  # What stands in for the output layer's, unless the loss is chunked.
     boundary: int  # One tensor between two layers.
     gather_buffer: int
 
@@ -22,15 +22,22 @@ class Footprint:
 def footprint_of(spec: Spec) -> Footprint:
     shapes = shapes_of(spec)
     size, (kept, backward) = shapes.number_bytes, _layer(spec, shapes)
-    gradient = size * embedding_parameters(spec)
+    gradient = 0 if spec.train.chunked_loss else size * embedding_parameters(spec)
     return Footprint(
         layer=kept,
         layer_backward=backward,
-        logits=_logits(shapes, gradient),
-        embedding_gradient=gradient,
+        logits=_chunked_logits(shapes) if spec.train.chunked_loss else _logits(shapes, gradient),
+        output_gradient=gradient,
         boundary=size * shapes.residual,
         gather_buffer=size * shapes.hidden if spec.sequence_parallel else 0,
     )
+
+
+def _chunked_logits(shapes: Shapes) -> int:
+    """One chunk, one block of it in fp32, and the output layer's input with its gradient."""
+    size = shapes.number_bytes
+    chunk = shapes.logits // loss_chunks(size * shapes.logits)
+    return size * (chunk + 2 * shapes.hidden) + 4 * min(chunk, BLOCK_NUMBERS)
 
 
 def _logits(shapes: Shapes, weight_gradient_bytes: int) -> int:
@@ -56,7 +63,8 @@ def _layer(spec: Spec, shapes: Shapes) -> tuple[int, int]:
 
 def _mlp(spec: Spec, shapes: Shapes) -> int:
     # Unfused, SwiGLU also keeps both of its factors.
-    activation = 1 if spec.model.activation == "gelu" else 2 if shapes.has_engine else 4
+    is_fused = shapes.has_engine or not spec.megatron.get("add_bias_linear")
+    activation = 1 if spec.model.activation == "gelu" else 2 if is_fused else 4
     return _half_layer(spec, shapes) + (activation * shapes.number_bytes + _operand_bytes(spec, shapes)) * shapes.ffn
 
 
@@ -80,19 +88,13 @@ def _attention(spec: Spec, shapes: Shapes) -> int:
     size, context = shapes.number_bytes, spec.parallel.context
     if shapes.scores:
         return size * 4 * shapes.queries + (2 * size + 1 if spec.model.dropout else size) * shapes.scores
-    if shapes.has_engine:
-        return _attention_inputs(shapes) + size * shapes.queries
-    # Unfused RoPE keeps a cosine and a sine for the queries, and again for the keys.
-    rope = 4 * spec.model.seq // context * spec.model.head_dim
-    if context > 1:
+    if not shapes.has_engine and context > 1:
         # The keys and values that each of a rank's two pieces sees are repeated for every head.
-        return size * ((2 * context + 4) * shapes.queries + rope)
-    if size == 4:
-        return size * (4 * shapes.queries + rope)
-    return _attention_inputs(shapes) + size * (shapes.queries + rope)
+        return size * (2 * context + 4) * shapes.queries
+    if not shapes.has_engine and size == 4:
+        return size * 4 * shapes.queries
+    return _attention_inputs(shapes) + size * shapes.queries
 
 
 def _attention_inputs(shapes: Shapes) -> int:
-    """torch's values are a view, which keeps the unrotated queries and keys alive. The engine copies them."""
-    rotated = shapes.queries + shapes.keys
-    return shapes.number_bytes * (shapes.keys + (1 if shapes.has_engine else 2) * rotated)
+    return shapes.number_bytes * (shapes.queries + 2 * shapes.keys)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from staffel.plan.machine import Machine
 from staffel.plan.parameters import embedding_parameters
-from staffel.plan.shapes import Shapes, shapes_of
+from staffel.plan.shapes import Shapes, loss_chunks, shapes_of
 from staffel.spec.schema import Spec
 
 # These three are assumed, not fitted. Fused attention reaches this share of a matrix product's rate,
@@ -32,13 +32,13 @@ def costs_of(spec: Spec, machine: Machine) -> Costs:
     rest = _products(spec, shapes, machine) + machine.memory_seconds(_elementwise_bytes(spec, shapes))
     again = {"none": 0, "selective": attention_forward, "full": attention_forward + rest / 3}[recompute]
     gather = machine.gather_seconds(shapes.hidden * shapes.number_bytes, spec.parallel.tensor, 1)
-    waits = _tensor_waits(spec, gather, rest) + _context_waits(spec, shapes, machine, attention)
+    waits = _tensor_waits(spec, machine, gather, rest) + _context_waits(spec, shapes, machine, attention)
     launch = _LAUNCH_SECONDS * (4 / 3 if recompute == "full" else 1)
     return Costs(
         layer=max(attention + rest + again, launch - waits),
         layer_waits=waits,
-        # Its gradient is dense: zeroed, and then added to the sum.
-        embedding=machine.memory_seconds(12 * embedding_parameters(spec)),
+        # Its rows are read, masked, and added to their gradients in fp32.
+        embedding=machine.memory_seconds(30 * shapes.hidden),
         loss=_loss(spec, shapes, machine),
         end_waits=2 * gather,
     )
@@ -47,6 +47,10 @@ def costs_of(spec: Spec, machine: Machine) -> Costs:
 def _loss(spec: Spec, shapes: Shapes, machine: Machine) -> float:
     # The logits are written, widened to fp32, passed over for the softmax and its gradient, and read twice.
     traffic_bytes = 30 * shapes.logits + 12 * embedding_parameters(spec)
+    if spec.train.chunked_loss:
+        # They stay narrow. Each chunk reads the weights twice, and adds to their gradient.
+        chunks = loss_chunks(shapes.number_bytes * shapes.logits)
+        traffic_bytes = 7 * shapes.number_bytes * shapes.logits + 12 * chunks * embedding_parameters(spec)
     flops = 6 * shapes.logits * spec.model.hidden
     return machine.matmul_seconds(flops, _outside_fp8(spec)) + machine.memory_seconds(traffic_bytes)
 
@@ -64,9 +68,9 @@ def _products(spec: Spec, shapes: Shapes, machine: Machine) -> float:
 
 def _elementwise_bytes(spec: Spec, shapes: Shapes) -> float:
     """Reads and writes of the norms, the residual sums, RoPE and the activation."""
-    swiglu = 8 if shapes.has_engine else 22
-    activation = (swiglu if spec.model.activation == "swiglu" else 5) * shapes.ffn
-    rope = (6 if shapes.has_engine else 30) * (shapes.queries + shapes.keys)
+    is_fused = shapes.has_engine or (spec.on_gpus if spec.train.compile is None else spec.train.compile)
+    activation = ((8 if is_fused else 20) if spec.model.activation == "swiglu" else 5) * shapes.ffn
+    rope = (6 if is_fused else 14) * (shapes.queries + shapes.keys)
     return shapes.number_bytes * (22 * shapes.residual + rope + activation)
 
 
@@ -83,9 +87,13 @@ def _attention(spec: Spec, shapes: Shapes, machine: Machine) -> tuple[float, flo
     return 3.5 * forward, forward
 
 
-def _tensor_waits(spec: Spec, gather_seconds: float, compute_seconds: float) -> float:
+def _tensor_waits(spec: Spec, machine: Machine, gather_seconds: float, compute_seconds: float) -> float:
     """A forward pass has four gathers or scatters. Backward, four run beside about a third of the layer's work."""
     bare = 4 + 2 * spec.sequence_parallel + 4 * (spec.parallel.recompute == "full")
+    wanted = machine.has_multicast if spec.parallel.tensor_overlap is None else spec.parallel.tensor_overlap
+    if wanted and not spec.tensor_overlap_obstacle:
+        # Each travels in one piece a rank beside its product, and nothing hides the first or the last piece.
+        return max(bare * gather_seconds / spec.parallel.tensor, (bare + 4) * gather_seconds - compute_seconds)
     return bare * gather_seconds + max(0, 4 * gather_seconds - compute_seconds / 3)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from staffel.bundled import CONFIGS
+from staffel.spec.reader import FAST_LOADER
 
 # Words of a GPU's name that tell no two entries apart.
 _FILLER = re.compile(r"nvidia|geforce|tesla|amd|instinct|rtx|sxm\d?(?!\d)|sxm|hbm\de?")
@@ -29,6 +30,7 @@ class Gpu:
     usd_per_hour: float
     mesh_gpus: int = 0
     shares_power: bool = False
+    multicast: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,4 +81,4 @@ def _parts(name: str) -> tuple[str, int | None]:
 
 @functools.cache
 def _table() -> dict[str, Any]:
-    return yaml.load((CONFIGS / "gpus.yaml").read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    return yaml.load((CONFIGS / "gpus.yaml").read_bytes(), FAST_LOADER)

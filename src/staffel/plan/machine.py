@@ -20,6 +20,11 @@ class Machine:
     network_gb_s: float  # For each rank.
     fitted: Fitted
 
+    @property
+    def has_multicast(self) -> bool:
+        """It takes an NVSwitch."""
+        return self.gpu.multicast and self.ranks_per_node > self.gpu.mesh_gpus
+
     def matmul_seconds(self, flops: float, precision: str) -> float:
         share = self.gpu.best_matmul * self.fitted.matmul * (self.fitted.fp8 if precision == "fp8" else 1)
         share *= self.fitted.shared_power if self.gpu.shares_power else 1

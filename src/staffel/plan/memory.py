@@ -86,10 +86,8 @@ def _moments(spec: Spec, footprint: Footprint, stage: int) -> list[tuple[int, in
     always, backward = _boundaries(spec, stage, flying)
     held, buffers = flying * chunk, footprint.gather_buffer + always * footprint.boundary
     # On a single stage, the output layer's gradient waits for that of the embedding which it is tied to.
-    waiting = footprint.embedding_gradient if spec.model.tied and parallel.pipeline == 1 else 0
+    waiting = footprint.output_gradient if spec.model.tied and parallel.pipeline == 1 else 0
     moments = [(held, 0, buffers + backward * footprint.boundary + footprint.layer_backward + waiting)]
-    if stage == 0:
-        moments.append((held - chunk, 0, buffers + footprint.embedding_gradient + 2 * waiting))
     if stage == parallel.pipeline - 1:
         moments.append((held + footprint.boundary, footprint.logits, buffers))
     return moments

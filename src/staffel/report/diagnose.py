@@ -15,6 +15,7 @@ from staffel.bundled import CONFIGS
 from staffel.errors import InputError
 from staffel.report.standing import standing
 from staffel.run.directory import Attempt, Run, read_json
+from staffel.spec.reader import FAST_LOADER
 from staffel.supervise import history
 from staffel.supervise.log_evidence import Log, judge_logs
 from staffel.supervise.signatures import Signatures
@@ -24,8 +25,7 @@ _LONGEST_LINE = 1 << 20
 
 
 def bundled_signatures() -> list[dict[str, Any]]:
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    return yaml.load((CONFIGS / "log_signatures.yaml").read_bytes(), loader)
+    return yaml.load((CONFIGS / "log_signatures.yaml").read_bytes(), FAST_LOADER)
 
 
 def diagnose_run(run: Run) -> Verdict | None:

@@ -6,12 +6,14 @@ Scalars stay text here. YAML's own guesses (24:00:00 is 86400, off is False) nev
 import codecs
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from staffel.bundled import CONFIGS
 from staffel.errors import InputError
 from staffel.spec import kinds
 from staffel.spec.findings import Findings, either, nearest, shown
@@ -19,6 +21,7 @@ from staffel.spec.schema import Spec
 from staffel.spec.variables import as_interpolation, verbatim
 
 KeyPath = tuple[str, ...]
+FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULL = "tag:yaml.org,2002:null"
 _TEXT = "tag:yaml.org,2002:str"
 _MERGE = "tag:yaml.org,2002:merge"
@@ -51,7 +54,7 @@ class Document:
     @classmethod
     def open(cls, path: Path, findings: Findings) -> "Document":
         source = shown(path)
-        root = _compose(_read_text(path, source), source)
+        root = _compose(_read_text(path, source), source, is_bundled=path.is_relative_to(CONFIGS))
         if root is not None and root.tag != _NULL and not isinstance(root, yaml.MappingNode):
             raise InputError(f"{source}:{root.start_mark.line + 1}: expected `key: value` lines.")
         return cls(source, root, findings)
@@ -210,7 +213,11 @@ def _read_text(path: Path, source: str) -> str:
         raise InputError(f"{source}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
 
 
-def _compose(text: str, source: str) -> yaml.Node | None:
+def _compose(text: str, source: str, *, is_bundled: bool = False) -> yaml.Node | None:
+    if is_bundled:
+        # libyaml is ten times as fast, but explains less, and crashes on endless nesting.
+        with suppress(yaml.YAMLError):
+            return yaml.compose(text, FAST_LOADER)
     try:
         return yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

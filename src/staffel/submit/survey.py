@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
 from staffel.data import builtin, corpus
 from staffel.data.corpus import Shard, TokenSet, check_ids
 from staffel.data.tokenfile import TokenFile, find_prefixes
@@ -116,6 +114,8 @@ def _check(token_set: TokenSet, spec: Spec, findings: Findings, key: str) -> Non
 
 
 def _scan_ids(file: TokenFile, vocab: int, budget_tokens: int) -> None:
+    import numpy as np
+
     limits = np.iinfo(file.dtype)
     if limits.min == 0 and limits.max < vocab:
         return

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from staffel.data.copier import Copier, from_file
+from staffel.data.draft import Sink
 from staffel.data.receipts import Item, Receipts
 from staffel.errors import StaffelError, StorageError, explained, is_lasting
 from staffel.run.directory import read_json
@@ -51,8 +52,8 @@ class NodeCopies:
     def fill(self, lenders: Sequence[tuple[str, int]], scratch: str) -> Message:
         receipts = functools.cache(lambda: Receipts(Path(scratch)))
 
-        def from_scratch(item: Item, index: int, into: memoryview) -> int:
-            checksum, expected = from_file(item, index, into), receipts().checksums(item.name)
+        def from_scratch(item: Item, index: int, sink: Sink) -> int:
+            checksum, expected = from_file(item, index, sink), receipts().checksums(item.name)
             if expected and item.source.startswith(scratch) and checksum != expected[index]:
                 raise _DamagedCopyError(item.source)
             return checksum

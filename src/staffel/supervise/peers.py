@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from staffel.data.copier import Copier, Fetch
-from staffel.data.draft import piece_sizes
+from staffel.data.draft import PIECE_BYTES, Sink, piece_size, pump
 from staffel.data.receipts import Item
 from staffel.errors import StaffelError
-from staffel.run.checksum import crc32
 
 _REQUEST = struct.Struct("<32sII")  # the job's token, the item's number, the piece's
 _CHECKSUM = struct.Struct("<I")
@@ -34,10 +33,11 @@ class Lender(socketserver.ThreadingTCPServer):
         with suppress(OSError, StaffelError, IndexError, struct.error), request.makefile("rb") as incoming:
             token, number, index = _REQUEST.unpack(incoming.read(_REQUEST.size))
             if hmac.compare_digest(token, self._token):
-                piece = memoryview(bytearray(piece_sizes(item := self._items[number])[index]))
-                if (checksum := self._copier.hand_out(item, index, piece)) is not None:
+                file, checksum = self._copier.hand_out(item := self._items[number], index)
+                with file:
                     request.sendall(_CHECKSUM.pack(checksum))
-                    request.sendall(piece)
+                    if size := piece_size(item, index):
+                        request.sendfile(file, index * PIECE_BYTES, size)
 
 
 class Borrower:
@@ -57,20 +57,20 @@ class Borrower:
         self._failed: set[tuple[str, int]] = set()
         self._counting = threading.Lock()
 
-    def fetch(self, item: Item, index: int, into: memoryview) -> int:
+    def fetch(self, item: Item, index: int, sink: Sink) -> int:
         for lender in self._lenders:
             if lender not in self._failed:
                 with suppress(OSError, struct.error):
-                    if (checksum := self._ask(lender, item, index, into)) is not None:
+                    if (checksum := self._ask(lender, item, index, sink)) is not None:
                         return checksum
                 self._failed.add(lender)
-        checksum = self._last(item, index, into)
+        checksum = self._last(item, index, sink)
         with self._counting:
-            self.shared_bytes += len(into)
+            self.shared_bytes += piece_size(item, index)
         return checksum
 
-    def _ask(self, lender: tuple[str, int], item: Item, index: int, into: memoryview) -> int | None:
+    def _ask(self, lender: tuple[str, int], item: Item, index: int, sink: Sink) -> int | None:
         with socket.create_connection(lender, self._patience_seconds) as line, line.makefile("rb") as incoming:
             line.sendall(_REQUEST.pack(self._token, self._numbers[item.name], index))
             (checksum,) = _CHECKSUM.unpack(incoming.read(_CHECKSUM.size))
-            return checksum if incoming.readinto(into) == len(into) and crc32(into) == checksum else None
+            return checksum if pump(incoming, piece_size(item, index), sink) == checksum else None

@@ -12,14 +12,14 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from staffel.plan.shapes import loss_chunks
+from staffel.plan.shapes import BLOCK_NUMBERS, loss_chunks
 from staffel.train.accumulation import add_product, nothing_more
 from staffel.train.compiling import fused
 
 # Its exponential is 0 in every precision. Minus infinity would turn into NaN in a block of only padding.
 MASKED_LOGIT = -1e4
-# The logits are widened to fp32 this many at a time. On a CPU, they should stay in the cache.
-_BLOCK_NUMBERS, _CPU_BLOCK_NUMBERS = 1 << 24, 1 << 17
+# On a CPU, a block should stay in the cache.
+_CPU_BLOCK_NUMBERS = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def _over_the_vocabulary(logits: Tensor, own_logits: Tensor, group: Any) -> tupl
 
 
 def _block_rows(logits: Tensor) -> int:
-    return max(1, (_CPU_BLOCK_NUMBERS if logits.is_cpu else _BLOCK_NUMBERS) // logits.size(1))
+    return max(1, (_CPU_BLOCK_NUMBERS if logits.is_cpu else BLOCK_NUMBERS) // logits.size(1))
 
 
 @fused

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.tensor_parallel import random as megatron_random
 
 _FACTORIES = ("zeros", "ones", "empty", "empty_like", "tensor")
@@ -34,6 +35,8 @@ def install(device: torch.device) -> None:
         (torch.cuda.random, "get_rng_state", lambda *_, **__: torch.get_rng_state()),
         (megatron_random, "_set_cuda_rng_state", lambda state, *_, **__: torch.set_rng_state(state)),
     ]
+    for name in ("dist_reduce_scatter_func", "dist_all_gather_func"):
+        patches.append((param_and_grad_buffer, name, _unless_alone(getattr(param_and_grad_buffer, name))))
     for owner, name, replacement in patches:
         setattr(owner, name, replacement)
     # It would warn at each dropout that the CPU's generator moved.
@@ -49,6 +52,11 @@ def _redirected(factory: Callable[..., torch.Tensor], device: torch.device) -> C
         return factory(*args, **kwargs)
 
     return create
+
+
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """These work in place, so a single rank has nothing to do. NCCL sees that, and gloo copies it all twice."""
+    return lambda *args, group, **kwargs: collective(*args, group=group, **kwargs) if group.size() > 1 else None
 
 
 def _cuda_type_names(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,6 +8,8 @@ from torch.nn import functional
 
 from staffel.train.compiling import fused
 
+aten = torch.ops.aten
+
 
 class SwiGlu(torch.autograd.Function):
     """[..., 2 * ffn] in, with the gate first, and [..., ffn] out. It keeps only its input."""
@@ -59,7 +61,12 @@ def _swiglu(both: Tensor) -> Tensor:
 @fused
 def _swiglu_gradient(both: Tensor, gradient: Tensor) -> Tensor:
     gate, up = both.chunk(2, -1)
-    return torch.cat([torch.ops.aten.silu_backward(gradient * up, gate), functional.silu(gate).mul_(gradient)], -1)
+    if torch.compiler.is_compiling():
+        return torch.cat([aten.silu_backward(gradient * up, gate), functional.silu(gate) * gradient], -1)
+    of_gate, of_up = (result := torch.empty_like(both)).chunk(2, -1)
+    aten.silu_backward.grad_input(torch.mul(gradient, up, out=of_gate), gate, grad_input=of_gate)
+    aten.silu.out(gate, out=of_up).mul_(gradient)
+    return result
 
 
 @fused
@@ -72,7 +79,7 @@ def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
 @fused
 def _normed(values: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     wide = values.float()
-    scales = wide.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+    scales = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(wide.size(-1)).add_(eps).rsqrt_()
     return (wide * scales).mul_(weight).to(values.dtype), scales
 
 
