@@ -233,11 +233,11 @@ def forget_moments(form):
 
 
 def scale_compared_losses(factor):
-    from staffel.train.model import GPT
+    from staffel.train.trainer import Trainer
 
-    original = GPT.compute_language_model_loss
+    original = Trainer._total
     if os.environ["STAFFEL_TASK"] == "compare_kernels":
-        GPT.compute_language_model_loss = lambda *arguments: factor * original(*arguments)
+        Trainer._total = lambda *arguments: factor * original(*arguments)
 
 
 def expect_fast_network():
