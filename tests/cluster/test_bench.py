@@ -13,7 +13,7 @@ def test_a_scaling_bench_runs_its_sizes_as_jobs_of_their_own(cluster, lab):
     assert [each["state"] for each in found["variants"]] == ["finished", "finished", "refused"]
     speeds = [each["measured"]["tokens_per_second"] for each in (one, two)]
     assert two["measured"]["scaling_efficiency"] == pytest.approx(speeds[1] / speeds[0] / 2)
-    assert "is not a multiple of" in five["detail"]
+    assert five["detail"].startswith("train.global_batch=24 is not a multiple")
     assert Path(found["plot"]).exists()
     wait_for(lambda: not cluster.jobs())
 

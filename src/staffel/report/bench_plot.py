@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, Formatter, MaxNLocator, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import EngFormatter, Formatter, LogLocator, MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from staffel.report.bench import Listing, Row
 
@@ -52,7 +52,7 @@ def draw(listing: Listing, rows: Sequence[Row], path: Path) -> None:
 
 
 def _bars(rows: Sequence[Row], panels: Sequence[_Panel]) -> Figure:
-    labels = [textwrap.fill(row.variant.label, _LABEL_COLUMNS) for row in rows]
+    labels = [textwrap.fill(f"#{row.variant.number} {row.variant.label}", _LABEL_COLUMNS) for row in rows]
     row_inches = 0.25 + 0.16 * max(label.count("\n") + 1 for label in labels)
     figure = Figure((3.5 + 3 * len(panels), 1.5 + row_inches * len(rows)), layout="constrained")
     for axes, panel in zip(figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels, strict=True):
@@ -91,8 +91,14 @@ def _curves(listing: Listing, rows: Sequence[Row], panels: Sequence[_Panel]) -> 
             _curve(axes, [row for row in sized if row.variant.family == family], panel, f"C{index}")
         axes.set_xscale("log", base=2)
         axes.set_xticks(sizes, list(map(str, sizes)))
+        axes.set_xlabel("GPUs" if listing.on_gpus else "ranks")
+        if panel.field == "tokens_per_second":
+            # Perfect scaling is then a straight line.
+            axes.set_yscale("log")
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        else:
+            axes.set_ylim(0, axes.dataLim.ymax * 1.1)
         axes.minorticks_off()
-        axes.set(xlabel="GPUs" if listing.on_gpus else "ranks", ylim=(0, axes.dataLim.ymax * 1.1))
         axes.yaxis.set_major_formatter(panel.formatter())
         axes.grid(alpha=0.3)
     keys = [Line2D([], [], color=f"C{at}", marker="o", label=name or "measured") for at, name in enumerate(families)]

@@ -33,6 +33,8 @@ from staffel.submit.trial import queue_overrides
 _START_SECONDS = 600
 # A job has time for steps that take this many times as long as the plan says, or a minute each where it has none.
 _SLACK, _UNPLANNED_STEP_SECONDS = 3, 60
+# Where overrides are said to come from. A row's reason goes without it, since most of them are the bench's own.
+_PLACE = "command line"
 _BRIEF = {
     "validation.every_steps": 0,
     "checkpoint.every_steps": 0,
@@ -84,7 +86,7 @@ def draft_bench(
                 slurm.test_only(proposal.script)
             proposals[number] = proposal
         except InputError as error:
-            variant = dataclasses.replace(variant, refusal=str(error).replace("command line: ", ""))
+            variant = dataclasses.replace(variant, refusal=str(error).replace(f"{_PLACE}: ", ""))
         found.append(variant)
     if not proposals:
         raise InputError("\n".join(["No variant can run.", *dict.fromkeys(str(each.refusal) for each in found)]))
@@ -118,7 +120,7 @@ class _Shortener:
         spec = _load(self.path, [*defaults, *chosen, *fixed], dry_run)
         # The time limit comes from the plan, which needs a valid layout. The partition judges the job afterwards.
         unlimited = dataclasses.replace(spec, site=dataclasses.replace(spec.site, partitions={}))
-        validate(unlimited, findings := Findings(dry_run=True))
+        validate(unlimited, findings := Findings(dry_run=True, default_place=_PLACE))
         findings.refuse_if_errors()
         return spec, [*defaults, f"job.time={_time_limit(spec)}", *chosen, *fixed]
 

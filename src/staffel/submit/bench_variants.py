@@ -46,7 +46,7 @@ def _grid(axes: Sequence[str]) -> list[list[str]]:
 
 def _best_layouts(spec: Spec, top: int) -> list[list[str]]:
     """The spec's own comes first, to be beaten."""
-    validate(spec, findings := Findings(dry_run=True))
+    validate(spec, findings := Findings(dry_run=True, default_place=spec.name))
     findings.refuse_if_errors()
     if not (machine := machine_of(spec)):
         raise InputError(

@@ -79,7 +79,7 @@ def _profiler(spec: Spec, findings: Findings) -> None:
         done = max((each.step for each in checkpoints.committed(run)), default=0)
         if done >= parse_indices(profile.steps)[-1]:
             findings.warn(
-                "profile.steps", f"the run has saved step {done}, and so is past profile.steps={profile.steps}."
+                "profile.steps", f"the run is at step {done}, past profile.steps. Name later ones, or no profile.tool."
             )
 
 

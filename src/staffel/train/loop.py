@@ -53,7 +53,9 @@ class Loop:
             costs = self._meters.end_step() | ({"profiled": True} if is_traced else {})
             self._record(progress, result, costs, self._validate_if_due(progress.step, batches))
             stop, is_late, by_signal, overdue = self._agree(progress.step, time.monotonic() - started)
-            self._profiler.after(progress.step)
+            # With little time left, the checkpoint comes before the trace.
+            if not (is_late or by_signal):
+                self._profiler.after(progress.step)
             collect_in_step()
             self._saver.commit_if_written()
             if form := self._save_due(progress.step) or ("fast" if overdue else None):

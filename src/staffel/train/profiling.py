@@ -56,9 +56,9 @@ class Profiler:
         self._is_on, self._clock.marker = False, nullcontext
         with self._only_warning():
             self._trace.close()
-        if self._is_chosen and self._path.exists():
-            self._attempt.record("profiled", rank=self._world.rank, path=str(self._path))
-            print(f"wrote {self._path}")
+        if self._is_chosen and (path := _written(self._path)):
+            self._attempt.record("profiled", rank=self._world.rank, path=str(path))
+            print(f"wrote {path}")
         self._world.anyone(False)
 
     @contextmanager
@@ -90,10 +90,15 @@ def _nsight(path: Path, device: torch.device) -> Iterator[Marker]:
         configure_nvtx_profiling(False)
     # When the ranks end, nsys is killed with them.
     until = time.monotonic() + _REPORT_SECONDS
-    while not path.exists():
+    while not _written(path):
         if time.monotonic() > until:
             raise TimeoutError(f"nsys has written no {path.name} in {_REPORT_SECONDS} seconds. See the rank's log.")
         time.sleep(0.2)
+
+
+def _written(path: Path) -> Path | None:
+    """Where its importer cannot start, as in a slim image, nsys leaves the raw stream."""
+    return next((each for each in (path, path.with_suffix(".qdstrm")) if each.exists()), None)
 
 
 @contextmanager
