@@ -55,7 +55,7 @@ def _step_seconds(submission: Submission) -> list[float]:
     """Only this submission's steps, since an earlier one may have had another layout."""
     attempts: dict[int, list[float]] = {event["attempt"]: [] for event in submission.events() if "attempt" in event}
     for line in submission.run.metrics.read():
-        if line.get("attempt") in attempts and line.get("step_seconds"):
+        if line.get("attempt") in attempts and line.get("step_seconds") and not line.get("profiled"):
             attempts[line["attempt"]].append(line["step_seconds"])
     seconds = [each for steps in attempts.values() for each in steps[_WARM_UP_STEPS:]]
     if len(seconds) < _LEAST_STEPS:

@@ -68,7 +68,7 @@ def _products(spec: Spec, shapes: Shapes, machine: Machine) -> float:
 
 def _elementwise_bytes(spec: Spec, shapes: Shapes) -> float:
     """Reads and writes of the norms, the residual sums, RoPE and the activation."""
-    is_fused = shapes.has_engine or (spec.on_gpus if spec.train.compile is None else spec.train.compile)
+    is_fused = shapes.has_engine or spec.compiles
     activation = ((8 if is_fused else 20) if spec.model.activation == "swiglu" else 5) * shapes.ffn
     rope = (6 if is_fused else 14) * (shapes.queries + shapes.keys)
     return shapes.number_bytes * (22 * shapes.residual + rope + activation)

@@ -74,7 +74,9 @@ class Train:
         "auto", "auto takes Transformer Engine on GPUs where it is installed."
     )
     chunked_loss: bool = key(True, "Compute the output layer and the loss in parts, and never hold all logits.")
-    compile: bool | None = key(None, "Fuse the small operations with torch.compile. Unset: on GPUs.")
+    compile: bool | None = key(
+        None, "Fuse the small operations with torch.compile. Unset: on GPUs, unless `deterministic`."
+    )
     deterministic: bool = key(False, "Slower GPU kernels that give the same bits each time.")
     seed: int = key(42, "Decides the initial weights, the sample order and dropout.", least=0)
 
@@ -269,6 +271,11 @@ class Spec:
             "train.deterministic=false": not self.train.deterministic,
         }
         return next((need for need, is_met in needs.items() if not is_met), None)
+
+    @property
+    def compiles(self) -> bool:
+        """The compiler picks its kernels by timing them, so their bits can differ from start to start."""
+        return self.on_gpus and not self.train.deterministic if self.train.compile is None else self.train.compile
 
     @property
     def on_gpus(self) -> bool:

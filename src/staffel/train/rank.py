@@ -60,9 +60,7 @@ def meet(spec: Spec, beacon: Beacon) -> World:
     flight_record.serve(beacon.post, on_gpu=spec.on_gpus)
     beacon.enter("start")
     world = join(spec)
-    if (spec.on_gpus if spec.train.compile is None else spec.train.compile) and (
-        reason := compiling.turn_on(world.device)
-    ):
+    if spec.compiles and (reason := compiling.turn_on(world.device)):
         print(f"warning: torch.compile does not work here, so the steps are slower. {reason}")
     return world
 

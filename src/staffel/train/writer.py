@@ -34,6 +34,7 @@ class Writer:
         self._results: queue.Queue[Any] = queue.Queue()
         # Left unset, megatron would spawn a manager process for this queue.
         filesystem_async._results_queue = self._results
+        live = set() if on_gpu else {shard.data.untyped_storage().data_ptr() for shard in shards.values()}
         one_file_a_rank = TorchDistSaveShardedStrategy("torch_dist", 1, thread_count=1)
         self._request = dist_checkpointing.save(
             dict(shards),
@@ -44,7 +45,7 @@ class Writer:
         )
         buckets = self._request.preload_fn() if self._request.preload_fn else []
         thread = ThreadPoolExecutor(1, "checkpoint")
-        self._files = thread.submit(self._write_all, buckets if on_gpu else [_copied(each) for each in buckets])
+        self._files = thread.submit(self._write_all, buckets if on_gpu else [_copied(each, live) for each in buckets])
         thread.shutdown(wait=False)
 
     def busy(self) -> bool:
@@ -99,7 +100,8 @@ def storage_error(error: BaseException, path: Path) -> StorageError:
     )
 
 
-def _copied(bucket: Any) -> Any:
-    """On the CPU, megatron's copy to the host is no copy, and the next step would change what is being written."""
+def _copied(bucket: Any, live: set[int]) -> Any:
+    """On the CPU, megatron copies only views, and the next step would change the rest while it is being written."""
     path, name, (objects, tensors) = bucket
-    return path, name, (objects, [(item, tensor.clone()) for item, tensor in tensors])
+    safe = [(item, it.clone() if it.untyped_storage().data_ptr() in live else it) for item, it in tensors]
+    return path, name, (objects, safe)
