@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from benchmarks.pairs import timed
 from megatron.core import parallel_state
 
-from benchmarks.pairs import timed
 from staffel.data.corpus import sets_to_read, weights_of
 from staffel.data.order import Position
 from staffel.data.tokenfile import write_index

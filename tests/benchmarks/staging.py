@@ -8,9 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from support import STAFFEL
-
 from benchmarks.pairs import compare, timed
+from support import STAFFEL
 
 FILES, FILE_BYTES = 8, 250_000_000
 

@@ -17,12 +17,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
+from benchmarks.pairs import compare
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from support import STAFFEL
 from support.texts import MANUALS, XLM_R, sections, write_jsonl
 from transformers import AutoTokenizer
-
-from benchmarks.pairs import compare
 
 CORES = len(os.sched_getaffinity(0))
 os.environ["TOKENIZERS_PARALLELISM"] = "false"

@@ -16,8 +16,8 @@ from staffel.supervise.outcome import Outcome
 # The first of JUBench's runs, with nothing that a plan does not need.
 BARE = """
 model: {layers: 96, hidden: 12288, heads: 96, vocab: 50257, seq: 2048, activation: gelu}
-parallel: {tensor: 8, pipeline: 8, recompute: selective}
-train: {global_batch: 48, precision: fp16}
+parallel: {tensor: 8, pipeline: 8, split: even, recompute: selective}
+train: {global_batch: 48, precision: fp16, chunked_loss: false}
 job: {nodes: 48, ranks_per_node: 4}
 """
 SMALL = ("teuken7b", "job.nodes=2", "train.global_batch=8")
