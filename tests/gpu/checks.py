@@ -5,6 +5,7 @@ With --cpu it rehearses on small shapes, where memory and speed are shown and no
 
 import argparse
 import dataclasses
+import importlib.util
 import subprocess
 import sys
 import tempfile
@@ -26,7 +27,8 @@ SMALL = Model(layers=2, hidden=128, ffn=320, heads=4, query_groups=2, head_dim=3
 PEAK_TFLOPS = {"H100": 989, "H200": 989, "A100": 312}
 # In the baseline at Teuken's width, counted and not measured: the embedding with its state and the logits, and a layer.
 BASELINE_GIB, BASELINE_LAYER_GIB = 36, 7
-PAIRS = 3
+# A GPU's steps hardly vary, and each pair takes a minute and a half to start.
+PAIRS = 1
 
 
 class Checks:
@@ -34,12 +36,19 @@ class Checks:
         self.directory, self.on_gpu = directory, on_gpu
 
     def parity(self):
-        """fp32 without torch.compile, and bf16 with it."""
+        """fp32 without torch.compile and bf16 with it, and Transformer Engine where it is installed."""
         on_cpu = series(self._train("cpu", self._small(on_gpu=False), 10))[:10]
-        for precision, tolerance in (("fp32", 1e-4), ("bf16", 3e-2)):
-            spec = self._small(on_gpu=self.on_gpu, precision=precision, compile=self.on_gpu and precision == "bf16")
-            gap = largest_gap(series(self._train(precision, spec, 10))[:10], on_cpu)
-            yield gap <= tolerance, f"{precision}: ten losses are within {gap:.1e} of the CPU's; allowed {tolerance:g}"
+        cases = [("torch", "fp32", 1e-4), ("torch", "bf16", 3e-2)]
+        if self.on_gpu and importlib.util.find_spec("transformer_engine"):
+            cases.append(("transformer_engine", "bf16", 3e-2))
+        for kernels, precision, allowed in cases:
+            compiles = self.on_gpu and precision == "bf16"
+            spec = self._small(on_gpu=self.on_gpu, kernels=kernels, precision=precision, compile=compiles)
+            gap = largest_gap(series(self._train(kernels + precision, spec, 10))[:10], on_cpu)
+            yield (
+                gap <= allowed,
+                f"{kernels}, {precision}: ten losses within {gap:.1e} of the CPU's; allowed {allowed:g}",
+            )
 
     def resume(self):
         spec = self._small(on_gpu=self.on_gpu, deterministic=True)
@@ -75,7 +84,7 @@ class Checks:
             partial(staffel_seconds, spec, self.directory),
             partial(baseline_seconds, "megatron", spec, self.directory),
         ]
-        ratio = show("against megatron", *in_turn(measures, PAIRS if self.on_gpu else 1))
+        ratio = show("against megatron", *in_turn(measures, PAIRS))
         yield (
             ratio >= 1.25 if self.on_gpu else None,
             f"{spec.model.layers} layers: {ratio:.2f} times the baseline; wanted 1.25",

@@ -110,7 +110,8 @@ def test_tensor_overlap_is_on_where_the_engine_can_do_it(teuken, monkeypatch, wi
         has_multicast,
         needs_mpi,
     )
-    modules = {"transformer_engine": engine, "transformer_engine.pytorch.cpp_extensions": extensions}
+    modules = {"transformer_engine": engine, "transformer_engine.pytorch.module": engine.pytorch.module}
+    modules |= {"transformer_engine.pytorch.cpp_extensions": extensions}
     monkeypatch.setattr(os, "environ", {})
     teuken.parallel.tensor_overlap = wish
     with mock.patch.dict(sys.modules, modules):

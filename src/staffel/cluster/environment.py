@@ -61,6 +61,8 @@ def _gpu(spec: Spec, pins: list[Pin]) -> Iterator[Export]:
     yield Export("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", "A failed collective ends the rank, and does not hang it.")
     yield Export("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000", "The flight record, which shows who waits in a hang.")
     yield Export("NCCL_DEBUG", "WARN", "NCCL says why it failed.")
+    if spec.train.precision == "fp32":
+        yield Export("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "0", "NVIDIA's images would round fp32 products to TF32.")
     if spec.train.deterministic:
         why = "For train.deterministic."
         yield Export("NCCL_ALGO", "Ring", why)

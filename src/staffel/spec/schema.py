@@ -268,6 +268,8 @@ class Spec:
             "Transformer Engine": self.on_gpus and self.train.kernels != "torch",
             "bf16 or fp8": self.train.precision in ("bf16", "fp8"),
             "each tensor group within a node": self.job.ranks_per_node % self.parallel.tensor == 0,
+            # The engine may move each rank to the GPU of its own number.
+            "GPUs in the order of the ranks": all(it.gpu in (None, n) for n, it in enumerate(self.site.node.pinning)),
             "train.deterministic=false": not self.train.deterministic,
         }
         return next((need for need, is_met in needs.items() if not is_met), None)

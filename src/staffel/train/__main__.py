@@ -11,6 +11,7 @@ from pathlib import Path
 from staffel.errors import LASTING_ERRNOS, StaffelError
 from staffel.run.beacon import Beacon, Post
 from staffel.run.directory import Attempt, Submission
+from staffel.train.housekeeping import hide_cuda_libraries
 
 
 def main(submission: str) -> int:
@@ -19,6 +20,8 @@ def main(submission: str) -> int:
     beacon = Beacon(Post(Path(os.environ["STAFFEL_BEACONS"]), int(os.environ["RANK"])))
     try:
         _quieten()
+        if not attempt.submission.spec().on_gpus:
+            hide_cuda_libraries()
         from staffel.train import rank, rehearsal
 
         tasks = (rank.train, rank.rewrite, rehearsal.replay, rehearsal.compare_kernels)

@@ -10,6 +10,7 @@ from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
 _TILE_NUMBERS = 1 << 24
+_APEX = getattr(layers, "fused_weight_gradient_mlp_cuda", None)
 
 
 def add_product(inputs: Tensor, gradients: Tensor, total: Tensor) -> None:
@@ -17,6 +18,8 @@ def add_product(inputs: Tensor, gradients: Tensor, total: Tensor) -> None:
     inputs, gradients = inputs.flatten(0, -2), gradients.flatten(0, -2).t()
     if inputs.dtype == total.dtype:
         total.addmm_(gradients, inputs)
+    elif inputs.is_cuda and _APEX:
+        _APEX.wgrad_gemm_accum_fp32(inputs.contiguous(), gradients.t().contiguous(), total)
     elif inputs.is_cuda and _can_widen(inputs.dtype):
         torch.addmm(total, gradients, inputs, torch.float32, out=total)
     else:
@@ -33,7 +36,7 @@ def nothing_more(weight: Tensor) -> Tensor:
 
 def stand_in_for_apex() -> None:
     """megatron's own layers accumulate like this only through one of apex's extensions."""
-    if not layers._grad_accum_fusion_available:
+    if not _APEX:
         layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add_product)
         layers._grad_accum_fusion_available = True
 
@@ -65,7 +68,7 @@ class _Lookup(torch.autograd.Function):
 
 @functools.cache
 def _can_widen(dtype: torch.dtype) -> bool:
-    """From 2.8 on, torch can add a 16-bit product to an fp32 matrix on most GPUs. Only a right answer is trusted."""
+    """From 2.10 on, torch can add a 16-bit product to an fp32 matrix on most GPUs. Only a right answer is trusted."""
     ones, total = torch.ones(16, 16, dtype=dtype, device="cuda"), torch.full((16, 16), 2.0**-12, device="cuda")
     try:
         torch.addmm(total, ones.t(), ones, torch.float32, out=total)

@@ -16,8 +16,11 @@ def turn_on(device: torch.device) -> str | None:
     try:
         torch.compile(lambda values: values.exp() + 1)(torch.zeros(8, device=device))
     except Exception as error:
+        # megatron compiles some functions of its own.
+        torch._dynamo.config.disable = True
         return f"{type(error).__name__}: {error}".splitlines()[0][:300]
-    _is_on = True
+    # A later failure, such as a full cache, must only slow the run down.
+    _is_on = torch._dynamo.config.suppress_errors = True
     return None
 
 

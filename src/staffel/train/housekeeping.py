@@ -1,7 +1,8 @@
-"""Keeps Python's collector and the C allocator from holding up a step."""
+"""Sets a rank's process up: its collector, its allocator, and the libraries that it must not see."""
 
 import ctypes
 import gc
+import sys
 from contextlib import suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -15,6 +16,12 @@ def collect_in_step() -> None:
         gc.disable()
         # What the imports and the first step have made stays, so later rounds need not look at it.
         gc.freeze()
+
+
+def hide_cuda_libraries() -> None:
+    """For training on the CPU, before megatron is imported. It takes their kernels wherever they are installed."""
+    for name in ("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda"):
+        sys.modules[name] = None  # type: ignore[assignment]
 
 
 def keep_freed_memory() -> None:

@@ -7,18 +7,24 @@ from megatron.core.transformer import TransformerConfig
 from staffel.errors import InputError
 from staffel.spec.schema import Spec
 
+_LONGEST_WAIT_SECONDS = 7 * 86400
+
 
 def is_wanted(spec: Spec) -> bool:
     """For ranks that have Transformer Engine. Unset, it is on where the engine needs no help for it."""
     if spec.parallel.tensor_overlap is False or spec.tensor_overlap_obstacle:
         return False
     import transformer_engine.pytorch.cpp_extensions as extensions
+    from transformer_engine.pytorch.module import base
 
-    needs_mpi, has_multicast = extensions.ubuf_built_with_mpi(), extensions.device_supports_multicast()
+    # ROCm's builds lack the first, and those before 2.7 the second.
+    is_able = hasattr(extensions, "ubuf_built_with_mpi") and hasattr(base, "UserBufferQuantizationMode")
+    is_able = is_able and not extensions.ubuf_built_with_mpi()
+    has_multicast = is_able and extensions.device_supports_multicast()
     if spec.parallel.tensor_overlap is None:
-        return has_multicast and not needs_mpi
-    if needs_mpi:
-        raise InputError("This Transformer Engine overlaps only under MPI. Set parallel.tensor_overlap=false.")
+        return has_multicast
+    if not is_able:
+        raise InputError("parallel.tensor_overlap needs Transformer Engine 2.7 or later for CUDA, built without MPI.")
     if not has_multicast:
         # Without an NVSwitch, the buffers go through CUDA's IPC.
         os.environ["UB_SKIPMC"] = "1"
@@ -29,6 +35,8 @@ def make_buffers(spec: Spec, config: TransformerConfig) -> None:
     """Collective, and only once a process."""
     from transformer_engine.pytorch.module import base
 
+    # After this long, 110 seconds by default, its kernels go on with what the buffer held before, without an error.
+    os.environ["UB_TIMEOUT"] = str(_LONGEST_WAIT_SECONDS)
     modes = base.UserBufferQuantizationMode
     has_wide_layers = not config.fp8 or config.first_last_layers_bf16
     base.initialize_ub(
