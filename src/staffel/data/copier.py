@@ -4,7 +4,7 @@ import os
 import shutil
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -21,6 +21,7 @@ from staffel.spec.notation import format_bytes
 
 THREADS = 8
 _TICK_SECONDS = 0.2
+_MOST_TRIES = 3
 # Gives a piece of an item to the sink, and returns its checksum.
 Fetch = Callable[[Item, int, Sink], int]
 # Is told the bytes that are done, and those of all the work.
@@ -101,25 +102,38 @@ class Copier:
         return whole[index] if whole else None
 
     def _copy_all(self, report: Report, fetch: Fetch) -> None:
-        left = self.missing
+        made: Counter[str] = Counter()
         with closing(Locks(self.target / BOOKS / "lock")) as locks:
-            while left and not self.is_cancelled:
+            left = self._still_missing(self.missing)
+            while left:
+                if self.is_cancelled:
+                    raise StorageError(f"The copy to {self.target} was cut short.")
+                if restless := next((name for name in left if made[name] >= _MOST_TRIES), None):
+                    raise StorageError(
+                        f"{self.target / restless} changes whenever it has been copied. Who writes to it?"
+                    )
                 self._round(left, locks, report, fetch)
-                if others := [copy.draft for copy in self._copies.values() if not copy.is_ours]:
+                made.update(name for name, copy in left.items() if copy.is_ours)
+                if others := [copy.draft for copy in left.values() if not copy.is_ours]:
                     self._done_bytes |= {draft.item.name: draft.bytes_on_disk() for draft in others}
                     time.sleep(_TICK_SECONDS)
-                    self._receipts = Receipts(self.target)
-                self._done_bytes |= {item.name: item.size for item in left if self._receipts.is_current(item)}
-                left = [item for item in left if not self._receipts.is_current(item)]
+                left = self._still_missing([copy.draft.item for copy in left.values()])
                 report(self.done_bytes, self.missing_bytes)
-        if left:
-            raise StorageError(f"The copy to {self.target} was cut short.")
 
-    def _round(self, items: Sequence[Item], locks: Locks, report: Report, fetch: Fetch) -> None:
+    def _still_missing(self, items: Sequence[Item]) -> dict[str, _Copy]:
+        """A receipt comes before its file, so whatever another process has published by now has one."""
+        copies = {item.name: _Copy(Draft(self.target, item), self._receipts.version(item.name)) for item in items}
+        self._receipts = Receipts(self.target)
+        for item in filter(self._receipts.is_current, items):
+            self._done_bytes[item.name] = item.size
+            del copies[item.name]
+        return copies
+
+    def _round(self, copies: dict[str, _Copy], locks: Locks, report: Report, fetch: Fetch) -> None:
         """Copies all that no other process is copying."""
         (self.target / BOOKS / "drafts").mkdir(exist_ok=True)
-        self._copies = {it.name: _Copy(Draft(self.target, it), self._receipts.version(it.name)) for it in items}
-        pieces = deque((self._copies[it.name], index) for it in items for index in pieces_of(it))
+        self._copies = copies
+        pieces = deque((copy, index) for copy in copies.values() for index in pieces_of(copy.draft.item))
         arguments = (pieces, locks, fetch)
         # Daemons, so that a hung disk or peer cannot keep the process from ending.
         threads = [threading.Thread(target=self._work, args=arguments, daemon=True) for _ in range(self._threads)]
@@ -175,8 +189,9 @@ class Copier:
             is_last = len(copy.checksums) == len(pieces_of(item))
             self._news.notify_all()
         if is_last:
-            if draft.publish():
-                self._receipts.add(item, [checksum for _, checksum in sorted(copy.checksums.items())])
+            if version := draft.seal():
+                self._receipts.add(item, version, [checksum for _, checksum in sorted(copy.checksums.items())])
+                draft.publish()
             else:
                 copy.is_ours = False
             locks.release(item.name)

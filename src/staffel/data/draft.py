@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -91,15 +92,20 @@ class Draft:
         if self.item.size > PIECE_BYTES:
             self._notes.append({"piece": index, "crc32": checksum})
 
-    def publish(self) -> bool:
-        """False if the draft was purged, or another process was faster."""
-        is_ours = self.path.exists() and os.path.samestat(os.fstat(self._open()), self.path.stat())
+    def seal(self) -> list[int] | None:
+        """Its size and time. None if it was purged, or a process without locks was faster."""
+        ours = os.fstat(self._open())
         self.close()
-        if is_ours:
-            self._final.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
+            if os.path.samestat(ours, found := self.path.stat()):
+                return [found.st_size, found.st_mtime_ns]
+        return None
+
+    def publish(self) -> None:
+        self._final.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
             self.path.replace(self._final)
-            self._notes.path.unlink(missing_ok=True)
-        return is_ours
+        self._notes.path.unlink(missing_ok=True)
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None

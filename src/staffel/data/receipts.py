@@ -62,8 +62,8 @@ class Receipts:
     def is_altered(self, name: str) -> bool:
         return name in self._by_name and self.checksums(name) is None
 
-    def add(self, item: Item, checksums: list[int]) -> None:
-        receipt = {"name": item.name, "original": item.version, "copy": self.version(item.name), "crc32": checksums}
+    def add(self, item: Item, copy: list[int], checksums: list[int]) -> None:
+        receipt = {"name": item.name, "original": item.version, "copy": copy, "crc32": checksums}
         # One file a host, since appends from two can overwrite each other.
         Journal(self._target / BOOKS / f"{socket.gethostname()}-{os.getuid()}.jsonl").append(receipt)
         self._by_name[item.name].append(receipt)
