@@ -135,6 +135,9 @@ def test_mending_a_later_file_keeps_the_work_on_the_earlier_ones():
     write_jsonl("1.jsonl", TEXTS)
     Path("2.jsonl").write_text('{"text": "a b"}\nbroken\n')
     run("1.jsonl", "2.jsonl", status=2)
+    for name in ("ids", "lengths"):
+        with Path(".out.partial", name).open("ab") as file:
+            file.write(b"past the last mark..")
     write_jsonl("2.jsonl", ["mended"])
     assert "Going on after 3 documents" in run("1.jsonl", "2.jsonl")["stderr"]
     assert texts_of("out") == [*TEXTS, "mended"]
