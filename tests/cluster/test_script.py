@@ -54,6 +54,7 @@ def test_a_dry_run_needs_no_cluster_or_data_and_writes_nothing(tmp_path):
         ("teuken7b", ()),
         ("teuken7b", (*ON_JUWELS, "train.deterministic=true", "site.node.exclusive=false", "job.setup=module load X")),
         ("tiny", (f"env.A={HOSTILE}", "env.B=${node:TMPDIR}/x", "env.C=null", "run_dir=/a b/$(c)")),
+        ("teuken7b", ("data.stage=node", "container.image=/a b.sif", "site.node.disk=${node:LOCAL}/a b")),
     ],
 )
 def test_scripts_pass_shellcheck(shellcheck, name, overrides):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shlex
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -124,6 +125,7 @@ def _show(prefix: str, results: Sequence[Provenance], as_json: bool) -> None:
     say(f"{counts['documents']:,} documents, {counts['tokens']:,} tokens: {where}")
     if counts["skipped"] or counts["empty"]:
         say(f"Left out: {counts['skipped']:,} broken records, and {counts['empty']:,} empty documents.")
-    say(f"In a spec: model.vocab={identity.vocab} data.sets=[{prefix}]")
+    keys = [f"model.vocab={identity.vocab}", f"data.tokenizer={identity.name}", f"data.sets=[{prefix}]"]
+    say(f"To train on it, add to `submit SPEC`: {shlex.join(keys)}")
     if as_json:
         print_json(counts | {"output": prefix, "shards": shard_count, "tokenizer": dataclasses.asdict(identity)})
