@@ -10,7 +10,7 @@ import pytest
 from support import ROOT, STAFFEL
 
 PACKAGE = ROOT / "src/staffel"
-ORDER = ["cli", "submit", "report", "supervise", "cluster", "train", "plan", "data", "run", "spec", "bundled", "errors"]
+ORDER = "cli submit report supervise cluster train convert plan data run spec bundled errors".split()  # noqa: SIM905
 
 
 def imports():
@@ -29,9 +29,9 @@ def modules_after(code, *flags):
     return {name.partition(".")[0] for name in printed.split()}
 
 
-def test_imports_point_down_and_only_the_trainer_has_torch():
+def test_imports_point_down_and_only_the_trainer_and_the_converter_have_torch():
     for part, (top, *rest) in imports():
-        assert top not in ("torch", "megatron") or part == "train"
+        assert top not in ("torch", "megatron") or part in ("train", "convert")
         if top == "staffel" and rest:
             assert ORDER.index(rest[0]) >= ORDER.index(part), (part, rest)
             assert rest[0] != "train" or part == "train"

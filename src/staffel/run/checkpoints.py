@@ -16,6 +16,7 @@ from staffel.run.manifest import Manifest
 
 # While a checkpoint is replaced by its portable form, the old one answers to this suffix. So one of them always exists.
 _REPLACED = ".replaced"
+_THINNED = "weights-only"
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,16 @@ class Choice:
 
 
 def directories(run: Run) -> list[Path]:
-    """Newest first, sound or not."""
+    """Those that a resume may use. Newest first, sound or not."""
+    return [path for path in _all_directories(run) if not (path / _THINNED).exists()]
+
+
+def with_weights(run: Run) -> list[Checkpoint]:
+    """Newest first, the thinned ones too."""
+    return [Checkpoint(path, manifest) for path in _all_directories(run) if (manifest := Manifest.read(path))]
+
+
+def _all_directories(run: Run) -> list[Path]:
     matches = [re.fullmatch(rf"step_(\d+)({_REPLACED})?", path.name) for path in run.checkpoints.glob("step_*")]
     ordered = sorted(filter(None, matches), key=lambda match: (-int(match[1]), match[0]))
     return [run.checkpoints / match[0] for match in ordered]

@@ -48,7 +48,7 @@ class Submission:
         return self.has("bench")
 
     def read(self, name: str) -> Any:
-        """`spec`, `origins`, `data`, `pinning`, `signatures`, `variables`, `staging`, `tokenizer`, `gpu` or `check`."""
+        """One of the files that `docs/runs.md` lists, without its `.json`."""
         return read_json(self.path / f"{name}.json")
 
     def has(self, name: str) -> bool:
@@ -103,6 +103,11 @@ class Attempt:
     @property
     def flight_records(self) -> Path:
         return self.path / "flight"
+
+    @property
+    def yield_file(self) -> Path:
+        """Once it exists, the ranks save and leave, so that a changed submission can go on."""
+        return self.path / "yield"
 
     def memory_snapshot(self, rank: int) -> Path:
         return self.path / f"memory-{rank}.pickle"
@@ -191,6 +196,24 @@ class Run:
     @property
     def stop_file(self) -> Path:
         return self.path / "stop"
+
+    @property
+    def save_requests(self) -> Path:
+        return self.path / "save"
+
+    @property
+    def origin(self) -> Path:
+        """The run's own copy of what `init_from` names."""
+        return self.path / "origin"
+
+    @property
+    def exports(self) -> Path:
+        return self.path / "exports"
+
+    @property
+    def trackers(self) -> Path:
+        """What W&B and TensorBoard have been given so far."""
+        return self.path / "trackers"
 
     def record(self, event: str, **fields: Any) -> None:
         self.events.append({"time": round(time.time(), 3), "event": event, **fields})

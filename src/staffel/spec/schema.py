@@ -6,6 +6,7 @@ from typing import Literal
 from staffel.spec.kinds import DERIVED, REQUIRED, Duration, IndexList, PathText, Shell, Untyped, key, section
 from staffel.spec.site import Site
 from staffel.spec.stages import spread
+from staffel.spec.trackers import TensorBoard, Wandb
 
 VOCAB_MULTIPLE = 256
 # Under `megatron:`, these add or remove weights.
@@ -13,6 +14,23 @@ STRUCTURAL_MEGATRON_FIELDS = ("add_bias_linear", "add_qkv_bias", "attention_outp
 # Nsight Systems records while the NVTX range of this name is open.
 NVTX_CAPTURE = "profiled"
 Check = Literal["gpus", "infiniband", "locked-memory", "file-systems", "matmul", "all-reduce", "fast-network"]
+
+
+@dataclass
+class InitFrom:
+    SHORTHAND = "path"
+
+    path: str | None = key(None, "Another run, a Megatron-LM checkpoint, or a Hugging Face model's name or directory.")
+    step: int | None = key(None, "Which of its checkpoints. Unset: the newest at the first submit.", least=1)
+    load: Literal["weights", "all"] = key("weights", "all also takes the optimizer, step, schedule and data position.")
+
+
+@dataclass
+class RopeScaling:
+    factor: float = key(1.0, "Llama 3's stretch of the slow frequencies. 1 is none.", least=1)
+    low_freq_factor: float = key(1.0, "Waves longer than `original_seq` over this are stretched in full.", above=0)
+    high_freq_factor: float = key(4.0, "Waves shorter than `original_seq` over this stay.", above=0)
+    original_seq: int = key(8192, "The length that the model was first trained at.", least=1)
 
 
 @dataclass
@@ -28,6 +46,9 @@ class Model:
     activation: Literal["swiglu", "gelu"] = key("swiglu", "The MLP's activation. gelu is the exact form.")
     tied: bool = key(True, "Whether the output layer shares the embedding's weights.")
     rope_base: float = key(10000.0, "Base of the rotary position embedding.", above=0)
+    rope_scaling: RopeScaling = section(RopeScaling)
+    qk_norm: bool = key(False, "RMSNorm on each head's queries and keys, as in Qwen3.")
+    qkv_bias: bool = key(False, "Biases on the queries, keys and values, as in Qwen2.")
     dropout: float = key(0.0, "Dropout on embeddings, attention and residual branches.", least=0, below=1)
     init_std: float = key(0.02, "Initial spread. Residual outputs get it over sqrt(2 x layers).", above=0)
     norm_eps: float = key(1e-5, "RMSNorm's epsilon.", above=0)
@@ -176,6 +197,13 @@ class Checkpoint:
     )
     keep_last: int = key(3, "How many of the newest checkpoints stay.", least=1)
     keep_every: int = key(0, "Multiples of this step are saved in portable form, and stay for good.", least=0)
+    keep_whole: int | None = key(
+        None,
+        "Only so many of the newest permanent ones keep the optimizer. Older ones are thinned to weights.",
+        least=0,
+    )
+    export: bool = key(False, "A side job exports each permanent checkpoint as a Hugging Face model.")
+    after_export: Shell | None = key(None, "A shell command that this job then runs, with `$STAFFEL_EXPORT` set.")
     archive: PathText | None = key(
         None, "Durable storage. Its `NAME/` gets the permanent checkpoints and a recent one."
     )
@@ -207,6 +235,7 @@ class Spec:
     run_dir: PathText = key("", "Unset: `runs/NAME` under the site's scratch.")
     fallback_site: str = key("local", "The site where none is named, detected or in the personal settings.")
     site: Site = section(Site)
+    init_from: InitFrom = section(InitFrom)
     model: Model = section(Model)
     parallel: Parallel = section(Parallel)
     train: Train = section(Train)
@@ -219,6 +248,8 @@ class Spec:
     notify: Notify = section(Notify)
     container: Container = section(Container)
     profile: Profile = section(Profile)
+    wandb: Wandb = section(Wandb)
+    tensorboard: TensorBoard = section(TensorBoard)
     env: dict[str, str | None] = key({}, "Variables for the ranks. They beat the site's, and `null` unsets one.")
     megatron: dict[str, Untyped] = key({}, "Other fields of megatron-core's `TransformerConfig`.")
 

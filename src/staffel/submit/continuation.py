@@ -36,18 +36,6 @@ def starting_point(run: Run, from_step: int | None, findings: Findings) -> Check
     return whole[from_step]
 
 
-def inherit(spec: Spec, old: Spec | None, checkpoint: Checkpoint | None) -> None:
-    """Fill in what depends on the run's past."""
-    if old and checkpoint:
-        # It stays as it was, or lengthening a run would raise its rate.
-        spec.optim.decay_steps = spec.optim.decay_steps or old.optim.decay_steps
-        if spec.train.tokens:
-            # Earlier steps may have had another batch size.
-            left = spec.train.tokens - checkpoint.manifest.tokens
-            spec.train.steps = checkpoint.step - (-left // spec.tokens_per_step)
-    spec.optim.decay_steps = spec.optim.decay_steps or spec.train.steps
-
-
 def check_standing(now: Standing | None, changes: Sequence[Change], consent: Consent) -> None:
     if now and now.state == "unknown" and not consent.assume_ended:
         raise NoAnswerError(

@@ -7,7 +7,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import staffel
 from staffel.data.archive import HOLDER, Archive
 from staffel.errors import InputError
 from staffel.report.diagnose import bundled_signatures
@@ -15,6 +14,7 @@ from staffel.run import checkpoints, registry
 from staffel.run.directory import Submission
 from staffel.submit import survey
 from staffel.submit.proposal import Proposal
+from staffel.submit.source import copy_code, installed_source, user_name
 from staffel.supervise.relay import inheritable_variables
 
 
@@ -45,7 +45,8 @@ def freeze(
         for name, facts in (("gpu", _rated_gpu(proposal)), ("check", check), ("bench", bench)):
             if facts:
                 draft.write(name, facts)
-        _copy_code(draft.code / "staffel")
+        copy_code(draft.code / "staffel")
+        draft.write("source", installed_source())
         draft.script.write_text(proposal.script, encoding="utf-8", errors="surrogateescape")
         _claim(draft, submission)
     finally:
@@ -53,7 +54,8 @@ def freeze(
     run.link_to(submission)
     run.stop_file.unlink(missing_ok=True)
     changes, back_to = list(map(str, proposal.changes)), proposal.checkpoint if drop_later_checkpoints else None
-    submission.record("submitted", script=str(submission.script), changes=changes, from_step=back_to and back_to.step)
+    facts = {"script": str(submission.script), "changes": changes, "user": user_name()}
+    submission.record("submitted", **facts, from_step=back_to and back_to.step)
     if back_to:
         for path in checkpoints.directories(run):
             if path == back_to.path:
@@ -80,15 +82,6 @@ def _claim(draft: Submission, submission: Submission) -> None:
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
             raise
         raise InputError(f"Another submit has just started {submission.run.path}. See `staffel status`.") from None
-
-
-def _copy_code(target: Path) -> None:
-    """Contents only: a scratch purge goes by timestamps, and an installation's permissions are not the run's."""
-    source = Path(staffel.__file__).parent
-    for file in [*source.rglob("*.py"), source / "bundled/launch/rank.sh"]:
-        copy = target / file.relative_to(source)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
 
 
 def _keep_builtin_data(workshop: Path, directory: Path) -> None:

@@ -31,6 +31,7 @@ from staffel.spec.validate import validate
 from staffel.submit import continuation, fit, survey
 from staffel.submit.changes import Change, Weight, blend_changes, spec_changes, tokenizer_changes
 from staffel.submit.continuation import Consent
+from staffel.submit.inheritance import inherit
 from staffel.submit.recall import Recall
 from staffel.submit.storage import check_room, plan_staging
 from staffel.submit.surroundings import check_surroundings
@@ -92,7 +93,7 @@ def propose(
 
     now = standing(last) if last else None
     checkpoint = continuation.starting_point(run, consent.from_step, findings) if last or consent.from_step else None
-    continuation.inherit(spec, old, checkpoint)
+    inherit(spec, old, checkpoint)
     changes = [*spec_changes(old, spec), *blend_changes(old_sets, sets)] if old else []
     changes += tokenizer_changes(old_tokenizer, tokenizer)
     if not checkpoint:

@@ -17,11 +17,13 @@ from staffel.supervise.archiver import Archiver
 from staffel.supervise.attempt import run_attempt
 from staffel.supervise.deadline import Deadline
 from staffel.supervise.decide import Decision, GiveUp, HandOver, Restart, Situation, Stop, decide
+from staffel.supervise.exporter import Exporter
 from staffel.supervise.fate import PROLOG_FAILED, fate
 from staffel.supervise.fleet import this_node
 from staffel.supervise.keeper import Keeper
 from staffel.supervise.outcome import Outcome, notify
 from staffel.supervise.relay import Relay
+from staffel.supervise.tracker import Tracker
 from staffel.supervise.verdict import Verdict
 
 _BALLAST_BYTES = 1 << 18
@@ -36,7 +38,9 @@ def supervise(submission: Submission, command: list[str], inherited: Mapping[str
     job = _Job(submission, command, inherited)
     signal.signal(signal.SIGTERM, _raise_terminated)
     try:
-        return job.run()
+        status = job.run()
+        job.finish_errands()
+        return status
     except _Terminated:
         return job.terminated()
     except StaffelError as error:
@@ -57,6 +61,7 @@ class _Job:
         self._keeper = Keeper(submission, Relay(submission, inherited), self._id, self._deadline) if self._id else None
         archive = Archive.of(self._spec)
         self._archiver = Archiver(submission, archive, self._deadline) if archive else None
+        self._errands = (Tracker(submission, command), Exporter(submission, command))
 
     def run(self) -> int:
         if (status := self._take_over()) is not None:
@@ -67,11 +72,17 @@ class _Job:
             self._keeper.start()
         if self._archiver:
             self._archiver.start()
+        for errand in self._errands:
+            errand.start()
         job = Allocation(self._submission, self._command, self._deadline, self._keeper)
         with closing(job.fleet):
             while (status := self._next_attempt(job)) is None:
                 pass
             return status
+
+    def finish_errands(self) -> None:
+        for errand in self._errands:
+            errand.finish()
 
     def terminated(self) -> int:
         """TERM carries no reason, but Slurm has written one to the log by now."""

@@ -11,6 +11,7 @@ from staffel.run.beacon import Beacon
 from staffel.run.directory import Attempt
 from staffel.run.manifest import Form
 from staffel.train.batches import Batch, Batches
+from staffel.train.cues import Cues
 from staffel.train.housekeeping import collect_in_step
 from staffel.train.meters import Meters
 from staffel.train.profiling import Profiler
@@ -40,8 +41,8 @@ class Loop:
         """Train to the end, a stop, the deadline or a rollback, and record which it was."""
         spec, first_step = self._spec, progress.step
         batches = Batches(spec, self._sets, progress.position)
-        stop = is_late = by_signal = False
-        while progress.step < spec.train.steps and not (stop or is_late or by_signal):
+        cues = Cues()
+        while progress.step < spec.train.steps and not cues.ending:
             # A traced step may be as slow as the first, and says as little about the next.
             is_traced = self._profiler.traces(progress.step + 1)
             self._beacon.enter("first step" if is_traced or progress.step == first_step else "step", progress.step)
@@ -52,20 +53,20 @@ class Loop:
             progress = progress.after_step(spec, result.loss)
             costs = self._meters.end_step() | ({"profiled": True} if is_traced else {})
             self._record(progress, result, costs, self._validate_if_due(progress.step, batches))
-            stop, is_late, by_signal, overdue = self._agree(progress.step, time.monotonic() - started)
+            cues = self._agree(progress.step, time.monotonic() - started)
             # With little time left, the checkpoint comes before the trace.
-            if not (is_late or by_signal):
+            if not (cues.is_late or cues.by_signal):
                 self._profiler.after(progress.step)
             collect_in_step()
             self._saver.commit_if_written()
-            if form := self._save_due(progress.step) or ("fast" if overdue else None):
+            if form := cues.form(self._save_due(progress.step)):
                 self._saver.start(progress, form, permanent=form == "portable")
-        ending = "finished" if progress.step >= spec.train.steps else "stopped" if stop else "paused"
+        ending = "finished" if progress.step >= spec.train.steps else cues.ending or "paused"
         if self._saves:
             self._saver.leave(progress, "fast" if ending == "paused" else "portable")
         self._profiler.finish()
         if self._world.leads:
-            self._attempt.record(ending, step=progress.step, by_signal=by_signal)
+            self._attempt.record(ending, step=progress.step, by_signal=cues.by_signal)
 
     def _step_or_roll_back(self, progress: Progress, batches: Batches) -> StepResult | None:
         """Every rank has the same loss and norm, so all decide alike."""
@@ -90,21 +91,23 @@ class Loop:
             rollbacks.record(self._attempt, step, f"Step {step}: {reason}", first, end)
         return None
 
-    def _agree(self, step: int, last_seconds: float) -> list[bool]:
-        """Whether a stop is asked for, the deadline is near, a rank got TERM, and a save is due by the clock."""
+    def _agree(self, step: int, last_seconds: float) -> Cues:
         leads, is_typical = self._world.leads, not self._profiler.traces(step)
         if is_typical:
             self._stragglers.add(self._trainer.clock.last_forward_seconds())
+        wanted = self._saver.wanted() if leads else None
         *answers, compare = self._world.anyone(
             leads and self._attempt.run.stop_file.exists(),
+            leads and self._attempt.yield_file.exists(),
             leads and not self._has_time_for(step + 1, last_seconds),
             self._beacon.is_told_to_leave,
-            leads and time.monotonic() - self._saver.last_started >= self._saver.interval_seconds(),
+            wanted is not None,
+            wanted == "portable",
             is_typical and self._stragglers.is_due(),
         )
         if compare:
             self._stragglers.compare()
-        return answers
+        return Cues(*answers)
 
     def _has_time_for(self, step: int, last_seconds: float) -> bool:
         step_seconds = self._beacon.longest_step_seconds or last_seconds

@@ -83,8 +83,11 @@ class Saver:
         if self._pending and not self._world.anyone(self._pending.writer.busy())[0]:
             self._finish()
 
-    def interval_seconds(self) -> float:
-        """Between saves by the clock. Only rank 0 knows how long they have taken."""
+    def wanted(self) -> Form | None:
+        """The save that is due by the clock. Only rank 0 knows."""
+        return "fast" if time.monotonic() - self.last_started >= self._interval_seconds() else None
+
+    def _interval_seconds(self) -> float:
         spec = self._trainer.spec
         if spec.checkpoint.every == "auto":
             return measured_interval_seconds(spec, self._saves)
