@@ -4,8 +4,11 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 from staffel.cluster.scrub import scrubbed
@@ -36,6 +39,7 @@ class Job:
     id: str
     state: str
     reason: str
+    start_time: float | None = None  # When it started, or when Slurm expects it to.
 
     @property
     def waiting(self) -> bool:
@@ -48,6 +52,38 @@ class Job:
     @property
     def is_live(self) -> bool:
         return not self.ended and self.state != "COMPLETING"
+
+
+class Answers:
+    """What Slurm has said to questions, for a command that looks at many runs. Never for one that acts on them."""
+
+    def __init__(self) -> None:
+        self._said: dict[tuple[str, ...], str | StaffelError] = {}
+        self._silence: dict[str, NoAnswerError] = {}
+
+    @contextmanager
+    def reused(self) -> Iterator[None]:
+        """Within it, this thread asks nothing twice, and nothing more of a program that gave no answer."""
+        token = _ANSWERS.set(self)
+        try:
+            yield
+        finally:
+            _ANSWERS.reset(token)
+
+    def to(self, *command: str) -> str:
+        if command not in self._said:
+            try:
+                self._said[command] = self._silence.get(command[0]) or _ask(list(command)).stdout
+            except StaffelError as error:
+                self._said[command] = error
+                if isinstance(error, NoAnswerError):
+                    self._silence[command[0]] = error
+        if isinstance(answer := self._said[command], StaffelError):
+            raise answer
+        return answer
+
+
+_ANSWERS: ContextVar[Answers | None] = ContextVar("answers", default=None)
 
 
 def test_only(script: str, options: Sequence[str] = ()) -> str | None:
@@ -71,9 +107,9 @@ def run(arguments: Sequence[str], text: str) -> str:
 
 def jobs_of(script: Path, owner: int) -> list[Job]:
     """The jobs of `script` that Slurm still knows, oldest first. An id may be reused or never told, a path is not."""
-    answer = _squeue("-a", "-t", "all", "-o", "%i|%T|%r|%o", "--sort=V,i", f"--user={owner}")
-    rows = [line.split("|", 3) for line in answer.splitlines()]
-    return [Job(*row[:3]) for row in rows if row[3:] and _same_file(row[3], script)]
+    answer = _squeue("-a", "-t", "all", "-o", "%i|%T|%r|%S|%o", "--sort=V,i", f"--user={owner}")
+    rows = [line.split("|", 4) for line in answer.splitlines()]
+    return [Job(row[0], row[1], row[2], _time(row[3])) for row in rows if row[4:] and _same_file(row[4], script)]
 
 
 def is_in_queue(job_id: str, owner: int) -> bool:
@@ -103,7 +139,7 @@ def was_cancelled_by_root(job_id: str) -> bool:
 def drained_by_prolog(job_id: str) -> list[str]:
     """Those of the job's nodes that Slurm took out because the site's prolog failed there."""
     nodes = _squeue("-t", "all", "-o", "%N", f"--jobs={job_id}").strip()
-    rows = _ask(["sinfo", "-h", "-N", "-o", "%N|%E", f"--nodes={nodes}"]).stdout.splitlines() if nodes else []
+    rows = _inquire("sinfo", "-h", "-N", "-o", "%N|%E", f"--nodes={nodes}").splitlines() if nodes else []
     return list(dict.fromkeys(row.partition("|")[0] for row in rows if "prolog" in row.lower()))
 
 
@@ -145,13 +181,25 @@ def failure(said: str, *, was_killed: bool = False) -> StaffelError:
 def _squeue(*options: str) -> str:
     """We ask nothing that it could refuse, so every complaint is the controller's trouble."""
     try:
-        return _ask(["squeue", "-h", *options]).stdout
+        return _inquire("squeue", "-h", *options)
     except InputError as error:
         raise NoAnswerError(str(error)) from None
 
 
 def _sacct_state(job_id: str) -> str:
-    return _ask(["sacct", "--noheader", "--allocations", "--parsable2", "--format=State", f"--jobs={job_id}"]).stdout
+    return _inquire("sacct", "--noheader", "--allocations", "--parsable2", "--format=State", f"--jobs={job_id}")
+
+
+def _inquire(*command: str) -> str:
+    return (_ANSWERS.get() or Answers()).to(*command)
+
+
+def _time(text: str) -> float | None:
+    """Slurm prints local time, or N/A."""
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except ValueError:
+        return None
 
 
 def _same_file(command: str, script: Path) -> bool:

@@ -21,7 +21,15 @@ def remember(name: str, run: Run, archive: Path | None = None) -> None:
 def known_runs(name: str | None = None) -> list[Run]:
     paths = [entry["run_dir"] for entry in _journal().read() if name in (None, entry["name"])]
     paths += [str(path.resolve()) for path in sorted(Path().glob("runs/*"))] if name is None else []
-    return [run for run in (Run(Path(path)) for path in dict.fromkeys(paths)) if run.exists()]
+    return [run for run in (Run(Path(path)) for path in dict.fromkeys(paths)) if _may_exist(run)]
+
+
+def _may_exist(run: Run) -> bool:
+    """A run that may no longer be read must not hide the others. Opening it says what is wrong."""
+    try:
+        return run.exists()
+    except OSError:
+        return True
 
 
 def runs_called(text: str) -> list[Run]:
