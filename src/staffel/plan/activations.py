@@ -71,7 +71,7 @@ def _mlp(spec: Spec, shapes: Shapes) -> int:
 def _around_attention(spec: Spec, shapes: Shapes) -> int:
     size = shapes.number_bytes
     kept = _half_layer(spec, shapes) + (shapes.queries if spec.train.precision == "fp8" else 0)
-    kept += size * (shapes.queries + shapes.keys) if spec.megatron.get("qk_layernorm") else 0
+    kept += size * (shapes.queries + shapes.keys) if spec.model.qk_norm else 0
     return kept + (4 * size * shapes.queries if spec.megatron.get("attention_output_gate") else 0)
 
 

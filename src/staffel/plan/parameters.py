@@ -29,9 +29,9 @@ def embedding_parameters(spec: Spec) -> int:
 def layer_parameters(model: Model, megatron: Mapping[str, Any], tensor: int) -> int:
     qkv, _, up, _ = matrices = layer_matrices(model, megatron, tensor)
     count = sum(inputs * outputs for inputs, outputs in matrices) + 2 * model.hidden
-    count += qkv[1] if megatron.get("add_bias_linear") or megatron.get("add_qkv_bias") else 0
+    count += qkv[1] if megatron.get("add_bias_linear") or model.qkv_bias else 0
     count += up[1] + 2 * model.hidden if megatron.get("add_bias_linear") else 0
-    return count + (2 * model.head_dim if megatron.get("qk_layernorm") else 0)
+    return count + (2 * model.head_dim if model.qk_norm else 0)
 
 
 def layer_matrices(model: Model, megatron: Mapping[str, Any], tensor: int) -> list[tuple[int, int]]:

@@ -7,7 +7,7 @@ import yaml
 
 from staffel.bundled import CONFIGS
 from staffel.spec.findings import Findings, either, nearest
-from staffel.spec.schema import Spec
+from staffel.spec.schema import MEGATRON_SYNONYMS, Spec
 
 _TYPES: dict[str, tuple[type, ...]] = {"bool": (bool,), "int": (int,), "float": (int, float), "list": (list,)}
 
@@ -21,6 +21,9 @@ def check_megatron(spec: Spec, findings: Findings) -> None:
     for name, value in spec.megatron.items():
         if fault := _fault(name, value):
             findings.error(f"megatron.{name}", f"megatron.{name} {fault}")
+    for theirs, ours in MEGATRON_SYNONYMS.items():
+        if spec.megatron.get(theirs) is False and getattr(spec.model, ours):
+            findings.error(f"megatron.{theirs}", f"megatron.{theirs}=false contradicts model.{ours}. Set only that.")
     if spec.megatron.get("fp8") and spec.train.precision != "fp8":
         findings.error("megatron.fp8", "megatron.fp8 only picks the format. Set train.precision=fp8 too.")
     if spec.megatron.get("window_size") and (spec.train.kernels == "torch" or not spec.on_gpus):

@@ -11,6 +11,8 @@ from staffel.spec.trackers import TensorBoard, Wandb
 VOCAB_MULTIPLE = 256
 # Under `megatron:`, these add or remove weights.
 STRUCTURAL_MEGATRON_FIELDS = ("add_bias_linear", "add_qkv_bias", "attention_output_gate", "qk_layernorm")
+# Other names for keys of `model`.
+MEGATRON_SYNONYMS = {"qk_layernorm": "qk_norm", "add_qkv_bias": "qkv_bias"}
 # Nsight Systems records while the NVTX range of this name is open.
 NVTX_CAPTURE = "profiled"
 Check = Literal["gpus", "infiniband", "locked-memory", "file-systems", "matmul", "all-reduce", "fast-network"]
@@ -85,15 +87,26 @@ class Parallel:
 
 
 @dataclass
+class BatchRamp:
+    start: int | None = key(None, "Samples in the first step. Unset: there is no ramp.", least=1)
+    increment: int | None = key(None, "Samples that each rise adds. Unset: as many as `start`.", least=1)
+    tokens: int | None = key(None, "The batch rises evenly over these tokens, to `train.global_batch`.", least=1)
+
+
+@dataclass
 class Train:
     steps: int = key(DERIVED, "The run's length. Of `steps` and `tokens`, the one set last wins.", least=1)
     tokens: int | None = key(None, "The run's length in tokens, rounded up to a whole step.", least=1)
     global_batch: int = key(REQUIRED, "Samples a step.", least=1)
+    batch_ramp: BatchRamp = section(BatchRamp)
     micro_batch: int = key(1, "Samples that a rank takes at a time.", least=1)
     precision: Literal["fp32", "bf16", "fp16", "fp8"] = key("bf16", "fp8 needs Transformer Engine.")
     kernels: Literal["auto", "transformer_engine", "torch"] = key(
         "auto", "auto takes Transformer Engine on GPUs where it is installed."
     )
+    document_attention: bool = key(False, "A token attends only to its own document.")
+    eod_loss: bool = key(True, "false drops the loss where the input ends a document, as `--eod-mask-loss` does.")
+    z_loss: float = key(0.0, "Adds this times the squared log of the softmax's sum. PaLM used 1e-4.", least=0)
     chunked_loss: bool = key(True, "Compute the output layer and the loss in parts, and never hold all logits.")
     compile: bool | None = key(
         None, "Fuse the small operations with torch.compile. Unset: on GPUs, unless `deterministic`."
@@ -103,13 +116,31 @@ class Train:
 
 
 @dataclass
-class Optim:
+class Curve:
+    """The keys that shape the learning rate."""
+
     lr: float = key(3e-4, "The peak learning rate.", least=0)
     min_lr: float = key(0.0, "The rate at `decay_steps`, and after it.", least=0)
     warmup_steps: int = key(0, "Steps of linear warm-up.", least=0)
-    decay_steps: int = key(DERIVED, "The step where the decay ends: the run's length at its first submit.", least=1)
-    schedule: Literal["cosine", "linear", "wsd", "constant"] = key("cosine", "wsd is warmup-stable-decay.")
+    decay_steps: int = key(DERIVED, "The step where the decay ends: the run's length when the decay was set.", least=1)
+    decay_start: int | None = key(None, "The decay starts from this step's rate. Unset: after the warm-up.", least=1)
+    schedule: Literal["cosine", "linear", "1-sqrt", "wsd", "constant"] = key(
+        "cosine", "The decay's shape. wsd is warmup-stable-decay."
+    )
     cooldown_steps: int | None = key(None, "Length of wsd's linear decay. Unset: a tenth of `decay_steps`.", least=1)
+    rewarm_start: int | None = key(None, "After this step the rate rises to `lr` again, and then decays.", least=1)
+    rewarm_steps: int | None = key(None, "Steps of that new warm-up.", least=1)
+    rewarm_from: float | None = key(None, "The rate that it starts from. Unset: the one that the run has.", least=0)
+
+
+@dataclass
+class EarlierCurve(Curve):
+    until: int = key(REQUIRED, "The last step that followed it.", least=1)
+
+
+@dataclass
+class Optim(Curve):
+    earlier: list[EarlierCurve] = key([], "Set by `submit`: the schedules before a later decay or warm-up.")
     weight_decay: float = key(0.1, "AdamW's weight decay. Norms and biases get none.", least=0)
     betas: list[float] = key([0.9, 0.95], "AdamW's two betas.", least=0, below=1)
     eps: float = key(1e-8, "AdamW's epsilon.", above=0)
@@ -130,11 +161,18 @@ class DataSet:
 
 
 @dataclass
+class Phase:
+    from_tokens: int = key(REQUIRED, "The phase begins when the run has read this many tokens.", least=1)
+    weights: dict[str, float] = key({}, "Relative shares, by the sets' names. A set that is left out rests.", least=0)
+
+
+@dataclass
 class Data:
     root: PathText | None = key(None, "Where relative set paths start. Unset: the current directory.")
     tokenizer: str | None = key(None, "The tokenizer that made the token files. Unset: the one that they record.")
     eod: int | None = key(None, "The id that ends a document. Unset: the one that the token files record.", least=0)
-    sets: list[DataSet] = key([], "The training blend.")
+    sets: list[DataSet] = key([], "The training blend, until the first phase.")
+    phases: list[Phase] = key([], "Later blends, as `{from_tokens: 2.5T, weights: {web: 1, code: 2}}`.")
     stage: Literal["none", "scratch", "node"] = key(
         "none", "Train on copies: on scratch, or from there on each node's own disk."
     )
@@ -252,6 +290,11 @@ class Spec:
     tensorboard: TensorBoard = section(TensorBoard)
     env: dict[str, str | None] = key({}, "Variables for the ranks. They beat the site's, and `null` unsets one.")
     megatron: dict[str, Untyped] = key({}, "Other fields of megatron-core's `TransformerConfig`.")
+
+    def __post_init__(self) -> None:
+        for theirs, ours in MEGATRON_SYNONYMS.items():
+            if self.megatron.get(theirs) is True:
+                setattr(self.model, ours, self.megatron.pop(theirs))
 
     @property
     def ranks(self) -> int:

@@ -14,7 +14,7 @@ _BATCH = ("train.global_batch", "train.micro_batch", *_RANKS)
 
 
 def validate(spec: Spec, findings: Findings) -> None:
-    for check in (_name, _model, _tensor, _sequence, _pipeline, _batch, _kernels, _schedule, _data):
+    for check in (_name, _origin, _export, _model, _tensor, _sequence, _pipeline, _batch, _kernels, _schedule, _data):
         check(spec, findings)
     check_job(spec, findings)
     check_megatron(spec, findings)
@@ -26,8 +26,28 @@ def _name(spec: Spec, findings: Findings) -> None:
         findings.discard("run_dir")
 
 
+def _origin(spec: Spec, findings: Findings) -> None:
+    origin = spec.init_from
+    if not origin.path and (origin.step or origin.load != "weights"):
+        key = "init_from.step" if origin.step else "init_from.load"
+        findings.error((key, "init_from.path"), f"{key} needs init_from.path. Name what the run starts from.")
+
+
+def _export(spec: Spec, findings: Findings) -> None:
+    if spec.checkpoint.after_export and not spec.checkpoint.export:
+        findings.error(
+            ("checkpoint.after_export", "checkpoint.export"),
+            "checkpoint.after_export would never run, since nothing is exported. Set checkpoint.export=true.",
+        )
+
+
 def _model(spec: Spec, findings: Findings) -> None:
-    model = spec.model
+    model, scaling = spec.model, spec.model.rope_scaling
+    if scaling.factor > 1 and scaling.high_freq_factor <= scaling.low_freq_factor:
+        findings.error(
+            ("model.rope_scaling.high_freq_factor", "model.rope_scaling.low_freq_factor"),
+            "model.rope_scaling.high_freq_factor must be above low_freq_factor. Llama 3 has 4 and 1.",
+        )
     if model.query_groups and model.heads % model.query_groups:
         findings.error(
             ("model.query_groups", "model.heads"),

@@ -35,6 +35,7 @@ class Change:
 _WEIGHTS = {
     "model.dropout": Weight.TRAINING,
     "model.": Weight.FIXED,
+    "init_from.": Weight.FIXED,
     # These two decide the windows and their order, so a change would replay data and leak the held-out part.
     "train.seed": Weight.FIXED,
     "validation.split": Weight.FIXED,
@@ -42,10 +43,15 @@ _WEIGHTS = {
     "megatron.": Weight.TRAINING,
     "optim.": Weight.TRAINING,
     "train.global_batch": Weight.TRAINING,
+    "train.batch_ramp.": Weight.TRAINING,
     "train.precision": Weight.TRAINING,
+    "train.document_attention": Weight.TRAINING,
+    "train.eod_loss": Weight.TRAINING,
+    "train.z_loss": Weight.TRAINING,
+    "data.phases": Weight.TRAINING,
 }
 # These only say where a spec came from.
-_NO_DIFFERENCE = {"run_dir", "fallback_site", "site.profile", "site.source"}
+_NO_DIFFERENCE = {"optim.earlier", "run_dir", "fallback_site", "site.profile", "site.source"}
 
 
 def spec_changes(old: Spec, new: Spec) -> list[Change]:
@@ -81,7 +87,14 @@ def _brief(key: str, value: Any) -> Any:
         return (
             "[" + ", ".join(" ".join(str(part) for part in each.values() if part is not None) for each in value) + "]"
         )
+    if key == "data.phases":
+        return "; ".join(map(_phase, value)) or None
     return value
+
+
+def _phase(phase: dict[str, Any]) -> str:
+    weights = ", ".join(f"{name} {weight:g}" for name, weight in phase["weights"].items())
+    return f"{weights} from {phase['from_tokens']:,} tokens"
 
 
 def _shares(sets: Sequence[TokenSet]) -> str:

@@ -94,6 +94,8 @@ def _architecture(spec: Spec) -> dict[str, Any]:
         "normalization": "RMSNorm",
         "layernorm_epsilon": model.norm_eps,
         "add_bias_linear": False,
+        "add_qkv_bias": model.qkv_bias,
+        "qk_layernorm": model.qk_norm,
         "hidden_dropout": model.dropout,
         "attention_dropout": model.dropout,
         "init_method_std": model.init_std,

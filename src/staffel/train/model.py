@@ -77,6 +77,12 @@ def _build(spec: Spec, config: TransformerConfig, chunk: int | None) -> Any:
         rotary_base=spec.model.rope_base,
         vp_stage=chunk,
     )
+    if (scaling := spec.model.rope_scaling).factor > 1:
+        # GPTModel passes on the factor alone, and takes Llama 3.1's values for the rest.
+        rope = model.rotary_pos_emb
+        rope.inv_freq = rope._apply_scaling(
+            rope.inv_freq, scaling.factor, scaling.low_freq_factor, scaling.high_freq_factor, scaling.original_seq
+        )
     if config.transformer_impl != ENGINE:
         torch_kernels.fuse_swiglu(model.decoder, config)
     for parameter in model.parameters():

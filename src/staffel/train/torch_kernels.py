@@ -18,7 +18,6 @@ from staffel.errors import InputError
 from staffel.train.fusions import RmsNorm, Rope, SwiGlu
 
 _HAS_FUSED_NORM = torch.__version__ >= "2.9"
-_TABLES: dict[tuple[torch.Size, torch.dtype], tuple[Tensor, Tensor]] = {}
 
 
 def block_spec(config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
@@ -28,6 +27,7 @@ def block_spec(config: TransformerConfig, chunk: int | None) -> TransformerBlock
     attention = layer.submodules.self_attention.submodules
     if not config.rotary_interleaved and not config.no_rope_freq:
         layer.submodules.self_attention.module = RotatingAttention
+        layer.submodules.self_attention.params["tables"] = {}
     attention.core_attention = Attention
     if config.qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = RMSNorm
@@ -65,8 +65,15 @@ class RMSNorm(torch.nn.RMSNorm):
 class RotatingAttention(SelfAttention):
     """megatron's own RoPE works out its sines in every layer and pass, and keeps them with a copy of the heads."""
 
+    def __init__(self, *arguments: Any, tables: dict[torch.Size, tuple[Tensor, Tensor]], **keywords: Any) -> None:
+        """The layers of one model share `tables`, since they get the same angles."""
+        super().__init__(*arguments, **keywords)
+        self._tables = tables
+
     def forward(self, hidden_states: Tensor, *arguments: Any, rotary_pos_emb: Tensor, **keywords: Any) -> Any:
-        self._angles = _cos_and_sin(rotary_pos_emb, hidden_states.dtype)
+        if rotary_pos_emb.shape not in self._tables:
+            self._tables[rotary_pos_emb.shape] = _cos_and_sin(rotary_pos_emb, hidden_states.dtype)
+        self._angles = self._tables[rotary_pos_emb.shape]
         return super().forward(hidden_states, *arguments, **keywords)
 
     def get_query_key_value_tensors(self, *arguments: Any, **keywords: Any) -> tuple[Tensor, ...]:
@@ -76,11 +83,9 @@ class RotatingAttention(SelfAttention):
 
 
 def _cos_and_sin(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """A run has one table of angles, whose two halves are the same."""
-    if (key := (angles.shape, dtype)) not in _TABLES:
-        half = angles[..., : angles.size(-1) // 2]
-        _TABLES[key] = half.cos().to(dtype), half.sin().to(dtype)
-    return _TABLES[key]
+    """The two halves of `angles` are the same."""
+    half = angles[..., : angles.size(-1) // 2]
+    return half.cos().to(dtype), half.sin().to(dtype)
 
 
 class Attention(torch.nn.Module):
