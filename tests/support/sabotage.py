@@ -191,9 +191,9 @@ def bad_batch(first_sample, weight):
 
     original = Batches._read_training
 
-    def hooked(batches, sample):
-        batch = original(batches, sample)
-        return dataclasses.replace(batch, weights=batch.weights * weight) if sample == first_sample else batch
+    def hooked(batches, samples):
+        batch = original(batches, samples)
+        return dataclasses.replace(batch, weights=batch.weights * weight) if samples.start == first_sample else batch
 
     Batches._read_training = hooked
 

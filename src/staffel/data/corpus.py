@@ -10,10 +10,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from staffel.data.order import Blend
 from staffel.data.staging import Staging
 from staffel.data.tokenfile import TokenFile
 from staffel.errors import InputError
 from staffel.run.directory import Submission
+from staffel.spec.schema import Spec
 
 if TYPE_CHECKING:
     import numpy as np
@@ -104,8 +106,17 @@ def moved(sets: Sequence[TokenSet], prefixes: Mapping[str, str]) -> list[TokenSe
 
 
 def weights_of(sets: Sequence[TokenSet]) -> dict[str, float]:
-    """The blend, by fingerprint."""
+    """The blend before the first phase, by fingerprint."""
     return {each.fingerprint: each.weight for each in sets if each.weight}
+
+
+def blends_of(spec: Spec, sets: Sequence[TokenSet]) -> list[Blend]:
+    """The sets' own blend and the phases'. They begin at samples, so that no batch size or rollback moves them."""
+    blends: list[Blend] = [(0, weights_of(sets))]
+    for phase in spec.data.phases:
+        weights = {each.fingerprint: weight for each in sets if (weight := phase.weights.get(each.name))}
+        blends.append((-(-phase.from_tokens // spec.model.seq), weights))
+    return blends
 
 
 def check_ids(ids: NDArray[np.integer], file: TokenFile, vocab: int) -> None:

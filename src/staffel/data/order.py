@@ -15,6 +15,7 @@ from typing import Any
 
 _LONGEST_PATTERN = 100_000
 _ROUNDS = 6
+Blend = tuple[int, Mapping[str, float]]  # Its first sample, and its weights.
 
 
 def seed_of(*parts: object) -> int:
@@ -99,15 +100,32 @@ class Position:
 
     def given(self) -> dict[str, int]:
         """How many samples each set has given so far."""
-        return self.segments[-1].given_before(self.samples) if self.segments else {}
+        return begun[-1].given_before(self.samples) if (begun := self._begun()) else {}
 
     def blending(self, weights: Mapping[str, float]) -> "Position":
         """Go on with these weights. Each set continues where it was, also one that is left out for a while."""
-        counts = pattern_counts(weights)
-        if self.segments and self.segments[-1].counts == counts:
-            return self
-        earlier = [segment for segment in self.segments if segment.first_sample < self.samples]
-        return Position(self.samples, (*earlier, Segment(self.samples, counts, self.given())), self.skipped)
+        counts, segments = pattern_counts(weights), self._begun()
+        if not segments or segments[-1].counts != counts:
+            segments = (*segments, Segment(self.samples, counts, self.given()))
+        return dataclasses.replace(self, segments=segments)
+
+    def following(self, blends: Sequence[Blend]) -> "Position":
+        """Go on with the last blend that has begun, and lay out the later ones. What has been read stays as it was."""
+        position = self.blending(blend_at(blends, self.samples))
+        for first_sample, weights in blends:
+            if first_sample > self.samples:
+                position = dataclasses.replace(position, samples=first_sample).blending(weights)
+        return dataclasses.replace(position, samples=self.samples)
+
+    def blend_changes_before(self, sample: int) -> bool:
+        return any(self.samples <= segment.first_sample < sample for segment in self.segments)
+
+    def _begun(self) -> tuple[Segment, ...]:
+        return tuple(segment for segment in self.segments if segment.first_sample < self.samples)
+
+
+def blend_at(blends: Sequence[Blend], sample: int) -> Mapping[str, float]:
+    return next(weights for first_sample, weights in reversed(blends) if first_sample <= sample)
 
 
 class Order:

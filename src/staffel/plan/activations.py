@@ -26,7 +26,7 @@ def footprint_of(spec: Spec) -> Footprint:
     return Footprint(
         layer=kept,
         layer_backward=backward,
-        logits=_chunked_logits(shapes) if spec.train.chunked_loss else _logits(shapes, gradient),
+        logits=_chunked_logits(shapes) if spec.train.chunked_loss else _logits(spec, shapes, gradient),
         output_gradient=gradient,
         boundary=size * shapes.residual,
         gather_buffer=size * shapes.hidden if spec.sequence_parallel else 0,
@@ -40,10 +40,12 @@ def _chunked_logits(shapes: Shapes) -> int:
     return size * (chunk + 2 * shapes.hidden) + 4 * min(chunk, BLOCK_NUMBERS)
 
 
-def _logits(shapes: Shapes, weight_gradient_bytes: int) -> int:
+def _logits(spec: Spec, shapes: Shapes, weight_gradient_bytes: int) -> int:
     """The loss holds the logits and their fp32 copy. Later their gradient lies beside the output layer's."""
     size = shapes.number_bytes
     in_loss = (size if size == 4 else size + 4) * shapes.logits
+    # The z-loss gives the logits a second gradient, and autograd adds the two.
+    in_loss = max(in_loss, 3 * size * shapes.logits if spec.train.z_loss else 0)
     return max(in_loss, size * (shapes.logits + shapes.hidden) + weight_gradient_bytes)
 
 

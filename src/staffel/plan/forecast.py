@@ -1,10 +1,13 @@
 """A spec's plan: whether it fits, how fast it runs, and what it costs."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from staffel.plan import failures
+from staffel.plan.costs import costs_of
 from staffel.plan.failures import DAY, Delays, Outlook
 from staffel.plan.gpus import gpus_called
 from staffel.plan.machine import Machine, machine_of
@@ -12,6 +15,7 @@ from staffel.plan.memory import StageMemory, needed_gib, portable_save_gib, stag
 from staffel.plan.parameters import step_flops
 from staffel.plan.saving import room_for_saves
 from staffel.plan.step import StepTime, step_time
+from staffel.spec import ramp
 from staffel.spec.limits import time_limit
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema import Spec
@@ -61,7 +65,20 @@ class Plan:
 
     @property
     def days(self) -> float:
-        return self.spec.train.steps * self.step.seconds / DAY
+        return self.spec.train.steps * self._mean_step_seconds / DAY
+
+    def seconds_for(self, steps: int, from_tokens: int) -> float:
+        """A ramp's steps are shorter than `step`, which has the whole batch."""
+        spec, costs, seconds = self.spec, costs_of(self.spec, self.machine), 0.0
+        for size, count in ramp.for_steps(spec, from_tokens, steps):
+            sized = dataclasses.replace(spec, train=dataclasses.replace(spec.train, global_batch=size))
+            seconds += count * step_time(sized, self.machine, costs).seconds
+        return seconds
+
+    @functools.cached_property
+    def _mean_step_seconds(self) -> float:
+        steps = self.spec.train.steps
+        return self.seconds_for(steps, 0) / steps if self.spec.train.batch_ramp.start else self.step.seconds
 
     @property
     def gpu_hours(self) -> float:
@@ -90,11 +107,11 @@ class Plan:
             )
 
     def expected(self, delays: Delays | None = None) -> Outlook:
-        return failures.as_specified(self.spec, self.step.seconds, self._job_seconds, delays or Delays())
+        return failures.as_specified(self.spec, self._mean_step_seconds, self._job_seconds, delays or Delays())
 
     def at_best(self, delays: Delays | None = None) -> Outlook:
         """With the best checkpoint interval and number of spares."""
-        return failures.at_best(self.spec, self.step.seconds, self._job_seconds, delays or Delays())
+        return failures.at_best(self.spec, self._mean_step_seconds, self._job_seconds, delays or Delays())
 
     @property
     def _job_seconds(self) -> float:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 
 from staffel.plan.costs import Costs
+from staffel.spec import ramp
 from staffel.spec.schema import Spec
 from staffel.spec.stages import spread
 
@@ -19,7 +20,7 @@ _LEAST_CONTEXT_TOKENS = 256
 
 def shardings(spec: Spec) -> Iterator[tuple[Spec, list[int]]]:
     """Each choice of what shapes a layer's work, with the numbers of stages that can go with it."""
-    model, batch = spec.model, spec.train.global_batch
+    model, batch = spec.model, ramp.common_divisor(spec.train)
     for tensor in _divisors(math.gcd(model.heads, model.query_groups, model.ffn, model.padded_vocab, spec.ranks)):
         for context in _divisors(spec.ranks // tensor):
             if context > 1 and (model.seq % (2 * context) or model.seq // context < _LEAST_CONTEXT_TOKENS):
@@ -38,7 +39,7 @@ def pipelines(spec: Spec, stages: int, costs: Costs) -> Iterator[Spec]:
     """Each interleaving of that many stages, with the even split and the one that evens out their time."""
     layers = spec.model.layers
     replicas = spec.ranks // (spec.parallel.tensor * spec.parallel.context * stages)
-    can_interleave = stages > 1 and spec.train.global_batch // (replicas * spec.train.micro_batch) % stages == 0
+    can_interleave = stages > 1 and ramp.common_divisor(spec.train) // (replicas * spec.train.micro_batch) % stages == 0
     for chunks in _divisors(layers) if can_interleave else [1]:
         if chunks * stages > layers:
             break

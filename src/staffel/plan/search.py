@@ -13,6 +13,7 @@ from staffel.plan.machine import Machine, machine_of
 from staffel.plan.memory import GIB, needed_gib, peak_gib
 from staffel.plan.parameters import parameters, step_flops
 from staffel.plan.step import step_time
+from staffel.spec import ramp
 from staffel.spec.findings import Findings
 from staffel.spec.limits import check_limits
 from staffel.spec.schema import Spec
@@ -43,7 +44,8 @@ def least_that_fits(spec: Spec) -> Plan | None:
 
 def least_for_deadline(spec: Spec, machine: Machine, days: float, delays: Delays) -> Plan | None:
     """The fastest layout on the fewest GPUs that are expected to end in time, with the same global batch."""
-    at_best = machine.matmul_seconds(step_flops(spec), spec.train.precision) * spec.train.steps / spec.site.speed
+    whole_batches = ramp.samples_in(spec, 0, spec.train.steps) / spec.train.global_batch
+    at_best = machine.matmul_seconds(step_flops(spec), spec.train.precision) * whole_batches / spec.site.speed
     plans = _best_of_each_size(spec, at_best / (days * DAY))
     return next((plan for plan in plans if plan.expected(delays).days <= days), None)
 

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from staffel.spec import ramp
 from staffel.spec.findings import Findings
 from staffel.spec.kinds import PathText
 from staffel.spec.schema import DataSet, Model, Spec
@@ -53,7 +54,7 @@ def _model(model: Model, findings: Findings) -> None:
 def _length(spec: Spec, findings: Findings) -> None:
     train = spec.train
     if train.tokens and spec.tokens_per_step:
-        train.steps = -(-train.tokens // spec.tokens_per_step)
+        train.steps = ramp.steps_between(spec, 0, train.tokens)
     if not train.steps and not train.tokens and findings.usable("train.tokens"):
         findings.reject("train.steps", "the run has no length. Set train.steps or train.tokens.")
     if not train.steps:

@@ -320,6 +320,7 @@ class Spec:
 
     @property
     def tokens_per_step(self) -> int:
+        """With the whole batch, after any ramp."""
         return self.train.global_batch * self.model.seq
 
     @property

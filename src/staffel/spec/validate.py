@@ -8,6 +8,7 @@ from staffel.spec.findings import Findings, either
 from staffel.spec.megatron_fields import check_megatron
 from staffel.spec.schema import Spec
 from staffel.spec.validate_job import check_job
+from staffel.spec.validate_recipes import check_recipes
 
 _RANKS = ("job.nodes", "job.ranks_per_node", "parallel.tensor", "parallel.pipeline", "parallel.context")
 _BATCH = ("train.global_batch", "train.micro_batch", *_RANKS)
@@ -16,6 +17,7 @@ _BATCH = ("train.global_batch", "train.micro_batch", *_RANKS)
 def validate(spec: Spec, findings: Findings) -> None:
     for check in (_name, _origin, _export, _model, _tensor, _sequence, _pipeline, _batch, _kernels, _schedule, _data):
         check(spec, findings)
+    check_recipes(spec, findings)
     check_job(spec, findings)
     check_megatron(spec, findings)
 
@@ -181,6 +183,8 @@ def _schedule(spec: Spec, findings: Findings) -> None:
             ("optim.min_lr", "optim.lr"), f"optim.min_lr={optim.min_lr} is above optim.lr={optim.lr}. Lower it."
         )
     decay_steps = optim.decay_steps or steps
+    if optim.decay_start or optim.rewarm_start:
+        return
     if optim.warmup_steps >= decay_steps and optim.schedule != "constant":
         findings.warn(
             ("optim.warmup_steps", "optim.decay_steps", "train.steps"),

@@ -1,16 +1,75 @@
 """The part of a spec that depends on the run's past."""
 
+import dataclasses
+
+from staffel.errors import InputError
+from staffel.plan.schedule import chosen_decay_start, decay_start
 from staffel.run.checkpoints import Checkpoint
-from staffel.spec.schema import Spec
+from staffel.spec import ramp
+from staffel.spec.schema import Curve, EarlierCurve, Optim, Spec
+from staffel.spec.validate_recipes import decay_fault
 
 
-def inherit(spec: Spec, old: Spec | None, checkpoint: Checkpoint | None) -> None:
-    """`old` is the spec that wrote `checkpoint`, which the run goes on from. In a new branch, both are the parent's."""
-    if old and checkpoint:
-        # It stays as it was, or lengthening a run would raise its rate.
-        spec.optim.decay_steps = spec.optim.decay_steps or old.optim.decay_steps
+def inherit(spec: Spec, old: Spec | None, checkpoint: Checkpoint | None, live_step: int | None = None) -> None:
+    """`old` is the spec that wrote `checkpoint`, which the run goes on from. In a new branch, both are the parent's.
+
+    A running run goes on from later than its checkpoint: from about `live_step`, where it is now.
+    """
+    optim, (step, tokens) = spec.optim, point_of_change(old, checkpoint, live_step)
+    if old and step:
         if spec.train.tokens:
             # Earlier steps may have had another batch size.
-            left = spec.train.tokens - checkpoint.manifest.tokens
-            spec.train.steps = checkpoint.step - (-left // spec.tokens_per_step)
-    spec.optim.decay_steps = spec.optim.decay_steps or spec.train.steps
+            spec.train.steps = step + ramp.steps_between(spec, tokens, spec.train.tokens)
+        turn = _new_turn(optim, old.optim)
+        optim.earlier = _earlier_curves(optim, old.optim, step, turn)
+        # Only a new decay gets a new end. Otherwise lengthening a run would raise its rate.
+        optim.decay_steps = optim.decay_steps or (0 if turn else old.optim.decay_steps)
+    optim.decay_steps = optim.decay_steps or spec.train.steps
+    if fault := decay_fault(optim, optim.decay_steps):
+        raise InputError(fault)
+
+
+def point_of_change(old: Spec | None, checkpoint: Checkpoint | None, live_step: int | None) -> tuple[int, int]:
+    """The step and the tokens after which a new spec applies."""
+    step, tokens = (checkpoint.step, checkpoint.manifest.tokens) if checkpoint else (0, 0)
+    if old and live_step and live_step > step:
+        return live_step, tokens + ramp.samples_in(old, tokens, live_step - step) * old.model.seq
+    return step, tokens
+
+
+def _new_turn(new: Optim, old: Optim) -> int | None:
+    """The first step at which a decay or a warm-up starts that `old` did not have."""
+    pairs = ((new.rewarm_start, old.rewarm_start), (chosen_decay_start(new), old.decay_start))
+    return min((ours for ours, theirs in pairs if ours and ours != theirs), default=None)
+
+
+def _earlier_curves(new: Optim, old: Optim, step: int, turn: int | None) -> list[EarlierCurve]:
+    """Up to a turn, the rate stays what it would have been, whatever shape and end the keys now name."""
+    earlier, last = _without_called_off(new, old, step)
+    while turn and earlier and earlier[-1].until >= turn:
+        last = earlier.pop()
+    if turn:
+        keys = {field.name: getattr(last, field.name) for field in dataclasses.fields(Curve)}
+        earlier.append(EarlierCurve(**keys, until=turn))
+    if new.lr == old.lr or not old.lr:
+        return earlier
+    # As in any run, another peak changes the rate at once. A new warm-up has a peak of its own.
+    factor, peak_from = new.lr / old.lr, new.rewarm_start or 0
+    return [
+        dataclasses.replace(each, lr=each.lr * factor, min_lr=each.min_lr * factor) if each.until > peak_from else each
+        for each in earlier
+    ]
+
+
+def _without_called_off(new: Optim, old: Optim, step: int) -> tuple[list[EarlierCurve], Curve]:
+    """The old curves, less a decay or a warm-up that has not begun and that `new` moves or drops."""
+    earlier, moves_decay = list(old.earlier), new.decay_start != old.decay_start
+    last: Curve = old
+    if moves_decay and earlier and earlier[-1].until == old.decay_start and earlier[-1].until >= step:
+        last = earlier.pop()
+    if new.rewarm_start != last.rewarm_start and (last.rewarm_start or 0) >= step:
+        is_own_curve = earlier and earlier[-1].until == last.rewarm_start
+        last = earlier.pop() if is_own_curve else dataclasses.replace(last, rewarm_start=None)
+    if moves_decay and (last.schedule == "wsd" or chosen_decay_start(last)) and decay_start(last) >= step:
+        last = dataclasses.replace(last, schedule="constant")
+    return earlier, last

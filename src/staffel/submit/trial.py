@@ -29,12 +29,17 @@ def trial_overrides(spec: Spec, most_nodes: int, *, has_hidden_data: bool = Fals
         if tensor == 1 or spec.parallel.tensor_overlap is None
         else spec.parallel.tensor_overlap,
         "train.global_batch": 2 * pipeline * replicas * spec.train.micro_batch,
+        "train.batch_ramp": "{start: null, increment: null, tokens: null}",
         "train.steps": 6,
+        # Those weights are another model's, with all of its layers.
+        "init_from": "{path: null, step: null, load: weights}",
         # At the real warm-up's rates, a lost optimizer state would not show.
-        "optim": "{schedule: constant, warmup_steps: 4, decay_steps: 6, cooldown_steps: null}",
+        "optim": "{schedule: constant, warmup_steps: 4, decay_steps: 6, cooldown_steps: null, decay_start: null, "
+        "rewarm_start: null, rewarm_steps: null, rewarm_from: null, earlier: []}",
         "validation.batches": 1,
         # Step 2 is saved in the fast form, and step 4 in the portable one.
-        "checkpoint": "{every_steps: 2, keep_every: 4, keep_last: 3, every: null}",
+        "checkpoint": "{every_steps: 2, keep_every: 4, keep_last: 3, every: null, keep_whole: null, "
+        "export: false, after_export: null}",
         # A whole corpus would take longer to copy than the check has.
         "data.stage": "scratch" if has_hidden_data else "none",
         "job": f"{{nodes: {nodes}, spare_nodes: 0, successors: 0, retries: 0}}",

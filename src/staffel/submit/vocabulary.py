@@ -37,7 +37,18 @@ def check_vocabulary(
     elif eod is not None:
         for each in sets:
             _check_ends(each.name, [it.file for it in each.shards if it.file.prefix not in made], eod, findings)
+    _settle_eod(spec, vouched.eod if vouched and eod is None else eod, findings)
     return identity
+
+
+def _settle_eod(spec: Spec, eod: int | None, findings: Findings) -> None:
+    """The ranks take the id from the spec."""
+    if not spec.train.document_attention and spec.train.eod_loss:
+        return
+    spec.data.eod, key = eod, "train.document_attention" if spec.train.document_attention else "train.eod_loss"
+    if eod is None:
+        text = f"{key} needs the id that ends a document, and no token file records it. Set data.eod."
+        findings.absent((key, "data.eod", "data.sets"), text)
 
 
 def _record(file: TokenFile, findings: Findings) -> Provenance | None:

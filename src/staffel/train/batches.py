@@ -8,75 +8,113 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from megatron.core import parallel_state
+from numpy.typing import NDArray
 
 from staffel.data.corpus import Stream, TokenSet
 from staffel.data.order import Order, Position, permute, seed_of
+from staffel.spec import ramp
 from staffel.spec.schema import Spec
-from staffel.train.torch_kernels import context_pieces
+from staffel.train.documents import Documents, held_positions, pack
 
 Window = tuple[Stream, int]
+MicroBatch = tuple[torch.Tensor, torch.Tensor, torch.Tensor, Documents | None]
 
 
 @dataclass(frozen=True)
 class Batch:
     tokens: torch.Tensor  # [samples, seq]
     labels: torch.Tensor  # [samples, seq]
-    weights: torch.Tensor  # [samples, 1]; 0 for a sample that only fills the batch
-    global_tokens: int  # The tokens that count, over all ranks.
+    weights: torch.Tensor  # [samples, seq] or [samples, 1]: what each token's loss counts for.
+    global_tokens: int | None  # The sum of all ranks' weights. None where only the ranks together know it.
+    documents: Sequence[Documents] = ()  # One a micro-batch, if attention stops at their borders.
 
     def to(self, device: torch.device) -> "Batch":
         tokens, labels, weights = (
             each.to(device, non_blocking=True) for each in (self.tokens, self.labels, self.weights)
         )
-        return Batch(tokens, labels, weights, self.global_tokens)
+        return Batch(tokens, labels, weights, self.global_tokens, [each.to(device) for each in self.documents])
 
-    def micro_batches(self, size: int) -> Iterator[tuple[torch.Tensor, ...]]:
-        return zip(self.tokens.split(size), self.labels.split(size), self.weights.split(size), strict=True)
+    def micro_batches(self, size: int) -> Iterator[MicroBatch]:
+        """Packed documents make each of them one row."""
+        tensors, count = (self.tokens, self.labels, self.weights), len(self.tokens) // size
+        if not self.documents:
+            return zip(*(each.split(size) for each in tensors), [None] * count, strict=True)
+        rows = (each.expand_as(self.tokens).reshape(count, -1).split(1) for each in tensors)
+        return zip(*rows, self.documents, strict=True)
+
+
+def batch_of(
+    spec: Spec,
+    rows: NDArray[np.int64],
+    weights: NDArray[np.float32],
+    starts: NDArray[np.bool_] | None,
+    global_tokens: int | None,
+) -> Batch:
+    """This context rank's part of `rows`, which is [samples, seq + 1].
+
+    `weights` and `starts`, which marks the first tokens of documents, go by the inputs: all but a row's last token.
+    """
+    rank, size, micro = parallel_state.get_context_parallel_rank(), spec.parallel.context, spec.train.micro_batch
+    held = held_positions(spec.model.seq, rank, size)
+    arrays = (rows.take(held, 1), rows.take(held + 1, 1), weights.take(held, 1) if weights.shape[1] > 1 else weights)
+    documents = [] if starts is None else [pack(each, rank, size) for each in np.split(starts, len(rows) // micro)]
+    tokens, labels, held_weights = map(torch.from_numpy, arrays)
+    return Batch(tokens, labels, held_weights, global_tokens, documents)
 
 
 class Batches:
     def __init__(self, spec: Spec, sets: Sequence[TokenSet], position: Position) -> None:
         self._spec = spec
         self._position = position
-        self._training = {each.fingerprint: each.training(spec.model.seq) for each in sets if each.weight}
+        self._training = {each.fingerprint: each.training(spec.model.seq) for each in sets if each.weight is not None}
         self._order = Order(position, {name: each.windows for name, each in self._training.items()}, spec.train.seed)
         self._reader = ThreadPoolExecutor(1, "prefetch")
-        self._ahead: dict[int, Future[Batch]] = {}
-        share = spec.train.global_batch // spec.data_parallel
-        self._mine = range(share * parallel_state.get_data_parallel_rank(), spec.train.global_batch)[:share]
-        self._reads = parallel_state.get_pipeline_model_parallel_rank() in (0, spec.parallel.pipeline - 1)
-        self._positions = np.arange(spec.model.seq)
-        if (context := spec.parallel.context) > 1:
-            pieces = context_pieces(parallel_state.get_context_parallel_rank(), context)
-            self._positions = self._positions.reshape(2 * context, -1)[list(pieces)].ravel()
+        self._ahead: dict[range, Future[Batch]] = {}
+        is_at_an_end = parallel_state.get_pipeline_model_parallel_rank() in (0, spec.parallel.pipeline - 1)
+        self._reads = is_at_an_end or spec.train.document_attention
 
-    def training(self, first_sample: int) -> Batch:
-        batch = self._ahead.pop(first_sample, None) or self._reader.submit(self._read_training, first_sample)
-        size = self._spec.train.global_batch
-        following = dataclasses.replace(self._position, samples=first_sample + size).at_batch(size).samples
+    def training(self, first_sample: int, tokens: int = 0) -> Batch:
+        """`tokens` are those trained on so far, which decide the batch's size."""
+        samples = range(first_sample, first_sample + ramp.batch_at(self._spec, tokens))
+        batch = self._ahead.pop(samples, None) or self._reader.submit(self._read_training, samples)
+        size = ramp.batch_at(self._spec, tokens + len(samples) * self._spec.model.seq)
+        first = dataclasses.replace(self._position, samples=samples.stop).at_batch(size).samples
+        following = range(first, first + size)
         self._ahead = {following: self._reader.submit(self._read_training, following)}
         return batch.result()
 
-    def validation(self, token_set: TokenSet) -> Iterator[Batch]:
-        """The same samples each time, and in every layout."""
-        size = self._spec.train.global_batch
+    def validation(self, token_set: TokenSet, size: int | None = None) -> Iterator[Batch]:
+        """The same samples each time, in every layout, and in batches of any `size`."""
+        size = size or self._spec.train.global_batch
         stream = token_set.validation(self._spec.model.seq)
         key = seed_of(self._spec.train.seed, token_set.fingerprint, "validation")
-        samples = min(stream.windows, self._spec.validation.batches * size)
+        samples = min(stream.windows, self._spec.validation.batches * self._spec.train.global_batch)
         for first in range(0, samples, size):
-            indices = [permute(first + row, stream.windows, key) for row in self._mine if first + row < samples]
-            yield self._read([(stream, index) for index in indices], min(size, samples - first))
+            mine = self._share(range(first, first + size))
+            windows = [(stream, permute(sample, stream.windows, key)) for sample in mine if sample < samples]
+            yield self._read(windows, len(mine), min(size, samples - first))
 
-    def _read_training(self, first_sample: int) -> Batch:
-        located = [self._order.locate(first_sample + row) for row in self._mine]
-        return self._read([(self._training[name], index) for name, index in located], self._spec.train.global_batch)
+    def _share(self, samples: range) -> range:
+        count = len(samples) // self._spec.data_parallel
+        return samples[count * parallel_state.get_data_parallel_rank() :][:count]
 
-    def _read(self, windows: Sequence[Window], global_samples: int) -> Batch:
-        model = self._spec.model
-        rows = np.zeros((len(self._mine), model.seq + 1), np.int64)
+    def _read_training(self, samples: range) -> Batch:
+        located = [self._order.locate(sample) for sample in self._share(samples)]
+        return self._read([(self._training[name], index) for name, index in located], len(located), len(samples))
+
+    def _read(self, windows: Sequence[Window], row_count: int, global_samples: int) -> Batch:
+        """Rows beyond the windows only fill the batch."""
+        model, train = self._spec.model, self._spec.train
+        rows = np.zeros((row_count, model.seq + 1), np.int64)
         for row, (stream, index) in enumerate(windows if self._reads else ()):
             rows[row] = stream.window(index, model.vocab)
-        weights = (np.arange(len(rows)) < len(windows)).astype(np.float32)[:, None]
-        arrays = (rows.take(self._positions, axis=1), rows.take(self._positions + 1, axis=1), weights)
-        tokens, labels, row_weights = map(torch.from_numpy, arrays)
-        return Batch(tokens, labels, row_weights, global_samples * model.seq)
+        weights = (np.arange(row_count) < len(windows)).astype(np.float32)[:, None]
+        starts = np.roll(self._ends(rows, len(windows)), 1, axis=1) if train.document_attention else None
+        if train.eod_loss:
+            return batch_of(self._spec, rows, weights, starts, global_samples * model.seq)
+        return batch_of(self._spec, rows, weights * ~self._ends(rows, len(windows)), starts, None)
+
+    def _ends(self, rows: NDArray[np.int64], real_rows: int) -> NDArray[np.bool_]:
+        """The inputs that end a document."""
+        assert self._spec.data.eod is not None
+        return (rows[:, :-1] == self._spec.data.eod) & (np.arange(len(rows)) < real_rows)[:, None]

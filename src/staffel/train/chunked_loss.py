@@ -29,28 +29,38 @@ class _Share:
     weight: Tensor  # [ids, hidden]
     real_ids: int  # The rest is padding.
     group: Any
+    z_loss: float
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.z_loss else 1
 
 
-def token_losses(layer: Any, vocab: int, hidden: Tensor, weight: Tensor | None, labels: Tensor) -> Tensor:
-    """In place of the output layer's forward pass. [seq, batch, hidden] and [batch, seq] in, and [batch, seq] out."""
+def token_losses(
+    layer: Any, vocab: int, z_loss: float, hidden: Tensor, weight: Tensor | None, labels: Tensor
+) -> Tensor:
+    """In place of the output layer's forward pass. [seq, batch, hidden] and [batch, seq] in.
+
+    [parts, batch, seq] out: the cross-entropy, and any z-loss.
+    """
     weight, group = layer.weight if weight is None else weight, layer.tp_group
     if layer.sequence_parallel:
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group)
     else:
         hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=group)
     first_id = group.rank() * len(weight)
-    share, targets = _Share(weight, max(0, vocab - first_id), group), (labels.t() - first_id).flatten()
+    share, targets = _Share(weight, max(0, vocab - first_id), group, z_loss), (labels.t() - first_id).flatten()
     if torch.is_grad_enabled():
         losses = _Deferred.apply(hidden.flatten(0, 1), weight, share, targets)
     else:
         losses = _chunk_by_chunk(hidden.flatten(0, 1), share, targets, None, None)
-    return losses.view(labels.t().shape).t()
+    return losses.view(share.parts, *labels.t().shape).transpose(1, 2)
 
 
 class _Deferred(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, _weight: Tensor, share: _Share, targets: Tensor) -> Tensor:
-        losses = torch.zeros(len(hidden), dtype=torch.float32, device=hidden.device)
+        losses = torch.zeros((share.parts, len(hidden)), dtype=torch.float32, device=hidden.device)
         ctx.save_for_backward(hidden)
         ctx.share, ctx.targets, ctx.losses = share, targets, losses.data
         return losses
@@ -76,20 +86,27 @@ def _chunk_by_chunk(
         places = targets[chunk].clamp(0, len(weight) - 1).unsqueeze(1)
         is_ours = places.squeeze(1) == targets[chunk]
         log_sums, own_logits = _over_the_vocabulary(logits, logits.gather(1, places).squeeze(1) * is_ours, share.group)
-        losses.append(log_sums - own_logits)
+        entropy = log_sums - own_logits
+        losses.append(torch.stack([entropy, share.z_loss * log_sums.square()]) if share.z_loss else entropy[None])
         if scales is not None and gradient is not None:
-            for parts in zip(
-                *(each.split(_block_rows(logits)) for each in (logits, log_sums, scales[chunk])), strict=True
-            ):
-                _to_scaled_softmax(*parts)
-            # In fp32, since a likely token's probability and the 1 that it loses nearly cancel.
-            at_targets = torch.where(
-                is_ours, (-losses[-1]).expm1() * scales[chunk], logits.gather(1, places).squeeze(1)
-            )
+            of_softmax, at_targets = _slopes(entropy, log_sums, scales[:, chunk], share.z_loss)
+            for blocks in zip(*(it.split(_block_rows(logits)) for it in (logits, log_sums, of_softmax)), strict=True):
+                _to_scaled_softmax(*blocks)
+            at_targets = torch.where(is_ours, at_targets, logits.gather(1, places).squeeze(1))
             logits.scatter_(1, places, at_targets.unsqueeze(1).to(logits.dtype))
             torch.mm(logits, weight, out=gradient[chunk])
             add_product(hidden[chunk], logits, share.weight.main_grad)  # type: ignore[attr-defined]
-    return torch.cat(losses)
+    return torch.cat(losses, 1)
+
+
+def _slopes(entropy: Tensor, log_sums: Tensor, scales: Tensor, z_loss: float) -> tuple[Tensor, Tensor]:
+    """The logits' gradient is the softmax times the first. At the targets, it is the second."""
+    # In fp32, since a likely token's probability and the 1 that it loses nearly cancel.
+    at_targets = (-entropy).expm1() * scales[0]
+    if not z_loss:
+        return scales[0], at_targets
+    of_log_sums = 2 * z_loss * log_sums * scales[1]
+    return scales[0] + of_log_sums, at_targets + (-entropy).exp() * of_log_sums
 
 
 def _over_the_vocabulary(logits: Tensor, own_logits: Tensor, group: Any) -> tuple[Tensor, Tensor]:

@@ -4,12 +4,14 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from staffel.data.corpus import TokenSet
+from staffel.data.corpus import TokenSet, blends_of
+from staffel.data.order import blend_at
 from staffel.errors import NumericsError
 from staffel.run import rollbacks
 from staffel.run.beacon import Beacon
 from staffel.run.directory import Attempt
 from staffel.run.manifest import Form
+from staffel.spec import ramp
 from staffel.train.batches import Batch, Batches
 from staffel.train.cues import Cues
 from staffel.train.housekeeping import collect_in_step
@@ -35,11 +37,12 @@ class Loop:
         self._stragglers = Stragglers(attempt, trainer.spec, world)
         self._meters = Meters(attempt.submission, world, trainer.clock)
         self._profiler = Profiler(attempt, trainer.spec, world, beacon, trainer.clock)
+        self._blends = blends_of(trainer.spec, sets)
         self._saves = not attempt.submission.is_bench
 
     def run(self, progress: Progress) -> None:
         """Train to the end, a stop, the deadline or a rollback, and record which it was."""
-        spec, first_step = self._spec, progress.step
+        spec, first_step, progress = self._spec, progress.step, progress.following(self._blends)
         batches = Batches(spec, self._sets, progress.position)
         cues = Cues()
         while progress.step < spec.train.steps and not cues.ending:
@@ -47,13 +50,14 @@ class Loop:
             is_traced = self._profiler.traces(progress.step + 1)
             self._beacon.enter("first step" if is_traced or progress.step == first_step else "step", progress.step)
             self._profiler.before(progress.step + 1)
-            started = time.monotonic()
+            started, size = time.monotonic(), len(progress.next_batch(spec))
             if (result := self._step_or_roll_back(progress, batches)) is None:
                 return self._profiler.finish()
             progress = progress.after_step(spec, result.loss)
-            costs = self._meters.end_step() | ({"profiled": True} if is_traced else {})
-            self._record(progress, result, costs, self._validate_if_due(progress.step, batches))
-            cues = self._agree(progress.step, time.monotonic() - started)
+            costs = self._meters.end_step(size * spec.model.seq) | ({"profiled": True} if is_traced else {})
+            next_seconds = self._foresee(progress, size, time.monotonic() - started)
+            self._record(progress, result, size, costs, self._validate_if_due(progress, batches, size))
+            cues = self._agree(progress, next_seconds)
             # With little time left, the checkpoint comes before the trace.
             if not (cues.is_late or cues.by_signal):
                 self._profiler.after(progress.step)
@@ -70,14 +74,15 @@ class Loop:
 
     def _step_or_roll_back(self, progress: Progress, batches: Batches) -> StepResult | None:
         """Every rank has the same loss and norm, so all decide alike."""
-        spec, step, sample = self._spec, progress.step + 1, progress.next_sample(self._spec)
+        spec, step, samples = self._spec, progress.step + 1, progress.next_batch(self._spec)
         self._meters.start_step()
-        batch = batches.training(sample)
+        batch = batches.training(samples.start, progress.tokens)
         self._meters.got_data()
         try:
             with self._trainer.clock.marker(f"step {step}"):
                 result = self._trainer.step(step, batch)
-            reason = spike(result.loss, progress.recent_losses, spec.spikes.factor) if spec.spikes.rollback else None
+            losses = progress.comparable_losses(spec) if spec.spikes.rollback else ()
+            reason = spike(result.loss, losses, spec.spikes.factor)
         except NumericsError:
             if not spec.spikes.rollback:
                 raise
@@ -86,20 +91,26 @@ class Loop:
             return result
         if self._world.leads:
             self._attempt.check_lease()
-            end = sample + spec.train.global_batch
-            first = end - spec.spikes.skip_steps * spec.train.global_batch
-            rollbacks.record(self._attempt, step, f"Step {step}: {reason}", first, end)
+            first = samples.stop - ramp.samples_of_last(spec, progress.tokens, spec.spikes.skip_steps)
+            rollbacks.record(self._attempt, step, f"Step {step}: {reason}", first, samples.stop)
         return None
 
-    def _agree(self, step: int, last_seconds: float) -> Cues:
-        leads, is_typical = self._world.leads, not self._profiler.traces(step)
+    def _foresee(self, progress: Progress, last_size: int, last_seconds: float) -> float:
+        """How long the next step may take. If its batch is larger, the watchdog hears of it."""
+        growth = len(progress.next_batch(self._spec)) / last_size
+        if growth > 1:
+            self._beacon._durations["step"].append(growth * last_seconds)
+        return self._beacon.longest_step_seconds or last_seconds
+
+    def _agree(self, progress: Progress, step_seconds: float) -> Cues:
+        leads, is_typical = self._world.leads, not self._profiler.traces(progress.step)
         if is_typical:
             self._stragglers.add(self._trainer.clock.last_forward_seconds())
         wanted = self._saver.wanted() if leads else None
         *answers, compare = self._world.anyone(
             leads and self._attempt.run.stop_file.exists(),
             leads and self._attempt.yield_file.exists(),
-            leads and not self._has_time_for(step + 1, last_seconds),
+            leads and not self._has_time_for_next(progress, step_seconds),
             self._beacon.is_told_to_leave,
             wanted is not None,
             wanted == "portable",
@@ -109,10 +120,11 @@ class Loop:
             self._stragglers.compare()
         return Cues(*answers)
 
-    def _has_time_for(self, step: int, last_seconds: float) -> bool:
-        step_seconds = self._beacon.longest_step_seconds or last_seconds
+    def _has_time_for_next(self, progress: Progress, step_seconds: float) -> bool:
+        spec, step = self._spec, progress.step + 1
+        samples = len(self._sets) * spec.validation.batches * spec.train.global_batch
         # A validation batch has no backward pass, so it takes less than half a step.
-        batches = len(self._sets) * self._spec.validation.batches if self._validation_due(step) else 0
+        batches = samples / len(progress.next_batch(spec)) if self._validation_due(step) else 0
         saves_seconds = self._saver.seconds_to_leave(self._save_due(step - 1) or self._save_due(step))
         needed = step_seconds * (1 + batches / 2) + (saves_seconds if self._saves else 0)
         return time.time() + _SAFETY * needed < self._attempt.deadline()
@@ -126,12 +138,15 @@ class Loop:
         every = self._spec.validation.every_steps
         return _falls_on(step, every) or (every > 0 and step == self._spec.train.steps)
 
-    def _validate_if_due(self, step: int, batches: Batches) -> dict[str, Any]:
-        if not self._validation_due(step):
+    def _validate_if_due(self, progress: Progress, batches: Batches, size: int) -> dict[str, Any]:
+        """In batches of the last step's size, since the watchdog's patience goes by that."""
+        if not self._validation_due(progress.step):
             return {}
         sets = [each for each in self._sets if each.validation(self._spec.model.seq).windows]
-        losses = {each.name: self._trainer.evaluate(self._announced(batches.validation(each))) for each in sets}
-        shares = {each.name: each.weight for each in sets if each.weight} or dict.fromkeys(losses, 1.0)
+        losses = {each.name: self._trainer.evaluate(self._announced(batches.validation(each, size))) for each in sets}
+        blend = blend_at(self._blends, progress.position.samples - 1)
+        shares = {each.name: blend[each.fingerprint] for each in sets if each.fingerprint in blend}
+        shares = shares or dict.fromkeys(losses, 1.0)
         if not shares:
             return {}
         mean = sum(losses[name] * share for name, share in shares.items()) / sum(shares.values())
@@ -143,7 +158,7 @@ class Loop:
             yield batch
 
     def _record(
-        self, progress: Progress, result: StepResult, costs: dict[str, Any], validation: dict[str, Any]
+        self, progress: Progress, result: StepResult, size: int, costs: dict[str, Any], validation: dict[str, Any]
     ) -> None:
         if not self._world.leads:
             return
@@ -153,9 +168,11 @@ class Loop:
                 "step": progress.step,
                 "attempt": self._attempt.number,
                 "loss": result.loss,
+                **({} if result.z_loss is None else {"z_loss": result.z_loss}),
                 "grad_norm": result.grad_norm,
                 "lr": result.lr,
                 "tokens": progress.tokens,
+                "global_batch": size,
                 **costs,
                 "time": round(time.time(), 3),
                 **validation,

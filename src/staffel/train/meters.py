@@ -37,7 +37,7 @@ class Meters:
     def got_data(self) -> None:
         self._data_seconds = time.monotonic() - self._started
 
-    def end_step(self) -> dict[str, float | None]:
+    def end_step(self, tokens: int) -> dict[str, float | None]:
         """Collective. Returns the fields of the step's line of metrics."""
         # This waits for a GPU to end the step, and so comes before the wall clock.
         parts = self._clock.parts()
@@ -50,8 +50,8 @@ class Meters:
             "data_seconds": self._data_seconds,
             **{f"{name}_seconds": part for name, part in parts.items()},
             "between_seconds": between,
-            "tokens_per_second": self._spec.tokens_per_step / seconds,
-            "mfu": self._seconds_at_peak / seconds,
+            "tokens_per_second": tokens / seconds,
+            "mfu": self._seconds_at_peak * (tokens / self._spec.tokens_per_step) / seconds,
             "peak_memory_gib": peak_bytes / 2**30,
             "energy_joules": joules,
         }

@@ -19,16 +19,20 @@ from staffel.train.config import ENGINE, data_parallel_config
 
 
 class GPT(GPTModel):
-    """megatron's model, with our embedding and loss, and the vocabulary's padding kept out of that."""
+    """megatron's model, with our embedding and loss, and the vocabulary's padding kept out of that.
 
-    def __init__(self, true_vocab: int, chunks_loss: bool, **arguments: Any) -> None:
+    Its last stage returns [parts, batch, seq]: each token's cross-entropy, and its z-loss if there is one.
+    """
+
+    def __init__(self, true_vocab: int, chunks_loss: bool, z_loss: float, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._true_vocab, self._chunks_loss = true_vocab, chunks_loss and self.post_process
+        self._z_loss = z_loss
         # The modules stay, since their hooks wait for their weights, and their names are the checkpoint's.
         if self.pre_process:
             self.embedding.word_embeddings.forward = partial(accumulation.embed, self.embedding.word_embeddings)
         if self._chunks_loss:
-            self.output_layer.forward = partial(token_losses, self.output_layer, true_vocab)
+            self.output_layer.forward = partial(token_losses, self.output_layer, true_vocab, z_loss)
 
     def _postprocess(self, hidden_states: Tensor, labels: Tensor, **arguments: Any) -> Tensor:
         if not self._chunks_loss:
@@ -40,7 +44,21 @@ class GPT(GPTModel):
         first_id = parallel_state.get_tensor_model_parallel_rank() * logits.size(-1)
         # Behind autograd's back, which would copy the logits' gradient to zero what is already zero.
         logits.data[..., max(0, self._true_vocab - first_id) :] = MASKED_LOGIT
-        return super().compute_language_model_loss(labels, logits)
+        if not self._z_loss:
+            return super().compute_language_model_loss(labels, logits).unsqueeze(0)
+        # First, since megatron's loss overwrites the logits. Theirs and the target's make the log of the sum.
+        own_logits = _target_logits(logits, labels.t() - first_id).t()
+        losses = super().compute_language_model_loss(labels, logits)
+        return torch.stack([losses, self._z_loss * (losses + own_logits).square()])
+
+
+def _target_logits(logits: Tensor, targets: Tensor) -> Tensor:
+    """From whichever tensor rank has them. Indexing keeps no logits for its backward pass, where `gather` would."""
+    places = targets.clamp(0, logits.size(-1) - 1)
+    found = logits.flatten(0, 1)[torch.arange(places.numel(), device=logits.device), places.flatten()]
+    return tensor_parallel.reduce_from_tensor_model_parallel_region(
+        found.view(places.shape).float() * (places == targets)
+    )
 
 
 def build_chunks(spec: Spec, config: TransformerConfig) -> list[DistributedDataParallel]:
@@ -66,6 +84,7 @@ def _build(spec: Spec, config: TransformerConfig, chunk: int | None) -> Any:
     model = GPT(
         spec.model.vocab,
         spec.train.chunked_loss,
+        spec.train.z_loss,
         config=config,
         transformer_layer_spec=layers,
         vocab_size=spec.model.padded_vocab,

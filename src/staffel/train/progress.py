@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from staffel.data.order import Position
+from staffel.data.order import Blend, Position
 from staffel.run.manifest import Manifest
+from staffel.spec import ramp
 from staffel.spec.schema import Spec
 
 _REMEMBERED_LOSSES = 50
@@ -23,17 +24,23 @@ class Progress:
         return cls(manifest.step, manifest.tokens, Position.from_json(manifest.position), tuple(manifest.recent_losses))
 
     def reading(self, weights: Mapping[str, float], skipped: Iterable[Sequence[int]]) -> "Progress":
-        position = self.position.blending(weights)
-        # Another blend has another loss, which is no spike.
-        losses = self.recent_losses if position == self.position else ()
-        return dataclasses.replace(self, position=position.skipping(skipped), recent_losses=losses)
+        return dataclasses.replace(self, position=self.position.blending(weights).skipping(skipped))
 
-    def next_sample(self, spec: Spec) -> int:
-        return self.position.at_batch(spec.train.global_batch).samples
+    def following(self, blends: Sequence[Blend]) -> "Progress":
+        return dataclasses.replace(self, position=self.position.following(blends))
+
+    def next_batch(self, spec: Spec) -> range:
+        """Its samples."""
+        size = ramp.batch_at(spec, self.tokens)
+        first = self.position.at_batch(size).samples
+        return range(first, first + size)
+
+    def comparable_losses(self, spec: Spec) -> tuple[float, ...]:
+        """What the next step's loss is held against. Another blend has another loss, which is no spike."""
+        return () if self.position.blend_changes_before(self.next_batch(spec).stop) else self.recent_losses
 
     def after_step(self, spec: Spec, loss: float) -> "Progress":
-        size = spec.train.global_batch
-        losses = (*self.recent_losses, loss)[-_REMEMBERED_LOSSES:]
-        return Progress(
-            self.step + 1, self.tokens + spec.tokens_per_step, self.position.at_batch(size).advanced(size), losses
-        )
+        samples = self.next_batch(spec)
+        position = dataclasses.replace(self.position, samples=samples.stop)
+        losses = (*self.comparable_losses(spec), loss)[-_REMEMBERED_LOSSES:]
+        return Progress(self.step + 1, self.tokens + len(samples) * spec.model.seq, position, losses)

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from staffel.data.corpus import sets_to_read, weights_of
+from staffel.data.corpus import blends_of, sets_to_read
 from staffel.run import checkpoints
 from staffel.run.beacon import Beacon
 from staffel.run.directory import Attempt
@@ -49,11 +49,12 @@ def compare_kernels(attempt: Attempt, beacon: Beacon) -> None:
 
 def _steps(attempt: Attempt, beacon: Beacon, trainer: Trainer, progress: Progress, count: int) -> list[dict]:
     sets = sets_to_read(attempt.submission)
-    progress, found = progress.reading(weights_of(sets), []), []
+    progress, found = progress.following(blends_of(trainer.spec, sets)), []
     batches = Batches(trainer.spec, sets, progress.position)
     for _ in range(count):
         beacon.enter("first step")
-        result = trainer.step(progress.step + 1, batches.training(progress.next_sample(trainer.spec)))
+        batch = batches.training(progress.next_batch(trainer.spec).start, progress.tokens)
+        result = trainer.step(progress.step + 1, batch)
         progress = progress.after_step(trainer.spec, result.loss)
         found.append({"step": progress.step, "loss": result.loss, "grad_norm": result.grad_norm})
     return found

@@ -1,6 +1,6 @@
 """The `torch` kernel set: attention, norm and AdamW from torch alone, so that nothing has to be compiled."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,12 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from staffel.errors import InputError
+from staffel.train.documents import Documents, context_pieces
 from staffel.train.fusions import RmsNorm, Rope, SwiGlu
 
 _HAS_FUSED_NORM = torch.__version__ >= "2.9"
@@ -45,11 +47,6 @@ def fuse_swiglu(block: Any, config: TransformerConfig) -> None:
         layer.mlp.forward = partial(forward, layer.mlp)
 
 
-def context_pieces(rank: int, size: int) -> tuple[int, int]:
-    """Of a sample's `2 * size` pieces, the two that a context rank holds. megatron's RoPE assumes the same."""
-    return rank, 2 * size - 1 - rank
-
-
 class RMSNorm(torch.nn.RMSNorm):
     """megatron's wrapper of this refuses sequence parallelism."""
 
@@ -73,7 +70,9 @@ class RotatingAttention(SelfAttention):
     def forward(self, hidden_states: Tensor, *arguments: Any, rotary_pos_emb: Tensor, **keywords: Any) -> Any:
         if rotary_pos_emb.shape not in self._tables:
             self._tables[rotary_pos_emb.shape] = _cos_and_sin(rotary_pos_emb, hidden_states.dtype)
-        self._angles = self._tables[rotary_pos_emb.shape]
+        cos, sin = self._tables[rotary_pos_emb.shape]
+        documents = keywords.get("packed_seq_params")
+        self._angles = (cos[documents.positions], sin[documents.positions]) if documents else (cos, sin)
         return super().forward(hidden_states, *arguments, **keywords)
 
     def get_query_key_value_tensors(self, *arguments: Any, **keywords: Any) -> tuple[Tensor, ...]:
@@ -102,8 +101,12 @@ class Attention(torch.nn.Module):
         self._scale = softmax_scale
         self._context = pg_collection.cp
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
-        """[seq, batch, heads, head_dim] in, and [seq, batch, heads * head_dim] out."""
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Documents | None = None, **__: Any
+    ) -> Tensor:
+        """[seq, batch, heads, head_dim] in, and [seq, batch, heads * head_dim] out. Packed, there is no batch."""
+        if packed_seq_params:
+            return self._attend_within(packed_seq_params, query, key, value)
         if self._context.size() == 1:
             return self._attend(query, key, value)
         key, value = self._whole_sequence(torch.stack([key, value], dim=1)).unbind(1)
@@ -112,6 +115,32 @@ class Attention(torch.nn.Module):
             visible = (piece + 1) * len(half)
             outputs.append(self._attend(half, key[:visible], value[:visible]))
         return torch.cat(outputs)
+
+    def _attend_within(self, documents: Documents, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if documents.key_rows is not None:
+            both = tensor_parallel.gather_from_sequence_parallel_region(
+                torch.stack([key, value], 1), group=self._context
+            )
+            key, value = both.index_select(0, documents.key_rows).unbind(1)
+        if not _has_flash(query):
+            lengths = (documents.query_lengths, documents.key_lengths, documents.key_lengths)
+            parts = (each.unsqueeze(1).split(sizes) for each, sizes in zip((query, key, value), lengths, strict=True))
+            return torch.cat([self._attend(*document) for document in zip(*parts, strict=True)]).squeeze(1)
+        offsets = (documents.cu_seqlens_q, documents.cu_seqlens_kv)
+        longest = (max(documents.query_lengths), max(documents.key_lengths))
+        with self._own_masks():
+            # What torch's `varlen_attn` calls, which is newer and has no dropout. It too aligns the mask at the end.
+            output, *_ = torch.ops.aten._flash_attention_forward(
+                query, key, value, *offsets, *longest, self._dropout_now, True, False, scale=self._scale
+            )
+        return output.flatten(1)
+
+    @property
+    def _dropout_now(self) -> float:
+        return self._dropout if self.training else 0.0
+
+    def _own_masks(self) -> AbstractContextManager[Any]:
+        return tensor_parallel.get_cuda_rng_tracker().fork() if self._dropout_now and self._forks else nullcontext()
 
     def _whole_sequence(self, local: Tensor) -> Tensor:
         size = self._context.size()
@@ -127,13 +156,20 @@ class Attention(torch.nn.Module):
         if not square or (query.is_cuda and query.dtype == torch.float32):
             # Of the GPU's fused kernels only flash takes grouped queries. Without it, torch would store the scores.
             key, value = (each.repeat_interleave(query.size(1) // each.size(1), dim=1) for each in (key, value))
-        dropout = self._dropout if self.training else 0.0
-        grouped = query.size(1) != key.size(1)
-        with tensor_parallel.get_cuda_rng_tracker().fork() if dropout and self._forks else nullcontext():
+        dropout, grouped = self._dropout_now, query.size(1) != key.size(1)
+        with self._own_masks():
             output = scaled_dot_product_attention(
                 query, key, value, mask, dropout, is_causal=square, scale=self._scale, enable_gqa=grouped
             )
         return output.permute(2, 0, 1, 3).flatten(2)
+
+
+def _has_flash(query: Tensor) -> bool:
+    """Whether one kernel can take all documents. Without it, each gets a call of its own."""
+    if query.is_cpu or query.dtype == torch.float32 or query.size(-1) % 8:
+        return False
+    sample = query[:8].transpose(0, 1).unsqueeze(0)
+    return not query.is_cuda or can_use_flash_attention(SDPAParams(sample, sample, sample, None, 0.0, True, False))
 
 
 class AdamW(torch.optim.AdamW):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,10 +20,13 @@ from staffel.errors import NumericsError
 from staffel.plan.schedule import learning_rate
 from staffel.spec.schema import Spec
 from staffel.train import torch_kernels
-from staffel.train.batches import Batch
+from staffel.train.batches import Batch, MicroBatch
 from staffel.train.config import ENGINE, optimizer_config, transformer_config
 from staffel.train.model import build_chunks
 from staffel.train.stopwatch import StepClock
+
+# A batch in which no token counts has loss 0, and no gradient.
+_NO_WEIGHT = 1e-9
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,15 @@ class StepResult:
     loss: float
     grad_norm: float | None  # None where fp16 overflowed and the update was skipped.
     lr: float
+    z_loss: float | None = None  # What it adds to the cross-entropy in `loss`.
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """This rank's, over a batch. Before the last stage, the tensors are 0."""
+
+    losses: list[Tensor]  # The weighted cross-entropy, and any z-loss.
+    count: int | Tensor  # The weights: a number if it is that of all ranks already.
 
 
 class Trainer:
@@ -54,26 +67,28 @@ class Trainer:
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
         self._chained.zero_grad()
-        loss_sum = self.clock.timing("schedule", self._run_schedule)(batch, forward_only=False)
-        return self.clock.timing("optimizer", self._optimise)(step, loss_sum, batch.global_tokens, lr)
+        sums = self.clock.timing("schedule", self._run_schedule)(batch, forward_only=False)
+        return self.clock.timing("optimizer", self._optimise)(step, sums, lr)
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
         self.gather_weights()
         self._set_training(False)
-        sums = [(self._run_schedule(batch, forward_only=True), batch.global_tokens) for batch in batches]
+        sums = [self._run_schedule(batch, forward_only=True) for batch in batches]
         self._set_training(True)
-        return self._total(torch.stack([loss for loss, _ in sums]).sum()) / sum(tokens for _, tokens in sums)
+        return self._total(torch.stack([each.losses[0] for each in sums]).sum()) / self._count(sums)
 
     def gather_weights(self) -> None:
         """With overlap, an update reaches the other ranks' weights only in the next forward pass. Bring it now."""
         for chunk in self.chunks:
             chunk.start_param_sync(force_sync=True)
 
-    def _optimise(self, step: int, loss_sum: Tensor, tokens: int, lr: float) -> StepResult:
+    def _optimise(self, step: int, sums: _Sums, lr: float) -> StepResult:
         # These are the parts of megatron's `step`, which would put a NaN into the weights before anyone could look.
         grad_norm = None if self._chained.prepare_grads() else self._chained.get_grad_norm()
-        result = StepResult(self._total(loss_sum) / tokens, grad_norm, lr)
+        count = self._count([sums])
+        loss, *z_loss = (self._total(each) / count for each in sums.losses)
+        result = StepResult(loss, grad_norm, lr, *z_loss)
         self._check_finite(step, result)
         if grad_norm is not None:
             self._update(grad_norm)
@@ -112,21 +127,39 @@ class Trainer:
         seed = seed_of(self.spec.train.seed, step, stage, parallel_state.get_data_parallel_rank(True))
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
-    def _run_schedule(self, batch: Batch, *, forward_only: bool) -> Tensor:
-        """Returns this rank's sum of token losses, which is 0 before the last stage."""
+    def _run_schedule(self, batch: Batch, *, forward_only: bool) -> _Sums:
         size, batch = self.spec.train.micro_batch, batch.to(self.device)
+        # A packed micro-batch is one long row.
+        rows = 1 if batch.documents else size
+        is_last = parallel_state.is_pipeline_last_stage()
+        count = batch.global_tokens or batch.weights.expand_as(batch.tokens).sum(dtype=torch.float64) * is_last
+        scale = self._loss_scale(batch, count) if is_last and not forward_only and isinstance(count, Tensor) else None
+        forward = partial(_forward, scale)
         iterators = [batch.micro_batches(size) for _ in self.chunks]
         weighted = get_forward_backward_func()(
-            forward_step_func=_forward if forward_only else self.clock.timing("forward", _forward),
+            forward_step_func=forward if forward_only else self.clock.timing("forward", forward),
             data_iterator=iterators,
             model=self.chunks,
             num_microbatches=len(batch.tokens) // size,
-            seq_length=self.spec.model.seq,
-            micro_batch_size=size,
+            seq_length=self.spec.model.seq * size // rows,
+            micro_batch_size=rows,
             forward_only=forward_only,
         )
-        sums = [(losses * weights).sum().double() for losses, weights in weighted]
-        return torch.stack([torch.zeros((), dtype=torch.float64, device=self.device), *sums]).sum()
+        zero = torch.zeros((), dtype=torch.float64, device=self.device)
+        parts = range(2 if self.spec.train.z_loss else 1)
+        sums = [[(losses[part] * weights).sum().double() for losses, weights in weighted] for part in parts]
+        return _Sums([torch.stack([zero, *each]).sum() for each in sums], count)
+
+    def _loss_scale(self, batch: Batch, own_count: Tensor) -> Tensor:
+        """megatron takes the mean over all tokens. This makes it the mean over those that count, on all ranks."""
+        group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+        dist.all_reduce(count := own_count.clone(), group=group)
+        return (batch.tokens.numel() * group.size() / count.clamp(min=_NO_WEIGHT)).float()
+
+    def _count(self, sums: list[_Sums]) -> float:
+        known = sum(each.count for each in sums if not isinstance(each.count, Tensor))
+        own = [each.count for each in sums if isinstance(each.count, Tensor)]
+        return max(known + (self._total(torch.stack(own).sum()) if own else 0), _NO_WEIGHT)
 
     def _total(self, loss_sum: Tensor) -> float:
         dist.all_reduce(loss_sum)
@@ -147,12 +180,15 @@ class Trainer:
             chunk.train(training)
 
 
-def _forward(micro_batches: Iterator[tuple[Tensor, ...]], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
-    tokens, labels, weights = next(micro_batches)
+def _forward(
+    scale: Tensor | None, micro_batches: Iterator[MicroBatch], model: Any
+) -> tuple[Tensor, Callable[[Tensor], Any]]:
+    tokens, labels, weights, documents = next(micro_batches)
 
     def reduce(losses: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
         """The losses are read after the schedule, since a chunked loss fills them in its backward pass."""
-        count = torch.full((), losses.numel(), dtype=torch.int, device=losses.device)
-        return (losses * weights).sum(), count, (losses.detach(), weights)
+        count = torch.full((), tokens.numel(), dtype=torch.int, device=losses.device)
+        total = (losses * weights).sum()
+        return total if scale is None else total * scale, count, (losses.detach(), weights)
 
-    return model(tokens, position_ids=None, attention_mask=None, labels=labels), reduce
+    return model(tokens, position_ids=None, attention_mask=None, labels=labels, packed_seq_params=documents), reduce
