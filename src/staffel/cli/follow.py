@@ -48,7 +48,7 @@ def follow_job(run: Run) -> None:
 
 
 def _show(submission: Submission, has_ended: Callable[[], bool]) -> None:
-    run, steps, console = submission.run, submission.spec().train.steps, Console(stderr=True, highlight=False)
+    run, attempt, steps, console = submission.run, 0, 0, Console(stderr=True, highlight=False)
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     metrics, printed, is_stopping = Follower(run.metrics.path, from_end=True), 0.0, run.stop_file.exists()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -58,6 +58,9 @@ def _show(submission: Submission, has_ended: Callable[[], bool]) -> None:
                 console.print("The run will finish its step, save, and stop.")
             if records := metrics.new_records():
                 step, loss = records[-1]["step"], records[-1]["loss"]
+                if records[-1]["attempt"] != attempt:
+                    # A change may have given the run another length.
+                    attempt, steps = records[-1]["attempt"], (run.last_submission() or submission).spec().train.steps
                 bar.update(task, total=steps, completed=step, description=f"loss {loss:.3f}")
                 if not console.is_terminal and time.monotonic() - printed > _LINE_SECONDS:
                     console.print(f"step {step}/{steps}  loss {loss:.3f}")

@@ -1,71 +1,89 @@
 """`staffel status`."""
 
 import dataclasses
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Any
 
 import click
 
 from staffel.cli.output import Command, command_line, json_option, print_json
-from staffel.errors import StaffelError
+from staffel.cli.status_text import describe, table
+from staffel.cli.status_watch import keep_live
+from staffel.cli.terminal import harmless, show
+from staffel.cluster import slurm
+from staffel.errors import InputError, StaffelError, explained
 from staffel.report.status import Status, status_of
 from staffel.run import registry
 from staffel.run.directory import Run
+from staffel.run.journal import parsed_once
+
+__all__ = ["describe", "status"]
+_MOST_CHARACTERS = 400  # Of each trouble.
 
 
 @click.command(cls=Command)
 @click.argument("run", required=False)
+@click.option("--watch", "-w", is_flag=True, help="Keep it live, until no run is under way.")
+@click.option("--check", is_flag=True, help="For cron: print a line for each run in trouble, and then exit with 1.")
 @json_option
-def status(run: str | None, as_json: bool) -> None:
+def status(run: str | None, watch: bool, check: bool, as_json: bool) -> None:
     """Show where a run stands, or all of your runs."""
-    if run is not None:
-        found = status_of(registry.find_run(run))
-        return print_json(dataclasses.asdict(found)) if as_json else click.echo("\n".join(describe(found)))
-    everything = list(_all_runs())
-    if as_json:
-        return print_json({"runs": [dataclasses.asdict(each) for each in everything]})
-    width = max((len(each.name) for each in everything), default=0)
-    for each in everything:
-        click.echo(f"{each.name:{width}}  {each.state:8}  {f'{each.step:,}/{each.steps:,}':>17}  {each.run_dir}")
-    if not everything:
-        click.echo(f"You have no runs yet. Try: {command_line('submit', 'tiny')}")
+    if watch and (check or as_json):
+        raise InputError(f"--watch does not go with {'--check' if check else '--json'}, which answers once.")
+    named = None if run is None else registry.find_run(run)
+    runs = (lambda: [named]) if named else registry.known_runs
+    look, text = (_each, lambda found: list(describe(found[0]))) if named else (_those_readable, _listing)
+    with parsed_once(), slurm.Answers().reused():
+        if watch:
+            return keep_live(runs, look, text)
+        if check:
+            return _check(runs(), is_named=bool(named), as_json=as_json)
+        found = look(runs())
+    if not as_json:
+        return show(text(found))
+    print_json(dataclasses.asdict(found[0]) if named else {"runs": [dataclasses.asdict(each) for each in found]})
 
 
-def describe(found: Status) -> Iterator[str]:
-    job = f" (job {found.job_id})" if found.job_id else ""
-    yield f"{found.name}: {found.state}{job}, at step {found.step:,} of {found.steps:,}"
-    rows = {
-        "Cause" if found.cause else "Note": ": ".join(filter(None, (found.cause, found.detail))),
-        "Loss": found.loss and f"{found.loss:.4f}",
-        "Validation": found.validation_loss and f"{found.validation_loss:.4f}",
-        "Checkpoint": f"step {found.checkpoint_step:,}" if found.checkpoint_step else "none",
-        "Archive": found.archive_step and f"step {found.archive_step:,}",
-        "Attempt": found.attempt,
-        "Setback": _setback(found),
-        "Successor": ", ".join(found.successors),
-        "Excluded": ", ".join(found.excluded),
-        "Run": found.run_dir,
-    }
-    yield from (f"  {title:11} {text}" for title, text in rows.items() if text)
-    yield from (f"warning: {warning}" for warning in found.warnings)
-    if found.state in ("failed", "running"):
-        yield f"Logs: {command_line('logs', Path(found.run_dir))}"
-    if found.cause == "memory":
-        yield f"What would fit: {command_line('diagnose', Path(found.run_dir))}"
-    if found.state in ("failed", "stopped"):
-        yield f"To continue: {command_line('submit', Path(found.run_dir))}"
+def _each(runs: Sequence[Run]) -> list[Status]:
+    return [status_of(run) for run in runs]
 
 
-def _setback(found: Status) -> str | None:
-    """The last one, unless it is the cause that is shown already."""
-    if not (last := found.last_setback) or last["detail"] in (found.detail or ""):
-        return None
-    return f"after step {last['step']:,}, {last['cause']}: {last['detail']}"
-
-
-def _all_runs() -> Iterator[Status]:
-    for run in registry.known_runs():
+def _those_readable(runs: Sequence[Run]) -> list[Status]:
+    found = []
+    for run in runs:
         try:
-            yield status_of(Run.open(run.path))
+            found.append(status_of(Run.open(run.path)))
         except (StaffelError, OSError) as error:
-            click.echo(f"warning: {run.path}: {error}", err=True)
+            click.echo(harmless(f"warning: {run.path}: {explained(error)}"), err=True)
+    return found
+
+
+def _listing(found: list[Status]) -> list[str]:
+    return table(found) if found else [f"You have no runs yet. Try: {command_line('submit', 'tiny')}"]
+
+
+def _check(runs: Sequence[Run], *, is_named: bool, as_json: bool) -> None:
+    results = [_checked(run, is_named) for run in runs]
+    troubled = [each for each in results if each["troubles"]]
+    if as_json:
+        print_json({"healthy": not troubled, "runs": results})
+    else:
+        show(f"{each['name']}: {' '.join(map(_brief, each['troubles']))} ({each['run_dir']})" for each in troubled)
+    if troubled:
+        click.get_current_context().exit(1)
+
+
+def _checked(run: Run, is_named: bool) -> dict[str, Any]:
+    from staffel.report.health import Trouble, troubles_of
+
+    try:
+        found = status_of(Run.open(run.path))
+        name, troubles = found.name, troubles_of(run, found, is_named=is_named)
+    except (StaffelError, OSError) as error:
+        name, troubles = run.path.name, [Trouble("unreadable", explained(error))]
+    return {"name": name, "run_dir": str(run.path), "troubles": [dataclasses.asdict(each) for each in troubles]}
+
+
+def _brief(trouble: dict[str, str]) -> str:
+    detail = " ".join(trouble["detail"].split())
+    return f"[{trouble['kind']}] {detail[:_MOST_CHARACTERS]}{'...' * (len(detail) > _MOST_CHARACTERS)}"

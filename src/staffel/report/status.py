@@ -1,17 +1,40 @@
 """Where a run stands."""
 
+import re
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from staffel.errors import StorageError
-from staffel.report.standing import standing
+from staffel.report import status_progress
+from staffel.report.standing import ACTIVE, Standing, standing
+from staffel.report.status_queue import Wait, wait_of
 from staffel.run import checkpoints
-from staffel.run.directory import Attempt, Run
+from staffel.run.checkpoints import Checkpoint
+from staffel.run.directory import Attempt, Run, Submission
+from staffel.run.journal import parsed_once
+from staffel.run.manifest import NAME
 from staffel.supervise import history
+from staffel.supervise.history import Event
+from staffel.supervise.outcome import Outcome
+
+_SETBACK_FIELDS = ("time", "job_id", "attempt", "step", "cause", "detail", "culprits", "ranks")
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Warnings that differ only in their numbers."""
+
+    message: str  # The last of them.
+    count: int
+    time: float | None
 
 
 @dataclass(frozen=True)
 class Status:
+    """Times are in seconds since the epoch."""
+
     name: str
     run_dir: str
     state: str
@@ -30,20 +53,45 @@ class Status:
     excluded: list[str] = field(default_factory=list)
     last_setback: dict[str, Any] | None = None
     archive_step: int | None = None
+    phase: str | None = None  # Of a running job: starting, training or stopping.
+    tokens: int = 0
+    total_tokens: int = 0
+    last_step_time: float | None = None
+    loss_curve: list[tuple[int, float]] = field(default_factory=list)
+    validation_step: int | None = None
+    tokens_per_second: float | None = None
+    mfu: float | None = None
+    seconds_left: float | None = None  # Of training, at the last pace.
+    finish_time: float | None = None  # If it trains without a break, from now or from its job's expected start.
+    finish_time_with_breaks: float | None = None  # If it loses as much to queues and restarts as in its last week.
+    checkpoint_time: float | None = None
+    waiting: list[Wait] = field(default_factory=list)
+    last_failure: dict[str, Any] | None = None  # Of any submission.
+    notices: list[Notice] = field(default_factory=list)  # The newest last.
+    submission: int = 0
+    submitted_by: str | None = None
+    submitted_time: float | None = None
 
 
 def status_of(run: Run) -> Status:
     submission = run.last_submission()
     if submission is None:
         return Status(run.path.name, str(run.path), "unknown", detail="It was never submitted.")
-    now, spec, events = standing(submission), submission.spec(), submission.events()
-    attempt, own_attempts = run.last_attempt(), {event.get("attempt") for event in events}
-    checkpoint_step, faults = _checkpoint(run)
-    metrics, whole = run.metrics.recent(), run.events.read()
-    # Until this submission has trained, the steps after its checkpoint are ones that it will do again.
-    step = metrics[-1]["step"] if metrics and metrics[-1]["attempt"] in own_attempts else checkpoint_step or 0
-    metrics = [line for line in metrics if line["step"] <= step]
+    with parsed_once():
+        return _status(run, submission, standing(submission))
+
+
+def _status(run: Run, submission: Submission, now: Standing) -> Status:
+    spec, events, whole = submission.spec(), submission.events(), run.events.read()
+    # While a change waits to be taken up, the ranks that train are an earlier submission's.
+    attempt = run.last_attempt()
+    is_current = attempt in {event.get("attempt") for event in events} or _is_under_way(attempt, now, whole)
+    checkpoint, faults = _checkpoint(run)
+    checkpoint_step = checkpoint.step if checkpoint else None
     archived = [each for each in checkpoints.archived_steps(whole) if each <= (checkpoint_step or each)]
+    submitted = next((event for event in events if event["event"] == "submitted"), {})
+    warnings = [event for event in events if event["event"] == "warning"]
+    waiting = [wait_of(job) for job in getattr(now, "waiting", ())]
     return Status(
         name=spec.name,
         run_dir=str(run.path),
@@ -51,34 +99,124 @@ def status_of(run: Run) -> Status:
         cause=now.cause,
         detail=now.detail,
         job_id=now.job_id,
-        step=step,
         steps=spec.train.steps,
         attempt=attempt,
         checkpoint_step=checkpoint_step,
-        loss=_last(metrics, "loss"),
-        validation_loss=_last(metrics, "validation_loss"),
-        ranks=Attempt(submission, attempt).ranks() if attempt in own_attempts else [],
-        warnings=[event["message"] for event in events if event["event"] == "warning"] + faults,
+        checkpoint_time=_saved_at(checkpoint, whole) if checkpoint else None,
+        ranks=Attempt(submission, attempt).ranks() if is_current else [],
+        warnings=[event["message"] for event in warnings] + faults,
+        notices=_notices(warnings) + [Notice(fault, 1, None) for fault in faults],
         successors=list(now.successors),
+        waiting=waiting,
         excluded=history.excluded_nodes(whole, spec.job),
         last_setback=_last_setback(events),
+        last_failure=_last_failure(whole),
         archive_step=max(archived, default=None) if spec.checkpoint.archive else None,
+        submission=submission.number,
+        submitted_by=submitted.get("user"),
+        submitted_time=submitted.get("time"),
+        **_progress(submission, now, checkpoint, waiting),
     )
 
 
-def _checkpoint(run: Run) -> tuple[int | None, list[str]]:
-    """The step that a resume would start from, as far as sizes tell, and what is wrong with later ones."""
+def _progress(
+    submission: Submission, now: Standing, checkpoint: Checkpoint | None, waiting: Sequence[Wait]
+) -> dict[str, Any]:
+    run, spec = submission.run, submission.spec()
+    recent, whole = run.metrics.recent(), run.events.read()
+    newest = recent[-1] if recent else {}
+    is_under_way = bool(recent) and _is_under_way(newest["attempt"], now, whole)
+    # Until this submission has trained, the steps after its checkpoint are ones that it will do again.
+    counts = recent and (is_under_way or any(it.get("attempt") == newest["attempt"] for it in submission.events()))
+    reached = newest if counts else vars(checkpoint.manifest) if checkpoint else {"step": 0, "tokens": 0}
+    step, tokens = reached["step"], reached["tokens"]
+    lines, overview = status_progress.lines_up_to(run, recent, step), status_progress.overview(run, recent, step)
+    validation = status_progress.last_validation(run, step) if step and spec.validation.every_steps else {}
+    pace, tokens_left = status_progress.pace_of(recent, overview), _tokens_left(spec, step)
+    start = _training_from(now, waiting)
+
+    def finish(rate: float | None) -> float | None:
+        return start + tokens_left / rate if start and rate and tokens_left else None
+
+    phase = "stopping" if run.stop_file.exists() else "training" if is_under_way else "starting"
+    return {
+        "phase": phase if now.state == "running" else None,
+        "step": step,
+        "tokens": tokens,
+        "total_tokens": tokens + tokens_left,
+        "last_step_time": newest.get("time"),
+        "loss": lines[-1]["loss"] if lines else None,
+        "loss_curve": status_progress.loss_curve(overview),
+        "validation_loss": validation.get("validation_loss"),
+        "validation_step": validation.get("step"),
+        "tokens_per_second": pace.tokens_per_second,
+        "mfu": pace.mfu,
+        "seconds_left": tokens_left / pace.sustained if pace.sustained and tokens_left else None,
+        "finish_time": finish(pace.sustained),
+        "finish_time_with_breaks": finish(pace.with_breaks),
+    }
+
+
+def _tokens_left(spec: Any, step: int) -> int:
+    return max(0, spec.train.steps - step) * spec.tokens_per_step
+
+
+def _training_from(now: Standing, waiting: Sequence[Wait]) -> float | None:
+    if now.state == "running":
+        return time.time()
+    start = waiting[0].expected_start if now.state in ACTIVE and waiting else None
+    return start and max(start, time.time())
+
+
+def _is_under_way(attempt: int, now: Standing, events: Sequence[Event]) -> bool:
+    """Whether it is the running job's last, and has met no setback."""
+    last = next((event for event in reversed(events) if event["event"] in ("attempt", "setback", "process")), {})
+    wanted = {"event": "attempt", "attempt": attempt, "job_id": now.job_id}
+    return now.state == "running" and wanted.items() <= last.items()
+
+
+def _checkpoint(run: Run) -> tuple[Checkpoint | None, list[str]]:
+    """The one that a resume would start from, as far as sizes tell, and what is wrong with later ones."""
     try:
         choice = checkpoints.choose(run)
     except StorageError as error:
         return None, [str(error)]
-    return choice.checkpoint.step if choice.checkpoint else None, choice.complaints()
+    return choice.checkpoint, choice.complaints()
 
 
-def _last_setback(events: list[dict[str, Any]]) -> dict[str, Any] | None:
-    names = ("time", "job_id", "attempt", "step", "cause", "detail", "culprits", "ranks")
-    return next(({name: each[name] for name in names} for each in reversed(events) if each["event"] == "setback"), None)
+def _saved_at(checkpoint: Checkpoint, events: Sequence[Event]) -> float | None:
+    """A branch's first checkpoint was saved by another run."""
+    saves = (it["time"] for it in reversed(events) if it["event"] == "saved" and it["step"] == checkpoint.step)
+    try:
+        return next(saves, None) or (checkpoint.path / NAME).stat().st_mtime
+    except FileNotFoundError:
+        return None
 
 
-def _last(records: list[dict[str, Any]], name: str) -> Any:
-    return next((record[name] for record in reversed(records) if name in record), None)
+def _notices(warnings: Sequence[Event]) -> list[Notice]:
+    alike: dict[str, list[Event]] = {}
+    for warning in warnings:
+        alike.setdefault(re.sub(r"\d[\d,.]*", "0", warning["message"]), []).append(warning)
+    ordered = sorted(alike.values(), key=lambda each: each[-1]["time"])
+    return [Notice(each[-1]["message"], len(each), each[-1]["time"]) for each in ordered]
+
+
+def _last_setback(events: Sequence[Event]) -> dict[str, Any] | None:
+    setbacks = (each for each in reversed(events) if each["event"] == "setback")
+    return next(({name: each[name] for name in _SETBACK_FIELDS} for each in setbacks), None)
+
+
+def _last_failure(events: Sequence[Event]) -> dict[str, Any] | None:
+    """A time limit or a preemption is none. Of an end that only repeats its setback, the setback says more."""
+    failures = (each for each in reversed(events) if _is_failure(each))
+    last, before = next(failures, None), next(failures, None)
+    if last and before and last["event"] == "ended" and before["event"] == "setback":
+        is_repeated = before["submission"] == last["submission"] and before["detail"] in (last["detail"] or "")
+        last = before if is_repeated else last
+    return last and {name: last.get(name) for name in (*_SETBACK_FIELDS, "submission")}
+
+
+def _is_failure(event: Event) -> bool:
+    if event["event"] == "setback":
+        return Outcome.of(history.verdict_of(event)).state == "failed"
+    return event["event"] == "ended" and event["state"] == "failed"

@@ -129,10 +129,9 @@ def tail(path: Path, lines: int, most_bytes: int = 1 << 20) -> list[str]:
 class Follower:
     """Gives each whole line of a growing file once."""
 
-    def __init__(self, path: Path, *, from_end: bool = False, back_bytes: int = 0) -> None:
-        """`back_bytes` starts it so far before the end, perhaps within a line."""
+    def __init__(self, path: Path, *, from_end: bool = False) -> None:
         self.path = path
-        self._offset = max(0, path.stat().st_size - back_bytes) if from_end and path.exists() else 0
+        self._offset = path.stat().st_size if from_end and path.exists() else 0
 
     def new_lines(self, *, is_last: bool = False) -> list[str]:
         """The last call also gives a line that was never finished."""

@@ -1,0 +1,31 @@
+"""Text that came from a run, made fit for a terminal."""
+
+import re
+import sys
+from collections.abc import Iterable
+
+import click
+
+_COLOUR = re.compile(r"\x1b\[[\d;]{0,40}[mK]")
+# C0 but for the tab, C1, and what reorders or breaks a line.
+_CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def harmless(text: str) -> str:
+    """One line. Colours are dropped. Other control characters, and what the terminal cannot encode, are spelt out."""
+    if not text.isprintable():
+        text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))
+    return text if text.isascii() else text.encode(_encoding(), "backslashreplace").decode(_encoding())
+
+
+def can_show(text: str) -> bool:
+    return harmless(text) == text
+
+
+def show(lines: Iterable[str]) -> None:
+    if safe := [harmless(line) for line in lines]:
+        click.echo("\n".join(safe))
+
+
+def _encoding() -> str:
+    return getattr(sys.stdout, "encoding", None) or "utf-8"

@@ -1,0 +1,92 @@
+"""Whether a run needs a person. Silence is not health: a run that is gone says nothing either."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from staffel.errors import NoAnswerError
+from staffel.report import health_progress, health_storage
+from staffel.report.standing import ACTIVE
+from staffel.report.status import Status
+from staffel.report.status_times import date
+from staffel.run.directory import Attempt, Run, Submission
+from staffel.supervise.fate import NEVER_RAN
+from staffel.supervise.history import Event
+from staffel.supervise.relay import Relay
+
+Kind = Literal["stall", "chain", "controller", "archive", "disk", "purge", "unreadable"]
+# How long a run that has ended still counts among "all runs".
+_CONCERN_SECONDS = 7 * 86400
+
+
+@dataclass(frozen=True)
+class Trouble:
+    kind: Kind
+    detail: str
+
+
+def troubles_of(run: Run, status: Status, *, is_named: bool, now: float | None = None) -> list[Trouble]:
+    """The most urgent first. A run that was asked for by name is never too old."""
+    now = time.time() if now is None else now
+    if (submission := run.last_submission()) is None:
+        return []
+    events = run.events.read()
+    is_alive = status.state in ACTIVE or (status.state == "unknown" and submission.spec().on_slurm)
+    last_sign = max(events[-1]["time"] if events else 0.0, status.last_step_time or 0.0)
+    if not (is_alive or is_named) and now - last_sign > _CONCERN_SECONDS:
+        return []
+    found = _findings(submission, status, events, now, is_named=is_named)
+    return [Trouble(kind, detail) for kind, detail in found if detail]
+
+
+def _findings(
+    submission: Submission, status: Status, events: Sequence[Event], now: float, *, is_named: bool
+) -> Iterator[tuple[Kind, str | None]]:
+    on_slurm, is_active = submission.spec().on_slurm, status.state in (*ACTIVE, "unknown")
+    if status.state == "unknown" and on_slurm:
+        yield "controller", _silence(submission)
+    # On another machine, a local run can be judged by its pace alone.
+    if status.state == "running" or (status.state == "unknown" and not on_slurm):
+        yield "stall", health_progress.stall(submission, status, events, now)
+    if is_active:
+        yield "stall", health_progress.fruitless(submission, status)
+    if not submission.run.stop_file.exists():
+        yield "chain", (_stuck_job(status) or _no_successor(submission, status)) if is_active else _break(status)
+    if is_active:
+        yield from (("disk", detail) for detail in health_storage.lack_of_room(submission, status, events))
+    yield "archive", health_storage.archive_lag(submission, status, events, now)
+    if is_active or (is_named and status.archive_step != status.checkpoint_step):
+        yield "purge", health_storage.purge(submission, now, is_active=is_active)
+
+
+def _silence(submission: Submission) -> str | None:
+    try:
+        Relay(submission).jobs()
+    except NoAnswerError as error:
+        return str(error)
+    return None
+
+
+def _break(status: Status) -> str | None:
+    """A stop or a `scancel` is a person's own doing. A job that vanished from the queue may not be."""
+    is_meant = status.cause in (None, "cancelled") and status.detail != NEVER_RAN.detail
+    if status.state == "finished" or (status.state == "stopped" and is_meant):
+        return None
+    return f"It has {status.state} at step {status.step:,} of {status.steps:,} ({status.cause}). {status.detail or ''}"
+
+
+def _stuck_job(status: Status) -> str | None:
+    stuck = next((wait for wait in status.waiting if wait.is_stuck), None)
+    return stuck and f"Job {stuck.job_id} will not start ({stuck.reason}): {stuck.meaning}."
+
+
+def _no_successor(submission: Submission, status: Status) -> str | None:
+    if status.phase != "training" or not status.job_id or status.successors or not status.finish_time:
+        return None
+    if status.finish_time <= (deadline := Attempt(submission, status.attempt).deadline()):
+        return None
+    return (
+        f"No successor waits behind job {status.job_id}, which ends on {date(deadline)}, "
+        f"and the run needs until {date(status.finish_time)}."
+    )

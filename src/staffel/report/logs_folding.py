@@ -1,0 +1,89 @@
+"""Tells tracebacks from a log's other lines, and finds those that differ only in who wrote them, and when."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+Lines = tuple[str, ...]
+STARTS = ("Traceback (most recent call last)", "Fatal Python error: ", "terminate called ")
+_RANK_PREFIX = re.compile(r"\[rank\d+\]: ?")
+_CHAINS = ("During handling of the above exception", "The above exception was the direct cause")
+# What torch, NCCL, CUDA and faulthandler write below the line that names the error.
+_SEQUELS = re.compile(
+    r"\s|$|frame #|Exception raised from|nccl\w+: |Last error:|Search for `|CUDA kernel errors|For debugging consider"
+    r"|Compile with `|Device-side assertions|(Current t|T)hread 0x|Extension modules:|C\+\+ CapturedTraceback|#\d+ "
+)
+# Ranks, hosts, pids, addresses and times are words with a digit. So are a line's number and an error's code.
+_VARIABLE = re.compile(
+    r"(\b(?:line|[Ee]rrno|[Ee]rror|code|signal|status|Xid) -?\d{1,5}\b(?![.:]\d))|(?<![\w.:-])[\w.:-]*\d[\w.:-]*"
+)
+
+
+@dataclass(frozen=True)
+class Fold:
+    ranks: tuple[int, ...]
+    lines: Lines  # As the first of them wrote it.
+    shape: Lines
+
+
+class Splitter:
+    """Takes one log's lines in any portions."""
+
+    def __init__(self) -> None:
+        self._open: list[str] = []
+        self._has_error = False
+        self._last = ""
+
+    def pieces(self, lines: Iterable[str]) -> Iterator[str | list[str]]:
+        """Each ordinary line, and each traceback as it begins: a list, which grows with the lines that follow."""
+        for line in lines:
+            text = _bare(line)
+            if self._open and self._goes_on(text):
+                self._open.append(line)
+            elif any(start in text for start in STARTS):
+                self._open, self._has_error = [line], STARTS[0] not in text
+                yield self._open
+            else:
+                self._open = []
+                yield line
+            self._last = text or self._last
+
+    def _goes_on(self, text: str) -> bool:
+        if text.startswith(STARTS[0]):
+            self._has_error = False
+            return self._last.startswith(_CHAINS)
+        if not self._has_error:
+            self._has_error = bool(text[:1].strip())
+            return True
+        return bool(_SEQUELS.match(text)) or text.startswith(_CHAINS) or self._last == "Last error:"
+
+
+def fold(texts: Iterable[tuple[int, Sequence[str]]], hosts: Mapping[int, str]) -> list[Fold]:
+    """`texts` are by rank. The rarest comes last, where a terminal shows it."""
+    alike: dict[Lines, tuple[Lines, dict[int, None]]] = {}
+    for rank, lines in texts:
+        host = hosts.get(rank, "0")
+        # A name with a digit is masked anyway, and lines that need no change are shaped once for all ranks.
+        own = None if re.search(r"\d", host) else re.compile(rf"\b{re.escape(host)}\b")
+        shape = tuple(_shape(_bare(line), own) for line in lines if _bare(line))
+        alike.setdefault(shape, (tuple(lines), {}))[1][rank] = None
+    folds = [Fold(tuple(ranks), lines, shape) for shape, (lines, ranks) in alike.items() if shape]
+    return sorted(folds, key=lambda each: -len(each.ranks))
+
+
+def _bare(line: str) -> str:
+    return line[match.end() :] if line.startswith("[rank") and (match := _RANK_PREFIX.match(line)) else line
+
+
+@lru_cache(maxsize=1 << 12)
+def _shape(text: str, host: re.Pattern[str] | None) -> str:
+    if text.startswith('  File "'):
+        # A node's own copy of the code, or a compiler's cache, may have the job's or the rank's number in its path.
+        directory, _, place = text.rpartition("/")
+        return f"{_masked(directory)}/{place}"
+    return _masked(host.sub("0", text) if host else text)
+
+
+def _masked(text: str) -> str:
+    return _VARIABLE.sub(lambda match: match[1] or "#", text)
