@@ -1,5 +1,4 @@
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
@@ -50,12 +49,6 @@ def test_a_name_finds_its_run_unless_it_is_ambiguous(run, tmp_path):
     registry.remember("big", other)
     with pytest.raises(InputError, match="Several runs"):
         registry.find_run("big")
-
-
-def test_pruning_spares_the_newest_portable_checkpoint():
-    forms = {1: "portable", 2: "portable", 3: "fast", 4: "fast", 5: "fast"}
-    manifests = [SimpleNamespace(step=step, form=form, permanent=False) for step, form in forms.items()]
-    assert checkpoints.surplus(manifests, keep_last=2) == {1, 3}
 
 
 def test_a_checkpoint_stays_in_sight_while_it_is_replaced(run):

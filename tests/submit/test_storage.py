@@ -13,6 +13,7 @@ from staffel.data.archive import HOLDER, Archive
 from staffel.errors import InputError, StorageError
 from staffel.run import checkpoints
 from staffel.run.directory import Run
+from staffel.run.retention import Retention, Rules
 from staffel.submit import delivery
 
 STAGED = ("data.root=project", "data.stage=scratch", "run_dir=run")
@@ -181,10 +182,10 @@ def test_another_run_of_the_same_name_cannot_use_the_archive(lab, archived):
 
 def test_a_checkpoint_is_not_pruned_while_the_archive_copies_it(lab, tmp_path):
     run = Run(shutil.copytree(lab.reference().path, tmp_path / "run", symlinks=True))
-    assert [each.step for each in checkpoints.unneeded(run, 1)] == [5]
+    assert Retention(run, Rules(1)).unneeded() == [checkpoints.path_of(run, 5)]
     seen = []
     archive = Archive(Run(tmp_path / "archive"))
     archive.update(run, lambda *_: seen.append((run.checkpoints / f".held-by-{HOLDER}").read_text()))
     assert set(seen) == {"10\n"}
     checkpoints.hold(run, HOLDER, 5)
-    assert not checkpoints.unneeded(run, 1)
+    assert not Retention(run, Rules(1)).unneeded()

@@ -63,7 +63,10 @@ class Lab:
         with tempfile.TemporaryDirectory() as workshop:
             proposal = propose(str(target), overrides, Consent(**consent), Path(workshop))
             assert not proposal.already
-            return freeze(proposal, Path(workshop), drop_later_checkpoints="from_step" in consent, check=check)
+            if proposal.origin:
+                proposal.origin.fetch(proposal.submission.run, lambda *_: None)
+            goes_back = "from_step" in consent and "branch" not in consent
+            return freeze(proposal, Path(workshop), drop_later_checkpoints=goes_back, check=check)
 
     def train(self, *overrides, ends="finished", sabotage=None):
         return self.supervise(self.freeze(self.spec, f"run_dir={self.new_run_dir()}", *overrides), ends, sabotage)

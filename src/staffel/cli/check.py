@@ -17,6 +17,7 @@ from staffel.errors import InputError
 from staffel.report.checkup import Row, checkup
 from staffel.run import checkpoints
 from staffel.run.directory import Run, Submission
+from staffel.run.heritage import heritage
 from staffel.spec import layers
 from staffel.spec.findings import Findings
 from staffel.spec.load import load_spec
@@ -55,7 +56,7 @@ def check(target: str, overrides: tuple[str, ...], nodes: int, as_json: bool) ->
 def _start(target: str, overrides: Sequence[str], nodes: int) -> Submission:
     if not (path := layers.find_spec(target)):
         raise InputError(f"{target} is no spec file, and no bundled spec's name.")
-    spec, _ = load_spec(path, overrides, findings := Findings())
+    spec, _ = load_spec(path, overrides, findings := Findings(), heritage)
     findings.refuse_if_errors()
     directory = f"{spec.run_dir}.checks/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     overrides = [*overrides, "run_dir=" + directory.replace("$", "\\$"), "checkpoint.archive=null"]
@@ -65,7 +66,7 @@ def _start(target: str, overrides: Sequence[str], nodes: int) -> Submission:
             click.echo(f"warning: {caution}", err=True)
         is_hidden = bool(full.staging and any(file.is_hidden for file in full.staging.files))
         shrunk = trial_overrides(full.spec, nodes, has_hidden_data=is_hidden)
-        trial = propose(str(path), [*overrides, *shrunk], Consent(assume_fits=True), Path(workshop))
+        trial = propose(str(path), [*overrides, *shrunk], Consent(assume_fits=True), Path(workshop), is_trial=True)
         refusal = None
         if spec.on_slurm:
             slurm.test_only(trial.script)

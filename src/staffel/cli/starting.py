@@ -12,11 +12,13 @@ from staffel.cli.status import describe
 from staffel.cluster import slurm
 from staffel.report.standing import ACTIVE, Standing
 from staffel.report.status import status_of
-from staffel.run.directory import Run
+from staffel.run import sharing
+from staffel.run.directory import Run, Submission
 from staffel.submit import start
 from staffel.submit.continuation import Consent
 from staffel.submit.freeze import freeze
 from staffel.submit.proposal import Proposal
+from staffel.submit.steering import steering_lines
 from staffel.submit.summary import cautions, summary
 from staffel.supervise.verdict import named
 
@@ -27,8 +29,9 @@ def begin(proposal: Proposal, consent: Consent, workshop: Path) -> Standing:
 
 def see_off(proposal: Proposal, now: Standing, *, wait: bool, as_json: bool) -> None:
     run = proposal.submission.run
-    if not proposal.spec.on_slurm and not proposal.already:
-        follow_process(proposal.submission, start.start_locally(proposal.submission))
+    if not proposal.spec.on_slurm and not proposal.already and not proposal.takeover:
+        with sharing.writing_to(run):
+            follow_process(proposal.submission, start.start_locally(proposal.submission))
         return _show_end(run, as_json)
     if now.state in ACTIVE and wait:
         follow_job(run)
@@ -41,28 +44,44 @@ def see_off(proposal: Proposal, now: Standing, *, wait: bool, as_json: bool) -> 
 
 def _start(proposal: Proposal, consent: Consent, workshop: Path) -> Standing:
     """Freeze the proposal, and queue it if the site has a queue."""
-    say("\n".join(summary(proposal)))
+    say("\n".join([*summary(proposal), *steering_lines(proposal)]))
     warn(*cautions(proposal))
     expected_start = slurm.test_only(proposal.script) if proposal.spec.on_slurm else None
     start.ensure_trainer(proposal.spec)
-    with byte_progress("staging") as report:
-        start.stage_from_here(proposal, report)
-    submission = freeze(proposal, workshop, drop_later_checkpoints=consent.from_step is not None)
-    if not proposal.spec.on_slurm:
-        return Standing("running")
+    run = proposal.submission.run
+    start.share_if_new(proposal)
+    with sharing.writing_to(run):
+        with byte_progress("copying") as report:
+            start.stage_from_here(proposal, report)
+            if proposal.origin:
+                proposal.origin.fetch(run, report)
+        goes_back = consent.from_step is not None and not consent.branch
+        submission = freeze(proposal, workshop, drop_later_checkpoints=goes_back)
+        if proposal.spec.on_slurm:
+            now = _queue(proposal, submission, expected_start)
+        else:
+            now = Standing("running")
+            if proposal.takeover:
+                start.change_locally(submission, proposal.takeover)
+    return now
+
+
+def _queue(proposal: Proposal, submission: Submission, expected_start: str | None) -> Standing:
     with byte_progress("staging") as report:
         (job_id, *successors), held = start.queue(submission, report), "hold" in proposal.spec.job.sbatch
     for event in submission.events():
         if event["event"] == "staging":
             say(f"Queued job {event['side_job_id']} to copy the data.")
             held = True
+    inherited = proposal.takeover.job_id if proposal.takeover else None
+    first = f"Asked job {job_id} to take the change up" if job_id == inherited else f"Queued job {job_id}"
     say(
-        f"Queued job {job_id}{f', and {named(successors)} to take over from it' if successors else ''}."
-        + (f" Slurm expects it to start at {expected_start}." if expected_start and not held else "")
+        f"{first}{f', and {named(successors)} to take over from it' if successors else ''}."
+        + (f" Slurm expects it to start at {expected_start}." if expected_start and not held and not inherited else "")
     )
     if len(successors) < proposal.spec.job.successors:
-        click.echo(f"warning: Slurm took {len(successors)} of {proposal.spec.job.successors} successors.", err=True)
-    return Standing("queued", job_id=job_id)
+        warn(f"Slurm took {len(successors)} of {proposal.spec.job.successors} successors.")
+    return Standing("running" if job_id == inherited and proposal.live_step is not None else "queued", job_id=job_id)
 
 
 def _say_already(proposal: Proposal, now: Standing) -> Standing:

@@ -7,9 +7,8 @@ import click
 from staffel.cli.follow import follow_job
 from staffel.cli.output import Command, json_option, print_json, say
 from staffel.cli.status import describe
-from staffel.errors import InputError
 from staffel.report.status import status_of
-from staffel.run import registry
+from staffel.run import registry, sharing
 from staffel.submit.start import request_stop
 
 _REPLIES = {
@@ -25,9 +24,8 @@ _REPLIES = {
 def stop(run: str, wait: bool, as_json: bool) -> None:
     """Save a portable checkpoint, and end the job."""
     found = registry.find_run(run)
-    if (submission := found.last_submission()) is None:
-        raise InputError(f"{found.path} was never submitted.")
-    state = request_stop(submission).state
+    with sharing.writing_to(found):
+        state = request_stop(found.submitted()).state
     say(_REPLIES.get(state, f"There is nothing to stop: the run has {state}."))
     if wait and state in _REPLIES:
         follow_job(found)

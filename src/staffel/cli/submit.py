@@ -11,6 +11,7 @@ from staffel.cli.output import Command, json_option, print_json, warn
 from staffel.cli.progress import byte_progress
 from staffel.submit.continuation import Consent
 from staffel.submit.proposal import Proposal, propose
+from staffel.submit.steering import steering_lines
 from staffel.submit.summary import cautions, summary
 
 
@@ -21,12 +22,14 @@ from staffel.submit.summary import cautions, summary
 @click.option("--wait", is_flag=True, help="Follow the job to its end. A local run always does.")
 @click.option("--update", is_flag=True, help="Continue a run that was made from a different spec.")
 @click.option("--accept-changes", is_flag=True, help="Allow changes to the rate, schedule, batch or blend.")
-@click.option("--from-step", type=click.IntRange(1), help="Continue from this checkpoint, and set later ones aside.")
+@click.option("--update-code", is_flag=True, help="Move the run to the installed Staffel.")
+@click.option("--branch", metavar="NAME", help="Start a new run from RUN's checkpoint, with its optimizer and data.")
+@click.option("--from-step", type=click.IntRange(1), help="Go back to this checkpoint, or branch from it.")
 @click.option("--assume-ended", is_flag=True, help="Submit although it is unknown whether the last job has ended.")
 @click.option("--assume-fits", is_flag=True, help="Submit although the plan says that the GPUs' memory is too small.")
 @json_option
 def submit(target: str, overrides: tuple[str, ...], dry_run: bool, wait: bool, as_json: bool, **flags: Any) -> None:
-    """Start a run from a spec, or continue one."""
+    """Start a run from a spec, or continue, change or branch one."""
     consent = Consent(**flags)
     with tempfile.TemporaryDirectory() as workshop:
         with byte_progress("restoring") as report:
@@ -41,7 +44,7 @@ def submit(target: str, overrides: tuple[str, ...], dry_run: bool, wait: bool, a
 
 
 def _show_dry_run(proposal: Proposal, as_json: bool) -> None:
-    click.echo("\n".join(summary(proposal)), err=True)
+    click.echo("\n".join([*summary(proposal), *steering_lines(proposal)]), err=True)
     warn(*cautions(proposal))
     if not as_json:
         return click.echo(proposal.script, nl=False)

@@ -18,6 +18,7 @@ from staffel.run import checkpoints
 from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Run, read_json, write_json
 from staffel.run.manifest import Manifest
+from staffel.run.retention import Retention, Rules
 from staffel.spec.schema import Spec
 
 HOLDER = "archive"
@@ -125,7 +126,7 @@ class Archive:
     def _prune(self) -> None:
         aside = checkpoints.aside(self.copy)
         passing = [path for path in aside if not ((manifest := Manifest.read(path)) and manifest.permanent)]
-        checkpoints.delete([*(each.path for each in checkpoints.unneeded(self.copy, keep_last=1)), *passing])
+        checkpoints.delete([*Retention(self.copy, Rules(keep_last=1)).unneeded(), *passing])
 
     def _copy_records(self, run: Run) -> None:
         write_json(self._marker, {"run_dir": str(run.path), "archive": os.path.realpath(self.path)})

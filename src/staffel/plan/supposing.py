@@ -9,6 +9,7 @@ from staffel.plan.gpus import Gpu, catalogue, find_gpu, gpus_called
 from staffel.plan.machine import Machine, machine_of
 from staffel.run import registry
 from staffel.run.directory import Run, Submission
+from staffel.run.heritage import heritage
 from staffel.spec import layers
 from staffel.spec.findings import Findings, either, nearest
 from staffel.spec.limits import time_limit
@@ -67,7 +68,7 @@ def last_submission(run: Run) -> Submission:
 
 def _read(target: str, overrides: Sequence[str], findings: Findings) -> tuple[Spec, Origins]:
     if not Run(Path(target)).exists() and (path := layers.find_spec(target)):
-        return load_spec(path, overrides, findings)
+        return load_spec(path, overrides, findings, heritage)
     if not registry.runs_called(target):
         raise InputError(f"{target} is neither a spec file nor a run. Bundled specs: {either(layers.bundled_specs())}.")
     submission = last_submission(registry.find_run(target))

@@ -2,6 +2,7 @@
 
 import socket
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +11,14 @@ from staffel.errors import NoAnswerError
 from staffel.run import processes
 from staffel.run.directory import Submission
 from staffel.run.journal import tail
-from staffel.supervise import history
+from staffel.supervise import fallback, history
 from staffel.supervise.fate import CANCELLED, fate
 from staffel.supervise.outcome import Outcome
-from staffel.supervise.relay import Relay
+from staffel.supervise.relay import SUBMIT_SECONDS, Relay
 from staffel.supervise.verdict import Verdict
 
 ACTIVE = ("queued", "running")
-# How long after a submit its job may still turn up, if sbatch never gave an id.
-_LIMBO_SECONDS = 300
+_PULSE_SECONDS = 180
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Standing:
     job_id: str | None = None
     successors: tuple[str, ...] = ()
     side_job_id: str | None = None  # The job that is staging its data.
+    waiting: tuple[slurm.Job, ...] = ()
 
 
 def standing(submission: Submission) -> Standing:
@@ -66,17 +67,44 @@ def _of_chain(submission: Submission) -> Standing:
     waiting = [job for job in jobs if job.waiting]
     running = [job for job in jobs if not job.ended and not job.waiting and not history.has_let_go(events, job.id)]
     if running:
-        return Standing("running", job_id=running[-1].id, successors=tuple(job.id for job in waiting))
+        return _running(running[-1].id, waiting, events)
+    if not jobs and not submission.is_ours and (job_id := _with_a_pulse(submission, events)):
+        return _running(job_id, [], events)
     ids = history.job_ids(events) or list(states)
     last = history.job_before(events, waiting[0].id) if waiting else next(reversed(ids), None)
     verdict = fate(submission, last, states.get(last)) if last else None
     if waiting and not (verdict and verdict.cause == "cancelled"):
         return _queued(waiting, None if last else _by_name(submission).get("staging"))
+    if verdict and verdict.cause != "cancelled" and (job_id := _reserve(submission)):
+        return Standing("queued", None, f"The change did not start, and is left out. {verdict.detail}", job_id)
     if verdict:
         return _after(verdict, last)
-    if time.time() - submission.script.stat().st_mtime < _LIMBO_SECONDS:
+    if time.time() - submission.script.stat().st_mtime < SUBMIT_SECONDS:
         return Standing("unknown", detail="It was just submitted, and no job has shown up yet.")
     return Standing("failed", "unknown", "The submit ended before it had queued a job.")
+
+
+def _running(job_id: str, waiting: list[slurm.Job], events: list[dict[str, Any]]) -> Standing:
+    own, detail = history.of_job(events, job_id), None
+    if "inherited" in own and "job" not in own:
+        is_prompt = own["inherited"]["how"] != "after-job"
+        detail = "A change waits for the job to save." if is_prompt else "The job's end hands the run to its new owner."
+    return Standing("running", None, detail, job_id, tuple(job.id for job in waiting), None, tuple(waiting))
+
+
+def _with_a_pulse(submission: Submission, events: list[dict[str, Any]]) -> str | None:
+    """Where Slurm shows people only their own jobs."""
+    for job_id in history.job_ids(events):
+        with suppress(OSError):
+            if time.time() - submission.run.pulse(job_id).stat().st_mtime < _PULSE_SECONDS:
+                return job_id
+    return None
+
+
+def _reserve(submission: Submission) -> str | None:
+    with suppress(NoAnswerError):
+        return fallback.reserve(submission) if fallback.is_on_trial(submission) else None
+    return None
 
 
 def _queued(waiting: list[slurm.Job], staging: dict[str, Any] | None) -> Standing:
@@ -84,7 +112,7 @@ def _queued(waiting: list[slurm.Job], staging: dict[str, Any] | None) -> Standin
     # Slurm gives no reason until it has first looked at a job.
     side_job = staging["side_job_id"] if staging and first.reason in ("Dependency", "None") else None
     detail = f"Job {side_job} copies its data to scratch first." if side_job else f"Slurm's reason: {first.reason}."
-    return Standing("queued", None, detail, first.id, tuple(job.id for job in later), side_job)
+    return Standing("queued", None, detail, first.id, tuple(job.id for job in later), side_job, tuple(waiting))
 
 
 def _after(verdict: Verdict, job_id: str | None) -> Standing:

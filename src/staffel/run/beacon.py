@@ -66,6 +66,10 @@ class Beacon:
         )
 
     @property
+    def step(self) -> int:
+        return self._state["step"]
+
+    @property
     def longest_step_seconds(self) -> float:
         """Of the recent ones. Until the second has ended, the first stands for them."""
         return max(self._durations["step"] or self._durations["first step"], default=0.0)

@@ -1,11 +1,12 @@
-"""Lists, commits and prunes a run's checkpoints. What is inside them is the trainer's business."""
+"""Lists, commits and holds a run's checkpoints. What is inside them is the trainer's business."""
 
+import dataclasses
 import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,8 @@ from staffel.run.directory import Attempt, Run, read_json, write_json
 from staffel.run.manifest import Manifest
 
 # While a checkpoint is replaced by its portable form, the old one answers to this suffix. So one of them always exists.
-_REPLACED = ".replaced"
-_THINNED = "weights-only"
+REPLACED = ".replaced"
+THINNED = "weights-only"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return self.manifest.step
+
+    @property
+    def is_thinned(self) -> bool:
+        return (self.path / THINNED).exists()
 
     def size_damage(self) -> str | None:
         return self.manifest.damage(self.path, self.manifest.files, checksums=False)
@@ -46,20 +51,27 @@ class Choice:
         ]
 
 
+def path_of(run: Run, step: int) -> Path:
+    return run.checkpoints / f"step_{step:07}"
+
+
+def step_of(path: Path) -> int | None:
+    return int(match[1]) if (match := re.fullmatch(rf"step_(\d+)({REPLACED})?", path.name)) else None
+
+
 def directories(run: Run) -> list[Path]:
     """Those that a resume may use. Newest first, sound or not."""
-    return [path for path in _all_directories(run) if not (path / _THINNED).exists()]
+    return [path for path in all_directories(run) if not (path / THINNED).exists()]
 
 
 def with_weights(run: Run) -> list[Checkpoint]:
     """Newest first, the thinned ones too."""
-    return [Checkpoint(path, manifest) for path in _all_directories(run) if (manifest := Manifest.read(path))]
+    return [Checkpoint(path, manifest) for path in all_directories(run) if (manifest := Manifest.read(path))]
 
 
-def _all_directories(run: Run) -> list[Path]:
-    matches = [re.fullmatch(rf"step_(\d+)({_REPLACED})?", path.name) for path in run.checkpoints.glob("step_*")]
-    ordered = sorted(filter(None, matches), key=lambda match: (-int(match[1]), match[0]))
-    return [run.checkpoints / match[0] for match in ordered]
+def all_directories(run: Run) -> list[Path]:
+    found = [(-step, path.name) for path in run.checkpoints.glob("step_*") if (step := step_of(path)) is not None]
+    return [run.checkpoints / name for _, name in sorted(found)]
 
 
 def committed(run: Run) -> list[Checkpoint]:
@@ -84,7 +96,7 @@ def archived_steps(events: Sequence[dict[str, Any]]) -> list[int]:
 def choose(run: Run, damage: Callable[[Checkpoint], str | None] = Checkpoint.size_damage) -> Choice:
     """The newest checkpoint without damage. A run that once had one never starts again from step 0."""
     # Read first: a live run may commit its first checkpoint at any moment.
-    saved = [event["step"] for event in run.events.read() if event["event"] == "saved"]
+    saved = [event["step"] for event in run.events.read() if event["event"] in ("saved", "branched")]
     damaged: dict[Path, str] = {}
     for path in directories(run):
         manifest = Manifest.read(path)
@@ -116,19 +128,21 @@ def aside(run: Run) -> list[Path]:
 
 
 def draft_path(attempt: Attempt, step: int) -> Path:
-    return attempt.run.checkpoints / f".attempt-{attempt.number}" / f"step_{step:07}"
+    return attempt.run.checkpoints / f".attempt-{attempt.number}" / path_of(attempt.run, step).name
 
 
 def commit(attempt: Attempt, manifest: Manifest) -> None:
     """Make a written draft one of the run's checkpoints, unless a later attempt holds the lease."""
     draft = draft_path(attempt, manifest.step)
+    if (earlier := Manifest.read(path_of(attempt.run, manifest.step))) and earlier.permanent:
+        manifest = dataclasses.replace(manifest, permanent=True, marked=manifest.marked or earlier.marked)
     manifest.write(draft)
     install(attempt.run, draft, attempt.check_lease)
 
 
 def install(run: Run, draft: Path, last_check: Callable[[], None] = lambda: None) -> None:
     target = run.checkpoints / draft.name
-    replaced = target.with_name(target.name + _REPLACED)
+    replaced = target.with_name(target.name + REPLACED)
     _sync_directory(draft)
     last_check()
     if target.exists():
@@ -144,35 +158,34 @@ def hold(run: Run, holder: str, step: int | None) -> None:
     return path.unlink(missing_ok=True) if step is None else write_json(path, step)
 
 
-def surplus(manifests: Sequence[Manifest], keep_last: int) -> set[int]:
-    """The steps to delete. The newest portable checkpoint stays, as the one that any layout can fall back on."""
-    steps = sorted({manifest.step for manifest in manifests}, reverse=True)
-    portable = max((manifest.step for manifest in manifests if manifest.form == "portable"), default=None)
-    return set(steps[keep_last:]) - {portable} - {manifest.step for manifest in manifests if manifest.permanent}
+@contextmanager
+def holding(run: Run, step: int) -> Iterator[None]:
+    """For as long as it is read. Who may not write to the run has to do without."""
+    holder = f"reader-{os.urandom(4).hex()}"
+    with suppress(OSError):
+        hold(run, holder, step)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            hold(run, holder, None)
 
 
-def unneeded(run: Run, keep_last: int) -> list[Checkpoint]:
-    checkpoints = committed(run)
-    steps = surplus([checkpoint.manifest for checkpoint in checkpoints], keep_last)
+def held_steps(run: Run) -> set[int]:
+    steps = set()
     for path in run.checkpoints.glob(".held-by-*"):
         with suppress(OSError, StorageError):
-            steps.discard(read_json(path))
-    paths = {checkpoint.path for checkpoint in checkpoints}
-    return [
-        each
-        for each in checkpoints
-        if each.step in steps or (each.path.suffix == _REPLACED and each.path.with_suffix("") in paths)
-    ]
+            steps.add(read_json(path))
+    return steps
 
 
-def retire(attempt: Attempt, keep_last: int) -> list[Path]:
-    """Hide what is no longer needed, at once. Returns the paths for `delete`, which may take minutes."""
-    own, retired = draft_path(attempt, 0).parent, unneeded(attempt.run, keep_last)
-    for checkpoint in retired:
-        checkpoint.path.rename(own / f"pruned-{checkpoint.path.name}")
-    if steps := sorted(each.step for each in retired if each.path.suffix != _REPLACED):
-        attempt.record("pruned", steps=steps)
-    return [*own.glob("pruned-*"), *abandoned_drafts(attempt)]
+def mark(checkpoint: Checkpoint) -> bool:
+    """Make it permanent. False if it was pruned or replaced first."""
+    marked = dataclasses.replace(checkpoint.manifest, permanent=True, marked=True)
+    with suppress(FileNotFoundError):
+        if Manifest.read(checkpoint.path) == checkpoint.manifest != marked:
+            marked.write(checkpoint.path)
+    return Manifest.read(checkpoint.path) == marked
 
 
 def abandoned_drafts(attempt: Attempt) -> list[Path]:

@@ -40,12 +40,38 @@ class Submission:
         return self.path / "code"
 
     @property
+    def owner(self) -> int:
+        """The user id of its jobs."""
+        return self.script.stat().st_uid
+
+    @property
+    def is_ours(self) -> bool:
+        return self.owner == os.geteuid()
+
+    @property
     def is_check(self) -> bool:
         return self.has("check")
 
     @property
     def is_bench(self) -> bool:
         return self.has("bench")
+
+    @property
+    def yield_file(self) -> Path:
+        """Once it exists, this submission's ranks save and leave, so that a later one can go on."""
+        return self.run.path / "jobs" / f".yield-{self.number}"
+
+    @property
+    def is_withdrawn(self) -> bool:
+        """A change that came to nothing. The submission before it is the run's again."""
+        return self._withdrawal.exists()
+
+    def withdraw(self) -> None:
+        self._withdrawal.write_text("This submission came to nothing. events.jsonl says why.\n")
+
+    @property
+    def _withdrawal(self) -> Path:
+        return self.path.with_suffix(".withdrawn")
 
     def read(self, name: str) -> Any:
         """One of the files that `docs/runs.md` lists, without its `.json`."""
@@ -106,8 +132,7 @@ class Attempt:
 
     @property
     def yield_file(self) -> Path:
-        """Once it exists, the ranks save and leave, so that a changed submission can go on."""
-        return self.path / "yield"
+        return self.submission.yield_file
 
     def memory_snapshot(self, rank: int) -> Path:
         return self.path / f"memory-{rank}.pickle"
@@ -265,8 +290,18 @@ class Run:
         return Submission(self.path / "submissions" / str(number))
 
     def last_submission(self) -> Submission | None:
-        number = _highest(self.path / "submissions")
-        return self.submission(number) if number else None
+        """The one that counts."""
+        newest_first = map(self.submission, range(_highest(self.path / "submissions"), 0, -1))
+        return next((each for each in newest_first if not each.is_withdrawn), None)
+
+    def submitted(self) -> Submission:
+        """The last submission, for a command that can do nothing without one."""
+        if (submission := self.last_submission()) is None:
+            raise InputError(f"{self.path} was never submitted.")
+        return submission
+
+    def next_submission(self) -> Submission:
+        return self.submission(_highest(self.path / "submissions") + 1)
 
     def link_to(self, submission: Submission) -> None:
         for name in ("spec.json", "job.sbatch"):

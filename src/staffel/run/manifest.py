@@ -14,6 +14,8 @@ from staffel.spec.schema import Spec
 
 FORMAT = 1
 NAME = "manifest.json"
+# How the optimizer's keys begin, and the names of a portable checkpoint's files for them.
+OPTIMIZER = "optimizer"
 Form = Literal["fast", "portable"]
 
 
@@ -62,6 +64,12 @@ class Manifest:
     optimizer: dict[str, Any]
     files: dict[str, dict[str, int]]
     attempt: int = 0
+    marked: bool = False  # A person has made it permanent, so it also stays whole.
+
+    def of_weights(self) -> "Manifest":
+        """Without the files that hold only the optimizer. A fast checkpoint has none such."""
+        files = {name: facts for name, facts in self.files.items() if not name.startswith(OPTIMIZER)}
+        return dataclasses.replace(self, files=files)
 
     def loads_in(self, spec: Spec) -> bool:
         """Whether ranks laid out as `spec` says can read this checkpoint as it is."""
@@ -85,7 +93,7 @@ class Manifest:
             return None
         if content.pop("format") > FORMAT:
             raise InputError(f"{directory} was written by a newer Staffel. Update Staffel.")
-        return cls(**{**content, "layout": Layout(**content["layout"])})
+        return cls(**_known(cls, {**content, "layout": Layout(**_known(Layout, content["layout"]))}))
 
     def damage(self, directory: Path, names: Iterable[str], *, checksums: bool) -> str | None:
         """The first fault among the files named. Other I/O errors may pass, so they raise and are no damage."""
@@ -107,6 +115,11 @@ def describe(path: Path) -> dict[str, int]:
         while block := file.read(1 << 24):
             size, checksum = size + len(block), crc32(block, checksum)
     return {"bytes": size, "crc32": checksum}
+
+
+def _known(kind: Any, content: dict[str, Any]) -> dict[str, Any]:
+    """A run keeps its code, which may be older than the Staffel that has marked one of its checkpoints."""
+    return {field.name: content[field.name] for field in dataclasses.fields(kind) if field.name in content}
 
 
 def _own_checksum(content: dict[str, Any]) -> int:

@@ -1,8 +1,8 @@
-"""From files and overrides to one resolved spec. Later wins: defaults, site, personal settings, spec, command line."""
+"""From files and overrides to one resolved spec. Later wins: defaults, site, settings, origin, spec, command line."""
 
 import dataclasses
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from staffel.errors import NoAnswerError
 from staffel.spec import detect, layers, scontrol
 from staffel.spec.derive import fill_derived
 from staffel.spec.findings import Findings, shown
-from staffel.spec.kinds import derived_keys, leaves
+from staffel.spec.kinds import derived_keys, keys_of, leaves
 from staffel.spec.merge import merge
 from staffel.spec.reader import Assignment, read_override
 from staffel.spec.schema import Spec
@@ -35,12 +35,31 @@ class Origins:
     from_site: list[str]
 
 
-def load_spec(path: Path, overrides: Sequence[str], findings: Findings) -> tuple[Spec, Origins]:
+# From a first reading of a spec, and the place of its `init_from`, to the keys that it inherits from there.
+Heritage = Callable[[Spec, str, Findings], list[Assignment]]
+
+
+def load_spec(
+    path: Path | None, overrides: Sequence[str], findings: Findings, heritage: Heritage | None = None
+) -> tuple[Spec, Origins]:
     """Read a spec file. Faults go to `findings`; only a file that cannot be read at all raises."""
-    findings.default_place = shown(path)
-    given = layers.spec_layers(path, findings) + _read_overrides(overrides, findings)
-    name = Assignment(("name",), verbatim(path.stem), findings.default_place)
-    return _resolve([name], _site(given, findings), given, findings)
+    findings.default_place = shown(path) if path else findings.default_place
+    given = (layers.spec_layers(path, findings) if path else []) + _read_overrides(overrides, findings)
+    name = [Assignment(("name",), verbatim(path.stem), findings.default_place)] if path else []
+    if heritage and (origin := layers.last_assignment(given, "init_from.path")) and origin.value:
+        draft, _ = _resolve(name, _site(given, Findings()), given, Findings())
+        # An origin says where exactly it lies, and which step is meant.
+        settled, inherited = _split(heritage(draft, origin.place, findings), ["init_from"])
+        findings.refuse_if_errors()
+        named, theirs = (layers.last_value(each, "site.profile") for each in (given, inherited))
+        given = [*(_split(inherited, _TIED_TO_SITE)[1] if named and named != theirs else inherited), *given, *settled]
+    return _resolve(name, _site(given, findings), given, findings)
+
+
+def stored_layer(stored: Spec, keys: Iterable[str], place: str) -> list[Assignment]:
+    """These keys of a run's spec, as if they were written in a file."""
+    everything = [Assignment(path, _verbatim(value), place) for path, value in leaves(dataclasses.asdict(stored))]
+    return _split(everything, keys)[0]
 
 
 def load_site(name: str | None, overrides: Sequence[str], findings: Findings) -> Spec:
@@ -51,9 +70,7 @@ def load_site(name: str | None, overrides: Sequence[str], findings: Findings) ->
 
 def amend_spec(stored: Spec, origins: Origins, overrides: Sequence[str], findings: Findings) -> tuple[Spec, Origins]:
     """Apply overrides to a run's stored spec. Its text is not interpolated again, but what was derived is."""
-    stored_leaves = leaves(dataclasses.asdict(stored))
-    kept = [Assignment(path, _verbatim(value), findings.default_place) for path, value in stored_leaves]
-    chosen, kept = _split(kept, origins.chosen)
+    chosen, kept = _split(stored_layer(stored, keys_of(Spec), findings.default_place), origins.chosen)
     site, kept = _split(kept, [*origins.from_site, "site"])
     _, kept = _split(kept, derived_keys(Spec))
     given = _read_overrides(overrides, findings)

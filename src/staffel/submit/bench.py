@@ -14,6 +14,7 @@ from staffel.plan.forecast import Plan, plan_on
 from staffel.plan.machine import machine_of
 from staffel.report.bench import Figures, Listing, Variant
 from staffel.run.directory import Bench
+from staffel.run.heritage import heritage
 from staffel.spec.findings import Findings
 from staffel.spec.limits import time_limit
 from staffel.spec.load import load_spec
@@ -81,7 +82,7 @@ def draft_bench(
         try:
             own, all_overrides = shortener.shorten(variant, dry_run)
             variant = Variant(number, settings, own.ranks, own.train.global_batch, _predict(own))
-            proposal = propose(str(path), all_overrides, consent, workshop, dry_run=dry_run)
+            proposal = propose(str(path), all_overrides, consent, workshop, dry_run=dry_run, is_trial=True)
             if own.on_slurm and not dry_run:
                 slurm.test_only(proposal.script)
             proposals[number] = proposal
@@ -135,7 +136,7 @@ class _Shortener:
 
 
 def _load(path: Path, overrides: Sequence[str], dry_run: bool) -> Spec:
-    spec, _ = load_spec(path, overrides, findings := Findings(dry_run=dry_run))
+    spec, _ = load_spec(path, overrides, findings := Findings(dry_run=dry_run), heritage)
     findings.refuse_if_errors()
     return spec
 

@@ -7,7 +7,8 @@ from staffel.errors import InputError, NoAnswerError
 from staffel.report.standing import ACTIVE, Standing
 from staffel.run import checkpoints
 from staffel.run.checkpoints import Checkpoint
-from staffel.run.directory import Run
+from staffel.run.directory import Run, Submission
+from staffel.run.heritage import Parent
 from staffel.run.rewriting import rewrite_ranks
 from staffel.spec.findings import Findings
 from staffel.spec.schema import Spec
@@ -23,9 +24,13 @@ class Consent:
     assume_ended: bool = False
     assume_fits: bool = False
     from_step: int | None = None
+    update_code: bool = False
+    branch: str | None = None
 
 
-def starting_point(run: Run, from_step: int | None, findings: Findings) -> Checkpoint | None:
+def starting_point(run: Run, last: Submission | None, from_step: int | None, findings: Findings) -> Checkpoint | None:
+    if not last and not from_step:
+        return None
     if from_step is None:
         choice = checkpoints.choose(run)
         findings.warnings += choice.complaints()
@@ -36,15 +41,25 @@ def starting_point(run: Run, from_step: int | None, findings: Findings) -> Check
     return whole[from_step]
 
 
-def check_standing(now: Standing | None, changes: Sequence[Change], consent: Consent) -> None:
+def check_standing(now: Standing | None, consent: Consent) -> None:
     if now and now.state == "unknown" and not consent.assume_ended:
         raise NoAnswerError(
             f"Whether the run still has a job is unknown, so no second one is started. {now.detail} "
             "Try again later. If you know that its job is gone, add --assume-ended."
         )
-    if now and now.state in ACTIVE and (changes or consent.from_step):
-        listing = "".join(f"\n  {change}" for change in changes)
-        raise InputError(f"The run is {now.state}. End it with `staffel stop --wait` before you change it.{listing}")
+    if now and now.state in ACTIVE and consent.from_step:
+        raise InputError(
+            f"The run is {now.state}. End it with `staffel stop --wait` before you go back, or use --branch."
+        )
+
+
+def branch_changes(parent: Parent, changes: Sequence[Change]) -> list[Change]:
+    """A branch is there to differ, so it needs no consent."""
+    own = [change for change in changes if change.key != "name" and not change.key.startswith("init_from.")]
+    if fixed := [change for change in own if change.weight == Weight.FIXED]:
+        listing = "".join(f"\n  {change}" for change in fixed)
+        raise InputError(f"A branch goes on from the checkpoint of {parent.run.path}, which does not allow:{listing}")
+    return own
 
 
 def check_consent(run: Run, changes: Sequence[Change], consent: Consent, *, is_amended: bool) -> None:
@@ -63,12 +78,12 @@ def check_consent(run: Run, changes: Sequence[Change], consent: Consent, *, is_a
     raise InputError(f"The run in {run.path} was made from another spec:\n{listing}\n{advice}")
 
 
-def check_resumable(spec: Spec, run: Run, checkpoint: Checkpoint, findings: Findings) -> None:
-    if spec.train.steps < checkpoint.step:
+def check_resumable(spec: Spec, run: Run, checkpoint: Checkpoint, live_step: int | None, findings: Findings) -> None:
+    if spec.train.steps < (step := max(checkpoint.step, live_step or 0)):
         findings.error(
             ("train.steps", "train.tokens"),
-            f"the run is at step {checkpoint.step}, past the new end at {spec.train.steps}. "
-            "Lengthen it, or use --from-step.",
+            f"the run is at step {step}, past the new end at {spec.train.steps}. Lengthen it, or use --from-step.",
         )
-    if not checkpoint.manifest.loads_in(spec):
+    # A running job saves in the portable form before it makes way.
+    if live_step is None and not checkpoint.manifest.loads_in(spec):
         rewrite_ranks(checkpoint, spec, run)

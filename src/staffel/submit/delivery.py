@@ -13,7 +13,9 @@ from staffel.data.receipts import Item
 from staffel.data.staging import Staging
 from staffel.errors import StaffelError, StorageError, explained, is_lasting
 from staffel.run.directory import Submission
+from staffel.run.takeover import ask_to_yield
 from staffel.spec.schema import Spec
+from staffel.supervise import fallback
 from staffel.supervise.outcome import Outcome, notify
 from staffel.supervise.relay import Relay
 
@@ -56,7 +58,9 @@ def _as_job(submission: Submission) -> int:
         refresh(submission, lambda *_: None, on_login_node=False)
     except (StorageError, OSError) as error:
         print(explained(error))
-        if isinstance(error, StorageError) or is_lasting(error):
+        if fallback.is_on_trial(submission):
+            fallback.withdraw(submission, f"Its data could not be copied to scratch. {explained(error)}")
+        elif isinstance(error, StorageError) or is_lasting(error):
             outcome = Outcome("failed", "storage", f"The data could not be copied to scratch. {explained(error)}")
             with suppress(OSError):
                 outcome.record(submission)
@@ -64,6 +68,7 @@ def _as_job(submission: Submission) -> int:
                 Relay(submission).end()
             notify(submission, outcome)
         return 1
+    ask_to_yield(submission)
     return 0
 
 

@@ -14,7 +14,7 @@ from staffel.run import checkpoints, registry
 from staffel.run.directory import Submission
 from staffel.submit import survey
 from staffel.submit.proposal import Proposal
-from staffel.submit.source import copy_code, installed_source, user_name
+from staffel.submit.source import user_name
 from staffel.supervise.relay import inheritable_variables
 
 
@@ -39,25 +39,30 @@ def freeze(
         draft.write("origins", dataclasses.asdict(proposal.origins))
         draft.write("signatures", bundled_signatures())
         draft.write("variables", inheritable_variables())
-        for name, content in (("staging", proposal.staging), ("tokenizer", proposal.tokenizer)):
+        parts = {"staging": proposal.staging, "tokenizer": proposal.tokenizer, "takeover": proposal.takeover}
+        for name, content in parts.items():
             if content:
                 draft.write(name, dataclasses.asdict(content))
         for name, facts in (("gpu", _rated_gpu(proposal)), ("check", check), ("bench", bench)):
             if facts:
                 draft.write(name, facts)
-        copy_code(draft.code / "staffel")
-        draft.write("source", installed_source())
+        proposal.code.freeze(draft)
         draft.script.write_text(proposal.script, encoding="utf-8", errors="surrogateescape")
         _claim(draft, submission)
     finally:
         shutil.rmtree(draft.path, ignore_errors=True)
     run.link_to(submission)
-    run.stop_file.unlink(missing_ok=True)
+    if not proposal.takeover:
+        run.stop_file.unlink(missing_ok=True)
     changes, back_to = list(map(str, proposal.changes)), proposal.checkpoint if drop_later_checkpoints else None
     facts = {"script": str(submission.script), "changes": changes, "user": user_name()}
     submission.record("submitted", **facts, from_step=back_to and back_to.step)
+    if proposal.takeover and proposal.takeover.job_id:
+        submission.record("inherited", job_id=proposal.takeover.job_id, how=proposal.takeover.how)
+    if proposal.origin:
+        proposal.origin.record(submission)
     if back_to:
-        for path in checkpoints.directories(run):
+        for path in checkpoints.all_directories(run):
             if path == back_to.path:
                 break
             submission.record("set_aside", checkpoint=path.name, moved_to=str(checkpoints.set_aside(run, path)))

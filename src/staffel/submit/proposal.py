@@ -2,7 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,25 +17,28 @@ from staffel.data.provenance import Identity
 from staffel.data.receipts import Item
 from staffel.data.staging import Staging
 from staffel.data.tokenfile import TokenFile
-from staffel.errors import InputError, StaffelError
+from staffel.errors import StaffelError
 from staffel.plan.forecast import Plan
 from staffel.report.standing import ACTIVE, Standing, standing
-from staffel.run import registry, software
+from staffel.run import sharing, software
 from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Run, Submission
-from staffel.spec import layers
-from staffel.spec.findings import Findings, either, shown
+from staffel.run.takeover import Takeover
+from staffel.spec.findings import Findings
 from staffel.spec.kinds import PathText
-from staffel.spec.load import Origins, amend_spec, load_spec
-from staffel.spec.schema import Spec
+from staffel.spec.load import Origins
+from staffel.spec.schema import InitFrom, Spec
 from staffel.spec.validate import validate
-from staffel.submit import continuation, fit, survey
+from staffel.submit import continuation, fit, live, survey
 from staffel.submit.changes import Change, Weight, blend_changes, spec_changes, tokenizer_changes
 from staffel.submit.continuation import Consent
 from staffel.submit.inheritance import inherit
+from staffel.submit.origin import Origin
 from staffel.submit.recall import Recall
+from staffel.submit.source import Code, choose_code
 from staffel.submit.storage import check_room, plan_staging
 from staffel.submit.surroundings import check_surroundings
+from staffel.submit.target import load_branch, load_target
 from staffel.submit.vocabulary import check_vocabulary
 
 
@@ -55,6 +59,37 @@ class Proposal:
     staging: Staging | None = None
     to_stage: Sequence[Item] = ()  # What scratch lacks.
     plan: Plan | None = None
+    old: Spec | None = None  # What the changes are held against.
+    live_step: int | None = None  # Where the run is, if it is running.
+    takeover: Takeover | None = None
+    origin: Origin | None = None
+    code: Code = dataclasses.field(default_factory=Code)
+
+    @property
+    def group(self) -> int | None:
+        """The one that may steer the run."""
+        run = self.submission.run
+        return sharing.shared_with(run) if run.exists() else sharing.group_for(run.path, None)
+
+
+@dataclass(frozen=True)
+class _Past:
+    """The submission that a new one is held against: the run's last, or in a new branch the parent's."""
+
+    spec: Spec | None
+    sets: list[TokenSet]
+    tokenizer: Identity | None
+
+    @classmethod
+    def of(cls, submission: Submission | None) -> "_Past":
+        if submission is None:
+            return cls(None, [], None)
+        tokenizer = Identity(**submission.read("tokenizer")) if submission.has("tokenizer") else None
+        return cls(submission.spec(), [TokenSet.from_json(each) for each in submission.read("data")], tokenizer)
+
+    def changes(self, spec: Spec, sets: Sequence[TokenSet], tokenizer: Identity | None) -> list[Change]:
+        changes = [*spec_changes(self.spec, spec), *blend_changes(self.sets, sets)] if self.spec else []
+        return [*changes, *tokenizer_changes(self.tokenizer, tokenizer)]
 
 
 def propose(
@@ -65,60 +100,90 @@ def propose(
     *,
     dry_run: bool = False,
     report: Report = lambda *_: None,
+    is_trial: bool = False,
 ) -> Proposal:
-    """Raises InputError with every fault found. `workshop` is a temporary directory.
+    """Raises InputError with every fault found. `workshop` is a temporary directory. A trial has new weights.
 
     All that it ever writes is what a purge has taken from the run, and `report` follows that.
     """
     findings = Findings(dry_run=dry_run)
-    recall = Recall(consent.from_step, findings, report)
-    spec, origins, is_amended = _load(target, overrides, findings, recall)
-    validate(spec, findings)
-    check_surroundings(spec, findings)
-    run = Run(Path(spec.run_dir))
-    spec.checkpoint.archive = spec.checkpoint.archive and PathText(os.path.realpath(spec.checkpoint.archive))
-    if not findings.errors and (archive := Archive.of(spec)):
-        recall.from_archive(archive, run)
-    last = Run.open(run.path).last_submission() if findings.usable("run_dir") and run.exists() else None
-    old, old_sets = (last.spec(), [TokenSet.from_json(each) for each in last.read("data")]) if last else (None, [])
-    kept = survey.files_to_keep(spec, old, old_sets) if is_amended and old else {}
+    recall = Recall(None if consent.branch else consent.from_step, findings, report)
+    if consent.branch:
+        (spec, origins), is_amended = load_branch(target, consent.branch, consent.from_step, overrides, findings), False
+        consent = dataclasses.replace(consent, from_step=None)
+    else:
+        spec, origins, is_amended = load_target(target, overrides, findings, recall)
+    spec.init_from = InitFrom() if is_trial else spec.init_from
+    last = _open_run(spec, findings, recall)
+    origin = Origin.lacked_by(spec, last, findings)
+    parent = origin and origin.branches_from
+    past = _Past.of(parent.submission if parent else last)
+    kept = survey.files_to_keep(spec, past.spec, past.sets) if (is_amended or parent) and past.spec else {}
     sets = survey.survey(spec, findings, workshop, kept)
-    old_tokenizer = Identity(**last.read("tokenizer")) if last and last.has("tokenizer") else None
-    vouched = old_tokenizer if old and old.data.tokenizer == spec.data.tokenizer else None
+    vouched = past.tokenizer if past.spec and past.spec.data.tokenizer == spec.data.tokenizer else None
     tokenizer = check_vocabulary(spec, sets, findings, vouched=vouched)
+    run = Run(Path(spec.run_dir))
     files = [shard.file for each in survey.moved(sets, workshop, run.own_data) for shard in each.shards]
     staging = plan_staging(spec, files)
     to_stage = check_room(spec, staging, files, findings) if staging and not findings.errors else []
     findings.refuse_if_errors()
 
     now = standing(last) if last else None
-    checkpoint = continuation.starting_point(run, consent.from_step, findings) if last or consent.from_step else None
-    inherit(spec, old, checkpoint)
-    changes = [*spec_changes(old, spec), *blend_changes(old_sets, sets)] if old else []
-    changes += tokenizer_changes(old_tokenizer, tokenizer)
-    if not checkpoint:
+    is_running = bool(now and now.state == "running")
+    checkpoint = parent.checkpoint if parent else continuation.starting_point(run, last, consent.from_step, findings)
+    live_step = live.current_step(last) if last and is_running else None
+    inherit(spec, past.spec, checkpoint, live_step)
+    changes = past.changes(spec, sets, tokenizer)
+    if parent:
+        changes = continuation.branch_changes(parent, changes)
+    elif not checkpoint and not is_running:
         changes = [dataclasses.replace(change, weight=Weight.FREE) for change in changes]
-    try:
-        continuation.check_standing(now, changes, consent)
-        continuation.check_consent(run, changes, consent, is_amended=is_amended)
-    except StaffelError as refusal:
-        if not dry_run:
-            raise
-        findings.warn((), f"A real submit would be refused. {refusal}")
+    code = choose_code(last if checkpoint or is_running else None, changes, findings, update=consent.update_code)
+    with _refusal_as_warning(findings):
+        continuation.check_standing(now, consent)
+        continuation.check_consent(run, [] if parent else changes, consent, is_amended=is_amended)
+    changes += code.changes
     if checkpoint:
-        continuation.check_resumable(spec, run, checkpoint, findings)
+        continuation.check_resumable(spec, parent.run if parent else run, checkpoint, live_step, findings)
     if plan := fit.plan_for(spec):
         fit.check_fit(plan, findings, is_vouched=consent.assume_fits or fit.has_fitted(last, changes))
     findings.refuse_if_errors()
 
     if last and (change := software.image_change(run, software.image_facts(spec.container.image))):
         findings.warn((), change)
-    pins = plan_pinning(spec)
-    submission = run.submission(last.number + 1 if last else 1)
+    pins, submission, takeover = plan_pinning(spec), run.next_submission(), None
     script = render(spec, pins, submission, _data_paths(files, staging))
-    already = now if now and _nothing_to_do(now, spec, checkpoint) else None
+    if last and now and now.state in ACTIVE and (changes or not last.is_ours):
+        with _refusal_as_warning(findings):
+            takeover = live.plan_takeover(last, now, spec, script, is_changed=bool(changes))
+    already = now if now and not takeover and _nothing_to_do(now, spec, checkpoint) else None
     basics = (spec, origins, sets, pins, submission, script, checkpoint, changes, findings.warnings, already)
-    return Proposal(*basics, tokenizer or old_tokenizer, staging, to_stage, plan)
+    steering = {"old": past.spec, "live_step": live_step, "takeover": takeover, "origin": origin, "code": code}
+    return Proposal(*basics, tokenizer or past.tokenizer, staging, to_stage, plan, **steering)  # type: ignore[arg-type]
+
+
+def _open_run(spec: Spec, findings: Findings, recall: Recall) -> Submission | None:
+    """Checks the spec, and returns the last submission of the run that it names."""
+    validate(spec, findings)
+    run = Run(Path(spec.run_dir))
+    if findings.usable("run_dir") and not findings.dry_run and os.access(run.path, os.X_OK) and run.exists():
+        sharing.check_access(run)
+    check_surroundings(spec, findings)
+    spec.checkpoint.archive = spec.checkpoint.archive and PathText(os.path.realpath(spec.checkpoint.archive))
+    if not findings.errors and (archive := Archive.of(spec)):
+        recall.from_archive(archive, run)
+    return Run.open(run.path).last_submission() if findings.usable("run_dir") and run.exists() else None
+
+
+@contextmanager
+def _refusal_as_warning(findings: Findings) -> Iterator[None]:
+    """In a dry run."""
+    try:
+        yield
+    except StaffelError as refusal:
+        if not findings.dry_run:
+            raise
+        findings.warn((), f"A real submit would be refused. {refusal}")
 
 
 def _data_paths(files: Sequence[TokenFile], staging: Staging | None) -> list[str]:
@@ -128,27 +193,6 @@ def _data_paths(files: Sequence[TokenFile], staging: Staging | None) -> list[str
     return [prefix + suffix for prefix in prefixes for suffix in SUFFIXES] + (
         [staging.directory] if staging and has_copies else []
     )
-
-
-def _load(target: str, overrides: Sequence[str], findings: Findings, recall: Recall) -> tuple[Spec, Origins, bool]:
-    """The spec, and whether it is a run's stored one."""
-    if not Run(Path(target)).exists() and (path := layers.find_spec(target)):
-        spec, origins = load_spec(path, overrides, findings)
-        spec.run_dir = PathText(os.path.realpath(spec.run_dir)) if findings.usable("run_dir") else spec.run_dir
-        return spec, origins, False
-    target, original = recall.run_called(target)
-    if not registry.runs_called(target):
-        raise InputError(f"{target} is neither a spec file nor a run. Bundled specs: {either(layers.bundled_specs())}.")
-    run = registry.find_run(target)
-    if (last := run.last_submission()) is None:
-        raise InputError(f"{run.path} holds no spec, since its first submit failed. Submit the spec file again.")
-    findings.default_place, stored = shown(last.path / "spec.json"), last.spec()
-    stored.run_dir = PathText(str((original or run).path))
-    spec, origins = amend_spec(stored, Origins(**last.read("origins")), overrides, findings)
-    for key in ("name", "run_dir"):
-        if getattr(spec, key) != getattr(stored, key):
-            findings.reject(key, f"a run keeps its {key}. For a new run, submit the spec file with name=NEW.")
-    return spec, origins, True
 
 
 def _nothing_to_do(now: Standing, spec: Spec, checkpoint: Checkpoint | None) -> bool:

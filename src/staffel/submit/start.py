@@ -11,13 +11,15 @@ from staffel.cluster import slurm
 from staffel.cluster.scrub import scrubbed
 from staffel.data.copier import Copier, Report
 from staffel.errors import InputError, NoAnswerError, StaffelError, StorageError
-from staffel.report.standing import Standing, standing
-from staffel.run import processes
+from staffel.report.standing import ACTIVE, Standing, standing
+from staffel.run import processes, sharing
 from staffel.run.directory import Submission
+from staffel.run.takeover import Takeover, ask_to_yield
 from staffel.spec.schema import Spec
 from staffel.submit import delivery
 from staffel.submit.extras import install_extra
 from staffel.submit.proposal import Proposal
+from staffel.supervise import fallback
 from staffel.supervise.outcome import Outcome
 from staffel.supervise.relay import Relay
 
@@ -35,6 +37,11 @@ def ensure_trainer(spec: Spec) -> None:
         )
 
 
+def share_if_new(proposal: Proposal) -> None:
+    if not proposal.submission.run.exists() and (group := proposal.group) is not None:
+        sharing.share(proposal.submission.run, group)
+
+
 def stage_from_here(proposal: Proposal, report: Report) -> None:
     """Before anything is frozen, so that it can be interrupted and taken up again."""
     if staging := proposal.staging:
@@ -43,28 +50,55 @@ def stage_from_here(proposal: Proposal, report: Report) -> None:
 
 def queue(submission: Submission, report: Report = lambda *_: None) -> list[str]:
     """The job's id, and its successors'. A job that stages their data goes first."""
-    relay = Relay(submission)
-    _clear_earlier_chain(submission)
+    relay, takeover = Relay(submission), Takeover.of(submission)
+    chain = [takeover.job_id] if takeover and takeover.job_id else []
+    wanted = 1 + submission.spec().job.successors + bool(takeover and chain and takeover.how != "in-job")
+    if not takeover:
+        _clear_earlier_chains(submission)
     try:
-        chain = [relay.queue(side_job=delivery.queue_copy(submission, report))]
+        side_job = delivery.queue_copy(submission, report)
+        if len(chain) < wanted:
+            chain.append(relay.queue(chain, side_job=side_job))
     except (InputError, StorageError) as error:
+        if takeover:
+            fallback.withdraw(submission, str(error))
+            raise type(error)(f"{error} The run goes on unchanged.") from None
         Outcome("failed", error.cause, str(error)).record(submission)
         raise
     except NoAnswerError as error:
         raise NoAnswerError(f"{error} The job may have been queued all the same: see `staffel status`.") from None
     # The job tries again itself, and `status` shows it if that fails too.
     with suppress(StaffelError):
-        while len(chain) <= submission.spec().job.successors:
+        while len(chain) < wanted:
             chain.append(relay.queue(chain))
-    submission.record("handed_in")
-    return chain
-
-
-def _clear_earlier_chain(submission: Submission) -> None:
-    """A cancelled job may have left its successor behind. That would only start, and leave."""
-    if submission.number > 1 and (earlier := submission.run.submission(submission.number - 1)).spec().on_slurm:
+    if takeover and (before := submission.run.submission(takeover.follows)).is_ours:
         with suppress(StaffelError):
-            Relay(earlier).end()
+            Relay(before).wait_behind(chain)
+    submission.record("handed_in")
+    # The run trains on while new data is copied, and that job asks when it is done.
+    if not side_job:
+        ask_to_yield(submission)
+    return chain[1:] if takeover and takeover.job_id and takeover.how != "in-job" else chain
+
+
+def change_locally(submission: Submission, takeover: Takeover) -> None:
+    """The process that runs the submission before stays this one's."""
+    process = [event for event in submission.run.submission(takeover.follows).events() if event["event"] == "process"]
+    submission.record("process", **{name: process[-1][name] for name in ("host", "pid", "started_ticks")})
+    ask_to_yield(submission)
+
+
+def _clear_earlier_chains(submission: Submission) -> None:
+    """A cancelled job may have left its successor behind. That would only start, and leave."""
+    before = map(submission.run.submission, range(submission.number - 1, 0, -1))
+    if (earlier := next((each for each in before if not each.is_withdrawn), None)) and earlier.spec().on_slurm:
+        _end_chains(earlier)
+
+
+def _end_chains(submission: Submission) -> None:
+    fallback.end_overtaken(submission)
+    with suppress(StaffelError):
+        Relay(submission).end()
 
 
 def start_locally(submission: Submission) -> "subprocess.Popen[bytes]":
@@ -95,12 +129,11 @@ def request_stop(submission: Submission) -> Standing:
     if before.state == "unknown":
         raise NoAnswerError(f"{before.detail} If the run has a job, that will save and stop. Check again later.")
     if before.job_id:
-        with suppress(NoAnswerError):
-            Relay(submission).end()
+        _end_chains(submission)
     if before.side_job_id:
         with suppress(StaffelError):
             slurm.cancel(before.side_job_id)
-    # Slurm soon forgets a job, and one that never ran leaves no log.
-    if before.state == "queued" and standing(submission).state == "stopped":
+    # Slurm soon forgets a job, and one that never ran leaves no log. A colleague's stays, and leaves once it starts.
+    if before.state == "queued" and (not submission.is_ours or standing(submission).state not in (*ACTIVE, "unknown")):
         Outcome("stopped").record(submission)
     return before

@@ -27,13 +27,16 @@ if __name__ == "__main__":
     # Run by path, so that the ranks inherit no PYTHONPATH from us.
     sys.path[0] = str(Path(__file__).parents[2])
     sys.stdout = io.TextIOWrapper(_Log(1, "w", closefd=False), "utf-8", "backslashreplace", line_buffering=True)
+    from staffel.run import sharing
     from staffel.run.directory import Submission
 
+    submission = Submission(Path(sys.argv[2 if sys.argv[1] == "--agent" else 1]))
+    sharing.open_umask(submission.run)
     if sys.argv[1] == "--agent":
         from staffel.supervise.deputy import serve
 
-        serve(Submission(Path(sys.argv[2])))
+        serve(submission)
     else:
         from staffel.supervise.job import supervise
 
-        sys.exit(supervise(Submission(Path(sys.argv[1])), sys.argv[2:], _inherited()))
+        sys.exit(supervise(submission, sys.argv[2:], _inherited()))

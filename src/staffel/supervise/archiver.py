@@ -39,6 +39,10 @@ class Archiver:
         if any(step > own for step in checkpoints.archived_steps(attempt.run.events.read())):
             self._await(self._in_background(partial(self._restore, attempt)))
 
+    def stop(self) -> None:
+        """A copy that is under way goes on, for as long as this process lives."""
+        self._is_ending.set()
+
     def finish(self) -> None:
         """The run's last checkpoint has no successor to copy it."""
         self._is_ending.set()

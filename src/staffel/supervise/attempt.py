@@ -31,6 +31,8 @@ def run_attempt(attempt: Attempt, job: Allocation) -> Outcome | Verdict:
         return Verdict("numerics", said["rollback"]["detail"])
     if job.fleet.is_told_to_end():
         return fate.PREEMPTED
+    if "yielded" in said:
+        return fate.YIELDED
     if "paused" in said:
         return Verdict("unknown", "A rank was sent TERM.") if said["paused"]["by_signal"] else fate.TIME_LIMIT
     return verdict or Verdict("unknown", "The ranks ended without training.")

@@ -14,6 +14,7 @@ TIME_LIMIT = Verdict("time-limit", "The job reached its time limit.")
 PREEMPTED = Verdict("preempted", "The job was preempted.")
 CANCELLED = Verdict("cancelled", "The job was cancelled.", "no")
 PROLOG_FAILED = Verdict("hardware", "The site's prolog failed on a node, so Slurm cancelled the job.")
+YIELDED = Verdict("unknown", "The ranks made way for a changed submission.")
 # Slurm keeps no record of such a job, and it wrote no log.
 NEVER_RAN = Verdict("cancelled", "The job left the queue without running.", "no")
 # In place of a state, where Slurm did not say whether it knows the job.
@@ -42,6 +43,8 @@ def fate(submission: Submission, job_id: str, state: str | None) -> Verdict:
     path = submission.job_log(job_id)
     log = tail(path, 200)
     in_log = slurm.state_in_log("\n".join(log))
+    if "released" in own and in_log != "CANCELLED":
+        return YIELDED
     if "handed_over" in own and in_log != "CANCELLED":
         return history.verdict_of(own["setback"])
     if state is None:
@@ -51,7 +54,7 @@ def fate(submission: Submission, job_id: str, state: str | None) -> Verdict:
     if verdict := _BY_STATE.get((state if state in _BY_STATE and state != "CANCELLED" else in_log or state) or ""):
         is_early = verdict == CANCELLED and not history.has_launched(events, job_id)
         return PROLOG_FAILED if is_early and _prolog_failed(submission, job_id, log) else verdict
-    if "job" in own:
+    if "job" in own or ("inherited" in own and log):
         return Verdict("unknown", "The job is gone, and its supervisor left no word.")
     if any(map(_PROLOG.search, log)):
         return PROLOG_FAILED
@@ -68,5 +71,5 @@ def _prolog_failed(submission: Submission, job_id: str, log: list[str]) -> bool:
         if any(map(_PROLOG.search, log)) or slurm.drained_by_prolog(job_id):
             return True
     with suppress(StaffelError):
-        return submission.script.stat().st_uid != 0 and slurm.was_cancelled_by_root(job_id)
+        return submission.owner != 0 and slurm.was_cancelled_by_root(job_id)
     return False

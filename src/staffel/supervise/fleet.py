@@ -28,6 +28,7 @@ from staffel.supervise.wire import Briefing
 _REPORTS_A_SECOND = 400
 _BEATS_A_SILENCE = 6
 _SILENCES_UNTIL_STUCK = 5
+USABLE_NODES = "STAFFEL_USABLE_NODES"
 
 
 class Fleet:
@@ -157,4 +158,7 @@ def this_node() -> str:
 
 
 def allocated_nodes(spec: Spec) -> list[str]:
-    return expand_hosts(os.environ["SLURM_JOB_NODELIST"]) if spec.on_slurm else [socket.gethostname()]
+    """Slurm's own list is stale once the job has lost a node, so a supervisor tells the next one in the same job."""
+    if not spec.on_slurm:
+        return [socket.gethostname()]
+    return expand_hosts(os.environ.get(USABLE_NODES) or os.environ["SLURM_JOB_NODELIST"])

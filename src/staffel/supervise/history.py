@@ -46,7 +46,7 @@ def verdict_of(event: Event) -> Verdict:
 def job_ids(events: Sequence[Event]) -> list[str]:
     """In the relay's order, without those that found nothing to do."""
     left = {event["job_id"] for event in events if event["event"] == "left"}
-    ids = dict.fromkeys(event["job_id"] for event in events if event["event"] in ("queued", "job"))
+    ids = dict.fromkeys(event["job_id"] for event in events if event["event"] in ("inherited", "queued", "job"))
     return [job_id for job_id in ids if job_id not in left]
 
 
@@ -68,7 +68,7 @@ def has_launched(events: Sequence[Event], job_id: str) -> bool:
 
 def has_let_go(events: Sequence[Event], job_id: str) -> bool:
     """Whether the job trains no more, whatever Slurm still calls it."""
-    return bool(of_job(events, job_id).keys() & {"handed_over", "abandoned", "left"})
+    return bool(of_job(events, job_id).keys() & {"handed_over", "released", "abandoned", "left"})
 
 
 def excluded_nodes(events: Sequence[Event], job: Job, now: float | None = None) -> list[str]:

@@ -18,11 +18,13 @@ from staffel.supervise.attempt import run_attempt
 from staffel.supervise.deadline import Deadline
 from staffel.supervise.decide import Decision, GiveUp, HandOver, Restart, Situation, Stop, decide
 from staffel.supervise.exporter import Exporter
-from staffel.supervise.fate import PROLOG_FAILED, fate
-from staffel.supervise.fleet import this_node
+from staffel.supervise.fate import PROLOG_FAILED, YIELDED, fate
+from staffel.supervise.fleet import USABLE_NODES, allocated_nodes, this_node
+from staffel.supervise.host import host
 from staffel.supervise.keeper import Keeper
 from staffel.supervise.outcome import Outcome, notify
 from staffel.supervise.relay import Relay
+from staffel.supervise.succession import Succession
 from staffel.supervise.tracker import Tracker
 from staffel.supervise.verdict import Verdict
 
@@ -38,11 +40,14 @@ def supervise(submission: Submission, command: list[str], inherited: Mapping[str
     job = _Job(submission, command, inherited)
     signal.signal(signal.SIGTERM, _raise_terminated)
     try:
-        status = job.run()
-        job.finish_errands()
-        return status
+        return job.close(_run(job, submission))
     except _Terminated:
         return job.terminated()
+
+
+def _run(job: "_Job", submission: Submission) -> int:
+    try:
+        return job.run()
     except StaffelError as error:
         return job.end(Outcome("failed", error.cause, str(error)))
     except OSError as error:
@@ -62,6 +67,9 @@ class _Job:
         archive = Archive.of(self._spec)
         self._archiver = Archiver(submission, archive, self._deadline) if archive else None
         self._errands = (Tracker(submission, command), Exporter(submission, command))
+        self._succession, self._inherited = Succession(submission, self._id), inherited
+        self._allocation: Allocation | None = None
+        self._guest: Submission | None = None
 
     def run(self) -> int:
         if (status := self._take_over()) is not None:
@@ -74,15 +82,19 @@ class _Job:
             self._archiver.start()
         for errand in self._errands:
             errand.start()
-        job = Allocation(self._submission, self._command, self._deadline, self._keeper)
+        job = self._allocation = Allocation(self._submission, self._command, self._deadline, self._keeper)
         with closing(job.fleet):
             while (status := self._next_attempt(job)) is None:
                 pass
             return status
 
-    def finish_errands(self) -> None:
+    def close(self, status: int) -> int:
+        """The agents are gone by now, so a later submission finds the nodes as a new job would."""
         for errand in self._errands:
             errand.finish()
+        if not self._guest:
+            return status
+        return host(self._submission, self._guest, self._id, {**self._inherited, USABLE_NODES: ",".join(self._nodes())})
 
     def terminated(self) -> int:
         """TERM carries no reason, but Slurm has written one to the log by now."""
@@ -97,8 +109,14 @@ class _Job:
         return 128 + signal.SIGTERM
 
     def end(self, outcome: Outcome) -> int:
-        """No job follows this one."""
+        """No job of this submission's follows this one."""
+        if (heir := self._succession.heir()) and self._succession.outlives(heir, outcome):
+            return self._make_way(heir)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if self._keeper:
+            self._keeper.stop()
+        if self._succession.falls_back(outcome):
+            return outcome.exit_status
         # After a scancel, Slurm leaves no time for it.
         if self._archiver and outcome.cause != "cancelled":
             self._archiver.finish()
@@ -106,6 +124,8 @@ class _Job:
             self._run.ballast.unlink(missing_ok=True)
             print(" ".join(filter(None, (f"The run has {outcome.state}.", outcome.detail))))
             outcome.record(self._submission)
+        if heir:
+            self._succession.end_heir(heir, outcome)
         if self._keeper:
             self._keeper.end_chain()
         with suppress(OSError):
@@ -116,11 +136,17 @@ class _Job:
 
     def _take_over(self) -> int | None:
         """The exit status, if this job has nothing to do."""
+        self._succession.withdraw_dead_changes()
+        if heir := self._succession.heir():
+            return self._make_way(heir)
         events = self._submission.events()
         seen = {event["event"] for event in events}
         if "ended" in seen or self._run.last_submission() != self._submission:
             return self._leave("The run has ended, or was submitted anew.", ends_chain=True)
-        before = history.job_before(events, self._id) if self._id else None
+        # After a change that fell back, this job is here for the second time.
+        before = (
+            history.job_before(events, self._id) if self._id and "job" not in history.of_job(events, self._id) else None
+        )
         verdict = self._keeper.fate_of(before) if self._keeper and before else None
         if before and verdict is None:
             return self._leave(f"Job {before} has the run.")
@@ -128,7 +154,7 @@ class _Job:
             self._submission.record("job", job_id=self._id, host=this_node(), nodes=os.environ["SLURM_JOB_NODELIST"])
         if "finished" in seen or self._run.stop_file.exists():
             return self.end(Outcome("finished" if "finished" in seen else "stopped"))
-        if verdict and "handed_over" not in (own := history.of_job(events, before)):
+        if verdict and not (own := history.of_job(events, before)).keys() & {"handed_over", "released"}:
             print(f"Job {before}: {verdict.detail}")
             attempt = own.get("attempt", {}).get("attempt")
             is_judged = own.get("setback", {}).get("attempt") == attempt
@@ -146,14 +172,49 @@ class _Job:
             return self._leave(f"Attempt {self._run.last_attempt()} has taken over the run.")
         if isinstance(result, Outcome):
             return self.end(result)
+        if result == YIELDED:
+            return self._yield()
         self._make_room(attempt, result)
         print(f"attempt {attempt.number}: {result.cause}: {result.detail}")
         history.record_setback(self._submission, result, self._id, attempt.number)
         decision = self._decide(job)
         job.put_aside(decision.faulty, result.detail)
+        is_due = isinstance(decision, HandOver) or (
+            isinstance(decision, Restart) and self._submission.yield_file.exists()
+        )
+        if is_due and (heir := self._succession.heir()):
+            return self._make_way(heir)
         if isinstance(decision, Restart):
             return self._pause(decision.pause_seconds)
         return self._hand_over(result) if isinstance(decision, HandOver) else self._final(result, decision)
+
+    def _yield(self) -> int | None:
+        if heir := self._succession.heir():
+            return self._make_way(heir)
+        if self._run.last_submission() != self._submission:
+            return self._leave("The run was submitted anew.")
+        self._submission.yield_file.unlink(missing_ok=True)
+        return None
+
+    def _make_way(self, heir: Submission) -> int:
+        if self._keeper:
+            self._keeper.stop()
+        if self._archiver:
+            self._archiver.stop()
+        if self._succession.can_host(heir, self._nodes()) and self._has_time():
+            self._guest = heir
+        else:
+            self._succession.release(heir)
+            if self._keeper:
+                self._keeper.leave(ends_chain=False)
+        return 0
+
+    def _nodes(self) -> list[str]:
+        return self._allocation.fleet.usable() if self._allocation else allocated_nodes(self._spec)
+
+    def _has_time(self) -> bool:
+        """For another start."""
+        return self._deadline.leaves(2 * (self._allocation.start_seconds or 0) if self._allocation else 0)
 
     def _decide(self, job: Allocation | None) -> Decision:
         spec = self._spec
@@ -163,7 +224,7 @@ class _Job:
             retries=spec.job.retries,
             max_rollbacks=spec.spikes.max_rollbacks,
             on_slurm=spec.on_slurm,
-            has_time=self._deadline.leaves(2 * (job.start_seconds or 0) if job else 0),
+            has_time=self._has_time(),
             stop_asked=self._run.stop_file.exists(),
             pause_seconds=job.fleet.silence_seconds / 4 if job else 0,
         )

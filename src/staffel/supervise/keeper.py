@@ -7,15 +7,13 @@ from contextlib import suppress
 from staffel.cluster import slurm
 from staffel.errors import InputError, NoAnswerError, StaffelError
 from staffel.run.directory import Submission
-from staffel.supervise import history
+from staffel.supervise import fallback, history
 from staffel.supervise.deadline import Deadline
 from staffel.supervise.fate import NO_ANSWER, fate
-from staffel.supervise.relay import Relay
+from staffel.supervise.relay import SUBMIT_SECONDS, Relay
 from staffel.supervise.verdict import Verdict
 
 _ROUND_SECONDS = 60
-# How long a submit may still be busy queueing successors of its own.
-_SUBMIT_SECONDS = 300
 
 
 class Keeper:
@@ -61,6 +59,7 @@ class Keeper:
         self.stop()
         with suppress(StaffelError):
             self._relay.end()
+        fallback.end_overtaken(self._submission)
 
     def leave(self, *, ends_chain: bool) -> None:
         self.stop()
@@ -104,13 +103,14 @@ class Keeper:
         return Verdict(verdict.cause, f"{verdict.detail} No successor is queued. {self._refusal or ''}".strip())
 
     def _keep(self) -> None:
-        pause_seconds = 0.0
+        pause_seconds, is_confirmed = 0.0, False
         while not self._is_over.wait(pause_seconds):
             with self._busy, suppress(StaffelError, OSError):
+                is_confirmed = is_confirmed or fallback.confirm(self._submission)
                 self._hear_time_left()
                 if self._wants_successor and not self._has_queued and not self._is_over.is_set():
                     self._queue_successor()
-            is_settled = self._has_queued or self._refusal or not self._wants_successor
+            is_settled = is_confirmed and (self._has_queued or self._refusal or not self._wants_successor)
             pause_seconds = _ROUND_SECONDS if is_settled else min(pause_seconds * 2 + 1, _ROUND_SECONDS)
 
     def _hear_time_left(self) -> None:
@@ -120,7 +120,7 @@ class Keeper:
     def _queue_successor(self) -> None:
         """Once: a successor that is gone later was cancelled, and that stands."""
         seen = {event["event"] for event in self._submission.events()}
-        if "handed_in" not in seen and time.time() - self._submission.script.stat().st_mtime < _SUBMIT_SECONDS:
+        if "handed_in" not in seen and time.time() - self._submission.script.stat().st_mtime < SUBMIT_SECONDS:
             return
         try:
             self._relay.top_up(self._job_id)

@@ -9,7 +9,11 @@ from staffel.cluster import slurm
 from staffel.cluster.scrub import scrubbed
 from staffel.errors import InputError, NoAnswerError, StaffelError
 from staffel.run.directory import Submission
+from staffel.run.takeover import Takeover
 from staffel.supervise import history
+
+# How long a submit may still be busy queueing.
+SUBMIT_SECONDS = 300
 
 
 class Relay:
@@ -21,20 +25,22 @@ class Relay:
         self._environment = {name: value for name, value in environment.items() if name in names}
 
     def jobs(self) -> list[slurm.Job]:
-        return slurm.jobs_of(self._queued_as(), self._submission.script.stat().st_uid)
+        return [*self._inherited_job(), *self._own_jobs()]
 
     def waiting(self) -> list[slurm.Job]:
         return [job for job in self.jobs() if job.waiting]
 
+    def own_waiting(self) -> list[slurm.Job]:
+        return [job for job in self._own_jobs() if job.waiting]
+
     def queue(self, after: Sequence[str] = (), *, side_job: str | None = None) -> str:
         """The first job waits for `side_job` to end in any way, and then does what that one left undone."""
         options = [*self._exclusion_option("--exclude")]
-        if side_job:
-            users = self._spec.job.sbatch.get("dependency")
-            options.append(f"--dependency={f'{users},' if users else ''}afterany:{side_job}")
-        if after:
-            options.append(f"--dependency=afterany:{':'.join(after)}")
-            options += ["--begin=now"] if "begin" in self._spec.job.sbatch else []
+        if before := [*after, *filter(None, [side_job])]:
+            users = None if after else self._spec.job.sbatch.get("dependency")
+            options.append(f"--dependency={f'{users},' if users else ''}afterany:{':'.join(before)}")
+        if after and "begin" in self._spec.job.sbatch:
+            options.append("--begin=now")
         job_id = self._sbatch(options)
         self._submission.record("queued", job_id=job_id, after=list(after))
         if after and "hold" in self._spec.job.sbatch:
@@ -64,11 +70,30 @@ class Relay:
             with suppress(StaffelError):
                 slurm.update(job_id, "MailType=NONE")
 
-    def end(self) -> None:
-        """The last first, so that none is free to start meanwhile."""
-        for job in reversed(self.waiting()):
+    def wait_behind(self, chain: Sequence[str]) -> None:
+        """Only the first has to be told, since the others wait for it."""
+        for job in [job for job in self.own_waiting() if job.id not in chain][:1]:
+            slurm.update(job.id, f"Dependency=afterany:{':'.join(chain)}")
+
+    def end(self, *, spare_inherited: bool = False) -> None:
+        """The last first, so that none is free to start meanwhile. Only its owner may cancel a job."""
+        if not self._submission.is_ours and os.geteuid():
+            return
+        for job in reversed(self.own_waiting() if spare_inherited else self.waiting()):
             self.silence_mail(job.id)
             slurm.cancel_if_waiting(job.id)
+
+    def _own_jobs(self) -> list[slurm.Job]:
+        return slurm.jobs_of(self._queued_as(), self._submission.owner)
+
+    def _inherited_job(self) -> list[slurm.Job]:
+        """It is of no interest once another job has come after it."""
+        if not (takeover := Takeover.of(self._submission)) or not takeover.job_id:
+            return []
+        if any(event["event"] == "job" and event["job_id"] != takeover.job_id for event in self._submission.events()):
+            return []
+        jobs = Relay(self._submission.run.submission(takeover.job_submission))._own_jobs()
+        return [job for job in jobs if job.id == takeover.job_id]
 
     def _queued_as(self) -> Path:
         """Slurm knows a moved run's jobs by the old path. Those at a path that still exists are not this copy's."""
@@ -81,7 +106,7 @@ class Relay:
         except NoAnswerError:
             # sbatch can time out after the controller has taken the job.
             known = {event.get("job_id") for event in self._submission.events()}
-            if not (new := [job.id for job in self.jobs() if job.id not in known and not job.ended]):
+            if not (new := [job.id for job in self._own_jobs() if job.id not in known and not job.ended]):
                 raise
             return new[-1]
 

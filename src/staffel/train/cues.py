@@ -21,7 +21,7 @@ class Cues:
         return "paused" if self.is_late or self.by_signal else "yielded" if self.yields else None
 
     def form(self, due: Form | None) -> Form | None:
-        """A permanent save that was asked for waits for the next attempt, where this one is short of time."""
+        """Where time is short, even a permanent save that was asked for is a fast one."""
         if self.keep and not (self.is_late or self.by_signal):
             return "portable"
         return due or ("fast" if self.save else None)

@@ -10,6 +10,7 @@ from staffel.data.corpus import sets_to_read, weights_of
 from staffel.errors import InputError
 from staffel.run import checkpoints, rollbacks
 from staffel.run.beacon import Beacon
+from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Attempt
 from staffel.run.manifest import Layout
 from staffel.spec.schema import STRUCTURAL_MEGATRON_FIELDS, Spec
@@ -17,6 +18,7 @@ from staffel.train import compiling, flight_record, roll_call, state
 from staffel.train.config import choose_kernels
 from staffel.train.initial_weights import initialise
 from staffel.train.loop import Loop
+from staffel.train.origin import load_origin
 from staffel.train.probes import probe
 from staffel.train.profiling import memory_snapshot
 from staffel.train.progress import Progress
@@ -75,15 +77,11 @@ def _start_or_resume(attempt: Attempt, spec: Spec, world: World, beacon: Beacon)
     kernels = choose_kernels(spec, manifest.layout.kernels if manifest and manifest.form == "fast" else None)
     trainer = Trainer(spec, kernels, world.device)
     beacon.enter("load")
-    if checkpoint:
-        restore(trainer, checkpoint, world)
-    else:
-        initialise(state.weights(trainer), spec)
-        trainer.optimizer.reload_model_params()
-    progress = Progress.at(manifest) if manifest else Progress()
+    progress = _fill(trainer, checkpoint, attempt, world)
     read = sum(world.gather(bytes_read() - read_before))
     if world.leads:
-        origin = f"resumed from step {progress.step}" if manifest else "new weights"
+        fresh = f"weights from {spec.init_from.path}" if spec.init_from.path else "new weights"
+        origin = f"resumed from step {progress.step}" if manifest else fresh
         print(f"{origin}; {kernels} kernels on {world.device.type}")
         attempt.record(
             "resumed" if manifest else "initialised",
@@ -94,6 +92,17 @@ def _start_or_resume(attempt: Attempt, spec: Spec, world: World, beacon: Beacon)
             seconds=round(time.monotonic() - started, 3),
         )
     return trainer, Saver(attempt, trainer, world, beacon, manifest), progress
+
+
+def _fill(trainer: Trainer, checkpoint: Checkpoint | None, attempt: Attempt, world: World) -> Progress:
+    if checkpoint:
+        restore(trainer, checkpoint, world)
+        return Progress.at(checkpoint.manifest)
+    if trainer.spec.init_from.path:
+        return load_origin(trainer, attempt, world)
+    initialise(state.weights(trainer), trainer.spec)
+    trainer.optimizer.reload_model_params()
+    return Progress()
 
 
 def _in_layout(spec: Spec, layout: Layout, ranks: int) -> Spec:

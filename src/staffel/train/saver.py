@@ -15,6 +15,8 @@ from staffel.run import checkpoints
 from staffel.run.beacon import Beacon, Phase
 from staffel.run.directory import Attempt
 from staffel.run.manifest import Form, Layout, Manifest, describe
+from staffel.run.retention import Retention, Rules
+from staffel.run.save_requests import Request, open_requests
 from staffel.spec.notation import parse_seconds
 from staffel.train import state
 from staffel.train.progress import Progress
@@ -31,6 +33,7 @@ class _Pending:
     manifest: Manifest
     started: float
     blocked_seconds: float
+    requests: list[Request]
 
 
 class Saver:
@@ -46,6 +49,8 @@ class Saver:
         self._buffers = state.buffer_digest(trainer, world)
         self._newest = resumed_from
         self._pending: _Pending | None = None
+        self._asked: list[Request] = []
+        self._retention = Retention(attempt.run, Rules.of(trainer.spec))
         self._deleter = ThreadPoolExecutor(1, "prune")
         self.last_started = time.monotonic()
         self._saves = (
@@ -62,11 +67,13 @@ class Saver:
         if self._world.leads:
             retrying(lambda: _make_writable(draft), draft)
         shards = state.to_save(self._trainer, form)
-        writer = Writer(shards, draft, state.SHARDING_TYPES[form], on_gpu=self._trainer.spec.on_gpus)
+        writer = Writer(shards, draft, form, on_gpu=self._trainer.spec.on_gpus)
+        requests, self._asked = self._asked, []
+        marked = any(request.keep for request in requests)
         self._newest = Manifest(
             step=progress.step,
             form=form,
-            permanent=permanent,
+            permanent=permanent or marked,
             submission=self._attempt.submission.number,
             layout=Layout.of(self._trainer.spec, self._trainer.kernels),
             buffers=self._buffers,
@@ -76,16 +83,23 @@ class Saver:
             optimizer=state.scalars(self._trainer),
             files={},
             attempt=self._attempt.number,
+            marked=marked,
         )
-        self._pending = _Pending(writer, self._newest, self.last_started, time.monotonic() - self.last_started)
+        self._pending = _Pending(
+            writer, self._newest, self.last_started, time.monotonic() - self.last_started, requests
+        )
 
     def commit_if_written(self) -> None:
         if self._pending and not self._world.anyone(self._pending.writer.busy())[0]:
             self._finish()
 
     def wanted(self) -> Form | None:
-        """The save that is due by the clock. Only rank 0 knows."""
-        return "fast" if time.monotonic() - self.last_started >= self._interval_seconds() else None
+        """The save that a person has asked for, or that is due by the clock. Only rank 0 knows."""
+        under_way, step = self._pending.requests if self._pending else [], self._beacon.step + 1
+        self._asked = [each for each in open_requests(self._attempt.run) if each.step <= step and each not in under_way]
+        if any(request.keep for request in self._asked):
+            return "portable"
+        return "fast" if self._asked or time.monotonic() - self.last_started >= self._interval_seconds() else None
 
     def _interval_seconds(self) -> float:
         spec = self._trainer.spec
@@ -132,6 +146,7 @@ class Saver:
         save = {
             "step": manifest.step,
             "form": manifest.form,
+            "permanent": manifest.permanent,
             "bytes": sum(facts["bytes"] for facts in files.values()),
             "blocked_seconds": round(pending.blocked_seconds, 3),
             "seconds": round(time.monotonic() - pending.started, 3),
@@ -139,7 +154,9 @@ class Saver:
         self._saves.append(save)
         self._attempt.record("saved", **save)
         print(f"saved step {manifest.step} ({manifest.form})")
-        retired = checkpoints.retire(self._attempt, self._trainer.spec.checkpoint.keep_last)
+        for request in pending.requests:
+            request.close(self._attempt.run)
+        retired = self._retention.retire(self._attempt, has_archive=bool(self._trainer.spec.checkpoint.archive))
         self._deleter.submit(checkpoints.delete, retired)
 
 

@@ -20,8 +20,8 @@ from megatron.core.dist_checkpointing.strategies.fully_parallel import FullyPara
 from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
 
 from staffel.errors import StorageError
-from staffel.run.manifest import describe
-from staffel.train.state import replica_group
+from staffel.run.manifest import OPTIMIZER, Form, describe
+from staffel.train.state import SHARDING_TYPES, replica_group
 
 T = TypeVar("T")
 RETRY_PAUSES_SECONDS = (1.0, 4.0)
@@ -30,18 +30,19 @@ RETRY_PAUSES_SECONDS = (1.0, 4.0)
 class Writer:
     """Creating one is collective, and returns once the tensors are copied to the host."""
 
-    def __init__(self, shards: dict[str, ShardedTensor], directory: Path, sharding_type: str, *, on_gpu: bool) -> None:
+    def __init__(self, shards: dict[str, ShardedTensor], directory: Path, form: Form, *, on_gpu: bool) -> None:
         self._results: queue.Queue[Any] = queue.Queue()
         # Left unset, megatron would spawn a manager process for this queue.
         filesystem_async._results_queue = self._results
         live = set() if on_gpu else {shard.data.untyped_storage().data_ptr() for shard in shards.values()}
-        one_file_a_rank = TorchDistSaveShardedStrategy("torch_dist", 1, thread_count=1)
+        # A rank writes one file, or two where the optimizer's may be deleted one day.
+        files = {"thread_count": 2, "separation_hint": OPTIMIZER} if form == "portable" else {"thread_count": 1}
         self._request = dist_checkpointing.save(
             dict(shards),
             str(directory),
-            FullyParallelSaveStrategyWrapper(one_file_a_rank, replica_group()),
+            FullyParallelSaveStrategyWrapper(TorchDistSaveShardedStrategy("torch_dist", 1, **files), replica_group()),
             async_sharded_save=True,
-            content_metadata={"distrib_optim_sharding_type": sharding_type},
+            content_metadata={"distrib_optim_sharding_type": SHARDING_TYPES[form]},
         )
         buckets = self._request.preload_fn() if self._request.preload_fn else []
         thread = ThreadPoolExecutor(1, "checkpoint")

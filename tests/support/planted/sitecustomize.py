@@ -1,4 +1,4 @@
-"""Put on the ranks' PYTHONPATH, this lets files beside the run slow its steps down, or crash one."""
+"""Put on the ranks' PYTHONPATH, this lets files beside the run slow its steps down, crash one, or note its samples."""
 
 import os
 import time
@@ -12,8 +12,20 @@ if "STAFFEL_BEACONS" in os.environ:
         with suppress(OSError, ValueError):
             return float(Path(os.environ["PLANTED"], name).read_text())
 
+    def _note_samples(rank):
+        from staffel.train.trainer import Trainer
+
+        def step(trainer, number, batch, original=Trainer.step):
+            rows = [bytes(row).hex() for row in batch.tokens.tolist()]
+            Path(os.environ["PLANTED"], f"samples-{number}-{rank}").write_text("\n".join(rows))
+            return original(trainer, number, batch)
+
+        Trainer.step = step
+
     def _enter(beacon, phase, step=None, original=Beacon.enter):
         original(beacon, phase, step)
+        if phase == "first step" and _number("note_samples"):
+            _note_samples(beacon.post.rank)
         if step is not None:
             time.sleep(_number("pause_seconds") or 0)
             if step + 1 == _number("crash_in_step") and beacon.post.rank == 1:

@@ -1,0 +1,51 @@
+"""`staffel save`."""
+
+import time
+
+import click
+
+from staffel.cli.output import Command, json_option, print_json, say
+from staffel.errors import StaffelError
+from staffel.report.watch import EndWatch
+from staffel.run import checkpoints, registry, sharing
+from staffel.run.directory import Submission
+from staffel.run.journal import Follower
+from staffel.run.save_requests import Request, open_requests
+from staffel.submit import saving
+
+
+@click.command(cls=Command)
+@click.argument("run")
+@click.option("--keep", "--permanent", is_flag=True, help="The checkpoint stays for good, with its optimizer.")
+@click.option("--step", type=click.IntRange(1), help="Keep this step, and not the current one. It may lie ahead.")
+@click.option("--wait", is_flag=True, help="Return only when the checkpoint is committed.")
+@json_option
+def save(run: str, keep: bool, step: int | None, wait: bool, as_json: bool) -> None:
+    """Save a checkpoint now, or make one permanent."""
+    found, keep = registry.find_run(run), keep or step is not None
+    submission, events = found.submitted(), Follower(found.events.path, from_end=True)
+    with sharing.writing_to(found):
+        answer = saving.save(submission, step, keep=keep)
+    if isinstance(answer, Request):
+        when = f"step {answer.step:,} when it gets there" if answer.step else "after its current step"
+        say(f"The run will save {when}{', for good' if keep else ''}.")
+        answer = _await(submission, answer, events) if wait else answer
+    saved = None if isinstance(answer, Request) else answer
+    path = saved and checkpoints.path_of(found, saved)
+    if saved:
+        say(f"Step {saved:,} is saved{' for good' if keep else ''}, in {path}.")
+    if as_json:
+        print_json({"run_dir": str(found.path), "step": saved, "path": path and str(path), "permanent": keep})
+
+
+def _await(submission: Submission, request: Request, events: Follower) -> int:
+    watch, has_ended = EndWatch(submission), False
+    while request in open_requests(submission.run):
+        if has_ended:
+            raise StaffelError("The run has ended before it could save. The request holds for when it goes on.")
+        time.sleep(0.2)
+        has_ended = watch.has_ended()
+    saves = [event for event in events.new_records() if event["event"] == "saved" and event["step"] >= request.step]
+    if not (fitting := [event["step"] for event in saves if event["permanent"] or not request.keep]):
+        raise StaffelError("Somebody has removed the request.")
+    return fitting[-1]

@@ -1,0 +1,93 @@
+"""What a spec inherits from the run or model that its `init_from` names."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from staffel.errors import InputError
+from staffel.run import checkpoints, registry
+from staffel.run.checkpoints import Checkpoint
+from staffel.run.directory import Run, Submission
+from staffel.spec.findings import Findings
+from staffel.spec.load import stored_layer
+from staffel.spec.pretrained import model_layer
+from staffel.spec.reader import Assignment
+from staffel.spec.schema import STRUCTURAL_MEGATRON_FIELDS, InitFrom, Spec
+from staffel.spec.variables import verbatim
+
+_OF_THE_WEIGHTS = ("model", "data.tokenizer", "data.eod", *(f"megatron.{it}" for it in STRUCTURAL_MEGATRON_FIELDS))
+_NEVER_INHERITED = ("name", "run_dir", "init_from", "profile")
+_LISTED_STEPS = 12
+
+
+@dataclass(frozen=True)
+class Parent:
+    checkpoint: Checkpoint
+    submission: Submission  # The one that trained on from the checkpoint, or else wrote it.
+
+    @classmethod
+    def named_by(cls, origin: InitFrom) -> "Parent | None":
+        """None for an origin that is no run. A checkpoint's own directory names its run and its step."""
+        path, step = origin.path or "", origin.step
+        if (inside := Path(path).resolve()).parent == (
+            owner := Run(inside.parent.parent)
+        ).checkpoints and owner.exists():
+            path, step = str(owner.path), step or checkpoints.step_of(inside)
+        if not path or not (registry.runs_called(path) or registry.archives_of(path)):
+            return None
+        run = registry.find_run(path)
+        checkpoint = _checkpoint(run, step, needs_optimizer=origin.load == "all")
+        heirs = [it for it in run.events.read() if it["event"] == "resumed" and it["step"] == checkpoint.step]
+        numbers = [checkpoint.manifest.submission, *(event["submission"] for event in heirs)]
+        return cls(checkpoint, next(it for it in map(run.submission, reversed(numbers)) if not it.is_withdrawn))
+
+    @property
+    def run(self) -> Run:
+        return self.submission.run
+
+
+def heritage(draft: Spec, place: str, findings: Findings) -> list[Assignment]:
+    origin = draft.init_from
+    # A run that exists must go on, whatever has become of its origin.
+    if (first := Run(Path(draft.run_dir)).submission(1)).has("spec") and _is_same(origin, first.spec().init_from):
+        return [*_layer(first, origin, place), *stored_layer(first.spec(), ["init_from"], place)]
+    try:
+        parent = Parent.named_by(origin)
+    except InputError as error:
+        findings.error_at(place, f"init_from: {error}")
+        return []
+    if parent is None:
+        return model_layer(origin.path or "", origin.step, place, findings)
+    settled = {"path": verbatim(str(parent.run.path)), "step": parent.checkpoint.step}
+    return [
+        *_layer(parent.submission, origin, f"{parent.run.path.name}'s spec"),
+        *(Assignment(("init_from", name), value, place) for name, value in settled.items()),
+    ]
+
+
+def _layer(submission: Submission, origin: InitFrom, place: str) -> list[Assignment]:
+    stored, keys = submission.spec(), list(_OF_THE_WEIGHTS)
+    if origin.load == "all":
+        keys += [key for key in submission.read("origins")["chosen"] if key.partition(".")[0] not in _NEVER_INHERITED]
+        keys += ["data.root"] * bool(stored.data.root)
+    return stored_layer(stored, keys, place)
+
+
+def _is_same(asked: InitFrom, stored: InitFrom) -> bool:
+    text, place = asked.path or "", Path(stored.path or "")
+    spellings = {str(place), place.name, *([str(checkpoints.path_of(Run(place), stored.step))] if stored.step else ())}
+    is_there = bool({text, os.path.realpath(text)} & spellings) or Run(place) in registry.known_runs(text)
+    return bool(stored.path) and is_there and asked.step in (None, stored.step) and asked.load == stored.load
+
+
+def _checkpoint(run: Run, step: int | None, *, needs_optimizer: bool) -> Checkpoint:
+    offered = checkpoints.committed(run) if needs_optimizer else checkpoints.with_weights(run)
+    if found := next((each for each in offered if step in (None, each.step) and not each.size_damage()), None):
+        return found
+    if needs_optimizer and any(each.step == step and each.is_thinned for each in checkpoints.with_weights(run)):
+        raise InputError(f"step {step} of {run.path} has been thinned to its weights. Use init_from.load=weights.")
+    steps = sorted(
+        sorted({each.step for each in offered} - {step}, key=lambda it: abs(it - (step or 0)))[:_LISTED_STEPS]
+    )
+    others = f"The nearest: {', '.join(map(str, steps))}." if steps else "`staffel save` makes one while it runs."
+    raise InputError(f"{run.path} has no whole checkpoint{f' of step {step}' if step else ''}. {others}")

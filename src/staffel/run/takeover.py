@@ -1,0 +1,49 @@
+"""How a submission takes over from one that is still queued or running."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from staffel.run.directory import Submission
+
+
+@dataclass(frozen=True)
+class Takeover:
+    # in-job: that job goes on with the new submission. next-job: it saves and ends at once. after-job: it trains on.
+    how: Literal["in-job", "next-job", "after-job"]
+    follows: int  # The submission before.
+    job_id: str | None  # The job that it finds. None for a local run, and where a queued job is only replaced.
+    job_submission: int  # The one whose script that job was queued with.
+
+    @classmethod
+    def of(cls, submission: Submission) -> "Takeover | None":
+        return cls(**submission.read("takeover")) if submission.has("takeover") else None
+
+
+def ask_to_yield(submission: Submission) -> None:
+    """Each submission that the job may be running by now is asked."""
+    if (takeover := Takeover.of(submission)) and takeover.how != "after-job" and not submission.is_withdrawn:
+        for number in range(takeover.job_submission, submission.number):
+            submission.run.submission(number).yield_file.touch()
+
+
+def newer_than(submission: Submission) -> Submission | None:
+    """The one that waits to take over from it."""
+    last = submission.run.last_submission()
+    return last if last and last.number > submission.number and submission in overtaken_by(last) else None
+
+
+def overtaken_by(submission: Submission) -> list[Submission]:
+    """Those that it would fall back to, the nearest first."""
+    takeover = Takeover.of(submission)
+    if takeover is None or any(event["event"] == "took_effect" for event in submission.events()):
+        return []
+    before = submission.run.submission(takeover.follows)
+    return [before, *overtaken_by(before)]
+
+
+def has_trained(submission: Submission) -> bool:
+    events = submission.events()
+    attempts = {event["attempt"] for event in events if event["event"] == "attempt"}
+    return any(event["event"] == "took_effect" for event in events) or any(
+        line["attempt"] in attempts for line in submission.run.metrics.recent()
+    )

@@ -1,0 +1,46 @@
+"""Asks a run for a checkpoint, or makes one of its checkpoints permanent."""
+
+from staffel.errors import InputError
+from staffel.report.standing import ACTIVE, standing
+from staffel.run import checkpoints
+from staffel.run.directory import Submission
+from staffel.run.save_requests import Request
+from staffel.submit.live import current_step
+from staffel.submit.source import user_name
+
+
+def save(submission: Submission, step: int | None, *, keep: bool) -> Request | int:
+    """The request that was filed, or the step whose checkpoint is there already."""
+    run, state = submission.run, standing(submission).state
+    if step is None and state in ("running", "unknown"):
+        return _file(submission, Request(0, keep))
+    found = next((each for each in checkpoints.with_weights(run) if step in (None, each.step)), None)
+    if found and (fault := found.size_damage()):
+        raise InputError(f"The checkpoint of step {found.step} is damaged: {fault}.")
+    if found:
+        if keep and not checkpoints.mark(found):
+            return save(submission, found.step, keep=keep)
+        if keep:
+            submission.record("marked", step=found.step, user=user_name())
+        return found.step
+    if step is None:
+        raise InputError(f"The run is not running, and has no checkpoint. It is {state}.")
+    _check_ahead(submission, step, is_active=state in ACTIVE)
+    return _file(submission, Request(step, keep))
+
+
+def _check_ahead(submission: Submission, step: int, *, is_active: bool) -> None:
+    steps = [each.step for each in checkpoints.with_weights(submission.run)]
+    done = max([*steps, current_step(submission) if is_active else 0])
+    if step <= done:
+        nearest = sorted(sorted(steps, key=lambda each: abs(each - step))[:6])
+        listing = ", ".join(map(str, nearest)) or "none"
+        raise InputError(f"Step {step} has passed, and has no checkpoint. The nearest that have: {listing}.")
+    if step > (last := submission.spec().train.steps):
+        raise InputError(f"The run ends at step {last}, before step {step}.")
+
+
+def _file(submission: Submission, request: Request) -> Request:
+    request.file(submission.run)
+    submission.record("save_requested", step=request.step or None, keep=request.keep, user=user_name())
+    return request

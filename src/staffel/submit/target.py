@@ -1,0 +1,57 @@
+"""Turns what `submit` was given into a spec: a file's, a run's stored one, or that of a new branch."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from staffel.errors import InputError
+from staffel.run import registry
+from staffel.run.directory import Run
+from staffel.run.heritage import heritage
+from staffel.spec import layers
+from staffel.spec.findings import Findings, either, shown
+from staffel.spec.kinds import PathText
+from staffel.spec.load import Origins, amend_spec, load_spec
+from staffel.spec.schema import Spec
+from staffel.submit.recall import Recall
+
+
+def load_target(
+    target: str, overrides: Sequence[str], findings: Findings, recall: Recall
+) -> tuple[Spec, Origins, bool]:
+    """The spec, and whether it is a run's stored one."""
+    if not Run(Path(target)).exists() and (path := layers.find_spec(target)):
+        return *_load_file(path, overrides, findings), False
+    target, original = recall.run_called(target)
+    if not registry.runs_called(target):
+        raise InputError(f"{target} is neither a spec file nor a run. Bundled specs: {either(layers.bundled_specs())}.")
+    run = registry.find_run(target)
+    if (last := run.last_submission()) is None:
+        raise InputError(f"{run.path} holds no spec, since its first submit failed. Submit the spec file again.")
+    findings.default_place, stored = shown(last.path / "spec.json"), last.spec()
+    stored.run_dir = PathText(str((original or run).path))
+    spec, origins = amend_spec(stored, Origins(**last.read("origins")), overrides, findings)
+    for key in ("name", "run_dir"):
+        if getattr(spec, key) != getattr(stored, key):
+            findings.reject(key, f"a run keeps its {key}. For a new run, use --branch NAME, or the spec file.")
+    return spec, origins, True
+
+
+def load_branch(
+    parent: str, name: str, step: int | None, overrides: Sequence[str], findings: Findings
+) -> tuple[Spec, Origins]:
+    """It lies beside its parent, and has that one's spec and site."""
+    run = registry.find_run(parent)
+    last = run.submitted()
+    findings.default_place = shown(last.path / "spec.json")
+    keys = {"name": name, "run_dir": run.path.parent / name, "site.profile": last.spec().site.profile}
+    keys |= {"init_from.path": run.path, "init_from.load": "all", "init_from.step": step or "null"}
+    return _load_file(
+        None, [*(f"{key}={value}".replace("$", "\\$") for key, value in keys.items()), *overrides], findings
+    )
+
+
+def _load_file(path: Path | None, overrides: Sequence[str], findings: Findings) -> tuple[Spec, Origins]:
+    spec, origins = load_spec(path, overrides, findings, heritage)
+    spec.run_dir = PathText(os.path.realpath(spec.run_dir)) if findings.usable("run_dir") else spec.run_dir
+    return spec, origins

@@ -1,0 +1,39 @@
+"""A local run is changed from a second terminal."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import ROOT, STAFFEL, events, series, staffel, staffel_json, wait_for
+
+from staffel.run.directory import Run
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_change_takes_effect_at_once_and_one_that_cannot_start_falls_back(lab):
+    run, pause = Run(Path("runs/small").absolute()), Path("pause_seconds")
+    pause.write_text("0.3")
+    planted = (f"env.PYTHONPATH={ROOT}/tests/support/planted", f"env.PLANTED={Path.cwd()}")
+    overrides = ("train.steps=200", "model.layers=1", "optim.schedule=constant", "validation.every_steps=0")
+    with subprocess.Popen([STAFFEL, "submit", lab.spec, *overrides, *planted, "checkpoint.every_steps=0"]) as process:
+        try:
+            wait_for(lambda: len(series(run)) > 3)
+            assert "add --accept-changes" in staffel("submit", "small", "optim.lr=1e-3", status=2).stderr
+            assert "do not allow" in staffel("submit", "small", "model.layers=2", status=2).stderr
+            staffel("submit", "small", "job.setup=echo no such module; false")
+            wait_for(lambda: events(run, "fell_back"))
+            assert "no such module" in staffel_json("status", "small")["warnings"][-1]
+            said = staffel("submit", "small", "optim.lr=1e-3", "--accept-changes").stdout
+            assert "job.setup" not in said
+            wait_for(lambda: series(run, "lr")[-1] == 1e-3)
+            saved = staffel_json("save", "small", "--wait")
+            assert Path(saved["path"]).is_dir()
+            staffel("stop", "small")
+            assert process.wait(120) == 0
+        finally:
+            process.kill()
+    changed_at, steps = events(run, "yielded")[-1]["step"], [line["step"] for line in run.metrics.read()]
+    assert steps == list(range(1, len(steps) + 1))
+    assert series(run, "lr")[3:] == [3e-3] * (changed_at - 3) + [1e-3] * (len(steps) - changed_at)
+    assert (run.last_submission().number, run.submission(2).is_withdrawn) == (3, True)

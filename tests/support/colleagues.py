@@ -1,0 +1,79 @@
+"""A test cluster with two ordinary users of one project. They exist only in its own mount namespace."""
+
+import json
+import os
+import shlex
+import stat
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from support import ROOT, staffel
+from support.cluster import Cluster
+
+GROUP, USERS = 61_000, {"owner": 61_001, "colleague": 61_002}
+
+
+class Person(Cluster):
+    def __init__(self, cluster, name, home):
+        self.prefix, self.uid = cluster.prefix, USERS[name]
+        os.chown(home.mkdir() or home, self.uid, self.uid)
+        variables = (
+            f"HOME={home}",
+            f"XDG_STATE_HOME={home}",
+            f"XDG_CONFIG_HOME={home}",
+            f"USER={name}",
+            f"LOGNAME={name}",
+        )
+        self.login = ("setpriv", f"--reuid={self.uid}", f"--regid={self.uid}", "--init-groups", "env", *variables)
+
+    def run(self, *command):
+        return super().run(*self.login, *command)
+
+    def staffel(self, *arguments, variables=(), **options):
+        return staffel(*arguments, prefix=(*self.prefix, "run", *self.login, *variables), **options)
+
+    def json(self, *arguments, **options):
+        return json.loads(self.staffel(*arguments, "--json", **options).stdout)
+
+
+@contextmanager
+def project_cluster(directory, *visible):
+    """Its users can reach this Python, this checkout and the directories `visible`."""
+    cluster = Cluster(directory / "cluster")
+    people = "".join(f"{name}:x:{uid}:{uid}::/nonexistent:/bin/sh\n" for name, uid in USERS.items())
+    groups = "".join(f"{name}:x:{uid}:\n" for name, uid in USERS.items()) + f"project:x:{GROUP}:{','.join(USERS)}\n"
+    lines = []
+    for name, added in (("passwd", people), ("group", groups)):
+        (directory / name).write_text(Path("/etc", name).read_text() + added)
+        lines.append(shlex.join(["mount", "--bind", str(directory / name), f"/etc/{name}"]))
+    lines += _opening([Path(each).resolve() for each in (sys.base_prefix, sys.prefix, ROOT, directory, *visible)])
+    script = "\n".join([*lines, shlex.join([*cluster.prefix, "up"])])
+    subprocess.run(["unshare", "--mount", "sh", "-ec", script], cwd="/", check=True)
+    try:
+        yield cluster
+    finally:
+        cluster.control("down")
+
+
+def project_directory(path):
+    """As centres make them."""
+    path.mkdir()
+    os.chown(path, 0, GROUP)
+    path.chmod(0o2770)
+    return path
+
+
+def _opening(paths):
+    """Python may lie in root's home. In the namespace, such a directory gives way to one with only what is needed."""
+    closed = {each for path in paths for each in (path, *path.parents) if not each.stat().st_mode & stat.S_IXOTH}
+    for directory in sorted(closed):
+        below = {path.relative_to(directory).parts[:1] for path in paths if path.is_relative_to(directory)}
+        entries = sorted(os.listdir(directory)) if () in below else sorted(parts[0] for parts in below)  # noqa: PTH208
+        yield shlex.join(["cd", str(directory)])
+        yield shlex.join(["mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", str(directory)])
+        for name in entries:
+            yield shlex.join(["mkdir" if (directory / name).is_dir() else "touch", str(directory / name)])
+            yield shlex.join(["mount", "--no-canonicalize", "--rbind", f"./{name}", str(directory / name)])
+    yield "cd /"
