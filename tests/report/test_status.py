@@ -52,6 +52,30 @@ def test_the_finish_follows_from_the_pace_with_and_without_breaks(invent):
     assert "in 22 h, if it keeps this pace with no break" in command("status", "big")
 
 
+def test_the_tokens_to_come_follow_the_ramp(invent):
+    # Ten steps of 12 samples, and then 24.
+    invent(train__steps=30, train__batch_ramp={"start": 12, "increment": 12, "tokens": 10 * 12 * 32})
+    assert status()["total_tokens"] == (10 * 12 + 20 * 24) * 32
+
+
+def test_while_a_change_waits_the_run_is_shown_as_it_trains(invent):
+    it = invent().start_job(DAY).train(range(1, 31))
+    it.save(10)
+    it.submit(0)
+    it.submission.write("takeover", {"how": "in-job", "follows": 1, "job_id": "1", "job_submission": 1})
+    it.record(0, "inherited", job_id="1", how="in-job")
+    it.log(0, "still here\n")
+    found = status()
+    assert (found["state"], found["phase"], found["step"], "change" in found["detail"]) == (
+        "running",
+        "training",
+        30,
+        True,
+    )
+    assert "still here" in command("logs", "big")
+    assert command("status", "--check") == ""
+
+
 def test_a_queued_run_says_why_it_waits_and_finishes_from_its_expected_start(invent):
     it = invent(train__steps=1100).start_job(DAY).train(range(1, 101), ago=HOUR)
     it.save(100, ago=HOUR)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from staffel.cli.output import Command, json_option, print_json
-from staffel.cli.terminal import show
+from staffel.cli.terminal import show, until_ctrl_c
 from staffel.errors import InputError
 from staffel.report.logs import Excerpt, Sources, Wanted, excerpt, refusal
 from staffel.report.logs_folding import Fold
@@ -84,6 +84,7 @@ def _sections(shown: Excerpt) -> Iterator[tuple[str, Sequence[str]]]:
         yield f"==> no traceback from {_who(sources, shown.without_traceback)} <==", ()
 
 
+@until_ctrl_c()
 def _follow(run: Run, wanted: Wanted, following: Following, last_title: str) -> None:
     submission = run.last_submission()
     watch = EndWatch(submission) if submission else None

@@ -37,11 +37,6 @@ def table(runs: Sequence[Status]) -> list[str]:
     return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
 
 
-def sparkline(values: Sequence[float]) -> str:
-    blocks, low, high = _BLOCKS if can_show(_BLOCKS) else _ASCII_BLOCKS, min(values), max(values)
-    return "".join(blocks[round((value - low) / ((high - low) or 1) * (len(blocks) - 1))] for value in values)
-
-
 def _lines(found: Status, now: float) -> Iterator[str]:
     job = f" (job {found.job_id})" if found.job_id else ""
     yield f"{found.name}: {found.state}{job}, at step {found.step:,} of {found.steps:,}"
@@ -106,7 +101,15 @@ def _loss(found: Status) -> str:
         return ""
     if len(values := [loss for _, loss in found.loss_curve]) < 2:
         return f"{found.loss:.4f}"
-    return f"{found.loss:.4f}  {sparkline(values)}  {max(values):.2f} to {min(values):.2f}"
+    return f"{found.loss:.4f}  {_sparkline(values)}"
+
+
+def _sparkline(values: Sequence[float]) -> str:
+    """The first twentieth is off the scale, or its steep fall would flatten all the rest."""
+    blocks = _BLOCKS if can_show(_BLOCKS) else _ASCII_BLOCKS
+    low, high = min(values), max(values[len(values) // 20 :])
+    heights = (min(1.0, (value - low) / ((high - low) or 1)) for value in values)
+    return f"{''.join(blocks[round(each * (len(blocks) - 1))] for each in heights)}  (scale {low:.2f} to {high:.2f})"
 
 
 def _speed(found: Status) -> str:
@@ -122,7 +125,7 @@ def _finish(found: Status, now: float) -> str:
         return f"after {span(found.seconds_left)} of training at the last pace" if found.seconds_left else ""
     start = " from its expected start" if found.state == "queued" else ""
     text = f"{date(found.finish_time)}, in {span(found.finish_time - now)}, if it keeps this pace{start} with no break"
-    if (later := found.finish_time_with_breaks) and later - now > 1.02 * (found.finish_time - now):
+    if (later := found.finish_time_with_breaks) and later - found.finish_time > max(120, (later - now) / 50):
         text += f"\n{date(later)}, if queues and restarts cost as much as in its last week"
     return text
 

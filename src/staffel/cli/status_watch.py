@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from staffel.cli.terminal import show
+from staffel.cli.terminal import show, until_ctrl_c
 from staffel.report.standing import ACTIVE
 from staffel.report.status import Status
 from staffel.report.watch import RareQuestions
@@ -18,6 +18,7 @@ Look = Callable[[Sequence[Run]], list[Status]]
 Text = Callable[[list[Status]], list[str]]
 
 
+@until_ctrl_c()
 def keep_live(runs: Callable[[], list[Run]], look: Look, text: Text) -> None:
     """Until no run is under way."""
     (_redraw if sys.stdout.isatty() else _append)(_rounds(runs, look), text)

@@ -1,8 +1,10 @@
 """Text that came from a run, made fit for a terminal."""
 
 import re
+import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import click
 
@@ -25,6 +27,15 @@ def can_show(text: str) -> bool:
 def show(lines: Iterable[str]) -> None:
     if safe := [harmless(line) for line in lines]:
         click.echo("\n".join(safe))
+
+
+@contextmanager
+def until_ctrl_c() -> Iterator[None]:
+    """It is the ordinary way to stop looking."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
 
 
 def _encoding() -> str:

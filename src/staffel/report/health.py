@@ -78,13 +78,16 @@ def _break(status: Status) -> str | None:
 
 def _stuck_job(status: Status) -> str | None:
     stuck = next((wait for wait in status.waiting if wait.is_stuck), None)
-    return stuck and f"Job {stuck.job_id} will not start ({stuck.reason}): {stuck.meaning}."
+    return f"Job {stuck.job_id} will not start ({stuck.reason}): {stuck.meaning}." if stuck else None
 
 
 def _no_successor(submission: Submission, status: Status) -> str | None:
     if status.phase != "training" or not status.job_id or status.successors or not status.finish_time:
         return None
     if status.finish_time <= (deadline := Attempt(submission, status.attempt).deadline()):
+        return None
+    # Some sites show people only their own jobs.
+    if not Relay(submission).jobs():
         return None
     return (
         f"No successor waits behind job {status.job_id}, which ends on {date(deadline)}, "

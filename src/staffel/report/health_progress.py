@@ -20,7 +20,7 @@ _SILENCES = 4
 _STARTS_FOR_A_COPY = 4
 _FRUITLESS_ATTEMPTS = 4
 _STARTING = {"job", "process", "attempt", "recalled", "staged", "launched", "pinned", "probed", "setback"}
-_STARTING |= {"resumed", "initialised", "rollback", "paused"}
+_STARTING |= {"resumed", "initialised", "rollback", "paused", "yielded"}
 _ENDING = {"finished", "stopped"}
 
 

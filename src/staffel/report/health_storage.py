@@ -56,7 +56,7 @@ def lack_of_room(submission: Submission, status: Status, events: Sequence[Event]
 
 
 def purge(submission: Submission, now: float, *, is_active: bool) -> str | None:
-    """Of the files that a resume needs, the first to go. By the time of its last change, which no site exceeds."""
+    """Of the files that a resume needs, the first to go. Age counts from the last change, the strictest rule."""
     site, dates = submission.spec().site, []
     if not any(system.purge_days for system in site.file_systems.values()):
         return None
@@ -117,5 +117,6 @@ def _needed(submission: Submission, *, is_active: bool) -> Iterator[tuple[str, P
 def _data(submission: Submission) -> list[str]:
     """A job copies staged files again by itself, where it can reach their source."""
     if staging := Staging.of(submission):
-        return [staging.shared(file) if file.is_hidden else file.source for file in staging.files]
+        has_source = {file: not file.is_hidden and Path(f"{file.source}.bin").exists() for file in staging.files}
+        return [file.source if has_source[file] else staging.shared(file) for file in staging.files]
     return [shard["file"]["prefix"] for each in submission.read("data") for shard in each["shards"]]

@@ -134,7 +134,7 @@ def _logs_of_jobs_since(run: Run, events: Sequence[Event], start: Event | None) 
     ids = history.job_ids(events)
     ids = ids[ids.index(start["job_id"]) + 1 :] if start and start["job_id"] in ids else ids
     numbers = {event["job_id"]: event["submission"] for event in events if event["event"] in ("queued", "job")}
-    logs = [(numbers[job_id], run.job_log(job_id)) for job_id in ids]
+    logs = [(numbers[job_id], run.job_log(job_id)) for job_id in ids if job_id in numbers]
     if (last := run.last_submission()) and not (start and start["submission"] == last.number):
         logs.append((last.number, last.job_log(None)))
     logs = [(number, path) for number, path in logs if not (start and number < start["submission"]) and path.exists()]

@@ -11,6 +11,8 @@ from staffel.run.journal import Follower
 
 # The other ranks fail a moment after the first.
 _SETTLING_ROUNDS = 3
+# Its log comes on show only at its end.
+_CULPRITS_LINES = 200
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,8 @@ class Following:
             self._search_in -= 1
 
     def _of_rank(self, rank: int, is_over: bool) -> list[str]:
-        lines = self._new_lines(self._sources.log(rank), is_over)
+        is_culprit = rank and self._wanted.is_overview and self._sources.log(rank) not in self._followers
+        lines = self._new_lines(self._sources.log(rank), is_over)[-_CULPRITS_LINES if is_culprit else 0 :]
         if not self._sources.folds:
             return lines
         pieces = list(self._splitters.setdefault(rank, Splitter()).pieces(lines))

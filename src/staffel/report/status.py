@@ -15,6 +15,8 @@ from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Attempt, Run, Submission
 from staffel.run.journal import parsed_once
 from staffel.run.manifest import NAME
+from staffel.run.takeover import Takeover
+from staffel.spec import ramp
 from staffel.supervise import history
 from staffel.supervise.history import Event
 from staffel.supervise.outcome import Outcome
@@ -85,13 +87,13 @@ def _status(run: Run, submission: Submission, now: Standing) -> Status:
     spec, events, whole = submission.spec(), submission.events(), run.events.read()
     # While a change waits to be taken up, the ranks that train are an earlier submission's.
     attempt = run.last_attempt()
-    is_current = attempt in {event.get("attempt") for event in events} or _is_under_way(attempt, now, whole)
+    is_current = attempt in {event.get("attempt") for event in events} or _is_under_way(run, attempt, now)
     checkpoint, faults = _checkpoint(run)
     checkpoint_step = checkpoint.step if checkpoint else None
     archived = [each for each in checkpoints.archived_steps(whole) if each <= (checkpoint_step or each)]
     submitted = next((event for event in events if event["event"] == "submitted"), {})
     warnings = [event for event in events if event["event"] == "warning"]
-    waiting = [wait_of(job) for job in getattr(now, "waiting", ())]
+    waiting = [wait_of(job) for job in now.waiting]
     return Status(
         name=spec.name,
         run_dir=str(run.path),
@@ -123,17 +125,17 @@ def _progress(
     submission: Submission, now: Standing, checkpoint: Checkpoint | None, waiting: Sequence[Wait]
 ) -> dict[str, Any]:
     run, spec = submission.run, submission.spec()
-    recent, whole = run.metrics.recent(), run.events.read()
+    recent = run.metrics.recent()
     newest = recent[-1] if recent else {}
-    is_under_way = bool(recent) and _is_under_way(newest["attempt"], now, whole)
+    is_under_way = bool(recent) and _is_under_way(run, newest["attempt"], now)
     # Until this submission has trained, the steps after its checkpoint are ones that it will do again.
     counts = recent and (is_under_way or any(it.get("attempt") == newest["attempt"] for it in submission.events()))
     reached = newest if counts else vars(checkpoint.manifest) if checkpoint else {"step": 0, "tokens": 0}
     step, tokens = reached["step"], reached["tokens"]
     lines, overview = status_progress.lines_up_to(run, recent, step), status_progress.overview(run, recent, step)
     validation = status_progress.last_validation(run, step) if step and spec.validation.every_steps else {}
-    pace, tokens_left = status_progress.pace_of(recent, overview), _tokens_left(spec, step)
-    start = _training_from(now, waiting)
+    pace, start = status_progress.pace_of(recent, overview), _training_from(now, waiting)
+    tokens_left = ramp.samples_in(spec, tokens, spec.train.steps - step) * spec.model.seq
 
     def finish(rate: float | None) -> float | None:
         return start + tokens_left / rate if start and rate and tokens_left else None
@@ -157,10 +159,6 @@ def _progress(
     }
 
 
-def _tokens_left(spec: Any, step: int) -> int:
-    return max(0, spec.train.steps - step) * spec.tokens_per_step
-
-
 def _training_from(now: Standing, waiting: Sequence[Wait]) -> float | None:
     if now.state == "running":
         return time.time()
@@ -168,9 +166,15 @@ def _training_from(now: Standing, waiting: Sequence[Wait]) -> float | None:
     return start and max(start, time.time())
 
 
-def _is_under_way(attempt: int, now: Standing, events: Sequence[Event]) -> bool:
+def _is_under_way(run: Run, attempt: int, now: Standing) -> bool:
     """Whether it is the running job's last, and has met no setback."""
-    last = next((event for event in reversed(events) if event["event"] in ("attempt", "setback", "process")), {})
+
+    def is_turn(event: Event) -> bool:
+        if event["event"] == "process":
+            return not Takeover.of(run.submission(event["submission"]))
+        return event["event"] in ("attempt", "setback", "yielded")
+
+    last: Event = next(filter(is_turn, reversed(run.events.read())), {})
     wanted = {"event": "attempt", "attempt": attempt, "job_id": now.job_id}
     return now.state == "running" and wanted.items() <= last.items()
 

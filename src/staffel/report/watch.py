@@ -10,7 +10,7 @@ from staffel.run.journal import Follower
 
 _LONGEST_PAUSE_SECONDS = 60
 # After these, what Slurm said before may contradict the events.
-_JOB_EVENTS = ("submitted", "queued", "job", "handed_over", "abandoned", "left", "terminated", "stop_requested")
+_JOB_EVENTS = {"submitted", "queued", "job", "handed_over", "released", "abandoned", "left", "terminated"}
 
 
 class EndWatch:

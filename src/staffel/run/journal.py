@@ -102,7 +102,7 @@ def parsed_once() -> Iterator[None]:
 
 
 def _parse_all(lines: list[bytes]) -> list[dict[str, Any]]:
-    """One call of the parser is three times as fast as one a line."""
+    """One call of the parser is much faster than one a line."""
     with suppress(ValueError):
         if len(records := json.loads(b"[" + b",".join(lines) + b"]")) == len(lines):
             return [record for record in records if record and isinstance(record, dict)]
