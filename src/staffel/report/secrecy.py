@@ -1,0 +1,58 @@
+"""Masks what looks like a secret, since a report gets mailed around."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from staffel.spec.kinds import leaves
+
+MASK = "••••"
+# Not `train.tokens`, `data.tokenizer` or TOKENIZERS_PARALLELISM.
+_WORD = r"(?:secrets?|passw(?:or)?ds?|passphrase|credentials?|webhook|token|key|(?<![a-z])(?:pass|pwd?|pat|auth|dsn))"
+_NAME = rf"{_WORD}(?![a-z])[\w.-]{{0,60}}"
+_SECRET_NAME = re.compile(_NAME, re.IGNORECASE)
+_VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s"']+)"""
+# Of each, the first group stays.
+_PATTERNS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"(://)[^/\s]+(?=@)",
+        # A webhook's path is its password.
+        r"(\bhttps?://[^/?\s\"']+[/?])[^\s\"']+",
+        r"(\b(?:bearer|basic|authorization: *token) +)[\w.~+/=-]{6,}",
+        rf"({_NAME}[\"']? ?= ?|{_NAME}[\"']?: ?(?=[\"']|(?=\S{{6}})\S*\d)|--[\w-]{{0,40}}{_NAME} +){_VALUE}",
+        r"(\s(?:-u|--user) *[\"']?[\w.@-]+:)[^\s\"']+",
+        rf"(\bsshpass +-p *|\bwandb +login +(?:--\w+ +)*){_VALUE}",
+        r"()\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|wandb_v\d_|AKIA|eyJ)[\w.-]{16,}",
+        r"()(?<![a-z0-9])(?=[a-z]*\d)(?=\d*[a-z])[a-z0-9]{28,}",
+        r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)[^-]+",
+    )
+]
+# A shorter value, such as `1` or `true`, would be found in any text.
+_LEAST_LETTERS = 8
+
+
+class Censor:
+    def __init__(self, specs: Iterable[dict[str, Any]]) -> None:
+        """A value that any of the run's specs has under a secret's name is masked wherever it turns up."""
+        named = {str(value) for spec in specs for path, value in leaves(spec) if _is_secret(".".join(path))}
+        self._known = sorted((value for value in named if len(value) >= _LEAST_LETTERS), key=len, reverse=True)
+
+    def text(self, text: str) -> str:
+        for value in self._known:
+            text = text.replace(value, MASK)
+        for pattern in _PATTERNS:
+            text = pattern.sub(rf"\1{MASK}", text)
+        return text
+
+    def value(self, key: str, text: str) -> str:
+        return MASK if _is_secret(key) else self.text(text)
+
+    def change(self, text: str) -> str:
+        """As `submit` words it: `key: old -> new`."""
+        key, colon, rest = text.partition(": ")
+        return f"{key}: {self.value(key, rest)}" if colon else self.text(text)
+
+
+def _is_secret(key: str) -> bool:
+    return bool(_SECRET_NAME.search(key))

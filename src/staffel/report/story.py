@@ -1,0 +1,87 @@
+"""Reads from a run directory all that its report tells."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from staffel.errors import InputError, StaffelError
+from staffel.report.chronicle import Chronicle, chronicle
+from staffel.report.digest import Digest
+from staffel.report.ledger import Ledger, account
+from staffel.report.secrecy import Censor
+from staffel.report.standing import Standing, standing
+from staffel.run.directory import Run, Submission
+from staffel.spec.schema import Spec
+from staffel.supervise.history import Event
+
+# Dull in a list, or shown in a place of their own.
+_ROUTINE = {
+    *("queued", "handed_in", "process", "job", "attempt", "launched", "image", "versions", "pinned", "probed"),
+    *("initialised", "resumed", "saved", "archived", "finished", "stopped", "paused", "yielded", "handed_over", "left"),
+}
+_NO_FAULT = ("time-limit", "preempted", "cancelled")
+
+
+@dataclass(frozen=True)
+class Story:
+    run: Run
+    spec: Spec
+    standing: Standing
+    events: list[Event]
+    digest: Digest
+    chronicle: Chronicle
+    ledger: Ledger
+    stored: dict[int, dict[str, Any]]  # Each submission's spec.json.
+    sources: dict[int, dict[str, Any]]
+    censor: Censor
+
+    def named(self, *names: str) -> list[Event]:
+        return [event for event in self.events if event["event"] in names]
+
+    @property
+    def notable(self) -> list[Event]:
+        return [event for event in self.events if event["event"] not in _ROUTINE]
+
+    @property
+    def failures(self) -> list[Event]:
+        return [event for event in self.events if is_failure(event)]
+
+    @property
+    def step(self) -> int:
+        """A branch stands at its parent's step before it has trained."""
+        return self.digest.step or next((event.get("step") or 0 for event in self.named("branched")), 0)
+
+
+def is_failure(event: Event) -> bool:
+    return event["event"] == "setback" and event.get("cause") not in _NO_FAULT
+
+
+def read_story(run: Run) -> Story:
+    if (last := run.last_submission()) is None:
+        raise InputError(f"{run.path} was never submitted, so there is nothing to report.")
+    where, spec, now = standing(last), last.spec(), time.time()
+    events = [it for it in run.events.read() if isinstance(it.get("time"), int | float) and "event" in it]
+    digest = Digest(run.metrics.path, {event["step"] for event in events if event["event"] == "saved"})
+    submissions = [run.submission(number) for number in range(1, last.number + 1)]
+    stored = _each(submissions, "spec")
+
+    @cache
+    def spec_of(number: int) -> Spec:
+        return run.submission(number).spec() if number in stored else spec
+
+    story = chronicle(events, digest.attempts)
+    ledger = account(story, spec_of, where.state, now)
+    sources = _each(submissions, "source")
+    return Story(run, spec, where, events, digest, story, ledger, stored, sources, Censor(stored.values()))
+
+
+def _each(submissions: Sequence[Submission], name: str) -> dict[int, dict[str, Any]]:
+    """A purge may have taken the older ones."""
+    found = {}
+    for submission in submissions:
+        with suppress(OSError, StaffelError):
+            found[submission.number] = submission.read(name)
+    return found

@@ -1,0 +1,43 @@
+"""Makes docs/report.png from a real run on the test cluster: python -m benchmarks.report_picture DIRECTORY"""
+
+import io
+import sys
+from pathlib import Path
+
+from PIL import Image
+from support import ROOT, strikes, wait_for
+from support.browser import chromium, opened
+from support.cluster import Cluster
+from support.lab import Lab
+from support.scene import Scene
+
+_STEPS = 900
+
+
+def train(scene):
+    cadence = ("validation.every_steps=50", "checkpoint.every_steps=100", "optim.warmup_steps=50")
+    scene.submit("name=tiny", "job.spare_nodes=1", *cadence, pause_seconds=0)
+    for step, strike in ((260, strikes.freeze_rank), (570, strikes.crash_batch_host)):
+        wait_for(lambda step=step: any(line["step"] >= step for line in scene.run.metrics.recent()), 600, 0.5)
+        strike(scene)
+    scene.await_end()
+
+
+def photograph(path):
+    with chromium(sys.exit) as browser, opened(browser, path) as page:
+        table = page.locator(".ledger").bounding_box()
+        clip = {"x": 0, "y": 0, "width": 1280, "height": table["y"] + table["height"] + 28}
+        picture = Image.open(io.BytesIO(page.screenshot(full_page=True, clip=clip)))
+    picture.quantize(256, Image.Quantize.FASTOCTREE).save(ROOT / "docs/report.png", optimize=True)
+
+
+def main(directory):
+    (directory := Path(directory).resolve()).mkdir(parents=True)
+    with Cluster(directory / "cluster").started() as cluster:
+        train(scene := Scene(cluster, Lab(directory), directory, _STEPS))
+        cluster.staffel("report", scene.run.path, "--output", directory / "report.html")
+    photograph(directory / "report.html")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,216 @@
+"""The ledger finds again the time that a script let pass, cause by cause."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.chronicles import Script, eventful
+
+from staffel.report import digest, story
+from staffel.report.digest import Digest
+from staffel.report.standing import Standing
+from staffel.report.thinning import MOST_BUCKETS, Curve
+
+
+@pytest.fixture
+def script(tmp_path):
+    """A run of 512 GPUs and two spare nodes that has just saved its 20th step."""
+    script = Script(tmp_path / "run", "job.spare_nodes=2")
+    script.job()
+    script.start()
+    script.train(20, save_every=10, validate_every=10)
+    return script
+
+
+@pytest.fixture
+def read(monkeypatch):
+    def read(script, state="finished"):
+        monkeypatch.setattr(story, "standing", lambda _: Standing(state))
+        monkeypatch.setattr(story.time, "time", lambda: script.now)
+        return story.read_story(script.run)
+
+    return read
+
+
+def check(script, found, seconds=0.1):
+    truth = {cause: script.truth[cause] for cause in found.ledger.seconds}
+    assert found.ledger.seconds == pytest.approx(truth, abs=seconds)
+    spans = found.ledger.spans
+    assert [span.start for span in spans[1:]] == [span.end for span in spans[:-1]]
+    assert spans[-1].end - spans[0].start == pytest.approx(sum(found.ledger.seconds.values()))
+
+
+def finish(script):
+    script.start()
+    script.train(7)
+    return script.end()
+
+
+def test_every_cause_gets_its_own_time_and_only_allocated_time_costs_gpu_hours(tmp_path, read):
+    script = eventful(tmp_path / "run", 2000)
+    found = read(script)
+    check(script, found)
+    assert [cause for cause, seconds in found.ledger.seconds.items() if seconds < 1] == ["idle_spares", "unexplained"]
+    allocated = {cause: seconds for cause, seconds in script.truth.items() if cause not in ("queue", "stopped")}
+    hours = {cause: 512 * allocated.get(cause, 0) / 3600 for cause in found.ledger.gpu_hours}
+    assert found.ledger.gpu_hours == pytest.approx(
+        hours | {"idle_spares": 8 * sum(allocated.values()) / 3600}, abs=0.02
+    )
+
+
+def test_time_that_no_line_has_measured_stays_unexplained(script, read):
+    script.train(3)
+    script.spend("unexplained", 500)
+    script.train(3)
+    check(script, read(script.end()))
+
+
+def test_a_job_that_dies_with_its_host_ends_when_its_agents_give_it_up(script, read):
+    script.train(5, cause="repeated_steps")
+    script.spend("failures", 70)
+    script.record("abandoned", job_id=(dead := script.job_id), noticed_by="jwb0002")
+    script.job(9000)
+    script.setback("hardware", "The batch host went silent.", job_id=dead)
+    check(script, read(finish(script)))
+
+
+def test_a_job_that_dies_without_a_word_costs_nothing_after_its_last_sign_of_life(script, read):
+    script.train(5, cause="repeated_steps")
+    dead, died = script.job_id, script.now
+    script.job(9000)
+    script.setback("hardware", "A node failed.", job_id=dead)
+    check(script, found := read(finish(script)))
+    assert found.chronicle.jobs[0].end == pytest.approx(died, abs=0.1)
+
+
+def test_a_stop_in_the_queue_does_not_lengthen_the_dead_job(script, read):
+    script.spend("queue", 5000)
+    script.record("stop_requested")
+    script.record("ended", state="stopped", cause=None, detail=None)
+    script.spend("stopped", 700)
+    script.submit()
+    script.job()
+    check(script, read(finish(script)))
+
+
+def test_a_chain_that_was_cancelled_in_the_queue_leaves_its_wait_unexplained(script, read):
+    script.hand_over()
+    script.spend("unexplained", 5000)
+    script.submit()
+    script.job()
+    check(script, read(finish(script)))
+
+
+def test_a_start_that_hangs_counts_as_a_hang_from_its_last_event(script, read):
+    script.crash()
+    script.start()
+    script.hang(1800)
+    check(script, read(finish(script)))
+
+
+def test_the_first_steps_extra_time_is_start_up(script, read):
+    script.crash()
+    script.start()
+    script.train(1, 302)
+    script.truth.update(training=-300, start_up=300)
+    script.train(5)
+    check(script, read(script.end()))
+
+
+def test_steps_after_the_one_that_a_run_went_back_to_are_lost(script, read):
+    script.train(30, cause="repeated_steps")
+    script.end("stopped").spend("stopped", 100)
+    script.submit(from_step=20)
+    script.job()
+    check(script, found := read(finish(script)))
+    assert found.digest.curves["loss"].extremes[:, 0].tolist() == list(range(1, 28))
+
+
+def test_one_job_spans_a_change_and_each_part_costs_its_own_gpus(script, read):
+    script.submit("job.nodes=64", "job.spare_nodes=66")
+    script.submission = 1
+    script.train(4)
+    script.save()
+    script.of_attempt("yielded", step=script.step)
+    script.record("superseded")
+    script.submission, changed = 2, script.now
+    script.take_over()
+    check(script, found := read(finish(script)))
+    assert [len(job.attempts) for job in found.chronicle.jobs] == [2]
+    idle = 8 * (changed - found.chronicle.jobs[0].start) + 264 * (script.now - changed)
+    assert found.ledger.gpu_hours["idle_spares"] == pytest.approx(idle / 3600, abs=0.01)
+
+
+def test_a_change_in_the_queue_stays_queue_time(script, read):
+    script.hand_over()
+    script.spend("queue", 4000)
+    script.submit()
+    script.record("superseded", submission=1)
+    script.job()
+    check(script, read(finish(script)))
+
+
+@pytest.mark.parametrize("skew_seconds", [-3, 3])
+def test_a_clock_that_is_a_little_off_moves_no_more_than_its_error(script, read, skew_seconds):
+    script.crash()
+    script.skew_seconds = skew_seconds
+    found = read(finish(script))
+    check(script, found, 2 * abs(skew_seconds))
+    assert all(span.end > span.start for span in found.ledger.spans)
+
+
+def test_a_live_run_is_counted_until_now(tmp_path, script, read):
+    check(script, read(script, "running"))
+    script.spend("unexplained", 900)
+    check(script, read(script, "running"))
+    waiting = Script(tmp_path / "waiting")
+    waiting.spend("queue", 86400)
+    check(waiting, found := read(waiting, "queued"))
+    assert found.ledger.total_gpu_hours == 0
+    waiting.job()
+    waiting.start()
+    waiting.spend("start_up", 100)
+    check(waiting, read(waiting, "running"))
+
+
+@pytest.mark.slow
+def test_a_local_run_has_no_queue_and_no_job_ids(lab):
+    found = story.read_story(lab.reference())
+    seconds, events = found.ledger.seconds, found.run.events.read()
+    assert found.ledger.wall_seconds == pytest.approx(events[-1]["time"] - events[0]["time"], abs=0.01)
+    assert abs(seconds["unexplained"]) < 0.02 * found.ledger.wall_seconds
+    assert seconds["queue"] == seconds["hangs"] == seconds["failures"] == seconds["repeated_steps"] == 0
+    assert seconds["saves"] >= sum(save["blocked_seconds"] for save in found.named("saved")) - 0.01
+    assert [job.id for job in found.chronicle.jobs] == [None]
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(st.integers(1, 30), st.integers(1, 20), st.booleans()), max_size=6), st.integers(20, 3000))
+def test_the_later_line_counts_and_torn_ones_do_not_wherever_the_file_is_cut(tmp_path_factory, attempts, block_bytes):
+    text, expected = "", {}
+    for attempt, (first, count, is_torn) in enumerate(attempts):
+        for step in range(first, first + count):
+            expected = {earlier: loss for earlier, loss in expected.items() if earlier < step} | {step: attempt}
+            text += json.dumps({"step": step, "attempt": attempt, "loss": attempt}) + "\n"
+        text += '{"step": 1, "validation_losses": {"a": 1}\n' if is_torn else ""
+    (path := tmp_path_factory.getbasetemp() / "metrics.jsonl").write_text(text + '{"step": 2, "lo')
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(digest, "_BLOCK_BYTES", block_bytes)
+        assert Digest(path).curves["loss"].extremes[:, [0, 2]].tolist() == [list(pair) for pair in expected.items()]
+
+
+def test_thinning_keeps_the_spikes_the_ends_and_the_mean():
+    steps = np.arange(500_001, 700_001)
+    values = np.random.default_rng(0).normal(3, 0.01, len(steps))
+    values[[77_777, 77_778, 150_000]] = 9, 1, np.nan
+    curve = Curve()
+    for block in reversed(np.array_split(np.column_stack([steps, steps, values]), 17)):
+        curve.add(block)
+    assert len(curve.extremes) <= 2 * MOST_BUCKETS + 2
+    curve.thin(50)
+    kept = dict(curve.extremes[:, [0, 2]].tolist())
+    assert list(kept) == sorted(kept)
+    assert [kept[step] for step in (500_001, 577_778, 577_779, 700_000)] == [values[0], 9, 1, values[-1]]
+    assert curve.means[:, 2] == pytest.approx(3, abs=0.005)

@@ -1,0 +1,231 @@
+"""`staffel report`, as a browser with no network shows it."""
+
+import importlib.util
+import json
+import math
+import shutil
+
+import pytest
+from click.testing import CliRunner
+from support import staffel_json
+from support.browser import chromium, drawn, opened
+from support.chronicles import SETS, Script, eventful
+
+from staffel.cli.report import report
+from staffel.report import story
+from staffel.report.secrecy import MASK, Censor
+from staffel.report.standing import Standing
+
+MARKUP = '</script><!--<img src=x onerror=alert(1)><b>B</b><a href="//x.invalid">&amp;</a>%{y}{{7*7}}'
+
+
+@pytest.fixture(scope="module")
+def browser(cannot_run):
+    with chromium(cannot_run) as browser:
+        yield browser
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(*scripts):
+        done = CliRunner().invoke(report, [str(script.run.path) for script in scripts], catch_exceptions=False)
+        assert done.exit_code == 0, done.output
+        return tmp_path / "report.html"
+
+    return write
+
+
+def restate(script, **values):
+    """Past the spec's own checks."""
+    frozen = script.run.submission(script.submission)
+    frozen.write("spec", frozen.read("spec") | values)
+
+
+def figures(path):
+    return json.loads(path.read_text().split('type="application/json">')[1].split("</script>")[0])
+
+
+def hover(page, chart, trace):
+    page.evaluate("([id, curveNumber]) => Plotly.Fx.hover(id, [{curveNumber, pointNumber: 0}])", [chart, trace])
+    return "".join(page.locator(f"#{chart} .hovertext").first.text_content().split())
+
+
+@pytest.mark.slow
+def test_the_page_shows_the_whole_story_also_in_a_narrow_window(tmp_path, write, browser):
+    script = eventful(tmp_path / "run", 400)
+    script.record("fell_back", detail="The change failed.")
+    script.record("comet", tail_km=7)
+    with opened(browser, write(script), width=390) as page:
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        assert page.locator("figure:has(.scatterlayer path.js-line)").count() == 8
+        assert {trace["name"] for trace in drawn(page, "validation_loss")} == {*SETS, "Weighted mean"}
+        assert "10 min 0 s" in page.inner_text("[data-cause=hangs]")
+        assert "jwb0031\t1.11 times as slow as its peers (rank 122)" in page.inner_text(".nodes")
+        for words in ("fell back", "The change failed.", "comet", "tail km 7"):
+            assert words in page.inner_text(".events")
+        for words in ("5d41402abc4b", "user1", "optim.min_lr: 3e-05 -> 1e-05", "staffel.sif", "torch 2.9.0"):
+            assert words in page.inner_text(".provenance")
+        buttons = page.eval_on_selector_all("#loss .modebar-btn", "all => all.map(it => it.dataset.title)")
+        assert len(buttons) == 4, "plotly has added a button. One of its own uploads the chart."
+        policy = page.get_attribute("meta[http-equiv=Content-Security-Policy]", "content")
+        assert policy.startswith("default-src 'none'; script-src 'sha256-")
+
+
+@pytest.mark.slow
+def test_runs_overlay_by_step_or_by_tokens_and_a_queued_one_may_be_among_them(tmp_path, write, browser, monkeypatch):
+    small = eventful(tmp_path / "small", 200, "train.global_batch=512", jobs=1)
+    large, waiting = eventful(tmp_path / "large", 100, jobs=1), Script(tmp_path / "waiting", "name=waiting")
+    monkeypatch.setattr(story, "standing", lambda it: Standing("queued" if it.run == waiting.run else "finished"))
+    with opened(browser, write(small, large, waiting, small)) as page:
+        ends = {trace["name"]: trace["x"][-1] for trace in drawn(page, "loss")}
+        assert ends == {"teuken7b (small)": 200, "teuken7b (large)": 100}
+        assert "train.global_batch\t512\t1024\t1024" in page.inner_text("#differences")
+        page.check("[value=tokens]")
+        page.check("[name=log]")
+        assert [trace["x"][-1] for trace in drawn(page, "loss")] == [200 * 512 * 4096] * 2
+        page.uncheck("#runs input >> nth=0")
+        page.select_option("#set", label="code")
+        (trace,) = drawn(page, "validation_loss")
+        last = [line for line in large.run.metrics.read() if "validation_loss" in line][-1]
+        assert trace["y"][-1] == pytest.approx(last["validation_losses"]["code"], rel=1e-4)
+        assert "100.0%" in page.inner_text("article:last-of-type [data-cause=queue]")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("runs", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_markup_stays_text(tmp_path, write, browser, runs):
+    script = Script(tmp_path / "<i>&amp;")
+    restate(script, name=MARKUP, env={MARKUP: MARKUP})
+    script.job()
+    script.start()
+    losses = {MARKUP: 2, "other": 3}
+    line = {"step": 1, "attempt": 1, "loss": 3, "validation_loss": 2, "validation_losses": losses, "time": script.now}
+    script.run.metrics.append(line)
+    script.setback("hang", MARKUP, [MARKUP])
+    script.record("submitted", user=MARKUP, changes=[MARKUP])
+    script.record(MARKUP, **{MARKUP: MARKUP})
+    others = [eventful(tmp_path / "other", 40, jobs=1)][: runs - 1]
+    with opened(browser, write(script.end(), *others)) as page:
+        assert page.title().startswith(MARKUP)
+        assert page.locator("h1 > span").first.inner_text() == MARKUP
+        for place in (".nodes", ".events", ".provenance", ".spec", "#set"):
+            assert MARKUP in page.text_content(place)
+        squeezed = "".join(MARKUP.split())
+        failures = [trace.get("name") for trace in drawn(page, "timeline-0")].index("Failures")
+        assert squeezed in hover(page, "timeline-0", failures)
+        assert squeezed in hover(page, "validation_loss", 0)
+        assert others or MARKUP in page.locator("#validation_loss .legendtext").all_text_contents()
+        assert page.locator("img, a, i:not(.dot, .split *)").count() == 0
+
+
+def test_no_secret_of_any_submission_is_in_the_file(tmp_path, write):
+    script = Script(tmp_path / "run", "env.HF_TOKEN=first-s3cret", "env.TOKENIZERS_PARALLELISM=visible-value")
+    script.job()
+    script.start()
+    script.setback("config", "Its log ends: 401 for first-s3cret")
+    script.record("ended", state="failed", cause="config", detail="Refused: first-s3cret")
+    later = ("env.DB_PASSWORD=s3", "job.setup=[export MY_API_KEY=s3cret]", "env.TOKENIZERS_PARALLELISM=visible-value")
+    changes = ["env.HF_TOKEN: first-s3cret -> unset", "env.DB_PASSWORD: unset -> s3"]
+    script.submit(*later, "notify.command=curl https://chat.invalid/hooks/s3cret", changes=changes)
+    script.record("ended", state="stopped", cause=None, detail=None)
+    text = write(script, eventful(tmp_path / "other", 40, jobs=1)).read_text().split("<script>")[0]
+    assert not [words for words in ("s3cret", "; s3", ">s3<") if words in text]
+    assert "visible-value" in text
+    assert f"env.DB_PASSWORD: {MASK}" in text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "export WANDB_API_KEY='a SECRETIVE b'",
+        "AWS_SECRET_ACCESS_KEY=SECRETIVE,OTHER=1",
+        "hf auth login --token SECRETIVE",
+        "wandb login --relogin SECRETIVE",
+        "http://me:SECRETIVE@proxy.invalid:80",
+        "curl -H 'Authorization: Bearer SECRETIVE'",
+        "curl -u me:SECRETIVE x.invalid",
+        """curl -d '{"apiKey": "SECRETIVE"}'""",
+        "hf_SECRETIVEabcdefghijk",
+        "0123456789SECRETIVE0123456789abcdef01234",
+    ],
+)
+def test_what_looks_like_a_secret_is_masked_in_any_text(text):
+    assert "SECRETIVE" not in Censor([]).text(text)
+
+
+def test_what_only_sounds_like_a_secret_is_not():
+    values = {
+        "train.tokens": "4000000000000",
+        "data.tokenizer": "meta-llama/Meta-Llama-3-8B-Instruct",
+        "job.setup": "module load Stages/2025 GCC/13.3.0",
+        "env.NCCL_IB_HCA": "mlx5_0,mlx5_1",
+        "env.LD_LIBRARY_PATH": "/opt/compat/lib",
+        "detail": "The forward pass: 3 tokens are unknown.",
+    }
+    assert {key: Censor([]).value(key, value) for key, value in values.items()} == values
+
+
+def test_odd_values_and_a_purged_submission_leave_the_rest_readable(tmp_path, write):
+    script = eventful(tmp_path / "run", 200)
+    shutil.rmtree(script.run.submission(1).path)
+    for step, loss in enumerate([None, math.nan, math.inf, "high", 1.5], 201):
+        script.run.metrics.append({"step": step, "loss": loss, "validation_losses": {"web": loss}})
+    for journal in (script.run.metrics, script.run.events):
+        with journal.path.open("ab") as file:
+            file.write(b'\0\0\xff\n[1]\n{"a": 1}\n{"step": 206, "lo')
+    (loss,) = figures(write(script))["curves"][0]["data"]
+    assert (loss["x"], loss["y"][-1]) == ([*range(1, 201), 205], 1.5)
+
+
+@pytest.mark.slow
+def test_a_million_steps_take_under_ten_megabytes_and_show_a_one_step_spike(tmp_path, write, browser):
+    script = Script(tmp_path / "run")
+    with script.run.metrics.path.open("w") as file:
+        losses = ((step, 9 if step == 654_321 else 2 + step % 97 / 1000) for step in range(1, 1_000_001))
+        file.writelines(f'{{"step": {step}, "loss": {loss:.3f}}}\n' for step, loss in losses)
+    script.record("ended", state="finished", cause=None, detail=None)
+    path = write(script)
+    assert path.stat().st_size < 10e6
+    with opened(browser, path) as page:
+        extremes = drawn(page, "loss")[0]
+        assert extremes["x"][extremes["y"].index(9)] == 654_321
+        line, frame = (page.locator(f"#loss {part}").first.bounding_box() for part in (".js-line", ".nsewdrag"))
+        assert line["height"] > 0.8 * frame["height"]
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_many_long_runs_with_many_failures_stay_under_ten_megabytes(tmp_path, write):
+    first = eventful(tmp_path / "0", 32_000, jobs=400)
+    scripts = [first, *(Script(tmp_path / str(number)) for number in range(1, 8))]
+    for script in scripts[1:]:
+        shutil.copytree(first.run.path, script.run.path, dirs_exist_ok=True)
+    assert write(*scripts).stat().st_size < 10e6
+
+
+@pytest.mark.slow
+def test_the_command_prints_the_ledger_as_json(tmp_path):
+    script = eventful(tmp_path / "runs/mine", 200)
+    found = staffel_json("report", "mine", "--output", "mine.html")
+    path = tmp_path / "mine.html"
+    assert (found["output"], found["bytes"]) == (str(path), path.stat().st_size)
+    assert found["runs"][0]["training_share"] == pytest.approx(
+        script.truth["training"] / script.truth.total(), abs=1e-3
+    )
+
+
+def test_a_mistake_is_refused_with_the_way_out(tmp_path, monkeypatch):
+    def refusal(*arguments):
+        done = CliRunner().invoke(report, arguments, catch_exceptions=False)
+        assert done.exit_code == 2
+        return done.output
+
+    run = Script(tmp_path / "run").run
+    assert "`staffel status` lists your runs" in refusal("run", "nothing")
+    assert "Name a file" in refusal("run", "--output", "run")
+    assert "there is no directory nowhere" in refusal("run", "--output", "nowhere/report.html")
+    shutil.rmtree(run.submission(1).path)
+    assert "never submitted" in refusal("run")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    assert "`plot` extra" in refusal("run")
+    assert not (tmp_path / "report.html").exists()
