@@ -134,7 +134,7 @@ def test_one_job_spans_a_change_and_each_part_costs_its_own_gpus(script, read):
     script.train(4)
     script.save()
     script.of_attempt("yielded", step=script.step)
-    script.record("superseded")
+    script.record("superseded", job_id=script.job_id, by=2)
     script.submission, changed = 2, script.now
     script.take_over()
     check(script, found := read(finish(script)))
@@ -143,11 +143,28 @@ def test_one_job_spans_a_change_and_each_part_costs_its_own_gpus(script, read):
     assert found.ledger.gpu_hours["idle_spares"] == pytest.approx(idle / 3600, abs=0.01)
 
 
+def test_a_change_that_falls_back_costs_only_a_start_in_the_same_job(script, read):
+    script.submit("job.spare_nodes=2", "optim.lr=1")
+    script.of_attempt("yielded", step=script.step, submission=1)
+    script.record("superseded", job_id=script.job_id, by=2, submission=1)
+    script.spend("start_up", 30)
+    script.run.submission(2).withdraw()
+    script.record("fell_back", to=1, detail="Its script ended with status 1.")
+    script.submission = 1
+    script.take_over()
+    finish(script).spend("stopped", 900)
+    script.submission = 2
+    script.submit()
+    script.job()
+    check(script, found := read(finish(script)))
+    assert [len(job.attempts) for job in found.chronicle.jobs] == [2, 1]
+
+
 def test_a_change_in_the_queue_stays_queue_time(script, read):
     script.hand_over()
     script.spend("queue", 4000)
     script.submit()
-    script.record("superseded", submission=1)
+    script.run.submission(2).write("takeover", {"follows": 1})
     script.job()
     check(script, read(finish(script)))
 

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from staffel.cli.output import Command, json_option, print_json, say
+from staffel.cli.terminal import harmless
 from staffel.errors import InputError
 from staffel.report.story import Story, read_story
 from staffel.report.wording import duration, percent
@@ -37,7 +38,8 @@ def report(targets: tuple[str, ...], output: Path, as_json: bool) -> None:
     size = output.write_bytes(render(stories).encode(errors="replace"))
     for story in stories:
         wall, share = duration(story.ledger.wall_seconds), percent(story.ledger.share("training"))
-        say(f"{story.spec.name}: {story.standing.state} at step {story.step:,}; {share} of {wall} spent training")
+        name = harmless(story.spec.name)
+        say(f"{name}: {story.standing.state} at step {story.step:,}; {share} of {wall} spent training")
     say(f"Wrote {output} ({format_bytes(size)}).")
     if as_json:
         print_json({"output": str(output.resolve()), "bytes": size, "runs": list(map(_facts, stories))})

@@ -8,7 +8,7 @@ from staffel.supervise.history import Event
 
 # The ranks' own last words.
 ENDINGS = ("finished", "stopped", "paused", "yielded")
-_LETTING_GO = ("ended", "handed_over", "abandoned", "left")
+_LETTING_GO = ("ended", "handed_over", "released", "abandoned", "left")
 # After any other, an `ended` that says "stopped" is a person's, who found the job gone and its successor waiting.
 _BEFORE_A_STOP = (*ENDINGS, "job", "setback", "terminated")
 _STARTS = ("job", "attempt")
@@ -58,7 +58,6 @@ class Job:
 class Chronicle:
     before: list[Event]  # The first job.
     jobs: list[Job]
-    superseded: set[int]  # The submissions that made way for a changed one.
 
     @property
     def attempts(self) -> list[Attempt]:
@@ -66,8 +65,7 @@ class Chronicle:
 
 
 def chronicle(events: Sequence[Event], steps: Mapping[int, Steps]) -> Chronicle:
-    superseded = {event.get("submission", 0) for event in events if event["event"] == "superseded"}
-    found, attempts = Chronicle([], [], superseded), dict[int, Attempt]()
+    found, attempts = Chronicle([], []), dict[int, Attempt]()
     for event in events:
         if _starts_job(event, found.jobs[-1] if found.jobs else None):
             found.jobs.append(Job(event.get("job_id")))
@@ -89,11 +87,10 @@ def _starts_job(event: Event, job: Job | None) -> bool:
         return False
     if job is None or event.get("job_id") != job.id:
         return True
-    # A Slurm job can go on with a changed submission. A local one did, if its ranks made way for that.
+    # A job can go on with a changed submission. A local one has no id to show that by.
     is_resubmitted = event.get("submission") != job.events[-1].get("submission")
-    has_yielded = bool(job.attempts and job.attempts[-1].named("yielded"))
     was_changed = any(each["event"] in ("superseded", "fell_back") for each in (*job.events[-3:], *job.after))
-    return job.id is None and (job.has_let_go or (is_resubmitted and not has_yielded and not was_changed))
+    return job.id is None and (job.has_let_go or (is_resubmitted and not was_changed))
 
 
 def _file(event: Event, job: Job) -> None:
@@ -106,7 +103,7 @@ def _file(event: Event, job: Job) -> None:
 
 
 def _is_sign_of_life(event: Event, job: Job) -> bool:
-    if job.has_let_go or event["event"] == "queued":
+    if job.has_let_go or event["event"] in ("queued", "inherited"):
         return False
     if event["event"] == "ended":
         last = job.events[-1]

@@ -4,7 +4,7 @@ A cause gets only time for which there is evidence: an interval between two even
 seconds that the trainer measured. What is left over stays unexplained.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -51,15 +51,20 @@ class Ledger:
         return self.gpu_hours[cause] / self.total_gpu_hours if self.total_gpu_hours else 0.0
 
 
-def account(story: Chronicle, spec_of: Callable[[int], Spec], state: str, now: float) -> Ledger:
-    """From the first submit to the last sign of life, or to `now` for a run that is queued or running."""
+def account(
+    story: Chronicle, spec_of: Callable[[int], Spec], changes: Collection[int], state: str, now: float
+) -> Ledger:
+    """From the first submit to the last sign of life, or to `now` for a run that is queued or running.
+
+    `changes` are the submissions that were made while the run was one of those.
+    """
     start = story.before[0]["time"] if story.before else story.jobs[0].start if story.jobs else now
-    clerk = _Clerk(Ledger(start, start), spec_of, story.superseded)
+    clerk = _Clerk(Ledger(start, start), spec_of, changes)
     clerk.wait(story.before, "stopped")
     for job in story.jobs:
         clerk.until(job.start, clerk.waiting_for)
         clerk.work(job, now if state == "running" and job is story.jobs[-1] and not job.has_let_go else None)
-        clerk.wait(job.after, "stopped" if clerk.is_end(job.events[-1]) or job.id is None else "queue")
+        clerk.wait(job.after, "stopped" if job.events[-1]["event"] == "ended" or job.id is None else "queue")
     if state == "queued" or (state == "running" and (not story.jobs or story.jobs[-1].has_let_go)):
         clerk.until(now, clerk.waiting_for)
     return clerk.ledger
@@ -68,8 +73,8 @@ def account(story: Chronicle, spec_of: Callable[[int], Spec], state: str, now: f
 class _Clerk:
     """Books time up to a moment. It never goes back, so clocks that differ a little count nothing twice."""
 
-    def __init__(self, ledger: Ledger, spec_of: Callable[[int], Spec], superseded: set[int]) -> None:
-        self.ledger, self._spec_of, self._superseded = ledger, spec_of, superseded
+    def __init__(self, ledger: Ledger, spec_of: Callable[[int], Spec], changes: Collection[int]) -> None:
+        self.ledger, self._spec_of, self._changes = ledger, spec_of, changes
         self.waiting_for = "stopped"
         self._working_gpus = self._idle_gpus = 0
 
@@ -87,19 +92,16 @@ class _Clerk:
             ledger.spans.append(Span(cause, ledger.end, time))
         ledger.end = max(ledger.end, time)
 
-    def is_end(self, event: Event) -> bool:
-        return event["event"] == "ended" and event.get("submission") not in self._superseded
-
     def wait(self, events: Sequence[Event], waiting_for: str) -> None:
         """While no job has the run."""
         self.waiting_for, self._working_gpus, self._idle_gpus = waiting_for, 0, 0
         for event in events:
-            if self.is_end(event) and self.waiting_for != "stopped":
+            if event["event"] == "ended" and self.waiting_for != "stopped":
                 self.until(event["time"], self.waiting_for)
                 self.waiting_for = "stopped"
             elif event["event"] == "submitted":
                 # Otherwise the chain ended at some unknown time, as when a person cancels a waiting job.
-                is_known = self.waiting_for != "queue" or event.get("submission", 0) - 1 in self._superseded
+                is_known = self.waiting_for != "queue" or event.get("submission") in self._changes
                 self.until(event["time"], self.waiting_for if is_known else "unexplained")
                 self.waiting_for = "queue" if self._spec_of(event.get("submission", 0)).on_slurm else "start_up"
 

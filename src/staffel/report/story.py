@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from staffel.errors import InputError, StaffelError
-from staffel.report.chronicle import Chronicle, chronicle
+from staffel.errors import StaffelError
+from staffel.report.chronicle import ENDINGS, Chronicle, chronicle
 from staffel.report.digest import Digest
 from staffel.report.ledger import Ledger, account
 from staffel.report.secrecy import Censor
@@ -19,8 +19,9 @@ from staffel.supervise.history import Event
 
 # Dull in a list, or shown in a place of their own.
 _ROUTINE = {
-    *("queued", "handed_in", "process", "job", "attempt", "launched", "image", "versions", "pinned", "probed"),
-    *("initialised", "resumed", "saved", "archived", "finished", "stopped", "paused", "yielded", "handed_over", "left"),
+    *("queued", "handed_in", "inherited", "process", "job", "attempt", "launched", "image", "versions", "pinned"),
+    *("probed", "initialised", "resumed", "saved", "archived", "pruned", "thinned", "export_started", "uploading"),
+    *(*ENDINGS, "handed_over", "released", "left"),
 }
 _NO_FAULT = ("time-limit", "preempted", "cancelled")
 
@@ -34,7 +35,7 @@ class Story:
     digest: Digest
     chronicle: Chronicle
     ledger: Ledger
-    stored: dict[int, dict[str, Any]]  # Each submission's spec.json.
+    stored: dict[str, Any]  # The spec as its file has it.
     sources: dict[int, dict[str, Any]]
     censor: Censor
 
@@ -60,12 +61,11 @@ def is_failure(event: Event) -> bool:
 
 
 def read_story(run: Run) -> Story:
-    if (last := run.last_submission()) is None:
-        raise InputError(f"{run.path} was never submitted, so there is nothing to report.")
+    last = run.submitted()
     where, spec, now = standing(last), last.spec(), time.time()
     events = [it for it in run.events.read() if isinstance(it.get("time"), int | float) and "event" in it]
     digest = Digest(run.metrics.path, {event["step"] for event in events if event["event"] == "saved"})
-    submissions = [run.submission(number) for number in range(1, last.number + 1)]
+    submissions = [run.submission(number) for number in range(1, run.next_submission().number)]
     stored = _each(submissions, "spec")
 
     @cache
@@ -73,9 +73,10 @@ def read_story(run: Run) -> Story:
         return run.submission(number).spec() if number in stored else spec
 
     story = chronicle(events, digest.attempts)
-    ledger = account(story, spec_of, where.state, now)
+    changes = {each.number for each in submissions if each.has("takeover")}
+    ledger = account(story, spec_of, changes, where.state, now)
     sources = _each(submissions, "source")
-    return Story(run, spec, where, events, digest, story, ledger, stored, sources, Censor(stored.values()))
+    return Story(run, spec, where, events, digest, story, ledger, stored[last.number], sources, Censor(stored.values()))
 
 
 def _each(submissions: Sequence[Submission], name: str) -> dict[int, dict[str, Any]]:

@@ -113,11 +113,13 @@ def event_rows(story: Story, most: int) -> list[dict[str, Any]]:
 
 
 def submission_rows(story: Story) -> Iterator[dict[str, Any]]:
+    withdrawn = {event.get("submission") for event in story.named("fell_back")}
     for event in story.named("submitted"):
         source = story.sources.get(event.get("submission", 0), {})
         back = [f"Goes back to step {event['from_step']:,}"] if event.get("from_step") else []
         yield {
             "number": event.get("submission"),
+            "is_withdrawn": event.get("submission") in withdrawn,
             "time": clock(event["time"]),
             "user": event.get("user") or "",
             "version": source.get("version") or "unknown",
@@ -143,8 +145,8 @@ def software_rows(story: Story) -> Iterator[dict[str, str]]:
 
 
 def spec_values(story: Story) -> dict[str, str]:
-    """The newest submission's, by dotted key, without those that are unset."""
-    values = {".".join(path): value for path, value in leaves(story.stored[max(story.stored)])}
+    """By dotted key, without those that are unset."""
+    values = {".".join(path): value for path, value in leaves(story.stored)}
     return {key: story.censor.value(key, _shown(value)) for key, value in values.items() if value not in (None, [])}
 
 
