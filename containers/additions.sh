@@ -22,5 +22,11 @@ for package in numpy packaging psutil; do
 done
 "${install[@]}" --no-deps "$(grep '^megatron-core==' "$pins")"
 
+# A job uploads to W&B from the image. Beside an image, the client's dependencies stay off the ranks' path.
+if lacks wandb; then
+  python -m pip install --quiet --disable-pip-version-check ${2:+--target "$2/wandb-client"} "$(grep '^wandb==' "$pins")" ||
+    echo "W&B's client could not be installed, so only \`staffel sync\` can upload." >&2
+fi
+
 # Importing megatron would load Transformer Engine, which needs a GPU's driver.
 python -c 'import importlib.metadata as m; print(*(f"{p} {m.version(p)}" for p in ("torch", "megatron-core")), sep=", ")'

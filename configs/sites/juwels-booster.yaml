@@ -9,6 +9,7 @@ detect:
 scratch: $SCRATCH/$USER
 needs_account: true
 needs_image: true
+nodes_have_internet: false
 
 node:
   cores: 48

@@ -16,6 +16,7 @@ from staffel.spec.notation import parse_indices
 from staffel.spec.schema import Spec
 from staffel.spec.variables import UNSET
 from staffel.submit.storage import check_storage, stage_directory
+from staffel.submit.tracking import check_tracking
 
 
 def check_surroundings(spec: Spec, findings: Findings) -> None:
@@ -32,10 +33,11 @@ def check_surroundings(spec: Spec, findings: Findings) -> None:
             )
     _image(spec, findings)
     _profiler(spec, findings)
+    check_tracking(spec, findings)
     check_storage(spec, findings)
     if findings.usable("run_dir"):
         _run_directory(spec, findings)
-    places = {"checkpoint.archive": spec.checkpoint.archive}
+    places = {"checkpoint.archive": spec.checkpoint.archive, "tensorboard.dir": spec.tensorboard.dir}
     places["data.stage_dir"] = PathText(stage_directory(spec)) if spec.data.stage != "none" else None
     for key, place in places.items():
         if place and UNSET not in place and not _is_writable(nearest := _nearest(Path(place))):

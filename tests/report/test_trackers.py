@@ -1,0 +1,348 @@
+"""W&B's real client against a server on loopback, and TensorBoard's own readers."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+from support import STAFFEL, events, series, staffel, staffel_json, wait_for
+from support.wandb_server import COLLEAGUES_KEY, KEY, serving
+from support.written_run import WrittenRun
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from staffel.cli.sync import sync as sync_command
+from staffel.errors import InputError
+from staffel.report import trackers
+from staffel.report import wandb as wandb_copy
+from staffel.report.trackers_course import Course, Mark, Stretch, settled_step
+from staffel.run.directory import Run
+from staffel.spec.schema import Spec
+from staffel.submit.continuation import Consent
+from staffel.submit.proposal import propose
+from staffel.supervise import tracker
+
+slow, long = pytest.mark.slow, pytest.mark.long
+
+
+@pytest.fixture(autouse=True)
+def server(monkeypatch, tmp_path):
+    (tmp_path / "home").mkdir(0o500)
+    with serving(monkeypatch, tmp_path / "home") as server:
+        yield server
+
+
+@pytest.fixture
+def written(lab, tmp_path):
+    return lambda *overrides: WrittenRun(lab, tmp_path / "run", *overrides)
+
+
+def sync(path, *flags, status=0):
+    """In this process, which spares the client's import."""
+    done = CliRunner().invoke(sync_command, [str(path), "--json", *map(str, flags)], catch_exceptions=False)
+    assert done.exit_code == status, done.output
+    assert KEY not in done.output
+    return json.loads(done.stdout) | {"said": done.stderr}
+
+
+def board(reader, tag="loss"):
+    reader = reader if isinstance(reader, EventAccumulator) else EventAccumulator(str(reader), {"scalars": 0})
+    return [(each.step, each.value) for each in reader.Reload().Scalars(tag)]
+
+
+def holders(directory, secret=KEY):
+    return [path for path in directory.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
+
+
+def warnings_of(run):
+    return [each["message"] for each in events(run, "warning") if "up to date" in each["message"]]
+
+
+@given(st.lists(st.tuples(st.integers(0, 12), st.integers(1, 9), st.booleans()), min_size=1, max_size=6))
+def test_a_copy_is_kept_exactly_as_far_as_it_is_still_true(tmp_path_factory, attempts):
+    course, truth, copy, mark = Course(Run(tmp_path_factory.mktemp("course"))), [], [], Mark()
+    for attempt, (back, steps, is_copied) in enumerate(attempts, 1):
+        del truth[max(0, len(truth) - back) :]
+        for _ in range(steps):
+            truth.append({"step": len(truth) + 1, "attempt": attempt, "time": float(attempt)})
+            course.run.metrics.append(truth[-1])
+        course.refresh()
+        step = course.agrees_until(len(copy), mark)
+        assert step == len(os.path.commonprefix([[it["attempt"] for it in each] for each in (copy, truth)]))
+        if is_copied:
+            copy, mark = [*copy[:step], *course.lines(step, course.last_step)], Mark.of(course.newest)
+            assert copy == truth
+
+
+def test_steps_are_settled_only_where_no_resume_or_rollback_goes():
+    spec, stretches = Spec(), [Stretch(1, 0, 1, 37, 0)]
+    saves = [{"event": "saved", "attempt": 1, "step": step} for step in (10, 20, 30)]
+    assert settled_step(stretches, saves, spec) == 30
+    assert settled_step(stretches, [*saves, {"event": "saved", "attempt": 2, "step": 35}], spec) == 30
+    assert settled_step(stretches, [*saves, {"event": "submitted", "from_step": 10}], spec) == 10
+    assert settled_step(stretches, [*saves, {"event": "rollback", "step": 37, "to_step": 0}], spec) == 0
+    spec.spikes.rollback, spec.spikes.skip_steps = True, 11
+    assert settled_step(stretches, saves, spec) == 20
+    assert settled_step(stretches, [*saves, {"event": "finished", "attempt": 1, "step": 37}], spec) == 37
+
+
+@slow
+def test_wandb_gets_one_run_with_each_steps_final_value_however_often_it_is_synced(written, server, tmp_path):
+    secrets = (
+        "env.HF_TOKEN=hush",
+        "notify.command=curl hush",
+        "env.NCCL_X=http://me:hush@there",
+        "env.NCCL_DEBUG=INFO",
+    )
+    run = written("wandb.project=lm", "wandb.tags=[big]", *secrets).train(1, 14, saves=[10]).tear()
+    first = sync(run.path)
+    assert (first["wandb"]["step"], first["wandb"]["waiting_steps"]) == (10, 4)
+    assert "--live" in first["said"]
+    stored = server.only_run
+    assert stored.series() == run.final(until=10)
+    assert (stored.summary["newest/step"], stored.summary["newest/loss"]) == run.final()[-1]
+
+    run.train(11, 12).train(11, 22).end()
+    assert sync(run.path)["wandb"] == sync(run.path)["wandb"]
+    assert server.only_run.series() == run.final()
+    assert stored.series("validation_loss/de.wiki") == run.final(every=5, plus=3)
+    assert 3 not in dict(stored.series("grad_norm"))
+    assert stored.history[0]["_timestamp"] == run.run.metrics.read()[0]["time"]
+    assert (stored.facts["displayName"], stored.facts["tags"], stored.exit_code) == ("small", ["big"], 0)
+    assert (stored.config["model"]["hidden"], stored.config["env"]["NCCL_DEBUG"]) == (48, "INFO")
+    assert not [body for body in server.bodies if b"hush" in body or KEY.encode() in body or b"wandb-events" in body]
+    assert {path.rpartition("/")[2] for path in server.paths} == {"graphql", "file_stream"}
+    assert not holders(tmp_path)
+    assert not list((tmp_path / "home").iterdir())
+
+
+@slow
+@pytest.mark.parametrize("rewinds", [True, False])
+def test_going_behind_what_wandb_has_rewinds_its_run_or_replaces_it(written, server, rewinds):
+    server.rewinds = rewinds
+    run = written("wandb.project=lm").train(1, 14, saves=[10])
+    sync(run.path, "--live")
+    assert server.only_run.series() == run.final()
+    run.train(11, 16).end("failed")
+    said = sync(run.path, "--live")["said"]
+    shutil.rmtree(run.run.trackers)
+    sync(run.path, "--live")
+    *old, new = server.runs.values()
+    assert (new.series(), new.exit_code) == (run.final(), 1)
+    assert [each.facts["tags"] for each in old] == ([] if rewinds else [["superseded"]])
+    assert ("superseded" in said) != rewinds
+
+
+@slow
+def test_a_sync_that_is_killed_midway_or_has_a_rival_leaves_no_duplicate(written, server, monkeypatch):
+    run = written().train(1, 30, saves=[20]).train(21, 90, saves=[90])
+    server.most_rows = 40
+    with subprocess.Popen([STAFFEL, "sync", run.path], env=os.environ | {"TMPDIR": str(run.path.parent)}) as first:
+        try:
+            wait_for(lambda: not server.answers.is_set() or first.poll() is not None, 60)
+            assert sync(run.path)["wandb"] == {"busy": True}
+        finally:
+            first.kill()
+    assert server.only_run.series() == run.final(until=40)
+    server.most_rows = None
+    server.answers.set()
+    server.rewinds = False
+    monkeypatch.setattr(wandb_copy, "_SESSION_STEPS", 30)
+    sync(run.path)
+    assert server.only_run.series() == run.final()
+
+
+@slow
+def test_a_moved_run_and_a_colleague_keep_the_wandb_run_and_a_new_run_gets_its_own(written, server, monkeypatch):
+    run = written().train(501, 510, saves=[505])
+    sync(run.path, "--project", "lm")
+    run.end()
+    moved = run.path.rename(run.path.with_name("moved"))
+    shutil.rmtree(moved / "trackers")
+    monkeypatch.setenv("WANDB_API_KEY", COLLEAGUES_KEY)
+    monkeypatch.setenv("WANDB_PROJECT", "other")
+    monkeypatch.setenv("WANDB_RUN_ID", "foreign")
+    sync(moved)
+    assert server.only_run.series() == run.final()
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    new = written("wandb.project=lm").train(1, 4).end()
+    sync(new.path)
+    assert [(*place[:2], each.series()) for place, each in server.runs.items()] == [
+        ("ours", "lm", each.final()) for each in (run, new)
+    ]
+
+
+@slow
+def test_offline_there_is_one_whole_run(written, server, monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    run = written().train(1, 14, saves=[10])
+    sync(run.path)
+    run.train(11, 17).tear()
+    directory = Path(sync(run.path)["wandb"]["dir"])
+    (file,) = run.path.rglob("*.wandb")
+    assert file.parent == directory
+    written_at = file.stat().st_mtime_ns
+    sync(run.path)
+    assert file.stat().st_mtime_ns == written_at
+    command = [Path(STAFFEL).with_name("wandb"), "leet", "inspect", "--json", file]
+    records = map(json.loads, subprocess.check_output(command, env=os.environ | {"HOME": str(tmp_path)}).splitlines())
+    rows = [
+        {(it.get("key") or it["nested_key"][0]): json.loads(it["value_json"]) for it in each["history"]["item"]}
+        for each in records
+        if "history" in each
+    ]
+    assert [(row["_step"], row["loss"]) for row in rows] == run.final()
+    assert not server.bodies
+    assert not holders(tmp_path)
+
+
+@slow
+def test_a_refusing_server_fails_the_sync_without_the_key_and_the_rest_is_done(written, server, monkeypatch, tmp_path):
+    run = written("wandb.project=lm", f"tensorboard={tmp_path}/tb").train(1, 5).end()
+    server.refuses_steps = True
+    assert "did not take the steps" in sync(run.path, status=1)["error"]
+    assert board(*(tmp_path / "tb").iterdir()) == run.final()
+    monkeypatch.setenv("WANDB_API_KEY", "f" * 40)
+    assert "f" * 40 not in sync(run.path, status=1)["error"]
+    monkeypatch.delenv("WANDB_API_KEY")
+    assert "wandb login" in sync(run.path, status=1)["error"]
+
+
+def test_nothing_is_uploaded_unasked(written, monkeypatch):
+    run = written()
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    assert "--project" in sync(run.path, status=2)["error"]
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.delenv("WANDB_BASE_URL")
+    assert trackers.wandb_place(run.submission) is None
+
+
+def test_tensorboard_has_each_steps_final_value_for_a_new_reader_and_for_one_that_runs(written, monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    run = written().train(101, 214).tear()
+    directory = Path(sync(run.path, "--tensorboard", "tb")["tensorboard"]["dir"])
+    running = EventAccumulator(str(directory), {"scalars": 0})
+    for first, last in ((211, 230), (151, 153), (154, 160)):
+        assert board(running) == run.final()
+        run.train(first, last)
+        sync(run.path, "--tensorboard", "tb")
+    assert board(running) == run.final()
+    for path in directory.iterdir():
+        os.truncate(path, max(0, path.stat().st_size - 7))
+    sync(run.path, "--tensorboard", "tb")
+    unpurged = EventAccumulator(str(directory), {"scalars": 0}, purge_orphaned_data=False)
+    assert board(unpurged) == run.final()
+    assert board(unpurged, "validation_loss/code") == run.final(every=5, plus=2)
+    assert "mfu" not in unpurged.Tags()["scalars"]
+    shutil.rmtree(run.path)
+    new = written().train(1, 3)
+    assert board(sync(new.path, "--tensorboard", "tb")["tensorboard"]["dir"]) == new.final()
+    assert board(directory) == run.final()
+
+
+def test_memory_does_not_grow_with_the_steps(written):
+    course = Course(written().train(1, 2000).train(1001, 3000).run)
+    tracemalloc.start()
+    try:
+        course.refresh()
+        assert sum(1 for _ in course.lines(0, 3000)) == 3000
+        assert tracemalloc.get_traced_memory()[1] < 100_000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "env.WANDB_API_KEY=$WANDB_API_KEY",
+        "env.WANDB_API_KEY=other",
+        "site.env.WANDB_API_KEY=other",
+        "env.ANY=$WANDB_API_KEY",
+        f"job.setup=export WANDB_API_KEY={COLLEAGUES_KEY}",
+        f"job.setup=wandb login --relogin {COLLEAGUES_KEY}",
+    ],
+)
+def test_a_spec_with_the_api_key_is_refused(lab, tmp_path, override):
+    with pytest.raises(InputError, match="run `wandb login`") as refusal:
+        propose(str(lab.spec), [override], Consent(), tmp_path, dry_run=True)
+    assert KEY not in str(refusal.value)
+    assert COLLEAGUES_KEY not in str(refusal.value)
+
+
+def test_submit_says_what_would_keep_a_job_from_uploading(lab, tmp_path, monkeypatch):
+    def said(*overrides):
+        return " ".join(propose(str(lab.spec), ["wandb=lm", *overrides], Consent(), tmp_path, dry_run=True).warnings)
+
+    assert "sync" not in said("job.setup=export WANDB_API_KEY=$(cat ~/key)", "env.WANDB_API_KEY=${node:MINE}")
+    assert "no internet" in said("site.nodes_have_internet=false")
+    with pytest.raises(InputError, match="refuses the project name"):
+        said("wandb.project=team/lm")
+    monkeypatch.delenv("WANDB_API_KEY")
+    assert "without an API key" in said()
+
+
+@slow
+def test_a_real_job_uploads_with_the_key_of_wandb_login_and_leaves_it_nowhere(
+    lab, server, monkeypatch, tmp_path_factory
+):
+    monkeypatch.delenv("WANDB_API_KEY")
+    (netrc := tmp_path_factory.mktemp("login") / "netrc").write_text(f"machine 127.0.0.1 login user password {KEY}\n")
+    monkeypatch.setenv("NETRC", str(netrc))
+    done = staffel_json("submit", lab.spec, "wandb=lm", "tensorboard=tb", "model.layers=1")
+    run = Run(Path(done["run_dir"]))
+    wait_for(lambda: server.runs and server.only_run.exit_code == 0 and not list(run.trackers.glob(".leave-*")), 40)
+    assert server.only_run.series() == list(enumerate(series(run), 1))
+    assert [loss for _, loss in board(*Path("tb").iterdir())] == pytest.approx(series(run))
+    assert not warnings_of(run)
+    assert not holders(Path.cwd())
+
+
+@slow
+def test_a_hanging_wandb_holds_the_job_for_a_bounded_time_and_gives_one_warning(written, server, monkeypatch):
+    monkeypatch.setattr(tracker, "_END_SECONDS", 0.5)
+    server.answers.clear()
+    run = written("wandb.project=lm").train(1, 5)
+    job = tracker.Tracker(run.submission, [])
+    assert "WANDB_API_KEY" not in os.environ
+    job.start()
+    wait_for(lambda: server.bodies, 60)
+    (process,) = [each._process for each in job._uploaders]
+    assert os.getpriority(os.PRIO_PROCESS, process.pid) == 19
+    run.end()
+    started = time.monotonic()
+    job.finish()
+    assert time.monotonic() - started < 5
+    assert process.wait(5) == -signal.SIGKILL
+    assert len(warnings_of(run.run)) == 1
+
+
+def test_a_job_without_the_client_gives_one_warning(written):
+    run = written("wandb.project=lm").train(1, 5).end()
+    (run.submission.code / "wandb.py").write_text("raise ModuleNotFoundError(name='wandb')")
+    tracker.Tracker(run.submission, []).finish()
+    (warning,) = warnings_of(run.run)
+    assert "lacks wandb" in warning
+
+
+@slow
+@long
+def test_a_follower_and_the_job_share_one_run_when_it_goes_back_to_an_earlier_step(lab, server, tmp_path):
+    run = Run(tmp_path / "run")
+    staffel("submit", lab.spec, f"run_dir={run.path}", "wandb=lm", "wandb.from_job=false", "tensorboard=tb")
+    assert not server.bodies
+    staffel("sync", run.path)
+    changed = ("optim.lr=1e-3", "train.steps=200", "wandb.from_job=true")
+    submit = [STAFFEL, "submit", run.path, *changed, "--from-step", "5", "--accept-changes"]
+    with subprocess.Popen(submit, stdout=subprocess.DEVNULL):
+        wait_for(lambda: run.last_attempt() == 2)
+        staffel("sync", run.path, "--follow")
+    assert server.only_run.series() == list(enumerate(series(run), 1))
+    assert len(series(run)) == 200
+    assert [loss for _, loss in board(*(tmp_path / "tb").iterdir())] == pytest.approx(series(run))
