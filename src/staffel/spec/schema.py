@@ -114,6 +114,10 @@ class Train:
     deterministic: bool = key(False, "Slower GPU kernels that give the same bits each time.")
     seed: int = key(42, "Decides the initial weights, the sample order and dropout.", least=0)
 
+    @property
+    def needs_eod(self) -> bool:
+        return self.document_attention or not self.eod_loss
+
 
 @dataclass
 class Curve:

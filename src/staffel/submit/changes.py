@@ -50,7 +50,7 @@ _WEIGHTS = {
     "train.z_loss": Weight.TRAINING,
     "data.phases": Weight.TRAINING,
 }
-# These only say where a spec came from.
+# These only say where a spec, or its rate, came from.
 _NO_DIFFERENCE = {"optim.earlier", "run_dir", "fallback_site", "site.profile", "site.source"}
 
 
@@ -59,17 +59,21 @@ def spec_changes(old: Spec, new: Spec) -> list[Change]:
     keys = [key for key in before | after if key not in _NO_DIFFERENCE and before.get(key) != after.get(key)]
     if old.site.name != new.site.name:
         keys = [key for key in keys if key == "site.name" or not key.startswith("site.")]
-    return [Change(key, _brief(key, before.get(key)), _brief(key, after.get(key)), _weight(key)) for key in keys]
+    weights = {"data.eod": Weight.TRAINING} if old.train.needs_eod and new.train.needs_eod else {}
+    return [
+        Change(key, _brief(key, before.get(key)), _brief(key, after.get(key)), weights.get(key) or _weight(key))
+        for key in keys
+    ]
 
 
 def blend_changes(old: Sequence[TokenSet], new: Sequence[TokenSet]) -> Iterator[Change]:
-    if not weights_of(new) or pattern_counts(weights_of(old)) == pattern_counts(weights_of(new)):
-        return
-    before, after = _shares(old), _shares(new)
-    yield Change("the blend", before, after if after != before else "nearly the same shares", Weight.TRAINING)
+    if weights_of(new) and pattern_counts(weights_of(old)) != pattern_counts(weights_of(new)):
+        before, after = _shares(old), _shares(new)
+        yield Change("the blend", before, after if after != before else "nearly the same shares", Weight.TRAINING)
     fingerprints = {each.name: each.fingerprint for each in old}
     for each in new:
-        if each.weight and each.name in fingerprints and each.fingerprint not in fingerprints.values():
+        # A set with weight 0 may have its turn in a phase.
+        if each.weight is not None and each.name in fingerprints and each.fingerprint not in fingerprints.values():
             yield Change(f"set {each.name}", "its old content", "other content, read from its start", Weight.TRAINING)
 
 

@@ -15,7 +15,7 @@ def inherit(spec: Spec, old: Spec | None, checkpoint: Checkpoint | None, live_st
 
     A running run goes on from later than its checkpoint: from about `live_step`, where it is now.
     """
-    optim, (step, tokens) = spec.optim, point_of_change(old, checkpoint, live_step)
+    optim, (step, tokens) = spec.optim, _point_of_change(old, checkpoint, live_step)
     if old and step:
         if spec.train.tokens:
             # Earlier steps may have had another batch size.
@@ -24,12 +24,14 @@ def inherit(spec: Spec, old: Spec | None, checkpoint: Checkpoint | None, live_st
         optim.earlier = _earlier_curves(optim, old.optim, step, turn)
         # Only a new decay gets a new end. Otherwise lengthening a run would raise its rate.
         optim.decay_steps = optim.decay_steps or (0 if turn else old.optim.decay_steps)
+    elif old and _new_turn(optim, old.optim):
+        optim.earlier = []
     optim.decay_steps = optim.decay_steps or spec.train.steps
     if fault := decay_fault(optim, optim.decay_steps):
         raise InputError(fault)
 
 
-def point_of_change(old: Spec | None, checkpoint: Checkpoint | None, live_step: int | None) -> tuple[int, int]:
+def _point_of_change(old: Spec | None, checkpoint: Checkpoint | None, live_step: int | None) -> tuple[int, int]:
     """The step and the tokens after which a new spec applies."""
     step, tokens = (checkpoint.step, checkpoint.manifest.tokens) if checkpoint else (0, 0)
     if old and live_step and live_step > step:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from staffel.cluster.pinning import is_derived_on_node
 from staffel.data.archive import Archive
 from staffel.data.corpus import weights_of
-from staffel.data.order import Position
+from staffel.plan.failures import DAY
 from staffel.plan.parameters import parameters
 from staffel.plan.schedule import learning_rate
 from staffel.spec.limits import qos_to_name, time_limit
 from staffel.spec.notation import format_bytes, format_count, format_indices
+from staffel.submit.course import Course
 from staffel.submit.delivery import for_login_node
 from staffel.submit.proposal import Proposal
 from staffel.submit.storage import purge_notes
@@ -19,21 +20,23 @@ _MANY_EPOCHS = 4
 
 
 def summary(proposal: Proposal) -> list[str]:
-    spec = proposal.spec
+    spec, course = proposal.spec, Course(proposal)
     blocks: dict[str, list[str]] = {
         "Model": [
             f"{format_count(parameters(spec.model, spec.megatron))} parameters, {spec.model.layers} layers, "
             + spec.train.precision
         ],
-        "Length": list(_length(proposal)),
+        "Length": [*course.length(), *_start(proposal)],
         "Job": [_job(proposal)],
         "Layout": [_layout(proposal)],
-        "Plan": list(_plan(proposal)),
+        "Plan": list(_plan(proposal, course)),
         "Pinning": list(_pinning(proposal)),
-        "Data": list(_data(proposal)),
+        "Data": list(_data(proposal, course.epochs())),
+        "Phases": list(course.phases()),
         "Tokens": list(_tokens(proposal)),
         "Staging": list(_staging(proposal)),
         "Changes": [str(change) for change in proposal.changes],
+        "Rate": list(course.rates()),
         "Run": [spec.run_dir],
         "Archive": list(_archive(proposal)),
         "Purge": list(purge_notes(spec)),
@@ -43,7 +46,9 @@ def summary(proposal: Proposal) -> list[str]:
 
 def cautions(proposal: Proposal) -> Iterator[str]:
     yield from proposal.warnings
-    for name, epochs in _epochs(proposal).items():
+    course = Course(proposal)
+    yield from course.cautions()
+    for name, epochs in course.epochs().items():
         if epochs > _MANY_EPOCHS:
             yield f"Set {name} comes {epochs:.1f} times. Lower its weight, unless you mean to repeat it."
     optim, steps = proposal.spec.optim, proposal.spec.train.steps
@@ -56,12 +61,8 @@ def cautions(proposal: Proposal) -> Iterator[str]:
         yield f"From optim.decay_steps={optim.decay_steps} to the end at step {steps}, the rate stays {optim.min_lr}."
 
 
-def _length(proposal: Proposal) -> Iterator[str]:
+def _start(proposal: Proposal) -> Iterator[str]:
     spec, checkpoint = proposal.spec, proposal.checkpoint
-    done_steps, done_tokens = (checkpoint.step, checkpoint.manifest.tokens) if checkpoint else (0, 0)
-    tokens = done_tokens + (spec.train.steps - done_steps) * spec.tokens_per_step
-    batch = f"{spec.train.global_batch:,} x {spec.model.seq:,}"
-    yield f"{spec.train.steps:,} steps of {batch} = {format_count(tokens)} tokens"
     if checkpoint:
         rewritten = "" if checkpoint.manifest.loads_in(spec) else ", which is first rewritten for the new layout"
         yield f"continues from step {checkpoint.step:,}{rewritten}"
@@ -89,14 +90,14 @@ def _layout(proposal: Proposal) -> str:
     return ", ".join([sizes, *filter(None, extras)])
 
 
-def _plan(proposal: Proposal) -> Iterator[str]:
+def _plan(proposal: Proposal, course: Course) -> Iterator[str]:
     if not (plan := proposal.plan):
         yield from ["none: `staffel plan --gpu NAME` needs to be told this site's GPU"] * proposal.spec.on_gpus
         return
     fit = "fits" if plan.fits else "does not fit"
     memory = f"{plan.needed_gib:.1f} of {plan.machine.gpu.memory_gib:.1f} GiB"
     yield f"{fit}: {memory}; about {plan.step.seconds:.3g} s a step"
-    left = 1 - (proposal.checkpoint.step if proposal.checkpoint else 0) / plan.spec.train.steps
+    left = plan.seconds_for(course.steps_left, course.done_tokens) / DAY / plan.days
     expected = plan.expected()
     yield (
         f"{left * plan.days:.3g} days and {format_count(left * plan.gpu_hours)} GPU hours; "
@@ -112,17 +113,19 @@ def _pinning(proposal: Proposal) -> Iterator[str]:
         yield " -> ".join(filter(None, parts))
 
 
-def _data(proposal: Proposal) -> Iterator[str]:
-    seq, total, epochs = proposal.spec.model.seq, sum(weights_of(proposal.sets).values()), _epochs(proposal)
-    declared = proposal.spec.data.sets + proposal.spec.validation.sets
+def _data(proposal: Proposal, epochs: dict[str, float]) -> Iterator[str]:
+    spec, seq, total = proposal.spec, proposal.spec.model.seq, sum(weights_of(proposal.sets).values())
+    declared = spec.data.sets + spec.validation.sets
     found = {each.name: each for each in proposal.sets}
     width = max(len(each.name) for each in declared)
     for name in (each.name for each in declared):
         if not (each := found.get(name)):
             yield f"{name:{width}}  not found"
-        elif each.weight:
-            tokens = format_count(each.training(seq).tokens)
-            yield f"{name:{width}}  {each.weight / total:6.1%}  {tokens:>5} tokens  {epochs[name]:.2f} epochs"
+        elif each.weight or any(phase.weights.get(name) for phase in spec.data.phases):
+            # With phases, the shares have lines of their own.
+            share = "" if spec.data.phases else f"{(each.weight or 0) / total:6.1%}  "
+            repeats = f"  {epochs[name]:.2f} epochs" if name in epochs else ""
+            yield f"{name:{width}}  {share}{format_count(each.training(seq).tokens):>5} tokens{repeats}"
         else:
             yield f"{name:{width}}  validation only, {format_count(each.validation(seq).tokens)} tokens"
 
@@ -154,18 +157,3 @@ def _archive(proposal: Proposal) -> Iterator[str]:
         yield str(archive.path)
         if proposal.spec.site.hides(archive.path):
             yield "Only login nodes see it. Keep `staffel sync RUN --follow` running, or call it from cron."
-
-
-def _epochs(proposal: Proposal) -> dict[str, float]:
-    """By the end of the run, with what it has read so far."""
-    spec, checkpoint = proposal.spec, proposal.checkpoint
-    if not (weights := weights_of(proposal.sets)):
-        return {}
-    position = Position.from_json(checkpoint.manifest.position) if checkpoint else Position()
-    steps_left = spec.train.steps - (checkpoint.step if checkpoint else 0)
-    given = position.blending(weights).advanced(steps_left * spec.train.global_batch).given()
-    return {
-        each.name: given[each.fingerprint] / each.training(spec.model.seq).windows
-        for each in proposal.sets
-        if each.weight
-    }

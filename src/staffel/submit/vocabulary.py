@@ -43,7 +43,7 @@ def check_vocabulary(
 
 def _settle_eod(spec: Spec, eod: int | None, findings: Findings) -> None:
     """The ranks take the id from the spec."""
-    if not spec.train.document_attention and spec.train.eod_loss:
+    if not spec.train.needs_eod:
         return
     spec.data.eod, key = eod, "train.document_attention" if spec.train.document_attention else "train.eod_loss"
     if eod is None:

@@ -1,0 +1,50 @@
+"""Looks at attention within documents. Each function patches torch, so it must run in a process of its own."""
+
+import itertools
+
+import numpy as np
+import torch
+
+from staffel.run import checkpoints
+from staffel.train import state, torch_kernels, trainer, world
+from staffel.train.batches import batch_of
+from support.probes import alone
+
+
+def token_losses_of(run, step, rows):
+    """Each token's loss in one micro-batch, with the borders that the end id makes, and without any."""
+    spec = run.last_submission().spec()
+    alone()
+    world.form_groups(spec)
+    subject = trainer.Trainer(spec, "torch", torch.device("cpu"))
+    checkpoint = next(each for each in checkpoints.committed(run) if each.step == step)
+    state.load(subject, checkpoint.path, checkpoint.manifest)
+    found = []
+    for starts in (np.roll(rows[:, :-1] == spec.data.eod, 1, axis=1), None):
+        batch = batch_of(spec, rows, np.ones((len(rows), 1), np.float32), starts, None)
+        with torch.no_grad():
+            losses, _ = trainer._forward(None, batch.micro_batches(len(rows)), subject.chunks[0])
+        found.append(losses.reshape(len(rows), -1).numpy())
+    return found
+
+
+def flash_by_its_definition():
+    """Stands in for the GPU's kernel, so that what it is given is checked on a CPU."""
+
+    def flash(query, key, value, query_offsets, key_offsets, most_queries, most_keys, dropout, causal, _debug, scale):
+        assert query_offsets.dtype == key_offsets.dtype == torch.int32
+        assert (most_queries, most_keys, dropout, causal) == (
+            query_offsets.diff().max(),
+            key_offsets.diff().max(),
+            0,
+            1,
+        )
+        visible = torch.zeros(len(query), len(key), dtype=torch.bool)
+        for (a, b), (c, d) in zip(itertools.pairwise(query_offsets), itertools.pairwise(key_offsets), strict=True):
+            visible[a:b, c:d] = torch.ones(b - a, d - c).tril(int((d - c) - (b - a))).bool()
+        heads = (each.transpose(0, 1) for each in (query, key, value))
+        output = torch.nn.functional.scaled_dot_product_attention(*heads, visible, scale=scale, enable_gqa=True)
+        return (output.transpose(0, 1),)
+
+    torch_kernels._has_flash = lambda _: True
+    torch.ops.aten._flash_attention_forward = flash
