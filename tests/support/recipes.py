@@ -24,7 +24,7 @@ def token_losses_of(run, step, rows):
         batch = batch_of(spec, rows, np.ones((len(rows), 1), np.float32), starts, None)
         with torch.no_grad():
             losses, _ = trainer._forward(None, batch.micro_batches(len(rows)), subject.chunks[0])
-        found.append(losses.reshape(len(rows), -1).numpy())
+        found.append(losses[0].reshape(len(rows), -1).numpy())
     return found
 
 

@@ -36,7 +36,8 @@ class Documents(PackedSeqParams):
     key_lengths: tuple[int, ...] = ()
 
     def to(self, device: torch.device) -> "Documents":
-        moved = {name: it.to(device, non_blocking=True) for name, it in vars(self).items() if isinstance(it, Tensor)}
+        tensors = ((name, it) for name, it in vars(self).items() if isinstance(it, Tensor))
+        moved: dict[str, Any] = {name: it.to(device, non_blocking=True) for name, it in tensors}
         return dataclasses.replace(self, **moved)
 
 
