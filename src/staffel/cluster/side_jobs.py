@@ -26,6 +26,28 @@ def has_cpu_jobs(spec: Spec) -> bool:
     return spec.on_slurm and bool(spec.site.cpu_jobs.partition or not spec.on_gpus)
 
 
+def _resources(spec: Spec) -> dict[str, Any]:
+    """By sbatch's names. Without a partition for such jobs, it is one node of the run's, which may insist on a GPU."""
+    jobs = spec.site.cpu_jobs
+    options = {
+        "account": spec.job.account,
+        "partition": jobs.partition or spec.job.partition,
+        "time": math.ceil(min(parse_seconds(jobs.time) / 60, _LONGEST_MINUTES)),
+        "cpus-per-task": jobs.cores,
+        "ntasks-per-node": 1,
+        "gres": None if has_cpu_jobs(spec) else "gpu:1",
+        "export": "ALL",
+    }
+    options |= {option.lstrip("-"): value == "true" or value for option, value in jobs.sbatch.items()}
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def sbatch_options(spec: Spec) -> list[str]:
+    """For a side job that is queued without submitit."""
+    resources = {"nodes": 1} | _resources(spec)
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in resources.items()]
+
+
 @dataclass(frozen=True)
 class _Task:
     command: list[str]
@@ -53,26 +75,21 @@ def queue_side_jobs(spec: Spec, name: str, folder: Path, commands: Sequence[list
 
     if "%" in str(folder):
         raise InputError(f"submitit cannot keep its logs in {folder}, for the percent sign. Choose another place.")
-    jobs = spec.site.cpu_jobs
+    resources = _resources(spec)
     try:
         executor = submitit.SlurmExecutor(folder, max_num_timeout=_MOST_TIME_LIMITS)
     except RuntimeError:
         raise InputError("There is no Slurm on this machine.") from None
     executor.update_parameters(
         job_name=name,
-        account=spec.job.account,
-        partition=jobs.partition or spec.job.partition,
-        time=math.ceil(min(parse_seconds(jobs.time) / 60, _LONGEST_MINUTES)),
-        cpus_per_task=jobs.cores,
-        ntasks_per_node=1,
+        time=resources.pop("time"),
         array_parallelism=len(commands),
         stderr_to_stdout=True,
         # submitit's own is refused where a site checks them.
         wckey=None,
-        additional_parameters={"export": "ALL"}
-        | {option.lstrip("-"): value == "true" or value for option, value in jobs.sbatch.items()},
+        additional_parameters=resources,
         # srun 22.05 does not inherit --cpus-per-task.
-        srun_args=[f"--cpus-per-task={jobs.cores}", "--export=ALL"],
+        srun_args=[f"--cpus-per-task={spec.site.cpu_jobs.cores}", "--export=ALL"],
     )
     try:
         with _scrubbed_environment():

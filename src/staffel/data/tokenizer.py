@@ -69,6 +69,12 @@ def fingerprint_of(name: str) -> str:
     return _fingerprint(_find(name))
 
 
+def file_beside(name: str, file: str) -> Path | None:
+    """One of a Hugging Face tokenizer's or model's files, from its directory or from the Hub."""
+    path = Path(name).expanduser()
+    return _in(path if path.is_dir() else path.parent, file) if path.exists() else _from_hub(name, file)
+
+
 def canonical_name(name: str) -> str:
     return os.path.realpath(path) if name != BYTES and (path := Path(name).expanduser()).exists() else name
 

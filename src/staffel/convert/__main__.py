@@ -1,0 +1,41 @@
+"""An export in a job, or in the run's container: python -m staffel.convert RUN STEP TARGET [OPTIONS]"""
+
+import argparse
+import signal
+import sys
+from pathlib import Path
+
+from staffel.convert import tokenizer_files
+from staffel.convert.export import SHARD_BYTES, Order, author_of, checkpoint_at, export, recorded_tokenizer
+from staffel.errors import StaffelError, explained
+from staffel.run.directory import Run
+
+
+def _tokenizer(order: Order, directory: Path) -> tokenizer_files.Files:
+    if directory.is_dir():
+        return tokenizer_files.read_files(directory)
+    submission = author_of(order.run, checkpoint_at(order.run, order.step))
+    return tokenizer_files.for_run(submission.spec(), recorded_tokenizer(submission), print)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    for name, kind in (("run", Path), ("step", int), ("target", Path), ("--tokenizer-files", Path), ("--dtype", str)):
+        parser.add_argument(name, type=kind)
+    parser.add_argument("--shard-bytes", type=int, default=SHARD_BYTES)
+    parser.add_argument("--overwrite", action="store_true")
+    given = parser.parse_args()
+    # So that the draft and the hold on the checkpoint go too.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        order = Order(Run.open(given.run), given.step, given.target, given.dtype, given.shard_bytes, given.overwrite)
+        export(order, _tokenizer(order, given.tokenizer_files or tokenizer_files.kept_in(order.run)))
+    except (StaffelError, OSError) as error:
+        print(explained(error), file=sys.stderr)
+        return getattr(error, "exit_status", 1)
+    print(f"Exported step {order.step} to {order.target}.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

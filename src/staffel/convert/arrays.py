@@ -1,0 +1,68 @@
+"""Tensors that lie in files, of which any rows can be read alone."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from staffel.errors import InputError, StorageError
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+# numpy has no bfloat16, so its bits travel as integers.
+DTYPES: dict[str, np.dtype[Any]] = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": np.dtype("<u2")}
+
+
+class Weights(Protocol):
+    """A model's weights under megatron-core's names, and in its order of rows."""
+
+    def read(self, key: str, layer: int | None, rows: range) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    offset_bytes: int
+    dtype: str
+    shape: Shape
+    strides: Shape  # In elements.
+
+    def at(self, index: int) -> "Stored":
+        offset_bytes = self.offset_bytes + index * self.strides[0] * DTYPES[self.dtype].itemsize
+        return Stored(self.path, offset_bytes, self.dtype, self.shape[1:], self.strides[1:])
+
+    def read(self, rows: range) -> Array:
+        """Not through a memory map, which parallel file systems serve a page at a time."""
+        dtype, shape = DTYPES[self.dtype], (len(rows), *self.shape[1:])
+        span = np.empty(1 + sum((size - 1) * step for size, step in zip(shape, self.strides, strict=True)), dtype)
+        with self.path.open("rb") as file:
+            file.seek(self.at(rows.start).offset_bytes)
+            if file.readinto(span.data) != span.nbytes:
+                raise StorageError(f"{self.path} is cut short. Copy or download it again.")
+        return np.ndarray(shape, dtype, span.data, strides=[step * dtype.itemsize for step in self.strides])
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def as_float32(array: Array) -> Array:
+    if array.dtype == DTYPES["bfloat16"]:
+        return (array.astype(np.uint32) << 16).view(np.float32)
+    return array.astype(np.float32, copy=False)
+
+
+def as_dtype(array: Array, dtype: str) -> Array:
+    """Rounds to the nearest, and ties to even, as torch does."""
+    if array.dtype == DTYPES[dtype]:
+        return array
+    wide = np.ascontiguousarray(as_float32(array))
+    if dtype == "bfloat16":
+        bits = wide.view(np.uint32)
+        return ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
+    if dtype == "float16" and (largest := np.abs(wide).max()) > np.finfo(np.float16).max:
+        raise InputError(f"A weight of {largest:g} does not fit float16. Use bfloat16 or float32.")
+    return wide.astype(DTYPES[dtype], copy=False)

@@ -1,0 +1,172 @@
+"""Writes a checkpoint as a Hugging Face model, a block of rows at a time."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from staffel.convert import names, safetensors_files
+from staffel.convert.architectures import config_of
+from staffel.convert.arrays import DTYPES, Array, Weights, as_dtype, as_float32
+from staffel.convert.hugging_face import INDEX, WEIGHT_FILES
+from staffel.convert.megatron_lm import open_weights
+from staffel.convert.target import RECEIPT, drafting
+from staffel.convert.tokenizer_files import GENERATION, SETTINGS, Files, write_files
+from staffel.data.copier import Report, check_space
+from staffel.data.provenance import Identity
+from staffel.errors import InputError, NumericsError, StorageError
+from staffel.run import checkpoints
+from staffel.run.checkpoints import Checkpoint
+from staffel.run.directory import Run, Submission, write_json
+from staffel.spec.hugging_face import CONFIG, file_of, read_settings
+from staffel.spec.schema import Spec
+
+_BLOCK_ELEMENTS = 1 << 22
+_LISTED_STEPS = 12
+SHARD_BYTES = 5 * 10**9
+
+
+@dataclass(frozen=True)
+class Order:
+    run: Run
+    step: int
+    target: Path
+    dtype: str | None = None  # Unset: the checkpoint's.
+    shard_bytes: int = SHARD_BYTES
+    overwrite: bool = False
+
+
+def checkpoint_at(run: Run, step: int | None) -> Checkpoint:
+    offered = checkpoints.with_weights(run)
+    if found := next((each for each in offered if step in (None, each.step)), None):
+        return found
+    steps = sorted(sorted({each.step for each in offered}, key=lambda it: abs(it - (step or 0)))[:_LISTED_STEPS])
+    others = f"The nearest: {', '.join(map(str, steps))}." if steps else "`staffel save` makes one while it runs."
+    raise InputError(f"{run.path} has no checkpoint{'' if step is None else f' of step {step}'}. {others}")
+
+
+def author_of(run: Run, checkpoint: Checkpoint) -> Submission:
+    """Its spec counts, since a later one may have changed what the weights compute."""
+    for submission in (run.submission(checkpoint.manifest.submission), run.last_submission()):
+        if submission and submission.has("spec"):
+            return submission
+    raise StorageError(f"{run.path} holds no spec, so the model's shape is unknown.")
+
+
+def recorded_tokenizer(submission: Submission) -> Identity | None:
+    return Identity(**submission.read("tokenizer")) if submission.has("tokenizer") else None
+
+
+def export(order: Order, tokenizer: Files, report: Report = lambda *_: None) -> dict[str, Any]:
+    """Returns the receipt. A live run may rewrite or thin the checkpoint meanwhile, and then it is read again."""
+    with checkpoints.holding(order.run, order.step):
+        while True:
+            checkpoint = checkpoint_at(order.run, order.step)
+            try:
+                return _export(order, checkpoint, tokenizer, report)
+            except (OSError, StorageError, NumericsError):
+                if _is_unchanged(order.run, checkpoint):
+                    raise
+
+
+def _is_unchanged(run: Run, checkpoint: Checkpoint) -> bool:
+    now = checkpoint_at(run, checkpoint.step)
+    return (now.path, now.manifest.files) == (checkpoint.path, checkpoint.manifest.files)
+
+
+def _export(order: Order, checkpoint: Checkpoint, tokenizer: Files, report: Report) -> dict[str, Any]:
+    spec = author_of(order.run, checkpoint).spec()
+    weights = open_weights(checkpoint.path, spec)
+    dtype = order.dtype or weights.dtypes[names.EMBEDDING]
+    config = _config(spec, dtype, tokenizer)
+    pieces = names.pieces(spec) + _zero_biases(spec, config)
+    total_bytes = sum(safetensors_files.size_bytes(piece.shape, dtype) for piece in pieces)
+    with drafting(order.target, overwrite=order.overwrite) as draft:
+        check_space(order.target, total_bytes)
+        for part in weights.parts(weights.model_shapes()):
+            report(0, total_bytes)
+            part.verify()
+        _write_weights(_Blocks(weights, dtype, total_bytes, report), _shards(pieces, dtype, order.shard_bytes), draft)
+        write_files(tokenizer, draft)
+        write_json(draft / CONFIG, config)
+        receipt = {
+            "name": spec.name,
+            "step": checkpoint.step,
+            "tokens": checkpoint.manifest.tokens,
+            "architecture": config["architectures"][0],
+            "dtype": dtype,
+            "bytes": total_bytes,
+            "files": sorted(path.name for path in draft.iterdir()),
+        }
+        write_json(draft / RECEIPT, receipt)
+        if not _is_unchanged(order.run, checkpoint):
+            raise StorageError(f"{checkpoint.path} has changed while it was read.")
+    return receipt
+
+
+def _config(spec: Spec, dtype: str, tokenizer: Files) -> dict[str, Any]:
+    settings, generation = (json.loads(tokenizer.get(name, "{}")) for name in (SETTINGS, GENERATION))
+    original = read_settings(file_of(str(Run(Path(spec.run_dir)).origin), CONFIG))
+    is_qwen = not tokenizer or settings["tokenizer_class"].startswith("Qwen2")
+    # Left out, each would be its architecture's default, which is some other tokenizer's id.
+    ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | {"eos_token_id": spec.data.eod}
+    ids |= {name: generation[name] for name in ("bos_token_id", "eos_token_id") if name in generation}
+    return config_of(spec, dtype, original, has_qwen_tokenizer=is_qwen) | ids
+
+
+def _zero_biases(spec: Spec, config: dict[str, Any]) -> list[names.Piece]:
+    """`attention_bias` gives the attention's output one too."""
+    layers = range(spec.model.layers if config.get("attention_bias") and not names.has_all_biases(spec) else 0)
+    return [
+        names.Piece(f"model.layers.{it}.self_attn.o_proj.bias", "", it, np.arange(spec.model.hidden)) for it in layers
+    ]
+
+
+def _shards(pieces: Sequence[names.Piece], dtype: str, most_bytes: int) -> list[list[names.Piece]]:
+    shards: list[list[names.Piece]] = []
+    room = -1
+    for piece in pieces:
+        if (size := safetensors_files.size_bytes(piece.shape, dtype)) > room:
+            shards.append([])
+            room = most_bytes
+        shards[-1].append(piece)
+        room -= size
+    return shards
+
+
+class _Blocks:
+    def __init__(self, weights: Weights, dtype: str, total_bytes: int, report: Report) -> None:
+        self.dtype, self.total_bytes = dtype, total_bytes
+        self._weights, self._report, self._done_bytes = weights, report, 0
+
+    def of(self, pieces: Sequence[names.Piece]) -> Iterator[Array]:
+        for piece in pieces:
+            count = max(1, _BLOCK_ELEMENTS // math.prod(piece.columns))
+            for first in range(0, len(piece.rows), count):
+                yield (block := self._read(piece, piece.rows[first : first + count]))
+                self._done_bytes += block.nbytes
+                self._report(self._done_bytes, self.total_bytes)
+
+    def _read(self, piece: names.Piece, rows: Array) -> Array:
+        if not piece.key:
+            return np.zeros(len(rows), DTYPES[self.dtype])
+        block = self._weights.read(piece.key, piece.layer, range(rows.min(), rows.max() + 1))[rows - rows.min()]
+        if not np.isfinite(as_float32(block)).all():
+            raise NumericsError(f"{piece.name} is not finite. Export an earlier step.")
+        return as_dtype(block, self.dtype)
+
+
+def _write_weights(blocks: _Blocks, shards: list[list[names.Piece]], directory: Path) -> None:
+    whole = WEIGHT_FILES[0]
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else whole
+        shapes = {piece.name: piece.shape for piece in shard}
+        safetensors_files.write(directory / name, shapes, blocks.dtype, blocks.of(shard))
+        places |= dict.fromkeys(shapes, name)
+    if shards[1:]:
+        write_json(directory / (whole + INDEX), {"metadata": {"total_size": blocks.total_bytes}, "weight_map": places})

@@ -1,0 +1,118 @@
+"""What of a megatron-core checkpoint fits a spec: its weights, and with luck the optimizer's state."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from staffel.convert import names
+from staffel.convert.arrays import DTYPES, Array, as_float32
+from staffel.convert.torch_dist import TorchDist, file_sizes
+from staffel.errors import InputError, StorageError
+from staffel.spec.megatron_lm import Common
+from staffel.spec.schema import Spec
+
+_STATE = "optimizer.state"
+_INSTEAD = "Use init_from.load=weights, which starts at step 0 with a new optimizer."
+
+
+def open_weights(directory: Path, spec: Spec) -> TorchDist:
+    """Raises InputError unless it holds the weights of the spec's model."""
+    checkpoint = TorchDist(directory)
+    shapes = checkpoint.model_shapes()
+    if fault := names.mismatch(names.megatron_shapes(spec), shapes):
+        raise InputError(f"{fault}.")
+    if odd := {checkpoint.dtypes[key] for key in shapes} - DTYPES.keys():
+        raise InputError(f"it has weights of type {min(odd)}, not bfloat16, float16 or float32.")
+    _check_sizes(checkpoint, list(shapes))
+    return checkpoint
+
+
+def _check_sizes(checkpoint: TorchDist, keys: list[str]) -> None:
+    for path, least in file_sizes(checkpoint.parts(keys)).items():
+        if not path.exists() or path.stat().st_size < least:
+            raise StorageError(f"{path} is missing or cut short.")
+
+
+@dataclass(frozen=True)
+class Training:
+    """Where Megatron-LM stood."""
+
+    KINDS = ("param", "exp_avg", "exp_avg_sq")
+
+    checkpoint: TorchDist
+    master: str | None  # What it calls the weights' fp32 copy. In fp32 there may be none.
+    step: int
+    updates: int
+    samples: int
+    tokens: int
+
+    @classmethod
+    def of(cls, checkpoint: TorchDist, spec: Spec) -> "Training":
+        """Raises InputError where the checkpoint does not allow for that."""
+        common = Common.read(checkpoint.directory)
+        if common.iteration is None:
+            raise InputError(f"it does not record its iteration. {_INSTEAD}")
+        if (kind := common.args.get("optimizer", "adam")) != "adam":
+            raise InputError(f"it was trained with --optimizer {kind}, and Staffel has AdamW. {_INSTEAD}")
+        samples = common.args.get("consumed_train_samples") or common.iteration * spec.train.global_batch
+        found = cls(
+            checkpoint,
+            next((it for it in ("param", "fp32_param") if _key(it, names.EMBEDDING) in checkpoint.shapes), None),
+            common.iteration,
+            _updates(common.optimizer) or common.iteration,
+            samples,
+            samples * (common.args.get("seq_length") or spec.model.seq),
+        )
+        found._check_form()
+        _check_sizes(checkpoint, found.keys())
+        return found
+
+    def keys(self) -> list[str]:
+        kinds = filter(None, (self.master, *self.KINDS[1:]))
+        return [_key(kind, key) for kind in kinds for key in self.checkpoint.model_shapes()]
+
+    def read(self, key: str, layer: int | None, rows: range) -> Array:
+        """One array for each of `KINDS`."""
+        moments = (as_float32(self.checkpoint.read(_key(kind, key), layer, rows)) for kind in self.KINDS[1:])
+        return np.stack([self._master(key, layer, rows), *moments])
+
+    def check_alignment(self) -> None:
+        """A shift moves all that follows it in a rank's buffer, so one row of each matrix shows it."""
+        for key, shape in self.checkpoint.model_shapes().items():
+            for layer in range(shape[0]) if key.startswith("decoder.layers.") else [None]:
+                self._master(key, layer, range(1))
+
+    def _master(self, key: str, layer: int | None, rows: range) -> Array:
+        weights = as_float32(self.checkpoint.read(key, layer, rows))
+        master = as_float32(self.checkpoint.read(_key(self.master, key), layer, rows)) if self.master else weights
+        if not np.allclose(master, weights, rtol=2**-7, atol=1e-7):
+            raise InputError(
+                f"its optimizer's copy of {key} is not that weight. megatron-core 0.16 saves a fully reshardable "
+                f"optimizer shifted wherever a gradient bucket is padded. {_INSTEAD} "
+                "Or resume from a checkpoint of the default form, and save once without --overlap-grad-reduce."
+            )
+        return master
+
+    def _check_form(self) -> None:
+        shapes = self.checkpoint.shapes
+        if not any(key.startswith("optimizer") for key in shapes):
+            raise InputError(f"it holds no optimizer state that is stored as tensors. {_INSTEAD}")
+        if any(shapes.get(key) != shapes[key.split(".", 3)[3]] for key in self.keys()):
+            raise InputError(
+                "its optimizer state is cut to Megatron-LM's own buffers (dp_reshardable, or the older "
+                "fully_sharded_model_space). Resume there, and save once with --dist-ckpt-optim-fully-reshardable. "
+                f"Or: {_INSTEAD}"
+            )
+
+
+def _key(kind: str, key: str) -> str:
+    return f"{_STATE}.{kind}.{key}"
+
+
+def _updates(optimizer: object) -> int | None:
+    """Adam's own count, which is behind the iteration by the steps that fp16 skipped."""
+    inner = optimizer.get("optimizer", optimizer) if isinstance(optimizer, dict) else None
+    groups = inner.get("param_groups", []) if isinstance(inner, dict) else []
+    counts = [group.get("step") for group in (groups.values() if isinstance(groups, dict) else groups)]
+    return max((int(count) for count in counts if isinstance(count, int | float)), default=None)

@@ -1,0 +1,149 @@
+"""Reads a Hugging Face model's config.json as spec keys."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from staffel.errors import InputError
+from staffel.spec.findings import either
+
+CONFIG = "config.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_COMMON = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False, "rope_theta": 10_000.0}
+# The families, each with what transformers assumes where a config is silent. SmolLM2 is a Llama.
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28},
+    "qwen3": {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28, "head_dim": 128},
+}
+_SIZES = {
+    "model.layers": "num_hidden_layers",
+    "model.hidden": "hidden_size",
+    "model.ffn": "intermediate_size",
+    "model.heads": "num_attention_heads",
+    "model.vocab": "vocab_size",
+}
+_ROPE_SCALING = {
+    "factor": "factor",
+    "low_freq_factor": "low_freq_factor",
+    "high_freq_factor": "high_freq_factor",
+    "original_seq": "original_max_position_embeddings",
+}
+
+
+def is_hub_name(source: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(source)) and not Path(source).exists()
+
+
+def hub() -> Any:
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise InputError("A model's name needs Staffel's `data` extra. In a clone, run `launch/setup data`.") from None
+    return huggingface_hub
+
+
+def file_of(source: str, name: str) -> Path | None:
+    """`source` is a directory or a name on the Hub."""
+    if not is_hub_name(source):
+        return path if (path := Path(source, name)).is_file() else None
+    try:
+        return Path(hub().hf_hub_download(source, name))
+    except (OSError, ValueError, hub().errors.EntryNotFoundError):
+        return None
+
+
+def read_settings(path: Path | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path else {}
+    except (ValueError, TypeError):
+        raise InputError(f"{path} is damaged: it is not a JSON object.") from None
+
+
+def read_config(source: str) -> dict[str, Any]:
+    """With its family's defaults. Raises InputError for what the trainer cannot compute."""
+    if (path := file_of(source, CONFIG)) is None:
+        raise InputError(f"it gives no {CONFIG}. Check the name, the connection, and for a gated model HF_TOKEN.")
+    given = read_settings(path)
+    family, classes = str(given.get("model_type")), given.get("architectures") or []
+    if family not in _FAMILIES or any(name.lower() != f"{family}forcausallm" for name in classes):
+        raise InputError(
+            f"the architecture {either(classes or [family])} is not supported. "
+            "Staffel takes Llama, Mistral, Qwen2, Qwen3 and SmolLM2 as causal language models."
+        )
+    config: dict[str, Any] = _COMMON | _FAMILIES[family] | given
+    config["rope"] = {
+        "rope_theta": config["rope_theta"],
+        **(given.get("rope_scaling") or given.get("rope_parameters") or {}),
+    }
+    if unsupported := _unsupported(config):
+        raise InputError(f"its {CONFIG} has {' and '.join(unsupported)}, which the trainer cannot compute.")
+    if missing := [name for name in _SIZES.values() if not isinstance(config.get(name), int) or config[name] < 1]:
+        raise InputError(f"its {CONFIG} does not give {either(missing)}.")
+    return config
+
+
+def _unsupported(config: Mapping[str, Any]) -> list[str]:
+    rope = config["rope"]
+    found = {
+        "hidden_act": (config["hidden_act"], ("silu", "swish")),
+        "rope_type": (_rope_type(rope), ("default", "llama3")),
+        "partial_rotary_factor": (rope.get("partial_rotary_factor", config.get("partial_rotary_factor")), (None, 1)),
+        "rope_interleaved": (config.get("rope_interleaved"), (None, False)),
+    }
+    faults = [f"{name}={value}" for name, (value, allowed) in found.items() if value not in allowed]
+    return faults + ["a quantization_config"] * bool(config.get("quantization_config"))
+
+
+def _rope_type(rope: Mapping[str, Any]) -> str:
+    return rope.get("rope_type") or rope.get("type") or "default"
+
+
+def model_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    family, rope, heads = config["model_type"], config["rope"], config["num_attention_heads"]
+    # Only these two read the switches. Their attention's bias includes its output's.
+    switches = {"llama": ("attention_bias", "mlp_bias"), "qwen3": ("attention_bias",)}.get(family, ())
+    scaling = _ROPE_SCALING if _rope_type(rope) == "llama3" else {}
+    return {
+        **{key: config[name] for key, name in _SIZES.items()},
+        "model.query_groups": config.get("num_key_value_heads") or heads,
+        "model.head_dim": config.get("head_dim") or config["hidden_size"] // heads,
+        "model.activation": "swiglu",
+        "model.tied": bool(config["tie_word_embeddings"]),
+        "model.norm_eps": config["rms_norm_eps"],
+        "model.rope_base": rope["rope_theta"],
+        "model.rope_scaling.factor": 1.0,
+        **{f"model.rope_scaling.{key}": rope.get(name) for key, name in scaling.items()},
+        "model.qk_norm": family == "qwen3",
+        "model.qkv_bias": family == "qwen2",
+        "megatron.add_bias_linear": any(map(config.get, switches)),
+    }
+
+
+def window_of(config: Mapping[str, Any]) -> int | None:
+    """How many tokens some layer sees at most, if it does not see all."""
+    if config["model_type"] == "llama":
+        return None
+    if config["model_type"] != "mistral":
+        kinds = config.get("layer_types")
+        slides = "sliding_attention" in kinds if kinds else config["max_window_layers"] < config["num_hidden_layers"]
+        return config["sliding_window"] if config.get("use_sliding_window") and slides else None
+    return config["sliding_window"]
+
+
+def tokenizer_keys(source: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The end token is the one that `staffel tokenize` takes: the tokenizer's own comes before the config's."""
+    if is_hub_name(source) or file_of(source, "tokenizer.json"):
+        tokenizer = source
+    elif sentencepiece := file_of(source, "tokenizer.model"):
+        tokenizer = str(sentencepiece)
+    else:
+        return {}
+    token = read_settings(file_of(source, "tokenizer_config.json")).get("eos_token")
+    token = token.get("content") if isinstance(token, dict) else token
+    added = read_settings(file_of(source, "tokenizer.json")).get("added_tokens") or [] if token else []
+    eod = next((each["id"] for each in added if each["content"] == token), config.get("eos_token_id"))
+    return {"data.tokenizer": tokenizer, "data.eod": eod[0] if isinstance(eod, list) and eod else eod}

@@ -1,0 +1,126 @@
+"""Finds a Megatron-LM checkpoint, and reads the arguments that it was trained with as spec keys."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from staffel.errors import InputError
+from staffel.spec.hugging_face import read_settings
+from staffel.spec.pickles import Inert, read_saved
+
+COMMON = "common.pt"
+FORMAT = "metadata.json"
+_LATEST = "latest_checkpointed_iteration.txt"
+_KEYS = {
+    "model.layers": "num_layers",
+    "model.hidden": "hidden_size",
+    "model.ffn": "ffn_hidden_size",
+    "model.heads": "num_attention_heads",
+    "model.head_dim": "kv_channels",
+    # Megatron-LM trains its padding along, so only with it is the loss the same.
+    "model.vocab": "padded_vocab_size",
+    "model.rope_base": "rotary_base",
+}
+_SWITCHES = {
+    "model.qk_norm": "qk_layernorm",
+    "model.qkv_bias": "add_qkv_bias",
+    "megatron.add_bias_linear": "add_bias_linear",
+}
+# These are `megatron:` fields of the same name, which change what the weights compute.
+_FIELDS = (
+    *("activation_func_clamp_value", "apply_residual_connection_post_layernorm", "attention_output_gate"),
+    *("glu_linear_offset", "no_rope_freq", "rotary_interleaved", "softmax_scale", "window_size"),
+)
+# The one value of each that the trainer has.
+_ONLY = {
+    "normalization": "RMSNorm",
+    "position_embedding_type": "rope",
+    "rope_type": "rope",
+    "rotary_percent": 1,
+    "softmax_type": "vanilla",
+}
+_UNSUPPORTED = (
+    *("apply_layernorm_1p", "experimental_attention_variant", "hybrid_override_pattern"),
+    *("layernorm_zero_centered_gamma", "mtp_num_layers", "multi_latent_attention", "num_experts", "openai_gelu"),
+    *("qk_l2_norm", "quick_geglu", "rotary_seq_len_interpolation_factor", "squared_relu", "t5_swiglu", "use_mup"),
+    "window_attn_skip_freq",
+)
+
+
+@dataclass(frozen=True)
+class Common:
+    """What a checkpoint holds besides its tensors. A loop of one's own may have saved none of it."""
+
+    args: dict[str, Any]
+    iteration: int | None
+    optimizer: Any
+
+    @classmethod
+    def read(cls, directory: Path) -> "Common":
+        saved = read_saved(directory / COMMON) if (directory / COMMON).exists() else {}
+        saved = saved if isinstance(saved, dict) else {}
+        args = saved["args"].state if isinstance(saved.get("args"), Inert) else saved.get("args")
+        iteration = saved.get("iteration")
+        return cls(args or {}, iteration if isinstance(iteration, int) else None, saved.get("optimizer"))
+
+
+def find_checkpoint(path: Path, step: int | None) -> Path | None:
+    """`path` is what `--load` would get, or one iteration's directory. None if it is neither."""
+    steps = sorted(filter(None, map(iteration_of, path.glob("iter_*"))))
+    if step is not None and (steps or (path / _LATEST).exists()):
+        path = path / f"iter_{step:07}"
+    elif (path / _LATEST).exists():
+        latest = (path / _LATEST).read_text(errors="replace").strip()
+        path = path / (f"iter_{int(latest):07}" if latest.isdecimal() else "release")
+    elif steps:
+        raise InputError(f"it has no {_LATEST}. Name an iteration in init_from.step, such as {steps[-1]}.")
+    elif not ((path / FORMAT).exists() or (path / ".metadata").exists() or any(path.glob("mp_rank_*"))):
+        return None
+    elif step not in (None, iteration_of(path)):
+        raise InputError(f"it is one checkpoint, and not that of iteration {step}. Leave out init_from.step.")
+    if not path.is_dir():
+        raise InputError(f"it has no {path.name}. Its iterations: {', '.join(map(str, steps[-12:])) or 'none'}.")
+    _check_format(path)
+    return path
+
+
+def iteration_of(directory: Path) -> int | None:
+    return int(match[1]) if (match := re.fullmatch(r"iter_(\d+)", directory.name)) else None
+
+
+def _check_format(path: Path) -> None:
+    backend = read_settings(path / FORMAT).get("sharded_backend") if (path / FORMAT).exists() else None
+    if (backend := "torch" if any(path.glob("mp_rank_*")) else backend) not in (None, "torch_dist"):
+        raise InputError(
+            f"{path.name} has the format {backend}, not torch_dist. "
+            "Megatron-LM rewrites it with --ckpt-convert-format torch_dist --ckpt-convert-save DIRECTORY."
+        )
+    if not backend or not (path / ".metadata").exists():
+        raise InputError(f"{path.name} lacks {FORMAT} or .metadata. Its save did not finish, or a copy left one out.")
+
+
+def model_keys(args: dict[str, Any]) -> dict[str, Any]:
+    """Raises InputError for what the trainer cannot compute."""
+    if not args:
+        return {}
+    faults = [f"{name}={args[name]}" for name, only in _ONLY.items() if args.get(name) not in (None, only)]
+    faults += [f"{name}={args[name]}" for name in _UNSUPPORTED if args.get(name)]
+    if not args.get("swiglu") and args.get("add_bias_linear") and args.get("bias_gelu_fusion"):
+        faults.append("bias_gelu_fusion, which is GELU's tanh form")
+    if faults:
+        raise InputError(f"it was trained with {', '.join(faults)}, which Staffel does not support.")
+    groups = "num_query_groups" if args.get("group_query_attention") else "num_attention_heads"
+    keys = {
+        **{key: args.get(name) for key, name in _KEYS.items()},
+        **{key: bool(args.get(name)) for key, name in _SWITCHES.items()},
+        **{f"megatron.{name}": args.get(name) or False for name in _FIELDS},
+        "model.query_groups": args.get(groups),
+        "model.activation": "swiglu" if args.get("swiglu") else "gelu",
+        "model.tied": not args.get("untie_embeddings_and_output_weights"),
+        "model.norm_eps": args.get("norm_epsilon") or args.get("layernorm_epsilon"),
+        "model.rope_scaling.factor": args.get("rope_scaling_factor", 8.0) if args.get("use_rope_scaling") else 1.0,
+    }
+    if (period := args.get("no_rope_freq")) and isinstance(period, int):
+        keys["megatron.no_rope_freq"] = [int(layer % period == 0) for layer in range(1, args["num_layers"] + 1)]
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in keys.items() if value is not None}

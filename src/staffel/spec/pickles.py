@@ -1,0 +1,77 @@
+"""Reads someone else's pickle without running any of it. Nothing that it names is imported or called."""
+
+import functools
+import pickle
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+from staffel.errors import StorageError
+
+# What unpickling and unzipping raise for bytes that are neither.
+MALFORMED = (pickle.PickleError, zipfile.BadZipFile, EOFError, LookupError, ValueError, TypeError, AttributeError)
+
+
+class Inert:
+    """Stands in for an object, and only remembers what that was to be made of."""
+
+    name = ""
+    arguments: tuple[Any, ...]
+    state: Any = None
+
+    def __new__(cls, *arguments: Any, **_: Any) -> "Inert":
+        made = super().__new__(cls)
+        made.arguments = arguments
+        return made
+
+    def __call__(self, *arguments: Any) -> "Inert":
+        return Inert(*arguments)
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None: ...
+
+    def extend(self, values: Any) -> None: ...
+
+    append = add = extend
+
+    def __repr__(self) -> str:
+        return f"{self.name}{self.arguments}"
+
+
+class _Mapping(dict[Any, Any]):
+    """Unlike a plain one, it takes attributes, as a `state_dict` has them."""
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        whole = f"{module}.{name}"
+        return {"collections.OrderedDict": _Mapping, "torch.Size": tuple}.get(whole) or _stand_in(whole)
+
+    def persistent_load(self, pid: Any) -> Any:
+        return pid
+
+
+@functools.cache
+def _stand_in(name: str) -> type:
+    return type("Inert", (Inert,), {"name": name})
+
+
+def unpickle(file: IO[bytes]) -> Any:
+    return _Unpickler(file).load()
+
+
+def unpickle_archive(archive: zipfile.ZipFile) -> Any:
+    """The object in a file of `torch.save`'s."""
+    (name,) = (each for each in archive.namelist() if each.endswith("/data.pkl"))
+    with archive.open(name) as file:
+        return unpickle(file)
+
+
+def read_saved(path: Path) -> Any:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return unpickle_archive(archive)
+    except MALFORMED as error:
+        raise StorageError(f"{path} is damaged, or was not written by torch.save ({error}).") from None

@@ -1,0 +1,114 @@
+"""An export as the login node sees it: what can be refused at once, the tokenizer, and the job for `--slurm`."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from staffel.cluster import slurm
+from staffel.cluster.side_jobs import queue_side_jobs
+from staffel.convert import tokenizer_files
+from staffel.convert.architectures import architecture
+from staffel.convert.export import Order, recorded_tokenizer
+from staffel.convert.target import receipt_in
+from staffel.convert.tokenizer_files import Files
+from staffel.data.provenance import Identity
+from staffel.data.tokenizer import BYTES
+from staffel.errors import InputError, NoAnswerError, StaffelError
+from staffel.run import checkpoints
+from staffel.run.directory import Run, Submission
+from staffel.spec.findings import Findings
+from staffel.spec.schema import Spec
+from staffel.submit.extras import install_extra
+
+Warn = Callable[[str], None]
+_LONGEST_PAUSE_SECONDS = 30
+
+
+def check_exports(spec: Spec, recorded: Identity | None, findings: Findings) -> None:
+    """For `submit`, so that `checkpoint.export` does not fail days later."""
+    if spec.checkpoint.after_export and not spec.checkpoint.export:
+        findings.error("checkpoint.after_export", "checkpoint.after_export needs checkpoint.export=true.")
+    if not spec.checkpoint.export or not findings.usable(("model", "megatron")):
+        return
+    try:
+        architecture(spec)
+    except InputError as error:
+        findings.error("checkpoint.export", f"{error} Set checkpoint.export=false.")
+    if not recorded and not spec.data.tokenizer:
+        findings.error("checkpoint.export", "an export needs the tokenizer, which is unknown. Set data.tokenizer.")
+    if spec.on_slurm and not spec.site.nodes_can_submit:
+        advice = "Run `staffel export RUN --pending` on a login node."
+        findings.warn("checkpoint.export", f"{spec.site.name}'s jobs cannot queue the exports. {advice}")
+
+
+def keep_tokenizer(spec: Spec, recorded: Identity | None, warn: Warn) -> None:
+    """For `submit`, after the origin is fetched. A copy from an earlier submit does if the tokenizer is gone."""
+    kept = tokenizer_files.kept_in(Run(Path(spec.run_dir)))
+    if not spec.checkpoint.export:
+        return shutil.rmtree(kept, ignore_errors=True)
+    try:
+        files = _converted(spec, recorded, warn, None)
+    except InputError as error:
+        if kept.is_dir():
+            return None
+        reason = str(error).removesuffix(tokenizer_files.WAYS_OUT)
+        raise InputError(f"checkpoint.export: {reason}Correct data.tokenizer.") from None
+    if not kept.is_dir() or tokenizer_files.read_files(kept) != files:
+        tokenizer_files.write_files(files, draft := kept.with_name(f"{kept.name}.{os.urandom(4).hex()}"))
+        shutil.rmtree(kept, ignore_errors=True)
+        draft.rename(kept)
+
+
+def tokenizer_of(submission: Submission, named: str | None, warn: Warn) -> Files:
+    if not named and (kept := tokenizer_files.kept_in(submission.run)).is_dir():
+        return tokenizer_files.read_files(kept)
+    return _converted(submission.spec(), recorded_tokenizer(submission), warn, named)
+
+
+def _converted(spec: Spec, recorded: Identity | None, warn: Warn, named: str | None) -> Files:
+    if (named or spec.data.tokenizer) != BYTES and not importlib.util.find_spec("tokenizers"):
+        install_extra("data")
+        importlib.invalidate_caches()
+    return tokenizer_files.for_run(spec, recorded, warn, named)
+
+
+def export_in_job(order: Order, spec: Spec, tokenizer: Files, say: Callable[[str], None]) -> dict[str, Any]:
+    """Waits for the job, and returns the export's receipt. Its files lie beside the target, and stay if it fails."""
+    if not spec.on_slurm:
+        raise InputError(f"--slurm needs a cluster, and the run's site is {spec.site.name}. Leave it out.")
+    if hidden := next(filter(spec.site.hides, (order.run.path, order.target)), None):
+        raise InputError(f"The compute nodes do not see {hidden}. Leave out --slurm, or use another place.")
+    folder = order.target.with_name(f".{order.target.name}.job-{os.urandom(4).hex()}")
+    tokenizer_files.write_files(tokenizer, folder / "tokenizer")
+    command = [sys.executable, "-u", "-m", "staffel.convert", str(order.run.path), str(order.step), str(order.target)]
+    command += [f"--tokenizer-files={folder / 'tokenizer'}", f"--shard-bytes={order.shard_bytes}"]
+    command += [f"--dtype={order.dtype}"] * bool(order.dtype) + ["--overwrite"] * order.overwrite
+    before = _identity(order.target)
+    with checkpoints.holding(order.run, order.step):
+        job_id = queue_side_jobs(spec, f"{spec.name}-export", folder, [command])
+        say(f"Queued job {job_id}. Ctrl-C leaves it running.")
+        _wait_for(job_id)
+    if _identity(order.target) == before or not (receipt := receipt_in(order.target)):
+        raise StaffelError(f"Job {job_id} has ended without the export. Its log is in {folder}.")
+    shutil.rmtree(folder, ignore_errors=True)
+    return receipt
+
+
+def _identity(target: Path) -> int | None:
+    """Its parent is listed first, since a network file system remembers that a name was missing."""
+    return target.stat().st_ino if target in target.parent.iterdir() else None
+
+
+def _wait_for(job_id: str) -> None:
+    pause_seconds = 0.5
+    while True:
+        with suppress(NoAnswerError):
+            if not slurm.is_in_queue(job_id, os.getuid()):
+                return
+        time.sleep(pause_seconds := min(pause_seconds * 1.1, _LONGEST_PAUSE_SECONDS))

@@ -1,0 +1,193 @@
+"""Checks and fetches a pretrained model on the login node."""
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from staffel.data.copier import Copier, Report
+from staffel.data.receipts import BOOKS, Item
+from staffel.errors import InputError, StaffelError, explained
+from staffel.run import checkpoints
+from staffel.run.directory import Run
+from staffel.spec import hugging_face, megatron_lm
+from staffel.spec.findings import Findings
+from staffel.spec.pretrained import Pretrained
+from staffel.spec.schema import Spec
+
+# One changes these on purpose, as to extend the context.
+_MAY_DIFFER = ("model.rope_base", "model.rope_scaling", "model.norm_eps", "megatron.window_size", "data.tokenizer")
+_OF_THE_TRAINING = {
+    "train.global_batch": "global_batch_size",
+    "model.seq": "seq_length",
+    "optim.lr": "lr",
+    "optim.min_lr": "min_lr",
+    "optim.weight_decay": "weight_decay",
+    "optim.eps": "adam_eps",
+    "optim.clip": "clip_grad",
+}
+
+
+def check(spec: Spec, findings: Findings) -> None:
+    """A model on the Hub is checked by its config here, and by its weights once they are fetched."""
+    try:
+        model = Pretrained.at(spec.init_from.path or "", spec.init_from.step)
+        known_errors = len(findings.errors)
+        _compare(spec, model, findings)
+        if model.config:
+            _check_hugging_face(spec, model, findings)
+        if len(findings.errors) > known_errors or not findings.usable(("model", "megatron")):
+            return
+        if model.checkpoint:
+            _check_megatron_lm(spec, model.checkpoint, findings)
+        elif not hugging_face.is_hub_name(model.source):
+            _hugging_face_files(spec, Path(model.source))
+    except (StaffelError, OSError) as error:
+        findings.error("init_from.path", _of_the_origin(spec, error))
+
+
+def fetch(spec: Spec, run: Run, report: Report) -> None:
+    """With a copy of its own, a job needs no network and no further binds, and the source may be deleted."""
+    try:
+        model = Pretrained.at(spec.init_from.path or "", spec.init_from.step)
+        if directory := model.checkpoint:
+            names = _megatron_lm_files(spec, directory)
+        else:
+            directory = _download(model.source) if hugging_face.is_hub_name(model.source) else Path(model.source)
+            names = _hugging_face_files(spec, directory)
+    except InputError as error:
+        raise InputError(_of_the_origin(spec, error)) from None
+    draft = run.origin.with_name(f".{run.origin.name}.draft")
+    _link_or_copy({name: (directory / name).resolve() for name in names if (directory / name).exists()}, draft, report)
+    draft.rename(run.origin)
+
+
+def _of_the_origin(spec: Spec, error: StaffelError | OSError) -> str:
+    return f"init_from.path={spec.init_from.path}: {explained(error)}"
+
+
+def _value(spec: Spec, key: str) -> Any:
+    section, _, name = key.partition(".")
+    return spec.megatron.get(name) if section == "megatron" else functools.reduce(getattr, key.split("."), spec)
+
+
+def _compare(spec: Spec, model: Pretrained, findings: Findings) -> None:
+    theirs = model.keys
+    if model.config:
+        from staffel.convert.architectures import NEUTRAL_FIELDS
+
+        theirs = dict.fromkeys((f"megatron.{name}" for name in spec.megatron.keys() - NEUTRAL_FIELDS), False) | theirs
+    for key, other in theirs.items():
+        own = _value(spec, key)
+        if (own or None) == (other or None) or key == "data.eod" or (key == "megatron.window_size" and model.config):
+            continue
+        difference = f"{key}={_typed(own)}, and {model.source} has {_typed(other)}."
+        if key == "model.vocab" and own < other:
+            effect = "the loss is a little lower than Megatron-LM's" if model.checkpoint else "so are their tokens"
+            findings.warn(key, f"{difference} The last {other - own:,} rows are left out, and {effect}.")
+        elif key.startswith(_MAY_DIFFER) and own:
+            findings.warn(key, f"{difference} Unless that is meant, leave it out.")
+        else:
+            findings.error(key, f"{difference} {'Leave it out' if own else f'Set {key}={_typed(other)}'}.")
+
+
+def _typed(value: object) -> str:
+    return str(bool(value)).lower() if value is None or isinstance(value, bool) else str(value).replace(" ", "")
+
+
+def _check_hugging_face(spec: Spec, model: Pretrained, findings: Findings) -> None:
+    if spec.init_from.load == "all":
+        findings.error("init_from.load", f"{model.source} has no optimizer state and no step. Use load=weights.")
+    window, longest = hugging_face.window_of(model.config), model.config.get("max_position_embeddings")
+    if window and spec.model.seq > window and spec.megatron.get("window_size") != [window - 1, 0]:
+        is_uniform = model.config["model_type"] == "mistral"
+        engine = f", or with Transformer Engine megatron.window_size=[{window - 1},0]" * is_uniform
+        findings.error(
+            "model.seq",
+            f"model.seq={spec.model.seq} is beyond the sliding_window of {model.source}. Use at most {window}{engine}.",
+        )
+    elif longest and spec.model.seq > longest:
+        findings.warn("model.seq", f"model.seq={spec.model.seq} is beyond the {longest} that the model was made for.")
+
+
+def _check_megatron_lm(spec: Spec, directory: Path, findings: Findings) -> None:
+    from staffel.convert.megatron_lm import Training, open_weights
+
+    checkpoint, args = open_weights(directory, spec), megatron_lm.Common.read(directory).args
+    if not args:
+        unchecked = "model.heads, rope_base and norm_eps cannot be checked"
+        findings.warn("init_from.path", f"{directory} does not record its arguments, so {unchecked}.")
+    if spec.init_from.load != "all":
+        return
+    (training := Training.of(checkpoint, spec)).check_alignment()
+    if spec.train.steps <= training.step:
+        findings.error(
+            ("train.steps", "train.tokens"),
+            f"the run ends at step {spec.train.steps}, and goes on from iteration {training.step}. "
+            "Its length counts from Megatron-LM's start.",
+        )
+    for key, name in _OF_THE_TRAINING.items():
+        if args.get(name) not in (None, _value(spec, key)):
+            findings.warn(key, f"{key}={_value(spec, key)}, and Megatron-LM trained with {args[name]}.")
+    if (betas := [args.get("adam_beta1"), args.get("adam_beta2")]) != spec.optim.betas and all(betas):
+        findings.warn("optim.betas", f"optim.betas={spec.optim.betas}, and Megatron-LM trained with {betas}.")
+    findings.warn(
+        (),
+        f"Staffel orders samples otherwise than Megatron-LM. Of the {training.samples:,} that it has read, "
+        "some will come again before others have come once.",
+    )
+
+
+def _megatron_lm_files(spec: Spec, directory: Path) -> list[str]:
+    from staffel.convert.megatron_lm import Training, open_weights
+    from staffel.convert.torch_dist import METADATA
+
+    checkpoint = open_weights(directory, spec)
+    state = Training.of(checkpoint, spec).keys() if spec.init_from.load == "all" else []
+    names = {part.path.name for part in checkpoint.parts([*checkpoint.model_shapes(), *state])}
+    return [METADATA, megatron_lm.COMMON, megatron_lm.FORMAT, *sorted(names)]
+
+
+def _hugging_face_files(spec: Spec, directory: Path) -> list[str]:
+    from staffel.convert.hugging_face import HuggingFace, weight_files
+    from staffel.convert.tokenizer_files import OF_A_MODEL
+
+    HuggingFace(directory, spec)
+    return [hugging_face.CONFIG, *OF_A_MODEL, *weight_files(directory)]
+
+
+def _download(name: str) -> Path:
+    """Into Hugging Face's cache, and only one form of the weights."""
+    from staffel.convert.hugging_face import INDEX, WEIGHT_FILES, weight_files
+    from staffel.convert.tokenizer_files import OF_A_MODEL
+
+    config, *_ = (hugging_face.file_of(name, file) for file in (hugging_face.CONFIG, *OF_A_MODEL))
+    has_weights = any(hugging_face.file_of(name, file + suffix) for file in WEIGHT_FILES for suffix in (INDEX, ""))
+    if not (config and has_weights and all(hugging_face.file_of(name, it) for it in weight_files(config.parent))):
+        raise InputError("its weights could not be downloaded. Check the connection, and the room in HF_HOME.")
+    return config.parent
+
+
+def _link_or_copy(sources: Mapping[str, Path], draft: Path, report: Report) -> None:
+    """What an interrupted submit has copied stays. A link that it has left may be another model's."""
+    draft.mkdir(exist_ok=True)
+    for path in draft.glob("*"):
+        if path.is_file() and (path.name not in sources or path.stat().st_nlink > 1 or not (draft / BOOKS).exists()):
+            path.unlink()
+    copies = [Item.of(str(path), name) for name, path in sources.items() if not _link(path, draft / name)]
+    Copier(draft, copies).run(report)
+    checkpoints.delete([draft / BOOKS])
+
+
+def _link(source: Path, target: Path) -> bool:
+    try:
+        os.link(source, target)
+    except OSError:
+        return False
+    try:
+        # A purge goes by timestamps.
+        os.utime(target)
+    except OSError:
+        target.unlink()
+    return target.exists()

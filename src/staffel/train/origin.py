@@ -1,0 +1,110 @@
+"""Loads the run's copy of what `init_from` names, in any layout. No rank reads rows that it does not hold."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core.dist_checkpointing import ShardedTensor
+
+from staffel.convert.arrays import Array, Weights, as_float32
+from staffel.convert.hugging_face import HuggingFace
+from staffel.convert.megatron_lm import Training, open_weights
+from staffel.convert.names import VOCABULARY_KEYS
+from staffel.convert.torch_files import Saved
+from staffel.data.order import Position
+from staffel.errors import InputError, StorageError
+from staffel.run.directory import Attempt
+from staffel.spec.hugging_face import CONFIG
+from staffel.train import state
+from staffel.train.progress import Progress
+from staffel.train.trainer import Trainer
+from staffel.train.world import World
+
+_BLOCK_ELEMENTS = 1 << 25
+
+
+def load_origin(trainer: Trainer, attempt: Attempt, world: World) -> Progress:
+    origin = attempt.run.origin
+    if not origin.is_dir():
+        raise StorageError(f"{origin} is gone. Submit again, which fetches {trainer.spec.init_from.path} anew.")
+    try:
+        if (origin / CONFIG).exists():
+            _load_weights(trainer, HuggingFace(origin, trainer.spec))
+            return Progress()
+        checkpoint = open_weights(origin, trainer.spec)
+        training = Training.of(checkpoint, trainer.spec) if trainer.spec.init_from.load == "all" else None
+        _verify(checkpoint.parts([*checkpoint.model_shapes(), *(training.keys() if training else ())]), world)
+        _load_weights(trainer, checkpoint)
+        return _go_on_from(training, trainer) if training else Progress()
+    except InputError as error:
+        raise InputError(f"init_from.path={trainer.spec.init_from.path}: {error}") from None
+
+
+def _verify(parts: Sequence[Saved], world: World) -> None:
+    for part in parts[world.rank :: world.size]:
+        part.verify()
+
+
+@torch.no_grad()
+def _load_weights(trainer: Trainer, weights: Weights) -> None:
+    """The replicas share the reading, and then pass on what each has read."""
+    group, shards = state.replica_group(), state.weights(trainer)
+    for shard in shards[group.rank() :: group.size()]:
+        shard.data.zero_()
+        for rows in _blocks(shard, range(len(shard.data)), trainer):
+            block = _own_part(partial(weights.read, shard.key), shard, rows)
+            shard.data[rows.start : rows.stop].copy_(torch.from_numpy(np.ascontiguousarray(as_float32(block))))
+    for number, shard in enumerate(shards if group.size() > 1 else ()):
+        dist.broadcast(shard.data, dist.get_global_rank(group, number % group.size()), group)
+    trainer.optimizer.reload_model_params()
+
+
+def _blocks(shard: ShardedTensor, rows: range, trainer: Trainer) -> Iterator[range]:
+    """Of the shard's `rows`, without the vocabulary's padding."""
+    if shard.key in VOCABULARY_KEYS:
+        rows = range(rows.start, min(rows.stop, trainer.spec.model.vocab - shard.global_offset[0]))
+    count = max(1, _BLOCK_ELEMENTS // math.prod(shard.global_shape[shard.prepend_axis_num + 1 :]))
+    return (rows[first : first + count] for first in range(0, len(rows), count))
+
+
+def _own_part(read: Callable[[int | None, range], Array], shard: ShardedTensor, rows: range) -> Array:
+    layer = shard.global_offset[0] if shard.prepend_axis_num else None
+    first, *columns = shard.global_offset[shard.prepend_axis_num :]
+    block = read(layer, range(first + rows.start, first + rows.stop))
+    return block[..., columns[0] : columns[0] + shard.data.size(1)] if columns else block
+
+
+@torch.no_grad()
+def _go_on_from(training: Training, trainer: Trainer) -> Progress:
+    """Each rank takes the stretch of each parameter's state that the distributed optimizer has given it."""
+    optimizer, shards = trainer.optimizer, state.weights(trainer)
+    for parameter in optimizer.model_param_group_index_map:
+        own = optimizer._get_model_param_range_map(parameter)["param"]
+        tensors = optimizer._get_main_param_and_optimizer_states(parameter)
+        for shard in shards:
+            # A gated MLP's parameter is two shards, one behind the other.
+            start = (shard.data.data_ptr() - parameter.data_ptr()) // parameter.element_size()
+            low, high = max(own.start, start), min(own.end, start + shard.data.numel())
+            if start >= 0 and low < high:
+                views = [tensors[kind][low - own.start : high - own.start] for kind in Training.KINDS]
+                _load_stretch(training, trainer, shard, range(low - start, high - start), views)
+    for group in optimizer.param_groups:
+        group["step"] = training.updates
+    return Progress(training.step, training.tokens, Position(training.samples))
+
+
+def _load_stretch(
+    training: Training, trainer: Trainer, shard: ShardedTensor, elements: range, views: list[torch.Tensor]
+) -> None:
+    width = shard.data[0].numel()
+    for rows in _blocks(shard, range(elements.start // width, -(-elements.stop // width)), trainer):
+        block = _own_part(partial(training.read, shard.key), shard, rows).reshape(len(views), -1)
+        first = rows.start * width
+        low, high = max(first, elements.start), min(rows.stop * width, elements.stop)
+        for view, values in zip(views, block, strict=True):
+            view[low - elements.start : high - elements.start].copy_(
+                torch.from_numpy(values[low - first : high - first])
+            )

@@ -1,0 +1,117 @@
+"""Checkpoints that stock megatron-core wrote, continued against that loop's own losses."""
+
+import argparse
+import pickle
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from support import largest_gap, series, stock_megatron
+from support.logits import without_a_model
+from support.stock_megatron import ARGS, BATCH, LR, SAVED_AT, SEQ, STEPS
+
+from staffel.errors import InputError
+
+pytestmark = pytest.mark.slow
+RECIPE = (f"train.steps={STEPS}", f"train.global_batch={BATCH}", "train.micro_batch=1", "validation.every_steps=0")
+RECIPE += (f"optim.lr={LR}", "optim.schedule=constant", "optim.warmup_steps=0", "optim.weight_decay=0")
+ITERATION = f"iter_{SAVED_AT:07}"
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    return (root := tmp_path_factory.mktemp("stock")), stock_megatron.train(root)
+
+
+def start(lab, path, *overrides):
+    return lab.freeze(
+        without_a_model(lab), f"init_from.path={path}", f"run_dir={lab.new_run_dir()}", *RECIPE, *overrides
+    )
+
+
+@pytest.mark.parametrize(
+    "parallel", ["tensor=2", pytest.param("pipeline=2", marks=pytest.mark.long)], ids=["tp2-dp2", "pp2-dp2"]
+)
+def test_it_goes_on_with_the_stock_loops_losses_in_another_layout(lab, stock, parallel, record_property):
+    root, losses = stock
+    ranks = ("job.ranks_per_node=4", f"parallel.{parallel}")
+    submission = start(lab, root / "fully_reshardable", "init_from.load=all", *ranks)
+    run = lab.supervise(submission, sabotage=stock_megatron.feed_its_batches)
+    record_property("largest_gap", largest := largest_gap(series(run), losses[SAVED_AT:]))
+    assert largest < 1e-5
+    assert series(run, "step") == list(range(SAVED_AT + 1, STEPS + 1))
+    assert series(run, "tokens")[-1] == STEPS * BATCH * SEQ
+    assert submission.spec().init_from.step == SAVED_AT
+
+
+def test_the_weights_load_whatever_the_optimizers_form(lab, stock):
+    root, losses = stock
+    submission = start(lab, root / "dp_reshardable" / ITERATION, "train.steps=1")
+    run = lab.supervise(submission, sabotage=partial(stock_megatron.feed_its_batches, SAVED_AT))
+    assert series(run) == pytest.approx(losses[SAVED_AT : SAVED_AT + 1], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("form", "settings", "words"),
+    [
+        ("dp_reshardable", ["init_from.load=all"], "--dist-ckpt-optim-fully-reshardable"),
+        ("padded_buckets", ["init_from.load=all"], "shifted wherever a gradient bucket is padded"),
+        ("fully_reshardable", ["init_from.load=all", "train.steps=4"], "goes on from iteration 4"),
+        ("fully_reshardable", ["init_from.step=3"], "has no iter_0000003. Its iterations: 4"),
+        ("fully_reshardable", ["model.heads=2"], "model.heads=2, and .* has 4"),
+        ("fully_reshardable", ["model.vocab=129"], "model.vocab=129, and .* has 128"),
+    ],
+)
+def test_what_cannot_be_taken_over_is_refused_before_it_queues(lab, stock, form, settings, words):
+    with pytest.raises(InputError, match=words):
+        start(lab, stock[0] / form, *settings)
+
+
+@pytest.fixture
+def checkpoint(stock, tmp_path):
+    return shutil.copytree(stock[0] / "dp_reshardable" / ITERATION, tmp_path / ITERATION)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"normalization": "LayerNorm", "num_experts": 8}, "normalization=LayerNorm, num_experts=8"),
+        ({"rotary_interleaved": True}, "Set megatron.rotary_interleaved=true"),
+        ({"add_qkv_bias": True}, r"it lacks decoder\.layers\.self_attention\.linear_qkv\.bias"),
+    ],
+)
+def test_its_arguments_are_held_against_the_trainer_and_the_tensors(lab, checkpoint, changes, words):
+    torch.save({"args": argparse.Namespace(**ARGS | changes)}, checkpoint / "common.pt")
+    with pytest.raises(InputError, match=words):
+        start(lab, checkpoint)
+
+
+def test_without_arguments_the_spec_gives_the_shape_and_the_tensors_check_it(lab, checkpoint):
+    torch.save({}, checkpoint / "common.pt")
+    with pytest.raises(InputError, match=r"no place for output_layer\.weight"):
+        lab.freeze(lab.spec, f"init_from={checkpoint}", "run_dir=run")
+    assert lab.freeze(lab.spec, f"init_from={checkpoint}", "run_dir=run", "model.tied=false").run.origin.exists()
+
+
+def test_a_legacy_checkpoint_is_refused_with_the_way_to_convert_it(lab, tmp_path):
+    (tmp_path / "old/mp_rank_00").mkdir(parents=True)
+    with pytest.raises(InputError, match="--ckpt-convert-format torch_dist"):
+        start(lab, tmp_path / "old")
+
+
+class Touches:
+    def __reduce__(self):
+        return Path.touch, (Path("touched").absolute(),)
+
+
+def test_no_code_in_a_checkpoints_pickles_runs(lab, checkpoint):
+    metadata = pickle.loads((checkpoint / ".metadata").read_bytes())
+    metadata.planner_data = Touches()
+    (checkpoint / ".metadata").write_bytes(pickle.dumps(metadata))
+    torch.save({"args": argparse.Namespace(**ARGS, extra=Touches())}, checkpoint / "common.pt")
+    lab.supervise(start(lab, checkpoint, "train.steps=1"))
+    assert not Path("touched").exists()
+    pickle.loads((checkpoint / ".metadata").read_bytes())
+    assert Path("touched").exists()

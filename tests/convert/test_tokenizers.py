@@ -1,0 +1,104 @@
+"""An export's tokenizer, as transformers loads it, against the library that made the token files."""
+
+import io
+import json
+import shutil
+
+import pytest
+import sentencepiece
+import tokenizers
+from support.texts import sections
+
+from staffel.convert import tokenizer_files
+from staffel.data.tokenizer import load_tokenizer
+from staffel.errors import InputError
+from staffel.spec.findings import Findings
+from staffel.spec.load import load_spec
+
+pytestmark = pytest.mark.slow
+AWKWARD = [
+    *("", " ", "\n", " leading", "  two leading", "trailing ", "a  b   c", "tab\tline\nend\r\n", "\n\nblank"),
+    *("<s>", "a</s>b", "x <unk> y", "<0x41>", "a<eod>b", "<eod>", " <eod> x", "a<pad>", "nul\x00bell\x07del\x7f"),
+    *(
+        "\U0001f9a9 flamingo",
+        "ᚠᚢᚦ",
+        "ﬁ ½ Ａ",
+        "\u2581own\u2581mark\u2581",
+        "no\xa0break\u200bspace",
+        "3.14159",
+        "é e\u0301",
+    ),  # noqa: RUF001
+]
+AS_TEUKENS = {"byte_fallback": True, "remove_extra_whitespaces": False, "normalization_rule_name": "identity"}
+AS_TEUKENS |= {"split_digits": True, "user_defined_symbols": ["<eod>", "\n"], "control_symbols": ["<pad>"]}
+
+
+@pytest.fixture(scope="module")
+def texts(manuals):
+    return [" ".join(part.split())[:600] for manual in manuals for part in sections(manual)[:400:4]]
+
+
+def exported(lab, tmp_path, name, eod=None, *, bos=False):
+    from transformers import AutoTokenizer
+
+    spec = load_spec(lab.spec, ["model.vocab=300000"], Findings())[0]
+    files = tokenizer_files.for_run(spec, load_tokenizer(name, eod, bos=bos).identity, pytest.fail)
+    tokenizer_files.write_files(files | {"config.json": json.dumps({"model_type": "llama"}).encode()}, tmp_path / "out")
+    return AutoTokenizer.from_pretrained(tmp_path / "out")
+
+
+def trained(tmp_path, texts, **settings):
+    model = io.BytesIO()
+    options = {"vocab_size": 1500, "character_coverage": 0.98, "minloglevel": 2, "num_threads": 1}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts[::2]), model_writer=model, **options | settings
+    )
+    (path := tmp_path / "bare.model").write_bytes(model.getvalue())
+    return str(path), sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+@pytest.mark.parametrize("algorithm", ["unigram", "bpe"])
+@pytest.mark.parametrize("settings", [AS_TEUKENS, {}, {"add_dummy_prefix": False}], ids=["raw", "stock", "no-prefix"])
+def test_a_bare_sentencepiece_model_exports_to_the_same_ids(lab, tmp_path, texts, algorithm, settings):
+    path, original = trained(tmp_path, texts, model_type=algorithm, **settings)
+    tokenizer = exported(lab, tmp_path, path, "<eod>" if settings is AS_TEUKENS else None)
+    assert [text for text in AWKWARD + texts if tokenizer(text)["input_ids"] != original.encode(text)] == []
+    assert len(tokenizer) == original.get_piece_size()
+    assert tokenizer.eos_token_id == original.piece_to_id("<eod>" if settings is AS_TEUKENS else "</s>")
+    for text in AWKWARD if settings is AS_TEUKENS else ():
+        assert tokenizer.decode(original.encode(text)) == original.decode(original.encode(text))
+
+
+def test_a_start_token_is_added_only_where_the_documents_had_one(lab, tmp_path, texts):
+    path, original = trained(tmp_path, texts, model_type="bpe")
+    assert exported(lab, tmp_path, path, bos=True)("Debian")["input_ids"] == original.encode("Debian", add_bos=True)
+
+
+def test_bytes_stay_bytes(lab, tmp_path):
+    tokenizer = exported(lab, tmp_path, "bytes")
+    for text in [*AWKWARD, "".join(map(chr, range(0x900)))]:
+        assert tokenizer(text)["input_ids"] == list(text.encode())
+        assert tokenizer.decode(list(text.encode())) == text
+    assert (tokenizer.eos_token_id, len(tokenizer)) == (256, 257)
+
+
+def test_a_hugging_face_tokenizer_keeps_its_ids_and_loses_the_frame_that_training_never_saw(lab, tmp_path, texts):
+    original = tokenizers.ByteLevelBPETokenizer()
+    original.train_from_iterator(texts, vocab_size=600, special_tokens=["<s>", "</s>"], show_progress=False)
+    original.post_processor = tokenizers.processors.RobertaProcessing(("</s>", 1), ("<s>", 0))
+    original.enable_truncation(8)
+    original.save("tokenizer.json")
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "T5Tokenizer", "eos_token": "</s>"}')
+    tokenizer = exported(lab, tmp_path, str(tmp_path))
+    assert tokenizer(AWKWARD + texts)["input_ids"] == load_tokenizer(str(tmp_path)).encoder()(AWKWARD + texts)
+    assert tokenizer.eos_token_id == 1
+
+
+def test_a_tokenizer_that_was_replaced_or_has_moved_is_refused_until_it_is_named(lab, tmp_path, texts):
+    path, _ = trained(tmp_path, texts, model_type="bpe")
+    spec, recorded = load_spec(lab.spec, ["model.vocab=1500"], Findings())[0], load_tokenizer(path).identity
+    shutil.move(path, "moved.model")
+    trained(tmp_path, texts[1:], model_type="bpe")
+    with pytest.raises(InputError, match="not the one that made the token files"):
+        tokenizer_files.for_run(spec, recorded, pytest.fail)
+    assert "tokenizer.json" in tokenizer_files.for_run(spec, recorded, pytest.fail, "moved.model")
