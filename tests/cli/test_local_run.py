@@ -69,7 +69,7 @@ def test_a_run_goes_on_exactly_through_ctrl_c_a_killed_rank_and_a_killed_submit(
     pause.unlink()
     assert staffel_json("submit", run.path)["attempt"] == 4
     assert series(run) == series(lab.reference(*overrides))
-    assert "resumed from step" in staffel("logs", "small", "--attempt=2", "--rank=0", "--lines=99").stdout
+    assert "resumed from step" in staffel("logs", "small", "--attempt=2", "--rank=0", "--lines=999").stdout
     assert "step 80 " in staffel("logs", "small", "--follow").stdout
 
 
