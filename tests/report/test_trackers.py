@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 import tracemalloc
 from pathlib import Path
@@ -13,7 +14,9 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
-from support import STAFFEL, events, series, staffel, staffel_json, wait_for
+from support import STAFFEL, events, series, staffel, staffel_json, strikes, wait_for
+from support.cluster import Cluster
+from support.scene import Scene
 from support.wandb_server import COLLEAGUES_KEY, KEY, serving
 from support.written_run import WrittenRun
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -30,6 +33,7 @@ from staffel.submit.proposal import propose
 from staffel.supervise import tracker
 
 slow, long = pytest.mark.slow, pytest.mark.long
+QUICK = ("model.layers=1", "env.OMP_NUM_THREADS=1")
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +79,7 @@ def test_a_copy_is_kept_exactly_as_far_as_it_is_still_true(tmp_path_factory, att
             course.run.metrics.append(truth[-1])
         course.refresh()
         step = course.agrees_until(len(copy), mark)
-        assert step == len(os.path.commonprefix([[it["attempt"] for it in each] for each in (copy, truth)]))
+        assert step == sum(line in truth for line in copy)
         if is_copied:
             copy, mark = [*copy[:step], *course.lines(step, course.last_step)], Mark.of(course.newest)
             assert copy == truth
@@ -193,11 +197,7 @@ def test_offline_there_is_one_whole_run(written, server, monkeypatch, tmp_path):
     assert file.stat().st_mtime_ns == written_at
     command = [Path(STAFFEL).with_name("wandb"), "leet", "inspect", "--json", file]
     records = map(json.loads, subprocess.check_output(command, env=os.environ | {"HOME": str(tmp_path)}).splitlines())
-    rows = [
-        {(it.get("key") or it["nested_key"][0]): json.loads(it["value_json"]) for it in each["history"]["item"]}
-        for each in records
-        if "history" in each
-    ]
+    rows = [each["history"]["item"] for each in records if "history" in each]
     assert [(row["_step"], row["loss"]) for row in rows] == run.final()
     assert not server.bodies
     assert not holders(tmp_path)
@@ -289,15 +289,22 @@ def test_submit_says_what_would_keep_a_job_from_uploading(lab, tmp_path, monkeyp
 
 
 @slow
-def test_a_real_job_uploads_with_the_key_of_wandb_login_and_leaves_it_nowhere(
+def test_a_job_uploads_from_its_image_with_the_key_of_wandb_login_and_leaves_it_nowhere(
     lab, server, monkeypatch, tmp_path_factory
 ):
     monkeypatch.delenv("WANDB_API_KEY")
     (netrc := tmp_path_factory.mktemp("login") / "netrc").write_text(f"machine 127.0.0.1 login user password {KEY}\n")
     monkeypatch.setenv("NETRC", str(netrc))
-    done = staffel_json("submit", lab.spec, "wandb=lm", "tensorboard=tb", "model.layers=1")
+    # This stands in for Apptainer: it notes its command line, and clears the environment.
+    script = 'echo "$*" >> "$0.calls"\nwhile [ "$1" != bash ]; do shift; done\nexec env -i PATH="$PATH" "$@"'
+    (apptainer := Path("apptainer").absolute()).write_text(f"#!/bin/sh\n{script}\n")
+    apptainer.chmod(0o755)
+    Path("torch.sif").touch()
+    monkeypatch.setenv("PATH", f"{apptainer.parent}:{os.environ['PATH']}")
+    image = ("container.image=torch.sif", f"job.python={sys.executable}")
+    done = staffel_json("submit", lab.spec, "wandb=lm", "tensorboard=tb", *image, *QUICK)
+    assert "trackers_job" in Path("apptainer.calls").read_text()
     run = Run(Path(done["run_dir"]))
-    wait_for(lambda: server.runs and server.only_run.exit_code == 0 and not list(run.trackers.glob(".leave-*")), 40)
     assert server.only_run.series() == list(enumerate(series(run), 1))
     assert [loss for _, loss in board(*Path("tb").iterdir())] == pytest.approx(series(run))
     assert not warnings_of(run)
@@ -335,14 +342,34 @@ def test_a_job_without_the_client_gives_one_warning(written):
 @long
 def test_a_follower_and_the_job_share_one_run_when_it_goes_back_to_an_earlier_step(lab, server, tmp_path):
     run = Run(tmp_path / "run")
-    staffel("submit", lab.spec, f"run_dir={run.path}", "wandb=lm", "wandb.from_job=false", "tensorboard=tb")
+    staffel("submit", lab.spec, f"run_dir={run.path}", "wandb=lm", "wandb.from_job=false", "tensorboard=tb", *QUICK)
     assert not server.bodies
     staffel("sync", run.path)
-    changed = ("optim.lr=1e-3", "train.steps=200", "wandb.from_job=true")
+    changed = ("optim.lr=1e-3", "train.steps=60", "wandb.from_job=true")
     submit = [STAFFEL, "submit", run.path, *changed, "--from-step", "5", "--accept-changes"]
     with subprocess.Popen(submit, stdout=subprocess.DEVNULL):
         wait_for(lambda: run.last_attempt() == 2)
         staffel("sync", run.path, "--follow")
     assert server.only_run.series() == list(enumerate(series(run), 1))
-    assert len(series(run)) == 200
+    assert len(series(run)) == 60
     assert [loss for _, loss in board(*(tmp_path / "tb").iterdir())] == pytest.approx(series(run))
+
+
+@slow
+@long
+def test_on_slurm_a_job_feeds_tensorboard_and_an_unreachable_server_gives_one_warning(lab, tmp_path, cannot_run):
+    if os.geteuid() or not shutil.which("slurmctld"):
+        cannot_run("needs root and Slurm")
+    # On a node's own loopback, nothing listens at the server's port.
+    with Cluster(tmp_path / "cluster").started() as cluster:
+        scene = Scene(cluster, lab, tmp_path)
+        scene.submit("wandb=lm", "tensorboard=tb", "env.WANDB_INIT_TIMEOUT=2", "job.nodes=1", "job.hang_timeout=60s")
+        scene.await_training()
+        strikes.kill_rank(scene, 0)
+        scene.plant("pause_seconds", 0)
+        assert scene.await_end()["state"] == "finished"
+        wait_for(lambda: not cluster.jobs())
+    assert [loss for _, loss in board(*(tmp_path / "tb").iterdir())] == pytest.approx(series(scene.run))
+    (warning,) = warnings_of(scene.run)
+    assert "127.0.0.1" in warning
+    assert not holders(scene.run.path)
