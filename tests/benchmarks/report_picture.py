@@ -25,10 +25,13 @@ def train(scene):
 
 def photograph(path):
     with chromium(sys.exit) as browser, opened(browser, path) as page:
+        page.add_style_tag(content=".path { display: none }")
         table = page.locator(".ledger").bounding_box()
         clip = {"x": 0, "y": 0, "width": 1280, "height": table["y"] + table["height"] + 28}
         picture = Image.open(io.BytesIO(page.screenshot(full_page=True, clip=clip)))
-    picture.quantize(256, Image.Quantize.FASTOCTREE).save(ROOT / "docs/report.png", optimize=True)
+    picture.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=2).save(
+        ROOT / "docs/report.png", optimize=True
+    )
 
 
 def main(directory):

@@ -60,7 +60,7 @@ def test_the_page_shows_the_whole_story_also_in_a_narrow_window(tmp_path, write,
         assert page.locator("figure:has(.scatterlayer path.js-line)").count() == 8
         assert {trace["name"] for trace in drawn(page, "validation_loss")} == {*SETS, "Weighted mean"}
         assert "10 min 0 s" in page.inner_text("[data-cause=hangs]")
-        assert "jwb0031\t1.11 times as slow as its peers (rank 122)" in page.inner_text(".nodes")
+        assert "1.11 times as slow as its peers (rank 122)" in page.inner_text(".nodes tr:has-text('jwb0031')")
         for words in ("fell back", "The change failed.", "comet", "tail km 7"):
             assert words in page.inner_text(".events")
         for words in ("5d41402abc4b", "user1", "optim.min_lr: 3e-05 -> 1e-05", "staffel.sif", "torch 2.9.0"):

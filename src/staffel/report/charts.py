@@ -13,7 +13,7 @@ Trace = dict[str, Any]
 COLOURS = ("#2563c9", "#e8710a", "#1a9c74", "#c93a7a", "#7c54c4", "#0e9bb5", "#9a7b12", "#d6404e", "#5f6b7c", "#6aa32a")
 # For all curves together. A bucket is up to three points, of about 30 bytes each.
 _BUCKETS = 30_000
-_MOST_MARKERS = 20
+_MOST_MARKERS, _MANY_POINTS = 20, 300
 BLEND = "Weighted mean"
 
 
@@ -91,7 +91,7 @@ def _traces(curve: Curve, identity: Trace, shade: str, is_noisy: bool) -> Iterat
         return
     has_band = curve.is_thinned and is_noisy
     mode = "lines+markers" if len(curve.extremes) <= (1 if is_noisy else _MOST_MARKERS) else "lines"
-    line = {"color": shade, "width": 1 if has_band else 1.6, "simplify": False}
+    line = {"color": shade, "width": 1 if is_noisy and len(curve.extremes) > _MANY_POINTS else 1.6, "simplify": False}
     yield identity | _points(curve.extremes) | {"mode": mode, "line": line, "opacity": 0.42 if has_band else 1}
     if has_band:
         yield identity | _points(curve.means) | {"mode": "lines", "line": line | {"width": 1.6}, "hoverinfo": "skip"}

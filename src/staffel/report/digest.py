@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from staffel.report.thinning import Curve, Numbers
 
 Line = dict[str, Any]
-Columns = dict[str, Numbers]
+Columns = dict[str, NDArray[Any]]
 _BLOCK_BYTES = 1 << 22
 _CURVES = ("loss", "validation_loss", "grad_norm", "lr", "tokens_per_second", "mfu", "peak_memory_gib")
 _FIELDS = (*_CURVES, "step", "attempt", "tokens", "time", "step_seconds", "between_seconds", "energy_joules")
@@ -80,7 +81,7 @@ class Digest:
         for name in (*_CURVES, "joules_per_token"):
             self.curves[name].add(np.column_stack([now["step"], now["tokens"], now[name]])[kept])
         by_set = defaultdict(list)
-        for row in kept:
+        for row in kept.tolist():
             if isinstance(losses := lines[row].get("validation_losses"), dict):
                 for name, loss in losses.items():
                     by_set[name].append((now["step"][row], now["tokens"][row], _number(loss)))
@@ -88,7 +89,7 @@ class Digest:
             self.set_curves[name].add(np.array(points))
 
     def _add_steps(self, steps: Steps, own: Columns) -> None:
-        seconds, is_kept = np.nan_to_num(own["step_seconds"]), own["is_kept"].astype(bool)
+        seconds, is_kept = np.nan_to_num(own["step_seconds"]), own["is_kept"]
         if not steps.count:
             steps.last_step, steps.last_time = int(own["step"][-1]), float(own["time"][-1])
         steps.first_step, steps.first_time = int(own["step"][0]), float(own["time"][0])
@@ -111,8 +112,7 @@ def _derived(before: Columns, now: Columns) -> Columns:
     pause = np.where(has_validated, np.where(validates, 0, outside), now["between_seconds"])
     tokens = now["tokens"] - before["tokens"]
     # The energy is that since the line before, of which a validation or a save may be the most.
-    lap_seconds = now["step_seconds"] + np.nan_to_num(now["between_seconds"])
-    joules = now["energy_joules"] * now["step_seconds"] / np.where(lap_seconds > 0, lap_seconds, np.nan)
+    joules = np.where(now["between_seconds"] > now["step_seconds"] / 2, np.nan, now["energy_joules"])
     return {
         "pause_seconds": np.where(follows, pause, 0),
         "validation_seconds": np.where(follows & validates, np.maximum(0, outside - pause), 0),

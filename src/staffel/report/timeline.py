@@ -53,7 +53,11 @@ def timeline(story: Story, most: int) -> dict[str, Any]:
             "anchor": "y2",
             "range": [moment(ledger.start - margin), moment(ledger.end + margin)],
         },
-        "yaxis": {"domain": [0.46, 1] if has_steps else [0.99, 1], "visible": has_steps, "title": {"text": "Step"}},
+        "yaxis": {
+            "domain": [0.46, 1] if has_steps else [0.99, 1],
+            "visible": has_steps,
+            "title": {"text": "step", "standoff": 12, "font": {"size": 11}},
+        },
         "yaxis2": {"domain": [0, 0.42 if has_steps else 0.99], "showgrid": False, "fixedrange": True, **lanes},
         "barmode": "overlay",
         "uniformtext": {"mode": "hide", "minsize": 10},
@@ -93,7 +97,7 @@ def _saves(story: Story, most: int) -> Trace:
     """Each stands where its step ended, and not where it was committed."""
     saves = [(attempt.steps, save) for attempt in story.chronicle.attempts for save in attempt.named("saved")]
     shown = _spread(saves, min(most, _MOST_SAVES))
-    times = [steps.times_of_saved.get(save["step"], save["time"]) for steps, save in shown]
+    times = [steps.times_of_saved.get(save["step"]) or save["time"] for steps, save in shown]
     return {
         "name": "Saves" if len(shown) == len(saves) else f"Saves ({len(shown)} of {len(saves):,})",
         **_dots(times, [save["step"] for _, save in shown], [_about_save(save) for _, save in shown]),

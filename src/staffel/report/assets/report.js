@@ -15,7 +15,7 @@ function styled(layout) {
     margin: { l: 40, r: 12, t: 8, b: 34 },
     hoverlabel: { namelength: -1, align: "left", bgcolor: "#ffffff", bordercolor: "#d0d6df", font: { color: "#1c2430" } },
     ...layout,
-    xaxis: { ...axis, showline: true, ...layout.xaxis },
+    xaxis: { ...axis, showline: true, tickangle: 0, ...layout.xaxis },
     yaxis: { ...axis, ticklabelstandoff: 4, labelalias: { "0e+0": "0" }, ...layout.yaxis },
   };
 }
@@ -52,6 +52,7 @@ function drawTimeline({ data, layout }, index) {
   const whole = styled({
     ...layout,
     margin: { l: 72, r: 12, t: layout.showlegend ? 24 : 8, b: 38 },
+    xaxis: { ...layout.xaxis, nticks: Math.min(10, Math.ceil(innerWidth / 110)) },
     yaxis2: { ...axis, ticklabelstandoff: 4, ...layout.yaxis2 },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
   });
