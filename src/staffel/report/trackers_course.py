@@ -110,7 +110,7 @@ def settled_step(stretches: Sequence[Stretch], events: Events, spec: Spec) -> in
     saved: list[int] = []
     is_finished = False
     for event in events:
-        kind, step, attempt = event["event"], event.get("step"), event.get("attempt")
+        kind, step, attempt = event["event"], event.get("step", 0), event.get("attempt")
         # Over a network file system, the events may be ahead of the metrics, or behind them.
         if kind in ("saved", "finished") and any(it.attempt == attempt and it.last >= step for it in stretches):
             saved.append(step)

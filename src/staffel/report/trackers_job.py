@@ -26,8 +26,9 @@ def main(submission: Submission, tracker: str, leave_file: Path) -> None:
 def _feed(submission: Submission, tracker: str) -> Feed | None:
     if tracker == "tensorboard":
         return tensorboard_feed(submission, str(submission.spec().tensorboard.dir))
-    place = wandb_place(submission)
-    return place and wandb_feed(submission, place, lambda message: submission.record("warning", message=message))
+    if not (place := wandb_place(submission)):
+        return None
+    return wandb_feed(submission, place, lambda message: submission.record("warning", message=message))
 
 
 def _complain(message: str) -> None:

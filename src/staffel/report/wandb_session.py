@@ -21,7 +21,7 @@ from staffel.spec.schema import Spec
 _FOREIGN = re.compile(r"WANDB_(RUN_ID|NAME|RESUME(_FROM)?|FORK_FROM|SWEEP_.*|LAUNCH.*|SERVICE|CONFIG_PATHS|DISABLED)")
 _OWN_PLACES = ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_ARTIFACT_DIR", "WANDB_DIR")
 _PATIENCE_SECONDS = {"WANDB_INIT_TIMEOUT": "30", "WANDB_FINISH_TIMEOUT": "300"}
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     # They would describe the machine that uploads, and ask a cloud's metadata address.
     "x_disable_stats": True,
     "x_disable_meta": True,
