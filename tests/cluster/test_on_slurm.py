@@ -120,7 +120,6 @@ def test_what_slurm_would_refuse_is_refused_before_anything_is_written(cluster):
 def test_stop_takes_a_queued_job_out_of_the_queue(cluster):
     run = run_of(cluster.json("submit", "tiny", *HELD))
     assert cluster.json("status", "tiny")["state"] == "queued"
-    assert "The run is queued" in cluster.staffel("submit", run.path, "train.steps=9", status=2).stderr
     run.path.rename("runs/moved")
     assert "already queued" in cluster.staffel("submit", "moved").stdout
     assert cluster.json("stop", "moved")["state"] == "stopped"

@@ -61,7 +61,7 @@ def step_of(path: Path) -> int | None:
 
 def directories(run: Run) -> list[Path]:
     """Those that a resume may use. Newest first, sound or not."""
-    return [path for path in all_directories(run) if not (path / THINNED).exists()]
+    return list(_unthinned(run))
 
 
 def with_weights(run: Run) -> list[Checkpoint]:
@@ -74,13 +74,17 @@ def all_directories(run: Run) -> list[Path]:
     return [run.checkpoints / name for _, name in sorted(found)]
 
 
+def _unthinned(run: Run) -> Iterator[Path]:
+    return (path for path in all_directories(run) if not (path / THINNED).exists())
+
+
 def committed(run: Run) -> list[Checkpoint]:
     """Newest first."""
     return [Checkpoint(path, manifest) for path in directories(run) if (manifest := Manifest.read(path))]
 
 
 def newest(run: Run) -> Checkpoint | None:
-    return next((Checkpoint(path, manifest) for path in directories(run) if (manifest := Manifest.read(path))), None)
+    return next((Checkpoint(path, manifest) for path in _unthinned(run) if (manifest := Manifest.read(path))), None)
 
 
 def whole_steps(run: Run) -> set[int]:
@@ -98,7 +102,7 @@ def choose(run: Run, damage: Callable[[Checkpoint], str | None] = Checkpoint.siz
     # Read first: a live run may commit its first checkpoint at any moment.
     saved = [event["step"] for event in run.events.read() if event["event"] in ("saved", "branched")]
     damaged: dict[Path, str] = {}
-    for path in directories(run):
+    for path in _unthinned(run):
         manifest = Manifest.read(path)
         fault = damage(Checkpoint(path, manifest)) if manifest else "its manifest is missing or damaged"
         if manifest and not fault:

@@ -97,7 +97,8 @@ class Submission:
         self.record("warning", message=message, **fields)
 
     def events(self) -> list[dict[str, Any]]:
-        return [event for event in self.run.events.read() if event.get("submission") == self.number]
+        number = self.number
+        return [event for event in self.run.events.read() if event.get("submission") == number]
 
     def job_log(self, job_id: str | None) -> Path:
         return self.run.job_log(job_id or f"local-{self.number}")

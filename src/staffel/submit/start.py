@@ -123,7 +123,8 @@ def start_locally(submission: Submission) -> "subprocess.Popen[bytes]":
 def request_stop(submission: Submission) -> Standing:
     """A running job saves and ends. Those that wait leave the queue."""
     before = standing(submission)
-    if before.state in ("queued", "running", "unknown"):
+    # Of a failed run, this tells `status --check` that its owner knows.
+    if before.state in (*ACTIVE, "unknown", "failed"):
         submission.run.stop_file.touch()
         submission.record("stop_requested")
     if before.state == "unknown":

@@ -20,7 +20,7 @@ class _Log(io.FileIO):
 def _inherited() -> dict[str, str]:
     with os.fdopen(int(os.environ.pop("STAFFEL_INHERITED")), "rb") as snapshot:
         entries = [os.fsdecode(entry).partition("=") for entry in snapshot.read().split(b"\0")]
-    return {name: value for name, _, value in entries}
+    return {name: value for name, _, value in entries if name}
 
 
 if __name__ == "__main__":
