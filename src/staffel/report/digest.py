@@ -62,7 +62,7 @@ class Digest:
     def _add(self, lines: Sequence[Line]) -> None:
         if len(lines) < 2:
             return
-        whole = {name: _numbers([line.get(name) for line in lines]) for name in _FIELDS}
+        whole: Columns = {name: _numbers([line.get(name) for line in lines]) for name in _FIELDS}
         before, now = ({name: column[part] for name, column in whole.items()} for part in (np.s_[:-1], np.s_[1:]))
         if self._lowest_step == math.inf:
             self.step, self.tokens = int(now["step"][-1]), float(np.nan_to_num(now["tokens"][-1]))
