@@ -75,6 +75,7 @@ def test_the_wheel_carries_what_a_job_needs(clone, tmp_path):
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     for name in ("configs/tiny.yaml", "configs/sites/local.yaml", "slurm/job.sbatch.j2", "launch/rank.sh"):
         assert f"staffel/bundled/{name}" in names
+    assert "staffel/report/assets/report.html.j2" in names
 
 
 @pytest.mark.slow

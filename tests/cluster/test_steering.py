@@ -37,9 +37,9 @@ def centre(tmp_path_factory, can_have_a_cluster):
 
 
 @pytest.fixture
-def project(centre, request, monkeypatch):
+def project(centre, tmp_path, monkeypatch):
     *_, lab, directory = centre
-    monkeypatch.chdir(place := project_directory(directory / request.node.name[:30]))
+    monkeypatch.chdir(place := project_directory(directory / tmp_path.name))
     yield Scene(centre[1], lab, place, steps=80)
     if jobs := centre[0].jobs():
         centre[0].run("scancel", *reversed(jobs))

@@ -5,8 +5,8 @@ import importlib
 import click
 
 _COMMANDS = (
-    *("submit", "status", "logs", "stop", "diagnose", "check", "plan", "bench"),
-    *("tokenize", "stage", "sync", "site", "image"),
+    *("submit", "status", "logs", "report", "save", "stop", "diagnose", "check", "plan", "bench"),
+    *("tokenize", "stage", "sync", "export", "site", "image"),
 )
 
 
