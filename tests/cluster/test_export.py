@@ -9,7 +9,7 @@ from support import events, wait_for
 from staffel.run.directory import Run
 
 pytestmark = pytest.mark.slow
-SMALL = ("train.steps=4", "train.global_batch=4", "validation.every_steps=0", "checkpoint.keep_every=2")
+SMALL = ("train.steps=4", "train.global_batch=8", "validation.every_steps=0", "checkpoint.keep_every=2")
 
 
 def test_side_jobs_export_and_evaluate_after_the_training_job_has_left_and_so_does_slurm_by_hand(cluster, tmp_path):

@@ -137,3 +137,12 @@ def test_weights_that_are_cut_short_or_not_the_configs_are_refused_before_it_que
     (shard := next(source.glob("*.safetensors"))).write_bytes(shard.read_bytes()[:-1])
     with pytest.raises(InputError, match=f"{shard.name} is cut short"):
         lab.freeze(without_a_model(lab), "init_from=odd", "run_dir=run")
+
+
+def test_another_runs_bf16_weights_load_from_a_fast_checkpoint_of_another_layout(lab, tmp_path):
+    short = ("train.steps=2", "checkpoint.every_steps=1", "validation.every_steps=0", "train.global_batch=12")
+    parent = lab.train(*short, "train.precision=bf16", "optim.lr=5e-2", *layout(2, tensor=2))
+    assert "in bfloat16" in staffel("export", parent.path, "parent", "--step=1", "--no-tokenizer").stdout
+    origin = (f"init_from.path={parent.path}", "init_from.step=1")
+    _, tokens, logits = train_noting_logits(lab, *origin, *layout(2, pipeline=2), step=1)
+    assert gap(load(tmp_path / "parent"), tokens, logits) < 2e-5

@@ -32,12 +32,15 @@ def start(lab, path, *overrides):
 
 
 @pytest.mark.parametrize(
-    "parallel", ["tensor=2", pytest.param("pipeline=2", marks=pytest.mark.long)], ids=["tp2-dp2", "pp2-dp2"]
+    ("form", "ranks"),
+    [
+        ("fully_reshardable", ("job.ranks_per_node=4", "parallel.tensor=2")),
+        pytest.param("undistributed", ("job.ranks_per_node=4", "parallel.pipeline=2"), marks=pytest.mark.long),
+    ],
 )
-def test_it_goes_on_with_the_stock_loops_losses_in_another_layout(lab, stock, parallel, record_property):
+def test_it_goes_on_with_the_stock_loops_losses_in_another_layout(lab, stock, form, ranks, record_property):
     root, losses = stock
-    ranks = ("job.ranks_per_node=4", f"parallel.{parallel}")
-    submission = start(lab, root / "fully_reshardable", "init_from.load=all", *ranks)
+    submission = start(lab, root / form, "init_from.load=all", *ranks)
     run = lab.supervise(submission, sabotage=stock_megatron.feed_its_batches)
     record_property("largest_gap", largest := largest_gap(series(run), losses[SAVED_AT:]))
     assert largest < 1e-5
@@ -46,9 +49,9 @@ def test_it_goes_on_with_the_stock_loops_losses_in_another_layout(lab, stock, pa
     assert submission.spec().init_from.step == SAVED_AT
 
 
-def test_the_weights_load_whatever_the_optimizers_form(lab, stock):
+def test_the_weights_load_whatever_the_optimizers_form_and_wherever_the_arguments_lie(lab, stock):
     root, losses = stock
-    submission = start(lab, root / "dp_reshardable" / ITERATION, "train.steps=1")
+    submission = start(lab, root / "newer" / ITERATION, "train.steps=1")
     run = lab.supervise(submission, sabotage=partial(stock_megatron.feed_its_batches, SAVED_AT))
     assert series(run) == pytest.approx(losses[SAVED_AT : SAVED_AT + 1], abs=1e-5)
 

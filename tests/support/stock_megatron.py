@@ -60,18 +60,23 @@ def _train(root):
     parallel_state.initialize_model_parallel()
     # It would spawn one, which imports everything again.
     filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
-    model, optimizer = _build(is_bucketed=False)
+    model, optimizer = _build()
     losses = [_step(model, optimizer, step) for step in range(1, SAVED_AT + 1)]
     for form in ("fully_reshardable", "dp_reshardable"):
         _save(model, optimizer, root / form, form)
+    _save(model, optimizer, root / "newer", "dp_reshardable", is_newer=True)
     losses += [_step(model, optimizer, step) for step in range(SAVED_AT + 1, STEPS + 1)]
     (root / "losses.json").write_text(json.dumps(losses))
     model, optimizer = _build(is_bucketed=True)
     _step(model, optimizer, 1)
     _save(model, optimizer, root / "padded_buckets", "fully_reshardable")
+    model, optimizer = _build(is_distributed=False)
+    for step in range(1, SAVED_AT + 1):
+        _step(model, optimizer, step)
+    _save(model, optimizer, root / "undistributed", "fully_reshardable")
 
 
-def _build(*, is_bucketed):
+def _build(*, is_bucketed=False, is_distributed=True):
     from megatron.core import tensor_parallel
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
     from megatron.core.models.gpt import GPTModel
@@ -85,14 +90,17 @@ def _build(*, is_bucketed):
     config = TransformerConfig(**sizes, **llama, num_query_groups=2, finalize_model_grads_func=finalize_model_grads)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     layers = get_gpt_layer_local_spec(normalization="RMSNorm")
+    torch.manual_seed(0)
     gpt = GPTModel(config, layers, ROWS, SEQ, position_embedding_type="rope", rotary_base=500)
     for parameter in gpt.parameters():
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
     sharing = DistributedDataParallelConfig(
-        use_distributed_optimizer=True, overlap_grad_reduce=is_bucketed, bucket_size=1
+        use_distributed_optimizer=is_distributed, overlap_grad_reduce=is_bucketed, bucket_size=1
     )
     model = DistributedDataParallel(config, sharing, gpt)
-    settings = OptimizerConfig(lr=LR, adam_beta2=0.95, weight_decay=0, clip_grad=1.5, use_distributed_optimizer=True)
+    settings = OptimizerConfig(
+        lr=LR, adam_beta2=0.95, weight_decay=0, clip_grad=1.5, use_distributed_optimizer=is_distributed
+    )
     return model, get_megatron_optimizer(settings, [model])
 
 
@@ -112,7 +120,8 @@ def _step(model, optimizer, step):
     return loss
 
 
-def _save(model, optimizer, root, form):
+def _save(model, optimizer, root, form, *, is_newer=False):
+    """`is_newer` puts the arguments where later releases do."""
     from megatron.core import dist_checkpointing, parallel_state
     from megatron.core.transformer.enums import AttnBackend
 
@@ -121,5 +130,10 @@ def _save(model, optimizer, root, form):
     state = {"args": args, "iteration": SAVED_AT, "model": model.module.sharded_state_dict(metadata=metadata)}
     state["optimizer"] = optimizer.sharded_state_dict(state, metadata=metadata)
     (directory := root / f"iter_{SAVED_AT:07}").mkdir(parents=True)
+    if is_newer:
+        common = {name: state.pop(name) for name in ("args", "iteration")}
+        state["common_state"] = dist_checkpointing.mapping.ShardedObject("common_state", common, (1,), (0,))
     dist_checkpointing.save(state, str(directory))
+    if is_newer:
+        (directory / "common.pt").unlink()
     (root / "latest_checkpointed_iteration.txt").write_text(str(SAVED_AT))

@@ -9,15 +9,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from staffel.convert.arrays import DTYPES, Array, Shape, Stored
 from staffel.convert.torch_files import Saved
 from staffel.errors import StorageError
-from staffel.spec.pickles import MALFORMED, unpickle
+from staffel.spec.megatron_lm import metadata_of
 
-METADATA = ".metadata"
 _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.", "mtp.")
 
 
@@ -37,14 +37,10 @@ class TorchDist:
         self.shapes: dict[str, Shape] = {}
         self.dtypes: dict[str, str] = {}
         self._chunks: dict[str, list[Chunk]] = defaultdict(list)
-        try:
-            self._index()
-        except MALFORMED as error:
-            raise StorageError(f"{directory / METADATA} is damaged: {error!r}.") from None
+        with metadata_of(directory) as metadata:
+            self._index(metadata)
 
-    def _index(self) -> None:
-        with (self.directory / METADATA).open("rb") as file:
-            metadata = unpickle(file).state
+    def _index(self, metadata: Mapping[str, Any]) -> None:
         for key, entry in metadata["state_dict_metadata"].items():
             if entry.name.endswith("TensorStorageMetadata"):
                 properties = entry.state["properties"].state

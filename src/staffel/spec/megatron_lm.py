@@ -1,15 +1,18 @@
 """Finds a Megatron-LM checkpoint, and reads the arguments that it was trained with as spec keys."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from staffel.errors import InputError
+from staffel.errors import InputError, StorageError
 from staffel.spec.hugging_face import read_settings
-from staffel.spec.pickles import Inert, read_saved
+from staffel.spec.pickles import MALFORMED, Inert, read_saved, unpickle
 
-COMMON = "common.pt"
+_COMMON = "common.pt"
+METADATA = ".metadata"
 FORMAT = "metadata.json"
 _LATEST = "latest_checkpointed_iteration.txt"
 _KEYS = {
@@ -41,7 +44,7 @@ _ONLY = {
     "softmax_type": "vanilla",
 }
 _UNSUPPORTED = (
-    *("apply_layernorm_1p", "experimental_attention_variant", "hybrid_override_pattern"),
+    *("apply_layernorm_1p", "experimental_attention_variant", "hybrid_layer_pattern", "hybrid_override_pattern"),
     *("layernorm_zero_centered_gamma", "mtp_num_layers", "multi_latent_attention", "num_experts", "openai_gelu"),
     *("qk_l2_norm", "quick_geglu", "rotary_seq_len_interpolation_factor", "squared_relu", "t5_swiglu", "use_mup"),
     "window_attn_skip_freq",
@@ -55,14 +58,39 @@ class Common:
     args: dict[str, Any]
     iteration: int | None
     optimizer: Any
+    file: str
 
     @classmethod
     def read(cls, directory: Path) -> "Common":
-        saved = read_saved(directory / COMMON) if (directory / COMMON).exists() else {}
+        saved, file = (
+            (read_saved(directory / _COMMON), _COMMON)
+            if (directory / _COMMON).exists()
+            else _among_the_tensors(directory)
+        )
         saved = saved if isinstance(saved, dict) else {}
         args = saved["args"].state if isinstance(saved.get("args"), Inert) else saved.get("args")
         iteration = saved.get("iteration")
-        return cls(args or {}, iteration if isinstance(iteration, int) else None, saved.get("optimizer"))
+        return cls(args or {}, iteration if isinstance(iteration, int) else None, saved.get("optimizer"), file)
+
+
+def _among_the_tensors(directory: Path) -> tuple[Any, str]:
+    """Where newer releases of megatron-core keep it."""
+    with metadata_of(directory) as metadata:
+        for index, place in metadata["storage_data"].items():
+            if index.state["fqn"].startswith("common_state/"):
+                file = Path(place.state["relative_path"]).name
+                return read_saved(directory / file, place.state["offset"], place.state["length"])[0], file
+    return None, METADATA
+
+
+@contextmanager
+def metadata_of(directory: Path) -> Iterator[dict[str, Any]]:
+    """The fields of torch's `Metadata`. Where they are not as the reader expects, the file counts as damaged."""
+    try:
+        with (directory / METADATA).open("rb") as file:
+            yield unpickle(file).state
+    except MALFORMED as error:
+        raise StorageError(f"{directory / METADATA} is damaged: {error!r}.") from None
 
 
 def find_checkpoint(path: Path, step: int | None) -> Path | None:
@@ -75,7 +103,7 @@ def find_checkpoint(path: Path, step: int | None) -> Path | None:
         path = path / (f"iter_{int(latest):07}" if latest.isdecimal() else "release")
     elif steps:
         raise InputError(f"it has no {_LATEST}. Name an iteration in init_from.step, such as {steps[-1]}.")
-    elif not ((path / FORMAT).exists() or (path / ".metadata").exists() or any(path.glob("mp_rank_*"))):
+    elif not ((path / FORMAT).exists() or (path / METADATA).exists() or any(path.glob("mp_rank_*"))):
         return None
     elif step not in (None, iteration_of(path)):
         raise InputError(f"it is one checkpoint, and not that of iteration {step}. Leave out init_from.step.")
@@ -96,7 +124,7 @@ def _check_format(path: Path) -> None:
             f"{path.name} has the format {backend}, not torch_dist. "
             "Megatron-LM rewrites it with --ckpt-convert-format torch_dist --ckpt-convert-save DIRECTORY."
         )
-    if not backend or not (path / ".metadata").exists():
+    if not backend or not (path / METADATA).exists():
         raise InputError(f"{path.name} lacks {FORMAT} or .metadata. Its save did not finish, or a copy left one out.")
 
 

@@ -1,6 +1,7 @@
 """Reads someone else's pickle without running any of it. Nothing that it names is imported or called."""
 
 import functools
+import io
 import pickle
 import zipfile
 from pathlib import Path
@@ -69,9 +70,10 @@ def unpickle_archive(archive: zipfile.ZipFile) -> Any:
         return unpickle(file)
 
 
-def read_saved(path: Path) -> Any:
+def read_saved(path: Path, offset_bytes: int = 0, size_bytes: int = -1) -> Any:
     try:
-        with zipfile.ZipFile(path) as archive:
-            return unpickle_archive(archive)
+        with path.open("rb") as file:
+            file.seek(offset_bytes)
+            return unpickle_archive(zipfile.ZipFile(io.BytesIO(file.read(size_bytes))))
     except MALFORMED as error:
         raise StorageError(f"{path} is damaged, or was not written by torch.save ({error}).") from None

@@ -32,8 +32,6 @@ _LONGEST_PAUSE_SECONDS = 30
 
 def check_exports(spec: Spec, recorded: Identity | None, findings: Findings) -> None:
     """For `submit`, so that `checkpoint.export` does not fail days later."""
-    if spec.checkpoint.after_export and not spec.checkpoint.export:
-        findings.error("checkpoint.after_export", "checkpoint.after_export needs checkpoint.export=true.")
     if not spec.checkpoint.export or not findings.usable(("model", "megatron")):
         return
     try:

@@ -141,12 +141,11 @@ def _check_megatron_lm(spec: Spec, directory: Path, findings: Findings) -> None:
 
 def _megatron_lm_files(spec: Spec, directory: Path) -> list[str]:
     from staffel.convert.megatron_lm import Training, open_weights
-    from staffel.convert.torch_dist import METADATA
 
     checkpoint = open_weights(directory, spec)
     state = Training.of(checkpoint, spec).keys() if spec.init_from.load == "all" else []
     names = {part.path.name for part in checkpoint.parts([*checkpoint.model_shapes(), *state])}
-    return [METADATA, megatron_lm.COMMON, megatron_lm.FORMAT, *sorted(names)]
+    return sorted({megatron_lm.METADATA, megatron_lm.FORMAT, megatron_lm.Common.read(directory).file, *names})
 
 
 def _hugging_face_files(spec: Spec, directory: Path) -> list[str]:

@@ -15,20 +15,20 @@ def main(path: str, step: str, variables: str, *converter: str) -> int:
     from staffel.supervise.exports import carry_out, outstanding
 
     submission = Submission(Path(path))
-    environment = os.environ | json.loads(variables)
-    for due in (each for each in outstanding(submission) if each.step == int(step)):
+    if not (due := next((each for each in outstanding(submission) if each.step == int(step)), None)):
+        return 0
+
+    def convert() -> bool:
         command = [*converter, str(submission.run.path), step, str(due.target), "--overwrite"]
+        environment = os.environ | json.loads(variables)
+        done = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True, errors="replace")
+        if done.returncode:
+            print(done.stderr)
+            reason = "".join(done.stderr.strip().splitlines()[-1:]) or f"It ended with status {done.returncode}."
+            submission.warn(f"Step {step} was not exported. {reason} `staffel export RUN --pending` tries again.")
+        return not done.returncode
 
-        def convert(command: list[str] = command) -> bool:
-            done = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True, errors="replace")
-            if done.returncode:
-                print(done.stderr)
-                reason = "".join(done.stderr.strip().splitlines()[-1:]) or f"It ended with status {done.returncode}."
-                submission.warn(f"Step {step} was not exported. {reason} `staffel export --pending` tries again.")
-            return not done.returncode
-
-        return int(not carry_out(due, convert))
-    return 0
+    return int(not carry_out(due, convert))
 
 
 if __name__ == "__main__":

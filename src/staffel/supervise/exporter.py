@@ -48,7 +48,7 @@ class Exporter:
         self.start()
         if self._thread.ident:
             self._thread.join(_LAST_LOOK_SECONDS)
-        for child in self._children.values():
+        for child in list(self._children.values()):
             child.wait()
 
     def _keep(self) -> None:

@@ -1,5 +1,6 @@
 """Which checkpoints a run owes an export, and the work for one of them. The run's events are the only record."""
 
+import functools
 import os
 import subprocess
 from collections.abc import Callable, Sequence
@@ -9,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from staffel.data.locks import Locks
-from staffel.run import checkpoints
-from staffel.run.checkpoints import Checkpoint
+from staffel.run import checkpoints, manifest
 from staffel.run.directory import Submission
 
 
@@ -19,10 +19,6 @@ class Due:
     submission: Submission
     step: int
     loss: float | None  # Tells these weights from others of that step, after a run has gone back.
-
-    @classmethod
-    def of(cls, submission: Submission, checkpoint: Checkpoint) -> "Due":
-        return cls(submission, checkpoint.step, next(reversed(checkpoint.manifest.recent_losses), None))
 
     @property
     def target(self) -> Path:
@@ -41,14 +37,29 @@ class Due:
 
 def outstanding(submission: Submission) -> list[Due]:
     """Oldest first."""
-    events, last_step = submission.run.events.read(), submission.spec().train.steps
-    found = {
-        due: None
-        for checkpoint in reversed(checkpoints.with_weights(submission.run))
-        if not (due := Due.of(submission, checkpoint)).among(events, "exported")
-        and (checkpoint.manifest.permanent or checkpoint.step == last_step or due.among(events, "export_started"))
-    }
-    return list(found)
+    events = [it for it in submission.run.events.read() if it["event"] in ("exported", "export_started")]
+    last_step, found = submission.spec().train.steps, []
+    for step, loss, is_permanent in filter(None, map(_facts, reversed(checkpoints.all_directories(submission.run)))):
+        due = Due(submission, step, loss)
+        is_wanted = is_permanent or step == last_step or due.among(events, "export_started")
+        if is_wanted and due not in found and not due.among(events, "exported"):
+            found.append(due)
+    return found
+
+
+def _facts(directory: Path) -> tuple[int, float | None, bool] | None:
+    """A job looks often, and a run may have thousands of manifests, each with a thousand files."""
+    try:
+        seen = (directory / manifest.NAME).stat()
+    except FileNotFoundError:
+        return None
+    return _read_facts(directory, (seen.st_ino, seen.st_mtime_ns))
+
+
+@functools.cache
+def _read_facts(directory: Path, _version: tuple[int, int]) -> tuple[int, float | None, bool] | None:
+    found = manifest.Manifest.read(directory)
+    return (found.step, next(reversed(found.recent_losses), None), found.permanent) if found else None
 
 
 def carry_out(due: Due, convert: Callable[[], bool]) -> bool:
