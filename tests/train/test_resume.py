@@ -68,7 +68,7 @@ def test_resume_after_a_stop_gives_identical_losses(lab):
 @slow
 def test_fp16_resumes_with_its_loss_scale_and_its_count_of_skipped_updates(lab):
     overrides = (*TWENTY, "train.precision=fp16", "model.init_std=0.001", "model.seq=4")
-    overrides += ("train.global_batch=2", "train.micro_batch=2")
+    overrides += ("train.global_batch=1", "train.micro_batch=1", "model.norm_eps=1e-10")
     reference = lab.reference(*overrides)
     assert None in series(reference, "grad_norm")[:10]
     run = lab.resume(lab.train(*overrides, sabotage=KILL_AT_TEN, ends="failed"))

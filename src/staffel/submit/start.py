@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from staffel.cluster import slurm
+from staffel.cluster import slurm, wandb_access
 from staffel.cluster.scrub import scrubbed
 from staffel.data.copier import Copier, Report
 from staffel.errors import InputError, NoAnswerError, StaffelError, StorageError
@@ -28,6 +28,8 @@ def ensure_trainer(spec: Spec) -> None:
     """Where the ranks will run this very Python, it needs torch. In a clone, `launch/setup` installs it."""
     if spec.container.image or spec.job.python:
         return
+    if wandb_access.jobs_upload(spec):
+        install_extra("wandb")
     if install_extra("train"):
         return
     if missing := [name for name in ("torch", "megatron", "psutil") if not importlib.util.find_spec(name)]:
