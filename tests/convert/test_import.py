@@ -1,8 +1,11 @@
 """Hugging Face models in the trainer, against transformers' own logits."""
 
+import errno
 import json
+import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -60,7 +63,9 @@ def test_each_family_gives_transformers_logits_and_comes_back_the_same(lab, tmp_
     assert gap(back, tokens, logits) < 2e-5
 
 
-def test_an_old_model_in_a_pickle_loads_after_its_source_is_gone(lab, tmp_path):
+@pytest.mark.long
+def test_an_old_model_in_a_pickle_on_another_file_system_loads_after_its_source_is_gone(lab, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "link", mock.Mock(side_effect=OSError(errno.EXDEV, "Invalid cross-device link")))
     model = load(publish(tmp_path / "source", "llama", tie_word_embeddings=True))
     for path in tmp_path.glob("source/model*"):
         path.unlink()
@@ -139,6 +144,7 @@ def test_weights_that_are_cut_short_or_not_the_configs_are_refused_before_it_que
         lab.freeze(without_a_model(lab), "init_from=odd", "run_dir=run")
 
 
+@pytest.mark.long
 def test_another_runs_bf16_weights_load_from_a_fast_checkpoint_of_another_layout(lab, tmp_path):
     short = ("train.steps=2", "checkpoint.every_steps=1", "validation.every_steps=0", "train.global_batch=12")
     parent = lab.train(*short, "train.precision=bf16", "optim.lr=5e-2", *layout(2, tensor=2))

@@ -54,6 +54,7 @@ def test_each_permanent_checkpoint_and_the_last_is_exported_once_also_if_marked_
     assert not checkpoints.held_steps(run)
 
 
+@pytest.mark.long
 def test_a_failed_export_stays_held_is_tried_three_times_and_is_caught_up_by_hand(run):
     mark_permanent(run, 3)
     (obstacle := run.exports / "step_0000003/mine").mkdir(parents=True)

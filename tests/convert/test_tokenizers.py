@@ -58,7 +58,11 @@ def trained(tmp_path, texts, **settings):
 
 
 @pytest.mark.parametrize("algorithm", ["unigram", "bpe"])
-@pytest.mark.parametrize("settings", [AS_TEUKENS, {}, {"add_dummy_prefix": False}], ids=["raw", "stock", "no-prefix"])
+@pytest.mark.parametrize(
+    "settings",
+    [AS_TEUKENS, {}, pytest.param({"add_dummy_prefix": False}, marks=pytest.mark.long)],
+    ids=["raw", "stock", "no-prefix"],
+)
 def test_a_bare_sentencepiece_model_exports_to_the_same_ids(lab, tmp_path, texts, algorithm, settings):
     path, original = trained(tmp_path, texts, model_type=algorithm, **settings)
     tokenizer = exported(lab, tmp_path, path, "<eod>" if settings is AS_TEUKENS else None)
