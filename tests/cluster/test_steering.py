@@ -172,7 +172,7 @@ def test_a_colleague_who_changes_nothing_lets_the_job_train_to_its_end(centre, p
 
 
 @long
-@pytest.mark.parametrize("fault", ["job.setup=false", "env.PYTHONHOME=/nowhere", "megatron.window_size=[8,0]"])
+@pytest.mark.parametrize("fault", ["job.setup=false", "env.PYTHONHOME=/nowhere", "job.python=/bin/false"])
 @pytest.mark.parametrize("allocation", ["job.spare_nodes=0", "job.spare_nodes=1"])
 def test_a_change_that_fails_to_start_falls_back(centre, project, fault, allocation):
     first_job = project.submit()["job_id"]

@@ -62,9 +62,10 @@ def test_a_checkpoint_is_thinned_only_once_the_archive_has_it(kept, tmp_path):
     run = Run(shutil.copytree(kept.path, tmp_path / "run", symlinks=True))
     attempt, keeper = Attempt(run.submitted(), 1), Retention(run, Rules(keep_last=1, keep_whole=0))
     checkpoints.draft_path(attempt, 0).parent.mkdir()
+    run.record("archived", step=8, form="portable", saved_by=0)
     keeper.retire(attempt, has_archive=True)
     assert 8 in checkpoints.whole_steps(run)
-    run.record("archived", step=8)
+    run.record("archived", step=8, form="portable", saved_by=1)
     keeper.retire(attempt, has_archive=True)
     assert checkpoints.whole_steps(run) == {3, 4, 10}
 

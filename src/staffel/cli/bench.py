@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 
+from staffel.bundled.extras import install_extra
 from staffel.cli import bench_text
 from staffel.cli.follow import follow_job, follow_process
 from staffel.cli.output import Command, command_line, json_option, print_json, say
@@ -26,7 +27,6 @@ from staffel.submit import start
 from staffel.submit.bench import Draft, draft_bench
 from staffel.submit.bench_variants import Sweep
 from staffel.submit.continuation import Consent
-from staffel.submit.extras import install_extra
 from staffel.supervise.outcome import Outcome
 
 _TOP, _STEPS, _PAUSE_SECONDS = 4, 10, 0.5

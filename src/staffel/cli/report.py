@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from staffel.bundled.extras import install_extra
 from staffel.cli.output import Command, json_option, print_json, say
 from staffel.cli.terminal import harmless
 from staffel.errors import InputError
@@ -14,7 +15,6 @@ from staffel.report.story import Story, read_story
 from staffel.report.wording import duration, percent
 from staffel.run import registry
 from staffel.spec.notation import format_bytes
-from staffel.submit.extras import install_extra
 
 
 @click.command(cls=Command)

@@ -16,6 +16,7 @@ from staffel.run import sharing
 from staffel.run.directory import Run, Submission
 from staffel.submit import start
 from staffel.submit.continuation import Consent
+from staffel.submit.export import keep_tokenizer
 from staffel.submit.freeze import freeze
 from staffel.submit.proposal import Proposal
 from staffel.submit.steering import steering_lines
@@ -55,6 +56,7 @@ def _start(proposal: Proposal, consent: Consent, workshop: Path) -> Standing:
             start.stage_from_here(proposal, report)
             if proposal.origin:
                 proposal.origin.fetch(run, report)
+        keep_tokenizer(proposal.spec, proposal.tokenizer, warn)
         goes_back = consent.from_step is not None and not consent.branch
         submission = freeze(proposal, workshop, drop_later_checkpoints=goes_back)
         if proposal.spec.on_slurm:

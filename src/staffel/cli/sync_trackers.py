@@ -6,11 +6,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from staffel.bundled.extras import install_extra
 from staffel.cli.output import command_line, say, warn
 from staffel.errors import InputError, StaffelError
 from staffel.report.trackers import Feed, tensorboard_feed, wandb_feed, wandb_place
 from staffel.run.directory import Submission
-from staffel.submit.extras import install_extra
 from staffel.submit.tracking import project_fault
 
 _LOOK_SECONDS = 0.5

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from staffel.bundled.extras import install_extra
 from staffel.cli.output import Command, json_option, print_json, say
 from staffel.cli.progress import byte_progress
 from staffel.data import shards
@@ -21,7 +22,6 @@ from staffel.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
 from staffel.spec.load import load_site
-from staffel.submit.extras import install_extra
 from staffel.submit.tokenizing import Array
 from staffel.supervise.verdict import named
 

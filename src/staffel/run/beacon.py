@@ -65,9 +65,9 @@ class Beacon:
             step_seconds=round(self.longest_step_seconds, 3),
         )
 
-    @property
-    def step(self) -> int:
-        return self._state["step"]
+    def expect_step(self, seconds: float) -> None:
+        """A longer one than any so far, as when the batch grows."""
+        self._durations["step"].append(seconds)
 
     @property
     def longest_step_seconds(self) -> float:

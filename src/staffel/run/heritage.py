@@ -12,10 +12,11 @@ from staffel.spec.findings import Findings
 from staffel.spec.load import stored_layer
 from staffel.spec.pretrained import model_layer
 from staffel.spec.reader import Assignment
-from staffel.spec.schema import STRUCTURAL_MEGATRON_FIELDS, InitFrom, Spec
+from staffel.spec.schema import FUNCTIONAL_MEGATRON_FIELDS, STRUCTURAL_MEGATRON_FIELDS, InitFrom, Spec
 from staffel.spec.variables import verbatim
 
-_OF_THE_WEIGHTS = ("model", "data.tokenizer", "data.eod", *(f"megatron.{it}" for it in STRUCTURAL_MEGATRON_FIELDS))
+_MEGATRON_KEYS = [f"megatron.{name}" for name in (*STRUCTURAL_MEGATRON_FIELDS, *FUNCTIONAL_MEGATRON_FIELDS)]
+_OF_THE_WEIGHTS = ("model", "data.tokenizer", "data.eod", *_MEGATRON_KEYS)
 _NEVER_INHERITED = ("name", "run_dir", "init_from", "profile")
 _LISTED_STEPS = 12
 
@@ -37,7 +38,8 @@ class Parent:
             return None
         run = registry.find_run(path)
         checkpoint = _checkpoint(run, step, needs_optimizer=origin.load == "all")
-        heirs = [it for it in run.events.read() if it["event"] == "resumed" and it["step"] == checkpoint.step]
+        later = [event for event in run.events.read() if (event.get("attempt") or 0) > checkpoint.manifest.attempt]
+        heirs = [event for event in later if event["event"] == "resumed" and event["step"] == checkpoint.step]
         numbers = [checkpoint.manifest.submission, *(event["submission"] for event in heirs)]
         return cls(checkpoint, next(it for it in map(run.submission, reversed(numbers)) if not it.is_withdrawn))
 

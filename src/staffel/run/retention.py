@@ -19,10 +19,11 @@ class Entry:
     is_portable: bool = False
     permanent: bool = False
     marked: bool = False
+    attempt: int = 0
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Entry":
-        return cls(manifest.step, manifest.form == "portable", manifest.permanent, manifest.marked)
+        return cls(manifest.step, manifest.form == "portable", manifest.permanent, manifest.marked, manifest.attempt)
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,10 @@ class Retention:
             attempt.record("pruned", steps=steps)
         due = self._rules.to_thin(list(entries.values()), checkpoints.held_steps(self._run))
         if due and has_archive:
-            due &= set(checkpoints.archived_steps(self._run.events.read()))
+            # The run may have gone back since, and saved the step anew.
+            events = [event for event in self._run.events.read() if event["event"] == "archived"]
+            copies = {(event["step"], event["saved_by"]) for event in events if event["form"] == "portable"}
+            due &= {each.step for each in entries.values() if (each.step, each.attempt) in copies}
         if steps := [step for step in sorted(due) if _thin(checkpoints.path_of(self._run, step), bin_)]:
             attempt.record("thinned", steps=steps)
         return [*bin_.glob("pruned-*"), *checkpoints.abandoned_drafts(attempt)]

@@ -1,11 +1,13 @@
 """Reads a Hugging Face model's config.json as spec keys."""
 
+import importlib.util
 import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from staffel.bundled.extras import install_extra
 from staffel.errors import InputError
 from staffel.spec.findings import either
 
@@ -39,10 +41,13 @@ def is_hub_name(source: str) -> bool:
 
 
 def hub() -> Any:
+    if not importlib.util.find_spec("huggingface_hub"):
+        install_extra("data")
+        importlib.invalidate_caches()
     try:
         import huggingface_hub
     except ImportError:
-        raise InputError("A model's name needs Staffel's `data` extra. In a clone, run `launch/setup data`.") from None
+        raise InputError("A model's name needs Staffel's `data` extra.") from None
     return huggingface_hub
 
 

@@ -62,9 +62,12 @@ def child_kind(kind: Any, name: str) -> Any | None:
 
 
 def from_json(kind: Any, value: Any) -> Any:
-    """Rebuild what `dataclasses.asdict` took apart. Keys that a stored spec predates get their defaults."""
+    """Rebuild what `dataclasses.asdict` took apart. Keys that a stored spec predates get their defaults.
+
+    Those that this code predates are dropped: a run keeps its Staffel, and a newer one may have written the spec.
+    """
     if isinstance(value, dict) and is_mapping(kind):
-        children = {name: from_json(child_kind(kind, name), child) for name, child in value.items()}
+        children = {name: from_json(own, child) for name, child in value.items() if (own := child_kind(kind, name))}
         return kind(**children) if is_section(kind) else children
     if isinstance(value, list):
         return [from_json(entry_kind(kind), entry) for entry in value]

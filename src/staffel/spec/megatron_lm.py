@@ -10,6 +10,7 @@ from typing import Any
 from staffel.errors import InputError, StorageError
 from staffel.spec.hugging_face import read_settings
 from staffel.spec.pickles import MALFORMED, Inert, read_saved, unpickle
+from staffel.spec.schema import FUNCTIONAL_MEGATRON_FIELDS
 
 _COMMON = "common.pt"
 METADATA = ".metadata"
@@ -31,10 +32,7 @@ _SWITCHES = {
     "megatron.add_bias_linear": "add_bias_linear",
 }
 # These are `megatron:` fields of the same name, which change what the weights compute.
-_FIELDS = (
-    *("activation_func_clamp_value", "apply_residual_connection_post_layernorm", "attention_output_gate"),
-    *("glu_linear_offset", "no_rope_freq", "rotary_interleaved", "softmax_scale", "window_size"),
-)
+_FIELDS = ("attention_output_gate", *FUNCTIONAL_MEGATRON_FIELDS)
 # The one value of each that the trainer has.
 _ONLY = {
     "normalization": "RMSNorm",

@@ -1,6 +1,5 @@
 """Applies assignments in order with OmegaConf, and then gives every value the type that the schema names."""
 
-import copy
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -55,7 +54,7 @@ def _assign(config: DictConfig, assignment: Assignment, findings: Findings) -> N
                 return
             path.append(str(index))
             if depth == len(assignment.path):
-                node[index] = _nested(assignment)
+                node[index] = assignment.value
                 break
             if isinstance(node, DictConfig):
                 node.setdefault(index, {})
@@ -69,17 +68,6 @@ def _assign(config: DictConfig, assignment: Assignment, findings: Findings) -> N
         findings.locate(".".join((*path, *inner[len(path) :])), place)
     if assignment.path in _RIVALS and assignment.value is not None:
         config.train[_RIVALS[assignment.path]] = None
-
-
-def _nested(assignment: Assignment) -> Any:
-    """The reader gives a list's entry the last parts of its keys. One that holds a mapping gets that back."""
-    value = copy.deepcopy(assignment.value)
-    for inner, _ in assignment.inner_places:
-        index, *names = inner[len(assignment.path) :]
-        if len(names) == 2 and isinstance(entry := value[int(index)], dict) and names[1] in entry:
-            moved = entry.pop(names[1])
-            entry.setdefault(names[0], {})[names[1]] = moved
-    return value
 
 
 def _entry(entries: ListConfig, name: str) -> int | None:

@@ -4,6 +4,7 @@ Scalars stay text here. YAML's own guesses (24:00:00 is 86400, off is False) nev
 """
 
 import codecs
+import functools
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -126,7 +127,7 @@ class Document:
             for each in inner:
                 places += [(each.path, each.place), *each.inner_places]
             if kinds.is_mapping(kind):
-                values.append({each.path[-1]: each.value for each in inner})
+                values.append(_nested(inner, len(item_path)))
             else:
                 values.append(inner[0].value if inner else None)
         return Assignment(path, values, place, tuple(places))
@@ -141,6 +142,15 @@ class Document:
     def _misshapen(self, path: KeyPath, place: str, wanted: str) -> None:
         self.findings.error_at(place, f"{'.'.join(path) or 'this'} takes {wanted}.")
         self.findings.discard(".".join(path))
+
+
+def _nested(assignments: list[Assignment], depth: int) -> dict[str, Any]:
+    """As one mapping, without the first `depth` parts of each key."""
+    whole: dict[str, Any] = {}
+    for each in assignments:
+        *parents, name = each.path[depth:] or each.path[-1:]
+        functools.reduce(lambda node, part: node.setdefault(part, {}), parents, whole)[name] = each.value
+    return whole
 
 
 def read_override(text: str, findings: Findings) -> list[Assignment]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from staffel.spec.kinds import DERIVED, REQUIRED, Duration, IndexList, PathText, Shell, Untyped, key, section
+from staffel.spec.lora import Lora
 from staffel.spec.site import Site
 from staffel.spec.stages import spread
 from staffel.spec.trackers import TensorBoard, Wandb
@@ -11,6 +12,11 @@ from staffel.spec.trackers import TensorBoard, Wandb
 VOCAB_MULTIPLE = 256
 # Under `megatron:`, these add or remove weights.
 STRUCTURAL_MEGATRON_FIELDS = ("add_bias_linear", "add_qkv_bias", "attention_output_gate", "qk_layernorm")
+# These change what the weights compute.
+FUNCTIONAL_MEGATRON_FIELDS = (
+    *("activation_func_clamp_value", "apply_residual_connection_post_layernorm", "glu_linear_offset"),
+    *("no_rope_freq", "rotary_interleaved", "softmax_scale", "window_size"),
+)
 # Other names for keys of `model`.
 MEGATRON_SYNONYMS = {"qk_layernorm": "qk_norm", "add_qkv_bias": "qkv_bias"}
 # Nsight Systems records while the NVTX range of this name is open.
@@ -275,10 +281,12 @@ class Profile:
 class Spec:
     name: str = key("", "Names the run and its jobs. Unset: the spec file's name.")
     run_dir: PathText = key("", "Unset: `runs/NAME` under the site's scratch.")
+    share: bool | None = key(None, "Whether a new run's group may steer it. Unset: in a project's directory.")
     fallback_site: str = key("local", "The site where none is named, detected or in the personal settings.")
     site: Site = section(Site)
     init_from: InitFrom = section(InitFrom)
     model: Model = section(Model)
+    lora: Lora = section(Lora)
     parallel: Parallel = section(Parallel)
     train: Train = section(Train)
     optim: Optim = section(Optim)

@@ -8,6 +8,7 @@ from staffel.spec.findings import Findings, either
 from staffel.spec.megatron_fields import check_megatron
 from staffel.spec.schema import Spec
 from staffel.spec.validate_job import check_job
+from staffel.spec.validate_lora import check_lora
 from staffel.spec.validate_recipes import check_recipes
 
 _RANKS = ("job.nodes", "job.ranks_per_node", "parallel.tensor", "parallel.pipeline", "parallel.context")
@@ -18,6 +19,7 @@ def validate(spec: Spec, findings: Findings) -> None:
     for check in (_name, _origin, _export, _model, _tensor, _sequence, _pipeline, _batch, _kernels, _schedule, _data):
         check(spec, findings)
     check_recipes(spec, findings)
+    check_lora(spec, findings)
     check_job(spec, findings)
     check_megatron(spec, findings)
 

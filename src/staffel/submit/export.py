@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from staffel.bundled.extras import install_extra
 from staffel.cluster import slurm
 from staffel.cluster.side_jobs import queue_side_jobs
 from staffel.convert import tokenizer_files
@@ -24,7 +25,6 @@ from staffel.run import checkpoints
 from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
 from staffel.spec.schema import Spec
-from staffel.submit.extras import install_extra
 
 Warn = Callable[[str], None]
 _LONGEST_PAUSE_SECONDS = 30

@@ -7,6 +7,7 @@ from staffel.report.standing import Standing
 from staffel.run.directory import Submission
 from staffel.run.takeover import Takeover, overtaken_by
 from staffel.spec.schema import Spec
+from staffel.supervise import fallback
 
 _DIRECTIVE = re.compile(r'^#SBATCH --([\w-]+)(?:=("(?:\\.|[^"\\])*"|\S+))?', re.MULTILINE)
 # A job does its work without these, and the next one gets them.
@@ -35,6 +36,14 @@ def job_differences(old_script: str, new_script: str, now: Standing) -> list[str
     old, new = (dict(_DIRECTIVE.findall(script)) for script in (old_script, new_script))
     can_wait = _CAN_WAIT | (_CAN_WAIT_ONCE_RUNNING if now.state == "running" else set())
     return [name for name in old | new if name not in can_wait and old.get(name) != new.get(name)]
+
+
+def is_half_submitted(last: Submission, now: Standing) -> bool:
+    """A change whose submit or staging job was cut short. Submitting again must not take it for done."""
+    if not (takeover := Takeover.of(last)) or not last.spec().on_slurm or not fallback.is_on_trial(last):
+        return False
+    is_unasked = takeover.how != "after-job" and not last.run.submission(takeover.follows).yield_file.exists()
+    return (is_unasked and now.state == "running") or all(event["event"] != "handed_in" for event in last.events())
 
 
 def current_step(last: Submission) -> int:

@@ -69,7 +69,7 @@ class Proposal:
     def group(self) -> int | None:
         """The one that may steer the run."""
         run = self.submission.run
-        return sharing.shared_with(run) if run.exists() else sharing.group_for(run.path, None)
+        return sharing.shared_with(run) if run.exists() else sharing.group_for(run.path, self.spec.share)
 
 
 @dataclass(frozen=True)
@@ -122,6 +122,11 @@ def propose(
     sets = survey.survey(spec, findings, workshop, kept)
     vouched = past.tokenizer if past.spec and past.spec.data.tokenizer == spec.data.tokenizer else None
     tokenizer = check_vocabulary(spec, sets, findings, vouched=vouched)
+    if spec.checkpoint.export:
+        # It needs numpy, which a dry run otherwise does without.
+        from staffel.submit.export import check_exports
+
+        check_exports(spec, tokenizer or past.tokenizer, findings)
     run = Run(Path(spec.run_dir))
     files = [shard.file for each in survey.moved(sets, workshop, run.own_data) for shard in each.shards]
     staging = plan_staging(spec, files)
@@ -138,7 +143,8 @@ def propose(
         changes = continuation.branch_changes(parent, changes)
     elif not checkpoint and not is_running:
         changes = [dataclasses.replace(change, weight=Weight.FREE) for change in changes]
-    code = choose_code(last if checkpoint or is_running else None, changes, findings, update=consent.update_code)
+    coded = parent.submission if parent else last if checkpoint or (now and now.state in ACTIVE) else None
+    code = choose_code(coded, changes, findings, update=consent.update_code)
     with _refusal_as_warning(findings):
         continuation.check_standing(now, consent)
         continuation.check_consent(run, [] if parent else changes, consent, is_amended=is_amended)
@@ -153,7 +159,7 @@ def propose(
         findings.warn((), change)
     pins, submission, takeover = plan_pinning(spec), run.next_submission(), None
     script = render(spec, pins, submission, _data_paths(files, staging))
-    if last and now and now.state in ACTIVE and (changes or not last.is_ours):
+    if last and now and now.state in ACTIVE and (changes or not last.is_ours or live.is_half_submitted(last, now)):
         with _refusal_as_warning(findings):
             takeover = live.plan_takeover(last, now, spec, script, is_changed=bool(changes))
     already = now if now and not takeover and _nothing_to_do(now, spec, checkpoint) else None

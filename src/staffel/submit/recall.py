@@ -8,7 +8,7 @@ from staffel.data.archive import Archive
 from staffel.data.copier import Copier, Report
 from staffel.data.receipts import BOOKS
 from staffel.data.transfer import copy_journals, frozen_files, has_whole_events
-from staffel.run import checkpoints, registry
+from staffel.run import checkpoints, registry, sharing
 from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
 
@@ -45,10 +45,16 @@ class Recall:
         if self.findings.dry_run:
             what = f"step {candidates[0].step:,}" if candidates else "files"
             return self.findings.warn((), f"A real submit would first bring {what} back from {archive.path}.")
-        Copier(run.path, files).run()
-        checkpoints.delete([run.path / BOOKS])
-        copy_journals(archive.copy, run)
-        step = archive.restore(run, self.from_step, self.report, partial(self.findings.warn, ()))
+        if (
+            not run.path.exists()
+            and (group := sharing.group_for(run.path, archive.copy.submitted().spec().share)) is not None
+        ):
+            sharing.share(run, group)
+        with sharing.writing_to(run):
+            Copier(run.path, files).run()
+            checkpoints.delete([run.path / BOOKS])
+            copy_journals(archive.copy, run)
+            step = archive.restore(run, self.from_step, self.report, partial(self.findings.warn, ()))
         what = f"Step {step:,} was" if step else "They were"
         self.findings.warn((), f"{run.path} had lost files. {what} brought back from {archive.path}.")
 

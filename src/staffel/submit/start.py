@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from staffel.bundled.extras import install_extra
 from staffel.cluster import slurm, wandb_access
 from staffel.cluster.scrub import scrubbed
 from staffel.data.copier import Copier, Report
@@ -17,7 +18,6 @@ from staffel.run.directory import Submission
 from staffel.run.takeover import Takeover, ask_to_yield
 from staffel.spec.schema import Spec
 from staffel.submit import delivery
-from staffel.submit.extras import install_extra
 from staffel.submit.proposal import Proposal
 from staffel.supervise import fallback
 from staffel.supervise.outcome import Outcome
@@ -76,6 +76,10 @@ def queue(submission: Submission, report: Report = lambda *_: None) -> list[str]
     if takeover and (before := submission.run.submission(takeover.follows)).is_ours:
         with suppress(StaffelError):
             Relay(before).wait_behind(chain)
+    if side_job and takeover and takeover.how == "in-job" and "dependency" not in submission.spec().job.sbatch:
+        # Slurm refuses this for a job that runs already.
+        with suppress(StaffelError):
+            slurm.update(chain[0], f"Dependency=afterany:{side_job}")
     submission.record("handed_in")
     # The run trains on while new data is copied, and that job asks when it is done.
     if not side_job:

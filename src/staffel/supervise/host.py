@@ -55,7 +55,7 @@ def host(own: Submission, guest: Submission, job_id: str | None, environment: Ma
 def _comes_up(guest: Submission, process: "subprocess.Popen[bytes]") -> bool:
     """Once its supervisor runs, that watches the rest."""
     until = time.monotonic() + parse_seconds(guest.spec().job.start_timeout)
-    while not any(event["event"] in ("job", "attempt") for event in guest.events()):
+    while not any(event["event"] in ("job", "attempt", *_LAST_WORDS) for event in guest.events()):
         with suppress(subprocess.TimeoutExpired):
             process.wait(2)
             break

@@ -61,9 +61,11 @@ class Relay:
 
     def let_next_start(self) -> None:
         """Slurm holds a successor until every node has confirmed the end, and a dead one takes minutes not to."""
+        seen = {event["event"]: event for event in self._submission.events()}
+        side_job = seen["staging"]["side_job_id"] if "staging" in seen and not seen.keys() & {"staged", "job"} else None
         with suppress(StaffelError):
             for job in self.waiting()[:1]:
-                slurm.update(job.id, "Dependency=")
+                slurm.update(job.id, f"Dependency=afterany:{side_job}" if side_job else "Dependency=")
 
     def silence_mail(self, job_id: str) -> None:
         if self._spec.notify.mail:

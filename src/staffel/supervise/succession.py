@@ -41,7 +41,7 @@ class Succession:
             each.record("released", job_id=self.job_id)
         if self.job_id and heir.is_ours:
             Relay(heir).let_next_start()
-        elif self.job_id:
+        elif self.job_id and any(event["event"] == "queued" for event in heir.events()):
             with suppress(StaffelError):
                 Relay(self.submission).end()
 

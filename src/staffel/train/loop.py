@@ -99,14 +99,14 @@ class Loop:
         """How long the next step may take. If its batch is larger, the watchdog hears of it."""
         growth = len(progress.next_batch(self._spec)) / last_size
         if growth > 1:
-            self._beacon._durations["step"].append(growth * last_seconds)
+            self._beacon.expect_step(growth * last_seconds)
         return self._beacon.longest_step_seconds or last_seconds
 
     def _agree(self, progress: Progress, step_seconds: float) -> Cues:
         leads, is_typical = self._world.leads, not self._profiler.traces(progress.step)
         if is_typical:
             self._stragglers.add(self._trainer.clock.last_forward_seconds())
-        wanted = self._saver.wanted() if leads else None
+        wanted = self._saver.wanted(progress.step) if leads else None
         *answers, compare = self._world.anyone(
             leads and self._attempt.run.stop_file.exists(),
             leads and self._attempt.yield_file.exists(),

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from staffel.errors import explained
 from staffel.plan.failures import measured_interval_seconds
 from staffel.plan.saving import expected_save_seconds
 from staffel.run import checkpoints
@@ -93,9 +94,9 @@ class Saver:
         if self._pending and not self._world.anyone(self._pending.writer.busy())[0]:
             self._finish()
 
-    def wanted(self) -> Form | None:
+    def wanted(self, step: int) -> Form | None:
         """The save that a person has asked for, or that is due by the clock. Only rank 0 knows."""
-        under_way, step = self._pending.requests if self._pending else [], self._beacon.step + 1
+        under_way = self._pending.requests if self._pending else []
         self._asked = [each for each in open_requests(self._attempt.run) if each.step <= step and each not in under_way]
         if any(request.keep for request in self._asked):
             return "portable"
@@ -156,7 +157,10 @@ class Saver:
         print(f"saved step {manifest.step} ({manifest.form})")
         for request in pending.requests:
             request.close(self._attempt.run)
-        retired = self._retention.retire(self._attempt, has_archive=bool(self._trainer.spec.checkpoint.archive))
+        try:
+            retired = self._retention.retire(self._attempt, has_archive=bool(self._trainer.spec.checkpoint.archive))
+        except OSError as error:
+            return self._attempt.warn(f"Old checkpoints could not be pruned. {explained(error)}")
         self._deleter.submit(checkpoints.delete, retired)
 
 
