@@ -1,5 +1,7 @@
 """A local run is changed from a second terminal."""
 
+import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -11,11 +13,21 @@ from staffel.run.directory import Run
 pytestmark = pytest.mark.slow
 
 
+def with_a_newer_staffel():
+    """It knows one more key."""
+    schema = shutil.copytree(ROOT / "src/staffel", Path("newer/staffel")) / "spec/schema.py"
+    schema.write_text(
+        schema.read_text().replace("class Notify:\n", 'class Notify:\n    pigeon: bool = key(False, "")\n')
+    )
+    return {**os.environ, "PYTHONPATH": str(Path("newer").absolute())}
+
+
 def test_a_change_takes_effect_at_once_and_one_that_cannot_start_falls_back(lab):
     run, pause = Run(Path("runs/small").absolute()), Path("pause_seconds")
     pause.write_text("0.3")
     planted = (f"env.PYTHONPATH={ROOT}/tests/support/planted", f"env.PLANTED={Path.cwd()}")
     overrides = ("train.steps=200", "model.layers=1", "optim.schedule=constant", "validation.every_steps=0")
+    newer = with_a_newer_staffel()
     with subprocess.Popen([STAFFEL, "submit", lab.spec, *overrides, *planted, "checkpoint.every_steps=0"]) as process:
         try:
             wait_for(lambda: len(series(run)) > 3)
@@ -24,8 +36,10 @@ def test_a_change_takes_effect_at_once_and_one_that_cannot_start_falls_back(lab)
             staffel("submit", "small", "job.setup=echo no such module; false")
             wait_for(lambda: events(run, "fell_back"))
             assert "no such module" in staffel_json("status", "small")["warnings"][-1]
-            said = staffel("submit", "small", "optim.lr=1e-3", "--accept-changes").stdout
-            assert "job.setup" not in said
+            assert "Add --update-code" in staffel("submit", "small", "notify.pigeon=true", status=2, env=newer).stderr
+            done = staffel("submit", "small", "optim.lr=1e-3", "--accept-changes", env=newer)
+            assert "job.setup" not in done.stdout
+            assert "The run keeps its Staffel" in done.stderr
             wait_for(lambda: series(run, "lr")[-1] == 1e-3)
             saved = staffel_json("save", "small", "--wait")
             assert Path(saved["path"]).is_dir()

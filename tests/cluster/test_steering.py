@@ -1,6 +1,7 @@
 """A run on a real Slurm is changed while it trains, handed to a colleague, and branched."""
 
 import shutil
+import time
 from collections import Counter
 
 import pytest
@@ -158,6 +159,29 @@ def test_a_queued_job_keeps_its_place_through_a_change_that_it_can_carry_out(cen
     assert owner.json("status", run.path)["job_id"] == wider
     assert owner.json("stop", run.path)["state"] == "stopped"
     assert owner.jobs() == []
+
+
+def test_a_change_whose_submit_was_killed_can_be_repeated(centre, project):
+    owner, run = centre[1], project.run
+    held = project.submit("job.sbatch.hold=true")["job_id"]
+    (sbatch := project.directory / "sbatch").write_text('#!/bin/sh\n[ "$1" = --test-only ] || kill -9 $PPID\n')
+    sbatch.chmod(0o755)
+    owner.staffel("submit", run.path, "optim.lr=1e-3", variables=[f"PATH={project.directory}:/usr/bin"], status=-9)
+    assert owner.json("submit", run.path, "optim.lr=1e-3")["job_id"] == held
+    assert (project.last("handed_in")["submission"], run.submission(1).yield_file.exists()) == (3, True)
+
+
+@long
+def test_a_second_change_may_come_while_the_first_is_starting(centre, project):
+    owner, job = centre[1], project.submit("train.steps=400")["job_id"]
+    project.await_training()
+    owner.staffel("submit", project.run.path, "job.setup=sleep 8", "job.start_timeout=40s")
+    project.await_more("superseded", 0)
+    owner.staffel("submit", project.run.path, "job.setup=[]", "job.start_timeout=30m")
+    await_step(project.run)
+    time.sleep(45)
+    assert owner.json("stop", project.run.path, "--wait")["cause"] is None
+    assert jobs_of_attempts(project) == [job, job]
 
 
 @long

@@ -46,6 +46,12 @@ def test_a_branch_skips_the_samples_that_its_parent_came_to_skip(lab, parent):
     assert checkpoints.newest(child).manifest.position["samples"] == 168 + 24
 
 
+def test_a_branch_takes_nothing_from_steps_that_its_parent_went_back_on(lab, parent):
+    parent.submitted().record("resumed", attempt=1, step=10)
+    lab.resume(parent, "optim.lr=1e-3", from_step=5, accept_changes=True)
+    assert lab.freeze(parent.path, "train.steps=11", branch="child", from_step=10).spec().optim.lr == 1e-3
+
+
 def test_with_the_weights_alone_a_run_starts_at_step_one_with_its_parents_knowledge(lab, parent):
     child = lab.train(
         f"init_from.path={checkpoints.path_of(parent, 10)}", "optim.lr=0", "optim.min_lr=0", "train.steps=1"

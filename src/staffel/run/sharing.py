@@ -26,7 +26,12 @@ def group_for(path: Path, wish: bool | None) -> int | None:
 
 
 def share(run: Run, group: int) -> None:
-    run.path.mkdir(parents=True, exist_ok=True)
+    """The directories above it too, if they are new: a colleague's branch goes beside the run."""
+    before = os.umask(_umask() & ~stat.S_IRWXG)
+    try:
+        run.path.mkdir(parents=True, exist_ok=True)
+    finally:
+        os.umask(before)
     # Some file systems have no such modes.
     with suppress(PermissionError):
         os.chown(run.path, -1, group)
