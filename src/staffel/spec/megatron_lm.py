@@ -101,6 +101,9 @@ def find_checkpoint(path: Path, step: int | None) -> Path | None:
         path = path / (f"iter_{int(latest):07}" if latest.isdecimal() else "release")
     elif steps:
         raise InputError(f"it has no {_LATEST}. Name an iteration in init_from.step, such as {steps[-1]}.")
+    elif (path / "config.json").exists() and not (path / METADATA).exists():
+        # Hugging Face's, which may have a metadata.json of its own.
+        return None
     elif not ((path / FORMAT).exists() or (path / METADATA).exists() or any(path.glob("mp_rank_*"))):
         return None
     elif step not in (None, iteration_of(path)):
@@ -120,7 +123,8 @@ def _check_format(path: Path) -> None:
     if (backend := "torch" if any(path.glob("mp_rank_*")) else backend) not in (None, "torch_dist"):
         raise InputError(
             f"{path.name} has the format {backend}, not torch_dist. "
-            "Megatron-LM rewrites it with --ckpt-convert-format torch_dist --ckpt-convert-save DIRECTORY."
+            "Megatron-LM rewrites it with --ckpt-convert-format torch_dist --ckpt-convert-save DIRECTORY. "
+            "Where a fork of it lacks these flags, start from the model's Hugging Face form."
         )
     if not backend or not (path / METADATA).exists():
         raise InputError(f"{path.name} lacks {FORMAT} or .metadata. Its save did not finish, or a copy left one out.")
