@@ -15,8 +15,10 @@ from staffel.cli.output import Command, json_option, print_json, say
 from staffel.cli.progress import byte_progress
 from staffel.data import shards
 from staffel.data import tokenize as tokenizing
+from staffel.data.chat import for_examples
 from staffel.data.inputs import find_inputs
 from staffel.data.provenance import Provenance
+from staffel.data.records import EXAMPLE, holds_examples
 from staffel.data.tokenize import Order, Watcher
 from staffel.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 from staffel.errors import InputError
@@ -44,6 +46,7 @@ _KEYS = {"account": "job.account", "partition": "site.cpu_jobs.partition", "time
 )
 @click.option("--eod", metavar="TOKEN_OR_ID", help="Ends each document. Unset: the tokenizer's end token.")
 @click.option("--bos", is_flag=True, help="Start each document with the tokenizer's start token.")
+@click.option("--chat-template", metavar="FILE", help="A Jinja template for instruction data. Unset: the tokenizer's.")
 @click.option("--skip-broken", is_flag=True, help="Report broken records and go on.")
 @click.option("--overwrite", is_flag=True, help="Replace token files that were made from something else.")
 @click.option("--workers", type=click.IntRange(1), help="Cores to use. Unset: all, or with --slurm the site's figure.")
@@ -60,12 +63,23 @@ _KEYS = {"account": "job.account", "partition": "site.cpu_jobs.partition", "time
 def tokenize(
     files: tuple[str, ...], name: str, output: str, field: str | None, unit: str, as_json: bool, **options: Any
 ) -> None:
-    """Turn JSON Lines, Parquet or text into Megatron token files. FILE may be a glob or a directory."""
+    """Turn JSON Lines, Parquet or text into Megatron token files. FILE may be a glob or a directory.
+
+    Records with `messages`, or with `prompt` and `completion`, are instruction data.
+    """
     if not options["slurm"] and (unused := [each for each in ("shards", "jobs", "site", *_KEYS) if options[each]]):
         raise InputError(f"--{unused[0]} needs --slurm.")
     order = Order(_inputs(files), _prefix(output, is_directory=options["slurm"]), field, unit)
     install_extra("data")
     tokenizer = load_tokenizer(name, options["eod"], bos=options["bos"])
+    if not field and holds_examples(Path(order.inputs[0])):
+        if options["bos"]:
+            raise InputError("In instruction data, the chat template places the start token. Leave out --bos.")
+        click.echo("This is instruction data, so it goes through the chat template. --field takes one text.", err=True)
+        order = dataclasses.replace(order, unit=EXAMPLE)
+        tokenizer = for_examples(tokenizer, options["chat_template"], "--chat-template")
+    elif options["chat_template"]:
+        raise InputError("--chat-template needs records with `messages`, or `prompt` and `completion`, and no --field.")
     try:
         with byte_progress("tokenising") as report:
             watcher = Watcher(report, lambda text: click.echo(text, err=True))
@@ -73,7 +87,7 @@ def tokenize(
     except KeyboardInterrupt:
         click.echo(f"{'The jobs go on' if options['slurm'] else 'Stopped'}. Run this again to continue.", err=True)
         raise SystemExit(128 + signal.SIGINT) from None
-    _show(order.prefix, results, as_json)
+    _show(order.prefix, results, as_json, are_examples=order.unit == EXAMPLE)
 
 
 def _inputs(patterns: Sequence[str]) -> list[str]:
@@ -116,15 +130,16 @@ def _on_slurm(order: Order, tokenizer: Tokenizer, watcher: Watcher, options: dic
     return array.results()
 
 
-def _show(prefix: str, results: Sequence[Provenance], as_json: bool) -> None:
+def _show(prefix: str, results: Sequence[Provenance], as_json: bool, *, are_examples: bool) -> None:
     counts = {
         name: sum(getattr(each, name) for each in results) for name in ("documents", "tokens", "skipped", "empty")
     }
     identity, shard_count = results[0].tokenizer, results[0].shards
     where = f"{shard_count} shards in {prefix}" if shard_count else f"{prefix}.bin"
-    say(f"{counts['documents']:,} documents, {counts['tokens']:,} tokens: {where}")
+    units, empty = ("examples", "examples with no answer") if are_examples else ("documents", "empty documents")
+    say(f"{counts['documents']:,} {units}, {counts['tokens']:,} tokens: {where}")
     if counts["skipped"] or counts["empty"]:
-        say(f"Left out: {counts['skipped']:,} broken records, and {counts['empty']:,} empty documents.")
+        say(f"Left out: {counts['skipped']:,} broken records, and {counts['empty']:,} {empty}.")
     keys = [f"model.vocab={identity.vocab}", f"data.tokenizer={identity.name}", f"data.sets=[{prefix}]"]
     say(f"To train on it, add to `submit SPEC`: {shlex.join(keys)}")
     if as_json:

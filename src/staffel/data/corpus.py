@@ -8,12 +8,13 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from staffel.data.order import Blend
+from staffel.data.packing import Examples
 from staffel.data.staging import Staging
-from staffel.data.tokenfile import TokenFile
-from staffel.errors import InputError
+from staffel.data.tokenfile import TokenFile, check_ids
 from staffel.run.directory import Submission
 from staffel.spec.schema import Spec
 
@@ -34,6 +35,10 @@ class Shard:
     def cut(cls, file: TokenFile, split: float | list[float]) -> Shard:
         parts = split if isinstance(split, list) else [1 - split, split]
         train, validation = (part / sum(parts) for part in parts[:2])
+        if file.has_examples and validation and file.sequences > 1:
+            # Sets of a few dozen examples are common, and still get one to validate on.
+            validation = max(validation, 1 / file.sequences)
+            train = min(train, 1 - validation)
         return cls(file, file.token_at(train), file.token_at(train + validation))
 
 
@@ -80,11 +85,15 @@ class TokenSet:
         """The set's identity. Its name, its paths and the order in which they were listed play no part."""
         return hashlib.sha256(" ".join(shard.file.fingerprint for shard in self._ordered()).encode()).hexdigest()[:20]
 
-    def training(self, seq: int) -> Stream:
-        return Stream([(shard.file, 0, shard.train_end) for shard in self._ordered()], seq)
+    @property
+    def has_examples(self) -> bool:
+        return any(shard.file.has_examples for shard in self.shards)
 
-    def validation(self, seq: int) -> Stream:
-        return Stream([(shard.file, shard.train_end, shard.validation_end) for shard in self._ordered()], seq)
+    def training(self, seq: int) -> Stream | Examples:
+        return _stream(tuple((shard.file, 0, shard.train_end) for shard in self._ordered()), seq)
+
+    def validation(self, seq: int) -> Stream | Examples:
+        return _stream(tuple((shard.file, shard.train_end, shard.validation_end) for shard in self._ordered()), seq)
 
     def _ordered(self) -> list[Shard]:
         return sorted(self.shards, key=lambda shard: shard.file.fingerprint)
@@ -119,11 +128,6 @@ def blends_of(spec: Spec, sets: Sequence[TokenSet]) -> list[Blend]:
     return blends
 
 
-def check_ids(ids: NDArray[np.integer], file: TokenFile, vocab: int) -> None:
-    """On a GPU, an id outside the embedding is a device-side assert that names nothing."""
-    if ids.size and not 0 <= ids.min() <= ids.max() < vocab:
-        worst = ids.min() if ids.min() < 0 else ids.max()
-        raise InputError(
-            f"{file.prefix}.bin holds token id {worst}, outside model.vocab={vocab}. "
-            "Set model.vocab to the size of the tokenizer that made it."
-        )
+@lru_cache(64)
+def _stream(spans: tuple[tuple[TokenFile, int, int], ...], seq: int) -> Stream | Examples:
+    return Examples(spans, seq) if spans and spans[0][0].has_examples else Stream(spans, seq)

@@ -11,7 +11,9 @@ from staffel.errors import PASSING_ERRNOS, StorageError
 SUFFIXES = (".bin", ".idx")
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, document boundaries
-_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+# The type of instruction files. Megatron has no such code, so it cannot take them for plain text.
+EXAMPLES = "uint32"
+_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16", 128: EXAMPLES}
 _PROBES, _PROBE_BYTES = 8, 4096
 
 
@@ -56,6 +58,12 @@ def width(dtype: str) -> int:
 def pointer(index: BinaryIO, sequences: int, sequence: int) -> int:
     """The byte of the `.bin` at which a sequence starts."""
     return struct.unpack("<q", os.pread(index.fileno(), 8, _HEADER.size + 4 * sequences + 8 * sequence))[0]
+
+
+def lengths(index: BinaryIO, sequences: int) -> bytes:
+    """One 32-bit number a sequence."""
+    index.seek(_HEADER.size)
+    return index.read(4 * sequences)
 
 
 def document_end(index: BinaryIO, sequences: int, share: float) -> int:

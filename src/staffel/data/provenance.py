@@ -19,6 +19,7 @@ class Identity:
     vocab: int
     eod: int
     bos: int | None
+    chat_template: str | None = None  # The user's, if examples were rendered with one.
 
 
 @dataclass(frozen=True)

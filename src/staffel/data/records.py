@@ -1,16 +1,19 @@
 """Cuts a file of raw text into blocks of records, and takes each record's text out of it."""
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
+from staffel.data.conversations import FIELDS, is_example
 from staffel.data.inputs import as_text, format_of
 from staffel.data.tokenizer import library
 from staffel.errors import InputError, StaffelError
 
 BLOCK_CHARACTERS = 1 << 18
+EXAMPLE = "example"
 # A tokenizer takes about a hundred bytes of memory for each character of the document that it works on.
 _TEXT_CHARACTERS = 1 << 22
 _LINE_CHARACTERS = 1 << 27
@@ -36,7 +39,7 @@ class Block:
 
 
 class Reader:
-    """`unit` is what a document is in a text file: `file`, `paragraph` or `line`."""
+    """`unit` is what a document is in a text file: `file`, `paragraph` or `line`. With `EXAMPLE`, records are JSON."""
 
     def __init__(self, path: Path, field: str | None, unit: str) -> None:
         self.field = field  # As found, once there is a block.
@@ -64,14 +67,14 @@ class Reader:
             kind = format_of(self._path)
             if kind == "parquet":
                 self.counts = "row"
-                return False, _to_the_damage(self._rows(file))
+                return False, _to_the_damage(_example_rows(file) if self._unit == EXAMPLE else self._rows(file))
             if kind == "jsonl":
                 with self._path.open("rb") as again:
                     self.field = self._json_field(_to_the_damage(_lines(as_text(again))))
             lines = _to_the_damage(_lines(as_text(file)))
         except Exception as error:
             return False, iter([(1, _damage(error))])
-        if kind == "text":
+        if kind == "text" and self._unit != EXAMPLE:
             self.field = None
             return False, _documents(lines, self._unit)
         return True, (each for each in lines if not isinstance(each[1], str) or not each[1].isspace())
@@ -83,6 +86,8 @@ class Reader:
                 raise InputError(
                     f"{self._path} is one JSON value, and not JSON Lines. `jq -c '.[]'` gives one record a line."
                 )
+            if self._unit == EXAMPLE:
+                break
             try:
                 for name, text in _text_fields(json.loads(str(line).lstrip("\ufeff"), strict=False)):
                     is_prose[name] = is_prose.get(name) or " " in text or not text.isascii()
@@ -94,9 +99,7 @@ class Reader:
         return self._choose(list(is_prose), prose) if is_prose else self.field or "text"
 
     def _rows(self, file: Any) -> Iterator[Record]:
-        arrow = library("pyarrow")
-        # With a buffer, a row group of gigabytes is not read at once.
-        table = library("pyarrow.parquet").ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        arrow, table = library("pyarrow"), _parquet(file)
         columns = [table.schema.column(index) for index in range(len(table.schema))]
         flat = [each.path for each in columns if each.physical_type == "BYTE_ARRAY" and not each.max_repetition_level]
         self.field, number = self._choose(flat, flat), 0
@@ -119,28 +122,42 @@ class Reader:
         )
 
 
+def holds_examples(path: Path) -> bool:
+    """Whether it is instruction data, by its first records."""
+    for block in itertools.islice(Reader(path, None, EXAMPLE).blocks(), 1):
+        return any(is_example(json_of(content)) for _, content in block.records[:_SAMPLE_LINES])
+    return False
+
+
+def json_of(content: str | bytes | Broken | None) -> Any:
+    """Or what is broken about it."""
+    try:
+        return json.loads(content.lstrip("\ufeff"), strict=False) if isinstance(content, str) else content
+    except json.JSONDecodeError as error:
+        return Broken(f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})")
+    except (ValueError, RecursionError):
+        return Broken("it is not JSON that can be read")
+
+
 def text_of(content: str | bytes | Broken | None, field: str | None) -> str | Broken:
     """A null counts as an empty document."""
     value: Any = content
     if isinstance(content, bytes):
         value = content.decode(errors="surrogateescape")
-    elif field and isinstance(content, str):
+    elif field and isinstance(content, str) and not isinstance(value := json_of(content), Broken):
         try:
-            value = json.loads(content.lstrip("\ufeff"), strict=False)
             for name in [field] if field in value else field.split("."):
                 value = value[name]
-        except json.JSONDecodeError as error:
-            return Broken(f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})")
-        except (KeyError, TypeError, ValueError, RecursionError):
+        except (KeyError, TypeError):
             return Broken(f"it has no field `{field}`")
     if value is None or isinstance(value, Broken):
         return value or ""
     if not isinstance(value, str):
         return Broken(f"its field `{field}` is not text")
-    return value if _is_unicode(value) else Broken("it is not valid UTF-8")
+    return value if is_unicode(value) else Broken("it is not valid UTF-8")
 
 
-def _is_unicode(text: str) -> bool:
+def is_unicode(text: str) -> bool:
     try:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:
@@ -152,6 +169,18 @@ def _text_fields(record: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
         if isinstance(value, str) or (value is None and name in _USUAL_FIELDS):
             yield prefix + name, value or ""
         yield from _text_fields(value, f"{prefix}{name}.")
+
+
+def _example_rows(file: Any) -> Iterator[Record]:
+    table = _parquet(file)
+    columns = [name for name in table.schema_arrow.names if name in FIELDS]
+    batches = table.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False) if columns else ()
+    yield from enumerate((json.dumps(row, default=str) for batch in batches for row in batch.to_pylist()), 1)
+
+
+def _parquet(file: Any) -> Any:
+    # With a buffer, a row group of gigabytes is not read at once.
+    return library("pyarrow.parquet").ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
 
 
 def _lines(text: TextIO) -> Iterator[Record]:

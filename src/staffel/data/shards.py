@@ -8,7 +8,7 @@ from pathlib import Path
 
 from staffel.data.provenance import Identity
 from staffel.data.tokenize import Order, Watcher, tokenize, usable_cores
-from staffel.data.tokenizer import Tokenizer
+from staffel.data.tokenizer import Chat, Tokenizer
 from staffel.errors import StaffelError
 from staffel.run.directory import read_json, write_json
 
@@ -38,14 +38,16 @@ class Plan:
         self.path.mkdir(parents=True, exist_ok=True)
         (self.path / "tokenizer").write_bytes(tokenizer.definition)
         content = {"orders": list(map(dataclasses.asdict, orders)), "identity": dataclasses.asdict(tokenizer.identity)}
-        write_json(self.path / "plan.json", content | {"skip_broken": skip_broken})
+        chat = dataclasses.asdict(tokenizer.chat) if tokenizer.chat else None
+        write_json(self.path / "plan.json", content | {"chat": chat, "skip_broken": skip_broken})
         for path in self.path.glob("*.failure"):
             path.unlink()
 
     def carry_out(self, numbers: Sequence[int]) -> None:
         """One shard's failure does not hold up the others."""
         plan = read_json(self.path / "plan.json")
-        tokenizer = Tokenizer(Identity(**plan["identity"]), (self.path / "tokenizer").read_bytes())
+        chat = Chat(**plan["chat"]) if plan.get("chat") else None
+        tokenizer = Tokenizer(Identity(**plan["identity"]), (self.path / "tokenizer").read_bytes(), chat)
         for number in numbers:
             order = Order(**plan["orders"][number])
             try:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
 _INDEX_BLOCK = 1 << 18
+# In an instruction file, a document is an example, and this is added to the ids of its answers.
+ANSWER = 1 << 31
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class TokenFile:
     def open(cls, prefix: str) -> TokenFile:
         return cls(prefix, *header.read_header(prefix))
 
+    @property
+    def has_examples(self) -> bool:
+        return self.dtype == header.EXAMPLES
+
     def is_unchanged(self) -> bool:
         return header.has_fingerprint(self.prefix, self.fingerprint)
 
@@ -43,6 +49,16 @@ class TokenFile:
         """The first token after this share of the documents, rounded as Megatron's `--split` rounds."""
         with Path(f"{self.prefix}.idx").open("rb") as index:
             return self._first_token(index, round(share * self.sequences))
+
+    def sequences_between(self, start: int, end: int) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+        """The first tokens and the lengths of those that begin between two tokens."""
+        import numpy as np
+
+        with Path(f"{self.prefix}.idx").open("rb") as index:
+            lengths = np.frombuffer(header.lengths(index, self.sequences), "<i4")
+        starts = np.cumsum(lengths, dtype=np.int64) - lengths
+        within = slice(*np.searchsorted(starts, [start, end]))
+        return starts[within], lengths[within]
 
     def last_ids(self, count: int) -> list[int]:
         """The ids that end so many documents, from all over the file."""
@@ -66,6 +82,17 @@ class TokenFile:
         if sequence >= self.sequences:
             return self.tokens
         return header.pointer(index, self.sequences, sequence) // header.width(self.dtype)
+
+
+def check_ids(ids: NDArray[np.integer], file: TokenFile, vocab: int) -> None:
+    """On a GPU, an id outside the embedding is a device-side assert that names nothing."""
+    ids = ids % ANSWER if file.has_examples else ids
+    if ids.size and not 0 <= ids.min() <= ids.max() < vocab:
+        worst = ids.min() if ids.min() < 0 else ids.max()
+        raise InputError(
+            f"{file.prefix}.bin holds token id {worst}, outside model.vocab={vocab}. "
+            "Set model.vocab to the size of the tokenizer that made it."
+        )
 
 
 def find_prefixes(path: str, root: str) -> list[str]:

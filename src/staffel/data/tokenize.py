@@ -1,5 +1,6 @@
 """Turns files of text into one token file. Workers encode blocks, and one process writes them in their order."""
 
+import functools
 import hashlib
 import itertools
 import multiprocessing
@@ -12,14 +13,17 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from staffel.data import header
+from staffel.data.chat import example_encoder
+from staffel.data.conversations import ExampleError
 from staffel.data.locks import Locks
 from staffel.data.partial import Mark, Partial, workshop_of
 from staffel.data.provenance import Identity, Provenance
-from staffel.data.records import Block, Broken, Reader, text_of
+from staffel.data.records import Block, Broken, Reader, json_of, text_of
 from staffel.data.tokenfile import dtype_for
 from staffel.data.tokenizer import Encode, Tokenizer
 from staffel.errors import InputError, StaffelError, StorageError
@@ -27,7 +31,7 @@ from staffel.run.processes import die_with_parent
 
 _BLOCKS_A_WORKER = 4
 # Set before the workers fork, so that they share one copy of the tokenizer.
-_encode: Encode
+_work: "Callable[[Block], _Encoded]"
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class Order:
 class Watcher:
     progress: Callable[[int, int], None] = lambda *_: None  # Bytes of the inputs: done, and in all.
     note: Callable[[str], None] = lambda _: None
+    way_out: str = "Mend it, or add --skip-broken, and run this again."  # Of a broken record.
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,8 @@ def tokenize(
     with closing(Locks(workshop_of(order.prefix) / "lock")) as locks:
         if not locks.take():
             raise InputError(f"Another process is writing {order.prefix}.bin. Wait for it, or end it.")
-        with closing(Partial(order.prefix, dtype_for(identity.vocab - 1), recipes)) as partial:
+        dtype = header.EXAMPLES if tokenizer.chat else dtype_for(identity.vocab - 1)
+        with closing(Partial(order.prefix, dtype, recipes)) as partial:
             if partial.mark.documents:
                 watcher.note(f"Going on after {partial.mark.documents:,} documents that are done already.")
             _write(
@@ -102,7 +108,10 @@ def tokenize(
             mark = partial.mark
             if not mark.documents and not order.shards:
                 partial.discard()
-                raise InputError(f"There is no text in {order.inputs[0]}{' or the other files' * (len(recipes) > 1)}.")
+                what = "example with an answer" if tokenizer.chat else "text"
+                raise InputError(
+                    f"There is no {what} in {order.inputs[0]}{' or the other files' * (len(recipes) > 1)}."
+                )
             counts = (mark.documents, mark.tokens, mark.skipped, mark.empty)
             provenance = Provenance(identity, partial.seal().fingerprint, recipes[-1], *counts, order.shards)
             provenance.write(order.prefix)
@@ -124,7 +133,7 @@ def _write(
                 place = f"{order.inputs[index]}:{number}: this {reader.counts}"
                 if not skip_broken:
                     partial.set_mark()
-                    raise InputError(f"{place} is broken: {reason}. Mend it, or add --skip-broken, and run this again.")
+                    raise InputError(f"{place} is broken: {reason}. {watcher.way_out}")
                 watcher.note(f"{place} is skipped: {reason}.")
             before, lengths = partial.mark, np.frombuffer(encoded.lengths, "<i4")
             mark = Mark(recipes[index], index, block.records[-1][0], starts[index] + block.read_bytes)
@@ -136,15 +145,18 @@ def _write(
 
 def _encoded(order: Order, tokenizer: Tokenizer, workers: int, mark: Mark, watcher: Watcher) -> Iterator[_Piece]:
     """In the inputs' order. Only a few blocks a worker are in memory at a time."""
-    global _encode
-    _encode = tokenizer.encoder()
+    global _work
+    if tokenizer.chat:
+        _work = functools.partial(_encode_examples, example_encoder(tokenizer))
+    else:
+        _work = functools.partial(_encode_texts, tokenizer.encoder(), tokenizer.identity)
     waiting: deque[tuple[int, Reader, Block, Future[_Encoded]]] = deque()
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _prepare_worker)
     try:
         # Forks the workers now, before a reader starts any thread.
         pool.submit(int).result()
         for index, reader, block in _blocks(order, mark, watcher):
-            waiting.append((index, reader, block, pool.submit(_encode_block, block, tokenizer.identity)))
+            waiting.append((index, reader, block, pool.submit(_encode_block, block)))
             while len(waiting) >= workers * _BLOCKS_A_WORKER:
                 *place, future = waiting.popleft()
                 yield *place, future.result()  # type: ignore[misc]
@@ -179,10 +191,28 @@ def _prepare_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _encode_block(block: Block, identity: Identity) -> _Encoded:
+def _encode_block(block: Block) -> _Encoded:
+    return _work(block)
+
+
+def _encode_examples(encode: Callable[[Any], Any], block: Block) -> _Encoded:
+    examples, broken = [], []
+    for number, content in block.records:
+        try:
+            if isinstance(record := json_of(content), Broken):
+                broken.append((number, record.reason))
+            elif (ids := encode(record)) is not None:
+                examples.append(ids)
+        except ExampleError as error:
+            broken.append((number, str(error)))
+    lengths, empty = np.array(list(map(len, examples)), "<i4"), len(block.records) - len(broken) - len(examples)
+    return _Encoded(b"".join(ids.tobytes() for ids in examples), lengths.tobytes(), empty, broken)
+
+
+def _encode_texts(encode: Encode, identity: Identity, block: Block) -> _Encoded:
     texts = [(number, text_of(content, block.field)) for number, content in block.records]
     broken = [(number, text.reason) for number, text in texts if isinstance(text, Broken)]
-    documents = [ids for ids in _encode([text for _, text in texts if isinstance(text, str) and text]) if ids]
+    documents = [ids for ids in encode([text for _, text in texts if isinstance(text, str) and text]) if ids]
     start = [] if identity.bos is None else [identity.bos]
     ids: list[int] = []
     for document in documents:

@@ -21,15 +21,26 @@ Encode = Callable[[list[str]], Sequence[Sequence[int]]]
 
 
 @dataclass(frozen=True)
+class Chat:
+    templates: dict[str, str]  # Under `default`, and perhaps `tool_use`.
+    token_names: dict[str, str]  # `eos_token` and its like.
+
+
+@dataclass(frozen=True)
 class Tokenizer:
     """It holds the tokenizer's whole file, so that a job needs neither the internet nor the user's cache."""
 
     identity: Identity
     definition: bytes
+    chat: Chat | None = None  # Set for instruction data.
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(self.definition).hexdigest()
+        return hashlib.sha256(self.definition + (repr(self.chat).encode() if self.chat else b"")).hexdigest()
+
+    def backend(self) -> Any:
+        """Of a Hugging Face tokenizer."""
+        return _hugging_face(self.definition, self.identity.name)
 
     def encoder(self) -> Encode:
         """It adds no special tokens, and cuts nothing off."""
@@ -38,7 +49,7 @@ class Tokenizer:
         if self.identity.kind == "sentencepiece":
             model = _sentencepiece(self.definition, self.identity.name)
             return lambda texts: model.encode(texts, num_threads=1)
-        backend = _hugging_face(self.definition, self.identity.name)
+        backend = self.backend()
         return lambda texts: [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 

@@ -1,6 +1,7 @@
 """Fills in the keys whose defaults follow from other keys."""
 
 import os
+import re
 from pathlib import Path
 
 from staffel.spec import ramp
@@ -9,6 +10,9 @@ from staffel.spec.kinds import PathText
 from staffel.spec.schema import DataSet, Model, Spec
 
 BUILTIN = "builtin:"
+_RECORDS = re.compile(r".*\.(jsonl?|ndjson|jsonlines|parquet|pq)(\.(gz|gzip|zstd?|bz2|xz))?", re.IGNORECASE)
+# Stands for a length in epochs until `submit` has measured the data.
+_UNMEASURED_STEPS = 1000
 
 
 def fill_derived(spec: Spec, findings: Findings) -> None:
@@ -31,7 +35,14 @@ def fill_derived(spec: Spec, findings: Findings) -> None:
         # Kept with the run, so that it can be continued from any directory.
         if any(not path.startswith(("/", "~", BUILTIN)) for path in data_set.paths):
             spec.data.root = spec.data.root or PathText(str(Path.cwd()))
+        spec.train.document_attention |= any(names_examples(path, spec) for path in data_set.paths)
     spec.job.python = spec.job.python and os.path.expanduser(spec.job.python)  # noqa: PTH111
+
+
+def names_examples(path: str, spec: Spec) -> bool:
+    """Whether a set's path is instruction data that is yet to be tokenised."""
+    index = Path(spec.data.root or "", os.path.expanduser(f"{path}.idx"))  # noqa: PTH111
+    return bool(_RECORDS.fullmatch(path)) and not os.path.exists(index)  # noqa: PTH110
 
 
 def _model(model: Model, findings: Findings) -> None:
@@ -55,7 +66,9 @@ def _length(spec: Spec, findings: Findings) -> None:
     train = spec.train
     if train.tokens and spec.tokens_per_step:
         train.steps = ramp.steps_between(spec, 0, train.tokens)
-    if not train.steps and not train.tokens and findings.usable("train.tokens"):
+    elif train.epochs:
+        train.steps = _UNMEASURED_STEPS
+    if not train.steps and not train.tokens and findings.usable(("train.tokens", "train.epochs")):
         findings.reject("train.steps", "the run has no length. Set train.steps or train.tokens.")
     if not train.steps:
         findings.discard("train.steps")

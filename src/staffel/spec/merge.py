@@ -16,7 +16,7 @@ from staffel.spec.reader import Assignment
 from staffel.spec.schema import Spec
 from staffel.spec.variables import NODE_VARIABLE, UNSET, resolvers
 
-_RIVALS: dict[tuple[str, ...], str] = {("train", "steps"): "tokens", ("train", "tokens"): "steps"}
+_RIVALS = {("train", "steps"), ("train", "tokens"), ("train", "epochs")}
 _BOUNDS = {"least": (operator.ge, "at least"), "above": (operator.gt, "above"), "below": (operator.lt, "below")}
 _UNUSABLE = object()
 
@@ -67,7 +67,8 @@ def _assign(config: DictConfig, assignment: Assignment, findings: Findings) -> N
     for inner, place in assignment.inner_places:
         findings.locate(".".join((*path, *inner[len(path) :])), place)
     if assignment.path in _RIVALS and assignment.value is not None:
-        config.train[_RIVALS[assignment.path]] = None
+        for _, rival in _RIVALS - {assignment.path}:
+            config.train[rival] = None
 
 
 def _entry(entries: ListConfig, name: str) -> int | None:

@@ -101,8 +101,9 @@ class BatchRamp:
 
 @dataclass
 class Train:
-    steps: int = key(DERIVED, "The run's length. Of `steps` and `tokens`, the one set last wins.", least=1)
+    steps: int = key(DERIVED, "The run's length. Of `steps`, `tokens` and `epochs`, the one set last wins.", least=1)
     tokens: int | None = key(None, "The run's length in tokens, rounded up to a whole step.", least=1)
+    epochs: float | None = key(None, "Or in passes over all of `data.sets`, which `submit` turns into tokens.", above=0)
     global_batch: int = key(REQUIRED, "Samples a step.", least=1)
     batch_ramp: BatchRamp = section(BatchRamp)
     micro_batch: int = key(1, "Samples that a rank takes at a time.", least=1)
@@ -110,7 +111,7 @@ class Train:
     kernels: Literal["auto", "transformer_engine", "torch"] = key(
         "auto", "auto takes Transformer Engine on GPUs where it is installed."
     )
-    document_attention: bool = key(False, "A token attends only to its own document.")
+    document_attention: bool = key(False, "A token attends only to its own document. Instruction data sets it.")
     eod_loss: bool = key(True, "false drops the loss where the input ends a document, as `--eod-mask-loss` does.")
     z_loss: float = key(0.0, "Adds this times the squared log of the softmax's sum. PaLM used 1e-4.", least=0)
     chunked_loss: bool = key(True, "Compute the output layer and the loss in parts, and never hold all logits.")
@@ -162,7 +163,9 @@ class DataSet:
     SHORTHAND = "path"
 
     name: str = key("", "Shown in summaries and metrics. Unset: taken from the path.")
-    path: str | list[str] = key(REQUIRED, "A `.bin`/`.idx` prefix, a directory or a glob, or a list of them.")
+    path: str | list[str] = key(
+        REQUIRED, "A `.bin`/`.idx` prefix, a `.jsonl` or `.parquet` of examples, a directory or a glob, or a list."
+    )
     weight: float | None = key(None, "Relative share of the samples. Unset for all sets: by size.", least=0)
 
     @property
@@ -181,6 +184,8 @@ class Data:
     root: PathText | None = key(None, "Where relative set paths start. Unset: the current directory.")
     tokenizer: str | None = key(None, "The tokenizer that made the token files. Unset: the one that they record.")
     eod: int | None = key(None, "The id that ends a document. Unset: the one that the token files record.", least=0)
+    chat_template: PathText | None = key(None, "A Jinja file that renders the examples. Unset: the tokenizer's.")
+    skip_long: bool = key(False, "Leave out examples that are longer than a sample. Otherwise they are refused.")
     sets: list[DataSet] = key([], "The training blend, until the first phase.")
     phases: list[Phase] = key([], "Later blends, as `{from_tokens: 2.5T, weights: {web: 1, code: 2}}`.")
     stage: Literal["none", "scratch", "node"] = key(

@@ -1,7 +1,9 @@
 """Checks what a spec says about the training itself: the model, its layout, the batch and the schedule."""
 
+import dataclasses
 import math
 import re
+import sys
 from collections.abc import Iterable
 
 from staffel.spec.findings import Findings, either
@@ -16,6 +18,9 @@ _BATCH = ("train.global_batch", "train.micro_batch", *_RANKS)
 
 
 def validate(spec: Spec, findings: Findings) -> None:
+    if spec.train.epochs and not spec.train.tokens:
+        # No step is too late for a run whose data is yet to be measured. `submit` checks again when it is.
+        spec = dataclasses.replace(spec, train=dataclasses.replace(spec.train, steps=sys.maxsize))
     for check in (_name, _origin, _export, _model, _tensor, _sequence, _pipeline, _batch, _kernels, _schedule, _data):
         check(spec, findings)
     check_recipes(spec, findings)

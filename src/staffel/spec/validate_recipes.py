@@ -99,7 +99,7 @@ def _documents(spec: Spec, findings: Findings) -> None:
     if not spec.train.document_attention or spec.parallel.context == 1:
         return
     keys = ("train.document_attention", "parallel.context")
-    both = "train.document_attention with context parallelism"
+    both = "train.document_attention (or instruction data) with context parallelism"
     if spec.on_gpus and spec.train.kernels != "torch":
         findings.error(
             (*keys, "train.kernels"),

@@ -10,7 +10,7 @@ from staffel.data.receipts import Item
 from staffel.data.staging import StagedFile, Staging
 from staffel.data.tokenfile import TokenFile
 from staffel.errors import StorageError
-from staffel.spec.derive import BUILTIN
+from staffel.spec.derive import BUILTIN, names_examples
 from staffel.spec.findings import Findings
 from staffel.spec.notation import format_bytes
 from staffel.spec.schema import Spec
@@ -66,7 +66,7 @@ def plan_staging(spec: Spec, files: Sequence[TokenFile]) -> Staging | None:
 
 
 def check_room(spec: Spec, staging: Staging, files: Sequence[TokenFile], findings: Findings) -> list[Item]:
-    """Returns what scratch lacks. A built-in corpus is not among it, as long as the run does not have that."""
+    """Returns what scratch lacks. The run's own data is not among it, as long as the run does not have that."""
     at_hand = [file for file in staging.files if Path(f"{file.source}.idx").exists()]
     items: list[Item] = []
     try:
@@ -92,9 +92,8 @@ def _placed(spec: Spec) -> Iterator[tuple[str, str, str, FileSystem]]:
     if spec.data.stage != "none":
         paths.append(("data.stage_dir", "the data's copy", stage_directory(spec)))
     for each in spec.data.sets + spec.validation.sets if spec.data.stage == "none" else ():
-        whole = (
-            Path(spec.data.root or "", Path(path).expanduser()) for path in each.paths if not path.startswith(BUILTIN)
-        )
+        read = (path for path in each.paths if not path.startswith(BUILTIN) and not names_examples(path, spec))
+        whole = (Path(spec.data.root or "", Path(path).expanduser()) for path in read)
         paths += [("data.root", "the data", str(path)) for path in whole]
     for key, what, path in paths:
         if path and (system := spec.site.file_system(path)):

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from staffel.cluster.pinning import is_derived_on_node
 from staffel.data.archive import Archive
-from staffel.data.corpus import weights_of
+from staffel.data.corpus import Stream, weights_of
+from staffel.data.packing import Examples
 from staffel.plan.failures import DAY
 from staffel.plan.parameters import parameters
 from staffel.plan.schedule import learning_rate
@@ -126,8 +127,15 @@ def _data(proposal: Proposal, epochs: dict[str, float]) -> Iterator[str]:
             share = "" if spec.data.phases else f"{(each.weight or 0) / total:6.1%}  "
             repeats = f"  {epochs[name]:.2f} epochs" if name in epochs else ""
             yield f"{name:{width}}  {share}{format_count(each.training(seq).tokens):>5} tokens{repeats}"
+            yield from (f"{'':{width}}  {line}" for line in _packing(each.training(seq), each.validation(seq)))
         else:
             yield f"{name:{width}}  validation only, {format_count(each.validation(seq).tokens)} tokens"
+
+
+def _packing(training: Stream | Examples, validation: Stream | Examples) -> Iterator[str]:
+    if isinstance(training, Examples) and isinstance(validation, Examples):
+        packed = f"{training.count:,} examples in {training.windows:,} samples, {training.padding_share:.1%} padding"
+        yield f"{packed}; {validation.count:,} held out"
 
 
 def _tokens(proposal: Proposal) -> Iterator[str]:

@@ -1,17 +1,21 @@
 """Finds a spec's token files, and checks them against the spec before anything queues."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
 from staffel.data import builtin, corpus
-from staffel.data.corpus import Shard, TokenSet, check_ids
-from staffel.data.tokenfile import TokenFile, find_prefixes
+from staffel.data.corpus import Shard, TokenSet
+from staffel.data.packing import Examples
+from staffel.data.tokenfile import TokenFile, check_ids, find_prefixes
 from staffel.errors import InputError, StaffelError
 from staffel.run.directory import Run
-from staffel.spec.derive import BUILTIN
+from staffel.spec import ramp
+from staffel.spec.derive import BUILTIN, names_examples
 from staffel.spec.findings import Findings
 from staffel.spec.schema import DataSet, Spec
+from staffel.spec.validate import validate
 
 # What is read of each set to check its ids. The ranks check every sample as they read it.
 _SCAN_TOKENS = 1 << 24
@@ -21,7 +25,8 @@ _PROBE_TOKENS = 1 << 14
 def survey(spec: Spec, findings: Findings, workshop: Path, kept: Mapping[str, list[TokenFile]]) -> list[TokenSet]:
     """The sets that could be opened. `kept` has the files of sets that are not to be looked up again.
 
-    A built-in corpus that the run does not have yet is written into `workshop`.
+    A built-in corpus or examples that the run does not have yet are written into `workshop`. The spec gets the keys
+    that follow from the data.
     """
     found = []
     for group, data_sets in (("data.sets", spec.data.sets), ("validation.sets", spec.validation.sets)):
@@ -30,9 +35,8 @@ def survey(spec: Spec, findings: Findings, workshop: Path, kept: Mapping[str, li
             if not findings.usable((key, "data.root", "validation.split")):
                 continue
             try:
-                files = kept.get(data_set.name) or [
-                    file for path in data_set.paths for file in _open(path, spec, workshop)
-                ]
+                if not (files := _files(data_set, spec, workshop, kept.get(data_set.name), findings, key)):
+                    continue
                 found.append(_token_set(data_set, files, spec, trains=group == "data.sets"))
                 _check(found[-1], spec, findings, key)
             except FileNotFoundError as missing:
@@ -44,6 +48,7 @@ def survey(spec: Spec, findings: Findings, workshop: Path, kept: Mapping[str, li
             except StaffelError as error:
                 findings.error(key, f"set {data_set.name}: {error}")
     _check_distinct(found, findings)
+    _settle(spec, found, findings)
     return found
 
 
@@ -56,6 +61,9 @@ def files_to_keep(spec: Spec, old: Spec, old_sets: list[TokenSet]) -> dict[str, 
         for each in spec.data.sets + spec.validation.sets
         if (each.paths, spec.data.root) == (old_paths.get(each.name), old.data.root)
         and not any(path.startswith(BUILTIN) for path in each.paths)
+        and (
+            spec.data.chat_template == old.data.chat_template or not any(names_examples(it, spec) for it in each.paths)
+        )
         and all(file.is_unchanged() for file in files[each.name])
     }
 
@@ -63,6 +71,37 @@ def files_to_keep(spec: Spec, old: Spec, old_sets: list[TokenSet]) -> dict[str, 
 def moved(sets: list[TokenSet], source: Path, target: Path) -> list[TokenSet]:
     """The sets, with the files in directory `source` now in `target`."""
     return corpus.moved(sets, {str(path.with_suffix("")): str(target / path.stem) for path in source.glob("*.idx")})
+
+
+def _files(
+    data_set: DataSet, spec: Spec, workshop: Path, kept: list[TokenFile] | None, findings: Findings, key: str
+) -> list[TokenFile]:
+    """Nothing, if `findings` has the reason."""
+    raw = [path for path in data_set.paths if names_examples(path, spec)]
+    files = kept or [file for path in data_set.paths if path not in raw for file in _open(path, spec, workshop)]
+    if not raw:
+        return files
+    # It needs numpy and Jinja's sandbox, which a dry run otherwise does without.
+    from staffel.submit.instructions import adopted, open_examples
+
+    if kept:
+        return [adopted(file, spec, workshop) for file in kept]
+    made = [open_examples(path, spec, workshop, findings, key) for path in raw]
+    return [*files, *filter(None, made)] if all(made) else []
+
+
+def _settle(spec: Spec, sets: list[TokenSet], findings: Findings) -> None:
+    train, has_examples = spec.train, any(each.has_examples for each in sets)
+    train.document_attention |= has_examples
+    if train.epochs and findings.usable(("model.seq", "train.global_batch")):
+        sizes = [each.training(spec.model.seq).windows for each in sets if each.weight is not None]
+        if len(sizes) == len(spec.data.sets) and any(sizes):
+            train.tokens = max(1, math.ceil(round(train.epochs * sum(sizes), 6))) * spec.model.seq
+            train.steps = ramp.steps_between(spec, 0, train.tokens)
+        elif not findings.errors:
+            findings.warn("train.epochs", f"without the data, train.epochs is taken as {train.steps:,} steps.")
+    if has_examples or train.epochs:
+        validate(spec, findings)
 
 
 def _open(path: str, spec: Spec, workshop: Path) -> list[TokenFile]:
@@ -83,10 +122,15 @@ def _open_builtin(name: str, run: Run, workshop: Path) -> TokenFile:
 
 def _token_set(data_set: DataSet, files: list[TokenFile], spec: Spec, *, trains: bool) -> TokenSet:
     files = list({file.prefix: file for file in files if file.tokens}.values())
+    if len(kinds := {file.has_examples: file.prefix for file in files}) > 1:
+        raise InputError(f"{kinds[True]} holds examples, and {kinds[False]} plain text. Give each a set of its own.")
     if not trains:
         return TokenSet(data_set.name, None, [Shard(file, 0, file.tokens) for file in files])
     shards = [Shard.cut(file, spec.validation.split) for file in files]
     size = float(sum(shard.train_end for shard in shards))
+    if True in kinds and spec.model.seq:
+        # With its padding, so that sets without weights end their epochs together.
+        size = float(TokenSet("", None, shards).training(spec.model.seq).windows * spec.model.seq)
     return TokenSet(data_set.name, size if data_set.weight is None else data_set.weight, shards)
 
 
@@ -96,7 +140,9 @@ def _check(token_set: TokenSet, spec: Spec, findings: Findings, key: str) -> Non
     name, seq = token_set.name, spec.model.seq
     training, validation = token_set.training(seq), token_set.validation(seq)
     holds_out = spec.validation.split[1] if isinstance(spec.validation.split, list) else spec.validation.split
-    if token_set.weight is not None and not training.windows:
+    if isinstance(training, Examples) and isinstance(validation, Examples):
+        _check_examples(token_set, training, validation, spec, findings, key)
+    elif token_set.weight is not None and not training.windows:
         findings.error(
             key, f"set {name} has {training.tokens} tokens to train on, and one sample takes {seq + 1}. Remove it."
         )
@@ -111,6 +157,24 @@ def _check(token_set: TokenSet, spec: Spec, findings: Findings, key: str) -> Non
             _scan_ids(shard.file, spec.model.vocab, _SCAN_TOKENS // len(token_set.shards))
     except InputError as error:
         findings.error((key, "model.vocab"), f"set {name}: {error}")
+
+
+def _check_examples(
+    token_set: TokenSet, training: Examples, held_out: Examples, spec: Spec, findings: Findings, key: str
+) -> None:
+    too_long, longest = training.too_long + held_out.too_long, max(training.longest, held_out.longest)
+    name, fitting = f"set {token_set.name}", training.count + held_out.count
+    text = f"{name}: {too_long:,} of {too_long + fitting:,} examples do not fit model.seq={spec.model.seq}"
+    if too_long and not (spec.data.skip_long and fitting):
+        leave_out = ", or leave them out with data.skip_long=true" * bool(fitting)
+        return findings.error(("model.seq", key), f"{text}. The longest needs {longest - 1}. Raise it{leave_out}.")
+    if too_long:
+        findings.warn("data.skip_long", f"{text}, and are left out.")
+    holds_out = any(shard.validation_end > shard.train_end for shard in token_set.shards)
+    if token_set.weight is not None and not training.count:
+        findings.error((key, "validation.split"), f"{name} has no example to train on. Lower validation.split.")
+    elif spec.validation.every_steps and holds_out and not held_out.count:
+        findings.warn((key, "validation.split"), f"{name} has no example left to validate on. Raise validation.split.")
 
 
 def _scan_ids(file: TokenFile, vocab: int, budget_tokens: int) -> None:

@@ -21,11 +21,14 @@ def check_vocabulary(
     """The tokenizer that the files record. `vouched` is one that an earlier submit has found to be `data.tokenizer`."""
     records = {shard.file.prefix: _record(shard.file, findings) for each in sets for shard in each.shards}
     made = {prefix: record for prefix, record in records.items() if record}
-    first, identity = next(((prefix, record.tokenizer) for prefix, record in made.items()), ("", None))
+    # An export takes the user's chat template from the one that is returned.
+    ranked = sorted(made, key=lambda prefix: not made[prefix].tokenizer.chat_template)
+    first, identity = next(((prefix, made[prefix].tokenizer) for prefix in ranked), ("", None))
     if identity:
         _check_agreement(first, made, findings)
         _check_against_spec(first, identity, spec, findings, is_vouched=identity == vouched)
         _check_complete(made, findings)
+        _check_templates(sets, made, findings)
         if not spec.data.tokenizer and (unknown := [prefix for prefix in records if prefix not in made]):
             findings.warn(
                 "data.sets",
@@ -35,7 +38,7 @@ def check_vocabulary(
     if eod is not None and eod >= spec.model.vocab and not identity:
         findings.error(("data.eod", "model.vocab"), f"data.eod={eod} is outside model.vocab={spec.model.vocab}.")
     elif eod is not None:
-        for each in sets:
+        for each in (each for each in sets if not each.has_examples):
             _check_ends(each.name, [it.file for it in each.shards if it.file.prefix not in made], eod, findings)
     _settle_eod(spec, vouched.eod if vouched and eod is None else eod, findings)
     return identity
@@ -90,6 +93,14 @@ def _check_against_spec(prefix: str, identity: Identity, spec: Spec, findings: F
     except InputError as error:
         if not has_same_name:
             findings.absent("data.tokenizer", f"{made}, and data.tokenizer={declared} cannot be compared. {error}")
+
+
+def _check_templates(sets: Sequence[TokenSet], made: dict[str, Provenance], findings: Findings) -> None:
+    files = [(each.name, it.file.prefix) for each in sets if each.has_examples for it in each.shards]
+    by_template = {made[prefix].tokenizer.chat_template: name for name, prefix in files if prefix in made}
+    if len(names := list(by_template.values())) > 1:
+        text = f"sets {names[0]} and {names[1]} were made with different chat templates. Tokenise one of them again."
+        findings.error(("data.sets", "data.chat_template"), text)
 
 
 def _check_complete(made: dict[str, Provenance], findings: Findings) -> None:

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from staffel.data.corpus import Stream, TokenSet
 from staffel.data.order import Order, Position, permute, seed_of
+from staffel.data.packing import Examples
 from staffel.spec import ramp
 from staffel.spec.schema import Spec
 from staffel.train.documents import Documents, held_positions, pack
 
-Window = tuple[Stream, int]
+Window = tuple[Stream | Examples, int]
 MicroBatch = tuple[torch.Tensor, torch.Tensor, torch.Tensor, Documents | None]
 
 
@@ -72,6 +73,7 @@ class Batches:
         self._ahead: dict[range, Future[Batch]] = {}
         is_at_an_end = parallel_state.get_pipeline_model_parallel_rank() in (0, spec.parallel.pipeline - 1)
         self._reads = is_at_an_end or spec.train.document_attention
+        self._counts_all = spec.train.eod_loss and not any(each.has_examples for each in sets)
 
     def training(self, first_sample: int, tokens: int = 0) -> Batch:
         """`tokens` are those trained on so far, which decide the batch's size."""
@@ -106,15 +108,18 @@ class Batches:
         """Rows beyond the windows only fill the batch."""
         model, train = self._spec.model, self._spec.train
         rows = np.zeros((row_count, model.seq + 1), np.int64)
+        weights = np.zeros((row_count, 1 if self._counts_all else model.seq), np.float32)
+        starts = np.zeros((row_count, model.seq), bool)
+        weights[: len(windows)] = 1
         for row, (stream, index) in enumerate(windows if self._reads else ()):
+            if isinstance(stream, Examples):
+                sample = stream.sample(index, model.vocab)
+                rows[row], weights[row], starts[row] = sample.ids, sample.is_answer[1:], sample.is_start[:-1]
+                continue
             rows[row] = stream.window(index, model.vocab)
-        weights = (np.arange(row_count) < len(windows)).astype(np.float32)[:, None]
-        starts = np.roll(self._ends(rows, len(windows)), 1, axis=1) if train.document_attention else None
-        if train.eod_loss:
-            return batch_of(self._spec, rows, weights, starts, global_samples * model.seq)
-        return batch_of(self._spec, rows, weights * ~self._ends(rows, len(windows)), starts, None)
-
-    def _ends(self, rows: NDArray[np.int64], real_rows: int) -> NDArray[np.bool_]:
-        """The inputs that end a document."""
-        assert self._spec.data.eod is not None
-        return (rows[:, :-1] == self._spec.data.eod) & (np.arange(len(rows)) < real_rows)[:, None]
+            if train.needs_eod:
+                ends = rows[row, :-1] == self._spec.data.eod
+                starts[row, 1:] = ends[:-1]
+                weights[row] = 1 if train.eod_loss else ~ends
+        global_tokens = global_samples * model.seq if self._counts_all else None
+        return batch_of(self._spec, rows, weights, starts if train.document_attention else None, global_tokens)

@@ -1,0 +1,93 @@
+"""Finds the answers in a rendered conversation.
+
+The text of a conversation's first turns need not be the start of the whole text: templates drop earlier thinking, and
+move the system prompt. So an answer is found by rendering the whole with a stand-in for it, and seeing what stays.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
+
+from staffel.data.conversations import Conversation, ExampleError, Message
+from staffel.data.templates import CLOSE, OPEN, compiled
+
+Span = tuple[int, int]  # Characters, without the end.
+_STAND_IN = "\ufdd2"
+_ANSWER = {"role": "assistant", "content": _STAND_IN}
+_GENERATION = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+
+
+class Renderer:
+    """`names` are `eos_token` and its like. `added` are the tokens that are never split, as one that ends a turn is."""
+
+    def __init__(self, source: str, names: Mapping[str, str], added: Iterable[str]) -> None:
+        self._source, self._names, self._has_blocks = source, names, bool(_GENERATION.search(source))
+        tokens = sorted(filter(str.strip, added), key=len, reverse=True)
+        self._token = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+    def render(self, chat: Conversation) -> tuple[str, list[Span]]:
+        text = self._text(chat, chat.messages)
+        blocks = self._blocks(chat, text) if self._has_blocks else []
+        if blocks and len(chat.answers) == sum(message["role"] == "assistant" for message in chat.messages):
+            return text, blocks
+        turns = [self._turn(chat, place, text) for place in chat.answers]
+        shared = [(max(a, c), min(b, d)) for a, b in turns for c, d in blocks if max(a, c) < min(b, d)]
+        return text, shared if blocks else turns
+
+    def _text(self, chat: Conversation, messages: list[Message], *, prompts: bool = False, marks: bool = False) -> str:
+        variables = {**self._names, **chat.variables, "messages": messages, "add_generation_prompt": prompts}
+        try:
+            return compiled(self._source, marks_generation=marks).render(variables)
+        except Exception as error:
+            raise ExampleError(f"the chat template fails on it ({str(error).rstrip('.')})") from None
+
+    def _blocks(self, chat: Conversation, text: str) -> list[Span]:
+        """Each with the end of its turn, which some templates leave outside."""
+        marked = self._text(chat, chat.messages, marks=True)
+        if marked.replace(OPEN, "").replace(CLOSE, "") != text:
+            return []
+        blocks = enumerate(re.finditer(f"{OPEN}.*?{CLOSE}", marked, re.DOTALL))
+        spans = [(block.start() - 2 * count, block.end() - 2 * count - 2) for count, block in blocks]
+        return [(start, end + len(self._closing) * text.startswith(self._closing, end)) for start, end in spans]
+
+    def _turn(self, chat: Conversation, place: int, text: str) -> Span:
+        earlier, before, after = chat.messages[:place], None, None
+        # A template may refuse a tool's result that follows no call.
+        with suppress(ExampleError, ValueError):
+            before, after = self._text(chat, [*earlier, _ANSWER, *chat.messages[place + 1 :]]).split(_STAND_IN)
+        start, end = self._start(chat, place, text, before), self._end(chat, place, text, after)
+        if start is None or end is None or start >= end:
+            raise ExampleError(
+                f"the chat template does not show where message {place + 1} lies. "
+                "A template of your own can say so, with {% generation %}"
+            )
+        return start, end
+
+    def _start(self, chat: Conversation, place: int, text: str, before: str | None) -> int | None:
+        """Where the model takes over in a chat, which may be before an empty block of thinking."""
+        prompt = None
+        with suppress(ExampleError):
+            prompt = self._text(chat, chat.messages[:place], prompts=True)
+        is_prompted = prompt is not None and text.startswith(prompt)
+        if before is not None and not (is_prompted and "add_generation_prompt" in self._source):
+            return next((len(each) for each in (before, before.rstrip()) if text.startswith(each)), None)
+        return len(prompt or "") if is_prompted else None
+
+    def _end(self, chat: Conversation, place: int, text: str, after: str | None) -> int | None:
+        if after is not None:
+            token = self._token.match(after)
+            rest = after[token.end() :] if token else after.removeprefix(self._closing)
+            if text.endswith(rest):
+                return len(text) - len(rest)
+        so_far = self._text(chat, chat.messages[: place + 1]).rstrip()
+        return len(so_far) if text.startswith(so_far) else None
+
+    @cached_property
+    def _closing(self) -> str:
+        """What ends an answer: all up to the first added token, or else all but the last white space."""
+        chat = Conversation([{"role": "user", "content": "?"}, _ANSWER], [1], {"tools": None, "documents": None})
+        with suppress(ExampleError):
+            after = self._text(chat, chat.messages).partition(_STAND_IN)[2]
+            return after[: token.end()] if (token := self._token.search(after)) else after.rstrip()
+        return ""

@@ -1,0 +1,50 @@
+"""Conversations, and a tokenizer with one id a character that fits the lab's model."""
+
+import json
+import random
+import string
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ '<' + m.role[0] + '>' + m.content + '<end>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<a>{% endif %}"
+)
+ADDED = ["<go>", "<end>", "<s>", "<u>", "<a>", "<t>"]
+
+
+def write_tokenizer(directory, template=TEMPLATE):
+    """By itself it puts a start token first, as Llama's does."""
+    import tokenizers
+
+    vocab = {token: id_ for id_, token in enumerate([*ADDED, *string.printable])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
+    tokenizer.add_special_tokens(ADDED)
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<go> $A", special_tokens=[("<go>", 0)])
+    directory.mkdir(exist_ok=True)
+    tokenizer.save(str(directory / "tokenizer.json"))
+    settings = {"bos_token": "<go>", "eos_token": "<end>", "tokenizer_class": "PreTrainedTokenizerFast"}
+    (directory / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": template}))
+    return directory
+
+
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def conversations(count):
+    """All different, with one or two answers and at most 33 tokens."""
+    chance = random.Random(0)
+
+    def pair(question):
+        return [turn("user", question), turn("assistant", "".join(chance.choices("abc", k=chance.randint(1, 7))))]
+
+    return [pair(str(number)) + pair("?") * (number % 3 == 0) for number in range(count)]
+
+
+def write_records(path, records):
+    path.write_text("".join(f"{each if isinstance(each, str) else json.dumps(each)}\n" for each in records))
+    return path
+
+
+def write_chats(path, chats):
+    return write_records(path, [{"messages": each} for each in chats])
