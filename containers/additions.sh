@@ -22,6 +22,12 @@ for package in numpy packaging psutil; do
 done
 "${install[@]}" --no-deps "$(grep '^megatron-core==' "$pins")"
 
+# For LoRA on a quantised base. It takes over 100 MB, so an image for CPUs goes without.
+if lacks bitsandbytes && python -c 'import sys, torch; sys.exit(not (torch.version.cuda or torch.version.hip))'; then
+  "${install[@]}" --no-deps --constraint "$pins" bitsandbytes ||
+    echo "bitsandbytes could not be installed, so lora.base must stay 16bit." >&2
+fi
+
 # A job uploads to W&B from the image. Beside an image, the client's dependencies stay off the ranks' path.
 if lacks wandb; then
   python -m pip install --quiet --disable-pip-version-check ${2:+--target "$2/wandb-client"} "$(grep '^wandb==' "$pins")" ||

@@ -52,6 +52,21 @@ def train_noting_logits(lab, *overrides, step, spec=None, halts=False):
     return run, tokens, logits[..., : submission.spec().model.vocab].float()
 
 
+def batch_of_step(submission, step):
+    """One rank's tokens and labels, as lists. It must run `in_own_process`."""
+    from staffel.data.corpus import sets_to_read, weights_of
+    from staffel.data.order import Position
+    from staffel.train import world
+    from staffel.train.batches import Batches
+    from support.probes import alone
+
+    spec, sets = submission.spec(), sets_to_read(submission)
+    alone()
+    world.form_groups(spec)
+    batch = Batches(spec, sets, Position().blending(weights_of(sets))).training((step - 1) * spec.train.global_batch)
+    return batch.tokens.tolist(), batch.labels.tolist()
+
+
 def without_a_model(lab, seq=32):
     """The lab's spec, with the shape left to `init_from`."""
     lines = [f"model: {{seq: {seq}}}" if it.startswith("model:") else it for it in lab.spec.read_text().splitlines()]

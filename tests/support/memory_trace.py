@@ -12,18 +12,20 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from staffel.train import chunked_loss, torch_kernels, trainer
+from staffel.train import chunked_loss, torch_kernels, trainer, world
 from staffel.train.batches import Batch
 from staffel.train.config import transformer_config
 from staffel.train.model import build_chunks
-from support.probes import META, _pretend, aten
+from staffel.train.origin import draw_weights
+from support.probes import META, _pretend, alone, aten
 
 
 class Ledger(TorchDispatchMode):
-    """Follows each storage on the meta device from its first operation to its release. Reading a number gives 1."""
+    """Follows each storage on the device from its first operation to its release. Reading a meta number gives 1."""
 
-    def __init__(self):
+    def __init__(self, device=META):
         super().__init__()
+        self._device = device
         self._known = set()
         self.live = self.peak = 0
 
@@ -32,7 +34,7 @@ class Ledger(TorchDispatchMode):
             return 1.0 if args[0].is_floating_point() else 1
         result = operation(*args, **(kwargs or {}))
         for leaf in tree_leaves(result):
-            if isinstance(leaf, torch.Tensor) and leaf.is_meta and not leaf.is_sparse:
+            if isinstance(leaf, torch.Tensor) and leaf.device == self._device and not leaf.is_sparse:
                 self._note(leaf.untyped_storage())
         return result
 
@@ -55,10 +57,31 @@ def traced_bytes(spec, stage):
     _take_cudas_kernels()
     with Ledger() as ledger:
         subject = trainer.Trainer(spec, "torch", META)
-        shape = (spec.train.global_batch // spec.data_parallel, spec.model.seq // spec.parallel.context)
-        ids = torch.zeros(shape, dtype=torch.int64)
-        subject.step(1, Batch(ids, ids, torch.ones(len(ids), 1), spec.tokens_per_step))
+        take_a_step(subject)
     return ledger.peak
+
+
+def real_bytes(spec):
+    """The peak of a step that is really computed, on one CPU rank."""
+    with Ledger(torch.device("cpu")) as ledger:
+        subject = trainer_alone(spec)
+        ledger.peak = ledger.live
+        take_a_step(subject)
+    return ledger.peak
+
+
+def trainer_alone(spec):
+    alone()
+    world.form_groups(spec)
+    draw_weights(subject := trainer.Trainer(spec, "torch", torch.device("cpu")))
+    return subject
+
+
+def take_a_step(subject):
+    spec = subject.spec
+    shape = (spec.train.global_batch // spec.data_parallel, spec.model.seq // spec.parallel.context)
+    ids = torch.zeros(shape, dtype=torch.int64)
+    return subject.step(1, Batch(ids, ids, torch.ones(len(ids), 1), spec.tokens_per_step))
 
 
 def _move_nothing():

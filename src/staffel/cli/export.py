@@ -21,7 +21,7 @@ from staffel.errors import InputError, StaffelError
 from staffel.run import registry
 from staffel.run.directory import Run
 from staffel.spec.notation import format_bytes
-from staffel.submit.export import export_in_job, tokenizer_of
+from staffel.submit.export import export_in_job, prepare_lora, tokenizer_of
 from staffel.supervise.exports import carry_out, outstanding
 
 
@@ -32,6 +32,7 @@ from staffel.supervise.exports import carry_out, outstanding
 @click.option(
     "--dtype", type=click.Choice(list(DTYPES)), help="The weights' type. Unset: the one they were trained in."
 )
+@click.option("--adapter/--merged", default=None, help="Of a LoRA run: for PEFT, or a whole model. Unset: lora.export.")
 @click.option("--shard-gb", type=click.FloatRange(0, 1e6, True), default=SHARD_BYTES / 1e9, help="Size of a file.")
 @click.option("--tokenizer", help="Where the run's tokenizer is, if it has moved or was never named.")
 @click.option("--no-tokenizer", is_flag=True, help="Write only the weights and their config.")
@@ -40,7 +41,7 @@ from staffel.supervise.exports import carry_out, outstanding
 @click.option("--pending", is_flag=True, help="In place of TARGET: what checkpoint.export has not done yet.")
 @json_option
 def export(name: str, target: str | None, pending: bool, as_json: bool, **options: Any) -> None:
-    """Write a checkpoint as a Hugging Face model directory."""
+    """Write a checkpoint as a Hugging Face model directory, or as a PEFT adapter."""
     if pending == bool(target) or (pending and options["step"] is not None):
         raise InputError("Name either a TARGET, or --pending without a --step.")
     if options["tokenizer"] and options["no_tokenizer"]:
@@ -60,14 +61,18 @@ def _one(run: Run, target: Path, options: dict[str, Any]) -> dict[str, Any]:
     submission = author_of(run, checkpoint)
     architecture(submission.spec())
     check_target(target, overwrite=options["overwrite"])
+    choices = (options["dtype"], int(options["shard_gb"] * 1e9), options["overwrite"], options["adapter"])
+    order = Order(run, checkpoint.step, target, *choices)
+    with byte_progress("fetching") as report:
+        prepare_lora(order, checkpoint, submission.spec(), warn, report)
     tokenizer = {} if options["no_tokenizer"] else tokenizer_of(submission, options["tokenizer"], warn)
-    order = Order(run, checkpoint.step, target, options["dtype"], int(options["shard_gb"] * 1e9), options["overwrite"])
     if options["slurm"]:
         receipt = export_in_job(order, (run.last_submission() or submission).spec(), tokenizer, say)
     else:
         with byte_progress("exporting") as report:
             receipt = export_here(order, tokenizer, report)
-    kind = f"{receipt['architecture']}, {format_bytes(receipt['bytes'])} in {receipt['dtype']}"
+    kind = {"adapter": "a PEFT adapter for ", "merged": "merged into "}.get(receipt.get("lora") or "", "")
+    kind += f"{receipt['architecture']}, {format_bytes(receipt['bytes'])} in {receipt['dtype']}"
     say(f"Exported step {checkpoint.step:,} of {receipt['name']} to {target}: {kind}.")
     return {"target": str(target), **receipt}
 

@@ -8,7 +8,7 @@ from staffel.plan.failures import Outlook
 from staffel.plan.forecast import Plan
 from staffel.plan.layouts import changes, layout_overrides
 from staffel.plan.memory import GIB
-from staffel.plan.parameters import parameters
+from staffel.plan.parameters import parameters, trained_parameters
 from staffel.plan.search import Candidate
 
 
@@ -24,6 +24,7 @@ def _answer(answer: Answer, question: Question) -> dict[str, Any]:
     plan = answer.plan
     found = {
         "parameters": parameters(plan.spec.model, plan.spec.megatron),
+        "trained_parameters": trained_parameters(plan.spec),
         "gpu": plan.machine.gpu.name,
         "ranks": plan.spec.ranks,
         "memory_gib": [stage.gib for stage in plan.stages],
@@ -40,6 +41,7 @@ def _answer(answer: Answer, question: Question) -> dict[str, Any]:
         "saves": {**dataclasses.asdict(answer.room), "portable_gpu_gib": plan.portable_save_gib},
         "remedies": [dataclasses.asdict(remedy) for remedy in answer.remedies],
         "least": _sized(plan, answer.least, question),
+        "methods": [dataclasses.asdict(method) for method in answer.methods],
         "warnings": answer.warnings,
     }
     found |= {"deadline": _sized(plan, answer.in_time, question)} if question.deadline_days else {}

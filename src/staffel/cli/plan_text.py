@@ -8,7 +8,8 @@ from staffel.plan.failures import DAY, Outlook
 from staffel.plan.forecast import Plan, plan_on
 from staffel.plan.layouts import changes
 from staffel.plan.memory import GIB
-from staffel.plan.parameters import parameters
+from staffel.plan.methods import method_name
+from staffel.plan.parameters import parameters, trained_parameters
 from staffel.plan.search import MOST_GPUS
 from staffel.plan.shapes import shapes_of
 from staffel.spec.notation import format_count
@@ -18,10 +19,11 @@ from staffel.spec.schema import Spec
 def report(answer: Answer, question: Question, top: int) -> list[str]:
     plan, spec = answer.plan, answer.plan.spec
     blocks = {
-        "Model": [_model(plan)],
+        "Model": list(_model(plan)),
         "Job": [_job(plan)],
         "Memory": _memory(plan),
         "Fits": list(_fit(answer)),
+        "Methods": _methods(answer),
         "Step": list(_step(plan)),
         "Training": [_training(plan)],
         "Expected": list(_expected(answer)),
@@ -38,7 +40,7 @@ def comparison(answers: list[Answer], refusals: dict[str, str], question: Questi
     head += ["GPUs for the deadline"] * bool(question.deadline_days) + ["best s a step", "with"] * question.search
     smallest = smallest_that_fits(answers)
     return [
-        _model(answers[0].plan),
+        *_model(answers[0].plan),
         *_table(
             [head, *(_row(each, question) for each in answers)], left=(0, len(head) - 1) if question.search else (0,)
         ),
@@ -59,11 +61,13 @@ def _row(answer: Answer, question: Question) -> list[str]:
     return row + ["none", ""] * question.search
 
 
-def _model(plan: Plan) -> str:
+def _model(plan: Plan) -> Iterator[str]:
     spec = plan.spec
     kernels = "transformer_engine" if shapes_of(spec).has_engine else "torch"
     size, tokens = parameters(spec.model, spec.megatron), spec.train.steps * spec.tokens_per_step
-    return f"{format_count(size)} parameters, {format_count(tokens)} tokens, {spec.train.precision}, {kernels} kernels"
+    yield f"{format_count(size)} parameters, {format_count(tokens)} tokens, {spec.train.precision}, {kernels} kernels"
+    if spec.lora.rank:
+        yield f"{method_name(spec.lora)}: {format_count(trained_parameters(spec))} parameters train"
 
 
 def _job(plan: Plan) -> str:
@@ -93,6 +97,14 @@ def _fit(answer: Answer) -> Iterator[str]:
         yield from (f"  {remedy}" for remedy in answer.remedies)
     else:
         yield f"NO: {sizes}. No layout fits here. Take a larger GPU, or a smaller model.seq or model."
+
+
+def _methods(answer: Answer) -> list[str]:
+    rows = [
+        [it.name, format_count(it.trained_parameters), f"{it.needed_gib:.1f}", it.smallest_gpu or "none"]
+        for it in answer.methods
+    ]
+    return _table([["in this layout", "trains", "needs GiB", "smallest GPU"], *rows], left=(0, 3)) if rows else []
 
 
 def _step(plan: Plan) -> Iterator[str]:

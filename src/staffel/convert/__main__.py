@@ -24,11 +24,13 @@ def main() -> int:
         parser.add_argument(name, type=kind)
     parser.add_argument("--shard-bytes", type=int, default=SHARD_BYTES)
     parser.add_argument("--overwrite", action="store_true")
+    parser.add_argument("--adapter", action=argparse.BooleanOptionalAction)
     given = parser.parse_args()
     # So that the draft and the hold on the checkpoint go too.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        order = Order(Run.open(given.run), given.step, given.target, given.dtype, given.shard_bytes, given.overwrite)
+        options = (given.dtype, given.shard_bytes, given.overwrite, given.adapter)
+        order = Order(Run.open(given.run), given.step, given.target, *options)
         export(order, _tokenizer(order, given.tokenizer_files or tokenizer_files.kept_in(order.run)))
     except (StaffelError, OSError) as error:
         print(explained(error), file=sys.stderr)

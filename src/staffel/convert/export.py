@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from staffel.convert import names, safetensors_files
+from staffel.convert import adapters, names, safetensors_files
 from staffel.convert.architectures import config_of
 from staffel.convert.arrays import DTYPES, Array, Weights, as_dtype, as_float32
-from staffel.convert.hugging_face import INDEX, WEIGHT_FILES
+from staffel.convert.hugging_face import INDEX, WEIGHT_FILES, HuggingFace
 from staffel.convert.megatron_lm import open_weights
 from staffel.convert.target import RECEIPT, drafting
 from staffel.convert.tokenizer_files import GENERATION, SETTINGS, Files, write_files
 from staffel.data.copier import Report, check_space
 from staffel.data.provenance import Identity
 from staffel.errors import InputError, NumericsError, StorageError
-from staffel.run import checkpoints
+from staffel.run import base, checkpoints
 from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Run, Submission, write_json
 from staffel.spec.hugging_face import CONFIG, file_of, read_settings
@@ -38,6 +38,12 @@ class Order:
     dtype: str | None = None  # Unset: the checkpoint's.
     shard_bytes: int = SHARD_BYTES
     overwrite: bool = False
+    adapter: bool | None = None  # Unset: as `lora.export` says.
+
+    def wants_adapter(self) -> bool:
+        if self.adapter is None and (last := self.run.last_submission()) and last.has("spec"):
+            return last.spec().lora.export == "adapter"
+        return bool(self.adapter)
 
 
 def checkpoint_at(run: Run, step: int | None) -> Checkpoint:
@@ -80,24 +86,32 @@ def _is_unchanged(run: Run, checkpoint: Checkpoint) -> bool:
 
 def _export(order: Order, checkpoint: Checkpoint, tokenizer: Files, report: Report) -> dict[str, Any]:
     spec = author_of(order.run, checkpoint).spec()
-    weights = open_weights(checkpoint.path, spec)
-    dtype = order.dtype or weights.dtypes[names.EMBEDDING]
+    is_adapter = order.wants_adapter()
+    saved = (adapters.open_adapters if spec.lora.rank else open_weights)(checkpoint.path, spec)
+    dtype = order.dtype or saved.dtypes[adapters.pieces(spec)[0].key if spec.lora.rank else names.EMBEDDING]
     config = _config(spec, dtype, tokenizer)
-    pieces = names.pieces(spec) + _zero_biases(spec, config)
+    pieces = adapters.pieces(spec) if is_adapter else names.pieces(spec) + _zero_biases(spec, config)
     total_bytes = sum(safetensors_files.size_bytes(piece.shape, dtype) for piece in pieces)
     with drafting(order.target, overwrite=order.overwrite) as draft:
         check_space(order.target, total_bytes)
-        for part in weights.parts(weights.model_shapes()):
+        for part in saved.parts(saved.model_shapes()):
             report(0, total_bytes)
             part.verify()
-        _write_weights(_Blocks(weights, dtype, total_bytes, report), _shards(pieces, dtype, order.shard_bytes), draft)
+        weights = _merged(order.run, checkpoint, saved, spec) if spec.lora.rank and not is_adapter else saved
+        blocks = _Blocks(weights, dtype, total_bytes, report)
+        if is_adapter:
+            blocks.write(draft / adapters.WEIGHTS, pieces)
+            write_json(draft / adapters.CONFIG, adapters.peft_config(spec, base.published_name(order.run.origin)))
+        else:
+            _write_weights(blocks, _shards(pieces, dtype, order.shard_bytes), draft)
+            write_json(draft / CONFIG, config)
         write_files(tokenizer, draft)
-        write_json(draft / CONFIG, config)
         receipt = {
             "name": spec.name,
             "step": checkpoint.step,
             "tokens": checkpoint.manifest.tokens,
             "architecture": config["architectures"][0],
+            "lora": ("adapter" if is_adapter else "merged") if spec.lora.rank else None,
             "dtype": dtype,
             "bytes": total_bytes,
             "files": sorted(path.name for path in draft.iterdir()),
@@ -106,6 +120,13 @@ def _export(order: Order, checkpoint: Checkpoint, tokenizer: Files, report: Repo
         if not _is_unchanged(order.run, checkpoint):
             raise StorageError(f"{checkpoint.path} has changed while it was read.")
     return receipt
+
+
+def _merged(run: Run, checkpoint: Checkpoint, trained: Weights, spec: Spec) -> Weights:
+    origin = run.origin
+    base.require_same(run, base.described(origin, base.names_in(origin)), checkpoint.manifest.base)
+    frozen = HuggingFace(origin, spec) if (origin / CONFIG).exists() else open_weights(origin, spec)
+    return adapters.Merged(frozen, trained, spec)
 
 
 def _config(spec: Spec, dtype: str, tokenizer: Files) -> dict[str, Any]:
@@ -143,7 +164,10 @@ class _Blocks:
         self.dtype, self.total_bytes = dtype, total_bytes
         self._weights, self._report, self._done_bytes = weights, report, 0
 
-    def of(self, pieces: Sequence[names.Piece]) -> Iterator[Array]:
+    def write(self, path: Path, pieces: Sequence[names.Piece]) -> None:
+        safetensors_files.write(path, {piece.name: piece.shape for piece in pieces}, self.dtype, self._of(pieces))
+
+    def _of(self, pieces: Sequence[names.Piece]) -> Iterator[Array]:
         for piece in pieces:
             count = max(1, _BLOCK_ELEMENTS // math.prod(piece.columns))
             for first in range(0, len(piece.rows), count):
@@ -165,8 +189,7 @@ def _write_weights(blocks: _Blocks, shards: list[list[names.Piece]], directory: 
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else whole
-        shapes = {piece.name: piece.shape for piece in shard}
-        safetensors_files.write(directory / name, shapes, blocks.dtype, blocks.of(shard))
-        places |= dict.fromkeys(shapes, name)
+        blocks.write(directory / name, shard)
+        places |= {piece.name: name for piece in shard}
     if shards[1:]:
         write_json(directory / (whole + INDEX), {"metadata": {"total_size": blocks.total_bytes}, "weight_map": places})

@@ -9,6 +9,7 @@ from staffel.convert.sentencepiece_json import special, tokenizer_json
 from staffel.data.provenance import Identity
 from staffel.data.tokenizer import BYTES, Tokenizer, file_beside, library, load_tokenizer
 from staffel.errors import InputError
+from staffel.run import base
 from staffel.run.directory import Run
 from staffel.spec.hugging_face import CONFIG, read_settings
 from staffel.spec.schema import Spec
@@ -39,7 +40,8 @@ def write_files(files: Files, directory: Path) -> None:
 def for_run(spec: Spec, recorded: Identity | None, warn: Callable[[str], None], named: str | None = None) -> Files:
     """`recorded` is what the token files say of their tokenizer. `named` is the user's word for where it is."""
     origin, declared = Run(Path(spec.run_dir)).origin, spec.data.tokenizer
-    is_inherited = (origin / CONFIG).exists() and (origin / DEFINITION).exists() and declared == spec.init_from.path
+    published = {spec.init_from.path, base.published_name(origin)} - {None}
+    is_inherited = (origin / CONFIG).exists() and (origin / DEFINITION).exists() and declared in published
     places = [named] if named else [str(origin) if is_inherited else declared, recorded.name if recorded else None]
     eod = recorded.eod if recorded else spec.data.eod
     faults = []
@@ -51,7 +53,7 @@ def for_run(spec: Spec, recorded: Identity | None, warn: Callable[[str], None], 
             faults.append(str(error))
             continue
         bos = recorded.bos if recorded else None
-        return _files(tokenizer, place, bos, warn, is_as_published=is_inherited or place == spec.init_from.path)
+        return _files(tokenizer, place, bos, warn, is_as_published=is_inherited or place in published)
     reason = " ".join(faults) or "The spec has no data.tokenizer, and the token files record none."
     raise InputError(f"The run's tokenizer is not at hand. {reason} {WAYS_OUT}")
 

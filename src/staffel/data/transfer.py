@@ -19,7 +19,10 @@ class DamagedCheckpointError(StorageError):
 
 def frozen_files(run: Run) -> list[Item]:
     """What a resume needs and never changes."""
-    directories = [path for path in (run.submission(1).path.parent, run.own_data) if path.is_dir()]
+    last = run.last_submission()
+    # A LoRA run's checkpoints hold only its adapters.
+    base = [run.origin] if last and last.has("spec") and last.spec().lora.rank else []
+    directories = [path for path in (run.submission(1).path.parent, run.own_data, *base) if path.is_dir()]
     return [item for path in directories for item in items_in(path, f"{path.name}/", hidden=False)]
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from staffel.plan.parameters import embedding_parameters
+from staffel.plan.parameters import adapted_widths, embedding_parameters
 from staffel.plan.shapes import BLOCK_NUMBERS, Shapes, loss_chunks, shapes_of
 from staffel.spec.schema import Spec
 
@@ -22,7 +22,7 @@ class Footprint:
 def footprint_of(spec: Spec) -> Footprint:
     shapes = shapes_of(spec)
     size, (kept, backward) = shapes.number_bytes, _layer(spec, shapes)
-    gradient = 0 if spec.train.chunked_loss else size * embedding_parameters(spec)
+    gradient = 0 if spec.train.chunked_loss or spec.lora.rank else size * embedding_parameters(spec)
     return Footprint(
         layer=kept,
         layer_backward=backward,
@@ -51,16 +51,44 @@ def _logits(spec: Spec, shapes: Shapes, weight_gradient_bytes: int) -> int:
 
 def _layer(spec: Spec, shapes: Shapes) -> tuple[int, int]:
     """What a layer keeps, and the most that its backward pass adds."""
-    size, mlp, attention = shapes.number_bytes, _mlp(spec, shapes), _attention(spec, shapes)
-    whole = _around_attention(spec, shapes) + attention + mlp
+    qkv, output, up, down = _for_adapters(spec, shapes)
+    size, mlp, attention = shapes.number_bytes, _mlp(spec, shapes) + up + down, _attention(spec, shapes)
+    whole = _around_attention(spec, shapes) + qkv + output + attention + mlp
     checkpointed = _attention_inputs(shapes) + size * shapes.queries
     kept = {"none": whole, "selective": whole - attention + checkpointed, "full": size * shapes.residual}
     again = whole - kept[spec.parallel.recompute]
     weight = max(inputs * outputs for inputs, outputs in shapes.matrices)
     in_mlp = size * (shapes.ffn + max(shapes.ffn * (spec.model.activation == "swiglu"), shapes.hidden + weight))
+    if spec.lora.rank:
+        in_mlp = _adapted_mlp_backward(spec, shapes, down)
     # By then the MLP has let go of its share.
     in_attention = again - mlp + 2 * size * shapes.scores
     return whole - again, max(in_mlp + again * (spec.parallel.recompute == "full"), in_attention)
+
+
+def _for_adapters(spec: Spec, shapes: Shapes) -> list[int]:
+    """What each matrix keeps beyond what it would if it trained. That is its input, which a frozen one lets go."""
+    if not spec.lora.rank:
+        return [0] * len(shapes.matrices)
+    size, rank, found = shapes.number_bytes, spec.lora.rank, []
+    for index, ((inputs, outputs), adapted) in enumerate(zip(shapes.matrices, adapted_widths(spec), strict=True)):
+        # Attention keeps its output in any case.
+        own = 0 if index == 1 else size * shapes.tokens * inputs
+        # With dropout, each adapter has its own copy, and a mask.
+        held = len(adapted) * (size + 1) * shapes.tokens * inputs if spec.lora.dropout else own * bool(adapted)
+        found.append(held - own + len(adapted) * size * rank * (shapes.tokens + inputs + outputs))
+    return found
+
+
+def _adapted_mlp_backward(spec: Spec, shapes: Shapes, down_bytes: int) -> int:
+    """The most of three moments: in the second matrix, in the activation, and in the first matrix."""
+    size, (_, _, (hidden, first), (ffn, _)) = shapes.number_bytes, shapes.matrices
+    widened = size * hidden * spec.lora.is_quantised
+    wide, narrow = size * shapes.tokens * first, size * shapes.ffn
+    # The second matrix's input goes with its adapter's backward pass, and the activation's with its own.
+    freed = narrow + down_bytes
+    in_second = max(2 * narrow * bool(spec.lora.dropout), narrow, 2 * narrow + widened * ffn - freed)
+    return max(in_second, narrow + wide - freed, widened * first + 2 * size * shapes.hidden - freed)
 
 
 def _mlp(spec: Spec, shapes: Shapes) -> int:

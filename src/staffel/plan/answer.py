@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from staffel.errors import InputError
 from staffel.plan.failures import Delays, Outlook
 from staffel.plan.forecast import Plan, plan_on
+from staffel.plan.gpus import smallest
+from staffel.plan.methods import Method, methods
 from staffel.plan.remedies import Remedy, remedies
 from staffel.plan.saving import Room, room_for_saves
 from staffel.plan.search import Candidate, beyond_limits, least_for_deadline, least_that_fits, search
@@ -36,6 +38,7 @@ class Answer:
     least: Plan | None
     in_time: Plan | None
     layouts: list[Candidate]
+    methods: list[Method]
     warnings: list[str]
 
 
@@ -55,14 +58,14 @@ def answer(spec: Spec, warnings: list[str], question: Question) -> Answer:
         least=least_that_fits(spec) if spec.on_gpus else None,
         in_time=in_time,
         layouts=search(spec, machine) if question.search else [],
+        methods=methods(spec),
         warnings=[*warnings, *dict.fromkeys(too_large), *_cautions(plan)],
     )
 
 
 def smallest_that_fits(answers: list[Answer]) -> str | None:
-    """Of the GPUs that fit the spec's own layout, the one with the least memory, and then the cheapest."""
-    fitting = [each.plan.machine.gpu for each in answers if each.plan.fits]
-    return min(fitting, key=lambda gpu: (gpu.memory_gib, gpu.usd_per_hour)).name if fitting else None
+    """Of the GPUs that fit the spec's own layout."""
+    return smallest([each.plan.machine.gpu for each in answers if each.plan.fits])
 
 
 def _cautions(plan: Plan) -> Iterator[str]:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from staffel.plan.machine import Machine
-from staffel.plan.parameters import embedding_parameters
-from staffel.plan.shapes import Shapes, loss_chunks, shapes_of
+from staffel.plan.parameters import adapted_widths, embedding_parameters, flops_a_weight
+from staffel.plan.shapes import Shapes, frozen_bytes, loss_chunks, shapes_of
 from staffel.spec.schema import Spec
 
 # These three are assumed, not fitted. Fused attention reaches this share of a matrix product's rate,
@@ -29,8 +29,10 @@ class Costs:
 def costs_of(spec: Spec, machine: Machine) -> Costs:
     shapes, recompute = shapes_of(spec), spec.parallel.recompute
     attention, attention_forward = _attention(spec, shapes, machine)
-    rest = _products(spec, shapes, machine) + machine.memory_seconds(_elementwise_bytes(spec, shapes))
-    again = {"none": 0, "selective": attention_forward, "full": attention_forward + rest / 3}[recompute]
+    rest = (_adapted_products if spec.lora.rank else _products)(spec, shapes, machine)
+    rest += machine.memory_seconds(_elementwise_bytes(spec, shapes))
+    rest_forward = rest * 2 / flops_a_weight(spec)
+    again = {"none": 0, "selective": attention_forward, "full": attention_forward + rest_forward}[recompute]
     gather = machine.gather_seconds(shapes.hidden * shapes.number_bytes, spec.parallel.tensor, 1)
     waits = _tensor_waits(spec, machine, gather, rest) + _context_waits(spec, shapes, machine, attention)
     launch = _LAUNCH_SECONDS * (4 / 3 if recompute == "full" else 1)
@@ -46,12 +48,13 @@ def costs_of(spec: Spec, machine: Machine) -> Costs:
 
 def _loss(spec: Spec, shapes: Shapes, machine: Machine) -> float:
     # The logits are written, widened to fp32, passed over for the softmax and its gradient, and read twice.
-    traffic_bytes = 30 * shapes.logits + 12 * embedding_parameters(spec)
+    weight_bytes = (4 if spec.lora.rank else 12) * embedding_parameters(spec)
+    traffic_bytes = 30 * shapes.logits + weight_bytes
     if spec.train.chunked_loss:
         # They stay narrow. Each chunk reads the weights twice, and adds to their gradient.
         chunks = loss_chunks(shapes.number_bytes * shapes.logits)
-        traffic_bytes = 7 * shapes.number_bytes * shapes.logits + 12 * chunks * embedding_parameters(spec)
-    flops = 6 * shapes.logits * spec.model.hidden
+        traffic_bytes = 7 * shapes.number_bytes * shapes.logits + chunks * weight_bytes
+    flops = flops_a_weight(spec) * shapes.logits * spec.model.hidden
     return machine.matmul_seconds(flops, _outside_fp8(spec)) + machine.memory_seconds(traffic_bytes)
 
 
@@ -64,6 +67,21 @@ def _products(spec: Spec, shapes: Shapes, machine: Machine) -> float:
     seconds = machine.matmul_seconds(flops, spec.train.precision)
     # With few tokens, reading the weights and adding to their fp32 gradients takes longer than the arithmetic.
     return max(seconds, machine.memory_seconds(12 * weights)) + machine.memory_seconds(traffic_bytes)
+
+
+def _adapted_products(spec: Spec, shapes: Shapes, machine: Machine) -> float:
+    size, seconds = shapes.number_bytes, 0.0
+    for (inputs, outputs), adapted in zip(shapes.matrices, adapted_widths(spec), strict=True):
+        flops = 4 * shapes.tokens * (inputs * outputs + machine.fitted.ramp * (inputs + outputs) / 3)
+        product = machine.matmul_seconds(flops, spec.train.precision)
+        seconds += max(product, machine.memory_seconds(2 * size * inputs * outputs))
+        # A quantised matrix is widened for each of its two products.
+        traffic_bytes = 2 * (frozen_bytes(spec, inputs, outputs) + size * inputs * outputs) * spec.lora.is_quantised
+        # The adapters' thin products take as long as their passes over inputs and outputs, and their gradients.
+        passes = (6 + 5) * len(adapted) if spec.lora.dropout else 6 * bool(adapted)
+        traffic_bytes += size * shapes.tokens * (passes * inputs + 4 * bool(adapted) * outputs)
+        seconds += machine.memory_seconds(traffic_bytes)
+    return seconds
 
 
 def _elementwise_bytes(spec: Spec, shapes: Shapes) -> float:

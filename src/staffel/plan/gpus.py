@@ -56,6 +56,11 @@ def fitted() -> Fitted:
     return Fitted(**_table()["fitted"])
 
 
+def smallest(gpus: list[Gpu]) -> str | None:
+    """The one with the least memory, and then the cheapest."""
+    return min(gpus, key=lambda gpu: (gpu.memory_gib, gpu.usd_per_hour)).name if gpus else None
+
+
 def find_gpu(text: str | None) -> Gpu | None:
     """Of several that the name could mean, the one with the least memory."""
     return next(iter(gpus_called(text)), None)

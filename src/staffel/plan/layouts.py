@@ -21,7 +21,8 @@ _LEAST_CONTEXT_TOKENS = 256
 def shardings(spec: Spec) -> Iterator[tuple[Spec, list[int]]]:
     """Each choice of what shapes a layer's work, with the numbers of stages that can go with it."""
     model, batch = spec.model, ramp.common_divisor(spec.train)
-    for tensor in _divisors(math.gcd(model.heads, model.query_groups, model.ffn, model.padded_vocab, spec.ranks)):
+    widest = math.gcd(model.heads, model.query_groups, model.ffn, model.padded_vocab, spec.ranks)
+    for tensor in [1] if spec.lora.rank else _divisors(widest):
         for context in _divisors(spec.ranks // tensor):
             if context > 1 and (model.seq % (2 * context) or model.seq // context < _LEAST_CONTEXT_TOKENS):
                 continue

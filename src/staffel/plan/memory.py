@@ -3,7 +3,15 @@
 from dataclasses import dataclass
 
 from staffel.plan.activations import Footprint, footprint_of
-from staffel.plan.parameters import embedding_parameters, layer_parameters, stage_parameters
+from staffel.plan.parameters import (
+    adapter_parameters,
+    embedding_parameters,
+    layer_matrices,
+    layer_parameters,
+    stage_parameters,
+    stage_trained_parameters,
+)
+from staffel.plan.shapes import frozen_bytes
 from staffel.spec.schema import Spec
 
 GIB = 2**30
@@ -48,18 +56,31 @@ def needed_gib(spec: Spec, tensors_gib: float) -> float:
 
 def portable_save_gib(spec: Spec) -> float:
     """The tensors while a portable save gathers its largest bucket. Only the very first chunk has several."""
-    parallel, counts, embedding = spec.parallel, stage_parameters(spec), embedding_parameters(spec)
-    layer, layers = layer_parameters(spec.model, spec.megatron, parallel.tensor), spec.stage_layers
+    parallel, counts, layers = spec.parallel, stage_parameters(spec), spec.stage_layers
+    layer = adapter_parameters(spec) or layer_parameters(spec.model, spec.megatron, parallel.tensor)
+    embedding = 0 if spec.lora.rank else embedding_parameters(spec)
     buckets = [each // parallel.virtual_pipeline * layer for each in layers]
     buckets[-1] += embedding if parallel.pipeline > 1 else 0
     if parallel.overlap and parallel.virtual_pipeline == 1:
         buckets[0] = min(buckets[0], -(-parallel.bucket_parameters // layer) * layer)
     buckets[0] += embedding
-    return max(sum(_state(spec, count)) + 8 * bucket for count, bucket in zip(counts, buckets, strict=True)) / GIB
+    return max(sum(_state(spec, stage, counts[stage])) + 8 * bucket for stage, bucket in enumerate(buckets)) / GIB
 
 
-def _state(spec: Spec, count: int) -> tuple[int, int, int]:
-    """Weights, gradients and optimizer. In fp32, the optimizer needs no copy of the weights."""
+def _state(spec: Spec, stage: int, count: int) -> tuple[int, int, int]:
+    """Weights, gradients and optimizer, for a stage with `count` parameters besides any adapters."""
+    if not spec.lora.rank:
+        return _trained_state(spec, count)
+    weights, gradients, optimizer = _trained_state(spec, stage_trained_parameters(spec)[stage])
+    matrices = layer_matrices(spec.model, spec.megatron, 1)
+    # Embeddings, norms and biases are never quantised.
+    rest = count - spec.stage_layers[stage] * sum(inputs * outputs for inputs, outputs in matrices)
+    weights += rest * (4 if spec.train.precision == "fp32" else 2)
+    return weights + spec.stage_layers[stage] * sum(frozen_bytes(spec, *it) for it in matrices), gradients, optimizer
+
+
+def _trained_state(spec: Spec, count: int) -> tuple[int, int, int]:
+    """In fp32, the optimizer needs no copy of the weights."""
     shards = spec.data_parallel * spec.parallel.context
     if spec.train.precision == "fp32":
         return 4 * count, 4 * count, 8 * count // shards
@@ -67,10 +88,10 @@ def _state(spec: Spec, count: int) -> tuple[int, int, int]:
 
 
 def _peak(spec: Spec, footprint: Footprint, stage: int, count: int) -> StageMemory:
-    weights, gradients, optimizer = _state(spec, count)
+    weights, gradients, optimizer = _state(spec, stage, count)
     activations, logits, overhead = max(_moments(spec, footprint, stage), key=sum)
     # While megatron fills a chunk's buffers, its weights are there twice.
-    twice = weights if spec.parallel.virtual_pipeline == 1 else 0
+    twice = weights if spec.parallel.virtual_pipeline == 1 and not spec.lora.rank else 0
     if twice > optimizer + activations + logits + overhead:
         return StageMemory(weights, gradients, 0, 0, 0, twice)
     if spec.train.precision == "fp8":

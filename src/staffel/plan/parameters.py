@@ -21,6 +21,39 @@ def stage_parameters(spec: Spec) -> list[int]:
     return counts
 
 
+def trained_parameters(spec: Spec) -> int:
+    return spec.model.layers * adapter_parameters(spec) if spec.lora.rank else parameters(spec.model, spec.megatron)
+
+
+def stage_trained_parameters(spec: Spec) -> list[int]:
+    if not spec.lora.rank:
+        return stage_parameters(spec)
+    return [layers * adapter_parameters(spec) for layers in spec.stage_layers]
+
+
+def adapter_parameters(spec: Spec) -> int:
+    """Of one layer."""
+    return (spec.lora.rank or 0) * sum(inputs + outputs for some in adapted_widths(spec) for inputs, outputs in some)
+
+
+def adapted_widths(spec: Spec) -> list[list[tuple[int, int]]]:
+    """For each of `layer_matrices`, the widths into and out of its parts that have an adapter."""
+    model, targets = spec.model, spec.lora.targets if spec.lora.rank else []
+    hidden, queries, keys = model.hidden, model.heads * model.head_dim, model.query_groups * model.head_dim
+    fused = [
+        {"q": (hidden, queries), "k": (hidden, keys), "v": (hidden, keys)},
+        {"o": (queries, hidden)},
+        dict.fromkeys(("gate", "up") if model.activation == "swiglu" else ("up",), (hidden, model.ffn)),
+        {"down": (model.ffn, hidden)},
+    ]
+    return [[widths for target, widths in parts.items() if target in targets] for parts in fused]
+
+
+def flops_a_weight(spec: Spec) -> int:
+    """For a token, forward and backward. A frozen weight needs no gradient."""
+    return 4 if spec.lora.rank else 6
+
+
 def embedding_parameters(spec: Spec) -> int:
     """One rank's share of the embedding, or of the output layer."""
     return spec.model.padded_vocab * spec.model.hidden // spec.parallel.tensor
@@ -47,5 +80,6 @@ def step_flops(spec: Spec) -> float:
     """What MFU counts: the matrix products and causal attention, forward and backward, with nothing recomputed."""
     model = spec.model
     layer = sum(inputs * outputs for inputs, outputs in layer_matrices(model, spec.megatron, 1))
-    layer += model.seq * model.heads * model.head_dim
-    return 6 * spec.tokens_per_step * (model.layers * layer + model.padded_vocab * model.hidden)
+    weights = flops_a_weight(spec) * (model.layers * layer + model.padded_vocab * model.hidden)
+    rest = 6 * model.layers * (model.seq * model.heads * model.head_dim + adapter_parameters(spec))
+    return spec.tokens_per_step * (weights + rest)

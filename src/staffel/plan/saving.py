@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from staffel.plan.parameters import parameters, stage_parameters
+from staffel.plan.parameters import stage_trained_parameters, trained_parameters
 from staffel.spec.schema import Spec
 
 # Weights, their fp32 copy, and Adam's two moments.
@@ -32,7 +32,7 @@ def expected_save_seconds(spec: Spec, saves: Sequence[dict[str, Any]], form: str
     if form == "portable":
         return _PORTABLE_SLOWDOWN * expected_save_seconds(spec, saves, "fast")
     rate = min(_NODE_BYTES_PER_SECOND * spec.job.nodes, _MOST_BYTES_PER_SECOND)
-    return 1 + _BYTES_A_PARAMETER * parameters(spec.model) / rate
+    return 1 + _BYTES_A_PARAMETER * trained_parameters(spec) / rate
 
 
 def expected_blocked_seconds(spec: Spec) -> float:
@@ -46,11 +46,11 @@ def room_for_saves(spec: Spec) -> Room:
     lasting = max(1, spec.train.steps // checkpoint.keep_every if checkpoint.keep_every else 0)
     copies = size / spec.job.nodes
     # For a portable save, every rank gathers the whole optimizer state of its part of the model.
-    gathered = 12 * max(stage_parameters(spec)) * spec.job.ranks_per_node
+    gathered = 12 * max(stage_trained_parameters(spec)) * spec.job.ranks_per_node
     disk = (checkpoint.keep_last + lasting + 1) * size
     return Room(size / 1e9, disk / 1e9, copies / 2**30, (copies + gathered) / 2**30)
 
 
 def _checkpoint_bytes(spec: Spec) -> int:
     wider = 2 if spec.train.precision == "fp32" else 0
-    return (_BYTES_A_PARAMETER + wider) * parameters(spec.model, spec.megatron)
+    return (_BYTES_A_PARAMETER + wider) * trained_parameters(spec)

@@ -11,7 +11,7 @@ from staffel.plan.forecast import Plan, plan_on
 from staffel.plan.layouts import pipelines, shardings
 from staffel.plan.machine import Machine, machine_of
 from staffel.plan.memory import GIB, needed_gib, peak_gib
-from staffel.plan.parameters import parameters, step_flops
+from staffel.plan.parameters import step_flops, trained_parameters
 from staffel.plan.step import step_time
 from staffel.spec import ramp
 from staffel.spec.findings import Findings
@@ -32,7 +32,7 @@ def search(spec: Spec, machine: Machine, most_gib: float | None = None) -> list[
     """The layouts on the spec's ranks that need no more than the GPU has, or than `most_gib`. The fastest is first."""
     most_gib = most_gib or machine.gpu.memory_gib
     # Weights, gradients and optimizer take at least 16 bytes a parameter, however they are spread.
-    if 16 * parameters(spec.model) > spec.ranks * most_gib * GIB:
+    if 16 * trained_parameters(spec) > spec.ranks * most_gib * GIB:
         return []
     return sorted(_candidates(spec, machine, most_gib), key=lambda each: (each.step_seconds, each.needed_gib))
 

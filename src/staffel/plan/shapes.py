@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from staffel.plan.parameters import layer_matrices
+from staffel.spec.lora import NF4_BLOCK
 from staffel.spec.schema import Spec
 
 # Each chunk reads and writes the output layer's whole gradient, so they must not be small.
@@ -32,11 +33,17 @@ def loss_chunks(logit_bytes: int) -> int:
     return max(2, -(-logit_bytes // _CHUNK_BYTES))
 
 
+def frozen_bytes(spec: Spec, inputs: int, outputs: int) -> int:
+    """Of a matrix under an adapter. Each scale takes four bytes."""
+    plain = (4 if spec.train.precision == "fp32" else 2) * inputs
+    return outputs * {"16bit": plain, "8bit": inputs + 4, "4bit": inputs // 2 + 4 * inputs // NF4_BLOCK}[spec.lora.base]
+
+
 def shapes_of(spec: Spec) -> Shapes:
     model, tensor = spec.model, spec.parallel.tensor
     tokens = spec.train.micro_batch * model.seq // spec.parallel.context
     # Whether the ranks will find Transformer Engine cannot be known here. NVIDIA's images have it.
-    has_engine = spec.on_gpus and spec.train.kernels != "torch"
+    has_engine = spec.on_gpus and spec.train.kernels != "torch" and not spec.lora.rank
     is_unfused = has_engine and spec.megatron.get("attention_backend") == "unfused"
     return Shapes(
         number_bytes=4 if spec.train.precision == "fp32" else 2,

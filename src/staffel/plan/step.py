@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from staffel.plan.costs import Costs, costs_of
 from staffel.plan.machine import Machine
-from staffel.plan.parameters import embedding_parameters, stage_parameters
+from staffel.plan.parameters import embedding_parameters, stage_trained_parameters
 from staffel.plan.shapes import shapes_of
 from staffel.spec.schema import Spec
 
@@ -36,7 +36,7 @@ def step_time(spec: Spec, machine: Machine, costs: Costs | None = None) -> StepT
     busiest = stages.index(max(stages))
     # The first micro-batch must reach the busiest stage, and the last must come back from it.
     bubble = (sum(stages) - stages[busiest]) / spec.parallel.virtual_pipeline
-    counts, shards = stage_parameters(spec), spec.data_parallel * spec.parallel.context
+    counts, shards = stage_trained_parameters(spec), spec.data_parallel * spec.parallel.context
     update = machine.memory_seconds(max(counts) * (_ZEROING_BYTES + _UPDATE_BYTES / shards))
     compute = spec.micro_batches * computing[busiest] + update
     waits = spec.micro_batches * (waiting[busiest] + sends)
@@ -72,14 +72,15 @@ def _exchange(spec: Spec, machine: Machine, count: int, stage_seconds: float) ->
     seconds = machine.gather_seconds(parameter_bytes * count, shards, parallel.tensor, messages)
     if not parallel.overlap:
         return seconds
-    # The embedding's gradient comes last and its weights are needed first, so nothing hides them.
-    bare = seconds * embedding_parameters(spec) / count
+    # The embedding's gradient comes last and its weights are needed first, so nothing hides them. With
+    # LoRA, that goes for the first bucket.
+    bare = seconds / max(1, buckets) if spec.lora.rank else seconds * embedding_parameters(spec) / count
     cover = stage_seconds * (parallel.pipeline if parallel.virtual_pipeline > 1 else 1)
     return max(bare, seconds - cover)
 
 
 def _tied_exchange(spec: Spec, machine: Machine) -> float:
     """The first and last stage sum their gradients of the embedding."""
-    if spec.parallel.pipeline == 1 or not spec.model.tied:
+    if spec.parallel.pipeline == 1 or not spec.model.tied or spec.lora.rank:
         return 0
     return machine.send_seconds(4 * embedding_parameters(spec), spec.ranks)

@@ -20,6 +20,7 @@ from staffel.spec.validate import validate
 _SOME_STEPS, _MOST_NODE_GPUS = 1000, 8
 # Nothing in a plan depends on these, so their faults are not its business.
 _UNUSED = ("data.sets", "run_dir", "job.account", "container.image", "site.node.pinning")
+_OWN_SHAPE = "The plan goes by the spec's own model keys, since its origin is not at hand."
 
 
 def load(target: str, overrides: Sequence[str], gpu: Gpu | None) -> tuple[Spec, list[str]]:
@@ -38,7 +39,7 @@ def load(target: str, overrides: Sequence[str], gpu: Gpu | None) -> tuple[Spec, 
     if findings.errors and not spec.on_slurm and spec.job.nodes > 1:
         findings.errors.append("To plan for GPUs that are not here, name them with --gpu.")
     findings.refuse_if_errors()
-    return spec, [each for each in findings.warnings if "parallel." in each]
+    return spec, [each for each in findings.warnings if "parallel." in each or _OWN_SHAPE in each]
 
 
 def named_gpu(name: str) -> Gpu:
@@ -68,7 +69,7 @@ def last_submission(run: Run) -> Submission:
 
 def _read(target: str, overrides: Sequence[str], findings: Findings) -> tuple[Spec, Origins]:
     if not Run(Path(target)).exists() and (path := layers.find_spec(target)):
-        return load_spec(path, overrides, findings, heritage)
+        return _read_file(path, overrides, findings)
     if not registry.runs_called(target):
         raise InputError(f"{target} is neither a spec file nor a run. Bundled specs: {either(layers.bundled_specs())}.")
     submission = last_submission(registry.find_run(target))
@@ -76,6 +77,19 @@ def _read(target: str, overrides: Sequence[str], findings: Findings) -> tuple[Sp
     # Naming the site again brings in today's settings, with their calibration.
     overrides = [f"site.profile={stored.site.profile}", *overrides]
     return amend_spec(stored, Origins(**submission.read("origins")), overrides, findings)
+
+
+def _read_file(path: Path, overrides: Sequence[str], findings: Findings) -> tuple[Spec, Origins]:
+    """A spec that gives the whole shape itself needs no access to its gated or distant model."""
+    try:
+        return load_spec(path, overrides, findings, heritage)
+    except InputError as error:
+        findings.errors.clear()
+        alone = load_spec(path, overrides, findings)
+        if findings.errors:
+            raise
+        findings.warn((), f"{_OWN_SHAPE} {error}")
+        return alone
 
 
 def _suppose(spec: Spec, origins: Origins, gpu: Gpu) -> None:

@@ -65,6 +65,7 @@ class Manifest:
     files: dict[str, dict[str, int]]
     attempt: int = 0
     marked: bool = False  # A person has made it permanent, so it also stays whole.
+    base: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)  # With LoRA, the files of the origin.
 
     def of_weights(self) -> "Manifest":
         """Without the files that hold only the optimizer. A fast checkpoint has none such."""

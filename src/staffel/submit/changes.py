@@ -36,6 +36,11 @@ _WEIGHTS = {
     "model.dropout": Weight.TRAINING,
     "model.": Weight.FIXED,
     "init_from.": Weight.FIXED,
+    "lora.export": Weight.FREE,
+    "lora.dropout": Weight.TRAINING,
+    "lora.base": Weight.TRAINING,
+    # Another alpha would rescale all that the adapters have learnt.
+    "lora.": Weight.FIXED,
     # These two decide the windows and their order, so a change would replay data and leak the held-out part.
     "train.seed": Weight.FIXED,
     "validation.split": Weight.FIXED,

@@ -18,13 +18,18 @@ from staffel.convert.architectures import architecture
 from staffel.convert.export import Order, recorded_tokenizer
 from staffel.convert.target import receipt_in
 from staffel.convert.tokenizer_files import Files
+from staffel.data.copier import Report
 from staffel.data.provenance import Identity
 from staffel.data.tokenizer import BYTES
 from staffel.errors import InputError, NoAnswerError, StaffelError
-from staffel.run import checkpoints
+from staffel.run import base, checkpoints
+from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
+from staffel.spec.hugging_face import CONFIG, model_keys, read_config
 from staffel.spec.schema import Spec
+from staffel.submit.origin import regain_base
+from staffel.submit.pretrained import differing_keys
 
 Warn = Callable[[str], None]
 _LONGEST_PAUSE_SECONDS = 30
@@ -76,6 +81,22 @@ def _converted(spec: Spec, recorded: Identity | None, warn: Warn, named: str | N
     return tokenizer_files.for_run(spec, recorded, warn, named)
 
 
+def prepare_lora(order: Order, checkpoint: Checkpoint, spec: Spec, warn: Warn, report: Report) -> None:
+    """Fetches a lost base again, and says where the export will not compute what the trainer did."""
+    origin = order.run.origin
+    if order.adapter is not None and not spec.lora.rank:
+        raise InputError(f"{spec.name} has trained all weights, and no adapter. Leave out --adapter and --merged.")
+    if not order.wants_adapter():
+        if base.loss(origin, checkpoint.manifest.base):
+            regain_base(spec, order.run, checkpoint.manifest.base, report)
+        if spec.lora.is_quantised:
+            warn(f"The adapters were trained on a {spec.lora.base} base, and are merged into the unquantised one.")
+    elif not base.published_name(origin):
+        warn("The adapter names no base, since the run has none from Hugging Face. Load it onto an export of its base.")
+    elif (origin / CONFIG).exists() and (keys := differing_keys(spec, model_keys(read_config(str(origin))))):
+        warn(f"The run has changed {', '.join(keys)} of its base, which an adapter cannot record. --merged does.")
+
+
 def export_in_job(order: Order, spec: Spec, tokenizer: Files, say: Callable[[str], None]) -> dict[str, Any]:
     """Waits for the job, and returns the export's receipt. Its files lie beside the target, and stay if it fails."""
     if not spec.on_slurm:
@@ -87,6 +108,7 @@ def export_in_job(order: Order, spec: Spec, tokenizer: Files, say: Callable[[str
     command = [sys.executable, "-u", "-m", "staffel.convert", str(order.run.path), str(order.step), str(order.target)]
     command += [f"--tokenizer-files={folder / 'tokenizer'}", f"--shard-bytes={order.shard_bytes}"]
     command += [f"--dtype={order.dtype}"] * bool(order.dtype) + ["--overwrite"] * order.overwrite
+    command += ["--adapter" if order.wants_adapter() else "--no-adapter"]
     before = _identity(order.target)
     with checkpoints.holding(order.run, order.step):
         job_id = queue_side_jobs(spec, f"{spec.name}-export", folder, [command])

@@ -10,7 +10,10 @@ from staffel.spec.findings import Findings
 from staffel.spec.schema import Spec
 from staffel.submit.changes import Change
 
-_MEMORY_KEYS = ("model.", "parallel.", "train.micro_batch", "train.precision", "train.kernels", "megatron.", "site.")
+_MEMORY_KEYS = (
+    *("model.", "lora.", "parallel.", "megatron.", "site."),
+    *("train.micro_batch", "train.precision", "train.kernels"),
+)
 _SIZE_KEYS = ("job.nodes", "job.ranks_per_node", "container.image")
 
 

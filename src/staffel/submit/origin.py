@@ -8,18 +8,19 @@ from pathlib import Path
 from staffel.data.copier import Copier, Report
 from staffel.data.order import Position
 from staffel.data.receipts import BOOKS, Item
-from staffel.errors import StorageError
-from staffel.run import checkpoints, rollbacks
+from staffel.errors import InputError, StaffelError, StorageError
+from staffel.run import base, checkpoints, rollbacks
 from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Run, Submission
 from staffel.run.heritage import Parent
 from staffel.run.manifest import Manifest
 from staffel.spec.findings import Findings
 from staffel.spec.schema import STRUCTURAL_MEGATRON_FIELDS, Spec
-from staffel.submit import pretrained
+from staffel.submit import lora, pretrained
 
 # With the weights alone, these may differ from the parent's, as they do to extend the context.
 _NOT_OF_THE_SHAPE = ("seq", "dropout", "init_std", "rope_base", "rope_scaling")
+_REGAIN = "Submit or export that run once, which fetches it again."
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,13 @@ class Origin:
 
     spec: Spec
     parent: Parent | None
+    lost_base: base.Files | None = None  # What a LoRA run has had, and must get again.
 
     @classmethod
     def lacked_by(cls, spec: Spec, last: Submission | None, findings: Findings) -> "Origin | None":
         run = Run(Path(spec.run_dir))
+        if spec.lora.rank:
+            lora.check_needs(spec, findings)
         if not spec.init_from.path or not findings.usable("init_from"):
             return None
         if run.path == Path(spec.init_from.path):
@@ -40,15 +44,25 @@ class Origin:
             )
             return None
         if last and any(event["event"] in ("saved", "branched") for event in run.events.read()):
-            return None
+            return cls._lost_by(spec, run, findings) if spec.lora.rank else None
         if last and last.spec().init_from == spec.init_from and run.origin.exists():
             return None
         origin = cls(spec, Parent.named_by(spec.init_from))
         if origin.parent is None:
             pretrained.check(spec, findings)
         elif not origin.branches_from:
-            _check_shape(spec, origin.parent.submission.spec(), findings)
+            _check_weights(spec, origin.parent, findings)
+        elif fault := base.loss(origin.parent.run.origin, origin.parent.checkpoint.manifest.base):
+            findings.error("init_from.path", f"{origin.parent.run.origin} has lost the base: {fault}. {_REGAIN}")
         return origin
+
+    @classmethod
+    def _lost_by(cls, spec: Spec, run: Run, findings: Findings) -> "Origin | None":
+        recorded = next((each.manifest.base for each in checkpoints.with_weights(run)), {})
+        if not (fault := base.loss(run.origin, recorded)):
+            return None
+        findings.warn((), f"{run.origin} has lost the base ({fault}), which is fetched again.")
+        return cls(spec, None, recorded)
 
     @property
     def branches_from(self) -> Parent | None:
@@ -56,11 +70,15 @@ class Origin:
 
     def fetch(self, run: Run, report: Report) -> None:
         """The run gets files of its own, so its origin may be pruned or deleted at any time."""
+        if self.lost_base:
+            return regain_base(self.spec, run, self.lost_base, report)
         run.create()
         checkpoints.delete([run.origin])
         if not self.parent:
             return pretrained.fetch(self.spec, run, report)
         source = self.parent.checkpoint
+        if source.manifest.base:
+            pretrained.share_origin(self.parent.run, run, report)
         draft = run.checkpoints / ".origin" / checkpoints.path_of(run, source.step).name
         if not draft.exists():
             checkpoints.delete([draft.parent])
@@ -91,6 +109,30 @@ class Origin:
             submission.record("branched", parent=str(parent.run.path), step=parent.checkpoint.step)
 
 
+def regain_base(spec: Spec, run: Run, recorded: base.Files, report: Report) -> None:
+    """From where it came. What is left of the old one stays until the new one has proved to be the same."""
+    source, workshop = spec.init_from, Run(run.path / ".regaining")
+    checkpoints.delete([workshop.origin])
+    workshop.path.mkdir(exist_ok=True)
+    try:
+        if source.load == "all":
+            pretrained.share_origin(Run(Path(source.path or "")), workshop, report)
+        else:
+            Origin(spec, Parent.named_by(source)).fetch(workshop, report)
+        found = base.described(workshop.origin, base.names_in(workshop.origin))
+        if name := base.difference(found, recorded) or base.loss(workshop.origin, recorded):
+            raise InputError(f"That has changed since: {name}.")
+    except StaffelError as error:
+        checkpoints.delete([workshop.path])
+        raise InputError(
+            f"{run.origin} has lost the base of the adapters, and {source.path} cannot replace it. {error} "
+            "Put a copy of the old one there."
+        ) from None
+    checkpoints.delete([run.origin])
+    workshop.origin.rename(run.origin)
+    checkpoints.delete([workshop.path])
+
+
 def _link_or_copy(source: Checkpoint, manifest: Manifest, draft: Path, report: Report) -> None:
     """A link takes no room and no time. Another file system, or another owner, may not allow one."""
     draft.mkdir(parents=True, exist_ok=True)
@@ -108,7 +150,13 @@ def _link_or_copy(source: Checkpoint, manifest: Manifest, draft: Path, report: R
         raise StorageError(f"{source.path} has changed while it was taken over ({fault}). Submit again.")
 
 
-def _check_shape(spec: Spec, theirs: Spec, findings: Findings) -> None:
+def _check_weights(spec: Spec, parent: Parent, findings: Findings) -> None:
+    if (theirs := parent.submission.spec()).lora.rank:
+        return findings.error(
+            "init_from",
+            f"{theirs.name} is a LoRA run, whose checkpoints hold only adapters. Go on with them by "
+            "init_from.load=all, or start from what `staffel export --merged` makes of them.",
+        )
     pairs = {
         f"model.{name}": (value, getattr(theirs.model, name))
         for name, value in vars(spec.model).items()

@@ -9,7 +9,7 @@ from typing import Any
 from staffel.data.copier import Copier, Report
 from staffel.data.receipts import BOOKS, Item
 from staffel.errors import InputError, StaffelError, explained
-from staffel.run import checkpoints
+from staffel.run import base, checkpoints
 from staffel.run.directory import Run
 from staffel.spec import hugging_face, megatron_lm
 from staffel.spec.findings import Findings
@@ -60,6 +60,14 @@ def fetch(spec: Spec, run: Run, report: Report) -> None:
         raise InputError(_of_the_origin(spec, error)) from None
     draft = run.origin.with_name(f".{run.origin.name}.draft")
     _link_or_copy({name: (directory / name).resolve() for name in names if (directory / name).exists()}, draft, report)
+    if spec.lora.rank and not model.checkpoint:
+        base.note_name(draft, model.source)
+    draft.rename(run.origin)
+
+
+def share_origin(source: Run, run: Run, report: Report) -> None:
+    draft = run.origin.with_name(f".{run.origin.name}.draft")
+    _link_or_copy({name: source.origin / name for name in base.names_in(source.origin)}, draft, report)
     draft.rename(run.origin)
 
 
@@ -72,15 +80,19 @@ def _value(spec: Spec, key: str) -> Any:
     return spec.megatron.get(name) if section == "megatron" else functools.reduce(getattr, key.split("."), spec)
 
 
+def differing_keys(spec: Spec, theirs: Mapping[str, Any]) -> list[str]:
+    return [key for key, other in theirs.items() if (_value(spec, key) or None) != (other or None)]
+
+
 def _compare(spec: Spec, model: Pretrained, findings: Findings) -> None:
     theirs = model.keys
     if model.config:
         from staffel.convert.architectures import NEUTRAL_FIELDS
 
         theirs = dict.fromkeys((f"megatron.{name}" for name in spec.megatron.keys() - NEUTRAL_FIELDS), False) | theirs
-    for key, other in theirs.items():
-        own = _value(spec, key)
-        if (own or None) == (other or None) or key == "data.eod" or (key == "megatron.window_size" and model.config):
+    for key in differing_keys(spec, theirs):
+        own, other = _value(spec, key), theirs[key]
+        if key == "data.eod" or (key == "megatron.window_size" and model.config):
             continue
         difference = f"{key}={_typed(own)}, and {model.source} has {_typed(other)}."
         if key == "model.vocab" and own < other:
@@ -120,6 +132,8 @@ def _check_megatron_lm(spec: Spec, directory: Path, findings: Findings) -> None:
         findings.warn("init_from.path", f"{directory} does not record its arguments, so {unchecked}.")
     if spec.init_from.load != "all":
         return
+    if spec.lora.rank:
+        return findings.error("init_from.load", f"{directory} has no adapters to go on with. Use load=weights.")
     (training := Training.of(checkpoint, spec)).check_alignment()
     if spec.train.steps <= training.step:
         findings.error(

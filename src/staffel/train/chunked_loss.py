@@ -66,11 +66,11 @@ class _Deferred(torch.autograd.Function):
         return losses
 
     @staticmethod
-    def backward(ctx: Any, scales: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, scales: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         (hidden,) = ctx.saved_tensors
         gradient = torch.empty_like(hidden)
         ctx.losses.copy_(_chunk_by_chunk(hidden, ctx.share, ctx.targets, scales.contiguous(), gradient))
-        return gradient, nothing_more(ctx.share.weight), None, None
+        return gradient, nothing_more(ctx.share.weight) if ctx.share.weight.requires_grad else None, None, None
 
 
 def _chunk_by_chunk(
@@ -95,7 +95,8 @@ def _chunk_by_chunk(
             at_targets = torch.where(is_ours, at_targets, logits.gather(1, places).squeeze(1))
             logits.scatter_(1, places, at_targets.unsqueeze(1).to(logits.dtype))
             torch.mm(logits, weight, out=gradient[chunk])
-            add_product(hidden[chunk], logits, share.weight.main_grad)  # type: ignore[attr-defined]
+            if share.weight.requires_grad:
+                add_product(hidden[chunk], logits, share.weight.main_grad)  # type: ignore[attr-defined]
     return torch.cat(losses, 1)
 
 

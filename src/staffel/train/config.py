@@ -23,6 +23,9 @@ def choose_kernels(spec: Spec, inherited: str | None = None) -> str:
     """Resolve `auto`. `inherited` is the set that wrote a fast checkpoint, which only that set can read."""
     available = spec.on_gpus and importlib.util.find_spec(ENGINE) is not None
     kernels: str = spec.train.kernels
+    if spec.lora.rank:
+        # Transformer Engine fuses each norm into the matrix behind it, where no adapter can get between them.
+        return "torch"
     if kernels == "auto":
         kernels = inherited or (ENGINE if available or spec.train.precision == "fp8" else "torch")
     if kernels == ENGINE and not available:
@@ -49,7 +52,9 @@ def transformer_config(spec: Spec, kernels: str) -> TransformerConfig:
 def data_parallel_config(spec: Spec, layer: torch.nn.Module) -> DistributedDataParallelConfig:
     # megatron's default bucket grows with the data parallelism, and then a fast checkpoint would not load on another
     # number of nodes. Whole layers keep a lone norm from getting a bucket too small for all ranks to have a share.
-    layer_size = sum(_round_up(parameter.numel(), _ALIGNMENT) for parameter in layer.parameters())
+    layer_size = sum(
+        _round_up(parameter.numel(), _ALIGNMENT) for parameter in layer.parameters() if parameter.requires_grad
+    )
     return DistributedDataParallelConfig(
         use_distributed_optimizer=True,
         grad_reduce_in_fp32=True,

@@ -13,7 +13,7 @@ from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 
 from staffel.spec.schema import Spec
-from staffel.train import accumulation, tensor_overlap, torch_kernels
+from staffel.train import accumulation, lora, tensor_overlap, torch_kernels
 from staffel.train.chunked_loss import MASKED_LOGIT, token_losses
 from staffel.train.config import ENGINE, data_parallel_config
 
@@ -81,6 +81,8 @@ def _build(spec: Spec, config: TransformerConfig, chunk: int | None) -> Any:
         layers = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=config.qk_layernorm)
     else:
         layers = torch_kernels.block_spec(config, chunk)
+    if spec.lora.rank:
+        lora.replace_linears(layers)
     model = GPT(
         spec.model.vocab,
         spec.train.chunked_loss,
@@ -104,6 +106,8 @@ def _build(spec: Spec, config: TransformerConfig, chunk: int | None) -> Any:
         )
     if config.transformer_impl != ENGINE:
         torch_kernels.fuse_swiglu(model.decoder, config)
+    if spec.lora.rank:
+        lora.freeze_and_adapt(model, spec)
     for parameter in model.parameters():
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
 

@@ -8,17 +8,16 @@ import torch
 
 from staffel.data.corpus import sets_to_read, weights_of
 from staffel.errors import InputError
-from staffel.run import checkpoints, rollbacks
+from staffel.run import base, checkpoints, rollbacks
 from staffel.run.beacon import Beacon
 from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Attempt
 from staffel.run.manifest import Layout
 from staffel.spec.schema import STRUCTURAL_MEGATRON_FIELDS, Spec
-from staffel.train import compiling, flight_record, roll_call, state
+from staffel.train import compiling, flight_record, roll_call
 from staffel.train.config import choose_kernels
-from staffel.train.initial_weights import initialise
 from staffel.train.loop import Loop
-from staffel.train.origin import load_origin
+from staffel.train.origin import describe_base, draw_weights, load_origin
 from staffel.train.probes import probe
 from staffel.train.profiling import memory_snapshot
 from staffel.train.progress import Progress
@@ -54,7 +53,8 @@ def rewrite(attempt: Attempt, beacon: Beacon) -> None:
     if checkpoint == newest:
         trainer = Trainer(spec, choose_kernels(spec), world.device)
         restore(trainer, newest, world)
-        Saver(attempt, trainer, world, beacon, newest.manifest).leave(Progress.at(newest.manifest), "portable")
+        saver = Saver(attempt, trainer, world, beacon, newest.manifest, newest.manifest.base)
+        saver.leave(Progress.at(newest.manifest), "portable")
     leave(world, beacon)
 
 
@@ -74,6 +74,9 @@ def _start_or_resume(attempt: Attempt, spec: Spec, world: World, beacon: Beacon)
     manifest = checkpoint.manifest if checkpoint else None
     if manifest and not manifest.loads_in(spec):
         raise InputError(f"Step {manifest.step} has to be rewritten for this layout first. Submit again to do that.")
+    base_files = describe_base(attempt, world) if spec.lora.rank else {}
+    if manifest:
+        base.require_same(attempt.run, base_files, manifest.base)
     kernels = choose_kernels(spec, manifest.layout.kernels if manifest and manifest.form == "fast" else None)
     trainer = Trainer(spec, kernels, world.device)
     beacon.enter("load")
@@ -91,17 +94,22 @@ def _start_or_resume(attempt: Attempt, spec: Spec, world: World, beacon: Beacon)
             read_bytes=read,
             seconds=round(time.monotonic() - started, 3),
         )
-    return trainer, Saver(attempt, trainer, world, beacon, manifest), progress
+    return trainer, Saver(attempt, trainer, world, beacon, manifest, base_files), progress
 
 
 def _fill(trainer: Trainer, checkpoint: Checkpoint | None, attempt: Attempt, world: World) -> Progress:
-    if checkpoint:
-        restore(trainer, checkpoint, world)
-        return Progress.at(checkpoint.manifest)
+    if not checkpoint:
+        return _first_weights(trainer, attempt, world)
+    if trainer.spec.lora.rank:
+        _first_weights(trainer, attempt, world)
+    restore(trainer, checkpoint, world)
+    return Progress.at(checkpoint.manifest)
+
+
+def _first_weights(trainer: Trainer, attempt: Attempt, world: World) -> Progress:
     if trainer.spec.init_from.path:
         return load_origin(trainer, attempt, world)
-    initialise(state.weights(trainer), trainer.spec)
-    trainer.optimizer.reload_model_params()
+    draw_weights(trainer)
     return Progress()
 
 

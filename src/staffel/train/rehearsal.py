@@ -6,9 +6,8 @@ from staffel.data.corpus import blends_of, sets_to_read
 from staffel.run import checkpoints
 from staffel.run.beacon import Beacon
 from staffel.run.directory import Attempt
-from staffel.train import state
 from staffel.train.batches import Batches
-from staffel.train.initial_weights import initialise
+from staffel.train.origin import draw_weights
 from staffel.train.progress import Progress
 from staffel.train.rank import leave, meet
 from staffel.train.restore import restore
@@ -22,6 +21,8 @@ def replay(attempt: Attempt, beacon: Beacon) -> None:
     beacon.enter("load")
     earlier = [each for each in checkpoints.committed(attempt.run) if each.step < spec.train.steps]
     trainer = Trainer(spec, earlier[0].manifest.layout.kernels, world.device)
+    if spec.lora.rank:
+        draw_weights(trainer)
     for checkpoint in earlier:
         beacon.enter("load")
         restore(trainer, checkpoint, world)
@@ -39,8 +40,7 @@ def compare_kernels(attempt: Attempt, beacon: Beacon) -> None:
     world = meet(spec, beacon)
     beacon.enter("load")
     trainer = Trainer(spec, "torch", world.device)
-    initialise(state.weights(trainer), spec)
-    trainer.optimizer.reload_model_params()
+    draw_weights(trainer)
     steps = _steps(attempt, beacon, trainer, Progress(), spec.train.steps)
     if world.leads:
         attempt.record("torch_kernels", steps=steps)

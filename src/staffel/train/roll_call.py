@@ -20,7 +20,7 @@ from staffel.spec.notation import format_indices, parse_indices
 from staffel.train.world import World
 
 _MEGATRON = "0.16."
-_OPTIONAL_PACKAGES = ("transformer-engine", "apex", "flash-attn", "triton", "numpy")
+_OPTIONAL_PACKAGES = ("transformer-engine", "apex", "flash-attn", "triton", "numpy", "bitsandbytes")
 
 
 def report_ranks(attempt: Attempt, world: World) -> None:

@@ -13,6 +13,7 @@ from staffel.errors import explained
 from staffel.plan.failures import measured_interval_seconds
 from staffel.plan.saving import expected_save_seconds
 from staffel.run import checkpoints
+from staffel.run.base import Files
 from staffel.run.beacon import Beacon, Phase
 from staffel.run.directory import Attempt
 from staffel.run.manifest import Form, Layout, Manifest, describe
@@ -41,7 +42,13 @@ class Saver:
     """One save is under way at a time. Every method that saves is collective."""
 
     def __init__(
-        self, attempt: Attempt, trainer: Trainer, world: World, beacon: Beacon, resumed_from: Manifest | None
+        self,
+        attempt: Attempt,
+        trainer: Trainer,
+        world: World,
+        beacon: Beacon,
+        resumed_from: Manifest | None,
+        base: Files,
     ) -> None:
         self._beacon = beacon
         self._attempt = attempt
@@ -49,6 +56,7 @@ class Saver:
         self._world = world
         self._buffers = state.buffer_digest(trainer, world)
         self._newest = resumed_from
+        self._base = base
         self._pending: _Pending | None = None
         self._asked: list[Request] = []
         self._retention = Retention(attempt.run, Rules.of(trainer.spec))
@@ -85,6 +93,7 @@ class Saver:
             files={},
             attempt=self._attempt.number,
             marked=marked,
+            base=self._base,
         )
         self._pending = _Pending(
             writer, self._newest, self.last_started, time.monotonic() - self.last_started, requests

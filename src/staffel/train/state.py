@@ -20,6 +20,7 @@ from megatron.core.dist_checkpointing.mapping import apply_factories
 from megatron.core.dist_checkpointing.serialization import get_default_load_sharded_strategy
 from megatron.core.dist_checkpointing.strategies.fully_parallel import FullyParallelLoadStrategyWrapper
 
+from staffel.convert.adapters import is_adapter
 from staffel.run.manifest import Form, Manifest
 from staffel.train.trainer import Trainer
 from staffel.train.world import World
@@ -34,14 +35,14 @@ def weights(trainer: Trainer) -> list[ShardedTensor]:
 @torch.no_grad()
 def to_save(trainer: Trainer, form: Form) -> dict[str, ShardedTensor]:
     trainer.gather_weights()
-    model = _model_state(trainer)
+    model = _trained_state(trainer)
     return _flat([model, _optimizer_state(trainer, model, form, loading=False)])
 
 
 @torch.no_grad()
 def load(trainer: Trainer, directory: Path, manifest: Manifest) -> None:
     """Each byte is read by one rank, which passes it on to its replicas."""
-    model = _model_state(trainer)
+    model = _trained_state(trainer)
     optimizer = _optimizer_state(trainer, model, manifest.form, loading=True)
     wanted = _flat([model, optimizer])
     targets = {name: shard.data for name, shard in wanted.items()}
@@ -88,6 +89,12 @@ def _restore_scalars(trainer: Trainer, saved: dict[str, Any]) -> None:
 
 def _model_state(trainer: Trainer) -> list[dict[str, Any]]:
     return [chunk.module.sharded_state_dict(metadata={"dp_cp_group": replica_group()}) for chunk in trainer.chunks]
+
+
+def _trained_state(trainer: Trainer) -> list[dict[str, Any]]:
+    if not trainer.spec.lora.rank:
+        return _model_state(trainer)
+    return [{name: shard for name, shard in chunk.items() if is_adapter(name)} for chunk in _model_state(trainer)]
 
 
 def _optimizer_state(trainer: Trainer, model: list[dict[str, Any]], form: Form, *, loading: bool) -> Any:
