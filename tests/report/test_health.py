@@ -2,11 +2,14 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from support.invented import DAY, HOUR, Invented, command, path_with_squeue
+
+from staffel.run.directory import Submission
 
 MINUTE = 60
 
@@ -112,6 +115,39 @@ def test_an_archive_lags_when_a_checkpoint_has_waited_too_long(invent, tmp_path)
     assert is_well()
 
 
+@pytest.mark.parametrize("how", ["resumed", "rollback", "from_step"])
+def test_the_archives_copy_of_a_step_that_was_saved_anew_does_not_count(invent, tmp_path, how):
+    it = invent(checkpoint__archive=str(tmp_path / "tape")).start_job(DAY)
+    for step in (10, 20):
+        path = it.save(step, ago=9 * HOUR)
+        it.record(9 * HOUR, "archived", step=step, saved_by=1)
+    shutil.rmtree(path)
+    if how == "rollback":
+        it.record(8 * HOUR, "rollback", attempt=1, step=25, to_step=10)
+    if how == "from_step":
+        it.submit(8 * HOUR)
+        it.record(8 * HOUR, "submitted", script=str(it.submission.script), from_step=10)
+    it.start_job(8 * HOUR, "3").train(range(11, 31)).save(20, ago=7 * HOUR)
+    if how == "resumed":
+        it.record(8 * HOUR, "resumed", attempt=2, step=10)
+    assert "The archive has step 10, and the run step 20: it lags by 7 h" in trouble()
+    it.record(0, "archived", step=20, saved_by=2)
+    assert is_well()
+
+
+def test_a_new_archive_does_not_have_what_the_old_one_has(invent, tmp_path):
+    it = invent(checkpoint__archive=str(tmp_path / "tape")).start_job(DAY)
+    it.save(10, ago=9 * HOUR)
+    it.end(9 * HOUR, "stopped")
+    command("sync", "big")
+    assert is_well()
+    it.submit(5 * HOUR, checkpoint__archive=str(tmp_path / "other"))
+    it.end(5 * HOUR, "stopped")
+    assert "The archive has nothing, and the run step 10: it lags by 5 h" in trouble()
+    command("sync", "big")
+    assert is_well()
+
+
 def test_a_disk_must_have_room_for_the_next_saves(invent, tmp_path):
     free = os.statvfs(tmp_path).f_bavail * os.statvfs(tmp_path).f_frsize
     it = invent(checkpoint__keep_last=1).start_job(DAY).train(range(1, 31))
@@ -166,6 +202,87 @@ def test_a_finished_runs_purge_is_told_only_by_name_and_only_beforehand(invent, 
     assert "may purge the checkpoint in 3 days" in trouble("big")
     age(manifest, 4)
     assert is_well("big")
+
+
+def test_a_purge_that_has_happened_is_told(invent):
+    it = invent(ago=20 * DAY)
+    it.record(20 * DAY, "queued", job_id="1", after=[])
+    it.slurm_says(("1", "PENDING", "Priority"))
+    it.record(20 * DAY, "saved", attempt=1, step=10, bytes=1000)
+    assert "[checkpoint] No checkpoint in" in trouble()
+    (it.run.path / "run.json").unlink()
+    assert "[purge] Its run.json is gone" in trouble()
+    assert "has lost its run.json" in command("status", "--check", "big", status=2)
+    shutil.rmtree(it.submission.path)
+    assert "[purge] Its run.json is gone" in trouble()
+    it.end(8 * DAY, "finished")
+    assert is_well()
+
+
+def test_a_check_that_knows_no_run_says_so():
+    assert "XDG_STATE_HOME" in trouble()
+    assert not json.loads(command("status", "--check", "--json", status=1))["healthy"]
+
+
+@pytest.mark.parametrize("cause", ["time-limit", None])
+def test_stop_ends_the_alarm_of_a_run_that_has_stopped_by_itself(invent, cause):
+    it = invent()
+    it.record(DAY, "queued", job_id="1", after=[])
+    if cause:
+        it.end(HOUR, "stopped", cause, "The job reached its time limit.")
+    assert "[chain] It has stopped" in trouble()
+    assert "no longer reports" in command("stop", "big")
+    assert is_well()
+
+
+@pytest.fixture
+def hand_to_bob(monkeypatch):
+    """The second submission is a colleague's. Slurm shows none of its jobs, unless `slurm_says` is called anew."""
+
+    def hand(it, *, after=None):
+        monkeypatch.setattr(Submission, "is_ours", property(lambda submission: submission.number != 2))
+        it.submit(HOUR, user="bob")
+        if after:
+            it.submission.write("takeover", {"how": "after-job", "follows": 1, "job_id": after, "job_submission": 1})
+            it.record(HOUR, "inherited", job_id=after, how="after-job")
+        it.record(HOUR, "queued", job_id="8", after=[after] if after else [])
+
+    return hand
+
+
+def test_a_colleagues_job_that_slurm_hides_counts_as_queued_until_slurm_tells_its_end(invent, hand_to_bob):
+    it = invent().start_job(DAY)
+    it.end(2 * HOUR, "stopped")
+    hand_to_bob(it)
+    assert is_well()
+    assert "queued (job 8)" in (text := command("status", "big"))
+    assert "only its owner can tell" in text
+    for state, expected in (("CANCELLED", "big: stopped"), ("NODE_FAIL", "big: failed")):
+        it.slurm_says(("8", state, "None"))
+        assert command("status", "big").startswith(expected)
+
+
+def test_a_colleagues_hidden_job_is_a_successor_and_a_cancelled_one_is_not(invent, hand_to_bob):
+    it = invent().start_job(DAY, successor=None).train(range(1, 31))
+    it.job_ends_in(HOUR)
+    hand_to_bob(it, after="1")
+    assert is_well()
+    with (it.run.path / "queue").open("a") as queue:
+        queue.write(f"8|CANCELLED|None|N/A|{it.submission.script}\n")
+    assert "No successor waits" in trouble()
+
+
+def test_a_take_over_that_waits_does_not_hide_the_running_jobs_troubles(invent, hand_to_bob):
+    it = invent().start_job(DAY, successor=None).train(range(1, 31), ago=HOUR)
+    hand_to_bob(it, after="1")
+    it.submission = it.run.submission(1)
+    for minutes in (25, 20, 15, 10, 5):
+        it.setback(minutes * MINUTE, "hardware", "A node failed.")
+        it.start_attempt(minutes * MINUTE)
+    it.record(10, "warning", message="The disk is slow.")
+    assert "4 starts in a row made no step" in trouble()
+    found = json.loads(command("status", "big", "--json"))
+    assert (found["warnings"], found["last_setback"]["cause"]) == (["The disk is slow."], "hardware")
 
 
 def test_each_troubled_run_gets_one_line(invent, tmp_path):

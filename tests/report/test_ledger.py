@@ -128,6 +128,27 @@ def test_steps_after_the_one_that_a_run_went_back_to_are_lost(script, read):
     assert found.digest.curves["loss"].extremes[:, 0].tolist() == list(range(1, 28))
 
 
+def test_a_rollback_loses_the_steps_behind_it_and_is_no_failure(script, read):
+    script.train(15, cause="repeated_steps", save_every=10)
+    script.spend("repeated_steps", 2)
+    script.of_attempt("rollback", step=36, to_step=20)
+    script.spend("shut_down", 15)
+    script.saved_step = 20
+    script.setback("spike", "The loss spiked.", is_rollback=True)
+    check(script, found := read(finish(script)))
+    assert found.digest.curves["loss"].extremes[:, 0].tolist() == list(range(1, 28))
+
+
+def test_a_branch_is_charged_nothing_for_its_parents_steps(tmp_path, read):
+    script = Script(tmp_path / "branch")
+    script.record("branched", parent=str(tmp_path / "parent"), step=9000)
+    script.saved_step = 9000
+    assert read(script, "queued").step == 9000
+    script.job()
+    check(script, found := read(finish(script)))
+    assert (found.step, found.ledger.seconds["training"]) == (9007, pytest.approx(14))
+
+
 def test_one_job_spans_a_change_and_each_part_costs_its_own_gpus(script, read):
     script.submit("job.nodes=64", "job.spare_nodes=66")
     script.submission = 1

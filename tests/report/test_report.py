@@ -12,7 +12,7 @@ from support.browser import chromium, drawn, opened
 from support.chronicles import SETS, Script, eventful
 
 from staffel.cli.report import report
-from staffel.report import story
+from staffel.report import story, wandb_config
 from staffel.report.secrecy import MASK, Censor
 from staffel.report.standing import Standing
 
@@ -119,12 +119,12 @@ def test_markup_stays_text(tmp_path, write, browser, runs):
 
 
 def test_no_secret_of_any_submission_is_in_the_file(tmp_path, write):
-    script = Script(tmp_path / "run", "env.HF_TOKEN=first-s3cret", "env.TOKENIZERS_PARALLELISM=visible-value")
+    script = Script(tmp_path / "run", "env.HF_TOKEN=first-s3cret", "env.NCCL_IB_HCA=visible-value")
     script.job()
     script.start()
     script.setback("config", "Its log ends: 401 for first-s3cret")
     script.record("ended", state="failed", cause="config", detail="Refused: first-s3cret")
-    later = ("env.DB_PASSWORD=s3", "job.setup=[export MY_API_KEY=s3cret]", "env.TOKENIZERS_PARALLELISM=visible-value")
+    later = ("env.DB_PASSWORD=s3", "job.setup=[export MY_API_KEY=s3cret]", "env.NCCL_IB_HCA=visible-value")
     changes = ["env.HF_TOKEN: first-s3cret -> unset", "env.DB_PASSWORD: unset -> s3"]
     script.submit(*later, "notify.command=curl https://chat.invalid/hooks/s3cret", changes=changes)
     script.record("ended", state="stopped", cause=None, detail=None)
@@ -132,6 +132,23 @@ def test_no_secret_of_any_submission_is_in_the_file(tmp_path, write):
     assert not [words for words in ("s3cret", "; s3", ">s3<") if words in text]
     assert "visible-value" in text
     assert f"env.DB_PASSWORD: {MASK}" in text
+
+
+def test_the_report_and_wandbs_config_mask_the_same(tmp_path, write):
+    secrets = {
+        "env.SMTP_LOGIN": "me:s3cret-one",
+        "env.NCCL_SECRET_TOKEN": "s3cret",
+        "notify.command": "tell s3cret",
+        "checkpoint.after_export": "upload s3cret",
+        "job.setup": "unlock s3cret",
+    }
+    script = Script(tmp_path / "run")
+    changes = [f"{key}: unset -> {value}" for key, value in secrets.items()]
+    plain = ("env.NCCL_DEBUG=visible-value", "checkpoint.export=true")
+    script.submit(*map("=".join, secrets.items()), *plain, changes=changes)
+    script.record("ended", state="failed", cause="config", detail="Refused: me:s3cret-one")
+    for text in (write(script).read_text(), json.dumps(wandb_config.config(script.spec, None))):
+        assert ("s3cret" in text, "visible-value" in text) == (False, True)
 
 
 @pytest.mark.parametrize(
@@ -143,6 +160,8 @@ def test_no_secret_of_any_submission_is_in_the_file(tmp_path, write):
         "wandb login --relogin SECRETIVE",
         "http://me:SECRETIVE@proxy.invalid:80",
         "curl -H 'Authorization: Bearer SECRETIVE'",
+        "https_proxy=me:SECRETIVE@proxy:3128",
+        "docker login -u me -p SECRETIVE",
         "curl -u me:SECRETIVE x.invalid",
         """curl -d '{"apiKey": "SECRETIVE"}'""",
         "hf_SECRETIVEabcdefghijk",
@@ -157,9 +176,9 @@ def test_what_only_sounds_like_a_secret_is_not():
     values = {
         "train.tokens": "4000000000000",
         "data.tokenizer": "meta-llama/Meta-Llama-3-8B-Instruct",
-        "job.setup": "module load Stages/2025 GCC/13.3.0",
+        "container.image": "pytorch:25.01@sha256:9f86",
         "env.NCCL_IB_HCA": "mlx5_0,mlx5_1",
-        "env.LD_LIBRARY_PATH": "/opt/compat/lib",
+        "site.env.NCCL_DEBUG.value": "INFO",
         "detail": "The forward pass: 3 tokens are unknown.",
     }
     assert {key: Censor([]).value(key, value) for key, value in values.items()} == values

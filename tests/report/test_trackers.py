@@ -4,11 +4,13 @@ import json
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import time
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -16,11 +18,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import STAFFEL, events, series, staffel, staffel_json, strikes, wait_for
 from support.cluster import Cluster
+from support.invented import DAY, Invented, command, path_with_squeue
 from support.scene import Scene
 from support.wandb_server import COLLEAGUES_KEY, KEY, serving
 from support.written_run import WrittenRun
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from staffel.cli import sync as sync_module
 from staffel.cli.sync import sync as sync_command
 from staffel.errors import InputError
 from staffel.report import trackers
@@ -151,7 +155,8 @@ def test_a_sync_that_is_killed_midway_or_has_a_rival_leaves_no_duplicate(written
     with subprocess.Popen([STAFFEL, "sync", run.path], env=os.environ | {"TMPDIR": str(run.path.parent)}) as first:
         try:
             wait_for(lambda: not server.answers.is_set() or first.poll() is not None, 60)
-            assert sync(run.path)["wandb"] == {"busy": True}
+            rival = sync(run.path, "--live")
+            assert (rival["wandb"], "--live has no effect" in rival["said"]) == ({"busy": True}, True)
         finally:
             first.kill()
     assert server.only_run.series() == run.final(until=40)
@@ -195,8 +200,8 @@ def test_offline_there_is_one_whole_run(written, server, monkeypatch, tmp_path):
     written_at = file.stat().st_mtime_ns
     sync(run.path)
     assert file.stat().st_mtime_ns == written_at
-    command = [Path(STAFFEL).with_name("wandb"), "leet", "inspect", "--json", file]
-    records = map(json.loads, subprocess.check_output(command, env=os.environ | {"HOME": str(tmp_path)}).splitlines())
+    inspect = [Path(STAFFEL).with_name("wandb"), "leet", "inspect", "--json", file]
+    records = map(json.loads, subprocess.check_output(inspect, env=os.environ | {"HOME": str(tmp_path)}).splitlines())
     rows = [each["history"]["item"] for each in records if "history" in each]
     assert [(row["_step"], row["loss"]) for row in rows] == run.final()
     assert not server.bodies
@@ -222,6 +227,82 @@ def test_nothing_is_uploaded_unasked(written, monkeypatch):
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.delenv("WANDB_BASE_URL")
     assert trackers.wandb_place(run.submission) is None
+
+
+def test_the_specs_env_can_disable_wandb(written, server):
+    assert "WANDB_MODE" in sync(written("wandb.project=lm", "env.WANDB_MODE=disabled").path, status=2)["error"]
+    assert not server.bodies
+
+
+@pytest.fixture
+def invented(lab, tmp_path, monkeypatch):
+    """It trains, and uploads nothing."""
+    monkeypatch.setenv("PATH", path_with_squeue(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    places = {"tensorboard__dir": str(tmp_path / "tb"), "checkpoint__archive": str(tmp_path / "tape")}
+    (it := Invented(lab, tmp_path / "big", **places)).start_job(DAY).train(range(1, 11)).save(10)
+    return it
+
+
+def test_what_sync_writes_for_a_shared_run_is_its_groups_to_change(invented, tmp_path):
+    invented.run.path.chmod(0o2770)
+    before = os.umask(0o022)
+    try:
+        sync(invented.run.path)
+    finally:
+        os.umask(before)
+    paths = [path for name in ("tb", "tape") for path in (tmp_path / name, *(tmp_path / name).rglob("*"))]
+    assert not [path for path in paths if not path.stat().st_mode & stat.S_IWGRP and "submissions" not in path.parts]
+
+
+def test_a_run_that_one_may_only_read_still_gives_tensorboards_files(invented, monkeypatch, tmp_path):
+    # Root may write anywhere.
+    monkeypatch.setattr(os, "access", lambda path, mode, **_: not (mode & os.W_OK and "big" in Path(path).parts))
+    before = {path: path.stat().st_mtime_ns for path in invented.run.path.rglob("*")}
+    assert "may not write" in sync(invented.run.path, status=2)["error"]
+    assert len(board(sync(invented.run.path, "--tensorboard", "mine")["tensorboard"]["dir"])) == 10
+    assert {path: path.stat().st_mtime_ns for path in invented.run.path.rglob("*")} == before
+    assert not (tmp_path / "tape").exists()
+
+
+def test_status_shows_where_the_run_was_last_uploaded_to(invented):
+    for project in ("old", "new"):
+        invented.run.record("uploading", url=f"https://wandb.invalid/{project}")
+    assert "W&B         https://wandb.invalid/new\n" in command("status", "big")
+
+
+def test_a_follower_takes_up_a_change(invented, monkeypatch, tmp_path):
+    def change():
+        invented.submit(0, tensorboard__dir=str(tmp_path / "tb2"), checkpoint__archive=str(tmp_path / "tape2"))
+        invented.start_job(0, "3").train(range(11, 21)).save(20)
+
+    def end():
+        assert len(board(*(tmp_path / "tb2").iterdir())) == 20
+        assert (tmp_path / "tape2/big/checkpoints/step_0000020").exists()
+        invented.end(0, "finished")
+
+    between_looks = [end, change]
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: between_looks.pop()())
+    monkeypatch.setattr(sync_module, "time", clock)
+    found = sync(invented.run.path, "--follow")
+    assert (found["archive"], found["copied_steps"]) == (str(tmp_path / "tape2/big"), [10, 20])
+
+
+@slow
+def test_a_lock_holds_only_its_own_destination(written, server):
+    run = written("wandb.project=lm", "tensorboard=tb").train(1, 5, saves=[5])
+    feeds = [
+        trackers.tensorboard_feed(run.submission, "tb"),
+        trackers.wandb_feed(run.submission, trackers.wandb_place(run.submission), print),
+    ]
+    script = "import sys, pathlib, staffel.data.locks as it\n"
+    script += "print([it.Locks(pathlib.Path(path)).take() for path in sys.argv[1:]], flush=True); sys.stdin.read()"
+    holder = [sys.executable, "-c", script, *(feed.copy.lock for feed in feeds)]
+    with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        same, other = sync(run.path), sync(run.path, "--project", "other", "--tensorboard", "other")
+    assert same["wandb"] == same["tensorboard"] == {"busy": True}
+    assert server.only_run.series() == board(other["tensorboard"]["dir"]) == run.final()
 
 
 def test_tensorboard_has_each_steps_final_value_for_a_new_reader_and_for_one_that_runs(written, monkeypatch, tmp_path):

@@ -58,14 +58,16 @@ def test_old_permanent_checkpoints_are_thinned_and_marked_ones_stay_whole(lab, k
 
 
 @pytest.mark.slow
-def test_a_checkpoint_is_thinned_only_once_the_archive_has_it(kept, tmp_path):
+def test_a_checkpoint_is_thinned_only_once_the_archive_has_it(kept, tmp_path, monkeypatch):
     run = Run(shutil.copytree(kept.path, tmp_path / "run", symlinks=True))
     attempt, keeper = Attempt(run.submitted(), 1), Retention(run, Rules(keep_last=1, keep_whole=0))
     checkpoints.draft_path(attempt, 0).parent.mkdir()
     run.record("archived", step=8, form="portable", saved_by=0)
+    run.record("archived", step=8, form="portable", saved_by=1, archive="/an/earlier/one")
+    monkeypatch.setattr(checkpoints, "archive_path", lambda _: tmp_path)
     keeper.retire(attempt, has_archive=True)
     assert 8 in checkpoints.whole_steps(run)
-    run.record("archived", step=8, form="portable", saved_by=1)
+    run.record("archived", step=8, form="portable", saved_by=1, archive=str(tmp_path))
     keeper.retire(attempt, has_archive=True)
     assert checkpoints.whole_steps(run) == {3, 4, 10}
 

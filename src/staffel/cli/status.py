@@ -63,22 +63,35 @@ def _listing(found: list[Status]) -> list[str]:
 
 
 def _check(runs: Sequence[Run], *, is_named: bool, as_json: bool) -> None:
-    results = [_checked(run, is_named) for run in runs]
+    results = [_checked(run, is_named) for run in (*runs, *(() if is_named else registry.remains()))]
     troubled = [each for each in results if each["troubles"]]
+    blind = None if results else _nothing_to_check()
     if as_json:
-        print_json({"healthy": not troubled, "runs": results})
+        print_json({"healthy": not (troubled or blind), "detail": blind, "runs": results})
+    elif blind:
+        show([blind])
     else:
         show(f"{each['name']}: {' '.join(map(_brief, each['troubles']))} ({each['run_dir']})" for each in troubled)
-    if troubled:
+    if troubled or blind:
         click.get_current_context().exit(1)
 
 
+def _nothing_to_check() -> str:
+    return (
+        f"Nothing was checked: {registry.location()} lists no run that exists. "
+        "If your shell's profile sets XDG_STATE_HOME, set it in the crontab too, or name the run's directory."
+    )
+
+
 def _checked(run: Run, is_named: bool) -> dict[str, Any]:
-    from staffel.report.health import Trouble, troubles_of
+    from staffel.report.health import Trouble, troubles_of, troubles_of_remains
 
     try:
-        found = status_of(Run.open(run.path))
-        name, troubles = found.name, troubles_of(run, found, is_named=is_named)
+        if run.exists():
+            found = status_of(Run.open(run.path))
+            name, troubles = found.name, troubles_of(run, found, is_named=is_named)
+        else:
+            name, troubles = run.path.name, troubles_of_remains(run)
     except (StaffelError, OSError) as error:
         name, troubles = run.path.name, [Trouble("unreadable", explained(error))]
     return {"name": name, "run_dir": str(run.path), "troubles": [dataclasses.asdict(each) for each in troubles]}

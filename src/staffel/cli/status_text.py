@@ -56,6 +56,7 @@ def _lines(found: Status, now: float) -> Iterator[str]:
         "Successor": _successors(found),
         "Excluded": named(found.excluded, 16),
         "Submitted": _submitted(found),
+        "W&B": found.wandb_url,
         "Run": found.run_dir,
     }
     for title, text in rows.items():

@@ -25,9 +25,10 @@ def stop(run: str, wait: bool, as_json: bool) -> None:
     """Save a portable checkpoint, and end the job."""
     found = registry.find_run(run)
     with sharing.writing_to(found):
-        state = request_stop(found.submitted()).state
-    say(_REPLIES.get(state, f"There is nothing to stop: the run has {state}."))
-    if wait and state in _REPLIES:
+        before = request_stop(found.submitted())
+    noted = " `staffel status --check` no longer reports that." if before.is_broken else ""
+    say(_REPLIES.get(before.state, f"There is nothing to stop: the run has {before.state}.{noted}"))
+    if wait and before.state in _REPLIES:
         follow_job(found)
         say("\n".join(describe(status_of(found))))
     if as_json:

@@ -2,20 +2,23 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import click
 
 from staffel.cli import sync_trackers
-from staffel.cli.output import Command, json_option, print_json, say, warn
+from staffel.cli.output import Command, command_line, json_option, print_json, say, warn
 from staffel.cli.progress import byte_progress
+from staffel.cli.sync_trackers import Wishes
 from staffel.data.archive import Archive, Pace
 from staffel.data.copier import Report
 from staffel.errors import InputError, StaffelError
-from staffel.report.trackers import Feed
+from staffel.report.trackers import is_wandb_disabled
 from staffel.report.watch import EndWatch
-from staffel.run import checkpoints, registry
+from staffel.run import checkpoints, registry, sharing
 from staffel.run.directory import Run, Submission
 from staffel.spec.notation import format_bytes, parse_seconds
 from staffel.submit import delivery
@@ -42,51 +45,98 @@ def sync(
     as_json: bool,
 ) -> None:
     """Bring W&B, TensorBoard, the archive and the staged data up to date, from a login node."""
-    run = registry.find_run(target)
-    if (submission := run.last_submission()) is None:
-        raise InputError(f"{run.path} was never submitted.")
-    feeds = sync_trackers.feeds_for(submission, project, entity, tensorboard, live=live)
-    archive = _archive(submission, has_feeds=bool(feeds))
-    steps = _follow(submission, archive, feeds) if follow else []
-    submission = run.last_submission() or submission
-    outcomes, failures = sync_trackers.finish(submission, feeds)
-    steps += _update(run, archive) if archive else []
-    staged_bytes = _mend(submission)
-    kept = [each.step for each in reversed(checkpoints.committed(archive.copy))] if archive else []
-    if archive:
-        say(f"Steps in {archive.path}: {', '.join(map(str, kept)) or 'none yet'}")
-    if failures:
-        raise StaffelError("\n".join(failures))
+    run, wishes = registry.find_run(target), Wishes(project, entity, tensorboard, live)
+    submission = run.submitted()
+    with ExitStack() as stack:
+        work = _Work(submission, wishes, may_write=_begin_writing(run, wishes, stack))
+        _check(work)
+        if follow:
+            work.follow()
+        found = work.finish()
     if as_json:
-        found = {"archive": archive and str(archive.path), "archived_steps": kept, "copied_steps": steps}
-        print_json({"run_dir": str(run.path), **found, "staged_bytes": staged_bytes, **outcomes})
+        print_json({"run_dir": str(run.path), **found})
 
 
-def _archive(submission: Submission, *, has_feeds: bool) -> Archive | None:
-    archive = Archive.of(spec := submission.spec())
-    if not archive and spec.data.stage == "none" and not has_feeds:
+class _Work:
+    """All that is kept up to date, as the run's newest submission wants it."""
+
+    def __init__(self, submission: Submission, wishes: Wishes, *, may_write: bool) -> None:
+        self._run, self._wishes, self._may_write = submission.run, wishes, may_write
+        self._steps: list[int] = []
+        self._take_up(submission)
+
+    def follow(self) -> None:
+        watch, mended = EndWatch(self.submission), -math.inf
+        while not watch.has_ended():
+            self._heed_change()
+            for feed in self.feeds:
+                feed.look(warn)
+            self._tell_of_live()
+            if self._pace:
+                self._steps += _told(self._pace.update_if_due) or []
+            if self._may_write and time.monotonic() - mended > _MEND_SECONDS:
+                _mend(self.submission)
+                mended = time.monotonic()
+            time.sleep(_LOOK_SECONDS)
+
+    def finish(self) -> dict[str, Any]:
+        self._heed_change()
+        outcomes, failures = sync_trackers.finish(self.submission, self.feeds)
+        self._tell_of_live()
+        archive = self.archive
+        self._steps += _update(self._run, archive) if archive else []
+        staged_bytes = _mend(self.submission) if self._may_write else 0
+        kept = [each.step for each in reversed(checkpoints.committed(archive.copy))] if archive else []
+        if archive:
+            say(f"Steps in {archive.path}: {', '.join(map(str, kept)) or 'none yet'}")
+        if failures:
+            raise StaffelError("\n".join(failures))
+        found = {"archive": archive and str(archive.path), "archived_steps": kept, "copied_steps": self._steps}
+        return {**found, "staged_bytes": staged_bytes, **outcomes}
+
+    def _take_up(self, submission: Submission) -> None:
+        self.submission, spec = submission, submission.spec()
+        self.feeds = sync_trackers.feeds_for(submission, self._wishes, may_write=self._may_write)
+        self.archive = Archive.of(spec) if self._may_write else None
+        self._pace = self.archive and Pace(self.archive, self._run, parse_seconds(spec.checkpoint.archive_every))
+        self._has_told_of_live = False
+
+    def _heed_change(self) -> None:
+        if (newest := self._run.submitted()) != self.submission:
+            say(f"The run goes on as submission {newest.number}.")
+            sync_trackers.let_go(self.feeds)
+            self._take_up(newest)
+
+    def _tell_of_live(self) -> None:
+        if not self._has_told_of_live and sync_trackers.is_live_in_vain(self.submission, self.feeds, self._wishes):
+            self._has_told_of_live = True
+            change = command_line("submit", self._run.path, "wandb.live=true")
+            warn(f"--live has no effect while the job, or another sync, feeds this W&B run. For the job: {change}")
+
+
+def _begin_writing(run: Run, wishes: Wishes, stack: ExitStack) -> bool:
+    """False for someone who may only read the run, and asks only for TensorBoard's files."""
+    try:
+        stack.enter_context(sharing.writing_to(run))
+    except InputError as error:
+        if wishes.name_wandb or not wishes.tensorboard:
+            raise InputError(f"{error}\nWithout that, `sync` can only do --tensorboard DIR.") from None
+        say(f"You may not write to {run.path}, so only TensorBoard's files are brought up to date.")
+        return False
+    return True
+
+
+def _check(work: _Work) -> None:
+    spec = work.submission.spec()
+    if not work.archive and spec.data.stage == "none" and not work.feeds:
+        if spec.wandb.project and is_wandb_disabled(spec):
+            raise InputError("There is nothing to sync: WANDB_MODE is disabled, in this shell or in the spec's env.")
         raise InputError(
             f"There is nothing to sync: {spec.name} has none of wandb.project, tensorboard.dir, checkpoint.archive "
             "and data.stage. For W&B add --project NAME, and for TensorBoard --tensorboard DIR."
         )
-    if archive and archive.path == submission.run.path:
-        raise InputError(f"{archive.path} is the archive itself. Name the run.")
-    return archive
-
-
-def _follow(submission: Submission, archive: Archive | None, feeds: Sequence[Feed]) -> list[int]:
-    every_seconds, watch = parse_seconds(submission.spec().checkpoint.archive_every), EndWatch(submission)
-    pace, steps, mended = archive and Pace(archive, submission.run, every_seconds), [], -math.inf
-    while not watch.has_ended():
-        for feed in feeds:
-            feed.look(warn)
-        if pace:
-            steps += _told(pace.update_if_due) or []
-        if time.monotonic() - mended > _MEND_SECONDS:
-            _mend(submission)
-            mended = time.monotonic()
-        time.sleep(_LOOK_SECONDS)
-    return steps
+    if work.archive and work.archive.path == work.submission.run.path:
+        raise InputError(f"{work.archive.path} is the archive itself. Name the run.")
 
 
 def _update(run: Run, archive: Archive) -> list[int]:

@@ -4,32 +4,62 @@ import importlib
 import importlib.util
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from staffel.bundled.extras import install_extra
 from staffel.cli.output import command_line, say, warn
 from staffel.errors import InputError, StaffelError
-from staffel.report.trackers import Feed, tensorboard_feed, wandb_feed, wandb_place
+from staffel.report.trackers import Feed, is_wandb_disabled, tensorboard_feed, wandb_feed, wandb_place
 from staffel.run.directory import Submission
 from staffel.submit.tracking import project_fault
 
 _LOOK_SECONDS = 0.5
 
 
-def feeds_for(
-    submission: Submission, project: str | None, entity: str | None, tensorboard: str | None, *, live: bool
-) -> list[Feed]:
-    directory = tensorboard or submission.spec().tensorboard.dir
+@dataclass(frozen=True)
+class Wishes:
+    """What the command line says."""
+
+    project: str | None
+    entity: str | None
+    tensorboard: str | None
+    live: bool
+
+    @property
+    def name_wandb(self) -> bool:
+        return bool(self.project or self.entity or self.live)
+
+
+def feeds_for(submission: Submission, wishes: Wishes, *, may_write: bool) -> list[Feed]:
+    """An upload is noted in the run. TensorBoard's files need only to read it."""
+    directory = wishes.tensorboard or submission.spec().tensorboard.dir
     feeds = [tensorboard_feed(submission, directory)] if directory else []
-    if not (place := wandb_place(submission, project, entity)):
-        if project or entity or live:
-            raise InputError("WANDB_MODE is disabled. Unset it." if project else "Name the W&B project with --project.")
+    if not may_write or not (place := wandb_place(submission, wishes.project, wishes.entity)):
+        if wishes.name_wandb and is_wandb_disabled(submission.spec()):
+            raise InputError("WANDB_MODE is disabled, in this shell or in the spec's env. Unset it.")
+        if wishes.name_wandb:
+            raise InputError("Name the W&B project with --project.")
         return feeds
     if fault := project_fault(place.project):
         raise InputError(fault)
     if not importlib.util.find_spec("wandb") and install_extra("wandb"):
         importlib.invalidate_caches()
-    return [*feeds, wandb_feed(submission, place, warn, live=live)]
+    return [*feeds, wandb_feed(submission, place, warn, live=wishes.live)]
+
+
+def is_live_in_vain(submission: Submission, feeds: Sequence[Feed], wishes: Wishes) -> bool:
+    is_busy = any(feed.is_busy for feed in feeds if feed.copy.name == "wandb")
+    return wishes.live and is_busy and not submission.spec().wandb.live
+
+
+def let_go(feeds: Sequence[Feed]) -> None:
+    """For a follower, which neither waits for another process nor ends at a failure."""
+    for feed in feeds:
+        try:
+            feed.finish()
+        except StaffelError as error:
+            warn(str(error))
 
 
 def finish(submission: Submission, feeds: Sequence[Feed]) -> tuple[dict[str, Any], list[str]]:

@@ -30,7 +30,7 @@ class Archive:
 
     @classmethod
     def of(cls, spec: Spec) -> "Archive | None":
-        return cls(Run(Path(spec.checkpoint.archive, spec.name))) if spec.checkpoint.archive else None
+        return cls(Run(path)) if (path := checkpoints.archive_path(spec)) else None
 
     @property
     def path(self) -> Path:
@@ -120,7 +120,7 @@ class Archive:
             run.record("not_archived", **_facts(checkpoint.manifest))
             (run.last_submission() or run.submission(1)).warn(f"{error} It is left out of the archive.")
             return False
-        run.record("archived", **_facts(checkpoint.manifest))
+        run.record("archived", archive=str(self.path), **_facts(checkpoint.manifest))
         return True
 
     def _prune(self) -> None:
@@ -170,16 +170,4 @@ def _is_worth_keeping(checkpoint: Checkpoint, events: Sequence[dict[str, Any]]) 
 
 
 def _is_abandoned(manifest: Manifest, events: Sequence[dict[str, Any]]) -> bool:
-    """Whether the run has since gone back to before it."""
-    for event in events:
-        if event["event"] in ("resumed", "initialised") and event["attempt"] > manifest.attempt > 0:
-            back_to = event["step"]
-        elif event["event"] == "rollback" and event["attempt"] >= manifest.attempt > 0:
-            back_to = event["to_step"]
-        elif event["event"] == "submitted" and event["submission"] > manifest.submission:
-            back_to = event.get("from_step") or manifest.step
-        else:
-            continue
-        if back_to < manifest.step:
-            return True
-    return False
+    return checkpoints.is_abandoned(manifest.step, manifest.attempt, manifest.submission, events)

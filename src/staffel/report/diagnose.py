@@ -12,7 +12,6 @@ from typing import Any
 import yaml
 
 from staffel.bundled import CONFIGS
-from staffel.errors import InputError
 from staffel.report.standing import standing
 from staffel.run.directory import Attempt, Run, read_json
 from staffel.spec.reader import FAST_LOADER
@@ -30,8 +29,7 @@ def bundled_signatures() -> list[dict[str, Any]]:
 
 def diagnose_run(run: Run) -> Verdict | None:
     """The supervisor's last verdict. Where the job ended before it had one, Slurm's word and the attempt's logs."""
-    if (submission := run.last_submission()) is None:
-        raise InputError(f"{run.path} was never submitted.")
+    submission = run.submitted()
     now, events = standing(submission), submission.events()
     last = next((event for event in reversed(events) if event["event"] == "setback"), None)
     if now.cause is None:

@@ -5,17 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from staffel.errors import NoAnswerError
+from staffel.errors import NoAnswerError, StaffelError
 from staffel.report import health_progress, health_storage
-from staffel.report.standing import ACTIVE
+from staffel.report.standing import ACTIVE, has_broken, standing
 from staffel.report.status import Status
 from staffel.report.status_times import date
 from staffel.run.directory import Attempt, Run, Submission
-from staffel.supervise.fate import NEVER_RAN
 from staffel.supervise.history import Event
 from staffel.supervise.relay import Relay
 
-Kind = Literal["stall", "chain", "controller", "archive", "disk", "purge", "unreadable"]
+Kind = Literal["stall", "chain", "controller", "checkpoint", "archive", "disk", "purge", "unreadable"]
 # How long a run that has ended still counts among "all runs".
 _CONCERN_SECONDS = 7 * 86400
 
@@ -40,6 +39,22 @@ def troubles_of(run: Run, status: Status, *, is_named: bool, now: float | None =
     return [Trouble(kind, detail) for kind, detail in found if detail]
 
 
+def troubles_of_remains(run: Run) -> list[Trouble]:
+    """Of a run whose `run.json` is gone. That is its oldest file, so a purge takes it first."""
+    events = run.events.read()
+    if not events or (time.time() - events[-1]["time"] > _CONCERN_SECONDS and not _may_be_alive(run, events)):
+        return []
+    way_out = "`submit` brings it back from checkpoint.archive. Without one, copy run.json from another run."
+    return [Trouble("purge", f"Its run.json is gone, and other files may be. {way_out}")]
+
+
+def _may_be_alive(run: Run, events: Sequence[Event]) -> bool:
+    try:
+        return standing(run.submitted()).state in (*ACTIVE, "unknown")
+    except (StaffelError, OSError):
+        return [event["event"] for event in events if event["event"] in ("submitted", "ended")][-1:] != ["ended"]
+
+
 def _findings(
     submission: Submission, status: Status, events: Sequence[Event], now: float, *, is_named: bool
 ) -> Iterator[tuple[Kind, str | None]]:
@@ -54,6 +69,7 @@ def _findings(
     if not submission.run.stop_file.exists():
         yield "chain", (_stuck_job(status) or _no_successor(submission, status)) if is_active else _break(status)
     if is_active:
+        yield "checkpoint", status.checkpoint_fault
         yield from (("disk", detail) for detail in health_storage.lack_of_room(submission, status, events))
     yield "archive", health_storage.archive_lag(submission, status, events, now)
     if is_active or (is_named and status.archive_step != status.checkpoint_step):
@@ -69,9 +85,7 @@ def _silence(submission: Submission) -> str | None:
 
 
 def _break(status: Status) -> str | None:
-    """A stop or a `scancel` is a person's own doing. A job that vanished from the queue may not be."""
-    is_meant = status.cause in (None, "cancelled") and status.detail != NEVER_RAN.detail
-    if status.state == "finished" or (status.state == "stopped" and is_meant):
+    if not has_broken(status.state, status.cause, status.detail):
         return None
     return f"It has {status.state} at step {status.step:,} of {status.steps:,} ({status.cause}). {status.detail or ''}"
 

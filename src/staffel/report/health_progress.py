@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from staffel.errors import StaffelError
-from staffel.report.status import Status
+from staffel.report.status import Status, present_events
 from staffel.report.status_times import span
 from staffel.run.directory import Submission
 from staffel.spec.notation import parse_seconds
@@ -54,7 +54,7 @@ def stall(submission: Submission, status: Status, events: Sequence[Event], now: 
 def fruitless(submission: Submission, status: Status) -> str | None:
     """Each restart is a sign of life, so a run that only restarts never stalls."""
     since = status.last_step_time or 0.0
-    setbacks = [event for event in submission.events() if event["event"] == "setback" and event["time"] > since]
+    setbacks = [it for it in present_events(submission) if it["event"] == "setback" and it["time"] > since]
     # The first of them ended the attempt that made the last step.
     if (count := len(setbacks) - bool(since)) < _FRUITLESS_ATTEMPTS:
         return None

@@ -25,11 +25,11 @@ _NOTICE_DAYS = 7
 def archive_lag(submission: Submission, status: Status, events: Sequence[Event], now: float) -> str | None:
     """A checkpoint is due within `archive_every`, and its copy gets as long again."""
     checkpoint = submission.spec().checkpoint
-    saved = {event["step"]: event["time"] for event in events if event["event"] == "saved"}
-    waiting = [at for step, at in saved.items() if (status.archive_step or 0) < step <= (status.checkpoint_step or 0)]
-    if not checkpoint.archive or not waiting:
+    saved = {(it["step"], it["attempt"]): it["time"] for it in events if it["event"] == "saved"}
+    newer = [save for save in saved if (status.archive_step or 0) < save[0] <= (status.checkpoint_step or 0)]
+    if not checkpoint.archive or not (oldest := next(checkpoints.not_abandoned(newer, events), None)):
         return None
-    since, every = max(min(waiting), _archived_since(submission, events)), parse_seconds(checkpoint.archive_every)
+    since, every = max(saved[oldest], _archived_since(submission, events)), parse_seconds(checkpoint.archive_every)
     if now - since <= every + max(every, _LEAST_COPY_SECONDS):
         return None
     has = f"step {status.archive_step:,}" if status.archive_step else "nothing"
@@ -78,8 +78,8 @@ def purge(submission: Submission, now: float, *, is_active: bool) -> str | None:
 
 
 def _archived_since(submission: Submission, events: Sequence[Event]) -> float:
-    """An archive that a change has added cannot have lagged before."""
-    if any(event["event"] == "archived" for event in events):
+    """An archive that a change has added or moved cannot have lagged before."""
+    if checkpoints.copies_in(checkpoints.archive_path(submission.spec()), events):
         return 0.0
     return max((event["time"] for event in submission.events() if event["event"] == "submitted"), default=0.0)
 

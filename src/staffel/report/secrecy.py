@@ -1,4 +1,4 @@
-"""Masks what looks like a secret, since a report gets mailed around."""
+"""Masks what may be a secret, in all that leaves the run directory: a report, and W&B's config."""
 
 import re
 from collections.abc import Iterable
@@ -11,18 +11,25 @@ MASK = "••••"
 _WORD = r"(?:secrets?|passw(?:or)?ds?|passphrase|credentials?|webhook|token|key|(?<![a-z])(?:pass|pwd?|pat|auth|dsn))"
 _NAME = rf"{_WORD}(?![a-z])[\w.-]{{0,60}}"
 _SECRET_NAME = re.compile(_NAME, re.IGNORECASE)
+# Nothing tells a secret from a setting, so only the variables that are known to be settings keep their values.
+_SETTINGS = "NCCL|RCCL|GLOO|UCX|FI|CUDA|CUBLAS|CUDNN|NVTE|TORCH|PYTORCH|TRITON|OMP|MKL|HSA|HIP"
+_FREE_TEXT = re.compile(
+    r"job\.setup|.*\.sbatch\.export|notify\.(command|mail)|checkpoint\.after_export|container\.options"
+    rf"|(site\.)?env\.(?!({_SETTINGS})_).*"
+)
 _VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s"']+)"""
 # Of each, the first group stays.
 _PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"(://)[^/\s]+(?=@)",
+        r"((?<![\w./:-])[\w.-]{1,60}:)[^\s/@\"']+(?=@(?!sha256:)\w)",
         # A webhook's path is its password.
         r"(\bhttps?://[^/?\s\"']+[/?])[^\s\"']+",
         r"(\b(?:bearer|basic|authorization: *token) +)[\w.~+/=-]{6,}",
         rf"({_NAME}[\"']? ?= ?|{_NAME}[\"']?: ?(?=[\"']|(?=\S{{6}})\S*\d)|--[\w-]{{0,40}}{_NAME} +){_VALUE}",
         r"(\s(?:-u|--user) *[\"']?[\w.@-]+:)[^\s\"']+",
-        rf"(\bsshpass +-p *|\bwandb +login +(?:--\w+ +)*){_VALUE}",
+        rf"(\bsshpass +-p *|\blogin +(?:\S+ +){{0,6}}?-p *|\bwandb +login +(?:--\w+ +)*){_VALUE}",
         r"()\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|wandb_v\d_|AKIA|eyJ)[\w.-]{16,}",
         r"()(?<![a-z0-9])(?=[a-z]*\d)(?=\d*[a-z])[a-z0-9]{28,}",
         r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)[^-]+",
@@ -34,9 +41,15 @@ _LEAST_LETTERS = 8
 
 class Censor:
     def __init__(self, specs: Iterable[dict[str, Any]]) -> None:
-        """A value that any of the run's specs has under a secret's name is masked wherever it turns up."""
-        named = {str(value) for spec in specs for path, value in leaves(spec) if _is_secret(".".join(path))}
-        self._known = sorted((value for value in named if len(value) >= _LEAST_LETTERS), key=len, reverse=True)
+        """What any of the run's specs has under a masked key is masked wherever it turns up, unless it is a path."""
+        values = [(".".join(path), value) for spec in specs for path, value in leaves(spec)]
+        known = {
+            str(each)
+            for key, value in values
+            for each in (value if isinstance(value, list) else [value])
+            if _SECRET_NAME.search(key) or (is_secret(key) and not str(each).startswith("/"))
+        }
+        self._known = sorted((value for value in known if len(value) >= _LEAST_LETTERS), key=len, reverse=True)
 
     def text(self, text: str) -> str:
         for value in self._known:
@@ -46,7 +59,7 @@ class Censor:
         return text
 
     def value(self, key: str, text: str) -> str:
-        return MASK if _is_secret(key) else self.text(text)
+        return MASK if is_secret(key) else self.text(text)
 
     def change(self, text: str) -> str:
         """As `submit` words it: `key: old -> new`."""
@@ -54,5 +67,6 @@ class Censor:
         return f"{key}: {self.value(key, rest)}" if colon else self.text(text)
 
 
-def _is_secret(key: str) -> bool:
-    return bool(_SECRET_NAME.search(key))
+def is_secret(key: str) -> bool:
+    """Whether the whole value of this dotted key is masked."""
+    return bool(_SECRET_NAME.search(key) or _FREE_TEXT.fullmatch(key))

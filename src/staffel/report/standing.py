@@ -1,18 +1,22 @@
 """Whether a submission has a job, and how its chain ended: from the run directory, or else from Slurm."""
 
+import itertools
 import socket
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from staffel.cluster import slurm
 from staffel.errors import NoAnswerError
+from staffel.report.status_queue import NOT_SHOWN
 from staffel.run import processes
 from staffel.run.directory import Submission
 from staffel.run.journal import tail
+from staffel.run.takeover import Takeover
 from staffel.supervise import fallback, history
-from staffel.supervise.fate import CANCELLED, fate
+from staffel.supervise.fate import CANCELLED, NEVER_RAN, fate
 from staffel.supervise.outcome import Outcome
 from staffel.supervise.relay import SUBMIT_SECONDS, Relay
 from staffel.supervise.verdict import Verdict
@@ -30,6 +34,16 @@ class Standing:
     successors: tuple[str, ...] = ()
     side_job_id: str | None = None  # The job that is staging its data.
     waiting: tuple[slurm.Job, ...] = ()
+
+    @property
+    def is_broken(self) -> bool:
+        return has_broken(self.state, self.cause, self.detail)
+
+
+def has_broken(state: str, cause: str | None, detail: str | None) -> bool:
+    """A stop or a `scancel` is a person's own doing. A job that vanished from the queue may not be."""
+    is_meant = cause in (None, "cancelled") and detail != NEVER_RAN.detail
+    return state == "failed" or (state == "stopped" and not is_meant)
 
 
 def standing(submission: Submission) -> Standing:
@@ -64,12 +78,13 @@ def _of_chain(submission: Submission) -> Standing:
         seen = _by_name(submission)
         return Standing("unknown", detail=str(error), job_id=seen.get("job", {}).get("job_id"))
     events, states = submission.events(), {job.id: job.state for job in jobs}
-    waiting = [job for job in jobs if job.waiting]
+    hidden = _perhaps_hidden(submission, events, states)
+    waiting = [*(job for job in jobs if job.waiting), *_presumably_waiting(submission, hidden)]
     running = [job for job in jobs if not job.ended and not job.waiting and not history.has_let_go(events, job.id)]
     if running:
         return _running(running[-1].id, waiting, events)
-    if not jobs and not submission.is_ours and (job_id := _with_a_pulse(submission, events)):
-        return _running(job_id, [], events)
+    if job_id := _with_a_pulse(submission, [each for each in hidden if not history.has_let_go(events, each)]):
+        return _running(job_id, [job for job in waiting if job.id != job_id], events)
     ids = history.job_ids(events) or list(states)
     last = history.job_before(events, waiting[0].id) if waiting else next(reversed(ids), None)
     verdict = fate(submission, last, states.get(last)) if last else None
@@ -92,9 +107,27 @@ def _running(job_id: str, waiting: list[slurm.Job], events: list[dict[str, Any]]
     return Standing("running", None, detail, job_id, tuple(job.id for job in waiting), None, tuple(waiting))
 
 
-def _with_a_pulse(submission: Submission, events: list[dict[str, Any]]) -> str | None:
-    """Where Slurm shows people only their own jobs."""
-    for job_id in history.job_ids(events):
+def _perhaps_hidden(submission: Submission, events: list[dict[str, Any]], shown: Collection[str]) -> list[str]:
+    """Some sites show people only their own jobs. A site that shows one job of a colleague hides none."""
+    takeover = Takeover.of(submission)
+
+    def is_ours(job_id: str) -> bool:
+        if takeover and takeover.job_id == job_id:
+            with suppress(OSError):
+                return submission.run.submission(takeover.job_submission).is_ours
+        return submission.is_ours
+
+    return [each for each in history.job_ids(events) if not is_ours(each)] if all(map(is_ours, shown)) else []
+
+
+def _presumably_waiting(submission: Submission, hidden: list[str]) -> list[slurm.Job]:
+    """The last ones, of which neither a log nor Slurm's accounts tell an end."""
+    unheard_of = itertools.takewhile(lambda job_id: fate(submission, job_id, None) == NEVER_RAN, reversed(hidden))
+    return [slurm.Job(job_id, "PENDING", NOT_SHOWN, None) for job_id in unheard_of][::-1]
+
+
+def _with_a_pulse(submission: Submission, job_ids: list[str]) -> str | None:
+    for job_id in job_ids:
         with suppress(OSError):
             if time.time() - submission.run.pulse(job_id).stat().st_mtime < _PULSE_SECONDS:
                 return job_id

@@ -11,11 +11,11 @@ from staffel.report import status_progress
 from staffel.report.standing import ACTIVE, Standing, standing
 from staffel.report.status_queue import Wait, wait_of
 from staffel.run import checkpoints
-from staffel.run.checkpoints import Checkpoint
+from staffel.run.checkpoints import Checkpoint, Choice
 from staffel.run.directory import Attempt, Run, Submission
 from staffel.run.journal import parsed_once
 from staffel.run.manifest import NAME
-from staffel.run.takeover import Takeover
+from staffel.run.takeover import Takeover, overtaken_by
 from staffel.spec import ramp
 from staffel.supervise import history
 from staffel.supervise.history import Event
@@ -73,6 +73,8 @@ class Status:
     submission: int = 0
     submitted_by: str | None = None
     submitted_time: float | None = None
+    checkpoint_fault: str | None = None  # Why none loads, of a run that had one.
+    wandb_url: str | None = None
 
 
 def status_of(run: Run) -> Status:
@@ -83,16 +85,27 @@ def status_of(run: Run) -> Status:
         return _status(run, submission, standing(submission))
 
 
+def present_events(submission: Submission) -> list[Event]:
+    """Until a take-over has started ranks of its own, those of the submissions that it waits for count too."""
+    own = submission.events()
+    if any(event["event"] == "attempt" for event in own) or not (earlier := overtaken_by(submission)):
+        return own
+    numbers = {each.number for each in (submission, *earlier)}
+    return [event for event in submission.run.events.read() if event.get("submission") in numbers]
+
+
 def _status(run: Run, submission: Submission, now: Standing) -> Status:
     spec, events, whole = submission.spec(), submission.events(), run.events.read()
     # While a change waits to be taken up, the ranks that train are an earlier submission's.
     attempt = run.last_attempt()
     is_current = attempt in {event.get("attempt") for event in events} or _is_under_way(run, attempt, now)
-    checkpoint, faults = _checkpoint(run)
+    choice, fault = _choice(run)
+    checkpoint, faults = choice.checkpoint, [fault] if fault else choice.complaints()
     checkpoint_step = checkpoint.step if checkpoint else None
-    archived = [each for each in checkpoints.archived_steps(whole) if each <= (checkpoint_step or each)]
+    archived = checkpoints.archived_steps(whole, archive) if (archive := checkpoints.archive_path(spec)) else ()
     submitted = next((event for event in events if event["event"] == "submitted"), {})
-    warnings = [event for event in events if event["event"] == "warning"]
+    present = present_events(submission)
+    warnings = [event for event in present if event["event"] == "warning"]
     waiting = [wait_of(job) for job in now.waiting]
     return Status(
         name=spec.name,
@@ -111,12 +124,14 @@ def _status(run: Run, submission: Submission, now: Standing) -> Status:
         successors=list(now.successors),
         waiting=waiting,
         excluded=history.excluded_nodes(whole, spec.job),
-        last_setback=_last_setback(events),
+        last_setback=_last_setback(present),
         last_failure=_last_failure(whole),
-        archive_step=max(archived, default=None) if spec.checkpoint.archive else None,
+        archive_step=next((each for each in archived if each <= (checkpoint_step or each)), None),
         submission=submission.number,
         submitted_by=submitted.get("user"),
         submitted_time=submitted.get("time"),
+        checkpoint_fault=fault,
+        wandb_url=next((event["url"] for event in reversed(whole) if event["event"] == "uploading"), None),
         **_progress(submission, now, checkpoint, waiting),
     )
 
@@ -179,13 +194,12 @@ def _is_under_way(run: Run, attempt: int, now: Standing) -> bool:
     return now.state == "running" and wanted.items() <= last.items()
 
 
-def _checkpoint(run: Run) -> tuple[Checkpoint | None, list[str]]:
-    """The one that a resume would start from, as far as sizes tell, and what is wrong with later ones."""
+def _choice(run: Run) -> tuple[Choice, str | None]:
+    """What a resume would start from, as far as sizes tell, or why it could not."""
     try:
-        choice = checkpoints.choose(run)
+        return checkpoints.choose(run), None
     except StorageError as error:
-        return None, [str(error)]
-    return choice.checkpoint, choice.complaints()
+        return Choice(None, {}), str(error)
 
 
 def _saved_at(checkpoint: Checkpoint, events: Sequence[Event]) -> float | None:

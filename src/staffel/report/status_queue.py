@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 from staffel.cluster import slurm
 
+# In place of a code, for a job that Slurm does not show to this person.
+NOT_SHOWN = "not shown"
 # A pattern for the code's start, what it means, and whether waiting is in vain. The first that fits counts.
 _REASONS = (
+    (NOT_SHOWN, "Slurm may hide a colleague's jobs, so only its owner can tell whether it still waits", False),
     ("None|WaitingForScheduling", "Slurm has not looked at it yet", False),
     ("Priority", "jobs of higher priority come first", False),
     ("Resources", "it is next, and waits for free nodes", False),

@@ -20,6 +20,7 @@ class TensorBoardCopy:
     def __init__(self, course: Course, log_directory: Path, run_name: str) -> None:
         self._course = course
         self._directory = log_directory / f"{run_name}-{identity(course.run)}"
+        self.lock = self._directory / ".lock"
         self._ends: dict[Path, tuple[int, int]] = {}  # Each file's last step, and its size.
 
     def update(self) -> None:

@@ -16,6 +16,7 @@ from staffel.report.wandb import WandbCopy, uploads
 from staffel.report.wandb_offline import OfflineCopy
 from staffel.report.wandb_session import Place
 from staffel.run.directory import Submission
+from staffel.spec.schema import Spec
 
 _DEFAULT_PROJECT = "staffel"
 _LOOK_SECONDS = 5
@@ -25,6 +26,7 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 30, 900
 class Copy(Protocol):
     name: str
     title: str
+    lock: Path  # One for each destination.
 
     def update(self) -> None: ...
     def close(self) -> None: ...
@@ -37,7 +39,7 @@ class Feed:
 
     def __init__(self, course: Course, copy: Copy) -> None:
         self.copy, self._course = copy, course
-        self.is_failing = False
+        self.is_failing = self.is_busy = False
         self._locks: Locks | None = None
         self._next_look, self._retry_seconds = -math.inf, _FIRST_RETRY_SECONDS
 
@@ -64,8 +66,9 @@ class Feed:
 
     def _work(self, *tasks: Callable[[], None]) -> bool:
         try:
-            self._locks = self._locks or Locks(self._course.run.trackers / f"{self.copy.name}.lock")
-            if not self._locks.take():
+            self._locks = self._locks or Locks(self.copy.lock)
+            self.is_busy = not self._locks.take()
+            if self.is_busy:
                 return False
             self._course.refresh()
             for task in tasks:
@@ -84,6 +87,10 @@ class Feed:
         self._locks = None
 
 
+def is_wandb_disabled(spec: Spec) -> bool:
+    return "disabled" in (os.environ.get("WANDB_MODE"), wandb_access.setting(spec, "WANDB_MODE"))
+
+
 def wandb_place(submission: Submission, project: str | None = None, entity: str | None = None) -> Place | None:
     """An earlier upload beats the shell's variables, which may be a colleague's, or meant for other work."""
     spec, mode = submission.spec(), os.environ.get("WANDB_MODE")
@@ -93,7 +100,7 @@ def wandb_place(submission: Submission, project: str | None = None, entity: str 
     project = project or wandb_access.setting(spec, "WANDB_PROJECT")
     # Nothing goes to the public server unasked.
     project = project or (_DEFAULT_PROJECT if is_offline or wandb_access.setting(spec, "WANDB_BASE_URL") else None)
-    if not project or mode == "disabled":
+    if not project or is_wandb_disabled(spec):
         return None
     entity = entity or spec.wandb.entity or next((it["entity"] for it in known if it["project"] == project), None)
     return Place(None if is_offline else server, entity or wandb_access.setting(spec, "WANDB_ENTITY"), project)

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import re
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -46,6 +47,10 @@ class WandbCopy:
         self._mark = Mark()
         self._url: str | None = None
         self._warn = warn
+        # Without the entity, since one that is left out has a name only once the server has answered.
+        destination = zlib.crc32(f"{place.server}/{place.project}".encode())
+        self.lock = self._run.trackers / f"wandb-{destination:08x}.lock"
+        self._marks_file = self.lock.with_suffix(".json")
 
     def update(self) -> None:
         course = self._course
@@ -143,10 +148,10 @@ class WandbCopy:
 
     def _marks(self) -> dict[str | None, dict[str, Any]]:
         with suppress(FileNotFoundError, StorageError):
-            return read_json(self._run.trackers / "wandb.json")
+            return read_json(self._marks_file)
         return {}
 
     def _note_mark(self) -> None:
         """Before the steps go out. All that the server has agrees with the course as it is now."""
         self._mark = self._mark.later(Mark.of(self._course.newest))
-        write_json(self._run.trackers / "wandb.json", self._marks() | {self._url: dataclasses.asdict(self._mark)})
+        write_json(self._marks_file, self._marks() | {self._url: dataclasses.asdict(self._mark)})

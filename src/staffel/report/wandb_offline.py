@@ -20,6 +20,7 @@ class OfflineCopy:
         self._course, self._place, self._id = course, place, identity(course.run)
         named = os.environ.get("WANDB_DIR")
         self._parent = (Path(named).absolute() if named else course.run.trackers) / "wandb"
+        self.lock = course.run.trackers / "wandb-offline.lock"
 
     def update(self) -> None:
         """Writing it all at each look would cost too much."""

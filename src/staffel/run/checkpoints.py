@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +14,12 @@ from typing import Any
 from staffel.errors import StorageError
 from staffel.run.directory import Attempt, Run, read_json, write_json
 from staffel.run.manifest import Manifest
+from staffel.spec.schema import Spec
 
 # While a checkpoint is replaced by its portable form, the old one answers to this suffix. So one of them always exists.
 REPLACED = ".replaced"
 THINNED = "weights-only"
+_TURNS = ("resumed", "initialised", "rollback", "submitted")
 
 
 @dataclass(frozen=True)
@@ -92,9 +94,43 @@ def whole_steps(run: Run) -> set[int]:
     return {each.step for each in committed(run) if not each.size_damage()}
 
 
-def archived_steps(events: Sequence[dict[str, Any]]) -> list[int]:
-    """From the events, since the archive may be out of sight. It may have pruned some since."""
-    return [event["step"] for event in events if event["event"] == "archived"]
+def archive_path(spec: Spec) -> Path | None:
+    return Path(spec.checkpoint.archive, spec.name) if spec.checkpoint.archive else None
+
+
+def copies_in(archive: Path | None, events: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The `archived` events of that archive, or of any."""
+    copies = [event for event in events if event["event"] == "archived"]
+    return [each for each in copies if not archive or each.get("archive") in (None, str(archive))]
+
+
+def archived_steps(events: Sequence[dict[str, Any]], archive: Path | None = None) -> Iterator[int]:
+    """The highest first. From the events, since the archive may be out of sight. It may have pruned some since."""
+    saves = {(each["step"], each.get("saved_by", 0)) for each in copies_in(archive, events)}
+    return (step for step, _ in not_abandoned(sorted(saves, reverse=True), events))
+
+
+def not_abandoned(saves: Iterable[tuple[int, int]], events: Sequence[dict[str, Any]]) -> Iterator[tuple[int, int]]:
+    """Each is a step, and the attempt that saved it."""
+    turns = [event for event in events if event["event"] in _TURNS]
+    submissions = {event["attempt"]: event["submission"] for event in events if event["event"] == "attempt"}
+    return ((step, by) for step, by in saves if not is_abandoned(step, by, submissions.get(by, 1), turns))
+
+
+def is_abandoned(step: int, attempt: int, submission: int, events: Sequence[dict[str, Any]]) -> bool:
+    """Whether the run has since gone back to before the step that this attempt saved."""
+    for event in events:
+        if event["event"] in ("resumed", "initialised") and event["attempt"] > attempt > 0:
+            back_to = event["step"]
+        elif event["event"] == "rollback" and event["attempt"] >= attempt > 0:
+            back_to = event["to_step"]
+        elif event["event"] == "submitted" and event["submission"] > submission:
+            back_to = event.get("from_step") or step
+        else:
+            continue
+        if back_to < step:
+            return True
+    return False
 
 
 def choose(run: Run, damage: Callable[[Checkpoint], str | None] = Checkpoint.size_damage) -> Choice:

@@ -24,6 +24,16 @@ def known_runs(name: str | None = None) -> list[Run]:
     return [run for run in (Run(Path(path)) for path in dict.fromkeys(paths)) if _may_exist(run)]
 
 
+def remains(name: str | None = None) -> list[Run]:
+    """The remembered runs that have lost their `run.json`, and still have their events."""
+    paths = dict.fromkeys(entry["run_dir"] for entry in _journal().read() if name in (None, entry["name"]))
+    return [run for run in (Run(Path(path)) for path in paths) if not _may_exist(run) and run.events.path.exists()]
+
+
+def location() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "staffel" / "runs.jsonl"
+
+
 def _may_exist(run: Run) -> bool:
     """A run that may no longer be read must not hide the others. Opening it says what is wrong."""
     try:
@@ -53,10 +63,12 @@ def find_run(text: str) -> Run:
         raise InputError(f"Several runs are called {text}. Name one:\n" + "\n".join(f"  {run.path}" for run in runs))
     if not runs and (archives := [path for path in archives_of(text) if path.exists()]):
         raise InputError(f"The directory of {text} is gone. `submit {text}` brings it back from {archives[-1]}.")
+    if not runs and (damaged := remains(text)):
+        raise InputError(f"{damaged[-1].path} has lost its run.json, perhaps to a purge. Copy that of another run.")
     if not runs:
         raise InputError(f"{text} is neither a run directory nor a run's name. `staffel status` lists your runs.")
     return Run.open(runs[0].path)
 
 
 def _journal() -> Journal:
-    return Journal(Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "staffel" / "runs.jsonl")
+    return Journal(location())

@@ -73,7 +73,7 @@ class Retention:
         due = self._rules.to_thin(list(entries.values()), checkpoints.held_steps(self._run))
         if due and has_archive:
             # The run may have gone back since, and saved the step anew.
-            events = [event for event in self._run.events.read() if event["event"] == "archived"]
+            events = checkpoints.copies_in(checkpoints.archive_path(attempt.submission.spec()), self._run.events.read())
             copies = {(event["step"], event["saved_by"]) for event in events if event["form"] == "portable"}
             due &= {each.step for each in entries.values() if (each.step, each.attempt) in copies}
         if steps := [step for step in sorted(due) if _thin(checkpoints.path_of(self._run, step), bin_)]:

@@ -129,8 +129,8 @@ def start_locally(submission: Submission) -> "subprocess.Popen[bytes]":
 def request_stop(submission: Submission) -> Standing:
     """A running job saves and ends. Those that wait leave the queue."""
     before = standing(submission)
-    # Of a failed run, this tells `status --check` that its owner knows.
-    if before.state in (*ACTIVE, "unknown", "failed"):
+    # Of a broken chain, this tells `status --check` that its owner knows.
+    if before.state in (*ACTIVE, "unknown") or before.is_broken:
         submission.run.stop_file.touch()
         submission.record("stop_requested")
     if before.state == "unknown":

@@ -36,7 +36,7 @@ class Archiver:
     def restore(self, attempt: Attempt) -> None:
         """Where the run has lost a checkpoint that it had archived."""
         own = max(checkpoints.whole_steps(attempt.run), default=0)
-        if any(step > own for step in checkpoints.archived_steps(attempt.run.events.read())):
+        if next(checkpoints.archived_steps(attempt.run.events.read(), self._archive.path), 0) > own:
             self._await(self._in_background(partial(self._restore, attempt)))
 
     def stop(self) -> None:
