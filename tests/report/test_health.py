@@ -9,7 +9,10 @@ from types import SimpleNamespace
 import pytest
 from support.invented import DAY, HOUR, Invented, command, path_with_squeue
 
+from staffel.report.standing import standing
 from staffel.run.directory import Submission
+from staffel.submit.continuation import Consent, check_standing
+from staffel.submit.live import plan_takeover
 
 MINUTE = 60
 
@@ -257,6 +260,8 @@ def test_a_colleagues_job_that_slurm_hides_counts_as_queued_until_slurm_tells_it
     assert is_well()
     assert "queued (job 8)" in (text := command("status", "big"))
     assert "only its owner can tell" in text
+    check_standing(now := standing(it.submission), Consent())
+    assert plan_takeover(it.submission, now, it.submission.spec(), "", is_changed=False).how == "next-job"
     for state, expected in (("CANCELLED", "big: stopped"), ("NODE_FAIL", "big: failed")):
         it.slurm_says(("8", state, "None"))
         assert command("status", "big").startswith(expected)
