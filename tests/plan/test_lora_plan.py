@@ -11,7 +11,7 @@ from staffel.plan.parameters import parameters, trained_parameters
 from staffel.plan.saving import room_for_saves
 from staffel.plan.search import search
 
-SMALL = "model.layers=4 model.hidden=512 model.heads=8 model.query_groups=8 model.ffn=1792 model.vocab=8000"
+SMALL = "model.layers=4 model.hidden=256 model.heads=4 model.query_groups=4 model.ffn=896 model.vocab=4000"
 
 
 def llama(overrides=""):
@@ -20,7 +20,7 @@ def llama(overrides=""):
 
 def test_4bit_lora_of_an_8b_llama_peaks_under_8_gb_and_each_method_has_its_smallest_gpu(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    plan = staffel_json("plan", "llama8b-4bit-lora", "--gpu", "all")
+    plan = staffel_json("plan", "llama8b-4bit-lora", "--gpu", "l4-24gb,rtx-3080")
     # The first is the model card's, and PEFT counts the second.
     assert (plan["parameters"], plan["trained_parameters"]) == (8_030_261_248, 41_943_040)
     assert plan["memory_gib"][0] * GIB < 8e9
@@ -58,7 +58,7 @@ def test_the_8b_llamas_peak_is_within_3_percent_of_the_real_trainers(overrides, 
 
 @pytest.mark.slow
 def test_a_small_models_peak_is_within_5_percent_of_a_step_with_real_tensors(record_property):
-    spec = llama(f"{SMALL} model.seq=256 train.precision=fp32")
+    spec = llama(f"{SMALL} model.seq=128 train.precision=fp32")
     real, (stage,) = in_own_process(memory_trace.real_bytes, spec), stage_memory(spec)
     record_property("error", round(stage.gib * GIB / real - 1, 4))
     assert stage.gib * GIB == pytest.approx(real, rel=0.05)

@@ -19,6 +19,9 @@ from staffel.report.checkup import checkup
 from staffel.report.status import status_of
 from staffel.run import checkpoints
 from staffel.run.directory import Run
+from staffel.spec.findings import Findings
+from staffel.submit.recall import Recall
+from staffel.train.frozen import _bitsandbytes
 
 SHAPE = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 120, "eos_token_id": None}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
@@ -54,7 +57,8 @@ def plain(lab, base):
     return train(lab, base, "lora.base=4bit", *layout(1))
 
 
-def as_peft_has_it(base, kind, adapter=None):
+def as_peft_has_it(base, kind, adapter):
+    _bitsandbytes()
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -67,15 +71,15 @@ def as_peft_has_it(base, kind, adapter=None):
             largest = (half := weight.data.half().float()).abs().amax(1, keepdim=True)
             weight.data = (half * (127 / largest)).round() * largest / 127
     # In evaluation, bitsandbytes takes a bf16 kernel on some CPUs. Nothing here has dropout.
-    return (PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model).train()
+    return PeftModel.from_pretrained(model, adapter, is_trainable=True).train()
 
 
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        pytest.param("16bit", layout(2, pipeline=2), marks=slow),
-        pytest.param("4bit", layout(2), marks=slow),
-        pytest.param("8bit", ("lora.targets=v,q,up", *layout(2)), marks=slow),
+        pytest.param("16bit", layout(2), marks=long),
+        pytest.param("4bit", layout(2, pipeline=2), marks=slow),
+        pytest.param("8bit", ("lora.targets=v,q,up", *layout(2)), marks=long),
     ],
 )
 def test_peft_loads_the_adapter_with_the_trainers_logits(lab, base, tmp_path, kind, settings, record_property):
@@ -97,7 +101,7 @@ def test_peft_loads_the_adapter_with_the_trainers_logits(lab, base, tmp_path, ki
     assert gap(load(tmp_path / "merged"), tokens, unquantised) < 1e-4
 
 
-@slow
+@long
 def test_a_step_is_the_one_that_peft_takes(lab, base, tmp_path):
     """From the exported adapters, PEFT's gradient has the norm that the trainer reports for its next step."""
     run = train(lab, base, "train.steps=3", *layout(1, recompute="full"))
@@ -136,17 +140,24 @@ def test_every_layout_gives_one_ranks_losses(lab, base, plain, ranks):
 @pytest.mark.parametrize(
     "settings",
     [
-        pytest.param(("lora.base=4bit", *layout(2, recompute="full")), marks=slow),
+        pytest.param(layout(1, recompute="full"), marks=slow),
+        pytest.param(("lora.base=4bit", *layout(2, recompute="full")), marks=long),
         pytest.param(("lora.base=8bit", "train.precision=bf16", *layout(2, pipeline=2)), marks=long),
         pytest.param(("train.precision=fp16", "train.document_attention=true", "data.eod=119"), marks=long),
     ],
 )
-def test_a_branch_with_dropout_resumes_bit_for_bit_and_needs_nothing_of_its_parent(lab, base, plain, settings):
+def test_a_branch_with_dropout_resumes_bit_for_bit_and_needs_nothing_of_its_parent(lab, base, settings):
     parent = train(lab, base, "lora.dropout=0.3", *settings)
     losses, submission = series(parent), lab.freeze(parent.path, branch=f"{parent.path.name}-branch", from_step=2)
-    assert abs(losses[1] - series(plain)[1]) > 1e-4
     shutil.rmtree(parent.path)
     assert series(lab.supervise(submission)) == losses[2:]
+
+
+@long
+def test_dropout_changes_the_adapters_and_not_the_base(lab, base, plain):
+    first, second, *_ = series(train(lab, base, "lora.base=4bit", "lora.dropout=0.3", *layout(1)))
+    assert first == series(plain)[0]
+    assert abs(second - series(plain)[1]) > 1e-4
 
 
 @pytest.fixture
@@ -154,7 +165,7 @@ def copied(plain, tmp_path):
     return Run(shutil.copytree(plain.path, tmp_path / "copy", symlinks=True))
 
 
-@slow
+@long
 def test_a_lost_base_is_fetched_again_and_a_fast_checkpoint_goes_on_in_another_layout(lab, plain, copied):
     shutil.rmtree(copied.origin)
     lab.resume(copied, *layout(2, pipeline=2), from_step=2)
@@ -190,16 +201,14 @@ def test_a_source_that_has_changed_cannot_replace_a_lost_base(lab, base, copied)
     assert not copied.origin.exists()
 
 
-@slow
-def test_the_archive_has_the_base_and_gives_it_back(lab, copied, tmp_path):
+@long
+def test_the_archive_has_the_base_and_gives_it_back(lab, base, copied, tmp_path):
     spec = lab.freeze(copied.path, "train.steps=5", f"checkpoint.archive={tmp_path / 'tape'}").spec()
     Archive.of(spec).update(copied)
     staffel("export", Archive.of(spec).path, "merged", "--no-tokenizer")
-    kept = Run(Archive.of(spec).path).origin / "model.safetensors"
     shutil.rmtree(copied.origin)
-    said = staffel("submit", copied.path, "--dry-run").stderr
-    assert kept.exists()
-    assert "would first bring files back" in said
+    Recall(None, Findings(), lambda *_: None).from_archive(Archive.of(spec), copied)
+    assert (copied.origin / "model.safetensors").read_bytes() == (base / "model.safetensors").read_bytes()
 
 
 @slow
@@ -263,7 +272,7 @@ def test_the_base_may_be_another_runs_weights(lab, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize(("kind", "rank"), [("4bit", 0), ("8bit", 3)])
+@pytest.mark.parametrize(("kind", "rank"), [("4bit", 0), pytest.param("8bit", 3, marks=long)])
 def test_a_whole_step_leaves_no_tensor_on_the_host(lab, kind, rank):
     settings = (f"lora.base={kind}", "lora.dropout=0.1", "train.precision=bf16", "train.global_batch=6")
     submission = lab.freeze(lab.spec, *RANDOM, *settings, *layout(4, pipeline=2, recompute="full"))

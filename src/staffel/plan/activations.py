@@ -54,7 +54,9 @@ def _layer(spec: Spec, shapes: Shapes) -> tuple[int, int]:
     qkv, output, up, down = _for_adapters(spec, shapes)
     size, mlp, attention = shapes.number_bytes, _mlp(spec, shapes) + up + down, _attention(spec, shapes)
     whole = _around_attention(spec, shapes) + qkv + output + attention + mlp
-    checkpointed = _attention_inputs(shapes) + size * shapes.queries
+    # Attention's output is kept by the matrix behind it, unless that is frozen.
+    keeps_output = not spec.lora.rank or ("o" in spec.lora.targets and not spec.lora.dropout)
+    checkpointed = _attention_inputs(shapes) + size * shapes.queries * keeps_output
     kept = {"none": whole, "selective": whole - attention + checkpointed, "full": size * shapes.residual}
     again = whole - kept[spec.parallel.recompute]
     weight = max(inputs * outputs for inputs, outputs in shapes.matrices)

@@ -60,7 +60,7 @@ def fetch(spec: Spec, run: Run, report: Report) -> None:
         raise InputError(_of_the_origin(spec, error)) from None
     draft = run.origin.with_name(f".{run.origin.name}.draft")
     _link_or_copy({name: (directory / name).resolve() for name in names if (directory / name).exists()}, draft, report)
-    if spec.lora.rank and not model.checkpoint:
+    if not model.checkpoint:
         base.note_name(draft, model.source)
     draft.rename(run.origin)
 

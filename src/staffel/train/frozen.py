@@ -1,6 +1,9 @@
 """A matrix that does not train, as it is or quantised. Each is widened only for the length of one product."""
 
+import functools
 import importlib.util
+import logging
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -98,7 +101,13 @@ class _Product(torch.autograd.Function):
         return gradient @ ctx.matrix.dense(), None
 
 
+@functools.cache
 def _bitsandbytes() -> Any:
+    # On some CPUs its import asks the Hub for an inference kernel, and a compute node may wait long for the answer.
+    is_hidden = sys.modules.setdefault("kernels", None) is None  # type: ignore[arg-type]
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     from bitsandbytes import functional
 
+    if is_hidden:
+        del sys.modules["kernels"]
     return functional
