@@ -232,6 +232,7 @@ def test_long_examples_are_refused_or_left_out_with_a_count(lab, keys, chats):
         ({"text": "a"}, "neither `messages`"),
         ({"messages": [{"from": "human"}]}, "message 1 of its `messages` has no `role`"),
         ({"messages": [CHAT[1], turn("gpt", "a")]}, "role `gpt`"),
+        ({"messages": [CHAT[1], turn("assistant", "", tool_calls=CALL)]}, "template leaves out"),
         ({"prompt": 3, "completion": "a"}, "`prompt` is neither"),
         ({"messages": [turn("user", 3), CHAT[2]]}, "the chat template fails"),
         ({"prompt": "\ud800", "completion": "a"}, "not valid UTF-8"),

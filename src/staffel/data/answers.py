@@ -28,6 +28,7 @@ class Renderer:
 
     def render(self, chat: Conversation) -> tuple[str, list[Span]]:
         text = self._text(chat, chat.messages)
+        _check_calls(chat, self._source)
         blocks = self._blocks(chat, text) if self._has_blocks else []
         if blocks and len(chat.answers) == sum(message["role"] == "assistant" for message in chat.messages):
             return text, blocks
@@ -91,3 +92,9 @@ class Renderer:
             after = self._text(chat, chat.messages).partition(_STAND_IN)[2]
             return after[: token.end()] if (token := self._token.search(after)) else after.rstrip()
         return ""
+
+
+def _check_calls(chat: Conversation, source: str) -> None:
+    """Otherwise the model would learn to say nothing where it should call a tool."""
+    if "tool_calls" not in source and any(chat.messages[place].get("tool_calls") for place in chat.answers):
+        raise ExampleError("it has `tool_calls`, which the chat template leaves out")
