@@ -149,6 +149,7 @@ def test_every_layout_gives_one_ranks_losses(lab, base, plain, ranks):
 def test_a_branch_with_dropout_resumes_bit_for_bit_and_needs_nothing_of_its_parent(lab, base, settings):
     parent = train(lab, base, "lora.dropout=0.3", *settings)
     losses, submission = series(parent), lab.freeze(parent.path, branch=f"{parent.path.name}-branch", from_step=2)
+    assert series(parent, "grad_norm")[-1] > 0
     shutil.rmtree(parent.path)
     assert series(lab.supervise(submission)) == losses[2:]
 
