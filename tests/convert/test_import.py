@@ -135,6 +135,16 @@ def test_a_spec_that_contradicts_the_model_is_refused_before_it_queues(lab, mist
         lab.freeze(without_a_model(lab), f"init_from.path={mistral}", "run_dir=run", setting)
 
 
+def test_a_run_that_has_not_trained_is_checked_again_and_may_start_from_its_own_copy(lab, mistral):
+    run = lab.freeze(without_a_model(lab), f"init_from.path={mistral}", "run_dir=run").run
+    run.submitted().record("ended", state="failed", cause="memory", detail="")
+    with pytest.raises(InputError, match="beyond the sliding_window"):
+        lab.freeze(run.path, "model.seq=33")
+    lab.freeze(run.path, f"init_from.path={run.origin}")
+    weights = [[file.read_bytes() for file in sorted(it.glob("*.safetensors"))] for it in (run.origin, mistral)]
+    assert weights[0] == weights[1] != []
+
+
 def test_weights_that_are_cut_short_or_not_the_configs_are_refused_before_it_queues(lab, mistral, tmp_path):
     edit_config(source := shutil.copytree(mistral, tmp_path / "odd"), num_hidden_layers=3)
     with pytest.raises(InputError, match=r"no place for model\.layers\.3"):

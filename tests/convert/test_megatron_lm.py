@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import largest_gap, series, stock_megatron
+from support import largest_gap, series, staffel_json, stock_megatron
 from support.logits import without_a_model
 from support.stock_megatron import ARGS, BATCH, LR, SAVED_AT, SEQ, STEPS
 
@@ -47,6 +47,16 @@ def test_it_goes_on_with_the_stock_loops_losses_in_another_layout(lab, stock, fo
     assert series(run, "step") == list(range(SAVED_AT + 1, STEPS + 1))
     assert series(run, "tokens")[-1] == STEPS * BATCH * SEQ
     assert submission.spec().init_from.step == SAVED_AT
+
+
+def test_its_tokens_count_towards_the_length_and_a_jump_of_the_rate_is_named(lab, stock):
+    tokens, origin = SAVED_AT * BATCH * SEQ + 3 * 2 * BATCH * SEQ, f"init_from.path={stock[0] / 'fully_reshardable'}"
+    words = (without_a_model(lab), origin, "init_from.load=all", *RECIPE, f"train.global_batch={2 * BATCH}")
+    found = staffel_json("submit", *words, f"train.tokens={tokens}", "--dry-run")
+    assert found["spec"]["train"]["steps"] == SAVED_AT + 3
+    assert "jumps" not in str(found["warnings"])
+    found = staffel_json("submit", *words, "optim.schedule=linear", "optim.min_lr=0", "--dry-run")
+    assert f"the rate jumps from Megatron-LM's {LR:.3g}" in str(found["warnings"])
 
 
 def test_the_weights_load_whatever_the_optimizers_form_and_wherever_the_arguments_lie(lab, stock):

@@ -59,9 +59,11 @@ class Lab:
     def new_run_dir(self):
         return self.root / f"run{next(self._numbers)}"
 
-    def freeze(self, target, *overrides, check=None, **consent):
+    def freeze(self, target, *overrides, check=None, is_trial=False, **consent):
         with tempfile.TemporaryDirectory() as workshop:
-            proposal = propose(str(target), overrides, Consent(**consent), Path(workshop))
+            proposal = propose(
+                str(target), overrides, Consent(**consent), Path(workshop), is_trial=is_trial or bool(check)
+            )
             assert not proposal.already
             if proposal.origin:
                 proposal.origin.fetch(proposal.submission.run, lambda *_: None)

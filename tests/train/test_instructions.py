@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support import sabotage, series
-from support.chats import ADDED, conversations, write_chats, write_tokenizer
+from support import sabotage, series, staffel
+from support.chats import ADDED, TEMPLATE, conversations, write_chats, write_tokenizer
 from support.lab import layout
 from support.llama import BATCH, MODEL, SEQ, as_llama, read_weights
 
@@ -125,5 +125,17 @@ def test_in_a_blend_each_token_of_plain_text_counts_like_one_of_an_answer(lab, o
 
 
 @pytest.mark.long
+def test_an_export_has_the_template_that_the_examples_were_rendered_with(lab, options, tmp_path):
+    import transformers
+
+    (own := tmp_path / "own.jinja").write_text("Hear: " + TEMPLATE)
+    run = lab.train(*options, f"data.chat_template={own}", "train.steps=1")
+    staffel("export", run.path, "model")
+    assert (
+        transformers.AutoTokenizer.from_pretrained("model").apply_chat_template(CHATS[0], tokenize=False)[:6]
+        == "Hear: "
+    )
+
+
 def test_check_runs_on_examples(lab, options):
     assert lab.check(*options, "train.epochs=9").spec().train.document_attention

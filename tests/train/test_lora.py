@@ -26,7 +26,7 @@ from staffel.train.frozen import _bitsandbytes
 SHAPE = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 120, "eos_token_id": None}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
 SHORT = ("train.steps=4", "optim.decay_steps=4", "optim.warmup_steps=1", "optim.lr=1e-2", "checkpoint.every_steps=2")
-RANDOM = ("model.hidden=64", "model.ffn=128", "lora.rank=4", "run_dir=a.checks/1")
+RANDOM = ("model.hidden=64", "model.ffn=128", "lora.rank=4", "run_dir=random")
 slow, long = pytest.mark.slow, pytest.mark.long
 
 
@@ -245,13 +245,13 @@ def test_a_python_without_bitsandbytes_is_named_before_it_queues(lab, tmp_path):
     (python := tmp_path / "python").write_text(f'#!/bin/sh\nexec {sys.executable} -S "$@"\n')
     python.chmod(0o755)
     with pytest.raises(InputError, match="needs bitsandbytes, and the Python of the ranks lacks it"):
-        lab.freeze(lab.spec, *RANDOM, "lora.base=8bit", f"job.python={python}")
+        lab.freeze(lab.spec, *RANDOM, "lora.base=8bit", f"job.python={python}", is_trial=True)
 
 
 def test_auto_takes_the_torch_kernels_even_where_transformer_engine_is_installed(lab, monkeypatch):
     from staffel.train import config
 
-    spec = lab.freeze(lab.spec, *RANDOM).spec()
+    spec = lab.freeze(lab.spec, *RANDOM, is_trial=True).spec()
     spec.site.node.gpus = 1
     monkeypatch.setattr(config.importlib.util, "find_spec", lambda name: object())
     assert config.choose_kernels(spec) == "torch"
@@ -276,12 +276,14 @@ def test_the_base_may_be_another_runs_weights(lab, tmp_path):
 @pytest.mark.parametrize(("kind", "rank"), [("4bit", 0), pytest.param("8bit", 3, marks=long)])
 def test_a_whole_step_leaves_no_tensor_on_the_host(lab, kind, rank):
     settings = (f"lora.base={kind}", "lora.dropout=0.1", "train.precision=bf16", "train.global_batch=6")
-    submission = lab.freeze(lab.spec, *RANDOM, *settings, *layout(4, pipeline=2, recompute="full"))
+    submission = lab.freeze(lab.spec, *RANDOM, *settings, *layout(4, pipeline=2, recompute="full"), is_trial=True)
     assert in_own_process(probes.step_off_the_host, submission, rank) > 1000
 
 
 @slow
 def test_the_mfu_counts_the_products_that_a_step_makes(lab):
-    spec = (submission := lab.freeze(lab.spec, *RANDOM, "lora.targets=o,down", "train.global_batch=6")).spec()
+    spec = (
+        submission := lab.freeze(lab.spec, *RANDOM, "lora.targets=o,down", "train.global_batch=6", is_trial=True)
+    ).spec()
     attention = 6 * spec.tokens_per_step * spec.model.layers * spec.model.seq * spec.model.hidden
     assert in_own_process(probes.work_of_a_step, submission, 0)["flops"] == step_flops(spec) - attention

@@ -143,6 +143,19 @@ def test_a_new_warm_up_rises_from_the_cooled_rate_and_can_be_cooled_again():
     assert rates(from_zero, 601, 602) == [0.25, 0.5]
 
 
+def test_what_has_not_begun_can_be_called_off():
+    parent = started()
+    warming = changed(parent, 300, rewarm_start=800, rewarm_steps=10, lr=0.5)
+    assert rates(changed(warming, 400, rewarm_start=None, lr=1.0, decay_start=600), 1, 600) == rates(parent, 1, 600)
+    cooling = changed(parent, 300, steps=700, decay_start=600)
+    assert rates(changed(cooling, 400, steps=1000, decay_start=None)) == rates(parent)
+
+
+def test_a_cool_down_that_a_later_warm_up_would_hide_is_refused():
+    with pytest.raises(InputError, match="would have no effect"):
+        changed(started(), 400, decay_start=500, rewarm_start=600, rewarm_steps=10)
+
+
 def test_another_peak_changes_the_rate_at_once_also_before_a_cool_down():
     child = changed(started(), 400, decay_start=500)
     assert rates(changed(child, 450, lr=0.5), 451, 500) == pytest.approx([rate / 2 for rate in rates(child, 451, 500)])

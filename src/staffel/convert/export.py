@@ -132,7 +132,7 @@ def _merged(run: Run, checkpoint: Checkpoint, trained: Weights, spec: Spec) -> W
 def _config(spec: Spec, dtype: str, tokenizer: Files) -> dict[str, Any]:
     settings, generation = (json.loads(tokenizer.get(name, "{}")) for name in (SETTINGS, GENERATION))
     original = read_settings(file_of(str(Run(Path(spec.run_dir)).origin), CONFIG))
-    is_qwen = not tokenizer or settings["tokenizer_class"].startswith("Qwen2")
+    is_qwen = settings["tokenizer_class"].startswith("Qwen2") if tokenizer else original.get("model_type") == "qwen2"
     # Left out, each would be its architecture's default, which is some other tokenizer's id.
     ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | {"eos_token_id": spec.data.eod}
     ids |= {name: generation[name] for name in ("bos_token_id", "eos_token_id") if name in generation}

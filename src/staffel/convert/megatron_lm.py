@@ -46,6 +46,7 @@ class Training:
     updates: int
     samples: int
     tokens: int
+    lr: float | None
 
     @classmethod
     def of(cls, checkpoint: TorchDist, spec: Spec) -> "Training":
@@ -60,9 +61,11 @@ class Training:
             checkpoint,
             next((it for it in ("param", "fp32_param") if _key(it, names.EMBEDDING) in checkpoint.shapes), None),
             common.iteration,
-            _updates(common.optimizer) or common.iteration,
+            # Adam's own count, which is behind the iteration by the steps that fp16 skipped.
+            int(_of_the_groups(common.optimizer, "step") or common.iteration),
             samples,
             samples * (common.args.get("seq_length") or spec.model.seq),
+            _of_the_groups(common.optimizer, "lr"),
         )
         found._check_form()
         _check_sizes(checkpoint, found.keys())
@@ -110,9 +113,8 @@ def _key(kind: str, key: str) -> str:
     return f"{_STATE}.{kind}.{key}"
 
 
-def _updates(optimizer: object) -> int | None:
-    """Adam's own count, which is behind the iteration by the steps that fp16 skipped."""
+def _of_the_groups(optimizer: object, name: str) -> float | None:
     inner = optimizer.get("optimizer", optimizer) if isinstance(optimizer, dict) else None
     groups = inner.get("param_groups", []) if isinstance(inner, dict) else []
-    counts = [group.get("step") for group in (groups.values() if isinstance(groups, dict) else groups)]
-    return max((int(count) for count in counts if isinstance(count, int | float)), default=None)
+    values = [group.get(name) for group in (groups.values() if isinstance(groups, dict) else groups)]
+    return max((value for value in values if isinstance(value, int | float)), default=None)

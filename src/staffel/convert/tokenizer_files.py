@@ -53,9 +53,17 @@ def for_run(spec: Spec, recorded: Identity | None, warn: Callable[[str], None], 
             faults.append(str(error))
             continue
         bos = recorded.bos if recorded else None
-        return _files(tokenizer, place, bos, warn, is_as_published=is_inherited or place in published)
+        files = _files(tokenizer, place, bos, warn, is_as_published=is_inherited or place in published)
+        return _with_template(files, recorded.chat_template) if recorded and recorded.chat_template else files
     reason = " ".join(faults) or "The spec has no data.tokenizer, and the token files record none."
     raise InputError(f"The run's tokenizer is not at hand. {reason} {WAYS_OUT}")
+
+
+def _with_template(files: Files, template: str) -> Files:
+    """The one that the examples were rendered with. Its markers were read as special tokens."""
+    settings = json.loads(files[SETTINGS]) | {"split_special_tokens": False}
+    settings.pop("chat_template", None)
+    return files | {SETTINGS: _as_json(settings, 1), _TEMPLATE: template.encode()}
 
 
 def _check(found: Identity, recorded: Identity | None, spec: Spec) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from staffel.errors import InputError
 from staffel.plan.gpus import Gpu, gpus_called
 from staffel.plan.step import step_time
-from staffel.plan.supposing import last_submission, machine_for
+from staffel.plan.supposing import machine_for
 from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
 from staffel.spec.load import load_site
@@ -32,7 +32,7 @@ class Calibration:
 
 def calibrate(run: Run, named: Gpu | None) -> Calibration:
     """`named` is the GPU that the run had, if its site does not say."""
-    submission = last_submission(run)
+    submission = run.submitted()
     spec, seconds = submission.spec(), _step_seconds(submission)
     site = load_site(spec.site.profile, [], Findings(dry_run=True)).site
     if site.node.gpus and not spec.on_gpus:

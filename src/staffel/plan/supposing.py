@@ -8,7 +8,7 @@ from staffel.errors import InputError
 from staffel.plan.gpus import Gpu, catalogue, find_gpu, gpus_called
 from staffel.plan.machine import Machine, machine_of
 from staffel.run import registry
-from staffel.run.directory import Run, Submission
+from staffel.run.directory import Run
 from staffel.run.heritage import heritage
 from staffel.spec import layers
 from staffel.spec.findings import Findings, either, nearest
@@ -39,7 +39,10 @@ def load(target: str, overrides: Sequence[str], gpu: Gpu | None) -> tuple[Spec, 
     if findings.errors and not spec.on_slurm and spec.job.nodes > 1:
         findings.errors.append("To plan for GPUs that are not here, name them with --gpu.")
     findings.refuse_if_errors()
-    return spec, [each for each in findings.warnings if "parallel." in each or _OWN_SHAPE in each]
+    warnings = [each for each in findings.warnings if "parallel." in each or _OWN_SHAPE in each]
+    if spec.train.epochs:
+        warnings.append(f"Only `submit` measures an epoch, so the plan is for {spec.train.steps:,} steps.")
+    return spec, warnings
 
 
 def named_gpu(name: str) -> Gpu:
@@ -61,18 +64,12 @@ def machine_for(spec: Spec) -> Machine:
     raise InputError(f"Site {spec.site.name} {fault}. Name one with --gpu: {either(catalogue())}.")
 
 
-def last_submission(run: Run) -> Submission:
-    if submission := run.last_submission():
-        return submission
-    raise InputError(f"{run.path} was never submitted.")
-
-
 def _read(target: str, overrides: Sequence[str], findings: Findings) -> tuple[Spec, Origins]:
     if not Run(Path(target)).exists() and (path := layers.find_spec(target)):
         return _read_file(path, overrides, findings)
     if not registry.runs_called(target):
         raise InputError(f"{target} is neither a spec file nor a run. Bundled specs: {either(layers.bundled_specs())}.")
-    submission = last_submission(registry.find_run(target))
+    submission = registry.find_run(target).submitted()
     stored = submission.spec()
     # Naming the site again brings in today's settings, with their calibration.
     overrides = [f"site.profile={stored.site.profile}", *overrides]

@@ -19,6 +19,8 @@ from staffel.spec.schema import Spec
 # While a checkpoint is replaced by its portable form, the old one answers to this suffix. So one of them always exists.
 REPLACED = ".replaced"
 THINNED = "weights-only"
+# A reader that was killed has left its hold behind.
+_READER_SECONDS = 3 * 86400
 _TURNS = ("resumed", "initialised", "rollback", "submitted")
 
 
@@ -194,8 +196,16 @@ def install(run: Run, draft: Path, last_check: Callable[[], None] = lambda: None
 
 def hold(run: Run, holder: str, step: int | None) -> None:
     """Keep this step from being pruned, until the holder names another or None."""
-    path = run.checkpoints / f".held-by-{holder}"
+    path = _hold_path(run, holder)
     return path.unlink(missing_ok=True) if step is None else write_json(path, step)
+
+
+def is_holding(run: Run, holder: str) -> bool:
+    return _hold_path(run, holder).exists()
+
+
+def _hold_path(run: Run, holder: str) -> Path:
+    return run.checkpoints / f".held-by-{holder}"
 
 
 @contextmanager
@@ -215,7 +225,8 @@ def held_steps(run: Run) -> set[int]:
     steps = set()
     for path in run.checkpoints.glob(".held-by-*"):
         with suppress(OSError, StorageError):
-            steps.add(read_json(path))
+            if "-reader-" not in path.name or time.time() - path.stat().st_mtime < _READER_SECONDS:
+                steps.add(read_json(path))
     return steps
 
 

@@ -96,6 +96,11 @@ def _turns(spec: Spec, findings: Findings) -> None:
 
 
 def _documents(spec: Spec, findings: Findings) -> None:
+    if spec.train.document_attention and all(map(spec.megatron.get, ("rotary_interleaved", "apply_rope_fusion"))):
+        findings.error(
+            ("megatron.apply_rope_fusion", "megatron.rotary_interleaved", "train.document_attention"),
+            "megatron's fused RoPE ignores rotary_interleaved within documents. Leave out megatron.apply_rope_fusion.",
+        )
     if not spec.train.document_attention or spec.parallel.context == 1:
         return
     keys = ("train.document_attention", "parallel.context")

@@ -53,7 +53,7 @@ _BRIEF = {
     "notify.mail": "null",
     "notify.command": "null",
 }
-_FIXED = (*_BRIEF, "name", "run_dir", "train.steps", "train.tokens", "data.stage", "data.stage_dir")
+_FIXED = (*_BRIEF, "name", "run_dir", "train.steps", "train.tokens", "train.epochs", "data.stage", "data.stage_dir")
 
 
 @dataclass(frozen=True)

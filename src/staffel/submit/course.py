@@ -17,10 +17,15 @@ class Course:
 
     def __init__(self, proposal: Proposal) -> None:
         self._proposal, self._spec, checkpoint = proposal, proposal.spec, proposal.checkpoint
-        self.done_steps, self.done_tokens = (checkpoint.step, checkpoint.manifest.tokens) if checkpoint else (0, 0)
+        start = (proposal.origin and proposal.origin.start) or (0, 0)
+        self.done_steps, self.done_tokens = (checkpoint.step, checkpoint.manifest.tokens) if checkpoint else start
         self.steps_left = self._spec.train.steps - self.done_steps
         self._last_old_step = max(self.done_steps, proposal.live_step or 0)
-        self._position = Position.from_json(checkpoint.manifest.position) if checkpoint else Position()
+        self._position = (
+            Position.from_json(checkpoint.manifest.position)
+            if checkpoint
+            else Position(start[1] // self._spec.model.seq)
+        )
         self._samples_left = ramp.samples_in(self._spec, self.done_tokens, self.steps_left)
         self._blends = blends_of(self._spec, proposal.sets)
 

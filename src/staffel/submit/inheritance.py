@@ -20,10 +20,12 @@ def inherit(spec: Spec, old: Spec | None, checkpoint: Checkpoint | None, live_st
         if spec.train.tokens:
             # Earlier steps may have had another batch size.
             spec.train.steps = step + ramp.steps_between(spec, tokens, spec.train.tokens)
+        _check_order(optim, old.optim)
         turn = _new_turn(optim, old.optim)
         optim.earlier = _earlier_curves(optim, old.optim, step, turn)
         # Only a new decay gets a new end. Otherwise lengthening a run would raise its rate.
-        optim.decay_steps = optim.decay_steps or (0 if turn else old.optim.decay_steps)
+        _, standing = _without_called_off(optim, old.optim, step)
+        optim.decay_steps = optim.decay_steps or (0 if turn else standing.decay_steps)
     elif old and _new_turn(optim, old.optim):
         optim.earlier = []
     optim.decay_steps = optim.decay_steps or spec.train.steps
@@ -39,6 +41,14 @@ def _point_of_change(old: Spec | None, checkpoint: Checkpoint | None, live_step:
     return step, tokens
 
 
+def _check_order(new: Optim, old: Optim) -> None:
+    if new.decay_start and new.decay_start != old.decay_start and not chosen_decay_start(new):
+        raise InputError(
+            f"optim.decay_start={new.decay_start} lies before optim.rewarm_start={new.rewarm_start}, and would have no "
+            "effect. Submit the cool-down with optim.rewarm_start=null, and the new warm-up after that."
+        )
+
+
 def _new_turn(new: Optim, old: Optim) -> int | None:
     """The first step at which a decay or a warm-up starts that `old` did not have."""
     pairs = ((new.rewarm_start, old.rewarm_start), (chosen_decay_start(new), old.decay_start))
@@ -48,15 +58,16 @@ def _new_turn(new: Optim, old: Optim) -> int | None:
 def _earlier_curves(new: Optim, old: Optim, step: int, turn: int | None) -> list[EarlierCurve]:
     """Up to a turn, the rate stays what it would have been, whatever shape and end the keys now name."""
     earlier, last = _without_called_off(new, old, step)
+    peak = last.lr
     while turn and earlier and earlier[-1].until >= turn:
         last = earlier.pop()
     if turn:
         keys = {field.name: getattr(last, field.name) for field in dataclasses.fields(Curve)}
         earlier.append(EarlierCurve(**keys, until=turn))
-    if new.lr == old.lr or not old.lr:
+    if new.lr == peak or not peak:
         return earlier
     # As in any run, another peak changes the rate at once. A new warm-up has a peak of its own.
-    factor, peak_from = new.lr / old.lr, new.rewarm_start or 0
+    factor, peak_from = new.lr / peak, new.rewarm_start or 0
     return [
         dataclasses.replace(each, lr=each.lr * factor, min_lr=each.min_lr * factor) if each.until > peak_from else each
         for each in earlier

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import subprocess
-from pathlib import Path
 
 from staffel.bundled.extras import install_extra
 from staffel.cluster.runtime import find_runtime, runtime_variables
@@ -16,8 +15,9 @@ _LACKS, _PATIENCE_SECONDS = 42, 60
 _PROBE = f"import importlib.util, sys; sys.exit(0 if importlib.util.find_spec('{_PACKAGE}') else {_LACKS})"
 
 
-def check_needs(spec: Spec, findings: Findings) -> None:
-    if not spec.init_from.path and not _is_trial(spec):
+def check_needs(spec: Spec, findings: Findings, *, is_trial: bool) -> None:
+    """`staffel check` and `staffel bench` draw their base at random."""
+    if not spec.init_from.path and not is_trial:
         findings.error(
             ("lora.rank", "init_from"),
             "LoRA trains adapters on a trained model, and this spec names none. Set init_from, or leave out lora.",
@@ -31,11 +31,6 @@ def check_needs(spec: Spec, findings: Findings) -> None:
         place = f" --target {packages_beside(image)}" if image else ""
         remedy = f"Add it with `{spec.job.python or 'python'} -m pip install --no-deps{place} {_PACKAGE}`."
         findings.absent("lora.base", f"{need}, and {image or 'the Python of the ranks'} lacks it. {remedy}")
-
-
-def _is_trial(spec: Spec) -> bool:
-    """`staffel check` and `staffel bench` draw their base at random."""
-    return any(parent.suffix in (".checks", ".benches") for parent in Path(spec.run_dir).parents[:2])
 
 
 def _ranks_have_it(spec: Spec, *, may_install: bool) -> bool | None:

@@ -16,7 +16,7 @@ from staffel.run.heritage import Parent
 from staffel.run.manifest import Manifest
 from staffel.spec.findings import Findings
 from staffel.spec.schema import STRUCTURAL_MEGATRON_FIELDS, Spec
-from staffel.submit import lora, pretrained
+from staffel.submit import pretrained
 
 # With the weights alone, these may differ from the parent's, as they do to extend the context.
 _NOT_OF_THE_SHAPE = ("seq", "dropout", "init_std", "rope_base", "rope_scaling")
@@ -30,12 +30,11 @@ class Origin:
     spec: Spec
     parent: Parent | None
     lost_base: base.Files | None = None  # What a LoRA run has had, and must get again.
+    start: tuple[int, int] | None = None  # The step and the tokens that Megatron-LM had reached.
 
     @classmethod
     def lacked_by(cls, spec: Spec, last: Submission | None, findings: Findings) -> "Origin | None":
         run = Run(Path(spec.run_dir))
-        if spec.lora.rank:
-            lora.check_needs(spec, findings)
         if not spec.init_from.path or not findings.usable("init_from"):
             return None
         if run.path == Path(spec.init_from.path):
@@ -45,12 +44,12 @@ class Origin:
             return None
         if last and any(event["event"] in ("saved", "branched") for event in run.events.read()):
             return cls._lost_by(spec, run, findings) if spec.lora.rank else None
-        if last and last.spec().init_from == spec.init_from and run.origin.exists():
+        if last and run.origin.exists() and _was_checked(spec, last.spec()):
             return None
         origin = cls(spec, Parent.named_by(spec.init_from))
         if origin.parent is None:
-            pretrained.check(spec, findings)
-        elif not origin.branches_from:
+            return dataclasses.replace(origin, start=pretrained.check(spec, findings))
+        if not origin.branches_from:
             _check_weights(spec, origin.parent, findings)
         elif fault := base.loss(origin.parent.run.origin, origin.parent.checkpoint.manifest.base):
             findings.error("init_from.path", f"{origin.parent.run.origin} has lost the base: {fault}. {_REGAIN}")
@@ -73,9 +72,9 @@ class Origin:
         if self.lost_base:
             return regain_base(self.spec, run, self.lost_base, report)
         run.create()
-        checkpoints.delete([run.origin])
         if not self.parent:
             return pretrained.fetch(self.spec, run, report)
+        checkpoints.delete([run.origin])
         source = self.parent.checkpoint
         if source.manifest.base:
             pretrained.share_origin(self.parent.run, run, report)
@@ -107,6 +106,13 @@ class Origin:
     def record(self, submission: Submission) -> None:
         if parent := self.branches_from:
             submission.record("branched", parent=str(parent.run.path), step=parent.checkpoint.step)
+
+
+def _was_checked(spec: Spec, old: Spec) -> bool:
+    """Going on from Megatron-LM's step concerns the whole recipe."""
+    return spec.init_from.load != "all" and all(
+        getattr(spec, name) == getattr(old, name) for name in ("init_from", "model", "megatron")
+    )
 
 
 def regain_base(spec: Spec, run: Run, recorded: base.Files, report: Report) -> None:

@@ -1,6 +1,8 @@
 """Checks and fetches a pretrained model on the login node."""
 
+import dataclasses
 import functools
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,15 +11,17 @@ from typing import Any
 from staffel.data.copier import Copier, Report
 from staffel.data.receipts import BOOKS, Item
 from staffel.errors import InputError, StaffelError, explained
+from staffel.plan.schedule import learning_rate
 from staffel.run import base, checkpoints
 from staffel.run.directory import Run
-from staffel.spec import hugging_face, megatron_lm
+from staffel.spec import hugging_face, megatron_lm, ramp
 from staffel.spec.findings import Findings
 from staffel.spec.pretrained import Pretrained
 from staffel.spec.schema import Spec
 
 # One changes these on purpose, as to extend the context.
 _MAY_DIFFER = ("model.rope_base", "model.rope_scaling", "model.norm_eps", "megatron.window_size", "data.tokenizer")
+_SAME_RATE = 0.02
 _OF_THE_TRAINING = {
     "train.global_batch": "global_batch_size",
     "model.seq": "seq_length",
@@ -29,8 +33,11 @@ _OF_THE_TRAINING = {
 }
 
 
-def check(spec: Spec, findings: Findings) -> None:
-    """A model on the Hub is checked by its config here, and by its weights once they are fetched."""
+def check(spec: Spec, findings: Findings) -> tuple[int, int] | None:
+    """A model on the Hub is checked by its config here, and by its weights once they are fetched.
+
+    Returns the step and the tokens that the run goes on from, if it takes those too.
+    """
     try:
         model = Pretrained.at(spec.init_from.path or "", spec.init_from.step)
         known_errors = len(findings.errors)
@@ -38,13 +45,14 @@ def check(spec: Spec, findings: Findings) -> None:
         if model.config:
             _check_hugging_face(spec, model, findings)
         if len(findings.errors) > known_errors or not findings.usable(("model", "megatron")):
-            return
+            return None
         if model.checkpoint:
-            _check_megatron_lm(spec, model.checkpoint, findings)
-        elif not hugging_face.is_hub_name(model.source):
+            return _check_megatron_lm(spec, model.checkpoint, findings)
+        if not hugging_face.is_hub_name(model.source):
             _hugging_face_files(spec, Path(model.source))
     except (StaffelError, OSError) as error:
         findings.error("init_from.path", _of_the_origin(spec, error))
+    return None
 
 
 def fetch(spec: Spec, run: Run, report: Report) -> None:
@@ -62,6 +70,8 @@ def fetch(spec: Spec, run: Run, report: Report) -> None:
     _link_or_copy({name: (directory / name).resolve() for name in names if (directory / name).exists()}, draft, report)
     if not model.checkpoint:
         base.note_name(draft, model.source)
+    # Only now, since the old copy may be the very source.
+    checkpoints.delete([run.origin])
     draft.rename(run.origin)
 
 
@@ -123,7 +133,7 @@ def _check_hugging_face(spec: Spec, model: Pretrained, findings: Findings) -> No
         findings.warn("model.seq", f"model.seq={spec.model.seq} is beyond the {longest} that the model was made for.")
 
 
-def _check_megatron_lm(spec: Spec, directory: Path, findings: Findings) -> None:
+def _check_megatron_lm(spec: Spec, directory: Path, findings: Findings) -> tuple[int, int] | None:
     from staffel.convert.megatron_lm import Training, open_weights
 
     checkpoint, args = open_weights(directory, spec), megatron_lm.Common.read(directory).args
@@ -131,10 +141,13 @@ def _check_megatron_lm(spec: Spec, directory: Path, findings: Findings) -> None:
         unchecked = "model.heads, rope_base and norm_eps cannot be checked"
         findings.warn("init_from.path", f"{directory} does not record its arguments, so {unchecked}.")
     if spec.init_from.load != "all":
-        return
+        return None
     if spec.lora.rank:
-        return findings.error("init_from.load", f"{directory} has no adapters to go on with. Use load=weights.")
+        raise InputError("it has no adapters to go on with. Use init_from.load=weights.")
     (training := Training.of(checkpoint, spec)).check_alignment()
+    if spec.train.tokens:
+        # Its steps may have had other batch sizes.
+        spec.train.steps = training.step + ramp.steps_between(spec, training.tokens, spec.train.tokens)
     if spec.train.steps <= training.step:
         findings.error(
             ("train.steps", "train.tokens"),
@@ -151,6 +164,12 @@ def _check_megatron_lm(spec: Spec, directory: Path, findings: Findings) -> None:
         f"Staffel orders samples otherwise than Megatron-LM. Of the {training.samples:,} that it has read, "
         "some will come again before others have come once.",
     )
+    if training.lr is not None and spec.train.steps > training.step:
+        optim = dataclasses.replace(spec.optim, decay_steps=spec.optim.decay_steps or spec.train.steps)
+        if not math.isclose(own := learning_rate(optim, training.step + 1), training.lr, rel_tol=_SAME_RATE):
+            advice = "To go on smoothly, give optim the schedule, warm-up and decay_steps that it had."
+            findings.warn("optim", f"the rate jumps from Megatron-LM's {training.lr:.3g} to {own:.3g}. {advice}")
+    return training.step, training.tokens
 
 
 def _megatron_lm_files(spec: Spec, directory: Path) -> list[str]:

@@ -29,7 +29,7 @@ from staffel.spec.kinds import PathText
 from staffel.spec.load import Origins
 from staffel.spec.schema import InitFrom, Spec
 from staffel.spec.validate import validate
-from staffel.submit import continuation, fit, live, survey
+from staffel.submit import continuation, fit, live, lora, survey
 from staffel.submit.changes import Change, Weight, blend_changes, spec_changes, tokenizer_changes
 from staffel.submit.continuation import Consent
 from staffel.submit.inheritance import inherit
@@ -115,6 +115,8 @@ def propose(
         spec, origins, is_amended = load_target(target, overrides, findings, recall)
     spec.init_from = InitFrom() if is_trial else spec.init_from
     last = _open_run(spec, findings, recall)
+    if spec.lora.rank:
+        lora.check_needs(spec, findings, is_trial=is_trial)
     origin = Origin.lacked_by(spec, last, findings)
     parent = origin and origin.branches_from
     past = _Past.of(parent.submission if parent else last)

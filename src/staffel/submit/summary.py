@@ -7,7 +7,7 @@ from staffel.data.archive import Archive
 from staffel.data.corpus import Stream, weights_of
 from staffel.data.packing import Examples
 from staffel.plan.failures import DAY
-from staffel.plan.parameters import parameters
+from staffel.plan.parameters import parameters, trained_parameters
 from staffel.plan.schedule import learning_rate
 from staffel.spec.limits import qos_to_name, time_limit
 from staffel.spec.notation import format_bytes, format_count, format_indices
@@ -25,7 +25,8 @@ def summary(proposal: Proposal) -> list[str]:
     blocks: dict[str, list[str]] = {
         "Model": [
             f"{format_count(parameters(spec.model, spec.megatron))} parameters, {spec.model.layers} layers, "
-            + spec.train.precision
+            + spec.train.precision,
+            *_adapters(proposal),
         ],
         "Length": [*course.length(), *_start(proposal)],
         "Job": [_job(proposal)],
@@ -67,6 +68,11 @@ def _start(proposal: Proposal) -> Iterator[str]:
     if checkpoint:
         rewritten = "" if checkpoint.manifest.loads_in(spec) else ", which is first rewritten for the new layout"
         yield f"continues from step {checkpoint.step:,}{rewritten}"
+
+
+def _adapters(proposal: Proposal) -> Iterator[str]:
+    if (lora := proposal.spec.lora).rank:
+        yield f"LoRA of rank {lora.rank} on a {lora.base} base trains {format_count(trained_parameters(proposal.spec))}"
 
 
 def _job(proposal: Proposal) -> str:

@@ -31,8 +31,6 @@ def trial_overrides(spec: Spec, most_nodes: int, *, has_hidden_data: bool = Fals
         "train.global_batch": 2 * pipeline * replicas * spec.train.micro_batch,
         "train.batch_ramp": "{start: null, increment: null, tokens: null}",
         "train.steps": 6,
-        # Those weights are another model's, with all of its layers.
-        "init_from": "{path: null, step: null, load: weights}",
         # At the real warm-up's rates, a lost optimizer state would not show.
         "optim": "{schedule: constant, warmup_steps: 4, decay_steps: 6, cooldown_steps: null, decay_start: null, "
         "rewarm_start: null, rewarm_steps: null, rewarm_from: null, earlier: []}",

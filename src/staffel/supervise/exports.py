@@ -30,6 +30,10 @@ class Due:
     def record(self, event: str, **fields: Any) -> None:
         self.submission.record(event, step=self.step, loss=self.loss, **fields)
 
+    @property
+    def is_held(self) -> bool:
+        return checkpoints.is_holding(self.submission.run, f"export-{self.step}")
+
     def hold(self, *, is_held: bool) -> None:
         """The last checkpoint is not permanent, and a lengthened run would prune it."""
         checkpoints.hold(self.submission.run, f"export-{self.step}", self.step if is_held else None)
@@ -41,7 +45,7 @@ def outstanding(submission: Submission) -> list[Due]:
     last_step, found = submission.spec().train.steps, []
     for step, loss, is_permanent in filter(None, map(_facts, reversed(checkpoints.all_directories(submission.run)))):
         due = Due(submission, step, loss)
-        is_wanted = is_permanent or step == last_step or due.among(events, "export_started")
+        is_wanted = is_permanent or step == last_step or due.among(events, "export_started") or due.is_held
         if is_wanted and due not in found and not due.among(events, "exported"):
             found.append(due)
     return found

@@ -20,6 +20,8 @@ def main(submission: str) -> int:
     beacon = Beacon(Post(Path(os.environ["STAFFEL_BEACONS"]), int(os.environ["RANK"])))
     try:
         _quieten()
+        # megatron imports it wherever it is installed, which takes a second, and a rank has no use for it.
+        sys.modules["wandb"] = None  # type: ignore[assignment]
         if not attempt.submission.spec().on_gpus:
             hide_cuda_libraries()
         from staffel.train import rank, rehearsal

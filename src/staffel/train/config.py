@@ -151,7 +151,8 @@ def _numerics(spec: Spec) -> dict[str, Any]:
 def _fusions(spec: Spec) -> dict[str, Any]:
     return {
         "tp_comm_overlap": tensor_overlap.is_wanted(spec),
-        "apply_rope_fusion": True,
+        # The fused kernel for packed documents is never told of interleaving.
+        "apply_rope_fusion": not (spec.train.document_attention and spec.megatron.get("rotary_interleaved")),
         "bias_dropout_fusion": True,
         # The fused GELU is the tanh form, and needs biases.
         "bias_activation_fusion": spec.model.activation == "swiglu",

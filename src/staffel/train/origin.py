@@ -134,7 +134,7 @@ def _go_on_from(training: Training, trainer: Trainer) -> Progress:
                 _load_stretch(training, trainer, shard, range(low - start, high - start), views)
     for group in optimizer.param_groups:
         group["step"] = training.updates
-    return Progress(training.step, training.tokens, Position(training.samples))
+    return Progress(training.step, training.tokens, Position(training.tokens // trainer.spec.model.seq))
 
 
 def _load_stretch(

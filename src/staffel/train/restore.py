@@ -49,7 +49,9 @@ def _unless_archived(attempt: Attempt, checkpoint: Checkpoint, fault: str | None
     """One more start costs less than going back, and the supervisor brings the archive's copy before each."""
     # It has seen wrong sizes itself.
     is_news = fault and not checkpoint.size_damage()
-    if is_news and checkpoint.step in checkpoints.archived_steps(attempt.run.events.read()):
+    if is_news and checkpoint.step in checkpoints.archived_steps(
+        attempt.run.events.read(), checkpoints.archive_path(attempt.submission.spec())
+    ):
         attempt.check_lease()
         checkpoints.set_aside(attempt.run, checkpoint.path)
         raise _ArchivedError(
