@@ -41,7 +41,9 @@ def test_a_run_goes_on_exactly_through_ctrl_c_a_killed_rank_and_a_killed_submit(
 
     def running(*arguments):
         before = checkpoints.newest(run)
-        process = subprocess.Popen([STAFFEL, "submit", *arguments], start_new_session=True)
+        # A shell that starts the tests in the background makes them ignore Ctrl-C.
+        command = ["env", "--default-signal=INT", STAFFEL, "submit", *arguments]
+        process = subprocess.Popen(command, start_new_session=True)
         wait_for(lambda: checkpoints.newest(run) != before)
         return process
 

@@ -56,7 +56,7 @@ _WEIGHTS = {
     "data.phases": Weight.TRAINING,
 }
 # These only say where a spec, or its rate, came from.
-_NO_DIFFERENCE = {"optim.earlier", "run_dir", "fallback_site", "site.profile", "site.source"}
+_NO_DIFFERENCE = {"optim.earlier", "run_dir", "fallback_site", "site.profile", "site.source", "site.scratch"}
 
 
 def spec_changes(old: Spec, new: Spec) -> list[Change]:
