@@ -59,7 +59,8 @@ class Course:
             step = self.done_steps + ramp.steps_between(self._spec, self.done_tokens, self.done_tokens + ahead)
             when = "over" if index < self._phase_now else "now" if index == self._phase_now else f"step {step:,}"
             when = "after the end" if index > self._phase_now and step > self._spec.train.steps else when
-            yield f"from {format_count(starts[index]):>5} tokens ({when}): {self._shares(weights)}"
+            shares = self._shares(weights) or "its data is not here"
+            yield f"from {format_count(starts[index]):>5} tokens ({when}): {shares}"
 
     def rates(self) -> Iterator[str]:
         optim, end = self._spec.optim, self._spec.train.steps
