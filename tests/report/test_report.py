@@ -95,7 +95,7 @@ def test_runs_overlay_by_step_or_by_tokens_and_a_queued_one_may_be_among_them(tm
 @pytest.mark.parametrize("runs", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_markup_stays_text(tmp_path, write, browser, runs):
     script = Script(tmp_path / "<i>&amp;")
-    restate(script, name=MARKUP, env={MARKUP: MARKUP})
+    restate(script, name=MARKUP, env={MARKUP: "1", "NCCL_DEBUG_FILE": MARKUP})
     script.job()
     script.start()
     losses = {MARKUP: 2, "other": 3}
