@@ -50,6 +50,7 @@ def test_the_supervisor_needs_only_the_standard_library():
     assert modules_after("import staffel.supervise.job", "-S") - sys.stdlib_module_names == {"staffel", "__main__"}
 
 
+@pytest.mark.slow
 def test_the_trainer_needs_nothing_of_the_login_nodes():
     # megatron imports wandb where that is installed, and wandb imports click.
     loaded = modules_after("import sys; sys.modules['wandb'] = None; import staffel.train.rank")

@@ -75,6 +75,7 @@ def test_a_run_goes_on_exactly_through_ctrl_c_a_killed_rank_and_a_killed_submit(
     assert "step 80 " in staffel("logs", "small", "--follow").stdout
 
 
+@pytest.mark.long
 def test_a_closed_terminal_saves_and_stops(lab):
     terminal, its_other_end = os.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), its_other_end)

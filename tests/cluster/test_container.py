@@ -100,6 +100,7 @@ def test_without_the_right_to_build_the_additions_go_beside_the_image(image, lab
     assert "does not exist" in staffel("image", "build", "other.sif", "--base", "./mistyped", status=2).stderr
 
 
+@pytest.mark.long
 def test_a_run_notices_that_its_image_or_packages_have_changed(image, lab):
     shutil.copy(image, "torch.sif")
     run = Run(Path(staffel_json("submit", lab.spec, "container.image=torch.sif", "train.steps=1")["run_dir"]))

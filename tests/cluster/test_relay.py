@@ -224,6 +224,7 @@ def test_a_node_that_cannot_read_the_data_is_swapped_before_the_ranks_start(scen
     assert "cannot use" in status["warnings"][0]
 
 
+@long
 def test_a_third_generation_job_has_the_environment_of_the_first(scene):
     setup = ["env -0 > before.$SLURM_JOB_ID", "export PATH=$PATH:/again FROM_SETUP=1"]
     scene.submit(f"job.setup={json.dumps(setup)}", env=os.environ | {"FROM_THE_USER": "a\nb"})

@@ -127,7 +127,7 @@ def test_a_cluster_without_a_profile_gets_the_generic_one_and_not_the_login_node
     assert "staffel site detect" in plan["warnings"][0]
 
 
-@slow
+@pytest.mark.long
 def test_a_run_moves_to_a_site_with_other_nodes_and_paths_and_follows_the_same_losses(cluster, lab, tmp_path):
     for name in ("code", "prose.bin", "prose.idx"):
         (here := tmp_path / "here").mkdir(exist_ok=True)
@@ -149,7 +149,7 @@ def test_a_run_moves_to_a_site_with_other_nodes_and_paths_and_follows_the_same_l
     assert largest_gap(series(Run(there / "run")), series(reference)) < 1e-4
 
 
-@slow
+@pytest.mark.long
 def test_the_stages_of_a_pipeline_share_a_switch(can_have_a_cluster, lab, tmp_path):
     with Cluster(tmp_path / "cluster").started("switches") as cluster:
         scene = Scene(cluster, lab, tmp_path, steps=10_000)

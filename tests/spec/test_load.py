@@ -185,6 +185,7 @@ def test_a_node_variable_works_only_where_the_job_reads_it():
     assert "needed at submit" in errors("", "run_dir=${node:TMPDIR}/x")[0]
 
 
+@pytest.mark.slow
 @given(st.text(st.characters(exclude_characters="\0", codec="utf-8")))
 def test_a_stored_spec_is_not_interpolated_again(text):
     spec, origins = load_spec(layers.find_spec("tiny"), [], Findings())

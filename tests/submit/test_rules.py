@@ -150,6 +150,7 @@ def test_a_decay_that_does_not_end_with_the_run_gets_a_warning(lab, finished, pr
     assert "ends before its decay" in "".join(cautions(proposal(lab.spec, "name=new", "optim.decay_steps=50")))
 
 
+@pytest.mark.slow
 def test_moved_data_is_the_same_data_and_other_content_is_not(lab, finished, proposal, tmp_path):
     moved = tmp_path / "moved"
     shutil.copytree(lab.root, moved, ignore=shutil.ignore_patterns("run*"))

@@ -79,6 +79,7 @@ def test_training_goes_on_during_a_save_and_does_not_leak_into_it(lab):
     assert series(lab.resume(run, from_step=5)) == series(lab.reference(*TWO, *LONGER))
 
 
+@pytest.mark.long
 def test_a_write_that_fails_briefly_is_tried_again(lab):
     run = lab.train(*TWO, *LONGER, sabotage=partial(sabotage.failing_writes, 5, 2))
     assert series(lab.resume(run, from_step=5)) == series(lab.reference(*TWO, *LONGER))
@@ -111,6 +112,7 @@ def test_pruning_keeps_the_newest_and_the_permanent(lab):
     assert len(list(run.checkpoints.iterdir())) == 4
 
 
+@pytest.mark.long
 def test_saves_can_go_by_the_clock(lab):
     run = lab.train("checkpoint.every_steps=0", "checkpoint.every=1s", sabotage=partial(sabotage.pause_during, 3, 1.1))
     assert 3 in steps(run)

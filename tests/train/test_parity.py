@@ -3,26 +3,27 @@ from support import largest_gap, series
 from support.lab import layout
 
 slow = pytest.mark.slow
+long = pytest.mark.long
 LAYOUTS = {
-    "dp2": layout(2),
-    "dp3": pytest.param(layout(3), marks=slow),
+    "dp2": pytest.param(layout(2), marks=slow),
+    "dp3": pytest.param(layout(3), marks=long),
     "dp2-no-overlap": pytest.param(layout(2, overlap=False), marks=slow),
     "one-micro-batch": pytest.param(("train.micro_batch=24",), marks=slow),
     "tp2": pytest.param(layout(2, tensor=2, sequence=False), marks=slow),
     "tp2-sequence": layout(2, tensor=2),
-    "pp2": layout(2, pipeline=2),
+    "pp2": pytest.param(layout(2, pipeline=2), marks=slow),
     "pp2-dp2-one-bucket": pytest.param(layout(4, pipeline=2, bucket_parameters="1e8"), marks=slow),
-    "pp4": pytest.param(layout(4, pipeline=4), marks=slow),
+    "pp4": pytest.param(layout(4, pipeline=4), marks=long),
     "pp2-uneven": pytest.param(layout(2, pipeline=2, split="[3,1]"), marks=slow),
     "pp2-interleaved": layout(2, pipeline=2, virtual_pipeline=2),
-    "pp2-interleaved-no-overlap": pytest.param(layout(2, pipeline=2, virtual_pipeline=2, overlap=False), marks=slow),
+    "pp2-interleaved-no-overlap": pytest.param(layout(2, pipeline=2, virtual_pipeline=2, overlap=False), marks=long),
     "pp2-interleaved-dp2": pytest.param(layout(4, pipeline=2, virtual_pipeline=2), marks=slow),
-    "cp2": layout(2, context=2),
-    "cp4": pytest.param(layout(4, context=4), marks=slow),
-    "selective": pytest.param(layout(recompute="selective"), marks=slow),
-    "full": pytest.param(layout(recompute="full"), marks=slow),
+    "cp2": pytest.param(layout(2, context=2), marks=slow),
+    "cp4": pytest.param(layout(4, context=4), marks=long),
+    "selective": pytest.param(layout(recompute="selective"), marks=long),
+    "full": pytest.param(layout(recompute="full"), marks=long),
     "tp2-pp2-dp2": pytest.param(layout(8, tensor=2, pipeline=2, recompute="selective"), marks=slow),
-    "tp2-pp2-cp2": pytest.param(layout(8, tensor=2, pipeline=2, context=2, recompute="full"), marks=slow),
+    "tp2-pp2-cp2": pytest.param(layout(8, tensor=2, pipeline=2, context=2, recompute="full"), marks=long),
 }
 
 
@@ -51,7 +52,7 @@ def test_the_reference_learns_and_is_clipped_in_some_steps_only(lab):
     "model",
     [
         ("model.tied=false", "model.activation=gelu", "model.head_dim=16", "model.vocab=300"),
-        ("megatron.qk_layernorm=true", "megatron.add_bias_linear=true"),
+        pytest.param(("megatron.qk_layernorm=true", "megatron.add_bias_linear=true"), marks=long),
     ],
     ids=["untied-gelu", "qk-norm-biases"],
 )
@@ -66,7 +67,7 @@ def test_an_uneven_interleaved_pipeline_follows_one_rank(lab):
 
 
 @slow
-@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.02), ("fp16", 0.005)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.02), pytest.param("fp16", 0.005, marks=long)])
 def test_half_precision_stays_near_fp32(lab, precision, tolerance):
     run = lab.train(f"train.precision={precision}", *layout(4, tensor=2, pipeline=2))
     assert series(run) == pytest.approx(series(lab.reference()), abs=tolerance)
@@ -74,7 +75,7 @@ def test_half_precision_stays_near_fp32(lab, precision, tolerance):
 
 
 @slow
-@pytest.mark.parametrize("recompute", ["selective", "full"])
+@pytest.mark.parametrize("recompute", [pytest.param("selective", marks=long), "full"])
 def test_recomputation_draws_the_same_dropout_masks_again(lab, recompute):
     dropout = ("model.dropout=0.1", *layout(2, tensor=2))
     assert_follows(lab.train(*dropout, f"parallel.recompute={recompute}"), lab.reference(*dropout))

@@ -13,6 +13,7 @@ from staffel.run import checkpoints
 from staffel.run.directory import Run
 
 slow = pytest.mark.slow
+long = pytest.mark.long
 TWENTY = ("train.steps=20", "checkpoint.every_steps=10")
 KILL_AT_TEN = partial(sabotage.kill_after_commit, 10)
 STOP_AT_TEN = partial(sabotage.stop_during, 10)
@@ -38,9 +39,9 @@ def assert_follows(run, reference):
     "overrides",
     [
         pytest.param(layout(2), id="dp2"),
-        pytest.param(layout(1), id="one-rank", marks=slow),
+        pytest.param(layout(1), id="one-rank", marks=long),
         pytest.param(layout(4, tensor=2, pipeline=2), id="tp2-pp2", marks=slow),
-        pytest.param(layout(4, pipeline=2, virtual_pipeline=2), id="interleaved-dp2", marks=slow),
+        pytest.param(layout(4, pipeline=2, virtual_pipeline=2), id="interleaved-dp2", marks=long),
         pytest.param((*layout(2, context=2), "train.precision=bf16"), id="cp2-bf16", marks=slow),
     ],
 )
@@ -79,9 +80,9 @@ def test_fp16_resumes_with_its_loss_scale_and_its_count_of_skipped_updates(lab):
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        pytest.param(layout(2, tensor=2), layout(2, tensor=1, pipeline=2), id="tp2-to-pp2"),
+        pytest.param(layout(2, tensor=2), layout(2, tensor=1, pipeline=2), id="tp2-to-pp2", marks=slow),
         pytest.param(layout(3), layout(4, tensor=2, context=2), id="dp3-to-tp2-cp2", marks=slow),
-        pytest.param(layout(4, pipeline=2, virtual_pipeline=2), layout(3, pipeline=1, virtual_pipeline=1), marks=slow),
+        pytest.param(layout(4, pipeline=2, virtual_pipeline=2), layout(3, pipeline=1, virtual_pipeline=1), marks=long),
     ],
 )
 def test_a_portable_checkpoint_resumes_in_another_layout(lab, before, after, record_property):
@@ -92,7 +93,9 @@ def test_a_portable_checkpoint_resumes_in_another_layout(lab, before, after, rec
 
 
 @slow
-@pytest.mark.parametrize(("before", "after"), [(layout(1), layout(3)), (layout(4), layout(2, context=2))])
+@pytest.mark.parametrize(
+    ("before", "after"), [(layout(1), layout(3)), pytest.param(layout(4), layout(2, context=2), marks=long)]
+)
 def test_a_fast_checkpoint_resumes_on_another_number_of_ranks_as_it_is(lab, before, after):
     run = lab.resume(lab.train(*TWENTY, *before, sabotage=KILL_AT_TEN, ends="failed"), *after)
     assert forms(run) == {10: "fast", 20: "portable"}
@@ -102,8 +105,11 @@ def test_a_fast_checkpoint_resumes_on_another_number_of_ranks_as_it_is(lab, befo
 @slow
 @pytest.mark.parametrize(
     "after",
-    [layout(3, tensor=1, pipeline=1), layout(6, tensor=1, pipeline=2, virtual_pipeline=2), ("parallel.overlap=false",)],
-    ids=["fewer-ranks", "more-ranks", "other-buckets"],
+    [
+        pytest.param(layout(3, tensor=1, pipeline=1), id="fewer-ranks"),
+        pytest.param(layout(6, tensor=1, pipeline=2, virtual_pipeline=2), id="more-ranks", marks=long),
+        pytest.param(("parallel.overlap=false",), id="other-buckets", marks=long),
+    ],
 )
 def test_a_fast_checkpoint_is_rewritten_for_another_layout(lab, after):
     run = lab.train(*TWENTY, *layout(4, tensor=2, pipeline=2), sabotage=KILL_AT_TEN, ends="failed")
@@ -126,6 +132,7 @@ def test_where_the_old_layout_cannot_run_the_newest_portable_checkpoint_is_offer
     assert [path.name[:12] for path in (run.checkpoints / "set-aside").iterdir()] == ["step_0000010"]
 
 
+@slow
 def test_a_lengthened_run_keeps_its_data_order_and_its_rates(lab):
     run = lab.resume(lab.train(), "train.steps=20")
     planned_from_the_start = lab.reference("train.steps=20", "optim.decay_steps=10")
@@ -172,7 +179,8 @@ def test_each_window_comes_once_an_epoch_across_shards_and_changes_of_weights_an
 
 @slow
 @pytest.mark.parametrize(
-    ("fault", "ends"), [(KILL_AT_TEN, "failed"), (STOP_AT_TEN, "stopped")], ids=["fast", "portable"]
+    ("fault", "ends"),
+    [pytest.param(KILL_AT_TEN, "failed", id="fast"), pytest.param(STOP_AT_TEN, "stopped", id="portable", marks=long)],
 )
 def test_the_bytes_read_on_resume_do_not_grow_from_dp1_to_dp4(lab, fault, ends, record_property):
     model = ("model.hidden=256", "model.ffn=768", "model.seq=4", "validation.every_steps=0")

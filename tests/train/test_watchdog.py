@@ -16,7 +16,9 @@ TWO = layout(2)
 
 
 @pytest.mark.parametrize(
-    ("ranks", "culprit"), [(layout(2, tensor=2), 0), (layout(4, pipeline=2), 3)], ids=["tp2", "pp2-dp2"]
+    ("ranks", "culprit"),
+    [pytest.param(layout(2, tensor=2), 0, marks=pytest.mark.long), (layout(4, pipeline=2), 3)],
+    ids=["tp2", "pp2-dp2"],
 )
 def test_the_rank_that_the_others_wait_for_is_named_and_restarted(lab, ranks, culprit):
     run = lab.train(*ranks, *WATCHED, sabotage=partial(only, sabotage.pause_during, 8, 600, rank=culprit))
