@@ -167,7 +167,8 @@ def _encoded(order: Order, tokenizer: Tokenizer, workers: int, mark: Mark, watch
             "A worker was killed, most likely for memory. Run this again, with fewer --workers."
         ) from None
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        # Without the wait, Python's own at exit races with the pool's thread and may print a traceback.
+        pool.shutdown(cancel_futures=True)
 
 
 def look_into(order: Order, watcher: Watcher) -> None:
