@@ -1,6 +1,7 @@
 """What a record of instruction data says: its messages, and which of them are answers to learn."""
 
 import json
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ FIELDS = ("messages", "prompt", "completion", "tools", "documents", "chat_templa
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 # A template would print these roles as they are, and their turns would silently not be learnt.
 _OTHER_NAMES = ("gpt", "model", "bot", "ai", "assistant")
+_CONTEXT_ROLES = ("system", "user", "tool")
 
 
 class ExampleError(Exception):
@@ -66,8 +68,11 @@ def _message(value: Any, place: str) -> Message:
     """As transformers hands it to a template: without nulls, and with its reasoning under both usual names."""
     if not isinstance(value, dict) or not isinstance(role := value.get("role"), str):
         raise ExampleError(f"{place} has no `role`")
-    if role != "assistant" and role.lower() in _OTHER_NAMES:
+    plain = unicodedata.normalize("NFKC", role).lower().strip(" \t\r\n.:")
+    if role != "assistant" and plain in _OTHER_NAMES:
         raise ExampleError(f"{place} has the role `{role}`, and an answer's is `assistant`")
+    if role != plain and plain in _CONTEXT_ROLES:
+        raise ExampleError(f"{place} has the role `{role}`, and templates know it as `{plain}`")
     if "content" not in value and not value.get("tool_calls"):
         raise ExampleError(f"{place} has no `content`")
     message = {key: each for key, each in value.items() if each is not None}
