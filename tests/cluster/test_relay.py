@@ -126,7 +126,8 @@ def test_a_run_outlives(scene, strike):
 @long
 def test_an_outage_of_the_network_blames_nobody_and_keeps_the_allocation(scene):
     training(scene, "job.nodes=3", "train.micro_batch=8", "train.steps=10000")
-    links = "for node in n2 n3; do ip link set to-$node {}; done"
+    workers = " ".join(scene.last("launched")["nodes"][1:])
+    links = f"for node in {workers}; do ip link set to-$node {{}}; done"
     # Slurm must not notice, as it would not within minutes at a real site.
     with strikes.silent_controller(scene):
         scene.cluster.run("bash", "-c", links.format("down"))
@@ -148,7 +149,10 @@ def test_a_failed_prolog_is_not_taken_for_a_scancel(scene, node):
         scene.submit()
         assert "prolog failed" in scene.finish()["last_setback"]["detail"]
     finally:
-        scene.cluster.run("scontrol", "update", f"NodeName={node}", "State=RESUME")
+        # If Slurm chose other nodes, the fault is still waiting, and would strike the next test.
+        scene.cluster.run("rm", "-f", f"/run/testcluster/hosts/{node}/local/fail-prolog")
+        if scene.cluster.run("sinfo", "-h", "-n", node, "-t", "drain", "-o", "%N"):
+            scene.cluster.run("scontrol", "update", f"NodeName={node}", "State=RESUME")
 
 
 @long

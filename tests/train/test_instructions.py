@@ -129,7 +129,7 @@ def test_an_export_has_the_template_that_the_examples_were_rendered_with(lab, op
     import transformers
 
     (own := tmp_path / "own.jinja").write_text("Hear: " + TEMPLATE)
-    run = lab.train(*options, f"data.chat_template={own}", "train.steps=1")
+    run = lab.train(*options, f"data.chat_template={own}", "model.seq=40", "train.steps=1")
     staffel("export", run.path, "model")
     assert (
         transformers.AutoTokenizer.from_pretrained("model").apply_chat_template(CHATS[0], tokenize=False)[:6]
