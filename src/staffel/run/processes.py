@@ -11,6 +11,7 @@ _LIBC = ctypes.CDLL(None)
 
 
 def identity(pid: int) -> dict[str, Any] | None:
+    """Also of a child that has ended, until it is waited for."""
     fields = _stat(pid)
     return {"host": socket.gethostname(), "pid": pid, "started_ticks": int(fields[19])} if fields else None
 
@@ -18,7 +19,7 @@ def identity(pid: int) -> dict[str, Any] | None:
 def state(known: dict[str, Any]) -> str | None:
     """The kernel's letter for the process with this identity, such as T for stopped. None once it has ended."""
     fields = _stat(known["pid"])
-    return fields[0] if fields and int(fields[19]) == known["started_ticks"] else None
+    return fields[0] if fields and fields[0] not in "ZX" and int(fields[19]) == known["started_ticks"] else None
 
 
 def die_with_parent() -> None:
@@ -27,7 +28,6 @@ def die_with_parent() -> None:
 
 def _stat(pid: int) -> list[str] | None:
     try:
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
         return None
-    return fields if fields and fields[0] not in "ZX" else None
