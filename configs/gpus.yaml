@@ -215,12 +215,12 @@ gpus:
 # For all GPUs alike, fitted to tests/plan/published_runs.csv. `tests/benchmarks/run plan_accuracy` prints them.
 fitted:
   matmul: 0.852
-  fp8: 0.936
-  shared_power: 0.925
-  ramp: 595
-  memory: 0.739
-  score_bytes: 20.1
-  link: 0.572
-  network: 0.615
-  start_seconds: 0.000474
-  jitter: 0.0195
+  fp8: 0.938
+  shared_power: 0.927
+  ramp: 532
+  memory: 0.749
+  score_bytes: 21.2
+  link: 0.546
+  network: 0.584
+  start_seconds: 0.000438
+  jitter: 0.0191

@@ -12,7 +12,7 @@ parallel:
   pipeline: 2
   split: balanced       # ours: 18 and 14 layers, since the output layer costs as much as four. The run had 16 and 16.
   sequence: true
-  recompute: selective
+  recompute: none       # ours: the run had `selective`, which saves no memory with fused attention
 
 train:
   tokens: 4T

@@ -26,7 +26,7 @@ def long_run(directory):
         for step in steps[:: -(STEPS // SAVES)][: SAVES // JOBS][::-1]:
             ago = (STEPS - step) * 8
             it.save(step, ago, files=2 * RANKS if step == STEPS else 1)
-            it.record(ago, "archived", step=step, form="fast", saved_by=job)
+            it.record(ago, "archived", step=step, saved_by=job)
             for number in range(10):
                 it.record(ago, "warning", attempt=job, message=f"Node jwb{number:04} is slow: it takes {step} ms.")
     for rank in range(RANKS):

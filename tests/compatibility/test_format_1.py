@@ -1,9 +1,12 @@
-"""A run directory that an earlier Staffel left must open and resume for good. Never make `format-1.tar.xz` anew.
+"""A run directory that an earlier Staffel left must open and resume for good. Never make these archives anew.
 
-It holds the spec, its token files and the finished run: twelve steps on two ranks, with megatron-core 0.16.1.
+`format-1.tar.xz` holds the spec, its token files and the finished run: twelve steps on two ranks, with megatron-core
+0.16.1. `format-1-layouts.tar.xz` holds three runs of six steps, cut down to their records and a `fast` checkpoint of
+step 3: `interleaved` at TP2 x PP2 with biases and QK norms, `uneven` at PP2 x DP3 in bf16, and `lora` at PP2 x DP2.
 """
 
-import tarfile
+import dataclasses
+import json
 from pathlib import Path
 
 import megatron.core
@@ -11,6 +14,7 @@ import pytest
 from support import events, series, staffel, staffel_json
 from support.lab import layout
 
+from staffel.data.archive import Archive
 from staffel.run import checkpoints
 from staffel.run.directory import Run
 
@@ -18,16 +22,15 @@ TOKENS = "data.root=tokens"
 
 
 @pytest.fixture
-def old(tmp_path):
-    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return Run.open(tmp_path / "runs/old")
+def old(unpack):
+    return unpack("format-1.tar.xz", "old")
 
 
-def assert_repeats(run, after_step, recorded):
-    assert [line["step"] for line in run.metrics.read() if line["attempt"] == 2] == list(range(after_step + 1, 13))
+def assert_repeats(run, after_step, recorded, tolerance=1e-5):
+    repeated = [line["step"] for line in run.metrics.read() if line["attempt"] == 2]
+    assert repeated == list(range(after_step + 1, len(recorded["loss"]) + 1))
     for field, values in recorded.items():
-        assert series(run, field) == pytest.approx(values, abs=1e-5, rel=0)
+        assert series(run, field) == pytest.approx(values, abs=tolerance, rel=0)
 
 
 def record_of(run):
@@ -41,7 +44,7 @@ def test_it_opens_whole(old):
     assert "saved step 12" in staffel("logs", old.path).stdout
     assert staffel_json("diagnose", old.path)["failed"] is False
     found = checkpoints.committed(old)
-    assert {each.step: each.manifest.form for each in found} == {6: "portable", 9: "fast", 12: "portable"}
+    assert [each.step for each in found] == [12, 9, 6]
     assert not any(each.manifest.damage(each.path, each.manifest.files, checksums=True) for each in found)
 
 
@@ -56,6 +59,7 @@ def test_it_is_reported_and_exported(old):
     ("step", "ranks"),
     [
         pytest.param(9, layout(2), id="fast"),
+        pytest.param(9, layout(2, tensor=2), id="fast-in-another-layout", marks=pytest.mark.slow),
         pytest.param(6, layout(2, tensor=2), id="portable", marks=pytest.mark.slow),
     ],
 )
@@ -64,6 +68,50 @@ def test_it_resumes_with_the_losses_that_it_recorded(lab, old, step, ranks):
     lab.resume(old, TOKENS, *ranks, "train.micro_batch=2", from_step=step, update_code=True)
     assert_repeats(old, step, recorded)
     assert events(old, "versions")[0]["versions"]["megatron-core"].startswith("0.16.1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "ranks", "tolerance"),
+    [
+        ("interleaved", layout(1, tensor=1, pipeline=1, virtual_pipeline=1), 1e-5),
+        # On one rank, the tiny sums round differently in bf16.
+        ("uneven", (*layout(1, pipeline=1), "parallel.split=even"), 5e-3),
+        ("lora", layout(1, pipeline=1), 1e-5),
+    ],
+    ids=["interleaved", "uneven", "lora"],
+)
+def test_a_fast_checkpoint_of_any_layout_resumes_on_one_rank(lab, unpack, name, ranks, tolerance):
+    run = unpack("format-1-layouts.tar.xz", name)
+    recorded = record_of(run)
+    lab.resume(run, TOKENS, *ranks, "train.micro_batch=1", from_step=3, update_code=True)
+    assert_repeats(run, 3, recorded, tolerance)
+
+
+@pytest.mark.slow
+def test_buckets_in_an_unexpected_order_are_refused_and_not_loaded_scrambled(lab, unpack):
+    run = unpack("format-1-layouts.tar.xz", "interleaved")
+    saved = checkpoints.newest(run)
+    stored = saved.manifest.format_1
+    other_order = stored | {"layout": stored["layout"] | {"kernels": "transformer_engine"}}
+    dataclasses.replace(saved.manifest, format_1=other_order).write(saved.path)
+    ranks = layout(1, tensor=1, pipeline=1, virtual_pipeline=1)
+    lab.resume(run, TOKENS, *ranks, from_step=3, update_code=True, ends="failed")
+    assert "The optimizer's buckets" in events(run, "ended")[-1]["detail"]
+
+
+def test_a_marked_or_archived_checkpoint_stays_readable_for_the_staffel_that_the_run_keeps(old, tmp_path):
+    path = checkpoints.path_of(old, 9) / "manifest.json"
+    before = json.loads(path.read_text())
+    staffel("save", old.path, "--step", 9)
+    after = json.loads(path.read_text())
+    assert {name for name in before if before[name] != after[name]} == {"permanent", "marked", "crc32"}
+    Archive(Run(tmp_path / "archive")).update(old)
+    assert {event["step"]: event["form"] for event in events(old, "archived")} == {
+        6: "portable",
+        9: "fast",
+        12: "portable",
+    }
 
 
 @pytest.mark.slow

@@ -45,13 +45,12 @@ def run(lab, tmp_path):
     return Run(shutil.copytree(lab.reference().path, tmp_path / "run", symlinks=True))
 
 
-@pytest.mark.parametrize(
-    ("tied", "saving"), [(True, ()), (False, ("checkpoint.keep_every=2",))], ids=["fast", "portable"]
-)
-def test_a_model_trained_at_tp2_pp2_exports_to_the_trainers_logits(lab, tmp_path, tied, saving, record_property):
+@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+def test_a_model_trained_at_tp2_pp2_exports_to_the_trainers_logits(lab, tmp_path, tied, record_property):
     shape = ("model.vocab=300", "model.heads=8", "model.query_groups=4", f"model.tied={tied}")
-    run, tokens, logits = train_noting_logits(lab, *UNUSUAL, *shape, *saving, *layout(4, tensor=2, pipeline=2), step=3)
-    assert export.checkpoint_at(run, 2).manifest.form == ("portable" if saving else "fast")
+    run, tokens, logits = train_noting_logits(
+        lab, *UNUSUAL, *shape, *layout(4 if tied else 8, tensor=2, pipeline=2), step=3
+    )
     exported(run, tmp_path / "model", "--step=2", "--shard-gb=1e-4")
     assert len(list(tmp_path.glob("model/*.safetensors"))) > 2
     record_property("largest_gap", largest := gap(load(tmp_path / "model"), tokens, logits))
@@ -144,14 +143,14 @@ def test_only_an_untouched_export_is_ever_replaced_and_only_when_asked(run, tmp_
     assert "The nearest: 5, 10." in exported(run, tmp_path / "other", "--step=7", status=2)
 
 
-def test_a_checkpoint_is_held_while_it_is_read_and_read_again_if_it_is_rewritten(run, tmp_path):
+def test_a_checkpoint_is_held_while_it_is_read_and_read_again_if_it_is_replaced(run, tmp_path):
     exported(run, tmp_path / "calm", "--step=5")
     path, held = checkpoints.path_of(run, 5), []
 
     def meanwhile(done_bytes, _):
         if done_bytes and not held:
             held.extend(checkpoints.held_steps(run))
-            # As between the two renames that put a portable form in its place.
+            # As between the two renames that put another copy in its place.
             path.rename(path.with_suffix(".replaced"))
 
     export.export(export.Order(run, 5, tmp_path / "live"), {}, meanwhile)

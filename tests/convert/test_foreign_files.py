@@ -20,7 +20,7 @@ from staffel.data.chat import example_encoder, for_examples
 from staffel.data.conversations import ExampleError
 from staffel.data.tokenizer import load_tokenizer
 from staffel.errors import InputError, StorageError
-from staffel.run.manifest import Layout, Manifest
+from staffel.run.manifest import Manifest
 from staffel.spec.findings import Findings
 from staffel.spec.load import load_spec
 
@@ -124,11 +124,11 @@ def test_a_distributed_checkpoints_metadata_names_only_files_beside_it():
     "changes",
     [
         *({field: {name: {"bytes": 0, "crc32": 0}}} for name in OUTSIDE for field in ("files", "base")),
-        *({field: "../../.."} for field in ("step", "submission", "attempt", "form")),
+        *({field: "../../.."} for field in ("step", "submission", "attempt")),
     ],
 )
 def test_a_manifest_that_leads_outside_counts_as_damaged_despite_its_checksum(changes):
-    sound = Manifest(1, "fast", False, 1, Layout(1, [1], 1, False, 0, "fp32", "torch"), "", 0, {}, [], {}, {})
+    sound = Manifest(1, False, 1, 0, {}, [], {}, {})
     sound.write(Path())
     assert Manifest.read(Path()) == sound
     dataclasses.replace(sound, **changes).write(Path())

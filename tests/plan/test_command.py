@@ -9,7 +9,7 @@ from support import STAFFEL, events, series
 from support.published import published_runs
 
 from staffel.cli.plan import plan
-from staffel.plan.gpus import fitted
+from staffel.plan.step import step_time
 from staffel.spec.layers import settings_path
 from staffel.supervise.outcome import Outcome
 
@@ -49,7 +49,7 @@ def test_a_bare_spec_is_planned_without_site_data_or_torch_as_the_fit_saw_it(tmp
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"torch", "megatron", "numpy"}
     found, published = json.loads(done.stdout), next(each for each in published_runs() if each.source == "jubench")
-    assert found["step_seconds"] == published.predicted(fitted())
+    assert found["step_seconds"] == step_time(published.spec, published.machine).seconds
     assert (len(found["memory_gib"]), found["fits"], round(found["parameters"] / 1e9)) == (8, True, 175)
     assert found["gpu_hours"] == pytest.approx(1000 * 192 * found["step_seconds"] / 3600)
     assert "has no length" in done.stderr
@@ -115,8 +115,7 @@ def test_a_refusal_names_the_way_out(arguments, message):
     [
         ("site.partitions.booster.max_nodes=1", "is more than partition booster allows"),
         ("site.node.gpu_model=a100", "a100 is taken as a100-40gb"),
-        ("site.node.memory_gib=64", "GiB of a node's 64, and would fail"),
-        ("parallel.split=14,18", "GiB of a GPU, and would fail"),
+        ("site.node.memory_gib=32", "To save a checkpoint, a node needs"),
         ("megatron.recompute_method=block", "leaves megatron.recompute_method out"),
     ],
 )

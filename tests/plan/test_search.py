@@ -36,7 +36,11 @@ def test_the_search_offers_only_valid_layouts_and_every_valid_one_with_an_even_s
             spec := dataclasses.replace(plan.spec, parallel=parallel, train=train)
         ):
             valid.add(tuple(layout_overrides(spec)))
-    even = [spec for spec in found if spec.parallel.split == "even" and spec.parallel.recompute == "selective"]
+    even = [
+        spec
+        for spec in found
+        if spec.parallel.split == "even" and spec.parallel.recompute == plan.spec.parallel.recompute
+    ]
     assert len(valid) > 50
     assert {tuple(layout_overrides(spec)) for spec in even} == valid
 

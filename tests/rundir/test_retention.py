@@ -10,14 +10,7 @@ from staffel.run.directory import Attempt, Run
 from staffel.run.retention import Entry, Retention, Rules
 from staffel.run.save_requests import Request, open_requests
 
-ENTRIES = st.lists(
-    st.builds(Entry, st.integers(1, 60), st.booleans(), st.booleans(), st.booleans()), unique_by=lambda it: it.step
-)
-
-
-def test_pruning_spares_the_newest_portable_checkpoint():
-    entries = [Entry(step, is_portable=step <= 2) for step in range(1, 6)]
-    assert Rules(keep_last=2).to_delete(entries) == {1, 3}
+ENTRIES = st.lists(st.builds(Entry, st.integers(1, 60), st.booleans(), st.booleans()), unique_by=lambda it: it.step)
 
 
 @given(ENTRIES, st.builds(Rules, st.integers(1, 4), st.integers(0, 3), st.integers(0, 20)), st.sets(st.integers(1, 60)))
@@ -62,12 +55,12 @@ def test_a_checkpoint_is_thinned_only_once_the_archive_has_it(kept, tmp_path, mo
     run = Run(shutil.copytree(kept.path, tmp_path / "run", symlinks=True))
     attempt, keeper = Attempt(run.submitted(), 1), Retention(run, Rules(keep_last=1, keep_whole=0))
     checkpoints.draft_path(attempt, 0).parent.mkdir()
-    run.record("archived", step=8, form="portable", saved_by=0)
-    run.record("archived", step=8, form="portable", saved_by=1, archive="/an/earlier/one")
+    run.record("archived", step=8, saved_by=0)
+    run.record("archived", step=8, saved_by=1, archive="/an/earlier/one")
     monkeypatch.setattr(checkpoints, "archive_path", lambda _: tmp_path)
     keeper.retire(attempt, has_archive=True)
     assert 8 in checkpoints.whole_steps(run)
-    run.record("archived", step=8, form="portable", saved_by=1, archive=str(tmp_path))
+    run.record("archived", step=8, saved_by=1, archive=str(tmp_path))
     keeper.retire(attempt, has_archive=True)
     assert checkpoints.whole_steps(run) == {3, 4, 10}
 

@@ -5,9 +5,13 @@ from pathlib import Path
 
 import pytest
 from support import events, sabotage, staffel_json
+from support.planning import spec_of
 
 from staffel.errors import InputError
 from staffel.plan.failures import measured_interval_seconds
+from staffel.plan.machine import machine_of
+from staffel.plan.saving import room_for_saves
+from staffel.plan.search import search
 from staffel.submit.continuation import Consent
 from staffel.submit.proposal import propose
 from staffel.submit.summary import summary
@@ -35,6 +39,29 @@ def test_a_spec_that_cannot_fit_is_refused_with_changes_that_are_accepted():
         assert "by the plan, a rank needs" in proposal.warnings[-1]
 
 
+@pytest.mark.parametrize(
+    ("action", "overrides"),
+    [
+        ("save", ("job.nodes=4", "site.node.memory_gib=30")),
+        ("load", ("job.nodes=256", "site.node.memory_gib=16.25")),
+    ],
+)
+def test_a_node_whose_memory_cannot_hold_a_save_or_a_load_is_refused(action, overrides):
+    with pytest.raises(InputError, match=f"To {action} a checkpoint, a node needs .* --assume-fits"):
+        teuken(*overrides)
+    assert any(f"To {action} a checkpoint" in warning for warning in teuken(*overrides, assume_fits=True).warnings)
+
+
+def test_the_search_offers_only_layouts_whose_checkpoints_fit_the_host():
+    def offered(memory_gib):
+        spec = spec_of(f"site=jupiter-booster job.nodes=2 site.node.memory_gib={memory_gib}")
+        return [room_for_saves(each.spec).save_host_gib for each in search(spec, machine_of(spec))]
+
+    # Half of the checkpoint is 49 GiB, and the four processes take 16. A stage with the embedding holds more.
+    assert max(offered(447)) > 70 > max(offered(70)) > 64
+    assert offered(60) == []
+
+
 def test_a_run_that_ran_out_of_gpu_memory_is_told_what_needs_less(lab):
     big = ("model={layers: 16, hidden: 2048, ffn: 8192, heads: 16}", "train.precision=bf16", "train.micro_batch=24")
     gpu = ("site.node={gpus: 1, gpu_model: a100-80gb}", "model.seq=512", "validation.every_steps=0")
@@ -47,7 +74,7 @@ def test_a_run_that_ran_out_of_gpu_memory_is_told_what_needs_less(lab):
 
 def test_the_automatic_interval_follows_the_measured_saves():
     spec = teuken().spec
-    saves = [{"form": "fast", "blocked_seconds": 8, "seconds": 60}]
+    saves = [{"blocked_seconds": 8, "seconds": 60}]
     # Young's formula, for 128 nodes that each fail 6.5 times in 1,000 days.
     assert measured_interval_seconds(spec, saves) == pytest.approx((2 * 8 * 86400e3 / 6.5 / 128) ** 0.5, rel=0.01)
     assert measured_interval_seconds(spec, [saves[0] | {"seconds": 5000}]) == 5000

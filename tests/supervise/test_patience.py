@@ -18,8 +18,8 @@ def test_a_large_jobs_silent_start_is_no_hang_and_a_stuck_step_is_one_within_min
 
 def test_patience_follows_what_was_measured():
     assert teuken().seconds(["step"], 600) > 3000
-    assert teuken(saves=[{"form": "fast", "seconds": 900}]).seconds(["save"], 5) > 2700
-    assert teuken(saves=[{"form": "fast", "seconds": 900}]).seconds(["step"], 5) < 600
+    assert teuken(saves=[{"seconds": 900}]).seconds(["save"], 5) > 2700
+    assert teuken(saves=[{"seconds": 900}]).seconds(["step"], 5) < 600
     assert teuken(start_seconds=100).seconds(["start"], 5) < teuken().seconds(["start"], 5)
 
 

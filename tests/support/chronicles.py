@@ -86,7 +86,7 @@ class Script:
     def save(self, blocked_seconds=8):
         self.spend("saves", blocked_seconds)
         self._pause, self.saved_step = self._pause + blocked_seconds, self.step
-        self.of_attempt("saved", step=self.step, form="fast", blocked_seconds=blocked_seconds, seconds=blocked_seconds)
+        self.of_attempt("saved", step=self.step, blocked_seconds=blocked_seconds, seconds=blocked_seconds)
 
     def setback(self, cause, detail, culprits=(), **fields):
         facts = {"job_id": self.job_id, "attempt": self.attempt, "step": self.step, "saved_step": self.saved_step}

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from staffel.cli.main import staffel
 from staffel.run import registry
 from staffel.run.directory import Attempt, Run
-from staffel.run.manifest import Layout, Manifest
+from staffel.run.manifest import Manifest
 
 HOUR, DAY = 3600, 86400
 TOKENS_A_STEP = 24 * 32
@@ -89,10 +89,9 @@ class Invented:
         names = {f"__{number}_0.distcp": {"bytes": 0, "crc32": 0} for number in range(files)}
         for name in names:
             (path / name).touch()
-        layout = Layout(1, [4], 1, True, 1, "fp32", "torch")
-        Manifest(step, "fast", False, 1, layout, "", step * TOKENS_A_STEP, {}, [], {}, names).write(path)
+        Manifest(step, False, 1, step * TOKENS_A_STEP, {}, [], {}, names).write(path)
         if self.attempt:
-            self.record(ago, "saved", attempt=self.attempt, step=step, form="fast", bytes=size, seconds=20.0)
+            self.record(ago, "saved", attempt=self.attempt, step=step, bytes=size, seconds=20.0)
         return path
 
     def setback(self, ago, cause, detail, step=0, ranks=()):

@@ -89,6 +89,9 @@ def _move_nothing():
     param_and_grad_buffer._coalescing_manager = lambda *_, **__: nullcontext(done)
     dist.batch_isend_irecv = lambda batch: [done for _ in batch]
     torch.Tensor.__float__ = lambda tensor: 1.0 if tensor.is_meta else tensor.item()
+    torch.Tensor.tolist = lambda tensor, real=torch.Tensor.tolist: (
+        [1.0] * len(tensor) if tensor.is_meta else real(tensor)
+    )
 
 
 def _take_cudas_kernels():

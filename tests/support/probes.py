@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from staffel.data.corpus import TokenSet, weights_of
 from staffel.data.order import Position
 from staffel.run import checkpoints
-from staffel.train import cpu_adapter, state, torch_kernels, trainer, world
+from staffel.train import cpu_adapter, restore, state, torch_kernels, trainer, world
 from staffel.train.batches import Batch, Batches
 from staffel.train.config import transformer_config
 from staffel.train.initial_weights import initialise
@@ -33,9 +33,23 @@ class LeftOnTheHost(Exception):
 
 
 class DeviceCheck(TorchDispatchMode):
-    """Refuses what CUDA and NCCL would refuse, and the meta device lets pass. Reading a number gives 1."""
+    """Refuses what CUDA and NCCL would refuse, and the meta device lets pass. Counts the host's waits for a GPU.
+
+    A number that is read from the device is 1. So is each in a copy to the host, except that flags are 0.
+    """
 
     operations = waits = flops = 0
+    _latest = None
+
+    def __enter__(self):
+        DeviceCheck._latest = self
+        return super().__enter__()
+
+    @staticmethod
+    def note_wait():
+        """Count a wait that passes no dispatch mode."""
+        if DeviceCheck._latest:
+            DeviceCheck._latest.waits += 1
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         self.operations += 1
@@ -56,6 +70,10 @@ class DeviceCheck(TorchDispatchMode):
         if operation is aten._local_scalar_dense.default and args[0].is_meta:
             self.waits += 1
             return 1.0 if args[0].is_floating_point() else 1
+        if operation is aten._to_copy.default and kwargs.get("device", args[0].device) != args[0].device:
+            self.waits += not kwargs.get("non_blocking")
+            if args[0].is_meta:
+                return torch.full(args[0].shape, args[0].is_floating_point(), dtype=args[0].dtype)
         return operation(*args, **(kwargs or {}))
 
 
@@ -83,7 +101,7 @@ def parameters_of_rank(spec, rank):
 
 def step_off_the_host(submission, rank, planted=None):
     """Initialise, train and validate. Returns how many operations were checked."""
-    spec, sets, batches = _without_a_host(submission, rank)
+    spec, sets, batches = without_a_host(submission, rank)
     _plant(planted)
     with DeviceCheck() as check:
         subject = trainer.Trainer(spec, "torch", META)
@@ -96,23 +114,24 @@ def step_off_the_host(submission, rank, planted=None):
 
 def work_of_a_step(submission, rank):
     """The arithmetic of its matrix products, and how often the host waits for the device."""
-    spec, _, batches = _without_a_host(submission, rank)
+    spec, _, batches = without_a_host(submission, rank)
     subject, check = trainer.Trainer(spec, "torch", META), DeviceCheck()
-    torch.cuda.synchronize = lambda *_: setattr(check, "waits", check.waits + 1)
     with check:
         subject.step(1, batches.training(0))
     return {"flops": check.flops, "waits": check.waits}
 
 
-def _without_a_host(submission, rank):
+def without_a_host(submission, rank):
     from megatron.core.distributed import param_and_grad_buffer
 
     spec = submission.spec()
     _pretend(spec, rank)
     done = SimpleNamespace(wait=lambda: None)
     param_and_grad_buffer._coalescing_manager = lambda *_, **__: nullcontext(done)
-    torch.Tensor.__float__ = lambda tensor: 1.0 if tensor.is_meta else tensor.item()
-    torch.Tensor.tolist = lambda tensor: [each.item() for each in tensor]
+    # Each of these would wait for a GPU.
+    torch.Tensor.__float__ = lambda tensor: DeviceCheck.note_wait() or 1.0 if tensor.is_meta else tensor.item()
+    torch.Tensor.tolist = lambda tensor: tensor.cpu().numpy().tolist()
+    torch.cuda.synchronize = lambda *_: DeviceCheck.note_wait()
     # The fake group has no batches for this device, and torch cannot make this mask under a dispatch mode.
     dist.batch_isend_irecv = lambda batch: [each.op(each.tensor, each.peer, each.group) for each in batch]
     torch_kernels.causal_lower_right = lambda queries, keys: torch.ones(queries, keys, dtype=torch.bool, device=META)
@@ -176,14 +195,93 @@ def allocations_while_loading(run, step):
     alone()
     world.form_groups(spec)
     subject = trainer.Trainer(spec, "torch", torch.device("cpu"))
-    existing = [shard.data for shard in state.to_save(subject, "fast").values()]
+    existing = [tensor for own in state.own_slices(subject) for tensor in own.by_key().values()]
     checkpoint = next(each for each in checkpoints.committed(run) if each.step == step)
     with PeakOfNewTensors(existing) as watch:
-        state.load(subject, checkpoint.path, checkpoint.manifest)
+        restore.restore(subject, checkpoint)
     return watch.peak, sum(tensor.nbytes for tensor in existing)
 
 
-def keys_by_megatron(directory):
+def loaded_by_megatron(run):
+    """Load the newest checkpoint on one rank through megatron's model and optimizer, and through Staffel.
+
+    Requires the same bits, and returns the shapes of the tensors that were compared.
+    """
+    spec, checkpoint = run.last_submission().spec(), checkpoints.newest(run)
+    # With one bucket, megatron 0.16 does not shift the parameters behind a bucket's padding.
+    spec.job.ranks_per_node, spec.parallel.tensor, spec.parallel.overlap = 1, 1, False
     alone()
-    loaded = dist_checkpointing.load_plain_tensors(str(directory))
-    return {key: tuple(value.shape) for key, value in loaded.items() if isinstance(value, torch.Tensor)}
+    world.form_groups(spec)
+    ours, theirs = (trainer.Trainer(spec, "torch", torch.device("cpu")) for _ in range(2))
+    restore.restore(ours, checkpoint)
+
+    metadata = dist_checkpointing.load_content_metadata(str(checkpoint.path)) | {"dp_cp_group": state.replica_group()}
+    assert metadata["distrib_optim_sharding_type"] == "fully_reshardable"
+    module = theirs.chunks[0].module
+    model = {
+        name: it for name, it in module.sharded_state_dict(metadata=metadata).items() if "_extra_state" not in name
+    }
+    optimizer = theirs.optimizer.sharded_param_state_fully_reshardable(model, True, metadata)
+    with torch.no_grad():
+        loaded = dist_checkpointing.load({"model": model, "optimizer": optimizer}, str(checkpoint.path))
+        module.load_state_dict(loaded["model"], strict=False)
+        theirs.optimizer.load_parameter_state_from_fully_reshardable(loaded["optimizer"])
+
+    compared = {}
+    for one, other in zip(state.own_slices(ours), state.own_slices(theirs), strict=True):
+        for key, tensor in one.by_key().items():
+            assert torch.equal(tensor, other.by_key()[key]), key
+            compared |= {key: one.box.whole_shape} if tensor.any() else {}
+    return compared
+
+
+class Collectives(TorchDispatchMode):
+    """Notes each collective's name, and the bytes of its largest tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation.namespace == "c10d":
+            sizes = [leaf.nbytes for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+            self.calls.append((operation._opname, max(sizes)))
+        return operation(*args, **(kwargs or {}))
+
+
+def collectives_of_a_later_step(submission, rank):
+    """The names of the second step's collectives and sends, in order."""
+    spec, _, batches = without_a_host(submission, rank)
+    with DeviceCheck():
+        subject = trainer.Trainer(spec, "torch", META)
+        subject.step(1, batches.training(0))
+        with Collectives() as seen:
+            subject.step(2, batches.training(0))
+    return [name for name, _ in seen.calls]
+
+
+def bucket_slices(spec):
+    """How many numbers rank 0 owns of each of its buckets."""
+    _pretend(spec, 0)
+    (chunk,) = build_chunks(spec, transformer_config(spec, "torch"))
+    return [bucket.grad_data.numel() // spec.optimizer_shards for bucket in chunk.buffers[0].buckets]
+
+
+def note_checkpoint_traffic(directory):
+    """In a forked rank: append a line with the collectives of each whole save and each load to RANK.jsonl."""
+    from staffel.run.journal import Journal
+    from staffel.train import rank, saver
+
+    def noted(work):
+        def noting(*arguments, **options):
+            with Collectives() as seen:
+                work(*arguments, **options)
+            Journal(directory / f"{os.environ['RANK']}.jsonl").append({"calls": seen.calls})
+
+        return noting
+
+    def whole_save(self, *arguments, start=saver.Saver.start, **options):
+        start(self, *arguments, **options)
+        self.finish()
+
+    saver.Saver.start, rank.restore = noted(whole_save), noted(rank.restore)

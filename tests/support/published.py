@@ -8,7 +8,7 @@ import numpy as np
 
 from staffel.plan.gpus import Fitted
 from staffel.plan.machine import Machine, machine_of
-from staffel.plan.step import step_time
+from staffel.plan.step import step_time, tied_exchange
 from staffel.spec.schema import Job, Model, Parallel, Spec, Train
 from staffel.spec.site import Node, Site
 from support import ROOT
@@ -41,7 +41,10 @@ class Published:
     is_complete: bool  # Whether its source gives the whole layout.
 
     def predicted(self, constants):
-        return step_time(self.spec, dataclasses.replace(self.machine, fitted=constants)).seconds
+        """These runs summed the whole gradient of a tied embedding, where Staffel sums a rank's slice."""
+        spec, machine = self.spec, dataclasses.replace(self.machine, fitted=constants)
+        whole, own = (tied_exchange(spec, machine, slices) for slices in (1, spec.optimizer_shards))
+        return step_time(spec, machine).seconds + whole - own
 
 
 def published_runs(name="published_runs"):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from staffel.run import checkpoints
-from staffel.train import state, torch_kernels, trainer, world
+from staffel.train import restore, torch_kernels, trainer, world
 from staffel.train.batches import batch_of
 from support.probes import alone
 
@@ -18,7 +18,7 @@ def token_losses_of(run, step, rows):
     world.form_groups(spec)
     subject = trainer.Trainer(spec, "torch", torch.device("cpu"))
     checkpoint = next(each for each in checkpoints.committed(run) if each.step == step)
-    state.load(subject, checkpoint.path, checkpoint.manifest)
+    restore.restore(subject, checkpoint)
     found = []
     for starts in (np.roll(rows[:, :-1] == spec.data.eod, 1, axis=1), None):
         batch = batch_of(spec, rows, np.ones((len(rows), 1), np.float32), starts, None)

@@ -27,15 +27,14 @@ def kill_after_commit(step):
     """SIGKILL, as soon as the checkpoint of `step` is committed."""
     from staffel.train.saver import Saver
 
-    original = Saver._finish
+    original = Saver._commit
 
-    def hooked(saver):
-        pending = saver._pending
-        original(saver)
-        if pending and pending.manifest.step == step and saver._world.leads:
+    def hooked(saver, save, *rest):
+        original(saver, save, *rest)
+        if save.manifest.step == step:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    Saver._finish = hooked
+    Saver._commit = hooked
 
 
 def kill_before_commit(step):
@@ -47,21 +46,23 @@ def kill_before_commit(step):
     )
 
 
-def no_memory_for_portable_saves():
-    from staffel.train import state
+def instruct_during(step, write):
+    """Have `write(run_dir)` leave an instruction in this step, which lasts until rank 0's thread has read it."""
+    from staffel.train.loop import Loop
 
-    original = state.to_save
+    original = Loop._agree
 
-    def hooked(trainer, form):
-        if form == "portable":
-            raise MemoryError
-        return original(trainer, form)
+    def hooked(loop, progress, *rest):
+        if progress.step == step and loop._files:
+            write(loop._attempt.run.path)
+            loop._files.wait()
+        return original(loop, progress, *rest)
 
-    state.to_save = hooked
+    Loop._agree = hooked
 
 
 def stop_during(step):
-    before_step(step, lambda trainer: (Path(trainer.spec.run_dir) / "stop").touch())
+    instruct_during(step, lambda run_dir: (run_dir / "stop").touch())
 
 
 def poison_weights(step):
@@ -83,24 +84,24 @@ def lose_lease_while_saving(step):
 
 def failing_writes(step, times):
     """The disk is full for the first `times` tries at a rank's file of this step."""
-    from torch.distributed.checkpoint.filesystem import FileSystem
-
     from staffel.train import writer
 
     writer.RETRY_PAUSES_SECONDS = (0.01, 0.01)
     failures = iter(range(times))
 
-    def create_stream(system, path, mode, original=FileSystem.create_stream):
-        is_hit = f"step_{step:07}" in str(path) and str(path).endswith("distcp")
-        return original(system, "/dev/full" if is_hit and next(failures, None) is not None else path, mode)
+    def opened(path, *arguments, original=Path.open, **options):
+        is_hit = f"step_{step:07}" in str(path) and path.suffix == ".distcp"
+        return original(
+            Path("/dev/full") if is_hit and next(failures, None) is not None else path, *arguments, **options
+        )
 
-    FileSystem.create_stream = create_stream
+    Path.open = opened
 
 
 def slow_writes(seconds):
     from staffel.train.writer import Writer
 
-    Writer._write = _delayed(Writer._write, seconds)
+    Writer._write_files = _delayed(Writer._write_files, seconds)
 
 
 def record_samples(path):
@@ -145,7 +146,7 @@ def term_during(step):
 def deadline_after(step):
     from staffel.run.directory import write_json
 
-    before_step(step, lambda trainer: write_json(Path(trainer.spec.run_dir, "attempts/1/deadline.json"), time.time()))
+    instruct_during(step, lambda run_dir: write_json(run_dir / "attempts/1/deadline.json", time.time()))
 
 
 def hang_in_teardown():
@@ -220,23 +221,49 @@ def several(*faults):
         fault()
 
 
-def forget_moments(form):
+def forget_moments(step):
     from staffel.train import state
 
-    def load(trainer, directory, manifest, original=state.load):
-        original(trainer, directory, manifest)
-        for moments in trainer.optimizer.optimizer.state.values() if manifest.form == form else ():
-            moments["exp_avg"].zero_()
+    def load(trainer, saved, original=state.load):
+        original(trainer, saved)
+        if saved.checkpoint.directory.name == f"step_{step:07}":
+            for moments in trainer.optimizer.optimizer.state.values():
+                moments["exp_avg"].zero_()
 
     state.load = load
+
+
+def pad_buckets_as_on_gpus():
+    from staffel.train import config
+
+    config.pads_for_nccl = lambda spec: True
+
+
+def stall_metrics(from_step, until_step):
+    """The file system takes no line of metrics from the one step on, until the ranks have begun the other."""
+    import threading
+
+    from staffel.train import loop
+
+    original, is_back = loop._write_step, threading.Event()
+
+    def write_step(attempt, line):
+        assert line["step"] < from_step or is_back.wait(20), "The training has waited for the file system."
+        original(attempt, line)
+
+    loop._write_step = write_step
+    before_step(until_step, lambda _: is_back.set())
 
 
 def scale_compared_losses(factor):
     from staffel.train.trainer import Trainer
 
-    original = Trainer._total
+    def scaled(*arguments, original=Trainer._means_and_norm):
+        losses, norm = original(*arguments)
+        return [factor * loss for loss in losses], norm
+
     if os.environ["STAFFEL_TASK"] == "compare_kernels":
-        Trainer._total = lambda *arguments: factor * original(*arguments)
+        Trainer._means_and_norm = scaled
 
 
 def expect_fast_network():

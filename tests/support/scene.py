@@ -75,7 +75,7 @@ class Scene:
         reference = self.lab.reference(*self.training, "job.ranks_per_node=2")
         assert series(self.run) == series(reference)
         assert series(self.run, "validation_loss") == series(reference, "validation_loss")
-        assert checkpoints.newest(self.run).manifest.form == "portable"
+        assert checkpoints.newest(self.run).step == status["step"]
         return status
 
     def check_nothing_is_left(self):

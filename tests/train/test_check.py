@@ -31,9 +31,9 @@ def test_a_sound_pipeline_passes(lab):
 
 
 @slow
-@pytest.mark.parametrize("form", ["fast", "portable"])
-def test_a_resume_that_loses_the_optimizers_state_fails(lab, form):
-    found = results(checkup(lab.check(sabotage=partial(sabotage.forget_moments, form))))
+@pytest.mark.parametrize("step", [2, 4])
+def test_a_resume_that_loses_the_optimizers_state_fails(lab, step):
+    found = results(checkup(lab.check(sabotage=partial(sabotage.forget_moments, step))))
     assert (found["save"], found["resume"]) == ("pass", "fail")
 
 

@@ -12,6 +12,7 @@ from staffel.errors import StorageError
 from staffel.report.status import status_of
 from staffel.run import checkpoints
 from staffel.run.directory import Run
+from staffel.run.journal import Journal
 from staffel.run.manifest import describe
 
 pytestmark = pytest.mark.slow
@@ -95,11 +96,19 @@ def test_a_full_disk_is_a_storage_fault_and_prunes_nothing(lab):
     assert steps(run) == [5]
 
 
-def test_a_last_save_that_runs_out_of_memory_loses_no_step(lab):
-    run = lab.train("train.steps=7", sabotage=sabotage.no_memory_for_portable_saves, ends="failed")
-    assert (status_of(run).cause, steps(run)) == ("memory", [7, 5])
-    assert checkpoints.newest(lab.resume(run)).manifest.form == "portable"
-    assert len(run.metrics.read()) == 7
+def test_training_goes_on_while_the_metrics_cannot_be_written_and_no_commit_overtakes_them(lab):
+    faults = (partial(sabotage.stall_metrics, 2, 10), partial(sabotage.kill_after_commit, 5))
+    run = lab.train(*TWO, *LONGER, sabotage=partial(sabotage.several, *faults), ends="failed")
+    assert steps(run) == [5]
+    assert [line["step"] for line in run.metrics.read()][:5] == [1, 2, 3, 4, 5]
+
+
+def test_all_of_a_saves_stall_is_counted(lab):
+    run = lab.train("train.steps=3", "checkpoint.every_steps=1", sabotage=partial(sabotage.slow_writes, 1.0))
+    first, waited_for_first, last = events(run, "saved")
+    assert first["blocked_seconds"] < first["seconds"] - 0.5
+    assert waited_for_first["blocked_seconds"] > 0.5
+    assert last["blocked_seconds"] == last["seconds"] > 1
 
 
 def test_an_attempt_that_lost_the_lease_commits_nothing(lab):
@@ -110,8 +119,8 @@ def test_an_attempt_that_lost_the_lease_commits_nothing(lab):
 
 def test_pruning_keeps_the_newest_and_the_permanent(lab):
     run = lab.train("checkpoint.every_steps=1", "checkpoint.keep_last=2", "checkpoint.keep_every=4")
-    kept = {each.step: each.manifest.form for each in checkpoints.committed(run)}
-    assert kept == {4: "portable", 8: "portable", 9: "fast", 10: "portable"}
+    kept = {each.step: each.manifest.permanent for each in checkpoints.committed(run)}
+    assert kept == {4: True, 8: True, 9: False, 10: False}
     assert len(list(run.checkpoints.iterdir())) == 4
 
 
@@ -138,12 +147,29 @@ def test_loading_allocates_no_second_copy_of_the_state(lab):
     assert peak < 0.1 * state
 
 
-def test_megatron_itself_opens_a_checkpoint(lab):
-    from support.probes import keys_by_megatron
+def test_saving_and_loading_move_no_optimizer_state_between_ranks_and_no_rank_talks_to_all(lab, tmp_path):
+    from support.probes import note_checkpoint_traffic
 
-    keys = in_own_process(keys_by_megatron, lab.reference(*TWO).checkpoints / "step_0000010")
-    assert keys["decoder.layers.mlp.linear_fc1.weight"] == (4, 160, 48)
-    assert keys["optimizer.state.exp_avg_sq.embedding.word_embeddings.weight"] == (256, 48)
+    ranks, note = layout(4, pipeline=2), partial(note_checkpoint_traffic, tmp_path)
+    run = lab.resume(lab.train(*ranks, sabotage=note), "train.steps=11", *layout(4, pipeline=1), sabotage=note)
+    weights_bytes = events(run, "saved")[0]["bytes"] / 4
+    for rank in range(4):
+        first_save, second_save, load, _ = Journal(tmp_path / f"{rank}.jsonl").read()
+        assert {name for name, _ in first_save["calls"]} == {"allreduce_", "allgather_"}
+        # From the second save on, the ranks exchange only the sizes and checksums of their two files.
+        assert second_save["calls"] == [["allreduce_", 4 * 2 * 2 * 8]]
+        assert all("allgather" in name or "broadcast" in name for name, _ in load["calls"])
+        assert 0 < sum(size for _, size in load["calls"]) < 1.1 * weights_bytes
+
+
+def test_megatrons_own_loader_reads_the_weights_and_the_optimizer_as_staffel_does(lab):
+    from support.probes import loaded_by_megatron
+
+    run = lab.train(*layout(6, tensor=2), "train.precision=bf16", "train.steps=3", "checkpoint.every_steps=2")
+    compared = in_own_process(loaded_by_megatron, run)
+    assert compared["optimizer.state.exp_avg_sq.embedding.word_embeddings.weight"] == (256, 48)
+    assert compared["decoder.layers.mlp.linear_fc1.weight"] == (4, 160, 48)
+    assert len(compared) == 4 * 8
 
 
 class Touch:
@@ -162,4 +188,4 @@ def test_a_checkpoints_pickles_run_no_code(lab, finished, name, ends, tmp_path):
     newest.manifest.write(newest.path)
     lab.resume(finished, "train.steps=11", ends=ends)
     assert not (tmp_path / "touched").exists()
-    assert ends == "finished" or "names posix.mkdir" in status_of(finished).detail
+    assert ends == "finished" or ".metadata is damaged" in status_of(finished).detail

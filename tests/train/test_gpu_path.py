@@ -90,7 +90,6 @@ def test_a_job_that_asked_for_gpus_never_trains_on_the_cpu(lab, monkeypatch):
 def test_transformer_engine_is_the_default_where_it_is_installed_and_never_silently_missing(teuken, monkeypatch):
     monkeypatch.setattr(config.importlib.util, "find_spec", lambda name: object())
     assert config.choose_kernels(teuken) == "transformer_engine"
-    assert config.choose_kernels(teuken, inherited="torch") == "torch"
     monkeypatch.setattr(config.importlib.util, "find_spec", lambda name: None)
     assert config.choose_kernels(teuken) == "torch"
     teuken.train.precision = "fp8"
@@ -112,7 +111,6 @@ def test_megatron_accepts_the_transformer_engine_configuration(teuken, precision
 def test_fp32_takes_the_engine_only_where_it_must(teuken, engine):
     teuken.train.precision = "fp32"
     assert config.choose_kernels(teuken) == "torch"
-    assert config.choose_kernels(teuken, inherited="transformer_engine") == "transformer_engine"
     teuken.megatron = {"window_size": [7, 0]}
     assert config.choose_kernels(teuken) == "transformer_engine"
 

@@ -65,7 +65,7 @@ def test_a_profile_that_cannot_be_taken_is_refused(lab, override, said):
 
 @pytest.mark.parametrize(
     ("rank", "task", "printed"),
-    [(1, "train", "under echo rank"), (0, "train", "rank"), (2, "train", "rank"), (1, "rewrite", "rank")],
+    [(1, "train", "under echo rank"), (0, "train", "rank"), (2, "train", "rank"), (1, "replay", "rank")],
 )
 def test_only_the_chosen_ranks_train_under_the_profiler(rank, task, printed):
     place = {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": "32", "STAFFEL_TASK": task}

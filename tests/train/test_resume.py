@@ -8,7 +8,6 @@ from support import events, largest_gap, sabotage, series
 from support.lab import layout
 
 from staffel.data.tokenfile import write_token_file
-from staffel.errors import InputError
 from staffel.run import checkpoints
 from staffel.run.directory import Run
 
@@ -20,8 +19,8 @@ STOP_AT_TEN = partial(sabotage.stop_during, 10)
 FIELDS = ("loss", "grad_norm", "lr", "tokens", "validation_loss")
 
 
-def forms(run):
-    return {each.step: each.manifest.form for each in checkpoints.committed(run)}
+def steps(run):
+    return [each.step for each in checkpoints.committed(run)]
 
 
 def assert_resumed_at(run, step):
@@ -48,7 +47,7 @@ def assert_follows(run, reference):
 def test_resume_after_sigkill_gives_identical_losses_with_dropout(lab, overrides):
     overrides = (*TWENTY, "model.dropout=0.1", *overrides)
     run = lab.train(*overrides, sabotage=KILL_AT_TEN, ends="failed")
-    assert forms(run) == {10: "fast"}
+    assert steps(run) == [10]
     lab.resume(run)
     assert_resumed_at(run, 10)
     for field in FIELDS:
@@ -62,7 +61,7 @@ def test_resume_after_sigkill_gives_identical_losses_with_dropout(lab, overrides
 def test_resume_after_a_stop_gives_identical_losses(lab):
     overrides = (*TWENTY, "model.dropout=0.1", *layout(2))
     run = lab.train(*overrides, sabotage=partial(sabotage.stop_during, 7), ends="stopped")
-    assert forms(run) == {7: "portable"}
+    assert steps(run) == [7]
     assert series(lab.resume(run)) == series(lab.reference(*overrides))
 
 
@@ -80,56 +79,32 @@ def test_fp16_resumes_with_its_loss_scale_and_its_count_of_skipped_updates(lab):
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        pytest.param(layout(2, tensor=2), layout(2, tensor=1, pipeline=2), id="tp2-to-pp2", marks=slow),
+        pytest.param(layout(4, tensor=2, pipeline=2), layout(3, tensor=1, pipeline=1), id="tp2-pp2-to-dp3", marks=slow),
         pytest.param(layout(3), layout(4, tensor=2, context=2), id="dp3-to-tp2-cp2", marks=slow),
-        pytest.param(layout(4, pipeline=2, virtual_pipeline=2), layout(3, pipeline=1, virtual_pipeline=1), marks=long),
+        pytest.param(layout(1), layout(6, pipeline=2, virtual_pipeline=2), id="one-to-interleaved-dp3", marks=slow),
+        pytest.param(layout(6, tensor=2), layout(2, tensor=1, pipeline=2), id="tp2-dp3-to-pp2", marks=long),
+        pytest.param(layout(4, pipeline=2, virtual_pipeline=2), layout(1, pipeline=1, virtual_pipeline=1), marks=long),
+        pytest.param(layout(4), layout(2, context=2, overlap=False), id="other-buckets", marks=long),
     ],
 )
-def test_a_portable_checkpoint_resumes_in_another_layout(lab, before, after, record_property):
-    run = lab.resume(lab.train(*TWENTY, *before, sabotage=STOP_AT_TEN, ends="stopped"), *after)
+def test_a_routine_checkpoint_resumes_in_another_layout_as_it_is(lab, before, after, record_property):
+    run = lab.train(*TWENTY, *before, sabotage=KILL_AT_TEN, ends="failed")
+    saved = checkpoints.newest(run)
+    lab.resume(run, *after)
     record_property("largest_gap", largest_gap(series(run), series(lab.reference(*TWENTY))))
     assert_resumed_at(run, 10)
     assert_follows(run, lab.reference(*TWENTY))
+    assert checkpoints.committed(run)[1] == saved
 
 
 @slow
-@pytest.mark.parametrize(
-    ("before", "after"), [(layout(1), layout(3)), pytest.param(layout(4), layout(2, context=2), marks=long)]
-)
-def test_a_fast_checkpoint_resumes_on_another_number_of_ranks_as_it_is(lab, before, after):
-    run = lab.resume(lab.train(*TWENTY, *before, sabotage=KILL_AT_TEN, ends="failed"), *after)
-    assert forms(run) == {10: "fast", 20: "portable"}
+def test_buckets_that_are_padded_for_nccl_train_save_and_load_alike(lab):
+    """This model is so small that the padding leaves two of three replicas with no slice at all."""
+    faults = partial(sabotage.several, sabotage.pad_buckets_as_on_gpus, KILL_AT_TEN)
+    run = lab.train(*TWENTY, *layout(6, pipeline=2), sabotage=faults, ends="failed")
+    assert sum(name.startswith("__") for name in checkpoints.newest(run).manifest.files) == 2
+    lab.resume(run, *layout(2, pipeline=1), sabotage=sabotage.pad_buckets_as_on_gpus)
     assert_follows(run, lab.reference(*TWENTY))
-
-
-@slow
-@pytest.mark.parametrize(
-    "after",
-    [
-        pytest.param(layout(3, tensor=1, pipeline=1), id="fewer-ranks"),
-        pytest.param(layout(6, tensor=1, pipeline=2, virtual_pipeline=2), id="more-ranks", marks=long),
-        pytest.param(("parallel.overlap=false",), id="other-buckets", marks=long),
-    ],
-)
-def test_a_fast_checkpoint_is_rewritten_for_another_layout(lab, after):
-    run = lab.train(*TWENTY, *layout(4, tensor=2, pipeline=2), sabotage=KILL_AT_TEN, ends="failed")
-    lab.resume(run, *after)
-    assert forms(run) == {10: "portable", 20: "portable"}
-    assert sorted(path.name for path in run.checkpoints.iterdir()) == ["step_0000010", "step_0000020"]
-    assert_resumed_at(run, 10)
-    assert_follows(run, lab.reference(*TWENTY))
-
-
-@slow
-def test_where_the_old_layout_cannot_run_the_newest_portable_checkpoint_is_offered(lab):
-    overrides = (*TWENTY, *layout(2, tensor=2), "checkpoint.keep_every=4")
-    run = lab.train(*overrides, sabotage=KILL_AT_TEN, ends="failed")
-    with pytest.raises(InputError, match=r"takes 2 ranks, and this job has 1.*--from-step 8"):
-        lab.freeze(run.path, *layout(1, tensor=1), "site.node.gpus=1")
-    lab.resume(run, *layout(1, tensor=1), "checkpoint.keep_every=0", from_step=8)
-    assert_resumed_at(run, 8)
-    assert_follows(run, lab.reference(*TWENTY))
-    assert [path.name[:12] for path in (run.checkpoints / "set-aside").iterdir()] == ["step_0000010"]
 
 
 @slow
@@ -178,18 +153,14 @@ def test_each_window_comes_once_an_epoch_across_shards_and_changes_of_weights_an
 
 
 @slow
-@pytest.mark.parametrize(
-    ("fault", "ends"),
-    [pytest.param(KILL_AT_TEN, "failed", id="fast"), pytest.param(STOP_AT_TEN, "stopped", id="portable", marks=long)],
-)
-def test_the_bytes_read_on_resume_do_not_grow_from_dp1_to_dp4(lab, fault, ends, record_property):
+def test_the_bytes_read_on_resume_do_not_grow_with_the_ranks_that_load(lab, record_property):
     model = ("model.hidden=256", "model.ffn=768", "model.seq=4", "validation.every_steps=0")
     read = {}
     for ranks in (1, 4):
-        run = lab.train(*TWENTY, *model, *layout(ranks), sabotage=fault, ends=ends)
-        read[ranks] = events(lab.resume(run, "train.steps=11"), "resumed")[0]["read_bytes"]
+        run = lab.train(*TWENTY, *model, sabotage=KILL_AT_TEN, ends="failed")
+        read[ranks] = events(lab.resume(run, "train.steps=11", *layout(ranks)), "resumed")[0]["read_bytes"]
     size = events(run, "saved")[0]["bytes"]
     record_property("bytes", {"checkpoint": size, **read})
-    # Once for the checksums and once to load. Each rank also reads the index.
-    assert 1.9 * size < read[1] < 2.1 * size
+    # All of it for the checksums, and the optimizer's three quarters to load. Each rank also reads the index.
+    assert 1.7 * size < read[1] < 1.85 * size
     assert read[4] < 1.03 * read[1]

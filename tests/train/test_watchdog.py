@@ -48,10 +48,10 @@ def test_term_makes_all_ranks_save_so_that_no_step_is_repeated(lab):
     assert [line["loss"] for line in run.metrics.read()] == series(lab.reference(*TWO))
 
 
-def test_at_the_deadline_the_ranks_leave_a_fast_checkpoint(lab):
+def test_at_the_deadline_the_ranks_leave_a_checkpoint(lab):
     run = lab.train(*TWO, *WATCHED, sabotage=partial(only, sabotage.deadline_after, 7, rank=0), ends="stopped")
     assert (status_of(run).cause, status_of(run).step) == ("time-limit", 7)
-    assert [(save["step"], save["form"]) for save in events(run, "saved")] == [(5, "fast"), (7, "fast")]
+    assert [save["step"] for save in events(run, "saved")] == [5, 7]
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def _answer(answer: Answer, question: Question) -> dict[str, Any]:
         "usd": plan.gpu_hours * plan.usd_per_gpu_hour,
         "expected": _outlook(plan, answer.expected),
         "best": _outlook(plan, answer.best),
-        "saves": {**dataclasses.asdict(answer.room), "portable_gpu_gib": plan.portable_save_gib},
+        "saves": dataclasses.asdict(answer.room),
         "remedies": [dataclasses.asdict(remedy) for remedy in answer.remedies],
         "least": _sized(plan, answer.least, question),
         "methods": [dataclasses.asdict(method) for method in answer.methods],

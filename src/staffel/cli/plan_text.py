@@ -137,10 +137,10 @@ def _habits(plan: Plan, outlook: Outlook) -> str:
 def _saves(answer: Answer) -> Iterator[str]:
     room = answer.room
     yield f"{_figure(room.checkpoint_gb)} GB each, and {_figure(room.disk_gb)} GB on disk by the end"
-    host = f"{_figure(room.fast_host_gib)} GiB of a node's memory"
-    portable = f"{_figure(room.portable_host_gib)} GiB, and {answer.plan.portable_save_gib:.1f} GiB of a GPU"
     if answer.plan.spec.on_gpus:
-        yield f"a fast one takes {host}; a portable one {portable}"
+        available = answer.plan.spec.site.node.memory_gib
+        needed = f"{_figure(room.save_host_gib)} GiB of host memory to save and {_figure(room.load_host_gib)} to load"
+        yield f"a node needs {needed}" + (f", and has {available:.0f}" if available else "")
 
 
 def _sized(plan: Plan, other: Plan | None, question: Question, aim: str) -> Iterator[str]:
@@ -158,9 +158,8 @@ def _layouts(answer: Answer, top: int) -> list[str]:
         return [f"none fits on {answer.plan.spec.ranks} ranks"]
     rows = [["s a step", "MFU", "days", "needs GiB", "changes"]]
     for each in (plan_on(candidate.spec, answer.plan.machine) for candidate in answer.layouts[:top]):
-        note = "  # no room for a portable save" * (each.portable_save_gib > each.machine.gpu.memory_gib)
         figures = [_figure(each.step.seconds), f"{each.mfu:.1%}", _figure(each.days), f"{each.needed_gib:.1f}"]
-        rows.append([*figures, _changes(answer.plan, each.spec) + note])
+        rows.append([*figures, _changes(answer.plan, each.spec)])
     return [f"the fastest {len(rows) - 1} of {len(answer.layouts):,} that fit", *_table(rows, left=(4,))]
 
 

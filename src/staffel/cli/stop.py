@@ -23,7 +23,7 @@ _REPLIES = {
 @click.option("--wait", is_flag=True, help="Return only when the run has stopped.")
 @json_option
 def stop(run: str, wait: bool, as_json: bool) -> None:
-    """Save a portable checkpoint, and end the job."""
+    """Save a checkpoint, and end the job."""
     found = find_run(run)
     with sharing.writing_to(found):
         before = request_stop(found.submitted())

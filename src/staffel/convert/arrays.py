@@ -40,6 +40,11 @@ class Stored:
         offset_bytes = self.offset_bytes + index * self.strides[0] * DTYPES[self.dtype].itemsize
         return Stored(self.path, offset_bytes, self.dtype, self.shape[1:], self.strides[1:])
 
+    def narrowed(self, axis: int, part: slice) -> "Stored":
+        offset_bytes = self.offset_bytes + part.start * self.strides[axis] * DTYPES[self.dtype].itemsize
+        shape = (*self.shape[:axis], part.stop - part.start, *self.shape[axis + 1 :])
+        return replace(self, offset_bytes=offset_bytes, shape=shape)
+
     def read(self, rows: range) -> Array:
         """Not through a memory map, which parallel file systems serve a page at a time."""
         dtype, shape = DTYPES[self.dtype], (len(rows), *self.shape[1:])
@@ -49,6 +54,15 @@ class Stored:
             if file.readinto(span.data) != span.nbytes:
                 raise StorageError(f"{self.path} is cut short. Copy or download it again.")
         return np.ndarray(shape, dtype, span.data, strides=[step * dtype.itemsize for step in self.strides])
+
+
+def overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
+
+
+def within(part: range, whole: range) -> slice:
+    """The slice that takes `part` out of an array which holds the indices `whole`."""
+    return slice(part.start - whole.start, part.stop - whole.start)
 
 
 def is_shape(sizes: Any) -> bool:

@@ -67,7 +67,7 @@ def recorded_tokenizer(submission: Submission) -> Identity | None:
 
 
 def export(order: Order, tokenizer: Files, report: Report = lambda *_: None) -> dict[str, Any]:
-    """Returns the receipt. A live run may rewrite or thin the checkpoint meanwhile, and then it is read again."""
+    """Returns the receipt. A live run may replace or thin the checkpoint meanwhile, and then it is read again."""
     with checkpoints.holding(order.run, order.step):
         while True:
             checkpoint = checkpoint_at(order.run, order.step)

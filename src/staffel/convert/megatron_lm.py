@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from staffel.convert import names
-from staffel.convert.arrays import DTYPES, Array, as_float32
+from staffel.convert.arrays import DTYPES, Array, as_float32, overlap
+from staffel.convert.optimizer_state import MASTER, MOMENTS, state_key
 from staffel.convert.torch_dist import TorchDist, file_sizes
 from staffel.errors import InputError, StorageError
 from staffel.spec.megatron_lm import Common
 from staffel.spec.schema import Spec
 
-_STATE = "optimizer.state"
 _INSTEAD = "Use init_from.load=weights, which starts at step 0 with a new optimizer."
 
 
@@ -38,8 +38,6 @@ def _check_sizes(checkpoint: TorchDist, keys: list[str]) -> None:
 class Training:
     """Where Megatron-LM stood."""
 
-    KINDS = ("param", "exp_avg", "exp_avg_sq")
-
     checkpoint: TorchDist
     master: str | None  # What it calls the weights' fp32 copy. In fp32 there may be none.
     step: int
@@ -47,6 +45,7 @@ class Training:
     samples: int
     tokens: int
     lr: float | None
+    vocab: int
 
     @classmethod
     def of(cls, checkpoint: TorchDist, spec: Spec) -> "Training":
@@ -59,26 +58,32 @@ class Training:
         samples = common.args.get("consumed_train_samples") or common.iteration * spec.train.global_batch
         found = cls(
             checkpoint,
-            next((it for it in ("param", "fp32_param") if _key(it, names.EMBEDDING) in checkpoint.shapes), None),
+            next((it for it in (MASTER, "fp32_param") if state_key(it, names.EMBEDDING) in checkpoint.shapes), None),
             common.iteration,
             # Adam's own count, which is behind the iteration by the steps that fp16 skipped.
             int(_of_the_groups(common.optimizer, "step") or common.iteration),
             samples,
             samples * (common.args.get("seq_length") or spec.model.seq),
             _of_the_groups(common.optimizer, "lr"),
+            spec.model.vocab,
         )
         found._check_form()
         _check_sizes(checkpoint, found.keys())
         return found
 
     def keys(self) -> list[str]:
-        kinds = filter(None, (self.master, *self.KINDS[1:]))
-        return [_key(kind, key) for kind in kinds for key in self.checkpoint.model_shapes()]
+        kinds = filter(None, (self.master, *MOMENTS))
+        return [state_key(kind, key) for kind in kinds for key in self.checkpoint.model_shapes()]
 
-    def read(self, key: str, layer: int | None, rows: range) -> Array:
-        """One array for each of `KINDS`."""
-        moments = (as_float32(self.checkpoint.read(_key(kind, key), layer, rows)) for kind in self.KINDS[1:])
-        return np.stack([self._master(key, layer, rows), *moments])
+    def read_state(self, kind: str, key: str, layer: int | None, rows: range, columns: range | None) -> Array:
+        """Megatron-LM pads the vocabulary to another size than Staffel does, so the padding's rows are zeros."""
+        stored = overlap(rows, range(self.vocab)) if key in names.VOCABULARY_KEYS else rows
+        box = np.zeros((len(rows), len(columns)) if columns else len(rows), np.float32)
+        if kind == MASTER:
+            box[: len(stored)] = self._master(key, layer, stored, columns)
+        else:
+            box[: len(stored)] = as_float32(self.checkpoint.read(state_key(kind, key), layer, stored, columns))
+        return box
 
     def check_alignment(self) -> None:
         """A shift moves all that follows it in a rank's buffer, so one row of each matrix shows it."""
@@ -86,9 +91,10 @@ class Training:
             for layer in range(shape[0]) if key.startswith("decoder.layers.") else [None]:
                 self._master(key, layer, range(1))
 
-    def _master(self, key: str, layer: int | None, rows: range) -> Array:
-        weights = as_float32(self.checkpoint.read(key, layer, rows))
-        master = as_float32(self.checkpoint.read(_key(self.master, key), layer, rows)) if self.master else weights
+    def _master(self, key: str, layer: int | None, rows: range, columns: range | None = None) -> Array:
+        master = weights = as_float32(self.checkpoint.read(key, layer, rows, columns))
+        if self.master:
+            master = as_float32(self.checkpoint.read(state_key(self.master, key), layer, rows, columns))
         if not np.allclose(master, weights, rtol=2**-7, atol=1e-7):
             raise InputError(
                 f"its optimizer's copy of {key} is not that weight. megatron-core 0.16 saves a fully reshardable "
@@ -107,10 +113,6 @@ class Training:
                 "fully_sharded_model_space). Resume there, and save once with --dist-ckpt-optim-fully-reshardable. "
                 f"Or: {_INSTEAD}"
             )
-
-
-def _key(kind: str, key: str) -> str:
-    return f"{_STATE}.{kind}.{key}"
 
 
 def _of_the_groups(optimizer: object, name: str) -> float | None:

@@ -1,4 +1,4 @@
-"""Reads any rows of a megatron-core `torch_dist` checkpoint, whatever layout wrote it.
+"""Reads any box of a megatron-core `torch_dist` checkpoint, whatever layout wrote it.
 
 torch's own reader would run the code in `.metadata`, and reads no less than a rank's whole shard.
 """
@@ -7,13 +7,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from staffel.convert.arrays import DTYPES, Array, Shape, Stored, is_shape
+from staffel.convert.arrays import DTYPES, Array, Shape, Stored, is_shape, overlap, within
 from staffel.convert.torch_files import Saved
 from staffel.errors import StorageError
 from staffel.run.directory import is_plain_name
@@ -25,6 +25,7 @@ _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.", "mtp.")
 @dataclass
 class Chunk:
     corner: Shape
+    shape: Shape
     saved: Saved
 
     @cached_property
@@ -42,20 +43,22 @@ class TorchDist:
             self._index(metadata)
 
     def _index(self, metadata: Mapping[str, Any]) -> None:
+        chunk_shapes, path_of = {}, cache(self.directory.joinpath)
         for key, entry in metadata["state_dict_metadata"].items():
             if entry.name.endswith("TensorStorageMetadata"):
                 properties = entry.state["properties"].state
                 dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
                 self.shapes[key], self.dtypes[key] = entry.state["size"], dtype.name.removeprefix("torch.")
+                chunk_shapes[key] = {chunk.state["offsets"]: chunk.state["sizes"] for chunk in entry.state["chunks"]}
         for index, place in metadata["storage_data"].items():
             if (key := index.state["fqn"]) in self.shapes:
                 name, *extent = (place.state[field] for field in ("relative_path", "offset", "length"))
                 if not is_plain_name(name):
                     raise ValueError(f"it names {name}, which is no file beside it")
-                if not all(map(is_shape, (extent, self.shapes[key], index.state["offset"]))):
+                shape = chunk_shapes[key][corner := index.state["offset"]]
+                if not all(map(is_shape, (extent, self.shapes[key], corner, shape))):
                     raise ValueError(f"{key} has an impossible shape or place")
-                saved = Saved(self.directory / name, *extent)
-                self._chunks[key].append(Chunk(index.state["offset"], saved))
+                self._chunks[key].append(Chunk(corner, shape, Saved(path_of(name), *extent)))
 
     def model_shapes(self) -> dict[str, Shape]:
         keys = [key for key in self.shapes if key.startswith(_MODEL_KEYS) and "_extra_state" not in key]
@@ -64,33 +67,39 @@ class TorchDist:
     def parts(self, keys: Iterable[str]) -> list[Saved]:
         return [chunk.saved for key in sorted(keys) for chunk in self._chunks[key]]
 
-    def read(self, key: str, layer: int | None, rows: range) -> Array:
+    def read(self, key: str, layer: int | None, rows: range, columns: range | None = None) -> Array:
+        """Return these rows of a tensor, or of one of its layers. Without `columns`, the rows are whole."""
         try:
-            return self._assembled(key, layer, rows)
+            across = [columns] if columns else map(range, self.shapes[key][1 + (layer is not None) :])
+            return self._assembled(key, layer, [rows, *across])
         except (ValueError, IndexError):
             raise StorageError(f"{self.directory} is damaged: the parts of {key} do not fit together.") from None
 
-    def _assembled(self, key: str, layer: int | None, rows: range) -> Array:
+    def _assembled(self, key: str, layer: int | None, box: list[range]) -> Array:
         """A layer is the first axis of its key's tensor, and each chunk lies within one."""
         is_layered = layer is not None
-        whole = np.empty((len(rows), *self.shapes[key][1 + is_layered :]), DTYPES[self.dtypes[key]])
-        filled = 0
+        whole, filled = np.empty(list(map(len, box)), DTYPES[self.dtypes[key]]), 0
         for chunk in self._chunks[key]:
-            if is_layered and chunk.corner[0] != layer:
+            if (is_layered and chunk.corner[0] != layer) or chunk.corner[is_layered] >= box[0].stop:
                 continue
-            first, *columns = chunk.corner[is_layered:]
-            if first >= rows.stop:
-                continue
-            stored = chunk.stored.at(0) if len(chunk.stored.shape) > whole.ndim else chunk.stored
-            low, high = max(rows.start, first), min(rows.stop, first + stored.shape[0])
-            if low < high:
-                across = (slice(start, start + size) for start, size in zip(columns, stored.shape[1:], strict=True))
-                place = (slice(low - rows.start, high - rows.start), *across)
-                whole[place] = stored.read(range(low - first, high - first))
-                filled += (high - low) * math.prod(stored.shape[1:])
+            held = [range(start, start + size) for start, size in zip(chunk.corner, chunk.shape, strict=True)]
+            common = [overlap(wanted, own) for wanted, own in zip(box, held[is_layered:], strict=True)]
+            if all(common):
+                whole[tuple(map(within, common, box))] = _read_part(chunk.stored, held[is_layered:], common)
+                filled += math.prod(map(len, common))
         if filled != whole.size:
             raise StorageError(f"{self.directory} holds only a part of {key}.")
         return whole
+
+
+def _read_part(stored: Stored, held: list[range], part: list[range]) -> Array:
+    """Read `part` from a stored chunk that holds the indices `held`, with or without an axis for its layer."""
+    stored = stored.at(0) if len(stored.shape) > len(held) else stored
+    if stored.shape != tuple(map(len, held)):
+        raise ValueError("the index gives a chunk another shape than its file does")
+    for axis, cut in enumerate(map(within, part, held)):
+        stored = stored.narrowed(axis, cut)
+    return stored.read(range(stored.shape[0]))
 
 
 def file_sizes(parts: Iterable[Saved]) -> Mapping[Path, int]:

@@ -112,7 +112,7 @@ class Archive:
         try:
             copy_checkpoint(checkpoint, self.copy, report)
         except (OSError, StorageError) as error:
-            # It was pruned before the hold, or replaced by its portable form.
+            # It was pruned before the hold, or has been marked since.
             if Manifest.read(checkpoint.path) != checkpoint.manifest:
                 return False
             if not isinstance(error, DamagedCheckpointError):
@@ -157,7 +157,9 @@ class Pace:
 
 
 def _facts(manifest: Manifest) -> dict[str, Any]:
-    return {"step": manifest.step, "form": manifest.form, "saved_by": manifest.attempt}
+    facts: dict[str, Any] = {"step": manifest.step, "saved_by": manifest.attempt}
+    # A run of format 1 may keep the Staffel that wrote it, which reads the form in these events.
+    return facts | ({"form": manifest.format_1["form"]} if manifest.format_1 else {})
 
 
 def _is_worth_keeping(checkpoint: Checkpoint, events: Sequence[dict[str, Any]]) -> bool:

@@ -53,7 +53,7 @@ def copy_journals(source: Run, target: Run) -> None:
 def copy_checkpoint(checkpoint: Checkpoint, to: Run, report: Report) -> None:
     """It appears there only once every file has the checksum that it had when it was saved."""
     manifest, incoming = checkpoint.manifest, to.checkpoints / ".incoming"
-    draft = incoming / f"{manifest.attempt}-{manifest.form}" / checkpoint.path.stem
+    draft = incoming / str(manifest.attempt) / checkpoint.path.stem
     if not draft.exists():
         checkpoints.delete([incoming])
     draft.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ from staffel.plan.forecast import Plan, plan_on
 from staffel.plan.gpus import smallest
 from staffel.plan.methods import Method, methods
 from staffel.plan.remedies import Remedy, remedies
-from staffel.plan.saving import Room, room_for_saves
+from staffel.plan.saving import Room, host_memory_fault, room_for_saves
 from staffel.plan.search import Candidate, beyond_limits, least_for_deadline, least_that_fits, search
 from staffel.plan.supposing import machine_for
 from staffel.spec.schema import Spec
@@ -74,7 +74,8 @@ def _cautions(plan: Plan) -> Iterator[str]:
         yield f"{spec.site.name} has no GPUs, and a CPU's speed is a guess. Name a GPU with --gpu, or --calibrate."
     if not plan.is_gpu_certain:
         yield f"The site's {spec.site.node.gpu_model} is taken as {plan.machine.gpu.name}. If it is not, add --gpu."
-    yield from plan.save_cautions()
+    if fault := host_memory_fault(spec):
+        yield fault
     for name in _NOT_MODELLED:
         if spec.megatron.get(name):
             yield f"The plan leaves megatron.{name} out of account."

@@ -48,9 +48,9 @@ def best_interval_seconds(spec: Spec, blocked_seconds: float, written_seconds: f
 
 def measured_interval_seconds(spec: Spec, saves: Sequence[dict[str, Any]]) -> float:
     """For `checkpoint.every: auto`, by the run's last `saved` events where it has any."""
-    blocked = [save["blocked_seconds"] for save in saves if save["form"] == "fast"][-3:]
+    blocked = [save["blocked_seconds"] for save in saves][-3:]
     blocked_seconds = statistics.median_low(blocked) if blocked else expected_blocked_seconds(spec)
-    return best_interval_seconds(spec, blocked_seconds, expected_save_seconds(spec, saves, "fast"))
+    return best_interval_seconds(spec, blocked_seconds, expected_save_seconds(spec, saves))
 
 
 def seconds_between_failures(spec: Spec) -> float:
@@ -111,7 +111,7 @@ def _fate_of_a_job(expected: float, spares: int) -> tuple[float, float]:
 
 
 def _best_interval(spec: Spec, delays: Delays) -> float:
-    return best_interval_seconds(spec, _blocked(spec, delays), expected_save_seconds(spec, [], "fast"))
+    return best_interval_seconds(spec, _blocked(spec, delays), expected_save_seconds(spec, []))
 
 
 def _blocked(spec: Spec, delays: Delays) -> float:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from staffel.plan import failures
@@ -11,9 +10,8 @@ from staffel.plan.costs import costs_of
 from staffel.plan.failures import DAY, Delays, Outlook
 from staffel.plan.gpus import gpus_called
 from staffel.plan.machine import Machine, machine_of
-from staffel.plan.memory import StageMemory, needed_gib, portable_save_gib, stage_memory
+from staffel.plan.memory import StageMemory, needed_gib, stage_memory
 from staffel.plan.parameters import step_flops
-from staffel.plan.saving import room_for_saves
 from staffel.plan.step import StepTime, step_time
 from staffel.spec import ramp
 from staffel.spec.limits import time_limit
@@ -49,10 +47,6 @@ class Plan:
     def is_gpu_certain(self) -> bool:
         """Not where the site names only a family, as Slurm's `a100`. The real GPU may then have more memory."""
         return len(gpus_called(self.spec.site.node.gpu_model)) < 2
-
-    @property
-    def portable_save_gib(self) -> float:
-        return needed_gib(self.spec, portable_save_gib(self.spec))
 
     @property
     def tokens_per_second(self) -> float:
@@ -92,19 +86,6 @@ class Plan:
     def usd_per_gpu_hour(self) -> float:
         price = self.spec.site.usd_per_gpu_hour
         return self.machine.gpu.usd_per_hour if price is None else price
-
-    def save_cautions(self) -> Iterator[str]:
-        host_gib, needed_host_gib = self.spec.site.node.memory_gib, room_for_saves(self.spec).portable_host_gib
-        if self.fits and self.portable_save_gib > self.machine.gpu.memory_gib:
-            yield (
-                f"A portable save needs {self.portable_save_gib:.1f} GiB of a GPU, and would fail. "
-                "More tensor ranks, stages or interleaving make it smaller."
-            )
-        if host_gib and needed_host_gib > host_gib:
-            yield (
-                f"A portable save needs {needed_host_gib:.0f} GiB of a node's {host_gib:.0f}, and would fail. "
-                "More tensor ranks or stages make it smaller."
-            )
 
     def expected(self, delays: Delays | None = None) -> Outlook:
         return failures.as_specified(self.spec, self._mean_step_seconds, self._job_seconds, delays or Delays())

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from staffel.plan.activations import Footprint, footprint_of
 from staffel.plan.parameters import (
-    adapter_parameters,
-    embedding_parameters,
     layer_matrices,
     layer_parameters,
     stage_parameters,
@@ -54,19 +52,6 @@ def needed_gib(spec: Spec, tensors_gib: float) -> float:
     return tensors_gib * (1 + _FRAGMENTATION) + _CONTEXT_GIB + groups * _GROUP_GIB
 
 
-def portable_save_gib(spec: Spec) -> float:
-    """The tensors while a portable save gathers its largest bucket. Only the very first chunk has several."""
-    parallel, counts, layers = spec.parallel, stage_parameters(spec), spec.stage_layers
-    layer = adapter_parameters(spec) or layer_parameters(spec.model, spec.megatron, parallel.tensor)
-    embedding = 0 if spec.lora.rank else embedding_parameters(spec)
-    buckets = [each // parallel.virtual_pipeline * layer for each in layers]
-    buckets[-1] += embedding if parallel.pipeline > 1 else 0
-    if parallel.overlap and parallel.virtual_pipeline == 1:
-        buckets[0] = min(buckets[0], -(-parallel.bucket_parameters // layer) * layer)
-    buckets[0] += embedding
-    return max(sum(_state(spec, stage, counts[stage])) + 8 * bucket for stage, bucket in enumerate(buckets)) / GIB
-
-
 def _state(spec: Spec, stage: int, count: int) -> tuple[int, int, int]:
     """Weights, gradients and optimizer, for a stage with `count` parameters besides any adapters."""
     if not spec.lora.rank:
@@ -81,7 +66,7 @@ def _state(spec: Spec, stage: int, count: int) -> tuple[int, int, int]:
 
 def _trained_state(spec: Spec, count: int) -> tuple[int, int, int]:
     """In fp32, the optimizer needs no copy of the weights."""
-    shards = spec.data_parallel * spec.parallel.context
+    shards = spec.optimizer_shards
     if spec.train.precision == "fp32":
         return 4 * count, 4 * count, 8 * count // shards
     return 2 * count, 4 * count, 12 * count // shards

@@ -12,6 +12,7 @@ from staffel.plan.layouts import pipelines, shardings
 from staffel.plan.machine import Machine, machine_of
 from staffel.plan.memory import GIB, needed_gib, peak_gib
 from staffel.plan.parameters import step_flops, trained_parameters
+from staffel.plan.saving import host_memory_fault
 from staffel.plan.step import step_time
 from staffel.spec import ramp
 from staffel.spec.findings import Findings
@@ -29,7 +30,10 @@ class Candidate:
 
 
 def search(spec: Spec, machine: Machine, most_gib: float | None = None) -> list[Candidate]:
-    """The layouts on the spec's ranks that need no more than the GPU has, or than `most_gib`. The fastest is first."""
+    """The layouts on the spec's ranks that fit the GPU, or `most_gib` of it, and whose checkpoints fit the host.
+
+    The fastest is first.
+    """
     most_gib = most_gib or machine.gpu.memory_gib
     # Weights, gradients and optimizer take at least 16 bytes a parameter, however they are spread.
     if 16 * trained_parameters(spec) > spec.ranks * most_gib * GIB:
@@ -81,5 +85,7 @@ def _candidates(spec: Spec, machine: Machine, most_gib: float) -> Iterator[Candi
                 continue
             costs = costs_of(base, machine)
             for layout in (each for stages in depths for each in pipelines(base, stages, costs)):
-                if (needed := needed_gib(layout, peak_gib(layout, footprint))) <= most_gib:
+                if (needed := needed_gib(layout, peak_gib(layout, footprint))) <= most_gib and not host_memory_fault(
+                    layout
+                ):
                     yield Candidate(layout, step_time(layout, machine, costs).seconds, needed)

@@ -8,7 +8,7 @@ from staffel.spec.schema import Spec
 
 # Each chunk reads and writes the output layer's whole gradient, so they must not be small.
 _CHUNK_BYTES = 1 << 30
-# Its logits are widened to fp32 this many at a time.
+# Without torch.compile, its logits are widened to fp32 this many at a time.
 BLOCK_NUMBERS = 1 << 24
 
 

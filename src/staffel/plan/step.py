@@ -36,12 +36,12 @@ def step_time(spec: Spec, machine: Machine, costs: Costs | None = None) -> StepT
     busiest = stages.index(max(stages))
     # The first micro-batch must reach the busiest stage, and the last must come back from it.
     bubble = (sum(stages) - stages[busiest]) / spec.parallel.virtual_pipeline
-    counts, shards = stage_trained_parameters(spec), spec.data_parallel * spec.parallel.context
+    counts, shards = stage_trained_parameters(spec), spec.optimizer_shards
     update = machine.memory_seconds(max(counts) * (_ZEROING_BYTES + _UPDATE_BYTES / shards))
     compute = spec.micro_batches * computing[busiest] + update
     waits = spec.micro_batches * (waiting[busiest] + sends)
     waits += machine.fitted.jitter * math.log2(shards) * (compute + bubble + waits)
-    waits += _exchange(spec, machine, counts[0], stages[0]) + _tied_exchange(spec, machine)
+    waits += _exchange(spec, machine, counts[0], stages[0]) + tied_exchange(spec, machine, shards)
     return StepTime(compute / spec.site.speed, bubble / spec.site.speed, waits / spec.site.speed)
 
 
@@ -64,10 +64,13 @@ def _sends(spec: Spec, machine: Machine, costs: Costs) -> float:
 
 
 def _exchange(spec: Spec, machine: Machine, count: int, stage_seconds: float) -> float:
-    """The first stage's gradients and weights. It ends last and starts first, so the others' hide in the bubble."""
-    parallel, shards = spec.parallel, spec.data_parallel * spec.parallel.context
+    """The first stage's gradients and weights. It ends last and starts first.
+
+    The other stages gather their weights from the step's start, so their messages hide in the pipeline's bubble.
+    """
+    parallel, shards = spec.parallel, spec.optimizer_shards
     parameter_bytes = 8 if spec.train.precision == "fp32" else 6
-    buckets = math.ceil(count / parallel.virtual_pipeline / parallel.bucket_parameters) if parallel.overlap else 1
+    buckets = math.ceil(count / parallel.virtual_pipeline / spec.bucket_parameters) if parallel.overlap else 1
     messages = 2 * (min(buckets, spec.stage_layers[0] + 1) + parallel.virtual_pipeline - 1)
     seconds = machine.gather_seconds(parameter_bytes * count, shards, parallel.tensor, messages)
     if not parallel.overlap:
@@ -79,8 +82,8 @@ def _exchange(spec: Spec, machine: Machine, count: int, stage_seconds: float) ->
     return max(bare, seconds - cover)
 
 
-def _tied_exchange(spec: Spec, machine: Machine) -> float:
-    """The first and last stage sum their gradients of the embedding."""
+def tied_exchange(spec: Spec, machine: Machine, slices: int) -> float:
+    """The first and last stage sum their gradients of the embedding. Each rank sends one of so many slices."""
     if spec.parallel.pipeline == 1 or not spec.model.tied or spec.lora.rank:
         return 0
-    return machine.send_seconds(4 * embedding_parameters(spec), spec.ranks)
+    return machine.send_seconds(4 * embedding_parameters(spec) / slices, spec.ranks)

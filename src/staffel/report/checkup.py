@@ -120,15 +120,14 @@ class _Findings:
     def save(self) -> Row | None:
         if "finished" not in self._last:
             return None
-        saves = {event["form"]: event for event in self._events if event["event"] == "saved"}
-        said = (f"{form} {save['bytes'] / 1e6:,.0f} MB in {save['seconds']:.1f} s" for form, save in saves.items())
-        return Row("save", "pass", f"Both forms were written: {', '.join(said)}.")
+        last = self._last["saved"]
+        return Row("save", "pass", f"The last save wrote {last['bytes'] / 1e6:,.0f} MB in {last['seconds']:.1f} s.")
 
     def resume(self) -> Row | None:
         remedy = "Do not start the run: it would not resume as itself. Try the image that `staffel image build` makes."
         replays = [step for event in self._events if event["event"] == "replayed" for step in event["steps"]]
         is_exact = self._spec.train.deterministic or not self._spec.on_gpus
-        subject = "After loading each form in new processes, the losses"
+        subject = "After loading two checkpoints in new processes, the losses"
         return self._compare("resume", "replay", replays, 0 if is_exact else _REPLAY_GAP, subject, remedy)
 
     def kernels(self) -> Row | None:

@@ -35,7 +35,7 @@ _EVENTS: dict[str, Shape] = {
     "attempt": _OF_ATTEMPT | {"job_id": _TEXT_OR_NONE},
     "launched": _OF_ATTEMPT | {"nodes": [str]},
     "versions": _OF_ATTEMPT | {"versions": dict},
-    "saved": _OF_STEP | {"form": str, "bytes": _NUMBER, "seconds": _NUMBER},
+    "saved": _OF_STEP | {"bytes": _NUMBER, "seconds": _NUMBER},
     "rollback": _OF_STEP | {"to_step": int},
     "setback": _VERDICT | {"submission": int, "job_id": _TEXT_OR_NONE, "attempt": _WHOLE_OR_NONE, "step": int},
     "ended": {"submission": int, "state": str, "cause": _TEXT_OR_NONE, "detail": _TEXT_OR_NONE},

@@ -36,7 +36,7 @@ def stall(submission: Submission, status: Status, events: Sequence[Event], now: 
     patience, saved = Patience(spec, saves, None), saves[-1]["time"] if saves else 0.0
     if is_training:
         # From here, a step cannot be told from the validation or the save that follows it.
-        allowed = patience.seconds(("step", "validation", "save", "portable save"), _step_seconds(submission))
+        allowed = patience.seconds(("step", "validation", "save"), _step_seconds(submission))
         idle = now - max(status.last_step_time or 0.0, saved)
         return f"No step for {span(idle)}, since step {status.step:,}." if idle > allowed + _GRACE_SECONDS else None
     # What follows the end is the archive's last copy, which the job bounds itself.

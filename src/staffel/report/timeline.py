@@ -168,7 +168,7 @@ def _attempt_bar(attempt: Attempt, end: float) -> _Bar:
 
 
 def _about_save(save: Event) -> str:
-    return _hover(f"Saved step {save['step']:,} ({save.get('form')})", f"took {duration(save.get('seconds', 0))}")
+    return _hover(f"Saved step {save['step']:,}", f"took {duration(save.get('seconds', 0))}")
 
 
 def _about(event: Event, story: Story) -> str:

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from staffel.errors import StorageError
 from staffel.run.directory import Run, read_json, write_json
-from staffel.run.manifest import describe
+from staffel.run.manifest import Files, describe
 
-Files = dict[str, dict[str, int]]
 # Settings and tokenizers get updates on the Hub, and the adapters do not depend on them.
 _WEIGHTS = (".safetensors", ".bin", ".distcp")
 _SOURCE = "source.json"

@@ -13,9 +13,7 @@ from typing import Any, Literal
 
 from staffel.run import processes
 
-Phase = Literal[
-    "start", "checks", "load", "first step", "traced step", "step", "validation", "save", "portable save", "end", "done"
-]
+Phase = Literal["start", "checks", "load", "first step", "traced step", "step", "validation", "save", "end", "done"]
 STACKS_SIGNAL = signal.SIGUSR2
 _REMEMBERED_DURATIONS = 20
 

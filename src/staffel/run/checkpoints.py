@@ -16,7 +16,7 @@ from staffel.run.directory import Attempt, Run, read_json, write_json
 from staffel.run.manifest import Manifest
 from staffel.spec.schema import Spec
 
-# While a checkpoint is replaced by its portable form, the old one answers to this suffix. So one of them always exists.
+# While a checkpoint is replaced by another of its step, the old one has this suffix. So one of them always exists.
 REPLACED = ".replaced"
 THINNED = "weights-only"
 # A reader that was killed has left its hold behind.

@@ -16,14 +16,13 @@ class Entry:
     """As much of a checkpoint as decides its fate."""
 
     step: int
-    is_portable: bool = False
     permanent: bool = False
     marked: bool = False
     attempt: int = 0
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Entry":
-        return cls(manifest.step, manifest.form == "portable", manifest.permanent, manifest.marked, manifest.attempt)
+        return cls(manifest.step, manifest.permanent, manifest.marked, manifest.attempt)
 
 
 @dataclass(frozen=True)
@@ -44,15 +43,14 @@ class Rules:
     def to_thin(self, entries: Sequence[Entry], held: Collection[int] = ()) -> set[int]:
         if self.keep_whole is None:
             return set()
-        steps = {each.step for each in entries if each.permanent and each.is_portable and not each.marked}
+        steps = {each.step for each in entries if each.permanent and not each.marked}
         return set(sorted(steps, reverse=True)[self.keep_whole :]) - self._needed(entries) - set(held)
 
     def _needed(self, entries: Sequence[Entry]) -> set[int]:
-        """The newest, one that any layout can fall back on, and one from before the batches that a spike skips."""
+        """The newest ones, and one from before the batches that a spike skips."""
         steps = sorted({each.step for each in entries}, reverse=True)
-        portable = sorted((each.step for each in entries if each.is_portable), reverse=True)
         before_spike = [step for step in steps if step <= steps[0] + 1 - self.rollback_steps]
-        return {*steps[: self.keep_last], *portable[:1], *before_spike[:1]}
+        return {*steps[: self.keep_last], *before_spike[:1]}
 
 
 class Retention:
@@ -74,7 +72,7 @@ class Retention:
         if due and has_archive:
             # The run may have gone back since, and saved the step anew.
             events = checkpoints.copies_in(checkpoints.archive_path(attempt.submission.spec()), self._run.events.read())
-            copies = {(event["step"], event["saved_by"]) for event in events if event["form"] == "portable"}
+            copies = {(event["step"], event["saved_by"]) for event in events}
             due &= {each.step for each in entries.values() if (each.step, each.attempt) in copies}
         if steps := [step for step in sorted(due) if _thin(checkpoints.path_of(self._run, step), bin_)]:
             attempt.record("thinned", steps=steps)
@@ -95,7 +93,7 @@ class Retention:
                 found[path] = self._permanent[path]
             elif manifest := Manifest.read(path):
                 found[path] = Entry.of(manifest)
-        self._permanent = {path: each for path, each in found.items() if each.permanent and each.is_portable}
+        self._permanent = {path: each for path, each in found.items() if each.permanent}
         return found
 
 

@@ -95,7 +95,9 @@ class Parallel:
     tensor_overlap: bool | None = key(
         None, "Transformer Engine's overlap of tensor-parallel messages. Unset: on where the GPUs have multicast."
     )
-    bucket_parameters: int = key(100_000_000, "Least size of one such message, in whole layers.", least=1)
+    bucket_parameters: int = key(
+        100_000_000, "Least size of one such message, in whole layers. It grows with replicas beyond 100.", least=1
+    )
 
 
 @dataclass
@@ -259,7 +261,7 @@ class Checkpoint:
         None, "Or a time: also save when it has passed. auto is the one that loses least to saves and failures."
     )
     keep_last: int = key(3, "How many of the newest checkpoints stay.", least=1)
-    keep_every: int = key(0, "Multiples of this step are saved in portable form, and stay for good.", least=0)
+    keep_every: int = key(0, "Multiples of this step are saved, and stay for good.", least=0)
     keep_whole: int | None = key(
         None,
         "Only so many of the newest permanent ones keep the optimizer. Older ones are thinned to weights.",
@@ -339,6 +341,19 @@ class Spec:
     @property
     def data_parallel(self) -> int:
         return self.ranks // self.replica_ranks
+
+    @property
+    def optimizer_shards(self) -> int:
+        """The ranks that hold the same weights, and share out their optimizer state."""
+        return self.data_parallel * self.parallel.context
+
+    @property
+    def bucket_parameters(self) -> int:
+        """By default, each rank's slice of a bucket has a million parameters or more, as in Megatron-LM.
+
+        With smaller slices, NCCL's rings are bound by latency.
+        """
+        return self.parallel.bucket_parameters * max(100, self.optimizer_shards) // 100
 
     @property
     def micro_batches(self) -> int:

@@ -10,7 +10,6 @@ from staffel.run import checkpoints
 from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Run, Submission
 from staffel.run.heritage import Parent
-from staffel.run.rewriting import rewrite_ranks
 from staffel.spec.findings import Findings
 from staffel.spec.schema import Spec
 from staffel.submit.changes import Change, Weight
@@ -82,12 +81,9 @@ def check_consent(run: Run, changes: Sequence[Change], consent: Consent, *, is_a
     raise InputError(f"The run in {run.path} was made from another spec:\n{listing}\n{advice}")
 
 
-def check_resumable(spec: Spec, run: Run, checkpoint: Checkpoint, live_step: int | None, findings: Findings) -> None:
+def check_resumable(spec: Spec, checkpoint: Checkpoint, live_step: int | None, findings: Findings) -> None:
     if spec.train.steps < (step := max(checkpoint.step, live_step or 0)):
         findings.error(
             ("train.steps", "train.tokens"),
             f"the run is at step {step}, past the new end at {spec.train.steps}. Lengthen it, or use --from-step.",
         )
-    # A running job saves in the portable form before it makes way.
-    if live_step is None and not checkpoint.manifest.loads_in(spec):
-        rewrite_ranks(checkpoint, spec, run)

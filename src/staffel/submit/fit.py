@@ -5,6 +5,7 @@ import importlib.util
 from collections.abc import Sequence
 
 from staffel.plan.forecast import Plan, plan_of
+from staffel.plan.saving import host_memory_fault
 from staffel.run.directory import Submission
 from staffel.spec.findings import Findings
 from staffel.spec.schema import Spec
@@ -25,9 +26,17 @@ def plan_for(spec: Spec) -> Plan | None:
     return plan_of(spec)
 
 
+def check_host_memory(spec: Spec, findings: Findings, *, is_vouched: bool) -> None:
+    """`is_vouched` makes a refusal a warning."""
+    keys = ("job.nodes", "job.ranks_per_node", "site.node.memory_gib")
+    if (fault := host_memory_fault(spec)) and is_vouched:
+        findings.warn(keys, fault)
+    elif fault:
+        findings.error(keys, f"{fault} If you know better, add --assume-fits.")
+
+
 def check_fit(plan: Plan, findings: Findings, *, is_vouched: bool) -> None:
     """`is_vouched` makes a refusal a warning."""
-    findings.warnings += plan.save_cautions()
     if plan.fits:
         return
     gpu = plan.machine.gpu

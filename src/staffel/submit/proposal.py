@@ -153,9 +153,11 @@ def propose(
         continuation.check_consent(run, [] if parent else changes, consent, is_amended=is_amended)
     changes += code.changes
     if checkpoint:
-        continuation.check_resumable(spec, parent.run if parent else run, checkpoint, live_step, findings)
+        continuation.check_resumable(spec, checkpoint, live_step, findings)
+    is_vouched = consent.assume_fits or fit.has_fitted(last, changes)
+    fit.check_host_memory(spec, findings, is_vouched=is_vouched)
     if plan := fit.plan_for(spec):
-        fit.check_fit(plan, findings, is_vouched=consent.assume_fits or fit.has_fitted(last, changes))
+        fit.check_fit(plan, findings, is_vouched=is_vouched)
     findings.refuse_if_errors()
 
     if last and (change := software.image_change(run, software.image_facts(spec.container.image))):

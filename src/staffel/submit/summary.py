@@ -64,10 +64,8 @@ def cautions(proposal: Proposal) -> Iterator[str]:
 
 
 def _start(proposal: Proposal) -> Iterator[str]:
-    spec, checkpoint = proposal.spec, proposal.checkpoint
-    if checkpoint:
-        rewritten = "" if checkpoint.manifest.loads_in(spec) else ", which is first rewritten for the new layout"
-        yield f"continues from step {checkpoint.step:,}{rewritten}"
+    if proposal.checkpoint:
+        yield f"continues from step {proposal.checkpoint.step:,}"
 
 
 def _adapters(proposal: Proposal) -> Iterator[str]:

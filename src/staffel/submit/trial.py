@@ -35,8 +35,8 @@ def trial_overrides(spec: Spec, most_nodes: int, *, has_hidden_data: bool = Fals
         "optim": "{schedule: constant, warmup_steps: 4, decay_steps: 6, cooldown_steps: null, decay_start: null, "
         "rewarm_start: null, rewarm_steps: null, rewarm_from: null, earlier: []}",
         "validation.batches": 1,
-        # Step 2 is saved in the fast form, and step 4 in the portable one.
-        "checkpoint": "{every_steps: 2, keep_every: 4, keep_last: 3, every: null, keep_whole: null, "
+        # The save at step 2 makes the index, and the one at step 4 reuses it. Both are loaded again.
+        "checkpoint": "{every_steps: 2, keep_every: 0, keep_last: 3, every: null, keep_whole: null, "
         "export: false, after_export: null}",
         # A whole corpus would take longer to copy than the check has.
         "data.stage": "scratch" if has_hidden_data else "none",

@@ -1,11 +1,8 @@
 """One attempt: check the nodes, stage the data, launch the ranks, and say what came of it."""
 
-import dataclasses
-
-from staffel.run import checkpoints, software
+from staffel.run import software
 from staffel.run.directory import Attempt
 from staffel.run.journal import tail
-from staffel.run.rewriting import portable_offer, rewrite_ranks
 from staffel.supervise import fate, inspection
 from staffel.supervise.allocation import Allocation
 from staffel.supervise.diagnosis import judge_silence
@@ -18,8 +15,7 @@ _LEAST_CHECK_SECONDS = 30
 
 
 def run_attempt(attempt: Attempt, job: Allocation) -> Outcome | Verdict:
-    verdict = _check_nodes(attempt, job) or supply(attempt, job) or _rewrite_for_layout(attempt, job)
-    verdict = verdict or _train(attempt, job)
+    verdict = _check_nodes(attempt, job) or supply(attempt, job) or _train(attempt, job)
     # The trainer's own word counts, and exit statuses do not: a finished run may fail in its teardown, and
     # Slurm 22.05's srun exits with 0 when it could not even start the ranks.
     said = {event["event"]: event for event in attempt.events()}
@@ -40,13 +36,13 @@ def run_attempt(attempt: Attempt, job: Allocation) -> Outcome | Verdict:
 
 def _train(attempt: Attempt, job: Allocation) -> Verdict | None:
     software.note_image(attempt, job.spec.container.image)
-    return Launch(attempt, job, "train", job.spec.ranks).run()
+    return Launch(attempt, job, "train").run()
 
 
 def _rehearse(attempt: Attempt, job: Allocation, kernels: str) -> Outcome:
     """The rest of `staffel check`. Each part gets new processes, as a real resume does."""
     for task in ("replay", "compare_kernels") if kernels != "torch" else ("replay",):
-        if verdict := Launch(attempt, job, task, job.spec.ranks).run():
+        if verdict := Launch(attempt, job, task).run():
             attempt.record("rehearsal_failed", task=task, detail=verdict.detail)
     return Outcome("finished")
 
@@ -68,15 +64,4 @@ def _check_nodes(attempt: Attempt, job: Allocation) -> Verdict | None:
         job.put_aside(verdict.culprits, verdict.detail)
     for node, detail in inspection.doubts(results).items():
         job.note_doubt(attempt, node, detail)
-    return None
-
-
-def _rewrite_for_layout(attempt: Attempt, job: Allocation) -> Verdict | None:
-    """Each round makes the newest checkpoint portable, or finds it damaged and sets it aside."""
-    while (newest := checkpoints.newest(attempt.run)) and not newest.manifest.loads_in(job.spec):
-        verdict = Launch(attempt, job, "rewrite", rewrite_ranks(newest, job.spec, attempt.run)).run()
-        if checkpoints.newest(attempt.run) == newest:
-            verdict = verdict or Verdict("unknown", "The ranks ended without it.")
-            detail = f"Step {newest.step} could not be rewritten for the new layout. {verdict.detail}"
-            return dataclasses.replace(verdict, detail=f"{detail} {portable_offer(attempt.run)}")
     return None

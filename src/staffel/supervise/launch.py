@@ -26,9 +26,10 @@ _LOG_TAIL_BYTES = 1 << 15
 
 
 class Launch:
-    def __init__(self, attempt: Attempt, job: Allocation, task: str, count: int) -> None:
+    def __init__(self, attempt: Attempt, job: Allocation, task: str) -> None:
         self._attempt, self._job, self._fleet, self._task = attempt, job, job.fleet, task
         self._name, self._nodes = str(next(job.launches)), job.fleet.pick()
+        count = job.spec.ranks
         each = job.spec.job.ranks_per_node if job.spec.on_slurm else count
         self._hosts = {rank: self._nodes[rank // each] for rank in range(count)}
         self._shares = {node: list(range(count)[place * each :][:each]) for place, node in enumerate(self._nodes)}

@@ -12,6 +12,8 @@ from staffel.spec.schema import Spec
 _STEPS = 10
 _SAVES = 5
 _STARTS = 5
+# A load reads the files twice, for the checksums and for the tensors.
+_LOAD_OVER_SAVE = 2
 _SILENCES = 3
 
 
@@ -32,15 +34,14 @@ class Patience:
         if phase == "step":
             return step
         least = 2 * max(step, self._least())
-        if phase in ("save", "portable save"):
-            form = "fast" if phase == "save" else "portable"
-            return max(least, _SAVES * expected_save_seconds(self.spec, self.saves, form))
+        if phase == "save":
+            return max(least, _SAVES * expected_save_seconds(self.spec, self.saves))
         if phase in ("validation", "end", "done"):
             return least
         start = parse_seconds(self.spec.job.start_timeout)
         start = min(start, max(least, _STARTS * self.start_seconds)) if self.start_seconds else start
         # A start that was measured may have had nothing to load.
-        return max(start, self._of("portable save", step_seconds)) if phase == "load" else start
+        return max(start, _LOAD_OVER_SAVE * self._of("save", step_seconds)) if phase == "load" else start
 
     def _step(self, step_seconds: float) -> float:
         if self.spec.job.hang_timeout:

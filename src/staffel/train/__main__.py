@@ -25,7 +25,7 @@ def main(submission: str) -> int:
         with importing():
             from staffel.train import rank, rehearsal
 
-        tasks = (rank.train, rank.rewrite, rehearsal.replay, rehearsal.compare_kernels)
+        tasks = (rank.train, rehearsal.replay, rehearsal.compare_kernels)
         {task.__name__: task for task in tasks}[os.environ["STAFFEL_TASK"]](attempt, beacon)
     # torch's CheckpointException is not an Exception.
     except BaseException as error:

@@ -90,8 +90,7 @@ def _chunk_by_chunk(
         losses.append(torch.stack([entropy, share.z_loss * log_sums.square()]) if share.z_loss else entropy[None])
         if scales is not None and gradient is not None:
             of_softmax, at_targets = _slopes(entropy, log_sums, scales[:, chunk], share.z_loss)
-            for blocks in zip(*(it.split(_block_rows(logits)) for it in (logits, log_sums, of_softmax)), strict=True):
-                _to_scaled_softmax(*blocks)
+            _to_scaled_softmax(logits, log_sums, of_softmax)
             at_targets = torch.where(is_ours, at_targets, logits.gather(1, places).squeeze(1))
             logits.scatter_(1, places, at_targets.unsqueeze(1).to(logits.dtype))
             torch.mm(logits, weight, out=gradient[chunk])
@@ -112,7 +111,7 @@ def _slopes(entropy: Tensor, log_sums: Tensor, scales: Tensor, z_loss: float) ->
 
 def _over_the_vocabulary(logits: Tensor, own_logits: Tensor, group: Any) -> tuple[Tensor, Tensor]:
     """Each token's log of the sum of exponentials, and its target's logit, from all tensor ranks in one message."""
-    log_sums = torch.cat([_log_sum_exp(block) for block in logits.split(_block_rows(logits))])
+    log_sums = _log_sum_exp(logits)
     if group.size() == 1:
         return log_sums, own_logits.float()
     shared = log_sums.new_zeros((group.size() + 1, len(logits)))
@@ -121,16 +120,24 @@ def _over_the_vocabulary(logits: Tensor, own_logits: Tensor, group: Any) -> tupl
     return shared[:-1].logsumexp(0), shared[-1]
 
 
-def _block_rows(logits: Tensor) -> int:
-    return max(1, (_CPU_BLOCK_NUMBERS if logits.is_cpu else BLOCK_NUMBERS) // logits.size(1))
+def _blocks(logits: Tensor, *of_each_row: Tensor) -> list[tuple[Tensor, ...]]:
+    """Cut the rows into blocks, since eager code widens its input to fp32 in memory. A compiled kernel does not."""
+    if torch.compiler.is_compiling():
+        return [(logits, *of_each_row)]
+    rows = max(1, (_CPU_BLOCK_NUMBERS if logits.is_cpu else BLOCK_NUMBERS) // logits.size(1))
+    return list(zip(*(each.split(rows) for each in (logits, *of_each_row)), strict=True))
 
 
 @fused
 def _log_sum_exp(logits: Tensor) -> Tensor:
-    highest = logits.amax(1, keepdim=True).float()
-    return (logits - highest).exp_().sum(1).log_() + highest.squeeze(1)
+    log_sums = []
+    for (block,) in _blocks(logits):
+        highest = block.amax(1, keepdim=True).float()
+        log_sums.append((block - highest).exp_().sum(1).log_() + highest.squeeze(1))
+    return torch.cat(log_sums)
 
 
 @fused
 def _to_scaled_softmax(logits: Tensor, log_sums: Tensor, scales: Tensor) -> None:
-    logits.copy_((logits - log_sums.unsqueeze(1)).exp_().mul_(scales.unsqueeze(1)))
+    for block, own_log_sums, own_scales in _blocks(logits, log_sums, scales):
+        block.copy_((block - own_log_sums.unsqueeze(1)).exp_().mul_(own_scales.unsqueeze(1)))

@@ -4,6 +4,7 @@ import importlib.util
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
@@ -24,8 +25,8 @@ _FP8_QUESTIONS = {
 }
 
 
-def choose_kernels(spec: Spec, inherited: str | None = None) -> str:
-    """Resolve `auto`. `inherited` is the set that wrote a fast checkpoint, which only that set can read."""
+def choose_kernels(spec: Spec) -> str:
+    """Resolve `auto`, and refuse what these ranks cannot run."""
     available = spec.on_gpus and importlib.util.find_spec(ENGINE) is not None
     kernels: str = spec.train.kernels
     if spec.lora.rank:
@@ -33,7 +34,7 @@ def choose_kernels(spec: Spec, inherited: str | None = None) -> str:
         return "torch"
     if kernels == "auto":
         is_needed = spec.train.precision == "fp8" or spec.megatron.get("window_size")
-        kernels = inherited or (ENGINE if is_needed or (available and spec.prefers_engine) else "torch")
+        kernels = ENGINE if is_needed or (available and spec.prefers_engine) else "torch"
     if kernels == ENGINE and not available:
         raise InputError(
             "This run needs Transformer Engine on GPUs, and the ranks' Python does not have it. "
@@ -70,19 +71,26 @@ def transformer_config(spec: Spec, kernels: str) -> TransformerConfig:
 
 
 def data_parallel_config(spec: Spec, layer: torch.nn.Module) -> DistributedDataParallelConfig:
-    # megatron's default bucket grows with the data parallelism, and then a fast checkpoint would not load on another
-    # number of nodes. Whole layers keep a lone norm from getting a bucket too small for all ranks to have a share.
+    # Buckets of whole layers keep a lone norm from getting a message of its own.
     layer_size = sum(
         _round_up(parameter.numel(), _ALIGNMENT) for parameter in layer.parameters() if parameter.requires_grad
     )
+    is_later_stage = parallel_state.get_pipeline_model_parallel_rank() > 0
     return DistributedDataParallelConfig(
         use_distributed_optimizer=True,
         grad_reduce_in_fp32=True,
         overlap_grad_reduce=spec.parallel.overlap,
         overlap_param_gather=spec.parallel.overlap,
-        align_param_gather=spec.parallel.overlap and spec.parallel.virtual_pipeline > 1,
-        bucket_size=_round_up(spec.parallel.bucket_parameters, layer_size) - _ALIGNMENT + 1,
+        # The gathers then start at set moments, and not each when the one before has ended.
+        align_param_gather=spec.parallel.overlap and (spec.parallel.virtual_pipeline > 1 or is_later_stage),
+        bucket_size=_round_up(spec.bucket_parameters, layer_size) - _ALIGNMENT + 1,
+        pad_buckets_for_high_nccl_busbw=pads_for_nccl(spec),
     )
+
+
+def pads_for_nccl(spec: Spec) -> bool:
+    """Whether to pad each bucket so that every rank's slice is aligned. At 96 replicas, say, they would not be."""
+    return spec.on_gpus and spec.optimizer_shards > 1
 
 
 def optimizer_config(spec: Spec) -> OptimizerConfig:

@@ -1,8 +1,6 @@
-"""What all ranks agree on after a step, and what follows from it."""
+"""What all ranks agree on after a step. Each flag is set if any rank has raised it."""
 
 from dataclasses import dataclass
-
-from staffel.run.manifest import Form
 
 
 @dataclass(frozen=True)
@@ -12,16 +10,11 @@ class Cues:
     is_late: bool = False
     by_signal: bool = False
     save: bool = False
-    keep: bool = False  # That save is to be permanent.
+    is_writing: bool = False  # The files of the save under way are not all written yet.
+    compares_speeds: bool = False  # It is time to look for slow ranks.
 
     @property
     def ending(self) -> str | None:
         if self.stop:
             return "stopped"
         return "paused" if self.is_late or self.by_signal else "yielded" if self.yields else None
-
-    def form(self, due: Form | None) -> Form | None:
-        """Where time is short, even a permanent save that was asked for is a fast one."""
-        if self.keep and not (self.is_late or self.by_signal):
-            return "portable"
-        return due or ("fast" if self.save else None)

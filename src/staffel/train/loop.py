@@ -1,7 +1,10 @@
 """The training loop."""
 
+import dataclasses
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from staffel.data.corpus import TokenSet, blends_of
@@ -10,7 +13,6 @@ from staffel.errors import NumericsError
 from staffel.run import rollbacks
 from staffel.run.beacon import Beacon
 from staffel.run.directory import Attempt
-from staffel.run.manifest import Form
 from staffel.spec import ramp
 from staffel.train.batches import Batch, Batches
 from staffel.train.cues import Cues
@@ -18,6 +20,7 @@ from staffel.train.housekeeping import collect_in_step
 from staffel.train.meters import Meters
 from staffel.train.profiling import Profiler
 from staffel.train.progress import Progress
+from staffel.train.run_files import RunFiles
 from staffel.train.saver import Saver
 from staffel.train.spikes import spike
 from staffel.train.stragglers import Stragglers
@@ -26,15 +29,25 @@ from staffel.train.world import World
 
 # The steps and saves before a deadline may take this many times as long as those that were measured.
 _SAFETY = 2
+# After a failure, rank 0 waits this long for the metrics of the last steps to be written.
+_LAST_WRITES_SECONDS = 10
 
 
 class Loop:
     def __init__(
-        self, attempt: Attempt, world: World, beacon: Beacon, trainer: Trainer, saver: Saver, sets: Sequence[TokenSet]
+        self,
+        attempt: Attempt,
+        world: World,
+        beacon: Beacon,
+        trainer: Trainer,
+        saver: Saver,
+        files: RunFiles | None,
+        sets: Sequence[TokenSet],
     ) -> None:
-        self._attempt, self._world, self._beacon = attempt, world, beacon
+        """`files` is None on every rank but 0."""
+        self._attempt, self._world, self._beacon, self._files = attempt, world, beacon, files
         self._trainer, self._saver, self._sets, self._spec = trainer, saver, sets, trainer.spec
-        self._stragglers = Stragglers(attempt, trainer.spec, world)
+        self._stragglers = Stragglers(attempt, trainer.spec, world, files)
         self._meters = Meters(attempt.submission, world, trainer.clock)
         self._profiler = Profiler(attempt, trainer.spec, world, beacon, trainer.clock)
         self._blends = blends_of(trainer.spec, sets)
@@ -42,6 +55,15 @@ class Loop:
 
     def run(self, progress: Progress) -> None:
         """Train to the end, a stop, the deadline or a rollback, and record which it was."""
+        try:
+            self._train(progress)
+        except Exception:
+            if self._files:
+                with suppress(Exception):
+                    self._files.wait(_LAST_WRITES_SECONDS)
+            raise
+
+    def _train(self, progress: Progress) -> None:
         spec, first_step, progress = self._spec, progress.step, progress.following(self._blends)
         batches = Batches(spec, self._sets, progress.position)
         cues = Cues()
@@ -63,14 +85,16 @@ class Loop:
             if not (cues.is_late or cues.by_signal):
                 self._profiler.after(progress.step)
             collect_in_step()
-            self._saver.commit_if_written()
-            if form := cues.form(self._save_due(progress.step)):
-                self._saver.start(progress, form, permanent=form == "portable")
+            if not cues.is_writing:
+                self._saver.finish()
+            if cues.save:
+                self._saver.start(progress, permanent=_falls_on(progress.step, spec.checkpoint.keep_every))
         ending = "finished" if progress.step >= spec.train.steps else cues.ending or "paused"
         if self._saves:
-            self._saver.leave(progress, "fast" if ending == "paused" else "portable")
+            self._saver.leave(progress)
         self._profiler.finish()
-        if self._world.leads:
+        if self._files:
+            self._files.wait()
             self._attempt.record(ending, step=progress.step, by_signal=cues.by_signal)
 
     def _step_or_roll_back(self, progress: Progress, batches: Batches) -> StepResult | None:
@@ -90,7 +114,8 @@ class Loop:
             reason = "The loss or the gradient is not finite."
         if reason is None:
             return result
-        if self._world.leads:
+        if self._files:
+            self._files.wait()
             self._attempt.check_lease()
             first = samples.stop - ramp.samples_of_last(spec, progress.tokens, spec.spikes.skip_steps)
             rollbacks.record(self._attempt, step, f"Step {step}: {reason}", first, samples.stop)
@@ -104,36 +129,42 @@ class Loop:
         return self._beacon.longest_step_seconds or last_seconds
 
     def _agree(self, progress: Progress, step_seconds: float) -> Cues:
-        leads, is_typical = self._world.leads, not self._profiler.traces(progress.step)
+        is_typical = not self._profiler.traces(progress.step)
         if is_typical:
             self._stragglers.add(self._trainer.clock.last_forward_seconds())
-        wanted = self._saver.wanted(progress.step) if leads else None
-        *answers, compare = self._world.anyone(
-            leads and self._attempt.run.stop_file.exists(),
-            leads and self._attempt.yield_file.exists(),
-            leads and not self._has_time_for_next(progress, step_seconds),
-            self._beacon.is_told_to_leave,
-            wanted is not None,
-            wanted == "portable",
-            is_typical and self._stragglers.is_due(),
+        own = dataclasses.replace(
+            self._cues_of_rank_0(self._files, progress, step_seconds) if self._files else Cues(),
+            by_signal=self._beacon.is_told_to_leave,
+            is_writing=self._saver.is_writing(),
+            compares_speeds=is_typical and self._stragglers.is_due(),
         )
-        if compare:
+        cues = Cues(*self._world.anyone(*vars(own).values()))
+        if cues.compares_speeds:
             self._stragglers.compare()
-        return Cues(*answers)
+        return cues
 
-    def _has_time_for_next(self, progress: Progress, step_seconds: float) -> bool:
+    def _cues_of_rank_0(self, files: RunFiles, progress: Progress, step_seconds: float) -> Cues:
+        told = files.instructions()
+        needed_seconds = _SAFETY * self._seconds_for_next_step(progress, step_seconds)
+        return Cues(
+            stop=told.stop,
+            yields=told.yields,
+            is_late=time.time() + needed_seconds >= told.deadline_epoch_seconds,
+            save=self._saver.is_wanted(progress.step) or self._is_save_due(progress.step),
+        )
+
+    def _seconds_for_next_step(self, progress: Progress, step_seconds: float) -> float:
+        """How long one more step would take, with its validation and the saves before the ranks could leave."""
         spec, step = self._spec, progress.step + 1
         samples = len(self._sets) * spec.validation.batches * spec.train.global_batch
         # A validation batch has no backward pass, so it takes less than half a step.
         batches = samples / len(progress.next_batch(spec)) if self._validation_due(step) else 0
-        saves_seconds = self._saver.seconds_to_leave(self._save_due(step - 1) or self._save_due(step))
-        needed = step_seconds * (1 + batches / 2) + (saves_seconds if self._saves else 0)
-        return time.time() + _SAFETY * needed < self._attempt.deadline()
+        saves_seconds = self._saver.seconds_to_leave(is_save_due=self._is_save_due(step - 1) or self._is_save_due(step))
+        return step_seconds * (1 + batches / 2) + (saves_seconds if self._saves else 0)
 
-    def _save_due(self, step: int) -> Form | None:
-        if _falls_on(step, self._spec.checkpoint.keep_every):
-            return "portable"
-        return "fast" if _falls_on(step, self._spec.checkpoint.every_steps) else None
+    def _is_save_due(self, step: int) -> bool:
+        checkpoint = self._spec.checkpoint
+        return _falls_on(step, checkpoint.keep_every) or _falls_on(step, checkpoint.every_steps)
 
     def _validation_due(self, step: int) -> bool:
         every = self._spec.validation.every_steps
@@ -161,29 +192,33 @@ class Loop:
     def _record(
         self, progress: Progress, result: StepResult, size: int, costs: dict[str, Any], validation: dict[str, Any]
     ) -> None:
-        if not self._world.leads:
+        if not self._files:
             return
-        self._attempt.check_lease()
-        self._attempt.run.metrics.append(
-            {
-                "step": progress.step,
-                "attempt": self._attempt.number,
-                "loss": result.loss,
-                **({} if result.z_loss is None else {"z_loss": result.z_loss}),
-                "grad_norm": result.grad_norm,
-                "lr": result.lr,
-                "tokens": progress.tokens,
-                "global_batch": size,
-                **costs,
-                "time": round(time.time(), 3),
-                **validation,
-            }
-        )
-        norm = "overflow, update skipped" if result.grad_norm is None else f"grad norm {result.grad_norm:.3f}"
-        seconds = costs["step_seconds"]
-        print(f"step {progress.step}  loss {result.loss:.4f}  {norm}  lr {result.lr:.3g}  {seconds:.2f} s")
-        for name, loss in validation.get("validation_losses", {}).items():
-            print(f"step {progress.step}  validation loss {loss:.4f} on {name}")
+        line = {
+            "step": progress.step,
+            "attempt": self._attempt.number,
+            "loss": result.loss,
+            **({} if result.z_loss is None else {"z_loss": result.z_loss}),
+            "grad_norm": result.grad_norm,
+            "lr": result.lr,
+            "tokens": progress.tokens,
+            "global_batch": size,
+            **costs,
+            "time": round(time.time(), 3),
+            **validation,
+        }
+        self._files.later(partial(_write_step, self._attempt, line))
+
+
+def _write_step(attempt: Attempt, line: dict[str, Any]) -> None:
+    """Append a step's line to the metrics, and say it in the log."""
+    attempt.check_lease()
+    attempt.run.metrics.append(line)
+    step, seconds = line["step"], line["step_seconds"]
+    norm = "overflow, update skipped" if line["grad_norm"] is None else f"grad norm {line['grad_norm']:.3f}"
+    print(f"step {step}  loss {line['loss']:.4f}  {norm}  lr {line['lr']:.3g}  {seconds:.2f} s")
+    for name, loss in line.get("validation_losses", {}).items():
+        print(f"step {step}  validation loss {loss:.4f} on {name}")
 
 
 def _falls_on(step: int, every: int) -> bool:

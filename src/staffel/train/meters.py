@@ -39,12 +39,12 @@ class Meters:
 
     def end_step(self, tokens: int) -> dict[str, float | None]:
         """Collective. Returns the fields of the step's line of metrics."""
-        # This waits for a GPU to end the step, and so comes before the wall clock.
+        before, self._joules = self._joules, _or_nan(self._read_joules)
+        # This waits for a GPU to end the step, and so comes before the clocks.
+        peak_bytes, joules = self._of_all(_or_nan(lambda: _peak_bytes(self._world.device)), self._joules - before)
         parts = self._clock.parts()
         between, self._ended = self._started - self._ended, time.monotonic()
         seconds = self._ended - self._started
-        before, self._joules = self._joules, _or_nan(self._read_joules)
-        peak_bytes, joules = self._of_all(_or_nan(lambda: _peak_bytes(self._world.device)), self._joules - before)
         fields = {
             "step_seconds": seconds,
             "data_seconds": self._data_seconds,
@@ -62,7 +62,7 @@ class Meters:
         values = torch.zeros(self._world.size + 1, dtype=torch.float64)
         # A counter that has been reset says nothing about this step.
         values[self._world.rank], values[-1] = peak_bytes, joules if joules >= 0 else math.nan
-        dist.all_reduce(values := values.to(self._world.device))
+        dist.all_reduce(values := values.to(self._world.device, non_blocking=True))
         values = values.cpu()
         return values[:-1].max().item(), values[-1].item()
 

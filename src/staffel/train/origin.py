@@ -19,6 +19,7 @@ from staffel.data.order import Position
 from staffel.errors import InputError, StorageError
 from staffel.run import base
 from staffel.run.directory import Attempt
+from staffel.run.manifest import Files
 from staffel.spec.hugging_face import CONFIG
 from staffel.train import lora, state
 from staffel.train.initial_weights import drawn_rows, initialise
@@ -37,7 +38,7 @@ def draw_weights(trainer: Trainer) -> None:
     trainer.optimizer.reload_model_params()
 
 
-def describe_base(attempt: Attempt, world: World) -> base.Files:
+def describe_base(attempt: Attempt, world: World) -> Files:
     """The ranks share the reading."""
     names = world.from_leader(base.names_in(attempt.run.origin) if world.leads else None)
     shares = world.gather(base.described(attempt.run.origin, names[world.rank :: world.size]))
@@ -118,34 +119,7 @@ def _own_part(read: Callable[[int | None, range], Array], shard: ShardedTensor, 
     return block[..., columns[0] : columns[0] + shard.data.size(1)] if columns else block
 
 
-@torch.no_grad()
 def _go_on_from(training: Training, trainer: Trainer) -> Progress:
-    """Each rank takes the stretch of each parameter's state that the distributed optimizer has given it."""
-    optimizer, shards = trainer.optimizer, state.weights(trainer)
-    for parameter in optimizer.model_param_group_index_map:
-        own = optimizer._get_model_param_range_map(parameter)["param"]
-        tensors = optimizer._get_main_param_and_optimizer_states(parameter)
-        for shard in shards:
-            # A gated MLP's parameter is two shards, one behind the other.
-            start = (shard.data.data_ptr() - parameter.data_ptr()) // parameter.element_size()
-            low, high = max(own.start, start), min(own.end, start + shard.data.numel())
-            if start >= 0 and low < high:
-                views = [tensors[kind][low - own.start : high - own.start] for kind in Training.KINDS]
-                _load_stretch(training, trainer, shard, range(low - start, high - start), views)
-    for group in optimizer.param_groups:
-        group["step"] = training.updates
+    state.load(trainer, training)
+    state.restore_scalars(trainer, {"updates": training.updates})
     return Progress(training.step, training.tokens, Position(training.tokens // trainer.spec.model.seq))
-
-
-def _load_stretch(
-    training: Training, trainer: Trainer, shard: ShardedTensor, elements: range, views: list[torch.Tensor]
-) -> None:
-    width = shard.data[0].numel()
-    for rows in _blocks(shard, range(elements.start // width, -(-elements.stop // width)), trainer):
-        block = _own_part(partial(training.read, shard.key), shard, rows).reshape(len(views), -1)
-        first = rows.start * width
-        low, high = max(first, elements.start), min(rows.stop * width, elements.stop)
-        for view, values in zip(views, block, strict=True):
-            view[low - elements.start : high - elements.start].copy_(
-                torch.from_numpy(values[low - first : high - first])
-            )

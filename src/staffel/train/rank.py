@@ -1,19 +1,17 @@
-"""What a run starts its ranks for: to train, and to make a fast checkpoint portable."""
+"""Takes a rank from the rendezvous through its checks and its checkpoint into the training loop."""
 
-import dataclasses
-import os
 import time
+from typing import NamedTuple
 
 import torch
 
 from staffel.data.corpus import sets_to_read, weights_of
-from staffel.errors import InputError
-from staffel.run import base, checkpoints, rollbacks
+from staffel.run import base, rollbacks
 from staffel.run.beacon import Beacon
 from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Attempt
-from staffel.run.manifest import Layout
-from staffel.spec.schema import STRUCTURAL_MEGATRON_FIELDS, Spec
+from staffel.run.manifest import Files
+from staffel.spec.schema import Spec
 from staffel.train import compiling, flight_record, releases, roll_call
 from staffel.train.config import choose_kernels
 from staffel.train.loop import Loop
@@ -22,9 +20,17 @@ from staffel.train.probes import probe
 from staffel.train.profiling import memory_snapshot
 from staffel.train.progress import Progress
 from staffel.train.restore import bytes_read, find_checkpoint, restore
+from staffel.train.run_files import RunFiles
 from staffel.train.saver import Saver
 from staffel.train.trainer import Trainer
 from staffel.train.world import World, join
+
+
+class _Start(NamedTuple):
+    trainer: Trainer
+    progress: Progress
+    resumed_step: int | None
+    base_files: Files  # With LoRA, those of the frozen weights.
 
 
 def train(attempt: Attempt, beacon: Beacon) -> None:
@@ -36,25 +42,12 @@ def train(attempt: Attempt, beacon: Beacon) -> None:
     roll_call.check_shards(sets, world)
     probe(attempt, spec, world, beacon)
     with memory_snapshot(attempt, spec, world):
-        trainer, saver, progress = _start_or_resume(attempt, spec, world, beacon)
+        start = _start_or_resume(attempt, spec, world, beacon)
         skips = world.from_leader(rollbacks.skipped_ranges(attempt.run) if world.leads else None)
-        Loop(attempt, world, beacon, trainer, saver, sets).run(progress.reading(weights_of(sets), skips))
-    leave(world, beacon)
-
-
-def rewrite(attempt: Attempt, beacon: Beacon) -> None:
-    """Load the newest checkpoint in the layout that wrote it, and save it again for any layout."""
-    newest = checkpoints.newest(attempt.run)
-    assert newest is not None
-    spec = _in_layout(attempt.submission.spec(), newest.manifest.layout, int(os.environ["WORLD_SIZE"]))
-    world = meet(spec, beacon)
-    beacon.enter("load")
-    checkpoint = find_checkpoint(attempt, world)
-    if checkpoint == newest:
-        trainer = Trainer(spec, choose_kernels(spec), world.device)
-        restore(trainer, newest, world)
-        saver = Saver(attempt, trainer, world, beacon, newest.manifest, newest.manifest.base)
-        saver.leave(Progress.at(newest.manifest), "portable")
+        files = RunFiles(attempt) if world.leads else None
+        saver = Saver(attempt, start.trainer, world, beacon, files, start.resumed_step, start.base_files)
+        loop = Loop(attempt, world, beacon, start.trainer, saver, files, sets)
+        loop.run(start.progress.reading(weights_of(sets), skips))
     leave(world, beacon)
 
 
@@ -70,17 +63,15 @@ def meet(spec: Spec, beacon: Beacon) -> World:
     return world
 
 
-def _start_or_resume(attempt: Attempt, spec: Spec, world: World, beacon: Beacon) -> tuple[Trainer, Saver, Progress]:
+def _start_or_resume(attempt: Attempt, spec: Spec, world: World, beacon: Beacon) -> _Start:
     started, read_before = time.monotonic(), bytes_read()
     beacon.enter("load")
     checkpoint = find_checkpoint(attempt, world)
     manifest = checkpoint.manifest if checkpoint else None
-    if manifest and not manifest.loads_in(spec):
-        raise InputError(f"Step {manifest.step} has to be rewritten for this layout first. Submit again to do that.")
     base_files = describe_base(attempt, world) if spec.lora.rank else {}
     if manifest:
         base.require_same(attempt.run, base_files, manifest.base)
-    kernels = choose_kernels(spec, manifest.layout.kernels if manifest and manifest.form == "fast" else None)
+    kernels = choose_kernels(spec)
     checked = bytes_read() - read_before
     trainer = Trainer(spec, kernels, world.device)
     beacon.enter("load")
@@ -100,7 +91,7 @@ def _start_or_resume(attempt: Attempt, spec: Spec, world: World, beacon: Beacon)
             read_bytes=read,
             seconds=round(time.monotonic() - started, 3),
         )
-    return trainer, Saver(attempt, trainer, world, beacon, manifest, base_files), progress
+    return _Start(trainer, progress, manifest.step if manifest else None, base_files)
 
 
 def _fill(trainer: Trainer, checkpoint: Checkpoint | None, attempt: Attempt, world: World) -> Progress:
@@ -108,7 +99,7 @@ def _fill(trainer: Trainer, checkpoint: Checkpoint | None, attempt: Attempt, wor
         return _first_weights(trainer, attempt, world)
     if trainer.spec.lora.rank:
         _first_weights(trainer, attempt, world)
-    restore(trainer, checkpoint, world)
+    restore(trainer, checkpoint)
     return Progress.at(checkpoint.manifest)
 
 
@@ -117,28 +108,6 @@ def _first_weights(trainer: Trainer, attempt: Attempt, world: World) -> Progress
         return load_origin(trainer, attempt, world)
     draw_weights(trainer)
     return Progress()
-
-
-def _in_layout(spec: Spec, layout: Layout, ranks: int) -> Spec:
-    parallel = dataclasses.replace(
-        spec.parallel,
-        tensor=layout.tensor,
-        pipeline=len(layout.stage_layers),
-        split=layout.stage_layers,
-        virtual_pipeline=layout.virtual_pipeline,
-        context=1,
-        recompute="none",
-        tensor_overlap=False,
-        overlap=layout.overlap,
-        bucket_parameters=layout.bucket_parameters,
-    )
-    return dataclasses.replace(
-        spec,
-        parallel=parallel,
-        train=dataclasses.replace(spec.train, precision=layout.precision, kernels=layout.kernels),  # type: ignore[arg-type]
-        job=dataclasses.replace(spec.job, nodes=1, ranks_per_node=ranks),
-        megatron={name: value for name, value in spec.megatron.items() if name in STRUCTURAL_MEGATRON_FIELDS},
-    )
 
 
 def leave(world: World, beacon: Beacon) -> None:

@@ -7,6 +7,7 @@ from staffel.run import checkpoints
 from staffel.run.beacon import Beacon
 from staffel.run.directory import Attempt
 from staffel.train.batches import Batches
+from staffel.train.config import choose_kernels
 from staffel.train.origin import draw_weights
 from staffel.train.progress import Progress
 from staffel.train.rank import leave, meet
@@ -20,16 +21,15 @@ def replay(attempt: Attempt, beacon: Beacon) -> None:
     world = meet(spec, beacon)
     beacon.enter("load")
     earlier = [each for each in checkpoints.committed(attempt.run) if each.step < spec.train.steps]
-    trainer = Trainer(spec, earlier[0].manifest.layout.kernels, world.device)
+    trainer = Trainer(spec, choose_kernels(spec), world.device)
     if spec.lora.rank:
         draw_weights(trainer)
     for checkpoint in earlier:
         beacon.enter("load")
-        restore(trainer, checkpoint, world)
+        restore(trainer, checkpoint)
         steps = _steps(attempt, beacon, trainer, Progress.at(checkpoint.manifest), spec.checkpoint.every_steps)
-        trainer.gather_weights()
         if world.leads:
-            attempt.record("replayed", form=checkpoint.manifest.form, steps=steps)
+            attempt.record("replayed", steps=steps)
     leave(world, beacon)
 
 

@@ -3,20 +3,14 @@
 Both write the same checkpoints, so a run can move between them in either direction.
 """
 
-import dataclasses
-import itertools
 import logging
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 import megatron.core
 import torch
-from megatron.core.dist_checkpointing import ShardedTensor
-from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace
 from megatron.core.fusions import fused_bias_swiglu
 from megatron.core.models.common.embeddings import rotary_pos_embedding
 
@@ -68,49 +62,6 @@ def mlp_parts(layer: Any) -> Any:
     return mlp.submodules if _IS_OLD else mlp.keywords["submodules"]
 
 
-def grad_norm(optimizer: Any) -> float:
-    """With a recent Transformer Engine, 0.21 leaves it on the GPU as a tensor."""
-    return float(optimizer.get_grad_norm())
-
-
-def fast_optimizer_state(optimizer: Any, model: dict[int, Any], *, loading: bool) -> Any:
-    state = optimizer.sharded_param_state_dp_reshardable(model, loading, {})
-    if _IS_OLD:
-        return dict_list_map_outplace(_within_bucket, state)
-    # 0.21 spells the precision differently in its keys. This puts the old spelling back.
-    optimizer._back_compat_normalize_loaded_dtype_keys(state, checkpoint_version=0)
-    return state
-
-
-def portable_optimizer_state(optimizer: Any, model: dict[int, Any], *, loading: bool) -> Any:
-    with _unpadded_offsets(optimizer.buffers if _IS_OLD else []):
-        return optimizer.sharded_param_state_fully_reshardable(model, loading, {})
-
-
-def _within_bucket(shard: Any) -> Any:
-    """Where a bucket ends in a gap, 0.16's filler for that gap runs past the bucket, and the save is refused."""
-    if not isinstance(shard, ShardedTensor):
-        return shard
-    data = shard.data[: shard.global_shape[0] - shard.global_offset[0]]
-    return dataclasses.replace(shard, data=data, local_shape=tuple(data.shape))
-
-
-@contextmanager
-def _unpadded_offsets(buffers: list[Any]) -> Iterator[None]:
-    """0.16 gathers the buckets without their padding, and then cuts out parameters by offsets that include it.
-
-    Wherever a bucket is no multiple of lcm(data parallelism, 128), that would save each later parameter shifted.
-    """
-    originals = [buffer.param_index_map for buffer in buffers]
-    for buffer in buffers:
-        starts = [0, *itertools.accumulate(bucket.numel_unpadded for bucket in buffer.buckets)]
-        padding = [padded - start for (padded, _), start in zip(buffer.bucket_indices, starts, strict=False)]
-        buffer.param_index_map = {
-            param: (start - padding[bucket], end - padding[bucket], bucket)
-            for param, (start, end, bucket) in buffer.param_index_map.items()
-        }
-    try:
-        yield
-    finally:
-        for buffer, original in zip(buffers, originals, strict=True):
-            buffer.param_index_map = original
+def gradients_for_norm(optimizer: Any) -> list[torch.Tensor]:
+    """This rank's slices of the gradients, without those that another rank counts."""
+    return optimizer.get_main_grads_for_grad_norm() if _IS_OLD else optimizer.get_grads_for_grad_norm()

@@ -4,6 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from staffel.convert import format_1
+from staffel.convert.optimizer_state import Reshardable
+from staffel.convert.torch_dist import TorchDist
 from staffel.errors import InputError, StaffelError, StorageError
 from staffel.run import checkpoints, rollbacks
 from staffel.run.checkpoints import Checkpoint
@@ -60,14 +63,18 @@ def _unless_archived(attempt: Attempt, checkpoint: Checkpoint, fault: str | None
     return fault
 
 
-def restore(trainer: Trainer, checkpoint: Checkpoint, world: World) -> None:
-    manifest = checkpoint.manifest
-    if manifest.form == "fast" and state.buffer_digest(trainer, world) != manifest.buffers:
-        raise InputError(
-            f"{checkpoint.path.name} is a fast checkpoint, and these ranks order their parameters differently from "
-            "those that wrote it. Go back to the earlier image and `staffel stop` once, which saves a portable one."
-        )
-    state.load(trainer, checkpoint.path, manifest)
+def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    """Collective."""
+    files, manifest = TorchDist(checkpoint.path), checkpoint.manifest
+    for key, shape in {own.box.key: own.box.whole_shape for own in state.own_slices(trainer)}.items():
+        if files.shapes.get(key) != shape:
+            raise InputError(f"{checkpoint.path} has no {key} of shape {shape}, so it is not of this spec's model.")
+    if manifest.format_1.get("form") == "fast":
+        is_gated = trainer.spec.model.activation == "swiglu"
+        state.load(trainer, format_1.Buckets(files, manifest.format_1["layout"], is_gated=is_gated))
+    else:
+        state.load(trainer, Reshardable(files))
+    state.restore_scalars(trainer, manifest.optimizer)
 
 
 def bytes_read() -> int:

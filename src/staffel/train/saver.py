@@ -2,44 +2,47 @@
 
 import dataclasses
 import math
-import shutil
+import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
 from staffel.errors import explained
 from staffel.plan.failures import measured_interval_seconds
 from staffel.plan.saving import expected_save_seconds
 from staffel.run import checkpoints
-from staffel.run.base import Files
-from staffel.run.beacon import Beacon, Phase
+from staffel.run.beacon import Beacon
 from staffel.run.directory import Attempt
-from staffel.run.manifest import Form, Layout, Manifest, describe
+from staffel.run.manifest import Files, Manifest
 from staffel.run.retention import Retention, Rules
-from staffel.run.save_requests import Request, open_requests
+from staffel.run.save_requests import Request
 from staffel.spec.notation import parse_seconds
 from staffel.train import state
 from staffel.train.progress import Progress
+from staffel.train.run_files import RunFiles
 from staffel.train.trainer import Trainer
 from staffel.train.world import World
 from staffel.train.writer import Writer, retrying
 
-_PHASES: dict[Form, Phase] = {"fast": "save", "portable": "portable save"}
 
-
-@dataclass(frozen=True)
-class _Pending:
-    writer: Writer
+@dataclass
+class _Save:
     manifest: Manifest
+    requests: list[Request]
     started: float
     blocked_seconds: float
-    requests: list[Request]
+    is_last: bool = False  # No step follows, so all of its time counts as blocked.
 
 
 class Saver:
-    """One save is under way at a time. Every method that saves is collective."""
+    """The ranks write their files beside the steps, and then rank 0 commits beside the steps.
+
+    `start`, `finish` and `leave` are collective. `files` is None on every rank but 0.
+    """
 
     def __init__(
         self,
@@ -47,45 +50,38 @@ class Saver:
         trainer: Trainer,
         world: World,
         beacon: Beacon,
-        resumed_from: Manifest | None,
+        files: RunFiles | None,
+        resumed_step: int | None,
         base: Files,
     ) -> None:
-        self._beacon = beacon
-        self._attempt = attempt
-        self._trainer = trainer
-        self._world = world
-        self._buffers = state.buffer_digest(trainer, world)
-        self._newest = resumed_from
-        self._base = base
-        self._pending: _Pending | None = None
+        self._attempt, self._trainer, self._world, self._beacon, self._files = attempt, trainer, world, beacon, files
+        self._saved_step, self._base = resumed_step, base
+        self._writing: _Save | None = None
+        self._committing: list[tuple[_Save, threading.Event]] = []
         self._asked: list[Request] = []
         self._retention = Retention(attempt.run, Rules.of(trainer.spec))
         self._deleter = ThreadPoolExecutor(1, "prune")
-        self.last_started = time.monotonic()
-        self._saves = (
-            [event for event in attempt.submission.events() if event["event"] == "saved"] if world.leads else []
-        )
-        if world.leads:
+        self._last_started, self._pruning_cpu_seconds = time.monotonic(), 0.0
+        self._saves = [event for event in attempt.submission.events() if event["event"] == "saved"] if files else []
+        if files:
             self._deleter.submit(checkpoints.delete, checkpoints.abandoned_drafts(attempt))
 
-    def start(self, progress: Progress, form: Form, *, permanent: bool = False) -> None:
-        self._finish()
-        self._beacon.enter(_PHASES[form])
-        self.last_started = time.monotonic()
-        draft = checkpoints.draft_path(self._attempt, progress.step)
-        if self._world.leads:
-            retrying(lambda: _make_writable(draft), draft)
-        shards = state.to_save(self._trainer, form)
-        writer = Writer(shards, draft, form)
-        requests, self._asked = self._asked, []
+    @cached_property
+    def _writer(self) -> Writer:
+        return Writer(state.own_slices(self._trainer), self._world)
+
+    def start(self, progress: Progress, *, permanent: bool = False) -> None:
+        """Begin to save this step. Any wait for the save before counts as this one's."""
+        started = self._last_started = time.monotonic()
+        self._beacon.enter("save")
+        self._hand_to_rank_0()
+        self._writer.start(checkpoints.draft_path(self._attempt, progress.step))
+        requests, self._asked, self._saved_step = self._asked, [], progress.step
         marked = any(request.keep for request in requests)
-        self._newest = Manifest(
+        manifest = Manifest(
             step=progress.step,
-            form=form,
             permanent=permanent or marked,
             submission=self._attempt.submission.number,
-            layout=Layout.of(self._trainer.spec, self._trainer.kernels),
-            buffers=self._buffers,
             tokens=progress.tokens,
             position=dataclasses.asdict(progress.position),
             recent_losses=list(progress.recent_losses),
@@ -95,21 +91,50 @@ class Saver:
             marked=marked,
             base=self._base,
         )
-        self._pending = _Pending(
-            writer, self._newest, self.last_started, time.monotonic() - self.last_started, requests
-        )
+        self._writing = _Save(manifest, requests, started, blocked_seconds=time.monotonic() - started)
 
-    def commit_if_written(self) -> None:
-        if self._pending and not self._world.anyone(self._pending.writer.busy())[0]:
-            self._finish()
+    def is_writing(self) -> bool:
+        """Whether this rank is still writing its files."""
+        return self._writing is not None and self._writer.is_writing()
 
-    def wanted(self, step: int) -> Form | None:
-        """The save that a person has asked for, or that is due by the clock. Only rank 0 knows."""
-        under_way = self._pending.requests if self._pending else []
-        self._asked = [each for each in open_requests(self._attempt.run) if each.step <= step and each not in under_way]
-        if any(request.keep for request in self._asked):
-            return "portable"
-        return "fast" if self._asked or time.monotonic() - self.last_started >= self._interval_seconds() else None
+    def finish(self) -> None:
+        """Have the save under way committed, if there is one. Call it once no rank is writing."""
+        if self._writing:
+            self._beacon.enter("save")
+            self._hand_to_rank_0(since=time.monotonic())
+
+    def is_wanted(self, step: int) -> bool:
+        """Whether a person has asked for a save of this step, or one is due by the clock. Only for rank 0."""
+        assert self._files
+        # In this order, a request that a commit has just closed cannot pass for a new one.
+        under_way = [request for save in self._under_way() for request in save.requests]
+        requests = self._files.instructions().saves
+        self._asked = [request for request in requests if request.step <= step and request not in under_way]
+        return bool(self._asked) or time.monotonic() - self._last_started >= self._interval_seconds()
+
+    def seconds_to_leave(self, *, is_save_due: bool) -> float:
+        """How long it would take to finish the saves under way, any that is due, and a last one."""
+        count = len(self._under_way()) + is_save_due + 1
+        return count * expected_save_seconds(self._trainer.spec, self._saves)
+
+    def leave(self, progress: Progress) -> None:
+        """End with a committed checkpoint of this step."""
+        if self._saved_step != progress.step:
+            self.start(progress)
+        if self._writing:
+            self._writing.is_last = True
+        self.finish()
+        if self._files:
+            self._files.wait()
+        self._beacon.enter("end")
+        self._deleter.shutdown()
+        if self._files:
+            with suppress(OSError):
+                checkpoints.draft_path(self._attempt, 0).parent.rmdir()
+
+    def _under_way(self) -> list[_Save]:
+        self._committing = [(save, done) for save, done in self._committing if not done.is_set()]
+        return [save for save, _ in self._committing] + ([self._writing] if self._writing else [])
 
     def _interval_seconds(self) -> float:
         spec = self._trainer.spec
@@ -117,62 +142,44 @@ class Saver:
             return measured_interval_seconds(spec, self._saves)
         return parse_seconds(spec.checkpoint.every) if spec.checkpoint.every else math.inf
 
-    def seconds_to_leave(self, form: Form | None) -> float:
-        """How long it would take to finish the save under way, one more of `form`, and a last fast one."""
-        forms = [self._pending.manifest.form if self._pending else None, form, "fast"]
-        return sum(expected_save_seconds(self._trainer.spec, self._saves, each) for each in forms if each)
-
-    def leave(self, progress: Progress, form: Form) -> None:
-        """End with a committed checkpoint of this step, at least as portable as `form`."""
-        if not self._newest or self._newest.step != progress.step:
-            # The portable form's gather takes time and memory. If either runs out, the steps must not be lost.
-            self.start(progress, "fast")
-        if form == "portable" and self._newest and self._newest.form == "fast":
-            self.start(progress, "portable")
-        self._finish()
-        self._beacon.enter("end")
-        self._deleter.shutdown()
-        if self._world.leads:
-            with suppress(OSError):
-                checkpoints.draft_path(self._attempt, 0).parent.rmdir()
-
-    def _finish(self) -> None:
-        if (pending := self._pending) is None:
+    def _hand_to_rank_0(self, since: float | None = None) -> None:
+        """Wait for all ranks' files, and queue their commit. The time from `since` on counts as blocked by it."""
+        if (save := self._writing) is None:
             return
-        self._pending = None
-        self._beacon.enter(_PHASES[pending.manifest.form])
-        files = pending.writer.finish()
-        if self._world.leads:
-            self._commit(pending, files)
+        self._writing, add_index = None, self._writer.finish()
+        save.blocked_seconds += time.monotonic() - since if since else 0
+        if self._files:
+            self._committing.append((save, self._files.later(partial(self._commit, save, add_index))))
 
-    def _commit(self, pending: _Pending, files: dict[str, dict[str, int]]) -> None:
-        draft = checkpoints.draft_path(self._attempt, pending.manifest.step)
-        files |= {path.name: describe(path) for path in draft.iterdir() if path.name not in files}
-        manifest = dataclasses.replace(pending.manifest, files=dict(sorted(files.items())))
+    def _commit(self, save: _Save, add_index: Callable[[Path], Files]) -> None:
+        """This runs in rank 0's thread for the run's files."""
+        cpu_started, draft = time.thread_time(), checkpoints.draft_path(self._attempt, save.manifest.step)
+        manifest = dataclasses.replace(save.manifest, files=dict(sorted(add_index(draft).items())))
         retrying(lambda: checkpoints.commit(self._attempt, manifest), draft)
-        save = {
+        seconds = time.monotonic() - save.started
+        # While this thread computes, it holds Python's lock, and the training thread can launch no kernel.
+        # The pruning comes after the record, so it counts with the next save.
+        cpu_seconds = time.thread_time() - cpu_started + self._pruning_cpu_seconds
+        blocked_seconds = seconds if save.is_last else min(seconds, save.blocked_seconds + cpu_seconds)
+        facts = {
             "step": manifest.step,
-            "form": manifest.form,
             "permanent": manifest.permanent,
-            "bytes": sum(facts["bytes"] for facts in files.values()),
-            "blocked_seconds": round(pending.blocked_seconds, 3),
-            "seconds": round(time.monotonic() - pending.started, 3),
+            "bytes": sum(file["bytes"] for file in manifest.files.values()),
+            "blocked_seconds": round(blocked_seconds, 3),
+            "seconds": round(seconds, 3),
         }
-        self._saves.append(save)
-        self._attempt.record("saved", **save)
-        print(f"saved step {manifest.step} ({manifest.form})")
-        for request in pending.requests:
+        self._saves.append(facts)
+        self._attempt.record("saved", **facts)
+        print(f"saved step {manifest.step}")
+        for request in save.requests:
             request.close(self._attempt.run)
+        cpu_started = time.thread_time()
+        self._prune()
+        self._pruning_cpu_seconds = time.thread_time() - cpu_started
+
+    def _prune(self) -> None:
         try:
             retired = self._retention.retire(self._attempt, has_archive=bool(self._trainer.spec.checkpoint.archive))
         except OSError as error:
             return self._attempt.warn(f"Old checkpoints could not be pruned. {explained(error)}")
         self._deleter.submit(checkpoints.delete, retired)
-
-
-def _make_writable(draft: Path) -> None:
-    """Meet a full disk here, where one rank can still try again alone."""
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    (draft / "probe").write_bytes(bytes(1 << 16))
-    (draft / "probe").unlink()

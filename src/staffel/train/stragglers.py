@@ -4,10 +4,12 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 from staffel.run.directory import Attempt
 from staffel.spec.notation import format_indices
 from staffel.spec.schema import Spec
+from staffel.train.run_files import RunFiles
 from staffel.train.world import World
 
 _WINDOW_SECONDS = 10
@@ -17,8 +19,8 @@ _SLOWDOWN = {True: 1.08, False: 1.5}
 
 
 class Stragglers:
-    def __init__(self, attempt: Attempt, spec: Spec, world: World) -> None:
-        self._attempt, self._spec, self._world = attempt, spec, world
+    def __init__(self, attempt: Attempt, spec: Spec, world: World, files: RunFiles | None) -> None:
+        self._attempt, self._spec, self._world, self._files = attempt, spec, world, files
         self._seconds = 0.0
         self._opened = time.monotonic()
         self._windows_slow: Counter[int] = Counter()
@@ -34,17 +36,17 @@ class Stragglers:
         """Collective."""
         everyone = self._world.gather_numbers(self._seconds)
         self._seconds, self._opened = 0.0, time.monotonic()
-        if not self._world.leads:
+        if not self._files:
             return
         slow = slowdowns(everyone, self._spec.parallel.pipeline, _SLOWDOWN[self._spec.on_gpus])
         self._windows_slow = Counter({rank: self._windows_slow[rank] + 1 for rank in slow})
         if ranks := [
             rank for rank in slow if self._windows_slow[rank] >= _WINDOWS_IN_A_ROW and rank not in self._named
         ]:
-            self._name(ranks, max(slow[rank] for rank in ranks))
+            self._named.update(ranks)
+            self._files.later(partial(self._name, ranks, max(slow[rank] for rank in ranks)))
 
     def _name(self, ranks: list[int], slowdown: float) -> None:
-        self._named.update(ranks)
         places = self._attempt.ranks()
         hosts = sorted({places[rank]["host"] for rank in ranks})
         self._attempt.record("slow", ranks=ranks, hosts=hosts, slowdown=round(slowdown, 2))

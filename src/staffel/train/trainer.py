@@ -9,9 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.distributed import finalize_model_grads
 from megatron.core.optimizer import get_megatron_optimizer
-from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
@@ -19,7 +17,7 @@ from staffel.data.order import seed_of
 from staffel.errors import NumericsError
 from staffel.plan.schedule import learning_rate
 from staffel.spec.schema import Spec
-from staffel.train import releases, torch_kernels
+from staffel.train import gradients, torch_kernels
 from staffel.train.batches import Batch, MicroBatch
 from staffel.train.config import ENGINE, optimizer_config, transformer_config
 from staffel.train.model import build_chunks
@@ -64,6 +62,7 @@ class Trainer:
             group.update(lr=lr, weight_decay=self.spec.optim.weight_decay * group["wd_mult"])
         self._seed_dropout(step)
         self.clock.reset()
+        self._start_gathering_weights()
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
         self._chained.zero_grad()
@@ -76,18 +75,27 @@ class Trainer:
         self._set_training(False)
         sums = [self._run_schedule(batch, forward_only=True) for batch in batches]
         self._set_training(True)
-        return self._total(torch.stack([each.losses[0] for each in sums]).sum()) / self._count(sums)
+        (loss, *_), _ = self._means_and_norm(sums)
+        return loss
 
     def gather_weights(self) -> None:
         """With overlap, an update reaches the other ranks' weights only in the next forward pass. Bring it now."""
         for chunk in self.chunks:
             chunk.start_param_sync(force_sync=True)
 
+    def _start_gathering_weights(self) -> None:
+        """A later stage would start only when its first activations arrive, and the pipeline would wait for that."""
+        chunk = self.chunks[0]
+        if chunk.ddp_config.align_param_gather and not self.config.param_sync_func:
+            for buckets in reversed(chunk.bucket_groups):
+                if not buckets.param_gather_dispatched:
+                    buckets.start_param_sync()
+
     def _optimise(self, step: int, sums: _Sums, lr: float) -> StepResult:
         # These are the parts of megatron's `step`, which would put a NaN into the weights before anyone could look.
-        grad_norm = None if self._chained.prepare_grads() else releases.grad_norm(self._chained)
-        count = self._count([sums])
-        loss, *z_loss = (self._total(each) / count for each in sums.losses)
+        has_overflowed = self._chained.prepare_grads()
+        (loss, *z_loss), norm = self._means_and_norm([sums], gradients.squared_norm(self.optimizer, self.device))
+        grad_norm = None if has_overflowed else norm
         result = StepResult(loss, grad_norm, lr, *z_loss)
         self._check_finite(step, result)
         if grad_norm is not None:
@@ -96,8 +104,8 @@ class Trainer:
 
     @torch.no_grad()
     def _update(self, grad_norm: float) -> None:
-        if self.spec.optim.clip and (parameters := self.optimizer.get_parameters()):
-            clip_grad_by_total_norm_fp32(parameters, self.spec.optim.clip, grad_norm)
+        if self.spec.optim.clip:
+            gradients.clip(self.optimizer, grad_norm, self.spec.optim.clip)
         self._chained.step_with_ready_grads()
 
     def _prepare_adam(self) -> None:
@@ -113,12 +121,13 @@ class Trainer:
             methods = [getattr(chunk, method) for chunk in self.chunks]
             return methods if len(methods) > 1 else methods[0]
 
-        self.config.finalize_model_grads_func = self.clock.timing("gradients", finalize_model_grads)
+        finalize = partial(gradients.finalize, self.optimizer)
+        self.config.finalize_model_grads_func = self.clock.timing("gradients", finalize)
         self.config.grad_scale_func = self._chained.scale_loss
         if self.spec.parallel.overlap:
             self.config.no_sync_func = of_each_chunk("no_sync")
             self.config.grad_sync_func = of_each_chunk("start_grad_sync")
-        if self.chunks[0].ddp_config.align_param_gather:
+        if self.spec.parallel.overlap and len(self.chunks) > 1:
             self.config.param_sync_func = of_each_chunk("start_param_sync")
 
     def _seed_dropout(self, step: int) -> None:
@@ -156,14 +165,20 @@ class Trainer:
         dist.all_reduce(count := own_count.clone(), group=group)
         return (batch.tokens.numel() * group.size() / count.clamp(min=_NO_WEIGHT)).float()
 
-    def _count(self, sums: list[_Sums]) -> float:
-        known = sum(each.count for each in sums if not isinstance(each.count, Tensor))
-        own = [each.count for each in sums if isinstance(each.count, Tensor)]
-        return max(known + (self._total(torch.stack(own).sum()) if own else 0), _NO_WEIGHT)
+    def _means_and_norm(self, sums: list[_Sums], squared_norm: Tensor | None = None) -> tuple[list[float], float]:
+        """The mean of each kind of loss over all ranks, and the gradient's norm, in one collective and one wait."""
+        zero = torch.zeros((), dtype=torch.float64, device=self.device)
+        own_count = sum((each.count for each in sums if isinstance(each.count, Tensor)), zero)
+        own_losses = [torch.stack(kind).sum() for kind in zip(*(each.losses for each in sums), strict=True)]
+        own = torch.stack([zero if squared_norm is None else squared_norm, own_count, *own_losses])
+        square, count, *losses = self._total(own)
+        # Each tensor rank has added the same losses and counts.
+        copies, known_count = self.spec.parallel.tensor, sum(it.count for it in sums if isinstance(it.count, int))
+        return [loss / copies / max(known_count + count / copies, _NO_WEIGHT) for loss in losses], math.sqrt(square)
 
-    def _total(self, loss_sum: Tensor) -> float:
-        dist.all_reduce(loss_sum)
-        return loss_sum.item() / self.spec.parallel.tensor
+    def _total(self, own: Tensor) -> list[float]:
+        dist.all_reduce(own)
+        return own.tolist()
 
     def _check_finite(self, step: int, result: StepResult) -> None:
         scaler = self.optimizer.grad_scaler

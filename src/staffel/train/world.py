@@ -49,7 +49,7 @@ class World:
 
     def anyone(self, *flags: bool) -> list[bool]:
         """For each flag, whether any rank raised it."""
-        votes = torch.tensor(flags, dtype=torch.int32, device=self.device)
+        votes = torch.tensor(flags, dtype=torch.int32).to(self.device, non_blocking=True)
         dist.all_reduce(votes, dist.ReduceOp.MAX)
         return [bool(vote) for vote in votes.tolist()]
 

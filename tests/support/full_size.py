@@ -1,0 +1,24 @@
+"""One rank of the full-size Teuken on the meta device, with a run directory of its own. Use it `in_own_process`."""
+
+import dataclasses
+
+from staffel.run.beacon import Beacon, Post
+from staffel.train.trainer import Trainer
+from staffel.train.world import World
+from support.probes import META, without_a_host
+
+
+def submission_of(lab, spec):
+    """Freeze a run on the lab's data, and put this spec in the place of the lab's."""
+    submission = lab.freeze(lab.spec, f"run_dir={lab.new_run_dir()}")
+    submission.write("spec", dataclasses.asdict(dataclasses.replace(spec, data=submission.spec().data)))
+    return submission
+
+
+def pretended_rank(submission, rank):
+    """Return what a `Loop` and a `Saver` both take: the attempt, the world, the beacon, the trainer and the sets."""
+    spec, sets, _ = without_a_host(submission, rank)
+    attempt = submission.run.begin_attempt(submission)
+    # A real rank's beacon is in its node's memory.
+    beacon = Beacon(Post(submission.run.path.with_name("beacons"), rank))
+    return attempt, World(rank, spec.ranks, META), beacon, Trainer(spec, "torch", META), sets
