@@ -12,15 +12,20 @@ def can_have_a_cluster(cannot_run):
 
 
 @pytest.fixture(scope="module")
-def _four_nodes(tmp_path_factory, can_have_a_cluster):
-    with Cluster(tmp_path_factory.mktemp("cluster")).started() as cluster:
+def cluster_shape():
+    return "test"
+
+
+@pytest.fixture(scope="module")
+def _four_nodes(tmp_path_factory, can_have_a_cluster, cluster_shape):
+    with Cluster(tmp_path_factory.mktemp("cluster")).started(cluster_shape) as cluster:
         yield cluster
 
 
 @pytest.fixture
-def cluster(_four_nodes):
+def cluster(_four_nodes, cluster_shape):
     yield _four_nodes
-    _four_nodes.control("up")
+    _four_nodes.control("up", "--shape", cluster_shape)
     if jobs := _four_nodes.jobs():
         _four_nodes.run("scancel", *reversed(jobs))
     _four_nodes.await_idle()
