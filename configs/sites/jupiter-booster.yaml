@@ -9,11 +9,14 @@ detect:
 scratch: $SCRATCH/$USER
 needs_account: true
 needs_image: true       # built for aarch64; only members of the group `container` may run Apptainer
+node_failure_kills_job: true   # JSC runs ParaStation's psslurm, which ignores --no-kill (psmgmt, nodeDownAlloc)
 
 node:
   cores: 288
   gpus: 4
   gpu_model: GH200-96GB
+  # A job has the whole node: 4 x 120 GB of LPDDR5X, by JSC's "Configuration" page. Not checked against sinfo.
+  memory_gib: 447
 
 partitions:
   booster: {max_time: 12h}   # from users' notes; a QOS enforces it, so sinfo shows no limit

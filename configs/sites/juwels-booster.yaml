@@ -10,6 +10,7 @@ scratch: $SCRATCH/$USER
 needs_account: true
 needs_image: true
 nodes_have_internet: false
+node_failure_kills_job: true   # JSC runs ParaStation's psslurm, which ignores --no-kill (psmgmt, nodeDownAlloc)
 
 node:
   cores: 48

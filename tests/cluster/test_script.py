@@ -35,6 +35,12 @@ def test_the_juwels_script_is_the_recorded_one():
     assert script.replace(python, "/usr/bin/python3") == Path(__file__).with_name("teuken7b.sbatch").read_text()
 
 
+def test_a_job_with_spares_outlives_a_node_only_where_the_site_lets_it():
+    at_jsc = (*ON_JUWELS, "job.spare_nodes=2")
+    assert "--no-kill" not in script_of(spec_of("teuken7b", *at_jsc))
+    assert "#SBATCH --no-kill" in script_of(spec_of("teuken7b", *at_jsc, "site.node_failure_kills_job=false"))
+
+
 def test_a_dry_run_needs_no_cluster_or_data_and_writes_nothing(tmp_path):
     answer = staffel_json("submit", "teuken7b", "--dry-run")
     assert list(tmp_path.iterdir()) == []

@@ -10,6 +10,7 @@ from support.planning import planned, spec_of
 from staffel.plan.failures import DAY, Delays, best_interval_seconds, outlook, seconds_between_failures
 
 DELAYS = Delays(save=30, restart=600, queue=7200)
+ORDINARY_SLURM = "site.node_failure_kills_job=false"
 
 
 def simulated(spec, interval, spares, job_seconds):
@@ -34,7 +35,7 @@ def simulated(spec, interval, spares, job_seconds):
 )
 @pytest.mark.slow
 def test_days_and_jobs_are_those_of_a_simulated_run(nodes, interval, spares):
-    spec = spec_of(f"job.nodes={nodes} train.steps=60M")
+    spec = spec_of(f"job.nodes={nodes} train.steps=60M {ORDINARY_SLURM}")
     days, jobs = simulated(spec, interval, spares, DAY)
     found = outlook(spec, 1, DAY, DELAYS, interval, spares)
     assert found.days == pytest.approx(days, rel=0.02)
@@ -61,12 +62,24 @@ def test_the_best_interval_is_finite_and_waits_for_the_last_save():
 
 
 def test_spares_pay_only_where_failures_and_a_queue_meet():
-    large, sound = planned("job.nodes=512"), planned("job.nodes=512 site.failures_per_1000_node_days=0")
+    large = planned(f"job.nodes=512 {ORDINARY_SLURM}")
+    sound = planned(f"job.nodes=512 {ORDINARY_SLURM} site.failures_per_1000_node_days=0")
     assert large.at_best().spare_nodes >= 2
     assert large.at_best().days < large.expected().days
     assert large.at_best(Delays(queue=0)).spare_nodes == sound.at_best().spare_nodes == 0
     assert sound.expected(Delays(save=0, restart=0, queue=0)).days == pytest.approx(sound.days)
     assert sound.expected(Delays(save=0, restart=0)).jobs == math.ceil(sound.days)
+
+
+@pytest.mark.parametrize("site", ["juwels-booster", "jupiter-booster"])
+def test_spares_only_cost_where_a_nodes_death_kills_the_job(site):
+    plan = planned(f"site={site} job.nodes=256")
+    assert (
+        plan.at_best().spare_nodes == 0 < planned(f"site={site} job.nodes=256 {ORDINARY_SLURM}").at_best().spare_nodes
+    )
+    without, with_four = (outlook(plan.spec, 1, DAY, DELAYS, 900, spares) for spares in (0, 4))
+    assert (with_four.days, with_four.jobs) == (without.days, without.jobs)
+    assert with_four.gpu_hours == pytest.approx(without.gpu_hours * 260 / 256)
 
 
 def test_a_rank_can_work_out_the_interval_with_the_standard_library_alone():

@@ -90,6 +90,7 @@ def test_each_mistake_gets_one_error_with_its_remedy(overrides, message):
         ("env.NCCL_IB_TIMEOUT=50", "hangs the job for ever"),
         ("env.NCCL_IB_RETRY_CNT=10", "0 to 7"),
         ("job.ranks_per_node=2", "paid for and idle"),
+        ("job.spare_nodes=2", "a node's death kills the whole job at juwels-booster"),
         ("job.partition=boster", "Did you mean booster"),
         ("train.steps=100", "leaves no decay"),
         ("megatron.apply_residual_connection_post_layernorm=true", "has no effect"),

@@ -104,6 +104,8 @@ def _directives(spec: Spec, pins: list[Pin], submission: Submission) -> list[Opt
     switch_nodes = spec.site.network.switch_nodes
     gpus = node.gpus if node.exclusive else job.ranks_per_node
     sets_memory = any(name.startswith("mem-per-") for name in job.sbatch)
+    # Where a node's death kills the agents too, --no-kill would leave a job without its batch host idle to its limit.
+    outlives_a_node = job.spare_nodes > 0 and not spec.site.node_failure_kills_job
     options = [
         Option("job-name", spec.name),
         Option("account", job.account),
@@ -127,7 +129,7 @@ def _directives(spec: Spec, pins: list[Pin], submission: Submission) -> list[Opt
             "Wait up to five minutes for nodes that are close together.",
         ),
         Option("no-requeue", True, "Staffel decides what runs next, not Slurm."),
-        Option("no-kill", job.spare_nodes > 0, "The job outlives a node, so that a spare can step in."),
+        Option("no-kill", outlives_a_node, "The job outlives a node, so that a spare can step in."),
         Option("mail-user", spec.notify.mail),
         Option("mail-type", spec.notify.mail and "END,FAIL", "A job that only hands over turns this off."),
         Option("export", "ALL", "submit has scrubbed the environment already."),

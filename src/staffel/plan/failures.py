@@ -81,14 +81,17 @@ def at_best(spec: Spec, step_seconds: float, job_seconds: float, delays: Delays)
 def outlook(
     spec: Spec, step_seconds: float, job_seconds: float, delays: Delays, interval: float, spares: int
 ) -> Outlook:
-    """Failures come at random. Each costs the work since the last save and a restart, and one spare or the job."""
+    """Failures come at random. Each costs the work since the last save and a restart, and one spare or the job.
+
+    At a site where a node's death kills its job, spares are paid for and save no job.
+    """
     useful, between = spec.train.steps * step_seconds, seconds_between_failures(spec)
     # A stretch up to the end of its save is tried until no failure meets it. Beyond e^50 tries, it is never.
     stretch = interval + _blocked(spec, delays)
     busy = useful / interval * (between * math.expm1(min(50, stretch / between)) if between < math.inf else stretch)
     failures = busy / between
     span = min(busy, max(job_seconds - delays.restart, job_seconds / 2))
-    cut_share, mean_failures = _fate_of_a_job(span / between, spares)
+    cut_share, mean_failures = _fate_of_a_job(span / between, 0 if spec.site.node_failure_kills_job else spares)
     mean_span = between * mean_failures if failures else span
     cut, timed_out = busy / mean_span * cut_share, math.ceil(busy / mean_span * (1 - cut_share) - 1e-6)
     handovers = timed_out - 1 if span < busy and timed_out else 0

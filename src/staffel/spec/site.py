@@ -105,6 +105,9 @@ class Site:
     needs_image: bool = key(False, "Whether a job is refused without `container.image` or `job.python`.")
     needs_scratch: bool = key(False, "Whether a job is refused without `site.scratch` or `run_dir`.")
     nodes_can_submit: bool = key(True, "Whether compute nodes may call sbatch. If not, raise `job.successors`.")
+    node_failure_kills_job: bool = key(
+        False, "Whether a node's death kills its whole job despite `--no-kill`, so that no spare can replace it."
+    )
     nodes_have_internet: bool | None = key(None, "If false, jobs leave W&B to `staffel sync`. Unset: they try.")
     failures_per_1000_node_days: float = key(6.5, "For the plan. The default is Meta's (arXiv 2410.21680).", least=0)
     usd_per_gpu_hour: float | None = key(None, "For the plan. Unset: the GPU's rough market price.", least=0)

@@ -93,6 +93,12 @@ def _node(spec: Spec, findings: Findings) -> None:
         )
     if not spec.on_slurm and spec.job.spare_nodes:
         findings.warn("job.spare_nodes", f"the site is {site}, which has no nodes to spare.")
+    elif spec.job.spare_nodes and spec.site.node_failure_kills_job:
+        findings.warn(
+            "job.spare_nodes",
+            f"a node's death kills the whole job at {site}, so a spare can only replace a node that fails a check, "
+            "has a faulty GPU or is slow. The plan counts the spares' cost, and no gain.",
+        )
     if 0 < node.gpus < ranks:
         findings.error(
             ("job.ranks_per_node", "site.node.gpus"),
