@@ -17,6 +17,7 @@ _OF_THE_TASK = re.compile(
 def enter(command: list[str]) -> None:
     if "RANK" not in os.environ:
         _take_place()
+    _allow_open_files()
     if "STAFFEL_DERIVE_PINNING" in os.environ:
         _pin()
     if "STAFFEL_CONTAINER_GETS" in os.environ:
@@ -42,6 +43,23 @@ def _take_place() -> None:
     with Path(str(rank).join(os.environ["STAFFEL_LOG"].rsplit("*", 1))).open("ab") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
+
+
+def _allow_open_files() -> None:
+    """Rank 0's TCPStore drops the ranks that it has no descriptor for, and they see only a reset connection."""
+    from staffel.cluster.open_files import raise_open_file_limit, require_sockets
+    from staffel.errors import InputError
+
+    raise_open_file_limit()
+    if os.environ["RANK"] != "0" or "STAFFEL_BEACONS" not in os.environ:
+        return
+    try:
+        require_sockets(int(os.environ["WORLD_SIZE"]), "rank 0", "rank")
+    except InputError as error:
+        from staffel.run.beacon import Beacon, Post
+
+        Beacon(Post(Path(os.environ["STAFFEL_BEACONS"]), 0)).fail(error.cause, error.retry, str(error))
+        sys.exit(str(error))
 
 
 def _pin() -> None:

@@ -3,7 +3,6 @@
 import hmac
 import itertools
 import math
-import resource
 import selectors
 import socket
 import threading
@@ -13,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from staffel.cluster.open_files import raise_open_file_limit, require_sockets
 from staffel.supervise.wire import URGENT, AwakeClock, Line, Message
 
 # Reading many agents' messages in one go costs far less than waking for each.
@@ -32,9 +32,8 @@ class Node:
 
 class Switchboard:
     def __init__(self, names: Sequence[str], token: str, silence_seconds: float, interface: str) -> None:
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if len(names) > 500:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        raise_open_file_limit()
+        require_sockets(len(names), "the supervisor", "node")
         self.nodes = {name: Node() for name in names}
         self.clock = AwakeClock()
         self.last_progress = 0.0
