@@ -69,6 +69,11 @@
   means: [hardware, "yes", names]
   says: Slurm lost a node of the job.
   source: Slurm, src/api/step_launch.c
+- name: psslurm-node-failure
+  match: ['terminated due to (failure of|failed) node (?P<hosts>[\w.-]*\w)']
+  means: [hardware, "yes", names]
+  says: A node died, and psslurm killed the whole job.
+  source: ParaStation psmgmt, psslurmpscomm.c
 - name: unkillable
   match: ['STEPD TERMINATED ON (?P<hosts>\S+) AT']
   means: [hardware, "yes", suspect]
@@ -95,17 +100,17 @@
   says: Slurm ended the job because one of its nodes failed. The host in the line only printed it.
   source: Slurm, src/slurmd/slurmstepd/req.c
 - name: job-time-limit
-  match: ['CANCELLED AT [^*]{1,99} DUE TO TIME LIMIT']
+  match: ['CANCELLED AT [^*]{1,99} DUE TO TIME LIMIT', 'CANCELLED DUE TO TIME LIMIT \*\*\*']
   means: [time-limit, "yes", neither]
   kind: end
   says: The job reached its time limit.
-  source: Slurm, src/slurmd/slurmstepd/req.c
+  source: Slurm, src/slurmd/slurmstepd/req.c; ParaStation psmgmt, psslurmproto.c
 - name: job-preempted
-  match: ['CANCELLED AT [^*]{1,99} DUE TO (PREEMPTION|JOB REQUEUE)']
+  match: ['CANCELLED AT [^*]{1,99} DUE TO (PREEMPTION|JOB REQUEUE)', '\*\*\* PREEMPTION for (job|step) \d']
   means: [preempted, "yes", neither]
   kind: end
   says: Slurm took the nodes back, for another job or to requeue this one.
-  source: Slurm, src/slurmd/slurmstepd/req.c
+  source: Slurm, src/slurmd/slurmstepd/req.c; ParaStation psmgmt, psslurmproto.c
 - name: job-cancelled
   match: ['\*\*\* JOB \S+ ON \S+ CANCELLED AT (?!.{1,99} DUE TO )']
   means: [cancelled, "no", neither]
@@ -537,7 +542,7 @@
 - name: open-files
   match: ['Too many open files']
   means: [config, "no", neither]
-  says: The limit on open files is too low. Raise it with `ulimit -n`.
+  says: The limit on open files is too low. Raise it with `ulimit -n`, or have the site raise the hard limit (`ulimit -Hn`).
   source: glibc, EMFILE
 
 # Deaths with no reason given

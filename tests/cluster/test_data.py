@@ -1,28 +1,15 @@
 """From raw text to the ranks, on real Slurm."""
 
 import shutil
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 from support import series, strikes, wait_for
 from support.scene import Scene
+from support.staging import holding_up
 from support.texts import XLM_R, documents, sections, texts_of, write_jsonl
 
-from staffel.data.locks import Locks
-from staffel.data.receipts import BOOKS
-from staffel.data.staging import StagedFile
-from staffel.data.tokenfile import TokenFile
-
 pytestmark = pytest.mark.slow
-
-
-def holding_up(prefix):
-    """As another run does while it copies the file."""
-    file = TokenFile.open(str(prefix))
-    locks = Locks(Path("staged", BOOKS, "lock"))
-    assert locks.take(StagedFile(file.prefix, file.fingerprint).name + ".bin")
-    return closing(locks)
 
 
 def copier(scene):

@@ -17,7 +17,13 @@ job-node-failure: ["slurmstepd: error: *** JOB 1001 ON node001 CANCELLED AT 2026
 job-time-limit:
   - "[2026-01-01T00:00:00.000] error: *** JOB 1001 ON node001 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***"
   - "slurmstepd: error: *** JOB 1001 ON node001 CANCELLED AT 1 Jan 00:00 DUE TO TIME LIMIT ***"
-job-preempted: ["slurmstepd-n1: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO PREEMPTION ***"]
+  - "error: *** job 1001 CANCELLED DUE TO TIME LIMIT ***"
+  - "error: *** step 1001.0 CANCELLED DUE TO TIME LIMIT ***"
+job-preempted:
+  - "slurmstepd-n1: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO PREEMPTION ***"
+  - "error: *** PREEMPTION for job 1001 ***"
+  - "error: *** PREEMPTION for step 1001.0 ***"
+psslurm-node-failure: ["job 1001 terminated due to failure of node jpbo-001-44", "step 1001.0 terminated due to failed node jwb0042"]
 job-cancelled:
   - "[2026-01-01T00:00:00.000] error: *** JOB 1001 ON node001 CANCELLED AT 2026-01-01T00:00:00 DUE to SIGNAL Terminated ***"
   - "slurmstepd: error: *** JOB 1001 ON node001 CANCELLED AT 2026-01-01T00:00:00 ***"

@@ -2,12 +2,14 @@ import pytest
 
 from staffel.report.diagnose import bundled_signatures
 from staffel.spec.schema import Job
-from staffel.supervise import history
+from staffel.supervise import history, keeper
+from staffel.supervise.deadline import Deadline
 from staffel.supervise.diagnosis import Evidence, judge_failure, judge_silence
-from staffel.supervise.fate import NO_ANSWER, fate
+from staffel.supervise.fate import NO_ANSWER, PREEMPTED, fate
 from staffel.supervise.hang import judge_hang
 from staffel.supervise.log_evidence import Log
 from staffel.supervise.ranks import exit_of
+from staffel.supervise.relay import Relay
 from staffel.supervise.signatures import Signatures
 
 HOSTS = {0: "a", 1: "b", 2: "c", 3: "d"}
@@ -104,6 +106,11 @@ ENDED = "slurmstepd: error: *** JOB 7 ON a CANCELLED AT 2026-01-01T00:00:00"
         (None, f"{ENDED} ***", "prolog_failed", "hardware"),
         (None, None, None, "cancelled"),
         (NO_ANSWER, None, None, "unknown"),
+        ("CANCELLED", "psslurm writes no line", "job", "cancelled"),
+        (None, "error: *** job 7 CANCELLED DUE TO TIME LIMIT ***", "job", "time-limit"),
+        ("CANCELLED", "error: *** PREEMPTION for job 7 ***", "job", "preempted"),
+        ("FAILED", "job 7 terminated due to failure of node b", "job", "hardware"),
+        (None, "error: *** step 7.0 CANCELLED DUE TO TIME LIMIT ***", "job", "unknown"),
     ],
 )
 def test_only_a_persons_scancel_counts_as_one(lab, monkeypatch, state, log, recorded, cause):
@@ -118,10 +125,7 @@ def test_only_a_persons_scancel_counts_as_one(lab, monkeypatch, state, log, reco
 
 @pytest.mark.parametrize(("reason", "cause"), [("Prolog error", "hardware"), ("none", "unknown")])
 def test_a_job_that_failed_without_a_log_is_explained_by_its_drained_node(lab, monkeypatch, tmp_path, reason, cause):
-    for name, answer in (("squeue", "a"), ("sinfo", f"a|{reason}")):
-        (tmp_path / name).write_text(f"#!/bin/sh\necho '{answer}'\n")
-        (tmp_path / name).chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
+    answering(tmp_path, monkeypatch, squeue="echo a", sinfo=f"echo 'a|{reason}'")
     assert fate(lab.freeze(lab.spec), "7", "FAILED").cause == cause
 
 
@@ -139,9 +143,58 @@ def test_a_job_that_failed_without_a_log_is_explained_by_its_drained_node(lab, m
 def test_the_accounts_explain_a_job_that_squeue_has_forgotten(lab, monkeypatch, tmp_path, state, nodes, cause):
     """The fields are as sacct 22.05.8 printed them for such jobs."""
     answers = f"*State,NodeList*) echo '{state}|{nodes}' ;; *) echo '{state}' ;;"
-    (tmp_path / "sacct").write_text(f'#!/bin/sh\ncase "$*" in {answers} esac\n')
-    (tmp_path / "sacct").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
+    answering(tmp_path, monkeypatch, sacct=f'case "$*" in {answers} esac')
     submission = lab.freeze(lab.spec)
     monkeypatch.setattr(type(submission), "owner", 65534)
     assert fate(submission, "7", None).cause == cause
+
+
+def answering(directory, monkeypatch, **scripts):
+    """Make these shell scripts the only Slurm commands."""
+    for name, script in scripts.items():
+        (directory / name).write_text(f"#!/bin/sh\n{script}\n")
+        (directory / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(directory))
+
+
+def handed_over(lab, event="handed_over"):
+    """Return a submission whose job 7 took a TERM to its steps for a preemption."""
+    submission = lab.freeze(lab.spec)
+    submission.record("job", job_id="7", host="a")
+    history.record_setback(submission, PREEMPTED, "7", None)
+    submission.record(event, job_id="7")
+    return submission
+
+
+@pytest.mark.parametrize(
+    ("state", "accounted", "log", "recorded", "cause"),
+    [
+        ("CANCELLED", "", "", "handed_over", "cancelled"),
+        ("CANCELLED", "", "", "released", "cancelled"),
+        (None, "CANCELLED by 1000", "", "handed_over", "cancelled"),
+        (NO_ANSWER, "CANCELLED by 1000", "", "handed_over", "cancelled"),
+        ("COMPLETING", "CANCELLED by 1000", "", "handed_over", "cancelled"),
+        ("CANCELLED", "", "error: *** PREEMPTION for job 7 ***", "handed_over", "preempted"),
+        (None, "CANCELLED by 0", f"{ENDED} DUE TO PREEMPTION ***", "handed_over", "preempted"),
+        ("COMPLETED", "", "", "handed_over", "preempted"),
+        (None, "", "", "handed_over", "preempted"),
+    ],
+)
+def test_a_scancel_overrules_the_jobs_own_hand_over(lab, monkeypatch, tmp_path, state, accounted, log, recorded, cause):
+    submission = handed_over(lab, recorded)
+    submission.job_log("7").write_text(log)
+    answering(tmp_path, monkeypatch, sacct=f"echo '{accounted}|a'")
+    assert fate(submission, "7", state).cause == cause
+
+
+@pytest.mark.parametrize(("wait_seconds", "cause"), [(60, "cancelled"), (0, "preempted")])
+def test_a_successor_waits_a_while_for_slurm_to_say_whether_it_was_a_scancel(
+    lab, monkeypatch, tmp_path, wait_seconds, cause
+):
+    submission = handed_over(lab)
+    silent_once = "[ -e asked ] || { : > asked; echo 'Socket timed out' >&2; exit 1; }"
+    answering(tmp_path, monkeypatch, squeue=f"{silent_once}; echo '7|CANCELLED|None|N/A|{submission.script}'")
+    monkeypatch.setattr(keeper, "_PREDECESSOR_SECONDS", wait_seconds)
+    monkeypatch.setattr(keeper, "_RETRY_SECONDS", 0)
+    successor = keeper.Keeper(submission, Relay(submission), "8", Deadline(submission.spec()))
+    assert successor.fate_of_predecessor("7").cause == cause

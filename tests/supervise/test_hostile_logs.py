@@ -65,7 +65,7 @@ def test_any_bytes_from_srun_give_only_ranks_of_the_step(content):
         time.sleep(0.001)
     assert all(0 <= each.rank < 8 and len(each.how) < 300 for each in step.exits())
     if state_in_log(content.decode(errors="replace")):
-        assert b"*** JOB " in content
+        assert b"job " in content.lower()
 
 
 @pytest.mark.parametrize(

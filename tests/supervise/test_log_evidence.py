@@ -73,7 +73,9 @@ def test_every_example_alone_gives_its_signatures_verdict():
             verdict = judge_logs([Log([line], "n2")], SIGNATURES)
             assert verdict and (verdict.cause, verdict.retry) == (cause, retry), line
             assert role == "names" or bool(verdict.culprits) == (role in ("culprit", "suspect")), line
-            assert verdict.proven == (role == "culprit" or entry["name"] == "node-failure"), line
+            assert verdict.proven == (role == "culprit" or entry["name"] in ("node-failure", "psslurm-node-failure")), (
+                line
+            )
 
 
 def test_no_entry_hides_a_mistake():

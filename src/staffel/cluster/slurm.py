@@ -34,6 +34,15 @@ _ENDED = {
 # The time is in the daemon's SLURM_TIME_FORMAT, which may hold spaces. From 25.05 on, scancel's is "DUE to SIGNAL".
 _END_IN_LOG = re.compile(r"\*{3} JOB \d+ ON \S{1,255} CANCELLED AT .{1,99}?(?: DUE TO ([A-Z ]+)[^*]{0,99})? \*{3}")
 _LOG_REASONS = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL"}
+# ParaStation's psslurm, which JSC runs in place of slurmd, has its own lines, and writes none for a scancel.
+_PSSLURM_NODE_FAILURE = re.compile(r"job \d+ terminated due to failure of node ([\w.-]{0,254}\w)")
+_PSSLURM_ENDS = {
+    "TIMEOUT": re.compile(r"\*{3} job \d+ CANCELLED DUE TO TIME LIMIT \*{3}"),
+    "PREEMPTED": re.compile(r"\*{3} PREEMPTION for job \d+ \*{3}"),
+    "NODE_FAIL": _PSSLURM_NODE_FAILURE,
+}
+# A scancel and a preemption are the only ends of a running job for which the controller sets no reason.
+_STATE_BY_REASON = {"None": "CANCELLED", "TimeLimit": "TIMEOUT", "NodeDown": "NODE_FAIL"}
 
 
 @dataclass(frozen=True)
@@ -128,6 +137,21 @@ def seconds_left(job_id: str) -> float | None:
         return None
 
 
+def ending_state(job_id: str) -> str | None:
+    """Return the state in which Slurm is ending a job whose script still runs, or None if Slurm is not ending it.
+
+    squeue shows only COMPLETING until the script has ended, so the state is inferred from the job's other fields.
+    It stays COMPLETING where those do not tell.
+    """
+    row = _squeue("-t", "all", "-O", "State:|,PreemptTime:|,Reason:|", f"--jobs={job_id}")
+    if len(fields := [field.strip() for field in row.split("|")]) < 3:
+        raise NoAnswerError(f"squeue does not list job {job_id}.")
+    state, preempt_time, reason = fields[:3]
+    if state != "COMPLETING":
+        return state if state in _ENDED else None
+    return "PREEMPTED" if _time(preempt_time) else _STATE_BY_REASON.get(reason, state)
+
+
 def state_in_accounts(job_id: str) -> str | None:
     """squeue forgets a job after five minutes. Many sites have no sacct."""
     return next((word for word in _accounted(job_id)[0].split() if word in _ENDED), None)
@@ -178,8 +202,15 @@ def log_pattern(path: Path) -> str:
 
 def state_in_log(log: str) -> str | None:
     """How Slurm ended a job, by the line that it leaves in the job's log."""
-    match = _END_IN_LOG.search(log)
-    return match and (_LOG_REASONS.get(match[1], "FAILED") if match[1] else "CANCELLED")
+    if match := _END_IN_LOG.search(log):
+        return _LOG_REASONS.get(match[1], "FAILED") if match[1] else "CANCELLED"
+    return next((state for state, line in _PSSLURM_ENDS.items() if line.search(log)), None)
+
+
+def failed_node_in_log(log: str) -> str | None:
+    """Return the node whose death ended the job. Only psslurm names it in the job's log."""
+    match = _PSSLURM_NODE_FAILURE.search(log)
+    return match[1] if match else None
 
 
 def failure(said: str, *, was_killed: bool = False) -> StaffelError:

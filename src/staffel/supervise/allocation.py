@@ -18,7 +18,7 @@ class Allocation:
         self.fleet = Fleet(submission, self.spec, allocated_nodes(self.spec))
         self.launches = itertools.count()
         self.start_seconds: float | None = None  # From the last launch to the end of its first step.
-        self._submission, self._keeper = submission, keeper
+        self._keeper = keeper
         self._doubted: set[str] = set()
         self._warned: set[str] = set()
         # Slurm gives a job an excluded node if it has too few others.
@@ -31,8 +31,7 @@ class Allocation:
 
     def exclude(self, nodes: Sequence[str], reason: str) -> None:
         if self._keeper and nodes:
-            self._submission.record("excluded", hosts=list(nodes), reason=reason)
-            self._keeper.keep_out_excluded()
+            self._keeper.exclude(nodes, reason)
 
     def warn_once(self, attempt: Attempt, message: str) -> None:
         if message not in self._warned:

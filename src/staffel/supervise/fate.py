@@ -19,6 +19,7 @@ YIELDED = Verdict("unknown", "The ranks made way for a changed submission.")
 NEVER_RAN = Verdict("cancelled", "The job left the queue without running.", "no")
 # In place of a state, where Slurm did not say whether it knows the job.
 NO_ANSWER = "NO_ANSWER"
+_LOG_LINES = 200
 _PROLOG = re.compile("Error running slurm prolog|Prolog failure on node")
 _BY_STATE = {
     "CANCELLED": CANCELLED,
@@ -32,7 +33,11 @@ _BY_STATE = {
 
 
 def fate(submission: Submission, job_id: str, state: str | None) -> Verdict:
-    """`state` is what squeue says, or None if it has forgotten the job. Staffel's own records come first."""
+    """Return why a job ended. `state` is what squeue says, or None if it has forgotten the job.
+
+    The job's own records count first, except against a scancel: a job that only saw its steps get TERM, as under
+    psslurm, may have taken that for a preemption and handed over.
+    """
     events = submission.events()
     own = history.of_job(events, job_id)
     if "prolog_failed" in own:
@@ -41,17 +46,21 @@ def fate(submission: Submission, job_id: str, state: str | None) -> Verdict:
         host = own.get("job", {}).get("host", "")
         return Verdict("hardware", f"The batch host {host} or its supervisor went silent.", culprits=(host,))
     path = submission.job_log(job_id)
-    log = tail(path, 200)
+    log = tail(path, _LOG_LINES)
     in_log = slurm.state_in_log("\n".join(log))
-    if "released" in own and in_log != "CANCELLED":
-        return YIELDED
-    if "handed_over" in own and in_log != "CANCELLED":
-        return history.verdict_of(own["setback"])
-    if state is None:
+    if state in (None, NO_ANSWER, "COMPLETING"):
         with suppress(StaffelError):
-            state = slurm.state_in_accounts(job_id)
+            state = slurm.state_in_accounts(job_id) or state
     # Some releases call a preempted job cancelled, and only its log says why.
-    if verdict := _BY_STATE.get((state if state in _BY_STATE and state != "CANCELLED" else in_log or state) or ""):
+    end = state if state in _BY_STATE and state != "CANCELLED" else in_log or state
+    if "CANCELLED" not in (end, in_log):
+        if "released" in own:
+            return YIELDED
+        if "handed_over" in own:
+            return history.verdict_of(own["setback"])
+    if end == "NODE_FAIL" and (node := slurm.failed_node_in_log("\n".join(log))):
+        return Verdict("hardware", f"Node {node} failed, and Slurm killed the job.", culprits=(node,), proven=True)
+    if verdict := _BY_STATE.get(end or ""):
         is_early = verdict == CANCELLED and not history.has_launched(events, job_id)
         return PROLOG_FAILED if is_early and _prolog_failed(submission, job_id, log) else verdict
     if "job" in own or ("inherited" in own and log):
@@ -64,6 +73,16 @@ def fate(submission: Submission, job_id: str, state: str | None) -> Verdict:
     if state is None and not path.exists():
         return NEVER_RAN
     return Verdict("unknown", "The job ended, and wrote nothing to its log.")
+
+
+def why_ending(submission: Submission, job_id: str) -> Verdict | None:
+    """Return why Slurm is ending the job that calls this. None if Slurm is not ending it, or does not answer."""
+    state = slurm.state_in_log("\n".join(tail(submission.job_log(job_id), _LOG_LINES)))
+    with suppress(StaffelError):
+        state = state or slurm.ending_state(job_id)
+    if state is None:
+        return None
+    return fate(submission, job_id, state) if state in _BY_STATE else Verdict("unknown", "Slurm ended the job.")
 
 
 def failure_of_script(submission: Submission, log: list[str]) -> Verdict | None:

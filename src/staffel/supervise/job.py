@@ -18,7 +18,7 @@ from staffel.supervise.attempt import run_attempt
 from staffel.supervise.deadline import Deadline
 from staffel.supervise.decide import Decision, GiveUp, HandOver, Restart, Situation, Stop, decide
 from staffel.supervise.exporter import Exporter
-from staffel.supervise.fate import PROLOG_FAILED, YIELDED, fate
+from staffel.supervise.fate import PROLOG_FAILED, YIELDED, why_ending
 from staffel.supervise.fleet import USABLE_NODES, allocated_nodes, this_node
 from staffel.supervise.host import host
 from staffel.supervise.keeper import Keeper
@@ -29,6 +29,7 @@ from staffel.supervise.tracker import Tracker
 from staffel.supervise.verdict import Verdict
 
 _BALLAST_BYTES = 1 << 18
+_PAUSE_TICK_SECONDS = 0.2
 
 
 class _Terminated(BaseException):
@@ -70,6 +71,7 @@ class _Job:
         self._succession, self._inherited = Succession(submission, self._id), inherited
         self._allocation: Allocation | None = None
         self._guest: Submission | None = None
+        self._is_ending = False
 
     def run(self) -> int:
         if (status := self._take_over()) is not None:
@@ -97,14 +99,11 @@ class _Job:
         return host(self._submission, self._guest, self._id, {**self._inherited, USABLE_NODES: ",".join(self._nodes())})
 
     def terminated(self) -> int:
-        """TERM carries no reason, but Slurm has written one to the log by now."""
+        """Handle a TERM to the supervisor. A scancel ends the run, and any other end is left to the successor."""
         print("The job was told to end.")
         self._submission.record("terminated", job_id=self._id)
-        verdict = fate(self._submission, self._id, "COMPLETING") if self._id else None
-        if verdict == PROLOG_FAILED:
-            # The node may be back in service by the time that the successor asks.
-            self._submission.record("prolog_failed", job_id=self._id)
-        elif verdict and verdict.cause == "cancelled":
+        verdict = self._why_ending()
+        if verdict and verdict.cause == "cancelled":
             self.end(Outcome.of(verdict))
         return 128 + signal.SIGTERM
 
@@ -147,7 +146,7 @@ class _Job:
         before = (
             history.job_before(events, self._id) if self._id and "job" not in history.of_job(events, self._id) else None
         )
-        verdict = self._keeper.fate_of(before) if self._keeper and before else None
+        verdict = self._keeper.fate_of_predecessor(before) if self._keeper and before else None
         if before and verdict is None:
             return self._leave(f"Job {before} has the run.")
         if self._id:
@@ -159,6 +158,8 @@ class _Job:
             attempt = own.get("attempt", {}).get("attempt")
             is_judged = own.get("setback", {}).get("attempt") == attempt
             history.record_setback(self._submission, verdict, before, None if is_judged else attempt)
+            if self._keeper and verdict.proven:
+                self._keeper.exclude(verdict.culprits, verdict.detail)
             return self._final(verdict, self._decide(None))
         return self.end(Outcome.of(verdict)) if verdict and verdict.cause == "cancelled" else None
 
@@ -172,6 +173,10 @@ class _Job:
             return self._leave(f"Attempt {self._run.last_attempt()} has taken over the run.")
         if isinstance(result, Outcome):
             return self.end(result)
+        # psslurm signals only the steps, so an attempt's failure may be all that the supervisor sees of the job's end.
+        ending = self._why_ending()
+        if ending and ending.cause != result.cause:
+            result = ending
         if result == YIELDED:
             return self._yield()
         self._make_room(attempt, result)
@@ -185,8 +190,17 @@ class _Job:
         if is_due and (heir := self._succession.heir()):
             return self._make_way(heir)
         if isinstance(decision, Restart):
-            return self._pause(decision.pause_seconds)
+            return self._pause(job, decision.pause_seconds)
         return self._hand_over(result) if isinstance(decision, HandOver) else self._final(result, decision)
+
+    def _why_ending(self) -> Verdict | None:
+        """Ask whether Slurm is ending this job, and why. If it is, the job starts no further attempt."""
+        verdict = why_ending(self._submission, self._id) if self._id else None
+        self._is_ending |= verdict is not None
+        if verdict == PROLOG_FAILED:
+            # The node may be back in service by the time that the successor asks.
+            self._submission.record("prolog_failed", job_id=self._id)
+        return verdict
 
     def _yield(self) -> int | None:
         if heir := self._succession.heir():
@@ -213,8 +227,9 @@ class _Job:
         return self._allocation.fleet.usable() if self._allocation else allocated_nodes(self._spec)
 
     def _has_time(self) -> bool:
-        """For another start."""
-        return self._deadline.leaves(2 * (self._allocation.start_seconds or 0) if self._allocation else 0)
+        """Whether the job has time left to start the ranks once more."""
+        start_seconds = (self._allocation.start_seconds or 0) if self._allocation else 0
+        return not self._is_ending and self._deadline.leaves(2 * start_seconds)
 
     def _decide(self, job: Allocation | None) -> Decision:
         spec = self._spec
@@ -238,10 +253,16 @@ class _Job:
             return self.end(Outcome.of(verdict) if verdict.cause == "cancelled" else Outcome("stopped", None, asked))
         return None
 
-    def _pause(self, seconds: float) -> int | None:
-        time.sleep(seconds)
+    def _pause(self, job: Allocation, seconds: float) -> int | None:
+        """Wait before the next attempt. Returns the exit status if the run was stopped or cancelled meanwhile."""
+        until = time.monotonic() + seconds
+        while time.monotonic() < until and not job.fleet.is_told_to_end():
+            time.sleep(_PAUSE_TICK_SECONDS)
         if self._keeper:
             self._keeper.await_controller()
+        ending = self._why_ending()
+        if ending and ending.cause == "cancelled":
+            return self.end(Outcome.of(ending))
         return self.end(Outcome("stopped")) if self._run.stop_file.exists() else None
 
     def _hand_over(self, verdict: Verdict) -> int:
@@ -251,9 +272,8 @@ class _Job:
             return self.end(Outcome.of(missing))
         print("The successor takes over.")
         self._submission.record("handed_over", job_id=self._id)
-        status = Outcome.of(verdict).exit_status
-        self._keeper.pass_on(is_routine=status == 0)
-        return status
+        self._keeper.pass_on(verdict)
+        return Outcome.of(verdict).exit_status
 
     def _leave(self, why: str, *, ends_chain: bool = False) -> int:
         print(f"{why} This job leaves.")

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from staffel.cluster import slurm
@@ -10,10 +11,12 @@ from staffel.run.directory import Submission
 from staffel.supervise import fallback, history
 from staffel.supervise.deadline import Deadline
 from staffel.supervise.fate import NO_ANSWER, fate
+from staffel.supervise.outcome import Outcome
 from staffel.supervise.relay import SUBMIT_SECONDS, Relay
 from staffel.supervise.verdict import Verdict
 
 _ROUND_SECONDS = 60
+_PREDECESSOR_SECONDS, _RETRY_SECONDS = 300, 5
 
 
 class Keeper:
@@ -36,23 +39,35 @@ class Keeper:
             pass
 
     def fate_of(self, job_id: str) -> Verdict | None:
-        """None while that job may still train."""
+        """Return why another job of the run ended, or None while it may still train."""
         try:
-            job = next((job for job in self._relay.jobs() if job.id == job_id), None)
+            return self._ask_fate(job_id)
         except StaffelError:
             return fate(self._submission, job_id, NO_ANSWER)
-        if job and job.is_live and not history.has_let_go(self._submission.events(), job_id):
-            return None
-        return fate(self._submission, job_id, job.state if job else None)
 
-    def pass_on(self, *, is_routine: bool) -> None:
+    def fate_of_predecessor(self, job_id: str) -> Verdict | None:
+        """Like `fate_of`, but wait for a silent controller where only it can tell whether the job was cancelled."""
+        until = time.monotonic() + _PREDECESSOR_SECONDS
+        while True:
+            with suppress(StaffelError):
+                return self._ask_fate(job_id)
+            guess = fate(self._submission, job_id, NO_ANSWER)
+            if guess.cause not in ("preempted", "unknown") or time.monotonic() > until:
+                return guess
+            print(f"Slurm's controller does not say how job {job_id} ended. This job waits for it.")
+            time.sleep(_RETRY_SECONDS)
+
+    def pass_on(self, verdict: Verdict) -> None:
+        """Leave the run to the successor, for this reason."""
         if self._wants_successor:
             # The successor may die before it can queue one of its own.
             with suppress(StaffelError):
                 self._relay.top_up(self._job_id, extra=1)
-        if is_routine:
+        if not Outcome.of(verdict).exit_status:
             self._relay.silence_mail(self._job_id)
-        self._relay.let_next_start()
+        # What looked like a preemption may be a scancel, which squeue shows the successor only once this job is over.
+        if verdict.cause != "preempted":
+            self._relay.let_next_start()
 
     def end_chain(self) -> None:
         """A successor that Slurm would not cancel finds the run ended, and leaves."""
@@ -76,7 +91,9 @@ class Keeper:
             print("Slurm's controller does not answer. The job waits for it.")
             time.sleep(pause_seconds := min(pause_seconds * 1.5, 30))
 
-    def keep_out_excluded(self) -> None:
+    def exclude(self, nodes: Sequence[str], reason: str) -> None:
+        """Keep these nodes out of the run's later jobs."""
+        self._submission.record("excluded", hosts=list(nodes), reason=reason)
         try:
             with self._busy:
                 self._relay.keep_out_excluded()
@@ -101,6 +118,12 @@ class Keeper:
         except InputError as error:
             self._refusal = str(error)
         return Verdict(verdict.cause, f"{verdict.detail} No successor is queued. {self._refusal or ''}".strip())
+
+    def _ask_fate(self, job_id: str) -> Verdict | None:
+        job = next((job for job in self._relay.jobs() if job.id == job_id), None)
+        if job and job.is_live and not history.has_let_go(self._submission.events(), job_id):
+            return None
+        return fate(self._submission, job_id, job.state if job else None)
 
     def _keep(self) -> None:
         pause_seconds, is_confirmed = 0.0, False
