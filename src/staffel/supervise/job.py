@@ -194,7 +194,7 @@ class _Job:
         return self._hand_over(result) if isinstance(decision, HandOver) else self._final(result, decision)
 
     def _why_ending(self) -> Verdict | None:
-        """Ask whether Slurm is ending this job, and why. If it is, the job starts no further attempt."""
+        """Ask whether Slurm is ending this job, and why. If it is, the job has no time left for a restart."""
         verdict = why_ending(self._submission, self._id) if self._id else None
         self._is_ending |= verdict is not None
         if verdict == PROLOG_FAILED:
