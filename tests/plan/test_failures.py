@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT
+from support import ROOT, staffel
 from support.planning import planned, spec_of
 
 from staffel.plan.failures import DAY, Delays, best_interval_seconds, outlook, seconds_between_failures
@@ -80,6 +80,11 @@ def test_spares_only_cost_where_a_nodes_death_kills_the_job(site):
     without, with_four = (outlook(plan.spec, 1, DAY, DELAYS, 900, spares) for spares in (0, 4))
     assert (with_four.days, with_four.jobs) == (without.days, without.jobs)
     assert with_four.gpu_hours == pytest.approx(without.gpu_hours * 260 / 256)
+
+
+def test_the_plan_says_where_no_spare_can_replace_a_dead_node():
+    assert "a node's death kills the job" in staffel("plan", "teuken7b").stdout
+    assert "a node's death" not in staffel("plan", "teuken7b", "--gpu=h100").stdout
 
 
 def test_a_rank_can_work_out_the_interval_with_the_standard_library_alone():

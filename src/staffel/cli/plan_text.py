@@ -123,6 +123,8 @@ def _expected(answer: Answer) -> Iterator[str]:
     is_stuck = expected.training_share < 0.001 and expected.failures > 1000
     yield "never, at this rate of failures" if is_stuck else f"{_cost(plan, expected.days, expected.gpu_hours)}, {jobs}"
     yield f"{_habits(plan, expected)}: {expected.training_share:.1%} of that time trains"
+    if plan.spec.site.node_failure_kills_job:
+        yield "at this site a node's death kills the job, so no spare can replace a dead node"
     if best.days < 0.999 * expected.days and expected.failures >= 0.1:
         steps = max(1, round(best.interval_seconds / plan.step.seconds))
         yield f"best is {_habits(plan, best)}: {best.training_share:.1%}, {_duration(best.days * DAY)}"

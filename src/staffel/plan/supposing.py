@@ -106,4 +106,5 @@ def _suppose(spec: Spec, origins: Origins, gpu: Gpu) -> None:
     site.node.memory_gib = site.node.memory_gib if "site.node.memory_gib" in chosen else None
     site.network.gigabits = site.network.gigabits if "site.network.gigabits" in chosen else None
     site.usd_per_gpu_hour = site.usd_per_gpu_hour if "site.usd_per_gpu_hour" in chosen else None
+    site.node_failure_kills_job &= "site.node_failure_kills_job" in chosen
     site.speed = site.speed if "site.speed" in chosen else 1
