@@ -12,7 +12,7 @@ node:
   cores: 48
   gpus: 8
   gpu_model: A100-40GB
-  memory_gib: 900
+  memory_gib: 900       # what the job asks Slurm for, below
   disk: /tmp
   disk_gb: 3500
 

@@ -12,7 +12,7 @@ node:
   cores: 56             # of 64: the file system cat keeps 6-7, 14-15, 46-47 and 62-63
   gpus: 4
   gpu_model: H100-94GB
-  memory_gib: 750
+  memory_gib: 750       # what the job asks Slurm for, below
 
 partitions:
   capella:

@@ -2,7 +2,7 @@
 source: scontrol, at each submit
 scratch: .
 
-# These stand in where Slurm does not answer, as in a dry run elsewhere.
+# These stand in where Slurm does not answer, as in a dry run elsewhere. The host memory is then unknown.
 node:
   cores: 32
   gpus: 4

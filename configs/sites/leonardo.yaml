@@ -14,6 +14,7 @@ node:
   cores: 32
   gpus: 4
   gpu_model: A100-64GB
+  memory_gib: 482       # Slurm offers 494,000 MB of the 512 GB, by users' job scripts
 
 cpu_jobs: {partition: lrd_all_serial, cores: 4, time: 4h, sbatch: {mem: 16G}}
 

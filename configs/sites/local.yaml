@@ -1,4 +1,4 @@
-# This machine, without Slurm. Its cores and GPUs are counted at submit.
+# This machine, without Slurm. Its cores, memory and GPUs are counted at submit.
 scheduler: local
 has_run: true
 scratch: .

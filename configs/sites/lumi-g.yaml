@@ -15,7 +15,7 @@ node:
   gpus: 8               # four MI250X, each of which counts as two
   gpu_model: MI250X-64GB
   gpu_vendor: amd
-  memory_gib: 480
+  memory_gib: 480       # what the job asks Slurm for, below
   disk_gb: 0            # /tmp is memory
   # Each GPU is wired to one group of eight cores, and a NUMA domain has two such groups.
   pinning:

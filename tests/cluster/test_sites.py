@@ -1,17 +1,19 @@
 """One spec at every centre."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
 import pytest
-from support import events, largest_gap, series, staffel, staffel_json
+from support import ROOT, events, largest_gap, series, staffel, staffel_json
 from support.cluster import Cluster
 from support.scene import Scene
 
 from staffel.run.directory import Run
 from staffel.spec import detect, layers
 from staffel.spec.findings import Findings
+from staffel.spec.load import load_site
 
 slow = pytest.mark.slow
 PERSONAL = ("job.account=opengptx", "container.image=/images/torch.sif", "run_dir=/tmp/teuken")
@@ -38,6 +40,27 @@ def test_teuken_is_accepted_by_a_cluster_of_each_sites_shape(can_have_a_cluster,
         cluster.run("sbatch", "--test-only", "job.sbatch")
         job_id = cluster.run("sbatch", "--parsable", "--hold", "job.sbatch")
         assert cluster.job(job_id, "NumTasks") == str(tasks)
+
+
+@pytest.mark.parametrize("name", sorted(set(layers.bundled_names(layers.SITES)) - {"generic", "local", "testcluster"}))
+def test_every_centres_profile_knows_the_host_memory_that_its_jobs_get(name):
+    spec = load_site(name, [], Findings(dry_run=True))
+    shape = ROOT / f"slurm/testcluster.d/shapes/{name.removeprefix('juwels-')}.conf"
+    node_gib = int(re.search(r"RealMemory=(\d+)", shape.read_text())[1]) / 1024
+    assert spec.site.node.memory_gib is not None
+    assert 0.9 * node_gib < spec.site.node.memory_gib <= node_gib
+    assert spec.job.sbatch.get("mem") in (None, f"{spec.site.node.memory_gib:g}G")
+
+
+def test_the_local_site_knows_this_machines_memory():
+    total_kib = int(re.search(r"MemTotal: *(\d+)", Path("/proc/meminfo").read_text())[1])
+    assert staffel_json("site", "show", "local")["node"]["memory_gib"] == pytest.approx(total_kib / 2**20, abs=0.1)
+
+
+def test_a_profile_that_learns_its_host_memory_does_not_change_a_run(lab):
+    run_dir = f"run_dir={lab.new_run_dir()}"
+    lab.freeze(lab.spec, run_dir, "site.node.memory_gib=null")
+    assert "memory_gib" not in staffel("submit", lab.spec, run_dir, "--dry-run").stderr
 
 
 @pytest.mark.parametrize(
@@ -121,10 +144,13 @@ def test_a_cluster_without_a_profile_gets_the_generic_one_and_not_the_login_node
     with Cluster(Path("cluster").absolute()).started("capella") as cluster:
         plan = cluster.json("submit", "tiny", "--dry-run")
         cluster.staffel("site", "detect", "--no-job")
-        assert cluster.json("site", "show")["source"].startswith("scontrol, on")
+        detected = cluster.json("site", "show")
     node = plan["spec"]["site"]["node"]
     assert (plan["spec"]["site"]["name"], node["cores"], node["gpus"]) == ("generic", 56, 4)
     assert "staffel site detect" in plan["warnings"][0]
+    assert detected["source"].startswith("scontrol, on")
+    # The shape's nodes have RealMemory=773000.
+    assert node["memory_gib"] == detected["node"]["memory_gib"] == 754
 
 
 @pytest.mark.long

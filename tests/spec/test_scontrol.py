@@ -40,6 +40,22 @@ def test_a_nodes_gpus_are_counted_in_every_form(slurm, gres, gpus, model):
     assert scontrol.queues() == [scontrol.Queue("p", True, 1, None, 56, gpus, model)]
 
 
+@pytest.mark.parametrize(
+    ("node", "partition", "gib"),
+    [
+        ("RealMemory=494000", "MaxMemPerNode=UNLIMITED", 482),
+        ("RealMemory=524288 MemSpecLimit=32768", "MaxMemPerNode=UNLIMITED", 480),
+        ("RealMemory=524288", "MaxMemPerNode=262144", 256),
+        ("RealMemory=524288", "MaxMemPerCPU=2048", 224),
+        ("RealMemory=1", "MaxMemPerNode=UNLIMITED", None),
+    ],
+)
+def test_the_host_memory_is_what_slurm_lets_a_job_have(slurm, node, partition, gib):
+    Path("nodes").write_text(NODE.format(f"gpu:4 {node}"))
+    Path("partitions").write_text(f"{PARTITION} {partition}")
+    assert load().site.node.memory_gib == gib
+
+
 def test_an_unknown_cluster_is_asked_once(slurm):
     Path("nodes").write_text(NODE.format("gpu:4"))
     assert load().site.name == "generic"

@@ -69,6 +69,8 @@ def _node(queue: Queue, node: Topology | None) -> Iterator[str]:
     notes = [f"{node.threads_per_core} threads each"] if node and node.threads_per_core > 1 else []
     notes += [f"{format_indices(node.reserved_cores)} are reserved"] if node and node.reserved_cores else []
     yield f"  cores: {cores}" + (f"   # {'; '.join(notes)}" if notes else "")
+    if queue.memory_gib:
+        yield f"  memory_gib: {queue.memory_gib}   # what Slurm lets a job have"
     if node and queue.gpus and not node.gpus:
         yield f"  gpus: 0   # Slurm counts {queue.gpus}, but the node shows none, so the ranks train on the CPU"
         return

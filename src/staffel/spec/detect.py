@@ -1,4 +1,4 @@
-"""What this machine says about itself: which site it belongs to, and its cores and GPUs."""
+"""What this machine says about itself: which site it belongs to, and its cores, memory and GPUs."""
 
 import fnmatch
 import functools
@@ -57,6 +57,10 @@ def _name_from_controller() -> str | None:
 
 def local_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
+
+
+def local_memory_gib() -> float:
+    return round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30, 1)
 
 
 def local_gpus() -> list[str]:

@@ -74,7 +74,12 @@ def site_layers(profile: str, chosen_at: str, given: list[Assignment], findings:
         found += document.assignments(document.root, Site, ("site",)) + _spec_keys(document, defaults)
     if last_value(found, "site.scheduler") == "local":
         gpus = detect.local_gpus()
-        measured = {"cores": len(detect.local_cores()), "gpus": len(gpus), "gpu_model": gpus[0] if gpus else None}
+        measured = {
+            "cores": len(detect.local_cores()),
+            "memory_gib": detect.local_memory_gib(),
+            "gpus": len(gpus),
+            "gpu_model": gpus[0] if gpus else None,
+        }
         found[:0] = [Assignment(("site", "node", name), fact, "this machine") for name, fact in measured.items()]
     settings = _settings(resolve_alone(str(last_value(found, "site.name"))), findings)
     if path == SITES / f"{GENERIC}.yaml":
@@ -106,6 +111,7 @@ def _as_slurm_says(partition: object, findings: Findings) -> list[Assignment]:
         return []
     facts: dict[tuple[str, ...], object] = {
         ("site", "node", "cores"): queue.cores,
+        ("site", "node", "memory_gib"): queue.memory_gib,
         ("site", "node", "gpus"): queue.gpus,
         ("site", "node", "gpu_model"): queue.gpu_model,
         ("site", "partitions", queue.name, "max_nodes"): queue.max_nodes,

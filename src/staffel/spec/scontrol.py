@@ -25,6 +25,7 @@ class Queue:
     cores: int
     gpus: int
     gpu_model: str | None
+    memory_gib: int | None = None
 
 
 @functools.cache
@@ -73,10 +74,25 @@ def _queue(partition: dict[str, str], members: list[dict[str, str]]) -> Queue:
         is_default=partition["Default"] == "YES",
         max_nodes=min(len(members), int(most)) if most.isdecimal() else len(members),
         max_time=partition["MaxTime"] if re.fullmatch(SLURM_TIME, partition["MaxTime"]) else None,
-        cores=int(node.get("CPUEfctv", node["CPUTot"])) // _cpus_a_core(node),
+        cores=_usable_cpus(node) // _cpus_a_core(node),
         gpus=sum(int(count) for _, count in gpus),
         gpu_model=gpus[0][0] or None if gpus else None,
+        memory_gib=_job_memory_gib(partition, node),
     )
+
+
+def _job_memory_gib(partition: dict[str, str], node: dict[str, str]) -> int | None:
+    """The host memory that a job on the whole node may use. None where Slurm does not manage memory."""
+    limits_mib = [int(node.get("RealMemory", 0)) - int(node.get("MemSpecLimit", 0))]
+    for field, count in (("MaxMemPerNode", 1), ("MaxMemPerCPU", _usable_cpus(node))):
+        if (limit := partition.get(field, "UNLIMITED")).isdecimal() and int(limit):
+            limits_mib.append(int(limit) * count)
+    # A node whose memory is not configured has RealMemory=1.
+    return min(limits_mib) // 1024 or None
+
+
+def _usable_cpus(node: dict[str, str]) -> int:
+    return int(node.get("CPUEfctv", node["CPUTot"]))
 
 
 def _cpus_a_core(node: dict[str, str]) -> int:
