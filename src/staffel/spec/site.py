@@ -31,6 +31,7 @@ class Node:
     gpus: int = key(0, "GPUs a node. With 0, the ranks train on the CPU.", least=0, most=256)
     gpu_model: str | None = key(None, "The GPU's name, as in `configs/gpus.yaml`, in any letter case.")
     gpu_vendor: Literal["nvidia", "amd"] = key("nvidia", "Decides which driver a container is given.")
+    driver: int | None = key(None, "The NVIDIA driver's branch, as 535. `submit` checks torch against it.", least=1)
     exclusive: bool = key(True, "Whether jobs take whole nodes. On a shared node, Slurm picks the cores.")
     pinning: list[Slot] = key([], "One entry for each local rank. Unset: each node derives its own.")
     memory_gib: float | None = key(None, "The host memory that a job may use.", above=0)
