@@ -1,5 +1,5 @@
 # LUMI's AMD GPU nodes at CSC. Staffel has not run on the real machine.
-source: LUMI's user guide, AI guide and training materials, as of December 2026
+source: LUMI's user guide, AI guide and training materials, and HPE's RCCL tuning guide for Slingshot, as of December 2026
 
 # No host rule: other Cray machines call their login nodes uan01 too.
 detect:
@@ -54,6 +54,16 @@ env:
   CXI_FORK_SAFE: {value: 1, why: Memory that Slingshot uses stays valid when a rank forks.}
   CXI_FORK_SAFE_HP: {value: 1, why: The same for huge pages.}
   FI_CXI_DISABLE_CQ_HUGETLB: {value: 1, why: "No huge pages for completion queues, as in LUMI's PyTorch example."}
+  # From rccl/rccl_tuning_guide.md in github.com/HewlettPackard/shs-ccl-docs. No module's values reach a container.
+  # Its three FI_CXI_RDZV_ settings are left out: they select the alt_read protocol, which needs Slurm's
+  # --network=disable_rdzv_get, and no source says that LUMI offers that.
+  FI_MR_CACHE_MONITOR: {value: userfaultfd, why: Libfabric must notice when registered memory is remapped.}
+  FI_CXI_DISABLE_HOST_REGISTER: {value: 1, why: Libfabric's own calls to ROCm could deadlock RCCL.}
+  FI_CXI_DEFAULT_CQ_SIZE: {value: 131072, why: A large job overflows the default completion queue.}
+  FI_CXI_DEFAULT_TX_SIZE: {value: 2048, why: A large job has many sends under way at once.}
+  FI_CXI_RX_MATCH_MODE: {value: hybrid, why: Software matches messages when the adapter runs out of room.}
+  HSA_FORCE_FINE_GRAIN_PCIE: {value: 1, why: Peers can reach a GPU's memory over PCIe.}
+  NCCL_CROSS_NIC: {value: 1, why: "A ring may change adapters between nodes, which HPE found faster at scale."}
 
 defaults:
   job:
