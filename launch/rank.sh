@@ -41,17 +41,25 @@ fi
 export PYTHONPATH=$1/code${STAFFEL_PACKAGES:+:$STAFFEL_PACKAGES}${PYTHONPATH:+:$PYTHONPATH}
 shift
 
+chosen=, profiler=()
 if [[ $1 == --on-ranks ]]; then
-  chosen=,$2, profiler=()
+  chosen=,$2,
   shift 2
   while [[ $1 != -- ]]; do profiler+=("$1") && shift; done
   shift
-  if [[ $chosen == *,$RANK,* && $STAFFEL_TASK == train ]]; then
-    if ! command -v "${profiler[0]}" > /dev/null; then
-      echo "${profiler[0]}: command not found. Name it in profile.nsys, or use profile.tool=torch." >&2
-      exit 127
-    fi
-    set -- "${profiler[@]}" "$@"
+fi
+
+# A driver that is older than the image's CUDA needs NVIDIA's forward-compatibility libraries. $1 is the ranks' Python.
+if [[ -n $STAFFEL_GPU && -d /usr/local/cuda/compat ]]; then
+  compat=$("$1" -B -S -m staffel.cluster.forward_compat) || compat=
+  [[ ! -d $compat ]] || export LD_LIBRARY_PATH=$compat${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+fi
+
+if [[ $chosen == *,$RANK,* && $STAFFEL_TASK == train ]]; then
+  if ! command -v "${profiler[0]}" > /dev/null; then
+    echo "${profiler[0]}: command not found. Name it in profile.nsys, or use profile.tool=torch." >&2
+    exit 127
   fi
+  set -- "${profiler[@]}" "$@"
 fi
 exec "$@"

@@ -14,6 +14,7 @@ node:
   cores: 32
   gpus: 4
   gpu_model: A100-64GB
+  driver: 535           # a user saw 535.274.02 in June 2026, and ran a CUDA 13 image on it through cuda-compat
   memory_gib: 482       # Slurm offers 494,000 MB of the 512 GB, by users' job scripts
 
 cpu_jobs: {partition: lrd_all_serial, cores: 4, time: 4h, sbatch: {mem: 16G}}

@@ -1,4 +1,4 @@
-"""Real Apptainer, and the CPU image from the definition that users build."""
+"""Real Apptainer, and the CPU image from the definition that users build. NVIDIA's libraries are stand-ins."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import ROOT, events, staffel, staffel_json, strikes
+from support import ROOT, cuda_stand_ins, events, staffel, staffel_json, strikes
 from support.cluster import Cluster
 from support.scene import Scene
 
@@ -90,6 +90,77 @@ def test_under_singularity_the_environment_is_clean_and_any_value_arrives_unchan
     found, _ = variables_inside(lab, image, *own, env=environment)
     assert (found["ODD"], found["WANTED"], found["RANK"]) == (ODD, "1", "0")
     assert not found.keys() & {"FROM_THE_SHELL", "SMUGGLED", "LANG"}
+
+
+def test_lumis_libfabric_settings_reach_a_rank_in_the_container(image, lab):
+    """The profile is LUMI's own, moved to this machine's CPU."""
+    here = "scheduler: local\nneeds_account: false\nnode: {cores: 1, gpus: 0, pinning: []}\nnetwork: {interface: lo}\n"
+    Path("lumi-here.yaml").write_text(f"extends: lumi-g\n{here}")
+    found, _ = variables_inside(lab, image, "site=lumi-here.yaml", "run_dir=run")
+    required_by_hpe = {
+        "FI_MR_CACHE_MONITOR": "userfaultfd",
+        "FI_CXI_DISABLE_HOST_REGISTER": "1",
+        "FI_CXI_DEFAULT_CQ_SIZE": "131072",
+        "FI_CXI_RX_MATCH_MODE": "hybrid",
+    }
+    assert required_by_hpe.items() <= found.items()
+
+
+@pytest.mark.parametrize(
+    ("driver", "compat", "loaded", "said"),
+    [
+        ("12.2", {}, "(13, 0)", "which this rank uses"),
+        ("12.2", {"folder": ""}, "(13, 0)", "which this rank uses"),
+        ("12.2", {"cuda": "12.8"}, "(12, 8)", "which this rank uses"),
+        ("13.0", {}, "(13, 0)", ""),
+        ("13.1", {}, "(13, 1)", ""),
+        ("12.3", {"init_result": 803}, "(12, 3)", "do not support this driver"),
+        ("12.2", {"init_result": 804}, "(12, 2)", "do not support this kind of GPU"),
+        ("12.2", {"init_result": 100}, "(13, 0)", "which this rank uses"),
+    ],
+    ids=["older", "plain-package", "older-minor", "same", "newer", "odd-branch", "desktop-gpu", "broken-gpu"],
+)
+def test_a_rank_gets_the_images_cuda_compat_only_on_an_older_driver_that_it_supports(
+    image, driver, compat, loaded, said
+):
+    options = [*cuda_stand_ins.driver(driver), *cuda_stand_ins.compat(**compat), "--bind", f"{ROOT}/src:/run/code"]
+    rank = ["env", "RANK=0", "LOCAL_RANK=0", "WORLD_SIZE=1", "STAFFEL_GPUS=0", "bash", ROOT / "launch/rank.sh", "/run"]
+    report = ["python", "-B", "-c", "from staffel.run.cuda_driver import *; print(supported_cuda())"]
+    command = ["apptainer", "exec", "--cleanenv", "--bind", ROOT / "launch", *options, image, *rank, *report]
+    done = subprocess.run(command, env=os.environ | runtime_variables(), capture_output=True, text=True)
+    assert done.stdout.strip() == loaded, done.stderr
+    assert said in done.stderr
+    assert ("has libraries for" in done.stderr) == bool(said)
+
+
+def on_stand_in_gpus(image, *options):
+    return f"container.image={image}", f"container.options={json.dumps(options)}", "site.node.gpus=1"
+
+
+def test_a_driver_that_is_too_old_ends_the_run_with_the_remedy_and_no_retry_or_blame(image, lab):
+    options = [*cuda_stand_ins.driver("12.2"), *cuda_stand_ins.torch_for(image, "13.0")]
+    overrides = on_stand_in_gpus(image, *options, *cuda_stand_ins.compat(init_result=804))
+    status = staffel_json("submit", lab.spec, *overrides, "job.retries=3", status=1)
+    assert (status["state"], status["cause"]) == ("failed", "config")
+    assert "driver supports CUDA 12.2" in status["detail"] and "built for CUDA 12 " in status["detail"]
+    run = Run(Path(status["run_dir"]))
+    assert run.last_attempt() == 1
+    assert [setback["culprits"] for setback in events(run, "setback")] == [[]]
+
+
+def test_a_known_old_driver_is_refused_before_the_queue_unless_the_image_can_bridge_it(image, lab):
+    def submit(cuda, *options, status):
+        overrides = on_stand_in_gpus(image, *cuda_stand_ins.torch_for(image, cuda), *options)
+        # The job ends before it starts a rank, with status 1.
+        return staffel(
+            "submit", lab.spec, *overrides, "site.node.driver=535", "job.setup=exit 1", "--update", status=status
+        )
+
+    refusal = submit("13.0", status=2).stderr
+    assert "driver 535 supports CUDA 12" in refusal and "staffel image build" in refusal
+    assert not Path("runs").exists()
+    submit("13.0", *cuda_stand_ins.compat(), status=1)
+    submit("12.8", status=1)
 
 
 def test_without_the_right_to_build_the_additions_go_beside_the_image(image, lab, tmp_path):

@@ -32,6 +32,7 @@ def test_detection_reproduces_jscs_table(tmp_path):
         (2, "36-47", "6-7", "mlx5_2"),
         (3, "24-35", "4-5", "mlx5_3"),
     ]
+    assert site["node"]["driver"] == 570
     bundled = staffel_json("site", "show", "juwels-booster")
     assert table(site) == table(bundled)
     for key in ("fabric", "gigabits", "interface", "switch_nodes"):

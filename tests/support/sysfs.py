@@ -48,12 +48,13 @@ def node(root, *, domains, cores, sockets, gpus, adapters=(), vendor="0x10de", i
 
 
 def juwels_booster(root):
-    """By JSC's documentation. The bus numbers and the NUMA distances are made up. Returns the CPUs that a job gets."""
+    """By JSC's documentation. Bus numbers, NUMA distances and driver are made up. Returns the CPUs that a job gets."""
     gpus = [("03", 3), ("44", 1), ("84", 7), ("c4", 5)]
     adapters, interfaces = (
         [(f"mlx5_{gpu}", gpu) for gpu in range(4)],
         [("enp1", 1), ("ib", 32), ("ib0", 32), ("ib1", 32)],
     )
+    _write(root / "module/nvidia/version", "570.133.20")
     return node(root, domains=8, cores=48, sockets=2, gpus=gpus, adapters=adapters, interfaces=interfaces)
 
 

@@ -79,6 +79,8 @@ def _node(queue: Queue, node: Topology | None) -> Iterator[str]:
         yield f"  gpu_model: {json.dumps(queue.gpu_model)}"
     if node and node.gpus:
         yield f"  gpu_vendor: {node.gpus[0].name}"
+    if node and node.nvidia_driver:
+        yield f"  driver: {node.nvidia_driver.partition('.')[0]}   # the node had {node.nvidia_driver}"
     if not node or not 0 < queue.gpus == len(node.gpus):
         return
     yield "  # Each GPU's nearest cores, memory and adapter. Without this, each node derives its own."

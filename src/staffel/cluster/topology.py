@@ -42,6 +42,7 @@ class Topology:
     gpus: list[Device]  # In PCI order.
     adapters: list[Device]  # Those with an active InfiniBand port.
     interfaces: list[str]  # Those that are up and have an address, the fastest kind first.
+    nvidia_driver: str = ""  # The kernel module's version, such as 535.274.02.
 
     @property
     def cores(self) -> list[int]:
@@ -85,6 +86,7 @@ def read_topology(
             if _text(path / "ports/1/link_layer") == "InfiniBand" and _text(path / "ports/1/state").endswith(": ACTIVE")
         ],
         interfaces=list(filter(is_usable, _interfaces(root / "class/net"))),
+        nvidia_driver=_text(root / "module/nvidia/version"),
     )
 
 

@@ -58,7 +58,7 @@ _WEIGHTS = {
 # These only say where a spec, or its rate, came from.
 _NO_DIFFERENCE = {"optim.earlier", "run_dir", "fallback_site", "site.profile", "site.source", "site.scratch"}
 # Only the checks before the queue read these, so a profile that learns them does not change a run.
-_NO_DIFFERENCE |= {"site.node.memory_gib"}
+_NO_DIFFERENCE |= {"site.node.memory_gib", "site.node.driver"}
 
 
 def spec_changes(old: Spec, new: Spec) -> list[Change]:

@@ -15,6 +15,7 @@ from staffel.spec.kinds import PathText
 from staffel.spec.notation import parse_indices
 from staffel.spec.schema import Spec
 from staffel.spec.variables import UNSET
+from staffel.submit.driver import check_driver
 from staffel.submit.storage import check_storage, stage_directory
 from staffel.submit.tracking import check_tracking
 
@@ -32,6 +33,7 @@ def check_surroundings(spec: Spec, findings: Findings) -> None:
                 (), f"{default} is dropped, since it would beat the script. If you want it, put it under job."
             )
     _image(spec, findings)
+    check_driver(spec, findings)
     _profiler(spec, findings)
     check_tracking(spec, findings)
     check_storage(spec, findings)

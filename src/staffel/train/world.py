@@ -1,7 +1,6 @@
 """A rank's device, its process groups, and the few things that all ranks must agree on."""
 
 import math
-import os
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -10,9 +9,9 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from staffel.errors import HardwareError, InputError
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema import Spec
+from staffel.train.gpu import claim_gpu
 from staffel.train.housekeeping import keep_freed_memory
 
 T = TypeVar("T")
@@ -56,7 +55,7 @@ class World:
 
 def join(spec: Spec) -> World:
     """Meet the other ranks, at the rendezvous that the environment names."""
-    device = _claim_gpu(spec) if spec.on_gpus else _claim_cpu()
+    device = claim_gpu(spec) if spec.on_gpus else _claim_cpu()
     dist.init_process_group("nccl" if spec.on_gpus else "gloo", timeout=_patience(spec))
     form_groups(spec)
     return World(dist.get_rank(), dist.get_world_size(), device)
@@ -76,25 +75,6 @@ def form_groups(spec: Spec) -> None:
 
 def _patience(spec: Spec) -> timedelta:
     return timedelta(seconds=min(parse_seconds(spec.job.collective_timeout), _LONGEST_WAIT_SECONDS))
-
-
-def _claim_gpu(spec: Spec) -> torch.device:
-    index = int(os.environ["STAFFEL_GPU"])
-    if not torch.backends.cuda.is_built():
-        raise InputError(
-            f"The job asked for GPUs, but torch {torch.__version__} was built without CUDA. Use an image or a "
-            "job.python with a CUDA build. To train on the CPU on purpose, set site.node.gpus=0."
-        )
-    if torch.cuda.device_count() <= index:
-        raise HardwareError(
-            f"This rank needs GPU {index}, and sees {torch.cuda.device_count()} "
-            f"(CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES', 'unset')}). Check the node with nvidia-smi."
-        )
-    torch.cuda.set_device(index)
-    if spec.train.precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        raise InputError(f"The {torch.cuda.get_device_name()} has no bf16. Use train.precision=fp16.")
-    torch.use_deterministic_algorithms(spec.train.deterministic)
-    return torch.device("cuda", index)
 
 
 def _claim_cpu() -> torch.device:
