@@ -1,13 +1,16 @@
-"""The loops that Staffel is held against, one process a rank: python -m benchmarks.baselines KIND SPEC.json STEPS
+"""The loops that Staffel is compared with, one process a rank: python -m benchmarks.baselines KIND SPEC TOKENS STEPS
 
 `megatron` is megatron-core as it comes: its local layers, an even split, its cross-entropy, DDP and optimizer.
-`transformers` is its Llama, with SDPA and torch's fused AdamW. The last rank prints each step's seconds.
+`transformers` is its Llama with SDPA, torch's fused AdamW and gradient clipping. In bf16 it runs under autocast, so
+its weights, gradients and optimizer state are fp32, as Staffel's are. `transformers-compiled` adds `torch.compile`.
+SPEC is a resolved spec in JSON, and TOKENS a token file's prefix. The last rank prints each step's seconds.
 """
 
 import json
 import os
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,6 +24,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
+from staffel.data.tokenfile import TokenFile
 from staffel.spec.kinds import from_json
 from staffel.spec.schema import Spec
 from staffel.train import cpu_adapter
@@ -71,6 +75,7 @@ def megatron(spec, device, batch):
     precision = {"bf16": model.config.bf16, "params_dtype": model.config.params_dtype}
     optimizer = get_megatron_optimizer(OptimizerConfig(lr=3e-4, use_distributed_optimizer=True, **precision), [model])
     mask = torch.ones(1, 1, seq, seq, dtype=torch.bool, device=device).triu(1)
+    micro_batches = batch.split(spec.train.micro_batch)
 
     def forward(samples, model):
         ids = next(samples)
@@ -79,9 +84,9 @@ def megatron(spec, device, batch):
     def step():
         model.zero_grad_buffer()
         optimizer.zero_grad()
-        sizes = {"num_microbatches": len(batch), "seq_length": seq, "micro_batch_size": 1}
+        sizes = {"num_microbatches": len(micro_batches), "seq_length": seq, "micro_batch_size": spec.train.micro_batch}
         losses = get_forward_backward_func()(
-            forward_step_func=forward, data_iterator=iter(batch.split(1)), model=model, forward_only=False, **sizes
+            forward_step_func=forward, data_iterator=iter(micro_batches), model=model, forward_only=False, **sizes
         )
         assert optimizer.step()[0]
         return float(sum(losses))
@@ -89,34 +94,68 @@ def megatron(spec, device, batch):
     return step
 
 
-def transformers(spec, device, batch):
+def llama_of(spec, device):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     model = spec.model
-    sizes = {"num_hidden_layers": model.layers, "hidden_size": model.hidden, "intermediate_size": model.ffn}
-    heads = {"num_attention_heads": model.heads, "num_key_value_heads": model.query_groups}
-    config = LlamaConfig(vocab_size=model.padded_vocab, tie_word_embeddings=True, use_cache=False, **sizes, **heads)
-    llama = LlamaForCausalLM(config).to(device)
-    optimizer = torch.optim.AdamW(llama.parameters(), 3e-4, fused=True)
+    config = LlamaConfig(
+        num_hidden_layers=model.layers,
+        hidden_size=model.hidden,
+        intermediate_size=model.ffn,
+        num_attention_heads=model.heads,
+        num_key_value_heads=model.query_groups,
+        head_dim=model.head_dim,
+        vocab_size=model.padded_vocab,
+        max_position_embeddings=model.seq,
+        tie_word_embeddings=model.tied,
+        use_cache=False,
+        attn_implementation="sdpa",
+    )
+    with device:
+        return LlamaForCausalLM(config)
+
+
+def transformers(spec, device, batch, compiled=False):
+    llama, optim = llama_of(spec, device), spec.optim
+    optimizer = torch.optim.AdamW(llama.parameters(), optim.lr, tuple(optim.betas), optim.eps, fused=True)
+    micro_batches = batch.split(spec.train.micro_batch)
+
+    def loss_of(hidden, targets):
+        return torch.nn.functional.cross_entropy(llama.lm_head(hidden).float().flatten(0, 1), targets.flatten())
+
+    if compiled:
+        # Compiled as a whole, the model builds an attention mask, with which SDPA cannot use its flash kernel.
+        for module in (*llama.model.layers, llama.model.norm):
+            module.compile(fullgraph=True)
+        loss_of = torch.compile(loss_of, fullgraph=True)
 
     def step():
         optimizer.zero_grad()
-        for ids in batch[:, :-1].split(1):
+        for ids in micro_batches:
             with torch.autocast(device.type, torch.bfloat16, enabled=spec.train.precision == "bf16"):
-                (llama(ids, labels=ids).loss / len(batch)).backward()
-        norm = torch.nn.utils.clip_grad_norm_(llama.parameters(), 1.0)
+                loss = loss_of(llama.model(ids[:, :-1]).last_hidden_state, ids[:, 1:])
+            (loss / len(micro_batches)).backward()
+        norm = torch.nn.utils.clip_grad_norm_(llama.parameters(), optim.clip)
         optimizer.step()
-        return float(norm)
+        assert norm.isfinite()
 
     return step
 
 
-def main(kind, path, steps):
-    spec = from_json(Spec, json.loads(Path(path).read_text()))
+KINDS = {
+    "megatron": megatron,
+    "transformers": transformers,
+    "transformers-compiled": partial(transformers, compiled=True),
+}
+
+
+def main(kind, spec_path, tokens, steps):
+    spec = from_json(Spec, json.loads(Path(spec_path).read_text()))
     device = torch.device("cuda", int(os.environ["RANK"])) if spec.on_gpus else torch.device("cpu")
     torch.cuda.set_device(device) if spec.on_gpus else cpu_adapter.install(device)
-    batch = torch.randint(spec.model.vocab, (spec.train.global_batch, spec.model.seq + 1), device=device)
-    step, seconds = {"megatron": megatron, "transformers": transformers}[kind](spec, device, batch), []
+    ids = TokenFile.open(tokens).read(0, spec.train.global_batch * (spec.model.seq + 1))
+    batch = torch.from_numpy(ids.astype("int64")).view(spec.train.global_batch, -1).to(device)
+    step, seconds = KINDS[kind](spec, device, batch), []
     for _ in range(int(steps)):
         started = time.perf_counter()
         step()

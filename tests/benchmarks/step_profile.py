@@ -1,9 +1,12 @@
 """Where one rank's step goes, for Teuken at 1/16 width on one core: python -m benchmarks.step_profile DIRECTORY"""
 
+import sys
 import time
+from pathlib import Path
 
 import torch
-from support import bare, probes
+from support import probes
+from support.local_job import NARROW_TEUKEN, LocalJob
 
 from staffel.train import housekeeping, state, world
 from staffel.train.batches import Batch
@@ -11,8 +14,8 @@ from staffel.train.initial_weights import initialise
 from staffel.train.trainer import Trainer
 
 
-def main():
-    spec = bare.local_spec(bare.NARROW_TEUKEN, on_gpu=False)
+def main(directory):
+    spec = LocalJob(NARROW_TEUKEN, Path(directory).absolute()).spec
     torch.set_num_threads(1)
     probes.alone()
     world.form_groups(spec)
@@ -35,4 +38,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

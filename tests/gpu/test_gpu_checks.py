@@ -1,0 +1,99 @@
+"""Keeps `tests/gpu/run` working between its runs on a GPU. Nothing here uses one."""
+
+import importlib
+import os
+import platform
+import re
+import subprocess
+import sys
+import tarfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from gpu import checks, trace
+from gpu.call import Call
+from gpu.machine import Machine
+from support import ROOT, wait_for
+
+
+def gpu_run(*arguments, status=0, **variables):
+    environment = os.environ | {"PYTHON": sys.executable} | variables
+    done = subprocess.run([ROOT / "tests/gpu/run", *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_every_check_is_listed_and_fits_a_call_and_all_fit_twenty_minutes():
+    modules = {path.stem for path in Path(checks.__file__).parent.glob("[a-z]*.py")}
+    calls = [line.split() for line in re.findall(r"^  tests/gpu/run (.*)", gpu_run("--list"), re.MULTILINE)]
+    assert sorted(name for call in calls for name in call) == sorted(modules)
+    assert all(callable(importlib.import_module(f"gpu.checks.{name}").check) for name in modules)
+    assert max(sum(map(checks.SECONDS.get, call)) for call in calls) < 540
+    assert sum(checks.SECONDS.values()) < 20 * 60
+
+
+@pytest.mark.slow
+def test_a_rehearsal_leaves_the_report_the_top_kernels_and_the_logs():
+    printed = gpu_run("--cpu", "profile", "model.layers=1", "--out", "out")
+    assert "PASS profile      1 layers" in printed
+    assert Path("out/report.txt").read_text() == printed
+    assert "aten::mm" in Path("out/kernels.txt").read_text()
+    with tarfile.open("out/logs.tar.gz") as logs:
+        assert {"profile.log", "profile/metrics.jsonl", "profile/attempts/1/rank-0.log"} < set(logs.getnames())
+
+
+@pytest.mark.slow
+def test_a_call_that_runs_out_of_time_still_reports_and_leaves_no_process(tmp_path):
+    started = time.monotonic()
+    printed = gpu_run("--cpu", "resume", "speed", "--seconds=14", "--out=out", status=1, TMPDIR=str(tmp_path))
+    assert time.monotonic() - started < 14
+    assert "FAIL resume       The call's time ran out" in printed
+    assert "need another call: speed" in printed
+
+    def survivors():
+        return [
+            each for each in psutil.process_iter(["cmdline"]) if str(tmp_path) in " ".join(each.info["cmdline"] or ())
+        ]
+
+    wait_for(lambda: not survivors(), 10)
+
+
+@pytest.mark.slow
+def test_on_an_h100_the_plan_picks_the_most_layers_that_fit(tmp_path, monkeypatch):
+    """nvidia-smi is a stand-in, and nothing trains."""
+    Path("nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA H100 80GB HBM3 (UUID: GPU-0)'\n")
+    Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    job = Machine(Call(True, [], tmp_path, tmp_path)).teuken(memory_share=1)
+    assert (job.spec.on_gpus, job.spec.train.precision, job.spec.model.hidden) == (True, "bf16", 4096)
+    plan, deeper = job.plan(), job.changed(f"model.layers={job.spec.model.layers + 1}").plan()
+    assert (plan["gpu"], plan["fits"], deeper["fits"]) == ("h100-80gb", True, False)
+
+
+def test_a_gpus_trace_is_summed_by_kind_and_its_idle_time_is_found():
+    """The events are made up, in the form that torch's profiler gives them."""
+    spans = [
+        ("cpu_op", "aten::mm", 1, 0, 9000),
+        ("kernel", "nvjet_tst_256x128_64x4", 7, 1000, 4000),
+        ("kernel", "ncclDevKernel_AllReduce_Sum_f32", 9, 2000, 1000),
+        ("kernel", "pytorch_flash::flash_fwd_kernel<cutlass::bfloat16_t>", 7, 8000, 2000),
+        ("kernel", "nvjet_tst_256x128_64x4", 7, 10000, 1000),
+    ]
+    events = [dict(zip(("cat", "name", "tid", "ts", "dur"), span, strict=True)) for span in spans]
+    kernels = trace.kernels_in({"traceEvents": [{"name": "process_name"}, *events]}, on_gpu=True)
+    shares = {kind: share for _, share, kind in (row.split(None, 2) for row in trace.by_kind(kernels).splitlines()[1:])}
+    assert shares == {"matrix products": "50.0%", "idle": "30.0%", "attention": "20.0%", "communication": "10.0%"}
+    assert trace.by_name(kernels).splitlines()[1].split() == ["5.00", "50.0%", "2", "nvjet_tst_256x128_64x4"]
+    assert "nvjet_tst_256x128_64x4 -> pytorch_flash" in trace.longest_waits(kernels).splitlines()[1]
+
+
+@pytest.mark.long
+def test_all_checks_pass_their_rehearsal_from_a_folder_of_wheels():
+    target = ("--for-python", "{}.{}".format(*sys.version_info), "--for-arch", platform.machine())
+    gpu_run("--fetch-wheels", "wheels", *target)
+    assert sum(wheel.stat().st_size for wheel in Path("wheels").iterdir()) < 40 * 2**20
+    printed = gpu_run("--cpu", "--wheels", "wheels", "--seconds=1500", "--out=out")
+    assert re.findall(r"^ +(\w+) +took", printed, re.MULTILINE) == list(checks.SECONDS)
