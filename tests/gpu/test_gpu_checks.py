@@ -4,6 +4,7 @@ import importlib
 import os
 import platform
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -16,6 +17,7 @@ from gpu import checks, trace
 from gpu.call import Call
 from gpu.machine import Machine
 from support import ROOT, wait_for
+from support.local_job import LocalJob
 
 
 def gpu_run(*arguments, status=0, **variables):
@@ -91,7 +93,27 @@ def test_a_gpus_trace_is_summed_by_kind_and_its_idle_time_is_found():
 
 
 @pytest.mark.long
-def test_all_checks_pass_their_rehearsal_from_a_folder_of_wheels():
+def test_the_compiled_baseline_has_staffels_model_and_attention_that_can_use_the_flash_kernel(tmp_path):
+    """A baseline that is slow by mistake would let the comparison pass."""
+    import torch
+    from benchmarks import baselines
+
+    job, cpu, attentions = LocalJob(ROOT / "tests/gpu/small.yaml", tmp_path), torch.device("cpu"), []
+
+    def record(graph, _inputs):
+        attentions.extend(node.kwargs for node in graph.graph.nodes if "scaled_dot_product" in str(node.target))
+        return graph
+
+    with torch.compiler.set_stance(force_backend=record):
+        baselines.KINDS["transformers-compiled"](job.spec, cpu, torch.randint(1000, (8, 129)))()
+    assert {(each["attn_mask"], each["is_causal"]) for each in attentions} == {(None, True)}
+    assert baselines.llama_of(job.spec, cpu).num_parameters() == job.plan()["parameters"]
+
+
+@pytest.mark.long
+def test_all_checks_pass_their_rehearsal_from_a_folder_of_wheels(cannot_run):
+    if not shutil.which("g++"):
+        cannot_run("needs g++, for torch.compile on the CPU")
     target = ("--for-python", "{}.{}".format(*sys.version_info), "--for-arch", platform.machine())
     gpu_run("--fetch-wheels", "wheels", *target)
     assert sum(wheel.stat().st_size for wheel in Path("wheels").iterdir()) < 40 * 2**20

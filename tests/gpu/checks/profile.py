@@ -1,4 +1,4 @@
-"""One step of the `speed` check's model is traced, and its top kernels are left in kernels.txt, beside the trace."""
+"""One step of Teuken is traced, and the trace and its top kernels are left in the folder of --out."""
 
 import gzip
 import json
