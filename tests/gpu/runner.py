@@ -23,7 +23,7 @@ from support import ROOT
 _CLOSING_SECONDS = 10
 # What --list allows a call for installing the wheels.
 _SETUP_SECONDS = 40
-_LOGS = ("*.log", "*/*.jsonl", "*/attempts/*/*.log", "*/attempts/*/*.txt", "*/submissions/*/*.*")
+_LOGS = ("*.log", "*/*.jsonl", "*/attempts/*/*.log", "*/submissions/*/spec.json", "*/submissions/*/job.*")
 
 
 def parse_options() -> argparse.Namespace:
