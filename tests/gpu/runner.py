@@ -23,7 +23,8 @@ from support import ROOT
 _CLOSING_SECONDS = 10
 # What --list allows a call for installing the wheels.
 _SETUP_SECONDS = 40
-_LOGS = ("*.log", "*/*.jsonl", "*/attempts/*/*.log", "*/submissions/*/spec.json", "*/submissions/*/job.*")
+_LOGS = ("*.log", "*/*.jsonl", "*/jobs/*.log", "*/attempts/*/*.log", "*/attempts/*/stacks.txt")
+_SPECS = ("*/submissions/*/spec.json", "*/submissions/*/job.sbatch")
 
 
 def parse_options() -> argparse.Namespace:
@@ -135,7 +136,7 @@ def run_module(call: Call, command: list, deadline: float) -> int | None:
 
 def pack_logs(call: Call) -> None:
     with tarfile.open(call.out / "logs.tar.gz", "w:gz") as archive:
-        for path in sorted(path for pattern in _LOGS for path in call.runs.glob(pattern)):
+        for path in sorted(path for pattern in (*_LOGS, *_SPECS) for path in call.runs.glob(pattern)):
             archive.add(path, path.relative_to(call.runs))
 
 

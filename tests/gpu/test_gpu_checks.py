@@ -43,7 +43,7 @@ def test_a_rehearsal_leaves_the_report_the_top_kernels_and_the_logs():
     assert Path("out/report.txt").read_text() == printed
     assert "aten::mm" in Path("out/kernels.txt").read_text()
     with tarfile.open("out/logs.tar.gz") as logs:
-        assert {"profile.log", "profile/metrics.jsonl", "profile/attempts/1/rank-0.log"} < set(logs.getnames())
+        assert {"metrics.jsonl", "local-1.log", "rank-0.log", "spec.json"} < {Path(it).name for it in logs.getnames()}
 
 
 @pytest.mark.slow
