@@ -49,9 +49,10 @@ def test_a_rehearsal_leaves_the_report_the_top_kernels_and_the_logs():
 @pytest.mark.slow
 def test_a_call_that_runs_out_of_time_still_reports_and_leaves_no_process(tmp_path):
     started = time.monotonic()
-    printed = gpu_run("--cpu", "resume", "speed", "--seconds=14", "--out=out", status=1, TMPDIR=str(tmp_path))
+    hanging = ("memory", "speed", "job.setup=exec sleep 20")
+    printed = gpu_run("--cpu", *hanging, "--seconds=14", "--out=out", status=1, TMPDIR=str(tmp_path))
     assert time.monotonic() - started < 14
-    assert "FAIL resume       The call's time ran out" in printed
+    assert "FAIL memory       The call's time ran out" in printed
     assert "need another call: speed" in printed
 
     def survivors():
