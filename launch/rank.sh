@@ -10,8 +10,6 @@ if [[ $1 == --variables-on-stdin ]]; then
     if [[ $staffel_entry == *=* ]]; then export "${staffel_entry?}"; else unset "$staffel_entry"; fi
   done
 fi
-# Rewriting a checkpoint in its old layout may take fewer ranks than the job has.
-((RANK < WORLD_SIZE)) || exit 0
 
 IFS=, read -ra gpus <<< "${STAFFEL_GPUS:-}"
 IFS=, read -ra nics <<< "${STAFFEL_NICS:-}"
