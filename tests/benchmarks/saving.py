@@ -21,7 +21,7 @@ from staffel.run.directory import Run
 
 MODEL = "model={layers: 16, hidden: 512, ffn: 1408, heads: 8, vocab: 36000}"
 SIZES = ("job.ranks_per_node=2", "train={global_batch: 2, micro_batch: 1}", "parallel.bucket_parameters=1e8")
-EVERY, SAVES = 8, 4
+EVERY, SAVES = 4, 6
 
 
 def seconds_a_save(lab, source):
@@ -35,8 +35,10 @@ def seconds_a_save(lab, source):
     shutil.rmtree(run.path)
 
     def beyond_the_usual(seconds):
-        usual = statistics.median(seconds[2:EVERY])
-        return sum(each - usual for each in seconds[2 * EVERY :]) / (SAVES - 1)
+        """The machine's speed drifts, so the steps after a save are held against the steps just before it."""
+        half = EVERY // 2
+        saves = range(2 * EVERY, len(seconds), EVERY)
+        return statistics.median(sum(seconds[at : at + half]) - sum(seconds[at - half : at]) for at in saves)
 
     return beyond_the_usual(between), beyond_the_usual(whole)
 

@@ -13,28 +13,16 @@ import megatron.core
 import pytest
 from support import events, series, staffel, staffel_json
 from support.lab import layout
+from support.stored_runs import TOKENS, assert_repeats, record_of
 
 from staffel.data.archive import Archive
 from staffel.run import checkpoints
 from staffel.run.directory import Run
 
-TOKENS = "data.root=tokens"
-
 
 @pytest.fixture
 def old(unpack):
     return unpack("format-1.tar.xz", "old")
-
-
-def assert_repeats(run, after_step, recorded, tolerance=1e-5):
-    repeated = [line["step"] for line in run.metrics.read() if line["attempt"] == 2]
-    assert repeated == list(range(after_step + 1, len(recorded["loss"]) + 1))
-    for field, values in recorded.items():
-        assert series(run, field) == pytest.approx(values, abs=tolerance, rel=0)
-
-
-def record_of(run):
-    return {field: series(run, field) for field in ("loss", "grad_norm", "lr", "validation_loss")}
 
 
 def test_it_opens_whole(old):

@@ -1,0 +1,18 @@
+"""Holds a run from one of tests/compatibility's archives against what it recorded before it was resumed."""
+
+import pytest
+
+from support import series
+
+TOKENS = "data.root=tokens"
+
+
+def assert_repeats(run, after_step, recorded, tolerance=1e-5):
+    repeated = [line["step"] for line in run.metrics.read() if line["attempt"] == 2]
+    assert repeated == list(range(after_step + 1, len(recorded["loss"]) + 1))
+    for field, values in recorded.items():
+        assert series(run, field) == pytest.approx(values, abs=tolerance, rel=0)
+
+
+def record_of(run):
+    return {field: series(run, field) for field in ("loss", "grad_norm", "lr", "validation_loss")}
