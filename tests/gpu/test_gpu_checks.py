@@ -70,7 +70,7 @@ def test_on_an_h100_the_plan_picks_the_most_layers_that_fit(tmp_path, monkeypatc
     Path("nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    job = Machine(Call(True, [], tmp_path, tmp_path)).teuken(memory_share=1)
+    job = Machine(Call(True, ["site.node.memory_gib=128"], tmp_path, tmp_path)).teuken(memory_share=1)
     assert (job.spec.on_gpus, job.spec.train.precision, job.spec.model.hidden) == (True, "bf16", 4096)
     plan, deeper = job.plan(), job.changed(f"model.layers={job.spec.model.layers + 1}").plan()
     assert (plan["gpu"], plan["fits"], deeper["fits"]) == ("h100-80gb", True, False)
