@@ -298,7 +298,7 @@ class Profile:
 class Spec:
     name: str = key("", "Names the run and its jobs. Unset: the spec file's name.")
     run_dir: PathText = key("", "Unset: `runs/NAME` under the site's scratch.")
-    share: bool | None = key(None, "Whether a new run's group may steer it. Unset: in a project's directory.")
+    share: bool = key(False, "Whether the run's group may steer it, and so run code as its owner.")
     fallback_site: str = key("local", "The site where none is named, detected or in the personal settings.")
     site: Site = section(Site)
     init_from: InitFrom = section(InitFrom)
