@@ -1,6 +1,9 @@
 """The failures that Staffel can explain. Anything else is a bug, and keeps its traceback."""
 
 import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 # Trying again does not mend these, on this node or any other.
 LASTING_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
@@ -27,6 +30,13 @@ class StorageError(StaffelError):
     """A file could not be read or written, or does not hold what it should."""
 
     cause = "storage"
+
+
+class RunGoneError(StorageError):
+    """The run that this process works for is no longer at its path, where another run may lie by now."""
+
+    # A node that has lost its mount sees the same.
+    retry = "yes"
 
 
 class HardwareError(StaffelError):
@@ -64,6 +74,16 @@ def explained(error: StaffelError | OSError) -> str:
     if isinstance(error, OSError):
         return f"{error.filename or 'A file'}: {error.strerror or error}."
     return str(error)
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Put `path` into an OSError from within. Python names no file when a write to an open one fails."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
 
 
 def is_lasting(error: BaseException) -> bool:

@@ -19,8 +19,8 @@ from staffel.data.corpus import sets_to_read, weights_of
 from staffel.data.order import Position
 from staffel.data.tokenfile import write_index
 from staffel.submit.continuation import Consent
-from staffel.submit.freeze import freeze
 from staffel.submit.proposal import propose
+from staffel.submit.transaction import submit_unqueued
 from staffel.train.batches import Batches
 
 SHARDS, SHARD_TOKENS, DOCUMENTS = 1000, 4 * 10**9, 1000
@@ -51,7 +51,7 @@ def main(directory):
     blend = ", ".join(f"{{name: s{tens}, path: '{tens:02}?', weight: {tens + 1.5}}}" for tens in range(SHARDS // 10))
     overrides = ["site=local", "job.nodes=1", "parallel={tensor: 1, pipeline: 1}", f"data.sets=[{blend}]"]
     with tempfile.TemporaryDirectory() as workshop:
-        submission = freeze(propose("teuken7b", overrides, Consent(), Path(workshop)), Path(workshop))
+        submission = submit_unqueued(propose("teuken7b", overrides, Consent(), Path(workshop)), Path(workshop))
     for step in (0, 1000, submission.spec().train.steps - 1):
         print(f"step {step:,}: {timed(partial(first_batch, submission, step)):.2f} s")
 

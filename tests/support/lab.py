@@ -15,8 +15,8 @@ from staffel.data.tokenfile import write_token_file
 from staffel.spec.findings import Findings
 from staffel.spec.load import load_spec
 from staffel.submit.continuation import Consent
-from staffel.submit.freeze import freeze
 from staffel.submit.proposal import propose
+from staffel.submit.transaction import submit_unqueued
 from staffel.submit.trial import trial_overrides
 from staffel.supervise import job, launch
 from support.forking import ForkedRanks
@@ -65,10 +65,7 @@ class Lab:
                 str(target), overrides, Consent(**consent), Path(workshop), is_trial=is_trial or bool(check)
             )
             assert not proposal.already
-            if proposal.origin:
-                proposal.origin.fetch(proposal.submission.run, lambda *_: None)
-            goes_back = "from_step" in consent and "branch" not in consent
-            return freeze(proposal, Path(workshop), drop_later_checkpoints=goes_back, check=check)
+            return submit_unqueued(proposal, Path(workshop), check=check)
 
     def train(self, *overrides, ends="finished", sabotage=None):
         return self.supervise(self.freeze(self.spec, f"run_dir={self.new_run_dir()}", *overrides), ends, sabotage)

@@ -4,6 +4,7 @@ import time
 from contextlib import contextmanager
 
 from staffel.run import checkpoints
+from staffel.run.directory import Attempt
 from support import wait_for
 
 
@@ -85,7 +86,8 @@ def kill_while_starting(scene, rank=1):
 
 
 def kill_during_save(scene, rank=0):
-    process, drafts = scene.rank(rank), scene.run.checkpoints / f".attempt-{scene.run.last_attempt()}"
+    attempt = Attempt(scene.run.submitted().claimed(), scene.run.last_attempt())
+    process, drafts = scene.rank(rank), checkpoints.draft_path(attempt, 0).parent
     wait_for(lambda: not list(drafts.glob("step_*")))
     draft = wait_for(lambda: next(drafts.glob("step_*/*.distcp"), None)).parent
     setback = _setback_after(scene, process.kill)

@@ -71,7 +71,7 @@ def test_a_run_whose_checkpoints_were_purged_does_not_start_again(lab, finished)
 def test_a_kill_in_the_middle_of_a_save_leaves_no_checkpoint_and_no_litter(lab):
     run = lab.train(*TWO, *LONGER, sabotage=partial(sabotage.kill_before_commit, 10), ends="failed")
     assert steps(run) == [5]
-    assert list(run.checkpoints.glob(".attempt-1/step_0000010/*.distcp"))
+    assert list(run.checkpoints.glob(".attempt-*-1/step_0000010/*.distcp"))
     assert series(lab.resume(run)) == series(lab.reference(*TWO, *LONGER))
     assert not list(run.checkpoints.glob(".*"))
 

@@ -28,6 +28,7 @@ from staffel.submit import start
 from staffel.submit.bench import Draft, draft_bench
 from staffel.submit.bench_variants import Sweep
 from staffel.submit.continuation import Consent
+from staffel.submit.stopping import request_stop
 from staffel.supervise.outcome import Outcome
 
 _TOP, _STEPS, _PAUSE_SECONDS = 4, 10, 0.5
@@ -113,7 +114,7 @@ def _stop(submissions: Sequence[Submission]) -> None:
         if _is_waiting(submission):
             Outcome("stopped").record(submission)
         else:
-            start.request_stop(submission)
+            request_stop(submission)
 
 
 def _carry_out(bench: Bench, submissions: Sequence[Submission]) -> None:

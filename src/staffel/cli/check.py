@@ -23,9 +23,9 @@ from staffel.spec.findings import Findings
 from staffel.spec.load import load_spec
 from staffel.submit import start
 from staffel.submit.continuation import Consent
-from staffel.submit.freeze import freeze
 from staffel.submit.proposal import propose
 from staffel.submit.summary import cautions
+from staffel.submit.transaction import submit_unqueued
 from staffel.submit.trial import trial_overrides
 
 
@@ -78,7 +78,7 @@ def _start(target: str, overrides: Sequence[str], nodes: int, partition: str | N
         start.ensure_trainer(trial.spec)
         with byte_progress("staging") as report:
             start.stage_from_here(trial, report)
-        submission = freeze(trial, Path(workshop), check={"nodes": spec.allocated_nodes, "refusal": refusal})
+        submission = submit_unqueued(trial, Path(workshop), check={"nodes": spec.allocated_nodes, "refusal": refusal})
     if spec.on_slurm:
         (job_id,) = start.queue(submission)
         say(f"Queued job {job_id}. If you leave, come back with: {command_line('check', submission.run.path)}")

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from staffel.cli.output import command_line
+from staffel.errors import RunGoneError
 from staffel.report.watch import EndWatch
 from staffel.run.directory import Run, Submission
 from staffel.run.journal import Follower
@@ -26,7 +27,11 @@ def follow_process(submission: Submission, process: "subprocess.Popen[bytes]") -
     def interrupted(number: int, _frame: object) -> None:
         if number == signal.SIGINT and submission.run.stop_file.exists():
             process.terminate()
-        submission.run.stop_file.touch()
+        try:
+            submission.run.check_claim()
+            submission.run.stop_file.touch()
+        except (RunGoneError, OSError):
+            process.terminate()
 
     for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(name) != signal.SIG_IGN:
@@ -38,7 +43,7 @@ def follow_process(submission: Submission, process: "subprocess.Popen[bytes]") -
 
 
 def follow_job(run: Run) -> None:
-    submission = run.submitted()
+    submission = run.submitted().claimed()
     try:
         _show(submission, EndWatch(submission).has_ended)
     except KeyboardInterrupt:

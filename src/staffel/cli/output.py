@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from staffel.cli.terminal import harmless_lines, prepare_streams
+from staffel.cli.terminal import cleaning_up_on_signals, harmless_lines, prepare_streams
 from staffel.errors import InputError, StaffelError, StorageError, explained
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object, and all else on stderr.")
@@ -23,7 +23,8 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         prepare_streams()
         try:
-            return super().invoke(ctx)
+            with cleaning_up_on_signals():
+                return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
         except Exception as error:

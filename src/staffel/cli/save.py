@@ -5,7 +5,9 @@ import time
 import click
 
 from staffel.cli.output import Command, json_option, print_json, say
-from staffel.errors import StaffelError
+from staffel.cli.sync import update_archive
+from staffel.data.archive import Archive
+from staffel.errors import StaffelError, StorageError, explained
 from staffel.report.damage import find_run
 from staffel.report.watch import EndWatch
 from staffel.run import checkpoints, sharing
@@ -24,9 +26,12 @@ from staffel.submit import saving
 def save(run: str, keep: bool, step: int | None, wait: bool, as_json: bool) -> None:
     """Save a checkpoint now, or make one permanent."""
     found, keep = find_run(run), keep or step is not None
-    submission, events = found.submitted(), Follower(found.events.path, from_end=True)
+    submission, events = found.submitted().claimed(), Follower(found.events.path, from_end=True)
     with sharing.writing_to(found):
         answer = saving.save(submission, step, keep=keep)
+        # A job archives a checkpoint when it saves one, and knows nothing of a later mark.
+        if not isinstance(answer, Request) and (archive := Archive.of(submission.spec())):
+            _archive(submission, archive, answer)
     if isinstance(answer, Request):
         when = f"step {answer.step:,} when it gets there" if answer.step else "after its current step"
         say(f"The run will save {when}{', for good' if keep else ''}.")
@@ -37,6 +42,16 @@ def save(run: str, keep: bool, step: int | None, wait: bool, as_json: bool) -> N
         say(f"Step {saved:,} is saved{' for good' if keep else ''}, in {path}.")
     if as_json:
         print_json({"run_dir": str(found.path), "step": saved, "path": path and str(path), "permanent": keep})
+
+
+def _archive(submission: Submission, archive: Archive, step: int) -> None:
+    try:
+        update_archive(submission.run, archive)
+    except (StaffelError, OSError) as error:
+        raise StorageError(
+            f"Step {step:,} is saved in the run, and has not reached the archive. {explained(error)} "
+            "`staffel sync` tries again."
+        ) from None
 
 
 def _await(submission: Submission, request: Request, events: Follower) -> int:

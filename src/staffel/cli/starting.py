@@ -1,6 +1,8 @@
 """What `submit` does and says once its proposal is accepted."""
 
 import dataclasses
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -13,26 +15,45 @@ from staffel.cluster import slurm
 from staffel.report.standing import ACTIVE, Standing
 from staffel.report.status import status_of
 from staffel.run import sharing
-from staffel.run.directory import Run, Submission
+from staffel.run.directory import Run
 from staffel.submit import start
-from staffel.submit.continuation import Consent
-from staffel.submit.export import keep_tokenizer
-from staffel.submit.freeze import freeze
+from staffel.submit.basis import JobMovedOnError
 from staffel.submit.proposal import Proposal
 from staffel.submit.steering import steering_lines
 from staffel.submit.summary import cautions, summary
+from staffel.submit.transaction import Extras, transaction
+from staffel.supervise.outcome import Outcome
 from staffel.supervise.verdict import named
 
+_FURTHER_LOOKS = 3
 
-def begin(proposal: Proposal, consent: Consent, workshop: Path) -> Standing:
-    return _say_already(proposal, proposal.already) if proposal.already else _start(proposal, consent, workshop)
+
+def begin(proposal: Proposal, propose_again: Callable[[], Proposal], workshop: Path) -> tuple[Proposal, Standing]:
+    """Submit the proposal. If only the run's own job has moved on meanwhile, check the request anew and submit that."""
+    for _ in range(_FURTHER_LOOKS):
+        with suppress(JobMovedOnError):
+            return proposal, _begin(proposal, workshop)
+        say("The run's job has moved on meanwhile, so the request is checked again.")
+        first, proposal = proposal, propose_again()
+        first.basis.check_no_one_came_between(proposal.basis)
+    return proposal, _begin(proposal, workshop)
+
+
+def _begin(proposal: Proposal, workshop: Path) -> Standing:
+    if proposal.already and proposal.changes:
+        # No step is left, and the changes hold for `sync`, `export` and any later steps.
+        with transaction(proposal, workshop, Extras(warn=warn)) as submission:
+            Outcome("finished").record(submission)
+    return _say_already(proposal, proposal.already) if proposal.already else _start(proposal, workshop)
 
 
 def see_off(proposal: Proposal, now: Standing, *, wait: bool, as_json: bool) -> None:
     run = proposal.submission.run
     if not proposal.spec.on_slurm and not proposal.already and not proposal.takeover:
+        submission = proposal.submission.claimed()
         with sharing.writing_to(run):
-            follow_process(proposal.submission, start.start_locally(proposal.submission))
+            follow_process(submission, start.start_locally(submission))
+        submission.run.check_claim()
         return _show_end(run, as_json)
     if now.state in ACTIVE and wait:
         follow_job(run)
@@ -43,35 +64,28 @@ def see_off(proposal: Proposal, now: Standing, *, wait: bool, as_json: bool) -> 
         print_json({"run_dir": str(run.path), "job_id": now.job_id, "state": now.state})
 
 
-def _start(proposal: Proposal, consent: Consent, workshop: Path) -> Standing:
+def _start(proposal: Proposal, workshop: Path) -> Standing:
     """Freeze the proposal, and queue it if the site has a queue."""
     say("\n".join([*summary(proposal), *steering_lines(proposal)]))
     warn(*cautions(proposal))
-    expected_start = slurm.test_only(proposal.script) if proposal.spec.on_slurm else None
+    on_slurm = proposal.spec.on_slurm
+    expected_start = slurm.test_only(proposal.script) if on_slurm else None
     start.ensure_trainer(proposal.spec)
-    run = proposal.submission.run
-    start.share_if_new(proposal)
-    with sharing.writing_to(run):
-        with byte_progress("copying") as report:
-            start.stage_from_here(proposal, report)
-            if proposal.origin:
-                proposal.origin.fetch(run, report)
-        keep_tokenizer(proposal.spec, proposal.tokenizer, warn)
-        goes_back = consent.from_step is not None and not consent.branch
-        submission = freeze(proposal, workshop, drop_later_checkpoints=goes_back)
-        if proposal.spec.on_slurm:
-            now = _queue(proposal, submission, expected_start)
-        else:
-            now = Standing("running")
-            if proposal.takeover:
+    with byte_progress("copying") as report:
+        start.stage_from_here(proposal, report)
+        earlier_jobs = start.await_earlier_jobs(proposal, say) if on_slurm else []
+        extras = Extras([job.id for job in earlier_jobs], report=report, warn=warn)
+        with transaction(proposal, workshop, extras) as submission:
+            chain = start.queue(submission, report) if on_slurm else []
+            if proposal.takeover and not on_slurm:
                 start.change_locally(submission, proposal.takeover)
-    return now
+    start.cancel_waiting(earlier_jobs)
+    return _say_queued(proposal, chain, expected_start) if on_slurm else Standing("running")
 
 
-def _queue(proposal: Proposal, submission: Submission, expected_start: str | None) -> Standing:
-    with byte_progress("staging") as report:
-        (job_id, *successors), held = start.queue(submission, report), "hold" in proposal.spec.job.sbatch
-    for event in submission.events():
+def _say_queued(proposal: Proposal, chain: list[str], expected_start: str | None) -> Standing:
+    (job_id, *successors), held = chain, "hold" in proposal.spec.job.sbatch
+    for event in proposal.submission.events():
         if event["event"] == "staging":
             say(f"Queued job {event['side_job_id']} to copy the data.")
             held = True
@@ -93,7 +107,8 @@ def _say_already(proposal: Proposal, now: Standing) -> Standing:
     else:
         longer = command_line("submit", proposal.submission.run.path, "train.steps=MORE")
         say(f"{proposal.spec.name} has already finished, at step {proposal.spec.train.steps}. To train on: {longer}")
-        warn(*(f"no step is left, so this is not applied: {change}" for change in proposal.changes))
+        for change in proposal.changes:
+            say(f"Stored, though no step is left: {change}")
     return now
 
 

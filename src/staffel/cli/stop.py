@@ -1,16 +1,19 @@
 """`staffel stop`."""
 
 import dataclasses
+import os
+from contextlib import nullcontext
 
 import click
 
 from staffel.cli.follow import follow_job
 from staffel.cli.output import Command, json_option, print_json, say
 from staffel.cli.status_text import describe
+from staffel.errors import explained
 from staffel.report.damage import find_run
 from staffel.report.status import status_of
 from staffel.run import sharing
-from staffel.submit.start import request_stop
+from staffel.submit.stopping import stop_run
 
 _REPLIES = {
     "running": "The run will finish its step, save, and stop.",
@@ -25,10 +28,16 @@ _REPLIES = {
 def stop(run: str, wait: bool, as_json: bool) -> None:
     """Save a checkpoint, and end the job."""
     found = find_run(run)
-    with sharing.writing_to(found):
-        before = request_stop(found.submitted())
+    # Its owner can still cancel the jobs of a run that takes no writes.
+    is_unwritable_own = found.submitted().is_ours and not os.access(found.path, os.W_OK)
+    with nullcontext() if is_unwritable_own else sharing.writing_to(found):
+        done = stop_run(found)
+    before = done.before
     noted = " `staffel status --check` no longer reports that." if before.is_broken else ""
-    say(_REPLIES.get(before.state, f"There is nothing to stop: the run has {before.state}.{noted}"))
+    if done.unwritable and before.state == "running":
+        say(f"{explained(done.unwritable)} So the job was cancelled, and may not have saved its last steps.")
+    else:
+        say(_REPLIES.get(before.state, f"There is nothing to stop: the run has {before.state}.{noted}"))
     if wait and before.state in _REPLIES:
         follow_job(found)
         say("\n".join(describe(status_of(found))))

@@ -34,14 +34,18 @@ def submit(target: str, overrides: tuple[str, ...], dry_run: bool, wait: bool, a
     """Start a run from a spec, or continue, change or branch one."""
     consent = Consent(**flags)
     with tempfile.TemporaryDirectory() as workshop:
-        with byte_progress("restoring") as report:
-            proposal = propose(target, overrides, consent, Path(workshop), dry_run=dry_run, report=report)
+
+        def look() -> Proposal:
+            with byte_progress("restoring") as report:
+                return propose(target, overrides, consent, Path(workshop), dry_run=dry_run, report=report)
+
+        proposal = look()
         if dry_run:
             return _show_dry_run(proposal, as_json)
         # A dry run needs none of its imports.
         from staffel.cli import starting
 
-        now = starting.begin(proposal, consent, Path(workshop))
+        proposal, now = starting.begin(proposal, look, Path(workshop))
     starting.see_off(proposal, now, wait=wait, as_json=as_json)
 
 
@@ -53,7 +57,7 @@ def _show_dry_run(proposal: Proposal, as_json: bool) -> None:
     print_json(
         {
             "run_dir": proposal.spec.run_dir,
-            "spec": dataclasses.asdict(proposal.spec),
+            "spec": dataclasses.asdict(proposal.secrets.public_spec),
             "script": proposal.script,
             "pinning": [dataclasses.asdict(pin) for pin in proposal.pins],
             "warnings": list(cautions(proposal)),

@@ -47,7 +47,7 @@ def sync(
 ) -> None:
     """Bring W&B, TensorBoard, the archive and the staged data up to date, from a login node."""
     run, wishes = find_run(target), Wishes(project, entity, tensorboard, live)
-    submission = run.submitted()
+    submission = run.submitted().claimed()
     with ExitStack() as stack:
         work = _Work(submission, wishes, may_write=_begin_writing(run, wishes, stack))
         stack.callback(work.abandon)
@@ -86,7 +86,7 @@ class _Work:
         outcomes, failures = sync_trackers.finish(self.submission, self.feeds)
         self._tell_of_live()
         archive = self.archive
-        self._steps += _update(self._run, archive) if archive else []
+        self._steps += update_archive(self._run, archive) if archive else []
         staged_bytes = _mend(self.submission) if self._may_write else 0
         kept = [each.step for each in reversed(checkpoints.committed(archive.copy))] if archive else []
         if archive:
@@ -109,6 +109,7 @@ class _Work:
         self._has_told_of_live = False
 
     def _heed_change(self) -> None:
+        self._run.check_claim()
         if (newest := self._run.submitted()) != self.submission:
             say(f"The run goes on as submission {newest.number}.")
             sync_trackers.let_go(self.feeds)
@@ -146,8 +147,8 @@ def _check(work: _Work) -> None:
         raise InputError(f"{work.archive.path} is the archive itself. Name the run.")
 
 
-def _update(run: Run, archive: Archive) -> list[int]:
-    # The run's own job may be at it.
+def update_archive(run: Run, archive: Archive) -> list[int]:
+    """Return the steps that were copied. If the run's own job is copying, wait for it."""
     while (steps := _told(partial(archive.update, run))) is None:
         time.sleep(_LOOK_SECONDS)
     return steps

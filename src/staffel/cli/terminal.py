@@ -1,4 +1,4 @@
-"""Text that came from a run, made fit for a terminal."""
+"""Makes a run's text fit for a terminal, and handles the signals that a terminal sends."""
 
 import io
 import os
@@ -51,6 +51,29 @@ def until_ctrl_c() -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
+
+
+@contextmanager
+def cleaning_up_on_signals() -> Iterator[None]:
+    """Within it, a hang-up or TERM unwinds the stack as Ctrl-C does, so that drafts and temporary directories go."""
+    pid = os.getpid()
+
+    def unwind(number: int, _frame: object) -> None:
+        if os.getpid() != pid:
+            # A forked worker must not run its parent's clean-up.
+            os._exit(128 + number)
+        signal.signal(number, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    # Under nohup, a hang-up stays ignored.
+    numbers = [number for number in (signal.SIGHUP, signal.SIGTERM) if signal.getsignal(number) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, unwind)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _encoding() -> str:

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import jinja2
@@ -21,6 +21,7 @@ from staffel.spec.notation import format_indices
 from staffel.spec.schema import Spec
 from staffel.spec.variables import NODE_VARIABLE
 
+SECRET_VARIABLES_FILE = "variables.sh"
 _PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
 
 
@@ -47,14 +48,18 @@ class Option:
         return f'--{self.name}="{escaped}"'
 
 
-def render(spec: Spec, pins: list[Pin], submission: Submission, data_paths: list[str]) -> str:
+def render(
+    spec: Spec, pins: list[Pin], submission: Submission, data_paths: list[str], secrets: Sequence[str] = ()
+) -> str:
+    """Return the script. `secrets` names the variables whose values it takes from the submission's private file."""
     return _template().render(
+        secrets_file=f"{submission.secrets.name}/{SECRET_VARIABLES_FILE}" if secrets else None,
         spec=spec,
         pins=pins,
         submission=submission,
         directives=_directives(spec, pins, submission) if spec.on_slurm else [],
         exports=exports(spec, pins),
-        node_disk=_quote_value(spec.site.node.disk) if spec.site.node.disk else '"${TMPDIR:-/tmp}"',
+        node_disk=quote_value(spec.site.node.disk) if spec.site.node.disk else '"${TMPDIR:-/tmp}"',
         srun=[option for option in _srun(spec, pins) if option.is_given] if spec.on_slurm else [],
         container=container_lines(spec, data_paths),
         nsys=nsys_lines(spec),
@@ -72,7 +77,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters.update(quote=quote, quote_value=_quote_value, indices=format_indices, one_line=_one_line)
+    templates.filters.update(quote=quote, quote_value=quote_value, indices=format_indices, one_line=_one_line)
     return templates.get_template("job.sbatch.j2")
 
 
@@ -82,7 +87,7 @@ def quote(text: object) -> str:
     return text if _PLAIN.fullmatch(text) and "," not in text and text[0] != "=" else f'"{_escape(text)}"'
 
 
-def _quote_value(text: str) -> str:
+def quote_value(text: str) -> str:
     pieces = NODE_VARIABLE.split(text)
     if len(pieces) == 1:
         return quote(text)

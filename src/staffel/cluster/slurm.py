@@ -51,6 +51,7 @@ class Job:
     state: str
     reason: str
     start_time: float | None = None  # When it started, or when Slurm expects it to.
+    script: str = ""
 
     @property
     def waiting(self) -> bool:
@@ -103,8 +104,10 @@ def test_only(script: str, options: Sequence[str] = ()) -> str | None:
     return match[1] if (match := re.search(r"to start at (\S+)", answer.stderr)) else None
 
 
-def queue(script: Path, options: Sequence[str], environment: Mapping[str, str]) -> str:
-    answer = _ask(["sbatch", "--parsable", *options, str(script)], environment=environment)
+def queue(script: Path, options: Sequence[str], environment: Mapping[str, str], own: Mapping[str, str] = {}) -> str:
+    """Return the new job's id. The job gets `environment` once that is scrubbed, and Staffel's `own` variables."""
+    command = ["sbatch", "--parsable", *options, str(script)]
+    answer = _ask(command, environment={**scrubbed(environment, for_slurm=True), **own})
     if not (match := re.search(r"^(\d+)(;\S+)?$", answer.stdout, re.MULTILINE)):
         raise NoAnswerError(f"sbatch gave no job id: {answer.stdout.strip()} {answer.stderr.strip()}")
     return match[1]
@@ -118,9 +121,18 @@ def run(arguments: Sequence[str], text: str) -> str:
 
 def jobs_of(script: Path, owner: int) -> list[Job]:
     """The jobs of `script` that Slurm still knows, oldest first. An id may be reused or never told, a path is not."""
-    answer = _squeue("-a", "-t", "all", "-o", "%i|%T|%r|%S|%o", "--sort=V,i", f"--user={owner}")
-    rows = [line.split("|", 4) for line in answer.splitlines()]
-    return [Job(row[0], row[1], row[2], _time(row[3])) for row in rows if row[4:] and _same_file(row[4], script)]
+    return [job for job in _jobs(owner) if _same_file(job.script, script)]
+
+
+def jobs_under(directory: Path, owner: int) -> list[Job]:
+    """Return the jobs that Slurm still knows whose scripts lay below `directory` when they were queued."""
+    return [job for job in _jobs(owner) if Path(job.script).is_relative_to(directory)]
+
+
+def waiting_for(job_id: str, owner: int) -> list[str]:
+    """Return the ids of the jobs that depend on this one."""
+    rows = (line.partition("|") for line in _squeue("-a", "-o", "%i|%E", f"--user={owner}").splitlines())
+    return [other for other, _, dependency in rows if job_id in re.findall(r"\d+", dependency)]
 
 
 def is_in_queue(job_id: str, owner: int) -> bool:
@@ -221,6 +233,12 @@ def failure(said: str, *, was_killed: bool = False) -> StaffelError:
     return InputError(f"Slurm refuses: {complaint}")
 
 
+def _jobs(owner: int) -> list[Job]:
+    answer = _squeue("-a", "-t", "all", "-o", "%i|%T|%r|%S|%o", "--sort=V,i", f"--user={owner}")
+    rows = [line.split("|", 4) for line in answer.splitlines()]
+    return [Job(row[0], row[1], row[2], _time(row[3]), row[4]) for row in rows if row[4:]]
+
+
 def _squeue(*options: str) -> str:
     """We ask nothing that it could refuse, so every complaint is the controller's trouble."""
     try:
@@ -253,13 +271,13 @@ def _same_file(command: str, script: Path) -> bool:
 
 
 def _ask(
-    command: list[str], text: str = "", environment: Mapping[str, str] = os.environ
+    command: list[str], text: str = "", environment: Mapping[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:
     try:
         answer = subprocess.run(
             [shutil.which(command[0]) or command[0], *command[1:]],
             input=text,
-            env=scrubbed(environment, for_slurm=True),
+            env=scrubbed(os.environ, for_slurm=True) if environment is None else environment,
             capture_output=True,
             encoding="utf-8",
             errors="surrogateescape",

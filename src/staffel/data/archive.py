@@ -14,7 +14,7 @@ from staffel.data.locks import Locks
 from staffel.data.receipts import BOOKS
 from staffel.data.transfer import DamagedCheckpointError, copy_checkpoint, copy_journals, frozen_files, has_whole_events
 from staffel.errors import InputError, StorageError
-from staffel.run import checkpoints
+from staffel.run import checkpoints, copies
 from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Run, read_json, write_json
 from staffel.run.manifest import Manifest
@@ -46,13 +46,20 @@ class Archive:
             if any(self.path.glob("[!.]*")):
                 raise InputError(f"{self.path} holds files and is not an archive. Set another checkpoint.archive.")
             return
-        theirs = self.copy.events.path.read_bytes().rpartition(b"\n")[0] if self.copy.events.path.exists() else b""
-        is_same = run.events.path.read_bytes().startswith(theirs) if has_whole_events(run) else original == run
-        if not is_same or (original != run and original.exists()):
+        if not self._is_of(run, original):
             whose = "an earlier run in" if original == run else "the run in"
             raise InputError(
                 f"{self.path} is the archive of {whose} {original.path}. Use another name or checkpoint.archive."
             )
+
+    def _is_of(self, run: Run, original: Run) -> bool:
+        """Whether the archive has this run's id, and no history that the run lacks. A purge may leave only the path."""
+        ours, theirs = copies.run_id(run), self.copy.identity()
+        if not (ours == theirs.run_id if ours and theirs else original == run):
+            return False
+        if not has_whole_events(run) or not self.copy.events.path.exists():
+            return True
+        return run.events.path.read_bytes().startswith(self.copy.events.path.read_bytes().rpartition(b"\n")[0])
 
     def better_than(self, run: Run, from_step: int | None) -> list[Checkpoint]:
         """Those that the run would rather go on from than from any that it has, newest first."""
@@ -66,6 +73,7 @@ class Archive:
 
     def restore(self, run: Run, from_step: int | None, report: Report, warn: Callable[[str], None]) -> int | None:
         """Copies the best of those back, and returns its step."""
+        run.check_claim()
         self.check_belongs_to(run)
         for checkpoint in self.better_than(run, from_step):
             try:
@@ -79,6 +87,7 @@ class Archive:
 
     def update(self, run: Run, report: Report = lambda *_: None, *, renew: bool = True) -> list[int] | None:
         """The steps that were copied, or None if another process is at it. `renew` replaces the recent checkpoint."""
+        run.check_claim()
         self.check_belongs_to(run)
         if not has_whole_events(run):
             raise StorageError(f"{run.events.path} has lost its beginning. `submit` brings it back from the archive.")
@@ -95,6 +104,7 @@ class Archive:
                     steps.append(each.step)
                     self._prune()
                     self._copy_records(run)
+            run.check_claim()
             checkpoints.hold(run, HOLDER, None)
             return steps
 
@@ -129,6 +139,7 @@ class Archive:
         checkpoints.delete([*Retention(self.copy, Rules(keep_last=1)).unneeded(), *passing])
 
     def _copy_records(self, run: Run) -> None:
+        run.check_claim()
         write_json(self._marker, {"run_dir": str(run.path), "archive": os.path.realpath(self.path)})
         Copier(self.path, frozen_files(run)).run()
         copy_journals(run, self.copy)

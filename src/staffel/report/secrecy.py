@@ -1,4 +1,4 @@
-"""Masks what may be a secret, in all that leaves the run directory: a report, and W&B's config."""
+"""Recognises what may be a secret, and masks it in all that leaves the run directory: a report, and W&B's config."""
 
 import re
 from collections.abc import Iterable
@@ -35,6 +35,9 @@ _PATTERNS = [
         r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)[^-]+",
     )
 ]
+_CERTAIN = re.compile(
+    rf"://[^/\s:]+:[^/\s]+@|(?<![/\w-])(?:hf_|ghp_)[a-z0-9]{{30}}|{_WORD}=[^/$\s,]{{8}}", re.IGNORECASE
+)
 # A shorter value, such as `1` or `true`, would be found in any text.
 _LEAST_LETTERS = 8
 
@@ -70,3 +73,22 @@ class Censor:
 def is_secret(key: str) -> bool:
     """Whether the whole value of this dotted key is masked."""
     return bool(_SECRET_NAME.search(key) or _FREE_TEXT.fullmatch(key))
+
+
+def is_secret_name(variable: str) -> bool:
+    return bool(_SECRET_NAME.search(variable))
+
+
+def is_setting_name(variable: str) -> bool:
+    """Whether the variable is one of a library's whose settings are known to be no secrets."""
+    return bool(re.match(rf"({_SETTINGS})_", variable))
+
+
+def may_hold_credential(text: str) -> bool:
+    """Whether the text looks as if it had a password, a token or a webhook in it. This errs towards yes."""
+    return any(pattern.search(text) for pattern in _PATTERNS)
+
+
+def holds_credential(text: str) -> bool:
+    """Whether the text has a password or a token in it, surely enough to refuse it for that."""
+    return bool(_CERTAIN.search(text))

@@ -11,14 +11,15 @@ from typing import Any
 from staffel.cluster import slurm
 from staffel.errors import NoAnswerError
 from staffel.report.status_queue import NOT_SHOWN
-from staffel.run import processes
+from staffel.run import copies, processes
 from staffel.run.directory import Submission
 from staffel.run.journal import tail
 from staffel.run.takeover import Takeover
 from staffel.supervise import fallback, history
 from staffel.supervise.fate import CANCELLED, NEVER_RAN, failure_of_script, fate
 from staffel.supervise.outcome import Outcome
-from staffel.supervise.relay import SUBMIT_SECONDS, Relay
+from staffel.supervise.relay import Relay
+from staffel.supervise.submit_lock import SUBMIT_SECONDS
 from staffel.supervise.verdict import Verdict
 
 ACTIVE = ("queued", "running")
@@ -49,6 +50,8 @@ def has_broken(state: str, cause: str | None, detail: str | None) -> bool:
 def standing(submission: Submission) -> Standing:
     if "ended" not in (seen := _by_name(submission)):
         found = _of_process(submission, seen["process"]) if "process" in seen else _of_chain(submission)
+        if copies.is_copy(submission) or (copies.has_moved(submission) and found.state != "running"):
+            found = _left_behind(submission)
         if found.state in (*ACTIVE, "unknown"):
             return found
         # It may have ended while we asked.
@@ -57,6 +60,15 @@ def standing(submission: Submission) -> Standing:
             return Standing(said, job_id=found.job_id) if said else found
     job_id = seen["job"]["job_id"] if "job" in seen else next(iter(history.job_ids(submission.events())), None)
     return Standing(seen["ended"]["state"], seen["ended"]["cause"], seen["ended"]["detail"], job_id)
+
+
+def _left_behind(submission: Submission) -> Standing:
+    """Return the standing of a copy, or of a run that was moved. No job that waits will find it here."""
+    identity = submission.identity()
+    assert identity is not None
+    if copies.is_copy(submission):
+        return Standing("stopped", detail=f"It is a copy of {identity.run_dir}, and has no job of its own.")
+    return Standing("stopped", "storage", f"It was moved from {identity.run_dir}, where its jobs look for it.")
 
 
 def _of_process(submission: Submission, process: dict[str, Any]) -> Standing:

@@ -1,5 +1,6 @@
 """Reads from a run directory all that its report tells."""
 
+import dataclasses
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -76,7 +77,10 @@ def read_story(run: Run) -> Story:
     changes = {each.number for each in submissions if each.has("takeover")}
     ledger = account(story, spec_of, changes, where.state, now)
     sources = _each(submissions, "source")
-    return Story(run, spec, where, events, digest, story, ledger, stored[last.number], sources, Censor(stored.values()))
+    censor = Censor(
+        [*stored.values(), *(dataclasses.asdict(spec_of(it.number)) for it in submissions if it.secrets.exists())]
+    )
+    return Story(run, spec, where, events, digest, story, ledger, stored[last.number], sources, censor)
 
 
 def _each(submissions: Sequence[Submission], name: str) -> dict[int, dict[str, Any]]:

@@ -65,6 +65,7 @@ class Feed:
         return is_done
 
     def _work(self, *tasks: Callable[[], None]) -> bool:
+        self._course.run.check_claim()
         try:
             self._locks = self._locks or Locks(self.copy.lock)
             self.is_busy = not self._locks.take()

@@ -1,7 +1,6 @@
 """The way that a run took to where it is: `metrics.jsonl` without the steps that were replayed or given up."""
 
 import dataclasses
-import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from staffel.errors import StorageError
+from staffel.run import copies
 from staffel.run.directory import Run
 from staffel.spec.schema import Spec
 
@@ -121,11 +121,10 @@ def settled_step(stretches: Sequence[Stretch], events: Events, spec: Spec) -> in
 
 
 def identity(run: Run) -> str:
-    """From the run's first event, which moves with it and is in its archive, and which no other run has."""
-    for event in run.events.read():
-        if event["event"] == "submitted":
-            return hashlib.sha256(f"{event['time']} {event.get('script')}".encode(errors="replace")).hexdigest()[:12]
-    raise StorageError(f"{run.events.path} has lost its beginning. `submit` brings it back from an archive.")
+    """Return the id by which the trackers know the run."""
+    if (found := copies.run_id(run)) is None:
+        raise StorageError(f"{run.events.path} has lost its beginning. `submit` brings it back from an archive.")
+    return found
 
 
 def scalars(line: Line) -> dict[str, float]:

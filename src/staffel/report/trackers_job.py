@@ -37,6 +37,6 @@ def _complain(message: str) -> None:
 
 if __name__ == "__main__":
     try:
-        main(Submission(Path(sys.argv[1])), sys.argv[2], Path(sys.argv[3]))
+        main(Submission.of_this_job(Path(sys.argv[1])), sys.argv[2], Path(sys.argv[3]))
     except StaffelError as error:
         _complain(str(error))

@@ -30,6 +30,7 @@ class EndWatch:
             return False
         self._next_question = time.monotonic() + self._pause_seconds
         self._pause_seconds = min(self._pause_seconds * 1.2, _LONGEST_PAUSE_SECONDS)
+        self._submission.run.check_claim()
         newest = self._submission.run.last_submission() or self._submission
         return standing(newest).state not in (*ACTIVE, "unknown")
 

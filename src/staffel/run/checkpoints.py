@@ -1,6 +1,7 @@
 """Lists, commits and holds a run's checkpoints. What is inside them is the trainer's business."""
 
 import dataclasses
+import itertools
 import os
 import re
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from staffel.errors import StorageError
+from staffel.run import evidence
 from staffel.run.directory import Attempt, Run, read_json, write_json
 from staffel.run.manifest import Manifest
 from staffel.spec.schema import Spec
@@ -22,7 +24,7 @@ THINNED = "weights-only"
 # A reader that was killed has left its hold behind.
 _READER_SECONDS = 3 * 86400
 _LISTED_STEPS = 12
-_TURNS = ("resumed", "initialised", "rollback", "submitted")
+_TURNS = ("resumed", "initialised", "rollback", "submitted", "fell_back")
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,24 @@ def directories(run: Run) -> list[Path]:
 
 def with_weights(run: Run) -> list[Checkpoint]:
     """Newest first, the thinned ones too."""
-    return [Checkpoint(path, manifest) for path in all_directories(run) if (manifest := Manifest.read(path))]
+    return list(own(run, all_directories(run)))
+
+
+def own(run: Run, paths: Iterable[Path]) -> Iterator[Checkpoint]:
+    """Yield those of these directories that are committed checkpoints of this very run."""
+    for path in paths:
+        if (manifest := Manifest.read(path)) and not _is_foreign(run, manifest):
+            yield Checkpoint(path, manifest)
+
+
+def _is_foreign(run: Run, manifest: Manifest) -> bool:
+    """Whether another run's submission saved it. A manifest of format 1 does not tell."""
+    if manifest.submission_id is None:
+        return False
+    identity = run.submission(manifest.submission).identity()
+    if identity is None:
+        return manifest.submission >= run.next_submission().number
+    return identity.submission_id != manifest.submission_id
 
 
 def all_directories(run: Run) -> list[Path]:
@@ -85,11 +104,11 @@ def _unthinned(run: Run) -> Iterator[Path]:
 
 def committed(run: Run) -> list[Checkpoint]:
     """Newest first."""
-    return [Checkpoint(path, manifest) for path in directories(run) if (manifest := Manifest.read(path))]
+    return list(own(run, directories(run)))
 
 
 def newest(run: Run) -> Checkpoint | None:
-    return next((Checkpoint(path, manifest) for path in _unthinned(run) if (manifest := Manifest.read(path))), None)
+    return next(own(run, _unthinned(run)), None)
 
 
 def whole_steps(run: Run) -> set[int]:
@@ -129,12 +148,15 @@ def not_abandoned(saves: Iterable[tuple[int, int]], events: Sequence[dict[str, A
 
 def is_abandoned(step: int, attempt: int, submission: int, events: Sequence[dict[str, Any]]) -> bool:
     """Whether the run has since gone back to before the step that this attempt saved."""
+    withdrawn = {event.get("submission") for event in events if event["event"] == "fell_back"}
     for event in events:
         if event["event"] in ("resumed", "initialised") and event["attempt"] > attempt > 0:
             back_to = event["step"]
         elif event["event"] == "rollback" and event["attempt"] >= attempt > 0:
             back_to = event["to_step"]
-        elif event["event"] == "submitted" and event["submission"] > submission:
+        elif (
+            event["event"] == "submitted" and event["submission"] > submission and event["submission"] not in withdrawn
+        ):
             back_to = event.get("from_step") or step
         else:
             continue
@@ -146,10 +168,15 @@ def is_abandoned(step: int, attempt: int, submission: int, events: Sequence[dict
 def choose(run: Run, damage: Callable[[Checkpoint], str | None] = Checkpoint.size_damage) -> Choice:
     """The newest checkpoint without damage. A run that once had one never starts again from step 0."""
     # Read first: a live run may commit its first checkpoint at any moment.
-    saved = [event["step"] for event in run.events.read() if event["event"] in ("saved", "branched")]
+    trace = evidence.of_a_checkpoint(run)
     damaged: dict[Path, str] = {}
     for path in _unthinned(run):
         manifest = Manifest.read(path)
+        if manifest and _is_foreign(run, manifest):
+            raise StorageError(
+                f"{path} was saved by another run. Move it out of {run.checkpoints}. "
+                "To go on from it, start a new run with init_from."
+            )
         fault = damage(Checkpoint(path, manifest)) if manifest else "its manifest is missing or damaged"
         if manifest and not fault:
             return Choice(Checkpoint(path, manifest), damaged)
@@ -157,10 +184,10 @@ def choose(run: Run, damage: Callable[[Checkpoint], str | None] = Checkpoint.siz
             # A live run has replaced or pruned it meanwhile.
             return choose(run, damage)
         damaged[path] = str(fault)
-    if damaged or saved:
+    if damaged or trace:
         faults = "; ".join(f"{path.name}: {fault}" for path, fault in damaged.items())
         raise StorageError(
-            f"No checkpoint in {run.checkpoints} loads ({faults or f'step {saved[-1]} was saved, and is gone'}). "
+            f"No checkpoint in {run.checkpoints} loads ({faults or trace}). "
             "Restore one from a backup, as `submit` does from checkpoint.archive, or start a new run with another name."
         )
     return Choice(None, {})
@@ -168,7 +195,9 @@ def choose(run: Run, damage: Callable[[Checkpoint], str | None] = Checkpoint.siz
 
 def set_aside(run: Run, path: Path) -> Path:
     """Take a checkpoint out of the run without deleting it."""
-    target = run.checkpoints / "set-aside" / f"{path.name}.{time.strftime('%Y%m%d-%H%M%S')}"
+    name = f"set-aside/{path.name}.{time.strftime('%Y%m%d-%H%M%S')}"
+    places = (run.checkpoints / (f"{name}-{count}" if count else name) for count in itertools.count())
+    target = next(place for place in places if not place.exists())
     target.parent.mkdir(exist_ok=True)
     return path.rename(target)
 
@@ -178,12 +207,16 @@ def aside(run: Run) -> list[Path]:
 
 
 def draft_path(attempt: Attempt, step: int) -> Path:
-    return attempt.run.checkpoints / f".attempt-{attempt.number}" / path_of(attempt.run, step).name
+    """The name has the attempt's claim in it, so that the job of a deleted run cannot write into its successor's."""
+    claim = attempt.run.claim
+    directory = f".attempt-{claim.submission_id}-{attempt.number}" if claim else f".attempt-{attempt.number}"
+    return attempt.run.checkpoints / directory / path_of(attempt.run, step).name
 
 
 def commit(attempt: Attempt, manifest: Manifest) -> None:
     """Make a written draft one of the run's checkpoints, unless a later attempt holds the lease."""
-    draft = draft_path(attempt, manifest.step)
+    draft, identity = draft_path(attempt, manifest.step), attempt.submission.identity()
+    manifest = dataclasses.replace(manifest, submission_id=identity.submission_id if identity else None)
     if (earlier := Manifest.read(path_of(attempt.run, manifest.step))) and earlier.permanent:
         manifest = dataclasses.replace(manifest, permanent=True, marked=manifest.marked or earlier.marked)
     manifest.write(draft)
@@ -238,13 +271,13 @@ def held_steps(run: Run) -> set[int]:
     return steps
 
 
-def mark(checkpoint: Checkpoint) -> bool:
-    """Make it permanent. False if it was pruned or replaced first."""
-    marked = dataclasses.replace(checkpoint.manifest, permanent=True, marked=True)
+def make_permanent(checkpoint: Checkpoint, *, stays_whole: bool) -> bool:
+    """Keep it from being pruned and, with `stays_whole`, thinned. False if it was pruned or replaced first."""
+    kept = dataclasses.replace(checkpoint.manifest, permanent=True, marked=stays_whole or checkpoint.manifest.marked)
     with suppress(FileNotFoundError):
-        if Manifest.read(checkpoint.path) == checkpoint.manifest != marked:
-            marked.write(checkpoint.path)
-    return Manifest.read(checkpoint.path) == marked
+        if Manifest.read(checkpoint.path) == checkpoint.manifest != kept:
+            kept.write(checkpoint.path)
+    return Manifest.read(checkpoint.path) == kept
 
 
 def abandoned_drafts(attempt: Attempt) -> list[Path]:

@@ -5,13 +5,15 @@ import json
 import math
 import os
 import time
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from staffel.errors import InputError, StorageError, SupersededError
+from staffel.errors import InputError, RunGoneError, StorageError, SupersededError, naming
+from staffel.run.identity import Claim, Identity
 from staffel.run.journal import Journal
-from staffel.spec.kinds import from_json
+from staffel.spec.kinds import from_json, put_at
 from staffel.spec.schema import Spec
 
 FORMAT = 1
@@ -22,6 +24,35 @@ class Submission:
     """What one `submit` froze. It never changes."""
 
     path: Path
+    claim: Claim | None = field(default=None, compare=False)
+
+    @classmethod
+    def of_this_job(cls, path: Path) -> "Submission":
+        """Return the submission at `path`, which may be written to only while it is the one that queued this job."""
+        if claim := Claim.of_this_job():
+            return cls(path, claim)
+        # Without a claim, the job was queued by hand, or by a run of format 1 that lay at this path.
+        found = cls(path)
+        if (identity := found.identity()) and os.environ.get("SLURM_JOB_ID") in identity.earlier_jobs:
+            return cls(path, Claim(found.number, "earlier"))
+        return found.claimed()
+
+    def claimed(self) -> "Submission":
+        """Return the submission such that a write fails once it has been moved, deleted or replaced."""
+        identity = self.identity()
+        return Submission(self.path, Claim(self.number, identity.submission_id) if identity else self.claim)
+
+    def identity(self) -> Identity | None:
+        """Return None if the submission does not exist, or has lost both its identity.json and its event."""
+        try:
+            return Identity(**self.read("identity"))
+        except (FileNotFoundError, NotADirectoryError, StorageError, TypeError):
+            return Identity.in_events(self.run.events.read(), self.number) if self.run.path.is_dir() else None
+
+    @property
+    def claim_variables(self) -> dict[str, str]:
+        """What a job or a process needs in its environment to inherit the claim."""
+        return self.claim.variables if self.claim else {}
 
     @property
     def number(self) -> int:
@@ -29,7 +60,7 @@ class Submission:
 
     @property
     def run(self) -> "Run":
-        return Run(self.path.parent.parent)
+        return Run(self.path.parent.parent, self.claim)
 
     @property
     def script(self) -> Path:
@@ -64,14 +95,22 @@ class Submission:
     @property
     def is_withdrawn(self) -> bool:
         """A change that came to nothing. The submission before it is the run's again."""
-        return self._withdrawal.exists()
+        return any(marker.exists() for marker in self._withdrawal_markers)
 
     def withdraw(self) -> None:
-        self._withdrawal.write_text("This submission came to nothing. events.jsonl says why.\n")
+        # Empty files need no room on a full disk.
+        for marker in self._withdrawal_markers:
+            marker.touch()
 
     @property
-    def _withdrawal(self) -> Path:
-        return self.path.with_suffix(".withdrawn")
+    def _withdrawal_markers(self) -> list[Path]:
+        """There are two, so that the loss of one does not bring the change back."""
+        return [self.path.with_suffix(".withdrawn"), self.path / "withdrawn"]
+
+    @property
+    def secrets(self) -> Path:
+        """Only its owner may open this directory. It is hidden, so the archive leaves it out."""
+        return self.path / ".secrets"
 
     def read(self, name: str) -> Any:
         """One of the files that `docs/runs.md` lists, without its `.json`."""
@@ -84,8 +123,12 @@ class Submission:
         write_json(self.path / f"{name}.json", content)
 
     def spec(self) -> Spec:
-        """The stored spec, with the run where it is today."""
-        spec: Spec = from_json(Spec, self.read("spec"))
+        """Return the stored spec, with the run where it is today, and with its secrets if we may read them."""
+        stored = self.read("spec")
+        with suppress(FileNotFoundError, PermissionError):
+            for path, value in read_json(self.secrets / "values.json"):
+                put_at(stored, path, value)
+        spec: Spec = from_json(Spec, stored)
         return dataclasses.replace(spec, run_dir=str(self.run.path))  # type: ignore[arg-type]
 
     def record(self, event: str, **fields: Any) -> None:
@@ -94,7 +137,8 @@ class Submission:
     def warn(self, message: str, **fields: Any) -> None:
         """Say it in the log, and to `staffel status`."""
         print(f"warning: {message}")
-        self.record("warning", message=message, **fields)
+        with suppress(RunGoneError):
+            self.record("warning", message=message, **fields)
 
     def events(self) -> list[dict[str, Any]]:
         number = self.number
@@ -151,10 +195,12 @@ class Attempt:
         return [event for event in self.run.events.read() if event.get("attempt") == self.number]
 
     def check_lease(self) -> None:
+        self.run.check_claim()
         if self.run.attempt_path(self.number + 1).exists():
             raise SupersededError(f"Attempt {self.number + 1} has taken over the run, so attempt {self.number} ends.")
 
     def write_ranks(self, ranks: list[dict[str, Any]]) -> None:
+        self.run.check_claim()
         write_json(self.path / "ranks.json", ranks)
 
     def ranks(self) -> list[dict[str, Any]]:
@@ -163,6 +209,7 @@ class Attempt:
         return read_json(path) if path.exists() else []
 
     def set_deadline(self, epoch_seconds: float) -> None:
+        self.run.check_claim()
         write_json(self.path / "deadline.json", epoch_seconds)
 
     def deadline(self) -> float:
@@ -176,34 +223,53 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Run:
+    DIRECTORIES = ("submissions", "attempts", "checkpoints", "jobs")
+
     path: Path
+    claim: Claim | None = field(default=None, compare=False)
 
     @classmethod
     def open(cls, path: Path) -> "Run":
         run = cls(path.resolve())
         if not run.exists():
             raise InputError(f"{path} is not a run directory.")
-        marker = read_json(run._marker)
+        marker = read_json(run.marker)
         if not isinstance(marker, dict) or not isinstance(found := marker.get("format"), int):
-            raise InputError(f"{path} is not a run directory: its {run._marker.name} is not Staffel's.")
+            raise InputError(f"{path} is not a run directory: its {run.marker.name} is not Staffel's.")
         if found > FORMAT:
             raise InputError(f"{path} has format {found}, and this Staffel knows up to {FORMAT}. Update Staffel.")
         return run
 
     def exists(self) -> bool:
-        return self._marker.is_file()
+        return self.marker.is_file()
+
+    def identity(self) -> Identity | None:
+        """Return the identity of the newest submission that has one."""
+        newest_first = map(self.submission, range(self.next_submission().number - 1, 0, -1))
+        return next(filter(None, (each.identity() for each in newest_first)), None)
+
+    def check_claim(self) -> None:
+        """Raise RunGoneError if the directory is no longer the run that this process has claimed."""
+        if self.claim is None:
+            return
+        found = self.submission(self.claim.number).identity()
+        if found is None or found.submission_id != self.claim.submission_id:
+            raise RunGoneError(
+                f"The run in {self.path} has been moved, deleted or replaced, so nothing more is written there. "
+                "If it was moved, `submit` with its new path continues it."
+            )
 
     def create(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         if not self.exists():
-            write_json(self._marker, {"format": FORMAT})
-        for name in ("submissions", "attempts", "checkpoints", "jobs"):
+            write_json(self.marker, {"format": FORMAT})
+        for name in self.DIRECTORIES:
             (self.path / name).mkdir(exist_ok=True)
         # Some sites purge empty directories within days, and a job whose log has no place fails without a word.
         (self.path / "jobs" / ".keep").touch()
 
     @property
-    def _marker(self) -> Path:
+    def marker(self) -> Path:
         return self.path / "run.json"
 
     @property
@@ -244,7 +310,17 @@ class Run:
         """What W&B and TensorBoard have been given so far."""
         return self.path / "trackers"
 
+    @property
+    def lock_file(self) -> Path:
+        return self.path / ".lock"
+
+    @property
+    def incoming(self) -> "Run":
+        """Where a submit puts what it has fetched, until it has won its submission."""
+        return Run(self.path / ".incoming")
+
     def record(self, event: str, **fields: Any) -> None:
+        self.check_claim()
         self.events.append({"time": round(time.time(), 3), "event": event, **fields})
 
     def job_log(self, job_id: str) -> Path:
@@ -280,6 +356,7 @@ class Run:
 
     def begin_attempt(self, submission: Submission) -> Attempt:
         """Creating the directory wins the lease. It needs no file locks and no clocks."""
+        self.check_claim()
         # A purge may have taken the earlier attempts' directories.
         recorded = max((event.get("attempt") or 0 for event in self.events.read()), default=0)
         while True:
@@ -291,7 +368,7 @@ class Run:
             return Attempt(submission, number)
 
     def submission(self, number: int) -> Submission:
-        return Submission(self.path / "submissions" / str(number))
+        return Submission(self.path / "submissions" / str(number), self.claim)
 
     def last_submission(self) -> Submission | None:
         """The one that counts."""
@@ -351,13 +428,19 @@ def read_json(path: Path) -> Any:
 def write_json(path: Path, content: Any) -> None:
     """Readers see the whole file or none of it, even after a crash."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    with draft.open("w") as file:
-        json.dump(content, file, indent=1)
-        file.write("\n")
-        file.flush()
-        os.fsync(file.fileno())
+    try:
+        with naming(path), draft.open("w") as file:
+            json.dump(content, file, indent=1)
+            file.write("\n")
+            file.flush()
+            os.fsync(file.fileno())
+    except BaseException:
+        with suppress(OSError):
+            draft.unlink()
+        raise
     draft.replace(path)
 
 
 def _highest(directory: Path) -> int:
-    return max((int(path.name) for path in directory.glob("[0-9]*") if path.name.isdecimal()), default=0)
+    names = (path.name.removesuffix(".withdrawn") for path in directory.glob("[0-9]*"))
+    return max((int(name) for name in names if name.isdecimal()), default=0)

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from staffel.errors import naming
+
 Record = dict[str, Any]
 # A longer line is passed over, so that no file decides how much memory its reader takes.
 LONGEST_LINE_BYTES = 1 << 22
@@ -49,7 +51,7 @@ class Journal:
 
     def append(self, record: Record) -> None:
         line = json.dumps(record).encode() + b"\n"
-        with self.path.open("ab+") as file:
+        with naming(self.path), self.path.open("ab+") as file:
             size = file.tell()
             torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
             file.write(b"\n" + line if torn else line)

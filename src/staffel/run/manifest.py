@@ -31,6 +31,7 @@ class Manifest:
     optimizer: dict[str, Any]
     files: Files
     attempt: int = 0
+    submission_id: str | None = None  # It ties the checkpoint to its run. Format 1 has none.
     marked: bool = False  # A person has made it permanent, so it also stays whole.
     base: Files = dataclasses.field(default_factory=dict)  # With LoRA, the files of the origin.
     # A manifest of format 1 stays one when it is marked or copied, since its run may keep the Staffel that wrote it.
@@ -44,6 +45,8 @@ class Manifest:
     def write(self, directory: Path) -> None:
         content = {"format": 1 if self.format_1 else FORMAT, **vars(self), **self.format_1}
         del content["format_1"]
+        if self.submission_id is None:
+            del content["submission_id"]
         write_json(directory / NAME, {**content, "crc32": _own_checksum(content)})
 
     @classmethod

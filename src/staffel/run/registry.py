@@ -11,6 +11,7 @@ from staffel.run.journal import Journal
 
 def remember(name: str, run: Run, archive: Path | None = None) -> None:
     entry = {"name": name, "run_dir": str(run.path)} | ({"archive": str(archive)} if archive else {})
+    entry |= {"id": identity.run_id} if (identity := run.identity()) else {}
     # With a read-only home, the run is still found by its path.
     with suppress(OSError):
         if entry not in _journal().read():
@@ -22,6 +23,14 @@ def known_runs(name: str | None = None) -> list[Run]:
     paths = [entry["run_dir"] for entry in _journal().read() if name in (None, entry["name"])]
     paths += [str(path.resolve()) for path in sorted(Path().glob("runs/*"))] if name is None else []
     return [run for run in (Run(Path(path)) for path in dict.fromkeys(paths)) if _may_exist(run)]
+
+
+def places_of(run_id: str) -> list[str]:
+    """Return the directories in which this person has submitted a run with this id."""
+    # A job's user may have no home.
+    with suppress(OSError, RuntimeError):
+        return [entry["run_dir"] for entry in _journal().read() if entry.get("id") == run_id]
+    return []
 
 
 def remains(name: str | None = None) -> list[Run]:

@@ -64,6 +64,7 @@ class Retention:
 
     def retire(self, attempt: Attempt, *, has_archive: bool) -> list[Path]:
         """Hide what is no longer needed, at once. Returns the paths for `delete`, which may take minutes."""
+        attempt.check_lease()
         bin_, entries = checkpoints.draft_path(attempt, 0).parent, self._entries()
         pruned = [path for path in self._unneeded(entries) if _prune(path, bin_ / f"pruned-{path.name}")]
         if steps := sorted(entries[path].step for path in pruned if path.suffix != REPLACED):
@@ -91,8 +92,8 @@ class Retention:
         for path in checkpoints.directories(self._run):
             if path in self._permanent:
                 found[path] = self._permanent[path]
-            elif manifest := Manifest.read(path):
-                found[path] = Entry.of(manifest)
+            elif checkpoint := next(checkpoints.own(self._run, [path]), None):
+                found[path] = Entry.of(checkpoint.manifest)
         self._permanent = {path: each for path, each in found.items() if each.permanent}
         return found
 

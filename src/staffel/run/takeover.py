@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from staffel.run import checkpoints
 from staffel.run.directory import Submission
 
 
@@ -44,6 +45,9 @@ def overtaken_by(submission: Submission) -> list[Submission]:
 def has_trained(submission: Submission) -> bool:
     events = submission.events()
     attempts = {event["attempt"] for event in events if event["event"] == "attempt"}
-    return any(event["event"] == "took_effect" for event in events) or any(
-        line["attempt"] in attempts for line in submission.run.metrics.recent()
-    )
+    if any(event["event"] == "took_effect" for event in events):
+        return True
+    if any(line["attempt"] in attempts for line in submission.run.metrics.recent()):
+        return True
+    newest = checkpoints.newest(submission.run)
+    return bool(newest and newest.manifest.attempt and newest.manifest.submission == submission.number)

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NewType, Union, get_args, get_origin, get_type_hints
 
 Duration = NewType("Duration", str)  # Held as Slurm prints it: 1-00:00:00.
@@ -87,6 +87,13 @@ def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, 
             yield from leaves(child, (*path, name))
     else:
         yield path, value
+
+
+def put_at(nested: dict[str, Any], path: Sequence[str], value: Any) -> None:
+    """Replace one of the `leaves`."""
+    for name in path[:-1]:
+        nested = nested[name]
+    nested[path[-1]] = value
 
 
 def derived_keys(kind: Any, prefix: str = "") -> Iterator[str]:

@@ -25,9 +25,9 @@ from staffel.submit import survey
 from staffel.submit.bench_variants import Sweep, variants
 from staffel.submit.continuation import Consent
 from staffel.submit.fit import plan_for
-from staffel.submit.freeze import freeze
 from staffel.submit.proposal import Proposal, propose
 from staffel.submit.storage import plan_staging, stage_directory
+from staffel.submit.transaction import submit_unqueued
 from staffel.submit.trial import queue_overrides
 
 # For the checks, the imports and the compiler.
@@ -67,7 +67,7 @@ class Draft:
 
     def freeze(self, workshop: Path) -> None:
         for number, proposal in self.proposals.items():
-            freeze(proposal, workshop, bench={"variant": number})
+            submit_unqueued(proposal, workshop, bench={"variant": number})
         self.listing.store(self.bench)
 
 

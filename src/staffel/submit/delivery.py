@@ -11,7 +11,7 @@ from staffel.data.copier import Copier, Report
 from staffel.data.header import SUFFIXES
 from staffel.data.receipts import Item
 from staffel.data.staging import Staging
-from staffel.errors import StaffelError, StorageError, explained, is_lasting
+from staffel.errors import RunGoneError, StaffelError, StorageError, explained, is_lasting
 from staffel.run.directory import Submission
 from staffel.run.takeover import ask_to_yield
 from staffel.spec.schema import Spec
@@ -31,7 +31,8 @@ def queue_copy(submission: Submission, report: Report) -> str | None:
     spec, staging = submission.spec(), Staging.of(submission)
     if not staging or not has_cpu_jobs(spec) or not (items := staging.due(on_login_node=False).items):
         return None
-    command = ["env", f"PYTHONPATH={submission.code}", sys.executable, "-B", "-u", "-m", __name__, str(submission.path)]
+    variables = [f"{name}={it}" for name, it in {"PYTHONPATH": submission.code, **submission.claim_variables}.items()]
+    command = ["env", *variables, sys.executable, "-B", "-u", "-m", __name__, str(submission.path)]
     try:
         job_id = queue_side_jobs(spec, f"{spec.name}-stage", submission.run.side_jobs, [command])
     except StaffelError as error:
@@ -55,7 +56,12 @@ def refresh(submission: Submission, report: Report, *, on_login_node: bool) -> i
 def _as_job(submission: Submission) -> int:
     """What another try cannot mend ends the run before it gets any GPU. Else the run's own job finishes the copy."""
     try:
+        submission.run.check_claim()
         refresh(submission, lambda *_: None, on_login_node=False)
+        submission.run.check_claim()
+    except RunGoneError as error:
+        print(error)
+        return 1
     except (StorageError, OSError) as error:
         print(explained(error))
         if fallback.is_on_trial(submission):
@@ -73,4 +79,4 @@ def _as_job(submission: Submission) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_as_job(Submission(Path(sys.argv[1]))))
+    sys.exit(_as_job(Submission.of_this_job(Path(sys.argv[1]))))

@@ -8,7 +8,7 @@ from staffel.data.copier import Report
 from staffel.data.order import Position
 from staffel.data.transfer import link_or_copy
 from staffel.errors import InputError, StaffelError, StorageError
-from staffel.run import base, checkpoints, rollbacks
+from staffel.run import base, checkpoints, evidence, rollbacks
 from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Run, Submission
 from staffel.run.heritage import Parent
@@ -41,7 +41,7 @@ class Origin:
                 "init_from.path", "a branch is a new run. Give it another name, or go back with --from-step."
             )
             return None
-        if last and any(event["event"] in ("saved", "branched") for event in run.events.read()):
+        if last and evidence.of_a_checkpoint(run):
             return cls._lost_by(spec, run, findings) if spec.lora.rank else None
         if last and run.origin.exists() and _was_checked(spec, last.spec()):
             return None
@@ -67,13 +67,14 @@ class Origin:
         return self.parent if self.spec.init_from.load == "all" else None
 
     def fetch(self, run: Run, report: Report) -> None:
-        """The run gets files of its own, so its origin may be pruned or deleted at any time."""
+        """Bring the files into `run`, a directory that no job reads. The origin may then be pruned or deleted."""
+        run.checkpoints.mkdir(parents=True, exist_ok=True)
+        # An interrupted submit may have left those of another origin.
+        checkpoints.delete([run.origin, *checkpoints.all_directories(run)])
         if self.lost_base:
-            return regain_base(self.spec, run, self.lost_base, report)
-        run.create()
+            return _fetch_base(self.spec, run, self.lost_base, report)
         if not self.parent:
             return pretrained.fetch(self.spec, run, report)
-        checkpoints.delete([run.origin])
         source = self.parent.checkpoint
         if source.manifest.base:
             pretrained.share_origin(self.parent.run, run, report)
@@ -84,7 +85,7 @@ class Origin:
         position = Position.from_json(source.manifest.position).skipping(rollbacks.skipped_ranges(self.parent.run))
         manifest = dataclasses.replace(
             source.manifest,
-            submission=1,
+            submission_id=None,
             attempt=0,
             permanent=False,
             marked=False,
@@ -95,16 +96,10 @@ class Origin:
             _take_over(source, manifest, draft, report)
         manifest.write(draft)
         if self.branches_from:
-            # What an interrupted submit has left may be of another step.
-            checkpoints.delete(checkpoints.all_directories(run))
             checkpoints.install(run, draft)
         else:
             draft.rename(run.origin)
         checkpoints.delete([draft.parent])
-
-    def record(self, submission: Submission) -> None:
-        if parent := self.branches_from:
-            submission.record("branched", parent=str(parent.run.path), step=parent.checkpoint.step)
 
 
 def _was_checked(spec: Spec, old: Spec) -> bool:
@@ -115,32 +110,43 @@ def _was_checked(spec: Spec, old: Spec) -> bool:
 
 
 def regain_base(spec: Spec, run: Run, recorded: base.Files, report: Report) -> None:
-    """From where it came. What is left of the old one stays until the new one has proved to be the same."""
-    source, workshop = spec.init_from, Run(run.path / ".regaining")
-    checkpoints.delete([workshop.origin])
-    workshop.path.mkdir(exist_ok=True)
+    """Fetch a LoRA run's base again. What is left of the old one stays until the new one has proved the same."""
+    workshop = Run(run.path / ".regaining")
     try:
-        if source.load == "all":
-            pretrained.share_origin(Run(Path(source.path or "")), workshop, report)
-        else:
-            Origin(spec, Parent.named_by(source)).fetch(workshop, report)
-        found = base.described(workshop.origin, base.names_in(workshop.origin))
-        if name := base.difference(found, recorded) or base.loss(workshop.origin, recorded):
-            raise InputError(f"That has changed since: {name}.")
-    except StaffelError as error:
+        Origin(spec, None, recorded).fetch(workshop, report)
+    except StaffelError:
         checkpoints.delete([workshop.path])
-        raise InputError(
-            f"{run.origin} has lost the base of the adapters, and {source.path} cannot replace it. {error} "
-            "Put a copy of the old one there."
-        ) from None
+        raise
     checkpoints.delete([run.origin])
     workshop.origin.rename(run.origin)
     checkpoints.delete([workshop.path])
 
 
+def _fetch_base(spec: Spec, into: Run, recorded: base.Files, report: Report) -> None:
+    source = spec.init_from
+    try:
+        if source.load == "all":
+            pretrained.share_origin(Run(Path(source.path or "")), into, report)
+        else:
+            Origin(spec, Parent.named_by(source)).fetch(into, report)
+        found = base.described(into.origin, base.names_in(into.origin))
+        if name := base.difference(found, recorded) or base.loss(into.origin, recorded):
+            raise InputError(f"That has changed since: {name}.")
+    except StaffelError as error:
+        raise InputError(
+            f"{Run(Path(spec.run_dir)).origin} has lost the base of the adapters, and {source.path} cannot replace "
+            f"it. {error} Put a copy of the old one there."
+        ) from None
+
+
 def _take_over(source: Checkpoint, manifest: Manifest, draft: Path, report: Report) -> None:
+    if not source.path.is_dir():
+        raise InputError(f"{source.path} has gone since this submit looked at it. Nothing was changed. Submit again.")
     link_or_copy(source.path, list(manifest.files), draft, report)
-    if fault := manifest.damage(draft, manifest.files, checksums=False):
+    # A run that has gone back, or another run at that path, has files of the same names and sizes.
+    now = Manifest.read(source.path)
+    is_same = now is not None and manifest.files.items() <= now.files.items()
+    if fault := manifest.damage(draft, manifest.files, checksums=False) if is_same else "it is another checkpoint":
         checkpoints.delete([draft])
         raise StorageError(f"{source.path} has changed while it was taken over ({fault}). Submit again.")
 

@@ -17,11 +17,11 @@ from staffel.data.provenance import Identity
 from staffel.data.receipts import Item
 from staffel.data.staging import Staging
 from staffel.data.tokenfile import TokenFile
-from staffel.errors import StaffelError
+from staffel.errors import InputError, StaffelError
 from staffel.plan.forecast import Plan
 from staffel.report.damage import refusal_of_remains
 from staffel.report.standing import ACTIVE, Standing, standing
-from staffel.run import sharing, software
+from staffel.run import copies, evidence, sharing, software
 from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Run, Submission
 from staffel.run.takeover import Takeover
@@ -31,11 +31,13 @@ from staffel.spec.load import Origins
 from staffel.spec.schema import InitFrom, Spec
 from staffel.spec.validate import validate
 from staffel.submit import continuation, fit, live, lora, survey
+from staffel.submit.basis import Basis
 from staffel.submit.changes import Change, Weight, blend_changes, spec_changes, tokenizer_changes
 from staffel.submit.continuation import Consent
 from staffel.submit.inheritance import inherit
 from staffel.submit.origin import Origin
 from staffel.submit.recall import Recall
+from staffel.submit.secrets import Secrets, regain_secrets
 from staffel.submit.source import Code, choose_code
 from staffel.submit.storage import check_room, plan_staging
 from staffel.submit.surroundings import check_surroundings
@@ -49,7 +51,8 @@ class Proposal:
     origins: Origins
     sets: list[TokenSet]
     pins: list[Pin]
-    submission: Submission  # Where it would be frozen.
+    basis: Basis
+    secrets: Secrets
     script: str
     checkpoint: Checkpoint | None
     changes: list[Change]
@@ -65,6 +68,16 @@ class Proposal:
     takeover: Takeover | None = None
     origin: Origin | None = None
     code: Code = dataclasses.field(default_factory=Code)
+    goes_back: bool = False  # Whether the checkpoints after `checkpoint` are to be set aside.
+
+    @property
+    def submission(self) -> Submission:
+        """Where it would be frozen."""
+        return self.basis.next_submission
+
+    @property
+    def is_running(self) -> bool:
+        return self.live_step is not None
 
     @property
     def group(self) -> int | None:
@@ -110,12 +123,16 @@ def propose(
     findings = Findings(dry_run=dry_run)
     recall = Recall(None if consent.branch else consent.from_step, findings, report)
     if consent.branch:
-        (spec, origins), is_amended = load_branch(target, consent.branch, consent.from_step, overrides, findings), False
+        (spec, origins), amended = load_branch(target, consent.branch, consent.from_step, overrides, findings), None
         consent = dataclasses.replace(consent, from_step=None)
     else:
-        spec, origins, is_amended = load_target(target, overrides, findings, recall)
+        spec, origins, amended = load_target(target, overrides, findings, recall)
     spec.init_from = InitFrom() if is_trial else spec.init_from
-    last = _open_run(spec, findings, recall)
+    regain_secrets(spec, findings)
+    basis, is_amended = _open_run(spec, findings, recall), amended is not None
+    if amended and basis.exists and not dry_run:
+        amended.check_no_one_came_between(basis)
+    last = basis.last
     if spec.lora.rank:
         lora.check_needs(spec, findings, is_trial=is_trial)
     origin = Origin.lacked_by(spec, last, findings)
@@ -141,17 +158,21 @@ def propose(
     checkpoint = parent.checkpoint if parent else continuation.starting_point(run, last, consent.from_step, findings)
     live_step = live.current_step(last) if last and is_running else None
     inherit(spec, past.spec, checkpoint, live_step)
-    changes = past.changes(spec, sets, tokenizer)
+    secrets = Secrets.of(spec, basis.next_submission, parent.submission if parent else last, findings)
+    own_changes = (_Past.of(last) if parent else past).changes(spec, sets, tokenizer)
+    if not is_running and (parent or not checkpoint):
+        own_changes = [dataclasses.replace(change, weight=Weight.FREE) for change in own_changes]
+    own_changes = secrets.masked(own_changes)
+    changes = own_changes
     if parent:
-        changes = continuation.branch_changes(parent, changes)
-    elif not checkpoint and not is_running:
-        changes = [dataclasses.replace(change, weight=Weight.FREE) for change in changes]
+        changes = secrets.masked(continuation.branch_changes(parent, past.changes(spec, sets, tokenizer)))
     coded = parent.submission if parent else last if checkpoint or (now and now.state in ACTIVE) else None
     code = choose_code(coded, changes, findings, update=consent.update_code)
     with _refusal_as_warning(findings):
         continuation.check_standing(now, consent)
-        continuation.check_consent(run, [] if parent else changes, consent, is_amended=is_amended)
-    changes += code.changes
+        continuation.check_consent(run, own_changes, consent, is_amended=is_amended)
+    changes = [*changes, *code.changes]
+    _check_copy(run, spec, code, findings)
     if checkpoint:
         continuation.check_resumable(spec, checkpoint, live_step, findings)
     is_vouched = consent.assume_fits or fit.has_fitted(last, changes)
@@ -162,19 +183,20 @@ def propose(
 
     if last and (change := software.image_change(run, software.image_facts(spec.container.image))):
         findings.warn((), change)
-    pins, submission, takeover = plan_pinning(spec), run.next_submission(), None
-    script = render(spec, pins, submission, _data_paths(files, staging))
+    pins, takeover = plan_pinning(spec), None
+    script = render(secrets.public_spec, pins, basis.next_submission, _data_paths(files, staging), secrets.variables)
     if last and now and now.state in ACTIVE and (changes or not last.is_ours or live.is_half_submitted(last, now)):
         with _refusal_as_warning(findings):
             takeover = live.plan_takeover(last, now, spec, script, is_changed=bool(changes))
     already = now if now and not takeover and _nothing_to_do(now, spec, checkpoint) else None
-    basics = (spec, origins, sets, pins, submission, script, checkpoint, changes, findings.warnings, already)
+    basics = (spec, origins, sets, pins, basis, secrets, script, checkpoint, changes, findings.warnings, already)
     steering = {"old": past.spec, "live_step": live_step, "takeover": takeover, "origin": origin, "code": code}
+    steering["goes_back"] = consent.from_step is not None
     return Proposal(*basics, tokenizer or past.tokenizer, staging, to_stage, plan, **steering)  # type: ignore[arg-type]
 
 
-def _open_run(spec: Spec, findings: Findings, recall: Recall) -> Submission | None:
-    """Checks the spec, and returns the last submission of the run that it names."""
+def _open_run(spec: Spec, findings: Findings, recall: Recall) -> Basis:
+    """Check the spec, and return the state of the run that it names."""
     validate(spec, findings)
     run = Run(Path(spec.run_dir))
     if findings.usable("run_dir") and not findings.dry_run and os.access(run.path, os.X_OK) and run.exists():
@@ -184,11 +206,38 @@ def _open_run(spec: Spec, findings: Findings, recall: Recall) -> Submission | No
     if not findings.errors and (archive := Archive.of(spec)):
         recall.from_archive(archive, run)
     if not findings.usable("run_dir") or not run.exists():
-        return None
-    # A new first submission would take the lost one's events for its own.
-    if not findings.dry_run and (refusal := refusal_of_remains(run)):
+        return Basis.of_nothing(run)
+    basis = Basis.of(Run.open(run.path))
+    with _refusal_as_warning(findings):
+        _check_nothing_is_lost(run, basis)
+    return basis
+
+
+def _check_nothing_is_lost(run: Run, basis: Basis) -> None:
+    """A new submission must not take a lost one's number, events or checkpoints for its own."""
+    if refusal := refusal_of_remains(run):
         raise refusal
-    return Run.open(run.path).last_submission()
+    if basis.last is None and (trace := evidence.of_a_checkpoint(run)):
+        raise InputError(
+            f"{run.path} has trained ({trace}), and has lost submissions/, which says with which spec. "
+            "Put that back from a backup, or use another run_dir."
+        )
+    if number := evidence.lost_submission(run):
+        lost = run.submission(number).path
+        raise InputError(
+            f"{run.path} has lost submissions/{number}, which holds its newest spec. Put it back from a backup. "
+            f"To go on with the spec before it: touch {lost}.withdrawn"
+        )
+
+
+def _check_copy(run: Run, spec: Spec, code: Code, findings: Findings) -> None:
+    is_tracked = spec.wandb.project or spec.tensorboard.dir
+    if is_tracked and not code.knows_identities and (original := copies.original_of(run)):
+        findings.error(
+            "run_dir",
+            f"this is a copy of {original}, and the Staffel that it keeps would write into that run's W&B run and "
+            "TensorBoard directory. Add --update-code.",
+        )
 
 
 @contextmanager

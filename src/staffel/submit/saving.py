@@ -1,5 +1,7 @@
 """Asks a run for a checkpoint, or makes one of its checkpoints permanent."""
 
+from contextlib import suppress
+
 from staffel.errors import InputError
 from staffel.report.standing import ACTIVE, standing
 from staffel.run import checkpoints
@@ -12,16 +14,17 @@ from staffel.submit.source import user_name
 def save(submission: Submission, step: int | None, *, keep: bool) -> Request | int:
     """The request that was filed, or the step whose checkpoint is there already."""
     run, state = submission.run, standing(submission).state
+    run.check_claim()
     if step is None and state in ("running", "unknown"):
         return _file(submission, Request(0, keep))
     found = next((each for each in checkpoints.with_weights(run) if step in (None, each.step)), None)
     if found and (fault := found.size_damage()):
         raise InputError(f"The checkpoint of step {found.step} is damaged: {fault}.")
     if found:
-        if keep and not checkpoints.mark(found):
+        if keep and not checkpoints.make_permanent(found, stays_whole=True):
             return save(submission, found.step, keep=keep)
         if keep:
-            submission.record("marked", step=found.step, user=user_name())
+            _note(submission, "marked", step=found.step)
         return found.step
     if step is None:
         raise InputError(f"The run is not running, and has no checkpoint. It is {state}.")
@@ -42,5 +45,11 @@ def _check_ahead(submission: Submission, step: int, *, is_active: bool) -> None:
 
 def _file(submission: Submission, request: Request) -> Request:
     request.file(submission.run)
-    submission.record("save_requested", step=request.step or None, keep=request.keep, user=user_name())
+    _note(submission, "save_requested", step=request.step or None, keep=request.keep)
     return request
+
+
+def _note(submission: Submission, event: str, **fields: object) -> None:
+    """The work is done by now, so a full disk must not make it look failed."""
+    with suppress(OSError):
+        submission.record(event, **fields, user=user_name())

@@ -27,6 +27,11 @@ class Code:
     kept_from: Submission | None = None  # None for the installed Staffel.
     changes: Sequence[Change] = ()
 
+    @property
+    def knows_identities(self) -> bool:
+        """The Staffel of format 1 does not."""
+        return self.kept_from is None or (self.kept_from.code / "staffel/run/identity.py").exists()
+
     def freeze(self, draft: Submission) -> None:
         """Contents only: a scratch purge goes by timestamps, and an installation's permissions are not the run's."""
         package = self.kept_from.code / "staffel" if self.kept_from else _PACKAGE

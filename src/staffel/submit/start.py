@@ -1,9 +1,12 @@
-"""Starts a proposal's job, in Slurm's queue or on this machine, and stops it again."""
+"""Starts a proposal's job, in Slurm's queue or on this machine."""
 
 import importlib.util
+import itertools
 import os
 import subprocess
 import sys
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,8 +15,7 @@ from staffel.cluster import slurm, wandb_access
 from staffel.cluster.scrub import scrubbed
 from staffel.data.copier import Copier, Report
 from staffel.errors import InputError, NoAnswerError, StaffelError, StorageError
-from staffel.report.standing import ACTIVE, Standing, standing
-from staffel.run import processes, sharing
+from staffel.run import processes
 from staffel.run.directory import Submission
 from staffel.run.takeover import Takeover, ask_to_yield
 from staffel.spec.schema import Spec
@@ -22,6 +24,8 @@ from staffel.submit.proposal import Proposal
 from staffel.supervise import fallback
 from staffel.supervise.outcome import Outcome
 from staffel.supervise.relay import Relay
+
+_EARLIER_JOB_SECONDS, _EARLIER_JOB_PAUSE_SECONDS = 45, 2
 
 
 def ensure_trainer(spec: Spec) -> None:
@@ -39,9 +43,41 @@ def ensure_trainer(spec: Spec) -> None:
         )
 
 
-def share_if_new(proposal: Proposal) -> None:
-    if not proposal.submission.run.exists() and (group := proposal.group) is not None:
-        sharing.share(proposal.submission.run, group)
+def await_earlier_jobs(proposal: Proposal, on_wait: Callable[[str], None]) -> list[slurm.Job]:
+    """Return the jobs that Slurm has from a run which lay at this path before, once none of them runs.
+
+    Such a job leaves when it sees that its run is gone, unless it has the Staffel of format 1.
+    """
+    submission, until = proposal.submission, time.monotonic() + _EARLIER_JOB_SECONDS
+    for tries in itertools.count():
+        try:
+            known = slurm.jobs_under(submission.path.parent, os.geteuid())
+        except NoAnswerError:
+            return []
+        # After a backup was put in a run's place, the jobs of its earlier submissions are still its own.
+        jobs = [
+            job
+            for job in known
+            if (name := Path(job.script).parent.name).isdecimal() and int(name) >= submission.number
+        ]
+        proposal.basis.check_still_holds(was_running=proposal.is_running)
+        running = [job for job in jobs if not job.waiting and not job.ended]
+        if not running or (time.monotonic() > until and not any(job.is_live for job in running)):
+            break
+        earlier = f"Job {running[0].id} still runs for an earlier run in {submission.run.path}."
+        if time.monotonic() > until:
+            raise InputError(f"{earlier} End it with `scancel {running[0].id}`, or use another run_dir.")
+        if not tries:
+            on_wait(f"{earlier} Waiting for it to leave.")
+        time.sleep(_EARLIER_JOB_PAUSE_SECONDS)
+    return jobs
+
+
+def cancel_waiting(jobs: Sequence[slurm.Job]) -> None:
+    for job in reversed(jobs):
+        if job.waiting:
+            with suppress(StaffelError):
+                slurm.cancel_if_waiting(job.id)
 
 
 def stage_from_here(proposal: Proposal, report: Report) -> None:
@@ -57,15 +93,17 @@ def queue(submission: Submission, report: Report = lambda *_: None) -> list[str]
     wanted = 1 + submission.spec().job.successors + bool(takeover and chain and takeover.how != "in-job")
     if not takeover:
         _clear_earlier_chains(submission)
+    side_job = None
     try:
         side_job = delivery.queue_copy(submission, report)
         if len(chain) < wanted:
             chain.append(relay.queue(chain, side_job=side_job))
     except (InputError, StorageError) as error:
-        if takeover:
-            fallback.withdraw(submission, str(error))
-            raise type(error)(f"{error} The run goes on unchanged.") from None
-        Outcome("failed", error.cause, str(error)).record(submission)
+        if side_job:
+            with suppress(StaffelError):
+                slurm.cancel(side_job)
+        if not takeover:
+            Outcome("failed", error.cause, str(error)).record(submission)
         raise
     except NoAnswerError as error:
         raise NoAnswerError(f"{error} The job may have been queued all the same: see `staffel status`.") from None
@@ -98,10 +136,10 @@ def _clear_earlier_chains(submission: Submission) -> None:
     """A cancelled job may have left its successor behind. That would only start, and leave."""
     before = map(submission.run.submission, range(submission.number - 1, 0, -1))
     if (earlier := next((each for each in before if not each.is_withdrawn), None)) and earlier.spec().on_slurm:
-        _end_chains(earlier)
+        end_chains(earlier)
 
 
-def _end_chains(submission: Submission) -> None:
+def end_chains(submission: Submission) -> None:
     fallback.end_overtaken(submission)
     with suppress(StaffelError):
         Relay(submission).end()
@@ -112,7 +150,7 @@ def start_locally(submission: Submission) -> "subprocess.Popen[bytes]":
     with submission.job_log(None).open("ab") as log:
         process = subprocess.Popen(
             ["bash", submission.script],
-            env=scrubbed(os.environ, for_slurm=False),
+            env=scrubbed(os.environ, for_slurm=False) | submission.claim_variables,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -124,23 +162,3 @@ def start_locally(submission: Submission) -> "subprocess.Popen[bytes]":
     else:
         Outcome("failed", "config", f"The script failed at once. See {log.name}.").record(submission)
     return process
-
-
-def request_stop(submission: Submission) -> Standing:
-    """A running job saves and ends. Those that wait leave the queue."""
-    before = standing(submission)
-    # Of a broken chain, this tells `status --check` that its owner knows.
-    if before.state in (*ACTIVE, "unknown") or before.is_broken:
-        submission.run.stop_file.touch()
-        submission.record("stop_requested")
-    if before.state == "unknown":
-        raise NoAnswerError(f"{before.detail} If the run has a job, that will save and stop. Check again later.")
-    if before.job_id:
-        _end_chains(submission)
-    if before.side_job_id:
-        with suppress(StaffelError):
-            slurm.cancel(before.side_job_id)
-    # Slurm soon forgets a job, and one that never ran leaves no log. A colleague's stays, and leaves once it starts.
-    if before.state == "queued" and (not submission.is_ours or standing(submission).state not in (*ACTIVE, "unknown")):
-        Outcome("stopped").record(submission)
-    return before

@@ -14,21 +14,22 @@ from staffel.spec.findings import Findings, either, shown
 from staffel.spec.kinds import PathText
 from staffel.spec.load import Origins, amend_spec, load_spec
 from staffel.spec.schema import Spec
+from staffel.submit.basis import Basis
 from staffel.submit.recall import Recall
 
 
 def load_target(
     target: str, overrides: Sequence[str], findings: Findings, recall: Recall
-) -> tuple[Spec, Origins, bool]:
-    """The spec, and whether it is a run's stored one."""
+) -> tuple[Spec, Origins, Basis | None]:
+    """Return the spec. If it is a run's stored one, also return the state of the run from before it was read."""
     if not Run(Path(target)).exists() and (path := layers.find_spec(target)):
-        return *_load_file(path, overrides, findings), False
+        return *_load_file(path, overrides, findings), None
     target, original = recall.run_called(target)
     refuse_remains(target)
     if not registry.runs_called(target):
         raise InputError(f"{target} is neither a spec file nor a run. Bundled specs: {either(layers.bundled_specs())}.")
     run = registry.find_run(target)
-    if (last := run.last_submission()) is None:
+    if (last := (basis := Basis.of(run)).last) is None:
         raise InputError(f"{run.path} holds no spec, since its first submit failed. Submit the spec file again.")
     findings.default_place, stored = shown(last.path / "spec.json"), last.spec()
     stored.run_dir = PathText(str((original or run).path))
@@ -36,7 +37,7 @@ def load_target(
     for key in ("name", "run_dir"):
         if getattr(spec, key) != getattr(stored, key):
             findings.reject(key, f"a run keeps its {key}. For a new run, use --branch NAME, or the spec file.")
-    return spec, origins, True
+    return spec, origins, basis
 
 
 def load_branch(

@@ -30,7 +30,8 @@ if __name__ == "__main__":
     from staffel.run import sharing
     from staffel.run.directory import Submission
 
-    submission = Submission(Path(sys.argv[2 if sys.argv[1] == "--agent" else 1]))
+    submission = Submission.of_this_job(Path(sys.argv[2 if sys.argv[1] == "--agent" else 1]))
+    os.environ.update(submission.claim_variables)
     sharing.open_umask(submission.run)
     if sys.argv[1] == "--agent":
         from staffel.supervise.deputy import serve

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from staffel.run.directory import Attempt, Submission
 from staffel.supervise import history
+from staffel.supervise.claim_watch import ClaimWatch
 from staffel.supervise.deadline import Deadline
 from staffel.supervise.fleet import Fleet, allocated_nodes
 from staffel.supervise.keeper import Keeper
@@ -16,6 +17,7 @@ class Allocation:
         self.command = command
         self.deadline = deadline
         self.fleet = Fleet(submission, self.spec, allocated_nodes(self.spec))
+        self.claim_watch = ClaimWatch(submission.run)
         self.launches = itertools.count()
         self.start_seconds: float | None = None  # From the last launch to the end of its first step.
         self._keeper = keeper

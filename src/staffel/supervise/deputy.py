@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 
 from staffel.cluster import slurm
-from staffel.errors import NoAnswerError, StaffelError
+from staffel.errors import NoAnswerError, RunGoneError, StaffelError
 from staffel.run.directory import Submission
 from staffel.supervise import history
 from staffel.supervise.agent import Agent
@@ -31,7 +31,10 @@ def serve(submission: Submission) -> None:
     vigil = Vigil(submission, job_id, briefing.silence_seconds, int(os.environ["SLURM_PROCID"]))
     agent.serve(vigil.is_over)
     if vigil.found_gone:
-        _end_job(submission, job_id)
+        try:
+            _end_job(submission, job_id)
+        except RunGoneError:
+            slurm.cancel(job_id)
 
 
 class Vigil:

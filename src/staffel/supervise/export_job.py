@@ -11,10 +11,15 @@ from pathlib import Path
 
 
 def main(path: str, step: str, variables: str, *converter: str) -> int:
+    from staffel.errors import RunGoneError
     from staffel.run.directory import Submission
     from staffel.supervise.exports import carry_out, outstanding
 
-    submission = Submission(Path(path))
+    submission = Submission.of_this_job(Path(path))
+    try:
+        submission.run.check_claim()
+    except RunGoneError as error:
+        sys.exit(str(error))
     if not (due := next((each for each in outstanding(submission) if each.step == int(step)), None)):
         return 0
 

@@ -58,6 +58,7 @@ class Exporter:
 
     def _look(self) -> None:
         try:
+            self._submission.run.check_claim()
             if self._submission.run.last_submission() == self._submission:
                 for due in filter(self._needs_a_start, outstanding(self._submission)):
                     self._start(due)
@@ -112,5 +113,14 @@ class Exporter:
             converter = as_a_rank(self._rank_command, _CONVERTER)
         else:
             converter = ["env", f"PYTHONPATH={self._submission.code}", sys.executable, "-B", "-m", _CONVERTER]
-        program = [sys.executable, "-B", "-S", "-u", str(self._submission.code / "staffel/supervise/export_job.py")]
+        claim = [f"{name}={value}" for name, value in self._submission.claim_variables.items()]
+        program = [
+            "env",
+            *claim,
+            sys.executable,
+            "-B",
+            "-S",
+            "-u",
+            str(self._submission.code / "staffel/supervise/export_job.py"),
+        ]
         return [*program, str(self._submission.path), str(due.step), json.dumps(variables), *converter]

@@ -35,7 +35,7 @@ class Due:
         return checkpoints.is_holding(self.submission.run, f"export-{self.step}")
 
     def hold(self, *, is_held: bool) -> None:
-        """The last checkpoint is not permanent, and a lengthened run would prune it."""
+        """Keep the checkpoint from being pruned or thinned while its export waits."""
         checkpoints.hold(self.submission.run, f"export-{self.step}", self.step if is_held else None)
 
 

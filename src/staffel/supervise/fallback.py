@@ -5,10 +5,11 @@ from contextlib import suppress
 
 from staffel.errors import StaffelError
 from staffel.run.directory import Submission
-from staffel.run.takeover import Takeover, has_trained, overtaken_by
+from staffel.run.takeover import has_trained, overtaken_by
 from staffel.supervise import history
 from staffel.supervise.fate import fate
-from staffel.supervise.relay import SUBMIT_SECONDS, Relay
+from staffel.supervise.relay import Relay
+from staffel.supervise.submit_lock import SUBMIT_SECONDS
 
 
 def is_on_trial(submission: Submission) -> bool:
@@ -39,14 +40,19 @@ def reserve(submission: Submission) -> str | None:
 
 
 def withdraw(submission: Submission, reason: str) -> None:
-    takeover = Takeover.of(submission)
-    assert takeover is not None
-    before = submission.run.submission(takeover.follows)
+    """Take a submission back, so that the one before it is the run's again."""
+    earlier = map(submission.run.submission, range(submission.number - 1, 0, -1))
+    before = next(each for each in earlier if not each.is_withdrawn)
+    submission.run.check_claim()
     before.yield_file.unlink(missing_ok=True)
     submission.withdraw()
-    submission.run.link_to(before)
-    submission.record("fell_back", to=before.number, detail=reason)
-    before.warn(f"The change of submission {submission.number} did not start, and the run goes on without it. {reason}")
+    # The marker has decided it, also where the disk takes no more.
+    with suppress(OSError):
+        submission.run.link_to(submission.run.submitted())
+        submission.record("fell_back", to=before.number, detail=reason)
+        before.warn(
+            f"The change of submission {submission.number} did not start, and the run goes on without it. {reason}"
+        )
     if submission.spec().on_slurm:
         with suppress(StaffelError):
             Relay(submission).end(spare_inherited=True)

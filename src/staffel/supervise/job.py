@@ -8,13 +8,14 @@ from contextlib import closing, suppress
 from types import FrameType
 
 from staffel.data.archive import Archive
-from staffel.errors import LASTING_ERRNOS, StaffelError
+from staffel.errors import LASTING_ERRNOS, RunGoneError, StaffelError
 from staffel.run import checkpoints
 from staffel.run.directory import Attempt, Submission
 from staffel.supervise import history
 from staffel.supervise.allocation import Allocation
 from staffel.supervise.archiver import Archiver
 from staffel.supervise.attempt import run_attempt
+from staffel.supervise.claim_watch import is_file_system_there, loss_of
 from staffel.supervise.deadline import Deadline
 from staffel.supervise.decide import Decision, GiveUp, HandOver, Restart, Situation, Stop, decide
 from staffel.supervise.exporter import Exporter
@@ -23,7 +24,8 @@ from staffel.supervise.fleet import USABLE_NODES, allocated_nodes, this_node
 from staffel.supervise.host import host
 from staffel.supervise.keeper import Keeper
 from staffel.supervise.outcome import Outcome, notify
-from staffel.supervise.relay import Relay
+from staffel.supervise.relay import Relay, cancel_successors
+from staffel.supervise.submit_lock import await_submit
 from staffel.supervise.succession import Succession
 from staffel.supervise.tracker import Tracker
 from staffel.supervise.verdict import Verdict
@@ -38,7 +40,20 @@ class _Terminated(BaseException):
 
 def supervise(submission: Submission, command: list[str], inherited: Mapping[str, str]) -> int:
     """Returns the job's exit status. `inherited` is the environment that the job started with."""
-    job = _Job(submission, command, inherited)
+    try:
+        submission.run.check_claim()
+        return _supervise(_Job(submission, command, inherited), submission)
+    except Exception:
+        # Once the directory is gone, whatever touches it first fails in its own way.
+        if not (loss := loss_of(submission.run)):
+            raise
+    print(f"{loss} This job leaves.")
+    if "SLURM_JOB_ID" in os.environ and is_file_system_there(submission.run):
+        cancel_successors(submission.run, os.environ["SLURM_JOB_ID"])
+    return 1
+
+
+def _supervise(job: "_Job", submission: Submission) -> int:
     signal.signal(signal.SIGTERM, _raise_terminated)
     try:
         return job.close(_run(job, submission))
@@ -49,6 +64,8 @@ def supervise(submission: Submission, command: list[str], inherited: Mapping[str
 def _run(job: "_Job", submission: Submission) -> int:
     try:
         return job.run()
+    except RunGoneError:
+        raise
     except StaffelError as error:
         return job.end(Outcome("failed", error.cause, str(error)))
     except OSError as error:
@@ -85,7 +102,7 @@ class _Job:
         for errand in self._errands:
             errand.start()
         job = self._allocation = Allocation(self._submission, self._command, self._deadline, self._keeper)
-        with closing(job.fleet):
+        with closing(job.fleet), closing(job.claim_watch):
             while (status := self._next_attempt(job)) is None:
                 pass
             return status
@@ -116,6 +133,11 @@ class _Job:
             self._keeper.stop()
         if self._succession.falls_back(outcome):
             return outcome.exit_status
+        if outcome.state == "finished":
+            # A run that was shortened to its checkpoint did not know that this was its last.
+            with suppress(OSError):
+                if last := checkpoints.newest(self._run):
+                    checkpoints.make_permanent(last, stays_whole=False)
         # After a scancel, Slurm leaves no time for it.
         if self._archiver and outcome.cause != "cancelled":
             self._archiver.finish()
@@ -135,6 +157,10 @@ class _Job:
 
     def _take_over(self) -> int | None:
         """The exit status, if this job has nothing to do."""
+        # A submit takes a new log for a job that has started. One that has already looked is waited for.
+        with suppress(OSError):
+            self._submission.job_log(self._id).touch()
+        await_submit(self._run)
         self._succession.withdraw_dead_changes()
         if heir := self._succession.heir():
             return self._make_way(heir)
@@ -169,6 +195,7 @@ class _Job:
         if self._archiver:
             self._archiver.restore(attempt)
         result = run_attempt(attempt, job)
+        self._run.check_claim()
         if self._run.last_attempt() > attempt.number:
             return self._leave(f"Attempt {self._run.last_attempt()} has taken over the run.")
         if isinstance(result, Outcome):

@@ -12,7 +12,8 @@ from staffel.supervise import fallback, history
 from staffel.supervise.deadline import Deadline
 from staffel.supervise.fate import NO_ANSWER, fate
 from staffel.supervise.outcome import Outcome
-from staffel.supervise.relay import SUBMIT_SECONDS, Relay
+from staffel.supervise.relay import Relay
+from staffel.supervise.submit_lock import SUBMIT_SECONDS
 from staffel.supervise.verdict import Verdict
 
 _ROUND_SECONDS = 60

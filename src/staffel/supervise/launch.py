@@ -55,6 +55,7 @@ class Launch:
         attempt, job, count = self._attempt, self._job, len(self._hosts)
         environment = {
             **{name: value for name, value in os.environ.items() if name != "RANK"},
+            **attempt.submission.claim_variables,
             "STAFFEL_ATTEMPT": str(attempt.number),
             "STAFFEL_TASK": self._task,
             "STAFFEL_BEACONS": f"{self._fleet.briefing.directory}/{self._name}",
@@ -71,6 +72,8 @@ class Launch:
     def _tend(self, reports: Mapping[str, Message]) -> bool:
         """Pass the deadline on, and note slow nodes. Returns whether a spare would train faster."""
         job = self._job
+        if job.claim_watch.loss:
+            raise job.claim_watch.loss
         job.deadline.is_preempted |= self._fleet.is_told_to_end()
         if job.spec.on_slurm and (deadline := job.deadline.epoch_seconds) != self._told_deadline:
             self._attempt.set_deadline(deadline)

@@ -8,12 +8,10 @@ from pathlib import Path
 from staffel.cluster import slurm
 from staffel.cluster.scrub import scrubbed
 from staffel.errors import InputError, NoAnswerError, StaffelError
-from staffel.run.directory import Submission
+from staffel.run import copies
+from staffel.run.directory import Run, Submission
 from staffel.run.takeover import Takeover
 from staffel.supervise import history
-
-# How long a submit may still be busy queueing.
-SUBMIT_SECONDS = 300
 
 
 class Relay:
@@ -86,7 +84,19 @@ class Relay:
             slurm.cancel_if_waiting(job.id)
 
     def _own_jobs(self) -> list[slurm.Job]:
-        return slurm.jobs_of(self._queued_as(), self._submission.owner)
+        """Slurm knows jobs by their script's path, which an earlier or a later run may have had too."""
+        submission = self._submission
+        identity = submission.identity()
+        queued_as = Run(Path(identity.run_dir)).submission(submission.number) if identity else submission
+        jobs = slurm.jobs_of(queued_as.script, submission.owner)
+        submission.run.check_claim()
+        if identity is None:
+            return jobs
+        if copies.is_copy(submission):
+            return []
+        recorded = {event.get("job_id") for event in submission.events()}
+        is_path_taken = copies.has_moved(submission) and os.path.lexists(queued_as.path)
+        return [job for job in jobs if job.id in recorded or not (is_path_taken or job.id in identity.earlier_jobs)]
 
     def _inherited_job(self) -> list[slurm.Job]:
         """It is of no interest once another job has come after it."""
@@ -97,14 +107,11 @@ class Relay:
         jobs = Relay(self._submission.run.submission(takeover.job_submission))._own_jobs()
         return [job for job in jobs if job.id == takeover.job_id]
 
-    def _queued_as(self) -> Path:
-        """Slurm knows a moved run's jobs by the old path. Those at a path that still exists are not this copy's."""
-        paths = [event["script"] for event in self._submission.events() if event["event"] == "submitted"]
-        return Path(paths[0]) if paths and not os.path.exists(paths[0]) else self._submission.script  # noqa: PTH110
-
     def _sbatch(self, options: list[str]) -> str:
+        submission = self._submission
+        submission.run.check_claim()
         try:
-            return slurm.queue(self._submission.script, options, self._environment)
+            return slurm.queue(submission.script, options, self._environment, submission.claimed().claim_variables)
         except NoAnswerError:
             # sbatch can time out after the controller has taken the job.
             known = {event.get("job_id") for event in self._submission.events()}
@@ -122,6 +129,15 @@ class Relay:
                 slurm.test_only(script, [f"--exclude={hosts}"])
                 return [f"{name}={hosts}"]
         return []
+
+
+def cancel_successors(run: Run, job_id: str) -> None:
+    """Cancel the run's jobs that wait for this one. Only Slurm is asked, since the run directory is gone."""
+    with suppress(StaffelError):
+        waiting = slurm.waiting_for(job_id, os.getuid())
+        for job in reversed(slurm.jobs_under(run.path, os.getuid())):
+            if job.id in waiting:
+                slurm.cancel_if_waiting(job.id)
 
 
 def inheritable_variables() -> list[str]:

@@ -11,6 +11,7 @@ from staffel.run.takeover import Takeover, newer_than
 from staffel.supervise import fallback
 from staffel.supervise.outcome import Outcome
 from staffel.supervise.relay import Relay
+from staffel.supervise.submit_lock import await_submit
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Succession:
 
     def heir(self) -> Submission | None:
         """The later submission that counts on this very job."""
+        await_submit(self.submission.run)
         newer = newer_than(self.submission)
         return newer if newer and (takeover := Takeover.of(newer)) and takeover.job_id == self.job_id else None
 

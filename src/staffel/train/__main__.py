@@ -15,7 +15,7 @@ from staffel.train.housekeeping import hide_cuda_libraries, importing
 
 
 def main(submission: str) -> int:
-    attempt = Attempt(Submission(Path(submission)), int(os.environ["STAFFEL_ATTEMPT"]))
+    attempt = Attempt(Submission.of_this_job(Path(submission)), int(os.environ["STAFFEL_ATTEMPT"]))
     # Before torch, whose import can hang too.
     beacon = Beacon(Post(Path(os.environ["STAFFEL_BEACONS"]), int(os.environ["RANK"])))
     try:

@@ -88,7 +88,7 @@ class Loop:
             if not cues.is_writing:
                 self._saver.finish()
             if cues.save:
-                self._saver.start(progress, permanent=_falls_on(progress.step, spec.checkpoint.keep_every))
+                self._saver.start(progress)
         ending = "finished" if progress.step >= spec.train.steps else cues.ending or "paused"
         if self._saves:
             self._saver.leave(progress)

@@ -70,7 +70,7 @@ class Saver:
     def _writer(self) -> Writer:
         return Writer(state.own_slices(self._trainer), self._world)
 
-    def start(self, progress: Progress, *, permanent: bool = False) -> None:
+    def start(self, progress: Progress) -> None:
         """Begin to save this step. Any wait for the save before counts as this one's."""
         started = self._last_started = time.monotonic()
         self._beacon.enter("save")
@@ -80,7 +80,7 @@ class Saver:
         marked = any(request.keep for request in requests)
         manifest = Manifest(
             step=progress.step,
-            permanent=permanent or marked,
+            permanent=marked or self._is_permanent(progress.step),
             submission=self._attempt.submission.number,
             tokens=progress.tokens,
             position=dataclasses.asdict(progress.position),
@@ -131,6 +131,10 @@ class Saver:
         if self._files:
             with suppress(OSError):
                 checkpoints.draft_path(self._attempt, 0).parent.rmdir()
+
+    def _is_permanent(self, step: int) -> bool:
+        spec = self._trainer.spec
+        return step >= spec.train.steps or (spec.checkpoint.keep_every > 0 and step % spec.checkpoint.keep_every == 0)
 
     def _under_way(self) -> list[_Save]:
         self._committing = [(save, done) for save, done in self._committing if not done.is_set()]

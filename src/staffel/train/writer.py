@@ -169,7 +169,9 @@ def _write(path: Path, fill: Callable[[_SummingFile], T]) -> tuple[T, dict[str, 
     """Write a file durably. Returns what `fill` returns, and the file's size and checksum."""
 
     def attempt() -> tuple[T, dict[str, int]]:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        # Up to checkpoints/, and no further: a run directory that was deleted must stay so.
+        for directory in reversed(path.parents[:3]):
+            directory.mkdir(exist_ok=True)
         with path.open("wb") as file:
             result = fill(summing := _SummingFile(file))
             file.flush()

@@ -1,0 +1,41 @@
+"""Finds the traces of a run's past. No single file is trusted to say that a run has never saved or been changed."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from staffel.run.directory import Run
+from staffel.run.journal import last_bytes
+
+_SAVED_IN_LOG = re.compile(rb"^saved step (\d+)$", re.MULTILINE)
+_LOG_BYTES = 1 << 24
+
+
+def of_a_checkpoint(run: Run) -> str | None:
+    """Return a phrase that says why the run has, or may have had, a checkpoint. None means that it may start afresh."""
+    return next(_traces_of_checkpoints(run), None)
+
+
+def lost_submission(run: Run) -> int | None:
+    """Return the number of a submission that came after all that the run still has."""
+    numbers = [event["submission"] for event in run.events.read() if type(event.get("submission")) is int]
+    with suppress(OSError, ValueError):
+        numbers.append(int((run.path / "spec.json").readlink().parent.name))
+    return newest if (newest := max(numbers, default=0)) >= run.next_submission().number else None
+
+
+def _traces_of_checkpoints(run: Run) -> Iterator[str]:
+    events = run.events.read()
+    withdrawn = {event.get("submission") for event in events if event["event"] == "fell_back"}
+    for event in reversed(events):
+        if event["event"] == "saved" or (event["event"] == "branched" and event.get("submission") not in withdrawn):
+            yield f"step {event['step']} was saved, and is gone"
+    for path in (*run.checkpoints.glob("step_*"), *run.checkpoints.glob("set-aside/*"), *run.exports.glob("step_*")):
+        yield f"the run has {path.relative_to(run.path)}"
+    for number in range(run.last_attempt(), 0, -1):
+        for step in reversed(_SAVED_IN_LOG.findall(last_bytes(run.rank_log(number, 0), _LOG_BYTES))):
+            yield f"the log of attempt {number} says that step {int(step)} was saved"
+    recorded = {event.get("attempt") for event in events if event["event"] == "attempt"}
+    for line in reversed(run.metrics.recent()):
+        if line["attempt"] not in recorded:
+            yield f"metrics.jsonl reaches step {line['step']}, and events.jsonl has lost that attempt"

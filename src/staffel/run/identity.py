@@ -1,0 +1,61 @@
+"""What tells a run from another at the same path, and a submission from another of the same number."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+# A job and all its processes get their `Claim` in this variable.
+CLAIM_VARIABLE = "STAFFEL_SUBMISSION"
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A submission's `identity.json`. Its `submitted` event repeats it, so the loss of one file does not lose it."""
+
+    run_id: str  # It names the run's W&B run and TensorBoard directory.
+    submission_id: str
+    run_dir: str  # Where the run lay when it was submitted, and so where the submission's jobs look for it.
+    epoch_seconds: float
+    earlier_jobs: list[str] = field(default_factory=list)  # Slurm had these at that path, from a run that is gone.
+
+    @classmethod
+    def in_events(cls, events: Sequence[dict[str, Any]], number: int) -> "Identity | None":
+        """Return the identity that the events give the submission of this number, if they still have it."""
+        submitted = [event for event in events if event["event"] == "submitted" and "script" in event]
+        own = next((event for event in submitted if event.get("submission") == number), None)
+        if own is None:
+            return None
+        if "identity" in own:
+            return cls(**own["identity"])
+        # Format 1 stored no identity, and named its trackers by a digest of the run's first event.
+        run_id, submission_id = (digest(f"{event['time']} {event['script']}") for event in (submitted[0], own))
+        return cls(run_id, submission_id, str(Path(own["script"]).parent.parent.parent), own["time"])
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The submission that a process expects in a run directory. Without it there, the directory is not its run."""
+
+    number: int
+    submission_id: str
+
+    @classmethod
+    def of_this_job(cls) -> "Claim | None":
+        """Return None in a job that a person has queued with sbatch."""
+        number, _, submission_id = os.environ.get(CLAIM_VARIABLE, "").partition(":")
+        return cls(int(number), submission_id) if submission_id else None
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {CLAIM_VARIABLE: f"{self.number}:{self.submission_id}"}
+
+
+def new_id() -> str:
+    return os.urandom(6).hex()
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]

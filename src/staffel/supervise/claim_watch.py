@@ -1,0 +1,43 @@
+"""Notices that a job's run has been moved, deleted or replaced."""
+
+import threading
+from contextlib import suppress
+
+from staffel.errors import RunGoneError, StorageError
+from staffel.run.directory import Run
+
+_LOOK_SECONDS = 2
+
+
+def loss_of(run: Run) -> RunGoneError | None:
+    """Return why the directory is no longer the job's run. A file system that fails says nothing about that."""
+    with suppress(OSError, StorageError):
+        try:
+            run.check_claim()
+        except RunGoneError as error:
+            return error
+    return None
+
+
+def is_file_system_there(run: Run) -> bool:
+    """On a node that has lost its mount, the run seems deleted, and so does the directory above it."""
+    with suppress(OSError):
+        return run.path.parent.is_dir()
+    return False
+
+
+class ClaimWatch:
+    """Looks in a thread of its own, since the supervisor must not wait for a stalled file system."""
+
+    def __init__(self, run: Run) -> None:
+        self.loss: RunGoneError | None = None
+        self._run, self._is_closed = run, threading.Event()
+        threading.Thread(target=self._watch, name="claim-watch", daemon=True).start()
+
+    def close(self) -> None:
+        self._is_closed.set()
+
+    def _watch(self) -> None:
+        while not self.loss and not self._is_closed.wait(_LOOK_SECONDS):
+            if (loss := loss_of(self._run)) and is_file_system_there(self._run):
+                self.loss = loss
