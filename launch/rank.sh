@@ -58,6 +58,9 @@ if [[ $chosen == *,$RANK,* && $STAFFEL_TASK == train ]]; then
     echo "${profiler[0]}: command not found. Name it in profile.nsys, or use profile.tool=torch." >&2
     exit 127
   fi
-  set -- "${profiler[@]}" "$@"
+  # The profiler's report holds the whole environment, secrets included, so it is private. The rank keeps its umask.
+  # shellcheck disable=SC2016
+  set -- "${profiler[@]}" bash -c 'umask "$0" && exec "$@"' "$(umask)" "$@"
+  umask 077
 fi
 exec "$@"

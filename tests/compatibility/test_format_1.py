@@ -6,7 +6,9 @@ step 3: `interleaved` at TP2 x PP2 with biases and QK norms, `uneven` at PP2 x D
 """
 
 import dataclasses
+import hashlib
 import json
+import shutil
 from pathlib import Path
 
 import megatron.core
@@ -16,7 +18,8 @@ from support.lab import layout
 from support.stored_runs import TOKENS, assert_repeats, record_of
 
 from staffel.data.archive import Archive
-from staffel.run import checkpoints
+from staffel.errors import InputError
+from staffel.run import checkpoints, copies
 from staffel.run.directory import Run
 
 
@@ -109,3 +112,21 @@ def test_todays_submit_starts_the_code_that_it_keeps(old):
     assert "keeps its Staffel" in staffel("submit", old.path, TOKENS, "--from-step", 9).stderr
     assert old.submitted().read("source") == old.submission(1).read("source")
     assert_repeats(old, 9, recorded)
+
+
+def test_its_next_submit_stores_the_id_that_its_trackers_already_have_and_keeps_its_last_checkpoint(lab, old):
+    first = events(old, "submitted")[0]
+    known_as = hashlib.sha256(f"{first['time']} {first['script']}".encode()).hexdigest()[:12]
+    assert staffel_json("sync", old.path, "--tensorboard", "board")["tensorboard"]["dir"].endswith(known_as)
+    submission = lab.freeze(old.path, TOKENS, "train.steps=14")
+    old.events.path.unlink()
+    assert submission.read("identity")["run_id"] == copies.run_id(old) == known_as
+    assert checkpoints.newest(old).manifest.permanent
+
+
+def test_a_copy_may_not_feed_the_originals_trackers_with_the_code_that_it_keeps(lab, old):
+    lab.freeze(old.path, TOKENS, "tensorboard.dir=board", from_step=9)
+    copy = shutil.copytree(old.path, "copy", symlinks=True)
+    with pytest.raises(InputError, match=r"is a copy of .* Add --update-code"):
+        lab.freeze(copy)
+    assert lab.freeze(copy, update_code=True).identity().run_id != copies.run_id(old)

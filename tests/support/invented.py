@@ -41,7 +41,9 @@ class Invented:
         """`changes` are keys of the spec, with `__` for the dots."""
         last = self.run.last_submission()
         self.submission = self.run.submission(last.number + 1 if last else 1)
-        shutil.copytree(self._template.path, self.submission.path, ignore=shutil.ignore_patterns("code"))
+        shutil.copytree(
+            self._template.path, self.submission.path, ignore=shutil.ignore_patterns("code", "identity.json")
+        )
         self._changes |= {key.replace("__", "."): value for key, value in changes.items()}
         spec = self.submission.read("spec")
         for key, value in self._changes.items():

@@ -1,0 +1,150 @@
+"""Commands that overlap each other or a job, and runs that are moved or deleted under their jobs, on real Slurm."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import STAFFEL, events, series, wait_for
+from support.scene import Scene
+
+from staffel.run import checkpoints
+from staffel.run.directory import Run
+
+pytestmark = pytest.mark.slow
+HELD = "job.sbatch.hold=true"
+SMALL = ("job.nodes=1", "train.micro_batch=24")
+WRAPPER = """#!/bin/bash
+if [[ $1 == {first_argument} && ! -e {gate}/reached ]]; then
+  touch {gate}/reached
+  until [[ -e {gate}/open ]]; do sleep 0.05; done
+  [[ ! -s {gate}/open ]] || {{ cat {gate}/open >&2; exit 1; }}
+fi
+exec {real} "$@"
+"""
+
+
+class SlowSubmit:
+    """A `submit` whose first call of sbatch with this argument waits until `finish`."""
+
+    def __init__(self, cluster, *arguments, at="--test-only"):
+        (gate := Path("gate").absolute()).mkdir()
+        (gate / "sbatch").write_text(WRAPPER.format(gate=gate, first_argument=at, real=shutil.which("sbatch")))
+        (gate / "sbatch").chmod(0o755)
+        with_wrapper = ("bash", "-c", f'PATH={gate}:$PATH exec "$@"', "-")
+        command = [*cluster.prefix, "run", *with_wrapper, STAFFEL, "submit", *map(str, arguments)]
+        self._gate = gate
+        self._process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        wait_for(lambda: (gate / "reached").exists() or self._process.poll() is not None)
+
+    def finish(self, complaint=""):
+        (self._gate / "draft").write_text(complaint)
+        (self._gate / "draft").rename(self._gate / "open")
+        said = self._process.communicate(timeout=120)[0]
+        assert "Traceback" not in said
+        return self._process.returncode, said
+
+
+@pytest.fixture
+def scene(cluster, lab, tmp_path):
+    return Scene(cluster, lab, tmp_path)
+
+
+@pytest.fixture
+def parent(lab, tmp_path):
+    return Run(shutil.copytree(lab.reference().path, tmp_path / "parent", symlinks=True))
+
+
+def test_of_two_overlapping_changes_the_slower_is_refused_and_undoes_nothing(cluster, scene):
+    scene.submit(HELD)
+    slow = SlowSubmit(cluster, scene.run.path, "checkpoint.keep_last=7")
+    cluster.staffel("submit", scene.run.path, "job.retries=5")
+    status, said = slow.finish()
+    spec = scene.run.submitted().spec()
+    assert (status, spec.job.retries, spec.checkpoint.keep_last) == (2, 5, 10)
+    assert "since this submit looked at it" in said
+
+
+def test_a_first_submit_never_replaces_one_that_overtook_it(cluster, lab, scene):
+    slow = SlowSubmit(cluster, lab.spec, "site=testcluster", f"run_dir={scene.run.path}", HELD, "train.seed=1")
+    job_id = scene.submit(HELD)["job_id"]
+    assert slow.finish()[0] == 2
+    assert (scene.run.submitted().spec().train.seed, scene.status()["job_id"]) == (42, job_id)
+
+
+def test_a_refused_second_branch_leaves_the_first_ones_checkpoints(cluster, parent):
+    branching = (parent.path, "--branch", "child", "site=testcluster", HELD, "train.steps=12")
+    slow = SlowSubmit(cluster, *branching, "--from-step", 5)
+    cluster.staffel("submit", *branching, "--from-step", 10)
+    assert slow.finish()[0] == 2
+    assert checkpoints.whole_steps(Run(parent.path.with_name("child"))) == {10}
+
+
+def test_a_new_seed_does_not_land_on_the_checkpoint_of_a_job_that_started_meanwhile(cluster, scene):
+    job_id = scene.submit(HELD, *SMALL)["job_id"]
+    slow = SlowSubmit(cluster, scene.run.path, "train.seed=1")
+    cluster.run("scontrol", "release", job_id)
+    scene.await_training()
+    status, said = slow.finish()
+    assert (status, scene.run.submitted().number) == (2, 1)
+    assert "train.seed: 42 -> 1  (cannot change)" in said
+
+
+def test_a_submit_that_sbatch_refuses_at_the_last_moment_has_changed_nothing(cluster, parent):
+    going_back = (parent.path, "site=testcluster", "--from-step", 5, "job.retries=5")
+    assert (
+        SlowSubmit(cluster, *going_back, at="--parsable").finish("sbatch: error: QOSMaxSubmitJobPerUserLimit")[0] == 2
+    )
+    assert (parent.submitted().number, checkpoints.whole_steps(parent)) == (1, {5, 10})
+    assert cluster.json("status", parent.path)["state"] == "finished"
+    shutil.rmtree("gate")
+    branch = SlowSubmit(cluster, *going_back, "--branch", "child", at="--parsable")
+    assert branch.finish("sbatch: error: QOSMaxSubmitJobPerUserLimit")[0] == 2
+    assert not parent.path.with_name("child").exists()
+
+
+def test_a_new_run_in_the_place_of_a_moved_live_one_starts_afresh_and_has_one_writer(cluster, scene):
+    old_job = scene.submit(*SMALL, "train.steps=1000", "train.seed=1")["job_id"]
+    scene.await_training()
+    moved = Run(scene.run.path.rename(scene.run.path.with_name("old")))
+    new_job = scene.submit(*SMALL, "train.steps=10", pause_seconds=0)["job_id"]
+    assert scene.await_end()["state"] == "finished"
+    assert [event["job_id"] for event in scene.events("job")] == [new_job]
+    assert [line["step"] for line in scene.run.metrics.read()] == list(range(1, 11))
+    assert not events(scene.run, "resumed")
+    log = moved.job_log(old_job).read_text()
+    assert "has been moved, deleted or replaced" in log
+    assert "Traceback" not in log
+    status = cluster.json("status", moved.path)
+    assert (status["state"], status["detail"].startswith("It was moved from")) == ("stopped", True)
+    assert len(series(moved)) >= status["checkpoint_step"] >= 5
+
+
+def test_a_new_run_in_the_place_of_a_deleted_one_does_not_inherit_its_queued_jobs(cluster, scene):
+    scene.submit(HELD, "train.seed=1")
+    shutil.rmtree(scene.run.path)
+    job_id = scene.submit(HELD)["job_id"]
+    status = scene.status()
+    assert status["job_id"] == job_id
+    assert sorted(cluster.jobs()) == sorted([job_id, *status["successors"]])
+    assert len(status["successors"]) == 1
+
+
+def test_a_queued_run_that_was_moved_gets_jobs_that_find_it_and_a_copy_leaves_the_originals_alone(cluster, scene):
+    old_job = scene.submit(HELD)["job_id"]
+    copy = shutil.copytree(scene.run.path, scene.directory / "copy", symlinks=True)
+    cluster.staffel("stop", copy)
+    assert scene.status()["state"] == "queued"
+    new_job = cluster.json("submit", scene.run.path.rename(scene.directory / "moved"))["job_id"]
+    assert (new_job in cluster.jobs(), old_job in cluster.jobs()) == (True, False)
+
+
+@pytest.mark.parametrize("disk", ["full", "read-only"])
+def test_stop_cancels_the_jobs_of_a_run_whose_disk_takes_no_writes(cluster, scene, disk):
+    scene.submit(HELD)
+    path = scene.run.path
+    # A limit of no bytes a file stands in for the full disk: empty files can be made, and no write succeeds.
+    mounts = {"full": "ulimit -f 0; trap '' XFSZ", "read-only": f"mount --bind -o ro {path} {path}"}
+    done = cluster.run("unshare", "--mount", "sh", "-ec", f"{mounts[disk]}; exec {STAFFEL} stop {path}")
+    assert "taken out of the queue" in done
+    assert not cluster.jobs()
