@@ -132,7 +132,7 @@ def test_three_months_of_a_run(centre, project):
     done = owner.json("submit", run.path, "--branch", "cool", "--from-step", marked, *cooling, "--wait")
     branch = Run(run.path.with_name("cool"))
     assert (done["state"], done["run_dir"]) == ("finished", str(branch.path))
-    assert series(branch, "lr") == pytest.approx([3e-3 * left / 4 for left in (3, 2, 1, 0)])
+    assert series(branch, "lr") == pytest.approx([3e-3 * left / 5 for left in (4, 3, 2, 1)])
     assert series(branch)[0] == series(run)[marked]
     check_no_sample_is_repeated_or_lost(scene, branch, marked + 4)
     assert {path.lstat().st_gid for path in run.path.rglob("*")} == {GROUP}

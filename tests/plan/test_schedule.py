@@ -1,10 +1,11 @@
+import random
 from types import SimpleNamespace
 
 import pytest
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
-from staffel.plan.schedule import learning_rate
-from staffel.spec.schema import Optim
+from staffel.plan.schedule import learning_rate, steps_at_zero
+from staffel.spec.schema import EarlierCurve, Optim
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "wsd", "constant"])
@@ -30,3 +31,26 @@ def test_the_rate_is_megatrons(schedule, warmup_steps):
     for step in range(1, 120):
         theirs.step(1)
         assert learning_rate(ours, step) == pytest.approx(group["lr"], rel=1e-12)
+
+
+def test_the_steps_at_zero_are_those_found_by_asking_for_each_rate():
+    draw = random.Random(0)
+
+    def curve():
+        steps = {name: draw.choice([None, draw.randint(1, 20)]) for name in ("decay_start", "rewarm_start")}
+        return steps | {
+            "lr": draw.choice([0, 1, 1, 1]),
+            "warmup_steps": draw.randint(0, 8),
+            "decay_steps": draw.randint(1, 25),
+            "schedule": draw.choice(["cosine", "linear", "1-sqrt", "wsd", "constant"]),
+            "rewarm_steps": draw.randint(1, 5),
+            "rewarm_from": draw.choice([None, 0, 0.5]),
+        }
+
+    for _ in range(2000):
+        earlier = [
+            EarlierCurve(**curve(), until=step) for step in sorted(draw.sample(range(1, 20), draw.randint(0, 2)))
+        ]
+        optim, steps = Optim(**curve(), earlier=earlier), range(draw.randint(1, 15), draw.randint(10, 30))
+        found = [step for stretch in steps_at_zero(optim, steps) for step in stretch]
+        assert found == [step for step in steps if learning_rate(optim, step) == 0]

@@ -35,7 +35,7 @@ def test_a_cool_down_starts_at_its_parents_rate_in_another_layout(lab, tmp_path)
     child = lab.supervise(lab.freeze(parent.path, *cooling, branch="cool", from_step=5))
     assert child.path == parent.path.with_name("cool")
     rate = series(parent, "lr")[5]
-    assert series(child, "lr") == pytest.approx([rate * (1 - (step / 3) ** 0.5) for step in range(4)])
+    assert series(child, "lr") == pytest.approx([rate * (1 - (step / 4) ** 0.5) for step in range(4)])
     assert series(child)[:2] == pytest.approx(series(parent)[5:7], abs=1e-5)
     assert checkpoints.whole_steps(parent) == {5, 10}
 

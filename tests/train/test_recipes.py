@@ -105,7 +105,7 @@ def test_other_phases_another_batch_and_a_cool_down_repeat_and_lose_nothing(lab,
     assert of_set(turns, "prose") == list(range(24 + 40))
     rates = series(copy, "lr")
     assert rates[:7] == series(whole[0], "lr")[:7]
-    assert rates[7:] == pytest.approx([rates[6] * (1 - (n / 4) ** 0.5) for n in (1, 2, 3, 4)])
+    assert rates[7:] == pytest.approx([rates[6] * (1 - (n / 5) ** 0.5) for n in (1, 2, 3, 4)])
 
 
 def test_a_rollback_across_a_phase_border_skips_just_those_batches(lab, whole, tmp_path):

@@ -78,7 +78,7 @@ def test_the_loss_of_a_new_phase_is_not_held_against_the_old_one():
     for _ in range(5):
         progress = progress.reading({"a": 1}, []).following([(0, {"a": 1}), (4, {"b": 1}), (14, {"a": 1})])
         remembered.append(len(progress.comparable_losses(spec)))
-        progress = progress.after_step(spec, 1.0)
+        progress = progress.after_step(spec, 1.0, 1.0)
     assert remembered == [0, 0, 1, 0, 1]
 
 
@@ -108,9 +108,9 @@ def rates(spec, first=1, last=None):
 
 
 @pytest.mark.parametrize(("shape", "share"), [("linear", 0.75), ("cosine", 0.85355), ("1-sqrt", 0.5)])
-def test_a_cool_down_starts_from_the_rate_that_the_cosine_has_and_ends_with_the_run(shape, share):
+def test_a_cool_down_starts_from_the_rate_that_the_cosine_has_and_ends_after_the_last_step(shape, share):
     parent = started()
-    child = changed(parent, 400, steps=600, decay_start=500, schedule=shape, min_lr=0)
+    child = changed(parent, 400, steps=599, decay_start=500, schedule=shape, min_lr=0)
     assert rates(child, 1, 500) == rates(parent, 1, 500)
     assert rates(child, 525, 525) == pytest.approx([share * learning_rate(parent.optim, 500)], rel=1e-4)
     assert rates(child, 599, 600)[0] > rates(child, 599, 600)[1] == 0
@@ -220,8 +220,8 @@ def test_a_change_of_the_rate_is_shown_before_and_after_and_a_jump_is_named(lab,
         return "\n".join([*summary(proposal), *cautions(proposal)])
 
     text = shown("optim={decay_start: 5, schedule: linear, min_lr: 0}", "train.steps=7")
-    assert "at step 6: 0.00195 -> 0.00125" in text
-    assert "at the end: 0.0003 (step 10) -> 0 (step 7)" in text
+    assert "at step 6: 0.00195 -> 0.00166" in text
+    assert "at the end: 0.0003 (step 10) -> 0.000831 (step 7)" in text
     assert "jumps" not in text
     assert "past optim.decay_start, so its rate jumps" in shown("optim.decay_start=4")
     assert "Rate" not in shown("optim.clip=2")

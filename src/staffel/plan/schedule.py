@@ -1,6 +1,8 @@
 """The learning rate, as a function of the step. It has no state, so a resume cannot advance it twice."""
 
+import bisect
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -10,6 +12,21 @@ from staffel.spec.schema import Curve, EarlierCurve, Optim
 def learning_rate(optim: Optim, step: int) -> float:
     """The rate of update `step`, counted from 1."""
     return _rate(optim, optim.earlier, step)
+
+
+def steps_at_zero(optim: Optim, steps: range) -> list[range]:
+    """Return the stretches of `steps` whose learning rate is 0, without visiting each step."""
+    turns = {turn for curve in (*optim.earlier, optim) for turn in (curve.rewarm_start, curve.decay_start)}
+    turns |= {curve.until for curve in optim.earlier}
+    starts = sorted({steps.start, *(turn + 1 for turn in turns if turn and turn + 1 in steps)})
+    found: list[range] = []
+    for start, stop in itertools.pairwise([*starts, steps.stop]):
+        # Between two turns, a rate that has reached 0 stays there.
+        first = start + bisect.bisect(range(start, stop), False, key=lambda step: not learning_rate(optim, step))
+        if first < stop:
+            continues = found and found[-1].stop == first
+            found.append(range(found.pop().start if continues else first, stop))
+    return found
 
 
 def decay_start(curve: Curve) -> float:
@@ -52,5 +69,6 @@ def _warm(curve: Curve) -> int:
 
 def _share_left(shape: str, done: float) -> float:
     if shape == "cosine":
-        return (1 + math.cos(math.pi * done)) / 2
+        # The second form is equal, and serves the last of several 1e8 steps, where the first is rounded to 0.
+        return (1 + math.cos(math.pi * done)) / 2 or math.sin(math.pi * (1 - done) / 2) ** 2
     return 1 - (math.sqrt(done) if shape == "1-sqrt" else done)

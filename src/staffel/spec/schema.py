@@ -143,7 +143,9 @@ class Curve:
     lr: float = key(3e-4, "The peak learning rate.", least=0)
     min_lr: float = key(0.0, "The rate at `decay_steps`, and after it.", least=0)
     warmup_steps: int = key(0, "Steps of linear warm-up.", least=0)
-    decay_steps: int = key(DERIVED, "The step where the decay ends: the run's length when the decay was set.", least=1)
+    decay_steps: int = key(
+        DERIVED, "Where the decay ends: the run's length when it was set, or one step later if it ends at 0.", least=1
+    )
     decay_start: int | None = key(None, "The decay starts from this step's rate. Unset: after the warm-up.", least=1)
     schedule: Literal["cosine", "linear", "1-sqrt", "wsd", "constant"] = key(
         "cosine", "The decay's shape. wsd is warmup-stable-decay."

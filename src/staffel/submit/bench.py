@@ -117,7 +117,7 @@ class _Shortener:
             _verbatim("name", f"{self.spec.name}-bench-{variant.number}"),
             _verbatim("run_dir", self.bench.run(variant.number).path),
             f"train.steps={self.sweep.steps}",
-            f"optim.decay_steps={sized.optim.decay_steps or sized.train.steps}",
+            f"optim.decay_steps={self._decay_steps(sized)}",
             *([f"train.global_batch={self._weak_batch(sized)}"] if self.sweep.is_weak else []),
         ]
         defaults = ["profile.tool=null"]
@@ -128,6 +128,11 @@ class _Shortener:
         validate(unlimited, findings := Findings(dry_run=True, default_place=_PLACE))
         findings.refuse_if_errors()
         return spec, [*defaults, f"job.time={_time_limit(spec)}", *chosen, *fixed]
+
+    def _decay_steps(self, sized: Spec) -> int:
+        """Return the end of the real run's decay, or a later step if the bench would go on at a rate of 0."""
+        end = sized.optim.decay_steps or sized.train.steps
+        return end if sized.optim.min_lr else max(end, self.sweep.steps)
 
     def _weak_batch(self, sized: Spec) -> int:
         samples, rest = divmod(sized.train.global_batch * sized.ranks, self.spec.ranks)

@@ -3,7 +3,7 @@
 import dataclasses
 
 from staffel.errors import InputError
-from staffel.plan.schedule import chosen_decay_start, decay_start
+from staffel.plan.schedule import chosen_decay_start, decay_start, learning_rate
 from staffel.run.checkpoints import Checkpoint
 from staffel.spec import ramp
 from staffel.spec.schema import Curve, EarlierCurve, Optim, Spec
@@ -31,6 +31,26 @@ def inherit(spec: Spec, old: Spec | None, checkpoint: Checkpoint | None, live_st
     optim.decay_steps = optim.decay_steps or spec.train.steps
     if fault := decay_fault(optim, optim.decay_steps):
         raise InputError(fault)
+    if _wastes_last_step(spec) and not (old and _keeps_end(optim, old, step)):
+        optim.decay_steps += 1
+
+
+def _wastes_last_step(spec: Spec) -> bool:
+    """Whether the decay reaches 0 in the run's last step. It then has to end one step later."""
+    optim, steps = spec.optim, spec.train.steps
+    return optim.lr > 0 and optim.decay_steps == steps and learning_rate(optim, steps) == 0
+
+
+def _keeps_end(new: Optim, old: Spec, step: int) -> bool:
+    """Whether a decay to 0 ends where the stored one does, and must stay so."""
+    end = new.decay_steps
+    if end != old.optim.decay_steps or learning_rate(old.optim, end) or not old.optim.lr or _new_turn(new, old.optim):
+        return False
+    # An earlier Staffel has stored the run with its last step at 0. If that is its only step, it has no rate to keep.
+    is_stored_so = 1 < end <= old.train.steps
+    # To lengthen a run that has used its decay up, the person has to choose a new schedule.
+    is_used_up = step > 0 and step + 1 >= end
+    return is_stored_so or is_used_up
 
 
 def _point_of_change(old: Spec | None, checkpoint: Checkpoint | None, live_step: int | None) -> tuple[int, int]:

@@ -54,7 +54,8 @@ def cautions(proposal: Proposal) -> Iterator[str]:
         if epochs > _MANY_EPOCHS:
             yield f"Set {name} comes {epochs:.1f} times. Lower its weight, unless you mean to repeat it."
     optim, steps = proposal.spec.optim, proposal.spec.train.steps
-    if optim.decay_steps > steps and optim.schedule != "constant":
+    # A decay to 0 is whole if it ends one step after the run.
+    if optim.decay_steps > steps + (optim.min_lr == 0) and optim.schedule != "constant":
         yield (
             f"The run ends before its decay does, at rate {learning_rate(optim, steps):.3g}. "
             f"For a whole decay, set optim.decay_steps={steps}."

@@ -5,11 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from staffel.data.order import Blend, Position
+from staffel.errors import InputError, NumericsError
 from staffel.run.manifest import Manifest
 from staffel.spec import ramp
 from staffel.spec.schema import Spec
 
 _REMEMBERED_LOSSES = 50
+# fp16 needs fewer than 20 skipped updates to take its loss scale from the first to the smallest.
+_MOST_UNTRAINED_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -18,10 +21,14 @@ class Progress:
     tokens: int = 0
     position: Position = field(default_factory=Position)
     recent_losses: tuple[float, ...] = ()
+    untrained_steps: int | None = 0  # How many steps the run has taken, until one applies a gradient. Then None.
 
     @classmethod
     def at(cls, manifest: Manifest) -> "Progress":
-        return cls(manifest.step, manifest.tokens, Position.from_json(manifest.position), tuple(manifest.recent_losses))
+        position, losses = Position.from_json(manifest.position), tuple(manifest.recent_losses)
+        # No attempt of a branch has written its first checkpoint, and what the parent has learnt does not count.
+        untrained_steps = manifest.untrained_steps if manifest.attempt else 0
+        return cls(manifest.step, manifest.tokens, position, losses, untrained_steps)
 
     def reading(self, weights: Mapping[str, float], skipped: Iterable[Sequence[int]]) -> "Progress":
         return dataclasses.replace(self, position=self.position.blending(weights).skipping(skipped))
@@ -39,8 +46,27 @@ class Progress:
         """What the next step's loss is held against. Another blend has another loss, which is no spike."""
         return () if self.position.blend_changes_before(self.next_batch(spec).stop) else self.recent_losses
 
-    def after_step(self, spec: Spec, loss: float) -> "Progress":
+    def after_step(self, spec: Spec, loss: float, grad_norm: float | None) -> "Progress":
+        """`grad_norm` is None where fp16 overflowed and the update was skipped."""
         samples = self.next_batch(spec)
         position = dataclasses.replace(self.position, samples=samples.stop)
         losses = (*self.comparable_losses(spec), loss)[-_REMEMBERED_LOSSES:]
-        return Progress(self.step + 1, self.tokens + len(samples) * spec.model.seq, position, losses)
+        untrained_steps = None if grad_norm or self.untrained_steps is None else self.untrained_steps + 1
+        return Progress(self.step + 1, self.tokens + len(samples) * spec.model.seq, position, losses, untrained_steps)
+
+    def require_training(self, spec: Spec, last_grad_norm: float | None) -> None:
+        """Fail a run that has applied no gradient by its last step, or in a long series of first steps."""
+        if self.untrained_steps is None or not spec.optim.lr:
+            return
+        if self.step < spec.train.steps and self.untrained_steps < _MOST_UNTRAINED_STEPS:
+            return
+        fault = f"The run has trained nothing by step {self.step}: none of its steps has had a gradient to apply."
+        if last_grad_norm is None:
+            raise NumericsError(
+                f"{fault} fp16 overflowed, and the update was skipped. "
+                "Use train.precision=bf16, or more steps, in which the loss scale can fall."
+            )
+        raise InputError(
+            f"{fault} The gradient is 0, as it is where no token has a loss weight. "
+            "Check that the examples have answers, and with train.eod_loss=false that the documents have text."
+        )
