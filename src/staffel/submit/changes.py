@@ -63,6 +63,8 @@ _NO_DIFFERENCE |= {"site.node.memory_gib", "site.node.driver"}
 
 def spec_changes(old: Spec, new: Spec) -> list[Change]:
     before, after = ({".".join(path): value for path, value in leaves(dataclasses.asdict(spec))} for spec in (old, new))
+    # The first release stored an unset `share` as null.
+    before["share"] = bool(before["share"])
     keys = [key for key in before | after if key not in _NO_DIFFERENCE and before.get(key) != after.get(key)]
     if old.site.name != new.site.name:
         keys = [key for key in keys if key == "site.name" or not key.startswith("site.")]
