@@ -52,6 +52,7 @@ class Loop:
         self._profiler = Profiler(attempt, trainer.spec, world, beacon, trainer.clock)
         self._blends = blends_of(trainer.spec, sets)
         self._saves = not attempt.submission.is_bench
+        self._is_trial = attempt.submission.is_bench or attempt.submission.is_check
 
     def run(self, progress: Progress) -> None:
         """Train to the end, a stop, the deadline or a rollback, and record which it was."""
@@ -76,10 +77,12 @@ class Loop:
             started, size = time.monotonic(), len(progress.next_batch(spec))
             if (result := self._step_or_roll_back(progress, batches)) is None:
                 return self._profiler.finish()
-            progress = progress.after_step(spec, result.loss)
+            progress = progress.after_step(spec, result.loss, result.grad_norm)
             costs = self._meters.end_step(size * spec.model.seq) | ({"profiled": True} if is_traced else {})
             next_seconds = self._foresee(progress, size, time.monotonic() - started)
             self._record(progress, result, size, costs, self._validate_if_due(progress, batches, size))
+            if not self._is_trial:
+                progress.require_training(spec, result.grad_norm)
             cues = self._agree(progress, next_seconds)
             # With little time left, the checkpoint comes before the trace.
             if not (cues.is_late or cues.by_signal):

@@ -55,6 +55,6 @@ def _steps(attempt: Attempt, beacon: Beacon, trainer: Trainer, progress: Progres
         beacon.enter("first step")
         batch = batches.training(progress.next_batch(trainer.spec).start, progress.tokens)
         result = trainer.step(progress.step + 1, batch)
-        progress = progress.after_step(trainer.spec, result.loss)
+        progress = progress.after_step(trainer.spec, result.loss, result.grad_norm)
         found.append({"step": progress.step, "loss": result.loss, "grad_norm": result.grad_norm})
     return found

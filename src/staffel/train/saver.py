@@ -90,6 +90,7 @@ class Saver:
             attempt=self._attempt.number,
             marked=marked,
             base=self._base,
+            untrained_steps=progress.untrained_steps,
         )
         self._writing = _Save(manifest, requests, started, blocked_seconds=time.monotonic() - started)
 
