@@ -193,15 +193,12 @@ def test_a_run_that_the_first_release_lengthened_at_rate_zero_goes_on_but_gains_
             assert min(rates(propose(released.path, *words, *choice, **consent).spec, 12)) > 0
 
 
-def test_epochs_that_do_not_fill_one_batch_are_refused_with_choices_that_work(lab, propose, tmp_path):
+def test_a_few_short_examples_make_one_step_that_trains(lab, propose, tmp_path):
     chats = write_chats(tmp_path / "chats.jsonl", conversations(12))
     words = (f"data.sets=[{chats}]", f"data.tokenizer={write_tokenizer(tmp_path / 'tokenizer')}", "train.epochs=2")
-    with pytest.raises(InputError, match="one step takes 24") as refusal:
-        propose(lab.spec, *words)
-    assert len(choices(refusal.value)) == 2
-    for choice in choices(refusal.value):
-        train = propose(lab.spec, *words, *choice).spec.train
-        assert train.tokens >= train.global_batch * 32
+    spec = propose(lab.spec, *words, TO_ZERO, "optim.warmup_steps=0").spec
+    assert spec.train.steps == 1
+    assert learning_rate(spec.optim, 1) > 0
 
 
 def random_schedule(draw, step):

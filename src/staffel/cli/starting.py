@@ -22,6 +22,7 @@ from staffel.submit.proposal import Proposal
 from staffel.submit.steering import steering_lines
 from staffel.submit.summary import cautions, summary
 from staffel.submit.transaction import Extras, transaction
+from staffel.submit.updates import overrides_to_train_on
 from staffel.supervise.outcome import Outcome
 from staffel.supervise.verdict import named
 
@@ -105,7 +106,8 @@ def _say_already(proposal: Proposal, now: Standing) -> Standing:
     if now.state in ACTIVE:
         say(f"{proposal.spec.name} is already {now.state}" + (f", as job {now.job_id}." if now.job_id else "."))
     else:
-        longer = command_line("submit", proposal.submission.run.path, "train.steps=MORE")
+        overrides = ("train.steps=MORE", *overrides_to_train_on(proposal.spec))
+        longer = command_line("submit", proposal.submission.run.path, *overrides)
         say(f"{proposal.spec.name} has already finished, at step {proposal.spec.train.steps}. To train on: {longer}")
         for change in proposal.changes:
             say(f"Stored, though no step is left: {change}")

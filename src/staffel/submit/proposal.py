@@ -42,6 +42,7 @@ from staffel.submit.source import Code, choose_code
 from staffel.submit.storage import check_room, plan_staging
 from staffel.submit.surroundings import check_surroundings
 from staffel.submit.target import load_branch, load_target
+from staffel.submit.updates import Start, check_updates
 from staffel.submit.vocabulary import check_vocabulary
 
 
@@ -175,6 +176,7 @@ def propose(
     _check_copy(run, spec, code, findings)
     if checkpoint:
         continuation.check_resumable(spec, checkpoint, live_step, findings)
+    check_updates(spec, Start(past.spec, checkpoint, live_step, is_branch=bool(parent)))
     is_vouched = consent.assume_fits or fit.has_fitted(last, changes)
     fit.check_host_memory(spec, findings, is_vouched=is_vouched)
     if plan := fit.plan_for(spec):

@@ -2,16 +2,13 @@
 
 import copy
 import dataclasses
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from staffel.data.corpus import TokenSet
 from staffel.errors import InputError
 from staffel.plan.schedule import steps_at_zero
 from staffel.run.checkpoints import Checkpoint
-from staffel.spec import ramp
 from staffel.spec.schema import Spec
 from staffel.submit.inheritance import inherit
 
@@ -34,7 +31,7 @@ class Start:
         return max(self.checkpoint.step if self.checkpoint else 0, self.live_step or 0)
 
 
-def check_updates(spec: Spec, sets: Sequence[TokenSet], start: Start) -> None:
+def check_updates(spec: Spec, start: Start) -> None:
     """Raise InputError if the spec, as `inherit` has completed it, would not train as the person means it to."""
     if _would_end_untrained(spec, start):
         earlier = ", or branch from an earlier checkpoint with --from-step" if start.is_branch else ""
@@ -42,8 +39,6 @@ def check_updates(spec: Spec, sets: Sequence[TokenSet], start: Start) -> None:
             f"The run has trained nothing of its own, and has no step to train: it would start and end at step "
             f"{spec.train.steps}. Raise train.steps{earlier}."
         )
-    if not start.step and not (start.old and start.old.train == spec.train):
-        _check_epochs(spec, sets)
     if steps := _new_steps_at_zero(spec, start):
         which = f"Step {steps[0]}" if len(steps) == 1 else f"Steps {steps[0]} to {steps[-1]}"
         consent = ["--accept-changes"] if start.step and not start.is_branch else []
@@ -69,25 +64,6 @@ def _would_end_untrained(spec: Spec, start: Start) -> bool:
         return False
     manifest, is_shortened = start.checkpoint.manifest, spec.train.steps < start.old.train.steps
     return start.is_branch or (is_shortened and (not manifest.attempt or bool(manifest.untrained_steps)))
-
-
-def _check_epochs(spec: Spec, sets: Sequence[TokenSet]) -> None:
-    """A length is rounded up to a whole step, which must not repeat data more often than `train.epochs` says."""
-    train, seq = spec.train, spec.model.seq
-    if not train.epochs or not train.tokens:
-        return
-    samples, batch = train.tokens // seq, ramp.batch_at(spec, 0)
-    epoch_samples = sum(each.training(seq).windows for each in sets if each.weight is not None)
-    if not epoch_samples or batch <= max(samples, epoch_samples):
-        return
-    choices = {"repeat the data to fill one step": [f"train.epochs={math.ceil(batch / epoch_samples)}"]}
-    unit = spec.data_parallel * (spec.parallel.pipeline if spec.parallel.virtual_pipeline > 1 else 1)
-    if unit <= samples:
-        words = [f"train.global_batch={unit}", "train.micro_batch=1"]
-        words += ["train.batch_ramp.start=null"] if train.batch_ramp.start else []
-        choices = {"take the smallest batch of this layout": words, **choices}
-    fault = f"train.epochs={train.epochs:g} makes {samples} samples of {seq} tokens, and one step takes {batch}."
-    raise _refusal(fault, choices)
 
 
 def _new_steps_at_zero(spec: Spec, start: Start) -> range | None:

@@ -1,0 +1,124 @@
+"""Stand-ins for a job's nodes and ranks. A checkpoint holds one small file that says what was trained."""
+
+import dataclasses
+import json
+import os
+import types
+from contextlib import suppress
+from pathlib import Path
+from unittest import mock
+
+from staffel.data.order import Position
+from staffel.errors import StaffelError
+from staffel.run import checkpoints
+from staffel.run.directory import Submission
+from staffel.run.manifest import Manifest, describe
+from staffel.run.retention import Retention, Rules
+from staffel.run.save_requests import open_requests
+from staffel.submit import source
+from staffel.supervise import fallback, fate, job
+from staffel.supervise.keeper import Keeper
+from staffel.supervise.outcome import Outcome
+from staffel.supervise.verdict import Verdict
+from support.lifecycle.actors import note, pause
+
+WEIGHTS = "weights.json"
+
+
+def install():
+    """Patch what every forked process inherits. No job runs the frozen code, so one file stands for it."""
+    facts = source._installed_source()
+    source._files = lambda package: [path for path in [package / "run/identity.py"] if path.exists()]
+    source._installed_source = lambda: facts | {"digest": source._digest(source._PACKAGE)}
+    os.fsync = lambda _: None
+    job.run_attempt, job.Allocation, job.host = _attempt, _allocation, _host
+    job._BALLAST_BYTES = 1
+    # Their threads would move out of turn. `_attempt` does the keeper's work, and the archiver's comes at the end.
+    Keeper.start = lambda _: None
+    start = job.Archiver.start
+    job.Archiver.start = lambda archiver: start(archiver) if archiver._is_ending.is_set() else None
+
+
+def run_job(script):
+    if not script.with_name("code").is_dir():
+        return 2
+    return job.supervise(Submission.of_this_job(script.parent), [], os.environ)
+
+
+def _allocation(_submission, _command, _deadline, keeper):
+    fleet = mock.Mock(silence_seconds=0, usable=lambda: ["n1"], is_told_to_end=lambda: False)
+    return types.SimpleNamespace(
+        fleet=fleet, claim_watch=mock.Mock(), start_seconds=0, put_aside=mock.Mock(), keeper=keeper
+    )
+
+
+def _host(own, guest, job_id, environment):
+    own.record("superseded", job_id=job_id, by=guest.number)
+    status = job.supervise(guest, [], environment)
+    return job.supervise(own, [], environment) if guest.is_withdrawn else status
+
+
+def _attempt(attempt, allocation):
+    attempt.record("launched", task="train", nodes=["n1"])
+    pause()
+    try:
+        return _train(attempt, allocation.keeper)
+    except StaffelError as error:
+        return Verdict(error.cause, str(error), error.retry)
+    except OSError as error:
+        return Verdict("storage", str(error))
+
+
+def _train(attempt, keeper):
+    run, spec = attempt.run, attempt.submission.spec()
+    attempt.check_lease()
+    choice = checkpoints.choose(run)
+    for path in choice.damaged:
+        checkpoints.set_aside(run, path)
+    described = {"seed": spec.train.seed, "data": [each.path for each in spec.data.sets]}
+    read = sorted(Path(it["file"]["prefix"]).name for each in attempt.submission.read("data") for it in each["shards"])
+    found = json.loads((choice.checkpoint.path / WEIGHTS).read_text()) if choice.checkpoint else None
+    step = choice.checkpoint.step if choice.checkpoint else 0
+    lineage = found["lineage"] if found else os.urandom(4).hex()
+    note(kind="start", path=run.path, spec=spec, described=described, read=read, found=found, lineage=lineage)
+    attempt.record("resumed" if found else "initialised", step=step, kernels="torch")
+    ending = None
+    while step < spec.train.steps and not ending:
+        pause()
+        attempt.check_lease()
+        step += 1
+        note(kind="write", path=run.path)
+        line = {"step": step, "attempt": attempt.number, "loss": 1.0, "tokens": step, "step_seconds": 1, "time": 1}
+        run.metrics.append(line)
+        requests = [request for request in open_requests(run) if request.step <= step]
+        ending = "stopped" if run.stop_file.exists() else "yielded" if attempt.yield_file.exists() else None
+        if ending or requests or step % spec.checkpoint.every_steps == 0 or step == spec.train.steps:
+            _save(attempt, step, described | {"lineage": lineage}, requests)
+        with suppress(StaffelError, OSError):
+            fallback.confirm(attempt.submission)
+            if not keeper._has_queued:
+                keeper._queue_successor()
+    ending = "finished" if step >= spec.train.steps else ending
+    attempt.record(ending, step=step)
+    return fate.YIELDED if ending == "yielded" else Outcome(ending)
+
+
+def _save(attempt, step, weights, requests):
+    spec, draft = attempt.submission.spec(), checkpoints.draft_path(attempt, step)
+    for directory in (draft.parent, draft):
+        directory.mkdir(exist_ok=True)
+    (draft / WEIGHTS).write_text(json.dumps(weights | {"serial": os.urandom(4).hex()}))
+    files, marked = {WEIGHTS: describe(draft / WEIGHTS)}, any(request.keep for request in requests)
+    permanent = marked or step % spec.checkpoint.keep_every == 0
+    position = dataclasses.asdict(Position(step * spec.train.global_batch))
+    number, tokens = attempt.submission.number, step * spec.tokens_per_step
+    manifest = Manifest(step, permanent, number, tokens, position, [], {}, files, attempt.number, marked=marked)
+    pause()
+    checkpoints.commit(attempt, manifest)
+    note(kind="save", path=attempt.run.path)
+    attempt.record("saved", step=step, permanent=permanent, bytes=1, seconds=0, blocked_seconds=0)
+    with attempt.run.rank_log(attempt.number, 0).open("a") as log:
+        log.write(f"saved step {step}\n")
+    for request in requests:
+        request.close(attempt.run)
+    checkpoints.delete(Retention(attempt.run, Rules.of(spec)).retire(attempt, has_archive=False))
