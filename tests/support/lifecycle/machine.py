@@ -188,11 +188,9 @@ class Sequence:
     def _move_once(self, actor):
         job, command = self._job_of(actor), self._commands.get(actor)
         if actor.request and actor.answer is None:
-            model = command and (command.model or self._models.get(command.path))
+            owner = job or command.model or self._models.get(command.path)
             mishap = self._draw.choices([None, "refusal", "silence"], [92, 6, 2])[0]
-            actor.answer = self._controller.answer(
-                *actor.request, job.family if job else model and model.family, mishap
-            )
+            actor.answer = self._controller.answer(*actor.request, owner and owner.family, mishap)
             self._tell(f"  {actor.log.name}: {' '.join(actor.request[0])[:60]} -> {actor.answer!r:.60}")
             self._counts["calls to Slurm"] += 1
             return
@@ -225,7 +223,7 @@ class Sequence:
                 self._archives[archive.parent] = Model(owner.family, owner.lineages, owner.accepted_data)
 
     def _new_model(self, path):
-        """A run whose directory is gone comes back from its archive, as it was when that was last brought up to date."""
+        """A run whose directory is gone comes back from its archive, as it was at the last update of that."""
         for place, archive in self._archives.items():
             firsts = [[each.read_text() for each in it.glob("submissions/1/identity.json")] for it in (path, place)]
             if firsts[0] == firsts[1]:
@@ -240,12 +238,14 @@ class Sequence:
         if "--accept-changes" in command.words and (spec := stored_spec(command.path)):
             command.model.accepted_data.append([each.path for each in spec.data.sets])
 
-    def _hear(self, actor, kind, path, spec=None, **facts):
+    def _hear(self, actor, kind, path, **facts):
         job, model = self._job_of(actor), self._models[path]
         self._counts[f"{kind}s of ranks"] += 1
         if kind == "start":
             self._tell(f"  job {job.id} trains in {path.name} from {facts['found']}")
             model.check_start(job, **facts)
+        elif kind == "end":
+            model.permanent |= set(facts["last"])
         else:
             model.check_write(job)
             model.has_saved |= kind == "save"

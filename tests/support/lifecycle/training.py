@@ -80,7 +80,7 @@ def _train(attempt, keeper):
     found = json.loads((choice.checkpoint.path / WEIGHTS).read_text()) if choice.checkpoint else None
     step = choice.checkpoint.step if choice.checkpoint else 0
     lineage = found["lineage"] if found else os.urandom(4).hex()
-    note(kind="start", path=run.path, spec=spec, described=described, read=read, found=found, lineage=lineage)
+    note(kind="start", path=run.path, described=described, read=read, found=found, lineage=lineage)
     attempt.record("resumed" if found else "initialised", step=step, kernels="torch")
     ending = None
     while step < spec.train.steps and not ending:
@@ -100,6 +100,8 @@ def _train(attempt, keeper):
                 keeper._queue_successor()
     ending = "finished" if step >= spec.train.steps else ending
     attempt.record(ending, step=step)
+    if ending == "finished":
+        note(kind="end", path=run.path, last=[it.read_text() for it in checkpoints.path_of(run, step).glob(WEIGHTS)])
     return fate.YIELDED if ending == "yielded" else Outcome(ending)
 
 
