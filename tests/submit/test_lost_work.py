@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support import STAFFEL, events, staffel, staffel_json, wait_for
@@ -13,6 +14,7 @@ from support.invented import command
 from staffel.errors import InputError, StorageError
 from staffel.run import checkpoints
 from staffel.run.directory import Run
+from staffel.supervise import job
 
 pytestmark = pytest.mark.slow
 
@@ -68,6 +70,15 @@ def test_another_runs_checkpoint_is_not_resumed(lab, finished):
     shutil.copytree(checkpoints.path_of(other, 10), checkpoints.path_of(finished, 10))
     with pytest.raises(StorageError, match="was saved by another run"):
         lab.freeze(finished.path, "train.steps=12")
+
+
+def test_a_job_refuses_the_checkpoint_of_one_that_was_assumed_to_have_ended(lab):
+    first = lab.freeze(lab.spec, "run_dir=run", "train.steps=5")
+    second = lab.freeze("run", "train.seed=1", "train.steps=7", assume_ended=True)
+    with mock.patch.object(job._Job, "_take_over", return_value=None):
+        lab.supervise(first)
+    lab.supervise(second, ends="failed")
+    assert "train.seed: 42 -> 1" in events(second.run, "ended")[-1]["detail"]
 
 
 def test_a_branch_does_not_replace_another_run_of_its_name(lab, finished):

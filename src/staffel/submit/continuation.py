@@ -10,9 +10,9 @@ from staffel.run import checkpoints
 from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Run, Submission
 from staffel.run.heritage import Parent
+from staffel.spec.changes import Change, Weight
 from staffel.spec.findings import Findings
 from staffel.spec.schema import Spec
-from staffel.submit.changes import Change, Weight
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from staffel.plan.forecast import Plan, plan_of
 from staffel.plan.saving import host_memory_fault
 from staffel.run.directory import Submission
+from staffel.spec.changes import Change
 from staffel.spec.findings import Findings
 from staffel.spec.schema import Spec
-from staffel.submit.changes import Change
 
 _MEMORY_KEYS = (
     *("model.", "lora.", "parallel.", "megatron.", "site."),

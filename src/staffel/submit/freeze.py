@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from staffel.errors import InputError
+from staffel.errors import InputError, naming
 from staffel.report.diagnose import bundled_signatures
 from staffel.run import copies
 from staffel.run.directory import Submission
@@ -28,7 +28,6 @@ def freeze(proposal: Proposal, workshop: Path, earlier_jobs: Sequence[str], file
     try:
         draft.path.mkdir()
         draft.write("spec", dataclasses.asdict(proposal.secrets.public_spec))
-        proposal.secrets.write(draft)
         draft.write("data", [dataclasses.asdict(each) for each in survey.moved(proposal.sets, workshop, run.own_data)])
         draft.write("pinning", [dataclasses.asdict(pin) for pin in proposal.pins])
         draft.write("origins", dataclasses.asdict(proposal.origins))
@@ -42,8 +41,10 @@ def freeze(proposal: Proposal, workshop: Path, earlier_jobs: Sequence[str], file
         for name, facts in {"gpu": _rated_gpu(proposal), **files}.items():
             if facts:
                 draft.write(name, facts)
-        proposal.code.freeze(draft)
-        draft.script.write_text(proposal.script, encoding="utf-8", errors="surrogateescape")
+        with naming(submission.path):
+            proposal.secrets.write(draft)
+            proposal.code.freeze(draft)
+            draft.script.write_text(proposal.script, encoding="utf-8", errors="surrogateescape")
         _publish(draft, submission)
     finally:
         shutil.rmtree(draft.path, ignore_errors=True)

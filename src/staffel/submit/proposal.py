@@ -25,6 +25,7 @@ from staffel.run import copies, evidence, sharing, software
 from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Run, Submission
 from staffel.run.takeover import Takeover
+from staffel.spec.changes import Change, Weight, spec_changes
 from staffel.spec.findings import Findings
 from staffel.spec.kinds import PathText
 from staffel.spec.load import Origins
@@ -32,7 +33,7 @@ from staffel.spec.schema import InitFrom, Spec
 from staffel.spec.validate import validate
 from staffel.submit import continuation, fit, live, lora, survey
 from staffel.submit.basis import Basis
-from staffel.submit.changes import Change, Weight, blend_changes, spec_changes, tokenizer_changes
+from staffel.submit.changes import blend_changes, tokenizer_changes
 from staffel.submit.continuation import Consent
 from staffel.submit.inheritance import inherit
 from staffel.submit.origin import Origin

@@ -15,11 +15,11 @@ from typing import Any
 from staffel.cluster.script import SECRET_VARIABLES_FILE, quote_value
 from staffel.report.secrecy import MASK, holds_credential, is_secret_name, is_setting_name, may_hold_credential
 from staffel.run.directory import Submission
+from staffel.spec.changes import Change
 from staffel.spec.findings import Findings
 from staffel.spec.kinds import from_json, leaves, put_at
 from staffel.spec.schema import Spec
 from staffel.spec.variables import NODE_VARIABLE, UNSET
-from staffel.submit.changes import Change
 
 KeyPath = tuple[str, ...]
 _SHELL_KEYS = (("job", "setup"), ("notify", "command"), ("checkpoint", "after_export"))

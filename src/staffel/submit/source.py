@@ -14,10 +14,10 @@ from typing import Any
 
 import staffel
 from staffel.run.directory import Submission
+from staffel.spec.changes import Change, Weight
 from staffel.spec.findings import Findings
 from staffel.spec.kinds import is_section, keys_of
 from staffel.spec.schema import Spec
-from staffel.submit.changes import Change, Weight
 
 _PACKAGE = Path(staffel.__file__).parent
 

@@ -1,8 +1,12 @@
 """One attempt: check the nodes, stage the data, launch the ranks, and say what came of it."""
 
-from staffel.run import software
+from contextlib import suppress
+
+from staffel.errors import StorageError
+from staffel.run import checkpoints, software
 from staffel.run.directory import Attempt
 from staffel.run.journal import tail
+from staffel.spec.changes import Weight, spec_changes
 from staffel.supervise import fate, inspection
 from staffel.supervise.allocation import Allocation
 from staffel.supervise.diagnosis import judge_silence
@@ -15,7 +19,9 @@ _LEAST_CHECK_SECONDS = 30
 
 
 def run_attempt(attempt: Attempt, job: Allocation) -> Outcome | Verdict:
-    verdict = _check_nodes(attempt, job) or supply(attempt, job) or _train(attempt, job)
+    verdict = (
+        _check_checkpoint(attempt, job) or _check_nodes(attempt, job) or supply(attempt, job) or _train(attempt, job)
+    )
     # The trainer's own word counts, and exit statuses do not: a finished run may fail in its teardown, and
     # Slurm 22.05's srun exits with 0 when it could not even start the ranks.
     said = {event["event"]: event for event in attempt.events()}
@@ -32,6 +38,19 @@ def run_attempt(attempt: Attempt, job: Allocation) -> Outcome | Verdict:
     if "paused" in said:
         return Verdict("unknown", "A rank was sent TERM.") if said["paused"]["by_signal"] else fate.TIME_LIMIT
     return verdict or Verdict("unknown", "The ranks ended without training.")
+
+
+def _check_checkpoint(attempt: Attempt, job: Allocation) -> Verdict | None:
+    """Refuse a checkpoint that this spec does not describe. A job that `submit` could not see may have saved one."""
+    # A purge may have taken the spec that saved it.
+    with suppress(OSError, StorageError):
+        if not (checkpoint := checkpoints.newest(attempt.run)):
+            return None
+        theirs = attempt.run.submission(checkpoint.manifest.submission).spec()
+        if fixed := [change for change in spec_changes(theirs, job.spec) if change.weight == Weight.FIXED]:
+            detail = f"Step {checkpoint.step} was saved with another spec: {fixed[0]}. Start a new run for this one."
+            return Verdict("config", detail, "no")
+    return None
 
 
 def _train(attempt: Attempt, job: Allocation) -> Verdict | None:
