@@ -47,8 +47,37 @@ def test_copies_are_fresh_and_only_what_was_purged_changed_or_altered_is_copied_
     assert run("source", "target")["copied_bytes"] == 30
     Path("target/link").write_bytes(bytes(1000))
     os.utime("target/link", (5, 5))
-    assert run("source", "target")["copied_bytes"] == 1000
+    assert run("source", "target", "--overwrite")["copied_bytes"] == 1000
     assert contents("target") == contents("source")
+
+
+@pytest.mark.parametrize("is_an_edited_copy", [False, True])
+def test_a_file_of_the_users_is_replaced_only_with_overwrite(source, is_an_edited_copy):
+    if is_an_edited_copy:
+        run("source", "target")
+        Path("target/empty").unlink()
+    Path("target/a b").mkdir(parents=True, exist_ok=True)
+    Path("target/a b/one").write_text("mine")
+    before = sorted(Path("target").rglob("*")), contents("target")
+    refusal = run("source", "target", "--verify", status=2)["error"]
+    assert "target/a b/one" in refusal and "--overwrite" in refusal
+    assert (sorted(Path("target").rglob("*")), contents("target")) == before
+    run("source", "target", "--overwrite")
+    assert contents("target") == contents("source")
+
+
+def test_a_copy_that_was_only_touched_is_still_staffels(source):
+    run("source", "target")
+    os.utime("target/link", (5, 5))
+    run("source", "target")
+
+
+@pytest.mark.parametrize("obstacle", ["a b", "empty/mine"])
+def test_a_file_and_a_directory_never_replace_each_other(source, obstacle):
+    Path("target", obstacle).parent.mkdir(parents=True)
+    Path("target", obstacle).write_text("mine")
+    assert "in the way" in run("source", "target", status=2)["error"]
+    assert contents("target") == {obstacle: b"mine"}
 
 
 def test_a_target_that_is_empty_or_a_loop_of_links_is_named(source):

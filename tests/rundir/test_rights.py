@@ -1,21 +1,19 @@
-"""What Staffel makes has the group and the rights that `touch` and `mkdir` would give it in that place."""
+"""A copy has the rights that are usual in its place, unless its source is less open."""
 
 import os
+import shutil
 import stat
 import struct
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from support.logits import without_a_model
 from support.texts import write_jsonl
 
 from staffel.cli.export import export
 from staffel.cli.stage import stage
 from staffel.cli.tokenize import tokenize
-from staffel.data.archive import Archive
 from staffel.data.transfer import link_or_copy
-from staffel.run import sharing
 from staffel.run.directory import Run
 
 # The kernel's form of u::rwx, g::r-x, g:4321:rwx, m::rwx, o::---.
@@ -57,10 +55,14 @@ def project(tmp_path):
     return path
 
 
+@pytest.fixture
+def public_run(lab, tmp_path):
+    return Run(shutil.copytree(lab.reference().path, tmp_path / "public", symlinks=True))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("mask", ["027", "002", *(pytest.param(it, marks=pytest.mark.long) for it in ("077", "acl"))])
-def test_token_files_copies_archives_exports_and_new_runs_follow_the_umask_and_the_group(lab, project, umask, mask):
-    run = lab.reference()
+def test_token_files_copies_and_exports_of_public_sources_follow_the_umask(public_run, project, umask, mask):
     write_jsonl("raw/a.jsonl", ["text"])
     if mask == "acl":
         os.setxattr(project, "system.posix_acl_default", ACL)
@@ -68,30 +70,21 @@ def test_token_files_copies_archives_exports_and_new_runs_follow_the_umask_and_t
         umask(int(mask, 8))
     invoke(tokenize, "raw", "--tokenizer=bytes", "--workers=1", "--output", project / "tokens/a")
     invoke(stage, project / "tokens", project / "staged")
-    invoke(export, run.path, project / "models/a", "--no-tokenizer")
-    # An archive leaves its marks in the run.
-    invoke(stage, run.path, "copy")
-    Archive(Run(project / "archive")).update(Run(Path("copy").absolute()))
-    # As the safetensors library leaves its files.
-    invoke(export, run.path, "published", "--no-tokenizer")
-    Path("published/model.safetensors").chmod(0o600)
-    lab.freeze(without_a_model(lab), "init_from=published", f"run_dir={project}/runs/imported", "share=false")
-    lab.freeze(lab.spec, f"init_from={run.path}", f"run_dir={project}/runs/heir", "share=false")
-    assert list(project.glob("archive/checkpoints/*/*.distcp"))
+    invoke(export, public_run.path, project / "models/a", "--no-tokenizer")
     assert unlike_plain_ones(project) == {}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", [0o700, 0o2770])
-def test_an_export_keeps_the_rights_of_the_empty_directory_that_it_fills(lab, project, umask, mode):
+def test_an_export_keeps_the_rights_of_the_empty_directory_that_it_fills(public_run, project, umask, mode):
     project.chmod(mode)
     before = rights(project)
-    invoke(export, lab.reference().path, project, "--no-tokenizer")
+    invoke(export, public_run.path, project, "--no-tokenizer")
     assert rights(project) == before
     assert unlike_plain_ones(project) == {}
 
 
-def test_a_file_is_linked_only_if_it_has_the_runs_rights_and_a_symbolic_link_opens_nothing(umask):
+def test_a_file_is_linked_only_if_it_has_a_copys_rights_and_a_private_one_stays_private(umask):
     modes = {"alike": 0o644, "private": 0o600, "open": 0o666}
     for name, mode in modes.items():
         Path(name).write_text(name)
@@ -99,10 +92,4 @@ def test_a_file_is_linked_only_if_it_has_the_runs_rights_and_a_symbolic_link_ope
     Path("leading").symlink_to("private")
     link_or_copy(Path(), [*modes, "leading"], Path("origin"), lambda *_: None)
     found = {path.name: (stat.S_IMODE(path.stat().st_mode), path.stat().st_nlink) for path in Path("origin").iterdir()}
-    assert found == {"alike": (0o644, 2), "private": (0o644, 1), "open": (0o644, 1), "leading": (0o600, 1)}
-
-
-def test_new_directories_above_a_shared_run_are_the_groups_also_without_the_setgid_bit(project, umask):
-    project.chmod(0o770)
-    sharing.share(Run(project / "runs/a"), group := project.stat().st_gid)
-    assert rights(project / "runs")[:2] == ("drwxrwxr-x", group)
+    assert found == {"alike": (0o644, 2), "private": (0o600, 3), "open": (0o644, 1), "leading": (0o600, 3)}

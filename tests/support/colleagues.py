@@ -1,4 +1,4 @@
-"""A test cluster with two ordinary users of one project. They exist only in its own mount namespace."""
+"""Ordinary users of one project, on a test cluster or on this machine. They exist only in a mount namespace."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+from staffel import errors
 from support import ROOT, staffel
 from support.cluster import Cluster
 
@@ -36,6 +37,44 @@ class Person(Cluster):
 
     def json(self, *arguments, **options):
         return json.loads(self.staffel(*arguments, "--json", **options).stdout)
+
+
+class LocalUser:
+    """A user without a cluster, who can reach this Python, this checkout and `directory`."""
+
+    def __init__(self, uid, groups, directory):
+        self.uid, self.home, self.umask = uid, directory / f"home-{uid}", 0o022
+        os.chown(self.home.mkdir(0o700) or self.home, uid, uid)
+        self._become = ("setpriv", f"--reuid={uid}", f"--regid={uid}", f"--groups={','.join(map(str, [uid, *groups]))}")
+        source = Path(errors.__file__).parents[2]
+        self._mounts = list(opening([Path(it).resolve() for it in (sys.base_prefix, sys.prefix, source, directory)]))
+        self._directory = directory
+
+    def staffel(self, *arguments, **options):
+        return staffel(*arguments, prefix=self._login(), **options)
+
+    def shell(self, line):
+        subprocess.run([*self._login(), "sh", "-ec", line], check=True)
+
+    def readable(self, *roots):
+        """The files at or below these paths that this user could read, knowing their names."""
+        return [path for path in self._passing("-r", roots) if path.is_file()]
+
+    def writable(self, *roots):
+        return self._passing("-w", roots)
+
+    def _passing(self, test, roots):
+        paths = [str(path) for root in roots for path in (root, *root.rglob("*"))]
+        assert all(root.exists() for root in roots), roots
+        script = f'for path; do if [ {test} "$path" ]; then echo "$path"; fi; done'
+        found = subprocess.check_output([*self._login(), "sh", "-c", script, "sh", *paths], text=True)
+        return list(map(Path, found.splitlines()))
+
+    def _login(self):
+        steps = [*self._mounts, shlex.join(["cd", str(self._directory)]), f"umask {self.umask:o}", 'exec "$@"']
+        variables = [f"{name}={self.home}" for name in ("HOME", "XDG_STATE_HOME", "XDG_CONFIG_HOME")]
+        variables += [f"USER=user{self.uid}", f"LOGNAME=user{self.uid}"]
+        return ("unshare", "--mount", "sh", "-ec", "\n".join(steps), "sh", *self._become, "env", *variables)
 
 
 @contextmanager

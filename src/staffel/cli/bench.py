@@ -22,6 +22,7 @@ from staffel.plan.calibration import LEAST_STEPS, WARM_UP_STEPS
 from staffel.report.bench import SIZE_KEYS, Listing, Row, rows_of
 from staffel.report.standing import standing
 from staffel.report.watch import EndWatch
+from staffel.run import sharing
 from staffel.run.directory import Bench, Submission
 from staffel.spec import layers
 from staffel.submit import start
@@ -111,10 +112,11 @@ def _is_waiting(submission: Submission) -> bool:
 def _stop(submissions: Sequence[Submission]) -> None:
     """The last first, so that none starts on the nodes that another gives up."""
     for submission in reversed(submissions):
-        if _is_waiting(submission):
-            Outcome("stopped").record(submission)
-        else:
-            request_stop(submission)
+        with sharing.writing_to(submission.run):
+            if _is_waiting(submission):
+                Outcome("stopped").record(submission)
+            else:
+                request_stop(submission)
 
 
 def _carry_out(bench: Bench, submissions: Sequence[Submission]) -> None:
@@ -135,7 +137,8 @@ def _queue(submission: Submission) -> None:
     # A refusal is recorded as the run's end, and so becomes its row.
     with suppress(InputError):
         if _is_waiting(submission):
-            say(f"#{submission.run.path.name} is queued as job {start.queue(submission)[0]}.")
+            with sharing.writing_to(submission.run):
+                say(f"#{submission.run.path.name} is queued as job {start.queue(submission)[0]}.")
 
 
 def _run_here(submission: Submission) -> bool:
@@ -144,7 +147,8 @@ def _run_here(submission: Submission) -> bool:
         follow_job(submission.run)
         return True
     say(f"#{submission.run.path.name} is running.")
-    follow_process(submission, start.start_locally(submission))
+    with sharing.writing_to(submission.run):
+        follow_process(submission, start.start_locally(submission))
     return not submission.run.stop_file.exists()
 
 

@@ -78,20 +78,19 @@ def show(name: str | None, as_json: bool) -> None:
 @click.option("--qos", help="For the short job.")
 @click.option("--no-job", is_flag=True, help="Go by Slurm's word alone. Each node then derives its own pinning.")
 @click.option("--output", type=click.Path(path_type=Path), help="Default: among your profiles, where it is detected.")
-@click.option("--force", is_flag=True, help="Replace a file that exists, or a bundled profile.")
+@click.option("--overwrite", "--force", is_flag=True, help="Replace a file that exists, or a bundled profile.")
 @json_option
 def detect(
-    partition: str | None, no_job: bool, output: Path | None, force: bool, as_json: bool, **job: str | None
+    partition: str | None, no_job: bool, output: Path | None, overwrite: bool, as_json: bool, **job: str | None
 ) -> None:
     """Write this cluster's profile, from scontrol and a two-minute job on one node."""
     queues = scontrol.queues()
     chosen, cluster = scontrol.choose(queues, partition), machine.cluster_name() or scontrol.cluster_name()
     path = (output or layers.own_sites() / f"{cluster}.yaml").absolute()
     # A detected profile would hide the bundled one, which knows more than any node can tell.
-    bundled = None if output or force else layers.detected_site(Findings(), layers.bundled_names(layers.SITES))
-    if path.exists() and not force and not bundled:
-        raise InputError(f"{path} exists. Name another with --output, or add --force.")
+    bundled = None if output or overwrite else layers.detected_site(Findings(), layers.bundled_names(layers.SITES))
     if not bundled:
+        _check_free(path, overwrite=overwrite)
         path.parent.mkdir(parents=True, exist_ok=True)
     node = None
     if not no_job:
@@ -100,8 +99,10 @@ def detect(
     text = profile_text(cluster, queues, chosen, node, scontrol.switch_sizes())
     click.echo(text, nl=False, err=as_json)
     if bundled:
-        click.echo(f"This cluster has the bundled profile {bundled}. To write yours, add --force.", err=True)
+        click.echo(f"This cluster has the bundled profile {bundled}. To write yours, add --overwrite.", err=True)
     else:
+        # The wait for the node may have been long.
+        _check_free(path, overwrite=overwrite)
         path.write_text(text, encoding="utf-8")
         setup = command_line("site", "setup", *([path, "--default"] if output else []))
         click.echo(f"That is now {path}. Next: {setup}", err=True)
@@ -144,6 +145,12 @@ def setup(name: str | None, is_default: bool, as_json: bool, **given: str | None
     say(f"Your settings for {spec.site.name} are in {path}. Next: {command_line('check', 'SPEC')}")
     if as_json:
         print_json({"path": str(path), "site": spec.site.name, "settings": values})
+
+
+def _check_free(path: Path, *, overwrite: bool) -> None:
+    """Refuse also a profile that an earlier `detect` wrote, since those are there to be edited."""
+    if os.path.lexists(path) and not overwrite:
+        raise InputError(f"{path} exists. Name another with --output, or add --overwrite.")
 
 
 def _load(name: str | None) -> Spec:

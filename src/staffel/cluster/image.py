@@ -15,7 +15,10 @@ from pathlib import Path
 from staffel.bundled import CONTAINERS
 from staffel.cluster.container import bindable
 from staffel.cluster.runtime import both_spellings, find_runtime, runtime_variables
-from staffel.errors import InputError, StaffelError
+from staffel.errors import InputError, StaffelError, StorageError
+from staffel.run import rights
+from staffel.run.directory import read_json, write_json
+from staffel.run.rights import Readers
 from staffel.run.software import packages_beside
 
 _DEFINITION = CONTAINERS / "staffel.def"
@@ -23,6 +26,8 @@ _PINS = CONTAINERS.parent / "launch/pins.txt"
 # How pip reaches its packages. Its other settings, such as constraints, would undo the image's own.
 _PIP_SETTINGS = ("index-url", "extra-index-url", "find-links", "no-index", "trusted-host", "proxy", "cert")
 _INSIDE = "/staffel-build"
+# Lists what Staffel has installed in the directory beside an image.
+_RECEIPT = ".staffel.json"
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,18 @@ class Base:
             raise InputError(f"The base image {text} does not exist.")
         scheme, _, name = text.rpartition("://")
         return cls(scheme or "docker", name)
+
+
+def check_packages(image: Path) -> None:
+    """Refuse to replace the directory beside an image if it holds anything that Staffel did not install."""
+    packages, installed = packages_beside(str(image)), {_RECEIPT, "__pycache__"}
+    with suppress(OSError, StorageError, TypeError):
+        installed.update(read_json(packages / _RECEIPT))
+    if foreign := sorted(path.name for path in packages.glob("*") if path.name not in installed):
+        raise InputError(
+            f"{packages} would be replaced, and Staffel has no record of installing {foreign[0]} there. "
+            "Move it away, or add --overwrite."
+        )
 
 
 class Builder:
@@ -68,6 +85,8 @@ class Builder:
         arguments = ["--build-arg", f"BOOTSTRAP={base.bootstrap}", "--build-arg", f"BASE={base.name}"]
         with self._draft() as draft:
             self._run("build", *self._pip_binds(), *arguments, str(draft), str(_DEFINITION))
+            if base.bootstrap == "localimage":
+                rights.narrow(draft, Readers.of([base.name], self._target.parent))
             draft.replace(self._target)
         shutil.rmtree(packages_beside(str(self._target)), ignore_errors=True)
 
@@ -92,6 +111,7 @@ class Builder:
             options = ["--cleanenv", "--no-home", "--pwd", "/", "--bind", bind, *self._pip_binds()]
             script = ["bash", *(f"{_INSIDE}/{name}" for name in ("additions.sh", "pins.txt", "packages"))]
             self._run("exec", *options, str(self._target), *script)
+            write_json(draft / "packages" / _RECEIPT, sorted(path.name for path in (draft / "packages").iterdir()))
             shutil.rmtree(packages, ignore_errors=True)
             (draft / "packages").replace(packages)
         return packages

@@ -22,6 +22,7 @@ from staffel.errors import InputError, NumericsError, StorageError
 from staffel.run import base, checkpoints
 from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Run, Submission, write_json
+from staffel.run.rights import Readers
 from staffel.spec.hugging_face import CONFIG, file_of, read_settings
 from staffel.spec.megatron_lm import METADATA
 from staffel.spec.schema import Spec
@@ -78,6 +79,15 @@ def export(order: Order, tokenizer: Files, report: Report = lambda *_: None) -> 
                     raise
 
 
+def readers_of(order: Order, checkpoint: Checkpoint, spec: Spec) -> Readers:
+    """Return who may read the weights that go into the export."""
+    sources = [checkpoint.path / name for name in checkpoint.manifest.files]
+    if spec.lora.rank and not order.wants_adapter():
+        sources += [order.run.origin / name for name in checkpoint.manifest.base]
+    # A thinned checkpoint lacks the optimizer's files.
+    return Readers.of([checkpoint.path, *filter(Path.exists, sources)], order.target.parent)
+
+
 def _is_unchanged(run: Run, checkpoint: Checkpoint) -> bool:
     now = checkpoint_at(run, checkpoint.step)
     return (now.path, now.manifest.files) == (checkpoint.path, checkpoint.manifest.files)
@@ -94,7 +104,7 @@ def _export(order: Order, checkpoint: Checkpoint, tokenizer: Files, report: Repo
     config = _config(spec, dtype, tokenizer)
     pieces = adapters.pieces(spec) if is_adapter else names.pieces(spec) + _zero_biases(spec, config)
     total_bytes = sum(safetensors_files.size_bytes(piece.shape, dtype) for piece in pieces)
-    with drafting(order.target, overwrite=order.overwrite) as draft:
+    with drafting(order.target, readers_of(order, checkpoint, spec), overwrite=order.overwrite) as draft:
         check_space(order.target, total_bytes)
         for part in saved.parts(saved.model_shapes()):
             report(0, total_bytes)

@@ -9,7 +9,9 @@ from typing import Any
 
 from staffel.data.locks import Locks
 from staffel.errors import InputError, StorageError
+from staffel.run import rights
 from staffel.run.directory import read_json
+from staffel.run.rights import Readers
 
 RECEIPT = "staffel.json"
 
@@ -43,20 +45,25 @@ def _take_rights(target: Path, draft: Path) -> None:
 
 
 @contextmanager
-def drafting(target: Path, *, overwrite: bool) -> Iterator[Path]:
-    """Yields a directory to fill. What a killed export has left is cleared by the next to that target."""
+def drafting(target: Path, readers: Readers, *, overwrite: bool) -> Iterator[Path]:
+    """Yields a directory to fill for `readers`. What a killed export has left is cleared by the next to that target."""
     check_target(target, overwrite=overwrite)
     workshop = target.with_name(f".{target.name}.staffel-draft")
     with closing(Locks(workshop / "lock")) as locks:
         if not locks.take():
             raise InputError(f"Another export is writing {target} at this moment.")
         try:
+            rights.narrow(workshop, readers)
             for name in ("new", "old"):
                 shutil.rmtree(workshop / name, ignore_errors=True)
             (draft := workshop / "new").mkdir()
             if target.exists():
                 _take_rights(target, draft)
+            else:
+                rights.narrow(draft, readers)
             yield draft
+            for path in draft.iterdir():
+                rights.narrow(path, readers)
             check_target(target, overwrite=overwrite)
             if receipt_in(target):
                 target.rename(workshop / "old")

@@ -1,5 +1,6 @@
 """Copies files in parallel, with checksums. It goes on after a kill, and shares the work with other processes."""
 
+import filecmp
 import os
 import shutil
 import threading
@@ -17,6 +18,8 @@ from staffel.data.draft import PIECE_BYTES, Draft, Sink, piece_size, pieces_of, 
 from staffel.data.locks import Locks
 from staffel.data.receipts import BOOKS, Item, Receipts
 from staffel.errors import StorageError
+from staffel.run import rights
+from staffel.run.rights import Readers
 from staffel.spec.notation import format_bytes
 
 THREADS = 8
@@ -51,9 +54,17 @@ class _Copy:
 
 
 class Copier:
-    def __init__(self, target: Path, items: Sequence[Item], *, threads: int = THREADS, fsync: bool = True) -> None:
-        """Finds out what is missing, from sizes and times alone."""
-        self.target, self._threads, self._fsync = target, threads, fsync
+    def __init__(
+        self,
+        target: Path,
+        items: Sequence[Item],
+        *,
+        threads: int = THREADS,
+        fsync: bool = True,
+        readers: Readers | None = None,
+    ) -> None:
+        """Finds out what is missing, from sizes and times alone. Without `readers`, a copy has those of its source."""
+        self.target, self._threads, self._fsync, self._readers = target, threads, fsync, readers
         self._receipts = Receipts(target)
         self.missing = [item for item in items if not self._receipts.is_current(item)]
         self.missing_bytes = sum(item.size for item in self.missing)
@@ -122,7 +133,10 @@ class Copier:
 
     def _still_missing(self, items: Sequence[Item]) -> dict[str, _Copy]:
         """A receipt comes before its file, so whatever another process has published by now has one."""
-        copies = {item.name: _Copy(Draft(self.target, item), self._receipts.version(item.name)) for item in items}
+        copies = {
+            item.name: _Copy(Draft(self.target, item, self._readers), self._receipts.version(item.name))
+            for item in items
+        }
         self._receipts = Receipts(self.target)
         for item in filter(self._receipts.is_current, items):
             self._done_bytes[item.name] = item.size
@@ -131,7 +145,7 @@ class Copier:
 
     def _round(self, copies: dict[str, _Copy], locks: Locks, report: Report, fetch: Fetch) -> None:
         """Copies all that no other process is copying."""
-        (self.target / BOOKS / "drafts").mkdir(exist_ok=True)
+        rights.make_directory(self.target / BOOKS / "drafts")
         self._copies = copies
         pieces = deque((copy, index) for copy in copies.values() for index in pieces_of(copy.draft.item))
         arguments = (pieces, locks, fetch)
@@ -216,6 +230,22 @@ def items_in(directory: Path, prefix: str = "", *, hidden: bool = True) -> list[
         return found
 
     return walk(str(directory), prefix, ())
+
+
+def foreign_files(target: Path, items: Sequence[Item]) -> list[Path]:
+    """Return the files that copying would replace, and that are not as an earlier copy left them."""
+    # Looked at first: a receipt comes before its file, so whatever another process has published by then has one.
+    present = [item for item in items if os.path.lexists(target / item.name)]
+    receipts = Receipts(target)
+
+    def is_ours(item: Item) -> bool:
+        if receipts.checksums(item.name) is not None:
+            return True
+        # People touch copies to keep them from a purge.
+        path = target / item.name
+        return receipts.is_altered(item.name) and path.is_file() and filecmp.cmp(item.source, path, shallow=False)
+
+    return [target / item.name for item in present if not is_ours(item)]
 
 
 def remove_damaged(target: Path, items: Sequence[Item], threads: int = THREADS) -> list[str]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import stat
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -9,8 +10,10 @@ from typing import Any
 
 from staffel.data.receipts import BOOKS, Item
 from staffel.errors import StorageError
+from staffel.run import rights
 from staffel.run.checksum import crc32
 from staffel.run.journal import Journal
+from staffel.run.rights import Readers
 
 PIECE_BYTES = 1 << 25
 _BLOCK_BYTES = 1 << 19
@@ -49,8 +52,9 @@ def read_piece(path: Path | str, item: Item, index: int, sink: Sink | None = Non
 class Draft:
     """Two processes without locks may write the same draft. That does no harm, since they write the same bytes."""
 
-    def __init__(self, target: Path, item: Item) -> None:
-        self.item, self._final = item, target / item.name
+    def __init__(self, target: Path, item: Item, readers: Readers | None = None) -> None:
+        """Without `readers`, the copy is for those who may read its source."""
+        self.item, self._target, self._final, self._readers = item, target, target / item.name, readers
         self._stem = hashlib.sha256(os.fsencode(item.name)).hexdigest()[:20]
         self.path = target / BOOKS / "drafts" / f"{self._stem}-{item.size}-{item.modified_ns}"
         self._notes = Journal(self.path.with_suffix(".pieces"))
@@ -69,9 +73,14 @@ class Draft:
                 if older.stem != self.path.name:
                     older.unlink(missing_ok=True)
             self._noted = {note["piece"]: note["crc32"] for note in self._notes.read()}
-        # As far as the umask allows, a colleague who may read it may also finish it.
-        mode = self.item.mode | 0o600 | (self.item.mode & 0o040) >> 1
-        self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, mode)
+        if not all(map(rights.may_write, (self.path, self._notes.path))):
+            # A colleague began it.
+            for path in (self.path, self._notes.path):
+                path.unlink(missing_ok=True)
+            self._noted = {}
+        self._descriptor = rights.create(self.path, self._readers_of(self.item.source), self._mode())
+        if self.item.size > PIECE_BYTES:
+            os.close(rights.create(self._notes.path, rights.EVERYONE))
 
     def left_from_before(self, index: int) -> int | None:
         """The piece's checksum, if an earlier copier wrote it and it is still sound."""
@@ -102,7 +111,11 @@ class Draft:
         return None
 
     def publish(self) -> None:
-        self._final.parent.mkdir(parents=True, exist_ok=True)
+        if not self._final.parent.is_dir():
+            # The names in a private directory are private too.
+            pairs = zip(Path(self.item.name).parents[:-1], Path(self.item.source).absolute().parents, strict=False)
+            for name, source in reversed(list(pairs)):
+                rights.make_directory(self._target / name, self._readers_of(source))
         with suppress(FileNotFoundError):
             self.path.replace(self._final)
         self._notes.path.unlink(missing_ok=True)
@@ -111,6 +124,17 @@ class Draft:
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             os.close(descriptor)
+
+    def _readers_of(self, source: Path | str) -> Readers:
+        return self._readers or Readers.of([source], self._target)
+
+    def _mode(self) -> int:
+        """Return the source's mode. Its group's right to write does not pass to another group."""
+        mode = self.item.mode | stat.S_IRUSR | stat.S_IWUSR
+        is_same_group = not self._readers and Path(self.item.source).stat().st_gid == rights.group_of_new_files(
+            self.path.parent
+        )
+        return mode if is_same_group else mode & ~stat.S_IWGRP
 
     def _read_back(self, index: int) -> int | None:
         """Not by its path: a process without locks may have published the draft."""

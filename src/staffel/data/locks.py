@@ -7,13 +7,15 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
+from staffel.run import rights
+
 
 class Locks:
     """Any number of named locks in one file. They are POSIX's, since GPFS keeps `flock` within a node."""
 
     def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        rights.make_directory(path.parent)
+        self._descriptor = rights.create(path, rights.EVERYONE)
 
     def take(self, name: str = "") -> bool:
         """False if another process has it. On a file system without locks, everyone gets it."""

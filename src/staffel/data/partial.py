@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from staffel.data import header
+from staffel.data.provenance import SUFFIX, Provenance
 from staffel.data.tokenfile import write_index
+from staffel.run import rights
 from staffel.run.journal import Journal
+from staffel.run.rights import Readers
 
 _MARK_SECONDS = 2.0
 
@@ -32,14 +35,22 @@ def workshop_of(prefix: str) -> Path:
     return Path(prefix).with_name(f".{Path(prefix).name}.partial")
 
 
+def was_being_published(prefix: str) -> bool:
+    """Whether a kill came between the renames, which leaves a `.bin` of ours without its index."""
+    return (workshop_of(prefix) / "whole.idx").exists()
+
+
 def last_mark(prefix: str) -> Mark:
     return next((Mark(**each) for each in reversed(Journal(workshop_of(prefix) / "marks").recent())), Mark())
 
 
 class Partial:
-    def __init__(self, prefix: str, dtype: str, recipes: Sequence[str]) -> None:
-        """Goes back to the last mark that holds for these recipes, one an input."""
-        self._prefix, self._dtype, self._directory = prefix, dtype, workshop_of(prefix)
+    def __init__(self, prefix: str, dtype: str, recipes: Sequence[str], readers: Readers) -> None:
+        """Goes back to the last mark that holds for these recipes, one an input. `readers` may read the inputs."""
+        self._prefix, self._dtype, self._directory, self._readers = prefix, dtype, workshop_of(prefix), readers
+        rights.narrow(self._directory, readers)
+        for name in ("ids", "lengths"):
+            os.close(rights.create(self._directory / name, readers))
         self._marks, self._marked = Journal(self._directory / "marks"), time.monotonic()
         self._ids, self._lengths = ((self._directory / name).open("ab+") for name in ("ids", "lengths"))
         marks = [Mark(**each) for each in self._marks.read()]
@@ -73,8 +84,12 @@ class Partial:
         (self._directory / "whole.bin").symlink_to("ids")
         return header.read_header(str(self._directory / "whole"))
 
-    def publish(self) -> None:
-        """Between the two renames, the pair lacks its index, and so cannot be taken for whole."""
+    def publish(self, provenance: Provenance) -> None:
+        """Between the last two renames, the pair lacks its index, and so cannot be taken for whole."""
+        provenance.write(str(self._directory / "whole"))
+        for name in ("whole.idx", f"whole{SUFFIX}"):
+            rights.narrow(self._directory / name, self._readers)
+        (self._directory / f"whole{SUFFIX}").replace(self._prefix + SUFFIX)
         Path(f"{self._prefix}.idx").unlink(missing_ok=True)
         (self._directory / "ids").replace(f"{self._prefix}.bin")
         (self._directory / "whole.idx").replace(f"{self._prefix}.idx")

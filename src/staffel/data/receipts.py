@@ -3,11 +3,14 @@
 import os
 import socket
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from staffel.run import rights
 from staffel.run.journal import Journal
+from staffel.run.rights import Readers
 
 BOOKS = ".staffel-copies"
 
@@ -37,8 +40,12 @@ class Receipts:
         self._target = target
         self._by_name: dict[str, list[dict[str, Any]]] = defaultdict(list)
         for path in (target / BOOKS).glob("*.jsonl"):
-            for receipt in Journal(path).read():
-                self._by_name[receipt.get("name", "")].append(receipt)
+            # A colleague's may be private.
+            with suppress(PermissionError):
+                for receipt in Journal(path).read():
+                    self._by_name[receipt.get("name", "")].append(receipt)
+        # One file a host, since appends from two can overwrite each other.
+        self._own = Journal(target / BOOKS / f"{socket.gethostname()}-{os.getuid()}.jsonl")
 
     def version(self, name: str) -> list[int] | None:
         """Of the copy, as it is now."""
@@ -64,6 +71,12 @@ class Receipts:
 
     def add(self, item: Item, copy: list[int], checksums: list[int]) -> None:
         receipt = {"name": item.name, "original": item.version, "copy": copy, "crc32": checksums}
-        # One file a host, since appends from two can overwrite each other.
-        Journal(self._target / BOOKS / f"{socket.gethostname()}-{os.getuid()}.jsonl").append(receipt)
+        if not self._own.path.exists():
+            self.restrict_to(rights.EVERYONE)
+        self._own.append(receipt)
         self._by_name[item.name].append(receipt)
+
+    def restrict_to(self, readers: Readers) -> None:
+        """Keep our receipts, which hold names and checksums, from all others."""
+        rights.make_directory(self._own.path.parent)
+        os.close(rights.create(self._own.path, readers))

@@ -10,7 +10,9 @@ from staffel.data.provenance import Identity
 from staffel.data.tokenize import Order, Watcher, tokenize, usable_cores
 from staffel.data.tokenizer import Chat, Tokenizer
 from staffel.errors import StaffelError
+from staffel.run import rights
 from staffel.run.directory import read_json, write_json
+from staffel.run.rights import Readers
 
 
 def cut(order: Order, count: int) -> list[Order]:
@@ -36,6 +38,8 @@ class Plan:
 
     def write(self, orders: Sequence[Order], tokenizer: Tokenizer, *, skip_broken: bool) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
+        # The plan names the inputs, and the logs may quote them.
+        rights.narrow(self.path, Readers.of([path for order in orders for path in order.inputs], self.path))
         (self.path / "tokenizer").write_bytes(tokenizer.definition)
         content = {"orders": list(map(dataclasses.asdict, orders)), "identity": dataclasses.asdict(tokenizer.identity)}
         chat = dataclasses.asdict(tokenizer.chat) if tokenizer.chat else None

@@ -21,13 +21,14 @@ from staffel.data import header
 from staffel.data.chat import example_encoder
 from staffel.data.conversations import TOO_DEEP, ExampleError
 from staffel.data.locks import Locks
-from staffel.data.partial import Mark, Partial, workshop_of
+from staffel.data.partial import Mark, Partial, was_being_published, workshop_of
 from staffel.data.provenance import Identity, Provenance
 from staffel.data.records import Block, Broken, Reader, json_of, text_of
 from staffel.data.tokenfile import dtype_for
 from staffel.data.tokenizer import Encode, Tokenizer
 from staffel.errors import InputError, StaffelError, StorageError
 from staffel.run.processes import die_with_parent
+from staffel.run.rights import Readers
 
 _BLOCKS_A_WORKER = 4
 # Set before the workers fork, so that they share one copy of the tokenizer.
@@ -56,9 +57,8 @@ class Order:
 
     def result(self, tokenizer: Tokenizer, *, overwrite: bool) -> Provenance | None:
         """The token file's record, if it is there already. Refuses to replace another."""
-        present = [path for suffix in header.SUFFIXES if (path := Path(self.prefix + suffix)).exists()]
-        # A kill between the last two renames leaves half a pair, and the workshop.
-        if not present or (len(present) == 1 and workshop_of(self.prefix).exists()):
+        present = [path for suffix in header.SUFFIXES if os.path.lexists(path := Path(self.prefix + suffix))]
+        if not present or (len(present) == 1 and was_being_published(self.prefix)):
             return None
         is_whole = len(present) > 1
         with suppress(StorageError):
@@ -98,7 +98,8 @@ def tokenize(
         if not locks.take():
             raise InputError(f"Another process is writing {order.prefix}.bin. Wait for it, or end it.")
         dtype = header.EXAMPLES if tokenizer.chat else dtype_for(identity.vocab - 1)
-        with closing(Partial(order.prefix, dtype, recipes)) as partial:
+        readers = Readers.of(order.inputs, Path(order.prefix).parent)
+        with closing(Partial(order.prefix, dtype, recipes, readers)) as partial:
             if partial.mark.documents:
                 watcher.note(f"Going on after {partial.mark.documents:,} documents that are done already.")
             pieces = _encoded(order, tokenizer, workers, partial.mark, watcher)
@@ -112,8 +113,7 @@ def tokenize(
                 )
             counts = (mark.documents, mark.tokens, mark.skipped, mark.empty)
             provenance = Provenance(identity, partial.seal().fingerprint, recipes[-1], *counts, order.shards)
-            provenance.write(order.prefix)
-            partial.publish()
+            partial.publish(provenance)
         partial.discard()
     return provenance
 

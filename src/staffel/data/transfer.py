@@ -5,19 +5,19 @@ import shutil
 import stat
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from staffel.data.copier import THREADS, Copier, Report, items_in
 from staffel.data.receipts import BOOKS, Item
 from staffel.errors import StorageError
-from staffel.run import checkpoints
+from staffel.run import acl, checkpoints, rights, sharing
 from staffel.run.checkpoints import Checkpoint
-from staffel.run.directory import Run
+from staffel.run.directory import Run, read_json, write_json
+from staffel.run.rights import Readers
 
 _READ = stat.S_IRGRP | stat.S_IROTH
 _WRITE = stat.S_IWGRP | stat.S_IWOTH
+_SOURCES = ".sources"
 
 
 class DamagedCheckpointError(StorageError):
@@ -38,13 +38,36 @@ def has_whole_events(run: Run) -> bool:
     return any((event["event"], event.get("submission")) == ("submitted", 1) for event in run.events.read())
 
 
+def protect_archive(run: Run, archive: Run) -> None:
+    """Keep an archive from being more open than its run. Only its owner writes to it, also where the run is shared."""
+    rights.make_directory(archive.path)
+    if archive.path.stat().st_uid == os.geteuid():
+        rights.narrow(archive.path, Readers.of([run.path], archive.path))
+        sharing.forbid_writing(archive.path)
+
+
+def note_sources(prefix: Path, sources: Sequence[Path]) -> None:
+    """Record what the token files at `prefix` in submit's temporary directory were made from, for `keep_own_data`."""
+    write_json(prefix.with_name(prefix.name + _SOURCES), list(map(str, sources)))
+
+
+def keep_own_data(workshop: Path, run: Run) -> None:
+    """Copy the token files that `submit` has made into the run, for those who may read what they were made from."""
+    for file in sorted(path for path in workshop.iterdir() if path.suffix != _SOURCES):
+        note = workshop / (file.name.partition(".")[0] + _SOURCES)
+        run.own_data.mkdir(exist_ok=True)
+        _join([file], run.own_data / file.name, Readers.of(read_json(note) if note.exists() else [], run.own_data))
+
+
 def copy_journals(source: Run, target: Run) -> None:
     """Only where the target's are shorter, or lack their beginning. It is a run directory from here on."""
     if not has_whole_events(target) and target.events.path.exists() and has_whole_events(source):
-        _join([source.events.path, target.events.path], target.events.path)
+        _join(
+            [source.events.path, target.events.path], target.events.path, Readers.of([source.events.path], target.path)
+        )
     for ours, theirs in ((source.metrics.path, target.metrics.path), (source.events.path, target.events.path)):
         if ours.exists() and ours.stat().st_size > (theirs.stat().st_size if theirs.exists() else 0):
-            _join([ours], theirs)
+            _join([ours], theirs, Readers.of([ours], target.path))
     target.create()
     if submission := target.last_submission():
         target.link_to(submission)
@@ -56,7 +79,7 @@ def copy_checkpoint(checkpoint: Checkpoint, to: Run, report: Report) -> None:
     draft = incoming / str(manifest.attempt) / checkpoint.path.stem
     if not draft.exists():
         checkpoints.delete([incoming])
-    draft.mkdir(parents=True, exist_ok=True)
+    rights.make_directory(draft, Readers.of([checkpoint.path], draft))
     Copier(draft, [Item.of(str(checkpoint.path / name), name) for name in manifest.files]).run(report)
     with ThreadPoolExecutor(THREADS) as pool:
         faults = pool.map(lambda name: manifest.damage(draft, [name], checksums=True), manifest.files)
@@ -75,30 +98,27 @@ def copy_checkpoint(checkpoint: Checkpoint, to: Run, report: Report) -> None:
 def link_or_copy(directory: Path, names: Sequence[str], draft: Path, report: Report) -> None:
     """What an interrupted submit has copied stays. A link that it has left may be another model's."""
     draft.mkdir(parents=True, exist_ok=True)
+    rights.narrow(draft, Readers.of([directory], draft))
     for path in draft.glob("*"):
         if path.is_file() and (path.name not in names or path.stat().st_nlink > 1 or not (draft / BOOKS).exists()):
             path.unlink()
-    (new := draft / ".new").touch()
-    unlinked = [name for name in names if not _link((directory / name).resolve(), draft / name, new)]
-    new.unlink()
-    Copier(draft, [_as_the_runs_own(directory / name) for name in unlinked]).run(report)
+    unlinked = [name for name in names if not _link((directory / name).resolve(), draft / name)]
+    Copier(draft, [Item.of(str(directory / name), name) for name in unlinked]).run(report)
     checkpoints.delete([draft / BOOKS])
 
 
-def _as_the_runs_own(source: Path) -> Item:
-    """Whoever may read the run needs it. But someone else's symbolic link may lead to a private file of ours."""
-    item = Item.of(str(source), source.name)
-    return item if source.is_symlink() else replace(item, mode=0o666)
-
-
-def _link(source: Path, target: Path, new: Path) -> bool:
-    """A link takes no room and no time. It keeps its source's group and rights, so those must be a `new` file's."""
+def _link(source: Path, target: Path) -> bool:
+    """A link takes no room and no time. It keeps its source's group and rights, so those must be a copy's."""
+    new = target.with_name(f".new-{os.urandom(4).hex()}")
     try:
+        os.close(rights.create(new, Readers.of([source], target.parent)))
         if _readers(source) != _readers(new) or source.stat().st_mode & ~new.stat().st_mode & _WRITE:
             return False
         os.link(source, target)
     except OSError:
         return False
+    finally:
+        new.unlink(missing_ok=True)
     try:
         # A purge goes by timestamps.
         os.utime(target)
@@ -107,18 +127,13 @@ def _link(source: Path, target: Path, new: Path) -> bool:
     return target.exists()
 
 
-def _readers(path: Path) -> tuple[int, int, bytes]:
-    found, acl = path.stat(), b""
-    with suppress(OSError):
-        acl = os.getxattr(path, "system.posix_acl_access")
-    return found.st_gid, found.st_mode & _READ, acl
+def _readers(path: Path) -> tuple[int, int, list[acl.Entry]]:
+    found = path.stat()
+    return found.st_gid, found.st_mode & _READ, acl.read(path, acl.ACCESS)
 
 
-def _join(parts: list[Path], target: Path) -> None:
-    with (draft := target.with_name(f".{target.name}.draft")).open("wb") as new:
+def _join(parts: list[Path], target: Path, readers: Readers) -> None:
+    with rights.replacing(target, readers) as new:
         for part in parts:
             with part.open("rb") as old:
                 shutil.copyfileobj(old, new)
-        new.flush()
-        os.fsync(new.fileno())
-    draft.replace(target)

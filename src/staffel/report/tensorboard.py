@@ -9,6 +9,8 @@ from typing import Any
 
 from staffel.report import tensorboard_format
 from staffel.report.trackers_course import Course, Mark, Stretch, identity, scalars
+from staffel.run import rights
+from staffel.run.rights import Readers
 
 _FILE = re.compile(r"events\.out\.tfevents\.\d+\.attempt-\d+\.from-(\d+)")
 
@@ -20,11 +22,17 @@ class TensorBoardCopy:
     def __init__(self, course: Course, log_directory: Path, run_name: str) -> None:
         self._course = course
         self._directory = log_directory / f"{run_name}-{identity(course.run)}"
+        if rights.is_a_colleagues(self._directory):
+            self._directory = rights.own_place(self._directory)
         self.lock = self._directory / ".lock"
         self._ends: dict[Path, tuple[int, int]] = {}  # Each file's last step, and its size.
+        self._readers = rights.NOBODY
 
     def update(self) -> None:
-        self._directory.mkdir(parents=True, exist_ok=True)
+        rights.make_directory(self._directory)
+        run = self._course.run
+        self._readers = Readers.of([it for it in (run.path, run.metrics.path) if it.exists()], self._directory)
+        rights.narrow(self._directory, self._readers)
         wanted = {self._path(stretch): stretch for stretch in self._course.stretches}
         self._empty_all_but(wanted)
         for path, stretch in wanted.items():
@@ -55,6 +63,7 @@ class TensorBoardCopy:
     def _write(self, path: Path, stretch: Stretch) -> None:
         step, size = self._kept(path, stretch.last)
         if not size or step < stretch.last or size < path.stat().st_size:
+            os.close(rights.create(path, self._readers))
             with path.open("ab") as file:
                 file.truncate(size)
                 if not size:

@@ -1,46 +1,70 @@
-"""Lets a project's group steer a run. The run directory's own mode says whether it may."""
+"""Decides who may write to a run: its owner alone, or with `share: true` also a group.
+
+The run directory's mode says what is in force. `submit` brings it, and all below it, in line with the spec.
+"""
 
 import grp
 import os
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from staffel.errors import InputError
-from staffel.run.directory import Run
+from staffel.errors import InputError, StorageError
+from staffel.run import acl, rights
+from staffel.run.directory import Run, Submission, read_json, write_json
+from staffel.run.rights import Readers
+from staffel.spec.schema import Spec
 
+# A directory of this name is its owner's alone, also in a shared run.
+SECRETS = ".secrets"
+# The owner's latest choice. It outranks the stored spec, since a finished run is shared without a new submission.
+_CHOICE = "sharing.json"
 _SHARED = stat.S_ISGID | stat.S_IRWXG
-
-
-def group_for(path: Path, wish: bool | None) -> int | None:
-    """The group that a new run there is shared with. Centres mark a project's directories with the setgid bit."""
-    above = next(each for each in (path, *path.parents) if each.exists()).stat()
-    is_member = above.st_gid in (*os.getgroups(), os.getegid()) or not os.geteuid()
-    is_groups_own = above.st_mode & (stat.S_IWGRP | stat.S_IWOTH) == stat.S_IWGRP and above.st_gid != os.getegid()
-    is_projects = is_member and bool(above.st_mode & stat.S_ISGID or is_groups_own)
-    # A umask that hides files from the group asks for privacy.
-    if not (is_projects and not _umask() & stat.S_IRGRP if wish is None else wish):
-        return None
-    return above.st_gid if is_projects else os.getegid()
-
-
-def share(run: Run, group: int) -> None:
-    """The directories above it too, if they are new: a colleague's branch goes beside the run."""
-    new = {path: stat.S_IRWXG for path in run.path.parents if not path.exists()}
-    run.path.mkdir(parents=True, exist_ok=True)
-    for path, rights in (new | {run.path: _SHARED}).items():
-        # Some file systems have no such modes.
-        with suppress(PermissionError):
-            os.chown(path, -1, group)
-            path.chmod(path.stat().st_mode | rights)
+_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
 def shared_with(run: Run) -> int | None:
+    """Return the group that may write to the run now."""
     with suppress(OSError):
         if (found := run.path.stat()).st_mode & _SHARED == _SHARED:
             return found.st_gid
     return None
+
+
+def share_in_force(run: Run) -> bool:
+    """Return the value of `share` that a run has until its owner names another."""
+    with suppress(OSError, StorageError):
+        return read_json(run.path / _CHOICE) is True
+    last = run.last_submission()
+    stored = last.read("spec").get("share") if last and last.has("spec") else False
+    return shared_with(run) is not None if stored is None else stored is True
+
+
+def settle(spec: Spec, old: Spec | None, *, is_named: bool) -> None:
+    """Give the spec that a submit is compared with, and one that does not name `share`, the value that is in force.
+
+    The second is only for a run that Staffel shared by its place, whose first spec has no value.
+    """
+    run = Run(Path(spec.run_dir))
+    first = run.submission(1)
+    if not is_named and first.has("spec") and first.read("spec").get("share") is None:
+        spec.share = share_in_force(run)
+    if old:
+        old.share = share_in_force(run) if run.last_submission() else spec.share
+
+
+def group_for(run: Run) -> int:
+    """Return the group that `share: true` opens the run to: that of the nearest project directory, or the user's."""
+    for directory in (each for each in (run.path, *run.path.parents) if each.exists()):
+        found = directory.stat()
+        is_groups_own = found.st_mode & _WRITE == stat.S_IWGRP and found.st_gid != os.getegid()
+        groups = [found.st_gid] if found.st_mode & stat.S_ISGID or is_groups_own else []
+        groups += [it.id for it in acl.read(directory, acl.DEFAULT) if it.tag == acl.GROUP and it.bits & acl.WRITE]
+        if (group := next(filter(rights.is_member, groups), None)) is not None:
+            return group
+    return os.getegid()
 
 
 def group_name(group: int) -> str:
@@ -49,30 +73,155 @@ def group_name(group: int) -> str:
     return str(group)
 
 
-def open_umask(run: Run) -> int:
-    """So that the group may change what this process and its children write. Returns the umask before."""
-    before = _umask()
-    return os.umask(before & ~stat.S_IRWXG if shared_with(run) is not None else before)
+def check_access(run: Run) -> None:
+    if any(path.exists() and not os.access(path, os.W_OK) for path in (run.path, run.events.path)):
+        raise InputError(
+            f"You may not write to {run.path}. Its owner can share it with their group: submit {run.path} share=true"
+        )
+
+
+def check_choice(spec: Spec, live: Submission | None) -> None:
+    """Refuse a value of `share` that this user cannot put in force. `live` is the submission that has a job."""
+    run = Run(Path(spec.run_dir))
+    if not run.path.is_dir():
+        return
+    if not _is_ours(run.path) and not run.exists():
+        is_open = bool(run.path.stat().st_mode & _WRITE)
+        if shared_with(run) is None if spec.share else is_open:
+            raise InputError(f"{run.path} is not yours, so its rights cannot be set. Set run_dir to a new directory.")
+    elif spec.share != share_in_force(run):
+        if not _is_ours(run.path):
+            kept = str(not spec.share).lower()
+            raise InputError(f"Only the owner of {run.path} can change `share`. Add share={kept}.")
+        if live and not live.is_ours and not spec.share:
+            raise InputError("A colleague's job needs the run to be shared. End it with `staffel stop --wait` first.")
+
+
+def align(spec: Spec) -> None:
+    """Make the run's directory if it is new, and bring its rights in line with `share`. A colleague's stay."""
+    run = Run(Path(spec.run_dir))
+    run.path.parent.mkdir(parents=True, exist_ok=True)
+    run.path.mkdir(0o755, exist_ok=True)
+    if not _is_ours(run.path):
+        return
+    if not run.exists() and spec.init_from.load == "all" and Run(parent := Path(spec.init_from.path or "")).exists():
+        # A branch holds its parent's spec and state.
+        rights.narrow(run.path, Readers.of([parent], run.path))
+    if run.last_submission() and {share_in_force(run), shared_with(run) is not None} != {spec.share}:
+        write_json(run.path / _CHOICE, spec.share)
+    _put_in_force(run, share=spec.share)
+
+
+@contextmanager
+def submitting(spec: Spec) -> Iterator[None]:
+    """Align the run's rights with its spec, and then write to it."""
+    align(spec)
+    with writing_to(Run(Path(spec.run_dir))):
+        yield
 
 
 @contextmanager
 def writing_to(run: Run) -> Iterator[None]:
+    """Set the umask so that what this process, its children and its jobs write has the run's rights."""
     check_access(run)
-    before = open_umask(run)
+    umask_before, opening_before = rights.umask(), os.environ.get(rights.OPENED_FOR)
+    set_umask(run)
     try:
         yield
     finally:
-        os.umask(before)
+        os.umask(umask_before)
+        os.environ.pop(rights.OPENED_FOR, None)
+        if opening_before:
+            os.environ[rights.OPENED_FOR] = opening_before
 
 
-def check_access(run: Run) -> None:
-    if any(path.exists() and not os.access(path, os.W_OK) for path in (run.path, run.events.path)):
-        raise InputError(
-            f"You may not write to {run.path}. Its owner can share it with their group: "
-            f"chmod -R g+rwX {run.path} && chmod g+s {run.path}"
-        )
+def set_umask(run: Run) -> None:
+    own = rights.own_umask()
+    if shared_with(run) is None:
+        os.umask(own | _WRITE)
+        os.environ.pop(rights.OPENED_FOR, None)
+    else:
+        os.umask(own & ~stat.S_IRWXG | stat.S_IWOTH)
+        os.environ[rights.OPENED_FOR] = f"{own & stat.S_IRWXG:o}:{os.path.realpath(run.path)}"
 
 
-def _umask() -> int:
-    os.umask(mask := os.umask(0o077))
-    return mask
+def catch_up(run: Run) -> None:
+    """Mend the rights of what an earlier job wrote, with its own umask, after the owner had changed `share`."""
+    with suppress(OSError):
+        if (run.path / _CHOICE).exists() and _is_ours(run.path):
+            _put_in_force(run, share=share_in_force(run))
+
+
+def forbid_writing(directory: Path) -> None:
+    """Let nobody else write below a directory of ours, whatever its default ACL gives to new files."""
+    for path, found in _walk(directory):
+        # A live job may prune it meanwhile, and some file systems have no modes.
+        with suppress(FileNotFoundError, PermissionError):
+            if found.st_uid == os.geteuid():
+                _close(path, found)
+            elif found.st_uid and (stat.S_ISDIR(found.st_mode) or found.st_mode & _WRITE):
+                # Only a colleague can change the rights of their files, so the way to those is closed.
+                rights.narrow(directory, rights.NOBODY)
+
+
+def _put_in_force(run: Run, *, share: bool) -> None:
+    if not share:
+        return forbid_writing(run.path)
+    group = group_for(run)
+    for path, found in _walk(run.path):
+        with suppress(FileNotFoundError, PermissionError):
+            if found.st_uid == os.geteuid():
+                _open(path, found, group)
+
+
+def _walk(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    """Yield a directory and all below it, without the secrets and without following links."""
+    with suppress(FileNotFoundError, PermissionError):
+        yield path, path.stat()
+        for entry in list(os.scandir(path)):
+            if entry.is_dir(follow_symlinks=False) and entry.name != SECRETS:
+                yield from _walk(Path(entry.path))
+            elif entry.is_file(follow_symlinks=False):
+                with suppress(FileNotFoundError):
+                    yield Path(entry.path), entry.stat(follow_symlinks=False)
+
+
+def _is_ours(path: Path) -> bool:
+    return path.stat().st_uid == os.geteuid()
+
+
+def _close(path: Path, found: os.stat_result) -> None:
+    if found.st_mode & _WRITE:
+        path.chmod(stat.S_IMODE(found.st_mode) & ~_WRITE)
+    if stat.S_ISDIR(found.st_mode):
+        # Where there is a default ACL, new files ignore the umask.
+        default = acl.read(path, acl.DEFAULT)
+        closed = [it if it.tag == acl.OWNER else it._replace(bits=it.bits & ~acl.WRITE) for it in default]
+        if closed != default:
+            acl.write(path, acl.DEFAULT, closed)
+
+
+def _open(path: Path, found: os.stat_result, group: int) -> None:
+    is_directory = stat.S_ISDIR(found.st_mode)
+    if not is_directory and found.st_nlink > 1:
+        # A hard link's rights are also those of another run's checkpoint, or of a model. The group only reads it.
+        if found.st_mode & (stat.S_IRGRP if found.st_gid == group else stat.S_IROTH):
+            return
+        with path.open("rb") as linked, rights.replacing(path, rights.NOBODY) as copy:
+            shutil.copyfileobj(linked, copy)
+    if path.stat().st_gid != group:
+        os.chown(path, -1, group)
+    bits = acl.READ | acl.WRITE | (acl.SEARCH if is_directory else 0)
+    for kind in (acl.ACCESS, acl.DEFAULT):
+        if (entries := acl.read(path, kind)) and (opened := _opened(entries, bits)) != entries:
+            acl.write(path, kind, opened)
+    mode = stat.S_IMODE(found.st_mode) & ~stat.S_IWOTH | bits << 3 | (stat.S_ISGID if is_directory else 0)
+    if mode != stat.S_IMODE(path.stat().st_mode):
+        path.chmod(mode)
+
+
+def _opened(entries: list[acl.Entry], bits: int) -> list[acl.Entry]:
+    """Return an ACL that gives the owning group these bits. All others keep what they had, less the right to write."""
+    kept = dict.fromkeys((acl.USER, acl.GROUP), acl.mask_of(entries) & ~acl.WRITE) | {acl.OTHER: ~acl.WRITE}
+    added = dict.fromkeys((acl.OWNING_GROUP, acl.MASK), bits)
+    return [it._replace(bits=it.bits & kept.get(it.tag, it.bits) | added.get(it.tag, 0)) for it in entries]

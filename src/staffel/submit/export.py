@@ -22,9 +22,10 @@ from staffel.data.copier import Report
 from staffel.data.provenance import Identity
 from staffel.data.tokenizer import BYTES
 from staffel.errors import InputError, NoAnswerError, StaffelError
-from staffel.run import base, checkpoints, sharing
+from staffel.run import base, checkpoints, rights, sharing
 from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Run, Submission
+from staffel.run.rights import Readers
 from staffel.spec.findings import Findings
 from staffel.spec.hugging_face import CONFIG, model_keys, read_config
 from staffel.spec.schema import Spec
@@ -75,10 +76,12 @@ def tokenizer_of(submission: Submission, named: str | None, warn: Warn) -> Files
 
 
 def _converted(spec: Spec, recorded: Identity | None, warn: Warn, named: str | None) -> Files:
-    if (named or spec.data.tokenizer) != BYTES and not importlib.util.find_spec("tokenizers"):
-        install_extra("data")
-        importlib.invalidate_caches()
-    return tokenizer_files.for_run(spec, recorded, warn, named)
+    # Packages are installed, and Hugging Face's cache is filled.
+    with rights.outside_the_run():
+        if (named or spec.data.tokenizer) != BYTES and not importlib.util.find_spec("tokenizers"):
+            install_extra("data")
+            importlib.invalidate_caches()
+        return tokenizer_files.for_run(spec, recorded, warn, named)
 
 
 def prepare_lora(order: Order, checkpoint: Checkpoint, spec: Spec, warn: Warn, report: Report) -> None:
@@ -105,6 +108,7 @@ def export_in_job(order: Order, spec: Spec, tokenizer: Files, say: Callable[[str
     if hidden := next(filter(spec.site.hides, (order.run.path, order.target)), None):
         raise InputError(f"The compute nodes do not see {hidden}. Leave out --slurm, or use another place.")
     folder = order.target.with_name(f".{order.target.name}.job-{os.urandom(4).hex()}")
+    rights.make_directory(folder, Readers.of([order.run.path], folder))
     tokenizer_files.write_files(tokenizer, folder / "tokenizer")
     command = [sys.executable, "-u", "-m", "staffel.convert", str(order.run.path), str(order.step), str(order.target)]
     command += [f"--tokenizer-files={folder / 'tokenizer'}", f"--shard-bytes={order.shard_bytes}"]

@@ -14,6 +14,7 @@ from staffel.data.records import EXAMPLE, holds_examples
 from staffel.data.tokenfile import TokenFile
 from staffel.data.tokenize import Order, Watcher, tokenize, usable_cores
 from staffel.data.tokenizer import expanded, load_tokenizer
+from staffel.data.transfer import note_sources
 from staffel.errors import InputError
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
@@ -54,6 +55,7 @@ def open_examples(path: str, spec: Spec, workshop: Path, findings: Findings, key
     watcher = Watcher(way_out="Mend it, or make the set with `staffel tokenize --skip-broken`.")
     tokenizer = for_examples(tokenizer, data.chat_template, "data.chat_template")
     _warn_of_unanswered(path, tokenize(order, tokenizer, min(usable_cores(), _MOST_WORKERS), watcher), findings, key)
+    note_sources(workshop / name, sources)
     return TokenFile.open(order.prefix)
 
 
@@ -64,6 +66,7 @@ def adopted(file: TokenFile, spec: Spec, workshop: Path) -> TokenFile:
         return file
     for suffix in (*SUFFIXES, SUFFIX):
         shutil.copyfile(file.prefix + suffix, workshop / (source.name + suffix))
+    note_sources(workshop / source.name, [Path(file.prefix + suffix) for suffix in SUFFIXES])
     return TokenFile.open(str(workshop / source.name))
 
 

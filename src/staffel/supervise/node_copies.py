@@ -13,6 +13,7 @@ from staffel.data.copier import Copier, from_file
 from staffel.data.draft import Sink
 from staffel.data.receipts import Item, Receipts
 from staffel.errors import StaffelError, StorageError, explained, is_lasting
+from staffel.run import rights
 from staffel.run.directory import read_json
 from staffel.spec.notation import format_bytes
 from staffel.supervise.peers import Borrower, Lender
@@ -123,7 +124,8 @@ class _Disk:
         self._path.mkdir(mode=0o700, exist_ok=True)
         if self._path.lstat().st_uid != os.geteuid():
             raise StorageError(f"{self._path} belongs to someone else.")
-        copier = Copier(self._path, items)
+        rights.narrow(self._path, rights.NOBODY)
+        copier = Copier(self._path, items, readers=rights.NOBODY)
         # If the new copy fails, the ranks must not find the old one.
         for item in copier.missing:
             (self._path / item.name).unlink(missing_ok=True)
