@@ -25,12 +25,13 @@ exec {real} "$@"
 
 
 class SlowSubmit:
-    """A `submit` whose first call of sbatch with this argument waits until `finish`."""
+    """A `submit` whose first call of Slurm that starts with the words `at` waits until `finish`."""
 
-    def __init__(self, cluster, *arguments, at="--test-only"):
+    def __init__(self, cluster, *arguments, at="sbatch --test-only"):
         (gate := Path("gate").absolute()).mkdir()
-        (gate / "sbatch").write_text(WRAPPER.format(gate=gate, first_argument=at, real=shutil.which("sbatch")))
-        (gate / "sbatch").chmod(0o755)
+        program, word = at.split()
+        (gate / program).write_text(WRAPPER.format(gate=gate, first_argument=word, real=shutil.which(program)))
+        (gate / program).chmod(0o755)
         with_wrapper = ("bash", "-c", f'PATH={gate}:$PATH exec "$@"', "-")
         command = [*cluster.prefix, "run", *with_wrapper, STAFFEL, "submit", *map(str, arguments)]
         self._gate = gate
@@ -57,7 +58,7 @@ def parent(lab, tmp_path):
 
 def test_of_two_overlapping_changes_the_slower_is_refused_and_undoes_nothing(cluster, scene):
     scene.submit(HELD)
-    slow = SlowSubmit(cluster, scene.run.path, "checkpoint.keep_last=7")
+    slow = SlowSubmit(cluster, scene.run.path, "checkpoint.keep_last=7", at="squeue -h")
     cluster.staffel("submit", scene.run.path, "job.retries=5")
     status, said = slow.finish()
     spec = scene.run.submitted().spec()
@@ -93,12 +94,13 @@ def test_a_new_seed_does_not_land_on_the_checkpoint_of_a_job_that_started_meanwh
 def test_a_submit_that_sbatch_refuses_at_the_last_moment_has_changed_nothing(cluster, parent):
     going_back = (parent.path, "site=testcluster", "--from-step", 5, "job.retries=5")
     assert (
-        SlowSubmit(cluster, *going_back, at="--parsable").finish("sbatch: error: QOSMaxSubmitJobPerUserLimit")[0] == 2
+        SlowSubmit(cluster, *going_back, at="sbatch --parsable").finish("sbatch: error: QOSMaxSubmitJobPerUserLimit")[0]
+        == 2
     )
     assert (parent.submitted().number, checkpoints.whole_steps(parent)) == (1, {5, 10})
     assert cluster.json("status", parent.path)["state"] == "finished"
     shutil.rmtree("gate")
-    branch = SlowSubmit(cluster, *going_back, "--branch", "child", at="--parsable")
+    branch = SlowSubmit(cluster, *going_back, "--branch", "child", at="sbatch --parsable")
     assert branch.finish("sbatch: error: QOSMaxSubmitJobPerUserLimit")[0] == 2
     assert not parent.path.with_name("child").exists()
 

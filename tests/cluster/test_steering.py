@@ -3,6 +3,7 @@
 import shutil
 import time
 from collections import Counter
+from functools import partial
 
 import pytest
 from support import ROOT, series, wait_for
@@ -41,7 +42,9 @@ def centre(tmp_path_factory, can_have_a_cluster):
 def project(centre, tmp_path, monkeypatch):
     *_, lab, directory = centre
     monkeypatch.chdir(place := project_directory(directory / tmp_path.name))
-    yield Scene(centre[1], lab, place, steps=80)
+    scene = Scene(centre[1], lab, place, steps=80)
+    scene.submit = partial(scene.submit, "share=true")
+    yield scene
     if jobs := centre[0].jobs():
         centre[0].run("scancel", *reversed(jobs))
     centre[0].await_idle()

@@ -14,6 +14,7 @@ from support.invented import command
 from staffel.errors import InputError, StorageError
 from staffel.run import checkpoints
 from staffel.run.directory import Run
+from staffel.submit import survey
 from staffel.supervise import job
 
 pytestmark = pytest.mark.slow
@@ -79,6 +80,18 @@ def test_a_job_refuses_the_checkpoint_of_one_that_was_assumed_to_have_ended(lab)
         lab.supervise(first)
     lab.supervise(second, ends="failed")
     assert "train.seed: 42 -> 1" in events(second.run, "ended")[-1]["detail"]
+
+
+def test_a_first_submit_that_is_slow_to_read_its_data_does_not_replace_a_faster_one(lab):
+    def overtaken(*arguments):
+        with mock.patch.object(survey, "survey", real_survey):
+            stopped(lab.freeze(lab.spec, "run_dir=run"))
+        return real_survey(*arguments)
+
+    real_survey = survey.survey
+    with mock.patch.object(survey, "survey", overtaken), pytest.raises(InputError, match="has been submitted"):
+        lab.freeze(lab.spec, "run_dir=run", "train.seed=1")
+    assert Run(Path("run")).submitted().spec().train.seed == 42
 
 
 def test_a_branch_does_not_replace_another_run_of_its_name(lab, finished):

@@ -15,7 +15,7 @@ from staffel.cli.progress import byte_progress
 from staffel.cluster import slurm
 from staffel.errors import InputError
 from staffel.report.checkup import Row, checkup
-from staffel.run import checkpoints
+from staffel.run import checkpoints, sharing
 from staffel.run.directory import Run, Submission
 from staffel.run.heritage import heritage
 from staffel.spec import layers
@@ -79,11 +79,12 @@ def _start(target: str, overrides: Sequence[str], nodes: int, partition: str | N
         with byte_progress("staging") as report:
             start.stage_from_here(trial, report)
         submission = submit_unqueued(trial, Path(workshop), check={"nodes": spec.allocated_nodes, "refusal": refusal})
-    if spec.on_slurm:
-        (job_id,) = start.queue(submission)
-        say(f"Queued job {job_id}. If you leave, come back with: {command_line('check', submission.run.path)}")
-    else:
-        follow_process(submission, start.start_locally(submission))
+    with sharing.writing_to(submission.run):
+        if spec.on_slurm:
+            (job_id,) = start.queue(submission)
+            say(f"Queued job {job_id}. If you leave, come back with: {command_line('check', submission.run.path)}")
+        else:
+            follow_process(submission, start.start_locally(submission))
     return submission
 
 

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+from staffel.run.rights import OPENED_FOR
+
 # A job's own variables would steer the new job's srun, and SBATCH_* beats the script's #SBATCH lines.
 _LEAKS = re.compile(
     r"(_?SLURM|SLURMD|SBATCH|SALLOC|SRUN|SQUEUE|SINFO|SCANCEL)_.*"
@@ -11,6 +13,8 @@ _LEAKS = re.compile(
     r"|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)"
 )
 _NEEDED_TO_REACH_SLURM = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
+# A job inherits the umask, and so needs the variable that explains it.
+_KEPT = {*_NEEDED_TO_REACH_SLURM, OPENED_FOR}
 _THIS_MACHINES_GPUS = {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"}
 
 
@@ -18,7 +22,7 @@ def scrubbed(environment: Mapping[str, str], *, for_slurm: bool) -> dict[str, st
     return {
         name: value
         for name, value in environment.items()
-        if name in _NEEDED_TO_REACH_SLURM or not (_LEAKS.fullmatch(name) or (for_slurm and name in _THIS_MACHINES_GPUS))
+        if name in _KEPT or not (_LEAKS.fullmatch(name) or (for_slurm and name in _THIS_MACHINES_GPUS))
     }
 
 

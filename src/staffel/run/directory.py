@@ -17,6 +17,8 @@ from staffel.spec.kinds import from_json, put_at
 from staffel.spec.schema import Spec
 
 FORMAT = 1
+# A directory of this name is its owner's alone, also in a shared run. It is hidden, so the archive leaves it out.
+SECRETS = ".secrets"
 
 
 @dataclass(frozen=True)
@@ -109,8 +111,7 @@ class Submission:
 
     @property
     def secrets(self) -> Path:
-        """Only its owner may open this directory. It is hidden, so the archive leaves it out."""
-        return self.path / ".secrets"
+        return self.path / SECRETS
 
     def read(self, name: str) -> Any:
         """One of the files that `docs/runs.md` lists, without its `.json`."""

@@ -11,6 +11,11 @@ from staffel.run.manifest import Manifest
 from staffel.spec.schema import Spec
 
 
+def is_permanent(spec: Spec, step: int) -> bool:
+    """Whether the checkpoint of this step stays for good without being marked."""
+    return step >= spec.train.steps or (spec.checkpoint.keep_every > 0 and step % spec.checkpoint.keep_every == 0)
+
+
 @dataclass(frozen=True)
 class Entry:
     """As much of a checkpoint as decides its fate."""

@@ -13,13 +13,11 @@ from pathlib import Path
 
 from staffel.errors import InputError, StorageError
 from staffel.run import acl, rights
-from staffel.run.directory import Run, Submission, read_json, write_json
+from staffel.run.directory import SECRETS, Run, Submission, read_json, write_json
 from staffel.run.rights import Readers
 from staffel.spec.schema import Spec
 
-# A directory of this name is its owner's alone, also in a shared run.
-SECRETS = ".secrets"
-# The owner's latest choice. It outranks the stored spec, since a finished run is shared without a new submission.
+# The owner's latest choice. It outranks the stored spec, since the rights stay as they are if a change falls back.
 _CHOICE = "sharing.json"
 _SHARED = stat.S_ISGID | stat.S_IRWXG
 _WRITE = stat.S_IWGRP | stat.S_IWOTH
@@ -107,17 +105,13 @@ def align(spec: Spec) -> None:
     if not run.exists() and spec.init_from.load == "all" and Run(parent := Path(spec.init_from.path or "")).exists():
         # A branch holds its parent's spec and state.
         rights.narrow(run.path, Readers.of([parent], run.path))
-    if run.last_submission() and {share_in_force(run), shared_with(run) is not None} != {spec.share}:
+    if run.last_submission():
+        is_open = shared_with(run) is not None if spec.share else bool(run.path.stat().st_mode & _WRITE)
+        # A run may have a million files, which are looked at only when there is something to change.
+        if is_open == share_in_force(run) == spec.share:
+            return
         write_json(run.path / _CHOICE, spec.share)
     _put_in_force(run, share=spec.share)
-
-
-@contextmanager
-def submitting(spec: Spec) -> Iterator[None]:
-    """Align the run's rights with its spec, and then write to it."""
-    align(spec)
-    with writing_to(Run(Path(spec.run_dir))):
-        yield
 
 
 @contextmanager

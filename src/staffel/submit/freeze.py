@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from staffel.data.transfer import keep_own_data
 from staffel.errors import InputError, naming
 from staffel.report.diagnose import bundled_signatures
 from staffel.run import copies
@@ -23,7 +24,7 @@ def freeze(proposal: Proposal, workshop: Path, earlier_jobs: Sequence[str], file
     """Return the new submission, claimed. It appears whole or not at all. `files` are further ones, by name."""
     submission, run = proposal.submission, proposal.submission.run
     identity = Identity(copies.run_id(run) or new_id(), new_id(), str(run.path), time.time(), list(earlier_jobs))
-    _keep_builtin_data(workshop, run.own_data)
+    keep_own_data(workshop, run)
     draft = Submission(submission.path.with_name(f".draft-{os.urandom(4).hex()}"))
     try:
         draft.path.mkdir()
@@ -65,10 +66,3 @@ def _publish(draft: Submission, submission: Submission) -> None:
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
             raise
         raise InputError(f"Another submit has just started {submission.run.path}. See `staffel status`.") from None
-
-
-def _keep_builtin_data(workshop: Path, directory: Path) -> None:
-    for file in sorted(workshop.iterdir()):
-        directory.mkdir(exist_ok=True)
-        shutil.copyfile(file, draft := directory / f".{file.name}.{os.getpid()}")
-        draft.replace(directory / file.name)

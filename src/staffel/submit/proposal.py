@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +34,7 @@ from staffel.spec.validate import validate
 from staffel.submit import continuation, fit, live, lora, survey
 from staffel.submit.basis import Basis
 from staffel.submit.changes import blend_changes, tokenizer_changes
+from staffel.submit.colleagues import choose_own_places
 from staffel.submit.continuation import Consent
 from staffel.submit.inheritance import inherit
 from staffel.submit.origin import Origin
@@ -84,8 +85,7 @@ class Proposal:
     @property
     def group(self) -> int | None:
         """The one that may steer the run."""
-        run = self.submission.run
-        return sharing.shared_with(run) if run.exists() else sharing.group_for(run.path, self.spec.share)
+        return sharing.group_for(self.submission.run) if self.spec.share else None
 
 
 @dataclass(frozen=True)
@@ -140,6 +140,7 @@ def propose(
     origin = Origin.lacked_by(spec, last, findings)
     parent = origin and origin.branches_from
     past = _Past.of(parent.submission if parent else last)
+    sharing.settle(spec, past.spec, is_named="share" in origins.chosen)
     kept = survey.files_to_keep(spec, past.spec, past.sets) if (is_amended or parent) and past.spec else {}
     sets = survey.survey(spec, findings, workshop, kept)
     vouched = past.tokenizer if past.spec and past.spec.data.tokenizer == spec.data.tokenizer else None
@@ -172,6 +173,7 @@ def propose(
     code = choose_code(coded, changes, findings, update=consent.update_code)
     with _refusal_as_warning(findings):
         continuation.check_standing(now, consent)
+        sharing.check_choice(spec, last if now and now.state in ACTIVE else None)
         continuation.check_consent(run, own_changes, consent, is_amended=is_amended)
     changes = [*changes, *code.changes]
     _check_copy(run, spec, code, findings)
@@ -204,6 +206,13 @@ def _open_run(spec: Spec, findings: Findings, recall: Recall) -> Basis:
     run = Run(Path(spec.run_dir))
     if findings.usable("run_dir") and not findings.dry_run and os.access(run.path, os.X_OK) and run.exists():
         sharing.check_access(run)
+    named_archive = Archive.of(spec)
+    if findings.usable("run_dir"):
+        choose_own_places(spec, findings)
+    if named_archive and named_archive != Archive.of(spec) and not findings.errors:
+        # It is a colleague's, and may be private.
+        with suppress(PermissionError):
+            recall.from_archive(named_archive, run)
     check_surroundings(spec, findings)
     spec.checkpoint.archive = spec.checkpoint.archive and PathText(os.path.realpath(spec.checkpoint.archive))
     if not findings.errors and (archive := Archive.of(spec)):

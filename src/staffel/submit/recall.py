@@ -1,6 +1,6 @@
 """Brings back from a run's archive what a purge has taken from its directory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from staffel.data.transfer import copy_journals, frozen_files, has_whole_events
 from staffel.run import checkpoints, registry, sharing
 from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
+from staffel.spec.kinds import PathText
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,8 @@ class Recall:
         if self.findings.dry_run:
             what = f"step {candidates[0].step:,}" if candidates else "files"
             return self.findings.warn((), f"A real submit would first bring {what} back from {archive.path}.")
-        if (
-            not run.path.exists()
-            and (group := sharing.group_for(run.path, archive.copy.submitted().spec().share)) is not None
-        ):
-            sharing.share(run, group)
+        if not run.path.exists():
+            sharing.align(replace(archive.copy.submitted().spec(), run_dir=PathText(str(run.path))))
         with sharing.writing_to(run):
             Copier(run.path, files).run()
             checkpoints.delete([run.path / BOOKS])

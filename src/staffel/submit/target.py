@@ -6,7 +6,7 @@ from pathlib import Path
 
 from staffel.errors import InputError
 from staffel.report.damage import find_run, refuse_remains
-from staffel.run import registry
+from staffel.run import registry, sharing
 from staffel.run.directory import Run
 from staffel.run.heritage import heritage
 from staffel.spec import layers
@@ -33,6 +33,7 @@ def load_target(
         raise InputError(f"{run.path} holds no spec, since its first submit failed. Submit the spec file again.")
     findings.default_place, stored = shown(last.path / "spec.json"), last.spec()
     stored.run_dir = PathText(str((original or run).path))
+    stored.share = sharing.share_in_force(run)
     spec, origins = amend_spec(stored, Origins(**last.read("origins")), overrides, findings)
     for key in ("name", "run_dir"):
         if getattr(spec, key) != getattr(stored, key):

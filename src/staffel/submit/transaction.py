@@ -48,8 +48,8 @@ def transaction(proposal: Proposal, workshop: Path, extras: Extras) -> Iterator[
     run, basis = proposal.submission.run, proposal.basis
     basis.check_still_holds(was_running=proposal.is_running)
     is_new_directory = not run.path.exists()
-    if not run.exists() and (group := proposal.group) is not None:
-        sharing.share(run, group)
+    if not run.exists():
+        sharing.align(proposal.spec)
     with sharing.writing_to(run), closing(SubmitLock(run)) as lock:
         lock.exclude_other_submits()
         try:
@@ -68,6 +68,9 @@ def transaction(proposal: Proposal, workshop: Path, extras: Extras) -> Iterator[
             _clean_up(run, is_new_directory=is_new_directory)
             raise
         checkpoints.delete([run.incoming.path])
+        if basis.exists:
+            submission.run.check_claim()
+            sharing.align(proposal.spec)
     _remember(proposal, submission)
 
 

@@ -32,7 +32,7 @@ if __name__ == "__main__":
 
     submission = Submission.of_this_job(Path(sys.argv[2 if sys.argv[1] == "--agent" else 1]))
     os.environ.update(submission.claim_variables)
-    sharing.open_umask(submission.run)
+    sharing.set_umask(submission.run)
     if sys.argv[1] == "--agent":
         from staffel.supervise.deputy import serve
 
@@ -40,4 +40,5 @@ if __name__ == "__main__":
     else:
         from staffel.supervise.job import supervise
 
+        sharing.catch_up(submission.run)
         sys.exit(supervise(submission, sys.argv[2:], _inherited()))

@@ -18,7 +18,7 @@ from staffel.run import checkpoints
 from staffel.run.beacon import Beacon
 from staffel.run.directory import Attempt
 from staffel.run.manifest import Files, Manifest
-from staffel.run.retention import Retention, Rules
+from staffel.run.retention import Retention, Rules, is_permanent
 from staffel.run.save_requests import Request
 from staffel.spec.notation import parse_seconds
 from staffel.train import state
@@ -80,7 +80,7 @@ class Saver:
         marked = any(request.keep for request in requests)
         manifest = Manifest(
             step=progress.step,
-            permanent=marked or self._is_permanent(progress.step),
+            permanent=marked or is_permanent(self._trainer.spec, progress.step),
             submission=self._attempt.submission.number,
             tokens=progress.tokens,
             position=dataclasses.asdict(progress.position),
@@ -132,10 +132,6 @@ class Saver:
         if self._files:
             with suppress(OSError):
                 checkpoints.draft_path(self._attempt, 0).parent.rmdir()
-
-    def _is_permanent(self, step: int) -> bool:
-        spec = self._trainer.spec
-        return step >= spec.train.steps or (spec.checkpoint.keep_every > 0 and step % spec.checkpoint.keep_every == 0)
 
     def _under_way(self) -> list[_Save]:
         self._committing = [(save, done) for save, done in self._committing if not done.is_set()]

@@ -239,6 +239,7 @@ class Sequence:
             command.model.accepted_data.append([each.path for each in spec.data.sets])
 
     def _hear(self, actor, kind, path, **facts):
+        assert path in self._models, f"One writer: a job writes to {path}, where no run lies."
         job, model = self._job_of(actor), self._models[path]
         self._counts[f"{kind}s of ranks"] += 1
         if kind == "start":

@@ -13,7 +13,7 @@ from staffel.errors import StaffelError
 from staffel.run import checkpoints
 from staffel.run.directory import Submission
 from staffel.run.manifest import Manifest, describe
-from staffel.run.retention import Retention, Rules
+from staffel.run.retention import Retention, Rules, is_permanent
 from staffel.run.save_requests import open_requests
 from staffel.submit import source
 from staffel.supervise import fallback, fate, job
@@ -111,7 +111,7 @@ def _save(attempt, step, weights, requests):
         directory.mkdir(exist_ok=True)
     (draft / WEIGHTS).write_text(json.dumps(weights | {"serial": os.urandom(4).hex()}))
     files, marked = {WEIGHTS: describe(draft / WEIGHTS)}, any(request.keep for request in requests)
-    permanent = marked or step % spec.checkpoint.keep_every == 0
+    permanent = marked or is_permanent(spec, step)
     position = dataclasses.asdict(Position(step * spec.train.global_batch))
     number, tokens = attempt.submission.number, step * spec.tokens_per_step
     manifest = Manifest(step, permanent, number, tokens, position, [], {}, files, attempt.number, marked=marked)
