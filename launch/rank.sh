@@ -29,6 +29,8 @@ fi
 
 # Compilers' caches would race in a shared home, or fill it.
 cache=${TMPDIR:-/tmp}/staffel-$UID
+# They hold code, which a shared run's umask must not open.
+(umask 077 && mkdir -p "$cache") || true
 export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$cache/triton} TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$cache/inductor}
 export CUDA_CACHE_PATH=${CUDA_CACHE_PATH:-$cache/cuda} XDG_CACHE_HOME=${XDG_CACHE_HOME:-$cache/other}
 if [[ -n ${is_in_container:-} ]]; then

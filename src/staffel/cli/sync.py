@@ -19,7 +19,7 @@ from staffel.errors import InputError, StaffelError
 from staffel.report.damage import find_run
 from staffel.report.trackers import is_wandb_disabled
 from staffel.report.watch import EndWatch
-from staffel.run import checkpoints, sharing
+from staffel.run import checkpoints, rights, sharing
 from staffel.run.directory import Run, Submission
 from staffel.spec.notation import format_bytes, parse_seconds
 from staffel.submit import delivery
@@ -105,6 +105,9 @@ class _Work:
         self.submission, spec = submission, submission.spec()
         self.feeds = sync_trackers.feeds_for(submission, self._wishes, may_write=self._may_write)
         self.archive = Archive.of(spec) if self._may_write else None
+        if self.archive and sharing.shared_with(self._run) is not None and not rights.may_write(self.archive.path):
+            warn(f"{self.archive.path} is a colleague's archive, which only they can bring up to date.")
+            self.archive = None
         self._pace = self.archive and Pace(self.archive, self._run, parse_seconds(spec.checkpoint.archive_every))
         self._has_told_of_live = False
 
@@ -136,7 +139,7 @@ def _begin_writing(run: Run, wishes: Wishes, stack: ExitStack) -> bool:
 
 def _check(work: _Work) -> None:
     spec = work.submission.spec()
-    if not work.archive and spec.data.stage == "none" and not work.feeds:
+    if not spec.checkpoint.archive and spec.data.stage == "none" and not work.feeds:
         if spec.wandb.project and is_wandb_disabled(spec):
             raise InputError("There is nothing to sync: WANDB_MODE is disabled, in this shell or in the spec's env.")
         raise InputError(

@@ -11,6 +11,7 @@ from staffel.bundled.extras import install_extra
 from staffel.cli.output import command_line, say, warn
 from staffel.errors import InputError, StaffelError
 from staffel.report.trackers import Feed, is_wandb_disabled, tensorboard_feed, wandb_feed, wandb_place
+from staffel.run import rights
 from staffel.run.directory import Submission
 from staffel.submit.tracking import project_fault
 
@@ -43,8 +44,9 @@ def feeds_for(submission: Submission, wishes: Wishes, *, may_write: bool) -> lis
         return feeds
     if fault := project_fault(place.project):
         raise InputError(fault)
-    if not importlib.util.find_spec("wandb") and install_extra("wandb"):
-        importlib.invalidate_caches()
+    with rights.outside_the_run():
+        if not importlib.util.find_spec("wandb") and install_extra("wandb"):
+            importlib.invalidate_caches()
     return [*feeds, wandb_feed(submission, place, warn, live=wishes.live)]
 
 

@@ -12,7 +12,14 @@ from typing import Any
 from staffel.data.copier import Copier, Report
 from staffel.data.locks import Locks
 from staffel.data.receipts import BOOKS
-from staffel.data.transfer import DamagedCheckpointError, copy_checkpoint, copy_journals, frozen_files, has_whole_events
+from staffel.data.transfer import (
+    DamagedCheckpointError,
+    copy_checkpoint,
+    copy_journals,
+    frozen_files,
+    has_whole_events,
+    protect_archive,
+)
 from staffel.errors import InputError, StorageError
 from staffel.run import checkpoints, copies
 from staffel.run.checkpoints import Checkpoint
@@ -91,6 +98,7 @@ class Archive:
         self.check_belongs_to(run)
         if not has_whole_events(run):
             raise StorageError(f"{run.events.path} has lost its beginning. `submit` brings it back from the archive.")
+        protect_archive(run, self.copy)
         with closing(Locks(self.path / BOOKS / "archive.lock")) as locks:
             if not locks.take():
                 return None
@@ -105,6 +113,7 @@ class Archive:
                     self._prune()
                     self._copy_records(run)
             run.check_claim()
+            protect_archive(run, self.copy)
             checkpoints.hold(run, HOLDER, None)
             return steps
 
@@ -143,6 +152,7 @@ class Archive:
         write_json(self._marker, {"run_dir": str(run.path), "archive": os.path.realpath(self.path)})
         Copier(self.path, frozen_files(run)).run()
         copy_journals(run, self.copy)
+        protect_archive(run, self.copy)
 
     @property
     def _marker(self) -> Path:

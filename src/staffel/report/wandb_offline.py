@@ -9,7 +9,9 @@ from typing import Any
 from staffel.report.trackers_course import Course, identity
 from staffel.report.wandb import has_failed, newest_submission
 from staffel.report.wandb_session import Place, Session
+from staffel.run import rights
 from staffel.run.directory import Submission, read_json, write_json
+from staffel.run.rights import Readers
 
 
 class OfflineCopy:
@@ -38,6 +40,7 @@ class OfflineCopy:
         for path in self._written():
             shutil.rmtree(path)
         (draft,) = drafts.iterdir()
+        rights.narrow(draft, Readers.of([course.run.events.path], self._parent))
         draft.rename(self._parent / draft.name)
         drafts.rmdir()
         write_json(receipt, facts)

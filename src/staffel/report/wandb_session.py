@@ -15,6 +15,7 @@ from staffel.cluster import wandb_access
 from staffel.errors import StaffelError
 from staffel.report.trackers_course import Line, Mark, scalars
 from staffel.report.wandb_config import config
+from staffel.run import rights
 from staffel.spec.schema import Spec
 
 # These would name another run or place, drop the steps' numbers, prompt, or go through another program's client.
@@ -189,9 +190,10 @@ def _working_in(directory: str) -> Iterator[None]:
 
 def _copy_contents(source: Path, target: Path) -> None:
     """`copytree` would bring the temporary directory's modes, and so drop the group that the target inherits."""
-    target.mkdir(parents=True)
+    rights.make_directory(target)
     for path in source.iterdir():
         if path.is_file():
-            shutil.copyfile(path, target / path.name)
+            with path.open("rb") as original, rights.replacing(target / path.name, rights.EVERYONE) as copy:
+                shutil.copyfileobj(original, copy)
         elif path.name not in ("logs", "tmp"):
             _copy_contents(path, target / path.name)

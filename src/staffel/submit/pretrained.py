@@ -11,7 +11,7 @@ from staffel.data.copier import Report
 from staffel.data.transfer import link_or_copy
 from staffel.errors import InputError, StaffelError, explained
 from staffel.plan.schedule import learning_rate
-from staffel.run import base, checkpoints
+from staffel.run import base, checkpoints, rights
 from staffel.run.directory import Run
 from staffel.spec import hugging_face, megatron_lm, ramp
 from staffel.spec.findings import Findings
@@ -61,7 +61,8 @@ def fetch(spec: Spec, run: Run, report: Report) -> None:
         if directory := model.checkpoint:
             names = _megatron_lm_files(spec, directory)
         else:
-            directory = _download(model.source) if hugging_face.is_hub_name(model.source) else Path(model.source)
+            with rights.outside_the_run():
+                directory = _download(model.source) if hugging_face.is_hub_name(model.source) else Path(model.source)
             names = _hugging_face_files(spec, directory)
     except InputError as error:
         raise InputError(_of_the_origin(spec, error)) from None

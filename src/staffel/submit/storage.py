@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from staffel.data.copier import Copier
-from staffel.data.header import width
-from staffel.data.receipts import Item
+from staffel.data.header import SUFFIXES, width
+from staffel.data.receipts import BOOKS, Item
 from staffel.data.staging import StagedFile, Staging
 from staffel.data.tokenfile import TokenFile
 from staffel.data.tokenizer import expanded
 from staffel.errors import StorageError
+from staffel.run import rights
 from staffel.spec.derive import BUILTIN, names_examples
 from staffel.spec.findings import Findings
 from staffel.spec.notation import format_bytes
@@ -63,7 +64,19 @@ def plan_staging(spec: Spec, files: Sequence[TokenFile]) -> Staging | None:
         is_in_place = system is not None and system is scratch
         return StagedFile(file.prefix, file.fingerprint, bool(system and not system.on_nodes), is_in_place)
 
-    return Staging(directory, [staged(file) for file in files])
+    staging = Staging(directory, [staged(file) for file in files])
+    return staging if _is_usable(staging) else Staging(str(rights.own_place(Path(directory))), staging.files)
+
+
+def _is_usable(staging: Staging) -> bool:
+    """Whether this user can read the copies that colleagues have made there, and add those that are missing."""
+    directory = Path(staging.directory)
+    copies = [directory / (file.name + suffix) for file in staging.files if not file.is_in_place for suffix in SUFFIXES]
+    missing = [path for path in copies if not os.access(path, os.R_OK)]
+    if not missing or not os.access(directory, os.F_OK):
+        return True
+    written = [directory / BOOKS, directory / BOOKS / "lock", directory / BOOKS / "drafts", *missing]
+    return not any(map(os.path.lexists, missing)) and all(map(rights.may_write, written))
 
 
 def check_room(spec: Spec, staging: Staging, files: Sequence[TokenFile], findings: Findings) -> list[Item]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from staffel.cluster.runtime import find_runtime
 from staffel.cluster.scrub import dropped_defaults
 from staffel.data.archive import Archive
-from staffel.run import checkpoints
+from staffel.run import checkpoints, rights
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
 from staffel.spec.kinds import PathText
@@ -40,7 +40,10 @@ def check_surroundings(spec: Spec, findings: Findings) -> None:
     if findings.usable("run_dir"):
         _run_directory(spec, findings)
     places = {"checkpoint.archive": spec.checkpoint.archive, "tensorboard.dir": spec.tensorboard.dir}
-    places["data.stage_dir"] = PathText(stage_directory(spec)) if spec.data.stage != "none" else None
+    if spec.data.stage != "none":
+        staged = Path(stage_directory(spec))
+        # A colleague may have made it, and then this user's copies go beside it.
+        places["data.stage_dir"] = PathText(str(rights.own_place(staged) if rights.is_a_colleagues(staged) else staged))
     for key, place in places.items():
         if place and UNSET not in place and not _is_writable(nearest := _nearest(Path(place))):
             findings.absent(key, f"{place} cannot be written under {nearest}. Set {key} to a place of yours.")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from staffel.data.locks import Locks
-from staffel.run import checkpoints, manifest
+from staffel.run import checkpoints, manifest, rights
 from staffel.run.directory import Submission
 
 
@@ -80,7 +80,9 @@ def carry_out(due: Due, convert: Callable[[], bool]) -> bool:
         return True
     facts = {"STAFFEL_EXPORT": str(due.target), "STAFFEL_STEP": str(due.step), "STAFFEL_RUN": str(run.path)}
     # Its output must not get into what `--json` prints.
-    status = subprocess.call(["bash", "-c", command], env=os.environ | facts, cwd=run.path, stdout=2)
+    status = subprocess.call(
+        ["bash", "-c", command], env=os.environ | facts, cwd=run.path, stdout=2, umask=rights.own_umask()
+    )
     due.record("after_export", status=status)
     if status:
         due.submission.warn(f"checkpoint.after_export ended with status {status} for step {due.step}.")

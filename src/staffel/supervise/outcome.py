@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
+from staffel.run import rights
 from staffel.run.directory import Submission
 from staffel.supervise.fate import NEVER_RAN
 from staffel.supervise.verdict import Verdict
@@ -50,6 +51,7 @@ def notify(submission: Submission, outcome: Outcome) -> None:
         cwd=spec.run_dir,
         stdin=subprocess.DEVNULL,
         start_new_session=True,
+        umask=rights.own_umask(),
     ) as process:
         with suppress(subprocess.TimeoutExpired):
             process.wait(_COMMAND_SECONDS)
