@@ -1,5 +1,8 @@
 """Changes one site's part of the personal settings. The rest of the file stays as it was typed."""
 
+import itertools
+import os
+import stat
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +18,7 @@ from staffel.spec.yaml_nodes import MAP, TEXT, compose
 
 
 def update_settings(site: str, values: Mapping[str, str], *, default_site: str | None = None) -> Path:
-    """`values` go by dotted key, and an empty one is removed. `config.yaml.old` keeps the comments in that part."""
+    """`values` go by dotted key, and an empty one is removed. A backup keeps the comments in that part."""
     path, text, root = settings_path(), "", None
     if path.exists():
         # Refuses what `submit` would refuse.
@@ -28,12 +31,22 @@ def update_settings(site: str, values: Mapping[str, str], *, default_site: str |
     whole = yaml.serialize(root, allow_unicode=True, width=1000)
     spliced = _splice(text, root, {site, *["site"] * bool(default_site)})
     path.parent.mkdir(parents=True, exist_ok=True)
+    mode = stat.S_IMODE(path.stat().st_mode) | 0o600 if path.exists() else 0o666
     if text:
-        path.with_name(f"{path.name}.old").write_bytes(path.read_bytes())
+        (backup := _free_backup(path)).touch(mode & 0o600)
+        backup.write_bytes(path.read_bytes())
     draft = path.resolve().with_name(f".{path.name}.draft")
+    draft.unlink(missing_ok=True)
+    draft.touch(mode)
     draft.write_text(spliced if _means_the_same(spliced, whole) else whole, encoding="utf-8")
     draft.replace(path.resolve())
     return path
+
+
+def _free_backup(path: Path) -> Path:
+    """Return a name that no file has, since people keep copies of their own under such names."""
+    names = (f"{path.name}.old{f'.{number}' if number > 1 else ''}" for number in itertools.count(1))
+    return next(backup for backup in map(path.with_name, names) if not os.path.lexists(backup))
 
 
 def _put(mapping: yaml.MappingNode, path: list[str], value: str) -> None:
