@@ -109,7 +109,9 @@ def may_write(path: Path) -> bool:
 
 def is_a_colleagues(directory: Path) -> bool:
     """Whether this is another user's directory, to which this user may not write."""
-    return os.access(directory, os.F_OK) and directory.stat().st_uid != os.geteuid() and not may_write(directory)
+    with suppress(OSError):
+        return directory.stat().st_uid != os.geteuid() and not may_write(directory)
+    return False
 
 
 def own_place(directory: Path) -> Path:
