@@ -141,6 +141,22 @@ def test_three_months_of_a_run(centre, project):
     assert {path.lstat().st_gid for path in run.path.rglob("*")} == {GROUP}
 
 
+def test_a_shared_runs_jobs_open_nothing_else_and_it_can_be_unshared_while_it_trains(centre, project):
+    def open_to_the_group(*roots):
+        paths = [path for root in roots for path in (root, *root.rglob("*"))]
+        return [path for path in paths if not path.is_symlink() and path.stat().st_mode & 0o022]
+
+    places = {key: project.directory / key for key in ("checkpoint.archive", "data.stage_dir", "tensorboard.dir")}
+    project.submit("data.stage=scratch", *(f"{key}={path}" for key, path in places.items()))
+    project.await_more("archived", 0)
+    assert open_to_the_group(places["data.stage_dir"], places["tensorboard.dir"]) == []
+    centre[1].staffel("submit", project.run.path, "share=false")
+    await_step(project.run)
+    project.plant("pause_seconds", 0)
+    assert project.await_end()["state"] == "finished"
+    assert open_to_the_group(project.run.path, *places.values()) == []
+
+
 def test_the_first_owners_waiting_job_leaves_without_harm(centre, project):
     _, owner, colleague, *_ = centre
     held = project.submit("job.sbatch.hold=true", "job.successors=0")["job_id"]

@@ -274,7 +274,7 @@ def invented(lab, tmp_path, monkeypatch):
     return it
 
 
-def test_what_sync_writes_for_a_shared_run_is_its_groups_to_change(invented, tmp_path):
+def test_what_sync_writes_outside_a_shared_run_is_not_its_groups_to_change(invented, tmp_path):
     invented.run.path.chmod(0o2770)
     before = os.umask(0o022)
     try:
@@ -282,7 +282,7 @@ def test_what_sync_writes_for_a_shared_run_is_its_groups_to_change(invented, tmp
     finally:
         os.umask(before)
     paths = [path for name in ("tb", "tape") for path in (tmp_path / name, *(tmp_path / name).rglob("*"))]
-    assert not [path for path in paths if not path.stat().st_mode & stat.S_IWGRP and "submissions" not in path.parts]
+    assert not [path for path in paths if path.stat().st_mode & stat.S_IWGRP]
 
 
 def test_a_run_that_one_may_only_read_still_gives_tensorboards_files(invented, monkeypatch, tmp_path):
