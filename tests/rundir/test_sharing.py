@@ -115,3 +115,18 @@ def test_a_run_that_was_shared_by_its_place_stays_shared(centre):
     submit(centre.colleague, run)
     submit(centre.owner, centre.spec, f"run_dir={run}")
     assert unwritable(centre.colleague, run) == set()
+
+
+def test_an_archive_that_was_shared_with_its_run_closes_once_its_owner_has_the_run_back(centre):
+    owner, colleague, run, archive = centre.owner, centre.colleague, centre.project / "a", centre.project / "archive"
+    submit(owner, centre.spec, f"run_dir={run}", "share=true", f"checkpoint.archive={archive}")
+    owner.staffel("sync", run)
+    owner.shell(f"chmod -R g+w {archive}")
+    submit(colleague, run)
+    colleague.staffel("sync", run)
+    owner.staffel("sync", run)
+    assert colleague.writable(archive / "small")
+    submit(owner, run)
+    owner.staffel("sync", run)
+    assert colleague.writable(archive / "small") == []
+    assert f"checkpoint.archive={archive}/uid-{colleague.uid}" in submit(colleague, run).stderr

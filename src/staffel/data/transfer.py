@@ -41,7 +41,10 @@ def has_whole_events(run: Run) -> bool:
 def protect_archive(run: Run, archive: Run) -> None:
     """Keep an archive from being more open than its run. Only its owner writes to it, also where the run is shared."""
     rights.make_directory(archive.path)
-    if archive.path.stat().st_uid == os.geteuid():
+    found, last = archive.path.stat(), run.last_submission()
+    # An archive that Staffel once shared with its run stays open while a colleague's jobs write to it.
+    is_lent = found.st_mode & stat.S_IWGRP and last and last.script.exists() and not last.is_ours
+    if found.st_uid == os.geteuid() and not is_lent:
         rights.narrow(archive.path, Readers.of([run.path], archive.path))
         sharing.forbid_writing(archive.path)
 
