@@ -63,7 +63,9 @@ def archives_of(text: str) -> list[Path]:
     places = {os.path.realpath(text), os.path.realpath(Path("runs", text))}
     entries = [entry for entry in _journal().read() if "archive" in entry]
     meant = [it for it in entries if it["run_dir"] in places] or [it for it in entries if it["name"] == text]
-    return [Path(entry["archive"]) for entry in meant]
+    archives = [Path(entry["archive"]) for entry in meant]
+    # A colleague may have closed theirs since.
+    return [path for path in archives if os.access(path, os.X_OK) or not os.access(path, os.F_OK)]
 
 
 def find_run(text: str) -> Run:
