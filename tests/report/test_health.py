@@ -183,10 +183,11 @@ def scratch(path):
 def test_a_purge_is_announced_by_the_oldest_file_that_a_resume_needs(invent, tmp_path):
     it = invent(site__file_systems=scratch(tmp_path)).start_job(DAY).train(range(1, 31))
     sets = it.submission.read("data")
-    sets[0]["shards"][0]["file"]["prefix"] = str(tmp_path / "web")
+    file = sets[0]["shards"][0]["file"]
+    for suffix in (".bin", ".idx"):
+        shutil.copyfile(file["prefix"] + suffix, f"web{suffix}")
+    file["prefix"] = str(tmp_path / "web")
     it.submission.write("data", sets)
-    for name in ("web.bin", "web.idx"):
-        Path(name).touch()
     age(it.save(10) / "manifest.json", 89)
     it.save(20)
     age(Path("web.idx"), 80)

@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from staffel.data.checksums import Guard, Originals
 from staffel.data.order import Blend
 from staffel.data.packing import Examples
-from staffel.data.staging import Staging
-from staffel.data.tokenfile import TokenFile, check_ids
+from staffel.data.staging import Copies, Staging
+from staffel.data.tokenfile import GuardedTokenFile, TokenFile, check_ids
 from staffel.run.directory import Submission
 from staffel.spec.schema import Spec
 
@@ -100,9 +101,24 @@ class TokenSet:
 
 
 def sets_to_read(submission: Submission) -> list[TokenSet]:
-    """The submission's sets as a rank finds them: in their nearest copies, if they are staged."""
+    """Return the submission's sets as a rank reads them: guarded, and in their nearest copies if they are staged."""
     sets, staging = [TokenSet.from_json(each) for each in submission.read("data")], Staging.of(submission)
-    return moved(sets, staging.prefixes(os.environ.get("STAFFEL_NODE_COPIES"))) if staging else sets
+    originals, node_directory = Originals(submission), os.environ.get("STAFFEL_NODE_COPIES")
+    copies = Copies(staging, node_directory) if staging else None
+
+    def guarded(shard: Shard) -> Shard:
+        file = shard.file
+        guards = originals.guards(file.prefix, file.fingerprint)
+        if copies:
+            file, guards = replace(file, prefix=copies.prefixes[file.prefix]), tuple(map(copies.nearest, guards))
+        return replace(shard, file=GuardedTokenFile(**vars(file), guards=guards) if guards else file)
+
+    return [replace(each, shards=list(map(guarded, each.shards))) for each in sets]
+
+
+def guards_of(sets: Sequence[TokenSet]) -> list[Guard]:
+    files = (shard.file for each in sets for shard in each.shards)
+    return [guard for file in files if isinstance(file, GuardedTokenFile) for guard in file.guards]
 
 
 def moved(sets: Sequence[TokenSet], prefixes: Mapping[str, str]) -> list[TokenSet]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import stat
 import struct
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -26,6 +27,10 @@ class Header(NamedTuple):
 
 def read_header(prefix: str) -> Header:
     try:
+        for path in (Path(prefix + suffix) for suffix in SUFFIXES):
+            # Opening a pipe would wait for its writer.
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise StorageError(f"{path} is not a plain file.")
         with Path(f"{prefix}.idx").open("rb") as index, Path(f"{prefix}.bin").open("rb") as data:
             dtype, sequences, size = _read_index(index)
             if (actual := os.fstat(data.fileno()).st_size) != size:
@@ -61,14 +66,13 @@ def extent(index: BinaryIO, dtype: str, sequences: int, sequence: int) -> tuple[
     return start, start + _number(index, 4, _HEADER.size + 4 * sequence) * width(dtype)
 
 
-def damage(index: BinaryIO) -> StorageError:
-    return StorageError(f"{index.name} is damaged: its documents do not lie end to end. Copy it again.")
+def damage(index: str) -> StorageError:
+    return StorageError(f"{index} is damaged: its documents do not lie end to end. Copy it again.")
 
 
-def lengths(index: BinaryIO, sequences: int) -> bytes:
-    """One 32-bit number a sequence."""
-    index.seek(_HEADER.size)
-    return index.read(4 * sequences)
+def place_of_lengths(sequences: int) -> tuple[int, int]:
+    """Return the start and the size of the index's lengths, which are one 32-bit number a sequence."""
+    return _HEADER.size, 4 * sequences
 
 
 def document_end(index: BinaryIO, sequences: int, share: float) -> int:
@@ -98,7 +102,7 @@ def _read_index(index: BinaryIO) -> tuple[str, int, int]:
         return _TYPES[code], 0, 0
     start, end = extent(index, _TYPES[code], sequences, sequences - 1)
     if not 0 <= start <= end or start % width(_TYPES[code]):
-        raise damage(index)
+        raise damage(index.name)
     return _TYPES[code], sequences, end
 
 

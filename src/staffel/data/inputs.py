@@ -2,7 +2,6 @@
 
 import bz2
 import codecs
-import glob
 import gzip
 import io
 import lzma
@@ -13,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
+from staffel.data.paths import Walk
 from staffel.data.provenance import SUFFIX
 from staffel.data.tokenizer import library
 from staffel.errors import InputError
@@ -32,16 +32,19 @@ _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 def find_inputs(patterns: Sequence[str]) -> tuple[list[Path], list[Path]]:
     """Each file once, in the order given and by name within a glob or directory. And what directories held besides."""
     files: dict[str, Path] = {}
-    left_out = []
+    left_out: list[Path] = []
     for pattern in map(os.path.expanduser, patterns):
         if not pattern:
             raise InputError("A file's name is empty. Is a variable unset?")
-        matches = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+        walk = Walk(pattern)
+        matches = [pattern] if Path(pattern).exists() else walk.matches(pattern)
         found = []
-        for match in map(Path, matches):
-            below = _files_below(match) if match.is_dir() else []
-            found += [path for path in below if _is_corpus(path)] if match.is_dir() else [match]
-            left_out += [path for path in below if not _is_corpus(path)]
+        for match in matches:
+            if not Path(match).is_dir():
+                found.append(Path(match))
+                continue
+            for path in map(Path, walk.below(match)[1]):
+                (found if _is_corpus(path) else left_out).append(path)
         if not found:
             why = "holds no .jsonl, .json, .parquet or .txt file" if matches else "matches no file"
             raise InputError(f"{pattern} {why}.")
@@ -81,11 +84,6 @@ def _decompressed(file: BinaryIO) -> Any:
     if start.startswith(b"BZh") and start.endswith(b"1AY&SY"):
         return bz2.BZ2File(file)
     return lzma.LZMAFile(file) if start.startswith(b"\xfd7zXZ\0") else file
-
-
-def _files_below(directory: Path) -> list[Path]:
-    paths = glob.glob(f"{glob.escape(str(directory))}/**/*", recursive=True)  # noqa: PTH207
-    return [path for path in map(Path, sorted(paths)) if not path.is_dir()]
 
 
 def _by_name(path: Path) -> Format | None:

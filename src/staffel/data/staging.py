@@ -3,10 +3,12 @@
 import hashlib
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from staffel.data.checksums import Guard, Originals, faults
 from staffel.data.header import SUFFIXES, has_fingerprint
 from staffel.data.receipts import Item, Receipts
 from staffel.errors import StorageError
@@ -28,6 +30,13 @@ class StagedFile:
 
 
 @dataclass(frozen=True)
+class _SubmittedFile(StagedFile):
+    """A staged file of a submission, which knows what its source held."""
+
+    guards: tuple[Guard, ...] = ()
+
+
+@dataclass(frozen=True)
 class Due:
     items: list[Item]
     warnings: list[str]
@@ -43,7 +52,11 @@ class Staging:
         if submission.spec().data.stage == "none":
             return None
         content: dict[str, Any] = submission.read("staging")
-        return cls(content["directory"], [StagedFile(**each) for each in content["files"]])
+        guards = Originals(submission).guards
+        files = [
+            _SubmittedFile(**each, guards=guards(each["source"], each["fingerprint"])) for each in content["files"]
+        ]
+        return cls(content["directory"], list(files))
 
     def shared(self, file: StagedFile) -> str:
         """The prefix that all nodes can read."""
@@ -81,6 +94,38 @@ class Staging:
         return [Item.of(image, image_name(image)), *items] if image and Path(image).is_file() else items
 
 
+class Copies:
+    """Guards the copies of a run's token files. Their receipts are read only for blocks that have no checksums yet."""
+
+    def __init__(self, staging: Staging, node_directory: str | None) -> None:
+        self._staging, self.prefixes = staging, staging.prefixes(node_directory)
+        self._files = {file.source: file for file in staging.files}
+        self._receipts: dict[str, Receipts] = {}
+
+    def nearest(self, guard: Guard) -> Guard:
+        """Return the guard of the copy that is read in place of a source."""
+        file, prefix = self._files[guard.prefix], self.prefixes[guard.prefix]
+        if prefix == file.source:
+            return guard
+        directory = prefix.removesuffix(f"/{file.name}")
+        return replace(
+            guard, prefix=prefix, has_receipt=partial(self._has_receipt, directory, file.name + guard.suffix, guard)
+        )
+
+    def _has_receipt(self, directory: str, name: str, source: Guard, version: list[int]) -> bool:
+        if directory in self._receipts and self._is_made_from(directory, name, source, version):
+            return True
+        # The copy may have been made again since the receipts were read.
+        self._receipts = {each: Receipts(Path(each)) for each in {directory, self._staging.directory}}
+        return self._is_made_from(directory, name, source, version)
+
+    def _is_made_from(self, directory: str, name: str, source: Guard, version: list[int]) -> bool:
+        """A node's copy comes from the source, or has the checksums of the copy on scratch that does."""
+        own, original = self._receipts[directory], source.original.version
+        expected = own.checksums(name, original) or self._receipts[self._staging.directory].checksums(name, original)
+        return expected is not None and own.checksums(name) == expected and own.version(name) == version
+
+
 def image_name(image: str) -> str:
     return f"{_short_name(Path(image).parent)}/{Path(image).name}"
 
@@ -94,9 +139,21 @@ def _stale(file: StagedFile, receipts: Receipts) -> list[Item] | None:
     with suppress(OSError):
         name = file.name
         stale = [it for each in SUFFIXES if not receipts.is_current(it := Item.of(file.source + each, name + each))]
-        if not stale or has_fingerprint(file.source, file.fingerprint):
-            return stale
+        if not stale:
+            return []
+        guards = {it.path: it for it in file.guards} if isinstance(file, _SubmittedFile) else {}
+        if has_fingerprint(file.source, file.fingerprint):
+            due = [item for item in stale if not _keeps_its_copy(item, guards.get(item.source), receipts)]
+            with_checksums = [guards[it.source] for it in due if it.source in guards and guards[it.source].is_complete]
+            return None if faults(with_checksums) else due
     return None
+
+
+def _keeps_its_copy(item: Item, source: Guard | None, receipts: Receipts) -> bool:
+    """A large source with a new time is too slow to compare whole, so it never replaces a sound copy."""
+    if source is None or source.original.checksums is not None:
+        return False
+    return receipts.checksums(item.name, source.original.version) is not None
 
 
 def _beyond_repair(file: StagedFile, *, is_in_sight: bool) -> StorageError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import fnmatch
 import glob
 import io
 import os
@@ -12,6 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from staffel.data import header
+from staffel.data.checksums import Guard
+from staffel.data.paths import Walk
+from staffel.data.provenance import planned_shards
 from staffel.errors import InputError, StorageError
 
 # A submit that finds no data, as a dry run far from the cluster, need not wait for numpy.
@@ -54,10 +58,9 @@ class TokenFile:
         """The first tokens and the lengths of those that begin between two tokens."""
         import numpy as np
 
-        with Path(f"{self.prefix}.idx").open("rb") as index:
-            lengths = np.frombuffer(header.lengths(index, self.sequences), "<i4")
+        lengths = np.frombuffer(self._bytes(".idx", *header.place_of_lengths(self.sequences)), "<i4")
         if lengths.min(initial=0) < 0 or lengths.sum(dtype=np.int64) != self.tokens:
-            raise header.damage(index)
+            raise header.damage(f"{self.prefix}.idx")
         starts = np.cumsum(lengths, dtype=np.int64) - lengths
         within = slice(*np.searchsorted(starts, [start, end]))
         return starts[within], lengths[within]
@@ -72,13 +75,16 @@ class TokenFile:
     def read(self, start: int, count: int) -> NDArray[np.integer]:
         import numpy as np
 
-        # Not memory-mapped: there, a file system's hiccup is a bus error, and GPFS reads far ahead.
         width = header.width(self.dtype)
-        with Path(f"{self.prefix}.bin").open("rb", buffering=0) as data:
-            raw = os.pread(data.fileno(), count * width, start * width)
-        if len(raw) != count * width:
-            raise StorageError(f"{self.prefix}.bin has become shorter since the run was submitted. Restore it.")
-        return np.frombuffer(raw, self.dtype)
+        return np.frombuffer(self._bytes(".bin", start * width, count * width), self.dtype)
+
+    def _bytes(self, suffix: str, start: int, size: int) -> bytes:
+        # Not memory-mapped: there, a file system's hiccup is a bus error, and GPFS reads far ahead.
+        with Path(self.prefix + suffix).open("rb", buffering=0) as file:
+            content = os.pread(file.fileno(), size, start)
+        if len(content) != size:
+            raise StorageError(f"{self.prefix}{suffix} has become shorter since it was opened. Restore it.")
+        return content
 
     def _first_token(self, index: BinaryIO, sequence: int) -> int:
         if sequence >= self.sequences:
@@ -87,8 +93,18 @@ class TokenFile:
         before = header.extent(index, self.dtype, self.sequences, sequence - 1)[1] if sequence else 0
         token, rest = divmod(start, header.width(self.dtype))
         if start != before or rest or not 0 <= token <= self.tokens:
-            raise header.damage(index)
+            raise header.damage(index.name)
         return token
+
+
+@dataclass(frozen=True)
+class GuardedTokenFile(TokenFile):
+    """A token file as the ranks read it. It raises ChangedDataError rather than return what was not submitted."""
+
+    guards: tuple[Guard, ...]
+
+    def _bytes(self, suffix: str, start: int, size: int) -> bytes:
+        return self.guards[header.SUFFIXES.index(suffix)].read(start, size)
 
 
 def check_ids(ids: NDArray[np.integer], file: TokenFile, vocab: int) -> None:
@@ -103,23 +119,38 @@ def check_ids(ids: NDArray[np.integer], file: TokenFile, vocab: int) -> None:
 
 
 def find_prefixes(path: str, root: str) -> list[str]:
-    """The token files that a prefix, one of its two files, a directory or a glob names."""
+    """Return the token files that a prefix, one of its two files, a directory or a glob names.
+
+    Raises InputError if the path would also name a shard that `staffel tokenize` has yet to make.
+    """
     path = os.path.expanduser(path)  # noqa: PTH111
     whole = os.path.normpath(Path(root, path))
-    exact, as_glob = glob.escape(whole), str(Path(glob.escape(root), path))
-    for pattern in (
-        f"{exact}.idx",
-        f"{exact}.bin",
-        exact,
-        f"{exact}/**/*",
-        as_glob,
-        f"{as_glob}.idx",
-        f"{as_glob}/**/*",
-    ):
-        matches = glob.glob(pattern, recursive=True)  # noqa: PTH207
+    exact, as_glob, walk = glob.escape(whole), str(Path(glob.escape(root), path)), Walk(whole)
+    for pattern in (f"{exact}.idx", f"{exact}.bin", exact, f"{exact}/**", as_glob, f"{as_glob}.idx", f"{as_glob}/**"):
+        matches = walk.matches(pattern)
         if prefixes := {os.path.normpath(match[:-4]) for match in matches if match.endswith(header.SUFFIXES)}:
+            _refuse_missing_shards(pattern, prefixes, walk)
             return sorted(prefixes)
     raise FileNotFoundError(errno.ENOENT, "no token files", whole)
+
+
+def _refuse_missing_shards(pattern: str, prefixes: set[str], walk: Walk) -> None:
+    """A run keeps the shards that it starts with, so it would never train on the others."""
+    parent, _, name = pattern.rpartition("/")
+    if not glob.has_magic(name):
+        return
+    directories = walk.matches(f"{pattern}/" if name == "**" else f"{parent}/")
+    a_shard_in = {str(Path(prefix).parent): prefix for prefix in prefixes if Path(prefix).name.isdecimal()}
+    for directory in map(os.path.normpath, directories):
+        planned = planned_shards(Path(directory), a_shard_in.get(directory))
+        present = set(walk.names_in(directory))
+        missing = [shard for shard in planned if f"{shard}.idx" not in present]
+        if named := fnmatch.filter([shard + suffix for shard in missing for suffix in header.SUFFIXES], name):
+            raise InputError(
+                f"{directory} has {len(planned) - len(missing)} of its {len(planned)} shards, and lacks {named[0]}. "
+                "Wait for `staffel tokenize --slurm`, or run it again to make the missing ones. "
+                "To train on some shards only, name them."
+            )
 
 
 def write_token_file(prefix: str, documents: Iterable[ArrayLike], highest_id: int) -> TokenFile:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from staffel.errors import NoAnswerError, StaffelError
-from staffel.report import health_progress, health_storage
+from staffel.report import health_data, health_progress, health_storage
 from staffel.report.standing import ACTIVE, has_broken, standing
 from staffel.report.status import Status
 from staffel.report.status_times import date
@@ -14,7 +14,7 @@ from staffel.run.directory import Attempt, Run, Submission
 from staffel.supervise.history import Event
 from staffel.supervise.relay import Relay
 
-Kind = Literal["stall", "chain", "controller", "checkpoint", "archive", "disk", "purge", "unreadable"]
+Kind = Literal["stall", "chain", "controller", "checkpoint", "data", "archive", "disk", "purge", "unreadable"]
 # How long a run that has ended still counts among "all runs".
 _CONCERN_SECONDS = 7 * 86400
 
@@ -74,6 +74,8 @@ def _findings(
     yield "archive", health_storage.archive_lag(submission, status, events, now)
     if is_active or (is_named and status.archive_step != status.checkpoint_step):
         yield "purge", health_storage.purge(submission, now, is_active=is_active)
+    if is_active:
+        yield "data", health_data.changed_data(submission)
 
 
 def _silence(submission: Submission) -> str | None:

@@ -29,7 +29,6 @@ def check_vocabulary(
     if identity:
         _check_agreement(first, made, findings)
         _check_against_spec(first, identity, spec, findings, is_vouched=identity == vouched)
-        _check_complete(made, findings)
         _check_templates(sets, made, findings)
         if not spec.data.tokenizer and (unknown := [prefix for prefix in records if prefix not in made]):
             findings.warn(
@@ -108,16 +107,6 @@ def _check_templates(sets: Sequence[TokenSet], made: dict[str, Provenance], find
     if len(names := list(by_template.values())) > 1:
         text = f"sets {names[0]} and {names[1]} were made with different chat templates. Tokenise one of them again."
         findings.error(("data.sets", "data.chat_template"), text)
-
-
-def _check_complete(made: dict[str, Provenance], findings: Findings) -> None:
-    for directory, shards in {Path(prefix).parent: each.shards for prefix, each in made.items() if each.shards}.items():
-        if (found := len(list(directory.glob("*.idx")))) < shards:
-            findings.warn(
-                "data.sets",
-                f"{directory} has {found} of its {shards} shards, and a run does not take in later ones. "
-                "`staffel tokenize --slurm` makes the missing ones.",
-            )
 
 
 def _check_ends(name: str, files: Sequence[TokenFile], eod: int, findings: Findings) -> None:

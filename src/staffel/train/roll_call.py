@@ -12,7 +12,8 @@ from typing import Any
 import megatron.core
 import torch
 
-from staffel.data.corpus import TokenSet
+from staffel.data import checksum_task, checksums
+from staffel.data.corpus import TokenSet, guards_of
 from staffel.errors import StorageError
 from staffel.run import software
 from staffel.run.directory import Attempt
@@ -20,6 +21,8 @@ from staffel.spec.notation import format_indices, parse_indices
 from staffel.train.world import World
 
 _OPTIONAL_PACKAGES = ("transformer-engine", "apex", "flash-attn", "triton", "numpy", "bitsandbytes")
+# What each rank compares of touched token files before the first step. The rest is compared when it is read.
+_START_CHECK_BYTES = 1 << 26
 
 
 def report_ranks(attempt: Attempt, world: World) -> None:
@@ -69,6 +72,14 @@ def check_shards(sets: Sequence[TokenSet], world: World) -> None:
             raise StorageError(
                 f"{file.prefix}.bin is gone, or has changed since the submit. Restore it, or submit again."
             )
+    for error in checksums.faults(guards_of(sets)[world.rank :: world.size], _START_CHECK_BYTES).values():
+        raise error
+
+
+def complete_checksums(attempt: Attempt, sets: Sequence[TokenSet], world: World) -> None:
+    """Have the first rank start the process that takes the checksums of large token files. It ends with that rank."""
+    if world.leads:
+        checksum_task.start(attempt.submission, sets)
 
 
 def _short_of_cores(ranks: list[dict[str, Any]], wanted: int) -> list[str]:

@@ -1,0 +1,111 @@
+"""Expands patterns and walks directories, within bounds and without following links in circles."""
+
+import fnmatch
+import glob
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from staffel.errors import InputError
+
+MOST_DIRECTORIES = 100_000
+MOST_ENTRIES = 2_000_000
+
+
+class _Entry(NamedTuple):
+    name: str
+    is_directory: bool
+    is_link: bool
+
+
+class Walk:
+    """The search for one path that a person has given. Hidden names are passed over, as a shell does."""
+
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+        self._listings: dict[str, list[_Entry]] = {}
+        self._directories = self._entries = 0
+
+    def matches(self, pattern: str) -> list[str]:
+        """Return what `glob.glob(pattern, recursive=True)` would, in sorted order."""
+        found = ["/" if pattern.startswith("/") else ""]
+        parts = [part for part in pattern.split("/") if part]
+        for number, part in enumerate(parts, 1):
+            with_files = number == len(parts) and not pattern.endswith("/")
+            found = list({path: None for parent in found for path in self._step(parent, part, with_files=with_files)})
+        return sorted(filter(None, found))
+
+    def below(self, top: str) -> tuple[list[str], list[str]]:
+        """Return the directories, with `top` itself, and the files at any depth. Each directory comes once."""
+        if (real_top := os.path.realpath(top)) == "/":
+            raise InputError(f"{self._subject} names the whole file system. Is a variable empty?")
+        directories, files, seen, waiting = [], [], set(), [(top, real_top)]
+        while waiting:
+            directory, real = waiting.pop()
+            if real in seen:
+                continue
+            seen.add(real)
+            directories.append(directory)
+            # So the first of two names for a directory, in the order of whole paths, is the one that is taken.
+            for entry in sorted(self._listing(directory), key=lambda each: f"{each.name}/", reverse=True):
+                if entry.name.startswith("."):
+                    continue
+                path = _joined(directory, entry.name)
+                if not entry.is_directory:
+                    files.append(path)
+                elif not entry.is_link:
+                    waiting.append((path, _joined(real, entry.name)))
+                elif not _leads_up(target := os.path.realpath(path), real, real_top):
+                    waiting.append((path, target))
+        return directories, sorted(files)
+
+    def names_in(self, directory: str) -> list[str]:
+        return [entry.name for entry in self._listing(directory)]
+
+    def count_directory(self) -> None:
+        self._directories += 1
+        if self._directories > MOST_DIRECTORIES:
+            raise self._refusal(f"{MOST_DIRECTORIES:,} directories")
+
+    def count_entry(self) -> None:
+        self._entries += 1
+        if self._entries > MOST_ENTRIES:
+            raise self._refusal(f"{MOST_ENTRIES:,} names")
+
+    def _step(self, parent: str, part: str, *, with_files: bool) -> list[str]:
+        if part == "**":
+            directories, files = self.below(parent)
+            return directories + files if with_files else directories
+        if not glob.has_magic(part):
+            path = _joined(parent, part)
+            return [path] if (os.path.lexists if with_files else os.path.isdir)(path) else []
+        names = [each.name for each in self._listing(parent) if with_files or each.is_directory]
+        shown = [name for name in names if part.startswith(".") or not name.startswith(".")]
+        return [_joined(parent, name) for name in fnmatch.filter(shown, part)]
+
+    def _listing(self, directory: str) -> list[_Entry]:
+        if directory not in self._listings:
+            self.count_directory()
+            listing = self._listings[directory] = []
+            try:
+                with os.scandir(directory or ".") as entries:
+                    for entry in entries:
+                        self.count_entry()
+                        is_link = entry.is_symlink()
+                        # Unlike the entry's own method, this takes a link that leads only to itself for a file.
+                        is_directory = os.path.isdir(entry.path) if is_link else entry.is_dir()  # noqa: PTH112
+                        listing.append(_Entry(entry.name, is_directory, is_link))
+            except (FileNotFoundError, NotADirectoryError, PermissionError):
+                pass
+        return self._listings[directory]
+
+    def _refusal(self, bound: str) -> InputError:
+        return InputError(f"{self._subject} leads through more than {bound}. Name the directories that you mean.")
+
+
+def _leads_up(target: str, *directories: str) -> bool:
+    return any(Path(directory).is_relative_to(target) for directory in directories)
+
+
+def _joined(directory: str, name: str) -> str:
+    return directory + name if not directory or directory.endswith("/") else f"{directory}/{name}"
