@@ -17,7 +17,8 @@ from staffel.spec.schema import Spec
 
 
 def report(answer: Answer, question: Question, top: int) -> list[str]:
-    plan, spec = answer.plan, answer.plan.spec
+    plan = answer.plan
+    has_least = plan.spec.on_gpus and "least" not in answer.unsearched
     blocks = {
         "Model": list(_model(plan)),
         "Job": [_job(plan)],
@@ -28,7 +29,7 @@ def report(answer: Answer, question: Question, top: int) -> list[str]:
         "Training": [_training(plan)],
         "Expected": list(_expected(answer)),
         "Saves": list(_saves(answer)),
-        "Least": list(_sized(plan, answer.least, question, "fit")) if spec.on_gpus else [],
+        "Least": list(_sized(plan, answer.least, question, "fit")) if has_least else [],
         "Deadline": list(_sized(plan, answer.in_time, question, "end in time")) if question.deadline_days else [],
         "Layouts": _layouts(answer, top) if question.search else [],
     }
@@ -55,7 +56,8 @@ def _row(answer: Answer, question: Question) -> list[str]:
     row += ["yes" if plan.fits else "no", _figure(plan.step.seconds), f"{plan.mfu:.0%}"]
     row += map(_figure, (plan.days, plan.gpu_hours, plan.gpu_hours * plan.usd_per_gpu_hour))
     sized = [answer.least, *[answer.in_time] * bool(question.deadline_days)]
-    row += (f"{each.spec.ranks:,}" if each else "none" for each in sized)
+    counts = [f"{each.spec.ranks:,}" if each else "none" for each in sized]
+    row += ["unknown", *counts[1:]] if "least" in answer.unsearched else counts
     if question.search and answer.layouts:
         return [*row, _figure(answer.layouts[0].step_seconds), _changes(plan, answer.layouts[0].spec)]
     return row + ["none", ""] * question.search
@@ -95,6 +97,8 @@ def _fit(answer: Answer) -> Iterator[str]:
     elif answer.remedies:
         yield f"NO: {sizes}. Any of these fits:"
         yield from (f"  {remedy}" for remedy in answer.remedies)
+    elif "remedies" in answer.unsearched:
+        yield f"NO: {sizes}. There are too many layouts to search for one that fits."
     else:
         yield f"NO: {sizes}. No layout fits here. Take a larger GPU, or a smaller model.seq or model."
 

@@ -55,6 +55,8 @@ class Training:
             raise InputError(f"it does not record its iteration. {_INSTEAD}")
         if (kind := common.args.get("optimizer", "adam")) != "adam":
             raise InputError(f"it was trained with --optimizer {kind}, and Staffel has AdamW. {_INSTEAD}")
+        if not all(isinstance(common.args.get(name) or 0, int) for name in ("consumed_train_samples", "seq_length")):
+            raise InputError(f"its consumed_train_samples or seq_length is not a whole number. {_INSTEAD}")
         samples = common.args.get("consumed_train_samples") or common.iteration * spec.train.global_batch
         found = cls(
             checkpoint,

@@ -20,6 +20,8 @@ from staffel.run.directory import is_plain_name
 from staffel.spec.megatron_lm import metadata_of
 
 _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.", "mtp.")
+# A sound index has one place in a file for each chunk.
+_CHUNKS_A_PLACE = 16
 
 
 @dataclass
@@ -44,21 +46,27 @@ class TorchDist:
 
     def _index(self, metadata: Mapping[str, Any]) -> None:
         chunk_shapes, path_of = {}, cache(self.directory.joinpath)
-        for key, entry in metadata["state_dict_metadata"].items():
-            if entry.name.endswith("TensorStorageMetadata"):
-                properties = entry.state["properties"].state
-                dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-                self.shapes[key], self.dtypes[key] = entry.state["size"], dtype.name.removeprefix("torch.")
-                chunk_shapes[key] = {chunk.state["offsets"]: chunk.state["sizes"] for chunk in entry.state["chunks"]}
+        tensors = {
+            key: entry.state
+            for key, entry in metadata["state_dict_metadata"].items()
+            if entry.name.endswith("TensorStorageMetadata")
+        }
+        # A pickle can give one long list of chunks to any number of tensors.
+        if sum(len(tensor["chunks"]) for tensor in tensors.values()) > _CHUNKS_A_PLACE * len(metadata["storage_data"]):
+            raise ValueError("it lists far more chunks than it has places for")
+        for key, tensor in tensors.items():
+            properties = tensor["properties"].state
+            dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+            self.shapes[key], self.dtypes[key] = _shape(tensor["size"], key), dtype.name.removeprefix("torch.")
+            chunk_shapes[key] = {_shape(it.state["offsets"], key): it.state["sizes"] for it in tensor["chunks"]}
         for index, place in metadata["storage_data"].items():
-            if (key := index.state["fqn"]) in self.shapes:
+            if isinstance(key := index.state["fqn"], str) and key in self.shapes:
                 name, *extent = (place.state[field] for field in ("relative_path", "offset", "length"))
                 if not is_plain_name(name):
-                    raise ValueError(f"it names {name}, which is no file beside it")
-                shape = chunk_shapes[key][corner := index.state["offset"]]
-                if not all(map(is_shape, (extent, self.shapes[key], corner, shape))):
-                    raise ValueError(f"{key} has an impossible shape or place")
-                self._chunks[key].append(Chunk(corner, shape, Saved(path_of(name), *extent)))
+                    raise ValueError(f"it names {name if isinstance(name, str) else '?'}, which is no file beside it")
+                corner = _shape(index.state["offset"], key)
+                saved = Saved(path_of(name), *_shape(extent, key))
+                self._chunks[key].append(Chunk(corner, _shape(chunk_shapes[key][corner], key), saved))
 
     def model_shapes(self) -> dict[str, Shape]:
         keys = [key for key in self.shapes if key.startswith(_MODEL_KEYS) and "_extra_state" not in key]
@@ -90,6 +98,12 @@ class TorchDist:
         if filled != whole.size:
             raise StorageError(f"{self.directory} holds only a part of {key}.")
         return whole
+
+
+def _shape(sizes: Any, key: str) -> Shape:
+    if not is_shape(sizes):
+        raise ValueError(f"{key} has an impossible shape or place")
+    return tuple(sizes)
 
 
 def _read_part(stored: Stored, held: list[range], part: list[range]) -> Array:

@@ -10,7 +10,8 @@ from contextlib import suppress
 from functools import cached_property
 
 from staffel.data.conversations import Conversation, ExampleError, Message
-from staffel.data.templates import CLOSE, OPEN, compiled
+from staffel.data.templates import CLOSE, OPEN, render
+from staffel.errors import InputError
 
 Span = tuple[int, int]  # Characters, without the end.
 _STAND_IN = "\ufdd2"
@@ -25,6 +26,7 @@ class Renderer:
         self._source, self._names, self._has_blocks = source, names, bool(_GENERATION.search(source))
         tokens = sorted(filter(str.strip, added), key=len, reverse=True)
         self._token = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+        self._refusal: InputError | None = None
 
     def render(self, chat: Conversation) -> tuple[str, list[Span]]:
         text = self._text(chat, chat.messages)
@@ -38,8 +40,14 @@ class Renderer:
 
     def _text(self, chat: Conversation, messages: list[Message], *, prompts: bool = False, marks: bool = False) -> str:
         variables = {**self._names, **chat.variables, "messages": messages, "add_generation_prompt": prompts}
+        # The blocks that already wait for this worker must not each use up the time limit again.
+        if self._refusal:
+            raise self._refusal
         try:
-            return compiled(self._source, marks_generation=marks).render(variables)
+            return render(self._source, variables, marks_generation=marks)
+        except InputError as refusal:
+            self._refusal = refusal
+            raise
         except Exception as error:
             raise ExampleError(f"the chat template fails on it ({str(error).rstrip('.')})") from None
 

@@ -1,7 +1,8 @@
 """Everything that `staffel plan` says about one spec on one kind of GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from staffel.errors import InputError
 from staffel.plan.failures import Delays, Outlook
@@ -10,10 +11,18 @@ from staffel.plan.gpus import smallest
 from staffel.plan.methods import Method, methods
 from staffel.plan.remedies import Remedy, remedies
 from staffel.plan.saving import Room, host_memory_fault, room_for_saves
-from staffel.plan.search import Candidate, beyond_limits, least_for_deadline, least_that_fits, search
+from staffel.plan.search import (
+    Candidate,
+    TooManyLayoutsError,
+    beyond_limits,
+    least_for_deadline,
+    least_that_fits,
+    search,
+)
 from staffel.plan.supposing import machine_for
 from staffel.spec.schema import Spec
 
+_Found = TypeVar("_Found")
 # Under `megatron:`, these change memory or time in ways that the plan does not follow.
 _NOT_MODELLED = (
     *("recompute_method", "recompute_modules", "recompute_num_layers", "distribute_saved_activations"),
@@ -40,6 +49,7 @@ class Answer:
     layouts: list[Candidate]
     methods: list[Method]
     warnings: list[str]
+    unsearched: list[str]  # Of `remedies` and `least`, those that had too many layouts to try.
 
 
 def answer(spec: Spec, warnings: list[str], question: Question) -> Answer:
@@ -47,19 +57,34 @@ def answer(spec: Spec, warnings: list[str], question: Question) -> Answer:
     if days and not spec.on_gpus:
         raise InputError(f"--deadline counts GPUs, and site {spec.site.name} has none. Name a kind with --gpu.")
     plan, room = plan_on(spec, machine), room_for_saves(spec)
+    layouts = search(spec, machine) if question.search else []
     in_time = least_for_deadline(spec, machine, days, delays) if days else None
     too_large = [fault for each in (plan, in_time) if each for fault in beyond_limits(each.spec)]
+    unsearched: list[str] = []
+
+    def if_within_bounds(name: str, find: Callable[[], _Found]) -> _Found | None:
+        """A search that nobody has asked for must not cost the plan."""
+        try:
+            return find()
+        except TooManyLayoutsError as refusal:
+            unsearched.append(name)
+            too_large.append(str(refusal))
+            return None
+
+    ways_to_fit = None if plan.fits else if_within_bounds("remedies", lambda: remedies(plan))
+    least = if_within_bounds("least", lambda: least_that_fits(spec)) if spec.on_gpus else None
     return Answer(
         plan=plan,
         expected=plan.expected(delays),
         best=plan.at_best(delays),
         room=room,
-        remedies=[] if plan.fits else remedies(plan),
-        least=least_that_fits(spec) if spec.on_gpus else None,
+        remedies=ways_to_fit or [],
+        least=least,
         in_time=in_time,
-        layouts=search(spec, machine) if question.search else [],
+        layouts=layouts,
         methods=methods(spec),
         warnings=[*warnings, *dict.fromkeys(too_large), *_cautions(plan)],
+        unsearched=unsearched,
     )
 
 

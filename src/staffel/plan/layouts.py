@@ -1,6 +1,7 @@
 """Every valid way to lay a spec's model and batch over its ranks."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 
@@ -36,14 +37,18 @@ def shardings(spec: Spec) -> Iterator[tuple[Spec, list[int]]]:
                     yield dataclasses.replace(spec, parallel=parallel, train=train), fitting
 
 
-def pipelines(spec: Spec, stages: int, costs: Costs) -> Iterator[Spec]:
-    """Each interleaving of that many stages, with the even split and the one that evens out their time."""
+def interleavings(spec: Spec, stages: int) -> list[int]:
+    """Return the numbers of chunks that each of so many stages can have."""
     layers = spec.model.layers
     replicas = spec.ranks // (spec.parallel.tensor * spec.parallel.context * stages)
     can_interleave = stages > 1 and ramp.common_divisor(spec.train) // (replicas * spec.train.micro_batch) % stages == 0
-    for chunks in _divisors(layers) if can_interleave else [1]:
-        if chunks * stages > layers:
-            break
+    return [chunks for chunks in (_divisors(layers) if can_interleave else [1]) if chunks * stages <= layers]
+
+
+def pipelines(spec: Spec, stages: int, costs: Costs) -> Iterator[Spec]:
+    """Each interleaving of that many stages, with the even split and the one that evens out their time."""
+    layers = spec.model.layers
+    for chunks in interleavings(spec, stages):
         splits: list = ["even"] if layers % (stages * chunks) == 0 else []
         if len(set(balanced := balanced_split(layers, stages, chunks, costs))) > 1:
             splits.append(balanced)
@@ -82,6 +87,7 @@ def _typed(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, list) else str(value).lower()
 
 
+@functools.lru_cache(4096)
 def _divisors(number: int) -> list[int]:
     small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
     return sorted({*small, *(number // each for each in small)})

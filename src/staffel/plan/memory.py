@@ -46,6 +46,20 @@ def peak_gib(spec: Spec, footprint: Footprint) -> float:
     return max(_peak(spec, footprint, stage, counts[stage]).gib for stage in stages)
 
 
+def may_fit(spec: Spec, footprint: Footprint, stages: int, most_gib: float) -> bool:
+    """Whether any split and interleaving of so many stages can fit. It spares a search from trying each of them.
+
+    For each of its layers, a stage holds at least the trained state and the activations of a plain pipeline.
+    """
+    parallel = spec.parallel
+    shards = spec.ranks // (parallel.tensor * stages)
+    micro_batches = spec.train.global_batch * parallel.context // (shards * spec.train.micro_batch)
+    trained = 0 if spec.lora.rank else layer_parameters(spec.model, spec.megatron, parallel.tensor)
+    state = trained * (6 + 8 / shards)
+    in_flight = (min(later + 1, micro_batches) for later in range(stages))
+    return sum(most_gib * GIB / (state + count * footprint.layer) for count in in_flight) >= spec.model.layers
+
+
 def needed_gib(spec: Spec, tensors_gib: float) -> float:
     parallel = spec.parallel
     groups = sum(size > 1 for size in (parallel.tensor, parallel.pipeline, parallel.context, spec.data_parallel))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from staffel.plan.forecast import Plan
 from staffel.plan.layouts import changes
 from staffel.plan.machine import machine_of
-from staffel.plan.search import Candidate, beyond_limits, resized, search
+from staffel.plan.search import Candidate, Effort, beyond_limits, resized, search
 from staffel.spec.schema import Spec
 
 # After a run out of memory, a remedy needs at most this share of what the plan gave for that run.
@@ -34,8 +34,9 @@ def remedies(plan: Plan, *, ran_out: bool = False) -> list[Remedy]:
     """
     most_gib = plan.machine.gpu.memory_gib
     most_gib = min(most_gib, _CLEARLY_LESS * plan.needed_gib) if ran_out else most_gib
+    effort = Effort()
     for sized in _sizes(plan.spec):
-        if (machine := machine_of(sized)) and (found := search(sized, machine, most_gib)):
+        if (machine := machine_of(sized)) and (found := search(sized, machine, most_gib, effort)):
             return _cheapest(plan.spec, found)
     return []
 

@@ -1,25 +1,72 @@
 """Ranks the layouts that fit, and finds how many GPUs a spec needs."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from staffel.plan.activations import footprint_of
-from staffel.plan.costs import costs_of
+from staffel.errors import InputError
+from staffel.plan.activations import Footprint, footprint_of
+from staffel.plan.costs import Costs, costs_of
 from staffel.plan.failures import DAY, Delays
 from staffel.plan.forecast import Plan, plan_on
-from staffel.plan.layouts import pipelines, shardings
+from staffel.plan.layouts import interleavings, pipelines, shardings
 from staffel.plan.machine import Machine, machine_of
-from staffel.plan.memory import GIB, needed_gib, peak_gib
+from staffel.plan.memory import GIB, may_fit, needed_gib, peak_gib
 from staffel.plan.parameters import step_flops, trained_parameters
 from staffel.plan.saving import host_memory_fault
-from staffel.plan.step import step_time
+from staffel.plan.step import least_step_seconds, step_time
 from staffel.spec import ramp
 from staffel.spec.findings import Findings
 from staffel.spec.limits import check_limits
 from staffel.spec.schema import Spec
 
 MOST_GPUS = 16384
+# Of tensor, context, pipeline and micro-batch size, on one number of GPUs.
+MOST_COMBINATIONS = 30_000
+# Those that one question works out, on all the numbers of GPUs that it tries.
+MOST_LAYOUTS = 40_000
+
+
+class TooManyLayoutsError(InputError):
+    """A search would take more than its bound."""
+
+    @classmethod
+    def beyond(cls, bound: str) -> "TooManyLayoutsError":
+        return cls(
+            f"The search for layouts would try more than {bound}. "
+            "Choose model.layers, train.global_batch or job.nodes with fewer divisors, or set the layout yourself."
+        )
+
+
+@dataclass
+class Effort:
+    """Counts the layouts of one question before they are worked out, so that a refusal is quick."""
+
+    layouts: int = 0
+
+    def add(self, layouts: int) -> None:
+        self.layouts += layouts
+        if self.layouts > MOST_LAYOUTS:
+            raise TooManyLayoutsError.beyond(f"{MOST_LAYOUTS:,} layouts")
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """A sharding and a recomputation, with the numbers of stages at which they may fit."""
+
+    spec: Spec
+    footprint: Footprint
+    costs: Costs
+    depths: list[int]
+
+    @property
+    def layouts(self) -> int:
+        return sum(len(interleavings(self.spec, stages)) for stages in self.depths)
+
+    @property
+    def least_seconds(self) -> float:
+        return least_step_seconds(self.spec, self.costs)
 
 
 @dataclass(frozen=True)
@@ -29,16 +76,17 @@ class Candidate:
     needed_gib: float
 
 
-def search(spec: Spec, machine: Machine, most_gib: float | None = None) -> list[Candidate]:
+def search(
+    spec: Spec, machine: Machine, most_gib: float | None = None, effort: Effort | None = None
+) -> list[Candidate]:
     """The layouts on the spec's ranks that fit the GPU, or `most_gib` of it, and whose checkpoints fit the host.
 
-    The fastest is first.
+    The fastest is first. Raises TooManyLayoutsError, as do all the searches.
     """
     most_gib = most_gib or machine.gpu.memory_gib
-    # Weights, gradients and optimizer take at least 16 bytes a parameter, however they are spread.
-    if 16 * trained_parameters(spec) > spec.ranks * most_gib * GIB:
-        return []
-    return sorted(_candidates(spec, machine, most_gib), key=lambda each: (each.step_seconds, each.needed_gib))
+    choices = list(_choices(spec, machine, most_gib))
+    (effort or Effort()).add(sum(choice.layouts for choice in choices))
+    return sorted((each for choice in choices for each in _candidates(choice, machine, most_gib)), key=_rank)
 
 
 def least_that_fits(spec: Spec) -> Plan | None:
@@ -50,7 +98,7 @@ def least_for_deadline(spec: Spec, machine: Machine, days: float, delays: Delays
     """The fastest layout on the fewest GPUs that are expected to end in time, with the same global batch."""
     whole_batches = ramp.samples_in(spec, 0, spec.train.steps) / spec.train.global_batch
     at_best = machine.matmul_seconds(step_flops(spec), spec.train.precision) * whole_batches / spec.site.speed
-    plans = _best_of_each_size(spec, at_best / (days * DAY))
+    plans = _best_of_each_size(spec, at_best / (days * DAY), days * DAY / whole_batches)
     return next((plan for plan in plans if plan.expected(delays).days <= days), None)
 
 
@@ -69,23 +117,55 @@ def beyond_limits(spec: Spec) -> list[str]:
     return [error.removeprefix(": ") for error in findings.errors]
 
 
-def _best_of_each_size(spec: Spec, least_gpus: float) -> Iterator[Plan]:
+def _best_of_each_size(spec: Spec, least_gpus: float, most_seconds: float = math.inf) -> Iterator[Plan]:
+    effort = Effort()
     for sized in resized(spec, least_gpus):
-        if (machine := machine_of(sized)) and (found := search(sized, machine)):
-            yield plan_on(found[0].spec, machine)
+        if (machine := machine_of(sized)) and (best := _fastest(sized, machine, most_seconds, effort)):
+            yield plan_on(best.spec, machine)
 
 
-def _candidates(spec: Spec, machine: Machine, most_gib: float) -> Iterator[Candidate]:
-    for sharded, depths in shardings(spec):
+def _fastest(spec: Spec, machine: Machine, most_seconds: float, effort: Effort) -> Candidate | None:
+    """Return the first that `search` would, without working out layouts that cannot beat it or `most_seconds`."""
+    best, most_gib = None, machine.gpu.memory_gib
+    for choice in sorted(_choices(spec, machine, most_gib), key=lambda each: each.least_seconds):
+        if choice.least_seconds > min(most_seconds, best.step_seconds if best else math.inf):
+            break
+        effort.add(choice.layouts)
+        best = min(filter(None, [best, *_candidates(choice, machine, most_gib)]), key=_rank, default=None)
+    return best
+
+
+def _rank(candidate: Candidate) -> tuple[float, float]:
+    return candidate.step_seconds, candidate.needed_gib
+
+
+def _choices(spec: Spec, machine: Machine, most_gib: float) -> Iterator[_Choice]:
+    # Weights, gradients and optimizer take at least 16 bytes a parameter, however they are spread.
+    if 16 * trained_parameters(spec) > spec.ranks * most_gib * GIB:
+        return
+    for sharded, depths in _bounded_shardings(spec):
         for recompute in ("none", "selective", "full"):
             base = dataclasses.replace(sharded, parallel=dataclasses.replace(sharded.parallel, recompute=recompute))
             footprint = footprint_of(base)
             # No pipeline can split one layer, or the logits.
             if max(footprint.logits, footprint.layer + footprint.layer_backward) > most_gib * GIB:
                 continue
-            costs = costs_of(base, machine)
-            for layout in (each for stages in depths for each in pipelines(base, stages, costs)):
-                if (needed := needed_gib(layout, peak_gib(layout, footprint))) <= most_gib and not host_memory_fault(
-                    layout
-                ):
-                    yield Candidate(layout, step_time(layout, machine, costs).seconds, needed)
+            if fitting := [stages for stages in depths if may_fit(base, footprint, stages, most_gib)]:
+                yield _Choice(base, footprint, costs_of(base, machine), fitting)
+
+
+def _bounded_shardings(spec: Spec) -> list[tuple[Spec, list[int]]]:
+    found, combinations = [], 0
+    for sharded, depths in shardings(spec):
+        found.append((sharded, depths))
+        combinations += len(depths)
+        if combinations > MOST_COMBINATIONS:
+            raise TooManyLayoutsError.beyond(f"{MOST_COMBINATIONS:,} combinations of sizes")
+    return found
+
+
+def _candidates(choice: _Choice, machine: Machine, most_gib: float) -> Iterator[Candidate]:
+    for layout in (each for stages in choice.depths for each in pipelines(choice.spec, stages, choice.costs)):
+        needed = needed_gib(layout, peak_gib(layout, choice.footprint))
+        if needed <= most_gib and not host_memory_fault(layout):
+            yield Candidate(layout, step_time(layout, machine, choice.costs).seconds, needed)

@@ -45,6 +45,13 @@ def step_time(spec: Spec, machine: Machine, costs: Costs | None = None) -> StepT
     return StepTime(compute / spec.site.speed, bubble / spec.site.speed, waits / spec.site.speed)
 
 
+def least_step_seconds(spec: Spec, costs: Costs) -> float:
+    """Return a time that no pipeline of this sharding beats: that of its layers, spread evenly and with no bubble."""
+    groups = spec.ranks // (spec.parallel.tensor * spec.parallel.context)
+    passes = spec.model.layers * spec.train.global_batch / (spec.train.micro_batch * groups)
+    return passes * (costs.layer + costs.layer_waits) / spec.site.speed
+
+
 def _by_stage(spec: Spec, layer: float, first: float, last: float) -> list[float]:
     seconds = [layers * layer for layers in spec.stage_layers]
     seconds[0] += first

@@ -37,8 +37,8 @@ _TYPES: dict[str, tuple[tuple[type, ...], tuple[str, ...]]] = {
     "a list": ((list,), ("architectures", "layer_types")),
     "an object": ((dict,), ("rope_scaling", "rope_parameters")),
 }
-# The largest are tokenizers, of some tens of MiB.
-_MOST_JSON_BYTES = 256 << 20
+# The largest tokenizers have some tens of MiB, and so has the index of a model with hundreds of experts.
+_MOST_BYTES_BY_NAME, _MOST_JSON_BYTES = {"tokenizer.json": 256 << 20, CONFIG: 16 << 20}, 64 << 20
 _ROPE_SCALING = {
     "factor": "factor",
     "low_freq_factor": "low_freq_factor",
@@ -75,7 +75,7 @@ def file_of(source: str, name: str) -> Path | None:
 def read_settings(path: Path | None) -> dict[str, Any]:
     if path is None:
         return {}
-    text = read_text(path, _MOST_JSON_BYTES)
+    text = read_text(path, _MOST_BYTES_BY_NAME.get(path.name, _MOST_JSON_BYTES))
     try:
         if isinstance(content := json.loads(text), dict):
             return content

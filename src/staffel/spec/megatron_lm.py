@@ -17,6 +17,7 @@ _COMMON = "common.pt"
 METADATA = ".metadata"
 FORMAT = "metadata.json"
 _LATEST = "latest_checkpointed_iteration.txt"
+_MOST_ARGUMENTS = 4096
 _KEYS = {
     "model.layers": "num_layers",
     "model.hidden": "hidden_size",
@@ -70,7 +71,7 @@ class Common:
         args = saved["args"].state if isinstance(saved.get("args"), Inert) else saved.get("args")
         iteration = saved.get("iteration")
         return cls(
-            args if isinstance(args, dict) else {},
+            _plain_arguments(args) if isinstance(args, dict) else {},
             iteration if isinstance(iteration, int) else None,
             saved.get("optimizer"),
             file,
@@ -141,7 +142,7 @@ def model_keys(args: dict[str, Any]) -> dict[str, Any]:
     """Raises InputError for what the trainer cannot compute."""
     if not args:
         return {}
-    args = {name: _plain(value) for name, value in args.items()}
+    args = _plain_arguments(args)
     faults = [f"{name}={args[name]}" for name, only in _ONLY.items() if args.get(name) not in (None, only)]
     faults += [f"{name}={args[name]}" for name in _UNSUPPORTED if args.get(name)]
     if not args.get("swiglu") and args.get("add_bias_linear") and args.get("bias_gelu_fusion"):
@@ -165,10 +166,18 @@ def model_keys(args: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if value is not None}
 
 
+def _plain_arguments(args: dict[str, Any]) -> dict[str, Any]:
+    if len(args) > _MOST_ARGUMENTS:
+        raise InputError(f"it records more than {_MOST_ARGUMENTS:,} arguments, so it is not Megatron-LM's.")
+    return {name: _plain(value) for name, value in args.items()}
+
+
 def _plain(value: Any, *, is_entry: bool = False) -> Any:
     """A pickle can hold anything, even itself. The arguments that count are scalars, or lists of them."""
-    if isinstance(value, list | tuple) and not is_entry:
+    if isinstance(value, list | tuple) and not is_entry and len(value) <= MOST_LAYERS:
         return [_plain(each, is_entry=True) for each in value]
-    if isinstance(value, float | str | None) or (isinstance(value, int) and abs(value) < 2**63):
+    if isinstance(value, str):
+        return clipped(value)
+    if isinstance(value, float | None) or (isinstance(value, int) and abs(value) < 2**63):
         return value
     return f"a {value.name if isinstance(value, Inert) else type(value).__name__}" if value else None

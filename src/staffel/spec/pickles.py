@@ -1,10 +1,16 @@
-"""Reads someone else's pickle without running any of it. Nothing that it names is imported or called."""
+"""Reads someone else's pickle without running any of it, in time and memory that grow only with its size.
 
-import functools
+Python's own unpickler cannot promise that: it allocates whatever a length or a memo index claims, and hashes and
+copies values that a few bytes can make endless. This one knows the binary protocols, 2 to 5, which torch writes.
+"""
+
+import gc
 import io
-import pickle
+import struct
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,57 +18,46 @@ from staffel.errors import StorageError
 
 # What unpickling and unzipping raise for bytes that are neither.
 MALFORMED = (
-    *(pickle.PickleError, zipfile.BadZipFile, EOFError, LookupError, ValueError, TypeError, AttributeError),
-    *(MemoryError, OverflowError, RuntimeError, zlib.error),
+    *(zipfile.BadZipFile, EOFError, LookupError, ValueError, TypeError, AttributeError),
+    *(MemoryError, OverflowError, RuntimeError, zlib.error, struct.error),
 )
+# The index of a distributed checkpoint takes about 140 bytes for each chunk of each tensor.
+MOST_BYTES = 1 << 30
+# The pickle in a file of `torch.save`'s, and that zip's table of contents, hold no tensor's data.
+_MOST_ARCHIVE_READ_BYTES = 64 << 20
+# Beyond the first ones, a pickle may make one list, dict or object for every so many bytes. An index has about nine.
+_FREE_OBJECTS, _BYTES_AN_OBJECT = 100_000, 3
+_MOST_NAME_CHARACTERS, _MOST_ARGUMENTS, _MOST_NUMBER_BYTES = 1024, 1024, 1024
+
+# The opcodes, under the names that `pickletools` documents.
+_MARK, _STOP, _POP, _POP_MARK, _DUP, _PROTO, _FRAME = b"(.012\x80\x95"
+_BININT, _BININT1, _BININT2, _BINFLOAT, _LONG1, _LONG4 = b"JKMG\x8a\x8b"
+_SHORT_BINUNICODE, _BINUNICODE, _BINUNICODE8, _BINSTRING, _SHORT_BINSTRING = b"\x8cX\x8dTU"
+_SHORT_BINBYTES, _BINBYTES, _BINBYTES8, _BYTEARRAY8 = b"CB\x8e\x96"
+_MEMOIZE, _BINPUT, _LONG_BINPUT, _BINGET, _LONG_BINGET = b"\x94qrhj"
+_EMPTY_TUPLE, _TUPLE, _TUPLE1, _TUPLE2, _TUPLE3 = b")t\x85\x86\x87"
+_EMPTY_LIST, _APPEND, _APPENDS, _EMPTY_DICT, _SETITEM, _SETITEMS = b"]ae}su"
+_EMPTY_SET, _ADDITEMS, _FROZENSET = b"\x8f\x90\x91"
+_GLOBAL, _STACK_GLOBAL, _REDUCE, _NEWOBJ, _NEWOBJ_EX, _BUILD, _BINPERSID = b"c\x93R\x81\x92bQ"
+_CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, _EMPTY_TUPLE: ()}
+_NUMBERS = {_BININT: struct.Struct("<i"), _BININT2: struct.Struct("<H"), _BINFLOAT: struct.Struct(">d")}
+# How many bytes give the length of the value that follows.
+_TEXTS = {_SHORT_BINUNICODE: 1, _BINUNICODE: 4, _BINUNICODE8: 8, _SHORT_BINSTRING: 1, _BINSTRING: 4}
+_SIZED = _TEXTS | {_SHORT_BINBYTES: 1, _BINBYTES: 4, _BINBYTES8: 8, _BYTEARRAY8: 8, _LONG1: 1, _LONG4: 4}
+_INDEX = struct.Struct("<I")
 
 
 class Inert:
-    """Stands in for an object, and only remembers what that was to be made of."""
+    """Stands in for a class or an object, and only remembers what that was to be made of."""
 
-    name = ""
-    arguments: tuple[Any, ...]
-    state: Any = None
+    __slots__ = ("arguments", "name", "state")
 
-    def __new__(cls, *arguments: Any, **_: Any) -> "Inert":
-        made = super().__new__(cls)
-        made.arguments = arguments
-        return made
-
-    def __call__(self, *arguments: Any) -> "Inert":
-        return Inert(*arguments)
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __setitem__(self, key: Any, value: Any) -> None: ...
-
-    def extend(self, values: Any) -> None: ...
-
-    append = add = extend
+    def __init__(self, name: str, arguments: tuple[Any, ...] = ()) -> None:
+        self.name, self.arguments = name, arguments
+        self.state: Any = None
 
     def __repr__(self) -> str:
         return f"{self.name}(...)"
-
-
-class _Mapping(dict[Any, Any]):
-    """It drops a `state_dict`'s attributes. Otherwise a pickle could replace its methods, or its class's."""
-
-    def __setstate__(self, state: Any) -> None: ...
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        whole = f"{module}.{name}"
-        return {"collections.OrderedDict": _Mapping, "torch.Size": tuple}.get(whole) or _stand_in(whole)
-
-    def persistent_load(self, pid: Any) -> Any:
-        return pid
-
-
-@functools.lru_cache(maxsize=1024)
-def _stand_in(name: str) -> type:
-    return type("Inert", (Inert,), {"name": name})
 
 
 def opened(path: Path) -> IO[bytes]:
@@ -73,22 +68,220 @@ def opened(path: Path) -> IO[bytes]:
 
 
 def unpickle(file: IO[bytes]) -> Any:
-    return _Unpickler(file).load()
+    """Return a file's value. Sets come as lists, and all but the plain types as `Inert`. Raises one of MALFORMED."""
+    if file.seek(0, io.SEEK_END) > MOST_BYTES:
+        raise ValueError(f"it is larger than the {MOST_BYTES >> 20:,} MiB that a pickle may have")
+    file.seek(0)
+    return _loads(file.read())
 
 
 def unpickle_archive(archive: zipfile.ZipFile) -> Any:
-    """The object in a file of `torch.save`'s."""
-    (name,) = (each for each in archive.namelist() if each.endswith("/data.pkl"))
-    if archive.getinfo(name).compress_type != zipfile.ZIP_STORED:
-        raise ValueError("it is compressed")
-    with archive.open(name) as file:
-        return unpickle(file)
+    """Return the object in a file of `torch.save`'s."""
+    (member,) = (each for each in archive.infolist() if each.filename.endswith("/data.pkl"))
+    return _loads(archive.read(member))
 
 
-def read_saved(path: Path, offset_bytes: int = 0, size_bytes: int = -1) -> Any:
+@contextmanager
+def open_archive(path: Path, offset_bytes: int, size_bytes: int) -> Iterator[tuple["Window", zipfile.ZipFile]]:
+    """Open what `torch.save` wrote into this part of a file. Raises StorageError for all that is malformed in it."""
     try:
-        with opened(path) as file:
-            file.seek(offset_bytes)
-            return unpickle_archive(zipfile.ZipFile(io.BytesIO(file.read(size_bytes))))
+        with opened(path) as file, zipfile.ZipFile(window := Window(file, offset_bytes, size_bytes)) as archive:
+            if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
+                raise ValueError("it is compressed")
+            yield window, archive
     except MALFORMED as error:
-        raise StorageError(f"{path} is damaged, or was not written by torch.save ({error}).") from None
+        raise StorageError(f"{path} is damaged, or was not written by torch.save: {error}.") from None
+
+
+def read_saved(path: Path, offset_bytes: int = 0, size_bytes: int | None = None) -> Any:
+    with open_archive(path, offset_bytes, path.stat().st_size if size_bytes is None else size_bytes) as (_, archive):
+        return unpickle_archive(archive)
+
+
+class Window(io.RawIOBase):
+    """Makes a part of a file look like a whole one, and refuses to read a huge piece of it at once."""
+
+    def __init__(self, file: IO[bytes], offset_bytes: int, size_bytes: int) -> None:
+        self._file, self._start, self._end = file, offset_bytes, offset_bytes + size_bytes
+        file.seek(self._start)
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origin = {io.SEEK_SET: self._start, io.SEEK_CUR: self._file.tell(), io.SEEK_END: self._end}[whence]
+        return self._file.seek(max(self._start, origin + offset)) - self._start
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self._end - self._file.tell())
+        size = left if size < 0 else min(size, left)
+        if size > _MOST_ARCHIVE_READ_BYTES:
+            raise ValueError(f"its pickle or its table of contents has over {_MOST_ARCHIVE_READ_BYTES >> 20} MiB")
+        return self._file.read(size)
+
+
+def _loads(data: bytes) -> Any:
+    # The collector would walk the millions of objects of a large index again and again.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _Machine(data).run()
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+class _Machine:
+    """The pickle format's stack machine."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._stack: list[Any] = []
+        self._marks: list[int] = []
+        self._memo: list[Any] = []
+        self._objects = 0
+
+    def run(self) -> Any:
+        """The opcodes that fill a large index are handled in this loop, the most frequent first."""
+        data, stack, memo, at = self._data, self._stack, self._memo, 0
+        while True:
+            code = data[at]
+            at += 1
+            if code == _MEMOIZE:
+                memo.append(stack[-1])
+            elif code == _BINGET:
+                stack.append(memo[data[at]])
+                at += 1
+            elif code == _LONG_BINGET:
+                stack.append(memo[_INDEX.unpack_from(data, at)[0]])
+                at += 4
+            elif code == _BININT1:
+                stack.append(data[at])
+                at += 1
+            elif code in _CONSTANTS:
+                stack.append(_CONSTANTS[code])
+            elif code == _MARK:
+                self._marks.append(len(stack))
+            elif code in _BUILDERS:
+                stack.append(_BUILDERS[code](self, code))
+                self._objects += 1
+                if self._objects > _FREE_OBJECTS + at // _BYTES_AN_OBJECT:
+                    raise ValueError("it makes more objects than its size accounts for")
+            elif code in _CHANGES:
+                _CHANGES[code](self, code)
+            elif code == _STOP:
+                return stack.pop()
+            else:
+                at = self._with_operand(code, at)
+
+    def _with_operand(self, code: int, at: int) -> int:
+        """Carry out an opcode that bytes follow, and return where they end."""
+        data = self._data
+        if code in _NUMBERS:
+            self._stack.append(_NUMBERS[code].unpack_from(data, at)[0])
+            return at + _NUMBERS[code].size
+        if code in _SIZED:
+            start = at + _SIZED[code]
+            if (end := start + int.from_bytes(data[at:start], "little")) > len(data):
+                raise ValueError("a value is longer than the file")
+            self._stack.append(_value(code, data[start:end]))
+            return end
+        if code in (_BINPUT, _LONG_BINPUT):
+            end = at + (1 if code == _BINPUT else 4)
+            self._remember(int.from_bytes(data[at:end], "little"))
+            return end
+        if code == _GLOBAL:
+            middle = data.index(b"\n", at)
+            end = data.index(b"\n", middle + 1)
+            self._stack += [data[at:middle].decode(), data[middle + 1 : end].decode()]
+            self._stack.append(self.named(code))
+            return end + 1
+        if code in (_PROTO, _FRAME):
+            return at + (1 if code == _PROTO else 8)
+        raise ValueError(f"it has the opcode {code:#04x}, which torch does not write")
+
+    def _remember(self, index: int) -> None:
+        """Picklers number their values in order, from 0 or from 1."""
+        if index > len(self._memo) + 1:
+            raise ValueError(f"its memo jumps to entry {index:,}")
+        self._memo += [None] * (index + 1 - len(self._memo))
+        self._memo[index] = self._stack[-1]
+
+    def _taken(self, start: int) -> list[Any]:
+        taken = self._stack[start:]
+        del self._stack[start:]
+        return taken
+
+    def empty(self, code: int) -> Any:
+        return {} if code == _EMPTY_DICT else []
+
+    def packed(self, code: int) -> tuple[Any, ...]:
+        return tuple(self._taken(self._marks.pop() if code in (_TUPLE, _FROZENSET) else _TUPLE1 - 1 - code))
+
+    def named(self, _: int) -> Inert:
+        module, name = self._taken(-2)
+        if not (type(module) is type(name) is str and len(module) + len(name) <= _MOST_NAME_CHARACTERS):
+            raise ValueError("a class has an impossible name")
+        return Inert(f"{module}.{name}")
+
+    def called(self, code: int) -> Any:
+        kind, arguments, *_ = self._taken(-3 if code == _NEWOBJ_EX else -2)
+        if type(arguments) is not tuple or len(arguments) > _MOST_ARGUMENTS:
+            raise ValueError("an object has impossible arguments")
+        if kind.name == "torch.Size" and arguments and type(arguments[0]) is tuple:
+            return arguments[0]
+        return {} if kind.name == "collections.OrderedDict" else Inert(kind.name, arguments)
+
+    def set_state(self, _: int) -> None:
+        """A `state_dict`'s attributes are dropped."""
+        state = self._stack.pop()
+        if type(self._stack[-1]) is Inert:
+            self._stack[-1].state = state
+
+    def set_items(self, code: int) -> None:
+        items = self._taken(-2 if code == _SETITEM else self._marks.pop())
+        if type(target := self._stack[-1]) is dict:
+            for key, value in zip(items[::2], items[1::2], strict=True):
+                target[key if type(key) is str else _key(key)] = value
+
+    def extend(self, code: int) -> None:
+        items = self._taken(-1 if code == _APPEND else self._marks.pop())
+        if type(self._stack[-1]) is list:
+            self._stack[-1] += items
+
+    def rearrange(self, code: int) -> None:
+        """A persistent id, by which torch names a storage, stays on the stack as it is."""
+        if code == _DUP:
+            self._stack.append(self._stack[-1])
+        elif code != _BINPERSID:
+            self._taken(-1 if code == _POP else self._marks.pop())
+
+
+_BUILDERS = {
+    **dict.fromkeys((_EMPTY_DICT, _EMPTY_LIST, _EMPTY_SET), _Machine.empty),
+    **dict.fromkeys((_TUPLE, _TUPLE1, _TUPLE2, _TUPLE3, _FROZENSET), _Machine.packed),
+    **dict.fromkeys((_REDUCE, _NEWOBJ, _NEWOBJ_EX), _Machine.called),
+    _STACK_GLOBAL: _Machine.named,
+}
+_CHANGES = {
+    **dict.fromkeys((_SETITEM, _SETITEMS), _Machine.set_items),
+    **dict.fromkeys((_APPEND, _APPENDS, _ADDITEMS), _Machine.extend),
+    **dict.fromkeys((_DUP, _POP, _POP_MARK, _BINPERSID), _Machine.rearrange),
+    _BUILD: _Machine.set_state,
+}
+
+
+def _value(code: int, content: bytes) -> str | bytes | int:
+    if code in _TEXTS:
+        return content.decode(errors="surrogatepass")
+    if code not in (_LONG1, _LONG4):
+        return content
+    if len(content) > _MOST_NUMBER_BYTES:
+        raise ValueError("a number has too many digits")
+    return int.from_bytes(content, "little", signed=True)
+
+
+def _key(key: Any) -> Any:
+    """A tuple's hash can take for ever, and large numbers can be chosen to collide, so those keys get a stand-in."""
+    is_harmless = isinstance(key, Inert | None) or (isinstance(key, int) and abs(key) < 1 << 32)
+    return key if is_harmless else Inert(type(key).__name__)

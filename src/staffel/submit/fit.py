@@ -44,7 +44,10 @@ def check_fit(plan: Plan, findings: Findings, *, is_vouched: bool) -> None:
     keys = ("parallel", "train.micro_batch", "job.nodes", "model")
     if is_vouched:
         return findings.warn(keys, text)
-    ways = "".join(f"\n  {line}" for line in advice(plan)) or "\n  no layout that this site can run"
+    found = _remedies(plan, ran_out=False)
+    if found is None:
+        found = ["another layout, perhaps, but there are too many layouts to search"]
+    ways = "".join(f"\n  {line}" for line in found or ["no layout that this site can run"])
     if plan.is_gpu_certain:
         return findings.error(keys, f"{text} It fits with:{ways}\nIf you know better, add --assume-fits.")
     findings.warn(keys, f"{text} If the site's GPU is that one, it fits with:{ways}")
@@ -57,7 +60,16 @@ def has_fitted(last: Submission | None, changes: Sequence[Change]) -> bool:
 
 
 def advice(plan: Plan | None, *, ran_out: bool = False) -> list[str]:
+    return (_remedies(plan, ran_out=ran_out) or []) if plan else []
+
+
+def _remedies(plan: Plan, *, ran_out: bool) -> list[str] | None:
+    """None if the search would exceed its bound."""
     # A search has imports of its own, which a spec that fits does not need.
     from staffel.plan.remedies import remedies
+    from staffel.plan.search import TooManyLayoutsError
 
-    return [str(remedy) for remedy in remedies(plan, ran_out=ran_out)] if plan else []
+    try:
+        return [str(remedy) for remedy in remedies(plan, ran_out=ran_out)]
+    except TooManyLayoutsError:
+        return None
