@@ -35,7 +35,7 @@ from staffel.data.records import EXAMPLE
 from staffel.data.tokenfile import TokenFile, find_prefixes, write_token_file
 from staffel.data.tokenize import Order, Watcher, tokenize
 from staffel.data.tokenizer import load_tokenizer
-from staffel.errors import InputError, StorageError
+from staffel.errors import InputError, StaffelError, StorageError
 from staffel.plan import search
 from staffel.plan.answer import Question, answer
 from staffel.plan.failures import Delays
@@ -196,6 +196,14 @@ def test_a_chat_template_without_an_end_is_refused_and_not_skipped(monkeypatch, 
     monkeypatch.setattr("staffel.data.templates.MOST_SECONDS", 0.5, raising=False)
     with pytest.raises(InputError, match=f"chat template.*{words}"):
         limited(_tokenize_with, start + TEMPLATE, cpu_seconds=5)
+
+
+@pytest.mark.slow
+def test_a_worker_that_a_template_holds_in_one_endless_comparison_is_killed(monkeypatch):
+    monkeypatch.setattr("staffel.data.templates.MOST_SECONDS", 0.2)
+    nested = "[" * 5 + "0" + "] * 9999" * 5
+    with pytest.raises(StaffelError, match="worker was killed"):
+        _tokenize_with(f"{{{{ {nested} == {nested} }}}}{TEMPLATE}")
 
 
 def _peak_growth_mib(content):

@@ -229,3 +229,13 @@ def test_a_corpus_with_no_shard_yet_is_refused_beside_a_whole_one(lab, sharded):
 def test_single_shards_can_be_named(lab, sharded, path):
     sharded.carry_out([0, 2])
     assert sets_to_read(submit(lab, f"data.sets=[{{path: '{path}'}}]", "model.vocab=257"))
+
+
+def test_a_run_that_has_lost_its_checksums_still_notices_a_write(lab):
+    submission = submit(lab)
+    (submission.path / "checksums.json").unlink()
+    file = reader(submission)
+    file.read(UNPROBED, 9)
+    rewrite("web.bin")
+    with pytest.raises(StorageError, match="was written"):
+        file.read(UNPROBED, 9)

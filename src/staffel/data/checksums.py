@@ -204,6 +204,14 @@ class Originals:
         names = {suffix: fingerprint + suffix for suffix in SUFFIXES if fingerprint + suffix in self._by_name}
         return tuple(Guard(prefix, it, fingerprint, self._by_name[names[it]], self._directory) for it in names)
 
+    def guards_from_now(self, prefix: str, fingerprint: str) -> tuple[Guard, ...]:
+        """Return guards that take a token file as it is now, for a submission that has lost its record of it."""
+        try:
+            found = {suffix: Original.of(Path(prefix + suffix).stat()) for suffix in SUFFIXES}
+        except FileNotFoundError:
+            return ()
+        return tuple(Guard(prefix, suffix, fingerprint, found[suffix], self._directory) for suffix in SUFFIXES)
+
     def renewed(self, fingerprints: Mapping[str, str], changed: Collection[str], own_data: Path) -> dict[str, object]:
         """Return the next submission's `checksums.json`, for the token files that `fingerprints` has by prefix.
 

@@ -111,6 +111,7 @@ def sets_to_read(submission: Submission) -> list[TokenSet]:
         guards = originals.guards(file.prefix, file.fingerprint)
         if copies:
             file, guards = replace(file, prefix=copies.prefixes[file.prefix]), tuple(map(copies.nearest, guards))
+        guards = guards or originals.guards_from_now(file.prefix, file.fingerprint)
         return replace(shard, file=GuardedTokenFile(**vars(file), guards=guards) if guards else file)
 
     return [replace(each, shards=list(map(guarded, each.shards))) for each in sets]
