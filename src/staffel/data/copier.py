@@ -16,6 +16,7 @@ from typing import BinaryIO
 
 from staffel.data.draft import PIECE_BYTES, Draft, Sink, piece_size, pieces_of, read_piece
 from staffel.data.locks import Locks
+from staffel.data.paths import Walk
 from staffel.data.receipts import BOOKS, Item, Receipts
 from staffel.errors import StorageError
 from staffel.run import rights
@@ -213,12 +214,15 @@ class Copier:
 
 def items_in(directory: Path, prefix: str = "", *, hidden: bool = True) -> list[Item]:
     """Every file below a directory. Links count as what they lead to."""
+    bounds = Walk(str(directory))
 
     def walk(path: str, name: str, above: tuple[str, ...]) -> list[Item]:
         if (real := os.path.realpath(path)) in above:
             raise StorageError(f"{path} is a link to a directory above it, so there is no end to copy. Remove it.")
+        bounds.count_directory()
         found = []
         for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
+            bounds.count_entry()
             if entry.name == BOOKS or (entry.name.startswith(".") and not hidden):
                 continue
             if entry.is_dir():

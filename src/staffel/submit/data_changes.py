@@ -6,7 +6,7 @@ from staffel.data.checksums import Originals, faults
 from staffel.data.corpus import TokenSet
 from staffel.data.tokenfile import TokenFile
 from staffel.run.directory import Run, Submission
-from staffel.submit.changes import Change, Weight
+from staffel.spec.changes import Change, Weight
 
 
 def content_changes(last: Submission | None, files: Sequence[TokenFile]) -> list[Change]:

@@ -16,6 +16,7 @@ from staffel.run import copies
 from staffel.run.directory import Submission
 from staffel.run.identity import Identity, new_id
 from staffel.submit import survey
+from staffel.submit.data_changes import checksums_to_freeze
 from staffel.submit.proposal import Proposal
 from staffel.supervise.relay import inheritable_variables
 
@@ -29,7 +30,9 @@ def freeze(proposal: Proposal, workshop: Path, earlier_jobs: Sequence[str], file
     try:
         draft.path.mkdir()
         draft.write("spec", dataclasses.asdict(proposal.secrets.public_spec))
-        draft.write("data", [dataclasses.asdict(each) for each in survey.moved(proposal.sets, workshop, run.own_data)])
+        sets = survey.moved(proposal.sets, workshop, run.own_data)
+        draft.write("data", [dataclasses.asdict(each) for each in sets])
+        draft.write("checksums", checksums_to_freeze(run, sets, proposal.changes))
         draft.write("pinning", [dataclasses.asdict(pin) for pin in proposal.pins])
         draft.write("origins", dataclasses.asdict(proposal.origins))
         draft.write("signatures", bundled_signatures())

@@ -36,6 +36,7 @@ from staffel.submit.basis import Basis
 from staffel.submit.changes import blend_changes, tokenizer_changes
 from staffel.submit.colleagues import choose_own_places
 from staffel.submit.continuation import Consent
+from staffel.submit.data_changes import content_changes
 from staffel.submit.inheritance import inherit
 from staffel.submit.origin import Origin
 from staffel.submit.recall import Recall
@@ -162,13 +163,14 @@ def propose(
     live_step = live.current_step(last) if last and is_running else None
     inherit(spec, past.spec, checkpoint, live_step)
     secrets = Secrets.of(spec, basis.next_submission, parent.submission if parent else last, findings)
-    own_changes = (_Past.of(last) if parent else past).changes(spec, sets, tokenizer)
+    own_changes = (_Past.of(last) if parent else past).changes(spec, sets, tokenizer) + content_changes(last, files)
     if not is_running and (parent or not checkpoint):
         own_changes = [dataclasses.replace(change, weight=Weight.FREE) for change in own_changes]
     own_changes = secrets.masked(own_changes)
     changes = own_changes
     if parent:
-        changes = secrets.masked(continuation.branch_changes(parent, past.changes(spec, sets, tokenizer)))
+        since_parent = past.changes(spec, sets, tokenizer) + content_changes(parent.submission, files)
+        changes = secrets.masked(continuation.branch_changes(parent, since_parent))
     coded = parent.submission if parent else last if checkpoint or (now and now.state in ACTIVE) else None
     code = choose_code(coded, changes, findings, update=consent.update_code)
     with _refusal_as_warning(findings):

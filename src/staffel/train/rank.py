@@ -41,6 +41,7 @@ def train(attempt: Attempt, beacon: Beacon) -> None:
     roll_call.report_versions(attempt, world)
     roll_call.check_shards(sets, world)
     probe(attempt, spec, world, beacon)
+    roll_call.complete_checksums(attempt, sets, world)
     with memory_snapshot(attempt, spec, world):
         start = _start_or_resume(attempt, spec, world, beacon)
         skips = world.from_leader(rollbacks.skipped_ranges(attempt.run) if world.leads else None)
