@@ -95,6 +95,22 @@ def test_an_array_makes_only_the_missing_shards_and_names_a_broken_record(cluste
     assert "done already" in cluster.staffel(*command).stderr
 
 
+def test_a_job_shuffles_what_an_array_has_tokenised(cluster):
+    texts = {name: [f"{name}{number}" for number in range(50)] for name in "abc"}
+    for name, each in texts.items():
+        write_jsonl(f"text/{name}.jsonl", each)
+    command = ("tokenize", "text", "--tokenizer=bytes", "--shuffle")
+    assert cluster.json(*command, "--output=my tokens", "--slurm")["documents"] == 150
+    found = texts_of("my tokens")
+    assert sorted(found) == sorted(text for each in texts.values() for text in each)
+    assert {text[0] for text in found[:30]} == set("abc")
+    assert "done already" in cluster.staffel(*command, "--output=my tokens", "--slurm").stderr
+    assert not list(Path().glob(".my tokens*"))
+    assert "Queued job" in cluster.staffel("shuffle", "my tokens", "--output=there", "--slurm").stderr
+    cluster.staffel("shuffle", "my tokens", "--output=here")
+    assert texts_of("there") == texts_of("here") != found
+
+
 def test_a_copy_that_cannot_succeed_ends_the_run_before_it_gets_any_node(cluster, lab, tmp_path):
     shutil.copytree(lab.root / "code", "project")
     scene = Scene(cluster, lab, tmp_path)

@@ -130,3 +130,11 @@ def test_a_copy_may_not_feed_the_originals_trackers_with_the_code_that_it_keeps(
     with pytest.raises(InputError, match=r"is a copy of .* Add --update-code"):
         lab.freeze(copy)
     assert lab.freeze(copy, update_code=True).identity().run_id != copies.run_id(old)
+
+
+def test_it_keeps_its_split_in_the_form_that_its_own_staffel_reads(lab, old):
+    def cuts(submission):
+        return [{**shard, "file": None} for each in submission.read("data") for shard in each["shards"]]
+
+    stored = cuts(old.last_submission())
+    assert cuts(lab.freeze(old.path, TOKENS, "train.steps=14", "validation.every_steps=0")) == stored

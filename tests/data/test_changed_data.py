@@ -96,7 +96,7 @@ def test_a_changed_index_is_never_read(lab):
         index.seek(34)
         index.write(np.array([199, 201], "<i4").tobytes())
     with pytest.raises(StorageError, match=r"web\.idx has changed"):
-        file.sequences_between(0, file.tokens)
+        file.lengths()
 
 
 @pytest.mark.parametrize("change", [os.utime, copy_again])

@@ -139,8 +139,8 @@ class Lengths:
     def __init__(self, lengths):
         self._lengths, self._ids = lengths, np.repeat(np.arange(1, len(lengths) + 1, dtype=np.uint32), lengths)
 
-    def sequences_between(self, *_):
-        return np.cumsum(self._lengths) - self._lengths, self._lengths
+    def lengths(self):
+        return self._lengths
 
     def read(self, start, count):
         return self._ids[start : start + count] + np.uint32(ANSWER)
@@ -148,7 +148,7 @@ class Lengths:
 
 def test_each_example_that_fits_lies_whole_in_one_sample_with_little_padding():
     lengths = np.random.default_rng(0).lognormal(4, 0.8, 3000).astype(int) + 2
-    examples, seen = Examples([(Lengths(lengths), 0, 0)], 255), []
+    examples, seen = Examples([(Lengths(lengths), 0, lengths.sum())], 255), []
     for sample in (examples.sample(index, 4000) for index in range(examples.windows)):
         assert (sample.is_answer == (sample.ids > 0)).all()
         pieces = np.split(sample.ids, np.flatnonzero(sample.is_start)[1:])
@@ -160,7 +160,7 @@ def test_each_example_that_fits_lies_whole_in_one_sample_with_little_padding():
 
 
 def test_the_packing_stays_as_runs_have_it():
-    examples = Examples([(Lengths(np.array([3, 5, 2, 3, 2, 6, 3, 3, 2])), 0, 0)], 7)
+    examples = Examples([(Lengths(np.array([3, 5, 2, 3, 2, 6, 3, 3, 2])), 0, 29)], 7)
     samples = ["".join(map(str, examples.sample(index, 10).ids)) for index in range(examples.windows)]
     assert samples == ["66666633", "22222111", "44477755", "88899000"]
 

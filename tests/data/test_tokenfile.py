@@ -81,7 +81,7 @@ def test_an_index_that_is_cut_or_changed_is_refused_or_still_cuts_at_the_documen
                 assert [file.token_at(number / 4) for number in range(5)] == [0, 3, 4, 6, 9]
             with suppress(StorageError):
                 assert set(file.last_ids(4)) <= {3, 4, 6, 9}
-            assert file.sequences_between(0, 9)[1].tolist() == list(map(len, docs))
+            assert file.lengths().tolist() == list(map(len, docs))
 
     check()
 

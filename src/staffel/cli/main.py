@@ -8,7 +8,7 @@ from staffel.cli.version import version_option
 
 _COMMANDS = (
     *("submit", "status", "logs", "report", "save", "stop", "diagnose", "check", "plan", "bench"),
-    *("tokenize", "stage", "sync", "export", "site", "image", "schema"),
+    *("tokenize", "shuffle", "stage", "sync", "export", "site", "image", "schema"),
 )
 
 

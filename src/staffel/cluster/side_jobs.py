@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +25,19 @@ _LONGEST_MINUTES = 365 * 24 * 60
 def has_cpu_jobs(spec: Spec) -> bool:
     """A side job in a partition of GPU nodes would hold their GPUs idle."""
     return spec.on_slurm and bool(spec.site.cpu_jobs.partition or not spec.on_gpus)
+
+
+def check_cpu_jobs(spec: Spec, directories: Iterable[Path]) -> None:
+    """Refuse a command's `--slurm` if the site has no CPU jobs that could work in these directories."""
+    if not spec.on_slurm:
+        raise InputError(f"--slurm needs a cluster, and the site is {spec.site.name}. Leave it out, or name a --site.")
+    if not has_cpu_jobs(spec):
+        raise InputError(f"{spec.site.name}'s usual partition has GPUs, which would idle. Name one with --partition.")
+    if spec.site.needs_account and not spec.job.account:
+        raise InputError(f"{spec.site.name} needs an account. Name it with --account.")
+    for directory in directories:
+        if spec.site.hides(directory):
+            raise InputError(f"The compute nodes do not see {directory}. `staffel stage` copies it elsewhere.")
 
 
 def _resources(spec: Spec, **more: Any) -> dict[str, Any]:

@@ -24,6 +24,6 @@ def _documents() -> Iterator[Any]:
     root = Path(sysconfig.get_path("stdlib"))
     packages = [path for path in root.iterdir() if path.is_dir() and path.name not in _LEFT_OUT]
     files = [*root.glob("*.py"), *(file for package in packages for file in package.glob("*.py"))]
-    # Shuffled, so that the held-out end of the file is like the rest.
+    # Shuffled, so that a package's files are not neighbours.
     for file in sorted(files, key=lambda file: seed_of(file.relative_to(root))):
         yield np.append(np.frombuffer(file.read_bytes(), np.uint8), END_OF_DOCUMENT).astype(np.uint16)

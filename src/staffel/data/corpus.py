@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -23,17 +23,25 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+Span = tuple[int, int]  # The first token, and the one after the last.
+
 
 @dataclass(frozen=True)
 class Shard:
-    """Tokens before `train_end` are trained on, and those from there to `validation_end` are held out."""
+    """A token file, and which of its tokens are trained on and which are validated on.
+
+    Megatron's cut holds out the tokens from `train_end` to `validation_end`. Otherwise both are the file's end, and
+    `held_out` lists the spans that are held out.
+    """
 
     file: TokenFile
     train_end: int
     validation_end: int
+    held_out: tuple[Span, ...] | None = None
 
     @classmethod
     def cut(cls, file: TokenFile, split: float | list[float]) -> Shard:
+        """Hold out the file's end, as Megatron's `--split` does."""
         parts = split if isinstance(split, list) else [1 - split, split]
         train, validation = (part / sum(parts) for part in parts[:2])
         if file.has_examples and validation and file.sequences > 1:
@@ -41,6 +49,28 @@ class Shard:
             validation = max(validation, 1 / file.sequences)
             train = min(train, 1 - validation)
         return cls(file, file.token_at(train), file.token_at(train + validation))
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Shard:
+        held_out = tuple(map(tuple, content["held_out"])) if "held_out" in content else None
+        return cls(TokenFile(**content["file"]), content["train_end"], content["validation_end"], held_out)
+
+    def to_json(self) -> dict[str, Any]:
+        """Megatron's cut is stored without `held_out`, so that a run's own, earlier Staffel can read it."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    @property
+    def training_spans(self) -> list[Span]:
+        borders = [0, *itertools.chain(*self.held_out or ()), self.train_end]
+        return list(zip(borders[::2], borders[1::2], strict=True))
+
+    @property
+    def validation_spans(self) -> list[Span]:
+        return [*(self.held_out or ()), (self.train_end, self.validation_end)]
+
+    @property
+    def holds_out(self) -> bool:
+        return any(end > start for start, end in self.validation_spans)
 
 
 class Stream:
@@ -78,8 +108,10 @@ class TokenSet:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> TokenSet:
-        shards = [Shard(**{**shard, "file": TokenFile(**shard["file"])}) for shard in content["shards"]]
-        return cls(content["name"], content["weight"], shards)
+        return cls(content["name"], content["weight"], [Shard.from_json(shard) for shard in content["shards"]])
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "weight": self.weight, "shards": [shard.to_json() for shard in self.shards]}
 
     @property
     def fingerprint(self) -> str:
@@ -91,10 +123,10 @@ class TokenSet:
         return any(shard.file.has_examples for shard in self.shards)
 
     def training(self, seq: int) -> Stream | Examples:
-        return _stream(tuple((shard.file, 0, shard.train_end) for shard in self._ordered()), seq)
+        return _stream(tuple(self._ordered()), seq, is_held_out=False)
 
     def validation(self, seq: int) -> Stream | Examples:
-        return _stream(tuple((shard.file, shard.train_end, shard.validation_end) for shard in self._ordered()), seq)
+        return _stream(tuple(self._ordered()), seq, is_held_out=True)
 
     def _ordered(self) -> list[Shard]:
         return sorted(self.shards, key=lambda shard: shard.file.fingerprint)
@@ -145,6 +177,11 @@ def blends_of(spec: Spec, sets: Sequence[TokenSet]) -> list[Blend]:
     return blends
 
 
-@lru_cache(64)
-def _stream(spans: tuple[tuple[TokenFile, int, int], ...], seq: int) -> Stream | Examples:
+@lru_cache(512)
+def _stream(shards: tuple[Shard, ...], seq: int, *, is_held_out: bool) -> Stream | Examples:
+    spans = [
+        (shard.file, start, end)
+        for shard in shards
+        for start, end in (shard.validation_spans if is_held_out else shard.training_spans)
+    ]
     return Examples(spans, seq) if spans and spans[0][0].has_examples else Stream(spans, seq)

@@ -62,7 +62,7 @@ def width(dtype: str) -> int:
 
 def extent(index: BinaryIO, dtype: str, sequences: int, sequence: int) -> tuple[int, int]:
     """The bytes of the `.bin` at which a sequence starts and ends."""
-    start = _number(index, 8, _HEADER.size + 4 * sequences + 8 * sequence)
+    start = _number(index, 8, place_of_starts(sequences) + 8 * sequence)
     return start, start + _number(index, 4, _HEADER.size + 4 * sequence) * width(dtype)
 
 
@@ -75,13 +75,27 @@ def place_of_lengths(sequences: int) -> tuple[int, int]:
     return _HEADER.size, 4 * sequences
 
 
-def document_end(index: BinaryIO, sequences: int, share: float) -> int:
-    """The sequence that follows the document at this share of the file. One may hold several, one a sentence."""
-    boundaries = _HEADER.unpack(os.pread(index.fileno(), _HEADER.size, 0))[-1]
-    if boundaries < 2:
-        return sequences
-    place = _HEADER.size + 12 * sequences + 8 * (1 + int(share * (boundaries - 2)))
-    return min(sequences, max(0, _number(index, 8, place)))
+def place_of_starts(sequences: int) -> int:
+    """Return where the index lists each sequence's first byte, in 64 bits."""
+    return _HEADER.size + 4 * sequences
+
+
+def place_of_boundaries(sequences: int) -> int:
+    """Return where the index lists each document's first sequence, in 64 bits."""
+    return _HEADER.size + 12 * sequences
+
+
+def document_count(index: BinaryIO, sequences: int) -> int:
+    """Megatron's `--split-sentences` makes several sequences of a document. Other files have one for each."""
+    boundaries: int = _HEADER.unpack(os.pread(index.fileno(), _HEADER.size, 0))[-1]
+    return boundaries - 1 if boundaries > 1 else sequences
+
+
+def first_sequence(index: BinaryIO, sequences: int, documents: int, document: int) -> int:
+    """Return the sequence at which a document starts, or after the last document, the number of sequences."""
+    if document in (0, documents) or documents == sequences:
+        return sequences if document == documents else document
+    return min(sequences, max(0, _number(index, 8, place_of_boundaries(sequences) + 8 * document)))
 
 
 def _number(index: BinaryIO, size: int, place: int) -> int:
@@ -96,7 +110,7 @@ def _read_index(index: BinaryIO) -> tuple[str, int, int]:
     _, version, code, sequences, boundaries = _HEADER.unpack(header)
     if version != 1 or code not in _TYPES:
         raise StorageError(f"{index.name} has version {version} and type code {code}. Staffel reads whole-number ids.")
-    if os.fstat(index.fileno()).st_size < _HEADER.size + 12 * sequences + 8 * boundaries:
+    if os.fstat(index.fileno()).st_size < place_of_boundaries(sequences) + 8 * boundaries:
         raise StorageError(f"{index.name} is cut short: it lacks room for its {sequences:,} sequences. Copy it again.")
     if not sequences:
         return _TYPES[code], 0, 0

@@ -39,7 +39,7 @@ class Examples:
         import numpy as np
 
         self._files, self._room = [file for file, _, _ in spans], seq + 1
-        starts, lengths = zip(*(file.sequences_between(start, end) for file, start, end in spans), strict=True)
+        starts, lengths = zip(*_examples_in(spans), strict=True)
         self._file_ends = list(itertools.accumulate(map(len, starts)))
         self._starts, self._lengths = np.concatenate(starts), np.concatenate(lengths)
         self._by_length = np.argsort(self._lengths, kind="stable")
@@ -68,6 +68,18 @@ class Examples:
             is_start[[end, end + len(ids)]] = True
             end += len(ids)
         return Sample(stored % ANSWER, stored >= ANSWER, is_start[:-1])
+
+
+def _examples_in(spans: Sequence[tuple[TokenFile, int, int]]) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int32]]]:
+    """Yield the first tokens and the lengths of each span's examples."""
+    import numpy as np
+
+    for file, spans_of_file in itertools.groupby(spans, key=lambda span: span[0]):
+        lengths = file.lengths()
+        starts = np.cumsum(lengths, dtype=np.int64) - lengths
+        for _, start, end in spans_of_file:
+            within = slice(*np.searchsorted(starts, [start, end]))
+            yield starts[within], lengths[within]
 
 
 def _first_fit_decreasing(counts: list[int], room: int) -> Iterator[_Pattern]:

@@ -84,12 +84,15 @@ class Partial:
         (self._directory / "whole.bin").symlink_to("ids")
         return header.read_header(str(self._directory / "whole"))
 
-    def publish(self, provenance: Provenance) -> None:
+    def publish(self, provenance: Provenance | None) -> None:
         """Between the last two renames, the pair lacks its index, and so cannot be taken for whole."""
-        provenance.write(str(self._directory / "whole"))
-        for name in ("whole.idx", f"whole{SUFFIX}"):
-            rights.narrow(self._directory / name, self._readers)
-        (self._directory / f"whole{SUFFIX}").replace(self._prefix + SUFFIX)
+        rights.narrow(self._directory / "whole.idx", self._readers)
+        if provenance:
+            provenance.write(str(self._directory / "whole"))
+            rights.narrow(self._directory / f"whole{SUFFIX}", self._readers)
+            (self._directory / f"whole{SUFFIX}").replace(self._prefix + SUFFIX)
+        else:
+            Path(self._prefix + SUFFIX).unlink(missing_ok=True)
         Path(f"{self._prefix}.idx").unlink(missing_ok=True)
         (self._directory / "ids").replace(f"{self._prefix}.bin")
         (self._directory / "whole.idx").replace(f"{self._prefix}.idx")

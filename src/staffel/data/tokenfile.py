@@ -54,23 +54,31 @@ class TokenFile:
         with Path(f"{self.prefix}.idx").open("rb") as index:
             return self._first_token(index, round(share * self.sequences))
 
-    def sequences_between(self, start: int, end: int) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
-        """The first tokens and the lengths of those that begin between two tokens."""
+    def lengths(self) -> NDArray[np.int32]:
+        """Return the lengths of all sequences."""
         import numpy as np
 
         lengths = np.frombuffer(self._bytes(".idx", *header.place_of_lengths(self.sequences)), "<i4")
         if lengths.min(initial=0) < 0 or lengths.sum(dtype=np.int64) != self.tokens:
             raise header.damage(f"{self.prefix}.idx")
-        starts = np.cumsum(lengths, dtype=np.int64) - lengths
-        within = slice(*np.searchsorted(starts, [start, end]))
-        return starts[within], lengths[within]
+        return lengths
+
+    def document_count(self) -> int:
+        with Path(f"{self.prefix}.idx").open("rb") as index:
+            return header.document_count(index, self.sequences)
+
+    def document_starts(self, documents: Iterable[int]) -> list[int]:
+        """Return the first token of each of these documents. The one after the last starts at the file's end."""
+        with Path(f"{self.prefix}.idx").open("rb") as index:
+            count = header.document_count(index, self.sequences)
+            sequences = (header.first_sequence(index, self.sequences, count, document) for document in documents)
+            return [self._first_token(index, sequence) for sequence in sequences]
 
     def last_ids(self, count: int) -> list[int]:
         """The ids that end so many documents, from all over the file."""
-        with Path(f"{self.prefix}.idx").open("rb") as index:
-            following = {header.document_end(index, self.sequences, place / (count - 1)) for place in range(count)}
-            ends = sorted({self._first_token(index, sequence) for sequence in following})
-        return [int(self.read(end - 1, 1)[0]) for end in ends if 0 < end <= self.tokens]
+        documents = self.document_count()
+        following = {1 + (documents - 1) * place // (count - 1) for place in range(count)}
+        return [int(self.read(end - 1, 1)[0]) for end in sorted(set(self.document_starts(following))) if end]
 
     def read(self, start: int, count: int) -> NDArray[np.integer]:
         import numpy as np

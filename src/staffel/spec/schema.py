@@ -211,7 +211,7 @@ class Validation:
     every_steps: int = key(1000, "Validate this often, and at the end. 0 turns validation off.", least=0)
     batches: int = key(1, "Global batches for each set. They are the same samples each time.", least=1)
     split: float | list[float] = key(
-        0.005, "Share of each shard's documents to hold out, or Megatron's `990,5,5`.", least=0
+        0.005, "Share of each set's documents to hold out, from all over it, or Megatron's `990,5,5`.", least=0
     )
     sets: list[DataSet] = key([], "Further sets, used whole and only for validation.")
 

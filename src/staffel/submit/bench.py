@@ -156,7 +156,7 @@ def _verbatim(key: str, text: object) -> str:
 
 def _staging(spec: Spec, workshop: Path) -> list[str]:
     """Only what the nodes cannot see is worth a copy. It goes where the real run will find it."""
-    sets = survey.survey(spec, Findings(dry_run=True), workshop, {}) if spec.data.stage != "none" else []
+    sets = survey.survey(spec, Findings(dry_run=True), workshop, {}, None) if spec.data.stage != "none" else []
     staging = plan_staging(spec, [shard.file for each in sets for shard in each.shards])
     if staging and any(file.is_hidden for file in staging.files):
         return ["data.stage=scratch", _verbatim("data.stage_dir", stage_directory(spec))]

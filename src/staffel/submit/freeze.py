@@ -31,7 +31,7 @@ def freeze(proposal: Proposal, workshop: Path, earlier_jobs: Sequence[str], file
         draft.path.mkdir()
         draft.write("spec", dataclasses.asdict(proposal.secrets.public_spec))
         sets = survey.moved(proposal.sets, workshop, run.own_data)
-        draft.write("data", [dataclasses.asdict(each) for each in sets])
+        draft.write("data", [each.to_json() for each in sets])
         draft.write("checksums", checksums_to_freeze(run, sets, proposal.changes))
         draft.write("pinning", [dataclasses.asdict(pin) for pin in proposal.pins])
         draft.write("origins", dataclasses.asdict(proposal.origins))

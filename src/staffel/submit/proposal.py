@@ -143,7 +143,7 @@ def propose(
     past = _Past.of(parent.submission if parent else last)
     sharing.settle(spec, past.spec, is_named="share" in origins.chosen)
     kept = survey.files_to_keep(spec, past.spec, past.sets) if (is_amended or parent) and past.spec else {}
-    sets = survey.survey(spec, findings, workshop, kept)
+    sets = survey.survey(spec, findings, workshop, kept, parent.submission if parent else last)
     vouched = past.tokenizer if past.spec and past.spec.data.tokenizer == spec.data.tokenizer else None
     tokenizer = check_vocabulary(spec, sets, findings, vouched=vouched)
     if spec.checkpoint.export:

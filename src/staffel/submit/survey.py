@@ -10,25 +10,32 @@ from staffel.data.corpus import Shard, TokenSet
 from staffel.data.packing import Examples
 from staffel.data.tokenfile import TokenFile, check_ids, find_prefixes
 from staffel.errors import InputError, StaffelError
-from staffel.run.directory import Run
+from staffel.run.directory import Run, Submission
 from staffel.spec import ramp
 from staffel.spec.derive import BUILTIN, names_examples
 from staffel.spec.findings import Findings
 from staffel.spec.schema import DataSet, Spec
 from staffel.spec.validate import validate
+from staffel.submit.overlap import check_overlap
+from staffel.submit.sortedness import warn_if_sorted
+from staffel.submit.split import Split
 
 # What is read of each set to check its ids. The ranks check every sample as they read it.
 _SCAN_TOKENS = 1 << 24
 _PROBE_TOKENS = 1 << 14
 
 
-def survey(spec: Spec, findings: Findings, workshop: Path, kept: Mapping[str, list[TokenFile]]) -> list[TokenSet]:
+def survey(
+    spec: Spec, findings: Findings, workshop: Path, kept: Mapping[str, list[TokenFile]], past: Submission | None
+) -> list[TokenSet]:
     """The sets that could be opened. `kept` has the files of sets that are not to be looked up again.
+
+    `past` is the submission that the new one follows: the run's last, or in a new branch the parent's.
 
     A built-in corpus or examples that the run does not have yet are written into `workshop`. The spec gets the keys
     that follow from the data.
     """
-    found = []
+    found, split = [], Split(spec, past)
     for group, data_sets in (("data.sets", spec.data.sets), ("validation.sets", spec.validation.sets)):
         for index, data_set in enumerate(data_sets):
             key = f"{group}.{index}.path"
@@ -37,8 +44,8 @@ def survey(spec: Spec, findings: Findings, workshop: Path, kept: Mapping[str, li
             try:
                 if not (files := _files(data_set, spec, workshop, kept.get(data_set.name), findings, key)):
                     continue
-                found.append(_token_set(data_set, files, spec, trains=group == "data.sets"))
-                _check(found[-1], spec, findings, key)
+                found.append(_token_set(data_set, files, spec, split if group == "data.sets" else None))
+                _check(found[-1], spec, split, findings, key)
             except FileNotFoundError as missing:
                 findings.absent(
                     (key, "data.root"),
@@ -48,6 +55,13 @@ def survey(spec: Spec, findings: Findings, workshop: Path, kept: Mapping[str, li
             except StaffelError as error:
                 findings.error(key, f"set {data_set.name}: {error}")
     _check_distinct(found, findings)
+    _check_something_is_validated(spec, found, split, findings)
+    if not findings.errors:
+        known = (
+            {shard["file"]["fingerprint"] for each in past.read("data") for shard in each["shards"]} if past else set()
+        )
+        check_overlap(found, known, findings)
+        warn_if_sorted(found, known, findings)
     _settle(spec, found, findings)
     return found
 
@@ -120,26 +134,28 @@ def _open_builtin(name: str, run: Run, workshop: Path) -> TokenFile:
     )
 
 
-def _token_set(data_set: DataSet, files: list[TokenFile], spec: Spec, *, trains: bool) -> TokenSet:
+def _token_set(data_set: DataSet, files: list[TokenFile], spec: Spec, split: Split | None) -> TokenSet:
+    """Without a `split`, the set is only validated on."""
     files = list({file.prefix: file for file in files if file.tokens}.values())
     if len(kinds := {file.has_examples: file.prefix for file in files}) > 1:
         raise InputError(f"{kinds[True]} holds examples, and {kinds[False]} plain text. Give each a set of its own.")
-    if not trains:
+    if not split:
         return TokenSet(data_set.name, None, [Shard(file, 0, file.tokens) for file in files])
-    shards = [Shard.cut(file, spec.validation.split) for file in files]
-    size = float(sum(shard.train_end for shard in shards))
+    shards = split.shards(files)
+    size = float(sum(end - start for shard in shards for start, end in shard.training_spans))
     if True in kinds and spec.model.seq:
         # With its padding, so that sets without weights end their epochs together.
         size = float(TokenSet("", None, shards).training(spec.model.seq).windows * spec.model.seq)
     return TokenSet(data_set.name, size if data_set.weight is None else data_set.weight, shards)
 
 
-def _check(token_set: TokenSet, spec: Spec, findings: Findings, key: str) -> None:
+def _check(token_set: TokenSet, spec: Spec, split: Split, findings: Findings, key: str) -> None:
     if not findings.usable(("model.seq", "model.vocab")):
         return
     name, seq = token_set.name, spec.model.seq
     training, validation = token_set.training(seq), token_set.validation(seq)
     holds_out = spec.validation.split[1] if isinstance(spec.validation.split, list) else spec.validation.split
+    holds_out = holds_out and not split.is_trained_on_whole(token_set)
     if isinstance(training, Examples) and isinstance(validation, Examples):
         _check_examples(token_set, training, validation, spec, findings, key)
     elif token_set.weight is not None and not training.windows:
@@ -170,11 +186,26 @@ def _check_examples(
         return findings.error(("model.seq", key), f"{text}. The longest needs {longest - 1}. Raise it{leave_out}.")
     if too_long:
         findings.warn("data.skip_long", f"{text}, and are left out.")
-    holds_out = any(shard.validation_end > shard.train_end for shard in token_set.shards)
+    holds_out = any(shard.holds_out for shard in token_set.shards)
     if token_set.weight is not None and not training.count:
         findings.error((key, "validation.split"), f"{name} has no example to train on. Lower validation.split.")
     elif spec.validation.every_steps and holds_out and not held_out.count:
         findings.warn((key, "validation.split"), f"{name} has no example left to validate on. Raise validation.split.")
+
+
+def _check_something_is_validated(spec: Spec, sets: list[TokenSet], split: Split, findings: Findings) -> None:
+    wants_holdout = spec.validation.every_steps and spec.validation.split and not spec.validation.sets
+    if (
+        wants_holdout
+        and split.began_without_validation
+        and sets
+        and all(split.is_trained_on_whole(each) for each in sets)
+    ):
+        findings.error(
+            ("validation.every_steps", "validation.split"),
+            "the run began with validation off, so it trains on all of its data and has nothing held out. "
+            "Name other data in validation.sets, or set validation.every_steps=0.",
+        )
 
 
 def _scan_ids(file: TokenFile, vocab: int, budget_tokens: int) -> None:

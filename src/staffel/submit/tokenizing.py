@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from staffel.cluster import slurm
-from staffel.cluster.side_jobs import has_cpu_jobs, queue_side_jobs
+from staffel.cluster.side_jobs import check_cpu_jobs, queue_side_jobs
 from staffel.data.header import SUFFIXES
 from staffel.data.partial import last_mark
 from staffel.data.provenance import SUFFIX, Provenance
@@ -36,7 +36,7 @@ class Array:
 
     def queue(self, spec: Spec, most_jobs: int, *, overwrite: bool, skip_broken: bool) -> str | None:
         """For the shards that are missing. None if there are none."""
-        self._check(spec)
+        check_cpu_jobs(spec, {self._directory, *(Path(path).parent for it in self._orders for path in it.inputs)})
         missing = [n for n, order in enumerate(self._orders) if not order.result(self._tokenizer, overwrite=overwrite)]
         if missing:
             look_into(self._orders[missing[0]], self._watcher)
@@ -76,21 +76,6 @@ class Array:
             InputError if failures and all(status == InputError.exit_status for _, status in failures) else StaffelError
         )
         raise kind("\n".join([*(message for message, _ in failures[:_FAILURES_SHOWN]), summary]))
-
-    def _check(self, spec: Spec) -> None:
-        if not spec.on_slurm:
-            raise InputError(
-                f"--slurm needs a cluster, and the site is {spec.site.name}. Leave it out, or name a --site."
-            )
-        if not has_cpu_jobs(spec):
-            raise InputError(
-                f"{spec.site.name}'s usual partition has GPUs, which would idle. Name one with --partition."
-            )
-        if spec.site.needs_account and not spec.job.account:
-            raise InputError(f"{spec.site.name} needs an account. Name it with --account.")
-        for directory in {self._directory, *(Path(path).parent for order in self._orders for path in order.inputs)}:
-            if spec.site.hides(directory):
-                raise InputError(f"The compute nodes do not see {directory}. `staffel stage` copies it elsewhere.")
 
     def _clear(self, missing: Sequence[int], *, overwrite: bool) -> None:
         """Shards from other inputs would be trained on with ours, if a job failed to replace them."""

@@ -1,0 +1,194 @@
+"""Sorts documents by a key, out of core. They are dealt into piles by ranges of the key until a pile fits in memory."""
+
+import itertools
+import math
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from staffel.errors import StorageError, naming
+from staffel.run.directory import read_json, write_json
+
+MEMORY_BYTES = 1 << 25
+# What numpy's arrays take for each document in memory, besides its ids.
+DOCUMENT_BYTES = 64
+ALL_KEYS = range(1 << 64)
+_MOST_PILES = 512
+# Piles differ by chance, and one that is too large costs another pass.
+_FILL = 0.85
+_MARK_SECONDS = 10.0
+_SYNC_THREADS = 8
+_ENTRY = np.dtype([("key", "<u8"), ("size", "<i8")])
+
+
+class LostPileError(StorageError):
+    """A purge or a crash has taken some of the temporary files."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Documents in memory."""
+
+    ids: bytes | memoryview
+    keys: NDArray[np.uint64]
+    sizes: NDArray[np.int64]  # In bytes.
+
+    def joined(self, documents: NDArray[np.intp], ends: NDArray[np.int64]) -> Iterator[bytes]:
+        """Yield the ids of these documents, a few hundred at a time. `ends` is the running sum of `sizes`."""
+        ids = memoryview(self.ids)
+        for first in range(0, len(documents), 256):
+            some = documents[first : first + 256]
+            places = zip((ends[some] - self.sizes[some]).tolist(), ends[some].tolist(), strict=True)
+            yield b"".join([ids[start:end] for start, end in places])
+
+
+class Source(Protocol):
+    documents: int
+    size: int  # Of the ids, in bytes.
+
+    def chunks(self, first_document: int) -> Iterator[Chunk]: ...
+
+    def remove(self) -> None:
+        """Free what is no longer needed once the documents are safe elsewhere."""
+
+
+@dataclass
+class Pile:
+    """Two temporary files: the ids of its documents, and each document's key and size."""
+
+    path: Path
+    documents: int = 0
+    size: int = 0
+
+    def append(self, chunk: Chunk, documents: NDArray[np.intp], ends: NDArray[np.int64]) -> None:
+        entries = np.empty(len(documents), _ENTRY)
+        entries["key"], entries["size"] = chunk.keys[documents], chunk.sizes[documents]
+        with naming(self.path), self._ids.open("ab") as ids, self._entries.open("ab") as table:
+            ids.writelines(chunk.joined(documents, ends))
+            table.write(entries.tobytes())
+        self.documents, self.size = self.documents + len(entries), self.size + int(entries["size"].sum())
+
+    def sync(self) -> None:
+        for path in (self._ids, self._entries):
+            with naming(path), path.open("ab") as file:
+                os.fsync(file.fileno())
+
+    def cut_to_size(self) -> None:
+        """Drop what was written after the last mark."""
+        for path, size in ((self._ids, self.size), (self._entries, self.documents * _ENTRY.itemsize)):
+            with path.open("ab") as file:
+                if file.tell() < size:
+                    raise LostPileError(f"{path} has lost some of its content.")
+                file.truncate(size)
+
+    def chunks(self, first_document: int) -> Iterator[Chunk]:
+        self.cut_to_size()
+        with self._ids.open("rb") as ids, self._entries.open("rb") as table:
+            block_documents, done = MEMORY_BYTES // DOCUMENT_BYTES, 0
+            while len(entries := np.fromfile(table, _ENTRY, min(block_documents, self.documents - done))):
+                skipped = max(0, first_document - done)
+                done += len(entries)
+                ids.seek(int(entries["size"][:skipped].sum()), os.SEEK_CUR)
+                for part in np.split(entries[skipped:], chunk_borders(entries["size"][skipped:])):
+                    yield Chunk(ids.read(int(part["size"].sum())), part["key"], part["size"])
+
+    def remove(self) -> None:
+        self._ids.unlink(missing_ok=True)
+        self._entries.unlink(missing_ok=True)
+
+    @property
+    def _ids(self) -> Path:
+        return self.path.with_suffix(".ids")
+
+    @property
+    def _entries(self) -> Path:
+        return self.path.with_suffix(".entries")
+
+
+def chunk_borders(sizes: NDArray[np.int64]) -> NDArray[np.intp]:
+    """Return where to split documents into chunks. Only its first document can take a chunk beyond `MEMORY_BYTES`."""
+    numbers = (np.cumsum(sizes + DOCUMENT_BYTES) - 1) // MEMORY_BYTES
+    return np.flatnonzero(np.diff(numbers)) + 1
+
+
+class Output(Protocol):
+    next_key: int  # All documents with a lower key have been written.
+
+    def write(self, chunk: Chunk, order: NDArray[np.intp], next_key: int) -> None: ...
+
+    def when_safe(self, action: Callable[[], None]) -> None:
+        """Call `action` once all that has been written would outlast a crash."""
+
+
+def sort_into(output: Output, source: Source, directory: Path, keys: range, moved: Callable[[int], None]) -> None:
+    """Write the documents in the order of their keys. After a kill, the same call goes on from what `directory` has.
+
+    `moved` is told the bytes that the first dealing has put into piles.
+    """
+    if output.next_key >= keys.stop:
+        pass
+    elif (count := _pile_count(source)) == 1:
+        chunks = list(source.chunks(0))
+        whole = Chunk(
+            b"".join(chunk.ids for chunk in chunks),
+            np.concatenate([np.empty(0, np.uint64), *(chunk.keys for chunk in chunks)]),
+            np.concatenate([np.empty(0, np.int64), *(chunk.sizes for chunk in chunks)]),
+        )
+        output.write(whole, np.argsort(whole.keys), keys.stop)
+    else:
+        borders = [keys.start + (keys.stop - keys.start) * number // count for number in range(count + 1)]
+        piles = _deal(source, directory, borders, moved)
+        source.remove()
+        for pile, (first, end) in zip(piles, itertools.pairwise(borders), strict=True):
+            sort_into(output, pile, pile.path, range(first, end), lambda _: None)
+    output.when_safe(source.remove)
+    output.when_safe(lambda: shutil.rmtree(directory, ignore_errors=True))
+
+
+def _pile_count(source: Source) -> int:
+    """Where one dealing is not enough, all of them make equally many piles."""
+    memory = source.size + source.documents * DOCUMENT_BYTES
+    if memory <= MEMORY_BYTES or source.documents < 2:
+        return 1
+    needed = min(memory / (MEMORY_BYTES * _FILL), source.documents)
+    return math.ceil(needed ** (1 / math.ceil(math.log(needed, _MOST_PILES))))
+
+
+def _deal(source: Source, directory: Path, borders: list[int], moved: Callable[[int], None]) -> list[Pile]:
+    directory.mkdir(exist_ok=True)
+    mark, piles = directory / "mark.json", [Pile(directory / str(number)) for number in range(len(borders) - 1)]
+    with suppress(FileNotFoundError):
+        piles = [Pile(pile.path, *sizes) for pile, sizes in zip(piles, read_json(mark), strict=True)]
+    if (done := sum(pile.documents for pile in piles)) == source.documents:
+        return piles
+    for pile in piles:
+        pile.cut_to_size()
+    inner_borders, marked = np.array(borders[1:-1], np.uint64), time.monotonic()
+    for chunk in source.chunks(done):
+        order, ends = np.argsort(chunk.keys), np.cumsum(chunk.sizes)
+        for pile, documents in zip(
+            piles, np.split(order, np.searchsorted(chunk.keys[order], inner_borders)), strict=True
+        ):
+            if len(documents):
+                pile.append(chunk, documents, ends)
+        moved(sum(pile.size for pile in piles))
+        if time.monotonic() - marked > _MARK_SECONDS:
+            _set_mark(mark, piles)
+            marked = time.monotonic()
+    _set_mark(mark, piles)
+    return piles
+
+
+def _set_mark(path: Path, piles: list[Pile]) -> None:
+    with ThreadPoolExecutor(_SYNC_THREADS) as pool:
+        list(pool.map(Pile.sync, piles))
+    write_json(path, [[pile.documents, pile.size] for pile in piles])
