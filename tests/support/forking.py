@@ -13,7 +13,13 @@ _CONTEXT.set_forkserver_preload(["staffel.train.rank"])
 def in_own_process(function, *arguments):
     """For code that patches torch or joins a process group. Returns its result, or raises its error."""
     with _CONTEXT.Pool(1) as pool:
-        return pool.apply_async(function, arguments).get(timeout=240)
+        result = pool.apply_async(function, arguments)
+        result.wait(240)
+        if result.ready():
+            # The trainer catches the TERM with which the pool would end its worker.
+            pool.close()
+            pool.join()
+        return result.get(0)
 
 
 class ForkedRanks:

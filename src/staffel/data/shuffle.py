@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -104,8 +105,8 @@ class Shuffle:
                 {"seed": self.seed, "recipe": self.recipe, "fingerprint": written.fingerprint},
             )
             rights.narrow(Path(self.prefix + SUFFIX), readers)
-            facts = {"fingerprint": written.fingerprint, "recipe": self.recipe, "shards": None}
-            partial.publish(record and dataclasses.replace(record, **facts))  # type: ignore[arg-type]
+            facts: dict[str, Any] = {"fingerprint": written.fingerprint, "recipe": self.recipe, "shards": None}
+            partial.publish(record and dataclasses.replace(record, **facts))
 
 
 def recipe_of(seed: int, sources: object) -> str:
@@ -202,10 +203,9 @@ def _common_record(files: Sequence[TokenFile]) -> Provenance | None:
                 raise InputError(f"{first} and {prefix} were made with different {words}. Tokenise one of them again.")
     if len(known) < len(records):
         return None
-    counts = [field.name for field in dataclasses.fields(ours) if type(getattr(ours, field.name)) is int]
-    return dataclasses.replace(
-        ours, **{name: sum(getattr(each, name) or 0 for each in known.values()) for name in counts}
-    )
+    counts = [field.name for field in dataclasses.fields(ours) if field.type is int]
+    sums: dict[str, Any] = {name: sum(getattr(each, name) for each in known.values()) for name in counts}
+    return dataclasses.replace(ours, **sums)
 
 
 if __name__ == "__main__":
