@@ -131,6 +131,8 @@ def test_stop_takes_a_queued_job_out_of_the_queue(cluster):
     run = run_of(cluster.json("submit", "tiny", *HELD))
     assert cluster.json("status", "tiny")["state"] == "queued"
     run.path.rename("runs/moved")
+    # The first jobs would look for the run at its old path.
+    assert "Queued job" in cluster.staffel("submit", "moved").stdout
     assert "already queued" in cluster.staffel("submit", "moved").stdout
     assert cluster.json("stop", "moved")["state"] == "stopped"
     assert cluster.jobs() == []

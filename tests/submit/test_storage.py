@@ -116,7 +116,7 @@ def test_a_deleted_run_goes_on_from_its_archive(lab, archived, target):
     lab.supervise(lab.freeze(lab.spec if target == "spec" else target, *changes, update=True))
     assert series(archived) == series(lab.reference())
     assert (events(archived, "resumed")[0]["step"], archived.last_attempt()) == (6, 2)
-    assert steps(copy) == [10, 8, 4]
+    assert steps(copy) == [10, 8, 6, 4]
 
 
 @pytest.mark.slow
@@ -124,7 +124,7 @@ def test_a_purge_of_single_files_is_made_good_and_damage_in_the_archive_is_passe
     shutil.rmtree(archived.submission(1).path)
     (archived.path / "run.json").unlink()
     archived.events.path.unlink()
-    archived.record("left", submission=1, job_id="7")
+    Run(archived.path).record("left", submission=1, job_id="7")
     for each in checkpoints.committed(archived):
         next(each.path.glob("*.distcp")).unlink()
     file = next(Path("archive/small/checkpoints/step_0000006").glob("*.distcp"))
@@ -162,7 +162,7 @@ def test_a_run_goes_on_in_another_place_and_keeps_its_archive(lab, archived):
     shutil.rmtree(archived.path)
     staffel("stage", "archive/small", "new")
     run = lab.supervise(lab.freeze("new", "train.steps=10"))
-    assert (run.path.name, run.last_attempt(), steps(Run(Path("archive/small")))) == ("new", 2, [10, 8, 4])
+    assert (run.path.name, run.last_attempt(), steps(Run(Path("archive/small")))) == ("new", 2, [10, 8, 6, 4])
 
 
 @pytest.mark.slow

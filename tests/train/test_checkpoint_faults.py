@@ -120,7 +120,7 @@ def test_an_attempt_that_lost_the_lease_commits_nothing(lab):
 def test_pruning_keeps_the_newest_and_the_permanent(lab):
     run = lab.train("checkpoint.every_steps=1", "checkpoint.keep_last=2", "checkpoint.keep_every=4")
     kept = {each.step: each.manifest.permanent for each in checkpoints.committed(run)}
-    assert kept == {4: True, 8: True, 9: False, 10: False}
+    assert kept == {4: True, 8: True, 9: False, 10: True}
     assert len(list(run.checkpoints.iterdir())) == 4
 
 

@@ -65,11 +65,12 @@ def test_a_profile_that_cannot_be_taken_is_refused(lab, override, said):
 
 @pytest.mark.parametrize(
     ("rank", "task", "printed"),
-    [(1, "train", "under echo rank"), (0, "train", "rank"), (2, "train", "rank"), (1, "replay", "rank")],
+    [(1, "train", "0077\nrank"), (0, "train", "rank"), (2, "train", "rank"), (1, "replay", "rank")],
 )
 def test_only_the_chosen_ranks_train_under_the_profiler(rank, task, printed):
     place = {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": "32", "STAFFEL_TASK": task}
-    command = ["bash", ROOT / "launch/rank.sh", ".", "--on-ranks", "1,20", "echo", "under", "--", "echo", "rank"]
+    profiler = ["bash", "-c", 'umask; exec "$@"', "profiler"]
+    command = ["bash", ROOT / "launch/rank.sh", ".", "--on-ranks", "1,20", *profiler, "--", "echo", "rank"]
     assert subprocess.check_output(command, env=os.environ | place, text=True).strip() == printed
 
 

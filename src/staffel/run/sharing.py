@@ -160,7 +160,10 @@ def forbid_writing(directory: Path) -> None:
 
 def _put_in_force(run: Run, *, share: bool) -> None:
     if not share:
-        return forbid_writing(run.path)
+        _close(run.path, run.path.stat())
+        # This process may have begun while the run was shared, and would then leave the group its way in.
+        with writing_to(run):
+            return forbid_writing(run.path)
     group = group_for(run)
     for path, found in _walk(run.path):
         with suppress(FileNotFoundError, PermissionError):
