@@ -8,12 +8,17 @@
 # kind    How much the line tells, from most to least:
 #           cause     (the default) a root cause
 #           death     a process died of a signal; `abort` if it raised the signal itself
+#           traceback an exception whose meaning is known. Its pattern starts with the exception's name.
 #           stall     a rank waited in vain, which the job's later end does not explain
 #           end       Slurm ended the job, which explains all that follows
 #           echo      follows from something else; `teardown` if deaths after it are Slurm's doing
 #           warning   can be survived: counts only to explain victims' lines, or as a log's last word
 #           notice    the same, but normal unless the job's other hosts differ
-#         Among stalls, ends and echoes, the earlier entry is the more telling.
+#           reason    no failure by itself, but quoted beside one of the entries that `explains` lists
+#           finish    the trainer reached its end, so it survived what came before
+#         Among stalls, ends, echoes and reasons, the earlier entry is the more telling.
+# raised_in
+#         Python functions. An exception from one of them has this meaning, unless its message matches another entry.
 # alone, everywhere
 #         What changes if one of several hosts reports it, or most do. Nobody is blamed for what most hosts report.
 # says    What happened and, where a person must act, what to change.
@@ -91,6 +96,16 @@
   says: Slurm could not start the tasks on a node.
   everywhere: {cause: network, retry: "yes", says: Slurm could not start the tasks on most nodes.}
   source: Slurm, src/api/step_launch.c and src/common/slurm_errno.c
+- name: batch-script-lost
+  match: ['execve\(\): \S{1,200}/job\d+/slurm_script: No such file']
+  means: [hardware, once, suspect]
+  says: slurmd could not run its own copy of the job's script, so the node's spool directory is broken. If other nodes fail too, check the script's `#!` line.
+  source: Slurm, src/slurmd/slurmstepd/task.c and mgr.c
+- name: prolog
+  match: ['Prolog hung on node (?P<hosts>[\w.-]*\w)', 'error: TaskProlog failed', 'error: .{0,80}Job prolog failed']
+  means: [hardware, "yes", suspect]
+  says: The site's prolog failed or hung on a node.
+  source: Slurm, src/slurmd/common/slurmd_common.c, src/slurmd/slurmstepd/task.c and src/common/slurm_errno.c
 
 # Slurm: the end of a job or step
 - name: job-node-failure
@@ -262,6 +277,27 @@
   means: [config, once, neither]
   says: MIOpen failed, usually over a cache that nodes share. Point MIOPEN_USER_DB_PATH at a node's own disk.
   source: Bug reports (ROCm/MIOpen)
+- name: attention-backend
+  match: ['No dot product attention backend is available', 'Error: No available kernel\. +Aborting execution']
+  means: [config, "no", neither]
+  says: No attention kernel supports these settings on this GPU. For Transformer Engine, NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 shows why each was passed over.
+  source: Transformer Engine, pytorch/attention/dot_product_attention/dot_product_attention.py; torch, libtorch_cpu.so
+- name: precision-unsupported
+  match:
+    - 'Error: .{0,80}(required for \w*FP[48] |FP8 execution requires|is not supported on \S+ architectures)'
+    - 'Error: .{0,80}requires (a GPU with )?compute capability'
+    - 'Error: FlashAttention only supports? '
+  means: [config, "no", neither]
+  says: This GPU, CUDA version or tensor shape does not support the precision or kernel that was asked for.
+  source: Transformer Engine, pytorch/quantization.py and utils.py; bug reports (Dao-AILab/flash-attention)
+- name: transformer-engine-install
+  match:
+    - 'Error: Transformer Engine package version mismatch'
+    - 'Error: Found empty .transformer-engine. meta package'
+    - 'Error: (Could not find shared object file for Transformer Engine|\S+ shared object not found)'
+  means: [config, "no", neither]
+  says: Transformer Engine is installed only in part, or cannot find CUDA's libraries. Install it again for this torch and CUDA.
+  source: Transformer Engine, common/__init__.py
 
 # NCCL, RCCL and gloo: settings
 - name: shared-gpu
@@ -297,6 +333,18 @@
   means: [config, "no", neither]
   says: NCCL mixed InfiniBand and Ethernet adapters. Name those of one kind in NCCL_IB_HCA.
   source: NCCL, src/transport/net_ib/connect.cc
+- name: nccl-topology
+  match: ['Could not find (NET with id|NIC for rank|net id) ', 'XML (Topology|Graph) has wrong version', 'XML Import Channel : dev \d+ not found', 'XML Parse( error)? : ']
+  means: [config, "no", neither]
+  says: NCCL's picture of the node does not fit its GPUs and network adapters. Check NCCL_IB_HCA, NCCL_TOPO_FILE, the network plugin and the devices that the container sees.
+  alone: *missing-interface
+  source: NCCL, src/graph (topo.h, search.cc, xml.cc)
+- name: nccl-variable
+  match: ['Invalid NCCL_COMM_ID', 'no device found (matching|after excluding) .{0,200}verify NCCL_']
+  means: [config, "no", neither]
+  says: One of NCCL's variables has a value that NCCL cannot use.
+  alone: *missing-interface
+  source: NCCL, src/bootstrap.cc
 - name: collective-mismatch
   match: ['Detected mismatch between collectives on ranks', 'DDP expects same model across all ranks', 'Expected to have finished reduction in the prior iteration']
   means: [config, "no", neither]
@@ -364,6 +412,53 @@
   kind: stall
   says: An InfiniBand connection could not be set up. If that repeats, check NCCL_IB_HCA and NCCL_IB_GID_INDEX.
   source: NCCL, src/misc/ibvwrap.cc
+
+# Downloads
+- name: download-refused
+  match:
+    - 'OSError: (You are trying to access a gated repo|\S+ is not a local folder|\S+ does not appear to have a file named)'
+    - 'GatedRepoError: '
+    - 'RepositoryNotFoundError: '
+    - 'HFValidationError: '
+  means: [config, "no", neither]
+  kind: traceback
+  says: The Hugging Face Hub has no such model or file, or refuses access to it. Check the name and the token.
+  source: transformers, utils/hub.py; huggingface_hub, errors.py
+- name: download-failed
+  match:
+    - 'OSError: We couldn.t connect to '
+    - 'LocalEntryNotFoundError: '
+    - 'OfflineModeIsEnabled: '
+    - 'requests\.exceptions\.(ConnectionError|ConnectTimeout|ReadTimeout|ProxyError|SSLError): '
+    - 'httpx\.(ConnectError|ConnectTimeout|ReadTimeout|ProxyError)\b'
+    - 'urllib\.error\.URLError: '
+    - 'ConnectionError: Couldn.t reach '
+  means: [network, once, neither]
+  kind: traceback
+  says: The job could not reach a server. Compute nodes often have no internet, so download on a login node and set HF_HUB_OFFLINE=1.
+  source: transformers, utils/hub.py; huggingface_hub, errors.py; requests; httpx; Python, urllib; datasets
+
+# MPI
+- name: mpi-plugin
+  match:
+    - 'Invalid MPI (type|plugin name)'
+    - 'error: (MPI: )?[Cc]annot create (mpi )?context for mpi/'
+    - 'can not load PMIx library'
+    - 'OMPI was not built with SLURM'
+  means: [config, "no", neither]
+  says: Slurm and the program's MPI have no launch interface in common. Pick one from `srun --mpi=list`, or --mpi=none if the program needs no MPI.
+  source: Slurm, src/srun/srun_job.c, src/interfaces/mpi.c and src/plugins/mpi/pmix; Open MPI's help texts, as quoted in sites' manuals
+- name: mpi-slots
+  match: ['There are not enough slots available in the system', 'mpirun has detected an attempt to run as root', 'mpirun was unable to (find the specified executable|launch the specified application)']
+  means: [config, "no", neither]
+  says: mpirun refuses to start the program. Check its arguments against the allocation.
+  source: Open MPI's help texts
+- name: mpi-start
+  match: ['\*\*\* An error occurred in MPI_Init', 'It looks like (MPI_INIT|opal_init|orte_init) failed', 'Fatal error in P?MPI_Init', 'pmixp_stepd_init\(\) failed', 'PMIx_server_init failed']
+  means: [config, once, neither]
+  kind: stall  # Ranks also fail here because another rank has died.
+  says: MPI did not start. Check that srun's --mpi fits the MPI that the program was built with.
+  source: Open MPI, errhandler_predefined.c and help-mpi-runtime.txt; MPICH; Slurm, src/plugins/mpi/pmix
 
 # Slurm: the controller, and requests that it refuses
 - name: controller-silent
@@ -472,11 +567,35 @@
   means: [config, "no", neither]
   says: The node allows no unprivileged containers. Use the site's own Apptainer, and ask for the right to run it.
   source: Apptainer, cmd/starter/c/starter.c
+- name: container-gpu
+  match: ['nvidia-container-cli: (initialization|detection|device) error']
+  means: [hardware, once, suspect]
+  says: The container's runtime could not use the node's GPUs or driver.
+  source: libnvidia-container, as quoted in bug reports (NVIDIA/pyxis)
+- name: image-download
+  match: ['pyxis: +curl: \((6|7|18|28|35|52|56|92)\) ', 'pyxis: +\[ERROR\] URL \S+ returned error code: (429|5\d\d)']
+  means: [network, once, neither]
+  says: enroot could not download the image. Import it once with `enroot import`, and give --container-image that file.
+  source: Pyxis, common.c; enroot, src/common.sh; curl
+- name: pyxis-refusal
+  match:
+    - 'pyxis: +enroot-\w+: (failed to (execute|change directory|create user namespace)|invalid fstab entry)'
+    - 'pyxis: +enroot-mount: failed to (mount|create \w+): .{1,400}: No such file'
+    - 'pyxis: +\[ERROR\] (No such file|Invalid (image|argument)|Command not found|Unsupported|URL \S+ returned error code: 40[134])'
+    - 'pyxis: (--container-|both --container-|error: a container with name|couldn.t chdir to)'
+    - 'nvidia-container-cli: requirement error'
+    - 'srun: unrecognized option .--container-'
+  means: [config, "no", neither]
+  says: Pyxis cannot start the container as it was asked to. Check the image, the mounts and the working directory from a compute node.
+  alone: {cause: storage, retry: once, role: suspect, says: The container starts on the other hosts. This one probably lacks a mount.}
+  source: Pyxis, args.c, common.c and pyxis_slurmstepd.c; enroot, bin/enroot-switchroot.c, bin/enroot-mount.c and src/*.sh
 - name: container-creation
-  match: ['FATAL: +container creation failed']
+  match:
+    - 'FATAL: +container creation failed'
+    - 'error: pyxis: (container start failed|couldn.t start container|failed to (import docker image|create container filesystem))'
   means: [unknown, once, suspect]
   says: The container did not start.
-  source: Apptainer, internal/app/starter/master_linux.go
+  source: Apptainer, internal/app/starter/master_linux.go; Pyxis, pyxis_slurmstepd.c
 
 # Numerics
 - name: not-finite
@@ -488,10 +607,18 @@
   says: A rank's loss or gradients are no longer finite. If other nodes fail at the same step, lower the learning rate or skip that data.
   source: megatron-core, rerun_state_machine.py and param_and_grad_buffer.py; Megatron-LM, pretrain_gpt.py; torch, libtorch_cpu.so
 - name: not-finite-overall
-  match: ['Step \d+ has loss \S+ and gradient norm', 'for gradients from `parameters` is non-finite', 'Error: .{0,40}\b[Ll]oss (is|became) (NaN|nan|inf)\b']
+  match:
+    - 'Step \d+ has loss \S+ and gradient norm'
+    - 'for gradients from `parameters` is non-finite'
+    - 'Error: .{0,80}(?i:(loss|grad\w*|norm)\b.{0,30}\b(nan|inf|infinite|not finite|non-finite)\b)'
+    - 'Error: .{0,80}(?i:\b(nan|inf|infinite|non-?finite)\b.{0,30}(loss|grad))'
+    - 'Exception: .{0,80}(?i:loss\b.{0,30}\b(nan|inf)\b|\b(nan|inf)\b.{0,30}loss)'
+    - 'Loss or gradient norm is not finite'
+    - 'Loss is (?i:nan|-?inf)\b.{0,20}(stopping|diverged|exiting|aborting)'
+    - 'Invalid loss, terminating training'
   means: [numerics, once, neither]
   says: The loss or the gradients are no longer finite. If that repeats at the same step, lower the learning rate or skip that data.
-  source: Staffel, train/trainer.py; torch, nn/utils/clip_grad.py; public training scripts
+  source: Staffel, train/trainer.py; torch, nn/utils/clip_grad.py; torchtitan, trainer.py; Keras, TerminateOnNaN; public training scripts
 - name: loss-scale
   match: ['Current loss scale already at minimum', 'Minimum loss scale reached']
   means: [numerics, "no", neither]
@@ -525,15 +652,23 @@
   says: A script does not parse. Correct it, or use the version of Python that it was written for.
   source: Python; bash
 - name: layout
-  match: ['Error: .{0,120}(is not divisible by|must be (a multiple of|divisible by))', 'Check batch related parameters', 'You set `(devices|num_nodes)=\d+` in Lightning']
+  match:
+    - 'Error: .{0,120}(is not divisible by|must be (a multiple of|divisible by))'
+    - 'Check batch related parameters'
+    - 'You set `(devices|num_nodes)=\d+` in Lightning'
+    - 'Invalid parallel dims: '
   means: [config, "no", neither]
   says: The model or the batch does not divide over the ranks. Change the parallel layout, the batch or the number of tasks.
-  source: megatron-core, parallel_state.py; DeepSpeed, runtime/config.py; Lightning, plugins/environments/slurm.py
+  source: megatron-core, parallel_state.py; DeepSpeed, runtime/config.py; Lightning, plugins/environments/slurm.py; torchtitan, distributed/parallel_dims.py
 - name: checkpoint-mismatch
-  match: ['Error\(s\) in loading state_dict', 'Global shape mismatch for']
+  match:
+    - 'Error\(s\) in loading state_dict'
+    - 'Global shape mismatch for'
+    - 'Error: \w+ value from checkpoint \(.{0,80}\) is not equal'
+    - 'Error: OptimizerParamScheduler: class input value'
   means: [config, "no", neither]
   says: The checkpoint is of another model. Use the settings that it was saved with.
-  source: torch, nn/modules/module.py; megatron-core, dist_checkpointing/strategies/torch.py
+  source: torch, nn/modules/module.py; megatron-core, dist_checkpointing/strategies/torch.py; megatron-core, optimizer_param_scheduler.py; Megatron-LM, training/checkpointing.py
 - name: file-missing
   match: ['FileNotFoundError: ', 'PermissionError: \[Errno 13\]']
   means: [config, once, neither]
@@ -544,6 +679,22 @@
   means: [config, "no", neither]
   says: The limit on open files is too low. Raise it with `ulimit -n`, or have the site raise the hard limit (`ulimit -Hn`).
   source: glibc, EMFILE
+- name: settings-refused
+  match: ['AssertionError: no samples left to consume']
+  raised_in: [validate_args, parse_args, parse_args_into_dataclasses, core_transformer_config_from_args, initialize_model_parallel]
+  means: [config, "no", neither]
+  kind: traceback
+  says: The trainer refuses its settings.
+  source: Megatron-LM, training/arguments.py and training/datasets/data_samplers.py; megatron-core, parallel_state.py; transformers, hf_argparser.py
+- name: program-mistake
+  match:
+    - 'TypeError: .{1,200}(got an unexpected keyword argument|missing \d+ required|takes .{1,30} positional argument|got multiple values for)'
+    - 'AttributeError: (module|type object) \S+ has no attribute'
+    - 'NameError: name '
+  means: [config, "no", neither]
+  kind: traceback
+  says: The program calls something that does not exist in that form. Correct it, or install the library versions that it was written for.
+  source: Python
 
 # Deaths with no reason given
 - name: killed
@@ -554,24 +705,42 @@
     - 'exits with return code = -9\b'
     - 'terminated with signal SIGKILL'
     - 'line \d+: +\d+ Killed'
+    - 'noticed that process rank \d+ with PID \d+ on node (?P<hosts>[\w.-]+) exited on signal 9\b'
   means: [unknown, "yes", suspect]
   kind: death
   says: A process was killed from outside. If that repeats, see whether the node ran out of main memory.
-  source: Slurm, src/srun/launch.c; torch, distributed/elastic/multiprocessing and multiprocessing/spawn.py; DeepSpeed, launcher/launch.py; bash
+  source: Slurm, src/srun/launch.c; torch, distributed/elastic/multiprocessing and multiprocessing/spawn.py; DeepSpeed, launcher/launch.py; bash; PRRTE, help-prun.txt
+- name: bus-error
+  match:
+    - 'srun: error: (?P<hosts>\S+): tasks? (?P<tasks>[\d,-]+): (Bus error|Exited with exit code 135)'
+    - 'exitcode *: -7 \(pid'
+    - 'failed \(exitcode: -7\)'
+    - 'exits with return code = -7\b'
+    - 'terminated with signal SIGBUS'
+    - 'line \d+: +\d+ Bus error'
+    - 'Fatal Python error: Bus error'
+    - 'Caught signal 7 \('
+    - 'noticed that process rank \d+ with PID \d+ on node (?P<hosts>[\w.-]+) exited on signal 7\b'
+  means: [memory, "yes", neither]
+  kind: death
+  says: A process had a bus error. Most often /dev/shm is too small, so enlarge the container's. Otherwise a mapped file was lost or cut short.
+  alone: {cause: unknown, role: suspect, says: "A process had a bus error on one host. Its /dev/shm may be full, or it may have lost a mapped file."}
+  source: The sources of `crashed`
 - name: crashed
   match:
-    - 'srun: error: (?P<hosts>\S+): tasks? (?P<tasks>[\d,-]+): (Segmentation|Bus error|Illegal inst|Floating point|Exited with exit code 13[2569])'
-    - 'exitcode *: -(4|7|8|11) \(pid'
-    - 'failed \(exitcode: -(4|7|8|11)\)'
-    - 'exits with return code = -(4|7|8|11)\b'
-    - 'terminated with signal SIG(SEGV|BUS|ILL|FPE)'
-    - 'line \d+: +\d+ (Segmentation fault|Bus error|Illegal instruction)'
-    - 'Fatal Python error: (Segmentation fault|Bus error|Illegal instruction|Floating)'
-    - 'Caught signal (4|7|8|11) \('
+    - 'srun: error: (?P<hosts>\S+): tasks? (?P<tasks>[\d,-]+): (Segmentation|Illegal inst|Floating point|Exited with exit code 13[269])'
+    - 'exitcode *: -(4|8|11) \(pid'
+    - 'failed \(exitcode: -(4|8|11)\)'
+    - 'exits with return code = -(4|8|11)\b'
+    - 'terminated with signal SIG(SEGV|ILL|FPE)'
+    - 'line \d+: +\d+ (Segmentation fault|Illegal instruction)'
+    - 'Fatal Python error: (Segmentation fault|Illegal instruction|Floating)'
+    - 'Caught signal (4|8|11) \('
+    - 'noticed that process rank \d+ with PID \d+ on node (?P<hosts>[\w.-]+) exited on signal (4|8|11)\b'
   means: [unknown, "yes", suspect]
   kind: death
   says: A process crashed in compiled code.
-  source: Slurm, src/srun/launch.c; torch, distributed/elastic/multiprocessing and multiprocessing/spawn.py; DeepSpeed, launcher/launch.py; bash; Python, faulthandler; UCX, src/ucs/debug/debug.c
+  source: Slurm, src/srun/launch.c; torch, distributed/elastic/multiprocessing and multiprocessing/spawn.py; DeepSpeed, launcher/launch.py; bash; Python, faulthandler; UCX, src/ucs/debug/debug.c; PRRTE, help-prun.txt
 - name: aborted
   match:
     - 'srun: error: (?P<hosts>\S+): tasks? (?P<tasks>[\d,-]+): (Aborted|Exited with exit code 134)'
@@ -579,10 +748,12 @@
     - 'failed \(exitcode: -6\)'
     - 'exits with return code = -6\b'
     - 'Fatal Python error: Aborted'
+    - 'noticed that process rank \d+ with PID \d+ on node (?P<hosts>[\w.-]+) exited on signal 6\b'
+    - 'terminate called (after throwing|without an active)'
   means: [unknown, "yes", suspect]
   kind: abort
   says: A process aborted itself.
-  source: Slurm, src/srun/launch.c; torch, distributed/elastic/multiprocessing; DeepSpeed, launcher/launch.py; Python, faulthandler
+  source: Slurm, src/srun/launch.c; torch, distributed/elastic/multiprocessing; DeepSpeed, launcher/launch.py; Python, faulthandler; PRRTE, help-prun.txt; libstdc++
 
 # Ranks that waited for another
 - name: barrier-absent
@@ -643,11 +814,17 @@
   kind: teardown
   says: srun lost its connection to a node.
   source: Slurm, src/api/step_launch.c
+- name: nccl-misused
+  match: ['NCCL [Ee]rror.{0,200}, invalid (usage|argument)', 'ncclInvalid(Usage|Argument): ']
+  means: [config, once, neither]
+  kind: echo
+  says: NCCL refuses how it was called. Check its variables, and that each rank has a GPU of its own.
+  source: NCCL, src/init.cc; torch, libtorch_cuda.so
 - name: nccl-failed
   match: ['unhandled (system|cuda) error', 'nccl(System|UnhandledCuda|Internal)Error', 'NCCL error( in)?: ', 'NCCL communicator was aborted']
   means: [unknown, "yes", victim]
   kind: echo
-  says: NCCL failed without a reason. NCCL_DEBUG=WARN makes it give one.
+  says: A call to NCCL failed. With NCCL_DEBUG=INFO, NCCL says more.
   source: NCCL, src/init.cc; torch, libtorch_cuda.so
 - name: store-lost
   match:
@@ -666,8 +843,20 @@
   kind: echo
   says: A rank lost its connection to a peer that had exited. The reason is in that peer's log.
   source: gloo, transport/tcp/pair.cc; glibc, ECONNRESET and EPIPE
+- name: task-not-started
+  match: ['srun: error: task \d+ launch failed: ', 'error: spank: required plugin \S+ \w+\(\) failed']
+  means: [config, once, neither]
+  kind: teardown
+  says: A Slurm plugin could not set the tasks up. Check srun's --mpi and container options; slurmd's log on the node has the reason.
+  source: Slurm, src/api/step_launch.c and src/common/spank.c
 - name: launch-failed
-  match: ['error: Application launch failed', 'error: Unable to (create step|confirm allocation) for job', 'error: Slurm job \d+ has expired', 'Task launch for \S+ failed']
+  match:
+    - 'error: Application launch failed'
+    - 'error: Unable to (create step|confirm allocation) for job'
+    - 'error: Slurm job \d+ has expired'
+    - 'Task launch for \S+ failed'
+    - 'aborted before step completely launched'
+    - 'error: timeout waiting for task launch'
   means: [unknown, "yes", neither]
   kind: teardown
   says: Slurm did not start the tasks.
@@ -697,10 +886,13 @@
     - 'failed \(exitcode: -?\d+\)'
     - 'exits with return code = -?[1-9]'
     - 'ChildFailedError'
+    - 'MPI_ABORT was invoked on rank'
+    - 'detected that one or more processes exited with non-zero status'
+    - '\*\*\* An error occurred in MPI_'
   means: [unknown, "yes", neither]
   kind: echo
-  says: A process failed, and the log does not say why.
-  source: Slurm, src/srun/launch.c; torch, distributed/elastic/multiprocessing; DeepSpeed, launcher/launch.py
+  says: A process exited with an error.
+  source: Slurm, src/srun/launch.c; torch, distributed/elastic/multiprocessing; DeepSpeed, launcher/launch.py; Open MPI's help texts
 - name: signalled
   match: ['SignalException: Process \d+ got signal', 'Received \S+ death signal', 'KeyboardInterrupt$', 'is killed by signal: Terminated']
   means: [unknown, "yes", victim]
@@ -715,3 +907,52 @@
   kind: teardown
   says: Slurm ended the step, as it does after one of its tasks has failed.
   source: Slurm, src/slurmd/slurmstepd/req.c, src/api/step_launch.c, src/srun/launch.c, and launch_slurm.c in 20.11
+- name: launcher-error
+  match: ['srun: (error|fatal): (?!.{0,80}(retrying|ignor))', 'sbatch: error: Batch job submission failed', 'FATAL: {3}']
+  means: [unknown, "yes", neither]
+  kind: warning
+  says: Slurm or the container's runtime reported an error.
+  source: Slurm, src/common/log.c; Apptainer, pkg/sylog
+
+# The trainer's own end
+- name: finished
+  match:
+    - '\[after training is done\]'
+    - '\[exiting program (at iteration|after [\d.]+ minutes)'
+    - 'Training completed(\.|$| successfully)'
+    - 'train_runtime.?( *=|:) .?\d'
+    - 'Trainer\.fit. stopped: .max_(steps|epochs)='
+  means: [unknown, "no", neither]
+  kind: finish
+  says: The trainer finished.
+  source: Megatron-LM, training/training.py; torchtitan, trainer.py; transformers, trainer.py; Lightning, loops/fit_loop.py
+
+# Reasons, from the most telling to the least
+- name: nccl-warning
+  match: ['NCCL WARN (?!Could not find a path for pattern)']
+  means: [unknown, "yes", neither]
+  kind: reason
+  explains: [nccl-failed, nccl-misused]
+  says: "NCCL had warned:"
+  source: NCCL, src/debug.cc
+- name: enroot-error
+  match: ['pyxis: +(enroot-\w+: |nvidia-container-cli: |\[ERROR\] |curl: |FATAL ERROR)']
+  means: [unknown, "yes", neither]
+  kind: reason
+  explains: [container-creation, task-not-started]
+  says: "enroot's reason was:"
+  source: Pyxis, common.c; enroot, src/common.sh
+- name: cpp-exception
+  match: ['what\(\): +\S']
+  means: [unknown, "yes", neither]
+  kind: reason
+  explains: [aborted]
+  says: "The exception was:"
+  source: libstdc++
+- name: some-error
+  match: ['Error: \S', 'Exception: \S', 'ERROR\b(?!:torch\.distributed)', 'error: \S', 'FATAL\b', 'CRITICAL\b', 'Assertion .{1,200} failed']
+  means: [unknown, "yes", neither]
+  kind: reason
+  explains: [task-exit, task-not-started, launch-failed, mpi-start, aborted, step-cancelled, terminated]
+  says: "The first error in the log is:"
+  source: Python's exceptions and logging; Slurm, src/common/log.c; glibc, assert

@@ -179,7 +179,9 @@ bind-path:
   - "FATAL:   container creation failed: mount hook function failure: mount /data->/data error: while mounting /data: destination /data doesn't exist in container"
 image-unusable: ["FATAL:   While checking container encryption: could not open image /a/b.sif: failed to retrieve path for /a/b.sif"]
 user-namespaces: ["ERROR  : Failed to create user namespace: user namespace disabled"]
-container-creation: ["FATAL:   container creation failed: failed to resolve session directory"]
+container-creation:
+  - "FATAL:   container creation failed: failed to resolve session directory"
+  - "slurmstepd: error: pyxis: couldn't start container"
 not-finite:
   - "RuntimeError: Rank 2, node node001, device 2, iteration 100: Unexpected result nan (message='found NaN in local grad norm for bucket #0 in backward pass before data-parallel communication collective')"
   - "RuntimeError: Function 'MulBackward0' returned nan values in its 0th output."
@@ -187,6 +189,12 @@ not-finite-overall:
   - "Step 12 has loss nan and gradient norm None. It reached no checkpoint."
   - "RuntimeError: The total norm of order 2.0 for gradients from `parameters` is non-finite, so it cannot be clipped."
   - "ValueError: Loss is NaN"
+  - "ValueError: nan loss encountered"
+  - "Exception: NaN detected in the loss"
+  - "Loss or gradient norm is not finite on at least one rank at step 12"
+  - "Loss is nan, stopping training"
+  - "Batch 12: Invalid loss, terminating training"
+  - "FloatingPointError: gradients are Nan/Inf"
 loss-scale: ["Exception: Current loss scale already at minimum - cannot decrease scale anymore. Exiting run.", "FloatingPointError: Minimum loss scale reached (0.0001)."]
 shared-library:
   - "python: error while loading shared libraries: libpython3.11.so.1.0: cannot open shared object file: No such file or directory"
@@ -206,7 +214,12 @@ layout:
   - "RuntimeError: world_size (6) is not divisible by 4"
   - "AssertionError: Check batch related parameters. train_batch_size is not equal to micro_batch_per_gpu * gradient_acc_step * world_size"
   - "ValueError: You set `devices=4` in Lightning, but the number of tasks per node configured in SLURM `--ntasks-per-node=1` does not match."
-checkpoint-mismatch: ["RuntimeError: Error(s) in loading state_dict for GPTModel:", "CheckpointingException: Global shape mismatch for loaded (torch.Size([8])) and expected ((4,)) tensor"]
+  - "AssertionError: Invalid parallel dims: dp_replicate(1) * dp_shard(4) != WORLD_SIZE(6)"
+checkpoint-mismatch:
+  - "RuntimeError: Error(s) in loading state_dict for GPTModel:"
+  - "CheckpointingException: Global shape mismatch for loaded (torch.Size([8])) and expected ((4,)) tensor"
+  - "AssertionError: num_layers value from checkpoint (24) is not equal to the input argument value (12)."
+  - "AssertionError: OptimizerParamScheduler: class input value 10 and checkpointvalue 20 for total number of iterations do not match"
 file-missing: ["FileNotFoundError: [Errno 2] No such file or directory: '/data/web.idx'", "PermissionError: [Errno 13] Permission denied: '/data'"]
 open-files: ["OSError: [Errno 24] Too many open files"]
 killed:
@@ -216,21 +229,25 @@ killed:
   - "[ERROR] [launch.py:341:sigkill_handler] ['python', 'train.py'] exits with return code = -9"
   - "torch.multiprocessing.spawn.ProcessExitedException: process 1 terminated with signal SIGKILL"
   - "slurm_script: line 9:  1234 Killed                  python train.py"
+  - "mpirun noticed that process rank 3 with PID 0 on node n2 exited on signal 9 (Killed)."
 crashed:
   - "srun: error: n2: tasks 4-5: Segmentation fault (core dumped)"
   - "  exitcode  : -11 (pid: 12)"
-  - "failed (exitcode: -7) local_rank: 0 (pid: 13) of binary: python"
+  - "failed (exitcode: -11) local_rank: 0 (pid: 13) of binary: python"
   - "['python', 'train.py'] exits with return code = -11"
   - "process 1 terminated with signal SIGSEGV"
-  - "slurm_script: line 9:  1234 Bus error               python train.py"
+  - "slurm_script: line 9:  1234 Segmentation fault      python train.py"
   - "Fatal Python error: Segmentation fault"
   - "[n1:12:0:12] Caught signal 11 (Segmentation fault: address not mapped to object at address (nil))"
+  - "mpirun noticed that process rank 3 with PID 0 on node n2 exited on signal 11 (Segmentation fault)."
 aborted:
   - "srun: error: n2: task 4: Aborted (core dumped)"
   - "  exitcode  : -6 (pid: 12)"
   - "failed (exitcode: -6) local_rank: 0 (pid: 13) of binary: python"
   - "['python', 'train.py'] exits with return code = -6"
   - "Fatal Python error: Aborted"
+  - "mpirun noticed that process rank 3 with PID 0 on node n2 exited on signal 6 (Aborted)."
+  - "terminate called after throwing an instance of 'c10::Error'"
 barrier-absent: ["RuntimeError: [Rank 0]: Ranks 2, 3 failed to pass monitoredBarrier in 5000 ms"]
 collective-timeout:
   - "[Rank 3] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=70426, OpType=ALLREDUCE, NumelIn=1, NumelOut=1, Timeout(ms)=1800000) ran for 1800076 milliseconds before timing out."
@@ -270,6 +287,8 @@ launch-failed:
   - "srun: error: Unable to create step for job 7: Job/step already completing or completed"
   - "srun: error: Slurm job 7 has expired"
   - "srun: error: Task launch for StepId=7.0 failed on node n1: Job credential expired"
+  - "srun: StepId=7.0 aborted before step completely launched."
+  - "srun: error: timeout waiting for task launch, started 4 of 8 tasks"
 command-missing: ["slurm_script: line 9: torchrun: command not found"]
 exit-not-found: ["srun: error: n1: tasks 0-3: Exited with exit code 127"]
 terminated: ["srun: error: n1: tasks 0,2-3: Terminated"]
@@ -279,6 +298,9 @@ task-exit:
   - "failed (exitcode: 1) local_rank: 0 (pid: 13) of binary: python"
   - "['python', 'train.py'] exits with return code = 1"
   - "torch.distributed.elastic.multiprocessing.errors.ChildFailedError:"
+  - "MPI_ABORT was invoked on rank 3 in communicator MPI_COMM_WORLD"
+  - "mpirun detected that one or more processes exited with non-zero status, thus causing"
+  - "*** An error occurred in MPI_Allreduce"
 signalled:
   - "torch.distributed.elastic.multiprocessing.api.SignalException: Process 12 got signal: 15"
   - "Received Signals.SIGTERM death signal, shutting down workers"
@@ -288,3 +310,108 @@ step-cancelled:
   - "[2026-01-01T00:00:00.000] error: *** STEP 1001.0 ON node001 CANCELLED AT 2026-01-01T00:00:00 DUE TO TASK FAILURE ***"
   - "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***"
   - "srun: launch/slurm: _step_signal: Terminating StepId=7.0"
+batch-script-lost: ["slurmstepd: error: execve(): /var/spool/slurmd/job00007/slurm_script: No such file or directory"]
+prolog:
+  - "srun: error: Prolog hung on node n2"
+  - "slurmstepd: error: TaskProlog failed status=1"
+  - "srun: error: Unable to create step for job 7: Job prolog failed"
+nccl-topology:
+  - "n1:12:13 [0] graph/topo.h:230 NCCL WARN Could not find NET with id 0"
+  - "NCCL WARN XML Topology has wrong version 2, 1 needed"
+  - "NCCL WARN XML Import Channel : dev 3 not found."
+  - "NCCL WARN XML Parse : Unexpected EOF"
+nccl-variable:
+  - "NCCL WARN Invalid NCCL_COMM_ID, please use format: <ipv4>:<port>"
+  - "NCCL WARN no device found matching ib9, verify NCCL_OOB_NET_IFNAME"
+attention-backend:
+  - "ValueError: No dot product attention backend is available for the provided inputs."
+  - "RuntimeError: No available kernel. Aborting execution."
+precision-unsupported:
+  - "AssertionError: Device compute capability 8.9 or higher required for FP8 execution."
+  - "RuntimeError: BF16 support requires a GPU with compute capability 8.0 or higher."
+  - "RuntimeError: FlashAttention only supports Ampere GPUs or newer."
+transformer-engine-install:
+  - "AssertionError: Transformer Engine package version mismatch. Found transformer_engine_torch v2.1"
+  - "RuntimeError: Found empty `transformer-engine` meta package installed."
+  - "RuntimeError: cudnn shared object not found."
+download-refused:
+  - "OSError: You are trying to access a gated repo."
+  - "huggingface_hub.errors.GatedRepoError: 401 Client Error."
+  - "huggingface_hub.errors.RepositoryNotFoundError: 404 Client Error."
+  - "huggingface_hub.errors.HFValidationError: Repo id must be in the form 'repo_name'"
+download-failed:
+  - "OSError: We couldn't connect to 'https://huggingface.co' to load the files"
+  - "huggingface_hub.errors.LocalEntryNotFoundError: An error happened"
+  - "huggingface_hub.errors.OfflineModeIsEnabled: Cannot reach https://huggingface.co"
+  - "requests.exceptions.ConnectionError: HTTPSConnectionPool(host='example.org', port=443): Max retries exceeded"
+  - "httpx.ConnectError: [Errno 101] Network is unreachable"
+  - "urllib.error.URLError: <urlopen error [Errno -2] Name or service not known>"
+  - "ConnectionError: Couldn't reach 'org/data' on the Hub"
+mpi-plugin:
+  - "srun: error: Invalid MPI type 'pmix', --mpi=list for acceptable types"
+  - "srun: error: MPI: Cannot create context for mpi/pmix"
+  - "srun: error: mpi/pmix_v4: init: pmi/pmix: can not load PMIx library"
+  - "but OMPI was not built with SLURM's PMI support and therefore cannot"
+mpi-slots:
+  - "There are not enough slots available in the system to satisfy the 8"
+  - "mpirun has detected an attempt to run as root."
+  - "mpirun was unable to find the specified executable file, and therefore"
+mpi-start:
+  - "*** An error occurred in MPI_Init_thread"
+  - "It looks like MPI_INIT failed for some reason; your parallel process is"
+  - "Fatal error in PMPI_Init_thread: Other MPI error, error stack:"
+  - "slurmstepd: error: mpi/pmix: ERROR: pmixp_stepd_init() failed"
+  - "slurmstepd: error: mpi/pmix: ERROR: PMIx_server_init failed with error -2"
+container-gpu: ["slurmstepd: error: pyxis:     nvidia-container-cli: initialization error: nvml error: driver not loaded"]
+image-download:
+  - "slurmstepd: error: pyxis:     curl: (6) Could not resolve host: example.org"
+  - "slurmstepd: error: pyxis:     [ERROR] URL https://example.org/v2/a returned error code: 429 Too Many Requests"
+pyxis-refusal:
+  - "slurmstepd: error: pyxis:     enroot-switchroot: failed to execute: /bin/bash: No such file or directory"
+  - "slurmstepd: error: pyxis:     enroot-mount: failed to mount: /data at /run/a/data: No such file or directory"
+  - "slurmstepd: error: pyxis:     [ERROR] No such file or directory: /a/b.sqsh"
+  - "srun: error: pyxis: --container-mounts: invalid format: a:b:c:d"
+  - "nvidia-container-cli: requirement error: unsatisfied condition: cuda>=12.8"
+  - "srun: unrecognized option '--container-image=a.sqsh'"
+settings-refused: ["AssertionError: no samples left to consume: 1000, 1000"]
+program-mistake:
+  - "TypeError: Trainer.__init__() got an unexpected keyword argument 'tokenizer'"
+  - "AttributeError: module 'numpy' has no attribute 'float'"
+  - "NameError: name 'amp_C' is not defined"
+bus-error:
+  - "srun: error: n2: task 4: Bus error (core dumped)"
+  - "  exitcode  : -7 (pid: 12)"
+  - "failed (exitcode: -7) local_rank: 0 (pid: 13) of binary: python"
+  - "['python', 'train.py'] exits with return code = -7"
+  - "process 1 terminated with signal SIGBUS"
+  - "slurm_script: line 9:  1234 Bus error               python train.py"
+  - "Fatal Python error: Bus error"
+  - "[n1:12 :0:13] Caught signal 7 (Bus error: nonexistent physical address)"
+  - "mpirun noticed that process rank 3 with PID 0 on node n2 exited on signal 7 (Bus error)."
+nccl-misused:
+  - "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:77, invalid usage (run with NCCL_DEBUG=WARN for details)"
+  - "ncclInvalidUsage: This usually reflects invalid usage of NCCL library."
+task-not-started:
+  - "srun: error: task 0 launch failed: Unspecified error"
+  - "slurmstepd: error: spank: required plugin spank_pyxis.so: task_init() failed with rc=-1"
+launcher-error:
+  - "srun: error: Munge encode failed: Failed to access \"/run/munge/munge.socket.2\""
+  - "sbatch: error: Batch job submission failed: Unspecified error"
+  - "FATAL:   while extracting a.sif: root filesystem extraction failed"
+finished:
+  - "[after training is done] datetime: 2026-01-01 00:00:00"
+  - "[exiting program at iteration 100] datetime: 2026-01-01 00:00:00"
+  - "[titan] 2026-01-01 00:00:00,000 - root - INFO - Training completed"
+  - "{'train_runtime': 12.5, 'train_samples_per_second': 3.2}"
+  - "`Trainer.fit` stopped: `max_steps=100` reached."
+nccl-warning: ["n1:12:13 [0] NCCL WARN Cuda failure 'operation not supported'"]
+enroot-error: ["slurmstepd: error: pyxis:     enroot-nsenter: failed to join user namespace: Invalid argument"]
+cpp-exception: ["  what():  vector::_M_range_check"]
+some-error:
+  - "ValueError: no such luck"
+  - "Exception: no such luck"
+  - "2026-01-01 ERROR no such luck"
+  - "train: error: no such luck"
+  - "FATAL no such luck"
+  - "CRITICAL no such luck"
+  - "python: a.c:1: f: Assertion `x' failed."

@@ -71,6 +71,9 @@ def test_every_example_alone_gives_its_signatures_verdict():
         cause, retry, role = entry["means"]
         for line in EXAMPLES[entry["name"]]:
             verdict = judge_logs([Log([line], "n2")], SIGNATURES)
+            if entry.get("kind") in ("reason", "finish"):
+                assert verdict is None, line
+                continue
             assert verdict and (verdict.cause, verdict.retry) == (cause, retry), line
             assert role == "names" or bool(verdict.culprits) == (role in ("culprit", "suspect")), line
             assert verdict.proven == (role == "culprit" or entry["name"] in ("node-failure", "psslurm-node-failure")), (
@@ -79,9 +82,11 @@ def test_every_example_alone_gives_its_signatures_verdict():
 
 
 def test_no_entry_hides_a_mistake():
+    optional = ("kind", "alone", "everywhere", "explains", "raised_in")
     for entry in ENTRIES:
-        assert entry["source"] and entry["says"].endswith(".")
-        assert set(entry) <= {"name", "match", "means", "kind", "says", "source", "alone", "everywhere"}
+        assert entry["source"] and entry["says"].endswith(":" if "explains" in entry else ".")
+        assert set(entry) <= {"name", "match", "means", "says", "source", *optional}
+        assert set(entry.get("explains", ())) <= set(EXAMPLES)
         for change in (entry.get("alone", {}), entry.get("everywhere", {})):
             assert set(change) <= {"cause", "retry", "role", "says"}
             assert change.get("retry") in (None, "yes", "once", "no")

@@ -23,6 +23,8 @@ from staffel.supervise.signatures import Signatures
 from staffel.supervise.verdict import Retry, Verdict
 
 _LINE_END_CHARACTERS = 1 << 20
+# Where a node died before its writes arrived, a log holds a run of zeros in place of a line's end.
+_HOLE = re.compile("\0{2,}")
 
 
 def bundled_signatures() -> list[dict[str, Any]]:
@@ -72,11 +74,10 @@ def _lines(path: Path) -> Iterator[str]:
     """Of an endless line, the start and the end. A log that was cut short or damaged is read as far as it goes."""
     with path.open("rb") as file, suppress(EOFError, gzip.BadGzipFile, zlib.error):
         content = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        encoding = "utf-16" if content.peek(2).startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-        text = io.TextIOWrapper(content, encoding, "replace")
+        text = io.TextIOWrapper(content, "utf-8-sig", errors="ignore")
         while piece := text.readline(_LINE_END_CHARACTERS):
-            yield from filter(None, piece.rstrip("\n").split("\0"))
+            yield from _HOLE.split(piece.rstrip("\n"))
             end = ""
             while not piece.endswith("\n") and (piece := text.readline(_LINE_END_CHARACTERS)):
                 end = (end + piece)[-_LINE_END_CHARACTERS:]
-            yield from filter(None, end.rstrip("\n").split("\0"))
+            yield from filter(None, _HOLE.split(end.rstrip("\n")))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from staffel.supervise.log_origins import Origin, Roster
-from staffel.supervise.log_reading import SEEMS_SURVIVED, SURELY_SURVIVED, Finding, Reader
+from staffel.supervise.log_reading import DIVERGED, SEEMS_SURVIVED, SURELY_SURVIVED, Finding, Reader
 from staffel.supervise.signatures import Kind, Signature, Signatures
 from staffel.supervise.verdict import Verdict
 
@@ -14,6 +14,7 @@ _NOT_THE_NODES: dict[str, Any] = {
     "retry": "once",
     "says": "Most hosts report the same fault, so look at the settings, the image or the driver, and not at the nodes.",
 }
+_EXITS = ("task-exit", "exit-not-found")
 
 
 @dataclass(frozen=True)
@@ -32,19 +33,42 @@ def judge_logs(logs: Iterable[Log], signatures: Signatures) -> Verdict | None:
     for finding in findings:
         finding.origin = roster.complete(finding.origin)
         finding.named = [roster.complete(other) for other in finding.named]
-    case = _Case(_unexplained(list(_not_survived(findings))), roster)
+    findings = _without_shutdown_noise(list(_not_survived(findings)))
+    case = _Case(_unexplained(findings), roster)
     return next(map(case.verdict, case.candidates()), None)
 
 
 def _not_survived(findings: list[Finding]) -> Iterator[Finding]:
-    """Programs print errors that they catch. If the loss is still reported afterwards, the error counts for less."""
+    """Programs print errors that they catch. If training goes on or finishes afterwards, the error counts for less."""
+    finishes = {each.log: each.line for each in sorted(findings, key=lambda each: each.line) if each.kind == "finish"}
     for finding in findings:
-        if finding.losses_after >= SURELY_SURVIVED:
+        # A trainer may run to its last step with a loss that is not finite.
+        has_finished = finding.line < finishes.get(finding.log, 0) and finding.signature is not DIVERGED
+        went_on = has_finished or finding.losses_after >= SEEMS_SURVIVED
+        if finding.losses_after >= SURELY_SURVIVED or (went_on and finding.kind in ("echo", "reason")):
             continue
-        if finding.losses_after < SEEMS_SURVIVED or finding.kind not in ("cause", "traceback", "echo"):
-            yield finding
-        elif finding.kind != "echo":
-            yield replace(finding, kind="warning")
+        yield replace(finding, kind="warning") if went_on and finding.kind in ("cause", "traceback") else finding
+
+
+def _without_shutdown_noise(findings: list[Finding]) -> list[Finding]:
+    """Drop what threads and peers print while a finished job shuts down, unless a process then failed."""
+    has_finished = any(each.kind == "finish" and each.losses_after < SEEMS_SURVIVED for each in findings)
+    findings = [each for each in findings if each.kind != "finish"]
+    if not has_finished or any(map(_is_bad_exit, findings)):
+        return findings
+
+    def is_noise(finding: Finding) -> bool:
+        if finding.raised_in == "side":
+            # The last checkpoint may be written by a thread.
+            return finding.signature.cause not in ("storage", "hardware")
+        return finding.raised_in is None and finding.kind in ("echo", "warning", "notice")
+
+    return [finding for finding in findings if not is_noise(finding)]
+
+
+def _is_bad_exit(finding: Finding) -> bool:
+    """Whether a launcher or Slurm says that a process did not end well."""
+    return finding.kind in ("death", "abort", "teardown", "end") or finding.signature.name in _EXITS
 
 
 def _unexplained(findings: list[Finding]) -> list[Finding]:
@@ -106,13 +130,33 @@ class _Case:
 
     def verdict(self, finding: Finding) -> Verdict:
         alike = [finding] if finding.kind in ("death", "abort") else self._alike(finding)
-        signature = self._in_view_of(finding.signature, alike)
+        signature = self._in_view_of(finding.signature, alike if finding.kind == "abort" else self._alike(finding))
         blamed = self._blamed(signature, alike)
         hosts = tuple(sorted({each.host for each in blamed if each.host}))
         ranks = tuple(sorted({each.rank for each in blamed if each.rank is not None}))
         proven = bool(hosts) and _is_proof(signature) and finding.kind == "cause"
-        detail = f"{signature.says} {_writer(finding.origin)}: {finding.quote}"
+        if not hosts and signature.cause == "hardware" and signature.role in ("culprit", "suspect"):
+            hosts = self._only_host_to_fail()
+        detail = f"{signature.says} {_writer(finding.origin)}: {finding.quote}{self._reason(finding)}"
         return Verdict(signature.cause, detail, signature.retry, hosts, ranks, proven)
+
+    def _reason(self, finding: Finding) -> str:
+        """Quote the line that says why, for a finding that only says that something failed."""
+        reasons = [each for each in self._of("reason") if finding.signature.name in each.signature.explains]
+        best = min(reasons, key=lambda each: (each.signature.order, each.origin != finding.origin), default=None)
+        return f" {best.signature.says} {best.quote}" if best and best.quote not in finding.quote else ""
+
+    def _only_host_to_fail(self) -> tuple[str, ...]:
+        """Return the one host whose tasks exited before Slurm ended the others, unless they may have lost a peer."""
+        teardowns = _first_lines(self._of("teardown"))
+
+        def is_early(finding: Finding) -> bool:
+            return finding.line < teardowns.get(finding.log, finding.line + 1)
+
+        early = list(filter(is_early, self.findings))
+        hosts = self._hosts([each for each in early if _is_bad_exit(each)])
+        is_clear = len(hosts) == 1 < len(self.roster.hosts) and not any(map(_lost_a_peer, early))
+        return tuple(hosts) if is_clear else ()
 
     def _causes(self) -> list[Finding]:
         """Within a log the first explains the rest. Between logs a restart elsewhere is cheaper than giving up."""
@@ -132,7 +176,7 @@ class _Case:
             usual = _NOT_THE_NODES if signature.cause == "hardware" and signature.role != "victim" else {}
             role = "victim" if signature.role == "victim" else "neither"
             return replace(signature, **{**usual, "role": role, **signature.everywhere})
-        is_alone = len(hosts) == 1 < len(self.roster.hosts) and all(each.origin.host for each in alike)
+        is_alone = len(hosts) == 1 < len(self.roster.hosts) and all(self._hosts([each]) for each in alike)
         return replace(signature, **signature.alone) if is_alone else signature
 
     def _blamed(self, signature: Signature, alike: list[Finding]) -> list[Origin]:

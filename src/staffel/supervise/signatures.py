@@ -2,14 +2,16 @@
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from staffel.supervise.verdict import Cause, Retry
 
 Role = Literal["culprit", "suspect", "victim", "names", "neither"]
-Kind = Literal["cause", "end", "death", "traceback", "abort", "stall", "echo", "teardown", "warning", "notice"]
+Kind = Literal[
+    "cause", "end", "death", "traceback", "abort", "stall", "echo", "teardown", "warning", "notice", "reason", "finish"
+]
 
 _PLAIN_START = re.compile(r"(?:(?:[^\\.^$*+?{}\[\]|()]|\\\W)(?![*?{]))*")
 _SHORTEST_START = 4
@@ -26,6 +28,7 @@ class Signature:
     order: int = 0
     alone: dict[str, Any] = field(default_factory=dict)
     everywhere: dict[str, Any] = field(default_factory=dict)
+    explains: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for value, choices in ((self.cause, Cause), (self.retry, Retry), (self.role, Role), (self.kind, Kind)):
@@ -36,8 +39,10 @@ class Signature:
 class Signatures:
     def __init__(self, entries: list[dict[str, Any]]) -> None:
         self._patterns: list[tuple[str, re.Pattern[str], Signature]] = []
+        self._by_function: dict[str, Signature] = {}
         for order, entry in enumerate(entries):
             signature = _signature(entry, order)
+            self._by_function |= dict.fromkeys(entry.get("raised_in", ()), signature)
             self._patterns += [(_plain_start(text), re.compile(text), signature) for text in entry["match"]]
         self._any_start = re.compile(_as_tree({start for start, _, _ in self._patterns}))
 
@@ -49,9 +54,13 @@ class Signatures:
                     return signature, match
         return None
 
+    def raised_in(self, functions: Iterable[str]) -> Signature | None:
+        """Return the signature of an exception that one of these functions raised, whatever its message."""
+        return next(filter(None, map(self._by_function.get, functions)), None)
+
 
 def _signature(entry: dict[str, Any], order: int) -> Signature:
-    optional = {key: entry[key] for key in ("kind", "alone", "everywhere") if key in entry}
+    optional = {key: entry[key] for key in ("kind", "alone", "everywhere", "explains") if key in entry}
     cause, retry, role = entry["means"]
     return Signature(entry["name"], cause, retry, role, entry["says"], order=order, **optional)
 
