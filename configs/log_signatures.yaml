@@ -14,6 +14,7 @@
 #           echo      follows from something else; `teardown` if deaths after it are Slurm's doing
 #           warning   can be survived: counts only to explain victims' lines, or as a log's last word
 #           notice    the same, but normal unless the job's other hosts differ
+#           error     like a reason, but a failure if the log ends with it. Its pattern must match the line's first word.
 #           reason    no failure by itself, but quoted beside one of the entries that `explains` lists
 #           finish    the trainer reached its end, so it survived what came before
 #         Among stalls, ends, echoes and reasons, the earlier entry is the more telling.
@@ -153,7 +154,7 @@
   match:
     - 'Detected [1-9]\d* oom[-_]kill event'
     - 'srun: error: (?P<hosts>\S+): tasks? (?P<tasks>[\d,-]+): Out Of Memory'
-    - 'Exceeded (job|step) memory limit'
+    - 'Exceeded (job|step) memory limit(?!.{0,60}swapped out)'
     - 'exceeded (virtual )?memory limit \('
     - 'ut of memory: Kill(ed)? process'
   means: [memory, "no", neither]
@@ -282,6 +283,27 @@
   means: [config, "no", neither]
   says: No attention kernel supports these settings on this GPU. For Transformer Engine, NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 shows why each was passed over.
   source: Transformer Engine, pytorch/attention/dot_product_attention/dot_product_attention.py; torch, libtorch_cpu.so
+- name: kernel-unsupported
+  match:
+    - 'cuDNN Error: .{0,120}(No (valid )?(execution plans|engine configs)|not set\.|not supported)'
+    - 'CUDNN_STATUS_(NOT_SUPPORTED|SUBLIBRARY_\w+)\.? (This error|For more|when)'
+    - 'CUBLAS_STATUS_NOT_SUPPORTED when'
+    - 'cuBLAS Error: the requested functionality is not supported'
+    - 'Unable to find suitable cuBLAS (grouped )?GEMM algorithm'
+    - 'cuDNN version incompatibility'
+    - 'OutOfResources: out of resource'
+  means: [config, "no", neither]
+  says: cuDNN, cuBLAS or Triton has no kernel for these shapes on this GPU. Check that the libraries' versions fit each other.
+  source: Transformer Engine, common/gemm/cublaslt_gemm.cu; torch; bug reports (NVIDIA/TransformerEngine, triton-lang/triton)
+- name: extension-build
+  match:
+    - 'ninja: build stopped: subcommand failed'
+    - 'Error: (Error building extension|Ninja is required to load|Failed to find C compiler|CUDA_HOME environment variable is not set)'
+    - 'CUDAMismatchException: '
+    - 'MissingCUDAException: '
+  means: [config, "no", neither]
+  says: An extension could not be compiled on the compute node. Load a compiler and the CUDA version that torch was built with, or build it beforehand.
+  source: torch, utils/cpp_extension.py; ninja; Triton; DeepSpeed, op_builder/builder.py
 - name: precision-unsupported
   match:
     - 'Error: .{0,80}(required for \w*FP[48] |FP8 execution requires|is not supported on \S+ architectures)'
@@ -406,6 +428,19 @@
   kind: stall
   says: A libfabric transfer (Slingshot or EFA) failed, because of the peer or the link to it.
   source: aws-ofi-nccl, src/nccl_ofi_rdma.cpp, and src/nccl_ofi_sendrecv.c in 1.9
+- name: ofi-settings
+  match: ['NET/OFI (Unable to register memory|Couldn.t (open|enable)) .{0,80}: Invalid argument']
+  means: [config, "no", neither]
+  kind: stall
+  says: libfabric refuses what NCCL's network plugin asks of it. Check their versions and the FI_ variables.
+  alone: *missing-interface
+  source: Bug reports (aws/aws-ofi-nccl)
+- name: ofi-setup
+  match: ['NET/OFI (Unable to register memory|Couldn.t (open|enable)) ']
+  means: [network, once, neither]
+  kind: stall
+  says: NCCL could not set up libfabric (Slingshot or EFA). If that repeats, check the FI_ variables and `ulimit -l`.
+  source: Bug reports (aws/aws-ofi-nccl)
 - name: ib-queue-pair
   match: ['Call to ibv_modify_qp failed']
   means: [network, once, victim]
@@ -437,6 +472,22 @@
   kind: traceback
   says: The job could not reach a server. Compute nodes often have no internet, so download on a login node and set HF_HUB_OFFLINE=1.
   source: transformers, utils/hub.py; huggingface_hub, errors.py; requests; httpx; Python, urllib; datasets
+- name: credentials
+  match: ['UsageError: (api_key not configured|No API key configured)', 'NoCredentialsError: ']
+  means: [config, "no", neither]
+  kind: traceback
+  says: The job has no key for a service that it uses. Log in on a login node, or switch the service off.
+  source: wandb; botocore, exceptions.py
+- name: service-failed
+  match:
+    - 'botocore\.exceptions\.(EndpointConnection|ConnectTimeout|ReadTimeout|ConnectionClosed|ResponseStreaming|SSL)Error'
+    - 'HTTPError: (HTTP Error )?(429|5\d\d)\b'
+    - 'CommError: Run initialization has timed out'
+    - 'ChunkedEncodingError: '
+  means: [network, "yes", neither]
+  kind: traceback
+  says: A server that the job uses failed, or did not answer in time.
+  source: botocore, exceptions.py; requests; Python, urllib; wandb
 
 # MPI
 - name: mpi-plugin
@@ -449,9 +500,13 @@
   says: Slurm and the program's MPI have no launch interface in common. Pick one from `srun --mpi=list`, or --mpi=none if the program needs no MPI.
   source: Slurm, src/srun/srun_job.c, src/interfaces/mpi.c and src/plugins/mpi/pmix; Open MPI's help texts, as quoted in sites' manuals
 - name: mpi-slots
-  match: ['There are not enough slots available in the system', 'mpirun has detected an attempt to run as root', 'mpirun was unable to (find the specified executable|launch the specified application)']
+  match:
+    - 'There are not enough slots available in the system'
+    - 'mpirun has detected an attempt to run as root'
+    - 'mpirun was unable to (find the specified executable|launch the specified application)'
+    - 'No components were able to be opened in the (pml|btl) framework'
   means: [config, "no", neither]
-  says: mpirun refuses to start the program. Check its arguments against the allocation.
+  says: Open MPI refuses to start the program. Check mpirun's arguments and the MCA settings against the allocation.
   source: Open MPI's help texts
 - name: mpi-start
   match: ['\*\*\* An error occurred in MPI_Init', 'It looks like (MPI_INIT|opal_init|orte_init) failed', 'Fatal error in P?MPI_Init', 'pmixp_stepd_init\(\) failed', 'PMIx_server_init failed']
@@ -459,6 +514,12 @@
   kind: stall  # Ranks also fail here because another rank has died.
   says: MPI did not start. Check that srun's --mpi fits the MPI that the program was built with.
   source: Open MPI, errhandler_predefined.c and help-mpi-runtime.txt; MPICH; Slurm, src/plugins/mpi/pmix
+- name: mpi-daemon-lost
+  match: ['ORTE (has lost communication with a remote daemon|was unable to reliably start)', 'PRTE has lost communication with a remote daemon', 'An ORTE daemon has unexpectedly failed', 'MPI processes are unable to reach each other']
+  means: [network, "yes", neither]
+  kind: stall
+  says: MPI lost a node, or could not reach one.
+  source: Open MPI's help texts
 
 # Slurm: the controller, and requests that it refuses
 - name: controller-silent
@@ -488,6 +549,11 @@
   means: [config, "no", neither]
   says: Variables from another job contradict this one's. Unset the SLURM_ variables before submitting from inside a job.
   source: Slurm, src/common/slurm_opt.c
+- name: slurm-settings
+  match: ['srun: error: s_p_parse_file: ', 'srun: fatal: (Unable to process configuration file|Could not establish a configuration source)', 'srun: (unrecognized|invalid) option (?!.--container-)']
+  means: [config, "no", neither]
+  says: srun cannot read Slurm's configuration, or does not know one of its options. Call it outside the container, with this site's options.
+  source: Slurm, src/common/parse_config.c and read_config.c; glibc, getopt
 - name: output-file
   match: ['error: Could not open std(out|err) file', 'IO setup failed: ']
   means: [storage, once, suspect]
@@ -530,6 +596,11 @@
   means: [storage, once, neither]
   says: The job wrote where compute nodes or the container may only read. Point outputs and caches at scratch storage.
   source: glibc, EROFS
+- name: shared-kernel-cache
+  match: ['\[Errno (2|16|17|39)\] .{1,300}(triton|torchinductor\w*)(/cache|_cache|/\w{2}/)']
+  means: [storage, "yes", neither]
+  says: Ranks got in each other's way in a compiler's cache. Point TRITON_CACHE_DIR and TORCHINDUCTOR_CACHE_DIR at a node's own disk.
+  source: Bug reports (triton-lang/triton, pytorch/pytorch)
 - name: checkpoint-write
   match: ['PytorchStreamWriter failed', 'unexpected pos \d+ vs \d+']
   means: [storage, once, neither]
@@ -583,6 +654,7 @@
     - 'pyxis: +enroot-mount: failed to (mount|create \w+): .{1,400}: No such file'
     - 'pyxis: +\[ERROR\] (No such file|Invalid (image|argument)|Command not found|Unsupported|URL \S+ returned error code: 40[134])'
     - 'pyxis: (--container-|both --container-|error: a container with name|couldn.t chdir to)'
+    - 'pyxis: +mkdir: cannot create directory .{1,300}: Permission denied'
     - 'nvidia-container-cli: requirement error'
     - 'srun: unrecognized option .--container-'
   means: [config, "no", neither]
@@ -616,9 +688,10 @@
     - 'Loss or gradient norm is not finite'
     - 'Loss is (?i:nan|-?inf)\b.{0,20}(stopping|diverged|exiting|aborting)'
     - 'Invalid loss, terminating training'
+    - 'Model diverged with loss = NaN'
   means: [numerics, once, neither]
   says: The loss or the gradients are no longer finite. If that repeats at the same step, lower the learning rate or skip that data.
-  source: Staffel, train/trainer.py; torch, nn/utils/clip_grad.py; torchtitan, trainer.py; Keras, TerminateOnNaN; public training scripts
+  source: Staffel, train/trainer.py; torch, nn/utils/clip_grad.py; torchtitan, trainer.py; Keras, TerminateOnNaN; public training scripts; TensorFlow, as quoted in bug reports
 - name: loss-scale
   match: ['Current loss scale already at minimum', 'Minimum loss scale reached']
   means: [numerics, "no", neither]
@@ -666,9 +739,18 @@
     - 'Global shape mismatch for'
     - 'Error: \w+ value from checkpoint \(.{0,80}\) is not equal'
     - 'Error: OptimizerParamScheduler: class input value'
+    - 'Error: Missing key in checkpoint state_dict'
+    - 'Error: Size mismatch between saved'
+    - 'Error: loaded state dict (has a different number of|contains a) parameter group'
+    - 'ZeRORuntimeException: The checkpoint being loaded used a DP world size'
   means: [config, "no", neither]
   says: The checkpoint is of another model. Use the settings that it was saved with.
-  source: torch, nn/modules/module.py; megatron-core, dist_checkpointing/strategies/torch.py; megatron-core, optimizer_param_scheduler.py; Megatron-LM, training/checkpointing.py
+  source: torch, nn/modules/module.py; megatron-core, dist_checkpointing/strategies/torch.py; megatron-core, optimizer_param_scheduler.py; Megatron-LM, training/checkpointing.py; torch, distributed/checkpoint and optim/optimizer.py; DeepSpeed
+- name: weights-only
+  match: ['UnpicklingError: Weights only load failed']
+  means: [config, "no", neither]
+  says: The checkpoint holds objects that torch does not load by default. If you trust it, allow them with torch.serialization.add_safe_globals.
+  source: torch, serialization.py
 - name: file-missing
   match: ['FileNotFoundError: ', 'PermissionError: \[Errno 13\]']
   means: [config, once, neither]
@@ -681,7 +763,7 @@
   source: glibc, EMFILE
 - name: settings-refused
   match: ['AssertionError: no samples left to consume']
-  raised_in: [validate_args, parse_args, parse_args_into_dataclasses, core_transformer_config_from_args, initialize_model_parallel]
+  raised_in: [validate_args, parse_args, parse_args_into_dataclasses, __post_init__, core_transformer_config_from_args, initialize_model_parallel]
   means: [config, "no", neither]
   kind: traceback
   says: The trainer refuses its settings.
@@ -695,6 +777,17 @@
   kind: traceback
   says: The program calls something that does not exist in that form. Correct it, or install the library versions that it was written for.
   source: Python
+- name: tensor-mistake
+  match:
+    - 'RuntimeError: (mat1 and mat2 (shapes cannot|must have the same)|Expected all tensors to be on the same device|expected (scalar type|mat1 and mat2))'
+    - 'RuntimeError: (element \d+ of tensors does not require grad|Expected to mark a variable ready only once|one of the variables needed for gradient)'
+    - 'RuntimeError: \S+ not implemented for '
+    - 'NotImplementedError(: |$)'
+    - 'ValueError: Attempting to unscale FP16 gradients'
+  means: [config, "no", neither]
+  kind: traceback
+  says: The model's code does not work with these settings. Check its shapes, precision and devices.
+  source: torch, libtorch_cpu.so and amp/grad_scaler.py; Python
 
 # Deaths with no reason given
 - name: killed
@@ -706,10 +799,13 @@
     - 'terminated with signal SIGKILL'
     - 'line \d+: +\d+ Killed'
     - 'noticed that process rank \d+ with PID \d+ on node (?P<hosts>[\w.-]+) exited on signal 9\b'
+    - 'Killed(?<![^\]]Killed)$'
+    - 'died with <Signals\.SIGKILL'
+    - 'Child process with PID \d+ terminated with code -9\b'
   means: [unknown, "yes", suspect]
   kind: death
   says: A process was killed from outside. If that repeats, see whether the node ran out of main memory.
-  source: Slurm, src/srun/launch.c; torch, distributed/elastic/multiprocessing and multiprocessing/spawn.py; DeepSpeed, launcher/launch.py; bash; PRRTE, help-prun.txt
+  source: Slurm, src/srun/launch.c; torch, distributed/elastic/multiprocessing and multiprocessing/spawn.py; DeepSpeed, launcher/launch.py; bash; PRRTE, help-prun.txt; Python, subprocess; Lightning
 - name: bus-error
   match:
     - 'srun: error: (?P<hosts>\S+): tasks? (?P<tasks>[\d,-]+): (Bus error|Exited with exit code 135)'
@@ -721,6 +817,9 @@
     - 'Fatal Python error: Bus error'
     - 'Caught signal 7 \('
     - 'noticed that process rank \d+ with PID \d+ on node (?P<hosts>[\w.-]+) exited on signal 7\b'
+    - '\] Signal: Bus error'
+    - 'Bus error \(core dumped\)'
+    - 'died with <Signals\.SIGBUS'
   means: [memory, "yes", neither]
   kind: death
   says: A process had a bus error. Most often /dev/shm is too small, so enlarge the container's. Otherwise a mapped file was lost or cut short.
@@ -737,10 +836,14 @@
     - 'Fatal Python error: (Segmentation fault|Illegal instruction|Floating)'
     - 'Caught signal (4|8|11) \('
     - 'noticed that process rank \d+ with PID \d+ on node (?P<hosts>[\w.-]+) exited on signal (4|8|11)\b'
+    - '\] Signal: (Segmentation fault|Illegal instruction|Floating point)'
+    - 'Segmentation fault( \(core dumped\))?$'
+    - 'Illegal instruction \(core dumped\)'
+    - 'died with <Signals\.SIG(SEGV|ILL|FPE)'
   means: [unknown, "yes", suspect]
   kind: death
   says: A process crashed in compiled code.
-  source: Slurm, src/srun/launch.c; torch, distributed/elastic/multiprocessing and multiprocessing/spawn.py; DeepSpeed, launcher/launch.py; bash; Python, faulthandler; UCX, src/ucs/debug/debug.c; PRRTE, help-prun.txt
+  source: Slurm, src/srun/launch.c; torch, distributed/elastic/multiprocessing and multiprocessing/spawn.py; DeepSpeed, launcher/launch.py; bash; Python, faulthandler; UCX, src/ucs/debug/debug.c; PRRTE, help-prun.txt; Python, subprocess
 - name: aborted
   match:
     - 'srun: error: (?P<hosts>\S+): tasks? (?P<tasks>[\d,-]+): (Aborted|Exited with exit code 134)'
@@ -750,10 +853,14 @@
     - 'Fatal Python error: Aborted'
     - 'noticed that process rank \d+ with PID \d+ on node (?P<hosts>[\w.-]+) exited on signal 6\b'
     - 'terminate called (after throwing|without an active)'
+    - '\] Signal: Aborted \(6\)'
+    - 'Aborted +\(core dumped\)'
+    - 'died with <Signals\.SIGABRT'
+    - 'terminated with signal SIGABRT'
   means: [unknown, "yes", suspect]
   kind: abort
   says: A process aborted itself.
-  source: Slurm, src/srun/launch.c; torch, distributed/elastic/multiprocessing; DeepSpeed, launcher/launch.py; Python, faulthandler; PRRTE, help-prun.txt; libstdc++
+  source: Slurm, src/srun/launch.c; torch, distributed/elastic/multiprocessing; DeepSpeed, launcher/launch.py; Python, faulthandler; PRRTE, help-prun.txt; libstdc++; Python, subprocess
 
 # Ranks that waited for another
 - name: barrier-absent
@@ -889,10 +996,14 @@
     - 'MPI_ABORT was invoked on rank'
     - 'detected that one or more processes exited with non-zero status'
     - '\*\*\* An error occurred in MPI_'
+    - '\[INFO\] \[launch\.py:\d+:sigkill_handler\] Killing subprocess'
+    - 'Child process with PID \d+ terminated with code'
+    - 'CalledProcessError: Command .{1,200}python[\d.]*., .-u., '
+    - 'BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES'
   means: [unknown, "yes", neither]
   kind: echo
   says: A process exited with an error.
-  source: Slurm, src/srun/launch.c; torch, distributed/elastic/multiprocessing; DeepSpeed, launcher/launch.py; Open MPI's help texts
+  source: Slurm, src/srun/launch.c; torch, distributed/elastic/multiprocessing; DeepSpeed, launcher/launch.py; Open MPI's help texts; Lightning; MPICH
 - name: signalled
   match: ['SignalException: Process \d+ got signal', 'Received \S+ death signal', 'KeyboardInterrupt$', 'is killed by signal: Terminated']
   means: [unknown, "yes", victim]
@@ -914,12 +1025,14 @@
   says: Slurm or the container's runtime reported an error.
   source: Slurm, src/common/log.c; Apptainer, pkg/sylog
 
-# The trainer's own end
+# The trainer's own end. Job scripts echo such words whatever happened, so only a trainer's exact wording belongs here.
 - name: finished
   match:
     - '\[after training is done\]'
     - '\[exiting program (at iteration|after [\d.]+ minutes)'
-    - 'Training completed(\.|$| successfully)'
+    - 'INFO - Training completed$'
+    - 'Training completed\. Do not forget'
+    - 'iteration +(\d+)/ *\1 \|'
     - 'train_runtime.?( *=|:) .?\d'
     - 'Trainer\.fit. stopped: .max_(steps|epochs)='
   means: [unknown, "no", neither]
@@ -933,26 +1046,33 @@
   means: [unknown, "yes", neither]
   kind: reason
   explains: [nccl-failed, nccl-misused]
-  says: "NCCL had warned:"
+  says: NCCL warned of something.
   source: NCCL, src/debug.cc
 - name: enroot-error
-  match: ['pyxis: +(enroot-\w+: |nvidia-container-cli: |\[ERROR\] |curl: |FATAL ERROR)']
+  match: ['pyxis: +(enroot-\w+: |nvidia-container-cli: |\[ERROR\] |curl: |\w+: cannot |FATAL ERROR)']
   means: [unknown, "yes", neither]
   kind: reason
   explains: [container-creation, task-not-started]
-  says: "enroot's reason was:"
+  says: enroot or one of its programs failed.
   source: Pyxis, common.c; enroot, src/common.sh
 - name: cpp-exception
   match: ['what\(\): +\S']
   means: [unknown, "yes", neither]
   kind: reason
   explains: [aborted]
-  says: "The exception was:"
+  says: C++ code threw an exception.
   source: libstdc++
+- name: bare-exception
+  match: ['Error(: \S|$)', 'Exception: \S']
+  means: [unknown, "yes", neither]
+  kind: error
+  explains: &bare-exits [task-exit, task-not-started, launch-failed, mpi-start, aborted, step-cancelled, terminated]
+  says: The log ends with an error.
+  source: Python
 - name: some-error
-  match: ['Error: \S', 'Exception: \S', 'ERROR\b(?!:torch\.distributed)', 'error: \S', 'FATAL\b', 'CRITICAL\b', 'Assertion .{1,200} failed']
+  match: ['ERROR\b(?!:torch\.distributed)', 'error: \S', 'FATAL\b', 'CRITICAL\b', 'Assertion .{1,200} failed']
   means: [unknown, "yes", neither]
   kind: reason
-  explains: [task-exit, task-not-started, launch-failed, mpi-start, aborted, step-cancelled, terminated]
-  says: "The first error in the log is:"
-  source: Python's exceptions and logging; Slurm, src/common/log.c; glibc, assert
+  explains: *bare-exits
+  says: A program reported an error.
+  source: Python's logging; Slurm, src/common/log.c; glibc, assert

@@ -195,6 +195,7 @@ not-finite-overall:
   - "Loss is nan, stopping training"
   - "Batch 12: Invalid loss, terminating training"
   - "FloatingPointError: gradients are Nan/Inf"
+  - "ERROR:tensorflow:Model diverged with loss = NaN."
 loss-scale: ["Exception: Current loss scale already at minimum - cannot decrease scale anymore. Exiting run.", "FloatingPointError: Minimum loss scale reached (0.0001)."]
 shared-library:
   - "python: error while loading shared libraries: libpython3.11.so.1.0: cannot open shared object file: No such file or directory"
@@ -220,6 +221,10 @@ checkpoint-mismatch:
   - "CheckpointingException: Global shape mismatch for loaded (torch.Size([8])) and expected ((4,)) tensor"
   - "AssertionError: num_layers value from checkpoint (24) is not equal to the input argument value (12)."
   - "AssertionError: OptimizerParamScheduler: class input value 10 and checkpointvalue 20 for total number of iterations do not match"
+  - "RuntimeError: Missing key in checkpoint state_dict: model.norm.weight."
+  - "ValueError: Size mismatch between saved torch.Size([8]) and current: torch.Size([4]) for a"
+  - "ValueError: loaded state dict has a different number of parameter groups"
+  - "deepspeed.runtime.zero.utils.ZeRORuntimeException: The checkpoint being loaded used a DP world size of 8"
 file-missing: ["FileNotFoundError: [Errno 2] No such file or directory: '/data/web.idx'", "PermissionError: [Errno 13] Permission denied: '/data'"]
 open-files: ["OSError: [Errno 24] Too many open files"]
 killed:
@@ -230,6 +235,10 @@ killed:
   - "torch.multiprocessing.spawn.ProcessExitedException: process 1 terminated with signal SIGKILL"
   - "slurm_script: line 9:  1234 Killed                  python train.py"
   - "mpirun noticed that process rank 3 with PID 0 on node n2 exited on signal 9 (Killed)."
+  - "Killed"
+  - "Loading checkpoint shards:   0%|  | 0/2 [00:00<?, ?it/s]Killed"
+  - "subprocess.CalledProcessError: Command '['python']' died with <Signals.SIGKILL: 9>."
+  - "[rank: 3] Child process with PID 170 terminated with code -9. Forcefully terminating all other processes"
 crashed:
   - "srun: error: n2: tasks 4-5: Segmentation fault (core dumped)"
   - "  exitcode  : -11 (pid: 12)"
@@ -240,6 +249,10 @@ crashed:
   - "Fatal Python error: Segmentation fault"
   - "[n1:12:0:12] Caught signal 11 (Segmentation fault: address not mapped to object at address (nil))"
   - "mpirun noticed that process rank 3 with PID 0 on node n2 exited on signal 11 (Segmentation fault)."
+  - "[n1:12] Signal: Segmentation fault (11)"
+  - "Segmentation fault (core dumped)"
+  - "Illegal instruction (core dumped)"
+  - "subprocess.CalledProcessError: Command '['python']' died with <Signals.SIGSEGV: 11>."
 aborted:
   - "srun: error: n2: task 4: Aborted (core dumped)"
   - "  exitcode  : -6 (pid: 12)"
@@ -248,6 +261,10 @@ aborted:
   - "Fatal Python error: Aborted"
   - "mpirun noticed that process rank 3 with PID 0 on node n2 exited on signal 6 (Aborted)."
   - "terminate called after throwing an instance of 'c10::Error'"
+  - "[n1:12] Signal: Aborted (6)"
+  - "train.sh: line 9:  1234 Aborted                 (core dumped) python train.py"
+  - "subprocess.CalledProcessError: Command '['python']' died with <Signals.SIGABRT: 6>."
+  - "process 1 terminated with signal SIGABRT"
 barrier-absent: ["RuntimeError: [Rank 0]: Ranks 2, 3 failed to pass monitoredBarrier in 5000 ms"]
 collective-timeout:
   - "[Rank 3] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=70426, OpType=ALLREDUCE, NumelIn=1, NumelOut=1, Timeout(ms)=1800000) ran for 1800076 milliseconds before timing out."
@@ -301,6 +318,10 @@ task-exit:
   - "MPI_ABORT was invoked on rank 3 in communicator MPI_COMM_WORLD"
   - "mpirun detected that one or more processes exited with non-zero status, thus causing"
   - "*** An error occurred in MPI_Allreduce"
+  - "[INFO] [launch.py:319:sigkill_handler] Killing subprocess 12"
+  - "[rank: 3] Child process with PID 170 terminated with code 1."
+  - "subprocess.CalledProcessError: Command '['/a/bin/python', '-u', 'train.py']' returned non-zero exit status 1."
+  - "=   BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES"
 signalled:
   - "torch.distributed.elastic.multiprocessing.api.SignalException: Process 12 got signal: 15"
   - "Received Signals.SIGTERM death signal, shutting down workers"
@@ -356,6 +377,7 @@ mpi-slots:
   - "There are not enough slots available in the system to satisfy the 8"
   - "mpirun has detected an attempt to run as root."
   - "mpirun was unable to find the specified executable file, and therefore"
+  - "No components were able to be opened in the pml framework."
 mpi-start:
   - "*** An error occurred in MPI_Init_thread"
   - "It looks like MPI_INIT failed for some reason; your parallel process is"
@@ -373,6 +395,7 @@ pyxis-refusal:
   - "srun: error: pyxis: --container-mounts: invalid format: a:b:c:d"
   - "nvidia-container-cli: requirement error: unsatisfied condition: cuda>=12.8"
   - "srun: unrecognized option '--container-image=a.sqsh'"
+  - "slurmstepd: error: pyxis:     mkdir: cannot create directory '/run/enroot': Permission denied"
 settings-refused: ["AssertionError: no samples left to consume: 1000, 1000"]
 program-mistake:
   - "TypeError: Trainer.__init__() got an unexpected keyword argument 'tokenizer'"
@@ -388,6 +411,9 @@ bus-error:
   - "Fatal Python error: Bus error"
   - "[n1:12 :0:13] Caught signal 7 (Bus error: nonexistent physical address)"
   - "mpirun noticed that process rank 3 with PID 0 on node n2 exited on signal 7 (Bus error)."
+  - "[n1:12] Signal: Bus error (7)"
+  - "Bus error (core dumped)"
+  - "subprocess.CalledProcessError: Command '['python']' died with <Signals.SIGBUS: 7>."
 nccl-misused:
   - "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:77, invalid usage (run with NCCL_DEBUG=WARN for details)"
   - "ncclInvalidUsage: This usually reflects invalid usage of NCCL library."
@@ -404,14 +430,58 @@ finished:
   - "[titan] 2026-01-01 00:00:00,000 - root - INFO - Training completed"
   - "{'train_runtime': 12.5, 'train_samples_per_second': 3.2}"
   - "`Trainer.fit` stopped: `max_steps=100` reached."
+  - "Training completed. Do not forget to share your model on huggingface.co/models =)"
+  - " iteration     8000/    8000 | consumed samples: 512000 |"
 nccl-warning: ["n1:12:13 [0] NCCL WARN Cuda failure 'operation not supported'"]
 enroot-error: ["slurmstepd: error: pyxis:     enroot-nsenter: failed to join user namespace: Invalid argument"]
 cpp-exception: ["  what():  vector::_M_range_check"]
 some-error:
-  - "ValueError: no such luck"
-  - "Exception: no such luck"
   - "2026-01-01 ERROR no such luck"
   - "train: error: no such luck"
   - "FATAL no such luck"
   - "CRITICAL no such luck"
   - "python: a.c:1: f: Assertion `x' failed."
+bare-exception:
+  - "ValueError: no such luck"
+  - "AssertionError"
+  - "Exception: no such luck"
+slurm-settings:
+  - "srun: error: s_p_parse_file: unable to status file /etc/slurm/slurm.conf: No such file or directory"
+  - "srun: fatal: Unable to process configuration file"
+  - "srun: unrecognized option '--gpus-per-tusk=1'"
+mpi-daemon-lost:
+  - "ORTE has lost communication with a remote daemon."
+  - "PRTE has lost communication with a remote daemon."
+  - "An ORTE daemon has unexpectedly failed after launch and before"
+  - "At least one pair of MPI processes are unable to reach each other for"
+kernel-unsupported:
+  - "RuntimeError: fused_attn.cu:227 in function operator(): cuDNN Error: [cudnn_frontend] Error: No execution plans built successfully."
+  - "RuntimeError: cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear if you passed in a non-contiguous input."
+  - "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasGemmEx`"
+  - "RuntimeError: cuBLAS Error: the requested functionality is not supported"
+  - "RuntimeError: Unable to find suitable cuBLAS GEMM algorithm"
+  - "RuntimeError: cuDNN version incompatibility: PyTorch was compiled against (9, 1, 0)"
+  - "triton.runtime.errors.OutOfResources: out of resource: shared memory, Required: 131072"
+extension-build:
+  - "ninja: build stopped: subcommand failed."
+  - "RuntimeError: Error building extension 'fused_adam'"
+  - "deepspeed.ops.op_builder.builder.CUDAMismatchException: Installed CUDA version 11.8 does not match"
+  - "deepspeed.ops.op_builder.builder.MissingCUDAException: CUDA_HOME does not exist"
+shared-kernel-cache: ["FileNotFoundError: [Errno 2] No such file or directory: '/home/a/.triton/cache/ab/k.ttir.tmp.pid_1'"]
+ofi-settings: ["n1:12:13 [0] NCCL WARN NET/OFI Unable to register memory (type = 2) for device 4. RC: -22, Error: Invalid argument"]
+ofi-setup: ["n1:12:13 [0] NCCL WARN NET/OFI Couldn't enable endpoint. RC: -12, ERROR: Cannot allocate memory"]
+weights-only: ["_pickle.UnpicklingError: Weights only load failed. This file can still be loaded"]
+tensor-mistake:
+  - "RuntimeError: mat1 and mat2 shapes cannot be multiplied (2x3 and 4x5)"
+  - "RuntimeError: element 0 of tensors does not require grad and does not have a grad_fn"
+  - "RuntimeError: \"addmm_impl_cpu_\" not implemented for 'Half'"
+  - "NotImplementedError: Cannot copy out of meta tensor; no data!"
+  - "ValueError: Attempting to unscale FP16 gradients."
+credentials:
+  - "wandb.errors.UsageError: api_key not configured (no-tty)."
+  - "botocore.exceptions.NoCredentialsError: Unable to locate credentials"
+service-failed:
+  - "botocore.exceptions.ReadTimeoutError: Read timeout on endpoint URL"
+  - "huggingface_hub.errors.HfHubHTTPError: 502 Server Error: Bad Gateway"
+  - "wandb.errors.CommError: Run initialization has timed out after 90.0 sec."
+  - "requests.exceptions.ChunkedEncodingError: Connection broken"

@@ -90,6 +90,18 @@ def test_an_error_before_the_finish_was_survived():
     assert judge("torch.OutOfMemoryError: CUDA out of memory.", "halving the batch", FINISHED) is None
 
 
+def test_a_finish_below_a_fatal_error_does_not_hide_it():
+    assert judge(*raised("OSError: [Errno 122] Disk quota exceeded"), FINISHED).cause == "storage"
+    assert judge("python: can't open file 'train.py'", "Training completed").cause == "config"
+
+
+def test_a_traceback_that_comes_with_a_warning_does_not_forbid_a_restart():
+    missing = "ModuleNotFoundError: No module named 'apex'"
+    warning = "WARNING: could not load the fused kernels"
+    assert judge(warning, *raised(missing, "load"), TIME_LIMIT).cause == "time-limit"
+    assert judge(warning, *raised(missing), TIME_LIMIT).cause == "config"
+
+
 @pytest.mark.parametrize(
     "report",
     [
@@ -164,3 +176,21 @@ def test_a_bus_error_is_a_hosts_own_only_if_the_others_have_none():
 
     assert judge(bus_error(1), "srun: error: n2: task 2: Terminated").culprits == ("n1",)
     assert judge(bus_error(1), bus_error(2)).culprits == ()
+
+
+def test_an_exception_without_a_traceback_is_a_failure_only_at_the_logs_end():
+    assert judge(*steps(1), "ValueError: no such luck", "Try another.").detail.endswith("ValueError: no such luck")
+    assert judge("ValueError: no such luck", *steps(1)) is None
+    assert judge("ValueError: no such luck", *["loading"] * 30) is None
+    assert judge("the upload gave ValueError: no such luck") is None
+
+
+def test_a_traceback_that_breaks_off_is_a_failure():
+    assert "breaks off" in judge(*raised("")[:-1]).detail
+
+
+def test_a_stack_that_python_prints_without_an_exception_is_no_failure():
+    code = "import logging, traceback; logging.error('%d', 'x'); traceback.print_stack()"
+    printed = subprocess.run([sys.executable, "-S", "-c", code], capture_output=True, text=True, check=True).stderr
+    assert "Call stack:" in printed
+    assert judge(*printed.splitlines(), "Done") is None

@@ -84,7 +84,7 @@ def test_every_example_alone_gives_its_signatures_verdict():
 def test_no_entry_hides_a_mistake():
     optional = ("kind", "alone", "everywhere", "explains", "raised_in")
     for entry in ENTRIES:
-        assert entry["source"] and entry["says"].endswith(":" if "explains" in entry else ".")
+        assert entry["source"] and entry["says"].endswith(".")
         assert set(entry) <= {"name", "match", "means", "says", "source", *optional}
         assert set(entry.get("explains", ())) <= set(EXAMPLES)
         for change in (entry.get("alone", {}), entry.get("everywhere", {})):

@@ -14,6 +14,7 @@ _NOT_THE_NODES: dict[str, Any] = {
     "retry": "once",
     "says": "Most hosts report the same fault, so look at the settings, the image or the driver, and not at the nodes.",
 }
+_LAST_LINES = 20  # Room for the rest of an error's message, and for a site's epilog.
 _EXITS = ("task-exit", "exit-not-found")
 
 
@@ -40,12 +41,14 @@ def judge_logs(logs: Iterable[Log], signatures: Signatures) -> Verdict | None:
 
 def _not_survived(findings: list[Finding]) -> Iterator[Finding]:
     """Programs print errors that they catch. If training goes on or finishes afterwards, the error counts for less."""
-    finishes = {each.log: each.line for each in sorted(findings, key=lambda each: each.line) if each.kind == "finish"}
+    # Buffered output comes last, so the finish may stand below the error that ended the program.
+    ended_badly = {each.log for each in findings if _ends_a_process(each)}
+    finishes = {each.log: each.line for each in findings if each.kind == "finish" and each.log not in ended_badly}
     for finding in findings:
         # A trainer may run to its last step with a loss that is not finite.
         has_finished = finding.line < finishes.get(finding.log, 0) and finding.signature is not DIVERGED
         went_on = has_finished or finding.losses_after >= SEEMS_SURVIVED
-        if finding.losses_after >= SURELY_SURVIVED or (went_on and finding.kind in ("echo", "reason")):
+        if finding.losses_after >= SURELY_SURVIVED or (went_on and finding.kind in ("echo", "error", "reason")):
             continue
         yield replace(finding, kind="warning") if went_on and finding.kind in ("cause", "traceback") else finding
 
@@ -54,16 +57,20 @@ def _without_shutdown_noise(findings: list[Finding]) -> list[Finding]:
     """Drop what threads and peers print while a finished job shuts down, unless a process then failed."""
     has_finished = any(each.kind == "finish" and each.losses_after < SEEMS_SURVIVED for each in findings)
     findings = [each for each in findings if each.kind != "finish"]
-    if not has_finished or any(map(_is_bad_exit, findings)):
+    if not has_finished or any(_ends_a_process(each) for each in findings if each.kind != "warning"):
         return findings
 
     def is_noise(finding: Finding) -> bool:
         if finding.raised_in == "side":
             # The last checkpoint may be written by a thread.
             return finding.signature.cause not in ("storage", "hardware")
-        return finding.raised_in is None and finding.kind in ("echo", "warning", "notice")
+        return finding.raised_in is None and finding.kind in ("echo", "warning", "notice", "error")
 
     return [finding for finding in findings if not is_noise(finding)]
+
+
+def _ends_a_process(finding: Finding) -> bool:
+    return _is_bad_exit(finding) or (finding.raised_in == "main" and finding.losses_after < SEEMS_SURVIVED)
 
 
 def _is_bad_exit(finding: Finding) -> bool:
@@ -125,6 +132,7 @@ class _Case:
             yield from filter(self._stands_out, {each.signature: each for each in mild}.values())
         for kinds in (("stall",), ("end",), ("echo", "teardown")):
             yield from sorted(self._of(*kinds), key=lambda each: each.signature.order)
+        yield from (each for each in self._of("error") if not each.losses_after and each.lines_after < _LAST_LINES)
         went_on = {each.signature for each in mild if not each.is_last_word}
         yield from (each for each in mild if each.signature not in went_on)
 
@@ -142,9 +150,9 @@ class _Case:
 
     def _reason(self, finding: Finding) -> str:
         """Quote the line that says why, for a finding that only says that something failed."""
-        reasons = [each for each in self._of("reason") if finding.signature.name in each.signature.explains]
+        reasons = [each for each in self._of("error", "reason") if finding.signature.name in each.signature.explains]
         best = min(reasons, key=lambda each: (each.signature.order, each.origin != finding.origin), default=None)
-        return f" {best.signature.says} {best.quote}" if best and best.quote not in finding.quote else ""
+        return f" The log also says: {best.quote}" if best and best.quote not in finding.quote else ""
 
     def _only_host_to_fail(self) -> tuple[str, ...]:
         """Return the one host whose tasks exited before Slurm ended the others, unless they may have lost a peer."""

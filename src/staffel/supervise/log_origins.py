@@ -13,13 +13,14 @@ MOST_NAMED, MOST_WRITERS = 1024, 1 << 17
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 _HOST = r"[A-Za-z][\w.-]{0,80}"
-# srun's --label, mpirun's --tag-output, pdsh's host (DeepSpeed), torchrun's --tee and torch's own rank prefix, in
-# the order that they nest.
+# srun's --label, mpirun's --tag-output, pdsh's host (DeepSpeed), NeMo-Run's task, torchrun's --tee and torch's own
+# rank prefix, in the order that they nest.
 _PREFIX = re.compile(
     r"(?: {0,6}(?P<task>\d{1,6}):(?: |$))?"
     r"(?:\[\d{1,9},\d{1,7}\]<std(?:out|err)>:)?"
     r"(?:(?!python|mlx\d|rank|slurm|lib)(?P<host>[a-z][a-z_-]{0,40}\d[\w.-]{0,60}): )?"
-    r"(?:\[default\d+\]:)?(?:\[rank(?P<rank>\d{1,7})\]: ?)?"
+    r"(?:[\w.-]{1,40}/\d{1,6} (?=\[))?"
+    r"(?:\[default\d+\]:)?(?:\[rank\d{1,7}\]:(?=\[rank))?(?:\[rank(?P<rank>\d{1,7})\]: ?)?"
 )
 _NCCL = re.compile(rf"(?<![\w.-])({_HOST}):\d+:\d+ \[-?\d+\] ")
 _NCCL_RANK = re.compile(r" rank (\d{1,7}) n[rR]anks (\d{1,7}) ")

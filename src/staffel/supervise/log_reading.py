@@ -24,7 +24,7 @@ NCCL_LAST_ERROR = Signature(
     "unknown",
     "yes",
     "neither",
-    "NCCL's last error was:",
+    "torch quoted NCCL's last error.",
     "reason",
     order=-1,
     explains=("nccl-failed", "nccl-misused", "nccl-peer-lost", "cannot-connect"),
@@ -39,6 +39,9 @@ _NO_REASON = re.compile(r"\s*$|Exception raised from|Traceback |srun: |slurmstep
 _QUOTED = re.compile(r"\s+raise |\s*\w+ \.{4,} |\++ ")  # Source code, an argument dump, `set -x`.
 _MILD = re.compile(r"Warning: |\b(WARNING|INFO)\b|(?i:warning: |(not|to) import|skipping|retrying|ignoring)")
 _MODULE_PATH = re.compile(r"[\w.]*")  # What may stand before the name of an exception.
+_FROM_OUTSIDE = re.compile(
+    r"[\w.]*(?:Runtime|OS|Timeout|Connection|Dist)\w*Error"
+)  # No check of settings raises these.
 _TORCHRUN_FIELD = re.compile(r" +(host|rank|exitcode) +: (\S{1,80})")
 
 
@@ -55,6 +58,7 @@ class Finding:
     losses_before: int
     raised_in: Place | None = None  # For the last line of a traceback.
     losses_after: int = 0
+    lines_after: int = 0
     is_last_word: bool = False
 
 
@@ -80,7 +84,11 @@ class Reader:
                 self._roster.add(origin)
             for start in range(0, max(len(text) - _OVERLAP, 1), _PIECE - _OVERLAP):
                 self._take(text[start : start + _PIECE], origin)
+        if not any(each.raised_in for each in self._findings.values()):
+            for origin, raised in self._tracebacks.cut_off():
+                self._take_exception(raised, origin)
         for finding in self._findings.values():
+            finding.lines_after = self._line - finding.line
             finding.losses_after = self._progress.losses - finding.losses_before
             finding.is_last_word = finding.line >= self._last_own_line
         return [*self._findings.values(), *self._divergence()]
@@ -110,11 +118,13 @@ class Reader:
 
     def _take_exception(self, raised: Raised, origin: Origin) -> None:
         signature, match = self._signatures.find(raised.text) or (None, None)
-        if signature is None or signature.kind in ("reason", "finish"):
-            signature, match = self._signatures.raised_in(raised.functions) or TRACEBACK, None
-        if raised.place == "cleanup" and signature.cause != "hardware":
+        if signature is None or signature.kind in ("error", "reason", "finish"):
+            by_function = None if _FROM_OUTSIDE.match(raised.text) else self._signatures.raised_in(raised.functions)
+            signature, match = by_function or TRACEBACK, None
+        is_harmless = raised.place in ("cleanup", "warning")
+        if is_harmless and signature.cause != "hardware":
             return
-        kind = "warning" if raised.place == "cleanup" else signature.kind
+        kind = "warning" if is_harmless else signature.kind
         quote = _quote(raised.text, match.start() if match else 0)
         unknown_key = (TRACEBACK, "traceback", origin, None)
         # Of a chain of exceptions, the last is the one that the program did not handle.
@@ -156,8 +166,8 @@ class Reader:
         others, peer = (named(match), match.groupdict().get("peer")) if match else ([], None)
         key = (signature, kind, origin, peer, *others)
         earlier = self._findings.get(key)
-        is_fatal = earlier and raised_in == "main" and earlier.raised_in != "main"
-        if earlier and self._progress.losses - earlier.losses_before < SEEMS_SURVIVED and not is_fatal:
+        tells_more = earlier and (kind == "error" or (raised_in == "main" and earlier.raised_in != "main"))
+        if earlier and self._progress.losses - earlier.losses_before < SEEMS_SURVIVED and not tells_more:
             return
         if not earlier:
             if self._subjects[signature] and self._subjects.total() >= MOST_WRITERS:
@@ -181,8 +191,9 @@ def _cleaned(lines: Iterable[str]) -> Iterator[str]:
 
 def _kind(signature: Signature, before: str) -> Kind | None:
     """Libraries quote fatal messages in their warnings, and go on. Only a hint at bad hardware is worth keeping."""
-    if signature.kind == "traceback" and not _MODULE_PATH.fullmatch(before):
-        return None
+    if signature.kind in ("traceback", "error") and not _MODULE_PATH.fullmatch(before):
+        # An exception that is named in the middle of a line was caught.
+        return "reason" if signature.explains and not _MILD.search(before) else None
     if signature.kind not in ("cause", "echo", "reason") or not _MILD.search(before):
         return signature.kind
     return "warning" if signature.cause == "hardware" else None

@@ -10,7 +10,19 @@ from staffel.supervise.verdict import Cause, Retry
 
 Role = Literal["culprit", "suspect", "victim", "names", "neither"]
 Kind = Literal[
-    "cause", "end", "death", "traceback", "abort", "stall", "echo", "teardown", "warning", "notice", "reason", "finish"
+    "cause",
+    "end",
+    "death",
+    "traceback",
+    "abort",
+    "stall",
+    "echo",
+    "teardown",
+    "warning",
+    "notice",
+    "error",
+    "reason",
+    "finish",
 ]
 
 _PLAIN_START = re.compile(r"(?:(?:[^\\.^$*+?{}\[\]|()]|\\\W)(?![*?{]))*")
