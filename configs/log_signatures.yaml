@@ -23,7 +23,7 @@
 # alone, everywhere
 #         What changes if one of several hosts reports it, or most do. Nobody is blamed for what most hosts report.
 # says    What happened and, where a person must act, what to change.
-# source  Where the wording was seen. A version marks a wording that later releases have changed.
+# source  The program that prints it, or where it was quoted. A version marks a wording that later releases have changed.
 
 # GPUs that are known to be faulty
 - name: xid-memory
@@ -103,7 +103,7 @@
   says: slurmd could not run its own copy of the job's script, so the node's spool directory is broken. If other nodes fail too, check the script's `#!` line.
   source: Slurm, src/slurmd/slurmstepd/task.c and mgr.c
 - name: prolog
-  match: ['Prolog hung on node (?P<hosts>[\w.-]*\w)', 'error: TaskProlog failed', 'error: .{0,80}Job prolog failed']
+  match: ['Prolog (hung|failure) on node (?P<hosts>[\w.-]*\w)', 'error: TaskProlog failed', 'error: .{0,80}Job prolog failed']
   means: [hardware, "yes", suspect]
   says: The site's prolog failed or hung on a node.
   source: Slurm, src/slurmd/common/slurmd_common.c, src/slurmd/slurmstepd/task.c and src/common/slurm_errno.c
@@ -170,6 +170,11 @@
   means: [memory, "no", neither]
   says: A request for main memory was refused. Ask for more (--mem), and check `ulimit -v`.
   source: torch, c10/core/impl/alloc_cpu.cpp; libstdc++; Python; numpy, _core/_exceptions.py
+- name: too-many-processes
+  match: ['Error: can.t start new thread', 'BlockingIOError: \[Errno 11\] Resource temporarily unavailable$', 'Thread creation failed: Resource temporarily unavailable']
+  means: [memory, once, neither]
+  says: The node refused another thread or process. Use fewer loader workers, set OMP_NUM_THREADS, and check `ulimit -u`.
+  source: Python; libgomp
 - name: loader-shared-memory
   match: ['DataLoader worker \(pid \d+\) is killed by signal: Bus error', 'Unexpected bus error encountered in worker']
   means: [memory, once, neither]
@@ -373,7 +378,9 @@
   says: The ranks do not run the same collectives. Look for code or parameters that only some of them use.
   source: torch, libtorch_cpu.so
 - name: rendezvous-variables
-  match: ['environment variable \w+ expected, but not set']
+  match:
+    - 'environment variable \w+ expected, but not set'
+    - 'KeyError: .(SLURM_\w+|(LOCAL_)?RANK|WORLD_SIZE|MASTER_(ADDR|PORT)).$'
   means: [config, "no", neither]
   says: torch.distributed needs RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT. Export them, or start with torchrun.
   source: torch, torch/distributed/rendezvous.py
@@ -433,7 +440,6 @@
   means: [config, "no", neither]
   kind: stall
   says: libfabric refuses what NCCL's network plugin asks of it. Check their versions and the FI_ variables.
-  alone: *missing-interface
   source: Bug reports (aws/aws-ofi-nccl)
 - name: ofi-setup
   match: ['NET/OFI (Unable to register memory|Couldn.t (open|enable)) ']
@@ -601,6 +607,11 @@
   means: [storage, "yes", neither]
   says: Ranks got in each other's way in a compiler's cache. Point TRITON_CACHE_DIR and TORCHINDUCTOR_CACHE_DIR at a node's own disk.
   source: Bug reports (triton-lang/triton, pytorch/pytorch)
+- name: file-lock
+  match: ['\[Errno 37\] No locks available', '\[Errno 2\] No such file or directory: .{1,400}\.lock.$', 'FileSystem does not appear to support flock']
+  means: [storage, once, neither]
+  says: File locks failed on a shared file system. Keep the cache on a node's own disk, or let one rank fill it first.
+  source: glibc, ENOLCK; filelock, _unix.py
 - name: checkpoint-write
   match: ['PytorchStreamWriter failed', 'unexpected pos \d+ vs \d+']
   means: [storage, once, neither]
@@ -611,6 +622,12 @@
   means: [storage, "no", neither]
   says: A checkpoint is damaged or only half written. Resume from the one before it.
   source: torch, libtorch_cpu.so; Python, pickle; safetensors
+- name: token-file-unreadable
+  match: ['AssertionError: (Index file doesn.t match expected format|bad header, cannot read)', 'ValueError: offset must be non-negative and no greater than buffer length']
+  means: [config, "no", neither]
+  kind: traceback
+  says: A token file's index is of another format, or does not fit its .bin. Check the data's path, or tokenize it again.
+  source: megatron-core, datasets/indexed_dataset.py; bug reports (EleutherAI/gpt-neox); numpy
 - name: staffel-data-changed
   match: ['\.bin is gone, or has changed since the submit']
   means: [storage, "no", neither]
@@ -726,7 +743,7 @@
   source: Python; bash
 - name: layout
   match:
-    - 'Error: .{0,120}(is not divisible by|must be (a multiple of|divisible by))'
+    - 'Error: .{0,120}(is not divisible by|(must|should) be (a multiple of|divisible by))'
     - 'Check batch related parameters'
     - 'You set `(devices|num_nodes)=\d+` in Lightning'
     - 'Invalid parallel dims: '
@@ -771,7 +788,7 @@
 - name: program-mistake
   match:
     - 'TypeError: .{1,200}(got an unexpected keyword argument|missing \d+ required|takes .{1,30} positional argument|got multiple values for)'
-    - 'AttributeError: (module|type object) \S+ has no attribute'
+    - 'AttributeError: (module \S+|type object \S+|(?!.NoneType)\S+ object) has no attribute'
     - 'NameError: name '
   means: [config, "no", neither]
   kind: traceback
@@ -788,6 +805,15 @@
   kind: traceback
   says: The model's code does not work with these settings. Check its shapes, precision and devices.
   source: torch, libtorch_cpu.so and amp/grad_scaler.py; Python
+- name: requirement-broken
+  match:
+    - 'AssertionError: .{0,200}\b(must|should|requires?|(not|only) (supported|compatible)|[Uu]nsupported|[Cc]annot (use|be used))\b'
+    - 'ValueError: .{0,200}\b(must|should|requires?|(not|only) (supported|compatible)|[Uu]nsupported|[Cc]annot (use|be used))\b'
+  means: [config, "no", neither]
+  kind: traceback
+  says: One of the program's own checks refuses what it was given.
+  alone: {cause: unknown, retry: once}
+  source: The wording of the checks in megatron-core, Megatron-LM and transformers
 
 # Deaths with no reason given
 - name: killed
@@ -910,7 +936,11 @@
   says: NCCL lost a peer, or the network to it. The first error is in that peer's log.
   source: NCCL, src/init.cc and src/misc/socket.cc
 - name: cannot-connect
-  match: ['NCCL WARN .{0,60}([Cc]onnect to \S+ failed|exceeded error retry count|Call to (recv|send).{0,80} failed)', 'Gloo connectFullMesh failed']
+  match:
+    - 'NCCL WARN .{0,60}([Cc]onnect to \S+ failed|exceeded error retry count|Call to (recv|send).{0,80} failed)'
+    - 'Gloo connectFullMesh failed'
+    - 'socket(Start|Poll)Connect: [Cc]onnect '
+    - 'Socket recv failed while polling for opId'
   means: [network, "yes", victim]
   kind: echo
   says: A rank could not reach a peer. If that happens at every start, check NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME.
@@ -969,7 +999,7 @@
   says: Slurm did not start the tasks.
   source: Slurm, src/srun/launch.c, src/srun/allocate.c and src/api/step_launch.c
 - name: command-missing
-  match: [': command not found']
+  match: [': command not found', '\.sh: \d+: \S+: not found$', 'slurm_script: \d+: \S+: not found$']
   means: [config, "no", neither]
   kind: echo  # A shell goes on after it, so any other failure is the likelier one.
   says: The shell found no such command. Load its module or activate its environment in the job.
@@ -1019,7 +1049,7 @@
   says: Slurm ended the step, as it does after one of its tasks has failed.
   source: Slurm, src/slurmd/slurmstepd/req.c, src/api/step_launch.c, src/srun/launch.c, and launch_slurm.c in 20.11
 - name: launcher-error
-  match: ['srun: (error|fatal): (?!.{0,80}(retrying|ignor))', 'sbatch: error: Batch job submission failed', 'FATAL: {3}']
+  match: ['srun: (error|fatal): (?!.{0,80}(retrying|ignor))', 'salloc: error: ', 'sbatch: error: Batch job submission failed', 'FATAL: {3}']
   means: [unknown, "yes", neither]
   kind: warning
   says: Slurm or the container's runtime reported an error.
@@ -1032,7 +1062,6 @@
     - '\[exiting program (at iteration|after [\d.]+ minutes)'
     - 'INFO - Training completed$'
     - 'Training completed\. Do not forget'
-    - 'iteration +(\d+)/ *\1 \|'
     - 'train_runtime.?( *=|:) .?\d'
     - 'Trainer\.fit. stopped: .max_(steps|epochs)='
   means: [unknown, "no", neither]
@@ -1062,6 +1091,20 @@
   explains: [aborted]
   says: C++ code threw an exception.
   source: libstdc++
+- name: environment-setup
+  match: ['Lmod has detected the following error', 'ModuleCmd_Load\.c\(\d+\):ERROR', 'ERROR: Unable to locate a modulefile', 'CondaError: ', 'CommandNotFoundError: ', 'EnvironmentNameNotFound: ']
+  means: [config, "no", neither]
+  kind: error
+  explains: [task-exit, python-import, command-missing, program-missing]
+  says: The job script could not load a module or activate an environment.
+  source: Lmod; Environment Modules; conda
+- name: shell-error
+  match: [': line \d+: \S+: (No such file or directory|Permission denied|unbound variable)$']
+  means: [config, "no", neither]
+  kind: warning
+  explains: [task-exit, exit-not-found]
+  says: The job script names a file or a variable that it cannot use.
+  source: bash
 - name: bare-exception
   match: ['Error(: \S|$)', 'Exception: \S']
   means: [unknown, "yes", neither]

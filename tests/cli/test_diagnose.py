@@ -22,6 +22,11 @@ def test_another_trainers_slurm_log_is_diagnosed(saved):
     assert (found["cause"], found["restart"], found["culprits"]) == ("hardware", True, ["node002", "node003"])
 
 
+def test_bytes_that_are_no_text_hide_no_failure():
+    Path("torn.out").write_bytes(b"\0" * 4096 + b"caf\xe9 \xff" + b"\0" * 4096 + b"ValueError: no such luck\n")
+    assert staffel_json("diagnose", "torn.out")["detail"].endswith("ValueError: no such luck")
+
+
 def test_a_healthy_log_has_no_failure_and_a_missing_one_is_refused():
     Path("fine.out").write_text(LOG.splitlines()[0])
     assert staffel("diagnose", "fine.out").stdout == "Nothing tells of a failure.\n"

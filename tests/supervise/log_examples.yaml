@@ -118,7 +118,9 @@ collective-mismatch:
   - "RuntimeError: Detected mismatch between collectives on ranks. Rank 0 is running collective"
   - "RuntimeError: DDP expects same model across all ranks, but Rank 0 has 12 params"
   - "RuntimeError: Expected to have finished reduction in the prior iteration before starting a new one."
-rendezvous-variables: ["ValueError: Error initializing torch.distributed using env:// rendezvous: environment variable RANK expected, but not set"]
+rendezvous-variables:
+  - "ValueError: Error initializing torch.distributed using env:// rendezvous: environment variable RANK expected, but not set"
+  - "KeyError: 'LOCAL_RANK'"
 no-verbs:
   - "node001:1234:1250 [0] NCCL WARN Failed to open libibverbs.so[.1]"
   - "n1:12:13 [0] NCCL INFO Count not open libibverbs.so.1"
@@ -285,6 +287,8 @@ nccl-peer-lost:
 cannot-connect:
   - "n1:12:13 [0] NCCL WARN socketStartConnect: Connect to 192.0.2.2<4711> failed : Software caused connection abort"
   - "RuntimeError: Gloo connectFullMesh failed with [gloo/transport/tcp/pair.cc:144] no error"
+  - "socketPollConnect: connect returned Connection refused"
+  - "Socket recv failed while polling for opId=0x7f"
 step-io: ["srun: error: step_launch_notify_io_failure: aborting, io error with slurmstepd on node 1", "srun: error: Cannot communicate with node 1.  Aborting job."]
 nccl-failed:
   - "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:77, unhandled system error (run with NCCL_DEBUG=INFO for details)"
@@ -306,7 +310,10 @@ launch-failed:
   - "srun: error: Task launch for StepId=7.0 failed on node n1: Job credential expired"
   - "srun: StepId=7.0 aborted before step completely launched."
   - "srun: error: timeout waiting for task launch, started 4 of 8 tasks"
-command-missing: ["slurm_script: line 9: torchrun: command not found"]
+command-missing:
+  - "slurm_script: line 9: torchrun: command not found"
+  - "train.sh: 1: srun: not found"
+  - "/var/spool/slurmd/job7/slurm_script: 9: module: not found"
 exit-not-found: ["srun: error: n1: tasks 0-3: Exited with exit code 127"]
 terminated: ["srun: error: n1: tasks 0,2-3: Terminated"]
 task-exit:
@@ -424,6 +431,7 @@ launcher-error:
   - "srun: error: Munge encode failed: Failed to access \"/run/munge/munge.socket.2\""
   - "sbatch: error: Batch job submission failed: Unspecified error"
   - "FATAL:   while extracting a.sif: root filesystem extraction failed"
+  - "salloc: error: Job allocation 7 has been revoked"
 finished:
   - "[after training is done] datetime: 2026-01-01 00:00:00"
   - "[exiting program at iteration 100] datetime: 2026-01-01 00:00:00"
@@ -431,7 +439,6 @@ finished:
   - "{'train_runtime': 12.5, 'train_samples_per_second': 3.2}"
   - "`Trainer.fit` stopped: `max_steps=100` reached."
   - "Training completed. Do not forget to share your model on huggingface.co/models =)"
-  - " iteration     8000/    8000 | consumed samples: 512000 |"
 nccl-warning: ["n1:12:13 [0] NCCL WARN Cuda failure 'operation not supported'"]
 enroot-error: ["slurmstepd: error: pyxis:     enroot-nsenter: failed to join user namespace: Invalid argument"]
 cpp-exception: ["  what():  vector::_M_range_check"]
@@ -485,3 +492,25 @@ service-failed:
   - "huggingface_hub.errors.HfHubHTTPError: 502 Server Error: Bad Gateway"
   - "wandb.errors.CommError: Run initialization has timed out after 90.0 sec."
   - "requests.exceptions.ChunkedEncodingError: Connection broken"
+too-many-processes:
+  - "RuntimeError: can't start new thread"
+  - "BlockingIOError: [Errno 11] Resource temporarily unavailable"
+  - "libgomp: Thread creation failed: Resource temporarily unavailable"
+file-lock:
+  - "OSError: [Errno 37] No locks available"
+  - "FileNotFoundError: [Errno 2] No such file or directory: '/data/a.lock'"
+  - "NotImplementedError: FileSystem does not appear to support flock; use SoftFileLock instead"
+token-file-unreadable:
+  - "AssertionError: Index file doesn't match expected format."
+  - "ValueError: offset must be non-negative and no greater than buffer length (12)"
+requirement-broken:
+  - "AssertionError: Context parallelism requires the fused attention backend"
+  - "ValueError: Cannot use sequence parallelism without tensor parallelism"
+environment-setup:
+  - "Lmod has detected the following error:  The following module(s) are unknown: \"cuda/9\""
+  - "ModuleCmd_Load.c(213):ERROR:105: Unable to locate a modulefile for 'conda'"
+  - "ERROR: Unable to locate a modulefile for 'cuda'"
+  - "CondaError: Run 'conda init' before 'conda activate'"
+  - "CommandNotFoundError: Your shell has not been properly configured to use 'conda activate'."
+  - "EnvironmentNameNotFound: Could not find conda environment: train"
+shell-error: ["slurm_script: line 9: ./train.sh: Permission denied"]

@@ -99,6 +99,8 @@ def test_a_traceback_that_comes_with_a_warning_does_not_forbid_a_restart():
     missing = "ModuleNotFoundError: No module named 'apex'"
     warning = "WARNING: could not load the fused kernels"
     assert judge(warning, *raised(missing, "load"), TIME_LIMIT).cause == "time-limit"
+    logged = [f"W0101 00:00:00.0 convert_frame.py:1] {line}" for line in raised("KeyError: 1", "compile")]
+    assert judge(*logged, TIME_LIMIT).cause == "time-limit"
     assert judge(warning, *raised(missing), TIME_LIMIT).cause == "config"
 
 
@@ -194,3 +196,9 @@ def test_a_stack_that_python_prints_without_an_exception_is_no_failure():
     printed = subprocess.run([sys.executable, "-S", "-c", code], capture_output=True, text=True, check=True).stderr
     assert "Call stack:" in printed
     assert judge(*printed.splitlines(), "Done") is None
+
+
+def test_a_mistake_in_the_handler_of_a_lost_peer_does_not_forbid_a_restart():
+    chain = "During handling of the above exception, another exception occurred:"
+    lost = raised("RuntimeError: Connection closed by peer", "step")
+    assert judge(*lost, chain, *raised("NameError: name 'logger' is not defined")).retry == "yes"

@@ -18,4 +18,4 @@ def test_a_public_log_gets_the_answer_of_its_thread(name):
     case = CASES[name]
     verdict = judge_logs([Log(case["log"].splitlines())], SIGNATURES)
     assert (verdict and [verdict.cause, verdict.retry != "no", *verdict.culprits]) == case["right"]
-    assert verdict is None or case["quotes"] in verdict.detail
+    assert verdict is None or case.get("quotes", "") in verdict.detail

@@ -150,7 +150,7 @@ class _Case:
 
     def _reason(self, finding: Finding) -> str:
         """Quote the line that says why, for a finding that only says that something failed."""
-        reasons = [each for each in self._of("error", "reason") if finding.signature.name in each.signature.explains]
+        reasons = [each for each in self.findings if finding.signature.name in each.signature.explains]
         best = min(reasons, key=lambda each: (each.signature.order, each.origin != finding.origin), default=None)
         return f" The log also says: {best.quote}" if best and best.quote not in finding.quote else ""
 

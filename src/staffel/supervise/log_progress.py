@@ -39,9 +39,9 @@ class Progress:
         loss, norm = _LOSS.search(lower), _GRADIENT_NORM.search(lower)
         if loss and not loss["bad"]:
             self.losses += 1
-        if loss and not _OTHER_LOSS.search(lower[max(loss.start() - 12, 0) : loss.start()]):
+        if loss and (loss["bad"] or self._bad_loss) and not _OTHER_LOSS.search(lower, 0, loss.start()):
             self._bad_loss = _extended(self._bad_loss, loss, Streak(text, loss.start(), origin, line))
-        if norm:
+        if norm and (norm["bad"] or self._bad_norm):
             self._bad_norm = _extended(self._bad_norm, norm, Streak(text, norm.start(), origin, line))
 
     def divergence(self) -> Streak | None:

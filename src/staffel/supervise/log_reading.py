@@ -100,7 +100,7 @@ class Reader:
 
     def _take(self, text: str, origin: Origin) -> None:
         self._roster.learn(text, origin)
-        if "NCCL " not in text:
+        if "NCCL " not in text or "INFO Using network" in text:
             self._last_own_line = self._line
         if self._is_nccls_last_error(text, origin):
             self._keep(NCCL_LAST_ERROR, "reason", _quote(text), origin)
@@ -128,8 +128,12 @@ class Reader:
         quote = _quote(raised.text, match.start() if match else 0)
         unknown_key = (TRACEBACK, "traceback", origin, None)
         # Of a chain of exceptions, the last is the one that the program did not handle.
-        if raised.is_chained and kind == "traceback" and (first := self._findings.pop(unknown_key, None)):
-            quote = f"{quote} It followed from: {first.quote}"[: 2 * _QUOTE]
+        if raised.is_chained and kind == "traceback":
+            first = self._findings.pop(unknown_key, None)
+            if first:
+                quote = f"{quote} It followed from: {first.quote}"[: 2 * _QUOTE]
+            elif signature.retry == "no":
+                return  # A mistake in the handler of a known failure must not forbid the restart.
         self._keep(signature, kind, quote, origin, match, raised.place)
 
     def _is_nccls_last_error(self, text: str, origin: Origin) -> bool:

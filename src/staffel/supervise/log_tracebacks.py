@@ -13,9 +13,10 @@ from staffel.supervise.log_origins import Origin, remember
 Place = Literal["main", "side", "cleanup", "warning"]
 
 _START = "Traceback (most recent call last)"
-_CLEANUP = re.compile(r"Exception ignored |Error in atexit\._run_exitfuncs|--- Logging error")
+_CLEANUP = ("Exception ignored ", "Error in atexit._run_exitfuncs", "--- Logging error")
 _SIDE = re.compile(r"Exception in thread |Process [\w:-]{1,80}:$")
 _WARNING = re.compile(r"(?:WARNING|Warning)\b.{0,300}(?i:failed to|could not|unable to|not available|falling back)")
+_WARNING_PREFIX = re.compile(r"WARNING|\bW\d{3,4} |\[NeMo W ")
 _CHAIN = ("During handling of the above exception", "The above exception was the direct cause")
 _FRAME = re.compile(r' *File "[^"]{1,999}", line \d+, in (\S{1,200})')
 _CLEANUP_FUNCTIONS = {"_run_finalizers", "_exitfunc", "__del__"}
@@ -53,14 +54,15 @@ class Tracebacks:
     def take(self, text: str, origin: Origin) -> Raised | None:
         """Read a writer's next line, and return the exception if the line ends a traceback."""
         current, previous, self._last_line = self._open.get(origin), self._last_line, text
-        if _CLEANUP.search(text):
+        if any(words in text for words in _CLEANUP):
             self._announce(origin, "cleanup")
         elif _SIDE.match(text):
             self._announce(origin, "side")
         elif text.endswith(("occurred:", "exception:")) and any(words in text for words in _CHAIN):
             remember(self._open, origin, _Open(self._last_places.get(origin), is_chained=True))
         elif (column := text.find(_START)) >= 0:
-            self._start(origin, column, is_warning=bool(_WARNING.search(previous)))
+            is_warning = _WARNING.search(previous) or _WARNING_PREFIX.search(text, 0, column)
+            self._start(origin, column, is_warning=bool(is_warning))
         elif frame := _FRAME.match(text, current.column if current else 0) or _FRAME.match(text):
             self._enter(origin, frame[1], frame.start())
         elif current:
