@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from staffel.data import header, piles
-from staffel.data.documents import KeyedDocuments
 from staffel.data.locks import Locks
 from staffel.data.partial import Mark, Partial, was_being_published, workshop_of
 from staffel.data.provenance import Provenance
+from staffel.data.shuffle_keys import KeyedDocuments
 from staffel.data.tokenfile import TokenFile
 from staffel.errors import InputError, StaffelError, StorageError, naming
 from staffel.run import rights
