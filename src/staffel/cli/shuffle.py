@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from staffel.bundled.extras import install_extra
 from staffel.cli import cpu_jobs
 from staffel.cli.output import Command, json_option, print_json, say
 from staffel.cli.progress import byte_progress
@@ -42,6 +43,7 @@ def shuffle(sources: tuple[str, ...], output: str, seed: int, as_json: bool, **o
 
 def carry_out(order: Shuffle, options: Mapping[str, Any]) -> TokenFile:
     order.check()
+    install_extra("data")
     if options["slurm"]:
         return shuffle_on_slurm(order, cpu_jobs.site_of(options), cpu_jobs.note)
     with byte_progress("shuffling") as report:

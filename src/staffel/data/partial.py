@@ -63,7 +63,7 @@ class Partial:
         self._ids.truncate(self.mark.tokens * header.width(dtype))
         self._lengths.truncate(self.mark.documents * 4)
 
-    def add(self, ids: bytes, lengths: bytes, mark: Mark) -> None:
+    def add(self, ids: bytes | memoryview, lengths: bytes, mark: Mark) -> None:
         self._ids.write(ids)
         self._lengths.write(lengths)
         self.mark = mark

@@ -15,6 +15,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from staffel.data.tokenizer import library
 from staffel.errors import StorageError, naming
 from staffel.run.directory import read_json, write_json
 
@@ -42,13 +43,21 @@ class Chunk:
     keys: NDArray[np.uint64]
     sizes: NDArray[np.int64]  # In bytes.
 
-    def joined(self, documents: NDArray[np.intp], ends: NDArray[np.int64]) -> Iterator[bytes]:
-        """Yield the ids of these documents, a few hundred at a time. `ends` is the running sum of `sizes`."""
-        ids = memoryview(self.ids)
-        for first in range(0, len(documents), 256):
-            some = documents[first : first + 256]
-            places = zip((ends[some] - self.sizes[some]).tolist(), ends[some].tolist(), strict=True)
-            yield b"".join([ids[start:end] for start, end in places])
+    def sorted(self) -> "Chunk":
+        """Return the documents in the order of their keys."""
+        # Arrow moves pieces of unequal size at the speed of memory, which neither numpy nor Python can.
+        arrow, order = library("pyarrow"), np.argsort(self.keys)
+        starts = np.concatenate([[0], np.cumsum(self.sizes)])
+        buffers = [None, arrow.py_buffer(starts), arrow.py_buffer(self.ids)]
+        documents = arrow.Array.from_buffers(arrow.large_binary(), len(order), buffers)
+        indices = arrow.Array.from_buffers(arrow.int64(), len(order), [None, arrow.py_buffer(order)])
+        return Chunk(memoryview(documents.take(indices).buffers()[2]), self.keys[order], self.sizes[order])
+
+    def split(self, keys: NDArray[np.uint64]) -> Iterator["Chunk"]:
+        """Yield the parts of a sorted chunk that lie before, between and after these keys."""
+        starts = np.concatenate([[0], np.cumsum(self.sizes)])
+        for first, end in itertools.pairwise([0, *np.searchsorted(self.keys, keys).tolist(), len(self.keys)]):
+            yield Chunk(self.ids[starts[first] : starts[end]], self.keys[first:end], self.sizes[first:end])
 
 
 class Source(Protocol):
@@ -69,13 +78,13 @@ class Pile:
     documents: int = 0
     size: int = 0
 
-    def append(self, chunk: Chunk, documents: NDArray[np.intp], ends: NDArray[np.int64]) -> None:
-        entries = np.empty(len(documents), _ENTRY)
-        entries["key"], entries["size"] = chunk.keys[documents], chunk.sizes[documents]
+    def append(self, chunk: Chunk) -> None:
+        entries = np.empty(len(chunk.keys), _ENTRY)
+        entries["key"], entries["size"] = chunk.keys, chunk.sizes
         with naming(self.path), self._ids.open("ab") as ids, self._entries.open("ab") as table:
-            ids.writelines(chunk.joined(documents, ends))
+            ids.write(chunk.ids)
             table.write(entries.tobytes())
-        self.documents, self.size = self.documents + len(entries), self.size + int(entries["size"].sum())
+        self.documents, self.size = self.documents + len(entries), self.size + len(chunk.ids)
 
     def sync(self) -> None:
         for path in (self._ids, self._entries):
@@ -123,7 +132,7 @@ def chunk_borders(sizes: NDArray[np.int64]) -> NDArray[np.intp]:
 class Output(Protocol):
     next_key: int  # All documents with a lower key have been written.
 
-    def write(self, chunk: Chunk, order: NDArray[np.intp], next_key: int) -> None: ...
+    def write(self, chunk: Chunk, next_key: int) -> None: ...
 
     def when_safe(self, action: Callable[[], None]) -> None:
         """Call `action` once all that has been written would outlast a crash."""
@@ -143,7 +152,7 @@ def sort_into(output: Output, source: Source, directory: Path, keys: range, move
             np.concatenate([np.empty(0, np.uint64), *(chunk.keys for chunk in chunks)]),
             np.concatenate([np.empty(0, np.int64), *(chunk.sizes for chunk in chunks)]),
         )
-        output.write(whole, np.argsort(whole.keys), keys.stop)
+        output.write(whole.sorted(), keys.stop)
     else:
         borders = [keys.start + (keys.stop - keys.start) * number // count for number in range(count + 1)]
         piles = _deal(source, directory, borders, moved)
@@ -174,12 +183,9 @@ def _deal(source: Source, directory: Path, borders: list[int], moved: Callable[[
         pile.cut_to_size()
     inner_borders, marked = np.array(borders[1:-1], np.uint64), time.monotonic()
     for chunk in source.chunks(done):
-        order, ends = np.argsort(chunk.keys), np.cumsum(chunk.sizes)
-        for pile, documents in zip(
-            piles, np.split(order, np.searchsorted(chunk.keys[order], inner_borders)), strict=True
-        ):
-            if len(documents):
-                pile.append(chunk, documents, ends)
+        for pile, part in zip(piles, chunk.sorted().split(inner_borders), strict=True):
+            if len(part.keys):
+                pile.append(part)
         moved(sum(pile.size for pile in piles))
         if time.monotonic() - marked > _MARK_SECONDS:
             _set_mark(mark, piles)

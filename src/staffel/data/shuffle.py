@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from staffel.data import header, piles
 from staffel.data.locks import Locks
@@ -141,16 +140,13 @@ class _Output:
         self._marked = time.monotonic()
         self.next_key = partial.mark.record
 
-    def write(self, chunk: piles.Chunk, order: NDArray[np.intp], next_key: int) -> None:
-        before, lengths = self._partial.mark, chunk.sizes[order] // self._width
+    def write(self, chunk: piles.Chunk, next_key: int) -> None:
+        before, lengths = self._partial.mark, chunk.sizes // self._width
         if lengths.max(initial=0) >= 1 << 31:
             raise InputError(f"A document has {lengths.max():,} tokens, which is more than an index can hold.")
-        # Until the pile is whole, the mark stays before it.
-        for ids in chunk.joined(order, np.cumsum(chunk.sizes)):
-            self._partial.add(ids, b"", before)
         documents, tokens = before.documents + len(lengths), before.tokens + int(lengths.sum())
         mark = Mark(self._recipe, record=next_key, documents=documents, tokens=tokens, done_bytes=tokens * self._width)
-        self._partial.add(b"", lengths.astype("<i4").tobytes(), mark)
+        self._partial.add(chunk.ids, lengths.astype("<i4").tobytes(), mark)
         self.next_key = next_key
         self._progress(mark.done_bytes)
 
