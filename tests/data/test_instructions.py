@@ -236,7 +236,7 @@ def test_long_examples_are_refused_or_left_out_with_a_count(lab, keys, chats):
         ({"messages": [turn("User.", "a"), CHAT[2]]}, "role `User.`, and templates know it as `user`"),
         ({"messages": [CHAT[1], turn("assistant", "", tool_calls=CALL)]}, "template leaves out"),
         ({"prompt": 3, "completion": "a"}, "`prompt` is neither"),
-        ({"messages": [turn("user", 3), CHAT[2]]}, "the chat template fails"),
+        ({"messages": [turn("user", 3), CHAT[2]]}, "a `content` that is not text"),
         ({"prompt": "\ud800", "completion": "a"}, "not valid UTF-8"),
     ],
 )

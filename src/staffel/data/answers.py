@@ -10,7 +10,9 @@ from contextlib import suppress
 from functools import cached_property
 
 from staffel.data.conversations import Conversation, ExampleError, Message
+from staffel.data.coverage import check_coverage
 from staffel.data.templates import CLOSE, OPEN, render
+from staffel.data.tools import forms_of
 from staffel.errors import InputError
 
 Span = tuple[int, int]  # Characters, without the end.
@@ -28,15 +30,29 @@ class Renderer:
         self._token = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
         self._refusal: InputError | None = None
 
-    def render(self, chat: Conversation) -> tuple[str, list[Span]]:
-        text = self._text(chat, chat.messages)
-        _check_calls(chat, self._source)
+    def fitted(self, chat: Conversation) -> tuple[Conversation, str]:
+        """Return the first form of the conversation that the template shows in full, and its text."""
+        errors = []
+        for form in forms_of(chat):
+            try:
+                check_coverage(form, text := self.text(form), self.text)
+            except ExampleError as error:
+                errors.append(error)
+            else:
+                return form, text
+        raise errors[0]
+
+    def answers(self, chat: Conversation, text: str) -> list[Span]:
+        """Return where the answers lie in the conversation's text."""
         blocks = self._blocks(chat, text) if self._has_blocks else []
         if blocks and len(chat.answers) == sum(message["role"] == "assistant" for message in chat.messages):
-            return text, blocks
+            return blocks
         turns = [self._turn(chat, place, text) for place in chat.answers]
         shared = [(max(a, c), min(b, d)) for a, b in turns for c, d in blocks if max(a, c) < min(b, d)]
-        return text, shared if blocks else turns
+        return shared if blocks else turns
+
+    def text(self, chat: Conversation) -> str:
+        return self._text(chat, chat.messages)
 
     def _text(self, chat: Conversation, messages: list[Message], *, prompts: bool = False, marks: bool = False) -> str:
         variables = {**self._names, **chat.variables, "messages": messages, "add_generation_prompt": prompts}
@@ -100,9 +116,3 @@ class Renderer:
             after = self._text(chat, chat.messages).partition(_STAND_IN)[2]
             return after[: token.end()] if (token := self._token.search(after)) else after.rstrip()
         return ""
-
-
-def _check_calls(chat: Conversation, source: str) -> None:
-    """Otherwise the model would learn to say nothing where it should call a tool."""
-    if "tool_calls" not in source and any(chat.messages[place].get("tool_calls") for place in chat.answers):
-        raise ExampleError("it has `tool_calls`, which the chat template leaves out")

@@ -10,7 +10,8 @@ from jinja2 import TemplateSyntaxError
 from numpy.typing import NDArray
 
 from staffel.data.answers import Renderer
-from staffel.data.conversations import ExampleError, conversation_of
+from staffel.data.conversations import ExampleError
+from staffel.data.layouts import conversation_of
 from staffel.data.records import is_unicode
 from staffel.data.templates import compiled
 from staffel.data.tokenfile import ANSWER
@@ -51,7 +52,9 @@ def example_encoder(tokenizer: Tokenizer) -> Callable[[Any], NDArray[np.uint32] 
         if not (conversation := conversation_of(record)).answers:
             return None
         has_tools = conversation.variables["tools"] is not None and "tool_use" in renderers
-        text, spans = renderers["tool_use" if has_tools else "default"].render(conversation)
+        renderer = renderers["tool_use" if has_tools else "default"]
+        conversation, text = renderer.fitted(conversation)
+        spans = renderer.answers(conversation, text)
         if not is_unicode(text):
             raise ExampleError("it is not valid UTF-8")
         with tokenizer.at_work():

@@ -11,21 +11,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
+from staffel.data.fields import USUAL_FIELDS
+from staffel.data.layouts import is_example
 from staffel.data.paths import Walk
 from staffel.data.provenance import SUFFIX
 from staffel.data.tokenizer import library
 from staffel.errors import InputError
 from staffel.text import decoded_stream
 
-Format = Literal["jsonl", "parquet", "text"]
+Format = Literal["jsonl", "array", "csv", "parquet", "text"]
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys(("jsonl", "json", "ndjson", "jsonlines"), "jsonl"),
     **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("csv", "tsv"), "csv"),
     **dict.fromkeys(("txt", "text"), "text"),
 }
 _NAME = re.compile(r".*?\.(\w+)(\.(gz|gzip|zst|zstd|bz2|xz))?", re.DOTALL)
 # What data sets are published with, besides their text.
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)\b.*|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
+_SNIFFED_CHARACTERS, _SNIFFED_LINES = 1 << 16, 20
+_JSON_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
+_COLUMN_NAME = re.compile(r'"?([\w.-]*)"?')
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 
 
@@ -46,8 +52,8 @@ def find_inputs(patterns: Sequence[str]) -> tuple[list[Path], list[Path]]:
             for path in map(Path, walk.below(match)[1]):
                 (found if _is_corpus(path) else left_out).append(path)
         if not found:
-            why = "holds no .jsonl, .json, .parquet or .txt file" if matches else "matches no file"
-            raise InputError(f"{pattern} {why}.")
+            why = "holds no .jsonl, .json, .parquet or .txt file. Name other files, such as CSV, with a glob"
+            raise InputError(f"{pattern} {why if matches else 'matches no file'}.")
         for path in found:
             if not path.is_file():
                 raise InputError(f"{path} is a pipe or a broken link. Name a file, which can be read again.")
@@ -56,11 +62,42 @@ def find_inputs(patterns: Sequence[str]) -> tuple[list[Path], list[Path]]:
 
 
 def format_of(path: Path) -> Format:
+    """Return a file's format. A name decides only for JSON and CSV, since anything gets saved as `.txt`."""
+    named = _by_name(path)
     with path.open("rb") as file:
-        if file.read(4) == b"PAR1" and _by_name(path) != "text":
+        if file.read(4) == b"PAR1" and (named != "text" or _ends_as_parquet(file)):
             return "parquet"
+        if named in ("parquet", "csv"):
+            return named
         file.seek(0)
-        return _by_name(path) or ("jsonl" if re.match(r'\s*\{\s*"', as_text(file).read(200)) else "text")
+        start = as_text(file).read(_SNIFFED_CHARACTERS)
+    if named == "jsonl" or _is_json(start):
+        return "array" if start.lstrip().startswith("[") else "jsonl"
+    return "csv" if _is_header(start.partition("\n")[0]) else "text"
+
+
+def delimiter_of(header: str) -> str:
+    """Return what separates the columns in a table's first line."""
+    return max(",\t;|", key=header.count)
+
+
+def _ends_as_parquet(file: BinaryIO) -> bool:
+    file.seek(-4, os.SEEK_END)
+    return file.read() == b"PAR1"
+
+
+def _is_json(start: str) -> bool:
+    """Whether a file starts with a JSON record and goes on so, as an article that quotes one does not."""
+    lines = [line.lstrip("\ufeff \t") for line in start.split("\n") if line.strip()][:_SNIFFED_LINES]
+    return bool(_JSON_RECORDS.match(start)) and 2 * sum(line.startswith(tuple('{}[]"')) for line in lines) >= len(lines)
+
+
+def _is_header(line: str) -> bool:
+    """Whether a line names several columns, and among them that of a text or those of an example."""
+    cells = [_COLUMN_NAME.fullmatch(each) for each in line.split(delimiter_of(line))]
+    names = [cell[1].lower() for cell in cells if cell]
+    is_known = any(name in USUAL_FIELDS for name in names) or is_example(dict.fromkeys(names))
+    return len(names) == len(cells) > 1 and is_known
 
 
 def as_text(file: BinaryIO) -> io.TextIOWrapper:
@@ -89,4 +126,6 @@ def _by_name(path: Path) -> Format | None:
 
 
 def _is_corpus(path: Path) -> bool:
-    return bool(_by_name(path)) and not _ABOUT_THE_DATA.fullmatch(path.name) and not path.name.endswith(SUFFIX)
+    """Whether a directory's file is taken. A CSV file among a corpus's files is more often its index than its text."""
+    is_text = _by_name(path) not in (None, "csv")
+    return is_text and not _ABOUT_THE_DATA.fullmatch(path.name) and not path.name.endswith(SUFFIX)

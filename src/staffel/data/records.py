@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from staffel.data.conversations import TOO_DEEP, is_example, is_field
-from staffel.data.inputs import as_text, format_of
+from staffel.data.conversations import TOO_DEEP
+from staffel.data.fields import choose_field, find_field, no_such_field, text_fields
+from staffel.data.formats import PARQUET_ROWS, Broken, Record, array_records, csv_records, parquet_file, parquet_records
+from staffel.data.inputs import Format, as_text, format_of
+from staffel.data.layouts import is_example, is_field
 from staffel.data.tokenizer import library
 from staffel.errors import InputError, StaffelError
 
@@ -19,20 +22,9 @@ EXAMPLE = "example"
 # A tokenizer takes about a hundred bytes of memory for each character of the document that it works on.
 _TEXT_CHARACTERS = 1 << 22
 _LINE_CHARACTERS = 1 << 27
-_USUAL_FIELDS = ("text", "content", "raw_content", "body", "document")
-_SAMPLE_LINES = 100
-_PARQUET_ROWS = 64
-_ONE_JSON_VALUE = re.compile(r"\s*(\[|\{\s*\n)")
-
-
-@dataclass(frozen=True)
-class Broken:
-    reason: str
-
-
+_SAMPLE_RECORDS = 100
+_INDENTED_OBJECT = re.compile(r"\s*\{\s*\n")
 _NOT_TEXT = Broken("it holds a NUL character, as an archive does, or UTF-16 without a byte-order mark")
-# A line's or row's number, from 1, and its content.
-Record = tuple[int, str | bytes | Broken | None]
 
 
 @dataclass(frozen=True)
@@ -72,73 +64,86 @@ class Reader:
                 yield Block(block, self.field if is_json else None, self._path.stat().st_size)
 
     def _open(self, file: Any) -> tuple[bool, Iterator[Record]]:
+        """Return whether the records are JSON, and the records."""
         try:
             kind = format_of(self._path)
+            self.counts = {"parquet": "row", "array": "record"}.get(kind, "line")
+            if self._unit == EXAMPLE:
+                return True, self._json_records(file, kind)
+            if kind == "text":
+                self.field = None
+                return False, _documents(_to_the_damage(_lines(as_text(file))), self._unit)
+            self._refuse_examples()
             if kind == "parquet":
-                self.counts = "row"
-                return False, _to_the_damage(_example_rows(file) if self._unit == EXAMPLE else self._rows(file))
-            if kind == "jsonl":
-                self._refuse_one_value()
-            if kind == "jsonl" and self._unit != EXAMPLE:
-                with self._path.open("rb") as again:
-                    self.field = self._json_field(_to_the_damage(_lines(as_text(again))))
-            lines = _to_the_damage(_lines(as_text(file)))
+                return False, _to_the_damage(self._rows(file))
+            self.field = choose_field(self._path, self._sample(kind), self.field, may_guess=kind != "csv")
+            return True, self._json_records(file, kind)
         except Exception as error:
             return False, iter([(1, _damage(error))])
-        if kind == "text" and self._unit != EXAMPLE:
-            self.field = None
-            return False, _documents(lines, self._unit)
-        return True, (each for each in lines if not isinstance(each[1], str) or not each[1].isspace())
 
-    def _refuse_one_value(self) -> None:
-        """By the start of its first line, which may be the whole file."""
+    def _json_records(self, file: Any, kind: Format) -> Iterator[Record]:
+        if kind == "parquet":
+            return _to_the_damage(parquet_records(file, is_field if self._unit == EXAMPLE else bool))
+        if kind in ("array", "csv"):
+            read = array_records if kind == "array" else csv_records
+            return _to_the_damage(read(as_text(file), _LINE_CHARACTERS))
+        if kind == "jsonl":
+            self._refuse_indented_object()
+        lines = _to_the_damage(_lines(as_text(file)))
+        return (each for each in lines if not isinstance(each[1], str) or not each[1].isspace())
+
+    def _refuse_indented_object(self) -> None:
         with self._path.open("rb") as file:
-            if _ONE_JSON_VALUE.match(as_text(file).readline(200)):
+            if _INDENTED_OBJECT.match(as_text(file).readline(200)):
                 raise InputError(
-                    f"{self._path} is one JSON value, and not JSON Lines. `jq -c '.[]'` gives one record a line."
+                    f"{self._path} is one JSON value, and neither JSON Lines nor an array. "
+                    "`jq -c .` gives one object a line, and `jq -c '.data[]'` one for each element of a field `data`."
                 )
 
-    def _json_field(self, lines: Iterator[Record]) -> str:
-        is_prose: dict[str, bool] = {}
-        for number, line in lines:
-            if isinstance(line, Broken):
-                break
-            with suppress(RecursionError):
-                for name, text in _text_fields(json_of(line)):
-                    is_prose[name] = is_prose.get(name) or " " in text or not text.isascii()
-            if number >= _SAMPLE_LINES or (self.field or "text") in is_prose:
-                break
-        prose = [name for name in is_prose if is_prose[name]]
-        return self._choose(list(is_prose), prose) if is_prose else self.field or "text"
+    def _refuse_examples(self) -> None:
+        """Without this, a file of chats that follows one of plain text would give one of its fields."""
+        if not self.field and holds_examples(self._path):
+            raise InputError(
+                f"{self._path} is instruction data, and the first file is plain text. "
+                "Tokenise the two kinds apart, or take one text of each record with --field."
+            )
+
+    def _sample(self, kind: Format) -> list[Any]:
+        """Return the first records, up to one that has the field for certain."""
+        sample = []
+        with self._path.open("rb") as file:
+            for _, content in itertools.islice(self._json_records(file, kind), _SAMPLE_RECORDS):
+                if isinstance(content, Broken) and kind != "csv":
+                    break
+                with suppress(RecursionError):
+                    names = dict(text_fields(record := json_of(content)))
+                    sample.append(record)
+                    if (self.field or "text") in names:
+                        break
+        return sample
 
     def _rows(self, file: Any) -> Iterator[Record]:
-        arrow, table = library("pyarrow"), _parquet(file)
+        arrow, table = library("pyarrow"), parquet_file(file)
         columns = [table.schema.column(index) for index in range(len(table.schema))]
         flat = [each.path for each in columns if each.physical_type == "BYTE_ARRAY" and not each.max_repetition_level]
-        self.field, number = self._choose(flat, flat), 0
-        for batch in table.iter_batches(_PARQUET_ROWS, columns=[self.field], use_threads=False):
+        field = find_field(flat, self.field or "text")
+        if not field and not self.field:
+            field = choose_field(self._path, self._sample("parquet"), None)
+        if field not in flat:
+            raise no_such_field(self._path, flat, self.field)
+        self.field, number = field, 0
+        for batch in table.iter_batches(PARQUET_ROWS, columns=[self.field], use_threads=False):
             rows = arrow.Table.from_batches([batch])
             while self.field not in rows.column_names:
                 rows = rows.flatten()
             for value in rows[self.field].cast(arrow.large_binary()).to_pylist():
                 yield (number := number + 1), _too_long("bytes") if len(value or "") >= _LINE_CHARACTERS else value
 
-    def _choose(self, names: list[str], likely: list[str]) -> str:
-        for wanted in [self.field] if self.field else _USUAL_FIELDS:
-            if alike := [name for name in names if name.strip().lower() == wanted.lower() or name == wanted]:
-                return wanted if wanted in alike else alike[0]
-        if len(likely) == 1 and not self.field:
-            return likely[0]
-        way_out = f"Name the one that holds the text with --field: {', '.join(names[:12])}"
-        raise InputError(
-            f"{self._path} has no field `{self.field or 'text'}`. {way_out if names else 'No column holds text'}."
-        )
-
 
 def holds_examples(path: Path) -> bool:
-    """Whether it is instruction data, by its first records."""
+    """Whether a file is instruction data, by its first records."""
     for block in itertools.islice(Reader(path, None, EXAMPLE).blocks(), 1):
-        return any(is_example(json_of(content)) for _, content in block.records[:_SAMPLE_LINES])
+        return any(is_example(json_of(content)) for _, content in block.records[:_SAMPLE_RECORDS])
     return False
 
 
@@ -178,25 +183,6 @@ def is_unicode(text: str) -> bool:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:
         return False
-
-
-def _text_fields(record: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in record.items() if isinstance(record, dict) else ():
-        if isinstance(value, str) or (value is None and name in _USUAL_FIELDS):
-            yield prefix + name, value or ""
-        yield from _text_fields(value, f"{prefix}{name}.")
-
-
-def _example_rows(file: Any) -> Iterator[Record]:
-    table = _parquet(file)
-    columns = [name for name in table.schema_arrow.names if is_field(name)]
-    batches = table.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False) if columns else ()
-    yield from enumerate((json.dumps(row, default=str) for batch in batches for row in batch.to_pylist()), 1)
-
-
-def _parquet(file: Any) -> Any:
-    # With a buffer, a row group of gigabytes is not read at once.
-    return library("pyarrow.parquet").ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
 
 
 def _lines(text: TextIO) -> Iterator[Record]:

@@ -1,5 +1,6 @@
 """Fills in the keys whose defaults follow from other keys."""
 
+import glob
 import os
 import re
 from pathlib import Path
@@ -10,7 +11,7 @@ from staffel.spec.kinds import PathText
 from staffel.spec.schema import DataSet, Model, Spec, Train
 
 BUILTIN = "builtin:"
-_RECORDS = re.compile(r".*\.(jsonl?|ndjson|jsonlines|parquet|pq)(\.(gz|gzip|zstd?|bz2|xz))?", re.IGNORECASE)
+_RECORDS = re.compile(r".*\.(jsonl?|ndjson|jsonlines|parquet|pq|[ct]sv|txt)(\.(gz|gzip|zstd?|bz2|xz))?", re.IGNORECASE)
 # Stands for a length in epochs until `submit` has measured the data.
 _UNMEASURED_STEPS = 1000
 _MOST_RISES = 4096
@@ -43,8 +44,12 @@ def fill_derived(spec: Spec, findings: Findings) -> None:
 
 def names_examples(path: str, spec: Spec) -> bool:
     """Whether a set's path is instruction data that is yet to be tokenised."""
-    index = Path(spec.data.root or "", os.path.expanduser(f"{path}.idx"))  # noqa: PTH111
-    return bool(_RECORDS.fullmatch(path)) and not os.path.exists(index)  # noqa: PTH110
+    if not _RECORDS.fullmatch(path):
+        return False
+    # Token files are often named after their input, and `path` may be their prefix, a glob of it or their directory.
+    place = Path(spec.data.root or "", os.path.expanduser(path))  # noqa: PTH111
+    indices = (f"{glob.escape(str(place))}.idx", f"{place}.idx", f"{glob.escape(str(place))}/*.idx")
+    return not any(any(glob.iglob(each)) for each in indices)  # noqa: PTH207
 
 
 def _model(model: Model, findings: Findings) -> None:

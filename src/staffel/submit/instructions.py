@@ -9,6 +9,7 @@ from staffel.bundled.extras import install_extra
 from staffel.data.chat import for_examples
 from staffel.data.header import SUFFIXES
 from staffel.data.inputs import find_inputs
+from staffel.data.layouts import NO_LAYOUT
 from staffel.data.provenance import SUFFIX, Provenance
 from staffel.data.records import EXAMPLE, holds_examples
 from staffel.data.tokenfile import TokenFile
@@ -73,8 +74,7 @@ def adopted(file: TokenFile, spec: Spec, workshop: Path) -> TokenFile:
 def _check_inputs(inputs: Sequence[Path], spec: Spec) -> None:
     if not holds_examples(inputs[0]):
         raise InputError(
-            f"{inputs[0]} has neither `messages`, nor `prompt` and `completion`. "
-            "For plain text, make token files with `staffel tokenize`, and name those."
+            f"{inputs[0]} {NO_LAYOUT}. For plain text, make token files with `staffel tokenize`, and name those."
         )
     if (size := sum(path.stat().st_size for path in inputs)) > _MOST_BYTES:
         raise InputError(
