@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, STAFFEL
 
 PACKAGE = ROOT / "src/staffel"
-ORDER = "cli submit report supervise cluster train convert plan data run spec bundled errors".split()  # noqa: SIM905
+ORDER = "cli submit report supervise cluster train convert plan data run spec bundled text errors".split()  # noqa: SIM905
 
 
 def imports():

@@ -63,7 +63,7 @@ def test_a_profile_is_found_beside_a_spec_whose_path_has_a_dollar_sign():
         ('run_dir: "a\\0"', "U+0000"),
         ('name: "\\ud800"', "not UTF-8"),
         ("name: größe".encode("cp1252"), "mine.yaml:1: this is not UTF-8"),
-        ("name: a".encode("utf-16-le"), "Save it as plain UTF-8"),
+        (b"name: a\0", "Save it as plain UTF-8"),
     ],
 )
 def test_what_cannot_be_read_as_meant_is_named(text, message):

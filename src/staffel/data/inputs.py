@@ -1,7 +1,6 @@
 """Finds the files of raw text that a person means, and opens them whatever their compression and encoding."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -16,6 +15,7 @@ from staffel.data.paths import Walk
 from staffel.data.provenance import SUFFIX
 from staffel.data.tokenizer import library
 from staffel.errors import InputError
+from staffel.text import decoded_stream
 
 Format = Literal["jsonl", "parquet", "text"]
 _FORMATS: dict[str, Format] = {
@@ -64,12 +64,8 @@ def format_of(path: Path) -> Format:
 
 
 def as_text(file: BinaryIO) -> io.TextIOWrapper:
-    """Any line end comes as a line feed, and a byte that is not UTF-8 as a lone surrogate."""
-    stream = _decompressed(file)
-    start = stream.peek(4)
-    is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-32" if start.startswith(codecs.BOM_UTF32_LE) else "utf-16" if is_wide else "utf-8-sig"
-    return io.TextIOWrapper(stream, encoding, "surrogatepass" if is_wide else "surrogateescape")
+    """Read a file as text. A byte that is not UTF-8 comes as a lone surrogate, so that its line can be named."""
+    return decoded_stream(_decompressed(file), "surrogateescape")
 
 
 def _decompressed(file: BinaryIO) -> Any:

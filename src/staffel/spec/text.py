@@ -1,6 +1,5 @@
 """Reads text as people save it, and names the characters that editors and web pages slip into it."""
 
-import codecs
 import re
 import stat
 import unicodedata
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from staffel.errors import InputError
 from staffel.spec.findings import shown
+from staffel.text import decoded
 
 MOST_BYTES = 4 << 20
 MOST_CHARACTERS = 1 << 16
@@ -30,8 +30,7 @@ def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
             raise InputError(f"{shown(path)} is not a plain file. Save its text in one.")
         if path.stat().st_size > most_bytes:
             raise InputError(f"{shown(path)} is larger than {most_bytes >> 20} MiB. Is it the right file?")
-        raw = path.read_bytes()
-        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return decoded(path.read_bytes())
     except OSError as error:
         raise InputError(f"{shown(path)} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
