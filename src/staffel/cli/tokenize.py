@@ -1,6 +1,7 @@
 """`staffel tokenize`."""
 
 import dataclasses
+import glob
 import json
 import os
 import re
@@ -30,10 +31,25 @@ from staffel.submit.tokenizing import Array
 from staffel.supervise.verdict import named
 
 _MOST_SHARDS, _MOST_JOBS = 1000, 16
+_COUNTS = ("documents", "tokens", "skipped", "empty", "special_tokens", "unknown_tokens")
 _KEYS = {"account": "job.account", "partition": "site.cpu_jobs.partition", "time": "site.cpu_jobs.time"}
 
 
-@click.command(cls=Command)
+class _TokenizeCommand(Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """`--bos` may stand alone, and then the option or FILE after it is not its token."""
+        words = list(args)
+        for place, following in enumerate([*args[1:], "-"][: len(args)]):
+            if args[place] == "--bos" and (following.startswith("-") or _names_files(following)):
+                words[place] = "--bos="
+        return super().parse_args(ctx, words)
+
+
+def _names_files(pattern: str) -> bool:
+    return expanded(pattern).exists() or any(glob.iglob(str(expanded(pattern)), recursive=True))  # noqa: PTH207
+
+
+@click.command(cls=_TokenizeCommand)
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--tokenizer", "name", required=True, help=f"A Hugging Face name or path, a .model file, or `{BYTES}`.")
 @click.option("--output", required=True, metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")
@@ -47,7 +63,13 @@ _KEYS = {"account": "job.account", "partition": "site.cpu_jobs.partition", "time
     help="What a document is in plain text.",
 )
 @click.option("--eod", metavar="TOKEN_OR_ID", help="Ends each document. Unset: the tokenizer's end token.")
-@click.option("--bos", is_flag=True, help="Start each document with the tokenizer's start token.")
+@click.option(
+    "--bos",
+    metavar="[TOKEN_OR_ID]",
+    help="Starts each document. Alone: the tokenizer's start token. Unset: that token, if the tokenizer adds it.",
+)
+@click.option("--no-bos", is_flag=True, help="Start documents with no token.")
+@click.option("--special-tokens", is_flag=True, help="Read a special token's spelling in a text as that token.")
 @click.option("--chat-template", metavar="FILE", help="A Jinja template for instruction data. Unset: the tokenizer's.")
 @click.option("--skip-broken", is_flag=True, help="Report broken records and go on.")
 @click.option("--overwrite", is_flag=True, help="Replace token files that were made from something else.")
@@ -73,10 +95,10 @@ def tokenize(
         raise InputError(f"--{unused[0]} needs --slurm.")
     order = Order(_inputs(files), _prefix(output, is_directory=options["slurm"]), field, unit)
     install_extra("data")
-    tokenizer = load_tokenizer(name, options["eod"], bos=options["bos"])
-    if not field and holds_examples(Path(order.inputs[0])):
-        if options["bos"]:
-            raise InputError("In instruction data, the chat template places the start token. Leave out --bos.")
+    are_examples = not field and holds_examples(Path(order.inputs[0]))
+    bos = _start_token(options["bos"], is_unwanted=options["no_bos"], are_examples=are_examples)
+    tokenizer = load_tokenizer(name, options["eod"], bos=bos, reads_special_tokens=options["special_tokens"])
+    if are_examples:
         click.echo("This is instruction data, so it goes through the chat template. --field takes one text.", err=True)
         order = dataclasses.replace(order, unit=EXAMPLE)
         tokenizer = for_examples(tokenizer, options["chat_template"], "--chat-template")
@@ -90,6 +112,18 @@ def tokenize(
         click.echo(f"{'The jobs go on' if options['slurm'] else 'Stopped'}. Run this again to continue.", err=True)
         raise SystemExit(128 + signal.SIGINT) from None
     _show(order.prefix, results, as_json, are_examples=order.unit == EXAMPLE)
+
+
+def _start_token(named: str | None, *, is_unwanted: bool, are_examples: bool) -> str | bool | None:
+    """Return `load_tokenizer`'s `bos` for the options --bos and --no-bos."""
+    if are_examples and (named is not None or is_unwanted):
+        option = "--no-bos" if is_unwanted else "--bos"
+        raise InputError(f"In instruction data, the chat template places the start token. Leave out {option}.")
+    if named is not None and is_unwanted:
+        raise InputError("--bos and --no-bos contradict each other. Leave out one.")
+    if are_examples or is_unwanted:
+        return False
+    return True if named == "" else named
 
 
 def _inputs(patterns: Sequence[str]) -> list[str]:
@@ -137,15 +171,21 @@ def _as_yaml(text: str) -> str:
 
 
 def _show(prefix: str, results: Sequence[Provenance], as_json: bool, *, are_examples: bool) -> None:
-    counts = {
-        name: sum(getattr(each, name) for each in results) for name in ("documents", "tokens", "skipped", "empty")
-    }
+    counts = {name: sum(getattr(each, name) for each in results) for name in _COUNTS}
     identity, shard_count = results[0].tokenizer, results[0].shards
     where = f"{shard_count} shards in {prefix}" if shard_count else f"{prefix}.bin"
     units, empty = ("examples", "examples with no answer") if are_examples else ("documents", "empty documents")
     say(f"{counts['documents']:,} {units}, {counts['tokens']:,} tokens: {where}")
     if counts["skipped"] or counts["empty"]:
         say(f"Left out: {counts['skipped']:,} broken records, and {counts['empty']:,} {empty}.")
+    if identity.bos is not None:
+        say(f"Each document starts with id {identity.bos}, and ends with id {identity.eod}.")
+    if counts["special_tokens"]:
+        kept = "kept as text. If the corpus means them as tokens, add --special-tokens"
+        reading = "read as those tokens" if identity.reads_special_tokens else kept
+        say(f"Spellings of special tokens in the {units}: {counts['special_tokens']:,}, {reading}.")
+    if counts["unknown_tokens"]:
+        say(f"Unknown tokens, for text that the tokenizer cannot spell: {counts['unknown_tokens']:,}.")
     name, path = _as_yaml(identity.name), _as_yaml(prefix)
     keys = [f"model.vocab={identity.vocab}", f"data.tokenizer={name}", f"data.sets=[{path}]"]
     say(f"To train on it, add to `submit SPEC`: {shlex.join(keys)}")

@@ -4,6 +4,7 @@ import dataclasses
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from staffel.errors import StorageError
 from staffel.run.directory import read_json, write_json
@@ -13,6 +14,8 @@ SUFFIX = ".staffel.json"
 # A record may hold a chat template of 1 MiB, with each character escaped.
 _MOST_BYTES = 8 << 20
 _MOST_SHARDS = 1_000_000
+# This field of the tokenizer is stored beside it, where an older Staffel passes over it.
+_BESIDE = "reads_special_tokens"
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,16 @@ class Identity:
     eod: int
     bos: int | None
     chat_template: str | None = None  # The user's, if examples were rendered with one.
+    reads_special_tokens: bool = True  # Whether a special token's spelling in a text gives that token.
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Identity":
+        """Where a record does not say, the library went its own way, and SentencePiece finds no special tokens."""
+        return cls(**{"reads_special_tokens": content["kind"] != "sentencepiece", **content})
+
+    def shared_json(self) -> dict[str, Any]:
+        """Return the fields that every Staffel knows. A run's frozen code fails on a record with any other."""
+        return {name: each for name, each in dataclasses.asdict(self).items() if name != _BESIDE}
 
 
 @dataclass(frozen=True)
@@ -36,9 +49,12 @@ class Provenance:
     skipped: int
     empty: int
     shards: int | None = None  # How many were made together with it.
+    special_tokens: int = 0  # How often the documents spell one.
+    unknown_tokens: int = 0
 
     def write(self, prefix: str) -> None:
-        write_json(Path(prefix + SUFFIX), {"format": FORMAT, **dataclasses.asdict(self)})
+        tokenizer = {"tokenizer": self.tokenizer.shared_json(), _BESIDE: self.tokenizer.reads_special_tokens}
+        write_json(Path(prefix + SUFFIX), {"format": FORMAT, **dataclasses.asdict(self), **tokenizer})
 
     @classmethod
     def read(cls, prefix: str, fingerprint: str | None) -> "Provenance | None":
@@ -48,8 +64,9 @@ class Provenance:
             if path.stat().st_size > _MOST_BYTES or not path.is_file():
                 raise StorageError(f"{path} is not a plain file of up to {_MOST_BYTES >> 20} MiB. Delete it.")
             content = read_json(path)
-            known = {field.name: content[field.name] for field in dataclasses.fields(cls)}
-            found = cls(Identity(**known.pop("tokenizer")), **known)
+            known = {field.name: content[field.name] for field in dataclasses.fields(cls) if field.name in content}
+            beside = {_BESIDE: content[_BESIDE]} if _BESIDE in content else {}
+            found = cls(Identity.from_json(known.pop("tokenizer") | beside), **known)
         except FileNotFoundError:
             return None
         except (KeyError, TypeError):

@@ -1,12 +1,13 @@
 """Turns files of text into one token file. Workers encode blocks, and one process writes them in their order."""
 
+import dataclasses
 import functools
 import hashlib
 import itertools
 import multiprocessing
 import os
 import signal
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -20,13 +21,15 @@ import numpy as np
 from staffel.data import header
 from staffel.data.chat import example_encoder
 from staffel.data.conversations import TOO_DEEP, ExampleError
+from staffel.data.documents import DocumentEncoder
 from staffel.data.locks import Locks
-from staffel.data.partial import Mark, Partial, was_being_published, workshop_of
-from staffel.data.provenance import Identity, Provenance
+from staffel.data.partial import Mark, Partial, last_mark, was_being_published, workshop_of
+from staffel.data.provenance import Provenance
 from staffel.data.records import Block, Broken, Reader, json_of, text_of
 from staffel.data.tokenfile import dtype_for
-from staffel.data.tokenizer import Encode, Tokenizer
+from staffel.data.tokenizer import Tokenizer
 from staffel.errors import InputError, StaffelError, StorageError
+from staffel.run.journal import Journal
 from staffel.run.processes import die_with_parent
 from staffel.run.rights import Readers
 
@@ -60,18 +63,29 @@ class Order:
         present = [path for suffix in header.SUFFIXES if os.path.lexists(path := Path(self.prefix + suffix))]
         if not present or (len(present) == 1 and was_being_published(self.prefix)):
             return None
-        is_whole = len(present) > 1
+        is_whole, found = len(present) > 1, None
         with suppress(StorageError):
             found = Provenance.read(self.prefix, header.read_header(self.prefix).fingerprint if is_whole else None)
             if found and found.recipe == self.recipes(tokenizer)[-1]:
                 # What a purge has left of these very files is made again.
                 return found if is_whole else None
         if not overwrite:
+            options = found and self._options_that_made(found, tokenizer)
+            made = f"as with {options}, which you can add to keep it" if options else "from other inputs or settings"
             raise InputError(
-                f"{present[0]} exists, and was made from other inputs or settings. A run may be reading it. "
+                f"{present[0]} exists, and was made {made}. A run may be reading it. "
                 "Choose another --output, or add --overwrite."
             )
         return None
+
+    def _options_that_made(self, found: Provenance, tokenizer: Tokenizer) -> str | None:
+        """Return the options for special tokens with which this order gives the file that is there, if any do."""
+        bos, reads = found.tokenizer.bos, found.tokenizer.reads_special_tokens
+        identity = dataclasses.replace(tokenizer.identity, bos=bos, reads_special_tokens=reads)
+        if self.recipes(dataclasses.replace(tokenizer, identity=identity))[-1] != found.recipe:
+            return None
+        options = ["--no-bos" if bos is None else f"--bos={bos}"] * (bos != tokenizer.identity.bos)
+        return " ".join(options + ["--special-tokens"] * (reads and not tokenizer.identity.reads_special_tokens))
 
 
 @dataclass(frozen=True)
@@ -87,6 +101,23 @@ class _Encoded:
     lengths: bytes
     empty: int
     broken: list[tuple[int, str]]
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)  # Under the names of `Provenance`'s fields.
+
+
+class _Counts:
+    """The blocks' counts of special and unknown tokens. They lie beside the half-made file, and so outlive a kill."""
+
+    def __init__(self, prefix: str, mark: Mark) -> None:
+        self._journal = Journal(workshop_of(prefix) / "counts")
+        sound = next((each for each in reversed(self._journal.read()) if each["documents"] <= mark.documents), None)
+        self.totals: Counter[str] = Counter(sound["totals"] if sound else {})
+        # The newest line that a mark covers holds, so this one overrules those of the work that was lost.
+        self._journal.append({"documents": mark.documents, "totals": self.totals})
+
+    def add(self, counts: dict[str, int], mark: Mark) -> None:
+        if any(counts.values()):
+            self.totals.update(counts)
+            self._journal.append({"documents": mark.documents, "totals": self.totals})
 
 
 def tokenize(
@@ -99,11 +130,14 @@ def tokenize(
             raise InputError(f"Another process is writing {order.prefix}.bin. Wait for it, or end it.")
         dtype = header.EXAMPLES if tokenizer.chat else dtype_for(identity.vocab - 1)
         readers = Readers.of(order.inputs, Path(order.prefix).parent)
+        had_begun = last_mark(order.prefix).documents > 0
         with closing(Partial(order.prefix, dtype, recipes, readers)) as partial:
             if partial.mark.documents:
                 watcher.note(f"Going on after {partial.mark.documents:,} documents that are done already.")
+            elif had_begun:
+                watcher.note("Starting again: the half-made file came from other inputs or settings.")
             pieces = _encoded(order, tokenizer, workers, partial.mark, watcher)
-            _write(order, recipes, pieces, partial, watcher, skip_broken)
+            totals = _write(order, recipes, pieces, partial, watcher, skip_broken)
             mark = partial.mark
             if not mark.documents and not order.shards:
                 partial.discard()
@@ -113,6 +147,7 @@ def tokenize(
                 )
             counts = (mark.documents, mark.tokens, mark.skipped, mark.empty)
             provenance = Provenance(identity, partial.seal().fingerprint, recipes[-1], *counts, order.shards)
+            provenance = dataclasses.replace(provenance, **totals)
             partial.publish(provenance)
         partial.discard()
     return provenance
@@ -123,7 +158,9 @@ _Piece = tuple[int, Reader, Block, _Encoded]
 
 def _write(
     order: Order, recipes: list[str], pieces: Iterator[_Piece], partial: Partial, watcher: Watcher, skip_broken: bool
-) -> None:
+) -> dict[str, Any]:
+    """Append the pieces to the half-made file, and return its counts of special and unknown tokens."""
+    counts = _Counts(order.prefix, partial.mark)
     starts = [0, *itertools.accumulate(Path(path).stat().st_size for path in order.inputs)]
     with closing(pieces):  # type: ignore[type-var]
         for index, reader, block, encoded in pieces:
@@ -137,8 +174,10 @@ def _write(
             mark = Mark(recipes[index], index, block.records[-1][0], starts[index] + block.read_bytes)
             mark.documents, mark.tokens = before.documents + len(lengths), before.tokens + int(lengths.sum(dtype=int))
             mark.skipped, mark.empty = before.skipped + len(encoded.broken), before.empty + encoded.empty
+            counts.add(encoded.counts, mark)
             partial.add(encoded.ids, encoded.lengths, mark)
             watcher.progress(mark.done_bytes, starts[-1])
+    return counts.totals
 
 
 def _encoded(order: Order, tokenizer: Tokenizer, workers: int, mark: Mark, watcher: Watcher) -> Iterator[_Piece]:
@@ -147,7 +186,7 @@ def _encoded(order: Order, tokenizer: Tokenizer, workers: int, mark: Mark, watch
     if tokenizer.chat:
         _work = functools.partial(_encode_examples, example_encoder(tokenizer))
     else:
-        _work = functools.partial(_encode_texts, tokenizer.encoder(), tokenizer.identity)
+        _work = functools.partial(_encode_texts, DocumentEncoder(tokenizer), dtype_for(tokenizer.identity.vocab - 1))
     waiting: deque[tuple[int, Reader, Block, Future[_Encoded]]] = deque()
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _prepare_worker)
     try:
@@ -209,19 +248,16 @@ def _encode_examples(encode: Callable[[Any], Any], block: Block) -> _Encoded:
     return _Encoded(b"".join(ids.tobytes() for ids in examples), lengths.tobytes(), empty, broken)
 
 
-def _encode_texts(encode: Encode, identity: Identity, block: Block) -> _Encoded:
-    texts = [(number, text_of(content, block.field)) for number, content in block.records]
-    broken = [(number, text.reason) for number, text in texts if isinstance(text, Broken)]
-    documents = [ids for ids in encode([text for _, text in texts if isinstance(text, str) and text]) if ids]
-    start = [] if identity.bos is None else [identity.bos]
-    ids: list[int] = []
-    for document in documents:
-        ids += start
-        ids += document
-        ids.append(identity.eod)
-    lengths = np.array([len(start) + len(document) + 1 for document in documents], "<i4")
-    packed = np.array(ids, dtype_for(identity.vocab - 1)).tobytes()
-    return _Encoded(packed, lengths.tobytes(), len(texts) - len(broken) - len(documents), broken)
+def _encode_texts(encode: DocumentEncoder, dtype: str, block: Block) -> _Encoded:
+    records = [(number, text_of(content, block.field)) for number, content in block.records]
+    texts = [(number, text) for number, text in records if isinstance(text, str) and text]
+    documents = encode([text for _, text in texts])
+    broken = [(number, text.reason) for number, text in records if isinstance(text, Broken)]
+    broken += [(texts[index][0], reason) for index, reason in documents.broken.items()]
+    ids = np.fromiter(itertools.chain.from_iterable(documents.ids), dtype)
+    lengths = np.array(list(map(len, documents.ids)), "<i4")
+    counts = {"special_tokens": documents.special_tokens, "unknown_tokens": documents.unknown_tokens}
+    return _Encoded(ids.tobytes(), lengths.tobytes(), len(records) - len(broken) - len(lengths), sorted(broken), counts)
 
 
 def usable_cores() -> int:

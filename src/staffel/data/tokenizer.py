@@ -14,8 +14,10 @@ from typing import Any
 
 from staffel.data.builtin import END_OF_DOCUMENT
 from staffel.data.provenance import Identity
+from staffel.data.special_tokens import CONTROL, USER_DEFINED, hidden_in_json, is_marker, retyped_in_sentencepiece
 from staffel.errors import InputError
 from staffel.spec.hugging_face import read_settings
+from staffel.text import decoded
 
 BYTES = "bytes"
 # The first of these files that names a special token decides.
@@ -40,29 +42,89 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(self.definition + (repr(self.chat).encode() if self.chat else b"")).hexdigest()
+        """Of all in the tokenizer that decides a text's ids."""
+        if self.chat:
+            reading = b"" if self.identity.reads_special_tokens else b"special tokens are text"
+            return hashlib.sha256(self.definition + repr(self.chat).encode() + reading).hexdigest()
+        return hashlib.sha256(self.text_definition).hexdigest()
 
-    def backend(self) -> Any:
-        """Of a Hugging Face tokenizer."""
-        return _hugging_face(self.definition, self.identity.name)
-
-    def encoder(self) -> Encode:
-        """It adds no special tokens, and cuts nothing off."""
+    @cached_property
+    def special_spellings(self) -> list[str]:
+        """The spellings of the special tokens. A single character is text, also where a tokenizer pads with it."""
         if self.identity.kind == BYTES:
-            return lambda texts: [text.encode() for text in texts]
+            return []
         if self.identity.kind == "sentencepiece":
             model = _sentencepiece(self.definition, self.identity.name)
-            return lambda texts: model.encode(texts, num_threads=1)
-        backend = self.backend()
+            spelling_of = model.id_to_piece
+            special = [id_ for id_ in range(model.get_piece_size()) if model.is_control(id_)]
+        else:
+            spelling_of = self.backend().id_to_token
+            special = [id_ for id_, token in self.backend().get_added_tokens_decoder().items() if token.special]
+        frame = [spelling_of(id_) or "" for id_ in (self.identity.bos, self.identity.eod) if id_ is not None]
+        return sorted(each for each in {*map(spelling_of, special), *filter(is_marker, frame)} if len(each) > 1)
+
+    @cached_property
+    def text_definition(self) -> bytes:
+        """The definition that encodes documents. It finds special tokens in them only if the identity says so."""
+        reads = self.identity.reads_special_tokens
+        if self.identity.kind == "sentencepiece":
+            types = (CONTROL, USER_DEFINED) if reads else (USER_DEFINED, CONTROL)
+            return retyped_in_sentencepiece(self.definition, self.special_spellings, *types)
+        if reads or not self.special_spellings:
+            return self.definition
+        return hidden_in_json(self.definition, self.special_spellings)
+
+    def backend(self) -> Any:
+        """Return a Hugging Face tokenizer as it was published, which finds special tokens in a text."""
+        return _hugging_face(self.definition, self.identity.name)
+
+    def codec(self) -> "Codec":
+        if self.identity.kind == BYTES:
+            return Codec(lambda texts: [text.encode() for text in texts])
+        return self._sentencepiece_codec() if self.identity.kind == "sentencepiece" else self._hugging_face_codec()
+
+    def encoder(self) -> Encode:
+        """Return the function from texts to their ids. It adds no special tokens, and cuts nothing off."""
+        return self.codec().encode
+
+    def at_work(self) -> AbstractContextManager[None]:
+        return _blaming(f"{self.identity.name} cannot encode the text")
+
+    def _sentencepiece_codec(self) -> "Codec":
+        model = _sentencepiece(self.text_definition, self.identity.name)
+
+        def unknown_text(text: str) -> str:
+            pieces = zip(model.encode(text), model.encode(text, out_type=str), strict=True)
+            return "".join(piece for id_, piece in pieces if id_ == model.unk_id())
+
+        return Codec(lambda texts: model.encode(texts, num_threads=1), model.unk_id(), unknown_text)
+
+    def _hugging_face_codec(self) -> "Codec":
+        backend = _hugging_face(self.text_definition, self.identity.name)
+        model = json.loads(self.text_definition)["model"]
+        unknown_id = backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
         def encode(texts: list[str]) -> list[list[int]]:
             with self.at_work():
                 return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
-        return encode
+        def unknown_text(text: str) -> str:
+            encoding = backend.encode(text, add_special_tokens=False)
+            places = zip(encoding.ids, encoding.offsets, strict=True)
+            parts = (text[start:end] for id_, (start, end) in places if id_ == unknown_id)
+            # The unknown token's own spelling is no lost text.
+            return "".join(part for part in parts if part.strip() not in self.special_spellings)
 
-    def at_work(self) -> AbstractContextManager[None]:
-        return _blaming(f"{self.identity.name} cannot encode the text")
+        # In GPT-2's descendants, one token may stand for the unknown and end documents.
+        may_be_meant = unknown_id == self.identity.eod and self.identity.reads_special_tokens
+        return Codec(encode, None if may_be_meant else unknown_id, unknown_text)
+
+
+@dataclass(frozen=True)
+class Codec:
+    encode: Encode
+    unknown_id: int | None = None
+    unknown_text: Callable[[str], str] = lambda _: ""  # Returns what of a text becomes the unknown token.
 
 
 @dataclass(frozen=True)
@@ -71,21 +133,33 @@ class _Found:
     definition: bytes
     ids: dict[str, int]
     special: dict[str, int]  # Under `eos` and `bos`.
+    added_bos: int | None = None  # The start token that the tokenizer itself puts before a text.
 
 
-def load_tokenizer(name: str, eod: str | None = None, *, bos: bool = False) -> Tokenizer:
-    """`eod` is a token or an id, in place of the tokenizer's own end token."""
+def load_tokenizer(
+    name: str, eod: str | None = None, *, bos: str | bool | None = False, reads_special_tokens: bool = False
+) -> Tokenizer:
+    """Load a tokenizer. `eod` is a token or an id, in place of its own end token.
+
+    `bos` starts each document: a token or an id, True for the tokenizer's start token, or False for none.
+    With None, documents start as the tokenizer itself starts a text.
+    """
     found, name = _find(name), canonical_name(name)
     if not 0 < (vocab := max(found.ids.values(), default=-1) + 1) <= _MOST_IDS:
         raise InputError(f"{name} has {vocab:,} ids, and a token file takes 1 to {_MOST_IDS:,}.")
     if eod is None and "eos" not in found.special:
         raise InputError(f"{name} has no end token. Name the token or the id that ends a document, with --eod.")
-    if eod is not None and not (int(eod) < vocab if eod.isdecimal() else eod in found.ids):
-        raise InputError(f"--eod {eod} is neither a token of {name} nor one of its {vocab:,} ids.")
-    if bos and "bos" not in found.special:
-        raise InputError(f"{name} has no start token. Leave out --bos.")
-    end = found.special["eos"] if eod is None else int(eod) if eod.isdecimal() else found.ids[eod]
-    identity = Identity(name, found.kind, _fingerprint(found), vocab, end, found.special["bos"] if bos else None)
+
+    def id_of(option: str, token: str) -> int:
+        if not (int(token) < vocab if token.isdecimal() else token in found.ids):
+            raise InputError(f"{option} {token} is neither a token of {name} nor one of its {vocab:,} ids.")
+        return int(token) if token.isdecimal() else found.ids[token]
+
+    end = found.special["eos"] if eod is None else id_of("--eod", eod)
+    start = id_of("--bos", bos) if isinstance(bos, str) else None if bos is False else found.added_bos
+    if bos is True and (start := found.special.get("bos", start)) is None:
+        raise InputError(f"{name} has no start token. Name one after --bos, or leave that out.")
+    identity = Identity(name, found.kind, _fingerprint(found), vocab, end, start, None, reads_special_tokens)
     return Tokenizer(identity, found.definition)
 
 
@@ -104,7 +178,7 @@ def read_template(path: Path) -> str:
         with path.open("rb") as file:
             if len(content := file.read(_MOST_TEMPLATE_BYTES + 1)) > _MOST_TEMPLATE_BYTES:
                 raise InputError(f"{path} is no chat template: it has over {_MOST_TEMPLATE_BYTES:,} bytes.")
-        return re.sub("\r\n?", "\n", _decoded(content))
+        return re.sub("\r\n?", "\n", decoded(content))
     except (OSError, UnicodeError) as error:
         raise InputError(f"The chat template {path} cannot be read: {getattr(error, 'strerror', error)}.") from None
 
@@ -156,13 +230,8 @@ def _definition_in(path: Path) -> bytes:
         raise InputError(f"{path} is too large for a tokenizer, which may have {_MOST_BYTES:,} bytes. Check the name.")
     content = path.read_bytes()
     with suppress(UnicodeError):
-        return _decoded(content).encode()
+        return decoded(content).encode()
     return content
-
-
-def _decoded(content: bytes) -> str:
-    """UTF-8 or UTF-16, without the byte-order mark."""
-    return content.decode(json.detect_encoding(content))
 
 
 def _in(directory: Path, file: str) -> Path | None:
@@ -191,12 +260,30 @@ def _from_hugging_face(name: str, find: Callable[[str], Path | None]) -> _Found:
             "transformers' `AutoTokenizer.from_pretrained(NAME).save_pretrained(DIRECTORY)`."
         )
     definition = _definition_in(path)
-    ids = _hugging_face(definition, name).get_vocab(with_added_tokens=True)
+    backend = _hugging_face(definition, name)
+    ids = backend.get_vocab(with_added_tokens=True)
     special: dict[str, int] = {}
     for file in _SETTINGS:
         if len(special) < 2 and (path := find(file)):
             special = _special_ids(path, ids) | special
-    return _Found("huggingface", definition, ids, special)
+    with _blaming(f"{name} cannot encode the text"):
+        added_bos = _added_bos(backend, read_settings(find(_SETTINGS[0])), special.get("bos"))
+    return _Found("huggingface", definition, ids, special, added_bos)
+
+
+def _added_bos(backend: Any, settings: dict[str, Any], bos: int | None) -> int | None:
+    """Return the start token that a Hugging Face tokenizer puts before a text, if it does.
+
+    An encoder's `[CLS] A [SEP] B [SEP]`, as in BERT and XLM-R, frames an input to classify, and starts no text.
+    """
+    text = library("tokenizers").Encoding()
+    text.pad(1, pad_id=_MOST_IDS)
+    single, pair = backend.post_process(text).ids, backend.post_process(text, text).ids
+    if single[0] == _MOST_IDS:
+        return bos if settings.get("add_bos_token") is True else None
+    is_framed_once = single[-1] != _MOST_IDS and pair.count(single[0]) == 1
+    is_declared = settings.get("bos_token") and not settings.get("cls_token")
+    return None if is_framed_once and not is_declared else int(single[0])
 
 
 def _special_ids(path: Path, ids: dict[str, int]) -> dict[str, int]:
@@ -229,7 +316,7 @@ def _blaming(fault: str) -> Iterator[None]:
         raise InputError(f"{fault}: {error}") from None
 
 
-@lru_cache(1)
+@lru_cache(2)
 def _hugging_face(definition: bytes, name: str) -> Any:
     # There is one process a core, so its own threads would only be in the way.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"

@@ -1,0 +1,58 @@
+"""Edits a tokenizer's definition, so that it does or does not find special tokens in a text. Every id stays."""
+
+import json
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+# The types of a piece in sentencepiece_model.proto. SentencePiece finds the second in a text, and never the first.
+CONTROL, USER_DEFINED = b"\x03", b"\x04"
+# Unicode reserves U+FDD0 and U+FDD1 for a program's own use, so no text holds this name.
+_HIDDEN = "\ufdd0\ufdd1{}\ufdd1\ufdd0"
+
+
+def is_marker(token: str) -> bool:
+    """Whether a token looks like `<EOD>` or `[SEP]`. A line feed may end documents too, and is still text."""
+    return bool(re.fullmatch(r"<(?!0x..>).+>|\[.+\]", token))
+
+
+def hidden_in_json(definition: bytes, spellings: Collection[str]) -> bytes:
+    """Return a tokenizer.json in which these tokens have names that no text holds.
+
+    The library's `encode_special_tokens` is not enough: XLM-R's and T5's models also have `</s>` as a piece.
+    """
+    content = json.loads(definition)
+    names = {spelling: _HIDDEN.format(number) for number, spelling in enumerate(sorted(spellings))}
+    for token in content.get("added_tokens") or ():
+        if token["content"] in names:
+            token.update(content=names[token["content"]], normalized=False)
+    _rename_pieces(content["model"], names)
+    return json.dumps(content, ensure_ascii=False).encode()
+
+
+def retyped_in_sentencepiece(definition: bytes, pieces: Iterable[str], old_type: bytes, new_type: bytes) -> bytes:
+    """Return a SentencePiece model in which those of the pieces that had the old type have the new one."""
+    for piece in map(str.encode, pieces):
+        # A piece is stored as its text, perhaps a score of four bytes, and its type.
+        stored = re.escape(piece) + rb"(?:\x15.{4})?\x18"
+        size = re.escape(bytes([len(piece)] if len(piece) < 128 else [len(piece) & 127 | 128, len(piece) >> 7]))
+        pattern = rb"(\n" + size + stored + b")" + old_type
+        definition = re.sub(pattern, rb"\g<1>" + new_type, definition, count=1, flags=re.DOTALL)
+    return definition
+
+
+def _rename_pieces(model: dict[str, Any], names: dict[str, str]) -> None:
+    if isinstance(model["vocab"], list):
+        model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+    else:
+        model["vocab"] = {names.get(piece, piece): id_ for piece, id_ in model["vocab"].items()}
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    if "merges" in model:
+        prefix = model.get("continuing_subword_prefix") or ""
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+        model["merges"] = [
+            [left, right]
+            for left, right in pairs
+            if names.keys().isdisjoint((left, right, left + right.removeprefix(prefix)))
+        ]
