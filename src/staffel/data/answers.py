@@ -18,6 +18,7 @@ from staffel.errors import InputError
 Span = tuple[int, int]  # Characters, without the end.
 _STAND_IN = "\ufdd2"
 _ANSWER = {"role": "assistant", "content": _STAND_IN}
+_NO_VARIABLES = {"tools": None, "documents": None}
 _GENERATION = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
 
@@ -50,6 +51,14 @@ class Renderer:
         turns = [self._turn(chat, place, text) for place in chat.answers]
         shared = [(max(a, c), min(b, d)) for a, b in turns for c, d in blocks if max(a, c) < min(b, d)]
         return shared if blocks else turns
+
+    def framing_tokens(self) -> set[str]:
+        """Return the added tokens that the template puts around the turns of a plain conversation."""
+        question, found = {"role": "user", "content": "?"}, set()
+        for messages in ([question, _ANSWER] * 2, [{"role": "system", "content": "?"}, question, _ANSWER]):
+            with suppress(ExampleError):
+                found.update(self._token.findall(self.text(Conversation(messages, [], _NO_VARIABLES))))
+        return found
 
     def text(self, chat: Conversation) -> str:
         return self._text(chat, chat.messages)
@@ -111,7 +120,7 @@ class Renderer:
     @cached_property
     def _closing(self) -> str:
         """What ends an answer: all up to the first added token, or else all but the last white space."""
-        chat = Conversation([{"role": "user", "content": "?"}, _ANSWER], [1], {"tools": None, "documents": None})
+        chat = Conversation([{"role": "user", "content": "?"}, _ANSWER], [1], _NO_VARIABLES)
         with suppress(ExampleError):
             after = self._text(chat, chat.messages).partition(_STAND_IN)[2]
             return after[: token.end()] if (token := self._token.search(after)) else after.rstrip()

@@ -1,17 +1,20 @@
 """A tokenizer's chat template, and the ids that it makes of an example."""
 
 import dataclasses
-from collections.abc import Callable
+from collections import Counter
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from jinja2 import TemplateSyntaxError
 from numpy.typing import NDArray
 
-from staffel.data.answers import Renderer
-from staffel.data.conversations import ExampleError
+from staffel.data.answers import Renderer, Span
+from staffel.data.conversations import Conversation, ExampleError
+from staffel.data.documents import DocumentEncoder
 from staffel.data.layouts import conversation_of
+from staffel.data.quotes import Quotes
 from staffel.data.records import is_unicode
 from staffel.data.templates import compiled
 from staffel.data.tokenfile import ANSWER
@@ -41,31 +44,63 @@ def for_examples(tokenizer: Tokenizer, template_file: str | None, option: str) -
     return Tokenizer(identity, tokenizer.definition, Chat(templates, end | names))
 
 
-def example_encoder(tokenizer: Tokenizer) -> Callable[[Any], NDArray[np.uint32] | None]:
-    """From a record to its ids, with `ANSWER` added to those of the answers. None if it has no answer."""
+def example_encoder(tokenizer: Tokenizer) -> "ExampleEncoder":
     assert tokenizer.chat is not None
-    backend, chat = tokenizer.backend(), tokenizer.chat
-    added = [token.content for token in backend.get_added_tokens_decoder().values()]
-    renderers = {name: Renderer(source, chat.token_names, added) for name, source in chat.templates.items()}
+    return ExampleEncoder(tokenizer, tokenizer.chat)
 
-    def encode(record: Any) -> NDArray[np.uint32] | None:
-        if not (conversation := conversation_of(record)).answers:
+
+class ExampleEncoder:
+    def __init__(self, tokenizer: Tokenizer, chat: Chat) -> None:
+        self._tokenizer, self._backend = tokenizer, tokenizer.backend()
+        added = [token.content for token in self._backend.get_added_tokens_decoder().values()]
+        self._renderers = {use: Renderer(source, chat.token_names, added) for use, source in chat.templates.items()}
+        self._unknown_id, self._documents = tokenizer.codec().unknown_id, DocumentEncoder(tokenizer)
+        # The special and the unknown tokens in the examples so far, under the names of `Provenance`'s fields.
+        self.counts: Counter[str] = Counter()
+
+    def __call__(self, record: Any) -> NDArray[np.uint32] | None:
+        """Return a record's ids, with `ANSWER` added to those of the answers, or None if it has no answer."""
+        conversation = conversation_of(record)
+        if not conversation.answers:
             return None
-        has_tools = conversation.variables["tools"] is not None and "tool_use" in renderers
-        renderer = renderers["tool_use" if has_tools else "default"]
-        conversation, text = renderer.fitted(conversation)
-        spans = renderer.answers(conversation, text)
-        if not is_unicode(text):
-            raise ExampleError("it is not valid UTF-8")
-        with tokenizer.at_work():
-            encoding = backend.encode(text, add_special_tokens=False)
+        has_tools = conversation.variables["tools"] is not None and "tool_use" in self._renderers
+        encoding, spans, quoted = self._encoded(conversation, self._renderers["tool_use" if has_tools else "default"])
         ids, (starts, ends) = np.array(encoding.ids, np.uint32), np.array(encoding.offsets).reshape(-1, 2).T
+        unknown = self._count_unknown(conversation) if self._unknown_id in encoding.ids else 0
         # Nothing predicts the first token.
         for start, end in spans:
             ids[1:][(ends[1:] > start) & (starts[1:] < end)] |= ANSWER
-        return ids if ids.max(initial=0) >= ANSWER else None
+        if ids.max(initial=0) < ANSWER:
+            return None
+        self.counts.update(special_tokens=quoted, unknown_tokens=unknown)
+        return ids
 
-    return encode
+    def _encoded(self, conversation: Conversation, renderer: Renderer) -> tuple[Any, list[Span], int]:
+        """Return the encoding, where the answers lie in its offsets, and how many special tokens the record spells."""
+        conversation, text = renderer.fitted(conversation)
+        if not is_unicode(text):
+            raise ExampleError("it is not valid UTF-8")
+        marked = self._quotes.marked(conversation)
+        marked_text = text if marked == conversation else renderer.text(marked)
+        quoted = 0 if marked_text is text else self._quotes.count(marked_text)
+        keeps_quotes = quoted > 0 and not self._tokenizer.identity.reads_special_tokens
+        spans = renderer.answers(marked, marked_text) if keeps_quotes else renderer.answers(conversation, text)
+        with self._tokenizer.at_work():
+            if keeps_quotes:
+                return *self._quotes.encode(marked_text, spans), quoted
+            return self._backend.encode(text, add_special_tokens=False), spans, quoted
+
+    def _count_unknown(self, conversation: Conversation) -> int:
+        """Count the messages' unknown tokens, and refuse them as a document is refused if they are most of it."""
+        documents = self._documents([" ".join(str(each["content"]) for each in conversation.messages)])
+        if documents.broken:
+            raise ExampleError(documents.broken[0])
+        return documents.unknown_tokens
+
+    @cached_property
+    def _quotes(self) -> Quotes:
+        """Made in the worker, since it runs the template."""
+        return Quotes(self._tokenizer, self._renderers["default"].framing_tokens())
 
 
 def _published(name: str, settings: dict[str, Any]) -> dict[str, str]:

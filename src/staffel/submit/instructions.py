@@ -55,7 +55,7 @@ def open_examples(path: str, spec: Spec, workshop: Path, findings: Findings, key
     order = Order(list(map(str, inputs)), str(workshop / name), unit=EXAMPLE)
     watcher = Watcher(way_out="Mend it, or make the set with `staffel tokenize --skip-broken`.")
     tokenizer = for_examples(tokenizer, data.chat_template, "data.chat_template")
-    _warn_of_unanswered(path, tokenize(order, tokenizer, min(usable_cores(), _MOST_WORKERS), watcher), findings, key)
+    _report_counts(path, tokenize(order, tokenizer, min(usable_cores(), _MOST_WORKERS), watcher), findings, key)
     note_sources(workshop / name, sources)
     return TokenFile.open(order.prefix)
 
@@ -85,10 +85,17 @@ def _check_inputs(inputs: Sequence[Path], spec: Spec) -> None:
         raise InputError("examples need a tokenizer. Set data.tokenizer.")
 
 
-def _warn_of_unanswered(path: str, made: Provenance, findings: Findings, key: str) -> None:
+def _report_counts(path: str, made: Provenance, findings: Findings, key: str) -> None:
     if made.empty:
         counts = f"{made.empty:,} of the {made.empty + made.documents:,}"
         findings.warn(key, f"{counts} examples in {path} have no answer, and are left out.")
+    if made.special_tokens:
+        kept = "kept as text. If they are meant as tokens, make the set with `staffel tokenize --special-tokens`"
+        findings.warn(key, f"Spellings of special tokens in {path}: {made.special_tokens:,}, {kept}.")
+    if made.unknown_tokens:
+        findings.warn(
+            key, f"Unknown tokens in {path}, for text that the tokenizer cannot spell: {made.unknown_tokens:,}."
+        )
 
 
 def _digest(*parts: object) -> str:
