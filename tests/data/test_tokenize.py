@@ -223,10 +223,10 @@ def test_the_printed_keys_name_the_output_whatever_its_name():
 
 
 def test_wrong_input_is_refused_with_the_way_out():
-    Path("array.json").write_text(json.dumps([{"text": "a"}], indent=1))
+    Path("object.json").write_text(json.dumps({"data": [{"text": "a"}]}, indent=1))
     Path("two.jsonl").write_text('{"question": "a b", "answer": "c d"}\n')
     write_jsonl("good.jsonl", TEXTS)
-    assert "jq -c" in run("array.json", status=2)["error"]
+    assert "jq -c" in run("object.json", status=2)["error"]
     assert "--field: question, answer" in run("two.jsonl", status=2)["error"]
     assert "matches no file" in run("gone/*.jsonl", status=2)["error"]
     assert "is empty" in run("", status=2)["error"]

@@ -3,6 +3,7 @@
 import json
 import random
 import string
+from pathlib import Path
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ '<' + m.role[0] + '>' + m.content + '<end>\n' }}{% endfor %}"
@@ -48,3 +49,37 @@ def write_records(path, records):
 
 def write_chats(path, chats):
     return write_records(path, [{"messages": each} for each in chats])
+
+
+def write_table(path, records):
+    """Write records as Parquet, with a column for each field that any of them has."""
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_struct_array(pyarrow.array(records)), path)
+    return path
+
+
+def run_tokenize(*arguments, tokenizer="tokenizer", output="out", status=0):
+    """Run `staffel tokenize` in this process, and return what it prints with --json."""
+    from click.testing import CliRunner
+
+    from staffel.cli.tokenize import tokenize
+
+    common = ["--tokenizer", str(tokenizer), "--output", output, "--json", "--workers=1", "--overwrite"]
+    done = CliRunner().invoke(tokenize, [*common, *map(str, arguments)], catch_exceptions=False)
+    assert done.exit_code == status, done.output
+    return json.loads(done.stdout)
+
+
+def stored(prefix="out", tokenizer="tokenizer"):
+    """Return a file of examples as text, with what is learnt between « and »."""
+    import itertools
+
+    import tokenizers
+
+    from staffel.data.tokenfile import ANSWER, TokenFile
+
+    file, decoder = TokenFile.open(prefix), tokenizers.Tokenizer.from_file(str(Path(tokenizer, "tokenizer.json")))
+    runs = itertools.groupby(file.read(0, file.tokens).tolist(), lambda each: each >= ANSWER)
+    texts = ((is_learnt, decoder.decode([each % ANSWER for each in ids], False)) for is_learnt, ids in runs)
+    return "".join(f"«{text}»" if is_learnt else text for is_learnt, text in texts)

@@ -11,6 +11,7 @@ from functools import cached_property
 
 from staffel.data.conversations import Conversation, ExampleError, Message
 from staffel.data.coverage import check_coverage
+from staffel.data.messages import REASONING
 from staffel.data.templates import CLOSE, OPEN, render
 from staffel.data.tools import forms_of
 from staffel.errors import InputError
@@ -33,15 +34,17 @@ class Renderer:
 
     def fitted(self, chat: Conversation) -> tuple[Conversation, str]:
         """Return the first form of the conversation that the template shows in full, and its text."""
-        errors = []
+        failures, omissions = [], []
         for form in forms_of(chat):
+            text = None
             try:
                 check_coverage(form, text := self.text(form), self.text)
             except ExampleError as error:
-                errors.append(error)
+                (failures if text is None else omissions).append(error)
             else:
                 return form, text
-        raise errors[0]
+        # A template that fails on one form and leaves out a part of another has the second fault.
+        raise (omissions or failures)[0]
 
     def answers(self, chat: Conversation, text: str) -> list[Span]:
         """Return where the answers lie in the conversation's text."""
@@ -114,8 +117,14 @@ class Renderer:
             rest = after[token.end() :] if token else after.removeprefix(self._closing)
             if text.endswith(rest):
                 return len(text) - len(rest)
-        so_far = self._text(chat, chat.messages[: place + 1]).rstrip()
-        return len(so_far) if text.startswith(so_far) else None
+        # gpt-oss shows a call's reasoning only until the final answer follows.
+        message = chat.messages[place]
+        bare_call = {name: each for name, each in message.items() if name not in REASONING} | {"content": ""}
+        for last in [message, bare_call] if "tool_calls" in message else [message]:
+            so_far = self._text(chat, [*chat.messages[:place], last]).rstrip()
+            if text.startswith(so_far):
+                return len(so_far)
+        return None
 
     @cached_property
     def _closing(self) -> str:

@@ -160,4 +160,5 @@ class _Tagger:
         if texts and all(_is_in(each, system_prompts) for each in texts):
             return
         field = "description" if isinstance(function.get("description"), str) else "name"
-        function[field] = str(function.get(field, "")) + self._add("its `tools`", texts)
+        way_out = f"{_OWN_TEMPLATE}, or describe the tools in the system prompt"
+        function[field] = str(function.get(field, "")) + self._add("its `tools`", texts, way_out)
