@@ -13,13 +13,6 @@ from support.chats import TEMPLATE, run_tokenize, stored, turn, write_records, w
 from staffel.submit.continuation import Consent
 from staffel.submit.proposal import propose
 
-pytestmark = pytest.mark.usefixtures("in_tmp_path")
-
-
-@pytest.fixture
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
 
 def template(content="m.content", call="c.function.arguments | tojson", messages="messages", reasoning="''"):
     return (
@@ -83,6 +76,8 @@ LAYOUTS = {
     "Alpaca": ALPACA,
     "Alpaca with its text": ALPACA | {"instruction": QUESTION, "input": "", "text": "Below is an instruction."},
     "Dolly": {"system_prompt": SYSTEM, "instruction": "Name it.", "context": "A river", "response": ANSWER},
+    "answer beside the chat": {"system": SYSTEM, "messages": [ASKED], "response": ANSWER},
+    "prompt of its columns": ALPACA | {"prompt": QUESTION, "completion": ANSWER},
     "prompt with input": {"system": SYSTEM, "prompt": "Name it.", "input": "A river", "completion": ANSWER},
 }
 

@@ -12,7 +12,7 @@ from support.texts import texts_of
 
 TEXTS = ['Grüße, "Welt"', "zwei\nZeilen; [x]"]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
-CSV = 'id,text\r\n0,"Grüße, ""Welt"""\r\n\r\n1,"zwei\nZeilen; [x]"\r\n,\r\n'
+CSV = 'id,text\r\n0,"Grüße, ""Welt"""\r\n\r\n  \r\n1,"zwei\nZeilen; [x]"\r\n,\r\n'
 SAVED_AS = {
     "lines.txt": "".join(json.dumps(each) + "\n" for each in RECORDS).encode(),
     "array.txt": json.dumps(RECORDS, indent=1).encode(),
@@ -23,11 +23,6 @@ SAVED_AS = {
     "a.tsv": 'id\ttext\n0\tGrüße, "Welt"\n1\t"zwei\nZeilen; [x]"\n'.encode(),
     "from Excel.txt": 'id\ttext\r\n0\tGrüße, "Welt"\r\n1\t"zwei\nZeilen; [x]"\r\n'.encode("utf-16"),
 }
-
-
-@pytest.fixture(autouse=True)
-def _in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def run(*arguments, status=0):
@@ -59,7 +54,7 @@ def test_prose_that_resembles_a_format_stays_prose(text):
         ("a.csv", "id,text\n1,a\n2,b, and c\n", "a.csv:3: this line is broken: it has 3 cells, and the header 2"),
         ("a.csv", 'id,text\n1,"a\n2,b\n', "cut short"),
         ("a.csv", "text,text\na,b\n", "the column `text` twice"),
-        ("a.csv", "1,There is no header\n2,in this file\n", "has no field `text`"),
+        ("a.csv", "1,There is no header\n2,in this file\n", "must name its columns"),
     ],
 )
 def test_a_malformed_array_or_table_is_refused(name, content, cause):
@@ -94,6 +89,7 @@ VALUES = st.recursive(st.none() | st.floats(allow_nan=False) | st.text(), st.lis
 @given(
     st.lists(st.dictionaries(st.text(), VALUES, max_size=3), max_size=4), st.integers(1, 9), st.sampled_from([None, 1])
 )
+@pytest.mark.slow
 def test_an_array_gives_its_elements_wherever_its_chunks_end(records, chunk, indent):
     from staffel.data import formats
 

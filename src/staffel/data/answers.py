@@ -34,7 +34,8 @@ class Renderer:
 
     def fitted(self, chat: Conversation) -> tuple[Conversation, str]:
         """Return the first form of the conversation that the template shows in full, and its text."""
-        failures, omissions = [], []
+        failures: list[ExampleError] = []
+        omissions: list[ExampleError] = []
         for form in forms_of(chat):
             text = None
             try:

@@ -11,6 +11,7 @@ USUAL_FIELDS = ("text", "content", "raw_content", "body", "document")
 # A record with one of these is a task with its solution, and no single field is the whole of it.
 _TASK_FIELDS = {"question", "answer", "prompt", "completion", "instruction", "input", "output", "response", "solution"}
 _AS_EXAMPLES = " For instruction data, name the fields `messages`, or `prompt` and `completion`."
+_HEADER_FIRST = " The first line of a table must name its columns."
 
 
 def find_field(names: Sequence[str], wanted: str | None) -> str | None:
@@ -33,7 +34,7 @@ def text_fields(record: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
             yield from text_fields(value, f"{prefix}{name}.")
 
 
-def choose_field(path: Path, sample: Sequence[Any], wanted: str | None, *, may_guess: bool = True) -> str:
+def choose_field(path: Path, sample: Sequence[Any], wanted: str | None, *, is_csv: bool = False) -> str:
     """Return the wanted field, a usual one, or the only one that holds prose. Refuse to take a part for the whole."""
     texts = [each for record in sample for each in text_fields(record)]
     names = [name for name in dict.fromkeys(name for name, _ in texts) if "[]" not in name]
@@ -49,9 +50,10 @@ def choose_field(path: Path, sample: Sequence[Any], wanted: str | None, *, may_g
     keys = {name.strip().lower() for record in sample if isinstance(record, dict) for name in record}
     is_task = len(keys & _TASK_FIELDS) > 1 or any(name.endswith(("[].role", "[].from")) for name, _ in texts)
     likely = prose or {name for name, _ in texts if len(keys) == 1}
-    if may_guess and not wanted and not is_task and len(likely) == 1 and likely <= set(names):
+    # The first row of a CSV file without a header would pass for the name of its prose.
+    if not is_csv and not wanted and not is_task and len(likely) == 1 and likely <= set(names):
         return likely.pop()
-    raise no_such_field(path, names, wanted, _AS_EXAMPLES * is_task)
+    raise no_such_field(path, names, wanted, _AS_EXAMPLES * is_task + _HEADER_FIRST * is_csv)
 
 
 def no_such_field(path: Path, names: Sequence[str], wanted: str | None, advice: str = "") -> InputError:

@@ -93,7 +93,7 @@ def csv_records(text: TextIO, most_characters: int) -> Iterator[Record]:
     names = next(rows, [])
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"its header names the column `{repeated[0]}` twice")
-    for row in filter(any, rows):
+    for row in (each for each in rows if "".join(each).strip()):
         if len(row) < len(names) or any(row[len(names) :]):
             yield rows.line_num, Broken(f"it has {len(row)} cells, and the header {len(names)}")
         else:
@@ -108,7 +108,9 @@ def parquet_file(file: Any) -> Any:
 def parquet_records(file: Any, is_wanted: Callable[[str], bool]) -> Iterator[Record]:
     """Yield each row's wanted columns."""
     table = parquet_file(file)
-    columns = list(filter(is_wanted, table.schema_arrow.names))
+    # Python has no type for a time in nanoseconds, and no time is a text.
+    is_time = library("pyarrow.types").is_temporal
+    columns = [each.name for each in table.schema_arrow if is_wanted(each.name) and not is_time(each.type)]
     batches = table.iter_batches(PARQUET_ROWS, columns=columns, use_threads=False)
     rows = (
         (row for batch in batches for row in batch.to_pylist())

@@ -31,7 +31,7 @@ _NAME = re.compile(r".*?\.(\w+)(\.(gz|gzip|zst|zstd|bz2|xz))?", re.DOTALL)
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)\b.*|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
 _SNIFFED_CHARACTERS, _SNIFFED_LINES = 1 << 16, 20
 _JSON_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
-_COLUMN_NAME = re.compile(r'"?([\w.-]*)"?')
+_COLUMN_NAME = re.compile(r'"?(\w[\w .-]*|)"?')
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 
 

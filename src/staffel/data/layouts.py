@@ -58,7 +58,7 @@ def _turns(fields: dict[str, Any]) -> tuple[list[Message], list[Message]]:
     """Return the messages that are only context, and those after them, whose answers are learnt."""
     for name in _CHATS:
         if _is_chat(fields.get(name)) if name == "conversation" else fields.get(name) is not None:
-            return [], _messages(fields, name)
+            return [], _with_answer(fields, _messages(fields, name))
     pairs = [pair for pair in _PAIRS if set(pair) <= fields.keys()]
     # In a table of several layouts, a record has null in the others' columns.
     for question, answer in sorted(pairs, key=lambda pair: [fields[name] is None for name in pair]):
@@ -79,6 +79,20 @@ def _messages(fields: dict[str, Any], name: str) -> list[Message]:
     return [each | {"role": "tool"} if each["role"] == "function" else each for each in messages]
 
 
+def _with_answer(fields: dict[str, Any], messages: list[Message]) -> list[Message]:
+    """Append the record's own answer to a chat that ends with a question."""
+    name = next((answer for _, answer in _PAIRS if fields.get(answer)), None)
+    is_open = bool(messages) and messages[-1]["role"] != "assistant"
+    return messages + _answer(fields, name) if name and is_open else messages
+
+
+def _answer(fields: dict[str, Any], name: str) -> list[Message]:
+    if isinstance(fields[name], list):
+        return _messages(fields, name)
+    reply = {"role": "assistant", "content": fields[name], **{each: fields.get(each) for each in REASONING}}
+    return [message_of(reply, f"its `{name}`")]
+
+
 def _pair(fields: dict[str, Any], question: str, answer: str) -> tuple[list[Message], list[Message]]:
     if _is_chat(fields[question]) and _is_chat(fields[answer]):
         fields = fields | {name: unpacked(fields[name]) for name in (question, answer)}
@@ -87,28 +101,24 @@ def _pair(fields: dict[str, Any], question: str, answer: str) -> tuple[list[Mess
             raise ExampleError(f"its `{name}` is neither text nor a list of messages")
     is_listed = isinstance(fields[question], list)
     asked = _messages(fields, question) if is_listed else [{"role": "user", "content": _request(fields, question)}]
-    if isinstance(fields[answer], list):
-        answered = _messages(fields, answer)
-    else:
-        reply = {"role": "assistant", "content": fields[answer], **{name: fields.get(name) for name in REASONING}}
-        answered = [message_of(reply, f"its `{answer}`")]
-    history = _history(fields)
+    history, answered = _history(fields), _answer(fields, answer)
     return (history + asked, answered) if question == "prompt" else ([], history + asked + answered)
 
 
 def _request(fields: dict[str, Any], question: str) -> str:
     """Return the user's message: the instruction, and after an empty line its input."""
-    request = fields[question] or ""
-    for name in _INPUTS:
-        more = fields.get(name)
-        if not isinstance(more, str | None):
+    texts = []
+    for name in dict.fromkeys(("instruction", question, *_INPUTS)):
+        text = fields.get(name)
+        if not isinstance(text, str | None):
             raise ExampleError(f"its `{name}` is not text")
         # A prompt is often made of the columns beside it.
-        if more and more.strip() and not (question == "prompt" and more.strip() in request):
-            request = f"{request}\n\n{more}" if request else more
-    if not request and fields[question] is None:
+        is_in_prompt = question == "prompt" and (text or "").strip() in (fields[question] or "")
+        if text and (name == question or (text.strip() and not is_in_prompt)):
+            texts.append(text)
+    if not texts and fields[question] is None:
         raise ExampleError(f"its `{question}` is empty")
-    return request
+    return "\n\n".join(texts)
 
 
 def _history(fields: dict[str, Any]) -> list[Message]:

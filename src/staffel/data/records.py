@@ -76,7 +76,7 @@ class Reader:
             self._refuse_examples()
             if kind == "parquet":
                 return False, _to_the_damage(self._rows(file))
-            self.field = choose_field(self._path, self._sample(kind), self.field, may_guess=kind != "csv")
+            self.field = choose_field(self._path, self._sample(kind), self.field, is_csv=kind == "csv")
             return True, self._json_records(file, kind)
         except Exception as error:
             return False, iter([(1, _damage(error))])
@@ -126,8 +126,8 @@ class Reader:
         arrow, table = library("pyarrow"), parquet_file(file)
         columns = [table.schema.column(index) for index in range(len(table.schema))]
         flat = [each.path for each in columns if each.physical_type == "BYTE_ARRAY" and not each.max_repetition_level]
-        field = find_field(flat, self.field or "text")
-        if not field and not self.field:
+        field = find_field(flat, self.field)
+        if not self.field and (not field or "role" in flat):
             field = choose_field(self._path, self._sample("parquet"), None)
         if field not in flat:
             raise no_such_field(self._path, flat, self.field)
