@@ -7,7 +7,7 @@ import shutil
 import pytest
 import sentencepiece
 import tokenizers
-from support.texts import sections
+from support.texts import XLM_R, sections
 
 from staffel.convert import tokenizer_files
 from staffel.data.tokenizer import load_tokenizer
@@ -38,10 +38,10 @@ def texts(manuals):
     return [part[:600] for manual in manuals for part in sections(manual)[:400:4]]
 
 
-def exported(lab, tmp_path, name, eod=None, *, bos=False):
+def exported(lab, tmp_path, name, eod=None, *, bos=False, overrides=()):
     from transformers import AutoTokenizer
 
-    spec = load_spec(lab.spec, ["model.vocab=300000"], Findings())[0]
+    spec = load_spec(lab.spec, ["model.vocab=300000", *overrides], Findings())[0]
     files = tokenizer_files.for_run(spec, load_tokenizer(name, eod, bos=bos).identity, pytest.fail)
     tokenizer_files.write_files(files | {"config.json": json.dumps({"model_type": "llama"}).encode()}, tmp_path / "out")
     return AutoTokenizer.from_pretrained(tmp_path / "out")
@@ -83,6 +83,36 @@ def test_a_start_token_is_added_only_where_the_documents_had_one(lab, tmp_path, 
     assert exported(lab, tmp_path, path, bos=True)("Debian")["input_ids"] == original.encode("Debian", add_bos=True)
 
 
+@pytest.mark.parametrize("bos", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_unigram_export_cuts_runs_of_dashes_as_sentencepiece_does(lab, tmp_path, manuals, bos):
+    from huggingface_hub import hf_hub_download
+
+    original = sentencepiece.SentencePieceProcessor(path := hf_hub_download(XLM_R, "sentencepiece.bpe.model"))
+    tables = [part for part in sections(manuals[0]) if "-----" in part][:40]
+    tokenizer = exported(lab, tmp_path, path, bos=bos)
+    assert tokenizer(AWKWARD + tables)["input_ids"] == original.encode(AWKWARD + tables, add_bos=bos)
+    assert len(tokenizer) == original.get_piece_size()
+    assert tokenizer.decode(original.encode(tables[0])) == original.decode(original.encode(tables[0]))
+
+
+def test_with_byte_fallback_transformers_sentencepiece_class_loads_the_export(lab, tmp_path, texts):
+    from transformers import SentencePieceBackend
+
+    path, original = trained(tmp_path, texts, model_type="unigram", **AS_TEUKENS)
+    exported(lab, tmp_path, path, bos=True)
+    tokenizer = SentencePieceBackend.from_pretrained(tmp_path / "out")
+    assert tokenizer(AWKWARD + texts)["input_ids"] == original.encode(AWKWARD + texts, add_bos=True)
+
+
+@pytest.mark.parametrize("algorithm", ["unigram", "bpe"])
+def test_control_symbols_that_the_training_read_are_read_by_the_export(lab, tmp_path, texts, algorithm):
+    path, original = trained(tmp_path, texts, model_type=algorithm, control_symbols=["<fim>"])
+    learnt = ("data.learnt.special_tokens=true", "data.learnt.stop_ids=[]")
+    ids = exported(lab, tmp_path, path, overrides=learnt)("Debian<fim>Linux")["input_ids"]
+    assert original.piece_to_id("<fim>") in ids
+    assert [ids] == load_tokenizer(path, reads_special_tokens=True).encoder()(["Debian<fim>Linux"])
+
+
 def test_bytes_stay_bytes(lab, tmp_path):
     tokenizer = exported(lab, tmp_path, "bytes")
     for text in [*AWKWARD, "".join(map(chr, range(0x900)))]:
@@ -99,7 +129,8 @@ def test_a_hugging_face_tokenizer_keeps_its_ids_and_loses_the_frame_that_trainin
     original.save("tokenizer.json")
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "T5Tokenizer", "eos_token": "</s>"}')
     tokenizer = exported(lab, tmp_path, str(tmp_path))
-    assert tokenizer(AWKWARD + texts)["input_ids"] == load_tokenizer(str(tmp_path)).encoder()(AWKWARD + texts)
+    as_trained = load_tokenizer(str(tmp_path), reads_special_tokens=True).encoder()
+    assert tokenizer(AWKWARD + texts)["input_ids"] == as_trained(AWKWARD + texts)
     assert tokenizer.eos_token_id == 1
 
 

@@ -15,7 +15,7 @@ from staffel.convert.arrays import DTYPES, Array, Weights, as_dtype, as_float32
 from staffel.convert.hugging_face import INDEX, WEIGHT_FILES, HuggingFace
 from staffel.convert.megatron_lm import open_weights
 from staffel.convert.target import RECEIPT, drafting
-from staffel.convert.tokenizer_files import GENERATION, SETTINGS, Files, write_files
+from staffel.convert.tokenizer_files import GENERATION, SETTINGS, Files, stop_ids, write_files
 from staffel.data.copier import Report, check_space
 from staffel.data.provenance import Identity
 from staffel.errors import InputError, NumericsError, StorageError
@@ -64,7 +64,7 @@ def author_of(run: Run, checkpoint: Checkpoint) -> Submission:
 
 
 def recorded_tokenizer(submission: Submission) -> Identity | None:
-    return Identity(**submission.read("tokenizer")) if submission.has("tokenizer") else None
+    return Identity.from_json(submission.read("tokenizer")) if submission.has("tokenizer") else None
 
 
 def export(order: Order, tokenizer: Files, report: Report = lambda *_: None) -> dict[str, Any]:
@@ -146,7 +146,11 @@ def _config(spec: Spec, dtype: str, tokenizer: Files) -> dict[str, Any]:
     original = read_settings(file_of(str(Run(Path(spec.run_dir)).origin), CONFIG))
     is_qwen = settings["tokenizer_class"].startswith("Qwen2") if tokenizer else original.get("model_type") == "qwen2"
     # Left out, each would be its architecture's default, which is some other tokenizer's id.
-    ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | {"eos_token_id": spec.data.eod}
+    ids: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | {
+        "eos_token_id": spec.data.eod
+    }
+    if spec.data.learnt.stop_ids:
+        ids["eos_token_id"] = stop_ids([spec.data.eod, *spec.data.learnt.stop_ids])
     ids |= {name: generation[name] for name in ("bos_token_id", "eos_token_id") if name in generation}
     return config_of(spec, dtype, original, has_qwen_tokenizer=is_qwen) | ids
 

@@ -51,6 +51,12 @@ def tokenizer_json(definition: bytes, name: str) -> dict[str, Any]:
     }
 
 
+def is_plain_unigram(definition: bytes) -> bool:
+    """Whether it is a unigram model that has no byte fallback, and drops the white space around a text."""
+    trainer, normalizer = (_fields(b"".join(_fields(definition)[number])) for number in (2, 3))
+    return bool(_last(trainer, 3, _UNIGRAM) == _UNIGRAM and not _last(trainer, 35, 0) and _last(normalizer, 4, 1))
+
+
 def special(id_: int, text: str) -> dict[str, Any]:
     """An entry of `added_tokens`."""
     switches = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)

@@ -19,7 +19,9 @@ _BESIDE = "reads_special_tokens"
 
 
 @dataclass(frozen=True)
-class Identity:
+class SharedIdentity:
+    """What a submission stores of a tokenizer. It must get no new field, since a run's frozen code would fail on it."""
+
     name: str
     kind: str
     fingerprint: str
@@ -27,6 +29,10 @@ class Identity:
     eod: int
     bos: int | None
     chat_template: str | None = None  # The user's, if examples were rendered with one.
+
+
+@dataclass(frozen=True)
+class Identity(SharedIdentity):
     reads_special_tokens: bool = True  # Whether a special token's spelling in a text gives that token.
 
     @classmethod
@@ -35,8 +41,8 @@ class Identity:
         return cls(**{"reads_special_tokens": content["kind"] != "sentencepiece", **content})
 
     def shared_json(self) -> dict[str, Any]:
-        """Return the fields that every Staffel knows. A run's frozen code fails on a record with any other."""
-        return {name: each for name, each in dataclasses.asdict(self).items() if name != _BESIDE}
+        """Return the fields that every Staffel knows."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(SharedIdentity)}
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,15 @@ from staffel.data.builtin import END_OF_DOCUMENT
 from staffel.data.provenance import Identity
 from staffel.data.special_tokens import CONTROL, USER_DEFINED, hidden_in_json, is_marker, retyped_in_sentencepiece
 from staffel.errors import InputError
-from staffel.spec.hugging_face import read_settings
+from staffel.spec.hugging_face import hub_file, local_file, read_settings
 from staffel.text import decoded
 
 BYTES = "bytes"
 # The first of these files that names a special token decides.
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 _MOST_BYTES, _MOST_TEMPLATE_BYTES, _MOST_IDS = 1 << 28, 1 << 20, 1 << 31
+# As itself, and as SentencePiece, byte-level BPE and byte fallback spell it.
+_WHITE_SPACE = re.compile(r"[\s\u2581\u0120\u010a\u010d\u0109]+|<0x(0A|0D|09|20)>")
 Encode = Callable[[list[str]], Sequence[Sequence[int]]]
 
 
@@ -128,12 +130,29 @@ class Codec:
 
 
 @dataclass(frozen=True)
-class _Found:
+class Vocabulary:
+    """A tokenizer as it was found: its file, its ids, and the roles that it gives them."""
+
     kind: str
     definition: bytes
     ids: dict[str, int]
-    special: dict[str, int]  # Under `eos` and `bos`.
+    roles: dict[str, int]  # Under `eos` and `bos`.
     added_bos: int | None = None  # The start token that the tokenizer itself puts before a text.
+    added_ids: frozenset[int] = frozenset()  # The tokens that were added to the trained ones.
+    special_ids: frozenset[int] = frozenset()  # Those of them that are no text.
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of what each id means, and so the same for every file format and library version."""
+        pairs = sorted(self.ids.items(), key=lambda pair: pair[::-1])
+        return hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:20]
+
+    def is_white_space(self, id_: int) -> bool:
+        return id_ in self._white_space
+
+    @cached_property
+    def _white_space(self) -> set[int]:
+        return {id_ for token, id_ in self.ids.items() if _WHITE_SPACE.fullmatch(token)}
 
 
 def load_tokenizer(
@@ -144,10 +163,10 @@ def load_tokenizer(
     `bos` starts each document: a token or an id, True for the tokenizer's start token, or False for none.
     With None, documents start as the tokenizer itself starts a text.
     """
-    found, name = _find(name), canonical_name(name)
+    found, name = find_vocabulary(name), canonical_name(name)
     if not 0 < (vocab := max(found.ids.values(), default=-1) + 1) <= _MOST_IDS:
         raise InputError(f"{name} has {vocab:,} ids, and a token file takes 1 to {_MOST_IDS:,}.")
-    if eod is None and "eos" not in found.special:
+    if eod is None and "eos" not in found.roles:
         raise InputError(f"{name} has no end token. Name the token or the id that ends a document, with --eod.")
 
     def id_of(option: str, token: str) -> int:
@@ -155,22 +174,18 @@ def load_tokenizer(
             raise InputError(f"{option} {token} is neither a token of {name} nor one of its {vocab:,} ids.")
         return int(token) if token.isdecimal() else found.ids[token]
 
-    end = found.special["eos"] if eod is None else id_of("--eod", eod)
+    end = found.roles["eos"] if eod is None else id_of("--eod", eod)
     start = id_of("--bos", bos) if isinstance(bos, str) else None if bos is False else found.added_bos
-    if bos is True and (start := found.special.get("bos", start)) is None:
+    if bos is True and (start := found.roles.get("bos", start)) is None:
         raise InputError(f"{name} has no start token. Name one after --bos, or leave that out.")
-    identity = Identity(name, found.kind, _fingerprint(found), vocab, end, start, None, reads_special_tokens)
+    identity = Identity(name, found.kind, found.fingerprint, vocab, end, start, None, reads_special_tokens)
     return Tokenizer(identity, found.definition)
-
-
-def fingerprint_of(name: str) -> str:
-    return _fingerprint(_find(name))
 
 
 def file_beside(name: str, file: str) -> Path | None:
     """One of a Hugging Face tokenizer's or model's files, from its directory or from the Hub."""
     path = expanded(name)
-    return _in(path if path.is_dir() else path.parent, file) if path.exists() else _from_hub(name, file)
+    return local_file(path if path.is_dir() else path.parent, file) if path.exists() else hub_file(name, file)
 
 
 def read_template(path: Path) -> str:
@@ -204,24 +219,21 @@ def library(name: str) -> Any:
         raise InputError(f"This needs {name}. Install Staffel with its `data` extra.") from None
 
 
-def _fingerprint(found: _Found) -> str:
-    """Of what each id means, and so the same for every file format and library version."""
-    return hashlib.sha256(json.dumps(sorted(found.ids.items(), key=lambda pair: pair[::-1])).encode()).hexdigest()[:20]
-
-
-def _find(name: str) -> _Found:
+def find_vocabulary(name: str) -> Vocabulary:
     if name == BYTES:
-        return _Found(BYTES, b"", {f"<{id_}>": id_ for id_ in range(END_OF_DOCUMENT + 1)}, {"eos": END_OF_DOCUMENT})
+        return Vocabulary(BYTES, b"", {f"<{id_}>": id_ for id_ in range(END_OF_DOCUMENT + 1)}, {"eos": END_OF_DOCUMENT})
     path = expanded(name)
     if path.is_file() and not _definition_in(path).lstrip(b" \r\n\t").startswith(b"{"):
         return _from_sentencepiece(path)
     if path.is_file():
-        return _from_hugging_face(name, lambda file: path if file == "tokenizer.json" else _in(path.parent, file))
+        return _from_hugging_face(
+            name, lambda file: path if file == "tokenizer.json" else local_file(path.parent, file)
+        )
     if path.is_dir():
-        return _from_hugging_face(name, lambda file: _in(path, file))
+        return _from_hugging_face(name, lambda file: local_file(path, file))
     if name.startswith(("/", ".", "~")) or name.lower().endswith((".json", ".model")) or name.count("/") > 1:
         raise InputError(f"There is no tokenizer at {name}.")
-    return _from_hugging_face(name, lambda file: _from_hub(name, file))
+    return _from_hugging_face(name, lambda file: hub_file(name, file))
 
 
 def _definition_in(path: Path) -> bytes:
@@ -234,28 +246,21 @@ def _definition_in(path: Path) -> bytes:
     return content
 
 
-def _in(directory: Path, file: str) -> Path | None:
-    return directory / file if (directory / file).is_file() else None
-
-
-def _from_hub(name: str, file: str) -> Path | None:
-    try:
-        return Path(library("huggingface_hub").hf_hub_download(name, file))
-    except (OSError, ValueError, library("huggingface_hub.errors").EntryNotFoundError):
-        return None
-
-
-def _from_sentencepiece(path: Path) -> _Found:
+def _from_sentencepiece(path: Path) -> Vocabulary:
     model = _sentencepiece(definition := path.read_bytes(), str(path))
-    pieces = model.id_to_piece(list(range(model.get_piece_size())))
-    special = {name: id_ for name, id_ in (("eos", model.eos_id()), ("bos", model.bos_id())) if id_ >= 0}
-    return _Found("sentencepiece", definition, {piece: id_ for id_, piece in enumerate(pieces)}, special)
+    ids = {piece: id_ for id_, piece in enumerate(model.id_to_piece(list(range(model.get_piece_size()))))}
+    roles = {name: id_ for name, id_ in (("eos", model.eos_id()), ("bos", model.bos_id())) if id_ >= 0}
+    special = frozenset(id_ for piece, id_ in ids.items() if model.is_control(id_) or is_marker(piece))
+    # SentencePiece adds nothing by itself. In a Hugging Face model's directory, the settings may ask for it.
+    settings = read_settings(local_file(path.parent, _SETTINGS[0]) if path.name == "tokenizer.model" else None)
+    adds_bos = settings.get("add_bos_token", str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"))
+    return Vocabulary("sentencepiece", definition, ids, roles, roles.get("bos") if adds_bos else None, special, special)
 
 
-def _from_hugging_face(name: str, find: Callable[[str], Path | None]) -> _Found:
+def _from_hugging_face(name: str, find: Callable[[str], Path | None]) -> Vocabulary:
     if (path := find("tokenizer.json")) is None:
         raise InputError(
-            f"{name} gives no tokenizer.json. Check the name, and for the Hub the connection and HF_TOKEN. "
+            f"{name} gives no tokenizer.json. Check the name. "
             f"Or name a SentencePiece .model file, or `{BYTES}`. An older tokenizer gets that file from "
             "transformers' `AutoTokenizer.from_pretrained(NAME).save_pretrained(DIRECTORY)`."
         )
@@ -268,7 +273,22 @@ def _from_hugging_face(name: str, find: Callable[[str], Path | None]) -> _Found:
             special = _special_ids(path, ids) | special
     with _blaming(f"{name} cannot encode the text"):
         added_bos = _added_bos(backend, read_settings(find(_SETTINGS[0])), special.get("bos"))
-    return _Found("huggingface", definition, ids, special, added_bos)
+    added = backend.get_added_tokens_decoder()
+    special_ids = frozenset({id_ for id_, token in added.items() if token.special} | {*special.values()})
+    return Vocabulary("huggingface", definition, ids, special, added_bos, special_ids | {*added}, special_ids)
+
+
+def frame_of(definition: bytes, name: str) -> tuple[list[int], list[int]]:
+    """Return the ids that a tokenizer.json puts before and after a text."""
+    ids = _hugging_face(definition, name).post_process(_stand_in()).ids
+    return ids[: ids.index(_MOST_IDS)], ids[ids.index(_MOST_IDS) + 1 :]
+
+
+def _stand_in() -> Any:
+    """Return an encoded text of one id that no tokenizer has."""
+    text = library("tokenizers").Encoding()
+    text.pad(1, pad_id=_MOST_IDS)
+    return text
 
 
 def _added_bos(backend: Any, settings: dict[str, Any], bos: int | None) -> int | None:
@@ -276,8 +296,7 @@ def _added_bos(backend: Any, settings: dict[str, Any], bos: int | None) -> int |
 
     An encoder's `[CLS] A [SEP] B [SEP]`, as in BERT and XLM-R, frames an input to classify, and starts no text.
     """
-    text = library("tokenizers").Encoding()
-    text.pad(1, pad_id=_MOST_IDS)
+    text = _stand_in()
     single, pair = backend.post_process(text).ids, backend.post_process(text, text).ids
     if single[0] == _MOST_IDS:
         return bos if settings.get("add_bos_token") is True else None

@@ -46,11 +46,13 @@ class Parent:
         return self.submission.run
 
 
-def heritage(draft: Spec, place: str, findings: Findings) -> list[Assignment]:
+def heritage(draft: Spec, place: str, findings: Findings, *, is_branch: bool = False) -> list[Assignment]:
+    """Return the keys that a spec inherits. A `--branch` has its parent's whole spec, also with the weights alone."""
     origin = draft.init_from
+    is_whole = is_branch or origin.load == "all"
     # A run that exists must go on, whatever has become of its origin.
     if (first := Run(Path(draft.run_dir)).submission(1)).has("spec") and _is_same(origin, first.spec().init_from):
-        return [*_layer(first, origin, place), *stored_layer(first.spec(), ["init_from"], place)]
+        return [*_layer(first, place, is_whole=is_whole), *stored_layer(first.spec(), ["init_from"], place)]
     try:
         parent = Parent.named_by(origin)
     except InputError as error:
@@ -59,15 +61,23 @@ def heritage(draft: Spec, place: str, findings: Findings) -> list[Assignment]:
     if parent is None:
         return model_layer(origin.path or "", origin.step, place, findings)
     settled = {"path": verbatim(str(parent.run.path)), "step": parent.checkpoint.step}
+    theirs = f"{parent.run.path.name}'s spec"
     return [
-        *_layer(parent.submission, origin, f"{parent.run.path.name}'s spec"),
+        *_layer(parent.submission, theirs, is_whole=is_whole, takes_recorded_tokenizer=True),
         *(Assignment(("init_from", name), value, place) for name, value in settled.items()),
     ]
 
 
-def _layer(submission: Submission, origin: InitFrom, place: str) -> list[Assignment]:
+def _layer(
+    submission: Submission, place: str, *, is_whole: bool, takes_recorded_tokenizer: bool = False
+) -> list[Assignment]:
     stored, keys = submission.spec(), list(_OF_THE_WEIGHTS)
-    if origin.load == "all":
+    if takes_recorded_tokenizer and submission.has("tokenizer"):
+        # The spec may have left these two to its token files.
+        recorded = submission.read("tokenizer")
+        stored.data.tokenizer = stored.data.tokenizer or recorded["name"]
+        stored.data.eod = recorded["eod"] if stored.data.eod is None else stored.data.eod
+    if is_whole:
         keys += [key for key in submission.read("origins")["chosen"] if key.partition(".")[0] not in _NEVER_INHERITED]
         keys += ["data.root"] * bool(stored.data.root)
     return stored_layer(stored, keys, place)

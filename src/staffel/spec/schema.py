@@ -192,10 +192,21 @@ class Phase:
 
 
 @dataclass
+class Learnt:
+    bos: int | None = key(None, "Set by `submit`: the start token of the documents, which an export adds.", least=0)
+    stop_ids: list[int] | None = key(None, "Set by `submit`: ids besides `data.eod` that end an answer.", least=0)
+    special_tokens: bool = key(False, "Set by `submit`: whether documents were tokenised with `--special-tokens`.")
+
+
+@dataclass
 class Data:
     root: PathText | None = key(None, "Where relative set paths start. Unset: the current directory.")
     tokenizer: str | None = key(None, "The tokenizer that made the token files. Unset: the one that they record.")
     eod: int | None = key(None, "The id that ends a document. Unset: the one that the token files record.", least=0)
+    allow_bos_mismatch: bool = key(
+        False, "Accept token files whose start token is not the other files', or not the one that the weights know."
+    )
+    learnt: Learnt = section(Learnt)
     chat_template: PathText | None = key(None, "A Jinja file that renders the examples. Unset: the tokenizer's.")
     skip_long: bool = key(False, "Leave out examples that are longer than a sample. Otherwise they are refused.")
     sets: list[DataSet] = key([], "The training blend, until the first phase.")

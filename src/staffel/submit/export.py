@@ -19,7 +19,7 @@ from staffel.convert.export import Order, recorded_tokenizer
 from staffel.convert.target import receipt_in
 from staffel.convert.tokenizer_files import Files
 from staffel.data.copier import Report
-from staffel.data.provenance import Identity
+from staffel.data.provenance import SharedIdentity
 from staffel.data.tokenizer import BYTES
 from staffel.errors import InputError, NoAnswerError, StaffelError
 from staffel.run import base, checkpoints, rights, sharing
@@ -29,6 +29,7 @@ from staffel.run.rights import Readers
 from staffel.spec.findings import Findings
 from staffel.spec.hugging_face import CONFIG, model_keys, read_config
 from staffel.spec.schema import Spec
+from staffel.submit.learnt import learnt_in
 from staffel.submit.origin import regain_base
 from staffel.submit.pretrained import differing_keys
 
@@ -36,7 +37,7 @@ Warn = Callable[[str], None]
 _LONGEST_PAUSE_SECONDS = 30
 
 
-def check_exports(spec: Spec, recorded: Identity | None, findings: Findings) -> None:
+def check_exports(spec: Spec, recorded: SharedIdentity | None, findings: Findings) -> None:
     """For `submit`, so that `checkpoint.export` does not fail days later."""
     if not spec.checkpoint.export or not findings.usable(("model", "megatron")):
         return
@@ -51,7 +52,7 @@ def check_exports(spec: Spec, recorded: Identity | None, findings: Findings) -> 
         findings.warn("checkpoint.export", f"{spec.site.name}'s jobs cannot queue the exports. {advice}")
 
 
-def keep_tokenizer(spec: Spec, recorded: Identity | None, warn: Warn) -> None:
+def keep_tokenizer(spec: Spec, recorded: SharedIdentity | None, warn: Warn) -> None:
     """For `submit`, after the origin is fetched. A copy from an earlier submit does if the tokenizer is gone."""
     kept = tokenizer_files.kept_in(Run(Path(spec.run_dir)))
     if not spec.checkpoint.export:
@@ -70,17 +71,32 @@ def keep_tokenizer(spec: Spec, recorded: Identity | None, warn: Warn) -> None:
 
 
 def tokenizer_of(submission: Submission, named: str | None, warn: Warn) -> Files:
-    if not named and (kept := tokenizer_files.kept_in(submission.run)).is_dir():
+    """Return the tokenizer's files for an export. The run's copy does, unless it lacks what the run has learnt."""
+    spec, kept = submission.spec(), tokenizer_files.kept_in(submission.run)
+    has_copy = not named and kept.is_dir()
+    if has_copy and spec.data.learnt.stop_ids is not None:
         return tokenizer_files.read_files(kept)
-    return _converted(submission.spec(), recorded_tokenizer(submission), warn, named)
+    try:
+        with rights.outside_the_run():
+            _install_libraries(named or spec.data.tokenizer)
+            spec.data.learnt = learnt_in(submission, named)
+        return _converted(spec, recorded_tokenizer(submission), warn, named)
+    except InputError:
+        if not has_copy:
+            raise
+        return tokenizer_files.read_files(kept)
 
 
-def _converted(spec: Spec, recorded: Identity | None, warn: Warn, named: str | None) -> Files:
+def _install_libraries(tokenizer: str | None) -> None:
+    if tokenizer != BYTES and not importlib.util.find_spec("tokenizers"):
+        install_extra("data")
+        importlib.invalidate_caches()
+
+
+def _converted(spec: Spec, recorded: SharedIdentity | None, warn: Warn, named: str | None) -> Files:
     # Packages are installed, and Hugging Face's cache is filled.
     with rights.outside_the_run():
-        if (named or spec.data.tokenizer) != BYTES and not importlib.util.find_spec("tokenizers"):
-            install_extra("data")
-            importlib.invalidate_caches()
+        _install_libraries(named or spec.data.tokenizer)
         return tokenizer_files.for_run(spec, recorded, warn, named)
 
 

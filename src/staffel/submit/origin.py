@@ -14,6 +14,7 @@ from staffel.run.directory import Run, Submission
 from staffel.run.heritage import Parent
 from staffel.run.manifest import Manifest
 from staffel.spec.findings import Findings
+from staffel.spec.hugging_face import CONFIG
 from staffel.spec.schema import STRUCTURAL_MEGATRON_FIELDS, Spec
 from staffel.submit import pretrained
 
@@ -100,6 +101,30 @@ class Origin:
         else:
             draft.rename(run.origin)
         checkpoints.delete([draft.parent])
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """Where the weights that a submission starts from have come from."""
+
+    trainer: Submission | None = None  # The submission that has trained or taken them, if they are a run's.
+    model: str | None = None  # Otherwise, where the pretrained model is.
+    accepted: Submission | None = None  # A submission whose data was accepted for these weights.
+    resumes: bool = False  # Whether the submission goes on from a checkpoint, and not from weights alone.
+
+    @classmethod
+    def of(cls, spec: Spec, origin: Origin | None, last: Submission | None) -> "Lineage":
+        if last and evidence.of_a_checkpoint(last.run):
+            return cls(last, accepted=last, resumes=True)
+        if origin and (parent := origin.branches_from):
+            return cls(parent.submission, accepted=parent.submission, resumes=True)
+        accepted = last if last and last.spec().init_from == spec.init_from else None
+        if origin:
+            return cls(origin.parent.submission) if origin.parent else cls(None, spec.init_from.path, accepted)
+        if not accepted or not spec.init_from.path:
+            return cls(accepted=accepted)
+        copy = accepted.run.origin
+        return cls(None, str(copy), accepted) if (copy / CONFIG).exists() else cls(accepted, accepted=accepted)
 
 
 def _was_checked(spec: Spec, old: Spec) -> bool:

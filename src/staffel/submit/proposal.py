@@ -13,7 +13,7 @@ from staffel.data.archive import Archive
 from staffel.data.copier import Report
 from staffel.data.corpus import TokenSet
 from staffel.data.header import SUFFIXES
-from staffel.data.provenance import Identity
+from staffel.data.provenance import Identity, SharedIdentity
 from staffel.data.receipts import Item
 from staffel.data.staging import Staging
 from staffel.data.tokenfile import TokenFile
@@ -38,7 +38,7 @@ from staffel.submit.colleagues import choose_own_places
 from staffel.submit.continuation import Consent
 from staffel.submit.data_changes import content_changes
 from staffel.submit.inheritance import inherit
-from staffel.submit.origin import Origin
+from staffel.submit.origin import Lineage, Origin
 from staffel.submit.recall import Recall
 from staffel.submit.secrets import Secrets, regain_secrets
 from staffel.submit.source import Code, choose_code
@@ -63,7 +63,7 @@ class Proposal:
     warnings: list[str]
     # Set if the run is queued, running or finished as it is, so that there is nothing to submit.
     already: Standing | None = None
-    tokenizer: Identity | None = None
+    tokenizer: SharedIdentity | None = None
     staging: Staging | None = None
     to_stage: Sequence[Item] = ()  # What scratch lacks.
     plan: Plan | None = None
@@ -101,12 +101,20 @@ class _Past:
     def of(cls, submission: Submission | None) -> "_Past":
         if submission is None:
             return cls(None, [], None)
-        tokenizer = Identity(**submission.read("tokenizer")) if submission.has("tokenizer") else None
+        tokenizer = Identity.from_json(submission.read("tokenizer")) if submission.has("tokenizer") else None
         return cls(submission.spec(), [TokenSet.from_json(each) for each in submission.read("data")], tokenizer)
 
     def changes(self, spec: Spec, sets: Sequence[TokenSet], tokenizer: Identity | None) -> list[Change]:
         changes = [*spec_changes(self.spec, spec), *blend_changes(self.sets, sets)] if self.spec else []
+        # These keys follow from the data, whose own changes are listed.
+        changes = [change for change in changes if not change.key.startswith("data.learnt.")]
         return [*changes, *tokenizer_changes(self.tokenizer, tokenizer)]
+
+    def vouched_for(self, spec: Spec) -> Identity | None:
+        """Return the tokenizer that `data.tokenizer` is known to name, without looking at it again."""
+        if self.spec and self.tokenizer and spec.data.tokenizer in (self.spec.data.tokenizer, self.tokenizer.name):
+            return self.tokenizer
+        return None
 
 
 def propose(
@@ -142,10 +150,17 @@ def propose(
     parent = origin and origin.branches_from
     past = _Past.of(parent.submission if parent else last)
     sharing.settle(spec, past.spec, is_named="share" in origins.chosen)
-    kept = survey.files_to_keep(spec, past.spec, past.sets) if (is_amended or parent) and past.spec else {}
+    # Where the spec comes from. With the weights alone, the parent's spec counts for the data and the tokenizer.
+    source = _Past.of(origin.parent.submission) if origin and origin.parent and not past.spec else past
+    keeps_files = is_amended or parent or consent.branch
+    kept = survey.files_to_keep(spec, source.spec, source.sets) if keeps_files and source.spec else {}
     sets = survey.survey(spec, findings, workshop, kept)
-    vouched = past.tokenizer if past.spec and past.spec.data.tokenizer == spec.data.tokenizer else None
-    tokenizer = check_vocabulary(spec, sets, findings, vouched=vouched)
+    tokenizer = check_vocabulary(spec, sets, findings, vouched=source.vouched_for(spec))
+    if sets:
+        # It needs numpy, which a dry run without data does without.
+        from staffel.submit.special_tokens import settle_special_tokens
+
+        settle_special_tokens(spec, sets, tokenizer, Lineage.of(spec, origin, last), findings)
     if spec.checkpoint.export:
         # It needs numpy, which a dry run otherwise does without.
         from staffel.submit.export import check_exports
@@ -199,7 +214,8 @@ def propose(
     basics = (spec, origins, sets, pins, basis, secrets, script, checkpoint, changes, findings.warnings, already)
     steering = {"old": past.spec, "live_step": live_step, "takeover": takeover, "origin": origin, "code": code}
     steering["goes_back"] = consent.from_step is not None
-    return Proposal(*basics, tokenizer or past.tokenizer, staging, to_stage, plan, **steering)  # type: ignore[arg-type]
+    stored = SharedIdentity(**known.shared_json()) if (known := tokenizer or past.tokenizer) else None
+    return Proposal(*basics, stored, staging, to_stage, plan, **steering)  # type: ignore[arg-type]
 
 
 def _open_run(spec: Spec, findings: Findings, recall: Recall) -> Basis:

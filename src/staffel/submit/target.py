@@ -1,5 +1,6 @@
 """Turns what `submit` was given into a spec: a file's, a run's stored one, or that of a new branch."""
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -50,12 +51,13 @@ def load_branch(
     findings.default_place = shown(last.path / "spec.json")
     keys = {"name": name, "run_dir": run.path.parent / name, "site.profile": last.spec().site.profile}
     keys |= {"init_from.path": run.path, "init_from.load": "all", "init_from.step": step or "null"}
-    return _load_file(
-        None, [*(f"{key}={value}".replace("$", "\\$") for key, value in keys.items()), *overrides], findings
-    )
+    words = [*(f"{key}={value}".replace("$", "\\$") for key, value in keys.items()), *overrides]
+    return _load_file(None, words, findings, is_branch=True)
 
 
-def _load_file(path: Path | None, overrides: Sequence[str], findings: Findings) -> tuple[Spec, Origins]:
-    spec, origins = load_spec(path, overrides, findings, heritage)
+def _load_file(
+    path: Path | None, overrides: Sequence[str], findings: Findings, *, is_branch: bool = False
+) -> tuple[Spec, Origins]:
+    spec, origins = load_spec(path, overrides, findings, functools.partial(heritage, is_branch=is_branch))
     spec.run_dir = PathText(os.path.realpath(spec.run_dir)) if findings.usable("run_dir") else spec.run_dir
     return spec, origins

@@ -7,7 +7,7 @@ from pathlib import Path
 from staffel.data.corpus import TokenSet
 from staffel.data.provenance import Identity, Provenance
 from staffel.data.tokenfile import TokenFile
-from staffel.data.tokenizer import canonical_name, fingerprint_of
+from staffel.data.tokenizer import canonical_name, find_vocabulary
 from staffel.errors import InputError, StorageError
 from staffel.spec.findings import Findings
 from staffel.spec.schema import Spec
@@ -28,7 +28,8 @@ def check_vocabulary(
     first, identity = next(((prefix, made[prefix].tokenizer) for prefix in ranked), ("", None))
     if identity:
         _check_agreement(first, made, findings)
-        _check_against_spec(first, identity, spec, findings, is_vouched=identity == vouched)
+        is_vouched = vouched is not None and vouched.fingerprint == identity.fingerprint
+        _check_against_spec(first, identity, spec, findings, is_vouched=is_vouched)
         _check_templates(sets, made, findings)
         if not spec.data.tokenizer and (unknown := [prefix for prefix in records if prefix not in made]):
             findings.warn(
@@ -93,7 +94,7 @@ def _check_against_spec(prefix: str, identity: Identity, spec: Spec, findings: F
     if (has_same_name := canonical_name(declared) == identity.name) and not Path(identity.name).is_absolute():
         return
     try:
-        if fingerprint_of(declared) != identity.fingerprint:
+        if find_vocabulary(declared).fingerprint != identity.fingerprint:
             now = f"{identity.name} has changed since {prefix} was made" if has_same_name else made
             findings.error("data.tokenizer", f"data.tokenizer={declared} is not the data's tokenizer: {now}.")
     except InputError as error:
