@@ -6,10 +6,12 @@ import gzip
 import json
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.chats import TEMPLATE, run_tokenize, stored, turn, write_records, write_table, write_tokenizer
 
+from staffel.spec.derive import names_examples
 from staffel.submit.continuation import Consent
 from staffel.submit.proposal import propose
 
@@ -304,3 +306,13 @@ def test_a_template_may_print_any_role_quote_a_text_and_act_on_a_switch():
 def test_tools_that_the_system_prompt_describes_need_no_other_place():
     system = json.dumps(TOOLS)
     assert system in learnt([PAIR | {"system": system, "tools": TOOLS}], TEMPLATE)
+
+
+@pytest.mark.parametrize("path", ["web.txt", "w*.txt", "shards.csv"])
+def test_token_files_that_are_named_after_their_input_are_not_taken_for_examples(path):
+    spec = SimpleNamespace(data=SimpleNamespace(root=str(Path.cwd())))
+    assert names_examples(path, spec)
+    Path("shards.csv").mkdir()
+    for index in ("web.txt.idx", "shards.csv/00000.idx"):
+        Path(index).touch()
+    assert not names_examples(path, spec)
