@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import itertools
 import json
 import os
 import re
@@ -20,6 +21,7 @@ from staffel.data import shards
 from staffel.data import tokenize as tokenizing
 from staffel.data.chat import for_examples
 from staffel.data.inputs import find_inputs
+from staffel.data.preview import previews
 from staffel.data.provenance import Provenance
 from staffel.data.records import EXAMPLE, holds_examples
 from staffel.data.tokenize import Order, Watcher
@@ -52,7 +54,13 @@ def _names_files(pattern: str) -> bool:
 @click.command(cls=_TokenizeCommand)
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--tokenizer", "name", required=True, help=f"A Hugging Face name or path, a .model file, or `{BYTES}`.")
-@click.option("--output", required=True, metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")
+@click.option("--output", metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")
+@click.option(
+    "--show",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Print N records with the learnt part marked, and write nothing.",
+)
 @click.option("--field", help="The field or column that holds the text. Unset: `text`, or the obvious one.")
 @click.option(
     "--document",
@@ -85,15 +93,19 @@ def _names_files(pattern: str) -> bool:
 @click.option("--time", help="With --slurm: each job's time limit.")
 @json_option
 def tokenize(
-    files: tuple[str, ...], name: str, output: str, field: str | None, unit: str, as_json: bool, **options: Any
+    files: tuple[str, ...], name: str, output: str | None, field: str | None, unit: str, as_json: bool, **options: Any
 ) -> None:
     """Turn JSON Lines, Parquet or text into Megatron token files. FILE may be a glob or a directory.
 
-    Records with `messages`, or with `prompt` and `completion`, are instruction data.
+    Chats are instruction data: `messages`, ShareGPT, Alpaca, or `prompt` and `completion`. JSON arrays and CSV are
+    read too.
     """
     if not options["slurm"] and (unused := [each for each in ("shards", "jobs", "site", *_KEYS) if options[each]]):
         raise InputError(f"--{unused[0]} needs --slurm.")
-    order = Order(_inputs(files), _prefix(output, is_directory=options["slurm"]), field, unit)
+    if output is None and not options["show"]:
+        raise InputError("Name the token files with --output PREFIX, or look at the first records with --show N.")
+    prefix = "" if output is None or options["show"] else _prefix(output, is_directory=options["slurm"])
+    order = Order(_inputs(files), prefix, field, unit)
     install_extra("data")
     are_examples = not field and holds_examples(Path(order.inputs[0]))
     bos = _start_token(options["bos"], is_unwanted=options["no_bos"], are_examples=are_examples)
@@ -103,7 +115,10 @@ def tokenize(
         order = dataclasses.replace(order, unit=EXAMPLE)
         tokenizer = for_examples(tokenizer, options["chat_template"], "--chat-template")
     elif options["chat_template"]:
-        raise InputError("--chat-template needs records with `messages`, or `prompt` and `completion`, and no --field.")
+        raise InputError("--chat-template needs instruction data, such as records with `messages`, and no --field.")
+    if options["show"]:
+        _preview(order, tokenizer, options["show"], as_json, skip_broken=options["skip_broken"])
+        return
     try:
         with byte_progress("tokenising") as report:
             watcher = Watcher(report, lambda text: click.echo(text, err=True))
@@ -140,6 +155,17 @@ def _prefix(output: str, *, is_directory: bool) -> str:
     if Path(f"{prefix}.idx" if is_directory else f"{prefix}/00000.idx").exists():
         raise InputError(f"{output} was made {'without' if is_directory else 'with'} --slurm. Choose another --output.")
     return prefix
+
+
+def _preview(order: Order, tokenizer: Tokenizer, count: int, as_json: bool, *, skip_broken: bool) -> None:
+    watcher, shown = Watcher(note=lambda text: click.echo(text, err=True)), []
+    for preview in itertools.islice(previews(order, tokenizer, watcher, skip_broken=skip_broken), count):
+        say("\n".join(preview.lines()))
+        shown.append(dataclasses.asdict(preview))
+    if not shown:
+        raise InputError("There is nothing to show: no record has a text, or an answer to learn.")
+    if as_json:
+        print_json({"shown": shown})
 
 
 def _here(order: Order, tokenizer: Tokenizer, watcher: Watcher, options: dict[str, Any]) -> list[Provenance]:

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from staffel.data import header
-from staffel.data.chat import example_encoder
+from staffel.data.chat import ExampleEncoder, example_encoder
 from staffel.data.conversations import TOO_DEEP, ExampleError
 from staffel.data.documents import DocumentEncoder
 from staffel.data.locks import Locks
@@ -128,7 +128,7 @@ def tokenize(
     with closing(Locks(workshop_of(order.prefix) / "lock")) as locks:
         if not locks.take():
             raise InputError(f"Another process is writing {order.prefix}.bin. Wait for it, or end it.")
-        dtype = header.EXAMPLES if tokenizer.chat else dtype_for(identity.vocab - 1)
+        dtype = dtype_of(tokenizer)
         readers = Readers.of(order.inputs, Path(order.prefix).parent)
         had_begun = last_mark(order.prefix).documents > 0
         with closing(Partial(order.prefix, dtype, recipes, readers)) as partial:
@@ -164,12 +164,9 @@ def _write(
     starts = [0, *itertools.accumulate(Path(path).stat().st_size for path in order.inputs)]
     with closing(pieces):  # type: ignore[type-var]
         for index, reader, block, encoded in pieces:
-            for number, reason in encoded.broken:
-                place = f"{order.inputs[index]}:{number}: this {reader.counts}"
-                if not skip_broken:
-                    partial.set_mark()
-                    raise InputError(f"{place} is broken: {reason}. {watcher.way_out}")
-                watcher.note(f"{place} is skipped: {reason}.")
+            if encoded.broken and not skip_broken:
+                partial.set_mark()
+            report_broken(order.inputs[index], reader, encoded.broken, watcher, skip_broken=skip_broken)
             before, lengths = partial.mark, np.frombuffer(encoded.lengths, "<i4")
             mark = Mark(recipes[index], index, block.records[-1][0], starts[index] + block.read_bytes)
             mark.documents, mark.tokens = before.documents + len(lengths), before.tokens + int(lengths.sum(dtype=int))
@@ -180,19 +177,37 @@ def _write(
     return counts.totals
 
 
+def report_broken(
+    path: str, reader: Reader, broken: list[tuple[int, str]], watcher: Watcher, *, skip_broken: bool
+) -> None:
+    """Refuse the first broken record, or name each as skipped."""
+    for number, reason in broken:
+        place = f"{path}:{number}: this {reader.counts}"
+        if not skip_broken:
+            raise InputError(f"{place} is broken: {reason}. {watcher.way_out}")
+        watcher.note(f"{place} is skipped: {reason}.")
+
+
+def dtype_of(tokenizer: Tokenizer) -> str:
+    return header.EXAMPLES if tokenizer.chat else dtype_for(tokenizer.identity.vocab - 1)
+
+
+def block_encoder(tokenizer: Tokenizer) -> Callable[[Block], _Encoded]:
+    if tokenizer.chat:
+        return functools.partial(_encode_examples, example_encoder(tokenizer))
+    return functools.partial(_encode_texts, DocumentEncoder(tokenizer), dtype_of(tokenizer))
+
+
 def _encoded(order: Order, tokenizer: Tokenizer, workers: int, mark: Mark, watcher: Watcher) -> Iterator[_Piece]:
     """In the inputs' order. Only a few blocks a worker are in memory at a time."""
     global _work
-    if tokenizer.chat:
-        _work = functools.partial(_encode_examples, example_encoder(tokenizer))
-    else:
-        _work = functools.partial(_encode_texts, DocumentEncoder(tokenizer), dtype_for(tokenizer.identity.vocab - 1))
+    _work = block_encoder(tokenizer)
     waiting: deque[tuple[int, Reader, Block, Future[_Encoded]]] = deque()
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _prepare_worker)
     try:
         # Forks the workers now, before a reader starts any thread.
         pool.submit(int).result()
-        for index, reader, block in _blocks(order, mark, watcher):
+        for index, reader, block in blocks_of(order, mark, watcher):
             waiting.append((index, reader, block, pool.submit(_encode_block, block)))
             while len(waiting) >= (1 if block.ends_broken else workers * _BLOCKS_A_WORKER):
                 *place, future = waiting.popleft()
@@ -208,10 +223,10 @@ def _encoded(order: Order, tokenizer: Tokenizer, workers: int, mark: Mark, watch
 
 def look_into(order: Order, watcher: Watcher) -> None:
     """Says which field is taken, or refuses the first input, before any job is queued for it."""
-    next(_blocks(order, Mark(), watcher), None)
+    next(blocks_of(order, Mark(), watcher), None)
 
 
-def _blocks(order: Order, mark: Mark, watcher: Watcher) -> Iterator[tuple[int, Reader, Block]]:
+def blocks_of(order: Order, mark: Mark, watcher: Watcher) -> Iterator[tuple[int, Reader, Block]]:
     told = {None, order.field, "text"}
     for index, path in list(enumerate(order.inputs))[mark.input :]:
         reader = Reader(Path(path), order.field, order.unit)
@@ -232,8 +247,8 @@ def _encode_block(block: Block) -> _Encoded:
     return _work(block)
 
 
-def _encode_examples(encode: Callable[[Any], Any], block: Block) -> _Encoded:
-    examples, broken = [], []
+def _encode_examples(encode: ExampleEncoder, block: Block) -> _Encoded:
+    examples, broken, encode.counts = [], [], Counter()
     for number, content in block.records:
         try:
             if isinstance(record := json_of(content), Broken):
@@ -245,7 +260,7 @@ def _encode_examples(encode: Callable[[Any], Any], block: Block) -> _Encoded:
         except RecursionError:
             broken.append((number, TOO_DEEP))
     lengths, empty = np.array(list(map(len, examples)), "<i4"), len(block.records) - len(broken) - len(examples)
-    return _Encoded(b"".join(ids.tobytes() for ids in examples), lengths.tobytes(), empty, broken)
+    return _Encoded(b"".join(ids.tobytes() for ids in examples), lengths.tobytes(), empty, broken, encode.counts)
 
 
 def _encode_texts(encode: DocumentEncoder, dtype: str, block: Block) -> _Encoded:
