@@ -18,6 +18,7 @@ from support.lab import layout
 from support.stored_runs import TOKENS, assert_repeats, record_of
 
 from staffel.data.archive import Archive
+from staffel.data.corpus import sets_to_read
 from staffel.errors import InputError
 from staffel.run import checkpoints, copies
 from staffel.run.directory import Run
@@ -138,3 +139,11 @@ def test_it_keeps_its_split_in_the_form_that_its_own_staffel_reads(lab, old):
 
     stored = cuts(old.last_submission())
     assert cuts(lab.freeze(old.path, TOKENS, "train.steps=14", "validation.every_steps=0")) == stored
+
+
+def test_a_new_run_from_its_weights_does_not_validate_on_what_it_trained_on(lab, old):
+    def held_out(submission):
+        return [shard.validation_spans for each in sets_to_read(submission) for shard in each.shards]
+
+    tuned = lab.freeze(old.path, TOKENS, "init_from.load=weights", branch="tuned")
+    assert held_out(tuned) == held_out(old.last_submission())

@@ -10,12 +10,16 @@ from contextlib import suppress
 from functools import cached_property
 
 from staffel.data.conversations import Conversation, ExampleError, Message
+from staffel.data.coverage import check_coverage
+from staffel.data.messages import REASONING
 from staffel.data.templates import CLOSE, OPEN, render
+from staffel.data.tools import forms_of
 from staffel.errors import InputError
 
 Span = tuple[int, int]  # Characters, without the end.
 _STAND_IN = "\ufdd2"
 _ANSWER = {"role": "assistant", "content": _STAND_IN}
+_NO_VARIABLES = {"tools": None, "documents": None}
 _GENERATION = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
 
@@ -28,15 +32,40 @@ class Renderer:
         self._token = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
         self._refusal: InputError | None = None
 
-    def render(self, chat: Conversation) -> tuple[str, list[Span]]:
-        text = self._text(chat, chat.messages)
-        _check_calls(chat, self._source)
+    def fitted(self, chat: Conversation) -> tuple[Conversation, str]:
+        """Return the first form of the conversation that the template shows in full, and its text."""
+        failures: list[ExampleError] = []
+        omissions: list[ExampleError] = []
+        for form in forms_of(chat):
+            text = None
+            try:
+                check_coverage(form, text := self.text(form), self.text)
+            except ExampleError as error:
+                (failures if text is None else omissions).append(error)
+            else:
+                return form, text
+        # A template that fails on one form and leaves out a part of another has the second fault.
+        raise (omissions or failures)[0]
+
+    def answers(self, chat: Conversation, text: str) -> list[Span]:
+        """Return where the answers lie in the conversation's text."""
         blocks = self._blocks(chat, text) if self._has_blocks else []
         if blocks and len(chat.answers) == sum(message["role"] == "assistant" for message in chat.messages):
-            return text, blocks
+            return blocks
         turns = [self._turn(chat, place, text) for place in chat.answers]
         shared = [(max(a, c), min(b, d)) for a, b in turns for c, d in blocks if max(a, c) < min(b, d)]
-        return text, shared if blocks else turns
+        return shared if blocks else turns
+
+    def framing_tokens(self) -> set[str]:
+        """Return the added tokens that the template puts around the turns of a plain conversation."""
+        question, found = {"role": "user", "content": "?"}, set()
+        for messages in ([question, _ANSWER] * 2, [{"role": "system", "content": "?"}, question, _ANSWER]):
+            with suppress(ExampleError):
+                found.update(self._token.findall(self.text(Conversation(messages, [], _NO_VARIABLES))))
+        return found
+
+    def text(self, chat: Conversation) -> str:
+        return self._text(chat, chat.messages)
 
     def _text(self, chat: Conversation, messages: list[Message], *, prompts: bool = False, marks: bool = False) -> str:
         variables = {**self._names, **chat.variables, "messages": messages, "add_generation_prompt": prompts}
@@ -89,20 +118,20 @@ class Renderer:
             rest = after[token.end() :] if token else after.removeprefix(self._closing)
             if text.endswith(rest):
                 return len(text) - len(rest)
-        so_far = self._text(chat, chat.messages[: place + 1]).rstrip()
-        return len(so_far) if text.startswith(so_far) else None
+        # gpt-oss shows a call's reasoning only until the final answer follows.
+        message = chat.messages[place]
+        bare_call = {name: each for name, each in message.items() if name not in REASONING} | {"content": ""}
+        for last in [message, bare_call] if "tool_calls" in message else [message]:
+            so_far = self._text(chat, [*chat.messages[:place], last]).rstrip()
+            if text.startswith(so_far):
+                return len(so_far)
+        return None
 
     @cached_property
     def _closing(self) -> str:
         """What ends an answer: all up to the first added token, or else all but the last white space."""
-        chat = Conversation([{"role": "user", "content": "?"}, _ANSWER], [1], {"tools": None, "documents": None})
+        chat = Conversation([{"role": "user", "content": "?"}, _ANSWER], [1], _NO_VARIABLES)
         with suppress(ExampleError):
             after = self._text(chat, chat.messages).partition(_STAND_IN)[2]
             return after[: token.end()] if (token := self._token.search(after)) else after.rstrip()
         return ""
-
-
-def _check_calls(chat: Conversation, source: str) -> None:
-    """Otherwise the model would learn to say nothing where it should call a tool."""
-    if "tool_calls" not in source and any(chat.messages[place].get("tool_calls") for place in chat.answers):
-        raise ExampleError("it has `tool_calls`, which the chat template leaves out")

@@ -66,7 +66,7 @@ class Shard:
 
     @property
     def validation_spans(self) -> list[Span]:
-        return [*(self.held_out or ()), (self.train_end, self.validation_end)]
+        return [(self.train_end, self.validation_end)] if self.held_out is None else list(self.held_out)
 
     @property
     def holds_out(self) -> bool:
@@ -182,6 +182,6 @@ def _stream(shards: tuple[Shard, ...], seq: int, *, is_held_out: bool) -> Stream
     spans = [
         (shard.file, start, end)
         for shard in shards
-        for start, end in (shard.validation_spans if is_held_out else shard.training_spans)
+        for start, end in (shard.validation_spans if is_held_out else shard.training_spans) or [(0, 0)]
     ]
     return Examples(spans, seq) if spans and spans[0][0].has_examples else Stream(spans, seq)

@@ -10,21 +10,29 @@ from staffel.spec.schema import Spec
 
 
 class Split:
-    """`past` is the submission that the new one follows: the run's last, or in a new branch the parent's."""
+    """`past` is the submission that the new one follows: the run's last, or in a new branch the parent's.
 
-    def __init__(self, spec: Spec, past: Submission | None) -> None:
+    `weights_from` is that of a run whose weights a new one starts from. On the same files, both hold out the same.
+    """
+
+    def __init__(self, spec: Spec, past: Submission | None = None, weights_from: Submission | None = None) -> None:
         self._validation = spec.validation
         self._past: Submission | None = None
         self._stored: dict[str, Shard] = {}
         self._cuts_ends = False
-        if past is None:
+        self.known_files = (
+            {it["file"]["fingerprint"] for each in past.read("data") for it in each["shards"]} if past else set()
+        )
+        if (model := past or weights_from) is None:
             return
-        stored, is_same_split = _training_shards(past), past.spec().validation.split == spec.validation.split
+        stored, is_same_split = _training_shards(model), model.spec().validation.split == spec.validation.split
         # A run whose first Staffel cut off the ends of its shards goes on so. That Staffel reads no other cut.
-        if any(shard.held_out is None for shard in stored.values()):
+        if past and any(shard.held_out is None for shard in stored.values()):
             self._cuts_ends = is_same_split or not (past.code / "staffel/data/holdout.py").exists()
-        elif is_same_split and past.run.last_attempt():
+        elif is_same_split and past and past.run.last_attempt():
             self._past, self._stored = past, stored
+        elif is_same_split and spec.validation.every_steps:
+            self._stored = {fingerprint: shard for fingerprint, shard in stored.items() if shard.holds_out}
 
     def shards(self, files: Sequence[TokenFile]) -> list[Shard]:
         """Return the shards of one training set."""
@@ -38,7 +46,9 @@ class Split:
         new_files = [file for file in files if file.fingerprint not in self._stored]
         new_shards = hold_out(new_files, split if self._validation.every_steps else 0)
         known = self._stored | {shard.file.fingerprint: shard for shard in new_shards}
-        return [Shard(file, file.tokens, file.tokens, known[file.fingerprint].held_out) for file in files]
+        return [
+            Shard(file, file.tokens, file.tokens, tuple(known[file.fingerprint].validation_spans)) for file in files
+        ]
 
     @property
     def began_without_validation(self) -> bool:
@@ -47,7 +57,7 @@ class Split:
     def is_trained_on_whole(self, token_set: TokenSet) -> bool:
         """Whether the run already trains on all of the set, as it does if validation was off when the set came."""
         stored = [self._stored.get(shard.file.fingerprint) for shard in token_set.shards]
-        return all(shard and shard.held_out == () for shard in stored)
+        return all(shard and not shard.holds_out for shard in stored)
 
     def _earlier_submissions(self) -> Iterator[Submission]:
         """A set may have left the spec for a while."""

@@ -10,7 +10,7 @@ from staffel.data.corpus import Shard, TokenSet
 from staffel.data.packing import Examples
 from staffel.data.tokenfile import TokenFile, check_ids, find_prefixes
 from staffel.errors import InputError, StaffelError
-from staffel.run.directory import Run, Submission
+from staffel.run.directory import Run
 from staffel.spec import ramp
 from staffel.spec.derive import BUILTIN, names_examples
 from staffel.spec.findings import Findings
@@ -26,16 +26,14 @@ _PROBE_TOKENS = 1 << 14
 
 
 def survey(
-    spec: Spec, findings: Findings, workshop: Path, kept: Mapping[str, list[TokenFile]], past: Submission | None
+    spec: Spec, findings: Findings, workshop: Path, kept: Mapping[str, list[TokenFile]], split: Split
 ) -> list[TokenSet]:
     """The sets that could be opened. `kept` has the files of sets that are not to be looked up again.
-
-    `past` is the submission that the new one follows: the run's last, or in a new branch the parent's.
 
     A built-in corpus or examples that the run does not have yet are written into `workshop`. The spec gets the keys
     that follow from the data.
     """
-    found, split = [], Split(spec, past)
+    found = []
     for group, data_sets in (("data.sets", spec.data.sets), ("validation.sets", spec.validation.sets)):
         for index, data_set in enumerate(data_sets):
             key = f"{group}.{index}.path"
@@ -57,11 +55,8 @@ def survey(
     _check_distinct(found, findings)
     _check_something_is_validated(spec, found, split, findings)
     if not findings.errors:
-        known = (
-            {shard["file"]["fingerprint"] for each in past.read("data") for shard in each["shards"]} if past else set()
-        )
-        check_overlap(found, known, findings)
-        warn_if_sorted(found, known, findings)
+        check_overlap(found, split.known_files, findings)
+        warn_if_sorted(found, split.known_files, findings)
     _settle(spec, found, findings)
     return found
 
