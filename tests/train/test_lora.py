@@ -11,6 +11,7 @@ from support.forking import in_own_process
 from support.lab import layout
 from support.logits import batch_of_step, gap, load, train_noting_logits, without_a_model
 
+from staffel.convert.quantised import as_held
 from staffel.convert.torch_dist import TorchDist
 from staffel.data.archive import Archive
 from staffel.errors import InputError
@@ -21,7 +22,7 @@ from staffel.run import checkpoints
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
 from staffel.submit.recall import Recall
-from staffel.train.frozen import _bitsandbytes
+from staffel.train.frozen import _bitsandbytes, kind_of
 
 SHAPE = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 120, "eos_token_id": None}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
@@ -95,10 +96,20 @@ def test_peft_loads_the_adapter_with_the_trainers_logits(lab, base, tmp_path, ki
     with model.disable_adapter():
         assert gap(model, tokens, logits) > 0.1
 
-    said = staffel("export", run.path, "merged", "--step=2", "--no-tokenizer").stderr
-    assert ("merged into the unquantised one" in said) == (kind != "16bit")
-    unquantised = as_peft_has_it(base, "16bit", tmp_path / "adapter")(tokens).logits.detach()
-    assert gap(load(tmp_path / "merged"), tokens, unquantised) < 1e-4
+    staffel("export", run.path, "merged", "--step=2", "--no-tokenizer")
+    record_property("merged_gap", largest := gap(load(tmp_path / "merged"), tokens, logits))
+    assert largest < 1e-4
+
+
+@slow
+@pytest.mark.parametrize("kind", ["8bit", "4bit"])
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_the_export_rounds_each_weight_of_the_base_as_the_trainer_does(kind, stored):
+    weights = (0.02 * torch.randn(512, 1024, generator=torch.Generator().manual_seed(0))).to(stored).float()
+    weights[3], weights[4, :64] = 0, 0
+    matrix = kind_of(kind)(*weights.shape, torch.float32, "cpu")
+    matrix.fill(lambda rows: weights[rows.start : rows.stop])
+    assert torch.equal(torch.from_numpy(as_held(weights.numpy(), kind)), matrix.dense())
 
 
 @long

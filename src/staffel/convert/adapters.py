@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from staffel.convert import names
-from staffel.convert.arrays import Array, Weights, as_float32
+from staffel.convert.arrays import Array, Weights, as_dtype, as_float32
+from staffel.convert.quantised import as_held
 from staffel.convert.torch_dist import TorchDist
 from staffel.errors import InputError
 from staffel.spec.schema import Spec
@@ -16,6 +17,7 @@ from staffel.spec.schema import Spec
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # How the parameters' names begin. A takes a layer's input down to the rank, and B takes that up to its output.
 A, B = "lora_a_", "lora_b_"
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 @dataclass(frozen=True)
@@ -79,13 +81,18 @@ def peft_config(spec: Spec, base_name: str | None) -> dict[str, Any]:
 
 
 class Merged:
-    """The base as it was published, never quantised, plus scale x B x A."""
+    """The base as the trainer held it, with the rounding of `lora.base` and `train.precision`, plus scale x B x A."""
 
     def __init__(self, base: Weights, trained: Weights, spec: Spec) -> None:
         self._base, self._trained, self._lora, self._adapters = base, trained, spec.lora, adapters_of(spec)
+        self._dtype = _DTYPES[spec.train.precision]
 
     def read(self, key: str, layer: int | None, rows: range) -> Array:
         block = as_float32(self._base.read(key, layer, rows))
+        # Each matrix of a layer is quantised, with an adapter or without.
+        if layer is not None and block.ndim == 2:
+            block = as_held(block, self._lora.base)
+        block = as_float32(as_dtype(block, self._dtype))
         for adapter in self._adapters.get((key, layer), ()):
             places = adapter.matrix.rows
             if (is_wanted := (places >= rows.start) & (places < rows.stop)).any():
