@@ -64,6 +64,7 @@ def test_a_model_trained_at_tp2_pp2_exports_to_the_trainers_logits(lab, tmp_path
     [
         ("Qwen3", ("model.qk_norm=true", "model.qkv_bias=true", "megatron.rotary_interleaved=true", *STRETCHED)),
         ("Arcee", ("model.activation=gelu", "megatron.add_bias_linear=true", "model.head_dim=16")),
+        ("Arcee", ("model.activation=gelu", "megatron.add_bias_linear=true", "megatron.bias_activation_fusion=true")),
         pytest.param("Granite", ("megatron.softmax_scale=0.7", "model.qkv_bias=true"), marks=pytest.mark.long),
         pytest.param("SmolLM3", ("megatron.no_rope_freq=[0,1,0,0]",), marks=pytest.mark.long),
     ],

@@ -1,6 +1,7 @@
 """Checkpoints that stock megatron-core wrote, continued against that loop's own losses."""
 
 import argparse
+import dataclasses
 import pickle
 import shutil
 from functools import partial
@@ -92,12 +93,43 @@ def checkpoint(stock, tmp_path):
     [
         ({"normalization": "LayerNorm", "num_experts": 8}, "normalization=LayerNorm, num_experts=8"),
         ({"rotary_interleaved": True}, "Set megatron.rotary_interleaved=true"),
+        ({"attn_logit_softcapping": 30.0, "spec": ["own", "layer"]}, r"softcapping=30.0, spec=\['own', 'layer'\]"),
+        ({"apply_residual_connection_post_layernorm": True}, "post_layernorm=True, which may change"),
+        ({"activation_func_clamp_value": 7.0, "bias_swiglu_fusion": True}, "clamps only in some releases"),
+        ({"use_rope_scaling": True, "rope_scaling_factor": 32.0}, "ignored that and took 8"),
         ({"add_qkv_bias": True}, r"it lacks decoder\.layers\.self_attention\.linear_qkv\.bias"),
     ],
 )
 def test_its_arguments_are_held_against_the_trainer_and_the_tensors(lab, checkpoint, changes, words):
     torch.save({"args": argparse.Namespace(**ARGS | changes)}, checkpoint / "common.pt")
     with pytest.raises(InputError, match=words):
+        start(lab, checkpoint)
+
+
+def test_an_argument_of_a_fork_is_refused_until_the_checkpoints_owner_vouches_for_it(lab, checkpoint):
+    fork = {"embedding_multiplier": 0, "use_own_logger": True, "use_rope_scaling": True, "rope_scaling_factor": 32.0}
+    torch.save({"args": argparse.Namespace(**ARGS | fork)}, checkpoint / "common.pt")
+    with pytest.raises(InputError, match=r"trained with use_own_logger=True, which .*harmless_arguments\.txt"):
+        start(lab, checkpoint, "model.rope_scaling.factor=32")
+    (checkpoint / "harmless_arguments.txt").write_text("use_own_logger\n")
+    assert start(lab, checkpoint, "model.rope_scaling.factor=32").spec().model.rope_scaling.factor == 32
+
+
+def test_megatron_cores_own_defaults_pass_as_arguments(lab, checkpoint):
+    """Megatron-LM makes an argument of each field of `TransformerConfig`, but for those that it works out."""
+    from megatron.core.transformer import TransformerConfig
+
+    fields = [each for each in dataclasses.fields(TransformerConfig) if each.default is not dataclasses.MISSING]
+    defaults = {each.name: each.default for each in fields if not callable(each.default)} | {"add_bias_linear": False}
+    torch.save({"args": argparse.Namespace(**defaults | ARGS)}, checkpoint / "common.pt")
+    assert start(lab, checkpoint).run.origin.exists()
+
+
+def test_weights_beside_the_language_model_are_not_dropped(lab, checkpoint):
+    metadata = pickle.loads((checkpoint / ".metadata").read_bytes())
+    metadata.state_dict_metadata["value_head.weight"] = metadata.state_dict_metadata["output_layer.weight"]
+    (checkpoint / ".metadata").write_bytes(pickle.dumps(metadata))
+    with pytest.raises(InputError, match=r"no place for value_head\.weight"):
         start(lab, checkpoint)
 
 

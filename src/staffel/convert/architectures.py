@@ -5,6 +5,7 @@ from typing import Any
 
 from staffel.convert.names import has_all_biases, has_qkv_bias
 from staffel.errors import InputError
+from staffel.spec.hugging_face import window_of, with_defaults
 from staffel.spec.schema import Spec
 
 # What each can do beyond a plain Llama. The first that can do it all is taken.
@@ -63,7 +64,7 @@ def config_of(spec: Spec, dtype: str, original: Mapping[str, Any], *, has_qwen_t
         "num_attention_heads": model.heads,
         "num_key_value_heads": model.query_groups,
         "head_dim": model.head_dim,
-        "hidden_act": "silu" if model.activation == "swiglu" else "gelu",
+        "hidden_act": _activation(spec),
         "max_position_embeddings": max(model.seq, original.get("max_position_embeddings") or 0),
         "rms_norm_eps": model.norm_eps,
         "rope_theta": model.rope_base,
@@ -75,15 +76,31 @@ def config_of(spec: Spec, dtype: str, original: Mapping[str, Any], *, has_qwen_t
         "torch_dtype": dtype,
         **_particulars(spec),
     }
+    window = {} if spec.megatron.get("window_size") else _window_of_the_original(original, model.seq)
     if name == "Llama" and not config["mlp_bias"]:
         # transformers 5 gives a Qwen2 its own tokenizer, whatever the files say. vLLM ignores its head_dim.
-        if config["attention_bias"] and has_qwen_tokenizer and model.heads * model.head_dim == model.hidden:
+        is_like_qwen2 = has_qwen_tokenizer and model.heads * model.head_dim == model.hidden
+        if config["attention_bias"] and (is_like_qwen2 or window):
             name = "Qwen2"
             del config["attention_bias"]
         elif not config["attention_bias"] and original.get("model_type") == "mistral":
-            name, window = "Mistral", original.get("sliding_window", 4096)
-            config["sliding_window"] = window and max(window, model.seq)
-    return {"architectures": [f"{name}ForCausalLM"], "model_type": name.lower(), **config}
+            name, config["sliding_window"] = "Mistral", None
+    return {"architectures": [f"{name}ForCausalLM"], "model_type": name.lower(), **config, **window}
+
+
+def _window_of_the_original(original: Mapping[str, Any], seq: int) -> dict[str, Any]:
+    """Return the fields that give each layer the window that it had. No sample of the run has reached beyond it."""
+    if not original or not (window := window_of(with_defaults(original))):
+        return {}
+    names = ("use_sliding_window", "max_window_layers", "layer_types")
+    return {"sliding_window": max(window, seq), **{name: original[name] for name in names if name in original}}
+
+
+def _activation(spec: Spec) -> str:
+    if spec.model.activation == "swiglu":
+        return "silu"
+    # megatron's fused GELU is the tanh form.
+    return "gelu_pytorch_tanh" if spec.megatron.get("bias_activation_fusion") else "gelu"
 
 
 def _rope_scaling(spec: Spec) -> dict[str, Any] | None:

@@ -1,7 +1,8 @@
 """Reads a Hugging Face model's weights in megatron-core's order."""
 
+import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -11,20 +12,24 @@ from staffel.convert.arrays import DTYPES, Array, Stored, as_float32
 from staffel.convert.torch_files import Saved
 from staffel.errors import InputError
 from staffel.run.directory import is_plain_name
-from staffel.spec.hugging_face import CONFIG, read_settings
+from staffel.spec.hugging_face import CONFIG, local_file, read_settings
 from staffel.spec.schema import Spec
 
 # The first that a model has is taken. In shards, it has an index of that name.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 INDEX = ".index.json"
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# Old models store RoPE's frequencies. transformers too works them out from the config instead.
+_FREQUENCIES = ".rotary_emb.inv_freq"
+_BLOCK_ELEMENTS = 1 << 22
 
 
 def weight_files(directory: Path) -> list[str]:
     """With their index."""
     for name in WEIGHT_FILES:
-        if (directory / name).exists():
+        if local_file(directory, name):
             return [name]
-        if (index := directory / (name + INDEX)).exists():
+        if index := local_file(directory, name + INDEX):
             places = read_settings(index).get("weight_map")
             if not isinstance(places, dict) or not all(map(is_plain_name, places.values())):
                 raise InputError(f"the weight_map of its {index.name} names something other than files beside it.")
@@ -35,12 +40,14 @@ def weight_files(directory: Path) -> list[str]:
 class HuggingFace:
     def __init__(self, directory: Path, spec: Spec) -> None:
         """Raises InputError unless these are the weights of the spec's model."""
-        self._stored: dict[str, Stored] = {}
-        for path in (directory / name for name in weight_files(directory) if not name.endswith(INDEX)):
-            is_safe = path.suffix == ".safetensors"
-            self._stored |= (
-                safetensors_files.tensors_in(path) if is_safe else Saved(path, 0, path.stat().st_size).tensors()
-            )
+        self._directory, self._is_tied = directory, spec.model.tied
+        self._in_files = [
+            each for name in weight_files(directory) if not name.endswith(INDEX) for each in _tensors(directory / name)
+        ]
+        self._stored = {name: each for name, each in self._in_files if not name.endswith(_FREQUENCIES)}
+        if self._is_tied and _HEAD in self._stored:
+            # The one matrix may be stored under either name, or under both.
+            self._stored.setdefault(_EMBEDDING, self._stored.pop(_HEAD))
         self._columns: dict[str, tuple[int, ...]] = {}
         self._pieces: dict[tuple[str, int | None], list[names.Piece]] = defaultdict(list)
         # megatron has biases everywhere or nowhere, and those that the model lacks start at 0.
@@ -53,19 +60,32 @@ class HuggingFace:
 
     def _check(self, spec: Spec) -> None:
         wanted = {piece.name: piece.shape for pieces in self._pieces.values() for piece in pieces}
-        has_copy = spec.model.tied and self._is_head_a_copy(spec.model.hidden)
-        redundant = ("rotary_emb.inv_freq", *["lm_head.weight"] * has_copy)
-        found = {name: each for name, each in self._stored.items() if not name.endswith(redundant)}
-        if fault := names.mismatch(wanted, {name: each.shape for name, each in found.items()}):
+        if fault := names.mismatch(wanted, {name: each.shape for name, each in self._stored.items()}):
             raise InputError(f"{fault}.")
-        if odd := {each.dtype for each in found.values()} - DTYPES.keys():
+        if odd := {each.dtype for each in self._stored.values()} - DTYPES.keys():
             raise InputError(f"it has weights of type {min(odd)}. Take the model in bfloat16, float16 or float32.")
 
-    def _is_head_a_copy(self, hidden: int) -> bool:
-        pair = [self._stored.get(name) for name in ("lm_head.weight", "model.embed_tokens.weight")]
-        matrices = [each for each in pair if each and each.dtype in DTYPES and each.shape[1:] == (hidden,)]
-        rows = [each.read(range(each.shape[0])[-1:]) for each in matrices if each.shape[0]]
-        return len(rows) == 2 and np.array_equal(rows[0], rows[1])
+    def require_all_used(self) -> None:
+        """Raise InputError unless each stored value is loaded, or equals one that is.
+
+        This may read whole matrices, so `submit` does it once, and the ranks do not.
+        """
+        vocab = read_settings(self._directory / CONFIG)["vocab_size"]
+        for name, stored in self._in_files:
+            if name == _HEAD and self._is_tied:
+                if not _are_equal(stored, self._stored[_EMBEDDING]):
+                    raise InputError(
+                        f"its {CONFIG} ties the output layer to the embedding, but its {_HEAD} differs from "
+                        f"{_EMBEDDING}. Set model.tied=false to load both, as transformers 5 does."
+                    )
+            elif name in self._stored and not _are_equal(stored, self._stored[name]):
+                files = f"{stored.path.name} and {self._stored[name].path.name}"
+                raise InputError(f"{files} hold different values of {name}. Copy or download the model again.")
+            if name in (_EMBEDDING, _HEAD) and stored.shape[0] > vocab:
+                raise InputError(
+                    f"its {name} has {stored.shape[0]:,} rows, and its {CONFIG} has vocab_size={vocab}. "
+                    "Correct that in a copy of the model, and name that directory."
+                )
 
     def read(self, key: str, layer: int | None, rows: range) -> Array:
         whole = np.zeros((len(rows), *self._columns[key]), np.float32)
@@ -74,6 +94,22 @@ class HuggingFace:
                 block = self._stored[piece.name].read(range(theirs[0], theirs[-1] + 1))
                 whole[piece.rows[theirs] - rows.start] = as_float32(block[theirs - theirs[0]])
         return whole
+
+
+def _tensors(path: Path) -> Iterable[tuple[str, Stored]]:
+    is_safe = path.suffix == ".safetensors"
+    return (safetensors_files.tensors_in(path) if is_safe else Saved(path, 0, path.stat().st_size).tensors()).items()
+
+
+def _are_equal(one: Stored, other: Stored) -> bool:
+    """Compare two tensors in full, a block of rows at a time."""
+    if one == other:
+        return True
+    if one.shape != other.shape or one.dtype not in DTYPES:
+        return False
+    rows, count = range(one.shape[0]), max(1, _BLOCK_ELEMENTS // math.prod(one.shape[1:]))
+    blocks = (rows[first : first + count] for first in rows[::count])
+    return all(np.array_equal(as_float32(one.read(it)), as_float32(other.read(it)), equal_nan=True) for it in blocks)
 
 
 def _unbiased(directory: Path) -> Collection[str]:

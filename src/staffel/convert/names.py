@@ -102,9 +102,9 @@ def megatron_shapes(spec: Spec) -> dict[str, Shape]:
 def mismatch(wanted: Mapping[str, Shape], found: Mapping[str, Shape]) -> str | None:
     """What keeps `found` from being that model's weights. The vocabulary may have more rows."""
     if missing := sorted(wanted.keys() - found.keys()):
-        return f"it lacks {_some(missing)}"
+        return f"it lacks {some(missing)}"
     if surplus := sorted(found.keys() - wanted.keys()):
-        return f"the spec's model has no place for {_some(surplus)}"
+        return f"the spec's model has no place for {some(surplus)}"
     for name, shape in wanted.items():
         is_vocabulary = name in (*VOCABULARY_KEYS, "model.embed_tokens.weight", "lm_head.weight")
         if found[name] != shape and not (is_vocabulary and found[name][1:] == shape[1:] and found[name] > shape):
@@ -112,5 +112,6 @@ def mismatch(wanted: Mapping[str, Shape], found: Mapping[str, Shape]) -> str | N
     return None
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
+    """Return the first few names, and the number of the others."""
     return either(names) if len(names) <= 3 else f"{', '.join(names[:3])} and {len(names) - 3} more"

@@ -20,6 +20,7 @@ from staffel.run.directory import is_plain_name
 from staffel.spec.megatron_lm import metadata_of
 
 _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.", "mtp.")
+_OF_THE_TRAINING = ("optimizer.", "_extra_state", "rng_state", "rerun_state")
 # A sound index has one place in a file for each chunk.
 _CHUNKS_A_PLACE = 16
 
@@ -71,6 +72,11 @@ class TorchDist:
     def model_shapes(self) -> dict[str, Shape]:
         keys = [key for key in self.shapes if key.startswith(_MODEL_KEYS) and "_extra_state" not in key]
         return {key: self.shapes[key] for key in keys}
+
+    def other_weights(self) -> list[str]:
+        """Return the keys of the tensors that are neither a GPT model's weights nor the training's state."""
+        others = self.shapes.keys() - self.model_shapes().keys()
+        return sorted(key for key in others if not any(word in key for word in _OF_THE_TRAINING))
 
     def parts(self, keys: Iterable[str]) -> list[Saved]:
         return [chunk.saved for key in sorted(keys) for chunk in self._chunks[key]]

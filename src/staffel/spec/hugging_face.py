@@ -34,14 +34,17 @@ _SIZES = {
 }
 # Of the optional fields that are read, what each must be unless it is null.
 _TYPES: dict[str, tuple[tuple[type, ...], tuple[str, ...]]] = {
-    "a whole number": ((int,), ("num_key_value_heads", "head_dim", "sliding_window", "max_window_layers")),
+    "a whole number": (
+        (int,),
+        ("num_key_value_heads", "head_dim", "sliding_window", "max_window_layers", "max_position_embeddings"),
+    ),
     "true or false": ((bool, int), ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window")),
     "a list": ((list,), ("architectures", "layer_types")),
     "an object": ((dict,), ("rope_scaling", "rope_parameters")),
 }
 # The largest tokenizers have some tens of MiB, and so has the index of a model with hundreds of experts.
 _MOST_BYTES_BY_NAME, _MOST_JSON_BYTES = {"tokenizer.json": 256 << 20, CONFIG: 16 << 20}, 64 << 20
-_ROPE_SCALING = {
+ROPE_SCALING = {
     "factor": "factor",
     "low_freq_factor": "low_freq_factor",
     "high_freq_factor": "high_freq_factor",
@@ -177,28 +180,30 @@ def read_config(source: str) -> dict[str, Any]:
             f"the architecture {either(classes or [family])} is not supported with model_type {family!r}. "
             "Staffel takes Llama, Mistral, Qwen2, Qwen3 and SmolLM2 as causal language models."
         )
-    config: dict[str, Any] = _COMMON | _FAMILIES[family] | given
-    config["rope"] = {
-        "rope_theta": config["rope_theta"],
-        **(given.get("rope_scaling") or given.get("rope_parameters") or {}),
-    }
+    config = with_defaults(given)
+    rope = rope_of(config)
     if unsupported := _unsupported(config):
         raise InputError(f"its {CONFIG} has {' and '.join(unsupported)}, which the trainer cannot compute.")
     if missing := [name for name in _SIZES.values() if type(config.get(name)) is not int or config[name] < 1]:
         raise InputError(f"its {CONFIG} does not give {either(missing)} as a whole number.")
-    numbers = {"rms_norm_eps": config["rms_norm_eps"], "rope_theta": config["rope"]["rope_theta"]}
-    if _rope_type(config["rope"]) == "llama3":
-        numbers |= {f"rope_scaling.{name}": config["rope"].get(name) for name in _ROPE_SCALING.values()}
+    numbers = {"rms_norm_eps": config["rms_norm_eps"], "rope_theta": rope["rope_theta"]}
+    if rope_type(rope) == "llama3":
+        numbers |= {f"rope_scaling.{name}": rope.get(name) for name in ROPE_SCALING.values()}
     if missing := [name for name, it in numbers.items() if type(it) not in (int, float) or not 0 < it < math.inf]:
         raise InputError(f"its {CONFIG} does not give {either(missing)} as a number above 0.")
     return config
 
 
+def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config of a supported family, with what transformers assumes where it is silent."""
+    return {**_COMMON, **_FAMILIES[given["model_type"]], **given}
+
+
 def _unsupported(config: Mapping[str, Any]) -> list[str]:
-    rope = config["rope"]
+    rope = rope_of(config)
     found = {
         "hidden_act": (config["hidden_act"], ("silu", "swish")),
-        "rope_type": (_rope_type(rope), ("default", "llama3")),
+        "rope_type": (rope_type(rope), ("default", "llama3")),
         "partial_rotary_factor": (rope.get("partial_rotary_factor", config.get("partial_rotary_factor")), (None, 1)),
         "rope_interleaved": (config.get("rope_interleaved"), (None, False)),
     }
@@ -206,15 +211,20 @@ def _unsupported(config: Mapping[str, Any]) -> list[str]:
     return faults + ["a quantization_config"] * bool(config.get("quantization_config"))
 
 
-def _rope_type(rope: Mapping[str, Any]) -> str:
+def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the RoPE's parameters, whether they stand where transformers 4 or 5 puts them."""
+    return {"rope_theta": config["rope_theta"], **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
+
+
+def rope_type(rope: Mapping[str, Any]) -> str:
     return rope.get("rope_type") or rope.get("type") or "default"
 
 
 def model_keys(config: Mapping[str, Any]) -> dict[str, Any]:
-    family, rope, heads = config["model_type"], config["rope"], config["num_attention_heads"]
+    family, rope, heads = config["model_type"], rope_of(config), config["num_attention_heads"]
     # Only these two read the switches. Their attention's bias includes its output's.
     switches = {"llama": ("attention_bias", "mlp_bias"), "qwen3": ("attention_bias",)}.get(family, ())
-    scaling = _ROPE_SCALING if _rope_type(rope) == "llama3" else {}
+    scaling = ROPE_SCALING if rope_type(rope) == "llama3" else {}
     return {
         **{key: config[name] for key, name in _SIZES.items()},
         "model.query_groups": config.get("num_key_value_heads") or heads,
@@ -232,16 +242,19 @@ def model_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def window_of(config: Mapping[str, Any]) -> int | None:
-    """How many tokens some layer sees at most, if it does not see all."""
-    if config["model_type"] == "llama":
-        return None
-    if config["model_type"] != "mistral":
-        kinds = config.get("layer_types")
-        slides = (
-            "sliding_attention" in kinds if kinds else (config["max_window_layers"] or 0) < config["num_hidden_layers"]
-        )
-        return config["sliding_window"] if config.get("use_sliding_window") and slides else None
-    return config["sliding_window"]
+    """Return how many tokens some layer sees at most, or None if every layer sees all."""
+    return config["sliding_window"] if sliding_layers(config) else None
+
+
+def sliding_layers(config: Mapping[str, Any]) -> int:
+    """Return how many layers have the sliding window."""
+    family, layers = config["model_type"], config["num_hidden_layers"]
+    may_slide = family == "mistral" or (family != "llama" and config.get("use_sliding_window"))
+    if not (may_slide and config["sliding_window"]):
+        return 0
+    if kinds := config.get("layer_types"):
+        return kinds.count("sliding_attention")
+    return layers if family == "mistral" else max(0, layers - (config["max_window_layers"] or 0))
 
 
 def tokenizer_keys(source: str, config: Mapping[str, Any]) -> dict[str, Any]:

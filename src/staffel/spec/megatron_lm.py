@@ -10,7 +10,7 @@ from typing import Any
 from staffel.errors import InputError, StorageError
 from staffel.spec.hugging_face import read_settings
 from staffel.spec.pickles import MALFORMED, Inert, opened, read_saved, unpickle
-from staffel.spec.schema import FUNCTIONAL_MEGATRON_FIELDS, MOST_LAYERS
+from staffel.spec.schema import MOST_LAYERS
 from staffel.spec.text import clipped, read_text
 
 _COMMON = "common.pt"
@@ -34,7 +34,11 @@ _SWITCHES = {
     "megatron.add_bias_linear": "add_bias_linear",
 }
 # These are `megatron:` fields of the same name, which change what the weights compute.
-_FIELDS = ("attention_output_gate", *FUNCTIONAL_MEGATRON_FIELDS)
+_FIELDS = (
+    *("activation_func_clamp_value", "attention_output_gate", "glu_linear_offset", "no_rope_freq"),
+    *("rotary_interleaved", "softmax_scale", "window_size"),
+)
+_DEFAULT_ROPE_FACTOR = 8.0
 # The one value of each that the trainer has.
 _ONLY = {
     "normalization": "RMSNorm",
@@ -49,6 +53,17 @@ _UNSUPPORTED = (
     *("qk_l2_norm", "quick_geglu", "rotary_seq_len_interpolation_factor", "squared_relu", "t5_swiglu", "use_mup"),
     "window_attn_skip_freq",
 )
+# The arguments that `model_keys` reads or refuses.
+READ = {
+    *(*_KEYS.values(), *_SWITCHES.values(), *_FIELDS, *_ONLY, *_UNSUPPORTED),
+    *("bias_gelu_fusion", "bias_swiglu_fusion", "group_query_attention", "layernorm_epsilon", "norm_epsilon"),
+    *("num_query_groups", "rope_scaling_factor", "swiglu", "untie_embeddings_and_output_weights", "use_rope_scaling"),
+    "use_te_activation_func",
+}
+
+
+class Attached(str):
+    """Describes an object that a training script has attached to its arguments. No command line can have set it."""
 
 
 @dataclass(frozen=True)
@@ -158,12 +173,22 @@ def model_keys(args: dict[str, Any]) -> dict[str, Any]:
         "model.activation": "swiglu" if args.get("swiglu") else "gelu",
         "model.tied": not args.get("untie_embeddings_and_output_weights"),
         "model.norm_eps": args.get("norm_epsilon") or args.get("layernorm_epsilon"),
-        "model.rope_scaling.factor": args.get("rope_scaling_factor", 8.0) if args.get("use_rope_scaling") else 1.0,
+        "model.rope_scaling.factor": _DEFAULT_ROPE_FACTOR if args.get("use_rope_scaling") else 1.0,
     }
+    if has_unclear_rope_factor(args):
+        del keys["model.rope_scaling.factor"]
+    if not args.get("swiglu"):
+        # Only a gated activation reads these.
+        keys |= dict.fromkeys(("megatron.activation_func_clamp_value", "megatron.glu_linear_offset"), False)
     period, layers = args.get("no_rope_freq"), args.get("num_layers")
     if period and isinstance(period, int) and isinstance(layers, int) and layers <= MOST_LAYERS:
         keys["megatron.no_rope_freq"] = [int(layer % period == 0) for layer in range(1, layers + 1)]
     return {key: value for key, value in keys.items() if value is not None}
+
+
+def has_unclear_rope_factor(args: dict[str, Any]) -> bool:
+    """Whether the arguments name a factor for RoPE's scaling that only some releases of Megatron-LM have followed."""
+    return bool(args.get("use_rope_scaling")) and args.get("rope_scaling_factor") not in (None, _DEFAULT_ROPE_FACTOR)
 
 
 def _plain_arguments(args: dict[str, Any]) -> dict[str, Any]:
@@ -180,4 +205,8 @@ def _plain(value: Any, *, is_entry: bool = False) -> Any:
         return clipped(value)
     if isinstance(value, float | None) or (isinstance(value, int) and abs(value) < 2**63):
         return value
-    return f"a {value.name if isinstance(value, Inert) else type(value).__name__}" if value else None
+    if isinstance(value, Inert):
+        # An enum's member is pickled as its class and its value.
+        is_member = len(value.arguments) == 1 and isinstance(value.arguments[0], int | str)
+        return f"a {value.name}" if is_member else Attached(f"a {value.name}")
+    return f"a {type(value).__name__}" if value else None

@@ -8,6 +8,8 @@ from typing import Any
 from staffel.errors import InputError, StaffelError, explained
 from staffel.spec import hugging_face, megatron_lm
 from staffel.spec.findings import Findings
+from staffel.spec.hugging_face_fields import require_known_fields
+from staffel.spec.megatron_arguments import require_known_arguments
 from staffel.spec.reader import Assignment
 from staffel.spec.schema import STRUCTURAL_MEGATRON_FIELDS
 from staffel.spec.variables import verbatim_within
@@ -36,11 +38,21 @@ class Pretrained:
         config = hugging_face.read_config(source)
         return cls(source, hugging_face.model_keys(config) | hugging_face.tokenizer_keys(source, config), config)
 
+    @classmethod
+    def for_a_new_run(cls, path: str, step: int | None) -> "Pretrained":
+        """Also refuse the settings that Staffel would ignore. A run that has trained keeps the base that it has had."""
+        model = cls.at(path, step)
+        if model.checkpoint:
+            require_known_arguments(megatron_lm.Common.read(model.checkpoint).args, model.checkpoint)
+        else:
+            require_known_fields(model.config)
+        return model
+
 
 def model_layer(path: str, step: int | None, place: str, findings: Findings) -> list[Assignment]:
     """It lies beneath the spec file. Its `init_from` says where exactly the model is."""
     try:
-        model = Pretrained.at(path, step)
+        model = Pretrained.for_a_new_run(path, step)
     except (StaffelError, OSError) as error:
         findings.error_at(place, f"init_from.path={path}: {explained(error)}")
         return []

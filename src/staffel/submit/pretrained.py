@@ -11,9 +11,9 @@ from staffel.data.copier import Report
 from staffel.data.transfer import link_or_copy
 from staffel.errors import InputError, StaffelError, explained
 from staffel.plan.schedule import learning_rate
-from staffel.run import base, checkpoints, rights
+from staffel.run import base, checkpoints, evidence, rights
 from staffel.run.directory import Run
-from staffel.spec import hugging_face, megatron_lm, ramp
+from staffel.spec import hugging_face, megatron_arguments, megatron_lm, ramp
 from staffel.spec.findings import Findings
 from staffel.spec.pretrained import Pretrained
 from staffel.spec.schema import Spec
@@ -29,6 +29,8 @@ _OF_THE_TRAINING = {
     "optim.weight_decay": "weight_decay",
     "optim.eps": "adam_eps",
     "optim.clip": "clip_grad",
+    "model.dropout": "hidden_dropout",
+    "train.document_attention": "reset_attention_mask",
 }
 
 
@@ -38,7 +40,7 @@ def check(spec: Spec, findings: Findings) -> tuple[int, int] | None:
     Returns the step and the tokens that the run goes on from, if it takes those too.
     """
     try:
-        model = Pretrained.at(spec.init_from.path or "", spec.init_from.step)
+        model = Pretrained.for_a_new_run(spec.init_from.path or "", spec.init_from.step)
         known_errors = len(findings.errors)
         _compare(spec, model, findings)
         if model.config:
@@ -48,7 +50,7 @@ def check(spec: Spec, findings: Findings) -> tuple[int, int] | None:
         if model.checkpoint:
             return _check_megatron_lm(spec, model.checkpoint, findings)
         if not hugging_face.is_hub_name(model.source):
-            _hugging_face_files(spec, Path(model.source))
+            _check_weights(spec, model, Path(model.source))
     except (StaffelError, OSError) as error:
         findings.error("init_from.path", _of_the_origin(spec, error))
     return None
@@ -61,13 +63,12 @@ def fetch(spec: Spec, run: Run, report: Report) -> None:
         if directory := model.checkpoint:
             names = _megatron_lm_files(spec, directory)
         else:
-            with rights.outside_the_run():
-                directory = _download(model.source) if hugging_face.is_hub_name(model.source) else Path(model.source)
+            directory = _download(spec, model) if hugging_face.is_hub_name(model.source) else Path(model.source)
             names = _hugging_face_files(spec, directory)
     except InputError as error:
         raise InputError(_of_the_origin(spec, error)) from None
     draft = run.origin.with_name(f".{run.origin.name}.draft")
-    link_or_copy(directory, [name for name in names if (directory / name).is_file()], draft, report)
+    link_or_copy(directory, [name for name in names if hugging_face.local_file(directory, name)], draft, report)
     if not model.checkpoint:
         base.note_name(draft, model.source)
     # Only now, since the old copy may be the very source.
@@ -104,6 +105,9 @@ def _compare(spec: Spec, model: Pretrained, findings: Findings) -> None:
         own, other = _value(spec, key), theirs[key]
         if key == "data.eod" or (key == "megatron.window_size" and model.config):
             continue
+        if key == "model.tied" and model.config and not own:
+            # The weights decide, since a config that ties may come with two matrices.
+            continue
         difference = f"{key}={_typed(own)}, and {model.source} has {_typed(other)}."
         if key == "model.vocab" and own < other:
             effect = "the loss is a little lower than Megatron-LM's" if model.checkpoint else "so are their tokens"
@@ -122,8 +126,8 @@ def _check_hugging_face(spec: Spec, model: Pretrained, findings: Findings) -> No
     if spec.init_from.load == "all":
         findings.error("init_from.load", f"{model.source} has no optimizer state and no step. Use load=weights.")
     window, longest = hugging_face.window_of(model.config), model.config.get("max_position_embeddings")
-    if window and spec.model.seq > window and spec.megatron.get("window_size") != [window - 1, 0]:
-        is_uniform = model.config["model_type"] == "mistral"
+    is_uniform = hugging_face.sliding_layers(model.config) == model.config["num_hidden_layers"]
+    if window and spec.model.seq > window and not (is_uniform and spec.megatron.get("window_size") == [window - 1, 0]):
         engine = f", or with Transformer Engine megatron.window_size=[{window - 1},0]" * is_uniform
         findings.error(
             "model.seq",
@@ -135,8 +139,18 @@ def _check_hugging_face(spec: Spec, model: Pretrained, findings: Findings) -> No
 
 def _check_megatron_lm(spec: Spec, directory: Path, findings: Findings) -> tuple[int, int] | None:
     from staffel.convert.megatron_lm import Training, open_weights
+    from staffel.convert.names import some
 
     checkpoint, args = open_weights(directory, spec), megatron_lm.Common.read(directory).args
+    if others := checkpoint.other_weights():
+        raise InputError(f"a GPT model has no place for {some(others)}. Save the language model alone.")
+    if megatron_lm.has_unclear_rope_factor(args) and spec.model.rope_scaling.factor == 1:
+        key, factor = "model.rope_scaling.factor", args["rope_scaling_factor"]
+        findings.error(
+            key,
+            f"{directory} records rope_scaling_factor={factor}, but before megatron-core 0.21 pretrain_gpt.py ignored "
+            f"that and took 8. Set {key} to the one that it was trained with.",
+        )
     if not args:
         unchecked = "model.heads, rope_base and norm_eps cannot be checked"
         findings.warn("init_from.path", f"{directory} does not record its arguments, so {unchecked}.")
@@ -178,7 +192,8 @@ def _megatron_lm_files(spec: Spec, directory: Path) -> list[str]:
     checkpoint = open_weights(directory, spec)
     state = Training.of(checkpoint, spec).keys() if spec.init_from.load == "all" else []
     names = {part.path.name for part in checkpoint.parts([*checkpoint.model_shapes(), *state])}
-    return sorted({megatron_lm.METADATA, megatron_lm.FORMAT, megatron_lm.Common.read(directory).file, *names})
+    names |= {megatron_lm.METADATA, megatron_lm.FORMAT, megatron_lm.Common.read(directory).file}
+    return sorted({*names, megatron_arguments.VOUCHED})
 
 
 def _hugging_face_files(spec: Spec, directory: Path) -> list[str]:
@@ -189,13 +204,31 @@ def _hugging_face_files(spec: Spec, directory: Path) -> list[str]:
     return [hugging_face.CONFIG, *OF_A_MODEL, *weight_files(directory)]
 
 
-def _download(name: str) -> Path:
-    """Into Hugging Face's cache, and only one form of the weights."""
+def _check_weights(spec: Spec, model: Pretrained, directory: Path) -> None:
+    """Raise InputError if the run would start from other weights than transformers loads."""
+    from staffel.convert import adapters
+    from staffel.convert.hugging_face import HuggingFace
+
+    if hugging_face.file_of(model.source, adapters.CONFIG):
+        raise InputError(
+            f"it has an {adapters.CONFIG}, so transformers adds an adapter to its weights. Merge that with PEFT's "
+            "`merge_and_unload`. If it is merged already, name a copy of the model without that file."
+        )
+    HuggingFace(directory, spec).require_all_used()
+
+
+def _download(spec: Spec, model: Pretrained) -> Path:
+    """Fetch one form of the weights into Hugging Face's cache, check them, and return their directory."""
     from staffel.convert.hugging_face import INDEX, WEIGHT_FILES, weight_files
     from staffel.convert.tokenizer_files import OF_A_MODEL
 
-    config, *_ = (hugging_face.file_of(name, file) for file in (hugging_face.CONFIG, *OF_A_MODEL))
-    has_weights = any(hugging_face.file_of(name, file + suffix) for file in WEIGHT_FILES for suffix in (INDEX, ""))
-    if not (config and has_weights and all(hugging_face.file_of(name, it) for it in weight_files(config.parent))):
-        raise InputError("its weights could not be downloaded. Check the connection, and the room in HF_HOME.")
+    name = model.source
+    with rights.outside_the_run():
+        config, *_ = (hugging_face.hub_file(name, file) for file in (hugging_face.CONFIG, *OF_A_MODEL))
+        has_weights = any(hugging_face.hub_file(name, file + it) for file in WEIGHT_FILES for it in (INDEX, ""))
+        if not (config and has_weights and all(hugging_face.hub_file(name, it) for it in weight_files(config.parent))):
+            raise InputError(f"the Hub has neither {' nor '.join(WEIGHT_FILES)} for it, whole or with all its shards.")
+        # A LoRA run that has trained gets back the base that it has had.
+        if not evidence.of_a_checkpoint(Run(Path(spec.run_dir))):
+            _check_weights(spec, model, config.parent)
     return config.parent
