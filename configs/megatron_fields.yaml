@@ -14,7 +14,7 @@ open:
           hidden_dropout, softmax_scale]
   list: [no_rope_freq, recompute_modules, window_size]
 
-# Open, but no layer that Staffel builds reads them.
+# Open, but no layer that Staffel builds reads them. A new run is refused where that would change the result.
 idle: [apply_residual_connection_post_layernorm, attention_softmax_in_fp32, fp8_wgrad, masked_softmax_fusion,
        memory_efficient_layer_norm, persist_layer_norm]
 

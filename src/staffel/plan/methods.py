@@ -4,12 +4,12 @@ import dataclasses
 from dataclasses import dataclass
 from typing import get_args
 
+from staffel.plan.acceptance import layout_faults
 from staffel.plan.gpus import catalogue, smallest
 from staffel.plan.memory import needed_gib, stage_memory
 from staffel.plan.parameters import trained_parameters
 from staffel.spec.lora import Base, Lora
 from staffel.spec.schema import Spec
-from staffel.spec.validate_lora import obstacles
 
 _USUAL_RANK = 16
 
@@ -29,8 +29,8 @@ def methods(spec: Spec) -> list[Method]:
         return []
     rank = spec.lora.rank or _USUAL_RANK
     loras = [dataclasses.replace(spec.lora, rank=rank, base=base) for base in get_args(Base)]
-    full, *adapted = (dataclasses.replace(spec, lora=lora) for lora in (Lora(), *loras))
-    return [_sized(each) for each in (full, *(each for each in adapted if not any(obstacles(each))))]
+    options = (dataclasses.replace(spec, lora=lora) for lora in (Lora(), *loras))
+    return [_sized(each) for each in options if not layout_faults(each)]
 
 
 def method_name(lora: Lora) -> str:

@@ -19,6 +19,12 @@ def table() -> dict[str, Any]:
 
 
 def check_megatron(spec: Spec, findings: Findings) -> None:
+    check_megatron_values(spec, findings)
+    check_megatron_needs(spec, findings)
+
+
+def check_megatron_values(spec: Spec, findings: Findings) -> None:
+    """Check each field's name and value."""
     for name, value in spec.megatron.items():
         if fault := _fault(name, value):
             findings.error(f"megatron.{name}", f"megatron.{name} {fault}")
@@ -27,9 +33,40 @@ def check_megatron(spec: Spec, findings: Findings) -> None:
     for theirs, ours in MEGATRON_SYNONYMS.items():
         if spec.megatron.get(theirs) is False and getattr(spec.model, ours):
             findings.error(f"megatron.{theirs}", f"megatron.{theirs}=false contradicts model.{ours}. Set only that.")
+
+
+def check_megatron_needs(spec: Spec, findings: Findings) -> None:
+    """Check the fields that work only with some layouts, kernels or precisions."""
     for name, (is_met, need) in _needs(spec).items():
         if spec.megatron.get(name) and not is_met:
             findings.error(f"megatron.{name}", f"megatron.{name} {need}")
+
+
+def check_ignored_fields(spec: Spec, old: Spec | None, findings: Findings) -> None:
+    """Refuse the fields that ask for another computation than the trainer would do.
+
+    `old` is the spec that the run has had so far. A field that was ignored there stays ignored, so that it resumes.
+    """
+    before = _ignored(old) if old else {}
+    for name, reason in _ignored(spec).items():
+        if name not in before:
+            key = f"megatron.{name}"
+            findings.error(key, f"{key} would be ignored, since {reason}. Leave it out, or set {key}=null.")
+
+
+def _ignored(spec: Spec) -> dict[str, str]:
+    """Return the fields that are set and have no effect although they should change the result, with the reasons."""
+    fields, reasons = spec.megatron, {}
+    if fields.get(name := "apply_residual_connection_post_layernorm"):
+        reasons[name] = "megatron-core's layers always take the residual from before the norm"
+    if fields.get("fp8_wgrad") is False and spec.train.precision == "fp8":
+        reasons["fp8_wgrad"] = "only delayed scaling reads it, which Staffel does not have"
+    for name in filter(fields.get, ("activation_func_clamp_value", "glu_linear_offset")):
+        if spec.model.activation != "swiglu":
+            reasons[name] = "only model.activation=swiglu has a gate"
+        elif fields.get("bias_activation_fusion"):
+            reasons[name] = "the kernel of megatron.bias_activation_fusion does not read it"
+    return reasons
 
 
 def _needs(spec: Spec) -> dict[str, tuple[bool, str]]:

@@ -7,26 +7,41 @@ import sys
 from collections import Counter
 
 from staffel.spec.findings import Findings, either
-from staffel.spec.megatron_fields import check_megatron
+from staffel.spec.megatron_fields import check_megatron_needs, check_megatron_values
 from staffel.spec.schema import Spec
 from staffel.spec.validate_job import check_job
-from staffel.spec.validate_lora import check_lora
-from staffel.spec.validate_recipes import check_recipes
+from staffel.spec.validate_lora import check_lora, check_lora_obstacles
+from staffel.spec.validate_recipes import check_recipes, check_recipes_in_layout
 
 _RANKS = ("job.nodes", "job.ranks_per_node", "parallel.tensor", "parallel.pipeline", "parallel.context")
 _BATCH = ("train.global_batch", "train.micro_batch", *_RANKS)
 
 
 def validate(spec: Spec, findings: Findings) -> None:
+    check_all_but_layout(spec, findings)
+    check_layout(spec, findings)
+
+
+def check_all_but_layout(spec: Spec, findings: Findings) -> None:
+    """Run the checks whose outcome depends on neither `parallel` nor the micro-batch."""
     if spec.train.epochs and not spec.train.tokens:
         # No step is too late for a run whose data is yet to be measured. `submit` checks again when it is.
         spec = dataclasses.replace(spec, train=dataclasses.replace(spec.train, steps=sys.maxsize))
-    for check in (_name, _origin, _export, _model, _tensor, _sequence, _pipeline, _batch, _kernels, _schedule, _data):
+    for check in (_name, _origin, _export, _model, _kernels, _schedule, _data):
         check(spec, findings)
     check_recipes(spec, findings)
     check_lora(spec, findings)
     check_job(spec, findings)
-    check_megatron(spec, findings)
+    check_megatron_values(spec, findings)
+
+
+def check_layout(spec: Spec, findings: Findings) -> None:
+    """Run the checks that another layout may pass. The plan's search offers only the layouts that do."""
+    for check in (_tensor, _sequence, _pipeline, _batch, _kernels_in_layout):
+        check(spec, findings)
+    check_recipes_in_layout(spec, findings)
+    check_lora_obstacles(spec, findings)
+    check_megatron_needs(spec, findings)
 
 
 def _name(spec: Spec, findings: Findings) -> None:
@@ -173,12 +188,15 @@ def _kernels(spec: Spec, findings: Findings) -> None:
                 (f"train.{key}", "site.node.gpus"),
                 f"train.{key}={value} needs GPUs, and site {spec.site.name} has none. Leave it at its default.",
             )
-    if spec.parallel.tensor_overlap and (need := spec.tensor_overlap_obstacle):
-        findings.error("parallel.tensor_overlap", f"parallel.tensor_overlap needs {need}. Leave it unset.")
     if train.precision == "fp8" and train.kernels == "torch":
         findings.error(("train.precision", "train.kernels"), "fp8 needs train.kernels=transformer_engine, or auto.")
     if train.precision == "fp8" and re.search(r"[AV]100(?!\d)", spec.site.node.gpu_model or "", re.IGNORECASE):
         findings.error("train.precision", f"the site's {spec.site.node.gpu_model} has no fp8. Use bf16.")
+
+
+def _kernels_in_layout(spec: Spec, findings: Findings) -> None:
+    if spec.parallel.tensor_overlap and (need := spec.tensor_overlap_obstacle):
+        findings.error("parallel.tensor_overlap", f"parallel.tensor_overlap needs {need}. Leave it unset.")
     if spec.prefers_engine:
         _engine_attention(spec, findings)
 

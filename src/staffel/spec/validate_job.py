@@ -38,12 +38,11 @@ _NCCL_RANGES = {
 
 
 def check_job(spec: Spec, findings: Findings) -> None:
-    _node(spec, findings)
+    check_size(spec, findings)
     _pinning(spec, findings)
     _environment(spec, findings)
     _carriable(spec, findings)
     if spec.on_slurm:
-        check_limits(spec, findings)
         _needs(spec, findings)
         _sbatch_options(spec, findings)
     _timeouts(spec, findings)
@@ -51,9 +50,21 @@ def check_job(spec: Spec, findings: Findings) -> None:
         _profile(spec, findings)
 
 
+def check_size(spec: Spec, findings: Findings) -> None:
+    """Run the checks that depend on the numbers of nodes and ranks."""
+    _node(spec, findings)
+    if spec.on_slurm:
+        check_limits(spec, findings)
+    if spec.profile.tool and parse_indices(spec.profile.ranks)[-1] >= spec.ranks:
+        findings.error(
+            ("profile.ranks", "job.nodes", "job.ranks_per_node"),
+            f"profile.ranks={spec.profile.ranks} is outside the job. Choose among ranks 0 to {spec.ranks - 1}.",
+        )
+
+
 def _profile(spec: Spec, findings: Findings) -> None:
     profile = spec.profile
-    steps, ranks = parse_indices(profile.steps), parse_indices(profile.ranks)
+    steps = parse_indices(profile.steps)
     if steps[0] < 1 or steps[-1] > spec.train.steps:
         findings.error(
             ("profile.steps", "profile.tool", "train.steps", "train.tokens"),
@@ -61,11 +72,6 @@ def _profile(spec: Spec, findings: Findings) -> None:
         )
     if steps[-1] - steps[0] >= len(steps):
         findings.error("profile.steps", f"profile.steps={profile.steps} has a gap. Name one range, such as 4-5.")
-    if ranks[-1] >= spec.ranks:
-        findings.error(
-            ("profile.ranks", "job.nodes", "job.ranks_per_node"),
-            f"profile.ranks={profile.ranks} is outside the job. Choose among ranks 0 to {spec.ranks - 1}.",
-        )
     if profile.tool == "nsys" and spec.on_gpus and spec.site.node.gpu_vendor != "nvidia":
         findings.error("profile.tool", "Nsight Systems traces only NVIDIA's GPUs. Use profile.tool=torch.")
     if profile.tool == "nsys" and "/" in profile.nsys and not profile.nsys.startswith("/"):

@@ -9,8 +9,6 @@ from staffel.spec.schema import Spec
 
 def check_lora(spec: Spec, findings: Findings) -> None:
     if spec.lora.rank:
-        for keys, text in obstacles(spec):
-            findings.error(keys, text)
         return
     for name, default in vars(Lora()).items():
         if getattr(spec.lora, name) != default:
@@ -20,7 +18,12 @@ def check_lora(spec: Spec, findings: Findings) -> None:
             )
 
 
-def obstacles(spec: Spec) -> Iterator[tuple[Keys, str]]:
+def check_lora_obstacles(spec: Spec, findings: Findings) -> None:
+    for keys, text in _obstacles(spec) if spec.lora.rank else ():
+        findings.error(keys, text)
+
+
+def _obstacles(spec: Spec) -> Iterator[tuple[Keys, str]]:
     """What keeps this spec from training its adapters."""
     model, train, lora = spec.model, spec.train, spec.lora
     unsupported = {

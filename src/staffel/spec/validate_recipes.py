@@ -10,8 +10,14 @@ _LAYOUT = ("job.nodes", "job.ranks_per_node", "parallel.tensor", "parallel.pipel
 
 
 def check_recipes(spec: Spec, findings: Findings) -> None:
-    for check in (_ramp, _ramp_in_layout, _phases, _turns, _documents):
+    for check in (_ramp, _phases, _turns):
         check(spec, findings)
+
+
+def check_recipes_in_layout(spec: Spec, findings: Findings) -> None:
+    """Check that the layout can take every batch of the ramp, and the document options."""
+    _ramp_in_layout(spec, findings)
+    _documents(spec, findings)
 
 
 def decay_fault(optim: Curve, decay_steps: int) -> str | None:
