@@ -80,7 +80,7 @@ def _answers(
     answers, refusals = [], {}
     for gpu in gpus:
         try:
-            answers.append(answer(*supposing.load(target, overrides, gpu), question))
+            answers.append(answer(*supposing.load(target, overrides, gpu, any_layout=question.search), question))
         except InputError as error:
             refusals[gpu.name if gpu else ""] = str(error)
     if not answers:

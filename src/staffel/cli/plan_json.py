@@ -10,6 +10,7 @@ from staffel.plan.layouts import changes, layout_overrides
 from staffel.plan.memory import GIB
 from staffel.plan.parameters import parameters, trained_parameters
 from staffel.plan.search import Candidate
+from staffel.spec.schema import Spec
 
 
 def content(answers: list[Answer], refusals: dict[str, str], question: Question) -> dict[str, Any]:
@@ -40,11 +41,11 @@ def _answer(answer: Answer, question: Question) -> dict[str, Any]:
         "best": _outlook(plan, answer.best),
         "saves": dataclasses.asdict(answer.room),
         "remedies": [dataclasses.asdict(remedy) for remedy in answer.remedies],
-        "least": _sized(plan, answer.least, question),
+        "least": _sized(answer.given, answer.least, question),
         "methods": [dataclasses.asdict(method) for method in answer.methods],
         "warnings": answer.warnings,
     }
-    found |= {"deadline": _sized(plan, answer.in_time, question)} if question.deadline_days else {}
+    found |= {"deadline": _sized(answer.given, answer.in_time, question)} if question.deadline_days else {}
     return found | ({"layouts": [_layout(plan, each) for each in answer.layouts]} if question.search else {})
 
 
@@ -52,10 +53,10 @@ def _outlook(plan: Plan, outlook: Outlook) -> dict[str, Any]:
     return {**dataclasses.asdict(outlook), "usd": outlook.gpu_hours * plan.usd_per_gpu_hour}
 
 
-def _sized(plan: Plan, other: Plan | None, question: Question) -> dict[str, Any] | None:
+def _sized(given: Spec, other: Plan | None, question: Question) -> dict[str, Any] | None:
     if other is None:
         return None
-    size = {"nodes": other.spec.job.nodes, "ranks": other.spec.ranks, "overrides": changes(plan.spec, other.spec)}
+    size = {"nodes": other.spec.job.nodes, "ranks": other.spec.ranks, "overrides": changes(given, other.spec)}
     return {**size, "step_seconds": other.step.seconds, "expected": _outlook(other, other.expected(question.delays))}
 
 

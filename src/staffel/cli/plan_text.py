@@ -18,6 +18,7 @@ from staffel.spec.schema import Spec
 
 def report(answer: Answer, question: Question, top: int) -> list[str]:
     plan = answer.plan
+    in_time = _sized(answer.given, answer.in_time, question, "end in time")
     has_least = plan.spec.on_gpus and "least" not in answer.unsearched
     blocks = {
         "Model": list(_model(plan)),
@@ -29,8 +30,8 @@ def report(answer: Answer, question: Question, top: int) -> list[str]:
         "Training": [_training(plan)],
         "Expected": list(_expected(answer)),
         "Saves": list(_saves(answer)),
-        "Least": list(_sized(plan, answer.least, question, "fit")) if has_least else [],
-        "Deadline": list(_sized(plan, answer.in_time, question, "end in time")) if question.deadline_days else [],
+        "Least": list(_sized(answer.given, answer.least, question, "fit")) if has_least else [],
+        "Deadline": list(in_time) if question.deadline_days else [],
         "Layouts": _layouts(answer, top) if question.search else [],
     }
     return [f"{title if not row else '':8} {line}" for title, lines in blocks.items() for row, line in enumerate(lines)]
@@ -59,7 +60,7 @@ def _row(answer: Answer, question: Question) -> list[str]:
     counts = [f"{each.spec.ranks:,}" if each else "none" for each in sized]
     row += ["unknown", *counts[1:]] if "least" in answer.unsearched else counts
     if question.search and answer.layouts:
-        return [*row, _figure(answer.layouts[0].step_seconds), _changes(plan, answer.layouts[0].spec)]
+        return [*row, _figure(answer.layouts[0].step_seconds), _changes(answer.given, answer.layouts[0].spec)]
     return row + ["none", ""] * question.search
 
 
@@ -149,14 +150,15 @@ def _saves(answer: Answer) -> Iterator[str]:
         yield f"a node needs {needed}" + (f", and has {available:.0f}" if available else "")
 
 
-def _sized(plan: Plan, other: Plan | None, question: Question, aim: str) -> Iterator[str]:
+def _sized(given: Spec, other: Plan | None, question: Question, aim: str) -> Iterator[str]:
     if other is None:
-        yield f"no number of GPUs up to {MOST_GPUS:,} would {aim}, with this model and train.global_batch"
+        sizes = f"no number of GPUs up to {MOST_GPUS:,} that {given.site.name} takes"
+        yield f"{sizes} would {aim}, with this model and train.global_batch"
         return
     job, expected = other.spec.job, other.expected(question.delays)
     size = f"{job.nodes} x {job.ranks_per_node} {other.machine.gpu.name}"
     yield f"{size} would {aim}: {_cost(other, expected.days, expected.gpu_hours)}"
-    yield f"  {_changes(plan, other.spec)}"
+    yield f"  {_changes(given, other.spec)}"
 
 
 def _layouts(answer: Answer, top: int) -> list[str]:
@@ -165,12 +167,12 @@ def _layouts(answer: Answer, top: int) -> list[str]:
     rows = [["s a step", "MFU", "days", "needs GiB", "changes"]]
     for each in (plan_on(candidate.spec, answer.plan.machine) for candidate in answer.layouts[:top]):
         figures = [_figure(each.step.seconds), f"{each.mfu:.1%}", _figure(each.days), f"{each.needed_gib:.1f}"]
-        rows.append([*figures, _changes(answer.plan, each.spec)])
+        rows.append([*figures, _changes(answer.given, each.spec)])
     return [f"the fastest {len(rows) - 1} of {len(answer.layouts):,} that fit", *_table(rows, left=(4,))]
 
 
-def _changes(plan: Plan, other: Spec) -> str:
-    return " ".join(changes(plan.spec, other)) or "# as it is"
+def _changes(given: Spec, other: Spec) -> str:
+    return " ".join(changes(given, other)) or "# as it is"
 
 
 def _cost(plan: Plan, days: float, gpu_hours: float) -> str:

@@ -5,16 +5,19 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from staffel.errors import InputError
+from staffel.plan.acceptance import lacks_engine, layout_faults, size_faults, with_kernels
 from staffel.plan.failures import Delays, Outlook
 from staffel.plan.forecast import Plan, plan_on
 from staffel.plan.gpus import smallest
+from staffel.plan.layouts import changes
+from staffel.plan.machine import Machine
 from staffel.plan.methods import Method, methods
 from staffel.plan.remedies import Remedy, remedies
 from staffel.plan.saving import Room, host_memory_fault, room_for_saves
 from staffel.plan.search import (
     Candidate,
     TooManyLayoutsError,
-    beyond_limits,
+    any_valid_layout,
     least_for_deadline,
     least_that_fits,
     search,
@@ -39,6 +42,7 @@ class Question:
 
 @dataclass(frozen=True)
 class Answer:
+    given: Spec  # Every proposal is a change of this. The plan is for another only if its layout is not valid.
     plan: Plan
     expected: Outlook
     best: Outlook
@@ -56,10 +60,15 @@ def answer(spec: Spec, warnings: list[str], question: Question) -> Answer:
     machine, days, delays = machine_for(spec), question.deadline_days, question.delays
     if days and not spec.on_gpus:
         raise InputError(f"--deadline counts GPUs, and site {spec.site.name} has none. Name a kind with --gpu.")
-    plan, room = plan_on(spec, machine), room_for_saves(spec)
     layouts = search(spec, machine) if question.search else []
+    planned, faults = spec, layout_faults(spec)
+    if faults:
+        planned = layouts[0].spec if layouts else _some_other_layout(spec, machine, faults)
+        instead = f"The spec's own layout is not valid, so the plan is for {' '.join(changes(spec, planned))}."
+        warnings = [*warnings, f"{instead} {' '.join(faults)}"]
+    plan, room = plan_on(planned, machine), room_for_saves(planned)
     in_time = least_for_deadline(spec, machine, days, delays) if days else None
-    too_large = [fault for each in (plan, in_time) if each for fault in beyond_limits(each.spec)]
+    too_large = size_faults(spec)
     unsearched: list[str] = []
 
     def if_within_bounds(name: str, find: Callable[[], _Found]) -> _Found | None:
@@ -71,9 +80,10 @@ def answer(spec: Spec, warnings: list[str], question: Question) -> Answer:
             too_large.append(str(refusal))
             return None
 
-    ways_to_fit = None if plan.fits else if_within_bounds("remedies", lambda: remedies(plan))
+    ways_to_fit = None if plan.fits else if_within_bounds("remedies", lambda: remedies(plan, given=spec))
     least = if_within_bounds("least", lambda: least_that_fits(spec)) if spec.on_gpus else None
     return Answer(
+        given=spec,
         plan=plan,
         expected=plan.expected(delays),
         best=plan.at_best(delays),
@@ -82,10 +92,16 @@ def answer(spec: Spec, warnings: list[str], question: Question) -> Answer:
         least=least,
         in_time=in_time,
         layouts=layouts,
-        methods=methods(spec),
+        methods=methods(planned),
         warnings=[*warnings, *dict.fromkeys(too_large), *_cautions(plan)],
         unsearched=unsearched,
     )
+
+
+def _some_other_layout(spec: Spec, machine: Machine, faults: list[str]) -> Spec:
+    if other := any_valid_layout(spec, machine):
+        return other
+    raise InputError("\n".join([*faults, f"No other layout is valid on these {spec.ranks} ranks either."]))
 
 
 def smallest_that_fits(answers: list[Answer]) -> str | None:
@@ -99,6 +115,8 @@ def _cautions(plan: Plan) -> Iterator[str]:
         yield f"{spec.site.name} has no GPUs, and a CPU's speed is a guess. Name a GPU with --gpu, or --calibrate."
     if not plan.is_gpu_certain:
         yield f"The site's {spec.site.node.gpu_model} is taken as {plan.machine.gpu.name}. If it is not, add --gpu."
+    if plan.fits and lacks_engine(spec) and not plan_on(with_kernels(spec, "torch"), plan.machine).fits:
+        yield "`submit` would refuse this layout: it fits only with Transformer Engine, which this Python lacks."
     if fault := host_memory_fault(spec):
         yield fault
     for name in _NOT_MODELLED:

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,11 +70,16 @@ def as_specified(spec: Spec, step_seconds: float, job_seconds: float, delays: De
     return outlook(spec, step_seconds, job_seconds, delays, min(*intervals, job_seconds), spares)
 
 
-def at_best(spec: Spec, step_seconds: float, job_seconds: float, delays: Delays) -> Outlook:
-    """Spares are worth it while they shorten the run by a greater share than they add to its nodes."""
+def at_best(
+    spec: Spec, step_seconds: float, job_seconds: float, delays: Delays, takes: Callable[[int], bool]
+) -> Outlook:
+    """Spares are worth it while they shorten the run by a greater share than they add to its nodes.
+
+    `takes` says whether the site takes the job with so many spares.
+    """
     interval = min(max(_best_interval(spec, delays), step_seconds), job_seconds, spec.train.steps * step_seconds)
     counts = range(min(_MOST_SPARES, spec.job.nodes // 8) + 1 if spec.on_slurm else 1)
-    options = [outlook(spec, step_seconds, job_seconds, delays, interval, spares) for spares in counts]
+    options = [outlook(spec, step_seconds, job_seconds, delays, interval, spares) for spares in counts if takes(spares)]
     return min(options, key=lambda each: each.days * (spec.job.nodes + each.spare_nodes))
 
 

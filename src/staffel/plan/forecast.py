@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from staffel.plan import failures
+from staffel.plan.acceptance import size_faults, with_job
 from staffel.plan.costs import costs_of
 from staffel.plan.failures import DAY, Delays, Outlook
 from staffel.plan.gpus import gpus_called
@@ -30,6 +31,8 @@ class Plan:
     machine: Machine
     stages: list[StageMemory]
     step: StepTime
+    # Whether `spec` has the torch kernels only because the ranks lack the engine that `auto` would take.
+    is_auto: bool = False
 
     @property
     def peak_gib(self) -> float:
@@ -92,7 +95,12 @@ class Plan:
 
     def at_best(self, delays: Delays | None = None) -> Outlook:
         """With the best checkpoint interval and number of spares."""
-        return failures.at_best(self.spec, self._mean_step_seconds, self._job_seconds, delays or Delays())
+        return failures.at_best(self.spec, self._mean_step_seconds, self._job_seconds, delays or Delays(), self._takes)
+
+    def _takes(self, spares: int) -> bool:
+        """Whether the site takes so many spares. A job that it refuses even without them is planned with any."""
+        without, with_them = (size_faults(with_job(self.spec, spare_nodes=count)) for count in (0, spares))
+        return bool(without) or not with_them
 
     @property
     def _job_seconds(self) -> float:

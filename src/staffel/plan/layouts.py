@@ -1,4 +1,4 @@
-"""Every valid way to lay a spec's model and batch over its ranks."""
+"""Every way to divide a spec's model and batch among its ranks. The search drops those that `submit` refuses."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from staffel.spec.schema import Spec
 from staffel.spec.stages import spread
 
 _KEYS = {
-    "job": ("nodes", "ranks_per_node"),
+    "job": ("nodes", "ranks_per_node", "partition"),
     "parallel": ("tensor", "pipeline", "virtual_pipeline", "split", "context", "sequence", "recompute"),
     "train": ("micro_batch",),
 }
@@ -23,13 +23,15 @@ def shardings(spec: Spec) -> Iterator[tuple[Spec, list[int]]]:
     """Each choice of what shapes a layer's work, with the numbers of stages that can go with it."""
     model, batch = spec.model, ramp.common_divisor(spec.train)
     widest = math.gcd(model.heads, model.query_groups, model.ffn, model.padded_vocab, spec.ranks)
+    # The spec's own pipeline need not be valid.
+    unstaged = dataclasses.replace(spec.parallel, pipeline=1, virtual_pipeline=1, split="even")
     for tensor in [1] if spec.lora.rank else _divisors(widest):
         for context in _divisors(spec.ranks // tensor):
             if context > 1 and (model.seq % (2 * context) or model.seq // context < _LEAST_CONTEXT_TOKENS):
                 continue
             rest = spec.ranks // (tensor * context)
             sequence = model.seq % (context * tensor) == 0 if tensor > 1 else spec.parallel.sequence
-            parallel = dataclasses.replace(spec.parallel, tensor=tensor, context=context, sequence=sequence)
+            parallel = dataclasses.replace(unstaged, tensor=tensor, context=context, sequence=sequence)
             depths = [stages for stages in _divisors(rest) if stages <= model.layers]
             for micro_batch in _divisors(batch):
                 if fitting := [stages for stages in depths if batch % (rest // stages * micro_batch) == 0]:
@@ -84,7 +86,9 @@ def _settings(spec: Spec) -> dict[str, str]:
 
 def _typed(value: object) -> str:
     """A list goes without brackets, which a shell would take for a pattern."""
-    return ",".join(map(str, value)) if isinstance(value, list) else str(value).lower()
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 @functools.lru_cache(4096)

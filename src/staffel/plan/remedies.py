@@ -1,13 +1,13 @@
 """The cheapest changes that make a spec fit. None of them changes what is trained."""
 
-import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from staffel.plan.acceptance import layout_faults, size_faults, with_job, with_kernels
 from staffel.plan.forecast import Plan
 from staffel.plan.layouts import changes
 from staffel.plan.machine import machine_of
-from staffel.plan.search import Candidate, Effort, beyond_limits, resized, search
+from staffel.plan.search import Candidate, Effort, resized, search
 from staffel.spec.schema import Spec
 
 # After a run out of memory, a remedy needs at most this share of what the plan gave for that run.
@@ -27,26 +27,28 @@ class Remedy:
         return f"{' '.join(self.overrides)}  # {self.needed_gib:.1f} GiB, {self.step_seconds:,.2f} s a step"
 
 
-def remedies(plan: Plan, *, ran_out: bool = False) -> list[Remedy]:
+def remedies(plan: Plan, *, ran_out: bool = False, given: Spec | None = None) -> list[Remedy]:
     """The fewest changes first, then more that are faster. More GPUs only if nothing else helps, and the site has them.
 
-    `ran_out` says that a real run of this spec ran out of memory, whatever the plan thinks.
+    `ran_out` says that a real run of this spec ran out of memory, whatever the plan thinks. The changes are
+    those of `given`, if that is not the plan's spec.
     """
     most_gib = plan.machine.gpu.memory_gib
     most_gib = min(most_gib, _CLEARLY_LESS * plan.needed_gib) if ran_out else most_gib
     effort = Effort()
     for sized in _sizes(plan.spec):
-        if (machine := machine_of(sized)) and (found := search(sized, machine, most_gib, effort)):
-            return _cheapest(plan.spec, found)
+        found = search(sized, machine, most_gib, effort) if (machine := machine_of(sized)) else []
+        if plan.is_auto:
+            found = [each for each in found if not layout_faults(with_kernels(each.spec, "auto"))]
+        if found:
+            return _cheapest(given or plan.spec, found)
     return []
 
 
 def _sizes(spec: Spec) -> Iterator[Spec]:
     yield spec
-    whole_nodes = dataclasses.replace(spec.job, ranks_per_node=spec.site.node.gpus or spec.job.ranks_per_node)
-    for sized in resized(dataclasses.replace(spec, job=whole_nodes), spec.ranks + 1):
-        if not beyond_limits(sized) and (spec.on_slurm or sized.job.nodes == 1):
-            yield sized
+    whole_nodes = with_job(spec, ranks_per_node=spec.site.node.gpus or spec.job.ranks_per_node)
+    yield from (sized for sized in resized(whole_nodes, spec.ranks + 1) if not size_faults(sized))
 
 
 def _cheapest(spec: Spec, fastest_first: list[Candidate]) -> list[Remedy]:

@@ -1,11 +1,13 @@
 """Ranks the layouts that fit, and finds how many GPUs a spec needs."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from staffel.errors import InputError
+from staffel.plan.acceptance import admitted, lacks_engine, layout_faults, with_job, with_kernels
 from staffel.plan.activations import Footprint, footprint_of
 from staffel.plan.costs import Costs, costs_of
 from staffel.plan.failures import DAY, Delays
@@ -17,8 +19,6 @@ from staffel.plan.parameters import step_flops, trained_parameters
 from staffel.plan.saving import host_memory_fault
 from staffel.plan.step import least_step_seconds, step_time
 from staffel.spec import ramp
-from staffel.spec.findings import Findings
-from staffel.spec.limits import check_limits
 from staffel.spec.schema import Spec
 
 MOST_GPUS = 16384
@@ -79,7 +79,7 @@ class Candidate:
 def search(
     spec: Spec, machine: Machine, most_gib: float | None = None, effort: Effort | None = None
 ) -> list[Candidate]:
-    """The layouts on the spec's ranks that fit the GPU, or `most_gib` of it, and whose checkpoints fit the host.
+    """The valid layouts on the spec's ranks that fit the GPU, or `most_gib` of it, and whose checkpoints fit the host.
 
     The fastest is first. Raises TooManyLayoutsError, as do all the searches.
     """
@@ -89,8 +89,19 @@ def search(
     return sorted((each for choice in choices for each in _candidates(choice, machine, most_gib)), key=_rank)
 
 
+def any_valid_layout(spec: Spec, machine: Machine) -> Spec | None:
+    """Return the spec in a layout that `submit`'s rules allow on its ranks, whether or not that fits."""
+    layouts = (
+        layout
+        for choice in _choices(spec, machine, math.inf)
+        for stages in choice.depths
+        for layout in pipelines(choice.spec, stages, choice.costs)
+    )
+    return next((each for each in itertools.islice(layouts, MOST_LAYOUTS) if not layout_faults(each)), None)
+
+
 def least_that_fits(spec: Spec) -> Plan | None:
-    """The fastest layout on the fewest GPUs."""
+    """The fastest layout on the fewest GPUs that the site takes."""
     return next(_best_of_each_size(spec, 1), None)
 
 
@@ -108,18 +119,12 @@ def resized(spec: Spec, least_gpus: float) -> Iterator[Spec]:
     counts = sorted({digits << shift for digits in range(1, 16) for shift in range(MOST_GPUS.bit_length())})
     for nodes, ranks in [*((1, ranks) for ranks in range(1, per_node)), *((nodes, per_node) for nodes in counts)]:
         if least_gpus <= nodes * ranks <= MOST_GPUS:
-            yield dataclasses.replace(spec, job=dataclasses.replace(spec.job, nodes=nodes, ranks_per_node=ranks))
-
-
-def beyond_limits(spec: Spec) -> list[str]:
-    """Why the site's queue would not take a job of this size."""
-    check_limits(spec, findings := Findings())
-    return [error.removeprefix(": ") for error in findings.errors]
+            yield with_job(spec, nodes=nodes, ranks_per_node=ranks)
 
 
 def _best_of_each_size(spec: Spec, least_gpus: float, most_seconds: float = math.inf) -> Iterator[Plan]:
     effort = Effort()
-    for sized in resized(spec, least_gpus):
+    for sized in filter(None, (admitted(each, spec) for each in resized(spec, least_gpus))):
         if (machine := machine_of(sized)) and (best := _fastest(sized, machine, most_seconds, effort)):
             yield plan_on(best.spec, machine)
 
@@ -165,7 +170,15 @@ def _bounded_shardings(spec: Spec) -> list[tuple[Spec, list[int]]]:
 
 
 def _candidates(choice: _Choice, machine: Machine, most_gib: float) -> Iterator[Candidate]:
+    # Where the ranks are known to lack Transformer Engine, `submit` holds the torch kernels against the GPU.
+    without_engine = footprint_of(with_kernels(choice.spec, "torch")) if lacks_engine(choice.spec) else None
     for layout in (each for stages in choice.depths for each in pipelines(choice.spec, stages, choice.costs)):
-        needed = needed_gib(layout, peak_gib(layout, choice.footprint))
-        if needed <= most_gib and not host_memory_fault(layout):
+        needed = _needed_gib(layout, choice.footprint)
+        if needed > most_gib or host_memory_fault(layout) or layout_faults(layout):
+            continue
+        if not without_engine or _needed_gib(with_kernels(layout, "torch"), without_engine) <= most_gib:
             yield Candidate(layout, step_time(layout, machine, choice.costs).seconds, needed)
+
+
+def _needed_gib(layout: Spec, footprint: Footprint) -> float:
+    return needed_gib(layout, peak_gib(layout, footprint))

@@ -2,20 +2,24 @@
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from staffel.errors import InputError
+from staffel.data.tokenfile import TokenFile, find_prefixes
+from staffel.errors import InputError, StaffelError
+from staffel.plan.acceptance import SUPPOSED_SITE, layout_faults
 from staffel.plan.gpus import Gpu, catalogue, find_gpu, gpus_called
 from staffel.plan.machine import Machine, machine_of
 from staffel.run import registry
 from staffel.run.directory import Run
 from staffel.run.heritage import heritage
 from staffel.spec import layers
+from staffel.spec.derive import BUILTIN
 from staffel.spec.findings import Findings, either, nearest
 from staffel.spec.limits import time_limit
 from staffel.spec.load import Origins, amend_spec, load_spec
 from staffel.spec.schema import Spec
-from staffel.spec.validate import validate
+from staffel.spec.validate import check_all_but_layout, check_layout
 
 _SOME_STEPS, _MOST_NODE_GPUS = 1000, 8
 # Nothing in a plan depends on these, so their faults are not its business.
@@ -23,19 +27,25 @@ _UNUSED = ("data.sets", "run_dir", "job.account", "container.image", "site.node.
 _OWN_SHAPE = "The plan goes by the spec's own model keys, since its origin is not at hand."
 
 
-def load(target: str, overrides: Sequence[str], gpu: Gpu | None) -> tuple[Spec, list[str]]:
-    """A valid spec, and the warnings about its layout. `target` is a spec, or a run."""
+def load(target: str, overrides: Sequence[str], gpu: Gpu | None, *, any_layout: bool = False) -> tuple[Spec, list[str]]:
+    """A valid spec, and the warnings about its layout. `target` is a spec, or a run.
+
+    With `any_layout`, all but the layout is valid.
+    """
     findings = Findings(dry_run=True)
     spec, origins = _read(target, overrides, findings)
     if not {"train.steps", "train.tokens"} & set(origins.chosen) and not spec.train.steps:
-        spec, warnings = load(target, [*overrides, f"train.steps={_SOME_STEPS}"], gpu)
+        spec, warnings = load(target, [*overrides, f"train.steps={_SOME_STEPS}"], gpu, any_layout=any_layout)
         return spec, [*warnings, f"The run has no length, so the plan is for {_SOME_STEPS:,} steps."]
     if gpu:
         _suppose(spec, origins, gpu)
     for key in _UNUSED:
         findings.discard(key)
+    spec.train.document_attention |= _has_examples(spec)
     # What a partition allows is no reason not to plan.
-    validate(dataclasses.replace(spec, site=dataclasses.replace(spec.site, partitions={})), findings)
+    check_all_but_layout(dataclasses.replace(spec, site=dataclasses.replace(spec.site, partitions={})), findings)
+    if not any_layout or findings.errors or not layout_faults(spec):
+        check_layout(spec, findings)
     if findings.errors and not spec.on_slurm and spec.job.nodes > 1:
         findings.errors.append("To plan for GPUs that are not here, name them with --gpu.")
     findings.refuse_if_errors()
@@ -89,6 +99,17 @@ def _read_file(path: Path, overrides: Sequence[str], findings: Findings) -> tupl
         return alone
 
 
+def _has_examples(spec: Spec) -> bool:
+    """Whether a set that is at hand has tokenised examples, for which `submit` turns on document attention."""
+    for data_set in spec.data.sets + spec.validation.sets:
+        for path in (path for path in data_set.paths if path and not path.startswith(BUILTIN)):
+            # A plan needs no data. `submit` refuses a set that mixes examples and text, so one file tells.
+            with suppress(StaffelError, OSError):
+                if TokenFile.open(find_prefixes(path, spec.data.root or "/")[0]).has_examples:
+                    return True
+    return False
+
+
 def _suppose(spec: Spec, origins: Origins, gpu: Gpu) -> None:
     """Put the spec on nodes of this GPU. What the site says holds only for its own, unless the spec says it."""
     site, job, own = spec.site, spec.job, gpus_called(spec.site.node.gpu_model)
@@ -101,7 +122,7 @@ def _suppose(spec: Spec, origins: Origins, gpu: Gpu) -> None:
     site.node = dataclasses.replace(site.node, gpus=job.ranks_per_node, cores=job.ranks_per_node, pinning=[])
     # The comparison is with jobs of the same length.
     job.time = time_limit(spec)
-    site.name, site.scheduler, site.partitions = "a supposed cluster", "slurm", {}
+    site.name, site.scheduler, site.partitions = SUPPOSED_SITE, "slurm", {}
     chosen = origins.chosen
     site.node.memory_gib = site.node.memory_gib if "site.node.memory_gib" in chosen else None
     site.network.gigabits = site.network.gigabits if "site.network.gigabits" in chosen else None

@@ -1,9 +1,9 @@
 """Holds a spec against its plan, before it queues and after it has run out of memory."""
 
 import dataclasses
-import importlib.util
 from collections.abc import Sequence
 
+from staffel.plan.acceptance import lacks_engine, with_kernels
 from staffel.plan.forecast import Plan, plan_of
 from staffel.plan.saving import host_memory_fault
 from staffel.run.directory import Submission
@@ -20,10 +20,10 @@ _SIZE_KEYS = ("job.nodes", "job.ranks_per_node", "container.image")
 
 def plan_for(spec: Spec) -> Plan | None:
     """Where the ranks run this very Python, it is known whether they have Transformer Engine."""
-    is_ours = spec.on_gpus and not spec.container.image and not spec.job.python and spec.train.kernels == "auto"
-    if is_ours and not importlib.util.find_spec("transformer_engine"):
-        spec = dataclasses.replace(spec, train=dataclasses.replace(spec.train, kernels="torch"))
-    return plan_of(spec)
+    if not lacks_engine(spec):
+        return plan_of(spec)
+    plan = plan_of(with_kernels(spec, "torch"))
+    return plan and dataclasses.replace(plan, is_auto=True)
 
 
 def check_host_memory(spec: Spec, findings: Findings, *, is_vouched: bool) -> None:
