@@ -5,6 +5,7 @@ import json
 import pytest
 from support.planning import spec_of
 
+from staffel.errors import InputError
 from staffel.spec.findings import Findings
 from staffel.spec.megatron_fields import check_ignored_fields
 
@@ -36,3 +37,14 @@ def test_an_ignored_field_is_refused_unless_the_run_has_had_it(field, others):
     assert errors(both, before=others) == [error]
     assert errors(both, before=both) == []
     assert not others or errors(field) == []
+
+
+def test_submit_refuses_it_in_a_new_run_and_goes_on_with_a_stored_one(lab, monkeypatch):
+    settings = ("run_dir=run", "megatron.apply_residual_connection_post_layernorm=true")
+    with pytest.raises(InputError, match="would be ignored"):
+        lab.freeze(lab.spec, *settings)
+    with monkeypatch.context() as earlier:
+        earlier.setattr("staffel.submit.proposal.check_ignored_fields", lambda *_: None)
+        run = lab.freeze(lab.spec, *settings).run
+    run.submitted().record("ended", state="failed", cause="memory", detail="")
+    assert lab.freeze(run.path).spec().megatron == {"apply_residual_connection_post_layernorm": True}

@@ -109,8 +109,6 @@ def prepare_lora(order: Order, checkpoint: Checkpoint, spec: Spec, warn: Warn, r
         if base.loss(origin, checkpoint.manifest.base):
             with sharing.writing_to(order.run):
                 regain_base(spec, order.run, checkpoint.manifest.base, report)
-        if spec.lora.is_quantised:
-            warn(f"The adapters were trained on a {spec.lora.base} base, and are merged into the unquantised one.")
     elif not base.published_name(origin):
         warn("The adapter names no base, since the run has none from Hugging Face. Load it onto an export of its base.")
     elif (origin / CONFIG).exists() and (keys := differing_keys(spec, model_keys(read_config(str(origin))))):

@@ -29,6 +29,7 @@ from staffel.spec.changes import Change, Weight, spec_changes
 from staffel.spec.findings import Findings
 from staffel.spec.kinds import PathText
 from staffel.spec.load import Origins
+from staffel.spec.megatron_fields import check_ignored_fields
 from staffel.spec.schema import InitFrom, Spec
 from staffel.spec.validate import validate
 from staffel.submit import continuation, fit, live, lora, survey
@@ -150,6 +151,7 @@ def propose(
     origin = Origin.lacked_by(spec, last, findings)
     parent = origin and origin.branches_from
     past = _Past.of(parent.submission if parent else last)
+    check_ignored_fields(spec, past.spec, findings)
     sharing.settle(spec, past.spec, is_named="share" in origins.chosen)
     # Where the spec comes from. With the weights alone, the parent's spec counts for the data and the tokenizer.
     source = _Past.of(origin.parent.submission) if origin and origin.parent and not past.spec else past
