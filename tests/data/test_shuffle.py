@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import staffel, staffel_json
-from support.texts import documents, write_jsonl
+from support.texts import documents, texts_of, write_jsonl
 
 from staffel.data import partial, piles
 from staffel.data import shuffle as shuffling
@@ -45,6 +45,7 @@ def shuffled(prefix="out", seed=0, progress=lambda *_: None):
     return Path(f"{prefix}.bin").read_bytes(), Path(f"{prefix}.idx").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_same_documents_come_in_an_order_that_mixes_the_shards(corpus):
     said = staffel_json("shuffle", "in", "--output", "out")
     found = documents("out")
@@ -93,6 +94,7 @@ def test_it_goes_on_after_any_number_of_kills_and_a_torn_write():
 
 
 @pytest.mark.usefixtures("corpus", "small_memory")
+@pytest.mark.slow
 @pytest.mark.parametrize("calls", [5, 45])
 @pytest.mark.parametrize("purged", ["*.ids", "*.entries", "mark.json", "marks", "ids", "lengths"])
 def test_a_purge_of_its_temporary_files_costs_only_time(calls, purged):
@@ -117,6 +119,7 @@ def test_a_source_that_changes_meanwhile_is_refused():
     assert not Path("out.idx").exists()
 
 
+@pytest.mark.slow
 def test_megatrons_sentences_stay_together_and_narrow_ids_are_widened():
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
@@ -170,3 +173,19 @@ def test_the_tokenizers_record_and_the_rights_carry_over_and_other_end_tokens_ar
     assert (record.tokenizer.name, record.documents, record.tokens) == ("bytes", 4, 10)
     assert {stat.S_IMODE(path.stat().st_mode) for path in Path().glob("out.*")} == {0o600}
     assert "different end tokens" in staffel("shuffle", "a", "c", "--output=mixed", status=2).stderr
+
+
+@pytest.mark.slow
+def test_tokenize_shuffles_across_its_files_and_leaves_nothing_behind():
+    texts = [f"{name}{number}" for name in "ab" for number in range(60)]
+    write_jsonl("text/a.jsonl", texts[:60])
+    write_jsonl("text/b.jsonl", texts[60:])
+    command = ("tokenize", "text", "--tokenizer=bytes", "--output=tokens/web")
+    said = staffel_json(*command, "--shuffle")
+    assert (said["documents"], said["tokenizer"]["name"]) == (120, "bytes")
+    assert sorted(found := texts_of("tokens/web")) == sorted(texts)
+    assert {text[0] for text in found[:20]} == {"a", "b"}
+    assert not list(Path("tokens").glob(".*"))
+    assert "done already" in staffel(*command, "--shuffle").stderr
+    assert "--overwrite" in staffel(*command, status=2).stderr
+    assert "--overwrite" in staffel(*command, "--shuffle", "--seed=1", status=2).stderr

@@ -4,10 +4,9 @@ import dataclasses
 import glob
 import itertools
 import json
-import os
 import re
 import shlex
-import signal
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,26 +14,26 @@ from typing import Any
 import click
 
 from staffel.bundled.extras import install_extra
+from staffel.cli import cpu_jobs
 from staffel.cli.output import Command, json_option, print_json, say
 from staffel.cli.progress import byte_progress
-from staffel.data import shards
+from staffel.cli.shuffle import carry_out
+from staffel.data import shards, shuffle
 from staffel.data import tokenize as tokenizing
 from staffel.data.chat import for_examples
 from staffel.data.inputs import find_inputs
 from staffel.data.preview import previews
-from staffel.data.provenance import Provenance
+from staffel.data.provenance import SUFFIX, Provenance
 from staffel.data.records import EXAMPLE, holds_examples
+from staffel.data.tokenfile import find_prefixes
 from staffel.data.tokenize import Order, Watcher
 from staffel.data.tokenizer import BYTES, Tokenizer, expanded, load_tokenizer
 from staffel.errors import InputError
-from staffel.spec.findings import Findings
-from staffel.spec.load import load_site
 from staffel.submit.tokenizing import Array
 from staffel.supervise.verdict import named
 
 _MOST_SHARDS, _MOST_JOBS = 1000, 16
 _COUNTS = ("documents", "tokens", "skipped", "empty", "special_tokens", "unknown_tokens")
-_KEYS = {"account": "job.account", "partition": "site.cpu_jobs.partition", "time": "site.cpu_jobs.time"}
 
 
 class _TokenizeCommand(Command):
@@ -79,6 +78,8 @@ def _names_files(pattern: str) -> bool:
 @click.option("--no-bos", is_flag=True, help="Start documents with no token.")
 @click.option("--special-tokens", is_flag=True, help="Read a special token's spelling in a text as that token.")
 @click.option("--chat-template", metavar="FILE", help="A Jinja template for instruction data. Unset: the tokenizer's.")
+@click.option("--shuffle", is_flag=True, help="Put the documents into a random order, in one token file.")
+@click.option("--seed", type=click.IntRange(0), help="With --shuffle: decides the order. Unset: 0.")
 @click.option("--skip-broken", is_flag=True, help="Report broken records and go on.")
 @click.option("--overwrite", is_flag=True, help="Replace token files that were made from something else.")
 @click.option("--workers", type=click.IntRange(1, 4096), help="Cores to use. Unset: all, or with --slurm the site's.")
@@ -87,10 +88,7 @@ def _names_files(pattern: str) -> bool:
     "--shards", type=click.IntRange(1, 99_999), help=f"With --slurm. Unset: one a file, up to {_MOST_SHARDS}."
 )
 @click.option("--jobs", type=click.IntRange(1), help=f"With --slurm: the array's size. Unset: up to {_MOST_JOBS}.")
-@click.option("--site", help="With --slurm. Unset: detected.")
-@click.option("--account", help="With --slurm. Unset: from your settings.")
-@click.option("--partition", help="With --slurm. Unset: the site's for CPU jobs.")
-@click.option("--time", help="With --slurm: each job's time limit.")
+@cpu_jobs.slurm_options
 @json_option
 def tokenize(
     files: tuple[str, ...], name: str, output: str | None, field: str | None, unit: str, as_json: bool, **options: Any
@@ -100,11 +98,13 @@ def tokenize(
     Chats are instruction data: `messages`, ShareGPT, Alpaca, or `prompt` and `completion`. JSON arrays and CSV are
     read too.
     """
-    if not options["slurm"] and (unused := [each for each in ("shards", "jobs", "site", *_KEYS) if options[each]]):
-        raise InputError(f"--{unused[0]} needs --slurm.")
+    cpu_jobs.check_slurm_options(options, "shards", "jobs")
+    if options["seed"] is not None and not options["shuffle"]:
+        raise InputError("--seed needs --shuffle.")
     if output is None and not options["show"]:
         raise InputError("Name the token files with --output PREFIX, or look at the first records with --show N.")
-    prefix = "" if output is None or options["show"] else _prefix(output, is_directory=options["slurm"])
+    is_directory = options["slurm"] and not options["shuffle"]
+    prefix = "" if output is None or options["show"] else cpu_jobs.output_prefix(output, is_directory=is_directory)
     order = Order(_inputs(files), prefix, field, unit)
     install_extra("data")
     are_examples = not field and holds_examples(Path(order.inputs[0]))
@@ -119,13 +119,8 @@ def tokenize(
     if options["show"]:
         _preview(order, tokenizer, options["show"], as_json, skip_broken=options["skip_broken"])
         return
-    try:
-        with byte_progress("tokenising") as report:
-            watcher = Watcher(report, lambda text: click.echo(text, err=True))
-            results = (_on_slurm if options["slurm"] else _here)(order, tokenizer, watcher, options)
-    except KeyboardInterrupt:
-        click.echo(f"{'The jobs go on' if options['slurm'] else 'Stopped'}. Run this again to continue.", err=True)
-        raise SystemExit(128 + signal.SIGINT) from None
+    with cpu_jobs.resumable(on_slurm=options["slurm"]):
+        results = (_tokenize_and_shuffle if options["shuffle"] else _tokenize)(order, tokenizer, options)
     _show(order.prefix, results, as_json, are_examples=order.unit == EXAMPLE)
 
 
@@ -148,17 +143,8 @@ def _inputs(patterns: Sequence[str]) -> list[str]:
     return [str(path.absolute()) for path in inputs]
 
 
-def _prefix(output: str, *, is_directory: bool) -> str:
-    prefix = os.path.abspath(expanded(output)).removesuffix(".bin").removesuffix(".idx")  # noqa: PTH100
-    if not is_directory and (Path(output).name in ("", "..", ".bin", ".idx") or output.endswith("/")):
-        raise InputError(f"--output {output} is a directory. Add a name for the files, as in {Path(output, 'web')}.")
-    if Path(f"{prefix}.idx" if is_directory else f"{prefix}/00000.idx").exists():
-        raise InputError(f"{output} was made {'without' if is_directory else 'with'} --slurm. Choose another --output.")
-    return prefix
-
-
 def _preview(order: Order, tokenizer: Tokenizer, count: int, as_json: bool, *, skip_broken: bool) -> None:
-    watcher, shown = Watcher(note=lambda text: click.echo(text, err=True)), []
+    watcher, shown = Watcher(note=cpu_jobs.note), []
     for preview in itertools.islice(previews(order, tokenizer, watcher, skip_broken=skip_broken), count):
         say("\n".join(preview.lines()))
         shown.append(dataclasses.asdict(preview))
@@ -166,6 +152,31 @@ def _preview(order: Order, tokenizer: Tokenizer, count: int, as_json: bool, *, s
         raise InputError("There is nothing to show: no record has a text, or an answer to learn.")
     if as_json:
         print_json({"shown": shown})
+
+
+def _tokenize(order: Order, tokenizer: Tokenizer, options: dict[str, Any]) -> list[Provenance]:
+    with byte_progress("tokenising") as report:
+        return (_on_slurm if options["slurm"] else _here)(order, tokenizer, Watcher(report, cpu_jobs.note), options)
+
+
+def _tokenize_and_shuffle(order: Order, tokenizer: Tokenizer, options: dict[str, Any]) -> list[Provenance]:
+    """The token files in the inputs' order lie in a hidden directory until they are shuffled."""
+    seed, output = options["seed"] or 0, Path(order.prefix)
+    recipe, hidden = (
+        shuffle.recipe_of(seed, order.recipes(tokenizer)[-1]),
+        output.with_name(f".{output.name}.unshuffled"),
+    )
+    if file := shuffle.result(order.prefix, recipe, overwrite=options["overwrite"]):
+        cpu_jobs.note("It is done already.")
+    else:
+        unshuffled = dataclasses.replace(order, prefix=str(hidden / ("shards" if options["slurm"] else "tokens")))
+        _tokenize(unshuffled, tokenizer, options | {"overwrite": True})
+        sources = find_prefixes(Path(unshuffled.prefix).name, str(hidden))
+        file = carry_out(shuffle.Shuffle(sources, order.prefix, seed, recipe), options)
+    shutil.rmtree(hidden, ignore_errors=True)
+    if not (record := Provenance.read(order.prefix, file.fingerprint)):
+        raise InputError(f"{order.prefix}{SUFFIX} is lost. Delete {order.prefix}.idx, and run this again.")
+    return [record]
 
 
 def _here(order: Order, tokenizer: Tokenizer, watcher: Watcher, options: dict[str, Any]) -> list[Provenance]:
@@ -177,10 +188,7 @@ def _here(order: Order, tokenizer: Tokenizer, watcher: Watcher, options: dict[st
 
 
 def _on_slurm(order: Order, tokenizer: Tokenizer, watcher: Watcher, options: dict[str, Any]) -> list[Provenance]:
-    keys = _KEYS | {"workers": "site.cpu_jobs.cores"}
-    overrides = [f"{key}={options[name]}" for name, key in keys.items() if options[name]]
-    spec = load_site(options["site"], overrides, findings := Findings(dry_run=True))
-    findings.refuse_if_errors()
+    spec = cpu_jobs.site_of(options)
     array = Array(shards.cut(order, options["shards"] or _MOST_SHARDS), tokenizer, watcher)
     if job_id := array.live_job():
         watcher.note(f"Job {job_id} is still at work on these shards.")
