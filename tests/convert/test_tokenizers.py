@@ -14,6 +14,7 @@ from staffel.data.tokenizer import load_tokenizer
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
 from staffel.spec.load import load_spec
+from staffel.submit.export import keep_tokenizer
 
 pytestmark = pytest.mark.slow
 AWKWARD = [
@@ -111,6 +112,20 @@ def test_control_symbols_that_the_training_read_are_read_by_the_export(lab, tmp_
     ids = exported(lab, tmp_path, path, overrides=learnt)("Debian<fim>Linux")["input_ids"]
     assert original.piece_to_id("<fim>") in ids
     assert [ids] == load_tokenizer(path, reads_special_tokens=True).encoder()(["Debian<fim>Linux"])
+
+
+def test_frozen_code_of_the_first_release_gets_files_that_load_without_spiece_model(lab, tmp_path, texts):
+    from transformers import AutoTokenizer
+
+    path, original = trained(tmp_path, texts, model_type="unigram")
+    keys = (f"run_dir={tmp_path / 'run'}", f"data.tokenizer={path}", "model.vocab=1500", "checkpoint.export=true")
+    submission = lab.freeze(lab.spec, *keys)
+    kept = tokenizer_files.kept_in(submission.run)
+    assert not AutoTokenizer.from_pretrained(kept).is_fast
+    (submission.code / "staffel/data/framing.py").unlink()
+    keep_tokenizer(submission.spec(), None, pytest.fail)
+    (kept / "spiece.model").unlink()
+    assert AutoTokenizer.from_pretrained(kept)("Debian").input_ids == original.encode("Debian")
 
 
 def test_bytes_stay_bytes(lab, tmp_path):

@@ -1,5 +1,6 @@
 """What `staffel tokenize` makes of start tokens, of special tokens' spellings, and of text that it cannot spell."""
 
+import errno
 import json
 from pathlib import Path
 
@@ -95,6 +96,27 @@ def test_sentencepiece_reads_control_symbols_and_a_user_defined_end_only_when_as
     assert [id_ for id_ in ids() if id_ in (control, end)] == [end]
     run("a.jsonl", "--eod=<ab>", "--special-tokens", "--overwrite", tokenizer="sp.model")
     assert model.id_to_piece(ids())[-5:] == ["<ba>", "b", "<ab>", "s", "<ab>"]
+
+
+def test_a_file_that_the_hub_fails_to_give_is_not_taken_for_missing(monkeypatch):
+    def download(_name, file):
+        if file == "tokenizer_config.json":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return Path("t", file)
+
+    save()
+    Path("t/special_tokens_map.json").write_text('{"eos_token": "<s>"}')
+    Path("t/config.json").write_text("{}")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert "No space left" in run(write_jsonl("a.jsonl", ["a"]), tokenizer="lab/model", status=2)["error"]
+
+
+def test_a_models_sentencepiece_file_starts_a_text_as_the_models_settings_say():
+    model = train_sentencepiece()
+    Path("sp.model").rename("tokenizer.model")
+    Path("tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    run(write_jsonl("a.jsonl", ["a bass"]), tokenizer="tokenizer.model")
+    assert ids() == model.encode("a bass", add_bos=True, add_eos=True)
 
 
 def test_an_ordinary_token_that_ends_documents_stays_text():

@@ -121,6 +121,11 @@ def test_imported_weights_get_their_start_token_unless_the_spec_says_otherwise(t
         proposal("data.sets=[bare, own]", target=run.path, accept_changes=True)
 
 
+def test_a_qwen_tokenizer_adds_the_start_token_that_only_the_training_had(train):
+    write_model(adds_bos=False, tokenizer_class="Qwen2Tokenizer", add_bos_token=False)
+    assert exported(train("run", "init_from=model", corpus("text", "--bos"))) == ([BEGIN], END)
+
+
 def test_files_without_a_record_are_judged_by_their_documents(train):
     write_model()
     for prefix, start in (("with", [BEGIN]), ("without", []), ("alike", [7])):

@@ -20,7 +20,7 @@ from staffel.data.tokenizer import (
 )
 from staffel.errors import InputError
 from staffel.run import base
-from staffel.run.directory import Run
+from staffel.run.directory import Run, Submission
 from staffel.spec.hugging_face import CONFIG, read_settings
 from staffel.spec.schema import Learnt, Spec
 
@@ -99,6 +99,14 @@ def published_generation(place: str) -> dict[str, Any]:
     generation |= read_settings(file_beside(place, GENERATION))
     ends = generation["eos_token_id"] if isinstance(generation["eos_token_id"], list) else [generation["eos_token_id"]]
     return generation | {"eos_token_id": [each for each in ends if isinstance(each, int)]}
+
+
+def for_code_of(submission: Submission, files: Files) -> Files:
+    """Return files that the submission's frozen code can export. The first release leaves out `spiece.model`."""
+    if "spiece.model" not in files or (submission.code / "staffel/data/framing.py").exists():
+        return files
+    settings = json.loads(files[SETTINGS]) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    return files | {SETTINGS: _as_json(settings, 1)}
 
 
 def _with_template(files: Files, template: str) -> Files:

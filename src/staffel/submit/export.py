@@ -54,7 +54,7 @@ def check_exports(spec: Spec, recorded: SharedIdentity | None, findings: Finding
 
 def keep_tokenizer(spec: Spec, recorded: SharedIdentity | None, warn: Warn) -> None:
     """For `submit`, after the origin is fetched. A copy from an earlier submit does if the tokenizer is gone."""
-    kept = tokenizer_files.kept_in(Run(Path(spec.run_dir)))
+    kept = tokenizer_files.kept_in(run := Run(Path(spec.run_dir)))
     if not spec.checkpoint.export:
         return shutil.rmtree(kept, ignore_errors=True)
     try:
@@ -64,6 +64,8 @@ def keep_tokenizer(spec: Spec, recorded: SharedIdentity | None, warn: Warn) -> N
             return None
         reason = str(error).removesuffix(tokenizer_files.WAYS_OUT)
         raise InputError(f"checkpoint.export: {reason}Correct data.tokenizer.") from None
+    if submission := run.last_submission():
+        files = tokenizer_files.for_code_of(submission, files)
     if not kept.is_dir() or tokenizer_files.read_files(kept) != files:
         tokenizer_files.write_files(files, draft := kept.with_name(f"{kept.name}.{os.urandom(4).hex()}"))
         shutil.rmtree(kept, ignore_errors=True)
