@@ -210,3 +210,11 @@ def test_token_files_of_the_first_release_are_kept_and_the_options_that_match_th
     Path("out.staffel.json").write_text(json.dumps({name: record[name] for name in old}))
     assert "as with --no-bos --special-tokens" in run("a.jsonl", status=2)["error"]
     assert "done already" in run("a.jsonl", "--no-bos", "--special-tokens")["stderr"]
+
+
+def test_what_a_tokenizer_without_an_unknown_token_drops_is_counted_or_refused(tmp_path):
+    tokenizer = write_tokenizer(tmp_path / "ascii")
+    write_jsonl("text.jsonl", ["A long English sentence with Gr\xfc\xdfe.", "\u6c34" * 30])
+    assert "text.jsonl:2: " in run("text.jsonl", tokenizer=tokenizer, status=2)["error"]
+    said = run("text.jsonl", "--skip-broken", tokenizer=tokenizer)
+    assert (said["documents"], said["skipped"], said["unknown_tokens"]) == (1, 1, 2)

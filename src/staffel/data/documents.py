@@ -28,8 +28,13 @@ class DocumentEncoder:
         """Encode a block of texts. One that gives no ids is left out."""
         encoded, unknown_id = self._codec.encode(texts), self._codec.unknown_id
         unknown_counts = [0 if unknown_id is None else ids.count(unknown_id) for ids in encoded]
-        with_unknown = [index for index, count in enumerate(unknown_counts) if count]
-        documents = Documents(broken=self._mostly_unknown(texts, with_unknown))
+        lost = {
+            index: _visible(self._codec.unknown_text(texts[index])) for index, it in enumerate(unknown_counts) if it
+        }
+        for index, count in enumerate(map(self._codec.dropped_characters, texts)):
+            if count:
+                lost[index] = unknown_counts[index] = count
+        documents = Documents(broken=self._mostly_unknown(texts, lost))
         for index, ids in enumerate(encoded):
             if ids and index not in documents.broken:
                 documents.ids.append(self._framed(ids))
@@ -42,14 +47,13 @@ class DocumentEncoder:
         bos, eod = self._identity.bos, self._identity.eod
         return [*ids, eod] if bos in (None, ids[0]) else [bos, *ids, eod]
 
-    def _mostly_unknown(self, texts: list[str], with_unknown: list[int]) -> dict[int, str]:
-        """Characters are counted, since a whole Chinese sentence may become one unknown token."""
-        lost = {index: _visible(self._codec.unknown_text(texts[index])) for index in with_unknown}
+    def _mostly_unknown(self, texts: list[str], lost: dict[int, int]) -> dict[int, str]:
+        """`lost` counts characters, since a whole Chinese sentence may become one unknown token."""
         mostly = [index for index in lost if 2 * lost[index] > _visible(texts[index])]
         is_the_rule = mostly and 2 * sum(lost.values()) > sum(map(_visible, texts))
         return {
             index: f"{self._identity.name} turns {lost[index]:,} of its {_visible(texts[index]):,} characters into "
-            "the unknown token, so such text needs another tokenizer"
+            "the unknown token or nothing, so such text needs another tokenizer"
             for index in mostly
             if is_the_rule or lost[index] >= _FEW_CHARACTERS
         }

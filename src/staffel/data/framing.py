@@ -2,9 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
-from staffel.data import header
 from staffel.data.corpus import TokenSet
 from staffel.data.provenance import Identity, Provenance
 from staffel.data.tokenfile import ANSWER, TokenFile
@@ -72,10 +70,8 @@ def _some(files: Sequence[TokenFile]) -> Sequence[TokenFile]:
 
 def _first_ids(file: TokenFile) -> list[int]:
     """Return the ids that start some documents from all over the file."""
-    with Path(f"{file.prefix}.idx").open("rb") as index:
-        shares = (place / _DOCUMENTS_A_FILE for place in range(_DOCUMENTS_A_FILE))
-        sequences = {0, *(header.document_end(index, file.sequences, share) for share in shares)}
-    starts = {file.token_at(sequence / max(1, file.sequences)) for sequence in sequences}
+    count = file.document_count()
+    starts = set(file.document_starts({count * place // _DOCUMENTS_A_FILE for place in range(_DOCUMENTS_A_FILE)}))
     return [int(file.read(start, 1)[0]) % ANSWER for start in starts if start < file.tokens]
 
 

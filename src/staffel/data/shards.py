@@ -51,7 +51,7 @@ class Plan:
         """One shard's failure does not hold up the others."""
         plan = read_json(self.path / "plan.json")
         chat = Chat(**plan["chat"]) if plan.get("chat") else None
-        tokenizer = Tokenizer(Identity(**plan["identity"]), (self.path / "tokenizer").read_bytes(), chat)
+        tokenizer = Tokenizer(Identity.from_json(plan["identity"]), (self.path / "tokenizer").read_bytes(), chat)
         for number in numbers:
             order = Order(**plan["orders"][number])
             try:

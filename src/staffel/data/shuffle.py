@@ -192,7 +192,8 @@ def _common_record(files: Sequence[TokenFile]) -> Provenance | None:
     known = {prefix: record for prefix, record in records.items() if record}
     if not known:
         return None
-    first, ours = next(iter(known.items()))
+    # If one file read special tokens in its texts, the whole has them.
+    first, ours = max(known.items(), key=lambda pair: pair[1].tokenizer.reads_special_tokens)
     for prefix, theirs in known.items():
         for name, words in _MUST_AGREE.items():
             if getattr(ours.tokenizer, name) != getattr(theirs.tokenizer, name):

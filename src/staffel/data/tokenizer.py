@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -117,6 +117,18 @@ class Tokenizer:
             # The unknown token's own spelling is no lost text.
             return "".join(part for part in parts if part.strip() not in self.special_spellings)
 
+        @cache
+        def is_dropped(character: str) -> bool:
+            tokens = backend.encode(character, add_special_tokens=False).tokens
+            is_kept = character.isspace() or character in "".join(tokens)
+            return not is_kept and all(map(_WHITE_SPACE.fullmatch, tokens))
+
+        def dropped_characters(text: str) -> int:
+            return sum(map(text.count, filter(is_dropped, set(text))))
+
+        # Without an unknown token, BPE leaves out what it cannot spell.
+        if model.get("type") == "BPE" and unknown_id is None:
+            return Codec(encode, dropped_characters=dropped_characters)
         # In GPT-2's descendants, one token may stand for the unknown and end documents.
         may_be_meant = unknown_id == self.identity.eod and self.identity.reads_special_tokens
         return Codec(encode, None if may_be_meant else unknown_id, unknown_text)
@@ -127,6 +139,7 @@ class Codec:
     encode: Encode
     unknown_id: int | None = None
     unknown_text: Callable[[str], str] = lambda _: ""  # Returns what of a text becomes the unknown token.
+    dropped_characters: Callable[[str], int] = lambda _: 0  # Counts those that become no token at all.
 
 
 @dataclass(frozen=True)

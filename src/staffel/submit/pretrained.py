@@ -19,7 +19,7 @@ from staffel.spec.pretrained import Pretrained
 from staffel.spec.schema import Spec
 
 # One changes these on purpose, as to extend the context.
-_MAY_DIFFER = ("model.rope_base", "model.rope_scaling", "model.norm_eps", "megatron.window_size", "data.tokenizer")
+_MAY_DIFFER = ("model.rope_base", "model.rope_scaling", "model.norm_eps", "megatron.window_size")
 _SAME_RATE = 0.02
 _OF_THE_TRAINING = {
     "train.global_batch": "global_batch_size",
@@ -103,7 +103,7 @@ def _compare(spec: Spec, model: Pretrained, findings: Findings) -> None:
         theirs = dict.fromkeys((f"megatron.{name}" for name in spec.megatron.keys() - NEUTRAL_FIELDS), False) | theirs
     for key in differing_keys(spec, theirs):
         own, other = _value(spec, key), theirs[key]
-        if key == "data.eod" or (key == "megatron.window_size" and model.config):
+        if key in ("data.eod", "data.tokenizer") or (key == "megatron.window_size" and model.config):
             continue
         if key == "model.tied" and model.config and not own:
             # The weights decide, since a config that ties may come with two matrices.
