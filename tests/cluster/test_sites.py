@@ -15,6 +15,8 @@ from staffel.spec import detect, layers
 from staffel.spec.findings import Findings
 from staffel.spec.load import load_site
 
+pytestmark = pytest.mark.slow
+
 slow = pytest.mark.slow
 PERSONAL = ("job.account=opengptx", "container.image=/images/torch.sif", "run_dir=/tmp/teuken")
 

@@ -21,6 +21,8 @@ from staffel.data.tokenizer import load_tokenizer
 from staffel.errors import InputError, StorageError
 from staffel.submit import delivery
 
+pytestmark = pytest.mark.slow
+
 OWN = ("data.root=.", "data.sets=[web]", "run_dir=run")
 IDS = np.random.default_rng(0).integers(1, 100, 200_000)
 # The fingerprint's eight probes all miss this token.
@@ -152,7 +154,6 @@ def test_an_untouched_file_costs_no_further_read(lab, monkeypatch):
     assert sizes == [18]
 
 
-@pytest.mark.slow
 def test_a_run_stops_at_changed_data_and_goes_on_only_with_consent(lab):
     submission = submit(lab, "train.steps=2")
     rewrite("web.bin")
@@ -169,7 +170,6 @@ def test_a_run_stops_at_changed_data_and_goes_on_only_with_consent(lab):
     assert len(series(lab.resume(run, "train.steps=3", accept_changes=True, assume_ended=True))) == 3
 
 
-@pytest.mark.slow
 def test_later_submissions_keep_the_checksums_of_a_large_file(lab, large):
     submission = submit(lab, "train.steps=2")
     reader(submission).guards[0].complete()

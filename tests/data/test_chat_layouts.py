@@ -104,6 +104,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_each_layout_in_each_format_gives_the_clean_files_tokens(layout):
     write_tokenizer(Path("tokenizer"), template())
     for name, write in WRITERS.items():
@@ -135,6 +136,7 @@ def test_plain_text_and_chats_do_not_go_into_one_token_file(name):
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.parquet", "a.csv", "lines.txt"])
+@pytest.mark.slow
 def test_submit_reads_what_tokenize_reads(lab, name):
     tokenizer = write_tokenizer(Path("tokenizer").absolute())
 

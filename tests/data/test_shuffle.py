@@ -17,6 +17,8 @@ from staffel.data.shuffle import Shuffle
 from staffel.data.tokenfile import TokenFile, write_token_file
 from staffel.errors import StorageError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def corpus():
@@ -45,7 +47,6 @@ def shuffled(prefix="out", seed=0, progress=lambda *_: None):
     return Path(f"{prefix}.bin").read_bytes(), Path(f"{prefix}.idx").read_bytes()
 
 
-@pytest.mark.slow
 def test_the_same_documents_come_in_an_order_that_mixes_the_shards(corpus):
     said = staffel_json("shuffle", "in", "--output", "out")
     found = documents("out")
@@ -94,7 +95,6 @@ def test_it_goes_on_after_any_number_of_kills_and_a_torn_write():
 
 
 @pytest.mark.usefixtures("corpus", "small_memory")
-@pytest.mark.slow
 @pytest.mark.parametrize("calls", [5, 45])
 @pytest.mark.parametrize("purged", ["*.ids", "*.entries", "mark.json", "marks", "ids", "lengths"])
 def test_a_purge_of_its_temporary_files_costs_only_time(calls, purged):
@@ -119,7 +119,6 @@ def test_a_source_that_changes_meanwhile_is_refused():
     assert not Path("out.idx").exists()
 
 
-@pytest.mark.slow
 def test_megatrons_sentences_stay_together_and_narrow_ids_are_widened():
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
@@ -143,7 +142,6 @@ def test_an_index_that_is_damaged_in_its_middle_is_refused():
         shuffled()
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("corpus")
 def test_only_its_own_result_counts_as_done_and_no_source_is_replaced():
     staffel("shuffle", "in", "--output=out")
@@ -157,7 +155,6 @@ def test_only_its_own_result_counts_as_done_and_no_source_is_replaced():
     assert "no .bin and .idx files" in staffel("shuffle", "nowhere", "--output=x", status=2).stderr
 
 
-@pytest.mark.slow
 def test_the_tokenizers_record_and_the_rights_carry_over_and_other_end_tokens_are_refused():
     for name, options in {"a": (), "b": (), "c": ("--eod=0",)}.items():
         staffel(
@@ -175,7 +172,6 @@ def test_the_tokenizers_record_and_the_rights_carry_over_and_other_end_tokens_ar
     assert "different end tokens" in staffel("shuffle", "a", "c", "--output=mixed", status=2).stderr
 
 
-@pytest.mark.slow
 def test_tokenize_shuffles_across_its_files_and_leaves_nothing_behind():
     texts = [f"{name}{number}" for name in "ab" for number in range(60)]
     write_jsonl("text/a.jsonl", texts[:60])

@@ -25,6 +25,8 @@ from staffel.submit.bench_variants import Sweep
 from staffel.submit.continuation import Consent
 from staffel.submit.summary import cautions
 
+pytestmark = pytest.mark.slow
+
 TO_ZERO = "optim.min_lr=0"
 
 
@@ -136,7 +138,6 @@ def test_a_live_change_is_judged_from_the_step_that_the_run_has_reached(lab, pro
     assert all(min(rates(propose(run.path, *words, *choice).spec, 7)) > 0 for choice in choices(refusal.value))
 
 
-@pytest.mark.slow
 def test_the_command_that_a_finished_run_prints_trains_on(lab, finished):
     line = staffel("submit", finished.path).stdout.partition("To train on: ")[2].splitlines()[0]
     words = shlex.split(line.replace("MORE", "13"))
@@ -174,7 +175,6 @@ def test_a_run_of_the_first_release_keeps_its_rates_to_its_last_step(released, p
     assert [change.key for change in found.changes] == ["the code"] * update_code
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not version("megatron-core").startswith("0.16."), reason="its own code knows no other")
 def test_the_code_that_a_run_keeps_trains_at_the_rates_that_submit_has_judged(released):
     refusal = staffel("submit", released.path, "train.steps=15", status=2).stderr
@@ -220,7 +220,6 @@ def random_schedule(draw, step):
     return [f"train.steps={steps}", *words]
 
 
-@pytest.mark.slow
 def test_any_series_of_schedules_has_rates_above_zero_or_is_refused_with_choices_that_work(lab, propose, monkeypatch):
     draw, accepted, refused = random.Random(0), 0, 0
     for number in range(6):

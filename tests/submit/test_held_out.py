@@ -15,6 +15,8 @@ from staffel.errors import InputError
 from staffel.submit.continuation import Consent
 from staffel.submit.proposal import propose
 
+pytestmark = pytest.mark.slow
+
 GERMAN, ENGLISH, SWEDISH, END = 1, 2, 3, 0
 
 
@@ -95,7 +97,6 @@ def test_with_validation_off_all_is_trained_on_until_it_is_turned_on_before_the_
     assert parts_of(lab.freeze(first.run.path, "validation.every_steps=5", assume_ended=True))[1].tokens > 0
 
 
-@pytest.mark.slow
 def test_what_a_run_has_trained_on_is_not_held_out_later(lab):
     write_token_file("other", documents_in(*[ENGLISH] * 50), 119)
     run = lab.train("validation.every_steps=0", "train.steps=4")
@@ -105,7 +106,6 @@ def test_what_a_run_has_trained_on_is_not_held_out_later(lab):
     assert list(run.metrics.read()[-1]["validation_losses"]) == ["other"]
 
 
-@pytest.mark.slow
 def test_a_shard_keeps_its_held_out_documents_whatever_happens_around_it(lab):
     def held_out(submission):
         shards = (shard for each in sets_to_read(submission) for shard in each.shards)

@@ -175,6 +175,7 @@ def test_moved_data_is_the_same_data_and_other_content_is_not(lab, finished, pro
         proposal(lab.spec, f"data.root={moved}", "train.steps=20", update=True)
 
 
+@pytest.mark.slow
 def test_a_further_validation_set_is_used_whole_and_kept_out_of_the_mean(lab, tmp_path):
     write_text_shard(tmp_path / "extra", "Something else entirely. " * 9)
     run = lab.train(f"validation.sets=[{tmp_path}/extra]")

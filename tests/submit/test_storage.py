@@ -180,6 +180,7 @@ def test_another_run_of_the_same_name_cannot_use_the_archive(lab, archived):
         lab.freeze(lab.spec, *ARCHIVED, "run_dir=another")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_not_pruned_while_the_archive_copies_it(lab, tmp_path):
     run = Run(shutil.copytree(lab.reference().path, tmp_path / "run", symlinks=True))
     assert Retention(run, Rules(1)).unneeded() == [checkpoints.path_of(run, 5)]

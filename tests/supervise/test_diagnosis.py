@@ -113,6 +113,7 @@ ENDED = "slurmstepd: error: *** JOB 7 ON a CANCELLED AT 2026-01-01T00:00:00"
         (None, "error: *** step 7.0 CANCELLED DUE TO TIME LIMIT ***", "job", "unknown"),
     ],
 )
+@pytest.mark.slow
 def test_only_a_persons_scancel_counts_as_one(lab, monkeypatch, state, log, recorded, cause):
     monkeypatch.setenv("PATH", "")
     submission = lab.freeze(lab.spec)
@@ -180,6 +181,7 @@ def handed_over(lab, event="handed_over"):
         (None, "", "", "handed_over", "preempted"),
     ],
 )
+@pytest.mark.slow
 def test_a_scancel_overrules_the_jobs_own_hand_over(lab, monkeypatch, tmp_path, state, accounted, log, recorded, cause):
     submission = handed_over(lab, recorded)
     submission.job_log("7").write_text(log)

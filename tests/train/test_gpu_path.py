@@ -45,6 +45,7 @@ def engine(monkeypatch):
     return engine
 
 
+@pytest.mark.slow
 def test_the_full_teuken_builds_on_512_ranks_with_its_published_size(teuken):
     assert teuken.ranks == 512
     first, last = (in_own_process(probes.parameters_of_rank, teuken, rank) for rank in (0, 511))
