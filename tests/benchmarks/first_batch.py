@@ -23,7 +23,7 @@ from staffel.submit.proposal import propose
 from staffel.submit.transaction import submit_unqueued
 from staffel.train.batches import Batches
 
-SHARDS, SHARD_TOKENS, DOCUMENTS = 1000, 4 * 10**9, 1000
+SHARDS, SHARD_TOKENS, DOCUMENTS = 1000, 4 * 10**9, 10_000
 
 
 def write_shards():
@@ -51,7 +51,9 @@ def main(directory):
     blend = ", ".join(f"{{name: s{tens}, path: '{tens:02}?', weight: {tens + 1.5}}}" for tens in range(SHARDS // 10))
     overrides = ["site=local", "job.nodes=1", "parallel={tensor: 1, pipeline: 1}", f"data.sets=[{blend}]"]
     with tempfile.TemporaryDirectory() as workshop:
-        submission = submit_unqueued(propose("teuken7b", overrides, Consent(), Path(workshop)), Path(workshop))
+        submission = submit_unqueued(
+            propose("teuken7b", overrides, Consent(assume_fits=True), Path(workshop)), Path(workshop)
+        )
     for step in (0, 1000, submission.spec().train.steps - 1):
         print(f"step {step:,}: {timed(partial(first_batch, submission, step)):.2f} s")
 

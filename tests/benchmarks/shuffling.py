@@ -1,4 +1,7 @@
-"""`staffel shuffle` against `staffel stage` of the same bytes: python -m benchmarks.shuffling DIRECTORY [PAIRS]"""
+"""`staffel shuffle` against `staffel stage` of the same bytes: python -m benchmarks.shuffling DIRECTORY [PAIRS]
+
+It needs 50 GB of disk.
+"""
 
 import io
 import os
@@ -57,7 +60,10 @@ def main(directory, pairs=5):
         staging = command(STAFFEL, "stage", name, "target")
         shuffling = command(STAFFEL, "shuffle", name, "--output=target/all")
         compare(f"2 GB with a median of {corpora[name][1]} tokens, staging", staging, shuffling, int(pairs), clear)
-    print(f"peak memory: {peak_megabytes('tenth'):.0f} MB for 0.2 GB, and {peak_megabytes('web'):.0f} MB for 2 GB")
+    write_corpus("tenfold", 2 * 10**10, 500)
+    for name, size in {"tenth": "0.2", "web": "2", "tenfold": "20"}.items():
+        print(f"peak memory for {size} GB: {peak_megabytes(name):.0f} MB")
+    clear()
 
 
 if __name__ == "__main__":

@@ -70,6 +70,10 @@ class Partial:
         if time.monotonic() - self._marked > _MARK_SECONDS:
             self.set_mark()
 
+    def start_writeback(self) -> None:
+        """Have Linux write to the disk now and drop what it has written, so that the next mark need not wait."""
+        os.posix_fadvise(self._ids.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     def set_mark(self) -> None:
         for file in (self._ids, self._lengths):
             file.flush()

@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,8 +22,9 @@ from staffel.run.directory import read_json, write_json
 MEMORY_BYTES = 1 << 25
 # What numpy's arrays take for each document in memory, besides its ids.
 DOCUMENT_BYTES = 64
-ALL_KEYS = range(1 << 64)
-_MOST_PILES = 512
+_ALL_KEYS = range(1 << 64)
+# More piles would make the writes too small for a parallel file system.
+_MOST_PILES = 256
 # Piles differ by chance, and one that is too large costs another pass.
 _FILL = 0.85
 _MARK_SECONDS = 10.0
@@ -84,6 +85,8 @@ class Pile:
         with naming(self.path), self._ids.open("ab") as ids, self._entries.open("ab") as table:
             ids.write(chunk.ids)
             table.write(entries.tobytes())
+            # Linux starts to write these pages to the disk at once, so the next mark need not wait for them.
+            os.posix_fadvise(ids.fileno(), self.size, 0, os.POSIX_FADV_DONTNEED)
         self.documents, self.size = self.documents + len(entries), self.size + len(chunk.ids)
 
     def sync(self) -> None:
@@ -129,38 +132,68 @@ def chunk_borders(sizes: NDArray[np.int64]) -> NDArray[np.intp]:
     return np.flatnonzero(np.diff(numbers)) + 1
 
 
+class Writer:
+    """Does one write at a time on a thread of its own, so that the next chunk is read and sorted meanwhile."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "writer")
+        self._pending: Future[None] = self._thread.submit(lambda: None)
+
+    def start(self, write: Callable[..., None], *arguments: object) -> None:
+        """Wait for the write before, and raise its error if it had one."""
+        self._pending.result()
+        self._pending = self._thread.submit(write, *arguments)
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._thread.shutdown()
+        if kind is None:
+            self._pending.result()
+
+
 class Output(Protocol):
-    next_key: int  # All documents with a lower key have been written.
+    first_key: int  # All documents with a lower key were written before a kill.
 
-    def write(self, chunk: Chunk, next_key: int) -> None: ...
-
-    def when_safe(self, action: Callable[[], None]) -> None:
-        """Call `action` once all that has been written would outlast a crash."""
+    def write(self, chunk: Chunk, next_key: int, when_safe: Callable[[], None]) -> None:
+        """Append the documents below `next_key`. Call `when_safe` once they would outlast a crash."""
 
 
-def sort_into(output: Output, source: Source, directory: Path, keys: range, moved: Callable[[int], None]) -> None:
+def sort_into(output: Output, source: Source, directory: Path, moved: Callable[[int], None]) -> None:
     """Write the documents in the order of their keys. After a kill, the same call goes on from what `directory` has.
 
     `moved` is told the bytes that the first dealing has put into piles.
     """
-    if output.next_key >= keys.stop:
-        pass
+    with Writer() as writer:
+        for pile, keys in _small_piles(source, directory, _ALL_KEYS, output.first_key, moved):
+            writer.start(output.write, _whole(pile).sorted(), keys.stop, pile.remove)
+
+
+def _small_piles(
+    source: Source, directory: Path, keys: range, first_key: int, moved: Callable[[int], None]
+) -> Iterator[tuple[Source, range]]:
+    """Yield the piles that fit in memory and are still to be written, in order and with their keys."""
+    if first_key >= keys.stop:
+        source.remove()
+        shutil.rmtree(directory, ignore_errors=True)
     elif (count := _pile_count(source)) == 1:
-        chunks = list(source.chunks(0))
-        whole = Chunk(
-            b"".join(chunk.ids for chunk in chunks),
-            np.concatenate([np.empty(0, np.uint64), *(chunk.keys for chunk in chunks)]),
-            np.concatenate([np.empty(0, np.int64), *(chunk.sizes for chunk in chunks)]),
-        )
-        output.write(whole.sorted(), keys.stop)
+        yield source, keys
     else:
         borders = [keys.start + (keys.stop - keys.start) * number // count for number in range(count + 1)]
         piles = _deal(source, directory, borders, moved)
         source.remove()
         for pile, (first, end) in zip(piles, itertools.pairwise(borders), strict=True):
-            sort_into(output, pile, pile.path, range(first, end), lambda _: None)
-    output.when_safe(source.remove)
-    output.when_safe(lambda: shutil.rmtree(directory, ignore_errors=True))
+            yield from _small_piles(pile, pile.path, range(first, end), first_key, lambda _: None)
+
+
+def _whole(source: Source) -> Chunk:
+    chunks = list(source.chunks(0))
+    return Chunk(
+        b"".join([chunk.ids for chunk in chunks]),
+        np.concatenate([np.empty(0, np.uint64), *(chunk.keys for chunk in chunks)]),
+        np.concatenate([np.empty(0, np.int64), *(chunk.sizes for chunk in chunks)]),
+    )
 
 
 def _pile_count(source: Source) -> int:
@@ -182,14 +215,20 @@ def _deal(source: Source, directory: Path, borders: list[int], moved: Callable[[
     for pile in piles:
         pile.cut_to_size()
     inner_borders, marked = np.array(borders[1:-1], np.uint64), time.monotonic()
-    for chunk in source.chunks(done):
-        for pile, part in zip(piles, chunk.sorted().split(inner_borders), strict=True):
+
+    def append(chunk: Chunk) -> None:
+        nonlocal marked
+        for pile, part in zip(piles, chunk.split(inner_borders), strict=True):
             if len(part.keys):
                 pile.append(part)
         moved(sum(pile.size for pile in piles))
         if time.monotonic() - marked > _MARK_SECONDS:
             _set_mark(mark, piles)
             marked = time.monotonic()
+
+    with Writer() as writer:
+        for chunk in source.chunks(done):
+            writer.start(append, chunk.sorted())
     _set_mark(mark, piles)
     return piles
 

@@ -93,7 +93,7 @@ class Shuffle:
             output = _Output(
                 partial, work, header.width(dtype), lambda done: progress(source.size + done, 2 * source.size)
             )
-            piles.sort_into(output, source, directory, piles.ALL_KEYS, lambda done: progress(done, 2 * source.size))
+            piles.sort_into(output, source, directory, lambda done: progress(done, 2 * source.size))
             written = partial.seal()
             if _versions(self.sources) != versions:
                 raise StorageError("A source has changed while it was read. Run this again once it is whole.")
@@ -138,20 +138,18 @@ class _Output:
         self._partial, self._recipe, self._width, self._progress = partial, recipe, width, progress
         self._waiting: list[Callable[[], None]] = []
         self._marked = time.monotonic()
-        self.next_key = partial.mark.record
+        self.first_key = partial.mark.record
 
-    def write(self, chunk: piles.Chunk, next_key: int) -> None:
+    def write(self, chunk: piles.Chunk, next_key: int, when_safe: Callable[[], None]) -> None:
         before, lengths = self._partial.mark, chunk.sizes // self._width
         if lengths.max(initial=0) >= 1 << 31:
             raise InputError(f"A document has {lengths.max():,} tokens, which is more than an index can hold.")
         documents, tokens = before.documents + len(lengths), before.tokens + int(lengths.sum())
         mark = Mark(self._recipe, record=next_key, documents=documents, tokens=tokens, done_bytes=tokens * self._width)
         self._partial.add(chunk.ids, lengths.astype("<i4").tobytes(), mark)
-        self.next_key = next_key
+        self._partial.start_writeback()
         self._progress(mark.done_bytes)
-
-    def when_safe(self, action: Callable[[], None]) -> None:
-        self._waiting.append(action)
+        self._waiting.append(when_safe)
         if time.monotonic() - self._marked > _MARK_SECONDS:
             self._partial.set_mark()
             for waiting in self._waiting:
