@@ -50,10 +50,14 @@ def main(directory):
     parallel_state.initialize_model_parallel()
     blend = ", ".join(f"{{name: s{tens}, path: '{tens:02}?', weight: {tens + 1.5}}}" for tens in range(SHARDS // 10))
     overrides = ["site=local", "job.nodes=1", "parallel={tensor: 1, pipeline: 1}", f"data.sets=[{blend}]"]
+    overrides.append("validation.split=0.005")
     with tempfile.TemporaryDirectory() as workshop:
         submission = submit_unqueued(
             propose("teuken7b", overrides, Consent(assume_fits=True), Path(workshop)), Path(workshop)
         )
+    print(
+        f"{sum(len(shard.validation_spans) for each in sets_to_read(submission) for shard in each.shards):,} held-out spans"
+    )
     for step in (0, 1000, submission.spec().train.steps - 1):
         print(f"step {step:,}: {timed(partial(first_batch, submission, step)):.2f} s")
 
