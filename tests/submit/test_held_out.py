@@ -166,3 +166,13 @@ def test_submit_tells_of_a_sorted_dataset(lab, manuals, order):
     with tempfile.TemporaryDirectory() as workshop:
         warnings = propose(str(lab.spec), keys, Consent(), Path(workshop)).warnings
     assert any("staffel shuffle" in each for each in warnings) == (order != "random")
+
+
+def test_a_branch_that_has_not_started_yet_keeps_its_parents_split(lab):
+    def spans(submission):
+        return [shard.training_spans for each in sets_to_read(submission) for shard in each.shards]
+
+    parent = lab.train("train.steps=4", "optim.decay_steps=10")
+    branch = lab.freeze(parent.path, "train.steps=6", branch="waiting")
+    changed = lab.freeze(branch.run.path, "validation.every_steps=0", assume_ended=True)
+    assert spans(changed) == spans(parent.last_submission())

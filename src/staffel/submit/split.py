@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from staffel.data.corpus import Shard, TokenSet
 from staffel.data.holdout import hold_out
 from staffel.data.tokenfile import TokenFile
+from staffel.run import evidence
 from staffel.run.directory import Submission
 from staffel.spec.schema import Spec
 
@@ -29,7 +30,7 @@ class Split:
         # A run whose first Staffel cut off the ends of its shards goes on so. That Staffel reads no other cut.
         if past and any(shard.held_out is None for shard in stored.values()):
             self._cuts_ends = is_same_split or not (past.code / "staffel/data/holdout.py").exists()
-        elif is_same_split and past and past.run.last_attempt():
+        elif is_same_split and past and (past.run.last_attempt() or evidence.of_a_checkpoint(past.run)):
             self._past, self._stored = past, stored
         elif is_same_split and spec.validation.every_steps:
             self._stored = {fingerprint: shard for fingerprint, shard in stored.items() if shard.holds_out}
