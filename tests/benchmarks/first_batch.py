@@ -55,9 +55,8 @@ def main(directory):
         submission = submit_unqueued(
             propose("teuken7b", overrides, Consent(assume_fits=True), Path(workshop)), Path(workshop)
         )
-    print(
-        f"{sum(len(shard.validation_spans) for each in sets_to_read(submission) for shard in each.shards):,} held-out spans"
-    )
+    spans = sum(len(shard.validation_spans) for each in sets_to_read(submission) for shard in each.shards)
+    print(f"{spans:,} held-out spans")
     for step in (0, 1000, submission.spec().train.steps - 1):
         print(f"step {step:,}: {timed(partial(first_batch, submission, step)):.2f} s")
 
