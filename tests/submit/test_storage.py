@@ -125,9 +125,9 @@ def test_a_purge_of_single_files_is_made_good_and_damage_in_the_archive_is_passe
     (archived.path / "run.json").unlink()
     archived.events.path.unlink()
     Run(archived.path).record("left", submission=1, job_id="7")
-    for each in checkpoints.committed(archived):
-        next(each.path.glob("*.distcp")).unlink()
-    file = next(Path("archive/small/checkpoints/step_0000006").glob("*.distcp"))
+    for path in checkpoints.all_directories(archived):
+        (path / "__0_0.distcp").unlink()
+    file = Path("archive/small/checkpoints/step_0000006/__0_0.distcp")
     file.write_bytes(bytes(file.stat().st_size))
     before = sorted(archived.path.rglob("*"))
     assert "would first bring" in staffel("submit", "run", "--dry-run").stderr

@@ -80,8 +80,10 @@ def test_loss_and_gradient_are_transformers_on_each_example_alone(one_rank, exam
 def test_an_epoch_has_each_example_once_and_validation_has_the_others(one_rank, examples):
     run, rows = one_rank
     epoch = sets_to_read(run.last_submission())[0].training(SEQ).windows
-    assert sorted(examples_in(rows[:epoch])) == sorted(examples[:-HELD_OUT])
-    loss = loss_of_each_alone(llama_at(run, 3), list(map(with_labels, examples[-HELD_OUT:])))
+    trained = examples_in(rows[:epoch])
+    held_out = set(examples) - set(trained)
+    assert (len(trained), len(held_out)) == (len(examples) - HELD_OUT, HELD_OUT)
+    loss = loss_of_each_alone(llama_at(run, 3), list(map(with_labels, held_out)))
     assert series(run, "validation_loss") == pytest.approx([loss.item()], abs=1e-5)
 
 

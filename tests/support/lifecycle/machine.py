@@ -132,6 +132,11 @@ class Sequence:
         if not (target := self._any_path()).exists():
             self._tell(f"cp -a {path.name} {target.name}")
             self._models[shutil.copytree(path, target, symlinks=True)] = self._models[path].copied()
+            # The copy keeps the submission of a command that is under way, even if the original then takes it back.
+            for command in (each for each in self._commands.values() if each.model is self._models[path]):
+                in_force = self._models[target].in_force
+                for key in [key for key in in_force if key in command.changes or "--update" in command.words]:
+                    del in_force[key]
 
     def _delete(self, path):
         self._tell(f"rm -r {path.name}")
