@@ -14,7 +14,7 @@ import pytest
 import sentencepiece
 import tokenizers
 from click.testing import CliRunner
-from support import STAFFEL, staffel_json, wait_for
+from support import STAFFEL, staffel, staffel_json, wait_for
 from support.chats import turn, write_records, write_tokenizer
 from support.texts import XLM_R, documents, sections, texts_of, write_jsonl
 
@@ -298,3 +298,11 @@ def test_the_tokens_are_transformers_own_for_any_workers_and_through_a_kill(manu
     expected = [[*ids, direct.eos_token_id] for ids in direct(texts, add_special_tokens=False).input_ids]
     assert documents("whole") == expected * 3
     assert not list(Path().glob(".*.partial"))
+
+
+@pytest.mark.slow
+def test_a_write_that_fails_names_the_output():
+    write_jsonl("a.jsonl", ["text " * 10_000])
+    limit = ("prlimit", "--fsize=20000")
+    said = staffel("tokenize", "a.jsonl", "--tokenizer=bytes", "--output=out", prefix=limit, status=1).stderr
+    assert "out.bin: File too large" in said

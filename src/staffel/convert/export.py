@@ -18,7 +18,7 @@ from staffel.convert.target import RECEIPT, drafting
 from staffel.convert.tokenizer_files import GENERATION, SETTINGS, Files, stop_ids, write_files
 from staffel.data.copier import Report, check_space
 from staffel.data.provenance import Identity
-from staffel.errors import InputError, NumericsError, StorageError
+from staffel.errors import InputError, NumericsError, StorageError, naming
 from staffel.run import base, checkpoints
 from staffel.run.checkpoints import Checkpoint
 from staffel.run.directory import Run, Submission, write_json
@@ -69,7 +69,7 @@ def recorded_tokenizer(submission: Submission) -> Identity | None:
 
 def export(order: Order, tokenizer: Files, report: Report = lambda *_: None) -> dict[str, Any]:
     """Returns the receipt. A live run may replace or thin the checkpoint meanwhile, and then it is read again."""
-    with checkpoints.holding(order.run, order.step):
+    with naming(order.target), checkpoints.holding(order.run, order.step):
         while True:
             checkpoint = checkpoint_at(order.run, order.step)
             try:

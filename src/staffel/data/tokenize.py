@@ -28,7 +28,7 @@ from staffel.data.provenance import Provenance
 from staffel.data.records import Block, Broken, Reader, json_of, text_of
 from staffel.data.tokenfile import dtype_for
 from staffel.data.tokenizer import Tokenizer
-from staffel.errors import InputError, StaffelError, StorageError
+from staffel.errors import InputError, StaffelError, StorageError, naming
 from staffel.run.journal import Journal
 from staffel.run.processes import die_with_parent
 from staffel.run.rights import Readers
@@ -125,7 +125,7 @@ def tokenize(
 ) -> Provenance:
     """Replaces what is at the prefix, once the new file is whole."""
     identity, recipes = tokenizer.identity, order.recipes(tokenizer)
-    with closing(Locks(workshop_of(order.prefix) / "lock")) as locks:
+    with naming(Path(f"{order.prefix}.bin")), closing(Locks(workshop_of(order.prefix) / "lock")) as locks:
         if not locks.take():
             raise InputError(f"Another process is writing {order.prefix}.bin. Wait for it, or end it.")
         dtype = dtype_of(tokenizer)

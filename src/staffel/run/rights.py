@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from staffel.errors import naming
 from staffel.run import acl
 
 # `BITS:RUN`: the bits that were taken out of the user's umask for a shared run, in octal, and that run's directory.
@@ -69,7 +70,7 @@ def replacing(path: Path, readers: Readers, mode: int = 0o666) -> Iterator[Binar
     """Yield a new file with the rights that `create` gives. It takes the place of `path` once it is whole."""
     draft = path.with_name(f".{path.name[:50]}.{os.urandom(4).hex()}")
     try:
-        with os.fdopen(create(draft, readers, mode), "wb") as file:
+        with naming(path), os.fdopen(create(draft, readers, mode), "wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
