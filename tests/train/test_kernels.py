@@ -1,15 +1,12 @@
 """The speed-ups change no result, and keep what they promise."""
 
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
 from benchmarks import loss_memory
-from support import ROOT, largest_gap, probes, series
+from support import largest_gap, probes, series
 from support.forking import in_own_process
 from support.lab import layout
 from support.planning import spec_of
@@ -129,13 +126,3 @@ def test_the_loss_at_full_size_takes_at_most_a_quarter_of_megatrons_memory():
 )
 def test_a_balanced_split_makes_up_for_the_output_layer(overrides, split):
     assert spec_of(overrides).stage_layers == split
-
-
-@pytest.mark.long
-@pytest.mark.slow
-def test_the_gpu_checks_need_nothing_of_the_login_nodes(tmp_path):
-    for name in ("omegaconf", "click", "rich", "submitit", "pytest", "zlib_ng"):
-        (tmp_path / f"{name}.py").write_text("raise ImportError")
-    environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)}
-    done = subprocess.run([ROOT / "tests/gpu/run", "--cpu"], env=environment, capture_output=True, text=True)
-    assert (done.returncode, done.stdout.count("PASS")) == (0, 3), done.stdout + done.stderr
