@@ -143,7 +143,7 @@ def test_submits_at_the_same_moment_queue_one_job(cluster):
         try:
             cluster.staffel("submit", "tiny", *HELD)
         except AssertionError as refusal:
-            assert re.search("Another submit|no second one", str(refusal))
+            assert re.search("Another submit|since this submit looked|no second one", str(refusal))
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(submit, range(4)))
