@@ -111,7 +111,7 @@ def test_control_symbols_that_the_training_read_are_read_by_the_export(lab, tmp_
     learnt = ("data.learnt.special_tokens=true", "data.learnt.stop_ids=[]")
     ids = exported(lab, tmp_path, path, overrides=learnt)("Debian<fim>Linux")["input_ids"]
     assert original.piece_to_id("<fim>") in ids
-    assert [ids] == load_tokenizer(path, reads_special_tokens=True).encoder()(["Debian<fim>Linux"])
+    assert [ids] == load_tokenizer(path, reads_special_tokens=True).codec().encode(["Debian<fim>Linux"])
 
 
 def test_frozen_code_of_the_first_release_gets_files_that_load_without_spiece_model(lab, tmp_path, texts):
@@ -144,7 +144,7 @@ def test_a_hugging_face_tokenizer_keeps_its_ids_and_loses_the_frame_that_trainin
     original.save("tokenizer.json")
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "T5Tokenizer", "eos_token": "</s>"}')
     tokenizer = exported(lab, tmp_path, str(tmp_path))
-    as_trained = load_tokenizer(str(tmp_path), reads_special_tokens=True).encoder()
+    as_trained = load_tokenizer(str(tmp_path), reads_special_tokens=True).codec().encode
     assert tokenizer(AWKWARD + texts)["input_ids"] == as_trained(AWKWARD + texts)
     assert tokenizer.eos_token_id == 1
 

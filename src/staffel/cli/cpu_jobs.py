@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
+from staffel.data.tokenizer import expanded
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
 from staffel.spec.load import load_site
@@ -49,7 +50,7 @@ def site_of(options: Mapping[str, Any]) -> Spec:
 
 
 def output_prefix(output: str, *, is_directory: bool = False) -> str:
-    prefix = os.path.abspath(os.path.expanduser(output)).removesuffix(".bin").removesuffix(".idx")  # noqa: PTH100, PTH111
+    prefix = os.path.abspath(expanded(output)).removesuffix(".bin").removesuffix(".idx")  # noqa: PTH100
     if not is_directory and (Path(output).name in ("", "..", ".bin", ".idx") or output.endswith("/")):
         raise InputError(f"--output {output} is a directory. Add a name for the files, as in {Path(output, 'web')}.")
     if Path(f"{prefix}.idx" if is_directory else f"{prefix}/00000.idx").exists():

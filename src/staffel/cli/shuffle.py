@@ -14,6 +14,7 @@ from staffel.cli.progress import byte_progress
 from staffel.data.header import SUFFIXES
 from staffel.data.shuffle import Shuffle, result
 from staffel.data.tokenfile import TokenFile, find_prefixes
+from staffel.data.tokenizer import expanded
 from staffel.errors import InputError
 from staffel.submit.shuffling import shuffle_on_slurm
 
@@ -67,7 +68,7 @@ def _prefixes(sources: Sequence[str], output: str) -> list[str]:
 
 def _check_apart(source: str, prefixes: Sequence[str], output: str) -> None:
     """Otherwise the output would replace a source, or a run with this path would read every document twice."""
-    pattern, real_output = os.path.realpath(os.path.expanduser(source)), Path(os.path.realpath(output))  # noqa: PTH111
+    pattern, real_output = os.path.realpath(expanded(source)), Path(os.path.realpath(output))
     halves = [os.path.realpath(output + suffix) for suffix in SUFFIXES]
     is_source = any(os.path.realpath(prefix + suffix) in halves for prefix in prefixes for suffix in SUFFIXES)
     names_one_file = Path(f"{pattern}.idx").exists()

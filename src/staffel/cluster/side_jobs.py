@@ -14,6 +14,7 @@ from typing import Any
 from staffel.cluster import slurm
 from staffel.cluster.scrub import scrubbed
 from staffel.errors import InputError, StaffelError
+from staffel.run.directory import read_json
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema import Spec
 
@@ -116,6 +117,12 @@ def queue_side_jobs(spec: Spec, name: str, folder: Path, commands: Sequence[list
     except submitit.core.utils.FailedJobError as error:
         raise slurm.failure(str(error)) from None
     return str(queued[0].job_id).partition("_")[0]
+
+
+def live_job(note: Path) -> str | None:
+    """Return the id that an earlier command wrote into `note`, if that job is still in the queue."""
+    job_id = read_json(note) if note.exists() else None
+    return job_id if job_id and slurm.is_in_queue(job_id, note.stat().st_uid) else None
 
 
 @contextmanager

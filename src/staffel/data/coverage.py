@@ -58,7 +58,7 @@ def _is_outdated(piece: _Piece, tagged: Conversation, render: Render) -> bool:
 
 
 def _is_in(piece: str, text: str) -> bool:
-    """Whether the text has the piece's words, as they are or escaped for JSON. White space is the template's to set."""
+    """Whether the rendered text has all words of a message's piece, perhaps escaped. White space may differ."""
     if piece.strip() in text:
         return True
     words = set(_SWITCHES.sub(" ", piece).split()) - set(text.split())

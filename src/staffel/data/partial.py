@@ -4,13 +4,16 @@ import dataclasses
 import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from staffel.data import header
+from staffel.data.locks import Locks
 from staffel.data.provenance import SUFFIX, Provenance
 from staffel.data.tokenfile import write_index
+from staffel.errors import InputError, naming
 from staffel.run import rights
 from staffel.run.journal import Journal
 from staffel.run.rights import Readers
@@ -29,15 +32,36 @@ class Mark:
     tokens: int = 0
     skipped: int = 0
     empty: int = 0
+    special_tokens: int = 0
+    unknown_tokens: int = 0
 
 
 def workshop_of(prefix: str) -> Path:
     return Path(prefix).with_name(f".{Path(prefix).name}.partial")
 
 
-def was_being_published(prefix: str) -> bool:
-    """Whether a kill came between the renames, which leaves a `.bin` of ours without its index."""
-    return (workshop_of(prefix) / "whole.idx").exists()
+@contextmanager
+def sole_writer(prefix: str) -> Iterator[None]:
+    """Hold the lock on a token file that is being made, or refuse if another process has it."""
+    with naming(Path(f"{prefix}.bin")), closing(Locks(workshop_of(prefix) / "lock")) as locks:
+        if not locks.take():
+            raise InputError(f"Another process is writing {prefix}.bin. Wait for it, or end it.")
+        yield
+
+
+def published_files(prefix: str) -> list[Path]:
+    """Return those of the `.bin` and the `.idx` that exist. One that a kill between our renames left does not count."""
+    present = [path for suffix in header.SUFFIXES if os.path.lexists(path := Path(prefix + suffix))]
+    was_being_published = len(present) == 1 and (workshop_of(prefix) / "whole.idx").exists()
+    return [] if was_being_published else present
+
+
+def refusal_to_replace(path: Path, options: str | None = None) -> InputError:
+    """`options` are those with which the command would give the file that is there."""
+    made = f"as with {options}, which you can add to keep it" if options else "from other inputs or settings"
+    return InputError(
+        f"{path} exists, and was made {made}. A run may be reading it. Choose another --output, or add --overwrite."
+    )
 
 
 def last_mark(prefix: str) -> Mark:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import os
 import shutil
 import sys
 import time
@@ -15,12 +14,11 @@ from typing import Any
 import numpy as np
 
 from staffel.data import header, piles
-from staffel.data.locks import Locks
-from staffel.data.partial import Mark, Partial, was_being_published, workshop_of
+from staffel.data.partial import Mark, Partial, published_files, refusal_to_replace, sole_writer, workshop_of
 from staffel.data.provenance import Provenance
 from staffel.data.shuffle_keys import KeyedDocuments
 from staffel.data.tokenfile import TokenFile
-from staffel.errors import InputError, StaffelError, StorageError, naming
+from staffel.errors import InputError, StaffelError, StorageError
 from staffel.run import rights
 from staffel.run.directory import read_json, write_json
 from staffel.run.rights import Readers
@@ -65,9 +63,7 @@ class Shuffle:
     def run(self, progress: Progress = lambda *_: None) -> TokenFile:
         """Replace what is at the prefix, once the new file is whole. After a kill, this goes on where it was."""
         workshop = workshop_of(self.prefix)
-        with closing(Locks(workshop / "lock")) as locks, naming(workshop):
-            if not locks.take():
-                raise InputError(f"Another process is writing {self.prefix}.bin. Wait for it, or end it.")
+        with sole_writer(self.prefix):
             try:
                 self._write(workshop, progress)
             except piles.LostPileError:
@@ -114,8 +110,7 @@ def recipe_of(seed: int, sources: object) -> str:
 
 def result(prefix: str, recipe: str, *, overwrite: bool) -> TokenFile | None:
     """Return the shuffled file, if it is there already. Refuse to replace another."""
-    present = [path for suffix in header.SUFFIXES if os.path.lexists(path := Path(prefix + suffix))]
-    if not present or (len(present) == 1 and was_being_published(prefix)):
+    if not (present := published_files(prefix)):
         return None
     with suppress(OSError, StorageError, LookupError, TypeError):
         note = read_json(Path(prefix + SUFFIX))
@@ -124,10 +119,7 @@ def result(prefix: str, recipe: str, *, overwrite: bool) -> TokenFile | None:
         if note["recipe"] == recipe and (file := TokenFile.open(prefix)).fingerprint == note["fingerprint"]:
             return file
     if not overwrite:
-        raise InputError(
-            f"{present[0]} exists, and was made from other inputs or settings. A run may be reading it. "
-            "Choose another --output, or add --overwrite."
-        )
+        raise refusal_to_replace(present[0])
     return None
 
 

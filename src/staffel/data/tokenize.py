@@ -14,7 +14,6 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -22,14 +21,12 @@ from staffel.data import header
 from staffel.data.chat import ExampleEncoder, example_encoder
 from staffel.data.conversations import TOO_DEEP, ExampleError
 from staffel.data.documents import DocumentEncoder
-from staffel.data.locks import Locks
-from staffel.data.partial import Mark, Partial, last_mark, was_being_published, workshop_of
+from staffel.data.partial import Mark, Partial, last_mark, published_files, refusal_to_replace, sole_writer
 from staffel.data.provenance import Provenance
 from staffel.data.records import Block, Broken, Reader, json_of, text_of
 from staffel.data.tokenfile import dtype_for
 from staffel.data.tokenizer import Tokenizer
-from staffel.errors import InputError, StaffelError, StorageError, naming
-from staffel.run.journal import Journal
+from staffel.errors import InputError, StaffelError, StorageError
 from staffel.run.processes import die_with_parent
 from staffel.run.rights import Readers
 
@@ -60,8 +57,7 @@ class Order:
 
     def result(self, tokenizer: Tokenizer, *, overwrite: bool) -> Provenance | None:
         """The token file's record, if it is there already. Refuses to replace another."""
-        present = [path for suffix in header.SUFFIXES if os.path.lexists(path := Path(self.prefix + suffix))]
-        if not present or (len(present) == 1 and was_being_published(self.prefix)):
+        if not (present := published_files(self.prefix)):
             return None
         is_whole, found = len(present) > 1, None
         with suppress(StorageError):
@@ -70,12 +66,8 @@ class Order:
                 # What a purge has left of these very files is made again.
                 return found if is_whole else None
         if not overwrite:
-            options = found and self._options_that_made(found, tokenizer)
-            made = f"as with {options}, which you can add to keep it" if options else "from other inputs or settings"
-            raise InputError(
-                f"{present[0]} exists, and was made {made}. A run may be reading it. "
-                "Choose another --output, or add --overwrite."
-            )
+            options = self._options_that_made(found, tokenizer) if found else None
+            raise refusal_to_replace(present[0], options)
         return None
 
     def _options_that_made(self, found: Provenance, tokenizer: Tokenizer) -> str | None:
@@ -104,30 +96,12 @@ class _Encoded:
     counts: dict[str, int] = dataclasses.field(default_factory=dict)  # Under the names of `Provenance`'s fields.
 
 
-class _Counts:
-    """The blocks' counts of special and unknown tokens. They lie beside the half-made file, and so outlive a kill."""
-
-    def __init__(self, prefix: str, mark: Mark) -> None:
-        self._journal = Journal(workshop_of(prefix) / "counts")
-        sound = next((each for each in reversed(self._journal.read()) if each["documents"] <= mark.documents), None)
-        self.totals: Counter[str] = Counter(sound["totals"] if sound else {})
-        # The newest line that a mark covers holds, so this one overrules those of the work that was lost.
-        self._journal.append({"documents": mark.documents, "totals": self.totals})
-
-    def add(self, counts: dict[str, int], mark: Mark) -> None:
-        if any(counts.values()):
-            self.totals.update(counts)
-            self._journal.append({"documents": mark.documents, "totals": self.totals})
-
-
 def tokenize(
     order: Order, tokenizer: Tokenizer, workers: int, watcher: Watcher, *, skip_broken: bool = False
 ) -> Provenance:
     """Replaces what is at the prefix, once the new file is whole."""
     identity, recipes = tokenizer.identity, order.recipes(tokenizer)
-    with naming(Path(f"{order.prefix}.bin")), closing(Locks(workshop_of(order.prefix) / "lock")) as locks:
-        if not locks.take():
-            raise InputError(f"Another process is writing {order.prefix}.bin. Wait for it, or end it.")
+    with sole_writer(order.prefix):
         dtype = dtype_of(tokenizer)
         readers = Readers.of(order.inputs, Path(order.prefix).parent)
         had_begun = last_mark(order.prefix).documents > 0
@@ -137,7 +111,7 @@ def tokenize(
             elif had_begun:
                 watcher.note("Starting again: the half-made file came from other inputs or settings.")
             pieces = _encoded(order, tokenizer, workers, partial.mark, watcher)
-            totals = _write(order, recipes, pieces, partial, watcher, skip_broken)
+            _write(order, recipes, pieces, partial, watcher, skip_broken)
             mark = partial.mark
             if not mark.documents and not order.shards:
                 partial.discard()
@@ -146,8 +120,15 @@ def tokenize(
                     f"There is no {what} in {order.inputs[0]}{' or the other files' * (len(recipes) > 1)}."
                 )
             counts = (mark.documents, mark.tokens, mark.skipped, mark.empty)
-            provenance = Provenance(identity, partial.seal().fingerprint, recipes[-1], *counts, order.shards)
-            provenance = dataclasses.replace(provenance, **totals)
+            provenance = Provenance(
+                identity,
+                partial.seal().fingerprint,
+                recipes[-1],
+                *counts,
+                order.shards,
+                mark.special_tokens,
+                mark.unknown_tokens,
+            )
             partial.publish(provenance)
         partial.discard()
     return provenance
@@ -158,9 +139,7 @@ _Piece = tuple[int, Reader, Block, _Encoded]
 
 def _write(
     order: Order, recipes: list[str], pieces: Iterator[_Piece], partial: Partial, watcher: Watcher, skip_broken: bool
-) -> dict[str, Any]:
-    """Append the pieces to the half-made file, and return its counts of special and unknown tokens."""
-    counts = _Counts(order.prefix, partial.mark)
+) -> None:
     starts = [0, *itertools.accumulate(Path(path).stat().st_size for path in order.inputs)]
     with closing(pieces):  # type: ignore[type-var]
         for index, reader, block, encoded in pieces:
@@ -171,10 +150,10 @@ def _write(
             mark = Mark(recipes[index], index, block.records[-1][0], starts[index] + block.read_bytes)
             mark.documents, mark.tokens = before.documents + len(lengths), before.tokens + int(lengths.sum(dtype=int))
             mark.skipped, mark.empty = before.skipped + len(encoded.broken), before.empty + encoded.empty
-            counts.add(encoded.counts, mark)
+            mark.special_tokens = before.special_tokens + encoded.counts.get("special_tokens", 0)
+            mark.unknown_tokens = before.unknown_tokens + encoded.counts.get("unknown_tokens", 0)
             partial.add(encoded.ids, encoded.lengths, mark)
             watcher.progress(mark.done_bytes, starts[-1])
-    return counts.totals
 
 
 def report_broken(

@@ -81,13 +81,10 @@ class Tokenizer:
         return _hugging_face(self.definition, self.identity.name)
 
     def codec(self) -> "Codec":
+        """Return what turns texts into ids. It adds no special tokens, and cuts nothing off."""
         if self.identity.kind == BYTES:
             return Codec(lambda texts: [text.encode() for text in texts])
         return self._sentencepiece_codec() if self.identity.kind == "sentencepiece" else self._hugging_face_codec()
-
-    def encoder(self) -> Encode:
-        """Return the function from texts to their ids. It adds no special tokens, and cuts nothing off."""
-        return self.codec().encode
 
     def at_work(self) -> AbstractContextManager[None]:
         return _blaming(f"{self.identity.name} cannot encode the text")

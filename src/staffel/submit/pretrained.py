@@ -228,7 +228,7 @@ def _download(spec: Spec, model: Pretrained) -> Path:
         has_weights = any(hugging_face.hub_file(name, file + it) for file in WEIGHT_FILES for it in (INDEX, ""))
         if not (config and has_weights and all(hugging_face.hub_file(name, it) for it in weight_files(config.parent))):
             raise InputError(f"the Hub has neither {' nor '.join(WEIGHT_FILES)} for it, whole or with all its shards.")
-        # A LoRA run that has trained gets back the base that it has had.
+        # A LoRA run that has trained is only fetching its lost base again, which newer checks must not refuse.
         if not evidence.of_a_checkpoint(Run(Path(spec.run_dir))):
             _check_weights(spec, model, config.parent)
     return config.parent

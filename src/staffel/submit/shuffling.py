@@ -8,8 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from staffel.cluster import slurm
-from staffel.cluster.side_jobs import check_cpu_jobs, queue_side_jobs
+from staffel.cluster.side_jobs import check_cpu_jobs, live_job, queue_side_jobs
 from staffel.data import header
 from staffel.data.shuffle import Shuffle, result
 from staffel.data.tokenfile import TokenFile
@@ -20,6 +19,7 @@ from staffel.run.rights import Readers
 from staffel.spec.schema import Spec
 
 _LONGEST_PAUSE_SECONDS = 30
+_JOB_NOTE = "job.json"
 
 
 def shuffle_on_slurm(shuffle: Shuffle, spec: Spec, note: Callable[[str], None]) -> TokenFile:
@@ -27,14 +27,14 @@ def shuffle_on_slurm(shuffle: Shuffle, spec: Spec, note: Callable[[str], None]) 
     output = Path(shuffle.prefix)
     directory = output.with_name(f".{output.name}.jobs")
     check_cpu_jobs(spec, {output.parent, *(Path(source).parent for source in shuffle.sources)})
-    if job_id := _live_job(directory):
+    if job_id := live_job(directory / _JOB_NOTE):
         note(f"Job {job_id} is still at work on {output}.bin.")
     else:
         note(f"Queued job {_queue(shuffle, spec, directory)} to shuffle the documents.")
     pause_seconds = 0.5
     while True:
         with suppress(NoAnswerError):
-            if not _live_job(directory):
+            if not live_job(directory / _JOB_NOTE):
                 break
         time.sleep(pause_seconds := min(pause_seconds * 1.1, _LONGEST_PAUSE_SECONDS))
     if file := result(shuffle.prefix, shuffle.recipe, overwrite=True):
@@ -53,11 +53,5 @@ def _queue(shuffle: Shuffle, spec: Spec, directory: Path) -> str:
     write_json(directory / "order.json", dataclasses.asdict(shuffle))
     command = [sys.executable, "-u", "-m", "staffel.data.shuffle", str(directory / "order.json")]
     job_id = queue_side_jobs(spec, f"shuffle-{Path(shuffle.prefix).name}", directory, [command])
-    write_json(directory / "job.json", job_id)
+    write_json(directory / _JOB_NOTE, job_id)
     return job_id
-
-
-def _live_job(directory: Path) -> str | None:
-    note = directory / "job.json"
-    job_id = read_json(note) if note.exists() else None
-    return job_id if job_id and slurm.is_in_queue(job_id, note.stat().st_uid) else None

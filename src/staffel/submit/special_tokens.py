@@ -59,7 +59,7 @@ def _starts(framing: Framing, sets: Sequence[TokenSet]) -> dict[int | None, str]
     """Examples are left out, since their chat template decides how they start."""
     starts: dict[int | None, str] = {}
     for each in (each for each in sets if not each.has_examples):
-        # With a tokenizer that is not at hand, nothing tells whether a common first id is a start token.
+        # Only the tokenizer can tell whether a frequent first id is a start token. If it is missing, skip the set.
         with suppress(InputError):
             starts |= framing.starts(each)
     return starts

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from staffel.cluster import slurm
-from staffel.cluster.side_jobs import check_cpu_jobs, queue_side_jobs
+from staffel.cluster.side_jobs import check_cpu_jobs, live_job, queue_side_jobs
 from staffel.data.header import SUFFIXES
 from staffel.data.partial import last_mark
 from staffel.data.provenance import SUFFIX, Provenance
@@ -15,7 +14,7 @@ from staffel.data.shards import Plan
 from staffel.data.tokenize import Order, Watcher, look_into
 from staffel.data.tokenizer import Tokenizer
 from staffel.errors import InputError, NoAnswerError, StaffelError
-from staffel.run.directory import read_json, write_json
+from staffel.run.directory import write_json
 from staffel.spec.schema import Spec
 
 _LONGEST_PAUSE_SECONDS = 30
@@ -31,8 +30,7 @@ class Array:
 
     def live_job(self) -> str | None:
         """The one that an earlier call queued."""
-        job_id = read_json(self._note) if self._note.exists() else None
-        return job_id if job_id and slurm.is_in_queue(job_id, self._note.stat().st_uid) else None
+        return live_job(self._note)
 
     def queue(self, spec: Spec, most_jobs: int, *, overwrite: bool, skip_broken: bool) -> str | None:
         """For the shards that are missing. None if there are none."""
