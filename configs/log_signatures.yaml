@@ -632,7 +632,7 @@
   match: ['\.bin is gone, or has changed since the submit']
   means: [storage, "no", neither]
   says: A token file is not what it was when the run was submitted.
-  source: Staffel, train/roll_call.py
+  source: Staffel, train/startup/startup_checks.py
 
 # Containers
 - name: loop-device

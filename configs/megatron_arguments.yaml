@@ -1,6 +1,6 @@
 # The arguments of Megatron-LM, from core 0.6 to 0.21, that do not change what a GPT model's weights compute.
 # They concern the recipe, the layout, kernels, data and logs, or are details of a feature whose own switch is refused.
-# A checkpoint is refused if it sets an argument that is not listed here, and that spec/megatron_lm.py does not read.
+# A checkpoint is refused if it sets an argument that is not listed here, and that convert/megatron_lm/megatron_config.py does not read.
 
 prefixes: >
   _ adlr_ biencoder_ ckpt_ cpu_offloading csa_ cuda_graph_ dataloader_ ddp_ dino_ dist_ckpt_ dsa_ eval_ exit_

@@ -5,31 +5,31 @@ import json
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
-from staffel.spec import kinds
-from staffel.spec.schema import Spec
-from staffel.spec.site import Site
+from staffel.spec.schema import keys
+from staffel.spec.schema.site import Site
+from staffel.spec.schema.trainer import Spec
 
 
 def rows(kind: Any, prefix: str) -> Iterator[str]:
     for field in dataclasses.fields(kind):
-        child, key = kinds.keys_of(kind)[field.name], prefix + field.name
-        if kinds.is_section(child):
+        child, key = keys.keys_of(kind)[field.name], prefix + field.name
+        if keys.is_section(child):
             yield from rows(child, f"{key}.") if child is not Site else ()
             continue
         yield f"| `{key}` | {_default(kind, field)} | {_allowed(child, field)} | {field.metadata['doc']} |"
         if key != "validation.sets":
-            for entry in filter(kinds.is_section, get_args(child)):
+            for entry in filter(keys.is_section, get_args(child)):
                 yield from rows(entry, f"{key}.{'N' if get_origin(child) is list else 'NAME'}.")
 
 
 def _default(section: Any, field: dataclasses.Field[Any]) -> str:
-    if (default := kinds.default_of(section, field)) not in (None, "", [], {}):
+    if (default := keys.default_of(section, field)) not in (None, "", [], {}):
         return f"`{json.dumps(default).strip(chr(34))}`"
     return "required" if field.metadata["required"] else "derived" if field.metadata["derived"] else ""
 
 
 def _allowed(kind: Any, field: dataclasses.Field[Any]) -> str:
-    members = (*kinds.options(kind), kinds.entry_kind(kind))
+    members = (*keys.options(kind), keys.entry_kind(kind))
     choices = [f"`{each}`" for member in members if get_origin(member) is Literal for each in get_args(member)]
     signs = {"least": "≥", "above": ">", "most": "≤", "below": "<"}
     return ", ".join([*choices, *(f"{signs[name]} {bound:,}" for name, bound in field.metadata["bounds"].items())])

@@ -51,7 +51,7 @@ fi
 
 # A driver that is older than the image's CUDA needs NVIDIA's forward-compatibility libraries. $1 is the ranks' Python.
 if [[ -n $STAFFEL_GPU && -d /usr/local/cuda/compat ]]; then
-  compat=$("$1" -B -S -m staffel.cluster.forward_compat) || compat=
+  compat=$("$1" -B -S -m staffel.cluster.container.forward_compat) || compat=
   [[ ! -d $compat ]] || export LD_LIBRARY_PATH=$compat${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 fi
 

@@ -8,7 +8,10 @@ import pytest
 from support import ROOT, STAFFEL
 
 PACKAGE = ROOT / "src/staffel"
-ORDER = "cli submit report supervise cluster train convert plan data run spec bundled text errors".split()  # noqa: SIM905
+ORDER = (
+    *("cli", "api", "experiments", "submit", "report", "tracking", "supervise", "workloads", "cluster", "train"),
+    *("convert", "plan", "models", "data", "storage", "run", "spec", "system", "bundled", "text", "errors"),
+)
 
 
 def imports():
@@ -45,7 +48,10 @@ def test_no_modules_import_each_other():
 
 
 def test_the_supervisor_needs_only_the_standard_library():
-    assert modules_after("import staffel.supervise.job", "-S") - sys.stdlib_module_names == {"staffel", "__main__"}
+    assert modules_after("import staffel.supervise.job.supervisor", "-S") - sys.stdlib_module_names == {
+        "staffel",
+        "__main__",
+    }
 
 
 @pytest.mark.slow

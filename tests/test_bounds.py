@@ -23,27 +23,29 @@ from support.chats import TEMPLATE, write_tokenizer
 from support.planning import spec_of
 from support.texts import write_jsonl
 
-from staffel.convert.safetensors_files import tensors_in
-from staffel.convert.torch_dist import TorchDist
-from staffel.convert.torch_files import Saved
-from staffel.data import paths
-from staffel.data.chat import for_examples
-from staffel.data.copier import items_in
-from staffel.data.inputs import find_inputs
+from staffel.convert.checkpoint import pickles
+from staffel.convert.checkpoint.torch_dist import TorchDist
+from staffel.convert.checkpoint.torch_files import Saved
+from staffel.convert.hugging_face.safetensors_files import tensors_in
+from staffel.convert.megatron_lm import megatron_config
+from staffel.data import model_files
+from staffel.data.chat.chat_encoder import for_examples
 from staffel.data.provenance import Provenance
-from staffel.data.records import EXAMPLE
 from staffel.data.tokenfile import TokenFile, find_prefixes, write_token_file
-from staffel.data.tokenize import Order, Watcher, tokenize
+from staffel.data.tokenize.inputs import find_inputs
+from staffel.data.tokenize.pipeline import Order, Watcher, tokenize
+from staffel.data.tokenize.records import EXAMPLE
 from staffel.data.tokenizer import load_tokenizer
 from staffel.errors import InputError, StaffelError, StorageError
-from staffel.plan import search
 from staffel.plan.answer import Question, answer
+from staffel.plan.estimate.hardware import machine_of
 from staffel.plan.failures import Delays
 from staffel.plan.forecast import plan_of
-from staffel.plan.machine import machine_of
-from staffel.spec import hugging_face, megatron_lm, pickles
+from staffel.plan.search import ranking
 from staffel.spec.findings import Findings
-from staffel.submit import fit
+from staffel.storage.copier import items_in
+from staffel.system import walk
+from staffel.workloads.megatron import memory_fit
 
 
 def limited(function, *arguments, cpu_seconds=10):
@@ -84,13 +86,13 @@ def test_the_root_directory_is_no_dataset():
 
 @pytest.mark.parametrize("bound", ["MOST_DIRECTORIES", "MOST_ENTRIES"])
 def test_a_pattern_that_leads_through_too_much_is_refused(looped, monkeypatch, bound):
-    monkeypatch.setattr(paths, bound, 200, raising=False)
+    monkeypatch.setattr(walk, bound, 200, raising=False)
     with pytest.raises(InputError, match="more than"):
         limited(find_inputs, ["corpus" + "/*" * 30], cpu_seconds=3)
 
 
 def test_a_copy_of_links_that_multiply_is_refused(monkeypatch):
-    monkeypatch.setattr(paths, "MOST_DIRECTORIES", 200, raising=False)
+    monkeypatch.setattr(walk, "MOST_DIRECTORIES", 200, raising=False)
     for level in range(30):
         Path(str(level)).mkdir()
         for name in "ab" * bool(level):
@@ -108,7 +110,7 @@ def test_patterns_match_what_pythons_glob_matches(tmp_path, pattern):
         Path("in", name).touch()
     for whole in (f"in/{pattern}", f"{tmp_path}/in/{pattern}"):
         expected = {Path(each) for each in glob.glob(whole, recursive=True) if Path(each).exists()}  # noqa: PTH207
-        assert set(map(Path, paths.Walk(whole).matches(whole))) == expected
+        assert set(map(Path, walk.Walk(whole).matches(whole))) == expected
 
 
 @pytest.mark.parametrize("suffix", [".idx", ".staffel.json"])
@@ -132,19 +134,19 @@ LLAMA_405B = (
 def test_a_search_among_too_many_combinations_is_refused():
     spec = spec_of(ENDLESS, "h100-80gb")
     with pytest.raises(InputError, match="more than 30,000 combinations"):
-        limited(search.search, spec, machine_of(spec))
+        limited(ranking.search, spec, machine_of(spec))
 
 
 def test_the_bound_on_layouts_counts_all_sizes_that_a_question_tries(monkeypatch):
     spec = spec_of()
-    search.search(spec, machine_of(spec), effort=(effort := search.Effort()))
-    monkeypatch.setattr(search, "MOST_LAYOUTS", effort.layouts)
+    ranking.search(spec, machine_of(spec), effort=(effort := ranking.Effort()))
+    monkeypatch.setattr(ranking, "MOST_LAYOUTS", effort.layouts)
     with pytest.raises(InputError, match=r"more than [\d,]+ layouts"):
-        search.search(spec, machine_of(spec), effort=effort)
+        ranking.search(spec, machine_of(spec), effort=effort)
 
 
 def _refusal_of_submit(spec):
-    fit.check_fit(plan_of(spec), findings := Findings(), is_vouched=False)
+    memory_fit.check_fit(plan_of(spec), findings := Findings(), is_vouched=False)
     return findings.errors
 
 
@@ -169,11 +171,11 @@ def test_the_shortcuts_of_the_search_lose_no_layout(monkeypatch, keys):
     spec = spec_of(keys)
     spec.lora.rank = 8 if keys == "job.nodes=2" else None
     machine = machine_of(spec)
-    found, in_time = search.search(spec, machine), search.least_for_deadline(spec, machine, 300, Delays())
-    monkeypatch.setattr(search, "may_fit", lambda *_: True)
-    monkeypatch.setattr(search, "least_step_seconds", lambda *_: 0)
-    assert found == search.search(spec, machine)
-    assert in_time == search.least_for_deadline(spec, machine, 300, Delays())
+    found, in_time = ranking.search(spec, machine), ranking.least_for_deadline(spec, machine, 300, Delays())
+    monkeypatch.setattr(ranking, "may_fit", lambda *_: True)
+    monkeypatch.setattr(ranking, "least_step_seconds", lambda *_: 0)
+    assert found == ranking.search(spec, machine)
+    assert in_time == ranking.least_for_deadline(spec, machine, 300, Delays())
 
 
 def _tokenize_with(template):
@@ -193,14 +195,14 @@ def _tokenize_with(template):
     ],
 )
 def test_a_chat_template_without_an_end_is_refused_and_not_skipped(monkeypatch, start, words):
-    monkeypatch.setattr("staffel.data.templates.MOST_SECONDS", 0.5, raising=False)
+    monkeypatch.setattr("staffel.data.chat.templates.MOST_SECONDS", 0.5, raising=False)
     with pytest.raises(InputError, match=f"chat template.*{words}"):
         limited(_tokenize_with, start + TEMPLATE, cpu_seconds=5)
 
 
 @pytest.mark.slow
 def test_a_worker_that_a_template_holds_in_one_endless_comparison_is_killed(monkeypatch):
-    monkeypatch.setattr("staffel.data.templates.MOST_SECONDS", 0.2)
+    monkeypatch.setattr("staffel.data.chat.templates.MOST_SECONDS", 0.2)
     nested = "[" * 5 + "0" + "] * 9999" * 5
     with pytest.raises(StaffelError, match="worker was killed"):
         _tokenize_with(f"{{{{ {nested} == {nested} }}}}{TEMPLATE}")
@@ -211,7 +213,7 @@ def _peak_growth_mib(content):
     with zipfile.ZipFile("common.pt", "w") as archive:
         archive.writestr("a/data.pkl", content)
     try:
-        megatron_lm.Common.read(Path())
+        megatron_config.Common.read(Path())
     except StorageError as error:
         assert str(error).count("()") == 0, "it ran out of memory"
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10
@@ -256,7 +258,7 @@ def test_a_checkpoints_arguments_can_always_be_printed():
 
 
 def _printed_arguments():
-    return str(megatron_lm.Common.read(Path()).args)
+    return str(megatron_config.Common.read(Path()).args)
 
 
 def test_a_zip_is_not_unpacked_to_be_verified():
@@ -271,7 +273,7 @@ def test_a_models_settings_have_a_largest_size(name):
     Path(name).touch()
     os.truncate(name, 65 << 20)
     with pytest.raises(InputError, match="larger than"):
-        hugging_face.read_settings(Path(name))
+        model_files.read_settings(Path(name))
 
 
 def test_a_shape_has_a_largest_number_of_axes():

@@ -25,9 +25,9 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
 from staffel.data.tokenfile import TokenFile
-from staffel.spec.kinds import from_json
-from staffel.spec.schema import Spec
-from staffel.train import cpu_adapter
+from staffel.spec.schema.keys import from_json
+from staffel.spec.schema.trainer import Spec
+from staffel.train.patches import cpu_adapter
 
 
 def stock_model(spec, device):

@@ -33,7 +33,8 @@ def rise_bytes(work):
 
 
 def plant(journal):
-    from staffel.train import rank, saver
+    from staffel.train import rank
+    from staffel.train.checkpoint import saver
 
     def measured(action, work):
         def measuring(*arguments):

@@ -15,10 +15,10 @@ import torch
 from benchmarks.pairs import timed
 from megatron.core import parallel_state
 
-from staffel.data.corpus import sets_to_read, weights_of
-from staffel.data.order import Position
+from staffel.data.corpus.datasets import sets_to_read, weights_of
+from staffel.data.corpus.sample_order import Position
 from staffel.data.tokenfile import write_index
-from staffel.submit.continuation import Consent
+from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
 from staffel.submit.transaction import submit_unqueued
 from staffel.train.batches import Batches

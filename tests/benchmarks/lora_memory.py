@@ -11,7 +11,7 @@ from support import memory_trace
 from support.forking import in_own_process
 from support.planning import spec_of
 
-from staffel.plan.memory import GIB, stage_memory
+from staffel.plan.estimate.memory import GIB, stage_memory
 
 SMALL = "init_from.path=null train.global_batch=1 train.precision=fp32 model.seq=512 model.vocab=32000 "
 SMALL += "model.layers=12 model.hidden=1024 model.heads=8 model.query_groups=2 model.ffn=3584"

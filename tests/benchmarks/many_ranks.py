@@ -21,17 +21,17 @@ from support.forking import in_own_process
 from support.lab import Lab
 from support.planning import spec_of
 
-from staffel.convert.optimizer_state import MASTER, MOMENTS, state_key
-from staffel.convert.torch_dist import TorchDist
-from staffel.plan.saving import index_bytes
-from staffel.run import checkpoints
-from staffel.run.manifest import OPTIMIZER
-from staffel.train import state, writer
-from staffel.train.checkpoint_index import Entry
+from staffel.convert.checkpoint.optimizer_state import MASTER, MOMENTS, state_key
+from staffel.convert.checkpoint.torch_dist import TorchDist
+from staffel.plan.checkpoint_cost import index_bytes
+from staffel.run.checkpoints import committed
+from staffel.run.checkpoints.manifest import OPTIMIZER
+from staffel.train.checkpoint import state, writer
+from staffel.train.checkpoint.checkpoint_index import Entry
+from staffel.train.checkpoint.saver import Saver
+from staffel.train.checkpoint.slices import boxes_of
 from staffel.train.progress import Progress
 from staffel.train.run_files import RunFiles
-from staffel.train.saver import Saver
-from staffel.train.slices import boxes_of
 from staffel.train.world import World
 
 SAVES = 5
@@ -122,7 +122,7 @@ def main(directory, *overrides):
     print(f"{spec.ranks} ranks at TP{parallel.tensor} x PP{parallel.pipeline}")
     for number, (stall, save) in enumerate(zip(stalls, events(submission.run, "saved"), strict=True), 1):
         print(f"save {number}: rank 0 loses {stall:.2f} s, and records {save['blocked_seconds']:.2f} s as blocked")
-    newest = checkpoints.newest(submission.run)
+    newest = committed.newest(submission.run)
     seconds, size_bytes, entries = in_own_process(many_ranks.cost_of_the_index, newest.path)
     print(f"The index has {entries:,} entries in {newest.manifest.files['.metadata']['bytes'] / 1e6:.0f} MB.")
     print(f"Reading it takes {seconds:.1f} s and {size_bytes / 1e6:.0f} MB.")

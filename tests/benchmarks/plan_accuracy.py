@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 from support.published import each_run, each_source, errors, fit, held_out, published_runs
 
-from staffel.plan.layouts import changes
-from staffel.plan.search import search
+from staffel.plan.search.layouts import changes
+from staffel.plan.search.ranking import search
 
 
 def show(title, found):

@@ -6,8 +6,8 @@ import timeit
 from support import staffel
 
 from staffel.plan.forecast import plan_of
-from staffel.plan.search import search
-from staffel.plan.supposing import load
+from staffel.plan.search.ranking import search
+from staffel.workloads.megatron.plan_spec import load
 
 
 def show(title, work):

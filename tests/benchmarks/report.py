@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from support import STAFFEL
-from support.chronicles import eventful
+from support.synthetic_history import eventful
 
 
 def main(directory, steps=1_000_000):

@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 
 from PIL import Image
-from support import ROOT, strikes, wait_for
+from support import ROOT, faults, wait_for
 from support.browser import chromium, opened
 from support.cluster import Cluster
+from support.cluster_run import Scene
 from support.lab import Lab
-from support.scene import Scene
 
 _STEPS = 900
 
@@ -17,7 +17,7 @@ _STEPS = 900
 def train(scene):
     cadence = ("validation.every_steps=50", "checkpoint.every_steps=100", "optim.warmup_steps=50")
     scene.submit("name=tiny", "job.spare_nodes=1", *cadence, pause_seconds=0)
-    for step, strike in ((260, strikes.freeze_rank), (570, strikes.crash_batch_host)):
+    for step, strike in ((260, faults.freeze_rank), (570, faults.crash_batch_host)):
         wait_for(lambda step=step: any(line["step"] >= step for line in scene.run.metrics.recent()), 600, 0.5)
         strike(scene)
     scene.await_end()

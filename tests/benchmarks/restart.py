@@ -10,8 +10,8 @@ from pathlib import Path
 
 from support import wait_for
 from support.cluster import Cluster
+from support.cluster_run import Scene
 from support.lab import Lab
-from support.scene import Scene
 
 
 def first_step_time(scene, attempt):

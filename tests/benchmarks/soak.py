@@ -10,22 +10,22 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from support import strikes
+from support import faults
 from support.cluster import Cluster
+from support.cluster_run import Scene
 from support.lab import Lab
-from support.scene import Scene
 
-NODE_CRASHES = (strikes.crash_worker, strikes.crash_batch_host)
+NODE_CRASHES = (faults.crash_worker, faults.crash_batch_host)
 OF_A_RANK = (
-    strikes.kill_rank,
-    strikes.freeze_rank,
-    strikes.kill_during_save,
-    strikes.kill_while_starting,
-    strikes.damage_newest_checkpoint,
+    faults.kill_rank,
+    faults.freeze_rank,
+    faults.kill_during_save,
+    faults.kill_while_starting,
+    faults.damage_newest_checkpoint,
 )
-OTHERS = (*OF_A_RANK, strikes.kill_supervisor, strikes.preempt, strikes.cut_time_limit, strikes.silence_controller)
+OTHERS = (*OF_A_RANK, faults.kill_supervisor, faults.preempt, faults.cut_time_limit, faults.silence_controller)
 # Without the spare, a worker's crash is the other run's kind. And Slurm 22.05 will not update a job that lost a node.
-NEED_A_WHOLE_JOB = (strikes.crash_worker, strikes.cut_time_limit)
+NEED_A_WHOLE_JOB = (faults.crash_worker, faults.cut_time_limit)
 REPAIR_SECONDS = 25
 STEPS_A_FAULT = 30
 
@@ -50,7 +50,7 @@ def soak(scene, deck, spares, chance, struck):
         scene.await_training()
         fit = [each for each in deck if each not in NEED_A_WHOLE_JOB or not spares or has_its_spare(scene)]
         if not fit:
-            deck.append(strikes.preempt)
+            deck.append(faults.preempt)
             continue
         deck.remove(strike := fit[0])
         time.sleep(chance.uniform(0, 2))
@@ -61,7 +61,7 @@ def soak(scene, deck, spares, chance, struck):
         proof = strike(scene, chance.randrange(2)) if strike in OF_A_RANK else strike(scene)
         repair.join()
         scene.await_training()
-        if strike is strikes.crash_worker:
+        if strike is faults.crash_worker:
             assert (scene.last("job")["job_id"] == proof["job_id"]) == bool(spares)
         struck[name] += 1
         print(f"{struck.total():3}  {name:28} step {proof['step']:4}  {time.monotonic() - began:3.0f} s", flush=True)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from benchmarks.pairs import timed
 from support import ROOT, staffel
-from support.invented import Invented, lost_peer, path_with_squeue
 from support.lab import Lab
+from support.synthetic_run import Invented, lost_peer, path_with_squeue
 
 STEPS, SAVES, JOBS, RANKS = 1_000_000, 4200, 100, 512
 LOG_LINE = "jwb0001:1234:1301 [0] NCCL INFO AllReduce: opCount 1f sendbuff 0x7f1a2c000000 count 50331648 datatype 9\n"

@@ -17,9 +17,12 @@ from support import probes
 from support.forking import in_own_process
 from support.local_job import NARROW_TEUKEN, LocalJob
 
-from staffel.train import cpu_adapter, housekeeping, state, world
+from staffel.train import world
 from staffel.train.batches import Batch
-from staffel.train.initial_weights import initialise
+from staffel.train.checkpoint import state
+from staffel.train.model.initial_weights import initialise
+from staffel.train.patches import cpu_adapter
+from staffel.train.startup import process_setup
 from staffel.train.trainer import Trainer
 
 CPU = torch.device("cpu")
@@ -31,11 +34,11 @@ ATTENTION = ("attention_for_cpu", "bmm", "aten::_softmax")
 def staffel_step(spec, ids):
     probes.alone()
     world.form_groups(spec)
-    housekeeping.keep_freed_memory()
+    process_setup.keep_freed_memory()
     trainer = Trainer(spec, "torch", CPU)
     initialise(state.weights(trainer), spec)
     batch = Batch(ids[:, :-1].contiguous(), ids[:, 1:].contiguous(), torch.ones(len(ids), 1), spec.tokens_per_step)
-    return lambda: (trainer.step(1, batch), housekeeping.collect_in_step())
+    return lambda: (trainer.step(1, batch), process_setup.collect_in_step())
 
 
 def baseline_step(kind, spec, ids):

@@ -27,12 +27,13 @@ from support.lab import Lab
 from support.planning import spec_of
 from torch.utils._pytree import tree_leaves
 
-from staffel.data.corpus import weights_of
-from staffel.train import config, torch_kernels
+from staffel.data.corpus.datasets import weights_of
+from staffel.train.checkpoint.saver import Saver
+from staffel.train.kernels import torch_kernels
 from staffel.train.loop import Loop
+from staffel.train.model import config
 from staffel.train.progress import Progress
 from staffel.train.run_files import RunFiles
-from staffel.train.saver import Saver
 
 TRACED_STEP = 2
 

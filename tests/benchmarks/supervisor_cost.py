@@ -18,10 +18,10 @@ import psutil
 from support import wait_for
 from support.lab import Lab
 
-from staffel.run.beacon import Beacon, Post
+from staffel.run.heartbeat import Beacon, Post
 from staffel.spec.notation import expand_hosts
-from staffel.supervise.local_ranks import LocalRanks
-from staffel.supervise.wire import Briefing, Line
+from staffel.supervise.agents.local_ranks import LocalRanks
+from staffel.supervise.agents.protocol import Briefing, Line
 
 SHAPES = ((4096, 4), (2048, 8), (2048, 1), (128, 4))
 SRUN = '#!/bin/sh\ncase "$*" in *--agent*) PYTHONPATH={tests} exec {python} -m benchmarks.supervisor_cost --agents {each};; esac\nexec sleep 900\n'  # noqa: E501

@@ -9,14 +9,14 @@ import pytest
 from click.testing import CliRunner
 from support import STAFFEL, series, staffel, staffel_json, wait_for
 
-from staffel.cli.bench import bench
-from staffel.cli.plan import plan
-from staffel.report.bench import Figures, Listing, Variant
+from staffel.cli.setup.bench import bench
+from staffel.cli.setup.plan import plan
+from staffel.experiments.bench_results import Figures, Listing, Variant
+from staffel.experiments.bench_runs import draft_bench
+from staffel.experiments.bench_variants import Sweep
 from staffel.run.directory import Bench, Run
-from staffel.submit.bench import draft_bench
-from staffel.submit.bench_variants import Sweep
-from staffel.submit.continuation import Consent
-from staffel.supervise.outcome import Outcome
+from staffel.submit.existing_run.continuation import Consent
+from staffel.supervise.job.outcome import Outcome
 
 
 def answer(command, *arguments, status=0):
@@ -42,7 +42,7 @@ def recorded(lab, tmp_path):
 
 
 def test_figures_come_from_the_steps_after_the_warm_up_and_the_table_needs_no_matplotlib(recorded, monkeypatch):
-    monkeypatch.setitem(sys.modules, "staffel.report.bench_plot", None)
+    monkeypatch.setitem(sys.modules, "staffel.experiments.bench_plot", None)
     found = answer(bench, recorded.path)
     failed, two, four = found["variants"]
     assert (failed["state"], failed["detail"], found["plot"]) == ("failed", "It ran out.", None)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 def with_a_newer_staffel():
     """It knows one more key."""
-    schema = shutil.copytree(ROOT / "src/staffel", Path("newer/staffel")) / "spec/schema.py"
+    schema = shutil.copytree(ROOT / "src/staffel", Path("newer/staffel")) / "spec/schema/trainer.py"
     schema.write_text(
         schema.read_text().replace("class Notify:\n", 'class Notify:\n    pigeon: bool = key(False, "")\n')
     )

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from support import ROOT, STAFFEL, events, series, staffel, staffel_json, wait_for
 
-from staffel.run import checkpoints
+from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
 
 pytestmark = pytest.mark.slow
@@ -41,11 +41,11 @@ def test_a_run_goes_on_exactly_through_ctrl_c_a_killed_rank_and_a_killed_submit(
     run = Run(Path("runs/small").absolute())
 
     def running(*arguments):
-        before = checkpoints.newest(run)
+        before = committed.newest(run)
         # A shell that starts the tests in the background makes them ignore Ctrl-C.
         command = ["env", "--default-signal=INT", STAFFEL, "submit", *arguments]
         process = subprocess.Popen(command, start_new_session=True)
-        wait_for(lambda: checkpoints.newest(run) != before)
+        wait_for(lambda: committed.newest(run) != before)
         return process
 
     # So that the run is not over before it is disturbed.

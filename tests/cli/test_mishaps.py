@@ -15,10 +15,10 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import STAFFEL
-from support.invented import DAY, Invented, command, lost_peer, path_with_squeue
+from support.synthetic_run import DAY, Invented, command, lost_peer, path_with_squeue
 
+from staffel.cli.display.output import Command
 from staffel.cli.main import staffel
-from staffel.cli.output import Command
 from staffel.errors import InputError
 from staffel.report import diagnose
 from staffel.report.damage import damage_of

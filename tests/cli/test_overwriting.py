@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from support.chronicles import Script
+from support.synthetic_history import Script
 from support.texts import write_jsonl
 
 from staffel.cli.main import staffel
-from staffel.cluster import image
-from staffel.spec.layers import settings_path
+from staffel.cluster.container import image
+from staffel.spec.loading.layers import settings_path
 
 
 def run(*arguments, status=0):

@@ -7,11 +7,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import ROOT, cuda_stand_ins, events, staffel, staffel_json, strikes
+from support import ROOT, cuda_stand_ins, events, faults, staffel, staffel_json
 from support.cluster import Cluster
-from support.scene import Scene
+from support.cluster_run import Scene
 
-from staffel.cluster.runtime import runtime_variables
+from staffel.cluster.container.runtime import runtime_variables
 from staffel.run.directory import Run
 
 pytestmark = pytest.mark.slow
@@ -62,9 +62,9 @@ def test_a_run_in_the_image_outlives_a_node_and_ignores_a_poisoned_read_only_hom
         assert Path(f"/proc/{scene.rank(1).pid}/root/.singularity.d").is_dir()
         assert scene.rank(1).environ()["APPTAINER_CONTAINER"].startswith("/run/local/staffel-copies-0/")
         assert scene.last("staged")["shared_bytes"] * 3 == scene.last("staged")["bytes"] > 3 * image.stat().st_size
-        strikes.crash_worker(scene)
+        faults.crash_worker(scene)
         scene.await_training()
-        strikes.kill_rank(scene)
+        faults.kill_rank(scene)
         assert [rank["host"] for rank in scene.finish()["ranks"]] == ["n1", "n3"]
 
 
@@ -125,7 +125,7 @@ def test_a_rank_gets_the_images_cuda_compat_only_on_an_older_driver_that_it_supp
 ):
     options = [*cuda_stand_ins.driver(driver), *cuda_stand_ins.compat(**compat), "--bind", f"{ROOT}/src:/run/code"]
     rank = ["env", "RANK=0", "LOCAL_RANK=0", "WORLD_SIZE=1", "STAFFEL_GPUS=0", "bash", ROOT / "launch/rank.sh", "/run"]
-    report = ["python", "-B", "-c", "from staffel.run.cuda_driver import *; print(supported_cuda())"]
+    report = ["python", "-B", "-c", "from staffel.system.cuda_driver import *; print(supported_cuda())"]
     command = ["apptainer", "exec", "--cleanenv", "--bind", ROOT / "launch", *options, image, *rank, *report]
     done = subprocess.run(command, env=os.environ | runtime_variables(), capture_output=True, text=True)
     assert done.stdout.strip() == loaded, done.stderr

@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import series, strikes, wait_for
-from support.scene import Scene
+from support import faults, series, wait_for
+from support.cluster_run import Scene
 from support.staging import holding_up
 from support.texts import XLM_R, documents, sections, texts_of, write_jsonl
 
@@ -55,7 +55,7 @@ def test_multilingual_text_is_tokenised_staged_and_trained_on_through_every_loss
     shutil.rmtree(next(Path("staged").glob("tokens-*")))
     scene.await_event("saved")
     assert not scene.events("setback")
-    strikes.crash_worker(scene)
+    faults.crash_worker(scene)
     scene.await_training()
     assert scene.last("launched")["nodes"] == ["n1", "n3"]
     assert [(each["to"], each["bytes"]) for each in scene.events("staged")[2:]] == [

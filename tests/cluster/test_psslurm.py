@@ -4,8 +4,8 @@ import time
 from pathlib import Path
 
 import pytest
-from support import strikes, wait_for
-from support.scene import Scene
+from support import faults, wait_for
+from support.cluster_run import Scene
 from support.staging import holding_up
 
 pytestmark = pytest.mark.slow
@@ -125,7 +125,7 @@ def test_the_successor_ends_the_run_after_a_scancel_during_the_setup_lines(scene
 
 
 def test_a_crashed_worker_kills_the_job_despite_a_spare_and_the_successor_avoids_it(scene):
-    strikes.crash_worker(training(scene, "job.spare_nodes=1"))
+    faults.crash_worker(training(scene, "job.spare_nodes=1"))
     first = scene.events("job")[0]["job_id"]
     status = scene.finish()
     assert f"job {first} terminated due to failure of node n2" in job_log(scene, first)
@@ -137,7 +137,7 @@ def test_a_crashed_worker_kills_the_job_despite_a_spare_and_the_successor_avoids
 @long
 def test_a_job_with_a_spare_does_not_idle_after_its_batch_host_has_crashed(scene):
     """With --no-kill, Slurm would keep the job running, and no agent would be left to cancel it."""
-    strikes.crash_batch_host(training(scene, "job.spare_nodes=1"))
+    faults.crash_batch_host(training(scene, "job.spare_nodes=1"))
     scene.finish()
     assert len(scene.events("job")) == 2
 
@@ -145,7 +145,7 @@ def test_a_job_with_a_spare_does_not_idle_after_its_batch_host_has_crashed(scene
 @long
 def test_a_run_saves_before_its_time_limit_and_repeats_no_step(scene):
     scene.submit(AT_JSC, "job.time=1", "checkpoint.every_steps=0", pause_seconds=1.5)
-    strikes.reach_time_limit(scene)
+    faults.reach_time_limit(scene)
     scene.finish()
     assert len(scene.run.metrics.read()) == 40
 

@@ -12,12 +12,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import ROOT
 
-from staffel.cluster.pinning import plan_pinning
 from staffel.cluster.script import render
+from staffel.cluster.sites.pinning import plan_pinning
 from staffel.errors import InputError
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
-from staffel.spec.load import load_spec
+from staffel.spec.loading.load import load_spec
 
 SYNTAX = [*"$`\\\"'!~=*?{}[]()<>|&;#%,: ", "$(touch x)", "${A}", "%j", "ß", "日本", "\u2028", "\xa0", " hetjob ", "-B"]
 CONTROLS = ["\n", "\r", "\r\n", "\t", "\x01", "\x7f", "\udcff", "\n#PBS -N x", "\n#SBATCH --hold"]

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 from support import STAFFEL, events, series, wait_for
-from support.scene import Scene
+from support.cluster_run import Scene
 
-from staffel.run import checkpoints
+from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
 
 pytestmark = pytest.mark.slow
@@ -78,7 +78,7 @@ def test_a_refused_second_branch_leaves_the_first_ones_checkpoints(cluster, pare
     slow = SlowSubmit(cluster, *branching, "--from-step", 5)
     cluster.staffel("submit", *branching, "--from-step", 10)
     assert slow.finish()[0] == 2
-    assert checkpoints.whole_steps(Run(parent.path.with_name("child"))) == {10}
+    assert committed.whole_steps(Run(parent.path.with_name("child"))) == {10}
 
 
 def test_a_new_seed_does_not_land_on_the_checkpoint_of_a_job_that_started_meanwhile(cluster, scene):
@@ -97,7 +97,7 @@ def test_a_submit_that_sbatch_refuses_at_the_last_moment_has_changed_nothing(clu
         SlowSubmit(cluster, *going_back, at="sbatch --parsable").finish("sbatch: error: QOSMaxSubmitJobPerUserLimit")[0]
         == 2
     )
-    assert (parent.submitted().number, checkpoints.whole_steps(parent)) == (1, {5, 10})
+    assert (parent.submitted().number, committed.whole_steps(parent)) == (1, {5, 10})
     assert cluster.json("status", parent.path)["state"] == "finished"
     shutil.rmtree("gate")
     branch = SlowSubmit(cluster, *going_back, "--branch", "child", at="sbatch --parsable")

@@ -7,11 +7,11 @@ import sys
 import time
 
 import pytest
-from support import series, strikes, wait_for
+from support import faults, series, wait_for
 from support.cluster import Cluster
-from support.scene import Scene
+from support.cluster_run import Scene
 
-from staffel.run import checkpoints
+from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
 
 pytestmark = pytest.mark.slow
@@ -35,9 +35,9 @@ def jobs_that_trained(scene):
 
 
 def test_a_killed_and_a_frozen_rank_are_restarted_inside_the_job(scene):
-    strikes.kill_rank(training(scene), 0)
+    faults.kill_rank(training(scene), 0)
     scene.await_training()
-    strikes.freeze_rank(scene, 1)
+    faults.freeze_rank(scene, 1)
     status = scene.finish()
     assert (status["attempt"], jobs_that_trained(scene), status["excluded"]) == (3, 1, [])
     assert "==> rank 0 <==" in (scene.run.attempt_path(2) / "stacks.txt").read_text()
@@ -47,7 +47,7 @@ def test_a_killed_and_a_frozen_rank_are_restarted_inside_the_job(scene):
 
 @long
 def test_a_crashed_worker_is_swapped_for_the_spare_before_slurm_notices(scene):
-    setback = strikes.crash_worker(training(scene, SPARE))
+    setback = faults.crash_worker(training(scene, SPARE))
     assert scene.cluster.run("sinfo", "-h", "-n", "n2", "-t", "down", "-o", "%N") == ""
     status = scene.finish()
     assert [rank["host"] for rank in status["ranks"]] == ["n1", "n3"]
@@ -56,7 +56,7 @@ def test_a_crashed_worker_is_swapped_for_the_spare_before_slurm_notices(scene):
 
 @long
 def test_without_a_spare_the_successor_takes_over_from_a_crashed_worker(scene):
-    setback = strikes.crash_worker(training(scene))
+    setback = faults.crash_worker(training(scene))
     status = scene.finish()
     assert jobs_that_trained(scene) == 2
     assert scene.cluster.job(setback["job_id"], "State") in ("FAILED", "NODE_FAIL")
@@ -65,7 +65,7 @@ def test_without_a_spare_the_successor_takes_over_from_a_crashed_worker(scene):
 
 @pytest.mark.parametrize("spares", [1, pytest.param(0, marks=long)])
 def test_the_successor_takes_over_from_a_crashed_batch_host(scene, spares):
-    strikes.crash_batch_host(training(scene, f"job.spare_nodes={spares}"))
+    faults.crash_batch_host(training(scene, f"job.spare_nodes={spares}"))
     status = scene.finish()
     assert "n1" not in [rank["host"] for rank in status["ranks"]]
     assert jobs_that_trained(scene) == 2
@@ -88,7 +88,7 @@ def test_a_node_that_is_cut_off_without_a_sound_is_swapped(scene):
 
 @long
 def test_a_run_on_every_node_waits_for_a_crashed_one_and_does_not_exclude_it(scene):
-    strikes.crash_worker(training(scene, "job.exclude=n[3-4]"))
+    faults.crash_worker(training(scene, "job.exclude=n[3-4]"))
     scene.cluster.control("boot", "n2")
     scene.finish()
 
@@ -96,14 +96,14 @@ def test_a_run_on_every_node_waits_for_a_crashed_one_and_does_not_exclude_it(sce
 @long
 def test_a_run_saves_before_each_time_limit_and_repeats_no_step(scene):
     scene.submit("job.time=1", "checkpoint.every_steps=0", pause_seconds=1.5)
-    setback = strikes.reach_time_limit(scene)
+    setback = faults.reach_time_limit(scene)
     scene.finish()
     assert len(scene.run.metrics.read()) == 40
     assert scene.cluster.job(setback["job_id"], "State") == "COMPLETED"
 
 
 def test_a_preempted_run_saves_in_its_grace_time_and_repeats_no_step(scene):
-    strikes.preempt(training(scene))
+    faults.preempt(training(scene))
     scene.finish()
     assert (len(scene.run.metrics.read()), jobs_that_trained(scene)) == (40, 2)
 
@@ -112,10 +112,10 @@ def test_a_preempted_run_saves_in_its_grace_time_and_repeats_no_step(scene):
 @pytest.mark.parametrize(
     "strike",
     [
-        strikes.kill_while_starting,
-        strikes.kill_during_save,
-        strikes.damage_newest_checkpoint,
-        strikes.silence_controller,
+        faults.kill_while_starting,
+        faults.kill_during_save,
+        faults.damage_newest_checkpoint,
+        faults.silence_controller,
     ],
 )
 def test_a_run_outlives(scene, strike):
@@ -130,7 +130,7 @@ def test_an_outage_of_the_network_blames_nobody_and_keeps_the_allocation(scene):
     workers = " ".join(scene.last("launched")["nodes"][1:])
     links = f"for node in {workers}; do ip link set to-$node {{}}; done"
     # Slurm must not notice, as it would not within minutes at a real site.
-    with strikes.silent_controller(scene):
+    with faults.silent_controller(scene):
         scene.cluster.run("bash", "-c", links.format("down"))
         try:
             scene.await_event("setback")
@@ -160,7 +160,7 @@ def test_a_failed_prolog_is_not_taken_for_a_scancel(scene, node):
 def test_a_successor_that_dies_as_it_starts_has_one_of_its_own(scene):
     training(scene, "job.setup=if rm fail-once; then echo no module; exit 1; fi")
     (scene.run.path / "fail-once").touch()
-    strikes.preempt(scene)
+    faults.preempt(scene)
     scene.await_event("job")
     assert "ended before it started the ranks" in scene.finish()["last_setback"]["detail"]
 
@@ -192,7 +192,7 @@ def test_a_batch_host_whose_mount_hangs_does_not_idle_the_job(scene):
 @long
 def test_term_to_a_spares_agent_is_no_preemption(scene):
     training(scene, SPARE).agent("n3").terminate()
-    strikes.kill_rank(scene)
+    faults.kill_rank(scene)
     scene.finish()
     assert jobs_that_trained(scene) == 1
 
@@ -236,7 +236,7 @@ def test_a_third_generation_job_has_the_environment_of_the_first(scene):
     for generation in (1, 2):
         scene.await_more("launched", generation - 1)
         scene.await_more("queued", generation)
-        strikes.kill_supervisor(scene)
+        faults.kill_supervisor(scene)
     scene.finish()
     first, _, third = (environment_of(scene, event["job_id"]) for event in scene.events("job"))
     assert third["FROM_THE_USER"] == "a\nb"
@@ -252,7 +252,7 @@ def environment_of(scene, job_id):
 
 @long
 def test_the_killed_supervisor_of_a_training_run_is_succeeded(scene):
-    strikes.kill_supervisor(training(scene))
+    faults.kill_supervisor(training(scene))
     scene.finish()
 
 
@@ -297,7 +297,7 @@ def test_jobs_that_were_queued_ahead_need_no_sbatch_on_the_nodes(scene):
     scene.submit("site.nodes_can_submit=false", "job.successors=3")
     for generation in (1, 2):
         scene.await_more("launched", generation - 1)
-        strikes.kill_supervisor(scene)
+        faults.kill_supervisor(scene)
     scene.finish()
     assert (len(scene.events("queued")), len(scene.events("job"))) == (4, 3)
 
@@ -318,7 +318,7 @@ def test_a_crash_at_the_same_step_each_time_ends_the_run_and_the_person_is_told(
 @long
 def test_mail_comes_at_the_end_and_not_for_a_routine_hand_over(scene):
     scene.cluster.run("bash", "-c", ": > /run/testcluster/mail.log")
-    strikes.preempt(training(scene, "notify.mail=me@example.org"))
+    faults.preempt(training(scene, "notify.mail=me@example.org"))
     job_id = scene.finish()["job_id"]
     mails = wait_for(lambda: scene.cluster.run("cat", "/run/testcluster/mail.log")).splitlines()
     assert len(mails) == 1, mails
@@ -345,7 +345,7 @@ def test_a_full_disk_ends_the_run_as_a_storage_fault_and_loses_no_checkpoint(sma
         status = scene.await_end()
         assert (status["state"], status["cause"], status["attempt"]) == ("failed", "storage", 1)
         assert "No space left on device" in status["detail"]
-        assert checkpoints.choose(scene.run).checkpoint.step <= len(series(scene.run))
+        assert committed.choose(scene.run).checkpoint.step <= len(series(scene.run))
 
         (small_disk / "filler").unlink()
         cluster.json("submit", scene.run.path)

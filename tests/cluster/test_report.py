@@ -4,11 +4,11 @@ import time
 from datetime import datetime
 
 import pytest
-from support import series, strikes, wait_for
+from support import faults, series, wait_for
 from support.browser import chromium, drawn, opened
-from support.scene import Scene
+from support.cluster_run import Scene
 
-from staffel.report.story import read_story
+from staffel.report.html.content import read_story
 
 pytestmark = pytest.mark.slow
 _HANG_TIMEOUT_SECONDS = 8
@@ -34,8 +34,8 @@ def slurm_times(scene, job):
 def test_the_report_accounts_for_a_run_with_a_hang_and_a_node_crash(cluster, lab, tmp_path, cannot_run):
     scene = Scene(cluster, lab, tmp_path, steps=25)
     scene.submit()
-    frozen, hang_noticed = timed(strikes.freeze_rank, scene)
-    crashed, _ = timed(strikes.crash_batch_host, scene)
+    frozen, hang_noticed = timed(faults.freeze_rank, scene)
+    crashed, _ = timed(faults.crash_batch_host, scene)
     scene.plant("pause_seconds", 0)
     assert scene.await_end()["state"] == "finished"
     (found,) = cluster.json("report", scene.run.path)["runs"]

@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 from support import ROOT, staffel, staffel_json
 
-from staffel.cluster.container import bind_directories
-from staffel.cluster.pinning import plan_pinning
+from staffel.cluster.container.apptainer import bind_directories
+from staffel.cluster.scheduler.inherited_variables import scrubbed
+from staffel.cluster.scheduler.side_jobs import sbatch_options
 from staffel.cluster.script import render
-from staffel.cluster.scrub import scrubbed
-from staffel.cluster.side_jobs import sbatch_options
+from staffel.cluster.sites.pinning import plan_pinning
 from staffel.errors import InputError
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
-from staffel.spec.load import load_spec
+from staffel.spec.loading.load import load_spec
 
 ON_JUWELS = ("job.account=opengptx", "container.image=/p/project/torch.sif", "run_dir=/p/scratch/teuken7b")
 ASCII = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}

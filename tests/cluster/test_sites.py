@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 from support import ROOT, events, largest_gap, series, staffel, staffel_json
 from support.cluster import Cluster
-from support.scene import Scene
+from support.cluster_run import Scene
 
 from staffel.run.directory import Run
-from staffel.spec import detect, layers
 from staffel.spec.findings import Findings
-from staffel.spec.load import load_site
+from staffel.spec.loading import detect, layers
+from staffel.spec.loading.load import load_site
 
 pytestmark = pytest.mark.slow
 

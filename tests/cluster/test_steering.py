@@ -7,13 +7,13 @@ from functools import partial
 
 import pytest
 from support import ROOT, series, wait_for
+from support.cluster_run import Scene
 from support.colleagues import GROUP, USERS, Person, project_cluster, project_directory
 from support.lab import Lab
-from support.scene import Scene
 
-from staffel.data.corpus import sets_to_read
-from staffel.data.order import Position, permute, seed_of
-from staffel.run import checkpoints
+from staffel.data.corpus.datasets import sets_to_read
+from staffel.data.corpus.sample_order import Position, permute, seed_of
+from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
 
 pytestmark = pytest.mark.slow
@@ -81,7 +81,7 @@ def windows_read(scene, run, last_step):
 
 def check_no_sample_is_repeated_or_lost(scene, run, last_step):
     texts, steps, _ = windows_read(scene, run, last_step)
-    manifest = checkpoints.newest(run).manifest
+    manifest = committed.newest(run).manifest
     wanted = Counter()
     for name, count in Position.from_json(manifest.position).given().items():
         size = len(texts[name])
@@ -127,7 +127,7 @@ def test_three_months_of_a_run(centre, project):
     for rows, share in ((steps[:7], 1 / 4), (steps[9:changed_at], 1 / 2), (steps[changed_at:], 1 / 6)):
         rows = [row for each in rows for row in each]
         assert sum(row in prose for row in rows) / len(rows) == pytest.approx(share, abs=0.03)
-    found = {each.step: each.is_thinned for each in checkpoints.with_weights(run)}
+    found = {each.step: each.is_thinned for each in committed.with_weights(run)}
     assert found == {**dict.fromkeys(range(10, 80, 10), True), marked: False, 75: False, 80: False}
 
     # The owner, back again, cools the marked step down on a branch.

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from support import staffel_json, sysfs
 
-from staffel.cluster.affinity import derive_shares
-from staffel.cluster.profiling import profile_text
-from staffel.cluster.topology import Topology, read_topology
-from staffel.spec.scontrol import Queue
+from staffel.cluster.sites.affinity import derive_shares
+from staffel.cluster.sites.new_profile import profile_text
+from staffel.cluster.sites.topology import Topology, read_topology
+from staffel.spec.loading.scontrol import Queue
 
 
 def detected(root, make, queue):

@@ -17,11 +17,12 @@ from support import events, series, staffel, staffel_json
 from support.lab import layout
 from support.stored_runs import TOKENS, assert_repeats, record_of
 
-from staffel.data.archive import Archive
-from staffel.data.corpus import sets_to_read
+from staffel.data.corpus.datasets import sets_to_read
 from staffel.errors import InputError
-from staffel.run import checkpoints, copies
+from staffel.run import copies
+from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
+from staffel.storage.archive import Archive
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def test_it_opens_whole(old):
     assert status["loss"] == series(old)[-1]
     assert "saved step 12" in staffel("logs", old.path).stdout
     assert staffel_json("diagnose", old.path)["failed"] is False
-    found = checkpoints.committed(old)
+    found = committed.committed(old)
     assert [each.step for each in found] == [12, 9, 6]
     assert not any(each.manifest.damage(each.path, each.manifest.files, checksums=True) for each in found)
 
@@ -83,7 +84,7 @@ def test_a_fast_checkpoint_of_any_layout_resumes_on_one_rank(lab, unpack, name, 
 @pytest.mark.slow
 def test_buckets_in_an_unexpected_order_are_refused_and_not_loaded_scrambled(lab, unpack):
     run = unpack("format-1-layouts.tar.xz", "interleaved")
-    saved = checkpoints.newest(run)
+    saved = committed.newest(run)
     stored = saved.manifest.format_1
     other_order = stored | {"layout": stored["layout"] | {"kernels": "transformer_engine"}}
     dataclasses.replace(saved.manifest, format_1=other_order).write(saved.path)
@@ -93,7 +94,7 @@ def test_buckets_in_an_unexpected_order_are_refused_and_not_loaded_scrambled(lab
 
 
 def test_a_marked_or_archived_checkpoint_stays_readable_for_the_staffel_that_the_run_keeps(old, tmp_path):
-    path = checkpoints.path_of(old, 9) / "manifest.json"
+    path = committed.path_of(old, 9) / "manifest.json"
     before = json.loads(path.read_text())
     staffel("save", old.path, "--step", 9)
     after = json.loads(path.read_text())
@@ -122,7 +123,7 @@ def test_its_next_submit_stores_the_id_that_its_trackers_already_have_and_keeps_
     submission = lab.freeze(old.path, TOKENS, "train.steps=14")
     old.events.path.unlink()
     assert submission.read("identity")["run_id"] == copies.run_id(old) == known_as
-    assert checkpoints.newest(old).manifest.permanent
+    assert committed.newest(old).manifest.permanent
 
 
 def test_a_copy_may_not_feed_the_originals_trackers_with_the_code_that_it_keeps(lab, old):

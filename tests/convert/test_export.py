@@ -14,15 +14,16 @@ from support import STAFFEL
 from support.lab import layout
 from support.logits import gap, load, train_noting_logits
 
-from staffel.cli.export import export as command
-from staffel.convert import architectures, export
+from staffel.cli.run.export import export as command
+from staffel.convert import export
+from staffel.convert.hugging_face import architectures
 from staffel.errors import InputError
-from staffel.run import checkpoints
+from staffel.run.checkpoints import committed
+from staffel.run.checkpoints.manifest import OPTIMIZER
 from staffel.run.directory import Run
-from staffel.run.manifest import OPTIMIZER
-from staffel.spec import megatron_fields
 from staffel.spec.findings import Findings
-from staffel.spec.load import load_spec
+from staffel.spec.loading.load import load_spec
+from staffel.spec.validation import megatron_fields
 
 pytestmark = pytest.mark.slow
 # The rate moves the norms and biases well away from 1 and 0 in two steps.
@@ -109,9 +110,9 @@ def test_other_types_are_rounded_as_torch_does_and_small_blocks_change_nothing(r
 
 def test_a_thinned_checkpoint_exports_without_torch_or_the_login_nodes_packages(run, tmp_path):
     exported(run, tmp_path / "whole")
-    for path in (files := list(checkpoints.path_of(run, 10).glob(f"{OPTIMIZER}*"))):
+    for path in (files := list(committed.path_of(run, 10).glob(f"{OPTIMIZER}*"))):
         path.unlink()
-    (checkpoints.path_of(run, 10) / checkpoints.THINNED).touch()
+    (committed.path_of(run, 10) / committed.THINNED).touch()
     (tmp_path / "none").mkdir()
     arguments = [run.path, "10", tmp_path / "thin", f"--tokenizer-files={tmp_path}/none"]
     done = subprocess.run(
@@ -124,7 +125,7 @@ def test_a_thinned_checkpoint_exports_without_torch_or_the_login_nodes_packages(
 
 
 def test_a_flipped_bit_is_found_and_leaves_nothing_behind(run, tmp_path):
-    weights = export.open_weights(checkpoints.path_of(run, 10), run.last_submission().spec())
+    weights = export.open_weights(committed.path_of(run, 10), run.last_submission().spec())
     stored = weights.parts(["decoder.layers.mlp.linear_fc2.weight"])[0].tensor()
     content = bytearray(stored.path.read_bytes())
     content[stored.offset_bytes] ^= 1
@@ -146,16 +147,16 @@ def test_only_an_untouched_export_is_ever_replaced_and_only_when_asked(run, tmp_
 
 def test_a_checkpoint_is_held_while_it_is_read_and_read_again_if_it_is_replaced(run, tmp_path):
     exported(run, tmp_path / "calm", "--step=5")
-    path, held = checkpoints.path_of(run, 5), []
+    path, held = committed.path_of(run, 5), []
 
     def meanwhile(done_bytes, _):
         if done_bytes and not held:
-            held.extend(checkpoints.held_steps(run))
+            held.extend(committed.held_steps(run))
             # As between the two renames that put another copy in its place.
             path.rename(path.with_suffix(".replaced"))
 
     export.export(export.Order(run, 5, tmp_path / "live"), {}, meanwhile)
-    assert held == [5] and not checkpoints.held_steps(run)
+    assert held == [5] and not committed.held_steps(run)
     assert (tmp_path / "live/model.safetensors").read_bytes() == (tmp_path / "calm/model.safetensors").read_bytes()
 
 
@@ -163,7 +164,7 @@ def test_a_run_that_cannot_be_written_to_exports(run, tmp_path, monkeypatch):
     def refuse(*_):
         raise PermissionError(13, "Permission denied")
 
-    monkeypatch.setattr(checkpoints, "hold", refuse)
+    monkeypatch.setattr(committed, "hold", refuse)
     exported(run, tmp_path / "model")
     assert tensors_of(tmp_path / "model")
 

@@ -12,17 +12,17 @@ import torch.distributed.checkpoint as dcp
 from support.chats import TEMPLATE, write_tokenizer
 
 from staffel.bundled import CONFIGS
-from staffel.convert import tokenizer_files
-from staffel.convert.hugging_face import weight_files
-from staffel.convert.torch_dist import TorchDist
-from staffel.convert.torch_files import Saved
-from staffel.data.chat import example_encoder, for_examples
-from staffel.data.conversations import ExampleError
+from staffel.convert.checkpoint.torch_dist import TorchDist
+from staffel.convert.checkpoint.torch_files import Saved
+from staffel.convert.hugging_face import tokenizer_files
+from staffel.convert.hugging_face.hf_weights import weight_files
+from staffel.data.chat.chat_encoder import example_encoder, for_examples
+from staffel.data.chat.conversations import ExampleError
 from staffel.data.tokenizer import load_tokenizer
 from staffel.errors import InputError, StorageError
-from staffel.run.manifest import Manifest
+from staffel.run.checkpoints.manifest import Manifest
 from staffel.spec.findings import Findings
-from staffel.spec.load import load_spec
+from staffel.spec.loading.load import load_spec
 
 TOUCH = "__builtins__.open('touched', 'w')"
 OUTSIDE = ["../secret", "/secret", "..", "a\0"]

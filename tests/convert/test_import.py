@@ -13,11 +13,11 @@ from support import staffel
 from support.lab import layout
 from support.logits import gap, load, train_noting_logits, without_a_model
 
-from staffel.convert.tokenizer_files import write_files
+from staffel.convert.hugging_face.tokenizer_files import write_files
+from staffel.convert.pretrained import model_layer
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
-from staffel.spec.pretrained import model_layer
-from staffel.submit.export import tokenizer_of
+from staffel.workloads.megatron.export_setup import tokenizer_of
 
 pytestmark = pytest.mark.slow
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -15,12 +15,12 @@ from safetensors.torch import load_file, save_file
 from support import staffel
 from support.logits import gap, load, train_noting_logits, without_a_model
 
-from staffel.convert import hugging_face
-from staffel.convert.architectures import config_of
+from staffel.convert import pretrained
+from staffel.convert.hugging_face import hf_weights
+from staffel.convert.hugging_face.architectures import config_of
+from staffel.convert.pretrained import model_layer
 from staffel.errors import InputError
-from staffel.spec import pretrained
 from staffel.spec.findings import Findings
-from staffel.spec.pretrained import model_layer
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 SHAPE = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 48, "vocab_size": 130, "head_dim": 16}
@@ -86,8 +86,8 @@ def fields_that_transformers_knows(family):
 def test_every_field_that_transformers_knows_is_read_or_harmless_and_its_defaults_are_transformers(family):
     from transformers import AutoConfig, GenerationConfig
 
-    from staffel.spec.hugging_face import model_keys, read_config, window_of
-    from staffel.spec.hugging_face_fields import HARMLESS, READ
+    from staffel.convert.hugging_face.hf_config import model_keys, read_config, window_of
+    from staffel.convert.hugging_face.hf_config_fields import HARMLESS, READ
 
     names = fields_that_transformers_knows(family) | GenerationConfig._get_default_generation_params().keys()
     unread = {name for name in names - READ if not any(fnmatchcase(name, each) for each in HARMLESS)}
@@ -188,7 +188,7 @@ def test_one_window_for_all_layers_cannot_stand_in_for_that_of_some(lab, family)
 
 @slow
 def test_a_tied_head_that_differs_in_one_weight_is_refused_and_loads_untied_as_in_transformers(lab, monkeypatch):
-    monkeypatch.setattr(hugging_face, "_BLOCK_ELEMENTS", 320, raising=False)
+    monkeypatch.setattr(hf_weights, "_BLOCK_ELEMENTS", 320, raising=False)
     weights = write_model("llama", tie_word_embeddings=True)
     weights[HEAD] = weights[EMBEDDING].clone()
     store(weights)
@@ -203,10 +203,10 @@ def test_a_tied_head_that_differs_in_one_weight_is_refused_and_loads_untied_as_i
 
 @slow
 def test_a_tied_head_is_compared_in_flat_memory(lab, monkeypatch):
-    monkeypatch.setattr(hugging_face, "_BLOCK_ELEMENTS", 1 << 14)
+    monkeypatch.setattr(hf_weights, "_BLOCK_ELEMENTS", 1 << 14)
     weights = write_model("llama", tie_word_embeddings=True, vocab_size=100_000)
     store(weights | {HEAD: weights[EMBEDDING].clone()})
-    model = hugging_face.HuggingFace(Path("source"), freeze(lab).spec())
+    model = hf_weights.HuggingFace(Path("source"), freeze(lab).spec())
     tracemalloc.start()
     model.require_all_used()
     peak_bytes = tracemalloc.get_traced_memory()[1]
@@ -251,7 +251,7 @@ def test_a_lora_run_whose_base_would_now_be_refused_still_resumes_and_regains_it
     write_model("llama", tie_word_embeddings=True, own_field=1)
     with monkeypatch.context() as earlier:
         earlier.setattr(pretrained, "require_known_fields", lambda _: None)
-        earlier.setattr(hugging_face.HuggingFace, "require_all_used", lambda _: None)
+        earlier.setattr(hf_weights.HuggingFace, "require_all_used", lambda _: None)
         short = ("lora.rank=2", "train.steps=1", "optim.decay_steps=9", "train.global_batch=6")
         run = lab.supervise(freeze(lab, *short, "validation.every_steps=0"))
     shutil.rmtree(run.origin)

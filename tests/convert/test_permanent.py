@@ -6,12 +6,12 @@ import shutil
 import pytest
 from support import events, staffel_json
 
-from staffel.run import checkpoints
+from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
-from staffel.submit.export import check_exports, keep_tokenizer
-from staffel.supervise.exporter import Exporter
-from staffel.supervise.exports import outstanding
+from staffel.supervise.tasks.exporter import Exporter
+from staffel.supervise.tasks.exports import outstanding
+from staffel.workloads.megatron.export_setup import check_exports, keep_tokenizer
 
 pytestmark = pytest.mark.slow
 AFTER = "checkpoint.after_export=ls $STAFFEL_EXPORT/tokenizer.json >> evaluated"
@@ -41,7 +41,7 @@ def another_job(run):
 
 
 def mark_permanent(run, step):
-    checkpoint = next(each for each in checkpoints.committed(run) if each.step == step)
+    checkpoint = next(each for each in committed.committed(run) if each.step == step)
     dataclasses.replace(checkpoint.manifest, permanent=True).write(checkpoint.path)
 
 
@@ -51,7 +51,7 @@ def test_each_permanent_checkpoint_and_the_last_is_exported_once_also_if_marked_
     for _ in range(2):
         another_job(run)
         assert evaluated(run) == [2, 3, 4, 5]
-    assert not checkpoints.held_steps(run)
+    assert not committed.held_steps(run)
 
 
 @pytest.mark.long
@@ -61,15 +61,15 @@ def test_a_failed_export_stays_held_is_tried_three_times_and_is_caught_up_by_han
     for _ in range(4):
         another_job(run)
     assert sum("Step 3 was not exported" in each["message"] for each in events(run, "warning")) == 3
-    assert checkpoints.held_steps(run) == {3}
+    assert committed.held_steps(run) == {3}
     obstacle.rmdir()
     assert [each["step"] for each in staffel_json("export", run.path, "--pending")["exports"]] == [3]
     assert evaluated(run) == [2, 3, 4, 5]
-    assert not checkpoints.held_steps(run)
+    assert not committed.held_steps(run)
 
 
 def test_a_step_that_was_trained_anew_is_exported_anew(run):
-    checkpoint = next(each for each in checkpoints.committed(run) if each.step == 4)
+    checkpoint = next(each for each in committed.committed(run) if each.step == 4)
     dataclasses.replace(checkpoint.manifest, recent_losses=[1.0]).write(checkpoint.path)
     assert [due.step for due in outstanding(run.last_submission())] == [4]
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from staffel.convert.safetensors_files import tensors_in, write
+from staffel.convert.hugging_face.safetensors_files import tensors_in, write
 from staffel.errors import StorageError
 
 PATH = Path("model.safetensors")

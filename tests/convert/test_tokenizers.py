@@ -9,12 +9,12 @@ import sentencepiece
 import tokenizers
 from support.texts import XLM_R, sections
 
-from staffel.convert import tokenizer_files
+from staffel.convert.hugging_face import tokenizer_files
 from staffel.data.tokenizer import load_tokenizer
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
-from staffel.spec.load import load_spec
-from staffel.submit.export import keep_tokenizer
+from staffel.spec.loading.load import load_spec
+from staffel.workloads.megatron.export_setup import keep_tokenizer
 
 pytestmark = pytest.mark.slow
 AWKWARD = [
@@ -122,7 +122,7 @@ def test_frozen_code_of_the_first_release_gets_files_that_load_without_spiece_mo
     submission = lab.freeze(lab.spec, *keys)
     kept = tokenizer_files.kept_in(submission.run)
     assert not AutoTokenizer.from_pretrained(kept).is_fast
-    (submission.code / "staffel/data/framing.py").unlink()
+    (submission.code / "staffel/data/corpus/framing.py").unlink()
     keep_tokenizer(submission.spec(), None, pytest.fail)
     (kept / "spiece.model").unlink()
     assert AutoTokenizer.from_pretrained(kept)("Debian").input_ids == original.encode("Debian")

@@ -7,18 +7,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import events, series
-from support.invented import DAY, Invented, command, path_with_squeue
+from support.synthetic_run import DAY, Invented, command, path_with_squeue
 from support.texts import write_jsonl
 
-from staffel.data import checksum_task, checksums
-from staffel.data.copier import Copier
-from staffel.data.corpus import sets_to_read
-from staffel.data.shards import Plan, cut
-from staffel.data.staging import Staging
+from staffel.data.corpus import checksum_task
+from staffel.data.corpus.datasets import sets_to_read
 from staffel.data.tokenfile import TokenFile, write_token_file
-from staffel.data.tokenize import Order
+from staffel.data.tokenize.pipeline import Order
+from staffel.data.tokenize.shards import Plan, cut
 from staffel.data.tokenizer import load_tokenizer
 from staffel.errors import InputError, StorageError
+from staffel.storage import checksums
+from staffel.storage.copier import Copier
+from staffel.storage.staging import Staging
 from staffel.submit import delivery
 
 pytestmark = pytest.mark.slow

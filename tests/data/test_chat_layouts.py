@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 from support.chats import TEMPLATE, run_tokenize, stored, turn, write_records, write_table, write_tokenizer
 
-from staffel.spec.derive import names_examples
-from staffel.submit.continuation import Consent
+from staffel.spec.loading.derive import names_examples
+from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
 
 

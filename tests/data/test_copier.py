@@ -10,10 +10,10 @@ import pytest
 from click.testing import CliRunner
 from support import STAFFEL, staffel_json, wait_for
 
-from staffel.cli.stage import stage
-from staffel.data.copier import Copier, from_file, items_in
-from staffel.data.draft import PIECE_BYTES
+from staffel.cli.data.stage import stage
 from staffel.errors import StorageError
+from staffel.storage.copier import Copier, from_file, items_in
+from staffel.storage.partial_copy import PIECE_BYTES
 
 
 def run(*arguments, status=0):

@@ -91,7 +91,7 @@ VALUES = st.recursive(st.none() | st.floats(allow_nan=False) | st.text(), st.lis
 )
 @pytest.mark.slow
 def test_an_array_gives_its_elements_wherever_its_chunks_end(records, chunk, indent):
-    from staffel.data import formats
+    from staffel.data.tokenize import formats
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(formats, "_CHUNK_CHARACTERS", chunk)
@@ -100,7 +100,7 @@ def test_an_array_gives_its_elements_wherever_its_chunks_end(records, chunk, ind
 
 
 def test_an_array_is_not_read_whole():
-    from staffel.data import formats
+    from staffel.data.tokenize import formats
 
     text = io.StringIO(json.dumps(RECORDS * 50_000))
     assert json.loads(next(formats.array_records(text, 1 << 20))[1]) == RECORDS[0]

@@ -12,17 +12,17 @@ import pytest
 from support import staffel
 from support.chats import TEMPLATE, conversations, turn, write_chats, write_records, write_tokenizer
 
-from staffel.data.chat import example_encoder, for_examples
-from staffel.data.conversations import ExampleError
-from staffel.data.corpus import sets_to_read
-from staffel.data.packing import Examples
+from staffel.data.chat.chat_encoder import example_encoder, for_examples
+from staffel.data.chat.conversations import ExampleError
+from staffel.data.corpus.datasets import sets_to_read
+from staffel.data.corpus.packing import Examples
 from staffel.data.tokenfile import ANSWER, TokenFile
 from staffel.data.tokenizer import load_tokenizer
 from staffel.errors import InputError
-from staffel.submit import instructions
-from staffel.submit.continuation import Consent
+from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
-from staffel.submit.summary import summary
+from staffel.submit.summary.overview import summary
+from staffel.workloads.megatron.data import chat_examples
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CALL = [{"type": "function", "function": {"name": "add", "arguments": {"b": "<é>", "a": 1}}}]
@@ -189,7 +189,7 @@ def frozen(lab, target, *overrides, **consent):
 def test_examples_are_tokenised_once_and_outlive_their_file(lab, keys, chats, monkeypatch):
     first = frozen(lab, lab.spec, *keys)
     assert first.spec().train.document_attention
-    monkeypatch.setattr(instructions, "tokenize", None)
+    monkeypatch.setattr(chat_examples, "tokenize", None)
     again = frozen(lab, lab.spec, *keys)
     chats.unlink()
     for later in (again, frozen(lab, first.run.path), frozen(lab, lab.spec, *keys)):
@@ -302,8 +302,8 @@ def test_tokenize_makes_the_same_file_from_any_format(lab, keys, chats, tmp_path
 
 @pytest.mark.slow
 def test_a_task_of_the_array_renders_with_the_planned_template(chats, tmp_path):
-    from staffel.data import shards
-    from staffel.data.tokenize import Order
+    from staffel.data.tokenize import shards
+    from staffel.data.tokenize.pipeline import Order
 
     tokenizer = for_examples(load_tokenizer(str(place := write_tokenizer(tmp_path / "tokenizer"))), None, "")
     (order,) = orders = shards.cut(Order([str(chats)], str(tmp_path / "made"), unit="example"), 1)

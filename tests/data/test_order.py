@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from staffel.data.corpus import Shard, TokenSet
-from staffel.data.order import Order, Position, permute
+from staffel.data.corpus.datasets import Shard, TokenSet
+from staffel.data.corpus.sample_order import Order, Position, permute
 from staffel.data.tokenfile import write_token_file
 from staffel.errors import InputError
 

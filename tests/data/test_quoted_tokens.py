@@ -9,9 +9,9 @@ import tokenizers
 from click.testing import CliRunner
 from support.chats import ADDED, TEMPLATE, run_tokenize, turn, write_chats, write_records, write_tokenizer
 
-from staffel.cli.tokenize import tokenize
+from staffel.cli.data.tokenize import tokenize
 from staffel.data.tokenfile import ANSWER, TokenFile
-from staffel.submit.continuation import Consent
+from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

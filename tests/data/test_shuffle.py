@@ -10,11 +10,12 @@ import pytest
 from support import staffel, staffel_json
 from support.texts import documents, texts_of, write_jsonl
 
-from staffel.data import partial, piles
-from staffel.data import shuffle as shuffling
 from staffel.data.provenance import Provenance
-from staffel.data.shuffle import Shuffle
+from staffel.data.shuffle import piles
+from staffel.data.shuffle import shuffler as shuffling
+from staffel.data.shuffle.shuffler import Shuffle
 from staffel.data.tokenfile import TokenFile, write_token_file
+from staffel.data.tokenize import partial_output
 from staffel.errors import StorageError
 
 pytestmark = pytest.mark.slow
@@ -37,7 +38,7 @@ def small_memory(monkeypatch):
     """The corpus then takes three dealings, and every step sets a mark."""
     monkeypatch.setattr(piles, "MEMORY_BYTES", 8192)
     monkeypatch.setattr(piles, "_MOST_PILES", 4)
-    for module in (piles, shuffling, partial):
+    for module in (piles, shuffling, partial_output):
         monkeypatch.setattr(module, "_MARK_SECONDS", 0)
     monkeypatch.setattr(os, "fsync", lambda _: None)
 

@@ -12,7 +12,7 @@ from support.chats import write_tokenizer
 from support.texts import XLM_R, write_jsonl
 from tokenizers import models, pre_tokenizers, processors
 
-from staffel.cli.tokenize import tokenize
+from staffel.cli.data.tokenize import tokenize
 from staffel.data.provenance import Provenance
 from staffel.data.tokenfile import TokenFile
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
-from staffel.data.corpus import Shard
+from staffel.data.corpus.datasets import Shard
 from staffel.data.tokenfile import TokenFile, write_token_file
 from staffel.errors import InputError, StorageError
 

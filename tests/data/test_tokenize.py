@@ -19,12 +19,12 @@ from support.chats import turn, write_records, write_tokenizer
 from support.texts import XLM_R, documents, sections, texts_of, write_jsonl
 
 from staffel.bundled import CONFIGS
-from staffel.cli.tokenize import tokenize
-from staffel.data import inputs, records
-from staffel.data.partial import last_mark
+from staffel.cli.data.tokenize import tokenize
 from staffel.data.tokenfile import TokenFile
+from staffel.data.tokenize import inputs, records
+from staffel.data.tokenize.partial_output import last_mark
 from staffel.spec.findings import Findings
-from staffel.spec.load import load_spec
+from staffel.spec.loading.load import load_spec
 
 TEXTS = ["Grüße aus Jülich", "zwei\nZeilen", "日本語\u2028テキスト"]
 LINES = "".join(json.dumps({"id": "x", "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 from support import staffel
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from staffel.cli.plan import plan
+from staffel.cli.setup.plan import plan
 from staffel.errors import InputError
-from staffel.submit.continuation import Consent
+from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
 
 pytestmark = pytest.mark.slow

@@ -8,10 +8,10 @@ from click.testing import CliRunner
 from support import STAFFEL, events, series
 from support.published import published_runs
 
-from staffel.cli.plan import plan
-from staffel.plan.step import step_time
-from staffel.spec.layers import settings_path
-from staffel.supervise.outcome import Outcome
+from staffel.cli.setup.plan import plan
+from staffel.plan.estimate.step_time import step_time
+from staffel.spec.loading.layers import settings_path
+from staffel.supervise.job.outcome import Outcome
 
 # The first of JUBench's runs, with nothing that a plan does not need.
 BARE = """

@@ -1,12 +1,12 @@
 import pytest
 from support.planning import planned, spec_of
 
+from staffel.plan.estimate.gpus import catalogue, find_gpu
 from staffel.plan.forecast import plan_of
-from staffel.plan.gpus import catalogue, find_gpu
-from staffel.plan.supposing import load
 from staffel.spec.findings import Findings
-from staffel.spec.layers import SITES, bundled_names
-from staffel.spec.load import load_site
+from staffel.spec.loading.layers import SITES, bundled_names
+from staffel.spec.loading.load import load_site
+from staffel.workloads.megatron.plan_spec import load
 
 
 def test_each_gpu_is_found_by_its_own_name():

@@ -5,11 +5,11 @@ from support import memory_trace, staffel, staffel_json
 from support.forking import in_own_process
 from support.planning import spec_of
 
+from staffel.models.parameters import parameters, trained_parameters
+from staffel.plan.checkpoint_cost import room_for_saves
+from staffel.plan.estimate.memory import GIB, stage_memory
 from staffel.plan.forecast import plan_of
-from staffel.plan.memory import GIB, stage_memory
-from staffel.plan.parameters import parameters, trained_parameters
-from staffel.plan.saving import room_for_saves
-from staffel.plan.search import search
+from staffel.plan.search.ranking import search
 
 SMALL = "model.layers=4 model.hidden=256 model.heads=4 model.query_groups=4 model.ffn=896 model.vocab=4000"
 

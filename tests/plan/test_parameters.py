@@ -7,8 +7,8 @@ from support import probes
 from support.forking import in_own_process
 from support.planning import spec_of
 
-from staffel.plan.parameters import parameters, stage_parameters, step_flops
-from staffel.spec.schema import STRUCTURAL_MEGATRON_FIELDS
+from staffel.models.parameters import parameters, stage_parameters, step_flops
+from staffel.spec.schema.trainer import STRUCTURAL_MEGATRON_FIELDS
 
 
 @st.composite

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
-from staffel.plan.schedule import learning_rate, steps_at_zero
-from staffel.spec.schema import EarlierCurve, Optim
+from staffel.models.lr_schedule import learning_rate, steps_at_zero
+from staffel.spec.schema.trainer import EarlierCurve, Optim
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "wsd", "constant"])

@@ -5,10 +5,10 @@ import pytest
 from support.planning import planned
 from support.published import each_run, each_source, errors, fit, held_out, published_runs
 
-from staffel.plan.costs import Costs
+from staffel.plan.estimate.gpus import fitted
+from staffel.plan.estimate.layer_time import Costs
+from staffel.plan.estimate.step_time import step_time
 from staffel.plan.forecast import plan_of
-from staffel.plan.gpus import fitted
-from staffel.plan.step import step_time
 
 RUNS = published_runs()
 

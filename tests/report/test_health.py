@@ -7,12 +7,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support.invented import DAY, HOUR, Invented, command, path_with_squeue
+from support.synthetic_run import DAY, HOUR, Invented, command, path_with_squeue
 
-from staffel.report.standing import standing
+from staffel.report.run_state import standing
 from staffel.run.directory import Submission
-from staffel.submit.continuation import Consent, check_standing
-from staffel.submit.live import plan_takeover
+from staffel.submit.existing_run.continuation import Consent, check_standing
+from staffel.submit.existing_run.live_change import plan_takeover
 
 MINUTE = 60
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.chronicles import Script, eventful
+from support.synthetic_history import Script, eventful
 
-from staffel.report import digest, story
-from staffel.report.digest import Digest
-from staffel.report.standing import Standing
-from staffel.report.thinning import MOST_BUCKETS, Curve
+from staffel.report.html import content, metric_summary
+from staffel.report.html.downsampling import MOST_BUCKETS, Curve
+from staffel.report.html.metric_summary import Digest
+from staffel.report.run_state import Standing
 
 
 @pytest.fixture
@@ -27,9 +27,9 @@ def script(tmp_path):
 @pytest.fixture
 def read(monkeypatch):
     def read(script, state="finished"):
-        monkeypatch.setattr(story, "standing", lambda _: Standing(state))
-        monkeypatch.setattr(story.time, "time", lambda: script.now)
-        return story.read_story(script.run)
+        monkeypatch.setattr(content, "standing", lambda _: Standing(state))
+        monkeypatch.setattr(content.time, "time", lambda: script.now)
+        return content.read_story(script.run)
 
     return read
 
@@ -215,7 +215,7 @@ def test_a_live_run_is_counted_until_now(tmp_path, script, read):
 
 @pytest.mark.slow
 def test_a_local_run_has_no_queue_and_no_job_ids(lab):
-    found = story.read_story(lab.reference())
+    found = content.read_story(lab.reference())
     seconds, events = found.ledger.seconds, found.run.events.read()
     assert found.ledger.wall_seconds == pytest.approx(events[-1]["time"] - events[0]["time"], abs=0.01)
     assert abs(seconds["unexplained"]) < 0.02 * found.ledger.wall_seconds
@@ -235,7 +235,7 @@ def test_the_later_line_counts_and_torn_ones_do_not_wherever_the_file_is_cut(tmp
         text += '{"step": 1, "validation_losses": {"a": 1}\n' if is_torn else ""
     (path := tmp_path_factory.getbasetemp() / "metrics.jsonl").write_text(text + '{"step": 2, "lo')
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(digest, "_BLOCK_BYTES", block_bytes)
+        patch.setattr(metric_summary, "_BLOCK_BYTES", block_bytes)
         assert Digest(path).curves["loss"].extremes[:, [0, 2]].tolist() == [list(pair) for pair in expected.items()]
 
 

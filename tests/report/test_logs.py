@@ -7,10 +7,10 @@ import sys
 from unittest import mock
 
 import pytest
-from support.invented import DAY, Invented, command, lost_peer, path_with_squeue
+from support.synthetic_run import DAY, Invented, command, lost_peer, path_with_squeue
 
-from staffel.cli import logs
-from staffel.report.logs_folding import Splitter, fold
+from staffel.cli.run import logs
+from staffel.report.logs.tracebacks import Splitter, fold
 
 NODES = [f"jwb{number:04}" for number in range(128)]
 OWN_FAULT = 'Traceback (most recent call last):\n  File "/a/model.py", line 7, in forward\nRuntimeError: ECC error\n'

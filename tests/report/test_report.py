@@ -9,12 +9,13 @@ import pytest
 from click.testing import CliRunner
 from support import staffel_json
 from support.browser import chromium, drawn, opened
-from support.chronicles import SETS, Script, eventful
+from support.synthetic_history import SETS, Script, eventful
 
-from staffel.cli.report import report
-from staffel.report import story, wandb_config
-from staffel.report.secrecy import MASK, Censor
-from staffel.report.standing import Standing
+from staffel.cli.run.report import report
+from staffel.report.html import content
+from staffel.report.run_state import Standing
+from staffel.spec.secret_detection import MASK, Censor
+from staffel.tracking import wandb_config
 
 MARKUP = '</script><!--<img src=x onerror=alert(1)><b>B</b><a href="//x.invalid">&amp;</a>%{y}{{7*7}}'
 
@@ -75,7 +76,7 @@ def test_the_page_shows_the_whole_story_also_in_a_narrow_window(tmp_path, write,
 def test_runs_overlay_by_step_or_by_tokens_and_a_queued_one_may_be_among_them(tmp_path, write, browser, monkeypatch):
     small = eventful(tmp_path / "small", 200, "train.global_batch=512", jobs=1)
     large, waiting = eventful(tmp_path / "large", 100, jobs=1), Script(tmp_path / "waiting", "name=waiting")
-    monkeypatch.setattr(story, "standing", lambda it: Standing("queued" if it.run == waiting.run else "finished"))
+    monkeypatch.setattr(content, "standing", lambda it: Standing("queued" if it.run == waiting.run else "finished"))
     with opened(browser, write(small, large, waiting, small)) as page:
         ends = {trace["name"]: trace["x"][-1] for trace in drawn(page, "loss")}
         assert ends == {"teuken7b (small)": 200, "teuken7b (large)": 100}

@@ -10,11 +10,11 @@ from unittest import mock
 
 import pytest
 from support import STAFFEL, series
-from support.invented import DAY, HOUR, TOKENS_A_STEP, Invented, command, path_with_squeue
+from support.synthetic_run import DAY, HOUR, TOKENS_A_STEP, Invented, command, path_with_squeue
 
-from staffel.cli import status_watch
-from staffel.cluster.slurm import Job
-from staffel.report.status_queue import wait_of
+from staffel.cli.display import status_watch
+from staffel.cluster.scheduler.slurm import Job
+from staffel.report.status.pending_reason import wait_of
 from staffel.run import journal
 from staffel.run.journal import Follower, Journal, parsed_once
 

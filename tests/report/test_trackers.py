@@ -16,27 +16,27 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
-from support import STAFFEL, events, series, staffel, staffel_json, strikes, wait_for
+from support import STAFFEL, events, faults, series, staffel, staffel_json, wait_for
 from support.cluster import Cluster
-from support.invented import DAY, Invented, command, path_with_squeue
-from support.scene import Scene
+from support.cluster_run import Scene
+from support.synthetic_run import DAY, Invented, command, path_with_squeue
 from support.wandb_server import COLLEAGUES_KEY, KEY, serving
 from support.written_run import WrittenRun
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from staffel.cli import sync as sync_module
-from staffel.cli.sync import sync as sync_command
+from staffel.cli.run import sync as sync_module
+from staffel.cli.run.sync import sync as sync_command
 from staffel.cluster import wandb_access
 from staffel.errors import InputError
-from staffel.report import trackers
-from staffel.report import wandb as wandb_copy
-from staffel.report.trackers_course import Course, Mark, Stretch, settled_step
-from staffel.report.wandb_session import Place
 from staffel.run.directory import Run
-from staffel.spec.schema import Spec
-from staffel.submit.continuation import Consent
+from staffel.spec.schema.trainer import Spec
+from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
-from staffel.supervise import tracker
+from staffel.supervise.tasks import uploads
+from staffel.tracking import feeds
+from staffel.tracking import wandb_online as wandb_copy
+from staffel.tracking.metric_history import Course, Mark, Stretch, settled_step
+from staffel.tracking.wandb_session import Place
 
 slow, long = pytest.mark.slow, pytest.mark.long
 QUICK = ("model.layers=1", "env.OMP_NUM_THREADS=1")
@@ -236,7 +236,7 @@ def test_the_public_server_and_its_key_are_the_clients_and_earlier_uploads_count
     write_netrc_auth(host=f"https://{machine}" if machine else DEFAULT_BASE_URL, api_key=KEY)
     assert wandb_access.api_key(run.submission.spec()) == KEY
     run.run.record("uploading", server="https://api.wandb.ai", entity="ours", project="lm", copy=1, url="")
-    assert trackers.wandb_place(run.submission) == Place(DEFAULT_BASE_URL, "ours", "lm")
+    assert feeds.wandb_place(run.submission) == Place(DEFAULT_BASE_URL, "ours", "lm")
 
 
 @slow
@@ -256,7 +256,7 @@ def test_nothing_is_uploaded_unasked(written, monkeypatch):
     assert "--project" in sync(run.path, status=2)["error"]
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.delenv("WANDB_BASE_URL")
-    assert trackers.wandb_place(run.submission) is None
+    assert feeds.wandb_place(run.submission) is None
 
 
 def test_the_specs_env_can_disable_wandb(written, server):
@@ -321,13 +321,13 @@ def test_a_follower_takes_up_a_change(invented, monkeypatch, tmp_path):
 @slow
 def test_a_lock_holds_only_its_own_destination(written, server):
     run = written("wandb.project=lm", "tensorboard=tb").train(1, 5, saves=[5])
-    feeds = [
-        trackers.tensorboard_feed(run.submission, "tb"),
-        trackers.wandb_feed(run.submission, trackers.wandb_place(run.submission), print),
+    both = [
+        feeds.tensorboard_feed(run.submission, "tb"),
+        feeds.wandb_feed(run.submission, feeds.wandb_place(run.submission), print),
     ]
-    script = "import sys, pathlib, staffel.data.locks as it\n"
+    script = "import sys, pathlib, staffel.system.locks as it\n"
     script += "print([it.Locks(pathlib.Path(path)).take() for path in sys.argv[1:]], flush=True); sys.stdin.read()"
-    holder = [sys.executable, "-c", script, *(feed.copy.lock for feed in feeds)]
+    holder = [sys.executable, "-c", script, *(feed.copy.lock for feed in both)]
     with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
         job.stdout.readline()
         same, other = sync(run.path), sync(run.path, "--project", "other", "--tensorboard", "other")
@@ -424,10 +424,10 @@ def test_a_job_uploads_from_its_image_with_the_key_of_wandb_login_and_leaves_it_
 
 @slow
 def test_a_hanging_wandb_holds_the_job_for_a_bounded_time_and_gives_one_warning(written, server, monkeypatch):
-    monkeypatch.setattr(tracker, "_END_SECONDS", 0.5)
+    monkeypatch.setattr(uploads, "_END_SECONDS", 0.5)
     server.answers.clear()
     run = written("wandb.project=lm").train(1, 5)
-    job = tracker.Tracker(run.submission, [])
+    job = uploads.Tracker(run.submission, [])
     assert "WANDB_API_KEY" not in os.environ
     job.start()
     wait_for(lambda: server.bodies, 60)
@@ -444,7 +444,7 @@ def test_a_hanging_wandb_holds_the_job_for_a_bounded_time_and_gives_one_warning(
 def test_a_job_without_the_client_gives_one_warning(written):
     run = written("wandb.project=lm").train(1, 5).end()
     (run.submission.code / "wandb.py").write_text("raise ModuleNotFoundError(name='wandb')")
-    tracker.Tracker(run.submission, []).finish()
+    uploads.Tracker(run.submission, []).finish()
     (warning,) = warnings_of(run.run)
     assert "lacks wandb" in warning
 
@@ -476,7 +476,7 @@ def test_on_slurm_a_job_feeds_tensorboard_and_an_unreachable_server_gives_one_wa
         scene = Scene(cluster, lab, tmp_path)
         scene.submit("wandb=lm", "tensorboard=tb", "env.WANDB_INIT_TIMEOUT=2", "job.nodes=1", "job.hang_timeout=60s")
         scene.await_training()
-        strikes.kill_rank(scene, 0)
+        faults.kill_rank(scene, 0)
         scene.plant("pause_seconds", 0)
         assert scene.await_end()["state"] == "finished"
         wait_for(lambda: not cluster.jobs())

@@ -1,7 +1,7 @@
 import os
 import subprocess
 
-from staffel.run import processes
+from staffel.system import processes
 
 
 def test_a_child_that_has_ended_at_once_is_still_identified_and_does_not_live():

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import events, series, staffel, staffel_json
 
-from staffel.run import checkpoints, retention
+from staffel.run.checkpoints import committed, retention
+from staffel.run.checkpoints.retention import Entry, Retention, Rules
+from staffel.run.checkpoints.save_requests import Request, open_requests
 from staffel.run.directory import Attempt, Run
-from staffel.run.retention import Entry, Retention, Rules
-from staffel.run.save_requests import Request, open_requests
 
 ENTRIES = st.lists(st.builds(Entry, st.integers(1, 60), st.booleans(), st.booleans()), unique_by=lambda it: it.step)
 
@@ -40,12 +40,12 @@ def kept(lab):
 
 @pytest.mark.slow
 def test_old_permanent_checkpoints_are_thinned_and_marked_ones_stay_whole(lab, kept):
-    found = {each.step: each for each in checkpoints.with_weights(kept)}
+    found = {each.step: each for each in committed.with_weights(kept)}
     assert {step: each.is_thinned for step, each in found.items()} == {2: 1, 3: 0, 4: 0, 6: 1, 8: 0, 10: 0}
     sizes = {step: sum(file.stat().st_size for file in each.path.glob("*.distcp")) for step, each in found.items()}
     assert sizes[2] < sizes[8] / 3
     assert not any(each.manifest.damage(each.path, each.manifest.files, checksums=True) for each in found.values())
-    assert [each.step for each in checkpoints.committed(kept)] == [10, 8, 4, 3]
+    assert [each.step for each in committed.committed(kept)] == [10, 8, 4, 3]
     assert not open_requests(kept)
     assert series(kept) == series(lab.reference())
 
@@ -54,25 +54,25 @@ def test_old_permanent_checkpoints_are_thinned_and_marked_ones_stay_whole(lab, k
 def test_a_checkpoint_is_thinned_only_once_the_archive_has_it(kept, tmp_path, monkeypatch):
     run = Run(shutil.copytree(kept.path, tmp_path / "run", symlinks=True))
     attempt, keeper = Attempt(run.submitted(), 1), Retention(run, Rules(keep_last=1, keep_whole=0))
-    checkpoints.draft_path(attempt, 0).parent.mkdir()
+    committed.draft_path(attempt, 0).parent.mkdir()
     run.record("archived", step=8, saved_by=0)
     run.record("archived", step=8, saved_by=1, archive="/an/earlier/one")
-    monkeypatch.setattr(checkpoints, "archive_path", lambda _: tmp_path)
+    monkeypatch.setattr(committed, "archive_path", lambda _: tmp_path)
     keeper.retire(attempt, has_archive=True)
-    assert 8 in checkpoints.whole_steps(run)
+    assert 8 in committed.whole_steps(run)
     run.record("archived", step=8, saved_by=1, archive=str(tmp_path))
     keeper.retire(attempt, has_archive=True)
-    assert checkpoints.whole_steps(run) == {3, 4, 10}
+    assert committed.whole_steps(run) == {3, 4, 10}
 
 
 @pytest.mark.slow
 def test_a_checkpoint_that_is_marked_while_it_is_pruned_stays(lab, tmp_path, monkeypatch):
     run = Run(shutil.copytree(lab.reference().path, tmp_path / "run", symlinks=True))
     attempt, prune = Attempt(run.submitted(), 1), retention._prune
-    checkpoints.draft_path(attempt, 0).parent.mkdir()
+    committed.draft_path(attempt, 0).parent.mkdir()
     monkeypatch.setattr(retention, "_prune", lambda *paths: staffel("save", run.path, "--step", 5) and prune(*paths))
     assert Retention(run, Rules(keep_last=1)).retire(attempt, has_archive=False) == []
-    assert checkpoints.whole_steps(run) == {5, 10}
+    assert committed.whole_steps(run) == {5, 10}
     assert [event["step"] for event in events(run, "marked")] == [5]
 
 

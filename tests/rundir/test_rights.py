@@ -10,11 +10,11 @@ import pytest
 from click.testing import CliRunner
 from support.texts import write_jsonl
 
-from staffel.cli.export import export
-from staffel.cli.stage import stage
-from staffel.cli.tokenize import tokenize
-from staffel.data.transfer import link_or_copy
+from staffel.cli.data.stage import stage
+from staffel.cli.data.tokenize import tokenize
+from staffel.cli.run.export import export
 from staffel.run.directory import Run
+from staffel.storage.transfer import link_or_copy
 
 # The kernel's form of u::rwx, g::r-x, g:4321:rwx, m::rwx, o::---.
 ENTRIES = [(0x01, 7, -1), (0x04, 5, -1), (0x08, 7, 4321), (0x10, 7, -1), (0x20, 0, -1)]

@@ -6,7 +6,7 @@ import os
 import pytest
 from support.colleagues import GROUP
 
-from staffel.run import checkpoints
+from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
 
 pytestmark = pytest.mark.slow
@@ -57,12 +57,12 @@ def test_sharing_opens_the_run_and_nothing_else_and_a_colleague_can_take_it_over
     assert not [path for path in owner.home.rglob("*") if path.stat().st_mode & 0o020]
 
     # After a purge, the colleague goes on from the owner's archive, with copies and an archive of their own.
-    checkpoints.delete(checkpoints.directories(Run(run)))
+    committed.delete(committed.directories(Run(run)))
     next(project.glob("staged/*/*.bin")).unlink()
     done = json.loads(colleague.staffel("submit", run, "train.steps=3", "--json").stdout)
     assert (done["state"], done["step"], done["warnings"]) == ("finished", 3, [])
     archives = [Run(project / name / "small") for name in ("archive", f"archive-uid-{colleague.uid}")]
-    assert [checkpoints.newest(each).step for each in archives] == [2, 3]
+    assert [committed.newest(each).step for each in archives] == [2, 3]
     assert unwritable(owner, run) == set()
     assert "a colleague's archive" in owner.staffel("sync", run, "--tensorboard", project / "boards").stderr
     back = json.loads(owner.staffel("submit", run, "train.steps=4", "--dry-run", "--json").stdout)

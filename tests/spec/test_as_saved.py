@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 from support.specs import errors, load, write
 
+from staffel.convert.megatron_lm.megatron_config import find_checkpoint
+from staffel.convert.pretrained import Pretrained
 from staffel.errors import InputError
-from staffel.spec import detect, layers
 from staffel.spec.findings import Findings
-from staffel.spec.megatron_lm import find_checkpoint
-from staffel.spec.pretrained import Pretrained
-from staffel.spec.settings import update_settings
+from staffel.spec.loading import detect, layers
+from staffel.spec.loading.settings import update_settings
 
 SAVED = {
     "Notepad": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),

@@ -19,9 +19,12 @@ from support.specs import errors, load, write
 
 from staffel.bundled import CONFIGS
 from staffel.cli.main import staffel
+from staffel.convert.checkpoint import pickles
+from staffel.convert.megatron_lm import megatron_config
 from staffel.errors import InputError, StorageError
-from staffel.spec import kinds, layers, megatron_lm, pickles
-from staffel.spec.schema import Spec
+from staffel.spec.loading import layers
+from staffel.spec.schema import keys
+from staffel.spec.schema.trainer import Spec
 
 
 def chain(first, link, length=40):
@@ -110,16 +113,16 @@ def test_a_spec_cannot_import_a_module(text, monkeypatch):
     assert "planted" not in sys.modules
 
 
-def keys(kind, prefix=""):
-    for name, child in kinds.keys_of(kind).items():
+def dotted_keys(kind, prefix=""):
+    for name, child in keys.keys_of(kind).items():
         yield prefix + name, child
-        if kinds.is_section(child):
-            yield from keys(child, f"{prefix}{name}.")
+        if keys.is_section(child):
+            yield from dotted_keys(child, f"{prefix}{name}.")
 
 
 INNER = """data.sets.0 data.sets.0.path path path.0 path.0.a name weight weights from_tokens cores value env.A <<
     extends site.env.A site.partitions.a megatron.fp8 megatron.window_size job.sbatch.mem"""
-NAMES = st.sampled_from([name for name, _ in keys(Spec)]) | st.sampled_from(INNER.split())
+NAMES = st.sampled_from([name for name, _ in dotted_keys(Spec)]) | st.sampled_from(INNER.split())
 WORDS = (
     "|null|0|-1|3|1e49|1e-49|9e18|4T|nan|1h|x|local|tiny|0-3|[]|{}|[[1]]|[null]|[1, 2]|[{}]|{a: b}|[{a: b}]|???|${"
     "|${x.y}|${model}|${name}|${data.sets}|${env}|${..}|${node:A}|${at_most_gpus:x}|${verbatim:z}|${shell:}"
@@ -141,7 +144,7 @@ def ends_well(*arguments):
         assert str(error)
     else:
         stored = json.dumps(dataclasses.asdict(spec), allow_nan=False, ensure_ascii=False).encode()
-        assert kinds.from_json(Spec, json.loads(stored)) == spec
+        assert keys.from_json(Spec, json.loads(stored)) == spec
 
 
 @pytest.mark.long
@@ -171,9 +174,9 @@ def test_no_mistake_ends_in_a_traceback(pairs, in_file):
 @pytest.mark.long
 @pytest.mark.parametrize("command", [["plan"], ["submit", "--dry-run"]])
 def test_the_largest_and_smallest_number_of_each_key_ends_in_no_traceback(command):
-    ends = {int: ["9e18"], float: ["9e49", "1e-50"], kinds.Duration: ["1s", "unlimited"]}
-    for name, kind in keys(Spec):
-        for value in itertools.chain(*(ends.get(option, []) for option in kinds.options(kind))):
+    ends = {int: ["9e18"], float: ["9e49", "1e-50"], keys.Duration: ["1s", "unlimited"]}
+    for name, kind in dotted_keys(Spec):
+        for value in itertools.chain(*(ends.get(option, []) for option in keys.options(kind))):
             done = CliRunner().invoke(staffel, [*command, "teuken7b", f"{name}={value}"], catch_exceptions=False)
             assert done.exit_code in (0, 2)
 
@@ -217,5 +220,5 @@ def test_a_checkpoints_arguments_may_be_anything():
     for _ in range(60):
         bomb = [bomb, bomb]
     with pytest.raises(InputError, match="num_experts"):
-        megatron_lm.model_keys({"num_experts": bomb})
-    assert megatron_lm.model_keys({"no_rope_freq": 4, "num_layers": 10**12})["model.layers"] == 10**12
+        megatron_config.model_keys({"num_experts": bomb})
+    assert megatron_config.model_keys({"no_rope_freq": 4, "num_layers": 10**12})["model.layers"] == 10**12

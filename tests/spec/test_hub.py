@@ -8,8 +8,8 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
+from staffel.data.model_files import file_of
 from staffel.errors import InputError
-from staffel.spec.hugging_face import file_of
 
 NAME, COMMIT = "lab/model", "c" * 40
 FILES = {"config.json": b"{}", "tokenizer_config.json": b"[]", ".gitattributes": b"*"}

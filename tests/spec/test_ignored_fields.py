@@ -7,7 +7,7 @@ from support.planning import spec_of
 
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
-from staffel.spec.megatron_fields import check_ignored_fields
+from staffel.spec.validation.megatron_fields import check_ignored_fields
 
 
 def errors(overrides, before=None):

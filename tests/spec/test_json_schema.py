@@ -11,10 +11,10 @@ from jsonschema import Draft7Validator
 from staffel.bundled import CONFIGS
 from staffel.cli.main import staffel
 from staffel.errors import InputError
-from staffel.spec import layers
 from staffel.spec.findings import Findings
-from staffel.spec.load import load_spec
-from staffel.spec.megatron_fields import check_megatron
+from staffel.spec.loading import layers
+from staffel.spec.loading.load import load_spec
+from staffel.spec.validation.megatron_fields import check_megatron
 
 SPECS = [*(CONFIGS / f"{name}.yaml" for name in layers.bundled_specs()), *CONFIGS.glob("models/*.yaml")]
 

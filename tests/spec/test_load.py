@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.specs import errors, load, write
 
-from staffel.spec import layers
 from staffel.spec.findings import Findings
-from staffel.spec.kinds import from_json
-from staffel.spec.load import amend_spec, load_spec
-from staffel.spec.schema import Spec
+from staffel.spec.loading import layers
+from staffel.spec.loading.load import amend_spec, load_spec
+from staffel.spec.schema.keys import from_json
+from staffel.spec.schema.trainer import Spec
 
 
 @pytest.mark.parametrize(

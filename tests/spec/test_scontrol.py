@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support.specs import load
 
-from staffel.spec import detect, scontrol
+from staffel.spec.loading import detect, scontrol
 
 NODE = "NodeName=n1 CoresPerSocket=32 CPUEfctv=112 CPUTot=128 Gres={} OS=Linux 5 Sockets=2 Comment=a Gres=b\nand=more"
 PARTITION = "PartitionName=p AllocNodes=ALL Default=YES MaxNodes=UNLIMITED MaxTime=UNLIMITED Nodes=n[1-2] State=UP"

@@ -4,8 +4,8 @@ import pytest
 from support import ROOT
 
 from staffel.spec.findings import Findings
-from staffel.spec.load import load_spec
-from staffel.spec.validate import validate
+from staffel.spec.loading.load import load_spec
+from staffel.spec.validation.training_rules import validate
 
 READY = ("job.account=a", "container.image=/i.sif", "run_dir=/r")
 

@@ -7,7 +7,7 @@ from support import events, series, staffel, staffel_json
 from support.lab import layout
 
 from staffel.errors import InputError
-from staffel.run import checkpoints
+from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
 
 pytestmark = pytest.mark.slow
@@ -37,13 +37,13 @@ def test_a_cool_down_starts_at_its_parents_rate_in_another_layout(lab, tmp_path)
     rate = series(parent, "lr")[5]
     assert series(child, "lr") == pytest.approx([rate * (1 - (step / 4) ** 0.5) for step in range(4)])
     assert series(child)[:2] == pytest.approx(series(parent)[5:7], abs=1e-5)
-    assert checkpoints.whole_steps(parent) == {5, 10}
+    assert committed.whole_steps(parent) == {5, 10}
 
 
 def test_a_branch_skips_the_samples_that_its_parent_came_to_skip(lab, parent):
     parent.submitted().record("rollback", attempt=1, step=7, to_step=5, skipped=[120, 168], detail="A spike.")
     child = lab.supervise(lab.freeze(parent.path, "train.steps=6", branch="child", from_step=5))
-    assert checkpoints.newest(child).manifest.position["samples"] == 168 + 24
+    assert committed.newest(child).manifest.position["samples"] == 168 + 24
 
 
 def test_a_branch_takes_nothing_from_steps_that_its_parent_went_back_on(lab, parent):
@@ -54,7 +54,7 @@ def test_a_branch_takes_nothing_from_steps_that_its_parent_went_back_on(lab, par
 
 def test_with_the_weights_alone_a_run_starts_at_step_one_with_its_parents_knowledge(lab, parent):
     child = lab.train(
-        f"init_from.path={checkpoints.path_of(parent, 10)}", "optim.lr=0", "optim.min_lr=0", "train.steps=1"
+        f"init_from.path={committed.path_of(parent, 10)}", "optim.lr=0", "optim.min_lr=0", "train.steps=1"
     )
     assert series(child, "step") == [1]
     assert series(child, "validation_loss") == pytest.approx(series(parent, "validation_loss")[-1:], abs=1e-6)

@@ -15,15 +15,16 @@ from support.chats import conversations, write_chats, write_tokenizer
 from support.stored_runs import TOKENS
 
 from staffel.errors import InputError
-from staffel.plan.schedule import learning_rate
-from staffel.run.checkpoints import Checkpoint
+from staffel.experiments.bench_runs import draft_bench
+from staffel.experiments.bench_variants import Sweep
+from staffel.models.lr_schedule import learning_rate
+from staffel.run.checkpoints.committed import Checkpoint
+from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.directory import Run
-from staffel.run.manifest import Manifest
-from staffel.submit import continuation, live, proposal
-from staffel.submit.bench import draft_bench
-from staffel.submit.bench_variants import Sweep
-from staffel.submit.continuation import Consent
-from staffel.submit.summary import cautions
+from staffel.submit import proposal
+from staffel.submit.existing_run import continuation, live_change
+from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.summary.overview import cautions
 
 pytestmark = pytest.mark.slow
 
@@ -131,7 +132,7 @@ def test_a_lengthening_at_rate_zero_is_refused_with_choices_that_work(finished, 
 def test_a_live_change_is_judged_from_the_step_that_the_run_has_reached(lab, propose, monkeypatch):
     run = lab.freeze(lab.spec, TO_ZERO, "run_dir=run").run
     monkeypatch.setattr(proposal, "standing", lambda _: proposal.Standing("running"))
-    monkeypatch.setattr(live, "current_step", lambda _: 7)
+    monkeypatch.setattr(live_change, "current_step", lambda _: 7)
     words = ("optim.decay_steps=5", "--accept-changes")
     with pytest.raises(InputError, match="Steps 8 to 10 would") as refusal:
         propose(run.path, *words)

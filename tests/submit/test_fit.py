@@ -4,17 +4,17 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import events, sabotage, staffel_json
+from support import events, rank_faults, staffel_json
 from support.planning import spec_of
 
 from staffel.errors import InputError
+from staffel.plan.checkpoint_cost import room_for_saves
+from staffel.plan.estimate.hardware import machine_of
 from staffel.plan.failures import measured_interval_seconds
-from staffel.plan.machine import machine_of
-from staffel.plan.saving import room_for_saves
-from staffel.plan.search import search
-from staffel.submit.continuation import Consent
+from staffel.plan.search.ranking import search
+from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
-from staffel.submit.summary import summary
+from staffel.submit.summary.overview import summary
 
 TOO_BIG = ("parallel.tensor=1", "parallel.pipeline=1")
 
@@ -82,5 +82,5 @@ def test_the_automatic_interval_follows_the_measured_saves():
 
 @pytest.mark.slow
 def test_the_trainer_saves_at_the_automatic_interval(lab):
-    run = lab.train("checkpoint.every_steps=0", "checkpoint.every=auto", sabotage=sabotage.always_time_to_save)
+    run = lab.train("checkpoint.every_steps=0", "checkpoint.every=auto", sabotage=rank_faults.always_time_to_save)
     assert [each["step"] for each in events(run, "saved")][:3] == [1, 2, 3]

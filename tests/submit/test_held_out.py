@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from support.chats import conversations, write_chats, write_tokenizer
 
-from staffel.data.corpus import sets_to_read
+from staffel.data.corpus.datasets import sets_to_read
 from staffel.data.tokenfile import write_token_file
 from staffel.errors import InputError
-from staffel.submit.continuation import Consent
+from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
 
 pytestmark = pytest.mark.slow

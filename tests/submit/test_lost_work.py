@@ -9,13 +9,13 @@ from unittest import mock
 
 import pytest
 from support import STAFFEL, events, staffel, staffel_json, wait_for
-from support.invented import command
+from support.synthetic_run import command
 
 from staffel.errors import InputError, StorageError
-from staffel.run import checkpoints
+from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
-from staffel.submit import survey
-from staffel.supervise import job
+from staffel.supervise.job import supervisor
+from staffel.workloads.megatron.data import token_files
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +39,7 @@ def test_a_branch_that_has_lost_its_events_keeps_its_checkpoints(lab, finished):
     child.events.path.unlink()
     os.utime(child.submitted().script, (0, 0))
     lab.freeze(child.path, "train.steps=12")
-    assert checkpoints.whole_steps(child) == {5, 6, 8, 10}
+    assert committed.whole_steps(child) == {5, 6, 8, 10}
 
 
 @pytest.mark.parametrize("kept", ["metrics.jsonl", "attempts"])
@@ -67,8 +67,8 @@ def test_the_loss_of_the_newest_submission_does_not_undo_its_change_without_a_wo
 
 def test_another_runs_checkpoint_is_not_resumed(lab, finished):
     other = lab.reference("model.dropout=0.1")
-    shutil.rmtree(checkpoints.path_of(finished, 10))
-    shutil.copytree(checkpoints.path_of(other, 10), checkpoints.path_of(finished, 10))
+    shutil.rmtree(committed.path_of(finished, 10))
+    shutil.copytree(committed.path_of(other, 10), committed.path_of(finished, 10))
     with pytest.raises(StorageError, match="was saved by another run"):
         lab.freeze(finished.path, "train.steps=12")
 
@@ -76,7 +76,7 @@ def test_another_runs_checkpoint_is_not_resumed(lab, finished):
 def test_a_job_refuses_the_checkpoint_of_one_that_was_assumed_to_have_ended(lab):
     first = lab.freeze(lab.spec, "run_dir=run", "train.steps=5")
     second = lab.freeze("run", "train.seed=1", "train.steps=7", assume_ended=True)
-    with mock.patch.object(job._Job, "_take_over", return_value=None):
+    with mock.patch.object(supervisor._Job, "_take_over", return_value=None):
         lab.supervise(first)
     lab.supervise(second, ends="failed")
     assert "train.seed: 42 -> 1" in events(second.run, "ended")[-1]["detail"]
@@ -84,12 +84,12 @@ def test_a_job_refuses_the_checkpoint_of_one_that_was_assumed_to_have_ended(lab)
 
 def test_a_first_submit_that_is_slow_to_read_its_data_does_not_replace_a_faster_one(lab):
     def overtaken(*arguments):
-        with mock.patch.object(survey, "survey", real_survey):
+        with mock.patch.object(token_files, "survey", real_survey):
             stopped(lab.freeze(lab.spec, "run_dir=run"))
         return real_survey(*arguments)
 
-    real_survey = survey.survey
-    with mock.patch.object(survey, "survey", overtaken), pytest.raises(InputError, match="has been submitted"):
+    real_survey = token_files.survey
+    with mock.patch.object(token_files, "survey", overtaken), pytest.raises(InputError, match="has been submitted"):
         lab.freeze(lab.spec, "run_dir=run", "train.seed=1")
     assert Run(Path("run")).submitted().spec().train.seed == 42
 
@@ -120,14 +120,14 @@ def test_of_a_moved_run_and_its_copy_only_one_keeps_the_trackers(lab, finished):
 
 def test_the_last_checkpoint_of_a_finished_run_outlives_its_lengthening(lab, finished):
     lab.resume(finished, "train.steps=13", "checkpoint.every_steps=1", "checkpoint.keep_last=1")
-    assert {each.step: each.manifest.permanent for each in checkpoints.committed(finished)} == {10: True, 13: True}
+    assert {each.step: each.manifest.permanent for each in committed.committed(finished)} == {10: True, 13: True}
 
 
 def test_a_change_to_a_finished_run_is_stored_and_a_checkpoint_that_is_then_marked_reaches_the_archive(finished):
     command("submit", finished.path, "checkpoint.archive=archive")
     assert staffel_json("status", finished.path)["state"] == "finished"
     command("save", finished.path, "--step", 5)
-    assert checkpoints.whole_steps(Run(Path("archive/small"))) == {5, 10}
+    assert committed.whole_steps(Run(Path("archive/small"))) == {5, 10}
     assert len(events(finished, "attempt")) == 1
 
 
@@ -138,7 +138,7 @@ def test_a_write_that_fails_names_its_file_and_leaves_the_run_as_it_was(finished
         file.write("\n" * 500_000)
     done = staffel("submit", finished.path, "--from-step", 5, prefix=without_room, status=1)
     assert f"{finished.events.path}: File too large" in done.stderr
-    assert (finished.submitted().number, checkpoints.whole_steps(finished)) == (1, {5, 10})
+    assert (finished.submitted().number, committed.whole_steps(finished)) == (1, {5, 10})
     assert all(path.exists() for path in before)
 
 
@@ -159,11 +159,11 @@ def test_a_hang_up_leaves_no_temporary_directory(lab, tmp_path, number):
 def test_a_local_run_that_is_renamed_ends_with_the_reason_and_goes_on_from_its_new_place(lab):
     arguments = [STAFFEL, "submit", lab.spec, "run_dir=run", "train.steps=100000", "checkpoint.every_steps=2"]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as submit:
-        wait_for(lambda: checkpoints.newest(Run(Path("run"))))
+        wait_for(lambda: committed.newest(Run(Path("run"))))
         moved = Run(Path("run").rename("moved").absolute())
         said = submit.communicate(timeout=120)[0]
     assert (submit.returncode, "has been moved" in said) == (1, True)
     assert "Traceback" not in said + moved.submitted().job_log(None).read_text()
     assert not Path("run").exists()
-    step = checkpoints.newest(moved).step
+    step = committed.newest(moved).step
     assert events(lab.resume(moved, f"train.steps={step + 1}"), "resumed")[0]["step"] == step

@@ -12,9 +12,9 @@ from support.lab import write_text_shard
 from staffel.data.tokenfile import write_token_file
 from staffel.errors import InputError
 from staffel.run.directory import Run
-from staffel.submit.continuation import Consent
+from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
-from staffel.submit.summary import cautions, summary
+from staffel.submit.summary.overview import cautions, summary
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ from support.chats import turn, write_chats
 from support.texts import write_jsonl
 from tokenizers import decoders, models, pre_tokenizers, processors
 
-from staffel.cli.export import export
-from staffel.cli.tokenize import tokenize
+from staffel.cli.data.tokenize import tokenize
+from staffel.cli.run.export import export
 from staffel.data.tokenfile import write_token_file
 from staffel.errors import InputError
-from staffel.submit.continuation import Consent
+from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
 
 pytestmark = pytest.mark.slow

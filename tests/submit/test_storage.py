@@ -9,11 +9,11 @@ import pytest
 from support import events, series, staffel, staffel_json
 from support.lab import write_text_shard
 
-from staffel.data.archive import HOLDER, Archive
 from staffel.errors import InputError, StorageError
-from staffel.run import checkpoints
+from staffel.run.checkpoints import committed
+from staffel.run.checkpoints.retention import Retention, Rules
 from staffel.run.directory import Run
-from staffel.run.retention import Retention, Rules
+from staffel.storage.archive import HOLDER, Archive
 from staffel.submit import delivery
 
 STAGED = ("data.root=project", "data.stage=scratch", "run_dir=run")
@@ -38,7 +38,7 @@ def only_login_sees(path):
 
 
 def steps(run):
-    return [each.step for each in checkpoints.committed(run)]
+    return [each.step for each in committed.committed(run)]
 
 
 def test_what_cannot_work_is_refused_before_anything_is_written(lab, project, monkeypatch):
@@ -125,7 +125,7 @@ def test_a_purge_of_single_files_is_made_good_and_damage_in_the_archive_is_passe
     (archived.path / "run.json").unlink()
     archived.events.path.unlink()
     Run(archived.path).record("left", submission=1, job_id="7")
-    for path in checkpoints.all_directories(archived):
+    for path in committed.all_directories(archived):
         (path / "__0_0.distcp").unlink()
     file = Path("archive/small/checkpoints/step_0000006/__0_0.distcp")
     file.write_bytes(bytes(file.stat().st_size))
@@ -140,7 +140,7 @@ def test_a_purge_of_single_files_is_made_good_and_damage_in_the_archive_is_passe
 @pytest.mark.slow
 def test_the_archive_keeps_its_checkpoint_until_a_sound_one_replaces_it(lab, archived):
     lab.resume(archived, "train.steps=7", "checkpoint.archive=null")
-    file = next(checkpoints.newest(archived).path.glob("*.distcp"))
+    file = next(committed.newest(archived).path.glob("*.distcp"))
     file.write_bytes(bytes(file.stat().st_size))
     archive = Archive(Run(Path("archive/small").absolute()))
     assert archive.update(archived) == archive.update(archived) == []
@@ -150,7 +150,7 @@ def test_the_archive_keeps_its_checkpoint_until_a_sound_one_replaces_it(lab, arc
 
 @pytest.mark.slow
 def test_a_job_takes_the_archives_copy_of_a_checkpoint_that_is_damaged_on_scratch(lab, archived):
-    file = next(checkpoints.newest(archived).path.glob("*.distcp"))
+    file = next(committed.newest(archived).path.glob("*.distcp"))
     file.write_bytes(bytes(file.stat().st_size))
     lab.resume(archived, "train.steps=10", "job.retries=1", "site.network.silence=2s")
     assert [each["step"] for each in events(archived, "resumed")] == [6]
@@ -183,10 +183,10 @@ def test_another_run_of_the_same_name_cannot_use_the_archive(lab, archived):
 @pytest.mark.slow
 def test_a_checkpoint_is_not_pruned_while_the_archive_copies_it(lab, tmp_path):
     run = Run(shutil.copytree(lab.reference().path, tmp_path / "run", symlinks=True))
-    assert Retention(run, Rules(1)).unneeded() == [checkpoints.path_of(run, 5)]
+    assert Retention(run, Rules(1)).unneeded() == [committed.path_of(run, 5)]
     seen = []
     archive = Archive(Run(tmp_path / "archive"))
     archive.update(run, lambda *_: seen.append((run.checkpoints / f".held-by-{HOLDER}").read_text()))
     assert set(seen) == {"10\n"}
-    checkpoints.hold(run, HOLDER, 5)
+    committed.hold(run, HOLDER, 5)
     assert not Retention(run, Rules(1)).unneeded()

@@ -7,12 +7,12 @@ import pytest
 import tokenizers
 from support.texts import write_jsonl
 
-from staffel.data.tokenize import Order, Watcher, tokenize
+from staffel.data.tokenize.pipeline import Order, Watcher, tokenize
 from staffel.data.tokenizer import load_tokenizer
 from staffel.errors import InputError
-from staffel.submit.continuation import Consent
+from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
-from staffel.submit.summary import summary
+from staffel.submit.summary.overview import summary
 
 
 def write_tokenizer(path, words):

@@ -8,10 +8,10 @@ import pytest
 from support import wait_for
 
 from staffel.run.directory import Run
-from staffel.supervise.agent import Agent
-from staffel.supervise.deputy import Vigil
-from staffel.supervise.switchboard import Switchboard
-from staffel.supervise.wire import AwakeClock, Briefing
+from staffel.supervise.agents.agent import Agent
+from staffel.supervise.agents.agent_main import Vigil
+from staffel.supervise.agents.agent_server import Switchboard
+from staffel.supervise.agents.protocol import AwakeClock, Briefing
 
 
 @pytest.fixture

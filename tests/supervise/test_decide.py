@@ -7,8 +7,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from staffel.supervise.decide import GiveUp, HandOver, Restart, Setback, Situation, Stop, decide
-from staffel.supervise.verdict import Cause, Retry, Verdict
+from staffel.supervise.diagnosis.verdict import Cause, Retry, Verdict
+from staffel.supervise.job.decide import GiveUp, HandOver, Restart, Setback, Situation, Stop, decide
 
 NODES = ("a", "b", "c", "d")
 NOW = Situation(nodes=("a", "b"), needed_nodes=2, retries=2, max_rollbacks=3, pause_seconds=10)

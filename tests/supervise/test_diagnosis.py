@@ -1,16 +1,16 @@
 import pytest
 
 from staffel.report.diagnose import bundled_signatures
-from staffel.spec.schema import Job
-from staffel.supervise import history, keeper
-from staffel.supervise.deadline import Deadline
-from staffel.supervise.diagnosis import Evidence, judge_failure, judge_silence
-from staffel.supervise.fate import NO_ANSWER, PREEMPTED, fate
-from staffel.supervise.hang import judge_hang
-from staffel.supervise.log_evidence import Log
-from staffel.supervise.ranks import exit_of
-from staffel.supervise.relay import Relay
-from staffel.supervise.signatures import Signatures
+from staffel.spec.schema.trainer import Job
+from staffel.supervise.attempt.rank_processes import exit_of
+from staffel.supervise.diagnosis.hang import judge_hang
+from staffel.supervise.diagnosis.log_evidence import Log
+from staffel.supervise.diagnosis.rank_reports import Evidence, judge_failure, judge_silence
+from staffel.supervise.diagnosis.signatures import Signatures
+from staffel.supervise.job import history, slurm_poller
+from staffel.supervise.job.deadline import Deadline
+from staffel.supervise.job.end_reason import NO_ANSWER, PREEMPTED, fate
+from staffel.supervise.job.job_chain import Relay
 
 HOSTS = {0: "a", 1: "b", 2: "c", 3: "d"}
 LOST_PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:598] Connection closed by peer [192.0.2.2]:28048"
@@ -196,7 +196,7 @@ def test_a_successor_waits_a_while_for_slurm_to_say_whether_it_was_a_scancel(
     submission = handed_over(lab)
     silent_once = "[ -e asked ] || { : > asked; echo 'Socket timed out' >&2; exit 1; }"
     answering(tmp_path, monkeypatch, squeue=f"{silent_once}; echo '7|CANCELLED|None|N/A|{submission.script}'")
-    monkeypatch.setattr(keeper, "_PREDECESSOR_SECONDS", wait_seconds)
-    monkeypatch.setattr(keeper, "_RETRY_SECONDS", 0)
-    successor = keeper.Keeper(submission, Relay(submission), "8", Deadline(submission.spec()))
+    monkeypatch.setattr(slurm_poller, "_PREDECESSOR_SECONDS", wait_seconds)
+    monkeypatch.setattr(slurm_poller, "_RETRY_SECONDS", 0)
+    successor = slurm_poller.Keeper(submission, Relay(submission), "8", Deadline(submission.spec()))
     assert successor.fate_of_predecessor("7").cause == cause

@@ -10,13 +10,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from staffel.bundled import CONFIGS
-from staffel.cluster.slurm import state_in_log
+from staffel.cluster.scheduler.slurm import state_in_log
 from staffel.run.journal import tail
-from staffel.supervise import log_origins, log_reading
-from staffel.supervise.log_evidence import Log, judge_logs
-from staffel.supervise.log_origins import Origin, Roster
-from staffel.supervise.ranks import Step
-from staffel.supervise.signatures import Signatures
+from staffel.supervise.attempt.rank_processes import Step
+from staffel.supervise.diagnosis import log_origins, log_reading
+from staffel.supervise.diagnosis.log_evidence import Log, judge_logs
+from staffel.supervise.diagnosis.log_origins import Origin, Roster
+from staffel.supervise.diagnosis.signatures import Signatures
 
 SIGNATURES = Signatures(yaml.load((CONFIGS / "log_signatures.yaml").read_bytes(), yaml.CSafeLoader))
 EXAMPLES = yaml.load(Path(__file__).with_name("log_examples.yaml").read_bytes(), yaml.CSafeLoader)

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from staffel.supervise import node_checks
-from staffel.supervise.inspection import doubts, judge_checks
-from staffel.supervise.node_checks import run_checks
+from staffel.supervise.agents import node_checks
+from staffel.supervise.agents.node_checks import run_checks
+from staffel.supervise.attempt.health_checks import doubts, judge_checks
 
 
 def fault(name, patience_seconds=20, **arguments):
@@ -50,7 +50,7 @@ def test_ports_that_are_down_missing_or_slow_are_found(tmp_path, monkeypatch):
 
 
 def test_a_low_locked_memory_limit_is_found():
-    code = "from staffel.supervise.node_checks import *; print(run_checks({'locked-memory': {}}, 5))"
+    code = "from staffel.supervise.agents.node_checks import *; print(run_checks({'locked-memory': {}}, 5))"
     low = lambda: resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536))  # noqa: E731
     assert "limit of 64 KiB" in subprocess.check_output([sys.executable, "-c", code], preexec_fn=low, text=True)
 

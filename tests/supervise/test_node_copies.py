@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 from support import wait_for
 
-from staffel.data.copier import Copier, items_in
-from staffel.data.draft import PIECE_BYTES
 from staffel.run.directory import write_json
-from staffel.supervise.node_copies import NodeCopies
+from staffel.storage.copier import Copier, items_in
+from staffel.storage.partial_copy import PIECE_BYTES
+from staffel.supervise.agents.node_copies import NodeCopies
 
 TOKEN = "t" * 32
 SIZE = PIECE_BYTES + 1010

@@ -1,8 +1,8 @@
 from support import ROOT
 
 from staffel.spec.findings import Findings
-from staffel.spec.load import load_spec
-from staffel.supervise.patience import Patience
+from staffel.spec.loading.load import load_spec
+from staffel.supervise.attempt.timeouts import Patience
 
 
 def teuken(*overrides, saves=(), start_seconds=None):

@@ -2,8 +2,8 @@ import pytest
 from support import ROOT
 
 from staffel.spec.findings import Findings
-from staffel.spec.load import load_spec
-from staffel.supervise.placement import arrange
+from staffel.spec.loading.load import load_spec
+from staffel.supervise.attempt.placement import arrange
 
 
 @pytest.mark.parametrize(("tensor", "context", "pipeline"), [(2, 1, 2), (2, 4, 2), (2, 1, 4), (2, 4, 1)])

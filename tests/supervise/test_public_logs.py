@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from staffel.report.diagnose import bundled_signatures
-from staffel.supervise.log_evidence import Log, judge_logs
-from staffel.supervise.signatures import Signatures
+from staffel.supervise.diagnosis.log_evidence import Log, judge_logs
+from staffel.supervise.diagnosis.signatures import Signatures
 
 SIGNATURES = Signatures(bundled_signatures())
 CASES = yaml.load(Path(__file__).with_name("public_logs.yaml").read_bytes(), yaml.CSafeLoader)

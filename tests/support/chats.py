@@ -63,7 +63,7 @@ def run_tokenize(*arguments, tokenizer="tokenizer", output="out", status=0):
     """Run `staffel tokenize` in this process, and return what it prints with --json."""
     from click.testing import CliRunner
 
-    from staffel.cli.tokenize import tokenize
+    from staffel.cli.data.tokenize import tokenize
 
     common = ["--tokenizer", str(tokenizer), "--output", output, "--json", "--workers=1", "--overwrite"]
     done = CliRunner().invoke(tokenize, [*common, *map(str, arguments)], catch_exceptions=False)

@@ -8,7 +8,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from staffel.cluster.runtime import runtime_variables
+from staffel.cluster.container.runtime import runtime_variables
 
 
 def libcuda(directory, cuda, init_result=0):

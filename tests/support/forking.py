@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import sys
 
-from staffel.supervise.ranks import exit_of
+from staffel.supervise.attempt.rank_processes import exit_of
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["staffel.train.rank"])

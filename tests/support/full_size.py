@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from staffel.run.beacon import Beacon, Post
+from staffel.run.heartbeat import Beacon, Post
 from staffel.train.trainer import Trainer
 from staffel.train.world import World
 from support.probes import META, without_a_host

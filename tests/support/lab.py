@@ -12,13 +12,14 @@ from unittest import mock
 import numpy as np
 
 from staffel.data.tokenfile import write_token_file
+from staffel.experiments.check_run import trial_overrides
 from staffel.spec.findings import Findings
-from staffel.spec.load import load_spec
-from staffel.submit.continuation import Consent
+from staffel.spec.loading.load import load_spec
+from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
 from staffel.submit.transaction import submit_unqueued
-from staffel.submit.trial import trial_overrides
-from staffel.supervise import job, launch
+from staffel.supervise.attempt import launch
+from staffel.supervise.job import supervisor
 from support.forking import ForkedRanks
 
 # The vocabulary ends inside the first of two tensor ranks' halves, so that the second holds only padding. The width
@@ -88,7 +89,7 @@ class Lab:
 
     def supervise(self, submission, ends="finished", sabotage=None):
         with mock.patch.object(launch, "Children", partial(ForkedRanks, sabotage)), mock.patch.object(signal, "signal"):
-            job.supervise(submission, [], {})
+            supervisor.supervise(submission, [], {})
         run = submission.run
         logs = "".join(path.read_text()[-3000:] for path in sorted(run.attempt_path(run.last_attempt()).glob("*.log")))
         last = [event for event in submission.events() if event["event"] in ("ended", "left")][-1]

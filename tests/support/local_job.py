@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from staffel.cluster.pinning import Pin
+from staffel.cluster.sites.pinning import Pin
 from staffel.data.tokenfile import write_token_file
 from staffel.run.directory import Run
-from staffel.spec.kinds import from_json
-from staffel.spec.schema import Spec
+from staffel.spec.schema.keys import from_json
+from staffel.spec.schema.trainer import Spec
 from support import ROOT, STAFFEL, series, staffel_json, wait_for
 
 TEUKEN = ROOT / "tests/benchmarks/teuken.yaml"

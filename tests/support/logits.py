@@ -13,8 +13,8 @@ import torch
 def _record(directory, step, halts):
     from megatron.core import parallel_state
 
-    from staffel.train.model import GPT
-    from support.sabotage import before_step
+    from staffel.train.model.gpt import GPT
+    from support.rank_faults import before_step
 
     forward, loss, numbers, now = GPT.forward, GPT.compute_language_model_loss, itertools.count(), {}
 
@@ -54,8 +54,8 @@ def train_noting_logits(lab, *overrides, step, spec=None, halts=False):
 
 def batch_of_step(submission, step):
     """One rank's tokens and labels, as lists. It must run `in_own_process`."""
-    from staffel.data.corpus import sets_to_read, weights_of
-    from staffel.data.order import Position
+    from staffel.data.corpus.datasets import sets_to_read, weights_of
+    from staffel.data.corpus.sample_order import Position
     from staffel.train import world
     from staffel.train.batches import Batches
     from support.probes import alone

@@ -12,11 +12,12 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from staffel.train import chunked_loss, torch_kernels, trainer, world
+from staffel.train import trainer, world
 from staffel.train.batches import Batch
-from staffel.train.config import transformer_config
-from staffel.train.model import build_chunks
-from staffel.train.origin import draw_weights
+from staffel.train.checkpoint.init_from import draw_weights
+from staffel.train.kernels import chunked_loss, torch_kernels
+from staffel.train.model.config import transformer_config
+from staffel.train.model.gpt import build_chunks
 from support.probes import META, _pretend, alone, aten
 
 

@@ -2,7 +2,7 @@ import copy
 import functools
 
 from staffel.plan.forecast import plan_of
-from staffel.plan.supposing import load, named_gpu
+from staffel.workloads.megatron.plan_spec import load, named_gpu
 
 
 def spec_of(overrides="", gpu=None, target="teuken7b"):

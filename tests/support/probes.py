@@ -15,14 +15,17 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from staffel.data.corpus import TokenSet, weights_of
-from staffel.data.order import Position
-from staffel.run import checkpoints
-from staffel.train import cpu_adapter, restore, state, torch_kernels, trainer, world
+from staffel.data.corpus.datasets import TokenSet, weights_of
+from staffel.data.corpus.sample_order import Position
+from staffel.run.checkpoints import committed
+from staffel.train import trainer, world
 from staffel.train.batches import Batch, Batches
-from staffel.train.config import transformer_config
-from staffel.train.initial_weights import initialise
-from staffel.train.model import build_chunks
+from staffel.train.checkpoint import restore, state
+from staffel.train.kernels import torch_kernels
+from staffel.train.model.config import transformer_config
+from staffel.train.model.gpt import build_chunks
+from staffel.train.model.initial_weights import initialise
+from staffel.train.patches import cpu_adapter
 
 META = torch.device("meta")
 aten = torch.ops.aten
@@ -196,7 +199,7 @@ def allocations_while_loading(run, step):
     world.form_groups(spec)
     subject = trainer.Trainer(spec, "torch", torch.device("cpu"))
     existing = [tensor for own in state.own_slices(subject) for tensor in own.by_key().values()]
-    checkpoint = next(each for each in checkpoints.committed(run) if each.step == step)
+    checkpoint = next(each for each in committed.committed(run) if each.step == step)
     with PeakOfNewTensors(existing) as watch:
         restore.restore(subject, checkpoint)
     return watch.peak, sum(tensor.nbytes for tensor in existing)
@@ -207,7 +210,7 @@ def loaded_by_megatron(run):
 
     Requires the same bits, and returns the shapes of the tensors that were compared.
     """
-    spec, checkpoint = run.last_submission().spec(), checkpoints.newest(run)
+    spec, checkpoint = run.last_submission().spec(), committed.newest(run)
     # With one bucket, megatron 0.16 does not shift the parameters behind a bucket's padding.
     spec.job.ranks_per_node, spec.parallel.tensor, spec.parallel.overlap = 1, 1, False
     alone()
@@ -270,7 +273,8 @@ def bucket_slices(spec):
 def note_checkpoint_traffic(directory):
     """In a forked rank: append a line with the collectives of each whole save and each load to RANK.jsonl."""
     from staffel.run.journal import Journal
-    from staffel.train import rank, saver
+    from staffel.train import rank
+    from staffel.train.checkpoint import saver
 
     def noted(work):
         def noting(*arguments, **options):

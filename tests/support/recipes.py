@@ -5,9 +5,11 @@ import itertools
 import numpy as np
 import torch
 
-from staffel.run import checkpoints
-from staffel.train import restore, torch_kernels, trainer, world
+from staffel.run.checkpoints import committed
+from staffel.train import trainer, world
 from staffel.train.batches import batch_of
+from staffel.train.checkpoint import restore
+from staffel.train.kernels import torch_kernels
 from support.probes import alone
 
 
@@ -17,7 +19,7 @@ def token_losses_of(run, step, rows):
     alone()
     world.form_groups(spec)
     subject = trainer.Trainer(spec, "torch", torch.device("cpu"))
-    checkpoint = next(each for each in checkpoints.committed(run) if each.step == step)
+    checkpoint = next(each for each in committed.committed(run) if each.step == step)
     restore.restore(subject, checkpoint)
     found = []
     for starts in (np.roll(rows[:, :-1] == spec.data.eod, 1, axis=1), None):

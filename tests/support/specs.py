@@ -6,8 +6,8 @@ import pytest
 
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
-from staffel.spec.load import load_spec
-from staffel.spec.validate import validate
+from staffel.spec.loading.load import load_spec
+from staffel.spec.validation.training_rules import validate
 
 
 def load(text="", *overrides, extends="extends: tiny\n"):

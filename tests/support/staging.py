@@ -1,10 +1,10 @@
 from contextlib import closing
 from pathlib import Path
 
-from staffel.data.locks import Locks
-from staffel.data.receipts import BOOKS
-from staffel.data.staging import StagedFile
 from staffel.data.tokenfile import TokenFile
+from staffel.storage.receipts import BOOKS
+from staffel.storage.staging import StagedFile
+from staffel.system.locks import Locks
 
 
 def holding_up(prefix):

@@ -6,16 +6,16 @@ from functools import partial
 from unittest import mock
 
 import pytest
-from support import ROOT, sabotage, staffel_json
+from support import ROOT, rank_faults, staffel_json
 from support.lab import layout
 
-from staffel.report.checkup import checkup
+from staffel.experiments.check_results import checkup
+from staffel.experiments.check_run import trial_overrides
 from staffel.spec.findings import Findings
-from staffel.spec.load import load_spec
-from staffel.spec.validate import validate
-from staffel.submit.trial import trial_overrides
-from staffel.supervise import attempt
-from staffel.train.tcp_traffic import tcp_bytes_received
+from staffel.spec.loading.load import load_spec
+from staffel.spec.validation.training_rules import validate
+from staffel.supervise.attempt import stages
+from staffel.train.telemetry.tcp_traffic import tcp_bytes_received
 
 slow = pytest.mark.slow
 
@@ -33,16 +33,16 @@ def test_a_sound_pipeline_passes(lab):
 @slow
 @pytest.mark.parametrize("step", [2, 4])
 def test_a_resume_that_loses_the_optimizers_state_fails(lab, step):
-    found = results(checkup(lab.check(sabotage=partial(sabotage.forget_moments, step))))
+    found = results(checkup(lab.check(sabotage=partial(rank_faults.forget_moments, step))))
     assert (found["save"], found["resume"]) == ("pass", "fail")
 
 
 @slow
 @pytest.mark.parametrize(("factor", "result"), [(1.0, "pass"), (1.05, "fail")])
 def test_kernels_that_give_other_losses_fail(lab, factor, result):
-    rehearse = attempt._rehearse
-    with mock.patch.object(attempt, "_rehearse", lambda one, job, _: rehearse(one, job, "transformer_engine")):
-        submission = lab.check(sabotage=partial(sabotage.scale_compared_losses, factor))
+    rehearse = stages._rehearse
+    with mock.patch.object(stages, "_rehearse", lambda one, job, _: rehearse(one, job, "transformer_engine")):
+        submission = lab.check(sabotage=partial(rank_faults.scale_compared_losses, factor))
     path = submission.run.events.path
     path.write_text(path.read_text().replace('"kernels": "torch"', '"kernels": "transformer_engine"'))
     assert results(checkup(submission))["kernels"] == result
@@ -50,7 +50,7 @@ def test_kernels_that_give_other_losses_fail(lab, factor, result):
 
 @slow
 def test_a_fall_back_to_tcp_ends_the_training_at_once(lab):
-    run = lab.train(*layout(2), "job.retries=2", sabotage=sabotage.expect_fast_network, ends="failed")
+    run = lab.train(*layout(2), "job.retries=2", sabotage=rank_faults.expect_fast_network, ends="failed")
     assert (run.last_attempt(), run.metrics.read()) == (1, [])
     assert "fell back to TCP" in run.events.read()[-1]["detail"]
 

@@ -4,16 +4,16 @@ import shutil
 from functools import partial
 
 import pytest
-from support import events, sabotage, series
+from support import events, rank_faults, series
 from support.forking import in_own_process
 from support.lab import layout
 
 from staffel.errors import StorageError
-from staffel.report.status import status_of
-from staffel.run import checkpoints
+from staffel.report.status.run_status import status_of
+from staffel.run.checkpoints import committed
+from staffel.run.checkpoints.manifest import describe
 from staffel.run.directory import Run
 from staffel.run.journal import Journal
-from staffel.run.manifest import describe
 
 pytestmark = pytest.mark.slow
 LONGER = ("train.steps=15", "optim.decay_steps=10")
@@ -27,7 +27,7 @@ def flip_a_bit(path):
 
 
 def steps(run):
-    return [each.step for each in checkpoints.committed(run)]
+    return [each.step for each in committed.committed(run)]
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_a_run_whose_checkpoints_were_purged_does_not_start_again(lab, finished)
 
 
 def test_a_kill_in_the_middle_of_a_save_leaves_no_checkpoint_and_no_litter(lab):
-    run = lab.train(*TWO, *LONGER, sabotage=partial(sabotage.kill_before_commit, 10), ends="failed")
+    run = lab.train(*TWO, *LONGER, sabotage=partial(rank_faults.kill_before_commit, 10), ends="failed")
     assert steps(run) == [5]
     assert list(run.checkpoints.glob(".attempt-*-1/step_0000010/*.distcp"))
     assert series(lab.resume(run)) == series(lab.reference(*TWO, *LONGER))
@@ -77,7 +77,7 @@ def test_a_kill_in_the_middle_of_a_save_leaves_no_checkpoint_and_no_litter(lab):
 
 
 def test_training_goes_on_during_a_save_and_does_not_leak_into_it(lab):
-    run = lab.train(*TWO, *LONGER, sabotage=partial(sabotage.slow_writes, 2.0))
+    run = lab.train(*TWO, *LONGER, sabotage=partial(rank_faults.slow_writes, 2.0))
     sixth_step = next(line for line in run.metrics.read() if line["step"] == 6)
     assert sixth_step["time"] < events(run, "saved")[0]["time"]
     assert series(lab.resume(run, from_step=5)) == series(lab.reference(*TWO, *LONGER))
@@ -85,26 +85,26 @@ def test_training_goes_on_during_a_save_and_does_not_leak_into_it(lab):
 
 @pytest.mark.long
 def test_a_write_that_fails_briefly_is_tried_again(lab):
-    run = lab.train(*TWO, *LONGER, sabotage=partial(sabotage.failing_writes, 5, 2))
+    run = lab.train(*TWO, *LONGER, sabotage=partial(rank_faults.failing_writes, 5, 2))
     assert series(lab.resume(run, from_step=5)) == series(lab.reference(*TWO, *LONGER))
 
 
 def test_a_full_disk_is_a_storage_fault_and_prunes_nothing(lab):
-    run = lab.train(*TWO, "checkpoint.keep_last=1", sabotage=partial(sabotage.failing_writes, 10, 99), ends="failed")
+    run = lab.train(*TWO, "checkpoint.keep_last=1", sabotage=partial(rank_faults.failing_writes, 10, 99), ends="failed")
     assert status_of(run).cause == "storage"
     assert "No space left on device" in status_of(run).detail
     assert steps(run) == [5]
 
 
 def test_training_goes_on_while_the_metrics_cannot_be_written_and_no_commit_overtakes_them(lab):
-    faults = (partial(sabotage.stall_metrics, 2, 10), partial(sabotage.kill_after_commit, 5))
-    run = lab.train(*TWO, *LONGER, sabotage=partial(sabotage.several, *faults), ends="failed")
+    faults = (partial(rank_faults.stall_metrics, 2, 10), partial(rank_faults.kill_after_commit, 5))
+    run = lab.train(*TWO, *LONGER, sabotage=partial(rank_faults.several, *faults), ends="failed")
     assert steps(run) == [5]
     assert [line["step"] for line in run.metrics.read()][:5] == [1, 2, 3, 4, 5]
 
 
 def test_all_of_a_saves_stall_is_counted(lab):
-    run = lab.train("train.steps=3", "checkpoint.every_steps=1", sabotage=partial(sabotage.slow_writes, 1.0))
+    run = lab.train("train.steps=3", "checkpoint.every_steps=1", sabotage=partial(rank_faults.slow_writes, 1.0))
     first, waited_for_first, last = events(run, "saved")
     assert first["blocked_seconds"] < first["seconds"] - 0.5
     assert waited_for_first["blocked_seconds"] > 0.5
@@ -112,28 +112,30 @@ def test_all_of_a_saves_stall_is_counted(lab):
 
 
 def test_an_attempt_that_lost_the_lease_commits_nothing(lab):
-    run = lab.train(sabotage=partial(sabotage.lose_lease_while_saving, 10), ends="left")
+    run = lab.train(sabotage=partial(rank_faults.lose_lease_while_saving, 10), ends="left")
     assert steps(run) == [5]
     assert "Attempt 2 has taken over" in run.rank_log(1, 0).read_text()
 
 
 def test_pruning_keeps_the_newest_and_the_permanent(lab):
     run = lab.train("checkpoint.every_steps=1", "checkpoint.keep_last=2", "checkpoint.keep_every=4")
-    kept = {each.step: each.manifest.permanent for each in checkpoints.committed(run)}
+    kept = {each.step: each.manifest.permanent for each in committed.committed(run)}
     assert kept == {4: True, 8: True, 9: False, 10: True}
     assert len(list(run.checkpoints.iterdir())) == 4
 
 
 @pytest.mark.long
 def test_saves_can_go_by_the_clock(lab):
-    run = lab.train("checkpoint.every_steps=0", "checkpoint.every=1s", sabotage=partial(sabotage.pause_during, 3, 1.1))
+    run = lab.train(
+        "checkpoint.every_steps=0", "checkpoint.every=1s", sabotage=partial(rank_faults.pause_during, 3, 1.1)
+    )
     assert 3 in steps(run)
 
 
 def test_shards_that_changed_while_the_job_waited_are_refused(lab, tmp_path):
     shutil.copytree(lab.root / "code", tmp_path / "code")
     run = lab.train(
-        f"data.sets=[{tmp_path}/code]", sabotage=partial(sabotage.reverse, tmp_path / "code/b.bin"), ends="failed"
+        f"data.sets=[{tmp_path}/code]", sabotage=partial(rank_faults.reverse, tmp_path / "code/b.bin"), ends="failed"
     )
     assert "b.bin is gone, or has changed since the submit" in status_of(run).detail
 
@@ -182,7 +184,7 @@ class Touch:
 
 @pytest.mark.parametrize(("name", "ends"), [(".metadata", "failed"), ("common.pt", "finished")])
 def test_a_checkpoints_pickles_run_no_code(lab, finished, name, ends, tmp_path):
-    newest = checkpoints.newest(finished)
+    newest = committed.newest(finished)
     (newest.path / name).write_bytes(pickle.dumps(Touch(tmp_path / "touched")))
     newest.manifest.files[name] = describe(newest.path / name)
     newest.manifest.write(newest.path)

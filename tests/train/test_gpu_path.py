@@ -15,13 +15,15 @@ from support.forking import in_own_process
 from support.lab import layout
 
 from staffel.errors import InputError
-from staffel.plan.parameters import parameters
-from staffel.report.status import status_of
+from staffel.models.parameters import parameters
+from staffel.report.status.run_status import status_of
 from staffel.spec.findings import Findings
-from staffel.spec.load import load_spec
-from staffel.spec.megatron_fields import check_megatron, table
-from staffel.spec.validate import validate
-from staffel.train import config, model, releases, tensor_overlap
+from staffel.spec.loading.load import load_spec
+from staffel.spec.validation.megatron_fields import check_megatron, table
+from staffel.spec.validation.training_rules import validate
+from staffel.train.kernels import tensor_overlap
+from staffel.train.model import config, gpt
+from staffel.train.patches import releases
 
 
 @pytest.fixture
@@ -159,12 +161,12 @@ def test_each_tokens_weight_reaches_a_loss_kernel_that_ignores_strides(monkeypat
         return Kernel.apply(logits)
 
     monkeypatch.setattr(tensor_parallel, "vocab_parallel_cross_entropy", loss)
-    monkeypatch.setattr(model.parallel_state, "get_tensor_model_parallel_rank", lambda: 0)
-    gpt = model.GPT.__new__(model.GPT)
-    vars(gpt).update(config=mock.Mock(cross_entropy_loss_fusion=False), _true_vocab=5, _z_loss=0.0)
-    vars(gpt).update(vocab_parallel_cross_entropy=loss, tp_group=None)
+    monkeypatch.setattr(gpt.parallel_state, "get_tensor_model_parallel_rank", lambda: 0)
+    chunk = gpt.GPT.__new__(gpt.GPT)
+    vars(chunk).update(config=mock.Mock(cross_entropy_loss_fusion=False), _true_vocab=5, _z_loss=0.0)
+    vars(chunk).update(vocab_parallel_cross_entropy=loss, tp_group=None)
     weights, logits = torch.arange(6.0).view(2, 3), torch.zeros(3, 2, 5, requires_grad=True)
-    (gpt.compute_language_model_loss(torch.zeros(2, 3, dtype=torch.int64), logits) * weights).sum().backward()
+    (chunk.compute_language_model_loss(torch.zeros(2, 3, dtype=torch.int64), logits) * weights).sum().backward()
     assert torch.equal(found[0], weights.t())
 
 

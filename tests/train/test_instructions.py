@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support import sabotage, series, staffel
+from support import rank_faults, series, staffel
 from support.chats import ADDED, TEMPLATE, conversations, write_chats, write_tokenizer
 from support.lab import layout
 from support.llama import BATCH, MODEL, SEQ, as_llama, read_weights
 
-from staffel.data.corpus import sets_to_read
+from staffel.data.corpus.datasets import sets_to_read
 from staffel.data.tokenfile import write_token_file
 
 pytestmark = pytest.mark.slow
@@ -36,7 +36,7 @@ def examples(lab, options):
 
 
 def recorded(lab, path, *options):
-    run = lab.train(*options, sabotage=partial(sabotage.record_samples, path))
+    run = lab.train(*options, sabotage=partial(rank_faults.record_samples, path))
     return run, np.fromfile(path, np.int64).reshape(-1, SEQ + 1)
 
 

@@ -12,8 +12,8 @@ from support.lab import layout
 from support.planning import spec_of
 from torch.nn import functional
 
-from staffel.train import accumulation, compiling
-from staffel.train.fusions import RmsNorm, Rope, SwiGlu
+from staffel.train.kernels import accumulation, compiling
+from staffel.train.kernels.fusions import RmsNorm, Rope, SwiGlu
 
 ANGLES = torch.rand(5, 1, 1, 4) * 6
 

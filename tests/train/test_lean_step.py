@@ -10,7 +10,8 @@ from support.forking import in_own_process
 from support.lab import layout
 from support.planning import spec_of
 
-from staffel.train import chunked_loss, config
+from staffel.train.kernels import chunked_loss
+from staffel.train.model import config
 
 pytestmark = pytest.mark.slow
 

@@ -11,18 +11,18 @@ from support.forking import in_own_process
 from support.lab import layout
 from support.logits import batch_of_step, gap, load, train_noting_logits, without_a_model
 
+from staffel.convert.checkpoint.torch_dist import TorchDist
 from staffel.convert.quantised import as_held
-from staffel.convert.torch_dist import TorchDist
-from staffel.data.archive import Archive
 from staffel.errors import InputError
-from staffel.plan.parameters import step_flops, trained_parameters
-from staffel.report.checkup import checkup
-from staffel.report.status import status_of
-from staffel.run import checkpoints
+from staffel.experiments.check_results import checkup
+from staffel.models.parameters import step_flops, trained_parameters
+from staffel.report.status.run_status import status_of
+from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
-from staffel.submit.recall import Recall
-from staffel.train.frozen import _bitsandbytes, kind_of
+from staffel.storage.archive import Archive
+from staffel.submit.existing_run.restore import Recall
+from staffel.train.model.frozen import _bitsandbytes, kind_of
 
 SHAPE = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 120, "eos_token_id": None}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
@@ -128,7 +128,7 @@ def test_a_step_is_the_one_that_peft_takes(lab, base, tmp_path):
 def test_a_short_run_lowers_the_held_out_loss_and_saves_only_its_adapters(plain):
     first, last = series(plain, "validation_loss")
     assert last < first - 0.05
-    for checkpoint in checkpoints.committed(plain):
+    for checkpoint in committed.committed(plain):
         keys = [key for key in TorchDist(checkpoint.path).shapes if not key.startswith("optimizer")]
         assert len(keys) == 14
         assert all(".lora_" in key for key in keys)
@@ -260,7 +260,7 @@ def test_a_python_without_bitsandbytes_is_named_before_it_queues(lab, tmp_path):
 
 
 def test_auto_takes_the_torch_kernels_even_where_transformer_engine_is_installed(lab, monkeypatch):
-    from staffel.train import config
+    from staffel.train.model import config
 
     spec = lab.freeze(lab.spec, *RANDOM, is_trial=True).spec()
     spec.site.node.gpus = 1

@@ -2,13 +2,13 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import events, sabotage, series
+from support import events, rank_faults, series
 from support.lab import layout
-from support.sabotage import bad_batch, only, several
+from support.rank_faults import bad_batch, only, several
 
-from staffel.report.status import status_of
-from staffel.run import checkpoints
-from staffel.train.spikes import spike
+from staffel.report.status.run_status import status_of
+from staffel.run.checkpoints import committed
+from staffel.train.telemetry.spikes import spike
 
 slow = pytest.mark.slow
 BATCH = 24
@@ -18,7 +18,7 @@ NAN = float("nan")
 
 @slow
 def test_a_non_finite_step_reaches_neither_the_weights_nor_a_checkpoint(lab, tmp_path):
-    faults = (partial(bad_batch, 9 * BATCH, NAN), partial(sabotage.watch_weights, tmp_path / "finite"))
+    faults = (partial(bad_batch, 9 * BATCH, NAN), partial(rank_faults.watch_weights, tmp_path / "finite"))
     run = lab.train("job.retries=2", sabotage=partial(several, *faults), ends="failed")
     assert (tmp_path / "finite").read_text() == "True"
     status = status_of(run)
@@ -34,8 +34,11 @@ def test_a_non_finite_step_that_does_not_come_again_leaves_no_trace(lab):
 @slow
 @pytest.mark.parametrize("weight", [3.0, NAN], ids=["spike", "not-finite"])
 def test_a_rollback_skips_the_offending_batches_and_says_so(lab, tmp_path, weight):
-    lab.train(*ROLLING, "train.steps=23", sabotage=partial(sabotage.record_samples, tmp_path / "all"))
-    faults = (partial(bad_batch, 16 * BATCH, weight), partial(only, sabotage.record_samples, tmp_path / "2", attempt=2))
+    lab.train(*ROLLING, "train.steps=23", sabotage=partial(rank_faults.record_samples, tmp_path / "all"))
+    faults = (
+        partial(bad_batch, 16 * BATCH, weight),
+        partial(only, rank_faults.record_samples, tmp_path / "2", attempt=2),
+    )
     run = lab.train(*ROLLING, sabotage=partial(several, *faults))
 
     (rollback,) = events(run, "rollback")
@@ -44,7 +47,7 @@ def test_a_rollback_skips_the_offending_batches_and_says_so(lab, tmp_path, weigh
     everything, trained = (np.fromfile(tmp_path / name, np.int64).reshape(-1, BATCH, 33) for name in ("all", "2"))
     assert np.array_equal(trained, everything[[*range(10, 14), *range(17, 23)]])
     assert [event["checkpoint"] for event in events(run, "set_aside")] == ["step_0000015"]
-    assert checkpoints.newest(run).manifest.tokens == 20 * BATCH * 32
+    assert committed.newest(run).manifest.tokens == 20 * BATCH * 32
 
     losses = series(run)
     assert series(lab.resume(run, from_step=10)) == losses
@@ -52,7 +55,7 @@ def test_a_rollback_skips_the_offending_batches_and_says_so(lab, tmp_path, weigh
 
 @slow
 def test_rollbacks_that_do_not_help_end_the_run(lab):
-    run = lab.train(*ROLLING, "spikes.max_rollbacks=1", sabotage=partial(sabotage.poison_weights, 7), ends="failed")
+    run = lab.train(*ROLLING, "spikes.max_rollbacks=1", sabotage=partial(rank_faults.poison_weights, 7), ends="failed")
     assert "2 rollbacks led to no new checkpoint" in status_of(run).detail
 
 

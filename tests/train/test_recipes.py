@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import events, sabotage, series
+from support import events, rank_faults, series
 from support.lab import layout
 
-from staffel.data.corpus import sets_to_read
-from staffel.data.order import permute, seed_of
+from staffel.data.corpus.datasets import sets_to_read
+from staffel.data.corpus.sample_order import permute, seed_of
 from staffel.data.tokenfile import write_token_file
 from staffel.run.directory import Run
 
@@ -29,7 +29,7 @@ SIZES = [8, 8, 8, 8, 16, 16, 24, 24, 24, 24]
 
 
 def recording(path, *others):
-    sabotage.record_samples(path)
+    rank_faults.record_samples(path)
     for other in others:
         other()
 
@@ -109,7 +109,7 @@ def test_other_phases_another_batch_and_a_cool_down_repeat_and_lose_nothing(lab,
 
 
 def test_a_rollback_across_a_phase_border_skips_just_those_batches(lab, whole, tmp_path):
-    faults = partial(recording, tmp_path / "samples", partial(sabotage.bad_batch, 48, float("nan")))
+    faults = partial(recording, tmp_path / "samples", partial(rank_faults.bad_batch, 48, float("nan")))
     run = lab.train(*RECIPE, "spikes={rollback: true, skip_steps: 3}", "train.steps=6", sabotage=faults)
     (rollback,) = events(run, "rollback")
     assert (rollback["to_step"], rollback["skipped"]) == (3, [24, 64])

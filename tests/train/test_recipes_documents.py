@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support import probes, sabotage, series
+from support import probes, rank_faults, series
 from support.forking import in_own_process
 from support.lab import layout
 from support.llama import BATCH, MODEL, SEQ, as_llama, read_weights
@@ -32,7 +32,7 @@ def options(lab):
 @pytest.fixture(scope="module")
 def one_rank(lab, options, tmp_path_factory):
     path = tmp_path_factory.mktemp("documents") / "samples"
-    run = lab.train(*options, sabotage=partial(sabotage.record_samples, path))
+    run = lab.train(*options, sabotage=partial(rank_faults.record_samples, path))
     return run, torch.from_numpy(np.fromfile(path, np.int64)).view(3, BATCH, SEQ + 1)
 
 
@@ -128,7 +128,7 @@ def test_qk_norm_biases_and_a_stretched_rope_give_the_losses_of_transformers(lab
         "model.rope_scaling.original_seq=40",
     )
     short = ("train.steps=2", "optim={warmup_steps: 0, lr: 0.05}", "checkpoint.keep_every=1")
-    run = lab.train(*MODEL, *model, *short, sabotage=partial(sabotage.record_samples, tmp_path / "samples"))
+    run = lab.train(*MODEL, *model, *short, sabotage=partial(rank_faults.record_samples, tmp_path / "samples"))
     ours = read_weights(run.checkpoints / "step_0000001")
     llama = as_llama(ours, tied=True)
     rope |= {"rope_type": "llama3", "rope_theta": 500.0, "original_max_position_embeddings": 40}

@@ -11,20 +11,20 @@ import pytest
 from megatron.core.num_microbatches_calculator import RampupBatchsizeNumMicroBatchesCalculator
 from support.planning import planned, spec_of
 
-from staffel.data.order import Position
+from staffel.data.corpus.sample_order import Position
 from staffel.errors import InputError
-from staffel.plan.schedule import learning_rate
-from staffel.plan.search import search
-from staffel.run.beacon import Beacon
+from staffel.models.lr_schedule import learning_rate
+from staffel.plan.search.ranking import search
 from staffel.run.directory import Run
-from staffel.spec import ramp
-from staffel.spec.schema import BatchRamp, Optim, Spec
-from staffel.submit.continuation import Consent
-from staffel.submit.inheritance import inherit
+from staffel.run.heartbeat import Beacon
+from staffel.spec import batch_ramp
+from staffel.spec.schema.trainer import BatchRamp, Optim, Spec
+from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
-from staffel.submit.summary import cautions, summary
+from staffel.submit.summary.overview import cautions, summary
 from staffel.train.loop import Loop
 from staffel.train.progress import Progress
+from staffel.workloads.megatron.carried_over import inherit
 
 RAMP = "train.batch_ramp.start=256 train.batch_ramp.increment=256 train.batch_ramp.tokens=100B"
 
@@ -40,7 +40,7 @@ def test_the_ramp_is_megatrons():
     theirs = RampupBatchsizeNumMicroBatchesCalculator(112, 1, 1, False, 1, 16, 16, 1200)
     while samples < 1500:
         theirs.update(samples, True)
-        assert ramp.batch_at(spec, 4 * samples) == theirs.get_current_global_batch_size()
+        assert batch_ramp.batch_at(spec, 4 * samples) == theirs.get_current_global_batch_size()
         samples += theirs.get_current_global_batch_size()
 
 
@@ -49,12 +49,12 @@ def test_the_ramps_sums_are_those_of_taking_one_step_after_the_other():
     for _ in range(200):
         spec, tokens, sizes = ramped(draw(1, 9), draw(1, 9), draw(1, 900), draw(9, 40)), [0], []
         for _ in range(40):
-            sizes.append(ramp.batch_at(spec, tokens[-1]))
+            sizes.append(batch_ramp.batch_at(spec, tokens[-1]))
             tokens.append(tokens[-1] + 4 * sizes[-1])
         first, steps = draw(0, 19), draw(1, 20)
-        assert ramp.samples_in(spec, tokens[first], steps) == sum(sizes[first : first + steps])
-        assert ramp.steps_between(spec, tokens[first], tokens[first + steps] - draw(0, 3)) == steps
-        assert ramp.samples_of_last(spec, tokens[first], steps) == sum(sizes[: first + 1][-steps:])
+        assert batch_ramp.samples_in(spec, tokens[first], steps) == sum(sizes[first : first + steps])
+        assert batch_ramp.steps_between(spec, tokens[first], tokens[first + steps] - draw(0, 3)) == steps
+        assert batch_ramp.samples_of_last(spec, tokens[first], steps) == sum(sizes[: first + 1][-steps:])
 
 
 def test_the_plan_counts_a_ramps_short_steps_and_offers_only_layouts_that_suit_it():

@@ -4,23 +4,23 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import events, largest_gap, sabotage, series
+from support import events, largest_gap, rank_faults, series
 from support.lab import layout
 
 from staffel.data.tokenfile import write_token_file
-from staffel.run import checkpoints
+from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
 
 slow = pytest.mark.slow
 long = pytest.mark.long
 TWENTY = ("train.steps=20", "checkpoint.every_steps=10")
-KILL_AT_TEN = partial(sabotage.kill_after_commit, 10)
-STOP_AT_TEN = partial(sabotage.stop_during, 10)
+KILL_AT_TEN = partial(rank_faults.kill_after_commit, 10)
+STOP_AT_TEN = partial(rank_faults.stop_during, 10)
 FIELDS = ("loss", "grad_norm", "lr", "tokens", "validation_loss")
 
 
 def steps(run):
-    return [each.step for each in checkpoints.committed(run)]
+    return [each.step for each in committed.committed(run)]
 
 
 def assert_resumed_at(run, step):
@@ -53,14 +53,14 @@ def test_resume_after_sigkill_gives_identical_losses_with_dropout(lab, overrides
     for field in FIELDS:
         assert series(run, field) == series(lab.reference(*overrides), field)
     # The files of the last checkpoint hold every weight and moment.
-    ours, theirs = (checkpoints.newest(each).manifest.files for each in (run, lab.reference(*overrides)))
+    ours, theirs = (committed.newest(each).manifest.files for each in (run, lab.reference(*overrides)))
     assert {name: ours[name] for name in ours if name.endswith("distcp")}.items() <= theirs.items()
 
 
 @slow
 def test_resume_after_a_stop_gives_identical_losses(lab):
     overrides = (*TWENTY, "model.dropout=0.1", *layout(2))
-    run = lab.train(*overrides, sabotage=partial(sabotage.stop_during, 7), ends="stopped")
+    run = lab.train(*overrides, sabotage=partial(rank_faults.stop_during, 7), ends="stopped")
     assert steps(run) == [7]
     assert series(lab.resume(run)) == series(lab.reference(*overrides))
 
@@ -89,21 +89,21 @@ def test_fp16_resumes_with_its_loss_scale_and_its_count_of_skipped_updates(lab):
 )
 def test_a_routine_checkpoint_resumes_in_another_layout_as_it_is(lab, before, after, record_property):
     run = lab.train(*TWENTY, *before, sabotage=KILL_AT_TEN, ends="failed")
-    saved = checkpoints.newest(run)
+    saved = committed.newest(run)
     lab.resume(run, *after)
     record_property("largest_gap", largest_gap(series(run), series(lab.reference(*TWENTY))))
     assert_resumed_at(run, 10)
     assert_follows(run, lab.reference(*TWENTY))
-    assert checkpoints.committed(run)[1] == saved
+    assert committed.committed(run)[1] == saved
 
 
 @slow
 def test_buckets_that_are_padded_for_nccl_train_save_and_load_alike(lab):
     """This model is so small that the padding leaves two of three replicas with no slice at all."""
-    faults = partial(sabotage.several, sabotage.pad_buckets_as_on_gpus, KILL_AT_TEN)
+    faults = partial(rank_faults.several, rank_faults.pad_buckets_as_on_gpus, KILL_AT_TEN)
     run = lab.train(*TWENTY, *layout(6, pipeline=2), sabotage=faults, ends="failed")
-    assert sum(name.startswith("__") for name in checkpoints.newest(run).manifest.files) == 2
-    lab.resume(run, *layout(2, pipeline=1), sabotage=sabotage.pad_buckets_as_on_gpus)
+    assert sum(name.startswith("__") for name in committed.newest(run).manifest.files) == 2
+    lab.resume(run, *layout(2, pipeline=1), sabotage=rank_faults.pad_buckets_as_on_gpus)
     assert_follows(run, lab.reference(*TWENTY))
 
 
@@ -130,7 +130,7 @@ def test_each_window_comes_once_an_epoch_across_shards_and_changes_of_weights_an
     for name, first, last in (("a/0", 0, 203), ("a/1", 203, 300), ("a/2", 300, 481), ("b", 1000, 1241)):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         write_token_file(str(tmp_path / name), [np.arange(first, last)], 2000)
-    record = partial(sabotage.record_samples, tmp_path / "samples")
+    record = partial(rank_faults.record_samples, tmp_path / "samples")
     data = (f"data.root={tmp_path}", "data.sets=[{name: a, path: a, weight: 1}, {name: b, path: b, weight: 1}]")
     shape = ("model.vocab=2000", "model.seq=8", "train.global_batch=6", "validation.split=0", "train.steps=7")
     run = lab.train(*data, *shape, "train.micro_batch=2", sabotage=record)

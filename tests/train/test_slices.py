@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from megatron.core.dist_checkpointing import ShardedTensor
 
-from staffel.train.slices import boxes_of
+from staffel.train.checkpoint.slices import boxes_of
 
 LAYERS, LAYER, RANKS, RANK = 3, 1, 2, 1
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import events, sabotage, series
+from support import events, rank_faults, series
 
 from staffel.data.tokenfile import write_token_file
 from staffel.errors import InputError
@@ -32,7 +32,7 @@ def test_a_run_whose_every_update_overflowed_fails(lab):
 
 
 def test_a_run_in_which_no_token_counts_fails_also_across_a_stop_and_when_it_is_submitted_again(lab):
-    stop = partial(sabotage.stop_during, 2)
+    stop = partial(rank_faults.stop_during, 2)
     run = lab.train(*only_document_ends(), "train.steps=3", sabotage=stop, ends="stopped")
     for _ in range(2):
         lab.resume(run, ends="failed")

@@ -6,20 +6,26 @@ import click
 
 from staffel.cli.version import version_option
 
-_COMMANDS = (
-    *("submit", "status", "logs", "report", "save", "stop", "diagnose", "check", "plan", "bench"),
-    *("tokenize", "shuffle", "stage", "sync", "export", "site", "image", "schema"),
-)
+# Each command with the package that holds its module, in the order in which `--help` lists them.
+_PACKAGE_BY_COMMAND = {
+    "submit": "staffel.cli",
+    **dict.fromkeys(("status", "logs", "report", "save", "stop", "diagnose"), "staffel.cli.run"),
+    **dict.fromkeys(("check", "plan", "bench"), "staffel.cli.setup"),
+    **dict.fromkeys(("tokenize", "shuffle", "stage"), "staffel.cli.data"),
+    **dict.fromkeys(("sync", "export"), "staffel.cli.run"),
+    **dict.fromkeys(("site", "image", "schema"), "staffel.cli.setup"),
+}
 
 
 class _Commands(click.Group):
     """Imports only the command that was asked for."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list(_PACKAGE_BY_COMMAND)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return getattr(importlib.import_module(f"staffel.cli.{cmd_name}"), cmd_name) if cmd_name in _COMMANDS else None
+        package = _PACKAGE_BY_COMMAND.get(cmd_name)
+        return getattr(importlib.import_module(f"{package}.{cmd_name}"), cmd_name) if package else None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
-from staffel.cli.output import Command, json_option, print_json, warn
-from staffel.cli.progress import byte_progress
+from staffel.cli.display.output import Command, json_option, print_json, warn
+from staffel.cli.display.progress_bar import byte_progress
 from staffel.cli.version import version_option
-from staffel.submit.continuation import Consent
+from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import Proposal, propose
-from staffel.submit.steering import steering_lines
-from staffel.submit.summary import cautions, summary
+from staffel.submit.summary.overview import cautions, summary
+from staffel.submit.summary.run_changes import steering_lines
 
 
 @click.command(cls=Command, context_settings={"help_option_names": ["-h", "--help"]})
@@ -43,10 +43,10 @@ def submit(target: str, overrides: tuple[str, ...], dry_run: bool, wait: bool, a
         if dry_run:
             return _show_dry_run(proposal, as_json)
         # A dry run needs none of its imports.
-        from staffel.cli import starting
+        from staffel.cli.display import submit_text
 
-        proposal, now = starting.begin(proposal, look, Path(workshop))
-    starting.see_off(proposal, now, wait=wait, as_json=as_json)
+        proposal, now = submit_text.begin(proposal, look, Path(workshop))
+    submit_text.see_off(proposal, now, wait=wait, as_json=as_json)
 
 
 def _show_dry_run(proposal: Proposal, as_json: bool) -> None:

@@ -21,7 +21,7 @@ def enter(command: list[str]) -> None:
     if "STAFFEL_DERIVE_PINNING" in os.environ:
         _pin()
     if "STAFFEL_CONTAINER_GETS" in os.environ:
-        from staffel.cluster.runtime import find_runtime, runtime_variables
+        from staffel.cluster.container.runtime import find_runtime, runtime_variables
 
         _hand_in_variables()
         os.environ.update(runtime_variables())
@@ -56,7 +56,7 @@ def _allow_open_files() -> None:
     try:
         require_sockets(int(os.environ["WORLD_SIZE"]), "rank 0", "rank")
     except InputError as error:
-        from staffel.run.beacon import Beacon, Post
+        from staffel.run.heartbeat import Beacon, Post
 
         Beacon(Post(Path(os.environ["STAFFEL_BEACONS"]), 0)).fail(error.cause, error.retry, str(error))
         sys.exit(str(error))
@@ -64,8 +64,8 @@ def _allow_open_files() -> None:
 
 def _pin() -> None:
     """Memory follows the cores, since Linux takes it from the domain that first touches it."""
-    from staffel.cluster.affinity import derive_shares
-    from staffel.cluster.topology import read_topology
+    from staffel.cluster.sites.affinity import derive_shares
+    from staffel.cluster.sites.topology import read_topology
 
     ranks, on_gpus = int(os.environ["STAFFEL_RANKS_A_NODE"]), "STAFFEL_GPUS" in os.environ
     shares = derive_shares(read_topology(os.sched_getaffinity(0)), ranks, on_gpus=on_gpus)
@@ -75,7 +75,7 @@ def _pin() -> None:
 
 def _use_own_disk(command: list[str]) -> None:
     """A node whose disk did not take the copies reads the shared ones."""
-    from staffel.data.staging import image_name
+    from staffel.storage.staging import image_name
 
     directory, image = os.environ["STAFFEL_NODE_COPIES"], os.environ["STAFFEL_IMAGE"]
     if os.access(own := f"{directory}/{image_name(image)}", os.R_OK):

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from staffel.cluster.container import added_packages
-from staffel.cluster.pinning import Pin, is_derived_on_node
-from staffel.spec.schema import Spec
+from staffel.cluster.container.apptainer import added_packages
+from staffel.cluster.sites.pinning import Pin, is_derived_on_node
+from staffel.spec.schema.trainer import Spec
 
 # More threads than this slow a rank's small CPU operations down.
 _MOST_THREADS = 8

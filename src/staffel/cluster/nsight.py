@@ -4,7 +4,7 @@ from pathlib import Path
 
 from staffel.run.directory import Run
 from staffel.spec.notation import parse_indices
-from staffel.spec.schema import NVTX_CAPTURE, Spec
+from staffel.spec.schema.trainer import NVTX_CAPTURE, Spec
 
 
 def nsys_lines(spec: Spec) -> list[tuple[list[str], str]]:

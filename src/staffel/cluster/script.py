@@ -10,16 +10,16 @@ from dataclasses import dataclass
 import jinja2
 
 from staffel.bundled import SLURM
-from staffel.cluster.container import container_lines
+from staffel.cluster.container.apptainer import container_lines
 from staffel.cluster.environment import exports
 from staffel.cluster.nsight import nsys_lines
-from staffel.cluster.pinning import Pin, is_derived_on_node, mask
-from staffel.cluster.slurm import log_pattern, option_value, option_word
+from staffel.cluster.scheduler.slurm import log_pattern, option_value, option_word
+from staffel.cluster.sites.pinning import Pin, is_derived_on_node, mask
 from staffel.run.directory import Submission
-from staffel.spec.limits import qos_to_name, time_limit
+from staffel.spec.loading.variables import NODE_VARIABLE
 from staffel.spec.notation import format_indices
-from staffel.spec.schema import Spec
-from staffel.spec.variables import NODE_VARIABLE
+from staffel.spec.schema.trainer import Spec
+from staffel.spec.validation.partition_limits import qos_to_name, time_limit
 
 SECRET_VARIABLES_FILE = "variables.sh"
 _PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from staffel.spec.schema import Spec
+from staffel.spec.schema.trainer import Spec
 
 KEY_VARIABLE = "WANDB_API_KEY"
 MASK = "***"

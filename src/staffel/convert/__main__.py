@@ -5,8 +5,8 @@ import signal
 import sys
 from pathlib import Path
 
-from staffel.convert import tokenizer_files
 from staffel.convert.export import SHARD_BYTES, Order, author_of, checkpoint_at, export, recorded_tokenizer
+from staffel.convert.hugging_face import tokenizer_files
 from staffel.errors import StaffelError, explained
 from staffel.run.directory import Run
 

@@ -9,23 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from staffel.convert import adapters, names, safetensors_files
-from staffel.convert.architectures import config_of
-from staffel.convert.arrays import DTYPES, Array, Weights, as_dtype, as_float32
-from staffel.convert.hugging_face import INDEX, WEIGHT_FILES, HuggingFace
-from staffel.convert.megatron_lm import open_weights
-from staffel.convert.target import RECEIPT, drafting
-from staffel.convert.tokenizer_files import GENERATION, SETTINGS, Files, stop_ids, write_files
-from staffel.data.copier import Report, check_space
+from staffel.convert import lora_adapters
+from staffel.convert.checkpoint.arrays import DTYPES, Array, Weights, as_dtype, as_float32
+from staffel.convert.export_target import RECEIPT, drafting
+from staffel.convert.hugging_face import safetensors_files, weight_names
+from staffel.convert.hugging_face.architectures import config_of
+from staffel.convert.hugging_face.hf_weights import INDEX, WEIGHT_FILES, HuggingFace
+from staffel.convert.hugging_face.tokenizer_files import GENERATION, SETTINGS, Files, stop_ids, write_files
+from staffel.convert.megatron_lm.megatron_config import METADATA
+from staffel.convert.megatron_lm.megatron_weights import open_weights
+from staffel.data.model_files import CONFIG, file_of, read_settings
 from staffel.data.provenance import Identity
 from staffel.errors import InputError, NumericsError, StorageError, naming
-from staffel.run import base, checkpoints
-from staffel.run.checkpoints import Checkpoint
+from staffel.run.checkpoints import committed, lora_base
+from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Run, Submission, write_json
-from staffel.run.rights import Readers
-from staffel.spec.hugging_face import CONFIG, file_of, read_settings
-from staffel.spec.megatron_lm import METADATA
-from staffel.spec.schema import Spec
+from staffel.spec.schema.trainer import Spec
+from staffel.storage.copier import Report, check_space
+from staffel.system.permissions import Readers
 
 _BLOCK_ELEMENTS = 1 << 22
 SHARD_BYTES = 5 * 10**9
@@ -48,10 +49,10 @@ class Order:
 
 
 def checkpoint_at(run: Run, step: int | None) -> Checkpoint:
-    offered = checkpoints.with_weights(run)
+    offered = committed.with_weights(run)
     if found := next((each for each in offered if step in (None, each.step)), None):
         return found
-    others = checkpoints.instead_of(step, offered)
+    others = committed.instead_of(step, offered)
     raise InputError(f"{run.path} has no checkpoint{'' if step is None else f' of step {step}'}. {others}")
 
 
@@ -69,7 +70,7 @@ def recorded_tokenizer(submission: Submission) -> Identity | None:
 
 def export(order: Order, tokenizer: Files, report: Report = lambda *_: None) -> dict[str, Any]:
     """Returns the receipt. A live run may replace or thin the checkpoint meanwhile, and then it is read again."""
-    with naming(order.target), checkpoints.holding(order.run, order.step):
+    with naming(order.target), committed.holding(order.run, order.step):
         while True:
             checkpoint = checkpoint_at(order.run, order.step)
             try:
@@ -99,10 +100,10 @@ def _export(order: Order, checkpoint: Checkpoint, tokenizer: Files, report: Repo
     # It says where each tensor lies, and has no checksum of its own.
     if fault := manifest.damage(checkpoint.path, manifest.files.keys() & {METADATA}, checksums=True):
         raise StorageError(f"{checkpoint.path} is damaged: {fault}. Export another step.")
-    saved = (adapters.open_adapters if spec.lora.rank else open_weights)(checkpoint.path, spec)
-    dtype = order.dtype or saved.dtypes[adapters.pieces(spec)[0].key if spec.lora.rank else names.EMBEDDING]
+    saved = (lora_adapters.open_adapters if spec.lora.rank else open_weights)(checkpoint.path, spec)
+    dtype = order.dtype or saved.dtypes[lora_adapters.pieces(spec)[0].key if spec.lora.rank else weight_names.EMBEDDING]
     config = _config(spec, dtype, tokenizer)
-    pieces = adapters.pieces(spec) if is_adapter else names.pieces(spec) + _zero_biases(spec, config)
+    pieces = lora_adapters.pieces(spec) if is_adapter else weight_names.pieces(spec) + _zero_biases(spec, config)
     total_bytes = sum(safetensors_files.size_bytes(piece.shape, dtype) for piece in pieces)
     with drafting(order.target, readers_of(order, checkpoint, spec), overwrite=order.overwrite) as draft:
         check_space(order.target, total_bytes)
@@ -112,8 +113,11 @@ def _export(order: Order, checkpoint: Checkpoint, tokenizer: Files, report: Repo
         weights = _merged(order.run, checkpoint, saved, spec) if spec.lora.rank and not is_adapter else saved
         blocks = _Blocks(weights, dtype, total_bytes, report)
         if is_adapter:
-            blocks.write(draft / adapters.WEIGHTS, pieces)
-            write_json(draft / adapters.CONFIG, adapters.peft_config(spec, base.published_name(order.run.origin)))
+            blocks.write(draft / lora_adapters.WEIGHTS, pieces)
+            write_json(
+                draft / lora_adapters.CONFIG,
+                lora_adapters.peft_config(spec, lora_base.published_name(order.run.origin)),
+            )
         else:
             _write_weights(blocks, _shards(pieces, dtype, order.shard_bytes), draft)
             write_json(draft / CONFIG, config)
@@ -136,9 +140,9 @@ def _export(order: Order, checkpoint: Checkpoint, tokenizer: Files, report: Repo
 
 def _merged(run: Run, checkpoint: Checkpoint, trained: Weights, spec: Spec) -> Weights:
     origin = run.origin
-    base.require_same(run, base.described(origin, base.names_in(origin)), checkpoint.manifest.base)
+    lora_base.require_same(run, lora_base.described(origin, lora_base.names_in(origin)), checkpoint.manifest.base)
     frozen = HuggingFace(origin, spec) if (origin / CONFIG).exists() else open_weights(origin, spec)
-    return adapters.Merged(frozen, trained, spec)
+    return lora_adapters.Merged(frozen, trained, spec)
 
 
 def _config(spec: Spec, dtype: str, tokenizer: Files) -> dict[str, Any]:
@@ -155,16 +159,17 @@ def _config(spec: Spec, dtype: str, tokenizer: Files) -> dict[str, Any]:
     return config_of(spec, dtype, original, has_qwen_tokenizer=is_qwen) | ids
 
 
-def _zero_biases(spec: Spec, config: dict[str, Any]) -> list[names.Piece]:
+def _zero_biases(spec: Spec, config: dict[str, Any]) -> list[weight_names.Piece]:
     """`attention_bias` gives the attention's output one too."""
-    layers = range(spec.model.layers if config.get("attention_bias") and not names.has_all_biases(spec) else 0)
+    layers = range(spec.model.layers if config.get("attention_bias") and not weight_names.has_all_biases(spec) else 0)
     return [
-        names.Piece(f"model.layers.{it}.self_attn.o_proj.bias", "", it, np.arange(spec.model.hidden)) for it in layers
+        weight_names.Piece(f"model.layers.{it}.self_attn.o_proj.bias", "", it, np.arange(spec.model.hidden))
+        for it in layers
     ]
 
 
-def _shards(pieces: Sequence[names.Piece], dtype: str, most_bytes: int) -> list[list[names.Piece]]:
-    shards: list[list[names.Piece]] = []
+def _shards(pieces: Sequence[weight_names.Piece], dtype: str, most_bytes: int) -> list[list[weight_names.Piece]]:
+    shards: list[list[weight_names.Piece]] = []
     room = -1
     for piece in pieces:
         if (size := safetensors_files.size_bytes(piece.shape, dtype)) > room:
@@ -180,10 +185,10 @@ class _Blocks:
         self.dtype, self.total_bytes = dtype, total_bytes
         self._weights, self._report, self._done_bytes = weights, report, 0
 
-    def write(self, path: Path, pieces: Sequence[names.Piece]) -> None:
+    def write(self, path: Path, pieces: Sequence[weight_names.Piece]) -> None:
         safetensors_files.write(path, {piece.name: piece.shape for piece in pieces}, self.dtype, self._of(pieces))
 
-    def _of(self, pieces: Sequence[names.Piece]) -> Iterator[Array]:
+    def _of(self, pieces: Sequence[weight_names.Piece]) -> Iterator[Array]:
         for piece in pieces:
             count = max(1, _BLOCK_ELEMENTS // math.prod(piece.columns))
             for first in range(0, len(piece.rows), count):
@@ -191,7 +196,7 @@ class _Blocks:
                 self._done_bytes += block.nbytes
                 self._report(self._done_bytes, self.total_bytes)
 
-    def _read(self, piece: names.Piece, rows: Array) -> Array:
+    def _read(self, piece: weight_names.Piece, rows: Array) -> Array:
         if not piece.key:
             return np.zeros(len(rows), DTYPES[self.dtype])
         block = self._weights.read(piece.key, piece.layer, range(rows.min(), rows.max() + 1))[rows - rows.min()]
@@ -200,7 +205,7 @@ class _Blocks:
         return as_dtype(block, self.dtype)
 
 
-def _write_weights(blocks: _Blocks, shards: list[list[names.Piece]], directory: Path) -> None:
+def _write_weights(blocks: _Blocks, shards: list[list[weight_names.Piece]], directory: Path) -> None:
     whole = WEIGHT_FILES[0]
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):

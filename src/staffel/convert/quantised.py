@@ -5,8 +5,8 @@ The operations and their order are those of bitsandbytes, so that each weight ro
 
 import numpy as np
 
-from staffel.convert.arrays import Array
-from staffel.spec.lora import NF4_BLOCK, Base
+from staffel.convert.checkpoint.arrays import Array
+from staffel.spec.schema.lora import NF4_BLOCK, Base
 
 # The 16 values of NormalFloat4, from appendix E of the QLoRA paper.
 _NF4 = np.array(

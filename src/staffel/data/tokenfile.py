@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from staffel.data import header
-from staffel.data.checksums import Guard
-from staffel.data.paths import Walk
 from staffel.data.provenance import planned_shards
 from staffel.errors import InputError, StorageError
+from staffel.storage import token_header
+from staffel.storage.checksums import Guard
+from staffel.system.walk import Walk
 
 # A submit that finds no data, as a dry run far from the cluster, need not wait for numpy.
 if TYPE_CHECKING:
@@ -40,14 +40,14 @@ class TokenFile:
 
     @classmethod
     def open(cls, prefix: str) -> TokenFile:
-        return cls(prefix, *header.read_header(prefix))
+        return cls(prefix, *token_header.read_header(prefix))
 
     @property
     def has_examples(self) -> bool:
-        return self.dtype == header.EXAMPLES
+        return self.dtype == token_header.EXAMPLES
 
     def is_unchanged(self) -> bool:
-        return header.has_fingerprint(self.prefix, self.fingerprint)
+        return token_header.has_fingerprint(self.prefix, self.fingerprint)
 
     def token_at(self, share: float) -> int:
         """The first token after this share of the documents, rounded as Megatron's `--split` rounds."""
@@ -58,20 +58,20 @@ class TokenFile:
         """Return the lengths of all sequences."""
         import numpy as np
 
-        lengths = np.frombuffer(self._bytes(".idx", *header.place_of_lengths(self.sequences)), "<i4")
+        lengths = np.frombuffer(self._bytes(".idx", *token_header.place_of_lengths(self.sequences)), "<i4")
         if lengths.min(initial=0) < 0 or lengths.sum(dtype=np.int64) != self.tokens:
-            raise header.damage(f"{self.prefix}.idx")
+            raise token_header.damage(f"{self.prefix}.idx")
         return lengths
 
     def document_count(self) -> int:
         with Path(f"{self.prefix}.idx").open("rb") as index:
-            return header.document_count(index, self.sequences)
+            return token_header.document_count(index, self.sequences)
 
     def document_starts(self, documents: Iterable[int]) -> list[int]:
         """Return the first token of each of these documents. The one after the last starts at the file's end."""
         with Path(f"{self.prefix}.idx").open("rb") as index:
-            count = header.document_count(index, self.sequences)
-            sequences = (header.first_sequence(index, self.sequences, count, document) for document in documents)
+            count = token_header.document_count(index, self.sequences)
+            sequences = (token_header.first_sequence(index, self.sequences, count, document) for document in documents)
             return [self._first_token(index, sequence) for sequence in sequences]
 
     def last_ids(self, count: int) -> list[int]:
@@ -83,7 +83,7 @@ class TokenFile:
     def read(self, start: int, count: int) -> NDArray[np.integer]:
         import numpy as np
 
-        width = header.width(self.dtype)
+        width = token_header.width(self.dtype)
         return np.frombuffer(self._bytes(".bin", start * width, count * width), self.dtype)
 
     def _bytes(self, suffix: str, start: int, size: int) -> bytes:
@@ -97,11 +97,11 @@ class TokenFile:
     def _first_token(self, index: BinaryIO, sequence: int) -> int:
         if sequence >= self.sequences:
             return self.tokens
-        start, _ = header.extent(index, self.dtype, self.sequences, sequence)
-        before = header.extent(index, self.dtype, self.sequences, sequence - 1)[1] if sequence else 0
-        token, rest = divmod(start, header.width(self.dtype))
+        start, _ = token_header.extent(index, self.dtype, self.sequences, sequence)
+        before = token_header.extent(index, self.dtype, self.sequences, sequence - 1)[1] if sequence else 0
+        token, rest = divmod(start, token_header.width(self.dtype))
         if start != before or rest or not 0 <= token <= self.tokens:
-            raise header.damage(index.name)
+            raise token_header.damage(index.name)
         return token
 
 
@@ -112,7 +112,7 @@ class GuardedTokenFile(TokenFile):
     guards: tuple[Guard, ...]
 
     def _bytes(self, suffix: str, start: int, size: int) -> bytes:
-        return self.guards[header.SUFFIXES.index(suffix)].read(start, size)
+        return self.guards[token_header.SUFFIXES.index(suffix)].read(start, size)
 
 
 def check_ids(ids: NDArray[np.integer], file: TokenFile, vocab: int) -> None:
@@ -136,7 +136,7 @@ def find_prefixes(path: str, root: str) -> list[str]:
     exact, as_glob, walk = glob.escape(whole), str(Path(glob.escape(root), path)), Walk(whole)
     for pattern in (f"{exact}.idx", f"{exact}.bin", exact, f"{exact}/**", as_glob, f"{as_glob}.idx", f"{as_glob}/**"):
         matches = walk.matches(pattern)
-        if prefixes := {os.path.normpath(match[:-4]) for match in matches if match.endswith(header.SUFFIXES)}:
+        if prefixes := {os.path.normpath(match[:-4]) for match in matches if match.endswith(token_header.SUFFIXES)}:
             _refuse_missing_shards(pattern, prefixes, walk)
             return sorted(prefixes)
     raise FileNotFoundError(errno.ENOENT, "no token files", whole)
@@ -153,7 +153,7 @@ def _refuse_missing_shards(pattern: str, prefixes: set[str], walk: Walk) -> None
         planned = planned_shards(Path(directory), a_shard_in.get(directory))
         present = set(walk.names_in(directory))
         missing = [shard for shard in planned if f"{shard}.idx" not in present]
-        if named := fnmatch.filter([shard + suffix for shard in missing for suffix in header.SUFFIXES], name):
+        if named := fnmatch.filter([shard + suffix for shard in missing for suffix in token_header.SUFFIXES], name):
             raise InputError(
                 f"{directory} has {len(planned) - len(missing)} of its {len(planned)} shards, and lacks {named[0]}. "
                 "Wait for `staffel tokenize --slurm`, or run it again to make the missing ones. "
@@ -199,11 +199,11 @@ def write_index(path: Path, lengths: BinaryIO, dtype: str) -> None:
 
     documents, start = lengths.seek(0, os.SEEK_END) // 4, 0
     with path.open("wb") as index:
-        index.write(header.pack_header(dtype, documents))
+        index.write(token_header.pack_header(dtype, documents))
         index.writelines(block.tobytes() for block in blocks())
         for block in blocks():
             ends = start + np.cumsum(block, dtype="<i8")
-            index.write(((ends - block) * header.width(dtype)).tobytes())
+            index.write(((ends - block) * token_header.width(dtype)).tobytes())
             start = int(ends[-1])
         for first in range(0, documents + 1, _INDEX_BLOCK):
             index.write(np.arange(first, min(first + _INDEX_BLOCK, documents + 1), dtype="<i8").tobytes())

@@ -12,11 +12,11 @@ from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from staffel.data.builtin import END_OF_DOCUMENT
+from staffel.data.corpus.builtin import END_OF_DOCUMENT
+from staffel.data.model_files import hub_file, local_file, read_settings
 from staffel.data.provenance import Identity
 from staffel.data.special_tokens import CONTROL, USER_DEFINED, hidden_in_json, is_marker, retyped_in_sentencepiece
 from staffel.errors import InputError
-from staffel.spec.hugging_face import hub_file, local_file, read_settings
 from staffel.text import decoded
 
 BYTES = "bytes"

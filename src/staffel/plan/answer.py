@@ -5,16 +5,14 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from staffel.errors import InputError
-from staffel.plan.acceptance import lacks_engine, layout_faults, size_faults, with_kernels
+from staffel.plan.checkpoint_cost import Room, host_memory_fault, room_for_saves
+from staffel.plan.estimate.gpus import smallest
+from staffel.plan.estimate.hardware import Machine, machine_for
 from staffel.plan.failures import Delays, Outlook
 from staffel.plan.forecast import Plan, plan_on
-from staffel.plan.gpus import smallest
-from staffel.plan.layouts import changes
-from staffel.plan.machine import Machine
-from staffel.plan.methods import Method, methods
-from staffel.plan.remedies import Remedy, remedies
-from staffel.plan.saving import Room, host_memory_fault, room_for_saves
-from staffel.plan.search import (
+from staffel.plan.search.finetuning_methods import Method, methods
+from staffel.plan.search.layouts import changes
+from staffel.plan.search.ranking import (
     Candidate,
     TooManyLayoutsError,
     any_valid_layout,
@@ -22,8 +20,9 @@ from staffel.plan.search import (
     least_that_fits,
     search,
 )
-from staffel.plan.supposing import machine_for
-from staffel.spec.schema import Spec
+from staffel.plan.search.remedies import Remedy, remedies
+from staffel.plan.search.validity import lacks_engine, layout_faults, size_faults, with_kernels
+from staffel.spec.schema.trainer import Spec
 
 _Found = TypeVar("_Found")
 # Under `megatron:`, these change memory or time in ways that the plan does not follow.

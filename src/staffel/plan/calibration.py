@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from staffel.errors import InputError
-from staffel.plan.gpus import Gpu, gpus_called
-from staffel.plan.step import step_time
-from staffel.plan.supposing import machine_for
+from staffel.plan.estimate.gpus import Gpu, gpus_called
+from staffel.plan.estimate.hardware import machine_for
+from staffel.plan.estimate.step_time import step_time
 from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
-from staffel.spec.load import load_site
-from staffel.spec.settings import update_settings
+from staffel.spec.loading.load import load_site
+from staffel.spec.loading.settings import update_settings
 
 # An attempt's first steps compile kernels and open connections.
 WARM_UP_STEPS, LEAST_STEPS = 2, 3

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from staffel.plan.saving import expected_blocked_seconds, expected_save_seconds
+from staffel.plan.checkpoint_cost import expected_blocked_seconds, expected_save_seconds
 from staffel.spec.notation import parse_seconds
-from staffel.spec.schema import Spec
+from staffel.spec.schema.trainer import Spec
 
 DAY = 86400
 # However rare hardware failures are, a day's work is worth a save.

@@ -5,19 +5,19 @@ import functools
 import math
 from dataclasses import dataclass
 
+from staffel.models.parameters import step_flops
 from staffel.plan import failures
-from staffel.plan.acceptance import size_faults, with_job
-from staffel.plan.costs import costs_of
+from staffel.plan.estimate.gpus import gpus_called
+from staffel.plan.estimate.hardware import Machine, machine_of
+from staffel.plan.estimate.layer_time import costs_of
+from staffel.plan.estimate.memory import StageMemory, needed_gib, stage_memory
+from staffel.plan.estimate.step_time import StepTime, step_time
 from staffel.plan.failures import DAY, Delays, Outlook
-from staffel.plan.gpus import gpus_called
-from staffel.plan.machine import Machine, machine_of
-from staffel.plan.memory import StageMemory, needed_gib, stage_memory
-from staffel.plan.parameters import step_flops
-from staffel.plan.step import StepTime, step_time
-from staffel.spec import ramp
-from staffel.spec.limits import time_limit
+from staffel.plan.search.validity import size_faults, with_job
+from staffel.spec import batch_ramp
 from staffel.spec.notation import parse_seconds
-from staffel.spec.schema import Spec
+from staffel.spec.schema.trainer import Spec
+from staffel.spec.validation.partition_limits import time_limit
 
 # Assumed: a node draws this many times its GPUs' power limit, for its CPUs, network and cooling.
 _NODE_OVER_GPUS = 1.25
@@ -67,7 +67,7 @@ class Plan:
     def seconds_for(self, steps: int, from_tokens: int) -> float:
         """A ramp's steps are shorter than `step`, which has the whole batch."""
         spec, costs, seconds = self.spec, costs_of(self.spec, self.machine), 0.0
-        for size, count in ramp.for_steps(spec, from_tokens, steps):
+        for size, count in batch_ramp.for_steps(spec, from_tokens, steps):
             sized = dataclasses.replace(spec, train=dataclasses.replace(spec.train, global_batch=size))
             seconds += count * step_time(sized, self.machine, costs).seconds
         return seconds

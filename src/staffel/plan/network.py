@@ -1,6 +1,6 @@
 """What a job may expect of its site's network."""
 
-from staffel.spec.schema import Spec
+from staffel.spec.schema.trainer import Spec
 
 TCP_REMEDY = (
     "The image needs libibverbs and its drivers, or on Slingshot the OFI plugin. "

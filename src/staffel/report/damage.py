@@ -9,8 +9,8 @@ from typing import Any, Literal, get_args, get_origin
 from staffel.errors import InputError, StaffelError, StorageError
 from staffel.run import registry
 from staffel.run.directory import Run, Submission, read_json
-from staffel.spec import kinds
-from staffel.spec.schema import Spec
+from staffel.spec.schema import keys
+from staffel.spec.schema.trainer import Spec
 
 # A type, a tuple of shapes to choose from, a list with its entries' shape, or a dict of the fields that must be there.
 Shape = Any
@@ -167,9 +167,9 @@ def _of_file(path: Path, shape: Shape, way_out: str) -> Iterator[Damage]:
 
 def _shape_of(kind: Any) -> Shape:
     """A stored spec may be older than a key."""
-    if kinds.is_section(kind):
-        return _Optional({name: _shape_of(each) for name, each in kinds.keys_of(kind).items()})
-    if (options := kinds.options(kind)) != (kind,):
+    if keys.is_section(kind):
+        return _Optional({name: _shape_of(each) for name, each in keys.keys_of(kind).items()})
+    if (options := keys.options(kind)) != (kind,):
         return (*map(_shape_of, options), _NONE)
     if get_origin(kind) is list:
         return [_shape_of(get_args(kind)[0])]

@@ -14,13 +14,13 @@ import yaml
 
 from staffel.bundled import CONFIGS
 from staffel.errors import InputError, StorageError
-from staffel.report.standing import standing
+from staffel.report.run_state import standing
 from staffel.run.directory import Attempt, Run, read_json
-from staffel.spec.yaml_nodes import FAST_LOADER
-from staffel.supervise import history
-from staffel.supervise.log_evidence import Log, judge_logs
-from staffel.supervise.signatures import Signatures
-from staffel.supervise.verdict import Retry, Verdict
+from staffel.spec.loading.yaml_nodes import FAST_LOADER
+from staffel.supervise.diagnosis.log_evidence import Log, judge_logs
+from staffel.supervise.diagnosis.signatures import Signatures
+from staffel.supervise.diagnosis.verdict import Retry, Verdict
+from staffel.supervise.job import history
 
 _LINE_END_CHARACTERS = 1 << 20
 # Where a node died before its writes arrived, a log holds a run of zeros in place of a line's end.

@@ -13,8 +13,8 @@ from typing import Any
 from staffel.errors import InputError, RunGoneError, StorageError, SupersededError, naming
 from staffel.run.identity import Claim, Identity
 from staffel.run.journal import Journal
-from staffel.spec.kinds import from_json, put_at
-from staffel.spec.schema import Spec
+from staffel.spec.schema.keys import from_json, put_at
+from staffel.spec.schema.trainer import Spec
 
 FORMAT = 1
 # A directory of this name is its owner's alone, also in a shared run. It is hidden, so the archive leaves it out.

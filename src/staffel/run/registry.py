@@ -5,16 +5,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from staffel.errors import InputError
-from staffel.run import rights
 from staffel.run.directory import Run
 from staffel.run.journal import Journal
+from staffel.system import permissions
 
 
 def remember(name: str, run: Run, archive: Path | None = None) -> None:
     entry = {"name": name, "run_dir": str(run.path)} | ({"archive": str(archive)} if archive else {})
     entry |= {"id": identity.run_id} if (identity := run.identity()) else {}
     # With a read-only home, the run is still found by its path.
-    with suppress(OSError), rights.outside_the_run():
+    with suppress(OSError), permissions.outside_the_run():
         if entry not in _journal().read():
             _journal().path.parent.mkdir(parents=True, exist_ok=True)
             _journal().append(entry)

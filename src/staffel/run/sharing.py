@@ -12,10 +12,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from staffel.errors import InputError, StorageError
-from staffel.run import acl, rights
 from staffel.run.directory import SECRETS, Run, Submission, read_json, write_json
-from staffel.run.rights import Readers
-from staffel.spec.schema import Spec
+from staffel.spec.schema.trainer import Spec
+from staffel.system import acl, permissions
+from staffel.system.permissions import Readers
 
 # The owner's latest choice. It outranks the stored spec, since the rights stay as they are if a change falls back.
 _CHOICE = "sharing.json"
@@ -60,7 +60,7 @@ def group_for(run: Run) -> int:
         is_groups_own = found.st_mode & _WRITE == stat.S_IWGRP and found.st_gid != os.getegid()
         groups = [found.st_gid] if found.st_mode & stat.S_ISGID or is_groups_own else []
         groups += [it.id for it in acl.read(directory, acl.DEFAULT) if it.tag == acl.GROUP and it.bits & acl.WRITE]
-        if (group := next(filter(rights.is_member, groups), None)) is not None:
+        if (group := next(filter(permissions.is_member, groups), None)) is not None:
             return group
     return os.getegid()
 
@@ -104,7 +104,7 @@ def align(spec: Spec) -> None:
         return
     if not run.exists() and spec.init_from.load == "all" and Run(parent := Path(spec.init_from.path or "")).exists():
         # A branch holds its parent's spec and state.
-        rights.narrow(run.path, Readers.of([parent], run.path))
+        permissions.narrow(run.path, Readers.of([parent], run.path))
     if run.last_submission():
         is_open = shared_with(run) is not None if spec.share else bool(run.path.stat().st_mode & _WRITE)
         # A run may have a million files, which are looked at only when there is something to change.
@@ -118,25 +118,25 @@ def align(spec: Spec) -> None:
 def writing_to(run: Run) -> Iterator[None]:
     """Set the umask so that what this process, its children and its jobs write has the run's rights."""
     check_access(run)
-    umask_before, opening_before = rights.umask(), os.environ.get(rights.OPENED_FOR)
+    umask_before, opening_before = permissions.umask(), os.environ.get(permissions.OPENED_FOR)
     set_umask(run)
     try:
         yield
     finally:
         os.umask(umask_before)
-        os.environ.pop(rights.OPENED_FOR, None)
+        os.environ.pop(permissions.OPENED_FOR, None)
         if opening_before:
-            os.environ[rights.OPENED_FOR] = opening_before
+            os.environ[permissions.OPENED_FOR] = opening_before
 
 
 def set_umask(run: Run) -> None:
-    own = rights.own_umask()
+    own = permissions.own_umask()
     if shared_with(run) is None:
         os.umask(own | _WRITE)
-        os.environ.pop(rights.OPENED_FOR, None)
+        os.environ.pop(permissions.OPENED_FOR, None)
     else:
         os.umask(own & ~stat.S_IRWXG | stat.S_IWOTH)
-        os.environ[rights.OPENED_FOR] = f"{own & stat.S_IRWXG:o}:{os.path.realpath(run.path)}"
+        os.environ[permissions.OPENED_FOR] = f"{own & stat.S_IRWXG:o}:{os.path.realpath(run.path)}"
 
 
 def catch_up(run: Run) -> None:
@@ -155,7 +155,7 @@ def forbid_writing(directory: Path) -> None:
                 _close(path, found)
             elif found.st_uid and (stat.S_ISDIR(found.st_mode) or found.st_mode & _WRITE):
                 # Only a colleague can change the rights of their files, so the way to those is closed.
-                rights.narrow(directory, rights.NOBODY)
+                permissions.narrow(directory, permissions.NOBODY)
 
 
 def _put_in_force(run: Run, *, share: bool) -> None:
@@ -204,7 +204,7 @@ def _open(path: Path, found: os.stat_result, group: int) -> None:
         # A hard link's rights are also those of another run's checkpoint, or of a model. The group only reads it.
         if found.st_mode & (stat.S_IRGRP if found.st_gid == group else stat.S_IROTH):
             return
-        with path.open("rb") as linked, rights.replacing(path, rights.NOBODY) as copy:
+        with path.open("rb") as linked, permissions.replacing(path, permissions.NOBODY) as copy:
             shutil.copyfileobj(linked, copy)
     if path.stat().st_gid != group:
         os.chown(path, -1, group)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from staffel.run import checkpoints
+from staffel.run.checkpoints import committed
 from staffel.run.directory import Submission
 
 
@@ -49,5 +49,5 @@ def has_trained(submission: Submission) -> bool:
         return True
     if any(line["attempt"] in attempts for line in submission.run.metrics.recent()):
         return True
-    newest = checkpoints.newest(submission.run)
+    newest = committed.newest(submission.run)
     return bool(newest and newest.manifest.attempt and newest.manifest.submission == submission.number)

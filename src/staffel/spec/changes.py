@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from staffel.spec.kinds import leaves
-from staffel.spec.schema import STRUCTURAL_MEGATRON_FIELDS, Spec
+from staffel.spec.schema.keys import leaves
+from staffel.spec.schema.trainer import STRUCTURAL_MEGATRON_FIELDS, Spec
 
 
 class Weight(Enum):

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from staffel.cluster.side_jobs import has_cpu_jobs, queue_side_jobs
-from staffel.data.copier import Copier, Report
-from staffel.data.header import SUFFIXES
-from staffel.data.receipts import Item
-from staffel.data.staging import Staging
+from staffel.cluster.scheduler.side_jobs import has_cpu_jobs, queue_side_jobs
 from staffel.errors import RunGoneError, StaffelError, StorageError, explained, is_lasting
 from staffel.run.directory import Submission
 from staffel.run.takeover import ask_to_yield
-from staffel.spec.schema import Spec
-from staffel.supervise import fallback
-from staffel.supervise.outcome import Outcome, notify
-from staffel.supervise.relay import Relay
+from staffel.spec.schema.trainer import Spec
+from staffel.storage.copier import Copier, Report
+from staffel.storage.receipts import Item
+from staffel.storage.staging import Staging
+from staffel.storage.token_header import SUFFIXES
+from staffel.supervise.job.job_chain import Relay
+from staffel.supervise.job.outcome import Outcome, notify
+from staffel.supervise.live_change import fallback
 
 
 def for_login_node(spec: Spec, staging: Staging, items: Sequence[Item]) -> list[Item]:

@@ -9,16 +9,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from staffel.data.transfer import keep_own_data
 from staffel.errors import InputError, naming
 from staffel.report.diagnose import bundled_signatures
 from staffel.run import copies
 from staffel.run.directory import Submission
 from staffel.run.identity import Identity, new_id
-from staffel.submit import survey
-from staffel.submit.data_changes import checksums_to_freeze
+from staffel.storage.transfer import keep_own_data
 from staffel.submit.proposal import Proposal
-from staffel.supervise.relay import inheritable_variables
+from staffel.supervise.job.job_chain import inheritable_variables
+from staffel.workloads.megatron.data import token_files
+from staffel.workloads.megatron.data.content_changes import checksums_to_freeze
 
 
 def freeze(proposal: Proposal, workshop: Path, earlier_jobs: Sequence[str], files: Mapping[str, Any]) -> Submission:
@@ -30,7 +30,7 @@ def freeze(proposal: Proposal, workshop: Path, earlier_jobs: Sequence[str], file
     try:
         draft.path.mkdir()
         draft.write("spec", dataclasses.asdict(proposal.secrets.public_spec))
-        sets = survey.moved(proposal.sets, workshop, run.own_data)
+        sets = token_files.moved(proposal.sets, workshop, run.own_data)
         draft.write("data", [each.to_json() for each in sets])
         draft.write("checksums", checksums_to_freeze(run, sets, proposal.changes))
         draft.write("pinning", [dataclasses.asdict(pin) for pin in proposal.pins])

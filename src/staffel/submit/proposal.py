@@ -7,48 +7,51 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from staffel.cluster.pinning import Pin, plan_pinning
 from staffel.cluster.script import render
-from staffel.data.archive import Archive
-from staffel.data.copier import Report
-from staffel.data.corpus import TokenSet
-from staffel.data.header import SUFFIXES
+from staffel.cluster.sites.pinning import Pin, plan_pinning
+from staffel.data.corpus.datasets import TokenSet
 from staffel.data.provenance import Identity, SharedIdentity
-from staffel.data.receipts import Item
-from staffel.data.staging import Staging
 from staffel.data.tokenfile import TokenFile
 from staffel.errors import InputError, StaffelError
 from staffel.plan.forecast import Plan
 from staffel.report.damage import refusal_of_remains
-from staffel.report.standing import ACTIVE, Standing, standing
-from staffel.run import copies, evidence, sharing, software
-from staffel.run.checkpoints import Checkpoint
+from staffel.report.run_state import ACTIVE, Standing, standing
+from staffel.run import copies, sharing, software
+from staffel.run.checkpoints import past_saves
+from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Run, Submission
 from staffel.run.takeover import Takeover
 from staffel.spec.changes import Change, Weight, spec_changes
 from staffel.spec.findings import Findings
-from staffel.spec.kinds import PathText
-from staffel.spec.load import Origins
-from staffel.spec.megatron_fields import check_ignored_fields
-from staffel.spec.schema import InitFrom, Spec
-from staffel.spec.validate import validate
-from staffel.submit import continuation, fit, live, lora, survey
-from staffel.submit.basis import Basis
-from staffel.submit.changes import blend_changes, tokenizer_changes
-from staffel.submit.colleagues import choose_own_places
-from staffel.submit.continuation import Consent
-from staffel.submit.data_changes import content_changes
-from staffel.submit.inheritance import inherit
-from staffel.submit.origin import Lineage, Origin
-from staffel.submit.recall import Recall
-from staffel.submit.secrets import Secrets, regain_secrets
-from staffel.submit.source import Code, choose_code
-from staffel.submit.split import Split
-from staffel.submit.storage import check_room, plan_staging
-from staffel.submit.surroundings import check_surroundings
+from staffel.spec.loading.load import Origins
+from staffel.spec.schema.keys import PathText
+from staffel.spec.schema.trainer import InitFrom, Spec
+from staffel.spec.validation.megatron_fields import check_ignored_fields
+from staffel.spec.validation.training_rules import validate
+from staffel.storage.archive import Archive
+from staffel.storage.copier import Report
+from staffel.storage.receipts import Item
+from staffel.storage.staging import Staging
+from staffel.storage.token_header import SUFFIXES
+from staffel.submit.checks.environment import check_surroundings
+from staffel.submit.checks.file_systems import check_room, plan_staging
+from staffel.submit.checks.secrets import Secrets, regain_secrets
+from staffel.submit.existing_run import continuation, live_change
+from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.new_owner import choose_own_places
+from staffel.submit.existing_run.restore import Recall
+from staffel.submit.frozen_code import Code, choose_code
+from staffel.submit.precondition import Basis
 from staffel.submit.target import load_branch, load_target
-from staffel.submit.updates import Start, check_updates
-from staffel.submit.vocabulary import check_vocabulary
+from staffel.workloads.megatron import lora_needs, memory_fit
+from staffel.workloads.megatron.carried_over import inherit
+from staffel.workloads.megatron.data import token_files
+from staffel.workloads.megatron.data.blend_changes import blend_changes, tokenizer_changes
+from staffel.workloads.megatron.data.content_changes import content_changes
+from staffel.workloads.megatron.data.held_out import Split
+from staffel.workloads.megatron.init_from.parent_checkpoint import Lineage, Origin
+from staffel.workloads.megatron.step_checks import Start, check_updates
+from staffel.workloads.megatron.tokens.vocabulary import check_vocabulary
 
 
 @dataclass(frozen=True)
@@ -147,7 +150,7 @@ def propose(
         amended.check_no_one_came_between(basis)
     last = basis.last
     if spec.lora.rank:
-        lora.check_needs(spec, findings, is_trial=is_trial)
+        lora_needs.check_needs(spec, findings, is_trial=is_trial)
     origin = Origin.lacked_by(spec, last, findings)
     parent = origin and origin.branches_from
     past = _Past.of(parent.submission if parent else last)
@@ -156,23 +159,23 @@ def propose(
     # Where the spec comes from. With the weights alone, the parent's spec counts for the data and the tokenizer.
     source = _Past.of(origin.parent.submission) if origin and origin.parent and not past.spec else past
     keeps_files = is_amended or parent or consent.branch
-    kept = survey.files_to_keep(spec, source.spec, source.sets) if keeps_files and source.spec else {}
+    kept = token_files.files_to_keep(spec, source.spec, source.sets) if keeps_files and source.spec else {}
     weights_from = origin.parent.submission if origin and origin.parent else None
     split = Split(spec, parent.submission if parent else last, weights_from)
-    sets = survey.survey(spec, findings, workshop, kept, split)
+    sets = token_files.survey(spec, findings, workshop, kept, split)
     tokenizer = check_vocabulary(spec, sets, findings, vouched=source.vouched_for(spec))
     if sets:
         # It needs numpy, which a dry run without data does without.
-        from staffel.submit.special_tokens import settle_special_tokens
+        from staffel.workloads.megatron.tokens.special_tokens import settle_special_tokens
 
         settle_special_tokens(spec, sets, tokenizer, Lineage.of(spec, origin, last), findings)
     if spec.checkpoint.export:
         # It needs numpy, which a dry run otherwise does without.
-        from staffel.submit.export import check_exports
+        from staffel.workloads.megatron.export_setup import check_exports
 
         check_exports(spec, tokenizer or past.tokenizer, findings)
     run = Run(Path(spec.run_dir))
-    files = [shard.file for each in survey.moved(sets, workshop, run.own_data) for shard in each.shards]
+    files = [shard.file for each in token_files.moved(sets, workshop, run.own_data) for shard in each.shards]
     staging = plan_staging(spec, files)
     to_stage = check_room(spec, staging, files, findings) if staging and not findings.errors else []
     findings.refuse_if_errors()
@@ -180,7 +183,7 @@ def propose(
     now = standing(last) if last else None
     is_running = bool(now and now.state == "running")
     checkpoint = parent.checkpoint if parent else continuation.starting_point(run, last, consent.from_step, findings)
-    live_step = live.current_step(last) if last and is_running else None
+    live_step = live_change.current_step(last) if last and is_running else None
     inherit(spec, past.spec, checkpoint, live_step)
     secrets = Secrets.of(spec, basis.next_submission, parent.submission if parent else last, findings)
     own_changes = (_Past.of(last) if parent else past).changes(spec, sets, tokenizer) + content_changes(last, files)
@@ -202,19 +205,24 @@ def propose(
     if checkpoint:
         continuation.check_resumable(spec, checkpoint, live_step, findings)
     check_updates(spec, Start(past.spec, checkpoint, live_step, is_branch=bool(parent)))
-    is_vouched = consent.assume_fits or fit.has_fitted(last, changes)
-    fit.check_host_memory(spec, findings, is_vouched=is_vouched)
-    if plan := fit.plan_for(spec):
-        fit.check_fit(plan, findings, is_vouched=is_vouched)
+    is_vouched = consent.assume_fits or memory_fit.has_fitted(last, changes)
+    memory_fit.check_host_memory(spec, findings, is_vouched=is_vouched)
+    if plan := memory_fit.plan_for(spec):
+        memory_fit.check_fit(plan, findings, is_vouched=is_vouched)
     findings.refuse_if_errors()
 
     if last and (change := software.image_change(run, software.image_facts(spec.container.image))):
         findings.warn((), change)
     pins, takeover = plan_pinning(spec), None
     script = render(secrets.public_spec, pins, basis.next_submission, _data_paths(files, staging), secrets.variables)
-    if last and now and now.state in ACTIVE and (changes or not last.is_ours or live.is_half_submitted(last, now)):
+    if (
+        last
+        and now
+        and now.state in ACTIVE
+        and (changes or not last.is_ours or live_change.is_half_submitted(last, now))
+    ):
         with _refusal_as_warning(findings):
-            takeover = live.plan_takeover(last, now, spec, script, is_changed=bool(changes))
+            takeover = live_change.plan_takeover(last, now, spec, script, is_changed=bool(changes))
     already = now if now and not takeover and _nothing_to_do(now, spec, checkpoint) else None
     basics = (spec, origins, sets, pins, basis, secrets, script, checkpoint, changes, findings.warnings, already)
     steering = {"old": past.spec, "live_step": live_step, "takeover": takeover, "origin": origin, "code": code}
@@ -252,12 +260,12 @@ def _check_nothing_is_lost(run: Run, basis: Basis) -> None:
     """A new submission must not take a lost one's number, events or checkpoints for its own."""
     if refusal := refusal_of_remains(run):
         raise refusal
-    if basis.last is None and (trace := evidence.of_a_checkpoint(run)):
+    if basis.last is None and (trace := past_saves.of_a_checkpoint(run)):
         raise InputError(
             f"{run.path} has trained ({trace}), and has lost submissions/, which says with which spec. "
             "Put that back from a backup, or use another run_dir."
         )
-    if number := evidence.lost_submission(run):
+    if number := past_saves.lost_submission(run):
         lost = run.submission(number).path
         raise InputError(
             f"{run.path} has lost submissions/{number}, which holds its newest spec. Put it back from a backup. "

@@ -11,19 +11,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from staffel.bundled.extras import install_extra
-from staffel.cluster import slurm, wandb_access
-from staffel.cluster.scrub import scrubbed
-from staffel.data.copier import Copier, Report
+from staffel.cluster import wandb_access
+from staffel.cluster.scheduler import slurm
+from staffel.cluster.scheduler.inherited_variables import scrubbed
 from staffel.errors import InputError, NoAnswerError, StaffelError, StorageError
-from staffel.run import processes
 from staffel.run.directory import Submission
 from staffel.run.takeover import Takeover, ask_to_yield
-from staffel.spec.schema import Spec
+from staffel.spec.schema.trainer import Spec
+from staffel.storage.copier import Copier, Report
 from staffel.submit import delivery
 from staffel.submit.proposal import Proposal
-from staffel.supervise import fallback
-from staffel.supervise.outcome import Outcome
-from staffel.supervise.relay import Relay
+from staffel.supervise.job.job_chain import Relay
+from staffel.supervise.job.outcome import Outcome
+from staffel.supervise.live_change import fallback
+from staffel.system import processes
 
 _EARLIER_JOB_SECONDS, _EARLIER_JOB_PAUSE_SECONDS = 45, 2
 

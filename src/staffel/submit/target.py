@@ -5,18 +5,18 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from staffel.convert.init_from import heritage
 from staffel.errors import InputError
 from staffel.report.damage import find_run, refuse_remains
 from staffel.run import registry, sharing
 from staffel.run.directory import Run
-from staffel.run.heritage import heritage
-from staffel.spec import layers
 from staffel.spec.findings import Findings, either, shown
-from staffel.spec.kinds import PathText
-from staffel.spec.load import Origins, amend_spec, load_spec
-from staffel.spec.schema import Spec
-from staffel.submit.basis import Basis
-from staffel.submit.recall import Recall
+from staffel.spec.loading import layers
+from staffel.spec.loading.load import Origins, amend_spec, load_spec
+from staffel.spec.schema.keys import PathText
+from staffel.spec.schema.trainer import Spec
+from staffel.submit.existing_run.restore import Recall
+from staffel.submit.precondition import Basis
 
 
 def load_target(

@@ -8,19 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from staffel.convert import tokenizer_files
-from staffel.data.archive import HOLDER, Archive
-from staffel.data.copier import Report
+from staffel.convert.hugging_face import tokenizer_files
 from staffel.errors import InputError, NoAnswerError, StaffelError, StorageError, explained
-from staffel.run import checkpoints, registry, sharing
+from staffel.run import registry, sharing
+from staffel.run.checkpoints import committed
 from staffel.run.directory import Run, Submission
+from staffel.storage.archive import HOLDER, Archive
+from staffel.storage.copier import Report
 from staffel.submit import freeze
-from staffel.submit.export import keep_tokenizer
+from staffel.submit.frozen_code import user_name
 from staffel.submit.proposal import Proposal
-from staffel.submit.source import user_name
-from staffel.supervise import fallback
-from staffel.supervise.relay import Relay
-from staffel.supervise.submit_lock import SubmitLock
+from staffel.supervise.job.job_chain import Relay
+from staffel.supervise.live_change import fallback
+from staffel.supervise.live_change.submit_lock import SubmitLock
+from staffel.workloads.megatron.export_setup import keep_tokenizer
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def transaction(proposal: Proposal, workshop: Path, extras: Extras) -> Iterator[
             # After Ctrl-C, what was fetched stays for the next submit.
             _clean_up(run, is_new_directory=is_new_directory)
             raise
-        checkpoints.delete([run.incoming.path])
+        committed.delete([run.incoming.path])
         if basis.exists:
             submission.run.check_claim()
             sharing.align(proposal.spec)
@@ -131,16 +132,16 @@ def _install_origin(proposal: Proposal, submission: Submission, undo: ExitStack)
         return
     run, incoming = submission.run, submission.run.incoming
     if run.origin.exists():
-        checkpoints.delete([replaced := incoming.path / "replaced"])
+        committed.delete([replaced := incoming.path / "replaced"])
         _move(run, run.origin, replaced, undo)
     if incoming.origin.exists():
         _move(run, incoming.origin, run.origin, undo)
     if parent := proposal.origin.branches_from:
-        (fetched,) = checkpoints.with_weights(incoming)
+        (fetched,) = committed.with_weights(incoming)
         assert submission.claim is not None
         ids = {"submission": submission.number, "submission_id": submission.claim.submission_id}
         dataclasses.replace(fetched.manifest, **ids).write(fetched.path)  # type: ignore[arg-type]
-        _move(run, fetched.path, checkpoints.path_of(run, fetched.step), undo)
+        _move(run, fetched.path, committed.path_of(run, fetched.step), undo)
         submission.record("branched", parent=str(parent.run.path), step=fetched.step)
 
 
@@ -159,15 +160,15 @@ def _keep_final_checkpoints(proposal: Proposal, run: Run) -> None:
     """A run of format 1 did not make its last checkpoint permanent, and a run may be shortened to one that is not."""
     last = proposal.basis.last
     steps = {proposal.spec.train.steps, *([last.spec().train.steps] if last else [])}
-    for checkpoint in checkpoints.own(run, [checkpoints.path_of(run, step) for step in steps]):
-        checkpoints.make_permanent(checkpoint, stays_whole=False)
+    for checkpoint in committed.own(run, [committed.path_of(run, step) for step in steps]):
+        committed.make_permanent(checkpoint, stays_whole=False)
 
 
 def _set_later_checkpoints_aside(proposal: Proposal, submission: Submission, undo: ExitStack) -> None:
     assert proposal.checkpoint is not None
-    run, newest_first = submission.run, checkpoints.all_directories(submission.run)
+    run, newest_first = submission.run, committed.all_directories(submission.run)
     for path in newest_first[: newest_first.index(proposal.checkpoint.path)]:
-        moved_to = checkpoints.set_aside(run, path)
+        moved_to = committed.set_aside(run, path)
         undo.callback(_move_back, run, moved_to, path)
         submission.record("set_aside", checkpoint=path.name, moved_to=str(moved_to))
 
@@ -198,13 +199,13 @@ def _take_back(submission: Submission, reason: str) -> None:
 
 def _remove_skeleton(run: Run) -> None:
     """Remove what the submit has made of a directory that was no run before."""
-    if run.last_submission() is None and not checkpoints.all_directories(run):
-        checkpoints.delete([run.path / name for name in (*run.DIRECTORIES, run.own_data.name, run.exports.name)])
+    if run.last_submission() is None and not committed.all_directories(run):
+        committed.delete([run.path / name for name in (*run.DIRECTORIES, run.own_data.name, run.exports.name)])
         run.marker.unlink(missing_ok=True)
 
 
 def _clean_up(run: Run, *, is_new_directory: bool) -> None:
-    checkpoints.delete([run.incoming.path])
+    committed.delete([run.incoming.path])
     if not run.exists():
         with suppress(OSError):
             run.lock_file.unlink()
@@ -216,6 +217,6 @@ def _remember(proposal: Proposal, submission: Submission) -> None:
     run, archive = submission.run, Archive.of(proposal.spec)
     if not archive:
         with suppress(OSError):
-            checkpoints.hold(run, HOLDER, None)
+            committed.hold(run, HOLDER, None)
     if not submission.is_check and not submission.is_bench:
         registry.remember(proposal.spec.name, run, archive.path if archive else None)

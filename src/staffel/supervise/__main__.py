@@ -34,11 +34,11 @@ if __name__ == "__main__":
     os.environ.update(submission.claim_variables)
     sharing.set_umask(submission.run)
     if sys.argv[1] == "--agent":
-        from staffel.supervise.deputy import serve
+        from staffel.supervise.agents.agent_main import serve
 
         serve(submission)
     else:
-        from staffel.supervise.job import supervise
+        from staffel.supervise.job.supervisor import supervise
 
         sharing.catch_up(submission.run)
         sys.exit(supervise(submission, sys.argv[2:], _inherited()))

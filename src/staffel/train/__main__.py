@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from staffel.errors import LASTING_ERRNOS, StaffelError
-from staffel.run.beacon import Beacon, Post
 from staffel.run.directory import Attempt, Submission
-from staffel.train.housekeeping import hide_cuda_libraries, importing
+from staffel.run.heartbeat import Beacon, Post
+from staffel.train.startup.process_setup import hide_cuda_libraries, importing
 
 
 def main(submission: str) -> int:
@@ -23,9 +23,9 @@ def main(submission: str) -> int:
         if not attempt.submission.spec().on_gpus:
             hide_cuda_libraries()
         with importing():
-            from staffel.train import rank, rehearsal
+            from staffel.train import rank, self_test
 
-        tasks = (rank.train, rehearsal.replay, rehearsal.compare_kernels)
+        tasks = (rank.train, self_test.replay, self_test.compare_kernels)
         {task.__name__: task for task in tasks}[os.environ["STAFFEL_TASK"]](attempt, beacon)
     # torch's CheckpointException is not an Exception.
     except BaseException as error:

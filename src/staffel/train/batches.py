@@ -10,12 +10,12 @@ import torch
 from megatron.core import parallel_state
 from numpy.typing import NDArray
 
-from staffel.data.corpus import Stream, TokenSet
-from staffel.data.order import Order, Position, permute, seed_of
-from staffel.data.packing import Examples
-from staffel.spec import ramp
-from staffel.spec.schema import Spec
-from staffel.train.documents import Documents, held_positions, pack
+from staffel.data.corpus.datasets import Stream, TokenSet
+from staffel.data.corpus.packing import Examples
+from staffel.data.corpus.sample_order import Order, Position, permute, seed_of
+from staffel.spec import batch_ramp
+from staffel.spec.schema.trainer import Spec
+from staffel.train.model.documents import Documents, held_positions, pack
 
 Window = tuple[Stream | Examples, int]
 MicroBatch = tuple[torch.Tensor, torch.Tensor, torch.Tensor, Documents | None]
@@ -77,9 +77,9 @@ class Batches:
 
     def training(self, first_sample: int, tokens: int = 0) -> Batch:
         """`tokens` are those trained on so far, which decide the batch's size."""
-        samples = range(first_sample, first_sample + ramp.batch_at(self._spec, tokens))
+        samples = range(first_sample, first_sample + batch_ramp.batch_at(self._spec, tokens))
         batch = self._ahead.pop(samples, None) or self._reader.submit(self._read_training, samples)
-        size = ramp.batch_at(self._spec, tokens + len(samples) * self._spec.model.seq)
+        size = batch_ramp.batch_at(self._spec, tokens + len(samples) * self._spec.model.seq)
         first = dataclasses.replace(self._position, samples=samples.stop).at_batch(size).samples
         following = range(first, first + size)
         self._ahead = {following: self._reader.submit(self._read_training, following)}

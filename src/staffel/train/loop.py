@@ -7,23 +7,23 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from staffel.data.corpus import TokenSet, blends_of
-from staffel.data.order import blend_at
+from staffel.data.corpus.datasets import TokenSet, blends_of
+from staffel.data.corpus.sample_order import blend_at
 from staffel.errors import NumericsError
-from staffel.run import rollbacks
-from staffel.run.beacon import Beacon
+from staffel.run.checkpoints import rollbacks
 from staffel.run.directory import Attempt
-from staffel.spec import ramp
+from staffel.run.heartbeat import Beacon
+from staffel.spec import batch_ramp
 from staffel.train.batches import Batch, Batches
-from staffel.train.cues import Cues
-from staffel.train.housekeeping import collect_in_step
-from staffel.train.meters import Meters
-from staffel.train.profiling import Profiler
+from staffel.train.checkpoint.saver import Saver
 from staffel.train.progress import Progress
 from staffel.train.run_files import RunFiles
-from staffel.train.saver import Saver
-from staffel.train.spikes import spike
-from staffel.train.stragglers import Stragglers
+from staffel.train.startup.process_setup import collect_in_step
+from staffel.train.step_flags import Cues
+from staffel.train.telemetry.meters import Meters
+from staffel.train.telemetry.profiling import Profiler
+from staffel.train.telemetry.spikes import spike
+from staffel.train.telemetry.stragglers import Stragglers
 from staffel.train.trainer import StepResult, Trainer
 from staffel.train.world import World
 
@@ -120,7 +120,7 @@ class Loop:
         if self._files:
             self._files.wait()
             self._attempt.check_lease()
-            first = samples.stop - ramp.samples_of_last(spec, progress.tokens, spec.spikes.skip_steps)
+            first = samples.stop - batch_ramp.samples_of_last(spec, progress.tokens, spec.spikes.skip_steps)
             rollbacks.record(self._attempt, step, f"Step {step}: {reason}", first, samples.stop)
         return None
 

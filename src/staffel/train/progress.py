@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from staffel.data.order import Blend, Position
+from staffel.data.corpus.sample_order import Blend, Position
 from staffel.errors import InputError, NumericsError
-from staffel.run.manifest import Manifest
-from staffel.spec import ramp
-from staffel.spec.schema import Spec
+from staffel.run.checkpoints.manifest import Manifest
+from staffel.spec import batch_ramp
+from staffel.spec.schema.trainer import Spec
 
 _REMEMBERED_LOSSES = 50
 # fp16 needs fewer than 20 skipped updates to take its loss scale from the first to the smallest.
@@ -38,7 +38,7 @@ class Progress:
 
     def next_batch(self, spec: Spec) -> range:
         """Its samples."""
-        size = ramp.batch_at(spec, self.tokens)
+        size = batch_ramp.batch_at(spec, self.tokens)
         first = self.position.at_batch(size).samples
         return range(first, first + size)
 

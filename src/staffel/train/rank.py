@@ -5,23 +5,26 @@ from typing import NamedTuple
 
 import torch
 
-from staffel.data.corpus import sets_to_read, weights_of
-from staffel.run import base, rollbacks
-from staffel.run.beacon import Beacon
-from staffel.run.checkpoints import Checkpoint
+from staffel.data.corpus.datasets import sets_to_read, weights_of
+from staffel.run.checkpoints import lora_base, rollbacks
+from staffel.run.checkpoints.committed import Checkpoint
+from staffel.run.checkpoints.manifest import Files
 from staffel.run.directory import Attempt
-from staffel.run.manifest import Files
-from staffel.spec.schema import Spec
-from staffel.train import compiling, flight_record, releases, roll_call
-from staffel.train.config import choose_kernels
+from staffel.run.heartbeat import Beacon
+from staffel.spec.schema.trainer import Spec
+from staffel.train.checkpoint.init_from import describe_base, draw_weights, load_origin
+from staffel.train.checkpoint.restore import bytes_read, find_checkpoint, restore
+from staffel.train.checkpoint.saver import Saver
+from staffel.train.kernels import compiling
 from staffel.train.loop import Loop
-from staffel.train.origin import describe_base, draw_weights, load_origin
-from staffel.train.probes import probe
-from staffel.train.profiling import memory_snapshot
+from staffel.train.model.config import choose_kernels
+from staffel.train.patches import releases
 from staffel.train.progress import Progress
-from staffel.train.restore import bytes_read, find_checkpoint, restore
 from staffel.train.run_files import RunFiles
-from staffel.train.saver import Saver
+from staffel.train.startup import startup_checks
+from staffel.train.startup.device_checks import probe
+from staffel.train.telemetry import flight_record
+from staffel.train.telemetry.profiling import memory_snapshot
 from staffel.train.trainer import Trainer
 from staffel.train.world import World, join
 
@@ -37,11 +40,11 @@ def train(attempt: Attempt, beacon: Beacon) -> None:
     spec = attempt.submission.spec()
     sets = sets_to_read(attempt.submission)
     world = meet(spec, beacon)
-    roll_call.report_ranks(attempt, world)
-    roll_call.report_versions(attempt, world)
-    roll_call.check_shards(sets, world)
+    startup_checks.report_ranks(attempt, world)
+    startup_checks.report_versions(attempt, world)
+    startup_checks.check_shards(sets, world)
     probe(attempt, spec, world, beacon)
-    roll_call.complete_checksums(attempt, sets, world)
+    startup_checks.complete_checksums(attempt, sets, world)
     with memory_snapshot(attempt, spec, world):
         start = _start_or_resume(attempt, spec, world, beacon)
         skips = world.from_leader(rollbacks.skipped_ranges(attempt.run) if world.leads else None)
@@ -71,7 +74,7 @@ def _start_or_resume(attempt: Attempt, spec: Spec, world: World, beacon: Beacon)
     manifest = checkpoint.manifest if checkpoint else None
     base_files = describe_base(attempt, world) if spec.lora.rank else {}
     if manifest:
-        base.require_same(attempt.run, base_files, manifest.base)
+        lora_base.require_same(attempt.run, base_files, manifest.base)
     kernels = choose_kernels(spec)
     checked = bytes_read() - read_before
     trainer = Trainer(spec, kernels, world.device)

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from staffel.run.checkpoints.save_requests import Request, open_requests
 from staffel.run.directory import Attempt
-from staffel.run.save_requests import Request, open_requests
 
 _POLL_SECONDS = 0.5
 # If the file system stalls for this many steps, the training waits for it, and the watchdog sees a hang.

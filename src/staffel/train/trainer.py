@@ -13,15 +13,15 @@ from megatron.core.optimizer import get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from staffel.data.order import seed_of
+from staffel.data.corpus.sample_order import seed_of
 from staffel.errors import NumericsError
-from staffel.plan.schedule import learning_rate
-from staffel.spec.schema import Spec
-from staffel.train import gradients, torch_kernels
+from staffel.models.lr_schedule import learning_rate
+from staffel.spec.schema.trainer import Spec
 from staffel.train.batches import Batch, MicroBatch
-from staffel.train.config import ENGINE, optimizer_config, transformer_config
-from staffel.train.model import build_chunks
-from staffel.train.stopwatch import StepClock
+from staffel.train.kernels import gradients, torch_kernels
+from staffel.train.model.config import ENGINE, optimizer_config, transformer_config
+from staffel.train.model.gpt import build_chunks
+from staffel.train.telemetry.stopwatch import StepClock
 
 # A batch in which no token counts has loss 0, and no gradient.
 _NO_WEIGHT = 1e-9

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from staffel.spec.notation import parse_seconds
-from staffel.spec.schema import Spec
-from staffel.train.gpu import claim_gpu
-from staffel.train.housekeeping import keep_freed_memory
+from staffel.spec.schema.trainer import Spec
+from staffel.train.startup.gpu import claim_gpu
+from staffel.train.startup.process_setup import keep_freed_memory
 
 T = TypeVar("T")
 _LONGEST_WAIT_SECONDS = 7 * 86400
@@ -78,7 +78,7 @@ def _patience(spec: Spec) -> timedelta:
 
 
 def _claim_cpu() -> torch.device:
-    from staffel.train import cpu_adapter
+    from staffel.train.patches import cpu_adapter
 
     device = torch.device("cpu")
     cpu_adapter.install(device)

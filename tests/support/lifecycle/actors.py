@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 
-from staffel.cluster import slurm
+from staffel.cluster.scheduler import slurm
 
 # A sleep takes no time, and moves the process's clocks by this multiple, so that its timeouts are soon over.
 _CLOCK_SPEED = 20

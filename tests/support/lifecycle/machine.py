@@ -313,7 +313,7 @@ def run_sequences(root, first_seed, count):
         write_token_file(str(tools / name), [np.arange(50) + offset] * 40, 99)
     (spec := tools / "spec.yaml").write_text(SPEC.format(root=tools))
     os.environ.update(PATH=f"{tools}:{os.environ['PATH']}", XDG_CONFIG_HOME=str(tools), SLURM_CONF=str(spec))
-    for name in ("submit", "starting", "stop", "save", "sync"):
+    for name in ("submit", "display.submit_text", "run.stop", "run.save", "run.sync"):
         importlib.import_module(f"staffel.cli.{name}")
     training.install()
     counts, faults = Counter(), {}

@@ -8,18 +8,19 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
-from staffel.data.order import Position
+from staffel.data.corpus.sample_order import Position
 from staffel.errors import StaffelError
-from staffel.run import checkpoints
+from staffel.run.checkpoints import committed
+from staffel.run.checkpoints.manifest import Manifest, describe
+from staffel.run.checkpoints.retention import Retention, Rules, is_permanent
+from staffel.run.checkpoints.save_requests import open_requests
 from staffel.run.directory import Submission
-from staffel.run.manifest import Manifest, describe
-from staffel.run.retention import Retention, Rules, is_permanent
-from staffel.run.save_requests import open_requests
-from staffel.submit import source
-from staffel.supervise import fallback, fate, job
-from staffel.supervise.keeper import Keeper
-from staffel.supervise.outcome import Outcome
-from staffel.supervise.verdict import Verdict
+from staffel.submit import frozen_code
+from staffel.supervise.diagnosis.verdict import Verdict
+from staffel.supervise.job import end_reason, supervisor
+from staffel.supervise.job.outcome import Outcome
+from staffel.supervise.job.slurm_poller import Keeper
+from staffel.supervise.live_change import fallback
 from support.lifecycle.actors import note, pause
 
 WEIGHTS = "weights.json"
@@ -27,22 +28,22 @@ WEIGHTS = "weights.json"
 
 def install():
     """Patch what every forked process inherits. No job runs the frozen code, so one file stands for it."""
-    facts = source._installed_source()
-    source._files = lambda package: [path for path in [package / "run/identity.py"] if path.exists()]
-    source._installed_source = lambda: facts | {"digest": source._digest(source._PACKAGE)}
+    facts = frozen_code._installed_source()
+    frozen_code._files = lambda package: [path for path in [package / "run/identity.py"] if path.exists()]
+    frozen_code._installed_source = lambda: facts | {"digest": frozen_code._digest(frozen_code._PACKAGE)}
     os.fsync = lambda _: None
-    job.run_attempt, job.Allocation, job.host = _attempt, _allocation, _host
-    job._BALLAST_BYTES = 1
+    supervisor.run_attempt, supervisor.Allocation, supervisor.host = _attempt, _allocation, _host
+    supervisor._BALLAST_BYTES = 1
     # Their threads would move out of turn. `_attempt` does the keeper's work, and the archiver's comes at the end.
     Keeper.start = lambda _: None
-    start = job.Archiver.start
-    job.Archiver.start = lambda archiver: start(archiver) if archiver._is_ending.is_set() else None
+    start = supervisor.Archiver.start
+    supervisor.Archiver.start = lambda archiver: start(archiver) if archiver._is_ending.is_set() else None
 
 
 def run_job(script):
     if not script.with_name("code").is_dir():
         return 2
-    return job.supervise(Submission.of_this_job(script.parent), [], os.environ)
+    return supervisor.supervise(Submission.of_this_job(script.parent), [], os.environ)
 
 
 def _allocation(_submission, _command, _deadline, keeper):
@@ -54,8 +55,8 @@ def _allocation(_submission, _command, _deadline, keeper):
 
 def _host(own, guest, job_id, environment):
     own.record("superseded", job_id=job_id, by=guest.number)
-    status = job.supervise(guest, [], environment)
-    return job.supervise(own, [], environment) if guest.is_withdrawn else status
+    status = supervisor.supervise(guest, [], environment)
+    return supervisor.supervise(own, [], environment) if guest.is_withdrawn else status
 
 
 def _attempt(attempt, allocation):
@@ -72,9 +73,9 @@ def _attempt(attempt, allocation):
 def _train(attempt, keeper):
     run, spec = attempt.run, attempt.submission.spec()
     attempt.check_lease()
-    choice = checkpoints.choose(run)
+    choice = committed.choose(run)
     for path in choice.damaged:
-        checkpoints.set_aside(run, path)
+        committed.set_aside(run, path)
     described = {"seed": spec.train.seed, "data": [each.path for each in spec.data.sets]}
     read = sorted(Path(it["file"]["prefix"]).name for each in attempt.submission.read("data") for it in each["shards"])
     found = json.loads((choice.checkpoint.path / WEIGHTS).read_text()) if choice.checkpoint else None
@@ -101,12 +102,12 @@ def _train(attempt, keeper):
     ending = "finished" if step >= spec.train.steps else ending
     attempt.record(ending, step=step)
     if ending == "finished":
-        note(kind="end", path=run.path, last=[it.read_text() for it in checkpoints.path_of(run, step).glob(WEIGHTS)])
-    return fate.YIELDED if ending == "yielded" else Outcome(ending)
+        note(kind="end", path=run.path, last=[it.read_text() for it in committed.path_of(run, step).glob(WEIGHTS)])
+    return end_reason.YIELDED if ending == "yielded" else Outcome(ending)
 
 
 def _save(attempt, step, weights, requests):
-    spec, draft = attempt.submission.spec(), checkpoints.draft_path(attempt, step)
+    spec, draft = attempt.submission.spec(), committed.draft_path(attempt, step)
     for directory in (draft.parent, draft):
         directory.mkdir(exist_ok=True)
     (draft / WEIGHTS).write_text(json.dumps(weights | {"serial": os.urandom(4).hex()}))
@@ -116,11 +117,11 @@ def _save(attempt, step, weights, requests):
     number, tokens = attempt.submission.number, step * spec.tokens_per_step
     manifest = Manifest(step, permanent, number, tokens, position, [], {}, files, attempt.number, marked=marked)
     pause()
-    checkpoints.commit(attempt, manifest)
+    committed.commit(attempt, manifest)
     note(kind="save", path=attempt.run.path)
     attempt.record("saved", step=step, permanent=permanent, bytes=1, seconds=0, blocked_seconds=0)
     with attempt.run.rank_log(attempt.number, 0).open("a") as log:
         log.write(f"saved step {step}\n")
     for request in requests:
         request.close(attempt.run)
-    checkpoints.delete(Retention(attempt.run, Rules.of(spec)).retire(attempt, has_archive=False))
+    committed.delete(Retention(attempt.run, Rules.of(spec)).retire(attempt, has_archive=False))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 if "STAFFEL_BEACONS" in os.environ:
-    from staffel.run.beacon import Beacon
+    from staffel.run.heartbeat import Beacon
 
     def _number(name):
         with suppress(OSError, ValueError):

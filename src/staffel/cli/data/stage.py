@@ -1,0 +1,94 @@
+"""`staffel stage`."""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from staffel.cli.display.output import Command, json_option, print_json, say
+from staffel.cli.display.progress_bar import byte_progress
+from staffel.errors import InputError
+from staffel.spec.notation import format_bytes
+from staffel.storage.copier import THREADS, Copier, foreign_files, items_in, remove_damaged
+from staffel.storage.receipts import Item, Receipts
+from staffel.supervise.diagnosis.verdict import named
+from staffel.system import permissions
+from staffel.system.permissions import Readers
+
+
+def _named_path(text: str) -> Path:
+    """An empty one would be the current directory."""
+    if not text:
+        raise click.BadParameter("It is empty. Is a variable unset?")
+    return Path(text)
+
+
+@click.command(cls=Command)
+@click.argument("source", type=_named_path)
+@click.argument("target", type=_named_path)
+@click.option("--verify", is_flag=True, help="Read the earlier copies again, and replace those that are damaged.")
+@click.option("--overwrite", is_flag=True, help="Also replace files that Staffel did not write, or that have changed.")
+@click.option("--threads", default=THREADS, type=click.IntRange(1, 1024), show_default=True, help="Pieces under way.")
+@click.option("--fsync/--no-fsync", default=True, help="Whether to wait for the disk, and read back from it.")
+@json_option
+def stage(source: Path, target: Path, verify: bool, overwrite: bool, threads: int, fsync: bool, as_json: bool) -> None:
+    """Copy a directory's contents into TARGET, with checksums. Run again, it copies only what is missing or changed."""
+    started = time.monotonic()
+    _check(source, target)
+    items = items_in(source) if source.is_dir() else [Item.of(str(source), source.name)]
+    _check_places(target, items, overwrite=overwrite)
+    damaged = remove_damaged(target, items, threads) if verify else []
+    for name in damaged:
+        click.echo(f"warning: {target / name} was damaged, and is copied again.", err=True)
+    copier = Copier(target, items, threads=threads, fsync=fsync)
+    copier.check_space()
+    _protect(source, target, items, copier.missing)
+    with byte_progress("copying") as report:
+        copier.run(report)
+    total_bytes, seconds = sum(item.size for item in items), time.monotonic() - started
+    say(
+        f"{target} has all {len(items):,} files ({format_bytes(total_bytes)}). "
+        f"Copied {format_bytes(copier.copied_bytes)} in {seconds:.1f} s."
+    )
+    if as_json:
+        print_json({"files": len(items), "bytes": total_bytes, "copied_bytes": copier.copied_bytes, "damaged": damaged})
+
+
+def _check_places(target: Path, items: Sequence[Item], *, overwrite: bool) -> None:
+    """Refuse, before anything is copied, to replace what is not Staffel's."""
+    directories = {target / parent for item in items for parent in Path(item.name).parents[:-1]}
+    blocked = [path for path in sorted(directories) if os.path.lexists(path) and not path.is_dir()]
+    blocked += [path for item in items if (path := target / item.name).is_dir()]
+    if blocked:
+        raise InputError(f"{blocked[0]} is in the way: a file and a directory cannot replace each other. Move it.")
+    if not overwrite and (foreign := foreign_files(target, items)):
+        listing = named([str(path) for path in foreign])
+        raise InputError(
+            f"Copying would replace what Staffel did not write, or what has changed since: {listing}. "
+            "Name another target, or add --overwrite."
+        )
+
+
+def _protect(source: Path, target: Path, items: Sequence[Item], missing: Sequence[Item]) -> None:
+    """Keep a new target, the receipts and the earlier copies from all who may not read the source."""
+    permissions.make_directory(target, Readers.of([source], target.parent) if source.is_dir() else permissions.EVERYONE)
+    if (readers := Readers.of([item.source for item in items], target)) == permissions.EVERYONE:
+        return
+    if missing:
+        Receipts(target).restrict_to(readers)
+    for item in set(items) - set(missing):
+        permissions.narrow(target / item.name, Readers.of([item.source], target))
+
+
+def _check(source: Path, target: Path) -> None:
+    if not (source.is_dir() or source.is_file()):
+        raise InputError(f"{source} is neither a directory nor a file.")
+    if target.exists() and not target.is_dir():
+        raise InputError(f"{target} is a file. Name a directory to copy into.")
+    original, copy = (Path(os.path.realpath(path)) for path in (source, target))
+    if copy.is_relative_to(original) or (source.is_file() and copy == original.parent):
+        raise InputError(f"{target} is {source}'s own place, or lies within it. Name another target.")
+    if original.is_relative_to(copy) and (original / original.relative_to(copy)).exists():
+        raise InputError(f"Copies in {target} would overwrite files in {source}. Name another target.")

@@ -1,0 +1,72 @@
+"""Shows a run's progress until its job ends."""
+
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from staffel.cli.display.output import command_line
+from staffel.errors import RunGoneError
+from staffel.report.status.polling import EndWatch
+from staffel.run.directory import Run, Submission
+from staffel.run.journal import Follower
+
+_PAUSE_SECONDS = 0.2
+# Without a terminal there is no bar, and a line this often.
+_LINE_SECONDS = 5
+
+
+def follow_process(submission: Submission, process: "subprocess.Popen[bytes]") -> None:
+    """Ctrl-C, TERM or a hang-up saves and stops. A second Ctrl-C ends the run at once."""
+
+    def interrupted(number: int, _frame: object) -> None:
+        if number == signal.SIGINT and submission.run.stop_file.exists():
+            process.terminate()
+        try:
+            submission.run.check_claim()
+            submission.run.stop_file.touch()
+        except (RunGoneError, OSError):
+            process.terminate()
+
+    for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(name) != signal.SIG_IGN:
+            signal.signal(name, interrupted)
+    # The run dies with us, so we must outlive a closed terminal or pipe. On the latter, rich exits.
+    with suppress(OSError, SystemExit):
+        _show(submission, lambda: process.poll() is not None)
+    process.wait()
+
+
+def follow_job(run: Run) -> None:
+    submission = run.submitted().claimed()
+    try:
+        _show(submission, EndWatch(submission).has_ended)
+    except KeyboardInterrupt:
+        click.echo(f"The job goes on. To end it: {command_line('stop', run.path)}", err=True)
+        raise SystemExit(128 + signal.SIGINT) from None
+
+
+def _show(submission: Submission, has_ended: Callable[[], bool]) -> None:
+    run, attempt, steps, console = submission.run, 0, 0, Console(stderr=True, highlight=False)
+    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    metrics, printed, is_stopping = Follower(run.metrics.path, from_end=True), 0.0, run.stop_file.exists()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("waiting for the first step", total=None)
+        while not has_ended():
+            if not is_stopping and (is_stopping := run.stop_file.exists()):
+                console.print("The run will finish its step, save, and stop.")
+            if records := metrics.new_records():
+                step, loss = records[-1]["step"], records[-1]["loss"]
+                if records[-1]["attempt"] != attempt:
+                    # A change may have given the run another length.
+                    attempt, steps = records[-1]["attempt"], (run.last_submission() or submission).spec().train.steps
+                bar.update(task, total=steps, completed=step, description=f"loss {loss:.3f}")
+                if not console.is_terminal and time.monotonic() - printed > _LINE_SECONDS:
+                    console.print(f"step {step}/{steps}  loss {loss:.3f}")
+                    printed = time.monotonic()
+            time.sleep(_PAUSE_SECONDS)

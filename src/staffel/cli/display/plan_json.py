@@ -1,0 +1,71 @@
+"""`staffel plan --json`."""
+
+import dataclasses
+from typing import Any
+
+from staffel.models.parameters import parameters, trained_parameters
+from staffel.plan.answer import Answer, Question, smallest_that_fits
+from staffel.plan.estimate.memory import GIB
+from staffel.plan.failures import Outlook
+from staffel.plan.forecast import Plan
+from staffel.plan.search.layouts import changes, layout_overrides
+from staffel.plan.search.ranking import Candidate
+from staffel.spec.schema.trainer import Spec
+
+
+def content(answers: list[Answer], refusals: dict[str, str], question: Question) -> dict[str, Any]:
+    """The first GPU's figures. A comparison adds each one's."""
+    each = [_answer(one, question) for one in answers]
+    if len(answers) + len(refusals) == 1:
+        return each[0]
+    return {**each[0], "gpus": each, "refused": refusals, "smallest_that_fits": smallest_that_fits(answers)}
+
+
+def _answer(answer: Answer, question: Question) -> dict[str, Any]:
+    plan = answer.plan
+    found = {
+        "parameters": parameters(plan.spec.model, plan.spec.megatron),
+        "trained_parameters": trained_parameters(plan.spec),
+        "gpu": plan.machine.gpu.name,
+        "ranks": plan.spec.ranks,
+        "memory_gib": [stage.gib for stage in plan.stages],
+        "memory_parts_gib": [{name: size / GIB for name, size in vars(stage).items()} for stage in plan.stages],
+        "needed_gib": plan.needed_gib,
+        "available_gib": plan.machine.gpu.memory_gib,
+        "fits": plan.fits,
+        "step_seconds": plan.step.seconds,
+        "step_parts_seconds": dataclasses.asdict(plan.step),
+        **{name: getattr(plan, name) for name in ("mfu", "tokens_per_second", "days", "gpu_hours", "energy_kwh")},
+        "usd": plan.gpu_hours * plan.usd_per_gpu_hour,
+        "expected": _outlook(plan, answer.expected),
+        "best": _outlook(plan, answer.best),
+        "saves": dataclasses.asdict(answer.room),
+        "remedies": [dataclasses.asdict(remedy) for remedy in answer.remedies],
+        "least": _sized(answer.given, answer.least, question),
+        "methods": [dataclasses.asdict(method) for method in answer.methods],
+        "warnings": answer.warnings,
+    }
+    found |= {"deadline": _sized(answer.given, answer.in_time, question)} if question.deadline_days else {}
+    return found | ({"layouts": [_layout(plan, each) for each in answer.layouts]} if question.search else {})
+
+
+def _outlook(plan: Plan, outlook: Outlook) -> dict[str, Any]:
+    return {**dataclasses.asdict(outlook), "usd": outlook.gpu_hours * plan.usd_per_gpu_hour}
+
+
+def _sized(given: Spec, other: Plan | None, question: Question) -> dict[str, Any] | None:
+    if other is None:
+        return None
+    size = {"nodes": other.spec.job.nodes, "ranks": other.spec.ranks, "overrides": changes(given, other.spec)}
+    return {**size, "step_seconds": other.step.seconds, "expected": _outlook(other, other.expected(question.delays))}
+
+
+def _layout(plan: Plan, candidate: Candidate) -> dict[str, Any]:
+    speed = plan.step.seconds / candidate.step_seconds
+    return {
+        "overrides": layout_overrides(candidate.spec),
+        "step_seconds": candidate.step_seconds,
+        "mfu": plan.mfu * speed,
+        "gpu_hours": plan.gpu_hours / speed,
+        "needed_gib": candidate.needed_gib,
+    }

@@ -1,0 +1,201 @@
+"""What `staffel plan` shows a person."""
+
+import math
+from collections.abc import Iterator
+
+from staffel.models.parameters import parameters, trained_parameters
+from staffel.plan.answer import Answer, Question, smallest_that_fits
+from staffel.plan.estimate.memory import GIB
+from staffel.plan.estimate.shapes import shapes_of
+from staffel.plan.failures import DAY, Outlook
+from staffel.plan.forecast import Plan, plan_on
+from staffel.plan.search.finetuning_methods import method_name
+from staffel.plan.search.layouts import changes
+from staffel.plan.search.ranking import MOST_GPUS
+from staffel.spec.notation import format_count
+from staffel.spec.schema.trainer import Spec
+
+
+def report(answer: Answer, question: Question, top: int) -> list[str]:
+    plan = answer.plan
+    in_time = _sized(answer.given, answer.in_time, question, "end in time")
+    has_least = plan.spec.on_gpus and "least" not in answer.unsearched
+    blocks = {
+        "Model": list(_model(plan)),
+        "Job": [_job(plan)],
+        "Memory": _memory(plan),
+        "Fits": list(_fit(answer)),
+        "Methods": _methods(answer),
+        "Step": list(_step(plan)),
+        "Training": [_training(plan)],
+        "Expected": list(_expected(answer)),
+        "Saves": list(_saves(answer)),
+        "Least": list(_sized(answer.given, answer.least, question, "fit")) if has_least else [],
+        "Deadline": list(in_time) if question.deadline_days else [],
+        "Layouts": _layouts(answer, top) if question.search else [],
+    }
+    return [f"{title if not row else '':8} {line}" for title, lines in blocks.items() for row, line in enumerate(lines)]
+
+
+def comparison(answers: list[Answer], refusals: dict[str, str], question: Question) -> list[str]:
+    head = ["GPU", "GPUs", "needs GiB", "has GiB", "fits", "s a step", "MFU", "days", "GPU hours", "USD", "least GPUs"]
+    head += ["GPUs for the deadline"] * bool(question.deadline_days) + ["best s a step", "with"] * question.search
+    smallest = smallest_that_fits(answers)
+    return [
+        *_model(answers[0].plan),
+        *_table(
+            [head, *(_row(each, question) for each in answers)], left=(0, len(head) - 1) if question.search else (0,)
+        ),
+        *(f"{name}: {reason}" for name, reason in refusals.items()),
+        f"The smallest that fits this layout is the {smallest}." if smallest else "None of them fits this layout.",
+    ]
+
+
+def _row(answer: Answer, question: Question) -> list[str]:
+    plan, gpu = answer.plan, answer.plan.machine.gpu
+    row = [gpu.name, f"{plan.spec.ranks:,}", f"{plan.needed_gib:.1f}", f"{gpu.memory_gib:.1f}"]
+    row += ["yes" if plan.fits else "no", _figure(plan.step.seconds), f"{plan.mfu:.0%}"]
+    row += map(_figure, (plan.days, plan.gpu_hours, plan.gpu_hours * plan.usd_per_gpu_hour))
+    sized = [answer.least, *[answer.in_time] * bool(question.deadline_days)]
+    counts = [f"{each.spec.ranks:,}" if each else "none" for each in sized]
+    row += ["unknown", *counts[1:]] if "least" in answer.unsearched else counts
+    if question.search and answer.layouts:
+        return [*row, _figure(answer.layouts[0].step_seconds), _changes(answer.given, answer.layouts[0].spec)]
+    return row + ["none", ""] * question.search
+
+
+def _model(plan: Plan) -> Iterator[str]:
+    spec = plan.spec
+    kernels = "transformer_engine" if shapes_of(spec).has_engine else "torch"
+    size, tokens = parameters(spec.model, spec.megatron), spec.train.steps * spec.tokens_per_step
+    yield f"{format_count(size)} parameters, {format_count(tokens)} tokens, {spec.train.precision}, {kernels} kernels"
+    if spec.lora.rank:
+        yield f"{method_name(spec.lora)}: {format_count(trained_parameters(spec))} parameters train"
+
+
+def _job(plan: Plan) -> str:
+    spec, parallel = plan.spec, plan.spec.parallel
+    sizes = f"TP{parallel.tensor} x PP{parallel.pipeline} x CP{parallel.context} x DP{spec.data_parallel}"
+    calibrated = f", calibrated to speed {spec.site.speed:g}" * (spec.site.speed != 1)
+    return (
+        f"{spec.site.name}, {spec.job.nodes} x {spec.job.ranks_per_node} {plan.machine.gpu.name}, {sizes}{calibrated}"
+    )
+
+
+def _memory(plan: Plan) -> list[str]:
+    rows = [
+        [str(number), str(layers), *(f"{size / GIB:.2f}" for size in vars(stage).values()), f"{stage.gib:.2f}"]
+        for number, (layers, stage) in enumerate(zip(plan.spec.stage_layers, plan.stages, strict=True))
+    ]
+    return _table([["stage", "layers", *vars(plan.stages[0]), "peak GiB"], *rows])
+
+
+def _fit(answer: Answer) -> Iterator[str]:
+    plan = answer.plan
+    sizes = f"{plan.needed_gib:.1f} of {plan.machine.gpu.memory_gib:.1f} GiB, with context, buffers and fragmentation"
+    if plan.fits:
+        yield f"yes: {sizes}"
+    elif answer.remedies:
+        yield f"NO: {sizes}. Any of these fits:"
+        yield from (f"  {remedy}" for remedy in answer.remedies)
+    elif "remedies" in answer.unsearched:
+        yield f"NO: {sizes}. There are too many layouts to search for one that fits."
+    else:
+        yield f"NO: {sizes}. No layout fits here. Take a larger GPU, or a smaller model.seq or model."
+
+
+def _methods(answer: Answer) -> list[str]:
+    rows = [
+        [it.name, format_count(it.trained_parameters), f"{it.needed_gib:.1f}", it.smallest_gpu or "none"]
+        for it in answer.methods
+    ]
+    return _table([["in this layout", "trains", "needs GiB", "smallest GPU"], *rows], left=(0, 3)) if rows else []
+
+
+def _step(plan: Plan) -> Iterator[str]:
+    parts = " + ".join(f"{_figure(seconds)} {name}" for name, seconds in vars(plan.step).items())
+    yield f"{_figure(plan.step.seconds)} s = {parts}"
+    yield f"{format_count(plan.tokens_per_second)} tokens a second, MFU {plan.mfu:.1%}"
+
+
+def _training(plan: Plan) -> str:
+    return f"{_cost(plan, plan.days, plan.gpu_hours)}, {_figure(plan.energy_kwh)} kWh"
+
+
+def _expected(answer: Answer) -> Iterator[str]:
+    plan, expected, best = answer.plan, answer.expected, answer.best
+    jobs = f"{expected.jobs:,} job{'s' * (expected.jobs > 1)}, {expected.failures:,.1f} failures"
+    is_stuck = expected.training_share < 0.001 and expected.failures > 1000
+    yield "never, at this rate of failures" if is_stuck else f"{_cost(plan, expected.days, expected.gpu_hours)}, {jobs}"
+    yield f"{_habits(plan, expected)}: {expected.training_share:.1%} of that time trains"
+    if plan.spec.site.node_failure_kills_job:
+        yield "at this site a node's death kills the job, so no spare can replace a dead node"
+    if best.days < 0.999 * expected.days and expected.failures >= 0.1:
+        steps = max(1, round(best.interval_seconds / plan.step.seconds))
+        yield f"best is {_habits(plan, best)}: {best.training_share:.1%}, {_duration(best.days * DAY)}"
+        yield f"  checkpoint.every_steps={steps} job.spare_nodes={best.spare_nodes}"
+
+
+def _habits(plan: Plan, outlook: Outlook) -> str:
+    spares = f" and {outlook.spare_nodes or 'no'} spare{'s' * (outlook.spare_nodes != 1)}" * plan.spec.on_slurm
+    return f"a save every {_duration(outlook.interval_seconds)}{spares}"
+
+
+def _saves(answer: Answer) -> Iterator[str]:
+    room = answer.room
+    yield f"{_figure(room.checkpoint_gb)} GB each, and {_figure(room.disk_gb)} GB on disk by the end"
+    if answer.plan.spec.on_gpus:
+        available = answer.plan.spec.site.node.memory_gib
+        needed = f"{_figure(room.save_host_gib)} GiB of host memory to save and {_figure(room.load_host_gib)} to load"
+        yield f"a node needs {needed}" + (f", and has {available:.0f}" if available else "")
+
+
+def _sized(given: Spec, other: Plan | None, question: Question, aim: str) -> Iterator[str]:
+    if other is None:
+        sizes = f"no number of GPUs up to {MOST_GPUS:,} that {given.site.name} takes"
+        yield f"{sizes} would {aim}, with this model and train.global_batch"
+        return
+    job, expected = other.spec.job, other.expected(question.delays)
+    size = f"{job.nodes} x {job.ranks_per_node} {other.machine.gpu.name}"
+    yield f"{size} would {aim}: {_cost(other, expected.days, expected.gpu_hours)}"
+    yield f"  {_changes(given, other.spec)}"
+
+
+def _layouts(answer: Answer, top: int) -> list[str]:
+    if not answer.layouts:
+        return [f"none fits on {answer.plan.spec.ranks} ranks"]
+    rows = [["s a step", "MFU", "days", "needs GiB", "changes"]]
+    for each in (plan_on(candidate.spec, answer.plan.machine) for candidate in answer.layouts[:top]):
+        figures = [_figure(each.step.seconds), f"{each.mfu:.1%}", _figure(each.days), f"{each.needed_gib:.1f}"]
+        rows.append([*figures, _changes(answer.given, each.spec)])
+    return [f"the fastest {len(rows) - 1} of {len(answer.layouts):,} that fit", *_table(rows, left=(4,))]
+
+
+def _changes(given: Spec, other: Spec) -> str:
+    return " ".join(changes(given, other)) or "# as it is"
+
+
+def _cost(plan: Plan, days: float, gpu_hours: float) -> str:
+    if not plan.spec.on_gpus:
+        return _duration(days * DAY)
+    return f"{_duration(days * DAY)}, {_figure(gpu_hours)} GPU hours, {_figure(gpu_hours * plan.usd_per_gpu_hour)} USD"
+
+
+def _duration(seconds: float) -> str:
+    units = (("days", DAY), ("hours", 3600), ("minutes", 60))
+    return next(
+        (f"{_figure(seconds / size)} {name}" for name, size in units if seconds >= 2 * size), f"{_figure(seconds)} s"
+    )
+
+
+def _figure(number: float) -> str:
+    """Three digits, and no exponent."""
+    rounded = float(f"{number:.3g}")
+    return f"{rounded:,.{max(0, 2 - math.floor(math.log10(rounded)))}f}" if rounded else "0"
+
+
+def _table(rows: list[list[str]], left: tuple[int, ...] = ()) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    pads = [str.ljust if column in left else str.rjust for column in range(len(widths))]
+    lines = ("  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)) for row in rows)
+    return [line.rstrip() for line in lines]

@@ -1,0 +1,72 @@
+"""`staffel diagnose`."""
+
+import re
+from pathlib import Path
+
+import click
+
+from staffel.cli.display.output import Command, json_option, print_json, say
+from staffel.errors import InputError
+from staffel.report.damage import find_run, refuse_remains
+from staffel.report.diagnose import diagnose_logs, diagnose_run
+from staffel.run import registry
+from staffel.run.directory import Run
+from staffel.spec.notation import format_indices
+from staffel.supervise.diagnosis.verdict import Verdict
+from staffel.workloads.megatron import memory_fit
+
+_NOTHING = Verdict("unknown", "Nothing tells of a failure.", "no")
+_GPU = re.compile(r"GPU|CUDA|HIP")
+_ADVICE = {"yes": "can help", "once": "is worth one try", "no": "will not help by itself"}
+
+
+@click.command(cls=Command)
+@click.argument("targets", metavar="RUN_OR_LOG...", nargs=-1, required=True)
+@json_option
+def diagnose(targets: tuple[str, ...], as_json: bool) -> None:
+    """Say why a run failed, or a Slurm job of any trainer. Several logs are read as those of one job."""
+    run = _run(targets)
+    found = diagnose_run(run) if run else diagnose_logs([Path(each) for each in targets])
+    verdict = found or _NOTHING
+    last = run.last_submission() if run and verdict.cause == "memory" and _GPU.search(verdict.detail) else None
+    remedies = memory_fit.advice(memory_fit.plan_for(last.spec()), ran_out=True) if last else []
+    if as_json:
+        return print_json(
+            {
+                "failed": found is not None,
+                "cause": verdict.cause,
+                "restart": verdict.retry != "no",
+                "culprits": verdict.culprits,
+                "ranks": verdict.ranks,
+                "proven": verdict.proven,
+                "detail": verdict.detail,
+                "remedies": remedies,
+            }
+        )
+    if found is None:
+        return say(verdict.detail)
+    rows = {
+        "Cause": verdict.cause,
+        "Detail": verdict.detail,
+        "Faulty" if verdict.proven else "Began on": ", ".join(verdict.culprits),
+        "Rank": format_indices(verdict.ranks),
+        "Restart": _ADVICE[verdict.retry] + (", on other nodes" if verdict.proven and verdict.retry != "no" else ""),
+        "Fits with": "\n          ".join(remedies),
+    }
+    say("\n".join(f"{title:9} {text}" for title, text in rows.items() if text))
+
+
+def _run(targets: tuple[str, ...]) -> Run | None:
+    runs = [each for each in targets if not _is_log(Path(each))]
+    for each in runs:
+        refuse_remains(each)
+    if missing := [each for each in runs if not registry.runs_called(each)]:
+        raise InputError(f"{missing[0]} is neither a log nor a run. `staffel status` lists your runs.")
+    if runs and len(targets) > 1:
+        raise InputError(f"{runs[0]} is a run. Name one run alone, or only logs.")
+    return find_run(runs[0]) if runs else None
+
+
+def _is_log(path: Path) -> bool:
+    """Or a directory of logs. What a purge has left of a run is none."""
+    return path.exists() and not Run(path).exists() and not Run(path).events.path.exists()

@@ -1,0 +1,96 @@
+"""`staffel export`."""
+
+import math
+import os
+import signal
+import sys
+from contextlib import nullcontext, redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from staffel.cli.display.output import Command, json_option, print_json, say, warn
+from staffel.cli.display.progress_bar import byte_progress
+from staffel.convert.checkpoint.arrays import DTYPES
+from staffel.convert.export import SHARD_BYTES, Order, author_of, checkpoint_at
+from staffel.convert.export import export as export_here
+from staffel.convert.export_target import check_target
+from staffel.convert.hugging_face.architectures import architecture
+from staffel.errors import InputError, StaffelError
+from staffel.run import registry, sharing
+from staffel.run.directory import Run
+from staffel.spec.notation import format_bytes
+from staffel.supervise.tasks.exports import carry_out, outstanding
+from staffel.workloads.megatron.export_setup import export_in_job, prepare_lora, tokenizer_of
+
+
+@click.command(cls=Command)
+@click.argument("name", metavar="RUN")
+@click.argument("target", required=False)
+@click.option("--step", type=click.IntRange(0), help="Which checkpoint. Unset: the newest.")
+@click.option(
+    "--dtype", type=click.Choice(list(DTYPES)), help="The weights' type. Unset: the one they were trained in."
+)
+@click.option("--adapter/--merged", default=None, help="Of a LoRA run: for PEFT, or a whole model. Unset: lora.export.")
+@click.option("--shard-gb", type=click.FloatRange(0, 1e6, True), default=SHARD_BYTES / 1e9, help="Size of a file.")
+@click.option("--tokenizer", help="Where the run's tokenizer is, if it has moved or was never named.")
+@click.option("--no-tokenizer", is_flag=True, help="Write only the weights and their config.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier export at TARGET.")
+@click.option("--slurm", is_flag=True, help="Do the work in a job, and wait for it.")
+@click.option("--pending", is_flag=True, help="In place of TARGET: what checkpoint.export has not done yet.")
+@json_option
+def export(name: str, target: str | None, pending: bool, as_json: bool, **options: Any) -> None:
+    """Write a checkpoint as a Hugging Face model directory, or as a PEFT adapter."""
+    if pending == bool(target) or (pending and options["step"] is not None):
+        raise InputError("Name either a TARGET, or --pending without a --step.")
+    if options["tokenizer"] and options["no_tokenizer"]:
+        raise InputError("--tokenizer and --no-tokenizer contradict each other.")
+    if math.isnan(options["shard_gb"]):
+        raise InputError("--shard-gb takes a number, such as 5.")
+    run = registry.find_run(name)
+    # So that the draft and the hold on the checkpoint go too.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    result = _one(run, Path(os.path.realpath(target)), options) if target else _pending(run, options)
+    if as_json:
+        print_json({"run_dir": str(run.path), **result})
+
+
+def _one(run: Run, target: Path, options: dict[str, Any]) -> dict[str, Any]:
+    checkpoint = checkpoint_at(run, options["step"])
+    submission = author_of(run, checkpoint)
+    architecture(submission.spec())
+    check_target(target, overwrite=options["overwrite"])
+    choices = (options["dtype"], int(options["shard_gb"] * 1e9), options["overwrite"], options["adapter"])
+    order = Order(run, checkpoint.step, target, *choices)
+    with byte_progress("fetching") as report:
+        prepare_lora(order, checkpoint, submission.spec(), warn, report)
+    tokenizer = {} if options["no_tokenizer"] else tokenizer_of(submission, options["tokenizer"], warn)
+    if options["slurm"]:
+        receipt = export_in_job(order, (run.last_submission() or submission).spec(), tokenizer, say)
+    else:
+        with byte_progress("exporting") as report:
+            receipt = export_here(order, tokenizer, report)
+    kind = {"adapter": "a PEFT adapter for ", "merged": "merged into "}.get(receipt.get("lora") or "", "")
+    kind += f"{receipt['architecture']}, {format_bytes(receipt['bytes'])} in {receipt['dtype']}"
+    say(f"Exported step {checkpoint.step:,} of {receipt['name']} to {target}: {kind}.")
+    return {"target": str(target), **receipt}
+
+
+def _pending(run: Run, options: dict[str, Any]) -> dict[str, Any]:
+    def convert(step: int, target: Path) -> bool:
+        exports.append(_one(run, target, options | {"step": step, "overwrite": True}))
+        return True
+
+    exports: list[dict[str, Any]] = []
+    dues = outstanding(submission) if (submission := run.last_submission()) else []
+    with redirect_stdout(sys.stderr), sharing.writing_to(run) if dues else nullcontext():
+        failed = [due.step for due in dues if not carry_out(due, partial(convert, due.step, due.target))]
+    if failed:
+        raise StaffelError(f"checkpoint.after_export failed for step {', '.join(map(str, failed))}.")
+    if not exports:
+        say("No export is pending.")
+    return {"exports": exports}

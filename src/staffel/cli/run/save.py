@@ -1,0 +1,68 @@
+"""`staffel save`."""
+
+import time
+
+import click
+
+from staffel.cli.display.output import Command, json_option, print_json, say
+from staffel.cli.run.sync import update_archive
+from staffel.errors import StaffelError, StorageError, explained
+from staffel.report.damage import find_run
+from staffel.report.status.polling import EndWatch
+from staffel.run import sharing
+from staffel.run.checkpoints import committed
+from staffel.run.checkpoints.save_requests import Request, open_requests
+from staffel.run.directory import Submission
+from staffel.run.journal import Follower
+from staffel.storage.archive import Archive
+from staffel.submit.existing_run import save_request
+
+
+@click.command(cls=Command)
+@click.argument("run")
+@click.option("--keep", "--permanent", is_flag=True, help="The checkpoint stays for good, with its optimizer.")
+@click.option("--step", type=click.IntRange(1), help="Keep this step, and not the current one. It may lie ahead.")
+@click.option("--wait", is_flag=True, help="Return only when the checkpoint is committed.")
+@json_option
+def save(run: str, keep: bool, step: int | None, wait: bool, as_json: bool) -> None:
+    """Save a checkpoint now, or make one permanent."""
+    found, keep = find_run(run), keep or step is not None
+    submission, events = found.submitted().claimed(), Follower(found.events.path, from_end=True)
+    with sharing.writing_to(found):
+        answer = save_request.save(submission, step, keep=keep)
+        # A job archives a checkpoint when it saves one, and knows nothing of a later mark.
+        if not isinstance(answer, Request) and (archive := Archive.of(submission.spec())):
+            _archive(submission, archive, answer)
+    if isinstance(answer, Request):
+        when = f"step {answer.step:,} when it gets there" if answer.step else "after its current step"
+        say(f"The run will save {when}{', for good' if keep else ''}.")
+        answer = _await(submission, answer, events) if wait else answer
+    saved = None if isinstance(answer, Request) else answer
+    path = saved and committed.path_of(found, saved)
+    if saved:
+        say(f"Step {saved:,} is saved{' for good' if keep else ''}, in {path}.")
+    if as_json:
+        print_json({"run_dir": str(found.path), "step": saved, "path": path and str(path), "permanent": keep})
+
+
+def _archive(submission: Submission, archive: Archive, step: int) -> None:
+    try:
+        update_archive(submission.run, archive)
+    except (StaffelError, OSError) as error:
+        raise StorageError(
+            f"Step {step:,} is saved in the run, and has not reached the archive. {explained(error)} "
+            "`staffel sync` tries again."
+        ) from None
+
+
+def _await(submission: Submission, request: Request, events: Follower) -> int:
+    watch, has_ended = EndWatch(submission), False
+    while request in open_requests(submission.run):
+        if has_ended:
+            raise StaffelError("The run has ended before it could save. The request holds for when it goes on.")
+        time.sleep(0.2)
+        has_ended = watch.has_ended()
+    saves = [event for event in events.new_records() if event["event"] == "saved" and event["step"] >= request.step]
+    if not (fitting := [event["step"] for event in saves if event["permanent"] or not request.keep]):
+        raise StaffelError("Somebody has removed the request.")
+    return fitting[-1]

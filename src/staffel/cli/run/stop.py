@@ -1,0 +1,45 @@
+"""`staffel stop`."""
+
+import dataclasses
+import os
+from contextlib import nullcontext
+
+import click
+
+from staffel.cli.display.follow import follow_job
+from staffel.cli.display.output import Command, json_option, print_json, say
+from staffel.cli.display.status_text import describe
+from staffel.errors import explained
+from staffel.report.damage import find_run
+from staffel.report.status.run_status import status_of
+from staffel.run import sharing
+from staffel.submit.existing_run.stopping import stop_run
+
+_REPLIES = {
+    "running": "The run will finish its step, save, and stop.",
+    "queued": "The job is taken out of the queue.",
+}
+
+
+@click.command(cls=Command)
+@click.argument("run")
+@click.option("--wait", is_flag=True, help="Return only when the run has stopped.")
+@json_option
+def stop(run: str, wait: bool, as_json: bool) -> None:
+    """Save a checkpoint, and end the job."""
+    found = find_run(run)
+    # Its owner can still cancel the jobs of a run that takes no writes.
+    is_unwritable_own = found.submitted().is_ours and not os.access(found.path, os.W_OK)
+    with nullcontext() if is_unwritable_own else sharing.writing_to(found):
+        done = stop_run(found)
+    before = done.before
+    noted = " `staffel status --check` no longer reports that." if before.is_broken else ""
+    if done.unwritable and before.state == "running":
+        say(f"{explained(done.unwritable)} So the job was cancelled, and may not have saved its last steps.")
+    else:
+        say(_REPLIES.get(before.state, f"There is nothing to stop: the run has {before.state}.{noted}"))
+    if wait and before.state in _REPLIES:
+        follow_job(found)
+        say("\n".join(describe(status_of(found))))
+    if as_json:
+        print_json(dataclasses.asdict(status_of(found)))

@@ -1,0 +1,102 @@
+"""The part of `staffel sync` that feeds W&B and TensorBoard."""
+
+import importlib
+import importlib.util
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from staffel.bundled.extras import install_extra
+from staffel.cli.display.output import command_line, say, warn
+from staffel.errors import InputError, StaffelError
+from staffel.run.directory import Submission
+from staffel.submit.checks.wandb_setup import project_fault
+from staffel.system import permissions
+from staffel.tracking.feeds import Feed, is_wandb_disabled, tensorboard_feed, wandb_feed, wandb_place
+
+_LOOK_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the command line says."""
+
+    project: str | None
+    entity: str | None
+    tensorboard: str | None
+    live: bool
+
+    @property
+    def name_wandb(self) -> bool:
+        return bool(self.project or self.entity or self.live)
+
+
+def feeds_for(submission: Submission, wishes: Wishes, *, may_write: bool) -> list[Feed]:
+    """An upload is noted in the run. TensorBoard's files need only to read it."""
+    directory = wishes.tensorboard or submission.spec().tensorboard.dir
+    feeds = [tensorboard_feed(submission, directory)] if directory else []
+    if not may_write or not (place := wandb_place(submission, wishes.project, wishes.entity)):
+        if wishes.name_wandb and is_wandb_disabled(submission.spec()):
+            raise InputError("WANDB_MODE is disabled, in this shell or in the spec's env. Unset it.")
+        if wishes.name_wandb:
+            raise InputError("Name the W&B project with --project.")
+        return feeds
+    if fault := project_fault(place.project):
+        raise InputError(fault)
+    with permissions.outside_the_run():
+        if not importlib.util.find_spec("wandb") and install_extra("wandb"):
+            importlib.invalidate_caches()
+    return [*feeds, wandb_feed(submission, place, warn, live=wishes.live)]
+
+
+def is_live_in_vain(submission: Submission, feeds: Sequence[Feed], wishes: Wishes) -> bool:
+    is_busy = any(feed.is_busy for feed in feeds if feed.copy.name == "wandb")
+    return wishes.live and is_busy and not submission.spec().wandb.live
+
+
+def let_go(feeds: Sequence[Feed]) -> None:
+    """For a follower, which neither waits for another process nor ends at a failure."""
+    for feed in feeds:
+        try:
+            feed.finish()
+        except StaffelError as error:
+            warn(str(error))
+
+
+def finish(submission: Submission, feeds: Sequence[Feed]) -> tuple[dict[str, Any], list[str]]:
+    """What each copy holds, and the failures. One's failure does not keep the others from their work."""
+    outcomes: dict[str, Any] = {"wandb": None, "tensorboard": None}
+    failures = []
+    for feed in feeds:
+        try:
+            outcomes[feed.copy.name] = _finish(submission, feed)
+        except StaffelError as error:
+            failures.append(f"{error} Nothing is lost: the next sync goes on from there.")
+    return outcomes, failures
+
+
+def _finish(submission: Submission, feed: Feed) -> dict[str, Any]:
+    is_first_try = True
+    while not feed.finish():
+        if not any(event["event"] == "ended" for event in submission.events()):
+            say(f"{feed.copy.title}: the run's job, or another sync, is keeping it up to date.")
+            return {"busy": True}
+        # That one is about to leave, and may not have got to the end.
+        if is_first_try:
+            say(f"{feed.copy.title}: waiting for the run's job, or another sync.")
+        is_first_try = False
+        time.sleep(_LOOK_SECONDS)
+    _tell(submission, feed.copy.title, outcome := feed.copy.outcome())
+    return {**outcome, "busy": False}
+
+
+def _tell(submission: Submission, title: str, outcome: dict[str, Any]) -> None:
+    say(f"{title}: up to step {outcome['step']:,} in {outcome.get('url') or outcome['dir']}")
+    if outcome.get("waiting_steps"):
+        say(
+            f"Steps {outcome['step'] + 1:,} to {outcome['step'] + outcome['waiting_steps']:,} may still be replayed, "
+            f"and wait for a checkpoint. To upload them now: {command_line('sync', submission.run.path, '--live')}"
+        )
+    if "id" in outcome and outcome["dir"]:
+        say("That is an offline run, which `wandb sync` uploads.")

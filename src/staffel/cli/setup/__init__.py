@@ -1,0 +1,1 @@
+"""The commands that prepare a run or a cluster."""

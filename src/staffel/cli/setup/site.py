@@ -1,0 +1,199 @@
+"""`staffel site`."""
+
+import dataclasses
+import os
+import sys
+from pathlib import Path
+
+import click
+import yaml
+
+from staffel.cli.display.output import Command, command_line, json_option, print_json, say, warn
+from staffel.cluster.sites.new_profile import look_at_node, profile_text
+from staffel.errors import InputError
+from staffel.spec.findings import Findings, either
+from staffel.spec.loading import detect as machine
+from staffel.spec.loading import layers, scontrol
+from staffel.spec.loading.load import load_site
+from staffel.spec.loading.settings import update_settings
+from staffel.spec.schema.trainer import Spec
+
+# Each option's key, and the question for it.
+_SETTINGS = {
+    "account": ("job.account", "Slurm account"),
+    "scratch": ("site.scratch", "Where runs go"),
+    "data_root": ("data.root", "Where the token files are"),
+    "image": ("container.image", "Apptainer image"),
+    "python": ("job.python", None),
+    "partition": ("job.partition", None),
+}
+_PATHS = ("scratch", "data_root", "image")
+
+
+@click.group()
+def site() -> None:
+    """See the known clusters, describe a new one, and store your settings for it."""
+
+
+@site.command("list", cls=Command)
+@json_option
+def list_sites(as_json: bool) -> None:
+    """The bundled profiles, and yours."""
+    here = _load(None).site.name
+    rows = [_row(name, _load(name), here) for name in layers.site_names()]
+    if as_json:
+        return print_json({"sites": rows, "here": here})
+    width = max(len(name) for name in layers.site_names())
+    for row in rows:
+        remark = "" if row["has_run"] else "not yet run on the real machine"
+        click.echo(f"{'*' if row['is_here'] else ' '} {row['name']:{width}}  {row['node']:32} {remark}".rstrip())
+    click.echo("* is used here, unless a spec names another.")
+
+
+@site.command(cls=Command)
+@click.argument("name", required=False)
+@json_option
+def show(name: str | None, as_json: bool) -> None:
+    """A site's facts, with your settings. Without a name, the one that is used here."""
+    spec = _load(name)
+    found = dataclasses.asdict(spec.site)
+    settings = {key: _value(spec, key) for key, _ in _SETTINGS.values() if key != "site.scratch"}
+    if as_json:
+        return print_json({**found, "settings": settings})
+    click.echo(
+        yaml.safe_dump(
+            _told({**found, "settings": settings}),
+            sort_keys=False,
+            default_flow_style=None,
+            width=120,
+            allow_unicode=True,
+        ),
+        nl=False,
+    )
+
+
+@site.command(cls=Command)
+@click.option("--partition", help="Default: one with GPUs.")
+@click.option("--account", help="For the short job.")
+@click.option("--qos", help="For the short job.")
+@click.option("--no-job", is_flag=True, help="Go by Slurm's word alone. Each node then derives its own pinning.")
+@click.option("--output", type=click.Path(path_type=Path), help="Default: among your profiles, where it is detected.")
+@click.option("--overwrite", "--force", is_flag=True, help="Replace a file that exists, or a bundled profile.")
+@json_option
+def detect(
+    partition: str | None, no_job: bool, output: Path | None, overwrite: bool, as_json: bool, **job: str | None
+) -> None:
+    """Write this cluster's profile, from scontrol and a two-minute job on one node."""
+    queues = scontrol.queues()
+    chosen, cluster = scontrol.choose(queues, partition), machine.cluster_name() or scontrol.cluster_name()
+    path = (output or layers.own_sites() / f"{cluster}.yaml").absolute()
+    # A detected profile would hide the bundled one, which knows more than any node can tell.
+    bundled = None if output or overwrite else layers.detected_site(Findings(), layers.bundled_names(layers.SITES))
+    if not bundled:
+        _check_free(path, overwrite=overwrite)
+        path.parent.mkdir(parents=True, exist_ok=True)
+    node = None
+    if not no_job:
+        click.echo(f"Waiting for a node of {chosen.name}. With --no-job there is no wait.", err=True)
+        node = look_at_node(chosen, [f"--{name}={value}" for name, value in job.items() if value])
+    text = profile_text(cluster, queues, chosen, node, scontrol.switch_sizes())
+    click.echo(text, nl=False, err=as_json)
+    if bundled:
+        click.echo(f"This cluster has the bundled profile {bundled}. To write yours, add --overwrite.", err=True)
+    else:
+        # The wait for the node may have been long.
+        _check_free(path, overwrite=overwrite)
+        path.write_text(text, encoding="utf-8")
+        setup = command_line("site", "setup", *([path, "--default"] if output else []))
+        click.echo(f"That is now {path}. Next: {setup}", err=True)
+    if as_json:
+        print_json(
+            {"path": None if bundled else str(path), "profile": text, "topology": node and dataclasses.asdict(node)}
+        )
+
+
+@site.command(cls=Command)
+@click.argument("name", required=False)
+@click.option("--account", help="The Slurm account to charge.")
+@click.option("--scratch", help="Where runs go.")
+@click.option("--data-root", help="Where a spec's relative data paths start.")
+@click.option("--image", help="The Apptainer image.")
+@click.option("--python", help="The ranks' Python, at a site without containers.")
+@click.option("--partition", help="The Slurm partition.")
+@click.option("--default", "is_default", is_flag=True, help="Use this site where none is named or detected.")
+@json_option
+def setup(name: str | None, is_default: bool, as_json: bool, **given: str | None) -> None:
+    """Store your account, paths and image for a site. Without options, it asks. An empty value removes one."""
+    spec = _load(name)
+    answers = {option: text for option, text in given.items() if text is not None} or ({} if is_default else _ask(spec))
+    if "://" in answers.get("image", ""):
+        raise InputError(f"The image must be a file. Make one: staffel image build IMAGE.sif --base {answers['image']}")
+    values = {
+        _SETTINGS[option][0]: _anchored(text) if text and (option in _PATHS or "/" in text) else text
+        for option, text in answers.items()
+    }
+    findings = Findings(dry_run=True)
+    changed = load_site(name, [f"{key}={text or 'null'}" for key, text in values.items()], findings)
+    findings.refuse_if_errors()
+    if answers.get("partition") and changed.site.partitions and changed.job.partition not in changed.site.partitions:
+        warn(f"the profile knows only {either(changed.site.partitions)}.")
+    for option in (option for option in _PATHS if answers.get(option)):
+        if not Path(found := _value(changed, _SETTINGS[option][0])).exists():
+            warn(f"{found} does not exist on this machine.")
+    profile = _anchored(name) if name and Path(name).is_file() else spec.site.name
+    path = update_settings(spec.site.name, values, default_site=profile if is_default else None)
+    say(f"Your settings for {spec.site.name} are in {path}. Next: {command_line('check', 'SPEC')}")
+    if as_json:
+        print_json({"path": str(path), "site": spec.site.name, "settings": values})
+
+
+def _check_free(path: Path, *, overwrite: bool) -> None:
+    """Refuse also a profile that an earlier `detect` wrote, since those are there to be edited."""
+    if os.path.lexists(path) and not overwrite:
+        raise InputError(f"{path} exists. Name another with --output, or add --overwrite.")
+
+
+def _load(name: str | None) -> Spec:
+    findings = Findings(dry_run=True)
+    spec = load_site(name, [], findings)
+    findings.refuse_if_errors()
+    return spec
+
+
+def _row(name: str, spec: Spec, here: str) -> dict[str, object]:
+    node = spec.site.node
+    gpus = f"{node.gpus} x {node.gpu_model or 'GPU'}, " if node.gpus else ""
+    facts = {"source": spec.site.source, "has_run": spec.site.has_run, "is_here": spec.site.name == here}
+    return {"name": name, "node": f"{gpus}{node.cores} cores", **facts}
+
+
+def _ask(spec: Spec) -> dict[str, str]:
+    click.echo(f"Settings for {spec.site.name}. An empty answer changes nothing.", err=True)
+    answers = {}
+    for option, (key, question) in _SETTINGS.items():
+        if question:
+            now = _value(spec, key)
+            click.echo(f"{question}{f' [{now}]' if now else ''}: ", nl=False, err=True)
+            answers[option] = sys.stdin.readline().strip()
+    if not any(answers.values()):
+        raise InputError("Nothing was given, so nothing is stored. `--help` lists the options.")
+    return {option: text for option, text in answers.items() if text}
+
+
+def _anchored(path: str) -> str:
+    """Variables and `~` stay for each submit to read."""
+    return path if path.startswith(("$", "~")) else os.path.abspath(path)  # noqa: PTH100
+
+
+def _value(spec: Spec, key: str) -> str:
+    section, name = key.split(".")
+    return getattr(getattr(spec, section), name)
+
+
+def _told(value: object) -> object:
+    """Without what is unset."""
+    if isinstance(value, list):
+        return [_told(each) for each in value]
+    if isinstance(value, dict):
+        return {name: told for name, each in value.items() if (told := _told(each)) not in (None, "", [], {})}
+    return value

@@ -1,0 +1,1 @@
+"""Builds the ranks' Apptainer image, and runs commands in it."""

@@ -1,0 +1,176 @@
+"""Makes the ranks' image: builds it, or takes a base image as it is and installs the additions beside it."""
+
+import getpass
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from staffel.bundled import CONTAINERS
+from staffel.cluster.container.apptainer import bindable
+from staffel.cluster.container.runtime import both_spellings, find_runtime, runtime_variables
+from staffel.errors import InputError, StaffelError, StorageError
+from staffel.run.directory import read_json, write_json
+from staffel.run.software import packages_beside
+from staffel.system import permissions
+from staffel.system.permissions import Readers
+
+_DEFINITION = CONTAINERS / "staffel.def"
+_PINS = CONTAINERS.parent / "launch/pins.txt"
+# How pip reaches its packages. Its other settings, such as constraints, would undo the image's own.
+_PIP_SETTINGS = ("index-url", "extra-index-url", "find-links", "no-index", "trusted-host", "proxy", "cert")
+_INSIDE = "/staffel-build"
+# Lists what Staffel has installed in the directory beside an image.
+_RECEIPT = ".staffel.json"
+
+
+@dataclass(frozen=True)
+class Base:
+    bootstrap: str
+    name: str
+
+    @classmethod
+    def named(cls, text: str | None) -> "Base":
+        """A local image, `debootstrap`, or a name in a registry. None is the definition's own."""
+        text = text or _DEFINITION.read_text().partition("\n    BASE=")[2].split()[0]
+        if text == "debootstrap":
+            return cls(text, "bookworm")
+        if Path(text).exists():
+            return cls("localimage", str(Path(text).absolute()))
+        if text.startswith(("/", ".", "~")) or (text.endswith(".sif") and "://" not in text):
+            raise InputError(f"The base image {text} does not exist.")
+        scheme, _, name = text.rpartition("://")
+        return cls(scheme or "docker", name)
+
+
+def check_packages(image: Path) -> None:
+    """Refuse to replace the directory beside an image if it holds anything that Staffel did not install."""
+    packages, installed = packages_beside(str(image)), {_RECEIPT, "__pycache__"}
+    with suppress(OSError, StorageError, TypeError):
+        installed.update(read_json(packages / _RECEIPT))
+    if foreign := sorted(path.name for path in packages.glob("*") if path.name not in installed):
+        raise InputError(
+            f"{packages} would be replaced, and Staffel has no record of installing {foreign[0]} there. "
+            "Move it away, or add --overwrite."
+        )
+
+
+class Builder:
+    def __init__(self, target: Path, cache: Path | None) -> None:
+        if not (runtime := find_runtime()):
+            raise InputError("This machine has neither apptainer nor singularity. Load its module.")
+        if not os.access(target.parent, os.W_OK):
+            raise InputError(f"{target.parent} does not exist, or is not yours to write. Name an image elsewhere.")
+        self._runtime, self._target = runtime, target
+        self._cache, self._is_cache_named = cache or _cache_away_from_home(target), bool(cache)
+        self._pip, self._pip_places = _pip_settings()
+
+    def may_build(self) -> bool:
+        """It takes build arguments, and root, or a range of user ids with which to seem it."""
+        said = subprocess.run([self._runtime, "--version"], capture_output=True, text=True).stdout
+        version, is_apptainer = tuple(map(int, re.findall(r"\d+", said)[:2])), "apptainer" in said
+        if version < ((1, 2) if is_apptainer else (4, 0)):
+            return False
+        return os.geteuid() == 0 or (is_apptainer and _has_id_ranges() and bool(shutil.which("newuidmap")))
+
+    def build(self, base: Base) -> None:
+        if base.bootstrap == "debootstrap" and not shutil.which("debootstrap"):
+            raise InputError("This base needs debootstrap. Install it, or use --base python:3.11-slim.")
+        arguments = ["--build-arg", f"BOOTSTRAP={base.bootstrap}", "--build-arg", f"BASE={base.name}"]
+        with self._draft() as draft:
+            self._run("build", *self._pip_binds(), *arguments, str(draft), str(_DEFINITION))
+            if base.bootstrap == "localimage":
+                permissions.narrow(draft, Readers.of([base.name], self._target.parent))
+            draft.replace(self._target)
+        shutil.rmtree(packages_beside(str(self._target)), ignore_errors=True)
+
+    def take(self, base: Base) -> None:
+        """A local image is linked to, since it may be large and somebody else's."""
+        if base.bootstrap == "debootstrap":
+            raise InputError("debootstrap needs the right to build. Use --base python:3.11-slim.")
+        with self._draft() as draft:
+            if base.bootstrap == "localimage":
+                draft.symlink_to(base.name)
+            else:
+                self._run("pull", str(draft), f"{base.bootstrap}://{base.name}")
+            draft.replace(self._target)
+
+    def add_packages(self) -> Path:
+        packages = packages_beside(str(self._target))
+        with self._draft() as draft:
+            draft.mkdir()
+            for file in (CONTAINERS / "additions.sh", _PINS):
+                shutil.copy(file, draft)
+            bind = f"{bindable(str(draft))}:{_INSIDE}"
+            options = ["--cleanenv", "--no-home", "--pwd", "/", "--bind", bind, *self._pip_binds()]
+            script = ["bash", *(f"{_INSIDE}/{name}" for name in ("additions.sh", "pins.txt", "packages"))]
+            self._run("exec", *options, str(self._target), *script)
+            write_json(draft / "packages" / _RECEIPT, sorted(path.name for path in (draft / "packages").iterdir()))
+            shutil.rmtree(packages, ignore_errors=True)
+            (draft / "packages").replace(packages)
+        return packages
+
+    @contextmanager
+    def _draft(self) -> Iterator[Path]:
+        """A job that starts meanwhile, or after a failure, finds the old image whole."""
+        with tempfile.TemporaryDirectory(dir=self._target.parent, prefix=".staffel-image-") as directory:
+            yield Path(directory, "draft.sif")
+
+    def _pip_binds(self) -> list[str]:
+        return [word for place in self._pip_places for word in ("--bind", f"{place}:{_INSIDE}-pip{place}:ro")]
+
+    def _run(self, *arguments: str) -> None:
+        (self._cache / "tmp").mkdir(parents=True, exist_ok=True)
+        passed = {
+            f"{prefix}ENV_{name}": it for name, it in self._pip.items() for prefix in ("APPTAINER", "SINGULARITY")
+        }
+        places = both_spellings(CACHEDIR=str(self._cache), TMPDIR=str(self._cache / "tmp"))
+        own = {name: value for name, value in os.environ.items() if not name.endswith(("_BIND", "_BINDPATH"))}
+        mount_points = {"STAFFEL_MOUNT_POINTS": "\n".join(f"{_INSIDE}-pip{place}" for place in self._pip_places)}
+        # A site's modules may name better places than ours, and its binds have no mount points in a build.
+        environment = (
+            places | runtime_variables() | own | (places if self._is_cache_named else {}) | passed | mount_points
+        )
+        command = [self._runtime, *arguments]
+        if subprocess.call(command, env=environment, cwd=CONTAINERS, stdin=subprocess.DEVNULL, stdout=sys.stderr):
+            hint = " Where you may not build, add --no-build." if arguments[0] == "build" else ""
+            raise StaffelError(f"`{Path(self._runtime).name} {arguments[0]}` failed. Its reason is above.{hint}")
+
+
+def _has_id_ranges() -> bool:
+    """Without them, a base whose files have several owners cannot be unpacked."""
+    with suppress(OSError):
+        return f"\n{getpass.getuser()}:" in f"\n{Path('/etc/subuid').read_text()}"
+    return False
+
+
+def _cache_away_from_home(target: Path) -> Path:
+    if not target.parent.resolve().is_relative_to(Path.home().resolve()):
+        return target.parent / ".staffel-image-cache"
+    return Path(os.environ.get("SCRATCH") or tempfile.gettempdir(), f"staffel-image-cache-{os.getuid()}")
+
+
+def _pip_settings() -> tuple[dict[str, str], list[Path]]:
+    """This machine's mirrors and certificates as variables for the image's pip, and the directories that they need."""
+    listing = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout
+    # The environment's are listed first, and win.
+    rows = [line.partition("=") for line in reversed(listing.splitlines())]
+    settings = {key.rpartition(".")[2]: value.strip("'\"").replace("\\n", " ").split() for key, _, value in rows}
+    variables, places = {}, set()
+    for name in (name for name in _PIP_SETTINGS if name in settings):
+        words = []
+        for word in settings[name]:
+            if not (path := Path(word.removeprefix("file://"))).is_absolute():
+                words.append(word)
+            elif path.exists():
+                # An index's pages link to files beside it.
+                places.add(path.resolve() if name == "find-links" and path.is_dir() else path.resolve().parent)
+                words.append(f"{'file://' * word.startswith('file:')}{_INSIDE}-pip{path.resolve()}")
+        variables[f"PIP_{name.upper().replace('-', '_')}"] = " ".join(words)
+    return variables, sorted(places)

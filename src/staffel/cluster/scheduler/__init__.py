@@ -1,0 +1,1 @@
+"""Queues jobs and asks about them."""

@@ -1,0 +1,31 @@
+"""Keeps the submitting shell's job and rank variables out of the new job."""
+
+import re
+from collections.abc import Mapping
+
+from staffel.system.permissions import OPENED_FOR
+
+# A job's own variables would steer the new job's srun, and SBATCH_* beats the script's #SBATCH lines.
+_LEAKS = re.compile(
+    r"(_?SLURM|SLURMD|SBATCH|SALLOC|SRUN|SQUEUE|SINFO|SCANCEL)_.*"
+    r"|(PMI|PMIX|OMPI_COMM_WORLD|TORCHELASTIC|MASTER|STAFFEL)_.*"
+    r"|(APPTAINER|SINGULARITY)ENV_.*"
+    r"|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)"
+)
+_NEEDED_TO_REACH_SLURM = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
+# A job inherits the umask, and so needs the variable that explains it.
+_KEPT = {*_NEEDED_TO_REACH_SLURM, OPENED_FOR}
+_THIS_MACHINES_GPUS = {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"}
+
+
+def scrubbed(environment: Mapping[str, str], *, for_slurm: bool) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in environment.items()
+        if name in _KEPT or not (_LEAKS.fullmatch(name) or (for_slurm and name in _THIS_MACHINES_GPUS))
+    }
+
+
+def dropped_defaults(environment: Mapping[str, str]) -> list[str]:
+    """The defaults that a site or a person set for sbatch, and which the job will not get."""
+    return [f"{name}={value}" for name, value in sorted(environment.items()) if name.startswith("SBATCH_")]

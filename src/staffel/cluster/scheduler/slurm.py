@@ -1,0 +1,292 @@
+"""Runs Slurm's commands. Silence is never taken for an answer."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from staffel.cluster.scheduler.inherited_variables import scrubbed
+from staffel.errors import InputError, NoAnswerError, StaffelError
+from staffel.spec.notation import parse_seconds
+
+_PATIENCE_SECONDS = 90
+_SILENCE = re.compile(
+    r"timed out|unable to contact|zero bytes|connection (refused|reset)|temporarily un", re.IGNORECASE
+)
+_WAITING = {"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+_ENDED = {
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+}
+# The time is in the daemon's SLURM_TIME_FORMAT, which may hold spaces. From 25.05 on, scancel's is "DUE to SIGNAL".
+_END_IN_LOG = re.compile(r"\*{3} JOB \d+ ON \S{1,255} CANCELLED AT .{1,99}?(?: DUE TO ([A-Z ]+)[^*]{0,99})? \*{3}")
+_LOG_REASONS = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL"}
+# ParaStation's psslurm, which JSC runs in place of slurmd, has its own lines, and writes none for a scancel.
+_PSSLURM_NODE_FAILURE = re.compile(r"job \d+ terminated due to failure of node ([\w.-]{0,254}\w)")
+_PSSLURM_ENDS = {
+    "TIMEOUT": re.compile(r"\*{3} job \d+ CANCELLED DUE TO TIME LIMIT \*{3}"),
+    "PREEMPTED": re.compile(r"\*{3} PREEMPTION for job \d+ \*{3}"),
+    "NODE_FAIL": _PSSLURM_NODE_FAILURE,
+}
+# A scancel and a preemption are the only ends of a running job for which the controller sets no reason.
+_STATE_BY_REASON = {"None": "CANCELLED", "TimeLimit": "TIMEOUT", "NodeDown": "NODE_FAIL"}
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    state: str
+    reason: str
+    start_time: float | None = None  # When it started, or when Slurm expects it to.
+    script: str = ""
+
+    @property
+    def waiting(self) -> bool:
+        return self.state in _WAITING
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _ENDED
+
+    @property
+    def is_live(self) -> bool:
+        return not self.ended and self.state != "COMPLETING"
+
+
+class Answers:
+    """What Slurm has said to questions, for a command that looks at many runs. Never for one that acts on them."""
+
+    def __init__(self) -> None:
+        self._said: dict[tuple[str, ...], str | StaffelError] = {}
+        self._silence: dict[str, NoAnswerError] = {}
+
+    @contextmanager
+    def reused(self) -> Iterator[None]:
+        """Within it, this thread asks nothing twice, and nothing more of a program that gave no answer."""
+        token = _ANSWERS.set(self)
+        try:
+            yield
+        finally:
+            _ANSWERS.reset(token)
+
+    def to(self, *command: str) -> str:
+        if command not in self._said:
+            try:
+                self._said[command] = self._silence.get(command[0]) or _ask(list(command)).stdout
+            except StaffelError as error:
+                self._said[command] = error
+                if isinstance(error, NoAnswerError):
+                    self._silence[command[0]] = error
+        if isinstance(answer := self._said[command], StaffelError):
+            raise answer
+        return answer
+
+
+_ANSWERS: ContextVar[Answers | None] = ContextVar("answers", default=None)
+
+
+def test_only(script: str, options: Sequence[str] = ()) -> str | None:
+    """Ask whether Slurm would take the script. Returns when it expects the job to start."""
+    answer = _ask(["sbatch", "--test-only", *options], script)
+    return match[1] if (match := re.search(r"to start at (\S+)", answer.stderr)) else None
+
+
+def queue(script: Path, options: Sequence[str], environment: Mapping[str, str], own: Mapping[str, str] = {}) -> str:
+    """Return the new job's id. The job gets `environment` once that is scrubbed, and Staffel's `own` variables."""
+    command = ["sbatch", "--parsable", *options, str(script)]
+    answer = _ask(command, environment={**scrubbed(environment, for_slurm=True), **own})
+    if not (match := re.search(r"^(\d+)(;\S+)?$", answer.stdout, re.MULTILINE)):
+        raise NoAnswerError(f"sbatch gave no job id: {answer.stdout.strip()} {answer.stderr.strip()}")
+    return match[1]
+
+
+def run(arguments: Sequence[str], text: str) -> str:
+    """srun, for as long as the queue takes. What it complains of goes to our standard error."""
+    environment = scrubbed(os.environ, for_slurm=True)
+    return subprocess.run(["srun", *arguments], input=text, env=environment, stdout=subprocess.PIPE, text=True).stdout
+
+
+def jobs_of(script: Path, owner: int) -> list[Job]:
+    """The jobs of `script` that Slurm still knows, oldest first. An id may be reused or never told, a path is not."""
+    return [job for job in _jobs(owner) if _same_file(job.script, script)]
+
+
+def jobs_under(directory: Path, owner: int) -> list[Job]:
+    """Return the jobs that Slurm still knows whose scripts lay below `directory` when they were queued."""
+    return [job for job in _jobs(owner) if Path(job.script).is_relative_to(directory)]
+
+
+def waiting_for(job_id: str, owner: int) -> list[str]:
+    """Return the ids of the jobs that depend on this one."""
+    rows = (line.partition("|") for line in _squeue("-a", "-o", "%i|%E", f"--user={owner}").splitlines())
+    return [other for other, _, dependency in rows if job_id in re.findall(r"\d+", dependency)]
+
+
+def is_in_queue(job_id: str, owner: int) -> bool:
+    """Whether the job, or any task of the array, waits or runs."""
+    return job_id in _squeue("-a", "-o", "%F", f"--user={owner}").split()
+
+
+def seconds_left(job_id: str) -> float | None:
+    answer = _squeue("-o", "%L", f"--jobs={job_id}").strip()
+    try:
+        # As a limit, no time at all would mean no limit.
+        return 0.0 if answer == "0:00" else parse_seconds(answer)
+    except ValueError:
+        return None
+
+
+def ending_state(job_id: str) -> str | None:
+    """Return the state in which Slurm is ending a job whose script still runs, or None if Slurm is not ending it.
+
+    squeue shows only COMPLETING until the script has ended, so the state is inferred from the job's other fields.
+    It stays COMPLETING where those do not tell.
+    """
+    row = _squeue("-t", "all", "-O", "State:|,PreemptTime:|,Reason:|", f"--jobs={job_id}")
+    if len(fields := [field.strip() for field in row.split("|")]) < 3:
+        raise NoAnswerError(f"squeue does not list job {job_id}.")
+    state, preempt_time, reason = fields[:3]
+    if state != "COMPLETING":
+        return state if state in _ENDED else None
+    return "PREEMPTED" if _time(preempt_time) else _STATE_BY_REASON.get(reason, state)
+
+
+def state_in_accounts(job_id: str) -> str | None:
+    """squeue forgets a job after five minutes. Many sites have no sacct."""
+    return next((word for word in _accounted(job_id)[0].split() if word in _ENDED), None)
+
+
+def was_cancelled_by_root(job_id: str) -> bool:
+    """On its nodes, as by Slurm's own daemons. In the queue, it would have been an administrator."""
+    state, nodes = _accounted(job_id)
+    return state == "CANCELLED by 0" and nodes != "None assigned"
+
+
+def drained_by_prolog(job_id: str) -> list[str]:
+    """Those of the job's nodes that Slurm took out because the site's prolog failed there."""
+    nodes = _squeue("-t", "all", "-o", "%N", f"--jobs={job_id}").strip()
+    rows = _inquire("sinfo", "-h", "-a", "-N", "-o", "%N|%E", f"--nodes={nodes}").splitlines() if nodes else []
+    return list(dict.fromkeys(row.partition("|")[0] for row in rows if "prolog" in row.lower()))
+
+
+def update(job_id: str, setting: str) -> None:
+    _ask(["scontrol", "update", f"JobId={job_id}", setting])
+
+
+def release(job_id: str) -> None:
+    _ask(["scontrol", "release", job_id])
+
+
+def cancel(job_id: str) -> None:
+    _ask(["scancel", job_id])
+
+
+def cancel_if_waiting(job_id: str) -> None:
+    _ask(["scancel", "--state=PENDING", job_id])
+
+
+def option_value(text: str | None) -> str | bool | None:
+    """In a spec, true stands for a bare flag, and false takes an option away."""
+    return {"true": True, "false": False}.get((text or "").lower(), text)
+
+
+def option_word(name: str, value: object) -> str:
+    return f"--{name}" if value is True else f"--{name}={value}"
+
+
+def log_pattern(path: Path) -> str:
+    """A log's path for `--output`. Only its last part is a pattern, and Slurm would expand a % in the rest too."""
+    return f"{str(path.parent).replace('%', '%%')}/{path.name}"
+
+
+def state_in_log(log: str) -> str | None:
+    """How Slurm ended a job, by the line that it leaves in the job's log."""
+    if match := _END_IN_LOG.search(log):
+        return _LOG_REASONS.get(match[1], "FAILED") if match[1] else "CANCELLED"
+    return next((state for state, line in _PSSLURM_ENDS.items() if line.search(log)), None)
+
+
+def failed_node_in_log(log: str) -> str | None:
+    """Return the node whose death ended the job. Only psslurm names it in the job's log."""
+    match = _PSSLURM_NODE_FAILURE.search(log)
+    return match[1] if match else None
+
+
+def failure(said: str, *, was_killed: bool = False) -> StaffelError:
+    """What a command's complaint amounts to."""
+    complaint = "; ".join(said.strip().splitlines())
+    if _SILENCE.search(complaint) or was_killed:
+        return NoAnswerError(f"Slurm's controller did not answer ({complaint}).")
+    return InputError(f"Slurm refuses: {complaint}")
+
+
+def _jobs(owner: int) -> list[Job]:
+    answer = _squeue("-a", "-t", "all", "-o", "%i|%T|%r|%S|%o", "--sort=V,i", f"--user={owner}")
+    rows = [line.split("|", 4) for line in answer.splitlines()]
+    return [Job(row[0], row[1], row[2], _time(row[3]), row[4]) for row in rows if row[4:]]
+
+
+def _squeue(*options: str) -> str:
+    """We ask nothing that it could refuse, so every complaint is the controller's trouble."""
+    try:
+        return _inquire("squeue", "-h", *options)
+    except InputError as error:
+        raise NoAnswerError(str(error)) from None
+
+
+def _accounted(job_id: str) -> tuple[str, str]:
+    """The job's state and nodes. Both are empty for a job that the accounts do not know."""
+    row = _inquire("sacct", "--noheader", "--allocations", "--parsable2", "--format=State,NodeList", f"--jobs={job_id}")
+    state, _, nodes = row.strip().partition("|")
+    return state, nodes
+
+
+def _inquire(*command: str) -> str:
+    return (_ANSWERS.get() or Answers()).to(*command)
+
+
+def _time(text: str) -> float | None:
+    """Slurm prints local time, or N/A."""
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except ValueError:
+        return None
+
+
+def _same_file(command: str, script: Path) -> bool:
+    return os.path.realpath(command) == os.path.realpath(script)
+
+
+def _ask(
+    command: list[str], text: str = "", environment: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
+    try:
+        answer = subprocess.run(
+            [shutil.which(command[0]) or command[0], *command[1:]],
+            input=text,
+            env=scrubbed(os.environ, for_slurm=True) if environment is None else environment,
+            capture_output=True,
+            encoding="utf-8",
+            errors="surrogateescape",
+            timeout=_PATIENCE_SECONDS,
+        )
+    except FileNotFoundError:
+        raise InputError(f"There is no {command[0]} on this machine.") from None
+    except subprocess.TimeoutExpired:
+        raise NoAnswerError(f"{command[0]} did not answer in {_PATIENCE_SECONDS} seconds.") from None
+    if answer.returncode == 0:
+        return answer
+    raise failure(answer.stderr, was_killed=answer.returncode < 0)

@@ -1,0 +1,1 @@
+"""Finds a node's hardware, and pins ranks to it."""

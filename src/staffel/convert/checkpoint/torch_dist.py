@@ -1,0 +1,130 @@
+"""Reads any box of a megatron-core `torch_dist` checkpoint, whatever layout wrote it.
+
+torch's own reader would run the code in `.metadata`, and reads no less than a rank's whole shard.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from staffel.convert.checkpoint.arrays import DTYPES, Array, Shape, Stored, is_shape, overlap, within
+from staffel.convert.checkpoint.torch_files import Saved
+from staffel.convert.megatron_lm.megatron_config import metadata_of
+from staffel.errors import StorageError
+from staffel.run.directory import is_plain_name
+
+_MODEL_KEYS = ("embedding.", "decoder.", "output_layer.", "mtp.")
+_OF_THE_TRAINING = ("optimizer.", "_extra_state", "rng_state", "rerun_state")
+# A sound index has one place in a file for each chunk.
+_CHUNKS_A_PLACE = 16
+
+
+@dataclass
+class Chunk:
+    corner: Shape
+    shape: Shape
+    saved: Saved
+
+    @cached_property
+    def stored(self) -> Stored:
+        return self.saved.tensor()
+
+
+class TorchDist:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.shapes: dict[str, Shape] = {}
+        self.dtypes: dict[str, str] = {}
+        self._chunks: dict[str, list[Chunk]] = defaultdict(list)
+        with metadata_of(directory) as metadata:
+            self._index(metadata)
+
+    def _index(self, metadata: Mapping[str, Any]) -> None:
+        chunk_shapes, path_of = {}, cache(self.directory.joinpath)
+        tensors = {
+            key: entry.state
+            for key, entry in metadata["state_dict_metadata"].items()
+            if entry.name.endswith("TensorStorageMetadata")
+        }
+        # A pickle can give one long list of chunks to any number of tensors.
+        if sum(len(tensor["chunks"]) for tensor in tensors.values()) > _CHUNKS_A_PLACE * len(metadata["storage_data"]):
+            raise ValueError("it lists far more chunks than it has places for")
+        for key, tensor in tensors.items():
+            properties = tensor["properties"].state
+            dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+            self.shapes[key], self.dtypes[key] = _shape(tensor["size"], key), dtype.name.removeprefix("torch.")
+            chunk_shapes[key] = {_shape(it.state["offsets"], key): it.state["sizes"] for it in tensor["chunks"]}
+        for index, place in metadata["storage_data"].items():
+            if isinstance(key := index.state["fqn"], str) and key in self.shapes:
+                name, *extent = (place.state[field] for field in ("relative_path", "offset", "length"))
+                if not is_plain_name(name):
+                    raise ValueError(f"it names {name if isinstance(name, str) else '?'}, which is no file beside it")
+                corner = _shape(index.state["offset"], key)
+                saved = Saved(path_of(name), *_shape(extent, key))
+                self._chunks[key].append(Chunk(corner, _shape(chunk_shapes[key][corner], key), saved))
+
+    def model_shapes(self) -> dict[str, Shape]:
+        keys = [key for key in self.shapes if key.startswith(_MODEL_KEYS) and "_extra_state" not in key]
+        return {key: self.shapes[key] for key in keys}
+
+    def other_weights(self) -> list[str]:
+        """Return the keys of the tensors that are neither a GPT model's weights nor the training's state."""
+        others = self.shapes.keys() - self.model_shapes().keys()
+        return sorted(key for key in others if not any(word in key for word in _OF_THE_TRAINING))
+
+    def parts(self, keys: Iterable[str]) -> list[Saved]:
+        return [chunk.saved for key in sorted(keys) for chunk in self._chunks[key]]
+
+    def read(self, key: str, layer: int | None, rows: range, columns: range | None = None) -> Array:
+        """Return these rows of a tensor, or of one of its layers. Without `columns`, the rows are whole."""
+        try:
+            across = [columns] if columns else map(range, self.shapes[key][1 + (layer is not None) :])
+            return self._assembled(key, layer, [rows, *across])
+        except (ValueError, IndexError):
+            raise StorageError(f"{self.directory} is damaged: the parts of {key} do not fit together.") from None
+
+    def _assembled(self, key: str, layer: int | None, box: list[range]) -> Array:
+        """A layer is the first axis of its key's tensor, and each chunk lies within one."""
+        is_layered = layer is not None
+        whole, filled = np.empty(list(map(len, box)), DTYPES[self.dtypes[key]]), 0
+        for chunk in self._chunks[key]:
+            if (is_layered and chunk.corner[0] != layer) or chunk.corner[is_layered] >= box[0].stop:
+                continue
+            held = [range(start, start + size) for start, size in zip(chunk.corner, chunk.shape, strict=True)]
+            common = [overlap(wanted, own) for wanted, own in zip(box, held[is_layered:], strict=True)]
+            if all(common):
+                whole[tuple(map(within, common, box))] = _read_part(chunk.stored, held[is_layered:], common)
+                filled += math.prod(map(len, common))
+        if filled != whole.size:
+            raise StorageError(f"{self.directory} holds only a part of {key}.")
+        return whole
+
+
+def _shape(sizes: Any, key: str) -> Shape:
+    if not is_shape(sizes):
+        raise ValueError(f"{key} has an impossible shape or place")
+    return tuple(sizes)
+
+
+def _read_part(stored: Stored, held: list[range], part: list[range]) -> Array:
+    """Read `part` from a stored chunk that holds the indices `held`, with or without an axis for its layer."""
+    stored = stored.at(0) if len(stored.shape) > len(held) else stored
+    if stored.shape != tuple(map(len, held)):
+        raise ValueError("the index gives a chunk another shape than its file does")
+    for axis, cut in enumerate(map(within, part, held)):
+        stored = stored.narrowed(axis, cut)
+    return stored.read(range(stored.shape[0]))
+
+
+def file_sizes(parts: Iterable[Saved]) -> Mapping[Path, int]:
+    """How long each file has to be, at least."""
+    sizes: dict[Path, int] = defaultdict(int)
+    for part in parts:
+        sizes[part.path] = max(sizes[part.path], part.offset_bytes + part.size_bytes)
+    return sizes

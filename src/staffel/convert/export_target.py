@@ -1,0 +1,74 @@
+"""An export's directory appears whole or not at all, and never in the place of anything else."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from staffel.errors import InputError, StorageError
+from staffel.run.directory import read_json
+from staffel.system import permissions
+from staffel.system.locks import Locks
+from staffel.system.permissions import Readers
+
+RECEIPT = "staffel.json"
+
+
+def receipt_in(target: Path) -> dict[str, Any] | None:
+    """Only if the directory holds nothing that the export did not write."""
+    with suppress(OSError, StorageError, LookupError, TypeError):
+        receipt: dict[str, Any] = read_json(target / RECEIPT)
+        if {path.name for path in target.iterdir()} <= {RECEIPT, *receipt["files"]}:
+            return receipt
+    return None
+
+
+def check_target(target: Path, *, overwrite: bool) -> None:
+    if target == Path.cwd():
+        raise InputError(f"An export takes its directory's place, and {target} is the current one. Name one inside it.")
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    if not (receipt := receipt_in(target)):
+        raise InputError(f"{target} exists, and holds more than an export of Staffel's. Name a new directory.")
+    if not overwrite:
+        raise InputError(f"{target} holds an export of step {receipt.get('step')}. Name another, or add --overwrite.")
+
+
+def _take_rights(target: Path, draft: Path) -> None:
+    """Its group, mode and ACLs, which say who may read what is made in it."""
+    with suppress(PermissionError):
+        os.chown(draft, -1, target.stat().st_gid)
+    with suppress(PermissionError):
+        shutil.copystat(target, draft)
+
+
+@contextmanager
+def drafting(target: Path, readers: Readers, *, overwrite: bool) -> Iterator[Path]:
+    """Yields a directory to fill for `readers`. What a killed export has left is cleared by the next to that target."""
+    check_target(target, overwrite=overwrite)
+    workshop = target.with_name(f".{target.name}.staffel-draft")
+    with closing(Locks(workshop / "lock")) as locks:
+        if not locks.take():
+            raise InputError(f"Another export is writing {target} at this moment.")
+        try:
+            permissions.narrow(workshop, readers)
+            for name in ("new", "old"):
+                shutil.rmtree(workshop / name, ignore_errors=True)
+            (draft := workshop / "new").mkdir()
+            if target.exists():
+                _take_rights(target, draft)
+            else:
+                permissions.narrow(draft, readers)
+            yield draft
+            for path in draft.iterdir():
+                permissions.narrow(path, readers)
+            check_target(target, overwrite=overwrite)
+            if receipt_in(target):
+                target.rename(workshop / "old")
+            draft.rename(target)
+        except BaseException:
+            shutil.rmtree(workshop, ignore_errors=True)
+            raise
+    shutil.rmtree(workshop, ignore_errors=True)

@@ -1,0 +1,117 @@
+"""Reads a Hugging Face model's weights in megatron-core's order."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+import numpy as np
+
+from staffel.convert.checkpoint.arrays import DTYPES, Array, Stored, as_float32
+from staffel.convert.checkpoint.torch_files import Saved
+from staffel.convert.hugging_face import safetensors_files, weight_names
+from staffel.data.model_files import CONFIG, local_file, read_settings
+from staffel.errors import InputError
+from staffel.run.directory import is_plain_name
+from staffel.spec.schema.trainer import Spec
+
+# The first that a model has is taken. In shards, it has an index of that name.
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+INDEX = ".index.json"
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# Old models store RoPE's frequencies. transformers too works them out from the config instead.
+_FREQUENCIES = ".rotary_emb.inv_freq"
+_BLOCK_ELEMENTS = 1 << 22
+
+
+def weight_files(directory: Path) -> list[str]:
+    """With their index."""
+    for name in WEIGHT_FILES:
+        if local_file(directory, name):
+            return [name]
+        if index := local_file(directory, name + INDEX):
+            places = read_settings(index).get("weight_map")
+            if not isinstance(places, dict) or not all(map(is_plain_name, places.values())):
+                raise InputError(f"the weight_map of its {index.name} names something other than files beside it.")
+            return [index.name, *sorted(set(places.values()))]
+    raise InputError(f"it has neither {' nor '.join(WEIGHT_FILES)}, whole or in shards.")
+
+
+class HuggingFace:
+    def __init__(self, directory: Path, spec: Spec) -> None:
+        """Raises InputError unless these are the weights of the spec's model."""
+        self._directory, self._is_tied = directory, spec.model.tied
+        self._in_files = [
+            each for name in weight_files(directory) if not name.endswith(INDEX) for each in _tensors(directory / name)
+        ]
+        self._stored = {name: each for name, each in self._in_files if not name.endswith(_FREQUENCIES)}
+        if self._is_tied and _HEAD in self._stored:
+            # The one matrix may be stored under either name, or under both.
+            self._stored.setdefault(_EMBEDDING, self._stored.pop(_HEAD))
+        self._columns: dict[str, tuple[int, ...]] = {}
+        self._pieces: dict[tuple[str, int | None], list[weight_names.Piece]] = defaultdict(list)
+        # megatron has biases everywhere or nowhere, and those that the model lacks start at 0.
+        zeros = _unbiased(directory) if weight_names.has_all_biases(spec) else ()
+        for piece in weight_names.pieces(spec):
+            self._columns[piece.key] = piece.columns
+            if piece.name in self._stored or not (piece.name.endswith(".bias") and piece.name.split(".")[3] in zeros):
+                self._pieces[piece.key, piece.layer].append(piece)
+        self._check(spec)
+
+    def _check(self, spec: Spec) -> None:
+        wanted = {piece.name: piece.shape for pieces in self._pieces.values() for piece in pieces}
+        if fault := weight_names.mismatch(wanted, {name: each.shape for name, each in self._stored.items()}):
+            raise InputError(f"{fault}.")
+        if odd := {each.dtype for each in self._stored.values()} - DTYPES.keys():
+            raise InputError(f"it has weights of type {min(odd)}. Take the model in bfloat16, float16 or float32.")
+
+    def require_all_used(self) -> None:
+        """Raise InputError unless each stored value is loaded, or equals one that is.
+
+        This may read whole matrices, so `submit` does it once, and the ranks do not.
+        """
+        vocab = read_settings(self._directory / CONFIG)["vocab_size"]
+        for name, stored in self._in_files:
+            if name == _HEAD and self._is_tied:
+                if not _are_equal(stored, self._stored[_EMBEDDING]):
+                    raise InputError(
+                        f"its {CONFIG} ties the output layer to the embedding, but its {_HEAD} differs from "
+                        f"{_EMBEDDING}. Set model.tied=false to load both, as transformers 5 does."
+                    )
+            elif name in self._stored and not _are_equal(stored, self._stored[name]):
+                files = f"{stored.path.name} and {self._stored[name].path.name}"
+                raise InputError(f"{files} hold different values of {name}. Copy or download the model again.")
+            if name in (_EMBEDDING, _HEAD) and stored.shape[0] > vocab:
+                raise InputError(
+                    f"its {name} has {stored.shape[0]:,} rows, and its {CONFIG} has vocab_size={vocab}. "
+                    "Correct that in a copy of the model, and name that directory."
+                )
+
+    def read(self, key: str, layer: int | None, rows: range) -> Array:
+        whole = np.zeros((len(rows), *self._columns[key]), np.float32)
+        for piece in self._pieces[key, layer]:
+            if len(theirs := np.flatnonzero((piece.rows >= rows.start) & (piece.rows < rows.stop))):
+                block = self._stored[piece.name].read(range(theirs[0], theirs[-1] + 1))
+                whole[piece.rows[theirs] - rows.start] = as_float32(block[theirs - theirs[0]])
+        return whole
+
+
+def _tensors(path: Path) -> Iterable[tuple[str, Stored]]:
+    is_safe = path.suffix == ".safetensors"
+    return (safetensors_files.tensors_in(path) if is_safe else Saved(path, 0, path.stat().st_size).tensors()).items()
+
+
+def _are_equal(one: Stored, other: Stored) -> bool:
+    """Compare two tensors in full, a block of rows at a time."""
+    if one == other:
+        return True
+    if one.shape != other.shape or one.dtype not in DTYPES:
+        return False
+    rows, count = range(one.shape[0]), max(1, _BLOCK_ELEMENTS // math.prod(one.shape[1:]))
+    blocks = (rows[first : first + count] for first in rows[::count])
+    return all(np.array_equal(as_float32(one.read(it)), as_float32(other.read(it)), equal_nan=True) for it in blocks)
+
+
+def _unbiased(directory: Path) -> Collection[str]:
+    config = read_settings(directory / CONFIG)
+    return [module for module, name in (("self_attn", "attention_bias"), ("mlp", "mlp_bias")) if not config.get(name)]

@@ -1,0 +1,72 @@
+"""The safetensors format: a JSON header, and the tensors' bytes. Its library wants a whole file's tensors at once."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from staffel.convert.checkpoint.arrays import DTYPES, Array, Shape, Stored, dense_strides, is_shape
+from staffel.errors import StorageError
+
+_CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_LENGTH_BYTES = 8
+_MOST_HEADER_BYTES = 1 << 24
+
+
+def tensors_in(path: Path) -> dict[str, Stored]:
+    with path.open("rb") as file:
+        if (start := file.read(_LENGTH_BYTES)) == b"version ":
+            raise StorageError(f"{path} is a Git LFS pointer, and not the weights. `git lfs pull` fetches them.")
+        if (length := int.from_bytes(start, "little")) > _MOST_HEADER_BYTES:
+            raise StorageError(
+                f"{path} claims a header of {length:,} bytes, and Staffel reads up to {_MOST_HEADER_BYTES:,}. "
+                "It is damaged, or not a safetensors file. Copy or download it again."
+            )
+        header = file.read(length)
+    try:
+        return _located(json.loads(header.decode()), path, _LENGTH_BYTES + length)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise StorageError(f"{path} is cut short or damaged. Copy or download it again.") from None
+
+
+def _located(header: dict[str, Any], path: Path, start: int) -> dict[str, Stored]:
+    """Raises ValueError unless the tensors lie end to end, and fill the file."""
+    found, filled = {}, 0
+    for name in sorted(header.keys() - {"__metadata__"}, key=lambda name: header[name]["data_offsets"]):
+        code, shape, (first, end) = (header[name][field] for field in ("dtype", "shape", "data_offsets"))
+        if not (is_shape(shape) and is_shape([first, end]) and filled == first <= end):
+            raise ValueError
+        if code in _DTYPES and end - first != size_bytes(shape, _DTYPES[code]):
+            raise ValueError
+        # In capitals, no other code can be taken for one of our types.
+        found[name] = Stored(path, start + first, _DTYPES.get(code, code.upper()), tuple(shape), dense_strides(shape))
+        filled = end
+    if start + filled != path.stat().st_size:
+        raise ValueError
+    return found
+
+
+def size_bytes(shape: Shape, dtype: str) -> int:
+    return math.prod(shape) * DTYPES[dtype].itemsize
+
+
+def write(path: Path, shapes: Mapping[str, Shape], dtype: str, blocks: Iterable[Array]) -> None:
+    """`blocks` are the tensors' rows, in the order of `shapes`."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + size_bytes(shape, dtype)
+        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+        written = sum(file.write(np.ascontiguousarray(block).data) for block in blocks)
+        assert written == end
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,264 @@
+"""The files with which transformers gives the ids that a run was trained on."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from staffel.convert.hugging_face.sentencepiece_json import is_plain_unigram, special, tokenizer_json
+from staffel.data.model_files import CONFIG, read_settings
+from staffel.data.provenance import Identity, SharedIdentity
+from staffel.data.tokenizer import (
+    BYTES,
+    Tokenizer,
+    file_beside,
+    frame_of,
+    library,
+    load_tokenizer,
+    read_template,
+    token_names,
+)
+from staffel.errors import InputError
+from staffel.run.checkpoints import lora_base
+from staffel.run.directory import Run, Submission
+from staffel.spec.schema.trainer import Learnt, Spec
+
+Files = dict[str, bytes]
+DEFINITION, SETTINGS, GENERATION = "tokenizer.json", "tokenizer_config.json", "generation_config.json"
+_TEMPLATE = "chat_template.jinja"
+OF_A_MODEL = (DEFINITION, SETTINGS, GENERATION, _TEMPLATE, "special_tokens_map.json", "tokenizer.model")
+_OF_AN_EXPORT = (*OF_A_MODEL, "spiece.model")
+WAYS_OUT = "Name it with --tokenizer, or export with --no-tokenizer."
+# How the settings end that name code or other files.
+_LEADING_ELSEWHERE = ("auto_map", "_file", "_files", "name_or_path")
+# Bytes and SentencePiece know no added tokens, so transformers must not look for any in a text.
+_WITHOUT_ADDED_TOKENS: dict[str, Any] = {"split_special_tokens": True, "clean_up_tokenization_spaces": False}
+_PROBES = ("Hello, world!", " Zwei  Räume\n\tund 12345 € ", "日本語 \U0001f600\x00\x7f", "a</s>b <unk> <0x41>")
+
+
+def kept_in(run: Run) -> Path:
+    """Where `submit` leaves the files for jobs, which may have neither the network nor the libraries."""
+    return run.exports / ".tokenizer"
+
+
+def read_files(directory: Path) -> Files:
+    """No others, since someone else's run may keep code there, or a config.json that names it."""
+    return {path.name: path.read_bytes() for path in directory.iterdir() if path.name in _OF_AN_EXPORT}
+
+
+def write_files(files: Files, directory: Path) -> None:
+    directory.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (directory / name).write_bytes(content)
+
+
+def for_run(
+    spec: Spec, recorded: SharedIdentity | None, warn: Callable[[str], None], named: str | None = None
+) -> Files:
+    """`recorded` is what the token files say of their tokenizer. `named` is the user's word for where it is."""
+    origin, declared = Run(Path(spec.run_dir)).origin, spec.data.tokenizer
+    published = {spec.init_from.path, lora_base.published_name(origin)} - {None}
+    is_inherited = (origin / CONFIG).exists() and (origin / DEFINITION).exists() and declared in published
+    places = [named] if named else [str(origin) if is_inherited else declared, recorded.name if recorded else None]
+    eod = recorded.eod if recorded else spec.data.eod
+    faults, learnt = [], spec.data.learnt
+    for place in dict.fromkeys(filter(None, places)):
+        is_as_published = is_inherited or place in published
+        try:
+            tokenizer = load_tokenizer(place, None if eod is None else str(eod), bos=None)
+            _check(tokenizer.identity, recorded, spec)
+        except InputError as error:
+            faults.append(str(error))
+            continue
+        bos = _start_token(learnt, recorded, tokenizer.identity.bos if is_as_published else None)
+        identity = dataclasses.replace(tokenizer.identity, bos=bos, reads_special_tokens=learnt.special_tokens)
+        files = _files(Tokenizer(identity, tokenizer.definition), place, learnt, warn, is_as_published=is_as_published)
+        return _with_template(files, recorded.chat_template) if recorded and recorded.chat_template else files
+    reason = " ".join(faults) or "The spec has no data.tokenizer, and the token files record none."
+    raise InputError(f"The run's tokenizer is not at hand. {reason} {WAYS_OUT}")
+
+
+def _start_token(learnt: Learnt, recorded: SharedIdentity | None, published: int | None) -> int | None:
+    """Return the start token of the training. Where that is unknown, an imported model keeps its own."""
+    if learnt.stop_ids is not None:
+        return learnt.bos
+    return recorded.bos if recorded and recorded.bos is not None else published
+
+
+def stop_ids(ids: Sequence[int | None]) -> int | list[int] | None:
+    """Return `eos_token_id` as transformers writes it: one id, or a list of several."""
+    distinct = [each for each in dict.fromkeys(ids) if each is not None]
+    return distinct if distinct[1:] else next(iter(distinct), None)
+
+
+def published_generation(place: str) -> dict[str, Any]:
+    """Return a Hugging Face model's generation settings, with its stop ids as a list."""
+    config = read_settings(file_beside(place, CONFIG))
+    generation = {name: config.get(name) for name in ("bos_token_id", "eos_token_id")}
+    generation |= read_settings(file_beside(place, GENERATION))
+    ends = generation["eos_token_id"] if isinstance(generation["eos_token_id"], list) else [generation["eos_token_id"]]
+    return generation | {"eos_token_id": [each for each in ends if isinstance(each, int)]}
+
+
+def for_code_of(submission: Submission, files: Files) -> Files:
+    """Return files that the submission's frozen code can export. The first release leaves out `spiece.model`."""
+    if "spiece.model" not in files or (submission.code / "staffel/data/corpus/framing.py").exists():
+        return files
+    settings = json.loads(files[SETTINGS]) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    return files | {SETTINGS: _as_json(settings, 1)}
+
+
+def _with_template(files: Files, template: str) -> Files:
+    """The one that the examples were rendered with. Its markers were read as special tokens."""
+    settings = json.loads(files[SETTINGS]) | {"split_special_tokens": False}
+    settings.pop("chat_template", None)
+    return files | {SETTINGS: _as_json(settings, 1), _TEMPLATE: template.encode()}
+
+
+def _check(found: Identity, recorded: SharedIdentity | None, spec: Spec) -> None:
+    if recorded and found.fingerprint != recorded.fingerprint:
+        raise InputError(f"{found.name} is not the one that made the token files: its ids mean other tokens.")
+    if found.vocab > spec.model.vocab:
+        raise InputError(f"{found.name} has {found.vocab:,} ids, and the model {spec.model.vocab:,}.")
+
+
+def _files(
+    tokenizer: Tokenizer, place: str, learnt: Learnt, warn: Callable[[str], None], *, is_as_published: bool
+) -> Files:
+    identity = tokenizer.identity
+    if identity.kind == "huggingface":
+        definition, settings, files = _of_hugging_face(tokenizer, place)
+    elif identity.kind == BYTES:
+        definition, settings, files = _of_bytes(identity.eod), dict(_WITHOUT_ADDED_TOKENS), {}
+    else:
+        definition, settings, files = _of_sentencepiece(tokenizer, place, warn)
+    if not is_as_published:
+        _name_roles(definition, settings, identity)
+    _frame_as_in_training(definition, settings, identity)
+    # transformers 5 rebuilds a tokenizer of a named class from its vocabulary alone. A Qwen2 has to be one.
+    is_qwen = is_as_published and str(settings.get("tokenizer_class")).startswith("Qwen2Tokenizer")
+    settings |= {} if is_qwen else {"tokenizer_class": "PreTrainedTokenizerFast"}
+    settings["model_input_names"] = ["input_ids", "attention_mask"]
+    if identity.kind == "sentencepiece":
+        _run_sentencepiece_itself(settings, files, identity.bos)
+    generation = _generation(published_generation(place) if is_as_published else {}, identity, learnt)
+    contents = {DEFINITION: definition, SETTINGS: settings, GENERATION: generation}
+    return files | {name: _as_json(each, indent=None if name == DEFINITION else 1) for name, each in contents.items()}
+
+
+def _generation(published: dict[str, Any], identity: Identity, learnt: Learnt) -> dict[str, Any]:
+    bos = published.get("bos_token_id") if identity.bos is None else identity.bos
+    ends = stop_ids([*published.get("eos_token_id", ()), identity.eod, *(learnt.stop_ids or ())])
+    return published | {"bos_token_id": bos, "eos_token_id": ends}
+
+
+def _of_sentencepiece(
+    tokenizer: Tokenizer, place: str, warn: Callable[[str], None]
+) -> tuple[dict[str, Any], dict[str, Any], Files]:
+    # After `--special-tokens`, the export's model must find control symbols in a text too.
+    model = tokenizer.text_definition if tokenizer.identity.reads_special_tokens else tokenizer.definition
+    definition = tokenizer_json(model, place)
+    _compare(model, place, definition, warn)
+    settings = _WITHOUT_ADDED_TOKENS | _roles(tokenizer, definition)
+    return definition, settings, {"tokenizer.model": model}
+
+
+def _run_sentencepiece_itself(settings: dict[str, Any], files: Files, bos: int | None) -> None:
+    """Name a class that runs SentencePiece, where that class can also decode the model's tokens.
+
+    A unigram model chooses between cuts of equal score by float32's rounding, which no tokenizer.json can imitate.
+    """
+    is_plain = is_plain_unigram(files["tokenizer.model"])
+    if is_plain and bos is None:
+        # This class only wraps SentencePiece, and transformers 4 has it too.
+        files["spiece.model"] = files["tokenizer.model"]
+        unnamed = {f"{role}_token": None for role in ("bos", "pad", "sep") if f"{role}_token" not in settings}
+        settings |= unnamed | {"tokenizer_class": "BertGenerationTokenizer"}
+        return
+    settings["special_tokens_pattern"] = "none" if bos is None else "bos"
+    if is_plain:
+        settings["tokenizer_class"] = "SentencePieceBackend"
+
+
+def _as_json(content: object, indent: int | None) -> bytes:
+    return json.dumps(content, ensure_ascii=False, indent=indent).encode()
+
+
+def _of_hugging_face(tokenizer: Tokenizer, place: str) -> tuple[dict[str, Any], dict[str, Any], Files]:
+    definition = json.loads(tokenizer.definition) | {"truncation": None, "padding": None}
+    if definition["model"].get("dropout"):
+        definition["model"]["dropout"] = None
+    roles = token_names(read_settings(file_beside(place, "special_tokens_map.json")))
+    settings = roles | read_settings(file_beside(place, SETTINGS))
+    settings = {name: each for name, each in settings.items() if not name.endswith(_LEADING_ELSEWHERE)}
+    # transformers 5 writes a list here, and 4 reads a mapping.
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    template = file_beside(place, _TEMPLATE)
+    return definition, settings, {_TEMPLATE: read_template(template).encode()} if template else {}
+
+
+def _of_bytes(eod: int) -> dict[str, Any]:
+    """ByteLevel spells a byte as itself where that is printable, and the others as the characters from 256 on."""
+    printable = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
+    stand_ins = iter(range(256, 512))
+    vocab = {chr(byte if byte in printable else next(stand_ins)): byte for byte in range(256)}
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    return {
+        "version": "1.0",
+        "added_tokens": [special(eod, "<eod>")] if eod >= len(vocab) else [],
+        "pre_tokenizer": level,
+        "decoder": level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
+
+
+def _roles(tokenizer: Tokenizer, definition: dict[str, Any]) -> dict[str, str]:
+    """Megatron-LM's tokenizers often end documents with a user-defined symbol, which then becomes special too."""
+    model = library("sentencepiece").SentencePieceProcessor(model_proto=tokenizer.definition)
+    ids = {"unk": model.unk_id(), "bos": model.bos_id(), "pad": model.pad_id(), "eos": tokenizer.identity.eod}
+    ids["bos"] = ids["bos"] if tokenizer.identity.bos is None else tokenizer.identity.bos
+    for id_ in sorted(set(ids.values()) - {-1, *_added_tokens(definition)}):
+        definition["added_tokens"].append(special(id_, model.id_to_piece(id_)))
+    return {f"{role}_token": model.id_to_piece(id_) for role, id_ in ids.items() if id_ >= 0}
+
+
+def _added_tokens(definition: dict[str, Any]) -> dict[int, str]:
+    return {each["id"]: each["content"] for each in definition.get("added_tokens") or ()}
+
+
+def _name_roles(definition: dict[str, Any], settings: dict[str, Any], identity: Identity) -> None:
+    """Make the tokens that framed the documents the start and end token, and drop another model's length limit."""
+    added, roles = _added_tokens(definition), {"eos_token": identity.eod, "bos_token": identity.bos}
+    settings |= {role: added[id_] for role, id_ in roles.items() if id_ is not None and id_ in added}
+    settings.pop("model_max_length", None)
+
+
+def _frame_as_in_training(definition: dict[str, Any], settings: dict[str, Any], identity: Identity) -> None:
+    """A text starts with a start token only if the documents did, and nothing is put at its end."""
+    bos = identity.bos
+    for name in ("add_bos_token", "add_eos_token"):
+        settings.pop(name, None)
+    if frame_of(_as_json(definition, None), identity.name) == ([] if bos is None else [bos], []):
+        return
+    definition["post_processor"] = None
+    if bos is not None:
+        name = _added_tokens(definition).get(bos, "<bos>")
+        start = {"SpecialToken": {"id": name, "type_id": 0}}
+        first, second = ({"Sequence": {"id": text, "type_id": 0}} for text in "AB")
+        definition["post_processor"] = {
+            "type": "TemplateProcessing",
+            "single": [start, first],
+            "pair": [start, first, start, second],
+            "special_tokens": {name: {"id": name, "ids": [bos], "tokens": [name]}},
+        }
+
+
+def _compare(model: bytes, name: str, definition: dict[str, Any], warn: Callable[[str], None]) -> None:
+    original = library("sentencepiece").SentencePieceProcessor(model_proto=model)
+    converted = library("tokenizers").Tokenizer.from_str(json.dumps(definition))
+    converted.encode_special_tokens = True
+    for text in _PROBES:
+        if converted.encode(text).ids != original.encode(text):
+            return warn(f"tokenizer.json splits {text!r} otherwise than {name} does.")

@@ -1,0 +1,101 @@
+"""What a spec inherits from the run or model that its `init_from` names."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from staffel.convert.pretrained import model_layer
+from staffel.errors import InputError
+from staffel.run import registry
+from staffel.run.checkpoints import committed
+from staffel.run.checkpoints.committed import Checkpoint
+from staffel.run.directory import Run, Submission
+from staffel.spec.findings import Findings
+from staffel.spec.loading.load import stored_layer
+from staffel.spec.loading.reader import Assignment
+from staffel.spec.loading.variables import verbatim
+from staffel.spec.schema.trainer import FUNCTIONAL_MEGATRON_FIELDS, STRUCTURAL_MEGATRON_FIELDS, InitFrom, Spec
+
+_MEGATRON_KEYS = [f"megatron.{name}" for name in (*STRUCTURAL_MEGATRON_FIELDS, *FUNCTIONAL_MEGATRON_FIELDS)]
+_OF_THE_WEIGHTS = ("model", "data.tokenizer", "data.eod", *_MEGATRON_KEYS)
+_NEVER_INHERITED = ("name", "run_dir", "init_from", "profile")
+
+
+@dataclass(frozen=True)
+class Parent:
+    checkpoint: Checkpoint
+    submission: Submission  # The one that trained on from the checkpoint, or else wrote it.
+
+    @classmethod
+    def named_by(cls, origin: InitFrom) -> "Parent | None":
+        """None for an origin that is no run. A checkpoint's own directory names its run and its step."""
+        path, step = origin.path or "", origin.step
+        inside = Path(os.path.realpath(path))
+        if inside.parent == (owner := Run(inside.parent.parent)).checkpoints and owner.exists():
+            path, step = str(owner.path), step or committed.step_of(inside)
+        if not path or not (registry.runs_called(path) or registry.archives_of(path)):
+            return None
+        run = registry.find_run(path)
+        checkpoint = _checkpoint(run, step, needs_optimizer=origin.load == "all")
+        later = [event for event in run.events.read() if (event.get("attempt") or 0) > checkpoint.manifest.attempt]
+        heirs = [event for event in later if event["event"] == "resumed" and event["step"] == checkpoint.step]
+        numbers = [checkpoint.manifest.submission, *(event["submission"] for event in heirs)]
+        return cls(checkpoint, next(it for it in map(run.submission, reversed(numbers)) if not it.is_withdrawn))
+
+    @property
+    def run(self) -> Run:
+        return self.submission.run
+
+
+def heritage(draft: Spec, place: str, findings: Findings, *, is_branch: bool = False) -> list[Assignment]:
+    """Return the keys that a spec inherits. A `--branch` has its parent's whole spec, also with the weights alone."""
+    origin = draft.init_from
+    is_whole = is_branch or origin.load == "all"
+    # A run that exists must go on, whatever has become of its origin.
+    if (first := Run(Path(draft.run_dir)).submission(1)).has("spec") and _is_same(origin, first.spec().init_from):
+        return [*_layer(first, place, is_whole=is_whole), *stored_layer(first.spec(), ["init_from"], place)]
+    try:
+        parent = Parent.named_by(origin)
+    except InputError as error:
+        findings.error_at(place, f"init_from: {error}")
+        return []
+    if parent is None:
+        return model_layer(origin.path or "", origin.step, place, findings)
+    settled = {"path": verbatim(str(parent.run.path)), "step": parent.checkpoint.step}
+    theirs = f"{parent.run.path.name}'s spec"
+    return [
+        *_layer(parent.submission, theirs, is_whole=is_whole, takes_recorded_tokenizer=True),
+        *(Assignment(("init_from", name), value, place) for name, value in settled.items()),
+    ]
+
+
+def _layer(
+    submission: Submission, place: str, *, is_whole: bool, takes_recorded_tokenizer: bool = False
+) -> list[Assignment]:
+    stored, keys = submission.spec(), list(_OF_THE_WEIGHTS)
+    if takes_recorded_tokenizer and submission.has("tokenizer"):
+        # The spec may have left these two to its token files.
+        recorded = submission.read("tokenizer")
+        stored.data.tokenizer = stored.data.tokenizer or recorded["name"]
+        stored.data.eod = recorded["eod"] if stored.data.eod is None else stored.data.eod
+    if is_whole:
+        keys += [key for key in submission.read("origins")["chosen"] if key.partition(".")[0] not in _NEVER_INHERITED]
+        keys += ["data.root"] * bool(stored.data.root)
+    return stored_layer(stored, keys, place)
+
+
+def _is_same(asked: InitFrom, stored: InitFrom) -> bool:
+    text, place = asked.path or "", Path(stored.path or "")
+    spellings = {str(place), place.name, *([str(committed.path_of(Run(place), stored.step))] if stored.step else ())}
+    is_there = bool({text, os.path.realpath(text)} & spellings) or Run(place) in registry.known_runs(text)
+    return bool(stored.path) and is_there and asked.step in (None, stored.step) and asked.load == stored.load
+
+
+def _checkpoint(run: Run, step: int | None, *, needs_optimizer: bool) -> Checkpoint:
+    offered = committed.committed(run) if needs_optimizer else committed.with_weights(run)
+    if found := next((each for each in offered if step in (None, each.step) and not each.size_damage()), None):
+        return found
+    if needs_optimizer and any(each.step == step and each.is_thinned for each in committed.with_weights(run)):
+        raise InputError(f"step {step} of {run.path} has been thinned to its weights. Use init_from.load=weights.")
+    others = committed.instead_of(step, offered)
+    raise InputError(f"{run.path} has no whole checkpoint{f' of step {step}' if step else ''}. {others}")

@@ -1,0 +1,1 @@
+"""Reads Megatron-LM's checkpoints."""

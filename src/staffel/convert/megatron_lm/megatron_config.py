@@ -1,0 +1,212 @@
+"""Finds a Megatron-LM checkpoint, and reads the arguments that it was trained with as spec keys."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from staffel.convert.checkpoint.pickles import MALFORMED, Inert, opened, read_saved, unpickle
+from staffel.data.model_files import read_settings
+from staffel.errors import InputError, StorageError
+from staffel.spec.loading.spec_text import clipped, read_text
+from staffel.spec.schema.trainer import MOST_LAYERS
+
+_COMMON = "common.pt"
+METADATA = ".metadata"
+FORMAT = "metadata.json"
+_LATEST = "latest_checkpointed_iteration.txt"
+_MOST_ARGUMENTS = 4096
+_KEYS = {
+    "model.layers": "num_layers",
+    "model.hidden": "hidden_size",
+    "model.ffn": "ffn_hidden_size",
+    "model.heads": "num_attention_heads",
+    "model.head_dim": "kv_channels",
+    # Megatron-LM trains its padding along, so only with it is the loss the same.
+    "model.vocab": "padded_vocab_size",
+    "model.rope_base": "rotary_base",
+}
+_SWITCHES = {
+    "model.qk_norm": "qk_layernorm",
+    "model.qkv_bias": "add_qkv_bias",
+    "megatron.add_bias_linear": "add_bias_linear",
+}
+# These are `megatron:` fields of the same name, which change what the weights compute.
+_FIELDS = (
+    *("activation_func_clamp_value", "attention_output_gate", "glu_linear_offset", "no_rope_freq"),
+    *("rotary_interleaved", "softmax_scale", "window_size"),
+)
+_DEFAULT_ROPE_FACTOR = 8.0
+# The one value of each that the trainer has.
+_ONLY = {
+    "normalization": "RMSNorm",
+    "position_embedding_type": "rope",
+    "rope_type": "rope",
+    "rotary_percent": 1,
+    "softmax_type": "vanilla",
+}
+_UNSUPPORTED = (
+    *("apply_layernorm_1p", "experimental_attention_variant", "hybrid_layer_pattern", "hybrid_override_pattern"),
+    *("layernorm_zero_centered_gamma", "mtp_num_layers", "multi_latent_attention", "num_experts", "openai_gelu"),
+    *("qk_l2_norm", "quick_geglu", "rotary_seq_len_interpolation_factor", "squared_relu", "t5_swiglu", "use_mup"),
+    "window_attn_skip_freq",
+)
+# The arguments that `model_keys` reads or refuses.
+READ = {
+    *(*_KEYS.values(), *_SWITCHES.values(), *_FIELDS, *_ONLY, *_UNSUPPORTED),
+    *("bias_gelu_fusion", "bias_swiglu_fusion", "group_query_attention", "layernorm_epsilon", "norm_epsilon"),
+    *("num_query_groups", "rope_scaling_factor", "swiglu", "untie_embeddings_and_output_weights", "use_rope_scaling"),
+    "use_te_activation_func",
+}
+
+
+class Attached(str):
+    """Describes an object that a training script has attached to its arguments. No command line can have set it."""
+
+
+@dataclass(frozen=True)
+class Common:
+    """What a checkpoint holds besides its tensors. A loop of one's own may have saved none of it."""
+
+    args: dict[str, Any]
+    iteration: int | None
+    optimizer: Any
+    file: str
+
+    @classmethod
+    def read(cls, directory: Path) -> "Common":
+        saved, file = (
+            (read_saved(directory / _COMMON), _COMMON)
+            if (directory / _COMMON).exists()
+            else _among_the_tensors(directory)
+        )
+        saved = saved if isinstance(saved, dict) else {}
+        args = saved["args"].state if isinstance(saved.get("args"), Inert) else saved.get("args")
+        iteration = saved.get("iteration")
+        return cls(
+            _plain_arguments(args) if isinstance(args, dict) else {},
+            iteration if isinstance(iteration, int) else None,
+            saved.get("optimizer"),
+            file,
+        )
+
+
+def _among_the_tensors(directory: Path) -> tuple[Any, str]:
+    """Where newer releases of megatron-core keep it."""
+    with metadata_of(directory) as metadata:
+        for index, place in metadata["storage_data"].items():
+            if index.state["fqn"].startswith("common_state/"):
+                file = Path(place.state["relative_path"]).name
+                return read_saved(directory / file, place.state["offset"], place.state["length"])[0], file
+    return None, METADATA
+
+
+@contextmanager
+def metadata_of(directory: Path) -> Iterator[dict[str, Any]]:
+    """The fields of torch's `Metadata`. Where they are not as the reader expects, the file counts as damaged."""
+    try:
+        with opened(directory / METADATA) as file:
+            yield unpickle(file).state
+    except MALFORMED as error:
+        raise StorageError(f"{directory / METADATA} is damaged: {error!r}.") from None
+
+
+def find_checkpoint(path: Path, step: int | None) -> Path | None:
+    """`path` is what `--load` would get, or one iteration's directory. None if it is neither."""
+    steps = sorted(filter(None, map(iteration_of, path.glob("iter_*"))))
+    if step is not None and (steps or (path / _LATEST).exists()):
+        path = path / f"iter_{step:07}"
+    elif (path / _LATEST).exists():
+        if not re.fullmatch(r"\d{1,18}|release", latest := read_text(path / _LATEST).strip()):
+            raise InputError(f"its {_LATEST} holds {clipped(latest)!r}, which is no iteration. Set init_from.step.")
+        path = path / (latest if latest == "release" else f"iter_{int(latest):07}")
+    elif steps:
+        raise InputError(f"it has no {_LATEST}. Name an iteration in init_from.step, such as {steps[-1]}.")
+    elif (path / "config.json").exists() and not (path / METADATA).exists():
+        # Hugging Face's, which may have a metadata.json of its own.
+        return None
+    elif not ((path / FORMAT).exists() or (path / METADATA).exists() or any(path.glob("mp_rank_*"))):
+        return None
+    elif step not in (None, iteration_of(path)):
+        raise InputError(f"it is one checkpoint, and not that of iteration {step}. Leave out init_from.step.")
+    if not path.is_dir():
+        raise InputError(f"it has no {path.name}. Its iterations: {', '.join(map(str, steps[-12:])) or 'none'}.")
+    _check_format(path)
+    return path
+
+
+def iteration_of(directory: Path) -> int | None:
+    return int(match[1]) if (match := re.fullmatch(r"iter_(\d+)", directory.name)) else None
+
+
+def _check_format(path: Path) -> None:
+    backend = read_settings(path / FORMAT).get("sharded_backend") if (path / FORMAT).exists() else None
+    if (backend := "torch" if any(path.glob("mp_rank_*")) else backend) not in (None, "torch_dist"):
+        raise InputError(
+            f"{path.name} has the format {backend}, not torch_dist. "
+            "Megatron-LM rewrites it with --ckpt-convert-format torch_dist --ckpt-convert-save DIRECTORY. "
+            "Where a fork of it lacks these flags, start from the model's Hugging Face form."
+        )
+    if not backend or not (path / METADATA).exists():
+        raise InputError(f"{path.name} lacks {FORMAT} or .metadata. Its save did not finish, or a copy left one out.")
+
+
+def model_keys(args: dict[str, Any]) -> dict[str, Any]:
+    """Raises InputError for what the trainer cannot compute."""
+    if not args:
+        return {}
+    args = _plain_arguments(args)
+    faults = [f"{name}={args[name]}" for name, only in _ONLY.items() if args.get(name) not in (None, only)]
+    faults += [f"{name}={args[name]}" for name in _UNSUPPORTED if args.get(name)]
+    if not args.get("swiglu") and args.get("add_bias_linear") and args.get("bias_gelu_fusion"):
+        faults.append("bias_gelu_fusion, which is GELU's tanh form")
+    if faults:
+        raise InputError(f"it was trained with {', '.join(faults)}, which Staffel does not support.")
+    groups = "num_query_groups" if args.get("group_query_attention") else "num_attention_heads"
+    keys = {
+        **{key: args.get(name) for key, name in _KEYS.items()},
+        **{key: bool(args.get(name)) for key, name in _SWITCHES.items()},
+        **{f"megatron.{name}": args.get(name) or False for name in _FIELDS},
+        "model.query_groups": args.get(groups),
+        "model.activation": "swiglu" if args.get("swiglu") else "gelu",
+        "model.tied": not args.get("untie_embeddings_and_output_weights"),
+        "model.norm_eps": args.get("norm_epsilon") or args.get("layernorm_epsilon"),
+        "model.rope_scaling.factor": _DEFAULT_ROPE_FACTOR if args.get("use_rope_scaling") else 1.0,
+    }
+    if has_unclear_rope_factor(args):
+        del keys["model.rope_scaling.factor"]
+    if not args.get("swiglu"):
+        # Only a gated activation reads these.
+        keys |= dict.fromkeys(("megatron.activation_func_clamp_value", "megatron.glu_linear_offset"), False)
+    period, layers = args.get("no_rope_freq"), args.get("num_layers")
+    if period and isinstance(period, int) and isinstance(layers, int) and layers <= MOST_LAYERS:
+        keys["megatron.no_rope_freq"] = [int(layer % period == 0) for layer in range(1, layers + 1)]
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def has_unclear_rope_factor(args: dict[str, Any]) -> bool:
+    """Whether the arguments name a factor for RoPE's scaling that only some releases of Megatron-LM have followed."""
+    return bool(args.get("use_rope_scaling")) and args.get("rope_scaling_factor") not in (None, _DEFAULT_ROPE_FACTOR)
+
+
+def _plain_arguments(args: dict[str, Any]) -> dict[str, Any]:
+    if len(args) > _MOST_ARGUMENTS:
+        raise InputError(f"it records more than {_MOST_ARGUMENTS:,} arguments, so it is not Megatron-LM's.")
+    return {name: _plain(value) for name, value in args.items()}
+
+
+def _plain(value: Any, *, is_entry: bool = False) -> Any:
+    """A pickle can hold anything, even itself. The arguments that count are scalars, or lists of them."""
+    if isinstance(value, list | tuple) and not is_entry and len(value) <= MOST_LAYERS:
+        return [_plain(each, is_entry=True) for each in value]
+    if isinstance(value, str):
+        return clipped(value)
+    if isinstance(value, float | None) or (isinstance(value, int) and abs(value) < 2**63):
+        return value
+    if isinstance(value, Inert):
+        # An enum's member is pickled as its class and its value.
+        is_member = len(value.arguments) == 1 and isinstance(value.arguments[0], int | str)
+        return f"a {value.name}" if is_member else Attached(f"a {value.name}")
+    return f"a {type(value).__name__}" if value else None

@@ -1,0 +1,127 @@
+"""What of a megatron-core checkpoint fits a spec: its weights, and with luck the optimizer's state."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from staffel.convert.checkpoint.arrays import DTYPES, Array, as_float32, overlap
+from staffel.convert.checkpoint.optimizer_state import MASTER, MOMENTS, state_key
+from staffel.convert.checkpoint.torch_dist import TorchDist, file_sizes
+from staffel.convert.hugging_face import weight_names
+from staffel.convert.megatron_lm.megatron_config import Common
+from staffel.errors import InputError, StorageError
+from staffel.spec.schema.trainer import Spec
+
+_INSTEAD = "Use init_from.load=weights, which starts at step 0 with a new optimizer."
+
+
+def open_weights(directory: Path, spec: Spec) -> TorchDist:
+    """Raises InputError unless it holds the weights of the spec's model."""
+    checkpoint = TorchDist(directory)
+    shapes = checkpoint.model_shapes()
+    if fault := weight_names.mismatch(weight_names.megatron_shapes(spec), shapes):
+        raise InputError(f"{fault}.")
+    if odd := {checkpoint.dtypes[key] for key in shapes} - DTYPES.keys():
+        raise InputError(f"it has weights of type {min(odd)}, not bfloat16, float16 or float32.")
+    _check_sizes(checkpoint, list(shapes))
+    return checkpoint
+
+
+def _check_sizes(checkpoint: TorchDist, keys: list[str]) -> None:
+    for path, least in file_sizes(checkpoint.parts(keys)).items():
+        if not path.exists() or path.stat().st_size < least:
+            raise StorageError(f"{path} is missing or cut short.")
+
+
+@dataclass(frozen=True)
+class Training:
+    """Where Megatron-LM stood."""
+
+    checkpoint: TorchDist
+    master: str | None  # What it calls the weights' fp32 copy. In fp32 there may be none.
+    step: int
+    updates: int
+    samples: int
+    tokens: int
+    lr: float | None
+    vocab: int
+
+    @classmethod
+    def of(cls, checkpoint: TorchDist, spec: Spec) -> "Training":
+        """Raises InputError where the checkpoint does not allow for that."""
+        common = Common.read(checkpoint.directory)
+        if common.iteration is None:
+            raise InputError(f"it does not record its iteration. {_INSTEAD}")
+        if (kind := common.args.get("optimizer", "adam")) != "adam":
+            raise InputError(f"it was trained with --optimizer {kind}, and Staffel has AdamW. {_INSTEAD}")
+        if not all(isinstance(common.args.get(name) or 0, int) for name in ("consumed_train_samples", "seq_length")):
+            raise InputError(f"its consumed_train_samples or seq_length is not a whole number. {_INSTEAD}")
+        samples = common.args.get("consumed_train_samples") or common.iteration * spec.train.global_batch
+        found = cls(
+            checkpoint,
+            next(
+                (it for it in (MASTER, "fp32_param") if state_key(it, weight_names.EMBEDDING) in checkpoint.shapes),
+                None,
+            ),
+            common.iteration,
+            # Adam's own count, which is behind the iteration by the steps that fp16 skipped.
+            int(_of_the_groups(common.optimizer, "step") or common.iteration),
+            samples,
+            samples * (common.args.get("seq_length") or spec.model.seq),
+            _of_the_groups(common.optimizer, "lr"),
+            spec.model.vocab,
+        )
+        found._check_form()
+        _check_sizes(checkpoint, found.keys())
+        return found
+
+    def keys(self) -> list[str]:
+        kinds = filter(None, (self.master, *MOMENTS))
+        return [state_key(kind, key) for kind in kinds for key in self.checkpoint.model_shapes()]
+
+    def read_state(self, kind: str, key: str, layer: int | None, rows: range, columns: range | None) -> Array:
+        """Megatron-LM pads the vocabulary to another size than Staffel does, so the padding's rows are zeros."""
+        stored = overlap(rows, range(self.vocab)) if key in weight_names.VOCABULARY_KEYS else rows
+        box = np.zeros((len(rows), len(columns)) if columns else len(rows), np.float32)
+        if kind == MASTER:
+            box[: len(stored)] = self._master(key, layer, stored, columns)
+        else:
+            box[: len(stored)] = as_float32(self.checkpoint.read(state_key(kind, key), layer, stored, columns))
+        return box
+
+    def check_alignment(self) -> None:
+        """A shift moves all that follows it in a rank's buffer, so one row of each matrix shows it."""
+        for key, shape in self.checkpoint.model_shapes().items():
+            for layer in range(shape[0]) if key.startswith("decoder.layers.") else [None]:
+                self._master(key, layer, range(1))
+
+    def _master(self, key: str, layer: int | None, rows: range, columns: range | None = None) -> Array:
+        master = weights = as_float32(self.checkpoint.read(key, layer, rows, columns))
+        if self.master:
+            master = as_float32(self.checkpoint.read(state_key(self.master, key), layer, rows, columns))
+        if not np.allclose(master, weights, rtol=2**-7, atol=1e-7):
+            raise InputError(
+                f"its optimizer's copy of {key} is not that weight. megatron-core 0.16 saves a fully reshardable "
+                f"optimizer shifted wherever a gradient bucket is padded. {_INSTEAD} "
+                "Or resume from a checkpoint of the default form, and save once without --overlap-grad-reduce."
+            )
+        return master
+
+    def _check_form(self) -> None:
+        shapes = self.checkpoint.shapes
+        if not any(key.startswith("optimizer") for key in shapes):
+            raise InputError(f"it holds no optimizer state that is stored as tensors. {_INSTEAD}")
+        if any(shapes.get(key) != shapes[key.split(".", 3)[3]] for key in self.keys()):
+            raise InputError(
+                "its optimizer state is cut to Megatron-LM's own buffers (dp_reshardable, or the older "
+                "fully_sharded_model_space). Resume there, and save once with --dist-ckpt-optim-fully-reshardable. "
+                f"Or: {_INSTEAD}"
+            )
+
+
+def _of_the_groups(optimizer: object, name: str) -> float | None:
+    inner = optimizer.get("optimizer", optimizer) if isinstance(optimizer, dict) else None
+    groups = inner.get("param_groups", []) if isinstance(inner, dict) else []
+    values = [group.get(name) for group in (groups.values() if isinstance(groups, dict) else groups)]
+    return max((value for value in values if isinstance(value, int | float)), default=None)

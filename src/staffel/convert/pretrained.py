@@ -1,0 +1,78 @@
+"""The keys that a pretrained model decides: one of Hugging Face's, or a Megatron-LM checkpoint."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from staffel.convert.hugging_face import hf_config
+from staffel.convert.hugging_face.hf_config_fields import require_known_fields
+from staffel.convert.megatron_lm import megatron_config
+from staffel.convert.megatron_lm.megatron_arguments import require_known_arguments
+from staffel.data import model_files
+from staffel.errors import InputError, StaffelError, explained
+from staffel.spec.findings import Findings
+from staffel.spec.loading.reader import Assignment
+from staffel.spec.loading.variables import verbatim_within
+from staffel.spec.schema.trainer import STRUCTURAL_MEGATRON_FIELDS
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    source: str  # A whole path, or a name on the Hub.
+    keys: dict[str, Any]
+    config: dict[str, Any] = field(default_factory=dict)  # Hugging Face's.
+    checkpoint: Path | None = None  # Megatron-LM's.
+
+    @classmethod
+    def at(cls, path: str, step: int | None) -> "Pretrained":
+        """Its errors call the model `it`."""
+        source = path if model_files.is_hub_name(path) else os.path.realpath(os.path.expanduser(path))  # noqa: PTH111
+        if not model_files.is_hub_name(path):
+            if not Path(source).is_dir():
+                raise InputError("it is no run, no directory, and no Hugging Face name such as Qwen/Qwen3-0.6B-Base.")
+            if checkpoint := megatron_config.find_checkpoint(Path(source), step):
+                return cls(
+                    source, megatron_config.model_keys(megatron_config.Common.read(checkpoint).args), {}, checkpoint
+                )
+            if not Path(source, model_files.CONFIG).exists():
+                raise InputError("it holds no run, no Megatron-LM checkpoint and no Hugging Face config.json.")
+        if step is not None:
+            raise InputError("it is a Hugging Face model, which has no steps. Leave out init_from.step.")
+        config = hf_config.read_config(source)
+        return cls(source, hf_config.model_keys(config) | hf_config.tokenizer_keys(source, config), config)
+
+    @classmethod
+    def for_a_new_run(cls, path: str, step: int | None) -> "Pretrained":
+        """Also refuse the settings that Staffel would ignore. A run that has trained keeps the base that it has had."""
+        model = cls.at(path, step)
+        if model.checkpoint:
+            require_known_arguments(megatron_config.Common.read(model.checkpoint).args, model.checkpoint)
+        else:
+            require_known_fields(model.config)
+        return model
+
+
+def model_layer(path: str, step: int | None, place: str, findings: Findings) -> list[Assignment]:
+    """It lies beneath the spec file. Its `init_from` says where exactly the model is."""
+    try:
+        model = Pretrained.for_a_new_run(path, step)
+    except (StaffelError, OSError) as error:
+        findings.error_at(place, f"init_from.path={path}: {explained(error)}")
+        return []
+    keys = {key: value for key, value in model.keys.items() if _is_inherited(key, value)}
+    settled: dict[str, Any] = {"init_from.path": model.source}
+    if model.checkpoint and model.checkpoint != Path(model.source):
+        settled["init_from.step"] = megatron_config.iteration_of(model.checkpoint)
+    return [
+        Assignment(tuple(key.split(".")), verbatim_within(value), at)
+        for layer, at in ((keys, path), (settled, place))
+        for key, value in layer.items()
+        if value is not None
+    ]
+
+
+def _is_inherited(key: str, value: object) -> bool:
+    """The other `megatron` fields have to stand in the spec, where each later submit finds them."""
+    section, _, name = key.partition(".")
+    return section != "megatron" or bool(value and name in STRUCTURAL_MEGATRON_FIELDS)

@@ -1,0 +1,1 @@
+"""Turns token files into the samples of a run."""

@@ -1,0 +1,37 @@
+"""Takes the checksums of large token files beside the training, as a process that runs this module."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from staffel.data.corpus.datasets import TokenSet, guards_of, sets_to_read
+from staffel.errors import StorageError, explained
+from staffel.run.directory import Submission
+from staffel.system.processes import die_with_parent
+
+
+def start(submission: Submission, sets: Sequence[TokenSet]) -> "subprocess.Popen[bytes] | None":
+    """Start the task if a file may need it. As a thread, it would take turns with the training at Python's lock."""
+    is_needed = any(guard.original.checksums is None for guard in guards_of(sets))
+    if not is_needed or submission.is_check or submission.is_bench:
+        return None
+    return subprocess.Popen([sys.executable, "-m", __name__, str(submission.path)], stdin=subprocess.DEVNULL)
+
+
+def main(submission: Submission) -> None:
+    die_with_parent()
+    os.nice(19)
+    failures = []
+    for guard in guards_of(sets_to_read(submission)):
+        try:
+            guard.complete()
+        except (StorageError, OSError) as error:
+            failures.append(explained(error))
+    if failures:
+        print(f"warning: some token files have no checksums yet. {failures[0]}")
+
+
+if __name__ == "__main__":
+    main(Submission(Path(sys.argv[1])))

@@ -1,0 +1,187 @@
+"""Data sets as a run sees them: shards, cut into a training and a validation stream of windows."""
+
+from __future__ import annotations
+
+import bisect
+import hashlib
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from staffel.data.corpus.packing import Examples
+from staffel.data.corpus.sample_order import Blend
+from staffel.data.tokenfile import GuardedTokenFile, TokenFile, check_ids
+from staffel.run.directory import Submission
+from staffel.spec.schema.trainer import Spec
+from staffel.storage.checksums import Guard, Originals
+from staffel.storage.staging import Copies, Staging
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Span = tuple[int, int]  # The first token, and the one after the last.
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A token file, and which of its tokens are trained on and which are validated on.
+
+    Megatron's cut holds out the tokens from `train_end` to `validation_end`. Otherwise both are the file's end, and
+    `held_out` lists the spans that are held out.
+    """
+
+    file: TokenFile
+    train_end: int
+    validation_end: int
+    held_out: tuple[Span, ...] | None = None
+
+    @classmethod
+    def cut(cls, file: TokenFile, split: float | list[float]) -> Shard:
+        """Hold out the file's end, as Megatron's `--split` does."""
+        parts = split if isinstance(split, list) else [1 - split, split]
+        train, validation = (part / sum(parts) for part in parts[:2])
+        if file.has_examples and validation and file.sequences > 1:
+            # Sets of a few dozen examples are common, and still get one to validate on.
+            validation = max(validation, 1 / file.sequences)
+            train = min(train, 1 - validation)
+        return cls(file, file.token_at(train), file.token_at(train + validation))
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Shard:
+        held_out = tuple(map(tuple, content["held_out"])) if "held_out" in content else None
+        return cls(TokenFile(**content["file"]), content["train_end"], content["validation_end"], held_out)
+
+    def to_json(self) -> dict[str, Any]:
+        """Megatron's cut is stored without `held_out`, so that a run's own, earlier Staffel can read it."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    @property
+    def training_spans(self) -> list[Span]:
+        borders = [0, *itertools.chain(*self.held_out or ()), self.train_end]
+        return list(zip(borders[::2], borders[1::2], strict=True))
+
+    @property
+    def validation_spans(self) -> list[Span]:
+        return [(self.train_end, self.validation_end)] if self.held_out is None else list(self.held_out)
+
+    @property
+    def holds_out(self) -> bool:
+        return any(end > start for start, end in self.validation_spans)
+
+
+class Stream:
+    """Spans of token files, end to end. Window `i` is tokens `i * seq` to `(i + 1) * seq`, both included."""
+
+    def __init__(self, spans: Sequence[tuple[TokenFile, int, int]], seq: int) -> None:
+        self._spans = [(file, start, end) for file, start, end in spans if end > start]
+        self._starts = [0, *itertools.accumulate(end - start for _, start, end in self._spans)]
+        self._seq = seq
+        self.tokens = self._starts[-1]
+        self.windows = max(0, self.tokens - 1) // seq
+
+    def window(self, index: int, vocab: int) -> NDArray[np.int64]:
+        import numpy as np
+
+        pieces = []
+        position, stop = index * self._seq, (index + 1) * self._seq + 1
+        while position < stop:
+            span = bisect.bisect_right(self._starts, position) - 1
+            file, start, _ = self._spans[span]
+            count = min(stop, self._starts[span + 1]) - position
+            pieces.append(file.read(start + position - self._starts[span], count))
+            check_ids(pieces[-1], file, vocab)
+            position += count
+        return np.concatenate(pieces, dtype=np.int64)
+
+
+@dataclass(frozen=True)
+class TokenSet:
+    """A named list of shards. `weight` is None for a set that is only validated on."""
+
+    name: str
+    weight: float | None
+    shards: list[Shard]
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> TokenSet:
+        return cls(content["name"], content["weight"], [Shard.from_json(shard) for shard in content["shards"]])
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "weight": self.weight, "shards": [shard.to_json() for shard in self.shards]}
+
+    @property
+    def fingerprint(self) -> str:
+        """The set's identity. Its name, its paths and the order in which they were listed play no part."""
+        return hashlib.sha256(" ".join(shard.file.fingerprint for shard in self._ordered()).encode()).hexdigest()[:20]
+
+    @property
+    def has_examples(self) -> bool:
+        return any(shard.file.has_examples for shard in self.shards)
+
+    def training(self, seq: int) -> Stream | Examples:
+        return _stream(tuple(self._ordered()), seq, is_held_out=False)
+
+    def validation(self, seq: int) -> Stream | Examples:
+        return _stream(tuple(self._ordered()), seq, is_held_out=True)
+
+    def _ordered(self) -> list[Shard]:
+        return sorted(self.shards, key=lambda shard: shard.file.fingerprint)
+
+
+def sets_to_read(submission: Submission) -> list[TokenSet]:
+    """Return the submission's sets as a rank reads them: guarded, and in their nearest copies if they are staged."""
+    sets, staging = [TokenSet.from_json(each) for each in submission.read("data")], Staging.of(submission)
+    originals, node_directory = Originals(submission), os.environ.get("STAFFEL_NODE_COPIES")
+    copies = Copies(staging, node_directory) if staging else None
+
+    def guarded(shard: Shard) -> Shard:
+        file = shard.file
+        guards = originals.guards(file.prefix, file.fingerprint)
+        if copies:
+            file, guards = replace(file, prefix=copies.prefixes[file.prefix]), tuple(map(copies.nearest, guards))
+        guards = guards or originals.guards_from_now(file.prefix, file.fingerprint)
+        return replace(shard, file=GuardedTokenFile(**vars(file), guards=guards) if guards else file)
+
+    return [replace(each, shards=list(map(guarded, each.shards))) for each in sets]
+
+
+def guards_of(sets: Sequence[TokenSet]) -> list[Guard]:
+    files = (shard.file for each in sets for shard in each.shards)
+    return [guard for file in files if isinstance(file, GuardedTokenFile) for guard in file.guards]
+
+
+def moved(sets: Sequence[TokenSet], prefixes: Mapping[str, str]) -> list[TokenSet]:
+    """The sets, with some of their files under other prefixes."""
+
+    def move(shard: Shard) -> Shard:
+        return replace(shard, file=replace(shard.file, prefix=prefixes.get(shard.file.prefix, shard.file.prefix)))
+
+    return [replace(each, shards=[move(shard) for shard in each.shards]) for each in sets]
+
+
+def weights_of(sets: Sequence[TokenSet]) -> dict[str, float]:
+    """The blend before the first phase, by fingerprint."""
+    return {each.fingerprint: each.weight for each in sets if each.weight}
+
+
+def blends_of(spec: Spec, sets: Sequence[TokenSet]) -> list[Blend]:
+    """The sets' own blend and the phases'. They begin at samples, so that no batch size or rollback moves them."""
+    blends: list[Blend] = [(0, weights_of(sets))]
+    for phase in spec.data.phases:
+        weights = {each.fingerprint: weight for each in sets if (weight := phase.weights.get(each.name))}
+        blends.append((-(-phase.from_tokens // spec.model.seq), weights))
+    return blends
+
+
+@lru_cache(512)
+def _stream(shards: tuple[Shard, ...], seq: int, *, is_held_out: bool) -> Stream | Examples:
+    spans = [
+        (shard.file, start, end)
+        for shard in shards
+        for start, end in (shard.validation_spans if is_held_out else shard.training_spans) or [(0, 0)]
+    ]
+    return Examples(spans, seq) if spans and spans[0][0].has_examples else Stream(spans, seq)

@@ -1,0 +1,1 @@
+"""Shuffles the documents of token files."""

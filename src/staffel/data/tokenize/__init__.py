@@ -1,0 +1,1 @@
+"""Turns files of text into token files."""

@@ -1,0 +1,85 @@
+"""Shows the first documents or examples as they would be stored, with the part that the model learns marked."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from staffel.data.tokenfile import ANSWER
+from staffel.data.tokenize.partial_output import Mark
+from staffel.data.tokenize.pipeline import Order, Watcher, block_encoder, blocks_of, dtype_of, report_broken
+from staffel.data.tokenizer import BYTES, Tokenizer, library
+
+# Of a longer document, only the start and the end are shown. An example is shown whole.
+_MOST_DOCUMENT_CHARACTERS = 2000
+
+
+@dataclass(frozen=True)
+class Part:
+    text: str
+    tokens: int
+    learnt: bool
+
+
+@dataclass(frozen=True)
+class Preview:
+    place: str  # The file and the record's number.
+    parts: list[Part]
+    special_tokens: int  # How often the record spells one.
+
+    def lines(self) -> Iterator[str]:
+        """Yield a heading and the text. A line break is spelt `\\n`, since a new part starts a new line too."""
+        tokens, learnt = sum(it.tokens for it in self.parts), sum(it.tokens for it in self.parts if it.learnt)
+        spelt = f"; spellings of special tokens: {self.special_tokens:,}" * bool(self.special_tokens)
+        yield f"{self.place}: {tokens:,} tokens, {learnt:,} learnt{spelt}"
+        for part in self.parts:
+            for line in filter(None, part.text.replace("\n", "\\n\n").split("\n")):
+                yield f"{'learnt' if part.learnt else '':>6} | {line}"
+
+
+def previews(order: Order, tokenizer: Tokenizer, watcher: Watcher, *, skip_broken: bool) -> Iterator[Preview]:
+    """Encode one record at a time with the code that makes token files, and decode its ids again."""
+    encode, decode = block_encoder(tokenizer), _decoder(tokenizer)
+    for index, reader, block in blocks_of(order, Mark(), watcher):
+        for record in block.records:
+            encoded = encode(dataclasses.replace(block, records=[record]))
+            report_broken(order.inputs[index], reader, encoded.broken, watcher, skip_broken=skip_broken)
+            if ids := np.frombuffer(encoded.ids, dtype_of(tokenizer)).tolist():
+                parts = _example_parts(ids, decode) if tokenizer.chat else [Part(_clipped(decode(ids)), len(ids), True)]
+                yield Preview(f"{order.inputs[index]}:{record[0]}", parts, encoded.counts["special_tokens"])
+
+
+def _example_parts(stored: list[int], decode: Callable[[list[int]], str]) -> list[Part]:
+    """Cut the whole text at the answers' ends. A run of ids that is decoded alone may lose its leading space."""
+    ids = [each % ANSWER for each in stored]
+    text, parts, tokens_done, start = decode(ids), [], 0, 0
+    for learnt, run in itertools.groupby(each >= ANSWER for each in stored):
+        tokens = len(list(run))
+        tokens_done += tokens
+        end = len(decode(ids[:tokens_done]))
+        parts.append(Part(text[start:end], tokens, learnt))
+        start = end
+    return parts
+
+
+def _clipped(text: str) -> str:
+    if len(text) <= _MOST_DOCUMENT_CHARACTERS:
+        return text
+    half = _MOST_DOCUMENT_CHARACTERS // 2
+    return f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
+
+
+def _decoder(tokenizer: Tokenizer) -> Callable[[list[int]], str]:
+    """Return the function from ids to their text, in which special tokens are spelt out."""
+    if tokenizer.identity.kind == BYTES:
+        return lambda ids: b"".join(bytes([it]) if it < 256 else b"<%d>" % it for it in ids).decode(errors="replace")
+    if tokenizer.identity.kind == "huggingface":
+        backend = tokenizer.backend()
+        return lambda ids: backend.decode(ids, skip_special_tokens=False)
+    model = library("sentencepiece").SentencePieceProcessor(model_proto=tokenizer.definition)
+    return lambda ids: "".join(
+        "".join(map(model.id_to_piece, run)) if is_control else model.decode(list(run))
+        for is_control, run in itertools.groupby(ids, model.is_control)
+    )

@@ -1,0 +1,1 @@
+"""Makes and reads the short runs of `staffel bench` and `staffel check`."""

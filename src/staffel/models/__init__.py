@@ -1,0 +1,1 @@
+"""Describes models, optimizers and learning rates without torch."""

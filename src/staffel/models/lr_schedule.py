@@ -1,0 +1,74 @@
+"""The learning rate, as a function of the step. It has no state, so a resume cannot advance it twice."""
+
+import bisect
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+
+from staffel.spec.schema.trainer import Curve, EarlierCurve, Optim
+
+
+def learning_rate(optim: Optim, step: int) -> float:
+    """The rate of update `step`, counted from 1."""
+    return _rate(optim, optim.earlier, step)
+
+
+def steps_at_zero(optim: Optim, steps: range) -> list[range]:
+    """Return the stretches of `steps` whose learning rate is 0, without visiting each step."""
+    turns = {turn for curve in (*optim.earlier, optim) for turn in (curve.rewarm_start, curve.decay_start)}
+    turns |= {curve.until for curve in optim.earlier}
+    starts = sorted({steps.start, *(turn + 1 for turn in turns if turn and turn + 1 in steps)})
+    found: list[range] = []
+    for start, stop in itertools.pairwise([*starts, steps.stop]):
+        # Between two turns, a rate that has reached 0 stays there.
+        first = start + bisect.bisect(range(start, stop), False, key=lambda step: not learning_rate(optim, step))
+        if first < stop:
+            continues = found and found[-1].stop == first
+            found.append(range(found.pop().start if continues else first, stop))
+    return found
+
+
+def decay_start(curve: Curve) -> float:
+    """The last step before the rate falls."""
+    if curve.schedule == "constant":
+        return math.inf
+    if chosen := chosen_decay_start(curve):
+        return chosen
+    if curve.schedule == "wsd":
+        return max(_warm(curve), curve.decay_steps - (curve.cooldown_steps or max(1, curve.decay_steps // 10)))
+    return _warm(curve)
+
+
+def chosen_decay_start(curve: Curve) -> int | None:
+    """Not one that a new warm-up has come after."""
+    return curve.decay_start if (curve.decay_start or 0) > (curve.rewarm_start or 0) else None
+
+
+def _rate(curve: Curve, earlier: Sequence[EarlierCurve], step: int) -> float:
+    if earlier and step <= earlier[-1].until:
+        return _rate(earlier[-1], earlier[:-1], step)
+    if curve.rewarm_start and step <= curve.rewarm_start:
+        return _rate(dataclasses.replace(curve, rewarm_start=None), earlier, step)
+    if step > (start := decay_start(curve)):
+        top = _rate(curve, earlier, int(start)) if chosen_decay_start(curve) else curve.lr
+        done = 1 if step >= curve.decay_steps else (step - start) / (curve.decay_steps - start)
+        return curve.min_lr + _share_left(curve.schedule, done) * (top - curve.min_lr)
+    if step > _warm(curve):
+        return curve.lr
+    if not curve.rewarm_start:
+        return curve.lr * step / curve.warmup_steps
+    low = _rate(curve, earlier, curve.rewarm_start) if curve.rewarm_from is None else curve.rewarm_from
+    return low + (curve.lr - low) * (step - curve.rewarm_start) / (curve.rewarm_steps or 1)
+
+
+def _warm(curve: Curve) -> int:
+    """The last step of the latest warm-up."""
+    return curve.rewarm_start + (curve.rewarm_steps or 1) if curve.rewarm_start else curve.warmup_steps
+
+
+def _share_left(shape: str, done: float) -> float:
+    if shape == "cosine":
+        # The second form is equal, and serves the last of several 1e8 steps, where the first is rounded to 0.
+        return (1 + math.cos(math.pi * done)) / 2 or math.sin(math.pi * (1 - done) / 2) ** 2
+    return 1 - (math.sqrt(done) if shape == "1-sqrt" else done)

@@ -1,0 +1,88 @@
+"""How long a save takes, and how much disk and host memory checkpoints need."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from staffel.models.parameters import stage_trained_parameters, trained_parameters
+from staffel.spec.schema.trainer import Spec
+
+# Weights, their fp32 copy, and Adam's two moments.
+_BYTES_A_PARAMETER = 14
+# Low on purpose: they count only until a save has been measured.
+_NODE_BYTES_PER_SECOND = 250e6
+_MOST_BYTES_PER_SECOND = 2e9
+# Assumed: what agreeing on a save takes for each doubling of the ranks, and how fast each copies its share to the host.
+_AGREEMENT_SECONDS, _COPY_BYTES_PER_SECOND = 0.05, 2e9
+# Assumed: a rank's process on the host, with torch, CUDA's libraries and NCCL's buffers.
+_PROCESS_GIB = {True: 4.0, False: 0.4}
+# The index lists up to three boxes of four tensors for each slice of a bucket. `benchmarks/many_ranks.py` measures
+# what a rank holds for each entry while it loads.
+_ENTRIES_A_SLICE, _ENTRY_BYTES = 12, 2000
+
+
+@dataclass(frozen=True)
+class Room:
+    checkpoint_gb: float
+    disk_gb: float  # At the run's end: all that stay, and one being written.
+    # On the fullest node, with the ranks' processes.
+    save_host_gib: float
+    load_host_gib: float
+
+
+def expected_save_seconds(spec: Spec, saves: Sequence[dict[str, Any]]) -> float:
+    """The slowest of the last `saved` events, or else a cautious guess."""
+    if measured := [save["seconds"] for save in saves]:
+        return max(measured[-3:])
+    rate = min(_NODE_BYTES_PER_SECOND * spec.job.nodes, _MOST_BYTES_PER_SECOND)
+    return 1 + _BYTES_A_PARAMETER * trained_parameters(spec) / rate
+
+
+def expected_blocked_seconds(spec: Spec) -> float:
+    """How long a save holds up the training."""
+    return _AGREEMENT_SECONDS * spec.ranks.bit_length() + _checkpoint_bytes(spec) / spec.ranks / _COPY_BYTES_PER_SECOND
+
+
+def room_for_saves(spec: Spec) -> Room:
+    size, checkpoint, counts = _checkpoint_bytes(spec), spec.checkpoint, stage_trained_parameters(spec)
+    permanent = spec.train.steps // checkpoint.keep_every if checkpoint.keep_every else 0
+    disk = (checkpoint.keep_last + permanent + 1) * size
+    # A save copies a rank's own slice to the host. A load reads its slice in small blocks, but needs the whole index.
+    own_slice = _bytes_a_parameter(spec) * max(counts) / spec.optimizer_shards
+    save_gib, load_gib = (
+        spec.job.ranks_per_node * (_PROCESS_GIB[spec.on_gpus] + each / 2**30) for each in (own_slice, index_bytes(spec))
+    )
+    return Room(size / 1e9, disk / 1e9, save_gib, load_gib)
+
+
+def host_memory_fault(spec: Spec) -> str | None:
+    """Say why a node's memory is too small to save or to load a checkpoint, if it is."""
+    if not (available_gib := spec.site.node.memory_gib):
+        return None
+    room = room_for_saves(spec)
+    needed_gib, action = max((room.save_host_gib, "save"), (room.load_host_gib, "load"))
+    if needed_gib <= available_gib:
+        return None
+    return (
+        f"To {action} a checkpoint, a node needs {needed_gib:.0f} GiB of host memory by the plan, and "
+        f"site.node.memory_gib is {available_gib:.0f}. Use more nodes, or fewer ranks a node."
+    )
+
+
+def index_bytes(spec: Spec) -> int:
+    """The memory that a checkpoint's index takes in each rank that loads it, if this layout has written it."""
+    parallel, first_stage = spec.parallel, stage_trained_parameters(spec)[0]
+    # Each chunk of the model has one bucket. The first has more, and the embedding has its own.
+    more = math.ceil(first_stage / parallel.virtual_pipeline / spec.bucket_parameters) if parallel.overlap else 0
+    more = min(more, spec.stage_layers[0]) + 1
+    slices = spec.ranks * parallel.virtual_pipeline + more * spec.ranks // parallel.pipeline
+    return _ENTRY_BYTES * _ENTRIES_A_SLICE * slices
+
+
+def _checkpoint_bytes(spec: Spec) -> int:
+    return _bytes_a_parameter(spec) * trained_parameters(spec)
+
+
+def _bytes_a_parameter(spec: Spec) -> int:
+    return _BYTES_A_PARAMETER + (2 if spec.train.precision == "fp32" else 0)

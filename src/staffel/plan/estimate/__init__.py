@@ -1,0 +1,1 @@
+"""Estimates the memory and the step time of one parallel layout."""

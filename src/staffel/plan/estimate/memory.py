@@ -1,0 +1,135 @@
+"""Each stage's peak of allocated tensors, and what a GPU needs beyond it."""
+
+from dataclasses import dataclass
+
+from staffel.models.parameters import (
+    layer_matrices,
+    layer_parameters,
+    stage_parameters,
+    stage_trained_parameters,
+)
+from staffel.plan.estimate.activations import Footprint, footprint_of
+from staffel.plan.estimate.shapes import frozen_bytes
+from staffel.spec.schema.trainer import Spec
+
+GIB = 2**30
+# Assumed: CUDA's context with the libraries' workspaces, NCCL's buffers for each kind of parallelism, and the share
+# of the tensors' size that the allocator holds in pieces too small to use.
+_CONTEXT_GIB, _GROUP_GIB, _FRAGMENTATION = 0.7, 0.4, 0.05
+
+
+@dataclass(frozen=True)
+class StageMemory:
+    """Bytes on one rank, at the moment of its peak."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    logits: int
+    overhead: int  # Gradients on their way, and buffers of sends and gathers.
+
+    @property
+    def gib(self) -> float:
+        return (self.weights + self.gradients + self.optimizer + self.activations + self.logits + self.overhead) / GIB
+
+
+def stage_memory(spec: Spec) -> list[StageMemory]:
+    footprint, counts = footprint_of(spec), stage_parameters(spec)
+    return [_peak(spec, footprint, stage, counts[stage]) for stage in range(len(counts))]
+
+
+def peak_gib(spec: Spec, footprint: Footprint) -> float:
+    """The fullest stage's. Of two inner stages with the same layers, the earlier holds more."""
+    counts, last = stage_parameters(spec), spec.parallel.pipeline - 1
+    stages = {0, last, *(counts.index(count, 1) for count in set(counts[1:-1]))}
+    return max(_peak(spec, footprint, stage, counts[stage]).gib for stage in stages)
+
+
+def may_fit(spec: Spec, footprint: Footprint, stages: int, most_gib: float) -> bool:
+    """Whether any split and interleaving of so many stages can fit. It spares a search from trying each of them.
+
+    For each of its layers, a stage holds at least the trained state and the activations of a plain pipeline.
+    """
+    parallel = spec.parallel
+    shards = spec.ranks // (parallel.tensor * stages)
+    micro_batches = spec.train.global_batch * parallel.context // (shards * spec.train.micro_batch)
+    trained = 0 if spec.lora.rank else layer_parameters(spec.model, spec.megatron, parallel.tensor)
+    state = trained * (6 + 8 / shards)
+    in_flight = (min(later + 1, micro_batches) for later in range(stages))
+    return sum(most_gib * GIB / (state + count * footprint.layer) for count in in_flight) >= spec.model.layers
+
+
+def needed_gib(spec: Spec, tensors_gib: float) -> float:
+    parallel = spec.parallel
+    groups = sum(size > 1 for size in (parallel.tensor, parallel.pipeline, parallel.context, spec.data_parallel))
+    return tensors_gib * (1 + _FRAGMENTATION) + _CONTEXT_GIB + groups * _GROUP_GIB
+
+
+def _state(spec: Spec, stage: int, count: int) -> tuple[int, int, int]:
+    """Weights, gradients and optimizer, for a stage with `count` parameters besides any adapters."""
+    if not spec.lora.rank:
+        return _trained_state(spec, count)
+    weights, gradients, optimizer = _trained_state(spec, stage_trained_parameters(spec)[stage])
+    matrices = layer_matrices(spec.model, spec.megatron, 1)
+    # Embeddings, norms and biases are never quantised.
+    rest = count - spec.stage_layers[stage] * sum(inputs * outputs for inputs, outputs in matrices)
+    weights += rest * (4 if spec.train.precision == "fp32" else 2)
+    return weights + spec.stage_layers[stage] * sum(frozen_bytes(spec, *it) for it in matrices), gradients, optimizer
+
+
+def _trained_state(spec: Spec, count: int) -> tuple[int, int, int]:
+    """In fp32, the optimizer needs no copy of the weights."""
+    shards = spec.optimizer_shards
+    if spec.train.precision == "fp32":
+        return 4 * count, 4 * count, 8 * count // shards
+    return 2 * count, 4 * count, 12 * count // shards
+
+
+def _peak(spec: Spec, footprint: Footprint, stage: int, count: int) -> StageMemory:
+    weights, gradients, optimizer = _state(spec, stage, count)
+    activations, logits, overhead = max(_moments(spec, footprint, stage), key=sum)
+    # While megatron fills a chunk's buffers, its weights are there twice.
+    twice = weights if spec.parallel.virtual_pipeline == 1 and not spec.lora.rank else 0
+    if twice > optimizer + activations + logits + overhead:
+        return StageMemory(weights, gradients, 0, 0, 0, twice)
+    if spec.train.precision == "fp8":
+        # Transformer Engine keeps each layer's matrices in fp8 too, in both orientations.
+        weights += 2 * spec.stage_layers[stage] * layer_parameters(spec.model, spec.megatron, spec.parallel.tensor)
+    return StageMemory(weights, gradients, optimizer, activations, logits, overhead)
+
+
+def _moments(spec: Spec, footprint: Footprint, stage: int) -> list[tuple[int, int, int]]:
+    """Activations, logits and overhead at each moment of a step that can be its peak."""
+    parallel, flying = spec.parallel, _in_flight(spec, stage)
+    chunk = spec.stage_layers[stage] // parallel.virtual_pipeline * footprint.layer
+    always, backward = _boundaries(spec, stage, flying)
+    held, buffers = flying * chunk, footprint.gather_buffer + always * footprint.boundary
+    # On a single stage, the output layer's gradient waits for that of the embedding which it is tied to.
+    waiting = footprint.output_gradient if spec.model.tied and parallel.pipeline == 1 else 0
+    moments = [(held, 0, buffers + backward * footprint.boundary + footprint.layer_backward + waiting)]
+    if stage == parallel.pipeline - 1:
+        moments.append((held + footprint.boundary, footprint.logits, buffers))
+    return moments
+
+
+def _in_flight(spec: Spec, stage: int) -> int:
+    """The most forward passes through a chunk that await their backward pass, in megatron's schedules."""
+    stages, chunks = spec.parallel.pipeline, spec.parallel.virtual_pipeline
+    later = stages - 1 - stage
+    warm_up = later if chunks == 1 else 2 * later + (chunks - 1) * stages
+    return min(warm_up + 1, spec.micro_batches * chunks)
+
+
+def _boundaries(spec: Spec, stage: int, flying: int) -> tuple[int, int]:
+    """The tensors between layers that the schedule holds and no layer keeps: always, and more in a backward pass."""
+    parallel = spec.parallel
+    recomputed = parallel.recompute == "full"
+    if parallel.virtual_pipeline == 1:
+        return 1 + (stage > 0 and spec.micro_batches > flying), recomputed
+    # Overlapped sends keep their outputs. Once forward and backward passes alternate, each chunk keeps a gradient.
+    alternates = spec.micro_batches > parallel.pipeline
+    always = 1 + flying * parallel.overlap + parallel.virtual_pipeline * alternates
+    # The last stage receives gradients before their turn.
+    early = 2 * (alternates + parallel.overlap) if stage == parallel.pipeline - 1 else 0
+    return always, recomputed + early

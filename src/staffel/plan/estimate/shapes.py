@@ -1,0 +1,60 @@
+"""The sizes that one rank meets in one micro-batch, which both memory and time follow from."""
+
+from dataclasses import dataclass
+
+from staffel.models.parameters import layer_matrices
+from staffel.spec.schema.lora import NF4_BLOCK
+from staffel.spec.schema.trainer import Spec
+
+# Each chunk reads and writes the output layer's whole gradient, so they must not be small.
+_CHUNK_BYTES = 1 << 30
+# Without torch.compile, its logits are widened to fp32 this many at a time.
+BLOCK_NUMBERS = 1 << 24
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """Counts of numbers, except where a name says otherwise."""
+
+    number_bytes: int
+    tokens: int
+    matrices: list[tuple[int, int]]
+    hidden: int  # What enters a matrix, or a collective between tensor ranks.
+    residual: int  # What passes from layer to layer. Sequence parallelism splits it.
+    queries: int
+    keys: int
+    ffn: int
+    scores: int  # 0 where attention is fused, and never stores them.
+    logits: int
+    has_engine: bool
+
+
+def loss_chunks(logit_bytes: int) -> int:
+    return max(2, -(-logit_bytes // _CHUNK_BYTES))
+
+
+def frozen_bytes(spec: Spec, inputs: int, outputs: int) -> int:
+    """Of a matrix under an adapter. Each scale takes four bytes."""
+    plain = (4 if spec.train.precision == "fp32" else 2) * inputs
+    return outputs * {"16bit": plain, "8bit": inputs + 4, "4bit": inputs // 2 + 4 * inputs // NF4_BLOCK}[spec.lora.base]
+
+
+def shapes_of(spec: Spec) -> Shapes:
+    model, tensor = spec.model, spec.parallel.tensor
+    tokens = spec.train.micro_batch * model.seq // spec.parallel.context
+    # Whether the ranks will find Transformer Engine cannot be known here. NVIDIA's images have it.
+    has_engine = spec.prefers_engine
+    is_unfused = has_engine and spec.megatron.get("attention_backend") == "unfused"
+    return Shapes(
+        number_bytes=4 if spec.train.precision == "fp32" else 2,
+        tokens=tokens,
+        matrices=layer_matrices(model, spec.megatron, tensor),
+        hidden=tokens * model.hidden,
+        residual=tokens * model.hidden // (tensor if spec.sequence_parallel else 1),
+        queries=tokens * model.heads * model.head_dim // tensor,
+        keys=tokens * model.query_groups * model.head_dim // tensor,
+        ffn=tokens * model.ffn // tensor,
+        scores=tokens * model.seq * model.heads // tensor if is_unfused else 0,
+        logits=tokens * model.padded_vocab // tensor,
+        has_engine=has_engine,
+    )

@@ -1,0 +1,1 @@
+"""Searches the parallel layouts for those that fit and are fast."""

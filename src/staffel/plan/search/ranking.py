@@ -1,0 +1,184 @@
+"""Ranks the layouts that fit, and finds how many GPUs a spec needs."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from staffel.errors import InputError
+from staffel.models.parameters import step_flops, trained_parameters
+from staffel.plan.checkpoint_cost import host_memory_fault
+from staffel.plan.estimate.activations import Footprint, footprint_of
+from staffel.plan.estimate.hardware import Machine, machine_of
+from staffel.plan.estimate.layer_time import Costs, costs_of
+from staffel.plan.estimate.memory import GIB, may_fit, needed_gib, peak_gib
+from staffel.plan.estimate.step_time import least_step_seconds, step_time
+from staffel.plan.failures import DAY, Delays
+from staffel.plan.forecast import Plan, plan_on
+from staffel.plan.search.layouts import interleavings, pipelines, shardings
+from staffel.plan.search.validity import admitted, lacks_engine, layout_faults, with_job, with_kernels
+from staffel.spec import batch_ramp
+from staffel.spec.schema.trainer import Spec
+
+MOST_GPUS = 16384
+# Of tensor, context, pipeline and micro-batch size, on one number of GPUs.
+MOST_COMBINATIONS = 30_000
+# Those that one question works out, on all the numbers of GPUs that it tries.
+MOST_LAYOUTS = 40_000
+
+
+class TooManyLayoutsError(InputError):
+    """A search would take more than its bound."""
+
+    @classmethod
+    def beyond(cls, bound: str) -> "TooManyLayoutsError":
+        return cls(
+            f"The search for layouts would try more than {bound}. "
+            "Choose model.layers, train.global_batch or job.nodes with fewer divisors, or set the layout yourself."
+        )
+
+
+@dataclass
+class Effort:
+    """Counts the layouts of one question before they are worked out, so that a refusal is quick."""
+
+    layouts: int = 0
+
+    def add(self, layouts: int) -> None:
+        self.layouts += layouts
+        if self.layouts > MOST_LAYOUTS:
+            raise TooManyLayoutsError.beyond(f"{MOST_LAYOUTS:,} layouts")
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """A sharding and a recomputation, with the numbers of stages at which they may fit."""
+
+    spec: Spec
+    footprint: Footprint
+    costs: Costs
+    depths: list[int]
+
+    @property
+    def layouts(self) -> int:
+        return sum(len(interleavings(self.spec, stages)) for stages in self.depths)
+
+    @property
+    def least_seconds(self) -> float:
+        return least_step_seconds(self.spec, self.costs)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    spec: Spec
+    step_seconds: float
+    needed_gib: float
+
+
+def search(
+    spec: Spec, machine: Machine, most_gib: float | None = None, effort: Effort | None = None
+) -> list[Candidate]:
+    """The valid layouts on the spec's ranks that fit the GPU, or `most_gib` of it, and whose checkpoints fit the host.
+
+    The fastest is first. Raises TooManyLayoutsError, as do all the searches.
+    """
+    most_gib = most_gib or machine.gpu.memory_gib
+    choices = list(_choices(spec, machine, most_gib))
+    (effort or Effort()).add(sum(choice.layouts for choice in choices))
+    return sorted((each for choice in choices for each in _candidates(choice, machine, most_gib)), key=_rank)
+
+
+def any_valid_layout(spec: Spec, machine: Machine) -> Spec | None:
+    """Return the spec in a layout that `submit`'s rules allow on its ranks, whether or not that fits."""
+    layouts = (
+        layout
+        for choice in _choices(spec, machine, math.inf)
+        for stages in choice.depths
+        for layout in pipelines(choice.spec, stages, choice.costs)
+    )
+    return next((each for each in itertools.islice(layouts, MOST_LAYOUTS) if not layout_faults(each)), None)
+
+
+def least_that_fits(spec: Spec) -> Plan | None:
+    """The fastest layout on the fewest GPUs that the site takes."""
+    return next(_best_of_each_size(spec, 1), None)
+
+
+def least_for_deadline(spec: Spec, machine: Machine, days: float, delays: Delays) -> Plan | None:
+    """The fastest layout on the fewest GPUs that are expected to end in time, with the same global batch."""
+    whole_batches = batch_ramp.samples_in(spec, 0, spec.train.steps) / spec.train.global_batch
+    at_best = machine.matmul_seconds(step_flops(spec), spec.train.precision) * whole_batches / spec.site.speed
+    plans = _best_of_each_size(spec, at_best / (days * DAY), days * DAY / whole_batches)
+    return next((plan for plan in plans if plan.expected(delays).days <= days), None)
+
+
+def resized(spec: Spec, least_gpus: float) -> Iterator[Spec]:
+    """Parts of a node, and then node counts up to an eighth apart, among which are those that batches divide by."""
+    per_node = spec.job.ranks_per_node
+    counts = sorted({digits << shift for digits in range(1, 16) for shift in range(MOST_GPUS.bit_length())})
+    for nodes, ranks in [*((1, ranks) for ranks in range(1, per_node)), *((nodes, per_node) for nodes in counts)]:
+        if least_gpus <= nodes * ranks <= MOST_GPUS:
+            yield with_job(spec, nodes=nodes, ranks_per_node=ranks)
+
+
+def _best_of_each_size(spec: Spec, least_gpus: float, most_seconds: float = math.inf) -> Iterator[Plan]:
+    effort = Effort()
+    for sized in filter(None, (admitted(each, spec) for each in resized(spec, least_gpus))):
+        if (machine := machine_of(sized)) and (best := _fastest(sized, machine, most_seconds, effort)):
+            yield plan_on(best.spec, machine)
+
+
+def _fastest(spec: Spec, machine: Machine, most_seconds: float, effort: Effort) -> Candidate | None:
+    """Return the first that `search` would, without working out layouts that cannot beat it or `most_seconds`."""
+    best, most_gib = None, machine.gpu.memory_gib
+    for choice in sorted(_choices(spec, machine, most_gib), key=lambda each: each.least_seconds):
+        if choice.least_seconds > min(most_seconds, best.step_seconds if best else math.inf):
+            break
+        effort.add(choice.layouts)
+        best = min(filter(None, [best, *_candidates(choice, machine, most_gib)]), key=_rank, default=None)
+    return best
+
+
+def _rank(candidate: Candidate) -> tuple[float, float]:
+    return candidate.step_seconds, candidate.needed_gib
+
+
+def _choices(spec: Spec, machine: Machine, most_gib: float) -> Iterator[_Choice]:
+    # Weights, gradients and optimizer take at least 16 bytes a parameter, however they are spread.
+    if 16 * trained_parameters(spec) > spec.ranks * most_gib * GIB:
+        return
+    for sharded, depths in _bounded_shardings(spec):
+        for recompute in ("none", "selective", "full"):
+            base = dataclasses.replace(sharded, parallel=dataclasses.replace(sharded.parallel, recompute=recompute))
+            footprint = footprint_of(base)
+            # No pipeline can split one layer, or the logits.
+            if max(footprint.logits, footprint.layer + footprint.layer_backward) > most_gib * GIB:
+                continue
+            if fitting := [stages for stages in depths if may_fit(base, footprint, stages, most_gib)]:
+                yield _Choice(base, footprint, costs_of(base, machine), fitting)
+
+
+def _bounded_shardings(spec: Spec) -> list[tuple[Spec, list[int]]]:
+    found, combinations = [], 0
+    for sharded, depths in shardings(spec):
+        found.append((sharded, depths))
+        combinations += len(depths)
+        if combinations > MOST_COMBINATIONS:
+            raise TooManyLayoutsError.beyond(f"{MOST_COMBINATIONS:,} combinations of sizes")
+    return found
+
+
+def _candidates(choice: _Choice, machine: Machine, most_gib: float) -> Iterator[Candidate]:
+    # Where the ranks are known to lack Transformer Engine, `submit` holds the torch kernels against the GPU.
+    without_engine = footprint_of(with_kernels(choice.spec, "torch")) if lacks_engine(choice.spec) else None
+    for layout in (each for stages in choice.depths for each in pipelines(choice.spec, stages, choice.costs)):
+        needed = _needed_gib(layout, choice.footprint)
+        if needed > most_gib or host_memory_fault(layout) or layout_faults(layout):
+            continue
+        if not without_engine or _needed_gib(with_kernels(layout, "torch"), without_engine) <= most_gib:
+            yield Candidate(layout, step_time(layout, machine, choice.costs).seconds, needed)
+
+
+def _needed_gib(layout: Spec, footprint: Footprint) -> float:
+    return needed_gib(layout, peak_gib(layout, footprint))

@@ -1,0 +1,1 @@
+"""Finds the problems that `staffel status --check` reports."""

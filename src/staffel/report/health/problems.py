@@ -1,0 +1,111 @@
+"""Whether a run needs a person. Silence is not health: a run that is gone says nothing either."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from staffel.errors import NoAnswerError, StaffelError
+from staffel.report.health import changed_data, stalls, storage_risks
+from staffel.report.run_state import ACTIVE, has_broken, standing
+from staffel.report.status.run_status import Status
+from staffel.report.status.times import date
+from staffel.run.directory import Attempt, Run, Submission
+from staffel.supervise.job.history import Event
+from staffel.supervise.job.job_chain import Relay
+
+Kind = Literal["stall", "chain", "controller", "checkpoint", "data", "archive", "disk", "purge", "unreadable"]
+# How long a run that has ended still counts among "all runs".
+_CONCERN_SECONDS = 7 * 86400
+
+
+@dataclass(frozen=True)
+class Trouble:
+    kind: Kind
+    detail: str
+
+
+def troubles_of(run: Run, status: Status, *, is_named: bool, now: float | None = None) -> list[Trouble]:
+    """The most urgent first. A run that was asked for by name is never too old."""
+    now = time.time() if now is None else now
+    if (submission := run.last_submission()) is None:
+        return []
+    events = run.events.read()
+    is_alive = status.state in ACTIVE or (status.state == "unknown" and submission.spec().on_slurm)
+    last_sign = max(events[-1]["time"] if events else 0.0, status.last_step_time or 0.0)
+    if not (is_alive or is_named) and now - last_sign > _CONCERN_SECONDS:
+        return []
+    found = _findings(submission, status, events, now, is_named=is_named)
+    return [Trouble(kind, detail) for kind, detail in found if detail]
+
+
+def troubles_of_remains(run: Run) -> list[Trouble]:
+    """Of a run whose `run.json` is gone. That is its oldest file, so a purge takes it first."""
+    events = run.events.read()
+    if not events or (time.time() - events[-1]["time"] > _CONCERN_SECONDS and not _may_be_alive(run, events)):
+        return []
+    way_out = "`submit` brings it back from checkpoint.archive. Without one, copy run.json from another run."
+    return [Trouble("purge", f"Its run.json is gone, and other files may be. {way_out}")]
+
+
+def _may_be_alive(run: Run, events: Sequence[Event]) -> bool:
+    try:
+        return standing(run.submitted()).state in (*ACTIVE, "unknown")
+    except (StaffelError, OSError):
+        return [event["event"] for event in events if event["event"] in ("submitted", "ended")][-1:] != ["ended"]
+
+
+def _findings(
+    submission: Submission, status: Status, events: Sequence[Event], now: float, *, is_named: bool
+) -> Iterator[tuple[Kind, str | None]]:
+    on_slurm, is_active = submission.spec().on_slurm, status.state in (*ACTIVE, "unknown")
+    if status.state == "unknown" and on_slurm:
+        yield "controller", _silence(submission)
+    # On another machine, a local run can be judged by its pace alone.
+    if status.state == "running" or (status.state == "unknown" and not on_slurm):
+        yield "stall", stalls.stall(submission, status, events, now)
+    if is_active:
+        yield "stall", stalls.fruitless(submission, status)
+    if not submission.run.stop_file.exists():
+        yield "chain", (_stuck_job(status) or _no_successor(submission, status)) if is_active else _break(status)
+    if is_active:
+        yield "checkpoint", status.checkpoint_fault
+        yield from (("disk", detail) for detail in storage_risks.lack_of_room(submission, status, events))
+    yield "archive", storage_risks.archive_lag(submission, status, events, now)
+    if is_active or (is_named and status.archive_step != status.checkpoint_step):
+        yield "purge", storage_risks.purge(submission, now, is_active=is_active)
+    if is_active:
+        yield "data", changed_data.changed_data(submission)
+
+
+def _silence(submission: Submission) -> str | None:
+    try:
+        Relay(submission).jobs()
+    except NoAnswerError as error:
+        return str(error)
+    return None
+
+
+def _break(status: Status) -> str | None:
+    if not has_broken(status.state, status.cause, status.detail):
+        return None
+    return f"It has {status.state} at step {status.step:,} of {status.steps:,} ({status.cause}). {status.detail or ''}"
+
+
+def _stuck_job(status: Status) -> str | None:
+    stuck = next((wait for wait in status.waiting if wait.is_stuck), None)
+    return f"Job {stuck.job_id} will not start ({stuck.reason}): {stuck.meaning}." if stuck else None
+
+
+def _no_successor(submission: Submission, status: Status) -> str | None:
+    if status.phase != "training" or not status.job_id or status.successors or not status.finish_time:
+        return None
+    if status.finish_time <= (deadline := Attempt(submission, status.attempt).deadline()):
+        return None
+    # Some sites show people only their own jobs.
+    if not Relay(submission).jobs():
+        return None
+    return (
+        f"No successor waits behind job {status.job_id}, which ends on {date(deadline)}, "
+        f"and the run needs until {date(status.finish_time)}."
+    )

@@ -1,0 +1,122 @@
+"""Whether a run's files are safe: the archive's lag, room for the next saves, and the purge."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from staffel.plan.checkpoint_cost import room_for_saves
+from staffel.report.status.run_status import Status
+from staffel.report.status.times import date, span
+from staffel.run.checkpoints import committed
+from staffel.run.checkpoints.manifest import NAME
+from staffel.run.directory import Submission
+from staffel.spec.notation import format_bytes, parse_seconds
+from staffel.spec.schema.trainer import Spec
+from staffel.storage.staging import Staging
+from staffel.storage.token_header import SUFFIXES
+from staffel.supervise.job.history import Event
+
+_DAY_SECONDS = 86400
+_LEAST_COPY_SECONDS = 3600
+_NOTICE_DAYS = 7
+
+
+def archive_lag(submission: Submission, status: Status, events: Sequence[Event], now: float) -> str | None:
+    """A checkpoint is due within `archive_every`, and its copy gets as long again."""
+    checkpoint = submission.spec().checkpoint
+    saved = {(it["step"], it["attempt"]): it["time"] for it in events if it["event"] == "saved"}
+    newer = [save for save in saved if (status.archive_step or 0) < save[0] <= (status.checkpoint_step or 0)]
+    if not checkpoint.archive or not (oldest := next(committed.not_abandoned(newer, events), None)):
+        return None
+    since, every = max(saved[oldest], _archived_since(submission, events)), parse_seconds(checkpoint.archive_every)
+    if now - since <= every + max(every, _LEAST_COPY_SECONDS):
+        return None
+    has = f"step {status.archive_step:,}" if status.archive_step else "nothing"
+    return (
+        f"The archive has {has}, and the run step {status.checkpoint_step:,}: it lags by {span(now - since)}. "
+        "`staffel sync` copies it."
+    )
+
+
+def lack_of_room(submission: Submission, status: Status, events: Sequence[Event]) -> Iterator[str]:
+    spec, run = submission.spec(), submission.run
+    sizes = [event["bytes"] for event in events if event["event"] == "saved"]
+    size = max(sizes[-10:], default=0) or room_for_saves(spec).checkpoint_gb * 1e9
+    newest = committed.newest(run)
+    files = len(newest.manifest.files) + 2 if newest else 2 * spec.ranks
+    lasting = _permanent_within_a_day(spec, status)
+    # A save is written before the oldest goes, and a stop writes both forms.
+    saves = 2 + max(0, spec.checkpoint.keep_last - len(committed.directories(run))) + lasting
+    # Each start opens a log for each rank.
+    yield from _lack(run.path, "the next saves", saves * size, saves * files + 2 * spec.ranks)
+    if spec.checkpoint.archive:
+        copies = 1 + lasting
+        yield from _lack(Path(spec.checkpoint.archive), "the archive's next copies", copies * size, copies * files)
+
+
+def purge(submission: Submission, now: float, *, is_active: bool) -> str | None:
+    """Of the files that a resume needs, the first to go. Age counts from the last change, the strictest rule."""
+    site, dates = submission.spec().site, []
+    if not any(system.purge_days for system in site.file_systems.values()):
+        return None
+    for what, path in _needed(submission, is_active=is_active):
+        if (system := site.file_system(path)) and system.purge_days:
+            try:
+                due = path.stat().st_mtime + system.purge_days * _DAY_SECONDS
+            except FileNotFoundError:
+                if is_active and what != "the checkpoint":
+                    return f"{path} is gone, and a resume needs it. {system.path} keeps files {system.purge_days} days."
+                continue
+            if due - now < min(_NOTICE_DAYS, system.purge_days / 3) * _DAY_SECONDS and (is_active or due > now):
+                dates.append((due, what, path, system))
+    if not dates:
+        return None
+    due, what, path, system = min(dates, key=lambda each: each[0])
+    when = f"in {span(due - now)}, on {date(due)}" if due > now else f"at any time since {date(due)}"
+    return f"{system.path} may purge {what} {when}: {path} is the oldest file. {system.note}".strip()
+
+
+def _archived_since(submission: Submission, events: Sequence[Event]) -> float:
+    """An archive that a change has added or moved cannot have lagged before."""
+    if committed.copies_in(committed.archive_path(submission.spec()), events):
+        return 0.0
+    return max((event["time"] for event in submission.events() if event["event"] == "submitted"), default=0.0)
+
+
+def _permanent_within_a_day(spec: Spec, status: Status) -> int:
+    if not (every := spec.checkpoint.keep_every) or not status.tokens_per_second:
+        return 0
+    reached = min(status.steps, status.step + int(_DAY_SECONDS * status.tokens_per_second / spec.tokens_per_step))
+    return max(0, reached // every - status.step // every)
+
+
+def _lack(path: Path, purpose: str, needed_bytes: float, needed_files: int) -> Iterator[str]:
+    with suppress(OSError):
+        disk = os.statvfs(next(each for each in (path, *path.parents) if each.exists()))
+        if disk.f_blocks and (free := disk.f_bavail * disk.f_frsize) < needed_bytes:
+            yield f"{path} has {format_bytes(free)} free, and {purpose} need {format_bytes(needed_bytes)}."
+        # Some file systems make inodes as they go, and report none.
+        if disk.f_files and disk.f_favail < needed_files:
+            yield f"{path} has {disk.f_favail:,} inodes free, and {purpose} need {needed_files:,}."
+
+
+def _needed(submission: Submission, *, is_active: bool) -> Iterator[tuple[str, Path]]:
+    """Of a run that has ended, only its result."""
+    if newest := committed.newest(submission.run):
+        yield from (("the checkpoint", newest.path / name) for name in (NAME, *list(newest.manifest.files)[:1]))
+    if not is_active:
+        return
+    # The code is frozen with the script, and `run.json` is written once for the whole run.
+    yield from (("the run's own files", path) for path in (submission.script, *submission.run.path.glob("run.json")))
+    if (image := submission.spec().container.image) and "://" not in image:
+        yield "the image", Path(image)
+    yield from (("the data", Path(prefix + suffix)) for prefix in _data(submission) for suffix in SUFFIXES)
+
+
+def _data(submission: Submission) -> list[str]:
+    """A job copies staged files again by itself, where it can reach their source."""
+    if staging := Staging.of(submission):
+        has_source = {file: not file.is_hidden and Path(f"{file.source}.bin").exists() for file in staging.files}
+        return [file.source if has_source[file] else staging.shared(file) for file in staging.files]
+    return [shard["file"]["prefix"] for each in submission.read("data") for shard in each["shards"]]

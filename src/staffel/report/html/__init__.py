@@ -1,0 +1,1 @@
+"""Renders the HTML page of `staffel report`."""

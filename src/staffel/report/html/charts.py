@@ -1,0 +1,107 @@
+"""The curves of one run or several, as plotly.js takes them."""
+
+import html
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from staffel.report.html.content import Story
+from staffel.report.html.downsampling import Curve, Numbers
+
+Trace = dict[str, Any]
+COLOURS = ("#2563c9", "#e8710a", "#1a9c74", "#c93a7a", "#7c54c4", "#0e9bb5", "#9a7b12", "#d6404e", "#5f6b7c", "#6aa32a")
+# For all curves together. A bucket is up to three points, of about 30 bytes each.
+_BUCKETS = 30_000
+_MOST_MARKERS, _MANY_POINTS = 20, 300
+BLEND = "Weighted mean"
+
+
+@dataclass(frozen=True)
+class _Panel:
+    field: str
+    title: str
+    ticks: str = ""  # d3's notation.
+    is_from_zero: bool = False
+    is_noisy: bool = True
+
+
+_PANELS = (
+    _Panel("loss", "Training loss"),
+    _Panel("validation_loss", "Validation loss", is_noisy=False),
+    _Panel("grad_norm", "Gradient norm"),
+    _Panel("lr", "Learning rate", ".2~e", is_from_zero=True, is_noisy=False),
+    _Panel("tokens_per_second", "Tokens a second", "~s", is_from_zero=True),
+    _Panel("mfu", "MFU", ".0%", is_from_zero=True),
+    _Panel("peak_memory_gib", "Peak memory of a rank, GiB", is_from_zero=True, is_noisy=False),
+    _Panel("joules_per_token", "GPU energy, joules a token", is_from_zero=True),
+)
+
+
+def as_text(text: str) -> str:
+    """plotly reads tags and entities in every name and hover."""
+    return html.escape(text, quote=False)
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def curve_charts(stories: Sequence[Story], labels: Sequence[str]) -> tuple[list[dict[str, Any]], list[str]]:
+    """The charts, and the titles of those for which no run has a value."""
+    curves = [each for it in stories for each in (*it.digest.curves.values(), *it.digest.set_curves.values())]
+    filled = [curve for curve in curves if curve.last is not None]
+    for curve in filled:
+        curve.thin(_BUCKETS // len(filled))
+    charts = [_chart(panel, stories, labels) for panel in _PANELS]
+    return [it for it in charts if it["data"]], [it["title"] for it in charts if not it["data"]]
+
+
+def _chart(panel: _Panel, stories: Sequence[Story], labels: Sequence[str]) -> dict[str, Any]:
+    is_validation, is_alone = panel.field == "validation_loss", len(stories) == 1
+    data: list[Trace] = []
+    for index, (story, label) in enumerate(zip(stories, labels, strict=True)):
+        curve, own = story.digest.curves[panel.field], {"name": as_text(label), "meta": {"run": index}}
+        if not is_validation:
+            data += _traces(curve, own | ({"name": ""} if is_alone else {}), colour(index), panel.is_noisy)
+            continue
+        sets = sorted(story.digest.set_curves.items())
+        # The mean of one set is that set.
+        shown = sets if is_alone and len(sets) == 1 else [*sets, (None, curve)]
+        for place, (name, each) in enumerate(shown):
+            of_set = {"name": as_text(name or BLEND) if is_alone else own["name"], "meta": {"run": index, "set": name}}
+            shade = colour(index) if not is_alone else "#22272e" if name is None else colour(place)
+            data += _traces(each, of_set, shade, is_noisy=False)
+    names = sorted({name for story in stories for name in story.digest.set_curves}) if is_validation else []
+    return {
+        "id": panel.field,
+        "title": panel.title,
+        "data": data,
+        "sets": names,
+        "layout": {
+            "yaxis": {"tickformat": panel.ticks, "rangemode": "tozero" if panel.is_from_zero else "normal"},
+            "showlegend": is_validation and is_alone and len(names) < len(COLOURS),
+        },
+    }
+
+
+def _traces(curve: Curve, identity: Trace, shade: str, is_noisy: bool) -> Iterator[Trace]:
+    """A thinned curve's extremes alone would be a solid band, so they lie pale behind its means."""
+    if curve.last is None:
+        return
+    has_band = curve.is_thinned and is_noisy
+    mode = "lines+markers" if len(curve.extremes) <= (1 if is_noisy else _MOST_MARKERS) else "lines"
+    line = {"color": shade, "width": 1 if is_noisy and len(curve.extremes) > _MANY_POINTS else 1.6, "simplify": False}
+    yield identity | _points(curve.extremes) | {"mode": mode, "line": line, "opacity": 0.42 if has_band else 1}
+    if has_band:
+        yield identity | _points(curve.means) | {"mode": "lines", "line": line | {"width": 1.6}, "hoverinfo": "skip"}
+
+
+def _points(points: Numbers) -> Trace:
+    """`customdata` holds the other x axis."""
+    steps, tokens, values = points.T.tolist()
+    return {
+        "x": [round(step) for step in steps],
+        "customdata": [round(count) if math.isfinite(count) else None for count in tokens],
+        "y": [float(f"{value:.5g}") for value in values],
+    }

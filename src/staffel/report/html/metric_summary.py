@@ -1,0 +1,130 @@
+"""All that the report needs of `metrics.jsonl`, in one pass, and in memory that does not grow with the steps.
+
+The file is read from its end. A line then counts exactly if its step is lower than that of every line read so far.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from staffel.report.html.downsampling import Curve, Numbers
+from staffel.run.journal import Journal
+
+Line = dict[str, Any]
+Columns = dict[str, NDArray[Any]]
+_BLOCK_BYTES = 1 << 22
+_CURVES = ("loss", "validation_loss", "grad_norm", "lr", "tokens_per_second", "mfu", "peak_memory_gib")
+_FIELDS = (*_CURVES, "step", "attempt", "tokens", "time", "step_seconds", "between_seconds", "energy_joules")
+
+
+@dataclass
+class Steps:
+    """One attempt's lines. Times are when a line was written."""
+
+    count: int = 0
+    repeated: int = 0  # Done again by a later attempt, or abandoned.
+    first_step: int = 0
+    last_step: int = 0
+    first_time: float = math.inf
+    last_time: float = -math.inf
+    first_seconds: float = 0.0
+    kept_seconds: float = 0.0
+    repeated_seconds: float = 0.0
+    validation_seconds: float = 0.0
+    pause_seconds: float = 0.0  # Between steps, without validation.
+    times_of_saved: dict[int, float] = field(default_factory=dict)
+
+
+class Digest:
+    def __init__(self, path: Path, saved_steps: Collection[int] = ()) -> None:
+        self.curves: dict[str, Curve] = defaultdict(Curve)
+        self.set_curves: dict[str, Curve] = defaultdict(Curve)  # Validation losses.
+        self.attempts: dict[int, Steps] = defaultdict(Steps)
+        self.joules = 0.0
+        self.step = 0
+        self.tokens = 0.0
+        self._saved_steps, self._lowest_step = list(saved_steps), math.inf
+        held: list[Line] = []
+        for block in Journal(path).blocks_from_end(_BLOCK_BYTES):
+            # A line is judged beside the one before it, so each block's first waits for the next block.
+            lines = block + held
+            self._add(lines)
+            held = lines[:1]
+        self._add([{}, *held])
+
+    def _add(self, lines: Sequence[Line]) -> None:
+        if len(lines) < 2:
+            return
+        whole: Columns = {name: _numbers([line.get(name) for line in lines]) for name in _FIELDS}
+        before, now = ({name: column[part] for name, column in whole.items()} for part in (np.s_[:-1], np.s_[1:]))
+        if self._lowest_step == math.inf:
+            self.step, self.tokens = int(now["step"][-1]), float(np.nan_to_num(now["tokens"][-1]))
+        lowest = np.minimum.accumulate([self._lowest_step, *now["step"][::-1]])
+        self._lowest_step, now["is_kept"] = lowest[-1], now["step"] < lowest[-2::-1]
+        now |= _derived(before, now)
+        self.joules += float(np.nansum(now["energy_joules"]))
+        self._add_curves(now, lines[1:])
+        is_timed = np.isfinite(now["time"] + now["attempt"])
+        for number in np.unique(now["attempt"][is_timed]):
+            own = is_timed & (now["attempt"] == number)
+            self._add_steps(self.attempts[int(number)], {name: column[own] for name, column in now.items()})
+
+    def _add_curves(self, now: Columns, lines: Sequence[Line]) -> None:
+        kept = np.flatnonzero(now["is_kept"])
+        for name in (*_CURVES, "joules_per_token"):
+            self.curves[name].add(np.column_stack([now["step"], now["tokens"], now[name]])[kept])
+        by_set = defaultdict(list)
+        for row in kept.tolist():
+            if isinstance(losses := lines[row].get("validation_losses"), dict):
+                for name, loss in losses.items():
+                    by_set[name].append((now["step"][row], now["tokens"][row], _number(loss)))
+        for name, points in by_set.items():
+            self.set_curves[name].add(np.array(points))
+
+    def _add_steps(self, steps: Steps, own: Columns) -> None:
+        seconds, is_kept = np.nan_to_num(own["step_seconds"]), own["is_kept"]
+        if not steps.count:
+            steps.last_step, steps.last_time = int(own["step"][-1]), float(own["time"][-1])
+        steps.first_step, steps.first_time = int(own["step"][0]), float(own["time"][0])
+        steps.first_seconds = float(seconds[0])
+        steps.count += len(seconds)
+        steps.repeated += int((~is_kept).sum())
+        steps.kept_seconds += float(seconds[is_kept].sum())
+        steps.repeated_seconds += float(seconds[~is_kept].sum())
+        steps.validation_seconds += float(np.nansum(own["validation_seconds"]))
+        steps.pause_seconds += float(np.nansum(own["pause_seconds"]))
+        saved = np.isin(own["step"], self._saved_steps)
+        steps.times_of_saved |= zip(own["step"][saved].astype(int).tolist(), own["time"][saved].tolist(), strict=True)
+
+
+def _derived(before: Columns, now: Columns) -> Columns:
+    """A line's `time` is taken after its validation, and the next line's `between_seconds` includes that again."""
+    follows = (now["attempt"] == before["attempt"]) & (now["step"] == before["step"] + 1)
+    validates, has_validated = (np.isfinite(each["validation_loss"]) for each in (now, before))
+    outside = np.maximum(0, now["time"] - before["time"] - now["step_seconds"])
+    pause = np.where(has_validated, np.where(validates, 0, outside), now["between_seconds"])
+    tokens = now["tokens"] - before["tokens"]
+    # The energy is that since the line before, of which a validation or a save may be the most.
+    joules = np.where(now["between_seconds"] > now["step_seconds"] / 2, np.nan, now["energy_joules"])
+    return {
+        "pause_seconds": np.where(follows, pause, 0),
+        "validation_seconds": np.where(follows & validates, np.maximum(0, outside - pause), 0),
+        "joules_per_token": joules / np.where(follows & (tokens > 0), tokens, np.nan),
+    }
+
+
+def _numbers(values: list[Any]) -> Numbers:
+    with suppress(TypeError, ValueError):
+        return np.fromiter(values, float, len(values))
+    return np.fromiter(map(_number, values), float, len(values))
+
+
+def _number(value: Any) -> float:
+    return float(value) if isinstance(value, int | float) else math.nan

@@ -1,0 +1,106 @@
+"""The report's words for times, causes and events."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from staffel.spec.secret_detection import Censor
+from staffel.supervise.job.history import Event
+
+_MOST_LETTERS = 400
+_HIDDEN = ("time", "event", "submission")
+
+
+@dataclass(frozen=True)
+class Cause:
+    title: str
+    colour: str
+    meaning: str
+
+
+CAUSES = {
+    "training": Cause("Training", "#2f9e77", "Steps that count"),
+    "validation": Cause("Validation", "#8fd3b9", "Losses on held-out data"),
+    "saves": Cause("Saves", "#3b82c4", "Ranks held up by checkpoints"),
+    "between_steps": Cause("Between steps", "#a9cbe8", "Logging, agreeing, profiling"),
+    "repeated_steps": Cause("Repeated steps", "#f08c3a", "Done again later, or abandoned"),
+    "start_up": Cause("Start-up", "#edc948", "Checks, staging, imports, loading, warm-up"),
+    "shut_down": Cause("Shut-down", "#b89b6a", "After the last save"),
+    "hangs": Cause("Hangs", "#9350b8", "From the last progress until the watchdog had acted"),
+    "failures": Cause("Failure detection", "#d6404e", "From the last progress until a fault was known"),
+    "queue": Cause("Queue", "#b4bcc8", "Waiting for Slurm"),
+    "stopped": Cause("Stopped", "#6b7585", "Waiting for a person to submit again"),
+    "idle_spares": Cause("Idle spares", "#e3a3c4", "Allocated, with no rank"),
+    "unexplained": Cause("Unexplained", "#22272e", "No record says what went on"),
+}
+
+
+def duration(seconds: float) -> str:
+    if abs(seconds) < 59.95:
+        return f"{round(seconds, 1) + 0:.1f} s"
+    if seconds < 0:
+        return f"-{duration(-seconds)}"
+    if seconds < 3599.5:
+        return "{} min {} s".format(*divmod(round(seconds), 60))
+    if seconds < 48 * 3600:
+        return "{} h {} min".format(*divmod(round(seconds / 60), 60))
+    return "{} d {} h".format(*divmod(round(seconds / 3600), 24))
+
+
+def amount(number: float, total: float | None = None) -> str:
+    """With as many decimals as its total needs, so that a column lines up."""
+    size = number if total is None else total
+    decimals = sum(size < limit for limit in (1000, 100, 10)) if size else 0
+    return f"{round(number, decimals) + 0:,.{decimals}f}"
+
+
+def percent(share: float) -> str:
+    return f"{round(share, 3) + 0:.1%}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def moment(epoch_seconds: float) -> str:
+    """In today's zone of this machine, so that no change to summer time bends the timeline."""
+    local = datetime.fromtimestamp(epoch_seconds, datetime.now().astimezone().tzinfo)
+    return local.replace(tzinfo=None).isoformat(" ", "milliseconds")
+
+
+def clock(epoch_seconds: float) -> str:
+    return moment(epoch_seconds)[:-4]
+
+
+def zone() -> str:
+    return datetime.now().astimezone().tzname() or "local time"
+
+
+def event_title(event: Event) -> str:
+    kind = event.get("cause") if event["event"] == "setback" else None
+    kind = event.get("state") if event["event"] == "ended" else kind
+    return "failure" if kind == "unknown" else str(kind or event["event"]).replace("_", " ")
+
+
+def event_text(event: Event, censor: Censor) -> str:
+    """An event of a kind that is not known here shows its fields."""
+    if event["event"] == "submitted":
+        back = f", going back to step {event['from_step']}" if event.get("from_step") else ""
+        head = f"Submission {event.get('submission')}" + (f" by {event['user']}" if event.get("user") else "")
+        text = "; ".join([head + back, *map(censor.change, event.get("changes") or ())])
+    elif event["event"] == "ended":
+        text = censor.text(event.get("detail") or "")
+    elif event["event"] == "slow":
+        text = f"{_plain(event['hosts'])}: {event['slowdown']} times as slow as its peers"
+    elif event["event"] == "excluded":
+        text = censor.text(f"{_plain(event.get('hosts'))}: {event.get('reason')}")
+    elif said := event.get("detail") or event.get("message"):
+        text = censor.text(str(said))
+    else:
+        fields = {name: value for name, value in event.items() if name not in _HIDDEN and value is not None}
+        text = "; ".join(f"{name.replace('_', ' ')} {censor.value(name, _plain(it))}" for name, it in fields.items())
+    return text if len(text) <= _MOST_LETTERS else f"{text[:_MOST_LETTERS]}…"
+
+
+def _plain(value: Any) -> str:
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)

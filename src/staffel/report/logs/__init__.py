@@ -1,0 +1,1 @@
+"""Reads a run's logs for `staffel logs`."""

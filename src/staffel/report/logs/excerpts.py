@@ -1,0 +1,183 @@
+"""Finds a run's logs, and reads their ends."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from staffel.errors import InputError
+from staffel.report.logs.tracebacks import STARTS, Fold, Splitter, fold
+from staffel.run.directory import Attempt, Run
+from staffel.run.journal import last_bytes, lines_in, tail
+from staffel.supervise.job import history
+from staffel.supervise.job.history import Event
+
+_SEARCHED_BYTES = 1 << 18
+_MOST_CHARACTERS = 10_000  # Of a line.
+_MOST_TRACEBACKS = 8  # Of each log, the last.
+# On a parallel file system, the time goes into waiting for each file's server.
+_READERS = 16
+
+
+@dataclass(frozen=True)
+class Wanted:
+    attempt: int | None = None
+    ranks: frozenset[int] | None = None
+    nodes: frozenset[str] | None = None
+    every_rank: bool = False
+
+    @property
+    def is_overview(self) -> bool:
+        return self.ranks is None and self.nodes is None and not self.every_rank
+
+    def among(self, hosts: Mapping[int, str]) -> list[int]:
+        names = None if self.nodes is None else {node.partition(".")[0] for node in self.nodes}
+        on_nodes = (rank for rank, host in hosts.items() if names is None or host.partition(".")[0] in names)
+        return [rank for rank in on_nodes if self.ranks is None or rank in self.ranks]
+
+
+@dataclass(frozen=True)
+class Sources:
+    """What tells of one attempt."""
+
+    run: Run
+    attempt: int = 0
+    files: list[Path] = field(default_factory=list)  # Of its job, its launcher and the jobs since.
+    shown: list[int] = field(default_factory=list)  # The ranks whose lines are wanted.
+    searched: list[int] = field(default_factory=list)  # Those whose tracebacks are.
+    hosts: dict[int, str] = field(default_factory=dict)
+
+    def log(self, rank: int) -> Path:
+        return self.run.rank_log(self.attempt, rank)
+
+    @property
+    def folds(self) -> bool:
+        return len(self.searched) > 1
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    sources: Sources
+    tails: dict[Path, list[str]]  # Each file's end, as it is.
+    ranks: list[Fold]  # The ranks' ends, without the tracebacks.
+    tracebacks: list[Fold]
+    without_traceback: list[int]  # Where others have one.
+
+
+def sources_of(run: Run, wanted: Wanted, events: Sequence[Event]) -> Sources:
+    attempt = wanted.attempt or _newest_attempt(run, wanted, events)
+    own = {event["event"]: event for event in events if event.get("attempt") == attempt}
+    hosts = _hosts(run, attempt, own.get("launched"))
+    if not wanted.is_overview:
+        return Sources(run, attempt, [], wanted.among(hosts), wanted.among(hosts), hosts)
+    start = own.get("attempt")
+    later = [] if wanted.attempt else _logs_of_jobs_since(run, events, start)
+    if not start or any(number > start["submission"] for number, _ in later):
+        return Sources(run, files=[path for number, path in later if not start or number > start["submission"]])
+    submission = run.submission(start["submission"])
+    files = [submission.job_log(start["job_id"]), Attempt(submission, attempt).launch_log]
+    shown = sorted({0, *own.get("setback", {}).get("ranks", [])[:1]} & hosts.keys())
+    return Sources(run, attempt, [*files, *(path for _, path in later)], shown, list(hosts), hosts)
+
+
+def excerpt(run: Run, wanted: Wanted, lines: int) -> Excerpt:
+    sources = sources_of(run, wanted, run.events.read())
+    tracebacks = tracebacks_of(sources)
+    quiet = sorted(set(sources.searched).difference(*(each.ranks for each in tracebacks))) if tracebacks else []
+    # Where nearly all complain, the one that does not was killed, or was what they waited for.
+    shown = sorted({*sources.shown, *(quiet[:1] if 2 * len(quiet) < len(sources.searched) else ())})
+    paths = [path for path in (*sources.files, *map(sources.log, shown)) if path.exists()]
+    with ThreadPoolExecutor(_READERS) as pool:
+        tails = dict(zip(paths, pool.map(lambda path: _last_lines(path, lines), paths), strict=True))
+        ends = pool.map(lambda rank: _ordinary_end(sources, rank, lines), shown)
+        return Excerpt(sources, tails, fold(zip(shown, ends, strict=True), sources.hosts), tracebacks, quiet)
+
+
+def tracebacks_of(sources: Sources) -> list[Fold]:
+    ranks = sources.searched if sources.folds else []
+    with ThreadPoolExecutor(_READERS) as pool:
+        found = zip(ranks, pool.map(_tracebacks, map(sources.log, ranks)), strict=True)
+        return fold(((rank, lines) for rank, several in found for lines in several), sources.hosts)
+
+
+def ordinary(pieces: Iterable[str | list[str]]) -> list[str]:
+    return [piece if isinstance(piece, str) else "[a traceback, shown below]" for piece in pieces]
+
+
+def shortened(lines: Iterable[str]) -> list[str]:
+    return [line if len(line) <= _MOST_CHARACTERS else f"{line[:_MOST_CHARACTERS]} [cut]" for line in lines]
+
+
+def refusal(run: Run, wanted: Wanted) -> InputError:
+    if wanted.nodes and not wanted.attempt and wanted.ranks is None:
+        return InputError(f"No rank of {run.path} has a log from {', '.join(sorted(wanted.nodes))}.")
+    return InputError(f"There is no such log under {run.path}. The newest attempt is {run.last_attempt()}.")
+
+
+def _newest_attempt(run: Run, wanted: Wanted, events: Sequence[Event]) -> int:
+    """For a node, the last one that ran there: a broken node is in none since."""
+    launches = [event for event in events if event["event"] == "launched"] if wanted.nodes else []
+    on_node = (each for each in reversed(launches) if Wanted(nodes=wanted.nodes).among(dict(enumerate(each["nodes"]))))
+    begun = (event for event in reversed(events) if event["event"] == "attempt")
+    return next(on_node, next(begun, {})).get("attempt") or run.last_attempt()
+
+
+def _hosts(run: Run, attempt: int, launch: Event | None) -> dict[int, str]:
+    """Of the ranks that have a log. The launch knows their places before they have met, and by Slurm's names."""
+    pattern = run.rank_log(attempt, "*")
+    numbers = (re.fullmatch(pattern.name.replace("*", "([0-9]+)"), it.name) for it in pattern.parent.glob(pattern.name))
+    nodes = launch["nodes"] if launch else []
+    each = run.submission(launch["submission"]).spec().job.ranks_per_node if launch else 1
+    ranks = sorted(int(match[1]) for match in numbers if match)
+    return {rank: nodes[rank // each] if rank // each < len(nodes) else "" for rank in ranks}
+
+
+def _logs_of_jobs_since(run: Run, events: Sequence[Event], start: Event | None) -> list[tuple[int, Path]]:
+    """By submission. These jobs have begun, and started no attempt: they are setting up, or failed at that."""
+    ids = history.job_ids(events)
+    ids = ids[ids.index(start["job_id"]) + 1 :] if start and start["job_id"] in ids else ids
+    numbers = {event["job_id"]: event["submission"] for event in events if event["event"] in ("queued", "job")}
+    logs = [(numbers[job_id], run.job_log(job_id)) for job_id in ids if job_id in numbers]
+    if (last := run.last_submission()) and not (start and start["submission"] == last.number):
+        logs.append((last.number, last.job_log(None)))
+    logs = [(number, path) for number, path in logs if not (start and number < start["submission"]) and path.exists()]
+    return [(number, path) for number, path in logs if number == logs[-1][0]]
+
+
+def _last_lines(path: Path, lines: int) -> list[str]:
+    """Reads little more than it takes, since there may be hundreds of logs."""
+    most_bytes = 1 << 14
+    while len(found := tail(path, lines + 1, most_bytes)) <= lines and most_bytes < min(_size(path), lines << 15):
+        most_bytes *= 8
+    return shortened(found[-lines:])
+
+
+def _ordinary_end(sources: Sources, rank: int, lines: int) -> list[str]:
+    if not sources.folds:
+        return _last_lines(sources.log(rank), lines)
+    # Far enough back to see where a long traceback began.
+    return ordinary(Splitter().pieces(_last_lines(sources.log(rank), lines + 300)))[-lines:]
+
+
+def _tracebacks(path: Path) -> list[list[str]]:
+    end = last_bytes(path, _SEARCHED_BYTES)
+    if not (starts := sorted(place for start in STARTS for place in _last_places(end, start.encode()))):
+        return []
+    first = end.rfind(b"\n", 0, starts[-_MOST_TRACEBACKS:][0]) + 1
+    pieces = list(Splitter().pieces(shortened(lines_in(end[first:]))))
+    return [piece for piece in pieces if isinstance(piece, list)]
+
+
+def _last_places(text: bytes, word: bytes) -> list[int]:
+    places = [len(text)]
+    while len(places) <= _MOST_TRACEBACKS and (place := text.rfind(word, 0, places[-1])) >= 0:
+        places.append(place)
+    return places[1:]
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0

@@ -1,0 +1,1 @@
+"""Commits, lists and prunes a run's checkpoints."""

@@ -1,0 +1,298 @@
+"""Lists, commits and holds a run's checkpoints. What is inside them is the trainer's business."""
+
+import dataclasses
+import itertools
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from staffel.errors import StorageError
+from staffel.run.checkpoints import past_saves
+from staffel.run.checkpoints.manifest import Manifest
+from staffel.run.directory import Attempt, Run, read_json, write_json
+from staffel.spec.schema.trainer import Spec
+
+# While a checkpoint is replaced by another of its step, the old one has this suffix. So one of them always exists.
+REPLACED = ".replaced"
+THINNED = "weights-only"
+# A reader that was killed has left its hold behind.
+_READER_SECONDS = 3 * 86400
+_LISTED_STEPS = 12
+_TURNS = ("resumed", "initialised", "rollback", "submitted", "fell_back")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step
+
+    @property
+    def is_thinned(self) -> bool:
+        return (self.path / THINNED).exists()
+
+    def size_damage(self) -> str | None:
+        return self.manifest.damage(self.path, self.manifest.files, checksums=False)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The checkpoint to resume from, and the newer ones that were passed over, with their faults."""
+
+    checkpoint: Checkpoint | None
+    damaged: dict[Path, str]
+
+    def complaints(self) -> list[str]:
+        return [
+            f"Checkpoint {path.name} is damaged ({fault}), so the run goes back to the one before."
+            for path, fault in self.damaged.items()
+        ]
+
+
+def path_of(run: Run, step: int) -> Path:
+    return run.checkpoints / f"step_{step:07}"
+
+
+def step_of(path: Path) -> int | None:
+    return int(match[1]) if (match := re.fullmatch(rf"step_(\d+)({REPLACED})?", path.name)) else None
+
+
+def directories(run: Run) -> list[Path]:
+    """Those that a resume may use. Newest first, sound or not."""
+    return list(_unthinned(run))
+
+
+def with_weights(run: Run) -> list[Checkpoint]:
+    """Newest first, the thinned ones too."""
+    return list(own(run, all_directories(run)))
+
+
+def own(run: Run, paths: Iterable[Path]) -> Iterator[Checkpoint]:
+    """Yield those of these directories that are committed checkpoints of this very run."""
+    for path in paths:
+        if (manifest := Manifest.read(path)) and not _is_foreign(run, manifest):
+            yield Checkpoint(path, manifest)
+
+
+def _is_foreign(run: Run, manifest: Manifest) -> bool:
+    """Whether another run's submission saved it. A manifest of format 1 does not tell."""
+    if manifest.submission_id is None:
+        return False
+    identity = run.submission(manifest.submission).identity()
+    if identity is None:
+        return manifest.submission >= run.next_submission().number
+    return identity.submission_id != manifest.submission_id
+
+
+def all_directories(run: Run) -> list[Path]:
+    found = [(-step, path.name) for path in run.checkpoints.glob("step_*") if (step := step_of(path)) is not None]
+    return [run.checkpoints / name for _, name in sorted(found)]
+
+
+def _unthinned(run: Run) -> Iterator[Path]:
+    return (path for path in all_directories(run) if not (path / THINNED).exists())
+
+
+def committed(run: Run) -> list[Checkpoint]:
+    """Newest first."""
+    return list(own(run, directories(run)))
+
+
+def newest(run: Run) -> Checkpoint | None:
+    return next(own(run, _unthinned(run)), None)
+
+
+def whole_steps(run: Run) -> set[int]:
+    """As far as sizes tell."""
+    return {each.step for each in committed(run) if not each.size_damage()}
+
+
+def instead_of(step: int | None, offered: Iterable[Checkpoint]) -> str:
+    """The way out, where that step is not to be had."""
+    nearest = sorted({each.step for each in offered} - {step}, key=lambda it: abs(it - (step or 0)))[:_LISTED_STEPS]
+    listing = ", ".join(map(str, sorted(nearest)))
+    return f"The nearest: {listing}." if nearest else "`staffel save` makes one while it runs."
+
+
+def archive_path(spec: Spec) -> Path | None:
+    return Path(spec.checkpoint.archive, spec.name) if spec.checkpoint.archive else None
+
+
+def copies_in(archive: Path | None, events: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The `archived` events of that archive, or of any."""
+    copies = [event for event in events if event["event"] == "archived"]
+    return [each for each in copies if not archive or each.get("archive") in (None, str(archive))]
+
+
+def archived_steps(events: Sequence[dict[str, Any]], archive: Path | None = None) -> Iterator[int]:
+    """The highest first. From the events, since the archive may be out of sight. It may have pruned some since."""
+    saves = {(each["step"], each.get("saved_by", 0)) for each in copies_in(archive, events)}
+    return (step for step, _ in not_abandoned(sorted(saves, reverse=True), events))
+
+
+def not_abandoned(saves: Iterable[tuple[int, int]], events: Sequence[dict[str, Any]]) -> Iterator[tuple[int, int]]:
+    """Each is a step, and the attempt that saved it."""
+    turns = [event for event in events if event["event"] in _TURNS]
+    submissions = {event["attempt"]: event["submission"] for event in events if event["event"] == "attempt"}
+    return ((step, by) for step, by in saves if not is_abandoned(step, by, submissions.get(by, 1), turns))
+
+
+def is_abandoned(step: int, attempt: int, submission: int, events: Sequence[dict[str, Any]]) -> bool:
+    """Whether the run has since gone back to before the step that this attempt saved."""
+    withdrawn = {event.get("submission") for event in events if event["event"] == "fell_back"}
+    for event in events:
+        if event["event"] in ("resumed", "initialised") and event["attempt"] > attempt > 0:
+            back_to = event["step"]
+        elif event["event"] == "rollback" and event["attempt"] >= attempt > 0:
+            back_to = event["to_step"]
+        elif (
+            event["event"] == "submitted" and event["submission"] > submission and event["submission"] not in withdrawn
+        ):
+            back_to = event.get("from_step") or step
+        else:
+            continue
+        if back_to < step:
+            return True
+    return False
+
+
+def choose(run: Run, damage: Callable[[Checkpoint], str | None] = Checkpoint.size_damage) -> Choice:
+    """The newest checkpoint without damage. A run that once had one never starts again from step 0."""
+    # Read first: a live run may commit its first checkpoint at any moment.
+    trace = past_saves.of_a_checkpoint(run)
+    damaged: dict[Path, str] = {}
+    for path in _unthinned(run):
+        manifest = Manifest.read(path)
+        if manifest and _is_foreign(run, manifest):
+            raise StorageError(
+                f"{path} was saved by another run. Move it out of {run.checkpoints}. "
+                "To go on from it, start a new run with init_from."
+            )
+        fault = damage(Checkpoint(path, manifest)) if manifest else "its manifest is missing or damaged"
+        if manifest and not fault:
+            return Choice(Checkpoint(path, manifest), damaged)
+        if not os.path.lexists(path) or Manifest.read(path) != manifest:
+            # A live run has replaced or pruned it meanwhile.
+            return choose(run, damage)
+        damaged[path] = str(fault)
+    if damaged or trace:
+        faults = "; ".join(f"{path.name}: {fault}" for path, fault in damaged.items())
+        raise StorageError(
+            f"No checkpoint in {run.checkpoints} loads ({faults or trace}). "
+            "Restore one from a backup, as `submit` does from checkpoint.archive, or start a new run with another name."
+        )
+    return Choice(None, {})
+
+
+def set_aside(run: Run, path: Path) -> Path:
+    """Take a checkpoint out of the run without deleting it."""
+    name = f"set-aside/{path.name}.{time.strftime('%Y%m%d-%H%M%S')}"
+    places = (run.checkpoints / (f"{name}-{count}" if count else name) for count in itertools.count())
+    target = next(place for place in places if not place.exists())
+    target.parent.mkdir(exist_ok=True)
+    return path.rename(target)
+
+
+def aside(run: Run) -> list[Path]:
+    return list(run.checkpoints.glob("set-aside/*"))
+
+
+def draft_path(attempt: Attempt, step: int) -> Path:
+    """The name has the attempt's claim in it, so that the job of a deleted run cannot write into its successor's."""
+    claim = attempt.run.claim
+    directory = f".attempt-{claim.submission_id}-{attempt.number}" if claim else f".attempt-{attempt.number}"
+    return attempt.run.checkpoints / directory / path_of(attempt.run, step).name
+
+
+def commit(attempt: Attempt, manifest: Manifest) -> None:
+    """Make a written draft one of the run's checkpoints, unless a later attempt holds the lease."""
+    draft, identity = draft_path(attempt, manifest.step), attempt.submission.identity()
+    manifest = dataclasses.replace(manifest, submission_id=identity.submission_id if identity else None)
+    if (earlier := Manifest.read(path_of(attempt.run, manifest.step))) and earlier.permanent:
+        manifest = dataclasses.replace(manifest, permanent=True, marked=manifest.marked or earlier.marked)
+    manifest.write(draft)
+    install(attempt.run, draft, attempt.check_lease)
+
+
+def install(run: Run, draft: Path, last_check: Callable[[], None] = lambda: None) -> None:
+    target = run.checkpoints / draft.name
+    replaced = target.with_name(target.name + REPLACED)
+    _sync_directory(draft)
+    last_check()
+    if target.exists():
+        shutil.rmtree(replaced, ignore_errors=True)
+        target.rename(replaced)
+    draft.rename(target)
+    _sync_directory(run.checkpoints)
+
+
+def hold(run: Run, holder: str, step: int | None) -> None:
+    """Keep this step from being pruned, until the holder names another or None."""
+    path = _hold_path(run, holder)
+    return path.unlink(missing_ok=True) if step is None else write_json(path, step)
+
+
+def is_holding(run: Run, holder: str) -> bool:
+    return _hold_path(run, holder).exists()
+
+
+def _hold_path(run: Run, holder: str) -> Path:
+    return run.checkpoints / f".held-by-{holder}"
+
+
+@contextmanager
+def holding(run: Run, step: int) -> Iterator[None]:
+    """For as long as it is read. Who may not write to the run has to do without."""
+    holder = f"reader-{os.urandom(4).hex()}"
+    with suppress(OSError):
+        hold(run, holder, step)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            hold(run, holder, None)
+
+
+def held_steps(run: Run) -> set[int]:
+    steps = set()
+    for path in run.checkpoints.glob(".held-by-*"):
+        with suppress(OSError, StorageError):
+            if "-reader-" not in path.name or time.time() - path.stat().st_mtime < _READER_SECONDS:
+                steps.add(read_json(path))
+    return steps
+
+
+def make_permanent(checkpoint: Checkpoint, *, stays_whole: bool) -> bool:
+    """Keep it from being pruned and, with `stays_whole`, thinned. False if it was pruned or replaced first."""
+    kept = dataclasses.replace(checkpoint.manifest, permanent=True, marked=stays_whole or checkpoint.manifest.marked)
+    with suppress(FileNotFoundError):
+        if Manifest.read(checkpoint.path) == checkpoint.manifest != kept:
+            kept.write(checkpoint.path)
+    return Manifest.read(checkpoint.path) == kept
+
+
+def abandoned_drafts(attempt: Attempt) -> list[Path]:
+    drafts = attempt.run.checkpoints.glob(".attempt-*")
+    return [path for path in drafts if int(path.name.rpartition("-")[2]) < attempt.number]
+
+
+def delete(paths: Sequence[Path]) -> None:
+    for path in paths:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _sync_directory(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

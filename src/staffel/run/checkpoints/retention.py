@@ -1,0 +1,124 @@
+"""Which checkpoints stay whole, which are thinned to their weights, and which go."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from staffel.run.checkpoints import committed
+from staffel.run.checkpoints.committed import REPLACED, THINNED
+from staffel.run.checkpoints.manifest import Manifest
+from staffel.run.directory import Attempt, Run
+from staffel.spec.schema.trainer import Spec
+
+
+def is_permanent(spec: Spec, step: int) -> bool:
+    """Whether the checkpoint of this step stays for good without being marked."""
+    return step >= spec.train.steps or (spec.checkpoint.keep_every > 0 and step % spec.checkpoint.keep_every == 0)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """As much of a checkpoint as decides its fate."""
+
+    step: int
+    permanent: bool = False
+    marked: bool = False
+    attempt: int = 0
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Entry":
+        return cls(manifest.step, manifest.permanent, manifest.marked, manifest.attempt)
+
+
+@dataclass(frozen=True)
+class Rules:
+    keep_last: int
+    keep_whole: int | None = None
+    rollback_steps: int = 0
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Rules":
+        rollback_steps = spec.spikes.skip_steps if spec.spikes.rollback else 0
+        return cls(spec.checkpoint.keep_last, spec.checkpoint.keep_whole, rollback_steps)
+
+    def to_delete(self, entries: Sequence[Entry], held: Collection[int] = ()) -> set[int]:
+        permanent = {each.step for each in entries if each.permanent}
+        return {each.step for each in entries} - permanent - self._needed(entries) - set(held)
+
+    def to_thin(self, entries: Sequence[Entry], held: Collection[int] = ()) -> set[int]:
+        if self.keep_whole is None:
+            return set()
+        steps = {each.step for each in entries if each.permanent and not each.marked}
+        return set(sorted(steps, reverse=True)[self.keep_whole :]) - self._needed(entries) - set(held)
+
+    def _needed(self, entries: Sequence[Entry]) -> set[int]:
+        """The newest ones, and one from before the batches that a spike skips."""
+        steps = sorted({each.step for each in entries}, reverse=True)
+        before_spike = [step for step in steps if step <= steps[0] + 1 - self.rollback_steps]
+        return {*steps[: self.keep_last], *before_spike[:1]}
+
+
+class Retention:
+    def __init__(self, run: Run, rules: Rules) -> None:
+        self._run, self._rules = run, rules
+        # There may be thousands, each with a manifest of a thousand files.
+        self._permanent: dict[Path, Entry] = {}
+
+    def unneeded(self) -> list[Path]:
+        return self._unneeded(self._entries())
+
+    def retire(self, attempt: Attempt, *, has_archive: bool) -> list[Path]:
+        """Hide what is no longer needed, at once. Returns the paths for `delete`, which may take minutes."""
+        attempt.check_lease()
+        bin_, entries = committed.draft_path(attempt, 0).parent, self._entries()
+        pruned = [path for path in self._unneeded(entries) if _prune(path, bin_ / f"pruned-{path.name}")]
+        if steps := sorted(entries[path].step for path in pruned if path.suffix != REPLACED):
+            attempt.record("pruned", steps=steps)
+        due = self._rules.to_thin(list(entries.values()), committed.held_steps(self._run))
+        if due and has_archive:
+            # The run may have gone back since, and saved the step anew.
+            events = committed.copies_in(committed.archive_path(attempt.submission.spec()), self._run.events.read())
+            copies = {(event["step"], event["saved_by"]) for event in events}
+            due &= {each.step for each in entries.values() if (each.step, each.attempt) in copies}
+        if steps := [step for step in sorted(due) if _thin(committed.path_of(self._run, step), bin_)]:
+            attempt.record("thinned", steps=steps)
+        return [*bin_.glob("pruned-*"), *committed.abandoned_drafts(attempt)]
+
+    def _unneeded(self, entries: dict[Path, Entry]) -> list[Path]:
+        steps = self._rules.to_delete(list(entries.values()), committed.held_steps(self._run))
+        return [
+            path
+            for path, each in entries.items()
+            if each.step in steps or (path.suffix == REPLACED and path.with_suffix("") in entries)
+        ]
+
+    def _entries(self) -> dict[Path, Entry]:
+        found = {}
+        for path in committed.directories(self._run):
+            if path in self._permanent:
+                found[path] = self._permanent[path]
+            elif checkpoint := next(committed.own(self._run, [path]), None):
+                found[path] = Entry.of(checkpoint.manifest)
+        self._permanent = {path: each for path, each in found.items() if each.permanent}
+        return found
+
+
+def _prune(path: Path, hidden: Path) -> bool:
+    """`staffel save` may have marked it up to the moment of the rename."""
+    path.rename(hidden)
+    if path.suffix != REPLACED and (manifest := Manifest.read(hidden)) and manifest.permanent:
+        hidden.rename(path)
+        return False
+    return True
+
+
+def _thin(path: Path, bin_: Path) -> bool:
+    """Until the mark is there, all the files are, so a kill leaves either a whole checkpoint or a thinned one."""
+    if not (whole := Manifest.read(path)) or whole.marked or (thinned := whole.of_weights()) == whole:
+        return False
+    (path / THINNED).write_text("The optimizer's files are deleted. It can be exported, or start a run's weights.\n")
+    thinned.write(path)
+    (hidden := bin_ / f"pruned-of-{path.name}").mkdir(exist_ok=True)
+    for name in whole.files.keys() - thinned.files.keys():
+        (path / name).rename(hidden / name)
+    return True

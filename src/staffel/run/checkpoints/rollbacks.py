@@ -1,0 +1,33 @@
+"""A run's rollbacks. The event alone decides one, so a kill at any moment cannot leave it half done."""
+
+from staffel.run.checkpoints import committed
+from staffel.run.checkpoints.committed import Checkpoint
+from staffel.run.directory import Attempt, Run
+
+
+def record(attempt: Attempt, step: int, reason: str, first_sample: int, end_sample: int) -> None:
+    """Skip these samples from now on, as far as a checkpoint lies before them."""
+    kept = committed.committed(attempt.run)
+    first_sample = max(first_sample, _samples(kept[-1]) if kept else 0)
+    to_step = next((each.step for each in kept if _samples(each) <= first_sample), 0)
+    message = f"{reason} The run goes back to step {to_step}, and skips samples {first_sample} to {end_sample - 1}."
+    attempt.record("rollback", step=step, to_step=to_step, skipped=[first_sample, end_sample], detail=message)
+    attempt.warn(message)
+
+
+def skipped_ranges(run: Run) -> list[list[int]]:
+    return [event["skipped"] for event in run.events.read() if event["event"] == "rollback"]
+
+
+def set_aside_overtaken(attempt: Attempt) -> None:
+    """Take out the checkpoints that have learnt from samples which have been skipped since."""
+    ranges = skipped_ranges(attempt.run)
+    for each in committed.committed(attempt.run) if ranges else ():
+        if any(span[0] < _samples(each) and span not in each.manifest.position["skipped"] for span in ranges):
+            attempt.check_lease()
+            moved_to = committed.set_aside(attempt.run, each.path)
+            attempt.record("set_aside", checkpoint=each.path.name, moved_to=str(moved_to))
+
+
+def _samples(checkpoint: Checkpoint) -> int:
+    return checkpoint.manifest.position["samples"]

@@ -1,0 +1,98 @@
+"""Fills in the keys whose defaults follow from other keys."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+from staffel.spec import batch_ramp
+from staffel.spec.findings import Findings
+from staffel.spec.schema.keys import PathText
+from staffel.spec.schema.trainer import DataSet, Model, Spec, Train
+
+BUILTIN = "builtin:"
+_RECORDS = re.compile(r".*\.(jsonl?|ndjson|jsonlines|parquet|pq|[ct]sv|txt)(\.(gz|gzip|zstd?|bz2|xz))?", re.IGNORECASE)
+# Stands for a length in epochs until `submit` has measured the data.
+_UNMEASURED_STEPS = 1000
+_MOST_RISES = 4096
+
+
+def fill_derived(spec: Spec, findings: Findings) -> None:
+    _model(spec.model, findings)
+    _rises(spec.train, findings)
+    _length(spec, findings)
+    spec.job.ranks_per_node = spec.job.ranks_per_node or spec.site.node.gpus or 1
+    if not findings.usable("site.node.gpus"):
+        findings.discard("job.ranks_per_node")
+    spec.job.sbatch = {name.lstrip("-").replace("_", "-"): value for name, value in spec.job.sbatch.items()}
+    if not spec.run_dir and not findings.usable(("site.scratch", "name")):
+        findings.discard("run_dir")
+    if not spec.run_dir and spec.site.needs_scratch and not spec.site.scratch:
+        remedy = "Name one with `staffel site setup --scratch DIRECTORY`, or set run_dir."
+        findings.absent("site.scratch", f"{spec.site.name} has no fixed place for runs. {remedy}")
+    spec.run_dir = PathText(
+        os.path.normpath(spec.run_dir or Path(spec.site.scratch or "", "runs", spec.name).absolute())
+    )
+    for data_set in spec.data.sets + spec.validation.sets:
+        _data_set(data_set)
+        # Kept with the run, so that it can be continued from any directory.
+        if any(not path.startswith(("/", "~", BUILTIN)) for path in data_set.paths):
+            spec.data.root = spec.data.root or PathText(str(Path.cwd()))
+        spec.train.document_attention |= any(names_examples(path, spec) for path in data_set.paths)
+    spec.job.python = spec.job.python and os.path.expanduser(spec.job.python)  # noqa: PTH111
+
+
+def names_examples(path: str, spec: Spec) -> bool:
+    """Whether a set's path is instruction data that is yet to be tokenised."""
+    if not _RECORDS.fullmatch(path):
+        return False
+    # Token files are often named after their input, and `path` may be their prefix, a glob of it or their directory.
+    place = Path(spec.data.root or "", os.path.expanduser(path))  # noqa: PTH111
+    indices = (f"{glob.escape(str(place))}.idx", f"{place}.idx", f"{glob.escape(str(place))}/*.idx")
+    return not any(any(glob.iglob(each)) for each in indices)  # noqa: PTH207
+
+
+def _model(model: Model, findings: Findings) -> None:
+    if not findings.usable(("model.hidden", "model.heads")):
+        for name in ("ffn", "query_groups", "head_dim"):
+            findings.discard(f"model.{name}")
+        return
+    model.ffn = model.ffn or (4 * model.hidden if model.activation == "gelu" else -(-model.hidden // 24) * 64)
+    model.query_groups = model.query_groups or model.heads
+    if not model.head_dim and model.hidden % model.heads:
+        findings.error(
+            ("model.heads", "model.hidden"),
+            f"model.heads={model.heads} does not divide model.hidden={model.hidden}. "
+            "Change one, or set model.head_dim.",
+        )
+        findings.discard("model.head_dim")
+    model.head_dim = model.head_dim or model.hidden // model.heads
+
+
+def _rises(train: Train, findings: Findings) -> None:
+    rise = train.batch_ramp
+    if rise.start and train.global_batch - rise.start > _MOST_RISES * (rise.increment or rise.start):
+        findings.error(
+            ("train.batch_ramp.increment", "train.batch_ramp.start", "train.global_batch"),
+            f"train.batch_ramp rises more than {_MOST_RISES:,} times. Raise train.batch_ramp.increment.",
+        )
+        findings.discard("train.batch_ramp")
+        rise.start = None
+
+
+def _length(spec: Spec, findings: Findings) -> None:
+    train = spec.train
+    if train.tokens and spec.tokens_per_step:
+        train.steps = batch_ramp.steps_between(spec, 0, train.tokens)
+    elif train.epochs:
+        train.steps = _UNMEASURED_STEPS
+    if not train.steps and not train.tokens and findings.usable(("train.tokens", "train.epochs")):
+        findings.reject("train.steps", "the run has no length. Set train.steps or train.tokens.")
+    if not train.steps:
+        findings.discard("train.steps")
+
+
+def _data_set(data_set: DataSet) -> None:
+    if not data_set.name and data_set.paths:
+        plain = [part for part in Path(data_set.paths[0].removeprefix(BUILTIN)).parts if not set(part) & set("*?[")]
+        data_set.name = plain[-1].removesuffix(".bin").removesuffix(".idx") if plain else "data"

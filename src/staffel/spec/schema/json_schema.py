@@ -1,0 +1,153 @@
+"""The schema as JSON Schema, for editors. It takes what the loader takes, and leaves conflicts to `submit`."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, get_args, get_origin
+
+from staffel.spec import notation
+from staffel.spec.findings import either
+from staffel.spec.schema import keys
+from staffel.spec.schema.trainer import Spec
+from staffel.spec.validation import megatron_fields
+
+Schema = dict[str, Any]
+_BOUNDS = {"least": "minimum", "above": "exclusiveMinimum", "most": "maximum", "below": "exclusiveMaximum"}
+_TIME = "|".join([notation.SLURM_TIME, f"(?:{notation.TIME_WITH_UNIT})+", *notation.NO_LIMIT])
+# What YAML makes of each kind when it is written plainly, the pattern of its other notations, and their name.
+_NOTATIONS: dict[Any, tuple[list[str], str, str]] = {
+    int: (["integer"], notation.COUNT, "a whole number, like 4096, 1_000, 1e9 or 4T"),
+    float: (["number"], notation.NUMBER, "a number, like 0.1 or 3e-4"),
+    bool: (["boolean", "integer"], "|".join(notation.ON + notation.OFF), "true or false"),
+    keys.Duration: (["integer"], _TIME, "a time, like 24:00:00, 1-12:00:00, 12h or 30m"),
+    keys.IndexList: (["integer"], r"\d[\d ,-]*", "numbers and ranges, like 0-5,8"),
+}
+_TEXT = ["string", "number", "boolean"]
+_EXTENDS = {
+    "description": "The files that this one builds on. They are looked for beside it, then among the bundled ones.",
+    "type": [*_TEXT, "array"],
+    "items": {"type": _TEXT},
+}
+
+
+def json_schema(*, of_site: bool = False) -> Schema:
+    """For a spec, or for a site's profile. No key is required, since another layer may give it."""
+    sections = {kind.__name__: _section(kind) for kind in _sections(Spec)}
+    top = sections["Site" if of_site else "Spec"]
+    defaults = {"description": "Spec keys that hold at this site, unless a spec sets them.", **_refer(Spec)}
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "Staffel site profile" if of_site else "Staffel spec",
+        **top,
+        "type": ["object", "null"],
+        "properties": {"extends": _EXTENDS, **top["properties"], **({"defaults": defaults} if of_site else {})},
+        "definitions": sections,
+    }
+
+
+def _sections(kind: Any) -> Iterator[Any]:
+    if keys.is_section(kind):
+        yield kind
+    for inner in keys.keys_of(kind).values() if keys.is_section(kind) else get_args(kind):
+        yield from _sections(inner)
+
+
+def _refer(section: Any) -> Schema:
+    # In draft 7, whatever stands beside a bare $ref is ignored.
+    return {"allOf": [{"$ref": f"#/definitions/{section.__name__}"}]}
+
+
+def _section(kind: Any) -> Schema:
+    own: Schema = {}
+    dotted: Schema = {}
+    for field in dataclasses.fields(kind):
+        child, bounds = keys.keys_of(kind)[field.name], field.metadata.get("bounds", {})
+        own[field.name] = _told(kind, field) | _value(child, bounds)
+        dotted |= {f"^{field.name}{rest}$": schema for rest, schema in _below(child, bounds)}
+    short = _TEXT if hasattr(kind, "SHORTHAND") else []
+    return {
+        "type": ["object", "null", *short],
+        "properties": own,
+        "patternProperties": dotted,
+        "additionalProperties": False,
+    }
+
+
+def _told(section: Any, field: dataclasses.Field[Any]) -> Schema:
+    child = keys.keys_of(section)[field.name]
+    if keys.is_section(child):
+        return {"description": f"Text alone stands for its `{child.SHORTHAND}`."} if hasattr(child, "SHORTHAND") else {}
+    default = keys.default_of(section, field)
+    return {"description": field.metadata["doc"]} | ({"default": default} if default not in (None, "") else {})
+
+
+def _below(kind: Any, bounds: Mapping[str, float]) -> Iterator[tuple[str, Schema]]:
+    """A file may write `job.nodes: 4`. These are the patterns of all that can follow a key of this kind."""
+    children: list[tuple[str, Any, Mapping[str, float], Schema]] = []
+    if keys.is_section(kind):
+        for field in dataclasses.fields(kind):
+            pointer = {"$ref": f"#/definitions/{kind.__name__}/properties/{field.name}"}
+            children.append((field.name, keys.keys_of(kind)[field.name], field.metadata.get("bounds", {}), pointer))
+    elif entry := keys.child_kind(kind, "") if keys.is_mapping(kind) else keys.entry_kind(kind):
+        children.append(("[^.]+", entry, bounds, _value(entry, bounds)))
+    for name, child, inner, schema in children:
+        yield rf"\.{name}", schema
+        yield from ((rf"\.{name}{rest}", each) for rest, each in _below(child, inner))
+
+
+def _value(kind: Any, bounds: Mapping[str, float]) -> Schema:
+    if keys.is_section(kind):
+        return _refer(kind)
+    if kind == keys.keys_of(Spec)["megatron"]:
+        return {"type": ["object", "null"], "properties": _megatron(), "additionalProperties": False}
+    if keys.is_mapping(kind):
+        return {"type": ["object", "null"], "additionalProperties": _value(keys.child_kind(kind, ""), bounds)}
+    entry = keys.entry_kind(kind)
+    schema = {"type": ["null"]} if keys.is_section(entry) else _scalar(kind, bounds)
+    if entry:
+        schema = schema | {"type": [*schema["type"], "array"], "items": _value(entry, bounds)}
+    if keys.is_section(entry):
+        # Only another key's list can stand in its place.
+        schema |= {"type": [*schema["type"], "string"], "pattern": r"^\$\{"}
+    return schema
+
+
+def _scalar(kind: Any, bounds: Mapping[str, float]) -> Schema:
+    """A list's entries may also stand in one text, between commas."""
+    types, patterns = ["string", "null"], []
+    names: list[str] = []
+    choices: list[str] = []
+    for option in keys.options(kind):
+        single = get_args(option)[0] if get_origin(option) is list else option
+        if get_origin(single) is Literal:
+            choices += get_args(single)
+            plain, name = ["string"], either(get_args(single))
+            pattern = "|".join(re.sub("[-_]", "[-_]", each) for each in get_args(single))
+        elif single in _NOTATIONS:
+            plain, pattern, name = _NOTATIONS[single]
+        else:
+            return {"type": [*_TEXT, "null"]}
+        types, names = types + plain, [*names, name]
+        patterns.append(pattern if single is option else f"(?:{pattern})(?: *, *(?:{pattern}))*")
+    limits = {"least": 0, "most": 1} if bool in keys.options(kind) else bounds
+    return {
+        "type": list(dict.fromkeys(types)),
+        # A value with a variable is known only at submit.
+        "pattern": rf"^ *(?:{_in_any_case('|'.join(patterns))}) *$|\$",
+        "patternErrorMessage": f"Expected {'; or '.join(dict.fromkeys(names))}.",
+        **{_BOUNDS[name]: bound for name, bound in limits.items()},
+        # Editors offer these. An `enum` alone would refuse their other spellings.
+        **({"anyOf": [{"enum": choices}, {}]} if choices else {}),
+    }
+
+
+def _megatron() -> Schema:
+    table, by_name = megatron_fields.table(), {"bool": bool, "int": int, "float": float, "list": list[str]}
+    typed = {name: by_name[kind] for kind, names in table["open"].items() for name in names}
+    chosen = {name: Literal[tuple(choices)] for name, choices in table["choices"].items()}
+    return {name: _value(kind, {}) for name, kind in (typed | chosen).items()}
+
+
+def _in_any_case(pattern: str) -> str:
+    """JSON Schema's patterns have no flags."""
+    return re.sub(r"\\.|([a-z])", lambda match: f"[{match[1]}{match[1].upper()}]" if match[1] else match[0], pattern)

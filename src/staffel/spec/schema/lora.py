@@ -1,0 +1,32 @@
+"""The keys of low-rank adaptation."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from staffel.spec.schema.keys import key
+
+Target = Literal["q", "k", "v", "o", "gate", "up", "down"]
+Base = Literal["16bit", "8bit", "4bit"]
+# So many 4-bit weights share one scale.
+NF4_BLOCK = 64
+
+
+@dataclass
+class Lora:
+    rank: int | None = key(None, "Train only adapters of this rank. Unset: all weights train.", least=1)
+    alpha: float | None = key(None, "An adapter's output counts alpha / rank times. Unset: twice the rank.", above=0)
+    dropout: float = key(0.0, "Dropout on each adapter's input.", least=0, below=1)
+    targets: list[Target] = key(list(get_args(Target)), "The matrices of each layer that get an adapter.")
+    base: Base = key("16bit", "How the layers' frozen matrices are held: in `train.precision`, int8 or NF4.")
+    export: Literal["merged", "adapter"] = key("merged", "What an export holds: a whole model, or a PEFT adapter.")
+
+    def __post_init__(self) -> None:
+        self.targets = [target for target in get_args(Target) if target in (self.targets or ())]
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha and self.rank else 2.0
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.rank) and self.base != "16bit"

@@ -1,0 +1,1 @@
+"""Checks a resolved spec."""

@@ -1,0 +1,103 @@
+"""Checks `megatron:` against the table of TransformerConfig's fields."""
+
+import functools
+from typing import Any
+
+import yaml
+
+from staffel.bundled import CONFIGS
+from staffel.spec.findings import Findings, either, nearest
+from staffel.spec.loading.yaml_nodes import FAST_LOADER
+from staffel.spec.schema.trainer import MEGATRON_SYNONYMS, Spec
+
+_TYPES: dict[str, tuple[type, ...]] = {"bool": (bool,), "int": (int,), "float": (int, float), "list": (list,)}
+
+
+@functools.cache
+def table() -> dict[str, Any]:
+    return yaml.load((CONFIGS / "megatron_fields.yaml").read_bytes(), FAST_LOADER)
+
+
+def check_megatron(spec: Spec, findings: Findings) -> None:
+    check_megatron_values(spec, findings)
+    check_megatron_needs(spec, findings)
+
+
+def check_megatron_values(spec: Spec, findings: Findings) -> None:
+    """Check each field's name and value."""
+    for name, value in spec.megatron.items():
+        if fault := _fault(name, value):
+            findings.error(f"megatron.{name}", f"megatron.{name} {fault}")
+        elif name in table()["idle"] and value is not None:
+            findings.warn(f"megatron.{name}", f"megatron.{name} has no effect: no layer that Staffel builds reads it.")
+    for theirs, ours in MEGATRON_SYNONYMS.items():
+        if spec.megatron.get(theirs) is False and getattr(spec.model, ours):
+            findings.error(f"megatron.{theirs}", f"megatron.{theirs}=false contradicts model.{ours}. Set only that.")
+
+
+def check_megatron_needs(spec: Spec, findings: Findings) -> None:
+    """Check the fields that work only with some layouts, kernels or precisions."""
+    for name, (is_met, need) in _needs(spec).items():
+        if spec.megatron.get(name) and not is_met:
+            findings.error(f"megatron.{name}", f"megatron.{name} {need}")
+
+
+def check_ignored_fields(spec: Spec, old: Spec | None, findings: Findings) -> None:
+    """Refuse the fields that ask for another computation than the trainer would do.
+
+    `old` is the spec that the run has had so far. A field that was ignored there stays ignored, so that it resumes.
+    """
+    before = _ignored(old) if old else {}
+    for name, reason in _ignored(spec).items():
+        if name not in before:
+            key = f"megatron.{name}"
+            findings.error(key, f"{key} would be ignored, since {reason}. Leave it out, or set {key}=null.")
+
+
+def _ignored(spec: Spec) -> dict[str, str]:
+    """Return the fields that are set and have no effect although they should change the result, with the reasons."""
+    fields, reasons = spec.megatron, {}
+    if fields.get(name := "apply_residual_connection_post_layernorm"):
+        reasons[name] = "megatron-core's layers always take the residual from before the norm"
+    if fields.get("fp8_wgrad") is False and spec.train.precision == "fp8":
+        reasons["fp8_wgrad"] = "only delayed scaling reads it, which Staffel does not have"
+    for name in filter(fields.get, ("activation_func_clamp_value", "glu_linear_offset")):
+        if spec.model.activation != "swiglu":
+            reasons[name] = "only model.activation=swiglu has a gate"
+        elif fields.get("bias_activation_fusion"):
+            reasons[name] = "the kernel of megatron.bias_activation_fusion does not read it"
+    return reasons
+
+
+def _needs(spec: Spec) -> dict[str, tuple[bool, str]]:
+    """What the ranks would otherwise be the first to refuse."""
+    parallel = spec.parallel
+    engine = (spec.train.kernels != "torch" and spec.on_gpus, "needs the transformer_engine kernels.")
+    return {
+        "fp8": (spec.train.precision == "fp8", "only picks the format. Set train.precision=fp8 too."),
+        "window_size": engine,
+        "apply_rope_fusion": engine,
+        "recompute_num_layers": (parallel.recompute != "selective", "needs parallel.recompute=full."),
+        "distribute_saved_activations": (
+            parallel.recompute == "none" or not spec.sequence_parallel,
+            "needs parallel.sequence=false.",
+        ),
+        "overlap_p2p_comm_warmup_flush": (
+            parallel.virtual_pipeline > 1 and parallel.overlap,
+            "needs parallel.virtual_pipeline above 1, and parallel.overlap=true.",
+        ),
+    }
+
+
+def _fault(name: str, value: object) -> str | None:
+    types = {field: kind for kind, fields in table()["open"].items() for field in fields}
+    choices, set_by = table()["choices"], table()["set_by"]
+    if name in set_by:
+        return f"follows from the spec. Use {set_by[name]}."
+    if name in choices:
+        return None if value in (None, *choices[name]) else f"cannot be {value}. Use {either(choices[name])}."
+    if name in types:
+        return None if value is None or type(value) in _TYPES[types[name]] else f"takes a {types[name]}, not {value}."
+    close = nearest(name, [*types, *choices, *set_by], 0.8)
+    advice = f"Did you mean {close}?" if close else f"They are listed in {CONFIGS / 'megatron_fields.yaml'}."
+    return f"is not a field that Staffel can pass on. {advice}"

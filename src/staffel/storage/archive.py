@@ -1,0 +1,197 @@
+"""A run's copy on durable storage. It is a run directory itself, with fewer checkpoints and without the logs."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from staffel.errors import InputError, StorageError
+from staffel.run import copies
+from staffel.run.checkpoints import committed
+from staffel.run.checkpoints.committed import Checkpoint
+from staffel.run.checkpoints.manifest import Manifest
+from staffel.run.checkpoints.retention import Retention, Rules
+from staffel.run.directory import Run, read_json, write_json
+from staffel.spec.schema.trainer import Spec
+from staffel.storage.copier import Copier, Report
+from staffel.storage.receipts import BOOKS
+from staffel.storage.transfer import (
+    DamagedCheckpointError,
+    copy_checkpoint,
+    copy_journals,
+    frozen_files,
+    has_whole_events,
+    protect_archive,
+)
+from staffel.system.locks import Locks
+
+HOLDER = "archive"
+
+
+@dataclass(frozen=True)
+class Archive:
+    copy: Run
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Archive | None":
+        return cls(Run(path)) if (path := committed.archive_path(spec)) else None
+
+    @property
+    def path(self) -> Path:
+        return self.copy.path
+
+    def original(self) -> Run | None:
+        """The run that it was made from. None for any other directory, also for a copy of an archive."""
+        marker = read_json(self._marker) if self._marker.is_file() else {}
+        return Run(Path(marker["run_dir"])) if marker.get("archive") == os.path.realpath(self.path) else None
+
+    def check_belongs_to(self, run: Run) -> None:
+        if not (original := self.original()):
+            if any(self.path.glob("[!.]*")):
+                raise InputError(f"{self.path} holds files and is not an archive. Set another checkpoint.archive.")
+            return
+        if not self._is_of(run, original):
+            whose = "an earlier run in" if original == run else "the run in"
+            raise InputError(
+                f"{self.path} is the archive of {whose} {original.path}. Use another name or checkpoint.archive."
+            )
+
+    def _is_of(self, run: Run, original: Run) -> bool:
+        """Whether the archive has this run's id, and no history that the run lacks. A purge may leave only the path."""
+        ours, theirs = copies.run_id(run), self.copy.identity()
+        if not (ours == theirs.run_id if ours and theirs else original == run):
+            return False
+        if not has_whole_events(run) or not self.copy.events.path.exists():
+            return True
+        return run.events.path.read_bytes().startswith(self.copy.events.path.read_bytes().rpartition(b"\n")[0])
+
+    def better_than(self, run: Run, from_step: int | None) -> list[Checkpoint]:
+        """Those that the run would rather go on from than from any that it has, newest first."""
+        events, own = (run if has_whole_events(run) else self.copy).events.read(), committed.whole_steps(run)
+        return [
+            each
+            for each in committed.committed(self.copy)
+            if (each.step == from_step not in own if from_step else each.step > max(own, default=0))
+            and not (each.size_damage() or _is_abandoned(each.manifest, events))
+        ]
+
+    def restore(self, run: Run, from_step: int | None, report: Report, warn: Callable[[str], None]) -> int | None:
+        """Copies the best of those back, and returns its step."""
+        run.check_claim()
+        self.check_belongs_to(run)
+        for checkpoint in self.better_than(run, from_step):
+            try:
+                copy_checkpoint(checkpoint, run, report)
+            except DamagedCheckpointError as error:
+                warn(str(error))
+            else:
+                run.record("recalled", archive=str(self.path), step=checkpoint.step)
+                return checkpoint.step
+        return None
+
+    def update(self, run: Run, report: Report = lambda *_: None, *, renew: bool = True) -> list[int] | None:
+        """The steps that were copied, or None if another process is at it. `renew` replaces the recent checkpoint."""
+        run.check_claim()
+        self.check_belongs_to(run)
+        if not has_whole_events(run):
+            raise StorageError(f"{run.events.path} has lost its beginning. `submit` brings it back from the archive.")
+        protect_archive(run, self.copy)
+        with closing(Locks(self.path / BOOKS / "archive.lock")) as locks:
+            if not locks.take():
+                return None
+            self._copy_records(run)
+            events, steps = run.events.read(), []
+            for each in committed.committed(self.copy):
+                if _is_abandoned(each.manifest, events):
+                    committed.set_aside(self.copy, each.path)
+            for each in self._due(run, events, renew=renew):
+                if self._take(run, each, report):
+                    steps.append(each.step)
+                    self._prune()
+                    self._copy_records(run)
+            run.check_claim()
+            protect_archive(run, self.copy)
+            committed.hold(run, HOLDER, None)
+            return steps
+
+    def _due(self, run: Run, events: Sequence[dict[str, Any]], *, renew: bool) -> list[Checkpoint]:
+        """The newest comes first, since it is the one that a resume needs."""
+        have = [each.manifest for each in committed.committed(self.copy) if not each.size_damage()]
+        whole = [each for each in committed.committed(run) if _is_worth_keeping(each, events)]
+        is_newer = whole and all(whole[0].step >= manifest.step for manifest in have)
+        recent = whole[:1] if is_newer and (renew or not have) else []
+        wanted = [*recent, *(each for each in whole if each.manifest.permanent and each not in recent)]
+        return [each for each in wanted if each.manifest not in have]
+
+    def _take(self, run: Run, checkpoint: Checkpoint, report: Report) -> bool:
+        committed.hold(run, HOLDER, checkpoint.step)
+        try:
+            copy_checkpoint(checkpoint, self.copy, report)
+        except (OSError, StorageError) as error:
+            # It was pruned before the hold, or has been marked since.
+            if Manifest.read(checkpoint.path) != checkpoint.manifest:
+                return False
+            if not isinstance(error, DamagedCheckpointError):
+                raise
+            run.record("not_archived", **_facts(checkpoint.manifest))
+            (run.last_submission() or run.submission(1)).warn(f"{error} It is left out of the archive.")
+            return False
+        run.record("archived", archive=str(self.path), **_facts(checkpoint.manifest))
+        return True
+
+    def _prune(self) -> None:
+        aside = committed.aside(self.copy)
+        passing = [path for path in aside if not ((manifest := Manifest.read(path)) and manifest.permanent)]
+        committed.delete([*Retention(self.copy, Rules(keep_last=1)).unneeded(), *passing])
+
+    def _copy_records(self, run: Run) -> None:
+        run.check_claim()
+        write_json(self._marker, {"run_dir": str(run.path), "archive": os.path.realpath(self.path)})
+        Copier(self.path, frozen_files(run)).run()
+        copy_journals(run, self.copy)
+        protect_archive(run, self.copy)
+
+    @property
+    def _marker(self) -> Path:
+        return self.path / "archive.json"
+
+
+class Pace:
+    """Updates an archive when a checkpoint has come, and renews its recent one only so often."""
+
+    def __init__(self, archive: Archive, run: Run, every_seconds: float) -> None:
+        self._archive, self._run, self._every_seconds = archive, run, every_seconds
+        self._seen: object = None
+        self._renewed = -math.inf
+
+    def update_if_due(self, report: Report) -> list[int] | None:
+        """None if nothing was due, or another process is at it."""
+        renew = time.monotonic() - self._renewed >= self._every_seconds
+        if (now := (committed.directories(self._run), renew)) == self._seen:
+            return None
+        if (steps := self._archive.update(self._run, report, renew=renew)) is not None:
+            self._seen, self._renewed = now, time.monotonic() if steps and renew else self._renewed
+        return steps
+
+
+def _facts(manifest: Manifest) -> dict[str, Any]:
+    facts: dict[str, Any] = {"step": manifest.step, "saved_by": manifest.attempt}
+    # A run of format 1 may keep the Staffel that wrote it, which reads the form in these events.
+    return facts | ({"form": manifest.format_1["form"]} if manifest.format_1 else {})
+
+
+def _is_worth_keeping(checkpoint: Checkpoint, events: Sequence[dict[str, Any]]) -> bool:
+    facts = _facts(checkpoint.manifest).items()
+    is_damaged = any(event["event"] == "not_archived" and facts <= event.items() for event in events)
+    is_being_replaced = checkpoint.path.name != checkpoint.path.stem
+    return not (
+        is_damaged or is_being_replaced or checkpoint.size_damage() or _is_abandoned(checkpoint.manifest, events)
+    )
+
+
+def _is_abandoned(manifest: Manifest, events: Sequence[dict[str, Any]]) -> bool:
+    return committed.is_abandoned(manifest.step, manifest.attempt, manifest.submission, events)

@@ -1,0 +1,275 @@
+"""Checks each read of a token file against what the file held at the submit. Jobs use this too, without numpy.
+
+A file whose size, times and inode are as they were is not written to, so reading it costs one `fstat` more. Any other
+file, such as a touched one or a copy, has the blocks that are read compared with their checksums.
+"""
+
+import base64
+import dataclasses
+import os
+import struct
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from staffel.errors import StorageError
+from staffel.run.directory import Submission
+from staffel.storage.token_header import SUFFIXES, has_fingerprint
+from staffel.system.checksum import crc32
+
+# The most that one command reads of a run's token files, to take or to compare checksums.
+LOGIN_NODE_BYTES = 1 << 30
+_BLOCK_BYTES = 1 << 16
+_CHUNK_BYTES = 1 << 24
+_BACKGROUND_BYTES_PER_SECOND = 1 << 28
+_CHECKSUM = struct.Struct("<I")
+# No block has this checksum, so a hole that a crash leaves in a file of checksums is not taken for some.
+_UNKNOWN = 0
+
+
+class ChangedDataError(StorageError):
+    """A token file does not hold what was submitted, or cannot be shown to."""
+
+
+class ChangedCopyError(ChangedDataError):
+    """A staged copy has changed, which the next attempt makes again."""
+
+    retry = "yes"
+
+
+@dataclass(frozen=True)
+class Original:
+    """A `.bin` or an `.idx` as the submit found it."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+    inode: int
+    # One a block, in Base64. None for a large file, whose checksums a job writes into the run directory.
+    checksums: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, found: os.stat_result) -> "Original":
+        return cls(found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
+
+    @property
+    def version(self) -> list[int]:
+        """The form in which the receipt of a copy names its source."""
+        return [self.size, self.modified_ns]
+
+    def is_untouched(self, found: os.stat_result) -> bool:
+        return _stamp(found) == (self.size, self.modified_ns, self.changed_ns, self.inode)
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Reads one half of a token file, or of a copy of it, and returns only bytes that the original had."""
+
+    prefix: str
+    suffix: str
+    fingerprint: str
+    original: Original
+    directory: Path  # Holds the checksums of large files.
+    # For a copy: whether its receipts show that the copy of this version was made from the original.
+    has_receipt: Callable[[list[int]], bool] | None = field(default=None, compare=False)
+    _unwritten: set[tuple[int, ...]] = field(default_factory=set, compare=False)
+
+    @property
+    def path(self) -> str:
+        return self.prefix + self.suffix
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether all of the file has checksums."""
+        return self.original.checksums is not None or self._expected(self._blocks - 1, 1) != [_UNKNOWN]
+
+    def read(self, start: int, size: int) -> bytes:
+        with Path(self.path).open("rb", buffering=0) as file:
+            content = os.pread(file.fileno(), size, start)
+            # A write changes the file's times before its bytes, so the times are asked for after the read.
+            if self.original.is_untouched(os.fstat(file.fileno())):
+                return content
+            first = start // _BLOCK_BYTES
+            blocks = self._verified(file.fileno(), first, _blocks_in(start + size) - first, notes_damage=True)
+        return blocks[start - first * _BLOCK_BYTES :][:size]
+
+    def check(self, most_bytes: int) -> None:
+        """Raise ChangedDataError if the file has changed. Of a larger file, blocks from all over it are compared."""
+        count = min(self._blocks, max(2, most_bytes // _BLOCK_BYTES))
+        spread = [number * (self._blocks - 1) // max(1, count - 1) for number in range(count)]
+        with Path(self.path).open("rb", buffering=0) as file:
+            for block in [*self._noted_damage(), *spread] or [0]:
+                self._verified(file.fileno(), block, min(1, self._blocks))
+
+    def is_beyond_doubt(self) -> bool:
+        """Whether the file's times, or a copy's receipts, show that it is sound without any reading."""
+        found = Path(self.path).stat()
+        if self.has_receipt:
+            return not self._noted_damage() and self.has_receipt(Original.of(found).version)
+        return self.original.is_untouched(found)
+
+    def complete(self) -> None:
+        """Take the checksums that a large file still lacks, slowly enough to leave the file system to the training."""
+        if self.is_complete:
+            return
+        self.directory.mkdir(exist_ok=True)
+        with os.fdopen(os.open(self._store, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0) as store:
+            done_blocks = store.seek(0, os.SEEK_END) // _CHECKSUM.size
+            # A crash may have left the last chunk's checksums unwritten.
+            first_chunk = max(0, done_blocks - 1) * _BLOCK_BYTES // _CHUNK_BYTES
+            for start in range(first_chunk * _CHUNK_BYTES, self.original.size, _CHUNK_BYTES):
+                chunk = self.read(start, min(_CHUNK_BYTES, self.original.size - start))
+                os.pwrite(store.fileno(), _packed_checksums(chunk), start // _BLOCK_BYTES * _CHECKSUM.size)
+                os.fsync(store.fileno())
+                time.sleep(len(chunk) / _BACKGROUND_BYTES_PER_SECOND)
+
+    def _verified(self, descriptor: int, first: int, count: int, *, notes_damage: bool = False) -> bytes:
+        content = os.pread(descriptor, count * _BLOCK_BYTES, first * _BLOCK_BYTES)
+        found = os.fstat(descriptor)
+        if found.st_size != self.original.size or _blocks_in(len(content)) != count:
+            raise self._refusal("has changed since the submit: it has another size")
+        expected = self._expected(first, count)
+        for block, (actual, wanted) in enumerate(zip(_checksums(content), expected, strict=True), first):
+            if wanted not in (actual, _UNKNOWN):
+                if notes_damage:
+                    self._note_damage(block)
+                raise self._refusal(f"has changed since the submit, near byte {block * _BLOCK_BYTES:,}")
+        if _UNKNOWN in expected and not self._is_unwritten(found):
+            raise self._refusal("was written or touched since the submit, before its checksums were complete")
+        return content
+
+    def _is_unwritten(self, found: os.stat_result) -> bool:
+        """Without checksums, a file passes if only its rights, links or place have changed."""
+        if _stamp(found) not in self._unwritten:
+            version = Original.of(found).version
+            is_same_version = self.has_receipt(version) if self.has_receipt else version == self.original.version
+            if not (is_same_version and has_fingerprint(self.prefix, self.fingerprint)):
+                return False
+            self._unwritten.add(_stamp(found))
+        return True
+
+    def _expected(self, first: int, count: int) -> list[int]:
+        start, size = first * _CHECKSUM.size, count * _CHECKSUM.size
+        packed = b""
+        if self.original.checksums is not None:
+            # Four characters of Base64 hold three bytes.
+            characters = self.original.checksums[start // 3 * 4 : -(-(start + size) // 3) * 4]
+            packed = base64.b64decode(characters)[start % 3 :][:size]
+        else:
+            with suppress(FileNotFoundError), self._store.open("rb", buffering=0) as store:
+                packed = os.pread(store.fileno(), size, start)
+        known = len(packed) // _CHECKSUM.size
+        return [*struct.unpack_from(f"<{known}I", packed), *[_UNKNOWN] * (count - known)]
+
+    def _note_damage(self, block: int) -> None:
+        """The login node compares only some blocks of a large file, and this tells it where to look."""
+        with suppress(OSError):
+            self.directory.mkdir(exist_ok=True)
+            Path(f"{self._store}.changed").write_text(str(block))
+
+    def _noted_damage(self) -> list[int]:
+        with suppress(OSError, ValueError):
+            return [int(Path(f"{self._store}.changed").read_text())]
+        return []
+
+    def _refusal(self, fault: str) -> ChangedDataError:
+        if self.has_receipt:
+            return ChangedCopyError(f"The copy {self.path} {fault}. If that happens again, delete the copy.")
+        return ChangedDataError(f"{self.path} {fault}. Restore it, or submit again with --accept-changes.")
+
+    @property
+    def _blocks(self) -> int:
+        return _blocks_in(self.original.size)
+
+    @property
+    def _store(self) -> Path:
+        return self.directory / f"{self.fingerprint}-{self.original.changed_ns}{self.suffix}.crc32"
+
+
+class Originals:
+    """A submission's `checksums.json`. It is empty for a submission of a release that did not write one."""
+
+    def __init__(self, submission: Submission | None) -> None:
+        content = submission.read("checksums") if submission and submission.has("checksums") else {}
+        self._directory = submission.run.path / "checksums" if submission else Path()
+        try:
+            self._by_name = {name: Original(**each) for name, each in content.items()}
+        except (TypeError, AttributeError):
+            raise StorageError(f"The checksums.json of {self._directory.parent} is damaged. Delete it.") from None
+
+    def guards(self, prefix: str, fingerprint: str) -> tuple[Guard, ...]:
+        """Return the guards of the `.bin` and the `.idx`, or none for a token file that is not recorded."""
+        names = {suffix: fingerprint + suffix for suffix in SUFFIXES if fingerprint + suffix in self._by_name}
+        return tuple(Guard(prefix, it, fingerprint, self._by_name[names[it]], self._directory) for it in names)
+
+    def guards_from_now(self, prefix: str, fingerprint: str) -> tuple[Guard, ...]:
+        """Return guards that take a token file as it is now, for a submission that has lost its record of it."""
+        try:
+            found = {suffix: Original.of(Path(prefix + suffix).stat()) for suffix in SUFFIXES}
+        except FileNotFoundError:
+            return ()
+        return tuple(Guard(prefix, suffix, fingerprint, found[suffix], self._directory) for suffix in SUFFIXES)
+
+    def renewed(self, fingerprints: Mapping[str, str], changed: Collection[str], own_data: Path) -> dict[str, object]:
+        """Return the next submission's `checksums.json`, for the token files that `fingerprints` has by prefix.
+
+        A file stays as it is recorded, unless its path is in `changed`. New ones are read, the smallest first.
+        """
+        paths = {fingerprint + it: prefix + it for prefix, fingerprint in fingerprints.items() for it in SUFFIXES}
+        kept = {name: it for name, it in self._by_name.items() if name in paths and paths[name] not in changed}
+        new = {name: Original.of(Path(path).stat()) for name, path in paths.items() if name not in kept}
+        left_bytes = LOGIN_NODE_BYTES
+        for name, original in sorted(new.items(), key=lambda pair: pair[1].size):
+            left_bytes -= original.size
+            # The run's own data comes back from an archive with new times, and without the run's other checksums.
+            if left_bytes >= 0 or Path(paths[name]).parent == own_data:
+                new[name] = dataclasses.replace(original, checksums=_encoded_checksums(paths[name], original))
+        return {name: dataclasses.asdict(original) for name, original in (kept | new).items()}
+
+
+def faults(guards: Iterable[Guard], most_bytes: int | None = None) -> dict[Guard, ChangedDataError]:
+    """Return the files that have changed. A file that is absent or cannot be read is not among them."""
+    doubtful = []
+    for guard in guards:
+        with suppress(OSError):
+            if not guard.is_beyond_doubt():
+                doubtful.append(guard)
+    found, left_bytes = {}, most_bytes or LOGIN_NODE_BYTES
+    for done, guard in enumerate(sorted(doubtful, key=lambda each: each.original.size)):
+        share_bytes = left_bytes // (len(doubtful) - done)
+        # Files that fit in all are compared whole, since the smaller ones leave their share to the larger.
+        left_bytes -= min(share_bytes, guard.original.size)
+        try:
+            guard.check(share_bytes + _BLOCK_BYTES)
+        except ChangedDataError as error:
+            found[guard] = error
+        except OSError:
+            continue
+    return found
+
+
+def _encoded_checksums(path: str, original: Original) -> str:
+    with Path(path).open("rb") as file:
+        packed = b"".join(map(_packed_checksums, iter(lambda: file.read(_CHUNK_BYTES), b"")))
+        if Original.of(os.fstat(file.fileno())).version != original.version:
+            raise StorageError(f"{path} is being written. Submit when it is finished.")
+    return base64.b64encode(packed).decode()
+
+
+def _checksums(content: bytes) -> Sequence[int]:
+    view = memoryview(content)
+    return [crc32(view[start : start + _BLOCK_BYTES]) or 1 for start in range(0, len(view), _BLOCK_BYTES)]
+
+
+def _packed_checksums(content: bytes) -> bytes:
+    return b"".join(map(_CHECKSUM.pack, _checksums(content)))
+
+
+def _blocks_in(size: int) -> int:
+    return -(-size // _BLOCK_BYTES)
+
+
+def _stamp(found: os.stat_result) -> tuple[int, ...]:
+    return found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino

@@ -1,0 +1,1 @@
+"""Checks what any job needs of the cluster before it queues."""

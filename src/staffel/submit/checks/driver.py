@@ -1,0 +1,66 @@
+"""Refuses a job before it queues if the site's NVIDIA driver is known to be too old for the ranks' torch."""
+
+import json
+import os
+import subprocess
+import sys
+
+from staffel.cluster.container import forward_compat
+from staffel.cluster.container.runtime import find_runtime, runtime_variables
+from staffel.cluster.scheduler.inherited_variables import scrubbed
+from staffel.spec.findings import Findings
+from staffel.spec.schema.trainer import Spec
+from staffel.system import cuda_driver
+
+_TIMEOUT_SECONDS = 30
+_SEARCH_PATHS = {"PATH", "PYTHONPATH", "LD_LIBRARY_PATH"}
+# Prints torch's CUDA version without importing torch, and whether any of the paths in its arguments exists.
+_QUERY = """
+import importlib.util, json, os, runpy, sys
+version = runpy.run_path(os.path.dirname(importlib.util.find_spec("torch").origin) + "/version.py")
+print(json.dumps([version["cuda"], any(map(os.path.exists, sys.argv[1:]))]))
+"""
+
+
+def check_driver(spec: Spec, findings: Findings) -> None:
+    """Report a certain mismatch. What only a node can tell, such as whether cuda-compat accepts it, is left to it."""
+    branch = spec.site.node.driver
+    may_be_too_old = branch is not None and branch < max(cuda_driver.FIRST_BRANCH.values())
+    # A dry run must not start any program that the spec names.
+    if findings.dry_run or not (spec.on_gpus and branch and may_be_too_old):
+        return
+    supported = max((major for major, first in cuda_driver.FIRST_BRANCH.items() if first <= branch), default=10)
+    torch_cuda, has_compat = _query_ranks_python(spec)
+    if torch_cuda and int(torch_cuda.partition(".")[0]) > supported and not has_compat:
+        findings.error(
+            ("site.node.driver", "container.image", "job.python"),
+            f"the nodes' NVIDIA driver {branch} supports CUDA {supported}, and the ranks' torch was built for CUDA "
+            f"{torch_cuda}. {cuda_driver.remedy(supported)} If the driver has been updated, set site.node.driver.",
+        )
+
+
+def _query_ranks_python(spec: Spec) -> tuple[str | None, bool]:
+    """Return the CUDA version of the ranks' torch (None if unknown here), and whether cuda-compat is installed."""
+    container = spec.container
+    # The job's own set-up may bring another torch, or forward-compatibility libraries of its own.
+    if _SEARCH_PATHS & {*spec.env, *spec.site.env} or (spec.job.setup and not container.image):
+        return None, False
+    command = [spec.job.python or sys.executable]
+    if container.image:
+        binds = [word for path in container.binds for word in ("--bind", path)]
+        runtime = [find_runtime(container.runtime) or container.runtime, "exec", "--cleanenv", "--no-home"]
+        command = [*runtime, *binds, *container.options, container.image, spec.job.python or "python"]
+    environment = scrubbed(os.environ, for_slurm=True) | runtime_variables() | {"PYTHONPATH": ""}
+    try:
+        answer = subprocess.run(
+            [*command, "-s", "-B", "-c", _QUERY, *forward_compat.LIBRARIES],
+            env=environment,
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_TIMEOUT_SECONDS,
+        )
+        torch_cuda, has_compat = json.loads(answer.stdout.splitlines()[-1])
+    except (OSError, subprocess.TimeoutExpired, IndexError, ValueError):
+        return None, False
+    return torch_cuda, has_compat

@@ -1,0 +1,159 @@
+"""Keeps a spec's secrets out of every file that others may read, and still gets them to the job.
+
+A submission's `spec.json` and script hold a stand-in for each secret. The values lie in its `.secrets/`, as
+`values.json` for Staffel and as shell files that the stand-ins source.
+"""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from staffel.cluster.script import SECRET_VARIABLES_FILE, quote_value
+from staffel.run.directory import Submission
+from staffel.spec.changes import Change
+from staffel.spec.findings import Findings
+from staffel.spec.loading.variables import NODE_VARIABLE, UNSET
+from staffel.spec.schema.keys import from_json, leaves, put_at
+from staffel.spec.schema.trainer import Spec
+from staffel.spec.secret_detection import MASK, holds_credential, is_secret_name, is_setting_name, may_hold_credential
+
+KeyPath = tuple[str, ...]
+_SHELL_KEYS = (("job", "setup"), ("notify", "command"), ("checkpoint", "after_export"))
+# All three run in the run directory.
+_SOURCING = "source submissions/{number}/.secrets/{key}"
+_SOURCED = re.compile(r"source submissions/(\d+)/\.secrets/[\w.]+")
+# A line such as `export HF_TOKEN=$(cat ~/.token)` names a secret, and does not hold it.
+_FROM_A_VARIABLE = re.compile(r'\b\w+="?(?=\$)')
+_UNCHECKED = "# shellcheck source=/dev/null"
+_STAND_IN = "${{node:STAFFEL_SECRET_{name}}}"
+# A shorter value, such as `1` or `true`, is a setting, and would be found in any text.
+_LEAST_LETTERS = 8
+
+
+@dataclass(frozen=True)
+class Secrets:
+    public_spec: Spec
+    values: dict[KeyPath, Any] = dataclasses.field(repr=False)
+    earlier_paths: frozenset[KeyPath]  # These keys were secret in the spec that this one is held against.
+
+    @classmethod
+    def of(cls, spec: Spec, submission: Submission, earlier: Submission | None, findings: Findings) -> "Secrets":
+        """Find the spec's secrets. One in a key that Slurm or `ps` would show to others is an error."""
+        public, values = dataclasses.asdict(spec), {}
+        known = _stored_secrets(earlier) if earlier else {}
+        for path, value in list(leaves(public)):
+            if _can_be_concealed(path) and value and (known.get(path) == value or _is_secret(path, value)):
+                values[path] = value
+                put_at(public, path, _stand_in(path, submission))
+            elif path[0] in ("job", "container") and not _can_be_concealed(path) and _is_secret_option(value):
+                key = ".".join(path)
+                findings.error(key, f"{key} holds a secret, which Slurm or `ps` would show to all. Put it under env.")
+        return cls(from_json(Spec, public), values, frozenset(known))
+
+    @property
+    def variables(self) -> list[str]:
+        """The names of the variables whose values are secret."""
+        return list(dict.fromkeys(filter(None, map(_variable_name, self.values))))
+
+    def masked(self, changes: Sequence[Change]) -> list[Change]:
+        """Return the changes without secret values. To a colleague, who cannot read them, they count as unchanged."""
+        keys = {".".join(path) for path in (*self.values, *self.earlier_paths)}
+        return [
+            dataclasses.replace(change, old=change.old and MASK, new=change.new and MASK)
+            if change.key in keys
+            else change
+            for change in changes
+            if not (change.key in keys and change.new and _is_stand_in(change.old))
+        ]
+
+    def write(self, draft: Submission) -> None:
+        if not self.values:
+            return
+        draft.secrets.mkdir(mode=0o700)
+        files = {"values.json": json.dumps(list(self.values.items())), SECRET_VARIABLES_FILE: ""}
+        for path, value in self.values.items():
+            if name := _variable_name(path):
+                # The schema has the site's variables before the spec's, so the spec's win here too.
+                files[SECRET_VARIABLES_FILE] += f"STAFFEL_SECRET_{name}={quote_value(value)}\n"
+            else:
+                files[".".join(path)] = "\n".join(value if isinstance(value, list) else [value]) + "\n"
+        for name, text in files.items():
+            descriptor = os.open(draft.secrets / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+                file.write(text)
+
+
+def regain_secrets(spec: Spec, findings: Findings) -> None:
+    """Fill in the secrets that a stored spec had, and that this person cannot read or the archive did not keep."""
+    for path, value in leaves(dataclasses.asdict(spec)):
+        if not _can_be_concealed(path) or not _is_stand_in(value):
+            continue
+        key, name = ".".join(path), _variable_name(path)
+        if not (name and (own := os.environ.get(name))):
+            ways = f"Export {name}, or add {key}=null" if name else f"Give it again, or add {key}=null"
+            findings.absent(key, f"{key} is a secret, and the run has no copy that you may read. {ways}.")
+        elif path[0] == "env":
+            spec.env[name] = own
+        else:
+            spec.site.env[name].value = own
+
+
+def _stored_secrets(submission: Submission) -> dict[KeyPath, Any]:
+    """Return the secrets of an earlier submission. One of format 1 has them in its spec.json."""
+    public = dict(leaves(submission.read("spec")))
+    return {
+        path: value
+        for path, value in leaves(dataclasses.asdict(submission.spec()))
+        if value and _can_be_concealed(path) and (_is_stand_in(public.get(path)) or _is_secret(path, value))
+    }
+
+
+def _variable_name(path: KeyPath) -> str | None:
+    if path[0] == "env":
+        return path[1]
+    return path[2] if path[:2] == ("site", "env") and path[3:] == ("value",) else None
+
+
+def _can_be_concealed(path: KeyPath) -> bool:
+    return path in _SHELL_KEYS or _variable_name(path) is not None
+
+
+def _stand_in(path: KeyPath, submission: Submission) -> str | list[str]:
+    if name := _variable_name(path):
+        return _STAND_IN.format(name=name)
+    line = _SOURCING.format(number=submission.number, key=".".join(path))
+    return [_UNCHECKED, line] if path == ("job", "setup") else line
+
+
+def _is_stand_in(value: Any) -> bool:
+    text = str(value[-1] if isinstance(value, list) and value else value)
+    return text.startswith("${node:STAFFEL_SECRET_") or bool(_SOURCED.fullmatch(text))
+
+
+def _is_secret(path: KeyPath, value: Any) -> bool:
+    text = "\n".join(value) if isinstance(value, list) else value
+    if _is_stand_in(value) or NODE_VARIABLE.fullmatch(text) or UNSET in text:
+        return False
+    if may_hold_credential(_FROM_A_VARIABLE.sub("", text)) or _holds_a_shell_secret(text):
+        return True
+    if not (name := _variable_name(path)) or text.startswith(("/", "~")):
+        return False
+    # What a person keeps in the shell, and not in the spec, may be a secret under any name.
+    is_from_the_shell = len(text) >= _LEAST_LETTERS and not is_setting_name(name) and text in os.environ.values()
+    return is_from_the_shell or (is_secret_name(name) and text.lower() not in ("0", "1", "true", "false"))
+
+
+def _is_secret_option(value: Any) -> bool:
+    texts = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
+    return any(_holds_a_shell_secret(text) or holds_credential(text) for text in texts)
+
+
+def _holds_a_shell_secret(text: str) -> bool:
+    return any(
+        is_secret_name(name) and len(value) >= _LEAST_LETTERS and value in text and not value.startswith("/")
+        for name, value in os.environ.items()
+    )

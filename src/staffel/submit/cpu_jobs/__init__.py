@@ -1,0 +1,1 @@
+"""Queues the CPU jobs that tokenize and shuffle."""

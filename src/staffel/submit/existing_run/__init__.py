@@ -1,0 +1,1 @@
+"""Continues, changes, saves and stops a run that exists."""

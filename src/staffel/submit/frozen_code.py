@@ -1,0 +1,106 @@
+"""Which Staffel a submission runs, and who submitted it."""
+
+import getpass
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import staffel
+from staffel.run.directory import Submission
+from staffel.spec.changes import Change, Weight
+from staffel.spec.findings import Findings
+from staffel.spec.schema.keys import is_section, keys_of
+from staffel.spec.schema.trainer import Spec
+
+_PACKAGE = Path(staffel.__file__).parent
+
+
+@dataclass(frozen=True)
+class Code:
+    kept_from: Submission | None = None  # None for the installed Staffel.
+    changes: Sequence[Change] = ()
+
+    @property
+    def knows_identities(self) -> bool:
+        """The Staffel of format 1 does not."""
+        return self.kept_from is None or (self.kept_from.code / "staffel/run/identity.py").exists()
+
+    def freeze(self, draft: Submission) -> None:
+        """Contents only: a scratch purge goes by timestamps, and an installation's permissions are not the run's."""
+        package = self.kept_from.code / "staffel" if self.kept_from else _PACKAGE
+        for file in _files(package):
+            copy = draft.code / "staffel" / file.relative_to(package)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+        draft.write("source", self.kept_from.read("source") if self.kept_from else _installed_source())
+
+
+def choose_code(last: Submission | None, changes: Sequence[Change], findings: Findings, *, update: bool) -> Code:
+    """A run that has trained keeps its Staffel, so that a `git pull` alone never changes it."""
+    if last is None or not last.has("source") or (own := last.read("source"))["digest"] == _digest(_PACKAGE):
+        return Code()
+    if update or _digest(last.code / "staffel") != own["digest"]:
+        if not update:
+            findings.warn((), "Files of the run's own Staffel are lost or changed, so it gets the installed one.")
+        return Code(None, [Change("the code", _named(own), _named(_installed_source()), Weight.FREE)] * update)
+    unknown = set(_fixed_keys(Spec)) - set(own["keys"])
+    for change in changes:
+        if change.key in unknown:
+            findings.error(change.key, f"the run's own Staffel does not know {change.key}. Add --update-code.")
+    findings.warn((), f"The run keeps its Staffel, {_named(own)}. --update-code moves it to the installed one.")
+    return Code(last)
+
+
+def _fixed_keys(kind: Any, prefix: str = "") -> Iterator[str]:
+    for name, child in keys_of(kind).items():
+        yield from _fixed_keys(child, f"{prefix}{name}.") if is_section(child) else [prefix + name]
+
+
+def _files(package: Path) -> list[Path]:
+    return sorted([*package.rglob("*.py"), *package.glob("bundled/launch/rank.sh")])
+
+
+def _digest(package: Path) -> str:
+    parts = (os.fsencode(file.relative_to(package)) + b"\0" + file.read_bytes() for file in _files(package))
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+
+
+def _named(source: dict[str, Any]) -> str:
+    is_exact = source["commit"] and not source["is_modified"]
+    return f"{source['version']} " + (
+        f"at {source['commit'][:8]}" if is_exact else f"with files {source['digest'][:8]}"
+    )
+
+
+def _installed_source() -> dict[str, Any]:
+    """`commit` is None for a wheel. `is_modified` tells of changes that it does not hold."""
+    import importlib.metadata
+
+    distribution = importlib.metadata.distribution("staffel")
+    commit = json.loads(distribution.read_text("direct_url.json") or "{}").get("vcs_info", {}).get("commit_id")
+    root = _PACKAGE.parents[1]
+    is_clone = (root / ".git").exists()
+    commit = _git(root, "rev-parse", "HEAD") if is_clone else commit
+    is_modified = is_clone and bool(_git(root, "status", "--porcelain", "--", "src", "launch", "slurm"))
+    facts = {"version": distribution.version, "commit": commit, "is_modified": is_modified}
+    return {**facts, "digest": _digest(_PACKAGE), "keys": list(_fixed_keys(Spec))}
+
+
+def user_name() -> str:
+    with suppress(KeyError, OSError):
+        return getpass.getuser()
+    return str(os.getuid())
+
+
+def _git(root: Path, *arguments: str) -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "--no-optional-locks", "-C", str(root), *arguments]
+        return subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.strip()
+    return None

@@ -1,0 +1,69 @@
+"""The state of a run that a proposal builds on. A submit wins only if the run is still in that state."""
+
+from dataclasses import dataclass
+
+from staffel.errors import InputError
+from staffel.run.checkpoints import committed
+from staffel.run.directory import Run, Submission
+from staffel.run.identity import Identity
+
+
+class JobMovedOnError(InputError):
+    """A job has started, saved or ended since the proposal was made. Proposing it again may succeed."""
+
+
+@dataclass(frozen=True)
+class Basis:
+    """It is read before anything that the proposal depends on, so whatever happens later makes it differ."""
+
+    exists: bool
+    next_submission: Submission
+    last: Submission | None
+    last_identity: Identity | None
+    is_stopping: bool
+    job_logs: frozenset[str]
+    has_ended: bool
+    last_attempt: int
+    checkpoint_names: frozenset[str]
+
+    @classmethod
+    def of(cls, run: Run) -> "Basis":
+        next_submission, last = run.next_submission(), run.last_submission()
+        return cls(
+            exists=run.exists(),
+            next_submission=next_submission,
+            last=last,
+            last_identity=last.identity() if last else None,
+            is_stopping=run.stop_file.exists(),
+            # Slurm creates a job's log before it starts the script.
+            job_logs=frozenset(path.name for path in run.job_log("*").parent.glob("*.log") if "." not in path.stem),
+            has_ended=bool(last and any(event["event"] == "ended" for event in last.events())),
+            last_attempt=run.last_attempt(),
+            checkpoint_names=frozenset(path.name for path in committed.all_directories(run)),
+        )
+
+    @classmethod
+    def of_nothing(cls, run: Run) -> "Basis":
+        """Return the state of a run that does not exist yet."""
+        return cls(False, run.submission(1), None, None, False, frozenset(), False, 0, frozenset())
+
+    def check_no_one_came_between(self, now: "Basis") -> None:
+        """Refuse if a person has submitted, stopped, moved or deleted the run since, or a change has fallen back."""
+        path = self.next_submission.run.path
+        if (now.next_submission, now.last, now.last_identity) != (self.next_submission, self.last, self.last_identity):
+            raise InputError(
+                f"{path} has been submitted, moved or deleted since this submit looked at it. Nothing was changed. "
+                "See `staffel status`, and submit again."
+            )
+        if now.is_stopping and not self.is_stopping:
+            raise InputError(f"{path} has been told to stop since this submit looked at it. Nothing was changed.")
+
+    def check_still_holds(self, *, was_running: bool) -> None:
+        """Raise InputError if the run's state has moved. A proposal for a running run allows for its progress."""
+        self.check_no_one_came_between(now := Basis.of(self.next_submission.run))
+        has_trained = (now.last_attempt, now.checkpoint_names) != (self.last_attempt, self.checkpoint_names)
+        if (now.job_logs, now.has_ended) != (self.job_logs, self.has_ended) or (has_trained and not was_running):
+            raise JobMovedOnError(
+                f"A job of {now.next_submission.run.path} has started, saved or ended since this submit looked at it. "
+                "Nothing was changed. Submit again."
+            )

@@ -1,0 +1,1 @@
+"""Words what `submit` shows before the job queues."""

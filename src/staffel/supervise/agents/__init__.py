@@ -1,0 +1,1 @@
+"""One agent on each node, and the supervisor's connections to them."""

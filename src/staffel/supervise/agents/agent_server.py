@@ -1,0 +1,141 @@
+"""The supervisor's end of the agents' connections. Its thread touches no file, so a stalled disk cannot stop it."""
+
+import hmac
+import itertools
+import math
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from staffel.cluster.open_files import raise_open_file_limit, require_sockets
+from staffel.supervise.agents.protocol import URGENT, AwakeClock, Line, Message
+
+# Reading many agents' messages in one go costs far less than waking for each.
+_PAUSE_SECONDS = 0.05
+_LONGEST_GREETING = 1024
+
+
+@dataclass
+class Node:
+    line: Line | None = None
+    heard: float | None = None  # None until its agent has called.
+    status: Message = field(default_factory=dict)
+    answers: dict[int, Any] = field(default_factory=dict)
+    is_dismissed: bool = False
+    switch: str | None = None
+
+
+class Switchboard:
+    def __init__(self, names: Sequence[str], token: str, silence_seconds: float, interface: str) -> None:
+        raise_open_file_limit()
+        require_sockets(len(names), "the supervisor", "node")
+        self.nodes = {name: Node() for name in names}
+        self.clock = AwakeClock()
+        self.last_progress = 0.0
+        self.stuck_from = math.inf  # Each write of the pulse file moves it on.
+        self.has_news = threading.Event()  # Set when a node reports anything but progress.
+        self._token, self._silence_seconds = token.encode(), silence_seconds
+        self._requests = itertools.count()
+        self._is_open = True
+        self._listener = socket.create_server((interface, 0), backlog=4096)
+        self._listener.setblocking(False)
+        self.port = self._listener.getsockname()[1]
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._thread = threading.Thread(target=self._serve, name="switchboard", daemon=True)
+        self._thread.start()
+
+    def is_silent(self, name: str) -> bool:
+        heard = self.nodes[name].heard
+        return heard is not None and self.clock.now - heard > self._silence_seconds
+
+    def ask(self, action: str, arguments: Mapping[str, Message], patience_seconds: float) -> dict[str, Any]:
+        """The answers, by node. A node that has hung up, or stays silent, gives none."""
+        number, started = next(self._requests), self.clock.now
+        lines = {name: line for name in arguments if (line := self.nodes[name].line)}
+        for name, line in lines.items():
+            with suppress(OSError):
+                line.send({"request": number, "do": action, "with": arguments[name]})
+        awaited = list(lines)
+        while awaited and self.clock.now - started < patience_seconds:
+            time.sleep(_PAUSE_SECONDS / 2)
+            awaited = [name for name in awaited if self._may_answer(name, number, lines[name])]
+        return {name: self.nodes[name].answers.pop(number) for name in lines if number in self.nodes[name].answers}
+
+    def dismiss(self, name: str) -> None:
+        node = self.nodes[name]
+        node.is_dismissed = True
+        if line := node.line:
+            with suppress(OSError):
+                line.send({"dismissed": True})
+
+    def close(self) -> None:
+        self._is_open = False
+        self._thread.join()
+        for key in list(self._selector.get_map().values()):
+            key.fileobj.close()  # type: ignore[union-attr]
+        self._selector.close()
+
+    def _may_answer(self, name: str, number: int, line: Line) -> bool:
+        return number not in self.nodes[name].answers and self.nodes[name].line is line and not self.is_silent(name)
+
+    def _serve(self) -> None:
+        while self._is_open:
+            time.sleep(_PAUSE_SECONDS)
+            self.clock.tick()
+            for key, _ in self._selector.select(0):
+                if key.data:
+                    self._read(*key.data)
+                else:
+                    self._accept()
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                connection, _ = self._listener.accept()
+                connection.setblocking(False)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._selector.register(connection, selectors.EVENT_READ, (Line(connection), None))
+
+    def _read(self, line: Line, node: Node | None) -> None:
+        try:
+            for message in line.receive():
+                if node:
+                    self._take(line, node, message)
+                else:
+                    node = self._greet(line, message)
+            if not node and len(line.unread) > _LONGEST_GREETING:
+                raise ValueError
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+            self._selector.unregister(line.connection)
+            line.connection.close()
+            if node and node.line is line:
+                node.line = None
+
+    def _greet(self, line: Line, greeting: Message) -> Node:
+        if not hmac.compare_digest(str(greeting["token"]).encode(), self._token):
+            raise ValueError
+        node = self.nodes[greeting["node"]]
+        node.line, node.heard, node.switch = line, self.clock.now, greeting.get("switch")
+        self._selector.modify(line.connection, selectors.EVENT_READ, (line, node))
+        line.send({"dismissed": True} if node.is_dismissed else {})
+        return node
+
+    def _take(self, line: Line, node: Node, message: Message) -> None:
+        node.heard = self.clock.now
+        if "answer" in message:
+            node.answers[message["request"]] = message["answer"]
+            return
+        if message["count"] != node.status.get("count"):
+            self.last_progress = node.heard
+        node.status = message
+        if not message.keys().isdisjoint(URGENT):
+            self.has_news.set()
+        # A supervisor whose own mount hangs can mend nothing. It falls silent, so that an agent ends the job.
+        if self.clock.now < max(self.stuck_from, self.last_progress + self._silence_seconds):
+            line.send({})

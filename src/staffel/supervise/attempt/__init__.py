@@ -1,0 +1,1 @@
+"""Starts the ranks once, and watches them until they end."""

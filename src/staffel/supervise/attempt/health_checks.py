@@ -1,0 +1,71 @@
+"""Which checks a job's nodes get, and what their answers mean together."""
+
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from staffel.run.directory import Attempt
+from staffel.spec.schema.trainer import Spec
+from staffel.supervise.diagnosis.verdict import Verdict, named
+
+Results = Mapping[str, Mapping[str, Mapping[str, Any]]]  # By node, then by check.
+
+
+def wanted_checks(attempt: Attempt, spec: Spec) -> dict[str, dict[str, Any]]:
+    """The arguments of each check that applies."""
+    # Staged data is checked, and mended, afterwards.
+    sets = attempt.submission.read("data") if spec.data.stage == "none" else []
+    prefixes = [shard["file"]["prefix"] for each in sets for shard in each["shards"][:1]]
+    readable = [*{Path(prefix).parent: f"{prefix}.bin" for prefix in prefixes}.values(), spec.container.image]
+    checks: dict[str, dict[str, Any]] = {
+        "file-systems": {"writable": str(attempt.path), "readable": list(filter(None, readable))}
+    }
+    if spec.on_slurm and spec.on_gpus and spec.site.node.gpu_vendor == "nvidia":
+        checks["gpus"] = {"count": spec.site.node.gpus if spec.site.node.exclusive else spec.job.ranks_per_node}
+    adapters = sorted({pin["nic"] for pin in attempt.submission.read("pinning") if pin["nic"]})
+    if spec.job.nodes > 1 and spec.on_gpus and spec.site.fabric == "infiniband":
+        checks |= {"infiniband": {"adapters": adapters}, "locked-memory": {}}
+    return {name: arguments for name, arguments in checks.items() if name not in spec.job.skip_checks}
+
+
+def judge_checks(results: Results) -> Verdict | None:
+    """A fault that most nodes share is not theirs: it lies in the settings, the fabric or the file system."""
+    culprits: dict[str, Mapping[str, str]] = {}
+    for check in next(iter(results.values()), ()):
+        faults = {node: found[check]["fault"] for node, found in results.items() if "fault" in found[check]}
+        if len(faults) > len(results) / 2:
+            node, fault = next(iter(faults.items()))
+            where = f"{len(faults)} of {len(results)} nodes fail" if len(results) > 1 else "The node fails"
+            detail = f"{where} the {check} check. On {node}, {fault['detail']}."
+            if len(results) == 1 and fault["cause"] != "storage":
+                return Verdict(fault["cause"], f"{detail} {_way_around(check)}", "once", (node,))
+            way_around = f" {_way_around(check)}" if fault["cause"] == "config" else ""
+            return Verdict(fault["cause"], detail + way_around, fault["retry"])
+        culprits = {**faults, **culprits}
+    if not culprits:
+        return None
+    node, fault = next(iter(culprits.items()))
+    cause: Any = "hardware" if fault["cause"] == "config" else fault["cause"]
+    detail = f"{named(list(culprits))} failed the node checks. On {node}, {fault['detail']}."
+    return Verdict(cause, detail, "yes", tuple(culprits), proven=True)
+
+
+def doubts(results: Results) -> dict[str, str]:
+    """Nodes that can train, but had better not."""
+    marked = {node: doubt for node, found in results.items() if (doubt := found.get("gpus", {}).get("doubt"))}
+    return _slow_links(results) | marked
+
+
+def _slow_links(results: Results) -> dict[str, str]:
+    rates = {node: rate for node, found in results.items() if (rate := found.get("infiniband", {}).get("gigabits"))}
+    usual = statistics.median_high(rates.values()) if rates else 0
+    return {
+        node: f"is slow: its InfiniBand ports carry {rate:g} Gbit/s, and the other nodes' {usual:g}"
+        for node, rate in rates.items()
+        if rate < usual
+    }
+
+
+def _way_around(check: str) -> str:
+    return f"If the check is wrong for this site, set job.skip_checks=[{check}]."

@@ -1,0 +1,148 @@
+"""One launch of the ranks, from their start to the reason for their end."""
+
+import os
+import time
+from collections.abc import Collection, Iterator, Mapping
+
+from staffel.run.directory import Attempt
+from staffel.run.journal import tail
+from staffel.supervise.agents.protocol import Message
+from staffel.supervise.attempt.rank_processes import Children, Ranks, Step
+from staffel.supervise.attempt.watchdog import Alarm, Watchdog
+from staffel.supervise.diagnosis import hang
+from staffel.supervise.diagnosis.log_evidence import Log
+from staffel.supervise.diagnosis.rank_reports import Evidence, judge_failure, judge_silence
+from staffel.supervise.diagnosis.signatures import Signatures
+from staffel.supervise.diagnosis.verdict import Verdict, named
+from staffel.supervise.job.allocation import Allocation
+
+_ANSWER_SECONDS = 60
+# Time for the culprit's report to arrive after a victim's.
+_SETTLE_SECONDS = 0.4
+_EXIT_NEWS_SECONDS = 15
+_DYING_SECONDS = 30
+_DYING_SILENCES = 4
+_LOG_TAIL_BYTES = 1 << 15
+
+
+class Launch:
+    def __init__(self, attempt: Attempt, job: Allocation, task: str) -> None:
+        self._attempt, self._job, self._fleet, self._task = attempt, job, job.fleet, task
+        self._name, self._nodes = str(next(job.launches)), job.fleet.pick()
+        count = job.spec.ranks
+        each = job.spec.job.ranks_per_node if job.spec.on_slurm else count
+        self._hosts = {rank: self._nodes[rank // each] for rank in range(count)}
+        self._shares = {node: list(range(count)[place * each :][:each]) for place, node in enumerate(self._nodes)}
+        self._watchdog = Watchdog(attempt, job.spec, job.fleet, self._nodes, self._name, job.start_seconds)
+        self._told_deadline: float | None = None
+
+    def run(self) -> Verdict | None:
+        """None if every rank ended well."""
+        shares = {node: {"launch": self._name, "ranks": ranks} for node, ranks in self._shares.items()}
+        ports = self._fleet.board.ask("watch", shares, _ANSWER_SECONDS)
+        if verdict := self._silence(ports):
+            return verdict
+        self._tend({})
+        ranks = self._start(ports[self._nodes[0]])
+        try:
+            alarm = self._watchdog.watch(ranks, self._tend)
+            self._job.start_seconds = self._watchdog.start_seconds
+            return self._explain(alarm, ranks)
+        finally:
+            ranks.stop()
+
+    def _start(self, port: int) -> Ranks:
+        attempt, job, count = self._attempt, self._job, len(self._hosts)
+        environment = {
+            **{name: value for name, value in os.environ.items() if name != "RANK"},
+            **attempt.submission.claim_variables,
+            "STAFFEL_ATTEMPT": str(attempt.number),
+            "STAFFEL_TASK": self._task,
+            "STAFFEL_BEACONS": f"{self._fleet.briefing.directory}/{self._name}",
+            "WORLD_SIZE": str(count),
+            "MASTER_ADDR": self._fleet.address(self._nodes[0]),
+            "MASTER_PORT": str(port),
+        }
+        print(f"attempt {attempt.number}: {self._task} on {count} ranks, on {named(self._nodes)}")
+        attempt.record("launched", task=self._task, nodes=self._nodes)
+        if job.spec.on_slurm:
+            return Step(attempt, job.command, environment, self._nodes)
+        return Children(attempt, job.command, environment, count)
+
+    def _tend(self, reports: Mapping[str, Message]) -> bool:
+        """Pass the deadline on, and note slow nodes. Returns whether a spare would train faster."""
+        job = self._job
+        if job.claim_watch.loss:
+            raise job.claim_watch.loss
+        job.deadline.is_preempted |= self._fleet.is_told_to_end()
+        if job.spec.on_slurm and (deadline := job.deadline.epoch_seconds) != self._told_deadline:
+            self._attempt.set_deadline(deadline)
+            self._told_deadline = deadline
+        slow = {node: report["slow"] for node, report in reports.items() if "slow" in report}
+        for node, detail in slow.items():
+            job.note_doubt(self._attempt, node, f"is slow: {detail}")
+        return bool(slow and job.spec.job.retries and slow.keys() - set(self._fleet.pick()))
+
+    def _explain(self, alarm: Alarm, ranks: Ranks) -> Verdict | None:
+        verdict = self._examine(alarm) if alarm.kind == "hang" else None
+        if alarm.kind == "failed" or ranks.exits():
+            time.sleep(_SETTLE_SECONDS)
+            self._await_exit(ranks)
+        # Whatever ends from here on, we ended.
+        exits, complaints, unwatched = ranks.exits(), ranks.complaints()[-200:], self._watchdog.unwatched()
+        last = self._clear()
+        if node_fault := self._silence(last.keys() | unwatched) or _stuck(last):
+            return node_fault
+        if alarm.kind == "slow":
+            slow = tuple(node for node in last if "slow" in last[node] and node not in self._fleet.pick())
+            detail = f"Node {named(slow)} is slow, and a spare takes its place."
+            return Verdict("hardware", detail, "yes", slow, proven=True)
+        if alarm.kind == "silent":
+            return Verdict("network", f"Nodes were silent, and training stood for {alarm.idle_seconds:.0f} seconds.")
+        if verdict or (not exits and all(set(each["phases"]) <= {"done"} for each in last.values())):
+            return verdict
+        failures = [failure for each in last.values() for failure in each.get("failures", ())]
+        vanished = [rank for each in last.values() for rank in each.get("vanished", ())]
+        has_fitted = any(event["event"] == "saved" for event in self._attempt.submission.events())
+        evidence = Evidence(self._hosts, failures, exits, vanished, lambda: self._logs(complaints), has_fitted)
+        return judge_failure(evidence, Signatures(self._attempt.submission.read("signatures")))
+
+    def _await_exit(self, ranks: Ranks) -> None:
+        """Only its parent knows whether a vanished rank was killed, or aborted because it had lost another."""
+        vanished = {rank for report in self._watchdog.reports().values() for rank in report.get("vanished", ())}
+        until = time.monotonic() + _EXIT_NEWS_SECONDS
+        while vanished and time.monotonic() < until:
+            if ranks.have_ended() or vanished & {each.rank for each in ranks.exits()}:
+                return
+            time.sleep(0.05)
+
+    def _clear(self) -> dict[str, Message]:
+        """A rank that waits for a stalled disk cannot be killed yet. Without a spare, waiting beats the queue."""
+        has_spare = len(self._fleet.usable()) > len(self._nodes)
+        seconds = max(_DYING_SECONDS, 0 if has_spare else _DYING_SILENCES * self._fleet.silence_seconds)
+        request = {"patience_seconds": seconds}
+        return self._fleet.board.ask("clear", dict.fromkeys(self._nodes, request), seconds + _ANSWER_SECONDS)
+
+    def _examine(self, alarm: Alarm) -> Verdict:
+        request = {"flight_records": str(self._attempt.flight_records)}
+        answers = self._fleet.board.ask("examine", dict.fromkeys(self._nodes, request), _ANSWER_SECONDS)
+        sightings = [sighting for answer in answers.values() for sighting in answer]
+        self._attempt.stacks.write_text(hang.folded_stacks(sightings), encoding="utf-8")
+        return hang.judge_hang(sightings, self._hosts, alarm.idle_seconds, self._attempt.stacks)
+
+    def _silence(self, answered: Collection[str]) -> Verdict | None:
+        silent = [node for node in self._nodes if node not in answered]
+        return judge_silence(silent, len(self._fleet.usable())) if silent else None
+
+    def _logs(self, complaints: list[str]) -> Iterator[Log]:
+        yield Log(complaints)
+        for rank, host in self._hosts.items():
+            yield Log(tail(self._attempt.run.rank_log(self._attempt.number, rank), 400, _LOG_TAIL_BYTES), host, rank)
+
+
+def _stuck(last: Mapping[str, Message]) -> Verdict | None:
+    if not (nodes := tuple(node for node, report in last.items() if not report["is_clear"])):
+        return None
+    if len(nodes) > len(last) / 2:
+        return Verdict("storage", "The ranks cannot be killed. They are stuck in the kernel, most likely on a disk.")
+    return Verdict("hardware", f"The ranks on {named(nodes)} cannot be killed.", "yes", nodes, proven=True)

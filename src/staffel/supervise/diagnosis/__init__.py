@@ -1,0 +1,1 @@
+"""Finds why the ranks failed, from their reports and their logs."""

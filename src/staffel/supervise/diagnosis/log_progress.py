@@ -1,0 +1,65 @@
+"""Reads a trainer's step reports: how many there are, and whether their numbers have stopped being finite."""
+
+import re
+from dataclasses import dataclass
+
+from staffel.supervise.diagnosis.log_origins import Origin
+
+_VALUE = r"""['"]?[ :=]{1,12}['"]?(?:tensor\()?(?:(?P<bad>[-+]?(?:nan|inf))(?![a-z_])|\d)"""
+_LOSS = re.compile(rf"loss(?:/train(?:/total)?|_step)?{_VALUE}")
+_GRADIENT_NORM = re.compile(rf"grad(?:ient)?[ _]norm{_VALUE}")
+_LOSS_SCALE = re.compile(r"loss[ _]scale[ :=]{1,4}(\d{1,12})")
+_STEP = re.compile(r"\b(?:step|iter|iteration|epoch|batch|update)s?\b|it/s|s/it")
+_OTHER_LOSS = re.compile(r"(?:val|valid|validation|test|best|min|lowest)[ _/]$")
+# Single steps with a gradient that is not finite are normal, because trainers skip them.
+_FEWEST_BAD_NORMS = 3
+
+
+@dataclass
+class Streak:
+    """Consecutive reports by one writer of a number that is not finite."""
+
+    text: str  # The first report.
+    column: int  # Where the number is named in it.
+    origin: Origin
+    line: int
+    reports: int = 0
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.losses = 0  # Reports of a finite loss.
+        self._bad_loss: Streak | None = None
+        self._bad_norm: Streak | None = None
+
+    def take(self, text: str, origin: Origin, line: int) -> None:
+        lower = text.lower()
+        if "loss" not in lower and "norm" not in lower:
+            return
+        loss, norm = _LOSS.search(lower), _GRADIENT_NORM.search(lower)
+        if loss and not loss["bad"]:
+            self.losses += 1
+        if loss and (loss["bad"] or self._bad_loss) and not _OTHER_LOSS.search(lower, 0, loss.start()):
+            self._bad_loss = _extended(self._bad_loss, loss, Streak(text, loss.start(), origin, line))
+        if norm and (norm["bad"] or self._bad_norm):
+            self._bad_norm = _extended(self._bad_norm, norm, Streak(text, norm.start(), origin, line))
+
+    def divergence(self) -> Streak | None:
+        """Return the streak that lasts to the log's end, if there is one."""
+        if self._bad_norm and self._bad_norm.reports >= _FEWEST_BAD_NORMS:
+            return self._bad_norm
+        return self._bad_loss
+
+
+def _extended(streak: Streak | None, match: re.Match[str], report: Streak) -> Streak | None:
+    """Return the streak as it is after one more report."""
+    if not match["bad"]:
+        return None
+    # fp16 overflows by design while its loss scale can still be lowered.
+    scale = _LOSS_SCALE.search(match.string)
+    is_scaling = match.re is _GRADIENT_NORM and scale is not None and int(scale[1]) > 1
+    if is_scaling or not _STEP.search(match.string):
+        return streak
+    streak = streak or report
+    streak.reports += report.origin == streak.origin
+    return streak

@@ -1,0 +1,114 @@
+"""Follows Python's tracebacks through a log, and tells those that end a program from those that it outlives."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from staffel.supervise.diagnosis.log_origins import Origin, remember
+
+# Where an exception was raised. One in `main` ends the program. One in a `side` thread or process, or one that the
+# program caught and printed, may or may not. Python prints one from a `cleanup` handler and keeps its exit status.
+# One that is printed with a `warning` was caught on purpose.
+Place = Literal["main", "side", "cleanup", "warning"]
+
+_START = "Traceback (most recent call last)"
+_CLEANUP = ("Exception ignored ", "Error in atexit._run_exitfuncs", "--- Logging error")
+_SIDE = re.compile(r"Exception in thread |Process [\w:-]{1,80}:$")
+_WARNING = re.compile(r"(?:WARNING|Warning)\b.{0,300}(?i:failed to|could not|unable to|not available|falling back)")
+_WARNING_PREFIX = re.compile(r"WARNING|\bW\d{3,4} |\[NeMo W ")
+_CHAIN = ("During handling of the above exception", "The above exception was the direct cause")
+_FRAME = re.compile(r' *File "[^"]{1,999}", line \d+, in (\S{1,200})')
+_CLEANUP_FUNCTIONS = {"_run_finalizers", "_exitfunc", "__del__"}
+_MAIN_FUNCTIONS = {"<module>", "_run_module_as_main"}
+_EXCEPTION = re.compile(r"(?:(?:\w+\.)*_?[A-Z]\w*?[a-z]\w*|(?:\w+\.)+(?:\w*error|timeout))(?=: |:?\s*$)")
+_USUAL_NAME = re.compile(r"[\w.]*(?:Error|Exception|Interrupt)\b")
+
+
+@dataclass(frozen=True)
+class Raised:
+    """The exception on a traceback's last line."""
+
+    text: str
+    place: Place
+    functions: tuple[str, ...]  # The innermost frames.
+    is_chained: bool  # Whether it was raised while the writer's previous exception was handled.
+
+
+@dataclass
+class _Open:
+    place: Place | None = None
+    column: int = 0  # Loggers put a prefix, such as the time, before each line of a traceback.
+    functions: tuple[str, ...] = ()
+    is_chained: bool = False
+    headers: int = 0  # Ranks that share a log without labels print their tracebacks into each other.
+    has_started: bool = False
+
+
+class Tracebacks:
+    def __init__(self) -> None:
+        self._open: dict[Origin, _Open] = {}
+        self._last_places: dict[Origin, Place] = {}
+        self._last_line = ""
+
+    def take(self, text: str, origin: Origin) -> Raised | None:
+        """Read a writer's next line, and return the exception if the line ends a traceback."""
+        current, previous, self._last_line = self._open.get(origin), self._last_line, text
+        if any(words in text for words in _CLEANUP):
+            self._announce(origin, "cleanup")
+        elif _SIDE.match(text):
+            self._announce(origin, "side")
+        elif text.endswith(("occurred:", "exception:")) and any(words in text for words in _CHAIN):
+            remember(self._open, origin, _Open(self._last_places.get(origin), is_chained=True))
+        elif (column := text.find(_START)) >= 0:
+            is_warning = _WARNING.search(previous) or _WARNING_PREFIX.search(text, 0, column)
+            self._start(origin, column, is_warning=bool(is_warning))
+        elif frame := _FRAME.match(text, current.column if current else 0) or _FRAME.match(text):
+            self._enter(origin, frame[1], frame.start())
+        elif current:
+            return self._end(origin, current, text)
+        return None
+
+    def cut_off(self) -> Iterator[tuple[Origin, Raised]]:
+        """Yield the main threads' tracebacks that lack their last line, as when the process was killed meanwhile."""
+        for origin, each in self._open.items():
+            if each.has_started and each.place == "main" and each.functions:
+                yield (
+                    origin,
+                    Raised(f"A traceback that breaks off in {each.functions[-1]}", "main", each.functions, False),
+                )
+
+    def _announce(self, origin: Origin, place: Place) -> None:
+        current = self._open.get(origin)
+        others = current.headers if current and current.place == place else 0
+        remember(self._open, origin, _Open(place, headers=others + 1))
+
+    def _start(self, origin: Origin, column: int, *, is_warning: bool) -> None:
+        current = self._open.get(origin)
+        if current is None or (current.has_started and current.headers < 2):
+            current = _Open("warning" if is_warning else None)
+        current.column, current.has_started = column, True
+        remember(self._open, origin, current)
+
+    def _enter(self, origin: Origin, function: str, column: int) -> None:
+        """A frame opens a traceback too, because a log's tail may lack the traceback's first line."""
+        current = self._open.get(origin) or _Open()
+        if not current.functions and function in _CLEANUP_FUNCTIONS:
+            current.place = "cleanup"
+        elif not current.functions and function in _MAIN_FUNCTIONS and not current.headers:
+            current.place = "cleanup" if current.place == "cleanup" else "main"
+        current.column, current.functions = column, (*current.functions[-2:], function)
+        remember(self._open, origin, current)
+
+    def _end(self, origin: Origin, current: _Open, text: str) -> Raised | None:
+        message = next((part for part in (text[current.column :], text) if _EXCEPTION.match(part[:200])), None)
+        # Stacks are also printed without an exception, so only a whole traceback may end in an unusual name.
+        if message is None or not ((current.has_started and current.functions) or _USUAL_NAME.match(message)):
+            return None
+        if current.headers > 1:
+            current.headers -= 1
+        else:
+            del self._open[origin]
+        place = current.place or "side"
+        remember(self._last_places, origin, place)
+        return Raised(message, place, current.functions, current.is_chained)

@@ -1,0 +1,1 @@
+"""Runs one Slurm job of a run's job chain."""

@@ -1,0 +1,131 @@
+"""What follows an attempt that did not finish the run. Nothing here has an effect or reads a clock."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from staffel.supervise.diagnosis.verdict import Verdict
+
+# Failures of any kind that may come between two checkpoints, for each of `job.retries`.
+FAILURES_A_RETRY = 5
+_PAUSES_A_RETRY = 3
+_MOST_PAUSE_SECONDS = 300
+# Where no node is to blame for one of these, it is an outage, which needs time to pass.
+_SHARED = ("network", "storage")
+
+
+@dataclass(frozen=True)
+class Setback:
+    verdict: Verdict
+    step: int  # The last one that was finished.
+    saved_step: int | None = None  # The newest checkpoint that this attempt committed.
+    is_rollback: bool = False
+
+
+@dataclass(frozen=True)
+class Situation:
+    nodes: tuple[str, ...]  # The job's nodes that can still be used, spares included.
+    needed_nodes: int
+    retries: int
+    max_rollbacks: int
+    on_slurm: bool = True
+    has_time: bool = True  # Whether another start fits into the job.
+    stop_asked: bool = False
+    pause_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Restart:
+    faulty: tuple[str, ...] = ()
+    pause_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class HandOver:
+    faulty: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    reason: str
+    faulty: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Stop:
+    faulty: tuple[str, ...] = ()
+
+
+Decision = Restart | HandOver | GiveUp | Stop
+
+
+def decide(history: Sequence[Setback], now: Situation) -> Decision:
+    """`history` is the submission's setbacks through all its jobs. The last is the one to answer."""
+    verdict, failures = history[-1].verdict, failures_since_progress(history)
+    proven = verdict.culprits if verdict.proven and now.on_slurm else ()
+    if now.stop_asked or verdict.cause == "cancelled":
+        return Stop(proven)
+    if not failures or failures[-1] is not history[-1]:
+        return HandOver()
+    tries, allowed, reason = min(_limits(failures, now), key=lambda limit: limit[1] - limit[0])
+    if tries > allowed:
+        return GiveUp(reason, proven)
+    faulty = proven or _suspects(failures, now, is_last_try=tries == allowed)
+    must_wait = verdict.cause in _SHARED and not faulty
+    is_out_of_time = verdict.cause == "time-limit" or not now.has_time
+    # An outage that outlasts all pauses may be this allocation's alone.
+    has_waited_enough = must_wait and len(failures) > _PAUSES_A_RETRY * now.retries
+    if now.on_slurm and (is_out_of_time or has_waited_enough or _left(now, faulty) < now.needed_nodes):
+        return HandOver(faulty)
+    return Restart(faulty, min(now.pause_seconds * 2 ** (len(failures) - 1), _MOST_PAUSE_SECONDS) if must_wait else 0)
+
+
+def failures_since_progress(history: Sequence[Setback]) -> list[Setback]:
+    """From the attempt that last took the run's checkpoints further. Slurm's own ends of a job are no failures."""
+    failures: list[Setback] = []
+    furthest = 0
+    for setback in history:
+        if has_progressed := (setback.saved_step or 0) > furthest:
+            furthest, failures = setback.saved_step or 0, []
+        if setback.verdict.cause != "preempted" and not (setback.verdict.cause == "time-limit" and has_progressed):
+            failures.append(setback)
+    return failures
+
+
+def _limits(failures: Sequence[Setback], now: Situation) -> list[tuple[int, int, str]]:
+    """Each limit that the last failure counts against: the count, the most that is allowed, and the reason."""
+    last, count = failures[-1], len(failures)
+    if last.is_rollback:
+        rollbacks = sum(each.is_rollback for each in failures)
+        return [(rollbacks, now.max_rollbacks, f"{rollbacks} rollbacks led to no new checkpoint.")]
+    if last.verdict.retry == "no" or not now.retries:
+        return [(1, 0, "")]
+    limits = [(count, FAILURES_A_RETRY * now.retries, f"{count} attempts in a row led to no new checkpoint.")]
+    unexplained = [each for each in failures if not _is_explained(each, now)]
+    if unexplained and unexplained[-1] is last:
+        repeats = sum(each.step == last.step for each in unexplained)
+        limits.append((repeats, now.retries, f"{repeats} attempts failed after step {last.step}."))
+        if last.verdict.retry == "once":
+            alike = sum(
+                (each.verdict.cause, each.verdict.retry) == (last.verdict.cause, "once") for each in unexplained
+            )
+            limits.append((alike, 1, "A restart did not help."))
+    return limits
+
+
+def _is_explained(failure: Setback, now: Situation) -> bool:
+    """A broken node says nothing about the step, once it is replaced. Nor does an outage."""
+    verdict = failure.verdict
+    is_outage = verdict.cause in _SHARED and verdict.retry == "yes" and not verdict.culprits
+    return failure.is_rollback or (now.on_slurm and (verdict.proven or is_outage))
+
+
+def _suspects(failures: Sequence[Setback], now: Situation, *, is_last_try: bool) -> tuple[str, ...]:
+    """Hosts where failures keep beginning. They are worth a spare, but the queue only as a last resort."""
+    verdict = failures[-1].verdict
+    before = {host for each in failures[:-1] for host in each.verdict.culprits}
+    suspects = tuple(host for host in verdict.culprits if host in before or verdict.retry == "once")
+    return suspects if now.on_slurm and (is_last_try or _left(now, suspects) >= now.needed_nodes) else ()
+
+
+def _left(now: Situation, faulty: Sequence[str]) -> int:
+    return len(set(now.nodes) - set(faulty))

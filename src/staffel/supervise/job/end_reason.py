@@ -1,0 +1,103 @@
+"""Why a job is gone. A person's scancel ends the run, and every other end is carried on from."""
+
+import re
+from contextlib import suppress
+
+from staffel.cluster.scheduler import slurm
+from staffel.errors import StaffelError
+from staffel.run.directory import Submission
+from staffel.run.journal import tail
+from staffel.supervise.diagnosis.verdict import Verdict
+from staffel.supervise.job import history
+
+TIME_LIMIT = Verdict("time-limit", "The job reached its time limit.")
+PREEMPTED = Verdict("preempted", "The job was preempted.")
+CANCELLED = Verdict("cancelled", "The job was cancelled.", "no")
+PROLOG_FAILED = Verdict("hardware", "The site's prolog failed on a node, so Slurm cancelled the job.")
+YIELDED = Verdict("unknown", "The ranks made way for a changed submission.")
+# Slurm keeps no record of such a job, and it wrote no log.
+NEVER_RAN = Verdict("cancelled", "The job left the queue without running.", "no")
+# In place of a state, where Slurm did not say whether it knows the job.
+NO_ANSWER = "NO_ANSWER"
+_LOG_LINES = 200
+_PROLOG = re.compile("Error running slurm prolog|Prolog failure on node")
+_BY_STATE = {
+    "CANCELLED": CANCELLED,
+    "TIMEOUT": TIME_LIMIT,
+    "PREEMPTED": PREEMPTED,
+    "NODE_FAIL": Verdict("hardware", "A node failed."),
+    "BOOT_FAIL": Verdict("hardware", "A node failed to boot."),
+    "OUT_OF_MEMORY": Verdict("memory", "The job ran out of host memory.", "once"),
+    "DEADLINE": Verdict("config", "The job could not have ended by its job.sbatch.deadline.", "no"),
+}
+
+
+def fate(submission: Submission, job_id: str, state: str | None) -> Verdict:
+    """Return why a job ended. `state` is what squeue says, or None if it has forgotten the job.
+
+    The job's own records count first, except against a scancel: a job that only saw its steps get TERM, as under
+    psslurm, may have taken that for a preemption and handed over.
+    """
+    events = submission.events()
+    own = history.of_job(events, job_id)
+    if "prolog_failed" in own:
+        return PROLOG_FAILED
+    if "abandoned" in own:
+        host = own.get("job", {}).get("host", "")
+        return Verdict("hardware", f"The batch host {host} or its supervisor went silent.", culprits=(host,))
+    path = submission.job_log(job_id)
+    log = tail(path, _LOG_LINES)
+    in_log = slurm.state_in_log("\n".join(log))
+    if state in (None, NO_ANSWER, "COMPLETING"):
+        with suppress(StaffelError):
+            state = slurm.state_in_accounts(job_id) or state
+    # Some releases call a preempted job cancelled, and only its log says why.
+    end = state if state in _BY_STATE and state != "CANCELLED" else in_log or state
+    if "CANCELLED" not in (end, in_log):
+        if "released" in own:
+            return YIELDED
+        if "handed_over" in own:
+            return history.verdict_of(own["setback"])
+    if end == "NODE_FAIL" and (node := slurm.failed_node_in_log("\n".join(log))):
+        return Verdict("hardware", f"Node {node} failed, and Slurm killed the job.", culprits=(node,), proven=True)
+    if verdict := _BY_STATE.get(end or ""):
+        is_early = verdict == CANCELLED and not history.has_launched(events, job_id)
+        return PROLOG_FAILED if is_early and _prolog_failed(submission, job_id, log) else verdict
+    if "job" in own or ("inherited" in own and log):
+        return Verdict("unknown", "The job is gone, and its supervisor left no word.")
+    # From 23.02 on, a job whose prolog fails on the first node may leave no log at all.
+    if any(map(_PROLOG.search, log)) or (state == "FAILED" and not log and _prolog_failed(submission, job_id, log)):
+        return PROLOG_FAILED
+    if (log or state == "FAILED") and (verdict := failure_of_script(submission, log)):
+        return verdict
+    if state is None and not path.exists():
+        return NEVER_RAN
+    return Verdict("unknown", "The job ended, and wrote nothing to its log.")
+
+
+def why_ending(submission: Submission, job_id: str) -> Verdict | None:
+    """Return why Slurm is ending the job that calls this. None if Slurm is not ending it, or does not answer."""
+    state = slurm.state_in_log("\n".join(tail(submission.job_log(job_id), _LOG_LINES)))
+    with suppress(StaffelError):
+        state = state or slurm.ending_state(job_id)
+    if state is None:
+        return None
+    return fate(submission, job_id, state) if state in _BY_STATE else Verdict("unknown", "Slurm ended the job.")
+
+
+def failure_of_script(submission: Submission, log: list[str]) -> Verdict | None:
+    """For a job that never reached its supervisor."""
+    if not log and not submission.spec().job.setup:
+        return None
+    clue = f"Its log ends: {log[-1]}" if log else "Its log is empty. Does a line of job.setup fail without a word?"
+    return Verdict("config", f"The job ended before it started the ranks. {clue}", "once")
+
+
+def _prolog_failed(submission: Submission, job_id: str, log: list[str]) -> bool:
+    """Slurm cancels a job that it may not requeue. On any node but the first, that leaves the same line as scancel."""
+    with suppress(StaffelError):
+        if any(map(_PROLOG.search, log)) or slurm.drained_by_prolog(job_id):
+            return True
+    with suppress(StaffelError):
+        return submission.owner != 0 and slurm.was_cancelled_by_root(job_id)
+    return False

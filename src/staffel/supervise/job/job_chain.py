@@ -1,0 +1,145 @@
+"""A submission's chain of jobs. Each waits in the queue until those before it have ended."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from staffel.cluster.scheduler import slurm
+from staffel.cluster.scheduler.inherited_variables import scrubbed
+from staffel.errors import InputError, NoAnswerError, StaffelError
+from staffel.run import copies
+from staffel.run.directory import Run, Submission
+from staffel.run.takeover import Takeover
+from staffel.supervise.job import history
+
+
+class Relay:
+    def __init__(self, submission: Submission, environment: Mapping[str, str] = os.environ) -> None:
+        """`environment` is what the jobs inherit. Only the variables that the submit had are passed on."""
+        self._submission = submission
+        self._spec = submission.spec()
+        names = set(submission.read("variables"))
+        self._environment = {name: value for name, value in environment.items() if name in names}
+
+    def jobs(self) -> list[slurm.Job]:
+        return [*self._inherited_job(), *self._own_jobs()]
+
+    def waiting(self) -> list[slurm.Job]:
+        return [job for job in self.jobs() if job.waiting]
+
+    def own_waiting(self) -> list[slurm.Job]:
+        return [job for job in self._own_jobs() if job.waiting]
+
+    def queue(self, after: Sequence[str] = (), *, side_job: str | None = None) -> str:
+        """The first job waits for `side_job` to end in any way, and then does what that one left undone."""
+        options = [*self._exclusion_option("--exclude")]
+        if before := [*after, *filter(None, [side_job])]:
+            users = None if after else self._spec.job.sbatch.get("dependency")
+            options.append(f"--dependency={f'{users},' if users else ''}afterany:{':'.join(before)}")
+        if after and "begin" in self._spec.job.sbatch:
+            options.append("--begin=now")
+        job_id = self._sbatch(options)
+        self._submission.record("queued", job_id=job_id, after=list(after))
+        if after and "hold" in self._spec.job.sbatch:
+            slurm.release(job_id)
+        return job_id
+
+    def top_up(self, running: str, extra: int = 0) -> list[str]:
+        """Bring the successors up to `job.successors`. Asking first makes it safe to repeat after a silence."""
+        chain = [running, *(job.id for job in self.waiting() if job.id != running)]
+        while len(chain) <= self._spec.job.successors + extra:
+            chain.append(self.queue(chain))
+        return chain[1:]
+
+    def keep_out_excluded(self) -> None:
+        for option in self._exclusion_option("ExcNodeList"):
+            for job in self.waiting():
+                slurm.update(job.id, option)
+
+    def let_next_start(self) -> None:
+        """Slurm holds a successor until every node has confirmed the end, and a dead one takes minutes not to."""
+        seen = {event["event"]: event for event in self._submission.events()}
+        side_job = seen["staging"]["side_job_id"] if "staging" in seen and not seen.keys() & {"staged", "job"} else None
+        with suppress(StaffelError):
+            for job in self.waiting()[:1]:
+                slurm.update(job.id, f"Dependency=afterany:{side_job}" if side_job else "Dependency=")
+
+    def silence_mail(self, job_id: str) -> None:
+        if self._spec.notify.mail:
+            with suppress(StaffelError):
+                slurm.update(job_id, "MailType=NONE")
+
+    def wait_behind(self, chain: Sequence[str]) -> None:
+        """Only the first has to be told, since the others wait for it."""
+        for job in [job for job in self.own_waiting() if job.id not in chain][:1]:
+            slurm.update(job.id, f"Dependency=afterany:{':'.join(chain)}")
+
+    def end(self, *, spare_inherited: bool = False) -> None:
+        """The last first, so that none is free to start meanwhile. Only its owner may cancel a job."""
+        if not self._submission.is_ours and os.geteuid():
+            return
+        for job in reversed(self.own_waiting() if spare_inherited else self.waiting()):
+            self.silence_mail(job.id)
+            slurm.cancel_if_waiting(job.id)
+
+    def _own_jobs(self) -> list[slurm.Job]:
+        """Slurm knows jobs by their script's path, which an earlier or a later run may have had too."""
+        submission = self._submission
+        identity = submission.identity()
+        queued_as = Run(Path(identity.run_dir)).submission(submission.number) if identity else submission
+        jobs = slurm.jobs_of(queued_as.script, submission.owner)
+        submission.run.check_claim()
+        if identity is None:
+            return jobs
+        if copies.is_copy(submission):
+            return []
+        recorded = {event.get("job_id") for event in submission.events()}
+        is_path_taken = copies.has_moved(submission) and os.path.lexists(queued_as.path)
+        return [job for job in jobs if job.id in recorded or not (is_path_taken or job.id in identity.earlier_jobs)]
+
+    def _inherited_job(self) -> list[slurm.Job]:
+        """It is of no interest once another job has come after it."""
+        if not (takeover := Takeover.of(self._submission)) or not takeover.job_id:
+            return []
+        if any(event["event"] == "job" and event["job_id"] != takeover.job_id for event in self._submission.events()):
+            return []
+        jobs = Relay(self._submission.run.submission(takeover.job_submission))._own_jobs()
+        return [job for job in jobs if job.id == takeover.job_id]
+
+    def _sbatch(self, options: list[str]) -> str:
+        submission = self._submission
+        submission.run.check_claim()
+        try:
+            return slurm.queue(submission.script, options, self._environment, submission.claimed().claim_variables)
+        except NoAnswerError:
+            # sbatch can time out after the controller has taken the job.
+            known = {event.get("job_id") for event in self._submission.events()}
+            if not (new := [job.id for job in self._own_jobs() if job.id not in known and not job.ended]):
+                raise
+            return new[-1]
+
+    def _exclusion_option(self, name: str) -> list[str]:
+        """As many of the excluded nodes as still leave Slurm enough others. Too many would strand the job."""
+        excluded = history.excluded_nodes(self._submission.run.events.read(), self._spec.job)
+        script = self._submission.script.read_text(encoding="utf-8", errors="surrogateescape")
+        for count in range(len(excluded), 0, -1):
+            hosts = ",".join([*self._spec.job.exclude, *excluded[:count]])
+            with suppress(InputError):
+                slurm.test_only(script, [f"--exclude={hosts}"])
+                return [f"{name}={hosts}"]
+        return []
+
+
+def cancel_successors(run: Run, job_id: str) -> None:
+    """Cancel the run's jobs that wait for this one. Only Slurm is asked, since the run directory is gone."""
+    with suppress(StaffelError):
+        waiting = slurm.waiting_for(job_id, os.getuid())
+        for job in reversed(slurm.jobs_under(run.path, os.getuid())):
+            if job.id in waiting:
+                slurm.cancel_if_waiting(job.id)
+
+
+def inheritable_variables() -> list[str]:
+    """Names alone go into the run directory, since values may be secrets."""
+    return sorted(scrubbed(os.environ, for_slurm=True).keys() - {"SHLVL", "_", "OLDPWD"})

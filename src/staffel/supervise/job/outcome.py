@@ -1,0 +1,62 @@
+"""How a run's chain of jobs ends, and who is told."""
+
+import dataclasses
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from staffel.run.directory import Submission
+from staffel.supervise.diagnosis.verdict import Verdict
+from staffel.supervise.job.end_reason import NEVER_RAN
+from staffel.system import permissions
+
+_COMMAND_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: Literal["finished", "stopped", "failed"]
+    cause: str | None = None
+    detail: str | None = None
+
+    @classmethod
+    def of(cls, verdict: Verdict) -> "Outcome":
+        """Where nothing follows this verdict."""
+        is_failure = verdict.cause not in ("cancelled", "time-limit", "preempted")
+        return cls("failed" if is_failure else "stopped", verdict.cause, verdict.detail)
+
+    @property
+    def exit_status(self) -> int:
+        return int(self.state == "failed")
+
+    def record(self, submission: Submission) -> None:
+        submission.record("ended", **dataclasses.asdict(self))
+
+
+def notify(submission: Submission, outcome: Outcome) -> None:
+    """Call the user's command, unless they ended the run themselves."""
+    spec = submission.spec()
+    is_theirs = outcome.state == "stopped" and outcome.cause in (None, "cancelled") and outcome != Outcome.of(NEVER_RAN)
+    if not spec.notify.command or is_theirs:
+        return
+    steps = [line["step"] for line in submission.run.metrics.recent()]
+    facts = {"name": spec.name, "run_dir": spec.run_dir, "step": (steps or [0])[-1], **dataclasses.asdict(outcome)}
+    environment = os.environ | {f"STAFFEL_{name.upper()}": "" if it is None else str(it) for name, it in facts.items()}
+    with subprocess.Popen(
+        ["bash", "-c", spec.notify.command],
+        env=environment,
+        cwd=spec.run_dir,
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        umask=permissions.own_umask(),
+    ) as process:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_COMMAND_SECONDS)
+        if process.returncode is None:
+            os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        how = f"ended with status {process.returncode}" if process.returncode > 0 else "was killed, or took too long"
+        submission.warn(f"notify.command {how}. What it printed is in the job's log.")

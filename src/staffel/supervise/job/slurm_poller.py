@@ -1,0 +1,156 @@
+"""A job's dealings with Slurm's controller. They run beside the training, which a silent controller must not delay."""
+
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from staffel.cluster.scheduler import slurm
+from staffel.errors import InputError, NoAnswerError, StaffelError
+from staffel.run.directory import Submission
+from staffel.supervise.diagnosis.verdict import Verdict
+from staffel.supervise.job import history
+from staffel.supervise.job.deadline import Deadline
+from staffel.supervise.job.end_reason import NO_ANSWER, fate
+from staffel.supervise.job.job_chain import Relay
+from staffel.supervise.job.outcome import Outcome
+from staffel.supervise.live_change import fallback
+from staffel.supervise.live_change.submit_lock import SUBMIT_SECONDS
+
+_ROUND_SECONDS = 60
+_PREDECESSOR_SECONDS, _RETRY_SECONDS = 300, 5
+
+
+class Keeper:
+    def __init__(self, submission: Submission, relay: Relay, job_id: str, deadline: Deadline) -> None:
+        self._submission, self._relay, self._job_id, self._deadline = submission, relay, job_id, deadline
+        spec = submission.spec()
+        self._wants_successor = spec.job.successors > 0 and spec.site.nodes_can_submit
+        self._has_queued = False
+        self._refusal: str | None = None
+        self._is_over = threading.Event()
+        self._busy = threading.Lock()
+
+    def start(self) -> None:
+        threading.Thread(target=self._keep, name="keeper", daemon=True).start()
+
+    def stop(self) -> None:
+        """After this, no job is queued behind our back."""
+        self._is_over.set()
+        with self._busy:
+            pass
+
+    def fate_of(self, job_id: str) -> Verdict | None:
+        """Return why another job of the run ended, or None while it may still train."""
+        try:
+            return self._ask_fate(job_id)
+        except StaffelError:
+            return fate(self._submission, job_id, NO_ANSWER)
+
+    def fate_of_predecessor(self, job_id: str) -> Verdict | None:
+        """Like `fate_of`, but wait for a silent controller where only it can tell whether the job was cancelled."""
+        until = time.monotonic() + _PREDECESSOR_SECONDS
+        while True:
+            with suppress(StaffelError):
+                return self._ask_fate(job_id)
+            guess = fate(self._submission, job_id, NO_ANSWER)
+            if guess.cause not in ("preempted", "unknown") or time.monotonic() > until:
+                return guess
+            print(f"Slurm's controller does not say how job {job_id} ended. This job waits for it.")
+            time.sleep(_RETRY_SECONDS)
+
+    def pass_on(self, verdict: Verdict) -> None:
+        """Leave the run to the successor, for this reason."""
+        if self._wants_successor:
+            # The successor may die before it can queue one of its own.
+            with suppress(StaffelError):
+                self._relay.top_up(self._job_id, extra=1)
+        if not Outcome.of(verdict).exit_status:
+            self._relay.silence_mail(self._job_id)
+        # What looked like a preemption may be a scancel, which squeue shows the successor only once this job is over.
+        if verdict.cause != "preempted":
+            self._relay.let_next_start()
+
+    def end_chain(self) -> None:
+        """A successor that Slurm would not cancel finds the run ended, and leaves."""
+        self.stop()
+        with suppress(StaffelError):
+            self._relay.end()
+        fallback.end_overtaken(self._submission)
+
+    def leave(self, *, ends_chain: bool) -> None:
+        self.stop()
+        self._relay.silence_mail(self._job_id)
+        if ends_chain:
+            self.end_chain()
+
+    def await_controller(self) -> None:
+        """srun needs it, and an attempt must not be spent on finding that out."""
+        pause_seconds = 1.0
+        while self._deadline.leaves(0):
+            with suppress(NoAnswerError):
+                return self._hear_time_left()
+            print("Slurm's controller does not answer. The job waits for it.")
+            time.sleep(pause_seconds := min(pause_seconds * 1.5, 30))
+
+    def exclude(self, nodes: Sequence[str], reason: str) -> None:
+        """Keep these nodes out of the run's later jobs."""
+        self._submission.record("excluded", hosts=list(nodes), reason=reason)
+        try:
+            with self._busy:
+                self._relay.keep_out_excluded()
+        except StaffelError as error:
+            self._submission.warn(f"The successor could not be told which nodes to avoid. {error}")
+
+    def successor_missing(self, verdict: Verdict) -> Verdict | None:
+        """Why no job will take over, or None if one will, as far as Slurm says."""
+        self.stop()
+        try:
+            if self._relay.waiting():
+                return None
+            ids = history.job_ids(self._submission.events())
+            for later in ids[ids.index(self._job_id) + 1 :][-1:]:
+                if (end := self.fate_of(later)) and end.cause == "cancelled":
+                    return Verdict("cancelled", f"{verdict.detail} Its successor, job {later}, was cancelled.")
+            if self._wants_successor and self._relay.top_up(self._job_id):
+                return None
+        except NoAnswerError:
+            if self._has_queued or not self._wants_successor:
+                return None
+        except InputError as error:
+            self._refusal = str(error)
+        return Verdict(verdict.cause, f"{verdict.detail} No successor is queued. {self._refusal or ''}".strip())
+
+    def _ask_fate(self, job_id: str) -> Verdict | None:
+        job = next((job for job in self._relay.jobs() if job.id == job_id), None)
+        if job and job.is_live and not history.has_let_go(self._submission.events(), job_id):
+            return None
+        return fate(self._submission, job_id, job.state if job else None)
+
+    def _keep(self) -> None:
+        pause_seconds, is_confirmed = 0.0, False
+        while not self._is_over.wait(pause_seconds):
+            with self._busy, suppress(StaffelError, OSError):
+                is_confirmed = is_confirmed or fallback.confirm(self._submission)
+                self._hear_time_left()
+                if self._wants_successor and not self._has_queued and not self._is_over.is_set():
+                    self._queue_successor()
+            is_settled = is_confirmed and (self._has_queued or self._refusal or not self._wants_successor)
+            pause_seconds = _ROUND_SECONDS if is_settled else min(pause_seconds * 2 + 1, _ROUND_SECONDS)
+
+    def _hear_time_left(self) -> None:
+        if (seconds := slurm.seconds_left(self._job_id)) is not None:
+            self._deadline.hear(seconds)
+
+    def _queue_successor(self) -> None:
+        """Once: a successor that is gone later was cancelled, and that stands."""
+        seen = {event["event"] for event in self._submission.events()}
+        if "handed_in" not in seen and time.time() - self._submission.script.stat().st_mtime < SUBMIT_SECONDS:
+            return
+        try:
+            self._relay.top_up(self._job_id)
+            self._has_queued = True
+        except InputError as error:
+            if not self._refusal:
+                self._submission.warn(f"No successor could be queued yet. {error}")
+            self._refusal = str(error)

@@ -1,0 +1,1 @@
+"""Hands a running job over to a later submission, and takes it back if that fails."""

@@ -1,0 +1,82 @@
+"""A change is on trial until it has trained a step. So long, the earlier submission's jobs wait behind its own."""
+
+import time
+from contextlib import suppress
+
+from staffel.errors import StaffelError
+from staffel.run.directory import Submission
+from staffel.run.takeover import has_trained, overtaken_by
+from staffel.supervise.job import history
+from staffel.supervise.job.end_reason import fate
+from staffel.supervise.job.job_chain import Relay
+from staffel.supervise.live_change.submit_lock import SUBMIT_SECONDS
+
+
+def is_on_trial(submission: Submission) -> bool:
+    return submission.has("takeover") and not has_trained(submission)
+
+
+def confirm(submission: Submission) -> bool:
+    """Ends the trial if it is passed. Returns whether that is settled."""
+    if overtaken_by(submission) and has_trained(submission):
+        end_overtaken(submission)
+        submission.record("took_effect")
+    return not overtaken_by(submission)
+
+
+def end_overtaken(submission: Submission) -> None:
+    """A job that stays in the queue finds the run submitted anew, and leaves."""
+    for each in reversed(overtaken_by(submission)):
+        with suppress(StaffelError):
+            Relay(each).end(spare_inherited=True)
+
+
+def reserve(submission: Submission) -> str | None:
+    """The job that waits to go on with an earlier submission, should this one fail."""
+    for each in overtaken_by(submission):
+        if each.owner == submission.owner and each.spec().on_slurm and (jobs := Relay(each).own_waiting()):
+            return jobs[0].id
+    return None
+
+
+def withdraw(submission: Submission, reason: str) -> None:
+    """Take a submission back, so that the one before it is the run's again."""
+    earlier = map(submission.run.submission, range(submission.number - 1, 0, -1))
+    before = next(each for each in earlier if not each.is_withdrawn)
+    submission.run.check_claim()
+    before.yield_file.unlink(missing_ok=True)
+    submission.withdraw()
+    # The marker has decided it, also where the disk takes no more.
+    with suppress(OSError):
+        submission.run.link_to(submission.run.submitted())
+        submission.record("fell_back", to=before.number, detail=reason)
+        before.warn(
+            f"The change of submission {submission.number} did not start, and the run goes on without it. {reason}"
+        )
+    if submission.spec().on_slurm:
+        with suppress(StaffelError):
+            Relay(submission).end(spare_inherited=True)
+
+
+def why_dead(change: Submission, own_job_id: str | None) -> str | None:
+    """Why none of its jobs will ever train. None if one may, or if a person has ended it."""
+    while not (seen := {event["event"]: event for event in change.events()}).keys() & {"handed_in", "ended"}:
+        if change.is_withdrawn or time.time() - change.script.stat().st_mtime > SUBMIT_SECONDS:
+            break
+        time.sleep(0.5)
+    if not is_on_trial(change):
+        return None
+    if "ended" in seen:
+        return seen["ended"]["detail"] if seen["ended"]["state"] == "failed" else None
+    try:
+        jobs = {job.id: job for job in Relay(change).jobs() if job.id != own_job_id}
+    except StaffelError:
+        return None
+    events = change.events()
+    if any(job.is_live and not history.has_let_go(events, job.id) for job in jobs.values()):
+        return None
+    if "queued" not in seen:
+        return "Its submit ended before it had queued a job."
+    last = history.job_ids(events)[-1]
+    verdict = fate(change, last, jobs[last].state if last in jobs else None)
+    return None if verdict.cause == "cancelled" else verdict.detail

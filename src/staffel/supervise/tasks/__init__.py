@@ -1,0 +1,1 @@
+"""The background tasks of a job: archiving, exporting and uploading."""

@@ -1,0 +1,41 @@
+"""A side job's export: `python export_job.py SUBMISSION STEP VARIABLES CONVERTER...`, on the host.
+
+The converter runs as a rank would, in the container if there is one, and only it gets the ranks' VARIABLES.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def main(path: str, step: str, variables: str, *converter: str) -> int:
+    from staffel.errors import RunGoneError
+    from staffel.run.directory import Submission
+    from staffel.supervise.tasks.exports import carry_out, outstanding
+
+    submission = Submission.of_this_job(Path(path))
+    try:
+        submission.run.check_claim()
+    except RunGoneError as error:
+        sys.exit(str(error))
+    if not (due := next((each for each in outstanding(submission) if each.step == int(step)), None)):
+        return 0
+
+    def convert() -> bool:
+        command = [*converter, str(submission.run.path), step, str(due.target), "--overwrite"]
+        environment = os.environ | json.loads(variables)
+        done = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True, errors="replace")
+        if done.returncode:
+            print(done.stderr)
+            reason = "".join(done.stderr.strip().splitlines()[-1:]) or f"It ended with status {done.returncode}."
+            submission.warn(f"Step {step} was not exported. {reason} `staffel export RUN --pending` tries again.")
+        return not done.returncode
+
+    return int(not carry_out(due, convert))
+
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parents[3])
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,90 @@
+"""Which checkpoints a run owes an export, and the work for one of them. The run's events are the only record."""
+
+import functools
+import os
+import subprocess
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from staffel.run.checkpoints import committed, manifest
+from staffel.run.directory import Submission
+from staffel.system import permissions
+from staffel.system.locks import Locks
+
+
+@dataclass(frozen=True)
+class Due:
+    submission: Submission
+    step: int
+    loss: float | None  # Tells these weights from others of that step, after a run has gone back.
+
+    @property
+    def target(self) -> Path:
+        return self.submission.run.exports / committed.path_of(self.submission.run, self.step).name
+
+    def among(self, events: Sequence[dict[str, Any]], name: str) -> list[dict[str, Any]]:
+        return [it for it in events if it["event"] == name and (it["step"], it["loss"]) == (self.step, self.loss)]
+
+    def record(self, event: str, **fields: Any) -> None:
+        self.submission.record(event, step=self.step, loss=self.loss, **fields)
+
+    @property
+    def is_held(self) -> bool:
+        return committed.is_holding(self.submission.run, f"export-{self.step}")
+
+    def hold(self, *, is_held: bool) -> None:
+        """Keep the checkpoint from being pruned or thinned while its export waits."""
+        committed.hold(self.submission.run, f"export-{self.step}", self.step if is_held else None)
+
+
+def outstanding(submission: Submission) -> list[Due]:
+    """Oldest first."""
+    events = [it for it in submission.run.events.read() if it["event"] in ("exported", "export_started")]
+    last_step, found = submission.spec().train.steps, []
+    for step, loss, is_permanent in filter(None, map(_facts, reversed(committed.all_directories(submission.run)))):
+        due = Due(submission, step, loss)
+        is_wanted = is_permanent or step == last_step or due.among(events, "export_started") or due.is_held
+        if is_wanted and due not in found and not due.among(events, "exported"):
+            found.append(due)
+    return found
+
+
+def _facts(directory: Path) -> tuple[int, float | None, bool] | None:
+    """A job looks often, and a run may have thousands of manifests, each with a thousand files."""
+    try:
+        seen = (directory / manifest.NAME).stat()
+    except FileNotFoundError:
+        return None
+    return _read_facts(directory, (seen.st_ino, seen.st_mtime_ns))
+
+
+@functools.cache
+def _read_facts(directory: Path, _version: tuple[int, int]) -> tuple[int, float | None, bool] | None:
+    found = manifest.Manifest.read(directory)
+    return (found.step, next(reversed(found.recent_losses), None), found.permanent) if found else None
+
+
+def carry_out(due: Due, convert: Callable[[], bool]) -> bool:
+    """Exports, and runs `checkpoint.after_export`, unless another process does or did. False if either fails."""
+    run = due.submission.run
+    with closing(Locks(run.exports / ".lock")) as locks:
+        if not locks.take(str(due.step)) or due.among(run.events.read(), "exported"):
+            return True
+        if not convert():
+            return False
+        due.record("exported", path=str(due.target))
+        due.hold(is_held=False)
+    if not (command := due.submission.spec().checkpoint.after_export):
+        return True
+    facts = {"STAFFEL_EXPORT": str(due.target), "STAFFEL_STEP": str(due.step), "STAFFEL_RUN": str(run.path)}
+    # Its output must not get into what `--json` prints.
+    status = subprocess.call(
+        ["bash", "-c", command], env=os.environ | facts, cwd=run.path, stdout=2, umask=permissions.own_umask()
+    )
+    due.record("after_export", status=status)
+    if status:
+        due.submission.warn(f"checkpoint.after_export ended with status {status} for step {due.step}.")
+    return not status

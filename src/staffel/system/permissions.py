@@ -1,0 +1,209 @@
+"""Keeps a copy from being more open than its source, and a shared run's umask from opening what lies outside it."""
+
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from staffel.errors import naming
+from staffel.system import acl
+
+# `BITS:RUN`: the bits that were taken out of the user's umask for a shared run, in octal, and that run's directory.
+# It is a variable because child processes and Slurm jobs inherit the umask, and must know this with it.
+OPENED_FOR = "STAFFEL_UMASK_OPENED_FOR"
+_OWN_PLACE = re.compile(r"[/-]uid-\d+$")
+# acl.USER or acl.GROUP, and its id.
+_Party = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Readers:
+    """The users and groups that may read something, besides this user. None stands for everyone."""
+
+    parties: frozenset[_Party] | None
+
+    @classmethod
+    def of(cls, sources: Iterable[Path | str], place: Path) -> "Readers":
+        """Return who may read all the sources, for a copy in directory `place`.
+
+        The directories on the way to a source count, except those that also guard `place`.
+        """
+        real_place = Path(os.path.realpath(place))
+        real_sources = [Path(os.path.realpath(source)) for source in sources]
+        gates = {gate for source in real_sources for gate in (source, *source.parents)}
+        readers = EVERYONE
+        for gate in gates - {real_place, *real_place.parents}:
+            readers &= _admitted_by(gate)
+        return readers
+
+    def __and__(self, other: "Readers") -> "Readers":
+        if self.parties is None or other.parties is None:
+            return other if self.parties is None else self
+        return Readers(self.parties & other.parties)
+
+
+EVERYONE, NOBODY = Readers(None), Readers(frozenset())
+
+
+def create(path: Path, readers: Readers, mode: int = 0o666) -> int:
+    """Open a file for writing. A new one gets the rights that are usual in its place, as far as `readers` allow."""
+    if _shared_run_around(path):
+        mode |= stat.S_IRGRP | stat.S_IWGRP
+    mode = _without_opened_bits(path, mode)
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode if readers == EVERYONE else mode & 0o700)
+    except FileExistsError:
+        narrow(path, readers)
+        return os.open(path, os.O_RDWR | os.O_CREAT, mode & 0o700)
+    if readers != EVERYONE:
+        default = acl.read(path.parent, acl.DEFAULT)
+        _grant(path, mode & (acl.mode_of(default) if default else ~umask()), readers)
+    return descriptor
+
+
+@contextmanager
+def replacing(path: Path, readers: Readers, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Yield a new file with the rights that `create` gives. It takes the place of `path` once it is whole."""
+    draft = path.with_name(f".{path.name[:50]}.{os.urandom(4).hex()}")
+    try:
+        with naming(path), os.fdopen(create(draft, readers, mode), "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def make_directory(path: Path, readers: Readers = EVERYONE) -> None:
+    """Make a directory and its parents. If it is new, only `readers` may enter it."""
+    if path.is_dir():
+        return
+    make_directory(path.parent)
+    path.mkdir(_without_opened_bits(path, 0o777), exist_ok=True)
+    narrow(path, readers)
+
+
+def narrow(path: Path, readers: Readers) -> None:
+    """Take the rights to a file or directory of ours from all who are not among `readers`."""
+    if readers != EVERYONE:
+        _grant(path, stat.S_IMODE(path.stat().st_mode), readers)
+
+
+def group_of_new_files(directory: Path) -> int:
+    found = directory.stat()
+    return found.st_gid if found.st_mode & stat.S_ISGID else os.getegid()
+
+
+def is_member(group: int) -> bool:
+    return group in (*os.getgroups(), os.getegid()) or not os.geteuid()
+
+
+def may_write(path: Path) -> bool:
+    """Whether this user may write to the path, or create it."""
+    return os.access(next(each for each in (path, *path.parents) if os.path.lexists(each)), os.W_OK)
+
+
+def is_a_colleagues(directory: Path) -> bool:
+    """Whether this is another user's directory, to which this user may not write."""
+    with suppress(OSError):
+        return directory.stat().st_uid != os.geteuid() and not may_write(directory)
+    return False
+
+
+def own_place(directory: Path) -> Path:
+    """Return this user's stand-in for a colleague's directory: one inside it if that can be made, or else beside it."""
+    name = f"uid-{os.geteuid()}"
+    return directory / name if may_write(directory / name) else Path(f"{directory}-{name}")
+
+
+def common_place(directory: Path) -> Path:
+    """Return the directory for which `own_place` gave this one. Any other is returned as it is."""
+    return Path(_OWN_PLACE.sub("", str(directory)))
+
+
+def umask() -> int:
+    """Return the umask without setting it, which would disturb other threads."""
+    if found := re.search(rb"^Umask:\s*(\d+)", Path("/proc/self/status").read_bytes(), re.MULTILINE):
+        return int(found[1], 8)
+    os.umask(mask := os.umask(0o077))
+    return mask
+
+
+def own_umask() -> int:
+    """Return the umask without the opening for a shared run."""
+    return umask() | _opening()[0]
+
+
+@contextmanager
+def outside_the_run() -> Iterator[None]:
+    """Restore the user's own umask, for code that writes elsewhere. No other thread may write to the run meanwhile."""
+    before = os.umask(own_umask())
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+def _opening() -> tuple[int, Path | None]:
+    bits, _, run = os.environ.get(OPENED_FOR, "").partition(":")
+    return (int(bits, 8), Path(run)) if run else (0, None)
+
+
+def _shared_run_around(path: Path) -> Path | None:
+    run = _opening()[1]
+    return run if run and Path(os.path.realpath(path)).is_relative_to(run) else None
+
+
+def _without_opened_bits(path: Path, mode: int) -> int:
+    return mode if _shared_run_around(path) else mode & ~_opening()[0]
+
+
+def _group_class(path: Path, found: os.stat_result) -> dict[_Party, int]:
+    """Return the rights of the owning group, and of the users and groups that an ACL names, before its mask."""
+    entries = acl.read(path, acl.ACCESS) or [acl.Entry(acl.OWNING_GROUP, acl.READ | acl.WRITE | acl.SEARCH)]
+    parties: dict[_Party, int] = {}
+    for entry in entries:
+        party = (acl.GROUP, found.st_gid) if entry.tag == acl.OWNING_GROUP else (entry.tag, entry.id)
+        if party[0] in (acl.USER, acl.GROUP) and party != (acl.USER, os.geteuid()):
+            parties[party] = parties.get(party, 0) | entry.bits
+    return parties
+
+
+def _admitted_by(gate: Path) -> Readers:
+    found = gate.stat()
+    needed = acl.SEARCH if stat.S_ISDIR(found.st_mode) else acl.READ
+    parties = _group_class(gate, found)
+    admitted = frozenset(party for party, bits in parties.items() if bits & found.st_mode >> 3 & needed)
+    if found.st_mode & needed and len(admitted) == len(parties):
+        return EVERYONE
+    # A user who is refused by name may be in any of the groups.
+    return NOBODY if any(tag == acl.USER for tag, _ in parties.keys() - admitted) else Readers(admitted)
+
+
+def _grant(path: Path, mode: int, readers: Readers) -> None:
+    """Set the mode, less the rights of all who are not among `readers`."""
+    allowed = set(readers.parties or ())
+    # Whoever may steer a shared run needs all of it.
+    if run := _shared_run_around(path):
+        allowed.add((acl.GROUP, run.stat().st_gid))
+    # Some file systems have no modes, and a process without locks may have published a draft.
+    with suppress(PermissionError, FileNotFoundError):
+        if mode & stat.S_IRWXG and _join_a_group(path, allowed) and path.is_dir():
+            mode |= stat.S_ISGID
+        admitted = {party for party, bits in _group_class(path, path.stat()).items() if bits}
+        path.chmod(mode & ~stat.S_IRWXO & ~(0 if admitted <= allowed else stat.S_IRWXG))
+
+
+def _join_a_group(path: Path, allowed: set[_Party]) -> bool:
+    """Give a copy its source's group, and return whether it got that. A setgid directory's stays, for the quota."""
+    groups = sorted(group for tag, group in allowed if tag == acl.GROUP and is_member(group))
+    if groups and path.stat().st_gid not in groups and not path.parent.stat().st_mode & stat.S_ISGID:
+        with suppress(OSError):
+            os.chown(path, -1, groups[0])
+            return True
+    return False

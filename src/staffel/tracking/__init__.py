@@ -1,0 +1,1 @@
+"""Copies a run's metrics to W&B and TensorBoard."""

@@ -1,0 +1,1 @@
+"""Saves and loads this rank's part of a checkpoint."""

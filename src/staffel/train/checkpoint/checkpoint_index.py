@@ -1,0 +1,67 @@
+"""Makes the files through which torch and megatron-core find the tensors in the ranks' checkpoint files."""
+
+import dataclasses
+import functools
+import io
+import json
+import math
+import pickle
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from megatron.core.dist_checkpointing.core import CheckpointingConfig
+from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+
+from staffel.convert.checkpoint.arrays import Shape
+from staffel.convert.megatron_lm.megatron_config import FORMAT, METADATA
+
+
+class Entry(NamedTuple):
+    """Which box of which tensor a stretch of a file holds."""
+
+    key: str
+    dtype: torch.dtype
+    whole_shape: Shape
+    corner: Shape
+    shape: Shape
+    file: str
+    offset_bytes: int
+    size_bytes: int
+
+
+def index_files(entries: Iterable[Entry]) -> dict[str, bytes]:
+    """The content of each file by its name, for the entries of all ranks."""
+    common = io.BytesIO()
+    torch.save({"content_metadata": {"distrib_optim_sharding_type": "fully_reshardable"}}, common)
+    return {
+        METADATA: pickle.dumps(_metadata(entries)),
+        FORMAT: json.dumps(dataclasses.asdict(CheckpointingConfig("torch_dist", 1))).encode(),
+        "common.pt": common.getvalue(),
+    }
+
+
+def _metadata(entries: Iterable[Entry]) -> Metadata:
+    """torch's planner makes the same, but before 2.10 it compares every pair of chunks."""
+    # A pickle stores a shared object once, and four tensors have the same boxes.
+    size = functools.cache(torch.Size)
+    tensors: dict[str, TensorStorageMetadata] = {}
+    places = {}
+    for entry in entries:
+        if entry.key not in tensors:
+            tensors[entry.key] = TensorStorageMetadata(TensorProperties(entry.dtype), size(entry.whole_shape), [])
+        chunks = tensors[entry.key].chunks
+        place = _StorageInfo(entry.file, entry.offset_bytes, entry.size_bytes)
+        places[MetadataIndex(entry.key, size(entry.corner), len(chunks))] = place
+        chunks.append(ChunkStorageMetadata(size(entry.corner), size(entry.shape)))
+    for key, tensor in tensors.items():
+        written = sum(math.prod(chunk.sizes) for chunk in tensor.chunks)
+        assert written == math.prod(tensor.size), f"The ranks wrote {written} numbers of {key}, of shape {tensor.size}"
+    return Metadata(dict(tensors), storage_data=places, version=CURRENT_DCP_VERSION)

@@ -1,0 +1,126 @@
+"""Loads the run's copy of what `init_from` names, in any layout. No rank reads rows that it does not hold."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core.dist_checkpointing import ShardedTensor
+
+from staffel.convert.checkpoint.arrays import Array, Weights, as_float32
+from staffel.convert.checkpoint.torch_files import Saved
+from staffel.convert.hugging_face.hf_weights import HuggingFace
+from staffel.convert.hugging_face.weight_names import VOCABULARY_KEYS
+from staffel.convert.lora_adapters import is_adapter
+from staffel.convert.megatron_lm.megatron_weights import Training, open_weights
+from staffel.data.corpus.sample_order import Position
+from staffel.data.model_files import CONFIG
+from staffel.errors import InputError, StorageError
+from staffel.run.checkpoints import lora_base
+from staffel.run.checkpoints.manifest import Files
+from staffel.run.directory import Attempt
+from staffel.train.checkpoint import state
+from staffel.train.model import lora
+from staffel.train.model.initial_weights import drawn_rows, initialise
+from staffel.train.progress import Progress
+from staffel.train.trainer import Trainer
+from staffel.train.world import World
+
+_BLOCK_ELEMENTS = 1 << 25
+
+
+def draw_weights(trainer: Trainer) -> None:
+    """For a run without an origin."""
+    initialise(state.weights(trainer), trainer.spec)
+    for linear in lora.linears_of(trainer.chunks):
+        linear.matrix.fill(partial(drawn_rows, linear.key, linear.layer, linear.matrix.shape[1], trainer.spec))
+    trainer.optimizer.reload_model_params()
+
+
+def describe_base(attempt: Attempt, world: World) -> Files:
+    """The ranks share the reading."""
+    names = world.from_leader(lora_base.names_in(attempt.run.origin) if world.leads else None)
+    shares = world.gather(lora_base.described(attempt.run.origin, names[world.rank :: world.size]))
+    return dict(sorted(item for share in shares for item in share.items()))
+
+
+def load_origin(trainer: Trainer, attempt: Attempt, world: World) -> Progress:
+    origin = attempt.run.origin
+    if not origin.is_dir():
+        raise StorageError(f"{origin} is gone. Submit again, which fetches {trainer.spec.init_from.path} anew.")
+    try:
+        if (origin / CONFIG).exists():
+            _load_weights(trainer, HuggingFace(origin, trainer.spec))
+            return Progress()
+        checkpoint = open_weights(origin, trainer.spec)
+        training = Training.of(checkpoint, trainer.spec) if _takes_all(trainer) else None
+        _verify(checkpoint.parts([*checkpoint.model_shapes(), *(training.keys() if training else ())]), world)
+        _load_weights(trainer, checkpoint)
+        return _go_on_from(training, trainer) if training else Progress()
+    except InputError as error:
+        raise InputError(f"init_from.path={trainer.spec.init_from.path}: {error}") from None
+
+
+def _takes_all(trainer: Trainer) -> bool:
+    """A LoRA run's branch has its state in its checkpoints, and only the base here."""
+    return trainer.spec.init_from.load == "all" and not trainer.spec.lora.rank
+
+
+def _verify(parts: Sequence[Saved], world: World) -> None:
+    for part in parts[world.rank :: world.size]:
+        part.verify()
+
+
+@torch.no_grad()
+def _load_weights(trainer: Trainer, weights: Weights) -> None:
+    """The replicas share the reading, and then pass on what each has read."""
+    group, everything, linears = state.replica_group(), state.weights(trainer), lora.linears_of(trainer.chunks)
+    initialise((shard for shard in everything if is_adapter(shard.key)), trainer.spec)
+    shards = [shard for shard in everything if not is_adapter(shard.key)]
+    for shard in shards[group.rank() :: group.size()]:
+        shard.data.zero_()
+        for rows in _blocks(shard, range(len(shard.data)), trainer):
+            block = _own_part(partial(weights.read, shard.key), shard, rows)
+            shard.data[rows.start : rows.stop].copy_(_as_tensor(block))
+    for linear in linears[group.rank() :: group.size()]:
+        linear.matrix.fill(partial(_frozen_rows, weights, linear))
+    _pass_on([[shard.data] for shard in shards], group)
+    _pass_on([linear.matrix.parts for linear in linears], group)
+    trainer.optimizer.reload_model_params()
+
+
+def _frozen_rows(weights: Weights, linear: lora.Linear, rows: range) -> torch.Tensor:
+    return _as_tensor(weights.read(linear.key, linear.layer, rows))
+
+
+def _as_tensor(block: Array) -> torch.Tensor:
+    return torch.from_numpy(np.ascontiguousarray(as_float32(block)))
+
+
+def _pass_on(turns: list[list[torch.Tensor]], group: dist.ProcessGroup) -> None:
+    for number, tensors in enumerate(turns if group.size() > 1 else ()):
+        for tensor in tensors:
+            dist.broadcast(tensor, dist.get_global_rank(group, number % group.size()), group)
+
+
+def _blocks(shard: ShardedTensor, rows: range, trainer: Trainer) -> Iterator[range]:
+    """Of the shard's `rows`, without the vocabulary's padding."""
+    if shard.key in VOCABULARY_KEYS:
+        rows = range(rows.start, min(rows.stop, trainer.spec.model.vocab - shard.global_offset[0]))
+    count = max(1, _BLOCK_ELEMENTS // math.prod(shard.global_shape[shard.prepend_axis_num + 1 :]))
+    return (rows[first : first + count] for first in range(0, len(rows), count))
+
+
+def _own_part(read: Callable[[int | None, range], Array], shard: ShardedTensor, rows: range) -> Array:
+    layer = shard.global_offset[0] if shard.prepend_axis_num else None
+    first, *columns = shard.global_offset[shard.prepend_axis_num :]
+    block = read(layer, range(first + rows.start, first + rows.stop))
+    return block[..., columns[0] : columns[0] + shard.data.size(1)] if columns else block
+
+
+def _go_on_from(training: Training, trainer: Trainer) -> Progress:
+    state.load(trainer, training)
+    state.restore_scalars(trainer, {"updates": training.updates})
+    return Progress(training.step, training.tokens, Position(training.tokens // trainer.spec.model.seq))

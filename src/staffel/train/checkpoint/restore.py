@@ -1,0 +1,85 @@
+"""Finds the newest checkpoint that is whole, and loads it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from staffel.convert.checkpoint import format_1
+from staffel.convert.checkpoint.optimizer_state import Reshardable
+from staffel.convert.checkpoint.torch_dist import TorchDist
+from staffel.errors import InputError, StaffelError, StorageError
+from staffel.run.checkpoints import committed, rollbacks
+from staffel.run.checkpoints.committed import Checkpoint
+from staffel.run.directory import Attempt
+from staffel.train.checkpoint import state
+from staffel.train.trainer import Trainer
+from staffel.train.world import World
+
+
+def find_checkpoint(attempt: Attempt, world: World) -> Checkpoint | None:
+    """Rank 0 goes through the checkpoints, and all ranks share the reading that each one's checksums need."""
+
+    def damage(checkpoint: Checkpoint) -> str | None:
+        mine = sorted(checkpoint.manifest.files)[world.rank :: world.size]
+        return next(filter(None, world.gather(checkpoint.manifest.damage(checkpoint.path, mine, checksums=True))), None)
+
+    if not world.leads:
+        message: Any
+        while isinstance(message := world.from_leader(None), tuple):
+            damage(*message)
+        if isinstance(message, StaffelError):
+            raise message
+        return message
+
+    try:
+        rollbacks.set_aside_overtaken(attempt)
+        choice = committed.choose(
+            attempt.run, lambda each: _unless_archived(attempt, each, damage(*world.from_leader((each,))))
+        )
+    except StaffelError as error:
+        raise world.from_leader(error) from None
+    for path, complaint in zip(choice.damaged, choice.complaints(), strict=True):
+        attempt.check_lease()
+        attempt.warn(f"{complaint} It is now {committed.set_aside(attempt.run, path)}.")
+    return world.from_leader(choice.checkpoint)
+
+
+class _ArchivedError(StorageError):
+    retry = "yes"
+
+
+def _unless_archived(attempt: Attempt, checkpoint: Checkpoint, fault: str | None) -> str | None:
+    """One more start costs less than going back, and the supervisor brings the archive's copy before each."""
+    # It has seen wrong sizes itself.
+    is_news = fault and not checkpoint.size_damage()
+    if is_news and checkpoint.step in committed.archived_steps(
+        attempt.run.events.read(), committed.archive_path(attempt.submission.spec())
+    ):
+        attempt.check_lease()
+        committed.set_aside(attempt.run, checkpoint.path)
+        raise _ArchivedError(
+            f"Checkpoint {checkpoint.path.name} is damaged ({fault}). The next start tries the archive's."
+        )
+    return fault
+
+
+def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    """Collective."""
+    files, manifest = TorchDist(checkpoint.path), checkpoint.manifest
+    for key, shape in {own.box.key: own.box.whole_shape for own in state.own_slices(trainer)}.items():
+        if files.shapes.get(key) != shape:
+            raise InputError(f"{checkpoint.path} has no {key} of shape {shape}, so it is not of this spec's model.")
+    if manifest.format_1.get("form") == "fast":
+        is_gated = trainer.spec.model.activation == "swiglu"
+        state.load(trainer, format_1.Buckets(files, manifest.format_1["layout"], is_gated=is_gated))
+    else:
+        state.load(trainer, Reshardable(files))
+    state.restore_scalars(trainer, manifest.optimizer)
+
+
+def bytes_read() -> int:
+    """What this process has read from files so far."""
+    try:
+        return int(re.findall(r"rchar: (\d+)", Path("/proc/self/io").read_text())[0])
+    except OSError:
+        return 0

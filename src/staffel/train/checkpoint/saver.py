@@ -1,0 +1,186 @@
+"""Takes a save from its start to its commit, and prunes afterwards."""
+
+import dataclasses
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+from staffel.errors import explained
+from staffel.plan.checkpoint_cost import expected_save_seconds
+from staffel.plan.failures import measured_interval_seconds
+from staffel.run.checkpoints import committed
+from staffel.run.checkpoints.manifest import Files, Manifest
+from staffel.run.checkpoints.retention import Retention, Rules, is_permanent
+from staffel.run.checkpoints.save_requests import Request
+from staffel.run.directory import Attempt
+from staffel.run.heartbeat import Beacon
+from staffel.spec.notation import parse_seconds
+from staffel.train.checkpoint import state
+from staffel.train.checkpoint.writer import Writer, retrying
+from staffel.train.progress import Progress
+from staffel.train.run_files import RunFiles
+from staffel.train.trainer import Trainer
+from staffel.train.world import World
+
+
+@dataclass
+class _Save:
+    manifest: Manifest
+    requests: list[Request]
+    started: float
+    blocked_seconds: float
+    is_last: bool = False  # No step follows, so all of its time counts as blocked.
+
+
+class Saver:
+    """The ranks write their files beside the steps, and then rank 0 commits beside the steps.
+
+    `start`, `finish` and `leave` are collective. `files` is None on every rank but 0.
+    """
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        trainer: Trainer,
+        world: World,
+        beacon: Beacon,
+        files: RunFiles | None,
+        resumed_step: int | None,
+        base: Files,
+    ) -> None:
+        self._attempt, self._trainer, self._world, self._beacon, self._files = attempt, trainer, world, beacon, files
+        self._saved_step, self._base = resumed_step, base
+        self._writing: _Save | None = None
+        self._committing: list[tuple[_Save, threading.Event]] = []
+        self._asked: list[Request] = []
+        self._retention = Retention(attempt.run, Rules.of(trainer.spec))
+        self._deleter = ThreadPoolExecutor(1, "prune")
+        self._last_started, self._pruning_cpu_seconds = time.monotonic(), 0.0
+        self._saves = [event for event in attempt.submission.events() if event["event"] == "saved"] if files else []
+        if files:
+            self._deleter.submit(committed.delete, committed.abandoned_drafts(attempt))
+
+    @cached_property
+    def _writer(self) -> Writer:
+        return Writer(state.own_slices(self._trainer), self._world)
+
+    def start(self, progress: Progress) -> None:
+        """Begin to save this step. Any wait for the save before counts as this one's."""
+        started = self._last_started = time.monotonic()
+        self._beacon.enter("save")
+        self._hand_to_rank_0()
+        self._writer.start(committed.draft_path(self._attempt, progress.step))
+        requests, self._asked, self._saved_step = self._asked, [], progress.step
+        marked = any(request.keep for request in requests)
+        manifest = Manifest(
+            step=progress.step,
+            permanent=marked or is_permanent(self._trainer.spec, progress.step),
+            submission=self._attempt.submission.number,
+            tokens=progress.tokens,
+            position=dataclasses.asdict(progress.position),
+            recent_losses=list(progress.recent_losses),
+            optimizer=state.scalars(self._trainer),
+            files={},
+            attempt=self._attempt.number,
+            marked=marked,
+            base=self._base,
+            untrained_steps=progress.untrained_steps,
+        )
+        self._writing = _Save(manifest, requests, started, blocked_seconds=time.monotonic() - started)
+
+    def is_writing(self) -> bool:
+        """Whether this rank is still writing its files."""
+        return self._writing is not None and self._writer.is_writing()
+
+    def finish(self) -> None:
+        """Have the save under way committed, if there is one. Call it once no rank is writing."""
+        if self._writing:
+            self._beacon.enter("save")
+            self._hand_to_rank_0(since=time.monotonic())
+
+    def is_wanted(self, step: int) -> bool:
+        """Whether a person has asked for a save of this step, or one is due by the clock. Only for rank 0."""
+        assert self._files
+        # In this order, a request that a commit has just closed cannot pass for a new one.
+        under_way = [request for save in self._under_way() for request in save.requests]
+        requests = self._files.instructions().saves
+        self._asked = [request for request in requests if request.step <= step and request not in under_way]
+        return bool(self._asked) or time.monotonic() - self._last_started >= self._interval_seconds()
+
+    def seconds_to_leave(self, *, is_save_due: bool) -> float:
+        """How long it would take to finish the saves under way, any that is due, and a last one."""
+        count = len(self._under_way()) + is_save_due + 1
+        return count * expected_save_seconds(self._trainer.spec, self._saves)
+
+    def leave(self, progress: Progress) -> None:
+        """End with a committed checkpoint of this step."""
+        if self._saved_step != progress.step:
+            self.start(progress)
+        if self._writing:
+            self._writing.is_last = True
+        self.finish()
+        if self._files:
+            self._files.wait()
+        self._beacon.enter("end")
+        self._deleter.shutdown()
+        if self._files:
+            with suppress(OSError):
+                committed.draft_path(self._attempt, 0).parent.rmdir()
+
+    def _under_way(self) -> list[_Save]:
+        self._committing = [(save, done) for save, done in self._committing if not done.is_set()]
+        return [save for save, _ in self._committing] + ([self._writing] if self._writing else [])
+
+    def _interval_seconds(self) -> float:
+        spec = self._trainer.spec
+        if spec.checkpoint.every == "auto":
+            return measured_interval_seconds(spec, self._saves)
+        return parse_seconds(spec.checkpoint.every) if spec.checkpoint.every else math.inf
+
+    def _hand_to_rank_0(self, since: float | None = None) -> None:
+        """Wait for all ranks' files, and queue their commit. The time from `since` on counts as blocked by it."""
+        if (save := self._writing) is None:
+            return
+        self._writing, add_index = None, self._writer.finish()
+        save.blocked_seconds += time.monotonic() - since if since else 0
+        if self._files:
+            self._committing.append((save, self._files.later(partial(self._commit, save, add_index))))
+
+    def _commit(self, save: _Save, add_index: Callable[[Path], Files]) -> None:
+        """This runs in rank 0's thread for the run's files."""
+        cpu_started, draft = time.thread_time(), committed.draft_path(self._attempt, save.manifest.step)
+        manifest = dataclasses.replace(save.manifest, files=dict(sorted(add_index(draft).items())))
+        retrying(lambda: committed.commit(self._attempt, manifest), draft)
+        seconds = time.monotonic() - save.started
+        # While this thread computes, it holds Python's lock, and the training thread can launch no kernel.
+        # The pruning comes after the record, so it counts with the next save.
+        cpu_seconds = time.thread_time() - cpu_started + self._pruning_cpu_seconds
+        blocked_seconds = seconds if save.is_last else min(seconds, save.blocked_seconds + cpu_seconds)
+        facts = {
+            "step": manifest.step,
+            "permanent": manifest.permanent,
+            "bytes": sum(file["bytes"] for file in manifest.files.values()),
+            "blocked_seconds": round(blocked_seconds, 3),
+            "seconds": round(seconds, 3),
+        }
+        self._saves.append(facts)
+        self._attempt.record("saved", **facts)
+        print(f"saved step {manifest.step}")
+        for request in save.requests:
+            request.close(self._attempt.run)
+        cpu_started = time.thread_time()
+        self._prune()
+        self._pruning_cpu_seconds = time.thread_time() - cpu_started
+
+    def _prune(self) -> None:
+        try:
+            retired = self._retention.retire(self._attempt, has_archive=bool(self._trainer.spec.checkpoint.archive))
+        except OSError as error:
+            return self._attempt.warn(f"Old checkpoints could not be pruned. {explained(error)}")
+        self._deleter.submit(committed.delete, retired)

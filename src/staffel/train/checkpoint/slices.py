@@ -1,0 +1,77 @@
+"""Finds where a rank's slice of the distributed optimizer lies in the model's whole tensors.
+
+The distributed optimizer gives each data-parallel rank a flat range of some parameters. In a matrix, a flat range is at
+most three boxes: the end of a row, whole rows, and the start of a row. A checkpoint stores boxes, so it does not
+depend on the layout, and no rank needs another rank's data to save or load it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from megatron.core.dist_checkpointing import ShardedTensor
+from torch import Tensor
+
+from staffel.convert.checkpoint.arrays import Shape
+
+
+@dataclass(frozen=True)
+class Box:
+    """A rectangle in one of a checkpoint's tensors. The first axis of a layer's tensor counts the layers."""
+
+    key: str
+    whole_shape: Shape
+    corner: Shape
+    shape: Shape
+    has_layer_axis: bool
+    # Tensor ranks each hold all of a norm, and the last stage holds a copy of a tied embedding.
+    is_duplicate: bool
+
+    @property
+    def layer(self) -> int | None:
+        return self.corner[0] if self.has_layer_axis else None
+
+    @property
+    def rows(self) -> range:
+        return self._along(self.has_layer_axis)
+
+    @property
+    def columns(self) -> range | None:
+        """None in a vector, whose elements count as rows."""
+        axis = self.has_layer_axis + 1
+        return self._along(axis) if axis < len(self.shape) else None
+
+    def _along(self, axis: int) -> range:
+        return range(self.corner[axis], self.corner[axis] + self.shape[axis])
+
+
+def boxes_of(parameter: Tensor, shards: list[ShardedTensor], owned: range) -> Iterator[tuple[Box, range]]:
+    """Cut the flat range `owned` of a parameter into boxes. Yields each with the flat range that it covers.
+
+    `shards` are megatron's for this parameter. A gated MLP's first matrix has two, one behind the other.
+    """
+    for shard in shards:
+        first = shard.data.storage_offset() - parameter.storage_offset()
+        start, stop = max(owned.start - first, 0), min(owned.stop - first, shard.data.numel())
+        width = shard.data.numel() // len(shard.data)
+        while start < stop:
+            row, column = divmod(start, width)
+            whole_rows = 0 if column else (stop - start) // width
+            rows, columns = (whole_rows, width) if whole_rows else (1, min(width - column, stop - start))
+            yield _box_in(shard, (row, column), (rows, columns)), range(first + start, first + start + rows * columns)
+            start += rows * columns
+
+
+def _box_in(shard: ShardedTensor, corner: Shape, shape: Shape) -> Box:
+    """Move a rectangle from the shard's own coordinates to those of the whole tensor."""
+    leading, axes = shard.prepend_axis_num, shard.data.dim()
+    assert leading <= 1 and axes <= 2 and shard.data.is_contiguous(), f"{shard.key} is neither vector nor matrix"
+    offsets = (0,) * leading + corner[:axes]
+    *other_replicas, _data_parallel_replica = shard.replica_id
+    return Box(
+        key=shard.key,
+        whole_shape=tuple(shard.global_shape),
+        corner=tuple(start + offset for start, offset in zip(shard.global_offset, offsets, strict=True)),
+        shape=(1,) * leading + shape[:axes],
+        has_layer_axis=bool(leading),
+        is_duplicate=any(other_replicas),
+    )

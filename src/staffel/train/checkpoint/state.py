@@ -1,0 +1,113 @@
+"""Gives the trainer's state to a checkpoint, and fills it from one. Each rank handles only its own slice.
+
+The tensors go under the keys of megatron's `fully_reshardable` form, and the optimizer's few scalars into the manifest.
+megatron's own functions for that form gather the whole state on every rank. Its `load_state_dict` restores the old
+hyperparameters, and without FusedAdam it loses the step count.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
+from torch import Tensor
+
+from staffel.convert.checkpoint.optimizer_state import MASTER, OptimizerState, state_key
+from staffel.train.checkpoint.slices import Box, boxes_of
+from staffel.train.trainer import Trainer
+
+# A load holds this many numbers on the host at a time.
+_BLOCK_NUMBERS = 1 << 21
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Views of the live tensors within one box, each in the box's shape."""
+
+    box: Box
+    weights: Tensor
+    optimizer: dict[str, Tensor]  # The fp32 master weights and Adam's moments, by megatron's names for them.
+
+    def by_key(self) -> dict[str, Tensor]:
+        """The tensors under the keys that they have in a checkpoint."""
+        key = self.box.key
+        return {key: self.weights} | {state_key(kind, key): tensor for kind, tensor in self.optimizer.items()}
+
+
+def own_slices(trainer: Trainer) -> Iterator[Slice]:
+    """This rank's share of the trained parameters. Its weights are up to date even before they are gathered."""
+    optimizer, shards = trainer.optimizer, shards_by_parameter(trainer)
+    for parameter in optimizer.model_param_group_index_map:
+        owned = optimizer._get_model_param_range_map(parameter)["param"]
+        tensors = optimizer._get_main_param_and_optimizer_states(parameter)
+        for box, flat in boxes_of(parameter, shards[parameter], range(owned.start, owned.end)):
+            within_owned = slice(flat.start - owned.start, flat.stop - owned.start)
+            yield Slice(
+                box,
+                parameter.detach().view(-1)[flat.start : flat.stop].view(box.shape),
+                {kind: tensor.detach()[within_owned].view(box.shape) for kind, tensor in tensors.items()},
+            )
+
+
+def load(trainer: Trainer, saved: OptimizerState) -> None:
+    """Collective. Read this rank's slice, cast its master weights to the weights, and gather those as a step does."""
+    for own in own_slices(trainer):
+        for kind, tensor in own.optimizer.items():
+            _fill(tensor, kind, own.box, saved)
+        own.weights.copy_(own.optimizer[MASTER])
+    trainer.gather_weights()
+
+
+def _fill(tensor: Tensor, kind: str, box: Box, saved: OptimizerState) -> None:
+    # Where another tensor parallelism wrote them, whole rows are read for a part of their columns.
+    block_rows = max(1, _BLOCK_NUMBERS // math.prod(box.whole_shape[box.has_layer_axis + 1 :]))
+    for number, block in enumerate(tensor.view(len(box.rows), -1).split(block_rows)):
+        rows = box.rows[number * block_rows :][:block_rows]
+        values = np.ascontiguousarray(saved.read_state(kind, box.key, box.layer, rows, box.columns))
+        block.copy_(torch.from_numpy(values).view(block.shape))
+
+
+def scalars(trainer: Trainer) -> dict[str, Any]:
+    # FusedAdam does not count in a group of which this rank holds nothing.
+    found: dict[str, Any] = {"updates": max(group["step"] for group in trainer.optimizer.param_groups)}
+    if scaler := trainer.optimizer.grad_scaler:
+        found["grad_scaler"] = {**scaler.state_dict(), "scale": scaler.scale.item()}
+    return found
+
+
+def restore_scalars(trainer: Trainer, saved: dict[str, Any]) -> None:
+    for group in trainer.optimizer.param_groups:
+        group["step"] = saved["updates"]
+    if trainer.optimizer.grad_scaler and (scaler := saved.get("grad_scaler")):
+        trainer.optimizer.grad_scaler.load_state_dict({**scaler, "scale": torch.tensor([scaler["scale"]])})
+
+
+def weights(trainer: Trainer) -> list[ShardedTensor]:
+    """This rank's part of the model, as views of the live weights."""
+    return [shard for shards in shards_by_parameter(trainer).values() for shard in shards]
+
+
+def shards_by_parameter(trainer: Trainer) -> dict[Tensor, list[ShardedTensor]]:
+    """megatron's description of where each parameter lies in the whole model.
+
+    This drops the layers' `_extra_state`, which is empty without delayed FP8 scaling and differs between kernel sets.
+    """
+    model = [chunk.module.sharded_state_dict(metadata={"dp_cp_group": replica_group()}) for chunk in trainer.chunks]
+    found = {}
+    for entry in nested_values(model):
+        if isinstance(entry, ShardedTensor | ShardedTensorFactory):
+            parameter = entry.data
+            found[parameter] = entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
+            for shard in found[parameter]:
+                shard.data = shard.data.detach()
+    return found
+
+
+def replica_group() -> Any:
+    return parallel_state.get_data_parallel_group(with_context_parallel=True)

@@ -1,0 +1,203 @@
+"""Writes one rank's slice of a `torch_dist` checkpoint while the training goes on.
+
+Everything that is the same in each save is made once: the list of tensors, their copy on the host, and the index.
+megatron's own asynchronous writer is left out: its processes outlive a killed rank and cannot try again, and in 0.21
+it is another package's.
+"""
+
+import functools
+import os
+import pickle
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from staffel.errors import StorageError
+from staffel.run.checkpoints.manifest import OPTIMIZER, Files
+from staffel.system.checksum import crc32
+from staffel.train.checkpoint.checkpoint_index import Entry, index_files
+from staffel.train.checkpoint.slices import Box
+from staffel.train.checkpoint.state import Slice
+from staffel.train.world import World
+
+T = TypeVar("T")
+RETRY_PAUSES_SECONDS = (1.0, 4.0)
+# A rank writes the optimizer's tensors to a file of their own, which thinning deletes.
+_FILE_PREFIXES = ("", OPTIMIZER)
+_ALIGNMENT_BYTES = 64
+
+
+@dataclass(frozen=True)
+class _Item:
+    key: str
+    box: Box
+    live: Tensor
+    on_host: Tensor
+
+
+class Writer:
+    """One save is under way at a time: `start`, then `finish` on all ranks, then what that returns on rank 0."""
+
+    def __init__(self, slices: Iterable[Slice], world: World) -> None:
+        self._world = world
+        tensors = [(key, it.box, live) for it in slices if not it.box.is_duplicate for key, live in it.by_key().items()]
+        self._items: dict[str, list[_Item]] = defaultdict(list)
+        for (key, box, live), on_host in zip(tensors, _host_tensors([live for *_, live in tensors]), strict=True):
+            prefix = OPTIMIZER if key.startswith(OPTIMIZER) else ""
+            self._items[file_name(prefix, world.rank)].append(_Item(key, box, live, on_host))
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._written: Future[tuple[list[Entry], Files]]
+        self._index: Callable[[], dict[str, bytes]]
+        self._indexed_sizes: Tensor | None = None
+
+    def start(self, directory: Path) -> None:
+        """Copy the tensors to the host, and leave the writing to a thread."""
+        for items in self._items.values():
+            for item in items:
+                item.on_host.copy_(item.live, non_blocking=True)
+        torch.cuda.synchronize()
+        self._written = self._thread.submit(self._write_files, directory)
+
+    def is_writing(self) -> bool:
+        return not self._written.done()
+
+    def finish(self) -> Callable[[Path], Files]:
+        """Collective. Wait for this rank's files, and learn the size and checksum of every rank's.
+
+        Returns the work that is left for rank 0, in any thread: it writes the index, and lists all the files.
+        """
+        entries, files = self._written.result()
+        table = self._table_of_all(files)
+        # The tensors' places in a file follow from their shapes, so files of the same sizes have the same index.
+        if self._indexed_sizes is None or not torch.equal(table[..., 0], self._indexed_sizes):
+            # A gather to rank 0 alone would make NCCL connect it to every rank, with GPU memory for each.
+            shares = self._world.gather(pickle.dumps(entries))
+            self._index = functools.cache(partial(_index_of, shares if self._world.leads else []))
+            self._indexed_sizes = table[..., 0]
+        return partial(_add_index, self._index, table)
+
+    def _write_files(self, directory: Path) -> tuple[list[Entry], Files]:
+        entries, files = [], {}
+        for name, items in self._items.items():
+            written, files[name] = _write(directory / name, partial(_save_items, name, items))
+            entries += written
+        return entries, files
+
+    def _table_of_all(self, files: Files) -> Tensor:
+        """For each rank and each of its two files, the size and the checksum. A rank with no slice has zeros."""
+        table = torch.zeros((self._world.size, len(_FILE_PREFIXES), 2), dtype=torch.int64)
+        for row, prefix in zip(table[self._world.rank], _FILE_PREFIXES, strict=True):
+            if facts := files.get(file_name(prefix, self._world.rank)):
+                row[0], row[1] = facts["bytes"], facts["crc32"]
+        dist.all_reduce(table := table.to(self._world.device))
+        return table.cpu()
+
+
+def file_name(prefix: str, rank: int) -> str:
+    return f"{prefix}__{rank}_0.distcp"
+
+
+def _host_tensors(tensors: list[Tensor]) -> list[Tensor]:
+    """Room on the host for a copy of each tensor, in one allocation of just that size.
+
+    torch's allocator of pinned memory would round each up to a power of two.
+    """
+    starts = np.cumsum([0, *(each.nbytes + -each.nbytes % _ALIGNMENT_BYTES for each in tensors)])
+    memory = np.empty(starts[-1], np.uint8)
+    if tensors and tensors[0].is_cuda:
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, memory.nbytes, 0))
+    # Each gets a storage of its own, since torch.save writes all of a view's storage.
+    return [
+        torch.frombuffer(memory, dtype=each.dtype, count=each.numel(), offset=int(start)).view(each.shape)
+        for each, start in zip(tensors, starts, strict=False)
+    ]
+
+
+class _SummingFile:
+    """Counts and checksums the bytes on their way into a file, which spares reading them back."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.size_bytes, self.checksum = file, 0, 0
+
+    def write(self, data: Any) -> int:
+        self.size_bytes += (count := self._file.write(data))
+        self.checksum = crc32(data, self.checksum)
+        return count
+
+    def flush(self) -> None:
+        """torch.save calls this after each tensor. The file is flushed once, at its end."""
+
+
+def _save_items(name: str, items: list[_Item], file: Any) -> list[Entry]:
+    entries = []
+    for item in items:
+        start, box = file.size_bytes, item.box
+        torch.save(item.on_host, file)
+        shapes = (box.whole_shape, box.corner, box.shape)
+        entries.append(Entry(item.key, item.live.dtype, *shapes, name, start, file.size_bytes - start))
+    return entries
+
+
+def _index_of(shares: list[bytes]) -> dict[str, bytes]:
+    return index_files(entry for share in shares for entry in pickle.loads(share))
+
+
+def _add_index(index: Callable[[], dict[str, bytes]], table: Tensor, directory: Path) -> Files:
+    files = {
+        file_name(prefix, rank): {"bytes": size_bytes, "crc32": checksum}
+        for rank, rows in enumerate(table.tolist())
+        for prefix, (size_bytes, checksum) in zip(_FILE_PREFIXES, rows, strict=True)
+        if size_bytes
+    }
+    for name, content in index().items():
+        _, files[name] = _write(directory / name, partial(_SummingFile.write, data=content))
+    return files
+
+
+def _write(path: Path, fill: Callable[[_SummingFile], T]) -> tuple[T, dict[str, int]]:
+    """Write a file durably. Returns what `fill` returns, and the file's size and checksum."""
+
+    def attempt() -> tuple[T, dict[str, int]]:
+        # Up to checkpoints/, and no further: a run directory that was deleted must stay so.
+        for directory in reversed(path.parents[:3]):
+            directory.mkdir(exist_ok=True)
+        with path.open("wb") as file:
+            result = fill(summing := _SummingFile(file))
+            file.flush()
+            os.fsync(file.fileno())
+        return result, {"bytes": summing.size_bytes, "crc32": summing.checksum}
+
+    return retrying(attempt, path)
+
+
+def retrying(write: Callable[[], T], path: Path) -> T:
+    # torch.save wraps an OSError in a RuntimeError.
+    for pause in RETRY_PAUSES_SECONDS:
+        with suppress(OSError, RuntimeError):
+            return write()
+        time.sleep(pause)
+    try:
+        return write()
+    except (OSError, RuntimeError) as error:
+        raise _storage_error(error, path) from error
+
+
+def _storage_error(error: BaseException, path: Path) -> StorageError:
+    while not isinstance(error, OSError) and error.__context__:
+        error = error.__context__
+    reason = error.strerror if isinstance(error, OSError) else error
+    return StorageError(
+        f"{path} could not be written: {reason}. Earlier checkpoints are untouched. "
+        "Check the quota and the file system, and submit again."
+    )

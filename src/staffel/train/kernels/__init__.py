@@ -1,0 +1,1 @@
+"""The operations that Staffel computes itself, in place of megatron-core's."""

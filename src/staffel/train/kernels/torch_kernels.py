@@ -1,0 +1,207 @@
+"""The `torch` kernel set: attention, norm and AdamW from torch alone, so that nothing has to be compiled."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+from staffel.errors import InputError
+from staffel.train.kernels.fusions import RmsNorm, Rope, SwiGlu
+from staffel.train.model.documents import Documents, context_pieces
+
+_HAS_FUSED_NORM = torch.__version__ >= "2.9"
+
+
+def block_spec(config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
+    """megatron's own layer, with our norm and attention. Its checkpoint keys are Transformer Engine's."""
+    layer = get_gpt_layer_local_spec(normalization="RMSNorm")
+    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
+    attention = layer.submodules.self_attention.submodules
+    if not config.rotary_interleaved and not config.no_rope_freq:
+        layer.submodules.self_attention.module = RotatingAttention
+        layer.submodules.self_attention.params["tables"] = {}
+    attention.core_attention = Attention
+    if config.qk_layernorm:
+        attention.q_layernorm = attention.k_layernorm = RMSNorm
+    return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, chunk), layer_norm=RMSNorm)
+
+
+def fuse_swiglu(block: Any, config: TransformerConfig) -> None:
+    """After the block is built, since megatron warns of every layer with an MLP class that it does not know."""
+
+    def forward(mlp: Any, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
+        return mlp.linear_fc2(SwiGlu.apply(mlp.linear_fc1(hidden_states)[0]))
+
+    is_plain = not (config.add_bias_linear or config.glu_linear_offset or config.activation_func_clamp_value)
+    for layer in block.layers if config.gated_linear_unit and is_plain else ():
+        layer.mlp.forward = partial(forward, layer.mlp)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """megatron's wrapper of this refuses sequence parallelism."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__(hidden_size, eps, device=torch.cuda.current_device(), dtype=config.params_dtype)
+        # The mark makes megatron sum the gradient over the ranks that each saw a part of the sequence.
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) if x.is_cuda and _HAS_FUSED_NORM else RmsNorm.apply(x, self.weight, self.eps)
+
+
+class RotatingAttention(SelfAttention):
+    """megatron's own RoPE works out its sines in every layer and pass, and keeps them with a copy of the heads."""
+
+    def __init__(self, *arguments: Any, tables: dict[torch.Size, tuple[Tensor, Tensor]], **keywords: Any) -> None:
+        """The layers of one model share `tables`, since they get the same angles."""
+        super().__init__(*arguments, **keywords)
+        self._tables = tables
+
+    def forward(self, hidden_states: Tensor, *arguments: Any, rotary_pos_emb: Tensor, **keywords: Any) -> Any:
+        if rotary_pos_emb.shape not in self._tables:
+            self._tables[rotary_pos_emb.shape] = _cos_and_sin(rotary_pos_emb, hidden_states.dtype)
+        cos, sin = self._tables[rotary_pos_emb.shape]
+        documents = keywords.get("packed_seq_params")
+        self._angles = (cos[documents.positions], sin[documents.positions]) if documents else (cos, sin)
+        return super().forward(hidden_states, *arguments, **keywords)
+
+    def get_query_key_value_tensors(self, *arguments: Any, **keywords: Any) -> tuple[Tensor, ...]:
+        query, key, value, *gate = super().get_query_key_value_tensors(*arguments, **keywords)
+        # As a view, the values would keep the unturned queries and keys alive.
+        return Rope.apply(query, *self._angles), Rope.apply(key, *self._angles), value.contiguous(), *gate
+
+
+def _cos_and_sin(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The two halves of `angles` are the same."""
+    half = angles[..., : angles.size(-1) // 2]
+    return half.cos().to(dtype), half.sin().to(dtype)
+
+
+class Attention(torch.nn.Module):
+    """Causal attention that never holds the score matrix, which megatron's own does."""
+
+    def __init__(self, config: TransformerConfig, softmax_scale: float | None, pg_collection: Any, **_: Any) -> None:
+        super().__init__()
+        if config.window_size:
+            raise InputError("megatron.window_size needs the transformer_engine kernels.")
+        self._dropout = config.attention_dropout
+        # Tensor ranks hold different heads, so they need different dropout masks. Under sequence parallelism the
+        # whole block is forked already, and a second fork would give a recomputation other masks.
+        self._forks = not config.sequence_parallel
+        self._scale = softmax_scale
+        self._context = pg_collection.cp
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Documents | None = None, **__: Any
+    ) -> Tensor:
+        """[seq, batch, heads, head_dim] in, and [seq, batch, heads * head_dim] out. Packed, there is no batch."""
+        if packed_seq_params:
+            return self._attend_within(packed_seq_params, query, key, value)
+        if self._context.size() == 1:
+            return self._attend(query, key, value)
+        key, value = self._whole_sequence(torch.stack([key, value], dim=1)).unbind(1)
+        outputs = []
+        for half, piece in zip(query.chunk(2), context_pieces(self._context.rank(), self._context.size()), strict=True):
+            visible = (piece + 1) * len(half)
+            outputs.append(self._attend(half, key[:visible], value[:visible]))
+        return torch.cat(outputs)
+
+    def _attend_within(self, documents: Documents, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if documents.key_rows is not None:
+            both = tensor_parallel.gather_from_sequence_parallel_region(
+                torch.stack([key, value], 1), group=self._context
+            )
+            key, value = both.index_select(0, documents.key_rows).unbind(1)
+        if not _has_flash(query):
+            lengths = (documents.query_lengths, documents.key_lengths, documents.key_lengths)
+            parts = (each.unsqueeze(1).split(sizes) for each, sizes in zip((query, key, value), lengths, strict=True))
+            return torch.cat([self._attend(*document) for document in zip(*parts, strict=True)]).squeeze(1)
+        offsets = (documents.cu_seqlens_q, documents.cu_seqlens_kv)
+        longest = (max(documents.query_lengths), max(documents.key_lengths))
+        with self._own_masks():
+            # What torch's `varlen_attn` calls, which is newer and has no dropout. It too aligns the mask at the end.
+            output, *_ = torch.ops.aten._flash_attention_forward(
+                query, key, value, *offsets, *longest, self._dropout_now, True, False, scale=self._scale
+            )
+        return output.flatten(1)
+
+    @property
+    def _dropout_now(self) -> float:
+        return self._dropout if self.training else 0.0
+
+    def _own_masks(self) -> AbstractContextManager[Any]:
+        return tensor_parallel.get_cuda_rng_tracker().fork() if self._dropout_now and self._forks else nullcontext()
+
+    def _whole_sequence(self, local: Tensor) -> Tensor:
+        size = self._context.size()
+        pieces = tensor_parallel.gather_from_sequence_parallel_region(local, group=self._context).chunk(2 * size)
+        held = [piece for rank in range(size) for piece in context_pieces(rank, size)]
+        return torch.cat([pieces[held.index(piece)] for piece in range(2 * size)])
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """The queries are the last positions of the keys."""
+        square = len(query) == len(key)
+        mask = None if square else causal_lower_right(len(query), len(key))
+        query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
+        if not square or (query.is_cuda and query.dtype == torch.float32):
+            # Of the GPU's fused kernels only flash takes grouped queries. Without it, torch would store the scores.
+            key, value = (each.repeat_interleave(query.size(1) // each.size(1), dim=1) for each in (key, value))
+        dropout, grouped = self._dropout_now, query.size(1) != key.size(1)
+        with self._own_masks():
+            output = scaled_dot_product_attention(
+                query, key, value, mask, dropout, is_causal=square, scale=self._scale, enable_gqa=grouped
+            )
+        return output.permute(2, 0, 1, 3).flatten(2)
+
+
+def _has_flash(query: Tensor) -> bool:
+    """Whether one kernel can take all documents. Without it, each gets a call of its own."""
+    if query.is_cpu or query.dtype == torch.float32 or query.size(-1) % 8:
+        return False
+    sample = query[:8].transpose(0, 1).unsqueeze(0)
+    return not query.is_cuda or can_use_flash_attention(SDPAParams(sample, sample, sample, None, 0.0, True, False))
+
+
+class AdamW(torch.optim.AdamW):
+    """torch's fused AdamW with its step count in the parameter group, where FusedAdam keeps it.
+
+    A parameter's state is then its two moments and no more, which is all that megatron's checkpoints can carry.
+    """
+
+    def __init__(self, param_groups: list[dict[str, Any]]) -> None:
+        super().__init__([{"params": []}])
+        # Assigned, since torch would refuse megatron's shards for being views.
+        self.param_groups = param_groups
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            group["step"] += 1
+            if not (params := group["params"]):
+                continue
+            step = torch.full((), group["step"], dtype=torch.float32, device=params[0].device)
+            torch._fused_adamw_(
+                params,
+                [param.grad for param in params],
+                [self.state[param]["exp_avg"] for param in params],
+                [self.state[param]["exp_avg_sq"] for param in params],
+                [],
+                [step] * len(params),
+                lr=group["lr"],
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+                amsgrad=False,
+                maximize=False,
+            )

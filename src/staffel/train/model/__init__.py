@@ -1,0 +1,1 @@
+"""Builds this rank's part of the model."""

@@ -1,0 +1,113 @@
+"""A matrix that does not train, as it is or quantised. Each is widened only for the length of one product."""
+
+import functools
+import importlib.util
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from staffel.errors import InputError
+from staffel.spec.schema.lora import NF4_BLOCK, Base
+
+_FILL_NUMBERS = 1 << 24
+
+
+class Matrix:
+    """Not a module, so that megatron gives it no gradient, no cast and no place in a checkpoint."""
+
+    def __init__(self, rows: int, columns: int, dtype: torch.dtype, device: Any) -> None:
+        self.shape, self._dtype = (rows, columns), dtype
+        # Each has a row for each of the matrix's, so the bits do not depend on how the rows are fused or filled.
+        self.parts = [torch.empty((rows, width), dtype=kind, device=device) for width, kind in self._row(columns)]
+
+    def fill(self, read: Callable[[range], Tensor]) -> None:
+        """`read` gives rows in fp32."""
+        (rows, columns), device = self.shape, self.parts[0].device
+        for first in range(0, rows, count := max(1, _FILL_NUMBERS // columns)):
+            block = read(range(rows)[first : first + count]).to(device)
+            for part, values in zip(self.parts, self._encode(block), strict=True):
+                part[first : first + count].copy_(values.view(len(block), -1))
+
+    def times(self, inputs: Tensor) -> Tensor:
+        """[tokens, columns] in, and [tokens, rows] out."""
+        return _Product.apply(inputs, self)
+
+    def dense(self) -> Tensor:
+        return self.parts[0]
+
+    def _row(self, columns: int) -> list[tuple[int, torch.dtype]]:
+        return [(columns, self._dtype)]
+
+    def _encode(self, block: Tensor) -> tuple[Tensor, ...]:
+        return (block,)
+
+
+class _Int8(Matrix):
+    """LLM.int8's weights, with one scale a row. The inputs are not quantised, so they need no outlier columns."""
+
+    def dense(self) -> Tensor:
+        codes, scales = self.parts
+        return torch.mul(codes, scales, out=torch.empty_like(codes, dtype=self._dtype))
+
+    def _row(self, columns: int) -> list[tuple[int, torch.dtype]]:
+        return [(columns, torch.int8), (1, torch.float32)]
+
+    def _encode(self, block: Tensor) -> tuple[Tensor, ...]:
+        codes, largest, _ = _bitsandbytes().int8_vectorwise_quant(block.half())
+        return codes, largest / 127
+
+
+class _Nf4(Matrix):
+    """QLoRA's type. The scales stay in fp32, as transformers has them by default."""
+
+    def dense(self) -> Tensor:
+        codes, scales = self.parts
+        state = _bitsandbytes().QuantState(
+            scales.view(-1), torch.Size(self.shape), blocksize=NF4_BLOCK, quant_type="nf4", dtype=self._dtype
+        )
+        return _bitsandbytes().dequantize_4bit(codes.view(-1, 1), state)
+
+    def _row(self, columns: int) -> list[tuple[int, torch.dtype]]:
+        return [(columns // 2, torch.uint8), (columns // NF4_BLOCK, torch.float32)]
+
+    def _encode(self, block: Tensor) -> tuple[Tensor, ...]:
+        codes, state = _bitsandbytes().quantize_4bit(block, blocksize=NF4_BLOCK, quant_type="nf4")
+        return codes, state.absmax
+
+
+def kind_of(base: Base) -> type[Matrix]:
+    if base != "16bit" and not importlib.util.find_spec("bitsandbytes"):
+        raise InputError(
+            f"lora.base={base} needs bitsandbytes, and the ranks' Python does not have it. "
+            "Install it there, or set lora.base=16bit."
+        )
+    return {"16bit": Matrix, "8bit": _Int8, "4bit": _Nf4}[base]
+
+
+class _Product(torch.autograd.Function):
+    """Keeps nothing for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, matrix: Matrix) -> Tensor:
+        ctx.matrix = matrix
+        return inputs @ matrix.dense().t()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ ctx.matrix.dense(), None
+
+
+@functools.cache
+def _bitsandbytes() -> Any:
+    # On some CPUs its import asks the Hub for an inference kernel, and a compute node may wait long for the answer.
+    is_hidden = sys.modules.setdefault("kernels", None) is None  # type: ignore[arg-type]
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    from bitsandbytes import functional
+
+    if is_hidden:
+        del sys.modules["kernels"]
+    return functional

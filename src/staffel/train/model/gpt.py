@@ -1,0 +1,121 @@
+"""Builds this rank's part of the model."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
+from torch import Tensor
+
+from staffel.spec.schema.trainer import Spec
+from staffel.train.kernels import accumulation, tensor_overlap, torch_kernels
+from staffel.train.kernels.chunked_loss import MASKED_LOGIT, token_losses
+from staffel.train.model import lora
+from staffel.train.model.config import ENGINE, data_parallel_config
+
+
+class GPT(GPTModel):
+    """megatron's model, with our embedding and loss, and the vocabulary's padding kept out of that.
+
+    Its last stage returns [parts, batch, seq]: each token's cross-entropy, and its z-loss if there is one.
+    """
+
+    def __init__(self, true_vocab: int, chunks_loss: bool, z_loss: float, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._true_vocab, self._chunks_loss = true_vocab, chunks_loss and self.post_process
+        self._z_loss = z_loss
+        # The modules stay, since their hooks wait for their weights, and their names are the checkpoint's.
+        if self.pre_process:
+            self.embedding.word_embeddings.forward = partial(accumulation.embed, self.embedding.word_embeddings)
+        if self._chunks_loss:
+            self.output_layer.forward = partial(token_losses, self.output_layer, true_vocab, z_loss)
+
+    def _postprocess(self, hidden_states: Tensor, labels: Tensor, **arguments: Any) -> Tensor:
+        if not self._chunks_loss:
+            return super()._postprocess(hidden_states=hidden_states, labels=labels, **arguments)
+        tied = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
+        return self.output_layer(hidden_states, tied, labels)
+
+    def compute_language_model_loss(self, labels: Tensor, logits: Tensor) -> Tensor:
+        first_id = parallel_state.get_tensor_model_parallel_rank() * logits.size(-1)
+        # Behind autograd's back, which would copy the logits' gradient to zero what is already zero.
+        logits.data[..., max(0, self._true_vocab - first_id) :] = MASKED_LOGIT
+        if not self._z_loss:
+            return self._cross_entropy(labels, logits).unsqueeze(0)
+        # First, since megatron's loss overwrites the logits. Theirs and the target's make the log of the sum.
+        own_logits = _target_logits(logits, labels.t() - first_id).t()
+        losses = self._cross_entropy(labels, logits)
+        return torch.stack([losses, self._z_loss * (losses + own_logits).square()])
+
+    def _cross_entropy(self, labels: Tensor, logits: Tensor) -> Tensor:
+        losses = super().compute_language_model_loss(labels, logits)
+        if losses.requires_grad:
+            # Before 2.11, Transformer Engine's kernel ignores this gradient's strides, and mixes up tokens' weights.
+            losses.register_hook(lambda gradient: gradient.t().contiguous().t())
+        return losses
+
+
+def _target_logits(logits: Tensor, targets: Tensor) -> Tensor:
+    """From whichever tensor rank has them. Indexing keeps no logits for its backward pass, where `gather` would."""
+    places = targets.clamp(0, logits.size(-1) - 1)
+    found = logits.flatten(0, 1)[torch.arange(places.numel(), device=logits.device), places.flatten()]
+    return tensor_parallel.reduce_from_tensor_model_parallel_region(
+        found.view(places.shape).float() * (places == targets)
+    )
+
+
+def build_chunks(spec: Spec, config: TransformerConfig) -> list[DistributedDataParallel]:
+    """One chunk, or one for each of the stage's turns in an interleaved pipeline."""
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    accumulation.stand_in_for_apex()
+    if config.tp_comm_overlap:
+        tensor_overlap.make_buffers(spec, config)
+    count = spec.parallel.virtual_pipeline
+    models = [_build(spec, config, chunk) for chunk in (range(count) if count > 1 else [None])]
+    ddp_config = data_parallel_config(spec, models[0].decoder.layers[0])
+    if config.bf16 or config.fp16:
+        models = [Float16Module(config, model) for model in models]
+    # Later chunks' messages hide in the pipeline's bubbles, so they need no buckets.
+    return [DistributedDataParallel(config, ddp_config, model, chunk > 0) for chunk, model in enumerate(models)]
+
+
+def _build(spec: Spec, config: TransformerConfig, chunk: int | None) -> Any:
+    if config.transformer_impl == ENGINE:
+        layers = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=config.qk_layernorm)
+    else:
+        layers = torch_kernels.block_spec(config, chunk)
+    if spec.lora.rank:
+        lora.replace_linears(layers)
+    model = GPT(
+        spec.model.vocab,
+        spec.train.chunked_loss,
+        spec.train.z_loss,
+        config=config,
+        transformer_layer_spec=layers,
+        vocab_size=spec.model.padded_vocab,
+        max_sequence_length=spec.model.seq,
+        pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=chunk),
+        post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk),
+        share_embeddings_and_output_weights=spec.model.tied,
+        position_embedding_type="rope",
+        rotary_base=spec.model.rope_base,
+        vp_stage=chunk,
+    )
+    if (scaling := spec.model.rope_scaling).factor > 1:
+        # GPTModel passes on the factor alone, and takes Llama 3.1's values for the rest.
+        rope = model.rotary_pos_emb
+        rope.inv_freq = rope._apply_scaling(
+            rope.inv_freq, scaling.factor, scaling.low_freq_factor, scaling.high_freq_factor, scaling.original_seq
+        )
+    if config.transformer_impl != ENGINE:
+        torch_kernels.fuse_swiglu(model.decoder, config)
+    if spec.lora.rank:
+        lora.freeze_and_adapt(model, spec)
+    for parameter in model.parameters():
+        tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+    return model.to(device=torch.cuda.current_device())

@@ -1,0 +1,88 @@
+"""A linear layer with a frozen matrix and PEFT's adapters, in the place of each of megatron's."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+from torch import Tensor
+from torch.nn import Parameter, functional
+
+from staffel.convert.lora_adapters import A, Adapter, B, adapters_of
+from staffel.spec.schema.lora import Lora
+from staffel.spec.schema.trainer import Spec
+from staffel.train.model import frozen
+from staffel.train.patches import releases
+
+
+class Linear(torch.nn.Module):
+    """megatron builds it without a matrix, and `adapt` completes it. Its matrix is never split over ranks.
+
+    Where megatron fuses several of Hugging Face's matrices, each has its own A, B and dropout mask.
+    """
+
+    def __init__(
+        self, columns: int, rows: int, *, config: TransformerConfig, bias: bool, skip_bias_add: bool, **_: Any
+    ) -> None:
+        super().__init__()
+        self._shape, self._returns_bias = (rows, columns), skip_bias_add
+        self._like: dict[str, Any] = {"dtype": config.params_dtype, "device": torch.cuda.current_device()}
+        self.bias = Parameter(torch.zeros(rows, **self._like)) if bias else None
+
+    def adapt(self, key: str, layer: int, adapters: Sequence[Adapter], lora: Lora) -> None:
+        self.key, self.layer, self._lora, rank = key, layer, lora, lora.rank or 0
+        self.matrix = frozen.kind_of(lora.base)(*self._shape, **self._like)
+        self._rows = {each.target: torch.from_numpy(each.matrix.rows).to(self._like["device"]) for each in adapters}
+        # They are this module's own, since its hook is what waits for their update to arrive.
+        for target, rows in self._rows.items():
+            self.register_parameter(A + target, Parameter(torch.zeros(rank, self._shape[1], **self._like)))
+            self.register_parameter(B + target, Parameter(torch.zeros(len(rows), rank, **self._like)))
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        flat = inputs.flatten(0, -2)
+        outputs = self.matrix.times(flat)
+        if self._rows:
+            outputs.addmm_(self._narrowed(flat), self._widening().t(), alpha=self._lora.scale)
+        if self.bias is not None and not self._returns_bias:
+            outputs += self.bias
+        return outputs.view(*inputs.shape[:-1], -1), self.bias if self._returns_bias else None
+
+    def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: dict[str, Any]) -> dict[str, Any]:
+        own, replicas = self.state_dict(keep_vars=True), metadata["dp_cp_group"]
+        return make_sharded_tensors_for_checkpoint(own, prefix, {}, sharded_offsets, dp_cp_group=replicas)
+
+    def _narrowed(self, inputs: Tensor) -> Tensor:
+        factors = [getattr(self, A + target) for target in self._rows]
+        if not (self.training and self._lora.dropout):
+            return inputs @ torch.cat(factors).t()
+        return torch.cat([functional.dropout(inputs, self._lora.dropout, True) @ each.t() for each in factors], 1)
+
+    def _widening(self) -> Tensor:
+        """The Bs side by side, each in its own rows, so that one product adds them all in megatron's order."""
+        blank = torch.zeros(self._shape[0], self._lora.rank or 0, **self._like)
+        return torch.cat([blank.index_put((rows,), getattr(self, B + it)) for it, rows in self._rows.items()], 1)
+
+
+def replace_linears(block: TransformerBlockSubmodules) -> None:
+    for layer in block.layer_specs:
+        attention, mlp = layer.submodules.self_attention.submodules, releases.mlp_parts(layer)
+        attention.linear_qkv = attention.linear_proj = mlp.linear_fc1 = mlp.linear_fc2 = Linear
+
+
+def freeze_and_adapt(model: Any, spec: Spec) -> None:
+    model.requires_grad_(False)
+    adapters = adapters_of(spec)
+    for layer in model.decoder.layers:
+        for name, module in layer.named_modules():
+            if isinstance(module, Linear):
+                place = (f"decoder.layers.{name}.weight", layer.layer_number - 1)
+                module.adapt(*place, adapters.get(place, ()), spec.lora)
+    if model.pre_process:
+        # A recomputed layer has a backward pass only if its input wants a gradient.
+        model.embedding.register_forward_hook(lambda _module, _inputs, embedded: embedded.requires_grad_())
+
+
+def linears_of(chunks: Iterable[torch.nn.Module]) -> list[Linear]:
+    return [module for chunk in chunks for module in chunk.modules() if isinstance(module, Linear)]

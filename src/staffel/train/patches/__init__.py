@@ -1,0 +1,1 @@
+"""Every patch of megatron-core and torch."""

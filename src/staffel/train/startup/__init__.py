@@ -1,0 +1,1 @@
+"""Sets a rank up, and checks it before it trains."""

@@ -1,0 +1,87 @@
+"""The node checks that need torch. The ranks run them as they start, which spares a second import and rendezvous."""
+
+import statistics
+
+import torch
+import torch.distributed as dist
+
+from staffel.errors import HardwareError, InputError, NetworkError
+from staffel.plan.network import TCP_REMEDY, needs_fast_network
+from staffel.run.directory import Attempt
+from staffel.run.heartbeat import Beacon
+from staffel.spec.schema.trainer import Spec
+from staffel.train.telemetry.stopwatch import timed
+from staffel.train.telemetry.tcp_traffic import tcp_bytes_received
+from staffel.train.world import World
+
+# By whether the device is a GPU. A CPU's cores are shared, so their speed says less.
+_MATRIX_ROWS = {True: 4096, False: 256}
+_SLOWDOWN = {True: 1.3, False: 4.0}
+_REDUCED_NUMBERS = {True: 1 << 24, False: 1 << 14}
+_PRODUCTS_A_ROUND = 20
+_ROUNDS = 3
+
+
+def probe(attempt: Attempt, spec: Spec, world: World, beacon: Beacon) -> None:
+    """Collective."""
+    beacon.enter("checks")
+    figures: dict[str, float] = {}
+    if "matmul" not in spec.job.skip_checks:
+        figures |= _matmul(world, beacon, spec.on_gpus)
+    if "all-reduce" not in spec.job.skip_checks and world.size > 1:
+        figures |= _all_reduce(world, spec.on_gpus)
+    if spec.on_gpus:
+        torch.cuda.empty_cache()
+    if world.leads:
+        attempt.record("probed", **figures)
+    if figures.get("over_tcp") and needs_fast_network(spec):
+        raise InputError(
+            f"NCCL fell back to TCP, although the site has {spec.site.fabric}. {TCP_REMEDY} "
+            "To train like this all the same, set job.skip_checks=[fast-network]."
+        )
+
+
+def _matmul(world: World, beacon: Beacon, on_gpu: bool) -> dict[str, float]:
+    rows = _MATRIX_ROWS[on_gpu]
+    signs = torch.randint(-1, 2, (rows, rows), device=world.device).to(torch.float16 if on_gpu else torch.float32)
+    _check_product(signs)
+    best = float("inf")
+    # A device that only seemed slow, while its clock rose or a neighbour ran, gets further rounds.
+    for _ in range(_ROUNDS):
+        best = min(best, product_seconds(signs))
+        everyone = world.gather_numbers(best)
+        usual = statistics.median_low(everyone)
+        if max(everyone) <= usual * _SLOWDOWN[on_gpu]:
+            break
+    if best > usual * _SLOWDOWN[on_gpu]:
+        beacon.report_slow(f"its matrix product takes {best / usual:.1f} times as long as the other ranks'")
+    teraflops = 2 * rows**3 / 1e12
+    return {"median_tflops": round(teraflops / usual, 3), "slowest_tflops": round(teraflops / max(everyone), 3)}
+
+
+def product_seconds(matrix: torch.Tensor) -> float:
+    clocks = [timed(lambda: matrix @ matrix, matrix.device)[1] for _ in range(_PRODUCTS_A_ROUND)]
+    return min(seconds() for seconds in clocks)
+
+
+def _check_product(signs: torch.Tensor) -> None:
+    """Small whole numbers multiply exactly in any precision, so the rows' sums must be what they are without it."""
+    found = (signs @ signs).sum(1, dtype=torch.float32)
+    expected = (signs.float() * signs.sum(1, dtype=torch.float32)).sum(1)
+    if not torch.equal(found, expected):
+        raise HardwareError(f"Device {signs.device} gives a wrong matrix product. Report the node to the site.")
+
+
+def _all_reduce(world: World, on_gpu: bool) -> dict[str, float]:
+    numbers = torch.empty(_REDUCED_NUMBERS[on_gpu], dtype=torch.int32, device=world.device)
+    # The first sets up the connections.
+    for _ in range(2):
+        numbers.fill_(world.rank)
+        received = tcp_bytes_received()
+        _, seconds = timed(lambda: dist.all_reduce(numbers), world.device)
+        if not bool((numbers == world.size * (world.size - 1) // 2).all()):
+            raise NetworkError("An all-reduce across the ranks gave a wrong sum.")
+    bus_bytes = numbers.nbytes * 2 * (world.size - 1) / world.size
+    # A rank may have had its part in the buffer before it looked. But each node must receive the whole sum.
+    over_tcp = sum(world.gather_numbers(tcp_bytes_received() - received)) > numbers.nbytes / 2
+    return {"all_reduce_gb_per_second": round(bus_bytes / seconds() / 1e9, 3), "over_tcp": over_tcp}

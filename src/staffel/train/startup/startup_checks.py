@@ -1,0 +1,101 @@
+"""Checks at the start that the ranks have what the submission planned for: cores, packages and data."""
+
+import importlib.metadata
+import os
+import platform
+import socket
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import megatron.core
+import torch
+
+from staffel.data.corpus import checksum_task
+from staffel.data.corpus.datasets import TokenSet, guards_of
+from staffel.errors import StorageError
+from staffel.run import software
+from staffel.run.directory import Attempt
+from staffel.spec.notation import format_indices, parse_indices
+from staffel.storage import checksums
+from staffel.train.world import World
+
+_OPTIONAL_PACKAGES = ("transformer-engine", "apex", "flash-attn", "triton", "numpy", "bitsandbytes")
+# What each rank compares of touched token files before the first step. The rest is compared when it is read.
+_START_CHECK_BYTES = 1 << 26
+
+
+def report_ranks(attempt: Attempt, world: World) -> None:
+    ranks: list[dict[str, Any]] = world.gather(
+        {
+            "rank": world.rank,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "local_rank": int(os.environ["LOCAL_RANK"]),
+            "cores": sorted(os.sched_getaffinity(0)),
+            "device": str(world.device),
+            "derived_cores": parse_indices(cores) if (cores := os.environ.get("STAFFEL_CORES")) else None,
+        }
+    )
+    if not world.leads:
+        return
+    plan = attempt.submission.read("pinning")
+    faults = [
+        fault for rank in ranks if (fault := _misplaced(rank, plan[rank["local_rank"]], rank.pop("derived_cores")))
+    ]
+    if "STAFFEL_CORES" in os.environ:
+        faults += _short_of_cores(ranks, sum(pin["core_count"] for pin in plan))
+    attempt.write_ranks(ranks)
+    attempt.record("pinned", misplaced=len(faults), example=faults[0] if faults else None)
+    if faults:
+        attempt.warn(f"{len(faults)} of {world.size} ranks are not pinned as planned, and may be slow: {faults[0]}.")
+
+
+def report_versions(attempt: Attempt, world: World) -> None:
+    if not world.leads:
+        return
+    versions = {"python": platform.python_version(), "torch": torch.__version__}
+    versions["megatron-core"] = megatron.core.__version__
+    for name in _OPTIONAL_PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    if world.device.type == "cuda":
+        versions["hip" if torch.version.hip else "cuda"] = str(torch.version.hip or torch.version.cuda)
+        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    software.note_versions(attempt, versions)
+
+
+def check_shards(sets: Sequence[TokenSet], world: World) -> None:
+    files = [shard.file for each in sets for shard in each.shards]
+    for file in files[world.rank :: world.size]:
+        if not file.is_unchanged():
+            raise StorageError(
+                f"{file.prefix}.bin is gone, or has changed since the submit. Restore it, or submit again."
+            )
+    for error in checksums.faults(guards_of(sets)[world.rank :: world.size], _START_CHECK_BYTES).values():
+        raise error
+
+
+def complete_checksums(attempt: Attempt, sets: Sequence[TokenSet], world: World) -> None:
+    """Have the first rank start the process that takes the checksums of large token files. It ends with that rank."""
+    if world.leads:
+        checksum_task.start(attempt.submission, sets)
+
+
+def _short_of_cores(ranks: list[dict[str, Any]], wanted: int) -> list[str]:
+    """A node shares out the cores that Slurm gave each rank, which should be all of them."""
+    by_host = defaultdict(set)
+    for rank in ranks:
+        by_host[rank["host"]].update(rank["cores"])
+    return [
+        f"the ranks on {host} have {len(own)} cores, not {wanted}" for host, own in by_host.items() if len(own) < wanted
+    ]
+
+
+def _misplaced(rank: dict[str, Any], planned: dict[str, Any], derived: list[int] | None) -> str | None:
+    planned = planned | {"cores": derived or planned["cores"]}
+    if rank["cores"] == planned["cores"] or (planned["cores"] is None and len(rank["cores"]) >= planned["core_count"]):
+        return None
+    wanted = format_indices(planned["cores"]) if planned["cores"] else f"any {planned['core_count']}"
+    return f"rank {rank['rank']} on {rank['host']} has cores {format_indices(rank['cores'])}, not {wanted}"

@@ -1,0 +1,88 @@
+"""What each step costs in time, memory and energy."""
+
+import math
+import resource
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+import torch.distributed as dist
+
+from staffel.models.parameters import step_flops
+from staffel.run.directory import Submission
+from staffel.train.telemetry.energy import EnergyCounter
+from staffel.train.telemetry.stopwatch import StepClock
+from staffel.train.world import World
+
+
+class Meters:
+    """The times are this rank's. Memory and energy are those of all ranks."""
+
+    def __init__(self, submission: Submission, world: World, clock: StepClock) -> None:
+        self._spec, self._world, self._clock = submission.spec(), world, clock
+        rated = submission.read("gpu")["tflops"] * 1e12 if submission.has("gpu") else math.nan
+        self._seconds_at_peak = step_flops(self._spec) / (world.size * rated)
+        self._read_joules = _energy_counter(world.device)
+        self._joules = _or_nan(self._read_joules)
+        self._started = self._ended = time.monotonic()
+        self._data_seconds = 0.0
+        if world.device.type == "cuda":
+            # The node checks' buffers are not the training's.
+            torch.cuda.reset_peak_memory_stats(world.device)
+
+    def start_step(self) -> None:
+        self._started = time.monotonic()
+
+    def got_data(self) -> None:
+        self._data_seconds = time.monotonic() - self._started
+
+    def end_step(self, tokens: int) -> dict[str, float | None]:
+        """Collective. Returns the fields of the step's line of metrics."""
+        before, self._joules = self._joules, _or_nan(self._read_joules)
+        # This waits for a GPU to end the step, and so comes before the clocks.
+        peak_bytes, joules = self._of_all(_or_nan(lambda: _peak_bytes(self._world.device)), self._joules - before)
+        parts = self._clock.parts()
+        between, self._ended = self._started - self._ended, time.monotonic()
+        seconds = self._ended - self._started
+        fields = {
+            "step_seconds": seconds,
+            "data_seconds": self._data_seconds,
+            **{f"{name}_seconds": part for name, part in parts.items()},
+            "between_seconds": between,
+            "tokens_per_second": tokens / seconds,
+            "mfu": self._seconds_at_peak * (tokens / self._spec.tokens_per_step) / seconds,
+            "peak_memory_gib": peak_bytes / 2**30,
+            "energy_joules": joules,
+        }
+        return {name: round(value, 4) if math.isfinite(value) else None for name, value in fields.items()}
+
+    def _of_all(self, peak_bytes: float, joules: float) -> tuple[float, float]:
+        """The most of the one and the sum of the other, in one collective. A rank's NaN makes the whole unknown."""
+        values = torch.zeros(self._world.size + 1, dtype=torch.float64)
+        # A counter that has been reset says nothing about this step.
+        values[self._world.rank], values[-1] = peak_bytes, joules if joules >= 0 else math.nan
+        dist.all_reduce(values := values.to(self._world.device, non_blocking=True))
+        values = values.cpu()
+        return values[:-1].max().item(), values[-1].item()
+
+
+def _energy_counter(device: torch.device) -> Callable[[], float]:
+    if device.type == "cuda":
+        with suppress(Exception):
+            return EnergyCounter(str(torch.cuda.get_device_properties(device).uuid)).joules
+    return lambda: math.nan
+
+
+def _peak_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def _or_nan(meter: Callable[[], float]) -> float:
+    """No reading is worth a run."""
+    try:
+        return meter()
+    except Exception:
+        return math.nan

@@ -1,0 +1,123 @@
+"""Traces the steps that the spec names, and keeps a picture of a GPU's memory when that runs out."""
+
+import importlib
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+
+import torch
+from megatron.core.utils import configure_nvtx_profiling
+
+from staffel.run.directory import Attempt
+from staffel.run.heartbeat import Beacon
+from staffel.spec.notation import parse_indices
+from staffel.spec.schema.trainer import NVTX_CAPTURE, Spec
+from staffel.train.telemetry.stopwatch import Marker, StepClock
+from staffel.train.world import World
+
+_REPORT_SECONDS = 120
+_MEMORY_EVENTS = 100_000
+
+
+class Profiler:
+    """Every rank keeps to its steps, also those that only wait for the traced ones."""
+
+    def __init__(self, attempt: Attempt, spec: Spec, world: World, beacon: Beacon, clock: StepClock) -> None:
+        self._attempt, self._spec, self._world, self._beacon, self._clock = attempt, spec, world, beacon, clock
+        self._steps = set(parse_indices(spec.profile.steps) if spec.profile.tool else ())
+        self._is_chosen = world.rank in parse_indices(spec.profile.ranks)
+        self._path = attempt.run.trace(attempt.number, world.rank, spec.profile.tool)
+        self._trace = ExitStack()
+        self._is_on = False
+
+    def traces(self, step: int) -> bool:
+        return step in self._steps
+
+    def before(self, step: int) -> None:
+        if self._is_on or not self.traces(step):
+            return
+        self._is_on = True
+        if self._is_chosen:
+            tool = _nsight if self._spec.profile.tool == "nsys" else _torch_profiler
+            with self._only_warning():
+                self._clock.marker = self._trace.enter_context(tool(self._path, self._world.device))
+
+    def after(self, step: int) -> None:
+        if not self.traces(step + 1):
+            self.finish()
+
+    def finish(self) -> None:
+        """Collective. A failed step writes no trace, since that could hang and hide the failure."""
+        if not self._is_on:
+            return
+        # Of all phases, the watchdog waits longest for this one.
+        self._beacon.enter("load")
+        self._is_on, self._clock.marker = False, nullcontext
+        with self._only_warning():
+            self._trace.close()
+        if self._is_chosen and (path := _written(self._path)):
+            self._attempt.record("profiled", rank=self._world.rank, path=str(path))
+            print(f"wrote {path}")
+        self._world.anyone(False)
+
+    @contextmanager
+    def _only_warning(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._attempt.warn(f"Rank {self._world.rank} trains on without a profile. {type(error).__name__}: {error}")
+
+
+@contextmanager
+def _torch_profiler(path: Path, device: torch.device) -> Iterator[Marker]:
+    kinds = torch.profiler.ProfilerActivity
+    with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA] if device.type == "cuda" else [kinds.CPU]) as trace:
+        yield torch.profiler.record_function
+    with _whole(path) as draft:
+        trace.export_chrome_trace(str(draft))
+
+
+@contextmanager
+def _nsight(path: Path, device: torch.device) -> Iterator[Marker]:
+    """The job script has started this rank under nsys, which records for as long as the outer range is open."""
+    on_gpu = device.type == "cuda"
+    # A torch without CUDA has no NVTX.
+    marker = torch.cuda.nvtx.range if on_gpu else importlib.import_module("nvtx").annotate
+    with marker(NVTX_CAPTURE):
+        configure_nvtx_profiling(on_gpu)
+        yield marker
+        configure_nvtx_profiling(False)
+    # When the ranks end, nsys is killed with them.
+    until = time.monotonic() + _REPORT_SECONDS
+    while not _written(path):
+        if time.monotonic() > until:
+            raise TimeoutError(f"nsys has written no {path.name} in {_REPORT_SECONDS} seconds. See the rank's log.")
+        time.sleep(0.2)
+
+
+def _written(path: Path) -> Path | None:
+    """Where its importer cannot start, as in a slim image, nsys leaves the raw stream."""
+    return next((each for each in (path, path.with_suffix(".qdstrm")) if each.exists()), None)
+
+
+@contextmanager
+def memory_snapshot(attempt: Attempt, spec: Spec, world: World) -> Iterator[None]:
+    """It is written before the failure is reported, since the ranks are killed soon after that."""
+    if spec.profile.memory and world.device.type == "cuda":
+        torch.cuda.memory._record_memory_history(stacks="python", max_entries=_MEMORY_EVENTS)
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        with suppress(Exception):
+            with _whole(path := attempt.memory_snapshot(world.rank)) as draft:
+                torch.cuda.memory._dump_snapshot(str(draft))
+            print(f"wrote {path}, which pytorch.org/memory_viz opens")
+        raise
+
+
+@contextmanager
+def _whole(path: Path) -> Iterator[Path]:
+    """A rank that is killed while it writes leaves no half of a file under the real name."""
+    yield (draft := path.with_name(f".{path.name}"))
+    draft.replace(path)

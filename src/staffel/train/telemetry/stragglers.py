@@ -1,0 +1,64 @@
+"""Names ranks that are slower than their peers for a long time. Step times cannot: every rank has the same."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+from staffel.run.directory import Attempt
+from staffel.spec.notation import format_indices
+from staffel.spec.schema.trainer import Spec
+from staffel.train.run_files import RunFiles
+from staffel.train.world import World
+
+_WINDOW_SECONDS = 10
+_WINDOWS_IN_A_ROW = 4
+# Healthy GPUs differ by a few percent. CPU cores, which are shared, differ by far more.
+_SLOWDOWN = {True: 1.08, False: 1.5}
+
+
+class Stragglers:
+    def __init__(self, attempt: Attempt, spec: Spec, world: World, files: RunFiles | None) -> None:
+        self._attempt, self._spec, self._world, self._files = attempt, spec, world, files
+        self._seconds = 0.0
+        self._opened = time.monotonic()
+        self._windows_slow: Counter[int] = Counter()
+        self._named: set[int] = set()
+
+    def add(self, forward_seconds: float) -> None:
+        self._seconds += forward_seconds
+
+    def is_due(self) -> bool:
+        return self._spec.data_parallel > 1 and time.monotonic() - self._opened > _WINDOW_SECONDS
+
+    def compare(self) -> None:
+        """Collective."""
+        everyone = self._world.gather_numbers(self._seconds)
+        self._seconds, self._opened = 0.0, time.monotonic()
+        if not self._files:
+            return
+        slow = slowdowns(everyone, self._spec.parallel.pipeline, _SLOWDOWN[self._spec.on_gpus])
+        self._windows_slow = Counter({rank: self._windows_slow[rank] + 1 for rank in slow})
+        if ranks := [
+            rank for rank in slow if self._windows_slow[rank] >= _WINDOWS_IN_A_ROW and rank not in self._named
+        ]:
+            self._named.update(ranks)
+            self._files.later(partial(self._name, ranks, max(slow[rank] for rank in ranks)))
+
+    def _name(self, ranks: list[int], slowdown: float) -> None:
+        places = self._attempt.ranks()
+        hosts = sorted({places[rank]["host"] for rank in ranks})
+        self._attempt.record("slow", ranks=ranks, hosts=hosts, slowdown=round(slowdown, 2))
+        self._attempt.warn(
+            f"Rank {format_indices(ranks)} on {', '.join(hosts)} is persistently slow: its forward pass takes "
+            f"{slowdown:.2f} times its peers'. Every rank waits for it. To avoid the node, add it to job.exclude."
+        )
+
+
+def slowdowns(seconds: Sequence[float], stages: int, threshold: float) -> dict[int, float]:
+    """The ranks above `threshold` times their pipeline stage's median. megatron numbers ranks stage by stage."""
+    size = len(seconds) // stages
+    medians = [statistics.median_low(seconds[stage * size :][:size]) for stage in range(stages)]
+    ratios = {rank: own / medians[rank // size] for rank, own in enumerate(seconds)}
+    return {rank: ratio for rank, ratio in ratios.items() if ratio > threshold}

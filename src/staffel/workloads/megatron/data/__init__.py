@@ -1,0 +1,1 @@
+"""Finds and checks a run's datasets before it queues."""

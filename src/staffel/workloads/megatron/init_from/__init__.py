@@ -1,0 +1,1 @@
+"""Gives a new run the weights that `init_from` names."""
