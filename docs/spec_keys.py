@@ -16,7 +16,8 @@ def rows(kind: Any, prefix: str) -> Iterator[str]:
         if keys.is_section(child):
             yield from rows(child, f"{key}.") if child is not Site else ()
             continue
-        yield f"| `{key}` | {_default(kind, field)} | {_allowed(child, field)} | {field.metadata['doc']} |"
+        cells = (f"`{key}`", _default(kind, field), _allowed(child, field), _on_change(field), field.metadata["doc"])
+        yield f"| {' | '.join(cells)} |"
         if key != "validation.sets":
             for entry in filter(keys.is_section, get_args(child)):
                 yield from rows(entry, f"{key}.{'N' if get_origin(child) is list else 'NAME'}.")
@@ -35,9 +36,14 @@ def _allowed(kind: Any, field: dataclasses.Field[Any]) -> str:
     return ", ".join([*choices, *(f"{signs[name]} {bound:,}" for name, bound in field.metadata["bounds"].items())])
 
 
+def _on_change(field: dataclasses.Field[Any]) -> str:
+    return {keys.TRAINING: "with consent", keys.FIXED: "never"}.get(field.metadata["on_change"], "free")
+
+
 def page() -> str:
-    head = ["| Key | Default | Values | Meaning |", "|---|---|---|---|"]
+    head = ["| Key | Default | Values | Change | Meaning |", "|---|---|---|---|---|"]
     intro = "Generated from the schema by `docs/spec_keys.py`. [Specs](spec.md) says how values are written."
+    intro += "\nChange says whether a run can take [another value](runs.md#continuing-and-changing-a-run)."
     lines = ["# Spec keys", "", intro, "", *head, *rows(Spec, ""), "", "## Site keys", "", *head, *rows(Site, "site.")]
     return "\n".join(lines)
 

@@ -1,11 +1,16 @@
 import ast
+import dataclasses
 import graphlib
 import os
 import subprocess
 import sys
+import typing
 
 import pytest
 from support import ROOT, STAFFEL
+
+from staffel.spec.schema import keys
+from staffel.spec.schema.trainer import Spec
 
 PACKAGE = ROOT / "src/staffel"
 ORDER = (
@@ -73,3 +78,17 @@ def test_submit_never_imports_torch(lab):
 def test_the_key_reference_is_the_schemas():
     generated = subprocess.check_output([sys.executable, ROOT / "docs/spec_keys.py"], text=True)
     assert generated == (ROOT / "docs/spec-keys.md").read_text()
+
+
+def test_no_spec_key_lacks_a_rule_for_changes():
+    def fields_of(kind):
+        for field in dataclasses.fields(kind):
+            child = keys.keys_of(kind)[field.name]
+            if not keys.is_section(child):
+                yield field
+            for section in filter(keys.is_section, (child, *typing.get_args(child))):
+                yield from fields_of(section)
+
+    assert {type(field.metadata.get("on_change")) for field in fields_of(Spec)} == {keys.OnChange}
+    with pytest.raises(TypeError, match="on_change"):
+        keys.key(1, "A key whose author forgot the rule.")

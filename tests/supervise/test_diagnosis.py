@@ -1,7 +1,7 @@
 import pytest
 
 from staffel.report.diagnose import bundled_signatures
-from staffel.spec.schema.trainer import Job
+from staffel.spec.schema.launch import Job
 from staffel.supervise.attempt.rank_processes import exit_of
 from staffel.supervise.diagnosis.hang import judge_hang
 from staffel.supervise.diagnosis.log_evidence import Log

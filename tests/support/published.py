@@ -9,8 +9,9 @@ import numpy as np
 from staffel.plan.estimate.gpus import Fitted
 from staffel.plan.estimate.hardware import Machine, machine_of
 from staffel.plan.estimate.step_time import step_time, tied_exchange
+from staffel.spec.schema.launch import Job
 from staffel.spec.schema.site import Node, Site
-from staffel.spec.schema.trainer import Job, Model, Parallel, Spec, Train
+from staffel.spec.schema.trainer import Model, Parallel, Spec, Train
 from support import ROOT
 
 # Where each fit starts, and what it is drawn back to where the runs say little. None was taken from a fit.

@@ -8,14 +8,18 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from staffel.errors import InputError, RunGoneError, StorageError, SupersededError, naming
 from staffel.run.identity import Claim, Identity
 from staffel.run.journal import Journal
 from staffel.spec.schema.keys import from_json, put_at
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
 
+if TYPE_CHECKING:
+    from staffel.spec.schema.trainer import Spec
+
+SpecT = TypeVar("SpecT", bound=LaunchSpec)
 FORMAT = 1
 # A directory of this name is its owner's alone, also in a shared run. It is hidden, so the archive leaves it out.
 SECRETS = ".secrets"
@@ -123,13 +127,23 @@ class Submission:
     def write(self, name: str, content: Any) -> None:
         write_json(self.path / f"{name}.json", content)
 
-    def spec(self) -> Spec:
+    def launch_spec(self) -> LaunchSpec:
+        """Return the launcher's half of the stored spec."""
+        return self._stored(LaunchSpec)
+
+    def spec(self) -> "Spec":
+        """Return the whole stored spec. The supervisor never asks for it, and so never imports the trainer's half."""
+        from staffel.spec.schema.trainer import Spec
+
+        return self._stored(Spec)
+
+    def _stored(self, kind: type[SpecT]) -> SpecT:
         """Return the stored spec, with the run where it is today, and with its secrets if we may read them."""
         stored = self.read("spec")
         with suppress(FileNotFoundError, PermissionError):
             for path, value in read_json(self.secrets / "values.json"):
                 put_at(stored, path, value)
-        spec: Spec = from_json(Spec, stored)
+        spec: SpecT = from_json(kind, stored)
         return dataclasses.replace(spec, run_dir=str(self.run.path))  # type: ignore[arg-type]
 
     def record(self, event: str, **fields: Any) -> None:

@@ -2,17 +2,10 @@
 
 import dataclasses
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any
 
-from staffel.spec.schema.keys import leaves
+from staffel.spec.schema.keys import OnChange, field_at, leaves
 from staffel.spec.schema.trainer import STRUCTURAL_MEGATRON_FIELDS, Spec
-
-
-class Weight(Enum):
-    FREE = ""
-    TRAINING = "changes the training"
-    FIXED = "cannot change"
 
 
 @dataclass(frozen=True)
@@ -20,59 +13,35 @@ class Change:
     key: str
     old: Any
     new: Any
-    weight: Weight
+    rule: OnChange
 
     def __str__(self) -> str:
         old, new = ("unset" if value is None else value for value in (self.old, self.new))
-        return f"{self.key}: {old} -> {new}" + (f"  ({self.weight.value})" if self.weight.value else "")
-
-
-# The first prefix that matches decides. Every other key is free.
-_WEIGHTS = {
-    "model.dropout": Weight.TRAINING,
-    "model.": Weight.FIXED,
-    "init_from.": Weight.FIXED,
-    "lora.export": Weight.FREE,
-    "lora.dropout": Weight.TRAINING,
-    "lora.base": Weight.TRAINING,
-    # Another alpha would rescale all that the adapters have learnt.
-    "lora.": Weight.FIXED,
-    # These two decide the windows and their order, so a change would replay data and leak the held-out part.
-    "train.seed": Weight.FIXED,
-    "validation.split": Weight.FIXED,
-    **{f"megatron.{name}": Weight.FIXED for name in STRUCTURAL_MEGATRON_FIELDS},
-    "megatron.": Weight.TRAINING,
-    "optim.": Weight.TRAINING,
-    "train.global_batch": Weight.TRAINING,
-    "train.batch_ramp.": Weight.TRAINING,
-    "train.precision": Weight.TRAINING,
-    "train.document_attention": Weight.TRAINING,
-    "train.eod_loss": Weight.TRAINING,
-    "train.z_loss": Weight.TRAINING,
-    "data.phases": Weight.TRAINING,
-}
-# These only say where a spec, or its rate, came from.
-_NO_DIFFERENCE = {"optim.earlier", "run_dir", "fallback_site", "site.profile", "site.source", "site.scratch"}
-# Only the checks before the queue read these, so a profile that learns them does not change a run.
-_NO_DIFFERENCE |= {"site.node.memory_gib", "site.node.driver"}
+        return f"{self.key}: {old} -> {new}" + ("" if self.rule is OnChange.FREE else f"  ({self.rule.value})")
 
 
 def spec_changes(old: Spec, new: Spec) -> list[Change]:
+    """Return the keys that differ, each with its rule for changes."""
     before, after = ({".".join(path): value for path, value in leaves(dataclasses.asdict(spec))} for spec in (old, new))
-    # The first release stored an unset `share` as null.
+    # Format 1 stored an unset `share` as null.
     before["share"] = bool(before["share"])
-    keys = [key for key in before | after if key not in _NO_DIFFERENCE and before.get(key) != after.get(key)]
+    rules = {key: _rule(key, old, new) for key in before | after if before.get(key) != after.get(key)}
     if old.site.name != new.site.name:
-        keys = [key for key in keys if key == "site.name" or not key.startswith("site.")]
-    weights = {"data.eod": Weight.TRAINING} if old.train.needs_eod and new.train.needs_eod else {}
+        rules = {key: rule for key, rule in rules.items() if key == "site.name" or not key.startswith("site.")}
     return [
-        Change(key, _brief(key, before.get(key)), _brief(key, after.get(key)), weights.get(key) or _weight(key))
-        for key in keys
+        Change(key, _brief(key, before.get(key)), _brief(key, after.get(key)), rule)
+        for key, rule in rules.items()
+        if rule is not OnChange.IGNORED
     ]
 
 
-def _weight(key: str) -> Weight:
-    return next((weight for prefix, weight in _WEIGHTS.items() if key.startswith(prefix)), Weight.FREE)
+def _rule(key: str, old: Spec, new: Spec) -> OnChange:
+    """Return the key's declared rule, or the stricter one that it has in these specs."""
+    if key in (f"megatron.{name}" for name in STRUCTURAL_MEGATRON_FIELDS):
+        return OnChange.FIXED
+    if key == "data.eod" and old.train.needs_eod and new.train.needs_eod:
+        return OnChange.TRAINING
+    return field_at(Spec, key).metadata["on_change"]
 
 
 def _brief(key: str, value: Any) -> Any:

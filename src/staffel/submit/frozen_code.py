@@ -14,9 +14,9 @@ from typing import Any
 
 import staffel
 from staffel.run.directory import Submission
-from staffel.spec.changes import Change, Weight
+from staffel.spec.changes import Change
 from staffel.spec.findings import Findings
-from staffel.spec.schema.keys import is_section, keys_of
+from staffel.spec.schema.keys import OnChange, is_section, keys_of
 from staffel.spec.schema.trainer import Spec
 
 _PACKAGE = Path(staffel.__file__).parent
@@ -49,7 +49,7 @@ def choose_code(last: Submission | None, changes: Sequence[Change], findings: Fi
     if update or _digest(last.code / "staffel") != own["digest"]:
         if not update:
             findings.warn((), "Files of the run's own Staffel are lost or changed, so it gets the installed one.")
-        return Code(None, [Change("the code", _named(own), _named(_installed_source()), Weight.FREE)] * update)
+        return Code(None, [Change("the code", _named(own), _named(_installed_source()), OnChange.FREE)] * update)
     unknown = set(_fixed_keys(Spec)) - set(own["keys"])
     for change in changes:
         if change.key in unknown:

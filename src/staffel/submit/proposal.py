@@ -21,10 +21,10 @@ from staffel.run.checkpoints import past_saves
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Run, Submission
 from staffel.run.takeover import Takeover
-from staffel.spec.changes import Change, Weight, spec_changes
+from staffel.spec.changes import Change, spec_changes
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import Origins
-from staffel.spec.schema.keys import PathText
+from staffel.spec.schema.keys import OnChange, PathText
 from staffel.spec.schema.trainer import InitFrom, Spec
 from staffel.spec.validation.megatron_fields import check_ignored_fields
 from staffel.spec.validation.training_rules import validate
@@ -188,7 +188,7 @@ def propose(
     secrets = Secrets.of(spec, basis.next_submission, parent.submission if parent else last, findings)
     own_changes = (_Past.of(last) if parent else past).changes(spec, sets, tokenizer) + content_changes(last, files)
     if not is_running and (parent or not checkpoint):
-        own_changes = [dataclasses.replace(change, weight=Weight.FREE) for change in own_changes]
+        own_changes = [dataclasses.replace(change, rule=OnChange.FREE) for change in own_changes]
     own_changes = secrets.masked(own_changes)
     changes = own_changes
     if parent:

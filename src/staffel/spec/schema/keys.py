@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import types
 from collections.abc import Iterator, Sequence
+from enum import Enum
 from typing import Any, NewType, Union, get_args, get_origin, get_type_hints
 
 Duration = NewType("Duration", str)  # Held as Slurm prints it: 1-00:00:00.
@@ -18,9 +19,22 @@ REQUIRED = object()
 DERIVED = object()
 
 
-def key(default: Any, doc: str, **bounds: float) -> Any:
+class OnChange(Enum):
+    """What `submit` does when a run that has trained gets another value for a key."""
+
+    IGNORED = "is no change"  # The key only records where a value came from.
+    FREE = "may change"
+    TRAINING = "changes the training"  # It needs --accept-changes.
+    FIXED = "cannot change"
+
+
+IGNORED, FREE, TRAINING, FIXED = OnChange.IGNORED, OnChange.FREE, OnChange.TRAINING, OnChange.FIXED
+
+
+def key(default: Any, doc: str, on_change: OnChange, **bounds: float) -> Any:
     """Declare a key. `bounds` are `least`, `above`, `most` and `below`; a list's bounds hold for each entry."""
-    metadata = {"doc": doc, "bounds": bounds, "required": default is REQUIRED, "derived": default is DERIVED}
+    metadata = {"doc": doc, "on_change": on_change, "bounds": bounds}
+    metadata |= {"required": default is REQUIRED, "derived": default is DERIVED}
     if default is REQUIRED or default is DERIVED:
         default = 0
     return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
@@ -102,3 +116,10 @@ def derived_keys(kind: Any, prefix: str = "") -> Iterator[str]:
             yield from derived_keys(child, f"{prefix}{field.name}.")
         elif field.metadata["derived"]:
             yield prefix + field.name
+
+
+def field_at(kind: Any, dotted_key: str) -> dataclasses.Field[Any]:
+    """Return the field that declares a key. For an entry of a mapping, such as `env.NAME`, that is the mapping's."""
+    name, _, rest = dotted_key.partition(".")
+    child = keys_of(kind)[name]
+    return field_at(child, rest) if is_section(child) else kind.__dataclass_fields__[name]

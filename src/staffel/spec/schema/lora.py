@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from staffel.spec.schema.keys import key
+from staffel.spec.schema.keys import FIXED, FREE, TRAINING, key
 
 Target = Literal["q", "k", "v", "o", "gate", "up", "down"]
 Base = Literal["16bit", "8bit", "4bit"]
@@ -13,12 +13,17 @@ NF4_BLOCK = 64
 
 @dataclass
 class Lora:
-    rank: int | None = key(None, "Train only adapters of this rank. Unset: all weights train.", least=1)
-    alpha: float | None = key(None, "An adapter's output counts alpha / rank times. Unset: twice the rank.", above=0)
-    dropout: float = key(0.0, "Dropout on each adapter's input.", least=0, below=1)
-    targets: list[Target] = key(list(get_args(Target)), "The matrices of each layer that get an adapter.")
-    base: Base = key("16bit", "How the layers' frozen matrices are held: in `train.precision`, int8 or NF4.")
-    export: Literal["merged", "adapter"] = key("merged", "What an export holds: a whole model, or a PEFT adapter.")
+    rank: int | None = key(None, "Train only adapters of this rank. Unset: all weights train.", FIXED, least=1)
+    # Another alpha would rescale all that the adapters have learnt.
+    alpha: float | None = key(
+        None, "An adapter's output counts alpha / rank times. Unset: twice the rank.", FIXED, above=0
+    )
+    dropout: float = key(0.0, "Dropout on each adapter's input.", TRAINING, least=0, below=1)
+    targets: list[Target] = key(list(get_args(Target)), "The matrices of each layer that get an adapter.", FIXED)
+    base: Base = key("16bit", "How the layers' frozen matrices are held: in `train.precision`, int8 or NF4.", TRAINING)
+    export: Literal["merged", "adapter"] = key(
+        "merged", "What an export holds: a whole model, or a PEFT adapter.", FREE
+    )
 
     def __post_init__(self) -> None:
         self.targets = [target for target in get_args(Target) if target in (self.targets or ())]

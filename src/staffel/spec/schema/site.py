@@ -1,11 +1,16 @@
 """The keys of a site profile: one cluster's facts."""
 
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Literal
 
-from staffel.spec.schema.keys import REQUIRED, Duration, IndexList, PathText, key, section
+from staffel.spec.schema import keys
+from staffel.spec.schema.keys import FREE, IGNORED, REQUIRED, Duration, IndexList, PathText, section
+
+# A fact about a cluster never decides what a run trains.
+key = functools.partial(keys.key, on_change=FREE)
 
 
 @dataclass
@@ -31,10 +36,13 @@ class Node:
     gpus: int = key(0, "GPUs a node. With 0, the ranks train on the CPU.", least=0, most=256)
     gpu_model: str | None = key(None, "The GPU's name, as in `configs/gpus.yaml`, in any letter case.")
     gpu_vendor: Literal["nvidia", "amd"] = key("nvidia", "Decides which driver a container is given.")
-    driver: int | None = key(None, "The NVIDIA driver's branch, as 535. `submit` checks torch against it.", least=1)
+    driver: int | None = key(
+        None, "The NVIDIA driver's branch, as 535. `submit` checks torch against it.", on_change=IGNORED, least=1
+    )
     exclusive: bool = key(True, "Whether jobs take whole nodes. On a shared node, Slurm picks the cores.")
     pinning: list[Slot] = key([], "One entry for each local rank. Unset: each node derives its own.")
-    memory_gib: float | None = key(None, "The host memory that a job may use.", above=0)
+    # Only the checks before the queue read this and `driver`, so a profile that learns them does not change a run.
+    memory_gib: float | None = key(None, "The host memory that a job may use.", on_change=IGNORED, above=0)
     disk: str | None = key(None, "A directory on the node's own disk. It may use `${node:NAME}`. Unset: its TMPDIR.")
     disk_gb: float | None = key(None, "How much a job may put there.", least=0)
 
@@ -95,13 +103,15 @@ class Variable:
 class Site:
     SHORTHAND = "profile"
 
-    profile: str = key("", "A bundled site's name, or a path. `site: NAME` is short for this. Unset: detected.")
+    profile: str = key(
+        "", "A bundled site's name, or a path. `site: NAME` is short for this. Unset: detected.", on_change=IGNORED
+    )
     name: str = key("", "The site's name in the personal settings. Unset: the profile's file name.")
-    source: str = key("", "Where the facts come from.")
+    source: str = key("", "Where the facts come from.", on_change=IGNORED)
     has_run: bool = key(False, "Whether Staffel has run on the real machine.")
     scheduler: Literal["slurm", "local"] = key("slurm", "local starts the ranks as child processes.")
     detect: Detect = section(Detect)
-    scratch: PathText | None = key(None, "Where runs go by default. Unset: the current directory.")
+    scratch: PathText | None = key(None, "Where runs go by default. Unset: the current directory.", on_change=IGNORED)
     needs_account: bool = key(False, "Whether a job is refused without `job.account`.")
     needs_image: bool = key(False, "Whether a job is refused without `container.image` or `job.python`.")
     needs_scratch: bool = key(False, "Whether a job is refused without `site.scratch` or `run_dir`.")

@@ -1,13 +1,24 @@
-"""Every key of a spec, with its type, default and meaning. `docs/spec-keys.md` is generated from this file."""
+"""The trainer's half of a spec: the model, its layout, the optimizer and the data."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from staffel.spec.pipeline_stages import spread
-from staffel.spec.schema.keys import DERIVED, REQUIRED, Duration, IndexList, PathText, Shell, Untyped, key, section
+from staffel.spec.schema.keys import (
+    DERIVED,
+    FIXED,
+    FREE,
+    IGNORED,
+    REQUIRED,
+    TRAINING,
+    IndexList,
+    PathText,
+    Untyped,
+    key,
+    section,
+)
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.schema.lora import Lora
-from staffel.spec.schema.site import Site
-from staffel.spec.schema.trackers import TensorBoard, Wandb
 
 VOCAB_MULTIPLE = 256
 MOST_LAYERS = 1024
@@ -22,47 +33,54 @@ FUNCTIONAL_MEGATRON_FIELDS = (
 MEGATRON_SYNONYMS = {"qk_layernorm": "qk_norm", "add_qkv_bias": "qkv_bias"}
 # Nsight Systems records while the NVTX range of this name is open.
 NVTX_CAPTURE = "profiled"
-Check = Literal["gpus", "infiniband", "locked-memory", "file-systems", "matmul", "all-reduce", "fast-network"]
 
 
 @dataclass
 class InitFrom:
     SHORTHAND = "path"
 
-    path: str | None = key(None, "Another run, a Megatron-LM checkpoint, or a Hugging Face model's name or directory.")
-    step: int | None = key(None, "Which of its checkpoints. Unset: the newest at the first submit.", least=1)
-    load: Literal["weights", "all"] = key("weights", "all also takes the optimizer, step, schedule and data position.")
+    path: str | None = key(
+        None, "Another run, a Megatron-LM checkpoint, or a Hugging Face model's name or directory.", FIXED
+    )
+    step: int | None = key(None, "Which of its checkpoints. Unset: the newest at the first submit.", FIXED, least=1)
+    load: Literal["weights", "all"] = key(
+        "weights", "all also takes the optimizer, step, schedule and data position.", FIXED
+    )
 
 
 @dataclass
 class RopeScaling:
-    factor: float = key(1.0, "Llama 3's stretch of the slow frequencies. 1 is none.", least=1)
-    low_freq_factor: float = key(1.0, "Waves longer than `original_seq` over this are stretched in full.", above=0)
-    high_freq_factor: float = key(4.0, "Waves shorter than `original_seq` over this stay.", above=0)
-    original_seq: int = key(8192, "The length that the model was first trained at.", least=1)
+    factor: float = key(1.0, "Llama 3's stretch of the slow frequencies. 1 is none.", FIXED, least=1)
+    low_freq_factor: float = key(
+        1.0, "Waves longer than `original_seq` over this are stretched in full.", FIXED, above=0
+    )
+    high_freq_factor: float = key(4.0, "Waves shorter than `original_seq` over this stay.", FIXED, above=0)
+    original_seq: int = key(8192, "The length that the model was first trained at.", FIXED, least=1)
 
 
 @dataclass
 class Model:
-    layers: int = key(REQUIRED, "Transformer layers.", least=1, most=MOST_LAYERS)
-    hidden: int = key(REQUIRED, "Width of the residual stream.", least=1, most=10**6)
+    layers: int = key(REQUIRED, "Transformer layers.", FIXED, least=1, most=MOST_LAYERS)
+    hidden: int = key(REQUIRED, "Width of the residual stream.", FIXED, least=1, most=10**6)
     ffn: int = key(
-        DERIVED, "Width of the MLP: 4 x hidden for gelu, about 8/3 x hidden for swiglu.", least=1, most=10**7
+        DERIVED, "Width of the MLP: 4 x hidden for gelu, about 8/3 x hidden for swiglu.", FIXED, least=1, most=10**7
     )
-    heads: int = key(REQUIRED, "Attention heads.", least=1, most=4096)
-    query_groups: int = key(DERIVED, "Key and value heads: as many as `heads`.", least=1, most=4096)
-    head_dim: int = key(DERIVED, "Width of a head: hidden / heads.", least=2, most=10**6)
-    vocab: int = key(REQUIRED, "The tokenizer's size. Staffel pads it, and masks the padding.", least=2, most=10**8)
-    seq: int = key(REQUIRED, "Tokens in a sample.", least=1, most=10**8)
-    activation: Literal["swiglu", "gelu"] = key("swiglu", "The MLP's activation. gelu is the exact form.")
-    tied: bool = key(True, "Whether the output layer shares the embedding's weights.")
-    rope_base: float = key(10000.0, "Base of the rotary position embedding.", above=0)
+    heads: int = key(REQUIRED, "Attention heads.", FIXED, least=1, most=4096)
+    query_groups: int = key(DERIVED, "Key and value heads: as many as `heads`.", FIXED, least=1, most=4096)
+    head_dim: int = key(DERIVED, "Width of a head: hidden / heads.", FIXED, least=2, most=10**6)
+    vocab: int = key(
+        REQUIRED, "The tokenizer's size. Staffel pads it, and masks the padding.", FIXED, least=2, most=10**8
+    )
+    seq: int = key(REQUIRED, "Tokens in a sample.", FIXED, least=1, most=10**8)
+    activation: Literal["swiglu", "gelu"] = key("swiglu", "The MLP's activation. gelu is the exact form.", FIXED)
+    tied: bool = key(True, "Whether the output layer shares the embedding's weights.", FIXED)
+    rope_base: float = key(10000.0, "Base of the rotary position embedding.", FIXED, above=0)
     rope_scaling: RopeScaling = section(RopeScaling)
-    qk_norm: bool = key(False, "RMSNorm on each head's queries and keys, as in Qwen3.")
-    qkv_bias: bool = key(False, "Biases on the queries, keys and values, as in Qwen2.")
-    dropout: float = key(0.0, "Dropout on embeddings, attention and residual branches.", least=0, below=1)
-    init_std: float = key(0.02, "Initial spread. Residual outputs get it over sqrt(2 x layers).", above=0)
-    norm_eps: float = key(1e-5, "RMSNorm's epsilon.", above=0)
+    qk_norm: bool = key(False, "RMSNorm on each head's queries and keys, as in Qwen3.", FIXED)
+    qkv_bias: bool = key(False, "Biases on the queries, keys and values, as in Qwen2.", FIXED)
+    dropout: float = key(0.0, "Dropout on embeddings, attention and residual branches.", TRAINING, least=0, below=1)
+    init_std: float = key(0.02, "Initial spread. Residual outputs get it over sqrt(2 x layers).", FIXED, above=0)
+    norm_eps: float = key(1e-5, "RMSNorm's epsilon.", FIXED, above=0)
 
     @property
     def padded_vocab(self) -> int:
@@ -79,57 +97,72 @@ class Model:
 
 @dataclass
 class Parallel:
-    tensor: int = key(1, "Ranks that share each matrix.", least=1, most=1024)
-    pipeline: int = key(1, "Pipeline stages.", least=1, most=1024)
-    virtual_pipeline: int = key(1, "Model chunks a stage. Above 1, the schedule is interleaved.", least=1, most=1024)
-    context: int = key(1, "Ranks that share each sample's tokens.", least=1, most=1024)
-    sequence: bool = key(True, "Sequence parallelism, wherever `tensor` is above 1.")
+    tensor: int = key(1, "Ranks that share each matrix.", FREE, least=1, most=1024)
+    pipeline: int = key(1, "Pipeline stages.", FREE, least=1, most=1024)
+    virtual_pipeline: int = key(
+        1, "Model chunks a stage. Above 1, the schedule is interleaved.", FREE, least=1, most=1024
+    )
+    context: int = key(1, "Ranks that share each sample's tokens.", FREE, least=1, most=1024)
+    sequence: bool = key(True, "Sequence parallelism, wherever `tensor` is above 1.", FREE)
     split: Literal["balanced", "even"] | list[int] = key(
         "balanced",
         "Or the layers of each stage, as `[18, 14]`. balanced makes up for the output layer.",
+        FREE,
         least=1,
         most=1024,
     )
-    recompute: Literal["none", "selective", "full"] = key("none", "Activations to compute again, not store.")
-    overlap: bool = key(True, "Reduce gradients and gather weights while the ranks compute.")
+    recompute: Literal["none", "selective", "full"] = key("none", "Activations to compute again, not store.", FREE)
+    overlap: bool = key(True, "Reduce gradients and gather weights while the ranks compute.", FREE)
     tensor_overlap: bool | None = key(
-        None, "Transformer Engine's overlap of tensor-parallel messages. Unset: on where the GPUs have multicast."
+        None, "Transformer Engine's overlap of tensor-parallel messages. Unset: on where the GPUs have multicast.", FREE
     )
     bucket_parameters: int = key(
-        100_000_000, "Least size of one such message, in whole layers. It grows with replicas beyond 100.", least=1
+        100_000_000,
+        "Least size of one such message, in whole layers. It grows with replicas beyond 100.",
+        FREE,
+        least=1,
     )
 
 
 @dataclass
 class BatchRamp:
-    start: int | None = key(None, "Samples in the first step. Unset: there is no ramp.", least=1)
-    increment: int | None = key(None, "Samples that each rise adds. Unset: as many as `start`.", least=1)
-    tokens: int | None = key(None, "The batch rises evenly over these tokens, to `train.global_batch`.", least=1)
+    start: int | None = key(None, "Samples in the first step. Unset: there is no ramp.", TRAINING, least=1)
+    increment: int | None = key(None, "Samples that each rise adds. Unset: as many as `start`.", TRAINING, least=1)
+    tokens: int | None = key(
+        None, "The batch rises evenly over these tokens, to `train.global_batch`.", TRAINING, least=1
+    )
 
 
 @dataclass
 class Train:
-    steps: int = key(DERIVED, "The run's length. Of `steps`, `tokens` and `epochs`, the one set last wins.", least=1)
-    tokens: int | None = key(None, "The run's length in tokens, rounded up to a whole step.", least=1)
+    steps: int = key(
+        DERIVED, "The run's length. Of `steps`, `tokens` and `epochs`, the one set last wins.", FREE, least=1
+    )
+    tokens: int | None = key(None, "The run's length in tokens, rounded up to a whole step.", FREE, least=1)
     epochs: float | None = key(
-        None, "Or in passes over all of `data.sets`, which `submit` turns into tokens.", above=0, most=10**6
+        None, "Or in passes over all of `data.sets`, which `submit` turns into tokens.", FREE, above=0, most=10**6
     )
-    global_batch: int = key(REQUIRED, "Samples a step.", least=1, most=10**7)
+    global_batch: int = key(REQUIRED, "Samples a step.", TRAINING, least=1, most=10**7)
     batch_ramp: BatchRamp = section(BatchRamp)
-    micro_batch: int = key(1, "Samples that a rank takes at a time.", least=1, most=10**7)
-    precision: Literal["fp32", "bf16", "fp16", "fp8"] = key("bf16", "fp8 needs Transformer Engine.")
+    micro_batch: int = key(1, "Samples that a rank takes at a time.", FREE, least=1, most=10**7)
+    precision: Literal["fp32", "bf16", "fp16", "fp8"] = key("bf16", "fp8 needs Transformer Engine.", TRAINING)
     kernels: Literal["auto", "transformer_engine", "torch"] = key(
-        "auto", "auto takes Transformer Engine on GPUs where it is installed, except in fp32."
+        "auto", "auto takes Transformer Engine on GPUs where it is installed, except in fp32.", FREE
     )
-    document_attention: bool = key(False, "A token attends only to its own document. Instruction data sets it.")
-    eod_loss: bool = key(True, "false drops the loss where the input ends a document, as `--eod-mask-loss` does.")
-    z_loss: float = key(0.0, "Adds this times the squared log of the softmax's sum. PaLM used 1e-4.", least=0)
-    chunked_loss: bool = key(True, "Compute the output layer and the loss in parts, and never hold all logits.")
+    document_attention: bool = key(
+        False, "A token attends only to its own document. Instruction data sets it.", TRAINING
+    )
+    eod_loss: bool = key(
+        True, "false drops the loss where the input ends a document, as `--eod-mask-loss` does.", TRAINING
+    )
+    z_loss: float = key(0.0, "Adds this times the squared log of the softmax's sum. PaLM used 1e-4.", TRAINING, least=0)
+    chunked_loss: bool = key(True, "Compute the output layer and the loss in parts, and never hold all logits.", FREE)
     compile: bool | None = key(
-        None, "Fuse the small operations with torch.compile. Unset: on GPUs, unless `deterministic`."
+        None, "Fuse the small operations with torch.compile. Unset: on GPUs, unless `deterministic`.", FREE
     )
-    deterministic: bool = key(False, "Slower GPU kernels that give the same bits each time.")
-    seed: int = key(42, "Decides the initial weights, the sample order and dropout.", least=0)
+    deterministic: bool = key(False, "Slower GPU kernels that give the same bits each time.", FREE)
+    # Another seed would replay data.
+    seed: int = key(42, "Decides the initial weights, the sample order and dropout.", FIXED, least=0)
 
     @property
     def needs_eod(self) -> bool:
@@ -140,45 +173,58 @@ class Train:
 class Curve:
     """The keys that shape the learning rate."""
 
-    lr: float = key(3e-4, "The peak learning rate.", least=0)
-    min_lr: float = key(0.0, "The rate at `decay_steps`, and after it.", least=0)
-    warmup_steps: int = key(0, "Steps of linear warm-up.", least=0)
+    lr: float = key(3e-4, "The peak learning rate.", TRAINING, least=0)
+    min_lr: float = key(0.0, "The rate at `decay_steps`, and after it.", TRAINING, least=0)
+    warmup_steps: int = key(0, "Steps of linear warm-up.", TRAINING, least=0)
     decay_steps: int = key(
-        DERIVED, "Where the decay ends: the run's length when it was set, or one step later if it ends at 0.", least=1
+        DERIVED,
+        "Where the decay ends: the run's length when it was set, or one step later if it ends at 0.",
+        TRAINING,
+        least=1,
     )
-    decay_start: int | None = key(None, "The decay starts from this step's rate. Unset: after the warm-up.", least=1)
+    decay_start: int | None = key(
+        None, "The decay starts from this step's rate. Unset: after the warm-up.", TRAINING, least=1
+    )
     schedule: Literal["cosine", "linear", "1-sqrt", "wsd", "constant"] = key(
-        "cosine", "The decay's shape. wsd is warmup-stable-decay."
+        "cosine", "The decay's shape. wsd is warmup-stable-decay.", TRAINING
     )
-    cooldown_steps: int | None = key(None, "Length of wsd's linear decay. Unset: a tenth of `decay_steps`.", least=1)
-    rewarm_start: int | None = key(None, "After this step the rate rises to `lr` again, and then decays.", least=1)
-    rewarm_steps: int | None = key(None, "Steps of that new warm-up.", least=1)
-    rewarm_from: float | None = key(None, "The rate that it starts from. Unset: the one that the run has.", least=0)
+    cooldown_steps: int | None = key(
+        None, "Length of wsd's linear decay. Unset: a tenth of `decay_steps`.", TRAINING, least=1
+    )
+    rewarm_start: int | None = key(
+        None, "After this step the rate rises to `lr` again, and then decays.", TRAINING, least=1
+    )
+    rewarm_steps: int | None = key(None, "Steps of that new warm-up.", TRAINING, least=1)
+    rewarm_from: float | None = key(
+        None, "The rate that it starts from. Unset: the one that the run has.", TRAINING, least=0
+    )
 
 
 @dataclass
 class EarlierCurve(Curve):
-    until: int = key(REQUIRED, "The last step that followed it.", least=1)
+    until: int = key(REQUIRED, "The last step that followed it.", IGNORED, least=1)
 
 
 @dataclass
 class Optim(Curve):
-    earlier: list[EarlierCurve] = key([], "Set by `submit`: the schedules before a later decay or warm-up.")
-    weight_decay: float = key(0.1, "AdamW's weight decay. Norms and biases get none.", least=0)
-    betas: list[float] = key([0.9, 0.95], "AdamW's two betas.", least=0, below=1)
-    eps: float = key(1e-8, "AdamW's epsilon.", above=0)
-    clip: float = key(1.0, "Largest gradient norm. 0 turns clipping off.", least=0)
+    earlier: list[EarlierCurve] = key([], "Set by `submit`: the schedules before a later decay or warm-up.", IGNORED)
+    weight_decay: float = key(0.1, "AdamW's weight decay. Norms and biases get none.", TRAINING, least=0)
+    betas: list[float] = key([0.9, 0.95], "AdamW's two betas.", TRAINING, least=0, below=1)
+    eps: float = key(1e-8, "AdamW's epsilon.", TRAINING, above=0)
+    clip: float = key(1.0, "Largest gradient norm. 0 turns clipping off.", TRAINING, least=0)
 
 
 @dataclass
 class DataSet:
     SHORTHAND = "path"
 
-    name: str = key("", "Shown in summaries and metrics. Unset: taken from the path.")
+    name: str = key("", "Shown in summaries and metrics. Unset: taken from the path.", FREE)
     path: str | list[str] = key(
-        REQUIRED, "A `.bin`/`.idx` prefix, a `.jsonl` or `.parquet` of examples, a directory or a glob, or a list."
+        REQUIRED,
+        "A `.bin`/`.idx` prefix, a `.jsonl` or `.parquet` of examples, a directory or a glob, or a list.",
+        FREE,
     )
-    weight: float | None = key(None, "Relative share of the samples. Unset for all sets: by size.", least=0)
+    weight: float | None = key(None, "Relative share of the samples. Unset for all sets: by size.", FREE, least=0)
 
     @property
     def paths(self) -> list[str]:
@@ -187,133 +233,85 @@ class DataSet:
 
 @dataclass
 class Phase:
-    from_tokens: int = key(REQUIRED, "The phase begins when the run has read this many tokens.", least=1)
-    weights: dict[str, float] = key({}, "Relative shares, by the sets' names. A set that is left out rests.", least=0)
+    from_tokens: int = key(REQUIRED, "The phase begins when the run has read this many tokens.", TRAINING, least=1)
+    weights: dict[str, float] = key(
+        {}, "Relative shares, by the sets' names. A set that is left out rests.", TRAINING, least=0
+    )
 
 
 @dataclass
 class Learnt:
-    bos: int | None = key(None, "Set by `submit`: the start token of the documents, which an export adds.", least=0)
-    stop_ids: list[int] | None = key(None, "Set by `submit`: ids besides `data.eod` that end an answer.", least=0)
-    special_tokens: bool = key(False, "Set by `submit`: whether documents were tokenised with `--special-tokens`.")
+    bos: int | None = key(
+        None, "Set by `submit`: the start token of the documents, which an export adds.", FREE, least=0
+    )
+    stop_ids: list[int] | None = key(None, "Set by `submit`: ids besides `data.eod` that end an answer.", FREE, least=0)
+    special_tokens: bool = key(
+        False, "Set by `submit`: whether documents were tokenised with `--special-tokens`.", FREE
+    )
 
 
 @dataclass
 class Data:
-    root: PathText | None = key(None, "Where relative set paths start. Unset: the current directory.")
-    tokenizer: str | None = key(None, "The tokenizer that made the token files. Unset: the one that they record.")
-    eod: int | None = key(None, "The id that ends a document. Unset: the one that the token files record.", least=0)
+    root: PathText | None = key(None, "Where relative set paths start. Unset: the current directory.", FREE)
+    tokenizer: str | None = key(None, "The tokenizer that made the token files. Unset: the one that they record.", FREE)
+    eod: int | None = key(
+        None, "The id that ends a document. Unset: the one that the token files record.", FREE, least=0
+    )
     allow_bos_mismatch: bool = key(
-        False, "Accept token files whose start token is not the other files', or not the one that the weights know."
+        False,
+        "Accept token files whose start token is not the other files', or not the one that the weights know.",
+        FREE,
     )
     learnt: Learnt = section(Learnt)
-    chat_template: PathText | None = key(None, "A Jinja file that renders the examples. Unset: the tokenizer's.")
-    skip_long: bool = key(False, "Leave out examples that are longer than a sample. Otherwise they are refused.")
-    sets: list[DataSet] = key([], "The training blend, until the first phase.")
-    phases: list[Phase] = key([], "Later blends, as `{from_tokens: 2.5T, weights: {web: 1, code: 2}}`.")
+    chat_template: PathText | None = key(None, "A Jinja file that renders the examples. Unset: the tokenizer's.", FREE)
+    skip_long: bool = key(False, "Leave out examples that are longer than a sample. Otherwise they are refused.", FREE)
+    sets: list[DataSet] = key([], "The training blend, until the first phase.", FREE)
+    phases: list[Phase] = key([], "Later blends, as `{from_tokens: 2.5T, weights: {web: 1, code: 2}}`.", TRAINING)
     stage: Literal["none", "scratch", "node"] = key(
-        "none", "Train on copies: on scratch, or from there on each node's own disk."
+        "none", "Train on copies: on scratch, or from there on each node's own disk.", FREE
     )
-    stage_dir: PathText | None = key(None, "Where runs share those copies. Unset: `staged` under the site's scratch.")
+    stage_dir: PathText | None = key(
+        None, "Where runs share those copies. Unset: `staged` under the site's scratch.", FREE
+    )
 
 
 @dataclass
 class Validation:
-    every_steps: int = key(1000, "Validate this often, and at the end. 0 turns validation off.", least=0)
-    batches: int = key(1, "Global batches for each set. They are the same samples each time.", least=1)
+    every_steps: int = key(1000, "Validate this often, and at the end. 0 turns validation off.", FREE, least=0)
+    batches: int = key(1, "Global batches for each set. They are the same samples each time.", FREE, least=1)
+    # Another split would train on what was held out.
     split: float | list[float] = key(
-        0.005, "Share of each set's documents to hold out, from all over it, or Megatron's `990,5,5`.", least=0
+        0.005, "Share of each set's documents to hold out, from all over it, or Megatron's `990,5,5`.", FIXED, least=0
     )
-    sets: list[DataSet] = key([], "Further sets, used whole and only for validation.")
-
-
-@dataclass
-class Job:
-    nodes: int = key(1, "Nodes that train.", least=1, most=65536)
-    spare_nodes: int = key(0, "Further nodes that idle until one of those fails.", least=0, most=65536)
-    ranks_per_node: int = key(DERIVED, "The site's GPUs a node, or 1 where it has none.", least=1, most=256)
-    time: Duration | None = key(None, "A job's time limit. Unset: the partition's.")
-    account: str | None = key(None, "The Slurm account to charge.")
-    partition: str | None = key(None, "The Slurm partition. Sites have a default.")
-    qos: str | None = key(None, "The Slurm QOS.")
-    reservation: str | None = key(None, "The Slurm reservation.")
-    exclude: list[str] = key([], "Nodes to avoid, as names or Slurm host lists.")
-    sbatch: dict[str, str | None] = key({}, "Any other sbatch option, by its long name. `true` gives a bare flag.")
-    setup: list[Shell] = key([], "Shell lines that the job runs first, such as `module load`.")
-    python: str | None = key(None, "The ranks' Python. Unset: the image's `python`, or the one that runs `submit`.")
-    successors: int = key(
-        1, "Jobs that wait in the queue to take over. With 0, the run ends with its job.", least=0, most=1000
-    )
-    retries: int = key(2, "Restarts after failures at one and the same step. With 0, any failure is final.", least=0)
-    hang_timeout: Duration | None = key(None, "How long a step may take. Unset: adapts to the measured steps.")
-    start_timeout: Duration = key("00:30:00", "How long each part of a start may take, until one has been measured.")
-    collective_timeout: Duration = key("01:00:00", "How long a rank waits for the others, should the watchdog not act.")
-    skip_checks: list[Check] = key([], "Node checks to leave out.")
-    max_excluded: int = key(16, "The most nodes that Staffel itself keeps out of later jobs.", least=0)
-    exclude_for: Duration = key("24:00:00", "How long a faulty node is kept out.")
+    sets: list[DataSet] = key([], "Further sets, used whole and only for validation.", FREE)
 
 
 @dataclass
 class Spikes:
-    rollback: bool = key(False, "After a loss spike or a non-finite step, go back and skip the batches behind it.")
-    factor: float = key(1.2, "A spike is a loss this many times the recent median, and far outside its noise.", above=1)
-    skip_steps: int = key(10, "How many batches are skipped. The last is the spike's own.", least=1)
-    max_rollbacks: int = key(3, "Rollbacks without a new checkpoint, after which the run gives up.", least=1)
-
-
-@dataclass
-class Notify:
-    mail: str | None = key(None, "Slurm mails this address when the run ends or a job fails.")
-    command: Shell | None = key(None, "A shell command that is run when the run finishes or gives up.")
-
-
-@dataclass
-class Checkpoint:
-    every_steps: int = key(1000, "Save this often. With 0, only at a stop and at the end.", least=0)
-    every: Duration | Literal["auto"] | None = key(
-        None, "Or a time: also save when it has passed. auto is the one that loses least to saves and failures."
+    rollback: bool = key(
+        False, "After a loss spike or a non-finite step, go back and skip the batches behind it.", FREE
     )
-    keep_last: int = key(3, "How many of the newest checkpoints stay.", least=1)
-    keep_every: int = key(0, "Multiples of this step are saved, and stay for good.", least=0)
-    keep_whole: int | None = key(
-        None,
-        "Only so many of the newest permanent ones keep the optimizer. Older ones are thinned to weights.",
-        least=0,
+    factor: float = key(
+        1.2, "A spike is a loss this many times the recent median, and far outside its noise.", FREE, above=1
     )
-    export: bool = key(False, "A side job exports each permanent checkpoint as a Hugging Face model.")
-    after_export: Shell | None = key(None, "A shell command that this job then runs, with `$STAFFEL_EXPORT` set.")
-    archive: PathText | None = key(
-        None, "Durable storage. Its `NAME/` gets the permanent checkpoints and a recent one."
-    )
-    archive_every: Duration = key("01:00:00", "How often the archive's recent checkpoint is renewed.")
-
-
-@dataclass
-class Container:
-    image: PathText | None = key(None, "An Apptainer image with torch and megatron-core. Every rank runs in it.")
-    runtime: str = key("apptainer", "The program that runs it. Where there is no `apptainer`, `singularity` is taken.")
-    driver: bool = key(True, "Whether the host's GPU libraries are put into it, with `--nv` or `--rocm`.")
-    binds: list[PathText] = key([], "Directories that the ranks need besides the run's and the data's.")
-    options: list[str] = key([], "Further options of `apptainer exec`.")
+    skip_steps: int = key(10, "How many batches are skipped. The last is the spike's own.", FREE, least=1)
+    max_rollbacks: int = key(3, "Rollbacks without a new checkpoint, after which the run gives up.", FREE, least=1)
 
 
 @dataclass
 class Profile:
-    tool: Literal["torch", "nsys"] | None = key(None, "Trace with PyTorch's profiler, or with Nsight Systems.")
-    steps: IndexList = key("4-5", "The step to trace, or one range of steps.")
-    ranks: IndexList = key("0", "The ranks to trace, as `0,4-7`.")
-    nsys: str = key("nsys", "The program, as the ranks find it: in the image, if there is one.")
-    nsys_options: list[str] = key([], "Further options of `nsys profile`.")
-    memory: bool = key(False, "Record where each GPU tensor is made, for the snapshot that running out leaves.")
+    tool: Literal["torch", "nsys"] | None = key(None, "Trace with PyTorch's profiler, or with Nsight Systems.", FREE)
+    steps: IndexList = key("4-5", "The step to trace, or one range of steps.", FREE)
+    ranks: IndexList = key("0", "The ranks to trace, as `0,4-7`.", FREE)
+    nsys: str = key("nsys", "The program, as the ranks find it: in the image, if there is one.", FREE)
+    nsys_options: list[str] = key([], "Further options of `nsys profile`.", FREE)
+    memory: bool = key(False, "Record where each GPU tensor is made, for the snapshot that running out leaves.", FREE)
 
 
 @dataclass
-class Spec:
-    name: str = key("", "Names the run and its jobs. Unset: the spec file's name.")
-    run_dir: PathText = key("", "Unset: `runs/NAME` under the site's scratch.")
-    share: bool = key(False, "Whether the run's group may steer it, and so run code as its owner.")
-    fallback_site: str = key("local", "The site where none is named, detected or in the personal settings.")
-    site: Site = section(Site)
+class Spec(LaunchSpec):
+    """A whole spec: the launcher's keys, and those of Staffel's own trainer."""
+
     init_from: InitFrom = section(InitFrom)
     model: Model = section(Model)
     lora: Lora = section(Lora)
@@ -322,29 +320,14 @@ class Spec:
     optim: Optim = section(Optim)
     data: Data = section(Data)
     validation: Validation = section(Validation)
-    job: Job = section(Job)
-    checkpoint: Checkpoint = section(Checkpoint)
     spikes: Spikes = section(Spikes)
-    notify: Notify = section(Notify)
-    container: Container = section(Container)
     profile: Profile = section(Profile)
-    wandb: Wandb = section(Wandb)
-    tensorboard: TensorBoard = section(TensorBoard)
-    env: dict[str, str | None] = key({}, "Variables for the ranks. They beat the site's, and `null` unsets one.")
-    megatron: dict[str, Untyped] = key({}, "Other fields of megatron-core's `TransformerConfig`.")
+    megatron: dict[str, Untyped] = key({}, "Other fields of megatron-core's `TransformerConfig`.", TRAINING)
 
     def __post_init__(self) -> None:
         for theirs, ours in MEGATRON_SYNONYMS.items():
             if self.megatron.get(theirs) is True:
                 setattr(self.model, ours, self.megatron.pop(theirs))
-
-    @property
-    def ranks(self) -> int:
-        return self.job.nodes * self.job.ranks_per_node
-
-    @property
-    def allocated_nodes(self) -> int:
-        return self.job.nodes + self.job.spare_nodes
 
     @property
     def replica_ranks(self) -> int:
@@ -415,11 +398,3 @@ class Spec:
     def compiles(self) -> bool:
         """The compiler picks its kernels by timing them, so their bits can differ from start to start."""
         return self.on_gpus and not self.train.deterministic if self.train.compile is None else self.train.compile
-
-    @property
-    def on_gpus(self) -> bool:
-        return self.site.node.gpus > 0
-
-    @property
-    def on_slurm(self) -> bool:
-        return self.site.scheduler == "slurm"

@@ -10,8 +10,9 @@ from staffel.report.run_state import ACTIVE, Standing
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Run, Submission
-from staffel.spec.changes import Change, Weight
+from staffel.spec.changes import Change
 from staffel.spec.findings import Findings
+from staffel.spec.schema.keys import OnChange
 from staffel.spec.schema.trainer import Spec
 
 
@@ -56,18 +57,18 @@ def check_standing(now: Standing | None, consent: Consent) -> None:
 def branch_changes(parent: Parent, changes: Sequence[Change]) -> list[Change]:
     """A branch is there to differ, so it needs no consent."""
     own = [change for change in changes if change.key != "name" and not change.key.startswith("init_from.")]
-    if fixed := [change for change in own if change.weight == Weight.FIXED]:
+    if fixed := [change for change in own if change.rule == OnChange.FIXED]:
         listing = "".join(f"\n  {change}" for change in fixed)
         raise InputError(f"A branch goes on from the checkpoint of {parent.run.path}, which does not allow:{listing}")
     return own
 
 
 def check_consent(run: Run, changes: Sequence[Change], consent: Consent, *, is_amended: bool) -> None:
-    weights = {change.weight for change in changes}
+    rules = {change.rule for change in changes}
     missing = [] if consent.update or is_amended else ["--update"]
-    if Weight.TRAINING in weights and not consent.accept_changes:
+    if OnChange.TRAINING in rules and not consent.accept_changes:
         missing.append("--accept-changes")
-    if Weight.FIXED in weights:
+    if OnChange.FIXED in rules:
         advice = "Its checkpoints do not allow this."
     elif changes and missing:
         advice = f"To go on with these changes, add {' '.join(missing)}."

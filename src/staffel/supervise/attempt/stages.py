@@ -7,7 +7,8 @@ from staffel.run import software
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Attempt
 from staffel.run.journal import tail
-from staffel.spec.changes import Weight, spec_changes
+from staffel.spec.changes import spec_changes
+from staffel.spec.schema.keys import OnChange
 from staffel.supervise.attempt import health_checks
 from staffel.supervise.attempt.data_staging import supply
 from staffel.supervise.attempt.launch import Launch
@@ -49,7 +50,7 @@ def _check_checkpoint(attempt: Attempt, job: Allocation) -> Verdict | None:
         if not (checkpoint := committed.newest(attempt.run)):
             return None
         theirs = attempt.run.submission(checkpoint.manifest.submission).spec()
-        if fixed := [change for change in spec_changes(theirs, job.spec) if change.weight == Weight.FIXED]:
+        if fixed := [change for change in spec_changes(theirs, job.spec) if change.rule == OnChange.FIXED]:
             detail = f"Step {checkpoint.step} was saved with another spec: {fixed[0]}. Start a new run for this one."
             return Verdict("config", detail, "no")
     return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from staffel.run.directory import Submission
 from staffel.spec.notation import parse_seconds
-from staffel.spec.schema.trainer import Job
+from staffel.spec.schema.launch import Job
 from staffel.supervise.diagnosis.verdict import Verdict
 from staffel.supervise.job.decide import Setback
 

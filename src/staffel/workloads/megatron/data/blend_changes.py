@@ -5,23 +5,24 @@ from collections.abc import Iterator, Sequence
 from staffel.data.corpus.datasets import TokenSet, weights_of
 from staffel.data.corpus.sample_order import pattern_counts
 from staffel.data.provenance import Identity
-from staffel.spec.changes import Change, Weight
+from staffel.spec.changes import Change
+from staffel.spec.schema.keys import OnChange
 
 
 def blend_changes(old: Sequence[TokenSet], new: Sequence[TokenSet]) -> Iterator[Change]:
     if weights_of(new) and pattern_counts(weights_of(old)) != pattern_counts(weights_of(new)):
         before, after = _shares(old), _shares(new)
-        yield Change("the blend", before, after if after != before else "nearly the same shares", Weight.TRAINING)
+        yield Change("the blend", before, after if after != before else "nearly the same shares", OnChange.TRAINING)
     fingerprints = {each.name: each.fingerprint for each in old}
     for each in new:
         # A set with weight 0 may have its turn in a phase.
         if each.weight is not None and each.name in fingerprints and each.fingerprint not in fingerprints.values():
-            yield Change(f"set {each.name}", "its old content", "other content, read from its start", Weight.TRAINING)
+            yield Change(f"set {each.name}", "its old content", "other content, read from its start", OnChange.TRAINING)
 
 
 def tokenizer_changes(old: Identity | None, new: Identity | None) -> Iterator[Change]:
     if old and new and old.fingerprint != new.fingerprint:
-        yield Change("the data's tokenizer", old.name, new.name + ", with other ids", Weight.FIXED)
+        yield Change("the data's tokenizer", old.name, new.name + ", with other ids", OnChange.FIXED)
 
 
 def _shares(sets: Sequence[TokenSet]) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from staffel.data.corpus.datasets import TokenSet
 from staffel.data.tokenfile import TokenFile
 from staffel.run.directory import Run, Submission
-from staffel.spec.changes import Change, Weight
+from staffel.spec.changes import Change
+from staffel.spec.schema.keys import OnChange
 from staffel.storage.checksums import Originals, faults
 
 
@@ -13,7 +14,7 @@ def content_changes(last: Submission | None, files: Sequence[TokenFile]) -> list
     """Return the files that keep their fingerprint, but cannot be shown to hold what the last submission read."""
     originals = Originals(last)
     changed = faults(guard for file in files for guard in originals.guards(file.prefix, file.fingerprint))
-    return [Change(guard.path, "its submitted content", "written since", Weight.TRAINING) for guard in changed]
+    return [Change(guard.path, "its submitted content", "written since", OnChange.TRAINING) for guard in changed]
 
 
 def checksums_to_freeze(run: Run, sets: Sequence[TokenSet], changes: Sequence[Change]) -> dict[str, object]:

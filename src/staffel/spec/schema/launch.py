@@ -1,0 +1,128 @@
+"""The launcher's half of a spec: the keys that any workload has. The supervisor reads no others."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from staffel.spec.schema.keys import (
+    DERIVED,
+    FREE,
+    IGNORED,
+    Duration,
+    PathText,
+    Shell,
+    key,
+    section,
+)
+from staffel.spec.schema.site import Site
+from staffel.spec.schema.trackers import TensorBoard, Wandb
+
+Check = Literal["gpus", "infiniband", "locked-memory", "file-systems", "matmul", "all-reduce", "fast-network"]
+
+
+@dataclass
+class Job:
+    nodes: int = key(1, "Nodes that train.", FREE, least=1, most=65536)
+    spare_nodes: int = key(0, "Further nodes that idle until one of those fails.", FREE, least=0, most=65536)
+    ranks_per_node: int = key(DERIVED, "The site's GPUs a node, or 1 where it has none.", FREE, least=1, most=256)
+    time: Duration | None = key(None, "A job's time limit. Unset: the partition's.", FREE)
+    account: str | None = key(None, "The Slurm account to charge.", FREE)
+    partition: str | None = key(None, "The Slurm partition. Sites have a default.", FREE)
+    qos: str | None = key(None, "The Slurm QOS.", FREE)
+    reservation: str | None = key(None, "The Slurm reservation.", FREE)
+    exclude: list[str] = key([], "Nodes to avoid, as names or Slurm host lists.", FREE)
+    sbatch: dict[str, str | None] = key(
+        {}, "Any other sbatch option, by its long name. `true` gives a bare flag.", FREE
+    )
+    setup: list[Shell] = key([], "Shell lines that the job runs first, such as `module load`.", FREE)
+    python: str | None = key(
+        None, "The ranks' Python. Unset: the image's `python`, or the one that runs `submit`.", FREE
+    )
+    successors: int = key(
+        1, "Jobs that wait in the queue to take over. With 0, the run ends with its job.", FREE, least=0, most=1000
+    )
+    retries: int = key(
+        2, "Restarts after failures at one and the same step. With 0, any failure is final.", FREE, least=0
+    )
+    hang_timeout: Duration | None = key(None, "How long a step may take. Unset: adapts to the measured steps.", FREE)
+    start_timeout: Duration = key(
+        "00:30:00", "How long each part of a start may take, until one has been measured.", FREE
+    )
+    collective_timeout: Duration = key(
+        "01:00:00", "How long a rank waits for the others, should the watchdog not act.", FREE
+    )
+    skip_checks: list[Check] = key([], "Node checks to leave out.", FREE)
+    max_excluded: int = key(16, "The most nodes that Staffel itself keeps out of later jobs.", FREE, least=0)
+    exclude_for: Duration = key("24:00:00", "How long a faulty node is kept out.", FREE)
+
+
+@dataclass
+class Notify:
+    mail: str | None = key(None, "Slurm mails this address when the run ends or a job fails.", FREE)
+    command: Shell | None = key(None, "A shell command that is run when the run finishes or gives up.", FREE)
+
+
+@dataclass
+class Checkpoint:
+    every_steps: int = key(1000, "Save this often. With 0, only at a stop and at the end.", FREE, least=0)
+    every: Duration | Literal["auto"] | None = key(
+        None, "Or a time: also save when it has passed. auto is the one that loses least to saves and failures.", FREE
+    )
+    keep_last: int = key(3, "How many of the newest checkpoints stay.", FREE, least=1)
+    keep_every: int = key(0, "Multiples of this step are saved, and stay for good.", FREE, least=0)
+    keep_whole: int | None = key(
+        None,
+        "Only so many of the newest permanent ones keep the optimizer. Older ones are thinned to weights.",
+        FREE,
+        least=0,
+    )
+    export: bool = key(False, "A side job exports each permanent checkpoint as a Hugging Face model.", FREE)
+    after_export: Shell | None = key(None, "A shell command that this job then runs, with `$STAFFEL_EXPORT` set.", FREE)
+    archive: PathText | None = key(
+        None, "Durable storage. Its `NAME/` gets the permanent checkpoints and a recent one.", FREE
+    )
+    archive_every: Duration = key("01:00:00", "How often the archive's recent checkpoint is renewed.", FREE)
+
+
+@dataclass
+class Container:
+    image: PathText | None = key(None, "An Apptainer image with torch and megatron-core. Every rank runs in it.", FREE)
+    runtime: str = key(
+        "apptainer", "The program that runs it. Where there is no `apptainer`, `singularity` is taken.", FREE
+    )
+    driver: bool = key(True, "Whether the host's GPU libraries are put into it, with `--nv` or `--rocm`.", FREE)
+    binds: list[PathText] = key([], "Directories that the ranks need besides the run's and the data's.", FREE)
+    options: list[str] = key([], "Further options of `apptainer exec`.", FREE)
+
+
+@dataclass
+class LaunchSpec:
+    """Where and how a run's jobs run."""
+
+    name: str = key("", "Names the run and its jobs. Unset: the spec file's name.", FREE)
+    run_dir: PathText = key("", "Unset: `runs/NAME` under the site's scratch.", IGNORED)
+    share: bool = key(False, "Whether the run's group may steer it, and so run code as its owner.", FREE)
+    fallback_site: str = key("local", "The site where none is named, detected or in the personal settings.", IGNORED)
+    site: Site = section(Site)
+    job: Job = section(Job)
+    checkpoint: Checkpoint = section(Checkpoint)
+    notify: Notify = section(Notify)
+    container: Container = section(Container)
+    wandb: Wandb = section(Wandb)
+    tensorboard: TensorBoard = section(TensorBoard)
+    env: dict[str, str | None] = key({}, "Variables for the ranks. They beat the site's, and `null` unsets one.", FREE)
+
+    @property
+    def ranks(self) -> int:
+        return self.job.nodes * self.job.ranks_per_node
+
+    @property
+    def allocated_nodes(self) -> int:
+        return self.job.nodes + self.job.spare_nodes
+
+    @property
+    def on_gpus(self) -> bool:
+        return self.site.node.gpus > 0
+
+    @property
+    def on_slurm(self) -> bool:
+        return self.site.scheduler == "slurm"
