@@ -11,10 +11,10 @@ from staffel.errors import StorageError
 from staffel.run import sharing
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
-from staffel.run.directory import Run, read_json, write_json
+from staffel.run.directory import Run, read_json
 from staffel.storage.copier import THREADS, Copier, Report, items_in
 from staffel.storage.receipts import BOOKS, Item
-from staffel.system import acl, permissions
+from staffel.system import acl, atomic, permissions
 from staffel.system.permissions import Readers
 
 _READ = stat.S_IRGRP | stat.S_IROTH
@@ -53,7 +53,7 @@ def protect_archive(run: Run, archive: Run) -> None:
 
 def note_sources(prefix: Path, sources: Sequence[Path]) -> None:
     """Record what the token files at `prefix` in submit's temporary directory were made from, for `keep_own_data`."""
-    write_json(prefix.with_name(prefix.name + _SOURCES), list(map(str, sources)))
+    atomic.write_json(prefix.with_name(prefix.name + _SOURCES), list(map(str, sources)))
 
 
 def keep_own_data(workshop: Path, run: Run) -> None:
@@ -138,7 +138,7 @@ def _readers(path: Path) -> tuple[int, int, list[acl.Entry]]:
 
 
 def _join(parts: list[Path], target: Path, readers: Readers) -> None:
-    with permissions.replacing(target, readers) as new:
+    with atomic.writing(target, readers) as new:
         for part in parts:
             with part.open("rb") as old:
                 shutil.copyfileobj(old, new)

@@ -4,12 +4,11 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from staffel.errors import naming
 from staffel.system import acl
 
 # `BITS:RUN`: the bits that were taken out of the user's umask for a shared run, in octal, and that run's directory.
@@ -65,18 +64,10 @@ def create(path: Path, readers: Readers, mode: int = 0o666) -> int:
     return descriptor
 
 
-@contextmanager
-def replacing(path: Path, readers: Readers, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """Yield a new file with the rights that `create` gives. It takes the place of `path` once it is whole."""
-    draft = path.with_name(f".{path.name[:50]}.{os.urandom(4).hex()}")
-    try:
-        with naming(path), os.fdopen(create(draft, readers, mode), "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def replacing(path: Path, readers: Readers) -> AbstractContextManager[BinaryIO]:  # OLD API: use atomic.writing
+    from staffel.system import atomic
+
+    return atomic.writing(path, readers)
 
 
 def make_directory(path: Path, readers: Readers = EVERYONE) -> None:
