@@ -17,7 +17,7 @@ from staffel.data.chat.conversations import ExampleError
 from staffel.data.corpus.datasets import sets_to_read
 from staffel.data.corpus.packing import Examples
 from staffel.data.tokenfile import ANSWER, TokenFile
-from staffel.data.tokenizer import load_tokenizer
+from staffel.data.tokenizer.encoding import load_tokenizer
 from staffel.errors import InputError
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose

@@ -10,12 +10,12 @@ import pytest
 from support import staffel, staffel_json
 from support.texts import documents, texts_of, write_jsonl
 
+from staffel.data import partial_output
 from staffel.data.provenance import Provenance
 from staffel.data.shuffle import piles
 from staffel.data.shuffle import shuffler as shuffling
 from staffel.data.shuffle.shuffler import Shuffle
 from staffel.data.tokenfile import TokenFile, write_token_file
-from staffel.data.tokenize import partial_output
 from staffel.errors import StorageError
 
 pytestmark = pytest.mark.slow

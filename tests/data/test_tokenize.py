@@ -20,9 +20,9 @@ from support.texts import XLM_R, documents, sections, texts_of, write_jsonl
 
 from staffel.bundled import CONFIGS
 from staffel.cli.data.tokenize import tokenize
+from staffel.data.partial_output import last_mark
 from staffel.data.tokenfile import TokenFile
 from staffel.data.tokenize import inputs, records
-from staffel.data.tokenize.partial_output import last_mark
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
 

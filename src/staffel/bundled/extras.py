@@ -1,10 +1,12 @@
 """In a bare clone, a package's extra is installed only once something needs it."""
 
+import importlib
 import os
 import subprocess
 import sys
+from typing import Any
 
-from staffel.errors import StaffelError
+from staffel.errors import InputError, StaffelError
 
 
 def install_extra(name: str) -> bool:
@@ -12,3 +14,11 @@ def install_extra(name: str) -> bool:
     if (setup := os.environ.get("STAFFEL_SETUP")) and subprocess.call([setup, name], stdout=sys.stderr):
         raise StaffelError(f"Staffel's `{name}` extra could not be installed. pip's reason is above.")
     return bool(setup)
+
+
+def library(name: str) -> Any:
+    """Import a module of the `data` extra, or raise InputError if it is not installed."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise InputError(f"This needs {name}. Install Staffel with its `data` extra.") from None

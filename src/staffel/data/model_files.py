@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import re
 from contextlib import suppress
 from http import HTTPStatus
@@ -16,6 +17,11 @@ CONFIG = "config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # The largest tokenizers have some tens of MiB, and so has the index of a model with hundreds of experts.
 _MOST_BYTES_BY_NAME, _MOST_JSON_BYTES = {"tokenizer.json": 256 << 20, CONFIG: 16 << 20}, 64 << 20
+
+
+def expanded(name: str) -> Path:
+    """pathlib's own raises for a `~name` that is no user's."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def is_hub_name(source: str) -> bool:

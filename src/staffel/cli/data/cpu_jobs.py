@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from staffel.data.tokenizer import expanded
+from staffel.data.model_files import expanded
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_site

@@ -11,9 +11,9 @@ from staffel.bundled.extras import install_extra
 from staffel.cli.data import cpu_jobs
 from staffel.cli.display.output import Command, json_option, print_json, say
 from staffel.cli.display.progress_bar import byte_progress
+from staffel.data.model_files import expanded
 from staffel.data.shuffle.shuffler import Shuffle, result
 from staffel.data.tokenfile import TokenFile, find_prefixes
-from staffel.data.tokenizer import expanded
 from staffel.errors import InputError
 from staffel.storage.token_header import SUFFIXES
 from staffel.submit.cpu_jobs.shuffle_job import shuffle_on_slurm

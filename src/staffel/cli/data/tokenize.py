@@ -19,6 +19,7 @@ from staffel.cli.data.shuffle import carry_out
 from staffel.cli.display.output import Command, json_option, print_json, say
 from staffel.cli.display.progress_bar import byte_progress
 from staffel.data.chat.chat_encoder import for_examples
+from staffel.data.model_files import expanded
 from staffel.data.provenance import SUFFIX, Provenance
 from staffel.data.shuffle import shuffler
 from staffel.data.tokenfile import find_prefixes
@@ -28,7 +29,8 @@ from staffel.data.tokenize.inputs import find_inputs
 from staffel.data.tokenize.pipeline import Order, Watcher
 from staffel.data.tokenize.preview import previews
 from staffel.data.tokenize.records import EXAMPLE, holds_examples
-from staffel.data.tokenizer import BYTES, Tokenizer, expanded, load_tokenizer
+from staffel.data.tokenizer.encoding import Tokenizer, load_tokenizer
+from staffel.data.tokenizer.files import BYTES
 from staffel.errors import InputError
 from staffel.submit.cpu_jobs.tokenize_array import Array
 from staffel.supervise.diagnosis.verdict import named

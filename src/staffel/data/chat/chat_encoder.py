@@ -11,15 +11,15 @@ from jinja2 import TemplateSyntaxError
 from numpy.typing import NDArray
 
 from staffel.data.chat.answers import Renderer, Span
-from staffel.data.chat.conversations import Conversation, ExampleError
+from staffel.data.chat.conversations import Conversation, ExampleError, is_unicode
 from staffel.data.chat.quotes import Quotes
 from staffel.data.chat.record_layouts import conversation_of
 from staffel.data.chat.templates import compiled
-from staffel.data.model_files import read_settings
+from staffel.data.model_files import expanded, read_settings
 from staffel.data.tokenfile import ANSWER
-from staffel.data.tokenize.documents import DocumentEncoder
-from staffel.data.tokenize.records import is_unicode
-from staffel.data.tokenizer import Chat, Tokenizer, expanded, file_beside, read_template, token_names
+from staffel.data.tokenizer.documents import DocumentEncoder
+from staffel.data.tokenizer.encoding import Chat, Tokenizer
+from staffel.data.tokenizer.files import file_beside, read_template, token_names
 from staffel.errors import InputError
 
 

@@ -58,3 +58,10 @@ def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
     if isinstance(value, dict):
         return {name: without_nulls(it, keep) for name, it in value.items() if it is not None or name in keep}
     return [without_nulls(each, keep) for each in value] if isinstance(value, list) else value
+
+
+def is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False

@@ -8,8 +8,8 @@ from typing import Any
 
 from staffel.data.chat.answers import Span
 from staffel.data.chat.conversations import Conversation
-from staffel.data.special_tokens import hidden_in_json, is_marker
-from staffel.data.tokenizer import Tokenizer
+from staffel.data.tokenizer.encoding import Tokenizer
+from staffel.data.tokenizer.special_tokens import hidden_in_json, is_marker
 
 # Stands before each quoted token while the template runs. Unicode keeps it for a program's own use.
 _QUOTE = "\ufdd4"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from staffel.data.corpus.datasets import TokenSet
 from staffel.data.provenance import Identity, Provenance
 from staffel.data.tokenfile import ANSWER, TokenFile
-from staffel.data.tokenizer import Vocabulary
+from staffel.data.tokenizer.vocabulary import Vocabulary
 from staffel.spec.schema.trainer import Learnt
 
 _FILES_A_SET, _DOCUMENTS_A_FILE = 8, 16

@@ -15,7 +15,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from staffel.data.tokenizer import library
+from staffel.bundled.extras import library
 from staffel.errors import StorageError, naming
 from staffel.run.directory import read_json, write_json
 

@@ -13,11 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from staffel.data.provenance import Provenance
-from staffel.data.shuffle import piles
-from staffel.data.shuffle.shuffle_keys import KeyedDocuments
-from staffel.data.tokenfile import TokenFile
-from staffel.data.tokenize.partial_output import (
+from staffel.data.partial_output import (
     Mark,
     Partial,
     published_files,
@@ -25,6 +21,10 @@ from staffel.data.tokenize.partial_output import (
     sole_writer,
     workshop_of,
 )
+from staffel.data.provenance import Provenance
+from staffel.data.shuffle import piles
+from staffel.data.shuffle.keyed_documents import KeyedDocuments
+from staffel.data.tokenfile import TokenFile
 from staffel.errors import InputError, StaffelError, StorageError
 from staffel.run.directory import read_json, write_json
 from staffel.spec.notation import format_bytes

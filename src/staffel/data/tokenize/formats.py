@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TextIO
 
+from staffel.bundled.extras import library
 from staffel.data.chat.conversations import NOT_JSON
 from staffel.data.tokenize.inputs import delimiter_of
-from staffel.data.tokenizer import library
 
 PARQUET_ROWS = 64
 _CHUNK_CHARACTERS = 1 << 16

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
+from staffel.bundled.extras import library
 from staffel.data.chat.record_layouts import is_example
 from staffel.data.provenance import SUFFIX
 from staffel.data.tokenize.fields import USUAL_FIELDS
-from staffel.data.tokenizer import library
 from staffel.errors import InputError
 from staffel.system.walk import Walk
 from staffel.text import decoded_stream

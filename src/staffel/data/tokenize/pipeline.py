@@ -19,10 +19,7 @@ import numpy as np
 
 from staffel.data.chat.chat_encoder import ExampleEncoder, example_encoder
 from staffel.data.chat.conversations import TOO_DEEP, ExampleError
-from staffel.data.provenance import Provenance
-from staffel.data.tokenfile import dtype_for
-from staffel.data.tokenize.documents import DocumentEncoder
-from staffel.data.tokenize.partial_output import (
+from staffel.data.partial_output import (
     Mark,
     Partial,
     last_mark,
@@ -30,8 +27,11 @@ from staffel.data.tokenize.partial_output import (
     refusal_to_replace,
     sole_writer,
 )
+from staffel.data.provenance import Provenance
+from staffel.data.tokenfile import dtype_for
 from staffel.data.tokenize.records import Block, Broken, Reader, json_of, text_of
-from staffel.data.tokenizer import Tokenizer
+from staffel.data.tokenizer.documents import DocumentEncoder
+from staffel.data.tokenizer.encoding import Tokenizer
 from staffel.errors import InputError, StaffelError, StorageError
 from staffel.storage import token_header
 from staffel.system.permissions import Readers

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from staffel.bundled.extras import library
+from staffel.data.partial_output import Mark
 from staffel.data.tokenfile import ANSWER
-from staffel.data.tokenize.partial_output import Mark
 from staffel.data.tokenize.pipeline import Order, Watcher, block_encoder, blocks_of, dtype_of, report_broken
-from staffel.data.tokenizer import BYTES, Tokenizer, library
+from staffel.data.tokenizer.encoding import Tokenizer
+from staffel.data.tokenizer.files import BYTES
 
 # Of a longer document, only the start and the end are shown. An example is shown whole.
 _MOST_DOCUMENT_CHARACTERS = 2000

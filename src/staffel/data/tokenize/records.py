@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from staffel.data.chat.conversations import TOO_DEEP
+from staffel.bundled.extras import library
+from staffel.data.chat.conversations import TOO_DEEP, is_unicode
 from staffel.data.chat.record_layouts import is_example, is_field
 from staffel.data.tokenize.fields import choose_field, find_field, no_such_field, text_fields
 from staffel.data.tokenize.formats import (
@@ -22,7 +23,6 @@ from staffel.data.tokenize.formats import (
     parquet_records,
 )
 from staffel.data.tokenize.inputs import Format, as_text, format_of
-from staffel.data.tokenizer import library
 from staffel.errors import InputError, StaffelError
 
 BLOCK_CHARACTERS = 1 << 18
@@ -184,13 +184,6 @@ def text_of(content: str | bytes | Broken | None, field: str | None) -> str | Br
     if not isinstance(value, str):
         return Broken(f"its field `{field}` is not text")
     return value if is_unicode(value) else Broken("it is not valid UTF-8")
-
-
-def is_unicode(text: str) -> bool:
-    try:
-        return text.isascii() or bool(text.encode())
-    except UnicodeEncodeError:
-        return False
 
 
 def _lines(text: TextIO) -> Iterator[Record]:

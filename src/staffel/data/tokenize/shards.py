@@ -8,7 +8,7 @@ from pathlib import Path
 
 from staffel.data.provenance import Identity
 from staffel.data.tokenize.pipeline import Order, Watcher, tokenize, usable_cores
-from staffel.data.tokenizer import Chat, Tokenizer
+from staffel.data.tokenizer.encoding import Chat, Tokenizer
 from staffel.errors import StaffelError
 from staffel.run.directory import read_json, write_json
 from staffel.system import permissions

@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from staffel.cluster.scheduler.side_jobs import check_cpu_jobs, live_job, queue_side_jobs
+from staffel.data.partial_output import last_mark
 from staffel.data.provenance import SUFFIX, Provenance
-from staffel.data.tokenize.partial_output import last_mark
 from staffel.data.tokenize.pipeline import Order, Watcher, look_into
 from staffel.data.tokenize.shards import Plan
-from staffel.data.tokenizer import Tokenizer
+from staffel.data.tokenizer.encoding import Tokenizer
 from staffel.errors import InputError, NoAnswerError, StaffelError
 from staffel.run.directory import write_json
 from staffel.spec.schema.trainer import Spec

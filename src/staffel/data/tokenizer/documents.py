@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from staffel.data.tokenizer import Tokenizer
+from staffel.data.tokenizer.encoding import Tokenizer
 
 # A lone emoji may be unknown as a whole. So short a text is broken only where its neighbours are as unknown.
 _FEW_CHARACTERS = 20
