@@ -13,8 +13,7 @@ from support.texts import documents, texts_of, write_jsonl
 from staffel.data import partial_output
 from staffel.data.provenance import Provenance
 from staffel.data.shuffle import piles
-from staffel.data.shuffle import shuffler as shuffling
-from staffel.data.shuffle.shuffler import Shuffle
+from staffel.data.shuffle.shuffler import ShuffleTask
 from staffel.data.tokenfile import TokenFile, write_token_file
 from staffel.errors import StorageError
 
@@ -38,13 +37,13 @@ def small_memory(monkeypatch):
     """The corpus then takes three dealings, and every step sets a mark."""
     monkeypatch.setattr(piles, "MEMORY_BYTES", 8192)
     monkeypatch.setattr(piles, "_MOST_PILES", 4)
-    for module in (piles, shuffling, partial_output):
-        monkeypatch.setattr(module, "_MARK_SECONDS", 0)
+    for module in (piles, partial_output):
+        monkeypatch.setattr(module, "_SAVE_SECONDS", 0)
     monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
 def shuffled(prefix="out", seed=0, progress=lambda *_: None):
-    Shuffle.of([f"in/{shard}" for shard in range(3)], prefix, seed).run(progress)
+    ShuffleTask.of([f"in/{shard}" for shard in range(3)], prefix, seed).run(progress)
     return Path(f"{prefix}.bin").read_bytes(), Path(f"{prefix}.idx").read_bytes()
 
 
@@ -129,7 +128,7 @@ def test_megatrons_sentences_stay_together_and_narrow_ids_are_widened():
         builder.add_document(list(chain(*sentences)), list(map(len, sentences)))
     builder.finalize("sentences.idx")
     write_token_file("wide", [[70_000, 1]], 70_000)
-    Shuffle.of(["sentences", "wide"], "out", 0).run()
+    ShuffleTask.of(["sentences", "wide"], "out", 0).run()
     assert sorted(documents("out")) == sorted([[70_000, 1], *(list(chain(*each)) for each in docs)])
 
 

@@ -20,7 +20,7 @@ from support.texts import XLM_R, documents, sections, texts_of, write_jsonl
 
 from staffel.bundled import CONFIGS
 from staffel.cli.data.tokenize import tokenize
-from staffel.data.partial_output import last_mark
+from staffel.data.partial_output import saved_progress
 from staffel.data.tokenfile import TokenFile
 from staffel.data.tokenize import inputs, records
 from staffel.spec.findings import Findings
@@ -283,12 +283,12 @@ def test_the_tokens_are_transformers_own_for_any_workers_and_through_a_kill(manu
     write_jsonl("a.jsonl", texts * 3)
     common = ["tokenize", "a.jsonl", "--tokenizer", XLM_R]
     with subprocess.Popen([STAFFEL, *common, "--output=killed", "--workers=1"]) as process:
-        wait_for(lambda: last_mark("killed").documents)
+        wait_for(lambda: saved_progress("killed").documents)
         workers = psutil.Process(process.pid).children()
         process.kill()
     wait_for(lambda: not any(each.is_running() and each.status() != "zombie" for each in workers), 10)
     assert workers
-    assert 0 < last_mark("killed").documents < 3 * len(texts)
+    assert 0 < saved_progress("killed").documents < 3 * len(texts)
     assert not Path("killed.idx").exists()
     staffel_json(*common, "--output=killed", "--workers=3")
     staffel_json(*common, "--output=whole")

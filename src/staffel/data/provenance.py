@@ -1,16 +1,19 @@
 """PREFIX.staffel.json: which tokenizer made a token file, and from what."""
 
 import dataclasses
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from staffel.errors import StorageError
-from staffel.run.directory import read_json, write_json
+from staffel.run.directory import read_json
+from staffel.system.atomic import write_json
 
 FORMAT = 1
 SUFFIX = ".staffel.json"
+COUNTS = ("documents", "tokens", "skipped", "empty", "special_tokens", "unknown_tokens")
 # A record may hold a chat template of 1 MiB, with each character escaped.
 _MOST_BYTES = 8 << 20
 _MOST_SHARDS = 1_000_000
@@ -78,6 +81,11 @@ class Provenance:
         except (KeyError, TypeError):
             raise StorageError(f"{prefix}{SUFFIX} is damaged. Delete it, and set data.tokenizer yourself.") from None
         return found if fingerprint in (None, found.fingerprint) else None
+
+
+def total_counts(records: Collection[Provenance]) -> dict[str, Any]:
+    """Return the sum of each of the records' `COUNTS`."""
+    return {name: sum(getattr(record, name) for record in records) for name in COUNTS}
 
 
 def planned_shards(directory: Path, shard: str | None) -> list[str]:

@@ -16,6 +16,7 @@ from staffel.data.provenance import planned_shards
 from staffel.errors import InputError, StorageError
 from staffel.storage import token_header
 from staffel.storage.checksums import Guard
+from staffel.system.atomic import draft_path
 from staffel.system.walk import Walk
 
 # A submit that finds no data, as a dry run far from the cluster, need not wait for numpy.
@@ -166,9 +167,8 @@ def write_token_file(prefix: str, documents: Iterable[ArrayLike], highest_id: in
     import numpy as np
 
     dtype = dtype_for(highest_id)
-    data, index = (Path(f"{prefix}.{suffix}.{os.getpid()}") for suffix in ("bin", "idx"))
     lengths: list[int] = []
-    try:
+    with draft_path(Path(f"{prefix}.idx")) as index, draft_path(Path(f"{prefix}.bin")) as data:
         with data.open("wb") as file:
             for document in map(np.asarray, documents):
                 if document.size and not 0 <= document.min() <= document.max() <= highest_id:
@@ -176,11 +176,6 @@ def write_token_file(prefix: str, documents: Iterable[ArrayLike], highest_id: in
                 file.write(document.astype(dtype).tobytes())
                 lengths.append(document.size)
         write_index(index, io.BytesIO(np.array(lengths, "<i4").tobytes()), dtype)
-        data.replace(f"{prefix}.bin")
-        index.replace(f"{prefix}.idx")
-    finally:
-        data.unlink(missing_ok=True)
-        index.unlink(missing_ok=True)
     return TokenFile.open(prefix)
 
 

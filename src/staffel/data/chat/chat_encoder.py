@@ -44,13 +44,10 @@ def for_examples(tokenizer: Tokenizer, template_file: str | None, option: str) -
     return Tokenizer(identity, tokenizer.definition, Chat(templates, end | names))
 
 
-def example_encoder(tokenizer: Tokenizer) -> "ExampleEncoder":
-    assert tokenizer.chat is not None
-    return ExampleEncoder(tokenizer, tokenizer.chat)
-
-
 class ExampleEncoder:
-    def __init__(self, tokenizer: Tokenizer, chat: Chat) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        chat = tokenizer.chat
+        assert chat is not None
         self._tokenizer, self._backend = tokenizer, tokenizer.backend()
         added = [token.content for token in self._backend.get_added_tokens_decoder().values()]
         self._renderers = {use: Renderer(source, chat.token_names, added) for use, source in chat.templates.items()}
@@ -101,6 +98,9 @@ class ExampleEncoder:
     def _quotes(self) -> Quotes:
         """Made in the worker, since it runs the template."""
         return Quotes(self._tokenizer, self._renderers["default"].framing_tokens())
+
+
+example_encoder = ExampleEncoder  # OLD API: use ExampleEncoder
 
 
 def _published(name: str, settings: dict[str, Any]) -> dict[str, str]:

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from staffel.bundled.extras import library
-from staffel.data.partial_output import Mark
 from staffel.data.tokenfile import ANSWER
-from staffel.data.tokenize.pipeline import Order, Watcher, block_encoder, blocks_of, dtype_of, report_broken
+from staffel.data.tokenize.pipeline import Order, Watcher, block_encoder, read_blocks, stored_dtype
+from staffel.data.tokenizer.backends import load_sentencepiece
 from staffel.data.tokenizer.encoding import Tokenizer
 from staffel.data.tokenizer.files import BYTES
 
@@ -44,13 +43,13 @@ class Preview:
 def previews(order: Order, tokenizer: Tokenizer, watcher: Watcher, *, skip_broken: bool) -> Iterator[Preview]:
     """Encode one record at a time with the code that makes token files, and decode its ids again."""
     encode, decode = block_encoder(tokenizer), _decoder(tokenizer)
-    for index, reader, block in blocks_of(order, Mark(), watcher):
+    for _, block in read_blocks(order, watcher):
         for record in block.records:
             encoded = encode(dataclasses.replace(block, records=[record]))
-            report_broken(order.inputs[index], reader, encoded.broken, watcher, skip_broken=skip_broken)
-            if ids := np.frombuffer(encoded.ids, dtype_of(tokenizer)).tolist():
+            watcher.report_broken(block, encoded.broken, skip_broken=skip_broken)
+            if ids := np.frombuffer(encoded.ids, stored_dtype(tokenizer)).tolist():
                 parts = _example_parts(ids, decode) if tokenizer.chat else [Part(_clipped(decode(ids)), len(ids), True)]
-                yield Preview(f"{order.inputs[index]}:{record[0]}", parts, encoded.counts["special_tokens"])
+                yield Preview(f"{block.path}:{record[0]}", parts, encoded.counts["special_tokens"])
 
 
 def _example_parts(stored: list[int], decode: Callable[[list[int]], str]) -> list[Part]:
@@ -80,7 +79,7 @@ def _decoder(tokenizer: Tokenizer) -> Callable[[list[int]], str]:
     if tokenizer.identity.kind == "huggingface":
         backend = tokenizer.backend()
         return lambda ids: backend.decode(ids, skip_special_tokens=False)
-    model = library("sentencepiece").SentencePieceProcessor(model_proto=tokenizer.definition)
+    model = load_sentencepiece(tokenizer.definition, tokenizer.identity.name)
     return lambda ids: "".join(
         "".join(map(model.id_to_piece, run)) if is_control else model.decode(list(run))
         for is_control, run in itertools.groupby(ids, model.is_control)

@@ -37,8 +37,10 @@ _NOT_TEXT = Broken("it holds a NUL character, as an archive does, or UTF-16 with
 
 @dataclass(frozen=True)
 class Block:
+    path: Path
+    record_noun: str  # What a message calls a record of this file: "line", "row" or "record".
     records: list[Record]
-    field: str | None  # Set where the texts lie in JSON.
+    field: str | None  # The field that holds the text, if the records are JSON.
     read_bytes: int  # How far the file has been read.
 
     @property
@@ -51,13 +53,14 @@ class Reader:
 
     def __init__(self, path: Path, field: str | None, unit: str) -> None:
         self.field = field  # As found, once there is a block.
-        self.counts = "line"
+        self._record_noun = "line"
         self._path, self._unit = path, unit
 
     def blocks(self, after: int = 0) -> Iterator[Block]:
         """From the record after that number on. A broken one ends its block, since to get past it may take long."""
         with self._path.open("rb") as file:
             is_json, records = self._open(file)
+            field = self.field if is_json else None
             block: list[Record] = []
             size = 0
             for record in records:
@@ -66,16 +69,16 @@ class Reader:
                 block.append(record)
                 size += 16 + (len(record[1]) if isinstance(record[1], str | bytes) else 0)
                 if size >= BLOCK_CHARACTERS or isinstance(record[1], Broken):
-                    yield Block(block, self.field if is_json else None, 0 if file.closed else file.tell())
+                    yield Block(self._path, self._record_noun, block, field, 0 if file.closed else file.tell())
                     block, size = [], 0
             if block:
-                yield Block(block, self.field if is_json else None, self._path.stat().st_size)
+                yield Block(self._path, self._record_noun, block, field, self._path.stat().st_size)
 
     def _open(self, file: Any) -> tuple[bool, Iterator[Record]]:
         """Return whether the records are JSON, and the records."""
         try:
             kind = format_of(self._path)
-            self.counts = {"parquet": "row", "array": "record"}.get(kind, "line")
+            self._record_noun = {"parquet": "row", "array": "record"}.get(kind, "line")
             if self._unit == EXAMPLE:
                 return True, self._json_records(file, kind)
             if kind == "text":

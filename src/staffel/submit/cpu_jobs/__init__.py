@@ -1,1 +1,1 @@
-"""Queues the CPU jobs that tokenize and shuffle."""
+"""Makes token files for `tokenize` and `shuffle`, on this machine or in CPU jobs."""
