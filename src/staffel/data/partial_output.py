@@ -23,44 +23,31 @@ _SAVE_SECONDS = 2.0
 
 @dataclass
 class WriteProgress:
-    # A digest of the settings and the inputs up to this one, so it stays valid when a later input is repaired.
-
     """How much of a token file is written. The names of the fields are stored in the journal."""
 
+    # A digest of the settings and the inputs up to this one, so it stays valid when a later input is repaired.
     recipe: str = ""
-
-    input: int = 0
-
-    record: int = 0
-
+    input: int = 0  # The index of the input that is being read.
+    record: int = 0  # The number of its last record that is written. For a shuffle, the first key that is not.
     done_bytes: int = 0
-
     documents: int = 0
-
     tokens: int = 0
-
     skipped: int = 0
-
     empty: int = 0
-
     special_tokens: int = 0
-
     unknown_tokens: int = 0
 
 
 def partial_directory(prefix: str) -> Path:
-
     return Path(prefix).with_name(f".{Path(prefix).name}.partial")
 
 
 @contextmanager
 def sole_writer(prefix: str) -> Iterator[None]:
     """Hold the lock on a token file that is being made, or refuse if another process has it."""
-
     with naming(Path(f"{prefix}.bin")), closing(Locks(partial_directory(prefix) / "lock")) as locks:
         if not locks.take():
             raise InputError(f"Another process is writing {prefix}.bin. Wait for it, or end it.")
-
         yield
 
 
@@ -103,35 +90,22 @@ class PartialTokenFile:
 
         `readers` are those who may read the inputs.
         """
-
         self._prefix, self._dtype, self._directory, self._readers = prefix, dtype, partial_directory(prefix), readers
-
         permissions.narrow(self._directory, readers)
-
         for name in ("ids", "lengths"):
             os.close(permissions.create(self._directory / name, readers))
-
         self._journal, self._saved_at = Journal(self._directory / "marks"), time.monotonic()
-
         self._ids, self._lengths = ((self._directory / name).open("ab+") for name in ("ids", "lengths"))
-
         saved = [WriteProgress(**entry) for entry in self._journal.read()]
-
         self.progress = next(
             (progress for progress in reversed(saved) if self._is_valid(progress, recipes)), WriteProgress()
         )
-
         # The later entries are deleted first, or after a kill they would vouch for what is written next.
-
         self._journal.path.unlink(missing_ok=True)
-
         valid = saved[: saved.index(self.progress) + 1] if self.progress.recipe else []
-
         for progress in {entry.input: entry for entry in valid}.values():
             self._journal.append(dataclasses.asdict(progress))
-
         self._ids.truncate(self.progress.tokens * token_header.width(dtype))
-
         self._lengths.truncate(self.progress.documents * 4)
 
     def add(self, ids: bytes | memoryview, lengths: bytes, progress: WriteProgress) -> bool:
@@ -146,65 +120,44 @@ class PartialTokenFile:
 
     def start_writeback(self) -> None:
         """Have Linux start writing to the disk and drop the written pages, so that the next save need not wait."""
-
         os.posix_fadvise(self._ids.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def save_progress(self) -> None:
-
         for file in (self._ids, self._lengths):
             file.flush()
-
             os.fsync(file.fileno())
-
         self._journal.append(dataclasses.asdict(self.progress))
-
         self._saved_at = time.monotonic()
 
     def seal(self) -> token_header.Header:
         """Write the index, still under a hidden name, and return the finished file's header."""
         self.save_progress()
-
         write_index(self._directory / "whole.idx", self._lengths, self._dtype)
-
         (self._directory / "whole.bin").unlink(missing_ok=True)
-
         (self._directory / "whole.bin").symlink_to("ids")
-
         return token_header.read_header(str(self._directory / "whole"))
 
     def publish(self, provenance: Provenance | None) -> None:
         """Rename the sealed file into place. Its index comes last, so half a pair never passes for a whole one."""
-
         permissions.narrow(self._directory / "whole.idx", self._readers)
-
         if provenance:
             provenance.write(str(self._directory / "whole"))
-
             permissions.narrow(self._directory / f"whole{SUFFIX}", self._readers)
-
             (self._directory / f"whole{SUFFIX}").replace(self._prefix + SUFFIX)
-
         else:
             Path(self._prefix + SUFFIX).unlink(missing_ok=True)
-
         Path(f"{self._prefix}.idx").unlink(missing_ok=True)
-
         (self._directory / "ids").replace(f"{self._prefix}.bin")
-
         (self._directory / "whole.idx").replace(f"{self._prefix}.idx")
 
     def discard(self) -> None:
-
         shutil.rmtree(self._directory, ignore_errors=True)
 
     def close(self) -> None:
-
         self._ids.close()
-
         self._lengths.close()
 
     def _is_valid(self, progress: WriteProgress, recipes: Sequence[str]) -> bool:
-
         return (
             progress.recipe in recipes[progress.input : progress.input + 1]
             and progress.tokens * token_header.width(self._dtype) <= os.fstat(self._ids.fileno()).st_size

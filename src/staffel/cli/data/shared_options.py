@@ -19,14 +19,12 @@ from staffel.spec.schema.trainer import Spec
 from staffel.submit.cpu_jobs.job import WorkOptions
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
 _SLURM_HELP = {
     "site": "With --slurm. Unset: detected.",
     "account": "With --slurm. Unset: from your settings.",
     "partition": "With --slurm. Unset: the site's for CPU jobs.",
     "time": "With --slurm: each job's time limit.",
 }
-
 _SPEC_KEYS = {
     "account": "job.account",
     "partition": "site.cpu_jobs.partition",
@@ -36,69 +34,51 @@ _SPEC_KEYS = {
 
 
 def slurm_options(function: _Function) -> _Function:
-
     for name, text in reversed(_SLURM_HELP.items()):
         function = click.option(f"--{name}", help=text)(function)
-
     return function
 
 
 def work_options(options: Mapping[str, Any]) -> WorkOptions:
     """Return where and how the command works. Refuse the options that would have no effect without --slurm."""
-
     needs_slurm = [name for name in ("shards", "jobs", *_SLURM_HELP) if options.get(name)]
-
     if needs_slurm and not options["slurm"]:
         raise InputError(f"--{needs_slurm[0]} needs --slurm.")
-
     chosen = {
         name: options[name] for name in ("overwrite", "skip_broken", "workers", "shards", "jobs") if name in options
     }
-
     return WorkOptions(note, byte_progress, partial(_load_site, options) if options["slurm"] else None, **chosen)
 
 
 def _load_site(options: Mapping[str, Any]) -> Spec:
-
     overrides = [f"{key}={options[name]}" for name, key in _SPEC_KEYS.items() if options.get(name)]
-
     spec = load_site(options["site"], overrides, findings := Findings(dry_run=True))
-
     findings.refuse_if_errors()
-
     return spec
 
 
 def output_prefix(output: str, *, is_directory: bool = False) -> str:
     """Return the absolute prefix for --output, which with `is_directory` names a directory of shards."""
     prefix = os.path.abspath(expanded(output)).removesuffix(".bin").removesuffix(".idx")  # noqa: PTH100
-
     if not is_directory and (Path(output).name in ("", "..", ".bin", ".idx") or output.endswith("/")):
         raise InputError(f"--output {output} is a directory. Add a name for the files, as in {Path(output, 'web')}.")
-
     if Path(f"{prefix}.idx" if is_directory else f"{prefix}/00000.idx").exists():
         made = (
             "is a token file, not a directory of shards" if is_directory else "holds shards that were made with --slurm"
         )
-
         raise InputError(f"{output} {made}. Choose another --output.")
-
     return prefix
 
 
 @contextmanager
 def resumable(*, on_slurm: bool) -> Iterator[None]:
     """Turn Ctrl-C into the advice to run the command again."""
-
     try:
         yield
-
     except KeyboardInterrupt:
         click.echo(f"{'The jobs go on' if on_slurm else 'Stopped'}. Run this again to continue.", err=True)
-
         raise SystemExit(128 + signal.SIGINT) from None
 
 
 def note(text: str) -> None:
-
     click.echo(text, err=True)

@@ -32,18 +32,14 @@ from staffel.supervise.diagnosis.verdict import named
 class _TokenizeCommand(Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Let `--bos` stand alone, so that an option or a FILE after it is not taken for its token."""
-
         words = list(args)
-
         for index, following in enumerate([*args[1:], "-"][: len(args)]):
             if args[index] == "--bos" and (following.startswith("-") or _names_files(following)):
                 words[index] = "--bos="
-
         return super().parse_args(ctx, words)
 
 
 def _names_files(pattern: str) -> bool:
-
     return expanded(pattern).exists() or any(glob.iglob(str(expanded(pattern)), recursive=True))  # noqa: PTH207
 
 
@@ -95,135 +91,87 @@ def tokenize(
     Chats are instruction data: `messages`, ShareGPT, Alpaca, or `prompt` and `completion`. JSON arrays and CSV are
     read too.
     """
-
     work = work_options(options)
-
     if options["seed"] is not None and not options["shuffle"]:
         raise InputError("--seed needs --shuffle.")
-
     if output is None and not options["show"]:
         raise InputError("Name the token files with --output PREFIX, or look at the first records with --show N.")
-
     is_directory = options["slurm"] and not options["shuffle"]
-
     prefix = "" if output is None or options["show"] else output_prefix(output, is_directory=is_directory)
-
     inputs = _input_files(files)
-
     install_extra("data")
-
     are_examples = not field and holds_examples(Path(inputs[0]))
-
     tokenizer = (_chat_tokenizer if are_examples else _text_tokenizer)(name, options)
-
     task = Order(inputs, prefix, field, EXAMPLE if are_examples else unit)
-
     if options["show"]:
         _print_previews(task, tokenizer, options["show"], as_json, skip_broken=work.skip_broken)
-
         return
-
     with resumable(on_slurm=options["slurm"]):
         if options["shuffle"]:
             records = [tokenize_and_shuffle(task, tokenizer, options["seed"] or 0, work)]
-
         else:
             records = tokenize_corpus(task, tokenizer, work)
-
     _print_summary(prefix, records, as_json, are_examples=are_examples)
 
 
 def _text_tokenizer(name: str, options: dict[str, Any]) -> Tokenizer:
-
     if options["bos"] is not None and options["no_bos"]:
         raise InputError("--bos and --no-bos contradict each other. Leave out one.")
-
     if options["chat_template"]:
         raise InputError("--chat-template needs instruction data, such as records with `messages`, and no --field.")
-
     bos = False if options["no_bos"] else True if options["bos"] == "" else options["bos"]
-
     return load_tokenizer(name, options["eod"], bos=bos, reads_special_tokens=options["special_tokens"])
 
 
 def _chat_tokenizer(name: str, options: dict[str, Any]) -> Tokenizer:
-
     if options["bos"] is not None or options["no_bos"]:
         option = "--no-bos" if options["no_bos"] else "--bos"
-
         raise InputError(f"In instruction data, the chat template places the start token. Leave out {option}.")
-
     tokenizer = load_tokenizer(name, options["eod"], reads_special_tokens=options["special_tokens"])
-
     note("This is instruction data, so it goes through the chat template. --field takes one text.")
-
     return for_examples(tokenizer, options["chat_template"], "--chat-template")
 
 
 def _input_files(patterns: Sequence[str]) -> list[str]:
-
     inputs, left_out = find_inputs(patterns)
-
     if left_out:
         note(f"Left out for their names, unless you list them: {named(left_out)}")
-
     return [str(path.absolute()) for path in inputs]
 
 
 def _print_previews(task: Order, tokenizer: Tokenizer, count: int, as_json: bool, *, skip_broken: bool) -> None:
-
     reporter, shown = Watcher(note=note), []
-
     for preview in itertools.islice(previews(task, tokenizer, reporter, skip_broken=skip_broken), count):
         say("\n".join(preview.lines()))
-
         shown.append(dataclasses.asdict(preview))
-
     if not shown:
         raise InputError("There is nothing to show: no record has a text, or an answer to learn.")
-
     if as_json:
         print_json({"shown": shown})
 
 
 def _as_yaml(text: str) -> str:
-
     return text if re.fullmatch(r"[\w./ -]+", text) else json.dumps(text, ensure_ascii=False)
 
 
 def _print_summary(prefix: str, records: Sequence[Provenance], as_json: bool, *, are_examples: bool) -> None:
-
     counts = total_counts(records)
-
     identity, shard_count = records[0].tokenizer, records[0].shards
-
     where = f"{shard_count} shards in {prefix}" if shard_count else f"{prefix}.bin"
-
     units, empty = ("examples", "examples with no answer") if are_examples else ("documents", "empty documents")
-
     say(f"{counts['documents']:,} {units}, {counts['tokens']:,} tokens: {where}")
-
     if counts["skipped"] or counts["empty"]:
         say(f"Left out: {counts['skipped']:,} broken records, and {counts['empty']:,} {empty}.")
-
     if identity.bos is not None:
         say(f"Each document starts with id {identity.bos}, and ends with id {identity.eod}.")
-
     if counts["special_tokens"]:
         kept = "kept as text. If the corpus means them as tokens, add --special-tokens"
-
         reading = "read as those tokens" if identity.reads_special_tokens else kept
-
         say(f"Spellings of special tokens in the {units}: {counts['special_tokens']:,}, {reading}.")
-
     if counts["unknown_tokens"]:
         say(f"Unknown tokens, for text that the tokenizer cannot spell: {counts['unknown_tokens']:,}.")
-
     name, path = _as_yaml(identity.name), _as_yaml(prefix)
-
     keys = [f"model.vocab={identity.vocab}", f"data.tokenizer={name}", f"data.sets=[{path}]"]
-
     say(f"To train on it, add to `submit SPEC`: {shlex.join(keys)}")
-
     if as_json:
         print_json(counts | {"output": prefix, "shards": shard_count, "tokenizer": dataclasses.asdict(identity)})

@@ -21,25 +21,15 @@ from staffel.run.directory import read_json
 from staffel.system.atomic import write_json
 
 MEMORY_BYTES = 1 << 25
-
 # What numpy's arrays take for each document in memory, besides its ids.
-
 DOCUMENT_BYTES = 64
-
 _ALL_KEYS = range(1 << 64)
-
 # More piles would make the writes too small for a parallel file system.
-
 _MOST_PILES = 256
-
 # Piles differ by chance, and one that is too large costs another pass.
-
 _FILL = 0.85
-
 _SAVE_SECONDS = 10.0
-
 _SYNC_THREADS = 8
-
 _ENTRY = np.dtype([("key", "<u8"), ("size", "<i8")])
 
 
@@ -52,40 +42,28 @@ class Chunk:
     """Documents in memory."""
 
     ids: bytes | memoryview
-
     keys: NDArray[np.uint64]
-
     sizes: NDArray[np.int64]  # In bytes.
 
     def sorted(self) -> "Chunk":
         """Return the documents in the order of their keys."""
-
         # Arrow moves pieces of unequal size at the speed of memory, which neither numpy nor Python can.
-
         arrow, order = library("pyarrow"), np.argsort(self.keys)
-
         starts = np.concatenate([[0], np.cumsum(self.sizes)])
-
         buffers = [None, arrow.py_buffer(starts), arrow.py_buffer(self.ids)]
-
         documents = arrow.Array.from_buffers(arrow.large_binary(), len(order), buffers)
-
         indices = arrow.Array.from_buffers(arrow.int64(), len(order), [None, arrow.py_buffer(order)])
-
         return Chunk(memoryview(documents.take(indices).buffers()[2]), self.keys[order], self.sizes[order])
 
     def split(self, keys: NDArray[np.uint64]) -> Iterator["Chunk"]:
         """Yield the parts of a sorted chunk that lie before, between and after these keys."""
-
         starts = np.concatenate([[0], np.cumsum(self.sizes)])
-
         for first, end in itertools.pairwise([0, *np.searchsorted(self.keys, keys).tolist(), len(self.keys)]):
             yield Chunk(self.ids[starts[first] : starts[end]], self.keys[first:end], self.sizes[first:end])
 
 
 class Source(Protocol):
     documents: int
-
     size: int  # Of the ids, in bytes.
 
     def chunks(self, first_document: int) -> Iterator[Chunk]: ...
@@ -99,83 +77,59 @@ class Pile:
     """Two temporary files: the ids of its documents, and each document's key and size."""
 
     path: Path
-
     documents: int = 0
-
     size: int = 0
 
     def append(self, chunk: Chunk) -> None:
-
         entries = np.empty(len(chunk.keys), _ENTRY)
-
         entries["key"], entries["size"] = chunk.keys, chunk.sizes
-
         with naming(self.path), self._ids.open("ab") as ids, self._entries.open("ab") as table:
             ids.write(chunk.ids)
-
             table.write(entries.tobytes())
-
             # Linux starts to write these pages to the disk at once, so the next mark need not wait for them.
-
             os.posix_fadvise(ids.fileno(), self.size, 0, os.POSIX_FADV_DONTNEED)
-
         self.documents, self.size = self.documents + len(entries), self.size + len(chunk.ids)
 
     def sync(self) -> None:
-
         for path in (self._ids, self._entries):
             with naming(path), path.open("ab") as file:
                 os.fsync(file.fileno())
 
     def cut_to_size(self) -> None:
         """Drop what was written after the last mark."""
-
         for path, size in ((self._ids, self.size), (self._entries, self.documents * _ENTRY.itemsize)):
             with path.open("ab") as file:
                 if file.tell() < size:
                     raise LostPileError(f"{path} has lost some of its content.")
-
                 file.truncate(size)
 
     def chunks(self, first_document: int) -> Iterator[Chunk]:
-
         self.cut_to_size()
-
         with self._ids.open("rb") as ids, self._entries.open("rb") as table:
             block_documents, done = MEMORY_BYTES // DOCUMENT_BYTES, 0
-
             while len(entries := np.fromfile(table, _ENTRY, min(block_documents, self.documents - done))):
                 skipped = max(0, first_document - done)
-
                 done += len(entries)
-
                 ids.seek(int(entries["size"][:skipped].sum()), os.SEEK_CUR)
-
                 for part in np.split(entries[skipped:], chunk_borders(entries["size"][skipped:])):
                     yield Chunk(ids.read(int(part["size"].sum())), part["key"], part["size"])
 
     def remove(self) -> None:
-
         self._ids.unlink(missing_ok=True)
-
         self._entries.unlink(missing_ok=True)
 
     @property
     def _ids(self) -> Path:
-
         return self.path.with_suffix(".ids")
 
     @property
     def _entries(self) -> Path:
-
         return self.path.with_suffix(".entries")
 
 
 def chunk_borders(sizes: NDArray[np.int64]) -> NDArray[np.intp]:
     """Return where to split documents into chunks. Only its first document can take a chunk beyond `MEMORY_BYTES`."""
-
     numbers = (np.cumsum(sizes + DOCUMENT_BYTES) - 1) // MEMORY_BYTES
-
     return np.flatnonzero(np.diff(numbers)) + 1
 
 
@@ -183,26 +137,19 @@ class Writer:
     """Does one write at a time on a thread of its own, so that the next chunk is read and sorted meanwhile."""
 
     def __init__(self) -> None:
-
         self._thread = ThreadPoolExecutor(1, "writer")
-
         self._pending: Future[None] = self._thread.submit(lambda: None)
 
     def start(self, write: Callable[..., None], *arguments: object) -> None:
         """Wait for the write before, and raise its error if it had one."""
-
         self._pending.result()
-
         self._pending = self._thread.submit(write, *arguments)
 
     def __enter__(self) -> "Writer":
-
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-
         self._thread.shutdown()
-
         if kind is None:
             self._pending.result()
 
@@ -219,7 +166,6 @@ def sort_into(output: Output, source: Source, directory: Path, moved: Callable[[
 
     `moved` is told the bytes that the first dealing has put into piles.
     """
-
     with Writer() as writer:
         for pile, keys in _small_piles(source, directory, _ALL_KEYS, output.first_key, moved):
             writer.start(output.write, _whole(pile).sorted(), keys.stop, pile.remove)
@@ -229,30 +175,21 @@ def _small_piles(
     source: Source, directory: Path, keys: range, first_key: int, moved: Callable[[int], None]
 ) -> Iterator[tuple[Source, range]]:
     """Yield the piles that fit in memory and are still to be written, in order and with their keys."""
-
     if first_key >= keys.stop:
         source.remove()
-
         shutil.rmtree(directory, ignore_errors=True)
-
     elif (count := _pile_count(source)) == 1:
         yield source, keys
-
     else:
         borders = [keys.start + (keys.stop - keys.start) * number // count for number in range(count + 1)]
-
         piles = _deal(source, directory, borders, moved)
-
         source.remove()
-
         for pile, (first, end) in zip(piles, itertools.pairwise(borders), strict=True):
             yield from _small_piles(pile, pile.path, range(first, end), first_key, lambda _: None)
 
 
 def _whole(source: Source) -> Chunk:
-
     chunks = list(source.chunks(0))
-
     return Chunk(
         b"".join([chunk.ids for chunk in chunks]),
         np.concatenate([np.empty(0, np.uint64), *(chunk.keys for chunk in chunks)]),
@@ -262,61 +199,42 @@ def _whole(source: Source) -> Chunk:
 
 def _pile_count(source: Source) -> int:
     """Where one dealing is not enough, all of them make equally many piles."""
-
     memory = source.size + source.documents * DOCUMENT_BYTES
-
     if memory <= MEMORY_BYTES or source.documents < 2:
         return 1
-
     needed = min(memory / (MEMORY_BYTES * _FILL), source.documents)
-
     return math.ceil(needed ** (1 / math.ceil(math.log(needed, _MOST_PILES))))
 
 
 def _deal(source: Source, directory: Path, borders: list[int], moved: Callable[[int], None]) -> list[Pile]:
-
     directory.mkdir(exist_ok=True)
-
     mark, piles = directory / "mark.json", [Pile(directory / str(number)) for number in range(len(borders) - 1)]
-
     with suppress(FileNotFoundError):
         piles = [Pile(pile.path, *sizes) for pile, sizes in zip(piles, read_json(mark), strict=True)]
-
     if (done := sum(pile.documents for pile in piles)) == source.documents:
         return piles
-
     for pile in piles:
         pile.cut_to_size()
-
     inner_borders, marked = np.array(borders[1:-1], np.uint64), time.monotonic()
 
     def append(chunk: Chunk) -> None:
-
         nonlocal marked
-
         for pile, part in zip(piles, chunk.split(inner_borders), strict=True):
             if len(part.keys):
                 pile.append(part)
-
         moved(sum(pile.size for pile in piles))
-
         if time.monotonic() - marked > _SAVE_SECONDS:
             _set_mark(mark, piles)
-
             marked = time.monotonic()
 
     with Writer() as writer:
         for chunk in source.chunks(done):
             writer.start(append, chunk.sorted())
-
     _set_mark(mark, piles)
-
     return piles
 
 
 def _set_mark(path: Path, piles: list[Pile]) -> None:
-
     with ThreadPoolExecutor(_SYNC_THREADS) as pool:
         list(pool.map(Pile.sync, piles))
-
     write_json(path, [[pile.documents, pile.size] for pile in piles])

@@ -12,33 +12,22 @@ from staffel.errors import InputError
 
 @lru_cache(2)
 def load_hugging_face(definition: bytes, name: str) -> Any:
-
     # There is one process a core, so its own threads would only be in the way.
-
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-
     tokenizers = library("tokenizers")
-
     with as_input_error(f"{name} is not a tokenizer.json that can be loaded"):
         backend = tokenizers.Tokenizer.from_buffer(definition)
-
     # Many files ask for these, for use at inference. Dropout would give other tokens each time.
-
     backend.no_truncation()
-
     backend.no_padding()
-
     if getattr(backend.model, "dropout", None):
         backend.model.dropout = None
-
     return backend
 
 
 def load_sentencepiece(definition: bytes, name: str) -> Any:
-
     try:
         return library("sentencepiece").SentencePieceProcessor(model_proto=definition or b"?")
-
     except (RuntimeError, OSError):
         raise InputError(f"{name} is neither a SentencePiece model nor a tokenizer.json.") from None
 
@@ -46,12 +35,9 @@ def load_sentencepiece(definition: bytes, name: str) -> Any:
 @contextmanager
 def as_input_error(fault: str) -> Iterator[None]:
     """`tokenizers` raises plain exceptions, and for a panic one that is no `Exception` and cannot be imported."""
-
     try:
         yield
-
     except (KeyboardInterrupt, SystemExit, MemoryError):
         raise
-
     except BaseException as error:
         raise InputError(f"{fault}: {error}") from None

@@ -25,18 +25,14 @@ from staffel.errors import InputError
 @dataclass(frozen=True)
 class Chat:
     templates: dict[str, str]  # Under `default`, and perhaps `tool_use`.
-
     token_names: dict[str, str]  # `eos_token` and its like.
 
 
 @dataclass(frozen=True)
 class Codec:
     encode: Callable[[list[str]], Sequence[Sequence[int]]]
-
     unknown_id: int | None = None
-
     unknown_text: Callable[[str], str] = lambda _: ""  # Returns what of a text becomes the unknown token.
-
     dropped_characters: Callable[[str], int] = lambda _: 0  # Counts those that become no token at all.
 
 
@@ -45,137 +41,95 @@ class Tokenizer:
     """It holds the tokenizer's whole file, so that a job needs neither the internet nor the user's cache."""
 
     identity: Identity
-
     definition: bytes
-
     chat: Chat | None = None  # Set for instruction data.
 
     @cached_property
     def digest(self) -> str:
         """Of all in the tokenizer that decides a text's ids."""
-
         if self.chat:
             reading = b"" if self.identity.reads_special_tokens else b"special tokens are text"
-
             return hashlib.sha256(self.definition + repr(self.chat).encode() + reading).hexdigest()
-
         return hashlib.sha256(self.text_definition).hexdigest()
 
     @cached_property
     def special_spellings(self) -> list[str]:
         """The spellings of the special tokens. A single character is text, also where a tokenizer pads with it."""
-
         if self.identity.kind == BYTES:
             return []
-
         if self.identity.kind == "sentencepiece":
             model = load_sentencepiece(self.definition, self.identity.name)
-
             spelling_of = model.id_to_piece
-
             special = [id_ for id_ in range(model.get_piece_size()) if model.is_control(id_)]
-
         else:
             spelling_of = self.backend().id_to_token
-
             special = [id_ for id_, token in self.backend().get_added_tokens_decoder().items() if token.special]
-
         frame = [spelling_of(id_) or "" for id_ in (self.identity.bos, self.identity.eod) if id_ is not None]
-
         return sorted(each for each in {*map(spelling_of, special), *filter(is_marker, frame)} if len(each) > 1)
 
     @cached_property
     def text_definition(self) -> bytes:
         """The definition that encodes documents. It finds special tokens in them only if the identity says so."""
-
         reads = self.identity.reads_special_tokens
-
         if self.identity.kind == "sentencepiece":
             types = (CONTROL, USER_DEFINED) if reads else (USER_DEFINED, CONTROL)
-
             return retyped_in_sentencepiece(self.definition, self.special_spellings, *types)
-
         if reads or not self.special_spellings:
             return self.definition
-
         return hidden_in_json(self.definition, self.special_spellings)
 
     def backend(self) -> Any:
         """Return a Hugging Face tokenizer as it was published, which finds special tokens in a text."""
-
         return load_hugging_face(self.definition, self.identity.name)
 
     def codec(self) -> Codec:
         """Return what turns texts into ids. It adds no special tokens, and cuts nothing off."""
-
         if self.identity.kind == BYTES:
             return Codec(lambda texts: [text.encode() for text in texts])
-
         return self._sentencepiece_codec() if self.identity.kind == "sentencepiece" else self._hugging_face_codec()
 
     def at_work(self) -> AbstractContextManager[None]:
-
         return as_input_error(f"{self.identity.name} cannot encode the text")
 
     def _sentencepiece_codec(self) -> Codec:
-
         model = load_sentencepiece(self.text_definition, self.identity.name)
 
         def unknown_text(text: str) -> str:
-
             pieces = zip(model.encode(text), model.encode(text, out_type=str), strict=True)
-
             return "".join(piece for id_, piece in pieces if id_ == model.unk_id())
 
         return Codec(lambda texts: model.encode(texts, num_threads=1), model.unk_id(), unknown_text)
 
     def _hugging_face_codec(self) -> Codec:
-
         backend = load_hugging_face(self.text_definition, self.identity.name)
-
         model = json.loads(self.text_definition)["model"]
-
         unknown_id = backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
         def encode(texts: list[str]) -> list[list[int]]:
-
             with self.at_work():
                 return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
         def unknown_text(text: str) -> str:
-
             encoding = backend.encode(text, add_special_tokens=False)
-
             places = zip(encoding.ids, encoding.offsets, strict=True)
-
             parts = (text[start:end] for id_, (start, end) in places if id_ == unknown_id)
-
             # The unknown token's own spelling is no lost text.
-
             return "".join(part for part in parts if part.strip() not in self.special_spellings)
 
         @cache
         def is_dropped(character: str) -> bool:
-
             tokens = backend.encode(character, add_special_tokens=False).tokens
-
             is_kept = character.isspace() or character in "".join(tokens)
-
             return not is_kept and all(map(WHITE_SPACE.fullmatch, tokens))
 
         def dropped_characters(text: str) -> int:
-
             return sum(map(text.count, filter(is_dropped, set(text))))
 
         # Without an unknown token, BPE leaves out what it cannot spell.
-
         if model.get("type") == "BPE" and unknown_id is None:
             return Codec(encode, dropped_characters=dropped_characters)
-
         # In GPT-2's descendants, one token may stand for the unknown and end documents.
-
         may_be_meant = unknown_id == self.identity.eod and self.identity.reads_special_tokens
-
         return Codec(encode, None if may_be_meant else unknown_id, unknown_text)
 
 
@@ -187,29 +141,20 @@ def load_tokenizer(
     `bos` starts each document: a token or an id, True for the tokenizer's start token, or False for none.
     With None, documents start as the tokenizer itself starts a text.
     """
-
     found, name = find_vocabulary(name), canonical_name(name)
-
     if not 0 < (vocab := max(found.ids.values(), default=-1) + 1) <= MAX_VOCAB:
         raise InputError(f"{name} has {vocab:,} ids, and a token file takes 1 to {MAX_VOCAB:,}.")
-
     if eod is None and "eos" not in found.roles:
         raise InputError(f"{name} has no end token. Name the token or the id that ends a document, with --eod.")
 
     def id_of(option: str, token: str) -> int:
-
         if not (int(token) < vocab if token.isdecimal() else token in found.ids):
             raise InputError(f"{option} {token} is neither a token of {name} nor one of its {vocab:,} ids.")
-
         return int(token) if token.isdecimal() else found.ids[token]
 
     end = found.roles["eos"] if eod is None else id_of("--eod", eod)
-
     start = id_of("--bos", bos) if isinstance(bos, str) else None if bos is False else found.added_bos
-
     if bos is True and (start := found.roles.get("bos", start)) is None:
         raise InputError(f"{name} has no start token. Name one after --bos, or leave that out.")
-
     identity = Identity(name, found.kind, found.fingerprint, vocab, end, start, None, reads_special_tokens)
-
     return Tokenizer(identity, found.definition)

@@ -11,54 +11,41 @@ from staffel.errors import InputError
 from staffel.text import decoded
 
 BYTES = "bytes"  # The name of the built-in tokenizer, whose ids are a text's UTF-8 bytes.
-
 _MAX_DEFINITION_BYTES, _MAX_TEMPLATE_BYTES = 1 << 28, 1 << 20
 
 
 def canonical_name(name: str) -> str:
-
     return os.path.realpath(path) if name != BYTES and (path := expanded(name)).exists() else name
 
 
 def file_beside(name: str, file: str) -> Path | None:
     """One of a Hugging Face tokenizer's or model's files, from its directory or from the Hub."""
-
     path = expanded(name)
-
     return local_file(path if path.is_dir() else path.parent, file) if path.exists() else hub_file(name, file)
 
 
 def read_definition(path: Path) -> bytes:
     """Text comes as plain UTF-8."""
-
     if path.stat().st_size > _MAX_DEFINITION_BYTES:
         raise InputError(
             f"{path} is too large for a tokenizer, which may have {_MAX_DEFINITION_BYTES:,} bytes. Check the name."
         )
-
     content = path.read_bytes()
-
     with suppress(UnicodeError):
         return decoded(content).encode()
-
     return content
 
 
 def read_template(path: Path) -> str:
-
     try:
         with path.open("rb") as file:
             if len(content := file.read(_MAX_TEMPLATE_BYTES + 1)) > _MAX_TEMPLATE_BYTES:
                 raise InputError(f"{path} is no chat template: it has over {_MAX_TEMPLATE_BYTES:,} bytes.")
-
         return re.sub("\r\n?", "\n", decoded(content))
-
     except (OSError, UnicodeError) as error:
         raise InputError(f"The chat template {path} cannot be read: {getattr(error, 'strerror', error)}.") from None
 
 
 def token_names(settings: dict[str, Any]) -> dict[str, str]:
-
     tokens = {name: it.get("content") if isinstance(it, dict) else it for name, it in settings.items()}
-
     return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}

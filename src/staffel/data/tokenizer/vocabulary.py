@@ -18,13 +18,9 @@ from staffel.data.tokenizer.special_tokens import is_marker
 from staffel.errors import InputError
 
 MAX_VOCAB = 1 << 31
-
 # White space as itself, and as SentencePiece, byte-level BPE and byte fallback spell it.
-
 WHITE_SPACE = re.compile(r"[\s\u2581\u0120\u010a\u010d\u0109]+|<0x(0A|0D|09|20)>")
-
 # The first of these files that names a special token decides.
-
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 
 
@@ -33,126 +29,86 @@ class Vocabulary:
     """A tokenizer as it was found: its file, its ids, and the roles that it gives them."""
 
     kind: str
-
     definition: bytes
-
     ids: dict[str, int]
-
     roles: dict[str, int]  # Under `eos` and `bos`.
-
     added_bos: int | None = None  # The start token that the tokenizer itself puts before a text.
-
     added_ids: frozenset[int] = frozenset()  # The tokens that were added to the trained ones.
-
     special_ids: frozenset[int] = frozenset()  # Those of them that are no text.
 
     @cached_property
     def fingerprint(self) -> str:
         """A digest of what each id means, and so the same for every file format and library version."""
-
         pairs = sorted(self.ids.items(), key=lambda pair: pair[::-1])
-
         return hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:20]
 
     def is_white_space(self, id_: int) -> bool:
-
         return id_ in self._white_space
 
     @cached_property
     def _white_space(self) -> set[int]:
-
         return {id_ for token, id_ in self.ids.items() if WHITE_SPACE.fullmatch(token)}
 
 
 def find_vocabulary(name: str) -> Vocabulary:
-
     if name == BYTES:
         return Vocabulary(BYTES, b"", {f"<{id_}>": id_ for id_ in range(END_OF_DOCUMENT + 1)}, {"eos": END_OF_DOCUMENT})
-
     path = expanded(name)
-
     if path.is_file() and not read_definition(path).lstrip(b" \r\n\t").startswith(b"{"):
         return _from_sentencepiece(path)
-
     if path.is_file():
         return _from_hugging_face(
             name, lambda file: path if file == "tokenizer.json" else local_file(path.parent, file)
         )
-
     if path.is_dir():
         return _from_hugging_face(name, lambda file: local_file(path, file))
-
     if name.startswith(("/", ".", "~")) or name.lower().endswith((".json", ".model")) or name.count("/") > 1:
         raise InputError(f"There is no tokenizer at {name}.")
-
     return _from_hugging_face(name, lambda file: hub_file(name, file))
 
 
 def frame_of(definition: bytes, name: str) -> tuple[list[int], list[int]]:
     """Return the ids that a tokenizer.json puts before and after a text."""
-
     ids = load_hugging_face(definition, name).post_process(_stand_in()).ids
-
     return ids[: ids.index(MAX_VOCAB)], ids[ids.index(MAX_VOCAB) + 1 :]
 
 
 def _from_sentencepiece(path: Path) -> Vocabulary:
-
     model = load_sentencepiece(definition := path.read_bytes(), str(path))
-
     ids = {piece: id_ for id_, piece in enumerate(model.id_to_piece(list(range(model.get_piece_size()))))}
-
     roles = {name: id_ for name, id_ in (("eos", model.eos_id()), ("bos", model.bos_id())) if id_ >= 0}
-
     special = frozenset(id_ for piece, id_ in ids.items() if model.is_control(id_) or is_marker(piece))
-
     # SentencePiece adds nothing by itself. In a Hugging Face model's directory, the settings may ask for it.
-
     settings = read_settings(local_file(path.parent, _SETTINGS_FILES[0]) if path.name == "tokenizer.model" else None)
-
     adds_bos = settings.get("add_bos_token", str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"))
-
     return Vocabulary("sentencepiece", definition, ids, roles, roles.get("bos") if adds_bos else None, special, special)
 
 
 def _from_hugging_face(name: str, find: Callable[[str], Path | None]) -> Vocabulary:
-
     if (path := find("tokenizer.json")) is None:
         raise InputError(
             f"{name} gives no tokenizer.json. Check the name. "
             f"Or name a SentencePiece .model file, or `{BYTES}`. An older tokenizer gets that file from "
             "transformers' `AutoTokenizer.from_pretrained(NAME).save_pretrained(DIRECTORY)`."
         )
-
     definition = read_definition(path)
-
     backend = load_hugging_face(definition, name)
-
     ids = backend.get_vocab(with_added_tokens=True)
-
     special: dict[str, int] = {}
-
     for file in _SETTINGS_FILES:
         if len(special) < 2 and (path := find(file)):
             special = _special_ids(path, ids) | special
-
     with as_input_error(f"{name} cannot encode the text"):
         added_bos = _added_bos(backend, read_settings(find(_SETTINGS_FILES[0])), special.get("bos"))
-
     added = backend.get_added_tokens_decoder()
-
     special_ids = frozenset({id_ for id_, token in added.items() if token.special} | {*special.values()})
-
     return Vocabulary("huggingface", definition, ids, special, added_bos, special_ids | {*added}, special_ids)
 
 
 def _stand_in() -> Any:
     """Return an encoded text of one id that no tokenizer has."""
-
     text = library("tokenizers").Encoding()
-
     text.pad(1, pad_id=MAX_VOCAB)
-
     return text
 
 
@@ -161,35 +117,22 @@ def _added_bos(backend: Any, settings: dict[str, Any], bos: int | None) -> int |
 
     An encoder's `[CLS] A [SEP] B [SEP]`, as in BERT and XLM-R, frames an input to classify, and starts no text.
     """
-
     text = _stand_in()
-
     single, pair = backend.post_process(text).ids, backend.post_process(text, text).ids
-
     if single[0] == MAX_VOCAB:
         return bos if settings.get("add_bos_token") is True else None
-
     is_framed_once = single[-1] != MAX_VOCAB and pair.count(single[0]) == 1
-
     is_declared = settings.get("bos_token") and not settings.get("cls_token")
-
     return None if is_framed_once and not is_declared else int(single[0])
 
 
 def _special_ids(path: Path, ids: dict[str, int]) -> dict[str, int]:
-
     settings, found = read_settings(path), {}
-
     for role in ("eos", "bos"):
         token, number = settings.get(f"{role}_token"), settings.get(f"{role}_token_id")
-
         token = token.get("content") if isinstance(token, dict) else token
-
         number = number[0] if isinstance(number, list) and number else number
-
         id_ = ids[token] if isinstance(token, str) and token in ids else number
-
         if isinstance(id_, int) and 0 <= id_ < len(ids):
             found[role] = id_
-
     return found
