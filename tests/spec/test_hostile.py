@@ -45,7 +45,7 @@ BOMBS = {
         "more than 256 references",
     ),
     "doubling": (chain(f"env.a0: {'x' * 9000}", "env.aN: ${env.aP}${env.aP}"), "more than 65,536 characters"),
-    "reference loop": ("env.a: ${env.b}\nenv.b: ${env.a}", "Recursive interpolation"),
+    "reference loop": ("env.a: ${env.b}\nenv.b: ${env.a}", "refers to itself. Break the loop"),
     "list loop": ("megatron: {a: ['${megatron.b}', '${megatron.b}'], b: ['${megatron.a}']}", "another kind of value"),
     "dollars": ("name: " + "$a" * 30_000, "more than 256 dollar signs"),
     "digits": ("optim.lr: " + "1" * 60_000 + "x", "is not a number"),
@@ -125,7 +125,7 @@ INNER = """data.sets.0 data.sets.0.path path path.0 path.0.a name weight weights
 NAMES = st.sampled_from([name for name, _ in dotted_keys(Spec)]) | st.sampled_from(INNER.split())
 WORDS = (
     "|null|0|-1|3|1e49|1e-49|9e18|4T|nan|1h|x|local|tiny|0-3|[]|{}|[[1]]|[null]|[1, 2]|[{}]|{a: b}|[{a: b}]|???|${"
-    "|${x.y}|${model}|${name}|${data.sets}|${env}|${..}|${node:A}|${at_most_gpus:x}|${verbatim:z}|${shell:}"
+    "|${x.y}|${model}|${name}|${data.sets}|${env}|${..}|${node:A}|${at_most_gpus:x}|${dollar:z}|${shell:}"
     "|${oc.env:A,null}|${oc.dict.values:model}|$NOPE|~nobody_|[|*a|&a [*a]|!!binary x|a: b|\\|/|."
 )
 SCALARS = st.sampled_from(WORDS.split("|")) | st.text(max_size=8)

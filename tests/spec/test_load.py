@@ -4,6 +4,7 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 from support.specs import errors, load, write
 
 from staffel.spec.findings import Findings
@@ -207,3 +208,67 @@ def test_a_site_is_named_detected_or_the_fallback(monkeypatch):
     assert load(juwels, "site.network.interface=ib1").site.network.interface == "ib1"
     assert load(juwels).site.name == "juwels-booster"
     assert load(juwels, "site=local").site.name == "local"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "${.A}-${..name}",
+        "${wandb.tags[1]}${wandb.tags.-2}",
+        "${env.${env.B}}",
+        "${oc.env:HOME}/${oc.env:NOPE,'a, ${name}'}",
+        "${oc.select:env.A,x}${oc.select:env.Z,x}${oc.select:.A}${oc.select:'wandb.tags[0]'}",
+        "${oc.decode:'1e3'}|${oc.decode:${oc.env:INNER}}",
+    ],
+)
+def test_an_expression_means_what_it_means_in_omegaconf(text, monkeypatch):
+    monkeypatch.setenv("INNER", "${name}")
+    tree = {"name": "n", "wandb": {"tags": ["t", "${.0}u"]}, "env": {"A": "a${name}", "B": "A", "C": text}}
+    assert load(json.dumps(tree | {"extends": "tiny"}), extends="").env == OmegaConf.create(tree).env
+
+
+@pytest.mark.parametrize(
+    ("text", "tags"),
+    [
+        ("${oc.dict.keys:env}", ["A", "B"]),
+        ("${oc.dict.values:env}", ["tiny", "b"]),
+        ("${oc.decode:'[a, b]'}", ["a", "b"]),
+    ],
+)
+def test_a_resolver_may_give_a_list(text, tags):
+    assert load("env: {A: '${name}', B: b}", f"wandb.tags={text}").wandb.tags == tags
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("${model.sqe}", "no key model.sqe is set"),
+        ("${env}", "env.A refers to itself"),
+        ("${oc.evn:HOME}", "oc.evn is no resolver. Use oc.env,"),
+        ("${oc.env:A,b,c}", "oc.env takes other arguments"),
+        ("${oc.env:NOPE}", "'NOPE' not found"),
+        ("${oc.env:NOPE,???}", "is left open as ???"),
+        ("${a b", "For a plain dollar sign"),
+    ],
+)
+def test_an_expression_that_fails_is_named_with_its_line(text, message):
+    (found,) = errors(f"env:\n  A: {text}")
+    assert found.startswith("mine.yaml:3: env.A ")
+    assert message in found
+
+
+def test_a_value_that_is_left_open_must_be_given():
+    assert errors("job: {account: '???'}") == ["mine.yaml:2: job.account is left open as ???. Give it a value."]
+    assert load("job: {account: '???'}", "job.account=a").job.account == "a"
+
+
+@pytest.mark.parametrize("text", ["???", r"\???", r"\\${name}\\", "$HOME"])
+def test_a_stored_value_that_looks_like_an_expression_stays_text(text):
+    spec, origins = load_spec(layers.find_spec("tiny"), [], Findings())
+    spec.env = {"A": text}
+    assert amend_spec(spec, origins, [], Findings())[0].env == {"A": text}
+
+
+def test_loading_leaves_omegaconf_as_it_was_for_the_program_around_it():
+    load("name: a${model.seq}")
+    assert OmegaConf.create({"a": "${oc.create:[1]}"}).a == [1]

@@ -4,6 +4,7 @@ import difflib
 import itertools
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NoReturn
 
 from staffel.errors import InputError
 
@@ -41,6 +42,14 @@ class Findings:
         """Report that `key` has no usable value. Checks that depend on it stay silent."""
         self.error(key, text)
         self.discard(key)
+
+    def abort(self, key: str, text: str) -> NoReturn:
+        self.abort_at(self._place(key), text)
+
+    def abort_at(self, place: str, text: str) -> NoReturn:
+        """Raise the errors so far, and a last one after which reading cannot go on."""
+        _add(self.errors, f"{place}: {text}")
+        raise InputError("\n".join(self.errors))
 
     def discard(self, key: str) -> None:
         self._unusable.add(key)

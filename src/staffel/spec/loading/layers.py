@@ -1,9 +1,11 @@
-"""Finds the files that make up a spec: what it extends, its site's profile, and the personal settings."""
+"""Finds and reads the files that make up a spec: what it extends, its site's profile, and the personal settings."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -11,34 +13,36 @@ from staffel.bundled import CONFIGS
 from staffel.errors import InputError, NoAnswerError
 from staffel.spec.findings import Findings, either, nearest, shown
 from staffel.spec.loading import detect, scontrol
-from staffel.spec.loading.reader import Assignment, Document
+from staffel.spec.loading.reader import Assignment, KeyReader, last_assignment, last_value
 from staffel.spec.loading.spec_text import culprit
-from staffel.spec.loading.variables import resolve_alone, verbatim
-from staffel.spec.loading.yaml_nodes import MOST_NODES
+from staffel.spec.loading.variables import KeyPath, resolve_alone
+from staffel.spec.loading.yaml_nodes import MAX_NODES, Document
+from staffel.spec.schema.keys import keys_of
 from staffel.spec.schema.site import Detect, Site
 from staffel.spec.schema.trainer import Spec
 
 SITES = CONFIGS / "sites"
 GENERIC = "generic"
-_MOST_FILES = 64
+_PROFILE = ("site", "profile")
+_MAX_FILES = 64
 _SUFFIXES = (".yaml", ".yml")
 
 
 def find_spec(name: str) -> Path | None:
-    """A path, or a bundled spec's name: `tiny`, or `configs/tiny.yaml` where no such file is at hand."""
-    found = _first_file(name, Path()) or _first_file(name.removeprefix("configs/"), CONFIGS)
-    if not found and os.path.exists(name) and not os.path.isdir(name):  # noqa: PTH110, PTH112
+    """Return the file that a path or a bundled spec's name means. `configs/tiny.yaml` also finds the bundled `tiny`."""
+    path = _find_file(name, Path()) or _find_file(name.removeprefix("configs/"), CONFIGS)
+    if not path and os.path.exists(name) and not os.path.isdir(name):  # noqa: PTH110, PTH112
         raise InputError(f"{name} is a pipe or a device. Save the spec in a plain file.")
-    return found
+    return path
 
 
 def bundled_names(directory: Path) -> list[str]:
-    """Not the hidden files that editors and macOS leave beside them."""
+    """Return the names of a directory's YAML files, without the hidden ones that editors and macOS leave."""
     return sorted({path.stem for path in directory.glob("[!.]*") if path.suffix in _SUFFIXES and path.is_file()})
 
 
 def bundled_specs() -> list[str]:
-    """Tables of facts lie beside them."""
+    """Return the names of the bundled specs, without the tables of facts that lie beside them."""
     return sorted(path.stem for path in CONFIGS.glob("[!.]*.yaml") if b"\ntrain:" in path.read_bytes())
 
 
@@ -47,7 +51,7 @@ def settings_path() -> Path:
 
 
 def own_sites() -> Path:
-    """This person's profiles. They are detected, and found by name, before the bundled ones."""
+    """Return the directory of the user's own site profiles, which go before the bundled ones."""
     return settings_path().with_name("sites")
 
 
@@ -55,151 +59,185 @@ def site_names() -> list[str]:
     return list(dict.fromkeys([*bundled_names(own_sites()), *bundled_names(SITES)]))
 
 
-def spec_layers(path: Path, findings: Findings) -> list[Assignment]:
-    return [each for document in _lineage(path, CONFIGS, findings) for each in _spec_keys(document, document.root)]
+def spec_layers(path: Path, reader: KeyReader) -> list[Assignment]:
+    """Return the assignments of all that a spec file extends, and then its own."""
+    documents = _open_with_parents(path, CONFIGS, reader.findings)
+    return [assignment for document in documents for assignment in _read_spec_keys(document, document.root, reader)]
 
 
-def site_layers(profile: str, chosen_at: str, given: list[Assignment], findings: Findings) -> list[Assignment]:
-    """A site's facts, its defaults for specs, and this person's settings for it. `given` is what follows them."""
-    path = _first_file(profile, Path()) or _named_site(profile)
+def site_layers(chosen: list[Assignment], spec_class: type, findings: Findings) -> list[Assignment]:
+    """Return the facts, the defaults and the personal settings of the site at which the `chosen` keys will run."""
+    # These layers serve every workload, so they may set keys that only the trainer has.
+    reader = KeyReader(spec_class, findings, skips=lambda path: len(path) == 1 and path[0] in keys_of(Spec))
+    choice = _choose_site(chosen, reader)
+    profile = resolve_alone(choice.value)
+    path = _find_file(profile, Path()) or _find_named_site(profile)
     if path is None:
         advice = f"Use {either([*site_names(), 'a path'])}.{culprit(profile)}"
-        findings.error_at(chosen_at, f"there is no site {profile}. {advice}")
-        raise InputError("\n".join(findings.errors))
+        findings.abort_at(choice.place, f"there is no site {profile}. {advice}")
     # A fact that is missing is the profile's fault.
     findings.locate("site", shown(path))
-    found = [Assignment(("site", "name"), verbatim(path.stem), chosen_at)]
-    for document in _lineage(path, SITES, findings):
+    facts = [Assignment(("site", "name"), path.stem, choice.place)]
+    for document in _open_with_parents(path, SITES, findings):
         defaults = document.take("defaults")
-        found += document.assignments(document.root, Site, ("site",)) + _spec_keys(document, defaults)
-    if last_value(found, "site.scheduler") == "local":
-        gpus = detect.local_gpus()
-        measured = {
-            "cores": len(detect.local_cores()),
-            "memory_gib": detect.local_memory_gib(),
-            "gpus": len(gpus),
-            "gpu_model": gpus[0] if gpus else None,
-        }
-        found[:0] = [Assignment(("site", "node", name), fact, "this machine") for name, fact in measured.items()]
-    settings = _settings(resolve_alone(str(last_value(found, "site.name"))), findings)
+        facts += reader.read(document, document.root, Site, ("site",)) + _read_spec_keys(document, defaults, reader)
+    if last_value(facts, "site.scheduler") == "local":
+        facts = _local_node_facts() + facts
+    settings = _read_settings(resolve_alone(last_value(facts, "site.name")), reader)
     if path == SITES / f"{GENERIC}.yaml":
-        found += _as_slurm_says(last_value([*settings, *given], "job.partition"), findings)
-    return found + settings
+        facts += _slurm_facts(last_value(settings + chosen, "job.partition"), findings)
+    return [Assignment(_PROFILE, profile, choice.place), *facts, *settings]
 
 
 def detected_site(findings: Findings, among: list[str] | None = None) -> str | None:
+    """Return the name of the first site whose `detect` section matches this machine."""
+    reader = KeyReader(Spec, findings)
     for name in among or site_names():
-        lineage = _lineage(_named_site(name) or Path(name), SITES, findings)
-        # A copy of a bundled profile stands in for it. One for another cluster only borrows from it.
-        own = [each for each in lineage if Path(each.source).stem == name]
-        rule = {it.path: it.value for each in own for it in each.assignments(each.take("detect"), Detect)}
-        variables = {path[1]: value for path, value in rule.items() if path[0] == "variables" and path[1:]}
+        rule: dict[KeyPath, Any] = {}
+        for document in _open_with_parents(_find_named_site(name) or Path(name), SITES, findings):
+            # A copy of a bundled profile stands in for it. One for another cluster only borrows from it.
+            if Path(document.source).stem == name:
+                for assignment in reader.read(document, document.take("detect"), Detect):
+                    rule[assignment.path] = assignment.value and str(assignment.value)
+        variables = {path[1]: text for path, text in rule.items() if path[0] == "variables" and path[1:]}
         if detect.matches(Detect(rule.get(("cluster_name",)), variables, rule.get(("host",)))):
             return name
     return None
 
 
-def _named_site(name: str) -> Path | None:
-    return _first_file(name, own_sites()) or _first_file(name, SITES)
+def _choose_site(chosen: list[Assignment], reader: KeyReader) -> Assignment:
+    """Return the assignment that names the site's profile, from the first source that has one."""
+    findings = reader.findings
+    named = last_assignment(chosen, "site.profile")
+    if named and named.value:
+        return named
+    if detected := detected_site(findings):
+        return Assignment(_PROFILE, detected, "detected")
+    default = _personal_default_site(reader) or _generic_site(findings) or last_assignment(chosen, "fallback_site")
+    if default and default.value:
+        return default
+    if shutil.which("sbatch") and detect.cluster_name():
+        cause = "No site profile matches this Slurm cluster, and its controller does not answer"
+        findings.warn((), f"{cause}, so the run stays on this machine.")
+    return Assignment(_PROFILE, "local", findings.default_place)
 
 
-def _as_slurm_says(partition: object, findings: Findings) -> list[Assignment]:
+def _personal_default_site(reader: KeyReader) -> Assignment | None:
+    if not settings_path().exists():
+        return None
+    document = Document.open(settings_path(), reader.findings)
+    named = reader.read(document, document.take("site"), str, _PROFILE)
+    return _prefer_profile_beside(named[0], document) if named else None
+
+
+def _generic_site(findings: Findings) -> Assignment | None:
+    """Choose the generic profile on a Slurm cluster that has none, since a login node is no place to train."""
+    with suppress(NoAnswerError):
+        if shutil.which("sbatch") and detect.cluster_name() and scontrol.queues():
+            advice = "`staffel site detect` writes one. To train on this machine, set site=local."
+            findings.warn((), f"No site profile matches this Slurm cluster, so the generic one is used. {advice}")
+            return Assignment(_PROFILE, GENERIC, "detected")
+    return None
+
+
+def _find_named_site(name: str) -> Path | None:
+    return _find_file(name, own_sites()) or _find_file(name, SITES)
+
+
+def _local_node_facts() -> list[Assignment]:
+    gpus = detect.local_gpus()
+    facts = {
+        "cores": len(detect.local_cores()),
+        "memory_gib": detect.local_memory_gib(),
+        "gpus": len(gpus),
+        "gpu_model": gpus[0] if gpus else None,
+    }
+    return [Assignment(("site", "node", name), value, "this machine") for name, value in facts.items()]
+
+
+def _slurm_facts(partition_name: object, findings: Findings) -> list[Assignment]:
+    """Return what `scontrol` says about a partition and its nodes."""
     try:
-        queue = scontrol.choose(scontrol.queues(), resolve_alone(str(partition)) if partition else None)
+        partition = scontrol.choose(scontrol.queues(), resolve_alone(partition_name) if partition_name else None)
     except NoAnswerError as error:
         findings.absent(("site.profile",), f"the site is {GENERIC}, whose nodes only Slurm can describe. {error}")
         return []
-    facts: dict[tuple[str, ...], object] = {
-        ("site", "node", "cores"): queue.cores,
-        ("site", "node", "memory_gib"): queue.memory_gib,
-        ("site", "node", "gpus"): queue.gpus,
-        ("site", "node", "gpu_model"): queue.gpu_model,
-        ("site", "partitions", queue.name, "max_nodes"): queue.max_nodes,
-        ("site", "partitions", queue.name, "max_time"): queue.max_time,
-        ("job", "partition"): queue.name,
+    facts: dict[KeyPath, object] = {
+        ("site", "node", "cores"): partition.cores,
+        ("site", "node", "memory_gib"): partition.memory_gib,
+        ("site", "node", "gpus"): partition.gpus,
+        ("site", "node", "gpu_model"): partition.gpu_model,
+        ("site", "partitions", partition.name, "max_nodes"): partition.max_nodes,
+        ("site", "partitions", partition.name, "max_time"): partition.max_time,
+        ("job", "partition"): partition.name,
     }
     return [Assignment(path, value, "scontrol") for path, value in facts.items()]
 
 
-def last_assignment(assignments: list[Assignment], key: str) -> Assignment | None:
-    return next((each for each in reversed(assignments) if each.key == key), None)
-
-
-def last_value(assignments: list[Assignment], key: str) -> object:
-    return found.value if (found := last_assignment(assignments, key)) else None
-
-
-def personal_site(findings: Findings) -> Assignment | None:
-    """The site that this person uses where none is named or detected."""
-    if not settings_path().exists():
-        return None
-    document = Document.open(settings_path(), findings)
-    named = document.assignments(document.take("site"), str, ("site", "profile"))
-    return _beside(named[0], settings_path().parent) if named else None
-
-
-def _settings(site: str, findings: Findings) -> list[Assignment]:
+def _read_settings(site: str, reader: KeyReader) -> list[Assignment]:
+    """Return the personal settings for a site."""
     if not settings_path().exists():
         return []
+    findings = reader.findings
     document = Document.open(settings_path(), findings)
     document.take("site")
-    found = []
+    settings = []
     for name, node, place in document.entries(document.root):
         if name == site:
-            found += _spec_keys(document, node)
-        elif name.partition(".")[0] in Spec.__dataclass_fields__:
+            settings += _read_spec_keys(document, node, reader)
+        elif name.partition(".")[0] in keys_of(Spec) | keys_of(reader.spec_class):
             findings.error_at(place, f"{name} must stand under a site's name, such as `{site}:`.")
         elif name not in site_names() and nearest(name, [site], 0.8):
             findings.warnings.append(f"{place}: the settings for {name} are not used. Did you mean {site}?")
-    if misplaced := last_assignment(found, "site.profile"):
+    if misplaced := last_assignment(settings, "site.profile"):
         findings.error_at(misplaced.place, "to choose a site, put `site:` at the top level of this file.")
-    return found
+    return settings
 
 
-def _spec_keys(document: Document, node: yaml.Node | None) -> list[Assignment]:
-    found = document.assignments(node, Spec)
-    return [_beside(each, Path(document.source).parent) if each.path == ("site", "profile") else each for each in found]
+def _read_spec_keys(document: Document, node: yaml.Node | None, reader: KeyReader) -> list[Assignment]:
+    return [
+        _prefer_profile_beside(assignment, document) for assignment in reader.read(document, node, reader.spec_class)
+    ]
 
 
-def _beside(profile: Assignment, directory: Path) -> Assignment:
-    """A profile that a file names is looked for beside that file first."""
-    path = _first_file(profile.value or "", directory)
-    return Assignment(profile.path, verbatim(str(path)), profile.place) if path else profile
+def _prefer_profile_beside(assignment: Assignment, document: Document) -> Assignment:
+    """Replace a site profile's name by its path, if it lies beside the file that names it."""
+    names_profile = assignment.path == _PROFILE and isinstance(assignment.value, str)
+    path = _find_file(assignment.value, Path(document.source).parent) if names_profile else None
+    return Assignment(_PROFILE, str(path), assignment.place) if path else assignment
 
 
-def _lineage(path: Path, bundled: Path, findings: Findings) -> list[Document]:
-    """The file after all that it extends, eldest first."""
+def _open_with_parents(path: Path, bundled: Path, findings: Findings) -> list[Document]:
+    """Return all that a file extends and then the file itself, in the order in which they apply."""
     opened: list[Document] = []
 
-    def walk(path: Path, heirs: tuple[Path, ...]) -> Iterator[Document]:
+    def walk(path: Path, children: tuple[Path, ...]) -> Iterator[Document]:
         opened.append(document := Document.open(path, findings))
         extends = document.take("extends")
-        for parent in extends.value if isinstance(extends, yaml.SequenceNode) else [extends] if extends else []:
-            name = parent.value if isinstance(parent, yaml.ScalarNode) else ""
-            candidates = [_first_file(name, path.parent), _first_file(name.removeprefix("configs/"), bundled)]
-            # My own tiny.yaml may extend the bundled `tiny`.
-            found = next((each for each in candidates if each and each.resolve() != path.resolve()), None)
-            if found is None:
-                close = nearest(name, [*bundled_names(path.parent), *bundled_names(bundled)], 0.8)
-                advice = culprit(name) or (f" Did you mean {close}?" if close and close != name else "")
-                fault = f"no file `{name}` is beside this one, or bundled.{advice}"
-            elif found.resolve() in heirs:
-                fault = f"{name} leads back to this file. Break the loop."
-            elif len(opened) >= _MOST_FILES or sum(each.nodes for each in opened) > MOST_NODES:
-                fault = f"{name} comes after {_MOST_FILES} files, or {MOST_NODES:,} keys and values. Extend less."
-            else:
-                yield from walk(found, (*heirs, path.resolve()))
-                continue
-            findings.error_at(document.place(parent), f"extends: {fault}")
-            raise InputError("\n".join(findings.errors))
+        for node in extends.value if isinstance(extends, yaml.SequenceNode) else [extends] if extends else []:
+            name, place = node.value if isinstance(node, yaml.ScalarNode) else "", f"{document.place(node)}: extends"
+            candidates = [_find_file(name, path.parent), _find_file(name.removeprefix("configs/"), bundled)]
+            # A user's own tiny.yaml may extend the bundled `tiny`.
+            parent = next((file for file in candidates if file and file.resolve() != path.resolve()), None)
+            if parent is None:
+                similar = nearest(name, [*bundled_names(path.parent), *bundled_names(bundled)], 0.8)
+                advice = culprit(name) or (f" Did you mean {similar}?" if similar and similar != name else "")
+                findings.abort_at(place, f"no file `{name}` is beside this one, or bundled.{advice}")
+            if parent.resolve() in children:
+                findings.abort_at(place, f"{name} leads back to this file. Break the loop.")
+            if len(opened) >= _MAX_FILES or sum(file.node_count for file in opened) > MAX_NODES:
+                limits = f"{_MAX_FILES} files, or {MAX_NODES:,} keys and values"
+                findings.abort_at(place, f"{name} comes after {limits}. Extend less.")
+            yield from walk(parent, (*children, path.resolve()))
         yield document
 
     return list(walk(path, ()))
 
 
-def _first_file(name: str, directory: Path) -> Path | None:
-    names = [name] if name else []
+def _find_file(name: str, directory: Path) -> Path | None:
+    """Return the file of this name, with or without a YAML suffix. `~` and variables are tried expanded as well."""
+    spellings = [name] if name else []
     with suppress(ValueError):
-        names += [os.path.expanduser(os.path.expandvars(each)) for each in names]  # noqa: PTH111
-    candidates = [directory / f"{each}{suffix}" for each in names for suffix in ("", *_SUFFIXES)]
+        spellings += [os.path.expanduser(os.path.expandvars(text)) for text in spellings]  # noqa: PTH111
+    candidates = [directory / f"{text}{suffix}" for text in spellings for suffix in ("", *_SUFFIXES)]
     return next((path.absolute() for path in candidates if os.path.isfile(path)), None)  # noqa: PTH113

@@ -1,29 +1,40 @@
-"""From files and overrides to one resolved spec. Later wins: defaults, site, settings, origin, spec, command line."""
+"""Loads a spec from a file, or amends a run's stored one.
+
+Later layers win: the defaults, the site, the personal settings, what `init_from` passes on, the file, the overrides.
+"""
 
 import dataclasses
-import shutil
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Generic, TypeVar, overload
 
 from staffel.bundled import CONFIGS
-from staffel.errors import NoAnswerError
 from staffel.spec.findings import Findings, ancestry, shown
-from staffel.spec.loading import detect, layers, scontrol
+from staffel.spec.loading import layers
 from staffel.spec.loading.derive import fill_derived
 from staffel.spec.loading.merge import merge
-from staffel.spec.loading.reader import Assignment, read_override
-from staffel.spec.loading.variables import resolve_alone, verbatim, verbatim_within
-from staffel.spec.schema.keys import derived_keys, keys_of, leaves
+from staffel.spec.loading.reader import Assignment, KeyReader, last_assignment, last_value
+from staffel.spec.schema.keys import derived_keys, leaves
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.schema.trainer import Spec
 
+S = TypeVar("S", bound=LaunchSpec)
 # What a spec says about these means nothing at another site.
-_TIED_TO_SITE = [
+_SITE_SPECIFIC_KEYS = [
     "site",
     "container",
     *(f"job.{name}" for name in ("account", "partition", "qos", "reservation", "exclude", "ranks_per_node", "python")),
 ]
+
+
+@dataclass(frozen=True)
+class Schema(Generic[S]):
+    """What the loader must know about one workload's specs."""
+
+    spec_class: type[S]
+    fill_derived: Callable[[S, Findings], None]
+    exclusive_keys: tuple[str, ...] = ()  # Of these, the one set last wins.
 
 
 @dataclass(frozen=True)
@@ -34,107 +45,132 @@ class Origins:
     from_site: list[str]
 
 
-# From a first reading of a spec, and the place of its `init_from`, to the keys that it inherits from there.
-Heritage = Callable[[Spec, str, Findings], list[Assignment]]
+TRAINER_SCHEMA = Schema(Spec, fill_derived, ("train.steps", "train.tokens", "train.epochs"))
+# Picks a schema by the keys of `LaunchSpec` that the file or the stored spec, and then the overrides, set.
+ChooseSchema = Callable[[list[Assignment]], Schema[S]]
+# Returns the keys that a spec inherits, given a draft of it and the place of its `init_from`.
+Inherit = Callable[[Any, str, Findings], list[Assignment]]
 
 
+@overload
 def load_spec(
-    path: Path | None, overrides: Sequence[str], findings: Findings, heritage: Heritage | None = None
-) -> tuple[Spec, Origins]:
-    """Read a spec file. Faults go to `findings`; only a file that cannot be read at all raises."""
+    path: Path | None, overrides: Sequence[str], findings: Findings, inherit: Inherit | None = None
+) -> tuple[Spec, Origins]: ...
+@overload
+def load_spec(
+    path: Path | None,
+    overrides: Sequence[str],
+    findings: Findings,
+    inherit: Inherit | None = None,
+    *,
+    choose_schema: ChooseSchema[S],
+) -> tuple[S, Origins]: ...
+def load_spec(
+    path: Path | None,
+    overrides: Sequence[str],
+    findings: Findings,
+    inherit: Inherit | None = None,
+    *,
+    choose_schema: ChooseSchema[Any] | None = None,
+) -> tuple[Any, Origins]:
+    """Return the spec that a file and overrides give. Faults go to `findings`, unless they stop all reading."""
     findings.default_place = shown(path) if path else findings.default_place
-    given = (layers.spec_layers(path, findings) if path else []) + _read_overrides(overrides, findings)
-    name = [Assignment(("name",), verbatim(path.stem), findings.default_place)] if path else []
-    if heritage and (origin := layers.last_assignment(given, "init_from.path")) and origin.value:
-        draft, _ = _resolve(name, _site(given, Findings()), given, Findings())
-        # An origin says where exactly it lies, and which step is meant.
-        settled, inherited = _split(heritage(draft, origin.place, findings), ["init_from"])
+
+    def read(reader: KeyReader) -> list[Assignment]:
+        return (layers.spec_layers(path, reader) if path else []) + reader.read_overrides(overrides)
+
+    schema = choose_schema(read(_launch_key_reader())) if choose_schema else TRAINER_SCHEMA
+    chosen = read(KeyReader(schema.spec_class, findings))
+    name = [Assignment(("name",), path.stem, findings.default_place)] if path else []
+    init_from = last_assignment(chosen, "init_from.path")
+    if inherit and init_from and init_from.value:
+        draft, _ = _build(schema, name, layers.site_layers(chosen, schema.spec_class, Findings()), chosen, Findings())
+        chosen = _with_inherited(chosen, inherit(draft, init_from.place, findings))
         findings.refuse_if_errors()
-        named, theirs = (layers.last_value(each, "site.profile") for each in (given, inherited))
-        given = [*(_split(inherited, _TIED_TO_SITE)[1] if named and named != theirs else inherited), *given, *settled]
-    return _resolve(name, _site(given, findings), given, findings)
+    return _build(schema, name, layers.site_layers(chosen, schema.spec_class, findings), chosen, findings)
 
 
-def stored_layer(stored: Spec, keys: Iterable[str], place: str) -> list[Assignment]:
-    """These keys of a run's spec, as if they were written in a file."""
-    everything = [Assignment(path, verbatim_within(value), place) for path, value in leaves(dataclasses.asdict(stored))]
-    return _split(everything, keys)[0]
+@overload
+def amend_spec(
+    stored: Spec, origins: Origins, overrides: Sequence[str], findings: Findings
+) -> tuple[Spec, Origins]: ...
+@overload
+def amend_spec(
+    stored: LaunchSpec,
+    origins: Origins,
+    overrides: Sequence[str],
+    findings: Findings,
+    *,
+    choose_schema: ChooseSchema[S],
+) -> tuple[S, Origins]: ...
+def amend_spec(
+    stored: LaunchSpec,
+    origins: Origins,
+    overrides: Sequence[str],
+    findings: Findings,
+    *,
+    choose_schema: ChooseSchema[Any] | None = None,
+) -> tuple[Any, Origins]:
+    """Apply overrides to a run's stored spec. Its text is not expanded again, but its derived keys are derived anew."""
+    everything = stored_layer(stored, vars(stored), findings.default_place)
+    schema: Schema[Any] = TRAINER_SCHEMA
+    if choose_schema:
+        schema = choose_schema(everything + _launch_key_reader().read_overrides(overrides))
+    chosen, base = _partition(everything, origins.chosen)
+    site, base = _partition(base, [*origins.from_site, "site"])
+    _, base = _partition(base, derived_keys(type(stored)))
+    changes = KeyReader(schema.spec_class, findings).read_overrides(overrides)
+    if last_value(changes, "site.profile"):
+        site = layers.site_layers(changes, schema.spec_class, findings)
+        if last_value(site, "site.name") != stored.site.name:
+            _, chosen = _partition(chosen, _SITE_SPECIFIC_KEYS)
+    return _build(schema, base, site, chosen + changes, findings)
 
 
 def load_site(name: str | None, overrides: Sequence[str], findings: Findings) -> Spec:
-    """A site with this person's settings, as any spec would meet it."""
+    """Return a small spec at the named or detected site, for callers that need the site and the personal settings."""
     named = [f"site.profile={name}"] if name else []
     return load_spec(CONFIGS / "tiny.yaml", [*named, *overrides], findings)[0]
 
 
-def amend_spec(stored: Spec, origins: Origins, overrides: Sequence[str], findings: Findings) -> tuple[Spec, Origins]:
-    """Apply overrides to a run's stored spec. Its text is not interpolated again, but what was derived is."""
-    chosen, kept = _split(stored_layer(stored, keys_of(Spec), findings.default_place), origins.chosen)
-    site, kept = _split(kept, [*origins.from_site, "site"])
-    _, kept = _split(kept, derived_keys(Spec))
-    given = _read_overrides(overrides, findings)
-    if layers.last_value(given, "site.profile"):
-        site = _site(given, findings)
-        if layers.last_value(site, "site.name") != stored.site.name:
-            _, chosen = _split(chosen, _TIED_TO_SITE)
-    return _resolve(kept, site, [*chosen, *given], findings)
+def stored_layer(stored: LaunchSpec, keys: Iterable[str], place: str) -> list[Assignment]:
+    """Return these keys of a run's spec as assignments, as if `place` had made them."""
+    everything = [Assignment(path, value, place) for path, value in leaves(dataclasses.asdict(stored))]
+    return _partition(everything, keys)[0]
 
 
-def _resolve(
-    base: list[Assignment], site: list[Assignment], chosen: list[Assignment], findings: Findings
-) -> tuple[Spec, Origins]:
-    spec = merge([*base, *site, *chosen], findings)
-    fill_derived(spec, findings)
-    # Setting one of the derived keys to null hands it back.
-    handed_back = {key for key in derived_keys(Spec) if layers.last_value(chosen, key) is None}
-    return spec, Origins(sorted({each.key for each in chosen} - handed_back), sorted({each.key for each in site}))
+def _launch_key_reader() -> KeyReader:
+    """Return a reader for use before the schema is known. The reading that follows reports the faults."""
+    return KeyReader(LaunchSpec, Findings(), skips=lambda _: True)
 
 
-def _read_overrides(overrides: Sequence[str], findings: Findings) -> list[Assignment]:
-    return [each for text in overrides for each in read_override(text, findings)]
+def _with_inherited(chosen: list[Assignment], inherited: list[Assignment]) -> list[Assignment]:
+    """Put inherited keys before the spec's own. Only `init_from` comes last, as it has the exact path and step."""
+    init_from, inherited = _partition(inherited, ["init_from"])
+    site = last_value(chosen, "site.profile")
+    if site and site != last_value(inherited, "site.profile"):
+        _, inherited = _partition(inherited, _SITE_SPECIFIC_KEYS)
+    return inherited + chosen + init_from
 
 
-def _site(given: list[Assignment], findings: Findings) -> list[Assignment]:
-    named = layers.last_assignment(given, "site.profile")
-    if not (named and named.value):
-        detected = layers.detected_site(findings)
-        named = (
-            (Assignment(("site", "profile"), detected, "detected") if detected else None)
-            or layers.personal_site(findings)
-            or _unknown_cluster(findings)
-            or layers.last_assignment(given, "fallback_site")
-        )
-    if not (named and named.value):
-        named = Assignment(("site", "profile"), "local", findings.default_place)
-        if shutil.which("sbatch") and detect.cluster_name():
-            findings.warn(
-                (),
-                "No site profile matches this Slurm cluster, and its controller does not answer, "
-                "so the run stays on this machine.",
-            )
-    profile = resolve_alone(named.value)
-    return [
-        Assignment(("site", "profile"), verbatim(profile), named.place),
-        *layers.site_layers(profile, named.place, given, findings),
-    ]
+def _build(
+    schema: Schema[S], base: list[Assignment], site: list[Assignment], chosen: list[Assignment], findings: Findings
+) -> tuple[S, Origins]:
+    spec = merge(base + site + chosen, schema.spec_class, schema.exclusive_keys, findings)
+    schema.fill_derived(spec, findings)
+    # A derived key that is set to null is derived again.
+    derived = {key for key in derived_keys(schema.spec_class) if last_value(chosen, key) is None}
+    chosen_keys, site_keys = ({assignment.key for assignment in layer} for layer in (chosen, site))
+    return spec, Origins(sorted(chosen_keys - derived), sorted(site_keys))
 
 
-def _unknown_cluster(findings: Findings) -> Assignment | None:
-    """A login node is no place to train."""
-    with suppress(NoAnswerError):
-        if shutil.which("sbatch") and detect.cluster_name() and scontrol.queues():
-            advice = "`staffel site detect` writes one. To train on this machine, set site=local."
-            findings.warn((), f"No site profile matches this Slurm cluster, so the generic one is used. {advice}")
-            return Assignment(("site", "profile"), layers.GENERIC, "detected")
-    return None
-
-
-def _split(assignments: list[Assignment], keys: Iterable[str]) -> tuple[list[Assignment], list[Assignment]]:
-    """Those at, above or below one of `keys`, and the others."""
+def _partition(assignments: list[Assignment], keys: Iterable[str]) -> tuple[list[Assignment], list[Assignment]]:
+    """Return the assignments at, above or below one of `keys`, and the others."""
     named = set(keys)
-    above = {each for key in named for each in ancestry(key)}
-
-    def touches(each: Assignment) -> bool:
-        return each.key in above or not named.isdisjoint(ancestry(each.key))
-
-    return [each for each in assignments if touches(each)], [each for each in assignments if not touches(each)]
+    above = {parent for key in named for parent in ancestry(key)}
+    touching: list[Assignment] = []
+    others: list[Assignment] = []
+    for assignment in assignments:
+        touches = assignment.key in above or not named.isdisjoint(ancestry(assignment.key))
+        (touching if touches else others).append(assignment)
+    return touching, others

@@ -1,190 +1,204 @@
-"""Applies assignments in order with OmegaConf, and then gives every value the type that the schema names."""
+"""Applies assignments in order to a schema's defaults, and then gives every value the type that the schema names."""
 
 import dataclasses
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from omegaconf import DictConfig, ListConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-
-from staffel.errors import InputError
 from staffel.spec import notation
 from staffel.spec.findings import Findings, either
 from staffel.spec.loading.reader import Assignment
-from staffel.spec.loading.spec_text import MOST_CHARACTERS, NO_TEXT, clipped, culprit
-from staffel.spec.loading.variables import MOST_STEPS, NODE_VARIABLE, UNSET, Resolution, resolvers
-from staffel.spec.loading.yaml_nodes import MOST_NODES
+from staffel.spec.loading.spec_text import NO_TEXT, clipped, culprit
+from staffel.spec.loading.variables import (
+    NODE_VARIABLE,
+    UNSET,
+    ExpansionLimitError,
+    InterpolationError,
+    Interpolator,
+    KeyPath,
+    Template,
+)
+from staffel.spec.loading.yaml_nodes import MAX_NODES
 from staffel.spec.schema import keys
-from staffel.spec.schema.trainer import Spec
 
-_RIVALS = {("train", "steps"), ("train", "tokens"), ("train", "epochs")}
-_BOUNDS = {
+_Section = TypeVar("_Section")
+_Bounds = Mapping[str, float]
+_BOUND_CHECKS = {
     "least": (operator.ge, "at least"),
     "above": (operator.gt, "above"),
     "most": (operator.le, "at most"),
     "below": (operator.lt, "below"),
 }
-# With the keys that nobody sets.
-_MOST_VALUES = 2 * MOST_NODES
-_UNUSABLE = object()
+_MAX_VALUES = 2 * MAX_NODES  # This leaves room for the keys that nobody sets.
+_READ_ON_NODE = ("env.", "site.env.", "site.node.disk.")
+_REJECTED = object()
 
 
-def merge(assignments: Iterable[Assignment], findings: Findings) -> Spec:
-    config = OmegaConf.create(_defaults(Spec))
-    with resolvers() as resolution:
-        for assignment in assignments:
-            resolution.restart()
-            _assign(config, assignment, findings)
-        has_run_dir = OmegaConf.is_interpolation(config, "run_dir") or bool(config.get("run_dir"))
-        return _Typing(findings, resolution, has_run_dir=has_run_dir).section(Spec, config, "")
+def merge(
+    assignments: Iterable[Assignment], spec_class: type[_Section], exclusive_keys: Collection[str], findings: Findings
+) -> _Section:
+    """Return the spec that the assignments give. Setting one of `exclusive_keys` unsets the others."""
+    tree = _Tree(spec_class, findings)
+    for assignment in assignments:
+        tree.assign(assignment)
+        if assignment.key in exclusive_keys and assignment.value is not None:
+            for other in set(exclusive_keys) - {assignment.key}:
+                keys.put_at(tree.root, other.split("."), None)
+    return tree.build_section(spec_class, tree.root, "")
 
 
-def _defaults(kind: Any) -> dict[str, Any]:
-    """The defaults, so that `${...}` can refer to them."""
-    values, blank = {}, kind()
-    for field in dataclasses.fields(kind):
-        child = keys.keys_of(kind)[field.name]
-        if keys.is_section(child):
-            values[field.name] = _defaults(child)
-        elif not (field.metadata["required"] or field.metadata["derived"]):
-            values[field.name] = getattr(blank, field.name)
-    return values
+class _Tree:
+    """A spec's values as nested dictionaries and lists, before they have types. Faults go to the findings."""
 
-
-def _assign(config: DictConfig, assignment: Assignment, findings: Findings) -> None:
-    node: Any = config
-    path: list[str] = []
-    key = assignment.key
-    try:
-        for depth, part in enumerate(assignment.path, 1):
-            index = _entry(node, part) if isinstance(node, ListConfig) else part
-            if index is None or not OmegaConf.is_config(node):
-                findings.error_at(assignment.place, f"{'.'.join(path)} has no entry {part}. Set the whole list.")
-                return
-            path.append(str(index))
-            if depth == len(assignment.path):
-                node[index] = assignment.value
-                break
-            if isinstance(node, DictConfig):
-                node.setdefault(index, {})
-            node = node[index]
-    except (OmegaConfBaseException, RecursionError) as error:
-        findings.error_at(assignment.place, _unresolved(key, error))
-        findings.discard(key)
-        return
-    findings.locate(".".join(path), assignment.place)
-    for inner, place in assignment.inner_places:
-        findings.locate(".".join((*path, *inner[len(path) :])), place)
-    if assignment.path in _RIVALS and assignment.value is not None:
-        for _, rival in _RIVALS - {assignment.path}:
-            config.train[rival] = None
-
-
-def _entry(entries: ListConfig, name: str) -> int | None:
-    names = [entry.get("name") if isinstance(entry, DictConfig) else None for entry in entries]
-    if name in names:
-        return names.index(name)
-    return next((index for index in range(len(entries)) if str(index) == name), None)
-
-
-def _unresolved(key: str, error: Exception) -> str:
-    if isinstance(error, RecursionError) or "RecursionError" in str(error):
-        return f"{key} cannot be resolved: its ${{...}} are nested too deeply. Write the value out."
-    reason = clipped(str(error).partition("\n")[0].rstrip("."))
-    return f"{key} cannot be resolved: {reason}. For a plain dollar sign, write \\$."
-
-
-class _Typing:
-    """Turns the merged text into the schema's dataclasses. A bad value is reported, and the default stays."""
-
-    def __init__(self, findings: Findings, resolution: Resolution, *, has_run_dir: bool) -> None:
+    def __init__(self, spec_class: type, findings: Findings) -> None:
+        self.root = _defaults(spec_class)
+        self._interpolator = Interpolator(self.root, list(keys.keys_of(spec_class)))
         self._findings = findings
-        self._resolution = resolution
-        self._values = 0
-        self._unused = {"site.scratch"} if has_run_dir else set()
+        self._values_built = 0
 
-    def section(self, kind: Any, node: DictConfig, prefix: str) -> Any:
+    def assign(self, assignment: Assignment) -> None:
+        try:
+            path = self._store(assignment.path, assignment.value)
+        except InterpolationError as error:
+            self._findings.error_at(assignment.place, f"{assignment.key} {error}")
+            self._findings.discard(assignment.key)
+        except LookupError as error:
+            self._findings.error_at(assignment.place, str(error))
+        else:
+            self._findings.locate(".".join(path), assignment.place)
+            for inner_path, place in assignment.inner_places:
+                self._findings.locate(".".join((*path, *inner_path[len(path) :])), place)
+
+    def _store(self, named_path: KeyPath, value: Any) -> KeyPath:
+        """Put a value into the tree, and return its path with each list entry's name replaced by its index."""
+        parent: Any = self.root
+        path: KeyPath = ()
+        for name in named_path:
+            slot = name if isinstance(parent, dict) else self._entry_index(parent, name)
+            if slot is None:
+                raise LookupError(f"{'.'.join(path)} has no entry {name}. Set the whole list.")
+            path = (*path, str(slot))
+            if len(path) == len(named_path):
+                parent[slot] = self._copy_to(path, value)
+            else:
+                child = parent.setdefault(slot, {}) if isinstance(parent, dict) else parent[slot]
+                parent = self._interpolator.resolve(child)
+        return path
+
+    def _entry_index(self, entries: Any, name: str) -> int | None:
+        """Return the index of the list entry that has this name or index."""
+        if not isinstance(entries, list):
+            return None
+        names = [
+            self._interpolator.resolve(entry.get("name")) if isinstance(entry, dict) else None for entry in entries
+        ]
+        if name in names:
+            return names.index(name)
+        return next((index for index in range(len(entries)) if str(index) == name), None)
+
+    def _copy_to(self, path: KeyPath, value: Any) -> Any:
+        """Return a copy that later assignments may change, and whose templates know their paths."""
+        if isinstance(value, dict):
+            return {name: self._copy_to((*path, name), child) for name, child in value.items()}
+        if isinstance(value, list):
+            return [self._copy_to((*path, str(index)), entry) for index, entry in enumerate(value)]
+        if isinstance(value, Template):
+            self._interpolator.check_syntax(value)
+            return Template(value.text, path)
+        return value
+
+    def build_section(self, kind: Any, node: dict[str, Any], prefix: str) -> Any:
+        """Return a section's dataclass. A key with a bad value keeps its default."""
         values = {}
         for field in dataclasses.fields(kind):
-            key = prefix + field.name
-            value = self._child(keys.keys_of(kind)[field.name], node, field.name, key, field.metadata.get("bounds", {}))
+            key, child_kind = prefix + field.name, keys.keys_of(kind)[field.name]
+            value = self._build(child_kind, node.get(field.name), key, field.metadata.get("bounds", {}))
             if value is None and field.metadata["required"]:
                 self._findings.reject(key, f"{key} is not set. It means: {field.metadata['doc']}")
-            if value is not None and value is not _UNUSABLE:
+            if value is not None and value is not _REJECTED:
                 values[field.name] = value
-            elif field.metadata["required"] and keys.keys_of(kind)[field.name] is not int:
+            elif field.metadata["required"] and child_kind is not int:
                 values[field.name] = ""
         return kind(**values)
 
-    def _child(self, kind: Any, parent: Any, name: str | int, key: str, bounds: Mapping[str, float]) -> Any:
-        self._resolution.restart()
-        self._values += 1
-        if self._values > _MOST_VALUES:
-            self._give_up(key, f"{key} takes the spec past {_MOST_VALUES:,} values. Name many files by a glob.")
+    def _build(self, kind: Any, node: Any, key: str, bounds: _Bounds) -> Any:
+        """Return a key's typed value, None if it is unset, or `_REJECTED`."""
+        self._values_built += 1
+        if self._values_built > _MAX_VALUES:
+            self._findings.abort(key, f"{key} takes the spec past {_MAX_VALUES:,} values. Name many files by a glob.")
         try:
-            value = parent[name] if isinstance(name, int) or name in parent.keys() else None  # noqa: SIM118
-        except MissingMandatoryValue:
-            return self._reject(key, f"{key} is left open as ???. Give it a value.")
-        except (OmegaConfBaseException, RecursionError) as error:
-            if self._resolution.is_too_large:
-                limits = f"{MOST_STEPS} references, or gives more than {MOST_CHARACTERS:,} characters"
-                self._give_up(key, f"{key} goes through more than {limits}. Write the value out.")
-            return self._reject(key, _unresolved(key, error))
-        if self._resolution.unset and key not in self._unused and not self._may_be_empty(key, value):
-            names = " and ".join(f"${name}" for name in dict.fromkeys(self._resolution.unset))
-            self._findings.absent(
-                key, f"{key} uses {names}, which is not set. Export it, or write \\$ for a plain dollar sign."
-            )
-            if not self._findings.dry_run:
-                self._findings.discard(key)
-        return self._convert(kind, value, key, bounds)
-
-    @staticmethod
-    def _may_be_empty(key: str, value: object) -> bool:
-        return key.startswith("env.") and UNSET not in str(value)
-
-    def _convert(self, kind: Any, value: Any, key: str, bounds: Mapping[str, float]) -> Any:
+            value = self._interpolator.resolve(node)
+        except ExpansionLimitError as error:
+            self._findings.abort(key, f"{key} {error}")
+        except InterpolationError as error:
+            return self._reject(key, f"{key} {error}")
+        self._report_unset_variables(key, value)
         if value is None:
             return None
-        if isinstance(value, DictConfig) and keys.is_section(kind):
-            return self.section(kind, value, key + ".")
-        if isinstance(value, DictConfig) and keys.is_mapping(kind):
-            child = keys.child_kind(kind, "")
-            values = {name: self._child(child, value, str(name), f"{key}.{name!s}", bounds) for name in value}
-            return {name: each for name, each in values.items() if each is not _UNUSABLE}
-        entry = keys.entry_kind(kind)
-        if isinstance(value, ListConfig) and entry:
-            entry = keys.Guessed if kind is keys.Untyped else entry
-            entries = [self._child(entry, value, index, f"{key}.{index}", bounds) for index in range(len(value))]
-            if None in entries:
-                return self._reject(key, f"{key} has an empty entry. Remove it.")
-            return _UNUSABLE if _UNUSABLE in entries else entries
-        if OmegaConf.is_config(value) or keys.is_mapping(kind) or keys.is_section(entry):
-            return self._reject(key, f"{key} takes {'a list, as [a, b]' if entry else 'another kind of value'}.")
-        if NO_TEXT.search(text := str(value)):
+        entry_kind = keys.entry_kind(kind)
+        if isinstance(value, dict) and keys.is_section(kind):
+            return self.build_section(kind, value, f"{key}.")
+        if isinstance(value, dict) and keys.is_mapping(kind):
+            child_kind = keys.child_kind(kind, "")
+            children = {name: self._build(child_kind, child, f"{key}.{name}", bounds) for name, child in value.items()}
+            return {name: child for name, child in children.items() if child is not _REJECTED}
+        if isinstance(value, list) and entry_kind:
+            return self._build_list(keys.Guessed if kind is keys.Untyped else entry_kind, value, key, bounds)
+        if isinstance(value, dict | list) or keys.is_mapping(kind) or keys.is_section(entry_kind):
+            return self._reject(key, f"{key} takes {'a list, as [a, b]' if entry_kind else 'another kind of value'}.")
+        return self._build_scalar(kind, str(value), key, bounds)
+
+    def _build_list(self, entry_kind: Any, nodes: list[Any], key: str, bounds: _Bounds) -> Any:
+        entries = [self._build(entry_kind, node, f"{key}.{index}", bounds) for index, node in enumerate(nodes)]
+        if None in entries:
+            return self._reject(key, f"{key} has an empty entry. Remove it.")
+        return _REJECTED if _REJECTED in entries else entries
+
+    def _build_scalar(self, kind: Any, text: str, key: str, bounds: _Bounds) -> Any:
+        if NO_TEXT.search(text):
             return self._reject(key, f"{key} takes in bytes that are not UTF-8 text. Check the variables that it uses.")
-        if NODE_VARIABLE.search(text) and not f"{key}.".startswith(("env.", "site.env.", "site.node.disk.")):
+        if NODE_VARIABLE.search(text) and not f"{key}.".startswith(_READ_ON_NODE):
             return self._reject(key, f"{key} is needed at submit, so it cannot use ${{node:...}}. Only env can.")
         try:
             return _parse(kind, text, bounds)
         except ValueError as error:
             return self._reject(key, f"{key}={clipped(text)} {error}.{culprit(text)}")
 
+    def _report_unset_variables(self, key: str, value: object) -> None:
+        unset = dict.fromkeys(self._interpolator.unset_variables)
+        is_unused = key == "site.scratch" and self.root.get("run_dir")
+        # A variable for the ranks may be made of variables that are set but empty.
+        if not unset or is_unused or (key.startswith("env.") and UNSET not in str(value)):
+            return
+        names = " and ".join(f"${name}" for name in unset)
+        self._findings.absent(
+            key, f"{key} uses {names}, which is not set. Export it, or write \\$ for a plain dollar sign."
+        )
+        if not self._findings.dry_run:
+            self._findings.discard(key)
+
     def _reject(self, key: str, text: str) -> object:
         self._findings.reject(key, text)
-        return _UNUSABLE
-
-    def _give_up(self, key: str, text: str) -> NoReturn:
-        self._findings.error(key, text)
-        raise InputError("\n".join(self._findings.errors) or text)
+        return _REJECTED
 
 
-def _parse(kind: Any, text: str, bounds: Mapping[str, float]) -> Any:
-    """Take the first member of a union that fits. If none does, the first one's complaint stands."""
+def _defaults(kind: Any) -> dict[str, Any]:
+    """Return a section's defaults as a tree, so that `${...}` can refer to them."""
+    values, blank = {}, kind()
+    for field in dataclasses.fields(kind):
+        child_kind = keys.keys_of(kind)[field.name]
+        if keys.is_section(child_kind):
+            values[field.name] = _defaults(child_kind)
+        elif not (field.metadata["required"] or field.metadata["derived"]):
+            values[field.name] = getattr(blank, field.name)
+    return values
+
+
+def _parse(kind: Any, text: str, bounds: _Bounds) -> Any:
+    """Return the text as the first member of a union that fits. If none does, raise the first one's ValueError."""
     first, *others = keys.options(kind)
     for option in [first, *others] if others else []:
         with suppress(ValueError):
@@ -193,26 +207,27 @@ def _parse(kind: Any, text: str, bounds: Mapping[str, float]) -> Any:
         (entry,) = get_args(first)
         return [text] if entry is keys.Shell else [_parse(entry, part, bounds) for part in notation.split_commas(text)]
     if get_origin(first) is Literal:
-        choices = {each.replace("-", "_"): each for each in get_args(first)}
+        choices = {choice.replace("-", "_"): choice for choice in get_args(first)}
         if not (choice := choices.get(text.strip().lower().replace("-", "_"))):
             raise ValueError(f"is not a choice. Use {either([*get_args(first), *(['a list'] if others else [])])}")
         return choice
     value = _PARSERS[first](text)
     for name, bound in bounds.items():
-        holds, words = _BOUNDS[name]
+        holds, words = _BOUND_CHECKS[name]
         if not holds(value, bound):
             raise ValueError(f"must be {words} {bound:,}")
     return value
 
 
-def _path(text: str) -> str:
+def _parse_path(text: str) -> str:
     try:
         return str(Path(text).expanduser().absolute()) if text else ""
     except (RuntimeError, ValueError):
         raise ValueError("starts with the home of an unknown user") from None
 
 
-def _guess(text: str) -> object:
+def _parse_untyped(text: str) -> object:
+    """Return a switch, a whole number or another number if the text reads as one, and else the text."""
     if text.lower() in ("true", "yes", "on", "false", "no", "off"):
         return notation.parse_switch(text)
     if re.fullmatch(r"[+-]?\d(_?\d){0,17}", text.strip(), re.ASCII):
@@ -228,9 +243,9 @@ _PARSERS: dict[Any, Callable[[str], Any]] = {
     bool: notation.parse_switch,
     str: str,
     keys.Shell: str,
-    keys.PathText: _path,
-    keys.Untyped: _guess,
-    keys.Guessed: _guess,
+    keys.PathText: _parse_path,
+    keys.Untyped: _parse_untyped,
+    keys.Guessed: _parse_untyped,
     keys.Duration: lambda text: notation.format_seconds(notation.parse_seconds(text)),
     keys.IndexList: lambda text: notation.format_indices(notation.parse_indices(text)),
 }

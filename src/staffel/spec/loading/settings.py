@@ -12,9 +12,8 @@ import yaml
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
 from staffel.spec.loading.layers import settings_path
-from staffel.spec.loading.reader import Document
 from staffel.spec.loading.spec_text import read_text
-from staffel.spec.loading.yaml_nodes import MAP, TEXT, compose
+from staffel.spec.loading.yaml_nodes import MAP_TAG, TEXT_TAG, Document, compose
 
 
 def update_settings(site: str, values: Mapping[str, str], *, default_site: str | None = None) -> Path:
@@ -23,7 +22,7 @@ def update_settings(site: str, values: Mapping[str, str], *, default_site: str |
     if path.exists():
         # Refuses what `submit` would refuse.
         root, text = Document.open(path, Findings()).root, read_text(path)
-    root = root if isinstance(root, yaml.MappingNode) else yaml.MappingNode(MAP, [])
+    root = root if isinstance(root, yaml.MappingNode) else yaml.MappingNode(MAP_TAG, [])
     for key, value in values.items():
         _put(root, [site, *key.split(".")], value)
     if default_site:
@@ -53,11 +52,11 @@ def _put(mapping: yaml.MappingNode, path: list[str], value: str) -> None:
     # The file may spell the key with dots.
     mapping.value = [pair for pair in mapping.value if len(path) == 1 or pair[0].value != ".".join(path)]
     place = next((place for place, (name, _) in enumerate(mapping.value) if name.value == path[0]), None)
-    name, old = mapping.value[place] if place is not None else (yaml.ScalarNode(TEXT, path[0]), None)
-    new: yaml.Node = yaml.ScalarNode(TEXT, value)
+    name, old = mapping.value[place] if place is not None else (yaml.ScalarNode(TEXT_TAG, path[0]), None)
+    new: yaml.Node = yaml.ScalarNode(TEXT_TAG, value)
     if path[1:]:
         # A copy, since another site may share the old one through an alias.
-        new = yaml.MappingNode(MAP, list(old.value) if isinstance(old, yaml.MappingNode) else [])
+        new = yaml.MappingNode(MAP_TAG, list(old.value) if isinstance(old, yaml.MappingNode) else [])
         _put(new, path[1:], value)
     pairs = [(name, new)] if value or path[1:] else []
     mapping.value[slice(place, place + 1) if place is not None else slice(len(mapping.value), None)] = pairs
@@ -71,7 +70,7 @@ def _splice(text: str, root: yaml.MappingNode, changed: set[str]) -> str:
         while end > start + 1 and lines[end - 1].startswith(("#", "\n")):
             end -= 1
         if pair[0].value in changed:
-            lines[start:end] = [yaml.serialize(yaml.MappingNode(MAP, [pair]), allow_unicode=True, width=1000)]
+            lines[start:end] = [yaml.serialize(yaml.MappingNode(MAP_TAG, [pair]), allow_unicode=True, width=1000)]
     return "".join(lines)
 
 

@@ -9,8 +9,8 @@ from staffel.errors import InputError
 from staffel.spec.findings import shown
 from staffel.text import decoded
 
-MOST_BYTES = 4 << 20
-MOST_CHARACTERS = 1 << 16
+MAX_FILE_BYTES = 4 << 20
+MAX_VALUE_CHARACTERS = 1 << 16
 _UNSEEN = "\xa0\xad\u2000-\u200b\u200e\u200f\u202a-\u202f\u2060\u3000\ufeff"
 _QUOTES = "\u2018-\u201f\xab\xbb"
 _DASHES = "\u2010-\u2015\u2212"
@@ -23,7 +23,7 @@ NO_TEXT = re.compile(r"[\x00\ud800-\udfff]")
 PASTED = re.compile(rf"^[{_UNSEEN}{_QUOTES}{_DASHES}]|[{_UNSEEN}](?=$|#|[\w.]{{1,80}}=)")
 
 
-def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
+def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
     try:
         # Opening a pipe would wait for its writer.
         if not stat.S_ISREG(path.stat().st_mode):

@@ -1,19 +1,85 @@
 """Parses YAML into nodes, within limits of size and depth. Nothing is constructed, so no tag can run code."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
 from yaml.composer import Composer
 
 from staffel.errors import InputError
-from staffel.spec.loading.spec_text import LOOKALIKE, MOST_BYTES, MOST_CHARACTERS, culprit, line_at
+from staffel.spec.findings import Findings, shown
+from staffel.spec.loading.spec_text import (
+    LOOKALIKE,
+    MAX_FILE_BYTES,
+    MAX_VALUE_CHARACTERS,
+    NO_TEXT,
+    PASTED,
+    clipped,
+    culprit,
+    line_at,
+    read_text,
+)
 
 FAST_LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-NULL, TEXT, MERGE, MAP = (f"tag:yaml.org,2002:{name}" for name in ("null", "str", "merge", "map"))
-MOST_NODES, MOST_DEPTH = 50_000, 32
+NULL_TAG, TEXT_TAG, MERGE_TAG, MAP_TAG = (f"tag:yaml.org,2002:{name}" for name in ("null", "str", "merge", "map"))
+MAX_NODES, _MAX_DEPTH = 50_000, 32
 _PLAIN_TAG = re.compile(r"!|tag:yaml\.org,2002:\w+")
+
+
+@dataclass
+class Document:
+    """One YAML file, or one override's value, as nodes that know their lines."""
+
+    source: str
+    root: yaml.Node | None
+    findings: Findings
+    node_count: int = 0
+    has_lines: bool = True
+
+    @classmethod
+    def open(cls, path: Path, findings: Findings) -> "Document":
+        source, text = shown(path), read_text(path)
+        root, node_count = compose(text, source)
+        if root is not None and root.tag != NULL_TAG and not isinstance(root, yaml.MappingNode):
+            hint = culprit(text, LOOKALIKE)
+            raise InputError(f"{source}:{root.start_mark.line + 1}: expected `key: value` lines.{hint}")
+        return cls(source, root, findings, node_count)
+
+    def place(self, node: yaml.Node) -> str:
+        return f"{self.source}:{node.start_mark.line + 1}" if self.has_lines else self.source
+
+    def entries(self, node: yaml.Node | None) -> Iterator[tuple[str, yaml.Node, str]]:
+        """Yield a mapping's names, values and places. A repeated name is an error."""
+        seen: dict[str, str] = {}
+        pairs = node.value if isinstance(node, yaml.MappingNode) else ()
+        # A mapping's own keys beat those of its `<<`, wherever that stands.
+        for name, value in sorted(pairs, key=lambda pair: pair[0].tag != MERGE_TAG):
+            place = self.place(name)
+            if name.tag == MERGE_TAG:
+                for parent in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(parent, yaml.MappingNode):
+                        self.findings.error_at(place, "<< takes an alias of `key: value` pairs, as *name.")
+                    yield from self.entries(parent)
+            elif not isinstance(name, yaml.ScalarNode):
+                self.findings.error_at(place, "a key must be a plain word.")
+            elif hint := culprit(name.value, NO_TEXT) or culprit(name.value, PASTED):
+                self.findings.error_at(place, f"{clipped(name.value)!r} is not a key.{hint}")
+            elif name.value in seen:
+                self.findings.error_at(place, f"{name.value} is set already, at {seen[name.value]}. Keep one.")
+            else:
+                seen[name.value] = place
+                yield name.value, value, place
+
+    def take(self, name: str) -> yaml.Node | None:
+        """Remove a top-level key that is no part of the schema, and return its value."""
+        value = next((value for known, value, _ in self.entries(self.root) if known == name), None)
+        if value is not None and self.root is not None:
+            self.root.value = [pair for pair in self.root.value if pair[0].value != name]
+        return value
 
 
 class _BoundedComposer(Composer, yaml.resolver.Resolver):
@@ -36,8 +102,8 @@ class _BoundedComposer(Composer, yaml.resolver.Resolver):
             return super().compose_node(parent, index)
         if event.tag and not _PLAIN_TAG.fullmatch(event.tag):
             self._refuse(event, f"the tag {event.tag} means nothing here. Remove it, or put the text in quotes")
-        if (length := len(getattr(event, "value", ""))) > MOST_CHARACTERS:
-            self._refuse(event, f"a value may have at most {MOST_CHARACTERS:,} characters. Is it the right file?")
+        if (length := len(getattr(event, "value", ""))) > MAX_VALUE_CHARACTERS:
+            self._refuse(event, f"a value may have at most {MAX_VALUE_CHARACTERS:,} characters. Is it the right file?")
         nodes, characters, deepest, self._deepest = self.nodes, self._characters, self._deepest, 0
         self._count(event, 1, length, 1)
         self._depth += 1
@@ -56,10 +122,10 @@ class _BoundedComposer(Composer, yaml.resolver.Resolver):
         self.nodes += nodes
         self._characters += characters
         self._deepest = max(self._deepest, self._depth + depth)
-        if self._deepest > MOST_DEPTH:
-            self._refuse(event, f"this is nested more than {MOST_DEPTH} deep. No key needs that")
-        if self.nodes > MOST_NODES or self._characters > MOST_BYTES:
-            limits = f"{MOST_NODES:,} keys and values, or {MOST_BYTES >> 20} MiB"
+        if self._deepest > _MAX_DEPTH:
+            self._refuse(event, f"this is nested more than {_MAX_DEPTH} deep. No key needs that")
+        if self.nodes > MAX_NODES or self._characters > MAX_FILE_BYTES:
+            limits = f"{MAX_NODES:,} keys and values, or {MAX_FILE_BYTES >> 20} MiB"
             self._refuse(event, f"with its aliases written out, this has more than {limits}. Name many files by a glob")
 
     def _refuse(self, event: Any, text: str) -> NoReturn:
