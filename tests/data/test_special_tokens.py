@@ -8,6 +8,7 @@ import pytest
 import sentencepiece
 import tokenizers
 from click.testing import CliRunner
+from support import staffel
 from support.chats import write_tokenizer
 from support.texts import XLM_R, write_jsonl
 from tokenizers import models, pre_tokenizers, processors
@@ -160,6 +161,18 @@ def test_the_start_token_can_be_named_or_left_out(words, start):
     write_jsonl("a.jsonl", ["a"])
     run(*words)
     assert ids() == [*start, 3, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("pattern", "refusal"), [("corpus/**/*.csv", "neither a token"), ("corpus" + "/*" * 30 + ".csv", "more than")]
+)
+def test_the_pattern_after_bos_is_expanded_within_bounds(pattern, refusal):
+    write_jsonl("corpus/a.jsonl", ["a"])
+    for name in ("one", "two", "three"):
+        Path("corpus", name).symlink_to(".")
+    command = ("tokenize", "--bos", pattern, "corpus/a.jsonl", "--tokenizer=bytes", "--output=out")
+    assert refusal in staffel(*command, prefix=("prlimit", "--cpu=10", "--core=0"), status=2).stderr
 
 
 def test_a_start_token_that_cannot_be_is_refused():

@@ -1,7 +1,6 @@
 """`staffel tokenize`."""
 
 import dataclasses
-import glob
 import itertools
 import json
 import re
@@ -27,6 +26,7 @@ from staffel.data.tokenizer.files import BYTES
 from staffel.errors import InputError
 from staffel.submit.cpu_jobs.tokenizing import DEFAULT_JOBS, DEFAULT_SHARDS, tokenize_and_shuffle, tokenize_corpus
 from staffel.supervise.diagnosis.verdict import named
+from staffel.system.walk import Walk
 
 
 class _TokenizeCommand(Command):
@@ -39,8 +39,12 @@ class _TokenizeCommand(Command):
         return super().parse_args(ctx, words)
 
 
-def _names_files(pattern: str) -> bool:
-    return expanded(pattern).exists() or any(glob.iglob(str(expanded(pattern)), recursive=True))  # noqa: PTH207
+def _names_files(word: str) -> bool:
+    path = expanded(word)
+    try:
+        return path.exists() or bool(Walk(word).matches(str(path)))
+    except InputError:
+        return True  # The pattern exceeds a bound, and is refused when the command looks for its files.
 
 
 @click.command(cls=_TokenizeCommand)
