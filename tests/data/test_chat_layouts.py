@@ -38,7 +38,7 @@ def refusal(record, source=None):
     return error
 
 
-def said(sender, value, **more):
+def sharegpt_turn(sender, value, **more):
     return {"from": sender, "value": value, **more}
 
 
@@ -59,7 +59,11 @@ SYSTEM, QUESTION, ANSWER = "Be brief.", "Name it.\n\nA river", 'The "Elbe", say.
 ASKED, ANSWERED = turn("user", QUESTION), turn("assistant", ANSWER)
 CLEAN = f"<s>{SYSTEM}<end><u>{QUESTION}<end><a>«{ANSWER}<end>»"
 ALPACA = {"system": SYSTEM, "instruction": "Name it.", "input": "A river", "output": ANSWER}
-SHAREGPT = {"id": "row-1", "system": SYSTEM, "conversations": [said("human", QUESTION), said("gpt", ANSWER)]}
+SHAREGPT = {
+    "id": "row-1",
+    "system": SYSTEM,
+    "conversations": [sharegpt_turn("human", QUESTION), sharegpt_turn("gpt", ANSWER)],
+}
 LAYOUTS = {
     "messages": {"messages": [turn("system", SYSTEM), ASKED, ANSWERED]},
     "parts": {
@@ -73,7 +77,11 @@ LAYOUTS = {
     "repeated system": {"system": SYSTEM, "messages": [turn("system", SYSTEM), ASKED, ANSWERED]},
     "ShareGPT": SHAREGPT,
     "ShareGPT with weights": {
-        "conversations": [said("system", SYSTEM, weight=None), said("human", QUESTION, weight=0.0), said("GPT", ANSWER)]
+        "conversations": [
+            sharegpt_turn("system", SYSTEM, weight=None),
+            sharegpt_turn("human", QUESTION, weight=0.0),
+            sharegpt_turn("GPT", ANSWER),
+        ]
     },
     "Alpaca": ALPACA,
     "Alpaca with its text": ALPACA | {"instruction": QUESTION, "input": "", "text": "Below is an instruction."},
@@ -114,7 +122,7 @@ def test_each_layout_in_each_format_gives_the_clean_files_tokens(layout):
 
 
 @pytest.mark.parametrize("content", ["m.content if m.content is string else ''", "m.content | trim"])
-def test_parts_are_neither_dropped_nor_learnt_as_python(content):
+def test_a_list_of_content_parts_is_learnt_as_its_text(content):
     assert learnt([LAYOUTS["parts"]], template(content)) == CLEAN
 
 
@@ -204,10 +212,14 @@ def test_a_date_that_parquet_has_respelt_is_refused():
 
 def test_sharegpts_and_openais_older_calls_are_tool_calls():
     functions = [{"name": name, "arguments": each} for name, each in zip(NAMES, ARGUMENTS, strict=True)]
-    chat = [said("human", QUESTION), said("function_call", json.dumps(functions[0])), said("observation", "ok")]
+    chat = [
+        sharegpt_turn("human", QUESTION),
+        sharegpt_turn("function_call", json.dumps(functions[0])),
+        sharegpt_turn("observation", "ok"),
+    ]
     older = [ASKED, turn("assistant", None, function_call=functions[1]), turn("function", "ok"), ANSWERED]
     records = [
-        {"conversations": [*chat, said("gpt", ANSWER)], "tools": json.dumps([TOOLS[0]["function"]])},
+        {"conversations": [*chat, sharegpt_turn("gpt", ANSWER)], "tools": json.dumps([TOOLS[0]["function"]])},
         {"messages": older, "functions": [TOOLS[1]["function"]]},
     ]
     assert learnt(records) == CALLS
@@ -231,7 +243,7 @@ PAIR = {"prompt": "a", "completion": "b"}
     ("record", "cause"),
     [
         ({"messages": [ASKED, ANSWERED | {"weight": 0.5}]}, "the `weight` 0.5"),
-        ({"conversations": [said("human", "a"), said("gpt", "b", label=-1)]}, "the `label` -1"),
+        ({"conversations": [sharegpt_turn("human", "a"), sharegpt_turn("gpt", "b", label=-1)]}, "the `label` -1"),
         (PAIR | {"weight": 2}, "its `weight` is 2"),
         (PAIR | {"label": False}, "its `label` is False"),
         ({"prompt": "a b", "chosen": "b", "rejected": "c"}, "preference data"),

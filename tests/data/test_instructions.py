@@ -159,7 +159,7 @@ def test_each_example_that_fits_lies_whole_in_one_sample_with_little_padding():
     assert examples.padding_share < 0.01
 
 
-def test_the_packing_stays_as_runs_have_it():
+def test_the_packing_that_stored_runs_depend_on_does_not_change():
     examples = Examples([(Lengths(np.array([3, 5, 2, 3, 2, 6, 3, 3, 2])), 0, 29)], 7)
     samples = ["".join(map(str, examples.sample(index, 10).ids)) for index in range(examples.windows)]
     assert samples == ["66666633", "22222111", "44477755", "88899000"]
@@ -197,7 +197,7 @@ def test_examples_are_tokenised_once_and_outlive_their_file(lab, keys, chats, mo
     assert Path(sets_to_read(first)[0].shards[0].file.prefix).parent == first.run.own_data
 
 
-def test_an_edited_file_is_taken_up_by_its_spec_and_not_by_its_run(lab, keys, chats):
+def test_an_edited_file_is_tokenised_again_by_submit_spec_but_not_by_submit_run(lab, keys, chats):
     first = frozen(lab, lab.spec, *keys)
     write_chats(chats, conversations(70))
     assert sets_to_read(frozen(lab, first.run.path)) == sets_to_read(first)
@@ -266,12 +266,12 @@ def test_a_tokenizer_without_a_template_takes_the_users(lab, keys, tmp_path):
         ("train.epochs=0.5 optim.decay_start=5", "leaves no decay"),
     ],
 )
-def test_submit_refuses(lab, keys, override, fault):
+def test_submit_refuses_keys_that_do_not_fit_instruction_data(lab, keys, override, fault):
     with pytest.raises(InputError, match=fault):
         proposed(lab, *keys, *override.split())
 
 
-def test_a_dry_run_without_the_file_still_knows_that_attention_stops(lab, keys, chats):
+def test_a_dry_run_without_the_file_still_keeps_attention_within_examples(lab, keys, chats):
     chats.unlink()
     assert "not found" in proposed(lab, *keys, "train.epochs=1", dry_run=True)[1]
     with pytest.raises(InputError, match="instruction data"):

@@ -16,7 +16,7 @@ weights = st.dictionaries(st.sampled_from("abc"), st.sampled_from([0.1, 0.25, 1,
 
 
 @given(st.integers(1, 300), st.integers(0, 2**62))
-def test_a_permutation_is_one(size, key):
+def test_a_permutation_gives_each_index_once(size, key):
     assert sorted(permute(index, size, key) for index in range(size)) == list(range(size))
 
 
@@ -67,7 +67,7 @@ def test_the_order_that_stored_runs_depend_on_does_not_change():
     ]
 
 
-def test_a_set_is_the_same_under_any_name_and_order_of_its_shards():
+def test_a_dataset_is_the_same_under_any_name_and_order_of_its_shards():
     shards = [Shard.cut(write_token_file(str(n), [np.arange(n, n + 20)], 99), 0) for n in (0, 20, 40)]
     one, other = TokenSet("one", 1, shards), TokenSet("other", 1, shards[::-1])
     assert one.fingerprint == other.fingerprint

@@ -44,7 +44,7 @@ def test_a_quoted_token_ends_no_turn_and_is_counted(special):
     assert tokens() == (["<go>", "<u>", *"<a>?", "<end>", "\n", "<a>", *answer, "\n"], answer)
 
 
-def test_the_flag_reads_it_as_the_token():
+def test_the_special_tokens_option_reads_a_quoted_token_as_that_token():
     write_tokenizer(Path("tokenizer"))
     assert run_tokenize(write_chats(Path("a.jsonl"), [CHAT]), "--special-tokens")["special_tokens"] == 2
     assert tokens()[1] == ["<end>", "!", "<end>"]

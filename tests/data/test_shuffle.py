@@ -24,8 +24,8 @@ pytestmark = pytest.mark.slow
 def corpus():
     """Three shards of 700 documents, each of which starts with its number. One is long, and one is empty."""
     Path("in").mkdir()
-    chance = np.random.default_rng(0)
-    docs = [[number, *chance.integers(0, 60_000, chance.integers(0, 30)).tolist()] for number in range(2100)]
+    random = np.random.default_rng(0)
+    docs = [[number, *random.integers(0, 60_000, random.integers(0, 30)).tolist()] for number in range(2100)]
     docs[5], docs[6] = [5] * 9000, []
     for shard in range(3):
         write_token_file(f"in/{shard}", docs[700 * shard :][:700], 60_000)
@@ -34,9 +34,9 @@ def corpus():
 
 @pytest.fixture
 def small_memory(monkeypatch):
-    """The corpus then takes three dealings, and every step sets a mark."""
+    """The corpus then takes three passes, and every step saves its progress."""
     monkeypatch.setattr(piles, "MEMORY_BYTES", 8192)
-    monkeypatch.setattr(piles, "_MOST_PILES", 4)
+    monkeypatch.setattr(piles, "_MAX_PILES", 4)
     for module in (piles, partial_output):
         monkeypatch.setattr(module, "_SAVE_SECONDS", 0)
     monkeypatch.setattr(os, "fsync", lambda _: None)
@@ -48,10 +48,10 @@ def shuffled(prefix="out", seed=0, progress=lambda *_: None):
 
 
 def test_the_same_documents_come_in_an_order_that_mixes_the_shards(corpus):
-    said = staffel_json("shuffle", "in", "--output", "out")
+    result = staffel_json("shuffle", "in", "--output", "out")
     found = documents("out")
     assert sorted(found) == sorted(corpus)
-    assert (said["documents"], said["tokens"]) == (len(corpus), sum(map(len, corpus)))
+    assert (result["documents"], result["tokens"]) == (len(corpus), sum(map(len, corpus)))
     numbers = np.array([each[0] for each in found if each])
     assert abs(np.corrcoef(numbers, np.arange(len(numbers)))[0, 1]) < 0.08
     assert abs(np.corrcoef(numbers[1:], numbers[:-1])[0, 1]) < 0.08
@@ -79,7 +79,7 @@ def dying_after(calls):
 
 
 @pytest.mark.usefixtures("corpus", "small_memory")
-def test_it_goes_on_after_any_number_of_kills_and_a_torn_write():
+def test_a_shuffle_continues_after_any_number_of_kills_and_a_torn_write():
     expected, kills = shuffled("whole"), 0
     while True:
         try:
@@ -155,7 +155,7 @@ def test_only_its_own_result_counts_as_done_and_no_source_is_replaced():
     assert "no .bin and .idx files" in staffel("shuffle", "nowhere", "--output=x", status=2).stderr
 
 
-def test_the_tokenizers_record_and_the_rights_carry_over_and_other_end_tokens_are_refused():
+def test_the_provenance_and_the_permissions_carry_over_and_other_end_tokens_are_refused():
     for name, options in {"a": (), "b": (), "c": ("--eod=0",)}.items():
         staffel(
             "tokenize",
@@ -177,8 +177,8 @@ def test_tokenize_shuffles_across_its_files_and_leaves_nothing_behind():
     write_jsonl("text/a.jsonl", texts[:60])
     write_jsonl("text/b.jsonl", texts[60:])
     command = ("tokenize", "text", "--tokenizer=bytes", "--output=tokens/web")
-    said = staffel_json(*command, "--shuffle")
-    assert (said["documents"], said["tokenizer"]["name"]) == (120, "bytes")
+    result = staffel_json(*command, "--shuffle")
+    assert (result["documents"], result["tokenizer"]["name"]) == (120, "bytes")
     assert sorted(found := texts_of("tokens/web")) == sorted(texts)
     assert {text[0] for text in found[:20]} == {"a", "b"}
     assert not list(Path("tokens").glob(".*"))

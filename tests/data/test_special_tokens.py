@@ -164,9 +164,7 @@ def test_the_start_token_can_be_named_or_left_out(words, start):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("pattern", "refusal"), [("corpus/**/*.csv", "neither a token"), ("corpus" + "/*" * 30 + ".csv", "more than")]
-)
+@pytest.mark.parametrize(("pattern", "refusal"), [("corpus/**/*.csv", "neither a token"), ("/**", "whole file system")])
 def test_the_pattern_after_bos_is_expanded_within_bounds(pattern, refusal):
     write_jsonl("corpus/a.jsonl", ["a"])
     for name in ("one", "two", "three"):
@@ -175,7 +173,7 @@ def test_the_pattern_after_bos_is_expanded_within_bounds(pattern, refusal):
     assert refusal in staffel(*command, prefix=("prlimit", "--cpu=10", "--core=0"), status=2).stderr
 
 
-def test_a_start_token_that_cannot_be_is_refused():
+def test_an_unknown_missing_or_contradictory_start_token_is_refused():
     save()
     write_jsonl("a.jsonl", ["a"])
     assert "--bos <go> is neither a token" in run("a.jsonl", "--bos", "<go>", status=2)["error"]

@@ -19,10 +19,11 @@ from support.chats import turn, write_records, write_tokenizer
 from support.texts import XLM_R, documents, sections, texts_of, write_jsonl
 
 from staffel.bundled import CONFIGS
+from staffel.bundled.extras import library
 from staffel.cli.data.tokenize import tokenize
 from staffel.data.partial_output import saved_progress
 from staffel.data.tokenfile import TokenFile
-from staffel.data.tokenize import inputs, records
+from staffel.data.tokenize import records
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
 
@@ -38,7 +39,7 @@ def run(*arguments, tokenizer="bytes", output="out", status=0):
 
 
 def zstd(content):
-    module = inputs.library("backports.zstd")
+    module = library("backports.zstd")
     return module.compress(content[:20]) + module.compress(content[20:])
 
 
@@ -68,11 +69,15 @@ SAVED_AS = {
 
 
 @pytest.mark.parametrize("name", SAVED_AS)
-def test_files_as_people_have_them_give_the_same_documents(name):
+def test_every_encoding_compression_and_format_gives_the_same_documents(name):
     Path(name).write_bytes(SAVED_AS[name])
-    said = run(name)
+    result = run(name)
     assert texts_of("out") == TEXTS
-    assert (said["documents"], said["tokens"], said["skipped"]) == (3, sum(len(it.encode()) + 1 for it in TEXTS), 0)
+    assert (result["documents"], result["tokens"], result["skipped"]) == (
+        3,
+        sum(len(it.encode()) + 1 for it in TEXTS),
+        0,
+    )
 
 
 @pytest.mark.parametrize(
@@ -87,9 +92,9 @@ def test_plain_text_is_cut_as_asked(unit, expected):
 def test_a_directory_gives_its_text_once_and_in_order_and_names_what_it_leaves_out():
     for name in ("b/2.jsonl", "b/1.jsonl", "a [x].jsonl", ".cache/hidden.jsonl", "dataset_info.json", "notes.md"):
         write_jsonl(f"corpus/{name}", [name])
-    said = run("corpus", "corpus/b/*.jsonl", output="corpus/out")
+    result = run("corpus", "corpus/b/*.jsonl", output="corpus/out")
     assert texts_of("corpus/out") == ["a [x].jsonl", "b/1.jsonl", "b/2.jsonl"]
-    assert "dataset_info.json, corpus/notes.md" in said["stderr"]
+    assert "dataset_info.json, corpus/notes.md" in result["stderr"]
     assert "done already" in run("corpus", output="corpus/out")["stderr"]
 
 
@@ -110,14 +115,14 @@ def test_a_directory_gives_its_text_once_and_in_order_and_names_what_it_leaves_o
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_broken_record_is_named_and_skipped_only_when_asked(line, reason, monkeypatch):
-    monkeypatch.setattr(records, "_LINE_CHARACTERS", 250_000)
+    monkeypatch.setattr(records, "_MAX_LINE_CHARACTERS", 250_000)
     Path("a.jsonl").write_bytes(b'{"text": "one"}\n\n' + line + b'\n{"text": "two"}\n')
     error = run("a.jsonl", status=2)["error"]
     assert "a.jsonl:3: " in error
     assert reason in error
     assert not Path("out.bin").exists()
-    said = run("a.jsonl", "--skip-broken")
-    assert (said["skipped"], texts_of("out"), "a.jsonl:3: " in said["stderr"]) == (1, ["one", "two"], True)
+    result = run("a.jsonl", "--skip-broken")
+    assert (result["skipped"], texts_of("out"), "a.jsonl:3: " in result["stderr"]) == (1, ["one", "two"], True)
 
 
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "two-frames.jsonl.zst", "a.parquet"])
@@ -135,7 +140,7 @@ def test_a_file_that_is_cut_short_is_not_taken_for_whole(name):
     ],
 )
 def test_an_endless_line_is_refused_without_reading_to_its_end(name, start, words, monkeypatch):
-    monkeypatch.setattr(records, "_LINE_CHARACTERS", 1000)
+    monkeypatch.setattr(records, "_MAX_LINE_CHARACTERS", 1000)
     Path(name).write_bytes(gzip.compress(start) + gzip.compress(b"x" * 2**20) * 100)
     reached, read1 = [], gzip.GzipFile.read1
     monkeypatch.setattr(gzip.GzipFile, "read1", lambda file, size: reached.append(file.tell()) or read1(file, size))
@@ -204,8 +209,8 @@ def test_a_corpus_in_a_tokenizers_or_templates_place_is_refused_unread():
         file.truncate(2**28 + 1)
     chats = write_records(Path("a.jsonl"), [{"prompt": "a", "completion": "b"}])
     assert "too large" in run(chats, tokenizer="huge", status=2)["error"]
-    said = run(chats, "--chat-template=huge", tokenizer=write_tokenizer(Path("tokenizer")), status=2)
-    assert "is no chat template" in said["error"]
+    result = run(chats, "--chat-template=huge", tokenizer=write_tokenizer(Path("tokenizer")), status=2)
+    assert "is no chat template" in result["error"]
     assert "no tokenizer at ~no-such-user/t" in run(chats, tokenizer="~no-such-user/t", status=2)["error"]
 
 
@@ -216,10 +221,10 @@ def test_a_bin_file_without_an_index_is_not_replaced_unasked():
 
 
 def test_the_printed_keys_name_the_output_whatever_its_name():
-    said = run(write_jsonl("a.jsonl", TEXTS), output="Jülich, v2: [new]/web")
-    keys = shlex.split(said["stderr"].partition("`submit SPEC`: ")[2])
+    result = run(write_jsonl("a.jsonl", TEXTS), output="Jülich, v2: [new]/web")
+    keys = shlex.split(result["stderr"].partition("`submit SPEC`: ")[2])
     spec = load_spec(CONFIGS / "tiny.yaml", keys, Findings())[0]
-    assert spec.data.sets[0].paths == [said["output"]]
+    assert spec.data.sets[0].paths == [result["output"]]
 
 
 def test_wrong_input_is_refused_with_the_way_out():
@@ -304,5 +309,5 @@ def test_the_tokens_are_transformers_own_for_any_workers_and_through_a_kill(manu
 def test_a_write_that_fails_names_the_output():
     write_jsonl("a.jsonl", ["text " * 10_000])
     limit = ("prlimit", "--fsize=20000")
-    said = staffel("tokenize", "a.jsonl", "--tokenizer=bytes", "--output=out", prefix=limit, status=1).stderr
-    assert "out.bin: File too large" in said
+    result = staffel("tokenize", "a.jsonl", "--tokenizer=bytes", "--output=out", prefix=limit, status=1).stderr
+    assert "out.bin: File too large" in result

@@ -1,1 +1,1 @@
-"""Token files and the order of samples; tokenising; copies to scratch, to the nodes and to the archive."""
+"""Token files: how text and chats become them, how they are shuffled, and the order in which a run reads them."""

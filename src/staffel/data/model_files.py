@@ -16,11 +16,11 @@ from staffel.spec.loading.spec_text import LOOKALIKE, culprit, read_text
 CONFIG = "config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # The largest tokenizers have some tens of MiB, and so has the index of a model with hundreds of experts.
-_MOST_BYTES_BY_NAME, _MOST_JSON_BYTES = {"tokenizer.json": 256 << 20, CONFIG: 16 << 20}, 64 << 20
+_MAX_BYTES_BY_NAME, _MAX_JSON_BYTES = {"tokenizer.json": 256 << 20, CONFIG: 16 << 20}, 64 << 20
 
 
 def expanded(name: str) -> Path:
-    """pathlib's own raises for a `~name` that is no user's."""
+    """Return the path with `~` expanded. Unlike `Path.expanduser`, this accepts a `~name` that is no user's."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
@@ -29,6 +29,7 @@ def is_hub_name(source: str) -> bool:
 
 
 def hub() -> Any:
+    """Return the `huggingface_hub` module, and install it first if this is a clone that lacks it."""
     if not importlib.util.find_spec("huggingface_hub"):
         install_extra("data")
         importlib.invalidate_caches()
@@ -67,15 +68,15 @@ def hub_file(name: str, file: str) -> Path | None:
     except Exception as error:  # The client passes on the errors of its HTTP and Xet libraries.
         # "Not in the cache" wraps the reason why the Hub did not serve the file.
         cause = (error.__cause__ or error) if isinstance(error, client.errors.LocalEntryNotFoundError) else error
-    if _status_of(cause) == HTTPStatus.NOT_FOUND and not isinstance(cause, client.errors.RepositoryNotFoundError):
+    if _http_status(cause) == HTTPStatus.NOT_FOUND and not isinstance(cause, client.errors.RepositoryNotFoundError):
         _cache_absence(name, file)
         return None
     if _is_cached_as_absent(name, file):
         return None
-    raise InputError(f"{file} of {name} could not be fetched: {_hub_failure(name, cause)}")
+    raise InputError(f"{file} of {name} could not be fetched: {_explain_hub_failure(name, cause)}")
 
 
-def _status_of(error: BaseException) -> int | None:
+def _http_status(error: BaseException) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
@@ -100,9 +101,9 @@ def _cache_absence(name: str, file: str) -> None:
             hub().snapshot_download(name, allow_patterns=[CONFIG])  # The client warns if it is to fetch nothing.
 
 
-def _hub_failure(name: str, error: BaseException) -> str:
+def _explain_hub_failure(name: str, error: BaseException) -> str:
     """Return the cause of a failed download, and the way out."""
-    errors, status = hub().errors, _status_of(error)
+    errors, status = hub().errors, _http_status(error)
     fill_the_cache = f"Run `hf download {name}` on a node with network access, or name the model's directory."
     if isinstance(error, errors.GatedRepoError):
         return "the model is gated. Accept its terms on the Hub, and set HF_TOKEN."
@@ -117,14 +118,15 @@ def _hub_failure(name: str, error: BaseException) -> str:
     if isinstance(error, errors.OfflineModeIsEnabled):
         return f"HF_HUB_OFFLINE is set, and the cache neither has the file nor knows it to be absent. {fill_the_cache}"
     if isinstance(error, OSError) and (error.filename or is_lasting(error)):
-        return f"{explained(error)} Check the room and the rights in HF_HOME."
+        return f"{explained(error)} Check the free space and the permissions in HF_HOME."
     return f"{type(error).__name__}: {str(error).rstrip('.')}. Check the connection. {fill_the_cache}"
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:
+    """Return the object in a JSON file of bounded size, or an empty one if there is no file."""
     if path is None:
         return {}
-    text = read_text(path, _MOST_BYTES_BY_NAME.get(path.name, _MOST_JSON_BYTES))
+    text = read_text(path, _MAX_BYTES_BY_NAME.get(path.name, _MAX_JSON_BYTES))
     try:
         if isinstance(content := json.loads(text), dict):
             return content

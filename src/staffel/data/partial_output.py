@@ -90,7 +90,7 @@ class PartialTokenFile:
 
         `readers` are those who may read the inputs.
         """
-        self._prefix, self._dtype, self._directory, self._readers = prefix, dtype, partial_directory(prefix), readers
+        self._prefix, self.dtype, self._directory, self._readers = prefix, dtype, partial_directory(prefix), readers
         permissions.narrow(self._directory, readers)
         for name in ("ids", "lengths"):
             os.close(permissions.create(self._directory / name, readers))
@@ -132,7 +132,7 @@ class PartialTokenFile:
     def seal(self) -> token_header.Header:
         """Write the index, still under a hidden name, and return the finished file's header."""
         self.save_progress()
-        write_index(self._directory / "whole.idx", self._lengths, self._dtype)
+        write_index(self._directory / "whole.idx", self._lengths, self.dtype)
         (self._directory / "whole.bin").unlink(missing_ok=True)
         (self._directory / "whole.bin").symlink_to("ids")
         return token_header.read_header(str(self._directory / "whole"))
@@ -160,6 +160,6 @@ class PartialTokenFile:
     def _is_valid(self, progress: WriteProgress, recipes: Sequence[str]) -> bool:
         return (
             progress.recipe in recipes[progress.input : progress.input + 1]
-            and progress.tokens * token_header.width(self._dtype) <= os.fstat(self._ids.fileno()).st_size
+            and progress.tokens * token_header.width(self.dtype) <= os.fstat(self._ids.fileno()).st_size
             and progress.documents * 4 <= os.fstat(self._lengths.fileno()).st_size
         )

@@ -1,4 +1,4 @@
-"""PREFIX.staffel.json: which tokenizer made a token file, and from what."""
+"""Reads and writes PREFIX.staffel.json, which records the tokenizer and the inputs that made a token file."""
 
 import dataclasses
 from collections.abc import Collection
@@ -15,10 +15,10 @@ FORMAT = 1
 SUFFIX = ".staffel.json"
 COUNTS = ("documents", "tokens", "skipped", "empty", "special_tokens", "unknown_tokens")
 # A record may hold a chat template of 1 MiB, with each character escaped.
-_MOST_BYTES = 8 << 20
-_MOST_SHARDS = 1_000_000
-# This field of the tokenizer is stored beside it, where an older Staffel passes over it.
-_BESIDE = "reads_special_tokens"
+_MAX_BYTES = 8 << 20
+_MAX_SHARDS = 1_000_000
+# This field of the tokenizer is stored outside its object, where an older release ignores it.
+_READS_SPECIAL_TOKENS = "reads_special_tokens"
 
 
 @dataclass(frozen=True)
@@ -31,56 +31,65 @@ class SharedIdentity:
     vocab: int
     eod: int
     bos: int | None
-    chat_template: str | None = None  # The user's, if examples were rendered with one.
+    chat_template: str | None = None  # The user's own template, if examples were rendered with one.
 
 
 @dataclass(frozen=True)
 class Identity(SharedIdentity):
+    """What tells one tokenizer from another, with the choices that it was used with."""
+
     reads_special_tokens: bool = True  # Whether a special token's spelling in a text gives that token.
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Identity":
-        """Where a record does not say, the library went its own way, and SentencePiece finds no special tokens."""
+        """Read a stored identity. By default, every library but SentencePiece reads special tokens in a text."""
         return cls(**{"reads_special_tokens": content["kind"] != "sentencepiece", **content})
 
     def shared_json(self) -> dict[str, Any]:
-        """Return the fields that every Staffel knows."""
+        """Return the fields that every release of Staffel knows."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(SharedIdentity)}
 
 
 @dataclass(frozen=True)
 class Provenance:
+    """The record of how a token file was made."""
+
     tokenizer: Identity
-    fingerprint: str  # The token file's. With another one, this record is left from an earlier file.
+    fingerprint: str  # The token file's fingerprint. If that differs, the record is left from an earlier file.
     recipe: str  # A digest of the inputs and settings.
     documents: int
     tokens: int
-    skipped: int
-    empty: int
-    shards: int | None = None  # How many were made together with it.
-    special_tokens: int = 0  # How often the documents spell one.
+    skipped: int  # The broken records that were left out.
+    empty: int  # The records without a text or an answer.
+    shards: int | None = None  # The number of shards in the corpus, if the file is one of them.
+    special_tokens: int = 0  # How often the documents spell a special token.
     unknown_tokens: int = 0
 
     def write(self, prefix: str) -> None:
-        tokenizer = {"tokenizer": self.tokenizer.shared_json(), _BESIDE: self.tokenizer.reads_special_tokens}
+        tokenizer = {
+            "tokenizer": self.tokenizer.shared_json(),
+            _READS_SPECIAL_TOKENS: self.tokenizer.reads_special_tokens,
+        }
         write_json(Path(prefix + SUFFIX), {"format": FORMAT, **dataclasses.asdict(self), **tokenizer})
 
     @classmethod
     def read(cls, prefix: str, fingerprint: str | None) -> "Provenance | None":
-        """Without a fingerprint, that of whichever file it was written for."""
+        """Return the record of the file with this fingerprint, or with None whichever record is at the prefix."""
         try:
             path = Path(prefix + SUFFIX)
-            if path.stat().st_size > _MOST_BYTES or not path.is_file():
-                raise StorageError(f"{path} is not a plain file of up to {_MOST_BYTES >> 20} MiB. Delete it.")
+            if path.stat().st_size > _MAX_BYTES or not path.is_file():
+                raise StorageError(f"{path} is not a plain file of up to {_MAX_BYTES >> 20} MiB. Delete it.")
             content = read_json(path)
             known = {field.name: content[field.name] for field in dataclasses.fields(cls) if field.name in content}
-            beside = {_BESIDE: content[_BESIDE]} if _BESIDE in content else {}
-            found = cls(Identity.from_json(known.pop("tokenizer") | beside), **known)
+            newer_fields = (
+                {_READS_SPECIAL_TOKENS: content[_READS_SPECIAL_TOKENS]} if _READS_SPECIAL_TOKENS in content else {}
+            )
+            record = cls(Identity.from_json(known.pop("tokenizer") | newer_fields), **known)
         except FileNotFoundError:
             return None
         except (KeyError, TypeError):
             raise StorageError(f"{prefix}{SUFFIX} is damaged. Delete it, and set data.tokenizer yourself.") from None
-        return found if fingerprint in (None, found.fingerprint) else None
+        return record if fingerprint in (None, record.fingerprint) else None
 
 
 def total_counts(records: Collection[Provenance]) -> dict[str, Any]:
@@ -99,4 +108,4 @@ def planned_shards(directory: Path, shard: str | None) -> list[str]:
             count = record.shards
         elif (plan := directory / ".jobs" / "plan.json").is_file():
             count = len(read_json(plan)["orders"])
-    return [f"{number:05}" for number in range(count)] if isinstance(count, int) and count <= _MOST_SHARDS else []
+    return [f"{number:05}" for number in range(count)] if isinstance(count, int) and count <= _MAX_SHARDS else []

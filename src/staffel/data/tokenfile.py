@@ -1,4 +1,4 @@
-"""Megatron's token files: PREFIX.bin holds the ids, and PREFIX.idx says where each document lies."""
+"""Reads and writes Megatron's token files: PREFIX.bin holds the ids, and PREFIX.idx says where each document lies."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ from staffel.storage.checksums import Guard
 from staffel.system.atomic import draft_path
 from staffel.system.walk import Walk
 
-# A submit that finds no data, as a dry run far from the cluster, need not wait for numpy.
+# numpy is imported late, so that a submit that finds no data, such as a dry run on a laptop, starts quickly.
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import ArrayLike, NDArray
 
-_INDEX_BLOCK = 1 << 18
-# In an instruction file, a document is an example, and this is added to the ids of its answers.
+_INDEX_BLOCK_DOCUMENTS = 1 << 18
+# In instruction data, each document is an example, and this bit is set in the ids of its answers.
 ANSWER = 1 << 31
 
 
 @dataclass(frozen=True)
 class TokenFile:
-    """Opening one reads a few kilobytes, whatever its size."""
+    """A pair of `.bin` and `.idx` files. Opening it reads a few kilobytes, whatever its size."""
 
     prefix: str
     dtype: str
@@ -51,7 +51,7 @@ class TokenFile:
         return token_header.has_fingerprint(self.prefix, self.fingerprint)
 
     def token_at(self, share: float) -> int:
-        """The first token after this share of the documents, rounded as Megatron's `--split` rounds."""
+        """Return the first token after this share of the documents, rounded as Megatron's `--split` rounds."""
         with Path(f"{self.prefix}.idx").open("rb") as index:
             return self._first_token(index, round(share * self.sequences))
 
@@ -59,7 +59,7 @@ class TokenFile:
         """Return the lengths of all sequences."""
         import numpy as np
 
-        lengths = np.frombuffer(self._bytes(".idx", *token_header.place_of_lengths(self.sequences)), "<i4")
+        lengths = np.frombuffer(self._read_bytes(".idx", *token_header.place_of_lengths(self.sequences)), "<i4")
         if lengths.min(initial=0) < 0 or lengths.sum(dtype=np.int64) != self.tokens:
             raise token_header.damage(f"{self.prefix}.idx")
         return lengths
@@ -76,19 +76,19 @@ class TokenFile:
             return [self._first_token(index, sequence) for sequence in sequences]
 
     def last_ids(self, count: int) -> list[int]:
-        """The ids that end so many documents, from all over the file."""
+        """Return the last id of up to `count` documents that are spread evenly over the file."""
         documents = self.document_count()
-        following = {1 + (documents - 1) * place // (count - 1) for place in range(count)}
-        return [int(self.read(end - 1, 1)[0]) for end in sorted(set(self.document_starts(following))) if end]
+        next_documents = {1 + (documents - 1) * number // (count - 1) for number in range(count)}
+        return [int(self.read(end - 1, 1)[0]) for end in sorted(set(self.document_starts(next_documents))) if end]
 
     def read(self, start: int, count: int) -> NDArray[np.integer]:
         import numpy as np
 
         width = token_header.width(self.dtype)
-        return np.frombuffer(self._bytes(".bin", start * width, count * width), self.dtype)
+        return np.frombuffer(self._read_bytes(".bin", start * width, count * width), self.dtype)
 
-    def _bytes(self, suffix: str, start: int, size: int) -> bytes:
-        # Not memory-mapped: there, a file system's hiccup is a bus error, and GPFS reads far ahead.
+    def _read_bytes(self, suffix: str, start: int, size: int) -> bytes:
+        # With mmap, a passing fault of the file system would be a bus error, and GPFS would read far ahead.
         with Path(self.prefix + suffix).open("rb", buffering=0) as file:
             content = os.pread(file.fileno(), size, start)
         if len(content) != size:
@@ -112,12 +112,12 @@ class GuardedTokenFile(TokenFile):
 
     guards: tuple[Guard, ...]
 
-    def _bytes(self, suffix: str, start: int, size: int) -> bytes:
+    def _read_bytes(self, suffix: str, start: int, size: int) -> bytes:
         return self.guards[token_header.SUFFIXES.index(suffix)].read(start, size)
 
 
 def check_ids(ids: NDArray[np.integer], file: TokenFile, vocab: int) -> None:
-    """On a GPU, an id outside the embedding is a device-side assert that names nothing."""
+    """Refuse an id outside the vocabulary, which on a GPU would be a device-side assert that names nothing."""
     ids = ids % ANSWER if file.has_examples else ids
     if ids.size and not 0 <= ids.min() <= ids.max() < vocab:
         worst = ids.min() if ids.min() < 0 else ids.max()
@@ -133,30 +133,30 @@ def find_prefixes(path: str, root: str) -> list[str]:
     Raises InputError if the path would also name a shard that `staffel tokenize` has yet to make.
     """
     path = os.path.expanduser(path)  # noqa: PTH111
-    whole = os.path.normpath(Path(root, path))
-    exact, as_glob, walk = glob.escape(whole), str(Path(glob.escape(root), path)), Walk(whole)
+    absolute = os.path.normpath(Path(root, path))
+    exact, as_glob, walk = glob.escape(absolute), str(Path(glob.escape(root), path)), Walk(absolute)
     for pattern in (f"{exact}.idx", f"{exact}.bin", exact, f"{exact}/**", as_glob, f"{as_glob}.idx", f"{as_glob}/**"):
         matches = walk.matches(pattern)
         if prefixes := {os.path.normpath(match[:-4]) for match in matches if match.endswith(token_header.SUFFIXES)}:
             _refuse_missing_shards(pattern, prefixes, walk)
             return sorted(prefixes)
-    raise FileNotFoundError(errno.ENOENT, "no token files", whole)
+    raise FileNotFoundError(errno.ENOENT, "no token files", absolute)
 
 
 def _refuse_missing_shards(pattern: str, prefixes: set[str], walk: Walk) -> None:
-    """A run keeps the shards that it starts with, so it would never train on the others."""
+    """Refuse a pattern that names a shard that is not made yet, since a run keeps the shards that it starts with."""
     parent, _, name = pattern.rpartition("/")
     if not glob.has_magic(name):
         return
     directories = walk.matches(f"{pattern}/" if name == "**" else f"{parent}/")
-    a_shard_in = {str(Path(prefix).parent): prefix for prefix in prefixes if Path(prefix).name.isdecimal()}
+    shard_by_directory = {str(Path(prefix).parent): prefix for prefix in prefixes if Path(prefix).name.isdecimal()}
     for directory in map(os.path.normpath, directories):
-        planned = planned_shards(Path(directory), a_shard_in.get(directory))
+        planned = planned_shards(Path(directory), shard_by_directory.get(directory))
         present = set(walk.names_in(directory))
         missing = [shard for shard in planned if f"{shard}.idx" not in present]
-        if named := fnmatch.filter([shard + suffix for shard in missing for suffix in token_header.SUFFIXES], name):
+        if matched := fnmatch.filter([shard + suffix for shard in missing for suffix in token_header.SUFFIXES], name):
             raise InputError(
-                f"{directory} has {len(planned) - len(missing)} of its {len(planned)} shards, and lacks {named[0]}. "
+                f"{directory} has {len(planned) - len(missing)} of its {len(planned)} shards, and lacks {matched[0]}. "
                 "Wait for `staffel tokenize --slurm`, or run it again to make the missing ones. "
                 "To train on some shards only, name them."
             )
@@ -184,12 +184,12 @@ def dtype_for(highest_id: int) -> str:
 
 
 def write_index(path: Path, lengths: BinaryIO, dtype: str) -> None:
-    """`lengths` holds one 32-bit number a document. It is read in blocks, since there may be billions."""
+    """Write a `.idx` file from the documents' 32-bit `lengths`, in blocks, since there may be billions."""
     import numpy as np
 
     def blocks() -> Iterator[NDArray[np.int32]]:
         lengths.seek(0)
-        while block := lengths.read(4 * _INDEX_BLOCK):
+        while block := lengths.read(4 * _INDEX_BLOCK_DOCUMENTS):
             yield np.frombuffer(block, "<i4")
 
     documents, start = lengths.seek(0, os.SEEK_END) // 4, 0
@@ -200,7 +200,7 @@ def write_index(path: Path, lengths: BinaryIO, dtype: str) -> None:
             ends = start + np.cumsum(block, dtype="<i8")
             index.write(((ends - block) * token_header.width(dtype)).tobytes())
             start = int(ends[-1])
-        for first in range(0, documents + 1, _INDEX_BLOCK):
-            index.write(np.arange(first, min(first + _INDEX_BLOCK, documents + 1), dtype="<i8").tobytes())
+        for first in range(0, documents + 1, _INDEX_BLOCK_DOCUMENTS):
+            index.write(np.arange(first, min(first + _INDEX_BLOCK_DOCUMENTS, documents + 1), dtype="<i8").tobytes())
         index.flush()
         os.fsync(index.fileno())

@@ -1,4 +1,4 @@
-"""The options and the behaviour that `tokenize` and `shuffle` share: both write token files, here or in CPU jobs."""
+"""The options that `tokenize` and `shuffle` share. Both write token files, on this machine or in CPU jobs."""
 
 import os
 import signal

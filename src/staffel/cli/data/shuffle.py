@@ -1,4 +1,4 @@
-"""`staffel shuffle`."""
+"""The command `staffel shuffle`."""
 
 from typing import Any
 

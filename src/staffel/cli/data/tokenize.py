@@ -1,4 +1,4 @@
-"""`staffel tokenize`."""
+"""The command `staffel tokenize`."""
 
 import dataclasses
 import itertools

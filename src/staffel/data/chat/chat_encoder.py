@@ -1,4 +1,4 @@
-"""A tokenizer's chat template, and the ids that it makes of an example."""
+"""Loads a tokenizer's chat template, and encodes examples with it."""
 
 import dataclasses
 from collections import Counter
@@ -10,11 +10,11 @@ import numpy as np
 from jinja2 import TemplateSyntaxError
 from numpy.typing import NDArray
 
-from staffel.data.chat.answers import Renderer, Span
+from staffel.data.chat.answer_spans import ChatRenderer, Span
 from staffel.data.chat.conversations import Conversation, ExampleError, is_unicode
-from staffel.data.chat.quotes import Quotes
-from staffel.data.chat.record_layouts import conversation_of
-from staffel.data.chat.templates import compiled
+from staffel.data.chat.quoted_tokens import QuotedTokens
+from staffel.data.chat.record_layouts import read_conversation
+from staffel.data.chat.templates import compile_template
 from staffel.data.model_files import expanded, read_settings
 from staffel.data.tokenfile import ANSWER
 from staffel.data.tokenizer.documents import DocumentEncoder
@@ -24,15 +24,15 @@ from staffel.errors import InputError
 
 
 def for_examples(tokenizer: Tokenizer, template_file: str | None, option: str) -> Tokenizer:
-    """With the user's template, or else its own. `option` is how the user names one."""
+    """Return the tokenizer with the user's chat template, or else its own. `option` is how a user names one."""
     name = tokenizer.identity.name
     if tokenizer.identity.kind != "huggingface":
         raise InputError(
             f"Instruction data needs a tokenizer.json, and {name} is none. `staffel export` of a run writes one."
         )
     settings = read_settings(file_beside(name, "tokenizer_config.json"))
-    own = read_template(expanded(template_file)) if template_file else None
-    templates = _published(name, settings) if own is None else {"default": own}
+    user_template = read_template(expanded(template_file)) if template_file else None
+    templates = _published_templates(name, settings) if user_template is None else {"default": user_template}
     if not templates.get("default"):
         fault = f"{template_file} is empty" if template_file else f"{name} has no chat template"
         raise InputError(f"{fault}. Name a Jinja file with {option}, or take an instruction model's tokenizer.")
@@ -40,7 +40,7 @@ def for_examples(tokenizer: Tokenizer, template_file: str | None, option: str) -
         _check_syntax(source, template_file or f"{name}'s chat template")
     names = token_names(read_settings(file_beside(name, "special_tokens_map.json"))) | token_names(settings)
     end = {"eos_token": tokenizer.backend().id_to_token(tokenizer.identity.eod)}
-    identity = dataclasses.replace(tokenizer.identity, chat_template=own)
+    identity = dataclasses.replace(tokenizer.identity, chat_template=user_template)
     return Tokenizer(identity, tokenizer.definition, Chat(templates, end | names))
 
 
@@ -50,18 +50,18 @@ class ExampleEncoder:
         assert chat is not None
         self._tokenizer, self._backend = tokenizer, tokenizer.backend()
         added = [token.content for token in self._backend.get_added_tokens_decoder().values()]
-        self._renderers = {use: Renderer(source, chat.token_names, added) for use, source in chat.templates.items()}
+        self._renderers = {use: ChatRenderer(source, chat.token_names, added) for use, source in chat.templates.items()}
         self._unknown_id, self._documents = tokenizer.codec().unknown_id, DocumentEncoder(tokenizer)
         # The special and the unknown tokens in the examples so far, under the names of `Provenance`'s fields.
         self.counts: Counter[str] = Counter()
 
     def __call__(self, record: Any) -> NDArray[np.uint32] | None:
         """Return a record's ids, with `ANSWER` added to those of the answers, or None if it has no answer."""
-        conversation = conversation_of(record)
+        conversation = read_conversation(record)
         if not conversation.answers:
             return None
         has_tools = conversation.variables["tools"] is not None and "tool_use" in self._renderers
-        encoding, spans, quoted = self._encoded(conversation, self._renderers["tool_use" if has_tools else "default"])
+        encoding, spans, quoted = self._encode(conversation, self._renderers["tool_use" if has_tools else "default"])
         ids, (starts, ends) = np.array(encoding.ids, np.uint32), np.array(encoding.offsets).reshape(-1, 2).T
         unknown = self._count_unknown(conversation) if self._unknown_id in encoding.ids else 0
         # Nothing predicts the first token.
@@ -72,53 +72,53 @@ class ExampleEncoder:
         self.counts.update(special_tokens=quoted, unknown_tokens=unknown)
         return ids
 
-    def _encoded(self, conversation: Conversation, renderer: Renderer) -> tuple[Any, list[Span], int]:
+    def _encode(self, conversation: Conversation, renderer: ChatRenderer) -> tuple[Any, list[Span], int]:
         """Return the encoding, where the answers lie in its offsets, and how many special tokens the record spells."""
-        conversation, text = renderer.fitted(conversation)
+        conversation, text = renderer.render_completely(conversation)
         if not is_unicode(text):
             raise ExampleError("it is not valid UTF-8")
-        marked = self._quotes.marked(conversation)
+        marked = self._quoted_tokens.marked(conversation)
         marked_text = text if marked == conversation else renderer.text(marked)
-        quoted = 0 if marked_text is text else self._quotes.count(marked_text)
+        quoted = 0 if marked_text is text else self._quoted_tokens.count(marked_text)
         keeps_quotes = quoted > 0 and not self._tokenizer.identity.reads_special_tokens
         spans = renderer.answers(marked, marked_text) if keeps_quotes else renderer.answers(conversation, text)
-        with self._tokenizer.at_work():
+        with self._tokenizer.reporting_errors():
             if keeps_quotes:
-                return *self._quotes.encode(marked_text, spans), quoted
+                return *self._quoted_tokens.encode(marked_text, spans), quoted
             return self._backend.encode(text, add_special_tokens=False), spans, quoted
 
     def _count_unknown(self, conversation: Conversation) -> int:
         """Count the messages' unknown tokens, and refuse them as a document is refused if they are most of it."""
-        documents = self._documents([" ".join(str(each["content"]) for each in conversation.messages)])
+        documents = self._documents([" ".join(str(message["content"]) for message in conversation.messages)])
         if documents.broken:
             raise ExampleError(documents.broken[0])
         return documents.unknown_tokens
 
     @cached_property
-    def _quotes(self) -> Quotes:
-        """Made in the worker, since it runs the template."""
-        return Quotes(self._tokenizer, self._renderers["default"].framing_tokens())
+    def _quoted_tokens(self) -> QuotedTokens:
+        """The handler of quoted special tokens. Making it runs the template, so that is left to the worker."""
+        return QuotedTokens(self._tokenizer, self._renderers["default"].framing_tokens())
 
 
 example_encoder = ExampleEncoder  # OLD API: use ExampleEncoder
 
 
-def _published(name: str, settings: dict[str, Any]) -> dict[str, str]:
+def _published_templates(name: str, settings: dict[str, Any]) -> dict[str, str]:
     if default := file_beside(name, "chat_template.jinja"):
         files = {"default": default, "tool_use": file_beside(name, "additional_chat_templates/tool_use.jinja")}
         return {use: read_template(path) for use, path in files.items() if path}
     found = settings.get("chat_template") or {}
     with suppress(LookupError, TypeError):
-        named = {each["name"]: each["template"] for each in found} if isinstance(found, list) else found
+        named = {entry["name"]: entry["template"] for entry in found} if isinstance(found, list) else found
         named = named if isinstance(named, dict) else {"default": named}
-        if all(isinstance(each, str) for each in named.values()):
+        if all(isinstance(entry, str) for entry in named.values()):
             return named
     raise InputError(f"{name}'s tokenizer_config.json is damaged: its `chat_template` is not text.")
 
 
 def _check_syntax(source: str, place: str) -> None:
     try:
-        compiled(source)
+        compile_template(source)
     except TemplateSyntaxError as error:
         raise InputError(f"{place}:{error.lineno}: this is not Jinja: {error.message}") from None
     except (RecursionError, SyntaxError):

@@ -1,4 +1,4 @@
-"""Proves that a chat template shows everything that a conversation says.
+"""Checks that a chat template shows everything that a conversation says.
 
 Each piece of the conversation must pass two tests. Its words must be in the rendered text. And since another message
 may have the same words, the conversation is rendered once more with a number after each piece, which must come out.
@@ -12,26 +12,28 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from staffel.data.chat.conversations import NOT_JSON, Conversation, ExampleError, Message
-from staffel.data.chat.tools import function_of
+from staffel.data.chat.conversations import NOT_JSON_MARK, Conversation, ExampleError, Message
+from staffel.data.chat.tools import function_part
 
 Render = Callable[[Conversation], str]
-# Digits come through JSON's escapes and a change of case.
+# A tag is all digits, since those survive JSON's escapes and a change of case.
 _TAG = "7301958264{:06}"
-_THINKING_ENDS = "</think>"
+_THINKING_END = "</think>"
 # Templates take these out of a message, and act on them.
-_SWITCHES = re.compile(r"</?think>|/(?:no_?)?think|/system_override")
-_OWN_TEMPLATE = "Name a template that shows it"
+_TEMPLATE_DIRECTIVES = re.compile(r"</?think>|/(?:no_?)?think|/system_override")
+_TEMPLATE_ADVICE = "Name a template that shows it"
 
 
 @dataclass(frozen=True)
 class _Piece:
-    name: str  # What an error calls it.
+    """A part of a conversation that the template must show."""
+
+    name: str  # What an error message calls the piece.
     texts: list[str]
     tag: str | None
-    way_out: str = _OWN_TEMPLATE
+    advice: str = _TEMPLATE_ADVICE
     # The message whose reasoning this is. Templates drop that on purpose once the conversation has moved on.
-    reasoning_of: int | None = None
+    reasoning_index: int | None = None
 
 
 def check_coverage(chat: Conversation, text: str, render: Render) -> None:
@@ -43,26 +45,26 @@ def check_coverage(chat: Conversation, text: str, render: Render) -> None:
         if piece.tag and f"'{piece.tag}': 0" in tagged_text:
             raise ExampleError(f"the chat template prints {piece.name} as a Python object. Let it use `tojson`")
         is_placed = piece.tag is None or piece.tag in tagged_text
-        if is_placed and all(_is_in(each, text) for each in piece.texts):
+        if is_placed and all(_shows_words(part, text) for part in piece.texts):
             continue
-        if is_placed or not _is_outdated(piece, tagger.tagged, render):
+        if is_placed or not _is_earlier_reasoning(piece, tagger.tagged, render):
             fault = "changes the text of" if is_placed and piece.tag else "leaves out"
-            raise ExampleError(f"the chat template {fault} {piece.name}. {piece.way_out}")
+            raise ExampleError(f"the chat template {fault} {piece.name}. {piece.advice}")
 
 
-def _is_outdated(piece: _Piece, tagged: Conversation, render: Render) -> bool:
+def _is_earlier_reasoning(piece: _Piece, tagged: Conversation, render: Render) -> bool:
     """Whether the piece is reasoning that the template does show while its message is the last."""
-    if piece.reasoning_of is None or piece.tag is None:
+    if piece.reasoning_index is None or piece.tag is None:
         return False
-    return piece.tag in render(dataclasses.replace(tagged, messages=tagged.messages[: piece.reasoning_of + 1]))
+    return piece.tag in render(dataclasses.replace(tagged, messages=tagged.messages[: piece.reasoning_index + 1]))
 
 
-def _is_in(piece: str, text: str) -> bool:
+def _shows_words(piece: str, text: str) -> bool:
     """Whether the rendered text has all words of a message's piece, perhaps escaped. White space may differ."""
     if piece.strip() in text:
         return True
-    words = set(_SWITCHES.sub(" ", piece).split()) - set(text.split())
-    return all(any(each in text for each in _spellings(word)) for word in words)
+    words = set(_TEMPLATE_DIRECTIVES.sub(" ", piece).split()) - set(text.split())
+    return all(any(spelling in text for spelling in _spellings(word)) for word in words)
 
 
 def _spellings(text: str) -> tuple[str, ...]:
@@ -70,16 +72,16 @@ def _spellings(text: str) -> tuple[str, ...]:
 
 
 def _check_encoding(chat: Conversation, text: str) -> None:
-    """Refuse what would be learnt in the spelling of the file that stored it."""
-    if NOT_JSON in text:
+    """Refuse a value that would be learnt as its file format spells it, and not as it was meant."""
+    if NOT_JSON_MARK in text:
         raise ExampleError("it holds a date or a decimal of Parquet's, whose spelling is lost. Store it as text")
     for number, message in enumerate(chat.messages, 1):
         for call in message.get("tool_calls", ()):
-            arguments = function_of(call)["arguments"]
+            arguments = function_part(call)["arguments"]
             if not isinstance(arguments, str):
                 continue
-            quoted = {f'"{each}"' for each in _spellings(arguments)[1:3]}
-            if any(each in text for each in quoted):
+            quoted = {f'"{spelling}"' for spelling in _spellings(arguments)[1:3]}
+            if any(spelling in text for spelling in quoted):
                 raise ExampleError(f"message {number} has tool `arguments` that are no JSON object")
 
 
@@ -87,8 +89,8 @@ def _texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list):
-        for each in value:
-            yield from _texts_in(each)
+        for part in value:
+            yield from _texts_in(part)
     elif isinstance(value, str):
         yield value
 
@@ -99,52 +101,54 @@ class _Tagger:
     def __init__(self, chat: Conversation) -> None:
         self.tagged = copy.deepcopy(chat)
         self.pieces: list[_Piece] = []
-        for place, message in enumerate(self.tagged.messages):
-            self._content(place, message)
-            self._reasoning(place, message)
-            self._calls(place, message)
-        prompts = "".join(each["content"] for each in chat.messages if each["role"] == "system")
+        for index, message in enumerate(self.tagged.messages):
+            self._tag_content(index, message)
+            self._tag_reasoning(index, message)
+            self._tag_calls(index, message)
+        prompts = "".join(message["content"] for message in chat.messages if message["role"] == "system")
         for tool in self.tagged.variables["tools"] or ():
-            self._tool(function_of(tool), prompts)
+            self._tag_tool(function_part(tool), prompts)
         for document in chat.variables["documents"] or ():
             self.pieces.append(_Piece("its `documents`", [max(_texts_in(document), key=len, default="")], None))
 
-    def _add(self, name: str, texts: list[str], way_out: str = _OWN_TEMPLATE, reasoning_of: int | None = None) -> str:
+    def _add(
+        self, name: str, texts: list[str], advice: str = _TEMPLATE_ADVICE, reasoning_index: int | None = None
+    ) -> str:
         tag = _TAG.format(len(self.pieces))
-        self.pieces.append(_Piece(name, texts, tag, way_out, reasoning_of))
+        self.pieces.append(_Piece(name, texts, tag, advice, reasoning_index))
         return tag
 
-    def _content(self, place: int, message: Message) -> None:
+    def _tag_content(self, index: int, message: Message) -> None:
         role, content = message["role"], message["content"]
-        name = f"message {place + 1}, whose role is `{role}`"
+        name = f"message {index + 1}, whose role is `{role}`"
         if isinstance(content, list | dict):
             tag = {self._add(name, list(_texts_in(content))): 0}
             message["content"] = [*content, tag] if isinstance(content, list) else content | tag
             return
         if not (content or "").strip():
             return
-        thought, end, said = content.rpartition(_THINKING_ENDS) if role == "assistant" else ("", "", content)
-        if _SWITCHES.sub("", thought).strip() and place == len(self.tagged.messages) - 1:
-            thought += self._add_reasoning(place, thought)
-        if _SWITCHES.sub("", said).strip():
-            way_out = "Give it the role `system`" if role == "developer" else _OWN_TEMPLATE
+        thought, end, reply = content.rpartition(_THINKING_END) if role == "assistant" else ("", "", content)
+        if _TEMPLATE_DIRECTIVES.sub("", thought).strip() and index == len(self.tagged.messages) - 1:
+            thought += self._add_reasoning(index, thought)
+        if _TEMPLATE_DIRECTIVES.sub("", reply).strip():
+            advice = "Give it the role `system`" if role == "developer" else _TEMPLATE_ADVICE
             # gpt-oss takes the words before a call for reasoning.
-            said += self._add(name, [said], way_out, place if "tool_calls" in message else None)
-        message["content"] = thought + end + said
+            reply += self._add(name, [reply], advice, index if "tool_calls" in message else None)
+        message["content"] = thought + end + reply
 
-    def _reasoning(self, place: int, message: Message) -> None:
+    def _tag_reasoning(self, index: int, message: Message) -> None:
         if reasoning := message.get("thinking"):
-            message["thinking"] = message["reasoning_content"] = reasoning + self._add_reasoning(place, reasoning)
+            message["thinking"] = message["reasoning_content"] = reasoning + self._add_reasoning(index, reasoning)
 
-    def _add_reasoning(self, place: int, text: str) -> str:
-        name = f"the reasoning of message {place + 1}"
-        return self._add(name, [text], f"{_OWN_TEMPLATE}, or take the reasoning out", place)
+    def _add_reasoning(self, index: int, text: str) -> str:
+        name = f"the reasoning of message {index + 1}"
+        return self._add(name, [text], f"{_TEMPLATE_ADVICE}, or take the reasoning out", index)
 
-    def _calls(self, place: int, message: Message) -> None:
+    def _tag_calls(self, index: int, message: Message) -> None:
         for number, call in enumerate(message.get("tool_calls", ()), 1):
-            function = function_of(call)
+            function = function_part(call)
             arguments = function["arguments"]
-            name = f"call {number} in the `tool_calls` of message {place + 1}"
+            name = f"call {number} in the `tool_calls` of message {index + 1}"
             texts = [arguments] if isinstance(arguments, str) else list(_texts_in(arguments))
             tag = self._add(name, texts)
             if not arguments or arguments == "{}":
@@ -154,11 +158,11 @@ class _Tagger:
             else:
                 function["arguments"] = arguments + tag if isinstance(arguments, str) else [arguments, {tag: 0}]
 
-    def _tool(self, function: dict[str, Any], system_prompts: str) -> None:
+    def _tag_tool(self, function: dict[str, Any], system_prompts: str) -> None:
         texts = list(_texts_in([function.get("name"), function.get("description")]))
-        # Some sets spell their tools out in the system prompt, and list them as well.
-        if texts and all(_is_in(each, system_prompts) for each in texts):
+        # Some datasets spell their tools out in the system prompt, and list them as well.
+        if texts and all(_shows_words(part, system_prompts) for part in texts):
             return
         field = "description" if isinstance(function.get("description"), str) else "name"
-        way_out = f"{_OWN_TEMPLATE}, or describe the tools in the system prompt"
-        function[field] = str(function.get(field, "")) + self._add("its `tools`", texts, way_out)
+        advice = f"{_TEMPLATE_ADVICE}, or describe the tools in the system prompt"
+        function[field] = str(function.get(field, "")) + self._add("its `tools`", texts, advice)

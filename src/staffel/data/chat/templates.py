@@ -1,4 +1,4 @@
-"""Chat templates, with the names and settings that transformers gives them. They are others' code, so in a sandbox."""
+"""Renders chat templates as transformers does. Templates are untrusted code, so they run in a sandbox with limits."""
 
 import json
 import multiprocessing
@@ -18,23 +18,23 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from staffel.errors import InputError
 
-# What a template may take to be compiled, or to render one conversation. The time is the processor's.
+# What a template may take to be compiled, or to render one conversation. The time is CPU time.
 MOST_SECONDS = 5.0
-MOST_MEMORY_BYTES = 1 << 30
+_MAX_MEMORY_BYTES = 1 << 30
 # The most that a template may add to a conversation's own text. A tokenizer needs 100 bytes for each character.
-MOST_CHARACTERS = 1 << 24
+_MAX_ADDED_CHARACTERS = 1 << 24
 # A worker that has not heeded its time limit, within one call into C, is killed after so many times that limit.
 _KILL_FACTOR = 4
-# Unicode keeps these for a program's own use.
-OPEN, CLOSE = "\ufdd0", "\ufdd1"
+# These mark a generation block in rendered text. Unicode reserves them for a program's own use.
+GENERATION_START, GENERATION_END = "\ufdd0", "\ufdd1"
 
 
-class _TimeIsUp(BaseException):
-    """Jinja passes over some ordinary exceptions."""
+class _Timeout(BaseException):
+    """The template's time is up. This is no `Exception`, since Jinja swallows some of those."""
 
 
 class _Generation(Extension):
-    """`{% generation %}`, with which a template says what the assistant writes."""
+    """Implements `{% generation %}`, with which a template marks what the assistant writes."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -49,11 +49,11 @@ class _Generation(Extension):
 
 class _MarkedGeneration(_Generation):
     def _block(self, caller: Any) -> str:
-        return OPEN + caller() + CLOSE
+        return GENERATION_START + caller() + GENERATION_END
 
 
 @lru_cache
-def compiled(source: str, *, marks_generation: bool = False) -> Template:
+def compile_template(source: str, *, marks_generation: bool = False) -> Template:
     extensions = [_MarkedGeneration if marks_generation else _Generation, loopcontrols]
     # Without the optimizer, and with a `finalize` that needs the context, compiling evaluates no expression.
     environment = ImmutableSandboxedEnvironment(
@@ -64,37 +64,39 @@ def compiled(source: str, *, marks_generation: bool = False) -> Template:
         finalize=pass_context(lambda _, value: value),
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-    with _within_bounds():
+    environment.globals.update(
+        raise_exception=_raise_template_error, strftime_now=lambda form: datetime.now().strftime(form)
+    )
+    with _within_limits():
         return environment.from_string(source)
 
 
 def render(source: str, variables: Mapping[str, Any], *, marks_generation: bool = False) -> str:
-    """Raises InputError if the template exceeds a bound, which is the template's fault and not one example's."""
-    template = compiled(source, marks_generation=marks_generation)
-    with _within_bounds():
+    """Render a template. Raise InputError if it exceeds a limit, which is the template's fault and not an example's."""
+    template = compile_template(source, marks_generation=marks_generation)
+    with _within_limits():
         text = template.render(variables)
-    if len(text) > MOST_CHARACTERS and len(text) > MOST_CHARACTERS + len(repr(variables)):
-        raise _refusal(f"adds more than {MOST_CHARACTERS:,} characters to an example")
+    if len(text) > _MAX_ADDED_CHARACTERS and len(text) > _MAX_ADDED_CHARACTERS + len(repr(variables)):
+        raise _limit_error(f"adds more than {_MAX_ADDED_CHARACTERS:,} characters to an example")
     return text
 
 
 @contextmanager
-def _within_bounds() -> Iterator[None]:
+def _within_limits() -> Iterator[None]:
     try:
         with _memory_limit(), _time_limit():
             yield
-    except _TimeIsUp:
-        raise _refusal(f"takes more than {MOST_SECONDS:g} seconds for one example") from None
+    except _Timeout:
+        raise _limit_error(f"takes more than {MOST_SECONDS:g} seconds for one example") from None
     except MemoryError:
-        raise _refusal(f"takes more than {MOST_MEMORY_BYTES >> 30} GiB of memory for one example") from None
+        raise _limit_error(f"takes more than {_MAX_MEMORY_BYTES >> 30} GiB of memory for one example") from None
 
 
 @contextmanager
 def _memory_limit() -> Iterator[None]:
     before = resource.getrlimit(resource.RLIMIT_AS)
     with open("/proc/self/statm", "rb", buffering=0) as sizes:  # noqa: PTH123
-        limit = int(sizes.read(64).split()[0]) * resource.getpagesize() + MOST_MEMORY_BYTES
+        limit = int(sizes.read(64).split()[0]) * resource.getpagesize() + _MAX_MEMORY_BYTES
     if before[0] == resource.RLIM_INFINITY or limit < before[0]:
         resource.setrlimit(resource.RLIMIT_AS, (limit, before[1]))
     try:
@@ -105,11 +107,11 @@ def _memory_limit() -> Iterator[None]:
 
 @contextmanager
 def _time_limit() -> Iterator[None]:
-    """Only the main thread gets signals. Examples are rendered in those of worker processes."""
+    """Limit the CPU time. This works only in a main thread, which is where worker processes render examples."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    handler = signal.signal(signal.SIGVTALRM, _time_is_up)
+    handler = signal.signal(signal.SIGVTALRM, _raise_timeout)
     timers = {signal.ITIMER_VIRTUAL: MOST_SECONDS}
     if multiprocessing.parent_process():
         timers[signal.ITIMER_PROF] = _KILL_FACTOR * MOST_SECONDS
@@ -123,20 +125,23 @@ def _time_limit() -> Iterator[None]:
         signal.signal(signal.SIGVTALRM, handler)
 
 
-def _time_is_up(*_: object) -> NoReturn:
-    raise _TimeIsUp
+def _raise_timeout(*_: object) -> NoReturn:
+    raise _Timeout
 
 
-def _refusal(fault: str) -> InputError:
+def _limit_error(fault: str) -> InputError:
     return InputError(f"The chat template {fault}. Mend it, or name another.")
 
 
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own sorts the keys, and escapes for HTML. `cls` and `default` would be called outside the sandbox."""
+    """Implement `tojson` without Jinja's sorting of keys and escapes for HTML.
+
+    It takes no `cls` or `default`, since those would be called outside the sandbox.
+    """
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-def _refuse(reason: str) -> NoReturn:
+def _raise_template_error(reason: str) -> NoReturn:
     raise TemplateError(reason)

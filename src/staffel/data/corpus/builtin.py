@@ -1,4 +1,4 @@
-"""A corpus that needs no download: the running Python's standard library, one document a file, as bytes."""
+"""Writes the corpus that needs no download: Python's standard library as bytes, with each file as a document."""
 
 import sysconfig
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from staffel.data.tokenfile import TokenFile, write_token_file
 STDLIB = "python-stdlib"
 END_OF_DOCUMENT = 256
 # Tests, tables of code points and installed packages differ between machines, and are not what people write.
-_LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
+_EXCLUDED = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
 
 
 def write_stdlib(prefix: str) -> TokenFile:
@@ -22,8 +22,8 @@ def _documents() -> Iterator[Any]:
     import numpy as np
 
     root = Path(sysconfig.get_path("stdlib"))
-    packages = [path for path in root.iterdir() if path.is_dir() and path.name not in _LEFT_OUT]
+    packages = [path for path in root.iterdir() if path.is_dir() and path.name not in _EXCLUDED]
     files = [*root.glob("*.py"), *(file for package in packages for file in package.glob("*.py"))]
-    # Shuffled, so that a package's files are not neighbours.
+    # The files are shuffled, so that a package's files are not neighbours.
     for file in sorted(files, key=lambda file: seed_of(file.relative_to(root))):
         yield np.append(np.frombuffer(file.read_bytes(), np.uint8), END_OF_DOCUMENT).astype(np.uint16)

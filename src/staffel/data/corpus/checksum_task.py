@@ -1,4 +1,4 @@
-"""Takes the checksums of large token files beside the training, as a process that runs this module."""
+"""Computes the checksums of large token files during training, in a process that runs this module."""
 
 import os
 import subprocess
@@ -12,9 +12,9 @@ from staffel.run.directory import Submission
 from staffel.system.processes import die_with_parent
 
 
-def start(submission: Submission, sets: Sequence[TokenSet]) -> "subprocess.Popen[bytes] | None":
-    """Start the task if a file may need it. As a thread, it would take turns with the training at Python's lock."""
-    is_needed = any(guard.original.checksums is None for guard in guards_of(sets))
+def start(submission: Submission, datasets: Sequence[TokenSet]) -> "subprocess.Popen[bytes] | None":
+    """Start the process if a file lacks checksums. A thread would compete with the training for Python's GIL."""
+    is_needed = any(guard.original.checksums is None for guard in guards_of(datasets))
     if not is_needed or submission.is_check or submission.is_bench:
         return None
     return subprocess.Popen([sys.executable, "-m", __name__, str(submission.path)], stdin=subprocess.DEVNULL)

@@ -1,4 +1,4 @@
-"""Data sets as a run sees them: shards, cut into a training and a validation stream of windows."""
+"""Describes a run's datasets: shards that are divided into a training and a validation stream of windows."""
 
 from __future__ import annotations
 
@@ -41,11 +41,11 @@ class Shard:
 
     @classmethod
     def cut(cls, file: TokenFile, split: float | list[float]) -> Shard:
-        """Hold out the file's end, as Megatron's `--split` does."""
+        """Return a shard that holds out the file's end, as Megatron's `--split` does."""
         parts = split if isinstance(split, list) else [1 - split, split]
         train, validation = (part / sum(parts) for part in parts[:2])
         if file.has_examples and validation and file.sequences > 1:
-            # Sets of a few dozen examples are common, and still get one to validate on.
+            # Datasets of a few dozen examples are common, and still get one to validate on.
             validation = max(validation, 1 / file.sequences)
             train = min(train, 1 - validation)
         return cls(file, file.token_at(train), file.token_at(train + validation))
@@ -56,7 +56,7 @@ class Shard:
         return cls(TokenFile(**content["file"]), content["train_end"], content["validation_end"], held_out)
 
     def to_json(self) -> dict[str, Any]:
-        """Megatron's cut is stored without `held_out`, so that a run's own, earlier Staffel can read it."""
+        """Return the shard as JSON. Megatron's cut omits `held_out`, so that a run's older code can read it."""
         return {name: value for name, value in asdict(self).items() if value is not None}
 
     @property
@@ -74,7 +74,7 @@ class Shard:
 
 
 class Stream:
-    """Spans of token files, end to end. Window `i` is tokens `i * seq` to `(i + 1) * seq`, both included."""
+    """Spans of token files, joined end to end. Window `i` is tokens `i * seq` to `(i + 1) * seq`, both included."""
 
     def __init__(self, spans: Sequence[tuple[TokenFile, int, int]], seq: int) -> None:
         self._spans = [(file, start, end) for file, start, end in spans if end > start]
@@ -100,7 +100,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class TokenSet:
-    """A named list of shards. `weight` is None for a set that is only validated on."""
+    """A dataset: a named list of shards. `weight` is None for one that is only used for validation."""
 
     name: str
     weight: float | None
@@ -115,26 +115,28 @@ class TokenSet:
 
     @property
     def fingerprint(self) -> str:
-        """The set's identity. Its name, its paths and the order in which they were listed play no part."""
-        return hashlib.sha256(" ".join(shard.file.fingerprint for shard in self._ordered()).encode()).hexdigest()[:20]
+        """A digest of the dataset's content, which does not depend on its name, its paths or their order."""
+        return hashlib.sha256(" ".join(shard.file.fingerprint for shard in self._sorted_shards()).encode()).hexdigest()[
+            :20
+        ]
 
     @property
     def has_examples(self) -> bool:
         return any(shard.file.has_examples for shard in self.shards)
 
     def training(self, seq: int) -> Stream | Examples:
-        return _stream(tuple(self._ordered()), seq, is_held_out=False)
+        return _stream(tuple(self._sorted_shards()), seq, is_held_out=False)
 
     def validation(self, seq: int) -> Stream | Examples:
-        return _stream(tuple(self._ordered()), seq, is_held_out=True)
+        return _stream(tuple(self._sorted_shards()), seq, is_held_out=True)
 
-    def _ordered(self) -> list[Shard]:
+    def _sorted_shards(self) -> list[Shard]:
         return sorted(self.shards, key=lambda shard: shard.file.fingerprint)
 
 
 def sets_to_read(submission: Submission) -> list[TokenSet]:
-    """Return the submission's sets as a rank reads them: guarded, and in their nearest copies if they are staged."""
-    sets, staging = [TokenSet.from_json(each) for each in submission.read("data")], Staging.of(submission)
+    """Return the submission's datasets as a rank reads them: guarded against changes, and from the nearest copy."""
+    datasets, staging = list(map(TokenSet.from_json, submission.read("data"))), Staging.of(submission)
     originals, node_directory = Originals(submission), os.environ.get("STAFFEL_NODE_COPIES")
     copies = Copies(staging, node_directory) if staging else None
 
@@ -146,33 +148,34 @@ def sets_to_read(submission: Submission) -> list[TokenSet]:
         guards = guards or originals.guards_from_now(file.prefix, file.fingerprint)
         return replace(shard, file=GuardedTokenFile(**vars(file), guards=guards) if guards else file)
 
-    return [replace(each, shards=list(map(guarded, each.shards))) for each in sets]
+    return [replace(dataset, shards=list(map(guarded, dataset.shards))) for dataset in datasets]
 
 
-def guards_of(sets: Sequence[TokenSet]) -> list[Guard]:
-    files = (shard.file for each in sets for shard in each.shards)
+def guards_of(datasets: Sequence[TokenSet]) -> list[Guard]:
+    """Return the guards that check the datasets' files against their checksums."""
+    files = (shard.file for dataset in datasets for shard in dataset.shards)
     return [guard for file in files if isinstance(file, GuardedTokenFile) for guard in file.guards]
 
 
-def moved(sets: Sequence[TokenSet], prefixes: Mapping[str, str]) -> list[TokenSet]:
-    """The sets, with some of their files under other prefixes."""
+def moved(datasets: Sequence[TokenSet], prefixes: Mapping[str, str]) -> list[TokenSet]:
+    """Return the datasets with the files at the keys of `prefixes` moved to its values."""
 
     def move(shard: Shard) -> Shard:
         return replace(shard, file=replace(shard.file, prefix=prefixes.get(shard.file.prefix, shard.file.prefix)))
 
-    return [replace(each, shards=[move(shard) for shard in each.shards]) for each in sets]
+    return [replace(dataset, shards=[move(shard) for shard in dataset.shards]) for dataset in datasets]
 
 
-def weights_of(sets: Sequence[TokenSet]) -> dict[str, float]:
-    """The blend before the first phase, by fingerprint."""
-    return {each.fingerprint: each.weight for each in sets if each.weight}
+def weights_of(datasets: Sequence[TokenSet]) -> dict[str, float]:
+    """Return each dataset's weight before the first phase, by the dataset's fingerprint."""
+    return {dataset.fingerprint: dataset.weight for dataset in datasets if dataset.weight}
 
 
-def blends_of(spec: Spec, sets: Sequence[TokenSet]) -> list[Blend]:
-    """The sets' own blend and the phases'. They begin at samples, so that no batch size or rollback moves them."""
-    blends: list[Blend] = [(0, weights_of(sets))]
+def blends_of(spec: Spec, datasets: Sequence[TokenSet]) -> list[Blend]:
+    """Return the first blend and each phase's. They begin at samples, so no batch size or rollback moves them."""
+    blends: list[Blend] = [(0, weights_of(datasets))]
     for phase in spec.data.phases:
-        weights = {each.fingerprint: weight for each in sets if (weight := phase.weights.get(each.name))}
+        weights = {dataset.fingerprint: weight for dataset in datasets if (weight := phase.weights.get(dataset.name))}
         blends.append((-(-phase.from_tokens // spec.model.seq), weights))
     return blends
 

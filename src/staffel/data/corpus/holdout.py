@@ -16,21 +16,21 @@ from staffel.storage import token_header
 # Each stratum costs `submit` two seeks in an index. With 256, a sorted category gets its share to within 0.4 points.
 _STRATA = 256
 _FEW_DOCUMENTS, _LONG_DOCUMENT_TOKENS = 16, 2048
-_MOST_MISS_FACTOR = 4
+_MAX_MISS_FACTOR = 4
 
 
 def hold_out(files: Sequence[TokenFile], share: float) -> list[Shard]:
     """Return a shard for each file, in their order, with that share of all the files held out."""
     ordered = sorted(files, key=lambda file: file.fingerprint)
-    spans = dict(zip(ordered, _spans(ordered, share) if share and files else [[] for _ in files], strict=True))
+    spans = dict(zip(ordered, _held_out_spans(ordered, share) if share and files else [[] for _ in files], strict=True))
     return [Shard(file, file.tokens, file.tokens, tuple(spans[file])) for file in files]
 
 
 def places(counts: Sequence[int], wanted: int, strata: int, seed: int) -> list[list[Span]]:
-    """Choose `wanted` items in `strata` spans. Each file has `counts` items, and gets its list of spans."""
+    """Choose `wanted` items in `strata` spans from files with `counts` items, and return each file's spans."""
     firsts = [0, *itertools.accumulate(counts)]
     found: list[list[Span]] = [[] for _ in counts]
-    for start, end in _stratified(firsts[-1], wanted, strata, seed):
+    for start, end in _stratified_spans(firsts[-1], wanted, strata, seed):
         while start < end:
             file = bisect.bisect_right(firsts, start) - 1
             stop = min(end, firsts[file + 1])
@@ -39,24 +39,24 @@ def places(counts: Sequence[int], wanted: int, strata: int, seed: int) -> list[l
     return found
 
 
-def _spans(files: Sequence[TokenFile], share: float) -> list[list[Span]]:
-    """Whole documents are held out, unless they are too long to stand for the dataset, as a few books are."""
-    seed, most_strata = seed_of(*(file.fingerprint for file in files)), max(_STRATA, len(files))
+def _held_out_spans(files: Sequence[TokenFile], share: float) -> list[list[Span]]:
+    """Return each file's spans: whole documents, or passages if documents are too few and long, as books are."""
+    seed, max_strata = seed_of(*(file.fingerprint for file in files)), max(_STRATA, len(files))
     counts, tokens = [file.document_count() for file in files], sum(file.tokens for file in files)
     wanted = min(max(1, round(share * sum(counts))), sum(counts) - 1)
-    chosen = places(counts, wanted, min(wanted, most_strata), seed)
-    documents = [_as_tokens(file, spans) for file, spans in zip(files, chosen, strict=True)]
+    chosen = places(counts, wanted, min(wanted, max_strata), seed)
+    documents = [_token_spans(file, spans) for file, spans in zip(files, chosen, strict=True)]
     held_tokens, wanted_tokens = sum(end - start for spans in documents for start, end in spans), round(share * tokens)
     are_few_and_long = wanted < _FEW_DOCUMENTS and tokens > sum(counts) * _LONG_DOCUMENT_TOKENS
-    misses_share = not wanted_tokens / _MOST_MISS_FACTOR <= held_tokens <= wanted_tokens * _MOST_MISS_FACTOR
+    misses_share = not wanted_tokens / _MAX_MISS_FACTOR <= held_tokens <= wanted_tokens * _MAX_MISS_FACTOR
     if files[0].has_examples or not (are_few_and_long or misses_share):
         return documents
-    passages = min(max(1, wanted_tokens // _LONG_DOCUMENT_TOKENS), most_strata)
+    passages = min(max(1, wanted_tokens // _LONG_DOCUMENT_TOKENS), max_strata)
     return places([file.tokens for file in files], wanted_tokens, passages, seed)
 
 
-def _stratified(total: int, wanted: int, strata: int, seed: int) -> Iterator[Span]:
-    """The place within a stratum is random, since a fixed stride could fall in step with interleaved sources."""
+def _stratified_spans(total: int, wanted: int, strata: int, seed: int) -> Iterator[Span]:
+    """Yield a span at a random place in each stratum. A fixed stride could keep hitting one interleaved source."""
     for stratum in range(strata):
         first, end = total * stratum // strata, total * (stratum + 1) // strata
         size = min(wanted * (stratum + 1) // strata - wanted * stratum // strata, end - first)
@@ -64,7 +64,7 @@ def _stratified(total: int, wanted: int, strata: int, seed: int) -> Iterator[Spa
         yield start, start + size
 
 
-def _as_tokens(file: TokenFile, documents: Sequence[Span]) -> list[Span]:
+def _token_spans(file: TokenFile, documents: Sequence[Span]) -> list[Span]:
     borders = file.document_starts(itertools.chain(*documents))
     if borders != sorted(borders):
         raise token_header.damage(f"{file.prefix}.idx")

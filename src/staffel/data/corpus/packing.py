@@ -1,4 +1,4 @@
-"""Whole examples, packed into samples. Runs resume through this, so any change to its results is a change of format."""
+"""Packs whole examples into samples. Runs resume through this, so any change to its results is a change of format."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Sample:
-    """Each is `seq + 1` long. The padding at the end counts as one more example, with no answer."""
+    """One packed sample, as arrays of `seq + 1`. The padding at the end counts as one more example, with no answer."""
 
     ids: NDArray[np.int64]
     is_answer: NDArray[np.bool_]
@@ -26,40 +26,41 @@ class Sample:
 
 @dataclass(frozen=True)
 class _Pattern:
-    """So many samples that hold examples of the same lengths."""
+    """A run of samples that all hold examples of the same lengths."""
 
     samples: int
-    firsts: list[int]  # The first sample's examples, by their places in the order of length. The next has the next.
+    # The first sample's examples, as indices in the order of length. Each later sample takes the ones after those.
+    first_examples: list[int]
 
 
 class Examples:
-    """Spans of instruction files. A window is a sample. Examples that are longer than one are left out."""
+    """The examples in spans of token files, packed into samples. Those longer than a sample are left out."""
 
     def __init__(self, spans: Sequence[tuple[TokenFile, int, int]], seq: int) -> None:
         import numpy as np
 
-        self._files, self._room = [file for file, _, _ in spans], seq + 1
+        self._files, self._capacity = [file for file, _, _ in spans], seq + 1
         starts, lengths = zip(*_examples_in(spans), strict=True)
         self._file_ends = list(itertools.accumulate(map(len, starts)))
         self._starts, self._lengths = np.concatenate(starts), np.concatenate(lengths)
         self._by_length = np.argsort(self._lengths, kind="stable")
-        fitting = self._lengths[self._lengths <= self._room]
-        self._patterns = list(_first_fit_decreasing(np.bincount(fitting).tolist(), self._room))
-        self._first_windows = [0, *itertools.accumulate(each.samples for each in self._patterns)]
+        fitting = self._lengths[self._lengths <= self._capacity]
+        self._patterns = list(_first_fit_decreasing(np.bincount(fitting).tolist(), self._capacity))
+        self._first_windows = [0, *itertools.accumulate(pattern.samples for pattern in self._patterns)]
         self.windows, self.tokens = self._first_windows[-1], int(fitting.sum(dtype=np.int64))
         self.count, self.too_long = len(fitting), len(self._lengths) - len(fitting)
         self.longest = int(self._lengths.max(initial=0))
 
     @property
     def padding_share(self) -> float:
-        return 1 - self.tokens / (self.windows * self._room) if self.windows else 0
+        return 1 - self.tokens / (self.windows * self._capacity) if self.windows else 0
 
     def sample(self, index: int, vocab: int) -> Sample:
         import numpy as np
 
         number = bisect.bisect_right(self._first_windows, index) - 1
-        stored, is_start, end = np.zeros(self._room, np.int64), np.zeros(self._room + 1, bool), 0
-        for first in self._patterns[number].firsts:
+        stored, is_start, end = np.zeros(self._capacity, np.int64), np.zeros(self._capacity + 1, bool), 0
+        for first in self._patterns[number].first_examples:
             example = self._by_length[first + index - self._first_windows[number]]
             file = self._files[bisect.bisect_right(self._file_ends, example)]
             ids = file.read(int(self._starts[example]), int(self._lengths[example]))
@@ -82,20 +83,23 @@ def _examples_in(spans: Sequence[tuple[TokenFile, int, int]]) -> Iterator[tuple[
             yield starts[within], lengths[within]
 
 
-def _first_fit_decreasing(counts: list[int], room: int) -> Iterator[_Pattern]:
-    """`counts` are the examples of each length. The work grows with the number of lengths, not of examples."""
-    places = [0, *itertools.accumulate(counts)]
+def _first_fit_decreasing(counts: list[int], capacity: int) -> Iterator[_Pattern]:
+    """Pack `counts[length]` examples of each length. The work grows with the number of lengths, not of examples."""
+    next_example = [0, *itertools.accumulate(counts)]
     lengths = [length for length, count in enumerate(counts) if count and length]
     while lengths:
-        taken, left, below = {}, room, len(lengths)
+        taken, left, below = {}, capacity, len(lengths)
         while below := bisect.bisect_right(lengths, left, hi=below):
             length = lengths[below := below - 1]
             taken[length] = min(counts[length], left // length)
             left -= taken[length] * length
         samples = min(counts[length] // times for length, times in taken.items())
-        yield _Pattern(samples, [places[it] + turn * samples for it, times in taken.items() for turn in range(times)])
+        yield _Pattern(
+            samples,
+            [next_example[length] + repeat * samples for length, times in taken.items() for repeat in range(times)],
+        )
         for length, times in taken.items():
-            places[length] += samples * times
+            next_example[length] += samples * times
             counts[length] -= samples * times
             if not counts[length]:
                 del lengths[bisect.bisect_left(lengths, length)]

@@ -21,29 +21,32 @@ class KeyedDocuments:
 
     def __init__(self, files: Sequence[TokenFile], dtype: str, seed: int) -> None:
         self._files, self._dtype, self._seed = files, dtype, seed_of(seed, "shuffle")
-        self._firsts = [0, *itertools.accumulate(file.document_count() for file in files)]
-        self.documents, self.size = self._firsts[-1], sum(file.tokens for file in files) * token_header.width(dtype)
+        self._first_documents = [0, *itertools.accumulate(file.document_count() for file in files)]
+        self.documents, self.size = (
+            self._first_documents[-1],
+            sum(file.tokens for file in files) * token_header.width(dtype),
+        )
 
     def chunks(self, first_document: int) -> Iterator[Chunk]:
-        for file, (first, end) in zip(self._files, itertools.pairwise(self._firsts), strict=True):
+        for file, (first, end) in zip(self._files, itertools.pairwise(self._first_documents), strict=True):
             for start in range(max(first, first_document), end, _INDEX_DOCUMENTS):
                 numbers = range(start, min(start + _INDEX_DOCUMENTS, end))
-                yield from self._chunks_of(
+                yield from self._file_chunks(
                     file, range(numbers.start - first, numbers.stop - first), self._keys(numbers)
                 )
 
     def remove(self) -> None:
-        """The user's files stay."""
+        """Do nothing, since the user's files are never deleted."""
 
-    def _chunks_of(self, file: TokenFile, documents: range, keys: NDArray[np.uint64]) -> Iterator[Chunk]:
-        starts = _starts(file, documents)
+    def _file_chunks(self, file: TokenFile, documents: range, keys: NDArray[np.uint64]) -> Iterator[Chunk]:
+        starts = _document_starts(file, documents)
         sizes = np.diff(starts) * token_header.width(self._dtype)
         for first, end in itertools.pairwise([0, *chunk_borders(sizes).tolist(), len(sizes)]):
             ids = file.read(int(starts[first]), int(starts[end] - starts[first])).astype(self._dtype, copy=False)
             yield Chunk(ids.data.cast("B"), keys[first:end], sizes[first:end])
 
     def _keys(self, documents: range) -> NDArray[np.uint64]:
-        """SplitMix64 (Steele et al. 2014) gives no two numbers one key, and is the same in every numpy."""
+        """Return keys by SplitMix64 (Steele et al. 2014), which never collides and is the same in every numpy."""
         keys = np.arange(documents.start, documents.stop, dtype=np.uint64)
         keys = keys * np.uint64(0x9E3779B97F4A7C15) + np.uint64(self._seed)
         keys = (keys ^ keys >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
@@ -51,21 +54,24 @@ class KeyedDocuments:
         return keys ^ keys >> np.uint64(31)
 
 
-def _starts(file: TokenFile, documents: range) -> NDArray[np.int64]:
-    """Return each document's first token, and the end of the last. All that the index says of them must agree."""
+def _document_starts(file: TokenFile, documents: range) -> NDArray[np.int64]:
+    """Return each document's first token, and the end of the last. Refuse an index that contradicts itself."""
     with Path(f"{file.prefix}.idx").open("rb") as index:
         count, sequences = token_header.document_count(index, file.sequences), file.sequences
         firsts = np.arange(documents.start, documents.stop + 1)
         if count != sequences:
-            firsts = _numbers(index, token_header.place_of_boundaries(sequences), "<i8", documents.start, len(firsts))
+            firsts = _read_table(
+                index, token_header.place_of_boundaries(sequences), "<i8", documents.start, len(firsts)
+            )
         borders = [
-            token_header.first_sequence(index, sequences, count, each) for each in (documents.start, documents.stop)
+            token_header.first_sequence(index, sequences, count, document)
+            for document in (documents.start, documents.stop)
         ]
         if [firsts[0], firsts[-1]] != borders or (np.diff(firsts) < 0).any():
             raise token_header.damage(index.name)
         first, end = borders
-        lengths = _numbers(index, token_header.place_of_lengths(sequences)[0], "<i4", first, end - first)
-        stated = _numbers(index, token_header.place_of_starts(sequences), "<i8", first, end - first)
+        lengths = _read_table(index, token_header.place_of_lengths(sequences)[0], "<i4", first, end - first)
+        stated = _read_table(index, token_header.place_of_starts(sequences), "<i8", first, end - first)
     start, stop = file.document_starts([documents.start, documents.stop])
     starts = start + np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
     if starts[-1] != stop or (lengths < 0).any() or (starts[:-1] * token_header.width(file.dtype) != stated).any():
@@ -74,6 +80,6 @@ def _starts(file: TokenFile, documents: range) -> NDArray[np.int64]:
     return found
 
 
-def _numbers(index: BinaryIO, table: int, dtype: str, first: int, count: int) -> NDArray[Any]:
-    index.seek(table + first * np.dtype(dtype).itemsize)
+def _read_table(index: BinaryIO, table_offset: int, dtype: str, first: int, count: int) -> NDArray[Any]:
+    index.seek(table_offset + first * np.dtype(dtype).itemsize)
     return np.frombuffer(index.read(count * np.dtype(dtype).itemsize), dtype)

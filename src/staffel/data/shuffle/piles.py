@@ -1,4 +1,4 @@
-"""Sorts documents by a key, out of core. They are dealt into piles by ranges of the key until a pile fits in memory."""
+"""Sorts documents by a key, out of core: they are split into piles by ranges of the key until each fits in memory."""
 
 import itertools
 import math
@@ -16,30 +16,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from staffel.bundled.extras import library
-from staffel.errors import StorageError, naming
+from staffel.data.partial_output import PartialTokenFile, WriteProgress
+from staffel.errors import InputError, StorageError, naming
 from staffel.run.directory import read_json
+from staffel.storage import token_header
 from staffel.system.atomic import write_json
 
+ReportBytes = Callable[[int, int], None]  # Takes the bytes that are done and their total, in which each counts twice.
 MEMORY_BYTES = 1 << 25
 # What numpy's arrays take for each document in memory, besides its ids.
 DOCUMENT_BYTES = 64
 _ALL_KEYS = range(1 << 64)
 # More piles would make the writes too small for a parallel file system.
-_MOST_PILES = 256
+_MAX_PILES = 256
 # Piles differ by chance, and one that is too large costs another pass.
-_FILL = 0.85
+_TARGET_FILL = 0.85
 _SAVE_SECONDS = 10.0
 _SYNC_THREADS = 8
 _ENTRY = np.dtype([("key", "<u8"), ("size", "<i8")])
 
 
 class LostPileError(StorageError):
-    """A purge or a crash has taken some of the temporary files."""
+    """A purge or a crash has destroyed some of the temporary files."""
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Documents in memory."""
+    """Some documents in memory, with their keys."""
 
     ids: bytes | memoryview
     keys: NDArray[np.uint64]
@@ -62,9 +65,11 @@ class Chunk:
             yield Chunk(self.ids[starts[first] : starts[end]], self.keys[first:end], self.sizes[first:end])
 
 
-class Source(Protocol):
+class DocumentSource(Protocol):
+    """Documents that can be read in chunks: the input files, or a pile."""
+
     documents: int
-    size: int  # Of the ids, in bytes.
+    size: int  # The bytes that the ids take.
 
     def chunks(self, first_document: int) -> Iterator[Chunk]: ...
 
@@ -74,7 +79,7 @@ class Source(Protocol):
 
 @dataclass
 class Pile:
-    """Two temporary files: the ids of its documents, and each document's key and size."""
+    """The documents in one range of keys, in two temporary files: their ids, and each one's key and size."""
 
     path: Path
     documents: int = 0
@@ -86,7 +91,7 @@ class Pile:
         with naming(self.path), self._ids.open("ab") as ids, self._entries.open("ab") as table:
             ids.write(chunk.ids)
             table.write(entries.tobytes())
-            # Linux starts to write these pages to the disk at once, so the next mark need not wait for them.
+            # Linux starts to write these pages to the disk at once, so the next save need not wait for them.
             os.posix_fadvise(ids.fileno(), self.size, 0, os.POSIX_FADV_DONTNEED)
         self.documents, self.size = self.documents + len(entries), self.size + len(chunk.ids)
 
@@ -95,8 +100,8 @@ class Pile:
             with naming(path), path.open("ab") as file:
                 os.fsync(file.fileno())
 
-    def cut_to_size(self) -> None:
-        """Drop what was written after the last mark."""
+    def truncate_to_saved(self) -> None:
+        """Drop what was written after the sizes were last saved. Raise LostPileError if less than that is left."""
         for path, size in ((self._ids, self.size), (self._entries, self.documents * _ENTRY.itemsize)):
             with path.open("ab") as file:
                 if file.tell() < size:
@@ -104,7 +109,7 @@ class Pile:
                 file.truncate(size)
 
     def chunks(self, first_document: int) -> Iterator[Chunk]:
-        self.cut_to_size()
+        self.truncate_to_saved()
         with self._ids.open("rb") as ids, self._entries.open("rb") as table:
             block_documents, done = MEMORY_BYTES // DOCUMENT_BYTES, 0
             while len(entries := np.fromfile(table, _ENTRY, min(block_documents, self.documents - done))):
@@ -133,7 +138,7 @@ def chunk_borders(sizes: NDArray[np.int64]) -> NDArray[np.intp]:
     return np.flatnonzero(np.diff(numbers)) + 1
 
 
-class Writer:
+class _BackgroundWriter:
     """Does one write at a time on a thread of its own, so that the next chunk is read and sorted meanwhile."""
 
     def __init__(self) -> None:
@@ -141,11 +146,11 @@ class Writer:
         self._pending: Future[None] = self._thread.submit(lambda: None)
 
     def start(self, write: Callable[..., None], *arguments: object) -> None:
-        """Wait for the write before, and raise its error if it had one."""
+        """Wait for the previous write, raise its error if it had one, and start this one."""
         self._pending.result()
         self._pending = self._thread.submit(write, *arguments)
 
-    def __enter__(self) -> "Writer":
+    def __enter__(self) -> "_BackgroundWriter":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -154,26 +159,36 @@ class Writer:
             self._pending.result()
 
 
-class Output(Protocol):
-    first_key: int  # All documents with a lower key were written before a kill.
+def sort_into(
+    output: PartialTokenFile, recipe: str, source: DocumentSource, directory: Path, report: ReportBytes
+) -> None:
+    """Write the documents in the order of their keys. After a kill, this continues from what `directory` holds."""
+    width, written_piles = token_header.width(output.dtype), []
 
-    def write(self, chunk: Chunk, next_key: int, when_safe: Callable[[], None]) -> None:
-        """Append the documents below `next_key`. Call `when_safe` once they would outlast a crash."""
+    def write(chunk: Chunk, pile: DocumentSource, next_key: int) -> None:
+        lengths = chunk.sizes // width
+        if lengths.max(initial=0) >= 1 << 31:
+            raise InputError(f"A document has {lengths.max():,} tokens, which is more than an index can hold.")
+        documents, tokens = output.progress.documents + len(lengths), output.progress.tokens + int(lengths.sum())
+        progress = WriteProgress(recipe, record=next_key, done_bytes=tokens * width, documents=documents, tokens=tokens)
+        is_saved = output.add(chunk.ids, lengths.astype("<i4").tobytes(), progress)
+        output.start_writeback()
+        report(source.size + progress.done_bytes, 2 * source.size)
+        # A pile is deleted only once its documents would outlast a crash.
+        written_piles.append(pile)
+        while is_saved and written_piles:
+            written_piles.pop().remove()
 
-
-def sort_into(output: Output, source: Source, directory: Path, moved: Callable[[int], None]) -> None:
-    """Write the documents in the order of their keys. After a kill, the same call goes on from what `directory` has.
-
-    `moved` is told the bytes that the first dealing has put into piles.
-    """
-    with Writer() as writer:
-        for pile, keys in _small_piles(source, directory, _ALL_KEYS, output.first_key, moved):
-            writer.start(output.write, _whole(pile).sorted(), keys.stop, pile.remove)
+    first_key = output.progress.record
+    piles = _small_piles(source, directory, _ALL_KEYS, first_key, lambda done: report(done, 2 * source.size))
+    with _BackgroundWriter() as writer:
+        for pile, keys in piles:
+            writer.start(write, _read_whole(pile).sorted(), pile, keys.stop)
 
 
 def _small_piles(
-    source: Source, directory: Path, keys: range, first_key: int, moved: Callable[[int], None]
-) -> Iterator[tuple[Source, range]]:
+    source: DocumentSource, directory: Path, keys: range, first_key: int, report_bytes: Callable[[int], None]
+) -> Iterator[tuple[DocumentSource, range]]:
     """Yield the piles that fit in memory and are still to be written, in order and with their keys."""
     if first_key >= keys.stop:
         source.remove()
@@ -182,13 +197,13 @@ def _small_piles(
         yield source, keys
     else:
         borders = [keys.start + (keys.stop - keys.start) * number // count for number in range(count + 1)]
-        piles = _deal(source, directory, borders, moved)
+        piles = _distribute(source, directory, borders, report_bytes)
         source.remove()
         for pile, (first, end) in zip(piles, itertools.pairwise(borders), strict=True):
             yield from _small_piles(pile, pile.path, range(first, end), first_key, lambda _: None)
 
 
-def _whole(source: Source) -> Chunk:
+def _read_whole(source: DocumentSource) -> Chunk:
     chunks = list(source.chunks(0))
     return Chunk(
         b"".join([chunk.ids for chunk in chunks]),
@@ -197,44 +212,47 @@ def _whole(source: Source) -> Chunk:
     )
 
 
-def _pile_count(source: Source) -> int:
-    """Where one dealing is not enough, all of them make equally many piles."""
+def _pile_count(source: DocumentSource) -> int:
+    """Return into how many piles the source is split. If that takes several passes, each makes equally many."""
     memory = source.size + source.documents * DOCUMENT_BYTES
     if memory <= MEMORY_BYTES or source.documents < 2:
         return 1
-    needed = min(memory / (MEMORY_BYTES * _FILL), source.documents)
-    return math.ceil(needed ** (1 / math.ceil(math.log(needed, _MOST_PILES))))
+    needed = min(memory / (MEMORY_BYTES * _TARGET_FILL), source.documents)
+    return math.ceil(needed ** (1 / math.ceil(math.log(needed, _MAX_PILES))))
 
 
-def _deal(source: Source, directory: Path, borders: list[int], moved: Callable[[int], None]) -> list[Pile]:
+def _distribute(
+    source: DocumentSource, directory: Path, borders: list[int], report_bytes: Callable[[int], None]
+) -> list[Pile]:
+    """Split the source into one pile for each range between `borders`, continuing any earlier work on that."""
     directory.mkdir(exist_ok=True)
-    mark, piles = directory / "mark.json", [Pile(directory / str(number)) for number in range(len(borders) - 1)]
+    sizes_file, piles = directory / "mark.json", [Pile(directory / str(number)) for number in range(len(borders) - 1)]
     with suppress(FileNotFoundError):
-        piles = [Pile(pile.path, *sizes) for pile, sizes in zip(piles, read_json(mark), strict=True)]
+        piles = [Pile(pile.path, *sizes) for pile, sizes in zip(piles, read_json(sizes_file), strict=True)]
     if (done := sum(pile.documents for pile in piles)) == source.documents:
         return piles
     for pile in piles:
-        pile.cut_to_size()
-    inner_borders, marked = np.array(borders[1:-1], np.uint64), time.monotonic()
+        pile.truncate_to_saved()
+    inner_borders, saved_at = np.array(borders[1:-1], np.uint64), time.monotonic()
 
     def append(chunk: Chunk) -> None:
-        nonlocal marked
+        nonlocal saved_at
         for pile, part in zip(piles, chunk.split(inner_borders), strict=True):
             if len(part.keys):
                 pile.append(part)
-        moved(sum(pile.size for pile in piles))
-        if time.monotonic() - marked > _SAVE_SECONDS:
-            _set_mark(mark, piles)
-            marked = time.monotonic()
+        report_bytes(sum(pile.size for pile in piles))
+        if time.monotonic() - saved_at > _SAVE_SECONDS:
+            _save_sizes(sizes_file, piles)
+            saved_at = time.monotonic()
 
-    with Writer() as writer:
+    with _BackgroundWriter() as writer:
         for chunk in source.chunks(done):
             writer.start(append, chunk.sorted())
-    _set_mark(mark, piles)
+    _save_sizes(sizes_file, piles)
     return piles
 
 
-def _set_mark(path: Path, piles: list[Pile]) -> None:
+def _save_sizes(path: Path, piles: list[Pile]) -> None:
     with ThreadPoolExecutor(_SYNC_THREADS) as pool:
         list(pool.map(Pile.sync, piles))
     write_json(path, [[pile.documents, pile.size] for pile in piles])

@@ -4,20 +4,14 @@ import dataclasses
 import hashlib
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from staffel.data.partial_output import (
-    PartialTokenFile,
-    WriteProgress,
-    is_finished,
-    partial_directory,
-    sole_writer,
-)
+from staffel.data.partial_output import PartialTokenFile, is_finished, partial_directory, sole_writer
 from staffel.data.provenance import Provenance, total_counts
 from staffel.data.shuffle import piles
 from staffel.data.shuffle.keyed_documents import KeyedDocuments
@@ -31,7 +25,6 @@ from staffel.system.atomic import write_json
 from staffel.system.permissions import Readers
 
 SUFFIX = ".shuffle.json"
-Progress = Callable[[int, int], None]  # Bytes: done, and in all.
 # A document takes 20 bytes of the index, 4 more until that is written, and 16 in a pile.
 _BOOKKEEPING_BYTES = 40
 _MUST_AGREE = {
@@ -44,7 +37,7 @@ _MUST_AGREE = {
 
 @dataclass(frozen=True)
 class ShuffleTask:
-    """What decides a shuffled token file's bytes, and where it goes."""
+    """The sources and the seed from which a shuffled token file is made, and its prefix."""
 
     sources: list[str]
     prefix: str
@@ -53,7 +46,7 @@ class ShuffleTask:
 
     @classmethod
     def of(cls, sources: Sequence[str], prefix: str, seed: int) -> "ShuffleTask":
-        return cls(list(sources), prefix, seed, shuffle_recipe(seed, _versions(sources)))
+        return cls(list(sources), prefix, seed, shuffle_recipe(seed, _source_versions(sources)))
 
     def check(self) -> None:
         """Refuse sources that cannot become one file."""
@@ -62,7 +55,7 @@ class ShuffleTask:
         _common_record(files)
 
     def files(self) -> list[TokenFile]:
-        """Their names and the order in which they were listed play no part."""
+        """Return the sources sorted by fingerprint, so that their names and their listed order play no part."""
         return sorted(map(TokenFile.open, self.sources), key=lambda file: file.fingerprint)
 
     def readers(self) -> Readers:
@@ -70,49 +63,47 @@ class ShuffleTask:
         paths = [prefix + suffix for prefix in self.sources for suffix in token_header.SUFFIXES]
         return Readers.of(paths, Path(self.prefix).parent)
 
-    def run(self, progress: Progress = lambda *_: None) -> TokenFile:
-        """Replace what is at the prefix, once the new file is whole. After a kill, this goes on where it was."""
-        workshop = partial_directory(self.prefix)
+    def run(self, report: piles.ReportBytes = lambda *_: None) -> TokenFile:
+        """Make the file, continuing earlier work on it. A file at the prefix is replaced once this one is whole."""
+        hidden = partial_directory(self.prefix)
         with sole_writer(self.prefix):
             try:
-                self._write(workshop, progress)
+                self._write(hidden, report)
             except piles.LostPileError:
-                (workshop / "marks").unlink(missing_ok=True)
-                _remove_piles(workshop)
-                self._write(workshop, progress)
-            shutil.rmtree(workshop, ignore_errors=True)
+                (hidden / "marks").unlink(missing_ok=True)
+                _remove_piles(hidden)
+                self._write(hidden, report)
+            shutil.rmtree(hidden, ignore_errors=True)
         return TokenFile.open(self.prefix)
 
-    def _write(self, workshop: Path, progress: Progress) -> None:
-        files, versions = self.files(), _versions(self.sources)
+    def _write(self, hidden: Path, report: piles.ReportBytes) -> None:
+        files, versions = self.files(), _source_versions(self.sources)
         dtype, record = _common_dtype(files), _common_record(files)
         source = KeyedDocuments(files, dtype, self.seed)
         readers = self.readers()
         # The same work on files that were made again, or with other piles, must not be mixed into this.
-        work = shuffle_recipe(self.seed, [self.recipe, versions, piles.MEMORY_BYTES])
-        directory = workshop / f"piles-{work}"
-        with closing(PartialTokenFile(self.prefix, dtype, [work], readers)) as partial:
+        work_recipe = shuffle_recipe(self.seed, [self.recipe, versions, piles.MEMORY_BYTES])
+        directory = hidden / f"piles-{work_recipe}"
+        with closing(PartialTokenFile(self.prefix, dtype, [work_recipe], readers)) as partial:
             if not directory.exists() and not partial.progress.documents:
-                _remove_piles(workshop)
-                _check_room(workshop, source)
-            output = _Output(
-                partial, work, token_header.width(dtype), lambda done: progress(source.size + done, 2 * source.size)
-            )
-            piles.sort_into(output, source, directory, lambda done: progress(done, 2 * source.size))
+                _remove_piles(hidden)
+                _check_free_space(hidden, source)
+            piles.sort_into(partial, work_recipe, source, directory, report)
             written = partial.seal()
-            if _versions(self.sources) != versions:
+            if _source_versions(self.sources) != versions:
                 raise StorageError("A source has changed while it was read. Run this again once it is whole.")
             if (written.sequences, written.tokens) != (source.documents, sum(file.tokens for file in files)):
-                raise piles.LostPileError(f"{workshop} has lost documents. Run this again.")
-            note = Path(self.prefix + SUFFIX)
-            write_json(note, {"seed": self.seed, "recipe": self.recipe, "fingerprint": written.fingerprint})
-            permissions.narrow(note, readers)
+                raise piles.LostPileError(f"{hidden} has lost documents. Run this again.")
+            record_path = Path(self.prefix + SUFFIX)
+            write_json(record_path, {"seed": self.seed, "recipe": self.recipe, "fingerprint": written.fingerprint})
+            permissions.narrow(record_path, readers)
             if record:
                 record = dataclasses.replace(record, fingerprint=written.fingerprint, recipe=self.recipe, shards=None)
             partial.publish(record)
 
 
 def shuffle_recipe(seed: int, sources: object) -> str:
+    """Return a digest of the seed and of whatever identifies the sources."""
     return hashlib.sha256(repr((seed, sources)).encode()).hexdigest()[:20]
 
 
@@ -125,51 +116,28 @@ def finished_shuffle(prefix: str, recipe: str, *, overwrite: bool) -> TokenFile 
     return TokenFile.open(prefix) if is_finished(prefix, fingerprint, overwrite=overwrite) else None
 
 
-class _Output:
-    """Appends sorted piles to the partial file, whose marks count in keys."""
-
-    def __init__(self, partial: PartialTokenFile, recipe: str, width: int, progress: Callable[[int], None]) -> None:
-        self._partial, self._recipe, self._width, self._progress = partial, recipe, width, progress
-        self._waiting: list[Callable[[], None]] = []
-        self.first_key = partial.progress.record
-
-    def write(self, chunk: piles.Chunk, next_key: int, when_safe: Callable[[], None]) -> None:
-        before, lengths = self._partial.progress, chunk.sizes // self._width
-        if lengths.max(initial=0) >= 1 << 31:
-            raise InputError(f"A document has {lengths.max():,} tokens, which is more than an index can hold.")
-        documents, tokens = before.documents + len(lengths), before.tokens + int(lengths.sum())
-        mark = WriteProgress(
-            self._recipe, record=next_key, documents=documents, tokens=tokens, done_bytes=tokens * self._width
-        )
-        is_saved = self._partial.add(chunk.ids, lengths.astype("<i4").tobytes(), mark)
-        self._partial.start_writeback()
-        self._progress(mark.done_bytes)
-        self._waiting.append(when_safe)
-        while is_saved and self._waiting:
-            self._waiting.pop(0)()
-
-
-def _versions(sources: Sequence[str]) -> list[tuple[str, list[int]]]:
+def _source_versions(sources: Sequence[str]) -> list[tuple[str, list[int]]]:
+    """Return each source's fingerprint and modification times, which change if it is made again."""
     return sorted(
         (
             token_header.read_header(prefix).fingerprint,
-            [Path(prefix + it).stat().st_mtime_ns for it in token_header.SUFFIXES],
+            [Path(prefix + suffix).stat().st_mtime_ns for suffix in token_header.SUFFIXES],
         )
         for prefix in sources
     )
 
 
-def _remove_piles(workshop: Path) -> None:
-    for directory in workshop.glob("piles-*"):
+def _remove_piles(hidden: Path) -> None:
+    for directory in hidden.glob("piles-*"):
         shutil.rmtree(directory)
 
 
-def _check_room(workshop: Path, source: KeyedDocuments) -> None:
-    """The piles are deleted as the output grows, so both together take little more than the output alone."""
-    needed, free = source.size + source.documents * _BOOKKEEPING_BYTES, shutil.disk_usage(workshop).free
+def _check_free_space(hidden: Path, source: KeyedDocuments) -> None:
+    """Refuse a disk without space for the output. The piles need little more, as they are deleted while it grows."""
+    needed, free = source.size + source.documents * _BOOKKEEPING_BYTES, shutil.disk_usage(hidden).free
     if needed > free:
         raise StorageError(
-            f"The shuffled file needs {format_bytes(needed)}, and {workshop.parent} has {format_bytes(free)} free."
+            f"The shuffled file needs {format_bytes(needed)}, and {hidden.parent} has {format_bytes(free)} free."
         )
 
 
@@ -180,28 +148,33 @@ def _common_dtype(files: Sequence[TokenFile]) -> str:
 
 
 def _common_record(files: Sequence[TokenFile]) -> Provenance | None:
-    """Return the sum of the files' records. Afterwards, nothing could tell their tokenizers apart."""
+    """Return the sum of the files' records, or None if one lacks a record.
+
+    Refuse files from different tokenizers, since nothing could tell them apart after the shuffle.
+    """
     records = {file.prefix: Provenance.read(file.prefix, file.fingerprint) for file in files}
     known = {prefix: record for prefix, record in records.items() if record}
     if not known:
         return None
     # If one file read special tokens in its texts, the whole has them.
-    first, ours = max(known.items(), key=lambda pair: pair[1].tokenizer.reads_special_tokens)
-    for prefix, theirs in known.items():
-        for name, words in _MUST_AGREE.items():
-            if getattr(ours.tokenizer, name) != getattr(theirs.tokenizer, name):
-                raise InputError(f"{first} and {prefix} were made with different {words}. Tokenise one of them again.")
+    first, reference = max(known.items(), key=lambda pair: pair[1].tokenizer.reads_special_tokens)
+    for prefix, other in known.items():
+        for name, subject in _MUST_AGREE.items():
+            if getattr(reference.tokenizer, name) != getattr(other.tokenizer, name):
+                raise InputError(
+                    f"{first} and {prefix} were made with different {subject}. Tokenise one of them again."
+                )
     if len(known) < len(records):
         return None
-    return dataclasses.replace(ours, **total_counts(known.values()))
+    return dataclasses.replace(reference, **total_counts(known.values()))
 
 
 if __name__ == "__main__":
-    order = Path(sys.argv[1])
+    task_file = Path(sys.argv[1])
     try:
-        shuffle = ShuffleTask(**read_json(order))
+        shuffle = ShuffleTask(**read_json(task_file))
         if not finished_shuffle(shuffle.prefix, shuffle.recipe, overwrite=True):
             shuffle.run()
     except (StaffelError, OSError) as error:
-        write_json(order.with_name("failure.json"), str(error))
+        write_json(task_file.with_name("failure.json"), str(error))
         sys.exit(str(error))

@@ -7,36 +7,36 @@ from typing import Any
 from staffel.data.chat.messages import is_message
 from staffel.errors import InputError
 
-USUAL_FIELDS = ("text", "content", "raw_content", "body", "document")
+USUAL_TEXT_FIELDS = ("text", "content", "raw_content", "body", "document")
 # A record with one of these is a task with its solution, and no single field is the whole of it.
 _TASK_FIELDS = {"question", "answer", "prompt", "completion", "instruction", "input", "output", "response", "solution"}
-_AS_EXAMPLES = " For instruction data, name the fields `messages`, or `prompt` and `completion`."
-_HEADER_FIRST = " The first line of a table must name its columns."
+_EXAMPLES_ADVICE = " For instruction data, name the fields `messages`, or `prompt` and `completion`."
+_HEADER_ADVICE = " The first line of a table must name its columns."
 
 
 def find_field(names: Sequence[str], wanted: str | None) -> str | None:
     """Return the name that is the wanted one, or else a usual one, in any letter case."""
-    for each in [wanted] if wanted else USUAL_FIELDS:
-        if alike := [name for name in names if name.strip().lower() == each.lower() or name == each]:
-            return each if each in alike else alike[0]
+    for candidate in [wanted] if wanted else USUAL_TEXT_FIELDS:
+        if matches := [name for name in names if name.strip().lower() == candidate.lower() or name == candidate]:
+            return candidate if candidate in matches else matches[0]
     return None
 
 
 def text_fields(record: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
     """Yield each text in a record with its dotted name. The name of one within a list has `[]` in it."""
     for name, value in record.items() if isinstance(record, dict) else ():
-        if isinstance(value, str) or (value is None and name.strip().lower() in USUAL_FIELDS):
+        if isinstance(value, str) or (value is None and name.strip().lower() in USUAL_TEXT_FIELDS):
             yield prefix + name, value or ""
         elif isinstance(value, list):
-            for each in value:
-                yield from text_fields({f"{name}[]": each}, prefix)
+            for element in value:
+                yield from text_fields({f"{name}[]": element}, prefix)
         else:
             yield from text_fields(value, f"{prefix}{name}.")
 
 
 def choose_field(path: Path, sample: Sequence[Any], wanted: str | None, *, is_csv: bool = False) -> str:
     """Return the wanted field, a usual one, or the only one that holds prose. Refuse to take a part for the whole."""
-    texts = [each for record in sample for each in text_fields(record)]
+    texts = [entry for record in sample for entry in text_fields(record)]
     names = [name for name in dict.fromkeys(name for name, _ in texts) if "[]" not in name]
     found = find_field(names, wanted)
     if not wanted and found != "text" and any(map(is_message, sample)):
@@ -53,10 +53,10 @@ def choose_field(path: Path, sample: Sequence[Any], wanted: str | None, *, is_cs
     # The first row of a CSV file without a header would pass for the name of its prose.
     if not is_csv and not wanted and not is_task and len(likely) == 1 and likely <= set(names):
         return likely.pop()
-    raise no_such_field(path, names, wanted, _AS_EXAMPLES * is_task + _HEADER_FIRST * is_csv)
+    raise missing_field_error(path, names, wanted, _EXAMPLES_ADVICE * is_task + _HEADER_ADVICE * is_csv)
 
 
-def no_such_field(path: Path, names: Sequence[str], wanted: str | None, advice: str = "") -> InputError:
+def missing_field_error(path: Path, names: Sequence[str], wanted: str | None, advice: str = "") -> InputError:
     listed = ", ".join(name[:60] for name in names[:12])
-    way_out = f"Name the one that holds the text with --field: {listed}" if names else "No field holds one text"
-    return InputError(f"{path} has no field `{wanted or 'text'}`. {way_out}.{advice}")
+    remedy = f"Name the one that holds the text with --field: {listed}" if names else "No field holds one text"
+    return InputError(f"{path} has no field `{wanted or 'text'}`. {remedy}.{advice}")

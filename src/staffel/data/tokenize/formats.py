@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, TextIO
 
 from staffel.bundled.extras import library
-from staffel.data.chat.conversations import NOT_JSON
-from staffel.data.tokenize.inputs import delimiter_of
+from staffel.data.chat.conversations import NOT_JSON_MARK
+from staffel.data.tokenize.inputs import detect_delimiter
 
-PARQUET_ROWS = 64
+PARQUET_BATCH_ROWS = 64
 _CHUNK_CHARACTERS = 1 << 16
 # JSON's longest word, `-Infinity`, and its longest escape, a surrogate pair, are shorter than this.
 _WORD_CHARACTERS = 16
@@ -20,82 +20,86 @@ _SPACE = re.compile(r"\s*")
 
 
 @dataclass(frozen=True)
-class Broken:
+class BrokenRecord:
+    """Stands for a record that cannot be used. `reason` completes the message `this line is broken:`."""
+
     reason: str
 
 
 # A line's, row's or element's number, from 1, and its content.
-Record = tuple[int, str | bytes | Broken | None]
+Record = tuple[int, str | bytes | BrokenRecord | None]
 
 
-def array_records(text: TextIO, most_characters: int) -> Iterator[Record]:
+def array_records(text: TextIO, max_characters: int) -> Iterator[Record]:
     """Yield the elements of a file that is one JSON array. Raise ValueError where its syntax breaks."""
-    window = _Window(text)
-    window.take("[")
+    scanner = _JsonScanner(text)
+    scanner.take("[")
     for number in itertools.count(1):
-        if window.take("]"):
+        if scanner.take("]"):
             break
-        yield number, window.take_value(most_characters)
-        if not window.take(",") and window.next_character() != "]":
+        yield number, scanner.take_value(max_characters)
+        if not scanner.take(",") and scanner.next_character() != "]":
             raise ValueError("the array has neither `,` nor `]` before this record")
-    if window.next_character():
+    if scanner.next_character():
         raise ValueError("more follows the array. In JSON Lines, a record is an object, such as one with `messages`")
 
 
-class _Window:
-    """The part of a JSON text that is being read."""
+class _JsonScanner:
+    """Reads a long JSON text piece by piece, and keeps only the unread part in memory."""
 
     def __init__(self, text: TextIO) -> None:
-        self._text, self._held, self._place = text, "", 0
+        self._text, self._buffer, self._offset = text, "", 0
         self._decoder = json.JSONDecoder(strict=False)
 
     def next_character(self) -> str:
         """Pass over white space, and return the character after it, or nothing at the end."""
         while True:
-            self._place = _SPACE.match(self._held, self._place).end()  # type: ignore[union-attr]
-            if self._place < len(self._held) or not self._read_more():
-                return self._held[self._place : self._place + 1]
+            self._offset = _SPACE.match(self._buffer, self._offset).end()  # type: ignore[union-attr]
+            if self._offset < len(self._buffer) or not self._read_more():
+                return self._buffer[self._offset : self._offset + 1]
 
     def take(self, character: str) -> bool:
         is_next = self.next_character() == character
-        self._place += is_next
+        self._offset += is_next
         return is_next
 
-    def take_value(self, most_characters: int) -> str:
+    def take_value(self, max_characters: int) -> str:
         self.next_character()
         while True:
             try:
-                end = self._decoder.raw_decode(self._held, self._place)[1]
+                end = self._decoder.raw_decode(self._buffer, self._offset)[1]
             except json.JSONDecodeError as error:
-                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._held) - _WORD_CHARACTERS
-                if may_go_on and len(self._held) - self._place >= most_characters:
-                    raise ValueError(f"one JSON value in it is longer than {most_characters:,} characters") from None
-                if not may_go_on or not self._read_more():
+                may_be_incomplete = (
+                    error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - _WORD_CHARACTERS
+                )
+                if may_be_incomplete and len(self._buffer) - self._offset >= max_characters:
+                    raise ValueError(f"one JSON value in it is longer than {max_characters:,} characters") from None
+                if not may_be_incomplete or not self._read_more():
                     raise ValueError(f"it is not JSON: {error.msg.removesuffix(' at')}") from None
             else:
-                value, self._place = self._held[self._place : end], end
+                value, self._offset = self._buffer[self._offset : end], end
                 return value
 
     def _read_more(self) -> bool:
-        """Double what is held, so that a long value is parsed only a few times."""
-        rest = self._held[self._place :]
+        """Double the buffer, so that a long value is parsed only a few times. Return False at the file's end."""
+        rest = self._buffer[self._offset :]
         more = self._text.read(max(_CHUNK_CHARACTERS, len(rest)))
-        self._held, self._place = rest + more, 0
+        self._buffer, self._offset = rest + more, 0
         return bool(more)
 
 
-def csv_records(text: TextIO, most_characters: int) -> Iterator[Record]:
+def csv_records(text: TextIO, max_characters: int) -> Iterator[Record]:
     """Yield the rows below the header, each under the number of its last line. An empty cell is null."""
-    csv.field_size_limit(most_characters)
-    lines = iter(lambda: text.readline(most_characters + 1), "")
+    csv.field_size_limit(max_characters)
+    lines = iter(lambda: text.readline(max_characters + 1), "")
     first = next(lines, "")
-    rows = csv.reader(itertools.chain([first], lines), delimiter=delimiter_of(first), strict=True)
+    rows = csv.reader(itertools.chain([first], lines), delimiter=detect_delimiter(first), strict=True)
     names = next(rows, [])
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"its header names the column `{repeated[0]}` twice")
-    for row in (each for each in rows if "".join(each).strip()):
+    for row in (cells for cells in rows if "".join(cells).strip()):
         if len(row) < len(names) or any(row[len(names) :]):
-            yield rows.line_num, Broken(f"it has {len(row)} cells, and the header {len(names)}")
+            yield rows.line_num, BrokenRecord(f"it has {len(row)} cells, and the header {len(names)}")
         else:
             yield rows.line_num, json.dumps({name: cell or None for name, cell in zip(names, row, strict=False)})
 
@@ -106,12 +110,12 @@ def parquet_file(file: Any) -> Any:
 
 
 def parquet_records(file: Any, is_wanted: Callable[[str], bool]) -> Iterator[Record]:
-    """Yield each row's wanted columns."""
+    """Yield each row's wanted columns as a JSON object."""
     table = parquet_file(file)
     # Python has no type for a time in nanoseconds, and no time is a text.
     is_time = library("pyarrow.types").is_temporal
-    columns = [each.name for each in table.schema_arrow if is_wanted(each.name) and not is_time(each.type)]
-    batches = table.iter_batches(PARQUET_ROWS, columns=columns, use_threads=False)
+    columns = [column.name for column in table.schema_arrow if is_wanted(column.name) and not is_time(column.type)]
+    batches = table.iter_batches(PARQUET_BATCH_ROWS, columns=columns, use_threads=False)
     rows = (
         (row for batch in batches for row in batch.to_pylist())
         if columns
@@ -119,18 +123,18 @@ def parquet_records(file: Any, is_wanted: Callable[[str], bool]) -> Iterator[Rec
     )
     for number, row in enumerate(rows, 1):
         # A null of the row or of a message may say that there is no answer.
-        yield number, json.dumps(_as_written(row, levels_with_nulls=2))
+        yield number, json.dumps(_as_original_json(row, levels_with_nulls=2))
 
 
-def _as_written(value: Any, levels_with_nulls: int) -> Any:
+def _as_original_json(value: Any, levels_with_nulls: int) -> Any:
     """Undo what Parquet does to JSON. It gives each object of a column the fields of all, and fills them with null."""
     if isinstance(value, list) and value and isinstance(value[0], tuple):
-        return {str(name): _as_written(each, 0) for name, each in value}
+        return {str(name): _as_original_json(item, 0) for name, item in value}
     if isinstance(value, list):
-        return [_as_written(each, levels_with_nulls) for each in value]
+        return [_as_original_json(item, levels_with_nulls) for item in value]
     if isinstance(value, dict):
-        kept = {name: each for name, each in value.items() if each is not None or levels_with_nulls > 0}
-        return {name: _as_written(each, levels_with_nulls - 1) for name, each in kept.items()}
+        kept = {name: item for name, item in value.items() if item is not None or levels_with_nulls > 0}
+        return {name: _as_original_json(item, levels_with_nulls - 1) for name, item in kept.items()}
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
-    return value if isinstance(value, str | int | float | None) else f"{NOT_JSON}{value}"
+    return value if isinstance(value, str | int | float | None) else f"{NOT_JSON_MARK}{value}"

@@ -1,4 +1,4 @@
-"""Finds the files of raw text that a person means, and opens them whatever their compression and encoding."""
+"""Finds the input files that the user's patterns name, and opens them whatever their compression and encoding."""
 
 import bz2
 import gzip
@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, Literal
 from staffel.bundled.extras import library
 from staffel.data.chat.record_layouts import is_example
 from staffel.data.provenance import SUFFIX
-from staffel.data.tokenize.fields import USUAL_FIELDS
+from staffel.data.tokenize.fields import USUAL_TEXT_FIELDS
 from staffel.errors import InputError
 from staffel.system.walk import Walk
 from staffel.text import decoded_stream
@@ -27,8 +27,8 @@ _FORMATS: dict[str, Format] = {
     **dict.fromkeys(("txt", "text"), "text"),
 }
 _NAME = re.compile(r".*?\.(\w+)(\.(gz|gzip|zst|zstd|bz2|xz))?", re.DOTALL)
-# What data sets are published with, besides their text.
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)\b.*|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
+# Datasets are published with these files besides their text.
+_METADATA_FILE = re.compile(r"(readme|licen[sc]e)\b.*|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
 _SNIFFED_CHARACTERS, _SNIFFED_LINES = 1 << 16, 20
 _JSON_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
 _COLUMN_NAME = re.compile(r'"?(\w[\w .-]*|)"?')
@@ -36,7 +36,10 @@ _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 
 
 def find_inputs(patterns: Sequence[str]) -> tuple[list[Path], list[Path]]:
-    """Each file once, in the order given and by name within a glob or directory. And what directories held besides."""
+    """Return the input files, and the files in the named directories that are left out for their names.
+
+    Each input comes once: in the order of the patterns, and by name within a glob or a directory.
+    """
     files: dict[str, Path] = {}
     left_out: list[Path] = []
     for pattern in map(os.path.expanduser, patterns):
@@ -50,7 +53,7 @@ def find_inputs(patterns: Sequence[str]) -> tuple[list[Path], list[Path]]:
                 found.append(Path(match))
                 continue
             for path in map(Path, walk.below(match)[1]):
-                (found if _is_corpus(path) else left_out).append(path)
+                (found if _is_corpus_file(path) else left_out).append(path)
         if not found:
             why = "holds no .jsonl, .json, .parquet or .txt file. Name other files, such as CSV, with a glob"
             raise InputError(f"{pattern} {why if matches else 'matches no file'}.")
@@ -61,22 +64,22 @@ def find_inputs(patterns: Sequence[str]) -> tuple[list[Path], list[Path]]:
     return list(files.values()), [path for path in left_out if os.path.realpath(path) not in files]
 
 
-def format_of(path: Path) -> Format:
+def detect_format(path: Path) -> Format:
     """Return a file's format. A name decides only for JSON and CSV, since anything gets saved as `.txt`."""
-    named = _by_name(path)
+    named = _format_by_name(path)
     with path.open("rb") as file:
         if file.read(4) == b"PAR1" and (named != "text" or _ends_as_parquet(file)):
             return "parquet"
         if named in ("parquet", "csv"):
             return named
         file.seek(0)
-        start = as_text(file).read(_SNIFFED_CHARACTERS)
+        start = open_text(file).read(_SNIFFED_CHARACTERS)
     if named == "jsonl" or _is_json(start):
         return "array" if start.lstrip().startswith("[") else "jsonl"
     return "csv" if _is_header(start.partition("\n")[0]) else "text"
 
 
-def delimiter_of(header: str) -> str:
+def detect_delimiter(header: str) -> str:
     """Return what separates the columns in a table's first line."""
     return max(",\t;|", key=header.count)
 
@@ -94,13 +97,13 @@ def _is_json(start: str) -> bool:
 
 def _is_header(line: str) -> bool:
     """Whether a line names several columns, and among them that of a text or those of an example."""
-    cells = [_COLUMN_NAME.fullmatch(each) for each in line.split(delimiter_of(line))]
+    cells = [_COLUMN_NAME.fullmatch(cell) for cell in line.split(detect_delimiter(line))]
     names = [cell[1].lower() for cell in cells if cell]
-    is_known = any(name in USUAL_FIELDS for name in names) or is_example(dict.fromkeys(names))
+    is_known = any(name in USUAL_TEXT_FIELDS for name in names) or is_example(dict.fromkeys(names))
     return len(names) == len(cells) > 1 and is_known
 
 
-def as_text(file: BinaryIO) -> io.TextIOWrapper:
+def open_text(file: BinaryIO) -> io.TextIOWrapper:
     """Read a file as text. A byte that is not UTF-8 comes as a lone surrogate, so that its line can be named."""
     return decoded_stream(_decompressed(file), "surrogateescape")
 
@@ -119,13 +122,13 @@ def _decompressed(file: BinaryIO) -> Any:
     return lzma.LZMAFile(file) if start.startswith(b"\xfd7zXZ\0") else file
 
 
-def _by_name(path: Path) -> Format | None:
+def _format_by_name(path: Path) -> Format | None:
     # Notepad and browsers add `.txt` to an ending that they do not know.
     name = path.name.lower().replace(".jsonl.txt", ".jsonl")
     return _FORMATS.get(match[1]) if (match := _NAME.fullmatch(name)) else None
 
 
-def _is_corpus(path: Path) -> bool:
+def _is_corpus_file(path: Path) -> bool:
     """Whether a directory's file is taken. A CSV file among a corpus's files is more often its index than its text."""
-    is_text = _by_name(path) not in (None, "csv")
-    return is_text and not _ABOUT_THE_DATA.fullmatch(path.name) and not path.name.endswith(SUFFIX)
+    is_text = _format_by_name(path) not in (None, "csv")
+    return is_text and not _METADATA_FILE.fullmatch(path.name) and not path.name.endswith(SUFFIX)

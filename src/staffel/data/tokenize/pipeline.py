@@ -18,11 +18,11 @@ from pathlib import Path
 import numpy as np
 
 from staffel.data.chat.chat_encoder import ExampleEncoder
-from staffel.data.chat.conversations import TOO_DEEP, ExampleError
+from staffel.data.chat.conversations import NESTED_TOO_DEEPLY, ExampleError
 from staffel.data.partial_output import PartialTokenFile, WriteProgress, is_finished, saved_progress, sole_writer
 from staffel.data.provenance import COUNTS, SUFFIX, Provenance
 from staffel.data.tokenfile import dtype_for
-from staffel.data.tokenize.records import Block, Broken, Reader, json_of, text_of
+from staffel.data.tokenize.records import Block, BrokenRecord, RecordReader, parse_json, record_text
 from staffel.data.tokenizer.documents import DocumentEncoder
 from staffel.data.tokenizer.encoding import Tokenizer
 from staffel.errors import InputError, StaffelError, StorageError
@@ -136,7 +136,7 @@ def read_blocks(task: Order, reporter: Watcher, after: WriteProgress | None = No
     after = after or WriteProgress()
     known_fields = {None, task.field, "text"}
     for index, path in list(enumerate(task.inputs))[after.input :]:
-        reader = Reader(Path(path), task.field, task.unit)
+        reader = RecordReader(Path(path), task.field, task.unit)
         for block in reader.blocks(after=after.record if index == after.input else 0):
             if reader.field not in known_fields:
                 known_fields.add(reader.field)
@@ -220,22 +220,22 @@ def _encode_examples(encode: ExampleEncoder, block: Block) -> EncodedBlock:
     examples, broken, encode.counts = [], [], Counter()
     for number, content in block.records:
         try:
-            if isinstance(record := json_of(content), Broken):
+            if isinstance(record := parse_json(content), BrokenRecord):
                 broken.append((number, record.reason))
             elif (ids := encode(record)) is not None:
                 examples.append(ids)
         except ExampleError as error:
             broken.append((number, str(error)))
         except RecursionError:
-            broken.append((number, TOO_DEEP))
+            broken.append((number, NESTED_TOO_DEEPLY))
     return EncodedBlock(b"".join(ids.tobytes() for ids in examples), list(map(len, examples)), broken, encode.counts)
 
 
 def _encode_texts(encode: DocumentEncoder, dtype: str, block: Block) -> EncodedBlock:
-    records = [(number, text_of(content, block.field)) for number, content in block.records]
+    records = [(number, record_text(content, block.field)) for number, content in block.records]
     texts = [(number, text) for number, text in records if isinstance(text, str) and text]
     documents = encode([text for _, text in texts])
-    broken = [(number, text.reason) for number, text in records if isinstance(text, Broken)]
+    broken = [(number, text.reason) for number, text in records if isinstance(text, BrokenRecord)]
     broken += [(texts[index][0], reason) for index, reason in documents.broken.items()]
     ids = np.fromiter(itertools.chain.from_iterable(documents.ids), dtype)
     counts = Counter(special_tokens=documents.special_tokens, unknown_tokens=documents.unknown_tokens)

@@ -14,11 +14,13 @@ from staffel.data.tokenizer.encoding import Tokenizer
 from staffel.data.tokenizer.files import BYTES
 
 # Of a longer document, only the start and the end are shown. An example is shown whole.
-_MOST_DOCUMENT_CHARACTERS = 2000
+_MAX_DOCUMENT_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
 class Part:
+    """A stretch of a record's text that is either learnt or only context."""
+
     text: str
     tokens: int
     learnt: bool
@@ -26,13 +28,15 @@ class Part:
 
 @dataclass(frozen=True)
 class Preview:
+    """One record as the model will see it. The names of the fields are the keys in `--json`."""
+
     place: str  # The file and the record's number.
     parts: list[Part]
-    special_tokens: int  # How often the record spells one.
+    special_tokens: int  # How often the record spells a special token.
 
     def lines(self) -> Iterator[str]:
         """Yield a heading and the text. A line break is spelt `\\n`, since a new part starts a new line too."""
-        tokens, learnt = sum(it.tokens for it in self.parts), sum(it.tokens for it in self.parts if it.learnt)
+        tokens, learnt = sum(part.tokens for part in self.parts), sum(part.tokens for part in self.parts if part.learnt)
         spelt = f"; spellings of special tokens: {self.special_tokens:,}" * bool(self.special_tokens)
         yield f"{self.place}: {tokens:,} tokens, {learnt:,} learnt{spelt}"
         for part in self.parts:
@@ -40,13 +44,13 @@ class Preview:
                 yield f"{'learnt' if part.learnt else '':>6} | {line}"
 
 
-def previews(order: Order, tokenizer: Tokenizer, watcher: Watcher, *, skip_broken: bool) -> Iterator[Preview]:
-    """Encode one record at a time with the code that makes token files, and decode its ids again."""
+def previews(task: Order, tokenizer: Tokenizer, reporter: Watcher, *, skip_broken: bool) -> Iterator[Preview]:
+    """Yield each record's preview, by encoding it with the code that makes token files and decoding its ids."""
     encode, decode = block_encoder(tokenizer), _decoder(tokenizer)
-    for _, block in read_blocks(order, watcher):
+    for _, block in read_blocks(task, reporter):
         for record in block.records:
             encoded = encode(dataclasses.replace(block, records=[record]))
-            watcher.report_broken(block, encoded.broken, skip_broken=skip_broken)
+            reporter.report_broken(block, encoded.broken, skip_broken=skip_broken)
             if ids := np.frombuffer(encoded.ids, stored_dtype(tokenizer)).tolist():
                 parts = _example_parts(ids, decode) if tokenizer.chat else [Part(_clipped(decode(ids)), len(ids), True)]
                 yield Preview(f"{block.path}:{record[0]}", parts, encoded.counts["special_tokens"])
@@ -54,9 +58,9 @@ def previews(order: Order, tokenizer: Tokenizer, watcher: Watcher, *, skip_broke
 
 def _example_parts(stored: list[int], decode: Callable[[list[int]], str]) -> list[Part]:
     """Cut the whole text at the answers' ends. A run of ids that is decoded alone may lose its leading space."""
-    ids = [each % ANSWER for each in stored]
+    ids = [id_ % ANSWER for id_ in stored]
     text, parts, tokens_done, start = decode(ids), [], 0, 0
-    for learnt, run in itertools.groupby(each >= ANSWER for each in stored):
+    for learnt, run in itertools.groupby(id_ >= ANSWER for id_ in stored):
         tokens = len(list(run))
         tokens_done += tokens
         end = len(decode(ids[:tokens_done]))
@@ -66,16 +70,18 @@ def _example_parts(stored: list[int], decode: Callable[[list[int]], str]) -> lis
 
 
 def _clipped(text: str) -> str:
-    if len(text) <= _MOST_DOCUMENT_CHARACTERS:
+    if len(text) <= _MAX_DOCUMENT_CHARACTERS:
         return text
-    half = _MOST_DOCUMENT_CHARACTERS // 2
+    half = _MAX_DOCUMENT_CHARACTERS // 2
     return f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
 
 
 def _decoder(tokenizer: Tokenizer) -> Callable[[list[int]], str]:
     """Return the function from ids to their text, in which special tokens are spelt out."""
     if tokenizer.identity.kind == BYTES:
-        return lambda ids: b"".join(bytes([it]) if it < 256 else b"<%d>" % it for it in ids).decode(errors="replace")
+        return lambda ids: b"".join(bytes([id_]) if id_ < 256 else b"<%d>" % id_ for id_ in ids).decode(
+            errors="replace"
+        )
     if tokenizer.identity.kind == "huggingface":
         backend = tokenizer.backend()
         return lambda ids: backend.decode(ids, skip_special_tokens=False)

@@ -12,12 +12,12 @@ from staffel.errors import InputError
 
 @lru_cache(2)
 def load_hugging_face(definition: bytes, name: str) -> Any:
-    # There is one process a core, so its own threads would only be in the way.
+    # There is one process for each core, so the library's own threads would only compete with them.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     tokenizers = library("tokenizers")
     with as_input_error(f"{name} is not a tokenizer.json that can be loaded"):
         backend = tokenizers.Tokenizer.from_buffer(definition)
-    # Many files ask for these, for use at inference. Dropout would give other tokens each time.
+    # Many files ask for truncation and padding, for inference. Dropout would give other tokens each time.
     backend.no_truncation()
     backend.no_padding()
     if getattr(backend.model, "dropout", None):
@@ -33,11 +33,14 @@ def load_sentencepiece(definition: bytes, name: str) -> Any:
 
 
 @contextmanager
-def as_input_error(fault: str) -> Iterator[None]:
-    """`tokenizers` raises plain exceptions, and for a panic one that is no `Exception` and cannot be imported."""
+def as_input_error(message: str) -> Iterator[None]:
+    """Turn any failure of `tokenizers` into an InputError that starts with `message`.
+
+    The library raises plain exceptions, and for a panic one that is no `Exception` and cannot be imported.
+    """
     try:
         yield
     except (KeyboardInterrupt, SystemExit, MemoryError):
         raise
     except BaseException as error:
-        raise InputError(f"{fault}: {error}") from None
+        raise InputError(f"{message}: {error}") from None

@@ -11,10 +11,10 @@ _FEW_CHARACTERS = 20
 
 
 @dataclass
-class Documents:
-    ids: list[Sequence[int]] = field(default_factory=list)  # With their start and end tokens.
-    broken: dict[int, str] = field(default_factory=dict)  # The reason, by the text's index.
-    special_tokens: int = 0  # How often the texts spell one.
+class EncodedDocuments:
+    ids: list[Sequence[int]] = field(default_factory=list)  # Each document's ids, with its start and end tokens.
+    broken: dict[int, str] = field(default_factory=dict)  # Why a text is left out, by its index.
+    special_tokens: int = 0  # How often the texts spell a special token.
     unknown_tokens: int = 0
 
 
@@ -24,41 +24,46 @@ class DocumentEncoder:
         spellings = sorted(tokenizer.special_spellings, key=len, reverse=True)
         self._spelling = re.compile("|".join(map(re.escape, spellings))) if spellings else None
 
-    def __call__(self, texts: list[str]) -> Documents:
+    def __call__(self, texts: list[str]) -> EncodedDocuments:
         """Encode a block of texts. One that gives no ids is left out."""
         encoded, unknown_id = self._codec.encode(texts), self._codec.unknown_id
         unknown_counts = [0 if unknown_id is None else ids.count(unknown_id) for ids in encoded]
         lost = {
-            index: _visible(self._codec.unknown_text(texts[index])) for index, it in enumerate(unknown_counts) if it
+            index: _visible_length(self._codec.unknown_text(texts[index]))
+            for index, count in enumerate(unknown_counts)
+            if count
         }
         for index, count in enumerate(map(self._codec.dropped_characters, texts)):
             if count:
                 lost[index] = unknown_counts[index] = count
-        documents = Documents(broken=self._mostly_unknown(texts, lost))
+        documents = EncodedDocuments(broken=self._mostly_unknown(texts, lost))
         for index, ids in enumerate(encoded):
             if ids and index not in documents.broken:
-                documents.ids.append(self._framed(ids))
+                documents.ids.append(self._with_start_and_end(ids))
                 documents.unknown_tokens += unknown_counts[index]
                 documents.special_tokens += len(self._spelling.findall(texts[index])) if self._spelling else 0
         return documents
 
-    def _framed(self, ids: Sequence[int]) -> list[int]:
-        """A text that spells its own start token gets no second one."""
+    def _with_start_and_end(self, ids: Sequence[int]) -> list[int]:
+        """Add the end token, and the start token unless the text already spells it."""
         bos, eod = self._identity.bos, self._identity.eod
         return [*ids, eod] if bos in (None, ids[0]) else [bos, *ids, eod]
 
     def _mostly_unknown(self, texts: list[str], lost: dict[int, int]) -> dict[int, str]:
-        """`lost` counts characters, since a whole Chinese sentence may become one unknown token."""
-        mostly = [index for index in lost if 2 * lost[index] > _visible(texts[index])]
-        is_the_rule = mostly and 2 * sum(lost.values()) > sum(map(_visible, texts))
+        """Return the reason for each text that is mostly unknown to the tokenizer, by the text's index.
+
+        `lost` counts characters, since a whole Chinese sentence may become one unknown token.
+        """
+        mostly = [index for index in lost if 2 * lost[index] > _visible_length(texts[index])]
+        is_block_mostly_lost = mostly and 2 * sum(lost.values()) > sum(map(_visible_length, texts))
         return {
-            index: f"{self._identity.name} turns {lost[index]:,} of its {_visible(texts[index]):,} characters into "
-            "the unknown token or nothing, so such text needs another tokenizer"
+            index: f"{self._identity.name} turns {lost[index]:,} of its {_visible_length(texts[index]):,} characters "
+            "into the unknown token or nothing, so such text needs another tokenizer"
             for index in mostly
-            if is_the_rule or lost[index] >= _FEW_CHARACTERS
+            if is_block_mostly_lost or lost[index] >= _FEW_CHARACTERS
         }
 
 
-def _visible(text: str) -> int:
+def _visible_length(text: str) -> int:
     """Count the characters that are not white space."""
     return sum(map(len, text.split()))

@@ -14,9 +14,9 @@ from staffel.data.tokenizer.files import BYTES, canonical_name
 from staffel.data.tokenizer.special_tokens import (
     CONTROL,
     USER_DEFINED,
-    hidden_in_json,
-    is_marker,
-    retyped_in_sentencepiece,
+    hide_tokens_in_json,
+    looks_special,
+    retype_sentencepiece_pieces,
 )
 from staffel.data.tokenizer.vocabulary import MAX_VOCAB, WHITE_SPACE, find_vocabulary
 from staffel.errors import InputError
@@ -24,29 +24,33 @@ from staffel.errors import InputError
 
 @dataclass(frozen=True)
 class Chat:
-    templates: dict[str, str]  # Under `default`, and perhaps `tool_use`.
+    """A tokenizer's chat templates. Its `repr` goes into stored recipes, so no name in it may change."""
+
+    templates: dict[str, str]  # The keys are `default`, and perhaps `tool_use`.
     token_names: dict[str, str]  # `eos_token` and its like.
 
 
 @dataclass(frozen=True)
 class Codec:
+    """Encodes texts, and tells what of a text the tokenizer cannot spell."""
+
     encode: Callable[[list[str]], Sequence[Sequence[int]]]
     unknown_id: int | None = None
     unknown_text: Callable[[str], str] = lambda _: ""  # Returns what of a text becomes the unknown token.
-    dropped_characters: Callable[[str], int] = lambda _: 0  # Counts those that become no token at all.
+    dropped_characters: Callable[[str], int] = lambda _: 0  # Counts the characters that become no token at all.
 
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """It holds the tokenizer's whole file, so that a job needs neither the internet nor the user's cache."""
+    """A tokenizer with its whole file, so that a job needs neither the internet nor the user's cache."""
 
     identity: Identity
     definition: bytes
-    chat: Chat | None = None  # Set for instruction data.
+    chat: Chat | None = None  # Only a tokenizer for instruction data has this.
 
     @cached_property
     def digest(self) -> str:
-        """Of all in the tokenizer that decides a text's ids."""
+        """A digest of everything in the tokenizer that decides a text's ids."""
         if self.chat:
             reading = b"" if self.identity.reads_special_tokens else b"special tokens are text"
             return hashlib.sha256(self.definition + repr(self.chat).encode() + reading).hexdigest()
@@ -65,7 +69,9 @@ class Tokenizer:
             spelling_of = self.backend().id_to_token
             special = [id_ for id_, token in self.backend().get_added_tokens_decoder().items() if token.special]
         frame = [spelling_of(id_) or "" for id_ in (self.identity.bos, self.identity.eod) if id_ is not None]
-        return sorted(each for each in {*map(spelling_of, special), *filter(is_marker, frame)} if len(each) > 1)
+        return sorted(
+            spelling for spelling in {*map(spelling_of, special), *filter(looks_special, frame)} if len(spelling) > 1
+        )
 
     @cached_property
     def text_definition(self) -> bytes:
@@ -73,22 +79,23 @@ class Tokenizer:
         reads = self.identity.reads_special_tokens
         if self.identity.kind == "sentencepiece":
             types = (CONTROL, USER_DEFINED) if reads else (USER_DEFINED, CONTROL)
-            return retyped_in_sentencepiece(self.definition, self.special_spellings, *types)
+            return retype_sentencepiece_pieces(self.definition, self.special_spellings, *types)
         if reads or not self.special_spellings:
             return self.definition
-        return hidden_in_json(self.definition, self.special_spellings)
+        return hide_tokens_in_json(self.definition, self.special_spellings)
 
     def backend(self) -> Any:
         """Return a Hugging Face tokenizer as it was published, which finds special tokens in a text."""
         return load_hugging_face(self.definition, self.identity.name)
 
     def codec(self) -> Codec:
-        """Return what turns texts into ids. It adds no special tokens, and cuts nothing off."""
+        """Return the encoder for documents, which adds no special tokens and truncates nothing."""
         if self.identity.kind == BYTES:
             return Codec(lambda texts: [text.encode() for text in texts])
         return self._sentencepiece_codec() if self.identity.kind == "sentencepiece" else self._hugging_face_codec()
 
-    def at_work(self) -> AbstractContextManager[None]:
+    def reporting_errors(self) -> AbstractContextManager[None]:
+        """Return a context in which a failure of the library becomes an InputError that names the tokenizer."""
         return as_input_error(f"{self.identity.name} cannot encode the text")
 
     def _sentencepiece_codec(self) -> Codec:
@@ -106,13 +113,13 @@ class Tokenizer:
         unknown_id = backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
         def encode(texts: list[str]) -> list[list[int]]:
-            with self.at_work():
-                return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+            with self.reporting_errors():
+                return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
         def unknown_text(text: str) -> str:
             encoding = backend.encode(text, add_special_tokens=False)
-            places = zip(encoding.ids, encoding.offsets, strict=True)
-            parts = (text[start:end] for id_, (start, end) in places if id_ == unknown_id)
+            offsets = zip(encoding.ids, encoding.offsets, strict=True)
+            parts = (text[start:end] for id_, (start, end) in offsets if id_ == unknown_id)
             # The unknown token's own spelling is no lost text.
             return "".join(part for part in parts if part.strip() not in self.special_spellings)
 
@@ -141,20 +148,20 @@ def load_tokenizer(
     `bos` starts each document: a token or an id, True for the tokenizer's start token, or False for none.
     With None, documents start as the tokenizer itself starts a text.
     """
-    found, name = find_vocabulary(name), canonical_name(name)
-    if not 0 < (vocab := max(found.ids.values(), default=-1) + 1) <= MAX_VOCAB:
+    vocabulary, name = find_vocabulary(name), canonical_name(name)
+    if not 0 < (vocab := max(vocabulary.ids.values(), default=-1) + 1) <= MAX_VOCAB:
         raise InputError(f"{name} has {vocab:,} ids, and a token file takes 1 to {MAX_VOCAB:,}.")
-    if eod is None and "eos" not in found.roles:
+    if eod is None and "eos" not in vocabulary.roles:
         raise InputError(f"{name} has no end token. Name the token or the id that ends a document, with --eod.")
 
-    def id_of(option: str, token: str) -> int:
-        if not (int(token) < vocab if token.isdecimal() else token in found.ids):
+    def resolve(option: str, token: str) -> int:
+        if not (int(token) < vocab if token.isdecimal() else token in vocabulary.ids):
             raise InputError(f"{option} {token} is neither a token of {name} nor one of its {vocab:,} ids.")
-        return int(token) if token.isdecimal() else found.ids[token]
+        return int(token) if token.isdecimal() else vocabulary.ids[token]
 
-    end = found.roles["eos"] if eod is None else id_of("--eod", eod)
-    start = id_of("--bos", bos) if isinstance(bos, str) else None if bos is False else found.added_bos
-    if bos is True and (start := found.roles.get("bos", start)) is None:
-        raise InputError(f"{name} has no start token. Name one after --bos, or leave that out.")
-    identity = Identity(name, found.kind, found.fingerprint, vocab, end, start, None, reads_special_tokens)
-    return Tokenizer(identity, found.definition)
+    end = vocabulary.roles["eos"] if eod is None else resolve("--eod", eod)
+    start = resolve("--bos", bos) if isinstance(bos, str) else None if bos is False else vocabulary.added_bos
+    if bos is True and (start := vocabulary.roles.get("bos", start)) is None:
+        raise InputError(f"{name} has no start token. Name one after --bos, or leave out --bos.")
+    identity = Identity(name, vocabulary.kind, vocabulary.fingerprint, vocab, end, start, None, reads_special_tokens)
+    return Tokenizer(identity, vocabulary.definition)

@@ -15,17 +15,18 @@ _MAX_DEFINITION_BYTES, _MAX_TEMPLATE_BYTES = 1 << 28, 1 << 20
 
 
 def canonical_name(name: str) -> str:
+    """Return the name under which a tokenizer is recorded: its real path if it is local, or else the name as given."""
     return os.path.realpath(path) if name != BYTES and (path := expanded(name)).exists() else name
 
 
 def file_beside(name: str, file: str) -> Path | None:
-    """One of a Hugging Face tokenizer's or model's files, from its directory or from the Hub."""
+    """Return one of a Hugging Face tokenizer's or model's files, from its directory or from the Hub."""
     path = expanded(name)
     return local_file(path if path.is_dir() else path.parent, file) if path.exists() else hub_file(name, file)
 
 
 def read_definition(path: Path) -> bytes:
-    """Text comes as plain UTF-8."""
+    """Return a tokenizer's file. One that is text comes as plain UTF-8, whatever its encoding."""
     if path.stat().st_size > _MAX_DEFINITION_BYTES:
         raise InputError(
             f"{path} is too large for a tokenizer, which may have {_MAX_DEFINITION_BYTES:,} bytes. Check the name."
@@ -37,6 +38,7 @@ def read_definition(path: Path) -> bytes:
 
 
 def read_template(path: Path) -> str:
+    """Return a chat template's text, with Unix line endings."""
     try:
         with path.open("rb") as file:
             if len(content := file.read(_MAX_TEMPLATE_BYTES + 1)) > _MAX_TEMPLATE_BYTES:
@@ -47,5 +49,6 @@ def read_template(path: Path) -> str:
 
 
 def token_names(settings: dict[str, Any]) -> dict[str, str]:
-    tokens = {name: it.get("content") if isinstance(it, dict) else it for name, it in settings.items()}
+    """Return `eos_token` and its like from a tokenizer's settings."""
+    tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
     return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}

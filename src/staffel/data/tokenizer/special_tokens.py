@@ -8,21 +8,21 @@ from typing import Any
 # The types of a piece in sentencepiece_model.proto. SentencePiece finds the second in a text, and never the first.
 CONTROL, USER_DEFINED = b"\x03", b"\x04"
 # Unicode reserves U+FDD0 and U+FDD1 for a program's own use, so no text holds this name.
-_HIDDEN = "\ufdd0\ufdd1{}\ufdd1\ufdd0"
+_HIDDEN_NAME = "\ufdd0\ufdd1{}\ufdd1\ufdd0"
 
 
-def is_marker(token: str) -> bool:
+def looks_special(token: str) -> bool:
     """Whether a token looks like `<EOD>` or `[SEP]`. A line feed may end documents too, and is still text."""
     return bool(re.fullmatch(r"<(?!0x..>).+>|\[.+\]", token))
 
 
-def hidden_in_json(definition: bytes, spellings: Collection[str]) -> bytes:
+def hide_tokens_in_json(definition: bytes, spellings: Collection[str]) -> bytes:
     """Return a tokenizer.json in which these tokens have names that no text holds.
 
     The library's `encode_special_tokens` is not enough: XLM-R's and T5's models also have `</s>` as a piece.
     """
     content = json.loads(definition)
-    names = {spelling: _HIDDEN.format(number) for number, spelling in enumerate(sorted(spellings))}
+    names = {spelling: _HIDDEN_NAME.format(number) for number, spelling in enumerate(sorted(spellings))}
     for token in content.get("added_tokens") or ():
         if token["content"] in names:
             token.update(content=names[token["content"]], normalized=False)
@@ -30,7 +30,7 @@ def hidden_in_json(definition: bytes, spellings: Collection[str]) -> bytes:
     return json.dumps(content, ensure_ascii=False).encode()
 
 
-def retyped_in_sentencepiece(definition: bytes, pieces: Iterable[str], old_type: bytes, new_type: bytes) -> bytes:
+def retype_sentencepiece_pieces(definition: bytes, pieces: Iterable[str], old_type: bytes, new_type: bytes) -> bytes:
     """Return a SentencePiece model in which those of the pieces that had the old type have the new one."""
     for piece in map(str.encode, pieces):
         # A piece is stored as its text, perhaps a score of four bytes, and its type.

@@ -14,7 +14,7 @@ from staffel.data.corpus.builtin import END_OF_DOCUMENT
 from staffel.data.model_files import expanded, hub_file, local_file, read_settings
 from staffel.data.tokenizer.backends import as_input_error, load_hugging_face, load_sentencepiece
 from staffel.data.tokenizer.files import BYTES, read_definition
-from staffel.data.tokenizer.special_tokens import is_marker
+from staffel.data.tokenizer.special_tokens import looks_special
 from staffel.errors import InputError
 
 MAX_VOCAB = 1 << 31
@@ -26,19 +26,19 @@ _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.j
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """A tokenizer as it was found: its file, its ids, and the roles that it gives them."""
+    """A tokenizer as it was published: its file, its ids, and the roles that it gives them."""
 
     kind: str
     definition: bytes
     ids: dict[str, int]
-    roles: dict[str, int]  # Under `eos` and `bos`.
+    roles: dict[str, int]  # The ids of `eos` and `bos`, where the tokenizer has them.
     added_bos: int | None = None  # The start token that the tokenizer itself puts before a text.
     added_ids: frozenset[int] = frozenset()  # The tokens that were added to the trained ones.
-    special_ids: frozenset[int] = frozenset()  # Those of them that are no text.
+    special_ids: frozenset[int] = frozenset()  # The added tokens that are not text.
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of what each id means, and so the same for every file format and library version."""
+        """A digest of what each id means, which is the same for every file format and library version."""
         pairs = sorted(self.ids.items(), key=lambda pair: pair[::-1])
         return hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:20]
 
@@ -51,6 +51,7 @@ class Vocabulary:
 
 
 def find_vocabulary(name: str) -> Vocabulary:
+    """Return the vocabulary of `bytes`, of a tokenizer's file or directory, or of a model on the Hub."""
     if name == BYTES:
         return Vocabulary(BYTES, b"", {f"<{id_}>": id_ for id_ in range(END_OF_DOCUMENT + 1)}, {"eos": END_OF_DOCUMENT})
     path = expanded(name)
@@ -69,7 +70,7 @@ def find_vocabulary(name: str) -> Vocabulary:
 
 def frame_of(definition: bytes, name: str) -> tuple[list[int], list[int]]:
     """Return the ids that a tokenizer.json puts before and after a text."""
-    ids = load_hugging_face(definition, name).post_process(_stand_in()).ids
+    ids = load_hugging_face(definition, name).post_process(_placeholder_encoding()).ids
     return ids[: ids.index(MAX_VOCAB)], ids[ids.index(MAX_VOCAB) + 1 :]
 
 
@@ -77,7 +78,7 @@ def _from_sentencepiece(path: Path) -> Vocabulary:
     model = load_sentencepiece(definition := path.read_bytes(), str(path))
     ids = {piece: id_ for id_, piece in enumerate(model.id_to_piece(list(range(model.get_piece_size()))))}
     roles = {name: id_ for name, id_ in (("eos", model.eos_id()), ("bos", model.bos_id())) if id_ >= 0}
-    special = frozenset(id_ for piece, id_ in ids.items() if model.is_control(id_) or is_marker(piece))
+    special = frozenset(id_ for piece, id_ in ids.items() if model.is_control(id_) or looks_special(piece))
     # SentencePiece adds nothing by itself. In a Hugging Face model's directory, the settings may ask for it.
     settings = read_settings(local_file(path.parent, _SETTINGS_FILES[0]) if path.name == "tokenizer.model" else None)
     adds_bos = settings.get("add_bos_token", str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"))
@@ -97,7 +98,7 @@ def _from_hugging_face(name: str, find: Callable[[str], Path | None]) -> Vocabul
     special: dict[str, int] = {}
     for file in _SETTINGS_FILES:
         if len(special) < 2 and (path := find(file)):
-            special = _special_ids(path, ids) | special
+            special = _role_ids(path, ids) | special
     with as_input_error(f"{name} cannot encode the text"):
         added_bos = _added_bos(backend, read_settings(find(_SETTINGS_FILES[0])), special.get("bos"))
     added = backend.get_added_tokens_decoder()
@@ -105,7 +106,7 @@ def _from_hugging_face(name: str, find: Callable[[str], Path | None]) -> Vocabul
     return Vocabulary("huggingface", definition, ids, special, added_bos, special_ids | {*added}, special_ids)
 
 
-def _stand_in() -> Any:
+def _placeholder_encoding() -> Any:
     """Return an encoded text of one id that no tokenizer has."""
     text = library("tokenizers").Encoding()
     text.pad(1, pad_id=MAX_VOCAB)
@@ -117,7 +118,7 @@ def _added_bos(backend: Any, settings: dict[str, Any], bos: int | None) -> int |
 
     An encoder's `[CLS] A [SEP] B [SEP]`, as in BERT and XLM-R, frames an input to classify, and starts no text.
     """
-    text = _stand_in()
+    text = _placeholder_encoding()
     single, pair = backend.post_process(text).ids, backend.post_process(text, text).ids
     if single[0] == MAX_VOCAB:
         return bos if settings.get("add_bos_token") is True else None
@@ -126,7 +127,8 @@ def _added_bos(backend: Any, settings: dict[str, Any], bos: int | None) -> int |
     return None if is_framed_once and not is_declared else int(single[0])
 
 
-def _special_ids(path: Path, ids: dict[str, int]) -> dict[str, int]:
+def _role_ids(path: Path, ids: dict[str, int]) -> dict[str, int]:
+    """Return the ids that a file of settings gives the roles `eos` and `bos`."""
     settings, found = read_settings(path), {}
     for role in ("eos", "bos"):
         token, number = settings.get(f"{role}_token"), settings.get(f"{role}_token_id")

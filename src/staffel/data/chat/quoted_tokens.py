@@ -6,59 +6,68 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from staffel.data.chat.answers import Span
+from staffel.data.chat.answer_spans import Span
 from staffel.data.chat.conversations import Conversation
 from staffel.data.tokenizer.encoding import Tokenizer
-from staffel.data.tokenizer.special_tokens import hidden_in_json, is_marker
+from staffel.data.tokenizer.special_tokens import hide_tokens_in_json, looks_special
 
 # Stands before each quoted token while the template runs. Unicode keeps it for a program's own use.
-_QUOTE = "\ufdd4"
-_RENDERED_QUOTE = re.compile(rf"{_QUOTE}|\\ufdd4")
+_QUOTE_MARK = "\ufdd4"
+_RENDERED_MARK = re.compile(rf"{_QUOTE_MARK}|\\ufdd4")
 # Chat data writes reasoning and tool calls into the content with such tokens, and means them.
 _MARKUP = re.compile("think|thought|reason|answer|solution|tool|function|python", re.IGNORECASE)
 
 
-class Quotes:
-    """`framing` are the added tokens with which the template sets turns apart. DeepSeek's are not declared special."""
+class QuotedTokens:
+    """Encodes the special tokens that a conversation's messages spell as plain text.
+
+    `framing` are the added tokens with which the template sets turns apart. DeepSeek's are not declared special.
+    """
 
     def __init__(self, tokenizer: Tokenizer, framing: Iterable[str]) -> None:
         self._tokenizer = tokenizer
-        controls = {*tokenizer.special_spellings, *filter(is_marker, framing)}
-        self._spellings = sorted((each for each in controls if not _MARKUP.search(each)), key=len, reverse=True)
+        controls = {*tokenizer.special_spellings, *filter(looks_special, framing)}
+        self._spellings = sorted(
+            (spelling for spelling in controls if not _MARKUP.search(spelling)), key=len, reverse=True
+        )
         self._spelling = re.compile("|".join(map(re.escape, self._spellings)) or "(?!)")
-        self._in_text = re.compile(f"({_RENDERED_QUOTE.pattern})?({self._spelling.pattern})")
+        self._in_text = re.compile(f"({_RENDERED_MARK.pattern})?({self._spelling.pattern})")
 
     def marked(self, chat: Conversation) -> Conversation:
         """Return the conversation with a mark before each special token that it spells."""
-        quoting = {name: self._marked(chat.variables[name]) for name in ("tools", "documents")}
-        return dataclasses.replace(chat, messages=self._marked(chat.messages), variables=chat.variables | quoting)
+        quoting = {name: self._with_marks(chat.variables[name]) for name in ("tools", "documents")}
+        return dataclasses.replace(chat, messages=self._with_marks(chat.messages), variables=chat.variables | quoting)
 
     def count(self, marked_text: str) -> int:
+        """Return how many special tokens the messages spell in a marked conversation's text."""
         return sum(bool(mark) for mark, _ in self._in_text.findall(marked_text))
 
     def encode(self, marked_text: str, spans: list[Span]) -> tuple[Any, list[Span]]:
         """Encode a marked conversation's text, and return the spans as they lie in the encoding's offsets."""
-        moved = [(len(self._renamed(marked_text[:a])), len(self._renamed(marked_text[:b]))) for a, b in spans]
-        return self._backend.encode(self._renamed(marked_text), add_special_tokens=False), moved
+        moved = [
+            (len(self._with_hidden_names(marked_text[:a])), len(self._with_hidden_names(marked_text[:b])))
+            for a, b in spans
+        ]
+        return self._backend.encode(self._with_hidden_names(marked_text), add_special_tokens=False), moved
 
-    def _marked(self, value: Any) -> Any:
+    def _with_marks(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {self._marked(name): self._marked(each) for name, each in value.items()}
+            return {self._with_marks(name): self._with_marks(item) for name, item in value.items()}
         if isinstance(value, list):
-            return list(map(self._marked, value))
-        return self._spelling.sub(rf"{_QUOTE}\g<0>", value) if isinstance(value, str) else value
+            return list(map(self._with_marks, value))
+        return self._spelling.sub(rf"{_QUOTE_MARK}\g<0>", value) if isinstance(value, str) else value
 
-    def _renamed(self, marked_text: str) -> str:
+    def _with_hidden_names(self, marked_text: str) -> str:
         """Give the template's own tokens the names that `_backend` knows, and leave the quoted ones their spelling."""
         return self._in_text.sub(lambda match: match[2] if match[1] else self._hidden_names[match[2]], marked_text)
 
     @cached_property
     def _backend(self) -> Any:
         """The tokenizer with the special tokens under other names, in which their spellings are text."""
-        hidden = hidden_in_json(self._tokenizer.definition, self._spellings)
+        hidden = hide_tokens_in_json(self._tokenizer.definition, self._spellings)
         return Tokenizer(self._tokenizer.identity, hidden).backend()
 
     @cached_property
     def _hidden_names(self) -> dict[str, str]:
         published = self._tokenizer.backend()
-        return {each: self._backend.id_to_token(published.token_to_id(each)) for each in self._spellings}
+        return {spelling: self._backend.id_to_token(published.token_to_id(spelling)) for spelling in self._spellings}

@@ -1,0 +1,149 @@
+"""Finds the answers in a rendered conversation.
+
+The text of a conversation's first turns need not be the start of the whole text: templates drop earlier thinking, and
+move the system prompt. So an answer is found by rendering the whole with a placeholder for it, and seeing what stays.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
+
+from staffel.data.chat.conversations import Conversation, ExampleError, Message
+from staffel.data.chat.coverage import check_coverage
+from staffel.data.chat.messages import REASONING_FIELDS
+from staffel.data.chat.templates import GENERATION_END, GENERATION_START, render
+from staffel.data.chat.tools import conversation_forms
+from staffel.errors import InputError
+
+Span = tuple[int, int]  # A half-open range of characters.
+_PLACEHOLDER = "\ufdd2"
+_PLACEHOLDER_ANSWER = {"role": "assistant", "content": _PLACEHOLDER}
+_NO_VARIABLES = {"tools": None, "documents": None}
+_GENERATION = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+
+
+class ChatRenderer:
+    """Renders conversations with one chat template, and locates their answers.
+
+    `names` are `eos_token` and its like. `added` are the tokens that are never split, such as one that ends a turn.
+    """
+
+    def __init__(self, source: str, names: Mapping[str, str], added: Iterable[str]) -> None:
+        self._source, self._names, self._has_blocks = source, names, bool(_GENERATION.search(source))
+        tokens = sorted(filter(str.strip, added), key=len, reverse=True)
+        self._added_token = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+        self._limit_error: InputError | None = None
+
+    def render_completely(self, chat: Conversation) -> tuple[Conversation, str]:
+        """Return the first form of the conversation that the template shows in full, and its text."""
+        failures: list[ExampleError] = []
+        omissions: list[ExampleError] = []
+        for form in conversation_forms(chat):
+            text = None
+            try:
+                check_coverage(form, text := self.text(form), self.text)
+            except ExampleError as error:
+                (failures if text is None else omissions).append(error)
+            else:
+                return form, text
+        # A template that fails on one form and leaves out a part of another has the second fault.
+        raise (omissions or failures)[0]
+
+    def answers(self, chat: Conversation, text: str) -> list[Span]:
+        """Return where the answers lie in the conversation's text."""
+        blocks = self._generation_spans(chat, text) if self._has_blocks else []
+        if blocks and len(chat.answers) == sum(message["role"] == "assistant" for message in chat.messages):
+            return blocks
+        turns = [self._turn_span(chat, index, text) for index in chat.answers]
+        shared = [(max(a, c), min(b, d)) for a, b in turns for c, d in blocks if max(a, c) < min(b, d)]
+        return shared if blocks else turns
+
+    def framing_tokens(self) -> set[str]:
+        """Return the added tokens that the template puts around the turns of a plain conversation."""
+        question, found = {"role": "user", "content": "?"}, set()
+        for messages in (
+            [question, _PLACEHOLDER_ANSWER] * 2,
+            [{"role": "system", "content": "?"}, question, _PLACEHOLDER_ANSWER],
+        ):
+            with suppress(ExampleError):
+                found.update(self._added_token.findall(self.text(Conversation(messages, [], _NO_VARIABLES))))
+        return found
+
+    def text(self, chat: Conversation) -> str:
+        return self._render(chat, chat.messages)
+
+    def _render(
+        self, chat: Conversation, messages: list[Message], *, add_prompt: bool = False, marks_generation: bool = False
+    ) -> str:
+        variables = {**self._names, **chat.variables, "messages": messages, "add_generation_prompt": add_prompt}
+        # The blocks that already wait for this worker must not each use up the time limit again.
+        if self._limit_error:
+            raise self._limit_error
+        try:
+            return render(self._source, variables, marks_generation=marks_generation)
+        except InputError as error:
+            self._limit_error = error
+            raise
+        except Exception as error:
+            raise ExampleError(f"the chat template fails on it ({str(error).rstrip('.')})") from None
+
+    def _generation_spans(self, chat: Conversation, text: str) -> list[Span]:
+        """Return the template's `{% generation %}` blocks, each with its turn's end, which some leave outside."""
+        marked = self._render(chat, chat.messages, marks_generation=True)
+        if marked.replace(GENERATION_START, "").replace(GENERATION_END, "") != text:
+            return []
+        blocks = enumerate(re.finditer(f"{GENERATION_START}.*?{GENERATION_END}", marked, re.DOTALL))
+        spans = [(block.start() - 2 * count, block.end() - 2 * count - 2) for count, block in blocks]
+        return [
+            (start, end + len(self._turn_closing) * text.startswith(self._turn_closing, end)) for start, end in spans
+        ]
+
+    def _turn_span(self, chat: Conversation, index: int, text: str) -> Span:
+        earlier, before, after = chat.messages[:index], None, None
+        # A template may refuse a tool's result that follows no call.
+        with suppress(ExampleError, ValueError):
+            before, after = self._render(chat, [*earlier, _PLACEHOLDER_ANSWER, *chat.messages[index + 1 :]]).split(
+                _PLACEHOLDER
+            )
+        start, end = self._turn_start(chat, index, text, before), self._turn_end(chat, index, text, after)
+        if start is None or end is None or start >= end:
+            raise ExampleError(
+                f"the chat template does not show where message {index + 1} lies. "
+                "A template of your own can say so, with {% generation %}"
+            )
+        return start, end
+
+    def _turn_start(self, chat: Conversation, index: int, text: str, before: str | None) -> int | None:
+        """Return where the model takes over in a turn, which may be before an empty block of thinking."""
+        prompt = None
+        with suppress(ExampleError):
+            prompt = self._render(chat, chat.messages[:index], add_prompt=True)
+        is_prompted = prompt is not None and text.startswith(prompt)
+        if before is not None and not (is_prompted and "add_generation_prompt" in self._source):
+            return next((len(prefix) for prefix in (before, before.rstrip()) if text.startswith(prefix)), None)
+        return len(prompt or "") if is_prompted else None
+
+    def _turn_end(self, chat: Conversation, index: int, text: str, after: str | None) -> int | None:
+        if after is not None:
+            token = self._added_token.match(after)
+            rest = after[token.end() :] if token else after.removeprefix(self._turn_closing)
+            if text.endswith(rest):
+                return len(text) - len(rest)
+        # gpt-oss shows a call's reasoning only until the final answer follows.
+        message = chat.messages[index]
+        bare_call = {name: value for name, value in message.items() if name not in REASONING_FIELDS} | {"content": ""}
+        for last in [message, bare_call] if "tool_calls" in message else [message]:
+            so_far = self._render(chat, [*chat.messages[:index], last]).rstrip()
+            if text.startswith(so_far):
+                return len(so_far)
+        return None
+
+    @cached_property
+    def _turn_closing(self) -> str:
+        """The text that ends an answer: all up to the first added token, or else all but trailing white space."""
+        chat = Conversation([{"role": "user", "content": "?"}, _PLACEHOLDER_ANSWER], [1], _NO_VARIABLES)
+        with suppress(ExampleError):
+            after = self._render(chat, chat.messages).partition(_PLACEHOLDER)[2]
+            return after[: token.end()] if (token := self._added_token.search(after)) else after.rstrip()
+        return ""
