@@ -306,9 +306,9 @@ def test_a_task_of_the_array_renders_with_the_planned_template(chats, tmp_path):
     from staffel.data.tokenize.pipeline import Order
 
     tokenizer = for_examples(load_tokenizer(str(place := write_tokenizer(tmp_path / "tokenizer"))), None, "")
-    (order,) = orders = shards.split_into_shards(Order([str(chats)], str(tmp_path / "made"), unit="example"), 1)
-    (plan := shards.ArrayPlan(tmp_path / "made/.jobs")).write(orders, tokenizer, skip_broken=False)
+    (order,) = orders = shards.cut(Order([str(chats)], str(tmp_path / "made"), unit="example"), 1)
+    (plan := shards.Plan(tmp_path / "made/.jobs")).write(orders, tokenizer, skip_broken=False)
     shutil.rmtree(place)
-    plan.make_shards([0])
+    plan.carry_out([0])
     assert order.finished_output(tokenizer, overwrite=False).documents == 60
     assert TokenFile.open(order.prefix).has_examples

@@ -17,7 +17,7 @@ from staffel.system.atomic import write_json
 from staffel.system.permissions import Readers
 
 
-def split_into_shards(task: Order, count: int) -> list[Order]:
+def cut(task: Order, count: int) -> list[Order]:
     """Divide the inputs by their number and not their size, so that repairing a file changes only its own shard."""
     files, count = task.inputs, min(count, len(task.inputs))
     borders = [len(files) * number // count for number in range(count + 1)]
@@ -28,7 +28,7 @@ def split_into_shards(task: Order, count: int) -> list[Order]:
 
 
 @dataclass(frozen=True)
-class ArrayPlan:
+class Plan:
     """A directory beside the shards that holds all that the job array needs, and the failures that it leaves."""
 
     path: Path
@@ -44,7 +44,7 @@ class ArrayPlan:
         for path in self.path.glob("*.failure"):
             path.unlink()
 
-    def make_shards(self, numbers: Sequence[int]) -> None:
+    def carry_out(self, numbers: Sequence[int]) -> None:
         """Make the shards with these numbers. A failure is recorded, and does not hold up the other shards."""
         plan = read_json(self.path / "plan.json")
         chat = Chat(**plan["chat"]) if plan.get("chat") else None
@@ -66,5 +66,5 @@ class ArrayPlan:
 
 
 if __name__ == "__main__":
-    plan = ArrayPlan(Path(sys.argv[1]))
-    plan.make_shards([int(number) for number in sys.argv[2:]])
+    plan = Plan(Path(sys.argv[1]))
+    plan.carry_out([int(number) for number in sys.argv[2:]])

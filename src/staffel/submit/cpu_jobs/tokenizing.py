@@ -57,10 +57,10 @@ class _ShardArray:
     """The job array that makes a corpus's shards in the directory that the task's prefix names."""
 
     def __init__(self, task: Order, tokenizer: Tokenizer, options: WorkOptions, reporter: Watcher) -> None:
-        self._shards = shards.split_into_shards(task, options.shards or DEFAULT_SHARDS)
+        self._shards = shards.cut(task, options.shards or DEFAULT_SHARDS)
         self._tokenizer, self._options, self._reporter = tokenizer, options, reporter
         self._directory = Path(task.prefix)
-        self._plan = shards.ArrayPlan(self._directory / ".jobs")
+        self._plan = shards.Plan(self._directory / ".jobs")
         self._job = CpuJob(self._plan.path)
 
     def run(self, spec: Spec) -> list[Provenance]:
