@@ -21,7 +21,6 @@ from staffel.cli.display.output import Command
 from staffel.cli.main import staffel
 from staffel.errors import InputError
 from staffel.report import diagnose
-from staffel.report.damage import damage_of
 
 COMMANDS = [
     *("status", "logs", "report", "diagnose", "save --step 500", "stop --json"),
@@ -66,7 +65,7 @@ def said(words, run):
         ("run.json", None, "has lost its run.json"),
         ("run.json", "\0\0", "run.json is damaged"),
         ("submissions", None, "has lost submissions/"),
-        ("submissions/1/spec.json", None, "spec.json is missing. Put it back"),
+        ("submissions/1/spec.json", None, "spec.json: The file is missing. Put it back"),
         ("submissions/1/spec.json", '{"name": "bi', "spec.json is damaged: it is not JSON. Put it back"),
         ("submissions/1/spec.json", "[]", "spec.json is damaged"),
     ],
@@ -86,14 +85,12 @@ def test_each_command_names_the_damage_and_the_other_runs_are_still_listed(inven
 def test_a_sound_run_has_no_damage_and_a_damaged_manifest_or_event_is_told(invent):
     it = invent()
     it.setback(5, "hang", "It hung.")
-    assert not list(damage_of(it.run))
+    assert "damaged" not in command("status", "big")
     (it.save(20) / "manifest.json").write_text("[]")
     assert "step_0000020 is damaged" in command("status", "big")
-    offset = it.run.events.path.stat().st_size
+    line = len(it.run.events.read()) + 1
     it.record(0, "ended", state="failed")
-    assert f"events.jsonl is damaged at byte {offset}, in `ended`: cause is missing" in command(
-        "status", "big", status=1
-    )
+    assert f"events.jsonl is damaged in line {line}, in `ended`: cause is missing" in command("status", "big", status=1)
     assert "big is left out" in command("status")
 
 

@@ -10,8 +10,10 @@ from support.synthetic_history import Script, eventful
 
 from staffel.report.html import content, metric_summary
 from staffel.report.html.downsampling import MOST_BUCKETS, Curve
-from staffel.report.html.metric_summary import Digest
+from staffel.report.html.metric_summary import MetricSummary
 from staffel.report.run_state import Standing
+from staffel.run.directory import Run
+from staffel.run.events import Saved
 
 
 @pytest.fixture
@@ -29,17 +31,17 @@ def read(monkeypatch):
     def read(script, state="finished"):
         monkeypatch.setattr(content, "standing", lambda _: Standing(state))
         monkeypatch.setattr(content.time, "time", lambda: script.now)
-        return content.read_story(script.run)
+        return content.read_report(script.run)
 
     return read
 
 
 def check(script, found, seconds=0.1):
-    truth = {cause: script.truth[cause] for cause in found.ledger.seconds}
-    assert found.ledger.seconds == pytest.approx(truth, abs=seconds)
-    spans = found.ledger.spans
+    truth = {cause: script.truth[cause] for cause in found.goodput.seconds}
+    assert found.goodput.seconds == pytest.approx(truth, abs=seconds)
+    spans = found.goodput.spans
     assert [span.start for span in spans[1:]] == [span.end for span in spans[:-1]]
-    assert spans[-1].end - spans[0].start == pytest.approx(sum(found.ledger.seconds.values()))
+    assert spans[-1].end - spans[0].start == pytest.approx(sum(found.goodput.seconds.values()))
 
 
 def finish(script):
@@ -52,10 +54,10 @@ def test_every_cause_gets_its_own_time_and_only_allocated_time_costs_gpu_hours(t
     script = eventful(tmp_path / "run", 2000)
     found = read(script)
     check(script, found)
-    assert [cause for cause, seconds in found.ledger.seconds.items() if seconds < 1] == ["idle_spares", "unexplained"]
+    assert [cause for cause, seconds in found.goodput.seconds.items() if seconds < 1] == ["idle_spares", "unexplained"]
     allocated = {cause: seconds for cause, seconds in script.truth.items() if cause not in ("queue", "stopped")}
-    hours = {cause: 512 * allocated.get(cause, 0) / 3600 for cause in found.ledger.gpu_hours}
-    assert found.ledger.gpu_hours == pytest.approx(
+    hours = {cause: 512 * allocated.get(cause, 0) / 3600 for cause in found.goodput.gpu_hours}
+    assert found.goodput.gpu_hours == pytest.approx(
         hours | {"idle_spares": 8 * sum(allocated.values()) / 3600}, abs=0.02
     )
 
@@ -82,7 +84,7 @@ def test_a_job_that_dies_without_a_word_costs_nothing_after_its_last_sign_of_lif
     script.job(9000)
     script.setback("hardware", "A node failed.", job_id=dead)
     check(script, found := read(finish(script)))
-    assert found.chronicle.jobs[0].end == pytest.approx(died, abs=0.1)
+    assert found.history.jobs[0].end == pytest.approx(died, abs=0.1)
 
 
 def test_a_stop_in_the_queue_does_not_lengthen_the_dead_job(script, read):
@@ -125,7 +127,7 @@ def test_steps_after_the_one_that_a_run_went_back_to_are_lost(script, read):
     script.submit(from_step=20)
     script.job()
     check(script, found := read(finish(script)))
-    assert found.digest.curves["loss"].extremes[:, 0].tolist() == list(range(1, 28))
+    assert found.metrics.curves["loss"].extremes[:, 0].tolist() == list(range(1, 28))
 
 
 def test_a_rollback_loses_the_steps_behind_it_and_is_no_failure(script, read):
@@ -136,7 +138,7 @@ def test_a_rollback_loses_the_steps_behind_it_and_is_no_failure(script, read):
     script.saved_step = 20
     script.setback("spike", "The loss spiked.", is_rollback=True)
     check(script, found := read(finish(script)))
-    assert found.digest.curves["loss"].extremes[:, 0].tolist() == list(range(1, 28))
+    assert found.metrics.curves["loss"].extremes[:, 0].tolist() == list(range(1, 28))
 
 
 def test_a_branch_is_charged_nothing_for_its_parents_steps(tmp_path, read):
@@ -146,7 +148,7 @@ def test_a_branch_is_charged_nothing_for_its_parents_steps(tmp_path, read):
     assert read(script, "queued").step == 9000
     script.job()
     check(script, found := read(finish(script)))
-    assert (found.step, found.ledger.seconds["training"]) == (9007, pytest.approx(14))
+    assert (found.step, found.goodput.seconds["training"]) == (9007, pytest.approx(14))
 
 
 def test_one_job_spans_a_change_and_each_part_costs_its_own_gpus(script, read):
@@ -159,9 +161,9 @@ def test_one_job_spans_a_change_and_each_part_costs_its_own_gpus(script, read):
     script.submission, changed = 2, script.now
     script.take_over()
     check(script, found := read(finish(script)))
-    assert [len(job.attempts) for job in found.chronicle.jobs] == [2]
-    idle = 8 * (changed - found.chronicle.jobs[0].start) + 264 * (script.now - changed)
-    assert found.ledger.gpu_hours["idle_spares"] == pytest.approx(idle / 3600, abs=0.01)
+    assert [len(job.attempts) for job in found.history.jobs] == [2]
+    idle = 8 * (changed - found.history.jobs[0].start) + 264 * (script.now - changed)
+    assert found.goodput.gpu_hours["idle_spares"] == pytest.approx(idle / 3600, abs=0.01)
 
 
 def test_a_change_that_falls_back_costs_only_a_start_in_the_same_job(script, read):
@@ -178,7 +180,7 @@ def test_a_change_that_falls_back_costs_only_a_start_in_the_same_job(script, rea
     script.submit()
     script.job()
     check(script, found := read(finish(script)))
-    assert [len(job.attempts) for job in found.chronicle.jobs] == [2, 1]
+    assert [len(job.attempts) for job in found.history.jobs] == [2, 1]
 
 
 def test_a_change_in_the_queue_stays_queue_time(script, read):
@@ -196,7 +198,7 @@ def test_a_clock_that_is_a_little_off_moves_no_more_than_its_error(script, read,
     script.skew_seconds = skew_seconds
     found = read(finish(script))
     check(script, found, 2 * abs(skew_seconds))
-    assert all(span.end > span.start for span in found.ledger.spans)
+    assert all(span.end > span.start for span in found.goodput.spans)
 
 
 def test_a_live_run_is_counted_until_now(tmp_path, script, read):
@@ -206,7 +208,7 @@ def test_a_live_run_is_counted_until_now(tmp_path, script, read):
     waiting = Script(tmp_path / "waiting")
     waiting.spend("queue", 86400)
     check(waiting, found := read(waiting, "queued"))
-    assert found.ledger.total_gpu_hours == 0
+    assert found.goodput.total_gpu_hours == 0
     waiting.job()
     waiting.start()
     waiting.spend("start_up", 100)
@@ -215,13 +217,13 @@ def test_a_live_run_is_counted_until_now(tmp_path, script, read):
 
 @pytest.mark.slow
 def test_a_local_run_has_no_queue_and_no_job_ids(lab):
-    found = content.read_story(lab.reference())
-    seconds, events = found.ledger.seconds, found.run.events.read()
-    assert found.ledger.wall_seconds == pytest.approx(events[-1]["time"] - events[0]["time"], abs=0.01)
-    assert abs(seconds["unexplained"]) < 0.02 * found.ledger.wall_seconds
+    found = content.read_report(lab.reference())
+    seconds, events = found.goodput.seconds, found.run.events.read()
+    assert found.goodput.wall_seconds == pytest.approx(events[-1]["time"] - events[0]["time"], abs=0.01)
+    assert abs(seconds["unexplained"]) < 0.02 * found.goodput.wall_seconds
     assert seconds["queue"] == seconds["hangs"] == seconds["failures"] == seconds["repeated_steps"] == 0
-    assert seconds["saves"] >= sum(save["blocked_seconds"] for save in found.named("saved")) - 0.01
-    assert [job.id for job in found.chronicle.jobs] == [None]
+    assert seconds["saves"] >= sum(save.blocked_seconds for save in found.state.all(Saved)) - 0.01
+    assert [job.id for job in found.history.jobs] == [None]
 
 
 @settings(max_examples=60)
@@ -236,7 +238,9 @@ def test_the_later_line_counts_and_torn_ones_do_not_wherever_the_file_is_cut(tmp
     (path := tmp_path_factory.getbasetemp() / "metrics.jsonl").write_text(text + '{"step": 2, "lo')
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(metric_summary, "_BLOCK_BYTES", block_bytes)
-        assert Digest(path).curves["loss"].extremes[:, [0, 2]].tolist() == [list(pair) for pair in expected.items()]
+        assert MetricSummary(Run(path.parent).metric_history()).curves["loss"].extremes[:, [0, 2]].tolist() == [
+            list(pair) for pair in expected.items()
+        ]
 
 
 def test_thinning_keeps_the_spikes_the_ends_and_the_mean():

@@ -14,7 +14,7 @@ from support.synthetic_run import DAY, HOUR, TOKENS_A_STEP, Invented, command, p
 
 from staffel.cli.display import status_watch
 from staffel.cluster.scheduler.slurm import Job
-from staffel.report.status.pending_reason import wait_of
+from staffel.report.status.pending_reason import explain_pending
 from staffel.run import journal
 from staffel.run.journal import Follower, Journal, parsed_once
 
@@ -106,7 +106,7 @@ def test_a_queued_run_says_why_it_waits_and_finishes_from_its_expected_start(inv
     ],
 )
 def test_a_wait_in_vain_is_told_from_a_long_one(reason, is_stuck):
-    assert wait_of(Job("1", "PENDING", reason)).is_stuck == is_stuck
+    assert explain_pending(Job("1", "PENDING", reason)).is_stuck == is_stuck
 
 
 def test_the_curve_spans_the_run_without_abandoned_steps_at_a_cost_that_does_not_grow(invent):

@@ -29,13 +29,16 @@ from staffel.cli.run.sync import sync as sync_command
 from staffel.cluster import wandb_access
 from staffel.errors import InputError
 from staffel.run.directory import Run
+from staffel.run.events import Finished, Rollback, Saved, Submitted
+from staffel.run.metrics import Stretch
+from staffel.run.state import RunState
 from staffel.spec.schema.trainer import Spec
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
 from staffel.supervise.tasks import uploads
 from staffel.tracking import feeds
 from staffel.tracking import wandb_online as wandb_copy
-from staffel.tracking.metric_history import Course, Mark, Stretch, settled_step
+from staffel.tracking.metric_history import Course, Mark, settled_step
 from staffel.tracking.wandb_session import Place
 
 slow, long = pytest.mark.slow, pytest.mark.long
@@ -93,14 +96,18 @@ def test_a_copy_is_kept_exactly_as_far_as_it_is_still_true(tmp_path_factory, att
 
 def test_steps_are_settled_only_where_no_resume_or_rollback_goes():
     spec, stretches = Spec(), [Stretch(1, 0, 1, 37, 0)]
-    saves = [{"event": "saved", "attempt": 1, "step": step} for step in (10, 20, 30)]
-    assert settled_step(stretches, saves, spec) == 30
-    assert settled_step(stretches, [*saves, {"event": "saved", "attempt": 2, "step": 35}], spec) == 30
-    assert settled_step(stretches, [*saves, {"event": "submitted", "from_step": 10}], spec) == 10
-    assert settled_step(stretches, [*saves, {"event": "rollback", "step": 37, "to_step": 0}], spec) == 0
+    saves = [Saved(attempt=1, step=step, permanent=False, bytes=0) for step in (10, 20, 30)]
+
+    def settled(*later):
+        return settled_step(stretches, RunState([*saves, *later]), spec)
+
+    assert settled() == 30
+    assert settled(Saved(attempt=2, step=35, permanent=False, bytes=0)) == 30
+    assert settled(Submitted(changes=[], from_step=10)) == 10
+    assert settled(Rollback(step=37, to_step=0, skipped=[], detail="")) == 0
     spec.spikes.rollback, spec.spikes.skip_steps = True, 11
-    assert settled_step(stretches, saves, spec) == 20
-    assert settled_step(stretches, [*saves, {"event": "finished", "attempt": 1, "step": 37}], spec) == 37
+    assert settled() == 20
+    assert settled(Finished(attempt=1, step=37)) == 37
 
 
 @slow

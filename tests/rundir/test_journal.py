@@ -28,10 +28,10 @@ def step(number):
 
 
 def everything(book):
-    follower = Follower(book.path)
+    new_records = book.follower()
     with parsed_once():
         yield from (book.read(), book.read())
-    yield from (book.read(), book.recent(), follower.new_records(), [each for *_, each in book.located(0)])
+    yield from (book.read(), book.recent(), new_records(), [each for *_, each in book.located(0)])
     yield [each for block in list(book.blocks_from_end())[::-1] for each in block]
     yield list(book.backwards('"attempt"', 1 << 30))[::-1]
 
@@ -45,11 +45,11 @@ def test_every_reader_finds_exactly_the_whole_records_among_junk(tmp_path_factor
         for record, (junk, before, end) in zip(written, lines, strict=True)
     )
     book.path.write_bytes(b"")
-    follower, followed = Follower(book.path), []
+    new_records, followed = book.follower(), []
     with book.path.open("ab", buffering=0) as file, parsed_once():
         for start in range(0, len(text), portion := max(portion_bytes, len(text) // 10)):
             file.write(text[start : start + portion])
-            followed += follower.new_records()
+            followed += new_records()
             book.read()
         assert followed == book.read() == book.samples(1000) == written
     assert all(found == written for found in everything(book))
@@ -59,13 +59,13 @@ def test_every_reader_finds_exactly_the_whole_records_among_junk(tmp_path_factor
 def test_a_half_written_line_hides_no_other(tmp_path):
     book = Run(tmp_path).metrics
     book.append(step(1))
-    follower = Follower(book.path)
+    new_records = book.follower()
     with book.path.open("a") as file:
         file.write('{"step": 2, "lo')
-    assert book.read() == follower.new_records() == [step(1)]
+    assert book.read() == new_records() == [step(1)]
     book.append(step(3))
     assert book.read() == [step(1), step(3)]
-    assert follower.new_records() == [step(3)]
+    assert new_records() == [step(3)]
 
 
 @pytest.mark.parametrize(("filling", "end"), [(b"x", b"\n"), (b"\0", b"")], ids=["text", "hole"])

@@ -42,7 +42,7 @@ class Script:
         frozen.path.mkdir()
         frozen.write("spec", dataclasses.asdict(self.spec))
         frozen.write("variables", [])
-        frozen.write("source", {"version": "0.1.0", "commit": "5d41402abc4b2a76b9719d911017c592ae7f01c3"})
+        frozen.write("source", {"digest": "", "version": "0.1.0", "commit": "5d41402abc4b2a76b9719d911017c592ae7f01c3"})
         frozen.script.touch()
         self.saved_step = from_step or self.saved_step
         self.record("submitted", script=str(frozen.script), changes=list(changes), user="user1", from_step=from_step)

@@ -14,13 +14,14 @@ import yaml
 
 from staffel.bundled import CONFIGS
 from staffel.errors import InputError, StorageError
-from staffel.report.run_state import standing
-from staffel.run.directory import Attempt, Run, read_json
+from staffel.report.run_state import failure_verdict, standing
+from staffel.run import events
+from staffel.run.directory import Run
+from staffel.run.files.json_files import read_json
 from staffel.spec.loading.yaml_nodes import FAST_LOADER
 from staffel.supervise.diagnosis.log_evidence import Log, judge_logs
 from staffel.supervise.diagnosis.signatures import Signatures
-from staffel.supervise.diagnosis.verdict import Retry, Verdict
-from staffel.supervise.job import history
+from staffel.supervise.diagnosis.verdict import Verdict
 
 _LINE_END_CHARACTERS = 1 << 20
 # Where a node died before its writes arrived, a log holds a run of zeros in place of a line's end.
@@ -34,29 +35,31 @@ def bundled_signatures() -> list[dict[str, Any]]:
 def diagnose_run(run: Run) -> Verdict | None:
     """The supervisor's last verdict. Where the job ended before it had one, Slurm's word and the attempt's logs."""
     submission = run.submitted()
-    now, events = standing(submission), submission.events()
-    last = next((event for event in reversed(events) if event["event"] == "setback"), None)
-    if now.cause is None:
-        return history.verdict_of(last) if last else None
-    if last and now.detail and last["detail"] in now.detail and last["cause"] == now.cause:
-        retry: Retry = (
-            "no" if now.state == "failed" and "handed_over" not in history.of_job(events, now.job_id) else "yes"
+    status, state = standing(submission), submission.state()
+    failure = state.last(events.Failure)
+    if status.cause is None:
+        return failure_verdict(failure) if failure else None
+    if failure and status.detail and failure.detail in status.detail and failure.cause == status.cause:
+        has_given_up = status.state == "failed" and not state.of_job(status.job_id).has(events.HandedOver)
+        return dataclasses.replace(
+            failure_verdict(failure), detail=status.detail, retry="no" if has_given_up else "yes"
         )
-        return dataclasses.replace(history.verdict_of(last), detail=now.detail, retry=retry)
-    cause: Any = now.cause
-    told = Verdict(cause, now.detail or "", "no" if cause in ("cancelled", "config", "storage") else "yes")
+    cause: Any = status.cause
+    from_slurm = Verdict(cause, status.detail or "", "no" if cause in ("cancelled", "config", "storage") else "yes")
     if cause not in ("unknown", "hardware"):
-        return told
-    attempts = [Attempt(submission, event["attempt"]) for event in events if event["event"] == "attempt"][-1:]
-    paths = [submission.job_log(now.job_id), *(path for each in attempts for path in each.path.glob("*.log"))]
-    return diagnose_logs([path for path in paths if path.exists()]) or told
+        return from_slurm
+    start = state.last(events.AttemptStarted)
+    paths = [submission.job_log(status.job_id), *(run.attempt_path(start.attempt).glob("*.log") if start else ())]
+    return diagnose_logs([path for path in paths if path.exists()]) or from_slurm
 
 
 def diagnose_logs(paths: Sequence[Path]) -> Verdict | None:
     """They must all be of one attempt. A directory stands for the files in it."""
     if device := next((path for path in paths if path.is_char_device() or path.is_block_device()), None):
         raise InputError(f"{device} is a device. Name a log, or pipe one in.")
-    files = [it for path in paths for it in (filter(Path.is_file, sorted(path.iterdir())) if path.is_dir() else [path])]
+    files: list[Path] = []
+    for path in paths:
+        files += filter(Path.is_file, sorted(path.iterdir())) if path.is_dir() else [path]
     return judge_logs(list(map(_log, files)), Signatures(bundled_signatures()))
 
 
@@ -66,7 +69,8 @@ def _log(path: Path) -> Log:
     rank, host = int(match[1]), None
     # The logs tell the cause also where the list of the ranks is lost.
     with suppress(OSError, StorageError, KeyError, TypeError):
-        host = next((str(it["host"]) for it in read_json(path.with_name("ranks.json")) if it["rank"] == rank), None)
+        ranks = read_json(path.with_name("ranks.json"))
+        host = next((str(entry["host"]) for entry in ranks if entry["rank"] == rank), None)
     return Log(_lines(path), host, rank)
 
 

@@ -1,26 +1,39 @@
 """The run directory. Only this module knows its paths."""
 
 import dataclasses
-import json
 import math
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from staffel.errors import InputError, RunGoneError, StorageError, SupersededError, naming
+from staffel.errors import InputError, RunGoneError, StorageError, SupersededError
+from staffel.run import events
+from staffel.run.events import Event
+from staffel.run.files import formats
+from staffel.run.files.json_files import advising_if_missing, check_shape, known_fields
+from staffel.run.files.json_files import is_plain_name as is_plain_name  # OLD API: use run.files.json_files
+from staffel.run.files.json_files import read_json as read_json  # OLD API: use run.files.json_files
 from staffel.run.identity import Claim, Identity
 from staffel.run.journal import Journal
+from staffel.run.metrics import MetricHistory, is_step
+from staffel.run.state import RunState
 from staffel.spec.schema.keys import from_json, put_at
 from staffel.spec.schema.launch import LaunchSpec
+from staffel.system.atomic import write_json as write_json  # OLD API: use system.atomic
 
 if TYPE_CHECKING:
     from staffel.spec.schema.trainer import Spec
 
 SpecT = TypeVar("SpecT", bound=LaunchSpec)
+RecordT = TypeVar("RecordT")
 FORMAT = 1
+HOW_TO_RESTORE = (
+    "Put it back from a backup. With checkpoint.archive, `submit RUN` brings back each file that is absent."
+)
 # A directory of this name is its owner's alone, also in a shared run. It is hidden, so the archive leaves it out.
 SECRETS = ".secrets"
 
@@ -51,9 +64,9 @@ class Submission:
     def identity(self) -> Identity | None:
         """Return None if the submission does not exist, or has lost both its identity.json and its event."""
         try:
-            return Identity(**self.read("identity"))
-        except (FileNotFoundError, NotADirectoryError, StorageError, TypeError):
-            return Identity.in_events(self.run.events.read(), self.number) if self.run.path.is_dir() else None
+            return self.load("identity", Identity)
+        except (FileNotFoundError, NotADirectoryError, StorageError):
+            return Identity.from_events(self.run.state(), self.number) if self.run.path.is_dir() else None
 
     @property
     def claim_variables(self) -> dict[str, str]:
@@ -79,7 +92,13 @@ class Submission:
     @property
     def owner(self) -> int:
         """The user id of its jobs."""
-        return self.script.stat().st_uid
+        with advising_if_missing(HOW_TO_RESTORE):
+            return self.script.stat().st_uid
+
+    @property
+    def age_seconds(self) -> float:
+        with advising_if_missing(HOW_TO_RESTORE):
+            return time.time() - self.script.stat().st_mtime
 
     @property
     def is_ours(self) -> bool:
@@ -119,7 +138,11 @@ class Submission:
 
     def read(self, name: str) -> Any:
         """One of the files that `docs/runs.md` lists, without its `.json`."""
-        return read_json(self.path / f"{name}.json")
+        return read_json(self.path / f"{name}.json", formats.SUBMISSION_FILES.get(name, Any), HOW_TO_RESTORE)
+
+    def load(self, name: str, kind: type[RecordT]) -> RecordT:
+        """Return one of those files as the dataclass that it was written from."""
+        return kind(**known_fields(kind, read_json(self.path / f"{name}.json", kind, HOW_TO_RESTORE)))
 
     def has(self, name: str) -> bool:
         return (self.path / f"{name}.json").exists()
@@ -140,22 +163,26 @@ class Submission:
     def _stored(self, kind: type[SpecT]) -> SpecT:
         """Return the stored spec, with the run where it is today, and with its secrets if we may read them."""
         stored = self.read("spec")
+        check_shape(self.path / "spec.json", stored, kind, HOW_TO_RESTORE)
         with suppress(FileNotFoundError, PermissionError):
             for path, value in read_json(self.secrets / "values.json"):
                 put_at(stored, path, value)
         spec: SpecT = from_json(kind, stored)
         return dataclasses.replace(spec, run_dir=str(self.run.path))  # type: ignore[arg-type]
 
-    def record(self, event: str, **fields: Any) -> None:
+    def record(self, event: Event | str, **fields: Any) -> None:  # OLD API: pass an Event alone
         self.run.record(event, submission=self.number, **fields)
 
-    def warn(self, message: str, **fields: Any) -> None:
+    def warn(self, message: str, attempt: int | None = None) -> None:
         """Say it in the log, and to `staffel status`."""
         print(f"warning: {message}")
         with suppress(RunGoneError):
-            self.record("warning", message=message, **fields)
+            self.record(events.Warned(message=message, attempt=attempt))
 
-    def events(self) -> list[dict[str, Any]]:
+    def state(self) -> RunState:
+        return self.run.state().of_submission(self.number)
+
+    def events(self) -> list[dict[str, Any]]:  # OLD API: use state()
         number = self.number
         return [event for event in self.run.events.read() if event.get("submission") == number]
 
@@ -200,13 +227,16 @@ class Attempt:
     def copy_listing(self, to: str) -> Path:
         return self.path / f"copies-to-{to}.json"
 
-    def record(self, event: str, **fields: Any) -> None:
+    def record(self, event: Event | str, **fields: Any) -> None:  # OLD API: pass an Event alone
         self.submission.record(event, attempt=self.number, **fields)
 
     def warn(self, message: str) -> None:
         self.submission.warn(message, attempt=self.number)
 
-    def events(self) -> list[dict[str, Any]]:
+    def state(self) -> RunState:
+        return self.run.state().of_attempt(self.number)
+
+    def events(self) -> list[dict[str, Any]]:  # OLD API: use state()
         return [event for event in self.run.events.read() if event.get("attempt") == self.number]
 
     def check_lease(self) -> None:
@@ -221,7 +251,7 @@ class Attempt:
     def ranks(self) -> list[dict[str, Any]]:
         """Where each rank runs. Empty until they have all met."""
         path = self.path / "ranks.json"
-        return read_json(path) if path.exists() else []
+        return read_json(path, list[formats.Rank], "Remove it: each attempt writes its own.") if path.exists() else []
 
     def set_deadline(self, epoch_seconds: float) -> None:
         self.run.check_claim()
@@ -248,7 +278,7 @@ class Run:
         run = cls(path.resolve())
         if not run.exists():
             raise InputError(f"{path} is not a run directory.")
-        marker = read_json(run.marker)
+        marker = read_json(run.marker, way_out="Copy that of another run over it.")
         if not isinstance(marker, dict) or not isinstance(found := marker.get("format"), int):
             raise InputError(f"{path} is not a run directory: its {run.marker.name} is not Staffel's.")
         if found > FORMAT:
@@ -289,11 +319,22 @@ class Run:
 
     @property
     def events(self) -> Journal:
-        return Journal(self.path / "events.jsonl")
+        return Journal(self.path / "events.jsonl", events.is_event)
+
+    def state(self) -> RunState:
+        return RunState.read(self.events)
+
+    def event_follower(self) -> Callable[[], RunState]:
+        """Return a function that gives the events that are recorded from now on, each once."""
+        new_records = self.events.follower(from_end=True)
+        return lambda: RunState([events.decode(record, self.events) for record in new_records()])
 
     @property
     def metrics(self) -> Journal:
-        return Journal(self.path / "metrics.jsonl")
+        return Journal(self.path / "metrics.jsonl", is_step)
+
+    def metric_history(self) -> MetricHistory:
+        return MetricHistory(self.metrics)
 
     @property
     def checkpoints(self) -> Path:
@@ -334,9 +375,12 @@ class Run:
         """Where a submit puts what it has fetched, until it has won its submission."""
         return Run(self.path / ".incoming")
 
-    def record(self, event: str, **fields: Any) -> None:
+    def record(self, event: Event | str, **fields: Any) -> None:
+        """Append an event, with the time and with the submission and attempt that `fields` name."""
         self.check_claim()
-        self.events.append({"time": round(time.time(), 3), "event": event, **fields})
+        stored = {"event": event} if isinstance(event, str) else events.encode(event)  # OLD API: pass an Event
+        stamp = {"time": round(time.time(), 3), "event": stored["event"], **fields}
+        self.events.append(stamp | {name: value for name, value in stored.items() if name not in stamp})
 
     def job_log(self, job_id: str) -> Path:
         return self.path / "jobs" / f"{job_id}.log"
@@ -373,7 +417,7 @@ class Run:
         """Creating the directory wins the lease. It needs no file locks and no clocks."""
         self.check_claim()
         # A purge may have taken the earlier attempts' directories.
-        recorded = max((event.get("attempt") or 0 for event in self.events.read()), default=0)
+        recorded = max(self.state().attempts, default=0)
         while True:
             number = max(recorded, self.last_attempt()) + 1
             try:
@@ -426,34 +470,6 @@ class Bench:
 
     def run(self, number: int) -> Run:
         return Run(self.path / str(number))
-
-
-def is_plain_name(name: object) -> bool:
-    """Whether a name that was read from a file stays within the directory that it is joined to."""
-    return isinstance(name, str) and name.isprintable() and "/" not in name and name not in ("", ".", "..")
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
-        raise StorageError(f"{path} is damaged: it is not JSON.") from None
-
-
-def write_json(path: Path, content: Any) -> None:
-    """Readers see the whole file or none of it, even after a crash."""
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
-        with naming(path), draft.open("w") as file:
-            json.dump(content, file, indent=1)
-            file.write("\n")
-            file.flush()
-            os.fsync(file.fileno())
-    except BaseException:
-        with suppress(OSError):
-            draft.unlink()
-        raise
-    draft.replace(path)
 
 
 def _highest(directory: Path) -> int:

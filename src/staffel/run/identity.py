@@ -2,10 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+
+from staffel.run.events import Submitted
+from staffel.run.files.json_files import known_fields
+from staffel.run.state import RunState
 
 # A job and all its processes get their `Claim` in this variable.
 CLAIM_VARIABLE = "STAFFEL_SUBMISSION"
@@ -22,17 +24,17 @@ class Identity:
     earlier_jobs: list[str] = field(default_factory=list)  # Slurm had these at that path, from a run that is gone.
 
     @classmethod
-    def in_events(cls, events: Sequence[dict[str, Any]], number: int) -> "Identity | None":
+    def from_events(cls, state: RunState, number: int) -> "Identity | None":
         """Return the identity that the events give the submission of this number, if they still have it."""
-        submitted = [event for event in events if event["event"] == "submitted" and "script" in event]
-        own = next((event for event in submitted if event.get("submission") == number), None)
+        submits = [event for event in state.all(Submitted) if event.script]
+        own = next((event for event in submits if event.submission == number), None)
         if own is None:
             return None
-        if "identity" in own:
-            return cls(**own["identity"])
+        if own.identity:
+            return cls(**known_fields(cls, own.identity))
         # Format 1 stored no identity, and named its trackers by a digest of the run's first event.
-        run_id, submission_id = (digest(f"{event['time']} {event['script']}") for event in (submitted[0], own))
-        return cls(run_id, submission_id, str(Path(own["script"]).parent.parent.parent), own["time"])
+        run_id, submission_id = (digest(f"{event.time} {event.script}") for event in (submits[0], own))
+        return cls(run_id, submission_id, str(Path(str(own.script)).parent.parent.parent), own.time)
 
 
 @dataclass(frozen=True)

@@ -3,172 +3,142 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from staffel.errors import naming
+from staffel.errors import StorageError, naming
 
 Record = dict[str, Any]
 # A longer line is passed over, so that no file decides how much memory its reader takes.
 LONGEST_LINE_BYTES = 1 << 22
 _BLOCK_BYTES = 1 << 18
 _SMALL_BLOCK_BYTES = 1 << 12
-_MARK_BYTES = 256
-_LAST_EPOCH_SECONDS, _MOST_STEPS = 1e11, 1 << 53
+_FINGERPRINT_BYTES = 256
 # After a crash, a file may have its new size, and zeros in place of what was written.
 _HOLE = re.compile(rb"\n?\0+\n?")
 
 
-def _is_event(record: Record) -> bool:
-    time = record.get("time")
-    return type(record.get("event")) is str and isinstance(time, int | float) and 0 <= time < _LAST_EPOCH_SECONDS
-
-
-def _is_step(record: Record) -> bool:
-    step = record.get("step")
-    return type(step) is int and type(record.get("attempt")) is int and 0 < step < _MOST_STEPS
-
-
-def _is_run(record: Record) -> bool:
-    return type(record.get("name")) is str and type(record.get("run_dir")) is str
-
-
-# By a journal's name, which lines are its own. Others may be any program's, and are passed over like torn ones.
-_SHAPES: dict[str, Callable[[Record], bool]] = {
-    "events.jsonl": _is_event,
-    "metrics.jsonl": _is_step,
-    "runs.jsonl": _is_run,
-}
-
-
 @dataclass(frozen=True)
 class Journal:
+    """A JSON Lines file. Its readers pass over torn lines, and over those that `is_record` rejects."""
+
     path: Path
+    is_record: Callable[[Record], bool] = bool
 
     def append(self, record: Record) -> None:
         line = json.dumps(record).encode() + b"\n"
         with naming(self.path), self.path.open("ab+") as file:
             size = file.tell()
-            torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            file.write(b"\n" + line if torn else line)
+            is_torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.write(b"\n" + line if is_torn else line)
 
-    def read(self, offset: int = 0) -> list[Record]:
-        """The whole records from byte `offset` on."""
+    def read(self) -> list[Record]:
+        """Return all records. Within `parsed_once`, only what is new is parsed."""
         with suppress(FileNotFoundError), self.path.open("rb") as file:
-            if not offset and (known := _PARSED.get()) is not None:
-                records = known.setdefault(self.path, _Parsed()).brought_up_to(file, self)
-            else:
-                file.seek(offset)
-                records = self.rest_of(file)
-            return records + self.records_in(file.readline(LONGEST_LINE_BYTES))
+            cache = self.cache()
+            size, records = cache.get("size", 0), cache.get("records", [])
+            if cache.get("fingerprint") != _fingerprint(file, size):
+                size, records = 0, []
+            file.seek(size)
+            records = records + [record for _, block in _blocks(file) for record in self._records(block)]
+            cache.update(size=file.tell(), records=records, fingerprint=_fingerprint(file, file.tell()))
+            return records + self._records(file.readline(LONGEST_LINE_BYTES))
         return []
 
+    def cache(self) -> dict[str, Any]:
+        """Return a place for what was derived from this journal. It lasts as long as `parsed_once` does."""
+        caches = _CACHES.get()
+        return {} if caches is None else caches.setdefault(self, {})
+
     def recent(self) -> list[Record]:
-        """The last few hundred records, at a cost that grows with the run only where its end is damaged."""
-        if not self.path.exists():
-            return []
-        last = self.read(max(0, self.path.stat().st_size - _BLOCK_BYTES))
-        return last or next(filter(None, self.blocks_from_end()), [])
+        """Return the last few hundred records. The cost grows with the file only where its end is damaged."""
+        return next(filter(None, self.blocks_from_end()), [])
 
     def samples(self, places: int) -> list[Record]:
-        """A few records from each of so many evenly spaced places, in order. Of a short file, all."""
+        """Return a few records from each of so many evenly spaced places, in order, or all records of a short file."""
         with suppress(FileNotFoundError), self.path.open("rb", buffering=0) as file:
-            gap = max(_SMALL_BLOCK_BYTES, (size := file.seek(0, os.SEEK_END)) // places + 1)
+            size = file.seek(0, os.SEEK_END)
+            gap = max(_SMALL_BLOCK_BYTES, size // places + 1)
             blocks = [os.pread(file.fileno(), _SMALL_BLOCK_BYTES, offset) for offset in range(0, size, gap)]
             lines = (b"" if gap == _SMALL_BLOCK_BYTES else b"\n").join(blocks).split(b"\n")
-            return self._own(list(map(_parse, lines)))
+            return self._only_records(map(_parse, lines))
         return []
 
     def located(self, offset: int) -> Iterator[tuple[int, int, Record]]:
-        """With where each starts and ends. A last line without its end is still being written."""
+        """Yield the start, the end and the record of each finished line from this byte on."""
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             file.seek(offset)
-            has_shape = _SHAPES.get(self.path.name, bool)
             for end, block in _blocks(file, _SMALL_BLOCK_BYTES):
                 lines = block.split(b"\n")[:-1]
                 for line, value in zip(lines, _parse_all(lines), strict=True):
                     start, end = end, end + len(line) + 1
-                    if type(value) is dict and has_shape(value):
+                    if type(value) is dict and self.is_record(value):
                         yield start, end, value
 
     def blocks_from_end(self, block_bytes: int = _BLOCK_BYTES) -> Iterator[list[Record]]:
-        """The last block first. Within a block, the records are in the file's order."""
-        return map(self.records_in, _blocks_from_end(self.path, block_bytes))
+        """Yield the records in blocks, the last block first. Within a block, they are in the file's order."""
+        return map(self._records, _blocks_from_end(self.path, block_bytes))
 
     def backwards(self, containing: str, most_bytes: int) -> Iterator[Record]:
-        """Of the file's end, the records whose line holds this text, newest first. No others are parsed."""
+        """Yield the records near the file's end whose line holds this text, newest first. No others are parsed."""
         wanted = containing.encode()
         for block in _blocks_from_end(self.path, _BLOCK_BYTES, most_bytes):
             for line in reversed(block.split(b"\n")) if wanted in block else ():
-                yield from self._own([_parse(line)]) if wanted in line else ()
+                yield from self._records(line) if wanted in line else ()
 
-    def rest_of(self, file: BinaryIO) -> list[Record]:
-        """Leaves the file where its unfinished line starts."""
-        return [record for _, block in _blocks(file) for record in self.records_in(block)]
+    def follower(self, *, from_end: bool = False) -> Callable[[], list[Record]]:
+        """Return a function that gives each record once, as the file grows."""
+        follower = Follower(self.path, from_end=from_end)
+        return lambda: [record for block in follower.new_blocks() for record in self._records(block)]
 
-    def records_in(self, text: bytes) -> list[Record]:
-        return self._own(_parse_all(list(filter(None, text.split(b"\n")))))
+    def damage(self, record: Record, fault: str) -> StorageError:
+        """Return the error that names a damaged record's line. Reading keeps no line numbers, so this searches."""
+        number, place = 0, "in a line"
+        with suppress(OSError), self.path.open("rb") as file:
+            for line in iter(lambda: file.readline(LONGEST_LINE_BYTES), b""):
+                if _parse(line) == record:
+                    place = f"in line {number + 1}"
+                    break
+                number += line.endswith(b"\n")
+        return StorageError(f"{self.path} is damaged {place}, {fault}. Mend or remove that line.")
 
-    def _own(self, values: list[Any]) -> list[Record]:
-        has_shape = _SHAPES.get(self.path.name, bool)
-        return [value for value in values if type(value) is dict and has_shape(value)]
+    def _records(self, text: bytes) -> list[Record]:
+        return self._only_records(_parse_all(list(filter(None, text.split(b"\n")))))
 
-
-@dataclass
-class _Parsed:
-    """A journal's whole lines so far. Its last bytes tell whether it is still that file, since inodes are reused."""
-
-    inode: int = 0
-    size: int = 0
-    mark: bytes = b""
-    records: list[Record] = field(default_factory=list)
-
-    def brought_up_to(self, file: BinaryIO, journal: Journal) -> list[Record]:
-        inode = os.fstat(file.fileno()).st_ino
-        if (inode, self._mark_of(file)) != (self.inode, self.mark):
-            self.inode, self.size, self.records = inode, 0, []
-        file.seek(self.size)
-        self.records += journal.rest_of(file)
-        self.size = file.tell()
-        self.mark = self._mark_of(file)
-        return self.records
-
-    def _mark_of(self, file: BinaryIO) -> bytes:
-        return os.pread(file.fileno(), min(self.size, _MARK_BYTES), max(0, self.size - _MARK_BYTES))
+    def _only_records(self, values: Iterable[Any]) -> list[Record]:
+        return [value for value in values if type(value) is dict and self.is_record(value)]
 
 
-_PARSED: ContextVar[dict[Path, _Parsed] | None] = ContextVar("parsed", default=None)
+_CACHES: ContextVar[dict[Journal, dict[str, Any]] | None] = ContextVar("journal_caches", default=None)
 
 
 @contextmanager
 def parsed_once() -> Iterator[None]:
-    """Within it, this thread's reads still see all that is new, and parse only that. They share their records."""
-    token = _PARSED.set({} if (known := _PARSED.get()) is None else known)
+    """Let this thread's reads share what they have parsed. They still see all that is new."""
+    caches = _CACHES.get()
+    token = _CACHES.set({} if caches is None else caches)
     try:
         yield
     finally:
-        _PARSED.reset(token)
+        _CACHES.reset(token)
 
 
 class Follower:
-    """Gives each whole line of a growing file once."""
+    """Gives each finished line of a growing file once."""
 
     def __init__(self, path: Path, *, from_end: bool = False) -> None:
         self.path = path
         self._offset = path.stat().st_size if from_end and path.exists() else 0
 
     def new_lines(self, *, is_last: bool = False) -> list[str]:
-        """The last call also gives a line that was never finished."""
-        return [line for block in self._new_blocks(is_last=is_last) for line in lines_in(block)]
+        """Return the lines since the call before. The last call also gives a line that was never finished."""
+        return [line for block in self.new_blocks(is_last=is_last) for line in lines_in(block)]
 
-    def new_records(self) -> list[Record]:
-        return [record for block in self._new_blocks() for record in Journal(self.path).records_in(block)]
-
-    def _new_blocks(self, *, is_last: bool = False) -> Iterator[bytes]:
+    def new_blocks(self, *, is_last: bool = False) -> Iterator[bytes]:
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             # A shorter file is a new one, as after a purge.
             file.seek(self._offset if self._offset <= file.seek(0, os.SEEK_END) else 0)
@@ -193,6 +163,12 @@ def lines_in(text: bytes) -> list[str]:
     """Of a log. A hole ends a line."""
     whole = _HOLE.sub(b"\n", text.strip(b"\0")) if b"\0" in text else text
     return whole.decode("utf-8-sig", "replace").splitlines()
+
+
+def _fingerprint(file: BinaryIO, size: int) -> tuple[int, bytes]:
+    """Return what tells whether a file's first `size` bytes are still the same. An inode alone may be reused."""
+    start = max(0, size - _FINGERPRINT_BYTES)
+    return os.fstat(file.fileno()).st_ino, os.pread(file.fileno(), size - start, start)
 
 
 def _blocks(file: BinaryIO, block_bytes: int = _BLOCK_BYTES) -> Iterator[tuple[int, bytes]]:

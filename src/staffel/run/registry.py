@@ -5,8 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from staffel.errors import InputError
-from staffel.run.directory import Run
-from staffel.run.journal import Journal
+from staffel.run.directory import HOW_TO_RESTORE, Run
+from staffel.run.events import Submitted
+from staffel.run.journal import Journal, Record
 from staffel.system import permissions
 
 
@@ -69,7 +70,8 @@ def archives_of(text: str) -> list[Path]:
 
 
 def find_run(text: str) -> Run:
-    """RUN on the command line: a run directory, or a run's name."""
+    """Return the run that RUN on the command line means: a run directory, or a run's name."""
+    refuse_if_purged(text)
     runs = runs_called(text)
     if len(runs) > 1:
         raise InputError(f"Several runs are called {text}. Name one:\n" + "\n".join(f"  {run.path}" for run in runs))
@@ -82,5 +84,29 @@ def find_run(text: str) -> Run:
     return Run.open(runs[0].path)
 
 
+def refuse_if_purged(text: str) -> None:
+    """Raise an InputError if RUN means what a purge has left of a run. Of several runs, the user must choose first."""
+    runs = runs_called(text)
+    if len(runs) > 1:
+        return
+    for run in runs or [Run(Path(text)), *remains(text)]:
+        if error := purge_error(run):
+            raise error
+
+
+def purge_error(run: Run) -> InputError | None:
+    """Return the error for a run that has lost `run.json` or all submissions, though its events show a submit."""
+    if (run.exists() and run.last_submission()) or not run.events.path.is_file() or not run.state().has(Submitted):
+        return None
+    if run.exists():
+        return InputError(f"{run.path} has lost submissions/, which holds its spec. {HOW_TO_RESTORE}")
+    way_out = "`submit RUN` brings it back from checkpoint.archive. Without one, copy that of another run."
+    return InputError(f"{run.path} has lost its run.json, perhaps to a purge. {way_out}")
+
+
 def _journal() -> Journal:
-    return Journal(location())
+    return Journal(location(), _is_entry)
+
+
+def _is_entry(record: Record) -> bool:
+    return type(record.get("name")) is str and type(record.get("run_dir")) is str

@@ -10,12 +10,17 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from staffel.errors import InputError, StorageError
-from staffel.run.directory import SECRETS, Run, Submission, read_json, write_json
-from staffel.spec.schema.trainer import Spec
-from staffel.system import acl, permissions
+from staffel.run.directory import SECRETS, Run, Submission
+from staffel.run.files.json_files import read_json
+from staffel.system import acl, atomic, permissions
+from staffel.system.atomic import write_json
 from staffel.system.permissions import Readers
+
+if TYPE_CHECKING:
+    from staffel.spec.schema.trainer import Spec
 
 # The owner's latest choice. It outranks the stored spec, since the rights stay as they are if a change falls back.
 _CHOICE = "sharing.json"
@@ -40,7 +45,7 @@ def share_in_force(run: Run) -> bool:
     return shared_with(run) is not None if stored is None else stored is True
 
 
-def settle(spec: Spec, old: Spec | None, *, is_named: bool) -> None:
+def settle(spec: "Spec", old: "Spec | None", *, is_named: bool) -> None:
     """Give the spec that a submit is compared with, and one that does not name `share`, the value that is in force.
 
     The second is only for a run that Staffel shared by its place, whose first spec has no value.
@@ -78,7 +83,7 @@ def check_access(run: Run) -> None:
         )
 
 
-def check_choice(spec: Spec, live: Submission | None) -> None:
+def check_choice(spec: "Spec", live: Submission | None) -> None:
     """Refuse a value of `share` that this user cannot put in force. `live` is the submission that has a job."""
     run = Run(Path(spec.run_dir))
     if not run.path.is_dir():
@@ -95,7 +100,7 @@ def check_choice(spec: Spec, live: Submission | None) -> None:
             raise InputError("A colleague's job needs the run to be shared. End it with `staffel stop --wait` first.")
 
 
-def align(spec: Spec) -> None:
+def align(spec: "Spec") -> None:
     """Make the run's directory if it is new, and bring its rights in line with `share`. A colleague's stay."""
     run = Run(Path(spec.run_dir))
     run.path.parent.mkdir(parents=True, exist_ok=True)
@@ -204,7 +209,7 @@ def _open(path: Path, found: os.stat_result, group: int) -> None:
         # A hard link's rights are also those of another run's checkpoint, or of a model. The group only reads it.
         if found.st_mode & (stat.S_IRGRP if found.st_gid == group else stat.S_IROTH):
             return
-        with path.open("rb") as linked, permissions.replacing(path, permissions.NOBODY) as copy:
+        with path.open("rb") as linked, atomic.writing(path, permissions.NOBODY) as copy:
             shutil.copyfileobj(linked, copy)
     if path.stat().st_gid != group:
         os.chown(path, -1, group)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from staffel.run.directory import Attempt, Run
+from staffel.run.events import Image, Versions
 
 
 def packages_beside(image: str) -> Path:
@@ -22,30 +23,30 @@ def image_facts(image: str | None) -> dict[str, Any]:
     return {"path": image, "fingerprint": hashlib.sha256(start + str(size).encode()).hexdigest()[:16]}
 
 
-def image_change(run: Run, now: dict[str, Any]) -> str | None:
-    before = _last(run, "image")
-    if not before or before["fingerprint"] == now["fingerprint"]:
+def image_change(run: Run, current: dict[str, Any]) -> str | None:
+    """Return a warning if the run last trained with another image than the one with these `image_facts`."""
+    before = run.state().last(Image)
+    if not before or before.fingerprint == current["fingerprint"]:
         return None
-    if before["path"] == now["path"]:
-        return f"The image {now['path']} has been replaced since the run last trained."
-    return f"The run last trained with {before['path'] or 'no image'}, and now has {now['path'] or 'none'}."
+    if before.path == current["path"]:
+        return f"The image {current['path']} has been replaced since the run last trained."
+    return f"The run last trained with {before.path or 'no image'}, and now has {current['path'] or 'none'}."
 
 
 def note_image(attempt: Attempt, image: str | None) -> None:
-    now = image_facts(image)
-    if change := image_change(attempt.run, now):
+    """Record the attempt's image, and warn if it has changed."""
+    current = image_facts(image)
+    if change := image_change(attempt.run, current):
         attempt.warn(change)
-    attempt.record("image", **now)
+    attempt.record(Image(**current))
 
 
 def note_versions(attempt: Attempt, versions: dict[str, str]) -> None:
-    before = (_last(attempt.run, "versions") or {}).get("versions", versions)
+    """Record the versions of the attempt's packages, and warn if they have changed."""
+    last = attempt.run.state().last(Versions)
+    before = last.versions if last else versions
     changed = [name for name in before | versions if before.get(name) != versions.get(name)]
     if changed:
         listing = ", ".join(f"{name} {before.get(name, 'none')} -> {versions.get(name, 'none')}" for name in changed)
         attempt.warn(f"Packages have changed since the run last trained: {listing}.")
-    attempt.record("versions", versions=versions)
-
-
-def _last(run: Run, name: str) -> dict[str, Any] | None:
-    return next((event for event in reversed(run.events.read()) if event["event"] == name), None)
+    attempt.record(Versions(versions=versions))

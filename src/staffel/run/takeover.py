@@ -5,6 +5,7 @@ from typing import Literal
 
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Submission
+from staffel.run.events import AttemptStarted, TookEffect
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Takeover:
 
     @classmethod
     def of(cls, submission: Submission) -> "Takeover | None":
-        return cls(**submission.read("takeover")) if submission.has("takeover") else None
+        return submission.load("takeover", cls) if submission.has("takeover") else None
 
 
 def ask_to_yield(submission: Submission) -> None:
@@ -36,16 +37,16 @@ def newer_than(submission: Submission) -> Submission | None:
 def overtaken_by(submission: Submission) -> list[Submission]:
     """Those that it would fall back to, the nearest first."""
     takeover = Takeover.of(submission)
-    if takeover is None or any(event["event"] == "took_effect" for event in submission.events()):
+    if takeover is None or submission.state().has(TookEffect):
         return []
     before = submission.run.submission(takeover.follows)
     return [before, *overtaken_by(before)]
 
 
 def has_trained(submission: Submission) -> bool:
-    events = submission.events()
-    attempts = {event["attempt"] for event in events if event["event"] == "attempt"}
-    if any(event["event"] == "took_effect" for event in events):
+    state = submission.state()
+    attempts = {event.attempt for event in state.all(AttemptStarted)}
+    if state.has(TookEffect):
         return True
     if any(line["attempt"] in attempts for line in submission.run.metrics.recent()):
         return True

@@ -97,13 +97,13 @@ def wandb_place(submission: Submission, project: str | None = None, entity: str 
     spec, mode = submission.spec(), os.environ.get("WANDB_MODE")
     server, is_offline = wandb_access.server(spec), wandb_access.is_offline(mode)
     known = uploads(submission.run, server)
-    project = project or spec.wandb.project or (known[0]["project"] if known else None)
+    project = project or spec.wandb.project or (known[0].project if known else None)
     project = project or wandb_access.setting(spec, "WANDB_PROJECT")
     # Nothing goes to the public server unasked.
     project = project or (_DEFAULT_PROJECT if is_offline or wandb_access.setting(spec, "WANDB_BASE_URL") else None)
     if not project or is_wandb_disabled(spec):
         return None
-    entity = entity or spec.wandb.entity or next((it["entity"] for it in known if it["project"] == project), None)
+    entity = entity or spec.wandb.entity or next((upload.entity for upload in known if upload.project == project), None)
     return Place(None if is_offline else server, entity or wandb_access.setting(spec, "WANDB_ENTITY"), project)
 
 

@@ -1,30 +1,17 @@
-"""The way that a run took to where it is: `metrics.jsonl` without the steps that were replayed or given up."""
+"""Tells a tracker which of a run's steps are final, and how much of its copy of them is still right."""
 
-import dataclasses
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from staffel.errors import StorageError
-from staffel.run import copies
+from staffel.run import copies, events
 from staffel.run.directory import Run
+from staffel.run.metrics import MetricHistory, Stretch
+from staffel.run.state import RunState
 from staffel.spec.schema.trainer import Spec
 
 Line = dict[str, Any]
-Events = Sequence[dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Stretch:
-    """The steps of one attempt that still count."""
-
-    attempt: int
-    began_epoch_seconds: float
-    first: int
-    last: int
-    offset: int
 
 
 @dataclass(frozen=True)
@@ -42,35 +29,12 @@ class Mark:
         return Mark(max(self.attempt, other.attempt), max(self.epoch_seconds, other.epoch_seconds))
 
 
-class Course:
-    """It keeps one entry an attempt, however many steps there are."""
+class Course(MetricHistory):
+    """A run's metric history, as a tracker follows it."""
 
     def __init__(self, run: Run) -> None:
+        super().__init__(run.metrics)
         self.run = run
-        self.stretches: list[Stretch] = []
-        self.newest: Line = {}
-        self._inode, self._offset = 0, 0
-        self._bookmark: tuple[int, int, int] | None = None
-
-    @property
-    def last_step(self) -> int:
-        return self.stretches[-1].last if self.stretches else 0
-
-    def refresh(self) -> None:
-        with suppress(FileNotFoundError), self.run.metrics.path.open("rb") as file:
-            facts = os.fstat(file.fileno())
-            if facts.st_ino != self._inode or facts.st_size < self._offset:
-                self.stretches, self.newest, self._bookmark = [], {}, None
-                self._inode, self._offset = facts.st_ino, 0
-        for start, end, line in self.run.metrics.located(self._offset):
-            self._add(line, start)
-            self._offset = end
-
-    def lines(self, after: int, until: int) -> Iterator[Line]:
-        """Each step's final line, in order."""
-        for stretch in self.stretches:
-            if (last := min(stretch.last, until)) > after and last >= stretch.first:
-                yield from self._lines_of(stretch, after, last)
 
     def agrees_until(self, step: int, mark: Mark) -> int:
         """How much still counts of a copy that ends at `step`, and was right at `mark`."""
@@ -81,41 +45,20 @@ class Course:
         )
         return min(step, next(newer, step))
 
-    def _add(self, line: Line, offset: int) -> None:
-        step, mark, stretches = line["step"], Mark.of(line), self.stretches
-        self.newest = line
-        if stretches and stretches[-1].attempt == mark.attempt and step > stretches[-1].last:
-            last = stretches[-1]
-            stretches[-1] = Stretch(last.attempt, last.began_epoch_seconds, last.first, step, last.offset)
-            return
-        kept = [dataclasses.replace(each, last=min(each.last, step - 1)) for each in stretches if each.first < step]
-        self.stretches = [*kept, Stretch(mark.attempt, mark.epoch_seconds, step, step, offset)]
 
-    def _lines_of(self, stretch: Stretch, after: int, last: int) -> Iterator[Line]:
-        """The bookmark spares a follower from reading the attempt again at each look."""
-        begin, step, offset = self._bookmark or (-1, 0, 0)
-        step, offset = (step, offset) if begin == stretch.offset and step <= after else (0, stretch.offset)
-        for _, end, line in self.run.metrics.located(offset):
-            if not step < line["step"] <= last or Mark.of(line).attempt != stretch.attempt:
-                return
-            step, self._bookmark = line["step"], (stretch.offset, line["step"], end)
-            if step > after:
-                yield line
-
-
-def settled_step(stretches: Sequence[Stretch], events: Events, spec: Spec) -> int:
-    """No resume goes behind this step, nor the next rollback."""
+def settled_step(stretches: Sequence[Stretch], state: RunState, spec: Spec) -> int:
+    """Return the step that neither a resume nor the next rollback goes behind."""
     saved: list[int] = []
     is_finished = False
-    for event in events:
-        kind, step, attempt = event["event"], event.get("step", 0), event.get("attempt")
-        # Over a network file system, the events may be ahead of the metrics, or behind them.
-        if kind in ("saved", "finished") and any(it.attempt == attempt and it.last >= step for it in stretches):
-            saved.append(step)
-            is_finished = is_finished or kind == "finished"
-        elif kind in ("submitted", "rollback"):
-            back_to, is_finished = event.get("to_step", event.get("from_step")), False
-            saved = [each for each in saved if back_to is None or each <= back_to]
+    for event in state.events:
+        if isinstance(event, events.Saved | events.Finished):
+            # Over a network file system, the events may be ahead of the metrics, or behind them.
+            if any(stretch.attempt == event.attempt and stretch.last >= event.step for stretch in stretches):
+                saved.append(event.step)
+                is_finished = is_finished or isinstance(event, events.Finished)
+        elif isinstance(event, events.Submitted | events.Rollback):
+            back_to, is_finished = event.to_step if isinstance(event, events.Rollback) else event.from_step, False
+            saved = [step for step in saved if back_to is None or step <= back_to]
     reach = spec.spikes.skip_steps - 1 if spec.spikes.rollback and not is_finished else 0
     return max((step for step in saved if step <= max(saved) - reach), default=0)
 

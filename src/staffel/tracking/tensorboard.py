@@ -7,10 +7,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from staffel.run.metrics import Stretch
 from staffel.system import permissions
 from staffel.system.permissions import Readers
 from staffel.tracking import tensorboard_format
-from staffel.tracking.metric_history import Course, Mark, Stretch, identity, scalars
+from staffel.tracking.metric_history import Course, Mark, identity, scalars
 
 _FILE = re.compile(r"events\.out\.tfevents\.\d+\.attempt-\d+\.from-(\d+)")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from staffel.errors import StaffelError
 from staffel.run.directory import Submission
+from staffel.run.events import Warned
 from staffel.supervise.tasks.uploads import TROUBLE
 from staffel.tracking.feeds import Feed, tensorboard_feed, wandb_feed, wandb_place
 
@@ -28,7 +29,7 @@ def _feed(submission: Submission, tracker: str) -> Feed | None:
         return tensorboard_feed(submission, str(submission.spec().tensorboard.dir))
     if not (place := wandb_place(submission)):
         return None
-    return wandb_feed(submission, place, lambda message: submission.record("warning", message=message))
+    return wandb_feed(submission, place, lambda message: submission.record(Warned(message=message)))
 
 
 def _complain(message: str) -> None:

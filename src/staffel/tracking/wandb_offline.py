@@ -6,8 +6,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from staffel.run.directory import Submission, read_json, write_json
+from staffel.run.directory import Submission
+from staffel.run.files.json_files import read_json
 from staffel.system import permissions
+from staffel.system.atomic import write_json
 from staffel.system.permissions import Readers
 from staffel.tracking.metric_history import Course, identity
 from staffel.tracking.wandb_online import has_failed, newest_submission
@@ -32,7 +34,11 @@ class OfflineCopy:
         receipt = course.run.trackers / "wandb-offline.json"
         facts = [submission.number, has_failed(submission), dataclasses.asdict(self._place), str(self._parent)]
         facts.append([dataclasses.asdict(each) for each in course.stretches])
-        if self._written() and receipt.exists() and read_json(receipt) == facts:
+        if (
+            self._written()
+            and receipt.exists()
+            and read_json(receipt, way_out="Remove it: the offline run is then written anew.") == facts
+        ):
             return
         receipt.unlink(missing_ok=True)
         shutil.rmtree(drafts := self._parent / f".draft-{self._id}", ignore_errors=True)

@@ -11,8 +11,11 @@ from typing import Any
 
 from staffel.cluster.wandb_access import lasting_name
 from staffel.errors import StorageError
-from staffel.run.directory import Run, Submission, read_json, write_json
+from staffel.run.directory import Run, Submission
+from staffel.run.events import Ended, Uploading
+from staffel.run.files.json_files import read_json
 from staffel.spec.schema.trainer import Spec
+from staffel.system.atomic import write_json
 from staffel.tracking.metric_history import Course, Mark, identity, settled_step
 from staffel.tracking.wandb_session import Place, Session, WandbError
 
@@ -22,10 +25,10 @@ _REWIND_TRIES, _REWIND_PAUSE_SECONDS = 3, 5
 _PASSING = re.compile(r"terminal state|deadline|timed?.?out|giving up|cancel|connection|EOF|error (5\d\d|40[18]|429)")
 
 
-def uploads(run: Run, server: str | None = None) -> list[dict[str, Any]]:
+def uploads(run: Run, server: str | None = None) -> list[Uploading]:
     """Where the run was uploaded to, newest first. They are events, so that the archive has them too."""
-    found = [event for event in reversed(run.events.read()) if event["event"] == "uploading"]
-    return [each for each in found if not server or lasting_name(each["server"]) == lasting_name(server)]
+    found = reversed(run.state().all(Uploading))
+    return [each for each in found if not server or lasting_name(each.server) == lasting_name(server)]
 
 
 def newest_submission(run: Run) -> Submission:
@@ -34,7 +37,7 @@ def newest_submission(run: Run) -> Submission:
 
 
 def has_failed(submission: Submission) -> bool:
-    return any(event["event"] == "ended" and event.get("state") == "failed" for event in submission.events())
+    return any(ended.state == "failed" for ended in submission.state().all(Ended))
 
 
 class WandbCopy:
@@ -56,7 +59,7 @@ class WandbCopy:
 
     def update(self) -> None:
         course = self._course
-        until = course.last_step if self._live else settled_step(course.stretches, self._run.events.read(), self._spec)
+        until = course.last_step if self._live else settled_step(course.stretches, self._run.state(), self._spec)
         session = self._agreeing_session()
         while session.last_step < until:
             self._note_mark()
@@ -105,10 +108,10 @@ class WandbCopy:
         return session
 
     def _resume(self) -> Session:
-        known = [each for each in uploads(self._run, self._place.server) if each["project"] == self._place.project]
-        if last := next((each for each in known if self._place.entity in (None, each["entity"])), None):
+        known = [each for each in uploads(self._run, self._place.server) if each.project == self._place.project]
+        if last := next((each for each in known if self._place.entity in (None, each.entity)), None):
             # Whoever takes the run over has another default entity.
-            self._place, self._copy_number = dataclasses.replace(self._place, entity=last["entity"]), last["copy"]
+            self._place, self._copy_number = dataclasses.replace(self._place, entity=last.entity), last.copy
         return self._open()
 
     def _open(self, rewind_to: int | None = None) -> Session:
@@ -116,8 +119,8 @@ class WandbCopy:
         self._place, self._url = dataclasses.replace(self._place, entity=session.entity), session.url
         # After a kill, the server's summary may be behind its history.
         self._mark, self._session_steps = session.mark.later(Mark(**self._marks().get(self._url, {}))), 0
-        if self._url not in [each["url"] for each in uploads(self._run)[:1]]:
-            self._run.record("uploading", **dataclasses.asdict(self._place), copy=self._copy_number, url=self._url)
+        if self._url not in [each.url for each in uploads(self._run)[:1]]:
+            self._run.record(Uploading(**dataclasses.asdict(self._place), copy=self._copy_number, url=session.url))
         return session
 
     def _rewound(self, step: int) -> Session | None:
@@ -149,7 +152,7 @@ class WandbCopy:
 
     def _marks(self) -> dict[str | None, dict[str, Any]]:
         with suppress(FileNotFoundError, StorageError):
-            return read_json(self._marks_file)
+            return read_json(self._marks_file, dict)
         return {}
 
     def _note_mark(self) -> None:

@@ -14,7 +14,6 @@ from staffel.cli.display.output import command_line
 from staffel.errors import RunGoneError
 from staffel.report.status.polling import EndWatch
 from staffel.run.directory import Run, Submission
-from staffel.run.journal import Follower
 
 _PAUSE_SECONDS = 0.2
 # Without a terminal there is no bar, and a line this often.
@@ -54,13 +53,13 @@ def follow_job(run: Run) -> None:
 def _show(submission: Submission, has_ended: Callable[[], bool]) -> None:
     run, attempt, steps, console = submission.run, 0, 0, Console(stderr=True, highlight=False)
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    metrics, printed, is_stopping = Follower(run.metrics.path, from_end=True), 0.0, run.stop_file.exists()
+    new_lines, printed, is_stopping = run.metric_history().follower(), 0.0, run.stop_file.exists()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("waiting for the first step", total=None)
         while not has_ended():
             if not is_stopping and (is_stopping := run.stop_file.exists()):
                 console.print("The run will finish its step, save, and stop.")
-            if records := metrics.new_records():
+            if records := new_lines():
                 step, loss = records[-1]["step"], records[-1]["loss"]
                 if records[-1]["attempt"] != attempt:
                     # A change may have given the run another length.

@@ -28,7 +28,7 @@ class Command(click.Command):
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
         except Exception as error:
-            if not (found := _explanation(error, ctx.params)):
+            if not (found := _explanation(error)):
                 raise
         # The output itself may be what failed.
         with suppress(OSError):
@@ -38,7 +38,7 @@ class Command(click.Command):
         ctx.exit(found.exit_status)
 
 
-def _explanation(error: Exception, parameters: dict[str, Any]) -> StaffelError | None:
+def _explanation(error: Exception) -> StaffelError | None:
     """None for a bug."""
     if isinstance(error, InputError):
         return error
@@ -52,23 +52,9 @@ def _explanation(error: Exception, parameters: dict[str, Any]) -> StaffelError |
     if isinstance(error, UnicodeEncodeError):
         text = ascii(error.object[max(0, error.start - 40) : error.end + 40])
         return InputError(f"{text} cannot be written in {error.encoding}. Use a UTF-8 locale, and names in UTF-8.")
-    if found := _damage(error, parameters):
-        return found
     if isinstance(error, OSError):
         return StorageError(explained(error))
     return error if isinstance(error, StaffelError) else None
-
-
-def _damage(error: Exception, parameters: dict[str, Any]) -> StorageError | None:
-    """In a run that the command line names."""
-    from staffel.report.damage import explanation
-    from staffel.run.directory import Run
-    from staffel.run.registry import runs_called
-
-    names = filter(None, (parameters.get("run"), parameters.get("target"), *parameters.get("targets", ())))
-    with suppress(StaffelError, OSError, RuntimeError):
-        return explanation(error, *(Run(run.path.resolve()) for name in names for run in runs_called(str(name))))
-    return None
 
 
 def _has_current_directory() -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from staffel.cli.display.output import command_line
 from staffel.cli.display.terminal import can_show, harmless
 from staffel.report.run_state import ACTIVE
-from staffel.report.status.run_status import Notice, Status
+from staffel.report.status.run_status import Status, WarningGroup
 from staffel.report.status.times import date, span
 from staffel.spec.notation import format_count
 from staffel.supervise.diagnosis.verdict import named
@@ -157,7 +157,7 @@ def _submitted(found: Status) -> str:
     return f"{date(found.submitted_time)}{by}, as submission {found.submission}" if found.submitted_time else ""
 
 
-def _warnings(notices: Sequence[Notice], now: float) -> Iterator[str]:
+def _warnings(notices: Sequence[WarningGroup], now: float) -> Iterator[str]:
     for notice in notices[-_MOST_NOTICES:]:
         times = f"{notice.count:,} like it, the last " if notice.count > 1 else ""
         age = f" ({times}{span(now - notice.time)} ago)" if notice.time else ""

@@ -7,10 +7,10 @@ import click
 
 from staffel.cli.display.output import Command, json_option, print_json, say
 from staffel.errors import InputError
-from staffel.report.damage import find_run, refuse_remains
 from staffel.report.diagnose import diagnose_logs, diagnose_run
 from staffel.run import registry
 from staffel.run.directory import Run
+from staffel.run.registry import find_run
 from staffel.spec.notation import format_indices
 from staffel.supervise.diagnosis.verdict import Verdict
 from staffel.workloads.megatron import memory_fit
@@ -59,7 +59,7 @@ def diagnose(targets: tuple[str, ...], as_json: bool) -> None:
 def _run(targets: tuple[str, ...]) -> Run | None:
     runs = [each for each in targets if not _is_log(Path(each))]
     for each in runs:
-        refuse_remains(each)
+        registry.refuse_if_purged(each)
     if missing := [each for each in runs if not registry.runs_called(each)]:
         raise InputError(f"{missing[0]} is neither a log nor a run. `staffel status` lists your runs.")
     if runs and len(targets) > 1:

@@ -10,13 +10,13 @@ import click
 from staffel.cli.display.output import Command, json_option, print_json
 from staffel.cli.display.terminal import show, until_ctrl_c
 from staffel.errors import InputError
-from staffel.report.damage import find_run
 from staffel.report.logs.excerpts import Excerpt, Sources, Wanted, excerpt, refusal
 from staffel.report.logs.following import Following
 from staffel.report.logs.tracebacks import Fold
 from staffel.report.status.polling import EndWatch
 from staffel.run.directory import Run
 from staffel.run.journal import parsed_once
+from staffel.run.registry import find_run
 from staffel.spec.notation import expand_hosts, format_indices, parse_indices
 from staffel.supervise.diagnosis.verdict import named
 

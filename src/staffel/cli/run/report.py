@@ -11,12 +11,12 @@ import click
 from staffel.bundled.extras import install_extra
 from staffel.cli.display.output import Command, json_option, print_json, say
 from staffel.errors import InputError
-from staffel.report.damage import find_run
-from staffel.report.html.content import Story, read_story
+from staffel.report.html.content import RunReport, read_report
 from staffel.report.html.wording import duration, percent
 from staffel.run.directory import Run
+from staffel.run.registry import find_run
 from staffel.spec.notation import format_bytes
-from staffel.system import permissions
+from staffel.system import atomic
 from staffel.system.permissions import Readers
 
 # How a report's title ends, and how far into the file that may be.
@@ -44,15 +44,20 @@ def report(targets: tuple[str, ...], output: Path, overwrite: bool, as_json: boo
     _ensure_plotly()
     from staffel.report.html.page import render
 
-    stories = list(map(read_story, runs))
+    reports = list(map(read_report, runs))
     # A path may hold bytes that are no UTF-8.
-    size = _write(render(stories).encode(errors="replace"), output, runs)
-    for story in stories:
-        wall, share = duration(story.ledger.wall_seconds), percent(story.ledger.share("training"))
-        say(f"{story.spec.name}: {story.standing.state} at step {story.step:,}; {share} of {wall} spent training")
+    size = _write(render(reports).encode(errors="replace"), output, runs)
+    for run_report in reports:
+        say(_summary(run_report))
     say(f"Wrote {output} ({format_bytes(size)}).")
     if as_json:
-        print_json({"output": str(output.resolve()), "bytes": size, "runs": list(map(_facts, stories))})
+        print_json({"output": str(output.resolve()), "bytes": size, "runs": list(map(_facts, reports))})
+
+
+def _summary(run_report: RunReport) -> str:
+    where = f"{run_report.status.state} at step {run_report.step:,}"
+    wall, share = duration(run_report.goodput.wall_seconds), percent(run_report.goodput.share("training"))
+    return f"{run_report.spec.name}: {where}; {share} of {wall} spent training"
 
 
 def _is_foreign(output: Path) -> bool:
@@ -72,7 +77,7 @@ def _write(page: bytes, output: Path, runs: list[Run]) -> int:
     path = Path(os.path.realpath(output))
     sources = [each for run in runs for each in (run.events.path, run.metrics.path, run.path / "spec.json")]
     readers = Readers.of([each for each in (*sources, path) if each.exists()], path.parent)
-    with permissions.replacing(path, readers) as file:
+    with atomic.writing(path, readers) as file:
         return file.write(page)
 
 
@@ -84,16 +89,16 @@ def _ensure_plotly() -> None:
     importlib.invalidate_caches()
 
 
-def _facts(story: Story) -> dict[str, Any]:
-    ledger = story.ledger
+def _facts(run_report: RunReport) -> dict[str, Any]:
+    goodput = run_report.goodput
     return {
-        "name": story.spec.name,
-        "run_dir": str(story.run.path),
-        "state": story.standing.state,
-        "step": story.step,
-        "start": ledger.start,
-        "wall_seconds": round(ledger.wall_seconds, 3),
-        "training_share": round(ledger.share("training"), 4),
-        "seconds": {cause: round(each, 3) for cause, each in ledger.seconds.items() if cause != "idle_spares"},
-        "gpu_hours": {cause: round(each, 6) for cause, each in ledger.gpu_hours.items()},
+        "name": run_report.spec.name,
+        "run_dir": str(run_report.run.path),
+        "state": run_report.status.state,
+        "step": run_report.step,
+        "start": goodput.start,
+        "wall_seconds": round(goodput.wall_seconds, 3),
+        "training_share": round(goodput.share("training"), 4),
+        "seconds": {cause: round(each, 3) for cause, each in goodput.seconds.items() if cause != "idle_spares"},
+        "gpu_hours": {cause: round(each, 6) for cause, each in goodput.gpu_hours.items()},
     }

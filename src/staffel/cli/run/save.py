@@ -1,19 +1,21 @@
 """`staffel save`."""
 
 import time
+from collections.abc import Callable
 
 import click
 
 from staffel.cli.display.output import Command, json_option, print_json, say
 from staffel.cli.run.sync import update_archive
 from staffel.errors import StaffelError, StorageError, explained
-from staffel.report.damage import find_run
 from staffel.report.status.polling import EndWatch
 from staffel.run import sharing
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.save_requests import Request, open_requests
 from staffel.run.directory import Submission
-from staffel.run.journal import Follower
+from staffel.run.events import Saved
+from staffel.run.registry import find_run
+from staffel.run.state import RunState
 from staffel.storage.archive import Archive
 from staffel.submit.existing_run import save_request
 
@@ -27,7 +29,7 @@ from staffel.submit.existing_run import save_request
 def save(run: str, keep: bool, step: int | None, wait: bool, as_json: bool) -> None:
     """Save a checkpoint now, or make one permanent."""
     found, keep = find_run(run), keep or step is not None
-    submission, events = found.submitted().claimed(), Follower(found.events.path, from_end=True)
+    submission, new_events = found.submitted().claimed(), found.event_follower()
     with sharing.writing_to(found):
         answer = save_request.save(submission, step, keep=keep)
         # A job archives a checkpoint when it saves one, and knows nothing of a later mark.
@@ -36,7 +38,7 @@ def save(run: str, keep: bool, step: int | None, wait: bool, as_json: bool) -> N
     if isinstance(answer, Request):
         when = f"step {answer.step:,} when it gets there" if answer.step else "after its current step"
         say(f"The run will save {when}{', for good' if keep else ''}.")
-        answer = _await(submission, answer, events) if wait else answer
+        answer = _await(submission, answer, new_events) if wait else answer
     saved = None if isinstance(answer, Request) else answer
     path = saved and committed.path_of(found, saved)
     if saved:
@@ -55,14 +57,14 @@ def _archive(submission: Submission, archive: Archive, step: int) -> None:
         ) from None
 
 
-def _await(submission: Submission, request: Request, events: Follower) -> int:
+def _await(submission: Submission, request: Request, new_events: Callable[[], RunState]) -> int:
     watch, has_ended = EndWatch(submission), False
     while request in open_requests(submission.run):
         if has_ended:
             raise StaffelError("The run has ended before it could save. The request holds for when it goes on.")
         time.sleep(0.2)
         has_ended = watch.has_ended()
-    saves = [event for event in events.new_records() if event["event"] == "saved" and event["step"] >= request.step]
-    if not (fitting := [event["step"] for event in saves if event["permanent"] or not request.keep]):
-        raise StaffelError("Somebody has removed the request.")
-    return fitting[-1]
+    for saved in reversed(new_events().all(Saved)):
+        if saved.step >= request.step and (saved.permanent or not request.keep):
+            return saved.step
+    raise StaffelError("Somebody has removed the request.")

@@ -12,11 +12,11 @@ from staffel.cli.display.status_watch import keep_live
 from staffel.cli.display.terminal import show
 from staffel.cluster.scheduler import slurm
 from staffel.errors import InputError, StaffelError, explained
-from staffel.report.damage import damage_explained, find_run
 from staffel.report.status.run_status import Status, status_of
 from staffel.run import registry
 from staffel.run.directory import Run
 from staffel.run.journal import parsed_once
+from staffel.run.registry import find_run
 
 _MOST_CHARACTERS = 400  # Of each trouble.
 
@@ -52,8 +52,7 @@ def _those_readable(runs: Sequence[Run]) -> list[Status]:
     found = []
     for run in runs:
         try:
-            with damage_explained(run):
-                found.append(status_of(Run.open(run.path)))
+            found.append(status_of(Run.open(run.path)))
         except (StaffelError, OSError) as error:
             warn(f"{run.path.name} is left out. {explained(error)}")
     return found
@@ -88,12 +87,11 @@ def _checked(run: Run, is_named: bool) -> dict[str, Any]:
     from staffel.report.health.problems import Trouble, troubles_of, troubles_of_remains
 
     try:
-        with damage_explained(run):
-            if run.exists():
-                found = status_of(Run.open(run.path))
-                name, troubles = found.name, troubles_of(run, found, is_named=is_named)
-            else:
-                name, troubles = run.path.name, troubles_of_remains(run)
+        if run.exists():
+            found = status_of(Run.open(run.path))
+            name, troubles = found.name, troubles_of(run, found, is_named=is_named)
+        else:
+            name, troubles = run.path.name, troubles_of_remains(run)
     except (StaffelError, OSError) as error:
         name, troubles = run.path.name, [Trouble("unreadable", explained(error))]
     return {"name": name, "run_dir": str(run.path), "troubles": [dataclasses.asdict(each) for each in troubles]}

@@ -10,9 +10,9 @@ from staffel.cli.display.follow import follow_job
 from staffel.cli.display.output import Command, json_option, print_json, say
 from staffel.cli.display.status_text import describe
 from staffel.errors import explained
-from staffel.report.damage import find_run
 from staffel.report.status.run_status import status_of
 from staffel.run import sharing
+from staffel.run.registry import find_run
 from staffel.submit.existing_run.stopping import stop_run
 
 _REPLIES = {

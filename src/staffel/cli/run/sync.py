@@ -14,11 +14,11 @@ from staffel.cli.display.progress_bar import byte_progress
 from staffel.cli.run import sync_trackers
 from staffel.cli.run.sync_trackers import Wishes
 from staffel.errors import InputError, StaffelError
-from staffel.report.damage import find_run
 from staffel.report.status.polling import EndWatch
 from staffel.run import sharing
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run, Submission
+from staffel.run.registry import find_run
 from staffel.spec.notation import format_bytes, parse_seconds
 from staffel.storage.archive import Archive, Pace
 from staffel.storage.copier import Report
@@ -169,7 +169,7 @@ def _told(update: Callable[[Report], list[int] | None]) -> list[int] | None:
 
 def _mend(submission: Submission) -> int:
     """A run that has ended needs no copies."""
-    if any(event["event"] == "ended" for event in submission.events()):
+    if submission.state().has_ended:
         return 0
     with byte_progress("staging") as report:
         copied_bytes = delivery.refresh(submission, report, on_login_node=True)

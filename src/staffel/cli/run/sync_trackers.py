@@ -79,7 +79,7 @@ def finish(submission: Submission, feeds: Sequence[Feed]) -> tuple[dict[str, Any
 def _finish(submission: Submission, feed: Feed) -> dict[str, Any]:
     is_first_try = True
     while not feed.finish():
-        if not any(event["event"] == "ended" for event in submission.events()):
+        if not submission.state().has_ended:
             say(f"{feed.copy.title}: the run's job, or another sync, is keeping it up to date.")
             return {"busy": True}
         # That one is about to leave, and may not have got to the end.

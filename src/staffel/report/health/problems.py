@@ -1,7 +1,7 @@
 """Whether a run needs a person. Silence is not health: a run that is gone says nothing either."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,7 +11,8 @@ from staffel.report.run_state import ACTIVE, has_broken, standing
 from staffel.report.status.run_status import Status
 from staffel.report.status.times import date
 from staffel.run.directory import Attempt, Run, Submission
-from staffel.supervise.job.history import Event
+from staffel.run.events import Ended, Submitted
+from staffel.run.state import RunState
 from staffel.supervise.job.job_chain import Relay
 
 Kind = Literal["stall", "chain", "controller", "checkpoint", "data", "archive", "disk", "purge", "unreadable"]
@@ -30,48 +31,48 @@ def troubles_of(run: Run, status: Status, *, is_named: bool, now: float | None =
     now = time.time() if now is None else now
     if (submission := run.last_submission()) is None:
         return []
-    events = run.events.read()
+    state = run.state()
     is_alive = status.state in ACTIVE or (status.state == "unknown" and submission.spec().on_slurm)
-    last_sign = max(events[-1]["time"] if events else 0.0, status.last_step_time or 0.0)
+    last_sign = max(state.events[-1].time if state.events else 0.0, status.last_step_time or 0.0)
     if not (is_alive or is_named) and now - last_sign > _CONCERN_SECONDS:
         return []
-    found = _findings(submission, status, events, now, is_named=is_named)
+    found = _findings(submission, status, state, now, is_named=is_named)
     return [Trouble(kind, detail) for kind, detail in found if detail]
 
 
 def troubles_of_remains(run: Run) -> list[Trouble]:
     """Of a run whose `run.json` is gone. That is its oldest file, so a purge takes it first."""
-    events = run.events.read()
-    if not events or (time.time() - events[-1]["time"] > _CONCERN_SECONDS and not _may_be_alive(run, events)):
+    state = run.state()
+    if not state.events or (time.time() - state.events[-1].time > _CONCERN_SECONDS and not _may_be_alive(run, state)):
         return []
     way_out = "`submit` brings it back from checkpoint.archive. Without one, copy run.json from another run."
     return [Trouble("purge", f"Its run.json is gone, and other files may be. {way_out}")]
 
 
-def _may_be_alive(run: Run, events: Sequence[Event]) -> bool:
+def _may_be_alive(run: Run, state: RunState) -> bool:
     try:
         return standing(run.submitted()).state in (*ACTIVE, "unknown")
     except (StaffelError, OSError):
-        return [event["event"] for event in events if event["event"] in ("submitted", "ended")][-1:] != ["ended"]
+        return not isinstance(state.last(Submitted, Ended), Ended)
 
 
 def _findings(
-    submission: Submission, status: Status, events: Sequence[Event], now: float, *, is_named: bool
+    submission: Submission, status: Status, state: RunState, now: float, *, is_named: bool
 ) -> Iterator[tuple[Kind, str | None]]:
     on_slurm, is_active = submission.spec().on_slurm, status.state in (*ACTIVE, "unknown")
     if status.state == "unknown" and on_slurm:
         yield "controller", _silence(submission)
     # On another machine, a local run can be judged by its pace alone.
     if status.state == "running" or (status.state == "unknown" and not on_slurm):
-        yield "stall", stalls.stall(submission, status, events, now)
+        yield "stall", stalls.stall(submission, status, state, now)
     if is_active:
-        yield "stall", stalls.fruitless(submission, status)
+        yield "stall", stalls.restart_loop(submission, status)
     if not submission.run.stop_file.exists():
         yield "chain", (_stuck_job(status) or _no_successor(submission, status)) if is_active else _break(status)
     if is_active:
         yield "checkpoint", status.checkpoint_fault
-        yield from (("disk", detail) for detail in storage_risks.lack_of_room(submission, status, events))
-    yield "archive", storage_risks.archive_lag(submission, status, events, now)
+        yield from (("disk", detail) for detail in storage_risks.lack_of_room(submission, status, state))
+    yield "archive", storage_risks.archive_lag(submission, status, state, now)
     if is_active or (is_named and status.archive_step != status.checkpoint_step):
         yield "purge", storage_risks.purge(submission, now, is_active=is_active)
     if is_active:

@@ -1,35 +1,36 @@
 """Whether a run's files are safe: the archive's lag, room for the next saves, and the purge."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from staffel.plan.checkpoint_cost import room_for_saves
 from staffel.report.status.run_status import Status
 from staffel.report.status.times import date, span
+from staffel.run import events
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.manifest import NAME
 from staffel.run.directory import Submission
+from staffel.run.state import RunState
 from staffel.spec.notation import format_bytes, parse_seconds
 from staffel.spec.schema.trainer import Spec
 from staffel.storage.staging import Staging
 from staffel.storage.token_header import SUFFIXES
-from staffel.supervise.job.history import Event
 
 _DAY_SECONDS = 86400
 _LEAST_COPY_SECONDS = 3600
 _NOTICE_DAYS = 7
 
 
-def archive_lag(submission: Submission, status: Status, events: Sequence[Event], now: float) -> str | None:
+def archive_lag(submission: Submission, status: Status, state: RunState, now: float) -> str | None:
     """A checkpoint is due within `archive_every`, and its copy gets as long again."""
     checkpoint = submission.spec().checkpoint
-    saved = {(it["step"], it["attempt"]): it["time"] for it in events if it["event"] == "saved"}
+    saved = {(save.step, save.attempt): save.time for save in state.all(events.Saved)}
     newer = [save for save in saved if (status.archive_step or 0) < save[0] <= (status.checkpoint_step or 0)]
-    if not checkpoint.archive or not (oldest := next(committed.not_abandoned(newer, events), None)):
+    if not checkpoint.archive or not (oldest := next(state.not_abandoned(newer), None)):
         return None
-    since, every = max(saved[oldest], _archived_since(submission, events)), parse_seconds(checkpoint.archive_every)
+    since, every = max(saved[oldest], _archived_since(submission, state)), parse_seconds(checkpoint.archive_every)
     if now - since <= every + max(every, _LEAST_COPY_SECONDS):
         return None
     has = f"step {status.archive_step:,}" if status.archive_step else "nothing"
@@ -39,14 +40,14 @@ def archive_lag(submission: Submission, status: Status, events: Sequence[Event],
     )
 
 
-def lack_of_room(submission: Submission, status: Status, events: Sequence[Event]) -> Iterator[str]:
+def lack_of_room(submission: Submission, status: Status, state: RunState) -> Iterator[str]:
     spec, run = submission.spec(), submission.run
-    sizes = [event["bytes"] for event in events if event["event"] == "saved"]
-    size = max(sizes[-10:], default=0) or room_for_saves(spec).checkpoint_gb * 1e9
+    sizes = [save.bytes for save in state.all(events.Saved)[-10:]]
+    size = max(sizes, default=0) or room_for_saves(spec).checkpoint_gb * 1e9
     newest = committed.newest(run)
     files = len(newest.manifest.files) + 2 if newest else 2 * spec.ranks
     lasting = _permanent_within_a_day(spec, status)
-    # A save is written before the oldest goes, and a stop writes both forms.
+    # A save is written before the oldest is deleted, and one more is the margin.
     saves = 2 + max(0, spec.checkpoint.keep_last - len(committed.directories(run))) + lasting
     # Each start opens a log for each rank.
     yield from _lack(run.path, "the next saves", saves * size, saves * files + 2 * spec.ranks)
@@ -77,11 +78,11 @@ def purge(submission: Submission, now: float, *, is_active: bool) -> str | None:
     return f"{system.path} may purge {what} {when}: {path} is the oldest file. {system.note}".strip()
 
 
-def _archived_since(submission: Submission, events: Sequence[Event]) -> float:
+def _archived_since(submission: Submission, state: RunState) -> float:
     """An archive that a change has added or moved cannot have lagged before."""
-    if committed.copies_in(committed.archive_path(submission.spec()), events):
+    if state.archived(committed.archive_path(submission.spec())):
         return 0.0
-    return max((event["time"] for event in submission.events() if event["event"] == "submitted"), default=0.0)
+    return max((event.time for event in submission.state().all(events.Submitted)), default=0.0)
 
 
 def _permanent_within_a_day(spec: Spec, status: Status) -> int:

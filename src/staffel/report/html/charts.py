@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from staffel.report.html.content import Story
+from staffel.report.html.content import RunReport
 from staffel.report.html.downsampling import Curve, Numbers
 
 Trace = dict[str, Any]
@@ -47,32 +47,32 @@ def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def curve_charts(stories: Sequence[Story], labels: Sequence[str]) -> tuple[list[dict[str, Any]], list[str]]:
+def curve_charts(reports: Sequence[RunReport], labels: Sequence[str]) -> tuple[list[dict[str, Any]], list[str]]:
     """The charts, and the titles of those for which no run has a value."""
-    curves = [each for it in stories for each in (*it.digest.curves.values(), *it.digest.set_curves.values())]
+    curves = [each for it in reports for each in (*it.metrics.curves.values(), *it.metrics.dataset_curves.values())]
     filled = [curve for curve in curves if curve.last is not None]
     for curve in filled:
         curve.thin(_BUCKETS // len(filled))
-    charts = [_chart(panel, stories, labels) for panel in _PANELS]
+    charts = [_chart(panel, reports, labels) for panel in _PANELS]
     return [it for it in charts if it["data"]], [it["title"] for it in charts if not it["data"]]
 
 
-def _chart(panel: _Panel, stories: Sequence[Story], labels: Sequence[str]) -> dict[str, Any]:
-    is_validation, is_alone = panel.field == "validation_loss", len(stories) == 1
+def _chart(panel: _Panel, reports: Sequence[RunReport], labels: Sequence[str]) -> dict[str, Any]:
+    is_validation, is_alone = panel.field == "validation_loss", len(reports) == 1
     data: list[Trace] = []
-    for index, (story, label) in enumerate(zip(stories, labels, strict=True)):
-        curve, own = story.digest.curves[panel.field], {"name": as_text(label), "meta": {"run": index}}
+    for index, (report, label) in enumerate(zip(reports, labels, strict=True)):
+        curve, own = report.metrics.curves[panel.field], {"name": as_text(label), "meta": {"run": index}}
         if not is_validation:
             data += _traces(curve, own | ({"name": ""} if is_alone else {}), colour(index), panel.is_noisy)
             continue
-        sets = sorted(story.digest.set_curves.items())
+        sets = sorted(report.metrics.dataset_curves.items())
         # The mean of one set is that set.
         shown = sets if is_alone and len(sets) == 1 else [*sets, (None, curve)]
         for place, (name, each) in enumerate(shown):
             of_set = {"name": as_text(name or BLEND) if is_alone else own["name"], "meta": {"run": index, "set": name}}
             shade = colour(index) if not is_alone else "#22272e" if name is None else colour(place)
             data += _traces(each, of_set, shade, is_noisy=False)
-    names = sorted({name for story in stories for name in story.digest.set_curves}) if is_validation else []
+    names = sorted({name for report in reports for name in report.metrics.dataset_curves}) if is_validation else []
     return {
         "id": panel.field,
         "title": panel.title,

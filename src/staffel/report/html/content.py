@@ -9,81 +9,79 @@ from functools import cache
 from typing import Any
 
 from staffel.errors import StaffelError
-from staffel.report.goodput import Ledger, account
-from staffel.report.html.metric_summary import Digest
-from staffel.report.job_history import ENDINGS, Chronicle, chronicle
+from staffel.report.goodput import Goodput, measure_goodput
+from staffel.report.html.metric_summary import MetricSummary
+from staffel.report.job_history import JobHistory, job_history
 from staffel.report.run_state import Standing, standing
+from staffel.run import events
 from staffel.run.directory import Run, Submission
+from staffel.run.events import Event
+from staffel.run.state import RunState
 from staffel.spec.schema.trainer import Spec
 from staffel.spec.secret_detection import Censor
-from staffel.supervise.job.history import Event
 
-# Dull in a list, or shown in a place of their own.
-_ROUTINE = {
-    *("queued", "handed_in", "inherited", "process", "job", "attempt", "launched", "image", "versions", "pinned"),
-    *("probed", "initialised", "resumed", "saved", "archived", "pruned", "thinned", "export_started", "uploading"),
-    *(*ENDINGS, "handed_over", "released", "left"),
-}
+# These events are dull in a list, or are shown in a place of their own.
+_ROUTINE = (
+    *(events.Queued, events.HandedIn, events.Inherited, events.LocalProcess, events.JobStarted, events.AttemptStarted),
+    *(events.Launched, events.Image, events.Versions, events.Pinned, events.Probed, events.TrainingBegan, events.Saved),
+    *(events.Archived, events.Pruned, events.Thinned, events.ExportStarted, events.Uploading, events.TrainingEnded),
+    *(events.HandedOver, events.Released, events.Left),
+)
 _NO_FAULT = ("time-limit", "preempted", "cancelled")
 
 
 @dataclass(frozen=True)
-class Story:
+class RunReport:
     run: Run
     spec: Spec
-    standing: Standing
-    events: list[Event]
-    digest: Digest
-    chronicle: Chronicle
-    ledger: Ledger
-    stored: dict[str, Any]  # The spec as its file has it.
-    sources: dict[int, dict[str, Any]]
+    status: Standing
+    state: RunState
+    metrics: MetricSummary
+    history: JobHistory
+    goodput: Goodput
+    stored_spec: dict[str, Any]  # As its file has it, without the secrets.
+    sources: dict[int, dict[str, Any]]  # Each submission's source.json.
     censor: Censor
 
-    def named(self, *names: str) -> list[Event]:
-        return [event for event in self.events if event["event"] in names]
+    @property
+    def notable_events(self) -> list[Event]:
+        return [event for event in self.state.events if not isinstance(event, _ROUTINE)]
 
     @property
-    def notable(self) -> list[Event]:
-        return [event for event in self.events if event["event"] not in _ROUTINE]
-
-    @property
-    def failures(self) -> list[Event]:
-        return [event for event in self.events if is_failure(event)]
+    def failures(self) -> list[events.Failure]:
+        return [failure for failure in self.state.all(events.Failure) if is_fault(failure)]
 
     @property
     def step(self) -> int:
-        """A branch stands at its parent's step before it has trained."""
-        return self.digest.step or next((event.get("step") or 0 for event in self.named("branched")), 0)
+        """The step that the run has reached. A branch stands at its parent's step before it has trained."""
+        return self.metrics.step or next((branch.step for branch in self.state.all(events.Branched)), 0)
 
 
-def is_failure(event: Event) -> bool:
-    return event["event"] == "setback" and event.get("cause") not in _NO_FAULT
+def is_fault(event: Event) -> bool:
+    return isinstance(event, events.Failure) and event.cause not in _NO_FAULT
 
 
-def read_story(run: Run) -> Story:
+def read_report(run: Run) -> RunReport:
     last = run.submitted()
-    where, spec, now = standing(last), last.spec(), time.time()
-    events = run.events.read()
-    digest = Digest(run.metrics.path, {event["step"] for event in events if event["event"] == "saved"})
+    status, spec, now, state = standing(last), last.spec(), time.time(), run.state()
+    metrics = MetricSummary(run.metric_history(), {save.step for save in state.all(events.Saved)})
     submissions = [run.submission(number) for number in range(1, run.next_submission().number)]
-    stored = _each(submissions, "spec")
+    stored_specs = _read_all(submissions, "spec")
 
     @cache
-    def spec_of(number: int) -> Spec:
-        return run.submission(number).spec() if number in stored else spec
+    def load_spec(number: int) -> Spec:
+        return run.submission(number).spec() if number in stored_specs else spec
 
-    story = chronicle(events, digest.attempts)
-    changes = {each.number for each in submissions if each.has("takeover")}
-    ledger = account(story, spec_of, changes, where.state, now)
-    sources = _each(submissions, "source")
-    censor = Censor(
-        [*stored.values(), *(dataclasses.asdict(spec_of(it.number)) for it in submissions if it.secrets.exists())]
-    )
-    return Story(run, spec, where, events, digest, story, ledger, stored[last.number], sources, censor)
+    history = job_history(state, metrics.attempts)
+    live_changes = {submission.number for submission in submissions if submission.has("takeover")}
+    goodput = measure_goodput(history, load_spec, live_changes, status.state, now)
+    with_secrets = [load_spec(submission.number) for submission in submissions if submission.secrets.exists()]
+    censor = Censor([*stored_specs.values(), *map(dataclasses.asdict, with_secrets)])
+    sources = _read_all(submissions, "source")
+    return RunReport(run, spec, status, state, metrics, history, goodput, stored_specs[last.number], sources, censor)
 
 
-def _each(submissions: Sequence[Submission], name: str) -> dict[int, dict[str, Any]]:
+def _read_all(submissions: Sequence[Submission], name: str) -> dict[int, dict[str, Any]]:
     """A purge may have taken the older ones."""
     found = {}
     for submission in submissions:

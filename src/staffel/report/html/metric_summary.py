@@ -1,21 +1,17 @@
-"""All that the report needs of `metrics.jsonl`, in one pass, and in memory that does not grow with the steps.
-
-The file is read from its end. A line then counts exactly if its step is lower than that of every line read so far.
-"""
+"""All that the report needs of `metrics.jsonl`, in one pass, and in memory that does not grow with the steps."""
 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from staffel.report.html.downsampling import Curve, Numbers
-from staffel.run.journal import Journal
+from staffel.run.metrics import MetricHistory
 
 Line = dict[str, Any]
 Columns = dict[str, NDArray[Any]]
@@ -25,7 +21,7 @@ _FIELDS = (*_CURVES, "step", "attempt", "tokens", "time", "step_seconds", "betwe
 
 
 @dataclass
-class Steps:
+class AttemptSteps:
     """One attempt's lines. Times are when a line was written."""
 
     count: int = 0
@@ -39,35 +35,36 @@ class Steps:
     repeated_seconds: float = 0.0
     validation_seconds: float = 0.0
     pause_seconds: float = 0.0  # Between steps, without validation.
-    times_of_saved: dict[int, float] = field(default_factory=dict)
+    saved_step_times: dict[int, float] = field(default_factory=dict)
 
 
-class Digest:
-    def __init__(self, path: Path, saved_steps: Collection[int] = ()) -> None:
+class MetricSummary:
+    def __init__(self, metrics: MetricHistory, saved_steps: Collection[int] = ()) -> None:
         self.curves: dict[str, Curve] = defaultdict(Curve)
-        self.set_curves: dict[str, Curve] = defaultdict(Curve)  # Validation losses.
-        self.attempts: dict[int, Steps] = defaultdict(Steps)
+        self.dataset_curves: dict[str, Curve] = defaultdict(Curve)  # Validation losses.
+        self.attempts: dict[int, AttemptSteps] = defaultdict(AttemptSteps)
         self.joules = 0.0
         self.step = 0
         self.tokens = 0.0
-        self._saved_steps, self._lowest_step = list(saved_steps), math.inf
-        held: list[Line] = []
-        for block in Journal(path).blocks_from_end(_BLOCK_BYTES):
-            # A line is judged beside the one before it, so each block's first waits for the next block.
-            lines = block + held
-            self._add(lines)
-            held = lines[:1]
-        self._add([{}, *held])
+        self._saved_steps = list(saved_steps)
+        held_lines: list[Line] = []
+        held_counts: list[bool] = []
+        for lines, counts in metrics.blocks_from_end(_BLOCK_BYTES):
+            # A line is measured against the one before it, so each block's first line waits for the next block.
+            held_lines, held_counts = lines + held_lines, counts + held_counts
+            self._add(held_lines, held_counts[1:])
+            held_lines, held_counts = held_lines[:1], held_counts[:1]
+        self._add([{}, *held_lines], held_counts)
 
-    def _add(self, lines: Sequence[Line]) -> None:
-        if len(lines) < 2:
+    def _add(self, lines: Sequence[Line], counts: Sequence[bool]) -> None:
+        """Add all lines but the first, which is only their predecessor. `counts` says which of them count."""
+        if not counts:
             return
         whole: Columns = {name: _numbers([line.get(name) for line in lines]) for name in _FIELDS}
         before, now = ({name: column[part] for name, column in whole.items()} for part in (np.s_[:-1], np.s_[1:]))
-        if self._lowest_step == math.inf:
+        if not self.step:
             self.step, self.tokens = int(now["step"][-1]), float(np.nan_to_num(now["tokens"][-1]))
-        lowest = np.minimum.accumulate([self._lowest_step, *now["step"][::-1]])
-        self._lowest_step, now["is_kept"] = lowest[-1], now["step"] < lowest[-2::-1]
+        now["is_kept"] = np.array(counts)
         now |= _derived(before, now)
         self.joules += float(np.nansum(now["energy_joules"]))
         self._add_curves(now, lines[1:])
@@ -86,9 +83,9 @@ class Digest:
                 for name, loss in losses.items():
                     by_set[name].append((now["step"][row], now["tokens"][row], _number(loss)))
         for name, points in by_set.items():
-            self.set_curves[name].add(np.array(points))
+            self.dataset_curves[name].add(np.array(points))
 
-    def _add_steps(self, steps: Steps, own: Columns) -> None:
+    def _add_steps(self, steps: AttemptSteps, own: Columns) -> None:
         seconds, is_kept = np.nan_to_num(own["step_seconds"]), own["is_kept"]
         if not steps.count:
             steps.last_step, steps.last_time = int(own["step"][-1]), float(own["time"][-1])
@@ -101,7 +98,7 @@ class Digest:
         steps.validation_seconds += float(np.nansum(own["validation_seconds"]))
         steps.pause_seconds += float(np.nansum(own["pause_seconds"]))
         saved = np.isin(own["step"], self._saved_steps)
-        steps.times_of_saved |= zip(own["step"][saved].astype(int).tolist(), own["time"][saved].tolist(), strict=True)
+        steps.saved_step_times |= zip(own["step"][saved].astype(int).tolist(), own["time"][saved].tolist(), strict=True)
 
 
 def _derived(before: Columns, now: Columns) -> Columns:

@@ -12,20 +12,21 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from staffel.report.html import charts, tables, wording
-from staffel.report.html.content import Story
+from staffel.report.html.content import RunReport
 from staffel.report.html.timeline import timeline
+from staffel.run.events import Branched
 
 _ASSETS = Path(__file__).with_name("assets")
 # Shared among the runs, so that their number does not decide the file's size.
 _MARKS, _EVENT_ROWS = 600, 600
 
 
-def render(stories: Sequence[Story]) -> str:
-    labels = _labels(stories)
-    curves, missing = charts.curve_charts(stories, labels)
+def render(reports: Sequence[RunReport]) -> str:
+    labels = _labels(reports)
+    curves, missing = charts.curve_charts(reports, labels)
     runs = [
-        _run(story, index, label, len(stories))
-        for index, (story, label) in enumerate(zip(stories, labels, strict=True))
+        _run(report, index, label, len(reports))
+        for index, (report, label) in enumerate(zip(reports, labels, strict=True))
     ]
     scripts = [get_plotlyjs(), (_ASSETS / "report.js").read_text(encoding="utf-8")]
     templates = jinja2.Environment(
@@ -36,7 +37,7 @@ def render(stories: Sequence[Story]) -> str:
         runs=runs,
         curves=curves,
         missing=missing,
-        is_thinned=any(story.digest.curves["loss"].is_thinned for story in stories),
+        is_thinned=any(report.metrics.curves["loss"].is_thinned for report in reports),
         blend=charts.BLEND,
         titles=max((run["headline"] for run in runs), key=len),
         differences=_differences([run["spec"] for run in runs]),
@@ -48,41 +49,41 @@ def render(stories: Sequence[Story]) -> str:
     )
 
 
-def _run(story: Story, index: int, label: str, runs: int) -> dict[str, Any]:
-    spec, ledger, rows = story.spec, story.ledger, max(10, _EVENT_ROWS // runs)
+def _run(report: RunReport, index: int, label: str, runs: int) -> dict[str, Any]:
+    spec, goodput, rows = report.spec, report.goodput, max(10, _EVENT_ROWS // runs)
     gpus = f"{spec.ranks:,} \N{MULTIPLICATION SIGN} {spec.site.node.gpu_model}" if spec.site.node.gpu_model else None
-    origins = [f"from step {it.get('step')} of {it.get('parent')}" for it in story.named("branched")[:1]]
+    origins = [f"from step {branch.step} of {branch.parent}" for branch in report.state.all(Branched)[:1]]
     return {
         "label": label,
         "colour": charts.colour(index),
-        "state": story.standing.state,
-        "detail": story.censor.text(story.standing.detail or ""),
-        "facts": [spec.site.name, gpus or wording.count(spec.ranks, tables.unit(story)), *origins],
-        "path": str(story.run.path),
-        "hours_title": tables.hours_title(story),
-        "headline": tables.headline(story),
-        "timeline": timeline(story, max(10, _MARKS // runs)),
-        "period": f"{wording.clock(ledger.start)} to {wording.clock(ledger.end)}",
-        "time_rows": list(tables.time_rows(story)),
-        "totals": (wording.duration(ledger.wall_seconds), wording.amount(ledger.total_gpu_hours)),
-        "nodes": tables.node_rows(story)[:rows],
-        "events": tables.event_rows(story, rows),
-        "event_count": len(story.notable),
-        "submissions": list(tables.submission_rows(story)),
-        "software": list(tables.software_rows(story)),
-        "spec": tables.spec_values(story),
+        "state": report.status.state,
+        "detail": report.censor.text(report.status.detail or ""),
+        "facts": [spec.site.name, gpus or wording.count(spec.ranks, tables.unit(report)), *origins],
+        "path": str(report.run.path),
+        "hours_title": tables.hours_title(report),
+        "headline": tables.headline(report),
+        "timeline": timeline(report, max(10, _MARKS // runs)),
+        "period": f"{wording.clock(goodput.start)} to {wording.clock(goodput.end)}",
+        "time_rows": list(tables.time_rows(report)),
+        "totals": (wording.duration(goodput.wall_seconds), wording.amount(goodput.total_gpu_hours)),
+        "nodes": tables.node_rows(report)[:rows],
+        "events": tables.event_rows(report, rows),
+        "event_count": len(report.notable_events),
+        "submissions": list(tables.submission_rows(report)),
+        "software": list(tables.software_rows(report)),
+        "spec": tables.spec_values(report),
     }
 
 
-def _labels(stories: Sequence[Story]) -> list[str]:
+def _labels(reports: Sequence[RunReport]) -> list[str]:
     """Runs of one name are told apart by their directories."""
-    names = Counter(story.spec.name for story in stories)
-    places = Counter((story.spec.name, story.run.path.name) for story in stories)
+    names = Counter(report.spec.name for report in reports)
+    places = Counter((report.spec.name, report.run.path.name) for report in reports)
 
     def label(name: str, path: Path) -> str:
         return name if names[name] == 1 else f"{name} ({path.name if places[name, path.name] == 1 else path})"
 
-    return [label(story.spec.name, story.run.path) for story in stories]
+    return [label(report.spec.name, report.run.path) for report in reports]
 
 
 def _differences(specs: Sequence[dict[str, str]]) -> dict[str, list[str]]:

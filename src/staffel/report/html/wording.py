@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from staffel.run import events
+from staffel.run.events import Event
 from staffel.spec.secret_detection import Censor
-from staffel.supervise.job.history import Event
 
 _MOST_LETTERS = 400
-_HIDDEN = ("time", "event", "submission")
 
 
 @dataclass(frozen=True)
@@ -77,28 +77,32 @@ def zone() -> str:
 
 
 def event_title(event: Event) -> str:
-    kind = event.get("cause") if event["event"] == "setback" else None
-    kind = event.get("state") if event["event"] == "ended" else kind
-    return "failure" if kind == "unknown" else str(kind or event["event"]).replace("_", " ")
+    title = event.kind
+    if isinstance(event, events.Failure):
+        title = "failure" if event.cause == "unknown" else event.cause
+    elif isinstance(event, events.Ended):
+        title = event.state
+    return title.replace("_", " ")
 
 
 def event_text(event: Event, censor: Censor) -> str:
-    """An event of a kind that is not known here shows its fields."""
-    if event["event"] == "submitted":
-        back = f", going back to step {event['from_step']}" if event.get("from_step") else ""
-        head = f"Submission {event.get('submission')}" + (f" by {event['user']}" if event.get("user") else "")
-        text = "; ".join([head + back, *map(censor.change, event.get("changes") or ())])
-    elif event["event"] == "ended":
-        text = censor.text(event.get("detail") or "")
-    elif event["event"] == "slow":
-        text = f"{_plain(event['hosts'])}: {event['slowdown']} times as slow as its peers"
-    elif event["event"] == "excluded":
-        text = censor.text(f"{_plain(event.get('hosts'))}: {event.get('reason')}")
-    elif said := event.get("detail") or event.get("message"):
-        text = censor.text(str(said))
+    """Describe an event in one line. A kind that has no wording here shows its fields."""
+    details = event.details()
+    if isinstance(event, events.Submitted):
+        back = f", going back to step {event.from_step}" if event.from_step else ""
+        head = f"Submission {event.submission}" + (f" by {event.user}" if event.user else "")
+        text = "; ".join([head + back, *map(censor.change, event.changes)])
+    elif isinstance(event, events.Ended):
+        text = censor.text(event.detail or "")
+    elif isinstance(event, events.Slow):
+        text = f"{_plain(event.hosts)}: {event.slowdown} times as slow as its peers"
+    elif isinstance(event, events.Excluded):
+        text = censor.text(f"{_plain(event.hosts)}: {event.reason}")
+    elif message := details.get("detail") or details.get("message"):
+        text = censor.text(str(message))
     else:
-        fields = {name: value for name, value in event.items() if name not in _HIDDEN and value is not None}
-        text = "; ".join(f"{name.replace('_', ' ')} {censor.value(name, _plain(it))}" for name, it in fields.items())
+        values = {name: censor.value(name, _plain(value)) for name, value in details.items() if value is not None}
+        text = "; ".join(f"{name.replace('_', ' ')} {value}" for name, value in values.items())
     return text if len(text) <= _MOST_LETTERS else f"{text[:_MOST_LETTERS]}…"
 
 

@@ -1,17 +1,17 @@
 """Finds a run's logs, and reads their ends."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from staffel.errors import InputError
 from staffel.report.logs.tracebacks import STARTS, Fold, Splitter, fold
+from staffel.run import events
 from staffel.run.directory import Attempt, Run
 from staffel.run.journal import last_bytes, lines_in, tail
-from staffel.supervise.job import history
-from staffel.supervise.job.history import Event
+from staffel.run.state import RunState
 
 _SEARCHED_BYTES = 1 << 18
 _MOST_CHARACTERS = 10_000  # Of a line.
@@ -65,24 +65,24 @@ class Excerpt:
     without_traceback: list[int]  # Where others have one.
 
 
-def sources_of(run: Run, wanted: Wanted, events: Sequence[Event]) -> Sources:
-    attempt = wanted.attempt or _newest_attempt(run, wanted, events)
-    own = {event["event"]: event for event in events if event.get("attempt") == attempt}
-    hosts = _hosts(run, attempt, own.get("launched"))
+def sources_of(run: Run, wanted: Wanted, state: RunState) -> Sources:
+    attempt = wanted.attempt or _newest_attempt(run, wanted, state)
+    own = state.of_attempt(attempt)
+    hosts = _hosts(run, attempt, own.last(events.Launched))
     if not wanted.is_overview:
         return Sources(run, attempt, [], wanted.among(hosts), wanted.among(hosts), hosts)
-    start = own.get("attempt")
-    later = [] if wanted.attempt else _logs_of_jobs_since(run, events, start)
-    if not start or any(number > start["submission"] for number, _ in later):
-        return Sources(run, files=[path for number, path in later if not start or number > start["submission"]])
-    submission = run.submission(start["submission"])
-    files = [submission.job_log(start["job_id"]), Attempt(submission, attempt).launch_log]
-    shown = sorted({0, *own.get("setback", {}).get("ranks", [])[:1]} & hosts.keys())
+    start, failure = own.last(events.AttemptStarted), own.last(events.Failure)
+    later = [] if wanted.attempt else _logs_of_jobs_since(run, state, start)
+    if not start or any(number > start.submission for number, _ in later):
+        return Sources(run, files=[path for number, path in later if not start or number > start.submission])
+    submission = run.submission(start.submission)
+    files = [submission.job_log(start.job_id), Attempt(submission, attempt).launch_log]
+    shown = sorted({0, *(failure.ranks[:1] if failure else ())} & hosts.keys())
     return Sources(run, attempt, [*files, *(path for _, path in later)], shown, list(hosts), hosts)
 
 
 def excerpt(run: Run, wanted: Wanted, lines: int) -> Excerpt:
-    sources = sources_of(run, wanted, run.events.read())
+    sources = sources_of(run, wanted, run.state())
     tracebacks = tracebacks_of(sources)
     quiet = sorted(set(sources.searched).difference(*(each.ranks for each in tracebacks))) if tracebacks else []
     # Where nearly all complain, the one that does not was killed, or was what they waited for.
@@ -115,33 +115,37 @@ def refusal(run: Run, wanted: Wanted) -> InputError:
     return InputError(f"There is no such log under {run.path}. The newest attempt is {run.last_attempt()}.")
 
 
-def _newest_attempt(run: Run, wanted: Wanted, events: Sequence[Event]) -> int:
-    """For a node, the last one that ran there: a broken node is in none since."""
-    launches = [event for event in events if event["event"] == "launched"] if wanted.nodes else []
-    on_node = (each for each in reversed(launches) if Wanted(nodes=wanted.nodes).among(dict(enumerate(each["nodes"]))))
-    begun = (event for event in reversed(events) if event["event"] == "attempt")
-    return next(on_node, next(begun, {})).get("attempt") or run.last_attempt()
+def _newest_attempt(run: Run, wanted: Wanted, state: RunState) -> int:
+    """Return the newest attempt, or the last one on the wanted nodes, since a broken node is in no later one."""
+    for launch in reversed(state.all(events.Launched)) if wanted.nodes else ():
+        if Wanted(nodes=wanted.nodes).among(dict(enumerate(launch.nodes))):
+            return launch.attempt
+    start = state.last(events.AttemptStarted)
+    return start.attempt if start else run.last_attempt()
 
 
-def _hosts(run: Run, attempt: int, launch: Event | None) -> dict[int, str]:
-    """Of the ranks that have a log. The launch knows their places before they have met, and by Slurm's names."""
+def _hosts(run: Run, attempt: int, launch: events.Launched | None) -> dict[int, str]:
+    """Return the host of each rank that has a log. The launch knows them before the ranks meet, by Slurm's names."""
     pattern = run.rank_log(attempt, "*")
-    numbers = (re.fullmatch(pattern.name.replace("*", "([0-9]+)"), it.name) for it in pattern.parent.glob(pattern.name))
-    nodes = launch["nodes"] if launch else []
-    each = run.submission(launch["submission"]).spec().job.ranks_per_node if launch else 1
-    ranks = sorted(int(match[1]) for match in numbers if match)
-    return {rank: nodes[rank // each] if rank // each < len(nodes) else "" for rank in ranks}
+    name_pattern = re.compile(pattern.name.replace("*", "([0-9]+)"))
+    matches = (name_pattern.fullmatch(path.name) for path in pattern.parent.glob(pattern.name))
+    nodes = launch.nodes if launch else []
+    per_node = run.submission(launch.submission).spec().job.ranks_per_node if launch else 1
+    ranks = sorted(int(match[1]) for match in matches if match)
+    return {rank: nodes[rank // per_node] if rank // per_node < len(nodes) else "" for rank in ranks}
 
 
-def _logs_of_jobs_since(run: Run, events: Sequence[Event], start: Event | None) -> list[tuple[int, Path]]:
-    """By submission. These jobs have begun, and started no attempt: they are setting up, or failed at that."""
-    ids = history.job_ids(events)
-    ids = ids[ids.index(start["job_id"]) + 1 :] if start and start["job_id"] in ids else ids
-    numbers = {event["job_id"]: event["submission"] for event in events if event["event"] in ("queued", "job")}
+def _logs_of_jobs_since(run: Run, state: RunState, start: events.AttemptStarted | None) -> list[tuple[int, Path]]:
+    """Return the submission and the log of each job since this attempt. They are setting up, or have failed at that."""
+    ids, first_submission = state.job_ids, start.submission if start else 0
+    if start and start.job_id in ids:
+        ids = ids[ids.index(start.job_id) + 1 :]
+    numbers = {event.job_id: event.submission for event in state.all(events.Queued, events.JobStarted)}
     logs = [(numbers[job_id], run.job_log(job_id)) for job_id in ids if job_id in numbers]
-    if (last := run.last_submission()) and not (start and start["submission"] == last.number):
+    last = run.last_submission()
+    if last and last.number != first_submission:
         logs.append((last.number, last.job_log(None)))
-    logs = [(number, path) for number, path in logs if not (start and number < start["submission"]) and path.exists()]
+    logs = [(number, path) for number, path in logs if number >= first_submission and path.exists()]
     return [(number, path) for number, path in logs if number == logs[-1][0]]
 
 

@@ -7,7 +7,9 @@ from pathlib import Path
 from staffel.report.logs.excerpts import Excerpt, Sources, Wanted, ordinary, shortened, sources_of, tracebacks_of
 from staffel.report.logs.tracebacks import Fold, Lines, Splitter, fold
 from staffel.run.directory import Run
+from staffel.run.events import AttemptStarted, Failure
 from staffel.run.journal import Follower
+from staffel.run.state import RunState
 
 # The other ranks fail a moment after the first.
 _SETTLING_ROUNDS = 3
@@ -29,9 +31,9 @@ class Following:
     def __init__(self, run: Run, wanted: Wanted) -> None:
         """Make it before reading the logs' ends, so that no line falls in between."""
         self._run, self._wanted = run, wanted
-        events = run.events.read()
-        self._known_events = len(events)
-        self._sources = sources = sources_of(run, wanted, events)
+        state = run.state()
+        self._known_events = len(state.events)
+        self._sources = sources = sources_of(run, wanted, state)
         paths = (*sources.files, *map(sources.log, sources.shown))
         self._followers = {path: Follower(path, from_end=True) for path in paths}
         self._splitters: dict[int, Splitter] = {}
@@ -44,15 +46,15 @@ class Following:
             self._followers[path] = Follower(path, from_end=True)
 
     def news(self, *, is_last: bool = False) -> Iterator[News]:
-        events = self._run.events.read()
-        new, self._known_events = events[self._known_events :], len(events)
-        # Attempts can be shorter than a round.
-        begun = [] if self._wanted.attempt else [event["attempt"] for event in new if event["event"] == "attempt"]
-        newest = sources_of(self._run, self._wanted, events)
-        earlier = {self._sources.attempt, *begun} - {0}
-        for attempt in sorted(each for each in earlier if each < newest.attempt or not newest.attempt):
-            yield from self._of(sources_of(self._run, replace(self._wanted, attempt=attempt), events), is_over=True)
-        if any(event["event"] == "setback" and event["attempt"] == newest.attempt for event in new):
+        state = self._run.state()
+        new, self._known_events = RunState(state.events[self._known_events :]), len(state.events)
+        # An attempt can begin and end between two calls.
+        begun = [] if self._wanted.attempt else [start.attempt for start in new.all(AttemptStarted)]
+        newest = sources_of(self._run, self._wanted, state)
+        for attempt in sorted({self._sources.attempt, *begun} - {0}):
+            if attempt < newest.attempt or not newest.attempt:
+                yield from self._of(sources_of(self._run, replace(self._wanted, attempt=attempt), state), is_over=True)
+        if new.of_attempt(newest.attempt).has(Failure):
             self._search_in = 0
         yield from self._of(newest, is_over=is_last)
 

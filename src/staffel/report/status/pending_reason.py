@@ -50,7 +50,7 @@ _REASONS = (
 
 
 @dataclass(frozen=True)
-class Wait:
+class PendingJob:
     job_id: str
     reason: str  # Slurm's code.
     meaning: str | None
@@ -58,7 +58,7 @@ class Wait:
     expected_start: float | None
 
 
-def wait_of(job: slurm.Job) -> Wait:
+def explain_pending(job: slurm.Job) -> PendingJob:
     meaning, is_stuck = next((it[1:] for it in _REASONS if re.match(it[0], job.reason)), (None, False))
     start = None if is_stuck else job.start_time
-    return Wait(job.id, job.reason, meaning and meaning.format(id=job.id), is_stuck, start)
+    return PendingJob(job.id, job.reason, meaning and meaning.format(id=job.id), is_stuck, start)

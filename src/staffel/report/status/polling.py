@@ -1,16 +1,17 @@
 """Follows runs without pestering Slurm's controller."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from staffel.cluster.scheduler import slurm
 from staffel.report.run_state import ACTIVE, standing
+from staffel.run import events
 from staffel.run.directory import Run, Submission
-from staffel.run.journal import Follower
+from staffel.run.state import RunState
 
 _LONGEST_PAUSE_SECONDS = 60
 # After these, what Slurm said before may contradict the events.
-_JOB_EVENTS = {"submitted", "queued", "job", "handed_over", "released", "abandoned", "left", "terminated"}
+_JOB_EVENTS = (events.Submitted, events.Queued, events.JobStarted, events.LetGo, events.Terminated)
 
 
 class EndWatch:
@@ -18,13 +19,13 @@ class EndWatch:
 
     def __init__(self, submission: Submission) -> None:
         self._submission = submission
-        self._events = Follower(submission.run.events.path, from_end=True)
+        self._new_events = submission.run.event_follower()
         self._pause_seconds = 1.0
         self._next_question = 0.0
 
     def has_ended(self) -> bool:
         """A change makes a new submission, and the run goes on in that."""
-        if any(event["event"] in ("ended", "terminated") for event in self._events.new_records()):
+        if self._new_events().has(events.Ended, events.Terminated):
             self._pause_seconds, self._next_question = 1.0, 0.0
         if time.monotonic() < self._next_question:
             return False
@@ -39,7 +40,7 @@ class RareQuestions:
     """Keeps Slurm's answers for a minute, unless a run's events show that its jobs have changed."""
 
     def __init__(self) -> None:
-        self._events: dict[Run, Follower] = {}
+        self._followers: dict[Run, Callable[[], RunState]] = {}
         self._answers, self._asked = slurm.Answers(), time.monotonic()
 
     def answers_for(self, runs: Iterable[Run]) -> slurm.Answers:
@@ -53,9 +54,9 @@ class RareQuestions:
 
     def _has_news(self, run: Run) -> bool:
         try:
-            if run not in self._events:
-                self._events[run] = Follower(run.events.path, from_end=True)
+            if run not in self._followers:
+                self._followers[run] = run.event_follower()
                 return True
-            return any(event["event"] in _JOB_EVENTS for event in self._events[run].new_records())
+            return self._followers[run]().has(*_JOB_EVENTS)
         except OSError:
             return False

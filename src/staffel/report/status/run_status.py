@@ -7,26 +7,25 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from staffel.errors import StorageError
-from staffel.report.damage import refusal_of_remains
-from staffel.report.run_state import ACTIVE, Standing, standing
-from staffel.report.status import training_progress
-from staffel.report.status.pending_reason import Wait, wait_of
+from staffel.report.run_state import ACTIVE, Standing, failure_verdict, standing
+from staffel.report.status.pending_reason import PendingJob, explain_pending
+from staffel.report.status.training_progress import CURVE_POINTS, loss_curve, measure_throughput
+from staffel.run import events, registry
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint, Choice
 from staffel.run.checkpoints.manifest import NAME
 from staffel.run.directory import Attempt, Run, Submission
 from staffel.run.journal import parsed_once
+from staffel.run.state import RunState
 from staffel.run.takeover import Takeover, overtaken_by
 from staffel.spec import batch_ramp
-from staffel.supervise.job import history
-from staffel.supervise.job.history import Event
 from staffel.supervise.job.outcome import Outcome
 
-_SETBACK_FIELDS = ("time", "job_id", "attempt", "step", "cause", "detail", "culprits", "ranks")
+_FAILURE_FIELDS = ("time", "job_id", "attempt", "step", "cause", "detail", "culprits", "ranks")
 
 
 @dataclass(frozen=True)
-class Notice:
+class WarningGroup:
     """Warnings that differ only in their numbers."""
 
     message: str  # The last of them.
@@ -68,9 +67,9 @@ class Status:
     finish_time: float | None = None  # If it trains without a break, from now or from its job's expected start.
     finish_time_with_breaks: float | None = None  # If it loses as much to queues and restarts as in its last week.
     checkpoint_time: float | None = None
-    waiting: list[Wait] = field(default_factory=list)
+    waiting: list[PendingJob] = field(default_factory=list)
     last_failure: dict[str, Any] | None = None  # Of any submission.
-    notices: list[Notice] = field(default_factory=list)  # The newest last.
+    notices: list[WarningGroup] = field(default_factory=list)  # The newest last.
     submission: int = 0
     submitted_by: str | None = None
     submitted_time: float | None = None
@@ -81,35 +80,35 @@ class Status:
 def status_of(run: Run) -> Status:
     submission = run.last_submission()
     if submission is None:
-        if refusal := refusal_of_remains(run):
-            raise refusal
+        if error := registry.purge_error(run):
+            raise error
         return Status(run.path.name, str(run.path), "unknown", detail="It was never submitted.")
     with parsed_once():
         return _status(run, submission, standing(submission))
 
 
-def present_events(submission: Submission) -> list[Event]:
-    """Until a take-over has started ranks of its own, those of the submissions that it waits for count too."""
-    own = submission.events()
-    if any(event["event"] == "attempt" for event in own) or not (earlier := overtaken_by(submission)):
+def current_state(submission: Submission) -> RunState:
+    """Return a submission's events. Until a live change has started ranks, those of what it waits for count too."""
+    own = submission.state()
+    if own.has(events.AttemptStarted) or not (earlier := overtaken_by(submission)):
         return own
-    numbers = {each.number for each in (submission, *earlier)}
-    return [event for event in submission.run.events.read() if event.get("submission") in numbers]
+    numbers = {submission.number, *(overtaken.number for overtaken in earlier)}
+    return RunState([event for event in submission.run.state().events if event.submission in numbers])
 
 
 def _status(run: Run, submission: Submission, now: Standing) -> Status:
-    spec, events, whole = submission.spec(), submission.events(), run.events.read()
+    spec, whole, current = submission.spec(), run.state(), current_state(submission)
     # While a change waits to be taken up, the ranks that train are an earlier submission's.
     attempt = run.last_attempt()
-    is_current = attempt in {event.get("attempt") for event in events} or _is_under_way(run, attempt, now)
-    choice, fault = _choice(run)
-    checkpoint, faults = choice.checkpoint, [fault] if fault else choice.complaints()
+    is_current = attempt in submission.state().attempts or _is_under_way(run, attempt, now)
+    choice, checkpoint_fault = _resume_choice(run)
+    checkpoint, faults = choice.checkpoint, [checkpoint_fault] if checkpoint_fault else choice.complaints()
     checkpoint_step = checkpoint.step if checkpoint else None
-    archived = committed.archived_steps(whole, archive) if (archive := committed.archive_path(spec)) else ()
-    submitted = next((event for event in events if event["event"] == "submitted"), {})
-    present = present_events(submission)
-    warnings = [event for event in present if event["event"] == "warning"]
-    waiting = [wait_of(job) for job in now.waiting]
+    archive = committed.archive_path(spec)
+    archived_steps = whole.archived_steps(archive) if archive else ()
+    submitted = next(iter(submission.state().all(events.Submitted)), None)
+    warnings, failure, upload = current.all(events.Warned), current.last(events.Failure), whole.last(events.Uploading)
+    waiting = [explain_pending(job) for job in now.waiting]
     return Status(
         name=spec.name,
         run_dir=str(run.path),
@@ -120,43 +119,45 @@ def _status(run: Run, submission: Submission, now: Standing) -> Status:
         steps=spec.train.steps,
         attempt=attempt,
         checkpoint_step=checkpoint_step,
-        checkpoint_time=_saved_at(checkpoint, whole) if checkpoint else None,
+        checkpoint_time=_save_time(checkpoint, whole) if checkpoint else None,
         ranks=Attempt(submission, attempt).ranks() if is_current else [],
-        warnings=[event["message"] for event in warnings] + faults,
-        notices=_notices(warnings) + [Notice(fault, 1, None) for fault in faults],
+        warnings=[warning.message for warning in warnings] + faults,
+        notices=_group_warnings(warnings) + [WarningGroup(fault, 1, None) for fault in faults],
         successors=list(now.successors),
         waiting=waiting,
-        excluded=history.excluded_nodes(whole, spec.job),
-        last_setback=_last_setback(present),
-        last_failure=_last_failure(whole),
-        archive_step=next((each for each in archived if each <= (checkpoint_step or each)), None),
+        excluded=whole.excluded_nodes(spec.job),
+        last_setback=_as_json(failure, _FAILURE_FIELDS),
+        last_failure=_as_json(_last_failure(whole), (*_FAILURE_FIELDS, "submission")),
+        archive_step=next((step for step in archived_steps if step <= (checkpoint_step or step)), None),
         submission=submission.number,
-        submitted_by=submitted.get("user"),
-        submitted_time=submitted.get("time"),
-        checkpoint_fault=fault,
-        wandb_url=next((event["url"] for event in reversed(whole) if event["event"] == "uploading"), None),
+        submitted_by=submitted.user if submitted else None,
+        submitted_time=submitted.time if submitted else None,
+        checkpoint_fault=checkpoint_fault,
+        wandb_url=upload.url if upload else None,
         **_progress(submission, now, checkpoint, waiting),
     )
 
 
 def _progress(
-    submission: Submission, now: Standing, checkpoint: Checkpoint | None, waiting: Sequence[Wait]
+    submission: Submission, now: Standing, checkpoint: Checkpoint | None, waiting: Sequence[PendingJob]
 ) -> dict[str, Any]:
-    run, spec = submission.run, submission.spec()
-    recent = run.metrics.recent()
-    newest = recent[-1] if recent else {}
-    is_under_way = bool(recent) and _is_under_way(run, newest["attempt"], now)
-    # Until this submission has trained, the steps after its checkpoint are ones that it will do again.
-    counts = recent and (is_under_way or any(it.get("attempt") == newest["attempt"] for it in submission.events()))
-    reached = newest if counts else vars(checkpoint.manifest) if checkpoint else {"step": 0, "tokens": 0}
-    step, tokens = reached["step"], reached["tokens"]
-    lines, overview = training_progress.lines_up_to(run, recent, step), training_progress.overview(run, recent, step)
-    validation = training_progress.last_validation(run, step) if step and spec.validation.every_steps else {}
-    pace, start = training_progress.pace_of(recent, overview), _training_from(now, waiting)
+    """Return those fields of the status that come from the metrics."""
+    run, spec, metrics = submission.run, submission.spec(), submission.run.metric_history()
+    recent = metrics.recent()
+    is_under_way = bool(recent) and _is_under_way(run, recent[-1]["attempt"], now)
+    if is_under_way or (recent and recent[-1]["attempt"] in submission.state().attempts):
+        step, tokens = recent[-1]["step"], recent[-1]["tokens"]
+    else:
+        # Until this submission has trained, the steps after its checkpoint are ones that it will do again.
+        step, tokens = (checkpoint.step, checkpoint.manifest.tokens) if checkpoint else (0, 0)
+    line = metrics.line_at(step, recent) if step else None
+    validation = metrics.last_validation(step) if step and spec.validation.every_steps else None
+    overview = metrics.overview(step, 2 * CURVE_POINTS, recent)
+    throughput, start = measure_throughput(recent, overview), _training_from(now, waiting)
     tokens_left = batch_ramp.samples_in(spec, tokens, spec.train.steps - step) * spec.model.seq
 
-    def finish(rate: float | None) -> float | None:
-        return start + tokens_left / rate if start and rate and tokens_left else None
+    def finish_time(tokens_per_second: float | None) -> float | None:
+        return start + tokens_left / tokens_per_second if start and tokens_per_second and tokens_left else None
 
     phase = "stopping" if run.stop_file.exists() else "training" if is_under_way else "starting"
     return {
@@ -164,20 +165,20 @@ def _progress(
         "step": step,
         "tokens": tokens,
         "total_tokens": tokens + tokens_left,
-        "last_step_time": newest.get("time"),
-        "loss": lines[-1]["loss"] if lines else None,
-        "loss_curve": training_progress.loss_curve(overview),
-        "validation_loss": validation.get("validation_loss"),
-        "validation_step": validation.get("step"),
-        "tokens_per_second": pace.tokens_per_second,
-        "mfu": pace.mfu,
-        "seconds_left": tokens_left / pace.sustained if pace.sustained and tokens_left else None,
-        "finish_time": finish(pace.sustained),
-        "finish_time_with_breaks": finish(pace.with_breaks),
+        "last_step_time": recent[-1].get("time") if recent else None,
+        "loss": line["loss"] if line else None,
+        "loss_curve": loss_curve(overview),
+        "validation_loss": validation["validation_loss"] if validation else None,
+        "validation_step": validation["step"] if validation else None,
+        "tokens_per_second": throughput.tokens_per_second,
+        "mfu": throughput.mfu,
+        "seconds_left": tokens_left / throughput.sustained if throughput.sustained and tokens_left else None,
+        "finish_time": finish_time(throughput.sustained),
+        "finish_time_with_breaks": finish_time(throughput.with_breaks),
     }
 
 
-def _training_from(now: Standing, waiting: Sequence[Wait]) -> float | None:
+def _training_from(now: Standing, waiting: Sequence[PendingJob]) -> float | None:
     if now.state == "running":
         return time.time()
     start = waiting[0].expected_start if now.state in ACTIVE and waiting else None
@@ -185,59 +186,57 @@ def _training_from(now: Standing, waiting: Sequence[Wait]) -> float | None:
 
 
 def _is_under_way(run: Run, attempt: int, now: Standing) -> bool:
-    """Whether it is the running job's last, and has met no setback."""
-
-    def is_turn(event: Event) -> bool:
-        if event["event"] == "process":
-            return not Takeover.of(run.submission(event["submission"]))
-        return event["event"] in ("attempt", "setback", "yielded")
-
-    last: Event = next(filter(is_turn, reversed(run.events.read())), {})
-    wanted = {"event": "attempt", "attempt": attempt, "job_id": now.job_id}
-    return now.state == "running" and wanted.items() <= last.items()
+    """Whether this attempt is the running job's last one, and has neither failed nor yielded."""
+    for event in reversed(run.state().events) if now.state == "running" else ():
+        if isinstance(event, events.AttemptStarted):
+            return (event.attempt, event.job_id) == (attempt, now.job_id)
+        is_new_process = isinstance(event, events.LocalProcess) and not Takeover.of(run.submission(event.submission))
+        if is_new_process or isinstance(event, events.Failure | events.Yielded):
+            break
+    return False
 
 
-def _choice(run: Run) -> tuple[Choice, str | None]:
-    """What a resume would start from, as far as sizes tell, or why it could not."""
+def _resume_choice(run: Run) -> tuple[Choice, str | None]:
+    """Return what a resume would start from, as far as the files' sizes tell, or why it could not start."""
     try:
         return committed.choose(run), None
     except StorageError as error:
         return Choice(None, {}), str(error)
 
 
-def _saved_at(checkpoint: Checkpoint, events: Sequence[Event]) -> float | None:
-    """A branch's first checkpoint was saved by another run."""
-    saves = (it["time"] for it in reversed(events) if it["event"] == "saved" and it["step"] == checkpoint.step)
+def _save_time(checkpoint: Checkpoint, state: RunState) -> float | None:
+    """Return when the checkpoint was saved. A branch has no event for its first one, which another run saved."""
+    times = (save.time for save in reversed(state.all(events.Saved)) if save.step == checkpoint.step)
     try:
-        return next(saves, None) or (checkpoint.path / NAME).stat().st_mtime
+        return next(times, None) or (checkpoint.path / NAME).stat().st_mtime
     except FileNotFoundError:
         return None
 
 
-def _notices(warnings: Sequence[Event]) -> list[Notice]:
-    alike: dict[str, list[Event]] = {}
+def _group_warnings(warnings: Sequence[events.Warned]) -> list[WarningGroup]:
+    groups: dict[str, list[events.Warned]] = {}
     for warning in warnings:
-        alike.setdefault(re.sub(r"\d[\d,.]*", "0", warning["message"]), []).append(warning)
-    ordered = sorted(alike.values(), key=lambda each: each[-1]["time"])
-    return [Notice(each[-1]["message"], len(each), each[-1]["time"]) for each in ordered]
+        groups.setdefault(re.sub(r"\d[\d,.]*", "0", warning.message), []).append(warning)
+    ordered = sorted(groups.values(), key=lambda group: group[-1].time)
+    return [WarningGroup(group[-1].message, len(group), group[-1].time) for group in ordered]
 
 
-def _last_setback(events: Sequence[Event]) -> dict[str, Any] | None:
-    setbacks = (each for each in reversed(events) if each["event"] == "setback")
-    return next(({name: each[name] for name in _SETBACK_FIELDS} for each in setbacks), None)
+def _last_failure(state: RunState) -> events.Event | None:
+    """Return the last event that tells of a fault, which a time limit or a preemption is not."""
+    faults = filter(_is_fault, reversed(state.events))
+    last, before = next(faults, None), next(faults, None)
+    # An end may only repeat the failure before it, which says more.
+    if isinstance(last, events.Ended) and isinstance(before, events.Failure):
+        is_repeated = before.submission == last.submission and before.detail in (last.detail or "")
+        return before if is_repeated else last
+    return last
 
 
-def _last_failure(events: Sequence[Event]) -> dict[str, Any] | None:
-    """A time limit or a preemption is none. Of an end that only repeats its setback, the setback says more."""
-    failures = (each for each in reversed(events) if _is_failure(each))
-    last, before = next(failures, None), next(failures, None)
-    if last and before and last["event"] == "ended" and before["event"] == "setback":
-        is_repeated = before["submission"] == last["submission"] and before["detail"] in (last["detail"] or "")
-        last = before if is_repeated else last
-    return last and {name: last.get(name) for name in (*_SETBACK_FIELDS, "submission")}
+def _is_fault(event: events.Event) -> bool:
+    if isinstance(event, events.Failure):
+        return Outcome.of(failure_verdict(event)).state == "failed"
+    return isinstance(event, events.Ended) and event.state == "failed"
 
 
-def _is_failure(event: Event) -> bool:
-    if event["event"] == "setback":
-        return Outcome.of(history.verdict_of(event)).state == "failed"
-    return event["event"] == "ended" and event["state"] == "failed"
+def _as_json(event: events.Event | None, names: Sequence[str]) -> dict[str, Any] | None:
+    return {name: getattr(event, name, None) for name in names} if event else None

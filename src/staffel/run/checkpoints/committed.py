@@ -15,8 +15,13 @@ from typing import Any
 from staffel.errors import StorageError
 from staffel.run.checkpoints import past_saves
 from staffel.run.checkpoints.manifest import Manifest
-from staffel.run.directory import Attempt, Run, read_json, write_json
-from staffel.spec.schema.trainer import Spec
+from staffel.run.directory import Attempt, Run
+from staffel.run.events import decode
+from staffel.run.files.json_files import read_json
+from staffel.run.journal import Journal
+from staffel.run.state import RunState
+from staffel.spec.schema.launch import LaunchSpec
+from staffel.system.atomic import write_json
 
 # While a checkpoint is replaced by another of its step, the old one has this suffix. So one of them always exists.
 REPLACED = ".replaced"
@@ -24,7 +29,6 @@ THINNED = "weights-only"
 # A reader that was killed has left its hold behind.
 _READER_SECONDS = 3 * 86400
 _LISTED_STEPS = 12
-_TURNS = ("resumed", "initialised", "rollback", "submitted", "fell_back")
 
 
 @dataclass(frozen=True)
@@ -123,46 +127,21 @@ def instead_of(step: int | None, offered: Iterable[Checkpoint]) -> str:
     return f"The nearest: {listing}." if nearest else "`staffel save` makes one while it runs."
 
 
-def archive_path(spec: Spec) -> Path | None:
+def archive_path(spec: LaunchSpec) -> Path | None:
     return Path(spec.checkpoint.archive, spec.name) if spec.checkpoint.archive else None
 
 
-def copies_in(archive: Path | None, events: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The `archived` events of that archive, or of any."""
-    copies = [event for event in events if event["event"] == "archived"]
-    return [each for each in copies if not archive or each.get("archive") in (None, str(archive))]
+def _state(records: Sequence[dict[str, Any]], *kinds: str) -> RunState:  # OLD API: use Run.state
+    kinds += ("resumed", "initialised", "rollback", "submitted", "fell_back")
+    return RunState([decode(it, Journal(Path("events.jsonl"))) for it in records if it["event"] in kinds])
 
 
 def archived_steps(events: Sequence[dict[str, Any]], archive: Path | None = None) -> Iterator[int]:
-    """The highest first. From the events, since the archive may be out of sight. It may have pruned some since."""
-    saves = {(each["step"], each.get("saved_by", 0)) for each in copies_in(archive, events)}
-    return (step for step, _ in not_abandoned(sorted(saves, reverse=True), events))
-
-
-def not_abandoned(saves: Iterable[tuple[int, int]], events: Sequence[dict[str, Any]]) -> Iterator[tuple[int, int]]:
-    """Each is a step, and the attempt that saved it."""
-    turns = [event for event in events if event["event"] in _TURNS]
-    submissions = {event["attempt"]: event["submission"] for event in events if event["event"] == "attempt"}
-    return ((step, by) for step, by in saves if not is_abandoned(step, by, submissions.get(by, 1), turns))
+    return _state(events, "archived", "attempt").archived_steps(archive)  # OLD API: use RunState.archived_steps
 
 
 def is_abandoned(step: int, attempt: int, submission: int, events: Sequence[dict[str, Any]]) -> bool:
-    """Whether the run has since gone back to before the step that this attempt saved."""
-    withdrawn = {event.get("submission") for event in events if event["event"] == "fell_back"}
-    for event in events:
-        if event["event"] in ("resumed", "initialised") and event["attempt"] > attempt > 0:
-            back_to = event["step"]
-        elif event["event"] == "rollback" and event["attempt"] >= attempt > 0:
-            back_to = event["to_step"]
-        elif (
-            event["event"] == "submitted" and event["submission"] > submission and event["submission"] not in withdrawn
-        ):
-            back_to = event.get("from_step") or step
-        else:
-            continue
-        if back_to < step:
-            return True
-    return False
+    return _state(events).is_abandoned(step, attempt, submission)  # OLD API: use RunState.is_abandoned
 
 
 def choose(run: Run, damage: Callable[[Checkpoint], str | None] = Checkpoint.size_damage) -> Choice:

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from staffel.errors import StorageError
 from staffel.run.checkpoints.manifest import Files, describe
-from staffel.run.directory import Run, read_json, write_json
+from staffel.run.directory import Run
+from staffel.run.files.json_files import read_json
+from staffel.system.atomic import write_json
 
 # Settings and tokenizers get updates on the Hub, and the adapters do not depend on them.
 _WEIGHTS = (".safetensors", ".bin", ".distcp")

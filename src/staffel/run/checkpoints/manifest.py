@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from staffel.errors import InputError
-from staffel.run.directory import is_plain_name, write_json
+from staffel.run.files.json_files import is_plain_name, known_fields
+from staffel.system.atomic import write_json
 from staffel.system.checksum import crc32
 
 FORMAT = 2
@@ -60,7 +61,7 @@ class Manifest:
             if content["format"] > FORMAT:
                 raise InputError(f"{directory} was written by a newer Staffel. Update Staffel.")
             content["format_1"] = {name: content[name] for name in _ONLY_IN_FORMAT_1 if content["format"] == 1}
-            found = cls(**_known(cls, content))
+            found = cls(**known_fields(cls, content))
             return found if found._stays_inside() else None
         except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return None
@@ -90,11 +91,6 @@ def describe(path: Path) -> dict[str, int]:
         while block := file.read(1 << 24):
             size, checksum = size + len(block), crc32(block, checksum)
     return {"bytes": size, "crc32": checksum}
-
-
-def _known(kind: Any, content: dict[str, Any]) -> dict[str, Any]:
-    """A run keeps its code, which may be older than the Staffel that has marked one of its checkpoints."""
-    return {field.name: content[field.name] for field in dataclasses.fields(kind) if field.name in content}
 
 
 def _own_checksum(content: dict[str, Any]) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from staffel.run.directory import Run
+from staffel.run.events import AttemptStarted, Branched, Saved
 from staffel.run.journal import last_bytes
 
 _SAVED_IN_LOG = re.compile(rb"^saved step (\d+)$", re.MULTILINE)
@@ -18,24 +19,26 @@ def of_a_checkpoint(run: Run) -> str | None:
 
 def lost_submission(run: Run) -> int | None:
     """Return the number of a submission that came after all that the run still has."""
-    numbers = [event["submission"] for event in run.events.read() if type(event.get("submission")) is int]
+    numbers = [event.submission for event in run.state().events]
     with suppress(OSError, ValueError):
         numbers.append(int((run.path / "spec.json").readlink().parent.name))
-    return newest if (newest := max(numbers, default=0)) >= run.next_submission().number else None
+    newest = max(numbers, default=0)
+    return newest if newest >= run.next_submission().number else None
 
 
 def _traces_of_checkpoints(run: Run) -> Iterator[str]:
-    events = run.events.read()
-    withdrawn = {event.get("submission") for event in events if event["event"] == "fell_back"}
-    for event in reversed(events):
-        if event["event"] == "saved" or (event["event"] == "branched" and event.get("submission") not in withdrawn):
-            yield f"step {event['step']} was saved, and is gone"
+    state = run.state()
+    for event in reversed(state.events):
+        if isinstance(event, Saved) or (
+            isinstance(event, Branched) and event.submission not in state.withdrawn_submissions
+        ):
+            yield f"step {event.step} was saved, and is gone"
     for path in (*run.checkpoints.glob("step_*"), *run.checkpoints.glob("set-aside/*"), *run.exports.glob("step_*")):
         yield f"the run has {path.relative_to(run.path)}"
     for number in range(run.last_attempt(), 0, -1):
         for step in reversed(_SAVED_IN_LOG.findall(last_bytes(run.rank_log(number, 0), _LOG_BYTES))):
             yield f"the log of attempt {number} says that step {int(step)} was saved"
-    recorded = {event.get("attempt") for event in events if event["event"] == "attempt"}
+    recorded = {event.attempt for event in state.all(AttemptStarted)}
     for line in reversed(run.metrics.recent()):
         if line["attempt"] not in recorded:
             yield f"metrics.jsonl reaches step {line['step']}, and events.jsonl has lost that attempt"

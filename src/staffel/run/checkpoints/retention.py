@@ -3,15 +3,19 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import REPLACED, THINNED
 from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.directory import Attempt, Run
-from staffel.spec.schema.trainer import Spec
+from staffel.run.events import Pruned, Thinned
+
+if TYPE_CHECKING:
+    from staffel.spec.schema.trainer import Spec
 
 
-def is_permanent(spec: Spec, step: int) -> bool:
+def is_permanent(spec: "Spec", step: int) -> bool:
     """Whether the checkpoint of this step stays for good without being marked."""
     return step >= spec.train.steps or (spec.checkpoint.keep_every > 0 and step % spec.checkpoint.keep_every == 0)
 
@@ -37,7 +41,7 @@ class Rules:
     rollback_steps: int = 0
 
     @classmethod
-    def of(cls, spec: Spec) -> "Rules":
+    def of(cls, spec: "Spec") -> "Rules":
         rollback_steps = spec.spikes.skip_steps if spec.spikes.rollback else 0
         return cls(spec.checkpoint.keep_last, spec.checkpoint.keep_whole, rollback_steps)
 
@@ -73,15 +77,14 @@ class Retention:
         bin_, entries = committed.draft_path(attempt, 0).parent, self._entries()
         pruned = [path for path in self._unneeded(entries) if _prune(path, bin_ / f"pruned-{path.name}")]
         if steps := sorted(entries[path].step for path in pruned if path.suffix != REPLACED):
-            attempt.record("pruned", steps=steps)
+            attempt.record(Pruned(steps=steps))
         due = self._rules.to_thin(list(entries.values()), committed.held_steps(self._run))
         if due and has_archive:
             # The run may have gone back since, and saved the step anew.
-            events = committed.copies_in(committed.archive_path(attempt.submission.spec()), self._run.events.read())
-            copies = {(event["step"], event["saved_by"]) for event in events}
+            copies = self._run.state().archived(committed.archive_path(attempt.submission.launch_spec()))
             due &= {each.step for each in entries.values() if (each.step, each.attempt) in copies}
         if steps := [step for step in sorted(due) if _thin(committed.path_of(self._run, step), bin_)]:
-            attempt.record("thinned", steps=steps)
+            attempt.record(Thinned(steps=steps))
         return [*bin_.glob("pruned-*"), *committed.abandoned_drafts(attempt)]
 
     def _unneeded(self, entries: dict[Path, Entry]) -> list[Path]:

@@ -3,6 +3,7 @@
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Attempt, Run
+from staffel.run.events import Rollback, SetAside
 
 
 def record(attempt: Attempt, step: int, reason: str, first_sample: int, end_sample: int) -> None:
@@ -11,12 +12,12 @@ def record(attempt: Attempt, step: int, reason: str, first_sample: int, end_samp
     first_sample = max(first_sample, _samples(kept[-1]) if kept else 0)
     to_step = next((each.step for each in kept if _samples(each) <= first_sample), 0)
     message = f"{reason} The run goes back to step {to_step}, and skips samples {first_sample} to {end_sample - 1}."
-    attempt.record("rollback", step=step, to_step=to_step, skipped=[first_sample, end_sample], detail=message)
+    attempt.record(Rollback(step=step, to_step=to_step, skipped=[first_sample, end_sample], detail=message))
     attempt.warn(message)
 
 
 def skipped_ranges(run: Run) -> list[list[int]]:
-    return [event["skipped"] for event in run.events.read() if event["event"] == "rollback"]
+    return [rollback.skipped for rollback in run.state().all(Rollback)]
 
 
 def set_aside_overtaken(attempt: Attempt) -> None:
@@ -26,7 +27,7 @@ def set_aside_overtaken(attempt: Attempt) -> None:
         if any(span[0] < _samples(each) and span not in each.manifest.position["skipped"] for span in ranges):
             attempt.check_lease()
             moved_to = committed.set_aside(attempt.run, each.path)
-            attempt.record("set_aside", checkpoint=each.path.name, moved_to=str(moved_to))
+            attempt.record(SetAside(checkpoint=each.path.name, moved_to=str(moved_to)))
 
 
 def _samples(checkpoint: Checkpoint) -> int:

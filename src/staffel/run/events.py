@@ -1,0 +1,478 @@
+"""Declares each kind of event in `events.jsonl`, and converts between events and their stored form.
+
+A run may be older or newer than this code. So an unknown kind decodes as a plain `Event`, unknown fields are kept but
+not checked, and a missing or mistyped field is an error only for the code that reads that field.
+"""
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any, ClassVar, get_origin
+
+from staffel.run.files.shapes import json_types, mismatch
+from staffel.run.journal import Journal, Record
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:
+
+    def dataclass_transform(**_options: Any) -> Any:
+        return lambda kind: kind
+
+
+_LAST_EPOCH_SECONDS = 1e11
+_KINDS: dict[str, type["Event"]] = {}
+
+
+def _optional(*, default: Any) -> Any:
+    """Declare a field that is stored only if it differs from its default."""
+    return dataclasses.field(default=default, metadata={"is_optional": True})
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(_optional,))
+class _Record:
+    """Makes each subclass a frozen dataclass. They share their methods, which would take 30 ms to generate for all."""
+
+    kind: ClassVar[str]  # The event's stored name.
+    _fields: ClassVar[dict[str, Any]]
+    _defaults: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls: Any, kind: str | None = None) -> None:
+        dataclasses.dataclass(cls, init=False, repr=False, eq=False, match_args=False, kw_only=True)
+        cls._fields = {field.name: field for field in dataclasses.fields(cls)}
+        cls._defaults = {name: field.default for name, field in cls._fields.items()}
+        cls._defaults = {name: value for name, value in cls._defaults.items() if value is not dataclasses.MISSING}
+        # A default on the class would stand in for a mistyped value.
+        for name in cls._defaults.keys() & vars(cls).keys():
+            delattr(cls, name)
+        if kind:
+            cls.kind, _KINDS[kind] = kind, cls
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update(self._defaults | values)
+        if wrong := vars(self).keys() ^ self._fields.keys():
+            raise TypeError(f"{type(self).__name__} lacks or does not take {', '.join(sorted(wrong))}")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({encode(self)})"
+
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name: str, _value: Any) -> None:
+            raise dataclasses.FrozenInstanceError(name)
+
+        def __getattr__(self, name: str) -> Any:
+            """Name the damaged line. Python gets here only for a field that `decode` has left out."""
+            if name not in self._fields:
+                raise AttributeError(name)
+            fault = "has the wrong type" if name in self._stored else "is missing"
+            raise self._journal.damage(self._stored, f"in `{self.kind}`: {name} {fault}")
+
+
+class Event(_Record):
+    """Something that happened to a run. `record` of a run, a submission or an attempt fills in these three fields."""
+
+    time: float = 0.0  # In seconds since the epoch.
+    submission: int = _optional(default=0)
+    attempt: int | None = _optional(default=None)
+
+    def details(self) -> dict[str, Any]:
+        """Return all that is stored but the time, the kind and the submission, to be shown as it is."""
+        return {name: value for name, value in encode(self).items() if name not in ("time", "event", "submission")}
+
+
+# What commands record.
+
+
+class Submitted(Event, kind="submitted"):
+    script: str | None = None
+    changes: list[str]
+    user: str | None = None
+    from_step: int | None = None  # The earlier checkpoint that the run goes back to.
+    identity: dict[str, Any] | None = _optional(default=None)  # Format 1 has none.
+
+
+class HandedIn(Event, kind="handed_in"):
+    """The submit has queued all of its jobs."""
+
+
+class Branched(Event, kind="branched"):
+    parent: str
+    step: int
+
+
+class LocalProcess(Event, kind="process"):
+    """A process runs the job script, without Slurm."""
+
+    host: str
+    pid: int
+    started_ticks: int
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return {"host": self.host, "pid": self.pid, "started_ticks": self.started_ticks}
+
+
+class StopRequested(Event, kind="stop_requested"):
+    """A user has run `staffel stop`."""
+
+
+class SaveRequested(Event, kind="save_requested"):
+    step: int | None
+    keep: bool
+    user: str | None
+
+
+class MarkedPermanent(Event, kind="marked"):
+    """A user has made an existing checkpoint permanent."""
+
+    step: int
+    user: str | None
+
+
+class StagingQueued(Event, kind="staging"):
+    side_job_id: str
+    bytes: int
+
+
+# The job chain.
+
+
+class JobEvent(Event):
+    """An event that names a job."""
+
+    job_id: str | None  # None without Slurm.
+
+
+class SlurmJobEvent(JobEvent):
+    job_id: str
+
+
+class Queued(SlurmJobEvent, kind="queued"):
+    after: list[str]
+
+
+class Inherited(SlurmJobEvent, kind="inherited"):
+    """The submission takes over a job of the submission before. `how` is as in `Takeover`."""
+
+    how: str
+
+
+class JobStarted(SlurmJobEvent, kind="job"):
+    host: str
+    nodes: str | None = None  # As a Slurm host list.
+
+
+class PrologFailed(SlurmJobEvent, kind="prolog_failed"):
+    """Slurm cancels the job because the site's prolog failed."""
+
+
+class Terminated(JobEvent, kind="terminated"):
+    """The supervisor got SIGTERM."""
+
+
+class LetGo(JobEvent):
+    """The job trains no more for this submission, whatever state Slurm still shows."""
+
+
+class HandedOver(LetGo, kind="handed_over"):
+    """The job leaves the run to its successor."""
+
+
+class Released(LetGo, kind="released"):
+    """The job leaves the run to a job of a newer submission."""
+
+
+class Left(LetGo, kind="left"):
+    """The job found nothing to do."""
+
+
+class Abandoned(LetGo, kind="abandoned"):
+    """The job's agents have given up on their silent supervisor."""
+
+    noticed_by: str
+
+
+class Superseded(JobEvent, kind="superseded"):
+    """The job goes on with the newer submission `by`."""
+
+    by: int
+
+
+class TookEffect(Event, kind="took_effect"):
+    """A live change has trained a step, so the run cannot fall back from it."""
+
+
+class FellBack(Event, kind="fell_back"):
+    """A live change did not start, so the run goes on with submission `to`."""
+
+    to: int
+    detail: str
+
+
+class Failure(JobEvent, kind="setback"):
+    """An attempt or a job ended before the run did, also at its time limit. The last six fields are the `Verdict`."""
+
+    attempt: int | None = None
+    step: int  # The last one that was finished.
+    saved_step: int | None  # The newest checkpoint that this attempt committed.
+    is_rollback: bool
+    cause: str
+    detail: str
+    retry: str
+    culprits: list[str]
+    ranks: list[int]
+    proven: bool
+
+
+class Excluded(Event, kind="excluded"):
+    hosts: list[str]
+    reason: str
+
+
+class Ended(Event, kind="ended"):
+    """The submission's job chain has ended, with the state finished, stopped or failed."""
+
+    state: str
+    cause: str | None
+    detail: str | None
+
+
+class Warned(Event, kind="warning"):
+    message: str
+
+
+# Attempts.
+
+
+class AttemptEvent(Event):
+    attempt: int = _optional(default=0)
+
+
+class AttemptStarted(AttemptEvent, JobEvent, kind="attempt"):
+    job_id: str | None = None
+
+
+class Staged(Event, kind="staged"):
+    to: str  # scratch or nodes.
+    bytes: int
+    shared_bytes: int | None = _optional(default=None)  # What the nodes have read from the shared file system.
+    seconds: float
+
+
+class Image(AttemptEvent, kind="image"):
+    path: str | None = None
+    fingerprint: str | None = None
+
+
+class Launched(AttemptEvent, kind="launched"):
+    task: str
+    nodes: list[str]
+
+
+class Versions(AttemptEvent, kind="versions"):
+    versions: dict[str, str]
+
+
+class Pinned(AttemptEvent, kind="pinned"):
+    misplaced: int  # How many ranks are not on the cores or the GPU that were planned.
+    example: str | None
+
+
+class Probed(AttemptEvent, kind="probed"):
+    """The figures of those start-up checks that ran."""
+
+    median_tflops: float | None = _optional(default=None)
+    slowest_tflops: float | None = _optional(default=None)
+    all_reduce_gb_per_second: float | None = _optional(default=None)
+    over_tcp: bool | None = _optional(default=None)
+
+
+class TrainingBegan(AttemptEvent):
+    """The ranks hold the state of `step`, and begin to train."""
+
+    step: int
+    kernels: str
+    device: str
+    read_bytes: int
+    seconds: float
+
+
+class Initialised(TrainingBegan, kind="initialised"):
+    """The run had no checkpoint."""
+
+
+class Resumed(TrainingBegan, kind="resumed"):
+    """The ranks have loaded a checkpoint of the run."""
+
+
+class Slow(AttemptEvent, kind="slow"):
+    ranks: list[int]
+    hosts: list[str]
+    slowdown: float
+
+
+class Profiled(AttemptEvent, kind="profiled"):
+    rank: int
+    path: str
+
+
+class Rollback(AttemptEvent, kind="rollback"):
+    step: int
+    to_step: int
+    skipped: list[int]  # The first sample that is skipped, and the one after the last.
+    detail: str
+
+
+class TrainingEnded(AttemptEvent):
+    """The ranks have saved, and exit in order."""
+
+    step: int
+    by_signal: bool = False
+
+
+class Finished(TrainingEnded, kind="finished"):
+    """The last step is done."""
+
+
+class Stopped(TrainingEnded, kind="stopped"):
+    """A user has asked the run to stop."""
+
+
+class Paused(TrainingEnded, kind="paused"):
+    """The job's time is up, or a rank got SIGTERM."""
+
+
+class Yielded(TrainingEnded, kind="yielded"):
+    """A newer submission waits to take over."""
+
+
+class Replayed(AttemptEvent, kind="replayed"):
+    """`staffel check` has repeated these steps from a checkpoint."""
+
+    steps: list[dict[str, Any]]
+
+
+class TorchKernels(AttemptEvent, kind="torch_kernels"):
+    """`staffel check` has repeated these steps with torch's own kernels."""
+
+    steps: list[dict[str, Any]]
+
+
+class SelfTestFailed(AttemptEvent, kind="rehearsal_failed"):
+    task: str
+    detail: str
+
+
+# Checkpoints, their copies, and trackers.
+
+
+class Saved(AttemptEvent, kind="saved"):
+    step: int
+    permanent: bool
+    bytes: float
+    blocked_seconds: float = 0.0  # How long the save held up the training.
+    seconds: float = 0.0
+
+
+class Pruned(AttemptEvent, kind="pruned"):
+    steps: list[int]
+
+
+class Thinned(AttemptEvent, kind="thinned"):
+    steps: list[int]
+
+
+class SetAside(Event, kind="set_aside"):
+    checkpoint: str
+    moved_to: str
+
+
+class ArchiveEvent(Event):
+    step: int
+    saved_by: int = 0  # The attempt.
+    form: str | None = _optional(
+        default=None
+    )  # A run of format 1 may keep the Staffel that wrote it, which reads this.
+
+
+class Archived(ArchiveEvent, kind="archived"):
+    archive: str | None = None
+
+
+class NotArchived(ArchiveEvent, kind="not_archived"):
+    """The checkpoint is damaged, so the archive does not try it again."""
+
+
+class Restored(Event, kind="recalled"):
+    """A checkpoint has come back from the archive."""
+
+    archive: str
+    step: int
+
+
+class ExportEvent(Event):
+    step: int
+    loss: float | None  # It tells these weights from others of that step, after the run has gone back.
+
+
+class ExportStarted(ExportEvent, kind="export_started"):
+    side_job_id: str | None
+
+
+class Exported(ExportEvent, kind="exported"):
+    path: str
+
+
+class AfterExport(ExportEvent, kind="after_export"):
+    status: int  # The exit status of `checkpoint.after_export`.
+
+
+class Uploading(Event, kind="uploading"):
+    """The run's metrics go to this W&B run. `copy` counts the W&B runs that have replaced each other."""
+
+    server: str | None
+    entity: str | None
+    project: str
+    copy: int
+    url: str | None
+
+
+def is_event(record: Record) -> bool:
+    """Whether a line is an event at all. Other programs' lines are passed over like torn ones."""
+    time = record.get("time")
+    return type(record.get("event")) is str and isinstance(time, int | float) and 0 <= time < _LAST_EPOCH_SECONDS
+
+
+def encode(event: _Record) -> Record:
+    """Return an event's stored form. A decoded event gives the very record that it came from."""
+    if "_stored" in vars(event):
+        return vars(event)["_stored"]
+    record = {"time": None, "event": event.kind}
+    for name, field in event._fields.items():
+        value = getattr(event, name)
+        if not (field.metadata and value == field.default):
+            record[name] = value
+    return record
+
+
+def decode(record: Record, journal: Journal) -> Event:
+    """Return the event that a line of the journal holds."""
+    kind: Any = _KINDS.get(record["event"], Event)
+    event = object.__new__(kind)
+    values = vars(event)
+    values.update(kind._defaults, kind=record["event"], _stored=record, _journal=journal)
+    for name, types, list_annotation in _checks(kind):
+        if name in record:
+            value = record[name]
+            if isinstance(value, types) and not (list_annotation and mismatch(value, list_annotation)):
+                values[name] = value
+            else:
+                values.pop(name, None)
+    return event
+
+
+@functools.cache
+def _checks(kind: Any) -> list[tuple[str, tuple[type, ...], Any]]:
+    """Return each field's name and JSON types, and its annotation if it is a list, whose entries need a check too."""
+    annotations = {name: field.type for name, field in kind._fields.items()}
+    return [(name, json_types(hint), hint if get_origin(hint) is list else None) for name, hint in annotations.items()]

@@ -1,0 +1,154 @@
+"""Answers every question about a run's past from its events."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from staffel.run import events
+from staffel.run.events import Event
+from staffel.run.journal import Journal
+from staffel.spec.notation import parse_seconds
+from staffel.spec.schema.launch import Job
+
+EventT = TypeVar("EventT", bound=Event)
+ExportT = TypeVar("ExportT", bound=events.ExportEvent)
+
+
+class RunState:
+    """What a run's events said when they were read. `of_submission`, `of_attempt` and `of_job` narrow it to a part."""
+
+    def __init__(self, ordered: Sequence[Event] = ()) -> None:
+        self.events = ordered
+
+    @classmethod
+    def read(cls, journal: Journal) -> "RunState":
+        """Return the state that the journal holds now. Within `parsed_once`, only new lines are decoded."""
+        records, cache = journal.read(), journal.cache()
+        state: RunState = cache.get("state") or cls()
+        count = len(state.events)
+        if count and (count > len(records) or records[count - 1] is not events.encode(state.events[-1])):
+            state, count = cls(), 0
+        if count < len(records):
+            state = cls([*state.events, *(events.decode(record, journal) for record in records[count:])])
+        cache["state"] = state
+        return state
+
+    def all(self, *kinds: type[EventT]) -> list[EventT]:
+        """Return the events of these kinds, oldest first."""
+        return [event for event in self.events if isinstance(event, kinds)]
+
+    def last(self, *kinds: type[EventT]) -> EventT | None:
+        return next((event for event in reversed(self.events) if isinstance(event, kinds)), None)
+
+    def has(self, *kinds: type[Event]) -> bool:
+        return self.last(*kinds) is not None
+
+    def of_submission(self, number: int) -> "RunState":
+        return self._parts.get(("submission", number)) or RunState()
+
+    def of_attempt(self, number: int) -> "RunState":
+        return self._parts.get(("attempt", number)) or RunState()
+
+    def of_job(self, job_id: str | None) -> "RunState":
+        """Return the part whose events name this Slurm job. A local job has no id, and so an empty part."""
+        return self._parts.get(("job", job_id)) or RunState()
+
+    @cached_property
+    def _parts(self) -> dict[tuple[str, int | str | None], "RunState"]:
+        parts: dict[tuple[str, int | str | None], list[Event]] = defaultdict(list)
+        for event in self.events:
+            parts["submission", event.submission].append(event)
+            if event.attempt:
+                parts["attempt", event.attempt].append(event)
+            if isinstance(event, events.JobEvent) and event.job_id:
+                parts["job", event.job_id].append(event)
+        return {key: RunState(part) for key, part in parts.items()}
+
+    @property
+    def attempts(self) -> set[int]:
+        """The numbers of the attempts that any event names."""
+        return {event.attempt for event in self.events if event.attempt}
+
+    @cached_property
+    def withdrawn_submissions(self) -> set[int]:
+        return {event.submission for event in self.all(events.FellBack)}
+
+    # The job chain. A job may serve several submissions in turn, so ask these of one submission's part.
+
+    @property
+    def has_ended(self) -> bool:
+        return self.has(events.Ended)
+
+    @property
+    def job_ids(self) -> list[str]:
+        """The jobs in the order of the chain, without those that found nothing to do."""
+        left = {event.job_id for event in self.all(events.Left)}
+        joined: list[events.SlurmJobEvent] = self.all(events.Inherited, events.Queued, events.JobStarted)
+        return [job_id for job_id in dict.fromkeys(event.job_id for event in joined) if job_id not in left]
+
+    def job_before(self, job_id: str) -> str | None:
+        """Return a job's predecessor in the chain. A job that is not recorded yet comes after all others."""
+        ids = self.job_ids
+        earlier = ids[: ids.index(job_id)] if job_id in ids else ids
+        return earlier[-1] if earlier else None
+
+    def has_let_go(self, job_id: str) -> bool:
+        """Whether the job trains no more, whatever state Slurm still shows."""
+        return self.of_job(job_id).has(events.LetGo)
+
+    def has_launched(self, job_id: str) -> bool:
+        """Whether the job has ever started ranks."""
+        starts = self.of_job(job_id).all(events.AttemptStarted)
+        return any(self.of_attempt(start.attempt).has(events.Launched) for start in starts)
+
+    # What outlasts a submission. Ask these of the whole run.
+
+    def excluded_nodes(self, job: Job, now: float | None = None) -> list[str]:
+        """Return the nodes that the run's jobs keep off, the most recently excluded first."""
+        since = (time.time() if now is None else now) - parse_seconds(job.exclude_for)
+        recent = [event for event in reversed(self.all(events.Excluded)) if event.time > since]
+        return list(dict.fromkeys(host for event in recent for host in event.hosts))[: job.max_excluded]
+
+    def exports(self, kind: type[ExportT], step: int, loss: float | None) -> list[ExportT]:
+        """Return the events of this kind for the weights with this step and loss."""
+        return [event for event in self.all(kind) if (event.step, event.loss) == (step, loss)]
+
+    def archived(self, archive: Path | None) -> set[tuple[int, int]]:
+        """Return the step and the attempt of each save that was copied to this archive, or with None to any."""
+        copies = self.all(events.Archived)
+        return {(copy.step, copy.saved_by) for copy in copies if not archive or copy.archive in (None, str(archive))}
+
+    def archived_steps(self, archive: Path | None) -> Iterator[int]:
+        """Yield the archived steps that still count, highest first. The archive may have pruned some since."""
+        return (step for step, _ in self.not_abandoned(sorted(self.archived(archive), reverse=True)))
+
+    def not_abandoned(self, saves: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+        """Yield those saves, each a step and an attempt, that the run has not gone back behind."""
+        submissions = {event.attempt: event.submission for event in self.all(events.AttemptStarted)}
+        return (save for save in saves if not self.is_abandoned(*save, submissions.get(save[1], 1)))
+
+    def is_abandoned(self, step: int, attempt: int, submission: int) -> bool:
+        """Whether the run has gone back to before this step since this attempt saved it."""
+        return any(back_to < step for back_to in self._restart_steps(attempt, submission))
+
+    def _restart_steps(self, attempt: int, submission: int) -> Iterator[int]:
+        """Yield each step that the run has gone on from since this attempt of this submission."""
+        for event in self._restarts:
+            if isinstance(event, events.TrainingBegan) and event.attempt > attempt > 0:
+                yield event.step
+            elif isinstance(event, events.Rollback) and event.attempt >= attempt > 0:
+                yield event.to_step
+            elif isinstance(event, events.Submitted) and event.from_step and event.submission > submission:
+                yield event.from_step
+
+    @cached_property
+    def _restarts(self) -> list[Event]:
+        """The events at which the run may have gone back. A submission that was withdrawn has not."""
+        restarts: list[Event] = self.all(events.TrainingBegan, events.Rollback, events.Submitted)
+        withdrawn = self.withdrawn_submissions
+        return [
+            event for event in restarts if not (isinstance(event, events.Submitted) and event.submission in withdrawn)
+        ]
