@@ -12,7 +12,7 @@ from support import STAFFEL, staffel_json, wait_for
 
 from staffel.cli.data.stage import stage
 from staffel.errors import StorageError
-from staffel.storage.copier import Copier, from_file, items_in
+from staffel.storage.copier import Copier, fetch_from_source, items_in
 from staffel.storage.partial_copy import PIECE_BYTES
 
 
@@ -109,9 +109,9 @@ def test_space_is_checked_before_anything_is_copied(source, monkeypatch):
 
 
 def test_a_source_that_changes_meanwhile_is_not_published(source):
-    def fetch(item, index, into):
-        Path(item.source).write_bytes(bytes(item.size))
-        return from_file(item, index, into)
+    def fetch(piece, sink):
+        Path(piece.item.source).write_bytes(bytes(piece.size))
+        return fetch_from_source(piece, sink)
 
     with pytest.raises(StorageError, match="changed while it was copied"):
         Copier(Path("target"), items_in(source / "a b")).run(fetch=fetch)

@@ -15,8 +15,8 @@ from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.checkpoints.retention import Retention, Rules
-from staffel.run.directory import Run, read_json, write_json
-from staffel.spec.schema.trainer import Spec
+from staffel.run.directory import Run, read_json
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.storage.copier import Copier, Report
 from staffel.storage.receipts import BOOKS
 from staffel.storage.transfer import (
@@ -27,6 +27,7 @@ from staffel.storage.transfer import (
     has_whole_events,
     protect_archive,
 )
+from staffel.system import atomic
 from staffel.system.locks import Locks
 
 HOLDER = "archive"
@@ -37,8 +38,8 @@ class Archive:
     copy: Run
 
     @classmethod
-    def of(cls, spec: Spec) -> "Archive | None":
-        return cls(Run(path)) if (path := committed.archive_path(spec)) else None
+    def of(cls, spec: LaunchSpec) -> "Archive | None":
+        return cls(Run(Path(spec.checkpoint.archive, spec.name))) if spec.checkpoint.archive else None
 
     @property
     def path(self) -> Path:
@@ -150,7 +151,7 @@ class Archive:
 
     def _copy_records(self, run: Run) -> None:
         run.check_claim()
-        write_json(self._marker, {"run_dir": str(run.path), "archive": os.path.realpath(self.path)})
+        atomic.write_json(self._marker, {"run_dir": str(run.path), "archive": os.path.realpath(self.path)})
         Copier(self.path, frozen_files(run)).run()
         copy_journals(run, self.copy)
         protect_archive(run, self.copy)

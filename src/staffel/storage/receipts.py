@@ -1,4 +1,4 @@
-"""What was copied into a directory. A receipt counts only while both the original and the copy are as it says."""
+"""Records what was copied into a directory. A receipt counts only while the source and the copy are as it says."""
 
 import os
 import socket
@@ -12,7 +12,7 @@ from staffel.run.journal import Journal
 from staffel.system import permissions
 from staffel.system.permissions import Readers
 
-BOOKS = ".staffel-copies"
+BOOKS = ".staffel-copies"  # The directory in a target that holds receipts, drafts and locks.
 
 
 @dataclass(frozen=True)
@@ -36,31 +36,33 @@ class Item:
 
 
 class Receipts:
+    """The receipts in a target directory, as they were when this object was made."""
+
     def __init__(self, target: Path) -> None:
-        self._target = target
+        self.target = target
         self._by_name: dict[str, list[dict[str, Any]]] = defaultdict(list)
         for path in (target / BOOKS).glob("*.jsonl"):
-            # A colleague's may be private.
+            # A colleague's receipts may be private.
             with suppress(PermissionError):
                 for receipt in Journal(path).read():
                     self._by_name[receipt.get("name", "")].append(receipt)
-        # One file a host, since appends from two can overwrite each other.
-        self._own = Journal(target / BOOKS / f"{socket.gethostname()}-{os.getuid()}.jsonl")
+        # Each host has its own file, since appends from two hosts can overwrite each other.
+        self._journal = Journal(target / BOOKS / f"{socket.gethostname()}-{os.getuid()}.jsonl")
 
     def version(self, name: str) -> list[int] | None:
-        """Of the copy, as it is now."""
+        """Return the size and modification time that a copy has now, or None if it is missing."""
         try:
-            found = os.stat(f"{self._target}/{name}")  # noqa: PTH116
+            found = os.stat(f"{self.target}/{name}")  # noqa: PTH116
         except (FileNotFoundError, NotADirectoryError):
             return None
         return [found.st_size, found.st_mtime_ns]
 
-    def checksums(self, name: str, original: list[int] | None = None) -> list[int] | None:
-        """Of each piece. None unless the copy is untouched, and was made from that version of the original."""
+    def checksums(self, name: str, source_version: list[int] | None = None) -> list[int] | None:
+        """Return the checksums of a copy's pieces, if it is untouched and was made from that version of the source."""
         now = self.version(name)
         for receipt in reversed(self._by_name.get(name, ())):
             if receipt["copy"] == now:
-                return receipt["crc32"] if original in (None, receipt["original"]) else None
+                return receipt["crc32"] if source_version in (None, receipt["original"]) else None
         return None
 
     def is_current(self, item: Item) -> bool:
@@ -69,14 +71,14 @@ class Receipts:
     def is_altered(self, name: str) -> bool:
         return name in self._by_name and self.checksums(name) is None
 
-    def add(self, item: Item, copy: list[int], checksums: list[int]) -> None:
-        receipt = {"name": item.name, "original": item.version, "copy": copy, "crc32": checksums}
-        if not self._own.path.exists():
+    def add(self, item: Item, copy_version: list[int], checksums: list[int]) -> None:
+        receipt = {"name": item.name, "original": item.version, "copy": copy_version, "crc32": checksums}
+        if not self._journal.path.exists():
             self.restrict_to(permissions.EVERYONE)
-        self._own.append(receipt)
+        self._journal.append(receipt)
         self._by_name[item.name].append(receipt)
 
     def restrict_to(self, readers: Readers) -> None:
-        """Keep our receipts, which hold names and checksums, from all others."""
-        permissions.make_directory(self._own.path.parent)
-        os.close(permissions.create(self._own.path, readers))
+        """Let only `readers` read this user's receipts, which hold file names and checksums."""
+        permissions.make_directory(self._journal.path.parent)
+        os.close(permissions.create(self._journal.path, readers))

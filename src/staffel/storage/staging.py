@@ -1,12 +1,12 @@
-"""Where a run's token files are copied to, and which copies are due. Jobs use it too, without numpy."""
+"""Says where a run's token files are staged, and which copies are due. Jobs use this too, so it needs no numpy."""
 
 import hashlib
 import os
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from staffel.errors import StorageError
 from staffel.run.directory import Submission
@@ -17,6 +17,8 @@ from staffel.storage.token_header import SUFFIXES, has_fingerprint
 
 @dataclass(frozen=True)
 class StagedFile:
+    """A token file, which is a `.bin` and an `.idx`, that the ranks read from a copy."""
+
     source: str  # The token file's prefix.
     fingerprint: str
     is_hidden: bool = False  # Only login nodes see the source.
@@ -24,140 +26,131 @@ class StagedFile:
 
     @property
     def name(self) -> str:
-        """Of its copies. With the fingerprint in it, other content never replaces what a live run reads."""
-        source = Path(self.source)
-        return f"{_short_name(source.parent)}/{source.name}-{self.fingerprint[:10]}"
+        """The relative prefix of its copies. With the fingerprint, no other content replaces what a live run reads."""
+        return f"{image_name(self.source)}-{self.fingerprint[:10]}"
 
 
-@dataclass(frozen=True)
-class _SubmittedFile(StagedFile):
-    """A staged file of a submission, which knows what its source held."""
+class Due(NamedTuple):
+    """The files that scratch lacks, and warnings about sources that are gone."""
 
-    guards: tuple[Guard, ...] = ()
-
-
-@dataclass(frozen=True)
-class Due:
     items: list[Item]
     warnings: list[str]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Staging:
+    """The directory on scratch, and the files that a submission stages there. Its fields are `staging.json`."""
+
     directory: str
     files: list[StagedFile]
+    originals: InitVar[Originals | None] = None
+
+    def __post_init__(self, originals: Originals | None) -> None:
+        self._originals = originals or Originals(None)
 
     @classmethod
     def of(cls, submission: Submission) -> "Staging | None":
-        if submission.spec().data.stage == "none":
+        if stage_mode(submission) == "none":
             return None
-        content: dict[str, Any] = submission.read("staging")
-        guards = Originals(submission).guards
-        files = [
-            _SubmittedFile(**each, guards=guards(each["source"], each["fingerprint"])) for each in content["files"]
-        ]
-        return cls(content["directory"], list(files))
+        stored = submission.read("staging")
+        return cls(stored["directory"], [StagedFile(**fields) for fields in stored["files"]], Originals(submission))
 
     def shared(self, file: StagedFile) -> str:
-        """The prefix that all nodes can read."""
+        """Return the prefix on scratch, which all nodes can read."""
         return file.source if file.is_in_place else f"{self.directory}/{file.name}"
 
-    def prefixes(self, node_directory: str | None) -> dict[str, str]:
-        """What to read in place of each source. A node that could not get its own copy reads the shared one."""
-
-        def nearest(file: StagedFile) -> str:
-            own = f"{node_directory}/{file.name}"
-            return own if node_directory and all(Path(own + each).exists() for each in SUFFIXES) else self.shared(file)
-
-        return {file.source: nearest(file) for file in self.files}
-
-    def due(self, *, on_login_node: bool, ask_sources: bool = True) -> Due:
-        """What scratch lacks. Sizes and times decide, so an unchanged file is not opened."""
-        receipts, items, orphans = Receipts(Path(self.directory)), [], []
-        for file in (each for each in self.files if not each.is_in_place):
-            is_in_sight = ask_sources and (on_login_node or not file.is_hidden)
-            if is_in_sight and (stale := _stale(file, receipts)) is not None:
+    def due(self, *, on_login_node: bool, check_sources: bool = True) -> Due:
+        """Return what scratch lacks. Sizes and times decide, so an unchanged file is not opened."""
+        receipts, items, lost_sources = Receipts(Path(self.directory)), [], []
+        for file in (file for file in self.files if not file.is_in_place):
+            is_reachable = check_sources and (on_login_node or not file.is_hidden)
+            if is_reachable and (stale := self._stale_copies(file, receipts)) is not None:
                 items += stale
                 continue
-            is_altered = any(receipts.is_altered(file.name + each) for each in SUFFIXES)
+            is_altered = any(receipts.is_altered(file.name + suffix) for suffix in SUFFIXES)
             if is_altered or not has_fingerprint(self.shared(file), file.fingerprint):
-                raise _beyond_repair(file, is_in_sight=is_in_sight)
-            orphans += [file.source] * is_in_sight
-        if not orphans:
+                raise _beyond_repair(file, is_reachable=is_reachable)
+            if is_reachable:
+                lost_sources.append(file.source)
+        if not lost_sources:
             return Due(items, [])
-        others = f" and {len(orphans) - 1} more" * (len(orphans) > 1)
-        warning = f"{orphans[0]}.bin{others}: gone or changed since the submit. The run goes on with its earlier copy."
-        return Due(items, [warning])
+        lost = f"{lost_sources[0]}.bin" + (f" and {len(lost_sources) - 1} more" if len(lost_sources) > 1 else "")
+        return Due(items, [f"{lost}: gone or changed since the submit. The run goes on with its earlier copy."])
 
     def for_nodes(self, image: str | None) -> list[Item]:
-        items = [Item.of(self.shared(file) + each, file.name + each) for file in self.files for each in SUFFIXES]
+        """Return the files that each node's disk gets: the container image, if that is a file, and the data."""
+        items = [Item.of(self.shared(file) + suffix, file.name + suffix) for file in self.files for suffix in SUFFIXES]
         return [Item.of(image, image_name(image)), *items] if image and Path(image).is_file() else items
+
+    def _stale_copies(self, file: StagedFile, receipts: Receipts) -> list[Item] | None:
+        """Return the halves of a token file to copy again, or None if its source is not the one that was submitted."""
+        with suppress(OSError):
+            name = file.name
+            items = [Item.of(file.source + suffix, name + suffix) for suffix in SUFFIXES]
+            if not (stale := [item for item in items if not receipts.is_current(item)]):
+                return []
+            if has_fingerprint(file.source, file.fingerprint):
+                guards = {guard.path: guard for guard in self._originals.guards(file.source, file.fingerprint)}
+                due = {item.source: item for item in stale if not _keeps_copy(item, guards.get(item.source), receipts)}
+                is_changed = faults(guard for path, guard in guards.items() if path in due and guard.is_complete)
+                return None if is_changed else list(due.values())
+        return None
 
 
 class Copies:
-    """Guards the copies of a run's token files. Their receipts are read only for blocks that have no checksums yet."""
+    """The copies that one node reads in place of the sources: its own, or those on scratch where it has none."""
 
     def __init__(self, staging: Staging, node_directory: str | None) -> None:
-        self._staging, self.prefixes = staging, staging.prefixes(node_directory)
-        self._files = {file.source: file for file in staging.files}
-        self._receipts: dict[str, Receipts] = {}
+        self._scratch, self._files = staging.directory, {file.source: file for file in staging.files}
+        self._receipts: dict[str, Receipts] = {}  # Read only for blocks that have no checksums yet.
+        self.prefixes: dict[str, str] = {}  # By the source's prefix.
+        for file in staging.files:
+            local = f"{node_directory}/{file.name}"
+            is_local = node_directory and all(Path(local + suffix).exists() for suffix in SUFFIXES)
+            self.prefixes[file.source] = local if is_local else staging.shared(file)
 
     def nearest(self, guard: Guard) -> Guard:
         """Return the guard of the copy that is read in place of a source."""
         file, prefix = self._files[guard.prefix], self.prefixes[guard.prefix]
         if prefix == file.source:
             return guard
-        directory = prefix.removesuffix(f"/{file.name}")
-        return replace(
-            guard, prefix=prefix, has_receipt=partial(self._has_receipt, directory, file.name + guard.suffix, guard)
-        )
+        directory, name = prefix.removesuffix(f"/{file.name}"), file.name + guard.suffix
+        return replace(guard, prefix=prefix, has_receipt=partial(self._has_receipt, directory, name, guard))
 
     def _has_receipt(self, directory: str, name: str, source: Guard, version: list[int]) -> bool:
         if directory in self._receipts and self._is_made_from(directory, name, source, version):
             return True
         # The copy may have been made again since the receipts were read.
-        self._receipts = {each: Receipts(Path(each)) for each in {directory, self._staging.directory}}
+        self._receipts = {path: Receipts(Path(path)) for path in {directory, self._scratch}}
         return self._is_made_from(directory, name, source, version)
 
     def _is_made_from(self, directory: str, name: str, source: Guard, version: list[int]) -> bool:
-        """A node's copy comes from the source, or has the checksums of the copy on scratch that does."""
-        own, original = self._receipts[directory], source.original.version
-        expected = own.checksums(name, original) or self._receipts[self._staging.directory].checksums(name, original)
+        """Return whether a copy was made from the source, or has the checksums of the copy on scratch that was."""
+        own, submitted = self._receipts[directory], source.original.version
+        expected = own.checksums(name, submitted) or self._receipts[self._scratch].checksums(name, submitted)
         return expected is not None and own.checksums(name) == expected and own.version(name) == version
 
 
-def image_name(image: str) -> str:
-    return f"{_short_name(Path(image).parent)}/{Path(image).name}"
+def stage_mode(submission: Submission) -> str:
+    """Return `data.stage` as it is stored, since the supervisor does not import the trainer's half of the spec."""
+    return str(submission.read("spec").get("data", {}).get("stage", "none"))
 
 
-def _short_name(directory: Path) -> str:
-    return f"{directory.name[:40]}-{hashlib.sha256(os.fsencode(directory)).hexdigest()[:8]}"
+def image_name(source: str) -> str:
+    """Return the relative path of a file's copy. Each source directory gets a short name of its own."""
+    path = Path(source)
+    return f"{path.parent.name[:40]}-{hashlib.sha256(os.fsencode(path.parent)).hexdigest()[:8]}/{path.name}"
 
 
-def _stale(file: StagedFile, receipts: Receipts) -> list[Item] | None:
-    """None if the source is no longer the one that was submitted."""
-    with suppress(OSError):
-        name = file.name
-        stale = [it for each in SUFFIXES if not receipts.is_current(it := Item.of(file.source + each, name + each))]
-        if not stale:
-            return []
-        guards = {it.path: it for it in file.guards} if isinstance(file, _SubmittedFile) else {}
-        if has_fingerprint(file.source, file.fingerprint):
-            due = [item for item in stale if not _keeps_its_copy(item, guards.get(item.source), receipts)]
-            with_checksums = [guards[it.source] for it in due if it.source in guards and guards[it.source].is_complete]
-            return None if faults(with_checksums) else due
-    return None
-
-
-def _keeps_its_copy(item: Item, source: Guard | None, receipts: Receipts) -> bool:
-    """A large source with a new time is too slow to compare whole, so it never replaces a sound copy."""
+def _keeps_copy(item: Item, source: Guard | None, receipts: Receipts) -> bool:
+    """Return whether a sound copy stays despite its source's new time, because the source is too large to compare."""
     if source is None or source.original.checksums is not None:
         return False
     return receipts.checksums(item.name, source.original.version) is not None
 
 
-def _beyond_repair(file: StagedFile, *, is_in_sight: bool) -> StorageError:
+def _beyond_repair(file: StagedFile, *, is_reachable: bool) -> StorageError:
     lost = f"The copy of {file.source}.bin is gone or altered"
-    if is_in_sight:
+    if is_reachable:
         return StorageError(f"{lost}, and so is the original. Restore it, or submit again to train on what is there.")
     return StorageError(f"{lost}, and the job cannot reach the original. Submit again, which copies it.")

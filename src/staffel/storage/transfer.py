@@ -27,10 +27,10 @@ class DamagedCheckpointError(StorageError):
 
 
 def frozen_files(run: Run) -> list[Item]:
-    """What a resume needs and never changes."""
+    """Return the files that a resume needs and that never change, such as the submissions."""
     last = run.last_submission()
-    # A LoRA run's checkpoints hold only its adapters.
-    base = [run.origin] if last and last.has("spec") and last.spec().lora.rank else []
+    # A LoRA run's checkpoints hold only its adapters. The supervisor can read that key only as it is stored.
+    base = [run.origin] if last and last.has("spec") and last.read("spec").get("lora", {}).get("rank") else []
     directories = [path for path in (run.submission(1).path.parent, run.own_data, *base) if path.is_dir()]
     return [item for path in directories for item in items_in(path, f"{path.name}/", hidden=False)]
 

@@ -1,107 +1,128 @@
-"""An agent's copying: its share of a repair on scratch, and the copies on its node's own disk."""
+"""The copying that an agent does: its share of the copies to scratch, and the copies on its node's own disk."""
 
 import fcntl
 import functools
 import os
 import shutil
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from staffel.errors import StaffelError, StorageError, explained, is_lasting
 from staffel.run.directory import read_json
 from staffel.spec.notation import format_bytes
-from staffel.storage.copier import Copier, from_file
-from staffel.storage.partial_copy import Sink
+from staffel.storage.copier import Copier, fetch_from_source
+from staffel.storage.partial_copy import Piece, Sink
 from staffel.storage.receipts import Item, Receipts
-from staffel.supervise.agents.peer_transfer import Borrower, Lender
-from staffel.supervise.agents.protocol import Message
+from staffel.supervise.agents.peer_transfer import PeerTransfer
 from staffel.system import permissions
 
-_SHARE_OF_MEMORY = 0.25
+_MAX_SHARE_OF_MEMORY = 0.25
+
+
+@dataclass
+class CopyStatus:
+    """How far a node's copy has come. An agent answers each request about copies with this."""
+
+    has_ended: bool = False
+    failure: str | None = None
+    is_lasting: bool = False  # Whether another try would fail in the same way.
+    damaged_path: str | None = None  # A copy on scratch whose checksum is wrong.
+    port: int | None = None  # Where the node serves its pieces.
+    missing_bytes: int = 0
+    done_bytes: int = 0
+    copied_bytes: int = 0
+    scratch_bytes: int = 0  # What the node read from scratch, and not from a peer.
 
 
 class NodeCopies:
-    def __init__(self, token: str, patience_seconds: float) -> None:
-        self._token, self._patience_seconds = token, patience_seconds
-        self._items: list[Item] = []
-        self._copier: Copier | None = None
-        self._lender: Lender | None = None
-        self._borrower: Borrower | None = None
-        self._result: Message = {}
-        self._disk: _Disk | None = None
+    """Carries out the supervisor's requests about copies. Each public method is one request, and returns at once."""
 
-    def repair(self, listing: str, share: int, shares: int, target: str) -> Message:
+    def __init__(self, token: str, timeout_seconds: float) -> None:
+        self._token, self._timeout_seconds = token, timeout_seconds
+        self._status = CopyStatus()
+        self._copier: Copier | None = None
+        self._transfer: PeerTransfer | None = None
+        self._disk: _LocalDisk | None = None
+
+    def copy_to_scratch(self, listing: str, share: int, shares: int, target: str) -> dict[str, Any]:
+        """Start to copy this node's share of the listed files."""
+
         def copy() -> None:
-            self._copier = Copier(Path(target), _read(listing)[share::shares])
+            self._copier = Copier(Path(target), _read_listing(listing)[share::shares])
             self._copier.run()
 
-        return self._begin(copy)
+        self._status = CopyStatus()
+        return self._start(copy)
 
-    def prepare(self, listing: str, target: str) -> Message:
-        """Find out what the node lacks, and offer what it has."""
-        try:
-            self._disk = self._disk or _Disk(Path(target))
-            self._items = _read(listing)
-            self._copier = self._disk.make_room(self._items)
-            self._lender = Lender(self._copier, self._items, self._token, self._patience_seconds)
-        except (StaffelError, OSError) as error:
-            return _failure(error)
-        return {"missing_bytes": self._copier.missing_bytes, "port": self._lender.server_address[1]}
+    def prepare_disk(self, listing: str, target: str) -> dict[str, Any]:
+        """Find out which of the listed files the node's disk lacks, and start to serve them all to its peers."""
+        self._status = CopyStatus()
+        with _noting_failure(self._status):
+            self._disk = self._disk or _LocalDisk(Path(target))
+            items = _read_listing(listing)
+            self._copier = self._disk.make_room(items)
+            self._transfer = PeerTransfer(self._copier, items, self._token, self._timeout_seconds)
+            self._status.port, self._status.missing_bytes = self._transfer.server_address[1], self._copier.missing_bytes
+        return self.status()
 
-    def fill(self, lenders: Sequence[tuple[str, int]], scratch: str) -> Message:
-        receipts = functools.cache(lambda: Receipts(Path(scratch)))
+    def copy_to_disk(self, peers: Sequence[tuple[str, int]], scratch: str) -> dict[str, Any]:
+        """Start to fill the prepared disk from the first of the peers that works, or else from scratch."""
+        copier, transfer, status, counting = self._copier, self._transfer, self._status, threading.Lock()
+        assert copier and transfer
+        receipts, addresses = functools.cache(lambda: Receipts(Path(scratch))), [(host, port) for host, port in peers]
 
-        def from_scratch(item: Item, index: int, sink: Sink) -> int:
-            checksum, expected = from_file(item, index, sink), receipts().checksums(item.name)
-            if expected and item.source.startswith(scratch) and checksum != expected[index]:
-                raise _DamagedCopyError(item.source)
+        def fetch(piece: Piece, sink: Sink) -> int:
+            if (checksum := transfer.fetch(addresses, piece, sink)) is not None:
+                return checksum
+            checksum, expected = fetch_from_source(piece, sink), receipts().checksums(piece.item.name)
+            if expected and piece.item.source.startswith(scratch) and checksum != expected[piece.number]:
+                status.damaged_path = piece.item.source
+                raise StorageError(f"{piece.item.source} has a wrong checksum.")
+            with counting:
+                status.scratch_bytes += piece.size
             return checksum
 
-        copier, addresses = self._copier, [(host, port) for host, port in lenders]
-        assert copier is not None
-        borrower = self._borrower = Borrower(addresses, self._items, self._token, self._patience_seconds, from_scratch)
-        return self._begin(lambda: copier.run(fetch=borrower.fetch))
+        return self._start(lambda: copier.run(fetch=fetch))
 
-    def state(self) -> Message:
-        # Read first: once it is set, the counts are final.
-        result, copier = dict(self._result), self._copier
-        counts = {"done_bytes": copier.done_bytes, "copied_bytes": copier.copied_bytes} if copier else {}
-        return result | counts | {"shared_bytes": self._borrower.shared_bytes if self._borrower else 0}
+    def status(self) -> dict[str, Any]:
+        # `has_ended` is read before the counts, so that they are final if it is set.
+        status, copier = asdict(self._status), self._copier
+        return status | ({"done_bytes": copier.done_bytes, "copied_bytes": copier.copied_bytes} if copier else {})
 
-    def end(self) -> Message:
+    def stop(self) -> dict[str, Any]:
+        """Cancel the copy, and stop serving pieces."""
         if self._copier:
             self._copier.is_cancelled = True
-        if self._lender:
-            self._lender.shutdown()
-            self._lender.server_close()
-        self._copier = self._lender = self._borrower = None
-        return {}
+        if self._transfer:
+            self._transfer.shutdown()
+            self._transfer.server_close()
+        self._copier = self._transfer = None
+        return self.status()
 
-    def leave(self) -> Message:
-        self.end()
+    def leave(self) -> dict[str, Any]:
+        """Stop, and delete the node's copies unless another job uses them."""
+        status = self.stop()
         disk, self._disk = self._disk, None
         if disk:
             disk.leave()
-        return {}
+        return status
 
-    def _begin(self, copy: Callable[[], None]) -> Message:
-        result = self._result = {}
-
-        def run() -> None:
-            try:
+    def _start(self, copy: Callable[[], None]) -> dict[str, Any]:
+        def run(status: CopyStatus) -> None:
+            with _noting_failure(status):
                 copy()
-            except (StaffelError, OSError) as error:
-                result.update(_failure(error))
-            result["has_ended"] = True
+            status.has_ended = True
 
-        threading.Thread(target=run, daemon=True).start()
-        return {}
+        threading.Thread(target=run, args=(self._status,), daemon=True).start()
+        return self.status()
 
 
-class _Disk:
-    """A user's jobs on one node share a directory. The last to leave removes it, with what a killed one left."""
+class _LocalDisk:
+    """The directory that a user's jobs on one node share. Each job holds a shared lock on it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -110,17 +131,17 @@ class _Disk:
         fcntl.flock(self._lock, fcntl.LOCK_SH)
 
     def make_room(self, items: Sequence[Item]) -> Copier:
-        try:
-            return self._copier(items)
-        except StorageError:
-            self._remove_if_alone()
-            return self._copier(items)
+        """Return a copier for the files. If they do not fit, first delete what killed jobs have left."""
+        with suppress(StorageError):
+            return self._checked_copier(items)
+        self._delete_unless_in_use()
+        return self._checked_copier(items)
 
     def leave(self) -> None:
-        self._remove_if_alone()
+        self._delete_unless_in_use()
         os.close(self._lock)
 
-    def _copier(self, items: Sequence[Item]) -> Copier:
+    def _checked_copier(self, items: Sequence[Item]) -> Copier:
         self._path.mkdir(mode=0o700, exist_ok=True)
         if self._path.lstat().st_uid != os.geteuid():
             raise StorageError(f"{self._path} belongs to someone else.")
@@ -130,33 +151,31 @@ class _Disk:
         for item in copier.missing:
             (self._path / item.name).unlink(missing_ok=True)
         copier.check_space()
-        memory_bytes, size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), sum(it.size for it in items)
-        if size > _SHARE_OF_MEMORY * memory_bytes and _is_in_memory(self._path):
+        size, memory = sum(item.size for item in items), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if size > _MAX_SHARE_OF_MEMORY * memory and _is_on_tmpfs(self._path):
             raise StorageError(f"{self._path} is in memory, and {format_bytes(size)} would leave the ranks too little.")
         return copier
 
-    def _remove_if_alone(self) -> None:
+    def _delete_unless_in_use(self) -> None:
         with suppress(OSError):
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(self._path, ignore_errors=True)
         fcntl.flock(self._lock, fcntl.LOCK_SH)
 
 
-class _DamagedCopyError(StorageError):
-    pass
+@contextmanager
+def _noting_failure(status: CopyStatus) -> Iterator[None]:
+    try:
+        yield
+    except (StaffelError, OSError) as error:
+        status.failure, status.is_lasting = explained(error), is_lasting(error)
 
 
-def _is_in_memory(path: Path) -> bool:
-    device = f"{os.major(number := path.stat().st_dev)}:{os.minor(number)}"
+def _is_on_tmpfs(path: Path) -> bool:
+    device = path.stat().st_dev
     mounts = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
-    return any(line.split()[2] == device and " - tmpfs " in line for line in mounts)
+    return any(line.split()[2] == f"{os.major(device)}:{os.minor(device)}" and " - tmpfs " in line for line in mounts)
 
 
-def _read(listing: str) -> list[Item]:
-    return [Item(**each) for each in read_json(Path(listing))]
-
-
-def _failure(error: StaffelError | OSError) -> Message:
-    if isinstance(error, _DamagedCopyError):
-        return {"failure": f"{error} has a wrong checksum.", "damaged": str(error)}
-    return {"failure": explained(error), "is_lasting": is_lasting(error)}
+def _read_listing(path: str) -> list[Item]:
+    return [Item(**fields) for fields in read_json(Path(path))]
