@@ -13,9 +13,10 @@ from staffel.bundled import CONFIGS
 from staffel.cluster.scheduler.slurm import state_in_log
 from staffel.run.journal import tail
 from staffel.supervise.attempt.rank_processes import Step
-from staffel.supervise.diagnosis import log_origins, log_reading
 from staffel.supervise.diagnosis.log_evidence import Log, judge_logs
-from staffel.supervise.diagnosis.log_origins import Origin, Roster
+from staffel.supervise.diagnosis.logs import origins
+from staffel.supervise.diagnosis.logs import reader as log_reading
+from staffel.supervise.diagnosis.logs.origins import Origin, Roster
 from staffel.supervise.diagnosis.signatures import Signatures
 
 SIGNATURES = Signatures(yaml.load((CONFIGS / "log_signatures.yaml").read_bytes(), yaml.CSafeLoader))
@@ -85,7 +86,7 @@ def test_a_line_that_names_millions_is_read_at_once(line):
 
 
 def test_writers_beyond_the_limit_are_forgotten_and_a_new_kind_of_line_is_not(monkeypatch):
-    for module in (log_origins, log_reading):
+    for module in (origins, log_reading):
         monkeypatch.setattr(module, "MOST_WRITERS", 10)
     lines = [f"n{number}: [rank{number}]: {EXAMPLES['peer-lost'][0]}" for number in range(100)]
     reader = log_reading.Reader(0, Origin(), SIGNATURES, roster := Roster())

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from staffel.supervise.diagnosis.log_origins import Origin, Roster
-from staffel.supervise.diagnosis.log_reading import DIVERGED, SEEMS_SURVIVED, SURELY_SURVIVED, Finding, Reader
+from staffel.supervise.diagnosis.logs.origins import Origin, Roster
+from staffel.supervise.diagnosis.logs.reader import DIVERGED, SEEMS_SURVIVED, SURELY_SURVIVED, Finding, Reader
 from staffel.supervise.diagnosis.signatures import Kind, Signature, Signatures
 from staffel.supervise.diagnosis.verdict import Verdict
 

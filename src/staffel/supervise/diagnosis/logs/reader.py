@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from staffel.supervise.diagnosis.log_origins import MOST_WRITERS, Origin, Roster, named, remember, signed, split_prefix
-from staffel.supervise.diagnosis.log_progress import Progress
-from staffel.supervise.diagnosis.log_tracebacks import Place, Raised, Tracebacks
+from staffel.supervise.diagnosis.logs.loss_reports import Progress
+from staffel.supervise.diagnosis.logs.origins import MOST_WRITERS, Origin, Roster, named, remember, signed, split_prefix
+from staffel.supervise.diagnosis.logs.tracebacks import Place, Raised, Tracebacks
 from staffel.supervise.diagnosis.signatures import Kind, Signature, Signatures
 
 TRACEBACK = Signature("traceback", "unknown", "yes", "neither", "Python raised an exception.", "traceback")

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from staffel.supervise.diagnosis.log_origins import Origin
+from staffel.supervise.diagnosis.logs.origins import Origin
 
 _VALUE = r"""['"]?[ :=]{1,12}['"]?(?:tensor\()?(?:(?P<bad>[-+]?(?:nan|inf))(?![a-z_])|\d)"""
 _LOSS = re.compile(rf"loss(?:/train(?:/total)?|_step)?{_VALUE}")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from staffel.supervise.diagnosis.log_origins import Origin, remember
+from staffel.supervise.diagnosis.logs.origins import Origin, remember
 
 # Where an exception was raised. One in `main` ends the program. One in a `side` thread or process, or one that the
 # program caught and printed, may or may not. Python prints one from a `cleanup` handler and keeps its exit status.
