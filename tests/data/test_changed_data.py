@@ -104,7 +104,7 @@ def test_a_changed_index_is_never_read(lab):
 
 @pytest.mark.parametrize("change", [os.utime, copy_again])
 @pytest.mark.parametrize("where", ["none", "scratch", "node"])
-def test_a_touch_or_an_equal_copy_is_read_on(lab, monkeypatch, where, change):
+def test_a_touched_file_or_an_equal_copy_is_still_read(lab, monkeypatch, where, change):
     file = reader(staged(lab, where, monkeypatch))
     change(f"{file.prefix}.bin")
     for start, count in ((0, len(IDS)), (32_767, 2), (len(IDS) - 1, 1), (5, 0)):
@@ -133,7 +133,7 @@ def test_a_large_file_that_is_written_before_it_has_checksums_is_not_read(lab, l
             read()
 
 
-def test_a_large_copy_that_is_staged_again_is_read_on(lab, large, monkeypatch):
+def test_a_large_copy_that_is_staged_again_is_still_read(lab, large, monkeypatch):
     file = reader(submission := staged(lab, "scratch", monkeypatch))
     file.read(0, 9)
     Path(f"{file.prefix}.bin").unlink()

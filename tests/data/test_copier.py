@@ -66,7 +66,7 @@ def test_a_file_of_the_users_is_replaced_only_with_overwrite(source, is_an_edite
     assert contents("target") == contents("source")
 
 
-def test_a_copy_that_was_only_touched_is_still_staffels(source):
+def test_a_copy_that_was_only_touched_is_replaced_without_overwrite(source):
     run("source", "target")
     os.utime("target/link", (5, 5))
     run("source", "target")
@@ -138,7 +138,7 @@ def big_files(count, pieces):
 
 
 @pytest.mark.slow
-def test_a_killed_copy_shows_nothing_and_goes_on_from_its_sound_pieces():
+def test_a_killed_copy_shows_nothing_and_resumes_from_its_sound_pieces():
     size = big_files(1, 8)
     with subprocess.Popen([STAFFEL, "stage", "big", "target", "--threads=1"]) as process:
         notes = wait_for(lambda: next(Path("target").glob("*/drafts/*.pieces"), None))

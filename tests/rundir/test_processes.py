@@ -4,7 +4,7 @@ import subprocess
 from staffel.system import processes
 
 
-def test_a_child_that_has_ended_at_once_is_still_identified_and_does_not_live():
+def test_a_zombie_has_an_identity_but_no_state():
     with subprocess.Popen(["true"]) as child:
         os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
         known = processes.identity(child.pid)

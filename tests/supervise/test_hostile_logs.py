@@ -14,20 +14,20 @@ from staffel.cluster.scheduler.slurm import state_in_log
 from staffel.run.journal import tail
 from staffel.supervise.attempt.rank_processes import Step
 from staffel.supervise.diagnosis.log_evidence import Log, judge_logs
-from staffel.supervise.diagnosis.logs import origins
-from staffel.supervise.diagnosis.logs import reader as log_reading
-from staffel.supervise.diagnosis.logs.origins import Origin, Roster
+from staffel.supervise.diagnosis.logs import origins, reader
+from staffel.supervise.diagnosis.logs.origins import JobLayout, Origin
 from staffel.supervise.diagnosis.signatures import Signatures
 
 SIGNATURES = Signatures(yaml.load((CONFIGS / "log_signatures.yaml").read_bytes(), yaml.CSafeLoader))
 EXAMPLES = yaml.load(Path(__file__).with_name("log_examples.yaml").read_bytes(), yaml.CSafeLoader)
-KNOWN = st.sampled_from([line.encode() for lines in EXAMPLES.values() for line in lines])
-SLURMS = st.sampled_from([it.encode() for lines in EXAMPLES.values() for it in lines if "srun" in it or "***" in it])
+LINES = [line.encode() for lines in EXAMPLES.values() for line in lines]
+KNOWN = st.sampled_from(LINES)
+SLURMS = st.sampled_from([line for line in LINES if b"srun" in line or b"***" in line])
 NOISE = st.binary(max_size=20) | st.sampled_from([b"\r", b"\0", b"\x1b[", b"9" * 5000, "²٣".encode(), b" 3: ", b"-"])
 
 
 def garbled(lines):
-    """As when two writers share a file."""
+    """Return a strategy for logs whose lines are torn, as when two writers share a file."""
     torn = st.builds(lambda line, at, noise: line[:at] + noise + line[at:], lines, st.integers(0, 90), NOISE | lines)
     return st.lists(lines | torn | NOISE, max_size=8).map(b"\n".join)
 
@@ -86,12 +86,12 @@ def test_a_line_that_names_millions_is_read_at_once(line):
 
 
 def test_writers_beyond_the_limit_are_forgotten_and_a_new_kind_of_line_is_not(monkeypatch):
-    for module in (origins, log_reading):
-        monkeypatch.setattr(module, "MOST_WRITERS", 10)
+    for module in (origins, reader):
+        monkeypatch.setattr(module, "MAX_WRITERS", 10)
     lines = [f"n{number}: [rank{number}]: {EXAMPLES['peer-lost'][0]}" for number in range(100)]
-    reader = log_reading.Reader(0, Origin(), SIGNATURES, roster := Roster())
-    findings = reader.read([*lines, EXAMPLES["gpu-ecc"][0]])
-    assert (len(findings), findings[-1].signature.name, len(roster.hosts)) == (11, "gpu-ecc", 10)
+    log_reader = reader.LogReader(0, Origin(), SIGNATURES, layout := JobLayout())
+    findings = log_reader.read([*lines, EXAMPLES["gpu-ecc"][0]])
+    assert (len(findings), findings[-1].signature.name, len(layout.hosts)) == (11, "gpu-ecc", 10)
 
 
 def test_an_endless_line_is_no_end_of_a_job():

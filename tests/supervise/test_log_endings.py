@@ -164,7 +164,7 @@ def test_whatever_megatrons_argument_check_raises_is_final():
     assert (verdict.cause, verdict.retry) == ("config", "no")
 
 
-def test_an_unlabelled_hardware_error_is_laid_only_at_a_host_that_failed_alone():
+def test_an_unlabelled_hardware_error_blames_only_a_host_that_failed_alone():
     teardown = ["srun: Terminating StepId=7.0", "srun: error: n3: task 2: Terminated"]
     verdict = judge(ECC, EXITED, *teardown)
     assert (verdict.culprits, verdict.proven) == (("n1",), False)

@@ -57,7 +57,7 @@ def gist(verdict):
     return verdict.cause, verdict.retry, *verdict.culprits
 
 
-def test_every_pattern_has_an_example_which_no_earlier_signature_takes():
+def test_every_pattern_has_an_example_that_no_earlier_signature_matches():
     assert sorted(EXAMPLES) == sorted(entry["name"] for entry in ENTRIES)
     for entry in ENTRIES:
         lines = EXAMPLES[entry["name"]]
@@ -187,7 +187,7 @@ def test_a_task_that_is_a_launcher_is_not_taken_for_a_rank():
     assert (verdict.culprits, verdict.ranks, verdict.proven) == ((), (1,), False)
 
 
-def test_a_fault_of_most_hosts_is_not_theirs():
+def test_no_host_is_blamed_for_a_fault_that_most_report():
     assert gist(judge_ranks([], [], [BUSY], [BUSY], [], [])) == ("hardware", "yes", "n2")
     assert gist(judge_ranks([BUSY], [], [BUSY], [], [], [])) == ("config", "no")
     assert gist(judge_ranks([ECC], [], [ECC], [])) == ("config", "once")
@@ -234,7 +234,7 @@ def test_the_jobs_end_explains_what_follows_and_not_what_came_before(reason, cau
 
 
 @pytest.mark.parametrize("reason", ["", " DUE to SIGNAL Killed", " DUE TO TASK FAILURE"])
-def test_a_cancelled_step_is_no_persons_cancel(reason):
+def test_a_cancelled_step_is_not_taken_for_a_users_scancel(reason):
     assert gist(judge(ended(reason, "STEP 7.0"), "srun: error: n2: task 2: Killed")) == ("unknown", "yes")
 
 

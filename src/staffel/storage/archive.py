@@ -1,4 +1,4 @@
-"""A run's copy on durable storage. It is a run directory itself, with fewer checkpoints and without the logs."""
+"""Keeps a run's archive on durable storage: a run directory of its own, with fewer checkpoints and no logs."""
 
 import math
 import os
@@ -46,7 +46,7 @@ class Archive:
         return self.copy.path
 
     def original(self) -> Run | None:
-        """The run that it was made from. None for any other directory, also for a copy of an archive."""
+        """Return the run that the archive was made from. Any other directory gives None, even a copy of an archive."""
         marker = read_json(self._marker) if self._marker.is_file() else {}
         return Run(Path(marker["run_dir"])) if marker.get("archive") == os.path.realpath(self.path) else None
 
@@ -55,33 +55,33 @@ class Archive:
             if any(self.path.glob("[!.]*")):
                 raise InputError(f"{self.path} holds files and is not an archive. Set another checkpoint.archive.")
             return
-        if not self._is_of(run, original):
+        if not self._belongs_to(run, original):
             whose = "an earlier run in" if original == run else "the run in"
             raise InputError(
                 f"{self.path} is the archive of {whose} {original.path}. Use another name or checkpoint.archive."
             )
 
-    def _is_of(self, run: Run, original: Run) -> bool:
-        """Whether the archive has this run's id, and no history that the run lacks. A purge may leave only the path."""
-        ours, theirs = copies.run_id(run), self.copy.identity()
-        if not (ours == theirs.run_id if ours and theirs else original == run):
+    def _belongs_to(self, run: Run, original: Run) -> bool:
+        """Return whether the archive has this run's id, or after a purge its path, and no events that it lacks."""
+        run_id, archived = copies.run_id(run), self.copy.identity()
+        if not (run_id == archived.run_id if run_id and archived else original == run):
             return False
         if not has_whole_events(run) or not self.copy.events.path.exists():
             return True
         return run.events.path.read_bytes().startswith(self.copy.events.path.read_bytes().rpartition(b"\n")[0])
 
     def better_than(self, run: Run, from_step: int | None) -> list[Checkpoint]:
-        """Those that the run would rather go on from than from any that it has, newest first."""
-        events, own = (run if has_whole_events(run) else self.copy).events.read(), committed.whole_steps(run)
+        """Return the archived checkpoints that the run should resume from in place of its own, newest first."""
+        events, own_steps = (run if has_whole_events(run) else self.copy).events.read(), committed.whole_steps(run)
         return [
-            each
-            for each in committed.committed(self.copy)
-            if (each.step == from_step not in own if from_step else each.step > max(own, default=0))
-            and not (each.size_damage() or _is_abandoned(each.manifest, events))
+            saved
+            for saved in committed.committed(self.copy)
+            if (saved.step == from_step not in own_steps if from_step else saved.step > max(own_steps, default=0))
+            and not (saved.size_damage() or _is_abandoned(saved.manifest, events))
         ]
 
     def restore(self, run: Run, from_step: int | None, report: Report, warn: Callable[[str], None]) -> int | None:
-        """Copies the best of those back, and returns its step."""
+        """Copy the first sound checkpoint among `better_than` back into the run, and return its step."""
         run.check_claim()
         self.check_belongs_to(run)
         for checkpoint in self.better_than(run, from_step):
@@ -95,7 +95,7 @@ class Archive:
         return None
 
     def update(self, run: Run, report: Report = lambda *_: None, *, renew: bool = True) -> list[int] | None:
-        """The steps that were copied, or None if another process is at it. `renew` replaces the recent checkpoint."""
+        """Copy what is due, with `renew` also the newest checkpoint. Return the steps, or None if it is locked."""
         run.check_claim()
         self.check_belongs_to(run)
         if not has_whole_events(run):
@@ -106,12 +106,12 @@ class Archive:
                 return None
             self._copy_records(run)
             events, steps = run.events.read(), []
-            for each in committed.committed(self.copy):
-                if _is_abandoned(each.manifest, events):
-                    committed.set_aside(self.copy, each.path)
-            for each in self._due(run, events, renew=renew):
-                if self._take(run, each, report):
-                    steps.append(each.step)
+            for checkpoint in committed.committed(self.copy):
+                if _is_abandoned(checkpoint.manifest, events):
+                    committed.set_aside(self.copy, checkpoint.path)
+            for checkpoint in self._due(run, events, renew=renew):
+                if self._add_checkpoint(run, checkpoint, report):
+                    steps.append(checkpoint.step)
                     self._prune()
                     self._copy_records(run)
             run.check_claim()
@@ -120,34 +120,34 @@ class Archive:
             return steps
 
     def _due(self, run: Run, events: Sequence[dict[str, Any]], *, renew: bool) -> list[Checkpoint]:
-        """The newest comes first, since it is the one that a resume needs."""
-        have = [each.manifest for each in committed.committed(self.copy) if not each.size_damage()]
-        whole = [each for each in committed.committed(run) if _is_worth_keeping(each, events)]
-        is_newer = whole and all(whole[0].step >= manifest.step for manifest in have)
-        recent = whole[:1] if is_newer and (renew or not have) else []
-        wanted = [*recent, *(each for each in whole if each.manifest.permanent and each not in recent)]
-        return [each for each in wanted if each.manifest not in have]
+        """Return the checkpoints that the archive should get. The newest comes first, since a resume needs it."""
+        archived = [saved.manifest for saved in committed.committed(self.copy) if not saved.size_damage()]
+        whole = [saved for saved in committed.committed(run) if _is_worth_keeping(saved, events)]
+        is_newer = whole and all(whole[0].step >= manifest.step for manifest in archived)
+        recent = whole[:1] if is_newer and (renew or not archived) else []
+        wanted = [*recent, *(saved for saved in whole if saved.manifest.permanent and saved not in recent)]
+        return [saved for saved in wanted if saved.manifest not in archived]
 
-    def _take(self, run: Run, checkpoint: Checkpoint, report: Report) -> bool:
+    def _add_checkpoint(self, run: Run, checkpoint: Checkpoint, report: Report) -> bool:
         committed.hold(run, HOLDER, checkpoint.step)
         try:
             copy_checkpoint(checkpoint, self.copy, report)
         except (OSError, StorageError) as error:
-            # It was pruned before the hold, or has been marked since.
+            # The checkpoint was pruned before the hold, or has been marked since.
             if Manifest.read(checkpoint.path) != checkpoint.manifest:
                 return False
             if not isinstance(error, DamagedCheckpointError):
                 raise
-            run.record("not_archived", **_facts(checkpoint.manifest))
+            run.record("not_archived", **_event_fields(checkpoint.manifest))
             (run.last_submission() or run.submission(1)).warn(f"{error} It is left out of the archive.")
             return False
-        run.record("archived", archive=str(self.path), **_facts(checkpoint.manifest))
+        run.record("archived", archive=str(self.path), **_event_fields(checkpoint.manifest))
         return True
 
     def _prune(self) -> None:
         aside = committed.aside(self.copy)
-        passing = [path for path in aside if not ((manifest := Manifest.read(path)) and manifest.permanent)]
-        committed.delete([*Retention(self.copy, Rules(keep_last=1)).unneeded(), *passing])
+        temporary = [path for path in aside if not ((manifest := Manifest.read(path)) and manifest.permanent)]
+        committed.delete([*Retention(self.copy, Rules(keep_last=1)).unneeded(), *temporary])
 
     def _copy_records(self, run: Run) -> None:
         run.check_claim()
@@ -162,32 +162,32 @@ class Archive:
 
 
 class Pace:
-    """Updates an archive when a checkpoint has come, and renews its recent one only so often."""
+    """Updates an archive after each new checkpoint, but replaces its recent checkpoint only every so many seconds."""
 
     def __init__(self, archive: Archive, run: Run, every_seconds: float) -> None:
         self._archive, self._run, self._every_seconds = archive, run, every_seconds
         self._seen: object = None
-        self._renewed = -math.inf
+        self._last_renewal = -math.inf
 
     def update_if_due(self, report: Report) -> list[int] | None:
-        """None if nothing was due, or another process is at it."""
-        renew = time.monotonic() - self._renewed >= self._every_seconds
+        """Update the archive and return the copied steps, or None if nothing was due or another process is at it."""
+        renew = time.monotonic() - self._last_renewal >= self._every_seconds
         if (now := (committed.directories(self._run), renew)) == self._seen:
             return None
         if (steps := self._archive.update(self._run, report, renew=renew)) is not None:
-            self._seen, self._renewed = now, time.monotonic() if steps and renew else self._renewed
+            self._seen, self._last_renewal = now, time.monotonic() if steps and renew else self._last_renewal
         return steps
 
 
-def _facts(manifest: Manifest) -> dict[str, Any]:
-    facts: dict[str, Any] = {"step": manifest.step, "saved_by": manifest.attempt}
+def _event_fields(manifest: Manifest) -> dict[str, Any]:
+    fields: dict[str, Any] = {"step": manifest.step, "saved_by": manifest.attempt}
     # A run of format 1 may keep the Staffel that wrote it, which reads the form in these events.
-    return facts | ({"form": manifest.format_1["form"]} if manifest.format_1 else {})
+    return fields | ({"form": manifest.format_1["form"]} if manifest.format_1 else {})
 
 
 def _is_worth_keeping(checkpoint: Checkpoint, events: Sequence[dict[str, Any]]) -> bool:
-    facts = _facts(checkpoint.manifest).items()
-    is_damaged = any(event["event"] == "not_archived" and facts <= event.items() for event in events)
+    fields = _event_fields(checkpoint.manifest).items()
+    is_damaged = any(event["event"] == "not_archived" and fields <= event.items() for event in events)
     is_being_replaced = checkpoint.path.name != checkpoint.path.stem
     return not (
         is_damaged or is_being_replaced or checkpoint.size_damage() or _is_abandoned(checkpoint.manifest, events)

@@ -25,12 +25,12 @@ _BLOCK_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 24
 _BACKGROUND_BYTES_PER_SECOND = 1 << 28
 _CHECKSUM = struct.Struct("<I")
-# No block has this checksum, so a hole that a crash leaves in a file of checksums is not taken for some.
+# No block has this checksum, so the zeros that a crash leaves in a file of checksums are not taken for checksums.
 _UNKNOWN = 0
 
 
 class ChangedDataError(StorageError):
-    """A token file does not hold what was submitted, or cannot be shown to."""
+    """A token file differs from what was submitted, or Staffel cannot show that it is the same."""
 
 
 class ChangedCopyError(ChangedDataError):
@@ -47,7 +47,7 @@ class Original:
     modified_ns: int
     changed_ns: int
     inode: int
-    # One a block, in Base64. None for a large file, whose checksums a job writes into the run directory.
+    # A CRC-32 for each block, in Base64. None for a large file, whose checksums a job writes into the run directory.
     checksums: str | None = field(default=None, repr=False)
 
     @classmethod
@@ -56,7 +56,7 @@ class Original:
 
     @property
     def version(self) -> list[int]:
-        """The form in which the receipt of a copy names its source."""
+        """The size and modification time, by which a copy's receipt names its source."""
         return [self.size, self.modified_ns]
 
     def is_untouched(self, found: os.stat_result) -> bool:
@@ -65,7 +65,7 @@ class Original:
 
 @dataclass(frozen=True)
 class Guard:
-    """Reads one half of a token file, or of a copy of it, and returns only bytes that the original had."""
+    """Reads a `.bin` or an `.idx`, or a copy of one, and returns only bytes that it had at the submit."""
 
     prefix: str
     suffix: str
@@ -83,7 +83,7 @@ class Guard:
     @property
     def is_complete(self) -> bool:
         """Whether all of the file has checksums."""
-        return self.original.checksums is not None or self._expected(self._blocks - 1, 1) != [_UNKNOWN]
+        return self.original.checksums is not None or self._expected_checksums(self._block_count - 1, 1) != [_UNKNOWN]
 
     def read(self, start: int, size: int) -> bytes:
         with Path(self.path).open("rb", buffering=0) as file:
@@ -92,30 +92,30 @@ class Guard:
             if self.original.is_untouched(os.fstat(file.fileno())):
                 return content
             first = start // _BLOCK_BYTES
-            blocks = self._verified(file.fileno(), first, _blocks_in(start + size) - first, notes_damage=True)
+            blocks = self._read_verified(file.fileno(), first, _count_blocks(start + size) - first, notes_damage=True)
         return blocks[start - first * _BLOCK_BYTES :][:size]
 
     def check(self, most_bytes: int) -> None:
         """Raise ChangedDataError if the file has changed. Of a larger file, blocks from all over it are compared."""
-        count = min(self._blocks, max(2, most_bytes // _BLOCK_BYTES))
-        spread = [number * (self._blocks - 1) // max(1, count - 1) for number in range(count)]
+        count = min(self._block_count, max(2, most_bytes // _BLOCK_BYTES))
+        spread = [number * (self._block_count - 1) // max(1, count - 1) for number in range(count)]
         with Path(self.path).open("rb", buffering=0) as file:
             for block in [*self._noted_damage(), *spread] or [0]:
-                self._verified(file.fileno(), block, min(1, self._blocks))
+                self._read_verified(file.fileno(), block, min(1, self._block_count))
 
     def is_beyond_doubt(self) -> bool:
-        """Whether the file's times, or a copy's receipts, show that it is sound without any reading."""
+        """Return whether the file's times, or a copy's receipts, show that it is sound without any reading."""
         found = Path(self.path).stat()
         if self.has_receipt:
             return not self._noted_damage() and self.has_receipt(Original.of(found).version)
         return self.original.is_untouched(found)
 
     def complete(self) -> None:
-        """Take the checksums that a large file still lacks, slowly enough to leave the file system to the training."""
+        """Compute the checksums that a large file still lacks, slowly enough to leave the file system to training."""
         if self.is_complete:
             return
         self.directory.mkdir(exist_ok=True)
-        with os.fdopen(os.open(self._store, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0) as store:
+        with os.fdopen(os.open(self._checksum_file, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0) as store:
             done_blocks = store.seek(0, os.SEEK_END) // _CHECKSUM.size
             # A crash may have left the last chunk's checksums unwritten.
             first_chunk = max(0, done_blocks - 1) * _BLOCK_BYTES // _CHUNK_BYTES
@@ -125,23 +125,23 @@ class Guard:
                 os.fsync(store.fileno())
                 time.sleep(len(chunk) / _BACKGROUND_BYTES_PER_SECOND)
 
-    def _verified(self, descriptor: int, first: int, count: int, *, notes_damage: bool = False) -> bytes:
+    def _read_verified(self, descriptor: int, first: int, count: int, *, notes_damage: bool = False) -> bytes:
         content = os.pread(descriptor, count * _BLOCK_BYTES, first * _BLOCK_BYTES)
         found = os.fstat(descriptor)
-        if found.st_size != self.original.size or _blocks_in(len(content)) != count:
-            raise self._refusal("has changed since the submit: it has another size")
-        expected = self._expected(first, count)
+        if found.st_size != self.original.size or _count_blocks(len(content)) != count:
+            raise self._changed_error("has changed since the submit: it has another size")
+        expected = self._expected_checksums(first, count)
         for block, (actual, wanted) in enumerate(zip(_checksums(content), expected, strict=True), first):
             if wanted not in (actual, _UNKNOWN):
                 if notes_damage:
                     self._note_damage(block)
-                raise self._refusal(f"has changed since the submit, near byte {block * _BLOCK_BYTES:,}")
+                raise self._changed_error(f"has changed since the submit, near byte {block * _BLOCK_BYTES:,}")
         if _UNKNOWN in expected and not self._is_unwritten(found):
-            raise self._refusal("was written or touched since the submit, before its checksums were complete")
+            raise self._changed_error("was written or touched since the submit, before its checksums were complete")
         return content
 
     def _is_unwritten(self, found: os.stat_result) -> bool:
-        """Without checksums, a file passes if only its rights, links or place have changed."""
+        """Return whether only the permissions, links or path of a file without checksums have changed."""
         if _stamp(found) not in self._unwritten:
             version = Original.of(found).version
             is_same_version = self.has_receipt(version) if self.has_receipt else version == self.original.version
@@ -150,7 +150,7 @@ class Guard:
             self._unwritten.add(_stamp(found))
         return True
 
-    def _expected(self, first: int, count: int) -> list[int]:
+    def _expected_checksums(self, first: int, count: int) -> list[int]:
         start, size = first * _CHECKSUM.size, count * _CHECKSUM.size
         packed = b""
         if self.original.checksums is not None:
@@ -158,33 +158,33 @@ class Guard:
             characters = self.original.checksums[start // 3 * 4 : -(-(start + size) // 3) * 4]
             packed = base64.b64decode(characters)[start % 3 :][:size]
         else:
-            with suppress(FileNotFoundError), self._store.open("rb", buffering=0) as store:
+            with suppress(FileNotFoundError), self._checksum_file.open("rb", buffering=0) as store:
                 packed = os.pread(store.fileno(), size, start)
         known = len(packed) // _CHECKSUM.size
         return [*struct.unpack_from(f"<{known}I", packed), *[_UNKNOWN] * (count - known)]
 
     def _note_damage(self, block: int) -> None:
-        """The login node compares only some blocks of a large file, and this tells it where to look."""
+        """Record a changed block for the login node, which compares only some blocks of a large file."""
         with suppress(OSError):
             self.directory.mkdir(exist_ok=True)
-            Path(f"{self._store}.changed").write_text(str(block))
+            Path(f"{self._checksum_file}.changed").write_text(str(block))
 
     def _noted_damage(self) -> list[int]:
         with suppress(OSError, ValueError):
-            return [int(Path(f"{self._store}.changed").read_text())]
+            return [int(Path(f"{self._checksum_file}.changed").read_text())]
         return []
 
-    def _refusal(self, fault: str) -> ChangedDataError:
+    def _changed_error(self, fault: str) -> ChangedDataError:
         if self.has_receipt:
             return ChangedCopyError(f"The copy {self.path} {fault}. If that happens again, delete the copy.")
         return ChangedDataError(f"{self.path} {fault}. Restore it, or submit again with --accept-changes.")
 
     @property
-    def _blocks(self) -> int:
-        return _blocks_in(self.original.size)
+    def _block_count(self) -> int:
+        return _count_blocks(self.original.size)
 
     @property
-    def _store(self) -> Path:
+    def _checksum_file(self) -> Path:
         return self.directory / f"{self.fingerprint}-{self.original.changed_ns}{self.suffix}.crc32"
 
 
@@ -195,14 +195,14 @@ class Originals:
         content = submission.read("checksums") if submission and submission.has("checksums") else {}
         self._directory = submission.run.path / "checksums" if submission else Path()
         try:
-            self._by_name = {name: Original(**each) for name, each in content.items()}
+            self._by_name = {name: Original(**fields) for name, fields in content.items()}
         except (TypeError, AttributeError):
             raise StorageError(f"The checksums.json of {self._directory.parent} is damaged. Delete it.") from None
 
     def guards(self, prefix: str, fingerprint: str) -> tuple[Guard, ...]:
         """Return the guards of the `.bin` and the `.idx`, or none for a token file that is not recorded."""
-        names = {suffix: fingerprint + suffix for suffix in SUFFIXES if fingerprint + suffix in self._by_name}
-        return tuple(Guard(prefix, it, fingerprint, self._by_name[names[it]], self._directory) for it in names)
+        found = [(suffix, self._by_name.get(fingerprint + suffix)) for suffix in SUFFIXES]
+        return tuple(Guard(prefix, suffix, fingerprint, file, self._directory) for suffix, file in found if file)
 
     def guards_from_now(self, prefix: str, fingerprint: str) -> tuple[Guard, ...]:
         """Return guards that take a token file as it is now, for a submission that has lost its record of it."""
@@ -217,8 +217,8 @@ class Originals:
 
         A file stays as it is recorded, unless its path is in `changed`. New ones are read, the smallest first.
         """
-        paths = {fingerprint + it: prefix + it for prefix, fingerprint in fingerprints.items() for it in SUFFIXES}
-        kept = {name: it for name, it in self._by_name.items() if name in paths and paths[name] not in changed}
+        paths = {fingerprint + end: prefix + end for prefix, fingerprint in fingerprints.items() for end in SUFFIXES}
+        kept = {name: file for name, file in self._by_name.items() if name in paths and paths[name] not in changed}
         new = {name: Original.of(Path(path).stat()) for name, path in paths.items() if name not in kept}
         left_bytes = LOGIN_NODE_BYTES
         for name, original in sorted(new.items(), key=lambda pair: pair[1].size):
@@ -231,14 +231,14 @@ class Originals:
 
 def faults(guards: Iterable[Guard], most_bytes: int | None = None) -> dict[Guard, ChangedDataError]:
     """Return the files that have changed. A file that is absent or cannot be read is not among them."""
-    doubtful = []
+    to_compare = []
     for guard in guards:
         with suppress(OSError):
             if not guard.is_beyond_doubt():
-                doubtful.append(guard)
+                to_compare.append(guard)
     found, left_bytes = {}, most_bytes or LOGIN_NODE_BYTES
-    for done, guard in enumerate(sorted(doubtful, key=lambda each: each.original.size)):
-        share_bytes = left_bytes // (len(doubtful) - done)
+    for done, guard in enumerate(sorted(to_compare, key=lambda guard: guard.original.size)):
+        share_bytes = left_bytes // (len(to_compare) - done)
         # Files that fit in all are compared whole, since the smaller ones leave their share to the larger.
         left_bytes -= min(share_bytes, guard.original.size)
         try:
@@ -267,7 +267,7 @@ def _packed_checksums(content: bytes) -> bytes:
     return b"".join(map(_CHECKSUM.pack, _checksums(content)))
 
 
-def _blocks_in(size: int) -> int:
+def _count_blocks(size: int) -> int:
     return -(-size // _BLOCK_BYTES)
 
 

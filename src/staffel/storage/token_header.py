@@ -1,4 +1,4 @@
-"""What a token file's first and last bytes say about it. The supervisor asks too, so this needs no numpy."""
+"""Reads the header and index of a Megatron token file. The supervisor uses this too, so it needs no numpy."""
 
 import hashlib
 import os
@@ -12,9 +12,9 @@ from staffel.errors import PASSING_ERRNOS, StorageError
 SUFFIXES = (".bin", ".idx")
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, document boundaries
-# The type of instruction files. Megatron has no such code, so it cannot take them for plain text.
+# The dtype of fine-tuning examples. Megatron does not know its code, so it cannot take them for plain text.
 EXAMPLES = "uint32"
-_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16", 128: EXAMPLES}
+_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16", 128: EXAMPLES}
 _PROBES, _PROBE_BYTES = 8, 4096
 
 
@@ -41,7 +41,7 @@ def read_header(prefix: str) -> Header:
 
 
 def has_fingerprint(prefix: str, fingerprint: str) -> bool:
-    """Raises OSError if the file system fails, since that says nothing about the file."""
+    """Return whether a token file is sound and has this fingerprint. Raise OSError if the file system fails."""
     try:
         return read_header(prefix).fingerprint == fingerprint
     except StorageError as error:
@@ -51,8 +51,8 @@ def has_fingerprint(prefix: str, fingerprint: str) -> bool:
 
 
 def pack_header(dtype: str, sequences: int) -> bytes:
-    """For one sequence a document."""
-    code = next(code for code, name in _TYPES.items() if name == dtype)
+    """Return the header of an index whose documents have one sequence each."""
+    code = next(code for code, name in _DTYPES.items() if name == dtype)
     return _HEADER.pack(_MAGIC, 1, code, sequences, sequences + 1)
 
 
@@ -61,9 +61,9 @@ def width(dtype: str) -> int:
 
 
 def extent(index: BinaryIO, dtype: str, sequences: int, sequence: int) -> tuple[int, int]:
-    """The bytes of the `.bin` at which a sequence starts and ends."""
-    start = _number(index, 8, place_of_starts(sequences) + 8 * sequence)
-    return start, start + _number(index, 4, _HEADER.size + 4 * sequence) * width(dtype)
+    """Return the byte offsets in the `.bin` at which a sequence starts and ends."""
+    start = _read_integer(index, 8, place_of_starts(sequences) + 8 * sequence)
+    return start, start + _read_integer(index, 4, _HEADER.size + 4 * sequence) * width(dtype)
 
 
 def damage(index: str) -> StorageError:
@@ -86,7 +86,7 @@ def place_of_boundaries(sequences: int) -> int:
 
 
 def document_count(index: BinaryIO, sequences: int) -> int:
-    """Megatron's `--split-sentences` makes several sequences of a document. Other files have one for each."""
+    """Return the number of documents. Only with Megatron's `--split-sentences` does one have several sequences."""
     boundaries: int = _HEADER.unpack(os.pread(index.fileno(), _HEADER.size, 0))[-1]
     return boundaries - 1 if boundaries > 1 else sequences
 
@@ -95,32 +95,33 @@ def first_sequence(index: BinaryIO, sequences: int, documents: int, document: in
     """Return the sequence at which a document starts, or after the last document, the number of sequences."""
     if document in (0, documents) or documents == sequences:
         return sequences if document == documents else document
-    return min(sequences, max(0, _number(index, 8, place_of_boundaries(sequences) + 8 * document)))
+    return min(sequences, max(0, _read_integer(index, 8, place_of_boundaries(sequences) + 8 * document)))
 
 
-def _number(index: BinaryIO, size: int, place: int) -> int:
-    return int.from_bytes(os.pread(index.fileno(), size, place), "little", signed=True)
+def _read_integer(index: BinaryIO, size: int, offset: int) -> int:
+    return int.from_bytes(os.pread(index.fileno(), size, offset), "little", signed=True)
 
 
 def _read_index(index: BinaryIO) -> tuple[str, int, int]:
-    """The ids' type, the number of sequences, and the size that the `.bin` must have."""
+    """Return the ids' dtype, the number of sequences, and the size that the `.bin` must have."""
     header = index.read(_HEADER.size)
     if len(header) < _HEADER.size or not header.startswith(_MAGIC):
         raise StorageError(f"{index.name} is not a Megatron index: it does not start with MMIDIDX.")
     _, version, code, sequences, boundaries = _HEADER.unpack(header)
-    if version != 1 or code not in _TYPES:
+    if version != 1 or code not in _DTYPES:
         raise StorageError(f"{index.name} has version {version} and type code {code}. Staffel reads whole-number ids.")
     if os.fstat(index.fileno()).st_size < place_of_boundaries(sequences) + 8 * boundaries:
         raise StorageError(f"{index.name} is cut short: it lacks room for its {sequences:,} sequences. Copy it again.")
     if not sequences:
-        return _TYPES[code], 0, 0
-    start, end = extent(index, _TYPES[code], sequences, sequences - 1)
-    if not 0 <= start <= end or start % width(_TYPES[code]):
+        return _DTYPES[code], 0, 0
+    start, end = extent(index, _DTYPES[code], sequences, sequences - 1)
+    if not 0 <= start <= end or start % width(_DTYPES[code]):
         raise damage(index.name)
-    return _TYPES[code], sequences, end
+    return _DTYPES[code], sequences, end
 
 
 def _fingerprint(data: BinaryIO, size: int, description: str) -> str:
+    """Return a hash of the file's size and of a few small samples from all over it."""
     digest = hashlib.sha256(f"{description} {size}".encode())
     for probe in range(_PROBES):
         digest.update(os.pread(data.fileno(), _PROBE_BYTES, max(0, size - _PROBE_BYTES) * probe // (_PROBES - 1)))

@@ -1,4 +1,4 @@
-"""Brings files into a run directory: another run's frozen files, journals and checkpoints, or a model's."""
+"""Copies files into a run or an archive: frozen files, journals, checkpoints, token files and a model's files."""
 
 import os
 import shutil
@@ -23,7 +23,7 @@ _SOURCES = ".sources"
 
 
 class DamagedCheckpointError(StorageError):
-    pass
+    """A checkpoint's copy lacks the checksums that it was saved with."""
 
 
 def frozen_files(run: Run) -> list[Item]:
@@ -36,7 +36,7 @@ def frozen_files(run: Run) -> list[Item]:
 
 
 def has_whole_events(run: Run) -> bool:
-    """After a purge, the next event starts the journal anew."""
+    """Return whether the run's events go back to its first submit. After a purge, the journal starts anew."""
     return any((event["event"], event.get("submission")) == ("submitted", 1) for event in run.events.read())
 
 
@@ -45,8 +45,8 @@ def protect_archive(run: Run, archive: Run) -> None:
     permissions.make_directory(archive.path)
     found, last = archive.path.stat(), run.last_submission()
     # An archive that Staffel once shared with its run stays open while a colleague's jobs write to it.
-    is_lent = found.st_mode & stat.S_IWGRP and last and last.script.exists() and not last.is_ours
-    if found.st_uid == os.geteuid() and not is_lent:
+    is_in_shared_use = found.st_mode & stat.S_IWGRP and last and last.script.exists() and not last.is_ours
+    if found.st_uid == os.geteuid() and not is_in_shared_use:
         permissions.narrow(archive.path, Readers.of([run.path], archive.path))
         sharing.forbid_writing(archive.path)
 
@@ -56,30 +56,31 @@ def note_sources(prefix: Path, sources: Sequence[Path]) -> None:
     atomic.write_json(prefix.with_name(prefix.name + _SOURCES), list(map(str, sources)))
 
 
-def keep_own_data(workshop: Path, run: Run) -> None:
+def keep_own_data(directory: Path, run: Run) -> None:
     """Copy the token files that `submit` has made into the run, for those who may read what they were made from."""
-    for file in sorted(path for path in workshop.iterdir() if path.suffix != _SOURCES):
-        note = workshop / (file.name.partition(".")[0] + _SOURCES)
+    for file in sorted(path for path in directory.iterdir() if path.suffix != _SOURCES):
+        note = directory / (file.name.partition(".")[0] + _SOURCES)
         run.own_data.mkdir(exist_ok=True)
-        _join([file], run.own_data / file.name, Readers.of(read_json(note) if note.exists() else [], run.own_data))
+        _concatenate(
+            [file], run.own_data / file.name, Readers.of(read_json(note) if note.exists() else [], run.own_data)
+        )
 
 
 def copy_journals(source: Run, target: Run) -> None:
-    """Only where the target's are shorter, or lack their beginning. It is a run directory from here on."""
-    if not has_whole_events(target) and target.events.path.exists() and has_whole_events(source):
-        _join(
-            [source.events.path, target.events.path], target.events.path, Readers.of([source.events.path], target.path)
-        )
-    for ours, theirs in ((source.metrics.path, target.metrics.path), (source.events.path, target.events.path)):
-        if ours.exists() and ours.stat().st_size > (theirs.stat().st_size if theirs.exists() else 0):
-            _join([ours], theirs, Readers.of([ours], target.path))
+    """Copy the events and metrics where the target's are shorter or lack their start, and make it a run directory."""
+    source_events, target_events = source.events.path, target.events.path
+    if not has_whole_events(target) and target_events.exists() and has_whole_events(source):
+        _concatenate([source_events, target_events], target_events, Readers.of([source_events], target.path))
+    for journal, copy in ((source.metrics.path, target.metrics.path), (source_events, target_events)):
+        if journal.exists() and journal.stat().st_size > (copy.stat().st_size if copy.exists() else 0):
+            _concatenate([journal], copy, Readers.of([journal], target.path))
     target.create()
     if submission := target.last_submission():
         target.link_to(submission)
 
 
 def copy_checkpoint(checkpoint: Checkpoint, to: Run, report: Report) -> None:
-    """It appears there only once every file has the checksum that it had when it was saved."""
+    """Copy a checkpoint into a run. It appears there only once every file has the checksum that it was saved with."""
     manifest, incoming = checkpoint.manifest, to.checkpoints / ".incoming"
     draft = incoming / str(manifest.attempt) / checkpoint.path.stem
     if not draft.exists():
@@ -94,30 +95,31 @@ def copy_checkpoint(checkpoint: Checkpoint, to: Run, report: Report) -> None:
         raise DamagedCheckpointError(f"{checkpoint.path} is damaged: {fault}.")
     committed.delete([draft / BOOKS])
     manifest.write(draft)
-    # The last moment at which whoever follows the copy can call it off.
+    # This is the callback's last chance to call the copy off, by raising.
     report(size := sum(file["bytes"] for file in manifest.files.values()), size)
     committed.install(to, draft)
     committed.delete([incoming])
 
 
 def link_or_copy(directory: Path, names: Sequence[str], draft: Path, report: Report) -> None:
-    """What an interrupted submit has copied stays. A link that it has left may be another model's."""
+    """Fill `draft` with hard links to the named files, or with copies of those that cannot be linked."""
     draft.mkdir(parents=True, exist_ok=True)
     permissions.narrow(draft, Readers.of([directory], draft))
+    # What an interrupted submit has copied stays, but a link that it has left may be to another model.
     for path in draft.glob("*"):
         if path.is_file() and (path.name not in names or path.stat().st_nlink > 1 or not (draft / BOOKS).exists()):
             path.unlink()
-    unlinked = [name for name in names if not _link((directory / name).resolve(), draft / name)]
+    unlinked = [name for name in names if not _try_link((directory / name).resolve(), draft / name)]
     Copier(draft, [Item.of(str(directory / name), name) for name in unlinked]).run(report)
     committed.delete([draft / BOOKS])
 
 
-def _link(source: Path, target: Path) -> bool:
-    """A link takes no room and no time. It keeps its source's group and rights, so those must be a copy's."""
+def _try_link(source: Path, target: Path) -> bool:
+    """Try to make a hard link. A link keeps its source's group and permissions, so those must equal a copy's."""
     new = target.with_name(f".new-{os.urandom(4).hex()}")
     try:
         os.close(permissions.create(new, Readers.of([source], target.parent)))
-        if _readers(source) != _readers(new) or source.stat().st_mode & ~new.stat().st_mode & _WRITE:
+        if _read_permissions(source) != _read_permissions(new) or source.stat().st_mode & ~new.stat().st_mode & _WRITE:
             return False
         os.link(source, target)
     except OSError:
@@ -125,19 +127,19 @@ def _link(source: Path, target: Path) -> bool:
     finally:
         new.unlink(missing_ok=True)
     try:
-        # A purge goes by timestamps.
+        # A purge of scratch goes by timestamps, so the link must look new.
         os.utime(target)
     except OSError:
         target.unlink()
     return target.exists()
 
 
-def _readers(path: Path) -> tuple[int, int, list[acl.Entry]]:
+def _read_permissions(path: Path) -> tuple[int, int, list[acl.Entry]]:
     found = path.stat()
     return found.st_gid, found.st_mode & _READ, acl.read(path, acl.ACCESS)
 
 
-def _join(parts: list[Path], target: Path, readers: Readers) -> None:
+def _concatenate(parts: list[Path], target: Path, readers: Readers) -> None:
     with atomic.writing(target, readers) as new:
         for part in parts:
             with part.open("rb") as old:

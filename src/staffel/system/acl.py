@@ -15,7 +15,7 @@ _HEADER, _ENTRY = struct.pack("<I", 2), struct.Struct("<HHI")
 class Entry(NamedTuple):
     tag: int
     bits: int
-    id: int = 0  # Of a named user or group.
+    id: int = 0  # The uid or gid, for a named user or group.
 
 
 def read(path: Path, kind: str) -> list[Entry]:

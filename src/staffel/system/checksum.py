@@ -1,4 +1,4 @@
-"""CRC-32. zlib-ng's gives the same numbers several times as fast, and a job has to do without it."""
+"""Provides CRC-32: zlib-ng's, which is several times as fast, or zlib's equal one where a job lacks that package."""
 
 try:
     from zlib_ng.zlib_ng import crc32

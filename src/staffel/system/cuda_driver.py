@@ -1,4 +1,4 @@
-"""Asks NVIDIA's driver library which CUDA it supports, and words the refusal of a driver that is too old.
+"""Asks NVIDIA's driver library which CUDA it supports, and says what to do about a driver that is too old.
 
 It needs only the standard library, since it runs before torch is imported. The facts are from NVIDIA's guide
 "CUDA Compatibility" (docs.nvidia.com/deploy/cuda-compatibility), as of December 2026.

@@ -6,6 +6,8 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import reduce
+from operator import and_
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,16 +16,16 @@ from staffel.system import acl
 # `BITS:RUN`: the bits that were taken out of the user's umask for a shared run, in octal, and that run's directory.
 # It is a variable because child processes and Slurm jobs inherit the umask, and must know this with it.
 OPENED_FOR = "STAFFEL_UMASK_OPENED_FOR"
-_OWN_PLACE = re.compile(r"[/-]uid-\d+$")
-# acl.USER or acl.GROUP, and its id.
-_Party = tuple[int, int]
+_UID_SUFFIX = re.compile(r"[/-]uid-\d+$")
+# A user or a group: acl.USER or acl.GROUP, and its id.
+_Principal = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Readers:
     """The users and groups that may read something, besides this user. None stands for everyone."""
 
-    parties: frozenset[_Party] | None
+    principals: frozenset[_Principal] | None
 
     @classmethod
     def of(cls, sources: Iterable[Path | str], place: Path) -> "Readers":
@@ -33,23 +35,20 @@ class Readers:
         """
         real_place = Path(os.path.realpath(place))
         real_sources = [Path(os.path.realpath(source)) for source in sources]
-        gates = {gate for source in real_sources for gate in (source, *source.parents)}
-        readers = EVERYONE
-        for gate in gates - {real_place, *real_place.parents}:
-            readers &= _admitted_by(gate)
-        return readers
+        on_the_way = {path for source in real_sources for path in (source, *source.parents)}
+        return reduce(and_, map(_readers_of, on_the_way - {real_place, *real_place.parents}), EVERYONE)
 
     def __and__(self, other: "Readers") -> "Readers":
-        if self.parties is None or other.parties is None:
-            return other if self.parties is None else self
-        return Readers(self.parties & other.parties)
+        if self.principals is None or other.principals is None:
+            return other if self.principals is None else self
+        return Readers(self.principals & other.principals)
 
 
 EVERYONE, NOBODY = Readers(None), Readers(frozenset())
 
 
 def create(path: Path, readers: Readers, mode: int = 0o666) -> int:
-    """Open a file for writing. A new one gets the rights that are usual in its place, as far as `readers` allow."""
+    """Open a file for writing. A new one gets the usual permissions of its directory, as far as `readers` allow."""
     if _shared_run_around(path):
         mode |= stat.S_IRGRP | stat.S_IWGRP
     mode = _without_opened_bits(path, mode)
@@ -60,7 +59,7 @@ def create(path: Path, readers: Readers, mode: int = 0o666) -> int:
         return os.open(path, os.O_RDWR | os.O_CREAT, mode & 0o700)
     if readers != EVERYONE:
         default = acl.read(path.parent, acl.DEFAULT)
-        _grant(path, mode & (acl.mode_of(default) if default else ~umask()), readers)
+        _chmod_for(path, mode & (acl.mode_of(default) if default else ~umask()), readers)
     return descriptor
 
 
@@ -80,9 +79,9 @@ def make_directory(path: Path, readers: Readers = EVERYONE) -> None:
 
 
 def narrow(path: Path, readers: Readers) -> None:
-    """Take the rights to a file or directory of ours from all who are not among `readers`."""
+    """Remove the permissions of all who are not among `readers` from a file or directory of this user's."""
     if readers != EVERYONE:
-        _grant(path, stat.S_IMODE(path.stat().st_mode), readers)
+        _chmod_for(path, stat.S_IMODE(path.stat().st_mode), readers)
 
 
 def group_of_new_files(directory: Path) -> int:
@@ -95,12 +94,12 @@ def is_member(group: int) -> bool:
 
 
 def may_write(path: Path) -> bool:
-    """Whether this user may write to the path, or create it."""
-    return os.access(next(each for each in (path, *path.parents) if os.path.lexists(each)), os.W_OK)
+    """Return whether this user may write to the path, or create it."""
+    return os.access(next(filter(os.path.lexists, (path, *path.parents))), os.W_OK)
 
 
 def is_a_colleagues(directory: Path) -> bool:
-    """Whether this is another user's directory, to which this user may not write."""
+    """Return whether this is another user's directory, to which this user may not write."""
     with suppress(OSError):
         return directory.stat().st_uid != os.geteuid() and not may_write(directory)
     return False
@@ -114,7 +113,7 @@ def own_place(directory: Path) -> Path:
 
 def common_place(directory: Path) -> Path:
     """Return the directory for which `own_place` gave this one. Any other is returned as it is."""
-    return Path(_OWN_PLACE.sub("", str(directory)))
+    return Path(_UID_SUFFIX.sub("", str(directory)))
 
 
 def umask() -> int:
@@ -126,8 +125,8 @@ def umask() -> int:
 
 
 def own_umask() -> int:
-    """Return the umask without the opening for a shared run."""
-    return umask() | _opening()[0]
+    """Return the user's own umask, with the bits restored that were cleared for a shared run."""
+    return umask() | _umask_opening()[0]
 
 
 @contextmanager
@@ -140,57 +139,59 @@ def outside_the_run() -> Iterator[None]:
         os.umask(before)
 
 
-def _opening() -> tuple[int, Path | None]:
+def _umask_opening() -> tuple[int, Path | None]:
+    """Return the bits that were cleared in the umask for a shared run, and that run's directory."""
     bits, _, run = os.environ.get(OPENED_FOR, "").partition(":")
     return (int(bits, 8), Path(run)) if run else (0, None)
 
 
 def _shared_run_around(path: Path) -> Path | None:
-    run = _opening()[1]
+    run = _umask_opening()[1]
     return run if run and Path(os.path.realpath(path)).is_relative_to(run) else None
 
 
 def _without_opened_bits(path: Path, mode: int) -> int:
-    return mode if _shared_run_around(path) else mode & ~_opening()[0]
+    return mode if _shared_run_around(path) else mode & ~_umask_opening()[0]
 
 
-def _group_class(path: Path, found: os.stat_result) -> dict[_Party, int]:
+def _group_permissions(path: Path, found: os.stat_result) -> dict[_Principal, int]:
     """Return the rights of the owning group, and of the users and groups that an ACL names, before its mask."""
     entries = acl.read(path, acl.ACCESS) or [acl.Entry(acl.OWNING_GROUP, acl.READ | acl.WRITE | acl.SEARCH)]
-    parties: dict[_Party, int] = {}
+    principals: dict[_Principal, int] = {}
     for entry in entries:
-        party = (acl.GROUP, found.st_gid) if entry.tag == acl.OWNING_GROUP else (entry.tag, entry.id)
-        if party[0] in (acl.USER, acl.GROUP) and party != (acl.USER, os.geteuid()):
-            parties[party] = parties.get(party, 0) | entry.bits
-    return parties
+        principal = (acl.GROUP, found.st_gid) if entry.tag == acl.OWNING_GROUP else (entry.tag, entry.id)
+        if principal[0] in (acl.USER, acl.GROUP) and principal != (acl.USER, os.geteuid()):
+            principals[principal] = principals.get(principal, 0) | entry.bits
+    return principals
 
 
-def _admitted_by(gate: Path) -> Readers:
-    found = gate.stat()
+def _readers_of(path: Path) -> Readers:
+    """Return who may read a file, or pass through a directory."""
+    found = path.stat()
     needed = acl.SEARCH if stat.S_ISDIR(found.st_mode) else acl.READ
-    parties = _group_class(gate, found)
-    admitted = frozenset(party for party, bits in parties.items() if bits & found.st_mode >> 3 & needed)
-    if found.st_mode & needed and len(admitted) == len(parties):
+    principals = _group_permissions(path, found)
+    admitted = frozenset(principal for principal, bits in principals.items() if bits & found.st_mode >> 3 & needed)
+    if found.st_mode & needed and len(admitted) == len(principals):
         return EVERYONE
     # A user who is refused by name may be in any of the groups.
-    return NOBODY if any(tag == acl.USER for tag, _ in parties.keys() - admitted) else Readers(admitted)
+    return NOBODY if any(tag == acl.USER for tag, _ in principals.keys() - admitted) else Readers(admitted)
 
 
-def _grant(path: Path, mode: int, readers: Readers) -> None:
-    """Set the mode, less the rights of all who are not among `readers`."""
-    allowed = set(readers.parties or ())
+def _chmod_for(path: Path, mode: int, readers: Readers) -> None:
+    """Set the mode, less the permissions of all who are not among `readers`."""
+    allowed = set(readers.principals or ())
     # Whoever may steer a shared run needs all of it.
     if run := _shared_run_around(path):
         allowed.add((acl.GROUP, run.stat().st_gid))
     # Some file systems have no modes, and a process without locks may have published a draft.
     with suppress(PermissionError, FileNotFoundError):
-        if mode & stat.S_IRWXG and _join_a_group(path, allowed) and path.is_dir():
+        if mode & stat.S_IRWXG and _take_source_group(path, allowed) and path.is_dir():
             mode |= stat.S_ISGID
-        admitted = {party for party, bits in _group_class(path, path.stat()).items() if bits}
+        admitted = {principal for principal, bits in _group_permissions(path, path.stat()).items() if bits}
         path.chmod(mode & ~stat.S_IRWXO & ~(0 if admitted <= allowed else stat.S_IRWXG))
 
 
-def _join_a_group(path: Path, allowed: set[_Party]) -> bool:
+def _take_source_group(path: Path, allowed: set[_Principal]) -> bool:
     """Give a copy its source's group, and return whether it got that. A setgid directory's stays, for the quota."""
     groups = sorted(group for tag, group in allowed if tag == acl.GROUP and is_member(group))
     if groups and path.stat().st_gid not in groups and not path.parent.stat().st_mode & stat.S_ISGID:

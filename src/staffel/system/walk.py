@@ -19,7 +19,7 @@ class _Entry(NamedTuple):
 
 
 class Walk:
-    """The search for one path that a person has given. Hidden names are passed over, as a shell does."""
+    """One bounded search for a path or pattern that the user gave. Like a shell, it skips hidden names."""
 
     def __init__(self, subject: str) -> None:
         self._subject = subject
@@ -32,7 +32,7 @@ class Walk:
         parts = [part for part in pattern.split("/") if part]
         for number, part in enumerate(parts, 1):
             with_files = number == len(parts) and not pattern.endswith("/")
-            found = list({path: None for parent in found for path in self._step(parent, part, with_files=with_files)})
+            found = list({path: None for parent in found for path in self._expand(parent, part, with_files=with_files)})
         return sorted(filter(None, found))
 
     def below(self, top: str) -> tuple[list[str], list[str]]:
@@ -46,8 +46,8 @@ class Walk:
                 continue
             seen.add(real)
             directories.append(directory)
-            # So the first of two names for a directory, in the order of whole paths, is the one that is taken.
-            for entry in sorted(self._listing(directory), key=lambda each: f"{each.name}/", reverse=True):
+            # With this order, a directory that has two names is listed under the one that sorts first.
+            for entry in sorted(self._listing(directory), key=lambda entry: f"{entry.name}/", reverse=True):
                 if entry.name.startswith("."):
                     continue
                 path = _joined(directory, entry.name)
@@ -65,21 +65,21 @@ class Walk:
     def count_directory(self) -> None:
         self._directories += 1
         if self._directories > MOST_DIRECTORIES:
-            raise self._refusal(f"{MOST_DIRECTORIES:,} directories")
+            raise self._too_large(f"{MOST_DIRECTORIES:,} directories")
 
     def count_entry(self) -> None:
         self._entries += 1
         if self._entries > MOST_ENTRIES:
-            raise self._refusal(f"{MOST_ENTRIES:,} names")
+            raise self._too_large(f"{MOST_ENTRIES:,} names")
 
-    def _step(self, parent: str, part: str, *, with_files: bool) -> list[str]:
+    def _expand(self, parent: str, part: str, *, with_files: bool) -> list[str]:
         if part == "**":
             directories, files = self.below(parent)
             return directories + files if with_files else directories
         if not glob.has_magic(part):
             path = _joined(parent, part)
             return [path] if (os.path.lexists if with_files else os.path.isdir)(path) else []
-        names = [each.name for each in self._listing(parent) if with_files or each.is_directory]
+        names = [entry.name for entry in self._listing(parent) if with_files or entry.is_directory]
         shown = [name for name in names if part.startswith(".") or not name.startswith(".")]
         return [_joined(parent, name) for name in fnmatch.filter(shown, part)]
 
@@ -99,7 +99,7 @@ class Walk:
                 pass
         return self._listings[directory]
 
-    def _refusal(self, bound: str) -> InputError:
+    def _too_large(self, bound: str) -> InputError:
         return InputError(f"{self._subject} leads through more than {bound}. Name the directories that you mean.")
 
 

@@ -1,4 +1,4 @@
-"""`staffel stage`."""
+"""`staffel stage` copies a directory or a file with checksums."""
 
 import os
 import time
@@ -18,16 +18,16 @@ from staffel.system import permissions
 from staffel.system.permissions import Readers
 
 
-def _named_path(text: str) -> Path:
-    """An empty one would be the current directory."""
+def _non_empty_path(text: str) -> Path:
+    """Return the path, but refuse an empty one, which would mean the current directory."""
     if not text:
         raise click.BadParameter("It is empty. Is a variable unset?")
     return Path(text)
 
 
 @click.command(cls=Command)
-@click.argument("source", type=_named_path)
-@click.argument("target", type=_named_path)
+@click.argument("source", type=_non_empty_path)
+@click.argument("target", type=_non_empty_path)
 @click.option("--verify", is_flag=True, help="Read the earlier copies again, and replace those that are damaged.")
 @click.option("--overwrite", is_flag=True, help="Also replace files that Staffel did not write, or that have changed.")
 @click.option("--threads", default=THREADS, type=click.IntRange(1, 1024), show_default=True, help="Pieces under way.")
@@ -36,15 +36,15 @@ def _named_path(text: str) -> Path:
 def stage(source: Path, target: Path, verify: bool, overwrite: bool, threads: int, fsync: bool, as_json: bool) -> None:
     """Copy a directory's contents into TARGET, with checksums. Run again, it copies only what is missing or changed."""
     started = time.monotonic()
-    _check(source, target)
+    _check_arguments(source, target)
     items = items_in(source) if source.is_dir() else [Item.of(str(source), source.name)]
-    _check_places(target, items, overwrite=overwrite)
+    _check_nothing_is_lost(target, items, overwrite=overwrite)
     damaged = remove_damaged(target, items, threads) if verify else []
     for name in damaged:
         click.echo(f"warning: {target / name} was damaged, and is copied again.", err=True)
     copier = Copier(target, items, threads=threads, fsync=fsync)
     copier.check_space()
-    _protect(source, target, items, copier.missing)
+    _restrict_readers(source, target, items, copier.missing)
     with byte_progress("copying") as report:
         copier.run(report)
     total_bytes, seconds = sum(item.size for item in items), time.monotonic() - started
@@ -56,7 +56,7 @@ def stage(source: Path, target: Path, verify: bool, overwrite: bool, threads: in
         print_json({"files": len(items), "bytes": total_bytes, "copied_bytes": copier.copied_bytes, "damaged": damaged})
 
 
-def _check_places(target: Path, items: Sequence[Item], *, overwrite: bool) -> None:
+def _check_nothing_is_lost(target: Path, items: Sequence[Item], *, overwrite: bool) -> None:
     """Refuse, before anything is copied, to replace what is not Staffel's."""
     directories = {target / parent for item in items for parent in Path(item.name).parents[:-1]}
     blocked = [path for path in sorted(directories) if os.path.lexists(path) and not path.is_dir()]
@@ -71,7 +71,7 @@ def _check_places(target: Path, items: Sequence[Item], *, overwrite: bool) -> No
         )
 
 
-def _protect(source: Path, target: Path, items: Sequence[Item], missing: Sequence[Item]) -> None:
+def _restrict_readers(source: Path, target: Path, items: Sequence[Item], missing: Sequence[Item]) -> None:
     """Keep a new target, the receipts and the earlier copies from all who may not read the source."""
     permissions.make_directory(target, Readers.of([source], target.parent) if source.is_dir() else permissions.EVERYONE)
     if (readers := Readers.of([item.source for item in items], target)) == permissions.EVERYONE:
@@ -82,7 +82,7 @@ def _protect(source: Path, target: Path, items: Sequence[Item], missing: Sequenc
         permissions.narrow(target / item.name, Readers.of([item.source], target))
 
 
-def _check(source: Path, target: Path) -> None:
+def _check_arguments(source: Path, target: Path) -> None:
     if not (source.is_dir() or source.is_file()):
         raise InputError(f"{source} is neither a directory nor a file.")
     if target.exists() and not target.is_dir():

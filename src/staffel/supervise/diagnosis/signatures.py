@@ -1,4 +1,4 @@
-"""Known log messages and what each means. configs/log_signatures.yaml holds them, and explains the fields."""
+"""Matches log lines against the known messages in configs/log_signatures.yaml, which also explains the fields."""
 
 import itertools
 import re
@@ -25,12 +25,14 @@ Kind = Literal[
     "finish",
 ]
 
-_PLAIN_START = re.compile(r"(?:(?:[^\\.^$*+?{}\[\]|()]|\\\W)(?![*?{]))*")
-_SHORTEST_START = 4
+_LITERAL_PREFIX = re.compile(r"(?:(?:[^\\.^$*+?{}\[\]|()]|\\\W)(?![*?{]))*")
+_MIN_PREFIX_CHARS = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Signature:
+    """What one known message means."""
+
     name: str
     cause: Cause
     retry: Retry
@@ -53,16 +55,18 @@ class Signatures:
         self._patterns: list[tuple[str, re.Pattern[str], Signature]] = []
         self._by_function: dict[str, Signature] = {}
         for order, entry in enumerate(entries):
-            signature = _signature(entry, order)
+            optional = {key: entry[key] for key in ("kind", "alone", "everywhere", "explains") if key in entry}
+            cause, retry, role = entry["means"]
+            signature = Signature(entry["name"], cause, retry, role, entry["says"], order=order, **optional)
             self._by_function |= dict.fromkeys(entry.get("raised_in", ()), signature)
-            self._patterns += [(_plain_start(text), re.compile(text), signature) for text in entry["match"]]
-        self._any_start = re.compile(_as_tree({start for start, _, _ in self._patterns}))
+            self._patterns += [(_literal_prefix(text), re.compile(text), signature) for text in entry["match"]]
+        self._any_prefix = re.compile(_trie_pattern({prefix for prefix, _, _ in self._patterns}))
 
     def find(self, text: str) -> tuple[Signature, re.Match[str]] | None:
-        """The first signature in the list that the text matches."""
-        if self._any_start.search(text):
-            for start, pattern, signature in self._patterns:
-                if start in text and (match := pattern.search(text)):
+        """Return the first signature that the text matches, and the match."""
+        if self._any_prefix.search(text):
+            for prefix, pattern, signature in self._patterns:
+                if prefix in text and (match := pattern.search(text)):
                     return signature, match
         return None
 
@@ -71,25 +75,19 @@ class Signatures:
         return next(filter(None, map(self._by_function.get, functions)), None)
 
 
-def _signature(entry: dict[str, Any], order: int) -> Signature:
-    optional = {key: entry[key] for key in ("kind", "alone", "everywhere", "explains") if key in entry}
-    cause, retry, role = entry["means"]
-    return Signature(entry["name"], cause, retry, role, entry["says"], order=order, **optional)
+def _literal_prefix(pattern: str) -> str:
+    match = _LITERAL_PREFIX.match(pattern)
+    prefix = re.sub(r"\\(.)", r"\1", match[0] if match else "")
+    if len(prefix) < _MIN_PREFIX_CHARS:
+        raise ValueError(f"Log signature pattern {pattern!r} must start with {_MIN_PREFIX_CHARS} plain characters.")
+    return prefix
 
 
-def _plain_start(pattern: str) -> str:
-    match = _PLAIN_START.match(pattern)
-    start = re.sub(r"\\(.)", r"\1", match[0] if match else "")
-    if len(start) < _SHORTEST_START:
-        raise ValueError(f"Log signature pattern {pattern!r} must start with {_SHORTEST_START} plain characters.")
-    return start
-
-
-def _as_tree(words: Iterable[str]) -> str:
-    """A pattern for any of the words. `re` tries alternatives one by one, so shared beginnings are written once."""
+def _trie_pattern(words: Iterable[str]) -> str:
+    """Return a pattern for any of the words. It shares their prefixes, since `re` tries alternatives one by one."""
     ordered = sorted(words)
     if not ordered or not ordered[0]:
         return ""
     groups = itertools.groupby(ordered, lambda word: word[0])
-    branches = [re.escape(first) + _as_tree(word[1:] for word in group) for first, group in groups]
+    branches = [re.escape(first) + _trie_pattern(word[1:] for word in group) for first, group in groups]
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"

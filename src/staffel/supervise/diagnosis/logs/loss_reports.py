@@ -12,46 +12,46 @@ _LOSS_SCALE = re.compile(r"loss[ _]scale[ :=]{1,4}(\d{1,12})")
 _STEP = re.compile(r"\b(?:step|iter|iteration|epoch|batch|update)s?\b|it/s|s/it")
 _OTHER_LOSS = re.compile(r"(?:val|valid|validation|test|best|min|lowest)[ _/]$")
 # Single steps with a gradient that is not finite are normal, because trainers skip them.
-_FEWEST_BAD_NORMS = 3
+_MIN_BAD_NORMS = 3
 
 
 @dataclass
-class Streak:
-    """Consecutive reports by one writer of a number that is not finite."""
+class NonFiniteStreak:
+    """One writer's consecutive reports of a loss or gradient norm that is NaN or infinite."""
 
-    text: str  # The first report.
-    column: int  # Where the number is named in it.
+    text: str  # The first report's line.
+    column: int  # Where that line names the number.
     origin: Origin
     line: int
     reports: int = 0
 
 
-class Progress:
+class LossReports:
     def __init__(self) -> None:
-        self.losses = 0  # Reports of a finite loss.
-        self._bad_loss: Streak | None = None
-        self._bad_norm: Streak | None = None
+        self.finite_losses = 0  # How many lines have reported one.
+        self._bad_loss: NonFiniteStreak | None = None
+        self._bad_norm: NonFiniteStreak | None = None
 
-    def take(self, text: str, origin: Origin, line: int) -> None:
+    def read_line(self, text: str, origin: Origin, line: int) -> None:
         lower = text.lower()
         if "loss" not in lower and "norm" not in lower:
             return
         loss, norm = _LOSS.search(lower), _GRADIENT_NORM.search(lower)
         if loss and not loss["bad"]:
-            self.losses += 1
+            self.finite_losses += 1
         if loss and (loss["bad"] or self._bad_loss) and not _OTHER_LOSS.search(lower, 0, loss.start()):
-            self._bad_loss = _extended(self._bad_loss, loss, Streak(text, loss.start(), origin, line))
+            self._bad_loss = _extended(self._bad_loss, loss, NonFiniteStreak(text, loss.start(), origin, line))
         if norm and (norm["bad"] or self._bad_norm):
-            self._bad_norm = _extended(self._bad_norm, norm, Streak(text, norm.start(), origin, line))
+            self._bad_norm = _extended(self._bad_norm, norm, NonFiniteStreak(text, norm.start(), origin, line))
 
-    def divergence(self) -> Streak | None:
-        """Return the streak that lasts to the log's end, if there is one."""
-        if self._bad_norm and self._bad_norm.reports >= _FEWEST_BAD_NORMS:
+    def divergence(self) -> NonFiniteStreak | None:
+        """Return the streak of NaN or infinite values that lasts to the log's end, if there is one."""
+        if self._bad_norm and self._bad_norm.reports >= _MIN_BAD_NORMS:
             return self._bad_norm
         return self._bad_loss
 
 
-def _extended(streak: Streak | None, match: re.Match[str], report: Streak) -> Streak | None:
+def _extended(streak: NonFiniteStreak | None, match: re.Match[str], report: NonFiniteStreak) -> NonFiniteStreak | None:
     """Return the streak as it is after one more report."""
     if not match["bad"]:
         return None

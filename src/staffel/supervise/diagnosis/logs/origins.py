@@ -1,4 +1,4 @@
-"""Whose line is this? Hosts, ranks and Slurm tasks, from a line's own words and from what other lines gave away."""
+"""Works out which host, rank and Slurm task a log line is from or about, from the line and from other lines."""
 
 import math
 import re
@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 
 from staffel.spec.notation import expand_hosts, parse_indices
 
-# Limits, so that no log can take all time or memory. Slurm's own lines name one node's tasks, or a few nodes.
-MOST_NAMED, MOST_WRITERS = 1024, 1 << 17
+# These limits bound the time and memory for a log. Slurm's own lines name one node's tasks, or a few nodes.
+MAX_NAMED, MAX_WRITERS = 1024, 1 << 17
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
@@ -34,17 +34,20 @@ _LAUNCHER = re.compile(r"distributed[./](?:elastic|run\b|launch)|Root Cause \(fi
 
 
 class Origin(NamedTuple):
+    """Who wrote a line, or whom it names, as far as that is known."""
+
     host: str | None = None
     rank: int | None = None
-    task: int | None = None  # Slurm's. It is the rank too, unless each task is a launcher such as torchrun.
+    task: int | None = None  # Slurm's task id, which is the rank unless each task is a launcher such as torchrun.
 
 
-def remember(table: dict[_Key, _Value], key: _Key, value: _Value) -> None:
-    if len(table) < MOST_WRITERS or key in table:
+def put_bounded(table: dict[_Key, _Value], key: _Key, value: _Value) -> None:
+    if len(table) < MAX_WRITERS or key in table:
         table[key] = value
 
 
 def split_prefix(line: str, owner: Origin) -> tuple[Origin, str]:
+    """Return a line's writer and its text without the launchers' prefixes. `owner` is the writer of the whole log."""
     match = _PREFIX.match(line)
     if not match or not match.end():
         return owner, line
@@ -53,8 +56,8 @@ def split_prefix(line: str, owner: Origin) -> tuple[Origin, str]:
     return Origin(owner.host or match["host"], rank, task), line[match.end() :]
 
 
-def signed(text: str, origin: Origin) -> Origin:
-    """Adds what a message says about its own writer."""
+def with_stated_origin(text: str, origin: Origin) -> Origin:
+    """Return the origin, completed by what the message states about its own writer."""
     if "Rank " in text and (match := _MEGATRON.search(text)):
         return Origin(origin.host or match[2], int(match[1]), origin.task)
     if origin.rank is None and (match := _RANK.search(text)):
@@ -64,11 +67,11 @@ def signed(text: str, origin: Origin) -> Origin:
     return origin
 
 
-def named(match: re.Match[str]) -> list[Origin]:
-    """Those that a pattern's groups `hosts`, `tasks` and `ranks` name. A garbled or endless list names nobody."""
+def named_origins(match: re.Match[str]) -> list[Origin]:
+    """Return whom a match's groups `hosts`, `tasks` and `ranks` name. A garbled or endless list names nobody."""
     groups = match.groupdict()
     try:
-        if any(_most_entries(groups.get(name) or "") > MOST_NAMED for name in ("hosts", "tasks", "ranks")):
+        if any(_max_entries(groups.get(name) or "") > MAX_NAMED for name in ("hosts", "tasks", "ranks")):
             return []
         hosts = expand_hosts(groups.get("hosts") or "")
         tasks = parse_indices(groups["tasks"]) if groups.get("tasks") else []
@@ -80,16 +83,16 @@ def named(match: re.Match[str]) -> list[Origin]:
     return [*map(Origin, hosts), *(Origin(task=task) for task in tasks), *(Origin(rank=rank) for rank in ranks)]
 
 
-def _most_entries(text: str) -> int:
-    """A bound, found without expanding the list."""
+def _max_entries(text: str) -> int:
+    """Return an upper bound on the length of a host or index list, without expanding it."""
     parts = re.findall(r"\[([^\[\]]*)\]", text) if text.strip("0123456789,- ") else [text]
     spans = [re.findall(r"(\d+)(?:-(\d+))?", part) for part in parts]
-    sizes = [sum(abs(int(last or first) - int(first)) + 1 for first, last in each) for each in spans]
+    sizes = [sum(abs(int(last or first) - int(first)) + 1 for first, last in ranges) for ranges in spans]
     return text.count(",") + (math.prod(sizes) if re.search(r"\][^,\[]*\[", text) else sum(sizes))
 
 
-class Roster:
-    """The job's hosts and ranks, as far as the logs show them."""
+class JobLayout:
+    """The job's hosts, and which ranks and tasks run on each, as far as the logs show."""
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
@@ -108,32 +111,33 @@ class Roster:
     def ranks(self) -> set[int]:
         return {*self._rank_hosts, *self._communicator_hosts, *(() if self._has_launcher else self._task_hosts)}
 
-    def add(self, origin: Origin, *, slurms_name: bool = False) -> None:
+    def add(self, origin: Origin, *, is_slurm_name: bool = False) -> None:
         host, rank, task = origin
         if rank is not None and task is not None and rank != task:
             self._has_launcher = True
         if host is None:
             return
-        # torchrun prints a host with its domain and NCCL without. To exclude it takes the name that Slurm uses.
+        # torchrun prints a host with its domain and NCCL without. Excluding a node needs Slurm's name for it.
         short = host.partition(".")[0]
-        remember(self._names, short, host if slurms_name else self._names.get(short, short))
+        put_bounded(self._names, short, host if is_slurm_name else self._names.get(short, short))
         if rank is not None:
-            remember(self._rank_hosts, rank, short)
+            put_bounded(self._rank_hosts, rank, short)
         if task is not None:
-            remember(self._task_hosts, task, short)
+            put_bounded(self._task_hosts, task, short)
 
     def learn(self, text: str, origin: Origin) -> None:
         if " NCCL " in text:
             self._learn_from_nccl(text, origin)
         elif "srun: " in text and (match := _SRUN_TASKS.search(text)):
-            for task in named(match):
-                self.add(task, slurms_name=True)
+            for task in named_origins(match):
+                self.add(task, is_slurm_name=True)
         elif "*** " in text and (match := _SLURM_HOST.search(text)):
-            self.add(Origin(match[1]), slurms_name=True)
+            self.add(Origin(match[1]), is_slurm_name=True)
         elif ("distributed" in text or "launch" in text or "Root " in text) and _LAUNCHER.search(text):
             self._has_launcher = True
 
     def complete(self, origin: Origin) -> Origin:
+        """Return the origin with its missing parts filled in, and with Slurm's name for its host."""
         host, rank, task = origin
         if not self._has_launcher:
             rank = task = task if rank is None else rank
@@ -155,11 +159,11 @@ class Roster:
         host = origin.host or writer[1]
         self.add(Origin(host, origin.rank, origin.task))
         if "<" in text and (match := _NCCL_ADDRESS.search(text)):
-            remember(self._address_hosts, match[1], host)
-        # NCCL numbers ranks within a communicator, so only the first of the largest size has the job's numbers.
+            put_bounded(self._address_hosts, match[1], host)
+        # NCCL numbers ranks within a communicator, so only the first one of the largest size has global ranks.
         if "anks " in text and (match := _NCCL_RANK.search(text)):
             rank, size = int(match[1]), int(match[2])
             if size > self._communicator_size:
                 self._communicator_size, self._communicator_hosts = size, {}
             if size == self._communicator_size:
-                remember(self._communicator_hosts, rank, self._communicator_hosts.get(rank, host))
+                put_bounded(self._communicator_hosts, rank, self._communicator_hosts.get(rank, host))

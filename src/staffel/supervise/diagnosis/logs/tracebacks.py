@@ -1,11 +1,11 @@
-"""Follows Python's tracebacks through a log, and tells those that end a program from those that it outlives."""
+"""Follows Python's tracebacks through a log, and tells those that end a program from those that it survives."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from staffel.supervise.diagnosis.logs.origins import Origin, remember
+from staffel.supervise.diagnosis.logs.origins import Origin, put_bounded
 
 # Where an exception was raised. One in `main` ends the program. One in a `side` thread or process, or one that the
 # program caught and printed, may or may not. Python prints one from a `cleanup` handler and keeps its exit status.
@@ -26,7 +26,7 @@ _USUAL_NAME = re.compile(r"[\w.]*(?:Error|Exception|Interrupt)\b")
 
 
 @dataclass(frozen=True)
-class Raised:
+class RaisedException:
     """The exception on a traceback's last line."""
 
     text: str
@@ -36,22 +36,24 @@ class Raised:
 
 
 @dataclass
-class _Open:
+class _OpenTraceback:
     place: Place | None = None
     column: int = 0  # Loggers put a prefix, such as the time, before each line of a traceback.
     functions: tuple[str, ...] = ()
     is_chained: bool = False
-    headers: int = 0  # Ranks that share a log without labels print their tracebacks into each other.
+    headers: int = 0  # How many tracebacks are interleaved, as by ranks that share a log without labels.
     has_started: bool = False
 
 
-class Tracebacks:
+class TracebackReader:
+    """Keeps one open traceback for each writer, since writers that share a log interleave their lines."""
+
     def __init__(self) -> None:
-        self._open: dict[Origin, _Open] = {}
+        self._open: dict[Origin, _OpenTraceback] = {}
         self._last_places: dict[Origin, Place] = {}
         self._last_line = ""
 
-    def take(self, text: str, origin: Origin) -> Raised | None:
+    def read_line(self, text: str, origin: Origin) -> RaisedException | None:
         """Read a writer's next line, and return the exception if the line ends a traceback."""
         current, previous, self._last_line = self._open.get(origin), self._last_line, text
         if any(words in text for words in _CLEANUP):
@@ -59,48 +61,46 @@ class Tracebacks:
         elif _SIDE.match(text):
             self._announce(origin, "side")
         elif text.endswith(("occurred:", "exception:")) and any(words in text for words in _CHAIN):
-            remember(self._open, origin, _Open(self._last_places.get(origin), is_chained=True))
+            put_bounded(self._open, origin, _OpenTraceback(self._last_places.get(origin), is_chained=True))
         elif (column := text.find(_START)) >= 0:
             is_warning = _WARNING.search(previous) or _WARNING_PREFIX.search(text, 0, column)
             self._start(origin, column, is_warning=bool(is_warning))
         elif frame := _FRAME.match(text, current.column if current else 0) or _FRAME.match(text):
-            self._enter(origin, frame[1], frame.start())
+            self._add_frame(origin, frame[1], frame.start())
         elif current:
             return self._end(origin, current, text)
         return None
 
-    def cut_off(self) -> Iterator[tuple[Origin, Raised]]:
+    def unfinished(self) -> Iterator[tuple[Origin, RaisedException]]:
         """Yield the main threads' tracebacks that lack their last line, as when the process was killed meanwhile."""
-        for origin, each in self._open.items():
-            if each.has_started and each.place == "main" and each.functions:
-                yield (
-                    origin,
-                    Raised(f"A traceback that breaks off in {each.functions[-1]}", "main", each.functions, False),
-                )
+        for origin, traceback in self._open.items():
+            if traceback.has_started and traceback.place == "main" and traceback.functions:
+                text = f"A traceback that breaks off in {traceback.functions[-1]}"
+                yield origin, RaisedException(text, "main", traceback.functions, is_chained=False)
 
     def _announce(self, origin: Origin, place: Place) -> None:
         current = self._open.get(origin)
         others = current.headers if current and current.place == place else 0
-        remember(self._open, origin, _Open(place, headers=others + 1))
+        put_bounded(self._open, origin, _OpenTraceback(place, headers=others + 1))
 
     def _start(self, origin: Origin, column: int, *, is_warning: bool) -> None:
         current = self._open.get(origin)
         if current is None or (current.has_started and current.headers < 2):
-            current = _Open("warning" if is_warning else None)
+            current = _OpenTraceback("warning" if is_warning else None)
         current.column, current.has_started = column, True
-        remember(self._open, origin, current)
+        put_bounded(self._open, origin, current)
 
-    def _enter(self, origin: Origin, function: str, column: int) -> None:
-        """A frame opens a traceback too, because a log's tail may lack the traceback's first line."""
-        current = self._open.get(origin) or _Open()
+    def _add_frame(self, origin: Origin, function: str, column: int) -> None:
+        """Add a frame to the writer's traceback, or open one, since a log's tail may lack its first line."""
+        current = self._open.get(origin) or _OpenTraceback()
         if not current.functions and function in _CLEANUP_FUNCTIONS:
             current.place = "cleanup"
         elif not current.functions and function in _MAIN_FUNCTIONS and not current.headers:
             current.place = "cleanup" if current.place == "cleanup" else "main"
         current.column, current.functions = column, (*current.functions[-2:], function)
-        remember(self._open, origin, current)
+        put_bounded(self._open, origin, current)
 
-    def _end(self, origin: Origin, current: _Open, text: str) -> Raised | None:
+    def _end(self, origin: Origin, current: _OpenTraceback, text: str) -> RaisedException | None:
         message = next((part for part in (text[current.column :], text) if _EXCEPTION.match(part[:200])), None)
         # Stacks are also printed without an exception, so only a whole traceback may end in an unusual name.
         if message is None or not ((current.has_started and current.functions) or _USUAL_NAME.match(message)):
@@ -110,5 +110,5 @@ class Tracebacks:
         else:
             del self._open[origin]
         place = current.place or "side"
-        remember(self._last_places, origin, place)
-        return Raised(message, place, current.functions, current.is_chained)
+        put_bounded(self._last_places, origin, place)
+        return RaisedException(message, place, current.functions, current.is_chained)
