@@ -17,16 +17,10 @@ from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.checkpoints.retention import Retention, Rules
 from staffel.run.directory import Run, read_json
 from staffel.spec.schema.launch import LaunchSpec
+from staffel.storage import transfer
 from staffel.storage.copier import Copier, Report
 from staffel.storage.receipts import BOOKS
-from staffel.storage.transfer import (
-    DamagedCheckpointError,
-    copy_checkpoint,
-    copy_journals,
-    frozen_files,
-    has_whole_events,
-    protect_archive,
-)
+from staffel.storage.transfer import DamagedCheckpointError, copy_checkpoint, has_whole_events, protect_archive
 from staffel.system import atomic
 from staffel.system.locks import Locks
 
@@ -56,10 +50,8 @@ class Archive:
                 raise InputError(f"{self.path} holds files and is not an archive. Set another checkpoint.archive.")
             return
         if not self._belongs_to(run, original):
-            whose = "an earlier run in" if original == run else "the run in"
-            raise InputError(
-                f"{self.path} is the archive of {whose} {original.path}. Use another name or checkpoint.archive."
-            )
+            owner = f"{'an earlier' if original == run else 'the'} run in {original.path}"
+            raise InputError(f"{self.path} is the archive of {owner}. Use another name or checkpoint.archive.")
 
     def _belongs_to(self, run: Run, original: Run) -> bool:
         """Return whether the archive has this run's id, or after a purge its path, and no events that it lacks."""
@@ -73,12 +65,11 @@ class Archive:
     def better_than(self, run: Run, from_step: int | None) -> list[Checkpoint]:
         """Return the archived checkpoints that the run should resume from in place of its own, newest first."""
         events, own_steps = (run if has_whole_events(run) else self.copy).events.read(), committed.whole_steps(run)
-        return [
-            saved
-            for saved in committed.committed(self.copy)
-            if (saved.step == from_step not in own_steps if from_step else saved.step > max(own_steps, default=0))
-            and not (saved.size_damage() or _is_abandoned(saved.manifest, events))
-        ]
+        if from_step:
+            wanted = [saved for saved in committed.committed(self.copy) if saved.step == from_step not in own_steps]
+        else:
+            wanted = [saved for saved in committed.committed(self.copy) if saved.step > max(own_steps, default=0)]
+        return [saved for saved in wanted if not (saved.size_damage() or _is_abandoned(saved.manifest, events))]
 
     def restore(self, run: Run, from_step: int | None, report: Report, warn: Callable[[str], None]) -> int | None:
         """Copy the first sound checkpoint among `better_than` back into the run, and return its step."""
@@ -152,8 +143,8 @@ class Archive:
     def _copy_records(self, run: Run) -> None:
         run.check_claim()
         atomic.write_json(self._marker, {"run_dir": str(run.path), "archive": os.path.realpath(self.path)})
-        Copier(self.path, frozen_files(run)).run()
-        copy_journals(run, self.copy)
+        Copier(self.path, transfer.frozen_files(run)).run()
+        transfer.copy_journals(run, self.copy)
         protect_archive(run, self.copy)
 
     @property
