@@ -21,8 +21,9 @@ from support.forking import in_own_process
 from support.lab import Lab
 from support.planning import spec_of
 
-from staffel.convert.checkpoint.optimizer_state import MASTER, MOMENTS, state_key
+from staffel.convert.checkpoint.optimizer_state import MASTER, state_key
 from staffel.convert.checkpoint.torch_dist import TorchDist
+from staffel.models.optimizers.adamw import ADAMW
 from staffel.plan.checkpoint_cost import index_bytes
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.manifest import OPTIMIZER
@@ -30,6 +31,7 @@ from staffel.train.checkpoint import state, writer
 from staffel.train.checkpoint.checkpoint_index import Entry
 from staffel.train.checkpoint.saver import Saver
 from staffel.train.checkpoint.slices import boxes_of
+from staffel.train.model.shards import shards_by_parameter
 from staffel.train.progress import Progress
 from staffel.train.run_files import RunFiles
 from staffel.train.world import World
@@ -40,7 +42,7 @@ SAVES = 5
 def shares_of_replicas(submission, first_rank):
     """Return the index entries that this rank and each of its replicas would send, by rank."""
     *_, trainer, _ = full_size.pretended_rank(submission, first_rank)
-    spec, optimizer, shards = trainer.spec, trainer.optimizer, state.shards_by_parameter(trainer)
+    spec, optimizer, shards = trainer.spec, trainer.distributed_optimizers[0], shards_by_parameter(trainer.chunks)
     shares = {}
     for replica in range(spec.optimizer_shards):
         rank, entries = first_rank + replica * spec.parallel.tensor, []
@@ -59,7 +61,9 @@ def shares_of_replicas(submission, first_rank):
 
 
 def entries_of(box, rank):
-    keys = {box.key: torch.bfloat16} | {state_key(kind, box.key): torch.float32 for kind in (MASTER, *MOMENTS)}
+    keys = {box.key: torch.bfloat16} | {
+        state_key(kind, box.key): torch.float32 for kind in (MASTER, *ADAMW.state_names)
+    }
     for key, dtype in keys.items():
         name = writer.file_name(OPTIMIZER if key.startswith(OPTIMIZER) else "", rank)
         size_bytes = math.prod(box.shape) * dtype.itemsize

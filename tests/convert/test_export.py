@@ -16,8 +16,9 @@ from support.logits import gap, load, train_noting_logits
 
 from staffel.cli.run.export import export as command
 from staffel.convert import export
-from staffel.convert.hugging_face import architectures
+from staffel.convert.hugging_face.hf_config import export_config
 from staffel.errors import InputError
+from staffel.models.families.registry import NEUTRAL_FIELDS, export_family
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.manifest import OPTIMIZER
 from staffel.run.directory import Run
@@ -80,22 +81,22 @@ def test_every_megatron_field_is_neutral_mapped_or_refused_by_name(lab):
     spec, table = load_spec(lab.spec, [], Findings())[0], megatron_fields.table()
     fields = {name for names in table["open"].values() for name in names} | table["choices"].keys()
     refused = set()
-    for name in fields - architectures.NEUTRAL_FIELDS:
+    for name in fields - NEUTRAL_FIELDS:
         value = {"window_size": [7, 0], "no_rope_freq": [0, 1, 0, 0]}.get(name, True)
         changed = dataclasses.replace(spec, model=dataclasses.replace(spec.model), megatron={name: value})
         try:
-            config = architectures.config_of(changed, "float32", {}, has_qwen_tokenizer=True)
+            config = export_config(changed, "float32", {}, has_qwen_tokenizer=True)
         except InputError as error:
             assert f"megatron.{name}" in str(error)
             refused.add(name)
         else:
-            assert config != architectures.config_of(spec, "float32", {}, has_qwen_tokenizer=True)
+            assert config != export_config(spec, "float32", {}, has_qwen_tokenizer=True)
             assert config.get("sliding_window") == (8 if name == "window_size" else None)
     residual = "apply_residual_connection_post_layernorm"
     assert refused == {"activation_func_clamp_value", residual, "attention_output_gate", "glu_linear_offset"}
     spec.model.activation, spec.model.qk_norm = "gelu", True
     with pytest.raises(InputError, match=r"model\.activation=gelu together with model\.qk_norm"):
-        architectures.architecture(spec)
+        export_family(spec)
 
 
 def test_other_types_are_rounded_as_torch_does_and_small_blocks_change_nothing(run, tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from support.logits import gap, load, train_noting_logits, without_a_model
 
 from staffel.convert import pretrained
 from staffel.convert.hugging_face import hf_weights
-from staffel.convert.hugging_face.architectures import config_of
+from staffel.convert.hugging_face.hf_config import export_config
 from staffel.convert.pretrained import model_layer
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
@@ -86,7 +86,7 @@ def fields_that_transformers_knows(family):
 def test_every_field_that_transformers_knows_is_read_or_harmless_and_its_defaults_are_transformers(family):
     from transformers import AutoConfig, GenerationConfig
 
-    from staffel.convert.hugging_face.hf_config import model_keys, read_config, window_of
+    from staffel.convert.hugging_face.hf_config import model_keys, read_config, sliding_window
     from staffel.convert.hugging_face.hf_config_fields import HARMLESS, READ
 
     names = fields_that_transformers_knows(family) | GenerationConfig._get_default_generation_params().keys()
@@ -101,7 +101,7 @@ def test_every_field_that_transformers_knows_is_read_or_harmless_and_its_default
     ours, theirs = read_config("source"), AutoConfig.from_pretrained("source").to_dict()
     assert not refusal(family, **theirs | {"head_dim": theirs.get("head_dim")})
     assert model_keys(ours) == model_keys(whole := read_config("source"))
-    assert window_of(ours) == window_of(whole) == theirs.get("sliding_window")
+    assert sliding_window(ours) == sliding_window(whole) == theirs.get("sliding_window")
 
 
 # Of published Llama, SmolLM2, Qwen and Mistral models, and of what transformers 4, Unsloth and Axolotl save.
@@ -174,7 +174,7 @@ def test_an_exports_config_gives_each_layer_the_window_that_it_had(lab, family, 
     write_model(family, sliding_window=32, **fields)
     spec, logits = freeze(lab).spec(), load("source")(TOKENS).logits
     original = json.loads((path := Path("source/config.json")).read_text())
-    path.write_text(json.dumps(config_of(spec, "float32", original, has_qwen_tokenizer=False)))
+    path.write_text(json.dumps(export_config(spec, "float32", original, has_qwen_tokenizer=False)))
     assert gap(load("source"), TOKENS, logits) == 0
 
 

@@ -5,7 +5,7 @@ from support import memory_trace, staffel, staffel_json
 from support.forking import in_own_process
 from support.planning import spec_of
 
-from staffel.models.parameters import parameters, trained_parameters
+from staffel.models.parameters import total_parameters, trained_parameters
 from staffel.plan.checkpoint_cost import room_for_saves
 from staffel.plan.estimate.memory import GIB, stage_memory
 from staffel.plan.forecast import plan_of
@@ -68,5 +68,5 @@ def test_the_search_offers_no_tensor_parallelism_and_a_checkpoint_holds_only_ada
     spec = llama("job.ranks_per_node=4 train.global_batch=8")
     found = [each.spec.parallel for each in search(spec, plan_of(spec).machine)]
     assert ({each.tensor for each in found}, {each.pipeline for each in found}) == ({1}, {1, 2, 4})
-    assert trained_parameters(spec) < parameters(spec.model) / 100
+    assert trained_parameters(spec) < total_parameters(spec) / 100
     assert room_for_saves(spec).checkpoint_gb == pytest.approx(14 * 41_943_040 / 1e9)

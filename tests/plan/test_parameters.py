@@ -7,7 +7,7 @@ from support import probes
 from support.forking import in_own_process
 from support.planning import spec_of
 
-from staffel.models.parameters import parameters, stage_parameters, step_flops
+from staffel.models.parameters import stage_parameters, step_flops, total_parameters
 from staffel.spec.schema.trainer import STRUCTURAL_MEGATRON_FIELDS
 
 
@@ -43,7 +43,7 @@ def test_parameter_counts_are_megatrons_for_the_model_and_for_each_stage(text):
     stages = [in_own_process(probes.parameters_of_rank, spec, rank) for rank in range(0, spec.ranks, tensor)]
     assert stage_parameters(spec) == [sum(stage.values()) for stage in stages]
     whole = sum(tensor * stage["sharded"] + stage["replicated"] for stage in stages)
-    assert parameters(spec.model, spec.megatron) == whole
+    assert total_parameters(spec) == whole
 
 
 def test_a_steps_arithmetic_is_what_the_megatron_paper_gives():

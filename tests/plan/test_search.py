@@ -4,6 +4,7 @@ import itertools
 import pytest
 from support.planning import planned, spec_of
 
+from staffel.models.training_rules import validate
 from staffel.plan.estimate.layer_time import Costs
 from staffel.plan.failures import Delays
 from staffel.plan.forecast import plan_of
@@ -11,7 +12,6 @@ from staffel.plan.search.layouts import balanced_split, changes, layout_override
 from staffel.plan.search.ranking import least_for_deadline, least_that_fits, search
 from staffel.plan.search.remedies import remedies
 from staffel.spec.findings import Findings
-from staffel.spec.validation.training_rules import validate
 
 SMALL = "parallel.split=even model.layers=6 model.seq=1536 train.global_batch=12 job.nodes=3 parallel.pipeline=3"
 TOO_LARGE = "parallel.tensor=1 parallel.pipeline=1"

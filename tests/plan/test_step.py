@@ -5,6 +5,7 @@ import pytest
 from support.planning import planned
 from support.published import each_run, each_source, errors, fit, held_out, published_runs
 
+from staffel.models.pipeline_stages import stage_layers
 from staffel.plan.estimate.gpus import fitted
 from staffel.plan.estimate.layer_time import Costs
 from staffel.plan.estimate.step_time import step_time
@@ -65,7 +66,7 @@ def simulated_seconds(stage_seconds, micro_batches):
 def test_compute_and_bubble_are_those_of_a_simulated_pipeline(split, loss):
     plan = planned(f"parallel.pipeline=4 parallel.split={split}")
     step = step_time(plan.spec, plan.machine, Costs(layer=1, layer_waits=0, embedding=0, loss=loss, end_waits=0))
-    *others, last = plan.spec.stage_layers
+    *others, last = stage_layers(plan.spec)
     simulated = simulated_seconds([*others, last + loss], plan.spec.micro_batches)
     assert step.compute + step.bubble == pytest.approx(simulated, rel=0.02)
 

@@ -25,6 +25,7 @@ from staffel.train.kernels import torch_kernels
 from staffel.train.model.config import transformer_config
 from staffel.train.model.gpt import build_chunks
 from staffel.train.model.initial_weights import initialise
+from staffel.train.model.shards import replica_group
 from staffel.train.patches import cpu_adapter
 
 META = torch.device("meta")
@@ -218,17 +219,17 @@ def loaded_by_megatron(run):
     ours, theirs = (trainer.Trainer(spec, "torch", torch.device("cpu")) for _ in range(2))
     restore.restore(ours, checkpoint)
 
-    metadata = dist_checkpointing.load_content_metadata(str(checkpoint.path)) | {"dp_cp_group": state.replica_group()}
+    metadata = dist_checkpointing.load_content_metadata(str(checkpoint.path)) | {"dp_cp_group": replica_group()}
     assert metadata["distrib_optim_sharding_type"] == "fully_reshardable"
     module = theirs.chunks[0].module
     model = {
         name: it for name, it in module.sharded_state_dict(metadata=metadata).items() if "_extra_state" not in name
     }
-    optimizer = theirs.optimizer.sharded_param_state_fully_reshardable(model, True, metadata)
+    optimizer = theirs.distributed_optimizers[0].sharded_param_state_fully_reshardable(model, True, metadata)
     with torch.no_grad():
         loaded = dist_checkpointing.load({"model": model, "optimizer": optimizer}, str(checkpoint.path))
         module.load_state_dict(loaded["model"], strict=False)
-        theirs.optimizer.load_parameter_state_from_fully_reshardable(loaded["optimizer"])
+        theirs.distributed_optimizers[0].load_parameter_state_from_fully_reshardable(loaded["optimizer"])
 
     compared = {}
     for one, other in zip(state.own_slices(ours), state.own_slices(theirs), strict=True):

@@ -209,8 +209,9 @@ def watch_weights(path):
         try:
             return original(trainer, number, batch)
         except Exception:
-            moments = [each for state in trainer.optimizer.optimizer.state.values() for each in state.values()]
-            tensors = [*trainer.chunks[0].parameters(), *trainer.optimizer.get_parameters(), *moments]
+            (optimizer,) = trainer.distributed_optimizers
+            moments = [each for state in optimizer.optimizer.state.values() for each in state.values()]
+            tensors = [*trainer.chunks[0].parameters(), *optimizer.get_parameters(), *moments]
             Path(path).write_text(str(all(each.isfinite().all() for each in tensors)))
             raise
 
@@ -228,7 +229,7 @@ def forget_moments(step):
     def load(trainer, saved, original=state.load):
         original(trainer, saved)
         if saved.checkpoint.directory.name == f"step_{step:07}":
-            for moments in trainer.optimizer.optimizer.state.values():
+            for moments in trainer.distributed_optimizers[0].optimizer.state.values():
                 moments["exp_avg"].zero_()
 
     state.load = load

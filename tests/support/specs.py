@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from staffel.errors import InputError
+from staffel.models.training_rules import validate
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
-from staffel.spec.validation.training_rules import validate
 
 
 def load(text="", *overrides, extends="extends: tiny\n"):

@@ -11,9 +11,9 @@ from support.lab import layout
 
 from staffel.experiments.check_results import checkup
 from staffel.experiments.check_run import trial_overrides
+from staffel.models.training_rules import validate
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
-from staffel.spec.validation.training_rules import validate
 from staffel.supervise.attempt import stages
 from staffel.train.telemetry.tcp_traffic import tcp_bytes_received
 

@@ -15,12 +15,12 @@ from support.forking import in_own_process
 from support.lab import layout
 
 from staffel.errors import InputError
-from staffel.models.parameters import parameters
+from staffel.models.parameters import total_parameters
+from staffel.models.training_rules import validate
 from staffel.report.status.run_status import status_of
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
 from staffel.spec.validation.megatron_fields import check_megatron, table
-from staffel.spec.validation.training_rules import validate
 from staffel.train.kernels import tensor_overlap
 from staffel.train.model import config, gpt
 from staffel.train.patches import releases
@@ -52,7 +52,7 @@ def test_the_full_teuken_builds_on_512_ranks_with_its_published_size(teuken):
     assert teuken.ranks == 512
     first, last = (in_own_process(probes.parameters_of_rank, teuken, rank) for rank in (0, 511))
     total = sum(teuken.parallel.tensor * stage["sharded"] + stage["replicated"] for stage in (first, last))
-    assert total == 7_453_544_448 == parameters(teuken.model)
+    assert total == 7_453_544_448 == total_parameters(teuken)
     assert last["tied copy"] == 250_880 * 4096 // 2
 
 

@@ -12,6 +12,7 @@ from support.lab import layout
 from support.planning import spec_of
 from torch.nn import functional
 
+from staffel.models.pipeline_stages import stage_layers
 from staffel.train.kernels import accumulation, compiling
 from staffel.train.kernels.fusions import RmsNorm, Rope, SwiGlu
 
@@ -125,4 +126,4 @@ def test_the_loss_at_full_size_takes_at_most_a_quarter_of_megatrons_memory():
     ],
 )
 def test_a_balanced_split_makes_up_for_the_output_layer(overrides, split):
-    assert spec_of(overrides).stage_layers == split
+    assert stage_layers(spec_of(overrides)) == split

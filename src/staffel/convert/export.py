@@ -12,8 +12,9 @@ import numpy as np
 from staffel.convert import lora_adapters
 from staffel.convert.checkpoint.arrays import DTYPES, Array, Weights, as_dtype, as_float32
 from staffel.convert.export_target import RECEIPT, drafting
-from staffel.convert.hugging_face import safetensors_files, weight_names
-from staffel.convert.hugging_face.architectures import config_of
+from staffel.convert.hugging_face import hf_tensors, safetensors_files
+from staffel.convert.hugging_face.hf_config import export_config
+from staffel.convert.hugging_face.hf_tensors import Piece
 from staffel.convert.hugging_face.hf_weights import INDEX, WEIGHT_FILES, HuggingFace
 from staffel.convert.hugging_face.tokenizer_files import GENERATION, SETTINGS, Files, stop_ids, write_files
 from staffel.convert.megatron_lm.megatron_config import METADATA
@@ -21,6 +22,8 @@ from staffel.convert.megatron_lm.megatron_weights import open_weights
 from staffel.data.model_files import CONFIG, file_of, read_settings
 from staffel.data.provenance import Identity
 from staffel.errors import InputError, NumericsError, StorageError, naming
+from staffel.models.families.registry import architecture_of
+from staffel.models.lora import trained_architecture
 from staffel.run.checkpoints import committed, lora_base
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Run, Submission, write_json
@@ -101,9 +104,12 @@ def _export(order: Order, checkpoint: Checkpoint, tokenizer: Files, report: Repo
     if fault := manifest.damage(checkpoint.path, manifest.files.keys() & {METADATA}, checksums=True):
         raise StorageError(f"{checkpoint.path} is damaged: {fault}. Export another step.")
     saved = (lora_adapters.open_adapters if spec.lora.rank else open_weights)(checkpoint.path, spec)
-    dtype = order.dtype or saved.dtypes[lora_adapters.pieces(spec)[0].key if spec.lora.rank else weight_names.EMBEDDING]
+    dtype = order.dtype or saved.dtypes[trained_architecture(spec).weights[0].name]
     config = _config(spec, dtype, tokenizer)
-    pieces = lora_adapters.pieces(spec) if is_adapter else weight_names.pieces(spec) + _zero_biases(spec, config)
+    if is_adapter:
+        pieces = hf_tensors.pieces(trained_architecture(spec))
+    else:
+        pieces = hf_tensors.pieces(architecture_of(spec)) + _zero_biases(spec, config)
     total_bytes = sum(safetensors_files.size_bytes(piece.shape, dtype) for piece in pieces)
     with drafting(order.target, readers_of(order, checkpoint, spec), overwrite=order.overwrite) as draft:
         check_space(order.target, total_bytes)
@@ -156,20 +162,19 @@ def _config(spec: Spec, dtype: str, tokenizer: Files) -> dict[str, Any]:
     if spec.data.learnt.stop_ids:
         ids["eos_token_id"] = stop_ids([spec.data.eod, *spec.data.learnt.stop_ids])
     ids |= {name: generation[name] for name in ("bos_token_id", "eos_token_id") if name in generation}
-    return config_of(spec, dtype, original, has_qwen_tokenizer=is_qwen) | ids
+    return export_config(spec, dtype, original, has_qwen_tokenizer=is_qwen) | ids
 
 
-def _zero_biases(spec: Spec, config: dict[str, Any]) -> list[weight_names.Piece]:
-    """`attention_bias` gives the attention's output one too."""
-    layers = range(spec.model.layers if config.get("attention_bias") and not weight_names.has_all_biases(spec) else 0)
-    return [
-        weight_names.Piece(f"model.layers.{it}.self_attn.o_proj.bias", "", it, np.arange(spec.model.hidden))
-        for it in layers
-    ]
+def _zero_biases(spec: Spec, config: dict[str, Any]) -> list[Piece]:
+    """Return zeros for the bias on the attention's output, where `attention_bias` implies one that the model lacks."""
+    if not config.get("attention_bias") or spec.megatron.get("add_bias_linear"):
+        return []
+    name, rows = "model.layers.{}.self_attn.o_proj.bias", np.arange(spec.model.hidden)
+    return [Piece(name.format(layer), "", layer, rows) for layer in range(spec.model.layers)]
 
 
-def _shards(pieces: Sequence[weight_names.Piece], dtype: str, most_bytes: int) -> list[list[weight_names.Piece]]:
-    shards: list[list[weight_names.Piece]] = []
+def _shards(pieces: Sequence[Piece], dtype: str, most_bytes: int) -> list[list[Piece]]:
+    shards: list[list[Piece]] = []
     room = -1
     for piece in pieces:
         if (size := safetensors_files.size_bytes(piece.shape, dtype)) > room:
@@ -185,10 +190,10 @@ class _Blocks:
         self.dtype, self.total_bytes = dtype, total_bytes
         self._weights, self._report, self._done_bytes = weights, report, 0
 
-    def write(self, path: Path, pieces: Sequence[weight_names.Piece]) -> None:
+    def write(self, path: Path, pieces: Sequence[Piece]) -> None:
         safetensors_files.write(path, {piece.name: piece.shape for piece in pieces}, self.dtype, self._of(pieces))
 
-    def _of(self, pieces: Sequence[weight_names.Piece]) -> Iterator[Array]:
+    def _of(self, pieces: Sequence[Piece]) -> Iterator[Array]:
         for piece in pieces:
             count = max(1, _BLOCK_ELEMENTS // math.prod(piece.columns))
             for first in range(0, len(piece.rows), count):
@@ -196,7 +201,7 @@ class _Blocks:
                 self._done_bytes += block.nbytes
                 self._report(self._done_bytes, self.total_bytes)
 
-    def _read(self, piece: weight_names.Piece, rows: Array) -> Array:
+    def _read(self, piece: Piece, rows: Array) -> Array:
         if not piece.key:
             return np.zeros(len(rows), DTYPES[self.dtype])
         block = self._weights.read(piece.key, piece.layer, range(rows.min(), rows.max() + 1))[rows - rows.min()]
@@ -205,7 +210,7 @@ class _Blocks:
         return as_dtype(block, self.dtype)
 
 
-def _write_weights(blocks: _Blocks, shards: list[list[weight_names.Piece]], directory: Path) -> None:
+def _write_weights(blocks: _Blocks, shards: list[list[Piece]], directory: Path) -> None:
     whole = WEIGHT_FILES[0]
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):

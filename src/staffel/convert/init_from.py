@@ -73,6 +73,9 @@ def _layer(
     submission: Submission, place: str, *, is_whole: bool, takes_recorded_tokenizer: bool = False
 ) -> list[Assignment]:
     stored, keys = submission.spec(), list(_OF_THE_WEIGHTS)
+    if stored.model.activation == "gelu":
+        # The fused GELU is the tanh form, so the weights have learnt another function with it.
+        keys.append("megatron.bias_activation_fusion")
     if takes_recorded_tokenizer and submission.has("tokenizer"):
         # The spec may have left these two to its token files.
         recorded = submission.read("tokenizer")

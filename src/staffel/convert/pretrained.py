@@ -60,7 +60,7 @@ def model_layer(path: str, step: int | None, place: str, findings: Findings) -> 
     except (StaffelError, OSError) as error:
         findings.error_at(place, f"init_from.path={path}: {explained(error)}")
         return []
-    keys = {key: value for key, value in model.keys.items() if _is_inherited(key, value)}
+    keys = {key: value for key, value in model.keys.items() if _is_inherited(key, value, model)}
     settled: dict[str, Any] = {"init_from.path": model.source}
     if model.checkpoint and model.checkpoint != Path(model.source):
         settled["init_from.step"] = megatron_config.iteration_of(model.checkpoint)
@@ -72,7 +72,7 @@ def model_layer(path: str, step: int | None, place: str, findings: Findings) -> 
     ]
 
 
-def _is_inherited(key: str, value: object) -> bool:
-    """The other `megatron` fields have to stand in the spec, where each later submit finds them."""
+def _is_inherited(key: str, value: object, model: Pretrained) -> bool:
+    """Return whether a spec takes this key. Of Megatron-LM's fields, those that add no weights must be in the spec."""
     section, _, name = key.partition(".")
-    return section != "megatron" or bool(value and name in STRUCTURAL_MEGATRON_FIELDS)
+    return section != "megatron" or bool(value and (model.config or name in STRUCTURAL_MEGATRON_FIELDS))

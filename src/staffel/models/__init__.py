@@ -1,1 +1,1 @@
-"""Describes models, optimizers and learning rates without torch."""
+"""Describes models and optimizers with the standard library alone, for the plan, the trainer and the converters."""

@@ -5,11 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from staffel.models.parameters import stage_trained_parameters, trained_parameters
+from staffel.models.parameters import (
+    optimizer_state_bytes,
+    stage_optimizer_state_bytes,
+    stage_trained_parameters,
+    trained_parameters,
+)
+from staffel.models.pipeline_stages import stage_layers
 from staffel.spec.schema.trainer import Spec
 
-# Weights, their fp32 copy, and Adam's two moments.
-_BYTES_A_PARAMETER = 14
+# A 16-bit weight and its fp32 copy. The optimizer's state comes on top.
+_WEIGHT_BYTES = 6
 # Low on purpose: they count only until a save has been measured.
 _NODE_BYTES_PER_SECOND = 250e6
 _MOST_BYTES_PER_SECOND = 2e9
@@ -36,7 +42,7 @@ def expected_save_seconds(spec: Spec, saves: Sequence[dict[str, Any]]) -> float:
     if measured := [save["seconds"] for save in saves]:
         return max(measured[-3:])
     rate = min(_NODE_BYTES_PER_SECOND * spec.job.nodes, _MOST_BYTES_PER_SECOND)
-    return 1 + _BYTES_A_PARAMETER * trained_parameters(spec) / rate
+    return 1 + (_WEIGHT_BYTES * trained_parameters(spec) + optimizer_state_bytes(spec)) / rate
 
 
 def expected_blocked_seconds(spec: Spec) -> float:
@@ -49,7 +55,8 @@ def room_for_saves(spec: Spec) -> Room:
     permanent = spec.train.steps // checkpoint.keep_every if checkpoint.keep_every else 0
     disk = (checkpoint.keep_last + permanent + 1) * size
     # A save copies a rank's own slice to the host. A load reads its slice in small blocks, but needs the whole index.
-    own_slice = _bytes_a_parameter(spec) * max(counts) / spec.optimizer_shards
+    stages = zip(counts, stage_optimizer_state_bytes(spec), strict=True)
+    own_slice = max(_weight_bytes(spec) * count + state for count, state in stages) / spec.optimizer_shards
     save_gib, load_gib = (
         spec.job.ranks_per_node * (_PROCESS_GIB[spec.on_gpus] + each / 2**30) for each in (own_slice, index_bytes(spec))
     )
@@ -75,14 +82,14 @@ def index_bytes(spec: Spec) -> int:
     parallel, first_stage = spec.parallel, stage_trained_parameters(spec)[0]
     # Each chunk of the model has one bucket. The first has more, and the embedding has its own.
     more = math.ceil(first_stage / parallel.virtual_pipeline / spec.bucket_parameters) if parallel.overlap else 0
-    more = min(more, spec.stage_layers[0]) + 1
+    more = min(more, stage_layers(spec)[0]) + 1
     slices = spec.ranks * parallel.virtual_pipeline + more * spec.ranks // parallel.pipeline
     return _ENTRY_BYTES * _ENTRIES_A_SLICE * slices
 
 
 def _checkpoint_bytes(spec: Spec) -> int:
-    return _bytes_a_parameter(spec) * trained_parameters(spec)
+    return _weight_bytes(spec) * trained_parameters(spec) + optimizer_state_bytes(spec)
 
 
-def _bytes_a_parameter(spec: Spec) -> int:
-    return _BYTES_A_PARAMETER + (2 if spec.train.precision == "fp32" else 0)
+def _weight_bytes(spec: Spec) -> int:
+    return _WEIGHT_BYTES + (2 if spec.train.precision == "fp32" else 0)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.optimizer import get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
@@ -18,9 +17,10 @@ from staffel.errors import NumericsError
 from staffel.models.lr_schedule import learning_rate
 from staffel.spec.schema.trainer import Spec
 from staffel.train.batches import Batch, MicroBatch
-from staffel.train.kernels import gradients, torch_kernels
-from staffel.train.model.config import ENGINE, optimizer_config, transformer_config
+from staffel.train.kernels import gradients
+from staffel.train.model.config import transformer_config
 from staffel.train.model.gpt import build_chunks
+from staffel.train.optimizers.distributed import build_optimizer
 from staffel.train.telemetry.stopwatch import StepClock
 
 # A batch in which no token counts has loss 0, and no gradient.
@@ -51,9 +51,10 @@ class Trainer:
         self.clock = StepClock(device)
         self.config = transformer_config(spec, kernels)
         self.chunks = build_chunks(spec, self.config)
-        self._chained = get_megatron_optimizer(optimizer_config(spec), self.chunks, use_gloo_process_groups=False)
-        (self.optimizer,) = self._chained.chained_optimizers
-        self._prepare_adam()
+        self.optimizer = build_optimizer(spec, self.chunks, kernels)
+        # megatron chains one for each set of ranks that share out weights. They all have the same loss scale.
+        self.distributed_optimizers = self.optimizer.chained_optimizers
+        self.grad_scaler = self.distributed_optimizers[0].grad_scaler
         self._connect_schedule()
 
     def step(self, step: int, batch: Batch) -> StepResult:
@@ -65,7 +66,7 @@ class Trainer:
         self._start_gathering_weights()
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
-        self._chained.zero_grad()
+        self.optimizer.zero_grad()
         sums = self.clock.timing("schedule", self._run_schedule)(batch, forward_only=False)
         return self.clock.timing("optimizer", self._optimise)(step, sums, lr)
 
@@ -93,8 +94,9 @@ class Trainer:
 
     def _optimise(self, step: int, sums: _Sums, lr: float) -> StepResult:
         # These are the parts of megatron's `step`, which would put a NaN into the weights before anyone could look.
-        has_overflowed = self._chained.prepare_grads()
-        (loss, *z_loss), norm = self._means_and_norm([sums], gradients.squared_norm(self.optimizer, self.device))
+        has_overflowed = self.optimizer.prepare_grads()
+        squared_norm = gradients.squared_norm(self.distributed_optimizers, self.device)
+        (loss, *z_loss), norm = self._means_and_norm([sums], squared_norm)
         grad_norm = None if has_overflowed else norm
         result = StepResult(loss, grad_norm, lr, *z_loss)
         self._check_finite(step, result)
@@ -105,25 +107,17 @@ class Trainer:
     @torch.no_grad()
     def _update(self, grad_norm: float) -> None:
         if self.spec.optim.clip:
-            gradients.clip(self.optimizer, grad_norm, self.spec.optim.clip)
-        self._chained.step_with_ready_grads()
-
-    def _prepare_adam(self) -> None:
-        if self.kernels != ENGINE:
-            self.optimizer.optimizer = torch_kernels.AdamW(self.optimizer.param_groups)
-        # With the moments allocated from the start, a checkpoint loads straight into them and needs no second copy.
-        self.optimizer.init_state_fn(self.optimizer.optimizer)
-        for group in self.optimizer.param_groups:
-            group["step"] = 0
+            gradients.clip(self.distributed_optimizers, grad_norm, self.spec.optim.clip)
+        self.optimizer.step_with_ready_grads()
 
     def _connect_schedule(self) -> None:
         def of_each_chunk(method: str) -> Any:
             methods = [getattr(chunk, method) for chunk in self.chunks]
             return methods if len(methods) > 1 else methods[0]
 
-        finalize = partial(gradients.finalize, self.optimizer)
+        finalize = partial(gradients.finalize, self.distributed_optimizers)
         self.config.finalize_model_grads_func = self.clock.timing("gradients", finalize)
-        self.config.grad_scale_func = self._chained.scale_loss
+        self.config.grad_scale_func = self.optimizer.scale_loss
         if self.spec.parallel.overlap:
             self.config.no_sync_func = of_each_chunk("no_sync")
             self.config.grad_sync_func = of_each_chunk("start_grad_sync")
@@ -181,7 +175,7 @@ class Trainer:
         return own.tolist()
 
     def _check_finite(self, step: int, result: StepResult) -> None:
-        scaler = self.optimizer.grad_scaler
+        scaler = self.grad_scaler
         if result.grad_norm is None and scaler.scale > scaler.min_scale and math.isfinite(result.loss):
             return
         if result.grad_norm is None or not math.isfinite(result.loss + result.grad_norm):

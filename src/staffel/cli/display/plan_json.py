@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from staffel.models.parameters import parameters, trained_parameters
+from staffel.models.parameters import total_parameters, trained_parameters
 from staffel.plan.answer import Answer, Question, smallest_that_fits
 from staffel.plan.estimate.memory import GIB
 from staffel.plan.failures import Outlook
@@ -24,7 +24,7 @@ def content(answers: list[Answer], refusals: dict[str, str], question: Question)
 def _answer(answer: Answer, question: Question) -> dict[str, Any]:
     plan = answer.plan
     found = {
-        "parameters": parameters(plan.spec.model, plan.spec.megatron),
+        "parameters": total_parameters(plan.spec),
         "trained_parameters": trained_parameters(plan.spec),
         "gpu": plan.machine.gpu.name,
         "ranks": plan.spec.ranks,

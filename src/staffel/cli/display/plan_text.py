@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from staffel.models.parameters import parameters, trained_parameters
+from staffel.models.parameters import total_parameters, trained_parameters
+from staffel.models.pipeline_stages import stage_layers
 from staffel.plan.answer import Answer, Question, smallest_that_fits
 from staffel.plan.estimate.memory import GIB
 from staffel.plan.estimate.shapes import shapes_of
@@ -67,7 +68,7 @@ def _row(answer: Answer, question: Question) -> list[str]:
 def _model(plan: Plan) -> Iterator[str]:
     spec = plan.spec
     kernels = "transformer_engine" if shapes_of(spec).has_engine else "torch"
-    size, tokens = parameters(spec.model, spec.megatron), spec.train.steps * spec.tokens_per_step
+    size, tokens = total_parameters(spec), spec.train.steps * spec.tokens_per_step
     yield f"{format_count(size)} parameters, {format_count(tokens)} tokens, {spec.train.precision}, {kernels} kernels"
     if spec.lora.rank:
         yield f"{method_name(spec.lora)}: {format_count(trained_parameters(spec))} parameters train"
@@ -85,7 +86,7 @@ def _job(plan: Plan) -> str:
 def _memory(plan: Plan) -> list[str]:
     rows = [
         [str(number), str(layers), *(f"{size / GIB:.2f}" for size in vars(stage).values()), f"{stage.gib:.2f}"]
-        for number, (layers, stage) in enumerate(zip(plan.spec.stage_layers, plan.stages, strict=True))
+        for number, (layers, stage) in enumerate(zip(stage_layers(plan.spec), plan.stages, strict=True))
     ]
     return _table([["stage", "layers", *vars(plan.stages[0]), "peak GiB"], *rows])
 

@@ -17,8 +17,8 @@ from staffel.convert.checkpoint.arrays import DTYPES
 from staffel.convert.export import SHARD_BYTES, Order, author_of, checkpoint_at
 from staffel.convert.export import export as export_here
 from staffel.convert.export_target import check_target
-from staffel.convert.hugging_face.architectures import architecture
 from staffel.errors import InputError, StaffelError
+from staffel.models.families.registry import export_family
 from staffel.run import registry, sharing
 from staffel.run.directory import Run
 from staffel.spec.notation import format_bytes
@@ -62,7 +62,7 @@ def export(name: str, target: str | None, pending: bool, as_json: bool, **option
 def _one(run: Run, target: Path, options: dict[str, Any]) -> dict[str, Any]:
     checkpoint = checkpoint_at(run, options["step"])
     submission = author_of(run, checkpoint)
-    architecture(submission.spec())
+    export_family(submission.spec())
     check_target(target, overwrite=options["overwrite"])
     choices = (options["dtype"], int(options["shard_gb"] * 1e9), options["overwrite"], options["adapter"])
     order = Order(run, checkpoint.step, target, *choices)

@@ -7,8 +7,8 @@ from staffel.convert.checkpoint.arrays import Array, as_float32
 from staffel.convert.checkpoint.torch_dist import TorchDist
 from staffel.run.checkpoints.manifest import OPTIMIZER
 
-# megatron's names for the weights' fp32 copy, and for Adam's two moments.
-MASTER, MOMENTS = "param", ("exp_avg", "exp_avg_sq")
+# megatron's name for the weights' fp32 copy. The other kinds of state are an optimizer's `state_names`.
+MASTER = "param"
 
 
 class OptimizerState(Protocol):

@@ -1,30 +1,25 @@
-"""Reads a Hugging Face model's config.json as spec keys."""
+"""Reads a Hugging Face model's config.json as spec keys, and writes one for an export. The families do the mapping."""
 
 import json
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from staffel.data.model_files import CONFIG, file_of, is_hub_name, read_settings
 from staffel.errors import InputError
+from staffel.models.families.base import (
+    ROPE_SCALING_FIELDS,
+    SIZE_FIELDS,
+    Config,
+    ExportHints,
+    Family,
+    rope_parameters,
+    rope_type,
+)
+from staffel.models.families.registry import DENSE_FAMILIES, FAMILIES, export_family
 from staffel.spec.findings import either
 from staffel.spec.loading.spec_text import clipped
+from staffel.spec.schema.trainer import Spec
 
-_COMMON = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False, "rope_theta": 10_000.0}
-# The families, each with what transformers assumes where a config is silent. SmolLM2 is a Llama.
-_FAMILIES: dict[str, dict[str, Any]] = {
-    "llama": {},
-    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
-    "qwen2": {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28},
-    "qwen3": {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28, "head_dim": 128},
-}
-_SIZES = {
-    "model.layers": "num_hidden_layers",
-    "model.hidden": "hidden_size",
-    "model.ffn": "intermediate_size",
-    "model.heads": "num_attention_heads",
-    "model.vocab": "vocab_size",
-}
 # Of the optional fields that are read, what each must be unless it is null.
 _TYPES: dict[str, tuple[tuple[type, ...], tuple[str, ...]]] = {
     "a whole number": (
@@ -35,107 +30,77 @@ _TYPES: dict[str, tuple[tuple[type, ...], tuple[str, ...]]] = {
     "a list": ((list,), ("architectures", "layer_types")),
     "an object": ((dict,), ("rope_scaling", "rope_parameters")),
 }
-ROPE_SCALING = {
-    "factor": "factor",
-    "low_freq_factor": "low_freq_factor",
-    "high_freq_factor": "high_freq_factor",
-    "original_seq": "original_max_position_embeddings",
-}
 
 
 def read_config(source: str) -> dict[str, Any]:
-    """With its family's defaults. Raises InputError for what the trainer cannot compute."""
+    """Return a model's config with its family's defaults. Raise InputError for what the trainer cannot compute."""
     if (path := file_of(source, CONFIG)) is None:
         raise InputError(f"it gives no {CONFIG}. Check the name.")
     given = read_settings(path)
     for wanted, (types, names) in _TYPES.items():
         for name in (name for name in names if given.get(name) is not None and type(given[name]) not in types):
             raise InputError(f"its {CONFIG} has {name}={clipped(json.dumps(given[name]))}, which must be {wanted}.")
-    family, classes = str(given.get("model_type")), given.get("architectures") or []
-    if family not in _FAMILIES or any(str(name).lower() != f"{family}forcausallm" for name in classes):
-        raise InputError(
-            f"the architecture {either(classes or [family])} is not supported with model_type {family!r}. "
-            "Staffel takes Llama, Mistral, Qwen2, Qwen3 and SmolLM2 as causal language models."
-        )
-    config = with_defaults(given)
-    rope = rope_of(config)
-    if unsupported := _unsupported(config):
+    family = family_in(given)
+    config = family.with_defaults(given)
+    if unsupported := family.unsupported(config):
         raise InputError(f"its {CONFIG} has {' and '.join(unsupported)}, which the trainer cannot compute.")
-    if missing := [name for name in _SIZES.values() if type(config.get(name)) is not int or config[name] < 1]:
-        raise InputError(f"its {CONFIG} does not give {either(missing)} as a whole number.")
-    numbers = {"rms_norm_eps": config["rms_norm_eps"], "rope_theta": rope["rope_theta"]}
-    if rope_type(rope) == "llama3":
-        numbers |= {f"rope_scaling.{name}": rope.get(name) for name in ROPE_SCALING.values()}
-    if missing := [name for name, it in numbers.items() if type(it) not in (int, float) or not 0 < it < math.inf]:
-        raise InputError(f"its {CONFIG} does not give {either(missing)} as a number above 0.")
+    _check_numbers(config)
     return config
 
 
-def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the config of a supported family, with what transformers assumes where it is silent."""
-    return {**_COMMON, **_FAMILIES[given["model_type"]], **given}
+def family_in(config: Config) -> Family:
+    """Return the family that a config names. Raise InputError unless it is a causal language model of a known one."""
+    model_type, classes = str(config.get("model_type")), config.get("architectures") or []
+    if model_type not in FAMILIES or any(str(name).lower() != f"{model_type}forcausallm" for name in classes):
+        raise InputError(
+            f"the architecture {either(classes or [model_type])} is not supported with model_type {model_type!r}. "
+            f"Staffel takes a causal language model of {either(family.name for family in FAMILIES.values())}."
+        )
+    return FAMILIES[model_type]
 
 
-def _unsupported(config: Mapping[str, Any]) -> list[str]:
-    rope = rope_of(config)
-    found = {
-        "hidden_act": (config["hidden_act"], ("silu", "swish")),
-        "rope_type": (rope_type(rope), ("default", "llama3")),
-        "partial_rotary_factor": (rope.get("partial_rotary_factor", config.get("partial_rotary_factor")), (None, 1)),
-        "rope_interleaved": (config.get("rope_interleaved"), (None, False)),
-    }
-    faults = [f"{name}={value}" for name, (value, allowed) in found.items() if value not in allowed]
-    return faults + ["a quantization_config"] * bool(config.get("quantization_config"))
+def _check_numbers(config: Config) -> None:
+    if missing := [name for name in SIZE_FIELDS.values() if type(config.get(name)) is not int or config[name] < 1]:
+        raise InputError(f"its {CONFIG} does not give {either(missing)} as a whole number.")
+    rope = rope_parameters(config)
+    numbers = {"rms_norm_eps": config["rms_norm_eps"], "rope_theta": rope["rope_theta"]}
+    if rope_type(rope) == "llama3":
+        numbers |= {f"rope_scaling.{name}": rope.get(name) for name in ROPE_SCALING_FIELDS.values()}
+    missing = [name for name, value in numbers.items() if type(value) not in (int, float) or not 0 < value < math.inf]
+    if missing:
+        raise InputError(f"its {CONFIG} does not give {either(missing)} as a number above 0.")
 
 
-def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the RoPE's parameters, whether they stand where transformers 4 or 5 puts them."""
-    return {"rope_theta": config["rope_theta"], **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
+def model_keys(config: Config) -> dict[str, Any]:
+    """Return the spec keys that the result of `read_config` decides."""
+    family = family_in(config)
+    return family.spec_keys(config) | ({} if family in DENSE_FAMILIES else {"model.family": family.model_type})
 
 
-def rope_type(rope: Mapping[str, Any]) -> str:
-    return rope.get("rope_type") or rope.get("type") or "default"
-
-
-def model_keys(config: Mapping[str, Any]) -> dict[str, Any]:
-    family, rope, heads = config["model_type"], rope_of(config), config["num_attention_heads"]
-    # Only these two read the switches. Their attention's bias includes its output's.
-    switches = {"llama": ("attention_bias", "mlp_bias"), "qwen3": ("attention_bias",)}.get(family, ())
-    scaling = ROPE_SCALING if rope_type(rope) == "llama3" else {}
-    return {
-        **{key: config[name] for key, name in _SIZES.items()},
-        "model.query_groups": config.get("num_key_value_heads") or heads,
-        "model.head_dim": config.get("head_dim") or config["hidden_size"] // heads,
-        "model.activation": "swiglu",
-        "model.tied": bool(config["tie_word_embeddings"]),
-        "model.norm_eps": config["rms_norm_eps"],
-        "model.rope_base": rope["rope_theta"],
-        "model.rope_scaling.factor": 1.0,
-        **{f"model.rope_scaling.{key}": rope.get(name) for key, name in scaling.items()},
-        "model.qk_norm": family == "qwen3",
-        "model.qkv_bias": family == "qwen2",
-        "megatron.add_bias_linear": any(map(config.get, switches)),
-    }
-
-
-def window_of(config: Mapping[str, Any]) -> int | None:
+def sliding_window(config: Config) -> int | None:
     """Return how many tokens some layer sees at most, or None if every layer sees all."""
-    return config["sliding_window"] if sliding_layers(config) else None
+    return config["sliding_window"] if family_in(config).sliding_layers(config) else None
 
 
-def sliding_layers(config: Mapping[str, Any]) -> int:
-    """Return how many layers have the sliding window."""
-    family, layers = config["model_type"], config["num_hidden_layers"]
-    may_slide = family == "mistral" or (family != "llama" and config.get("use_sliding_window"))
-    if not (may_slide and config["sliding_window"]):
-        return 0
-    if kinds := config.get("layer_types"):
-        return kinds.count("sliding_attention")
-    return layers if family == "mistral" else max(0, layers - (config["max_window_layers"] or 0))
+def export_config(spec: Spec, dtype: str, original: Config, *, has_qwen_tokenizer: bool) -> dict[str, Any]:
+    """Return the config of an export. `original` is that of the model that the run started from, or empty."""
+    window = {} if spec.megatron.get("window_size") else _original_window(original, spec.model.seq)
+    family = export_family(spec, ExportHints(original.get("model_type"), bool(window), has_qwen_tokenizer))
+    longest = max(spec.model.seq, original.get("max_position_embeddings") or 0)
+    return family.hf_config(spec) | {"max_position_embeddings": longest, "torch_dtype": dtype} | window
 
 
-def tokenizer_keys(source: str, config: Mapping[str, Any]) -> dict[str, Any]:
-    """The end token is the one that `staffel tokenize` takes: the tokenizer's own comes before the config's."""
+def _original_window(original: Config, seq: int) -> dict[str, Any]:
+    """Return the fields that give each layer the window that it had. No sample of the run has reached beyond it."""
+    window = sliding_window(family_in(original).with_defaults(original)) if original else None
+    if not window:
+        return {}
+    names = ("use_sliding_window", "max_window_layers", "layer_types")
+    return {"sliding_window": max(window, seq), **{name: original[name] for name in names if name in original}}
+
+
+def tokenizer_keys(source: str, config: Config) -> dict[str, Any]:
+    """Return `data.tokenizer` and `data.eod`. As in `staffel tokenize`, the tokenizer's own end token wins."""
     if is_hub_name(source) or file_of(source, "tokenizer.json"):
         tokenizer = source
     elif sentencepiece := file_of(source, "tokenizer.model"):
@@ -146,6 +111,6 @@ def tokenizer_keys(source: str, config: Mapping[str, Any]) -> dict[str, Any]:
     token = token.get("content") if isinstance(token, dict) else token
     added = read_settings(file_of(source, "tokenizer.json")).get("added_tokens") if token else []
     added = added if isinstance(added, list) else []
-    named = [each for each in added if isinstance(each, dict) and each.get("content") == token]
+    named = [entry for entry in added if isinstance(entry, dict) and entry.get("content") == token]
     eod = named[0].get("id") if named else config.get("eos_token_id")
     return {"data.tokenizer": tokenizer, "data.eod": eod[0] if isinstance(eod, list) and eod else eod}

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from staffel.convert.hugging_face.hf_config import ROPE_SCALING, rope_of, rope_type
+from staffel.convert.hugging_face.hf_config import family_in
 from staffel.data.model_files import CONFIG
 from staffel.errors import InputError
+from staffel.models.families.base import ROPE_SCALING_FIELDS, rope_parameters, rope_type
 from staffel.spec.loading.spec_text import clipped
 
-# `hugging_face` reads these. One that belongs to another family has no effect, there as in transformers.
+# The families read these. One that belongs to another family has no effect, there as in transformers.
 READ = {
     *("architectures", "model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "tie_word_embeddings"),
@@ -65,22 +66,23 @@ def _is_followed(name: str, value: Any, config: Mapping[str, Any]) -> bool:
         # A feature that the stock architecture does not have is switched off.
         return True
     if name == "layer_types":
-        kinds = ("full_attention",) if config["model_type"] == "llama" else ("full_attention", "sliding_attention")
+        kinds = tuple(family_in(config).layer_types)
         return len(value) == config["num_hidden_layers"] and all(kind in kinds for kind in value)
     if name == "auto_map":
         # Any other class is the model's own code, which need not compute what the stock architecture does.
         return isinstance(value, dict) and value.keys() == {"AutoTokenizer"}
     if name == "original_max_position_embeddings":
         # transformers puts it above the one among the RoPE's parameters.
-        return rope_of(config).get(name, value) == value
-    return name in READ or any(fnmatchcase(name, pattern) for pattern in HARMLESS)
+        return rope_parameters(config).get(name, value) == value
+    is_read = name in READ or name in family_in(config).own_fields
+    return is_read or any(fnmatchcase(name, pattern) for pattern in HARMLESS)
 
 
 def _unread_of_rope(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """transformers drops `rope_parameters` where there is a `rope_scaling`, so the two have to agree."""
-    rope = rope_of(config)
+    """Yield RoPE's fields that are not followed. transformers drops `rope_parameters` beside a `rope_scaling`."""
+    rope = rope_parameters(config)
     rope |= dict.fromkeys(("rope_type", "type"), rope_type(rope))
-    known = (*_OF_EVERY_ROPE, *(ROPE_SCALING.values() if rope["rope_type"] == "llama3" else ()))
+    known = (*_OF_EVERY_ROPE, *(ROPE_SCALING_FIELDS.values() if rope["rope_type"] == "llama3" else ()))
     for section in ("rope_scaling", "rope_parameters"):
         for name, value in (config.get(section) or {}).items():
             if value is not None and (name not in known or value != rope.get(name)):

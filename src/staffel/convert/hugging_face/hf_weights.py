@@ -9,16 +9,17 @@ import numpy as np
 
 from staffel.convert.checkpoint.arrays import DTYPES, Array, Stored, as_float32
 from staffel.convert.checkpoint.torch_files import Saved
-from staffel.convert.hugging_face import safetensors_files, weight_names
+from staffel.convert.hugging_face import hf_tensors, safetensors_files
 from staffel.data.model_files import CONFIG, local_file, read_settings
 from staffel.errors import InputError
+from staffel.models.decoder import HF_EMBEDDING, HF_OUTPUT
+from staffel.models.families.registry import architecture_of
 from staffel.run.directory import is_plain_name
 from staffel.spec.schema.trainer import Spec
 
 # The first that a model has is taken. In shards, it has an index of that name.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 INDEX = ".index.json"
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Old models store RoPE's frequencies. transformers too works them out from the config instead.
 _FREQUENCIES = ".rotary_emb.inv_freq"
 _BLOCK_ELEMENTS = 1 << 22
@@ -45,22 +46,22 @@ class HuggingFace:
             each for name in weight_files(directory) if not name.endswith(INDEX) for each in _tensors(directory / name)
         ]
         self._stored = {name: each for name, each in self._in_files if not name.endswith(_FREQUENCIES)}
-        if self._is_tied and _HEAD in self._stored:
+        if self._is_tied and HF_OUTPUT in self._stored:
             # The one matrix may be stored under either name, or under both.
-            self._stored.setdefault(_EMBEDDING, self._stored.pop(_HEAD))
-        self._columns: dict[str, tuple[int, ...]] = {}
-        self._pieces: dict[tuple[str, int | None], list[weight_names.Piece]] = defaultdict(list)
+            self._stored.setdefault(HF_EMBEDDING, self._stored.pop(HF_OUTPUT))
+        self._architecture = architecture_of(spec)
+        self._pieces: dict[tuple[str, int | None], list[hf_tensors.Piece]] = defaultdict(list)
         # megatron has biases everywhere or nowhere, and those that the model lacks start at 0.
-        zeros = _unbiased(directory) if weight_names.has_all_biases(spec) else ()
-        for piece in weight_names.pieces(spec):
-            self._columns[piece.key] = piece.columns
+        zeros = _unbiased(directory) if spec.megatron.get("add_bias_linear") else ()
+        for piece in hf_tensors.pieces(self._architecture):
             if piece.name in self._stored or not (piece.name.endswith(".bias") and piece.name.split(".")[3] in zeros):
                 self._pieces[piece.key, piece.layer].append(piece)
-        self._check(spec)
+        self._check_shapes()
 
-    def _check(self, spec: Spec) -> None:
+    def _check_shapes(self) -> None:
         wanted = {piece.name: piece.shape for pieces in self._pieces.values() for piece in pieces}
-        if fault := weight_names.mismatch(wanted, {name: each.shape for name, each in self._stored.items()}):
+        found = {name: stored.shape for name, stored in self._stored.items()}
+        if fault := hf_tensors.mismatch(wanted, found, (HF_EMBEDDING, HF_OUTPUT)):
             raise InputError(f"{fault}.")
         if odd := {each.dtype for each in self._stored.values()} - DTYPES.keys():
             raise InputError(f"it has weights of type {min(odd)}. Take the model in bfloat16, float16 or float32.")
@@ -72,23 +73,23 @@ class HuggingFace:
         """
         vocab = read_settings(self._directory / CONFIG)["vocab_size"]
         for name, stored in self._in_files:
-            if name == _HEAD and self._is_tied:
-                if not _are_equal(stored, self._stored[_EMBEDDING]):
+            if name == HF_OUTPUT and self._is_tied:
+                if not _are_equal(stored, self._stored[HF_EMBEDDING]):
                     raise InputError(
-                        f"its {CONFIG} ties the output layer to the embedding, but its {_HEAD} differs from "
-                        f"{_EMBEDDING}. Set model.tied=false to load both, as transformers 5 does."
+                        f"its {CONFIG} ties the output layer to the embedding, but its {HF_OUTPUT} differs from "
+                        f"{HF_EMBEDDING}. Set model.tied=false to load both, as transformers 5 does."
                     )
             elif name in self._stored and not _are_equal(stored, self._stored[name]):
                 files = f"{stored.path.name} and {self._stored[name].path.name}"
                 raise InputError(f"{files} hold different values of {name}. Copy or download the model again.")
-            if name in (_EMBEDDING, _HEAD) and stored.shape[0] > vocab:
+            if name in (HF_EMBEDDING, HF_OUTPUT) and stored.shape[0] > vocab:
                 raise InputError(
                     f"its {name} has {stored.shape[0]:,} rows, and its {CONFIG} has vocab_size={vocab}. "
                     "Correct that in a copy of the model, and name that directory."
                 )
 
     def read(self, key: str, layer: int | None, rows: range) -> Array:
-        whole = np.zeros((len(rows), *self._columns[key]), np.float32)
+        whole = np.zeros((len(rows), *self._architecture.by_name[key].shape[1:]), np.float32)
         for piece in self._pieces[key, layer]:
             if len(theirs := np.flatnonzero((piece.rows >= rows.start) & (piece.rows < rows.stop))):
                 block = self._stored[piece.name].read(range(theirs[0], theirs[-1] + 1))

@@ -6,11 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from staffel.convert.checkpoint.arrays import DTYPES, Array, as_float32, overlap
-from staffel.convert.checkpoint.optimizer_state import MASTER, MOMENTS, state_key
+from staffel.convert.checkpoint.optimizer_state import MASTER, state_key
 from staffel.convert.checkpoint.torch_dist import TorchDist, file_sizes
-from staffel.convert.hugging_face import weight_names
+from staffel.convert.hugging_face.hf_tensors import checkpoint_mismatch
 from staffel.convert.megatron_lm.megatron_config import Common
 from staffel.errors import InputError, StorageError
+from staffel.models.decoder import EMBEDDING, OUTPUT
+from staffel.models.families.registry import architecture_of
+from staffel.models.optimizers.adamw import ADAMW
 from staffel.spec.schema.trainer import Spec
 
 _INSTEAD = "Use init_from.load=weights, which starts at step 0 with a new optimizer."
@@ -20,7 +23,7 @@ def open_weights(directory: Path, spec: Spec) -> TorchDist:
     """Raises InputError unless it holds the weights of the spec's model."""
     checkpoint = TorchDist(directory)
     shapes = checkpoint.model_shapes()
-    if fault := weight_names.mismatch(weight_names.megatron_shapes(spec), shapes):
+    if fault := checkpoint_mismatch(architecture_of(spec), shapes):
         raise InputError(f"{fault}.")
     if odd := {checkpoint.dtypes[key] for key in shapes} - DTYPES.keys():
         raise InputError(f"it has weights of type {min(odd)}, not bfloat16, float16 or float32.")
@@ -55,13 +58,15 @@ class Training:
             raise InputError(f"it does not record its iteration. {_INSTEAD}")
         if (kind := common.args.get("optimizer", "adam")) != "adam":
             raise InputError(f"it was trained with --optimizer {kind}, and Staffel has AdamW. {_INSTEAD}")
+        if spec.optim.name != ADAMW.name:
+            raise InputError(f"it holds AdamW's state, and the spec has optim.name={spec.optim.name}. {_INSTEAD}")
         if not all(isinstance(common.args.get(name) or 0, int) for name in ("consumed_train_samples", "seq_length")):
             raise InputError(f"its consumed_train_samples or seq_length is not a whole number. {_INSTEAD}")
         samples = common.args.get("consumed_train_samples") or common.iteration * spec.train.global_batch
         found = cls(
             checkpoint,
             next(
-                (it for it in (MASTER, "fp32_param") if state_key(it, weight_names.EMBEDDING) in checkpoint.shapes),
+                (it for it in (MASTER, "fp32_param") if state_key(it, EMBEDDING) in checkpoint.shapes),
                 None,
             ),
             common.iteration,
@@ -77,12 +82,12 @@ class Training:
         return found
 
     def keys(self) -> list[str]:
-        kinds = filter(None, (self.master, *MOMENTS))
+        kinds = filter(None, (self.master, *ADAMW.state_names))
         return [state_key(kind, key) for kind in kinds for key in self.checkpoint.model_shapes()]
 
     def read_state(self, kind: str, key: str, layer: int | None, rows: range, columns: range | None) -> Array:
         """Megatron-LM pads the vocabulary to another size than Staffel does, so the padding's rows are zeros."""
-        stored = overlap(rows, range(self.vocab)) if key in weight_names.VOCABULARY_KEYS else rows
+        stored = overlap(rows, range(self.vocab)) if key in (EMBEDDING, OUTPUT) else rows
         box = np.zeros((len(rows), len(columns)) if columns else len(rows), np.float32)
         if kind == MASTER:
             box[: len(stored)] = self._master(key, layer, stored, columns)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from staffel.models.parameters import adapted_widths, embedding_parameters
-from staffel.plan.estimate.shapes import BLOCK_NUMBERS, Shapes, loss_chunks, shapes_of
+from staffel.models.parameters import embedding_parameters
+from staffel.plan.estimate.shapes import BLOCK_NUMBERS, Shapes, adapter_counts, loss_chunks, shapes_of
 from staffel.spec.schema.trainer import Spec
 
 
@@ -51,9 +51,9 @@ def _logits(spec: Spec, shapes: Shapes, weight_gradient_bytes: int) -> int:
 
 def _layer(spec: Spec, shapes: Shapes) -> tuple[int, int]:
     """What a layer keeps, and the most that its backward pass adds."""
-    qkv, output, up, down = _for_adapters(spec, shapes)
+    *others, up, down = _for_adapters(spec, shapes)
     size, mlp, attention = shapes.number_bytes, _mlp(spec, shapes) + up + down, _attention(spec, shapes)
-    whole = _around_attention(spec, shapes) + qkv + output + attention + mlp
+    whole = _around_attention(spec, shapes) + sum(others) + attention + mlp
     # Attention's output is kept by the matrix behind it, unless that is frozen.
     keeps_output = not spec.lora.rank or ("o" in spec.lora.targets and not spec.lora.dropout)
     checkpointed = _attention_inputs(shapes) + size * shapes.queries * keeps_output
@@ -73,18 +73,18 @@ def _for_adapters(spec: Spec, shapes: Shapes) -> list[int]:
     if not spec.lora.rank:
         return [0] * len(shapes.matrices)
     size, rank, found = shapes.number_bytes, spec.lora.rank, []
-    for index, ((inputs, outputs), adapted) in enumerate(zip(shapes.matrices, adapted_widths(spec), strict=True)):
+    for index, ((inputs, outputs), adapters) in enumerate(zip(shapes.matrices, adapter_counts(spec), strict=True)):
         # Attention keeps its output in any case.
         own = 0 if index == 1 else size * shapes.tokens * inputs
         # With dropout, each adapter has its own copy, and a mask.
-        held = len(adapted) * (size + 1) * shapes.tokens * inputs if spec.lora.dropout else own * bool(adapted)
-        found.append(held - own + len(adapted) * size * rank * (shapes.tokens + inputs + outputs))
+        held = adapters * (size + 1) * shapes.tokens * inputs if spec.lora.dropout else own * bool(adapters)
+        found.append(held - own + adapters * size * rank * (shapes.tokens + inputs + outputs))
     return found
 
 
 def _adapted_mlp_backward(spec: Spec, shapes: Shapes, down_bytes: int) -> int:
     """The most of three moments: in the second matrix, in the activation, and in the first matrix."""
-    size, (_, _, (hidden, first), (ffn, _)) = shapes.number_bytes, shapes.matrices
+    size, (*_, (hidden, first), (ffn, _)) = shapes.number_bytes, shapes.matrices
     widened = size * hidden * spec.lora.is_quantised
     wide, narrow = size * shapes.tokens * first, size * shapes.ffn
     # The second matrix's input goes with its adapter's backward pass, and the activation's with its own.

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from staffel.models.parameters import adapted_widths, embedding_parameters, flops_a_weight
+from staffel.models.parameters import embedding_parameters, flops_per_weight
 from staffel.plan.estimate.hardware import Machine
-from staffel.plan.estimate.shapes import Shapes, frozen_bytes, loss_chunks, shapes_of
+from staffel.plan.estimate.shapes import Shapes, adapter_counts, frozen_bytes, loss_chunks, shapes_of
 from staffel.spec.schema.trainer import Spec
 
 # These three are assumed, not fitted. Fused attention reaches this share of a matrix product's rate,
@@ -31,7 +31,7 @@ def costs_of(spec: Spec, machine: Machine) -> Costs:
     attention, attention_forward = _attention(spec, shapes, machine)
     rest = (_adapted_products if spec.lora.rank else _products)(spec, shapes, machine)
     rest += machine.memory_seconds(_elementwise_bytes(spec, shapes))
-    rest_forward = rest * 2 / flops_a_weight(spec)
+    rest_forward = rest * 2 / flops_per_weight(spec)
     again = {"none": 0, "selective": attention_forward, "full": attention_forward + rest_forward}[recompute]
     gather = machine.gather_seconds(shapes.hidden * shapes.number_bytes, spec.parallel.tensor, 1)
     waits = _tensor_waits(spec, machine, gather, rest) + _context_waits(spec, shapes, machine, attention)
@@ -54,7 +54,7 @@ def _loss(spec: Spec, shapes: Shapes, machine: Machine) -> float:
         # They stay narrow. Each chunk reads the weights twice, and adds to their gradient.
         chunks = loss_chunks(shapes.number_bytes * shapes.logits)
         traffic_bytes = 7 * shapes.number_bytes * shapes.logits + chunks * weight_bytes
-    flops = flops_a_weight(spec) * shapes.logits * spec.model.hidden
+    flops = flops_per_weight(spec) * shapes.logits * spec.model.hidden
     return machine.matmul_seconds(flops, _outside_fp8(spec)) + machine.memory_seconds(traffic_bytes)
 
 
@@ -71,15 +71,15 @@ def _products(spec: Spec, shapes: Shapes, machine: Machine) -> float:
 
 def _adapted_products(spec: Spec, shapes: Shapes, machine: Machine) -> float:
     size, seconds = shapes.number_bytes, 0.0
-    for (inputs, outputs), adapted in zip(shapes.matrices, adapted_widths(spec), strict=True):
+    for (inputs, outputs), adapters in zip(shapes.matrices, adapter_counts(spec), strict=True):
         flops = 4 * shapes.tokens * (inputs * outputs + machine.fitted.ramp * (inputs + outputs) / 3)
         product = machine.matmul_seconds(flops, spec.train.precision)
         seconds += max(product, machine.memory_seconds(2 * size * inputs * outputs))
         # A quantised matrix is widened for each of its two products.
         traffic_bytes = 2 * (frozen_bytes(spec, inputs, outputs) + size * inputs * outputs) * spec.lora.is_quantised
         # The adapters' thin products take as long as their passes over inputs and outputs, and their gradients.
-        passes = (6 + 5) * len(adapted) if spec.lora.dropout else 6 * bool(adapted)
-        traffic_bytes += size * shapes.tokens * (passes * inputs + 4 * bool(adapted) * outputs)
+        passes = (6 + 5) * adapters if spec.lora.dropout else 6 * bool(adapters)
+        traffic_bytes += size * shapes.tokens * (passes * inputs + 4 * bool(adapters) * outputs)
         seconds += machine.memory_seconds(traffic_bytes)
     return seconds
 

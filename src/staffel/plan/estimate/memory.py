@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass
 
-from staffel.models.parameters import (
-    layer_matrices,
-    layer_parameters,
-    stage_parameters,
-    stage_trained_parameters,
-)
+from staffel.models.families.registry import architecture_of
+from staffel.models.optimizers.registry import optimizers_of
+from staffel.models.parameters import stage_optimizer_state_bytes, stage_parameters, stage_trained_parameters, tally
+from staffel.models.pipeline_stages import stage_layers
 from staffel.plan.estimate.activations import Footprint, footprint_of
 from staffel.plan.estimate.shapes import frozen_bytes
 from staffel.spec.schema.trainer import Spec
@@ -54,8 +52,10 @@ def may_fit(spec: Spec, footprint: Footprint, stages: int, most_gib: float) -> b
     parallel = spec.parallel
     shards = spec.ranks // (parallel.tensor * stages)
     micro_batches = spec.train.global_batch * parallel.context // (shards * spec.train.micro_batch)
-    trained = 0 if spec.lora.rank else layer_parameters(spec.model, spec.megatron, parallel.tensor)
-    state = trained * (6 + 8 / shards)
+    architecture = architecture_of(spec)
+    optimizer_bytes = tally(architecture, parallel.tensor, optimizers_of(spec)).layer
+    # A weight and its gradient take at least 6 bytes.
+    state = 0 if spec.lora.rank else 6 * tally(architecture, parallel.tensor).layer + optimizer_bytes / shards
     in_flight = (min(later + 1, micro_batches) for later in range(stages))
     return sum(most_gib * GIB / (state + count * footprint.layer) for count in in_flight) >= spec.model.layers
 
@@ -67,23 +67,18 @@ def needed_gib(spec: Spec, tensors_gib: float) -> float:
 
 
 def _state(spec: Spec, stage: int, count: int) -> tuple[int, int, int]:
-    """Weights, gradients and optimizer, for a stage with `count` parameters besides any adapters."""
-    if not spec.lora.rank:
-        return _trained_state(spec, count)
-    weights, gradients, optimizer = _trained_state(spec, stage_trained_parameters(spec)[stage])
-    matrices = layer_matrices(spec.model, spec.megatron, 1)
-    # Embeddings, norms and biases are never quantised.
-    rest = count - spec.stage_layers[stage] * sum(inputs * outputs for inputs, outputs in matrices)
-    weights += rest * (4 if spec.train.precision == "fp32" else 2)
-    return weights + spec.stage_layers[stage] * sum(frozen_bytes(spec, *it) for it in matrices), gradients, optimizer
-
-
-def _trained_state(spec: Spec, count: int) -> tuple[int, int, int]:
-    """In fp32, the optimizer needs no copy of the weights."""
-    shards = spec.optimizer_shards
-    if spec.train.precision == "fp32":
-        return 4 * count, 4 * count, 8 * count // shards
-    return 2 * count, 4 * count, 12 * count // shards
+    """Return the bytes of weights, gradients and optimizer on a stage with `count` parameters besides any adapters."""
+    trained = stage_trained_parameters(spec)[stage] if spec.lora.rank else count
+    # In fp32, the optimizer needs no copy of the weights.
+    weight_bytes, master_bytes = (4, 0) if spec.train.precision == "fp32" else (2, 4)
+    weights = weight_bytes * trained
+    optimizer = (master_bytes * trained + stage_optimizer_state_bytes(spec)[stage]) // spec.optimizer_shards
+    if spec.lora.rank:
+        # Embeddings, norms and biases are never quantised.
+        linears = [matrix.shape for matrix in architecture_of(spec).layer_matrices if matrix.is_linear]
+        saved = sum(weight_bytes * rows * columns - frozen_bytes(spec, columns, rows) for rows, columns in linears)
+        weights += weight_bytes * count - stage_layers(spec)[stage] * saved
+    return weights, 4 * trained, optimizer
 
 
 def _peak(spec: Spec, footprint: Footprint, stage: int, count: int) -> StageMemory:
@@ -95,14 +90,14 @@ def _peak(spec: Spec, footprint: Footprint, stage: int, count: int) -> StageMemo
         return StageMemory(weights, gradients, 0, 0, 0, twice)
     if spec.train.precision == "fp8":
         # Transformer Engine keeps each layer's matrices in fp8 too, in both orientations.
-        weights += 2 * spec.stage_layers[stage] * layer_parameters(spec.model, spec.megatron, spec.parallel.tensor)
+        weights += 2 * stage_layers(spec)[stage] * tally(architecture_of(spec), spec.parallel.tensor).layer
     return StageMemory(weights, gradients, optimizer, activations, logits, overhead)
 
 
 def _moments(spec: Spec, footprint: Footprint, stage: int) -> list[tuple[int, int, int]]:
     """Activations, logits and overhead at each moment of a step that can be its peak."""
     parallel, flying = spec.parallel, _in_flight(spec, stage)
-    chunk = spec.stage_layers[stage] // parallel.virtual_pipeline * footprint.layer
+    chunk = stage_layers(spec)[stage] // parallel.virtual_pipeline * footprint.layer
     always, backward = _boundaries(spec, stage, flying)
     held, buffers = flying * chunk, footprint.gather_buffer + always * footprint.boundary
     # On a single stage, the output layer's gradient waits for that of the embedding which it is tied to.

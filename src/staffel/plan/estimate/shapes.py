@@ -1,8 +1,11 @@
 """The sizes that one rank meets in one micro-batch, which both memory and time follow from."""
 
+import functools
 from dataclasses import dataclass
 
-from staffel.models.parameters import layer_matrices
+from staffel.models.architecture import Architecture
+from staffel.models.families.registry import architecture_of
+from staffel.models.lora import adapters_by_matrix
 from staffel.spec.schema.lora import NF4_BLOCK
 from staffel.spec.schema.trainer import Spec
 
@@ -18,7 +21,7 @@ class Shapes:
 
     number_bytes: int
     tokens: int
-    matrices: list[tuple[int, int]]
+    matrices: list[tuple[int, int]]  # The widths into and out of each of a layer's matrices.
     hidden: int  # What enters a matrix, or a collective between tensor ranks.
     residual: int  # What passes from layer to layer. Sequence parallelism splits it.
     queries: int
@@ -39,6 +42,17 @@ def frozen_bytes(spec: Spec, inputs: int, outputs: int) -> int:
     return outputs * {"16bit": plain, "8bit": inputs + 4, "4bit": inputs // 2 + 4 * inputs // NF4_BLOCK}[spec.lora.base]
 
 
+def adapter_counts(spec: Spec) -> list[int]:
+    """Return how many LoRA adapters each of a layer's matrices has."""
+    return [len(adapters) for adapters in adapters_by_matrix(spec).values()]
+
+
+@functools.lru_cache(64)
+def _matrix_widths(architecture: Architecture, tensor_ranks: int) -> list[tuple[int, int]]:
+    shapes = (matrix.shard_shape(tensor_ranks) for matrix in architecture.layer_matrices)
+    return [(inputs, outputs) for outputs, inputs in shapes]
+
+
 def shapes_of(spec: Spec) -> Shapes:
     model, tensor = spec.model, spec.parallel.tensor
     tokens = spec.train.micro_batch * model.seq // spec.parallel.context
@@ -48,7 +62,7 @@ def shapes_of(spec: Spec) -> Shapes:
     return Shapes(
         number_bytes=4 if spec.train.precision == "fp32" else 2,
         tokens=tokens,
-        matrices=layer_matrices(model, spec.megatron, tensor),
+        matrices=_matrix_widths(architecture_of(spec), tensor),
         hidden=tokens * model.hidden,
         residual=tokens * model.hidden // (tensor if spec.sequence_parallel else 1),
         queries=tokens * model.heads * model.head_dim // tensor,

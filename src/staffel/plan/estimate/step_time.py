@@ -3,14 +3,21 @@
 import math
 from dataclasses import dataclass
 
-from staffel.models.parameters import embedding_parameters, stage_trained_parameters
+from staffel.models.parameters import (
+    embedding_parameters,
+    optimizer_state_bytes,
+    stage_trained_parameters,
+    trained_parameters,
+)
+from staffel.models.pipeline_stages import stage_layers
 from staffel.plan.estimate.hardware import Machine
 from staffel.plan.estimate.layer_time import Costs, costs_of
 from staffel.plan.estimate.shapes import shapes_of
 from staffel.spec.schema.trainer import Spec
 
-# Zeroing the gradients, for each parameter; and their norm, clipping, Adam and the copy back, for a rank's shard.
-_ZEROING_BYTES, _UPDATE_BYTES = 4, 46
+# Zeroing the gradients, for each parameter; and their norm, clipping, the update and the copy back, for a rank's shard.
+# The update also reads and writes the optimizer's state.
+_ZEROING_BYTES, _UPDATE_BYTES = 4, 30
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,8 @@ def step_time(spec: Spec, machine: Machine, costs: Costs | None = None) -> StepT
     # The first micro-batch must reach the busiest stage, and the last must come back from it.
     bubble = (sum(stages) - stages[busiest]) / spec.parallel.virtual_pipeline
     counts, shards = stage_trained_parameters(spec), spec.optimizer_shards
-    update = machine.memory_seconds(max(counts) * (_ZEROING_BYTES + _UPDATE_BYTES / shards))
+    update_bytes = _UPDATE_BYTES + 2 * optimizer_state_bytes(spec) / trained_parameters(spec)
+    update = machine.memory_seconds(max(counts) * (_ZEROING_BYTES + update_bytes / shards))
     compute = spec.micro_batches * computing[busiest] + update
     waits = spec.micro_batches * (waiting[busiest] + sends)
     waits += machine.fitted.jitter * math.log2(shards) * (compute + bubble + waits)
@@ -53,7 +61,7 @@ def least_step_seconds(spec: Spec, costs: Costs) -> float:
 
 
 def _by_stage(spec: Spec, layer: float, first: float, last: float) -> list[float]:
-    seconds = [layers * layer for layers in spec.stage_layers]
+    seconds = [layers * layer for layers in stage_layers(spec)]
     seconds[0] += first
     seconds[-1] += last
     return seconds
@@ -66,7 +74,7 @@ def _sends(spec: Spec, machine: Machine, costs: Costs) -> float:
         return 0
     shapes, chunks = shapes_of(spec), parallel.virtual_pipeline
     seconds = 2 * chunks * machine.send_seconds(shapes.residual * shapes.number_bytes, spec.ranks)
-    hidden = min(spec.stage_layers) * costs.layer if chunks > 1 and parallel.overlap else 0
+    hidden = min(stage_layers(spec)) * costs.layer if chunks > 1 and parallel.overlap else 0
     return max(0, seconds - hidden)
 
 
@@ -78,7 +86,7 @@ def _exchange(spec: Spec, machine: Machine, count: int, stage_seconds: float) ->
     parallel, shards = spec.parallel, spec.optimizer_shards
     parameter_bytes = 8 if spec.train.precision == "fp32" else 6
     buckets = math.ceil(count / parallel.virtual_pipeline / spec.bucket_parameters) if parallel.overlap else 1
-    messages = 2 * (min(buckets, spec.stage_layers[0] + 1) + parallel.virtual_pipeline - 1)
+    messages = 2 * (min(buckets, stage_layers(spec)[0] + 1) + parallel.virtual_pipeline - 1)
     seconds = machine.gather_seconds(parameter_bytes * count, shards, parallel.tensor, messages)
     if not parallel.overlap:
         return seconds

@@ -5,9 +5,9 @@ import functools
 import math
 from collections.abc import Iterator
 
+from staffel.models.pipeline_stages import balance_layers, stage_layers
 from staffel.plan.estimate.layer_time import Costs
 from staffel.spec import batch_ramp
-from staffel.spec.pipeline_stages import spread
 from staffel.spec.schema.trainer import Spec
 
 _KEYS = {
@@ -65,7 +65,7 @@ def balanced_split(layers: int, stages: int, chunks: int, costs: Costs) -> list[
     """By the plan's times. `parallel.split: balanced` goes by arithmetic alone, and so is the same on every GPU."""
     layer = costs.layer + costs.layer_waits
     extras = ((end + costs.end_waits) / layer for end in (costs.embedding, costs.loss))
-    return spread(layers, stages, chunks, *extras)
+    return list(balance_layers(layers, stages, chunks, *extras))
 
 
 def layout_overrides(spec: Spec) -> list[str]:
@@ -75,9 +75,8 @@ def layout_overrides(spec: Spec) -> list[str]:
 
 def changes(old: Spec, new: Spec) -> list[str]:
     before = _settings(old)
-    if dataclasses.replace(new, parallel=dataclasses.replace(new.parallel, split=old.parallel.split)).stage_layers == (
-        new.stage_layers
-    ):
+    with_old_split = dataclasses.replace(new, parallel=dataclasses.replace(new.parallel, split=old.parallel.split))
+    if stage_layers(with_old_split) == stage_layers(new):
         before["parallel.split"] = _typed(new.parallel.split)
     return [f"{key}={value}" for key, value in _settings(new).items() if value != before[key]]
 

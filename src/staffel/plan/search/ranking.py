@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from staffel.errors import InputError
-from staffel.models.parameters import step_flops, trained_parameters
+from staffel.models.parameters import optimizer_state_bytes, step_flops, trained_parameters
 from staffel.plan.checkpoint_cost import host_memory_fault
 from staffel.plan.estimate.activations import Footprint, footprint_of
 from staffel.plan.estimate.hardware import Machine, machine_of
@@ -145,8 +145,8 @@ def _rank(candidate: Candidate) -> tuple[float, float]:
 
 
 def _choices(spec: Spec, machine: Machine, most_gib: float) -> Iterator[_Choice]:
-    # Weights, gradients and optimizer take at least 16 bytes a parameter, however they are spread.
-    if 16 * trained_parameters(spec) > spec.ranks * most_gib * GIB:
+    # Weights and gradients take at least 8 bytes a parameter, however they are spread.
+    if 8 * trained_parameters(spec) + optimizer_state_bytes(spec) > spec.ranks * most_gib * GIB:
         return
     for sharded, depths in _bounded_shardings(spec):
         for recompute in ("none", "selective", "full"):

@@ -3,10 +3,10 @@
 import dataclasses
 import importlib.util
 
+from staffel.models.training_rules import check_layout
 from staffel.spec.findings import Findings
 from staffel.spec.schema.trainer import Spec
 from staffel.spec.validation.job_rules import check_size
-from staffel.spec.validation.training_rules import check_layout
 
 # The name of the site where `--gpu` names GPUs that the real site does not have.
 SUPPOSED_SITE = "a supposed cluster"

@@ -1,9 +1,9 @@
 """The trainer's half of a spec: the model, its layout, the optimizer and the data."""
 
+import importlib
 from dataclasses import dataclass
 from typing import Literal
 
-from staffel.spec.pipeline_stages import spread
 from staffel.spec.schema.keys import (
     DERIVED,
     FIXED,
@@ -60,6 +60,9 @@ class RopeScaling:
 
 @dataclass
 class Model:
+    family: str | None = key(
+        None, "The model family, as `qwen3`. Unset: a dense decoder, exported as the first family that fits.", FIXED
+    )
     layers: int = key(REQUIRED, "Transformer layers.", FIXED, least=1, most=MOST_LAYERS)
     hidden: int = key(REQUIRED, "Width of the residual stream.", FIXED, least=1, most=10**6)
     ffn: int = key(
@@ -86,13 +89,6 @@ class Model:
     def padded_vocab(self) -> int:
         """The same in every layout, so that a checkpoint's shapes are too."""
         return -(-self.vocab // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
-
-    @property
-    def output_in_layers(self) -> float:
-        """How many layers take as much arithmetic as the output layer."""
-        attention = 2 * (self.heads + self.query_groups) * self.head_dim * self.hidden
-        mlp = (3 if self.activation == "swiglu" else 2) * self.ffn * self.hidden
-        return self.padded_vocab * self.hidden / max(1, attention + mlp + self.seq * self.heads * self.head_dim)
 
 
 @dataclass
@@ -207,8 +203,9 @@ class EarlierCurve(Curve):
 
 @dataclass
 class Optim(Curve):
+    name: str = key("adamw", "The optimizer.", FIXED)
     earlier: list[EarlierCurve] = key([], "Set by `submit`: the schedules before a later decay or warm-up.", IGNORED)
-    weight_decay: float = key(0.1, "AdamW's weight decay. Norms and biases get none.", TRAINING, least=0)
+    weight_decay: float = key(0.1, "The weight decay. Norms and biases get none.", TRAINING, least=0)
     betas: list[float] = key([0.9, 0.95], "AdamW's two betas.", TRAINING, least=0, below=1)
     eps: float = key(1e-8, "AdamW's epsilon.", TRAINING, above=0)
     clip: float = key(1.0, "Largest gradient norm. 0 turns clipping off.", TRAINING, least=0)
@@ -362,13 +359,8 @@ class Spec(LaunchSpec):
         return self.train.global_batch * self.model.seq
 
     @property
-    def stage_layers(self) -> list[int]:
-        if isinstance(self.parallel.split, list):
-            return self.parallel.split
-        if self.parallel.split == "balanced":
-            chunks = self.parallel.virtual_pipeline
-            return spread(self.model.layers, self.parallel.pipeline, chunks, 0, self.model.output_in_layers)
-        return [self.model.layers // self.parallel.pipeline] * self.parallel.pipeline
+    def stage_layers(self) -> list[int]:  # OLD API: use staffel.models.pipeline_stages.stage_layers(spec)
+        return importlib.import_module("staffel.models.pipeline_stages").stage_layers(self)
 
     @property
     def sequence_parallel(self) -> bool:

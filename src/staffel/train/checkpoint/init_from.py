@@ -12,18 +12,18 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from staffel.convert.checkpoint.arrays import Array, Weights, as_float32
 from staffel.convert.checkpoint.torch_files import Saved
 from staffel.convert.hugging_face.hf_weights import HuggingFace
-from staffel.convert.hugging_face.weight_names import VOCABULARY_KEYS
-from staffel.convert.lora_adapters import is_adapter
 from staffel.convert.megatron_lm.megatron_weights import Training, open_weights
 from staffel.data.corpus.sample_order import Position
 from staffel.data.model_files import CONFIG
 from staffel.errors import InputError, StorageError
+from staffel.models.families.registry import architecture_of
 from staffel.run.checkpoints import lora_base
 from staffel.run.checkpoints.manifest import Files
 from staffel.run.directory import Attempt
 from staffel.train.checkpoint import state
 from staffel.train.model import lora
-from staffel.train.model.initial_weights import drawn_rows, initialise
+from staffel.train.model.initial_weights import initial_rows, initialise
+from staffel.train.model.shards import replica_group
 from staffel.train.progress import Progress
 from staffel.train.trainer import Trainer
 from staffel.train.world import World
@@ -35,7 +35,8 @@ def draw_weights(trainer: Trainer) -> None:
     """For a run without an origin."""
     initialise(state.weights(trainer), trainer.spec)
     for linear in lora.linears_of(trainer.chunks):
-        linear.matrix.fill(partial(drawn_rows, linear.key, linear.layer, linear.matrix.shape[1], trainer.spec))
+        weight = architecture_of(trainer.spec).by_name[linear.key]
+        linear.matrix.fill(partial(initial_rows, weight, linear.layer, trainer.spec.train.seed))
     trainer.optimizer.reload_model_params()
 
 
@@ -76,12 +77,13 @@ def _verify(parts: Sequence[Saved], world: World) -> None:
 @torch.no_grad()
 def _load_weights(trainer: Trainer, weights: Weights) -> None:
     """The replicas share the reading, and then pass on what each has read."""
-    group, everything, linears = state.replica_group(), state.weights(trainer), lora.linears_of(trainer.chunks)
-    initialise((shard for shard in everything if is_adapter(shard.key)), trainer.spec)
-    shards = [shard for shard in everything if not is_adapter(shard.key)]
+    group, everything, linears = replica_group(), state.weights(trainer), lora.linears_of(trainer.chunks)
+    base = architecture_of(trainer.spec).by_name
+    initialise((shard for shard in everything if shard.key not in base), trainer.spec)
+    shards = [shard for shard in everything if shard.key in base]
     for shard in shards[group.rank() :: group.size()]:
         shard.data.zero_()
-        for rows in _blocks(shard, range(len(shard.data)), trainer):
+        for rows in _blocks(shard, base[shard.key].vocab):
             block = _own_part(partial(weights.read, shard.key), shard, rows)
             shard.data[rows.start : rows.stop].copy_(_as_tensor(block))
     for linear in linears[group.rank() :: group.size()]:
@@ -105,10 +107,9 @@ def _pass_on(turns: list[list[torch.Tensor]], group: dist.ProcessGroup) -> None:
             dist.broadcast(tensor, dist.get_global_rank(group, number % group.size()), group)
 
 
-def _blocks(shard: ShardedTensor, rows: range, trainer: Trainer) -> Iterator[range]:
-    """Of the shard's `rows`, without the vocabulary's padding."""
-    if shard.key in VOCABULARY_KEYS:
-        rows = range(rows.start, min(rows.stop, trainer.spec.model.vocab - shard.global_offset[0]))
+def _blocks(shard: ShardedTensor, vocab: int | None) -> Iterator[range]:
+    """Cut a shard's rows into blocks, and leave out the vocabulary's padding."""
+    rows = range(min(len(shard.data), vocab - shard.global_offset[0]) if vocab else len(shard.data))
     count = max(1, _BLOCK_ELEMENTS // math.prod(shard.global_shape[shard.prepend_axis_num + 1 :]))
     return (rows[first : first + count] for first in range(0, len(rows), count))
 

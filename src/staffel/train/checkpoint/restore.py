@@ -5,12 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from staffel.convert.checkpoint import format_1
-from staffel.convert.checkpoint.optimizer_state import Reshardable
+from staffel.convert.checkpoint.optimizer_state import Reshardable, state_key
 from staffel.convert.checkpoint.torch_dist import TorchDist
 from staffel.errors import InputError, StaffelError, StorageError
+from staffel.models.architecture import Shape
+from staffel.models.lora import trained_architecture
+from staffel.models.optimizers.registry import optimizer_for, optimizers_of
 from staffel.run.checkpoints import committed, rollbacks
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Attempt
+from staffel.spec.schema.trainer import Spec
 from staffel.train.checkpoint import state
 from staffel.train.trainer import Trainer
 from staffel.train.world import World
@@ -66,15 +70,26 @@ def _unless_archived(attempt: Attempt, checkpoint: Checkpoint, fault: str | None
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     """Collective."""
     files, manifest = TorchDist(checkpoint.path), checkpoint.manifest
-    for key, shape in {own.box.key: own.box.whole_shape for own in state.own_slices(trainer)}.items():
+    is_in_buckets = manifest.format_1.get("form") == "fast"
+    for key, shape in _expected_shapes(trainer.spec, with_state=not is_in_buckets).items():
         if files.shapes.get(key) != shape:
             raise InputError(f"{checkpoint.path} has no {key} of shape {shape}, so it is not of this spec's model.")
-    if manifest.format_1.get("form") == "fast":
+    if is_in_buckets:
         is_gated = trainer.spec.model.activation == "swiglu"
         state.load(trainer, format_1.Buckets(files, manifest.format_1["layout"], is_gated=is_gated))
     else:
         state.load(trainer, Reshardable(files))
     state.restore_scalars(trainer, manifest.optimizer)
+
+
+def _expected_shapes(spec: Spec, *, with_state: bool) -> dict[str, Shape]:
+    """Return the shapes of the trained weights, and of their optimizers' state, by their keys in a checkpoint."""
+    optimizers = optimizers_of(spec)
+    shapes: dict[str, Shape] = {}
+    for weight in trained_architecture(spec).weights:
+        kinds = optimizer_for(weight, optimizers).state_names if with_state else ()
+        shapes |= dict.fromkeys([weight.name, *(state_key(kind, weight.name) for kind in kinds)], weight.stored_shape)
+    return shapes
 
 
 def bytes_read() -> int:

@@ -2,7 +2,7 @@
 
 The tensors go under the keys of megatron's `fully_reshardable` form, and the optimizer's few scalars into the manifest.
 megatron's own functions for that form gather the whole state on every rank. Its `load_state_dict` restores the old
-hyperparameters, and without FusedAdam it loses the step count.
+hyperparameters, and without Transformer Engine it loses the step count.
 """
 
 import math
@@ -12,14 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from megatron.core import parallel_state
 from megatron.core.dist_checkpointing import ShardedTensor
-from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
 from torch import Tensor
 
 from staffel.convert.checkpoint.optimizer_state import MASTER, OptimizerState, state_key
 from staffel.train.checkpoint.slices import Box, boxes_of
+from staffel.train.model.shards import require_described, shards_by_parameter
 from staffel.train.trainer import Trainer
 
 # A load holds this many numbers on the host at a time.
@@ -32,7 +30,7 @@ class Slice:
 
     box: Box
     weights: Tensor
-    optimizer: dict[str, Tensor]  # The fp32 master weights and Adam's moments, by megatron's names for them.
+    optimizer: dict[str, Tensor]  # The fp32 master weights and the optimizer's state, by their names.
 
     def by_key(self) -> dict[str, Tensor]:
         """The tensors under the keys that they have in a checkpoint."""
@@ -42,7 +40,12 @@ class Slice:
 
 def own_slices(trainer: Trainer) -> Iterator[Slice]:
     """This rank's share of the trained parameters. Its weights are up to date even before they are gathered."""
-    optimizer, shards = trainer.optimizer, shards_by_parameter(trainer)
+    shards = shards_by_parameter(trainer.chunks)
+    for optimizer in trainer.distributed_optimizers:
+        yield from _slices_of(optimizer, shards)
+
+
+def _slices_of(optimizer: Any, shards: dict[Tensor, list[ShardedTensor]]) -> Iterator[Slice]:
     for parameter in optimizer.model_param_group_index_map:
         owned = optimizer._get_model_param_range_map(parameter)["param"]
         tensors = optimizer._get_main_param_and_optimizer_states(parameter)
@@ -74,9 +77,9 @@ def _fill(tensor: Tensor, kind: str, box: Box, saved: OptimizerState) -> None:
 
 
 def scalars(trainer: Trainer) -> dict[str, Any]:
-    # FusedAdam does not count in a group of which this rank holds nothing.
+    # Transformer Engine does not count in a group of which this rank holds nothing.
     found: dict[str, Any] = {"updates": max(group["step"] for group in trainer.optimizer.param_groups)}
-    if scaler := trainer.optimizer.grad_scaler:
+    if scaler := trainer.grad_scaler:
         found["grad_scaler"] = {**scaler.state_dict(), "scale": scaler.scale.item()}
     return found
 
@@ -84,30 +87,13 @@ def scalars(trainer: Trainer) -> dict[str, Any]:
 def restore_scalars(trainer: Trainer, saved: dict[str, Any]) -> None:
     for group in trainer.optimizer.param_groups:
         group["step"] = saved["updates"]
-    if trainer.optimizer.grad_scaler and (scaler := saved.get("grad_scaler")):
-        trainer.optimizer.grad_scaler.load_state_dict({**scaler, "scale": torch.tensor([scaler["scale"]])})
+    scaler = saved.get("grad_scaler") or {}
+    for optimizer in trainer.distributed_optimizers if trainer.grad_scaler and scaler else ():
+        optimizer.grad_scaler.load_state_dict({**scaler, "scale": torch.tensor([scaler["scale"]])})
 
 
 def weights(trainer: Trainer) -> list[ShardedTensor]:
-    """This rank's part of the model, as views of the live weights."""
-    return [shard for shards in shards_by_parameter(trainer).values() for shard in shards]
-
-
-def shards_by_parameter(trainer: Trainer) -> dict[Tensor, list[ShardedTensor]]:
-    """megatron's description of where each parameter lies in the whole model.
-
-    This drops the layers' `_extra_state`, which is empty without delayed FP8 scaling and differs between kernel sets.
-    """
-    model = [chunk.module.sharded_state_dict(metadata={"dp_cp_group": replica_group()}) for chunk in trainer.chunks]
-    found = {}
-    for entry in nested_values(model):
-        if isinstance(entry, ShardedTensor | ShardedTensorFactory):
-            parameter = entry.data
-            found[parameter] = entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
-            for shard in found[parameter]:
-                shard.data = shard.data.detach()
-    return found
-
-
-def replica_group() -> Any:
-    return parallel_state.get_data_parallel_group(with_context_parallel=True)
+    """Return this rank's part of the model, as views of the live weights."""
+    shards = [shard for shards in shards_by_parameter(trainer.chunks).values() for shard in shards]
+    require_described(shards, trainer.spec)
+    return shards

@@ -1,4 +1,4 @@
-"""The `torch` kernel set: attention, norm and AdamW from torch alone, so that nothing has to be compiled."""
+"""The `torch` kernel set: attention and norm from torch alone, so that nothing has to be compiled."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -170,38 +170,3 @@ def _has_flash(query: Tensor) -> bool:
         return False
     sample = query[:8].transpose(0, 1).unsqueeze(0)
     return not query.is_cuda or can_use_flash_attention(SDPAParams(sample, sample, sample, None, 0.0, True, False))
-
-
-class AdamW(torch.optim.AdamW):
-    """torch's fused AdamW with its step count in the parameter group, where FusedAdam keeps it.
-
-    A parameter's state is then its two moments and no more, which is all that megatron's checkpoints can carry.
-    """
-
-    def __init__(self, param_groups: list[dict[str, Any]]) -> None:
-        super().__init__([{"params": []}])
-        # Assigned, since torch would refuse megatron's shards for being views.
-        self.param_groups = param_groups
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            group["step"] += 1
-            if not (params := group["params"]):
-                continue
-            step = torch.full((), group["step"], dtype=torch.float32, device=params[0].device)
-            torch._fused_adamw_(
-                params,
-                [param.grad for param in params],
-                [self.state[param]["exp_avg"] for param in params],
-                [self.state[param]["exp_avg_sq"] for param in params],
-                [],
-                [step] * len(params),
-                lr=group["lr"],
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-                amsgrad=False,
-                maximize=False,
-            )

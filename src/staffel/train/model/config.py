@@ -12,6 +12,7 @@ from megatron.core.transformer.enums import AttnBackend
 from torch.nn import functional
 
 from staffel.errors import InputError
+from staffel.models.pipeline_stages import stage_layers
 from staffel.spec.schema.trainer import Spec
 from staffel.train.kernels import tensor_overlap
 
@@ -99,9 +100,6 @@ def optimizer_config(spec: Spec) -> OptimizerConfig:
         lr=optim.lr,
         min_lr=optim.min_lr,
         weight_decay=optim.weight_decay,
-        adam_beta1=optim.betas[0],
-        adam_beta2=optim.betas[1],
-        adam_eps=optim.eps,
         clip_grad=optim.clip,
         params_dtype=dtype,
         bf16=dtype == torch.bfloat16,
@@ -155,8 +153,9 @@ def _layout(spec: Spec) -> dict[str, Any]:
     }
     if parallel.recompute == "full":
         fields |= {"recompute_method": "uniform", "recompute_num_layers": 1}
-    if len(set(spec.stage_layers)) > 1:
-        stages = [["decoder"] * (layers // chunks) for _ in range(chunks) for layers in spec.stage_layers]
+    split = stage_layers(spec)
+    if len(set(split)) > 1:
+        stages = [["decoder"] * (layers // chunks) for _ in range(chunks) for layers in split]
         stages[0].insert(0, "embedding")
         stages[-1].append("loss")
         fields["pipeline_model_parallel_layout"] = stages

@@ -1,5 +1,6 @@
 """Builds this rank's part of the model."""
 
+import pkgutil
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 
+from staffel.models.families.registry import family_of
 from staffel.spec.schema.trainer import Spec
 from staffel.train.kernels import accumulation, tensor_overlap, torch_kernels
 from staffel.train.kernels.chunked_loss import MASKED_LOGIT, token_losses
@@ -86,9 +88,12 @@ def build_chunks(spec: Spec, config: TransformerConfig) -> list[DistributedDataP
 
 def _build(spec: Spec, config: TransformerConfig, chunk: int | None) -> Any:
     if config.transformer_impl == ENGINE:
-        layers = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=config.qk_layernorm)
+        layers = layer = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=config.qk_layernorm)
     else:
         layers = torch_kernels.block_spec(config, chunk)
+        layer = layers.layer_specs[0]  # All entries are this one object.
+    if layer_builder := family_of(spec).layer_builder:
+        pkgutil.resolve_name(layer_builder)(layer, spec)
     if spec.lora.rank:
         lora.replace_linears(layers)
     model = GPT(

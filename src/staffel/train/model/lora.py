@@ -10,7 +10,8 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 from torch.nn import Parameter, functional
 
-from staffel.convert.lora_adapters import A, Adapter, B, adapters_of
+from staffel.convert.hugging_face.hf_tensors import row_indices
+from staffel.models.lora import A, Adapter, B, adapters_by_matrix
 from staffel.spec.schema.lora import Lora
 from staffel.spec.schema.trainer import Spec
 from staffel.train.model import frozen
@@ -34,7 +35,10 @@ class Linear(torch.nn.Module):
     def adapt(self, key: str, layer: int, adapters: Sequence[Adapter], lora: Lora) -> None:
         self.key, self.layer, self._lora, rank = key, layer, lora, lora.rank or 0
         self.matrix = frozen.kind_of(lora.base)(*self._shape, **self._like)
-        self._rows = {each.target: torch.from_numpy(each.matrix.rows).to(self._like["device"]) for each in adapters}
+        self._rows = {
+            adapter.target: torch.from_numpy(row_indices(adapter.adapted)).to(self._like["device"])
+            for adapter in adapters
+        }
         # They are this module's own, since its hook is what waits for their update to arrive.
         for target, rows in self._rows.items():
             self.register_parameter(A + target, Parameter(torch.zeros(rank, self._shape[1], **self._like)))
@@ -73,12 +77,12 @@ def replace_linears(block: TransformerBlockSubmodules) -> None:
 
 def freeze_and_adapt(model: Any, spec: Spec) -> None:
     model.requires_grad_(False)
-    adapters = adapters_of(spec)
+    adapters = adapters_by_matrix(spec)
     for layer in model.decoder.layers:
         for name, module in layer.named_modules():
             if isinstance(module, Linear):
-                place = (f"decoder.layers.{name}.weight", layer.layer_number - 1)
-                module.adapt(*place, adapters.get(place, ()), spec.lora)
+                key = f"decoder.layers.{name}.weight"
+                module.adapt(key, layer.layer_number - 1, adapters[key], spec.lora)
     if model.pre_process:
         # A recomputed layer has a backward pass only if its input wants a gradient.
         model.embedding.register_forward_hook(lambda _module, _inputs, embedded: embedded.requires_grad_())

@@ -16,13 +16,13 @@ from staffel.cluster.scheduler.side_jobs import queue_side_jobs
 from staffel.convert.export import Order, recorded_tokenizer
 from staffel.convert.export_target import receipt_in
 from staffel.convert.hugging_face import tokenizer_files
-from staffel.convert.hugging_face.architectures import architecture
 from staffel.convert.hugging_face.hf_config import model_keys, read_config
 from staffel.convert.hugging_face.tokenizer_files import Files
 from staffel.data.model_files import CONFIG
 from staffel.data.provenance import SharedIdentity
 from staffel.data.tokenizer import BYTES
 from staffel.errors import InputError, NoAnswerError, StaffelError
+from staffel.models.families.registry import export_family
 from staffel.run import sharing
 from staffel.run.checkpoints import committed, lora_base
 from staffel.run.checkpoints.committed import Checkpoint
@@ -45,7 +45,7 @@ def check_exports(spec: Spec, recorded: SharedIdentity | None, findings: Finding
     if not spec.checkpoint.export or not findings.usable(("model", "megatron")):
         return
     try:
-        architecture(spec)
+        export_family(spec)
     except InputError as error:
         findings.error("checkpoint.export", f"{error} Set checkpoint.export=false.")
     if not recorded and not spec.data.tokenizer:

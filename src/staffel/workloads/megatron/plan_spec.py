@@ -8,6 +8,7 @@ from pathlib import Path
 from staffel.convert.init_from import heritage
 from staffel.data.tokenfile import TokenFile, find_prefixes
 from staffel.errors import InputError, StaffelError
+from staffel.models.training_rules import check_all_but_layout, check_layout
 from staffel.plan.estimate.gpus import Gpu, catalogue, find_gpu, gpus_called
 from staffel.plan.search.validity import SUPPOSED_SITE, layout_faults
 from staffel.run import registry
@@ -18,7 +19,6 @@ from staffel.spec.loading.derive import BUILTIN
 from staffel.spec.loading.load import Origins, amend_spec, load_spec
 from staffel.spec.schema.trainer import Spec
 from staffel.spec.validation.partition_limits import time_limit
-from staffel.spec.validation.training_rules import check_all_but_layout, check_layout
 
 _SOME_STEPS, _MOST_NODE_GPUS = 1000, 8
 # Nothing in a plan depends on these, so their faults are not its business.

@@ -10,12 +10,12 @@ from staffel.data.corpus.datasets import Shard, TokenSet
 from staffel.data.corpus.packing import Examples
 from staffel.data.tokenfile import TokenFile, check_ids, find_prefixes
 from staffel.errors import InputError, StaffelError
+from staffel.models.training_rules import validate
 from staffel.run.directory import Run
 from staffel.spec import batch_ramp
 from staffel.spec.findings import Findings
 from staffel.spec.loading.derive import BUILTIN, names_examples
 from staffel.spec.schema.trainer import DataSet, Spec
-from staffel.spec.validation.training_rules import validate
 from staffel.workloads.megatron.data.held_out import Split
 from staffel.workloads.megatron.data.sortedness import warn_if_sorted
 from staffel.workloads.megatron.data.validation_leak import check_overlap

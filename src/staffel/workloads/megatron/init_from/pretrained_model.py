@@ -12,6 +12,7 @@ from staffel.convert.megatron_lm import megatron_arguments, megatron_config
 from staffel.convert.pretrained import Pretrained
 from staffel.data import model_files
 from staffel.errors import InputError, StaffelError, explained
+from staffel.models.families.registry import NEUTRAL_FIELDS
 from staffel.models.lr_schedule import learning_rate
 from staffel.run.checkpoints import committed, lora_base, past_saves
 from staffel.run.directory import Run
@@ -102,8 +103,8 @@ def differing_keys(spec: Spec, theirs: Mapping[str, Any]) -> list[str]:
 def _compare(spec: Spec, model: Pretrained, findings: Findings) -> None:
     theirs = model.keys
     if model.config:
-        from staffel.convert.hugging_face.architectures import NEUTRAL_FIELDS
-
+        if spec.model.family:
+            theirs = theirs | {"model.family": model.config["model_type"]}
         theirs = dict.fromkeys((f"megatron.{name}" for name in spec.megatron.keys() - NEUTRAL_FIELDS), False) | theirs
     for key in differing_keys(spec, theirs):
         own, other = _value(spec, key), theirs[key]
@@ -129,8 +130,8 @@ def _typed(value: object) -> str:
 def _check_hugging_face(spec: Spec, model: Pretrained, findings: Findings) -> None:
     if spec.init_from.load == "all":
         findings.error("init_from.load", f"{model.source} has no optimizer state and no step. Use load=weights.")
-    window, longest = hf_config.window_of(model.config), model.config.get("max_position_embeddings")
-    is_uniform = hf_config.sliding_layers(model.config) == model.config["num_hidden_layers"]
+    window, longest = hf_config.sliding_window(model.config), model.config.get("max_position_embeddings")
+    is_uniform = hf_config.family_in(model.config).sliding_layers(model.config) == model.config["num_hidden_layers"]
     if window and spec.model.seq > window and not (is_uniform and spec.megatron.get("window_size") == [window - 1, 0]):
         engine = f", or with Transformer Engine megatron.window_size=[{window - 1},0]" * is_uniform
         findings.error(
@@ -142,12 +143,12 @@ def _check_hugging_face(spec: Spec, model: Pretrained, findings: Findings) -> No
 
 
 def _check_megatron_lm(spec: Spec, directory: Path, findings: Findings) -> tuple[int, int] | None:
-    from staffel.convert.hugging_face.weight_names import some
+    from staffel.convert.hugging_face.hf_tensors import first_few
     from staffel.convert.megatron_lm.megatron_weights import Training, open_weights
 
     checkpoint, args = open_weights(directory, spec), megatron_config.Common.read(directory).args
     if others := checkpoint.other_weights():
-        raise InputError(f"a GPT model has no place for {some(others)}. Save the language model alone.")
+        raise InputError(f"a GPT model has no place for {first_few(others)}. Save the language model alone.")
     if megatron_config.has_unclear_rope_factor(args) and spec.model.rope_scaling.factor == 1:
         key, factor = "model.rope_scaling.factor", args["rope_scaling_factor"]
         findings.error(

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 
+from staffel.models.families.registry import architecture_of
+from staffel.models.lora import trained_architecture
 from staffel.spec.findings import Findings, Keys
 from staffel.spec.schema.lora import NF4_BLOCK, Lora
 from staffel.spec.schema.trainer import Spec
 
 
 def check_lora(spec: Spec, findings: Findings) -> None:
+    """Refuse keys of `lora` that would have no effect."""
     if spec.lora.rank:
         return
     for name, default in vars(Lora()).items():
@@ -19,13 +22,15 @@ def check_lora(spec: Spec, findings: Findings) -> None:
 
 
 def check_lora_obstacles(spec: Spec, findings: Findings) -> None:
-    for keys, text in _obstacles(spec) if spec.lora.rank else ():
+    for keys, text in _unsupported_settings(spec) if spec.lora.rank else ():
         findings.error(keys, text)
+    if spec.lora.rank and findings.usable("model"):
+        _check_matrices(spec, findings)
 
 
-def _obstacles(spec: Spec) -> Iterator[tuple[Keys, str]]:
-    """What keeps this spec from training its adapters."""
-    model, train, lora = spec.model, spec.train, spec.lora
+def _unsupported_settings(spec: Spec) -> Iterator[tuple[Keys, str]]:
+    """Yield the keys and the message for each setting that LoRA does not work with."""
+    train = spec.train
     unsupported = {
         "parallel.tensor": (spec.parallel.tensor > 1, "Use 1, and parallel.pipeline or lora.base to save memory."),
         "train.precision": (train.precision == "fp8", "Use bf16."),
@@ -38,8 +43,14 @@ def _obstacles(spec: Spec) -> Iterator[tuple[Keys, str]]:
     for name in ("attention_output_gate", "window_size", "fp8"):
         if spec.megatron.get(name):
             yield (f"megatron.{name}", "lora.rank"), f"LoRA does not work with megatron.{name}. Leave it out."
-    if not set(lora.targets) - ({"gate"} if model.activation == "gelu" else set()):
-        yield "lora.targets", "lora.targets names none of this model's matrices. Use q,v, or leave it out for all."
-    widths = (model.hidden, model.ffn, model.heads * model.head_dim)
-    if lora.base == "4bit" and (odd := next((width for width in widths if width % NF4_BLOCK), None)):
-        yield ("lora.base", "model"), f"lora.base=4bit needs widths that {NF4_BLOCK} divides, not {odd}. Use 8bit."
+
+
+def _check_matrices(spec: Spec, findings: Findings) -> None:
+    if not trained_architecture(spec).weights:
+        advice = "Use q,v, or leave it out for all."
+        findings.error("lora.targets", f"lora.targets names none of this model's matrices. {advice}")
+    widths = (matrix.shape[1] for matrix in architecture_of(spec).layer_matrices if matrix.is_linear)
+    odd_width = next((width for width in widths if width % NF4_BLOCK), None)
+    if spec.lora.base == "4bit" and odd_width:
+        text = f"lora.base=4bit needs widths that {NF4_BLOCK} divides, not {odd_width}. Use 8bit."
+        findings.error(("lora.base", "model"), text)

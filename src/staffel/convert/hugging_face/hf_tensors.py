@@ -1,0 +1,71 @@
+"""Lists an architecture's Hugging Face tensors layer by layer, and compares stored shapes with them."""
+
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from staffel.convert.checkpoint.arrays import Array
+from staffel.models.architecture import Architecture, HfTensor, Shape, Weight
+from staffel.spec.findings import either
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One tensor of a Hugging Face model. Its row `i` is row `rows[i]` of the weight `key` in `layer`."""
+
+    name: str
+    key: str
+    layer: int | None
+    rows: Array
+    columns: Shape = ()
+
+    @property
+    def shape(self) -> Shape:
+        return (len(self.rows), *self.columns)
+
+
+def pieces(architecture: Architecture) -> list[Piece]:
+    """Return all tensors of the Hugging Face model, in the order of its layers."""
+
+    def pieces_of(weights: list[Weight], layer: int | None) -> list[Piece]:
+        return [
+            Piece(tensor.name.format(layer), weight.name, layer, row_indices(tensor), weight.shape[1:])
+            for weight in weights
+            for tensor in weight.hf_tensors
+        ]
+
+    layers = [piece for layer in range(architecture.layers) for piece in pieces_of(architecture.at("layers"), layer)]
+    return [*pieces_of(architecture.at("first"), None), *layers, *pieces_of(architecture.at("last"), None)]
+
+
+@functools.lru_cache(64)
+def row_indices(tensor: HfTensor) -> Array:
+    """Return the weight's row for each row of a Hugging Face tensor. All layers share the array."""
+    loops = [np.arange(loop.start, loop.stop, loop.step) for loop in tensor.rows]
+    return functools.reduce(np.add.outer, loops).ravel()
+
+
+def checkpoint_mismatch(architecture: Architecture, found: Mapping[str, Shape]) -> str | None:
+    """Return why a checkpoint with the shapes `found` is not of this architecture. Its vocabulary has any padding."""
+    unpadded = {weight.name: (weight.vocab, *weight.shape[1:]) for weight in architecture.weights if weight.vocab}
+    return mismatch({weight.name: weight.stored_shape for weight in architecture.weights} | unpadded, found, unpadded)
+
+
+def mismatch(wanted: Mapping[str, Shape], found: Mapping[str, Shape], may_be_padded: Collection[str]) -> str | None:
+    """Return the first difference between two models' tensors. Those in `may_be_padded` may have more rows."""
+    if missing := sorted(wanted.keys() - found.keys()):
+        return f"it lacks {first_few(missing)}"
+    if surplus := sorted(found.keys() - wanted.keys()):
+        return f"the spec's model has no place for {first_few(surplus)}"
+    for name, shape in wanted.items():
+        is_padded = name in may_be_padded and found[name][1:] == shape[1:] and found[name] > shape
+        if found[name] != shape and not is_padded:
+            return f"its {name} has the shape {list(found[name])}, and the spec's model needs {list(shape)}"
+    return None
+
+
+def first_few(names: list[str]) -> str:
+    """Return the first few names, and the number of the others."""
+    return either(names) if len(names) <= 3 else f"{', '.join(names[:3])} and {len(names) - 3} more"

@@ -1,0 +1,95 @@
+"""The list of a model's weights. The plan, the initial weights, checkpoints, import and export read it."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+Shape = tuple[int, ...]
+# Whether a weight lies on the first pipeline stage, in every layer, or on the last stage.
+Place = Literal["first", "layers", "last"]
+
+
+@dataclass(frozen=True)
+class Init:
+    """How a weight starts. `value` is the constant, the standard deviation, or the bound on either side of 0."""
+
+    kind: Literal["constant", "normal", "uniform"]
+    value: float
+
+
+ZEROS, ONES = Init("constant", 0), Init("constant", 1)
+
+
+@dataclass(frozen=True)
+class HfTensor:
+    """A tensor of Hugging Face's that consists of some of a weight's rows.
+
+    `rows` are nested loops, outermost first, whose indices add up to a row of the weight. For example,
+    `(range(0, 8, 4), range(2))` takes the rows 0, 1, 4 and 5.
+    """
+
+    name: str  # In a layer's tensor, `{}` stands for the layer's number.
+    rows: tuple[range, ...]
+    lora_target: str | None = None  # Its name in `lora.targets`, if it can have an adapter.
+
+    @property
+    def row_count(self) -> int:
+        return math.prod(map(len, self.rows))
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One tensor of a checkpoint. A vector's elements count as its rows."""
+
+    name: str  # megatron-core's key for it.
+    place: Place
+    shape: Shape  # Of one vector or matrix, before tensor parallelism splits it.
+    init: Init
+    hf_tensors: tuple[HfTensor, ...]
+    leading_axes: Shape = ()  # The axes along which a checkpoint stacks it. The first counts the layers.
+    split_axis: int | None = None  # The axis of `shape` that tensor ranks share out. None: each holds it all.
+    active_share: float = 1  # The share of its parameters that one token uses.
+    vocab: int | None = None  # If its rows are tokens, the number of rows before the padding.
+    is_tied: bool = False  # Whether the last stage uses it too, and so holds a copy.
+
+    @property
+    def stored_shape(self) -> Shape:
+        return (*self.leading_axes, *self.shape)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is the matrix of a linear layer, which LoRA freezes and may quantise."""
+        return any(tensor.lora_target for tensor in self.hf_tensors)
+
+    def shard_shape(self, tensor_ranks: int) -> Shape:
+        """Return the shape that each of so many tensor ranks holds."""
+        return tuple(size // tensor_ranks if axis == self.split_axis else size for axis, size in enumerate(self.shape))
+
+    def shard_parameters(self, tensor_ranks: int) -> int:
+        """Return how many of its parameters each tensor rank holds. A layer's weight counts for one layer."""
+        return math.prod((*self.leading_axes[1:], *self.shard_shape(tensor_ranks)))
+
+
+@dataclass(frozen=True, eq=False)
+class Architecture:
+    """A model's weights, in the order in which a token meets them. It hashes by identity, so caches can key on it."""
+
+    layers: int
+    weights: tuple[Weight, ...]
+
+    @cached_property
+    def by_name(self) -> dict[str, Weight]:
+        return {weight.name: weight for weight in self.weights}
+
+    @cached_property
+    def layer_matrices(self) -> list[Weight]:
+        return [weight for weight in self.at("layers") if len(weight.shape) == 2]
+
+    @cached_property
+    def active_layer_parameters(self) -> float:
+        """The parameters of one layer's matrices that a token is multiplied by."""
+        return sum(matrix.active_share * matrix.shard_parameters(1) for matrix in self.layer_matrices)
+
+    def at(self, place: Place) -> list[Weight]:
+        return [weight for weight in self.weights if weight.place == place]

@@ -1,0 +1,90 @@
+"""The weights of megatron-core's dense GPT decoder, under the names that Llama and its kin give them."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from staffel.models.architecture import ONES, ZEROS, Architecture, HfTensor, Init, Shape, Weight
+from staffel.spec.schema.trainer import Model
+
+EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+HF_EMBEDDING, HF_OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
+_LAYER, _HF_LAYER = "decoder.layers.", "model.layers.{}."
+
+_Rows = tuple[range, ...]
+
+
+def dense_decoder(model: Model, megatron: Mapping[str, Any]) -> Architecture:
+    """Return the architecture that a spec's `model` and `megatron` sections describe."""
+    embedding_std = megatron.get("embedding_init_method_std") or model.init_std
+    final_norm = HfTensor("model.norm.weight", (range(model.hidden),))
+    weights = [
+        replace(_vocabulary_matrix(model, EMBEDDING, HF_EMBEDDING, embedding_std), place="first", is_tied=model.tied),
+        *_attention(model, megatron),
+        *_mlp(model, megatron),
+        Weight("decoder.final_layernorm.weight", "last", (model.hidden,), ONES, (final_norm,)),
+    ]
+    if not model.tied:
+        weights.append(_vocabulary_matrix(model, OUTPUT, HF_OUTPUT, model.init_std))
+    return Architecture(model.layers, tuple(weights))
+
+
+def layer_weight(model: Model, name: str, hf_name: str, shape: Shape, init: Init, rows: _Rows = ()) -> Weight:
+    """Return a weight that each layer has, and each tensor rank holds whole. The names are those within a layer."""
+    hf_tensor = HfTensor(_HF_LAYER + hf_name, rows or (range(shape[0]),))
+    return Weight(_LAYER + name, "layers", shape, init, (hf_tensor,), (model.layers,))
+
+
+def _vocabulary_matrix(model: Model, name: str, hf_name: str, std: float) -> Weight:
+    shape, hf_tensor = (model.padded_vocab, model.hidden), HfTensor(hf_name, (range(model.vocab),))
+    return Weight(name, "last", shape, Init("normal", std), (hf_tensor,), split_axis=0, vocab=model.vocab)
+
+
+def _attention(model: Model, megatron: Mapping[str, Any]) -> Iterator[Weight]:
+    hidden, head, has_bias = model.hidden, model.head_dim, bool(megatron.get("add_bias_linear"))
+    # transformers rotates a head's two halves against each other, and the interleaved RoPE rotates neighbours.
+    rotated = (range(2), range(0, head, 2)) if megatron.get("rotary_interleaved") else (range(head),)
+    # Each query group has its queries, their gates if any, its key and its value side by side.
+    queries = model.heads // model.query_groups * head
+    group = (2 if megatron.get("attention_output_gate") else 1) * queries + 2 * head
+    rows = model.query_groups * group
+    qkv = {
+        "q": (range(0, rows, group), range(0, queries, head), *rotated),
+        "k": (range(group - 2 * head, rows, group), *rotated),
+        "v": (range(group - head, rows, group), range(head)),
+    }
+    yield layer_weight(model, "self_attention.linear_qkv.layer_norm_weight", "input_layernorm.weight", (hidden,), ONES)
+    yield from _linear(model, "self_attention.linear_qkv", (rows, hidden), 0, qkv, has_bias or model.qkv_bias)
+    for part in ("q", "k") if model.qk_norm else ():
+        names = f"self_attention.{part}_layernorm.weight", f"self_attn.{part}_norm.weight"
+        yield layer_weight(model, *names, (head,), ONES, rotated)
+    output = {"o": (range(hidden),)}
+    yield from _linear(model, "self_attention.linear_proj", (hidden, model.heads * head), 1, output, has_bias)
+
+
+def _mlp(model: Model, megatron: Mapping[str, Any]) -> Iterator[Weight]:
+    hidden, ffn, has_bias = model.hidden, model.ffn, bool(megatron.get("add_bias_linear"))
+    # A checkpoint has all gate rows before all up rows, though each tensor rank holds some of both.
+    targets = ("gate", "up") if model.activation == "swiglu" else ("up",)
+    first = {target: (range(index * ffn, (index + 1) * ffn),) for index, target in enumerate(targets)}
+    yield layer_weight(model, "mlp.linear_fc1.layer_norm_weight", "post_attention_layernorm.weight", (hidden,), ONES)
+    yield from _linear(model, "mlp.linear_fc1", (len(targets) * ffn, hidden), 0, first, has_bias)
+    yield from _linear(model, "mlp.linear_fc2", (hidden, ffn), 1, {"down": (range(hidden),)}, has_bias)
+
+
+def _linear(
+    model: Model, module: str, shape: Shape, split_axis: int, projections: Mapping[str, _Rows], has_bias: bool
+) -> Iterator[Weight]:
+    """Yield the matrix and any bias of a linear layer that fuses these projections of Hugging Face's.
+
+    The matrices that are split by their inputs write to the residual stream, so they start smaller.
+    """
+    prefix = _HF_LAYER + ("mlp" if module.startswith("mlp") else "self_attn")
+    matrices = tuple(HfTensor(f"{prefix}.{name}_proj.weight", rows, name) for name, rows in projections.items())
+    init = Init("normal", model.init_std / math.sqrt(2 * model.layers) if split_axis else model.init_std)
+    yield Weight(f"{_LAYER}{module}.weight", "layers", shape, init, matrices, (model.layers,), split_axis)
+    if has_bias:
+        biases = tuple(HfTensor(f"{prefix}.{name}_proj.bias", rows) for name, rows in projections.items())
+        bias_axis = None if split_axis else 0
+        yield Weight(f"{_LAYER}{module}.bias", "layers", shape[:1], ZEROS, biases, (model.layers,), bias_axis)

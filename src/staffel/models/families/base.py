@@ -1,0 +1,136 @@
+"""What a model family provides, with the conversions that Llama and its kin have in common."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from staffel.models.architecture import Architecture
+from staffel.models.decoder import dense_decoder
+from staffel.spec.schema.trainer import Model, Spec
+
+Config = Mapping[str, Any]  # The content of a config.json.
+
+# Spec keys, with the config's fields for them.
+SIZE_FIELDS = {
+    "layers": "num_hidden_layers",
+    "hidden": "hidden_size",
+    "ffn": "intermediate_size",
+    "heads": "num_attention_heads",
+    "vocab": "vocab_size",
+}
+ROPE_SCALING_FIELDS = {
+    "factor": "factor",
+    "low_freq_factor": "low_freq_factor",
+    "high_freq_factor": "high_freq_factor",
+    "original_seq": "original_max_position_embeddings",
+}
+_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False, "rope_theta": 10_000.0}
+
+
+class ExportHints(NamedTuple):
+    """What decides between families that could all express a spec's model."""
+
+    original_type: str | None = None  # The `model_type` of the model that the run started from.
+    original_has_window: bool = False
+    has_qwen_tokenizer: bool = False
+
+
+class Family:
+    """An architecture of transformers, and how a spec maps to it and back. A subclass overrides what differs."""
+
+    name: str  # As in `LlamaForCausalLM`. In lower case it is the `model_type`, and the value of `model.family`.
+    # The activations, switches of `model` and fields of `megatron` that it can express, and those that it always has.
+    features: Collection[str] = ("swiglu", "qkv_bias", "add_bias_linear")
+    required_features: Collection[str] = ()
+    defaults: ClassVar[Config] = {}  # What transformers assumes where a config is silent.
+    own_fields: Collection[str] = ()  # The config's fields that only this family reads.
+    activations: Collection[str] = ("silu", "swish")  # The values of `hidden_act` that the trainer computes.
+    bias_fields: Collection[str] = ("attention_bias", "mlp_bias")  # Those of the two that transformers reads.
+    layer_types: Collection[str] = ("full_attention",)
+    # "module:function", which only the ranks import. It gets megatron's `ModuleSpec` of a layer and the spec, and
+    # changes the former in place. The parameters of that layer must be those that `architecture` lists.
+    layer_builder: str | None = None
+
+    @property
+    def model_type(self) -> str:
+        return self.name.lower()
+
+    def architecture(self, model: Model, megatron: Mapping[str, Any]) -> Architecture:
+        """Return the weights, each with its Hugging Face tensors. Import and export both follow that mapping."""
+        return dense_decoder(model, megatron)
+
+    def with_defaults(self, config: Config) -> dict[str, Any]:
+        return {**_DEFAULTS, **self.defaults, **config}
+
+    def unsupported(self, config: Config) -> list[str]:
+        """Return the settings of a config that the trainer cannot compute, as `name=value`."""
+        rope = rope_parameters(config)
+        rotary_share = rope.get("partial_rotary_factor", config.get("partial_rotary_factor"))
+        settings = {
+            "hidden_act": (config["hidden_act"], tuple(self.activations)),
+            "rope_type": (rope_type(rope), ("default", "llama3")),
+            "partial_rotary_factor": (rotary_share, (None, 1)),
+            "rope_interleaved": (config.get("rope_interleaved"), (None, False)),
+        }
+        faults = [f"{name}={value}" for name, (value, allowed) in settings.items() if value not in allowed]
+        return faults + ["a quantization_config"] * bool(config.get("quantization_config"))
+
+    def spec_keys(self, config: Config) -> dict[str, Any]:
+        """Return the spec keys that a config decides, for an import."""
+        rope, heads = rope_parameters(config), config["num_attention_heads"]
+        scaling = ROPE_SCALING_FIELDS if rope_type(rope) == "llama3" else {}
+        return {
+            **{f"model.{key}": config[field] for key, field in SIZE_FIELDS.items()},
+            "model.query_groups": config.get("num_key_value_heads") or heads,
+            "model.head_dim": config.get("head_dim") or config["hidden_size"] // heads,
+            "model.activation": "swiglu",
+            "model.tied": bool(config["tie_word_embeddings"]),
+            "model.norm_eps": config["rms_norm_eps"],
+            "model.rope_base": rope["rope_theta"],
+            "model.rope_scaling.factor": 1.0,
+            **{f"model.rope_scaling.{key}": rope.get(field) for key, field in scaling.items()},
+            "model.qk_norm": "qk_norm" in self.required_features,
+            "model.qkv_bias": "qkv_bias" in self.required_features,
+            # `attention_bias` includes the attention's output, and megatron has biases everywhere or nowhere.
+            "megatron.add_bias_linear": any(map(config.get, self.bias_fields)),
+        }
+
+    def hf_config(self, spec: Spec) -> dict[str, Any]:
+        """Return the config of a spec's model, for an export.
+
+        RoPE stands under the fields of transformers 4, which 5 reads too. Version 4 would ignore 5's, and take 10,000.
+        """
+        model, has_all_biases = spec.model, bool(spec.megatron.get("add_bias_linear"))
+        scaling = {field: getattr(model.rope_scaling, key) for key, field in ROPE_SCALING_FIELDS.items()}
+        return {
+            "architectures": [f"{self.name}ForCausalLM"],
+            "model_type": self.model_type,
+            **{field: getattr(model, key) for key, field in SIZE_FIELDS.items()},
+            "num_key_value_heads": model.query_groups,
+            "head_dim": model.head_dim,
+            "hidden_act": "silu",
+            "max_position_embeddings": model.seq,
+            "rms_norm_eps": model.norm_eps,
+            "rope_theta": model.rope_base,
+            "rope_scaling": None if model.rope_scaling.factor == 1 else {"rope_type": "llama3", **scaling},
+            "tie_word_embeddings": model.tied,
+            "attention_bias": has_all_biases or model.qkv_bias,
+            "mlp_bias": has_all_biases,
+            "initializer_range": model.init_std,
+        }
+
+    def sliding_layers(self, config: Config) -> int:
+        """Return how many of a config's layers have the sliding window."""
+        return 0
+
+    def is_preferred(self, spec: Spec, hints: ExportHints) -> bool:
+        """Return whether an export should take this family although an earlier one could express the model too."""
+        return False
+
+
+def rope_parameters(config: Config) -> dict[str, Any]:
+    """Return RoPE's parameters, whether they stand where transformers 4 or 5 puts them."""
+    return {"rope_theta": config["rope_theta"], **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
+
+
+def rope_type(rope: Mapping[str, Any]) -> str:
+    return rope.get("rope_type") or rope.get("type") or "default"

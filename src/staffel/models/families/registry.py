@@ -1,0 +1,105 @@
+"""The one table of model families, which `model.family`, import and export all look in."""
+
+import copy
+from collections.abc import Iterable
+
+from staffel.errors import InputError
+from staffel.models.architecture import Architecture
+from staffel.models.families.arcee import Arcee
+from staffel.models.families.base import ExportHints, Family
+from staffel.models.families.granite import Granite
+from staffel.models.families.llama import Llama, Mistral
+from staffel.models.families.qwen import Qwen2, Qwen3
+from staffel.models.families.smollm3 import SmolLM3
+from staffel.spec.findings import either
+from staffel.spec.schema.trainer import Spec
+
+# These are all megatron's dense decoder, so a spec need not name them. An export takes the first that fits.
+DENSE_FAMILIES = (Llama(), Qwen2(), Qwen3(), Mistral(), Granite(), SmolLM3(), Arcee())
+FAMILIES: dict[str, Family] = {family.model_type: family for family in DENSE_FAMILIES}
+
+# Under `megatron:`, these change how a model is trained and not what it computes, or the order of rows makes up for
+# them. Any other field has to be among a family's features.
+NEUTRAL_FIELDS = {
+    *("activation_func_fp8_input_store", "apply_rope_fusion", "attention_backend", "attention_dropout"),
+    *("attention_softmax_in_fp32", "batch_p2p_sync", "bias_activation_fusion", "bias_dropout_fusion"),
+    *("clone_scatter_output_in_embedding", "cp_comm_type", "cross_entropy_fusion_impl", "cross_entropy_loss_fusion"),
+    *("disable_parameter_transpose_cache", "distribute_saved_activations", "embedding_init_method_std"),
+    *("first_last_layers_bf16", "fp8", "fp8_recipe", "fp8_wgrad", "gradient_accumulation_fusion", "hidden_dropout"),
+    *("masked_softmax_fusion", "memory_efficient_layer_norm", "num_layers_at_end_in_bf16"),
+    *("num_layers_at_start_in_bf16", "overlap_p2p_comm_warmup_flush", "persist_layer_norm", "recompute_method"),
+    *("recompute_modules", "recompute_num_layers", "rotary_interleaved", "tp_only_amax_red"),
+}
+_MODEL_FEATURES = {
+    "swiglu": "model.activation=swiglu",
+    "gelu": "model.activation=gelu",
+    "qkv_bias": "model.qkv_bias",
+    "qk_norm": "model.qk_norm",
+}
+# The latest architecture, and a copy of what it was made from. The search for layouts asks thousands of times.
+_latest: tuple[object, Architecture] | None = None
+
+
+def register_family(family: Family) -> None:
+    """Make a family known to `model.family`, import and export. The ranks have to register it too."""
+    if family.model_type in FAMILIES:
+        raise InputError(f"There is a model family called {family.model_type} already. Give this one another name.")
+    FAMILIES[family.model_type] = family
+
+
+def family_of(spec: Spec) -> Family:
+    """Return the family that gives the spec's model its weights and its layer."""
+    name = spec.model.family or "llama"
+    if name not in FAMILIES:
+        raise InputError(f"model.family={name} is not a known family. Use {either(FAMILIES)}, or leave it out.")
+    return FAMILIES[name]
+
+
+def architecture_of(spec: Spec) -> Architecture:
+    """Return the weights of the spec's model, without any LoRA adapters."""
+    global _latest
+    family, latest = family_of(spec), _latest
+    if latest is None or latest[0] != (type(family), spec.model, spec.megatron):
+        inputs = copy.deepcopy((type(family), spec.model, spec.megatron))
+        latest = _latest = inputs, family.architecture(spec.model, spec.megatron)
+    return latest[1]
+
+
+def export_family(spec: Spec, hints: ExportHints | None = None) -> Family:
+    """Return the family that computes what the spec's model does. Raise InputError if there is none."""
+    candidates = [family_of(spec)] if spec.model.family else DENSE_FAMILIES
+    fitting = [family for family in candidates if not misfit(family, spec)]
+    if fitting:
+        return next((family for family in fitting if hints and family.is_preferred(spec, hints)), fitting[0])
+    if spec.model.family:
+        raise InputError(misfit(candidates[0], spec))
+    features = _features(spec)
+    in_no_family = features.difference(*(family.features for family in candidates))
+    named = " together with ".join(_keys(in_no_family or features - {"swiglu"}))
+    raise InputError(
+        f"No stock architecture of transformers has {named}, so an export would compute something else. "
+        "The checkpoints load in megatron-core as they are."
+    )
+
+
+def misfit(family: Family, spec: Spec) -> str | None:
+    """Return why a family cannot express the spec's model, or None if it can."""
+    features, window = _features(spec), spec.megatron.get("window_size")
+    surplus = features.difference(family.features)
+    is_causal_window = isinstance(window, list) and window[1:] == [0] and isinstance(window[0], int) and window[0] >= 0
+    if window and not is_causal_window:
+        surplus.add("window_size")
+    if surplus:
+        return f"model.family={family.model_type} cannot have {either(_keys(surplus))}. Change one of them."
+    if missing := set(family.required_features) - features:
+        return f"model.family={family.model_type} needs {' and '.join(_keys(missing))}. Set that too."
+    return None
+
+
+def _features(spec: Spec) -> set[str]:
+    fields = {name for name, value in spec.megatron.items() if value} - NEUTRAL_FIELDS
+    return {spec.model.activation, *fields, *(name for name in ("qkv_bias", "qk_norm") if getattr(spec.model, name))}
+
+
+def _keys(features: Iterable[str]) -> list[str]:
+    return sorted(_MODEL_FEATURES.get(name, f"megatron.{name}") for name in features)

@@ -1,0 +1,32 @@
+"""The table of optimizers that `optim.name` chooses from."""
+
+from collections.abc import Sequence
+
+from staffel.errors import InputError
+from staffel.models.architecture import Weight
+from staffel.models.optimizers.adamw import ADAMW
+from staffel.models.optimizers.base import Optimizer
+from staffel.spec.findings import either
+from staffel.spec.schema.trainer import Spec
+
+OPTIMIZERS = {ADAMW.name: ADAMW}
+
+
+def register_optimizer(optimizer: Optimizer) -> None:
+    """Make an optimizer known to `optim.name`. The ranks have to register it too."""
+    if optimizer.name in OPTIMIZERS:
+        raise InputError(f"There is an optimizer called {optimizer.name} already. Give this one another name.")
+    OPTIMIZERS[optimizer.name] = optimizer
+
+
+def optimizers_of(spec: Spec) -> tuple[Optimizer, ...]:
+    """Return the optimizer that the spec names, followed by the default one if it leaves some weights to that."""
+    if spec.optim.name not in OPTIMIZERS:
+        raise InputError(f"optim.name={spec.optim.name} is not a known optimizer. Use {either(OPTIMIZERS)}.")
+    chosen = OPTIMIZERS[spec.optim.name]
+    return (chosen, ADAMW) if chosen.takes else (chosen,)
+
+
+def optimizer_for(weight: Weight, optimizers: Sequence[Optimizer]) -> Optimizer:
+    """Return the first of the optimizers that takes the weight."""
+    return next(optimizer for optimizer in optimizers if not optimizer.takes or optimizer.takes(weight))

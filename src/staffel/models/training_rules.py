@@ -1,0 +1,288 @@
+"""Checks what a spec says about the training itself: the model, its layout, the batch and the schedule."""
+
+import dataclasses
+import math
+import re
+import sys
+from collections import Counter
+
+from staffel.errors import InputError
+from staffel.models.families.registry import family_of, misfit
+from staffel.models.lora_rules import check_lora, check_lora_obstacles
+from staffel.models.optimizers.registry import optimizers_of
+from staffel.models.pipeline_stages import stage_layers
+from staffel.spec.findings import Findings, either
+from staffel.spec.schema.trainer import Spec
+from staffel.spec.validation.job_rules import check_job
+from staffel.spec.validation.megatron_fields import check_megatron_needs, check_megatron_values
+from staffel.spec.validation.recipe_rules import check_recipes, check_recipes_in_layout
+
+_RANKS = ("job.nodes", "job.ranks_per_node", "parallel.tensor", "parallel.pipeline", "parallel.context")
+_BATCH = ("train.global_batch", "train.micro_batch", *_RANKS)
+
+
+def validate(spec: Spec, findings: Findings) -> None:
+    check_all_but_layout(spec, findings)
+    check_layout(spec, findings)
+
+
+def check_all_but_layout(spec: Spec, findings: Findings) -> None:
+    """Run the checks whose outcome depends on neither `parallel` nor the micro-batch."""
+    if spec.train.epochs and not spec.train.tokens:
+        # No step is too late for a run whose data is yet to be measured. `submit` checks again when it is.
+        spec = dataclasses.replace(spec, train=dataclasses.replace(spec.train, steps=sys.maxsize))
+    for check in (_name, _origin, _export, _model, _kernels, _schedule, _data):
+        check(spec, findings)
+    check_recipes(spec, findings)
+    check_lora(spec, findings)
+    check_job(spec, findings)
+    check_megatron_values(spec, findings)
+    _family_and_optimizer(spec, findings)
+
+
+def check_layout(spec: Spec, findings: Findings) -> None:
+    """Run the checks that another layout may pass. The plan's search offers only the layouts that do."""
+    for check in (_tensor, _sequence, _pipeline, _batch, _kernels_in_layout):
+        check(spec, findings)
+    check_recipes_in_layout(spec, findings)
+    check_lora_obstacles(spec, findings)
+    check_megatron_needs(spec, findings)
+
+
+def _name(spec: Spec, findings: Findings) -> None:
+    if not re.fullmatch(r"[^/\x00-\x1f]+", spec.name) or spec.name in (".", ".."):
+        findings.reject("name", f"name={spec.name!r} cannot name a directory. Leave out slashes and line breaks.")
+        findings.discard("run_dir")
+
+
+def _origin(spec: Spec, findings: Findings) -> None:
+    origin = spec.init_from
+    if not origin.path and (origin.step or origin.load != "weights"):
+        key = "init_from.step" if origin.step else "init_from.load"
+        findings.error((key, "init_from.path"), f"{key} needs init_from.path. Name what the run starts from.")
+
+
+def _export(spec: Spec, findings: Findings) -> None:
+    if spec.checkpoint.after_export and not spec.checkpoint.export:
+        findings.error(
+            ("checkpoint.after_export", "checkpoint.export"),
+            "checkpoint.after_export would never run, since nothing is exported. Set checkpoint.export=true.",
+        )
+
+
+def _model(spec: Spec, findings: Findings) -> None:
+    model, scaling = spec.model, spec.model.rope_scaling
+    if scaling.factor > 1 and scaling.high_freq_factor <= scaling.low_freq_factor:
+        findings.error(
+            ("model.rope_scaling.high_freq_factor", "model.rope_scaling.low_freq_factor"),
+            "model.rope_scaling.high_freq_factor must be above low_freq_factor. Llama 3 has 4 and 1.",
+        )
+    if model.query_groups and model.heads % model.query_groups:
+        findings.error(
+            ("model.query_groups", "model.heads"),
+            f"model.query_groups={model.query_groups} does not divide model.heads={model.heads}. "
+            f"Use {either(_divisors(model.heads))}.",
+        )
+    if model.head_dim % 2:
+        findings.error(
+            ("model.head_dim", "model.hidden", "model.heads"),
+            f"a head is {model.head_dim} wide, and RoPE needs an even width. Change model.heads or model.head_dim.",
+        )
+
+
+def _family_and_optimizer(spec: Spec, findings: Findings) -> None:
+    for key, look_up in (("model.family", family_of), ("optim.name", optimizers_of)):
+        try:
+            look_up(spec)
+        except InputError as error:
+            findings.reject(key, str(error))
+    if spec.model.family and findings.usable("model") and (fault := misfit(family_of(spec), spec)):
+        findings.error("model.family", fault)
+
+
+def _tensor(spec: Spec, findings: Findings) -> None:
+    model, tensor = spec.model, spec.parallel.tensor
+    sizes = {"heads": model.heads, "query_groups": model.query_groups, "ffn": model.ffn, "vocab": model.padded_vocab}
+    for name, size in sizes.items():
+        if size % tensor:
+            what = f"the padded vocabulary of {size}" if name == "vocab" else f"model.{name}={size}"
+            findings.error(
+                ("parallel.tensor", f"model.{name}"),
+                f"parallel.tensor={tensor} does not divide {what}. Use {either(_divisors(math.gcd(*sizes.values())))}.",
+            )
+            return
+    if spec.on_gpus and spec.job.ranks_per_node % tensor:
+        findings.warn(
+            ("parallel.tensor", "job.ranks_per_node"),
+            f"parallel.tensor={tensor} spans nodes of {spec.job.ranks_per_node} ranks, which is slow.",
+        )
+
+
+def _sequence(spec: Spec, findings: Findings) -> None:
+    context, seq = spec.parallel.context, spec.model.seq
+    # Each context rank takes one early and one late piece, which evens out the causal work.
+    multiple = math.lcm(
+        2 * context if context > 1 else 1, context * spec.parallel.tensor if spec.sequence_parallel else 1
+    )
+    if seq % multiple and findings.usable("model.heads") and spec.model.heads % spec.parallel.tensor == 0:
+        findings.error(
+            ("model.seq", "parallel.context", "parallel.tensor", "parallel.sequence"),
+            f"model.seq={seq} must be a multiple of {multiple} for this context and sequence parallelism. "
+            f"Use {_near_multiples(seq, multiple)}.",
+        )
+
+
+def _pipeline(spec: Spec, findings: Findings) -> None:
+    layers, stages, chunks = spec.model.layers, spec.parallel.pipeline, spec.parallel.virtual_pipeline
+    keys = ("model.layers", "parallel.pipeline", "parallel.split")
+    # A balanced split has whole chunks by construction.
+    split = [chunks] if spec.parallel.split == "balanced" else stage_layers(spec)
+    if stages > layers:
+        findings.error(keys, f"parallel.pipeline={stages} is more than model.layers={layers}. Use fewer stages.")
+    elif spec.parallel.split == "even" and layers % stages:
+        findings.error(
+            keys,
+            f"parallel.pipeline={stages} does not divide model.layers={layers}. "
+            f"Use {either(_divisors(layers))}, or parallel.split=balanced.",
+        )
+    elif spec.parallel.split == "balanced" and stages > 1 and (layers % chunks or layers < stages * chunks):
+        findings.error(
+            ("parallel.virtual_pipeline", *keys),
+            f"parallel.virtual_pipeline={chunks} does not divide model.layers={layers} among {stages} stages. "
+            f"Use {either(each for each in _divisors(layers) if each * stages <= layers)}.",
+        )
+    elif isinstance(spec.parallel.split, list) and (len(split) != stages or sum(split) != layers):
+        findings.error(
+            keys, f"parallel.split={split} must have {stages} entries, one a stage, that add up to {layers} layers."
+        )
+    elif chunks > 1 and stages == 1:
+        findings.error(
+            ("parallel.virtual_pipeline", "parallel.pipeline"),
+            f"parallel.virtual_pipeline={chunks} needs a pipeline. Use 1, or raise parallel.pipeline.",
+        )
+    elif math.gcd(*split) % chunks:
+        findings.error(
+            ("parallel.virtual_pipeline", *keys),
+            f"parallel.virtual_pipeline={chunks} does not divide the stages' {split} layers. "
+            f"Use {either(_divisors(math.gcd(*split)))}.",
+        )
+
+
+def _batch(spec: Spec, findings: Findings) -> None:
+    job, train, parallel = spec.job, spec.train, spec.parallel
+    if spec.ranks % spec.replica_ranks:
+        key, unit = ("nodes", job.ranks_per_node) if spec.on_slurm else ("ranks_per_node", job.nodes)
+        multiple = math.lcm(spec.replica_ranks, unit) // unit
+        findings.error(
+            _RANKS,
+            f"tensor x pipeline x context = {spec.replica_ranks} does not divide the {spec.ranks} ranks "
+            f"({job.nodes} nodes x {job.ranks_per_node}). "
+            f"Use job.{key}={_near_multiples(getattr(job, key), multiple)}, or change the layout.",
+        )
+        return
+    at_once = spec.data_parallel * train.micro_batch
+    if train.global_batch % at_once:
+        findings.error(
+            _BATCH,
+            f"train.global_batch={train.global_batch} is not a multiple of {at_once} (data parallelism "
+            f"{spec.data_parallel} x micro-batch {train.micro_batch}). "
+            f"Use {_near_multiples(train.global_batch, at_once)}, or change job.nodes.",
+        )
+    elif parallel.virtual_pipeline > 1 and spec.micro_batches % parallel.pipeline:
+        findings.error(
+            ("parallel.virtual_pipeline", *_BATCH),
+            f"interleaving needs a multiple of {parallel.pipeline} micro-batches a step, not {spec.micro_batches}. "
+            f"Use train.global_batch={_near_multiples(train.global_batch, at_once * parallel.pipeline)}.",
+        )
+
+
+def _kernels(spec: Spec, findings: Findings) -> None:
+    train = spec.train
+    for key, value in (("kernels", "transformer_engine"), ("precision", "fp8")):
+        if getattr(train, key) == value and not spec.on_gpus:
+            findings.error(
+                (f"train.{key}", "site.node.gpus"),
+                f"train.{key}={value} needs GPUs, and site {spec.site.name} has none. Leave it at its default.",
+            )
+    if train.precision == "fp8" and train.kernels == "torch":
+        findings.error(("train.precision", "train.kernels"), "fp8 needs train.kernels=transformer_engine, or auto.")
+    if train.precision == "fp8" and re.search(r"[AV]100(?!\d)", spec.site.node.gpu_model or "", re.IGNORECASE):
+        findings.error("train.precision", f"the site's {spec.site.node.gpu_model} has no fp8. Use bf16.")
+
+
+def _kernels_in_layout(spec: Spec, findings: Findings) -> None:
+    if spec.parallel.tensor_overlap and (need := spec.tensor_overlap_obstacle):
+        findings.error("parallel.tensor_overlap", f"parallel.tensor_overlap needs {need}. Leave it unset.")
+    if spec.prefers_engine:
+        _engine_attention(spec, findings)
+
+
+def _engine_attention(spec: Spec, findings: Findings) -> None:
+    """Transformer Engine would only find out in the first step."""
+    is_split, fields = spec.parallel.context > 1, spec.megatron
+    is_unfused = spec.train.precision == "fp32" or fields.get("attention_backend") == "unfused"
+    if is_unfused and (is_split or spec.train.document_attention):
+        findings.error(
+            ("megatron.attention_backend", "train.precision", "train.kernels"),
+            "context parallelism and train.document_attention need Transformer Engine's fused attention. "
+            "Use bf16 and leave out megatron.attention_backend, or use train.kernels=torch.",
+        )
+    if is_split and fields.get("window_size") and fields.get("cp_comm_type") == "p2p":
+        findings.error("megatron.cp_comm_type", "megatron.cp_comm_type=p2p cannot have a window. Leave it out.")
+
+
+def _schedule(spec: Spec, findings: Findings) -> None:
+    optim, steps = spec.optim, spec.train.steps
+    if len(optim.betas) != 2:
+        findings.error("optim.betas", f"optim.betas={optim.betas} must be two numbers, as [0.9, 0.95].")
+    if optim.min_lr > optim.lr:
+        findings.error(
+            ("optim.min_lr", "optim.lr"), f"optim.min_lr={optim.min_lr} is above optim.lr={optim.lr}. Lower it."
+        )
+    decay_steps = optim.decay_steps or steps
+    if optim.decay_start or optim.rewarm_start:
+        return
+    if optim.warmup_steps >= decay_steps and optim.schedule != "constant":
+        findings.warn(
+            ("optim.warmup_steps", "optim.decay_steps", "train.steps"),
+            f"optim.warmup_steps={optim.warmup_steps} leaves no decay, which should end at step {decay_steps}.",
+        )
+    elif (optim.cooldown_steps or 0) > decay_steps - optim.warmup_steps and optim.schedule == "wsd":
+        findings.error(
+            ("optim.cooldown_steps", "optim.warmup_steps", "optim.decay_steps", "train.steps"),
+            f"optim.cooldown_steps={optim.cooldown_steps} reaches into the warm-up. "
+            f"Use at most {decay_steps - optim.warmup_steps}.",
+        )
+
+
+def _data(spec: Spec, findings: Findings) -> None:
+    sets, split = spec.data.sets, spec.validation.split
+    for each in sets + spec.validation.sets:
+        if not all(each.paths or [""]):
+            findings.reject(
+                "data.sets", f"a set has an empty path{f': {each.name}' if each.name else ''}. Give it one."
+            )
+    if not sets:
+        findings.reject("data.sets", "there is no data. Set data.sets, as [{name: web, path: /my/tokens}].")
+    unweighted = [each.name for each in sets if each.weight is None]
+    if 0 < len(unweighted) < len(sets):
+        findings.reject("data.sets", f"{', '.join(unweighted)} has no weight. Give every set one, or none.")
+    elif not unweighted and not any(each.weight for each in sets):
+        findings.reject("data.sets", "every set has weight 0. Raise one.")
+    names = [each.name for each in sets + spec.validation.sets]
+    for name in sorted(name for name, count in Counter(names).items() if count > 1):
+        findings.error(("data.sets", "validation.sets"), f"two sets are called {name}. Give each a name of its own.")
+    if (not 2 <= len(split) <= 3 or not split[0]) if isinstance(split, list) else split >= 1:
+        findings.reject(
+            "validation.split",
+            f"validation.split={split} leaves nothing to train on. Use a share like 0.005, or parts like 990,5,5.",
+        )
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, min(number, 128) + 1) if number % divisor == 0] or [1]
+
+
+def _near_multiples(value: int, multiple: int) -> str:
+    below = value // multiple * multiple
+    return either(filter(None, (below, below + multiple)))

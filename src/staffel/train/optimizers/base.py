@@ -1,0 +1,32 @@
+"""The base of the update rules that run inside megatron's distributed optimizer."""
+
+from typing import Any
+
+import torch
+
+# megatron's parameter group: `params`, `lr`, `weight_decay`, and in `step` the number of updates so far.
+Group = dict[str, Any]
+
+
+class SliceOptimizer(torch.optim.Optimizer):
+    """Updates this rank's flat fp32 slices of the weights. A subclass defines `update`.
+
+    The step count is in the parameter group, where Transformer Engine keeps it. A slice's `state` is then the tensors
+    that its `Optimizer` names and no more, which is all that a checkpoint carries.
+    """
+
+    def __init__(self, groups: list[Group]) -> None:
+        super().__init__([{"params": []}], {})
+        # Assigned, since torch would refuse megatron's slices for being views.
+        self.param_groups = groups
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            group["step"] += 1
+            if group["params"]:
+                self.update(group)
+
+    def update(self, group: Group) -> None:
+        """Update each slice in `group["params"]` in place, from its `grad` and its entry in `self.state`."""
+        raise NotImplementedError

@@ -1,0 +1,75 @@
+"""Builds megatron's distributed optimizer, and puts the spec's optimizers inside it.
+
+megatron keeps the fp32 master weights, the loss scale and the exchange between replicas. An `Optimizer.builder` is
+called with its parameter groups, the spec, and the optimizer that megatron has built from Transformer Engine (None with
+the torch kernels). It returns a torch optimizer for those groups, usually a `SliceOptimizer`.
+"""
+
+import pkgutil
+from typing import Any
+
+import torch
+from megatron.core.optimizer import get_megatron_optimizer
+
+from staffel.models.lora import trained_architecture
+from staffel.models.optimizers.base import Optimizer
+from staffel.models.optimizers.registry import optimizer_for, optimizers_of
+from staffel.spec.schema.trainer import Spec
+from staffel.train.model.config import ENGINE, optimizer_config
+from staffel.train.model.shards import shards_by_parameter
+from staffel.train.optimizers.base import Group, SliceOptimizer
+
+
+def build_optimizer(spec: Spec, chunks: list[Any], kernels: str) -> Any:
+    """Return megatron's chain of distributed optimizers for this rank's model chunks."""
+    chain = get_megatron_optimizer(optimizer_config(spec), chunks, use_gloo_process_groups=False)
+    optimizers = optimizers_of(spec)
+    for distributed in chain.chained_optimizers:
+        groups, engine_optimizer = distributed.param_groups, distributed.optimizer if kernels == ENGINE else None
+        for group in groups:
+            group["step"] = 0
+        if len(optimizers) == 1:
+            distributed.optimizer = _build(optimizers[0], groups, spec, engine_optimizer)
+        else:
+            shares = _share_out(distributed, chunks, spec)
+            parts = [_build(optimizer, share, spec, engine_optimizer) for optimizer, share in shares.items()]
+            distributed.optimizer = _SideBySide(groups, parts)
+    return chain
+
+
+def _build(optimizer: Optimizer, groups: list[Group], spec: Spec, engine_optimizer: Any) -> torch.optim.Optimizer:
+    built = pkgutil.resolve_name(optimizer.builder)(groups, spec, engine_optimizer)
+    # With the state allocated from the start, a checkpoint loads straight into it and needs no second copy.
+    for group in groups:
+        for param in group["params"]:
+            built.state[param] = {name: torch.zeros_like(param.data) for name in optimizer.state_names}
+    return built
+
+
+def _share_out(distributed: Any, chunks: list[Any], spec: Spec) -> dict[Optimizer, list[Group]]:
+    """Return for each optimizer a copy of the parameter groups, with the slices of the weights that it takes."""
+    groups, optimizers = distributed.param_groups, optimizers_of(spec)
+    weights, shards = trained_architecture(spec).by_name, shards_by_parameter(chunks)
+    shares = {optimizer: [group | {"params": []} for group in groups] for optimizer in optimizers}
+    for parameter, (group_index, position) in distributed.model_param_group_index_map.items():
+        optimizer = optimizer_for(weights[shards[parameter][0].key], optimizers)
+        shares[optimizer][group_index]["params"].append(groups[group_index]["params"][position])
+    return shares
+
+
+class _SideBySide(SliceOptimizer):
+    """Presents several optimizers, each with a share of the parameter groups, to megatron as one."""
+
+    def __init__(self, groups: list[Group], parts: list[torch.optim.Optimizer]) -> None:
+        super().__init__(groups)
+        self._parts = parts
+        for part in parts:
+            self.state.update(part.state)
+
+    def step(self) -> None:  # type: ignore[override]
+        for part in self._parts:
+            for share, group in zip(part.param_groups, self.param_groups, strict=True):
+                share.update({name: group[name] for name in ("lr", "weight_decay", "step")})
+            part.step()
+        for group in self.param_groups:
+            group["step"] += 1
