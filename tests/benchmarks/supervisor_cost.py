@@ -21,22 +21,22 @@ from support.lab import Lab
 from staffel.run.heartbeat import Beacon, Post
 from staffel.spec.notation import expand_hosts
 from staffel.supervise.agents.local_ranks import LocalRanks
-from staffel.supervise.agents.protocol import Briefing, Line
+from staffel.supervise.agents.protocol import AgentConfig, Line
 
 SHAPES = ((4096, 4), (2048, 8), (2048, 1), (128, 4))
 SRUN = '#!/bin/sh\ncase "$*" in *--agent*) PYTHONPATH={tests} exec {python} -m benchmarks.supervisor_cost --agents {each};; esac\nexec sleep 900\n'  # noqa: E501
 
 
 def be_agents(ranks_per_node):
-    briefing = Briefing(**json.loads(os.environ["STAFFEL_BRIEFING"]))
+    config = AgentConfig(**json.loads(os.environ["STAFFEL_BRIEFING"]))
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    directory, selector, lines = Path(briefing.directory, "0"), selectors.DefaultSelector(), []
+    directory, selector, lines = Path(config.directory, "0"), selectors.DefaultSelector(), []
     beacons = [Beacon(Post(directory, rank)) for rank in range(ranks_per_node)]
     ranks, run_opens = LocalRanks(directory, range(ranks_per_node)), []
     sys.addaudithook(lambda name, args: name == "open" and run_opens.append(str(args[0]).startswith(os.getcwd())))  # noqa: PTH109
     for node in expand_hosts(os.environ["SLURM_JOB_NODELIST"]):
-        lines.append(line := Line(socket.create_connection(("127.0.0.1", briefing.port))))
-        line.send({"token": briefing.token, "node": node})
+        lines.append(line := Line(socket.create_connection(("127.0.0.1", config.port))))
+        line.send({"token": config.token, "node": node})
         selector.register(line.connection, selectors.EVENT_READ, line)
     began, sent = time.monotonic(), 0
     while True:
@@ -44,7 +44,7 @@ def be_agents(ranks_per_node):
             for message in key.data.receive():
                 if "dismissed" in message:
                     print(f"{sum(run_opens)}")
-                    return subprocess.call(["rm", "-r", briefing.directory])
+                    return subprocess.call(["rm", "-r", config.directory])
                 if "do" in message:
                     checks = message["with"].get("checks")
                     key.data.send(
@@ -52,8 +52,8 @@ def be_agents(ranks_per_node):
                     )
         for beacon in beacons:
             beacon.enter("step", sent // len(lines))
-        status = ranks.summary()
-        while sent < (time.monotonic() - began) / briefing.beat_seconds * len(lines):
+        status = ranks.status()
+        while sent < (time.monotonic() - began) / config.beat_seconds * len(lines):
             lines[sent % len(lines)].send(status)
             sent += 1
 

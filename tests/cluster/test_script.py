@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import subprocess
 import sys
@@ -7,14 +8,16 @@ import pytest
 from support import ROOT, staffel, staffel_json
 
 from staffel.cluster.container.apptainer import bind_directories
+from staffel.cluster.rank_command import RankCommand
 from staffel.cluster.scheduler.inherited_variables import scrubbed
 from staffel.cluster.scheduler.side_jobs import sbatch_options
-from staffel.cluster.script import render
+from staffel.cluster.script import Inputs, rank_python, render
 from staffel.cluster.sites.pinning import plan_pinning
 from staffel.errors import InputError
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
+from staffel.workloads.megatron.job import MegatronWorkload
 
 ON_JUWELS = ("job.account=opengptx", "container.image=/p/project/torch.sif", "run_dir=/p/scratch/teuken7b")
 ASCII = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
@@ -26,7 +29,9 @@ def spec_of(name, *overrides):
 
 
 def script_of(spec):
-    return render(spec, plan_pinning(spec), Run(Path(spec.run_dir)).submission(1), [])
+    submission = Run(Path(spec.run_dir)).submission(1)
+    program = MegatronWorkload(submission).command(rank_python(spec))
+    return render(spec, plan_pinning(spec), submission, Inputs(program, []))
 
 
 def test_the_juwels_script_is_the_recorded_one():
@@ -135,3 +140,19 @@ def test_binds_follow_links_and_refuse_what_apptainer_would_split(tmp_path):
     for name in ("a,b", "a:b", "a^b", "a ", "a\\", "a\udcff"):
         with pytest.raises(InputError, match="cannot bind"):
             bind_directories([str(tmp_path / name)])
+
+
+@pytest.mark.parametrize("site", [ON_JUWELS, ("site=local",), ("site=local", "container.image=/i.sif")])
+@pytest.mark.parametrize("profile", [(), ("profile.tool=nsys",)])
+def test_the_scripts_rank_command_splits_into_its_parts(site, profile):
+    spec = spec_of("teuken7b", *site, *profile)
+    array = "ranks=(" + script_of(spec).partition("\nranks=(")[2].partition("\n)\n")[0] + "\n)\n"
+    listing = f'submission=/s python=py\n{array}printf "%s\\n" "${{ranks[@]}}"'
+    words = subprocess.check_output(["bash", "-c", listing], text=True).splitlines()
+    command = RankCommand.parse(words)
+    assert command.words == words
+    assert command.entry == ("py", "-B", "-S", "/s/code/staffel/cluster/entry.py")
+    assert command.image == tuple(filter(None, [spec.container.image]))
+    assert (bool(command.srun), bool(command.profiler)) == (spec.on_slurm, bool(profile))
+    assert command.program[1:] == ("-B", "-u", "-m", "staffel.train", "/s")
+    assert RankCommand.parse(words[len(command.srun) + 4 :]) == dataclasses.replace(command, srun=(), entry=())

@@ -76,7 +76,7 @@ def test_another_runs_checkpoint_is_not_resumed(lab, finished):
 def test_a_job_refuses_the_checkpoint_of_one_that_was_assumed_to_have_ended(lab):
     first = lab.freeze(lab.spec, "run_dir=run", "train.steps=5")
     second = lab.freeze("run", "train.seed=1", "train.steps=7", assume_ended=True)
-    with mock.patch.object(supervisor._Job, "_take_over", return_value=None):
+    with mock.patch.object(supervisor.Supervisor, "_take_over", return_value=None):
         lab.supervise(first)
     lab.supervise(second, ends="failed")
     assert "train.seed: 42 -> 1" in events(second.run, "ended")[-1]["detail"]

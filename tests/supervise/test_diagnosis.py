@@ -1,8 +1,8 @@
 import pytest
 
+from staffel.cluster.scheduler.rank_processes import exit_from_status
 from staffel.report.diagnose import bundled_signatures
 from staffel.spec.schema.launch import Job
-from staffel.supervise.attempt.rank_processes import exit_of
 from staffel.supervise.diagnosis.hang import judge_hang
 from staffel.supervise.diagnosis.log_evidence import Log
 from staffel.supervise.diagnosis.rank_reports import Evidence, judge_failure, judge_silence
@@ -24,7 +24,7 @@ def judged(words=(), exits=(), logs=(), phase="step", has_fitted=False):
         for time, each in enumerate(words)
     ]
     logs = [Log([dict(logs).get(rank, "")], host, rank) for rank, host in HOSTS.items()]
-    evidence = Evidence(HOSTS, failures, [exit_of(*each) for each in exits], [], lambda: logs, has_fitted)
+    evidence = Evidence(HOSTS, failures, [exit_from_status(*each) for each in exits], [], lambda: logs, has_fitted)
     verdict = judge_failure(evidence, SIGNATURES)
     return verdict.cause, verdict.retry, verdict.culprits, verdict.proven
 
@@ -161,8 +161,10 @@ def answering(directory, monkeypatch, **scripts):
 def handed_over(lab, event="handed_over"):
     """Return a submission whose job 7 took a TERM to its steps for a preemption."""
     submission = lab.freeze(lab.spec)
+    stored = submission.read("spec")
+    submission.write("spec", stored | {"site": stored["site"] | {"scheduler": "slurm"}})
     submission.record("job", job_id="7", host="a")
-    history.record_setback(submission, PREEMPTED, "7", None)
+    history.record_failure(submission, PREEMPTED, "7", None)
     submission.record(event, job_id="7")
     return submission
 
@@ -198,5 +200,5 @@ def test_a_successor_waits_a_while_for_slurm_to_say_whether_it_was_a_scancel(
     answering(tmp_path, monkeypatch, squeue=f"{silent_once}; echo '7|CANCELLED|None|N/A|{submission.script}'")
     monkeypatch.setattr(slurm_poller, "_PREDECESSOR_SECONDS", wait_seconds)
     monkeypatch.setattr(slurm_poller, "_RETRY_SECONDS", 0)
-    successor = slurm_poller.Keeper(submission, Relay(submission), "8", Deadline(submission.spec()))
-    assert successor.fate_of_predecessor("7").cause == cause
+    successor = slurm_poller.SlurmPoller(submission, Relay(submission), "8", Deadline(float("inf")))
+    assert successor.predecessor_end_reason("7").cause == cause

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import sys
 
-from staffel.supervise.attempt.rank_processes import exit_of
+from staffel.cluster.scheduler.rank_processes import exit_from_status
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["staffel.train.rank"])
@@ -34,9 +34,11 @@ class ForkedRanks:
         return any(statuses) or None not in statuses
 
     def exits(self):
-        return [exit_of(rank, process.exitcode) for rank, process in enumerate(self._processes) if process.exitcode]
+        return [
+            exit_from_status(rank, process.exitcode) for rank, process in enumerate(self._processes) if process.exitcode
+        ]
 
-    def complaints(self):
+    def launcher_output(self):
         return []
 
     def stop(self):

@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 
+from staffel.cluster.scheduler import interface
 from staffel.data.tokenfile import write_token_file
 from staffel.experiments.check_run import trial_overrides
 from staffel.spec.findings import Findings
@@ -18,7 +19,6 @@ from staffel.spec.loading.load import load_spec
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
 from staffel.submit.transaction import submit_unqueued
-from staffel.supervise.attempt import launch
 from staffel.supervise.job import supervisor
 from support.forking import ForkedRanks
 
@@ -88,7 +88,8 @@ class Lab:
         return self._references[overrides]
 
     def supervise(self, submission, ends="finished", sabotage=None):
-        with mock.patch.object(launch, "Children", partial(ForkedRanks, sabotage)), mock.patch.object(signal, "signal"):
+        forked = mock.patch.object(interface, "ChildProcesses", partial(ForkedRanks, sabotage))
+        with forked, mock.patch.object(signal, "signal"):
             supervisor.supervise(submission, [], {})
         run = submission.run
         logs = "".join(path.read_text()[-3000:] for path in sorted(run.attempt_path(run.last_attempt()).glob("*.log")))

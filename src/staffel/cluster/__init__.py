@@ -1,1 +1,1 @@
-"""Slurm, the job script, pinning and the environment."""
+"""Runs things on a cluster: the scheduler, the job script, containers, pinning and the ranks' environment."""

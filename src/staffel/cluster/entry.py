@@ -1,4 +1,7 @@
-"""Where each rank starts, on the host: `python entry.py COMMAND...`. It sets the rank up, and becomes the command."""
+"""Sets a rank up on the host, and then executes its command: `python entry.py COMMAND...`.
+
+Every rank runs this at every start, so a module is imported only by the step that needs it.
+"""
 
 import os
 import re
@@ -8,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 # What a container gets besides the variables that the job script names.
-_OF_THE_TASK = re.compile(
+_TASK_VARIABLES = re.compile(
     r"(STAFFEL|SLURM|SLURMD|SLINGSHOT|MASTER)_\w*|(LOCAL_)?RANK|WORLD_SIZE|TMPDIR|(CUDA|ROCR|HIP)_VISIBLE_DEVICES",
     re.ASCII,
 )
@@ -16,18 +19,12 @@ _OF_THE_TASK = re.compile(
 
 def enter(command: list[str]) -> None:
     if "RANK" not in os.environ:
-        _take_place()
+        _assign_rank()
     _allow_open_files()
     if "STAFFEL_DERIVE_PINNING" in os.environ:
-        _pin()
+        _pin_to_cores()
     if "STAFFEL_CONTAINER_GETS" in os.environ:
-        from staffel.cluster.container.runtime import find_runtime, runtime_variables
-
-        _hand_in_variables()
-        os.environ.update(runtime_variables())
-        command[0] = find_runtime(command[0]) or command[0]
-    if "STAFFEL_IMAGE" in os.environ:
-        _use_own_disk(command)
+        command = _prepare_container(command)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         os.execvp(command[0], command)
@@ -35,8 +32,8 @@ def enter(command: list[str]) -> None:
         sys.exit(f"{command[0]}: command not found ({error.strerror})")
 
 
-def _take_place() -> None:
-    """Slurm numbers its tasks in its own order of the nodes. The ranks follow the supervisor's."""
+def _assign_rank() -> None:
+    """Number the rank by the supervisor's order of the nodes, not by Slurm's, and redirect its output to its log."""
     nodes, local_rank = os.environ.pop("STAFFEL_NODES").split(","), int(os.environ["SLURM_LOCALID"])
     rank = nodes.index(os.environ["SLURMD_NODENAME"]) * int(os.environ["STAFFEL_RANKS_A_NODE"]) + local_rank
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank))
@@ -46,7 +43,7 @@ def _take_place() -> None:
 
 
 def _allow_open_files() -> None:
-    """Rank 0's TCPStore drops the ranks that it has no descriptor for, and they see only a reset connection."""
+    """Raise the limit on open files. Rank 0's TCPStore silently drops the ranks that it has no descriptor for."""
     from staffel.cluster.open_files import raise_open_file_limit, require_sockets
     from staffel.errors import InputError
 
@@ -62,31 +59,43 @@ def _allow_open_files() -> None:
         sys.exit(str(error))
 
 
-def _pin() -> None:
-    """Memory follows the cores, since Linux takes it from the domain that first touches it."""
+def _pin_to_cores() -> None:
+    """Bind the rank to the cores near its GPU. Memory follows, as Linux takes it from the domain that touches it."""
     from staffel.cluster.sites.affinity import derive_shares
     from staffel.cluster.sites.topology import read_topology
 
     ranks, on_gpus = int(os.environ["STAFFEL_RANKS_A_NODE"]), "STAFFEL_GPUS" in os.environ
     shares = derive_shares(read_topology(os.sched_getaffinity(0)), ranks, on_gpus=on_gpus)
-    os.sched_setaffinity(0, cores := shares[int(os.environ["LOCAL_RANK"])].cores)
-    os.environ.update(STAFFEL_CORES=",".join(map(str, cores)), STAFFEL_NICS=",".join(it.nic or "" for it in shares))
+    cores, nics = shares[int(os.environ["LOCAL_RANK"])].cores, [share.nic or "" for share in shares]
+    os.sched_setaffinity(0, cores)
+    os.environ.update(STAFFEL_CORES=",".join(map(str, cores)), STAFFEL_NICS=",".join(nics))
 
 
-def _use_own_disk(command: list[str]) -> None:
-    """A node whose disk did not take the copies reads the shared ones."""
-    from staffel.storage.staging import image_name
+def _prepare_container(words: list[str]) -> list[str]:
+    """Return the command with this node's container runtime, and with its copy of the image if it has one."""
+    from staffel.cluster.container.runtime import find_runtime, runtime_variables
+    from staffel.cluster.rank_command import RankCommand
 
-    directory, image = os.environ["STAFFEL_NODE_COPIES"], os.environ["STAFFEL_IMAGE"]
-    if os.access(own := f"{directory}/{image_name(image)}", os.R_OK):
-        command[command.index("bash") - 1] = own
-    elif not os.access(directory, os.R_OK):
-        del command[command.index(directory) - 1 : command.index(directory) + 1]
+    _pass_variables_on_stdin()
+    os.environ.update(runtime_variables())
+    command = RankCommand.parse(words)
+    command = command.with_runtime(find_runtime(command.container[0]) or command.container[0])
+    if "STAFFEL_IMAGE" in os.environ:
+        from staffel.storage.staging import image_name
+
+        directory = os.environ["STAFFEL_NODE_COPIES"]
+        own_image = f"{directory}/{image_name(os.environ['STAFFEL_IMAGE'])}"
+        if os.access(own_image, os.R_OK):
+            command = command.with_image(own_image)
+        elif not os.access(directory, os.R_OK):
+            # The node's disk did not take the copies, so its ranks read the shared ones.
+            command = command.without_bind(directory)
+    return command.words
 
 
-def _hand_in_variables() -> None:
-    """Through standard input, to `rank.sh`. Apptainer's own ways split a value at commas, or give it to a shell."""
-    names = {*os.environ["STAFFEL_CONTAINER_GETS"].split(), *filter(_OF_THE_TASK.fullmatch, os.environ)}
+def _pass_variables_on_stdin() -> None:
+    """Give `rank.sh` the container's variables. Apptainer's own ways split a value at commas, or evaluate it."""
+    names = {*os.environ["STAFFEL_CONTAINER_GETS"].split(), *filter(_TASK_VARIABLES.fullmatch, os.environ)}
     entries = [f"{name}={os.environ[name]}" if name in os.environ else name for name in sorted(names)]
     with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
         file.write(b"".join(os.fsencode(entry) + b"\0" for entry in entries))

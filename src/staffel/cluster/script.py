@@ -27,6 +27,8 @@ _PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
 
 @dataclass(frozen=True)
 class Option:
+    """An option of sbatch or srun, with the reason that the script gives for it."""
+
     name: str
     value: str | int | None  # True is a bare flag. None and False leave the option out.
     why: str = ""
@@ -41,32 +43,49 @@ class Option:
 
     @property
     def directive(self) -> str:
-        """sbatch reads quotes and backslashes, and nothing else of a shell's syntax."""
+        """Return the option for an #SBATCH line, where only quotes and backslashes have a meaning."""
         if _PLAIN.fullmatch(str(self.value)):
             return self.word
         escaped = re.sub(r'(["\\])', r"\\\1", str(self.value))
         return f'--{self.name}="{escaped}"'
 
 
-def render(
-    spec: Spec, pins: list[Pin], submission: Submission, data_paths: list[str], secrets: Sequence[str] = ()
-) -> str:
-    """Return the script. `secrets` names the variables whose values it takes from the submission's private file."""
+@dataclass(frozen=True)
+class Inputs:
+    """What the script takes from the workload and from the submit, besides the spec."""
+
+    program: Sequence[str]  # What each rank runs.
+    data_paths: Sequence[str] = ()  # What a container must see.
+    secrets: Sequence[str] = ()  # The variables whose values come from the submission's private file.
+
+
+def render(spec: Spec, pins: list[Pin], submission: Submission, inputs: Inputs) -> str:
+    """Return the job script of a submission."""
     return _template().render(
-        secrets_file=f"{submission.secrets.name}/{SECRET_VARIABLES_FILE}" if secrets else None,
+        secrets_file=f"{submission.secrets.name}/{SECRET_VARIABLES_FILE}" if inputs.secrets else None,
         spec=spec,
         pins=pins,
         submission=submission,
-        directives=_directives(spec, pins, submission) if spec.on_slurm else [],
+        directives=_directives(spec, pins, submission),
         exports=exports(spec, pins),
         node_disk=quote_value(spec.site.node.disk) if spec.site.node.disk else '"${TMPDIR:-/tmp}"',
         srun=[option for option in _srun(spec, pins) if option.is_given] if spec.on_slurm else [],
-        container=container_lines(spec, data_paths),
+        container=container_lines(spec, inputs.data_paths),
         nsys=nsys_lines(spec),
         # The interpreter under the virtual environment: a job must outlive that environment.
         supervisor_python=os.path.realpath(sys.executable),
-        rank_python=spec.job.python or ("python" if spec.container.image else sys.executable),
+        program=['"$submission"' if word == str(submission.path) else quote(word) for word in inputs.program],
     )
+
+
+def rank_python(spec: Spec) -> str:
+    return spec.job.python or ("python" if spec.container.image else sys.executable)
+
+
+def sbatch_options(spec: Spec, pins: list[Pin], submission: Submission) -> dict[str, str]:
+    """Return the script's #SBATCH options by name. A bare flag has an empty value."""
+    directives = _directives(spec, pins, submission)
+    return {option.name: "" if option.value is True else str(option.value) for option in directives}
 
 
 @functools.cache
@@ -82,12 +101,13 @@ def _template() -> jinja2.Template:
 
 
 def quote(text: object) -> str:
-    """Double quotes with escapes, since shellcheck takes a `$` in single quotes for a mistake."""
+    """Quote a word for bash. It uses double quotes, since shellcheck takes a `$` in single quotes for a mistake."""
     text = str(text)
     return text if _PLAIN.fullmatch(text) and "," not in text and text[0] != "=" else f'"{_escape(text)}"'
 
 
 def quote_value(text: str) -> str:
+    """Quote a word for bash, and leave each `${node:NAME}` in it for the job's shell to expand."""
     pieces = NODE_VARIABLE.split(text)
     if len(pieces) == 1:
         return quote(text)
@@ -95,7 +115,10 @@ def quote_value(text: str) -> str:
 
 
 def _escape(text: str) -> str:
-    """No raw controls: sbatch refuses CRLF and obeys a #PBS line even in quotes, and bash garbles ^A in an array."""
+    """Escape text for double quotes, control characters included.
+
+    sbatch refuses CRLF and obeys a #PBS line even in quotes, and bash garbles ^A in an array.
+    """
     escaped = re.sub(r'(["\\$`])', r"\\\1", text)
     return re.sub(r"[\x00-\x1f\x7f]+", lambda controls: f'"${controls[0]!r}"', escaped)
 
@@ -105,6 +128,8 @@ def _one_line(text: str) -> str:
 
 
 def _directives(spec: Spec, pins: list[Pin], submission: Submission) -> list[Option]:
+    if not spec.on_slurm:
+        return []
     job, node = spec.job, spec.site.node
     switch_nodes = spec.site.network.switch_nodes
     gpus = node.gpus if node.exclusive else job.ranks_per_node
@@ -142,7 +167,7 @@ def _directives(spec: Spec, pins: list[Pin], submission: Submission) -> list[Opt
         Option("output", log_pattern(submission.run.job_log("%j")), "The ranks' logs are under attempts/."),
         *(Option(name, option_value(value), "From job.sbatch.") for name, value in job.sbatch.items()),
     ]
-    return [option for option in {each.name: each for each in options}.values() if option.is_given]
+    return [option for option in {option.name: option for option in options}.values() if option.is_given]
 
 
 def _tasks(spec: Spec, pins: list[Pin]) -> Iterator[Option]:
@@ -152,7 +177,7 @@ def _tasks(spec: Spec, pins: list[Pin]) -> Iterator[Option]:
 
 
 def _cores_a_task(spec: Spec, pins: list[Pin]) -> int | None:
-    """With a count, a step gets only so many cores, of Slurm's choice, and any mask outside them fails it."""
+    """Return --cpus-per-task, or None where Slurm would then pick other cores than the masks, and fail the step."""
     count, masked = min(pin.core_count for pin in pins), sorted(core for pin in pins for core in pin.cores or ())
     is_whole_node = masked == list(range(spec.site.node.cores)) and count * len(pins) == len(masked)
     return count if is_whole_node or not masked else None
@@ -162,7 +187,7 @@ def _srun(spec: Spec, pins: list[Pin]) -> Iterator[Option]:
     yield Option("nodes", spec.job.nodes, "The supervisor names them for each attempt.")
     yield Option("ntasks", spec.ranks, "The ranks.")
     yield Option("overlap", True, "A step on a dead node must not hold up the next.")
-    yield from (Option(each.name, each.value, "srun may not inherit it.") for each in _tasks(spec, pins))
+    yield from (Option(option.name, option.value, "srun may not inherit it.") for option in _tasks(spec, pins))
     yield Option("distribution", "block", "Tensor-parallel neighbours share a node.")
     if all(pin.cores for pin in pins):
         yield Option("cpu-bind", "mask_cpu:" + ",".join(mask(pin.cores or []) for pin in pins), "The cores above.")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
 
 KEY_VARIABLE = "WANDB_API_KEY"
 MASK = "***"
@@ -16,14 +16,14 @@ _PUBLIC_SERVER, _PUBLIC_SERVER_BEFORE = "https://api.forge.coreweave.com", "http
 _PUBLIC_SERVER_BY_PATH = "https://forge.coreweave.com/api/wandb"
 
 
-def setting(spec: Spec, name: str) -> str | None:
+def setting(spec: LaunchSpec, name: str) -> str | None:
     """A variable as the run's jobs have it, so that a login node uploads to the same place."""
     site = spec.site.env.get(name)
     value = spec.env.get(name, site.value if site else os.environ.get(name))
     return (os.environ.get(name) if value and "${node:" in value else value) or None
 
 
-def server(spec: Spec) -> str:
+def server(spec: LaunchSpec) -> str:
     stored = configparser.ConfigParser(interpolation=None)
     with suppress(configparser.Error, UnicodeError):
         stored.read(_in_home(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb") / "settings")
@@ -36,7 +36,7 @@ def lasting_name(url: str | None) -> str | None:
     return _PUBLIC_SERVER_BEFORE if url == _PUBLIC_SERVER else url
 
 
-def api_key(spec: Spec) -> str | None:
+def api_key(spec: LaunchSpec) -> str | None:
     """Unlike the client, it never takes the `default` of a .netrc, which is some other service's password."""
     if key := os.environ.get(KEY_VARIABLE, "").strip():
         return key
@@ -48,7 +48,7 @@ def api_key(spec: Spec) -> str | None:
     return None
 
 
-def can_log_in(spec: Spec) -> bool:
+def can_log_in(spec: LaunchSpec) -> bool:
     return bool(api_key(spec) or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"))
 
 
@@ -56,7 +56,7 @@ def is_offline(mode: str | None) -> bool:
     return mode in ("offline", "dryrun")
 
 
-def jobs_upload(spec: Spec) -> bool:
+def jobs_upload(spec: LaunchSpec) -> bool:
     is_wanted = spec.site.nodes_have_internet is not False if spec.wandb.from_job is None else spec.wandb.from_job
     return bool(spec.wandb.project and is_wanted and setting(spec, "WANDB_MODE") != "disabled")
 

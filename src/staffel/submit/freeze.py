@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from staffel.cluster.script import sbatch_options
 from staffel.errors import InputError, naming
 from staffel.report.diagnose import bundled_signatures
 from staffel.run import copies
@@ -34,6 +35,7 @@ def freeze(proposal: Proposal, workshop: Path, earlier_jobs: Sequence[str], file
         draft.write("data", [each.to_json() for each in sets])
         draft.write("checksums", checksums_to_freeze(run, sets, proposal.changes))
         draft.write("pinning", [dataclasses.asdict(pin) for pin in proposal.pins])
+        draft.write("sbatch", sbatch_options(proposal.secrets.public_spec, proposal.pins, submission))
         draft.write("origins", dataclasses.asdict(proposal.origins))
         draft.write("signatures", bundled_signatures())
         draft.write("variables", inheritable_variables())

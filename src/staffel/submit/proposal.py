@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from staffel.cluster.script import render
+from staffel.cluster.script import Inputs, rank_python, render, sbatch_options
 from staffel.cluster.sites.pinning import Pin, plan_pinning
 from staffel.data.corpus.datasets import TokenSet
 from staffel.data.provenance import Identity, SharedIdentity
@@ -52,6 +52,7 @@ from staffel.workloads.megatron.data.held_out import Split
 from staffel.workloads.megatron.init_from.parent_checkpoint import Lineage, Origin
 from staffel.workloads.megatron.step_checks import Start, check_updates
 from staffel.workloads.megatron.tokens.vocabulary import check_vocabulary
+from staffel.workloads.registry import workload_for
 
 
 @dataclass(frozen=True)
@@ -214,7 +215,9 @@ def propose(
     if last and (change := software.image_change(run, software.image_facts(spec.container.image))):
         findings.warn((), change)
     pins, takeover = plan_pinning(spec), None
-    script = render(secrets.public_spec, pins, basis.next_submission, _data_paths(files, staging), secrets.variables)
+    program = workload_for(basis.next_submission, spec.workload.name).command(rank_python(secrets.public_spec))
+    inputs = Inputs(program, _data_paths(files, staging), secrets.variables)
+    script = render(secrets.public_spec, pins, basis.next_submission, inputs)
     if (
         last
         and now
@@ -222,7 +225,8 @@ def propose(
         and (changes or not last.is_ours or live_change.is_half_submitted(last, now))
     ):
         with _refusal_as_warning(findings):
-            takeover = live_change.plan_takeover(last, now, spec, script, is_changed=bool(changes))
+            options = sbatch_options(secrets.public_spec, pins, basis.next_submission)
+            takeover = live_change.plan_takeover(last, now, spec, options, is_changed=bool(changes))
     already = now if now and not takeover and _nothing_to_do(now, spec, checkpoint) else None
     basics = (spec, origins, sets, pins, basis, secrets, script, checkpoint, changes, findings.warnings, already)
     steering = {"old": past.spec, "live_step": live_step, "takeover": takeover, "origin": origin, "code": code}

@@ -136,7 +136,7 @@ def change_locally(submission: Submission, takeover: Takeover) -> None:
 def _clear_earlier_chains(submission: Submission) -> None:
     """A cancelled job may have left its successor behind. That would only start, and leave."""
     before = map(submission.run.submission, range(submission.number - 1, 0, -1))
-    if (earlier := next((each for each in before if not each.is_withdrawn), None)) and earlier.spec().on_slurm:
+    if earlier := next((other for other in before if not other.is_withdrawn), None):
         end_chains(earlier)
 
 

@@ -190,7 +190,7 @@ def _take_back(submission: Submission, reason: str) -> None:
     if submission.number > 1:
         return fallback.withdraw(submission, reason)
     run = submission.run
-    if submission.spec().on_slurm and any(event["event"] == "queued" for event in submission.events()):
+    if any(event["event"] == "queued" for event in submission.events()):
         Relay(submission).end()
     for path in (run.events.path, run.path / "spec.json", run.path / "job.sbatch"):
         path.unlink(missing_ok=True)

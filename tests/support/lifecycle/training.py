@@ -19,8 +19,9 @@ from staffel.submit import frozen_code
 from staffel.supervise.diagnosis.verdict import Verdict
 from staffel.supervise.job import end_reason, supervisor
 from staffel.supervise.job.outcome import Outcome
-from staffel.supervise.job.slurm_poller import Keeper
+from staffel.supervise.job.slurm_poller import SlurmPoller
 from staffel.supervise.live_change import fallback
+from staffel.supervise.tasks.checkpoint_task import CheckpointTask
 from support.lifecycle.actors import note, pause
 
 WEIGHTS = "weights.json"
@@ -32,12 +33,12 @@ def install():
     frozen_code._files = lambda package: [path for path in [package / "run/identity.py"] if path.exists()]
     frozen_code._installed_source = lambda: facts | {"digest": frozen_code._digest(frozen_code._PACKAGE)}
     os.fsync = lambda _: None
-    supervisor.run_attempt, supervisor.Allocation, supervisor.host = _attempt, _allocation, _host
+    supervisor.run_attempt, supervisor.Allocation, supervisor.run_nested = _attempt, _allocation, _host
     supervisor._BALLAST_BYTES = 1
-    # Their threads would move out of turn. `_attempt` does the keeper's work, and the archiver's comes at the end.
-    Keeper.start = lambda _: None
-    start = supervisor.Archiver.start
-    supervisor.Archiver.start = lambda archiver: start(archiver) if archiver._is_ending.is_set() else None
+    # Their threads would move out of turn. `_attempt` does the poller's work, and the tasks' comes at the end.
+    SlurmPoller.start = lambda _: None
+    start = CheckpointTask.start
+    CheckpointTask.start = lambda task: start(task) if task._is_stopping.is_set() else None
 
 
 def run_job(script):
@@ -46,10 +47,10 @@ def run_job(script):
     return supervisor.supervise(Submission.of_this_job(script.parent), [], os.environ)
 
 
-def _allocation(_submission, _command, _deadline, keeper):
+def _allocation(_submission, _command, _deadline, poller):
     fleet = mock.Mock(silence_seconds=0, usable=lambda: ["n1"], is_told_to_end=lambda: False)
     return types.SimpleNamespace(
-        fleet=fleet, claim_watch=mock.Mock(), start_seconds=0, put_aside=mock.Mock(), keeper=keeper
+        fleet=fleet, close=mock.Mock(), start_seconds=0, retire_nodes=mock.Mock(), poller=poller
     )
 
 
@@ -63,14 +64,14 @@ def _attempt(attempt, allocation):
     attempt.record("launched", task="train", nodes=["n1"])
     pause()
     try:
-        return _train(attempt, allocation.keeper)
+        return _train(attempt, allocation.poller)
     except StaffelError as error:
         return Verdict(error.cause, str(error), error.retry)
     except OSError as error:
         return Verdict("storage", str(error))
 
 
-def _train(attempt, keeper):
+def _train(attempt, poller):
     run, spec = attempt.run, attempt.submission.spec()
     attempt.check_lease()
     choice = committed.choose(run)
@@ -97,8 +98,8 @@ def _train(attempt, keeper):
             _save(attempt, step, described | {"lineage": lineage}, requests)
         with suppress(StaffelError, OSError):
             fallback.confirm(attempt.submission)
-            if not keeper._has_queued:
-                keeper._queue_successor()
+            if not poller._has_queued:
+                poller._queue_successor()
     ending = "finished" if step >= spec.train.steps else ending
     attempt.record(ending, step=step)
     if ending == "finished":

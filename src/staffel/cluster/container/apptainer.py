@@ -47,7 +47,7 @@ def added_packages(spec: Spec) -> str | None:
     return str(directory) if directory and directory.is_dir() else None
 
 
-def container_lines(spec: Spec, data_paths: list[str]) -> list[tuple[list[str], str]]:
+def container_lines(spec: Spec, data_paths: Iterable[str]) -> list[tuple[list[str], str]]:
     """The command, as the lines that the script shows, each with its reason."""
     if not (container := spec.container).image:
         return []

@@ -1,34 +1,67 @@
-"""Jobs without GPUs, through submitit. Each runs one command that can go on from where it was."""
+"""Side jobs, which tokenise, shuffle, stage or export without GPUs. The supervisor queues them too."""
 
 import math
 import os
 import re
-import signal
+import shlex
 import subprocess
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from staffel.cluster.scheduler import slurm
 from staffel.cluster.scheduler.inherited_variables import scrubbed
-from staffel.errors import InputError, StaffelError
+from staffel.errors import InputError
 from staffel.run.directory import read_json
 from staffel.spec.notation import parse_seconds
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
 
-_TRIES = 3
-_MOST_TIME_LIMITS = 20
+LOWEST_PRIORITY = 19
 _LONGEST_MINUTES = 365 * 24 * 60
+# A site's JobRequeue=0 would refuse the requeue.
+_RESUMABLE_OPTIONS = {"requeue": True, "signal": "USR2@90", "open-mode": "append"}
+_RESUMABLE_SCRIPT = """\
+work() {
+  # USR2 warns of the time limit. The job is then queued again, up to 20 times, and the command goes on where it was.
+  job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+  trap '((${SLURM_RESTART_COUNT:-0} >= 20)) || scontrol requeue "$job"' USR2
+  for _ in 1 2 3; do
+    (trap "" USR2 && exec "$@") &
+    wait $!
+    status=$?
+    # Only a SIGKILL is worth another try, such as one for memory. TERM is Slurm's own end of the job.
+    ((status == 137)) || break
+  done
+  exit "$status"
+}
+# srun 22.05 does not inherit --cpus-per-task.
+exec srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --export=ALL \\
+  bash -c "$(declare -f work)"'; work "$@"' work "${command[@]}"
+"""
 
 
-def has_cpu_jobs(spec: Spec) -> bool:
-    """A side job in a partition of GPU nodes would hold their GPUs idle."""
+@dataclass(frozen=True)
+class SideJob:
+    name: str  # What squeue shows.
+    commands: Sequence[Sequence[str]]  # Several make a job array.
+    stem: Path  # The script is STEM.sbatch, and the log STEM-JOB.log.
+    is_resumable: bool = True  # Whether a command is run again after a kill or a time limit.
+    directory: Path | None = None  # Where it runs. None is the current directory.
+
+
+@dataclass(frozen=True)
+class StartedSideJob:
+    job_id: str | None  # Slurm's id of the job or the array.
+    processes: Sequence["subprocess.Popen[bytes]"] = ()  # Without Slurm, one for each command.
+
+
+def has_cpu_jobs(spec: LaunchSpec) -> bool:
+    """Return whether the site has nodes for side jobs. In a partition of GPU nodes, one would hold GPUs idle."""
     return spec.on_slurm and bool(spec.site.cpu_jobs.partition or not spec.on_gpus)
 
 
-def check_cpu_jobs(spec: Spec, directories: Iterable[Path]) -> None:
+def check_cpu_jobs(spec: LaunchSpec, directories: Iterable[Path]) -> None:
     """Refuse a command's `--slurm` if the site has no CPU jobs that could work in these directories."""
     if not spec.on_slurm:
         raise InputError(f"--slurm needs a cluster, and the site is {spec.site.name}. Leave it out, or name a --site.")
@@ -41,8 +74,8 @@ def check_cpu_jobs(spec: Spec, directories: Iterable[Path]) -> None:
             raise InputError(f"The compute nodes do not see {directory}. `staffel stage` copies it elsewhere.")
 
 
-def _resources(spec: Spec, **more: Any) -> dict[str, Any]:
-    """By sbatch's names. Without a partition for such jobs, it is one node of the run's, which may insist on a GPU."""
+def sbatch_options(spec: LaunchSpec, own: Mapping[str, Any] = {}) -> list[str]:
+    """Return a side job's options. Those in `site.cpu_jobs.sbatch` beat Staffel's, and the job's `own`."""
     jobs = spec.site.cpu_jobs
     options = {
         "account": spec.job.account,
@@ -50,73 +83,65 @@ def _resources(spec: Spec, **more: Any) -> dict[str, Any]:
         "time": jobs.time,
         "cpus-per-task": jobs.cores,
         "ntasks-per-node": 1,
+        "nodes": 1,
+        # Without a partition for side jobs, it runs in the run's partition, which may insist on a GPU.
         "gres": None if has_cpu_jobs(spec) else "gpu:1",
         "export": "ALL",
-        **more,
+        **own,
     }
     options |= {name.lstrip("-").replace("_", "-"): slurm.option_value(value) for name, value in jobs.sbatch.items()}
     try:
         options["time"] = math.ceil(min(parse_seconds(str(options["time"])) / 60, _LONGEST_MINUTES))
     except ValueError as error:
         raise InputError(f"site.cpu_jobs.sbatch.time {error}.") from None
-    return {name: value for name, value in options.items() if value is not None and value is not False}
+    return [
+        slurm.option_word(name, value) for name, value in options.items() if value is not None and value is not False
+    ]
 
 
-def sbatch_options(spec: Spec) -> list[str]:
-    """For a side job that is queued without submitit."""
-    return [slurm.option_word(name, value) for name, value in _resources(spec, nodes=1).items()]
+def queue(spec: LaunchSpec, job: SideJob) -> str:
+    """Queue a side job with sbatch, and return its id."""
+    if flaw := re.search(r"[\\\r\n]", str(job.stem)):
+        raise InputError(f"Slurm cannot keep logs in {job.stem.parent}, for the {flaw[0]!r}. Choose another place.")
+    job.stem.parent.mkdir(parents=True, exist_ok=True)
+    script = Path(f"{job.stem}.sbatch")
+    script.write_bytes(os.fsencode(_script(job)))
+    is_array = len(job.commands) > 1
+    log = f"{str(job.stem).replace('%', '%%')}-{'%A_%a' if is_array else '%j'}.log"
+    options = {
+        "job-name": job.name,
+        "chdir": job.directory,
+        "output": log,
+        "array": f"0-{len(job.commands) - 1}" if is_array else None,
+        **(_RESUMABLE_OPTIONS if job.is_resumable else {}),
+    }
+    # A job's own TMPDIR goes when that job does.
+    dropped = "TMPDIR" if "SLURM_JOB_ID" in os.environ else None
+    environment = {name: value for name, value in os.environ.items() if name != dropped}
+    return slurm.queue(script, sbatch_options(spec, options), environment)
 
 
-@dataclass(frozen=True)
-class _Task:
-    command: list[str]
-
-    def __call__(self) -> None:
-        for _ in range(_TRIES):
-            # submitit's warning of the time limit is for this process alone.
-            status = subprocess.call(self.command, preexec_fn=lambda: signal.signal(signal.SIGUSR2, signal.SIG_IGN))
-            # Only a kill is worth another try, such as one for memory. TERM is Slurm's own end of the job.
-            if status != -signal.SIGKILL:
-                break
-        if status:
-            raise StaffelError(f"The command ended with status {status}.")
-
-    def checkpoint(self) -> Any:
-        """With this, submitit queues the job again at its time limit."""
-        from submitit.helpers import DelayedSubmission
-
-        return DelayedSubmission(self)
+def start_here(job: SideJob) -> list["subprocess.Popen[bytes]"]:
+    """Start a side job's commands on this machine, at the lowest priority."""
+    job.stem.parent.mkdir(parents=True, exist_ok=True)
+    with Path(f"{job.stem}.log").open("ab") as log:
+        return [
+            subprocess.Popen(
+                ["nice", "-n", str(LOWEST_PRIORITY), *command],
+                env=scrubbed(os.environ, for_slurm=False),
+                cwd=job.directory,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+            for command in job.commands
+        ]
 
 
-def queue_side_jobs(spec: Spec, name: str, folder: Path, commands: Sequence[list[str]]) -> str:
-    """The id of the job, or of the array if there are several commands. `folder` gets their logs."""
-    import submitit
-
-    if flaw := re.search(r"[%\\\r\n]", str(folder)):
-        raise InputError(f"submitit cannot keep its logs in {folder}, for the {flaw[0]!r}. Choose another place.")
-    # At the time limit submitit calls `scontrol requeue`, which a site's JobRequeue=0 would refuse.
-    resources = _resources(spec, requeue=True)
-    try:
-        executor = submitit.SlurmExecutor(folder, max_num_timeout=_MOST_TIME_LIMITS)
-    except RuntimeError:
-        raise InputError("There is no Slurm on this machine.") from None
-    executor.update_parameters(
-        job_name=name,
-        time=resources.pop("time"),
-        array_parallelism=len(commands),
-        stderr_to_stdout=True,
-        # submitit's own is refused where a site checks them.
-        wckey=None,
-        additional_parameters=resources,
-        # srun 22.05 does not inherit --cpus-per-task.
-        srun_args=[f"--cpus-per-task={resources.get('cpus-per-task', 1)}", "--export=ALL"],
-    )
-    try:
-        with _scrubbed_environment():
-            queued = executor.submit_array([_Task(command) for command in commands])
-    except submitit.core.utils.FailedJobError as error:
-        raise slurm.failure(str(error)) from None
-    return str(queued[0].job_id).partition("_")[0]
+def queue_side_jobs(spec: LaunchSpec, name: str, folder: Path, commands: Sequence[list[str]]) -> str:
+    """Queue resumable commands, and return the id of the job or the array. `folder` gets their logs."""
+    return queue(spec, SideJob(name, commands, folder / f"side-{os.urandom(3).hex()}"))
 
 
 def live_job(note: Path) -> str | None:
@@ -125,11 +150,7 @@ def live_job(note: Path) -> str | None:
     return job_id if job_id and slurm.is_in_queue(job_id, note.stat().st_uid) else None
 
 
-@contextmanager
-def _scrubbed_environment() -> Iterator[None]:
-    """submitit gives sbatch our own."""
-    leaks = {name: os.environ.pop(name) for name in os.environ.keys() - scrubbed(os.environ, for_slurm=True).keys()}
-    try:
-        yield
-    finally:
-        os.environ.update(leaks)
+def _script(job: SideJob) -> str:
+    cases = [f"  {index}) command=({shlex.join(words)}) ;;" for index, words in enumerate(job.commands)]
+    choice = "\n".join(["case ${SLURM_ARRAY_TASK_ID:-0} in", *cases, "esac"])
+    return f"#!/bin/bash\n{choice}\n" + (_RESUMABLE_SCRIPT if job.is_resumable else 'exec "${command[@]}"\n')

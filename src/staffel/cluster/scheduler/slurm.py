@@ -1,4 +1,4 @@
-"""Runs Slurm's commands. Silence is never taken for an answer."""
+"""Runs Slurm's commands. A controller that does not answer raises NoAnswerError, and is never taken for a no."""
 
 import os
 import re
@@ -15,8 +15,8 @@ from staffel.cluster.scheduler.inherited_variables import scrubbed
 from staffel.errors import InputError, NoAnswerError, StaffelError
 from staffel.spec.notation import parse_seconds
 
-_PATIENCE_SECONDS = 90
-_SILENCE = re.compile(
+_TIMEOUT_SECONDS = 90
+_NO_ANSWER = re.compile(
     r"timed out|unable to contact|zero bytes|connection (refused|reset)|temporarily un", re.IGNORECASE
 )
 _WAITING = {"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
@@ -41,6 +41,9 @@ _PSSLURM_ENDS = {
     "PREEMPTED": re.compile(r"\*{3} PREEMPTION for job \d+ \*{3}"),
     "NODE_FAIL": _PSSLURM_NODE_FAILURE,
 }
+# From 23.11 on, srun takes the job's --cpus-per-task from these, and would confine an agent to one rank's share. In
+# such an overlapping step, releases before 26.05.3 can also hide a GPU, and the node would fail its check.
+_CORES_A_TASK = ("SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SRUN_CPUS_PER_TASK")
 # A scancel and a preemption are the only ends of a running job for which the controller sets no reason.
 _STATE_BY_REASON = {"None": "CANCELLED", "TimeLimit": "TIMEOUT", "NodeDown": "NODE_FAIL"}
 
@@ -67,15 +70,15 @@ class Job:
 
 
 class Answers:
-    """What Slurm has said to questions, for a command that looks at many runs. Never for one that acts on them."""
+    """A cache of Slurm's answers, for a command that looks at many runs. One that acts on them must not use it."""
 
     def __init__(self) -> None:
-        self._said: dict[tuple[str, ...], str | StaffelError] = {}
-        self._silence: dict[str, NoAnswerError] = {}
+        self._answers: dict[tuple[str, ...], str | StaffelError] = {}
+        self._unanswered: dict[str, NoAnswerError] = {}
 
     @contextmanager
     def reused(self) -> Iterator[None]:
-        """Within it, this thread asks nothing twice, and nothing more of a program that gave no answer."""
+        """Answer this thread's queries from the cache. A program that gave no answer once is not asked again."""
         token = _ANSWERS.set(self)
         try:
             yield
@@ -83,14 +86,14 @@ class Answers:
             _ANSWERS.reset(token)
 
     def to(self, *command: str) -> str:
-        if command not in self._said:
+        if command not in self._answers:
             try:
-                self._said[command] = self._silence.get(command[0]) or _ask(list(command)).stdout
+                self._answers[command] = self._unanswered.get(command[0]) or _ask(list(command)).stdout
             except StaffelError as error:
-                self._said[command] = error
+                self._answers[command] = error
                 if isinstance(error, NoAnswerError):
-                    self._silence[command[0]] = error
-        if isinstance(answer := self._said[command], StaffelError):
+                    self._unanswered[command[0]] = error
+        if isinstance(answer := self._answers[command], StaffelError):
             raise answer
         return answer
 
@@ -114,13 +117,26 @@ def queue(script: Path, options: Sequence[str], environment: Mapping[str, str], 
 
 
 def run(arguments: Sequence[str], text: str) -> str:
-    """srun, for as long as the queue takes. What it complains of goes to our standard error."""
+    """Run srun, however long the queue takes, and return its output. Its errors go to our standard error."""
     environment = scrubbed(os.environ, for_slurm=True)
     return subprocess.run(["srun", *arguments], input=text, env=environment, stdout=subprocess.PIPE, text=True).stdout
 
 
-def jobs_of(script: Path, owner: int) -> list[Job]:
-    """The jobs of `script` that Slurm still knows, oldest first. An id may be reused or never told, a path is not."""
+def start_on_each_node(
+    name: str, program: Sequence[str], nodes: Sequence[str], log: Path, variables: Mapping[str, str]
+) -> "subprocess.Popen[bytes]":
+    """Start a step with one task on each of this job's `nodes`, beside the ranks. It outlives any of its tasks."""
+    options = [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", f"--nodelist={','.join(nodes)}"]
+    options += ["--ntasks-per-node=1", "--overlap", "--cpu-bind=none", f"--job-name={name}", "--export=ALL"]
+    options += ["--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--label", "--open-mode=append"]
+    environment = {key: value for key, value in os.environ.items() if key not in _CORES_A_TASK} | dict(variables)
+    with log.open("ab") as file:
+        command = ["srun", *options, f"--output={log_pattern(log)}", *program]
+        return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+
+
+def jobs_with_script(script: Path, owner: int) -> list[Job]:
+    """Return the jobs of `script` that Slurm still knows, oldest first. Unlike an id, a path is always known."""
     return [job for job in _jobs(owner) if _same_file(job.script, script)]
 
 
@@ -136,7 +152,7 @@ def waiting_for(job_id: str, owner: int) -> list[str]:
 
 
 def is_in_queue(job_id: str, owner: int) -> bool:
-    """Whether the job, or any task of the array, waits or runs."""
+    """Return whether the job, or any task of the array, waits or runs."""
     return job_id in _squeue("-a", "-o", "%F", f"--user={owner}").split()
 
 
@@ -165,18 +181,18 @@ def ending_state(job_id: str) -> str | None:
 
 
 def state_in_accounts(job_id: str) -> str | None:
-    """squeue forgets a job after five minutes. Many sites have no sacct."""
+    """Return the job's final state from sacct, which many sites lack. squeue forgets a job after five minutes."""
     return next((word for word in _accounted(job_id)[0].split() if word in _ENDED), None)
 
 
 def was_cancelled_by_root(job_id: str) -> bool:
-    """On its nodes, as by Slurm's own daemons. In the queue, it would have been an administrator."""
+    """Return whether root cancelled the job after it got nodes, as Slurm's daemons do. Before that, it was a person."""
     state, nodes = _accounted(job_id)
     return state == "CANCELLED by 0" and nodes != "None assigned"
 
 
 def drained_by_prolog(job_id: str) -> list[str]:
-    """Those of the job's nodes that Slurm took out because the site's prolog failed there."""
+    """Return the job's nodes that Slurm drained because the site's prolog failed there."""
     nodes = _squeue("-t", "all", "-o", "%N", f"--jobs={job_id}").strip()
     rows = _inquire("sinfo", "-h", "-a", "-N", "-o", "%N|%E", f"--nodes={nodes}").splitlines() if nodes else []
     return list(dict.fromkeys(row.partition("|")[0] for row in rows if "prolog" in row.lower()))
@@ -199,7 +215,7 @@ def cancel_if_waiting(job_id: str) -> None:
 
 
 def option_value(text: str | None) -> str | bool | None:
-    """In a spec, true stands for a bare flag, and false takes an option away."""
+    """Return an sbatch option's value from a spec, where true stands for a bare flag and false removes the option."""
     return {"true": True, "false": False}.get((text or "").lower(), text)
 
 
@@ -208,12 +224,12 @@ def option_word(name: str, value: object) -> str:
 
 
 def log_pattern(path: Path) -> str:
-    """A log's path for `--output`. Only its last part is a pattern, and Slurm would expand a % in the rest too."""
+    """Return a log's path for `--output`. Only its name is a pattern, so a % in its directory is escaped."""
     return f"{str(path.parent).replace('%', '%%')}/{path.name}"
 
 
 def state_in_log(log: str) -> str | None:
-    """How Slurm ended a job, by the line that it leaves in the job's log."""
+    """Return the state in which Slurm ended a job, from the line that it leaves in the job's log."""
     if match := _END_IN_LOG.search(log):
         return _LOG_REASONS.get(match[1], "FAILED") if match[1] else "CANCELLED"
     return next((state for state, line in _PSSLURM_ENDS.items() if line.search(log)), None)
@@ -225,10 +241,10 @@ def failed_node_in_log(log: str) -> str | None:
     return match[1] if match else None
 
 
-def failure(said: str, *, was_killed: bool = False) -> StaffelError:
-    """What a command's complaint amounts to."""
-    complaint = "; ".join(said.strip().splitlines())
-    if _SILENCE.search(complaint) or was_killed:
+def _error_from(stderr: str, *, was_killed: bool) -> StaffelError:
+    """Return the error for a command that failed: either Slurm refused it, or its controller did not answer."""
+    complaint = "; ".join(stderr.strip().splitlines())
+    if _NO_ANSWER.search(complaint) or was_killed:
         return NoAnswerError(f"Slurm's controller did not answer ({complaint}).")
     return InputError(f"Slurm refuses: {complaint}")
 
@@ -240,7 +256,7 @@ def _jobs(owner: int) -> list[Job]:
 
 
 def _squeue(*options: str) -> str:
-    """We ask nothing that it could refuse, so every complaint is the controller's trouble."""
+    """Run squeue. It could refuse nothing that we ask, so every error counts as no answer from the controller."""
     try:
         return _inquire("squeue", "-h", *options)
     except InputError as error:
@@ -248,7 +264,7 @@ def _squeue(*options: str) -> str:
 
 
 def _accounted(job_id: str) -> tuple[str, str]:
-    """The job's state and nodes. Both are empty for a job that the accounts do not know."""
+    """Return the job's state and nodes from sacct. Both are empty for a job that the accounts do not know."""
     row = _inquire("sacct", "--noheader", "--allocations", "--parsable2", "--format=State,NodeList", f"--jobs={job_id}")
     state, _, nodes = row.strip().partition("|")
     return state, nodes
@@ -259,7 +275,7 @@ def _inquire(*command: str) -> str:
 
 
 def _time(text: str) -> float | None:
-    """Slurm prints local time, or N/A."""
+    """Parse a time that Slurm printed, which is local time or N/A."""
     try:
         return datetime.fromisoformat(text).timestamp()
     except ValueError:
@@ -281,12 +297,12 @@ def _ask(
             capture_output=True,
             encoding="utf-8",
             errors="surrogateescape",
-            timeout=_PATIENCE_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
         )
     except FileNotFoundError:
         raise InputError(f"There is no {command[0]} on this machine.") from None
     except subprocess.TimeoutExpired:
-        raise NoAnswerError(f"{command[0]} did not answer in {_PATIENCE_SECONDS} seconds.") from None
+        raise NoAnswerError(f"{command[0]} did not answer in {_TIMEOUT_SECONDS} seconds.") from None
     if answer.returncode == 0:
         return answer
-    raise failure(answer.stderr, was_killed=answer.returncode < 0)
+    raise _error_from(answer.stderr, was_killed=answer.returncode < 0)

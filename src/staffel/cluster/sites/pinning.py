@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from staffel.spec.loading import detect
 from staffel.spec.notation import parse_indices
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.schema.site import Slot
-from staffel.spec.schema.trainer import Spec
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Pin:
     nic: str | None = None
 
 
-def plan_pinning(spec: Spec) -> list[Pin]:
+def plan_pinning(spec: LaunchSpec) -> list[Pin]:
     node, ranks = spec.site.node, spec.job.ranks_per_node
     # A table's absolute numbers hold only where the job has the whole node.
     if node.exclusive and len(node.pinning) >= ranks:
@@ -33,7 +33,7 @@ def plan_pinning(spec: Spec) -> list[Pin]:
     return [Pin(rank, count, cores[rank * count % len(cores) :][:count], gpu=gpu) for rank, gpu in enumerate(gpus)]
 
 
-def is_derived_on_node(spec: Spec) -> bool:
+def is_derived_on_node(spec: LaunchSpec) -> bool:
     return spec.on_slurm and spec.site.node.exclusive and len(spec.site.node.pinning) < spec.job.ranks_per_node
 
 

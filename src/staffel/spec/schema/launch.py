@@ -5,6 +5,7 @@ from typing import Literal
 
 from staffel.spec.schema.keys import (
     DERIVED,
+    FIXED,
     FREE,
     IGNORED,
     Duration,
@@ -17,6 +18,11 @@ from staffel.spec.schema.site import Site
 from staffel.spec.schema.trackers import TensorBoard, Wandb
 
 Check = Literal["gpus", "infiniband", "locked-memory", "file-systems", "matmul", "all-reduce", "fast-network"]
+
+
+@dataclass
+class WorkloadChoice:
+    name: str = key("megatron", "The registered workload that the ranks run. `megatron` is Staffel's trainer.", FIXED)
 
 
 @dataclass
@@ -103,6 +109,7 @@ class LaunchSpec:
     share: bool = key(False, "Whether the run's group may steer it, and so run code as its owner.", FREE)
     fallback_site: str = key("local", "The site where none is named, detected or in the personal settings.", IGNORED)
     site: Site = section(Site)
+    workload: WorkloadChoice = section(WorkloadChoice)
     job: Job = section(Job)
     checkpoint: Checkpoint = section(Checkpoint)
     notify: Notify = section(Notify)

@@ -38,7 +38,7 @@ def request_stop(submission: Submission) -> Stop:
         raise StorageError(f"{explained(unwritable)} Nothing was changed. The run's state is {before.state}.")
     if before.state == "unknown":
         raise NoAnswerError(f"{before.detail} If the run has a job, that will save and stop. Check again later.")
-    if submission.spec().on_slurm and (before.job_id or copies.has_moved(submission)):
+    if before.job_id or copies.has_moved(submission):
         end_chains(submission)
     if before.side_job_id:
         with suppress(StaffelError):

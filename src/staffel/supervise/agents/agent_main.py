@@ -13,7 +13,7 @@ from staffel.cluster.scheduler import slurm
 from staffel.errors import NoAnswerError, RunGoneError, StaffelError
 from staffel.run.directory import Submission
 from staffel.supervise.agents.agent import Agent
-from staffel.supervise.agents.protocol import Briefing
+from staffel.supervise.agents.protocol import AgentConfig
 from staffel.supervise.job import history
 from staffel.supervise.job.job_chain import Relay
 
@@ -22,27 +22,30 @@ _TURN_SECONDS = 1.0
 
 
 def serve(submission: Submission) -> None:
-    briefing, job_id = Briefing(**json.loads(os.environ.pop("STAFFEL_BRIEFING"))), os.environ["SLURM_JOB_ID"]
-    agent = Agent(briefing, os.environ["SLURMD_NODENAME"])
+    config, job_id = AgentConfig(**json.loads(os.environ.pop("STAFFEL_BRIEFING"))), os.environ["SLURM_JOB_ID"]
+    agent = Agent(config, os.environ["SLURMD_NODENAME"])
     signal.signal(signal.SIGTERM, lambda *_: setattr(agent, "is_told_to_end", True))
     # `--signal` in job.sbatch is for the user's own ends.
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    vigil = Vigil(submission, job_id, briefing.silence_seconds, int(os.environ["SLURM_PROCID"]))
-    agent.serve(vigil.is_over)
-    if vigil.found_gone:
+    monitor = SupervisorMonitor(submission, job_id, config.silence_seconds, int(os.environ["SLURM_PROCID"]))
+    agent.serve(monitor.is_over)
+    if monitor.found_gone:
         try:
             _end_job(submission, job_id)
         except RunGoneError:
             slurm.cancel(job_id)
 
 
-class Vigil:
-    """Silence may mean that this node is cut off. The supervisor is gone only if its pulse on the disk stops too."""
+class SupervisorMonitor:
+    """Decides whether the supervisor is gone.
+
+    Silence may only mean that this node is cut off, so the supervisor's heartbeat on the disk must have stopped too.
+    """
 
     def __init__(self, submission: Submission, job_id: str, silence_seconds: float, turn: int) -> None:
         self.found_gone = False
-        self._pulse = submission.run.pulse(job_id)
+        self._heartbeat_file = submission.run.pulse(job_id)
         self._silence_seconds = silence_seconds
         self._first_look = silence_seconds / 2 + turn * _TURN_SECONDS
         self._seen: tuple[float, bytes | None] | None = None
@@ -51,14 +54,14 @@ class Vigil:
         if silent_seconds < self._first_look:
             self._seen = None
         elif self._seen is None or silent_seconds - self._seen[0] > self._silence_seconds / 2:
-            pulse = self._read()
-            self.found_gone = bool(self._seen and pulse and pulse == self._seen[1])
-            self._seen = (silent_seconds, pulse)
+            heartbeat = self._read()
+            self.found_gone = bool(self._seen and heartbeat and heartbeat == self._seen[1])
+            self._seen = (silent_seconds, heartbeat)
         return self.found_gone
 
     def _read(self) -> bytes | None:
         try:
-            return self._pulse.read_bytes()
+            return self._heartbeat_file.read_bytes()
         except OSError:
             return None
 
@@ -70,11 +73,11 @@ def _end_job(submission: Submission, job_id: str) -> None:
         # Slurm may not know that the node is broken, and would give it to the successor.
         host = history.of_job(submission.events(), job_id)["job"]["host"]
         submission.record("excluded", hosts=[host], reason="The supervisor went silent there.")
-    relay = Relay(submission)
+    chain = Relay(submission)
     with suppress(StaffelError):
-        relay.keep_out_excluded()
+        chain.keep_out_excluded()
     while True:
         with suppress(NoAnswerError):
-            relay.let_next_start()
+            chain.let_next_start()
             return slurm.cancel(job_id)
         time.sleep(5)

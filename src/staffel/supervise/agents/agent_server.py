@@ -10,10 +10,11 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from staffel.cluster.open_files import raise_open_file_limit, require_sockets
-from staffel.supervise.agents.protocol import URGENT, AwakeClock, Line, Message
+from staffel.supervise.agents.messages import URGENT_FIELDS, Answer, NodeStatus, Request
+from staffel.supervise.agents.protocol import AwakeClock, Line, Message
 
 # Reading many agents' messages in one go costs far less than waking for each.
 _PAUSE_SECONDS = 0.05
@@ -24,20 +25,20 @@ _LONGEST_GREETING = 1024
 class Node:
     line: Line | None = None
     heard: float | None = None  # None until its agent has called.
-    status: Message = field(default_factory=dict)
+    status: NodeStatus | None = None
     answers: dict[int, Any] = field(default_factory=dict)
     is_dismissed: bool = False
     switch: str | None = None
 
 
-class Switchboard:
+class AgentServer:
     def __init__(self, names: Sequence[str], token: str, silence_seconds: float, interface: str) -> None:
         raise_open_file_limit()
         require_sockets(len(names), "the supervisor", "node")
         self.nodes = {name: Node() for name in names}
         self.clock = AwakeClock()
         self.last_progress = 0.0
-        self.stuck_from = math.inf  # Each write of the pulse file moves it on.
+        self.stuck_from = math.inf  # Each write of the heartbeat file moves it on.
         self.has_news = threading.Event()  # Set when a node reports anything but progress.
         self._token, self._silence_seconds = token.encode(), silence_seconds
         self._requests = itertools.count()
@@ -47,22 +48,27 @@ class Switchboard:
         self.port = self._listener.getsockname()[1]
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
-        self._thread = threading.Thread(target=self._serve, name="switchboard", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="agent-server", daemon=True)
         self._thread.start()
 
     def is_silent(self, name: str) -> bool:
         heard = self.nodes[name].heard
         return heard is not None and self.clock.now - heard > self._silence_seconds
 
-    def ask(self, action: str, arguments: Mapping[str, Message], patience_seconds: float) -> dict[str, Any]:
-        """The answers, by node. A node that has hung up, or stays silent, gives none."""
+    def request(self, requests: Mapping[str, Request[Answer]], timeout_seconds: float) -> dict[str, Answer]:
+        """Send each node its request, all of one kind, and return the answers by node."""
+        action = next((request.action for request in requests.values()), "")
+        return self.ask(action, {name: vars(request) for name, request in requests.items()}, timeout_seconds)
+
+    def ask(self, action: str, arguments: Mapping[str, Message], timeout_seconds: float) -> dict[str, Any]:
+        """Return the answers to an untyped request, by node. A node that has hung up, or stays silent, gives none."""
         number, started = next(self._requests), self.clock.now
         lines = {name: line for name in arguments if (line := self.nodes[name].line)}
         for name, line in lines.items():
             with suppress(OSError):
                 line.send({"request": number, "do": action, "with": arguments[name]})
         awaited = list(lines)
-        while awaited and self.clock.now - started < patience_seconds:
+        while awaited and self.clock.now - started < timeout_seconds:
             time.sleep(_PAUSE_SECONDS / 2)
             awaited = [name for name in awaited if self._may_answer(name, number, lines[name])]
         return {name: self.nodes[name].answers.pop(number) for name in lines if number in self.nodes[name].answers}
@@ -131,11 +137,11 @@ class Switchboard:
         if "answer" in message:
             node.answers[message["request"]] = message["answer"]
             return
-        if message["count"] != node.status.get("count"):
+        if not node.status or message["count"] != node.status["count"]:
             self.last_progress = node.heard
-        node.status = message
-        if not message.keys().isdisjoint(URGENT):
+        node.status = cast(NodeStatus, message)
+        if not message.keys().isdisjoint(URGENT_FIELDS):
             self.has_news.set()
-        # A supervisor whose own mount hangs can mend nothing. It falls silent, so that an agent ends the job.
+        # A supervisor whose own mount hangs can fix nothing. It falls silent, so that an agent ends the job.
         if self.clock.now < max(self.stuck_from, self.last_progress + self._silence_seconds):
             line.send({})

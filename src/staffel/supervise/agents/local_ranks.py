@@ -1,4 +1,4 @@
-"""An agent's view of the ranks on its node, through their beacons."""
+"""An agent's view of the ranks on its node, through their heartbeat files."""
 
 import os
 import shutil
@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from staffel.run.heartbeat import STACKS_SIGNAL, Post
+from staffel.supervise.agents.messages import NodeStatus, RankFailure, RankSnapshot
 from staffel.system import processes
 
 _ANSWER_SECONDS = 3
@@ -21,39 +22,33 @@ class LocalRanks:
         self._directory = directory
         self._posts = [Post(directory, rank) for rank in ranks]
 
-    def summary(self) -> dict[str, Any]:
-        """While the ranks are well, its size does not depend on how many they are."""
-        # A rank writes its last words and then ends, so they are read after its end is seen.
+    def status(self) -> NodeStatus:
+        """Return the node's report. While the ranks are well, its size does not depend on how many they are."""
+        # A rank reports its failure and then ends, so the reports are read after its end is seen.
         letters = {post.rank: processes.state(state["process"]) for post, state in self._states()}
         states = {post.rank: state for post, state in self._states() if post.rank in letters}
-        phases = {state["phase"] for state in states.values()} | (
-            {"start"} if len(states) < len(self._posts) else set()
+        phases = {state["phase"] for state in states.values()}
+        status = NodeStatus(
+            launch=self.launch,
+            count=sum(state["count"] for state in states.values()),
+            step=max((state["step"] for state in states.values()), default=0),
+            step_seconds=max((state["step_seconds"] for state in states.values()), default=0),
+            phases=sorted(phases | {"start"} if len(states) < len(self._posts) else phases),
         )
-        trouble = {
-            "failures": [
-                {"rank": rank, "phase": state["phase"], **state["failure"]}
-                for rank, state in states.items()
-                if "failure" in state
-            ],
-            "vanished": [
-                rank
-                for rank, state in states.items()
-                if not letters[rank] and state["phase"] != "done" and "failure" not in state
-            ],
-            "frozen": [rank for rank, letter in letters.items() if letter == "T"],
-            "slow": next((state["slow"] for state in states.values() if "slow" in state), None),
-        }
-        return {
-            "launch": self.launch,
-            "count": sum(state["count"] for state in states.values()),
-            "step": max((state["step"] for state in states.values()), default=0),
-            "step_seconds": max((state["step_seconds"] for state in states.values()), default=0),
-            "phases": sorted(phases),
-            **{name: value for name, value in trouble.items() if value},
-        }
+        for rank, state in states.items():
+            if "failure" in state:
+                failure = cast(RankFailure, {"rank": rank, "phase": state["phase"], **state["failure"]})
+                status.setdefault("failures", []).append(failure)
+            elif not letters[rank] and state["phase"] != "done":
+                status.setdefault("vanished", []).append(rank)
+            if letters[rank] == "T":
+                status.setdefault("frozen", []).append(rank)
+            if "slow" in state:
+                status.setdefault("slow", state["slow"])
+        return status
 
-    def examine(self, flight_records: Path) -> list[dict[str, Any]]:
-        """Each rank's stacks, and the collective that it waits in. Flight records are copied to the run."""
+    def examine(self, flight_records: Path) -> list[RankSnapshot]:
+        """Return each rank's stacks and the collective that it waits in, and copy its flight record to the run."""
         letters = {post: processes.state(state["process"]) for post, state in self._states()}
         self._signal(STACKS_SIGNAL)
         rung = [post for post in self._posts if _ring(post.path("bell"))]
@@ -75,11 +70,11 @@ class LocalRanks:
             for post in self._posts
         ]
 
-    def clear(self, patience_seconds: float) -> bool:
-        """Kill the ranks. Returns whether they are gone: one that is stuck in the kernel still holds its GPU."""
+    def kill(self, timeout_seconds: float) -> bool:
+        """Kill the ranks. Return whether they are gone: one that is stuck in the kernel still holds its GPU."""
         known = [state["process"] for _, state in self._states()]
         self._signal(signal.SIGKILL)
-        are_gone = _await(lambda: not any(map(processes.state, known)), patience_seconds)
+        are_gone = _await(lambda: not any(map(processes.state, known)), timeout_seconds)
         shutil.rmtree(self._directory, ignore_errors=True)
         return are_gone
 
@@ -94,6 +89,7 @@ class LocalRanks:
 
 
 def _ring(bell: Path) -> bool:
+    """Ask a rank for its flight record, through the pipe that it waits on. Return whether it listens."""
     try:
         os.close(os.open(bell, os.O_WRONLY | os.O_NONBLOCK))
     except OSError:

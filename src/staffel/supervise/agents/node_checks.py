@@ -15,76 +15,78 @@ from typing import Any
 
 from staffel.cluster.sites.topology import read_topology
 from staffel.errors import LASTING_ERRNOS
+from staffel.supervise.agents.messages import CheckResult, Fault
+from staffel.supervise.diagnosis.verdict import Cause, Retry
 
 INFINIBAND = Path("/sys/class/infiniband")
 _LEAST_LOCKED_BYTES = 1 << 30
 
 
-class Fault(Exception):
-    """`cause` and `retry` hold if every node has this fault. If only a few do, it is theirs."""
+class _FaultError(Exception):
+    """A failed check. `cause` and `retry` hold if every node has this fault. If only a few do, they are faulty."""
 
-    def __init__(self, detail: str, cause: str, retry: str) -> None:
-        self.fields = {"detail": detail, "cause": cause, "retry": retry}
+    def __init__(self, detail: str, cause: Cause, retry: Retry) -> None:
+        self.fields = Fault(detail=detail, cause=cause, retry=retry)
 
 
-def run_checks(wanted: dict[str, dict[str, Any]], patience_seconds: float) -> dict[str, dict[str, Any]]:
-    """Each check's figures or its fault. They run in threads, as a broken GPU or mount hangs whoever touches it."""
-    results: dict[str, dict[str, Any]] = {}
+def run_checks(wanted: dict[str, dict[str, Any]], timeout_seconds: float) -> dict[str, CheckResult]:
+    """Return each check's figures or fault. They run in threads, as a broken GPU or mount hangs whoever touches it."""
+    results: dict[str, CheckResult] = {}
 
-    def run(name: str, check: Callable[[], dict[str, Any] | None]) -> None:
+    def run(name: str, check: Callable[[], CheckResult | None]) -> None:
         try:
             results[name] = check() or {}
-        except Fault as fault:
+        except _FaultError as fault:
             results[name] = {"fault": fault.fields}
 
     checks = {name: partial(_CHECKS[name], **arguments) for name, arguments in wanted.items()}
-    threads = [threading.Thread(target=run, args=each, daemon=True) for each in checks.items()]
-    deadline = time.monotonic() + patience_seconds
+    threads = [threading.Thread(target=run, args=check, daemon=True) for check in checks.items()]
+    deadline = time.monotonic() + timeout_seconds
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
-    return {name: results.get(name, _unanswered(name, patience_seconds)) for name in wanted}
+    return {name: results.get(name, _unanswered(name, timeout_seconds)) for name in wanted}
 
 
-def _unanswered(name: str, seconds: float) -> dict[str, Any]:
-    cause = "storage" if name == "file-systems" else "hardware"
-    return {"fault": Fault(f"its {name} gave no answer in {seconds:.0f} seconds", cause, "yes").fields}
+def _unanswered(name: str, seconds: float) -> CheckResult:
+    cause: Cause = "storage" if name == "file-systems" else "hardware"
+    return {"fault": Fault(detail=f"its {name} gave no answer in {seconds:.0f} seconds", cause=cause, retry="yes")}
 
 
-def _gpus(count: int) -> dict[str, Any]:
+def _gpus(count: int) -> CheckResult:
     if not shutil.which("nvidia-smi"):
         return {}
     query = ["nvidia-smi", "--query-gpu=index,ecc.errors.uncorrected.volatile.total", "--format=csv,noheader,nounits"]
     answer = subprocess.run(query, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
     if answer.returncode:
-        raise Fault(f"nvidia-smi fails ({(answer.stdout + answer.stderr).strip()[:200]})", "hardware", "once")
+        raise _FaultError(f"nvidia-smi fails ({(answer.stdout + answer.stderr).strip()[:200]})", "hardware", "once")
     rows = [row for row in csv.reader(answer.stdout.splitlines(), skipinitialspace=True) if len(row) == 2]
     if len(rows) < count:
-        raise Fault(f"it has {len(rows)} GPUs, and site.node.gpus promises {count}", "config", "no")
+        raise _FaultError(f"it has {len(rows)} GPUs, and site.node.gpus promises {count}", "config", "no")
     for index, errors in rows:
         if "reset" in errors or "lost" in errors:
-            raise Fault(f"GPU {index} says {errors}", "hardware", "once")
+            raise _FaultError(f"GPU {index} says {errors}", "hardware", "once")
     # The count stays until a reset, though the GPU may have retired the memory. One without ECC says [N/A].
     marked = [index for index, errors in rows if errors.isdecimal() and int(errors)]
     return {"doubt": f"has had uncorrected memory errors on GPU {marked[0]}"} if marked else {}
 
 
-def _infiniband(adapters: Sequence[str]) -> dict[str, Any]:
-    """Without a list, whichever adapters are active count. The other nodes' rates then show one that is missing."""
+def _infiniband(adapters: Sequence[str]) -> CheckResult:
+    """Check these adapters, or else the active ones. The other nodes' link speeds then show one that is missing."""
     if not adapters:
         if not (active := read_topology(os.sched_getaffinity(0), INFINIBAND.parents[1]).adapters):
-            raise Fault("it has no active InfiniBand port", "network", "yes")
-        return {"gigabits": sum(each.gigabits for each in active)}
+            raise _FaultError("it has no active InfiniBand port", "network", "yes")
+        return {"gigabits": sum(adapter.gigabits for adapter in active)}
     rates = []
     for adapter in adapters:
         port = INFINIBAND / adapter / "ports/1"
         try:
             state, rate = ((port / name).read_text().strip() for name in ("state", "rate"))
         except OSError:
-            raise Fault(f"it has no adapter {adapter}, which site.node.pinning names", "config", "no") from None
+            raise _FaultError(f"it has no adapter {adapter}, which site.node.pinning names", "config", "no") from None
         if not state.endswith(": ACTIVE"):
-            raise Fault(f"the port of {adapter} is {state.rpartition(' ')[2]}", "network", "yes")
+            raise _FaultError(f"the port of {adapter} is {state.rpartition(' ')[2]}", "network", "yes")
         rates.append(float(rate.split()[0]))
     return {"gigabits": sum(rates)}
 
@@ -93,7 +95,9 @@ def _locked_memory() -> None:
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if limit != resource.RLIM_INFINITY and limit < _LEAST_LOCKED_BYTES:
         remedy = "Slurm passes the login node's on, so try job.sbatch.propagate=NONE"
-        raise Fault(f"its locked-memory limit of {limit >> 10} KiB is too low for InfiniBand. {remedy}", "config", "no")
+        raise _FaultError(
+            f"its locked-memory limit of {limit >> 10} KiB is too low for InfiniBand. {remedy}", "config", "no"
+        )
 
 
 def _file_systems(writable: str, readable: Sequence[str]) -> None:
@@ -109,8 +113,8 @@ def _file_systems(writable: str, readable: Sequence[str]) -> None:
         # An image may be a directory. It comes last.
         return
     except OSError as error:
-        retry = "no" if error.errno in (*LASTING_ERRNOS, errno.ENOENT) else "yes"
-        raise Fault(f"it cannot use {path}: {error.strerror}", "storage", retry) from None
+        retry: Retry = "no" if error.errno in (*LASTING_ERRNOS, errno.ENOENT) else "yes"
+        raise _FaultError(f"it cannot use {path}: {error.strerror}", "storage", retry) from None
 
 
 def _write_in(directory: Path) -> None:
@@ -124,7 +128,7 @@ def _write_in(directory: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-_CHECKS: dict[str, Callable[..., dict[str, Any] | None]] = {
+_CHECKS: dict[str, Callable[..., CheckResult | None]] = {
     "gpus": _gpus,
     "infiniband": _infiniband,
     "locked-memory": _locked_memory,

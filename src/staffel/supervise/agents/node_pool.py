@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import secrets
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,145 +14,132 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from staffel.cluster.scheduler.slurm import log_pattern
+from staffel.cluster.scheduler import slurm
+from staffel.cluster.scheduler.interface import LOOPBACK, Scheduler, this_node
 from staffel.run.directory import Submission
-from staffel.spec.notation import expand_hosts, parse_seconds
-from staffel.spec.schema.trainer import Spec
+from staffel.run.journal import tail
+from staffel.spec.notation import parse_seconds
 from staffel.supervise.agents.agent import Agent
-from staffel.supervise.agents.agent_server import Switchboard
-from staffel.supervise.agents.protocol import Briefing
+from staffel.supervise.agents.agent_server import AgentServer
+from staffel.supervise.agents.protocol import AgentConfig
 from staffel.supervise.attempt.placement import arrange
+from staffel.workloads.contract import Workload
 
 # The more nodes there are, the more rarely each reports, so that the supervisor's work stays the same.
 _REPORTS_A_SECOND = 400
 _BEATS_A_SILENCE = 6
 _SILENCES_UNTIL_STUCK = 5
-# From 23.11 on, srun takes the job's --cpus-per-task from these, and would confine an agent to one rank's share. In
-# such an overlapping step, releases before 26.05.3 can also hide a GPU, and the node would fail its check.
-_CORES_A_TASK = ("SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SRUN_CPUS_PER_TASK")
-USABLE_NODES = "STAFFEL_USABLE_NODES"
 
 
-class Fleet:
-    def __init__(self, submission: Submission, spec: Spec, names: list[str]) -> None:
-        self.names = names
-        self._submission, self._spec = submission, spec
-        self._benched: set[str] = set()
-        self._last_choice: set[str] = set()
-        silence_seconds = parse_seconds(spec.site.network.silence)
+class NodePool:
+    """In a Slurm job the agents are the tasks of one step. A local run's only agent is a thread of the supervisor."""
+
+    def __init__(self, submission: Submission, scheduler: Scheduler, workload: Workload) -> None:
+        self.names = names = scheduler.allocated_nodes()
+        self.address = scheduler.address
+        self._submission, self._spec, self._workload = submission, submission.launch_spec(), workload
+        self._job_id = scheduler.this_job_id()
+        self._retired: set[str] = set()
+        self._avoided: set[str] = set()
+        silence_seconds = parse_seconds(self._spec.site.network.silence)
         beat_seconds = max(min(1.0, silence_seconds / _BEATS_A_SILENCE), len(names) / _REPORTS_A_SECOND)
         self.silence_seconds = max(silence_seconds, beat_seconds * _BEATS_A_SILENCE)
         token = secrets.token_hex(16)
-        self.board = Switchboard(names, token, self.silence_seconds, "" if spec.on_slurm else "127.0.0.1")
+        self.board = AgentServer(names, token, self.silence_seconds, "" if self._job_id else LOOPBACK)
         memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
         directory = f"{memory}/staffel-{hashlib.sha256(token.encode()).hexdigest()[:16]}"
-        host = this_node()
         # The plain name comes second, for a batch host whose fast network is down.
-        addresses = list(dict.fromkeys([self.address(host), host])) if spec.on_slurm else ["127.0.0.1"]
-        self.briefing = Briefing(addresses, self.board.port, token, directory, beat_seconds, self.silence_seconds)
+        addresses = list(dict.fromkeys([self.address(this_node()), this_node()])) if self._job_id else [LOOPBACK]
+        self.agent_config = AgentConfig(
+            addresses, self.board.port, token, directory, beat_seconds, self.silence_seconds
+        )
         self._srun: subprocess.Popen[bytes] | None = None
-        self._own_agent: threading.Thread | None = None
+        self._local_agent: threading.Thread | None = None
+        self._heartbeat: threading.Thread | None = None
         self._is_closed = threading.Event()
-        self._pulse: threading.Thread | None = None
-
-    def address(self, name: str) -> str:
-        return name + self._spec.site.network.host_suffix if self._spec.on_slurm else "127.0.0.1"
 
     def usable(self) -> list[str]:
-        return [name for name in self.names if name not in self._benched]
+        return [name for name in self.names if name not in self._retired]
 
     def pick(self) -> list[str]:
-        """The nodes of the next attempt, in the order of the ranks."""
+        """Return the nodes of the next attempt, in the order of the ranks."""
         usable = self.usable()
-        count = max(self._spec.job.nodes, len(set(usable) - self._last_choice))
-        best = set(sorted(usable, key=self._last_choice.__contains__)[:count])
+        count = max(self._spec.job.nodes, len(set(usable) - self._avoided))
+        best = set(sorted(usable, key=self._avoided.__contains__)[:count])
         switches = {name: node.switch for name, node in self.board.nodes.items() if node.switch}
-        return arrange([name for name in usable if name in best], switches, self._spec)
+        return arrange([name for name in usable if name in best], switches, self._spec, self._workload.replica_layout)
 
     def avoid(self, names: Iterable[str]) -> None:
-        """These train only where no other node is left."""
-        self._last_choice.update(names)
+        """Let these nodes train only where no other is left."""
+        self._avoided.update(names)
 
-    def bench(self, names: Iterable[str]) -> None:
-        """These train no more. Their agents stay, as deputies."""
-        self._benched.update(names)
+    def retire(self, names: Iterable[str]) -> None:
+        """Let these nodes train no more. Their agents stay, and still watch the supervisor."""
+        self._retired.update(names)
 
     def is_told_to_end(self) -> bool:
-        """A preemption sends TERM to every node. A single one that gets it is only shutting down."""
-        told = {name for name, node in self.board.nodes.items() if "told_to_end" in node.status}
+        """Return whether most nodes got a TERM, as in a preemption. A single one that gets it is shutting down."""
+        told = {name for name, node in self.board.nodes.items() if node.status and "told_to_end" in node.status}
         return bool(told) and len(told) > sum(not self.board.is_silent(name) for name in set(self.usable()) - told)
 
-    def muster(self) -> bool:
-        """Start the agents if none runs, and wait for them. Returns whether any has come."""
-        if not self._spec.on_slurm and not self._own_agent:
-            self._own_agent = threading.Thread(target=Agent(self.briefing, self.names[0]).serve, daemon=True)
-            self._own_agent.start()
-        elif self._spec.on_slurm and not any(node.line for node in self.board.nodes.values()):
-            self._start_agents()
-        started, patience = self.board.clock.now, parse_seconds(self._spec.job.start_timeout)
+    def connect_agents(self) -> bool:
+        """Start the agents if none runs, and wait for them. Return whether any has connected."""
+        if self._job_id and not self._is_any_connected():
+            self._start_agents(self._job_id)
+        elif not self._job_id and not self._local_agent:
+            self._local_agent = threading.Thread(target=Agent(self.agent_config, self.names[0]).serve, daemon=True)
+            self._local_agent.start()
+        started, timeout = self.board.clock.now, parse_seconds(self._spec.job.start_timeout)
         while missing := [name for name in self.usable() if self.board.nodes[name].heard is None]:
-            heard = [node.heard for node in self.board.nodes.values() if node.line]
-            if heard and len(missing) <= len(self.names) / 2:
+            if self._is_any_connected() and len(missing) <= len(self.names) / 2:
                 # A site's prolog may take minutes, but then it takes them on every node.
-                patience = min(patience, 2 * (self.board.clock.now - started) + 2 * self.silence_seconds)
-            if self.board.clock.now - started > patience or (self._srun and self._srun.poll() is not None):
+                timeout = min(timeout, 2 * (self.board.clock.now - started) + 2 * self.silence_seconds)
+            if self.board.clock.now - started > timeout or (self._srun and self._srun.poll() is not None):
                 break
             time.sleep(0.05)
-        return any(node.line for node in self.board.nodes.values())
+        return self._is_any_connected()
 
-    def agents_log(self) -> Path:
-        return self._submission.run.agents_log(os.environ["SLURM_JOB_ID"])
+    def agents_log_tail(self) -> str:
+        return " ".join(tail(self._submission.run.agents_log(self._job_id), 2)) if self._job_id else ""
 
     def close(self) -> None:
-        if self._spec.data.stage == "node":
+        if self._workload.stages_to_nodes:
             # A dismissed agent has only a second.
             self.board.ask("copy", {name: {"step": "leave"} for name in self.names}, self.silence_seconds)
         for name in self.names:
             self.board.dismiss(name)
-        if self._own_agent:
-            self._own_agent.join(5)
+        if self._local_agent:
+            self._local_agent.join(5)
         if self._srun:
             with suppress(subprocess.TimeoutExpired):
                 self._srun.wait(1)
             self._srun.terminate()
         self._is_closed.set()
-        if self._pulse:
-            self._pulse.join(1)
+        if self._heartbeat:
+            self._heartbeat.join(1)
         self.board.close()
 
-    def _start_agents(self) -> None:
+    def _is_any_connected(self) -> bool:
+        return any(node.line for node in self.board.nodes.values())
+
+    def _start_agents(self, job_id: str) -> None:
+        run = self._submission.run
         if self._srun:
             self._srun.terminate()
-        if not self._pulse:
-            self._pulse = threading.Thread(target=self._beat, name="pulse", daemon=True)
-            self._pulse.start()
-        names = self.usable()
-        for name in names:
-            self.board.nodes[name].heard = None
-        options = [f"--nodes={len(names)}", f"--ntasks={len(names)}", f"--nodelist={','.join(names)}"]
-        options += ["--ntasks-per-node=1", "--overlap", "--cpu-bind=none", "--job-name=agents", "--export=ALL"]
-        options += ["--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--label", "--open-mode=append"]
-        program = [
-            sys.executable,
-            "-B",
-            "-S",
-            "-u",
-            str(Path(__file__).parents[1]),
-            "--agent",
-            str(self._submission.path),
-        ]
-        environment = {name: value for name, value in os.environ.items() if name not in _CORES_A_TASK}
-        with self.agents_log().open("ab") as log:
-            self._srun = subprocess.Popen(
-                ["srun", *options, f"--output={log_pattern(self.agents_log())}", *program],
-                env={**environment, "STAFFEL_BRIEFING": json.dumps(dataclasses.asdict(self.briefing))},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+        if not self._heartbeat:
+            self._heartbeat = threading.Thread(
+                target=self._beat, args=[run.pulse(job_id)], name="heartbeat", daemon=True
             )
+            self._heartbeat.start()
+        for name in self.usable():
+            self.board.nodes[name].heard = None
+        package = Path(__file__).parents[1]
+        program = [sys.executable, "-B", "-S", "-u", str(package), "--agent", str(self._submission.path)]
+        variables = {"STAFFEL_BRIEFING": json.dumps(dataclasses.asdict(self.agent_config))}
+        self._srun = slurm.start_on_each_node("agents", program, self.usable(), run.agents_log(job_id), variables)
 
-    def _beat(self) -> None:
-        path = self._submission.run.pulse(os.environ["SLURM_JOB_ID"])
+    def _beat(self, path: Path) -> None:
+        """Rewrite the supervisor's heartbeat file until the pool is closed."""
         while True:
             self.board.stuck_from = self.board.clock.now + _SILENCES_UNTIL_STUCK * self.silence_seconds
             # In place, so that it works on a full disk.
@@ -163,14 +149,3 @@ class Fleet:
                 break
         with suppress(OSError):
             path.unlink()
-
-
-def this_node() -> str:
-    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-
-
-def allocated_nodes(spec: Spec) -> list[str]:
-    """Slurm's own list is stale once the job has lost a node, so a supervisor tells the next one in the same job."""
-    if not spec.on_slurm:
-        return [socket.gethostname()]
-    return expand_hosts(os.environ.get(USABLE_NODES) or os.environ["SLURM_JOB_NODELIST"])

@@ -1,23 +1,20 @@
 """Which checks a job's nodes get, and what their answers mean together."""
 
 import statistics
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from staffel.run.directory import Attempt
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
+from staffel.supervise.agents.messages import CheckResult, Fault
 from staffel.supervise.diagnosis.verdict import Verdict, named
 
-Results = Mapping[str, Mapping[str, Mapping[str, Any]]]  # By node, then by check.
+Results = Mapping[str, Mapping[str, CheckResult]]  # By node, then by check.
 
 
-def wanted_checks(attempt: Attempt, spec: Spec) -> dict[str, dict[str, Any]]:
-    """The arguments of each check that applies."""
-    # Staged data is checked, and mended, afterwards.
-    sets = attempt.submission.read("data") if spec.data.stage == "none" else []
-    prefixes = [shard["file"]["prefix"] for each in sets for shard in each["shards"][:1]]
-    readable = [*{Path(prefix).parent: f"{prefix}.bin" for prefix in prefixes}.values(), spec.container.image]
+def wanted_checks(attempt: Attempt, spec: LaunchSpec, data_files: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Return the arguments of each check that applies, by its name."""
+    readable = [*data_files, spec.container.image]
     checks: dict[str, dict[str, Any]] = {
         "file-systems": {"writable": str(attempt.path), "readable": list(filter(None, readable))}
     }
@@ -30,8 +27,8 @@ def wanted_checks(attempt: Attempt, spec: Spec) -> dict[str, dict[str, Any]]:
 
 
 def judge_checks(results: Results) -> Verdict | None:
-    """A fault that most nodes share is not theirs: it lies in the settings, the fabric or the file system."""
-    culprits: dict[str, Mapping[str, str]] = {}
+    """Return the verdict on failed checks. A fault of most nodes lies in the settings, the fabric or the storage."""
+    culprits: dict[str, Fault] = {}
     for check in next(iter(results.values()), ()):
         faults = {node: found[check]["fault"] for node, found in results.items() if "fault" in found[check]}
         if len(faults) > len(results) / 2:
@@ -46,13 +43,13 @@ def judge_checks(results: Results) -> Verdict | None:
     if not culprits:
         return None
     node, fault = next(iter(culprits.items()))
-    cause: Any = "hardware" if fault["cause"] == "config" else fault["cause"]
+    cause = "hardware" if fault["cause"] == "config" else fault["cause"]
     detail = f"{named(list(culprits))} failed the node checks. On {node}, {fault['detail']}."
     return Verdict(cause, detail, "yes", tuple(culprits), proven=True)
 
 
 def doubts(results: Results) -> dict[str, str]:
-    """Nodes that can train, but had better not."""
+    """Return the nodes that can train but had better not, each with the reason."""
     marked = {node: doubt for node, found in results.items() if (doubt := found.get("gpus", {}).get("doubt"))}
     return _slow_links(results) | marked
 

@@ -1,13 +1,14 @@
 """One launch of the ranks, from their start to the reason for their end."""
 
+import math
 import os
 import time
 from collections.abc import Collection, Iterator, Mapping
 
+from staffel.cluster.scheduler.rank_processes import Ranks
 from staffel.run.directory import Attempt
 from staffel.run.journal import tail
-from staffel.supervise.agents.protocol import Message
-from staffel.supervise.attempt.rank_processes import Children, Ranks, Step
+from staffel.supervise.agents.messages import ExamineRanks, KillRanks, NodeStatus, WatchRanks
 from staffel.supervise.attempt.watchdog import Alarm, Watchdog
 from staffel.supervise.diagnosis import hang
 from staffel.supervise.diagnosis.log_evidence import Log
@@ -29,23 +30,22 @@ class Launch:
     def __init__(self, attempt: Attempt, job: Allocation, task: str) -> None:
         self._attempt, self._job, self._fleet, self._task = attempt, job, job.fleet, task
         self._name, self._nodes = str(next(job.launches)), job.fleet.pick()
-        count = job.spec.ranks
-        each = job.spec.job.ranks_per_node if job.spec.on_slurm else count
-        self._hosts = {rank: self._nodes[rank // each] for rank in range(count)}
-        self._shares = {node: list(range(count)[place * each :][:each]) for place, node in enumerate(self._nodes)}
-        self._watchdog = Watchdog(attempt, job.spec, job.fleet, self._nodes, self._name, job.start_seconds)
-        self._told_deadline: float | None = None
+        count = job.spec.job.ranks_per_node
+        self._ranks = {node: range(index * count, (index + 1) * count) for index, node in enumerate(self._nodes)}
+        self._hosts = {rank: node for node, ranks in self._ranks.items() for rank in ranks}
+        self._watchdog = Watchdog(attempt, job, self._nodes, self._name)
+        self._told_deadline = math.inf
 
     def run(self) -> Verdict | None:
-        """None if every rank ended well."""
-        shares = {node: {"launch": self._name, "ranks": ranks} for node, ranks in self._shares.items()}
-        ports = self._fleet.board.ask("watch", shares, _ANSWER_SECONDS)
+        """Start the ranks and watch them. Return why they failed, or None if every one ended well."""
+        requests = {node: WatchRanks(self._name, list(ranks)) for node, ranks in self._ranks.items()}
+        ports = self._fleet.board.request(requests, _ANSWER_SECONDS)
         if verdict := self._silence(ports):
             return verdict
-        self._tend({})
+        self._each_round({})
         ranks = self._start(ports[self._nodes[0]])
         try:
-            alarm = self._watchdog.watch(ranks, self._tend)
+            alarm = self._watchdog.watch(ranks, self._each_round)
             self._job.start_seconds = self._watchdog.start_seconds
             return self._explain(alarm, ranks)
         finally:
@@ -58,29 +58,27 @@ class Launch:
             **attempt.submission.claim_variables,
             "STAFFEL_ATTEMPT": str(attempt.number),
             "STAFFEL_TASK": self._task,
-            "STAFFEL_BEACONS": f"{self._fleet.briefing.directory}/{self._name}",
+            "STAFFEL_BEACONS": f"{self._fleet.agent_config.directory}/{self._name}",
             "WORLD_SIZE": str(count),
             "MASTER_ADDR": self._fleet.address(self._nodes[0]),
             "MASTER_PORT": str(port),
         }
         print(f"attempt {attempt.number}: {self._task} on {count} ranks, on {named(self._nodes)}")
         attempt.record("launched", task=self._task, nodes=self._nodes)
-        if job.spec.on_slurm:
-            return Step(attempt, job.command, environment, self._nodes)
-        return Children(attempt, job.command, environment, count)
+        return job.scheduler.start_ranks(attempt, job.command, environment, self._nodes)
 
-    def _tend(self, reports: Mapping[str, Message]) -> bool:
-        """Pass the deadline on, and note slow nodes. Returns whether a spare would train faster."""
+    def _each_round(self, reports: Mapping[str, NodeStatus]) -> bool:
+        """Pass the deadline on, and note slow nodes. Return whether a spare would train faster."""
         job = self._job
         if job.claim_watch.loss:
             raise job.claim_watch.loss
         job.deadline.is_preempted |= self._fleet.is_told_to_end()
-        if job.spec.on_slurm and (deadline := job.deadline.epoch_seconds) != self._told_deadline:
-            self._attempt.set_deadline(deadline)
+        if (deadline := job.deadline.epoch_seconds) != self._told_deadline:
+            job.workload.request_stop(self._attempt, deadline)
             self._told_deadline = deadline
         slow = {node: report["slow"] for node, report in reports.items() if "slow" in report}
         for node, detail in slow.items():
-            job.note_doubt(self._attempt, node, f"is slow: {detail}")
+            job.mark_suspect(self._attempt, node, f"is slow: {detail}")
         return bool(slow and job.spec.job.retries and slow.keys() - set(self._fleet.pick()))
 
     def _explain(self, alarm: Alarm, ranks: Ranks) -> Verdict | None:
@@ -89,8 +87,8 @@ class Launch:
             time.sleep(_SETTLE_SECONDS)
             self._await_exit(ranks)
         # Whatever ends from here on, we ended.
-        exits, complaints, unwatched = ranks.exits(), ranks.complaints()[-200:], self._watchdog.unwatched()
-        last = self._clear()
+        exits, srun_lines, unwatched = ranks.exits(), ranks.launcher_output()[-200:], self._watchdog.unwatched()
+        last = self._kill_ranks()
         if node_fault := self._silence(last.keys() | unwatched) or _stuck(last):
             return node_fault
         if alarm.kind == "slow":
@@ -99,48 +97,48 @@ class Launch:
             return Verdict("hardware", detail, "yes", slow, proven=True)
         if alarm.kind == "silent":
             return Verdict("network", f"Nodes were silent, and training stood for {alarm.idle_seconds:.0f} seconds.")
-        if verdict or (not exits and all(set(each["phases"]) <= {"done"} for each in last.values())):
+        if verdict or (not exits and all(set(status["phases"]) <= {"done"} for status in last.values())):
             return verdict
-        failures = [failure for each in last.values() for failure in each.get("failures", ())]
-        vanished = [rank for each in last.values() for rank in each.get("vanished", ())]
+        failures = [failure for status in last.values() for failure in status.get("failures", ())]
+        vanished = [rank for status in last.values() for rank in status.get("vanished", ())]
         has_fitted = any(event["event"] == "saved" for event in self._attempt.submission.events())
-        evidence = Evidence(self._hosts, failures, exits, vanished, lambda: self._logs(complaints), has_fitted)
+        evidence = Evidence(self._hosts, failures, exits, vanished, lambda: self._logs(srun_lines), has_fitted)
         return judge_failure(evidence, Signatures(self._attempt.submission.read("signatures")))
 
     def _await_exit(self, ranks: Ranks) -> None:
-        """Only its parent knows whether a vanished rank was killed, or aborted because it had lost another."""
+        """Wait for a vanished rank's exit status, which tells whether it was killed or aborted after losing a peer."""
         vanished = {rank for report in self._watchdog.reports().values() for rank in report.get("vanished", ())}
         until = time.monotonic() + _EXIT_NEWS_SECONDS
         while vanished and time.monotonic() < until:
-            if ranks.have_ended() or vanished & {each.rank for each in ranks.exits()}:
+            if ranks.have_ended() or vanished & {ended.rank for ended in ranks.exits()}:
                 return
             time.sleep(0.05)
 
-    def _clear(self) -> dict[str, Message]:
-        """A rank that waits for a stalled disk cannot be killed yet. Without a spare, waiting beats the queue."""
+    def _kill_ranks(self) -> dict[str, NodeStatus]:
+        """Kill the ranks, and return each node's last status."""
+        # A rank that waits for a stalled disk cannot be killed yet. Without a spare, waiting beats the queue.
         has_spare = len(self._fleet.usable()) > len(self._nodes)
         seconds = max(_DYING_SECONDS, 0 if has_spare else _DYING_SILENCES * self._fleet.silence_seconds)
-        request = {"patience_seconds": seconds}
-        return self._fleet.board.ask("clear", dict.fromkeys(self._nodes, request), seconds + _ANSWER_SECONDS)
+        return self._fleet.board.request(dict.fromkeys(self._nodes, KillRanks(seconds)), seconds + _ANSWER_SECONDS)
 
     def _examine(self, alarm: Alarm) -> Verdict:
-        request = {"flight_records": str(self._attempt.flight_records)}
-        answers = self._fleet.board.ask("examine", dict.fromkeys(self._nodes, request), _ANSWER_SECONDS)
-        sightings = [sighting for answer in answers.values() for sighting in answer]
-        self._attempt.stacks.write_text(hang.folded_stacks(sightings), encoding="utf-8")
-        return hang.judge_hang(sightings, self._hosts, alarm.idle_seconds, self._attempt.stacks)
+        request = ExamineRanks(str(self._attempt.flight_records))
+        answers = self._fleet.board.request(dict.fromkeys(self._nodes, request), _ANSWER_SECONDS)
+        snapshots = [snapshot for answer in answers.values() for snapshot in answer]
+        self._attempt.stacks.write_text(hang.folded_stacks(snapshots), encoding="utf-8")
+        return hang.judge_hang(snapshots, self._hosts, alarm.idle_seconds, self._attempt.stacks)
 
     def _silence(self, answered: Collection[str]) -> Verdict | None:
         silent = [node for node in self._nodes if node not in answered]
         return judge_silence(silent, len(self._fleet.usable())) if silent else None
 
-    def _logs(self, complaints: list[str]) -> Iterator[Log]:
-        yield Log(complaints)
+    def _logs(self, srun_lines: list[str]) -> Iterator[Log]:
+        yield Log(srun_lines)
         for rank, host in self._hosts.items():
             yield Log(tail(self._attempt.run.rank_log(self._attempt.number, rank), 400, _LOG_TAIL_BYTES), host, rank)
 
 
-def _stuck(last: Mapping[str, Message]) -> Verdict | None:
+def _stuck(last: Mapping[str, NodeStatus]) -> Verdict | None:
     if not (nodes := tuple(node for node, report in last.items() if not report["is_clear"])):
         return None
     if len(nodes) > len(last) / 2:

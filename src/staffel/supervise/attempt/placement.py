@@ -4,17 +4,19 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
+from staffel.workloads.contract import ReplicaLayout
 
 
-def arrange(candidates: Sequence[str], switches: Mapping[str, str], spec: Spec) -> list[str]:
-    """`job.nodes` of the candidates, in the order of the ranks. `switches` is empty where Slurm names none."""
-    nodes, each = spec.job.nodes, spec.job.ranks_per_node
+def arrange(
+    candidates: Sequence[str], switches: Mapping[str, str], spec: LaunchSpec, layout: ReplicaLayout
+) -> list[str]:
+    """Return `job.nodes` of the candidates, in the order of the ranks. `switches` is empty where Slurm names none."""
+    nodes, ranks_per_node = spec.job.nodes, spec.job.ranks_per_node
     if not switches and not spec.site.network.switch_nodes:
         return list(candidates[:nodes])
-    # A tensor and context group has consecutive ranks. megatron puts a pipeline's stages a whole stage apart.
-    group = math.lcm(spec.parallel.tensor * spec.parallel.context, each) // each
-    stages = spec.parallel.pipeline if nodes % (group * spec.parallel.pipeline) == 0 else 1
+    group = math.lcm(layout.group_ranks, ranks_per_node) // ranks_per_node  # In nodes.
+    stages = layout.stages if nodes % (group * layout.stages) == 0 else 1
     width = group * stages
     by_switch = defaultdict(list)
     for name in candidates:

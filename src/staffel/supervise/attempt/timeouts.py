@@ -1,12 +1,11 @@
-"""How long the ranks may show no progress, in each phase."""
+"""How long the ranks may show no progress in each phase, before the watchdog calls it a hang."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from staffel.plan.checkpoint_cost import expected_save_seconds
 from staffel.spec.notation import parse_seconds
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
 
 # Ending a healthy attempt costs all steps since the checkpoint, and waiting costs only the wait. So these are wide.
 _STEPS = 10
@@ -18,35 +17,42 @@ _SILENCES = 3
 
 
 @dataclass(frozen=True)
-class Patience:
-    spec: Spec
-    saves: Sequence[dict[str, Any]]
+class Timeouts:
+    spec: LaunchSpec
+    save_seconds: float  # How long a save is expected to take.
     start_seconds: float | None  # From the launch to the first step, in this job. Another's caches were different.
 
     def seconds(self, phases: Collection[str], step_seconds: float, *, is_frozen: bool = False) -> float:
-        """`phases` are those that any rank is in. `step_seconds` is the longest recent step, or 0."""
-        if is_frozen:
-            return self._step(step_seconds)
-        return max((self._of(phase, step_seconds) for phase in phases), default=self._step(step_seconds))
+        """Return the timeout. `phases` are those that any rank is in, `step_seconds` the longest recent step or 0."""
+        if is_frozen or not phases:
+            return self._for_step(step_seconds)
+        return max(self._for_phase(phase, step_seconds) for phase in phases)
 
-    def _of(self, phase: str, step_seconds: float) -> float:
-        step = self._step(step_seconds)
+    def _for_phase(self, phase: str, step_seconds: float) -> float:
+        step = self._for_step(step_seconds)
         if phase == "step":
             return step
-        least = 2 * max(step, self._least())
+        least = 2 * max(step, self._shortest())
         if phase == "save":
-            return max(least, _SAVES * expected_save_seconds(self.spec, self.saves))
+            return max(least, _SAVES * self.save_seconds)
         if phase in ("validation", "end", "done"):
             return least
         start = parse_seconds(self.spec.job.start_timeout)
         start = min(start, max(least, _STARTS * self.start_seconds)) if self.start_seconds else start
         # A start that was measured may have had nothing to load.
-        return max(start, _LOAD_OVER_SAVE * self._of("save", step_seconds)) if phase == "load" else start
+        return max(start, _LOAD_OVER_SAVE * self._for_phase("save", step_seconds)) if phase == "load" else start
 
-    def _step(self, step_seconds: float) -> float:
+    def _for_step(self, step_seconds: float) -> float:
         if self.spec.job.hang_timeout:
             return parse_seconds(self.spec.job.hang_timeout)
-        return max(self._least(), _STEPS * step_seconds)
+        return max(self._shortest(), _STEPS * step_seconds)
 
-    def _least(self) -> float:
+    def _shortest(self) -> float:
         return _SILENCES * parse_seconds(self.spec.site.network.silence)
+
+
+# OLD API: use Timeouts(spec, workload_for(submission).expected_save_seconds(measured=True), start_seconds)
+def Patience(spec: Any, saves: Any, start_seconds: float | None) -> Timeouts:
+    from staffel.plan.checkpoint_cost import expected_save_seconds
+
+    return Timeouts(spec, expected_save_seconds(spec, saves), start_seconds)

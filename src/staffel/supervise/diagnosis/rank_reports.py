@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from staffel.supervise.attempt.rank_processes import Exit
+from staffel.cluster.scheduler.rank_processes import Exit
+from staffel.supervise.agents.messages import RankFailure
 from staffel.supervise.diagnosis.log_evidence import Log, judge_logs
 from staffel.supervise.diagnosis.signatures import Signatures
 from staffel.supervise.diagnosis.verdict import Verdict, named
@@ -17,7 +17,7 @@ _BEFORE_THE_SECOND_STEP = {*_BEFORE_THE_MODEL, "load", "first step"}
 @dataclass(frozen=True)
 class Evidence:
     hosts: Mapping[int, str]  # By rank.
-    failures: Sequence[Mapping[str, Any]]  # What the ranks said themselves.
+    failures: Sequence[RankFailure]  # What the ranks said themselves.
     exits: Sequence[Exit]
     vanished: Sequence[int]  # Ranks that ended without a word.
     logs: Callable[[], Iterable[Log]]
@@ -52,7 +52,7 @@ def judge_failure(evidence: Evidence, signatures: Signatures) -> Verdict:
     return Verdict("unknown", f"{ending} without training.")
 
 
-def _as_reported(failures: Sequence[Mapping[str, Any]], hosts: Mapping[int, str]) -> Verdict:
+def _as_reported(failures: Sequence[RankFailure], hosts: Mapping[int, str]) -> Verdict:
     first = failures[0]
     ranks = tuple(each["rank"] for each in failures if each["cause"] == first["cause"])
     nodes = tuple(dict.fromkeys(hosts[rank] for rank in ranks))
@@ -66,7 +66,7 @@ def _as_reported(failures: Sequence[Mapping[str, Any]], hosts: Mapping[int, str]
 
 
 def _full_too_early(evidence: Evidence) -> Verdict | None:
-    """A GPU that is full before the model, or with one that has fitted, is broken or holds someone else's process."""
+    """Blame a GPU that is full before the model is built, or with one that has fitted: it is broken or occupied."""
     hosts, phases = evidence.hosts, _BEFORE_THE_SECOND_STEP if evidence.has_fitted else _BEFORE_THE_MODEL
     full = [each for each in evidence.failures if "out of memory" in each["detail"] and each["phase"] in phases]
     if not full:
@@ -78,14 +78,14 @@ def _full_too_early(evidence: Evidence) -> Verdict | None:
 
 
 def _explains(logged: Verdict, death: Exit) -> bool:
-    """Other lines come from the dead rank's victims, or are harmless and merely the last."""
+    """Return whether the logs explain a rank's death. Their lines may be its victims', or harmless."""
     # An abort is how torch ends a rank whose collective or kernel has failed.
     is_its_own_doing = not death.by_signal or "Abort" in death.how
     return logged.cause != "unknown" and bool(is_its_own_doing or logged.culprits or logged.cause == "memory")
 
 
 def _first_death(evidence: Evidence) -> Exit | None:
-    """A rank that died without a word is the cause. Those that could still complain had only lost it."""
+    """Return the first rank that died without a report. Those that could still report had only lost that one."""
     spoke = {failure["rank"] for failure in evidence.failures}
     deaths = [each for each in evidence.exits if each.by_signal or each.rank in evidence.vanished]
     deaths += [Exit(rank, "ended without a word", True) for rank in evidence.vanished]
@@ -93,7 +93,7 @@ def _first_death(evidence: Evidence) -> Exit | None:
 
 
 def _among_our_nodes(verdict: Verdict, hosts: Mapping[int, str]) -> Verdict:
-    """Logs know a node by its host name, which may be longer than Slurm's name for it."""
+    """Return the verdict with Slurm's names for its culprits. The host names in logs may be longer."""
     nodes = {host.partition(".")[0]: host for host in hosts.values()}
     culprits = [nodes.get(host.partition(".")[0]) for host in verdict.culprits]
     known = tuple(dict.fromkeys(filter(None, culprits)))

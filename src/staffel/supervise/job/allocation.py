@@ -3,47 +3,57 @@
 import itertools
 from collections.abc import Sequence
 
+from staffel.cluster.rank_command import RankCommand
+from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.run.directory import Attempt, Submission
-from staffel.supervise.agents.node_pool import Fleet, allocated_nodes
+from staffel.supervise.agents.node_pool import NodePool
 from staffel.supervise.job import history
 from staffel.supervise.job.claim_watch import ClaimWatch
 from staffel.supervise.job.deadline import Deadline
-from staffel.supervise.job.slurm_poller import Keeper
+from staffel.supervise.job.slurm_poller import SlurmPoller
+from staffel.workloads.registry import workload_for
 
 
 class Allocation:
-    def __init__(self, submission: Submission, command: list[str], deadline: Deadline, keeper: Keeper | None) -> None:
-        self.spec = submission.spec()
+    def __init__(
+        self, submission: Submission, command: RankCommand, deadline: Deadline, poller: SlurmPoller | None
+    ) -> None:
+        self.spec = submission.spec()  # OLD API: use launch_spec(), once data_staging asks job.workload.stages_to_nodes
+        self.workload, self.scheduler = workload_for(submission), scheduler_for(self.spec)
         self.command = command
         self.deadline = deadline
-        self.fleet = Fleet(submission, self.spec, allocated_nodes(self.spec))
+        self.fleet = NodePool(submission, self.scheduler, self.workload)
         self.claim_watch = ClaimWatch(submission.run)
         self.launches = itertools.count()
         self.start_seconds: float | None = None  # From the last launch to the end of its first step.
-        self._keeper = keeper
-        self._doubted: set[str] = set()
+        self._poller = poller
+        self._suspects: set[str] = set()
         self._warned: set[str] = set()
         # Slurm gives a job an excluded node if it has too few others.
         self.fleet.avoid(history.excluded_nodes(submission.run.events.read(), self.spec.job))
 
-    def put_aside(self, nodes: Sequence[str], reason: str) -> None:
-        """No more training on these nodes, in this job or the next ones."""
-        self.fleet.bench(nodes)
-        self.exclude(nodes, reason)
+    def close(self) -> None:
+        self.claim_watch.close()
+        self.fleet.close()
 
-    def exclude(self, nodes: Sequence[str], reason: str) -> None:
-        if self._keeper and nodes:
-            self._keeper.exclude(nodes, reason)
+    def retire_nodes(self, nodes: Sequence[str], reason: str) -> None:
+        """Train no more on these nodes, in this job or the next ones."""
+        self.fleet.retire(nodes)
+        self._exclude(nodes, reason)
+
+    def mark_suspect(self, attempt: Attempt, node: str, detail: str) -> None:
+        """Use this node only where no other is left, since that still beats waiting in the queue."""
+        if node not in self._suspects:
+            self._suspects.add(node)
+            attempt.warn(f"Node {node} {detail}.")
+            self.fleet.avoid([node])
+            self._exclude([node], detail)
 
     def warn_once(self, attempt: Attempt, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             attempt.warn(message)
 
-    def note_doubt(self, attempt: Attempt, node: str, detail: str) -> None:
-        """Such a node trains where no other is left, since that still beats waiting in the queue."""
-        if node not in self._doubted:
-            self._doubted.add(node)
-            attempt.warn(f"Node {node} {detail}.")
-            self.fleet.avoid([node])
-            self.exclude([node], detail)
+    def _exclude(self, nodes: Sequence[str], reason: str) -> None:
+        if self._poller and nodes:
+            self._poller.exclude(nodes, reason)

@@ -6,10 +6,10 @@ from contextlib import suppress
 from staffel.errors import RunGoneError, StorageError
 from staffel.run.directory import Run
 
-_LOOK_SECONDS = 2
+_POLL_SECONDS = 2
 
 
-def loss_of(run: Run) -> RunGoneError | None:
+def lost_claim(run: Run) -> RunGoneError | None:
     """Return why the directory is no longer the job's run. A file system that fails says nothing about that."""
     with suppress(OSError, StorageError):
         try:
@@ -20,14 +20,14 @@ def loss_of(run: Run) -> RunGoneError | None:
 
 
 def is_file_system_there(run: Run) -> bool:
-    """On a node that has lost its mount, the run seems deleted, and so does the directory above it."""
+    """Return whether the run's parent directory exists. On a node that has lost its mount, both seem deleted."""
     with suppress(OSError):
         return run.path.parent.is_dir()
     return False
 
 
 class ClaimWatch:
-    """Looks in a thread of its own, since the supervisor must not wait for a stalled file system."""
+    """Checks the claim in a thread of its own, since the supervisor must not wait for a stalled file system."""
 
     def __init__(self, run: Run) -> None:
         self.loss: RunGoneError | None = None
@@ -38,6 +38,6 @@ class ClaimWatch:
         self._is_closed.set()
 
     def _watch(self) -> None:
-        while not self.loss and not self._is_closed.wait(_LOOK_SECONDS):
-            if (loss := loss_of(self._run)) and is_file_system_there(self._run):
+        while not self.loss and not self._is_closed.wait(_POLL_SECONDS):
+            if (loss := lost_claim(self._run)) and is_file_system_there(self._run):
                 self.loss = loss

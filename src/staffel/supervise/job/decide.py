@@ -1,4 +1,4 @@
-"""What follows an attempt that did not finish the run. Nothing here has an effect or reads a clock."""
+"""Decides what follows an attempt that did not finish the run. Nothing here has an effect or reads a clock."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _SHARED = ("network", "storage")
 
 
 @dataclass(frozen=True)
-class Setback:
+class Failure:
     verdict: Verdict
     step: int  # The last one that was finished.
     saved_step: int | None = None  # The newest checkpoint that this attempt committed.
@@ -27,7 +27,7 @@ class Situation:
     needed_nodes: int
     retries: int
     max_rollbacks: int
-    on_slurm: bool = True
+    has_queue: bool = True  # Whether another job, on other nodes, can take over.
     has_time: bool = True  # Whether another start fits into the job.
     stop_asked: bool = False
     pause_seconds: float = 0.0
@@ -58,10 +58,10 @@ class Stop:
 Decision = Restart | HandOver | GiveUp | Stop
 
 
-def decide(history: Sequence[Setback], now: Situation) -> Decision:
-    """`history` is the submission's setbacks through all its jobs. The last is the one to answer."""
+def decide(history: Sequence[Failure], now: Situation) -> Decision:
+    """Return what to do about the last failure in `history`, which holds those of all the submission's jobs."""
     verdict, failures = history[-1].verdict, failures_since_progress(history)
-    proven = verdict.culprits if verdict.proven and now.on_slurm else ()
+    proven = verdict.culprits if verdict.proven and now.has_queue else ()
     if now.stop_asked or verdict.cause == "cancelled":
         return Stop(proven)
     if not failures or failures[-1] is not history[-1]:
@@ -74,58 +74,59 @@ def decide(history: Sequence[Setback], now: Situation) -> Decision:
     is_out_of_time = verdict.cause == "time-limit" or not now.has_time
     # An outage that outlasts all pauses may be this allocation's alone.
     has_waited_enough = must_wait and len(failures) > _PAUSES_A_RETRY * now.retries
-    if now.on_slurm and (is_out_of_time or has_waited_enough or _left(now, faulty) < now.needed_nodes):
+    if now.has_queue and (is_out_of_time or has_waited_enough or _nodes_left(now, faulty) < now.needed_nodes):
         return HandOver(faulty)
     return Restart(faulty, min(now.pause_seconds * 2 ** (len(failures) - 1), _MOST_PAUSE_SECONDS) if must_wait else 0)
 
 
-def failures_since_progress(history: Sequence[Setback]) -> list[Setback]:
-    """From the attempt that last took the run's checkpoints further. Slurm's own ends of a job are no failures."""
-    failures: list[Setback] = []
+def failures_since_progress(history: Sequence[Failure]) -> list[Failure]:
+    """Return the failures since the last new checkpoint. Preemptions and time limits after progress do not count."""
+    failures: list[Failure] = []
     furthest = 0
-    for setback in history:
-        if has_progressed := (setback.saved_step or 0) > furthest:
-            furthest, failures = setback.saved_step or 0, []
-        if setback.verdict.cause != "preempted" and not (setback.verdict.cause == "time-limit" and has_progressed):
-            failures.append(setback)
+    for failure in history:
+        if has_progressed := (failure.saved_step or 0) > furthest:
+            furthest, failures = failure.saved_step or 0, []
+        if failure.verdict.cause != "preempted" and not (failure.verdict.cause == "time-limit" and has_progressed):
+            failures.append(failure)
     return failures
 
 
-def _limits(failures: Sequence[Setback], now: Situation) -> list[tuple[int, int, str]]:
-    """Each limit that the last failure counts against: the count, the most that is allowed, and the reason."""
+def _limits(failures: Sequence[Failure], now: Situation) -> list[tuple[int, int, str]]:
+    """Return each limit that the last failure counts against: its count, its maximum and its message."""
     last, count = failures[-1], len(failures)
     if last.is_rollback:
-        rollbacks = sum(each.is_rollback for each in failures)
+        rollbacks = sum(failure.is_rollback for failure in failures)
         return [(rollbacks, now.max_rollbacks, f"{rollbacks} rollbacks led to no new checkpoint.")]
     if last.verdict.retry == "no" or not now.retries:
         return [(1, 0, "")]
     limits = [(count, FAILURES_A_RETRY * now.retries, f"{count} attempts in a row led to no new checkpoint.")]
-    unexplained = [each for each in failures if not _is_explained(each, now)]
+    unexplained = [failure for failure in failures if not _is_explained(failure, now)]
     if unexplained and unexplained[-1] is last:
-        repeats = sum(each.step == last.step for each in unexplained)
+        repeats = sum(failure.step == last.step for failure in unexplained)
         limits.append((repeats, now.retries, f"{repeats} attempts failed after step {last.step}."))
         if last.verdict.retry == "once":
             alike = sum(
-                (each.verdict.cause, each.verdict.retry) == (last.verdict.cause, "once") for each in unexplained
+                (failure.verdict.cause, failure.verdict.retry) == (last.verdict.cause, "once")
+                for failure in unexplained
             )
             limits.append((alike, 1, "A restart did not help."))
     return limits
 
 
-def _is_explained(failure: Setback, now: Situation) -> bool:
-    """A broken node says nothing about the step, once it is replaced. Nor does an outage."""
+def _is_explained(failure: Failure, now: Situation) -> bool:
+    """Return whether a failure says nothing about its step: a rollback, a node that was replaced, or an outage."""
     verdict = failure.verdict
     is_outage = verdict.cause in _SHARED and verdict.retry == "yes" and not verdict.culprits
-    return failure.is_rollback or (now.on_slurm and (verdict.proven or is_outage))
+    return failure.is_rollback or (now.has_queue and (verdict.proven or is_outage))
 
 
-def _suspects(failures: Sequence[Setback], now: Situation, *, is_last_try: bool) -> tuple[str, ...]:
-    """Hosts where failures keep beginning. They are worth a spare, but the queue only as a last resort."""
+def _suspects(failures: Sequence[Failure], now: Situation, *, is_last_try: bool) -> tuple[str, ...]:
+    """Return the hosts where failures keep beginning, if spares can replace them or this is the last try."""
     verdict = failures[-1].verdict
-    before = {host for each in failures[:-1] for host in each.verdict.culprits}
+    before = {host for failure in failures[:-1] for host in failure.verdict.culprits}
     suspects = tuple(host for host in verdict.culprits if host in before or verdict.retry == "once")
-    return suspects if now.on_slurm and (is_last_try or _left(now, suspects) >= now.needed_nodes) else ()
+    return suspects if now.has_queue and (is_last_try or _nodes_left(now, suspects) >= now.needed_nodes) else ()
 
 
-def _left(now: Situation, faulty: Sequence[str]) -> int:
+def _nodes_left(now: Situation, faulty: Sequence[str]) -> int:
     return len(set(now.nodes) - set(faulty))

@@ -1,4 +1,4 @@
-"""Why a job is gone. A person's scancel ends the run, and every other end is carried on from."""
+"""Finds out why a job ended. A person's scancel ends the run, and after any other end the successor goes on."""
 
 import re
 from contextlib import suppress
@@ -86,15 +86,15 @@ def why_ending(submission: Submission, job_id: str) -> Verdict | None:
 
 
 def failure_of_script(submission: Submission, log: list[str]) -> Verdict | None:
-    """For a job that never reached its supervisor."""
-    if not log and not submission.spec().job.setup:
+    """Return the verdict on a job that ended before its supervisor started, or None if nothing points to the script."""
+    if not log and not submission.launch_spec().job.setup:
         return None
     clue = f"Its log ends: {log[-1]}" if log else "Its log is empty. Does a line of job.setup fail without a word?"
     return Verdict("config", f"The job ended before it started the ranks. {clue}", "once")
 
 
 def _prolog_failed(submission: Submission, job_id: str, log: list[str]) -> bool:
-    """Slurm cancels a job that it may not requeue. On any node but the first, that leaves the same line as scancel."""
+    """Return whether a prolog made Slurm cancel the job. On any node but the first, the log reads as after scancel."""
     with suppress(StaffelError):
         if any(map(_PROLOG.search, log)) or slurm.drained_by_prolog(job_id):
             return True

@@ -1,4 +1,4 @@
-"""What a run's events remember from job to job: its setbacks, its jobs, and the nodes to keep out."""
+"""Reads from a run's events what one job must know of the others: failures, job ids, and the nodes to exclude."""
 
 import dataclasses
 import time
@@ -9,30 +9,20 @@ from staffel.run.directory import Submission
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.launch import Job
 from staffel.supervise.diagnosis.verdict import Verdict
-from staffel.supervise.job.decide import Setback
+from staffel.supervise.job.decide import Failure
+from staffel.workloads.registry import workload_for
 
 Event = dict[str, Any]
 
 
-def record_setback(submission: Submission, verdict: Verdict, job_id: str | None, attempt: int | None) -> None:
-    events = submission.run.events.read()
-    own = [event for event in events if attempt and event.get("attempt") == attempt]
-    steps = [line["step"] for line in submission.run.metrics.recent() if line["attempt"] == attempt]
-    saved = [event["step"] for event in events if event["event"] == "saved"]
-    submission.record(
-        "setback",
-        job_id=job_id,
-        attempt=attempt,
-        step=(steps or saved or [0])[-1],
-        saved_step=max((event["step"] for event in own if event["event"] == "saved"), default=None),
-        is_rollback=any(event["event"] == "rollback" for event in own),
-        **dataclasses.asdict(verdict),
-    )
+def record_failure(submission: Submission, verdict: Verdict, job_id: str | None, attempt: int | None) -> None:
+    facts = dataclasses.asdict(workload_for(submission).progress(attempt)) | dataclasses.asdict(verdict)
+    submission.record("setback", job_id=job_id, attempt=attempt, **facts)
 
 
-def setbacks(events: Sequence[Event]) -> list[Setback]:
+def failures(events: Sequence[Event]) -> list[Failure]:
     return [
-        Setback(verdict_of(event), event["step"], event["saved_step"], event["is_rollback"])
+        Failure(verdict_of(event), event["step"], event["saved_step"], event["is_rollback"])
         for event in events
         if event["event"] == "setback"
     ]
@@ -44,7 +34,7 @@ def verdict_of(event: Event) -> Verdict:
 
 
 def job_ids(events: Sequence[Event]) -> list[str]:
-    """In the relay's order, without those that found nothing to do."""
+    """Return the chain's jobs in their order, without those that found nothing to do."""
     left = {event["job_id"] for event in events if event["event"] == "left"}
     ids = dict.fromkeys(event["job_id"] for event in events if event["event"] in ("inherited", "queued", "job"))
     return [job_id for job_id in ids if job_id not in left]
@@ -56,8 +46,20 @@ def job_before(events: Sequence[Event], job_id: str) -> str | None:
     return earlier[-1] if earlier else None
 
 
+def predecessor(events: Sequence[Event], job_id: str | None) -> str | None:
+    """Return the job that this one takes over from. After a change that fell back, it has taken over already."""
+    return job_before(events, job_id) if job_id and "job" not in of_job(events, job_id) else None
+
+
+def unjudged_attempt(events: Sequence[Event], job_id: str) -> int | None:
+    """Return the job's last attempt, unless the job lived to record that attempt's failure itself."""
+    own = of_job(events, job_id)
+    attempt = own.get("attempt", {}).get("attempt")
+    return None if own.get("setback", {}).get("attempt") == attempt else attempt
+
+
 def of_job(events: Sequence[Event], job_id: str | None) -> dict[str, Event]:
-    """The last event of each kind that names this job."""
+    """Return the last event of each kind that names this job."""
     return {event["event"]: event for event in events if job_id and event.get("job_id") == job_id}
 
 
@@ -67,12 +69,12 @@ def has_launched(events: Sequence[Event], job_id: str) -> bool:
 
 
 def has_let_go(events: Sequence[Event], job_id: str) -> bool:
-    """Whether the job trains no more, whatever Slurm still calls it."""
+    """Return whether the job trains no more, whatever Slurm still calls it."""
     return bool(of_job(events, job_id).keys() & {"handed_over", "released", "abandoned", "left"})
 
 
 def excluded_nodes(events: Sequence[Event], job: Job, now: float | None = None) -> list[str]:
-    """The most recent first. `events` are the whole run's, since a node stays broken through a new submit."""
+    """Return the nodes to exclude, the most recent first. Pass the whole run's events: a submit repairs no node."""
     since = (time.time() if now is None else now) - parse_seconds(job.exclude_for)
     recent = [event for event in reversed(events) if event["event"] == "excluded" and event["time"] > since]
     return list(dict.fromkeys(host for event in recent for host in event["hosts"]))[: job.max_excluded]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from staffel.cluster.scheduler import slurm
 from staffel.cluster.scheduler.inherited_variables import scrubbed
+from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.errors import InputError, NoAnswerError, StaffelError
 from staffel.run import copies
 from staffel.run.directory import Run, Submission
@@ -15,11 +16,13 @@ from staffel.supervise.job import history
 
 
 class Relay:
+    """Queues, finds and cancels one submission's jobs. A local run has none."""
+
     def __init__(self, submission: Submission, environment: Mapping[str, str] = os.environ) -> None:
         """`environment` is what the jobs inherit. Only the variables that the submit had are passed on."""
         self._submission = submission
-        self._spec = submission.spec()
-        names = set(submission.read("variables"))
+        self._spec = submission.launch_spec()
+        names = set(submission.read("variables") if self._spec.on_slurm else ())
         self._environment = {name: value for name, value in environment.items() if name in names}
 
     def jobs(self) -> list[slurm.Job]:
@@ -32,7 +35,7 @@ class Relay:
         return [job for job in self._own_jobs() if job.waiting]
 
     def queue(self, after: Sequence[str] = (), *, side_job: str | None = None) -> str:
-        """The first job waits for `side_job` to end in any way, and then does what that one left undone."""
+        """Queue a job, and return its id. It waits for `after` and `side_job`, and does what the latter left undone."""
         options = [*self._exclusion_option("--exclude")]
         if before := [*after, *filter(None, [side_job])]:
             users = None if after else self._spec.job.sbatch.get("dependency")
@@ -58,7 +61,7 @@ class Relay:
                 slurm.update(job.id, option)
 
     def let_next_start(self) -> None:
-        """Slurm holds a successor until every node has confirmed the end, and a dead one takes minutes not to."""
+        """Drop the successor's dependency. Slurm would hold it until every node, even a dead one, confirms the end."""
         seen = {event["event"]: event for event in self._submission.events()}
         side_job = seen["staging"]["side_job_id"] if "staging" in seen and not seen.keys() & {"staged", "job"} else None
         with suppress(StaffelError):
@@ -71,12 +74,12 @@ class Relay:
                 slurm.update(job_id, "MailType=NONE")
 
     def wait_behind(self, chain: Sequence[str]) -> None:
-        """Only the first has to be told, since the others wait for it."""
+        """Make this chain wait for another. Only its first job has to be told, since the others wait for that one."""
         for job in [job for job in self.own_waiting() if job.id not in chain][:1]:
             slurm.update(job.id, f"Dependency=afterany:{':'.join(chain)}")
 
     def end(self, *, spare_inherited: bool = False) -> None:
-        """The last first, so that none is free to start meanwhile. Only its owner may cancel a job."""
+        """Cancel the waiting jobs, the last first so that none is free to start meanwhile. Only their owner may."""
         if not self._submission.is_ours and os.geteuid():
             return
         for job in reversed(self.own_waiting() if spare_inherited else self.waiting()):
@@ -84,11 +87,11 @@ class Relay:
             slurm.cancel_if_waiting(job.id)
 
     def _own_jobs(self) -> list[slurm.Job]:
-        """Slurm knows jobs by their script's path, which an earlier or a later run may have had too."""
+        """Return the jobs of this submission's script, without those of another run that has had the same path."""
         submission = self._submission
         identity = submission.identity()
         queued_as = Run(Path(identity.run_dir)).submission(submission.number) if identity else submission
-        jobs = slurm.jobs_of(queued_as.script, submission.owner)
+        jobs = scheduler_for(self._spec).jobs_with_script(queued_as.script, submission.owner)
         submission.run.check_claim()
         if identity is None:
             return jobs
@@ -99,7 +102,7 @@ class Relay:
         return [job for job in jobs if job.id in recorded or not (is_path_taken or job.id in identity.earlier_jobs)]
 
     def _inherited_job(self) -> list[slurm.Job]:
-        """It is of no interest once another job has come after it."""
+        """Return the job that this submission took over from an earlier one, until another job has followed it."""
         if not (takeover := Takeover.of(self._submission)) or not takeover.job_id:
             return []
         if any(event["event"] == "job" and event["job_id"] != takeover.job_id for event in self._submission.events()):
@@ -120,7 +123,7 @@ class Relay:
             return new[-1]
 
     def _exclusion_option(self, name: str) -> list[str]:
-        """As many of the excluded nodes as still leave Slurm enough others. Too many would strand the job."""
+        """Return an option that excludes as many faulty nodes as still leave Slurm enough others to start the job."""
         excluded = history.excluded_nodes(self._submission.run.events.read(), self._spec.job)
         script = self._submission.script.read_text(encoding="utf-8", errors="surrogateescape")
         for count in range(len(excluded), 0, -1):
@@ -141,5 +144,5 @@ def cancel_successors(run: Run, job_id: str) -> None:
 
 
 def inheritable_variables() -> list[str]:
-    """Names alone go into the run directory, since values may be secrets."""
+    """Return the names of the variables that jobs inherit. Their values may be secrets, and are not stored."""
     return sorted(scrubbed(os.environ, for_slurm=True).keys() - {"SHLVL", "_", "OLDPWD"})

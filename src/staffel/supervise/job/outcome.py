@@ -12,6 +12,7 @@ from staffel.run.directory import Submission
 from staffel.supervise.diagnosis.verdict import Verdict
 from staffel.supervise.job.end_reason import NEVER_RAN
 from staffel.system import permissions
+from staffel.workloads.registry import workload_for
 
 _COMMAND_SECONDS = 60
 
@@ -24,7 +25,7 @@ class Outcome:
 
     @classmethod
     def of(cls, verdict: Verdict) -> "Outcome":
-        """Where nothing follows this verdict."""
+        """Return the run's outcome if no attempt follows this verdict."""
         is_failure = verdict.cause not in ("cancelled", "time-limit", "preempted")
         return cls("failed" if is_failure else "stopped", verdict.cause, verdict.detail)
 
@@ -38,13 +39,17 @@ class Outcome:
 
 def notify(submission: Submission, outcome: Outcome) -> None:
     """Call the user's command, unless they ended the run themselves."""
-    spec = submission.spec()
-    is_theirs = outcome.state == "stopped" and outcome.cause in (None, "cancelled") and outcome != Outcome.of(NEVER_RAN)
-    if not spec.notify.command or is_theirs:
+    spec = submission.launch_spec()
+    is_user_stop = (
+        outcome.state == "stopped" and outcome.cause in (None, "cancelled") and outcome != Outcome.of(NEVER_RAN)
+    )
+    if not spec.notify.command or is_user_stop:
         return
-    steps = [line["step"] for line in submission.run.metrics.recent()]
-    facts = {"name": spec.name, "run_dir": spec.run_dir, "step": (steps or [0])[-1], **dataclasses.asdict(outcome)}
-    environment = os.environ | {f"STAFFEL_{name.upper()}": "" if it is None else str(it) for name, it in facts.items()}
+    step = workload_for(submission).last_step()
+    facts = {"name": spec.name, "run_dir": spec.run_dir, "step": step, **dataclasses.asdict(outcome)}
+    environment = os.environ | {
+        f"STAFFEL_{name.upper()}": "" if fact is None else str(fact) for name, fact in facts.items()
+    }
     with subprocess.Popen(
         ["bash", "-c", spec.notify.command],
         env=environment,

@@ -1,4 +1,4 @@
-"""A job's dealings with Slurm's controller. They run beside the training, which a silent controller must not delay."""
+"""Talks to Slurm's controller for one job. It polls in a thread, so that a silent controller delays no training."""
 
 import threading
 import time
@@ -21,10 +21,10 @@ _ROUND_SECONDS = 60
 _PREDECESSOR_SECONDS, _RETRY_SECONDS = 300, 5
 
 
-class Keeper:
-    def __init__(self, submission: Submission, relay: Relay, job_id: str, deadline: Deadline) -> None:
-        self._submission, self._relay, self._job_id, self._deadline = submission, relay, job_id, deadline
-        spec = submission.spec()
+class SlurmPoller:
+    def __init__(self, submission: Submission, chain: Relay, job_id: str, deadline: Deadline) -> None:
+        self._submission, self._chain, self._job_id, self._deadline = submission, chain, job_id, deadline
+        spec = submission.launch_spec()
         self._wants_successor = spec.job.successors > 0 and spec.site.nodes_can_submit
         self._has_queued = False
         self._refusal: str | None = None
@@ -32,27 +32,27 @@ class Keeper:
         self._busy = threading.Lock()
 
     def start(self) -> None:
-        threading.Thread(target=self._keep, name="keeper", daemon=True).start()
+        threading.Thread(target=self._poll, name="slurm-poller", daemon=True).start()
 
     def stop(self) -> None:
-        """After this, no job is queued behind our back."""
+        """Stop polling. Once this returns, the thread queues no further job."""
         self._is_over.set()
         with self._busy:
             pass
 
-    def fate_of(self, job_id: str) -> Verdict | None:
+    def _end_reason_or_guess(self, job_id: str) -> Verdict | None:
         """Return why another job of the run ended, or None while it may still train."""
         try:
-            return self._ask_fate(job_id)
+            return self._ask_end_reason(job_id)
         except StaffelError:
             return fate(self._submission, job_id, NO_ANSWER)
 
-    def fate_of_predecessor(self, job_id: str) -> Verdict | None:
-        """Like `fate_of`, but wait for a silent controller where only it can tell whether the job was cancelled."""
+    def predecessor_end_reason(self, job_id: str) -> Verdict | None:
+        """Return why the job before ended. Wait for a silent controller if only it can tell of a scancel."""
         until = time.monotonic() + _PREDECESSOR_SECONDS
         while True:
             with suppress(StaffelError):
-                return self._ask_fate(job_id)
+                return self._ask_end_reason(job_id)
             guess = fate(self._submission, job_id, NO_ANSWER)
             if guess.cause not in ("preempted", "unknown") or time.monotonic() > until:
                 return guess
@@ -64,32 +64,32 @@ class Keeper:
         if self._wants_successor:
             # The successor may die before it can queue one of its own.
             with suppress(StaffelError):
-                self._relay.top_up(self._job_id, extra=1)
+                self._chain.top_up(self._job_id, extra=1)
         if not Outcome.of(verdict).exit_status:
-            self._relay.silence_mail(self._job_id)
+            self._chain.silence_mail(self._job_id)
         # What looked like a preemption may be a scancel, which squeue shows the successor only once this job is over.
         if verdict.cause != "preempted":
-            self._relay.let_next_start()
+            self._chain.let_next_start()
 
     def end_chain(self) -> None:
-        """A successor that Slurm would not cancel finds the run ended, and leaves."""
+        """Cancel the successors. One that Slurm would not cancel finds the run ended, and leaves."""
         self.stop()
         with suppress(StaffelError):
-            self._relay.end()
+            self._chain.end()
         fallback.end_overtaken(self._submission)
 
     def leave(self, *, ends_chain: bool) -> None:
         self.stop()
-        self._relay.silence_mail(self._job_id)
+        self._chain.silence_mail(self._job_id)
         if ends_chain:
             self.end_chain()
 
     def await_controller(self) -> None:
-        """srun needs it, and an attempt must not be spent on finding that out."""
+        """Wait until the controller answers. srun needs it, and an attempt must not be spent on finding that out."""
         pause_seconds = 1.0
         while self._deadline.leaves(0):
             with suppress(NoAnswerError):
-                return self._hear_time_left()
+                return self._update_deadline()
             print("Slurm's controller does not answer. The job waits for it.")
             time.sleep(pause_seconds := min(pause_seconds * 1.5, 30))
 
@@ -98,21 +98,21 @@ class Keeper:
         self._submission.record("excluded", hosts=list(nodes), reason=reason)
         try:
             with self._busy:
-                self._relay.keep_out_excluded()
+                self._chain.keep_out_excluded()
         except StaffelError as error:
             self._submission.warn(f"The successor could not be told which nodes to avoid. {error}")
 
     def successor_missing(self, verdict: Verdict) -> Verdict | None:
-        """Why no job will take over, or None if one will, as far as Slurm says."""
+        """Return why no job will take over, or None if one will, as far as Slurm says."""
         self.stop()
         try:
-            if self._relay.waiting():
+            if self._chain.waiting():
                 return None
             ids = history.job_ids(self._submission.events())
             for later in ids[ids.index(self._job_id) + 1 :][-1:]:
-                if (end := self.fate_of(later)) and end.cause == "cancelled":
+                if (end := self._end_reason_or_guess(later)) and end.cause == "cancelled":
                     return Verdict("cancelled", f"{verdict.detail} Its successor, job {later}, was cancelled.")
-            if self._wants_successor and self._relay.top_up(self._job_id):
+            if self._wants_successor and self._chain.top_up(self._job_id):
                 return None
         except NoAnswerError:
             if self._has_queued or not self._wants_successor:
@@ -121,34 +121,34 @@ class Keeper:
             self._refusal = str(error)
         return Verdict(verdict.cause, f"{verdict.detail} No successor is queued. {self._refusal or ''}".strip())
 
-    def _ask_fate(self, job_id: str) -> Verdict | None:
-        job = next((job for job in self._relay.jobs() if job.id == job_id), None)
+    def _ask_end_reason(self, job_id: str) -> Verdict | None:
+        job = next((job for job in self._chain.jobs() if job.id == job_id), None)
         if job and job.is_live and not history.has_let_go(self._submission.events(), job_id):
             return None
         return fate(self._submission, job_id, job.state if job else None)
 
-    def _keep(self) -> None:
+    def _poll(self) -> None:
         pause_seconds, is_confirmed = 0.0, False
         while not self._is_over.wait(pause_seconds):
             with self._busy, suppress(StaffelError, OSError):
                 is_confirmed = is_confirmed or fallback.confirm(self._submission)
-                self._hear_time_left()
+                self._update_deadline()
                 if self._wants_successor and not self._has_queued and not self._is_over.is_set():
                     self._queue_successor()
             is_settled = is_confirmed and (self._has_queued or self._refusal or not self._wants_successor)
             pause_seconds = _ROUND_SECONDS if is_settled else min(pause_seconds * 2 + 1, _ROUND_SECONDS)
 
-    def _hear_time_left(self) -> None:
+    def _update_deadline(self) -> None:
         if (seconds := slurm.seconds_left(self._job_id)) is not None:
-            self._deadline.hear(seconds)
+            self._deadline.update(seconds)
 
     def _queue_successor(self) -> None:
-        """Once: a successor that is gone later was cancelled, and that stands."""
+        """Queue the successors, only once: one that is gone later was cancelled by a person, and that stands."""
         seen = {event["event"] for event in self._submission.events()}
         if "handed_in" not in seen and time.time() - self._submission.script.stat().st_mtime < SUBMIT_SECONDS:
             return
         try:
-            self._relay.top_up(self._job_id)
+            self._chain.top_up(self._job_id)
             self._has_queued = True
         except InputError as error:
             if not self._refusal:

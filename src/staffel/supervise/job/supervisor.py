@@ -1,51 +1,55 @@
-"""One job: take over from the one before, run attempts, and end the run or hand it on."""
+"""Runs one job: takes the run over from the job before, runs attempts, and ends the run or hands it on."""
 
 import os
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from types import FrameType
+from typing import Any
 
+from staffel.cluster.rank_command import RankCommand
+from staffel.cluster.scheduler.interface import USABLE_NODES, scheduler_for, this_node
 from staffel.errors import LASTING_ERRNOS, RunGoneError, StaffelError
-from staffel.run.checkpoints import committed
 from staffel.run.directory import Attempt, Submission
 from staffel.storage.archive import Archive
-from staffel.supervise.agents.node_pool import USABLE_NODES, allocated_nodes, this_node
 from staffel.supervise.attempt.stages import run_attempt
 from staffel.supervise.diagnosis.verdict import Verdict
-from staffel.supervise.job import history
+from staffel.supervise.job import history, next_step
 from staffel.supervise.job.allocation import Allocation
-from staffel.supervise.job.claim_watch import is_file_system_there, loss_of
+from staffel.supervise.job.claim_watch import is_file_system_there, lost_claim
 from staffel.supervise.job.deadline import Deadline
-from staffel.supervise.job.decide import Decision, GiveUp, HandOver, Restart, Situation, Stop, decide
+from staffel.supervise.job.decide import Decision, HandOver, Restart, Situation, decide
 from staffel.supervise.job.end_reason import PROLOG_FAILED, YIELDED, why_ending
 from staffel.supervise.job.job_chain import Relay, cancel_successors
+from staffel.supervise.job.next_step import EndRun, JobExit, Leave, MakeWay, PassToSuccessor
 from staffel.supervise.job.outcome import Outcome, notify
-from staffel.supervise.job.slurm_poller import Keeper
-from staffel.supervise.live_change.nested_script import host
-from staffel.supervise.live_change.next_submission import Succession
+from staffel.supervise.job.slurm_poller import SlurmPoller
+from staffel.supervise.live_change.nested_script import run_nested
+from staffel.supervise.live_change.next_submission import LiveChanges
 from staffel.supervise.live_change.submit_lock import await_submit
 from staffel.supervise.tasks.archiver import Archiver
+from staffel.supervise.tasks.checkpoint_task import CheckpointTask
 from staffel.supervise.tasks.exporter import Exporter
 from staffel.supervise.tasks.uploads import Tracker
+from staffel.workloads.registry import workload_for
 
 _BALLAST_BYTES = 1 << 18
 _PAUSE_TICK_SECONDS = 0.2
 
 
 class _Terminated(BaseException):
-    pass
+    """The supervisor got a TERM."""
 
 
-def supervise(submission: Submission, command: list[str], inherited: Mapping[str, str]) -> int:
-    """Returns the job's exit status. `inherited` is the environment that the job started with."""
+def supervise(submission: Submission, command: Sequence[str], inherited: Mapping[str, str]) -> int:
+    """Run this job, and return its exit status. `inherited` is the environment that the job started with."""
     try:
         submission.run.check_claim()
-        return _supervise(_Job(submission, command, inherited), submission)
+        return Supervisor(submission, RankCommand.parse(command), inherited).run()
     except Exception:
         # Once the directory is gone, whatever touches it first fails in its own way.
-        if not (loss := loss_of(submission.run)):
+        if not (loss := lost_claim(submission.run)):
             raise
     print(f"{loss} This job leaves.")
     if "SLURM_JOB_ID" in os.environ and is_file_system_there(submission.run):
@@ -53,266 +57,267 @@ def supervise(submission: Submission, command: list[str], inherited: Mapping[str
     return 1
 
 
-def _supervise(job: "_Job", submission: Submission) -> int:
-    signal.signal(signal.SIGTERM, _raise_terminated)
-    try:
-        return job.close(_run(job, submission))
-    except _Terminated:
-        return job.terminated()
+class Supervisor:
+    """One job's stages, in their order. A stage returns how the job exits, or None to go on to the next stage."""
 
-
-def _run(job: "_Job", submission: Submission) -> int:
-    try:
-        return job.run()
-    except RunGoneError:
-        raise
-    except StaffelError as error:
-        return job.end(Outcome("failed", error.cause, str(error)))
-    except OSError as error:
-        # Any other may be this node's alone, and is left to the successor.
-        if error.errno not in LASTING_ERRNOS:
-            raise
-        detail = f"{error.filename or submission.run.path} cannot be written: {error.strerror}."
-        return job.end(Outcome("failed", "storage", f"{detail} Check the quota, and submit again."))
-
-
-class _Job:
-    def __init__(self, submission: Submission, command: list[str], inherited: Mapping[str, str]) -> None:
-        self._submission, self._run, self._spec, self._command = submission, submission.run, submission.spec(), command
-        self._id = os.environ["SLURM_JOB_ID"] if self._spec.on_slurm else None
-        self._deadline = Deadline(self._spec)
-        self._keeper = Keeper(submission, Relay(submission, inherited), self._id, self._deadline) if self._id else None
-        archive = Archive.of(self._spec)
-        self._archiver = Archiver(submission, archive, self._deadline) if archive else None
-        self._errands = (Tracker(submission, command), Exporter(submission, command))
-        self._succession, self._inherited = Succession(submission, self._id), inherited
+    def __init__(self, submission: Submission, command: RankCommand, inherited: Mapping[str, str]) -> None:
+        self._submission, self._run, self._spec = submission, submission.run, submission.launch_spec()
+        self._command, self._inherited = command, inherited
+        self._workload, self._scheduler = workload_for(submission), scheduler_for(self._spec)
+        self._job_id = job_id = self._scheduler.this_job_id()
+        self._deadline = Deadline(self._scheduler.job_end_epoch_seconds())
+        self._poller = SlurmPoller(submission, Relay(submission, inherited), job_id, self._deadline) if job_id else None
+        self._tasks = _checkpoint_tasks(submission, command, self._deadline)
+        self._changes = LiveChanges(submission, job_id)
         self._allocation: Allocation | None = None
-        self._guest: Submission | None = None
-        self._is_ending = False
+        self._nested: Submission | None = None  # A changed submission whose script this job goes on to run.
+        self._is_slurm_ending_job = False
 
     def run(self) -> int:
-        if (status := self._take_over()) is not None:
-            return status
+        signal.signal(signal.SIGTERM, _raise_terminated)
+        try:
+            status = self._work_or_fail()
+            for task in self._tasks:
+                task.finish()
+            return self._run_nested(self._nested) if self._nested else status
+        except _Terminated:
+            return self._handle_term()
+
+    def _work_or_fail(self) -> int:
+        try:
+            return self._work()
+        except RunGoneError:
+            raise
+        except StaffelError as error:
+            return self._end_run(Outcome("failed", error.cause, str(error)))
+        except OSError as error:
+            # Any other may be this node's alone, and is left to the successor.
+            if error.errno not in LASTING_ERRNOS:
+                raise
+            detail = f"{error.filename or self._run.path} cannot be written: {error.strerror}."
+            return self._end_run(Outcome("failed", "storage", f"{detail} Check the quota, and submit again."))
+
+    def _work(self) -> int:
+        if job_exit := self._take_over():
+            return self._exit(job_exit)
+        self._start_background_work()
+        self._allocation = Allocation(self._submission, self._command, self._deadline, self._poller)
+        with closing(self._allocation) as allocation:
+            while not job_exit:
+                job_exit = self._attempt(allocation)
+            return self._exit(job_exit)
+
+    # Stage 1: take the run over.
+
+    def _take_over(self) -> JobExit | None:
+        # A submit takes a new log for a job that has started. One that has already looked is waited for.
+        with suppress(OSError):
+            self._submission.job_log(self._job_id).touch()
+        await_submit(self._run)
+        self._changes.withdraw_dead()
+        if changed := self._changes.waiting():
+            return MakeWay(changed)
+        events = self._submission.events()
+        seen = {event["event"] for event in events}
+        if "ended" in seen or self._run.last_submission() != self._submission:
+            return Leave("The run has ended, or was submitted anew.", ends_chain=True)
+        predecessor = history.predecessor(events, self._job_id)
+        verdict = self._poller.predecessor_end_reason(predecessor) if self._poller and predecessor else None
+        if predecessor and not verdict:
+            return Leave(f"Job {predecessor} has the run.")
+        if self._job_id:
+            nodes = os.environ["SLURM_JOB_NODELIST"]
+            self._submission.record("job", job_id=self._job_id, host=this_node(), nodes=nodes)
+        if "finished" in seen or self._run.stop_file.exists():
+            return EndRun(Outcome("finished" if "finished" in seen else "stopped"))
+        return self._judge_predecessor(predecessor, verdict, events) if predecessor and verdict else None
+
+    def _judge_predecessor(self, job_id: str, verdict: Verdict, events: Sequence[history.Event]) -> EndRun | None:
+        """Count the end of the job before as a failure, unless that job handed over by itself."""
+        if history.of_job(events, job_id).keys() & {"handed_over", "released"}:
+            return next_step.end_if_cancelled(verdict)
+        print(f"Job {job_id}: {verdict.detail}")
+        history.record_failure(self._submission, verdict, job_id, history.unjudged_attempt(events, job_id))
+        if self._poller and verdict.proven:
+            self._poller.exclude(verdict.culprits, verdict.detail)
+        return next_step.end_after(verdict, self._decide())
+
+    # Stage 2: start what runs beside the training.
+
+    def _start_background_work(self) -> None:
         if not self._run.ballast.exists():
             self._run.ballast.write_bytes(os.urandom(_BALLAST_BYTES))
-        if self._keeper:
-            self._keeper.start()
-        if self._archiver:
-            self._archiver.start()
-        for errand in self._errands:
-            errand.start()
-        job = self._allocation = Allocation(self._submission, self._command, self._deadline, self._keeper)
-        with closing(job.fleet), closing(job.claim_watch):
-            while (status := self._next_attempt(job)) is None:
-                pass
-            return status
+        if self._poller:
+            self._poller.start()
+        for task in self._tasks:
+            task.start()
 
-    def close(self, status: int) -> int:
-        """The agents are gone by now, so a later submission finds the nodes as a new job would."""
-        for errand in self._errands:
-            errand.finish()
-        if not self._guest:
-            return status
-        return host(self._submission, self._guest, self._id, {**self._inherited, USABLE_NODES: ",".join(self._nodes())})
+    # Stage 3: run attempts until one decides how the job exits.
 
-    def terminated(self) -> int:
-        """Handle a TERM to the supervisor. A scancel ends the run, and any other end is left to the successor."""
-        print("The job was told to end.")
-        self._submission.record("terminated", job_id=self._id)
-        verdict = self._why_ending()
-        if verdict and verdict.cause == "cancelled":
-            self.end(Outcome.of(verdict))
-        return 128 + signal.SIGTERM
+    def _attempt(self, allocation: Allocation) -> JobExit | None:
+        attempt = self._run.begin_attempt(self._submission)
+        attempt.record("attempt", job_id=self._job_id)
+        for task in self._tasks:
+            task.before_attempt(attempt)
+        result = run_attempt(attempt, allocation)
+        self._run.check_claim()
+        if self._run.last_attempt() > attempt.number:
+            return Leave(f"Attempt {self._run.last_attempt()} has taken over the run.")
+        if isinstance(result, Outcome):
+            return EndRun(result)
+        verdict = next_step.root_cause(result, self._why_slurm_ends_job())
+        return self._after_yield() if verdict == YIELDED else self._after_failure(attempt, allocation, verdict)
 
-    def end(self, outcome: Outcome) -> int:
-        """No job of this submission's follows this one."""
-        if (heir := self._succession.heir()) and self._succession.outlives(heir, outcome):
-            return self._make_way(heir)
+    def _after_yield(self) -> JobExit | None:
+        if changed := self._changes.waiting():
+            return MakeWay(changed)
+        if self._run.last_submission() != self._submission:
+            return Leave("The run was submitted anew.")
+        self._submission.yield_file.unlink(missing_ok=True)
+        return None
+
+    def _after_failure(self, attempt: Attempt, allocation: Allocation, verdict: Verdict) -> JobExit | None:
+        if verdict.cause == "storage":
+            self._workload.discard_unfinished_save(attempt)
+            self._run.ballast.unlink(missing_ok=True)
+        print(f"attempt {attempt.number}: {verdict.cause}: {verdict.detail}")
+        history.record_failure(self._submission, verdict, self._job_id, attempt.number)
+        decision = self._decide()
+        allocation.retire_nodes(decision.faulty, verdict.detail)
+        may_make_way = next_step.may_make_way(decision, is_asked_to_yield=self._submission.yield_file.exists())
+        if may_make_way and (changed := self._changes.waiting()):
+            return MakeWay(changed)
+        if isinstance(decision, Restart):
+            return self._pause_before_restart(allocation, decision.pause_seconds)
+        return PassToSuccessor(verdict) if isinstance(decision, HandOver) else next_step.end_after(verdict, decision)
+
+    def _pause_before_restart(self, allocation: Allocation, seconds: float) -> EndRun | None:
+        """Wait, and return the run's end if it was stopped or cancelled meanwhile."""
+        until = time.monotonic() + seconds
+        while time.monotonic() < until and not allocation.fleet.is_told_to_end():
+            time.sleep(_PAUSE_TICK_SECONDS)
+        if self._poller:
+            self._poller.await_controller()
+        if cancelled := next_step.end_if_cancelled(self._why_slurm_ends_job()):
+            return cancelled
+        return EndRun(Outcome("stopped")) if self._run.stop_file.exists() else None
+
+    # Stage 4: exit. Each of these returns the job's exit status.
+
+    def _exit(self, job_exit: JobExit) -> int:
+        if isinstance(job_exit, EndRun):
+            return self._end_run(job_exit.outcome)
+        if isinstance(job_exit, PassToSuccessor):
+            return self._hand_over(job_exit.verdict)
+        if isinstance(job_exit, MakeWay):
+            return self._make_way(job_exit.submission)
+        print(f"{job_exit.reason} This job leaves.")
+        self._submission.record("left", job_id=self._job_id)
+        if self._poller:
+            self._poller.leave(ends_chain=job_exit.ends_chain)
+        return 0
+
+    def _end_run(self, outcome: Outcome) -> int:
+        changed = self._changes.waiting()
+        if changed and self._changes.has_work_after(changed, outcome):
+            return self._make_way(changed)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        if self._keeper:
-            self._keeper.stop()
-        if self._succession.falls_back(outcome):
+        if self._poller:
+            self._poller.stop()
+        if self._changes.fall_back(outcome):
             return outcome.exit_status
         if outcome.state == "finished":
-            # A run that was shortened to its checkpoint did not know that this was its last.
             with suppress(OSError):
-                if last := committed.newest(self._run):
-                    committed.make_permanent(last, stays_whole=False)
-        # After a scancel, Slurm leaves no time for it.
-        if self._archiver and outcome.cause != "cancelled":
-            self._archiver.finish()
+                self._workload.keep_final_checkpoint()
+        for task in self._tasks:
+            task.before_run_ends(outcome)
         with suppress(OSError):
             self._run.ballast.unlink(missing_ok=True)
             print(" ".join(filter(None, (f"The run has {outcome.state}.", outcome.detail))))
             outcome.record(self._submission)
-        if heir:
-            self._succession.end_heir(heir, outcome)
-        if self._keeper:
-            self._keeper.end_chain()
+        if changed:
+            self._changes.end(changed, outcome)
+        if self._poller:
+            self._poller.end_chain()
         with suppress(OSError):
             notify(self._submission, outcome)
-        if self._archiver:
-            self._archiver.note_end()
         return outcome.exit_status
 
-    def _take_over(self) -> int | None:
-        """The exit status, if this job has nothing to do."""
-        # A submit takes a new log for a job that has started. One that has already looked is waited for.
-        with suppress(OSError):
-            self._submission.job_log(self._id).touch()
-        await_submit(self._run)
-        self._succession.withdraw_dead_changes()
-        if heir := self._succession.heir():
-            return self._make_way(heir)
-        events = self._submission.events()
-        seen = {event["event"] for event in events}
-        if "ended" in seen or self._run.last_submission() != self._submission:
-            return self._leave("The run has ended, or was submitted anew.", ends_chain=True)
-        # After a change that fell back, this job is here for the second time.
-        before = (
-            history.job_before(events, self._id) if self._id and "job" not in history.of_job(events, self._id) else None
-        )
-        verdict = self._keeper.fate_of_predecessor(before) if self._keeper and before else None
-        if before and verdict is None:
-            return self._leave(f"Job {before} has the run.")
-        if self._id:
-            self._submission.record("job", job_id=self._id, host=this_node(), nodes=os.environ["SLURM_JOB_NODELIST"])
-        if "finished" in seen or self._run.stop_file.exists():
-            return self.end(Outcome("finished" if "finished" in seen else "stopped"))
-        if verdict and not (own := history.of_job(events, before)).keys() & {"handed_over", "released"}:
-            print(f"Job {before}: {verdict.detail}")
-            attempt = own.get("attempt", {}).get("attempt")
-            is_judged = own.get("setback", {}).get("attempt") == attempt
-            history.record_setback(self._submission, verdict, before, None if is_judged else attempt)
-            if self._keeper and verdict.proven:
-                self._keeper.exclude(verdict.culprits, verdict.detail)
-            return self._final(verdict, self._decide(None))
-        return self.end(Outcome.of(verdict)) if verdict and verdict.cause == "cancelled" else None
-
-    def _next_attempt(self, job: Allocation) -> int | None:
-        attempt = self._run.begin_attempt(self._submission)
-        attempt.record("attempt", job_id=self._id)
-        if self._archiver:
-            self._archiver.restore(attempt)
-        result = run_attempt(attempt, job)
-        self._run.check_claim()
-        if self._run.last_attempt() > attempt.number:
-            return self._leave(f"Attempt {self._run.last_attempt()} has taken over the run.")
-        if isinstance(result, Outcome):
-            return self.end(result)
-        # psslurm signals only the steps, so an attempt's failure may be all that the supervisor sees of the job's end.
-        ending = self._why_ending()
-        if ending and ending.cause != result.cause:
-            result = ending
-        if result == YIELDED:
-            return self._yield()
-        self._make_room(attempt, result)
-        print(f"attempt {attempt.number}: {result.cause}: {result.detail}")
-        history.record_setback(self._submission, result, self._id, attempt.number)
-        decision = self._decide(job)
-        job.put_aside(decision.faulty, result.detail)
-        is_due = isinstance(decision, HandOver) or (
-            isinstance(decision, Restart) and self._submission.yield_file.exists()
-        )
-        if is_due and (heir := self._succession.heir()):
-            return self._make_way(heir)
-        if isinstance(decision, Restart):
-            return self._pause(job, decision.pause_seconds)
-        return self._hand_over(result) if isinstance(decision, HandOver) else self._final(result, decision)
-
-    def _why_ending(self) -> Verdict | None:
-        """Ask whether Slurm is ending this job, and why. If it is, the job has no time left for a restart."""
-        verdict = why_ending(self._submission, self._id) if self._id else None
-        self._is_ending |= verdict is not None
-        if verdict == PROLOG_FAILED:
-            # The node may be back in service by the time that the successor asks.
-            self._submission.record("prolog_failed", job_id=self._id)
-        return verdict
-
-    def _yield(self) -> int | None:
-        if heir := self._succession.heir():
-            return self._make_way(heir)
-        if self._run.last_submission() != self._submission:
-            return self._leave("The run was submitted anew.")
-        self._submission.yield_file.unlink(missing_ok=True)
-        return None
-
-    def _make_way(self, heir: Submission) -> int:
-        if self._keeper:
-            self._keeper.stop()
-        if self._archiver:
-            self._archiver.stop()
-        if self._succession.can_host(heir, self._nodes()) and self._has_time():
-            self._guest = heir
-        else:
-            self._succession.release(heir)
-            if self._keeper:
-                self._keeper.leave(ends_chain=False)
-        return 0
-
-    def _nodes(self) -> list[str]:
-        return self._allocation.fleet.usable() if self._allocation else allocated_nodes(self._spec)
-
-    def _has_time(self) -> bool:
-        """Whether the job has time left to start the ranks once more."""
-        start_seconds = (self._allocation.start_seconds or 0) if self._allocation else 0
-        return not self._is_ending and self._deadline.leaves(2 * start_seconds)
-
-    def _decide(self, job: Allocation | None) -> Decision:
-        spec = self._spec
-        now = Situation(
-            nodes=tuple(job.fleet.usable()) if job else (),
-            needed_nodes=spec.job.nodes,
-            retries=spec.job.retries,
-            max_rollbacks=spec.spikes.max_rollbacks,
-            on_slurm=spec.on_slurm,
-            has_time=self._has_time(),
-            stop_asked=self._run.stop_file.exists(),
-            pause_seconds=job.fleet.silence_seconds / 4 if job else 0,
-        )
-        return decide(history.setbacks(self._submission.events()), now)
-
-    def _final(self, verdict: Verdict, decision: Decision) -> int | None:
-        if isinstance(decision, GiveUp):
-            return self.end(Outcome("failed", verdict.cause, f"{decision.reason} {verdict.detail}".strip()))
-        if isinstance(decision, Stop):
-            asked = f"It was asked to, and could not save first: {verdict.detail}"
-            return self.end(Outcome.of(verdict) if verdict.cause == "cancelled" else Outcome("stopped", None, asked))
-        return None
-
-    def _pause(self, job: Allocation, seconds: float) -> int | None:
-        """Wait before the next attempt. Returns the exit status if the run was stopped or cancelled meanwhile."""
-        until = time.monotonic() + seconds
-        while time.monotonic() < until and not job.fleet.is_told_to_end():
-            time.sleep(_PAUSE_TICK_SECONDS)
-        if self._keeper:
-            self._keeper.await_controller()
-        ending = self._why_ending()
-        if ending and ending.cause == "cancelled":
-            return self.end(Outcome.of(ending))
-        return self.end(Outcome("stopped")) if self._run.stop_file.exists() else None
-
     def _hand_over(self, verdict: Verdict) -> int:
-        if not self._keeper:
-            return self.end(Outcome.of(verdict))
-        if missing := self._keeper.successor_missing(verdict):
-            return self.end(Outcome.of(missing))
+        if not self._poller:
+            return self._end_run(Outcome.of(verdict))
+        if missing := self._poller.successor_missing(verdict):
+            return self._end_run(Outcome.of(missing))
         print("The successor takes over.")
-        self._submission.record("handed_over", job_id=self._id)
-        self._keeper.pass_on(verdict)
+        self._submission.record("handed_over", job_id=self._job_id)
+        self._poller.pass_on(verdict)
         return Outcome.of(verdict).exit_status
 
-    def _leave(self, why: str, *, ends_chain: bool = False) -> int:
-        print(f"{why} This job leaves.")
-        self._submission.record("left", job_id=self._id)
-        if self._keeper:
-            self._keeper.leave(ends_chain=ends_chain)
+    def _make_way(self, changed: Submission) -> int:
+        if self._poller:
+            self._poller.stop()
+        for task in self._tasks:
+            task.stop()
+        if self._changes.fits_in_job(changed, self._usable_nodes()) and self._has_time_to_start():
+            self._nested = changed
+        else:
+            self._changes.release(changed)
+            if self._poller:
+                self._poller.leave(ends_chain=False)
         return 0
 
-    def _make_room(self, attempt: Attempt, verdict: Verdict) -> None:
-        if verdict.cause == "storage":
-            committed.delete([committed.draft_path(attempt, 0).parent])
-            self._run.ballast.unlink(missing_ok=True)
+    def _run_nested(self, changed: Submission) -> int:
+        """Run a changed submission's script. The agents are gone, so it finds the nodes as a new job would."""
+        environment = {**self._inherited, USABLE_NODES: ",".join(self._usable_nodes())}
+        return run_nested(self._submission, changed, self._job_id, environment)
+
+    def _handle_term(self) -> int:
+        """End the run after a scancel. Any other TERM to the supervisor is left to the successor."""
+        print("The job was told to end.")
+        self._submission.record("terminated", job_id=self._job_id)
+        if cancelled := next_step.end_if_cancelled(self._why_slurm_ends_job()):
+            self._end_run(cancelled.outcome)
+        return 128 + signal.SIGTERM
+
+    # What the stages share.
+
+    def _decide(self) -> Decision:
+        allocation = self._allocation
+        now = Situation(
+            nodes=tuple(allocation.fleet.usable()) if allocation else (),
+            needed_nodes=self._spec.job.nodes,
+            retries=self._spec.job.retries,
+            max_rollbacks=self._workload.max_rollbacks,
+            has_queue=self._job_id is not None,
+            has_time=self._has_time_to_start(),
+            stop_asked=self._run.stop_file.exists(),
+            pause_seconds=allocation.fleet.silence_seconds / 4 if allocation else 0,
+        )
+        return decide(history.failures(self._submission.events()), now)
+
+    def _why_slurm_ends_job(self) -> Verdict | None:
+        """Ask whether Slurm is ending this job, and why. If it is, the job has no time left for a restart."""
+        verdict = why_ending(self._submission, self._job_id) if self._job_id else None
+        self._is_slurm_ending_job |= verdict is not None
+        if verdict == PROLOG_FAILED:
+            # The node may be back in service by the time that the successor asks.
+            self._submission.record("prolog_failed", job_id=self._job_id)
+        return verdict
+
+    def _usable_nodes(self) -> list[str]:
+        return self._allocation.fleet.usable() if self._allocation else self._scheduler.allocated_nodes()
+
+    def _has_time_to_start(self) -> bool:
+        """Return whether the job has time left to start the ranks once more."""
+        start_seconds = (self._allocation.start_seconds or 0) if self._allocation else 0
+        return not self._is_slurm_ending_job and self._deadline.leaves(2 * start_seconds)
+
+
+def _checkpoint_tasks(submission: Submission, command: RankCommand, deadline: Deadline) -> list[CheckpointTask[Any]]:
+    """Return the job's background tasks, in the order in which they finish."""
+    archive = Archive.of(submission.spec())  # OLD API: use submission.launch_spec()
+    archivers = [Archiver(submission, archive, deadline)] if archive else []
+    return [*archivers, Tracker(submission, command), Exporter(submission, command)]
 
 
 def _raise_terminated(_signal: int, _frame: FrameType | None) -> None:

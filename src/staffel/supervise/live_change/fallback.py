@@ -1,4 +1,7 @@
-"""A change is on trial until it has trained a step. So long, the earlier submission's jobs wait behind its own."""
+"""Falls back to the earlier submission if a live change fails.
+
+A change is on trial until it has trained a step. Until then, the earlier submission's jobs wait behind its own.
+"""
 
 import time
 from contextlib import suppress
@@ -17,7 +20,7 @@ def is_on_trial(submission: Submission) -> bool:
 
 
 def confirm(submission: Submission) -> bool:
-    """Ends the trial if it is passed. Returns whether that is settled."""
+    """End the trial if the change has trained. Return whether no trial is open any more."""
     if overtaken_by(submission) and has_trained(submission):
         end_overtaken(submission)
         submission.record("took_effect")
@@ -25,16 +28,16 @@ def confirm(submission: Submission) -> bool:
 
 
 def end_overtaken(submission: Submission) -> None:
-    """A job that stays in the queue finds the run submitted anew, and leaves."""
-    for each in reversed(overtaken_by(submission)):
+    """Cancel the earlier submissions' jobs. One that stays in the queue finds the run submitted anew, and leaves."""
+    for other in reversed(overtaken_by(submission)):
         with suppress(StaffelError):
-            Relay(each).end(spare_inherited=True)
+            Relay(other).end(spare_inherited=True)
 
 
 def reserve(submission: Submission) -> str | None:
-    """The job that waits to go on with an earlier submission, should this one fail."""
-    for each in overtaken_by(submission):
-        if each.owner == submission.owner and each.spec().on_slurm and (jobs := Relay(each).own_waiting()):
+    """Return the job that waits to go on with an earlier submission, should this one fail."""
+    for other in overtaken_by(submission):
+        if other.owner == submission.owner and (jobs := Relay(other).own_waiting()):
             return jobs[0].id
     return None
 
@@ -42,7 +45,7 @@ def reserve(submission: Submission) -> str | None:
 def withdraw(submission: Submission, reason: str) -> None:
     """Take a submission back, so that the one before it is the run's again."""
     earlier = map(submission.run.submission, range(submission.number - 1, 0, -1))
-    before = next(each for each in earlier if not each.is_withdrawn)
+    before = next(other for other in earlier if not other.is_withdrawn)
     submission.run.check_claim()
     before.yield_file.unlink(missing_ok=True)
     submission.withdraw()
@@ -53,13 +56,12 @@ def withdraw(submission: Submission, reason: str) -> None:
         before.warn(
             f"The change of submission {submission.number} did not start, and the run goes on without it. {reason}"
         )
-    if submission.spec().on_slurm:
-        with suppress(StaffelError):
-            Relay(submission).end(spare_inherited=True)
+    with suppress(StaffelError):
+        Relay(submission).end(spare_inherited=True)
 
 
 def why_dead(change: Submission, own_job_id: str | None) -> str | None:
-    """Why none of its jobs will ever train. None if one may, or if a person has ended it."""
+    """Return why none of the change's jobs will ever train. None if one may, or if a person has ended it."""
     while not (seen := {event["event"]: event for event in change.events()}).keys() & {"handed_in", "ended"}:
         if change.is_withdrawn or time.time() - change.script.stat().st_mtime > SUBMIT_SECONDS:
             break

@@ -15,11 +15,11 @@ from staffel.supervise.live_change import fallback
 from staffel.system import processes
 
 # After one of these, the guest's supervisor has decided what follows.
-_LAST_WORDS = {"ended", "handed_over", "released", "terminated", "superseded", "left"}
+_FINAL_EVENTS = {"ended", "handed_over", "released", "terminated", "superseded", "left"}
 
 
-def host(own: Submission, guest: Submission, job_id: str | None, environment: Mapping[str, str]) -> int:
-    """Returns the job's exit status, or starts its own script again."""
+def run_nested(own: Submission, guest: Submission, job_id: str | None, environment: Mapping[str, str]) -> int:
+    """Run the guest's script and return its exit status. If the guest is withdrawn, execute `own` script again."""
     own.record("superseded", job_id=job_id, by=guest.number)
     print(f"Submission {guest.number} takes over in this job.")
     is_told_to_end = False
@@ -42,10 +42,10 @@ def host(own: Submission, guest: Submission, job_id: str | None, environment: Ma
     if is_told_to_end:
         return 128 + signal.SIGTERM
     seen = {event["event"] for event in guest.events()}
-    if not guest.is_withdrawn and fallback.is_on_trial(guest) and not seen & _LAST_WORDS:
-        said = "".join(tail(guest.job_log(job_id), 1))
+    if not guest.is_withdrawn and fallback.is_on_trial(guest) and not seen & _FINAL_EVENTS:
+        last_line = "".join(tail(guest.job_log(job_id), 1))
         how = "took longer than job.start_timeout" if is_stuck else f"ended with status {status}"
-        fallback.withdraw(guest, f"Its script {how}. The log ends: {said}")
+        fallback.withdraw(guest, f"Its script {how}. The log ends: {last_line}")
     if guest.is_withdrawn:
         sys.stdout.flush()
         os.execvpe("bash", ["bash", str(own.script)], dict(environment))
@@ -53,9 +53,9 @@ def host(own: Submission, guest: Submission, job_id: str | None, environment: Ma
 
 
 def _comes_up(guest: Submission, process: "subprocess.Popen[bytes]") -> bool:
-    """Once its supervisor runs, that watches the rest."""
-    until = time.monotonic() + parse_seconds(guest.spec().job.start_timeout)
-    while not any(event["event"] in ("job", "attempt", *_LAST_WORDS) for event in guest.events()):
+    """Return whether the guest's supervisor starts, or its script ends, within job.start_timeout."""
+    until = time.monotonic() + parse_seconds(guest.launch_spec().job.start_timeout)
+    while not any(event["event"] in ("job", "attempt", *_FINAL_EVENTS) for event in guest.events()):
         with suppress(subprocess.TimeoutExpired):
             process.wait(2)
             break

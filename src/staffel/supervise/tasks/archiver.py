@@ -1,10 +1,9 @@
-"""A job's dealings with the archive. They run in threads, since its troubles and hangs must never end a run."""
+"""Keeps the run's archive up to date, and restores a checkpoint from it that the run has lost."""
 
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 
 from staffel.errors import StaffelError, explained
 from staffel.run.checkpoints import committed
@@ -13,69 +12,76 @@ from staffel.spec.notation import parse_seconds
 from staffel.storage.archive import Archive, Pace
 from staffel.storage.copier import Report
 from staffel.supervise.job.deadline import Deadline
-from staffel.supervise.tasks.background import step_back
+from staffel.supervise.job.outcome import Outcome
+from staffel.supervise.tasks.checkpoint_task import CheckpointTask, lower_priority
 
 _LOOK_SECONDS = 5
 _RETRY_SECONDS = 300
-_LAST_WORDS_SECONDS = 30
+_FINAL_UPDATE_SECONDS = 30
+
+Update = Callable[[Report], object]
 
 
-class Archiver:
+class Archiver(CheckpointTask[Update]):
+    """Touches the archive only in threads, since its file system may hang."""
+
     def __init__(self, submission: Submission, archive: Archive, deadline: Deadline) -> None:
-        self._submission, self._archive, self._deadline, self._spec = submission, archive, deadline, submission.spec()
-        self._is_ending = threading.Event()
-        self._keeper: threading.Thread | None = None
-        self._moved = time.monotonic()
+        super().__init__(submission)
+        self._archive, self._deadline = archive, deadline
+        self._last_progress = time.monotonic()
         self._done_bytes = 0
-        self._has_failed = False
+        self._has_last_checkpoint = False
 
-    def start(self) -> None:
-        self._keeper = self._keeper or self._in_background(self._keep)
+    @property
+    def poll_seconds(self) -> float:
+        return _RETRY_SECONDS if self._has_failed else _LOOK_SECONDS
 
-    def restore(self, attempt: Attempt) -> None:
-        """Where the run has lost a checkpoint that it had archived."""
-        own = max(committed.whole_steps(attempt.run), default=0)
-        if next(committed.archived_steps(attempt.run.events.read(), self._archive.path), 0) > own:
-            self._await(self._in_background(partial(self._restore, attempt)))
+    def due(self) -> list[Update]:
+        if self._spec.site.hides(self._archive.path):
+            return []
+        if self._is_stopping.is_set():
+            return [partial(self._archive.update, self._submission.run)]
+        return [self._pace.update_if_due]
 
-    def stop(self) -> None:
-        """A copy that is under way goes on, for as long as this process lives."""
-        self._is_ending.set()
+    def run(self, work: Update) -> None:
+        lower_priority()
+        work(self._note_progress)
 
-    def finish(self) -> None:
-        """The run's last checkpoint has no successor to copy it."""
-        self._is_ending.set()
+    def warn(self, error: StaffelError | OSError) -> None:
+        if not self._has_failed:
+            self._submission.warn(f"The archive is not up to date. {explained(error)}")
+
+    def before_attempt(self, attempt: Attempt) -> None:
+        """Restore the newest archived checkpoint, if the run has lost it."""
+        own_step = max(committed.whole_steps(attempt.run), default=0)
+        if next(committed.archived_steps(attempt.run.events.read(), self._archive.path), 0) > own_step:
+            self._wait_while_copying(_in_thread(partial(self._restore, attempt)))
+
+    def before_run_ends(self, outcome: Outcome) -> None:
+        """Archive the last checkpoint, since no successor will. After a scancel, Slurm leaves no time for it."""
+        if outcome.cause == "cancelled":
+            return
+        self.stop()
         self.start()
-        if self._keeper and not self._await(self._keeper):
+        self._has_last_checkpoint = self._wait_while_copying(self._thread)
+        if not self._has_last_checkpoint:
             self._submission.warn("The job could not wait for the archive's last copy. `staffel sync` finishes it.")
 
-    def note_end(self) -> None:
-        """So that the archive also says how the run ended."""
-        if self._keeper and not self._keeper.is_alive() and not self._has_failed:
-            self._in_background(self._update).join(_LAST_WORDS_SECONDS)
+    def finish(self) -> None:
+        """Update the archive once more, so that it also says how the run ended."""
+        if self._has_last_checkpoint and not self._has_failed:
+            _in_thread(self._poll).join(_FINAL_UPDATE_SECONDS)
 
-    def _in_background(self, work: Callable[[], None]) -> threading.Thread:
-        def run() -> None:
-            if not self._spec.site.hides(self._archive.path):
-                work()
+    @cached_property
+    def _pace(self) -> Pace:
+        return Pace(self._archive, self._submission.run, parse_seconds(self._spec.checkpoint.archive_every))
 
-        (thread := threading.Thread(target=run, name="archiver", daemon=True)).start()
-        return thread
-
-    def _await(self, thread: threading.Thread) -> bool:
-        """For as long as the copy moves. Its checksums are taken in silence, so the patience is wide."""
-        self._moved, patience_seconds = time.monotonic(), parse_seconds(self._spec.job.start_timeout) / 3
-        while thread.is_alive() and time.monotonic() - self._moved < patience_seconds and self._deadline.leaves(0):
+    def _wait_while_copying(self, thread: threading.Thread) -> bool:
+        """Return whether the thread has ended. The timeout is long, since checksums report no progress."""
+        self._last_progress, timeout = time.monotonic(), parse_seconds(self._spec.job.start_timeout) / 3
+        while thread.is_alive() and time.monotonic() - self._last_progress < timeout and self._deadline.leaves(0):
             thread.join(1)
         return not thread.is_alive()
-
-    def _keep(self) -> None:
-        step_back()
-        pace = Pace(self._archive, self._submission.run, parse_seconds(self._spec.checkpoint.archive_every))
-        while not self._is_ending.is_set():
-            self._try(pace.update_if_due)
-            self._is_ending.wait(_RETRY_SECONDS if self._has_failed else _LOOK_SECONDS)
-        self._update()
 
     def _restore(self, attempt: Attempt) -> None:
         def report(done_bytes: int, total_bytes: int) -> None:
@@ -83,26 +89,20 @@ class Archiver:
                 raise StaffelError("It took too long, and the ranks have started without it.")
             self._note_progress(done_bytes, total_bytes)
 
+        if self._spec.site.hides(self._archive.path):
+            return
         try:
             if step := self._archive.restore(attempt.run, None, report, attempt.warn):
                 attempt.warn(f"Step {step:,} was lost or damaged, and was brought back from the archive.")
         except (StaffelError, OSError) as error:
             attempt.warn(f"A lost checkpoint could not be brought back from the archive. {explained(error)}")
 
-    def _update(self) -> None:
-        self._try(partial(self._archive.update, self._submission.run))
-
-    def _try(self, update: Callable[[Report], object]) -> None:
-        try:
-            update(self._note_progress)
-        except (StaffelError, OSError) as error:
-            if not self._has_failed:
-                with suppress(OSError):
-                    self._submission.warn(f"The archive is not up to date. {explained(error)}")
-            self._has_failed = True
-        else:
-            self._has_failed = False
-
     def _note_progress(self, done_bytes: int, _total_bytes: int) -> None:
         if done_bytes != self._done_bytes:
-            self._done_bytes, self._moved = done_bytes, time.monotonic()
+            self._done_bytes, self._last_progress = done_bytes, time.monotonic()
+
+
+def _in_thread(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, name="Archiver", daemon=True)
+    thread.start()
+    return thread

@@ -1,4 +1,4 @@
-"""Which checkpoints a run owes an export, and the work for one of them. The run's events are the only record."""
+"""Finds the checkpoints that a run has yet to export, and exports one. The run's events are the only record."""
 
 import functools
 import os
@@ -13,10 +13,11 @@ from staffel.run.checkpoints import committed, manifest
 from staffel.run.directory import Submission
 from staffel.system import permissions
 from staffel.system.locks import Locks
+from staffel.workloads.registry import workload_for
 
 
 @dataclass(frozen=True)
-class Due:
+class PendingExport:
     submission: Submission
     step: int
     loss: float | None  # Tells these weights from others of that step, after a run has gone back.
@@ -26,7 +27,11 @@ class Due:
         return self.submission.run.exports / committed.path_of(self.submission.run, self.step).name
 
     def among(self, events: Sequence[dict[str, Any]], name: str) -> list[dict[str, Any]]:
-        return [it for it in events if it["event"] == name and (it["step"], it["loss"]) == (self.step, self.loss)]
+        return [
+            event
+            for event in events
+            if event["event"] == name and (event["step"], event["loss"]) == (self.step, self.loss)
+        ]
 
     def record(self, event: str, **fields: Any) -> None:
         self.submission.record(event, step=self.step, loss=self.loss, **fields)
@@ -40,12 +45,12 @@ class Due:
         committed.hold(self.submission.run, f"export-{self.step}", self.step if is_held else None)
 
 
-def outstanding(submission: Submission) -> list[Due]:
-    """Oldest first."""
-    events = [it for it in submission.run.events.read() if it["event"] in ("exported", "export_started")]
-    last_step, found = submission.spec().train.steps, []
+def outstanding(submission: Submission) -> list[PendingExport]:
+    """Return the checkpoints that should be exported and are not yet, oldest first."""
+    events = [event for event in submission.run.events.read() if event["event"] in ("exported", "export_started")]
+    last_step, found = workload_for(submission).steps, []
     for step, loss, is_permanent in filter(None, map(_facts, reversed(committed.all_directories(submission.run)))):
-        due = Due(submission, step, loss)
+        due = PendingExport(submission, step, loss)
         is_wanted = is_permanent or step == last_step or due.among(events, "export_started") or due.is_held
         if is_wanted and due not in found and not due.among(events, "exported"):
             found.append(due)
@@ -53,7 +58,7 @@ def outstanding(submission: Submission) -> list[Due]:
 
 
 def _facts(directory: Path) -> tuple[int, float | None, bool] | None:
-    """A job looks often, and a run may have thousands of manifests, each with a thousand files."""
+    """Return a checkpoint's step, loss and permanence, from a cache: a run may have thousands of large manifests."""
     try:
         seen = (directory / manifest.NAME).stat()
     except FileNotFoundError:
@@ -67,8 +72,8 @@ def _read_facts(directory: Path, _version: tuple[int, int]) -> tuple[int, float 
     return (found.step, next(reversed(found.recent_losses), None), found.permanent) if found else None
 
 
-def carry_out(due: Due, convert: Callable[[], bool]) -> bool:
-    """Exports, and runs `checkpoint.after_export`, unless another process does or did. False if either fails."""
+def carry_out(due: PendingExport, convert: Callable[[], bool]) -> bool:
+    """Export, and run `checkpoint.after_export`, unless another process does or did. Return False if either fails."""
     run = due.submission.run
     with closing(Locks(run.exports / ".lock")) as locks:
         if not locks.take(str(due.step)) or due.among(run.events.read(), "exported"):
@@ -77,7 +82,7 @@ def carry_out(due: Due, convert: Callable[[], bool]) -> bool:
             return False
         due.record("exported", path=str(due.target))
         due.hold(is_held=False)
-    if not (command := due.submission.spec().checkpoint.after_export):
+    if not (command := due.submission.launch_spec().checkpoint.after_export):
         return True
     facts = {"STAFFEL_EXPORT": str(due.target), "STAFFEL_STEP": str(due.step), "STAFFEL_RUN": str(run.path)}
     # Its output must not get into what `--json` prints.

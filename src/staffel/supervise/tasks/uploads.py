@@ -7,73 +7,87 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
 from staffel.cluster import wandb_access
+from staffel.cluster.rank_command import RankCommand, single_process_variables
+from staffel.errors import StaffelError, explained
 from staffel.run.directory import Submission
-from staffel.supervise.tasks.background import alone, as_a_rank, step_back
+from staffel.supervise.tasks.checkpoint_task import CheckpointTask, lower_priority
 from staffel.system.processes import die_with_parent
 
 TROUBLE = "trouble: "
 _MODULE = "staffel.tracking.uploader"
+_TENSORBOARD, _WANDB = "TensorBoard", "W&B"
+_ADVICE = "Training is not affected. `staffel sync` on a login node catches up."
+_JOB_ENDS = ("ended", "left", "handed_over")
 # After a hand-over, the successor catches up.
 _END_SECONDS, _HAND_OVER_SECONDS = 20, 5
 _TO_REACH_THE_SERVER = re.compile(r"WANDB_.*|(?i:(https?|no|all)_proxy)|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE")
 
 
-class Tracker:
-    def __init__(self, submission: Submission, rank_command: list[str]) -> None:
-        self._submission, self._rank_command, self._spec = submission, rank_command, submission.spec()
+class Tracker(CheckpointTask[str]):
+    """Starts one uploader for each tracker. That process follows the run by itself until it is told to leave."""
+
+    def __init__(self, submission: Submission, rank_command: RankCommand) -> None:
+        super().__init__(submission)
+        self._rank_command = rank_command
         self._key = wandb_access.api_key(self._spec)
         # The ranks have no use for it, and Nsight Systems would write their environment into the run.
         os.environ.pop(wandb_access.KEY_VARIABLE, None)
         self._leave_file = submission.run.trackers / f".leave-{os.urandom(4).hex()}"
-        self._uploaders: list[_Uploader] | None = None
+        self._uploaders: list[_Uploader] = []
+        self._unstarted = [] if submission.is_check or submission.is_bench else [_TENSORBOARD, _WANDB]
 
-    def start(self) -> None:
-        self._uploaders = []
-        if self._submission.is_check or self._submission.is_bench:
-            return
-        here = [sys.executable, "-B", "-m", _MODULE, str(self._submission.path)]
-        own = {**os.environ, "PYTHONPATH": str(self._submission.code)}
-        if (directory := self._spec.tensorboard.dir) and not self._spec.site.hides(directory):
-            self._start("TensorBoard", [*here, "tensorboard"], own)
-        if wandb_access.jobs_upload(self._spec):
-            command, environment = (self._as_a_rank(), self._of_a_rank()) if self._rank_command else (here, own)
-            self._start("W&B", [*command, "wandb"], self._with_access(environment))
+    def due(self) -> list[str]:
+        directory = self._spec.tensorboard.dir
+        is_wanted = {
+            _TENSORBOARD: directory and not self._spec.site.hides(directory),
+            _WANDB: wandb_access.jobs_upload(self._spec),
+        }
+        return [title for title in self._unstarted if is_wanted[title]]
+
+    def run(self, work: str) -> None:
+        self._unstarted.remove(work)
+        command = [sys.executable, "-B", "-m", _MODULE]
+        environment = {**os.environ, "PYTHONPATH": str(self._submission.code)}
+        if work == _WANDB:
+            if self._rank_command:
+                command, environment = self._rank_command.for_module(_MODULE).words, self._rank_environment()
+            environment = self._with_access(environment)
+        arguments = [str(self._submission.path), "wandb" if work == _WANDB else "tensorboard", str(self._leave_file)]
+        uploader = _Uploader(self._submission, work, self._key)
+        if uploader.start([*command, *arguments], environment):
+            self._uploaders.append(uploader)
+
+    def warn(self, error: StaffelError | OSError) -> None:
+        if not self._has_failed:
+            self._submission.warn(f"An uploader could not be started. {explained(error)} {_ADVICE}")
 
     def finish(self) -> None:
+        """Tell the uploaders to send the rest and leave, and kill those that take too long."""
         with suppress(OSError):
-            ends = [it["event"] for it in self._submission.events() if it["event"] in ("ended", "left", "handed_over")]
-            has_ended = "ended" in ends
-            # The job before may have died between the last step and its upload.
-            if self._uploaders is None and ends[-1:] == ["ended"]:
-                self.start()
+            ends = [event["event"] for event in self._submission.events() if event["event"] in _JOB_ENDS]
+            if self._thread.ident or ends[-1:] == ["ended"]:
+                self._poll_last_time(_HAND_OVER_SECONDS)
             if self._uploaders:
                 self._leave_file.parent.mkdir(exist_ok=True)
                 self._leave_file.touch()
-                until = time.monotonic() + (_END_SECONDS if has_ended else _HAND_OVER_SECONDS)
+                until = time.monotonic() + (_END_SECONDS if "ended" in ends else _HAND_OVER_SECONDS)
                 for uploader in self._uploaders:
-                    uploader.end(until, is_last=has_ended)
+                    uploader.end(until, is_last="ended" in ends)
                 self._leave_file.unlink()
 
-    def _start(self, title: str, command: list[str], environment: dict[str, str]) -> None:
-        uploader = _Uploader(self._submission, title, self._key)
-        if uploader.start([*command, str(self._leave_file)], environment):
-            self._uploaders = [*(self._uploaders or ()), uploader]
-
-    def _as_a_rank(self) -> list[str]:
-        return [*as_a_rank(self._rank_command, _MODULE), self._rank_command[-1]]
-
-    def _of_a_rank(self) -> dict[str, str]:
+    def _rank_environment(self) -> dict[str, str]:
         environment = {name: value for name, value in os.environ.items() if name != "STAFFEL_DERIVE_PINNING"}
         if packages := environment.get("STAFFEL_PACKAGES"):
             environment["STAFFEL_PACKAGES"] = f"{Path(packages, 'wandb-client')}:{packages}"
-        return environment | alone("upload")
+        return environment | single_process_variables("upload")
 
     def _with_access(self, environment: dict[str, str]) -> dict[str, str]:
-        """A container gets its variables through a file without a name, and never on a command line."""
+        """Add W&B's server and key. A container gets them through an unnamed file, and never on a command line."""
         found = {**environment, "WANDB_BASE_URL": wandb_access.server(self._spec)}
         if self._key and not found.get("WANDB_IDENTITY_TOKEN_FILE"):
             found[wandb_access.KEY_VARIABLE] = self._key
@@ -83,14 +97,31 @@ class Tracker:
 
 
 class _Uploader:
-    """Of all that its process prints, one warning reaches the log."""
+    """One uploader's process. Of all that it prints, at most one warning reaches the log."""
 
     def __init__(self, submission: Submission, title: str, key: str | None) -> None:
         self._submission, self._title, self._key = submission, title, key
         self._may_warn = threading.Lock()
-        self._listener = threading.Thread(target=self._listen, name="tracker", daemon=True)
+        self._has_started: Future[bool] = Future()
 
     def start(self, command: list[str], environment: dict[str, str]) -> bool:
+        # The process dies with the thread that has started it, so that thread stays to listen.
+        self._listener = threading.Thread(target=self._run, args=(command, environment), name="uploader", daemon=True)
+        self._listener.start()
+        return self._has_started.result()
+
+    def end(self, until: float, *, is_last: bool) -> None:
+        try:
+            self._process.wait(max(0, until - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            if is_last:
+                self._warn(f"{self._title} is not up to date. The job could not wait for it.")
+            self._may_warn.acquire(blocking=False)
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._listener.join(1)
+
+    def _run(self, command: list[str], environment: dict[str, str]) -> None:
         try:
             self._process = subprocess.Popen(
                 command,
@@ -105,20 +136,9 @@ class _Uploader:
             )
         except (OSError, subprocess.SubprocessError) as error:
             self._warn(f"{self._title} is not up to date. Its uploader did not start: {error}.")
-            return False
-        self._listener.start()
-        return True
-
-    def end(self, until: float, *, is_last: bool) -> None:
-        try:
-            self._process.wait(max(0, until - time.monotonic()))
-        except subprocess.TimeoutExpired:
-            if is_last:
-                self._warn(f"{self._title} is not up to date. The job could not wait for it.")
-            self._may_warn.acquire(blocking=False)
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._listener.join(1)
+            return self._has_started.set_result(False)
+        self._has_started.set_result(True)
+        self._listen()
 
     def _listen(self) -> None:
         last = ""
@@ -133,10 +153,9 @@ class _Uploader:
     def _warn(self, message: str) -> None:
         if self._may_warn.acquire(blocking=False):
             with suppress(OSError):
-                advice = "Training is not affected. `staffel sync` on a login node catches up."
-                self._submission.warn(f"{wandb_access.without_key(message, self._key)} {advice}")
+                self._submission.warn(f"{wandb_access.without_key(message, self._key)} {_ADVICE}")
 
 
 def _prepare_child() -> None:
     die_with_parent()
-    step_back()
+    lower_priority()

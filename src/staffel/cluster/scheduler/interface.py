@@ -1,0 +1,122 @@
+"""The `Scheduler` interface, and its two implementations: Slurm, and this machine alone."""
+
+import math
+import os
+import socket
+import time
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from staffel.cluster.rank_command import RankCommand
+from staffel.cluster.scheduler import side_jobs, slurm
+from staffel.cluster.scheduler.rank_processes import ChildProcesses, Ranks, SrunStep
+from staffel.cluster.scheduler.side_jobs import SideJob, StartedSideJob
+from staffel.run.directory import Attempt
+from staffel.spec.notation import expand_hosts, parse_seconds
+from staffel.spec.schema.launch import LaunchSpec
+
+# Slurm's own list is stale once the job has lost a node, so a supervisor tells the next one in the same job.
+USABLE_NODES = "STAFFEL_USABLE_NODES"
+LOOPBACK = "127.0.0.1"
+
+
+class Scheduler(ABC):
+    """Finds a run's jobs and starts its processes. The methods from `this_job_id` on work only inside a job."""
+
+    def __init__(self, spec: LaunchSpec) -> None:
+        self._spec = spec
+
+    @abstractmethod
+    def jobs_with_script(self, script: Path, owner: int) -> list[slurm.Job]:
+        """Return the jobs of `script` that the queue still knows, oldest first."""
+
+    @abstractmethod
+    def start_side_job(self, job: SideJob) -> StartedSideJob:
+        """Start work that needs no GPU, beside the job that trains."""
+
+    @abstractmethod
+    def is_in_queue(self, job_id: str) -> bool:
+        """Return whether this job of ours waits or runs."""
+
+    @abstractmethod
+    def this_job_id(self) -> str | None:
+        """Return None where there is no queue, and so no successor, no spare and no time limit."""
+
+    @abstractmethod
+    def job_end_epoch_seconds(self) -> float:
+        """Return when the job will reach its time limit, as far as that is known without asking."""
+
+    @abstractmethod
+    def allocated_nodes(self) -> list[str]:
+        """Return the job's nodes, spares included."""
+
+    @abstractmethod
+    def address(self, node: str) -> str:
+        """Return the address at which the job's other nodes reach this one."""
+
+    @abstractmethod
+    def start_ranks(self, attempt: Attempt, command: RankCommand, env: dict[str, str], nodes: list[str]) -> Ranks:
+        """Start `job.ranks_per_node` ranks on each of the nodes, which are in the order of the ranks."""
+
+
+class SlurmScheduler(Scheduler):
+    def jobs_with_script(self, script: Path, owner: int) -> list[slurm.Job]:
+        return slurm.jobs_with_script(script, owner)
+
+    def start_side_job(self, job: SideJob) -> StartedSideJob:
+        return StartedSideJob(side_jobs.queue(self._spec, job))
+
+    def is_in_queue(self, job_id: str) -> bool:
+        return slurm.is_in_queue(job_id, os.getuid())
+
+    def this_job_id(self) -> str:
+        return os.environ["SLURM_JOB_ID"]
+
+    def job_end_epoch_seconds(self) -> float:
+        # Slurm sets this from 23.02 on.
+        if end := os.environ.get("SLURM_JOB_END_TIME"):
+            return float(end)
+        return time.time() + parse_seconds(self._spec.job.time) if self._spec.job.time else math.inf
+
+    def allocated_nodes(self) -> list[str]:
+        return expand_hosts(os.environ.get(USABLE_NODES) or os.environ["SLURM_JOB_NODELIST"])
+
+    def address(self, node: str) -> str:
+        return node + self._spec.site.network.host_suffix
+
+    def start_ranks(self, attempt: Attempt, command: RankCommand, env: dict[str, str], nodes: list[str]) -> Ranks:
+        return SrunStep(attempt, command, env, nodes, self._spec.job.ranks_per_node)
+
+
+class LocalScheduler(Scheduler):
+    def jobs_with_script(self, script: Path, owner: int) -> list[slurm.Job]:
+        return []
+
+    def start_side_job(self, job: SideJob) -> StartedSideJob:
+        return StartedSideJob(None, side_jobs.start_here(job))
+
+    def is_in_queue(self, job_id: str) -> bool:
+        return False
+
+    def this_job_id(self) -> None:
+        return None
+
+    def job_end_epoch_seconds(self) -> float:
+        return math.inf
+
+    def allocated_nodes(self) -> list[str]:
+        return [socket.gethostname()]
+
+    def address(self, node: str) -> str:
+        return LOOPBACK
+
+    def start_ranks(self, attempt: Attempt, command: RankCommand, env: dict[str, str], nodes: list[str]) -> Ranks:
+        return ChildProcesses(attempt, command, env, self._spec.ranks)
+
+
+def scheduler_for(spec: LaunchSpec) -> Scheduler:
+    return SlurmScheduler(spec) if spec.on_slurm else LocalScheduler(spec)
+
+
+def this_node() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()

@@ -1,0 +1,113 @@
+"""The contract between the launcher and what it starts. The supervisor knows a trainer only through `Workload`.
+
+A job imports this module and the implementations, so they need only the standard library.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal
+
+from staffel.run.directory import Attempt, Submission
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far one attempt got."""
+
+    step: int  # The last step that it finished, or else the run's last saved one.
+    saved_step: int | None = None  # The newest checkpoint that it committed.
+    is_rollback: bool = False  # Whether it ended in order to go back to a checkpoint, after a loss spike.
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Why the ranks ended of their own accord.
+
+    finished: the last step is trained. stopped, yielded, paused and signalled: they saved, for `staffel stop`, for a
+    changed submission, for the job's deadline, or after a TERM. rollback: they want to start again from a checkpoint.
+    """
+
+    kind: Literal["finished", "stopped", "rollback", "yielded", "paused", "signalled"]
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class ReplicaLayout:
+    """Which ranks work on the same samples, and so belong under one switch."""
+
+    group_ranks: int = 1  # So many consecutive ranks form a group.
+    stages: int = 1  # A replica has one group in each of so many equal, consecutive parts of the ranks.
+
+
+class Workload(ABC):
+    """One submission's trainer, as a job sees it. The methods with a body have defaults that suit a plain script."""
+
+    def __init__(self, submission: Submission) -> None:
+        self.submission = submission
+
+    @abstractmethod
+    def command(self, python: str) -> list[str]:
+        """Return what each rank runs, given the ranks' Python. It is called before the submission is written."""
+
+    @property
+    @abstractmethod
+    def steps(self) -> int:
+        """Return the step at which the run is finished."""
+
+    @abstractmethod
+    def progress(self, attempt: int | None) -> Progress:
+        """Return how far this attempt got. None stands for a job that ended outside any attempt."""
+
+    @abstractmethod
+    def last_step(self) -> int:
+        """Return the step that the run finished last, in any attempt, or 0."""
+
+    @abstractmethod
+    def request_stop(self, attempt: Attempt, by_epoch_seconds: float) -> None:
+        """Ask the ranks to have saved and exited by this time. A later call replaces the request."""
+
+    @abstractmethod
+    def newest_checkpoint_step(self) -> int:
+        """Return the step that a restart would resume from, or 0."""
+
+    @abstractmethod
+    def outcome(self, attempt: Attempt) -> Ending | None:
+        """Return why the attempt's ranks ended, or None if they failed or never said."""
+
+    def checkpoint_mismatch(self) -> str | None:
+        """Return why the newest checkpoint does not fit this submission, if it does not."""
+        return None
+
+    def keep_final_checkpoint(self) -> None:
+        """Protect the last checkpoint of a run that has finished."""
+        return
+
+    def discard_unfinished_save(self, attempt: Attempt) -> None:
+        """Delete what the attempt had written of a checkpoint, to make room on a full disk."""
+        return
+
+    def expected_save_seconds(self, *, measured: bool) -> float:
+        """Return how long a save takes. Only with `measured` may it read the disk, for the run's earlier saves."""
+        return 0.0
+
+    def self_test_tasks(self, attempt: Attempt) -> list[str]:
+        """Return the further launches that follow a finished attempt, each as its value of STAFFEL_TASK."""
+        return []
+
+    def files_to_probe(self) -> list[str]:
+        """Return input files that every node must be able to read before the ranks start."""
+        return []
+
+    @property
+    def stages_to_nodes(self) -> bool:
+        """Return whether the nodes copy the data to their own disks."""
+        return False
+
+    @property
+    def replica_layout(self) -> ReplicaLayout:
+        return ReplicaLayout()
+
+    @property
+    def max_rollbacks(self) -> int:
+        """Return how many rollbacks may come between two checkpoints."""
+        return 0
