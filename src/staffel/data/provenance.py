@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from staffel.errors import StorageError
-from staffel.run.directory import read_json
+from staffel.run.files.json_files import read_json
 from staffel.system.atomic import write_json
 
 FORMAT = 1

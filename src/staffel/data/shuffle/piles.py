@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from staffel.bundled.extras import library
 from staffel.data.partial_output import PartialTokenFile, WriteProgress
 from staffel.errors import InputError, StorageError, naming
-from staffel.run.directory import read_json
+from staffel.run.files.json_files import read_json
 from staffel.storage import token_header
 from staffel.system.atomic import write_json
 

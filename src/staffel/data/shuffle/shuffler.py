@@ -17,7 +17,7 @@ from staffel.data.shuffle import piles
 from staffel.data.shuffle.keyed_documents import KeyedDocuments
 from staffel.data.tokenfile import TokenFile
 from staffel.errors import InputError, StaffelError, StorageError
-from staffel.run.directory import read_json
+from staffel.run.files.json_files import read_json
 from staffel.spec.notation import format_bytes
 from staffel.storage import token_header
 from staffel.system import permissions

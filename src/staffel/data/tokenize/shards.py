@@ -11,7 +11,7 @@ from staffel.data.provenance import Identity
 from staffel.data.tokenize.pipeline import Order, Watcher, tokenize, usable_cores
 from staffel.data.tokenizer.encoding import Chat, Tokenizer
 from staffel.errors import StaffelError
-from staffel.run.directory import read_json
+from staffel.run.files.json_files import read_json
 from staffel.system import permissions
 from staffel.system.atomic import write_json
 from staffel.system.permissions import Readers

@@ -13,7 +13,7 @@ from staffel.data.shuffle import shuffler
 from staffel.data.shuffle.shuffler import ShuffleTask, finished_shuffle
 from staffel.data.tokenfile import TokenFile, find_prefixes
 from staffel.errors import InputError, StaffelError
-from staffel.run.directory import read_json
+from staffel.run.files.json_files import read_json
 from staffel.spec.schema.trainer import Spec
 from staffel.storage.token_header import SUFFIXES
 from staffel.submit.cpu_jobs.job import ALREADY_DONE, CpuJob, WorkOptions
