@@ -12,7 +12,7 @@ from support.texts import write_jsonl
 
 from staffel.data.corpus import checksum_task
 from staffel.data.corpus.datasets import sets_to_read
-from staffel.data.tokenfile import TokenFile, write_token_file
+from staffel.data.tokenfile import GuardedTokenFile, TokenFile, write_token_file
 from staffel.data.tokenize.pipeline import Order
 from staffel.data.tokenize.shards import ArrayPlan, split_into_shards
 from staffel.data.tokenizer import load_tokenizer
@@ -64,7 +64,7 @@ def copy_again(path):
     Path(shutil.copyfile(path, "new")).replace(path)
 
 
-def reader(submission):
+def reader(submission) -> GuardedTokenFile:
     return sets_to_read(submission)[0].shards[0].file
 
 

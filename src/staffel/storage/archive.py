@@ -33,7 +33,7 @@ class Archive:
 
     @classmethod
     def of(cls, spec: LaunchSpec) -> "Archive | None":
-        return cls(Run(Path(spec.checkpoint.archive, spec.name))) if spec.checkpoint.archive else None
+        return cls(Run(path)) if (path := committed.archive_path(spec)) else None
 
     @property
     def path(self) -> Path:

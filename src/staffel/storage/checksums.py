@@ -81,7 +81,7 @@ class Guard:
         return self.prefix + self.suffix
 
     @property
-    def is_complete(self) -> bool:
+    def has_all_checksums(self) -> bool:
         """Whether all of the file has checksums."""
         return self.original.checksums is not None or self._expected_checksums(self._block_count - 1, 1) != [_UNKNOWN]
 
@@ -112,7 +112,7 @@ class Guard:
 
     def complete(self) -> None:
         """Compute the checksums that a large file still lacks, slowly enough to leave the file system to training."""
-        if self.is_complete:
+        if self.has_all_checksums:
             return
         self.directory.mkdir(exist_ok=True)
         with os.fdopen(os.open(self._checksum_file, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0) as store:

@@ -70,7 +70,7 @@ class PartialCopy:
         self.path = self._target / BOOKS / "drafts" / f"{self._stem}-{item.size}-{item.modified_ns}"
         self._journal = Journal(self.path.with_suffix(".pieces"))
         self._earlier_checksums: dict[int, int] = {}
-        self._version_to_replace = receipts.version(item.name)
+        self._version_to_replace = receipts.copy_version(item.name)
         self._claiming = threading.Lock()
         self._descriptor = -1
 
@@ -85,7 +85,7 @@ class PartialCopy:
         with self._claiming:
             if self.is_ours is None:
                 self.is_ours = False
-                if locks.take(name) and receipts.version(name) == self._version_to_replace:
+                if locks.take(name) and receipts.copy_version(name) == self._version_to_replace:
                     self._open()
                     self.is_ours = True
                 else:

@@ -49,7 +49,7 @@ class Receipts:
         # Each host has its own file, since appends from two hosts can overwrite each other.
         self._journal = Journal(target / BOOKS / f"{socket.gethostname()}-{os.getuid()}.jsonl")
 
-    def version(self, name: str) -> list[int] | None:
+    def copy_version(self, name: str) -> list[int] | None:
         """Return the size and modification time that a copy has now, or None if it is missing."""
         try:
             found = os.stat(f"{self.target}/{name}")  # noqa: PTH116
@@ -59,7 +59,7 @@ class Receipts:
 
     def checksums(self, name: str, source_version: list[int] | None = None) -> list[int] | None:
         """Return the checksums of a copy's pieces, if it is untouched and was made from that version of the source."""
-        now = self.version(name)
+        now = self.copy_version(name)
         for receipt in reversed(self._by_name.get(name, ())):
             if receipt["copy"] == now:
                 return receipt["crc32"] if source_version in (None, receipt["original"]) else None

@@ -92,7 +92,7 @@ class Staging:
             if has_fingerprint(file.source, file.fingerprint):
                 guards = {guard.path: guard for guard in self._originals.guards(file.source, file.fingerprint)}
                 due = {item.source: item for item in stale if not _keeps_copy(item, guards.get(item.source), receipts)}
-                is_changed = faults(guard for path, guard in guards.items() if path in due and guard.is_complete)
+                is_changed = faults(guard for path, guard in guards.items() if path in due and guard.has_all_checksums)
                 return None if is_changed else list(due.values())
         return None
 
@@ -128,7 +128,7 @@ class Copies:
         """Return whether a copy was made from the source, or has the checksums of the copy on scratch that was."""
         own, submitted = self._receipts[directory], source.original.version
         expected = own.checksums(name, submitted) or self._receipts[self._scratch].checksums(name, submitted)
-        return expected is not None and own.checksums(name) == expected and own.version(name) == version
+        return expected is not None and own.checksums(name) == expected and own.copy_version(name) == version
 
 
 def stage_mode(submission: Submission) -> str:

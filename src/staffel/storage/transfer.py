@@ -52,7 +52,7 @@ def protect_archive(run: Run, archive: Run) -> None:
 
 
 def note_sources(prefix: Path, sources: Sequence[Path]) -> None:
-    """Record what the token files at `prefix` in submit's temporary directory were made from, for `keep_own_data`."""
+    """Record what token files in submit's temporary directory were made from, for `keep_own_data`."""
     atomic.write_json(prefix.with_name(prefix.name + _SOURCES), list(map(str, sources)))
 
 
