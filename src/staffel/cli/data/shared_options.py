@@ -15,7 +15,7 @@ from staffel.data.model_files import expanded
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_site
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.submit.cpu_jobs.job import WorkOptions
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -50,7 +50,7 @@ def work_options(options: Mapping[str, Any]) -> WorkOptions:
     return WorkOptions(note, byte_progress, partial(_load_site, options) if options["slurm"] else None, **chosen)
 
 
-def _load_site(options: Mapping[str, Any]) -> Spec:
+def _load_site(options: Mapping[str, Any]) -> LaunchSpec:
     overrides = [f"{key}={options[name]}" for name, key in _SPEC_KEYS.items() if options.get(name)]
     spec = load_site(options["site"], overrides, findings := Findings(dry_run=True))
     findings.refuse_if_errors()

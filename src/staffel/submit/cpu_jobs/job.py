@@ -9,7 +9,7 @@ from pathlib import Path
 
 from staffel.cluster.scheduler.side_jobs import live_job, queue_side_jobs
 from staffel.errors import NoAnswerError
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.system.atomic import write_json
 
 ALREADY_DONE = "It is done already."
@@ -22,7 +22,7 @@ class WorkOptions:
 
     note: Callable[[str], None]
     progress_bar: Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
-    load_site: Callable[[], Spec] | None = None
+    load_site: Callable[[], LaunchSpec] | None = None
     overwrite: bool = False
     skip_broken: bool = False
     workers: int | None = None
@@ -40,7 +40,7 @@ class CpuJob:
         """Return the job's id if it is still in Slurm's queue."""
         return live_job(self.directory / "job.json")
 
-    def queue(self, spec: Spec, name: str, module: str, arguments: Sequence[list[str]]) -> str:
+    def queue(self, spec: LaunchSpec, name: str, module: str, arguments: Sequence[list[str]]) -> str:
         """Queue one task for each list of arguments, which runs the Python module with them. Return the job's id."""
         commands = [[sys.executable, "-u", "-m", module, *words] for words in arguments]
         job_id = queue_side_jobs(spec, name, self.directory, commands)

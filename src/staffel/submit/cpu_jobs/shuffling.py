@@ -14,7 +14,7 @@ from staffel.data.shuffle.shuffler import ShuffleTask, finished_shuffle
 from staffel.data.tokenfile import TokenFile, find_prefixes
 from staffel.errors import InputError, StaffelError
 from staffel.run.files.json_files import read_json
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.storage.token_header import SUFFIXES
 from staffel.submit.cpu_jobs.job import ALREADY_DONE, CpuJob, WorkOptions
 from staffel.system import permissions
@@ -39,7 +39,7 @@ def run_shuffle(task: ShuffleTask, options: WorkOptions) -> TokenFile:
         return task.run(report)
 
 
-def _shuffle_on_slurm(task: ShuffleTask, spec: Spec, note: Callable[[str], None]) -> TokenFile:
+def _shuffle_on_slurm(task: ShuffleTask, spec: LaunchSpec, note: Callable[[str], None]) -> TokenFile:
     """Queue the job and wait for it. If an earlier command's job is still in the queue, wait for that one."""
     output = Path(task.prefix)
     job = CpuJob(output.with_name(f".{output.name}.jobs"))

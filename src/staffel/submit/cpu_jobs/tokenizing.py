@@ -14,7 +14,7 @@ from staffel.data.tokenize import shards
 from staffel.data.tokenize.pipeline import Order, Watcher, read_blocks, tokenize, usable_cores
 from staffel.data.tokenizer.encoding import Tokenizer
 from staffel.errors import InputError, StaffelError
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.storage.token_header import SUFFIXES
 from staffel.submit.cpu_jobs.job import ALREADY_DONE, CpuJob, WorkOptions
 from staffel.submit.cpu_jobs.shuffling import run_shuffle
@@ -63,7 +63,7 @@ class _ShardArray:
         self._plan = shards.Plan(self._directory / ".jobs")
         self._job = CpuJob(self._plan.path)
 
-    def run(self, spec: Spec) -> list[Provenance]:
+    def run(self, spec: LaunchSpec) -> list[Provenance]:
         """Queue the array unless an earlier command's is still in the queue, wait, and return the shards' records."""
         if job_id := self._job.live_id():
             self._reporter.note(f"Job {job_id} is still at work on these shards.")
@@ -78,7 +78,7 @@ class _ShardArray:
     def _finished(self, shard: Order, *, overwrite: bool = True) -> Provenance | None:
         return shard.finished_output(self._tokenizer, overwrite=overwrite)
 
-    def _queue_missing(self, spec: Spec) -> None:
+    def _queue_missing(self, spec: LaunchSpec) -> None:
         check_cpu_jobs(spec, {self._directory, *(Path(path).parent for shard in self._shards for path in shard.inputs)})
         overwrite = self._options.overwrite
         missing = [n for n, shard in enumerate(self._shards) if not self._finished(shard, overwrite=overwrite)]
