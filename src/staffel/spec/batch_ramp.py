@@ -1,33 +1,35 @@
-"""The global batch, as a function of the tokens that a run has trained on."""
+"""Gives the global batch size as a function of the tokens that a run has trained on."""
 
 import math
 from collections.abc import Iterator
 
 from staffel.spec.schema.trainer import Spec, Train
 
-Stretch = tuple[int, int]  # A batch size, and how many steps have it.
+_SizeAndSteps = tuple[int, int]
 
 
 def sizes(train: Train) -> list[int]:
-    """Every batch size of the run, rising."""
+    """Return batch_sizes global batch size of the run, in rising order."""
     ramp = train.batch_ramp
     rising = range(ramp.start, train.global_batch, ramp.increment or ramp.start) if ramp.start and ramp.tokens else ()
     return [*rising, train.global_batch]
 
 
 def common_divisor(train: Train) -> int:
-    """A layout suits every batch of the run if it suits this one."""
+    """Return the greatest common divisor of the batch sizes. A layout that suits it suits them all."""
     return math.gcd(*sizes(train))
 
 
 def batch_at(spec: Spec, tokens: int) -> int:
-    """The samples of the step that follows `tokens`. Each size gets the same share of the ramp, as in Megatron-LM."""
-    every = sizes(spec.train)
-    return every[min(tokens * (len(every) - 1) // (spec.train.batch_ramp.tokens or 1), len(every) - 1)]
+    """Return the batch size of the step after `tokens`. Each size gets an equal share of the ramp, as in Megatron."""
+    batch_sizes = sizes(spec.train)
+    rises = len(batch_sizes) - 1
+    return batch_sizes[min(tokens * rises // (spec.train.batch_ramp.tokens or 1), rises)]
 
 
-def for_steps(spec: Spec, from_tokens: int, steps: int) -> Iterator[Stretch]:
-    for size, count in _rising(spec, from_tokens):
+def for_steps(spec: Spec, from_tokens: int, steps: int) -> Iterator[_SizeAndSteps]:
+    """Yield the batch sizes of the next `steps` steps, each with the number of steps that have it."""
+    for size, count in _remaining_ramp(spec, from_tokens):
         if steps > 0:
             yield size, min(count, steps)
         steps -= count
@@ -36,13 +38,14 @@ def for_steps(spec: Spec, from_tokens: int, steps: int) -> Iterator[Stretch]:
 
 
 def samples_in(spec: Spec, from_tokens: int, steps: int) -> int:
+    """Return the number of samples in the next `steps` steps."""
     return sum(size * count for size, count in for_steps(spec, from_tokens, steps))
 
 
 def steps_between(spec: Spec, from_tokens: int, to_tokens: int) -> int:
-    """Rounded up to a whole step. Below zero if `to_tokens` has passed."""
+    """Return the steps from one token count to another, rounded up. They are negative if `to_tokens` has passed."""
     left, steps = to_tokens - from_tokens, 0
-    for size, count in _rising(spec, from_tokens):
+    for size, count in _remaining_ramp(spec, from_tokens):
         if left <= count * size * spec.model.seq:
             return steps - (-left // (size * spec.model.seq))
         left, steps = left - count * size * spec.model.seq, steps + count
@@ -50,13 +53,13 @@ def steps_between(spec: Spec, from_tokens: int, to_tokens: int) -> int:
 
 
 def samples_of_last(spec: Spec, tokens: int, steps: int) -> int:
-    """In the step that follows `tokens` and the ones before it, `steps` in all."""
+    """Return the number of samples in `steps` steps, the last of which is the one after `tokens`."""
     done = steps_between(spec, 0, tokens)
     return batch_at(spec, tokens) + samples_in(spec, 0, done) - samples_in(spec, 0, done - steps + 1)
 
 
-def _rising(spec: Spec, tokens: int) -> Iterator[Stretch]:
-    """What is left of the ramp."""
+def _remaining_ramp(spec: Spec, tokens: int) -> Iterator[_SizeAndSteps]:
+    """Yield the batch sizes that are left of the ramp, each with its number of steps."""
     *rising, _ = sizes(spec.train)
     for number, size in enumerate(rising, 1):
         end = -(-number * (spec.train.batch_ramp.tokens or 0) // len(rising))

@@ -1,4 +1,4 @@
-"""Which keys differ between two specs of a run, and how much each difference matters."""
+"""Finds the keys that differ between two specs of a run, and the rule that governs each change."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from staffel.spec.schema.trainer import STRUCTURAL_MEGATRON_FIELDS, Spec
 
 @dataclass(frozen=True)
 class Change:
+    """One key's old and new value, and whether a run that has trained may take the new one."""
+
     key: str
     old: Any
     new: Any
@@ -25,17 +27,17 @@ def spec_changes(old: Spec, new: Spec) -> list[Change]:
     before, after = ({".".join(path): value for path, value in leaves(dataclasses.asdict(spec))} for spec in (old, new))
     # Format 1 stored an unset `share` as null.
     before["share"] = bool(before["share"])
-    rules = {key: _rule(key, old, new) for key in before | after if before.get(key) != after.get(key)}
+    rules = {key: _change_rule(key, old, new) for key in before | after if before.get(key) != after.get(key)}
     if old.site.name != new.site.name:
         rules = {key: rule for key, rule in rules.items() if key == "site.name" or not key.startswith("site.")}
     return [
-        Change(key, _brief(key, before.get(key)), _brief(key, after.get(key)), rule)
+        Change(key, _summarise(key, before.get(key)), _summarise(key, after.get(key)), rule)
         for key, rule in rules.items()
         if rule is not OnChange.IGNORED
     ]
 
 
-def _rule(key: str, old: Spec, new: Spec) -> OnChange:
+def _change_rule(key: str, old: Spec, new: Spec) -> OnChange:
     """Return the key's declared rule, or the stricter one that it has in these specs."""
     if key in (f"megatron.{name}" for name in STRUCTURAL_MEGATRON_FIELDS):
         return OnChange.FIXED
@@ -44,16 +46,16 @@ def _rule(key: str, old: Spec, new: Spec) -> OnChange:
     return field_at(Spec, key).metadata["on_change"]
 
 
-def _brief(key: str, value: Any) -> Any:
+def _summarise(key: str, value: Any) -> Any:
+    """Return a value for display, with a list of datasets or phases on one line."""
     if key.endswith(".sets"):
-        return (
-            "[" + ", ".join(" ".join(str(part) for part in each.values() if part is not None) for each in value) + "]"
-        )
+        datasets = (" ".join(str(part) for part in dataset.values() if part is not None) for dataset in value)
+        return f"[{', '.join(datasets)}]"
     if key == "data.phases":
-        return "; ".join(map(_phase, value)) or None
+        return "; ".join(map(_describe_phase, value)) or None
     return value
 
 
-def _phase(phase: dict[str, Any]) -> str:
+def _describe_phase(phase: dict[str, Any]) -> str:
     weights = ", ".join(f"{name} {weight:g}" for name, weight in phase["weights"].items())
     return f"{weights} from {phase['from_tokens']:,} tokens"

@@ -9,11 +9,11 @@ from typing import NoReturn
 from staffel.errors import InputError
 
 Keys = str | tuple[str, ...]
-_MOST_ERRORS = 100
+_MAX_ERRORS = 100
 
 
 class Findings:
-    """Errors and warnings, each led by the file and line that set the key at fault."""
+    """Errors and warnings, prefix led by the file and line that set the key at fault."""
 
     def __init__(self, *, dry_run: bool = False, default_place: str = "") -> None:
         self.errors: list[str] = []
@@ -22,19 +22,19 @@ class Findings:
         self.default_place = default_place
         self._places: dict[str, tuple[int, str]] = {}
         self._serial = itertools.count()
-        self._unusable: set[str] = set()
+        self._discarded: set[str] = set()
 
     def locate(self, key: str, place: str) -> None:
         """Record that `place` set `key`, and with it everything below `key`."""
         self._places[key] = next(self._serial), place
 
     def error_at(self, place: str, text: str) -> None:
-        if len(self.errors) >= _MOST_ERRORS:
+        if len(self.errors) >= _MAX_ERRORS:
             raise InputError("\n".join([*self.errors, "There are more faults. Mend these first."]))
-        _add(self.errors, f"{place}: {text}")
+        _append_once(self.errors, f"{place}: {text}")
 
     def error(self, keys: Keys, text: str) -> None:
-        """Report a fault in `keys`, unless it only follows from an earlier one."""
+        """Report a fault in `keys` at the place that set them, unless it only follows from an earlier fault."""
         if self.usable(keys):
             self.error_at(self._place(keys), text)
 
@@ -48,61 +48,66 @@ class Findings:
 
     def abort_at(self, place: str, text: str) -> NoReturn:
         """Raise the errors so far, and a last one after which reading cannot go on."""
-        _add(self.errors, f"{place}: {text}")
+        _append_once(self.errors, f"{place}: {text}")
         raise InputError("\n".join(self.errors))
 
     def discard(self, key: str) -> None:
-        self._unusable.add(key)
+        """Silence every later check of `key`, because its fault has been reported or does not matter."""
+        self._discarded.add(key)
 
     def absent(self, keys: Keys, text: str) -> None:
-        """Report something that only the cluster has. A dry run, which may be far from it, goes on without."""
+        """Report that something which only the cluster has is missing: an error, but in a dry run a warning."""
         (self.warn if self.dry_run else self.error)(keys, text)
 
     def warn(self, keys: Keys, text: str) -> None:
         if self.usable(keys):
-            _add(self.warnings, f"{self._place(keys)}: {text}" if keys else text)
+            _append_once(self.warnings, f"{self._place(keys)}: {text}" if keys else text)
 
     def usable(self, keys: Keys) -> bool:
-        return not any(_within(key, bad) or _within(bad, key) for key in _listed(keys) for bad in self._unusable)
+        """Return whether none of `keys`, nor any key above or below them, has been discarded."""
+        pairs = itertools.product(_as_tuple(keys), self._discarded)
+        return not any(_is_within(key, discarded) or _is_within(discarded, key) for key, discarded in pairs)
 
     def refuse_if_errors(self) -> None:
         if self.errors:
             raise InputError("\n".join(self.errors))
 
     def _place(self, keys: Keys) -> str:
-        """Of several keys in conflict, the one set last is the likeliest mistake."""
-        known = [self._places[each] for key in _listed(keys) for each in ancestry(key) if each in self._places]
+        """Return the place that set one of `keys` last. Of keys in conflict, that one is the likeliest mistake."""
+        prefixes = (prefix for key in _as_tuple(keys) for prefix in ancestry(key))
+        known = [self._places[prefix] for prefix in prefixes if prefix in self._places]
         return max(known)[1] if known else self.default_place
 
 
 def ancestry(key: str) -> Iterable[str]:
-    """`a`, `a.b` and `a.b.c`."""
+    """Return a dotted key's prefixes: `a`, `a.b` and `a.b.c`."""
     return itertools.accumulate(key.split("."), "{}.{}".format)
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """Return the choice that is most like a misspelt word, if any is at least `cutoff` alike."""
     return next(iter(difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=cutoff)), None)
 
 
 def either(choices: Iterable[object]) -> str:
-    """`1, 2 or 4`."""
+    """Return the choices as a phrase: `1, 2 or 4`."""
     *others, last = map(str, choices)
     return f"{', '.join(others)} or {last}" if others else last
 
 
 def shown(path: Path) -> str:
-    """A path as a person would type it from here."""
+    """Return a path for a message: relative to the current directory, if it lies in it."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def _within(key: str, parent: str) -> bool:
+def _is_within(key: str, parent: str) -> bool:
     return key == parent or key.startswith(parent + ".")
 
 
-def _listed(keys: Keys) -> tuple[str, ...]:
+def _as_tuple(keys: Keys) -> tuple[str, ...]:
     return (keys,) if isinstance(keys, str) else keys
 
 
-def _add(lines: list[str], line: str) -> None:
+def _append_once(lines: list[str], line: str) -> None:
     if line not in lines:
         lines.append(line)

@@ -1,4 +1,4 @@
-"""How people write counts, times, CPU lists and host lists. Each parser raises ValueError with the remedy."""
+"""Parses and formats counts, times, CPU lists and host lists. A parser raises ValueError with the remedy."""
 
 import itertools
 import math
@@ -9,12 +9,12 @@ from decimal import Decimal
 UNLIMITED = "UNLIMITED"
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_MOST_ENTRIES = 1 << 16
+_MAX_ENTRIES = 1 << 16
 # Slurm counts a time's seconds in a C int.
-_MOST_SECONDS = 2**31 - 1
+_MAX_SECONDS = 2**31 - 1
 # Products and quotients of a few such numbers are still finite.
-MOST_EXPONENT = 50
-# In lower case. The JSON Schema has these patterns too, so they must also be JavaScript's.
+_MAX_EXPONENT = 50
+# These patterns match lower-case text. The JSON Schema uses them too, so they must be valid in JavaScript.
 NUMBER = r"[+-]?(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,3})?"
 COUNT = rf"({NUMBER}) ?(k|m|b|g|t|)"
 SLURM_TIME = r"(?:(\d{1,12})-)?(\d{1,12}(?::\d{1,12}){0,2})"
@@ -36,8 +36,8 @@ def parse_count(text: str) -> int:
 def parse_number(text: str) -> float:
     if not re.fullmatch(NUMBER, text := text.strip().lower(), re.ASCII):
         raise ValueError("is not a number. Write it like 0.1 or 3e-4")
-    if (exact := Decimal(text)) and not -MOST_EXPONENT <= exact.adjusted() < MOST_EXPONENT:
-        raise ValueError(f"is out of range. A number is 0, or between 1e-{MOST_EXPONENT} and 1e{MOST_EXPONENT}")
+    if (exact := Decimal(text)) and not -_MAX_EXPONENT <= exact.adjusted() < _MAX_EXPONENT:
+        raise ValueError(f"is out of range. A number is 0, or between 1e-{_MAX_EXPONENT} and 1e{_MAX_EXPONENT}")
     return float(text)
 
 
@@ -49,7 +49,7 @@ def parse_switch(text: str) -> bool:
 
 
 def parse_seconds(text: str) -> float:
-    """Every format of `sbatch --time`, with Slurm's meaning, and also `12h` or `1h30m`. No limit is infinity."""
+    """Return a time in any format of `sbatch --time`, or like `1h30m`, as seconds. No limit is infinity."""
     text = text.strip().lower()
     if text in NO_LIMIT:
         return math.inf
@@ -61,12 +61,13 @@ def parse_seconds(text: str) -> float:
         amounts = re.findall(TIME_WITH_UNIT, text) if re.fullmatch(f"(?:{TIME_WITH_UNIT})+", text, re.ASCII) else []
         if not (seconds := math.ceil(sum(Decimal(amount) * _UNIT_SECONDS[unit[0]] for amount, unit in amounts))):
             raise ValueError("is not a time. Write it like 24:00:00, 1-12:00:00, 12h or 30m")
-    if seconds > _MOST_SECONDS:
+    if seconds > _MAX_SECONDS:
         raise ValueError("is more than 68 years. For no limit, write unlimited")
     return seconds or math.inf
 
 
 def format_seconds(seconds: float) -> str:
+    """Return a time in a format of `sbatch --time`: `24:00:00`, `2-12:00:00` or `UNLIMITED`."""
     if math.isinf(seconds):
         return UNLIMITED
     minutes, second = divmod(int(seconds), 60)
@@ -86,7 +87,7 @@ def format_indices(indices: Iterable[int]) -> str:
 
 
 def expand_hosts(text: str) -> list[str]:
-    """The names in a Slurm host list such as `a,b[001,003]` or `r[1-2]n[01-02]`. Up to two ranges, in its order."""
+    """Return the names in a Slurm host list such as `r[1-2]n[01,03]`, in Slurm's order for up to two ranges."""
     hosts: list[str] = []
     for pattern in split_commas(text):
         if not re.fullmatch(r"(?:[\w.-]|\[[\d,-]+\])+", pattern, re.ASCII):
@@ -96,8 +97,8 @@ def expand_hosts(text: str) -> list[str]:
         for index, piece in enumerate(pieces):
             choices.append(_expand_ranges(piece) if index % 2 else [piece])
             count *= len(choices[-1])
-            if len(hosts) + count > _MOST_ENTRIES:
-                raise ValueError(f"names more than {_MOST_ENTRIES} hosts")
+            if len(hosts) + count > _MAX_ENTRIES:
+                raise ValueError(f"names more than {_MAX_ENTRIES} hosts")
         hosts += ("".join(parts) for parts in itertools.product(*choices))
     return hosts
 
@@ -122,10 +123,11 @@ def format_bytes(count: float) -> str:
 
 
 def _expand_ranges(text: str) -> list[str]:
+    """Return the numbers in a list like `08-10,12`, with their leading zeros."""
     numbers: list[str] = []
     for part in text.split(","):
         match = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", part, re.ASCII)
-        if not match or not 0 <= int(match[2] or match[1]) - int(match[1]) < _MOST_ENTRIES - len(numbers):
-            raise ValueError(f"is not a list of up to {_MOST_ENTRIES} numbers in rising ranges. Write it like 0-5,8")
+        if not match or not 0 <= int(match[2] or match[1]) - int(match[1]) < _MAX_ENTRIES - len(numbers):
+            raise ValueError(f"is not a list of up to {_MAX_ENTRIES} numbers in rising ranges. Write it like 0-5,8")
         numbers += [str(n).zfill(len(match[1])) for n in range(int(match[1]), int(match[2] or match[1]) + 1)]
     return numbers

@@ -7,19 +7,22 @@ from typing import Any
 from staffel.spec.schema.keys import leaves
 
 MASK = "••••"
-# Not `train.tokens`, `data.tokenizer` or TOKENIZERS_PARALLELISM.
-_WORD = r"(?:secrets?|passw(?:or)?ds?|passphrase|credentials?|webhook|token|key|(?<![a-z])(?:pass|pwd?|pat|auth|dsn))"
-_NAME = rf"{_WORD}(?![a-z])[\w.-]{{0,60}}"
+# These words must not match `train.tokens`, `data.tokenizer` or TOKENIZERS_PARALLELISM.
+_SECRET_WORD = (
+    r"(?:secrets?|passw(?:or)?ds?|passphrase|credentials?|webhook|token|key"
+    r"|(?<![a-z])(?:pass|pwd?|pat|auth|dsn))"
+)
+_NAME = rf"{_SECRET_WORD}(?![a-z])[\w.-]{{0,60}}"
 _SECRET_NAME = re.compile(_NAME, re.IGNORECASE)
 # Nothing tells a secret from a setting, so only the variables that are known to be settings keep their values.
-_SETTINGS = "NCCL|RCCL|GLOO|UCX|FI|CUDA|CUBLAS|CUDNN|NVTE|TORCH|PYTORCH|TRITON|OMP|MKL|HSA|HIP"
-_FREE_TEXT = re.compile(
+_SETTING_PREFIXES = "NCCL|RCCL|GLOO|UCX|FI|CUDA|CUBLAS|CUDNN|NVTE|TORCH|PYTORCH|TRITON|OMP|MKL|HSA|HIP"
+_FREE_TEXT_KEY = re.compile(
     r"job\.setup|.*\.sbatch\.export|notify\.(command|mail)|checkpoint\.after_export|container\.options"
-    rf"|(site\.)?env\.(?!({_SETTINGS})_).*"
+    rf"|(site\.)?env\.(?!({_SETTING_PREFIXES})_).*"
 )
 _VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s"']+)"""
-# Of each, the first group stays.
-_PATTERNS = [
+# Masking keeps each pattern's first group.
+_POSSIBLE_CREDENTIALS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"(://)[^/\s]+(?=@)",
@@ -35,29 +38,30 @@ _PATTERNS = [
         r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)[^-]+",
     )
 ]
-_CERTAIN = re.compile(
-    rf"://[^/\s:]+:[^/\s]+@|(?<![/\w-])(?:hf_|ghp_)[a-z0-9]{{30}}|{_WORD}=[^/$\s,]{{8}}", re.IGNORECASE
+_CERTAIN_CREDENTIAL = re.compile(
+    rf"://[^/\s:]+:[^/\s]+@|(?<![/\w-])(?:hf_|ghp_)[a-z0-9]{{30}}|{_SECRET_WORD}=[^/$\s,]{{8}}", re.IGNORECASE
 )
 # A shorter value, such as `1` or `true`, would be found in any text.
-_LEAST_LETTERS = 8
+_MIN_SECRET_LENGTH = 8
 
 
 class Censor:
+    """Masks credentials in text, and also any value but a path that one of a run's specs has under a secret key."""
+
     def __init__(self, specs: Iterable[dict[str, Any]]) -> None:
-        """What any of the run's specs has under a masked key is masked wherever it turns up, unless it is a path."""
         values = [(".".join(path), value) for spec in specs for path, value in leaves(spec)]
-        known = {
-            str(each)
+        secrets = {
+            str(entry)
             for key, value in values
-            for each in (value if isinstance(value, list) else [value])
-            if _SECRET_NAME.search(key) or (is_secret(key) and not str(each).startswith("/"))
+            for entry in (value if isinstance(value, list) else [value])
+            if _SECRET_NAME.search(key) or (is_secret(key) and not str(entry).startswith("/"))
         }
-        self._known = sorted((value for value in known if len(value) >= _LEAST_LETTERS), key=len, reverse=True)
+        self._secrets = sorted((value for value in secrets if len(value) >= _MIN_SECRET_LENGTH), key=len, reverse=True)
 
     def text(self, text: str) -> str:
-        for value in self._known:
+        for value in self._secrets:
             text = text.replace(value, MASK)
-        for pattern in _PATTERNS:
+        for pattern in _POSSIBLE_CREDENTIALS:
             text = pattern.sub(rf"\1{MASK}", text)
         return text
 
@@ -65,14 +69,14 @@ class Censor:
         return MASK if is_secret(key) else self.text(text)
 
     def change(self, text: str) -> str:
-        """As `submit` words it: `key: old -> new`."""
+        """Return a change that `submit` has worded as `key: old -> new`, with its values masked."""
         key, colon, rest = text.partition(": ")
         return f"{key}: {self.value(key, rest)}" if colon else self.text(text)
 
 
 def is_secret(key: str) -> bool:
-    """Whether the whole value of this dotted key is masked."""
-    return bool(_SECRET_NAME.search(key) or _FREE_TEXT.fullmatch(key))
+    """Return whether the whole value of this dotted key is masked."""
+    return bool(_SECRET_NAME.search(key) or _FREE_TEXT_KEY.fullmatch(key))
 
 
 def is_secret_name(variable: str) -> bool:
@@ -80,15 +84,15 @@ def is_secret_name(variable: str) -> bool:
 
 
 def is_setting_name(variable: str) -> bool:
-    """Whether the variable is one of a library's whose settings are known to be no secrets."""
-    return bool(re.match(rf"({_SETTINGS})_", variable))
+    """Return whether an environment variable belongs to a library, such as NCCL, whose settings are no secrets."""
+    return bool(re.match(rf"({_SETTING_PREFIXES})_", variable))
 
 
 def may_hold_credential(text: str) -> bool:
-    """Whether the text looks as if it had a password, a token or a webhook in it. This errs towards yes."""
-    return any(pattern.search(text) for pattern in _PATTERNS)
+    """Return whether the text looks as if it had a password, a token or a webhook in it. This errs towards yes."""
+    return any(pattern.search(text) for pattern in _POSSIBLE_CREDENTIALS)
 
 
 def holds_credential(text: str) -> bool:
-    """Whether the text has a password or a token in it, surely enough to refuse it for that."""
-    return bool(_CERTAIN.search(text))
+    """Return whether the text has a password or a token in it, surely enough to refuse it for that."""
+    return bool(_CERTAIN_CREDENTIAL.search(text))

@@ -1,4 +1,4 @@
-"""What this machine says about itself: which site it belongs to, and its cores, memory and GPUs."""
+"""Finds out which site this machine belongs to, and what cores, memory and GPUs it has."""
 
 import fnmatch
 import functools
@@ -19,6 +19,7 @@ _CLUSTER_NAME = re.compile(r'^[ \t]*ClusterName\s*=\s*"?([^\s#"]+)', re.MULTILIN
 
 
 def matches(rule: Detect) -> bool:
+    """Return whether this machine fits a site's `detect` section."""
     if rule.variables and all(os.environ.get(name) == value for name, value in rule.variables.items()):
         return True
     if rule.host and any(fnmatch.fnmatch(name.lower(), rule.host.lower()) for name in host_names()):
@@ -28,16 +29,17 @@ def matches(rule: Detect) -> bool:
 
 @functools.cache
 def host_names() -> list[str]:
-    """The full name comes from a name server, which may be slow. Only a machine with Slurm is worth the wait."""
+    """Return this machine's names. The full one needs a name server, which is worth the wait only with Slurm."""
     names = [socket.gethostname(), socket.gethostname().partition(".")[0]]
     if shutil.which("sbatch"):
-        (lookup := threading.Thread(target=lambda: names.append(socket.getfqdn()), daemon=True)).start()
-        lookup.join(3)
+        lookup = threading.Thread(target=lambda: names.append(socket.getfqdn()), daemon=True)
+        lookup.start()
+        lookup.join(timeout=3)
     return names
 
 
 def cluster_name() -> str | None:
-    """Read from Slurm's configuration first, since a busy controller may not answer."""
+    """Return Slurm's name for this cluster. Its configuration is read first, as a busy controller may not answer."""
     named = os.environ.get("SLURM_CONF")
     for path in [named] if named else ["/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf"]:
         with suppress(OSError):
@@ -64,14 +66,15 @@ def local_memory_gib() -> float:
 
 
 def local_gpus() -> list[str]:
-    """The names of those that may be used."""
+    """Return the model names of the GPUs that CUDA_VISIBLE_DEVICES allows."""
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
     except (OSError, subprocess.TimeoutExpired):
         return []
     present = dict(re.findall(r"^GPU (\d+):? *([^(\n]*)", listing, re.MULTILINE))
     names = [name.strip() for name in present.values()]
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
         return names
-    chosen = [each.strip() for each in visible.split(",") if each.strip() not in ("", "-1")][: len(names)]
-    return [present.get(each, names[0]).strip() for each in chosen]
+    devices = [device.strip() for device in visible.split(",") if device.strip() not in ("", "-1")]
+    return [present.get(device, names[0]).strip() for device in devices[: len(names)]]

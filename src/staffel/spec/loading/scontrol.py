@@ -1,4 +1,4 @@
-"""What `scontrol` says about a cluster that has no profile. Only here does a spec's loading call Slurm."""
+"""Asks `scontrol` about a cluster that has no profile. Only here does a spec's loading call Slurm."""
 
 import functools
 import os
@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from staffel.errors import InputError, NoAnswerError
 from staffel.spec.notation import SLURM_TIME, expand_hosts
 
-_PATIENCE_SECONDS = 20
+_TIMEOUT_SECONDS = 20
 # As in `gpu:4`, `gpu:a100:4(S:0-1)` and `gpu:a100:no_consume:4`.
-_GPUS = re.compile(r"(?:^|,)gpu(?::(?!no_consume:)([^:,(]+))?(?::no_consume)?:(\d+)(?=[,(]|$)")
+_GPU_GRES = re.compile(r"(?:^|,)gpu(?::(?!no_consume:)([^:,(]+))?(?::no_consume)?:(\d+)(?=[,(]|$)")
 
 
 @dataclass(frozen=True)
 class Queue:
-    """A partition, and its first node."""
+    """A Slurm partition's limits, and the hardware of its first node with GPUs, or else of its first node."""
 
     name: str
     is_default: bool
@@ -30,24 +30,24 @@ class Queue:
 
 @functools.cache
 def queues() -> list[Queue]:
-    """Asked once, since a large cluster lists thousands of nodes."""
-    nodes = {each["NodeName"]: each for each in _show("nodes", "NodeName")}
-    found = []
+    """Return the partitions that are up. Slurm is asked once, since a large cluster lists thousands of nodes."""
+    nodes = {node["NodeName"]: node for node in _show("nodes", "NodeName")}
+    partitions = []
     for partition in _show("partitions", "PartitionName"):
         names = expand_hosts(partition["Nodes"]) if partition["Nodes"] not in ("", "(null)") else []
         members = [nodes[name] for name in names if name in nodes]
         if members and partition["State"] == "UP":
-            found.append(_queue(partition, members))
-    return found
+            partitions.append(_describe_partition(partition, members))
+    return partitions
 
 
-def choose(found: list[Queue], name: str | None) -> Queue:
-    """Left to us: the default partition if it has GPUs, or else the one with the most."""
-    if not (fitting := [each for each in found if name in (None, each.name)]):
-        raise InputError(
-            f"Slurm has no partition {name or 'that is up'}. It has: {', '.join(it.name for it in found)}."
-        )
-    return max(fitting, key=lambda each: (each.gpus > 0, each.is_default, each.gpus * each.max_nodes))
+def choose(partitions: list[Queue], name: str | None) -> Queue:
+    """Return the named partition. Without a name, prefer one with GPUs, then the default, then the largest."""
+    matching = [partition for partition in partitions if name in (None, partition.name)]
+    if not matching:
+        names = ", ".join(partition.name for partition in partitions)
+        raise InputError(f"Slurm has no partition {name or 'that is up'}. It has: {names}.")
+    return max(matching, key=lambda match: (match.gpus > 0, match.is_default, match.gpus * match.max_nodes))
 
 
 def cluster_name() -> str:
@@ -57,24 +57,24 @@ def cluster_name() -> str:
 
 
 def switch_sizes() -> list[int]:
-    """How many nodes hang on each of the lowest switches."""
+    """Return the number of nodes on each leaf switch."""
     try:
         switches = _show("topology", "SwitchName")
     except NoAnswerError:
         return []
-    return [len(expand_hosts(each["Nodes"])) for each in switches if each["Level"] == "0" and "Nodes" in each]
+    return [len(expand_hosts(switch["Nodes"])) for switch in switches if switch["Level"] == "0" and "Nodes" in switch]
 
 
-def _queue(partition: dict[str, str], members: list[dict[str, str]]) -> Queue:
-    node = next((each for each in members if _GPUS.search(each["Gres"])), members[0])
-    gpus = _GPUS.findall(node["Gres"])
-    most = partition["MaxNodes"]
+def _describe_partition(partition: dict[str, str], members: list[dict[str, str]]) -> Queue:
+    node = next((member for member in members if _GPU_GRES.search(member["Gres"])), members[0])
+    gpus = _GPU_GRES.findall(node["Gres"])
+    max_nodes = partition["MaxNodes"]
     return Queue(
         name=partition["PartitionName"],
         is_default=partition["Default"] == "YES",
-        max_nodes=min(len(members), int(most)) if most.isdecimal() else len(members),
+        max_nodes=min(len(members), int(max_nodes)) if max_nodes.isdecimal() else len(members),
         max_time=partition["MaxTime"] if re.fullmatch(SLURM_TIME, partition["MaxTime"]) else None,
-        cores=_usable_cpus(node) // _cpus_a_core(node),
+        cores=_usable_cpus(node) // _cpus_per_core(node),
         gpus=sum(int(count) for _, count in gpus),
         gpu_model=gpus[0][0] or None if gpus else None,
         memory_gib=_job_memory_gib(partition, node),
@@ -82,7 +82,7 @@ def _queue(partition: dict[str, str], members: list[dict[str, str]]) -> Queue:
 
 
 def _job_memory_gib(partition: dict[str, str], node: dict[str, str]) -> int | None:
-    """The host memory that a job on the whole node may use. None where Slurm does not manage memory."""
+    """Return the host memory that a job on the whole node may use, or None if Slurm does not manage memory."""
     limits_mib = [int(node.get("RealMemory", 0)) - int(node.get("MemSpecLimit", 0))]
     for field, count in (("MaxMemPerNode", 1), ("MaxMemPerCPU", _usable_cpus(node))):
         if (limit := partition.get(field, "UNLIMITED")).isdecimal() and int(limit):
@@ -95,12 +95,13 @@ def _usable_cpus(node: dict[str, str]) -> int:
     return int(node.get("CPUEfctv", node["CPUTot"]))
 
 
-def _cpus_a_core(node: dict[str, str]) -> int:
-    """A site may count threads as CPUs, or cores."""
+def _cpus_per_core(node: dict[str, str]) -> int:
+    """Return how many of Slurm's CPUs make a core, since a site may count threads as CPUs."""
     return max(1, int(node["CPUTot"]) // (int(node["Sockets"]) * int(node["CoresPerSocket"])))
 
 
 def _show(what: str, first_field: str) -> list[dict[str, str]]:
+    """Return the fields of each record that `scontrol show` prints."""
     # Free text, such as a reason, comes after the fields that it could be mistaken for, and may run over lines.
     lines = (line for line in _scontrol(what).split("\n") if line.startswith(f"{first_field}="))
     return [dict(reversed(re.findall(r"(\w+)=(\S*)", line))) for line in lines]
@@ -111,9 +112,7 @@ def _scontrol(what: str) -> str:
     # This variable cuts the topology's lines short.
     variables = {name: value for name, value in os.environ.items() if name != "SLURM_TOPO_LEN"}
     try:
-        answer = subprocess.run(
-            command, capture_output=True, errors="replace", env=variables, timeout=_PATIENCE_SECONDS
-        )
+        answer = subprocess.run(command, capture_output=True, errors="replace", env=variables, timeout=_TIMEOUT_SECONDS)
     except (OSError, subprocess.TimeoutExpired):
         raise NoAnswerError("scontrol is missing, or does not answer. Try on the cluster's login node.") from None
     if answer.returncode:

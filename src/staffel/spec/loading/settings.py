@@ -17,10 +17,13 @@ from staffel.spec.loading.yaml_nodes import MAP_TAG, TEXT_TAG, Document, compose
 
 
 def update_settings(site: str, values: Mapping[str, str], *, default_site: str | None = None) -> Path:
-    """`values` go by dotted key, and an empty one is removed. A backup keeps the comments in that part."""
+    """Set a site's dotted keys, and return the file's path. An empty value removes its key.
+
+    The site's part loses its comments, so the file is backed up first.
+    """
     path, text, root = settings_path(), "", None
     if path.exists():
-        # Refuses what `submit` would refuse.
+        # Opening the file refuses what `submit` would refuse.
         root, text = Document.open(path, Findings()).root, read_text(path)
     root = root if isinstance(root, yaml.MappingNode) else yaml.MappingNode(MAP_TAG, [])
     for key, value in values.items():
@@ -32,7 +35,8 @@ def update_settings(site: str, values: Mapping[str, str], *, default_site: str |
     path.parent.mkdir(parents=True, exist_ok=True)
     mode = stat.S_IMODE(path.stat().st_mode) | 0o600 if path.exists() else 0o666
     if text:
-        (backup := _free_backup(path)).touch(mode & 0o600)
+        backup = _unused_backup_path(path)
+        backup.touch(mode & 0o600)
         backup.write_bytes(path.read_bytes())
     draft = path.resolve().with_name(f".{path.name}.draft")
     draft.unlink(missing_ok=True)
@@ -42,27 +46,29 @@ def update_settings(site: str, values: Mapping[str, str], *, default_site: str |
     return path
 
 
-def _free_backup(path: Path) -> Path:
+def _unused_backup_path(path: Path) -> Path:
     """Return a name that no file has, since people keep copies of their own under such names."""
     names = (f"{path.name}.old{f'.{number}' if number > 1 else ''}" for number in itertools.count(1))
     return next(backup for backup in map(path.with_name, names) if not os.path.lexists(backup))
 
 
 def _put(mapping: yaml.MappingNode, path: list[str], value: str) -> None:
+    """Set the value at a path in a YAML mapping, or remove it if the value is empty."""
     # The file may spell the key with dots.
     mapping.value = [pair for pair in mapping.value if len(path) == 1 or pair[0].value != ".".join(path)]
-    place = next((place for place, (name, _) in enumerate(mapping.value) if name.value == path[0]), None)
-    name, old = mapping.value[place] if place is not None else (yaml.ScalarNode(TEXT_TAG, path[0]), None)
+    index = next((index for index, (name, _) in enumerate(mapping.value) if name.value == path[0]), None)
+    name, old = mapping.value[index] if index is not None else (yaml.ScalarNode(TEXT_TAG, path[0]), None)
     new: yaml.Node = yaml.ScalarNode(TEXT_TAG, value)
     if path[1:]:
         # A copy, since another site may share the old one through an alias.
         new = yaml.MappingNode(MAP_TAG, list(old.value) if isinstance(old, yaml.MappingNode) else [])
         _put(new, path[1:], value)
     pairs = [(name, new)] if value or path[1:] else []
-    mapping.value[slice(place, place + 1) if place is not None else slice(len(mapping.value), None)] = pairs
+    mapping.value[slice(index, index + 1) if index is not None else slice(len(mapping.value), None)] = pairs
 
 
 def _splice(text: str, root: yaml.MappingNode, changed: set[str]) -> str:
+    """Return the text with only the `changed` top-level keys written anew."""
     lines = [f"{line}\n" for line in text.splitlines()]
     starts = [name.start_mark.line if name.start_mark else len(lines) for name, _ in root.value]
     for pair, start, end in reversed(list(zip(root.value, starts, [*starts[1:], len(lines)], strict=True))):
@@ -75,7 +81,7 @@ def _splice(text: str, root: yaml.MappingNode, changed: set[str]) -> str:
 
 
 def _means_the_same(spliced: str, whole: str) -> bool:
-    """A splice can break a file with anchors, or one in flow style."""
+    """Return whether two texts hold the same values. A splice can break a file with anchors or in flow style."""
     with suppress(InputError):
         return _content(compose(spliced, "")[0]) == _content(compose(whole, "")[0])
     return False
@@ -83,4 +89,4 @@ def _means_the_same(spliced: str, whole: str) -> bool:
 
 def _content(node: yaml.Node | tuple[yaml.Node, yaml.Node] | None) -> object:
     inner = node.value if isinstance(node, yaml.Node) else node
-    return [_content(each) for each in inner] if isinstance(inner, list | tuple) else inner
+    return [_content(child) for child in inner] if isinstance(inner, list | tuple) else inner

@@ -1,4 +1,4 @@
-"""Reads text as people save it, and names the characters that editors and web pages slip into it."""
+"""Reads text files within a size limit, and names the characters that editors and web pages slip into them."""
 
 import re
 import stat
@@ -11,25 +11,26 @@ from staffel.text import decoded
 
 MAX_FILE_BYTES = 4 << 20
 MAX_VALUE_CHARACTERS = 1 << 16
-_UNSEEN = "\xa0\xad\u2000-\u200b\u200e\u200f\u202a-\u202f\u2060\u3000\ufeff"
+_INVISIBLE = "\xa0\xad\u2000-\u200b\u200e\u200f\u202a-\u202f\u2060\u3000\ufeff"
 _QUOTES = "\u2018-\u201f\xab\xbb"
 _DASHES = "\u2010-\u2015\u2212"
-_WIDE = "\uff01-\uff5e"
-LOOKALIKE = re.compile(f"[{_UNSEEN}{_QUOTES}{_DASHES}{_WIDE}]")
-NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+_FULL_WIDTH = "\uff01-\uff5e"
+LOOKALIKE = re.compile(f"[{_INVISIBLE}{_QUOTES}{_DASHES}{_FULL_WIDTH}]")
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 # No path or variable can carry a NUL. Surrogates stand for bytes that are not UTF-8.
 NO_TEXT = re.compile(r"[\x00\ud800-\udfff]")
 # Within a value these may be meant. At its ends, or before a comment or the next override, they are not.
-PASTED = re.compile(rf"^[{_UNSEEN}{_QUOTES}{_DASHES}]|[{_UNSEEN}](?=$|#|[\w.]{{1,80}}=)")
+PASTED = re.compile(rf"^[{_INVISIBLE}{_QUOTES}{_DASHES}]|[{_INVISIBLE}](?=$|#|[\w.]{{1,80}}=)")
 
 
-def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
+def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
+    """Return a plain file's text, or raise an InputError that says why it cannot be read."""
     try:
         # Opening a pipe would wait for its writer.
         if not stat.S_ISREG(path.stat().st_mode):
             raise InputError(f"{shown(path)} is not a plain file. Save its text in one.")
-        if path.stat().st_size > most_bytes:
-            raise InputError(f"{shown(path)} is larger than {most_bytes >> 20} MiB. Is it the right file?")
+        if path.stat().st_size > max_bytes:
+            raise InputError(f"{shown(path)} is larger than {max_bytes >> 20} MiB. Is it the right file?")
         return decoded(path.read_bytes())
     except OSError as error:
         raise InputError(f"{shown(path)} cannot be read: {error.strerror}.") from None
@@ -38,9 +39,9 @@ def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
         raise InputError(f"{shown(path)}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
 
 
-def culprit(text: str, suspects: re.Pattern[str] = NOT_ASCII) -> str:
-    """A sentence to add to a message, or nothing. In a text of several lines, it names the line."""
-    if not (match := suspects.search(text)):
+def culprit(text: str, pattern: re.Pattern[str] = _NOT_ASCII) -> str:
+    """Return a sentence that names the first character to match, with its line if there are several, or nothing."""
+    if not (match := pattern.search(text)):
         return ""
     where = f"Line {line_at(text, match.start())}" if "\n" in text.strip() else "It"
     name = unicodedata.name(match[0], "control character").lower()
@@ -52,4 +53,5 @@ def line_at(text: str, index: int) -> int:
 
 
 def clipped(value: object) -> str:
+    """Return a value as text, cut short if it would swamp a message."""
     return text if len(text := str(value)) <= 200 else f"{text[:60]}..."

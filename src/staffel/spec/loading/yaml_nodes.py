@@ -83,7 +83,7 @@ class Document:
 
 
 class _BoundedComposer(Composer, yaml.resolver.Resolver):
-    """Takes either parser's events. An alias counts as all that it stands for."""
+    """Builds nodes from either parser's events, within the limits. An alias counts as all that it stands for."""
 
     def __init__(self, parser: Any, source: str, has_lines: bool) -> None:
         Composer.__init__(self)
@@ -91,7 +91,7 @@ class _BoundedComposer(Composer, yaml.resolver.Resolver):
         self.check_event, self.peek_event, self.get_event = parser.check_event, parser.peek_event, parser.get_event
         self._source, self._has_lines = source, has_lines
         self.nodes = self._characters = self._depth = self._deepest = 0
-        self._anchored: dict[str | None, tuple[int, int, int]] = {}  # Nodes, characters and depth.
+        self._anchored: dict[str | None, tuple[int, int, int]] = {}  # Each anchor's nodes, characters and depth.
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()
@@ -134,19 +134,20 @@ class _BoundedComposer(Composer, yaml.resolver.Resolver):
 
 
 def compose(text: str, source: str, *, has_lines: bool = True) -> tuple[yaml.Node | None, int]:
-    """The root, and how many nodes it stands for."""
+    """Return the root node of a YAML text, and the number of nodes with the aliases written out."""
 
     def parsed_by(parser: Any) -> tuple[yaml.Node | None, int]:
         composer = _BoundedComposer(parser(text), source, has_lines)
         return composer.get_single_node(), composer.nodes
 
-    # libyaml is ten times as fast, and takes tabs between words, but it explains less.
+    # libyaml is ten times as fast, and accepts tabs between words. Only PyYAML's own parser accepts `{key:}`, and it
+    # explains a fault better.
     with suppress(yaml.YAMLError, ValueError):
         return parsed_by(FAST_LOADER)
     try:
         return parsed_by(yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        line, problem = error.problem_mark.line + 1 if error.problem_mark else 1, _problem(error, text)
+        line, problem = error.problem_mark.line + 1 if error.problem_mark else 1, _describe_problem(error, text)
     except yaml.reader.ReaderError as error:
         line, problem = line_at(text, error.position), f"it holds U+{error.character:04X}. Save it as plain UTF-8 text."
     except (ValueError, OverflowError):
@@ -154,7 +155,7 @@ def compose(text: str, source: str, *, has_lines: bool = True) -> tuple[yaml.Nod
     raise InputError(f"{source}{f':{line}' * has_lines}: not valid YAML: {problem}")
 
 
-def _problem(error: yaml.MarkedYAMLError, text: str) -> str:
+def _describe_problem(error: yaml.MarkedYAMLError, text: str) -> str:
     problem = ", ".join(filter(None, (error.context, error.problem)))
     if "'\\t'" in problem:
         return "it holds a tab. Use spaces."

@@ -1,4 +1,4 @@
-"""The schema as JSON Schema, for editors. It takes what the loader takes, and leaves conflicts to `submit`."""
+"""Writes the schema as JSON Schema, for editors. It checks single values, and leaves conflicts to `submit`."""
 
 import dataclasses
 import re
@@ -11,10 +11,10 @@ from staffel.spec.schema import keys
 from staffel.spec.schema.trainer import Spec
 from staffel.spec.validation import megatron_fields
 
-Schema = dict[str, Any]
+JsonSchema = dict[str, Any]
 _BOUNDS = {"least": "minimum", "above": "exclusiveMinimum", "most": "maximum", "below": "exclusiveMaximum"}
 _TIME = "|".join([notation.SLURM_TIME, f"(?:{notation.TIME_WITH_UNIT})+", *notation.NO_LIMIT])
-# What YAML makes of each kind when it is written plainly, the pattern of its other notations, and their name.
+# For each kind: the JSON types that YAML reads it as, the pattern of its other notations, and a phrase for errors.
 _NOTATIONS: dict[Any, tuple[list[str], str, str]] = {
     int: (["integer"], notation.COUNT, "a whole number, like 4096, 1_000, 1e9 or 4T"),
     float: (["number"], notation.NUMBER, "a number, like 0.1 or 3e-4"),
@@ -30,11 +30,11 @@ _EXTENDS = {
 }
 
 
-def json_schema(*, of_site: bool = False) -> Schema:
-    """For a spec, or for a site's profile. No key is required, since another layer may give it."""
-    sections = {kind.__name__: _section(kind) for kind in _sections(Spec)}
+def json_schema(*, of_site: bool = False) -> JsonSchema:
+    """Return the JSON Schema of a spec or of a site's profile. No key is required, since another layer may give it."""
+    sections = {kind.__name__: _section_schema(kind) for kind in _sections_in(Spec)}
     top = sections["Site" if of_site else "Spec"]
-    defaults = {"description": "Spec keys that hold at this site, unless a spec sets them.", **_refer(Spec)}
+    defaults = {"description": "Spec keys that hold at this site, unless a spec sets them.", **_reference(Spec)}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "Staffel site profile" if of_site else "Staffel spec",
@@ -45,35 +45,35 @@ def json_schema(*, of_site: bool = False) -> Schema:
     }
 
 
-def _sections(kind: Any) -> Iterator[Any]:
+def _sections_in(kind: Any) -> Iterator[Any]:
     if keys.is_section(kind):
         yield kind
     for inner in keys.keys_of(kind).values() if keys.is_section(kind) else get_args(kind):
-        yield from _sections(inner)
+        yield from _sections_in(inner)
 
 
-def _refer(section: Any) -> Schema:
+def _reference(section: Any) -> JsonSchema:
     # In draft 7, whatever stands beside a bare $ref is ignored.
     return {"allOf": [{"$ref": f"#/definitions/{section.__name__}"}]}
 
 
-def _section(kind: Any) -> Schema:
-    own: Schema = {}
-    dotted: Schema = {}
+def _section_schema(kind: Any) -> JsonSchema:
+    properties: JsonSchema = {}
+    dotted: JsonSchema = {}
     for field in dataclasses.fields(kind):
         child, bounds = keys.keys_of(kind)[field.name], field.metadata.get("bounds", {})
-        own[field.name] = _told(kind, field) | _value(child, bounds)
-        dotted |= {f"^{field.name}{rest}$": schema for rest, schema in _below(child, bounds)}
-    short = _TEXT if hasattr(kind, "SHORTHAND") else []
+        properties[field.name] = _documentation(kind, field) | _value_schema(child, bounds)
+        dotted |= {f"^{field.name}{rest}$": schema for rest, schema in _dotted_patterns(child, bounds)}
+    shorthand_types = _TEXT if hasattr(kind, "SHORTHAND") else []
     return {
-        "type": ["object", "null", *short],
-        "properties": own,
+        "type": ["object", "null", *shorthand_types],
+        "properties": properties,
         "patternProperties": dotted,
         "additionalProperties": False,
     }
 
 
-def _told(section: Any, field: dataclasses.Field[Any]) -> Schema:
+def _documentation(section: Any, field: dataclasses.Field[Any]) -> JsonSchema:
     child = keys.keys_of(section)[field.name]
     if keys.is_section(child):
         return {"description": f"Text alone stands for its `{child.SHORTHAND}`."} if hasattr(child, "SHORTHAND") else {}
@@ -81,39 +81,39 @@ def _told(section: Any, field: dataclasses.Field[Any]) -> Schema:
     return {"description": field.metadata["doc"]} | ({"default": default} if default not in (None, "") else {})
 
 
-def _below(kind: Any, bounds: Mapping[str, float]) -> Iterator[tuple[str, Schema]]:
-    """A file may write `job.nodes: 4`. These are the patterns of all that can follow a key of this kind."""
-    children: list[tuple[str, Any, Mapping[str, float], Schema]] = []
+def _dotted_patterns(kind: Any, bounds: Mapping[str, float]) -> Iterator[tuple[str, JsonSchema]]:
+    """Yield a pattern and a schema for all that can follow a key after a dot, as in `job.nodes: 4`."""
+    children: list[tuple[str, Any, Mapping[str, float], JsonSchema]] = []
     if keys.is_section(kind):
         for field in dataclasses.fields(kind):
             pointer = {"$ref": f"#/definitions/{kind.__name__}/properties/{field.name}"}
             children.append((field.name, keys.keys_of(kind)[field.name], field.metadata.get("bounds", {}), pointer))
     elif entry := keys.child_kind(kind, "") if keys.is_mapping(kind) else keys.entry_kind(kind):
-        children.append(("[^.]+", entry, bounds, _value(entry, bounds)))
+        children.append(("[^.]+", entry, bounds, _value_schema(entry, bounds)))
     for name, child, inner, schema in children:
         yield rf"\.{name}", schema
-        yield from ((rf"\.{name}{rest}", each) for rest, each in _below(child, inner))
+        yield from ((rf"\.{name}{rest}", below) for rest, below in _dotted_patterns(child, inner))
 
 
-def _value(kind: Any, bounds: Mapping[str, float]) -> Schema:
+def _value_schema(kind: Any, bounds: Mapping[str, float]) -> JsonSchema:
     if keys.is_section(kind):
-        return _refer(kind)
+        return _reference(kind)
     if kind == keys.keys_of(Spec)["megatron"]:
-        return {"type": ["object", "null"], "properties": _megatron(), "additionalProperties": False}
+        return {"type": ["object", "null"], "properties": _megatron_properties(), "additionalProperties": False}
     if keys.is_mapping(kind):
-        return {"type": ["object", "null"], "additionalProperties": _value(keys.child_kind(kind, ""), bounds)}
+        return {"type": ["object", "null"], "additionalProperties": _value_schema(keys.child_kind(kind, ""), bounds)}
     entry = keys.entry_kind(kind)
-    schema = {"type": ["null"]} if keys.is_section(entry) else _scalar(kind, bounds)
+    schema = {"type": ["null"]} if keys.is_section(entry) else _scalar_schema(kind, bounds)
     if entry:
-        schema = schema | {"type": [*schema["type"], "array"], "items": _value(entry, bounds)}
+        schema = schema | {"type": [*schema["type"], "array"], "items": _value_schema(entry, bounds)}
     if keys.is_section(entry):
         # Only another key's list can stand in its place.
         schema |= {"type": [*schema["type"], "string"], "pattern": r"^\$\{"}
     return schema
 
 
-def _scalar(kind: Any, bounds: Mapping[str, float]) -> Schema:
-    """A list's entries may also stand in one text, between commas."""
+def _scalar_schema(kind: Any, bounds: Mapping[str, float]) -> JsonSchema:
+    """Return the schema of a single value, which for a list is its entries between commas."""
     types, patterns = ["string", "null"], []
     names: list[str] = []
     choices: list[str] = []
@@ -122,7 +122,7 @@ def _scalar(kind: Any, bounds: Mapping[str, float]) -> Schema:
         if get_origin(single) is Literal:
             choices += get_args(single)
             plain, name = ["string"], either(get_args(single))
-            pattern = "|".join(re.sub("[-_]", "[-_]", each) for each in get_args(single))
+            pattern = "|".join(re.sub("[-_]", "[-_]", choice) for choice in get_args(single))
         elif single in _NOTATIONS:
             plain, pattern, name = _NOTATIONS[single]
         else:
@@ -141,13 +141,13 @@ def _scalar(kind: Any, bounds: Mapping[str, float]) -> Schema:
     }
 
 
-def _megatron() -> Schema:
+def _megatron_properties() -> JsonSchema:
     table, by_name = megatron_fields.table(), {"bool": bool, "int": int, "float": float, "list": list[str]}
     typed = {name: by_name[kind] for kind, names in table["open"].items() for name in names}
     chosen = {name: Literal[tuple(choices)] for name, choices in table["choices"].items()}
-    return {name: _value(kind, {}) for name, kind in (typed | chosen).items()}
+    return {name: _value_schema(kind, {}) for name, kind in (typed | chosen).items()}
 
 
 def _in_any_case(pattern: str) -> str:
-    """JSON Schema's patterns have no flags."""
+    """Return a pattern that ignores the letter case, since JSON Schema's patterns have no flags."""
     return re.sub(r"\\.|([a-z])", lambda match: f"[{match[1]}{match[1].upper()}]" if match[1] else match[0], pattern)

@@ -1,4 +1,8 @@
-"""The vocabulary in which the schema is written, and ways to walk it."""
+"""Declares the keys of a schema, and walks schemas and specs.
+
+A section is a dataclass. A key's kind is its type annotation. A section's `SHORTHAND` names the key that is set when
+the section is given a single value.
+"""
 
 import copy
 import dataclasses
@@ -9,11 +13,11 @@ from enum import Enum
 from typing import Any, NewType, Union, get_args, get_origin, get_type_hints
 
 Duration = NewType("Duration", str)  # Held as Slurm prints it: 1-00:00:00.
-IndexList = NewType("IndexList", str)  # 0-5,8
+IndexList = NewType("IndexList", str)  # Numbers and ranges, such as 0-5,8.
 PathText = NewType("PathText", str)  # Made absolute at submit.
 Shell = NewType("Shell", str)  # Left to the job's shell: Staffel expands nothing in it.
-Untyped = Any  # Only the text says what it is.
-Guessed = NewType("Guessed", str)  # The same, as an entry of such a list.
+Untyped = Any  # A switch, a number, text or a list, whichever the value reads as.
+Guessed = NewType("Guessed", str)  # An entry of an untyped list.
 
 REQUIRED = object()
 DERIVED = object()
@@ -46,17 +50,17 @@ def section(kind: type) -> Any:
 
 @functools.cache
 def keys_of(kind: type) -> dict[str, Any]:
-    """A section's keys and their kinds."""
+    """Return a section's keys and their kinds."""
     return get_type_hints(kind)
 
 
 def default_of(section: Any, field: dataclasses.Field[Any]) -> Any:
-    """None for a key that is required or derived."""
+    """Return a key's default, or None if the key is required or derived."""
     return None if field.metadata["required"] or field.metadata["derived"] else getattr(section(), field.name)
 
 
 def options(kind: Any) -> tuple[Any, ...]:
-    """The members of a union, without None."""
+    """Return the members of a union, without None. Any other kind is its own only member."""
     members = get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
     return tuple(member for member in members if member is not type(None))
 
@@ -70,14 +74,14 @@ def is_mapping(kind: Any) -> bool:
 
 
 def entry_kind(kind: Any) -> Any | None:
-    """The kind of a list's entries, or None if `kind` admits no list."""
+    """Return the kind of a list's entries, or None if `kind` admits no list."""
     if kind is Untyped:
         return str
     return next((get_args(option)[0] for option in options(kind) if get_origin(option) is list), None)
 
 
 def child_kind(kind: Any, name: str) -> Any | None:
-    """The kind under `name` in a mapping, or None if there is no such key."""
+    """Return the kind under `name` in a section or a dictionary, or None if there is no such key."""
     return keys_of(kind).get(name) if is_section(kind) else get_args(kind)[1]
 
 
@@ -87,7 +91,8 @@ def from_json(kind: Any, value: Any) -> Any:
     Those that this code predates are dropped: a run keeps its Staffel, and a newer one may have written the spec.
     """
     if isinstance(value, dict) and is_mapping(kind):
-        children = {name: from_json(own, child) for name, child in value.items() if (own := child_kind(kind, name))}
+        kinds = {name: child_kind(kind, name) for name in value}
+        children = {name: from_json(kinds[name], child) for name, child in value.items() if kinds[name]}
         return kind(**children) if is_section(kind) else children
     if isinstance(value, list):
         return [from_json(entry_kind(kind), entry) for entry in value]
@@ -95,7 +100,7 @@ def from_json(kind: Any, value: Any) -> Any:
 
 
 def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Every scalar and list under nested dictionaries, with its path."""
+    """Yield every scalar and list under nested dictionaries, with its path."""
     if isinstance(value, dict):
         for name, child in value.items():
             yield from leaves(child, (*path, name))
@@ -104,13 +109,14 @@ def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, 
 
 
 def put_at(nested: dict[str, Any], path: Sequence[str], value: Any) -> None:
-    """Replace one of the `leaves`."""
+    """Set the value at a path in nested dictionaries."""
     for name in path[:-1]:
         nested = nested[name]
     nested[path[-1]] = value
 
 
 def derived_keys(kind: Any, prefix: str = "") -> Iterator[str]:
+    """Yield the dotted keys whose defaults follow from other keys."""
     for field in dataclasses.fields(kind):
         if is_section(child := keys_of(kind)[field.name]):
             yield from derived_keys(child, f"{prefix}{field.name}.")
