@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -13,6 +12,7 @@ from staffel.bundled import CONFIGS
 from staffel.errors import InputError, NoAnswerError
 from staffel.spec.findings import Findings, either, nearest, shown
 from staffel.spec.loading import detect, scontrol
+from staffel.spec.loading.merge import merge
 from staffel.spec.loading.reader import Assignment, KeyReader, last_assignment, last_value
 from staffel.spec.loading.spec_text import culprit
 from staffel.spec.loading.variables import KeyPath, resolve_alone
@@ -93,14 +93,12 @@ def detected_site(findings: Findings, among: list[str] | None = None) -> str | N
     """Return the name of the first site whose `detect` section matches this machine."""
     reader = KeyReader(Spec, findings)
     for name in among or site_names():
-        rule: dict[KeyPath, Any] = {}
+        rule: list[Assignment] = []
         for document in _open_with_parents(_find_named_site(name) or Path(name), SITES, findings):
             # A copy of a bundled profile stands in for it. One for another cluster only borrows from it.
             if Path(document.source).stem == name:
-                for assignment in reader.read(document, document.take("detect"), Detect):
-                    rule[assignment.path] = assignment.value and str(assignment.value)
-        variables = {path[1]: text for path, text in rule.items() if path[0] == "variables" and path[1:]}
-        if detect.matches(Detect(rule.get(("cluster_name",)), variables, rule.get(("host",)))):
+                rule += reader.read(document, document.take("detect"), Detect)
+        if detect.matches(merge(rule, Detect, (), Findings())):
             return name
     return None
 

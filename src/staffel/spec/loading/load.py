@@ -7,19 +7,24 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from staffel.bundled import CONFIGS
 from staffel.spec.findings import Findings, ancestry, shown
 from staffel.spec.loading import layers
 from staffel.spec.loading.derive import fill_derived
 from staffel.spec.loading.merge import merge
-from staffel.spec.loading.reader import Assignment, KeyReader, last_assignment, last_value
+from staffel.spec.loading.reader import Assignment, KeyReader, keys_set_by, last_assignment, last_value
 from staffel.spec.schema.keys import derived_keys, leaves
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.schema.trainer import Spec
 
-S = TypeVar("S", bound=LaunchSpec)
+if TYPE_CHECKING:
+    import typing_extensions
+
+    S = typing_extensions.TypeVar("S", bound=LaunchSpec, default=Spec)
+else:
+    S = TypeVar("S", bound=LaunchSpec)  # Before Python 3.13, it takes no default.
 # What a spec says about these means nothing at another site.
 _SITE_SPECIFIC_KEYS = [
     "site",
@@ -45,34 +50,20 @@ class Origins:
     from_site: list[str]
 
 
-TRAINER_SCHEMA = Schema(Spec, fill_derived, ("train.steps", "train.tokens", "train.epochs"))
+TRAINER_SCHEMA: Schema[Any] = Schema(Spec, fill_derived, ("train.steps", "train.tokens", "train.epochs"))
 # Picks a schema by the keys of `LaunchSpec` that the file or the stored spec, and then the overrides, set.
 ChooseSchema = Callable[[list[Assignment]], Schema[S]]
 # Returns the keys that a spec inherits, given a draft of it and the place of its `init_from`.
 Inherit = Callable[[Any, str, Findings], list[Assignment]]
 
 
-@overload
-def load_spec(
-    path: Path | None, overrides: Sequence[str], findings: Findings, inherit: Inherit | None = None
-) -> tuple[Spec, Origins]: ...
-@overload
 def load_spec(
     path: Path | None,
     overrides: Sequence[str],
     findings: Findings,
     inherit: Inherit | None = None,
-    *,
-    choose_schema: ChooseSchema[S],
-) -> tuple[S, Origins]: ...
-def load_spec(
-    path: Path | None,
-    overrides: Sequence[str],
-    findings: Findings,
-    inherit: Inherit | None = None,
-    *,
-    choose_schema: ChooseSchema[Any] | None = None,
-) -> tuple[Any, Origins]:
+    choose_schema: ChooseSchema[S] | None = None,
+) -> tuple[S, Origins]:
     """Return the spec that a file and overrides give. Faults go to `findings`, unless they stop all reading."""
     findings.default_place = shown(path) if path else findings.default_place
 
@@ -90,30 +81,16 @@ def load_spec(
     return _build(schema, name, layers.site_layers(chosen, schema.spec_class, findings), chosen, findings)
 
 
-@overload
-def amend_spec(
-    stored: Spec, origins: Origins, overrides: Sequence[str], findings: Findings
-) -> tuple[Spec, Origins]: ...
-@overload
 def amend_spec(
     stored: LaunchSpec,
     origins: Origins,
     overrides: Sequence[str],
     findings: Findings,
-    *,
-    choose_schema: ChooseSchema[S],
-) -> tuple[S, Origins]: ...
-def amend_spec(
-    stored: LaunchSpec,
-    origins: Origins,
-    overrides: Sequence[str],
-    findings: Findings,
-    *,
-    choose_schema: ChooseSchema[Any] | None = None,
-) -> tuple[Any, Origins]:
+    choose_schema: ChooseSchema[S] | None = None,
+) -> tuple[S, Origins]:
     """Apply overrides to a run's stored spec. Its text is not expanded again, but its derived keys are derived anew."""
     everything = stored_layer(stored, vars(stored), findings.default_place)
-    schema: Schema[Any] = TRAINER_SCHEMA
+    schema = TRAINER_SCHEMA
     if choose_schema:
         schema = choose_schema(everything + _launch_key_reader().read_overrides(overrides))
     chosen, base = _partition(everything, origins.chosen)
@@ -160,8 +137,7 @@ def _build(
     schema.fill_derived(spec, findings)
     # A derived key that is set to null is derived again.
     derived = {key for key in derived_keys(schema.spec_class) if last_value(chosen, key) is None}
-    chosen_keys, site_keys = ({assignment.key for assignment in layer} for layer in (chosen, site))
-    return spec, Origins(sorted(chosen_keys - derived), sorted(site_keys))
+    return spec, Origins(sorted(keys_set_by(chosen) - derived), sorted(keys_set_by(site)))
 
 
 def _partition(assignments: list[Assignment], keys: Iterable[str]) -> tuple[list[Assignment], list[Assignment]]:

@@ -1,5 +1,6 @@
 """Applies assignments in order to a schema's defaults, and then gives every value the type that the schema names."""
 
+import copy
 import dataclasses
 import operator
 import re
@@ -10,7 +11,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from staffel.spec import notation
 from staffel.spec.findings import Findings, either
-from staffel.spec.loading.reader import Assignment
+from staffel.spec.loading.reader import Assignment, ListIndex
 from staffel.spec.loading.spec_text import NO_TEXT, clipped, culprit
 from staffel.spec.loading.variables import (
     NODE_VARIABLE,
@@ -61,54 +62,42 @@ class _Tree:
 
     def assign(self, assignment: Assignment) -> None:
         try:
-            path = self._store(assignment.path, assignment.value)
+            self._findings.locate(".".join(self._store(assignment.path, assignment.value)), assignment.place)
         except InterpolationError as error:
             self._findings.error_at(assignment.place, f"{assignment.key} {error}")
             self._findings.discard(assignment.key)
         except LookupError as error:
             self._findings.error_at(assignment.place, str(error))
-        else:
-            self._findings.locate(".".join(path), assignment.place)
-            for inner_path, place in assignment.inner_places:
-                self._findings.locate(".".join((*path, *inner_path[len(path) :])), place)
 
     def _store(self, named_path: KeyPath, value: Any) -> KeyPath:
         """Put a value into the tree, and return its path with each list entry's name replaced by its index."""
-        parent: Any = self.root
+        node: Any = self.root
         path: KeyPath = ()
         for name in named_path:
+            parent = self._interpolator.resolve(node)
             slot = name if isinstance(parent, dict) else self._entry_index(parent, name)
             if slot is None:
                 raise LookupError(f"{'.'.join(path)} has no entry {name}. Set the whole list.")
             path = (*path, str(slot))
-            if len(path) == len(named_path):
-                parent[slot] = self._copy_to(path, value)
-            else:
-                child = parent.setdefault(slot, {}) if isinstance(parent, dict) else parent[slot]
-                parent = self._interpolator.resolve(child)
+            if len(path) < len(named_path):
+                node = parent.setdefault(slot, {}) if isinstance(parent, dict) else parent[slot]
+        if isinstance(value, Template):
+            self._interpolator.check_syntax(value)
+        # Later assignments change a list in place.
+        parent[slot] = Template(value.text, path) if isinstance(value, Template) else copy.deepcopy(value)
         return path
 
     def _entry_index(self, entries: Any, name: str) -> int | None:
         """Return the index of the list entry that has this name or index."""
         if not isinstance(entries, list):
             return None
-        names = [
-            self._interpolator.resolve(entry.get("name")) if isinstance(entry, dict) else None for entry in entries
-        ]
+        if isinstance(name, ListIndex):
+            return int(name)
+        resolve = self._interpolator.resolve
+        names = [resolve(entry.get("name")) if isinstance(entry, dict) else None for entry in entries]
         if name in names:
             return names.index(name)
         return next((index for index in range(len(entries)) if str(index) == name), None)
-
-    def _copy_to(self, path: KeyPath, value: Any) -> Any:
-        """Return a copy that later assignments may change, and whose templates know their paths."""
-        if isinstance(value, dict):
-            return {name: self._copy_to((*path, name), child) for name, child in value.items()}
-        if isinstance(value, list):
-            return [self._copy_to((*path, str(index)), entry) for index, entry in enumerate(value)]
-        if isinstance(value, Template):
-            self._interpolator.check_syntax(value)
-            return Template(value.text, path)
-        return value
 
     def build_section(self, kind: Any, node: dict[str, Any], prefix: str) -> Any:
         """Return a section's dataclass. A key with a bad value keeps its default."""

@@ -22,18 +22,26 @@ _NULLS = ("null", "Null", "NULL", "~")
 _NO_BREAK_SPACE = re.compile("\xa0")
 
 
+class ListIndex(str):
+    """A part of a path that numbers an entry of a list which has just been written whole. It is never a name."""
+
+
 @dataclass(frozen=True)
 class Assignment:
-    """One key set to a scalar or a whole list. A `str` is taken as it is, and only a `Template` is expanded."""
+    """One key set to a scalar or a list. A `str` is taken as it is, and only a `Template` is expanded."""
 
     path: KeyPath
     value: Any
     place: str  # Such as `mine.yaml:7`.
-    inner_places: tuple[tuple[KeyPath, str], ...] = ()  # The places of the keys inside a list.
 
     @property
     def key(self) -> str:
         return ".".join(self.path)
+
+
+def keys_set_by(assignments: list[Assignment]) -> set[str]:
+    """Return the keys that the assignments set. A list that is written whole counts as one key."""
+    return {assignment.key for assignment in assignments if ListIndex not in map(type, assignment.path)}
 
 
 def last_assignment(assignments: list[Assignment], key: str) -> Assignment | None:
@@ -118,19 +126,14 @@ class KeyReader:
     def _read_list(
         self, document: Document, node: yaml.SequenceNode, entry_kind: Any, path: KeyPath, place: str
     ) -> list[Assignment]:
-        entries: list[Any] = []
-        places = []
-        for index, entry_node in enumerate(node.value):
-            entry_path = (*path, str(index))
-            inner = self.read(document, entry_node, entry_kind, entry_path)
-            places.append((entry_path, document.place(entry_node)))
-            for assignment in inner:
-                places += [(assignment.path, assignment.place), *assignment.inner_places]
+        """Return an assignment of a blank list, and then those that fill its entries."""
+        assignments = [Assignment(path, [None] * len(node.value), place)]
+        for index, entry in enumerate(node.value):
+            entry_path = (*path, ListIndex(index))
             if keys.is_mapping(entry_kind):
-                entries.append(_as_mapping(inner, len(entry_path)))
-            else:
-                entries.append(inner[0].value if inner else None)
-        return [Assignment(path, entries, place, tuple(places))]
+                assignments.append(Assignment(entry_path, {}, document.place(entry)))
+            assignments += self.read(document, entry, entry_kind, entry_path)
+        return assignments
 
     def _read_scalar(self, node: yaml.ScalarNode, kind: Any, path: KeyPath, place: str) -> list[Assignment]:
         text, is_shell = node.value, keys.Shell in (*keys.options(kind), keys.entry_kind(kind))
@@ -185,16 +188,3 @@ class KeyReader:
     def _refuse_override(self, text: str) -> list[Assignment]:
         self.findings.error_at(_COMMAND_LINE, text)
         return []
-
-
-def _as_mapping(assignments: list[Assignment], depth: int) -> dict[str, Any]:
-    """Return the assignments as nested dictionaries, without the first `depth` parts of each key."""
-    mapping: dict[str, Any] = {}
-    for assignment in assignments:
-        *parents, name = assignment.path[depth:] or assignment.path[-1:]
-        node = mapping
-        for part in parents:
-            node[part] = node[part] if isinstance(node.get(part), dict) else {}
-            node = node[part]
-        node[name] = assignment.value
-    return mapping

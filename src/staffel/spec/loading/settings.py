@@ -14,6 +14,7 @@ from staffel.spec.findings import Findings
 from staffel.spec.loading.layers import settings_path
 from staffel.spec.loading.spec_text import read_text
 from staffel.spec.loading.yaml_nodes import MAP_TAG, TEXT_TAG, Document, compose
+from staffel.system import atomic
 
 
 def update_settings(site: str, values: Mapping[str, str], *, default_site: str | None = None) -> Path:
@@ -38,11 +39,8 @@ def update_settings(site: str, values: Mapping[str, str], *, default_site: str |
         backup = _unused_backup_path(path)
         backup.touch(mode & 0o600)
         backup.write_bytes(path.read_bytes())
-    draft = path.resolve().with_name(f".{path.name}.draft")
-    draft.unlink(missing_ok=True)
-    draft.touch(mode)
-    draft.write_text(spliced if _means_the_same(spliced, whole) else whole, encoding="utf-8")
-    draft.replace(path.resolve())
+    with atomic.writing(path.resolve(), mode=mode) as file:
+        file.write((spliced if _means_the_same(spliced, whole) else whole).encode())
     return path
 
 
