@@ -9,7 +9,7 @@ _SizeAndSteps = tuple[int, int]
 
 
 def sizes(train: Train) -> list[int]:
-    """Return batch_sizes global batch size of the run, in rising order."""
+    """Return all_sizes global batch size of the run, in rising order."""
     ramp = train.batch_ramp
     rising = range(ramp.start, train.global_batch, ramp.increment or ramp.start) if ramp.start and ramp.tokens else ()
     return [*rising, train.global_batch]
@@ -22,9 +22,9 @@ def common_divisor(train: Train) -> int:
 
 def batch_at(spec: Spec, tokens: int) -> int:
     """Return the batch size of the step after `tokens`. Each size gets an equal share of the ramp, as in Megatron."""
-    batch_sizes = sizes(spec.train)
-    rises = len(batch_sizes) - 1
-    return batch_sizes[min(tokens * rises // (spec.train.batch_ramp.tokens or 1), rises)]
+    all_sizes = sizes(spec.train)
+    rises = len(all_sizes) - 1
+    return all_sizes[min(tokens * rises // (spec.train.batch_ramp.tokens or 1), rises)]
 
 
 def for_steps(spec: Spec, from_tokens: int, steps: int) -> Iterator[_SizeAndSteps]:

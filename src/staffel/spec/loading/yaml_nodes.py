@@ -1,14 +1,13 @@
 """Parses YAML into nodes, within limits of size and depth. Nothing is constructed, so no tag can run code."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
-from yaml.composer import Composer
 
 from staffel.errors import InputError
 from staffel.spec.findings import Findings, shown
@@ -82,63 +81,13 @@ class Document:
         return value
 
 
-class _BoundedComposer(Composer, yaml.resolver.Resolver):
-    """Builds nodes from either parser's events, within the limits. An alias counts as all that it stands for."""
-
-    def __init__(self, parser: Any, source: str, has_lines: bool) -> None:
-        Composer.__init__(self)
-        yaml.resolver.Resolver.__init__(self)
-        self.check_event, self.peek_event, self.get_event = parser.check_event, parser.peek_event, parser.get_event
-        self._source, self._has_lines = source, has_lines
-        self.nodes = self._characters = self._depth = self._deepest = 0
-        self._anchored: dict[str | None, tuple[int, int, int]] = {}  # Each anchor's nodes, characters and depth.
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor in self.anchors and event.anchor not in self._anchored:
-                self._refuse(event, f"*{event.anchor} stands inside what it stands for. Break the loop")
-            self._count(event, *self._anchored.get(event.anchor, (1, 0, 1)))
-            return super().compose_node(parent, index)
-        if event.tag and not _PLAIN_TAG.fullmatch(event.tag):
-            self._refuse(event, f"the tag {event.tag} means nothing here. Remove it, or put the text in quotes")
-        if (length := len(getattr(event, "value", ""))) > MAX_VALUE_CHARACTERS:
-            self._refuse(event, f"a value may have at most {MAX_VALUE_CHARACTERS:,} characters. Is it the right file?")
-        nodes, characters, deepest, self._deepest = self.nodes, self._characters, self._deepest, 0
-        self._count(event, 1, length, 1)
-        self._depth += 1
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        if event.anchor:
-            self._anchored[event.anchor] = (
-                self.nodes - nodes,
-                self._characters - characters,
-                self._deepest - self._depth,
-            )
-        self._deepest = max(self._deepest, deepest)
-        return node
-
-    def _count(self, event: Any, nodes: int, characters: int, depth: int) -> None:
-        self.nodes += nodes
-        self._characters += characters
-        self._deepest = max(self._deepest, self._depth + depth)
-        if self._deepest > _MAX_DEPTH:
-            self._refuse(event, f"this is nested more than {_MAX_DEPTH} deep. No key needs that")
-        if self.nodes > MAX_NODES or self._characters > MAX_FILE_BYTES:
-            limits = f"{MAX_NODES:,} keys and values, or {MAX_FILE_BYTES >> 20} MiB"
-            self._refuse(event, f"with its aliases written out, this has more than {limits}. Name many files by a glob")
-
-    def _refuse(self, event: Any, text: str) -> NoReturn:
-        line = f":{event.start_mark.line + 1}" if self._has_lines else ""
-        raise InputError(f"{self._source}{line}: {text}{'' if text.endswith('?') else '.'}")
-
-
 def compose(text: str, source: str, *, has_lines: bool = True) -> tuple[yaml.Node | None, int]:
     """Return the root node of a YAML text, and the number of nodes with the aliases written out."""
 
-    def parsed_by(parser: Any) -> tuple[yaml.Node | None, int]:
-        composer = _BoundedComposer(parser(text), source, has_lines)
-        return composer.get_single_node(), composer.nodes
+    def parsed_by(loader: Any) -> tuple[yaml.Node | None, int]:
+        # Composing recurses, so the limits are checked first.
+        node_count = _count_nodes(yaml.parse(text, loader), lambda line: f"{source}:{line}" if has_lines else source)
+        return yaml.compose(text, loader), node_count
 
     # libyaml is ten times as fast, and accepts tabs between words. Only PyYAML's own parser accepts `{key:}`, and it
     # explains a fault better.
@@ -153,6 +102,53 @@ def compose(text: str, source: str, *, has_lines: bool = True) -> tuple[yaml.Nod
     except (ValueError, OverflowError):
         raise InputError(f"{source}: not valid YAML: an escape names no character. Use single quotes.") from None
     raise InputError(f"{source}{f':{line}' * has_lines}: not valid YAML: {problem}")
+
+
+@dataclass(eq=False)
+class _Size:
+    nodes: int = 1
+    characters: int = 0
+    levels_below: int = 0
+
+
+def _count_nodes(events: Iterable[Any], place_of_line: Callable[[int], str]) -> int:
+    """Return the number of nodes, or raise InputError at a limit. An alias counts as all that it stands for."""
+    whole = _Size(nodes=0)
+    parents = [whole]
+    anchored: dict[str | None, _Size] = {}
+    for event in events:
+        if isinstance(event, yaml.CollectionEndEvent):
+            parents.pop()
+        if not hasattr(event, "anchor"):  # Only nodes and aliases have one.
+            continue
+        if isinstance(event, yaml.AliasEvent):
+            size = anchored.get(event.anchor, _Size())
+        else:
+            size = anchored[event.anchor] = _Size(characters=len(getattr(event, "value", "")))
+        for levels, parent in enumerate(reversed(parents), 1):
+            parent.nodes += size.nodes
+            parent.characters += size.characters
+            parent.levels_below = max(parent.levels_below, levels + size.levels_below)
+        if fault := _find_fault(event, whole, is_loop=size in parents):
+            raise InputError(f"{place_of_line(event.start_mark.line + 1)}: {fault}")
+        if isinstance(event, yaml.CollectionStartEvent):
+            parents.append(size)
+    return whole.nodes
+
+
+def _find_fault(event: Any, whole: _Size, *, is_loop: bool) -> str | None:
+    if is_loop:
+        return f"*{event.anchor} stands inside what it stands for. Break the loop."
+    if getattr(event, "tag", None) and not _PLAIN_TAG.fullmatch(event.tag):
+        return f"the tag {event.tag} means nothing here. Remove it, or put the text in quotes."
+    if len(getattr(event, "value", "")) > MAX_VALUE_CHARACTERS:
+        return f"a value may have at most {MAX_VALUE_CHARACTERS:,} characters. Is it the right file?"
+    if whole.levels_below > _MAX_DEPTH:
+        return f"this is nested more than {_MAX_DEPTH} deep. No key needs that."
+    if whole.nodes > MAX_NODES or whole.characters > MAX_FILE_BYTES:
+        limits = f"{MAX_NODES:,} keys and values, or {MAX_FILE_BYTES >> 20} MiB"
+        return f"with its aliases written out, this has more than {limits}. Name many files by a glob."
+    return None
 
 
 def _describe_problem(error: yaml.MarkedYAMLError, text: str) -> str:
