@@ -62,7 +62,7 @@ def test_faults_are_those_of_the_chosen_schema_and_each_is_named_once():
 
 
 def test_many_keys_of_the_chosen_schema_are_no_faults_of_the_first_reading():
-    assert load("extends: tiny", *(f"megatron.a{number}=1" for number in range(200)))[2] == []
+    assert load("extends: tiny\n" + "".join(f"megatron.a{number}: 1\n" for number in range(200)))[2] == []
 
 
 def test_the_trainers_keys_in_a_site_or_the_settings_are_left_out():
