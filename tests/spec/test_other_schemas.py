@@ -32,13 +32,13 @@ def fill_share(spec, findings):
 
 
 def choose_schema(assignments):
-    if last_value(assignments, "wandb.group") == "counter":
+    if last_value(assignments, "workload.name") == "counter":
         return Schema(CounterSpec, fill_share, ("count.every", "count.reports"))
     return TRAINER_SCHEMA
 
 
 def load(text, *overrides):
-    write("counter.yaml", "wandb: {group: counter}\ncount: {to: 1k, every: 5}")
+    write("counter.yaml", "workload: {name: counter}\ncount: {to: 1k, every: 5}")
     write("mine.yaml", text)
     findings = Findings()
     return *load_spec(Path("mine.yaml").absolute(), overrides, findings, choose_schema=choose_schema), findings.errors
@@ -47,7 +47,7 @@ def load(text, *overrides):
 def test_the_schema_is_chosen_by_what_the_file_extends_or_by_an_override():
     spec, _, errors = load("extends: counter\nname: to${count.to}", "job.nodes=4", "count.reports=3")
     assert (type(spec), spec.name, spec.count, errors) == (CounterSpec, "to1k", Count(1000, None, 3, 250), [])
-    assert load("count.to: 7", "wandb.group=counter")[0].count.to == 7
+    assert load("count.to: 7", "workload.name=counter")[0].count.to == 7
     assert type(load("extends: tiny")[0]) is Spec
 
 
