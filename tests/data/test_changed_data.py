@@ -14,7 +14,7 @@ from staffel.data.corpus import checksum_task
 from staffel.data.corpus.datasets import sets_to_read
 from staffel.data.tokenfile import GuardedTokenFile, TokenFile, write_token_file
 from staffel.data.tokenize.pipeline import Order
-from staffel.data.tokenize.shards import ArrayPlan, split_into_shards
+from staffel.data.tokenize.shards import Plan, cut
 from staffel.data.tokenizer import load_tokenizer
 from staffel.errors import InputError, StorageError
 from staffel.storage import checksums
@@ -205,18 +205,18 @@ def test_a_change_that_a_rank_found_in_a_large_file_is_found_from_the_login_node
 def sharded():
     """Four shards are planned, and none is made."""
     inputs = [str(write_jsonl(f"{name}.jsonl", [name * 300] * 30)) for name in "abcd"]
-    plan = ArrayPlan(Path("tokens/corpus/.jobs"))
-    plan.write(split_into_shards(Order(inputs, "tokens/corpus"), 4), load_tokenizer("bytes"), skip_broken=False)
+    plan = Plan(Path("tokens/corpus/.jobs"))
+    plan.write(cut(Order(inputs, "tokens/corpus"), 4), load_tokenizer("bytes"), skip_broken=False)
     return plan
 
 
 @pytest.mark.parametrize("path", ["tokens/corpus", "tokens", "tokens/corpus/*", "tokens/*/*.bin", "tokens/**/0*"])
 def test_a_corpus_that_lacks_shards_is_refused(lab, sharded, path):
     keys = (f"data.sets=[{{path: '{path}'}}]", "model.vocab=257")
-    sharded.make_shards([0, 2])
+    sharded.carry_out([0, 2])
     with pytest.raises(InputError, match="has 2 of its 4 shards"):
         submit(lab, *keys)
-    sharded.make_shards([1, 3])
+    sharded.carry_out([1, 3])
     assert len(sets_to_read(submit(lab, *keys))[0].shards) == 4
 
 
@@ -228,7 +228,7 @@ def test_a_corpus_with_no_shard_yet_is_refused_beside_a_whole_one(lab, sharded):
 
 @pytest.mark.parametrize("path", ["tokens/corpus/00000", "tokens/corpus/00002.bin", "tokens/corpus/0000[02]"])
 def test_single_shards_can_be_named(lab, sharded, path):
-    sharded.make_shards([0, 2])
+    sharded.carry_out([0, 2])
     assert sets_to_read(submit(lab, f"data.sets=[{{path: '{path}'}}]", "model.vocab=257"))
 
 
