@@ -23,7 +23,7 @@ def invent(lab, tmp_path, monkeypatch):
     return lambda name="big", **changes: Invented(lab, tmp_path / name, **changes)
 
 
-def trouble(*name):
+def problem(*name):
     (line,) = command("status", "--check", *name, status=1).splitlines()
     return line
 
@@ -37,14 +37,14 @@ def is_well(*name):
 )
 def test_a_stall_is_judged_by_the_runs_own_pace(invent, step_seconds, minutes, is_stall):
     invent().start_job(DAY).train(range(1, 31), ago=minutes * MINUTE, seconds=step_seconds)
-    assert "[stall] No step for" in trouble() if is_stall else is_well()
+    assert "[stall] No step for" in problem() if is_stall else is_well()
 
 
 @pytest.mark.parametrize(("minutes", "is_stall"), [(15, False), (29, False), (40, True)])
 def test_a_silent_start_is_healthy_for_as_long_as_a_start_may_take(invent, minutes, is_stall):
     it = invent().start_job(DAY).train(range(1, 31), ago=9 * HOUR)
     it.start_job(minutes * MINUTE, "3")
-    assert "[stall] It is starting" in trouble() if is_stall else is_well()
+    assert "[stall] It is starting" in problem() if is_stall else is_well()
 
 
 def test_a_dead_supervisor_shows_in_its_pulse(invent):
@@ -52,7 +52,7 @@ def test_a_dead_supervisor_shows_in_its_pulse(invent):
     it.run.pulse("1").write_text(f"{it.now - 20}\n")
     assert is_well()
     it.run.pulse("1").write_text(f"{it.now - 11 * MINUTE}\n")
-    assert "supervisor has been silent for 11 min" in trouble()
+    assert "supervisor has been silent for 11 min" in problem()
 
 
 def test_a_job_that_hangs_before_its_supervisor_is_a_stall(invent):
@@ -61,7 +61,7 @@ def test_a_job_that_hangs_before_its_supervisor_is_a_stall(invent):
     it.slurm_says(("1", "RUNNING", "None", -10 * MINUTE))
     assert is_well()
     it.slurm_says(("1", "RUNNING", "None", -HOUR))
-    assert "job.setup" in trouble()
+    assert "job.setup" in problem()
 
 
 def test_restarts_that_make_no_step_are_no_sign_of_health(invent):
@@ -70,7 +70,7 @@ def test_restarts_that_make_no_step_are_no_sign_of_health(invent):
         assert minutes == 25 or is_well()
         it.setback(minutes * MINUTE, "hardware", "A node failed.")
         it.start_attempt(minutes * MINUTE)
-    assert "4 starts in a row made no step" in trouble()
+    assert "4 starts in a row made no step" in problem()
 
 
 def test_a_successor_is_missed_only_if_steps_remain_beyond_the_job(invent):
@@ -78,9 +78,9 @@ def test_a_successor_is_missed_only_if_steps_remain_beyond_the_job(invent):
     it.job_ends_in(2 * HOUR)
     assert is_well()
     it.job_ends_in(HOUR / 2)
-    assert "[chain] No successor waits behind job 1" in trouble()
+    assert "[chain] No successor waits behind job 1" in problem()
     it.slurm_says(("1", "RUNNING", "None"), ("2", "PENDING", "JobHeldAdmin"))
-    assert "[chain] Job 2 will not start (JobHeldAdmin)" in trouble()
+    assert "[chain] Job 2 will not start (JobHeldAdmin)" in problem()
     it.run.stop_file.touch()
     assert is_well()
 
@@ -97,13 +97,13 @@ def test_a_successor_is_missed_only_if_steps_remain_beyond_the_job(invent):
 )
 def test_an_end_is_trouble_unless_it_was_meant(invent, state, cause, is_broken):
     invent().start_job(DAY).end(HOUR, state, cause, cause and "Two\nlines.\x1b[2J")
-    assert f"[chain] It has {state}" in trouble() if is_broken else is_well()
+    assert f"[chain] It has {state}" in problem() if is_broken else is_well()
 
 
 def test_a_failure_is_told_for_a_week_or_for_as_long_as_its_run_is_named(invent):
     invent(ago=9 * DAY).start_job(9 * DAY).end(8 * DAY, "failed", "memory", "Out of memory.")
     assert is_well()
-    assert "Out of memory." in trouble("big")
+    assert "Out of memory." in problem("big")
 
 
 def test_an_archive_lags_when_a_checkpoint_has_waited_too_long(invent, tmp_path):
@@ -113,7 +113,7 @@ def test_an_archive_lags_when_a_checkpoint_has_waited_too_long(invent, tmp_path)
     assert is_well()
     it.save(20, ago=3 * HOUR)
     it.save(30, ago=MINUTE)
-    assert "[archive] The archive has step 10, and the run step 30: it lags by 3 h" in trouble()
+    assert "[archive] The archive has step 10, and the run step 30: it lags by 3 h" in problem()
     it.record(HOUR, "archived", step=20)
     assert is_well()
 
@@ -133,7 +133,7 @@ def test_the_archives_copy_of_a_step_that_was_saved_anew_does_not_count(invent, 
     it.start_job(8 * HOUR, "3").train(range(11, 31)).save(20, ago=7 * HOUR)
     if how == "resumed":
         it.record(8 * HOUR, "resumed", attempt=2, step=10)
-    assert "The archive has step 10, and the run step 20: it lags by 7 h" in trouble()
+    assert "The archive has step 10, and the run step 20: it lags by 7 h" in problem()
     it.record(0, "archived", step=20, saved_by=2)
     assert is_well()
 
@@ -146,7 +146,7 @@ def test_a_new_archive_does_not_have_what_the_old_one_has(invent, tmp_path):
     assert is_well()
     it.submit(5 * HOUR, checkpoint__archive=str(tmp_path / "other"))
     it.end(5 * HOUR, "stopped")
-    assert "The archive has nothing, and the run step 10: it lags by 5 h" in trouble()
+    assert "The archive has nothing, and the run step 10: it lags by 5 h" in problem()
     command("sync", "big")
     assert is_well()
 
@@ -159,7 +159,7 @@ def test_a_disk_must_have_room_for_the_next_saves(invent, tmp_path):
     # At ten seconds a step, the next day brings eight that stay.
     it.submit(0, checkpoint__keep_every=1000)
     it.start_job(0, "3")
-    assert "[disk]" in trouble()
+    assert "[disk]" in problem()
     it.end(0, "stopped")
     assert is_well()
 
@@ -169,7 +169,7 @@ def test_a_disk_must_have_inodes_for_the_next_saves(invent, monkeypatch, inodes,
     invent(checkpoint__keep_last=1).start_job(DAY).train(range(1, 31)).save(10, files=100)
     disk = SimpleNamespace(f_blocks=10**9, f_bavail=10**9, f_frsize=4096, f_files=inodes, f_favail=free)
     monkeypatch.setattr(os, "statvfs", lambda _: disk)
-    assert "150 inodes free" in trouble() if is_short else is_well()
+    assert "150 inodes free" in problem() if is_short else is_well()
 
 
 def age(path, days):
@@ -193,9 +193,9 @@ def test_a_purge_is_announced_by_the_oldest_file_that_a_resume_needs(invent, tmp
     age(Path("web.idx"), 80)
     assert is_well()
     age(Path("web.idx"), 5)
-    assert "may purge the data in 5 days" in trouble()
+    assert "may purge the data in 5 days" in problem()
     Path("web.idx").unlink()
-    assert "web.idx is gone" in trouble()
+    assert "web.idx is gone" in problem()
 
 
 def test_a_finished_runs_purge_is_told_only_by_name_and_only_beforehand(invent, tmp_path):
@@ -203,7 +203,7 @@ def test_a_finished_runs_purge_is_told_only_by_name_and_only_beforehand(invent, 
     age(manifest := it.save(10) / "manifest.json", 87)
     it.end(0, "finished")
     assert is_well()
-    assert "may purge the checkpoint in 3 days" in trouble("big")
+    assert "may purge the checkpoint in 3 days" in problem("big")
     age(manifest, 4)
     assert is_well("big")
 
@@ -213,18 +213,18 @@ def test_a_purge_that_has_happened_is_told(invent):
     it.record(20 * DAY, "queued", job_id="1", after=[])
     it.slurm_says(("1", "PENDING", "Priority"))
     it.record(20 * DAY, "saved", attempt=1, step=10, bytes=1000)
-    assert "[checkpoint] No checkpoint in" in trouble()
+    assert "[checkpoint] No checkpoint in" in problem()
     (it.run.path / "run.json").unlink()
-    assert "[purge] Its run.json is gone" in trouble()
+    assert "[purge] Its run.json is gone" in problem()
     assert "has lost its run.json" in command("status", "--check", "big", status=2)
     shutil.rmtree(it.submission.path)
-    assert "[purge] Its run.json is gone" in trouble()
+    assert "[purge] Its run.json is gone" in problem()
     it.end(8 * DAY, "finished")
     assert is_well()
 
 
 def test_a_check_that_knows_no_run_says_so():
-    assert "XDG_STATE_HOME" in trouble()
+    assert "XDG_STATE_HOME" in problem()
     assert not json.loads(command("status", "--check", "--json", status=1))["healthy"]
 
 
@@ -234,7 +234,7 @@ def test_stop_ends_the_alarm_of_a_run_that_has_stopped_by_itself(invent, cause):
     it.record(DAY, "queued", job_id="1", after=[])
     if cause:
         it.end(HOUR, "stopped", cause, "The job reached its time limit.")
-    assert "[chain] It has stopped" in trouble()
+    assert "[chain] It has stopped" in problem()
     assert "no longer reports" in command("stop", "big")
     assert is_well()
 
@@ -275,7 +275,7 @@ def test_a_colleagues_hidden_job_is_a_successor_and_a_cancelled_one_is_not(inven
     assert is_well()
     with (it.run.path / "queue").open("a") as queue:
         queue.write(f"8|CANCELLED|None|N/A|{it.submission.script}\n")
-    assert "No successor waits" in trouble()
+    assert "No successor waits" in problem()
 
 
 def test_a_take_over_that_waits_does_not_hide_the_running_jobs_troubles(invent, hand_to_bob):
@@ -286,7 +286,7 @@ def test_a_take_over_that_waits_does_not_hide_the_running_jobs_troubles(invent, 
         it.setback(minutes * MINUTE, "hardware", "A node failed.")
         it.start_attempt(minutes * MINUTE)
     it.record(10, "warning", message="The disk is slow.")
-    assert "4 starts in a row made no step" in trouble()
+    assert "4 starts in a row made no step" in problem()
     found = json.loads(command("status", "big", "--json"))
     assert (found["warnings"], found["last_setback"]["cause"]) == (["The disk is slow."], "hardware")
 

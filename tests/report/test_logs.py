@@ -10,7 +10,7 @@ import pytest
 from support.synthetic_run import DAY, Invented, command, lost_peer, path_with_squeue
 
 from staffel.cli.run import logs
-from staffel.report.logs.tracebacks import Splitter, fold
+from staffel.report.logs.tracebacks import TracebackSplitter, group_alike
 
 NODES = [f"jwb{number:04}" for number in range(128)]
 OWN_FAULT = 'Traceback (most recent call last):\n  File "/a/model.py", line 7, in forward\nRuntimeError: ECC error\n'
@@ -37,7 +37,7 @@ def test_512_copies_of_a_traceback_are_one_and_the_odd_ranks_stand_out(it):
     assert "step 7  loss 3.1" in text
     assert "its last words" in text
     found = json.loads(command("logs", "big", "--json"))
-    assert [len(each["ranks"]) for each in found["tracebacks"]] == [510, 1]
+    assert [len(group["ranks"]) for group in found["tracebacks"]] == [510, 1]
     assert found["logs"][str(it.run.rank_log(1, 0))][1:] == lost_peer(0).splitlines()
 
 
@@ -52,7 +52,7 @@ def test_512_copies_of_a_traceback_are_one_and_the_odd_ranks_stand_out(it):
     ],
 )
 def test_only_who_and_when_may_differ_within_a_fold(one, other, are_alike):
-    assert (len(fold([(0, [one]), (1, [other])], {0: "alpha", 1: "beta"})) == 1) == are_alike
+    assert (len(group_alike([(0, [one]), (1, [other])], {0: "alpha", 1: "beta"})) == 1) == are_alike
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_only_who_and_when_may_differ_within_a_fold(one, other, are_alike):
 def test_what_python_prints_is_one_traceback(code):
     no_core = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
     lines = subprocess.run([sys.executable, "-Sc", no_core + code], capture_output=True, text=True).stderr.splitlines()
-    assert list(Splitter().pieces(["before", *lines, "after"])) == ["before", lines, "after"]
+    assert list(TracebackSplitter().pieces(["before", *lines, "after"])) == ["before", lines, "after"]
 
 
 def test_ranks_and_nodes_are_picked_and_a_node_is_found_in_its_last_attempt(it):
@@ -72,7 +72,7 @@ def test_ranks_and_nodes_are_picked_and_a_node_is_found_in_its_last_attempt(it):
     it.start_attempt(0, [NODES[0], NODES[2]])
     for rank in range(8):
         it.log(rank, f"second {rank}\n")
-    assert re.findall(r"first \w", command("logs", "big", "--node=jwb0001")) == [f"first {each}" for each in "efgh"]
+    assert re.findall(r"first \w", command("logs", "big", "--node=jwb0001")) == [f"first {group}" for group in "efgh"]
     assert command("logs", "big", "--node=jwb[0002-0003]").splitlines()[0].endswith("4 ranks on jwb0002: 4-7 <==")
     assert command("logs", "big", "--rank=5").splitlines()[1:] == ["second 5"]
     assert command("logs", "big", "--rank=all").count("second") == 1

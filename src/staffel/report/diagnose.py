@@ -1,4 +1,4 @@
-"""Why a run failed, or the job of any trainer that left a log."""
+"""Finds why a run failed, or a job of any trainer that left a log."""
 
 import dataclasses
 import gzip
@@ -33,7 +33,7 @@ def bundled_signatures() -> list[dict[str, Any]]:
 
 
 def diagnose_run(run: Run) -> Verdict | None:
-    """The supervisor's last verdict. Where the job ended before it had one, Slurm's word and the attempt's logs."""
+    """Return the supervisor's last verdict. If the job ended before it had one, judge by Slurm and by the logs."""
     submission = run.submitted()
     status, state = standing(submission), submission.state()
     failure = state.last(events.Failure)
@@ -54,7 +54,7 @@ def diagnose_run(run: Run) -> Verdict | None:
 
 
 def diagnose_logs(paths: Sequence[Path]) -> Verdict | None:
-    """They must all be of one attempt. A directory stands for the files in it."""
+    """Return the verdict on these logs, which must be of one attempt. A directory stands for the files in it."""
     if device := next((path for path in paths if path.is_char_device() or path.is_block_device()), None):
         raise InputError(f"{device} is a device. Name a log, or pipe one in.")
     files: list[Path] = []
@@ -75,7 +75,7 @@ def _log(path: Path) -> Log:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    """Of an endless line, the start and the end. A log that was cut short or damaged is read as far as it goes."""
+    """Yield a log's lines, as far as it can be read. Of a very long line, yield only the start and the end."""
     with path.open("rb") as file, suppress(EOFError, gzip.BadGzipFile, zlib.error):
         content = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         text = io.TextIOWrapper(content, "utf-8-sig", errors="ignore")

@@ -1,4 +1,4 @@
-"""Where a run's wall time and GPU hours went.
+"""Accounts for a run's wall time and GPU hours.
 
 A cause gets only time for which there is evidence: an interval between two events that say what went on in it, or
 seconds that the trainer measured. What is left over stays unexplained.
@@ -25,6 +25,8 @@ _ATTEMPT_ENDS = (events.Failure, events.Rollback, events.TrainingEnded)
 
 @dataclass
 class Span:
+    """A period of the run's time with one cause."""
+
     cause: str
     start: float
     end: float
@@ -32,6 +34,8 @@ class Span:
 
 @dataclass
 class Goodput:
+    """A run's wall time and GPU hours, by cause."""
+
     start: float
     end: float
     spans: list[Span] = field(default_factory=list)  # From start to end. "training" covers all between two steps too.
@@ -84,6 +88,7 @@ class _Accountant:
         self._working_gpus = self._idle_gpus = 0
 
     def book_until(self, time: float, cause: str, measured: Mapping[str, float] | None = None) -> None:
+        """Book the time up to this moment to a cause, or split it by the seconds that the trainer has `measured`."""
         goodput = self.goodput
         seconds = max(0.0, time - goodput.end)
         parts = {**measured, "unexplained": seconds - sum(measured.values())} if measured else {cause: seconds}
@@ -171,7 +176,7 @@ class _Accountant:
         self.book_until(steps.last_time + stalls.get(steps.last_step, 0), "saves")
 
     def _split_by_repeats(self, attempt: AttemptPeriod, measured: Mapping[str, float]) -> None:
-        """The repeated steps are an attempt's last. The timeline shows them at their share of its length."""
+        """Book an attempt's steps. The repeated ones are its last, and get a span of their share of its length."""
         steps, spans = attempt.steps, self.goodput.spans
         start = self.goodput.end
         self.book_until(steps.last_time, "training" if steps.repeated < steps.count else "repeated_steps", measured)
@@ -180,7 +185,7 @@ class _Accountant:
             spans.append(Span("repeated_steps", spans[-1].end, steps.last_time))
 
     def _book_unexplained_end(self, job: JobPeriod, attempt: AttemptPeriod, now: float | None) -> None:
-        """Neither the ranks nor the supervisor said why this attempt ended. It may not have."""
+        """Book the rest of a job whose last attempt has no recorded end, because it was killed or still runs."""
         steps, last = attempt.steps, job.events[-1]
         if isinstance(last, events.Abandoned) or (isinstance(last, events.Ended) and last.state == "failed"):
             self.book_until(job.end, "failures")
@@ -196,7 +201,7 @@ class _Accountant:
 
 
 def _save_stalls(attempt: AttemptPeriod) -> dict[int, float]:
-    """How long each step's saves held up the ranks. That includes any wait for the save before."""
+    """Return how long each step's save held up the ranks, including any wait for the save before."""
     stalls: dict[int, float] = {}
     for save in attempt.state.all(events.Saved):
         unblocked_time = save.time - save.seconds + save.blocked_seconds

@@ -1,4 +1,4 @@
-"""Whether a submission has a job, and how its chain ended: from the run directory, or else from Slurm."""
+"""Finds whether a submission has a job, or how its chain ended: from the run directory, or else from Slurm."""
 
 import itertools
 import socket
@@ -30,6 +30,8 @@ _HEARTBEAT_TIMEOUT_SECONDS = 180
 
 @dataclass(frozen=True)
 class Standing:
+    """Whether a submission is queued, running, finished, stopped, failed or unknown, and in which job."""
+
     state: str
     cause: str | None = None
     detail: str | None = None
@@ -44,7 +46,7 @@ class Standing:
 
 
 def has_broken(state: str, cause: str | None, detail: str | None) -> bool:
-    """A stop or a `scancel` is a person's own doing. A job that vanished from the queue may not be."""
+    """Whether the run has ended against its user's will. A job that vanished from the queue counts as that."""
     is_meant = cause in (None, "cancelled") and detail != NEVER_RAN.detail
     return state == "failed" or (state == "stopped" and not is_meant)
 

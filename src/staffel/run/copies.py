@@ -17,15 +17,15 @@ def run_id(run: Run) -> str | None:
     """
     if (own := run.identity()) is None:
         return None
-    found = own.run_id
-    while next(_holders(run, own, found), None):
-        found = digest(f"{found} {run.path}")
-    return found
+    candidate = own.run_id
+    while next(_other_holders(run, own, candidate), None):
+        candidate = digest(f"{candidate} {run.path}")
+    return candidate
 
 
 def original_of(run: Run) -> Path | None:
-    """Return the run whose id this one has only by being copied."""
-    return next(_holders(run, own, own.run_id), None) if (own := run.identity()) else None
+    """Return the directory of the run that this one is a copy of, while they still share an id."""
+    return next(_other_holders(run, own, own.run_id), None) if (own := run.identity()) else None
 
 
 def has_moved(submission: Submission) -> bool:
@@ -35,7 +35,7 @@ def has_moved(submission: Submission) -> bool:
 
 
 def is_copy(submission: Submission) -> bool:
-    """Whether the submission still lies where it was made, too. Its jobs then belong to that directory."""
+    """Whether the submission also still lies where it was made. Its jobs then belong to that directory."""
     if (own := submission.identity()) is None or _is_same_place(own.run_dir, submission.run):
         return False
     try:
@@ -44,17 +44,21 @@ def is_copy(submission: Submission) -> bool:
         return True
 
 
-def _holders(run: Run, own: Identity, wanted_id: str) -> Iterator[Path]:
+def _other_holders(run: Run, own: Identity, wanted_id: str) -> Iterator[Path]:
     """Yield the other directories that have this id. Of two that were both submitted with it, the later keeps it."""
     was_submitted_here = wanted_id == own.run_id and _is_same_place(own.run_dir, run)
     for place in dict.fromkeys([own.run_dir, *registry.places_of(wanted_id)]):
         if _is_same_place(place, run):
             continue
         with suppress(OSError, StorageError):
-            theirs = (other := Run(Path(place))).identity()
-            if not theirs or theirs.run_id != wanted_id or not _is_same_place(theirs.run_dir, other):
+            other_identity = (other := Run(Path(place))).identity()
+            if (
+                not other_identity
+                or other_identity.run_id != wanted_id
+                or not _is_same_place(other_identity.run_dir, other)
+            ):
                 continue
-            if not was_submitted_here or theirs.epoch_seconds > own.epoch_seconds:
+            if not was_submitted_here or other_identity.epoch_seconds > own.epoch_seconds:
                 yield other.path
 
 

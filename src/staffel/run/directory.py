@@ -1,4 +1,4 @@
-"""The run directory. Only this module knows its paths."""
+"""Gives access to a run's directory, its submissions and its attempts. Only this module knows their paths."""
 
 import dataclasses
 import math
@@ -23,6 +23,7 @@ from staffel.run.metrics import MetricHistory, is_step
 from staffel.run.state import RunState
 from staffel.spec.schema.keys import from_json, put_at
 from staffel.spec.schema.launch import LaunchSpec
+from staffel.system import atomic
 from staffel.system.atomic import write_json as write_json  # OLD API: use system.atomic
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ SECRETS = ".secrets"
 
 @dataclass(frozen=True)
 class Submission:
-    """What one `submit` froze. It never changes."""
+    """The spec, the script and the code that one `submit` froze. They never change."""
 
     path: Path
     claim: Claim | None = field(default=None, compare=False)
@@ -62,7 +63,7 @@ class Submission:
         return Submission(self.path, Claim(self.number, identity.submission_id) if identity else self.claim)
 
     def identity(self) -> Identity | None:
-        """Return None if the submission does not exist, or has lost both its identity.json and its event."""
+        """Return the identity, or None if the submission does not exist or has lost both that file and its event."""
         try:
             return self.load("identity", Identity)
         except (FileNotFoundError, NotADirectoryError, StorageError):
@@ -70,7 +71,7 @@ class Submission:
 
     @property
     def claim_variables(self) -> dict[str, str]:
-        """What a job or a process needs in its environment to inherit the claim."""
+        """The environment variables by which a job or a process inherits the claim."""
         return self.claim.variables if self.claim else {}
 
     @property
@@ -91,7 +92,7 @@ class Submission:
 
     @property
     def owner(self) -> int:
-        """The user id of its jobs."""
+        """The id of the user whose jobs run this submission."""
         with advising_if_missing(HOW_TO_RESTORE):
             return self.script.stat().st_uid
 
@@ -114,12 +115,12 @@ class Submission:
 
     @property
     def yield_file(self) -> Path:
-        """Once it exists, this submission's ranks save and leave, so that a later one can go on."""
+        """The file that asks this submission's ranks to save and exit, so that a later submission can take over."""
         return self.run.path / "jobs" / f".yield-{self.number}"
 
     @property
     def is_withdrawn(self) -> bool:
-        """A change that came to nothing. The submission before it is the run's again."""
+        """Whether this is a change that did not start, so that the submission before it counts again."""
         return any(marker.exists() for marker in self._withdrawal_markers)
 
     def withdraw(self) -> None:
@@ -129,7 +130,7 @@ class Submission:
 
     @property
     def _withdrawal_markers(self) -> list[Path]:
-        """There are two, so that the loss of one does not bring the change back."""
+        """The files that mark a withdrawal. There are two, so that the loss of one does not bring the change back."""
         return [self.path.with_suffix(".withdrawn"), self.path / "withdrawn"]
 
     @property
@@ -137,18 +138,18 @@ class Submission:
         return self.path / SECRETS
 
     def read(self, name: str) -> Any:
-        """One of the files that `docs/runs.md` lists, without its `.json`."""
+        """Return the content of one of the JSON files that `docs/runs.md` lists. `name` is without `.json`."""
         return read_json(self.path / f"{name}.json", formats.SUBMISSION_FILES.get(name, Any), HOW_TO_RESTORE)
 
     def load(self, name: str, kind: type[RecordT]) -> RecordT:
-        """Return one of those files as the dataclass that it was written from."""
+        """Return one of the JSON files as the dataclass that it was written from."""
         return kind(**known_fields(kind, read_json(self.path / f"{name}.json", kind, HOW_TO_RESTORE)))
 
     def has(self, name: str) -> bool:
         return (self.path / f"{name}.json").exists()
 
     def write(self, name: str, content: Any) -> None:
-        write_json(self.path / f"{name}.json", content)
+        atomic.write_json(self.path / f"{name}.json", content)
 
     def launch_spec(self) -> LaunchSpec:
         """Return the launcher's half of the stored spec."""
@@ -174,7 +175,7 @@ class Submission:
         self.run.record(event, submission=self.number, **fields)
 
     def warn(self, message: str, attempt: int | None = None) -> None:
-        """Say it in the log, and to `staffel status`."""
+        """Print a warning into the log, and record it for `staffel status`."""
         print(f"warning: {message}")
         with suppress(RunGoneError):
             self.record(events.Warned(message=message, attempt=attempt))
@@ -240,25 +241,26 @@ class Attempt:
         return [event for event in self.run.events.read() if event.get("attempt") == self.number]
 
     def check_lease(self) -> None:
+        """Raise an error if this attempt may no longer write to the run."""
         self.run.check_claim()
         if self.run.attempt_path(self.number + 1).exists():
             raise SupersededError(f"Attempt {self.number + 1} has taken over the run, so attempt {self.number} ends.")
 
     def write_ranks(self, ranks: list[dict[str, Any]]) -> None:
         self.run.check_claim()
-        write_json(self.path / "ranks.json", ranks)
+        atomic.write_json(self.path / "ranks.json", ranks)
 
     def ranks(self) -> list[dict[str, Any]]:
-        """Where each rank runs. Empty until they have all met."""
+        """Return where each rank runs. The list is empty until all ranks have connected."""
         path = self.path / "ranks.json"
         return read_json(path, list[formats.Rank], "Remove it: each attempt writes its own.") if path.exists() else []
 
     def set_deadline(self, epoch_seconds: float) -> None:
         self.run.check_claim()
-        write_json(self.path / "deadline.json", epoch_seconds)
+        atomic.write_json(self.path / "deadline.json", epoch_seconds)
 
     def deadline(self) -> float:
-        """By when the ranks must have saved and left."""
+        """Return the time by which the ranks must have saved and exited, in seconds since the epoch."""
         try:
             return read_json(self.path / "deadline.json")
         except OSError:
@@ -268,6 +270,8 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Run:
+    """One experiment's directory. With a claim, its writes fail once another run, or none, lies at the path."""
+
     DIRECTORIES = ("submissions", "attempts", "checkpoints", "jobs")
 
     path: Path
@@ -275,6 +279,7 @@ class Run:
 
     @classmethod
     def open(cls, path: Path) -> "Run":
+        """Return the run at this path, or raise an InputError if it is none that this Staffel can read."""
         run = cls(path.resolve())
         if not run.exists():
             raise InputError(f"{path} is not a run directory.")
@@ -291,7 +296,7 @@ class Run:
     def identity(self) -> Identity | None:
         """Return the identity of the newest submission that has one."""
         newest_first = map(self.submission, range(self.next_submission().number - 1, 0, -1))
-        return next(filter(None, (each.identity() for each in newest_first)), None)
+        return next(filter(None, (submission.identity() for submission in newest_first)), None)
 
     def check_claim(self) -> None:
         """Raise RunGoneError if the directory is no longer the run that this process has claimed."""
@@ -307,7 +312,7 @@ class Run:
     def create(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         if not self.exists():
-            write_json(self.marker, {"format": FORMAT})
+            atomic.write_json(self.marker, {"format": FORMAT})
         for name in self.DIRECTORIES:
             (self.path / name).mkdir(exist_ok=True)
         # Some sites purge empty directories within days, and a job whose log has no place fails without a word.
@@ -319,6 +324,7 @@ class Run:
 
     @property
     def events(self) -> Journal:
+        """The file of events. Code outside this package reads it through `state` and `event_follower`."""
         return Journal(self.path / "events.jsonl", events.is_event)
 
     def state(self) -> RunState:
@@ -354,7 +360,7 @@ class Run:
 
     @property
     def origin(self) -> Path:
-        """The run's own copy of what `init_from` names."""
+        """The directory with the run's own copy of the weights that `init_from` names."""
         return self.path / "origin"
 
     @property
@@ -363,7 +369,7 @@ class Run:
 
     @property
     def trackers(self) -> Path:
-        """What W&B and TensorBoard have been given so far."""
+        """The directory that notes what W&B and TensorBoard have been given so far."""
         return self.path / "trackers"
 
     @property
@@ -372,7 +378,7 @@ class Run:
 
     @property
     def incoming(self) -> "Run":
-        """Where a submit puts what it has fetched, until it has won its submission."""
+        """The place where a submit keeps what it has fetched, until it has created its submission."""
         return Run(self.path / ".incoming")
 
     def record(self, event: Event | str, **fields: Any) -> None:
@@ -393,12 +399,12 @@ class Run:
         return self.path / "jobs" / "side"
 
     def pulse(self, job_id: str) -> Path:
-        """Its content changes for as long as the job's supervisor lives."""
+        """Return the file that the job's supervisor rewrites for as long as it lives."""
         return self.path / "jobs" / f".{job_id}.pulse"
 
     @property
     def ballast(self) -> Path:
-        """Space that is held back, so that a full disk still takes the run's last words."""
+        """The file that holds back space, so that the run's end can be recorded on a full disk."""
         return self.path / "jobs" / ".ballast"
 
     def attempt_path(self, number: int | str) -> Path:
@@ -414,7 +420,7 @@ class Run:
         return _highest(self.path / "attempts")
 
     def begin_attempt(self, submission: Submission) -> Attempt:
-        """Creating the directory wins the lease. It needs no file locks and no clocks."""
+        """Create the next attempt. Creating its directory wins the lease, which needs no file locks and no clocks."""
         self.check_claim()
         # A purge may have taken the earlier attempts' directories.
         recorded = max(self.state().attempts, default=0)
@@ -430,12 +436,12 @@ class Run:
         return Submission(self.path / "submissions" / str(number), self.claim)
 
     def last_submission(self) -> Submission | None:
-        """The one that counts."""
+        """Return the newest submission that is not withdrawn."""
         newest_first = map(self.submission, range(_highest(self.path / "submissions"), 0, -1))
-        return next((each for each in newest_first if not each.is_withdrawn), None)
+        return next((submission for submission in newest_first if not submission.is_withdrawn), None)
 
     def submitted(self) -> Submission:
-        """The last submission, for a command that can do nothing without one."""
+        """Return the last submission, or raise an InputError if there is none."""
         if (submission := self.last_submission()) is None:
             raise InputError(f"{self.path} was never submitted.")
         return submission
@@ -444,16 +450,15 @@ class Run:
         return self.submission(_highest(self.path / "submissions") + 1)
 
     def link_to(self, submission: Submission) -> None:
+        """Point the run's `spec.json` and `job.sbatch` at this submission's."""
         for name in ("spec.json", "job.sbatch"):
-            link = self.path / f".{name}.{submission.number}"
-            link.unlink(missing_ok=True)
-            link.symlink_to((submission.path / name).relative_to(self.path))
-            link.replace(self.path / name)
+            with atomic.draft_path(self.path / name) as link:
+                link.symlink_to((submission.path / name).relative_to(self.path))
 
 
 @dataclass(frozen=True)
 class Bench:
-    """What one `staffel bench` made: the list of its variants, and a run for each that could start."""
+    """The directory of one `staffel bench`: the list of its variants, and a run for each that could start."""
 
     path: Path
 

@@ -30,7 +30,7 @@ def _optional(*, default: Any) -> Any:
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(_optional,))
 class _Record:
-    """Makes each subclass a frozen dataclass. They share their methods, which would take 30 ms to generate for all."""
+    """Makes each subclass a frozen dataclass. They share their methods, since generating those is slow."""
 
     kind: ClassVar[str]  # The event's stored name.
     _fields: ClassVar[dict[str, Any]]

@@ -1,4 +1,4 @@
-"""How a rank tells its node's agent what it is doing: through files in the node's memory, never a shared disk."""
+"""Lets a rank tell its node's agent what it is doing, through files in the node's memory and never a shared disk."""
 
 import faulthandler
 import json
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from staffel.system import processes
+from staffel.system import atomic, processes
 
 Phase = Literal["start", "checks", "load", "first step", "traced step", "step", "validation", "save", "end", "done"]
 STACKS_SIGNAL = signal.SIGUSR2
@@ -20,16 +20,16 @@ _REMEMBERED_DURATIONS = 20
 
 @dataclass(frozen=True)
 class Post:
-    """One rank's files."""
+    """The files through which one rank reports."""
 
     directory: Path
     rank: int
 
-    def path(self, kind: Literal["state", "draft", "stacks", "bell", "flight", "pending"]) -> Path:
+    def path(self, kind: Literal["state", "stacks", "bell", "flight", "pending"]) -> Path:
         return self.directory / f"{self.rank}.{kind}"
 
     def read(self) -> dict[str, Any] | None:
-        """None until the rank has started."""
+        """Return the rank's last report, or None until it has started."""
         try:
             return json.loads(self.path("state").read_bytes())
         except (OSError, ValueError):
@@ -37,7 +37,7 @@ class Post:
 
 
 class Beacon:
-    """Making one also takes over the process's signals for stacks and for leaving."""
+    """A rank's reporter of its progress. Creating one installs the handlers for SIGTERM and for stack dumps."""
 
     def __init__(self, post: Post) -> None:
         self.post = post
@@ -49,16 +49,16 @@ class Beacon:
         post.directory.mkdir(parents=True, exist_ok=True)
         # faulthandler writes from C, so it answers while the interpreter is stuck.
         faulthandler.register(STACKS_SIGNAL, os.open(post.path("stacks"), os.O_WRONLY | os.O_CREAT | os.O_APPEND))
-        signal.signal(signal.SIGTERM, self._hear_term)
+        signal.signal(signal.SIGTERM, self._on_sigterm)
         signal.siginterrupt(signal.SIGTERM, False)
         self.enter("start")
 
     def enter(self, phase: Phase, step: int | None = None) -> None:
-        """Each call is progress. `step` is the last one that is finished."""
+        """Report a phase, which always counts as progress. `step` is the last step that is finished."""
         now = time.monotonic()
         self._durations[self._phase].append(now - self._entered)
         self._phase, self._entered = phase, now
-        self._show(
+        self._publish(
             phase=phase,
             count=self._state["count"] + 1,
             step=self._state["step"] if step is None else step,
@@ -66,27 +66,27 @@ class Beacon:
         )
 
     def expect_step(self, seconds: float) -> None:
-        """A longer one than any so far, as when the batch grows."""
+        """Announce that a step will take longer than any so far, as when the batch grows."""
         self._durations["step"].append(seconds)
 
     @property
     def longest_step_seconds(self) -> float:
-        """Of the recent ones. Until the second has ended, the first stands for them."""
+        """The duration of the longest recent step. Until the second step has ended, it is that of the first."""
         return max(self._durations["step"] or self._durations["first step"], default=0.0)
 
     def report_slow(self, detail: str) -> None:
-        self._show(slow=detail)
+        self._publish(slow=detail)
 
     def fail(self, cause: str, retry: str, detail: str) -> None:
-        self._show(failure={"time": time.time(), "cause": cause, "retry": retry, "detail": detail})
+        self._publish(failure={"time": time.time(), "cause": cause, "retry": retry, "detail": detail})
 
-    def _hear_term(self, _number: int, _frame: object) -> None:
+    def _on_sigterm(self, _number: int, _frame: object) -> None:
         self.is_told_to_leave = True
 
-    def _show(self, **fields: Any) -> None:
+    def _publish(self, **fields: Any) -> None:
         self._state |= fields
         with suppress(OSError):
             # systemd may empty a user's part of /dev/shm when they log out of the node.
             self.post.directory.mkdir(parents=True, exist_ok=True)
-            self.post.path("draft").write_text(json.dumps(self._state))
-            self.post.path("draft").replace(self.post.path("state"))
+            with atomic.draft_path(self.post.path("state")) as draft:
+                draft.write_text(json.dumps(self._state))

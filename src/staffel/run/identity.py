@@ -1,4 +1,4 @@
-"""What tells a run from another at the same path, and a submission from another of the same number."""
+"""Tells a run from another at the same path, and a submission from another of the same number."""
 
 import hashlib
 import os
@@ -46,7 +46,7 @@ class Claim:
 
     @classmethod
     def of_this_job(cls) -> "Claim | None":
-        """Return None in a job that a person has queued with sbatch."""
+        """Return the claim in the environment, or None in a job that a user has queued with sbatch."""
         number, _, submission_id = os.environ.get(CLAIM_VARIABLE, "").partition(":")
         return cls(int(number), submission_id) if submission_id else None
 

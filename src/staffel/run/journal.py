@@ -1,4 +1,4 @@
-"""Append-only JSON Lines files and logs, which are read while they are written and outlive a killed writer."""
+"""Reads and appends to JSON Lines files and logs, which are read while they grow and may be torn by a crash."""
 
 import json
 import os
@@ -149,6 +149,7 @@ class Follower:
 
 
 def tail(path: Path, lines: int, most_bytes: int = 1 << 20) -> list[str]:
+    """Return the last lines of a log."""
     return lines_in(last_bytes(path, most_bytes))[-lines:]
 
 
@@ -160,7 +161,7 @@ def last_bytes(path: Path, most_bytes: int) -> bytes:
 
 
 def lines_in(text: bytes) -> list[str]:
-    """Of a log. A hole ends a line."""
+    """Split a log's bytes into lines. A run of zeros, as a crash leaves it, ends a line."""
     whole = _HOLE.sub(b"\n", text.strip(b"\0")) if b"\0" in text else text
     return whole.decode("utf-8-sig", "replace").splitlines()
 
@@ -172,7 +173,7 @@ def _fingerprint(file: BinaryIO, size: int) -> tuple[int, bytes]:
 
 
 def _blocks(file: BinaryIO, block_bytes: int = _BLOCK_BYTES) -> Iterator[tuple[int, bytes]]:
-    """Whole lines, with where they start. In the end, the file stands where its unfinished line starts."""
+    """Yield blocks of finished lines with their offsets, and leave the file where its unfinished line starts."""
     while text := file.read(block_bytes) + file.readline(LONGEST_LINE_BYTES):
         start, whole = file.tell() - len(text), text.rfind(b"\n") + 1
         yield start, text[:whole]
@@ -184,6 +185,7 @@ def _blocks(file: BinaryIO, block_bytes: int = _BLOCK_BYTES) -> Iterator[tuple[i
 
 
 def _blocks_from_end(path: Path, block_bytes: int, most_bytes: int | None = None) -> Iterator[bytes]:
+    """Yield blocks of whole lines, the last block first. A line that is too long is left out."""
     with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
         size, cut = file.seek(0, os.SEEK_END), b""
         for end in range(size, max(0, size - (most_bytes or size)), -block_bytes):
@@ -197,7 +199,7 @@ def _blocks_from_end(path: Path, block_bytes: int, most_bytes: int | None = None
 
 
 def _parse_all(lines: list[bytes]) -> list[Any]:
-    """One call of the parser is much faster than one a line. Halving finds those that are damaged."""
+    """Parse all lines in one call, which is much faster than one call a line. Halving finds the damaged ones."""
     if len(lines) < 2:
         return list(map(_parse, lines))
     with suppress(ValueError, RecursionError):
@@ -208,7 +210,7 @@ def _parse_all(lines: list[bytes]) -> list[Any]:
 
 
 def _parse(line: bytes) -> Any:
-    """None if it is no JSON. What was written after a hole still counts."""
+    """Return a line's value, or None if it is not JSON. What was written after a run of zeros still counts."""
     try:
         return json.loads(line.rpartition(b"\0")[2])
     except (ValueError, RecursionError):

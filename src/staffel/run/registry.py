@@ -1,4 +1,4 @@
-"""Remembers where this person's runs are, so that a name is enough to find one."""
+"""Remembers where this user's runs are, so that a name is enough to find one."""
 
 import os
 from contextlib import suppress
@@ -16,28 +16,29 @@ def remember(name: str, run: Run, archive: Path | None = None) -> None:
     entry |= {"id": identity.run_id} if (identity := run.identity()) else {}
     # With a read-only home, the run is still found by its path.
     with suppress(OSError), permissions.outside_the_run():
-        if entry not in _journal().read():
-            _journal().path.parent.mkdir(parents=True, exist_ok=True)
-            _journal().append(entry)
+        if entry not in _registry().read():
+            _registry().path.parent.mkdir(parents=True, exist_ok=True)
+            _registry().append(entry)
 
 
 def known_runs(name: str | None = None) -> list[Run]:
-    paths = [entry["run_dir"] for entry in _journal().read() if name in (None, entry["name"])]
+    """Return the remembered runs of this name. Without a name, return all, and those under `./runs` too."""
+    paths = [entry["run_dir"] for entry in _registry().read() if name in (None, entry["name"])]
     paths += [str(path.resolve()) for path in sorted(Path().glob("runs/*"))] if name is None else []
     return [run for run in (Run(Path(path)) for path in dict.fromkeys(paths)) if _may_exist(run)]
 
 
 def places_of(run_id: str) -> list[str]:
-    """Return the directories in which this person has submitted a run with this id."""
+    """Return the directories in which this user has submitted a run with this id."""
     # A job's user may have no home.
     with suppress(OSError, RuntimeError):
-        return [entry["run_dir"] for entry in _journal().read() if entry.get("id") == run_id]
+        return [entry["run_dir"] for entry in _registry().read() if entry.get("id") == run_id]
     return []
 
 
 def remains(name: str | None = None) -> list[Run]:
-    """The remembered runs that have lost their `run.json`, and still have their events."""
-    paths = dict.fromkeys(entry["run_dir"] for entry in _journal().read() if name in (None, entry["name"]))
+    """Return the remembered runs that have lost their `run.json`, and still have their events."""
+    paths = dict.fromkeys(entry["run_dir"] for entry in _registry().read() if name in (None, entry["name"]))
     return [run for run in (Run(Path(path)) for path in paths) if not _may_exist(run) and run.events.path.exists()]
 
 
@@ -46,7 +47,7 @@ def location() -> Path:
 
 
 def _may_exist(run: Run) -> bool:
-    """A run that may no longer be read must not hide the others. Opening it says what is wrong."""
+    """Whether the run exists or cannot be read. An unreadable run must not hide the others."""
     try:
         return run.exists()
     except OSError:
@@ -54,17 +55,19 @@ def _may_exist(run: Run) -> bool:
 
 
 def runs_called(text: str) -> list[Run]:
-    """What is at hand comes before what is remembered."""
-    at_hand = [run for run in (Run(Path(text)), Run(Path("runs", text))) if run.exists()]
-    return at_hand[:1] or known_runs(text)
+    """Return the run at this path or under `./runs`, or else the remembered runs of this name."""
+    nearby = [run for run in (Run(Path(text)), Run(Path("runs", text))) if run.exists()]
+    return nearby[:1] or known_runs(text)
 
 
 def archives_of(text: str) -> list[Path]:
-    """Of the runs with this name or directory, also of those that are gone. The newest comes last."""
+    """Return the archives of the runs with this name or directory, even of deleted ones. The newest is last."""
     places = {os.path.realpath(text), os.path.realpath(Path("runs", text))}
-    entries = [entry for entry in _journal().read() if "archive" in entry]
-    meant = [it for it in entries if it["run_dir"] in places] or [it for it in entries if it["name"] == text]
-    archives = [Path(entry["archive"]) for entry in meant]
+    entries = [entry for entry in _registry().read() if "archive" in entry]
+    matching = [entry for entry in entries if entry["run_dir"] in places] or [
+        entry for entry in entries if entry["name"] == text
+    ]
+    archives = [Path(entry["archive"]) for entry in matching]
     # A colleague may have closed theirs since.
     return [path for path in archives if os.access(path, os.X_OK) or not os.access(path, os.F_OK)]
 
@@ -104,7 +107,7 @@ def purge_error(run: Run) -> InputError | None:
     return InputError(f"{run.path} has lost its run.json, perhaps to a purge. {way_out}")
 
 
-def _journal() -> Journal:
+def _registry() -> Journal:
     return Journal(location(), _is_entry)
 
 

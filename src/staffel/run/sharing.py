@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from staffel.spec.schema.trainer import Spec
 
 # The owner's latest choice. It outranks the stored spec, since the rights stay as they are if a change falls back.
-_CHOICE = "sharing.json"
+_SHARE_FILE = "sharing.json"
 _SHARED = stat.S_ISGID | stat.S_IRWXG
 _WRITE = stat.S_IWGRP | stat.S_IWOTH
 
@@ -31,24 +31,25 @@ _WRITE = stat.S_IWGRP | stat.S_IWOTH
 def shared_with(run: Run) -> int | None:
     """Return the group that may write to the run now."""
     with suppress(OSError):
-        if (found := run.path.stat()).st_mode & _SHARED == _SHARED:
-            return found.st_gid
+        if (status := run.path.stat()).st_mode & _SHARED == _SHARED:
+            return status.st_gid
     return None
 
 
 def share_in_force(run: Run) -> bool:
     """Return the value of `share` that a run has until its owner names another."""
     with suppress(OSError, StorageError):
-        return read_json(run.path / _CHOICE) is True
+        return read_json(run.path / _SHARE_FILE) is True
     last = run.last_submission()
     stored = last.read("spec").get("share") if last and last.has("spec") else False
     return shared_with(run) is not None if stored is None else stored is True
 
 
 def settle(spec: "Spec", old: "Spec | None", *, is_named: bool) -> None:
-    """Give the spec that a submit is compared with, and one that does not name `share`, the value that is in force.
+    """Fill in the value of `share` that is in force, in the old spec and perhaps in the new one.
 
-    The second is only for a run that Staffel shared by its place, whose first spec has no value.
+    The new spec gets it only if it does not name `share`, and the run's first spec has no value because Staffel shared
+    the run by its place.
     """
     run = Run(Path(spec.run_dir))
     first = run.submission(1)
@@ -60,11 +61,13 @@ def settle(spec: "Spec", old: "Spec | None", *, is_named: bool) -> None:
 
 def group_for(run: Run) -> int:
     """Return the group that `share: true` opens the run to: that of the nearest project directory, or the user's."""
-    for directory in (each for each in (run.path, *run.path.parents) if each.exists()):
-        found = directory.stat()
-        is_groups_own = found.st_mode & _WRITE == stat.S_IWGRP and found.st_gid != os.getegid()
-        groups = [found.st_gid] if found.st_mode & stat.S_ISGID or is_groups_own else []
-        groups += [it.id for it in acl.read(directory, acl.DEFAULT) if it.tag == acl.GROUP and it.bits & acl.WRITE]
+    for directory in (path for path in (run.path, *run.path.parents) if path.exists()):
+        status = directory.stat()
+        is_groups_own = status.st_mode & _WRITE == stat.S_IWGRP and status.st_gid != os.getegid()
+        groups = [status.st_gid] if status.st_mode & stat.S_ISGID or is_groups_own else []
+        groups += [
+            entry.id for entry in acl.read(directory, acl.DEFAULT) if entry.tag == acl.GROUP and entry.bits & acl.WRITE
+        ]
         if (group := next(filter(permissions.is_member, groups), None)) is not None:
             return group
     return os.getegid()
@@ -77,6 +80,7 @@ def group_name(group: int) -> str:
 
 
 def check_access(run: Run) -> None:
+    """Raise an InputError if this user may not write to the run."""
     if any(path.exists() and not os.access(path, os.W_OK) for path in (run.path, run.events.path)):
         raise InputError(
             f"You may not write to {run.path}. Its owner can share it with their group: submit {run.path} share=true"
@@ -91,7 +95,9 @@ def check_choice(spec: "Spec", live: Submission | None) -> None:
     if not _is_ours(run.path) and not run.exists():
         is_open = bool(run.path.stat().st_mode & _WRITE)
         if shared_with(run) is None if spec.share else is_open:
-            raise InputError(f"{run.path} is not yours, so its rights cannot be set. Set run_dir to a new directory.")
+            raise InputError(
+                f"{run.path} is not yours, so its permissions cannot be set. Set run_dir to a new directory."
+            )
     elif spec.share != share_in_force(run):
         if not _is_ours(run.path):
             kept = str(not spec.share).lower()
@@ -115,8 +121,8 @@ def align(spec: "Spec") -> None:
         # A run may have a million files, which are looked at only when there is something to change.
         if is_open == share_in_force(run) == spec.share:
             return
-        write_json(run.path / _CHOICE, spec.share)
-    _put_in_force(run, share=spec.share)
+        write_json(run.path / _SHARE_FILE, spec.share)
+    _apply(run, share=spec.share)
 
 
 @contextmanager
@@ -135,6 +141,7 @@ def writing_to(run: Run) -> Iterator[None]:
 
 
 def set_umask(run: Run) -> None:
+    """Set this process's umask so that new files have the run's permissions."""
     own = permissions.own_umask()
     if shared_with(run) is None:
         os.umask(own | _WRITE)
@@ -147,33 +154,33 @@ def set_umask(run: Run) -> None:
 def catch_up(run: Run) -> None:
     """Mend the rights of what an earlier job wrote, with its own umask, after the owner had changed `share`."""
     with suppress(OSError):
-        if (run.path / _CHOICE).exists() and _is_ours(run.path):
-            _put_in_force(run, share=share_in_force(run))
+        if (run.path / _SHARE_FILE).exists() and _is_ours(run.path):
+            _apply(run, share=share_in_force(run))
 
 
 def forbid_writing(directory: Path) -> None:
     """Let nobody else write below a directory of ours, whatever its default ACL gives to new files."""
-    for path, found in _walk(directory):
+    for path, status in _walk(directory):
         # A live job may prune it meanwhile, and some file systems have no modes.
         with suppress(FileNotFoundError, PermissionError):
-            if found.st_uid == os.geteuid():
-                _close(path, found)
-            elif found.st_uid and (stat.S_ISDIR(found.st_mode) or found.st_mode & _WRITE):
+            if status.st_uid == os.geteuid():
+                _revoke_write(path, status)
+            elif status.st_uid and (stat.S_ISDIR(status.st_mode) or status.st_mode & _WRITE):
                 # Only a colleague can change the rights of their files, so the way to those is closed.
                 permissions.narrow(directory, permissions.NOBODY)
 
 
-def _put_in_force(run: Run, *, share: bool) -> None:
+def _apply(run: Run, *, share: bool) -> None:
     if not share:
-        _close(run.path, run.path.stat())
+        _revoke_write(run.path, run.path.stat())
         # This process may have begun while the run was shared, and would then leave the group its way in.
         with writing_to(run):
             return forbid_writing(run.path)
     group = group_for(run)
-    for path, found in _walk(run.path):
+    for path, status in _walk(run.path):
         with suppress(FileNotFoundError, PermissionError):
-            if found.st_uid == os.geteuid():
-                _open(path, found, group)
+            if status.st_uid == os.geteuid():
+                _grant_group(path, status, group)
 
 
 def _walk(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
@@ -192,22 +199,24 @@ def _is_ours(path: Path) -> bool:
     return path.stat().st_uid == os.geteuid()
 
 
-def _close(path: Path, found: os.stat_result) -> None:
-    if found.st_mode & _WRITE:
-        path.chmod(stat.S_IMODE(found.st_mode) & ~_WRITE)
-    if stat.S_ISDIR(found.st_mode):
+def _revoke_write(path: Path, status: os.stat_result) -> None:
+    if status.st_mode & _WRITE:
+        path.chmod(stat.S_IMODE(status.st_mode) & ~_WRITE)
+    if stat.S_ISDIR(status.st_mode):
         # Where there is a default ACL, new files ignore the umask.
         default = acl.read(path, acl.DEFAULT)
-        closed = [it if it.tag == acl.OWNER else it._replace(bits=it.bits & ~acl.WRITE) for it in default]
+        closed = [
+            entry if entry.tag == acl.OWNER else entry._replace(bits=entry.bits & ~acl.WRITE) for entry in default
+        ]
         if closed != default:
             acl.write(path, acl.DEFAULT, closed)
 
 
-def _open(path: Path, found: os.stat_result, group: int) -> None:
-    is_directory = stat.S_ISDIR(found.st_mode)
-    if not is_directory and found.st_nlink > 1:
+def _grant_group(path: Path, status: os.stat_result, group: int) -> None:
+    is_directory = stat.S_ISDIR(status.st_mode)
+    if not is_directory and status.st_nlink > 1:
         # A hard link's rights are also those of another run's checkpoint, or of a model. The group only reads it.
-        if found.st_mode & (stat.S_IRGRP if found.st_gid == group else stat.S_IROTH):
+        if status.st_mode & (stat.S_IRGRP if status.st_gid == group else stat.S_IROTH):
             return
         with path.open("rb") as linked, atomic.writing(path, permissions.NOBODY) as copy:
             shutil.copyfileobj(linked, copy)
@@ -215,15 +224,17 @@ def _open(path: Path, found: os.stat_result, group: int) -> None:
         os.chown(path, -1, group)
     bits = acl.READ | acl.WRITE | (acl.SEARCH if is_directory else 0)
     for kind in (acl.ACCESS, acl.DEFAULT):
-        if (entries := acl.read(path, kind)) and (opened := _opened(entries, bits)) != entries:
+        if (entries := acl.read(path, kind)) and (opened := _acl_for_group(entries, bits)) != entries:
             acl.write(path, kind, opened)
-    mode = stat.S_IMODE(found.st_mode) & ~stat.S_IWOTH | bits << 3 | (stat.S_ISGID if is_directory else 0)
+    mode = stat.S_IMODE(status.st_mode) & ~stat.S_IWOTH | bits << 3 | (stat.S_ISGID if is_directory else 0)
     if mode != stat.S_IMODE(path.stat().st_mode):
         path.chmod(mode)
 
 
-def _opened(entries: list[acl.Entry], bits: int) -> list[acl.Entry]:
+def _acl_for_group(entries: list[acl.Entry], bits: int) -> list[acl.Entry]:
     """Return an ACL that gives the owning group these bits. All others keep what they had, less the right to write."""
     kept = dict.fromkeys((acl.USER, acl.GROUP), acl.mask_of(entries) & ~acl.WRITE) | {acl.OTHER: ~acl.WRITE}
     added = dict.fromkeys((acl.OWNING_GROUP, acl.MASK), bits)
-    return [it._replace(bits=it.bits & kept.get(it.tag, it.bits) | added.get(it.tag, 0)) for it in entries]
+    return [
+        entry._replace(bits=entry.bits & kept.get(entry.tag, entry.bits) | added.get(entry.tag, 0)) for entry in entries
+    ]

@@ -1,4 +1,4 @@
-"""What a run has trained with: its image and its packages. A change of either can change the losses."""
+"""Records the image and the packages that a run trains with, since a change of either can change the losses."""
 
 import hashlib
 import os
@@ -10,12 +10,15 @@ from staffel.run.events import Image, Versions
 
 
 def packages_beside(image: str) -> Path:
-    """Where `staffel image build` puts what it could not put into the image."""
+    """Return the directory where `staffel image build` puts the packages that it could not put into the image."""
     return Path(f"{image}.packages")
 
 
 def image_facts(image: str | None) -> dict[str, Any]:
-    """A SIF file starts with a random id of its build, so its start and its size tell it from any other."""
+    """Return an image's path and fingerprint.
+
+    A SIF file starts with a random id of its build, so its start and its size tell it from any other.
+    """
     if not image or not os.path.isfile(image):  # noqa: PTH113
         return {"path": image, "fingerprint": image and "a directory"}
     with Path(image).open("rb") as file:

@@ -1,4 +1,4 @@
-"""How a submission takes over from one that is still queued or running."""
+"""Describes how a submission takes over from one that is still queued or running."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -22,20 +22,20 @@ class Takeover:
 
 
 def ask_to_yield(submission: Submission) -> None:
-    """Each submission that the job may be running by now is asked."""
+    """Ask each earlier submission that the job may be running by now to save and make way for this one."""
     if (takeover := Takeover.of(submission)) and takeover.how != "after-job" and not submission.is_withdrawn:
         for number in range(takeover.job_submission, submission.number):
             submission.run.submission(number).yield_file.touch()
 
 
 def newer_than(submission: Submission) -> Submission | None:
-    """The one that waits to take over from it."""
+    """Return the submission that waits to take over from this one."""
     last = submission.run.last_submission()
     return last if last and last.number > submission.number and submission in overtaken_by(last) else None
 
 
 def overtaken_by(submission: Submission) -> list[Submission]:
-    """Those that it would fall back to, the nearest first."""
+    """Return the submissions that the run would fall back to if this one did not start, the nearest first."""
     takeover = Takeover.of(submission)
     if takeover is None or submission.state().has(TookEffect):
         return []
@@ -44,6 +44,7 @@ def overtaken_by(submission: Submission) -> list[Submission]:
 
 
 def has_trained(submission: Submission) -> bool:
+    """Whether the submission has finished a step, by the events, the metrics or the newest checkpoint."""
     state = submission.state()
     attempts = {event.attempt for event in state.all(AttemptStarted)}
     if state.has(TookEffect):

@@ -37,7 +37,7 @@ class Course(MetricHistory):
         self.run = run
 
     def agrees_until(self, step: int, mark: Mark) -> int:
-        """How much still counts of a copy that ends at `step`, and was right at `mark`."""
+        """Return the last step that is still right in a copy which ends at `step`, and was right at `mark`."""
         newer = (
             each.first - 1
             for each in self.stretches

@@ -28,7 +28,7 @@ _PASSING = re.compile(r"terminal state|deadline|timed?.?out|giving up|cancel|con
 def uploads(run: Run, server: str | None = None) -> list[Uploading]:
     """Where the run was uploaded to, newest first. They are events, so that the archive has them too."""
     found = reversed(run.state().all(Uploading))
-    return [each for each in found if not server or lasting_name(each.server) == lasting_name(server)]
+    return [upload for upload in found if not server or lasting_name(upload.server) == lasting_name(server)]
 
 
 def newest_submission(run: Run) -> Submission:
@@ -108,8 +108,8 @@ class WandbCopy:
         return session
 
     def _resume(self) -> Session:
-        known = [each for each in uploads(self._run, self._place.server) if each.project == self._place.project]
-        if last := next((each for each in known if self._place.entity in (None, each.entity)), None):
+        known = [upload for upload in uploads(self._run, self._place.server) if upload.project == self._place.project]
+        if last := next((upload for upload in known if self._place.entity in (None, upload.entity)), None):
             # Whoever takes the run over has another default entity.
             self._place, self._copy_number = dataclasses.replace(self._place, entity=last.entity), last.copy
         return self._open()
@@ -119,7 +119,7 @@ class WandbCopy:
         self._place, self._url = dataclasses.replace(self._place, entity=session.entity), session.url
         # After a kill, the server's summary may be behind its history.
         self._mark, self._session_steps = session.mark.later(Mark(**self._marks().get(self._url, {}))), 0
-        if self._url not in [each.url for each in uploads(self._run)[:1]]:
+        if self._url not in [upload.url for upload in uploads(self._run)[:1]]:
             self._run.record(Uploading(**dataclasses.asdict(self._place), copy=self._copy_number, url=session.url))
         return session
 

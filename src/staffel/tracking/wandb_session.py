@@ -14,7 +14,7 @@ from typing import Any
 from staffel.cluster import wandb_access
 from staffel.errors import StaffelError
 from staffel.spec.schema.trainer import Spec
-from staffel.system import permissions
+from staffel.system import atomic, permissions
 from staffel.tracking.metric_history import Line, Mark, scalars
 from staffel.tracking.wandb_config import config
 
@@ -193,7 +193,7 @@ def _copy_contents(source: Path, target: Path) -> None:
     permissions.make_directory(target)
     for path in source.iterdir():
         if path.is_file():
-            with path.open("rb") as original, permissions.replacing(target / path.name, permissions.EVERYONE) as copy:
+            with path.open("rb") as original, atomic.writing(target / path.name, permissions.EVERYONE) as copy:
                 shutil.copyfileobj(original, copy)
         elif path.name not in ("logs", "tmp"):
             _copy_contents(path, target / path.name)

@@ -21,7 +21,7 @@ _LINE_SECONDS = 5
 
 
 def follow_process(submission: Submission, process: "subprocess.Popen[bytes]") -> None:
-    """Ctrl-C, TERM or a hang-up saves and stops. A second Ctrl-C ends the run at once."""
+    """Show a local run's progress. Ctrl-C, TERM or a hang-up saves and stops it; a second Ctrl-C ends it at once."""
 
     def interrupted(number: int, _frame: object) -> None:
         if number == signal.SIGINT and submission.run.stop_file.exists():
@@ -37,20 +37,21 @@ def follow_process(submission: Submission, process: "subprocess.Popen[bytes]") -
             signal.signal(name, interrupted)
     # The run dies with us, so we must outlive a closed terminal or pipe. On the latter, rich exits.
     with suppress(OSError, SystemExit):
-        _show(submission, lambda: process.poll() is not None)
+        _show_progress(submission, lambda: process.poll() is not None)
     process.wait()
 
 
 def follow_job(run: Run) -> None:
+    """Show a Slurm run's progress until it ends. Ctrl-C ends only the display."""
     submission = run.submitted().claimed()
     try:
-        _show(submission, EndWatch(submission).has_ended)
+        _show_progress(submission, EndWatch(submission).has_ended)
     except KeyboardInterrupt:
         click.echo(f"The job goes on. To end it: {command_line('stop', run.path)}", err=True)
         raise SystemExit(128 + signal.SIGINT) from None
 
 
-def _show(submission: Submission, has_ended: Callable[[], bool]) -> None:
+def _show_progress(submission: Submission, has_ended: Callable[[], bool]) -> None:
     run, attempt, steps, console = submission.run, 0, 0, Console(stderr=True, highlight=False)
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     new_lines, printed, is_stopping = run.metric_history().follower(), 0.0, run.stop_file.exists()
@@ -59,11 +60,11 @@ def _show(submission: Submission, has_ended: Callable[[], bool]) -> None:
         while not has_ended():
             if not is_stopping and (is_stopping := run.stop_file.exists()):
                 console.print("The run will finish its step, save, and stop.")
-            if records := new_lines():
-                step, loss = records[-1]["step"], records[-1]["loss"]
-                if records[-1]["attempt"] != attempt:
+            if lines := new_lines():
+                step, loss = lines[-1]["step"], lines[-1]["loss"]
+                if lines[-1]["attempt"] != attempt:
                     # A change may have given the run another length.
-                    attempt, steps = records[-1]["attempt"], (run.last_submission() or submission).spec().train.steps
+                    attempt, steps = lines[-1]["attempt"], (run.last_submission() or submission).spec().train.steps
                 bar.update(task, total=steps, completed=step, description=f"loss {loss:.3f}")
                 if not console.is_terminal and time.monotonic() - printed > _LINE_SECONDS:
                     console.print(f"step {step}/{steps}  loss {loss:.3f}")

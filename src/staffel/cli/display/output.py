@@ -1,4 +1,4 @@
-"""How every command prints, and how it fails."""
+"""Prints the commands' text, JSON and errors."""
 
 import json
 import os
@@ -28,18 +28,18 @@ class Command(click.Command):
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
         except Exception as error:
-            if not (found := _explanation(error)):
+            if not (failure := _as_staffel_error(error)):
                 raise
         # The output itself may be what failed.
         with suppress(OSError):
-            click.echo(harmless_lines(str(found)), err=True)
+            click.echo(harmless_lines(str(failure)), err=True)
             if ctx.params.get("as_json"):
-                print_json({"error": str(found)})
-        ctx.exit(found.exit_status)
+                print_json({"error": str(failure)})
+        ctx.exit(failure.exit_status)
 
 
-def _explanation(error: Exception) -> StaffelError | None:
-    """None for a bug."""
+def _as_staffel_error(error: Exception) -> StaffelError | None:
+    """Return the error with a message for the user, or None if it is a bug."""
     if isinstance(error, InputError):
         return error
     if isinstance(error, OSError) and not _has_current_directory():
@@ -64,7 +64,7 @@ def _has_current_directory() -> bool:
 
 
 def say(text: str) -> None:
-    """Text for people, which `--json` keeps off standard output."""
+    """Print text for the user. With `--json` it goes to stderr."""
     click.echo(harmless_lines(text), err=click.get_current_context().params.get("as_json", False))
 
 
@@ -78,15 +78,15 @@ def print_json(content: dict[str, Any]) -> None:
 
 
 def command_line(*words: object) -> str:
-    """A staffel command that works as printed, also where it is not on the PATH."""
+    """Return a staffel command line that works as printed, even if staffel is not on the PATH."""
     program = Path(
         os.environ.get("STAFFEL_COMMAND") or shutil.which("staffel") or Path(sys.argv[0]).with_name("staffel")
     )
-    typed = "staffel" if str(program) == shutil.which("staffel") else _short(program)
-    return shlex.join([typed, *(_short(word) if isinstance(word, Path) else str(word) for word in words)])
+    typed = "staffel" if str(program) == shutil.which("staffel") else _short_path(program)
+    return shlex.join([typed, *(_short_path(word) if isinstance(word, Path) else str(word) for word in words)])
 
 
-def _short(path: Path) -> str:
+def _short_path(path: Path) -> str:
     relative = os.path.relpath(path)
     if relative.startswith(".."):
         return str(path)

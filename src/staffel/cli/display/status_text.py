@@ -1,4 +1,4 @@
-"""A run's status, and the table of all runs, as lines for people."""
+"""Formats a run's status, and the table of all runs, for the terminal."""
 
 import os
 import time
@@ -9,7 +9,7 @@ from staffel.cli.display.output import command_line
 from staffel.cli.display.terminal import can_show, harmless
 from staffel.report.run_state import ACTIVE
 from staffel.report.status.run_status import Status, WarningGroup
-from staffel.report.status.times import date, span
+from staffel.report.status.times import format_date, format_span
 from staffel.spec.notation import format_count
 from staffel.supervise.diagnosis.verdict import named
 
@@ -20,169 +20,181 @@ _COLUMNS = ("NAME", "STATE", "STEP", "DONE", "LOSS", "TOKENS/S", "MFU", "FINISH"
 _NUMBER_COLUMNS = ("STEP", "DONE", "LOSS", "TOKENS/S", "MFU")
 
 
-def describe(found: Status) -> Iterator[str]:
-    return map(harmless, _lines(found, time.time()))
+def describe(status: Status) -> Iterator[str]:
+    return map(harmless, _lines(status, time.time()))
 
 
 def table(runs: Sequence[Status]) -> list[str]:
-    """Those that are under way come first, and then the most recent. Empty columns are left out."""
+    """Return the table's lines: active runs first, and then the most recent. Empty columns are left out."""
     ordered = sorted(
-        runs, key=lambda it: (it.state not in ACTIVE, -max(it.last_step_time or 0, it.submitted_time or 0))
+        runs,
+        key=lambda status: (status.state not in ACTIVE, -max(status.last_step_time or 0, status.submitted_time or 0)),
     )
     columns = []
-    for title, *cells in zip(_COLUMNS, *([harmless(cell) for cell in _row(each)] for each in ordered), strict=True):
+    for title, *cells in zip(_COLUMNS, *([harmless(cell) for cell in _row(status)] for status in ordered), strict=True):
         if any(cells):
             width, align = max(map(len, (title, *cells))), ">" if title in _NUMBER_COLUMNS else "<"
             columns.append([f"{cell:{align}{width}}" for cell in (title, *cells)])
     return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
 
 
-def _lines(found: Status, now: float) -> Iterator[str]:
-    job = f" (job {found.job_id})" if found.job_id else ""
-    yield f"{found.name}: {found.state}{job}, at step {found.step:,} of {found.steps:,}"
-    is_queues = found.state == "queued" and found.waiting and (found.detail or "").startswith("Slurm's reason")
+def _lines(status: Status, now: float) -> Iterator[str]:
+    job = f" (job {status.job_id})" if status.job_id else ""
+    yield f"{status.name}: {status.state}{job}, at step {status.step:,} of {status.steps:,}"
+    repeats_queue_row = (
+        status.state == "queued" and status.waiting and (status.detail or "").startswith("Slurm's reason")
+    )
     rows = {
-        "Cause" if found.cause else "Note": not is_queues and ": ".join(filter(None, (found.cause, found.detail))),
-        "Queue": found.state == "queued" and _queue(found, now),
-        "Progress": _progress(found, now),
-        "Loss": _loss(found),
-        "Validation": found.validation_step and f"{found.validation_loss:.4f} at step {found.validation_step:,}",
-        "Speed": _speed(found),
-        "Finish": _finish(found, now),
-        "Checkpoint": _checkpoint(found, now),
-        "Archive": found.archive_step and f"step {found.archive_step:,}",
-        "Attempt": found.attempt and f"{found.attempt}{f', {found.phase}' if found.phase else ''}",
-        "Failure": _failure(found, now),
-        "Successor": _successors(found),
-        "Excluded": named(found.excluded, 16),
-        "Submitted": _submitted(found),
-        "W&B": found.wandb_url,
-        "Run": found.run_dir,
+        "Cause" if status.cause else "Note": not repeats_queue_row
+        and ": ".join(filter(None, (status.cause, status.detail))),
+        "Queue": status.state == "queued" and _queue(status, now),
+        "Progress": _progress(status, now),
+        "Loss": _loss(status),
+        "Validation": status.validation_step and f"{status.validation_loss:.4f} at step {status.validation_step:,}",
+        "Speed": _speed(status),
+        "Finish": _finish(status, now),
+        "Checkpoint": _checkpoint(status, now),
+        "Archive": status.archive_step and f"step {status.archive_step:,}",
+        "Attempt": status.attempt and f"{status.attempt}{f', {status.phase}' if status.phase else ''}",
+        "Failure": _failure(status, now),
+        "Successor": _successors(status),
+        "Excluded": named(status.excluded, 16),
+        "Submitted": _submitted(status),
+        "W&B": status.wandb_url,
+        "Run": status.run_dir,
     }
     for title, text in rows.items():
-        for number, line in enumerate(_cut(text).split("\n") if text else ()):
+        for number, line in enumerate(_truncated(text).split("\n") if text else ()):
             yield f"  {'' if number else title:11} {line}"
-    yield from _warnings(found.notices, now)
-    yield from _next_steps(found)
+    yield from _warnings(status.notices, now)
+    yield from _next_steps(status)
 
 
-def _next_steps(found: Status) -> Iterator[str]:
-    if found.state in ("failed", "running"):
-        yield f"Logs: {command_line('logs', Path(found.run_dir))}"
-    if found.cause == "memory":
-        yield f"What would fit: {command_line('diagnose', Path(found.run_dir))}"
-    if found.state in ("failed", "stopped"):
-        yield f"To continue: {command_line('submit', Path(found.run_dir))}"
+def _next_steps(status: Status) -> Iterator[str]:
+    if status.state in ("failed", "running"):
+        yield f"Logs: {command_line('logs', Path(status.run_dir))}"
+    if status.cause == "memory":
+        yield f"What would fit: {command_line('diagnose', Path(status.run_dir))}"
+    if status.state in ("failed", "stopped"):
+        yield f"To continue: {command_line('submit', Path(status.run_dir))}"
 
 
-def _queue(found: Status, now: float) -> str:
-    if not found.waiting:
+def _queue(status: Status, now: float) -> str:
+    if not status.waiting:
         return ""
-    wait = found.waiting[0]
+    wait = status.waiting[0]
     reason = f"{wait.meaning} ({wait.reason})" if wait.meaning else f"Slurm's reason: {wait.reason}"
     if wait.expected_start:
-        return f"{reason}\nSlurm expects it to start {date(wait.expected_start)}, in {span(wait.expected_start - now)}"
+        start = f"{format_date(wait.expected_start)}, in {format_span(wait.expected_start - now)}"
+        return f"{reason}\nSlurm expects it to start {start}"
     return reason if wait.is_stuck else f"{reason}\nSlurm has no estimate of its start"
 
 
-def _progress(found: Status, now: float) -> str:
-    if not found.tokens:
+def _progress(status: Status, now: float) -> str:
+    if not status.tokens:
         return ""
-    last = f", last step {span(now - found.last_step_time)} ago" if found.last_step_time else ""
-    return f"{_share(found)}: {format_count(found.tokens)} of {format_count(found.total_tokens)} tokens{last}"
+    last = f", last step {format_span(now - status.last_step_time)} ago" if status.last_step_time else ""
+    return f"{_percent_done(status)}: {format_count(status.tokens)} of {format_count(status.total_tokens)} tokens{last}"
 
 
-def _share(found: Status) -> str:
-    """Never 100% before the end."""
-    return f"{found.tokens * 1000 // found.total_tokens / 10:.1f}%" if found.total_tokens else ""
+def _percent_done(status: Status) -> str:
+    """Format the share of the tokens that are trained. It is rounded down, so that 100% means the end."""
+    return f"{status.tokens * 1000 // status.total_tokens / 10:.1f}%" if status.total_tokens else ""
 
 
-def _loss(found: Status) -> str:
-    if found.loss is None:
+def _loss(status: Status) -> str:
+    if status.loss is None:
         return ""
-    if len(values := [loss for _, loss in found.loss_curve]) < 2:
-        return f"{found.loss:.4f}"
-    return f"{found.loss:.4f}  {_sparkline(values)}"
+    if len(values := [loss for _, loss in status.loss_curve]) < 2:
+        return f"{status.loss:.4f}"
+    return f"{status.loss:.4f}  {_sparkline(values)}"
 
 
 def _sparkline(values: Sequence[float]) -> str:
-    """The first twentieth is off the scale, or its steep fall would flatten all the rest."""
+    """Draw the losses as a line of blocks. The first twentieth is off the scale, or its fall would flatten the rest."""
     blocks = _BLOCKS if can_show(_BLOCKS) else _ASCII_BLOCKS
     low, high = min(values), max(values[len(values) // 20 :])
     heights = (min(1.0, (value - low) / ((high - low) or 1)) for value in values)
-    return f"{''.join(blocks[round(each * (len(blocks) - 1))] for each in heights)}  (scale {low:.2f} to {high:.2f})"
+    return (
+        f"{''.join(blocks[round(height * (len(blocks) - 1))] for height in heights)}  (scale {low:.2f} to {high:.2f})"
+    )
 
 
-def _speed(found: Status) -> str:
-    if not found.tokens_per_second:
+def _speed(status: Status) -> str:
+    if not status.tokens_per_second:
         return ""
-    mfu = f", MFU {found.mfu:.1%}" if found.mfu else ""
-    past = "" if found.phase in ("training", "stopping") else ", when it last trained"
-    return f"{format_count(found.tokens_per_second)} tokens/s{mfu}{past}"
+    mfu = f", MFU {status.mfu:.1%}" if status.mfu else ""
+    past = "" if status.phase in ("training", "stopping") else ", when it last trained"
+    return f"{format_count(status.tokens_per_second)} tokens/s{mfu}{past}"
 
 
-def _finish(found: Status, now: float) -> str:
-    if not found.finish_time:
-        return f"after {span(found.seconds_left)} of training at the last pace" if found.seconds_left else ""
-    start = " from its expected start" if found.state == "queued" else ""
-    text = f"{date(found.finish_time)}, in {span(found.finish_time - now)}, if it keeps this pace{start} with no break"
-    if (later := found.finish_time_with_breaks) and later - found.finish_time > max(120, (later - now) / 50):
-        text += f"\n{date(later)}, if queues and restarts cost as much as in its last week"
+def _finish(status: Status, now: float) -> str:
+    if not status.finish_time:
+        return f"after {format_span(status.seconds_left)} of training at the last pace" if status.seconds_left else ""
+    start = " from its expected start" if status.state == "queued" else ""
+    when = f"{format_date(status.finish_time)}, in {format_span(status.finish_time - now)}"
+    text = f"{when}, if it keeps this pace{start} with no break"
+    if (later := status.finish_time_with_breaks) and later - status.finish_time > max(120, (later - now) / 50):
+        text += f"\n{format_date(later)}, if queues and restarts cost as much as in its last week"
     return text
 
 
-def _checkpoint(found: Status, now: float) -> str:
-    if not found.checkpoint_step:
+def _checkpoint(status: Status, now: float) -> str:
+    if not status.checkpoint_step:
         return "none"
-    age = f", {span(now - found.checkpoint_time)} ago" if found.checkpoint_time else ""
-    return f"step {found.checkpoint_step:,}{age}"
+    age = f", {format_span(now - status.checkpoint_time)} ago" if status.checkpoint_time else ""
+    return f"step {status.checkpoint_step:,}{age}"
 
 
-def _failure(found: Status, now: float) -> str:
-    """The last one, unless it is the cause that is shown already."""
-    if not (last := found.last_failure) or (found.cause and (last["detail"] or "") in (found.detail or "")):
+def _failure(status: Status, now: float) -> str:
+    """Describe the last failure, unless it is the cause that is shown already."""
+    if not (last := status.last_failure) or (status.cause and (last["detail"] or "") in (status.detail or "")):
         return ""
     step = "" if last["step"] is None else f", after step {last['step']:,}"
-    earlier = f", in submission {last['submission']}" if last["submission"] != found.submission else ""
-    return f"{span(now - last['time'])} ago{step}{earlier}\n{last['cause']}: {last['detail']}"
+    earlier = f", in submission {last['submission']}" if last["submission"] != status.submission else ""
+    return f"{format_span(now - last['time'])} ago{step}{earlier}\n{last['cause']}: {last['detail']}"
 
 
-def _successors(found: Status) -> str:
-    stuck = [f"{it.job_id}: {it.meaning}" for it in found.waiting if it.is_stuck and it.job_id in found.successors]
-    return "\n".join(filter(None, (named(found.successors, 8), *stuck[:1])))
+def _successors(status: Status) -> str:
+    stuck = [
+        f"{job.job_id}: {job.meaning}" for job in status.waiting if job.is_stuck and job.job_id in status.successors
+    ]
+    return "\n".join(filter(None, (named(status.successors, 8), *stuck[:1])))
 
 
-def _submitted(found: Status) -> str:
-    by = f" by {found.submitted_by}" if found.submitted_by else ""
-    return f"{date(found.submitted_time)}{by}, as submission {found.submission}" if found.submitted_time else ""
+def _submitted(status: Status) -> str:
+    by = f" by {status.submitted_by}" if status.submitted_by else ""
+    return (
+        f"{format_date(status.submitted_time)}{by}, as submission {status.submission}" if status.submitted_time else ""
+    )
 
 
 def _warnings(notices: Sequence[WarningGroup], now: float) -> Iterator[str]:
     for notice in notices[-_MOST_NOTICES:]:
         times = f"{notice.count:,} like it, the last " if notice.count > 1 else ""
-        age = f" ({times}{span(now - notice.time)} ago)" if notice.time else ""
-        yield f"warning: {_cut(' '.join(notice.message.splitlines()))}{age}"
+        age = f" ({times}{format_span(now - notice.time)} ago)" if notice.time else ""
+        yield f"warning: {_truncated(' '.join(notice.message.splitlines()))}{age}"
     if earlier := sum(notice.count for notice in notices[:-_MOST_NOTICES]):
         yield f"warning: --json has {earlier:,} more."
 
 
-def _cut(text: str) -> str:
+def _truncated(text: str) -> str:
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
 
 
-def _row(found: Status) -> tuple[str, ...]:
-    is_training = found.phase == "training"
-    waits_for = found.waiting[0].reason[:30] if found.state == "queued" and found.waiting else None
+def _row(status: Status) -> tuple[str, ...]:
+    is_training = status.phase == "training"
+    waits_for = status.waiting[0].reason[:30] if status.state == "queued" and status.waiting else None
     return (
-        found.name,
-        found.state,
-        f"{found.step:,}/{found.steps:,}",
-        _share(found),
-        "" if found.loss is None else f"{found.loss:.4f}",
-        format_count(found.tokens_per_second) if is_training and found.tokens_per_second else "",
-        f"{found.mfu:.1%}" if is_training and found.mfu else "",
-        date(found.finish_time) if found.finish_time else "",
-        (found.job_id or "") if found.state in ACTIVE else "",
-        found.cause or waits_for or ("" if is_training else found.phase or ""),
-        min(found.run_dir, os.path.relpath(found.run_dir), key=lambda path: (path.startswith(".."), len(path))),
+        status.name,
+        status.state,
+        f"{status.step:,}/{status.steps:,}",
+        _percent_done(status),
+        "" if status.loss is None else f"{status.loss:.4f}",
+        format_count(status.tokens_per_second) if is_training and status.tokens_per_second else "",
+        f"{status.mfu:.1%}" if is_training and status.mfu else "",
+        format_date(status.finish_time) if status.finish_time else "",
+        (status.job_id or "") if status.state in ACTIVE else "",
+        status.cause or waits_for or ("" if is_training else status.phase or ""),
+        min(status.run_dir, os.path.relpath(status.run_dir), key=lambda path: (path.startswith(".."), len(path))),
     )

@@ -1,4 +1,4 @@
-"""Keeps a status live."""
+"""Shows a status again and again, for `staffel status --watch`."""
 
 import sys
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from staffel.cli.display.terminal import show, until_ctrl_c
 from staffel.report.run_state import ACTIVE
-from staffel.report.status.polling import RareQuestions
+from staffel.report.status.polling import SlurmAnswerCache
 from staffel.report.status.run_status import Status
 from staffel.run.directory import Run
 
@@ -14,49 +14,52 @@ _PAUSE_SECONDS = 3.0
 # Without a terminal, progress alone is printed this rarely.
 _PRINT_SECONDS = 60
 
-Look = Callable[[Sequence[Run]], list[Status]]
-Text = Callable[[list[Status]], list[str]]
+ReadStatuses = Callable[[Sequence[Run]], list[Status]]
+Render = Callable[[list[Status]], list[str]]
 
 
 @until_ctrl_c()
-def keep_live(runs: Callable[[], list[Run]], look: Look, text: Text) -> None:
-    """Until no run is under way."""
-    (_redraw if sys.stdout.isatty() else _append)(_rounds(runs, look), text)
+def keep_live(runs: Callable[[], list[Run]], read_statuses: ReadStatuses, render: Render) -> None:
+    """Show the runs' statuses until none of them is active."""
+    (_redraw if sys.stdout.isatty() else _append)(_updates(runs, read_statuses), render)
 
 
-def _rounds(runs: Callable[[], list[Run]], look: Look) -> Iterator[list[Status]]:
-    questions, were_live = RareQuestions(), set[str]()
+def _updates(runs: Callable[[], list[Run]], read_statuses: ReadStatuses) -> Iterator[list[Status]]:
+    cache, were_live = SlurmAnswerCache(), set[str]()
     while True:
-        with questions.answers_for(present := runs()).reused():
-            found = look(present)
-        live = {each.run_dir for each in found if each.state in (*ACTIVE, "unknown") and each.submission}
+        with cache.answers_for(current_runs := runs()).reused():
+            statuses = read_statuses(current_runs)
+        live = {status.run_dir for status in statuses if status.state in (*ACTIVE, "unknown") and status.submission}
         if were_live - live:
             # An old answer lacks a job that was queued a moment ago, and would make the run seem over.
-            questions.forget()
+            cache.forget()
         else:
-            yield found
+            yield statuses
             if not live:
                 return
             time.sleep(_PAUSE_SECONDS)
         were_live = live
 
 
-def _redraw(rounds: Iterator[list[Status]], text: Text) -> None:
+def _redraw(updates: Iterator[list[Status]], render: Render) -> None:
     from rich.console import Console
     from rich.live import Live
-    from rich.text import Text as Plain
+    from rich.text import Text
 
     if (console := Console()).is_dumb_terminal:
-        return _append(rounds, text)
+        return _append(updates, render)
     with Live(console=console, auto_refresh=False) as screen:
-        for found in rounds:
-            screen.update(Plain("\n".join(text(found))), refresh=True)
+        for statuses in updates:
+            screen.update(Text("\n".join(render(statuses))), refresh=True)
 
 
-def _append(rounds: Iterator[list[Status]], text: Text) -> None:
+def _append(updates: Iterator[list[Status]], render: Render) -> None:
     shown, printed = None, 0.0
-    for found in rounds:
-        states = [(it.run_dir, it.state, it.phase, it.detail, it.job_id, it.attempt) for it in found]
+    for statuses in updates:
+        states = [
+            (status.run_dir, status.state, status.phase, status.detail, status.job_id, status.attempt)
+            for status in statuses
+        ]
         if states != shown or time.monotonic() - printed >= _PRINT_SECONDS:
-            show([time.strftime("--- %Y-%m-%d %H:%M:%S"), *text(found)])
+            show([time.strftime("--- %Y-%m-%d %H:%M:%S"), *render(statuses)])
             shown, printed = states, time.monotonic()

@@ -15,7 +15,7 @@ from staffel.spec.notation import format_indices
 from staffel.supervise.diagnosis.verdict import Verdict
 from staffel.workloads.megatron import memory_fit
 
-_NOTHING = Verdict("unknown", "Nothing tells of a failure.", "no")
+_NO_FAILURE = Verdict("unknown", "Nothing tells of a failure.", "no")
 _GPU = re.compile(r"GPU|CUDA|HIP")
 _ADVICE = {"yes": "can help", "once": "is worth one try", "no": "will not help by itself"}
 
@@ -25,9 +25,9 @@ _ADVICE = {"yes": "can help", "once": "is worth one try", "no": "will not help b
 @json_option
 def diagnose(targets: tuple[str, ...], as_json: bool) -> None:
     """Say why a run failed, or a Slurm job of any trainer. Several logs are read as those of one job."""
-    run = _run(targets)
-    found = diagnose_run(run) if run else diagnose_logs([Path(each) for each in targets])
-    verdict = found or _NOTHING
+    run = _named_run(targets)
+    found = diagnose_run(run) if run else diagnose_logs([Path(target) for target in targets])
+    verdict = found or _NO_FAILURE
     last = run.last_submission() if run and verdict.cause == "memory" and _GPU.search(verdict.detail) else None
     remedies = memory_fit.advice(memory_fit.plan_for(last.spec()), ran_out=True) if last else []
     if as_json:
@@ -56,11 +56,11 @@ def diagnose(targets: tuple[str, ...], as_json: bool) -> None:
     say("\n".join(f"{title:9} {text}" for title, text in rows.items() if text))
 
 
-def _run(targets: tuple[str, ...]) -> Run | None:
-    runs = [each for each in targets if not _is_log(Path(each))]
-    for each in runs:
-        registry.refuse_if_purged(each)
-    if missing := [each for each in runs if not registry.runs_called(each)]:
+def _named_run(targets: tuple[str, ...]) -> Run | None:
+    runs = [target for target in targets if not _is_log(Path(target))]
+    for target in runs:
+        registry.refuse_if_purged(target)
+    if missing := [target for target in runs if not registry.runs_called(target)]:
         raise InputError(f"{missing[0]} is neither a log nor a run. `staffel status` lists your runs.")
     if runs and len(targets) > 1:
         raise InputError(f"{runs[0]} is a run. Name one run alone, or only logs.")

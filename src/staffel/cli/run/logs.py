@@ -10,9 +10,9 @@ import click
 from staffel.cli.display.output import Command, json_option, print_json
 from staffel.cli.display.terminal import show, until_ctrl_c
 from staffel.errors import InputError
-from staffel.report.logs.excerpts import Excerpt, Sources, Wanted, excerpt, refusal
-from staffel.report.logs.following import Following
-from staffel.report.logs.tracebacks import Fold
+from staffel.report.logs.excerpts import Excerpt, LogSelection, LogSources, excerpt, no_such_log
+from staffel.report.logs.following import LogFollower
+from staffel.report.logs.tracebacks import RankGroup
 from staffel.report.status.polling import EndWatch
 from staffel.run.directory import Run
 from staffel.run.journal import parsed_once
@@ -25,7 +25,7 @@ _Item = TypeVar("_Item")
 
 
 @click.command(cls=Command)
-@click.argument("run")
+@click.argument("target", metavar="RUN")
 @click.option("--rank", metavar="LIST", help="Only these ranks' logs, as 3 or 0,8-15, or all.")
 @click.option("--node", metavar="LIST", help="Only the logs of the ranks on these nodes, as n1 or n[01-04].")
 @click.option("--attempt", type=click.IntRange(1), help="This attempt's logs, and not the newest.")
@@ -33,25 +33,25 @@ _Item = TypeVar("_Item")
 @click.option("--follow", "-f", is_flag=True, help="Go on printing, through restarts and jobs, until the run ends.")
 @json_option
 def logs(
-    run: str, rank: str | None, node: str | None, attempt: int | None, lines: int, follow: bool, as_json: bool
+    target: str, rank: str | None, node: str | None, attempt: int | None, lines: int, follow: bool, as_json: bool
 ) -> None:
     """Show the logs of the job, of rank 0 and of the rank that a failure began on, and each traceback once."""
     if follow and as_json:
         raise InputError("--json prints one object, so it does not go with --follow.")
     ranks = None if rank == "all" else _parsed("--rank", rank, parse_indices)
-    wanted = Wanted(attempt, ranks, _parsed("--node", node, expand_hosts), every_rank=rank == "all")
-    found = find_run(run)
+    selection = LogSelection(attempt, ranks, _parsed("--node", node, expand_hosts), every_rank=rank == "all")
+    run = find_run(target)
     with parsed_once():
-        following, shown = Following(found, wanted) if follow else None, excerpt(found, wanted, lines)
-        if not shown.tails and (attempt or not (wanted.is_overview or follow)):
-            raise refusal(found, wanted)
+        log_follower, shown = LogFollower(run, selection) if follow else None, excerpt(run, selection, lines)
+        if not shown.tails and (attempt or not (selection.is_overview or follow)):
+            raise no_such_log(run, selection)
         if as_json:
             return print_json(_as_json(shown))
         sections = list(_sections(shown))
         show(line for title, text in sections for line in (title, *text))
-        if following:
-            following.note_shown(shown)
-            _follow(found, wanted, following, sections[-1][0] if sections else "")
+        if log_follower:
+            log_follower.note_shown(shown)
+            _follow(run, selection, log_follower, sections[-1][0] if sections else "")
         elif not sections:
             click.echo("The logs are empty." if shown.tails else "There are no logs yet: the job has not started.")
 
@@ -68,8 +68,8 @@ def _as_json(shown: Excerpt) -> dict[str, Any]:
         "attempt": shown.sources.attempt or None,
         "logs": {str(path): lines for path, lines in shown.tails.items()},
         "tracebacks": [
-            {"ranks": each.ranks, "hosts": _hosts(shown.sources, each.ranks), "lines": each.lines}
-            for each in shown.tracebacks
+            {"ranks": group.ranks, "hosts": _hosts(shown.sources, group.ranks), "lines": group.lines}
+            for group in shown.tracebacks
         ],
         "without_traceback": shown.without_traceback,
     }
@@ -78,40 +78,40 @@ def _as_json(shown: Excerpt) -> dict[str, Any]:
 def _sections(shown: Excerpt) -> Iterator[tuple[str, Sequence[str]]]:
     sources = shown.sources
     yield from ((_title(sources, path), shown.tails[path]) for path in sources.files if shown.tails.get(path))
-    yield from ((_title(sources, each), each.lines) for each in shown.ranks)
-    yield from ((_title(sources, each, is_traceback=True), each.lines) for each in shown.tracebacks)
+    yield from ((_title(sources, group), group.lines) for group in shown.ranks)
+    yield from ((_title(sources, group, is_traceback=True), group.lines) for group in shown.tracebacks)
     if shown.without_traceback:
-        yield f"==> no traceback from {_who(sources, shown.without_traceback)} <==", ()
+        yield f"==> no traceback from {_describe_ranks(sources, shown.without_traceback)} <==", ()
 
 
 @until_ctrl_c()
-def _follow(run: Run, wanted: Wanted, following: Following, last_title: str) -> None:
+def _follow(run: Run, selection: LogSelection, log_follower: LogFollower, last_title: str) -> None:
     submission = run.last_submission()
     watch = EndWatch(submission) if submission else None
     while watch:
-        has_ended = watch.has_ended() or bool(wanted.attempt and wanted.attempt < run.last_attempt())
-        for news in following.news(is_last=has_ended):
-            title = _title(news.sources, news.what, is_traceback=news.is_traceback)
-            show([*([title] if title != last_title else []), *(news.lines or ["[as above]"])])
+        has_ended = watch.has_ended() or bool(selection.attempt and selection.attempt < run.last_attempt())
+        for new_output in log_follower.poll(is_last=has_ended):
+            title = _title(new_output.sources, new_output.what, is_traceback=new_output.is_traceback)
+            show([*([title] if title != last_title else []), *(new_output.lines or ["[as above]"])])
             last_title = title
         if has_ended:
             return
         time.sleep(_PAUSE_SECONDS)
 
 
-def _title(sources: Sources, what: Path | Fold, *, is_traceback: bool = False) -> str:
+def _title(sources: LogSources, what: Path | RankGroup, *, is_traceback: bool = False) -> str:
     if isinstance(what, Path):
         return f"==> {what} <=="
     if is_traceback:
         only = "ONLY " if 2 * len(what.ranks) < len(sources.searched) else ""
-        return f"==> attempt {sources.attempt}, traceback from {only}{_who(sources, what.ranks)} <=="
+        return f"==> attempt {sources.attempt}, traceback from {only}{_describe_ranks(sources, what.ranks)} <=="
     if len(what.ranks) == 1:
         host = sources.hosts.get(what.ranks[0])
         return f"==> {sources.log(what.ranks[0])}{f', on {host}' if host else ''} <=="
-    return f"==> attempt {sources.attempt}, alike on {_who(sources, what.ranks)} <=="
+    return f"==> attempt {sources.attempt}, alike on {_describe_ranks(sources, what.ranks)} <=="
 
 
-def _who(sources: Sources, ranks: Sequence[int]) -> str:
+def _describe_ranks(sources: LogSources, ranks: Sequence[int]) -> str:
     hosts = _hosts(sources, ranks)
     where = f" on {named(hosts) if len(hosts) <= 4 else f'{len(hosts)} nodes'}" if hosts else ""
     if len(ranks) == 1:
@@ -119,5 +119,5 @@ def _who(sources: Sources, ranks: Sequence[int]) -> str:
     return f"{len(ranks)} ranks{where}: {named(format_indices(ranks).split(','), 16)}"
 
 
-def _hosts(sources: Sources, ranks: Sequence[int]) -> list[str]:
+def _hosts(sources: LogSources, ranks: Sequence[int]) -> list[str]:
     return list(dict.fromkeys(filter(None, map(sources.hosts.get, ranks))))

@@ -51,7 +51,7 @@ def report(targets: tuple[str, ...], output: Path, overwrite: bool, as_json: boo
         say(_summary(run_report))
     say(f"Wrote {output} ({format_bytes(size)}).")
     if as_json:
-        print_json({"output": str(output.resolve()), "bytes": size, "runs": list(map(_facts, reports))})
+        print_json({"output": str(output.resolve()), "bytes": size, "runs": list(map(_as_json, reports))})
 
 
 def _summary(run_report: RunReport) -> str:
@@ -75,8 +75,8 @@ def _write(page: bytes, output: Path, runs: list[Run]) -> int:
         # A pipe or a device.
         return output.write_bytes(page)
     path = Path(os.path.realpath(output))
-    sources = [each for run in runs for each in (run.events.path, run.metrics.path, run.path / "spec.json")]
-    readers = Readers.of([each for each in (*sources, path) if each.exists()], path.parent)
+    sources = [source for run in runs for source in (run.events.path, run.metrics.path, run.path / "spec.json")]
+    readers = Readers.of([source for source in (*sources, path) if source.exists()], path.parent)
     with atomic.writing(path, readers) as file:
         return file.write(page)
 
@@ -89,7 +89,7 @@ def _ensure_plotly() -> None:
     importlib.invalidate_caches()
 
 
-def _facts(run_report: RunReport) -> dict[str, Any]:
+def _as_json(run_report: RunReport) -> dict[str, Any]:
     goodput = run_report.goodput
     return {
         "name": run_report.spec.name,
@@ -99,6 +99,6 @@ def _facts(run_report: RunReport) -> dict[str, Any]:
         "start": goodput.start,
         "wall_seconds": round(goodput.wall_seconds, 3),
         "training_share": round(goodput.share("training"), 4),
-        "seconds": {cause: round(each, 3) for cause, each in goodput.seconds.items() if cause != "idle_spares"},
-        "gpu_hours": {cause: round(each, 6) for cause, each in goodput.gpu_hours.items()},
+        "seconds": {cause: round(value, 3) for cause, value in goodput.seconds.items() if cause != "idle_spares"},
+        "gpu_hours": {cause: round(value, 6) for cause, value in goodput.gpu_hours.items()},
     }

@@ -21,16 +21,16 @@ from staffel.submit.existing_run import save_request
 
 
 @click.command(cls=Command)
-@click.argument("run")
+@click.argument("target", metavar="RUN")
 @click.option("--keep", "--permanent", is_flag=True, help="The checkpoint stays for good, with its optimizer.")
 @click.option("--step", type=click.IntRange(1), help="Keep this step, and not the current one. It may lie ahead.")
 @click.option("--wait", is_flag=True, help="Return only when the checkpoint is committed.")
 @json_option
-def save(run: str, keep: bool, step: int | None, wait: bool, as_json: bool) -> None:
+def save(target: str, keep: bool, step: int | None, wait: bool, as_json: bool) -> None:
     """Save a checkpoint now, or make one permanent."""
-    found, keep = find_run(run), keep or step is not None
-    submission, new_events = found.submitted().claimed(), found.event_follower()
-    with sharing.writing_to(found):
+    run, keep = find_run(target), keep or step is not None
+    submission, new_events = run.submitted().claimed(), run.event_follower()
+    with sharing.writing_to(run):
         answer = save_request.save(submission, step, keep=keep)
         # A job archives a checkpoint when it saves one, and knows nothing of a later mark.
         if not isinstance(answer, Request) and (archive := Archive.of(submission.spec())):
@@ -38,13 +38,13 @@ def save(run: str, keep: bool, step: int | None, wait: bool, as_json: bool) -> N
     if isinstance(answer, Request):
         when = f"step {answer.step:,} when it gets there" if answer.step else "after its current step"
         say(f"The run will save {when}{', for good' if keep else ''}.")
-        answer = _await(submission, answer, new_events) if wait else answer
+        answer = _wait_for_save(submission, answer, new_events) if wait else answer
     saved = None if isinstance(answer, Request) else answer
-    path = saved and committed.path_of(found, saved)
+    path = saved and committed.path_of(run, saved)
     if saved:
         say(f"Step {saved:,} is saved{' for good' if keep else ''}, in {path}.")
     if as_json:
-        print_json({"run_dir": str(found.path), "step": saved, "path": path and str(path), "permanent": keep})
+        print_json({"run_dir": str(run.path), "step": saved, "path": path and str(path), "permanent": keep})
 
 
 def _archive(submission: Submission, archive: Archive, step: int) -> None:
@@ -57,7 +57,7 @@ def _archive(submission: Submission, archive: Archive, step: int) -> None:
         ) from None
 
 
-def _await(submission: Submission, request: Request, new_events: Callable[[], RunState]) -> int:
+def _wait_for_save(submission: Submission, request: Request, new_events: Callable[[], RunState]) -> int:
     watch, has_ended = EndWatch(submission), False
     while request in open_requests(submission.run):
         if has_ended:

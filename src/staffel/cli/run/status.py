@@ -32,47 +32,54 @@ def status(run: str | None, watch: bool, check: bool, as_json: bool) -> None:
         raise InputError(f"--watch does not go with {'--check' if check else '--json'}, which answers once.")
     named = None if run is None else find_run(run)
     runs = (lambda: [named]) if named else registry.known_runs
-    look, text = (_each, lambda found: list(describe(found[0]))) if named else (_those_readable, _listing)
+    read_statuses, render = (
+        (_statuses, lambda statuses: list(describe(statuses[0]))) if named else (_readable_statuses, _listing)
+    )
     with parsed_once(), slurm.Answers().reused():
         if watch:
-            return keep_live(runs, look, text)
+            return keep_live(runs, read_statuses, render)
         if check:
             return _check(runs(), is_named=bool(named), as_json=as_json)
-        found = look(runs())
+        statuses = read_statuses(runs())
     if not as_json:
-        return show(text(found))
-    print_json(dataclasses.asdict(found[0]) if named else {"runs": [dataclasses.asdict(each) for each in found]})
+        return show(render(statuses))
+    print_json(
+        dataclasses.asdict(statuses[0]) if named else {"runs": [dataclasses.asdict(entry) for entry in statuses]}
+    )
 
 
-def _each(runs: Sequence[Run]) -> list[Status]:
+def _statuses(runs: Sequence[Run]) -> list[Status]:
     return [status_of(run) for run in runs]
 
 
-def _those_readable(runs: Sequence[Run]) -> list[Status]:
-    found = []
+def _readable_statuses(runs: Sequence[Run]) -> list[Status]:
+    statuses = []
     for run in runs:
         try:
-            found.append(status_of(Run.open(run.path)))
+            statuses.append(status_of(Run.open(run.path)))
         except (StaffelError, OSError) as error:
             warn(f"{run.path.name} is left out. {explained(error)}")
-    return found
+    return statuses
 
 
-def _listing(found: list[Status]) -> list[str]:
-    return table(found) if found else [f"You have no runs yet. Try: {command_line('submit', 'tiny')}"]
+def _listing(statuses: list[Status]) -> list[str]:
+    return table(statuses) if statuses else [f"You have no runs yet. Try: {command_line('submit', 'tiny')}"]
 
 
 def _check(runs: Sequence[Run], *, is_named: bool, as_json: bool) -> None:
-    results = [_checked(run, is_named) for run in (*runs, *(() if is_named else registry.remains()))]
-    troubled = [each for each in results if each["troubles"]]
-    blind = None if results else _nothing_to_check()
+    results = [_check_run(run, is_named) for run in (*runs, *(() if is_named else registry.remains()))]
+    troubled = [result for result in results if result["troubles"]]
+    nothing_checked = None if results else _nothing_to_check()
     if as_json:
-        print_json({"healthy": not (troubled or blind), "detail": blind, "runs": results})
-    elif blind:
-        show([blind])
+        print_json({"healthy": not (troubled or nothing_checked), "detail": nothing_checked, "runs": results})
+    elif nothing_checked:
+        show([nothing_checked])
     else:
-        show(f"{each['name']}: {' '.join(map(_brief, each['troubles']))} ({each['run_dir']})" for each in troubled)
-    if troubled or blind:
+        show(
+            f"{result['name']}: {' '.join(map(_brief, result['troubles']))} ({result['run_dir']})"
+            for result in troubled
+        )
+    if troubled or nothing_checked:
         click.get_current_context().exit(1)
 
 
@@ -83,20 +90,20 @@ def _nothing_to_check() -> str:
     )
 
 
-def _checked(run: Run, is_named: bool) -> dict[str, Any]:
-    from staffel.report.health.problems import Trouble, troubles_of, troubles_of_remains
+def _check_run(run: Run, is_named: bool) -> dict[str, Any]:
+    from staffel.report.health.problems import Problem, find_problems, problems_of_purged_run
 
     try:
         if run.exists():
-            found = status_of(Run.open(run.path))
-            name, troubles = found.name, troubles_of(run, found, is_named=is_named)
+            run_status = status_of(Run.open(run.path))
+            name, problems = run_status.name, find_problems(run, run_status, is_named=is_named)
         else:
-            name, troubles = run.path.name, troubles_of_remains(run)
+            name, problems = run.path.name, problems_of_purged_run(run)
     except (StaffelError, OSError) as error:
-        name, troubles = run.path.name, [Trouble("unreadable", explained(error))]
-    return {"name": name, "run_dir": str(run.path), "troubles": [dataclasses.asdict(each) for each in troubles]}
+        name, problems = run.path.name, [Problem("unreadable", explained(error))]
+    return {"name": name, "run_dir": str(run.path), "troubles": [dataclasses.asdict(problem) for problem in problems]}
 
 
-def _brief(trouble: dict[str, str]) -> str:
-    detail = " ".join(trouble["detail"].split())
-    return f"[{trouble['kind']}] {detail[:_MOST_CHARACTERS]}{'...' * (len(detail) > _MOST_CHARACTERS)}"
+def _brief(problem: dict[str, str]) -> str:
+    detail = " ".join(problem["detail"].split())
+    return f"[{problem['kind']}] {detail[:_MOST_CHARACTERS]}{'...' * (len(detail) > _MOST_CHARACTERS)}"

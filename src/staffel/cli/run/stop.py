@@ -22,16 +22,16 @@ _REPLIES = {
 
 
 @click.command(cls=Command)
-@click.argument("run")
+@click.argument("target", metavar="RUN")
 @click.option("--wait", is_flag=True, help="Return only when the run has stopped.")
 @json_option
-def stop(run: str, wait: bool, as_json: bool) -> None:
+def stop(target: str, wait: bool, as_json: bool) -> None:
     """Save a checkpoint, and end the job."""
-    found = find_run(run)
+    run = find_run(target)
     # Its owner can still cancel the jobs of a run that takes no writes.
-    is_unwritable_own = found.submitted().is_ours and not os.access(found.path, os.W_OK)
-    with nullcontext() if is_unwritable_own else sharing.writing_to(found):
-        done = stop_run(found)
+    is_unwritable_own = run.submitted().is_ours and not os.access(run.path, os.W_OK)
+    with nullcontext() if is_unwritable_own else sharing.writing_to(run):
+        done = stop_run(run)
     before = done.before
     noted = " `staffel status --check` no longer reports that." if before.is_broken else ""
     if done.unwritable and before.state == "running":
@@ -39,7 +39,7 @@ def stop(run: str, wait: bool, as_json: bool) -> None:
     else:
         say(_REPLIES.get(before.state, f"There is nothing to stop: the run has {before.state}.{noted}"))
     if wait and before.state in _REPLIES:
-        follow_job(found)
-        say("\n".join(describe(status_of(found))))
+        follow_job(run)
+        say("\n".join(describe(status_of(run))))
     if as_json:
-        print_json(dataclasses.asdict(status_of(found)))
+        print_json(dataclasses.asdict(status_of(run)))

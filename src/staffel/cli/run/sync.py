@@ -12,7 +12,7 @@ import click
 from staffel.cli.display.output import Command, command_line, json_option, print_json, say, warn
 from staffel.cli.display.progress_bar import byte_progress
 from staffel.cli.run import sync_trackers
-from staffel.cli.run.sync_trackers import Wishes
+from staffel.cli.run.sync_trackers import TrackerOptions
 from staffel.errors import InputError, StaffelError
 from staffel.report.status.polling import EndWatch
 from staffel.run import sharing
@@ -26,8 +26,8 @@ from staffel.submit import delivery
 from staffel.system import permissions
 from staffel.tracking.feeds import is_wandb_disabled
 
-_LOOK_SECONDS = 2
-_MEND_SECONDS = 60
+_POLL_SECONDS = 2
+_RESTAGE_SECONDS = 60
 
 
 @click.command(cls=Command)
@@ -48,118 +48,118 @@ def sync(
     as_json: bool,
 ) -> None:
     """Bring W&B, TensorBoard, the archive and the staged data up to date, from a login node."""
-    run, wishes = find_run(target), Wishes(project, entity, tensorboard, live)
+    run, options = find_run(target), TrackerOptions(project, entity, tensorboard, live)
     submission = run.submitted().claimed()
     with ExitStack() as stack:
-        work = _Work(submission, wishes, may_write=_begin_writing(run, wishes, stack))
-        stack.callback(work.abandon)
-        _check(work)
+        syncer = _Sync(submission, options, may_write=_begin_writing(run, options, stack))
+        stack.callback(syncer.abandon)
+        _require_work(syncer)
         if follow:
-            work.follow()
-        found = work.finish()
+            syncer.follow()
+        found = syncer.finish()
     if as_json:
         print_json({"run_dir": str(run.path), **found})
 
 
-class _Work:
-    """All that is kept up to date, as the run's newest submission wants it."""
+class _Sync:
+    """Keeps the trackers, the archive and the staged data up to date, as the run's newest submission wants them."""
 
-    def __init__(self, submission: Submission, wishes: Wishes, *, may_write: bool) -> None:
-        self._run, self._wishes, self._may_write = submission.run, wishes, may_write
-        self._steps: list[int] = []
-        self._take_up(submission)
+    def __init__(self, submission: Submission, options: TrackerOptions, *, may_write: bool) -> None:
+        self._run, self._options, self._may_write = submission.run, options, may_write
+        self._copied_steps: list[int] = []
+        self._use_submission(submission)
 
     def follow(self) -> None:
-        watch, mended = EndWatch(self.submission), -math.inf
+        watch, restaged_time = EndWatch(self.submission), -math.inf
         while not watch.has_ended():
-            self._heed_change()
+            self._follow_change()
             for feed in self.feeds:
                 feed.look(warn)
-            self._tell_of_live()
+            self._warn_if_live_ignored()
             if self._pace:
-                self._steps += _told(self._pace.update_if_due) or []
-            if self._may_write and time.monotonic() - mended > _MEND_SECONDS:
-                _mend(self.submission)
-                mended = time.monotonic()
-            time.sleep(_LOOK_SECONDS)
+                self._copied_steps += _with_progress(self._pace.update_if_due) or []
+            if self._may_write and time.monotonic() - restaged_time > _RESTAGE_SECONDS:
+                _restage(self.submission)
+                restaged_time = time.monotonic()
+            time.sleep(_POLL_SECONDS)
 
     def finish(self) -> dict[str, Any]:
-        self._heed_change()
+        self._follow_change()
         outcomes, failures = sync_trackers.finish(self.submission, self.feeds)
-        self._tell_of_live()
+        self._warn_if_live_ignored()
         archive = self.archive
-        self._steps += update_archive(self._run, archive) if archive else []
-        staged_bytes = _mend(self.submission) if self._may_write else 0
-        kept = [each.step for each in reversed(committed.committed(archive.copy))] if archive else []
+        self._copied_steps += update_archive(self._run, archive) if archive else []
+        staged_bytes = _restage(self.submission) if self._may_write else 0
+        kept = [checkpoint.step for checkpoint in reversed(committed.committed(archive.copy))] if archive else []
         if archive:
             say(f"Steps in {archive.path}: {', '.join(map(str, kept)) or 'none yet'}")
         if failures:
             raise StaffelError("\n".join(failures))
-        found = {"archive": archive and str(archive.path), "archived_steps": kept, "copied_steps": self._steps}
+        found = {"archive": archive and str(archive.path), "archived_steps": kept, "copied_steps": self._copied_steps}
         return {**found, "staged_bytes": staged_bytes, **outcomes}
 
     def abandon(self) -> None:
-        """After Ctrl-C or a failure, W&B's client would leave its temporary files behind."""
+        """Close the trackers after Ctrl-C or a failure. W&B's client would leave its temporary files behind."""
         for feed in self.feeds:
             feed.copy.abandon()
 
-    def _take_up(self, submission: Submission) -> None:
+    def _use_submission(self, submission: Submission) -> None:
         self.submission, spec = submission, submission.spec()
-        self.feeds = sync_trackers.feeds_for(submission, self._wishes, may_write=self._may_write)
+        self.feeds = sync_trackers.feeds_for(submission, self._options, may_write=self._may_write)
         self.archive = Archive.of(spec) if self._may_write else None
         if self.archive and sharing.shared_with(self._run) is not None and not permissions.may_write(self.archive.path):
             warn(f"{self.archive.path} is a colleague's archive, which only they can bring up to date.")
             self.archive = None
         self._pace = self.archive and Pace(self.archive, self._run, parse_seconds(spec.checkpoint.archive_every))
-        self._has_told_of_live = False
+        self._has_warned_of_live = False
 
-    def _heed_change(self) -> None:
+    def _follow_change(self) -> None:
         self._run.check_claim()
         if (newest := self._run.submitted()) != self.submission:
             say(f"The run goes on as submission {newest.number}.")
-            sync_trackers.let_go(self.feeds)
-            self._take_up(newest)
+            sync_trackers.finish_or_warn(self.feeds)
+            self._use_submission(newest)
 
-    def _tell_of_live(self) -> None:
-        if not self._has_told_of_live and sync_trackers.is_live_in_vain(self.submission, self.feeds, self._wishes):
-            self._has_told_of_live = True
+    def _warn_if_live_ignored(self) -> None:
+        if not self._has_warned_of_live and sync_trackers.is_live_ignored(self.submission, self.feeds, self._options):
+            self._has_warned_of_live = True
             change = command_line("submit", self._run.path, "wandb.live=true")
             warn(f"--live has no effect while the job, or another sync, feeds this W&B run. For the job: {change}")
 
 
-def _begin_writing(run: Run, wishes: Wishes, stack: ExitStack) -> bool:
-    """False for someone who may only read the run, and asks only for TensorBoard's files."""
+def _begin_writing(run: Run, options: TrackerOptions, stack: ExitStack) -> bool:
+    """Take on the run's umask. Return False for a user who may only read the run, and asks only for TensorBoard."""
     try:
         stack.enter_context(sharing.writing_to(run))
     except InputError as error:
-        if wishes.name_wandb or not wishes.tensorboard:
+        if options.ask_for_wandb or not options.tensorboard:
             raise InputError(f"{error}\nWithout that, `sync` can only do --tensorboard DIR.") from None
         say(f"You may not write to {run.path}, so only TensorBoard's files are brought up to date.")
         return False
     return True
 
 
-def _check(work: _Work) -> None:
-    spec = work.submission.spec()
-    if not spec.checkpoint.archive and spec.data.stage == "none" and not work.feeds:
+def _require_work(syncer: _Sync) -> None:
+    spec = syncer.submission.spec()
+    if not spec.checkpoint.archive and spec.data.stage == "none" and not syncer.feeds:
         if spec.wandb.project and is_wandb_disabled(spec):
             raise InputError("There is nothing to sync: WANDB_MODE is disabled, in this shell or in the spec's env.")
         raise InputError(
             f"There is nothing to sync: {spec.name} has none of wandb.project, tensorboard.dir, checkpoint.archive "
             "and data.stage. For W&B add --project NAME, and for TensorBoard --tensorboard DIR."
         )
-    if work.archive and work.archive.path == work.submission.run.path:
-        raise InputError(f"{work.archive.path} is the archive itself. Name the run.")
+    if syncer.archive and syncer.archive.path == syncer.submission.run.path:
+        raise InputError(f"{syncer.archive.path} is the archive itself. Name the run.")
 
 
 def update_archive(run: Run, archive: Archive) -> list[int]:
     """Return the steps that were copied. If the run's own job is copying, wait for it."""
-    while (steps := _told(partial(archive.update, run))) is None:
-        time.sleep(_LOOK_SECONDS)
+    while (steps := _with_progress(partial(archive.update, run))) is None:
+        time.sleep(_POLL_SECONDS)
     return steps
 
 
-def _told(update: Callable[[Report], list[int] | None]) -> list[int] | None:
+def _with_progress(update: Callable[[Report], list[int] | None]) -> list[int] | None:
     with byte_progress("archiving") as report:
         steps = update(report)
     for step in steps or ():
@@ -167,8 +167,8 @@ def _told(update: Callable[[Report], list[int] | None]) -> list[int] | None:
     return steps
 
 
-def _mend(submission: Submission) -> int:
-    """A run that has ended needs no copies."""
+def _restage(submission: Submission) -> int:
+    """Copy again the staged files that are gone, unless the run has ended. Return the bytes that were copied."""
     if submission.state().has_ended:
         return 0
     with byte_progress("staging") as report:

@@ -1,4 +1,4 @@
-"""The part of `staffel sync` that feeds W&B and TensorBoard."""
+"""Feeds W&B and TensorBoard for `staffel sync`."""
 
 import importlib
 import importlib.util
@@ -15,12 +15,12 @@ from staffel.submit.checks.wandb_setup import project_fault
 from staffel.system import permissions
 from staffel.tracking.feeds import Feed, is_wandb_disabled, tensorboard_feed, wandb_feed, wandb_place
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Wishes:
-    """What the command line says."""
+class TrackerOptions:
+    """The command line's options for W&B and TensorBoard."""
 
     project: str | None
     entity: str | None
@@ -28,18 +28,18 @@ class Wishes:
     live: bool
 
     @property
-    def name_wandb(self) -> bool:
+    def ask_for_wandb(self) -> bool:
         return bool(self.project or self.entity or self.live)
 
 
-def feeds_for(submission: Submission, wishes: Wishes, *, may_write: bool) -> list[Feed]:
-    """An upload is noted in the run. TensorBoard's files need only to read it."""
-    directory = wishes.tensorboard or submission.spec().tensorboard.dir
+def feeds_for(submission: Submission, options: TrackerOptions, *, may_write: bool) -> list[Feed]:
+    """Return the feeds that the spec and the options ask for. W&B needs `may_write`, since uploads are recorded."""
+    directory = options.tensorboard or submission.spec().tensorboard.dir
     feeds = [tensorboard_feed(submission, directory)] if directory else []
-    if not may_write or not (place := wandb_place(submission, wishes.project, wishes.entity)):
-        if wishes.name_wandb and is_wandb_disabled(submission.spec()):
+    if not may_write or not (place := wandb_place(submission, options.project, options.entity)):
+        if options.ask_for_wandb and is_wandb_disabled(submission.spec()):
             raise InputError("WANDB_MODE is disabled, in this shell or in the spec's env. Unset it.")
-        if wishes.name_wandb:
+        if options.ask_for_wandb:
             raise InputError("Name the W&B project with --project.")
         return feeds
     if fault := project_fault(place.project):
@@ -47,16 +47,16 @@ def feeds_for(submission: Submission, wishes: Wishes, *, may_write: bool) -> lis
     with permissions.outside_the_run():
         if not importlib.util.find_spec("wandb") and install_extra("wandb"):
             importlib.invalidate_caches()
-    return [*feeds, wandb_feed(submission, place, warn, live=wishes.live)]
+    return [*feeds, wandb_feed(submission, place, warn, live=options.live)]
 
 
-def is_live_in_vain(submission: Submission, feeds: Sequence[Feed], wishes: Wishes) -> bool:
+def is_live_ignored(submission: Submission, feeds: Sequence[Feed], options: TrackerOptions) -> bool:
     is_busy = any(feed.is_busy for feed in feeds if feed.copy.name == "wandb")
-    return wishes.live and is_busy and not submission.spec().wandb.live
+    return options.live and is_busy and not submission.spec().wandb.live
 
 
-def let_go(feeds: Sequence[Feed]) -> None:
-    """For a follower, which neither waits for another process nor ends at a failure."""
+def finish_or_warn(feeds: Sequence[Feed]) -> None:
+    """Bring the feeds up to date and close them, without waiting for another process or raising at a failure."""
     for feed in feeds:
         try:
             feed.finish()
@@ -65,7 +65,7 @@ def let_go(feeds: Sequence[Feed]) -> None:
 
 
 def finish(submission: Submission, feeds: Sequence[Feed]) -> tuple[dict[str, Any], list[str]]:
-    """What each copy holds, and the failures. One's failure does not keep the others from their work."""
+    """Finish each feed, even if another fails. Return what each tracker holds, and the failures' messages."""
     outcomes: dict[str, Any] = {"wandb": None, "tensorboard": None}
     failures = []
     for feed in feeds:
@@ -86,12 +86,12 @@ def _finish(submission: Submission, feed: Feed) -> dict[str, Any]:
         if is_first_try:
             say(f"{feed.copy.title}: waiting for the run's job, or another sync.")
         is_first_try = False
-        time.sleep(_LOOK_SECONDS)
-    _tell(submission, feed.copy.title, outcome := feed.copy.outcome())
+        time.sleep(_POLL_SECONDS)
+    _print_outcome(submission, feed.copy.title, outcome := feed.copy.outcome())
     return {**outcome, "busy": False}
 
 
-def _tell(submission: Submission, title: str, outcome: dict[str, Any]) -> None:
+def _print_outcome(submission: Submission, title: str, outcome: dict[str, Any]) -> None:
     say(f"{title}: up to step {outcome['step']:,} in {outcome.get('url') or outcome['dir']}")
     if outcome.get("waiting_steps"):
         say(

@@ -1,4 +1,4 @@
-"""Whether a run's token files, and their copies on scratch, still hold what was submitted."""
+"""Checks that a run's token files, and their copies on scratch, still hold what was submitted."""
 
 import os
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def _changes(submission: Submission) -> Iterator[str]:
     # A run does without a source that it has a copy of.
     copied = {file.source for file in staging.files if not file.is_in_place} if staging else set()
     guards: list[Guard] = []
-    for file in (shard["file"] for each in submission.read("data") for shard in each["shards"]):
+    for file in (shard["file"] for dataset in submission.read("data") for shard in dataset["shards"]):
         prefix, fingerprint = file["prefix"], file.get("fingerprint", "")
         if gone := [prefix + suffix for suffix in SUFFIXES if _is_gone(prefix + suffix)]:
             if prefix not in copied:
@@ -39,7 +39,7 @@ def _changes(submission: Submission) -> Iterator[str]:
 
 
 def _is_gone(path: str) -> bool:
-    """A file that this user may not see, or whose file system fails, may still be there."""
+    """Whether a file is certainly gone. One that is forbidden, or whose file system fails, may still be there."""
     try:
         Path(path).stat()
     except OSError as error:
@@ -49,5 +49,7 @@ def _is_gone(path: str) -> bool:
 
 def _has_another_fingerprint(prefix: str, fingerprint: str) -> bool:
     with suppress(OSError):
-        return all(os.access(prefix + it, os.R_OK) for it in SUFFIXES) and not has_fingerprint(prefix, fingerprint)
+        return all(os.access(prefix + suffix, os.R_OK) for suffix in SUFFIXES) and not has_fingerprint(
+            prefix, fingerprint
+        )
     return False

@@ -1,4 +1,4 @@
-"""Whether a run needs a person. Silence is not health: a run that is gone says nothing either."""
+"""Decides whether a run needs its user's attention. A run that is gone writes nothing, so silence is not health."""
 
 import time
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from staffel.errors import NoAnswerError, StaffelError
 from staffel.report.health import changed_data, stalls, storage_risks
 from staffel.report.run_state import ACTIVE, has_broken, standing
 from staffel.report.status.run_status import Status
-from staffel.report.status.times import date
+from staffel.report.status.times import format_date
 from staffel.run.directory import Attempt, Run, Submission
 from staffel.run.events import Ended, Submitted
 from staffel.run.state import RunState
@@ -21,13 +21,13 @@ _CONCERN_SECONDS = 7 * 86400
 
 
 @dataclass(frozen=True)
-class Trouble:
+class Problem:
     kind: Kind
     detail: str
 
 
-def troubles_of(run: Run, status: Status, *, is_named: bool, now: float | None = None) -> list[Trouble]:
-    """The most urgent first. A run that was asked for by name is never too old."""
+def find_problems(run: Run, status: Status, *, is_named: bool, now: float | None = None) -> list[Problem]:
+    """Return the run's problems, the most urgent first. A run that ended long ago counts only if `is_named`."""
     now = time.time() if now is None else now
     if (submission := run.last_submission()) is None:
         return []
@@ -37,16 +37,16 @@ def troubles_of(run: Run, status: Status, *, is_named: bool, now: float | None =
     if not (is_alive or is_named) and now - last_sign > _CONCERN_SECONDS:
         return []
     found = _findings(submission, status, state, now, is_named=is_named)
-    return [Trouble(kind, detail) for kind, detail in found if detail]
+    return [Problem(kind, detail) for kind, detail in found if detail]
 
 
-def troubles_of_remains(run: Run) -> list[Trouble]:
-    """Of a run whose `run.json` is gone. That is its oldest file, so a purge takes it first."""
+def problems_of_purged_run(run: Run) -> list[Problem]:
+    """Return the problem of a run whose `run.json` is gone. That is its oldest file, so a purge takes it first."""
     state = run.state()
     if not state.events or (time.time() - state.events[-1].time > _CONCERN_SECONDS and not _may_be_alive(run, state)):
         return []
     way_out = "`submit` brings it back from checkpoint.archive. Without one, copy run.json from another run."
-    return [Trouble("purge", f"Its run.json is gone, and other files may be. {way_out}")]
+    return [Problem("purge", f"Its run.json is gone, and other files may be. {way_out}")]
 
 
 def _may_be_alive(run: Run, state: RunState) -> bool:
@@ -61,25 +61,25 @@ def _findings(
 ) -> Iterator[tuple[Kind, str | None]]:
     on_slurm, is_active = submission.spec().on_slurm, status.state in (*ACTIVE, "unknown")
     if status.state == "unknown" and on_slurm:
-        yield "controller", _silence(submission)
+        yield "controller", _controller_error(submission)
     # On another machine, a local run can be judged by its pace alone.
     if status.state == "running" or (status.state == "unknown" and not on_slurm):
         yield "stall", stalls.stall(submission, status, state, now)
     if is_active:
         yield "stall", stalls.restart_loop(submission, status)
     if not submission.run.stop_file.exists():
-        yield "chain", (_stuck_job(status) or _no_successor(submission, status)) if is_active else _break(status)
+        yield "chain", (_stuck_job(status) or _no_successor(submission, status)) if is_active else _broken_chain(status)
     if is_active:
         yield "checkpoint", status.checkpoint_fault
-        yield from (("disk", detail) for detail in storage_risks.lack_of_room(submission, status, state))
+        yield from (("disk", detail) for detail in storage_risks.lack_of_space(submission, status, state))
     yield "archive", storage_risks.archive_lag(submission, status, state, now)
     if is_active or (is_named and status.archive_step != status.checkpoint_step):
-        yield "purge", storage_risks.purge(submission, now, is_active=is_active)
+        yield "purge", storage_risks.purge_risk(submission, now, is_active=is_active)
     if is_active:
         yield "data", changed_data.changed_data(submission)
 
 
-def _silence(submission: Submission) -> str | None:
+def _controller_error(submission: Submission) -> str | None:
     try:
         Relay(submission).jobs()
     except NoAnswerError as error:
@@ -87,7 +87,7 @@ def _silence(submission: Submission) -> str | None:
     return None
 
 
-def _break(status: Status) -> str | None:
+def _broken_chain(status: Status) -> str | None:
     if not has_broken(status.state, status.cause, status.detail):
         return None
     return f"It has {status.state} at step {status.step:,} of {status.steps:,} ({status.cause}). {status.detail or ''}"
@@ -99,6 +99,7 @@ def _stuck_job(status: Status) -> str | None:
 
 
 def _no_successor(submission: Submission, status: Status) -> str | None:
+    """Describe a job that will end before the run is finished, and has no successor in the queue."""
     if status.phase != "training" or not status.job_id or status.successors or not status.finish_time:
         return None
     if status.finish_time <= (deadline := Attempt(submission, status.attempt).deadline()):
@@ -107,6 +108,6 @@ def _no_successor(submission: Submission, status: Status) -> str | None:
     if not Relay(submission).jobs():
         return None
     return (
-        f"No successor waits behind job {status.job_id}, which ends on {date(deadline)}, "
-        f"and the run needs until {date(status.finish_time)}."
+        f"No successor waits behind job {status.job_id}, which ends on {format_date(deadline)}, "
+        f"and the run needs until {format_date(status.finish_time)}."
     )

@@ -1,10 +1,10 @@
-"""Whether a running job gets on. Its watchdog acts first, so this is for when that has failed too."""
+"""Checks that a running job makes progress. The job's watchdog acts first, so this is for when that has failed too."""
 
 from contextlib import suppress
 
 from staffel.errors import StaffelError
 from staffel.report.status.run_status import Status, current_state
-from staffel.report.status.times import span
+from staffel.report.status.times import format_span
 from staffel.run import events
 from staffel.run.directory import Submission
 from staffel.run.state import RunState
@@ -41,7 +41,7 @@ def stall(submission: Submission, status: Status, state: RunState, now: float) -
     if status.job_id and not state.of_job(status.job_id).has(events.JobStarted):
         return _stuck_in_setup(submission, status.job_id, spec, now)
     if silent_seconds := _seconds_without_heartbeat(submission, status.job_id, spec, now):
-        return f"Job {status.job_id} runs, but its supervisor has been silent for {span(silent_seconds)}."
+        return f"Job {status.job_id} runs, but its supervisor has been silent for {format_span(silent_seconds)}."
     last, saves = state.last(*_STARTING, *_ENDING), state.all(events.Saved)
     timeouts = Patience(spec, [save.details() for save in saves], None)  # OLD API: use the events themselves
     save_time = saves[-1].time if saves else 0.0
@@ -49,7 +49,9 @@ def stall(submission: Submission, status: Status, state: RunState, now: float) -
         # From here, a step cannot be told from the validation or the save that follows it.
         allowed = timeouts.seconds(("step", "validation", "save"), _step_seconds(submission))
         idle = now - max(status.last_step_time, save_time)
-        return f"No step for {span(idle)}, since step {status.step:,}." if idle > allowed + _GRACE_SECONDS else None
+        return (
+            f"No step for {format_span(idle)}, since step {status.step:,}." if idle > allowed + _GRACE_SECONDS else None
+        )
     is_ending = isinstance(last, _ENDING)
     # What follows the end is the archive's last copy, which the job bounds itself.
     if last is None or (is_ending and spec.checkpoint.archive):
@@ -61,7 +63,7 @@ def stall(submission: Submission, status: Status, state: RunState, now: float) -
     if idle <= allowed + _GRACE_SECONDS:
         return None
     doing = "ending" if is_ending else "starting"
-    return f"It is {doing}, and has got no further for {span(idle)}, since the event `{last.kind}`."
+    return f"It is {doing}, and has got no further for {format_span(idle)}, since the event `{last.kind}`."
 
 
 def restart_loop(submission: Submission, status: Status) -> str | None:
@@ -78,11 +80,13 @@ def restart_loop(submission: Submission, status: Status) -> str | None:
 
 
 def _stuck_in_setup(submission: Submission, job_id: str, spec: Spec, now: float) -> str | None:
-    """Only Slurm knows since when."""
+    """Describe a job that has not reached its supervisor in time. Only Slurm knows when it started."""
     with suppress(StaffelError):
         started = next((job.start_time for job in Relay(submission).jobs() if job.id == job_id), None)
         if started and now - started > parse_seconds(spec.job.start_timeout) + _GRACE_SECONDS:
-            return f"Job {job_id} has run for {span(now - started)}, and has not got past its prolog and job.setup."
+            return (
+                f"Job {job_id} has run for {format_span(now - started)}, and has not got past its prolog and job.setup."
+            )
     return None
 
 

@@ -1,4 +1,4 @@
-"""Whether a run's files are safe: the archive's lag, room for the next saves, and the purge."""
+"""Checks that a run's files are safe: the archive is up to date, the next saves fit, and no purge is near."""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from staffel.plan.checkpoint_cost import room_for_saves
 from staffel.report.status.run_status import Status
-from staffel.report.status.times import date, span
+from staffel.report.status.times import format_date, format_span
 from staffel.run import events
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.manifest import NAME
@@ -24,7 +24,7 @@ _NOTICE_DAYS = 7
 
 
 def archive_lag(submission: Submission, status: Status, state: RunState, now: float) -> str | None:
-    """A checkpoint is due within `archive_every`, and its copy gets as long again."""
+    """Describe an archive that lags. A checkpoint is due within `archive_every`, and its copy gets as long again."""
     checkpoint = submission.spec().checkpoint
     saved = {(save.step, save.attempt): save.time for save in state.all(events.Saved)}
     newer = [save for save in saved if (status.archive_step or 0) < save[0] <= (status.checkpoint_step or 0)]
@@ -35,33 +35,34 @@ def archive_lag(submission: Submission, status: Status, state: RunState, now: fl
         return None
     has = f"step {status.archive_step:,}" if status.archive_step else "nothing"
     return (
-        f"The archive has {has}, and the run step {status.checkpoint_step:,}: it lags by {span(now - since)}. "
+        f"The archive has {has}, and the run step {status.checkpoint_step:,}: it lags by {format_span(now - since)}. "
         "`staffel sync` copies it."
     )
 
 
-def lack_of_room(submission: Submission, status: Status, state: RunState) -> Iterator[str]:
+def lack_of_space(submission: Submission, status: Status, state: RunState) -> Iterator[str]:
+    """Yield a sentence for each lack of bytes or inodes for the next saves and their copies."""
     spec, run = submission.spec(), submission.run
     sizes = [save.bytes for save in state.all(events.Saved)[-10:]]
     size = max(sizes, default=0) or room_for_saves(spec).checkpoint_gb * 1e9
     newest = committed.newest(run)
     files = len(newest.manifest.files) + 2 if newest else 2 * spec.ranks
-    lasting = _permanent_within_a_day(spec, status)
+    permanent = _permanent_within_a_day(spec, status)
     # A save is written before the oldest is deleted, and one more is the margin.
-    saves = 2 + max(0, spec.checkpoint.keep_last - len(committed.directories(run))) + lasting
+    saves = 2 + max(0, spec.checkpoint.keep_last - len(committed.directories(run))) + permanent
     # Each start opens a log for each rank.
-    yield from _lack(run.path, "the next saves", saves * size, saves * files + 2 * spec.ranks)
+    yield from _shortages(run.path, "the next saves", saves * size, saves * files + 2 * spec.ranks)
     if spec.checkpoint.archive:
-        copies = 1 + lasting
-        yield from _lack(Path(spec.checkpoint.archive), "the archive's next copies", copies * size, copies * files)
+        copies = 1 + permanent
+        yield from _shortages(Path(spec.checkpoint.archive), "the archive's next copies", copies * size, copies * files)
 
 
-def purge(submission: Submission, now: float, *, is_active: bool) -> str | None:
-    """Of the files that a resume needs, the first to go. Age counts from the last change, the strictest rule."""
+def purge_risk(submission: Submission, now: float, *, is_active: bool) -> str | None:
+    """Describe the first needed file that a purge will take. Age counts from the last change, the strictest rule."""
     site, dates = submission.spec().site, []
     if not any(system.purge_days for system in site.file_systems.values()):
         return None
-    for what, path in _needed(submission, is_active=is_active):
+    for what, path in _needed_files(submission, is_active=is_active):
         if (system := site.file_system(path)) and system.purge_days:
             try:
                 due = path.stat().st_mtime + system.purge_days * _DAY_SECONDS
@@ -73,13 +74,15 @@ def purge(submission: Submission, now: float, *, is_active: bool) -> str | None:
                 dates.append((due, what, path, system))
     if not dates:
         return None
-    due, what, path, system = min(dates, key=lambda each: each[0])
-    when = f"in {span(due - now)}, on {date(due)}" if due > now else f"at any time since {date(due)}"
+    due, what, path, system = min(dates, key=lambda entry: entry[0])
+    when = (
+        f"in {format_span(due - now)}, on {format_date(due)}" if due > now else f"at any time since {format_date(due)}"
+    )
     return f"{system.path} may purge {what} {when}: {path} is the oldest file. {system.note}".strip()
 
 
 def _archived_since(submission: Submission, state: RunState) -> float:
-    """An archive that a change has added or moved cannot have lagged before."""
+    """Return when the archive's lag can have begun, which is not before the submit that added or moved it."""
     if state.archived(committed.archive_path(submission.spec())):
         return 0.0
     return max((event.time for event in submission.state().all(events.Submitted)), default=0.0)
@@ -92,9 +95,9 @@ def _permanent_within_a_day(spec: Spec, status: Status) -> int:
     return max(0, reached // every - status.step // every)
 
 
-def _lack(path: Path, purpose: str, needed_bytes: float, needed_files: int) -> Iterator[str]:
+def _shortages(path: Path, purpose: str, needed_bytes: float, needed_files: int) -> Iterator[str]:
     with suppress(OSError):
-        disk = os.statvfs(next(each for each in (path, *path.parents) if each.exists()))
+        disk = os.statvfs(next(parent for parent in (path, *path.parents) if parent.exists()))
         if disk.f_blocks and (free := disk.f_bavail * disk.f_frsize) < needed_bytes:
             yield f"{path} has {format_bytes(free)} free, and {purpose} need {format_bytes(needed_bytes)}."
         # Some file systems make inodes as they go, and report none.
@@ -102,8 +105,8 @@ def _lack(path: Path, purpose: str, needed_bytes: float, needed_files: int) -> I
             yield f"{path} has {disk.f_favail:,} inodes free, and {purpose} need {needed_files:,}."
 
 
-def _needed(submission: Submission, *, is_active: bool) -> Iterator[tuple[str, Path]]:
-    """Of a run that has ended, only its result."""
+def _needed_files(submission: Submission, *, is_active: bool) -> Iterator[tuple[str, Path]]:
+    """Yield a description and the path of each file that a resume needs. An ended run needs only its checkpoint."""
     if newest := committed.newest(submission.run):
         yield from (("the checkpoint", newest.path / name) for name in (NAME, *list(newest.manifest.files)[:1]))
     if not is_active:
@@ -112,12 +115,14 @@ def _needed(submission: Submission, *, is_active: bool) -> Iterator[tuple[str, P
     yield from (("the run's own files", path) for path in (submission.script, *submission.run.path.glob("run.json")))
     if (image := submission.spec().container.image) and "://" not in image:
         yield "the image", Path(image)
-    yield from (("the data", Path(prefix + suffix)) for prefix in _data(submission) for suffix in SUFFIXES)
+    yield from (
+        ("the data", Path(prefix + suffix)) for prefix in _token_file_prefixes(submission) for suffix in SUFFIXES
+    )
 
 
-def _data(submission: Submission) -> list[str]:
-    """A job copies staged files again by itself, where it can reach their source."""
+def _token_file_prefixes(submission: Submission) -> list[str]:
+    """Return the token files that must stay. A job stages a copy again by itself if it can reach the source."""
     if staging := Staging.of(submission):
         has_source = {file: not file.is_hidden and Path(f"{file.source}.bin").exists() for file in staging.files}
         return [file.source if has_source[file] else staging.shared(file) for file in staging.files]
-    return [shard["file"]["prefix"] for each in submission.read("data") for shard in each["shards"]]
+    return [shard["file"]["prefix"] for dataset in submission.read("data") for shard in dataset["shards"]]

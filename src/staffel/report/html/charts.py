@@ -1,4 +1,4 @@
-"""The curves of one run or several, as plotly.js takes them."""
+"""Builds the curves of one run or several, in the form that plotly.js takes."""
 
 import html
 import math
@@ -39,7 +39,7 @@ _PANELS = (
 
 
 def as_text(text: str) -> str:
-    """plotly reads tags and entities in every name and hover."""
+    """Escape text for plotly, which reads tags and entities in every name and hover."""
     return html.escape(text, quote=False)
 
 
@@ -48,30 +48,34 @@ def colour(index: int) -> str:
 
 
 def curve_charts(reports: Sequence[RunReport], labels: Sequence[str]) -> tuple[list[dict[str, Any]], list[str]]:
-    """The charts, and the titles of those for which no run has a value."""
-    curves = [each for it in reports for each in (*it.metrics.curves.values(), *it.metrics.dataset_curves.values())]
+    """Return the charts, and the titles of those for which no run has a value."""
+    curves = [curve for report in reports for curve in report.metrics.curves.values()]
+    curves += [curve for report in reports for curve in report.metrics.dataset_curves.values()]
     filled = [curve for curve in curves if curve.last is not None]
     for curve in filled:
         curve.thin(_BUCKETS // len(filled))
     charts = [_chart(panel, reports, labels) for panel in _PANELS]
-    return [it for it in charts if it["data"]], [it["title"] for it in charts if not it["data"]]
+    return [chart for chart in charts if chart["data"]], [chart["title"] for chart in charts if not chart["data"]]
 
 
 def _chart(panel: _Panel, reports: Sequence[RunReport], labels: Sequence[str]) -> dict[str, Any]:
     is_validation, is_alone = panel.field == "validation_loss", len(reports) == 1
     data: list[Trace] = []
     for index, (report, label) in enumerate(zip(reports, labels, strict=True)):
-        curve, own = report.metrics.curves[panel.field], {"name": as_text(label), "meta": {"run": index}}
+        curve, of_run = report.metrics.curves[panel.field], {"name": as_text(label), "meta": {"run": index}}
         if not is_validation:
-            data += _traces(curve, own | ({"name": ""} if is_alone else {}), colour(index), panel.is_noisy)
+            data += _traces(curve, of_run | ({"name": ""} if is_alone else {}), colour(index), panel.is_noisy)
             continue
-        sets = sorted(report.metrics.dataset_curves.items())
-        # The mean of one set is that set.
-        shown = sets if is_alone and len(sets) == 1 else [*sets, (None, curve)]
-        for place, (name, each) in enumerate(shown):
-            of_set = {"name": as_text(name or BLEND) if is_alone else own["name"], "meta": {"run": index, "set": name}}
+        datasets = sorted(report.metrics.dataset_curves.items())
+        # The mean of one dataset is that dataset.
+        shown = datasets if is_alone and len(datasets) == 1 else [*datasets, (None, curve)]
+        for place, (name, dataset_curve) in enumerate(shown):
+            of_dataset = {
+                "name": as_text(name or BLEND) if is_alone else of_run["name"],
+                "meta": {"run": index, "set": name},
+            }
             shade = colour(index) if not is_alone else "#22272e" if name is None else colour(place)
-            data += _traces(each, of_set, shade, is_noisy=False)
+            data += _traces(dataset_curve, of_dataset, shade, is_noisy=False)
     names = sorted({name for report in reports for name in report.metrics.dataset_curves}) if is_validation else []
     return {
         "id": panel.field,
@@ -86,7 +90,10 @@ def _chart(panel: _Panel, reports: Sequence[RunReport], labels: Sequence[str]) -
 
 
 def _traces(curve: Curve, identity: Trace, shade: str, is_noisy: bool) -> Iterator[Trace]:
-    """A thinned curve's extremes alone would be a solid band, so they lie pale behind its means."""
+    """Yield a curve's traces.
+
+    A thinned curve's extremes alone would be a solid band, so they lie pale behind its means.
+    """
     if curve.last is None:
         return
     has_band = curve.is_thinned and is_noisy
@@ -98,7 +105,7 @@ def _traces(curve: Curve, identity: Trace, shade: str, is_noisy: bool) -> Iterat
 
 
 def _points(points: Numbers) -> Trace:
-    """`customdata` holds the other x axis."""
+    """Return a trace's coordinates. `customdata` holds the tokens, which the page offers as the other x axis."""
     steps, tokens, values = points.T.tolist()
     return {
         "x": [round(step) for step in steps],

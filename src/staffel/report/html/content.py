@@ -1,4 +1,4 @@
-"""Reads from a run directory all that its report tells."""
+"""Reads from a run directory all that its HTML report shows."""
 
 import dataclasses
 import time
@@ -82,7 +82,7 @@ def read_report(run: Run) -> RunReport:
 
 
 def _read_all(submissions: Sequence[Submission], name: str) -> dict[int, dict[str, Any]]:
-    """A purge may have taken the older ones."""
+    """Return this JSON file of each submission that still has it. A purge may have taken the older ones."""
     found = {}
     for submission in submissions:
         with suppress(OSError, StaffelError):

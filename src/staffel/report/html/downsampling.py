@@ -1,4 +1,4 @@
-"""A curve of any length in a fixed number of points, with every spike still in it."""
+"""Reduces a curve of any length to a fixed number of points, and keeps every spike."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +8,7 @@ MOST_BUCKETS = 2000
 
 
 class Curve:
-    """Steps fall into buckets of one width, and each keeps its lowest point, its highest, and its mean.
+    """A curve whose steps fall into buckets of one width. Each keeps its lowest point, its highest, and its mean.
 
     A point is a row of step, tokens and value. Widths are powers of two, so that wider buckets are made of whole
     narrower ones, and points may come in any order.
@@ -48,7 +48,7 @@ class Curve:
 
 
 def _extremes(points: Numbers, width: int) -> Numbers:
-    """In the order of their steps. The curve's two ends stay too."""
+    """Return each bucket's lowest and highest point, and the curve's two ends, in the order of their steps."""
     steps, bucket = points[:, 0], points[:, 0] // width
     order = np.lexsort((points[:, 2], bucket))
     starts = np.flatnonzero(np.diff(bucket[order], prepend=-np.inf))

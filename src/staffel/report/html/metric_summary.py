@@ -1,4 +1,4 @@
-"""All that the report needs of `metrics.jsonl`, in one pass, and in memory that does not grow with the steps."""
+"""Sums up `metrics.jsonl` for the report, in one pass, and in memory that does not grow with the steps."""
 
 import math
 from collections import defaultdict
@@ -22,7 +22,7 @@ _FIELDS = (*_CURVES, "step", "attempt", "tokens", "time", "step_seconds", "betwe
 
 @dataclass
 class AttemptSteps:
-    """One attempt's lines. Times are when a line was written."""
+    """The totals of one attempt's steps. Times are when a step's line was written."""
 
     count: int = 0
     repeated: int = 0  # Done again by a later attempt, or abandoned.
@@ -39,6 +39,8 @@ class AttemptSteps:
 
 
 class MetricSummary:
+    """A run's curves, and the totals of each attempt."""
+
     def __init__(self, metrics: MetricHistory, saved_steps: Collection[int] = ()) -> None:
         self.curves: dict[str, Curve] = defaultdict(Curve)
         self.dataset_curves: dict[str, Curve] = defaultdict(Curve)  # Validation losses.
@@ -70,41 +72,46 @@ class MetricSummary:
         self._add_curves(now, lines[1:])
         is_timed = np.isfinite(now["time"] + now["attempt"])
         for number in np.unique(now["attempt"][is_timed]):
-            own = is_timed & (now["attempt"] == number)
-            self._add_steps(self.attempts[int(number)], {name: column[own] for name, column in now.items()})
+            of_attempt = is_timed & (now["attempt"] == number)
+            self._add_steps(self.attempts[int(number)], {name: column[of_attempt] for name, column in now.items()})
 
     def _add_curves(self, now: Columns, lines: Sequence[Line]) -> None:
         kept = np.flatnonzero(now["is_kept"])
         for name in (*_CURVES, "joules_per_token"):
             self.curves[name].add(np.column_stack([now["step"], now["tokens"], now[name]])[kept])
-        by_set = defaultdict(list)
+        by_dataset = defaultdict(list)
         for row in kept.tolist():
             if isinstance(losses := lines[row].get("validation_losses"), dict):
                 for name, loss in losses.items():
-                    by_set[name].append((now["step"][row], now["tokens"][row], _number(loss)))
-        for name, points in by_set.items():
+                    by_dataset[name].append((now["step"][row], now["tokens"][row], _number(loss)))
+        for name, points in by_dataset.items():
             self.dataset_curves[name].add(np.array(points))
 
-    def _add_steps(self, steps: AttemptSteps, own: Columns) -> None:
-        seconds, is_kept = np.nan_to_num(own["step_seconds"]), own["is_kept"]
+    def _add_steps(self, steps: AttemptSteps, of_attempt: Columns) -> None:
+        seconds, is_kept = np.nan_to_num(of_attempt["step_seconds"]), of_attempt["is_kept"]
         if not steps.count:
-            steps.last_step, steps.last_time = int(own["step"][-1]), float(own["time"][-1])
-        steps.first_step, steps.first_time = int(own["step"][0]), float(own["time"][0])
+            steps.last_step, steps.last_time = int(of_attempt["step"][-1]), float(of_attempt["time"][-1])
+        steps.first_step, steps.first_time = int(of_attempt["step"][0]), float(of_attempt["time"][0])
         steps.first_seconds = float(seconds[0])
         steps.count += len(seconds)
         steps.repeated += int((~is_kept).sum())
         steps.kept_seconds += float(seconds[is_kept].sum())
         steps.repeated_seconds += float(seconds[~is_kept].sum())
-        steps.validation_seconds += float(np.nansum(own["validation_seconds"]))
-        steps.pause_seconds += float(np.nansum(own["pause_seconds"]))
-        saved = np.isin(own["step"], self._saved_steps)
-        steps.saved_step_times |= zip(own["step"][saved].astype(int).tolist(), own["time"][saved].tolist(), strict=True)
+        steps.validation_seconds += float(np.nansum(of_attempt["validation_seconds"]))
+        steps.pause_seconds += float(np.nansum(of_attempt["pause_seconds"]))
+        saved = np.isin(of_attempt["step"], self._saved_steps)
+        steps.saved_step_times |= zip(
+            of_attempt["step"][saved].astype(int).tolist(), of_attempt["time"][saved].tolist(), strict=True
+        )
 
 
 def _derived(before: Columns, now: Columns) -> Columns:
-    """A line's `time` is taken after its validation, and the next line's `between_seconds` includes that again."""
+    """Return each step's seconds of pause and of validation, and its energy a token.
+
+    A line's `time` is taken after its validation, and the next line's `between_seconds` includes that validation again.
+    """
     follows = (now["attempt"] == before["attempt"]) & (now["step"] == before["step"] + 1)
-    validates, has_validated = (np.isfinite(each["validation_loss"]) for each in (now, before))
+    validates, has_validated = (np.isfinite(columns["validation_loss"]) for columns in (now, before))
     outside = np.maximum(0, now["time"] - before["time"] - now["step_seconds"])
     pause = np.where(has_validated, np.where(validates, 0, outside), now["between_seconds"])
     tokens = now["tokens"] - before["tokens"]

@@ -44,7 +44,7 @@ def render(reports: Sequence[RunReport]) -> str:
         figures={"curves": curves, "timelines": [run["timeline"] for run in runs]},
         scripts=scripts,
         hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
-        written=wording.clock(time.time()),
+        written=wording.timestamp(time.time()),
         zone=wording.zone(),
     )
 
@@ -63,7 +63,7 @@ def _run(report: RunReport, index: int, label: str, runs: int) -> dict[str, Any]
         "hours_title": tables.hours_title(report),
         "headline": tables.headline(report),
         "timeline": timeline(report, max(10, _MARKS // runs)),
-        "period": f"{wording.clock(goodput.start)} to {wording.clock(goodput.end)}",
+        "period": f"{wording.timestamp(goodput.start)} to {wording.timestamp(goodput.end)}",
         "time_rows": list(tables.time_rows(report)),
         "totals": (wording.duration(goodput.wall_seconds), wording.amount(goodput.total_gpu_hours)),
         "nodes": tables.node_rows(report)[:rows],
@@ -76,7 +76,7 @@ def _run(report: RunReport, index: int, label: str, runs: int) -> dict[str, Any]
 
 
 def _labels(reports: Sequence[RunReport]) -> list[str]:
-    """Runs of one name are told apart by their directories."""
+    """Return a label for each run. Runs of one name are told apart by their directories."""
     names = Counter(report.spec.name for report in reports)
     places = Counter((report.spec.name, report.run.path.name) for report in reports)
 
@@ -87,6 +87,7 @@ def _labels(reports: Sequence[RunReport]) -> list[str]:
 
 
 def _differences(specs: Sequence[dict[str, str]]) -> dict[str, list[str]]:
+    """Return each spec key whose value differs between the runs, with its value in each run."""
     keys = dict.fromkeys(key for spec in specs for key in spec if key not in ("name", "run_dir"))
     values = {key: [spec.get(key, "unset") for spec in specs] for key in keys}
-    return {key: each for key, each in values.items() if len(set(each)) > 1}
+    return {key: by_run for key, by_run in values.items() if len(set(by_run)) > 1}

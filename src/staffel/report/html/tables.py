@@ -1,4 +1,4 @@
-"""What the report says of a run in words and figures. Everything here is plain text, which the template escapes."""
+"""Builds the report's tables. Everything here is plain text, which the template escapes."""
 
 import itertools
 import json
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from staffel.report.html.content import RunReport, is_fault
-from staffel.report.html.wording import CAUSES, amount, clock, count, duration, event_text, event_title, percent
+from staffel.report.html.wording import CAUSES, amount, count, duration, event_text, event_title, percent, timestamp
 from staffel.run import events
 from staffel.spec.notation import format_count, format_indices
 from staffel.spec.schema.keys import leaves
@@ -36,7 +36,7 @@ class Node:
 
 
 def headline(report: RunReport) -> dict[str, tuple[str, str]]:
-    """Each figure by its title, with a note."""
+    """Return the figures at the top of the report, by title, each with a note."""
     metrics, goodput, spec, curves = report.metrics, report.goodput, report.spec, report.metrics.curves
     loss, validation = curves["loss"].last, curves["validation_loss"].last
     speed, mfu = (_median(report, name) for name in ("tokens_per_second", "mfu"))
@@ -82,7 +82,7 @@ def time_rows(report: RunReport) -> Iterator[dict[str, Any]]:
 
 
 def node_rows(report: RunReport) -> list[Node]:
-    """Those that were slow, began a failure or were excluded. The worst come first."""
+    """Return the nodes that were slow, began a failure or were excluded, the worst first."""
     nodes: dict[str, Node] = defaultdict(Node)
     for slow in report.state.all(events.Slow):
         for node in (nodes[host] for host in slow.hosts):
@@ -100,10 +100,10 @@ def node_rows(report: RunReport) -> list[Node]:
 
 
 def event_rows(report: RunReport, most: int) -> list[dict[str, Any]]:
-    """The newest first."""
+    """Return a row for each notable event, the newest first."""
     return [
         {
-            "time": clock(event.time),
+            "time": timestamp(event.time),
             "title": event_title(event),
             "is_failure": is_fault(event),
             "step": f"{step:,}" if isinstance(step := event.details().get("step"), int) else "",
@@ -120,7 +120,7 @@ def submission_rows(report: RunReport) -> Iterator[dict[str, Any]]:
         yield {
             "number": event.submission,
             "is_withdrawn": event.submission in report.state.withdrawn_submissions,
-            "time": clock(event.time),
+            "time": timestamp(event.time),
             "user": event.user or "",
             "version": source.get("version") or "unknown",
             "commit": source.get("commit") or "",
@@ -144,16 +144,16 @@ def software_rows(report: RunReport) -> Iterator[dict[str, str]]:
 
 
 def spec_values(report: RunReport) -> dict[str, str]:
-    """By dotted key, without those that are unset."""
+    """Return the spec's values by dotted key, without those that are unset."""
     values = {".".join(path): value for path, value in leaves(report.stored_spec)}
     return {key: report.censor.value(key, _shown(value)) for key, value in values.items() if value not in (None, [])}
 
 
 def _shown(value: Any) -> str:
     if isinstance(value, list):
-        return (", " if all(isinstance(each, int | float) for each in value) else "\n").join(map(_shown, value))
+        return (", " if all(isinstance(entry, int | float) for entry in value) else "\n").join(map(_shown, value))
     if isinstance(value, dict):
-        return ", ".join(f"{name}: {_shown(each)}" for name, each in value.items() if each is not None)
+        return ", ".join(f"{name}: {_shown(entry)}" for name, entry in value.items() if entry is not None)
     return value if isinstance(value, str) else json.dumps(value)
 
 

@@ -1,4 +1,4 @@
-"""A run against the clock, as plotly.js takes it: its progress above, and its jobs, attempts and time below."""
+"""Builds a run's timeline for plotly.js: its progress above, and its jobs, attempts and use of time below."""
 
 import heapq
 import math
@@ -9,7 +9,15 @@ from typing import Any, TypeVar
 
 from staffel.report.html.charts import Trace, as_text
 from staffel.report.html.content import RunReport, is_fault
-from staffel.report.html.wording import CAUSES, clock, count, duration, event_text, event_title, moment
+from staffel.report.html.wording import (
+    CAUSES,
+    count,
+    duration,
+    event_text,
+    event_title,
+    timestamp,
+    timestamp_milliseconds,
+)
 from staffel.report.job_history import AttemptPeriod, JobPeriod
 from staffel.run.events import Event, Failure, Launched, Saved
 from staffel.supervise.diagnosis.verdict import named
@@ -30,16 +38,16 @@ class _Bar:
 
 
 def timeline(report: RunReport, most: int) -> dict[str, Any]:
-    """Of each kind of mark there are at `most` so many: the longest bars, and an even choice of the points."""
+    """Return the figure. It has at `most` so many marks of a kind: the longest bars, and evenly chosen points."""
     goodput, jobs = report.goodput, report.history.jobs
-    attempts, ends = _spread(report.history.attempts, most), _ends(report)
+    attempts, ends = _evenly_chosen(report.history.attempts, most), _attempt_ends(report)
     spans = heapq.nlargest(3 * most, goodput.spans, key=lambda span: span.end - span.start)
     data = [
         _progress(attempts, most),
         _saves(report, most),
         *_events(report, ends, most),
-        _bars("Jobs", [_job_bar(job, report) for job in _spread(jobs, most)], _JOB, "#ffffff"),
-        _bars("Attempts", [_attempt_bar(it, ends[it.number]) for it in attempts], _ATTEMPT, _INK),
+        _bars("Jobs", [_job_bar(job, report) for job in _evenly_chosen(jobs, most)], _JOB, "#ffffff"),
+        _bars("Attempts", [_attempt_bar(attempt, ends[attempt.number]) for attempt in attempts], _ATTEMPT, _INK),
     ]
     for name, cause in CAUSES.items():
         bars = [_Bar(span.start, span.end, "", cause.title) for span in spans if span.cause == name]
@@ -51,7 +59,7 @@ def timeline(report: RunReport, most: int) -> dict[str, Any]:
         "xaxis": {
             "type": "date",
             "anchor": "y2",
-            "range": [moment(goodput.start - margin), moment(goodput.end + margin)],
+            "range": [timestamp_milliseconds(goodput.start - margin), timestamp_milliseconds(goodput.end + margin)],
         },
         "yaxis": {
             "domain": [0.46, 1] if has_steps else [0.99, 1],
@@ -68,8 +76,8 @@ def timeline(report: RunReport, most: int) -> dict[str, Any]:
     return {"data": [trace for trace in data if trace["x"]], "layout": layout, "is_partial": is_partial}
 
 
-def _ends(report: RunReport) -> dict[int, float]:
-    """By attempt. A job's last one lasts as long as the job, unless it was seen to fail."""
+def _attempt_ends(report: RunReport) -> dict[int, float]:
+    """Return when each attempt ended. A job's last attempt lasts as long as the job, unless it was seen to fail."""
     ends = {attempt.number: attempt.end for attempt in report.history.attempts}
     for job in report.history.jobs:
         ends |= {last.number: _job_end(job, report) for last in job.attempts[-1:] if not last.state.has(Failure)}
@@ -84,42 +92,42 @@ def _job_end(job: JobPeriod, report: RunReport) -> float:
 def _progress(attempts: Sequence[AttemptPeriod], most: int) -> Trace:
     times: list[str | None] = []
     steps: list[int | None] = []
-    for each in (attempt.steps for attempt in attempts if attempt.steps.count):
-        saved = _spread(sorted(each.saved_step_times.items()), max(1, most // len(attempts)))
-        points = dict([(each.first_step, each.first_time), *saved, (each.last_step, each.last_time)])
-        times += [*map(moment, points.values()), None]
+    for trained in (attempt.steps for attempt in attempts if attempt.steps.count):
+        saved = _evenly_chosen(sorted(trained.saved_step_times.items()), max(1, most // len(attempts)))
+        points = dict([(trained.first_step, trained.first_time), *saved, (trained.last_step, trained.last_time)])
+        times += [*map(timestamp_milliseconds, points.values()), None]
         steps += [*points, None]
     line = {"color": CAUSES["training"].colour, "width": 2.5}
     return {"name": "Progress", "x": times, "y": steps, "mode": "lines", "line": line, "hoverinfo": "skip"}
 
 
 def _saves(report: RunReport, most: int) -> Trace:
-    """Each stands where its step ended, and not where it was committed."""
+    """Return the marks of the saves. Each stands where its step ended, and not where it was committed."""
     saves = [(attempt.steps, save) for attempt in report.history.attempts for save in attempt.state.all(Saved)]
-    shown = _spread(saves, min(most, _MOST_SAVES))
+    shown = _evenly_chosen(saves, min(most, _MOST_SAVES))
     times = [steps.saved_step_times.get(save.step) or save.time for steps, save in shown]
     return {
         "name": "Saves" if len(shown) == len(saves) else f"Saves ({len(shown)} of {len(saves):,})",
-        **_dots(times, [save.step for _, save in shown], [_about_save(save) for _, save in shown]),
+        **_dots(times, [save.step for _, save in shown], [_save_hover(save) for _, save in shown]),
         "marker": {"color": CAUSES["saves"].colour, "size": 7 if len(shown) < _MOST_SAVES / 2 else 4},
     }
 
 
 def _events(report: RunReport, ends: Mapping[int, float], most: int) -> Iterator[Trace]:
-    failures = _spread(report.failures, most)
+    failures = _evenly_chosen(report.failures, most)
     yield {
         "name": "Failures",
         **_dots(
             # The next job may have recorded it, after its wait in the queue.
             [ends.get(failure.attempt or 0, failure.time) for failure in failures],
             [failure.step for failure in failures],
-            [_about(failure, report) for failure in failures],
+            [_event_hover(failure, report) for failure in failures],
         ),
         "marker": {"color": CAUSES["failures"].colour, "size": 10, "symbol": "x"},
     }
-    others = _spread([event for event in report.notable_events if not is_fault(event)], most)
+    others = _evenly_chosen([event for event in report.notable_events if not is_fault(event)], most)
     yield {
-        **_dots([event.time for event in others], [0] * len(others), [_about(event, report) for event in others]),
+        **_dots([event.time for event in others], [0] * len(others), [_event_hover(event, report) for event in others]),
         "marker": {"color": _JOB, "size": 7, "symbol": "diamond"},
         "yaxis": "y2",
         "showlegend": False,
@@ -127,7 +135,7 @@ def _events(report: RunReport, ends: Mapping[int, float], most: int) -> Iterator
 
 
 def _dots(times: Sequence[float], heights: Sequence[float], texts: Sequence[str]) -> Trace:
-    x = list(map(moment, times))
+    x = list(map(timestamp_milliseconds, times))
     return {"x": x, "y": heights, "mode": "markers", "hovertext": texts, "hoverinfo": "text", "cliponaxis": False}
 
 
@@ -136,12 +144,14 @@ def _bars(lane: str, bars: Sequence[_Bar], fill: str, ink: str | None = None) ->
         "type": "bar",
         "orientation": "h",
         "yaxis": "y2",
-        "base": [moment(bar.start) for bar in bars],
+        "base": [timestamp_milliseconds(bar.start) for bar in bars],
         "x": [round(1000 * max(0, bar.end - bar.start)) for bar in bars],
         "y": [_LANES.index(lane)] * len(bars),
         "width": 0.76,
         "marker": {"color": fill, "line": {"color": "#ffffff", "width": 1 if ink and len(bars) < 150 else 0}},
-        "hovertext": [_hover(bar.about, f"{duration(bar.end - bar.start)} from {clock(bar.start)}") for bar in bars],
+        "hovertext": [
+            _hover(bar.about, f"{duration(bar.end - bar.start)} from {timestamp(bar.start)}") for bar in bars
+        ],
         "hoverinfo": "text",
         "showlegend": False,
     } | (_labels(bars, ink) if ink else {})
@@ -168,12 +178,12 @@ def _attempt_bar(attempt: AttemptPeriod, end: float) -> _Bar:
     return _Bar(attempt.start, end, str(attempt.number), about)
 
 
-def _about_save(save: Saved) -> str:
+def _save_hover(save: Saved) -> str:
     return _hover(f"Saved step {save.step:,}", f"took {duration(save.seconds)}")
 
 
-def _about(event: Event, report: RunReport) -> str:
-    return _hover(f"{event_title(event).capitalize()}, {clock(event.time)}", event_text(event, report.censor))
+def _event_hover(event: Event, report: RunReport) -> str:
+    return _hover(f"{event_title(event).capitalize()}, {timestamp(event.time)}", event_text(event, report.censor))
 
 
 def _hover(*paragraphs: str) -> str:
@@ -182,6 +192,6 @@ def _hover(*paragraphs: str) -> str:
     )
 
 
-def _spread(items: Sequence[_Item], most: int) -> Sequence[_Item]:
-    """With the last one among them."""
+def _evenly_chosen(items: Sequence[_Item], most: int) -> Sequence[_Item]:
+    """Return at most so many evenly spaced items, the last one among them."""
     return items[:: -max(1, math.ceil(len(items) / most))][::-1]

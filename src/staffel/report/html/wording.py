@@ -1,4 +1,4 @@
-"""The report's words for times, causes and events."""
+"""Words the report's times, causes and events."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -29,7 +29,7 @@ CAUSES = {
     "hangs": Cause("Hangs", "#9350b8", "From the last progress until the watchdog had acted"),
     "failures": Cause("Failure detection", "#d6404e", "From the last progress until a fault was known"),
     "queue": Cause("Queue", "#b4bcc8", "Waiting for Slurm"),
-    "stopped": Cause("Stopped", "#6b7585", "Waiting for a person to submit again"),
+    "stopped": Cause("Stopped", "#6b7585", "Waiting for a user to submit again"),
     "idle_spares": Cause("Idle spares", "#e3a3c4", "Allocated, with no rank"),
     "unexplained": Cause("Unexplained", "#22272e", "No record says what went on"),
 }
@@ -48,7 +48,7 @@ def duration(seconds: float) -> str:
 
 
 def amount(number: float, total: float | None = None) -> str:
-    """With as many decimals as its total needs, so that a column lines up."""
+    """Format a number with as many decimals as its total needs, so that a column lines up."""
     size = number if total is None else total
     decimals = sum(size < limit for limit in (1000, 100, 10)) if size else 0
     return f"{round(number, decimals) + 0:,.{decimals}f}"
@@ -62,14 +62,14 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def moment(epoch_seconds: float) -> str:
-    """In today's zone of this machine, so that no change to summer time bends the timeline."""
+def timestamp_milliseconds(epoch_seconds: float) -> str:
+    """Format a time with this machine's present UTC offset, so that a change to summer time bends no timeline."""
     local = datetime.fromtimestamp(epoch_seconds, datetime.now().astimezone().tzinfo)
     return local.replace(tzinfo=None).isoformat(" ", "milliseconds")
 
 
-def clock(epoch_seconds: float) -> str:
-    return moment(epoch_seconds)[:-4]
+def timestamp(epoch_seconds: float) -> str:
+    return timestamp_milliseconds(epoch_seconds)[:-4]
 
 
 def zone() -> str:

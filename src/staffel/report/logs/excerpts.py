@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from staffel.errors import InputError
-from staffel.report.logs.tracebacks import STARTS, Fold, Splitter, fold
+from staffel.report.logs.tracebacks import STARTS, RankGroup, TracebackSplitter, group_alike
 from staffel.run import events
 from staffel.run.directory import Attempt, Run
 from staffel.run.journal import last_bytes, lines_in, tail
@@ -21,7 +21,9 @@ _READERS = 16
 
 
 @dataclass(frozen=True)
-class Wanted:
+class LogSelection:
+    """The logs that the command line asks for."""
+
     attempt: int | None = None
     ranks: frozenset[int] | None = None
     nodes: frozenset[str] | None = None
@@ -31,15 +33,15 @@ class Wanted:
     def is_overview(self) -> bool:
         return self.ranks is None and self.nodes is None and not self.every_rank
 
-    def among(self, hosts: Mapping[int, str]) -> list[int]:
+    def matching_ranks(self, hosts: Mapping[int, str]) -> list[int]:
         names = None if self.nodes is None else {node.partition(".")[0] for node in self.nodes}
         on_nodes = (rank for rank, host in hosts.items() if names is None or host.partition(".")[0] in names)
         return [rank for rank in on_nodes if self.ranks is None or rank in self.ranks]
 
 
 @dataclass(frozen=True)
-class Sources:
-    """What tells of one attempt."""
+class LogSources:
+    """The log files of one attempt, and which of its ranks are shown."""
 
     run: Run
     attempt: int = 0
@@ -52,56 +54,57 @@ class Sources:
         return self.run.rank_log(self.attempt, rank)
 
     @property
-    def folds(self) -> bool:
+    def groups_tracebacks(self) -> bool:
         return len(self.searched) > 1
 
 
 @dataclass(frozen=True)
 class Excerpt:
-    sources: Sources
+    sources: LogSources
     tails: dict[Path, list[str]]  # Each file's end, as it is.
-    ranks: list[Fold]  # The ranks' ends, without the tracebacks.
-    tracebacks: list[Fold]
+    ranks: list[RankGroup]  # The ranks' ends, without the tracebacks.
+    tracebacks: list[RankGroup]
     without_traceback: list[int]  # Where others have one.
 
 
-def sources_of(run: Run, wanted: Wanted, state: RunState) -> Sources:
-    attempt = wanted.attempt or _newest_attempt(run, wanted, state)
+def find_sources(run: Run, selection: LogSelection, state: RunState) -> LogSources:
+    attempt = selection.attempt or _newest_attempt(run, selection, state)
     own = state.of_attempt(attempt)
     hosts = _hosts(run, attempt, own.last(events.Launched))
-    if not wanted.is_overview:
-        return Sources(run, attempt, [], wanted.among(hosts), wanted.among(hosts), hosts)
+    if not selection.is_overview:
+        return LogSources(run, attempt, [], selection.matching_ranks(hosts), selection.matching_ranks(hosts), hosts)
     start, failure = own.last(events.AttemptStarted), own.last(events.Failure)
-    later = [] if wanted.attempt else _logs_of_jobs_since(run, state, start)
+    later = [] if selection.attempt else _logs_of_jobs_since(run, state, start)
     if not start or any(number > start.submission for number, _ in later):
-        return Sources(run, files=[path for number, path in later if not start or number > start.submission])
+        return LogSources(run, files=[path for number, path in later if not start or number > start.submission])
     submission = run.submission(start.submission)
     files = [submission.job_log(start.job_id), Attempt(submission, attempt).launch_log]
     shown = sorted({0, *(failure.ranks[:1] if failure else ())} & hosts.keys())
-    return Sources(run, attempt, [*files, *(path for _, path in later)], shown, list(hosts), hosts)
+    return LogSources(run, attempt, [*files, *(path for _, path in later)], shown, list(hosts), hosts)
 
 
-def excerpt(run: Run, wanted: Wanted, lines: int) -> Excerpt:
-    sources = sources_of(run, wanted, run.state())
-    tracebacks = tracebacks_of(sources)
-    quiet = sorted(set(sources.searched).difference(*(each.ranks for each in tracebacks))) if tracebacks else []
+def excerpt(run: Run, selection: LogSelection, lines: int) -> Excerpt:
+    """Return the last lines of the selected logs, and each distinct traceback once."""
+    sources = find_sources(run, selection, run.state())
+    tracebacks = find_tracebacks(sources)
+    quiet = sorted(set(sources.searched).difference(*(group.ranks for group in tracebacks))) if tracebacks else []
     # Where nearly all complain, the one that does not was killed, or was what they waited for.
     shown = sorted({*sources.shown, *(quiet[:1] if 2 * len(quiet) < len(sources.searched) else ())})
     paths = [path for path in (*sources.files, *map(sources.log, shown)) if path.exists()]
     with ThreadPoolExecutor(_READERS) as pool:
         tails = dict(zip(paths, pool.map(lambda path: _last_lines(path, lines), paths), strict=True))
-        ends = pool.map(lambda rank: _ordinary_end(sources, rank, lines), shown)
-        return Excerpt(sources, tails, fold(zip(shown, ends, strict=True), sources.hosts), tracebacks, quiet)
+        ends = pool.map(lambda rank: _end_without_tracebacks(sources, rank, lines), shown)
+        return Excerpt(sources, tails, group_alike(zip(shown, ends, strict=True), sources.hosts), tracebacks, quiet)
 
 
-def tracebacks_of(sources: Sources) -> list[Fold]:
-    ranks = sources.searched if sources.folds else []
+def find_tracebacks(sources: LogSources) -> list[RankGroup]:
+    ranks = sources.searched if sources.groups_tracebacks else []
     with ThreadPoolExecutor(_READERS) as pool:
         found = zip(ranks, pool.map(_tracebacks, map(sources.log, ranks)), strict=True)
-        return fold(((rank, lines) for rank, several in found for lines in several), sources.hosts)
+        return group_alike(((rank, lines) for rank, several in found for lines in several), sources.hosts)
 
 
-def ordinary(pieces: Iterable[str | list[str]]) -> list[str]:
+def without_tracebacks(pieces: Iterable[str | list[str]]) -> list[str]:
     return [piece if isinstance(piece, str) else "[a traceback, shown below]" for piece in pieces]
 
 
@@ -109,16 +112,16 @@ def shortened(lines: Iterable[str]) -> list[str]:
     return [line if len(line) <= _MOST_CHARACTERS else f"{line[:_MOST_CHARACTERS]} [cut]" for line in lines]
 
 
-def refusal(run: Run, wanted: Wanted) -> InputError:
-    if wanted.nodes and not wanted.attempt and wanted.ranks is None:
-        return InputError(f"No rank of {run.path} has a log from {', '.join(sorted(wanted.nodes))}.")
+def no_such_log(run: Run, selection: LogSelection) -> InputError:
+    if selection.nodes and not selection.attempt and selection.ranks is None:
+        return InputError(f"No rank of {run.path} has a log from {', '.join(sorted(selection.nodes))}.")
     return InputError(f"There is no such log under {run.path}. The newest attempt is {run.last_attempt()}.")
 
 
-def _newest_attempt(run: Run, wanted: Wanted, state: RunState) -> int:
+def _newest_attempt(run: Run, selection: LogSelection, state: RunState) -> int:
     """Return the newest attempt, or the last one on the wanted nodes, since a broken node is in no later one."""
-    for launch in reversed(state.all(events.Launched)) if wanted.nodes else ():
-        if Wanted(nodes=wanted.nodes).among(dict(enumerate(launch.nodes))):
+    for launch in reversed(state.all(events.Launched)) if selection.nodes else ():
+        if LogSelection(nodes=selection.nodes).matching_ranks(dict(enumerate(launch.nodes))):
             return launch.attempt
     start = state.last(events.AttemptStarted)
     return start.attempt if start else run.last_attempt()
@@ -150,18 +153,18 @@ def _logs_of_jobs_since(run: Run, state: RunState, start: events.AttemptStarted 
 
 
 def _last_lines(path: Path, lines: int) -> list[str]:
-    """Reads little more than it takes, since there may be hundreds of logs."""
+    """Return a log's last lines. It reads little more than these, since there may be hundreds of logs."""
     most_bytes = 1 << 14
     while len(found := tail(path, lines + 1, most_bytes)) <= lines and most_bytes < min(_size(path), lines << 15):
         most_bytes *= 8
     return shortened(found[-lines:])
 
 
-def _ordinary_end(sources: Sources, rank: int, lines: int) -> list[str]:
-    if not sources.folds:
+def _end_without_tracebacks(sources: LogSources, rank: int, lines: int) -> list[str]:
+    if not sources.groups_tracebacks:
         return _last_lines(sources.log(rank), lines)
     # Far enough back to see where a long traceback began.
-    return ordinary(Splitter().pieces(_last_lines(sources.log(rank), lines + 300)))[-lines:]
+    return without_tracebacks(TracebackSplitter().pieces(_last_lines(sources.log(rank), lines + 300)))[-lines:]
 
 
 def _tracebacks(path: Path) -> list[list[str]]:
@@ -169,7 +172,7 @@ def _tracebacks(path: Path) -> list[list[str]]:
     if not (starts := sorted(place for start in STARTS for place in _last_places(end, start.encode()))):
         return []
     first = end.rfind(b"\n", 0, starts[-_MOST_TRACEBACKS:][0]) + 1
-    pieces = list(Splitter().pieces(shortened(lines_in(end[first:]))))
+    pieces = list(TracebackSplitter().pieces(shortened(lines_in(end[first:]))))
     return [piece for piece in pieces if isinstance(piece, list)]
 
 

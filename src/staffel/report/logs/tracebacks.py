@@ -10,7 +10,7 @@ STARTS = ("Traceback (most recent call last)", "Fatal Python error: ", "terminat
 _RANK_PREFIX = re.compile(r"\[rank\d+\]: ?")
 _CHAINS = ("During handling of the above exception", "The above exception was the direct cause")
 # What torch, NCCL, CUDA and faulthandler write below the line that names the error.
-_SEQUELS = re.compile(
+_AFTER_ERROR_LINE = re.compile(
     r"\s|$|frame #|Exception raised from|nccl\w+: |Last error:|Search for `|CUDA kernel errors|For debugging consider"
     r"|Compile with `|Device-side assertions|(Current t|T)hread 0x|Extension modules:|C\+\+ CapturedTraceback|#\d+ "
 )
@@ -21,14 +21,16 @@ _VARIABLE = re.compile(
 
 
 @dataclass(frozen=True)
-class Fold:
+class RankGroup:
+    """Lines that several ranks wrote alike."""
+
     ranks: tuple[int, ...]
     lines: Lines  # As the first of them wrote it.
     shape: Lines
 
 
-class Splitter:
-    """Takes one log's lines in any portions."""
+class TracebackSplitter:
+    """Separates the tracebacks from the other lines of one log, which may arrive in any portions."""
 
     def __init__(self) -> None:
         self._open: list[str] = []
@@ -36,10 +38,10 @@ class Splitter:
         self._last = ""
 
     def pieces(self, lines: Iterable[str]) -> Iterator[str | list[str]]:
-        """Each ordinary line, and each traceback as it begins: a list, which grows with the lines that follow."""
+        """Yield each ordinary line, and each traceback as it begins: a list that grows with the lines that follow."""
         for line in lines:
             text = _bare(line)
-            if self._open and self._goes_on(text):
+            if self._open and self._continues(text):
                 self._open.append(line)
             elif any(start in text for start in STARTS):
                 self._open, self._has_error = [line], STARTS[0] not in text
@@ -49,18 +51,18 @@ class Splitter:
                 yield line
             self._last = text or self._last
 
-    def _goes_on(self, text: str) -> bool:
+    def _continues(self, text: str) -> bool:
         if text.startswith(STARTS[0]):
             self._has_error = False
             return self._last.startswith(_CHAINS)
         if not self._has_error:
             self._has_error = bool(text[:1].strip())
             return True
-        return bool(_SEQUELS.match(text)) or text.startswith(_CHAINS) or self._last == "Last error:"
+        return bool(_AFTER_ERROR_LINE.match(text)) or text.startswith(_CHAINS) or self._last == "Last error:"
 
 
-def fold(texts: Iterable[tuple[int, Sequence[str]]], hosts: Mapping[int, str]) -> list[Fold]:
-    """`texts` are by rank. The rarest comes last, where a terminal shows it."""
+def group_alike(texts: Iterable[tuple[int, Sequence[str]]], hosts: Mapping[int, str]) -> list[RankGroup]:
+    """Group the ranks whose lines differ only in numbers and hosts. The rarest group is last, and so in view."""
     alike: dict[Lines, tuple[Lines, dict[int, None]]] = {}
     for rank, lines in texts:
         host = hosts.get(rank) or "0"
@@ -68,8 +70,8 @@ def fold(texts: Iterable[tuple[int, Sequence[str]]], hosts: Mapping[int, str]) -
         own = None if re.search(r"\d", host) else re.compile(rf"\b{re.escape(host)}\b")
         shape = tuple(_shape(_bare(line), own) for line in lines if _bare(line))
         alike.setdefault(shape, (tuple(lines), {}))[1][rank] = None
-    folds = [Fold(tuple(ranks), lines, shape) for shape, (lines, ranks) in alike.items() if shape]
-    return sorted(folds, key=lambda each: -len(each.ranks))
+    groups = [RankGroup(tuple(ranks), lines, shape) for shape, (lines, ranks) in alike.items() if shape]
+    return sorted(groups, key=lambda group: -len(group.ranks))
 
 
 def _bare(line: str) -> str:

@@ -1,11 +1,11 @@
-"""Why a job waits, in plain words. squeue prints the controller's own sentence where it has one, and else a code."""
+"""Explains why a job is pending. squeue prints the controller's own sentence where it has one, and else a code."""
 
 import re
 from dataclasses import dataclass
 
 from staffel.cluster.scheduler import slurm
 
-# In place of a code, for a job that Slurm does not show to this person.
+# In place of a code, for a job that Slurm does not show to this user.
 NOT_SHOWN = "not shown"
 # A pattern for the code's start, what it means, and whether waiting is in vain. The first that fits counts.
 _REASONS = (
@@ -59,6 +59,7 @@ class PendingJob:
 
 
 def explain_pending(job: slurm.Job) -> PendingJob:
-    meaning, is_stuck = next((it[1:] for it in _REASONS if re.match(it[0], job.reason)), (None, False))
+    matches = ((meaning, is_stuck) for pattern, meaning, is_stuck in _REASONS if re.match(pattern, job.reason))
+    meaning, is_stuck = next(matches, (None, False))
     start = None if is_stuck else job.start_time
     return PendingJob(job.id, job.reason, meaning and meaning.format(id=job.id), is_stuck, start)

@@ -1,4 +1,4 @@
-"""Follows runs without pestering Slurm's controller."""
+"""Polls runs without overloading Slurm's controller."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -15,42 +15,42 @@ _JOB_EVENTS = (events.Submitted, events.Queued, events.JobStarted, events.LetGo,
 
 
 class EndWatch:
-    """The events tell of most ends at once. Slurm is asked ever more rarely, for the ends that leave none."""
+    """Notices a run's end. Most ends leave an event, and for the others Slurm is asked ever more rarely."""
 
     def __init__(self, submission: Submission) -> None:
         self._submission = submission
         self._new_events = submission.run.event_follower()
         self._pause_seconds = 1.0
-        self._next_question = 0.0
+        self._next_query = 0.0
 
     def has_ended(self) -> bool:
-        """A change makes a new submission, and the run goes on in that."""
+        """Whether the run's newest submission has ended. After a change, that is not the one that was given."""
         if self._new_events().has(events.Ended, events.Terminated):
-            self._pause_seconds, self._next_question = 1.0, 0.0
-        if time.monotonic() < self._next_question:
+            self._pause_seconds, self._next_query = 1.0, 0.0
+        if time.monotonic() < self._next_query:
             return False
-        self._next_question = time.monotonic() + self._pause_seconds
+        self._next_query = time.monotonic() + self._pause_seconds
         self._pause_seconds = min(self._pause_seconds * 1.2, _LONGEST_PAUSE_SECONDS)
         self._submission.run.check_claim()
         newest = self._submission.run.last_submission() or self._submission
         return standing(newest).state not in (*ACTIVE, "unknown")
 
 
-class RareQuestions:
+class SlurmAnswerCache:
     """Keeps Slurm's answers for a minute, unless a run's events show that its jobs have changed."""
 
     def __init__(self) -> None:
         self._followers: dict[Run, Callable[[], RunState]] = {}
-        self._answers, self._asked = slurm.Answers(), time.monotonic()
+        self._answers, self._answers_time = slurm.Answers(), time.monotonic()
 
     def answers_for(self, runs: Iterable[Run]) -> slurm.Answers:
         has_news = [self._has_news(run) for run in runs]
-        if any(has_news) or time.monotonic() - self._asked >= _LONGEST_PAUSE_SECONDS:
+        if any(has_news) or time.monotonic() - self._answers_time >= _LONGEST_PAUSE_SECONDS:
             self.forget()
         return self._answers
 
     def forget(self) -> None:
-        self._answers, self._asked = slurm.Answers(), time.monotonic()
+        self._answers, self._answers_time = slurm.Answers(), time.monotonic()
 
     def _has_news(self, run: Run) -> bool:
         try:

@@ -1,4 +1,4 @@
-"""Where a run stands."""
+"""Gathers a run's state, progress and warnings."""
 
 import re
 import time
@@ -26,7 +26,7 @@ _FAILURE_FIELDS = ("time", "job_id", "attempt", "step", "cause", "detail", "culp
 
 @dataclass(frozen=True)
 class WarningGroup:
-    """Warnings that differ only in their numbers."""
+    """A group of warnings that differ only in their numbers."""
 
     message: str  # The last of them.
     count: int
@@ -35,7 +35,7 @@ class WarningGroup:
 
 @dataclass(frozen=True)
 class Status:
-    """Times are in seconds since the epoch."""
+    """All that `staffel status` shows. The fields are the keys of `--json`; times are in seconds since the epoch."""
 
     name: str
     run_dir: str
@@ -96,11 +96,11 @@ def current_state(submission: Submission) -> RunState:
     return RunState([event for event in submission.run.state().events if event.submission in numbers])
 
 
-def _status(run: Run, submission: Submission, now: Standing) -> Status:
+def _status(run: Run, submission: Submission, live: Standing) -> Status:
     spec, whole, current = submission.spec(), run.state(), current_state(submission)
     # While a change waits to be taken up, the ranks that train are an earlier submission's.
     attempt = run.last_attempt()
-    is_current = attempt in submission.state().attempts or _is_under_way(run, attempt, now)
+    is_current = attempt in submission.state().attempts or _is_under_way(run, attempt, live)
     choice, checkpoint_fault = _resume_choice(run)
     checkpoint, faults = choice.checkpoint, [checkpoint_fault] if checkpoint_fault else choice.complaints()
     checkpoint_step = checkpoint.step if checkpoint else None
@@ -108,14 +108,14 @@ def _status(run: Run, submission: Submission, now: Standing) -> Status:
     archived_steps = whole.archived_steps(archive) if archive else ()
     submitted = next(iter(submission.state().all(events.Submitted)), None)
     warnings, failure, upload = current.all(events.Warned), current.last(events.Failure), whole.last(events.Uploading)
-    waiting = [explain_pending(job) for job in now.waiting]
+    waiting = [explain_pending(job) for job in live.waiting]
     return Status(
         name=spec.name,
         run_dir=str(run.path),
-        state=now.state,
-        cause=now.cause,
-        detail=now.detail,
-        job_id=now.job_id,
+        state=live.state,
+        cause=live.cause,
+        detail=live.detail,
+        job_id=live.job_id,
         steps=spec.train.steps,
         attempt=attempt,
         checkpoint_step=checkpoint_step,
@@ -123,7 +123,7 @@ def _status(run: Run, submission: Submission, now: Standing) -> Status:
         ranks=Attempt(submission, attempt).ranks() if is_current else [],
         warnings=[warning.message for warning in warnings] + faults,
         notices=_group_warnings(warnings) + [WarningGroup(fault, 1, None) for fault in faults],
-        successors=list(now.successors),
+        successors=list(live.successors),
         waiting=waiting,
         excluded=whole.excluded_nodes(spec.job),
         last_setback=_as_json(failure, _FAILURE_FIELDS),
@@ -134,17 +134,17 @@ def _status(run: Run, submission: Submission, now: Standing) -> Status:
         submitted_time=submitted.time if submitted else None,
         checkpoint_fault=checkpoint_fault,
         wandb_url=upload.url if upload else None,
-        **_progress(submission, now, checkpoint, waiting),
+        **_progress(submission, live, checkpoint, waiting),
     )
 
 
 def _progress(
-    submission: Submission, now: Standing, checkpoint: Checkpoint | None, waiting: Sequence[PendingJob]
+    submission: Submission, live: Standing, checkpoint: Checkpoint | None, waiting: Sequence[PendingJob]
 ) -> dict[str, Any]:
     """Return those fields of the status that come from the metrics."""
     run, spec, metrics = submission.run, submission.spec(), submission.run.metric_history()
     recent = metrics.recent()
-    is_under_way = bool(recent) and _is_under_way(run, recent[-1]["attempt"], now)
+    is_under_way = bool(recent) and _is_under_way(run, recent[-1]["attempt"], live)
     if is_under_way or (recent and recent[-1]["attempt"] in submission.state().attempts):
         step, tokens = recent[-1]["step"], recent[-1]["tokens"]
     else:
@@ -153,7 +153,7 @@ def _progress(
     line = metrics.line_at(step, recent) if step else None
     validation = metrics.last_validation(step) if step and spec.validation.every_steps else None
     overview = metrics.overview(step, 2 * CURVE_POINTS, recent)
-    throughput, start = measure_throughput(recent, overview), _training_from(now, waiting)
+    throughput, start = measure_throughput(recent, overview), _training_from(live, waiting)
     tokens_left = batch_ramp.samples_in(spec, tokens, spec.train.steps - step) * spec.model.seq
 
     def finish_time(tokens_per_second: float | None) -> float | None:
@@ -161,7 +161,7 @@ def _progress(
 
     phase = "stopping" if run.stop_file.exists() else "training" if is_under_way else "starting"
     return {
-        "phase": phase if now.state == "running" else None,
+        "phase": phase if live.state == "running" else None,
         "step": step,
         "tokens": tokens,
         "total_tokens": tokens + tokens_left,
@@ -178,18 +178,19 @@ def _progress(
     }
 
 
-def _training_from(now: Standing, waiting: Sequence[PendingJob]) -> float | None:
-    if now.state == "running":
+def _training_from(live: Standing, waiting: Sequence[PendingJob]) -> float | None:
+    """Return when the run trains again: now, or at its job's expected start."""
+    if live.state == "running":
         return time.time()
-    start = waiting[0].expected_start if now.state in ACTIVE and waiting else None
+    start = waiting[0].expected_start if live.state in ACTIVE and waiting else None
     return start and max(start, time.time())
 
 
-def _is_under_way(run: Run, attempt: int, now: Standing) -> bool:
+def _is_under_way(run: Run, attempt: int, live: Standing) -> bool:
     """Whether this attempt is the running job's last one, and has neither failed nor yielded."""
-    for event in reversed(run.state().events) if now.state == "running" else ():
+    for event in reversed(run.state().events) if live.state == "running" else ():
         if isinstance(event, events.AttemptStarted):
-            return (event.attempt, event.job_id) == (attempt, now.job_id)
+            return (event.attempt, event.job_id) == (attempt, live.job_id)
         is_new_process = isinstance(event, events.LocalProcess) and not Takeover.of(run.submission(event.submission))
         if is_new_process or isinstance(event, events.Failure | events.Yielded):
             break

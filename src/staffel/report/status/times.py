@@ -1,9 +1,9 @@
-"""Times as people say them."""
+"""Formats durations and dates for the terminal."""
 
 import time
 
 
-def span(seconds: float) -> str:
+def format_span(seconds: float) -> str:
     seconds = max(0.0, seconds)
     for unit, size, least in (("days", 86400, 2), ("h", 3600, 2), ("min", 60, 2)):
         if seconds >= least * size:
@@ -11,8 +11,8 @@ def span(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
-def date(epoch_seconds: float) -> str:
-    """In local time."""
+def format_date(epoch_seconds: float) -> str:
+    """Return the date and the time of day, in the local time zone."""
     try:
         return time.strftime("%Y-%m-%d %H:%M", time.localtime(epoch_seconds))
     except (OverflowError, OSError, ValueError):

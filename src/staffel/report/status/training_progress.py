@@ -1,4 +1,4 @@
-"""How the training goes, from as little of metrics.jsonl as it takes."""
+"""Computes the loss curve and the throughput from a few metrics lines."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""Lists, commits and holds a run's checkpoints. What is inside them is the trainer's business."""
+"""Lists, commits and holds a run's checkpoints. Only the trainer knows what is inside them."""
 
 import dataclasses
 import itertools
@@ -45,6 +45,7 @@ class Checkpoint:
         return (self.path / THINNED).exists()
 
     def size_damage(self) -> str | None:
+        """Describe the first file that is missing or has the wrong size. No file is read."""
         return self.manifest.damage(self.path, self.manifest.files, checksums=False)
 
 
@@ -71,12 +72,12 @@ def step_of(path: Path) -> int | None:
 
 
 def directories(run: Run) -> list[Path]:
-    """Those that a resume may use. Newest first, sound or not."""
+    """Return the checkpoint directories that a resume may use, newest first, damaged or not."""
     return list(_unthinned(run))
 
 
 def with_weights(run: Run) -> list[Checkpoint]:
-    """Newest first, the thinned ones too."""
+    """Return the run's checkpoints, newest first, including those that are thinned to their weights."""
     return list(own(run, all_directories(run)))
 
 
@@ -107,7 +108,7 @@ def _unthinned(run: Run) -> Iterator[Path]:
 
 
 def committed(run: Run) -> list[Checkpoint]:
-    """Newest first."""
+    """Return the run's checkpoints that still have their optimizer, newest first."""
     return list(own(run, directories(run)))
 
 
@@ -116,13 +117,15 @@ def newest(run: Run) -> Checkpoint | None:
 
 
 def whole_steps(run: Run) -> set[int]:
-    """As far as sizes tell."""
-    return {each.step for each in committed(run) if not each.size_damage()}
+    """Return the steps that a resume could use, as far as the files' sizes tell."""
+    return {checkpoint.step for checkpoint in committed(run) if not checkpoint.size_damage()}
 
 
 def instead_of(step: int | None, offered: Iterable[Checkpoint]) -> str:
-    """The way out, where that step is not to be had."""
-    nearest = sorted({each.step for each in offered} - {step}, key=lambda it: abs(it - (step or 0)))[:_LISTED_STEPS]
+    """Return a sentence that offers the nearest checkpoints in place of a step that has none."""
+    nearest = sorted({checkpoint.step for checkpoint in offered} - {step}, key=lambda other: abs(other - (step or 0)))[
+        :_LISTED_STEPS
+    ]
     listing = ", ".join(map(str, sorted(nearest)))
     return f"The nearest: {listing}." if nearest else "`staffel save` makes one while it runs."
 
@@ -133,7 +136,7 @@ def archive_path(spec: LaunchSpec) -> Path | None:
 
 def _state(records: Sequence[dict[str, Any]], *kinds: str) -> RunState:  # OLD API: use Run.state
     kinds += ("resumed", "initialised", "rollback", "submitted", "fell_back")
-    return RunState([decode(it, Journal(Path("events.jsonl"))) for it in records if it["event"] in kinds])
+    return RunState([decode(record, Journal(Path("events.jsonl"))) for record in records if record["event"] in kinds])
 
 
 def archived_steps(events: Sequence[dict[str, Any]], archive: Path | None = None) -> Iterator[int]:
@@ -145,7 +148,7 @@ def is_abandoned(step: int, attempt: int, submission: int, events: Sequence[dict
 
 
 def choose(run: Run, damage: Callable[[Checkpoint], str | None] = Checkpoint.size_damage) -> Choice:
-    """The newest checkpoint without damage. A run that once had one never starts again from step 0."""
+    """Return the newest checkpoint without damage. A run that once had one never starts again from step 0."""
     # Read first: a live run may commit its first checkpoint at any moment.
     trace = past_saves.of_a_checkpoint(run)
     damaged: dict[Path, str] = {}
@@ -186,7 +189,10 @@ def aside(run: Run) -> list[Path]:
 
 
 def draft_path(attempt: Attempt, step: int) -> Path:
-    """The name has the attempt's claim in it, so that the job of a deleted run cannot write into its successor's."""
+    """Return the directory that a checkpoint is written to before its commit.
+
+    Its name holds the attempt's claim, so that the job of a deleted run cannot write into a new run at the same path.
+    """
     claim = attempt.run.claim
     directory = f".attempt-{claim.submission_id}-{attempt.number}" if claim else f".attempt-{attempt.number}"
     return attempt.run.checkpoints / directory / path_of(attempt.run, step).name
@@ -203,6 +209,7 @@ def commit(attempt: Attempt, manifest: Manifest) -> None:
 
 
 def install(run: Run, draft: Path, last_check: Callable[[], None] = lambda: None) -> None:
+    """Rename a draft into its place. `last_check` runs just before, and may raise to prevent it."""
     target = run.checkpoints / draft.name
     replaced = target.with_name(target.name + REPLACED)
     _sync_directory(draft)
@@ -230,7 +237,7 @@ def _hold_path(run: Run, holder: str) -> Path:
 
 @contextmanager
 def holding(run: Run, step: int) -> Iterator[None]:
-    """For as long as it is read. Who may not write to the run has to do without."""
+    """Keep a step from being pruned while it is read. A user who may not write to the run gets no hold."""
     holder = f"reader-{os.urandom(4).hex()}"
     with suppress(OSError):
         hold(run, holder, step)
@@ -251,7 +258,7 @@ def held_steps(run: Run) -> set[int]:
 
 
 def make_permanent(checkpoint: Checkpoint, *, stays_whole: bool) -> bool:
-    """Keep it from being pruned and, with `stays_whole`, thinned. False if it was pruned or replaced first."""
+    """Keep a checkpoint from being pruned and, with `stays_whole`, thinned. Return False if it is already gone."""
     kept = dataclasses.replace(checkpoint.manifest, permanent=True, marked=stays_whole or checkpoint.manifest.marked)
     with suppress(FileNotFoundError):
         if Manifest.read(checkpoint.path) == checkpoint.manifest != kept:

@@ -1,4 +1,4 @@
-"""The frozen weights under a LoRA run. They stay in its `origin`, and each checkpoint records which they were."""
+"""Checks the frozen base weights of a LoRA run. They stay in `origin/`, and each checkpoint records which they were."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -20,12 +20,12 @@ def names_in(origin: Path) -> list[str]:
 
 
 def described(origin: Path, names: Iterable[str]) -> Files:
-    """It reads the weights whole. Of the other files, only the names count."""
+    """Return the size and checksum of each weight file, which reads it whole. Other files count only by name."""
     return {name: describe(origin / name) if name.endswith(_WEIGHTS) else {} for name in names}
 
 
 def loss(origin: Path, recorded: Files) -> str | None:
-    """What shows without reading anything."""
+    """Describe the first recorded file that is missing or has another size. No file is read."""
     for name, facts in recorded.items():
         if not (origin / name).is_file():
             return f"{name} is missing"
@@ -48,12 +48,12 @@ def require_same(run: Run, found: Files, recorded: Files) -> None:
 
 
 def note_name(origin: Path, name: str) -> None:
-    """It goes along to branches, whose `init_from` names only their parent."""
+    """Store the base model's name beside it, so that it reaches branches, whose `init_from` names only a run."""
     write_json(origin / _SOURCE, {"name": name})
 
 
 def published_name(origin: Path) -> str | None:
-    """The name or directory by which transformers knows it."""
+    """Return the name or the directory by which transformers knows the base model."""
     with suppress(OSError, StorageError):
         return read_json(origin / _SOURCE)["name"]
     return None

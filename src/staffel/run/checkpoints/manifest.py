@@ -1,4 +1,4 @@
-"""A checkpoint's manifest: where the run stood, and every file's size and checksum."""
+"""Reads and writes a checkpoint's manifest: where the run stood, and every file's size and checksum."""
 
 import dataclasses
 import json
@@ -33,14 +33,14 @@ class Manifest:
     files: Files
     attempt: int = 0
     submission_id: str | None = None  # It ties the checkpoint to its run. Format 1 has none.
-    marked: bool = False  # A person has made it permanent, so it also stays whole.
+    marked: bool = False  # A user has made it permanent, so it also stays whole.
     base: Files = dataclasses.field(default_factory=dict)  # With LoRA, the files of the origin.
     untrained_steps: int | None = None  # How many steps the run has taken, if none has applied a gradient yet.
     # A manifest of format 1 stays one when it is marked or copied, since its run may keep the Staffel that wrote it.
     format_1: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def of_weights(self) -> "Manifest":
-        """Without the files that hold only the optimizer."""
+        """Return the manifest without the files that hold only the optimizer."""
         files = {name: facts for name, facts in self.files.items() if not name.startswith(OPTIMIZER)}
         return dataclasses.replace(self, files=files)
 
@@ -53,7 +53,7 @@ class Manifest:
 
     @classmethod
     def read(cls, directory: Path) -> "Manifest | None":
-        """None if it is missing or damaged."""
+        """Return the manifest in this directory, or None if it is missing or damaged."""
         try:
             content = json.loads((directory / NAME).read_bytes())
             if content.pop("crc32") != _own_checksum(content):
@@ -67,12 +67,12 @@ class Manifest:
             return None
 
     def _stays_inside(self) -> bool:
-        """All of these become parts of paths, and anyone can compute a checksum."""
+        """Whether all values that become parts of paths are harmless. Anyone can compute a valid checksum."""
         numbers = (self.step, self.submission, self.attempt)
         return all(isinstance(number, int) for number in numbers) and all(map(is_plain_name, self.files | self.base))
 
     def damage(self, directory: Path, names: Iterable[str], *, checksums: bool) -> str | None:
-        """The first fault among the files named. Other I/O errors may pass, so they raise and are no damage."""
+        """Describe the first fault among these files. Other I/O errors may pass, so they raise and are no damage."""
         for name in names:
             try:
                 size = (directory / name).stat().st_size
@@ -86,6 +86,7 @@ class Manifest:
 
 
 def describe(path: Path) -> dict[str, int]:
+    """Return a file's size and checksum."""
     size = checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 24):

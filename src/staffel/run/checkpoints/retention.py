@@ -1,4 +1,4 @@
-"""Which checkpoints stay whole, which are thinned to their weights, and which go."""
+"""Decides which checkpoints stay whole, which are thinned to their weights, and which are deleted."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ def is_permanent(spec: "Spec", step: int) -> bool:
 
 @dataclass(frozen=True)
 class Entry:
-    """As much of a checkpoint as decides its fate."""
+    """The facts about a checkpoint that the retention rules look at."""
 
     step: int
     permanent: bool = False
@@ -46,23 +46,25 @@ class Rules:
         return cls(spec.checkpoint.keep_last, spec.checkpoint.keep_whole, rollback_steps)
 
     def to_delete(self, entries: Sequence[Entry], held: Collection[int] = ()) -> set[int]:
-        permanent = {each.step for each in entries if each.permanent}
-        return {each.step for each in entries} - permanent - self._needed(entries) - set(held)
+        permanent = {entry.step for entry in entries if entry.permanent}
+        return {entry.step for entry in entries} - permanent - self._needed(entries) - set(held)
 
     def to_thin(self, entries: Sequence[Entry], held: Collection[int] = ()) -> set[int]:
         if self.keep_whole is None:
             return set()
-        steps = {each.step for each in entries if each.permanent and not each.marked}
+        steps = {entry.step for entry in entries if entry.permanent and not entry.marked}
         return set(sorted(steps, reverse=True)[self.keep_whole :]) - self._needed(entries) - set(held)
 
     def _needed(self, entries: Sequence[Entry]) -> set[int]:
-        """The newest ones, and one from before the batches that a spike skips."""
-        steps = sorted({each.step for each in entries}, reverse=True)
+        """Return the newest steps, and one from before the batches that a rollback would skip."""
+        steps = sorted({entry.step for entry in entries}, reverse=True)
         before_spike = [step for step in steps if step <= steps[0] + 1 - self.rollback_steps]
         return {*steps[: self.keep_last], *before_spike[:1]}
 
 
 class Retention:
+    """Applies the retention rules to a run's checkpoints."""
+
     def __init__(self, run: Run, rules: Rules) -> None:
         self._run, self._rules = run, rules
         # There may be thousands, each with a manifest of a thousand files.
@@ -72,27 +74,27 @@ class Retention:
         return self._unneeded(self._entries())
 
     def retire(self, attempt: Attempt, *, has_archive: bool) -> list[Path]:
-        """Hide what is no longer needed, at once. Returns the paths for `delete`, which may take minutes."""
+        """Hide the checkpoints that are no longer needed. Return the paths for `delete`, which may take minutes."""
         attempt.check_lease()
-        bin_, entries = committed.draft_path(attempt, 0).parent, self._entries()
-        pruned = [path for path in self._unneeded(entries) if _prune(path, bin_ / f"pruned-{path.name}")]
+        trash, entries = committed.draft_path(attempt, 0).parent, self._entries()
+        pruned = [path for path in self._unneeded(entries) if _prune(path, trash / f"pruned-{path.name}")]
         if steps := sorted(entries[path].step for path in pruned if path.suffix != REPLACED):
             attempt.record(Pruned(steps=steps))
         due = self._rules.to_thin(list(entries.values()), committed.held_steps(self._run))
         if due and has_archive:
             # The run may have gone back since, and saved the step anew.
             copies = self._run.state().archived(committed.archive_path(attempt.submission.launch_spec()))
-            due &= {each.step for each in entries.values() if (each.step, each.attempt) in copies}
-        if steps := [step for step in sorted(due) if _thin(committed.path_of(self._run, step), bin_)]:
+            due &= {entry.step for entry in entries.values() if (entry.step, entry.attempt) in copies}
+        if steps := [step for step in sorted(due) if _thin(committed.path_of(self._run, step), trash)]:
             attempt.record(Thinned(steps=steps))
-        return [*bin_.glob("pruned-*"), *committed.abandoned_drafts(attempt)]
+        return [*trash.glob("pruned-*"), *committed.abandoned_drafts(attempt)]
 
     def _unneeded(self, entries: dict[Path, Entry]) -> list[Path]:
         steps = self._rules.to_delete(list(entries.values()), committed.held_steps(self._run))
         return [
             path
-            for path, each in entries.items()
-            if each.step in steps or (path.suffix == REPLACED and path.with_suffix("") in entries)
+            for path, entry in entries.items()
+            if entry.step in steps or (path.suffix == REPLACED and path.with_suffix("") in entries)
         ]
 
     def _entries(self) -> dict[Path, Entry]:
@@ -102,12 +104,12 @@ class Retention:
                 found[path] = self._permanent[path]
             elif checkpoint := next(committed.own(self._run, [path]), None):
                 found[path] = Entry.of(checkpoint.manifest)
-        self._permanent = {path: each for path, each in found.items() if each.permanent}
+        self._permanent = {path: entry for path, entry in found.items() if entry.permanent}
         return found
 
 
 def _prune(path: Path, hidden: Path) -> bool:
-    """`staffel save` may have marked it up to the moment of the rename."""
+    """Hide a checkpoint, unless `staffel save` has made it permanent up to the moment of the rename."""
     path.rename(hidden)
     if path.suffix != REPLACED and (manifest := Manifest.read(hidden)) and manifest.permanent:
         hidden.rename(path)
@@ -115,13 +117,16 @@ def _prune(path: Path, hidden: Path) -> bool:
     return True
 
 
-def _thin(path: Path, bin_: Path) -> bool:
-    """Until the mark is there, all the files are, so a kill leaves either a whole checkpoint or a thinned one."""
+def _thin(path: Path, trash: Path) -> bool:
+    """Take the optimizer out of a checkpoint.
+
+    The marker is written before any file goes, so a kill leaves either a whole checkpoint or a thinned one.
+    """
     if not (whole := Manifest.read(path)) or whole.marked or (thinned := whole.of_weights()) == whole:
         return False
     (path / THINNED).write_text("The optimizer's files are deleted. It can be exported, or start a run's weights.\n")
     thinned.write(path)
-    (hidden := bin_ / f"pruned-of-{path.name}").mkdir(exist_ok=True)
+    (hidden := trash / f"pruned-of-{path.name}").mkdir(exist_ok=True)
     for name in whole.files.keys() - thinned.files.keys():
         (path / name).rename(hidden / name)
     return True

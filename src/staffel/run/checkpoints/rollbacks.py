@@ -1,4 +1,4 @@
-"""A run's rollbacks. The event alone decides one, so a kill at any moment cannot leave it half done."""
+"""Records and applies rollbacks. The event alone decides one, so a kill at any moment cannot leave it half done."""
 
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
@@ -7,10 +7,10 @@ from staffel.run.events import Rollback, SetAside
 
 
 def record(attempt: Attempt, step: int, reason: str, first_sample: int, end_sample: int) -> None:
-    """Skip these samples from now on, as far as a checkpoint lies before them."""
+    """Record a rollback that skips these samples from now on, as far as a checkpoint lies before them."""
     kept = committed.committed(attempt.run)
     first_sample = max(first_sample, _samples(kept[-1]) if kept else 0)
-    to_step = next((each.step for each in kept if _samples(each) <= first_sample), 0)
+    to_step = next((checkpoint.step for checkpoint in kept if _samples(checkpoint) <= first_sample), 0)
     message = f"{reason} The run goes back to step {to_step}, and skips samples {first_sample} to {end_sample - 1}."
     attempt.record(Rollback(step=step, to_step=to_step, skipped=[first_sample, end_sample], detail=message))
     attempt.warn(message)
@@ -21,13 +21,15 @@ def skipped_ranges(run: Run) -> list[list[int]]:
 
 
 def set_aside_overtaken(attempt: Attempt) -> None:
-    """Take out the checkpoints that have learnt from samples which have been skipped since."""
+    """Set aside the checkpoints that were trained on samples which a rollback has skipped since."""
     ranges = skipped_ranges(attempt.run)
-    for each in committed.committed(attempt.run) if ranges else ():
-        if any(span[0] < _samples(each) and span not in each.manifest.position["skipped"] for span in ranges):
+    for checkpoint in committed.committed(attempt.run) if ranges else ():
+        if any(
+            span[0] < _samples(checkpoint) and span not in checkpoint.manifest.position["skipped"] for span in ranges
+        ):
             attempt.check_lease()
-            moved_to = committed.set_aside(attempt.run, each.path)
-            attempt.record(SetAside(checkpoint=each.path.name, moved_to=str(moved_to)))
+            moved_to = committed.set_aside(attempt.run, checkpoint.path)
+            attempt.record(SetAside(checkpoint=checkpoint.path.name, moved_to=str(moved_to)))
 
 
 def _samples(checkpoint: Checkpoint) -> int:

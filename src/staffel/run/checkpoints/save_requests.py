@@ -1,4 +1,4 @@
-"""What `staffel save` has asked of a run. A request stays until its checkpoint is committed."""
+"""Keeps the requests of `staffel save`, as one empty file each. A request stays until its checkpoint is committed."""
 
 import os
 import re

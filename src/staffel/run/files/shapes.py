@@ -19,11 +19,14 @@ def mismatch(value: Any, annotation: Any, place: str = "") -> str | None:
     if isinstance(value, dict):
         for name, child, is_required in _members(annotation):
             child_place = f"{place}.{name}" if place else name
-            if name not in value and is_required:
-                return f"{child_place} is missing"
-            # An older Staffel may have stored null for a key that has a default.
-            is_unset = value.get(name) is None and not is_required
-            if not is_unset and (fault := mismatch(value[name], child, child_place)):
+            if name not in value:
+                fault = f"{child_place} is missing" if is_required else None
+            elif value[name] is None and not is_required and not dataclasses.is_dataclass(child):
+                # An older Staffel may have stored null for a key that has a default.
+                fault = None
+            else:
+                fault = mismatch(value[name], child, child_place)
+            if fault:
                 return fault
     return None
 

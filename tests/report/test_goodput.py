@@ -1,4 +1,4 @@
-"""The ledger finds again the time that a script let pass, cause by cause."""
+"""The goodput accounting finds again the time that a script let pass, cause by cause."""
 
 import json
 
