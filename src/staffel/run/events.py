@@ -37,6 +37,7 @@ class _Record:
     _defaults: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls: Any, kind: str | None = None) -> None:
+        cls.__doc__ = cls.__doc__ or cls.__name__  # Otherwise `dataclass` makes one up, slowly.
         dataclasses.dataclass(cls, init=False, repr=False, eq=False, match_args=False, kw_only=True)
         cls._fields = {field.name: field for field in dataclasses.fields(cls)}
         cls._defaults = {name: field.default for name, field in cls._fields.items()}
@@ -458,16 +459,16 @@ def encode(event: _Record) -> Record:
 def decode(record: Record, journal: Journal) -> Event:
     """Return the event that a line of the journal holds."""
     kind: Any = _KINDS.get(record["event"], Event)
-    event = object.__new__(kind)
-    values = vars(event)
-    values.update(kind._defaults, kind=record["event"], _stored=record, _journal=journal)
+    values = {**kind._defaults, "_stored": record, "_journal": journal}
     for name, types, list_annotation in _checks(kind):
         if name in record:
-            value = record[name]
-            if isinstance(value, types) and not (list_annotation and mismatch(value, list_annotation)):
-                values[name] = value
-            else:
-                values.pop(name, None)
+            value = values[name] = record[name]
+            if not isinstance(value, types) or (list_annotation and mismatch(value, list_annotation)):
+                del values[name]
+    if kind is Event:
+        values["kind"] = record["event"]
+    event = object.__new__(kind)
+    object.__setattr__(event, "__dict__", values)
     return event
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from staffel.run import events
 from staffel.run.events import Event
@@ -38,13 +38,13 @@ class RunState:
 
     def all(self, *kinds: type[EventT]) -> list[EventT]:
         """Return the events of these kinds, oldest first."""
-        return [event for event in self.events if isinstance(event, kinds)]
+        return list(self._select(kinds, self.events))
 
     def last(self, *kinds: type[EventT]) -> EventT | None:
-        return next((event for event in reversed(self.events) if isinstance(event, kinds)), None)
+        return next(self._select(kinds, reversed(self.events)), None)
 
     def has(self, *kinds: type[Event]) -> bool:
-        return self.last(*kinds) is not None
+        return any(issubclass(kind, kinds) for kind in self._kinds)
 
     def of_submission(self, number: int) -> "RunState":
         return self._parts.get(("submission", number)) or RunState()
@@ -55,6 +55,15 @@ class RunState:
     def of_job(self, job_id: str | None) -> "RunState":
         """Return the part whose events name this Slurm job. A local job has no id, and so an empty part."""
         return self._parts.get(("job", job_id)) or RunState()
+
+    def _select(self, kinds: tuple[type[EventT], ...], ordered: Iterable[Any]) -> Iterator[EventT]:
+        # A long run has 50,000 events, and this is much faster than `isinstance` on each.
+        wanted = {kind for kind in self._kinds if issubclass(kind, kinds)}
+        return (event for event in (ordered if wanted else ()) if type(event) in wanted)
+
+    @cached_property
+    def _kinds(self) -> set[type[Event]]:
+        return set(map(type, self.events))
 
     @cached_property
     def _parts(self) -> dict[tuple[str, int | str | None], "RunState"]:

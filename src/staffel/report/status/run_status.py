@@ -21,6 +21,7 @@ from staffel.run.takeover import Takeover, overtaken_by
 from staffel.spec import batch_ramp
 from staffel.supervise.job.outcome import Outcome
 
+_NUMBER = re.compile(r"\d[\d,.]*")
 _FAILURE_FIELDS = ("time", "job_id", "attempt", "step", "cause", "detail", "culprits", "ranks")
 
 
@@ -217,7 +218,7 @@ def _save_time(checkpoint: Checkpoint, state: RunState) -> float | None:
 def _group_warnings(warnings: Sequence[events.Warned]) -> list[WarningGroup]:
     groups: dict[str, list[events.Warned]] = {}
     for warning in warnings:
-        groups.setdefault(re.sub(r"\d[\d,.]*", "0", warning.message), []).append(warning)
+        groups.setdefault(_NUMBER.sub("0", warning.message), []).append(warning)
     ordered = sorted(groups.values(), key=lambda group: group[-1].time)
     return [WarningGroup(group[-1].message, len(group), group[-1].time) for group in ordered]
 
