@@ -421,7 +421,7 @@ def test_a_job_uploads_from_its_image_with_the_key_of_wandb_login_and_leaves_it_
     monkeypatch.setenv("PATH", f"{apptainer.parent}:{os.environ['PATH']}")
     image = ("container.image=torch.sif", f"job.python={sys.executable}")
     done = staffel_json("submit", lab.spec, "wandb=lm", "tensorboard=tb", *image, *QUICK)
-    assert "trackers_job" in Path("apptainer.calls").read_text()
+    assert "staffel.tracking.uploader" in Path("apptainer.calls").read_text()
     run = Run(Path(done["run_dir"]))
     assert server.only_run.series() == list(enumerate(series(run), 1))
     assert [loss for _, loss in board(*Path("tb").iterdir())] == pytest.approx(series(run))
