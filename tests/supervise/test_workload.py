@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -84,3 +85,9 @@ def test_a_spec_that_was_stored_without_a_workload_runs_staffels_trainer(lab):
     submission = lab.freeze(lab.spec, f"run_dir={lab.new_run_dir()}")
     submission.write("spec", {key: value for key, value in submission.read("spec").items() if key != "workload"})
     assert "staffel.train" in registry.workload_for(submission).command("python")
+
+
+def test_the_supervisor_imports_no_trainer():
+    code = "import sys, staffel.supervise.job.supervisor, staffel.supervise.agents.agent_main; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not [name for name in loaded if name.endswith(("schema.trainer", "schema.lora")) or "megatron" in name]

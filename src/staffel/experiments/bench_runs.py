@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from staffel.cluster.scheduler import slurm
+from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.convert.init_from import heritage
 from staffel.errors import InputError
 from staffel.experiments.bench_results import Figures, Listing, Variant
@@ -88,8 +88,8 @@ def draft_bench(
             own, all_overrides = shortener.shorten(variant, dry_run)
             variant = Variant(number, settings, own.ranks, own.train.global_batch, _predict(own))
             proposal = propose(str(path), all_overrides, consent, workshop, dry_run=dry_run, is_trial=True)
-            if own.on_slurm and not dry_run:
-                slurm.test_only(proposal.script)
+            if not dry_run:
+                scheduler_for(own).check_script(proposal.script)
             proposals[number] = proposal
         except InputError as error:
             variant = dataclasses.replace(variant, refusal=str(error).replace(f"{_PLACE}: ", ""))

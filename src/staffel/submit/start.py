@@ -14,6 +14,7 @@ from staffel.bundled.extras import install_extra
 from staffel.cluster import wandb_access
 from staffel.cluster.scheduler import slurm
 from staffel.cluster.scheduler.inherited_variables import scrubbed
+from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.errors import InputError, NoAnswerError, StaffelError, StorageError
 from staffel.run.directory import Submission
 from staffel.run.takeover import Takeover, ask_to_yield
@@ -52,7 +53,7 @@ def await_earlier_jobs(proposal: Proposal, on_wait: Callable[[str], None]) -> li
     submission, until = proposal.submission, time.monotonic() + _EARLIER_JOB_SECONDS
     for tries in itertools.count():
         try:
-            known = slurm.jobs_under(submission.path.parent, os.geteuid())
+            known = scheduler_for(proposal.spec).jobs_under(submission.path.parent, os.geteuid())
         except NoAnswerError:
             return []
         # After a backup was put in a run's place, the jobs of its earlier submissions are still its own.

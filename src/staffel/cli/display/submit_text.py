@@ -11,7 +11,7 @@ from staffel.cli.display.follow import follow_job, follow_process
 from staffel.cli.display.output import command_line, print_json, say, warn
 from staffel.cli.display.progress_bar import byte_progress
 from staffel.cli.display.status_text import describe
-from staffel.cluster.scheduler import slurm
+from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.report.run_state import ACTIVE, Standing
 from staffel.report.status.run_status import status_of
 from staffel.run import sharing
@@ -70,11 +70,11 @@ def _start(proposal: Proposal, workshop: Path) -> Standing:
     say("\n".join([*summary(proposal), *steering_lines(proposal)]))
     warn(*cautions(proposal))
     on_slurm = proposal.spec.on_slurm
-    expected_start = slurm.test_only(proposal.script) if on_slurm else None
+    expected_start = scheduler_for(proposal.spec).check_script(proposal.script)
     start.ensure_trainer(proposal.spec)
     with byte_progress("copying") as report:
         start.stage_from_here(proposal, report)
-        earlier_jobs = start.await_earlier_jobs(proposal, say) if on_slurm else []
+        earlier_jobs = start.await_earlier_jobs(proposal, say)
         extras = Extras([job.id for job in earlier_jobs], report=report, warn=warn)
         with transaction(proposal, workshop, extras) as submission:
             chain = start.queue(submission, report) if on_slurm else []

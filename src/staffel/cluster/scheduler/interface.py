@@ -11,6 +11,7 @@ from staffel.cluster.rank_command import RankCommand
 from staffel.cluster.scheduler import side_jobs, slurm
 from staffel.cluster.scheduler.rank_processes import ChildProcesses, Ranks, SrunStep
 from staffel.cluster.scheduler.side_jobs import SideJob, StartedSideJob
+from staffel.errors import StaffelError
 from staffel.run.directory import Attempt
 from staffel.spec.notation import expand_hosts, parse_seconds
 from staffel.spec.schema.launch import LaunchSpec
@@ -27,6 +28,14 @@ class Scheduler(ABC):
         self._spec = spec
 
     @abstractmethod
+    def check_script(self, script: str) -> str | None:
+        """Raise InputError if the queue would refuse this job script. Return when it would start, if that is known."""
+
+    @abstractmethod
+    def jobs_under(self, directory: Path, owner: int) -> list[slurm.Job]:
+        """Return the jobs that the queue still knows whose scripts lay below `directory`."""
+
+    @abstractmethod
     def jobs_with_script(self, script: Path, owner: int) -> list[slurm.Job]:
         """Return the jobs of `script` that the queue still knows, oldest first."""
 
@@ -41,6 +50,10 @@ class Scheduler(ABC):
     @abstractmethod
     def this_job_id(self) -> str | None:
         """Return None where there is no queue, and so no successor, no spare and no time limit."""
+
+    @abstractmethod
+    def check_job_can_submit(self) -> None:
+        """Raise StaffelError if this job cannot start side jobs."""
 
     @abstractmethod
     def job_end_epoch_seconds(self) -> float:
@@ -60,6 +73,12 @@ class Scheduler(ABC):
 
 
 class SlurmScheduler(Scheduler):
+    def check_script(self, script: str) -> str | None:
+        return slurm.test_only(script)
+
+    def jobs_under(self, directory: Path, owner: int) -> list[slurm.Job]:
+        return slurm.jobs_under(directory, owner)
+
     def jobs_with_script(self, script: Path, owner: int) -> list[slurm.Job]:
         return slurm.jobs_with_script(script, owner)
 
@@ -71,6 +90,10 @@ class SlurmScheduler(Scheduler):
 
     def this_job_id(self) -> str:
         return os.environ["SLURM_JOB_ID"]
+
+    def check_job_can_submit(self) -> None:
+        if not self._spec.site.nodes_can_submit:
+            raise StaffelError(f"The compute nodes of {self._spec.site.name} cannot call sbatch.")
 
     def job_end_epoch_seconds(self) -> float:
         # Slurm sets this from 23.02 on.
@@ -89,6 +112,12 @@ class SlurmScheduler(Scheduler):
 
 
 class LocalScheduler(Scheduler):
+    def check_script(self, script: str) -> None:
+        return None
+
+    def jobs_under(self, directory: Path, owner: int) -> list[slurm.Job]:
+        return []
+
     def jobs_with_script(self, script: Path, owner: int) -> list[slurm.Job]:
         return []
 
@@ -99,6 +128,9 @@ class LocalScheduler(Scheduler):
         return False
 
     def this_job_id(self) -> None:
+        return None
+
+    def check_job_can_submit(self) -> None:
         return None
 
     def job_end_epoch_seconds(self) -> float:

@@ -18,7 +18,7 @@ class Allocation:
     def __init__(
         self, submission: Submission, command: RankCommand, deadline: Deadline, poller: SlurmPoller | None
     ) -> None:
-        self.spec = submission.spec()  # OLD API: use launch_spec(), once data_staging asks job.workload.stages_to_nodes
+        self.spec = submission.launch_spec()
         self.workload, self.scheduler = workload_for(submission), scheduler_for(self.spec)
         self.command = command
         self.deadline = deadline

@@ -315,7 +315,7 @@ class Supervisor:
 
 def _checkpoint_tasks(submission: Submission, command: RankCommand, deadline: Deadline) -> list[CheckpointTask[Any]]:
     """Return the job's background tasks, in the order in which they finish."""
-    archive = Archive.of(submission.spec())  # OLD API: use submission.launch_spec()
+    archive = Archive.of(submission.launch_spec())
     archivers = [Archiver(submission, archive, deadline)] if archive else []
     return [*archivers, Tracker(submission, command), Exporter(submission, command)]
 

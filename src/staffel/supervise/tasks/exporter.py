@@ -39,8 +39,7 @@ class Exporter(CheckpointTask[PendingExport]):
     def run(self, work: PendingExport) -> None:
         run = self._submission.run
         work.hold(is_held=True)
-        if self._spec.on_slurm and not self._spec.site.nodes_can_submit:
-            raise StaffelError(f"The compute nodes of {self._spec.site.name} cannot call sbatch.")
+        self._scheduler.check_job_can_submit()
         name, stem = f"{self._spec.name}-export", run.side_jobs / f"export-{work.step}"
         job = SideJob(name, [self._command(work)], stem, is_resumable=False, directory=run.path)
         self._started[work] = self._scheduler.start_side_job(job)
