@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support import staffel_json, sysfs
 
-from staffel.cluster.sites.affinity import derive_shares
+from staffel.cluster.sites.affinity import derive_affinities
 from staffel.cluster.sites.new_profile import profile_text
 from staffel.cluster.sites.topology import Topology, read_topology
 from staffel.spec.loading.scontrol import Queue
@@ -64,6 +64,6 @@ def test_detection_reproduces_lumis_table(tmp_path):
 def test_every_core_goes_to_one_rank_on_odd_nodes_too(tmp_path, domains_of_gpus, adapters, nics):
     gpus = [(f"1{gpu}", numa) for gpu, numa in enumerate(domains_of_gpus)]
     allowed = sysfs.node(tmp_path, domains=2, cores=32, sockets=1, gpus=gpus, adapters=adapters)
-    shares = derive_shares(read_topology(allowed, tmp_path), 4, on_gpus=True)
+    shares = derive_affinities(read_topology(allowed, tmp_path), 4, on_gpus=True)
     assert [share.cores for share in shares] == [list(range(8 * rank, 8 * rank + 8)) for rank in range(4)]
     assert [share.nic for share in shares] == list(nics)

@@ -18,6 +18,7 @@ _TASK_VARIABLES = re.compile(
 
 
 def enter(command: list[str]) -> None:
+    """Prepare this process as the variables of the job script ask, and replace it with `command`."""
     if "RANK" not in os.environ:
         _assign_rank()
     _allow_open_files()
@@ -61,12 +62,12 @@ def _allow_open_files() -> None:
 
 def _pin_to_cores() -> None:
     """Bind the rank to the cores near its GPU. Memory follows, as Linux takes it from the domain that touches it."""
-    from staffel.cluster.sites.affinity import derive_shares
+    from staffel.cluster.sites.affinity import derive_affinities
     from staffel.cluster.sites.topology import read_topology
 
     ranks, on_gpus = int(os.environ["STAFFEL_RANKS_A_NODE"]), "STAFFEL_GPUS" in os.environ
-    shares = derive_shares(read_topology(os.sched_getaffinity(0)), ranks, on_gpus=on_gpus)
-    cores, nics = shares[int(os.environ["LOCAL_RANK"])].cores, [share.nic or "" for share in shares]
+    affinities = derive_affinities(read_topology(os.sched_getaffinity(0)), ranks, on_gpus=on_gpus)
+    cores, nics = affinities[int(os.environ["LOCAL_RANK"])].cores, [affinity.nic or "" for affinity in affinities]
     os.sched_setaffinity(0, cores)
     os.environ.update(STAFFEL_CORES=",".join(map(str, cores)), STAFFEL_NICS=",".join(nics))
 

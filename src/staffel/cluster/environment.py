@@ -1,4 +1,4 @@
-"""The variables that a job exports, each with its reason."""
+"""Lists the variables that a job exports, each with its reason."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,8 +19,8 @@ class Export:
 
 
 def exports(spec: Spec, pins: list[Pin]) -> list[Export]:
-    """Later wins: Staffel's own, the site's, the spec's."""
-    site = [Export(name, each.value, each.why or "From the site's profile.") for name, each in spec.site.env.items()]
+    """Return the script's exports. The site's beat Staffel's own, and the spec's beat both."""
+    site = [Export(name, entry.value, entry.why or "From the site's profile.") for name, entry in spec.site.env.items()]
     own = [Export(name, value, "From the spec.") for name, value in spec.env.items()]
     everything = [
         *_general(spec, pins),

@@ -1,4 +1,4 @@
-"""The Nsight Systems command that the chosen ranks run under."""
+"""Builds the Nsight Systems command that the profiled ranks run under."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from staffel.spec.schema.trainer import NVTX_CAPTURE, Spec
 
 
 def nsys_lines(spec: Spec) -> list[tuple[list[str], str]]:
-    """The arguments of `rank.sh`, as the lines that the script shows, each with its reason."""
+    """Return the profiler's part of the rank command as the script's lines, each with its words and its reason."""
     if (profile := spec.profile).tool != "nsys":
         return []
     report = Run(Path(spec.run_dir.replace("%", "%%"))).trace("%q{STAFFEL_ATTEMPT}", "%q{RANK}", "nsys")

@@ -14,7 +14,7 @@ from staffel.cluster.container.apptainer import container_lines
 from staffel.cluster.environment import exports
 from staffel.cluster.nsight import nsys_lines
 from staffel.cluster.scheduler.slurm import log_pattern, option_value, option_word
-from staffel.cluster.sites.pinning import Pin, is_derived_on_node, mask
+from staffel.cluster.sites.pinning import Pin, hex_mask, is_derived_on_node
 from staffel.run.directory import Submission
 from staffel.spec.loading.variables import NODE_VARIABLE
 from staffel.spec.notation import format_indices
@@ -190,14 +190,14 @@ def _srun(spec: Spec, pins: list[Pin]) -> Iterator[Option]:
     yield from (Option(option.name, option.value, "srun may not inherit it.") for option in _tasks(spec, pins))
     yield Option("distribution", "block", "Tensor-parallel neighbours share a node.")
     if all(pin.cores for pin in pins):
-        yield Option("cpu-bind", "mask_cpu:" + ",".join(mask(pin.cores or []) for pin in pins), "The cores above.")
+        yield Option("cpu-bind", "mask_cpu:" + ",".join(hex_mask(pin.cores or []) for pin in pins), "The cores above.")
     elif is_derived_on_node(spec):
         yield Option("cpu-bind", "none", "entry.py binds each rank to the cores near its GPU.")
     else:
         yield Option("cpu-bind", "cores", "Slurm picks each rank's cores.")
     if all(pin.numa for pin in pins):
         yield Option(
-            "mem-bind", "mask_mem:" + ",".join(mask(pin.numa or []) for pin in pins), "The NUMA domains above."
+            "mem-bind", "mask_mem:" + ",".join(hex_mask(pin.numa or []) for pin in pins), "The NUMA domains above."
         )
     yield Option("kill-on-bad-exit", 1, "When one rank fails, the others must not wait for it.")
     yield Option("wait", 0, "A rank that is done may leave before the others.")

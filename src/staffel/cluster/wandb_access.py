@@ -17,7 +17,7 @@ _PUBLIC_SERVER_BY_PATH = "https://forge.coreweave.com/api/wandb"
 
 
 def setting(spec: LaunchSpec, name: str) -> str | None:
-    """A variable as the run's jobs have it, so that a login node uploads to the same place."""
+    """Return a variable as the run's jobs have it, so that a login node uploads to the same place."""
     site = spec.site.env.get(name)
     value = spec.env.get(name, site.value if site else os.environ.get(name))
     return (os.environ.get(name) if value and "${node:" in value else value) or None
@@ -32,18 +32,18 @@ def server(spec: LaunchSpec) -> str:
 
 
 def lasting_name(url: str | None) -> str | None:
-    """The same for all addresses of one server."""
+    """Return one name for all the addresses of a server, to store in a run."""
     return _PUBLIC_SERVER_BEFORE if url == _PUBLIC_SERVER else url
 
 
 def api_key(spec: LaunchSpec) -> str | None:
-    """Unlike the client, it never takes the `default` of a .netrc, which is some other service's password."""
+    """Return the API key. Unlike the client, never take a .netrc's `default`, which is another service's password."""
     if key := os.environ.get(KEY_VARIABLE, "").strip():
         return key
     with suppress(OSError, ValueError, netrc.NetrcParseError):
         logins, url = netrc.netrc(_in_home(os.environ.get("NETRC") or "~/.netrc")).hosts, server(spec)
         aliases = (_PUBLIC_SERVER, _PUBLIC_SERVER_BEFORE) if lasting_name(url) == _PUBLIC_SERVER_BEFORE else ()
-        hosts = [host for each in map(urlsplit, (url, *aliases)) for host in (each.netloc, each.hostname)]
+        hosts = [host for parts in map(urlsplit, (url, *aliases)) for host in (parts.netloc, parts.hostname)]
         return next((logins[host][2] for host in hosts if host in logins), None)
     return None
 
@@ -57,6 +57,7 @@ def is_offline(mode: str | None) -> bool:
 
 
 def jobs_upload(spec: LaunchSpec) -> bool:
+    """Return whether the run's jobs upload to W&B, rather than leave that to `staffel sync`."""
     is_wanted = spec.site.nodes_have_internet is not False if spec.wandb.from_job is None else spec.wandb.from_job
     return bool(spec.wandb.project and is_wanted and setting(spec, "WANDB_MODE") != "disabled")
 

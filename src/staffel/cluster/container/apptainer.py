@@ -1,4 +1,4 @@
-"""The Apptainer command that a rank runs in."""
+"""Builds the Apptainer command that a rank runs in."""
 
 import os
 import re
@@ -13,14 +13,15 @@ _UNBINDABLE = re.compile(r'[,:^"\udc80-\udcff]|[\s\\]\Z')
 
 
 def bind_directories(paths: Iterable[str]) -> list[str]:
-    """The fewest directories that hold `paths`. Links' targets are bound too, or the links would lead nowhere."""
-    everything = {each for path in paths for each in _spellings(Path(path))}
+    """Return the fewest directories that hold `paths`, and their links' targets, without which links lead nowhere."""
+    everything = {alias for path in paths for alias in _aliases(Path(path))}
     directories = {path.parent if path.is_file() else path for path in everything}
     outermost = sorted(str(path) for path in directories if not any(parent in directories for parent in path.parents))
     return list(map(bindable, outermost))
 
 
 def bindable(path: str) -> str:
+    """Return the path, or raise InputError if Apptainer's --bind cannot express it."""
     if _UNBINDABLE.search(path):
         raise InputError(
             f"Apptainer cannot bind {path!r}. It needs UTF-8 with no comma, colon, caret or double quote, "
@@ -29,8 +30,8 @@ def bindable(path: str) -> str:
     return path
 
 
-def _spellings(path: Path) -> set[Path]:
-    """The path, and each that it becomes on the way through its links."""
+def _aliases(path: Path) -> set[Path]:
+    """Return the path, and each other that it becomes on the way through its symbolic links."""
     found, fresh = {path, Path(os.path.realpath(path))}, [path]
     while fresh:
         whole = fresh.pop()
@@ -43,12 +44,13 @@ def _spellings(path: Path) -> set[Path]:
 
 
 def added_packages(spec: Spec) -> str | None:
+    """Return the directory of packages that `staffel image build` installed beside the image, if there is one."""
     directory = packages_beside(spec.container.image) if spec.container.image else None
     return str(directory) if directory and directory.is_dir() else None
 
 
 def container_lines(spec: Spec, data_paths: Iterable[str]) -> list[tuple[list[str], str]]:
-    """The command, as the lines that the script shows, each with its reason."""
+    """Return the container's command as the script's lines, each with its words and its reason."""
     if not (container := spec.container).image:
         return []
     driver = [{"nvidia": "--nv", "amd": "--rocm"}[spec.site.node.gpu_vendor]] if spec.on_gpus else []

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from staffel.bundled import CONTAINERS
 from staffel.cluster.container.apptainer import bindable
-from staffel.cluster.container.runtime import both_spellings, find_runtime, runtime_variables
+from staffel.cluster.container.runtime import find_runtime, for_both_runtimes, runtime_variables
 from staffel.errors import InputError, StaffelError, StorageError
 from staffel.run.directory import read_json, write_json
 from staffel.run.software import packages_beside
@@ -32,12 +32,14 @@ _RECEIPT = ".staffel.json"
 
 @dataclass(frozen=True)
 class Base:
+    """The image that a build starts from, as the definition file's Bootstrap and From."""
+
     bootstrap: str
     name: str
 
     @classmethod
     def named(cls, text: str | None) -> "Base":
-        """A local image, `debootstrap`, or a name in a registry. None is the definition's own."""
+        """Parse `--base`: a local image, `debootstrap`, or a name in a registry. None is the definition's default."""
         text = text or _DEFINITION.read_text().partition("\n    BASE=")[2].split()[0]
         if text == "debootstrap":
             return cls(text, "bookworm")
@@ -62,6 +64,8 @@ def check_packages(image: Path) -> None:
 
 
 class Builder:
+    """Makes the image at `target` with the container runtime."""
+
     def __init__(self, target: Path, cache: Path | None) -> None:
         if not (runtime := find_runtime()):
             raise InputError("This machine has neither apptainer nor singularity. Load its module.")
@@ -69,12 +73,12 @@ class Builder:
             raise InputError(f"{target.parent} does not exist, or is not yours to write. Name an image elsewhere.")
         self._runtime, self._target = runtime, target
         self._cache, self._is_cache_named = cache or _cache_away_from_home(target), bool(cache)
-        self._pip, self._pip_places = _pip_settings()
+        self._pip, self._pip_directories = _pip_settings()
 
     def may_build(self) -> bool:
-        """It takes build arguments, and root, or a range of user ids with which to seem it."""
-        said = subprocess.run([self._runtime, "--version"], capture_output=True, text=True).stdout
-        version, is_apptainer = tuple(map(int, re.findall(r"\d+", said)[:2])), "apptainer" in said
+        """Return whether the runtime knows --build-arg, and we are root or have the user ids to act as root."""
+        banner = subprocess.run([self._runtime, "--version"], capture_output=True, text=True).stdout
+        version, is_apptainer = tuple(map(int, re.findall(r"\d+", banner)[:2])), "apptainer" in banner
         if version < ((1, 2) if is_apptainer else (4, 0)):
             return False
         return os.geteuid() == 0 or (is_apptainer and _has_id_ranges() and bool(shutil.which("newuidmap")))
@@ -91,7 +95,7 @@ class Builder:
         shutil.rmtree(packages_beside(str(self._target)), ignore_errors=True)
 
     def take(self, base: Base) -> None:
-        """A local image is linked to, since it may be large and somebody else's."""
+        """Use the base image unchanged. A local one is only linked to, since it may be large and somebody else's."""
         if base.bootstrap == "debootstrap":
             raise InputError("debootstrap needs the right to build. Use --base python:3.11-slim.")
         with self._draft() as draft:
@@ -102,6 +106,7 @@ class Builder:
             draft.replace(self._target)
 
     def add_packages(self) -> Path:
+        """Install what the image lacks into a directory beside it, and return that directory."""
         packages = packages_beside(str(self._target))
         with self._draft() as draft:
             draft.mkdir()
@@ -118,21 +123,21 @@ class Builder:
 
     @contextmanager
     def _draft(self) -> Iterator[Path]:
-        """A job that starts meanwhile, or after a failure, finds the old image whole."""
+        """Yield a path to build at, so that a job which starts meanwhile, or after a failure, finds the old image."""
         with tempfile.TemporaryDirectory(dir=self._target.parent, prefix=".staffel-image-") as directory:
             yield Path(directory, "draft.sif")
 
     def _pip_binds(self) -> list[str]:
-        return [word for place in self._pip_places for word in ("--bind", f"{place}:{_INSIDE}-pip{place}:ro")]
+        return [word for place in self._pip_directories for word in ("--bind", f"{place}:{_INSIDE}-pip{place}:ro")]
 
     def _run(self, *arguments: str) -> None:
         (self._cache / "tmp").mkdir(parents=True, exist_ok=True)
         passed = {
-            f"{prefix}ENV_{name}": it for name, it in self._pip.items() for prefix in ("APPTAINER", "SINGULARITY")
+            f"{prefix}ENV_{name}": value for name, value in self._pip.items() for prefix in ("APPTAINER", "SINGULARITY")
         }
-        places = both_spellings(CACHEDIR=str(self._cache), TMPDIR=str(self._cache / "tmp"))
+        places = for_both_runtimes(CACHEDIR=str(self._cache), TMPDIR=str(self._cache / "tmp"))
         own = {name: value for name, value in os.environ.items() if not name.endswith(("_BIND", "_BINDPATH"))}
-        mount_points = {"STAFFEL_MOUNT_POINTS": "\n".join(f"{_INSIDE}-pip{place}" for place in self._pip_places)}
+        mount_points = {"STAFFEL_MOUNT_POINTS": "\n".join(f"{_INSIDE}-pip{place}" for place in self._pip_directories)}
         # A site's modules may name better places than ours, and its binds have no mount points in a build.
         environment = (
             places | runtime_variables() | own | (places if self._is_cache_named else {}) | passed | mount_points
@@ -144,7 +149,7 @@ class Builder:
 
 
 def _has_id_ranges() -> bool:
-    """Without them, a base whose files have several owners cannot be unpacked."""
+    """Return whether the user has subordinate ids, without which a base with several owners cannot be unpacked."""
     with suppress(OSError):
         return f"\n{getpass.getuser()}:" in f"\n{Path('/etc/subuid').read_text()}"
     return False
@@ -157,7 +162,7 @@ def _cache_away_from_home(target: Path) -> Path:
 
 
 def _pip_settings() -> tuple[dict[str, str], list[Path]]:
-    """This machine's mirrors and certificates as variables for the image's pip, and the directories that they need."""
+    """Return this machine's mirrors and certificates as variables for the image's pip, and the directories to bind."""
     listing = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout
     # The environment's are listed first, and win.
     rows = [line.partition("=") for line in reversed(listing.splitlines())]

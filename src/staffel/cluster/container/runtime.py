@@ -1,4 +1,4 @@
-"""The program that runs containers: Apptainer, or Singularity."""
+"""Finds and configures the program that runs containers: Apptainer, or Singularity."""
 
 import os
 import re
@@ -9,17 +9,19 @@ _CAP_SYS_RESOURCE = 24
 
 
 def find_runtime(name: str = "apptainer") -> str | None:
+    """Return the path of the named runtime, or else of its twin."""
     twin = {"apptainer": "singularity", "singularity": "apptainer"}.get(name, name)
     return shutil.which(name) or shutil.which(twin)
 
 
 def runtime_variables() -> dict[str, str]:
-    """Root inside another container, as in CI, may lack a capability that Apptainer would insist on passing on."""
+    """Return what the runtime needs as root inside another container, which may lack a capability that it passes on."""
     bounds = re.search(r"CapBnd:\s*(\w+)", Path("/proc/self/status").read_text(errors="replace"))
     if os.geteuid() or not bounds or int(bounds[1], 16) >> _CAP_SYS_RESOURCE & 1:
         return {}
-    return both_spellings(DROP_CAPS="CAP_SYS_RESOURCE")
+    return for_both_runtimes(DROP_CAPS="CAP_SYS_RESOURCE")
 
 
-def both_spellings(**settings: str) -> dict[str, str]:
+def for_both_runtimes(**settings: str) -> dict[str, str]:
+    """Return each setting as an APPTAINER_ and as a SINGULARITY_ variable."""
     return {f"{prefix}_{name}": value for name, value in settings.items() for prefix in ("APPTAINER", "SINGULARITY")}

@@ -19,6 +19,7 @@ _THIS_MACHINES_GPUS = {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISI
 
 
 def scrubbed(environment: Mapping[str, str], *, for_slurm: bool) -> dict[str, str]:
+    """Return the environment without another job's variables. A Slurm job does not get this machine's GPUs either."""
     return {
         name: value
         for name, value in environment.items()
@@ -27,5 +28,5 @@ def scrubbed(environment: Mapping[str, str], *, for_slurm: bool) -> dict[str, st
 
 
 def dropped_defaults(environment: Mapping[str, str]) -> list[str]:
-    """The defaults that a site or a person set for sbatch, and which the job will not get."""
+    """Return the defaults that a site or a person set for sbatch, and which the job will not get."""
     return [f"{name}={value}" for name, value in sorted(environment.items()) if name.startswith("SBATCH_")]

@@ -50,6 +50,8 @@ _STATE_BY_REASON = {"None": "CANCELLED", "TimeLimit": "TIMEOUT", "NodeDown": "NO
 
 @dataclass(frozen=True)
 class Job:
+    """A job as squeue lists it."""
+
     id: str
     state: str
     reason: str
@@ -85,7 +87,7 @@ class Answers:
         finally:
             _ANSWERS.reset(token)
 
-    def to(self, *command: str) -> str:
+    def answer(self, *command: str) -> str:
         if command not in self._answers:
             try:
                 self._answers[command] = self._unanswered.get(command[0]) or _ask(list(command)).stdout
@@ -102,7 +104,7 @@ _ANSWERS: ContextVar[Answers | None] = ContextVar("answers", default=None)
 
 
 def test_only(script: str, options: Sequence[str] = ()) -> str | None:
-    """Ask whether Slurm would take the script. Returns when it expects the job to start."""
+    """Ask whether Slurm would take the script. Return when it expects the job to start."""
     answer = _ask(["sbatch", "--test-only", *options], script)
     return match[1] if (match := re.search(r"to start at (\S+)", answer.stderr)) else None
 
@@ -271,7 +273,7 @@ def _accounted(job_id: str) -> tuple[str, str]:
 
 
 def _inquire(*command: str) -> str:
-    return (_ANSWERS.get() or Answers()).to(*command)
+    return (_ANSWERS.get() or Answers()).answer(*command)
 
 
 def _time(text: str) -> float | None:

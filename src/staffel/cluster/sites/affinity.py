@@ -4,67 +4,72 @@ import os
 from collections import Counter
 from dataclasses import dataclass
 
-from staffel.cluster.sites.topology import Device, Domain, Topology
+from staffel.cluster.sites.topology import Device, NumaDomain, Topology
 
 
 @dataclass(frozen=True)
-class Share:
+class RankAffinity:
     cores: list[int]
     numa: list[int]
     nic: str | None = None
 
 
-def derive_shares(topology: Topology, ranks: int, *, on_gpus: bool) -> list[Share]:
-    """One for each local rank, whose GPU is the one at that place in PCI order."""
+def derive_affinities(topology: Topology, ranks: int, *, on_gpus: bool) -> list[RankAffinity]:
+    """Return each local rank's cores, memory and adapter. Local rank N has the Nth GPU in PCI order."""
     gpus = topology.gpus[:ranks] if on_gpus and len(topology.gpus) >= ranks else []
     cores = _near_gpus(topology, gpus) or _split(topology.cores, ranks)
     nics = _nearest_adapters(topology, gpus) if gpus and topology.adapters else [None] * ranks
     return [
-        Share(own, [each.number for each in topology.domains if each.has_memory and {*each.cores} & {*own}], nic)
+        RankAffinity(
+            own, [domain.number for domain in topology.domains if domain.has_memory and {*domain.cores} & {*own}], nic
+        )
         for own, nic in zip(cores, nics, strict=True)
     ]
 
 
 def _near_gpus(topology: Topology, gpus: list[Device]) -> list[list[int]]:
-    """Empty where the GPUs' domains are unknown, or have too few cores."""
-    domains = {each.number: each for each in topology.domains}
+    """Return each GPU's nearest cores, or nothing if the GPUs' NUMA domains are unknown or have too few."""
+    domains = {domain.number: domain for domain in topology.domains}
     if not gpus or any(gpu.numa not in domains for gpu in gpus):
         return []
-    residents = Counter(gpu.numa for gpu in gpus)
-    pools = {number: list(domains[number].cores) for number in sorted(residents)}
-    # A domain without a GPU goes to the nearest that has one, and among equals to the poorest.
-    for orphan in (each for each in topology.domains if each.number not in pools):
-        costs = {it: (_distance(topology, orphan, it), len(pools[it]) / residents[it]) for it in pools}
+    gpu_counts = Counter(gpu.numa for gpu in gpus)
+    pools = {number: list(domains[number].cores) for number in sorted(gpu_counts)}
+    # A domain without a GPU goes to the nearest that has one, and among equals to the one with the fewest cores a GPU.
+    for orphan in (domain for domain in topology.domains if domain.number not in pools):
+        costs = {
+            number: (_distance(topology, orphan, number), len(pool) / gpu_counts[number])
+            for number, pool in pools.items()
+        }
         pools[min(costs, key=costs.__getitem__)] += orphan.cores
-    if any(len(pools[number]) < count for number, count in residents.items()):
+    if any(len(pools[number]) < count for number, count in gpu_counts.items()):
         return []
-    parts = {number: iter(_split(sorted(pools[number]), count)) for number, count in residents.items()}
+    parts = {number: iter(_split(sorted(pools[number]), count)) for number, count in gpu_counts.items()}
     return [next(parts[gpu.numa]) for gpu in gpus]
 
 
 def _nearest_adapters(topology: Topology, gpus: list[Device]) -> list[str | None]:
-    """By the PCI bridges that they share, then by NUMA distance, and among equals the least used."""
-    domains, used = {each.number: each for each in topology.domains}, Counter[str]()
+    """Return each GPU's adapter: by the PCI bridges that they share, then by NUMA distance, then the least used."""
+    domains, used = {domain.number: domain for domain in topology.domains}, Counter[str]()
     # A slower port is for storage or management.
-    fastest = max(each.gigabits for each in topology.adapters)
+    fastest = max(adapter.gigabits for adapter in topology.adapters)
     chosen: list[str | None] = []
     for gpu in gpus:
         costs = {
-            each.name: (
-                -len(os.path.commonpath([gpu.path, each.path])),
-                _distance(topology, domains[gpu.numa], each.numa) if gpu.numa in domains else 0,
-                used[each.name],
+            adapter.name: (
+                -len(os.path.commonpath([gpu.path, adapter.path])),
+                _distance(topology, domains[gpu.numa], adapter.numa) if gpu.numa in domains else 0,
+                used[adapter.name],
             )
-            for each in topology.adapters
-            if each.gigabits == fastest
+            for adapter in topology.adapters
+            if adapter.gigabits == fastest
         }
         chosen.append(name := min(costs, key=costs.__getitem__))
         used[name] += 1
     return chosen
 
 
-def _distance(topology: Topology, origin: Domain, number: int) -> int:
-    return dict(zip((each.number for each in topology.domains), origin.distances, strict=False)).get(number, 255)
+def _distance(topology: Topology, origin: NumaDomain, number: int) -> int:
+    return dict(zip((domain.number for domain in topology.domains), origin.distances, strict=False)).get(number, 255)
 
 
 def _split(cores: list[int], parts: int) -> list[list[int]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from staffel.cluster.scheduler import slurm
 from staffel.cluster.sites import topology
-from staffel.cluster.sites.affinity import derive_shares
+from staffel.cluster.sites.affinity import derive_affinities
 from staffel.cluster.sites.topology import Topology
 from staffel.errors import StaffelError
 from staffel.spec.loading.scontrol import Queue
@@ -19,7 +19,7 @@ _ANY_PYTHON = '"$0" -S -c "" 2> /dev/null && exec "$0" -S - || exec python3 -S -
 
 
 def look_at_node(queue: Queue, options: Sequence[str]) -> Topology:
-    """In a job like a real one, so that reserved cores are missing here too."""
+    """Read a node's topology in a job like a real one, so that the site's reserved cores are missing here too."""
     whole_node = ["--nodes=1", "--ntasks=1", "--exclusive", f"--cpus-per-task={queue.cores}", "--threads-per-core=1"]
     job = ["--job-name=staffel-detect", f"--partition={queue.name}", "--time=2", "--cpu-bind=none"]
     gpus = [f"--gres=gpu:{queue.gpus}"] if queue.gpus else []
@@ -32,7 +32,8 @@ def look_at_node(queue: Queue, options: Sequence[str]) -> Topology:
 
 
 def profile_text(cluster: str, queues: list[Queue], chosen: Queue, node: Topology | None, switches: list[int]) -> str:
-    alike = [each for each in queues if (each.cores, each.gpus) == (chosen.cores, chosen.gpus)]
+    """Return the profile's YAML. `queues` are the partitions, and `switches` the number of nodes under each switch."""
+    alike = [queue for queue in queues if (queue.cores, queue.gpus) == (chosen.cores, chosen.gpus)]
     seen = f"scontrol{f' and a node of {chosen.name}' if node else ''}"
     lines = [
         "# Written by `staffel site detect`. It is yours to edit, and `staffel check` puts it to the test.",
@@ -50,8 +51,8 @@ def profile_text(cluster: str, queues: list[Queue], chosen: Queue, node: Topolog
         "# Those whose nodes are alike. A QOS or an account may have lower limits.",
         "partitions:",
         *(
-            f"  {json.dumps(each.name)}: {{max_nodes: {each.max_nodes}, max_time: {json.dumps(each.max_time)}}}"
-            for each in alike
+            f"  {json.dumps(queue.name)}: {{max_nodes: {queue.max_nodes}, max_time: {json.dumps(queue.max_time)}}}"
+            for queue in alike
         ),
         "",
         "network:",
@@ -86,16 +87,17 @@ def _node(queue: Queue, node: Topology | None) -> Iterator[str]:
         return
     yield "  # Each GPU's nearest cores, memory and adapter. Without this, each node derives its own."
     yield "  pinning:"
-    for gpu, share in enumerate(derive_shares(node, queue.gpus, on_gpus=True)):
-        fields = {"cores": format_indices(share.cores), "numa": format_indices(share.numa), "nic": share.nic}
-        yield f"    - {{gpu: {gpu}, {', '.join(f'{name}: {json.dumps(it)}' for name, it in fields.items() if it)}}}"
+    for gpu, affinity in enumerate(derive_affinities(node, queue.gpus, on_gpus=True)):
+        fields = {"cores": format_indices(affinity.cores), "numa": format_indices(affinity.numa), "nic": affinity.nic}
+        entries = ", ".join(f"{name}: {json.dumps(value)}" for name, value in fields.items() if value)
+        yield f"    - {{gpu: {gpu}, {entries}}}"
 
 
 def _network(node: Topology | None, switches: list[int]) -> Iterator[str]:
     if node and node.adapters:
-        fastest = max(each.gigabits for each in node.adapters)
+        fastest = max(adapter.gigabits for adapter in node.adapters)
         yield "  fabric: infiniband"
-        yield f"  gigabits: {sum(each.gigabits for each in node.adapters if each.gigabits == fastest):g}"
+        yield f"  gigabits: {sum(adapter.gigabits for adapter in node.adapters if adapter.gigabits == fastest):g}"
     elif node and any(name.startswith("hsn") for name in node.interfaces):
         yield "  fabric: slingshot"
     if node and node.interfaces:

@@ -1,4 +1,4 @@
-"""Which cores, memory, GPU and adapter each of a node's ranks gets."""
+"""Plans which cores, memory, GPU and adapter each of a node's ranks gets."""
 
 from dataclasses import dataclass
 
@@ -19,11 +19,12 @@ class Pin:
 
 
 def plan_pinning(spec: LaunchSpec) -> list[Pin]:
+    """Return each local rank's pinning: from the site's table if that applies, or else an even share of the cores."""
     node, ranks = spec.site.node, spec.job.ranks_per_node
     # A table's absolute numbers hold only where the job has the whole node.
     if node.exclusive and len(node.pinning) >= ranks:
-        each = 1 if spec.on_gpus else len(node.pinning) // ranks
-        return [_from_table(rank, node.pinning[rank * each :][:each], spec.on_gpus) for rank in range(ranks)]
+        slots = 1 if spec.on_gpus else len(node.pinning) // ranks
+        return [_from_table(rank, node.pinning[rank * slots :][:slots], spec.on_gpus) for rank in range(ranks)]
     gpus = list(range(ranks)) if spec.on_gpus else [None] * ranks
     if spec.on_slurm:
         count = node.cores // (ranks if node.exclusive else node.gpus or ranks)
@@ -34,10 +35,11 @@ def plan_pinning(spec: LaunchSpec) -> list[Pin]:
 
 
 def is_derived_on_node(spec: LaunchSpec) -> bool:
+    """Return whether each node works its pinning out from its own topology, since the site has no table for it."""
     return spec.on_slurm and spec.site.node.exclusive and len(spec.site.node.pinning) < spec.job.ranks_per_node
 
 
-def mask(indices: list[int]) -> str:
+def hex_mask(indices: list[int]) -> str:
     return hex(sum(1 << index for index in indices))
 
 

@@ -1,4 +1,4 @@
-"""A node's hardware, as the kernel shows it. `site detect` sends this file to a node, so it stands alone."""
+"""Reads a node's hardware from /sys. `site detect` sends this file to a node, so it imports nothing of Staffel."""
 
 import dataclasses
 import fcntl
@@ -27,7 +27,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Domain:
+class NumaDomain:
     number: int
     cores: list[int]  # The first thread of each core that this process may use.
     has_memory: bool
@@ -36,7 +36,7 @@ class Domain:
 
 @dataclass(frozen=True)
 class Topology:
-    domains: list[Domain]
+    domains: list[NumaDomain]
     reserved_cores: list[int]
     threads_per_core: int
     gpus: list[Device]  # In PCI order.
@@ -50,8 +50,8 @@ class Topology:
 
     @classmethod
     def from_json(cls, found: dict[str, Any]) -> "Topology":
-        kinds: dict[str, Any] = {"domains": Domain, "gpus": Device, "adapters": Device}
-        typed: dict[str, Any] = {name: [kind(**each) for each in found[name]] for name, kind in kinds.items()}
+        kinds: dict[str, Any] = {"domains": NumaDomain, "gpus": Device, "adapters": Device}
+        typed: dict[str, Any] = {name: [kind(**fields) for fields in found[name]] for name, kind in kinds.items()}
         return cls(**found | typed)
 
 
@@ -67,6 +67,7 @@ def has_address(interface: str) -> bool:
 def read_topology(
     allowed: set[int], root: Path = Path("/sys"), is_usable: Callable[[str], bool] = has_address
 ) -> Topology:
+    """Return the node's topology. Cores outside `allowed` count as reserved by the site."""
     cpus = root / "devices/system/cpu"
     online = _indices(cpus / "online") or sorted(allowed)
     siblings = {tuple(_indices(cpus / f"cpu{cpu}/topology/thread_siblings_list") or [cpu]) for cpu in online}
@@ -90,19 +91,19 @@ def read_topology(
     )
 
 
-def _domains(directory: Path, cores: list[int]) -> list[Domain]:
+def _domains(directory: Path, cores: list[int]) -> list[NumaDomain]:
     numbers = _indices(directory / "online")
     with_memory = _indices(directory / "has_memory")
     domains = [
-        Domain(
+        NumaDomain(
             number,
             sorted({*cores} & {*_indices(directory / f"node{number}/cpulist")}),
             number in with_memory,
-            [int(each) for each in _text(directory / f"node{number}/distance").split()],
+            [int(distance) for distance in _text(directory / f"node{number}/distance").split()],
         )
         for number in numbers
     ]
-    return domains or [Domain(0, cores, False, [10])]
+    return domains or [NumaDomain(0, cores, False, [10])]
 
 
 def _device(name: str, link: Path, gigabits: float = 0.0) -> Device:
