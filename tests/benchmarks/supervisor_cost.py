@@ -21,7 +21,7 @@ from support.lab import Lab
 from staffel.run.heartbeat import Beacon, Post
 from staffel.spec.notation import expand_hosts
 from staffel.supervise.agents.local_ranks import LocalRanks
-from staffel.supervise.agents.protocol import AgentConfig, Line
+from staffel.supervise.agents.protocol import AgentConfig, Connection
 
 SHAPES = ((4096, 4), (2048, 8), (2048, 1), (128, 4))
 SRUN = '#!/bin/sh\ncase "$*" in *--agent*) PYTHONPATH={tests} exec {python} -m benchmarks.supervisor_cost --agents {each};; esac\nexec sleep 900\n'  # noqa: E501
@@ -35,9 +35,9 @@ def be_agents(ranks_per_node):
     ranks, run_opens = LocalRanks(directory, range(ranks_per_node)), []
     sys.addaudithook(lambda name, args: name == "open" and run_opens.append(str(args[0]).startswith(os.getcwd())))  # noqa: PTH109
     for node in expand_hosts(os.environ["SLURM_JOB_NODELIST"]):
-        lines.append(line := Line(socket.create_connection(("127.0.0.1", config.port))))
+        lines.append(line := Connection(socket.create_connection(("127.0.0.1", config.port))))
         line.send({"token": config.token, "node": node})
-        selector.register(line.connection, selectors.EVENT_READ, line)
+        selector.register(line.socket, selectors.EVENT_READ, line)
     began, sent = time.monotonic(), 0
     while True:
         for key, _ in selector.select(0.01):

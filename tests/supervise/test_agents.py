@@ -54,14 +54,14 @@ def test_a_caller_that_is_no_agent_is_dropped_and_disturbs_nothing(server, agent
 def test_a_silent_node_is_not_waited_for_and_a_busy_one_is_not_silent(server, agent):
     with socket.create_connection(("127.0.0.1", server.port)) as mute:
         mute.sendall(b'{"token": "secret", "node": "b"}\n')
-        wait_for(lambda: server.nodes["b"].line)
+        wait_for(lambda: server.nodes["b"].connection)
         assert list(server.request({"a": KillRanks(), "b": KillRanks()}, 600)) == ["a"]
     assert (server.is_silent("a"), server.is_silent("b")) == (False, True)
 
 
 def test_an_agent_calls_again_after_a_broken_connection(server, agent):
-    (line := server.nodes["a"].line).connection.shutdown(socket.SHUT_RDWR)
-    assert wait_for(lambda: server.nodes["a"].line not in (line, None), 10)
+    (broken := server.nodes["a"].connection).socket.shutdown(socket.SHUT_RDWR)
+    assert wait_for(lambda: server.nodes["a"].connection not in (broken, None), 10)
 
 
 def test_time_in_which_the_job_was_suspended_does_not_count(monkeypatch):
@@ -76,5 +76,5 @@ def test_an_agent_that_is_cut_off_does_not_end_a_job_whose_supervisor_lives(tmp_
     monitor = SupervisorMonitor(run.submission(1), "7", silence_seconds=10, turn=0)
     for second in range(60):
         run.pulse("7").write_text(str(second))
-        assert not monitor.is_over(second)
-    assert any(monitor.is_over(second) for second in range(60, 75))
+        assert not monitor.is_supervisor_gone(second)
+    assert any(monitor.is_supervisor_gone(second) for second in range(60, 75))

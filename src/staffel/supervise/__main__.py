@@ -1,4 +1,4 @@
-"""The job script ends here: `python code/staffel/supervise SUBMISSION RANK_COMMAND...`, or `--agent SUBMISSION`."""
+"""Starts a job's supervisor, `supervise SUBMISSION RANK_COMMAND...`, or an agent, `supervise --agent SUBMISSION`."""
 
 import io
 import os
@@ -9,7 +9,7 @@ from typing import Any
 
 
 class _Log(io.FileIO):
-    """A full disk must not stop the supervisor from ending the run properly."""
+    """The job's log. It drops what it cannot write, so that a full disk does not keep the run from ending properly."""
 
     def write(self, data: Any) -> int:
         with suppress(OSError):
@@ -18,6 +18,7 @@ class _Log(io.FileIO):
 
 
 def _inherited() -> dict[str, str]:
+    """Return the environment that the job started with, which its script saved before changing it."""
     with os.fdopen(int(os.environ.pop("STAFFEL_INHERITED")), "rb") as snapshot:
         entries = [os.fsdecode(entry).partition("=") for entry in snapshot.read().split(b"\0")]
     return {name: value for name, _, value in entries if name}

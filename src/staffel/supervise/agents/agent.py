@@ -15,7 +15,7 @@ from staffel.supervise.agents.local_ranks import LocalRanks
 from staffel.supervise.agents.messages import URGENT_FIELDS, CheckResult, NodeStatus, RankSnapshot
 from staffel.supervise.agents.node_checks import run_checks
 from staffel.supervise.agents.node_copies import NodeCopies
-from staffel.supervise.agents.protocol import AgentConfig, AwakeClock, Line, Message, copy_patience_seconds
+from staffel.supervise.agents.protocol import AgentConfig, AwakeClock, Connection, Message, copy_patience_seconds
 
 _TICK_SECONDS = 0.2
 
@@ -27,7 +27,7 @@ class Agent:
         self._ranks = LocalRanks(Path(config.directory, "none"), [])
         self._copies = NodeCopies(config.token, copy_patience_seconds(config.silence_seconds))
         self._port_holder = socket.socket()
-        self._line: Line | None = None
+        self._connection: Connection | None = None
         self._clock = AwakeClock()
         self._heard_at = self._reported_at = 0.0
         self._last_report: Mapping[str, object] = {}
@@ -37,7 +37,7 @@ class Agent:
         Path(self._config.directory).mkdir(mode=0o700, exist_ok=True)
         try:
             while self._exchange() and not should_leave(self._clock.tick() - self._heard_at):
-                if self.is_told_to_end and self._line is None:
+                if self.is_told_to_end and self._connection is None:
                     return
         finally:
             self._ranks.kill(0)
@@ -47,46 +47,46 @@ class Agent:
 
     def _exchange(self) -> bool:
         try:
-            line = self._line = self._line or self._connect()
-            self._report(line)
-            messages = line.receive() if select.select([line.connection], [], [], _TICK_SECONDS)[0] else []
+            connection = self._connection = self._connection or self._connect()
+            self._report(connection)
+            messages = connection.receive() if select.select([connection.socket], [], [], _TICK_SECONDS)[0] else []
         except (OSError, ValueError):
-            if self._line:
-                self._line.connection.close()
-            self._line, self._last_report = None, {}
+            if self._connection:
+                self._connection.socket.close()
+            self._connection, self._last_report = None, {}
             time.sleep(_TICK_SECONDS)
             return True
         for message in messages:
             self._heard_at = self._clock.now
             if "do" in message:
                 # In a thread, so that a check which hangs does not look like a dead node.
-                threading.Thread(target=self._answer, args=(line, message), daemon=True).start()
+                threading.Thread(target=self._answer, args=(connection, message), daemon=True).start()
         return not any("dismissed" in message for message in messages)
 
-    def _connect(self) -> Line:
+    def _connect(self) -> Connection:
         for address in self._config.addresses:
             with suppress(OSError):
-                line = Line(socket.create_connection((address, self._config.port), timeout=1.5))
-                line.connection.settimeout(self._config.silence_seconds)
-                line.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                connection = Connection(socket.create_connection((address, self._config.port), timeout=1.5))
+                connection.socket.settimeout(self._config.silence_seconds)
+                connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 switch = os.environ.get("SLURM_TOPOLOGY_ADDR", "").rpartition(".")[0]
-                line.send({"token": self._config.token, "node": self._node, "switch": switch})
-                return line
+                connection.send({"token": self._config.token, "node": self._node, "switch": switch})
+                return connection
         raise ConnectionError
 
-    def _report(self, line: Line) -> None:
+    def _report(self, connection: Connection) -> None:
         status = self._ranks.status()
         if self.is_told_to_end:
             status["told_to_end"] = True
         is_news = any(status.get(name) != self._last_report.get(name) for name in URGENT_FIELDS)
         if is_news or self._clock.now - self._reported_at >= self._config.beat_seconds:
-            line.send(status)
+            connection.send(status)
             self._last_report, self._reported_at = status, self._clock.now
 
-    def _answer(self, line: Line, request: Message) -> None:
+    def _answer(self, connection: Connection, request: Message) -> None:
         answer = getattr(self, f"_do_{request['do']}")(**request["with"])
         with suppress(OSError):
-            line.send({"request": request["request"], "answer": answer})
+            connection.send({"request": request["request"], "answer": answer})
 
     def _do_check(self, checks: dict[str, dict[str, Any]], timeout_seconds: float) -> dict[str, CheckResult]:
         return run_checks(checks, timeout_seconds)

@@ -1,4 +1,4 @@
-"""An agent's process in a Slurm job. If the supervisor is gone, it ends the job, so that the successor can start.
+"""Runs an agent in a Slurm job. If the supervisor is gone, the agent ends the job, so that the successor can start.
 
 Slurm would take minutes to do that, and a job with spares would stay RUNNING until its time limit.
 """
@@ -29,7 +29,7 @@ def serve(submission: Submission) -> None:
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     monitor = SupervisorMonitor(submission, job_id, config.silence_seconds, int(os.environ["SLURM_PROCID"]))
-    agent.serve(monitor.is_over)
+    agent.serve(monitor.is_supervisor_gone)
     if monitor.found_gone:
         try:
             _end_job(submission, job_id)
@@ -47,11 +47,12 @@ class SupervisorMonitor:
         self.found_gone = False
         self._heartbeat_file = submission.run.pulse(job_id)
         self._silence_seconds = silence_seconds
-        self._first_look = silence_seconds / 2 + turn * _TURN_SECONDS
+        self._first_check_seconds = silence_seconds / 2 + turn * _TURN_SECONDS
         self._seen: tuple[float, bytes | None] | None = None
 
-    def is_over(self, silent_seconds: float) -> bool:
-        if silent_seconds < self._first_look:
+    def is_supervisor_gone(self, silent_seconds: float) -> bool:
+        """Return whether the supervisor is gone, given how long it has been silent."""
+        if silent_seconds < self._first_check_seconds:
             self._seen = None
         elif self._seen is None or silent_seconds - self._seen[0] > self._silence_seconds / 2:
             heartbeat = self._read()
@@ -67,6 +68,7 @@ class SupervisorMonitor:
 
 
 def _end_job(submission: Submission, job_id: str) -> None:
+    """Cancel a job whose supervisor is gone, and let its successor start on other nodes."""
     # First, or the successor would take this for a person's scancel.
     with suppress(OSError):
         submission.record("abandoned", job_id=job_id, noticed_by=os.environ["SLURMD_NODENAME"])

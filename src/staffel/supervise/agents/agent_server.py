@@ -14,7 +14,7 @@ from typing import Any, cast
 
 from staffel.cluster.open_files import raise_open_file_limit, require_sockets
 from staffel.supervise.agents.messages import URGENT_FIELDS, Answer, NodeStatus, Request
-from staffel.supervise.agents.protocol import AwakeClock, Line, Message
+from staffel.supervise.agents.protocol import AwakeClock, Connection, Message
 
 # Reading many agents' messages in one go costs far less than waking for each.
 _PAUSE_SECONDS = 0.05
@@ -23,8 +23,10 @@ _LONGEST_GREETING = 1024
 
 @dataclass
 class Node:
-    line: Line | None = None
-    heard: float | None = None  # None until its agent has called.
+    """What the supervisor knows of one node's agent."""
+
+    connection: Connection | None = None
+    heard_at: float | None = None  # None until its agent has called.
     status: NodeStatus | None = None
     answers: dict[int, Any] = field(default_factory=dict)
     is_dismissed: bool = False
@@ -52,8 +54,8 @@ class AgentServer:
         self._thread.start()
 
     def is_silent(self, name: str) -> bool:
-        heard = self.nodes[name].heard
-        return heard is not None and self.clock.now - heard > self._silence_seconds
+        heard_at = self.nodes[name].heard_at
+        return heard_at is not None and self.clock.now - heard_at > self._silence_seconds
 
     def request(self, requests: Mapping[str, Request[Answer]], timeout_seconds: float) -> dict[str, Answer]:
         """Send each node its request, all of one kind, and return the answers by node."""
@@ -63,22 +65,25 @@ class AgentServer:
     def ask(self, action: str, arguments: Mapping[str, Message], timeout_seconds: float) -> dict[str, Any]:
         """Return the answers to an untyped request, by node. A node that has hung up, or stays silent, gives none."""
         number, started = next(self._requests), self.clock.now
-        lines = {name: line for name in arguments if (line := self.nodes[name].line)}
-        for name, line in lines.items():
+        connections = {name: connection for name in arguments if (connection := self.nodes[name].connection)}
+        for name, connection in connections.items():
             with suppress(OSError):
-                line.send({"request": number, "do": action, "with": arguments[name]})
-        awaited = list(lines)
+                connection.send({"request": number, "do": action, "with": arguments[name]})
+        awaited = list(connections)
         while awaited and self.clock.now - started < timeout_seconds:
             time.sleep(_PAUSE_SECONDS / 2)
-            awaited = [name for name in awaited if self._may_answer(name, number, lines[name])]
-        return {name: self.nodes[name].answers.pop(number) for name in lines if number in self.nodes[name].answers}
+            awaited = [name for name in awaited if self._may_answer(name, number, connections[name])]
+        return {
+            name: self.nodes[name].answers.pop(number) for name in connections if number in self.nodes[name].answers
+        }
 
     def dismiss(self, name: str) -> None:
+        """Tell an agent to exit, at once or when it connects."""
         node = self.nodes[name]
         node.is_dismissed = True
-        if line := node.line:
+        if connection := node.connection:
             with suppress(OSError):
-                line.send({"dismissed": True})
+                connection.send({"dismissed": True})
 
     def close(self) -> None:
         self._is_open = False
@@ -87,8 +92,12 @@ class AgentServer:
             key.fileobj.close()  # type: ignore[union-attr]
         self._selector.close()
 
-    def _may_answer(self, name: str, number: int, line: Line) -> bool:
-        return number not in self.nodes[name].answers and self.nodes[name].line is line and not self.is_silent(name)
+    def _may_answer(self, name: str, number: int, connection: Connection) -> bool:
+        return (
+            number not in self.nodes[name].answers
+            and self.nodes[name].connection is connection
+            and not self.is_silent(name)
+        )
 
     def _serve(self) -> None:
         while self._is_open:
@@ -103,45 +112,46 @@ class AgentServer:
     def _accept(self) -> None:
         with suppress(OSError):
             while True:
-                connection, _ = self._listener.accept()
-                connection.setblocking(False)
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self._selector.register(connection, selectors.EVENT_READ, (Line(connection), None))
+                accepted, _ = self._listener.accept()
+                accepted.setblocking(False)
+                accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._selector.register(accepted, selectors.EVENT_READ, (Connection(accepted), None))
 
-    def _read(self, line: Line, node: Node | None) -> None:
+    def _read(self, connection: Connection, node: Node | None) -> None:
         try:
-            for message in line.receive():
+            for message in connection.receive():
                 if node:
-                    self._take(line, node, message)
+                    self._receive(connection, node, message)
                 else:
-                    node = self._greet(line, message)
-            if not node and len(line.unread) > _LONGEST_GREETING:
+                    node = self._greet(connection, message)
+            if not node and len(connection.unread) > _LONGEST_GREETING:
                 raise ValueError
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
-            self._selector.unregister(line.connection)
-            line.connection.close()
-            if node and node.line is line:
-                node.line = None
+            self._selector.unregister(connection.socket)
+            connection.socket.close()
+            if node and node.connection is connection:
+                node.connection = None
 
-    def _greet(self, line: Line, greeting: Message) -> Node:
+    def _greet(self, connection: Connection, greeting: Message) -> Node:
+        """Check a new connection's token, and return the node that it belongs to."""
         if not hmac.compare_digest(str(greeting["token"]).encode(), self._token):
             raise ValueError
         node = self.nodes[greeting["node"]]
-        node.line, node.heard, node.switch = line, self.clock.now, greeting.get("switch")
-        self._selector.modify(line.connection, selectors.EVENT_READ, (line, node))
-        line.send({"dismissed": True} if node.is_dismissed else {})
+        node.connection, node.heard_at, node.switch = connection, self.clock.now, greeting.get("switch")
+        self._selector.modify(connection.socket, selectors.EVENT_READ, (connection, node))
+        connection.send({"dismissed": True} if node.is_dismissed else {})
         return node
 
-    def _take(self, line: Line, node: Node, message: Message) -> None:
-        node.heard = self.clock.now
+    def _receive(self, connection: Connection, node: Node, message: Message) -> None:
+        node.heard_at = self.clock.now
         if "answer" in message:
             node.answers[message["request"]] = message["answer"]
             return
         if not node.status or message["count"] != node.status["count"]:
-            self.last_progress = node.heard
+            self.last_progress = node.heard_at
         node.status = cast(NodeStatus, message)
         if not message.keys().isdisjoint(URGENT_FIELDS):
             self.has_news.set()
         # A supervisor whose own mount hangs can fix nothing. It falls silent, so that an agent ends the job.
         if self.clock.now < max(self.stuck_from, self.last_progress + self._silence_seconds):
-            line.send({})
+            connection.send({})

@@ -1,4 +1,4 @@
-"""What an agent checks on its node before each attempt. The checks that need torch are in `train/startup/`."""
+"""The health checks that an agent runs before each attempt. Those that need torch are in `train/startup/`."""
 
 import csv
 import errno

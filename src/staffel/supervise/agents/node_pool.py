@@ -90,7 +90,7 @@ class NodePool:
             self._local_agent = threading.Thread(target=Agent(self.agent_config, self.names[0]).serve, daemon=True)
             self._local_agent.start()
         started, timeout = self.board.clock.now, parse_seconds(self._spec.job.start_timeout)
-        while missing := [name for name in self.usable() if self.board.nodes[name].heard is None]:
+        while missing := [name for name in self.usable() if self.board.nodes[name].heard_at is None]:
             if self._is_any_connected() and len(missing) <= len(self.names) / 2:
                 # A site's prolog may take minutes, but then it takes them on every node.
                 timeout = min(timeout, 2 * (self.board.clock.now - started) + 2 * self.silence_seconds)
@@ -120,7 +120,7 @@ class NodePool:
         self.board.close()
 
     def _is_any_connected(self) -> bool:
-        return any(node.line for node in self.board.nodes.values())
+        return any(node.connection for node in self.board.nodes.values())
 
     def _start_agents(self, job_id: str) -> None:
         run = self._submission.run
@@ -132,7 +132,7 @@ class NodePool:
             )
             self._heartbeat.start()
         for name in self.usable():
-            self.board.nodes[name].heard = None
+            self.board.nodes[name].heard_at = None
         package = Path(__file__).parents[1]
         program = [sys.executable, "-B", "-S", "-u", str(package), "--agent", str(self._submission.path)]
         variables = {"STAFFEL_BRIEFING": json.dumps(dataclasses.asdict(self.agent_config))}

@@ -1,4 +1,4 @@
-"""What the supervisor and its agents share: lines of JSON over TCP, and a clock that stops while they do."""
+"""The transport between the supervisor and its agents: JSON lines over TCP, and a clock that stops while they do."""
 
 import json
 import socket
@@ -13,7 +13,7 @@ Message = dict[str, Any]
 
 @dataclass(frozen=True)
 class AgentConfig:
-    """All that an agent knows. It travels in the environment, where other users cannot read the token."""
+    """An agent's whole configuration. It travels in the environment, where other users cannot read the token."""
 
     addresses: list[str]
     port: int
@@ -28,21 +28,21 @@ def copy_patience_seconds(silence_seconds: float) -> float:
     return max(20, 2 * silence_seconds)
 
 
-class Line:
+class Connection:
     """A socket that carries one JSON object a line."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection = connection
+    def __init__(self, connected: socket.socket) -> None:
+        self.socket = connected
         self.unread = b""
         self._sending = threading.Lock()
 
     def send(self, message: Mapping[str, object]) -> None:
         with self._sending:
-            self.connection.sendall(json.dumps(message).encode() + b"\n" if message else b"{}\n")
+            self.socket.sendall(json.dumps(message).encode() + b"\n" if message else b"{}\n")
 
     def receive(self) -> list[Message]:
         """Return the messages that have arrived. Raise OSError if the other end is gone, and ValueError for no JSON."""
-        if not (data := self.connection.recv(1 << 16)):
+        if not (data := self.socket.recv(1 << 16)):
             raise ConnectionResetError
         *lines, self.unread = (self.unread + data).split(b"\n")
         return [json.loads(line) for line in lines]

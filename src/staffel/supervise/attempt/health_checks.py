@@ -1,4 +1,4 @@
-"""Which checks a job's nodes get, and what their answers mean together."""
+"""Chooses the health checks for a job's nodes, and judges the results of all nodes together."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -36,9 +36,9 @@ def judge_checks(results: Results) -> Verdict | None:
             where = f"{len(faults)} of {len(results)} nodes fail" if len(results) > 1 else "The node fails"
             detail = f"{where} the {check} check. On {node}, {fault['detail']}."
             if len(results) == 1 and fault["cause"] != "storage":
-                return Verdict(fault["cause"], f"{detail} {_way_around(check)}", "once", (node,))
-            way_around = f" {_way_around(check)}" if fault["cause"] == "config" else ""
-            return Verdict(fault["cause"], detail + way_around, fault["retry"])
+                return Verdict(fault["cause"], f"{detail} {_workaround(check)}", "once", (node,))
+            workaround = f" {_workaround(check)}" if fault["cause"] == "config" else ""
+            return Verdict(fault["cause"], detail + workaround, fault["retry"])
         culprits = {**faults, **culprits}
     if not culprits:
         return None
@@ -55,14 +55,14 @@ def doubts(results: Results) -> dict[str, str]:
 
 
 def _slow_links(results: Results) -> dict[str, str]:
-    rates = {node: rate for node, found in results.items() if (rate := found.get("infiniband", {}).get("gigabits"))}
-    usual = statistics.median_high(rates.values()) if rates else 0
+    speeds = {node: speed for node, found in results.items() if (speed := found.get("infiniband", {}).get("gigabits"))}
+    usual = statistics.median_high(speeds.values()) if speeds else 0
     return {
-        node: f"is slow: its InfiniBand ports carry {rate:g} Gbit/s, and the other nodes' {usual:g}"
-        for node, rate in rates.items()
-        if rate < usual
+        node: f"is slow: its InfiniBand ports carry {speed:g} Gbit/s, and the other nodes' {usual:g}"
+        for node, speed in speeds.items()
+        if speed < usual
     }
 
 
-def _way_around(check: str) -> str:
+def _workaround(check: str) -> str:
     return f"If the check is wrong for this site, set job.skip_checks=[{check}]."

@@ -1,4 +1,4 @@
-"""One launch of the ranks, from their start to the reason for their end."""
+"""Launches the ranks once, watches them, and diagnoses why they ended."""
 
 import math
 import os
@@ -40,14 +40,14 @@ class Launch:
         """Start the ranks and watch them. Return why they failed, or None if every one ended well."""
         requests = {node: WatchRanks(self._name, list(ranks)) for node, ranks in self._ranks.items()}
         ports = self._fleet.board.request(requests, _ANSWER_SECONDS)
-        if verdict := self._silence(ports):
+        if verdict := self._judge_silent_nodes(ports):
             return verdict
         self._each_round({})
         ranks = self._start(ports[self._nodes[0]])
         try:
             alarm = self._watchdog.watch(ranks, self._each_round)
             self._job.start_seconds = self._watchdog.start_seconds
-            return self._explain(alarm, ranks)
+            return self._diagnose(alarm, ranks)
         finally:
             ranks.stop()
 
@@ -81,15 +81,16 @@ class Launch:
             job.mark_suspect(self._attempt, node, f"is slow: {detail}")
         return bool(slow and job.spec.job.retries and slow.keys() - set(self._fleet.pick()))
 
-    def _explain(self, alarm: Alarm, ranks: Ranks) -> Verdict | None:
-        verdict = self._examine(alarm) if alarm.kind == "hang" else None
+    def _diagnose(self, alarm: Alarm, ranks: Ranks) -> Verdict | None:
+        """Collect the evidence, kill the ranks, and return the verdict. A faulty node beats any other cause."""
+        verdict = self._diagnose_hang(alarm) if alarm.kind == "hang" else None
         if alarm.kind == "failed" or ranks.exits():
             time.sleep(_SETTLE_SECONDS)
             self._await_exit(ranks)
         # Whatever ends from here on, we ended.
         exits, srun_lines, unwatched = ranks.exits(), ranks.launcher_output()[-200:], self._watchdog.unwatched()
         last = self._kill_ranks()
-        if node_fault := self._silence(last.keys() | unwatched) or _stuck(last):
+        if node_fault := self._judge_silent_nodes(last.keys() | unwatched) or _judge_unkillable_ranks(last):
             return node_fault
         if alarm.kind == "slow":
             slow = tuple(node for node in last if "slow" in last[node] and node not in self._fleet.pick())
@@ -121,14 +122,15 @@ class Launch:
         seconds = max(_DYING_SECONDS, 0 if has_spare else _DYING_SILENCES * self._fleet.silence_seconds)
         return self._fleet.board.request(dict.fromkeys(self._nodes, KillRanks(seconds)), seconds + _ANSWER_SECONDS)
 
-    def _examine(self, alarm: Alarm) -> Verdict:
+    def _diagnose_hang(self, alarm: Alarm) -> Verdict:
+        """Collect the hung ranks' stacks, and find those that the others wait for."""
         request = ExamineRanks(str(self._attempt.flight_records))
         answers = self._fleet.board.request(dict.fromkeys(self._nodes, request), _ANSWER_SECONDS)
         snapshots = [snapshot for answer in answers.values() for snapshot in answer]
         self._attempt.stacks.write_text(hang.folded_stacks(snapshots), encoding="utf-8")
         return hang.judge_hang(snapshots, self._hosts, alarm.idle_seconds, self._attempt.stacks)
 
-    def _silence(self, answered: Collection[str]) -> Verdict | None:
+    def _judge_silent_nodes(self, answered: Collection[str]) -> Verdict | None:
         silent = [node for node in self._nodes if node not in answered]
         return judge_silence(silent, len(self._fleet.usable())) if silent else None
 
@@ -138,7 +140,7 @@ class Launch:
             yield Log(tail(self._attempt.run.rank_log(self._attempt.number, rank), 400, _LOG_TAIL_BYTES), host, rank)
 
 
-def _stuck(last: Mapping[str, NodeStatus]) -> Verdict | None:
+def _judge_unkillable_ranks(last: Mapping[str, NodeStatus]) -> Verdict | None:
     if not (nodes := tuple(node for node, report in last.items() if not report["is_clear"])):
         return None
     if len(nodes) > len(last) / 2:

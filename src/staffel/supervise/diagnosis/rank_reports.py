@@ -1,4 +1,4 @@
-"""Why ranks failed: by what they and their nodes reported, and only then by their logs."""
+"""Diagnoses failed ranks: by what they and their nodes reported, and only then by their logs."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -35,8 +35,8 @@ def judge_failure(evidence: Evidence, signatures: Signatures) -> Verdict:
     failures = sorted(evidence.failures, key=lambda failure: failure["time"])
     if explained := [failure for failure in failures if failure["cause"] != "unknown"]:
         return _as_reported(explained, evidence.hosts)
-    # Their last words come first, since a shared file system may not show the logs' ends yet.
-    words = [Log([each["detail"]], evidence.hosts[each["rank"]], each["rank"]) for each in failures]
+    # Their own reports come first, since a shared file system may not show the logs' ends yet.
+    words = [Log([failure["detail"]], evidence.hosts[failure["rank"]], failure["rank"]) for failure in failures]
     logged = judge_logs([*words, *evidence.logs()], signatures)
     logged = _among_our_nodes(logged, evidence.hosts) if logged else None
     if logged and logged.cause == "memory" and (early := _full_too_early(evidence)):
@@ -54,7 +54,7 @@ def judge_failure(evidence: Evidence, signatures: Signatures) -> Verdict:
 
 def _as_reported(failures: Sequence[RankFailure], hosts: Mapping[int, str]) -> Verdict:
     first = failures[0]
-    ranks = tuple(each["rank"] for each in failures if each["cause"] == first["cause"])
+    ranks = tuple(failure["rank"] for failure in failures if failure["cause"] == first["cause"])
     nodes = tuple(dict.fromkeys(hosts[rank] for rank in ranks))
     is_local = first["cause"] in ("hardware", "storage") and first["retry"] != "no"
     # What most nodes report is no fault of theirs.
@@ -68,13 +68,15 @@ def _as_reported(failures: Sequence[RankFailure], hosts: Mapping[int, str]) -> V
 def _full_too_early(evidence: Evidence) -> Verdict | None:
     """Blame a GPU that is full before the model is built, or with one that has fitted: it is broken or occupied."""
     hosts, phases = evidence.hosts, _BEFORE_THE_SECOND_STEP if evidence.has_fitted else _BEFORE_THE_MODEL
-    full = [each for each in evidence.failures if "out of memory" in each["detail"] and each["phase"] in phases]
+    full = [
+        failure for failure in evidence.failures if "out of memory" in failure["detail"] and failure["phase"] in phases
+    ]
     if not full:
         return None
     rank = full[0]["rank"]
     when = "with a model that has fitted before" if evidence.has_fitted else "before the model was built"
     detail = f"Rank {rank} on {hosts[rank]} ran out of memory {when}: {full[0]['detail'][:200]}"
-    return Verdict("memory", detail, "once", tuple(dict.fromkeys(hosts[each["rank"]] for each in full)), (rank,))
+    return Verdict("memory", detail, "once", tuple(dict.fromkeys(hosts[failure["rank"]] for failure in full)), (rank,))
 
 
 def _explains(logged: Verdict, death: Exit) -> bool:
@@ -86,10 +88,10 @@ def _explains(logged: Verdict, death: Exit) -> bool:
 
 def _first_death(evidence: Evidence) -> Exit | None:
     """Return the first rank that died without a report. Those that could still report had only lost that one."""
-    spoke = {failure["rank"] for failure in evidence.failures}
-    deaths = [each for each in evidence.exits if each.by_signal or each.rank in evidence.vanished]
+    reported = {failure["rank"] for failure in evidence.failures}
+    deaths = [ended for ended in evidence.exits if ended.by_signal or ended.rank in evidence.vanished]
     deaths += [Exit(rank, "ended without a word", True) for rank in evidence.vanished]
-    return next((each for each in deaths if each.rank not in spoke and each.rank in evidence.hosts), None)
+    return next((death for death in deaths if death.rank not in reported and death.rank in evidence.hosts), None)
 
 
 def _among_our_nodes(verdict: Verdict, hosts: Mapping[int, str]) -> Verdict:

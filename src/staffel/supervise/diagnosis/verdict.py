@@ -32,5 +32,6 @@ class Verdict:
 
 
 def named(things: Sequence[object], most: int = 4) -> str:
+    """Return a short list for a message, such as "n1, n2, n3, n4 and 9 more"."""
     shown = ", ".join(map(str, things[:most]))
     return f"{shown} and {len(things) - most} more" if len(things) > most else shown

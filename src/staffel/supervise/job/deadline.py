@@ -1,4 +1,4 @@
-"""When the job ends, and so by when its ranks must have saved."""
+"""Tracks when the job ends, and so by when its ranks must have saved."""
 
 import time
 

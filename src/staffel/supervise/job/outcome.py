@@ -1,4 +1,4 @@
-"""How a run's chain of jobs ends, and who is told."""
+"""The outcome with which a run's chain of jobs ends, and the user's notification of it."""
 
 import dataclasses
 import os

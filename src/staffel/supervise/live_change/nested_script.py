@@ -14,14 +14,14 @@ from staffel.spec.notation import parse_seconds
 from staffel.supervise.live_change import fallback
 from staffel.system import processes
 
-# After one of these, the guest's supervisor has decided what follows.
+# After one of these, the change's supervisor has decided what follows.
 _FINAL_EVENTS = {"ended", "handed_over", "released", "terminated", "superseded", "left"}
 
 
-def run_nested(own: Submission, guest: Submission, job_id: str | None, environment: Mapping[str, str]) -> int:
-    """Run the guest's script and return its exit status. If the guest is withdrawn, execute `own` script again."""
-    own.record("superseded", job_id=job_id, by=guest.number)
-    print(f"Submission {guest.number} takes over in this job.")
+def run_nested(own: Submission, change: Submission, job_id: str | None, environment: Mapping[str, str]) -> int:
+    """Run the change's script and return its exit status. If the change is withdrawn, execute `own` script again."""
+    own.record("superseded", job_id=job_id, by=change.number)
+    print(f"Submission {change.number} takes over in this job.")
     is_told_to_end = False
 
     def pass_term(number: int, _frame: object) -> None:
@@ -29,33 +29,33 @@ def run_nested(own: Submission, guest: Submission, job_id: str | None, environme
         is_told_to_end = True
         process.send_signal(number)
 
-    with nullcontext() if job_id else guest.job_log(None).open("ab") as log:
-        command = ["bash", str(guest.script)]
+    with nullcontext() if job_id else change.job_log(None).open("ab") as log:
+        command = ["bash", str(change.script)]
         process = subprocess.Popen(
             command, env=environment, stdout=log, stderr=log, preexec_fn=processes.die_with_parent
         )
     signal.signal(signal.SIGTERM, pass_term)
-    is_stuck = not _comes_up(guest, process)
+    is_stuck = not _starts_in_time(change, process)
     if is_stuck:
         process.kill()
     status = process.wait()
     if is_told_to_end:
         return 128 + signal.SIGTERM
-    seen = {event["event"] for event in guest.events()}
-    if not guest.is_withdrawn and fallback.is_on_trial(guest) and not seen & _FINAL_EVENTS:
-        last_line = "".join(tail(guest.job_log(job_id), 1))
+    seen = {event["event"] for event in change.events()}
+    if not change.is_withdrawn and fallback.is_on_trial(change) and not seen & _FINAL_EVENTS:
+        last_line = "".join(tail(change.job_log(job_id), 1))
         how = "took longer than job.start_timeout" if is_stuck else f"ended with status {status}"
-        fallback.withdraw(guest, f"Its script {how}. The log ends: {last_line}")
-    if guest.is_withdrawn:
+        fallback.withdraw(change, f"Its script {how}. The log ends: {last_line}")
+    if change.is_withdrawn:
         sys.stdout.flush()
         os.execvpe("bash", ["bash", str(own.script)], dict(environment))
     return status if status >= 0 else 128 - status
 
 
-def _comes_up(guest: Submission, process: "subprocess.Popen[bytes]") -> bool:
-    """Return whether the guest's supervisor starts, or its script ends, within job.start_timeout."""
-    until = time.monotonic() + parse_seconds(guest.launch_spec().job.start_timeout)
-    while not any(event["event"] in ("job", "attempt", *_FINAL_EVENTS) for event in guest.events()):
+def _starts_in_time(change: Submission, process: "subprocess.Popen[bytes]") -> bool:
+    """Return whether the change's supervisor starts, or its script ends, within job.start_timeout."""
+    until = time.monotonic() + parse_seconds(change.launch_spec().job.start_timeout)
+    while not any(event["event"] in ("job", "attempt", *_FINAL_EVENTS) for event in change.events()):
         with suppress(subprocess.TimeoutExpired):
             process.wait(2)
             break

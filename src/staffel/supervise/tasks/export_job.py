@@ -1,4 +1,4 @@
-"""A side job's export: `python export_job.py SUBMISSION STEP VARIABLES CONVERTER...`, on the host.
+"""Exports one checkpoint in a side job: `python export_job.py SUBMISSION STEP VARIABLES CONVERTER...`, on the host.
 
 The converter runs as a rank would, in the container if there is one, and only it gets the ranks' VARIABLES.
 """
@@ -20,7 +20,7 @@ def main(path: str, step: str, variables: str, *converter: str) -> int:
         submission.run.check_claim()
     except RunGoneError as error:
         sys.exit(str(error))
-    if not (due := next((each for each in outstanding(submission) if each.step == int(step)), None)):
+    if not (due := next((export for export in outstanding(submission) if export.step == int(step)), None)):
         return 0
 
     def convert() -> bool:

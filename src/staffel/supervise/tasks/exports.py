@@ -18,6 +18,8 @@ from staffel.workloads.registry import workload_for
 
 @dataclass(frozen=True)
 class PendingExport:
+    """A checkpoint that is to be exported."""
+
     submission: Submission
     step: int
     loss: float | None  # Tells these weights from others of that step, after a run has gone back.
@@ -27,6 +29,7 @@ class PendingExport:
         return self.submission.run.exports / committed.path_of(self.submission.run, self.step).name
 
     def among(self, events: Sequence[dict[str, Any]], name: str) -> list[dict[str, Any]]:
+        """Return the events of this kind that are about this checkpoint."""
         return [
             event
             for event in events

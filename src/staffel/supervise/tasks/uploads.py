@@ -1,4 +1,4 @@
-"""A job's uploads to W&B and TensorBoard. Each has a process of its own, so that no hang or crash reaches training."""
+"""Runs a job's uploads to W&B and TensorBoard, each in its own process, so that no hang or crash reaches training."""
 
 import os
 import re
