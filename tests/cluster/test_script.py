@@ -17,6 +17,7 @@ from staffel.errors import InputError
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
+from staffel.storage.staging import image_name
 from staffel.workloads.megatron.job import MegatronWorkload
 
 ON_JUWELS = ("job.account=opengptx", "container.image=/p/project/torch.sif", "run_dir=/p/scratch/teuken7b")
@@ -156,3 +157,19 @@ def test_the_scripts_rank_command_splits_into_its_parts(site, profile):
     assert (bool(command.srun), bool(command.profiler)) == (spec.on_slurm, bool(profile))
     assert command.program[1:] == ("-B", "-u", "-m", "staffel.train", "/s")
     assert RankCommand.parse(words[len(command.srun) + 4 :]) == dataclasses.replace(command, srun=(), entry=())
+
+
+@pytest.mark.parametrize("on_the_node", ["image", "data", "nothing"])
+def test_a_rank_takes_its_nodes_copy_of_the_image_and_binds_no_directory_that_is_missing(tmp_path, on_the_node):
+    copies, image = tmp_path / "copies", "/shared/torch.sif"
+    own_image = copies / image_name(image)
+    if on_the_node != "nothing":
+        own_image.parent.mkdir(parents=True)
+    if on_the_node == "image":
+        own_image.touch()
+    variables = {"RANK": "1", "STAFFEL_CONTAINER_GETS": "", "STAFFEL_IMAGE": image, "STAFFEL_NODE_COPIES": str(copies)}
+    inside = ["bash", "/s/launch/rank.sh", "--variables-on-stdin", "/s", "python"]
+    entry = [sys.executable, "-S", ROOT / "src/staffel/cluster/entry.py"]
+    printed = subprocess.check_output([*entry, "echo", "--bind", copies, image, *inside], env=os.environ | variables)
+    expected = {"image": ["--bind", copies, own_image], "data": ["--bind", copies, image], "nothing": [image]}
+    assert printed.decode().split() == [*map(str, expected[on_the_node]), *inside]

@@ -22,6 +22,7 @@ print(queue_side_jobs(spec, "toy", Path(sys.argv[1]), [["bash", "-c", line, sys.
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_arrays_task_is_run_again_after_a_kill_and_requeued_alone_at_its_time_limit(cluster, tmp_path):
     (folder := tmp_path / "100% logs").mkdir()
     killed = 'echo try >> "$0/killed"; kill -KILL $$'
