@@ -44,6 +44,7 @@ def test_the_cases_cover_every_family():
 def test_a_run_that_starts_from_an_export_computes_its_logits(lab, name, settings):
     # The learning rate moves the norms and biases well away from 1 and 0 in one step.
     quick = ("optim.lr=5e-2", "optim.warmup_steps=0", "train.global_batch=6", "checkpoint.every_steps=1")
+    quick += ("validation.every_steps=0",)
     parent, tokens, logits = train_noting_logits(lab, *quick, *settings, step=2)
     target = Path("model").absolute()
     assert export(Order(parent, 1, target), {})["architecture"] == f"{name}ForCausalLM"
@@ -52,15 +53,8 @@ def test_a_run_that_starts_from_an_export_computes_its_logits(lab, name, setting
     child, tokens, logits = train_noting_logits(lab, *quick, f"init_from={target}", step=1, spec=without_a_model(lab))
     assert gap(model, tokens, logits) < 2e-5
     # The same spec file again finds the fields that came with the model.
-    again = lab.freeze(
-        without_a_model(lab),
-        *quick,
-        f"init_from={target}",
-        f"run_dir={child.path}",
-        "train.steps=2",
-        "optim.decay_steps=1",
-        accept_changes=True,
-    )
+    longer = (f"init_from={target}", f"run_dir={child.path}", "train.steps=2")
+    again = lab.freeze(without_a_model(lab), *quick, *longer, accept_changes=True)
     assert again.spec().megatron == child.submission(1).spec().megatron
 
 
