@@ -57,7 +57,7 @@ def test_its_tokens_count_towards_the_length_and_a_jump_of_the_rate_is_named(lab
     assert found["spec"]["train"]["steps"] == SAVED_AT + 3
     assert "jumps" not in str(found["warnings"])
     found = staffel_json("submit", *words, "optim.schedule=linear", "optim.min_lr=0", "--dry-run")
-    assert f"the rate jumps from Megatron-LM's {LR:.3g}" in str(found["warnings"])
+    assert f"the learning rate jumps from Megatron-LM's {LR:.3g}" in str(found["warnings"])
 
 
 def test_the_weights_load_whatever_the_optimizers_form_and_wherever_the_arguments_lie(lab, stock):

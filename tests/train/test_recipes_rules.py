@@ -172,7 +172,7 @@ def test_another_peak_changes_the_rate_at_once_also_before_a_cool_down():
         ("train.batch_ramp.start=256", "Set train.batch_ramp.tokens"),
         (f"{RAMP} train.batch_ramp.start=2048", "is above train.global_batch"),
         ("data.phases=[{from_tokens:\t1T,weights:\t{nosuch:\t1}}]", "names nosuch, which is not in data.sets"),
-        ("data.phases=[{from_tokens:\t2T},{from_tokens:\t1T}]", "gives no set a weight(.|\n)*List them in order"),
+        ("data.phases=[{from_tokens:\t2T},{from_tokens:\t1T}]", "gives no dataset a weight(.|\n)*List them in order"),
         ("optim.decay_start=5 optim.schedule=constant", "needs a shape"),
         ("optim.decay_start=500 optim.decay_steps=400", "leaves no decay"),
         ("optim.rewarm_start=500", "Set optim.rewarm_steps"),

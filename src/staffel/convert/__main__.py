@@ -1,4 +1,4 @@
-"""An export in a job, or in the run's container: python -m staffel.convert RUN STEP TARGET [OPTIONS]"""
+"""Runs an export in a job, or in the run's container: python -m staffel.convert RUN STEP TARGET [OPTIONS]"""
 
 import argparse
 import signal
@@ -12,6 +12,7 @@ from staffel.run.directory import Run
 
 
 def _tokenizer(order: Order, directory: Path) -> tokenizer_files.Files:
+    """Return the tokenizer's files from `directory`, or convert the run's tokenizer if there is no such directory."""
     if directory.is_dir():
         return tokenizer_files.read_files(directory)
     submission = author_of(order.run, checkpoint_at(order.run, order.step))

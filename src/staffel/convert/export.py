@@ -37,6 +37,8 @@ SHARD_BYTES = 5 * 10**9
 
 @dataclass(frozen=True)
 class Order:
+    """Which checkpoint to export, where to, and in which form."""
+
     run: Run
     step: int
     target: Path
@@ -52,15 +54,16 @@ class Order:
 
 
 def checkpoint_at(run: Run, step: int | None) -> Checkpoint:
+    """Return the checkpoint of `step`, or the newest. A thinned one will do."""
     offered = committed.with_weights(run)
-    if found := next((each for each in offered if step in (None, each.step)), None):
+    if found := next((checkpoint for checkpoint in offered if step in (None, checkpoint.step)), None):
         return found
     others = committed.instead_of(step, offered)
     raise InputError(f"{run.path} has no checkpoint{'' if step is None else f' of step {step}'}. {others}")
 
 
 def author_of(run: Run, checkpoint: Checkpoint) -> Submission:
-    """Its spec counts, since a later one may have changed what the weights compute."""
+    """Return the submission that wrote a checkpoint. A later one may have changed what the weights compute."""
     for submission in (run.submission(checkpoint.manifest.submission), run.last_submission()):
         if submission and submission.has("spec"):
             return submission
@@ -72,7 +75,10 @@ def recorded_tokenizer(submission: Submission) -> Identity | None:
 
 
 def export(order: Order, tokenizer: Files, report: Report = lambda *_: None) -> dict[str, Any]:
-    """Returns the receipt. A live run may replace or thin the checkpoint meanwhile, and then it is read again."""
+    """Write the export, and return its receipt.
+
+    If a live run replaces or thins the checkpoint meanwhile, it is read again.
+    """
     with naming(order.target), committed.holding(order.run, order.step):
         while True:
             checkpoint = checkpoint_at(order.run, order.step)
@@ -100,7 +106,7 @@ def _is_unchanged(run: Run, checkpoint: Checkpoint) -> bool:
 def _export(order: Order, checkpoint: Checkpoint, tokenizer: Files, report: Report) -> dict[str, Any]:
     spec = author_of(order.run, checkpoint).spec()
     is_adapter, manifest = order.wants_adapter(), checkpoint.manifest
-    # It says where each tensor lies, and has no checksum of its own.
+    # The index says where each tensor lies, and has no checksum of its own.
     if fault := manifest.damage(checkpoint.path, manifest.files.keys() & {METADATA}, checksums=True):
         raise StorageError(f"{checkpoint.path} is damaged: {fault}. Export another step.")
     saved = (lora_adapters.open_adapters if spec.lora.rank else open_weights)(checkpoint.path, spec)
@@ -145,6 +151,7 @@ def _export(order: Order, checkpoint: Checkpoint, tokenizer: Files, report: Repo
 
 
 def _merged(run: Run, checkpoint: Checkpoint, trained: Weights, spec: Spec) -> Weights:
+    """Return the frozen base with the trained adapters added to it."""
     origin = run.origin
     lora_base.require_same(run, lora_base.described(origin, lora_base.names_in(origin)), checkpoint.manifest.base)
     frozen = HuggingFace(origin, spec) if (origin / CONFIG).exists() else open_weights(origin, spec)
@@ -152,13 +159,12 @@ def _merged(run: Run, checkpoint: Checkpoint, trained: Weights, spec: Spec) -> W
 
 
 def _config(spec: Spec, dtype: str, tokenizer: Files) -> dict[str, Any]:
+    """Return the export's config.json, with the tokenizer's special ids."""
     settings, generation = (json.loads(tokenizer.get(name, "{}")) for name in (SETTINGS, GENERATION))
     original = read_settings(file_of(str(Run(Path(spec.run_dir)).origin), CONFIG))
     is_qwen = settings["tokenizer_class"].startswith("Qwen2") if tokenizer else original.get("model_type") == "qwen2"
     # Left out, each would be its architecture's default, which is some other tokenizer's id.
-    ids: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | {
-        "eos_token_id": spec.data.eod
-    }
+    ids: dict[str, Any] = {"bos_token_id": None, "eos_token_id": spec.data.eod, "pad_token_id": None}
     if spec.data.learnt.stop_ids:
         ids["eos_token_id"] = stop_ids([spec.data.eod, *spec.data.learnt.stop_ids])
     ids |= {name: generation[name] for name in ("bos_token_id", "eos_token_id") if name in generation}
@@ -174,6 +180,7 @@ def _zero_biases(spec: Spec, config: dict[str, Any]) -> list[Piece]:
 
 
 def _shards(pieces: Sequence[Piece], dtype: str, most_bytes: int) -> list[list[Piece]]:
+    """Divide the tensors among files of at most `most_bytes`. A larger tensor gets a file of its own."""
     shards: list[list[Piece]] = []
     room = -1
     for piece in pieces:
@@ -186,14 +193,16 @@ def _shards(pieces: Sequence[Piece], dtype: str, most_bytes: int) -> list[list[P
 
 
 class _Blocks:
+    """Writes safetensors files a block of rows at a time, and reports the progress."""
+
     def __init__(self, weights: Weights, dtype: str, total_bytes: int, report: Report) -> None:
         self.dtype, self.total_bytes = dtype, total_bytes
         self._weights, self._report, self._done_bytes = weights, report, 0
 
     def write(self, path: Path, pieces: Sequence[Piece]) -> None:
-        safetensors_files.write(path, {piece.name: piece.shape for piece in pieces}, self.dtype, self._of(pieces))
+        safetensors_files.write(path, {piece.name: piece.shape for piece in pieces}, self.dtype, self._blocks(pieces))
 
-    def _of(self, pieces: Sequence[Piece]) -> Iterator[Array]:
+    def _blocks(self, pieces: Sequence[Piece]) -> Iterator[Array]:
         for piece in pieces:
             count = max(1, _BLOCK_ELEMENTS // math.prod(piece.columns))
             for first in range(0, len(piece.rows), count):

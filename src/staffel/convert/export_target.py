@@ -1,4 +1,4 @@
-"""An export's directory appears whole or not at all, and never in the place of anything else."""
+"""Makes an export's directory appear whole or not at all, and never in the place of anything else."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ RECEIPT = "staffel.json"
 
 
 def receipt_in(target: Path) -> dict[str, Any] | None:
-    """Only if the directory holds nothing that the export did not write."""
+    """Return an export's receipt, or None unless the directory holds only what that export wrote."""
     with suppress(OSError, StorageError, LookupError, TypeError):
         receipt: dict[str, Any] = read_json(target / RECEIPT)
         if {path.name for path in target.iterdir()} <= {RECEIPT, *receipt["files"]}:
@@ -26,6 +26,7 @@ def receipt_in(target: Path) -> dict[str, Any] | None:
 
 
 def check_target(target: Path, *, overwrite: bool) -> None:
+    """Raise InputError unless the target is new, is empty, or is an export that may be overwritten."""
     if target == Path.cwd():
         raise InputError(f"An export takes its directory's place, and {target} is the current one. Name one inside it.")
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
@@ -37,7 +38,7 @@ def check_target(target: Path, *, overwrite: bool) -> None:
 
 
 def _take_rights(target: Path, draft: Path) -> None:
-    """Its group, mode and ACLs, which say who may read what is made in it."""
+    """Give the draft the target's group, mode and ACLs, which say who may read what is made in it."""
     with suppress(PermissionError):
         os.chown(draft, -1, target.stat().st_gid)
     with suppress(PermissionError):
@@ -46,17 +47,17 @@ def _take_rights(target: Path, draft: Path) -> None:
 
 @contextmanager
 def drafting(target: Path, readers: Readers, *, overwrite: bool) -> Iterator[Path]:
-    """Yields a directory to fill for `readers`. What a killed export has left is cleared by the next to that target."""
+    """Yield a directory to fill, which then becomes the target. The next export clears what a killed one has left."""
     check_target(target, overwrite=overwrite)
-    workshop = target.with_name(f".{target.name}.staffel-draft")
-    with closing(Locks(workshop / "lock")) as locks:
+    work_dir = target.with_name(f".{target.name}.staffel-draft")
+    with closing(Locks(work_dir / "lock")) as locks:
         if not locks.take():
             raise InputError(f"Another export is writing {target} at this moment.")
         try:
-            permissions.narrow(workshop, readers)
+            permissions.narrow(work_dir, readers)
             for name in ("new", "old"):
-                shutil.rmtree(workshop / name, ignore_errors=True)
-            (draft := workshop / "new").mkdir()
+                shutil.rmtree(work_dir / name, ignore_errors=True)
+            (draft := work_dir / "new").mkdir()
             if target.exists():
                 _take_rights(target, draft)
             else:
@@ -66,9 +67,9 @@ def drafting(target: Path, readers: Readers, *, overwrite: bool) -> Iterator[Pat
                 permissions.narrow(path, readers)
             check_target(target, overwrite=overwrite)
             if receipt_in(target):
-                target.rename(workshop / "old")
+                target.rename(work_dir / "old")
             draft.rename(target)
         except BaseException:
-            shutil.rmtree(workshop, ignore_errors=True)
+            shutil.rmtree(work_dir, ignore_errors=True)
             raise
-    shutil.rmtree(workshop, ignore_errors=True)
+    shutil.rmtree(work_dir, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""What a spec inherits from the run or model that its `init_from` names."""
+"""Finds the keys that a spec inherits from the run or model that its `init_from` names."""
 
 import os
 from dataclasses import dataclass
@@ -23,12 +23,14 @@ _NEVER_INHERITED = ("name", "run_dir", "init_from", "profile")
 
 @dataclass(frozen=True)
 class Parent:
+    """The checkpoint of another run that `init_from` names."""
+
     checkpoint: Checkpoint
     submission: Submission  # The one that trained on from the checkpoint, or else wrote it.
 
     @classmethod
     def named_by(cls, origin: InitFrom) -> "Parent | None":
-        """None for an origin that is no run. A checkpoint's own directory names its run and its step."""
+        """Return the parent, or None if the path is no run. A checkpoint's own directory names its run and its step."""
         path, step = origin.path or "", origin.step
         inside = Path(os.path.realpath(path))
         if inside.parent == (owner := Run(inside.parent.parent)).checkpoints and owner.exists():
@@ -38,9 +40,12 @@ class Parent:
         run = registry.find_run(path)
         checkpoint = _checkpoint(run, step, needs_optimizer=origin.load == "all")
         later = [event for event in run.events.read() if (event.get("attempt") or 0) > checkpoint.manifest.attempt]
-        heirs = [event for event in later if event["event"] == "resumed" and event["step"] == checkpoint.step]
-        numbers = [checkpoint.manifest.submission, *(event["submission"] for event in heirs)]
-        return cls(checkpoint, next(it for it in map(run.submission, reversed(numbers)) if not it.is_withdrawn))
+        resumes = [event for event in later if event["event"] == "resumed" and event["step"] == checkpoint.step]
+        numbers = [checkpoint.manifest.submission, *(event["submission"] for event in resumes)]
+        return cls(
+            checkpoint,
+            next(submission for submission in map(run.submission, reversed(numbers)) if not submission.is_withdrawn),
+        )
 
     @property
     def run(self) -> Run:
@@ -62,9 +67,9 @@ def heritage(draft: Spec, place: str, findings: Findings, *, is_branch: bool = F
     if parent is None:
         return model_layer(origin.path or "", origin.step, place, findings)
     settled = {"path": verbatim(str(parent.run.path)), "step": parent.checkpoint.step}
-    theirs = f"{parent.run.path.name}'s spec"
+    parents_place = f"{parent.run.path.name}'s spec"
     return [
-        *_layer(parent.submission, theirs, is_whole=is_whole, takes_recorded_tokenizer=True),
+        *_layer(parent.submission, parents_place, is_whole=is_whole, takes_recorded_tokenizer=True),
         *(Assignment(("init_from", name), value, place) for name, value in settled.items()),
     ]
 
@@ -72,6 +77,7 @@ def heritage(draft: Spec, place: str, findings: Findings, *, is_branch: bool = F
 def _layer(
     submission: Submission, place: str, *, is_whole: bool, takes_recorded_tokenizer: bool = False
 ) -> list[Assignment]:
+    """Return a submission's keys that describe its weights or, with `is_whole`, all that its user has set."""
     stored, keys = submission.spec(), list(_OF_THE_WEIGHTS)
     if stored.model.activation == "gelu":
         # The fused GELU is the tanh form, so the weights have learnt another function with it.
@@ -88,6 +94,7 @@ def _layer(
 
 
 def _is_same(asked: InitFrom, stored: InitFrom) -> bool:
+    """Return whether a spec's `init_from` means what a run has stored, however the path is spelt."""
     text, place = asked.path or "", Path(stored.path or "")
     spellings = {str(place), place.name, *([str(committed.path_of(Run(place), stored.step))] if stored.step else ())}
     is_there = bool({text, os.path.realpath(text)} & spellings) or Run(place) in registry.known_runs(text)
@@ -95,10 +102,15 @@ def _is_same(asked: InitFrom, stored: InitFrom) -> bool:
 
 
 def _checkpoint(run: Run, step: int | None, *, needs_optimizer: bool) -> Checkpoint:
+    """Return the whole checkpoint of `step`, or the newest. Raise InputError if there is none."""
     offered = committed.committed(run) if needs_optimizer else committed.with_weights(run)
-    if found := next((each for each in offered if step in (None, each.step) and not each.size_damage()), None):
+    if found := next(
+        (checkpoint for checkpoint in offered if step in (None, checkpoint.step) and not checkpoint.size_damage()), None
+    ):
         return found
-    if needs_optimizer and any(each.step == step and each.is_thinned for each in committed.with_weights(run)):
+    if needs_optimizer and any(
+        checkpoint.step == step and checkpoint.is_thinned for checkpoint in committed.with_weights(run)
+    ):
         raise InputError(f"step {step} of {run.path} has been thinned to its weights. Use init_from.load=weights.")
     others = committed.instead_of(step, offered)
     raise InputError(f"{run.path} has no whole checkpoint{f' of step {step}' if step else ''}. {others}")

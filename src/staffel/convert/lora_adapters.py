@@ -43,7 +43,10 @@ def peft_config(spec: Spec, base_name: str | None) -> dict[str, Any]:
 
 
 class Merged:
-    """The base as the trainer held it, with the rounding of `lora.base` and `train.precision`, plus scale x B x A."""
+    """Reads the base weights plus scale x B x A.
+
+    The base is rounded as the trainer held it, by `lora.base` and `train.precision`.
+    """
 
     def __init__(self, base: Weights, trained: Weights, spec: Spec) -> None:
         self._base, self._trained, self._lora, self._adapters = base, trained, spec.lora, adapters_by_matrix(spec)

@@ -1,4 +1,4 @@
-"""The keys that a pretrained model decides: one of Hugging Face's, or a Megatron-LM checkpoint."""
+"""Reads the spec keys that a pretrained model decides: a Hugging Face model, or a Megatron-LM checkpoint."""
 
 import os
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Pretrained:
 
     @classmethod
     def at(cls, path: str, step: int | None) -> "Pretrained":
-        """Its errors call the model `it`."""
+        """Read the model at a path or a Hub name. The errors call it `it`, so the caller has to name it first."""
         source = path if model_files.is_hub_name(path) else os.path.realpath(os.path.expanduser(path))  # noqa: PTH111
         if not model_files.is_hub_name(path):
             if not Path(source).is_dir():
@@ -44,7 +44,10 @@ class Pretrained:
 
     @classmethod
     def for_a_new_run(cls, path: str, step: int | None) -> "Pretrained":
-        """Also refuse the settings that Staffel would ignore. A run that has trained keeps the base that it has had."""
+        """Read the model, and refuse the settings that Staffel would ignore.
+
+        A run that has trained skips this check, and so keeps the base that it has had.
+        """
         model = cls.at(path, step)
         if model.checkpoint:
             require_known_arguments(megatron_config.Common.read(model.checkpoint).args, model.checkpoint)
@@ -54,7 +57,7 @@ class Pretrained:
 
 
 def model_layer(path: str, step: int | None, place: str, findings: Findings) -> list[Assignment]:
-    """It lies beneath the spec file. Its `init_from` says where exactly the model is."""
+    """Return the model's keys as a layer beneath the spec file, with an `init_from` that says where exactly it is."""
     try:
         model = Pretrained.for_a_new_run(path, step)
     except (StaffelError, OSError) as error:

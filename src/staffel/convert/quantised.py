@@ -1,4 +1,4 @@
-"""The values that the trainer multiplies by where `lora.base` is quantised, worked out without torch.
+"""Rounds a matrix as the trainer does where `lora.base` is quantised, without torch.
 
 The operations and their order are those of bitsandbytes, so that each weight rounds to the same code.
 """

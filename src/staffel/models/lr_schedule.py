@@ -10,7 +10,7 @@ from staffel.spec.schema.trainer import Curve, EarlierCurve, Optim
 
 
 def learning_rate(optim: Optim, step: int) -> float:
-    """The rate of update `step`, counted from 1."""
+    """Return the learning rate of update `step`, counted from 1."""
     return _rate(optim, optim.earlier, step)
 
 
@@ -21,7 +21,7 @@ def steps_at_zero(optim: Optim, steps: range) -> list[range]:
     starts = sorted({steps.start, *(turn + 1 for turn in turns if turn and turn + 1 in steps)})
     found: list[range] = []
     for start, stop in itertools.pairwise([*starts, steps.stop]):
-        # Between two turns, a rate that has reached 0 stays there.
+        # Between two turns, a learning rate that has reached 0 stays there.
         first = start + bisect.bisect(range(start, stop), False, key=lambda step: not learning_rate(optim, step))
         if first < stop:
             continues = found and found[-1].stop == first
@@ -30,7 +30,7 @@ def steps_at_zero(optim: Optim, steps: range) -> list[range]:
 
 
 def decay_start(curve: Curve) -> float:
-    """The last step before the rate falls."""
+    """Return the last step before the learning rate falls."""
     if curve.schedule == "constant":
         return math.inf
     if chosen := chosen_decay_start(curve):
@@ -41,11 +41,12 @@ def decay_start(curve: Curve) -> float:
 
 
 def chosen_decay_start(curve: Curve) -> int | None:
-    """Not one that a new warm-up has come after."""
+    """Return `optim.decay_start`, unless a new warm-up has come after it."""
     return curve.decay_start if (curve.decay_start or 0) > (curve.rewarm_start or 0) else None
 
 
 def _rate(curve: Curve, earlier: Sequence[EarlierCurve], step: int) -> float:
+    """Return a step's learning rate on `curve`, or on the earlier curve that was in force then."""
     if earlier and step <= earlier[-1].until:
         return _rate(earlier[-1], earlier[:-1], step)
     if curve.rewarm_start and step <= curve.rewarm_start:
@@ -63,11 +64,12 @@ def _rate(curve: Curve, earlier: Sequence[EarlierCurve], step: int) -> float:
 
 
 def _warm(curve: Curve) -> int:
-    """The last step of the latest warm-up."""
+    """Return the last step of the latest warm-up."""
     return curve.rewarm_start + (curve.rewarm_steps or 1) if curve.rewarm_start else curve.warmup_steps
 
 
 def _share_left(shape: str, done: float) -> float:
+    """Return the share of the learning rate's fall that is still ahead when the share `done` of the decay is over."""
     if shape == "cosine":
         # The second form is equal, and serves the last of several 1e8 steps, where the first is rounded to 0.
         return (1 + math.cos(math.pi * done)) / 2 or math.sin(math.pi * (1 - done) / 2) ** 2

@@ -22,6 +22,7 @@ _BATCH = ("train.global_batch", "train.micro_batch", *_RANKS)
 
 
 def validate(spec: Spec, findings: Findings) -> None:
+    """Run every check of a spec that needs neither its data nor the cluster."""
     check_all_but_layout(spec, findings)
     check_layout(spec, findings)
 
@@ -149,7 +150,7 @@ def _pipeline(spec: Spec, findings: Findings) -> None:
         findings.error(
             ("parallel.virtual_pipeline", *keys),
             f"parallel.virtual_pipeline={chunks} does not divide model.layers={layers} among {stages} stages. "
-            f"Use {either(each for each in _divisors(layers) if each * stages <= layers)}.",
+            f"Use {either(count for count in _divisors(layers) if count * stages <= layers)}.",
         )
     elif isinstance(spec.parallel.split, list) and (len(split) != stages or sum(split) != layers):
         findings.error(
@@ -218,7 +219,7 @@ def _kernels_in_layout(spec: Spec, findings: Findings) -> None:
 
 
 def _engine_attention(spec: Spec, findings: Findings) -> None:
-    """Transformer Engine would only find out in the first step."""
+    """Refuse the attention settings that Transformer Engine would only refuse in the first step."""
     is_split, fields = spec.parallel.context > 1, spec.megatron
     is_unfused = spec.train.precision == "fp32" or fields.get("attention_backend") == "unfused"
     if is_unfused and (is_split or spec.train.document_attention):
@@ -256,20 +257,20 @@ def _schedule(spec: Spec, findings: Findings) -> None:
 
 
 def _data(spec: Spec, findings: Findings) -> None:
-    sets, split = spec.data.sets, spec.validation.split
-    for each in sets + spec.validation.sets:
-        if not all(each.paths or [""]):
+    datasets, split = spec.data.sets, spec.validation.split
+    for dataset in datasets + spec.validation.sets:
+        if not all(dataset.paths or [""]):
             findings.reject(
-                "data.sets", f"a set has an empty path{f': {each.name}' if each.name else ''}. Give it one."
+                "data.sets", f"a dataset has an empty path{f': {dataset.name}' if dataset.name else ''}. Give it one."
             )
-    if not sets:
+    if not datasets:
         findings.reject("data.sets", "there is no data. Set data.sets, as [{name: web, path: /my/tokens}].")
-    unweighted = [each.name for each in sets if each.weight is None]
-    if 0 < len(unweighted) < len(sets):
-        findings.reject("data.sets", f"{', '.join(unweighted)} has no weight. Give every set one, or none.")
-    elif not unweighted and not any(each.weight for each in sets):
-        findings.reject("data.sets", "every set has weight 0. Raise one.")
-    names = [each.name for each in sets + spec.validation.sets]
+    unweighted = [dataset.name for dataset in datasets if dataset.weight is None]
+    if 0 < len(unweighted) < len(datasets):
+        findings.reject("data.sets", f"{', '.join(unweighted)} has no weight. Give every dataset one, or none.")
+    elif not unweighted and not any(dataset.weight for dataset in datasets):
+        findings.reject("data.sets", "every dataset has weight 0. Raise one.")
+    names = [dataset.name for dataset in datasets + spec.validation.sets]
     for name in sorted(name for name, count in Counter(names).items() if count > 1):
         findings.error(("data.sets", "validation.sets"), f"two sets are called {name}. Give each a name of its own.")
     if (not 2 <= len(split) <= 3 or not split[0]) if isinstance(split, list) else split >= 1:

@@ -1,4 +1,4 @@
-"""Everything that `staffel plan` says about one spec on one kind of GPU."""
+"""Gathers everything that `staffel plan` says about one spec on one kind of GPU."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -34,6 +34,8 @@ _NOT_MODELLED = (
 
 @dataclass(frozen=True)
 class Question:
+    """What the command line asks beyond the plan itself."""
+
     search: bool
     deadline_days: float | None
     delays: Delays
@@ -44,11 +46,11 @@ class Answer:
     given: Spec  # Every proposal is a change of this. The plan is for another only if its layout is not valid.
     plan: Plan
     expected: Outlook
-    best: Outlook
+    best: Outlook  # With the best checkpoint interval and number of spares.
     room: Room
     remedies: list[Remedy]
-    least: Plan | None
-    in_time: Plan | None
+    least: Plan | None  # On the fewest GPUs that fit.
+    in_time: Plan | None  # On the fewest GPUs that meet the deadline.
     layouts: list[Candidate]
     methods: list[Method]
     warnings: list[str]
@@ -56,6 +58,7 @@ class Answer:
 
 
 def answer(spec: Spec, warnings: list[str], question: Question) -> Answer:
+    """Plan a spec, and run the searches that the question and the result call for."""
     machine, days, delays = machine_for(spec), question.deadline_days, question.delays
     if days and not spec.on_gpus:
         raise InputError(f"--deadline counts GPUs, and site {spec.site.name} has none. Name a kind with --gpu.")
@@ -71,7 +74,7 @@ def answer(spec: Spec, warnings: list[str], question: Question) -> Answer:
     unsearched: list[str] = []
 
     def if_within_bounds(name: str, find: Callable[[], _Found]) -> _Found | None:
-        """A search that nobody has asked for must not cost the plan."""
+        """Run a search that nobody has asked for. If it is too large, warn and go on without it."""
         try:
             return find()
         except TooManyLayoutsError as refusal:
@@ -104,11 +107,12 @@ def _some_other_layout(spec: Spec, machine: Machine, faults: list[str]) -> Spec:
 
 
 def smallest_that_fits(answers: list[Answer]) -> str | None:
-    """Of the GPUs that fit the spec's own layout."""
-    return smallest([each.plan.machine.gpu for each in answers if each.plan.fits])
+    """Return the name of the smallest GPU that fits the spec's own layout."""
+    return smallest([answer.plan.machine.gpu for answer in answers if answer.plan.fits])
 
 
 def _cautions(plan: Plan) -> Iterator[str]:
+    """Yield a warning for each assumption that may make the plan wrong."""
     spec = plan.spec
     if not spec.on_gpus and spec.site.speed == 1:
         yield f"{spec.site.name} has no GPUs, and a CPU's speed is a guess. Name a GPU with --gpu, or --calibrate."

@@ -31,7 +31,7 @@ class Calibration:
 
 
 def calibrate(run: Run, named: Gpu | None) -> Calibration:
-    """`named` is the GPU that the run had, if its site does not say."""
+    """Compare a run's step times with the plan's. `named` is the GPU that the run had, if its site does not say."""
     submission = run.submitted()
     spec, seconds = submission.spec(), _step_seconds(submission)
     site = load_site(spec.site.profile, [], Findings(dry_run=True)).site
@@ -46,18 +46,21 @@ def calibrate(run: Run, named: Gpu | None) -> Calibration:
 
 
 def store(calibration: Calibration) -> Path:
-    """In the personal settings. The speed holds for one kind of GPU, so that is stored with it."""
+    """Write the speed to the personal settings, and return their path.
+
+    It holds for one kind of GPU, which is stored with it.
+    """
     model = {"site.node.gpu_model": calibration.gpu_model} if calibration.gpu_model else {}
     return update_settings(calibration.site, {"site.speed": str(calibration.speed), **model})
 
 
 def _step_seconds(submission: Submission) -> list[float]:
-    """Only this submission's steps, since an earlier one may have had another layout."""
+    """Return the step times of this submission alone, since an earlier one may have had another layout."""
     attempts: dict[int, list[float]] = {event["attempt"]: [] for event in submission.events() if "attempt" in event}
     for line in submission.run.metrics.read():
         if line.get("attempt") in attempts and line.get("step_seconds") and not line.get("profiled"):
             attempts[line["attempt"]].append(line["step_seconds"])
-    seconds = [each for steps in attempts.values() for each in steps[WARM_UP_STEPS:]]
+    seconds = [step_seconds for steps in attempts.values() for step_seconds in steps[WARM_UP_STEPS:]]
     if len(seconds) < LEAST_STEPS:
         raise InputError(
             f"{submission.run.path} has too few steps since it was last submitted. "

@@ -1,4 +1,4 @@
-"""How long a save takes, and how much disk and host memory checkpoints need."""
+"""Estimates how long a save takes, and how much disk and host memory checkpoints need."""
 
 import math
 from collections.abc import Sequence
@@ -30,6 +30,8 @@ _ENTRIES_A_SLICE, _ENTRY_BYTES = 12, 2000
 
 @dataclass(frozen=True)
 class Room:
+    """The disk and host memory that a run's checkpoints need."""
+
     checkpoint_gb: float
     disk_gb: float  # At the run's end: all that stay, and one being written.
     # On the fullest node, with the ranks' processes.
@@ -38,7 +40,7 @@ class Room:
 
 
 def expected_save_seconds(spec: Spec, saves: Sequence[dict[str, Any]]) -> float:
-    """The slowest of the last `saved` events, or else a cautious guess."""
+    """Return how long a save takes: as the slowest of the last `saved` events, or else by a cautious guess."""
     if measured := [save["seconds"] for save in saves]:
         return max(measured[-3:])
     rate = min(_NODE_BYTES_PER_SECOND * spec.job.nodes, _MOST_BYTES_PER_SECOND)
@@ -46,7 +48,7 @@ def expected_save_seconds(spec: Spec, saves: Sequence[dict[str, Any]]) -> float:
 
 
 def expected_blocked_seconds(spec: Spec) -> float:
-    """How long a save holds up the training."""
+    """Estimate how long a save holds up the training."""
     return _AGREEMENT_SECONDS * spec.ranks.bit_length() + _checkpoint_bytes(spec) / spec.ranks / _COPY_BYTES_PER_SECOND
 
 
@@ -58,7 +60,8 @@ def room_for_saves(spec: Spec) -> Room:
     stages = zip(counts, stage_optimizer_state_bytes(spec), strict=True)
     own_slice = max(_weight_bytes(spec) * count + state for count, state in stages) / spec.optimizer_shards
     save_gib, load_gib = (
-        spec.job.ranks_per_node * (_PROCESS_GIB[spec.on_gpus] + each / 2**30) for each in (own_slice, index_bytes(spec))
+        spec.job.ranks_per_node * (_PROCESS_GIB[spec.on_gpus] + size_bytes / 2**30)
+        for size_bytes in (own_slice, index_bytes(spec))
     )
     return Room(size / 1e9, disk / 1e9, save_gib, load_gib)
 
@@ -78,7 +81,7 @@ def host_memory_fault(spec: Spec) -> str | None:
 
 
 def index_bytes(spec: Spec) -> int:
-    """The memory that a checkpoint's index takes in each rank that loads it, if this layout has written it."""
+    """Estimate the memory that a checkpoint's index takes in each rank that loads it, if this layout wrote it."""
     parallel, first_stage = spec.parallel, stage_trained_parameters(spec)[0]
     # Each chunk of the model has one bucket. The first has more, and the embedding has its own.
     more = math.ceil(first_stage / parallel.virtual_pipeline / spec.bucket_parameters) if parallel.overlap else 0

@@ -1,4 +1,4 @@
-"""What failures, saves and the queue cost a run. It needs only the standard library."""
+"""Estimates what failures, saves and the queue cost a run. It needs only the standard library."""
 
 import math
 import statistics
@@ -18,7 +18,7 @@ _MOST_SPARES = 64
 
 @dataclass(frozen=True)
 class Delays:
-    """In seconds. The defaults are assumed."""
+    """The waits that a run meets, in seconds. The defaults are assumed."""
 
     save: float | None = None  # How long a save holds up the training. None: by the checkpoint's size.
     restart: float = 600  # From a failure, or a job's start, to the next step.
@@ -27,6 +27,8 @@ class Delays:
 
 @dataclass(frozen=True)
 class Outlook:
+    """What a whole run is expected to take, with its saves, failures and waits in the queue."""
+
     interval_seconds: float
     spare_nodes: int
     failures: float
@@ -37,7 +39,7 @@ class Outlook:
 
 
 def best_interval_seconds(spec: Spec, blocked_seconds: float, written_seconds: float = 0) -> float:
-    """The time between saves that loses least, by Young's and Daly's formula.
+    """Return the time between saves that loses least, by Young's and Daly's formula.
 
     A save holds up the training for `blocked_seconds`. The next cannot start until `written_seconds` have passed.
     """
@@ -47,7 +49,7 @@ def best_interval_seconds(spec: Spec, blocked_seconds: float, written_seconds: f
 
 
 def measured_interval_seconds(spec: Spec, saves: Sequence[dict[str, Any]]) -> float:
-    """For `checkpoint.every: auto`, by the run's last `saved` events where it has any."""
+    """Return the interval for `checkpoint.every: auto`, by the run's last `saved` events where it has any."""
     blocked = [save["blocked_seconds"] for save in saves][-3:]
     blocked_seconds = statistics.median_low(blocked) if blocked else expected_blocked_seconds(spec)
     return best_interval_seconds(spec, blocked_seconds, expected_save_seconds(spec, saves))
@@ -59,6 +61,7 @@ def seconds_between_failures(spec: Spec) -> float:
 
 
 def as_specified(spec: Spec, step_seconds: float, job_seconds: float, delays: Delays) -> Outlook:
+    """Return the outlook with the spec's own checkpoint interval and spare nodes."""
     checkpoint = spec.checkpoint
     intervals = [
         steps * step_seconds for steps in (checkpoint.every_steps, checkpoint.keep_every, spec.train.steps) if steps
@@ -73,22 +76,24 @@ def as_specified(spec: Spec, step_seconds: float, job_seconds: float, delays: De
 def at_best(
     spec: Spec, step_seconds: float, job_seconds: float, delays: Delays, takes: Callable[[int], bool]
 ) -> Outlook:
-    """Spares are worth it while they shorten the run by a greater share than they add to its nodes.
+    """Return the outlook with the best checkpoint interval and number of spare nodes.
 
-    `takes` says whether the site takes the job with so many spares.
+    Spares are worth it while they shorten the run by a greater share than they add to its nodes. `takes` says whether
+    the site takes the job with so many spares.
     """
     interval = min(max(_best_interval(spec, delays), step_seconds), job_seconds, spec.train.steps * step_seconds)
     counts = range(min(_MOST_SPARES, spec.job.nodes // 8) + 1 if spec.on_slurm else 1)
     options = [outlook(spec, step_seconds, job_seconds, delays, interval, spares) for spares in counts if takes(spares)]
-    return min(options, key=lambda each: each.days * (spec.job.nodes + each.spare_nodes))
+    return min(options, key=lambda option: option.days * (spec.job.nodes + option.spare_nodes))
 
 
 def outlook(
     spec: Spec, step_seconds: float, job_seconds: float, delays: Delays, interval: float, spares: int
 ) -> Outlook:
-    """Failures come at random. Each costs the work since the last save and a restart, and one spare or the job.
+    """Return the outlook with this checkpoint interval and so many spare nodes.
 
-    At a site where a node's death kills its job, spares are paid for and save no job.
+    Failures come at random. Each costs the work since the last save and a restart, and one spare or the job. At a site
+    where a node's death kills its job, spares are paid for and save no job.
     """
     useful, between = spec.train.steps * step_seconds, seconds_between_failures(spec)
     # A stretch up to the end of its save is tried until no failure meets it. Beyond e^50 tries, it is never.
@@ -108,7 +113,7 @@ def outlook(
 
 
 def _fate_of_a_job(expected: float, spares: int) -> tuple[float, float]:
-    """The chance that a job meets more failures than it has spares, and how many it meets on average until it ends."""
+    """Return the chance that a job meets more failures than it has spares, and its mean number of failures."""
     more = mean = -math.expm1(-expected)
     exactly = math.exp(-expected)
     for count in range(1, spares + 1):

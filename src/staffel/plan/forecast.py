@@ -1,4 +1,4 @@
-"""A spec's plan: whether it fits, how fast it runs, and what it costs."""
+"""Predicts whether a spec fits, how fast it runs, and what it costs."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ _NODE_OVER_GPUS = 1.25
 
 @dataclass(frozen=True)
 class Plan:
-    """Its figures are those of undisturbed training. `expected` adds saves, failures and the queue."""
+    """The memory and speed of a spec's undisturbed training. `expected` adds saves, failures and the queue."""
 
     spec: Spec
     machine: Machine
@@ -48,7 +48,7 @@ class Plan:
 
     @property
     def is_gpu_certain(self) -> bool:
-        """Not where the site names only a family, as Slurm's `a100`. The real GPU may then have more memory."""
+        """Whether the site names one GPU. With a family such as Slurm's `a100`, the real one may have more memory."""
         return len(gpus_called(self.spec.site.node.gpu_model)) < 2
 
     @property
@@ -65,7 +65,7 @@ class Plan:
         return self.spec.train.steps * self._mean_step_seconds / DAY
 
     def seconds_for(self, steps: int, from_tokens: int) -> float:
-        """A ramp's steps are shorter than `step`, which has the whole batch."""
+        """Return the time that so many steps take. A batch ramp's steps are shorter than `step`."""
         spec, costs, seconds = self.spec, costs_of(self.spec, self.machine), 0.0
         for size, count in batch_ramp.for_steps(spec, from_tokens, steps):
             sized = dataclasses.replace(spec, train=dataclasses.replace(spec.train, global_batch=size))
@@ -94,11 +94,11 @@ class Plan:
         return failures.as_specified(self.spec, self._mean_step_seconds, self._job_seconds, delays or Delays())
 
     def at_best(self, delays: Delays | None = None) -> Outlook:
-        """With the best checkpoint interval and number of spares."""
+        """Return the outlook with the best checkpoint interval and number of spares."""
         return failures.at_best(self.spec, self._mean_step_seconds, self._job_seconds, delays or Delays(), self._takes)
 
     def _takes(self, spares: int) -> bool:
-        """Whether the site takes so many spares. A job that it refuses even without them is planned with any."""
+        """Return whether the site takes so many spares. A job that it refuses even without them is planned with any."""
         without, with_them = (size_faults(with_job(self.spec, spare_nodes=count)) for count in (0, spares))
         return bool(without) or not with_them
 
@@ -109,7 +109,7 @@ class Plan:
 
 
 def plan_of(spec: Spec) -> Plan | None:
-    """For a valid spec. None at a site without GPUs, or whose GPU is unknown or lacks the spec's precision."""
+    """Plan a valid spec. Return None if the site has no GPUs, or its GPU is unknown or lacks the spec's precision."""
     machine = machine_of(spec) if spec.on_gpus else None
     return plan_on(spec, machine) if machine else None
 

@@ -1,4 +1,4 @@
-"""What a job may expect of its site's network."""
+"""Says what a job may expect of its site's network."""
 
 from staffel.spec.schema.trainer import Spec
 
@@ -9,6 +9,6 @@ TCP_REMEDY = (
 
 
 def needs_fast_network(spec: Spec) -> bool:
-    """Gloo, which CPUs use, knows only TCP."""
+    """Return whether NCCL must not fall back to TCP. Gloo, which CPUs use, knows nothing else."""
     is_fast = spec.site.fabric in ("infiniband", "slingshot")
     return is_fast and spec.on_gpus and spec.job.nodes > 1 and "fast-network" not in spec.job.skip_checks

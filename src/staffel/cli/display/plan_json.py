@@ -1,4 +1,4 @@
-"""`staffel plan --json`."""
+"""Builds the output of `staffel plan --json`."""
 
 import dataclasses
 from typing import Any
@@ -14,11 +14,11 @@ from staffel.spec.schema.trainer import Spec
 
 
 def content(answers: list[Answer], refusals: dict[str, str], question: Question) -> dict[str, Any]:
-    """The first GPU's figures. A comparison adds each one's."""
-    each = [_answer(one, question) for one in answers]
+    """Return the first GPU's figures. A comparison adds those of every GPU."""
+    figures = [_answer(one, question) for one in answers]
     if len(answers) + len(refusals) == 1:
-        return each[0]
-    return {**each[0], "gpus": each, "refused": refusals, "smallest_that_fits": smallest_that_fits(answers)}
+        return figures[0]
+    return {**figures[0], "gpus": figures, "refused": refusals, "smallest_that_fits": smallest_that_fits(answers)}
 
 
 def _answer(answer: Answer, question: Question) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def _answer(answer: Answer, question: Question) -> dict[str, Any]:
         "warnings": answer.warnings,
     }
     found |= {"deadline": _sized(answer.given, answer.in_time, question)} if question.deadline_days else {}
-    return found | ({"layouts": [_layout(plan, each) for each in answer.layouts]} if question.search else {})
+    return found | ({"layouts": [_layout(plan, layout) for layout in answer.layouts]} if question.search else {})
 
 
 def _outlook(plan: Plan, outlook: Outlook) -> dict[str, Any]:

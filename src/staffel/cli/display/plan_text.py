@@ -1,4 +1,4 @@
-"""What `staffel plan` shows a person."""
+"""Builds the text that `staffel plan` shows a person."""
 
 import math
 from collections.abc import Iterator
@@ -45,7 +45,8 @@ def comparison(answers: list[Answer], refusals: dict[str, str], question: Questi
     return [
         *_model(answers[0].plan),
         *_table(
-            [head, *(_row(each, question) for each in answers)], left=(0, len(head) - 1) if question.search else (0,)
+            [head, *(_row(answer, question) for answer in answers)],
+            left=(0, len(head) - 1) if question.search else (0,),
         ),
         *(f"{name}: {reason}" for name, reason in refusals.items()),
         f"The smallest that fits this layout is the {smallest}." if smallest else "None of them fits this layout.",
@@ -58,7 +59,7 @@ def _row(answer: Answer, question: Question) -> list[str]:
     row += ["yes" if plan.fits else "no", _figure(plan.step.seconds), f"{plan.mfu:.0%}"]
     row += map(_figure, (plan.days, plan.gpu_hours, plan.gpu_hours * plan.usd_per_gpu_hour))
     sized = [answer.least, *[answer.in_time] * bool(question.deadline_days)]
-    counts = [f"{each.spec.ranks:,}" if each else "none" for each in sized]
+    counts = [f"{other.spec.ranks:,}" if other else "none" for other in sized]
     row += ["unknown", *counts[1:]] if "least" in answer.unsearched else counts
     if question.search and answer.layouts:
         return [*row, _figure(answer.layouts[0].step_seconds), _changes(answer.given, answer.layouts[0].spec)]
@@ -107,8 +108,13 @@ def _fit(answer: Answer) -> Iterator[str]:
 
 def _methods(answer: Answer) -> list[str]:
     rows = [
-        [it.name, format_count(it.trained_parameters), f"{it.needed_gib:.1f}", it.smallest_gpu or "none"]
-        for it in answer.methods
+        [
+            method.name,
+            format_count(method.trained_parameters),
+            f"{method.needed_gib:.1f}",
+            method.smallest_gpu or "none",
+        ]
+        for method in answer.methods
     ]
     return _table([["in this layout", "trains", "needs GiB", "smallest GPU"], *rows], left=(0, 3)) if rows else []
 
@@ -166,9 +172,9 @@ def _layouts(answer: Answer, top: int) -> list[str]:
     if not answer.layouts:
         return [f"none fits on {answer.plan.spec.ranks} ranks"]
     rows = [["s a step", "MFU", "days", "needs GiB", "changes"]]
-    for each in (plan_on(candidate.spec, answer.plan.machine) for candidate in answer.layouts[:top]):
-        figures = [_figure(each.step.seconds), f"{each.mfu:.1%}", _figure(each.days), f"{each.needed_gib:.1f}"]
-        rows.append([*figures, _changes(answer.given, each.spec)])
+    for plan in (plan_on(candidate.spec, answer.plan.machine) for candidate in answer.layouts[:top]):
+        figures = [_figure(plan.step.seconds), f"{plan.mfu:.1%}", _figure(plan.days), f"{plan.needed_gib:.1f}"]
+        rows.append([*figures, _changes(answer.given, plan.spec)])
     return [f"the fastest {len(rows) - 1} of {len(answer.layouts):,} that fit", *_table(rows, left=(4,))]
 
 
@@ -190,7 +196,7 @@ def _duration(seconds: float) -> str:
 
 
 def _figure(number: float) -> str:
-    """Three digits, and no exponent."""
+    """Format a number with three significant digits and no exponent."""
     rounded = float(f"{number:.3g}")
     return f"{rounded:,.{max(0, 2 - math.floor(math.log10(rounded)))}f}" if rounded else "0"
 

@@ -1,4 +1,4 @@
-"""`staffel export`."""
+"""The `staffel export` command."""
 
 import math
 import os
@@ -60,6 +60,7 @@ def export(name: str, target: str | None, pending: bool, as_json: bool, **option
 
 
 def _one(run: Run, target: Path, options: dict[str, Any]) -> dict[str, Any]:
+    """Export one checkpoint, and return the receipt with the target."""
     checkpoint = checkpoint_at(run, options["step"])
     submission = author_of(run, checkpoint)
     export_family(submission.spec())
@@ -81,6 +82,8 @@ def _one(run: Run, target: Path, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pending(run: Run, options: dict[str, Any]) -> dict[str, Any]:
+    """Do the exports and `after_export` commands that the run's jobs have left undone."""
+
     def convert(step: int, target: Path) -> bool:
         exports.append(_one(run, target, options | {"step": step, "overwrite": True}))
         return True

@@ -62,7 +62,7 @@ def plan(target: str | None, overrides: tuple[str, ...], names: tuple[str, ...],
 
 
 def _gpus(names: tuple[str, ...]) -> list[Gpu | None]:
-    """None stands for the site's own."""
+    """Return the GPUs that --gpu names. None stands for the site's own."""
     listed = [name for text in names for name in (catalogue() if text.lower() == "all" else text.split(","))]
     return list({gpu.name: gpu for gpu in map(plan_spec.named_gpu, listed)}.values()) or [None]
 
@@ -77,7 +77,7 @@ def _question(options: dict[str, Any]) -> Question:
 def _answers(
     target: str, overrides: tuple[str, ...], gpus: list[Gpu | None], question: Question
 ) -> tuple[list[Answer], dict[str, str]]:
-    """A comparison goes on without the GPUs that cannot take the spec."""
+    """Return the answer for each GPU, and why the others cannot take the spec. Raise InputError if none can."""
     answers, refusals = [], {}
     for gpu in gpus:
         try:

@@ -1,4 +1,4 @@
-"""Tensors that lie in files, of which any rows can be read alone."""
+"""Reads chosen rows of tensors that lie in files, and converts between their types."""
 
 import math
 from dataclasses import dataclass, replace
@@ -18,13 +18,15 @@ _MOST_AXES = 32
 
 
 class Weights(Protocol):
-    """A model's weights under megatron-core's names, and in its order of rows."""
+    """A reader of a model's weights, under megatron-core's names and in its order of rows."""
 
     def read(self, key: str, layer: int | None, rows: range) -> Array: ...
 
 
 @dataclass(frozen=True)
 class Stored:
+    """Where a tensor lies in a file, and how it is laid out there."""
+
     path: Path
     offset_bytes: int
     dtype: str
@@ -33,10 +35,11 @@ class Stored:
 
     @property
     def span(self) -> int:
-        """The elements from its first to its last."""
+        """The number of elements from its first to its last."""
         return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
 
     def at(self, index: int) -> "Stored":
+        """Return one entry of the first axis."""
         offset_bytes = self.offset_bytes + index * self.strides[0] * DTYPES[self.dtype].itemsize
         return Stored(self.path, offset_bytes, self.dtype, self.shape[1:], self.strides[1:])
 
@@ -46,7 +49,7 @@ class Stored:
         return replace(self, offset_bytes=offset_bytes, shape=shape)
 
     def read(self, rows: range) -> Array:
-        """Not through a memory map, which parallel file systems serve a page at a time."""
+        """Read these rows. It uses no memory map, which parallel file systems serve a page at a time."""
         dtype, shape = DTYPES[self.dtype], (len(rows), *self.shape[1:])
         span = np.empty(replace(self, shape=shape).span, dtype)
         with self.path.open("rb") as file:
@@ -61,12 +64,12 @@ def overlap(one: range, other: range) -> range:
 
 
 def within(part: range, whole: range) -> slice:
-    """The slice that takes `part` out of an array which holds the indices `whole`."""
+    """Return the slice that takes `part` out of an array which holds the indices `whole`."""
     return slice(part.start - whole.start, part.stop - whole.start)
 
 
 def is_shape(sizes: Any) -> bool:
-    """For what a file claims. Strides and offsets pass too."""
+    """Return whether what a file claims is a possible shape. Strides and offsets pass too."""
     is_short = isinstance(sizes, list | tuple) and len(sizes) <= _MOST_AXES
     return is_short and all(type(size) is int and 0 <= size < 1 << 63 for size in sizes)
 
@@ -82,7 +85,7 @@ def as_float32(array: Array) -> Array:
 
 
 def as_dtype(array: Array, dtype: str) -> Array:
-    """Rounds to the nearest, and ties to even, as torch does."""
+    """Convert an array, rounding to the nearest and ties to even, as torch does."""
     if array.dtype == DTYPES[dtype]:
         return array
     wide = np.ascontiguousarray(as_float32(array))

@@ -39,6 +39,8 @@ class _Piece:
 
 
 class Buckets:
+    """Reads the optimizer's state by a weight's name, out of the flat buckets."""
+
     def __init__(self, checkpoint: TorchDist, layout: dict[str, Any], *, is_gated: bool) -> None:
         """`layout` is the manifest's. `is_gated` says that the MLP's first matrix holds two, as SwiGLU's does."""
         self._checkpoint, self._layout, self._is_gated = checkpoint, layout, is_gated
@@ -74,13 +76,16 @@ class Buckets:
         return box
 
     def _check_against_weights(self, master: Array, key: str, *box: Any) -> None:
-        """The weights are stored by name, so they show whether the buckets were read in the right order."""
+        """Raise StorageError if the buckets were read in the wrong order.
+
+        The weights show that, being stored by name.
+        """
         weights = as_float32(self._checkpoint.read(key, *box))
         if not np.allclose(master.reshape(weights.shape), weights, rtol=2**-7, atol=1e-7):
             raise self._misfit(key)
 
     def _parameters(self, layers: list[int], *, is_first: bool, is_last: bool) -> list[tuple[str, int | None]]:
-        """The keys and layers of a model chunk's trained parameters, in the order of `named_parameters`."""
+        """Return the keys and layers of a model chunk's trained parameters, in the order of `named_parameters`."""
         names: list[tuple[str, int | None]] = [(_EMBEDDING, None)] if is_first else []
         names += [(_LAYER + name, layer) for layer in layers for name in _layer_order(self._layout["kernels"])]
         if is_last:
@@ -89,7 +94,10 @@ class Buckets:
         return [(key, layer) for key, layer in names if key in self._checkpoint.shapes]
 
     def _place(self, names: list[tuple[str, int | None]], rank: int, buffer: str) -> None:
-        """megatron fills the buckets from the last parameter to the first. Their stored sizes say where each ends."""
+        """Record where each parameter lies in a buffer's buckets.
+
+        megatron fills the buckets from the last parameter to the first. Their stored sizes say where each ends.
+        """
         number = start = 0
         for key, layer in reversed(names):
             bucket = f"{buffer}.bucket_idx_{number}"
@@ -104,7 +112,7 @@ class Buckets:
                 number, start = number + 1, 0
 
     def _shards(self, key: str, layer: int | None, rank: int) -> Iterator[tuple[range, range]]:
-        """The rows and columns that a tensor rank holds of a weight."""
+        """Yield the rows and columns that a tensor rank holds of a weight."""
         height, *width = self._checkpoint.shapes[key][layer is not None :]
         rows, columns, ranks = range(height), range(math.prod(width)), self._layout["tensor"]
         if key.endswith(_SPLIT_BY_ROWS):
@@ -121,11 +129,14 @@ class Buckets:
 
 
 def _layer_order(kernels: str) -> list[str]:
-    """Transformer Engine's first norm is a part of the matrix behind it, and so comes later than torch's."""
+    """Return the names of a layer's parameters in megatron's order.
+
+    Transformer Engine's first norm is a part of the matrix behind it, and so comes later than torch's.
+    """
 
     def linear(module: str, name: str) -> list[str]:
         adapters = [f"lora_{factor}_{target}" for target in _LORA_TARGETS[name].split() for factor in "ab"]
-        return [f"{module}.{name}.{each}" for each in ("weight", "bias", *adapters)]
+        return [f"{module}.{name}.{part}" for part in ("weight", "bias", *adapters)]
 
     norm, output = ["self_attention.linear_qkv.layer_norm_weight"], linear("self_attention", "linear_proj")
     return [

@@ -18,7 +18,7 @@ class OptimizerState(Protocol):
 
 @dataclass(frozen=True)
 class Reshardable:
-    """megatron's `fully_reshardable` form, in which each kind of state has the shape of its weight."""
+    """Reads megatron's `fully_reshardable` form, in which each kind of state has the shape of its weight."""
 
     checkpoint: TorchDist
 

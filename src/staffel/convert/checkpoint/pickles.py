@@ -77,7 +77,7 @@ def unpickle(file: IO[bytes]) -> Any:
 
 def unpickle_archive(archive: zipfile.ZipFile) -> Any:
     """Return the object in a file of `torch.save`'s."""
-    (member,) = (each for each in archive.infolist() if each.filename.endswith("/data.pkl"))
+    (member,) = (info for info in archive.infolist() if info.filename.endswith("/data.pkl"))
     return _loads(archive.read(member))
 
 
@@ -132,7 +132,7 @@ def _loads(data: bytes) -> Any:
 
 
 class _Machine:
-    """The pickle format's stack machine."""
+    """The pickle format's stack machine, without the opcodes' power to import and call."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -142,7 +142,10 @@ class _Machine:
         self._objects = 0
 
     def run(self) -> Any:
-        """The opcodes that fill a large index are handled in this loop, the most frequent first."""
+        """Run the pickle, and return its value.
+
+        The opcodes that fill a large index are handled here, the most frequent first.
+        """
         data, stack, memo, at = self._data, self._stack, self._memo, 0
         while True:
             code = data[at]
@@ -201,7 +204,10 @@ class _Machine:
         raise ValueError(f"it has the opcode {code:#04x}, which torch does not write")
 
     def _remember(self, index: int) -> None:
-        """Picklers number their values in order, from 0 or from 1."""
+        """Store the top of the stack in the memo.
+
+        Picklers number their values in order, from 0 or from 1.
+        """
         if index > len(self._memo) + 1:
             raise ValueError(f"its memo jumps to entry {index:,}")
         self._memo += [None] * (index + 1 - len(self._memo))
@@ -233,7 +239,10 @@ class _Machine:
         return {} if kind.name == "collections.OrderedDict" else Inert(kind.name, arguments)
 
     def set_state(self, _: int) -> None:
-        """A `state_dict`'s attributes are dropped."""
+        """Give an `Inert` its state.
+
+        A `state_dict`'s attributes are dropped.
+        """
         state = self._stack.pop()
         if type(self._stack[-1]) is Inert:
             self._stack[-1].state = state
@@ -250,7 +259,10 @@ class _Machine:
             self._stack[-1] += items
 
     def rearrange(self, code: int) -> None:
-        """A persistent id, by which torch names a storage, stays on the stack as it is."""
+        """Carry out an opcode that only rearranges the stack.
+
+        A persistent id, by which torch names a storage, stays on the stack as it is.
+        """
         if code == _DUP:
             self._stack.append(self._stack[-1])
         elif code != _BINPERSID:
@@ -282,6 +294,9 @@ def _value(code: int, content: bytes) -> str | bytes | int:
 
 
 def _key(key: Any) -> Any:
-    """A tuple's hash can take for ever, and large numbers can be chosen to collide, so those keys get a stand-in."""
+    """Return a dictionary key that is safe to hash.
+
+    A tuple's hash can take for ever, and large numbers can be chosen to collide, so those keys get a stand-in.
+    """
     is_harmless = isinstance(key, Inert | None) or (isinstance(key, int) and abs(key) < 1 << 32)
     return key if is_harmless else Inert(type(key).__name__)

@@ -27,6 +27,8 @@ _CHUNKS_A_PLACE = 16
 
 @dataclass
 class Chunk:
+    """The box of a tensor that one rank has saved."""
+
     corner: Shape
     shape: Shape
     saved: Saved
@@ -59,7 +61,9 @@ class TorchDist:
             properties = tensor["properties"].state
             dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
             self.shapes[key], self.dtypes[key] = _shape(tensor["size"], key), dtype.name.removeprefix("torch.")
-            chunk_shapes[key] = {_shape(it.state["offsets"], key): it.state["sizes"] for it in tensor["chunks"]}
+            chunk_shapes[key] = {
+                _shape(chunk.state["offsets"], key): chunk.state["sizes"] for chunk in tensor["chunks"]
+            }
         for index, place in metadata["storage_data"].items():
             if isinstance(key := index.state["fqn"], str) and key in self.shapes:
                 name, *extent = (place.state[field] for field in ("relative_path", "offset", "length"))
@@ -79,6 +83,7 @@ class TorchDist:
         return sorted(key for key in others if not any(word in key for word in _OF_THE_TRAINING))
 
     def parts(self, keys: Iterable[str]) -> list[Saved]:
+        """Return where the chunks of these tensors lie in the checkpoint's files."""
         return [chunk.saved for key in sorted(keys) for chunk in self._chunks[key]]
 
     def read(self, key: str, layer: int | None, rows: range, columns: range | None = None) -> Array:
@@ -90,7 +95,10 @@ class TorchDist:
             raise StorageError(f"{self.directory} is damaged: the parts of {key} do not fit together.") from None
 
     def _assembled(self, key: str, layer: int | None, box: list[range]) -> Array:
-        """A layer is the first axis of its key's tensor, and each chunk lies within one."""
+        """Put a box together from the chunks that it overlaps.
+
+        A layer is the first axis of its key's tensor, and each chunk lies within one.
+        """
         is_layered = layer is not None
         whole, filled = np.empty(list(map(len, box)), DTYPES[self.dtypes[key]]), 0
         for chunk in self._chunks[key]:
@@ -123,7 +131,7 @@ def _read_part(stored: Stored, held: list[range], part: list[range]) -> Array:
 
 
 def file_sizes(parts: Iterable[Saved]) -> Mapping[Path, int]:
-    """How long each file has to be, at least."""
+    """Return the least size that each file needs to hold these parts."""
     sizes: dict[Path, int] = defaultdict(int)
     for part in parts:
         sizes[part.path] = max(sizes[part.path], part.offset_bytes + part.size_bytes)

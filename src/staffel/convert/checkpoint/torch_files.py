@@ -15,7 +15,7 @@ _ZIP_HEADER = struct.Struct("<26xHH")
 
 @dataclass(frozen=True)
 class Saved:
-    """A whole file, or one of the many that a distributed checkpoint packs into one."""
+    """What one `torch.save` wrote: a whole file, or one of the many parts of a distributed checkpoint's file."""
 
     path: Path
     offset_bytes: int
@@ -26,15 +26,15 @@ class Saved:
             return self._locate(unpickle_archive(archive), window, archive)
 
     def tensors(self) -> dict[str, Stored]:
-        """Of a `state_dict`."""
+        """Return the tensors of a saved `state_dict`, by name."""
         with self._opened() as (window, archive):
             tensors = unpickle_archive(archive)
             if not all(isinstance(name, str) for name in tensors):
                 raise ValueError("a tensor's name is not text")
-            return {name: self._locate(each, window, archive) for name, each in tensors.items()}
+            return {name: self._locate(tensor, window, archive) for name, tensor in tensors.items()}
 
     def verify(self) -> None:
-        """Against the zip's own checksums."""
+        """Raise StorageError unless the content matches the zip's own checksums."""
         with self._opened() as (_, archive):
             if sum(member.compress_size for member in archive.infolist()) > self.size_bytes:
                 raise ValueError("its members overlap")

@@ -59,7 +59,7 @@ def require_known_fields(config: Mapping[str, Any]) -> None:
 
 
 def _is_followed(name: str, value: Any, config: Mapping[str, Any]) -> bool:
-    """Whether the trainer computes what the field says."""
+    """Return whether the trainer computes what the field says."""
     if name == "is_causal":
         return bool(value)
     if value is None or value is False or value in ({}, []):

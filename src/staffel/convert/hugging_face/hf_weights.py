@@ -26,7 +26,7 @@ _BLOCK_ELEMENTS = 1 << 22
 
 
 def weight_files(directory: Path) -> list[str]:
-    """With their index."""
+    """Return the names of a model's weight files, with their index if they are shards."""
     for name in WEIGHT_FILES:
         if local_file(directory, name):
             return [name]
@@ -40,12 +40,15 @@ def weight_files(directory: Path) -> list[str]:
 
 class HuggingFace:
     def __init__(self, directory: Path, spec: Spec) -> None:
-        """Raises InputError unless these are the weights of the spec's model."""
+        """Index the model's files. Raise InputError unless they hold the weights of the spec's model."""
         self._directory, self._is_tied = directory, spec.model.tied
         self._in_files = [
-            each for name in weight_files(directory) if not name.endswith(INDEX) for each in _tensors(directory / name)
+            tensor
+            for name in weight_files(directory)
+            if not name.endswith(INDEX)
+            for tensor in _tensors(directory / name)
         ]
-        self._stored = {name: each for name, each in self._in_files if not name.endswith(_FREQUENCIES)}
+        self._stored = {name: tensor for name, tensor in self._in_files if not name.endswith(_FREQUENCIES)}
         if self._is_tied and HF_OUTPUT in self._stored:
             # The one matrix may be stored under either name, or under both.
             self._stored.setdefault(HF_EMBEDDING, self._stored.pop(HF_OUTPUT))
@@ -63,7 +66,7 @@ class HuggingFace:
         found = {name: stored.shape for name, stored in self._stored.items()}
         if fault := hf_tensors.mismatch(wanted, found, (HF_EMBEDDING, HF_OUTPUT)):
             raise InputError(f"{fault}.")
-        if odd := {each.dtype for each in self._stored.values()} - DTYPES.keys():
+        if odd := {tensor.dtype for tensor in self._stored.values()} - DTYPES.keys():
             raise InputError(f"it has weights of type {min(odd)}. Take the model in bfloat16, float16 or float32.")
 
     def require_all_used(self) -> None:
@@ -91,9 +94,10 @@ class HuggingFace:
     def read(self, key: str, layer: int | None, rows: range) -> Array:
         whole = np.zeros((len(rows), *self._architecture.by_name[key].shape[1:]), np.float32)
         for piece in self._pieces[key, layer]:
-            if len(theirs := np.flatnonzero((piece.rows >= rows.start) & (piece.rows < rows.stop))):
-                block = self._stored[piece.name].read(range(theirs[0], theirs[-1] + 1))
-                whole[piece.rows[theirs] - rows.start] = as_float32(block[theirs - theirs[0]])
+            hf_rows = np.flatnonzero((piece.rows >= rows.start) & (piece.rows < rows.stop))
+            if len(hf_rows):
+                block = self._stored[piece.name].read(range(hf_rows[0], hf_rows[-1] + 1))
+                whole[piece.rows[hf_rows] - rows.start] = as_float32(block[hf_rows - hf_rows[0]])
         return whole
 
 
@@ -110,9 +114,12 @@ def _are_equal(one: Stored, other: Stored) -> bool:
         return False
     rows, count = range(one.shape[0]), max(1, _BLOCK_ELEMENTS // math.prod(one.shape[1:]))
     blocks = (rows[first : first + count] for first in rows[::count])
-    return all(np.array_equal(as_float32(one.read(it)), as_float32(other.read(it)), equal_nan=True) for it in blocks)
+    return all(
+        np.array_equal(as_float32(one.read(block)), as_float32(other.read(block)), equal_nan=True) for block in blocks
+    )
 
 
 def _unbiased(directory: Path) -> Collection[str]:
+    """Return the modules of a layer to which the model's config gives no biases."""
     config = read_settings(directory / CONFIG)
     return [module for module, name in (("self_attn", "attention_bias"), ("mlp", "mlp_bias")) if not config.get(name)]

@@ -1,4 +1,4 @@
-"""The safetensors format: a JSON header, and the tensors' bytes. Its library wants a whole file's tensors at once."""
+"""Reads and writes safetensors files in parts. The format's own library wants all of a file's tensors at once."""
 
 import json
 import math
@@ -19,6 +19,7 @@ _MOST_HEADER_BYTES = 1 << 24
 
 
 def tensors_in(path: Path) -> dict[str, Stored]:
+    """Return where each tensor of a file lies, from its JSON header."""
     with path.open("rb") as file:
         if (start := file.read(_LENGTH_BYTES)) == b"version ":
             raise StorageError(f"{path} is a Git LFS pointer, and not the weights. `git lfs pull` fetches them.")
@@ -35,7 +36,7 @@ def tensors_in(path: Path) -> dict[str, Stored]:
 
 
 def _located(header: dict[str, Any], path: Path, start: int) -> dict[str, Stored]:
-    """Raises ValueError unless the tensors lie end to end, and fill the file."""
+    """Return the header's tensors. Raise ValueError unless they lie end to end, and fill the file."""
     found, filled = {}, 0
     for name in sorted(header.keys() - {"__metadata__"}, key=lambda name: header[name]["data_offsets"]):
         code, shape, (first, end) = (header[name][field] for field in ("dtype", "shape", "data_offsets"))
@@ -56,7 +57,7 @@ def size_bytes(shape: Shape, dtype: str) -> int:
 
 
 def write(path: Path, shapes: Mapping[str, Shape], dtype: str, blocks: Iterable[Array]) -> None:
-    """`blocks` are the tensors' rows, in the order of `shapes`."""
+    """Write a file durably. `blocks` are the tensors' rows, in the order of `shapes`."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, shape in shapes.items():

@@ -23,9 +23,9 @@ class _Piece:
 
 
 def tokenizer_json(definition: bytes, name: str) -> dict[str, Any]:
-    """The numbers are those of the fields in sentencepiece_model.proto."""
+    """Return the tokenizer.json of a model. The numbers here are those of the fields in sentencepiece_model.proto."""
     proto = _fields(definition)
-    pieces = [_piece(_fields(each)) for each in proto[1]]
+    pieces = [_piece(_fields(message)) for message in proto[1]]
     trainer, normalizer = (_fields(b"".join(proto[number])) for number in (2, 3))
     algorithm, byte_fallback = _last(trainer, 3, _UNIGRAM), bool(_last(trainer, 35, 0))
     has_prefix, collapses = bool(_last(normalizer, 3, 1)), bool(_last(normalizer, 4, 1))
@@ -41,7 +41,9 @@ def tokenizer_json(definition: bytes, name: str) -> dict[str, Any]:
     decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * has_prefix
     return {
         "version": "1.0",
-        "added_tokens": [special(id_, it.text) for id_, it in enumerate(pieces) if it.kind in (_UNKNOWN, _CONTROL)],
+        "added_tokens": [
+            special(id_, piece.text) for id_, piece in enumerate(pieces) if piece.kind in (_UNKNOWN, _CONTROL)
+        ],
         "normalizer": _normalizer(_last(normalizer, 2, b""), has_prefix=has_prefix, collapses=collapses),
         "pre_tokenizer": _whole_symbols(pieces)
         if algorithm == _BPE
@@ -52,19 +54,19 @@ def tokenizer_json(definition: bytes, name: str) -> dict[str, Any]:
 
 
 def is_plain_unigram(definition: bytes) -> bool:
-    """Whether it is a unigram model that has no byte fallback, and drops the white space around a text."""
+    """Return whether it is a unigram model that has no byte fallback, and drops the white space around a text."""
     trainer, normalizer = (_fields(b"".join(_fields(definition)[number])) for number in (2, 3))
     return bool(_last(trainer, 3, _UNIGRAM) == _UNIGRAM and not _last(trainer, 35, 0) and _last(normalizer, 4, 1))
 
 
 def special(id_: int, text: str) -> dict[str, Any]:
-    """An entry of `added_tokens`."""
+    """Return an entry of `added_tokens` for a special token."""
     switches = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {"id": id_, "content": text, **switches, "special": True}
 
 
 def _normalizer(table: bytes, *, has_prefix: bool, collapses: bool) -> dict[str, Any]:
-    """Metaspace is no use here: it leaves out the prefix where the text starts with a space."""
+    """Return SentencePiece's normalisation. Metaspace would leave out the prefix where the text starts with a space."""
     steps = [
         (table, {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()}),
         (has_prefix, {"type": "Prepend", "prepend": " "}),
@@ -91,10 +93,10 @@ def _unigram(pieces: list[_Piece]) -> dict[str, Any]:
 
 
 def _bpe(pieces: list[_Piece]) -> dict[str, Any]:
-    """SentencePiece joins any two neighbours that make a piece, and the best piece first."""
+    """Return a BPE model with SentencePiece's merges: any two neighbours that make a piece, the best piece first."""
     normal = sorted((piece for piece in pieces if piece.kind == _NORMAL), key=lambda piece: -piece.score)
     known = {piece.text for piece in normal}
-    splits = ((it.text[:cut], it.text[cut:]) for it in normal for cut in range(len(it.text) - 1, 0, -1))
+    splits = ((piece.text[:cut], piece.text[cut:]) for piece in normal for cut in range(len(piece.text) - 1, 0, -1))
     return {
         "type": "BPE",
         "unk_token": next(piece.text for piece in pieces if piece.kind == _UNKNOWN),
@@ -106,13 +108,19 @@ def _bpe(pieces: list[_Piece]) -> dict[str, Any]:
 
 
 def _whole_symbols(pieces: list[_Piece]) -> dict[str, Any] | None:
-    """As added tokens, they would each start a new text, with a prefix of its own."""
+    """Return a pre-tokenizer that keeps user-defined symbols whole.
+
+    As added tokens, they would each start a new text, with a prefix of its own.
+    """
     symbols = sorted((piece.text for piece in pieces if piece.kind == _USER_DEFINED), key=len, reverse=True)
     return _split([_literal(symbol) for symbol in symbols], "Isolated")
 
 
 def _broken_controls(pieces: list[_Piece], *, byte_fallback: bool) -> dict[str, Any] | None:
-    """An unknown letter scores below any piece, so a control piece with one is cut where no other piece reaches."""
+    """Return a pre-tokenizer that keeps control pieces from matching in a text.
+
+    An unknown letter scores below any piece, so a control piece with one is cut where no other piece reaches.
+    """
     letters = {piece.text for piece in pieces if piece.kind in (_NORMAL, _USER_DEFINED)}
     patterns = []
     for text in (piece.text for piece in pieces if piece.kind not in (_NORMAL, _USER_DEFINED)):
@@ -141,7 +149,7 @@ def _last(fields: dict[int, list[Any]], number: int, default: Any) -> Any:
 
 
 def _fields(message: bytes) -> dict[int, list[Any]]:
-    """Of a protocol buffer. SentencePiece's own classes for it need a protobuf of just the right version."""
+    """Decode a protocol buffer's fields. SentencePiece's own classes need a protobuf of just the right version."""
     fields: dict[int, list[Any]] = defaultdict(list)
     place = 0
     while place < len(message):

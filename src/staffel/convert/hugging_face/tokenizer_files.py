@@ -1,4 +1,4 @@
-"""The files with which transformers gives the ids that a run was trained on."""
+"""Makes the files with which transformers gives the ids that a run was trained on."""
 
 import dataclasses
 import json
@@ -38,12 +38,12 @@ _PROBES = ("Hello, world!", " Zwei  Räume\n\tund 12345 € ", "日本語 \U0001
 
 
 def kept_in(run: Run) -> Path:
-    """Where `submit` leaves the files for jobs, which may have neither the network nor the libraries."""
+    """Return where `submit` leaves the files for jobs, which may have neither the network nor the libraries."""
     return run.exports / ".tokenizer"
 
 
 def read_files(directory: Path) -> Files:
-    """No others, since someone else's run may keep code there, or a config.json that names it."""
+    """Read only the files of an export. Someone else's run may keep code there, or a config.json that names it."""
     return {path.name: path.read_bytes() for path in directory.iterdir() if path.name in _OF_AN_EXPORT}
 
 
@@ -56,7 +56,10 @@ def write_files(files: Files, directory: Path) -> None:
 def for_run(
     spec: Spec, recorded: SharedIdentity | None, warn: Callable[[str], None], named: str | None = None
 ) -> Files:
-    """`recorded` is what the token files say of their tokenizer. `named` is the user's word for where it is."""
+    """Convert a run's tokenizer.
+
+    `recorded` is what the token files say of it, and `named` is the user's --tokenizer.
+    """
     origin, declared = Run(Path(spec.run_dir)).origin, spec.data.tokenizer
     published = {spec.init_from.path, lora_base.published_name(origin)} - {None}
     is_inherited = (origin / CONFIG).exists() and (origin / DEFINITION).exists() and declared in published
@@ -88,7 +91,7 @@ def _start_token(learnt: Learnt, recorded: SharedIdentity | None, published: int
 
 def stop_ids(ids: Sequence[int | None]) -> int | list[int] | None:
     """Return `eos_token_id` as transformers writes it: one id, or a list of several."""
-    distinct = [each for each in dict.fromkeys(ids) if each is not None]
+    distinct = [id_ for id_ in dict.fromkeys(ids) if id_ is not None]
     return distinct if distinct[1:] else next(iter(distinct), None)
 
 
@@ -98,7 +101,7 @@ def published_generation(place: str) -> dict[str, Any]:
     generation = {name: config.get(name) for name in ("bos_token_id", "eos_token_id")}
     generation |= read_settings(file_beside(place, GENERATION))
     ends = generation["eos_token_id"] if isinstance(generation["eos_token_id"], list) else [generation["eos_token_id"]]
-    return generation | {"eos_token_id": [each for each in ends if isinstance(each, int)]}
+    return generation | {"eos_token_id": [id_ for id_ in ends if isinstance(id_, int)]}
 
 
 def for_code_of(submission: Submission, files: Files) -> Files:
@@ -110,7 +113,7 @@ def for_code_of(submission: Submission, files: Files) -> Files:
 
 
 def _with_template(files: Files, template: str) -> Files:
-    """The one that the examples were rendered with. Its markers were read as special tokens."""
+    """Add the chat template that the examples were rendered with. Its markers were read as special tokens."""
     settings = json.loads(files[SETTINGS]) | {"split_special_tokens": False}
     settings.pop("chat_template", None)
     return files | {SETTINGS: _as_json(settings, 1), _TEMPLATE: template.encode()}
@@ -144,7 +147,9 @@ def _files(
         _run_sentencepiece_itself(settings, files, identity.bos)
     generation = _generation(published_generation(place) if is_as_published else {}, identity, learnt)
     contents = {DEFINITION: definition, SETTINGS: settings, GENERATION: generation}
-    return files | {name: _as_json(each, indent=None if name == DEFINITION else 1) for name, each in contents.items()}
+    return files | {
+        name: _as_json(content, indent=None if name == DEFINITION else 1) for name, content in contents.items()
+    }
 
 
 def _generation(published: dict[str, Any], identity: Identity, learnt: Learnt) -> dict[str, Any]:
@@ -191,7 +196,7 @@ def _of_hugging_face(tokenizer: Tokenizer, place: str) -> tuple[dict[str, Any], 
         definition["model"]["dropout"] = None
     roles = token_names(read_settings(file_beside(place, "special_tokens_map.json")))
     settings = roles | read_settings(file_beside(place, SETTINGS))
-    settings = {name: each for name, each in settings.items() if not name.endswith(_LEADING_ELSEWHERE)}
+    settings = {name: value for name, value in settings.items() if not name.endswith(_LEADING_ELSEWHERE)}
     # transformers 5 writes a list here, and 4 reads a mapping.
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
@@ -200,7 +205,10 @@ def _of_hugging_face(tokenizer: Tokenizer, place: str) -> tuple[dict[str, Any], 
 
 
 def _of_bytes(eod: int) -> dict[str, Any]:
-    """ByteLevel spells a byte as itself where that is printable, and the others as the characters from 256 on."""
+    """Return the tokenizer.json with one id a byte.
+
+    ByteLevel spells a byte as itself where that is printable, and the others as the characters from 256 on.
+    """
     printable = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
     stand_ins = iter(range(256, 512))
     vocab = {chr(byte if byte in printable else next(stand_ins)): byte for byte in range(256)}
@@ -215,7 +223,10 @@ def _of_bytes(eod: int) -> dict[str, Any]:
 
 
 def _roles(tokenizer: Tokenizer, definition: dict[str, Any]) -> dict[str, str]:
-    """Megatron-LM's tokenizers often end documents with a user-defined symbol, which then becomes special too."""
+    """Return the names of the special tokens by role, and add them to the definition.
+
+    Megatron-LM's tokenizers often end documents with a user-defined symbol, which then becomes special too.
+    """
     model = library("sentencepiece").SentencePieceProcessor(model_proto=tokenizer.definition)
     ids = {"unk": model.unk_id(), "bos": model.bos_id(), "pad": model.pad_id(), "eos": tokenizer.identity.eod}
     ids["bos"] = ids["bos"] if tokenizer.identity.bos is None else tokenizer.identity.bos
@@ -225,7 +236,7 @@ def _roles(tokenizer: Tokenizer, definition: dict[str, Any]) -> dict[str, str]:
 
 
 def _added_tokens(definition: dict[str, Any]) -> dict[int, str]:
-    return {each["id"]: each["content"] for each in definition.get("added_tokens") or ()}
+    return {token["id"]: token["content"] for token in definition.get("added_tokens") or ()}
 
 
 def _name_roles(definition: dict[str, Any], settings: dict[str, Any], identity: Identity) -> None:
@@ -236,7 +247,7 @@ def _name_roles(definition: dict[str, Any], settings: dict[str, Any], identity: 
 
 
 def _frame_as_in_training(definition: dict[str, Any], settings: dict[str, Any], identity: Identity) -> None:
-    """A text starts with a start token only if the documents did, and nothing is put at its end."""
+    """Make a text start with a start token only if the documents did, and put nothing at its end."""
     bos = identity.bos
     for name in ("add_bos_token", "add_eos_token"):
         settings.pop(name, None)
@@ -256,6 +267,7 @@ def _frame_as_in_training(definition: dict[str, Any], settings: dict[str, Any], 
 
 
 def _compare(model: bytes, name: str, definition: dict[str, Any], warn: Callable[[str], None]) -> None:
+    """Warn if the converted tokenizer splits a probe text otherwise than SentencePiece."""
     original = library("sentencepiece").SentencePieceProcessor(model_proto=model)
     converted = library("tokenizers").Tokenizer.from_str(json.dumps(definition))
     converted.encode_special_tokens = True

@@ -68,7 +68,7 @@ class Attached(str):
 
 @dataclass(frozen=True)
 class Common:
-    """What a checkpoint holds besides its tensors. A loop of one's own may have saved none of it."""
+    """What a checkpoint holds besides its tensors. A custom training loop may have saved none of it."""
 
     args: dict[str, Any]
     iteration: int | None
@@ -94,7 +94,7 @@ class Common:
 
 
 def _among_the_tensors(directory: Path) -> tuple[Any, str]:
-    """Where newer releases of megatron-core keep it."""
+    """Return the common state and its file's name, from among the tensors, where newer releases keep it."""
     with metadata_of(directory) as metadata:
         for index, place in metadata["storage_data"].items():
             if index.state["fqn"].startswith("common_state/"):
@@ -105,7 +105,7 @@ def _among_the_tensors(directory: Path) -> tuple[Any, str]:
 
 @contextmanager
 def metadata_of(directory: Path) -> Iterator[dict[str, Any]]:
-    """The fields of torch's `Metadata`. Where they are not as the reader expects, the file counts as damaged."""
+    """Yield the fields of torch's `Metadata`. If they are not as the caller expects, the file counts as damaged."""
     try:
         with opened(directory / METADATA) as file:
             yield unpickle(file).state
@@ -114,7 +114,7 @@ def metadata_of(directory: Path) -> Iterator[dict[str, Any]]:
 
 
 def find_checkpoint(path: Path, step: int | None) -> Path | None:
-    """`path` is what `--load` would get, or one iteration's directory. None if it is neither."""
+    """Return an iteration's directory, or None if `path` is neither that nor what `--load` would get."""
     steps = sorted(filter(None, map(iteration_of, path.glob("iter_*"))))
     if step is not None and (steps or (path / _LATEST).exists()):
         path = path / f"iter_{step:07}"
@@ -154,7 +154,10 @@ def _check_format(path: Path) -> None:
 
 
 def model_keys(args: dict[str, Any]) -> dict[str, Any]:
-    """Raises InputError for what the trainer cannot compute."""
+    """Return the spec keys that Megatron-LM's arguments decide.
+
+    Raise InputError for what the trainer cannot compute.
+    """
     if not args:
         return {}
     args = _plain_arguments(args)
@@ -187,7 +190,7 @@ def model_keys(args: dict[str, Any]) -> dict[str, Any]:
 
 
 def has_unclear_rope_factor(args: dict[str, Any]) -> bool:
-    """Whether the arguments name a factor for RoPE's scaling that only some releases of Megatron-LM have followed."""
+    """Return whether the arguments name a RoPE scaling factor that only some releases of Megatron-LM have followed."""
     return bool(args.get("use_rope_scaling")) and args.get("rope_scaling_factor") not in (None, _DEFAULT_ROPE_FACTOR)
 
 
@@ -198,9 +201,9 @@ def _plain_arguments(args: dict[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any, *, is_entry: bool = False) -> Any:
-    """A pickle can hold anything, even itself. The arguments that count are scalars, or lists of them."""
+    """Reduce an argument to a scalar or a list of scalars. A pickle can hold anything, even itself."""
     if isinstance(value, list | tuple) and not is_entry and len(value) <= MOST_LAYERS:
-        return [_plain(each, is_entry=True) for each in value]
+        return [_plain(entry, is_entry=True) for entry in value]
     if isinstance(value, str):
         return clipped(value)
     if isinstance(value, float | None) or (isinstance(value, int) and abs(value) < 2**63):

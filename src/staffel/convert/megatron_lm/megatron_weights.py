@@ -1,4 +1,4 @@
-"""What of a megatron-core checkpoint fits a spec: its weights, and with luck the optimizer's state."""
+"""Opens a megatron-core checkpoint for a spec: its weights and, where its form allows, Megatron-LM's training state."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ _INSTEAD = "Use init_from.load=weights, which starts at step 0 with a new optimi
 
 
 def open_weights(directory: Path, spec: Spec) -> TorchDist:
-    """Raises InputError unless it holds the weights of the spec's model."""
+    """Open a checkpoint. Raise InputError unless it holds the weights of the spec's model."""
     checkpoint = TorchDist(directory)
     shapes = checkpoint.model_shapes()
     if fault := checkpoint_mismatch(architecture_of(spec), shapes):
@@ -39,7 +39,7 @@ def _check_sizes(checkpoint: TorchDist, keys: list[str]) -> None:
 
 @dataclass(frozen=True)
 class Training:
-    """Where Megatron-LM stood."""
+    """The optimizer's state and the counters of a Megatron-LM checkpoint, from which a run goes on."""
 
     checkpoint: TorchDist
     master: str | None  # What it calls the weights' fp32 copy. In fp32 there may be none.
@@ -52,7 +52,7 @@ class Training:
 
     @classmethod
     def of(cls, checkpoint: TorchDist, spec: Spec) -> "Training":
-        """Raises InputError where the checkpoint does not allow for that."""
+        """Read the counters. Raise InputError if the spec cannot go on from this checkpoint's optimizer."""
         common = Common.read(checkpoint.directory)
         if common.iteration is None:
             raise InputError(f"it does not record its iteration. {_INSTEAD}")
@@ -66,7 +66,7 @@ class Training:
         found = cls(
             checkpoint,
             next(
-                (it for it in (MASTER, "fp32_param") if state_key(it, EMBEDDING) in checkpoint.shapes),
+                (master for master in (MASTER, "fp32_param") if state_key(master, EMBEDDING) in checkpoint.shapes),
                 None,
             ),
             common.iteration,
@@ -82,11 +82,15 @@ class Training:
         return found
 
     def keys(self) -> list[str]:
+        """Return the checkpoint's keys of the optimizer's state."""
         kinds = filter(None, (self.master, *ADAMW.state_names))
         return [state_key(kind, key) for kind in kinds for key in self.checkpoint.model_shapes()]
 
     def read_state(self, kind: str, key: str, layer: int | None, rows: range, columns: range | None) -> Array:
-        """Megatron-LM pads the vocabulary to another size than Staffel does, so the padding's rows are zeros."""
+        """Return a box of one kind of state.
+
+        Megatron-LM pads the vocabulary otherwise, so the padding's rows are zeros.
+        """
         stored = overlap(rows, range(self.vocab)) if key in (EMBEDDING, OUTPUT) else rows
         box = np.zeros((len(rows), len(columns)) if columns else len(rows), np.float32)
         if kind == MASTER:
@@ -96,12 +100,16 @@ class Training:
         return box
 
     def check_alignment(self) -> None:
-        """A shift moves all that follows it in a rank's buffer, so one row of each matrix shows it."""
+        """Raise InputError if the master weights were saved shifted.
+
+        A shift moves all that follows it in a rank's buffer, so one row of each matrix shows it.
+        """
         for key, shape in self.checkpoint.model_shapes().items():
             for layer in range(shape[0]) if key.startswith("decoder.layers.") else [None]:
                 self._master(key, layer, range(1))
 
     def _master(self, key: str, layer: int | None, rows: range, columns: range | None = None) -> Array:
+        """Return a box of the fp32 master weights, after checking it against the weights."""
         master = weights = as_float32(self.checkpoint.read(key, layer, rows, columns))
         if self.master:
             master = as_float32(self.checkpoint.read(state_key(self.master, key), layer, rows, columns))
@@ -126,6 +134,7 @@ class Training:
 
 
 def _of_the_groups(optimizer: object, name: str) -> float | None:
+    """Return the largest value of a field in the optimizer's parameter groups."""
     inner = optimizer.get("optimizer", optimizer) if isinstance(optimizer, dict) else None
     groups = inner.get("param_groups", []) if isinstance(inner, dict) else []
     values = [group.get(name) for group in (groups.values() if isinstance(groups, dict) else groups)]

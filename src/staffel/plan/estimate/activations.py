@@ -1,4 +1,4 @@
-"""The bytes that one micro-batch keeps on one rank for its backward pass, and what that pass needs on top."""
+"""Estimates the bytes that one micro-batch keeps on one rank for its backward pass, and what that pass adds."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from staffel.spec.schema.trainer import Spec
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes."""
+    """The activation memory of one micro-batch on one rank, in bytes."""
 
     layer: int  # What a layer keeps.
     layer_backward: int  # More, while one layer is recomputed and differentiated.
@@ -34,14 +34,17 @@ def footprint_of(spec: Spec) -> Footprint:
 
 
 def _chunked_logits(shapes: Shapes) -> int:
-    """One chunk, one block of it in fp32, and the output layer's input with its gradient."""
+    """Return the chunked loss's bytes: one chunk, a block of it in fp32, and the input with its gradient."""
     size = shapes.number_bytes
     chunk = shapes.logits // loss_chunks(size * shapes.logits)
     return size * (chunk + 2 * shapes.hidden) + 4 * min(chunk, BLOCK_NUMBERS)
 
 
 def _logits(spec: Spec, shapes: Shapes, weight_gradient_bytes: int) -> int:
-    """The loss holds the logits and their fp32 copy. Later their gradient lies beside the output layer's."""
+    """Return the peak bytes of the loss without chunks.
+
+    The loss holds the logits and their fp32 copy. Later their gradient lies beside the output layer's.
+    """
     size = shapes.number_bytes
     in_loss = (size if size == 4 else size + 4) * shapes.logits
     # The z-loss gives the logits a second gradient, and autograd adds the two.
@@ -50,7 +53,7 @@ def _logits(spec: Spec, shapes: Shapes, weight_gradient_bytes: int) -> int:
 
 
 def _layer(spec: Spec, shapes: Shapes) -> tuple[int, int]:
-    """What a layer keeps, and the most that its backward pass adds."""
+    """Return the bytes that a layer keeps, and the most that its backward pass adds."""
     *others, up, down = _for_adapters(spec, shapes)
     size, mlp, attention = shapes.number_bytes, _mlp(spec, shapes) + up + down, _attention(spec, shapes)
     whole = _around_attention(spec, shapes) + sum(others) + attention + mlp
@@ -69,7 +72,10 @@ def _layer(spec: Spec, shapes: Shapes) -> tuple[int, int]:
 
 
 def _for_adapters(spec: Spec, shapes: Shapes) -> list[int]:
-    """What each matrix keeps beyond what it would if it trained. That is its input, which a frozen one lets go."""
+    """Return the bytes that each matrix keeps under LoRA, less those that it would keep if it trained.
+
+    A matrix that trains keeps its input, which a frozen one lets go.
+    """
     if not spec.lora.rank:
         return [0] * len(shapes.matrices)
     size, rank, found = shapes.number_bytes, spec.lora.rank, []
@@ -83,7 +89,7 @@ def _for_adapters(spec: Spec, shapes: Shapes) -> list[int]:
 
 
 def _adapted_mlp_backward(spec: Spec, shapes: Shapes, down_bytes: int) -> int:
-    """The most of three moments: in the second matrix, in the activation, and in the first matrix."""
+    """Return the most that a LoRA MLP's backward pass adds: in its second matrix, its activation or its first."""
     size, (*_, (hidden, first), (ffn, _)) = shapes.number_bytes, shapes.matrices
     widened = size * hidden * spec.lora.is_quantised
     wide, narrow = size * shapes.tokens * first, size * shapes.ffn
@@ -108,7 +114,7 @@ def _around_attention(spec: Spec, shapes: Shapes) -> int:
 
 
 def _half_layer(spec: Spec, shapes: Shapes) -> int:
-    """What enters a norm, what enters the matrix behind it, and dropout's mask."""
+    """Return the bytes of a norm's input, of the input of the matrix behind it, and of dropout's mask."""
     return (shapes.number_bytes + _operand_bytes(spec, shapes) + bool(spec.model.dropout)) * shapes.residual
 
 

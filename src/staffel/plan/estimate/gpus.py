@@ -1,4 +1,4 @@
-"""The GPUs of `configs/gpus.yaml`, and the constants that were fitted for all of them."""
+"""Reads the GPUs of `configs/gpus.yaml`, and the constants that were fitted for all of them."""
 
 import functools
 import re
@@ -57,17 +57,20 @@ def fitted() -> Fitted:
 
 
 def smallest(gpus: list[Gpu]) -> str | None:
-    """The one with the least memory, and then the cheapest."""
+    """Return the name of the GPU with the least memory, and of equals the cheapest."""
     return min(gpus, key=lambda gpu: (gpu.memory_gib, gpu.usd_per_hour)).name if gpus else None
 
 
 def find_gpu(text: str | None) -> Gpu | None:
-    """Of several that the name could mean, the one with the least memory."""
+    """Return the GPU of this name. Of several that it could mean, take the one with the least memory."""
     return next(iter(gpus_called(text)), None)
 
 
 def gpus_called(text: str | None) -> list[Gpu]:
-    """Also by the names of Slurm and nvidia-smi: `a100`, `a100_80gb`, `NVIDIA A100-SXM4-80GB`."""
+    """Return the GPUs that a name could mean.
+
+    Slurm's and nvidia-smi's names work too, as `a100_80gb` or `NVIDIA A100-SXM4-80GB`.
+    """
     family, size_gb = _parts(text or "")
     kin = [gpu for gpu in catalogue().values() if _parts(gpu.name)[0] == family]
     # A GH200 goes by the size of its host's memory, or by that of both.
@@ -78,6 +81,7 @@ def gpus_called(text: str | None) -> list[Gpu]:
 
 
 def _parts(name: str) -> tuple[str, int | None]:
+    """Split a GPU's name into its family and its memory in GB, if it gives that."""
     name = name.strip().lower()
     size = _SIZE.search(name)
     family = re.sub(r"[\W_]", "", _FILLER.sub("", _SIZE.sub("", name)))

@@ -1,4 +1,4 @@
-"""How long a site's hardware takes to multiply, to move memory, and to send."""
+"""Estimates how long a site's hardware takes to multiply, to move memory, and to send."""
 
 import os
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Machine:
 
     @property
     def has_multicast(self) -> bool:
-        """It takes an NVSwitch."""
+        """Whether the GPUs of a node can multicast, which takes an NVSwitch."""
         return self.gpu.multicast and self.ranks_per_node > self.gpu.mesh_gpus
 
     def matmul_seconds(self, flops: float, precision: str) -> float:
@@ -36,7 +36,7 @@ class Machine:
         return size_bytes / (self.gpu.memory_gb_s * 1e9 * self.fitted.memory)
 
     def gather_seconds(self, whole_bytes: float, ranks: int, stride: int, messages: float = 1) -> float:
-        """An all-gather or a reduce-scatter around a ring of every `stride`th rank. An all-reduce is two."""
+        """Return the time of an all-gather or reduce-scatter among every `stride`th rank. An all-reduce is two."""
         if ranks == 1:
             return 0
         inside = min(ranks, max(1, self.ranks_per_node // stride))
@@ -48,7 +48,7 @@ class Machine:
         return (ranks - 1) * whole_bytes / ranks / rate + messages * latency
 
     def send_seconds(self, size_bytes: float, span: int) -> float:
-        """From each rank to another, all within blocks of `span` ranks."""
+        """Return the time in which each rank sends to another, all within blocks of `span` ranks."""
         if span <= self.ranks_per_node:
             return size_bytes / self._link_rate(2) + _LINK_HOP_SECONDS
         return size_bytes / self._network_rate() + _NETWORK_HOP_SECONDS
@@ -62,7 +62,7 @@ class Machine:
 
 
 def machine_of(spec: Spec) -> Machine | None:
-    """None where the site's GPU is unknown, or lacks the spec's precision."""
+    """Return the spec's hardware, or None if the site's GPU is unknown or lacks the spec's precision."""
     node, gigabits = spec.site.node, spec.site.network.gigabits
     gpu = find_gpu(node.gpu_model) if spec.on_gpus else _cores(spec)
     if gpu is None or spec.train.precision not in gpu.tflops:
@@ -72,7 +72,7 @@ def machine_of(spec: Spec) -> Machine | None:
 
 
 def _cores(spec: Spec) -> Gpu:
-    """A rank's share of a node without GPUs."""
+    """Describe a rank's share of a node without GPUs as if it were a GPU."""
     node, ranks = spec.site.node, spec.job.ranks_per_node
     cores = node.cores / ranks
     return Gpu(
@@ -91,6 +91,7 @@ def _cores(spec: Spec) -> Gpu:
 
 
 def machine_for(spec: Spec) -> Machine:
+    """Return the spec's hardware, or raise InputError with the reason why it is unknown."""
     if machine := machine_of(spec):
         return machine
     model = spec.site.node.gpu_model

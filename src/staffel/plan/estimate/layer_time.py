@@ -1,4 +1,4 @@
-"""What one micro-batch costs one rank, forward and backward: in a layer, in the embedding, and in the loss."""
+"""Estimates one micro-batch's time on one rank, forward and backward: in a layer, the embedding and the loss."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ _LAUNCH_SECONDS = 1.5e-3
 
 @dataclass(frozen=True)
 class Costs:
-    """In seconds."""
+    """The seconds that one micro-batch takes in each part of the model."""
 
     layer: float
     layer_waits: float  # For the other tensor and context ranks.
@@ -85,7 +85,7 @@ def _adapted_products(spec: Spec, shapes: Shapes, machine: Machine) -> float:
 
 
 def _elementwise_bytes(spec: Spec, shapes: Shapes) -> float:
-    """Reads and writes of the norms, the residual sums, RoPE and the activation."""
+    """Return the bytes that the norms, the residual sums, RoPE and the activation read and write."""
     is_fused = shapes.has_engine or spec.compiles
     activation = ((8 if is_fused else 20) if spec.model.activation == "swiglu" else 5) * shapes.ffn
     rope = (6 if is_fused else 14) * (shapes.queries + shapes.keys)
@@ -93,7 +93,7 @@ def _elementwise_bytes(spec: Spec, shapes: Shapes) -> float:
 
 
 def _attention(spec: Spec, shapes: Shapes, machine: Machine) -> tuple[float, float]:
-    """Forward and backward, and forward alone."""
+    """Return attention's seconds forward and backward, and forward alone."""
     if shapes.scores:
         seconds = machine.matmul_seconds(12 * shapes.scores * spec.model.head_dim, _outside_fp8(spec))
         seconds += machine.memory_seconds(machine.fitted.score_bytes * shapes.scores)
@@ -106,7 +106,10 @@ def _attention(spec: Spec, shapes: Shapes, machine: Machine) -> tuple[float, flo
 
 
 def _tensor_waits(spec: Spec, machine: Machine, gather_seconds: float, compute_seconds: float) -> float:
-    """A forward pass has four gathers or scatters. Backward, four run beside about a third of the layer's work."""
+    """Return the seconds that a layer waits for the other tensor ranks.
+
+    A forward pass has four gathers or scatters. Backward, four run beside about a third of the layer's work.
+    """
     bare = 4 + 2 * spec.sequence_parallel + 4 * (spec.parallel.recompute == "full")
     wanted = machine.has_multicast if spec.parallel.tensor_overlap is None else spec.parallel.tensor_overlap
     if wanted and not spec.tensor_overlap_obstacle:

@@ -1,4 +1,4 @@
-"""Each stage's peak of allocated tensors, and what a GPU needs beyond it."""
+"""Estimates each pipeline stage's peak of allocated tensors, and what a GPU needs beyond it."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ _CONTEXT_GIB, _GROUP_GIB, _FRAGMENTATION = 0.7, 0.4, 0.05
 
 @dataclass(frozen=True)
 class StageMemory:
-    """Bytes on one rank, at the moment of its peak."""
+    """The bytes on one rank of a stage, at the moment of its peak."""
 
     weights: int
     gradients: int
@@ -33,19 +33,19 @@ class StageMemory:
 
 
 def stage_memory(spec: Spec) -> list[StageMemory]:
-    footprint, counts = footprint_of(spec), stage_parameters(spec)
-    return [_peak(spec, footprint, stage, counts[stage]) for stage in range(len(counts))]
+    footprint = footprint_of(spec)
+    return [_peak(spec, footprint, stage, state) for stage, state in enumerate(_states(spec))]
 
 
 def peak_gib(spec: Spec, footprint: Footprint) -> float:
-    """The fullest stage's. Of two inner stages with the same layers, the earlier holds more."""
-    counts, last = stage_parameters(spec), spec.parallel.pipeline - 1
-    stages = {0, last, *(counts.index(count, 1) for count in set(counts[1:-1]))}
-    return max(_peak(spec, footprint, stage, counts[stage]).gib for stage in stages)
+    """Return the fullest stage's peak. Of two inner stages with the same layers, the earlier holds more."""
+    states, last = _states(spec), spec.parallel.pipeline - 1
+    stages = {0, last, *(states.index(state, 1) for state in set(states[1:-1]))}
+    return max(_peak(spec, footprint, stage, states[stage]).gib for stage in stages)
 
 
 def may_fit(spec: Spec, footprint: Footprint, stages: int, most_gib: float) -> bool:
-    """Whether any split and interleaving of so many stages can fit. It spares a search from trying each of them.
+    """Return whether any split and interleaving of so many stages can fit, which spares a search from trying each.
 
     For each of its layers, a stage holds at least the trained state and the activations of a plain pipeline.
     """
@@ -61,28 +61,34 @@ def may_fit(spec: Spec, footprint: Footprint, stages: int, most_gib: float) -> b
 
 
 def needed_gib(spec: Spec, tensors_gib: float) -> float:
+    """Return the GPU memory that these tensors need, with CUDA's context, NCCL's buffers and fragmentation."""
     parallel = spec.parallel
     groups = sum(size > 1 for size in (parallel.tensor, parallel.pipeline, parallel.context, spec.data_parallel))
     return tensors_gib * (1 + _FRAGMENTATION) + _CONTEXT_GIB + groups * _GROUP_GIB
 
 
-def _state(spec: Spec, stage: int, count: int) -> tuple[int, int, int]:
-    """Return the bytes of weights, gradients and optimizer on a stage with `count` parameters besides any adapters."""
-    trained = stage_trained_parameters(spec)[stage] if spec.lora.rank else count
+def _states(spec: Spec) -> list[tuple[int, int, int]]:
+    """Return the bytes of weights, gradients and optimizer on one rank of each stage."""
     # In fp32, the optimizer needs no copy of the weights.
     weight_bytes, master_bytes = (4, 0) if spec.train.precision == "fp32" else (2, 4)
-    weights = weight_bytes * trained
-    optimizer = (master_bytes * trained + stage_optimizer_state_bytes(spec)[stage]) // spec.optimizer_shards
-    if spec.lora.rank:
-        # Embeddings, norms and biases are never quantised.
-        linears = [matrix.shape for matrix in architecture_of(spec).layer_matrices if matrix.is_linear]
-        saved = sum(weight_bytes * rows * columns - frozen_bytes(spec, columns, rows) for rows, columns in linears)
-        weights += weight_bytes * count - stage_layers(spec)[stage] * saved
-    return weights, 4 * trained, optimizer
+    counts, shards = stage_trained_parameters(spec), spec.optimizer_shards
+    frozen = _frozen_bytes_by_stage(spec, weight_bytes) if spec.lora.rank else [0] * len(counts)
+    return [
+        (weight_bytes * count + base_bytes, 4 * count, (master_bytes * count + state_bytes) // shards)
+        for count, base_bytes, state_bytes in zip(counts, frozen, stage_optimizer_state_bytes(spec), strict=True)
+    ]
 
 
-def _peak(spec: Spec, footprint: Footprint, stage: int, count: int) -> StageMemory:
-    weights, gradients, optimizer = _state(spec, stage, count)
+def _frozen_bytes_by_stage(spec: Spec, weight_bytes: int) -> list[int]:
+    """Return the size of LoRA's base on each stage. Embeddings, norms and biases are never quantised."""
+    linears = [matrix.shape for matrix in architecture_of(spec).layer_matrices if matrix.is_linear]
+    saved = sum(weight_bytes * rows * columns - frozen_bytes(spec, columns, rows) for rows, columns in linears)
+    stages = zip(stage_parameters(spec), stage_layers(spec), strict=True)
+    return [weight_bytes * count - layers * saved for count, layers in stages]
+
+
+def _peak(spec: Spec, footprint: Footprint, stage: int, state: tuple[int, int, int]) -> StageMemory:
+    weights, gradients, optimizer = state
     activations, logits, overhead = max(_moments(spec, footprint, stage), key=sum)
     # While megatron fills a chunk's buffers, its weights are there twice.
     twice = weights if spec.parallel.virtual_pipeline == 1 and not spec.lora.rank else 0
@@ -95,7 +101,7 @@ def _peak(spec: Spec, footprint: Footprint, stage: int, count: int) -> StageMemo
 
 
 def _moments(spec: Spec, footprint: Footprint, stage: int) -> list[tuple[int, int, int]]:
-    """Activations, logits and overhead at each moment of a step that can be its peak."""
+    """Return the bytes of activations, logits and overhead at each moment of a step that can be its peak."""
     parallel, flying = spec.parallel, _in_flight(spec, stage)
     chunk = stage_layers(spec)[stage] // parallel.virtual_pipeline * footprint.layer
     always, backward = _boundaries(spec, stage, flying)
@@ -109,7 +115,7 @@ def _moments(spec: Spec, footprint: Footprint, stage: int) -> list[tuple[int, in
 
 
 def _in_flight(spec: Spec, stage: int) -> int:
-    """The most forward passes through a chunk that await their backward pass, in megatron's schedules."""
+    """Return the most forward passes through a chunk that await their backward pass, in megatron's schedules."""
     stages, chunks = spec.parallel.pipeline, spec.parallel.virtual_pipeline
     later = stages - 1 - stage
     warm_up = later if chunks == 1 else 2 * later + (chunks - 1) * stages
@@ -117,7 +123,7 @@ def _in_flight(spec: Spec, stage: int) -> int:
 
 
 def _boundaries(spec: Spec, stage: int, flying: int) -> tuple[int, int]:
-    """The tensors between layers that the schedule holds and no layer keeps: always, and more in a backward pass."""
+    """Count the tensors between layers that only the schedule holds: always, and in addition in a backward pass."""
     parallel = spec.parallel
     recomputed = parallel.recompute == "full"
     if parallel.virtual_pipeline == 1:

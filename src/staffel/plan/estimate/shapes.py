@@ -1,4 +1,4 @@
-"""The sizes that one rank meets in one micro-batch, which both memory and time follow from."""
+"""Works out the sizes that one rank meets in one micro-batch, which both memory and time follow from."""
 
 import functools
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ BLOCK_NUMBERS = 1 << 24
 
 @dataclass(frozen=True)
 class Shapes:
-    """Counts of numbers, except where a name says otherwise."""
+    """The numbers of elements in a micro-batch's tensors on one rank, except where a name says otherwise."""
 
     number_bytes: int
     tokens: int
@@ -37,7 +37,7 @@ def loss_chunks(logit_bytes: int) -> int:
 
 
 def frozen_bytes(spec: Spec, inputs: int, outputs: int) -> int:
-    """Of a matrix under an adapter. Each scale takes four bytes."""
+    """Return the size of a matrix that LoRA has frozen. Each scale of a quantised one takes four bytes."""
     plain = (4 if spec.train.precision == "fp32" else 2) * inputs
     return outputs * {"16bit": plain, "8bit": inputs + 4, "4bit": inputs // 2 + 4 * inputs // NF4_BLOCK}[spec.lora.base]
 

@@ -1,4 +1,4 @@
-"""A step's time, from its stages' costs, the pipeline's schedule, and the exchange of gradients and weights."""
+"""Estimates a step's time from its stages' costs, the pipeline's schedule and the exchange between replicas."""
 
 import math
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _ZEROING_BYTES, _UPDATE_BYTES = 4, 30
 
 @dataclass(frozen=True)
 class StepTime:
-    """Seconds on the busiest stage."""
+    """The seconds of one step on the busiest stage."""
 
     compute: float
     bubble: float
@@ -34,7 +34,7 @@ class StepTime:
 
 
 def step_time(spec: Spec, machine: Machine, costs: Costs | None = None) -> StepTime:
-    """`costs` spares a search from working them out again for each pipeline."""
+    """Estimate a step's time. A search passes `costs`, so as not to work them out again for each pipeline."""
     costs = costs or costs_of(spec, machine)
     computing = _by_stage(spec, costs.layer, costs.embedding, costs.loss)
     waiting = _by_stage(spec, costs.layer_waits, costs.end_waits, costs.end_waits)
@@ -68,7 +68,7 @@ def _by_stage(spec: Spec, layer: float, first: float, last: float) -> list[float
 
 
 def _sends(spec: Spec, machine: Machine, costs: Costs) -> float:
-    """A micro-batch's activations to the next stage and its gradients to the one before, for each chunk."""
+    """Return the seconds, not hidden by computing, that a micro-batch's sends between stages take."""
     parallel = spec.parallel
     if parallel.pipeline == 1:
         return 0
@@ -79,7 +79,7 @@ def _sends(spec: Spec, machine: Machine, costs: Costs) -> float:
 
 
 def _exchange(spec: Spec, machine: Machine, count: int, stage_seconds: float) -> float:
-    """The first stage's gradients and weights. It ends last and starts first.
+    """Return the seconds that the first stage waits for its gradients and weights. It ends last and starts first.
 
     The other stages gather their weights from the step's start, so their messages hide in the pipeline's bubble.
     """
@@ -98,7 +98,7 @@ def _exchange(spec: Spec, machine: Machine, count: int, stage_seconds: float) ->
 
 
 def tied_exchange(spec: Spec, machine: Machine, slices: int) -> float:
-    """The first and last stage sum their gradients of the embedding. Each rank sends one of so many slices."""
+    """Return the seconds in which the end stages sum a tied embedding's gradient, each rank one of `slices`."""
     if spec.parallel.pipeline == 1 or not spec.model.tied or spec.lora.rank:
         return 0
     return machine.send_seconds(4 * embedding_parameters(spec) / slices, spec.ranks)

@@ -1,4 +1,4 @@
-"""What each way to fine-tune would need of a GPU, in a spec's own layout."""
+"""Estimates what each way to fine-tune would need of a GPU, in a spec's own layout."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -24,13 +24,13 @@ class Method:
 
 
 def methods(spec: Spec) -> list[Method]:
-    """Only for a spec that starts from weights, and only those that its layout allows."""
+    """Return the ways that the spec's layout allows, or none unless it starts from trained weights."""
     if not spec.init_from.path and not spec.lora.rank:
         return []
     rank = spec.lora.rank or _USUAL_RANK
     loras = [dataclasses.replace(spec.lora, rank=rank, base=base) for base in get_args(Base)]
     options = (dataclasses.replace(spec, lora=lora) for lora in (Lora(), *loras))
-    return [_sized(each) for each in options if not layout_faults(each)]
+    return [_sized(option) for option in options if not layout_faults(option)]
 
 
 def method_name(lora: Lora) -> str:

@@ -1,4 +1,4 @@
-"""Every way to divide a spec's model and batch among its ranks. The search drops those that `submit` refuses."""
+"""Lists the ways to divide a spec's model and batch among its ranks. The search drops those that `submit` refuses."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ _LEAST_CONTEXT_TOKENS = 256
 
 
 def shardings(spec: Spec) -> Iterator[tuple[Spec, list[int]]]:
-    """Each choice of what shapes a layer's work, with the numbers of stages that can go with it."""
+    """Yield each choice of tensor, context and micro-batch size, with the numbers of stages that can go with it."""
     model, batch = spec.model, batch_ramp.common_divisor(spec.train)
     widest = math.gcd(model.heads, model.query_groups, model.ffn, model.padded_vocab, spec.ranks)
     # The spec's own pipeline need not be valid.
@@ -50,7 +50,7 @@ def interleavings(spec: Spec, stages: int) -> list[int]:
 
 
 def pipelines(spec: Spec, stages: int, costs: Costs) -> Iterator[Spec]:
-    """Each interleaving of that many stages, with the even split and the one that evens out their time."""
+    """Yield each interleaving of that many stages, with the even split and the one that evens out their time."""
     layers = spec.model.layers
     for chunks in interleavings(spec, stages):
         splits: list = ["even"] if layers % (stages * chunks) == 0 else []
@@ -62,18 +62,22 @@ def pipelines(spec: Spec, stages: int, costs: Costs) -> Iterator[Spec]:
 
 
 def balanced_split(layers: int, stages: int, chunks: int, costs: Costs) -> list[int]:
-    """By the plan's times. `parallel.split: balanced` goes by arithmetic alone, and so is the same on every GPU."""
+    """Return the split that evens out the stages' predicted times.
+
+    `parallel.split: balanced` counts FLOPs instead, and so is the same on every GPU.
+    """
     layer = costs.layer + costs.layer_waits
     extras = ((end + costs.end_waits) / layer for end in (costs.embedding, costs.loss))
     return list(balance_layers(layers, stages, chunks, *extras))
 
 
 def layout_overrides(spec: Spec) -> list[str]:
-    """They give this layout whatever the spec had before."""
+    """Return the overrides that give this layout, whatever a spec had before."""
     return [f"{key}={value}" for key, value in _settings(spec).items() if not key.startswith("job.")]
 
 
 def changes(old: Spec, new: Spec) -> list[str]:
+    """Return the overrides that turn one spec's size and layout into another's."""
     before = _settings(old)
     with_old_split = dataclasses.replace(new, parallel=dataclasses.replace(new.parallel, split=old.parallel.split))
     if stage_layers(with_old_split) == stage_layers(new):
@@ -86,7 +90,7 @@ def _settings(spec: Spec) -> dict[str, str]:
 
 
 def _typed(value: object) -> str:
-    """A list goes without brackets, which a shell would take for a pattern."""
+    """Spell a value for the command line. A list goes without brackets, which a shell would take for a pattern."""
     if isinstance(value, list):
         return ",".join(map(str, value))
     return str(value).lower() if isinstance(value, bool) else str(value)
@@ -94,5 +98,5 @@ def _typed(value: object) -> str:
 
 @functools.lru_cache(4096)
 def _divisors(number: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})

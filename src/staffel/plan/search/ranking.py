@@ -68,6 +68,9 @@ class _Choice:
     def least_seconds(self) -> float:
         return least_step_seconds(self.spec, self.costs)
 
+    def pipelines(self) -> Iterator[Spec]:
+        return (layout for stages in self.depths for layout in pipelines(self.spec, stages, self.costs))
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -79,34 +82,29 @@ class Candidate:
 def search(
     spec: Spec, machine: Machine, most_gib: float | None = None, effort: Effort | None = None
 ) -> list[Candidate]:
-    """The valid layouts on the spec's ranks that fit the GPU, or `most_gib` of it, and whose checkpoints fit the host.
+    """Return the valid layouts on the spec's ranks that fit the GPU, or `most_gib` of it, the fastest first.
 
-    The fastest is first. Raises TooManyLayoutsError, as do all the searches.
+    Their checkpoints fit the host's memory too. Like all the searches, it may raise TooManyLayoutsError.
     """
     most_gib = most_gib or machine.gpu.memory_gib
     choices = list(_choices(spec, machine, most_gib))
     (effort or Effort()).add(sum(choice.layouts for choice in choices))
-    return sorted((each for choice in choices for each in _candidates(choice, machine, most_gib)), key=_rank)
+    return sorted((candidate for choice in choices for candidate in _candidates(choice, machine, most_gib)), key=_rank)
 
 
 def any_valid_layout(spec: Spec, machine: Machine) -> Spec | None:
     """Return the spec in a layout that `submit`'s rules allow on its ranks, whether or not that fits."""
-    layouts = (
-        layout
-        for choice in _choices(spec, machine, math.inf)
-        for stages in choice.depths
-        for layout in pipelines(choice.spec, stages, choice.costs)
-    )
-    return next((each for each in itertools.islice(layouts, MOST_LAYOUTS) if not layout_faults(each)), None)
+    layouts = (layout for choice in _choices(spec, machine, math.inf) for layout in choice.pipelines())
+    return next((layout for layout in itertools.islice(layouts, MOST_LAYOUTS) if not layout_faults(layout)), None)
 
 
 def least_that_fits(spec: Spec) -> Plan | None:
-    """The fastest layout on the fewest GPUs that the site takes."""
+    """Plan the fastest layout on the fewest GPUs that the site takes."""
     return next(_best_of_each_size(spec, 1), None)
 
 
 def least_for_deadline(spec: Spec, machine: Machine, days: float, delays: Delays) -> Plan | None:
-    """The fastest layout on the fewest GPUs that are expected to end in time, with the same global batch."""
+    """Plan the fastest layout on the fewest GPUs that are expected to end in time, with the same global batch."""
     whole_batches = batch_ramp.samples_in(spec, 0, spec.train.steps) / spec.train.global_batch
     at_best = machine.matmul_seconds(step_flops(spec), spec.train.precision) * whole_batches / spec.site.speed
     plans = _best_of_each_size(spec, at_best / (days * DAY), days * DAY / whole_batches)
@@ -114,7 +112,10 @@ def least_for_deadline(spec: Spec, machine: Machine, days: float, delays: Delays
 
 
 def resized(spec: Spec, least_gpus: float) -> Iterator[Spec]:
-    """Parts of a node, and then node counts up to an eighth apart, among which are those that batches divide by."""
+    """Yield the spec on parts of a node, and then on more and more nodes.
+
+    The node counts are up to an eighth apart, and include those that batches divide by.
+    """
     per_node = spec.job.ranks_per_node
     counts = sorted({digits << shift for digits in range(1, 16) for shift in range(MOST_GPUS.bit_length())})
     for nodes, ranks in [*((1, ranks) for ranks in range(1, per_node)), *((nodes, per_node) for nodes in counts)]:
@@ -124,7 +125,7 @@ def resized(spec: Spec, least_gpus: float) -> Iterator[Spec]:
 
 def _best_of_each_size(spec: Spec, least_gpus: float, most_seconds: float = math.inf) -> Iterator[Plan]:
     effort = Effort()
-    for sized in filter(None, (admitted(each, spec) for each in resized(spec, least_gpus))):
+    for sized in filter(None, (admitted(option, spec) for option in resized(spec, least_gpus))):
         if (machine := machine_of(sized)) and (best := _fastest(sized, machine, most_seconds, effort)):
             yield plan_on(best.spec, machine)
 
@@ -132,7 +133,7 @@ def _best_of_each_size(spec: Spec, least_gpus: float, most_seconds: float = math
 def _fastest(spec: Spec, machine: Machine, most_seconds: float, effort: Effort) -> Candidate | None:
     """Return the first that `search` would, without working out layouts that cannot beat it or `most_seconds`."""
     best, most_gib = None, machine.gpu.memory_gib
-    for choice in sorted(_choices(spec, machine, most_gib), key=lambda each: each.least_seconds):
+    for choice in sorted(_choices(spec, machine, most_gib), key=lambda choice: choice.least_seconds):
         if choice.least_seconds > min(most_seconds, best.step_seconds if best else math.inf):
             break
         effort.add(choice.layouts)
@@ -172,7 +173,7 @@ def _bounded_shardings(spec: Spec) -> list[tuple[Spec, list[int]]]:
 def _candidates(choice: _Choice, machine: Machine, most_gib: float) -> Iterator[Candidate]:
     # Where the ranks are known to lack Transformer Engine, `submit` holds the torch kernels against the GPU.
     without_engine = footprint_of(with_kernels(choice.spec, "torch")) if lacks_engine(choice.spec) else None
-    for layout in (each for stages in choice.depths for each in pipelines(choice.spec, stages, choice.costs)):
+    for layout in choice.pipelines():
         needed = _needed_gib(layout, choice.footprint)
         if needed > most_gib or host_memory_fault(layout) or layout_faults(layout):
             continue

@@ -1,4 +1,4 @@
-"""The cheapest changes that make a spec fit. None of them changes what is trained."""
+"""Finds the cheapest changes that make a spec fit. None of them changes what is trained."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,10 +28,10 @@ class Remedy:
 
 
 def remedies(plan: Plan, *, ran_out: bool = False, given: Spec | None = None) -> list[Remedy]:
-    """The fewest changes first, then more that are faster. More GPUs only if nothing else helps, and the site has them.
+    """Return the remedy with the fewest changes, and then longer ones that are faster.
 
-    `ran_out` says that a real run of this spec ran out of memory, whatever the plan thinks. The changes are
-    those of `given`, if that is not the plan's spec.
+    They add GPUs only if nothing else helps, and the site has them. `ran_out` says that a real run of this spec ran out
+    of memory, whatever the plan thinks. The changes are those of `given`, if that is not the plan's spec.
     """
     most_gib = plan.machine.gpu.memory_gib
     most_gib = min(most_gib, _CLEARLY_LESS * plan.needed_gib) if ran_out else most_gib
@@ -39,7 +39,7 @@ def remedies(plan: Plan, *, ran_out: bool = False, given: Spec | None = None) ->
     for sized in _sizes(plan.spec):
         found = search(sized, machine, most_gib, effort) if (machine := machine_of(sized)) else []
         if plan.is_auto:
-            found = [each for each in found if not layout_faults(with_kernels(each.spec, "auto"))]
+            found = [candidate for candidate in found if not layout_faults(with_kernels(candidate.spec, "auto"))]
         if found:
             return _cheapest(given or plan.spec, found)
     return []
@@ -52,9 +52,9 @@ def _sizes(spec: Spec) -> Iterator[Spec]:
 
 
 def _cheapest(spec: Spec, fastest_first: list[Candidate]) -> list[Remedy]:
-    options = [Remedy(changes(spec, each.spec), each.needed_gib, each.step_seconds) for each in fastest_first]
+    options = [Remedy(changes(spec, layout.spec), layout.needed_gib, layout.step_seconds) for layout in fastest_first]
     kept: list[Remedy] = []
-    for option in sorted(options, key=lambda each: len(each.overrides)):
+    for option in sorted(options, key=lambda remedy: len(remedy.overrides)):
         if not kept or option.step_seconds < _WORTH_MORE_CHANGES * kept[-1].step_seconds:
             kept.append(option)
     return kept[: _MOST_REMEDIES - 1] + kept[_MOST_REMEDIES - 1 :][-1:]

@@ -41,11 +41,11 @@ def admitted(sized: Spec, own: Spec) -> Spec | None:
     # Only a job that has outgrown its partition moves, since the partitions for small jobs are for short tests.
     others = sized.site.partitions if sized.job.nodes > own.job.nodes else ()
     options = (sized, *(with_job(sized, partition=name) for name in others))
-    return next((each for each in options if known.issuperset(size_faults(each))), None)
+    return next((option for option in options if known.issuperset(size_faults(option))), None)
 
 
 def lacks_engine(spec: Spec) -> bool:
-    """Whether `train.kernels=auto` is known to give the torch kernels, since the ranks run this very Python."""
+    """Return whether `train.kernels=auto` is known to give the torch kernels, since the ranks run this very Python."""
     is_elsewhere = spec.container.image or spec.job.python or spec.site.needs_image or spec.site.name == SUPPOSED_SITE
     may_lack = spec.on_gpus and spec.train.kernels == "auto" and not is_elsewhere
     return may_lack and not importlib.util.find_spec("transformer_engine")

@@ -82,12 +82,14 @@ class Model:
     qk_norm: bool = key(False, "RMSNorm on each head's queries and keys, as in Qwen3.", FIXED)
     qkv_bias: bool = key(False, "Biases on the queries, keys and values, as in Qwen2.", FIXED)
     dropout: float = key(0.0, "Dropout on embeddings, attention and residual branches.", TRAINING, least=0, below=1)
-    init_std: float = key(0.02, "Initial spread. Residual outputs get it over sqrt(2 x layers).", FIXED, above=0)
+    init_std: float = key(
+        0.02, "Initial standard deviation. Residual outputs get it over sqrt(2 x layers).", FIXED, above=0
+    )
     norm_eps: float = key(1e-5, "RMSNorm's epsilon.", FIXED, above=0)
 
     @property
     def padded_vocab(self) -> int:
-        """The same in every layout, so that a checkpoint's shapes are too."""
+        """The vocabulary's padded size. It is the same in every layout, so that a checkpoint's shapes are too."""
         return -(-self.vocab // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
 
 
@@ -170,7 +172,7 @@ class Curve:
     """The keys that shape the learning rate."""
 
     lr: float = key(3e-4, "The peak learning rate.", TRAINING, least=0)
-    min_lr: float = key(0.0, "The rate at `decay_steps`, and after it.", TRAINING, least=0)
+    min_lr: float = key(0.0, "The learning rate at `decay_steps`, and after it.", TRAINING, least=0)
     warmup_steps: int = key(0, "Steps of linear warm-up.", TRAINING, least=0)
     decay_steps: int = key(
         DERIVED,
@@ -179,7 +181,7 @@ class Curve:
         least=1,
     )
     decay_start: int | None = key(
-        None, "The decay starts from this step's rate. Unset: after the warm-up.", TRAINING, least=1
+        None, "The decay starts from this step's learning rate. Unset: after the warm-up.", TRAINING, least=1
     )
     schedule: Literal["cosine", "linear", "1-sqrt", "wsd", "constant"] = key(
         "cosine", "The decay's shape. wsd is warmup-stable-decay.", TRAINING
@@ -188,11 +190,11 @@ class Curve:
         None, "Length of wsd's linear decay. Unset: a tenth of `decay_steps`.", TRAINING, least=1
     )
     rewarm_start: int | None = key(
-        None, "After this step the rate rises to `lr` again, and then decays.", TRAINING, least=1
+        None, "After this step the learning rate rises to `lr` again, and then decays.", TRAINING, least=1
     )
     rewarm_steps: int | None = key(None, "Steps of that new warm-up.", TRAINING, least=1)
     rewarm_from: float | None = key(
-        None, "The rate that it starts from. Unset: the one that the run has.", TRAINING, least=0
+        None, "The learning rate that it starts from. Unset: the one that the run has.", TRAINING, least=0
     )
 
 
@@ -221,7 +223,7 @@ class DataSet:
         "A `.bin`/`.idx` prefix, a `.jsonl` or `.parquet` of examples, a directory or a glob, or a list.",
         FREE,
     )
-    weight: float | None = key(None, "Relative share of the samples. Unset for all sets: by size.", FREE, least=0)
+    weight: float | None = key(None, "Relative share of the samples. Unset for all datasets: by size.", FREE, least=0)
 
     @property
     def paths(self) -> list[str]:
@@ -232,7 +234,7 @@ class DataSet:
 class Phase:
     from_tokens: int = key(REQUIRED, "The phase begins when the run has read this many tokens.", TRAINING, least=1)
     weights: dict[str, float] = key(
-        {}, "Relative shares, by the sets' names. A set that is left out rests.", TRAINING, least=0
+        {}, "Relative shares, by the datasets' names. A dataset that is left out rests.", TRAINING, least=0
     )
 
 
@@ -249,7 +251,7 @@ class Learnt:
 
 @dataclass
 class Data:
-    root: PathText | None = key(None, "Where relative set paths start. Unset: the current directory.", FREE)
+    root: PathText | None = key(None, "Where relative dataset paths start. Unset: the current directory.", FREE)
     tokenizer: str | None = key(None, "The tokenizer that made the token files. Unset: the one that they record.", FREE)
     eod: int | None = key(
         None, "The id that ends a document. Unset: the one that the token files record.", FREE, least=0
@@ -275,12 +277,15 @@ class Data:
 @dataclass
 class Validation:
     every_steps: int = key(1000, "Validate this often, and at the end. 0 turns validation off.", FREE, least=0)
-    batches: int = key(1, "Global batches for each set. They are the same samples each time.", FREE, least=1)
+    batches: int = key(1, "Global batches for each dataset. They are the same samples each time.", FREE, least=1)
     # Another split would train on what was held out.
     split: float | list[float] = key(
-        0.005, "Share of each set's documents to hold out, from all over it, or Megatron's `990,5,5`.", FIXED, least=0
+        0.005,
+        "Share of each dataset's documents to hold out, from all over it, or Megatron's `990,5,5`.",
+        FIXED,
+        least=0,
     )
-    sets: list[DataSet] = key([], "Further sets, used whole and only for validation.", FREE)
+    sets: list[DataSet] = key([], "Further datasets, used whole and only for validation.", FREE)
 
 
 @dataclass
@@ -322,9 +327,9 @@ class Spec(LaunchSpec):
     megatron: dict[str, Untyped] = key({}, "Other fields of megatron-core's `TransformerConfig`.", TRAINING)
 
     def __post_init__(self) -> None:
-        for theirs, ours in MEGATRON_SYNONYMS.items():
-            if self.megatron.get(theirs) is True:
-                setattr(self.model, ours, self.megatron.pop(theirs))
+        for field, model_key in MEGATRON_SYNONYMS.items():
+            if self.megatron.get(field) is True:
+                setattr(self.model, model_key, self.megatron.pop(field))
 
     @property
     def replica_ranks(self) -> int:
@@ -342,9 +347,10 @@ class Spec(LaunchSpec):
 
     @property
     def bucket_parameters(self) -> int:
-        """By default, each rank's slice of a bucket has a million parameters or more, as in Megatron-LM.
+        """The least size of a gradient bucket.
 
-        With smaller slices, NCCL's rings are bound by latency.
+        By default, each rank's slice has a million parameters or more, as in Megatron-LM. With smaller slices, NCCL's
+        rings are bound by latency.
         """
         return self.parallel.bucket_parameters * max(100, self.optimizer_shards) // 100
 
@@ -355,7 +361,7 @@ class Spec(LaunchSpec):
 
     @property
     def tokens_per_step(self) -> int:
-        """With the whole batch, after any ramp."""
+        """The tokens of a step with the whole batch, after any ramp."""
         return self.train.global_batch * self.model.seq
 
     @property
@@ -375,18 +381,22 @@ class Spec(LaunchSpec):
 
     @property
     def tensor_overlap_obstacle(self) -> str | None:
+        """The first thing that `parallel.tensor_overlap` needs and this spec lacks, if any."""
         needs = {
             "sequence parallelism": self.sequence_parallel,
             "Transformer Engine": self.prefers_engine,
             "bf16 or fp8": self.train.precision in ("bf16", "fp8"),
             "each tensor group within a node": self.job.ranks_per_node % self.parallel.tensor == 0,
             # The engine may move each rank to the GPU of its own number.
-            "GPUs in the order of the ranks": all(it.gpu in (None, n) for n, it in enumerate(self.site.node.pinning)),
+            "GPUs in the order of the ranks": all(pin.gpu in (None, n) for n, pin in enumerate(self.site.node.pinning)),
             "train.deterministic=false": not self.train.deterministic,
         }
         return next((need for need, is_met in needs.items() if not is_met), None)
 
     @property
     def compiles(self) -> bool:
-        """The compiler picks its kernels by timing them, so their bits can differ from start to start."""
+        """Whether the ranks use torch.compile.
+
+        It picks its kernels by timing them, so their bits can differ from start to start.
+        """
         return self.on_gpus and not self.train.deterministic if self.train.compile is None else self.train.compile

@@ -70,7 +70,10 @@ def _ignored(spec: Spec) -> dict[str, str]:
 
 
 def _needs(spec: Spec) -> dict[str, tuple[bool, str]]:
-    """What the ranks would otherwise be the first to refuse."""
+    """Return whether each field works in this spec, and what it needs.
+
+    The ranks would otherwise be the first to refuse it.
+    """
     parallel = spec.parallel
     engine = (spec.train.kernels != "torch" and spec.on_gpus, "needs the transformer_engine kernels.")
     return {

@@ -1,4 +1,4 @@
-"""Checks what changes in the course of a run: the batch, the blend and the rate. And the document options."""
+"""Checks what changes in the course of a run (the batch, the blend, the learning rate) and the document options."""
 
 import itertools
 
@@ -73,7 +73,7 @@ def _phases(spec: Spec, findings: Findings) -> None:
         for name in (name for name in phase.weights if name not in names):
             findings.error((key, "data.sets"), f"{key} names {name}, which is not in data.sets. Use {either(names)}.")
         if not any(phase.weights.values()):
-            findings.error(key, f"{key} gives no set a weight. Raise one, as {{{names[0]}: 1}}.")
+            findings.error(key, f"{key} gives no dataset a weight. Raise one, as {{{names[0]}: 1}}.")
     for index, (earlier, later) in enumerate(itertools.pairwise(phases), 1):
         if later.from_tokens <= earlier.from_tokens:
             key = f"data.phases.{index}.from_tokens"

@@ -187,7 +187,8 @@ def _check_megatron_lm(spec: Spec, directory: Path, findings: Findings) -> tuple
         optim = dataclasses.replace(spec.optim, decay_steps=spec.optim.decay_steps or spec.train.steps)
         if not math.isclose(own := learning_rate(optim, training.step + 1), training.lr, rel_tol=_SAME_RATE):
             advice = "To go on smoothly, give optim the schedule, warm-up and decay_steps that it had."
-            findings.warn("optim", f"the rate jumps from Megatron-LM's {training.lr:.3g} to {own:.3g}. {advice}")
+            jump = f"the learning rate jumps from Megatron-LM's {training.lr:.3g} to {own:.3g}."
+            findings.warn("optim", f"{jump} {advice}")
     return training.step, training.tokens
 
 
