@@ -156,7 +156,7 @@ def test_a_checkpoint_is_held_while_it_is_read_and_read_again_if_it_is_replaced(
             # As between the two renames that put another copy in its place.
             path.rename(path.with_suffix(".replaced"))
 
-    export.export(export.Order(run, 5, tmp_path / "live"), {}, meanwhile)
+    export.export(export.ExportRequest(run, 5, tmp_path / "live"), {}, meanwhile)
     assert held == [5] and not committed.held_steps(run)
     assert (tmp_path / "live/model.safetensors").read_bytes() == (tmp_path / "calm/model.safetensors").read_bytes()
 

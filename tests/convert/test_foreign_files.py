@@ -95,7 +95,9 @@ def test_an_export_neither_runs_a_tokenizers_code_nor_passes_it_on():
     leads = {"auto_map": {"AutoTokenizer": ["own.Own", None]}, "tokenizer_class": "Own", "vocab_file": "../own"}
     (directory / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>"} | leads))
     spec = load_spec(CONFIGS / "tiny.yaml", [], Findings())[0]
-    files = tokenizer_files.for_run(spec, load_tokenizer(str(directory)).identity, pytest.fail, str(directory))
+    files = tokenizer_files.convert_run_tokenizer(
+        spec, load_tokenizer(str(directory)).identity, pytest.fail, str(directory)
+    )
     assert b"own" not in files["tokenizer_config.json"].lower()
     assert files["chat_template.jinja"] == TEMPLATE.encode()
     assert not {"own.py", "config.json"} & {*files, *tokenizer_files.read_files(directory)}

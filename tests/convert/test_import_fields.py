@@ -206,7 +206,7 @@ def test_a_tied_head_is_compared_in_flat_memory(lab, monkeypatch):
     monkeypatch.setattr(hf_weights, "_BLOCK_ELEMENTS", 1 << 14)
     weights = write_model("llama", tie_word_embeddings=True, vocab_size=100_000)
     store(weights | {HEAD: weights[EMBEDDING].clone()})
-    model = hf_weights.HuggingFace(Path("source"), freeze(lab).spec())
+    model = hf_weights.HfWeights(Path("source"), freeze(lab).spec())
     tracemalloc.start()
     model.require_all_used()
     peak_bytes = tracemalloc.get_traced_memory()[1]
@@ -251,7 +251,7 @@ def test_a_lora_run_whose_base_would_now_be_refused_still_resumes_and_regains_it
     write_model("llama", tie_word_embeddings=True, own_field=1)
     with monkeypatch.context() as earlier:
         earlier.setattr(pretrained, "require_known_fields", lambda _: None)
-        earlier.setattr(hf_weights.HuggingFace, "require_all_used", lambda _: None)
+        earlier.setattr(hf_weights.HfWeights, "require_all_used", lambda _: None)
         short = ("lora.rank=2", "train.steps=1", "optim.decay_steps=9", "train.global_batch=6")
         run = lab.supervise(freeze(lab, *short, "validation.every_steps=0"))
     shutil.rmtree(run.origin)

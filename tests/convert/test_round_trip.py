@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support.logits import gap, load, train_noting_logits, without_a_model
 
-from staffel.convert.export import Order, export
+from staffel.convert.export import ExportRequest, export
 from staffel.convert.hugging_face.hf_config import export_config
 from staffel.convert.pretrained import Pretrained
 from staffel.errors import InputError
@@ -47,7 +47,7 @@ def test_a_run_that_starts_from_an_export_computes_its_logits(lab, name, setting
     quick += ("validation.every_steps=0",)
     parent, tokens, logits = train_noting_logits(lab, *quick, *settings, step=2)
     target = Path("model").absolute()
-    assert export(Order(parent, 1, target), {})["architecture"] == f"{name}ForCausalLM"
+    assert export(ExportRequest(parent, 1, target), {})["architecture"] == f"{name}ForCausalLM"
     model = load(target)
     assert gap(model, tokens, logits) < 2e-5
     child, tokens, logits = train_noting_logits(lab, *quick, f"init_from={target}", step=1, spec=without_a_model(lab))

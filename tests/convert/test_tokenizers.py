@@ -43,7 +43,7 @@ def exported(lab, tmp_path, name, eod=None, *, bos=False, overrides=()):
     from transformers import AutoTokenizer
 
     spec = load_spec(lab.spec, ["model.vocab=300000", *overrides], Findings())[0]
-    files = tokenizer_files.for_run(spec, load_tokenizer(name, eod, bos=bos).identity, pytest.fail)
+    files = tokenizer_files.convert_run_tokenizer(spec, load_tokenizer(name, eod, bos=bos).identity, pytest.fail)
     tokenizer_files.write_files(files | {"config.json": json.dumps({"model_type": "llama"}).encode()}, tmp_path / "out")
     return AutoTokenizer.from_pretrained(tmp_path / "out")
 
@@ -155,5 +155,5 @@ def test_a_tokenizer_that_was_replaced_or_has_moved_is_refused_until_it_is_named
     shutil.move(path, "moved.model")
     trained(tmp_path, texts[1:], model_type="bpe")
     with pytest.raises(InputError, match="not the one that made the token files"):
-        tokenizer_files.for_run(spec, recorded, pytest.fail)
-    assert "tokenizer.json" in tokenizer_files.for_run(spec, recorded, pytest.fail, "moved.model")
+        tokenizer_files.convert_run_tokenizer(spec, recorded, pytest.fail)
+    assert "tokenizer.json" in tokenizer_files.convert_run_tokenizer(spec, recorded, pytest.fail, "moved.model")

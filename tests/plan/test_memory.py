@@ -3,7 +3,7 @@ from support import memory_trace
 from support.forking import in_own_process
 from support.planning import planned, spec_of
 
-from staffel.plan.estimate.activations import footprint_of
+from staffel.plan.estimate.activations import estimate_activations
 from staffel.plan.estimate.memory import GIB, peak_gib, stage_memory
 
 # Teuken-7B at its full size. Fewer replicas and micro-batches leave a rank's activations as they are.
@@ -64,14 +64,14 @@ def test_unfused_attention_keeps_what_korthikanti_counted():
         "model.ffn=16384 model.activation=gelu model.query_groups=32 model.dropout=0.1 parallel.recompute=none "
         "megatron.attention_backend=unfused"
     )
-    assert footprint_of(spec).layer == 4096 * 4096 // 2 * (34 + 5 * 32)
+    assert estimate_activations(spec).layer == 4096 * 4096 // 2 * (34 + 5 * 32)
 
 
 @pytest.mark.parametrize("split", [[8, 8, 8, 8], [2, 20, 8, 2], [2, 8, 20, 2], [2, 14, 14, 2], [1, 1, 1, 29]])
 def test_the_searchs_short_cut_finds_the_fullest_stage(split):
     spec = spec_of("parallel.pipeline=4")
     spec.parallel.split = split
-    assert peak_gib(spec, footprint_of(spec)) == max(stage.gib for stage in stage_memory(spec))
+    assert peak_gib(spec, estimate_activations(spec)) == max(stage.gib for stage in stage_memory(spec))
 
 
 def test_tensors_that_nearly_fill_the_gpu_do_not_fit():

@@ -5,11 +5,11 @@ import pytest
 from support.planning import planned, spec_of
 
 from staffel.models.training_rules import validate
-from staffel.plan.estimate.layer_time import Costs
+from staffel.plan.estimate.layer_time import MicroBatchSeconds
 from staffel.plan.failures import Delays
 from staffel.plan.forecast import plan_of
 from staffel.plan.search.layouts import balanced_split, changes, layout_overrides
-from staffel.plan.search.ranking import least_for_deadline, least_that_fits, search
+from staffel.plan.search.ranking import fewest_gpus_that_fit, least_for_deadline, search
 from staffel.plan.search.remedies import remedies
 from staffel.spec.findings import Findings
 
@@ -64,7 +64,9 @@ def test_no_split_has_a_faster_slowest_stage_than_the_balanced_one(loss):
         return max(split[0] + 0.3, split[1], split[2] + loss)
 
     every = [split for split in itertools.product(range(2, 20, 2), repeat=3) if sum(split) == 20]
-    balanced = balanced_split(20, 3, 2, Costs(layer=1, layer_waits=0, embedding=0.3, loss=loss, end_waits=0))
+    balanced = balanced_split(
+        20, 3, 2, MicroBatchSeconds(layer=1, layer_waits=0, embedding=0.3, loss=loss, end_waits=0)
+    )
     assert tuple(balanced) in every
     assert slowest(balanced) == min(map(slowest, every))
 
@@ -99,7 +101,7 @@ def test_more_nodes_are_a_remedy_only_where_no_layout_helps_and_the_site_allows_
 @pytest.mark.slow
 def test_one_gpu_fewer_than_the_least_does_not_fit():
     spec = spec_of("job.nodes=1 job.ranks_per_node=8", "a100-40gb")
-    least = least_that_fits(spec)
+    least = fewest_gpus_that_fit(spec)
     assert least.fits
     spec.job.ranks_per_node = least.spec.ranks - 1
     assert search(spec, plan_of(spec).machine) == []

@@ -7,7 +7,7 @@ from support.published import each_run, each_source, errors, fit, held_out, publ
 
 from staffel.models.pipeline_stages import stage_layers
 from staffel.plan.estimate.gpus import fitted
-from staffel.plan.estimate.layer_time import Costs
+from staffel.plan.estimate.layer_time import MicroBatchSeconds
 from staffel.plan.estimate.step_time import step_time
 from staffel.plan.forecast import plan_of
 
@@ -65,7 +65,9 @@ def simulated_seconds(stage_seconds, micro_batches):
 @pytest.mark.parametrize(("split", "loss"), [("8,8,8,8", 0), ("8,8,8,8", 5), ("9,9,9,5", 5), ("9,10,9,4", 5)])
 def test_compute_and_bubble_are_those_of_a_simulated_pipeline(split, loss):
     plan = planned(f"parallel.pipeline=4 parallel.split={split}")
-    step = step_time(plan.spec, plan.machine, Costs(layer=1, layer_waits=0, embedding=0, loss=loss, end_waits=0))
+    step = step_time(
+        plan.spec, plan.machine, MicroBatchSeconds(layer=1, layer_waits=0, embedding=0, loss=loss, end_waits=0)
+    )
     *others, last = stage_layers(plan.spec)
     simulated = simulated_seconds([*others, last + loss], plan.spec.micro_batches)
     assert step.compute + step.bubble == pytest.approx(simulated, rel=0.02)

@@ -12,7 +12,7 @@ from support.lab import layout
 from support.logits import batch_of_step, gap, load, train_noting_logits, without_a_model
 
 from staffel.convert.checkpoint.torch_dist import TorchDist
-from staffel.convert.quantised import as_held
+from staffel.convert.quantised import quantise_and_widen
 from staffel.errors import InputError
 from staffel.experiments.check_results import checkup
 from staffel.models.parameters import step_flops, trained_parameters
@@ -109,7 +109,7 @@ def test_the_export_rounds_each_weight_of_the_base_as_the_trainer_does(kind, sto
     weights[3], weights[4, :64] = 0, 0
     matrix = kind_of(kind)(*weights.shape, torch.float32, "cpu")
     matrix.fill(lambda rows: weights[rows.start : rows.stop])
-    assert torch.equal(torch.from_numpy(as_held(weights.numpy(), kind)), matrix.dense())
+    assert torch.equal(torch.from_numpy(quantise_and_widen(weights.numpy(), kind)), matrix.dense())
 
 
 @long

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from support.lab import layout
 from support.logits import gap, train_noting_logits, without_a_model
 
-from staffel.convert.export import Order, export
+from staffel.convert.export import ExportRequest, export
 from staffel.errors import InputError
 from staffel.models.architecture import ONES, Architecture, Init
 from staffel.models.decoder import layer_weight
@@ -136,7 +136,7 @@ def test_it_resumes_bit_for_bit_and_in_another_layout(lab):
 def test_its_export_computes_the_trainers_logits_and_imports_as_the_same_family(lab):
     run, tokens, logits = train_noting_logits(lab, TOY, "optim.lr=5e-2", "checkpoint.every_steps=2", step=3)
     target = Path("model").absolute()
-    assert export(Order(run, 2, target), {})["architecture"] == "MixerForCausalLM"
+    assert export(ExportRequest(run, 2, target), {})["architecture"] == "MixerForCausalLM"
     assert gap(in_transformers(target), tokens, logits) < 2e-5
     child, tokens, logits = train_noting_logits(lab, f"init_from={target}", step=1, spec=without_a_model(lab))
     assert child.last_submission().spec().model.family == "mixer"

@@ -5,18 +5,25 @@ import signal
 import sys
 from pathlib import Path
 
-from staffel.convert.export import SHARD_BYTES, Order, author_of, checkpoint_at, export, recorded_tokenizer
+from staffel.convert.export import (
+    SHARD_BYTES,
+    ExportRequest,
+    checkpoint_at,
+    export,
+    recorded_tokenizer,
+    writing_submission,
+)
 from staffel.convert.hugging_face import tokenizer_files
 from staffel.errors import StaffelError, explained
 from staffel.run.directory import Run
 
 
-def _tokenizer(order: Order, directory: Path) -> tokenizer_files.Files:
+def _tokenizer(order: ExportRequest, directory: Path) -> tokenizer_files.Files:
     """Return the tokenizer's files from `directory`, or convert the run's tokenizer if there is no such directory."""
     if directory.is_dir():
         return tokenizer_files.read_files(directory)
-    submission = author_of(order.run, checkpoint_at(order.run, order.step))
-    return tokenizer_files.for_run(submission.spec(), recorded_tokenizer(submission), print)
+    submission = writing_submission(order.run, checkpoint_at(order.run, order.step))
+    return tokenizer_files.convert_run_tokenizer(submission.spec(), recorded_tokenizer(submission), print)
 
 
 def main() -> int:
@@ -31,7 +38,7 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         options = (given.dtype, given.shard_bytes, given.overwrite, given.adapter)
-        order = Order(Run.open(given.run), given.step, given.target, *options)
+        order = ExportRequest(Run.open(given.run), given.step, given.target, *options)
         export(order, _tokenizer(order, given.tokenizer_files or tokenizer_files.kept_in(order.run)))
     except (StaffelError, OSError) as error:
         print(explained(error), file=sys.stderr)

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from staffel.convert import lora_adapters
-from staffel.convert.checkpoint.arrays import DTYPES, Array, Weights, as_dtype, as_float32
-from staffel.convert.export_target import RECEIPT, drafting
+from staffel.convert.checkpoint.arrays import DTYPES, Array, WeightReader, as_dtype, as_float32
+from staffel.convert.export_target import RECEIPT, atomic_directory
 from staffel.convert.hugging_face import hf_tensors, safetensors_files
 from staffel.convert.hugging_face.hf_config import export_config
 from staffel.convert.hugging_face.hf_tensors import Piece
-from staffel.convert.hugging_face.hf_weights import INDEX, WEIGHT_FILES, HuggingFace
+from staffel.convert.hugging_face.hf_weights import INDEX, WEIGHT_FILES, HfWeights
 from staffel.convert.hugging_face.tokenizer_files import GENERATION, SETTINGS, Files, stop_ids, write_files
 from staffel.convert.megatron_lm.megatron_config import METADATA
 from staffel.convert.megatron_lm.megatron_weights import open_weights
@@ -36,7 +36,7 @@ SHARD_BYTES = 5 * 10**9
 
 
 @dataclass(frozen=True)
-class Order:
+class ExportRequest:
     """Which checkpoint to export, where to, and in which form."""
 
     run: Run
@@ -62,7 +62,7 @@ def checkpoint_at(run: Run, step: int | None) -> Checkpoint:
     raise InputError(f"{run.path} has no checkpoint{'' if step is None else f' of step {step}'}. {others}")
 
 
-def author_of(run: Run, checkpoint: Checkpoint) -> Submission:
+def writing_submission(run: Run, checkpoint: Checkpoint) -> Submission:
     """Return the submission that wrote a checkpoint. A later one may have changed what the weights compute."""
     for submission in (run.submission(checkpoint.manifest.submission), run.last_submission()):
         if submission and submission.has("spec"):
@@ -74,7 +74,7 @@ def recorded_tokenizer(submission: Submission) -> Identity | None:
     return Identity.from_json(submission.read("tokenizer")) if submission.has("tokenizer") else None
 
 
-def export(order: Order, tokenizer: Files, report: Report = lambda *_: None) -> dict[str, Any]:
+def export(order: ExportRequest, tokenizer: Files, report: Report = lambda *_: None) -> dict[str, Any]:
     """Write the export, and return its receipt.
 
     If a live run replaces or thins the checkpoint meanwhile, it is read again.
@@ -89,7 +89,7 @@ def export(order: Order, tokenizer: Files, report: Report = lambda *_: None) -> 
                     raise
 
 
-def readers_of(order: Order, checkpoint: Checkpoint, spec: Spec) -> Readers:
+def allowed_readers(order: ExportRequest, checkpoint: Checkpoint, spec: Spec) -> Readers:
     """Return who may read the weights that go into the export."""
     sources = [checkpoint.path / name for name in checkpoint.manifest.files]
     if spec.lora.rank and not order.wants_adapter():
@@ -103,8 +103,8 @@ def _is_unchanged(run: Run, checkpoint: Checkpoint) -> bool:
     return (now.path, now.manifest.files) == (checkpoint.path, checkpoint.manifest.files)
 
 
-def _export(order: Order, checkpoint: Checkpoint, tokenizer: Files, report: Report) -> dict[str, Any]:
-    spec = author_of(order.run, checkpoint).spec()
+def _export(order: ExportRequest, checkpoint: Checkpoint, tokenizer: Files, report: Report) -> dict[str, Any]:
+    spec = writing_submission(order.run, checkpoint).spec()
     is_adapter, manifest = order.wants_adapter(), checkpoint.manifest
     # The index says where each tensor lies, and has no checksum of its own.
     if fault := manifest.damage(checkpoint.path, manifest.files.keys() & {METADATA}, checksums=True):
@@ -117,13 +117,13 @@ def _export(order: Order, checkpoint: Checkpoint, tokenizer: Files, report: Repo
     else:
         pieces = hf_tensors.pieces(architecture_of(spec)) + _zero_biases(spec, config)
     total_bytes = sum(safetensors_files.size_bytes(piece.shape, dtype) for piece in pieces)
-    with drafting(order.target, readers_of(order, checkpoint, spec), overwrite=order.overwrite) as draft:
+    with atomic_directory(order.target, allowed_readers(order, checkpoint, spec), overwrite=order.overwrite) as draft:
         check_space(order.target, total_bytes)
         for part in saved.parts(saved.model_shapes()):
             report(0, total_bytes)
             part.verify()
         weights = _merged(order.run, checkpoint, saved, spec) if spec.lora.rank and not is_adapter else saved
-        blocks = _Blocks(weights, dtype, total_bytes, report)
+        blocks = _BlockWriter(weights, dtype, total_bytes, report)
         if is_adapter:
             blocks.write(draft / lora_adapters.WEIGHTS, pieces)
             write_json(
@@ -150,12 +150,12 @@ def _export(order: Order, checkpoint: Checkpoint, tokenizer: Files, report: Repo
     return receipt
 
 
-def _merged(run: Run, checkpoint: Checkpoint, trained: Weights, spec: Spec) -> Weights:
+def _merged(run: Run, checkpoint: Checkpoint, trained: WeightReader, spec: Spec) -> WeightReader:
     """Return the frozen base with the trained adapters added to it."""
     origin = run.origin
     lora_base.require_same(run, lora_base.described(origin, lora_base.names_in(origin)), checkpoint.manifest.base)
-    frozen = HuggingFace(origin, spec) if (origin / CONFIG).exists() else open_weights(origin, spec)
-    return lora_adapters.Merged(frozen, trained, spec)
+    frozen = HfWeights(origin, spec) if (origin / CONFIG).exists() else open_weights(origin, spec)
+    return lora_adapters.MergedWeights(frozen, trained, spec)
 
 
 def _config(spec: Spec, dtype: str, tokenizer: Files) -> dict[str, Any]:
@@ -192,10 +192,10 @@ def _shards(pieces: Sequence[Piece], dtype: str, most_bytes: int) -> list[list[P
     return shards
 
 
-class _Blocks:
+class _BlockWriter:
     """Writes safetensors files a block of rows at a time, and reports the progress."""
 
-    def __init__(self, weights: Weights, dtype: str, total_bytes: int, report: Report) -> None:
+    def __init__(self, weights: WeightReader, dtype: str, total_bytes: int, report: Report) -> None:
         self.dtype, self.total_bytes = dtype, total_bytes
         self._weights, self._report, self._done_bytes = weights, report, 0
 
@@ -219,7 +219,7 @@ class _Blocks:
         return as_dtype(block, self.dtype)
 
 
-def _write_weights(blocks: _Blocks, shards: list[list[Piece]], directory: Path) -> None:
+def _write_weights(blocks: _BlockWriter, shards: list[list[Piece]], directory: Path) -> None:
     whole = WEIGHT_FILES[0]
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):

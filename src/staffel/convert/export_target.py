@@ -16,7 +16,7 @@ from staffel.system.permissions import Readers
 RECEIPT = "staffel.json"
 
 
-def receipt_in(target: Path) -> dict[str, Any] | None:
+def read_receipt(target: Path) -> dict[str, Any] | None:
     """Return an export's receipt, or None unless the directory holds only what that export wrote."""
     with suppress(OSError, StorageError, LookupError, TypeError):
         receipt: dict[str, Any] = read_json(target / RECEIPT)
@@ -31,13 +31,13 @@ def check_target(target: Path, *, overwrite: bool) -> None:
         raise InputError(f"An export takes its directory's place, and {target} is the current one. Name one inside it.")
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
-    if not (receipt := receipt_in(target)):
+    if not (receipt := read_receipt(target)):
         raise InputError(f"{target} exists, and holds more than an export of Staffel's. Name a new directory.")
     if not overwrite:
         raise InputError(f"{target} holds an export of step {receipt.get('step')}. Name another, or add --overwrite.")
 
 
-def _take_rights(target: Path, draft: Path) -> None:
+def _copy_permissions(target: Path, draft: Path) -> None:
     """Give the draft the target's group, mode and ACLs, which say who may read what is made in it."""
     with suppress(PermissionError):
         os.chown(draft, -1, target.stat().st_gid)
@@ -46,7 +46,7 @@ def _take_rights(target: Path, draft: Path) -> None:
 
 
 @contextmanager
-def drafting(target: Path, readers: Readers, *, overwrite: bool) -> Iterator[Path]:
+def atomic_directory(target: Path, readers: Readers, *, overwrite: bool) -> Iterator[Path]:
     """Yield a directory to fill, which then becomes the target. The next export clears what a killed one has left."""
     check_target(target, overwrite=overwrite)
     work_dir = target.with_name(f".{target.name}.staffel-draft")
@@ -59,14 +59,14 @@ def drafting(target: Path, readers: Readers, *, overwrite: bool) -> Iterator[Pat
                 shutil.rmtree(work_dir / name, ignore_errors=True)
             (draft := work_dir / "new").mkdir()
             if target.exists():
-                _take_rights(target, draft)
+                _copy_permissions(target, draft)
             else:
                 permissions.narrow(draft, readers)
             yield draft
             for path in draft.iterdir():
                 permissions.narrow(path, readers)
             check_target(target, overwrite=overwrite)
-            if receipt_in(target):
+            if read_receipt(target):
                 target.rename(work_dir / "old")
             draft.rename(target)
         except BaseException:

@@ -17,7 +17,7 @@ from staffel.spec.loading.variables import verbatim
 from staffel.spec.schema.trainer import FUNCTIONAL_MEGATRON_FIELDS, STRUCTURAL_MEGATRON_FIELDS, InitFrom, Spec
 
 _MEGATRON_KEYS = [f"megatron.{name}" for name in (*STRUCTURAL_MEGATRON_FIELDS, *FUNCTIONAL_MEGATRON_FIELDS)]
-_OF_THE_WEIGHTS = ("model", "data.tokenizer", "data.eod", *_MEGATRON_KEYS)
+_KEYS_OF_THE_WEIGHTS = ("model", "data.tokenizer", "data.eod", *_MEGATRON_KEYS)
 _NEVER_INHERITED = ("name", "run_dir", "init_from", "profile")
 
 
@@ -78,7 +78,7 @@ def _layer(
     submission: Submission, place: str, *, is_whole: bool, takes_recorded_tokenizer: bool = False
 ) -> list[Assignment]:
     """Return a submission's keys that describe its weights or, with `is_whole`, all that its user has set."""
-    stored, keys = submission.spec(), list(_OF_THE_WEIGHTS)
+    stored, keys = submission.spec(), list(_KEYS_OF_THE_WEIGHTS)
     if stored.model.activation == "gelu":
         # The fused GELU is the tanh form, so the weights have learnt another function with it.
         keys.append("megatron.bias_activation_fusion")

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from staffel.convert.checkpoint.arrays import Array, Weights, as_dtype, as_float32
+from staffel.convert.checkpoint.arrays import Array, WeightReader, as_dtype, as_float32
 from staffel.convert.checkpoint.torch_dist import TorchDist
 from staffel.convert.hugging_face.hf_tensors import checkpoint_mismatch, row_indices
-from staffel.convert.quantised import as_held
+from staffel.convert.quantised import quantise_and_widen
 from staffel.errors import InputError
 from staffel.models.families.registry import architecture_of
 from staffel.models.lora import adapters_by_matrix, trained_architecture
@@ -42,13 +42,13 @@ def peft_config(spec: Spec, base_name: str | None) -> dict[str, Any]:
     }
 
 
-class Merged:
+class MergedWeights:
     """Reads the base weights plus scale x B x A.
 
     The base is rounded as the trainer held it, by `lora.base` and `train.precision`.
     """
 
-    def __init__(self, base: Weights, trained: Weights, spec: Spec) -> None:
+    def __init__(self, base: WeightReader, trained: WeightReader, spec: Spec) -> None:
         self._base, self._trained, self._lora, self._adapters = base, trained, spec.lora, adapters_by_matrix(spec)
         self._architecture, self._dtype = architecture_of(spec), _DTYPES[spec.train.precision]
 
@@ -56,7 +56,7 @@ class Merged:
         block = as_float32(self._base.read(key, layer, rows))
         # Each linear layer is quantised, with an adapter or without.
         if self._architecture.by_name[key].is_linear:
-            block = as_held(block, self._lora.base)
+            block = quantise_and_widen(block, self._lora.base)
         block = as_float32(as_dtype(block, self._dtype))
         for adapter in self._adapters.get(key, ()):
             places = row_indices(adapter.adapted)

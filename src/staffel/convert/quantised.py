@@ -20,7 +20,7 @@ _NF4 = np.array(
 _LARGEST_INT8, _TINY = np.float32(127), np.float32(1e-36)
 
 
-def as_held(rows: Array, base: Base) -> Array:
+def quantise_and_widen(rows: Array, base: Base) -> Array:
     """Return whole rows of a frozen matrix, in float32, after they were quantised and widened again."""
     if base == "16bit":
         return rows

@@ -11,7 +11,7 @@ from staffel.spec.schema.trainer import Curve, EarlierCurve, Optim
 
 def learning_rate(optim: Optim, step: int) -> float:
     """Return the learning rate of update `step`, counted from 1."""
-    return _rate(optim, optim.earlier, step)
+    return _learning_rate_on(optim, optim.earlier, step)
 
 
 def steps_at_zero(optim: Optim, steps: range) -> list[range]:
@@ -36,8 +36,8 @@ def decay_start(curve: Curve) -> float:
     if chosen := chosen_decay_start(curve):
         return chosen
     if curve.schedule == "wsd":
-        return max(_warm(curve), curve.decay_steps - (curve.cooldown_steps or max(1, curve.decay_steps // 10)))
-    return _warm(curve)
+        return max(_warmup_end(curve), curve.decay_steps - (curve.cooldown_steps or max(1, curve.decay_steps // 10)))
+    return _warmup_end(curve)
 
 
 def chosen_decay_start(curve: Curve) -> int | None:
@@ -45,25 +45,25 @@ def chosen_decay_start(curve: Curve) -> int | None:
     return curve.decay_start if (curve.decay_start or 0) > (curve.rewarm_start or 0) else None
 
 
-def _rate(curve: Curve, earlier: Sequence[EarlierCurve], step: int) -> float:
+def _learning_rate_on(curve: Curve, earlier: Sequence[EarlierCurve], step: int) -> float:
     """Return a step's learning rate on `curve`, or on the earlier curve that was in force then."""
     if earlier and step <= earlier[-1].until:
-        return _rate(earlier[-1], earlier[:-1], step)
+        return _learning_rate_on(earlier[-1], earlier[:-1], step)
     if curve.rewarm_start and step <= curve.rewarm_start:
-        return _rate(dataclasses.replace(curve, rewarm_start=None), earlier, step)
+        return _learning_rate_on(dataclasses.replace(curve, rewarm_start=None), earlier, step)
     if step > (start := decay_start(curve)):
-        top = _rate(curve, earlier, int(start)) if chosen_decay_start(curve) else curve.lr
+        top = _learning_rate_on(curve, earlier, int(start)) if chosen_decay_start(curve) else curve.lr
         done = 1 if step >= curve.decay_steps else (step - start) / (curve.decay_steps - start)
         return curve.min_lr + _share_left(curve.schedule, done) * (top - curve.min_lr)
-    if step > _warm(curve):
+    if step > _warmup_end(curve):
         return curve.lr
     if not curve.rewarm_start:
         return curve.lr * step / curve.warmup_steps
-    low = _rate(curve, earlier, curve.rewarm_start) if curve.rewarm_from is None else curve.rewarm_from
+    low = _learning_rate_on(curve, earlier, curve.rewarm_start) if curve.rewarm_from is None else curve.rewarm_from
     return low + (curve.lr - low) * (step - curve.rewarm_start) / (curve.rewarm_steps or 1)
 
 
-def _warm(curve: Curve) -> int:
+def _warmup_end(curve: Curve) -> int:
     """Return the last step of the latest warm-up."""
     return curve.rewarm_start + (curve.rewarm_steps or 1) if curve.rewarm_start else curve.warmup_steps
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from staffel.errors import InputError
-from staffel.plan.checkpoint_cost import Room, host_memory_fault, room_for_saves
+from staffel.plan.checkpoint_cost import CheckpointSpace, host_memory_fault, room_for_saves
 from staffel.plan.estimate.gpus import smallest
-from staffel.plan.estimate.hardware import Machine, machine_for
-from staffel.plan.failures import Delays, Outlook
+from staffel.plan.estimate.hardware import Machine, require_machine
+from staffel.plan.failures import Delays, RunForecast
 from staffel.plan.forecast import Plan, plan_on
 from staffel.plan.search.finetuning_methods import Method, methods
 from staffel.plan.search.layouts import changes
@@ -16,12 +16,12 @@ from staffel.plan.search.ranking import (
     Candidate,
     TooManyLayoutsError,
     any_valid_layout,
+    fewest_gpus_that_fit,
     least_for_deadline,
-    least_that_fits,
     search,
 )
 from staffel.plan.search.remedies import Remedy, remedies
-from staffel.plan.search.validity import lacks_engine, layout_faults, size_faults, with_kernels
+from staffel.plan.search.validity import lacks_transformer_engine, layout_faults, size_faults, with_kernels
 from staffel.spec.schema.trainer import Spec
 
 _Found = TypeVar("_Found")
@@ -42,12 +42,12 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Answer:
+class PlanReport:
     given: Spec  # Every proposal is a change of this. The plan is for another only if its layout is not valid.
     plan: Plan
-    expected: Outlook
-    best: Outlook  # With the best checkpoint interval and number of spares.
-    room: Room
+    expected: RunForecast
+    best: RunForecast  # With the best checkpoint interval and number of spares.
+    room: CheckpointSpace
     remedies: list[Remedy]
     least: Plan | None  # On the fewest GPUs that fit.
     in_time: Plan | None  # On the fewest GPUs that meet the deadline.
@@ -57,9 +57,9 @@ class Answer:
     unsearched: list[str]  # Of `remedies` and `least`, those that had too many layouts to try.
 
 
-def answer(spec: Spec, warnings: list[str], question: Question) -> Answer:
+def answer(spec: Spec, warnings: list[str], question: Question) -> PlanReport:
     """Plan a spec, and run the searches that the question and the result call for."""
-    machine, days, delays = machine_for(spec), question.deadline_days, question.delays
+    machine, days, delays = require_machine(spec), question.deadline_days, question.delays
     if days and not spec.on_gpus:
         raise InputError(f"--deadline counts GPUs, and site {spec.site.name} has none. Name a kind with --gpu.")
     layouts = search(spec, machine) if question.search else []
@@ -83,8 +83,8 @@ def answer(spec: Spec, warnings: list[str], question: Question) -> Answer:
             return None
 
     ways_to_fit = None if plan.fits else if_within_bounds("remedies", lambda: remedies(plan, given=spec))
-    least = if_within_bounds("least", lambda: least_that_fits(spec)) if spec.on_gpus else None
-    return Answer(
+    least = if_within_bounds("least", lambda: fewest_gpus_that_fit(spec)) if spec.on_gpus else None
+    return PlanReport(
         given=spec,
         plan=plan,
         expected=plan.expected(delays),
@@ -95,7 +95,7 @@ def answer(spec: Spec, warnings: list[str], question: Question) -> Answer:
         in_time=in_time,
         layouts=layouts,
         methods=methods(planned),
-        warnings=[*warnings, *dict.fromkeys(too_large), *_cautions(plan)],
+        warnings=[*warnings, *dict.fromkeys(too_large), *_assumption_warnings(plan)],
         unsearched=unsearched,
     )
 
@@ -106,19 +106,19 @@ def _some_other_layout(spec: Spec, machine: Machine, faults: list[str]) -> Spec:
     raise InputError("\n".join([*faults, f"No other layout is valid on these {spec.ranks} ranks either."]))
 
 
-def smallest_that_fits(answers: list[Answer]) -> str | None:
+def smallest_that_fits(answers: list[PlanReport]) -> str | None:
     """Return the name of the smallest GPU that fits the spec's own layout."""
     return smallest([answer.plan.machine.gpu for answer in answers if answer.plan.fits])
 
 
-def _cautions(plan: Plan) -> Iterator[str]:
+def _assumption_warnings(plan: Plan) -> Iterator[str]:
     """Yield a warning for each assumption that may make the plan wrong."""
     spec = plan.spec
     if not spec.on_gpus and spec.site.speed == 1:
         yield f"{spec.site.name} has no GPUs, and a CPU's speed is a guess. Name a GPU with --gpu, or --calibrate."
     if not plan.is_gpu_certain:
         yield f"The site's {spec.site.node.gpu_model} is taken as {plan.machine.gpu.name}. If it is not, add --gpu."
-    if plan.fits and lacks_engine(spec) and not plan_on(with_kernels(spec, "torch"), plan.machine).fits:
+    if plan.fits and lacks_transformer_engine(spec) and not plan_on(with_kernels(spec, "torch"), plan.machine).fits:
         yield "`submit` would refuse this layout: it fits only with Transformer Engine, which this Python lacks."
     if fault := host_memory_fault(spec):
         yield fault

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from staffel.errors import InputError
-from staffel.plan.estimate.gpus import Gpu, gpus_called
-from staffel.plan.estimate.hardware import machine_for
+from staffel.plan.estimate.gpus import Gpu, matching_gpus
+from staffel.plan.estimate.hardware import require_machine
 from staffel.plan.estimate.step_time import step_time
 from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
@@ -37,10 +37,10 @@ def calibrate(run: Run, named: Gpu | None) -> Calibration:
     site = load_site(spec.site.profile, [], Findings(dry_run=True)).site
     if site.node.gpus and not spec.on_gpus:
         raise InputError(f"{run.path} trained on CPUs, which says nothing about the GPUs of {site.name}.")
-    if named and len(gpus_called(spec.site.node.gpu_model)) != 1:
+    if named and len(matching_gpus(spec.site.node.gpu_model)) != 1:
         spec.site.node.gpu_model = named.name
-    machine, spec.site.speed = machine_for(spec), 1
-    gpu_model = machine.gpu.name if named and spec.on_gpus and len(gpus_called(site.node.gpu_model)) != 1 else None
+    machine, spec.site.speed = require_machine(spec), 1
+    gpu_model = machine.gpu.name if named and spec.on_gpus and len(matching_gpus(site.node.gpu_model)) != 1 else None
     predicted = step_time(spec, machine).seconds
     return Calibration(spec.site.name, gpu_model, len(seconds), statistics.median(seconds), predicted)
 

@@ -25,11 +25,11 @@ _AGREEMENT_SECONDS, _COPY_BYTES_PER_SECOND = 0.05, 2e9
 _PROCESS_GIB = {True: 4.0, False: 0.4}
 # The index lists up to three boxes of four tensors for each slice of a bucket. `benchmarks/many_ranks.py` measures
 # what a rank holds for each entry while it loads.
-_ENTRIES_A_SLICE, _ENTRY_BYTES = 12, 2000
+_ENTRIES_PER_SLICE, _ENTRY_BYTES = 12, 2000
 
 
 @dataclass(frozen=True)
-class Room:
+class CheckpointSpace:
     """The disk and host memory that a run's checkpoints need."""
 
     checkpoint_gb: float
@@ -52,7 +52,7 @@ def expected_blocked_seconds(spec: Spec) -> float:
     return _AGREEMENT_SECONDS * spec.ranks.bit_length() + _checkpoint_bytes(spec) / spec.ranks / _COPY_BYTES_PER_SECOND
 
 
-def room_for_saves(spec: Spec) -> Room:
+def room_for_saves(spec: Spec) -> CheckpointSpace:
     size, checkpoint, counts = _checkpoint_bytes(spec), spec.checkpoint, stage_trained_parameters(spec)
     permanent = spec.train.steps // checkpoint.keep_every if checkpoint.keep_every else 0
     disk = (checkpoint.keep_last + permanent + 1) * size
@@ -63,7 +63,7 @@ def room_for_saves(spec: Spec) -> Room:
         spec.job.ranks_per_node * (_PROCESS_GIB[spec.on_gpus] + size_bytes / 2**30)
         for size_bytes in (own_slice, index_bytes(spec))
     )
-    return Room(size / 1e9, disk / 1e9, save_gib, load_gib)
+    return CheckpointSpace(size / 1e9, disk / 1e9, save_gib, load_gib)
 
 
 def host_memory_fault(spec: Spec) -> str | None:
@@ -87,7 +87,7 @@ def index_bytes(spec: Spec) -> int:
     more = math.ceil(first_stage / parallel.virtual_pipeline / spec.bucket_parameters) if parallel.overlap else 0
     more = min(more, stage_layers(spec)[0]) + 1
     slices = spec.ranks * parallel.virtual_pipeline + more * spec.ranks // parallel.pipeline
-    return _ENTRY_BYTES * _ENTRIES_A_SLICE * slices
+    return _ENTRY_BYTES * _ENTRIES_PER_SLICE * slices
 
 
 def _checkpoint_bytes(spec: Spec) -> int:

@@ -26,7 +26,7 @@ class Delays:
 
 
 @dataclass(frozen=True)
-class Outlook:
+class RunForecast:
     """What a whole run is expected to take, with its saves, failures and waits in the queue."""
 
     interval_seconds: float
@@ -60,7 +60,7 @@ def seconds_between_failures(spec: Spec) -> float:
     return 1000 * DAY / rate if rate else math.inf
 
 
-def as_specified(spec: Spec, step_seconds: float, job_seconds: float, delays: Delays) -> Outlook:
+def forecast_as_specified(spec: Spec, step_seconds: float, job_seconds: float, delays: Delays) -> RunForecast:
     """Return the outlook with the spec's own checkpoint interval and spare nodes."""
     checkpoint = spec.checkpoint
     intervals = [
@@ -75,7 +75,7 @@ def as_specified(spec: Spec, step_seconds: float, job_seconds: float, delays: De
 
 def at_best(
     spec: Spec, step_seconds: float, job_seconds: float, delays: Delays, takes: Callable[[int], bool]
-) -> Outlook:
+) -> RunForecast:
     """Return the outlook with the best checkpoint interval and number of spare nodes.
 
     Spares are worth it while they shorten the run by a greater share than they add to its nodes. `takes` says whether
@@ -89,7 +89,7 @@ def at_best(
 
 def outlook(
     spec: Spec, step_seconds: float, job_seconds: float, delays: Delays, interval: float, spares: int
-) -> Outlook:
+) -> RunForecast:
     """Return the outlook with this checkpoint interval and so many spare nodes.
 
     Failures come at random. Each costs the work since the last save and a restart, and one spare or the job. At a site
@@ -101,7 +101,7 @@ def outlook(
     busy = useful / interval * (between * math.expm1(min(50, stretch / between)) if between < math.inf else stretch)
     failures = busy / between
     span = min(busy, max(job_seconds - delays.restart, job_seconds / 2))
-    cut_share, mean_failures = _fate_of_a_job(span / between, 0 if spec.site.node_failure_kills_job else spares)
+    cut_share, mean_failures = _job_failure_odds(span / between, 0 if spec.site.node_failure_kills_job else spares)
     mean_span = between * mean_failures if failures else span
     cut, timed_out = busy / mean_span * cut_share, math.ceil(busy / mean_span * (1 - cut_share) - 1e-6)
     handovers = timed_out - 1 if span < busy and timed_out else 0
@@ -109,10 +109,12 @@ def outlook(
     queued = delays.queue * (cut + handovers) if spec.on_slurm else 0
     gpu_hours = in_jobs / 3600 * (spec.job.nodes + spares) * spec.job.ranks_per_node
     jobs = 1 + round(cut) + handovers
-    return Outlook(interval, spares, failures, jobs, (in_jobs + queued) / DAY, useful / (in_jobs + queued), gpu_hours)
+    return RunForecast(
+        interval, spares, failures, jobs, (in_jobs + queued) / DAY, useful / (in_jobs + queued), gpu_hours
+    )
 
 
-def _fate_of_a_job(expected: float, spares: int) -> tuple[float, float]:
+def _job_failure_odds(expected: float, spares: int) -> tuple[float, float]:
     """Return the chance that a job meets more failures than it has spares, and its mean number of failures."""
     more = mean = -math.expm1(-expected)
     exactly = math.exp(-expected)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from staffel.models.parameters import step_flops
 from staffel.plan import failures
-from staffel.plan.estimate.gpus import gpus_called
+from staffel.plan.estimate.gpus import matching_gpus
 from staffel.plan.estimate.hardware import Machine, machine_of
-from staffel.plan.estimate.layer_time import costs_of
+from staffel.plan.estimate.layer_time import estimate_micro_batch
 from staffel.plan.estimate.memory import StageMemory, needed_gib, stage_memory
 from staffel.plan.estimate.step_time import StepTime, step_time
-from staffel.plan.failures import DAY, Delays, Outlook
+from staffel.plan.failures import DAY, Delays, RunForecast
 from staffel.plan.search.validity import size_faults, with_job
 from staffel.spec import batch_ramp
 from staffel.spec.notation import parse_seconds
@@ -49,7 +49,7 @@ class Plan:
     @property
     def is_gpu_certain(self) -> bool:
         """Whether the site names one GPU. With a family such as Slurm's `a100`, the real one may have more memory."""
-        return len(gpus_called(self.spec.site.node.gpu_model)) < 2
+        return len(matching_gpus(self.spec.site.node.gpu_model)) < 2
 
     @property
     def tokens_per_second(self) -> float:
@@ -66,7 +66,7 @@ class Plan:
 
     def seconds_for(self, steps: int, from_tokens: int) -> float:
         """Return the time that so many steps take. A batch ramp's steps are shorter than `step`."""
-        spec, costs, seconds = self.spec, costs_of(self.spec, self.machine), 0.0
+        spec, costs, seconds = self.spec, estimate_micro_batch(self.spec, self.machine), 0.0
         for size, count in batch_ramp.for_steps(spec, from_tokens, steps):
             sized = dataclasses.replace(spec, train=dataclasses.replace(spec.train, global_batch=size))
             seconds += count * step_time(sized, self.machine, costs).seconds
@@ -90,10 +90,10 @@ class Plan:
         price = self.spec.site.usd_per_gpu_hour
         return self.machine.gpu.usd_per_hour if price is None else price
 
-    def expected(self, delays: Delays | None = None) -> Outlook:
-        return failures.as_specified(self.spec, self._mean_step_seconds, self._job_seconds, delays or Delays())
+    def expected(self, delays: Delays | None = None) -> RunForecast:
+        return failures.forecast_as_specified(self.spec, self._mean_step_seconds, self._job_seconds, delays or Delays())
 
-    def at_best(self, delays: Delays | None = None) -> Outlook:
+    def at_best(self, delays: Delays | None = None) -> RunForecast:
         """Return the outlook with the best checkpoint interval and number of spares."""
         return failures.at_best(self.spec, self._mean_step_seconds, self._job_seconds, delays or Delays(), self._takes)
 

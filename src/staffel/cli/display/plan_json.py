@@ -4,16 +4,16 @@ import dataclasses
 from typing import Any
 
 from staffel.models.parameters import total_parameters, trained_parameters
-from staffel.plan.answer import Answer, Question, smallest_that_fits
+from staffel.plan.answer import PlanReport, Question, smallest_that_fits
 from staffel.plan.estimate.memory import GIB
-from staffel.plan.failures import Outlook
+from staffel.plan.failures import RunForecast
 from staffel.plan.forecast import Plan
 from staffel.plan.search.layouts import changes, layout_overrides
 from staffel.plan.search.ranking import Candidate
 from staffel.spec.schema.trainer import Spec
 
 
-def content(answers: list[Answer], refusals: dict[str, str], question: Question) -> dict[str, Any]:
+def content(answers: list[PlanReport], refusals: dict[str, str], question: Question) -> dict[str, Any]:
     """Return the first GPU's figures. A comparison adds those of every GPU."""
     figures = [_answer(one, question) for one in answers]
     if len(answers) + len(refusals) == 1:
@@ -21,7 +21,7 @@ def content(answers: list[Answer], refusals: dict[str, str], question: Question)
     return {**figures[0], "gpus": figures, "refused": refusals, "smallest_that_fits": smallest_that_fits(answers)}
 
 
-def _answer(answer: Answer, question: Question) -> dict[str, Any]:
+def _answer(answer: PlanReport, question: Question) -> dict[str, Any]:
     plan = answer.plan
     found = {
         "parameters": total_parameters(plan.spec),
@@ -49,7 +49,7 @@ def _answer(answer: Answer, question: Question) -> dict[str, Any]:
     return found | ({"layouts": [_layout(plan, layout) for layout in answer.layouts]} if question.search else {})
 
 
-def _outlook(plan: Plan, outlook: Outlook) -> dict[str, Any]:
+def _outlook(plan: Plan, outlook: RunForecast) -> dict[str, Any]:
     return {**dataclasses.asdict(outlook), "usd": outlook.gpu_hours * plan.usd_per_gpu_hour}
 
 

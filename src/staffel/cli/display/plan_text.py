@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from staffel.models.parameters import total_parameters, trained_parameters
 from staffel.models.pipeline_stages import stage_layers
-from staffel.plan.answer import Answer, Question, smallest_that_fits
+from staffel.plan.answer import PlanReport, Question, smallest_that_fits
 from staffel.plan.estimate.memory import GIB
-from staffel.plan.estimate.shapes import shapes_of
-from staffel.plan.failures import DAY, Outlook
+from staffel.plan.estimate.shapes import micro_batch_shapes
+from staffel.plan.failures import DAY, RunForecast
 from staffel.plan.forecast import Plan, plan_on
 from staffel.plan.search.finetuning_methods import method_name
 from staffel.plan.search.layouts import changes
@@ -17,7 +17,7 @@ from staffel.spec.notation import format_count
 from staffel.spec.schema.trainer import Spec
 
 
-def report(answer: Answer, question: Question, top: int) -> list[str]:
+def report(answer: PlanReport, question: Question, top: int) -> list[str]:
     plan = answer.plan
     in_time = _sized(answer.given, answer.in_time, question, "end in time")
     has_least = plan.spec.on_gpus and "least" not in answer.unsearched
@@ -38,7 +38,7 @@ def report(answer: Answer, question: Question, top: int) -> list[str]:
     return [f"{title if not row else '':8} {line}" for title, lines in blocks.items() for row, line in enumerate(lines)]
 
 
-def comparison(answers: list[Answer], refusals: dict[str, str], question: Question) -> list[str]:
+def comparison(answers: list[PlanReport], refusals: dict[str, str], question: Question) -> list[str]:
     head = ["GPU", "GPUs", "needs GiB", "has GiB", "fits", "s a step", "MFU", "days", "GPU hours", "USD", "least GPUs"]
     head += ["GPUs for the deadline"] * bool(question.deadline_days) + ["best s a step", "with"] * question.search
     smallest = smallest_that_fits(answers)
@@ -53,7 +53,7 @@ def comparison(answers: list[Answer], refusals: dict[str, str], question: Questi
     ]
 
 
-def _row(answer: Answer, question: Question) -> list[str]:
+def _row(answer: PlanReport, question: Question) -> list[str]:
     plan, gpu = answer.plan, answer.plan.machine.gpu
     row = [gpu.name, f"{plan.spec.ranks:,}", f"{plan.needed_gib:.1f}", f"{gpu.memory_gib:.1f}"]
     row += ["yes" if plan.fits else "no", _figure(plan.step.seconds), f"{plan.mfu:.0%}"]
@@ -68,7 +68,7 @@ def _row(answer: Answer, question: Question) -> list[str]:
 
 def _model(plan: Plan) -> Iterator[str]:
     spec = plan.spec
-    kernels = "transformer_engine" if shapes_of(spec).has_engine else "torch"
+    kernels = "transformer_engine" if micro_batch_shapes(spec).has_engine else "torch"
     size, tokens = total_parameters(spec), spec.train.steps * spec.tokens_per_step
     yield f"{format_count(size)} parameters, {format_count(tokens)} tokens, {spec.train.precision}, {kernels} kernels"
     if spec.lora.rank:
@@ -92,7 +92,7 @@ def _memory(plan: Plan) -> list[str]:
     return _table([["stage", "layers", *vars(plan.stages[0]), "peak GiB"], *rows])
 
 
-def _fit(answer: Answer) -> Iterator[str]:
+def _fit(answer: PlanReport) -> Iterator[str]:
     plan = answer.plan
     sizes = f"{plan.needed_gib:.1f} of {plan.machine.gpu.memory_gib:.1f} GiB, with context, buffers and fragmentation"
     if plan.fits:
@@ -106,7 +106,7 @@ def _fit(answer: Answer) -> Iterator[str]:
         yield f"NO: {sizes}. No layout fits here. Take a larger GPU, or a smaller model.seq or model."
 
 
-def _methods(answer: Answer) -> list[str]:
+def _methods(answer: PlanReport) -> list[str]:
     rows = [
         [
             method.name,
@@ -129,7 +129,7 @@ def _training(plan: Plan) -> str:
     return f"{_cost(plan, plan.days, plan.gpu_hours)}, {_figure(plan.energy_kwh)} kWh"
 
 
-def _expected(answer: Answer) -> Iterator[str]:
+def _expected(answer: PlanReport) -> Iterator[str]:
     plan, expected, best = answer.plan, answer.expected, answer.best
     jobs = f"{expected.jobs:,} job{'s' * (expected.jobs > 1)}, {expected.failures:,.1f} failures"
     is_stuck = expected.training_share < 0.001 and expected.failures > 1000
@@ -143,12 +143,12 @@ def _expected(answer: Answer) -> Iterator[str]:
         yield f"  checkpoint.every_steps={steps} job.spare_nodes={best.spare_nodes}"
 
 
-def _habits(plan: Plan, outlook: Outlook) -> str:
+def _habits(plan: Plan, outlook: RunForecast) -> str:
     spares = f" and {outlook.spare_nodes or 'no'} spare{'s' * (outlook.spare_nodes != 1)}" * plan.spec.on_slurm
     return f"a save every {_duration(outlook.interval_seconds)}{spares}"
 
 
-def _saves(answer: Answer) -> Iterator[str]:
+def _saves(answer: PlanReport) -> Iterator[str]:
     room = answer.room
     yield f"{_figure(room.checkpoint_gb)} GB each, and {_figure(room.disk_gb)} GB on disk by the end"
     if answer.plan.spec.on_gpus:
@@ -168,7 +168,7 @@ def _sized(given: Spec, other: Plan | None, question: Question, aim: str) -> Ite
     yield f"  {_changes(given, other.spec)}"
 
 
-def _layouts(answer: Answer, top: int) -> list[str]:
+def _layouts(answer: PlanReport, top: int) -> list[str]:
     if not answer.layouts:
         return [f"none fits on {answer.plan.spec.ranks} ranks"]
     rows = [["s a step", "MFU", "days", "needs GiB", "changes"]]

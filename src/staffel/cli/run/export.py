@@ -14,7 +14,7 @@ import click
 from staffel.cli.display.output import Command, json_option, print_json, say, warn
 from staffel.cli.display.progress_bar import byte_progress
 from staffel.convert.checkpoint.arrays import DTYPES
-from staffel.convert.export import SHARD_BYTES, Order, author_of, checkpoint_at
+from staffel.convert.export import SHARD_BYTES, ExportRequest, checkpoint_at, writing_submission
 from staffel.convert.export import export as export_here
 from staffel.convert.export_target import check_target
 from staffel.errors import InputError, StaffelError
@@ -62,11 +62,11 @@ def export(name: str, target: str | None, pending: bool, as_json: bool, **option
 def _one(run: Run, target: Path, options: dict[str, Any]) -> dict[str, Any]:
     """Export one checkpoint, and return the receipt with the target."""
     checkpoint = checkpoint_at(run, options["step"])
-    submission = author_of(run, checkpoint)
+    submission = writing_submission(run, checkpoint)
     export_family(submission.spec())
     check_target(target, overwrite=options["overwrite"])
     choices = (options["dtype"], int(options["shard_gb"] * 1e9), options["overwrite"], options["adapter"])
-    order = Order(run, checkpoint.step, target, *choices)
+    order = ExportRequest(run, checkpoint.step, target, *choices)
     with byte_progress("fetching") as report:
         prepare_lora(order, checkpoint, submission.spec(), warn, report)
     tokenizer = {} if options["no_tokenizer"] else tokenizer_of(submission, options["tokenizer"], warn)

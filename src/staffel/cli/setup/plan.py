@@ -10,10 +10,10 @@ import click
 from staffel.cli.display import plan_json, plan_text
 from staffel.cli.display.output import Command, json_option, print_json, say, warn
 from staffel.errors import InputError
-from staffel.plan.answer import Answer, Question, answer
+from staffel.plan.answer import PlanReport, Question, answer
 from staffel.plan.calibration import calibrate, store
 from staffel.plan.estimate.gpus import Gpu, catalogue
-from staffel.plan.estimate.hardware import machine_for
+from staffel.plan.estimate.hardware import require_machine
 from staffel.plan.failures import DAY, Delays
 from staffel.run import registry
 from staffel.run.directory import Run
@@ -76,7 +76,7 @@ def _question(options: dict[str, Any]) -> Question:
 
 def _answers(
     target: str, overrides: tuple[str, ...], gpus: list[Gpu | None], question: Question
-) -> tuple[list[Answer], dict[str, str]]:
+) -> tuple[list[PlanReport], dict[str, str]]:
     """Return the answer for each GPU, and why the others cannot take the spec. Raise InputError if none can."""
     answers, refusals = [], {}
     for gpu in gpus:
@@ -92,7 +92,7 @@ def _answers(
 def _calibrate(run: Run, target: str, overrides: tuple[str, ...], gpus: list[Gpu | None]) -> dict[str, Any]:
     found = calibrate(run, gpus[0] if len(gpus) == 1 else None)
     # A refusal must leave the settings as they were.
-    machine_for(plan_spec.load(target, overrides, gpus[0])[0])
+    require_machine(plan_spec.load(target, overrides, gpus[0])[0])
     path = store(found)
     say(
         f"{found.steps:,} steps took a median of {found.measured_seconds:.3g} s, and the plan gave "

@@ -17,14 +17,14 @@ DTYPES: dict[str, np.dtype[Any]] = {"float32": np.dtype("<f4"), "float16": np.dt
 _MOST_AXES = 32
 
 
-class Weights(Protocol):
+class WeightReader(Protocol):
     """A reader of a model's weights, under megatron-core's names and in its order of rows."""
 
     def read(self, key: str, layer: int | None, rows: range) -> Array: ...
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """Where a tensor lies in a file, and how it is laid out there."""
 
     path: Path
@@ -38,12 +38,12 @@ class Stored:
         """The number of elements from its first to its last."""
         return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
 
-    def at(self, index: int) -> "Stored":
+    def at(self, index: int) -> "StoredTensor":
         """Return one entry of the first axis."""
         offset_bytes = self.offset_bytes + index * self.strides[0] * DTYPES[self.dtype].itemsize
-        return Stored(self.path, offset_bytes, self.dtype, self.shape[1:], self.strides[1:])
+        return StoredTensor(self.path, offset_bytes, self.dtype, self.shape[1:], self.strides[1:])
 
-    def narrowed(self, axis: int, part: slice) -> "Stored":
+    def narrowed(self, axis: int, part: slice) -> "StoredTensor":
         offset_bytes = self.offset_bytes + part.start * self.strides[axis] * DTYPES[self.dtype].itemsize
         shape = (*self.shape[:axis], part.stop - part.start, *self.shape[axis + 1 :])
         return replace(self, offset_bytes=offset_bytes, shape=shape)

@@ -38,7 +38,7 @@ class _Piece:
     start: int
 
 
-class Buckets:
+class BucketedState:
     """Reads the optimizer's state by a weight's name, out of the flat buckets."""
 
     def __init__(self, checkpoint: TorchDist, layout: dict[str, Any], *, is_gated: bool) -> None:

@@ -17,7 +17,7 @@ class OptimizerState(Protocol):
 
 
 @dataclass(frozen=True)
-class Reshardable:
+class ReshardableState:
     """Reads megatron's `fully_reshardable` form, in which each kind of state has the shape of its weight."""
 
     checkpoint: TorchDist

@@ -47,7 +47,7 @@ _SIZED = _TEXTS | {_SHORT_BINBYTES: 1, _BINBYTES: 4, _BINBYTES8: 8, _BYTEARRAY8:
 _INDEX = struct.Struct("<I")
 
 
-class Inert:
+class Placeholder:
     """Stands in for a class or an object, and only remembers what that was to be made of."""
 
     __slots__ = ("arguments", "name", "state")
@@ -68,7 +68,7 @@ def opened(path: Path) -> IO[bytes]:
 
 
 def unpickle(file: IO[bytes]) -> Any:
-    """Return a file's value. Sets come as lists, and all but the plain types as `Inert`. Raises one of MALFORMED."""
+    """Return a file's value, or raise one of MALFORMED. Sets come as lists, and objects as a `Placeholder`."""
     if file.seek(0, io.SEEK_END) > MOST_BYTES:
         raise ValueError(f"it is larger than the {MOST_BYTES >> 20:,} MiB that a pickle may have")
     file.seek(0)
@@ -82,10 +82,10 @@ def unpickle_archive(archive: zipfile.ZipFile) -> Any:
 
 
 @contextmanager
-def open_archive(path: Path, offset_bytes: int, size_bytes: int) -> Iterator[tuple["Window", zipfile.ZipFile]]:
+def open_archive(path: Path, offset_bytes: int, size_bytes: int) -> Iterator[tuple["FileSlice", zipfile.ZipFile]]:
     """Open what `torch.save` wrote into this part of a file. Raises StorageError for all that is malformed in it."""
     try:
-        with opened(path) as file, zipfile.ZipFile(window := Window(file, offset_bytes, size_bytes)) as archive:
+        with opened(path) as file, zipfile.ZipFile(window := FileSlice(file, offset_bytes, size_bytes)) as archive:
             if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
                 raise ValueError("it is compressed")
             yield window, archive
@@ -98,7 +98,7 @@ def read_saved(path: Path, offset_bytes: int = 0, size_bytes: int | None = None)
         return unpickle_archive(archive)
 
 
-class Window(io.RawIOBase):
+class FileSlice(io.RawIOBase):
     """Makes a part of a file look like a whole one, and refuses to read a huge piece of it at once."""
 
     def __init__(self, file: IO[bytes], offset_bytes: int, size_bytes: int) -> None:
@@ -125,13 +125,13 @@ def _loads(data: bytes) -> Any:
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        return _Machine(data).run()
+        return _Unpickler(data).run()
     finally:
         if was_collecting:
             gc.enable()
 
 
-class _Machine:
+class _Unpickler:
     """The pickle format's stack machine, without the opcodes' power to import and call."""
 
     def __init__(self, data: bytes) -> None:
@@ -224,11 +224,11 @@ class _Machine:
     def packed(self, code: int) -> tuple[Any, ...]:
         return tuple(self._taken(self._marks.pop() if code in (_TUPLE, _FROZENSET) else _TUPLE1 - 1 - code))
 
-    def named(self, _: int) -> Inert:
+    def named(self, _: int) -> Placeholder:
         module, name = self._taken(-2)
         if not (type(module) is type(name) is str and len(module) + len(name) <= _MOST_NAME_CHARACTERS):
             raise ValueError("a class has an impossible name")
-        return Inert(f"{module}.{name}")
+        return Placeholder(f"{module}.{name}")
 
     def called(self, code: int) -> Any:
         kind, arguments, *_ = self._taken(-3 if code == _NEWOBJ_EX else -2)
@@ -236,15 +236,15 @@ class _Machine:
             raise ValueError("an object has impossible arguments")
         if kind.name == "torch.Size" and arguments and type(arguments[0]) is tuple:
             return arguments[0]
-        return {} if kind.name == "collections.OrderedDict" else Inert(kind.name, arguments)
+        return {} if kind.name == "collections.OrderedDict" else Placeholder(kind.name, arguments)
 
     def set_state(self, _: int) -> None:
-        """Give an `Inert` its state.
+        """Give an `Placeholder` its state.
 
         A `state_dict`'s attributes are dropped.
         """
         state = self._stack.pop()
-        if type(self._stack[-1]) is Inert:
+        if type(self._stack[-1]) is Placeholder:
             self._stack[-1].state = state
 
     def set_items(self, code: int) -> None:
@@ -270,16 +270,16 @@ class _Machine:
 
 
 _BUILDERS = {
-    **dict.fromkeys((_EMPTY_DICT, _EMPTY_LIST, _EMPTY_SET), _Machine.empty),
-    **dict.fromkeys((_TUPLE, _TUPLE1, _TUPLE2, _TUPLE3, _FROZENSET), _Machine.packed),
-    **dict.fromkeys((_REDUCE, _NEWOBJ, _NEWOBJ_EX), _Machine.called),
-    _STACK_GLOBAL: _Machine.named,
+    **dict.fromkeys((_EMPTY_DICT, _EMPTY_LIST, _EMPTY_SET), _Unpickler.empty),
+    **dict.fromkeys((_TUPLE, _TUPLE1, _TUPLE2, _TUPLE3, _FROZENSET), _Unpickler.packed),
+    **dict.fromkeys((_REDUCE, _NEWOBJ, _NEWOBJ_EX), _Unpickler.called),
+    _STACK_GLOBAL: _Unpickler.named,
 }
 _CHANGES = {
-    **dict.fromkeys((_SETITEM, _SETITEMS), _Machine.set_items),
-    **dict.fromkeys((_APPEND, _APPENDS, _ADDITEMS), _Machine.extend),
-    **dict.fromkeys((_DUP, _POP, _POP_MARK, _BINPERSID), _Machine.rearrange),
-    _BUILD: _Machine.set_state,
+    **dict.fromkeys((_SETITEM, _SETITEMS), _Unpickler.set_items),
+    **dict.fromkeys((_APPEND, _APPENDS, _ADDITEMS), _Unpickler.extend),
+    **dict.fromkeys((_DUP, _POP, _POP_MARK, _BINPERSID), _Unpickler.rearrange),
+    _BUILD: _Unpickler.set_state,
 }
 
 
@@ -298,5 +298,5 @@ def _key(key: Any) -> Any:
 
     A tuple's hash can take for ever, and large numbers can be chosen to collide, so those keys get a stand-in.
     """
-    is_harmless = isinstance(key, Inert | None) or (isinstance(key, int) and abs(key) < 1 << 32)
-    return key if is_harmless else Inert(type(key).__name__)
+    is_harmless = isinstance(key, Placeholder | None) or (isinstance(key, int) and abs(key) < 1 << 32)
+    return key if is_harmless else Placeholder(type(key).__name__)

@@ -13,16 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from staffel.convert.checkpoint.arrays import DTYPES, Array, Shape, Stored, is_shape, overlap, within
+from staffel.convert.checkpoint.arrays import DTYPES, Array, Shape, StoredTensor, is_shape, overlap, within
 from staffel.convert.checkpoint.torch_files import Saved
-from staffel.convert.megatron_lm.megatron_config import metadata_of
+from staffel.convert.megatron_lm.megatron_config import open_metadata
 from staffel.errors import StorageError
 from staffel.run.directory import is_plain_name
 
 _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.", "mtp.")
-_OF_THE_TRAINING = ("optimizer.", "_extra_state", "rng_state", "rerun_state")
+_TRAINING_STATE_WORDS = ("optimizer.", "_extra_state", "rng_state", "rerun_state")
 # A sound index has one place in a file for each chunk.
-_CHUNKS_A_PLACE = 16
+_MAX_CHUNKS_PER_PLACE = 16
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Chunk:
     saved: Saved
 
     @cached_property
-    def stored(self) -> Stored:
+    def stored(self) -> StoredTensor:
         return self.saved.tensor()
 
 
@@ -44,7 +44,7 @@ class TorchDist:
         self.shapes: dict[str, Shape] = {}
         self.dtypes: dict[str, str] = {}
         self._chunks: dict[str, list[Chunk]] = defaultdict(list)
-        with metadata_of(directory) as metadata:
+        with open_metadata(directory) as metadata:
             self._index(metadata)
 
     def _index(self, metadata: Mapping[str, Any]) -> None:
@@ -55,7 +55,9 @@ class TorchDist:
             if entry.name.endswith("TensorStorageMetadata")
         }
         # A pickle can give one long list of chunks to any number of tensors.
-        if sum(len(tensor["chunks"]) for tensor in tensors.values()) > _CHUNKS_A_PLACE * len(metadata["storage_data"]):
+        if sum(len(tensor["chunks"]) for tensor in tensors.values()) > _MAX_CHUNKS_PER_PLACE * len(
+            metadata["storage_data"]
+        ):
             raise ValueError("it lists far more chunks than it has places for")
         for key, tensor in tensors.items():
             properties = tensor["properties"].state
@@ -80,7 +82,7 @@ class TorchDist:
     def other_weights(self) -> list[str]:
         """Return the keys of the tensors that are neither a GPT model's weights nor the training's state."""
         others = self.shapes.keys() - self.model_shapes().keys()
-        return sorted(key for key in others if not any(word in key for word in _OF_THE_TRAINING))
+        return sorted(key for key in others if not any(word in key for word in _TRAINING_STATE_WORDS))
 
     def parts(self, keys: Iterable[str]) -> list[Saved]:
         """Return where the chunks of these tensors lie in the checkpoint's files."""
@@ -120,7 +122,7 @@ def _shape(sizes: Any, key: str) -> Shape:
     return tuple(sizes)
 
 
-def _read_part(stored: Stored, held: list[range], part: list[range]) -> Array:
+def _read_part(stored: StoredTensor, held: list[range], part: list[range]) -> Array:
     """Read `part` from a stored chunk that holds the indices `held`, with or without an axis for its layer."""
     stored = stored.at(0) if len(stored.shape) > len(held) else stored
     if stored.shape != tuple(map(len, held)):

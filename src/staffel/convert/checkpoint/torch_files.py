@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from staffel.convert.checkpoint.arrays import DTYPES, Stored, is_shape
-from staffel.convert.checkpoint.pickles import Inert, Window, open_archive, unpickle_archive
+from staffel.convert.checkpoint.arrays import DTYPES, StoredTensor, is_shape
+from staffel.convert.checkpoint.pickles import FileSlice, Placeholder, open_archive, unpickle_archive
 
 _STORAGES = {"torch.FloatStorage": "float32", "torch.HalfStorage": "float16", "torch.BFloat16Storage": "bfloat16"}
 _ZIP_HEADER = struct.Struct("<26xHH")
@@ -21,11 +21,11 @@ class Saved:
     offset_bytes: int
     size_bytes: int
 
-    def tensor(self) -> Stored:
+    def tensor(self) -> StoredTensor:
         with self._opened() as (window, archive):
             return self._locate(unpickle_archive(archive), window, archive)
 
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self) -> dict[str, StoredTensor]:
         """Return the tensors of a saved `state_dict`, by name."""
         with self._opened() as (window, archive):
             tensors = unpickle_archive(archive)
@@ -41,10 +41,10 @@ class Saved:
             if archive.testzip():
                 raise ValueError("a checksum is wrong")
 
-    def _opened(self) -> AbstractContextManager[tuple[Window, zipfile.ZipFile]]:
+    def _opened(self) -> AbstractContextManager[tuple[FileSlice, zipfile.ZipFile]]:
         return open_archive(self.path, self.offset_bytes, self.size_bytes)
 
-    def _locate(self, tensor: Inert, window: Window, archive: zipfile.ZipFile) -> Stored:
+    def _locate(self, tensor: Placeholder, window: FileSlice, archive: zipfile.ZipFile) -> StoredTensor:
         if tensor.name == "torch._utils._rebuild_parameter":
             tensor = tensor.arguments[0]
         (_, kind, key, _, _), first, shape, strides = tensor.arguments[:4]
@@ -57,7 +57,7 @@ class Saved:
         if not all(map(is_shape, ([first], shape, strides))):
             raise ValueError("a tensor has an impossible shape")
         width = DTYPES[dtype].itemsize if dtype in DTYPES else 1
-        stored = Stored(self.path, self.offset_bytes + start + first * width, dtype, tuple(shape), tuple(strides))
+        stored = StoredTensor(self.path, self.offset_bytes + start + first * width, dtype, tuple(shape), tuple(strides))
         if all(shape) and (first + stored.span) * width > min(member.file_size, self.size_bytes - start):
             raise ValueError("a tensor is larger than its storage")
         return stored

@@ -42,7 +42,7 @@ HARMLESS = (
     *("*no_repeat_ngram_size", "bad_words_ids", "*suppress_tokens", "num_return_sequences", "output_scores"),
     *("return_dict_in_generate", "remove_invalid_values", "*assistant_*", "target_lookbehind"),
 )
-_OF_EVERY_ROPE = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
+_COMMON_ROPE_FIELDS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
 _MOST_NAMED = 8
 
 
@@ -82,7 +82,7 @@ def _unread_of_rope(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield RoPE's fields that are not followed. transformers drops `rope_parameters` beside a `rope_scaling`."""
     rope = rope_parameters(config)
     rope |= dict.fromkeys(("rope_type", "type"), rope_type(rope))
-    known = (*_OF_EVERY_ROPE, *(ROPE_SCALING_FIELDS.values() if rope["rope_type"] == "llama3" else ()))
+    known = (*_COMMON_ROPE_FIELDS, *(ROPE_SCALING_FIELDS.values() if rope["rope_type"] == "llama3" else ()))
     for section in ("rope_scaling", "rope_parameters"):
         for name, value in (config.get(section) or {}).items():
             if value is not None and (name not in known or value != rope.get(name)):

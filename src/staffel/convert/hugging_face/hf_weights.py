@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from staffel.convert.checkpoint.arrays import DTYPES, Array, Stored, as_float32
+from staffel.convert.checkpoint.arrays import DTYPES, Array, StoredTensor, as_float32
 from staffel.convert.checkpoint.torch_files import Saved
 from staffel.convert.hugging_face import hf_tensors, safetensors_files
 from staffel.data.model_files import CONFIG, local_file, read_settings
@@ -38,7 +38,7 @@ def weight_files(directory: Path) -> list[str]:
     raise InputError(f"it has neither {' nor '.join(WEIGHT_FILES)}, whole or in shards.")
 
 
-class HuggingFace:
+class HfWeights:
     def __init__(self, directory: Path, spec: Spec) -> None:
         """Index the model's files. Raise InputError unless they hold the weights of the spec's model."""
         self._directory, self._is_tied = directory, spec.model.tied
@@ -101,12 +101,12 @@ class HuggingFace:
         return whole
 
 
-def _tensors(path: Path) -> Iterable[tuple[str, Stored]]:
+def _tensors(path: Path) -> Iterable[tuple[str, StoredTensor]]:
     is_safe = path.suffix == ".safetensors"
     return (safetensors_files.tensors_in(path) if is_safe else Saved(path, 0, path.stat().st_size).tensors()).items()
 
 
-def _are_equal(one: Stored, other: Stored) -> bool:
+def _are_equal(one: StoredTensor, other: StoredTensor) -> bool:
     """Compare two tensors in full, a block of rows at a time."""
     if one == other:
         return True

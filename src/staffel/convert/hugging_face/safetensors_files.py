@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from staffel.convert.checkpoint.arrays import DTYPES, Array, Shape, Stored, dense_strides, is_shape
+from staffel.convert.checkpoint.arrays import DTYPES, Array, Shape, StoredTensor, dense_strides, is_shape
 from staffel.errors import StorageError
 
 _CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
@@ -18,7 +18,7 @@ _LENGTH_BYTES = 8
 _MOST_HEADER_BYTES = 1 << 24
 
 
-def tensors_in(path: Path) -> dict[str, Stored]:
+def tensors_in(path: Path) -> dict[str, StoredTensor]:
     """Return where each tensor of a file lies, from its JSON header."""
     with path.open("rb") as file:
         if (start := file.read(_LENGTH_BYTES)) == b"version ":
@@ -35,7 +35,7 @@ def tensors_in(path: Path) -> dict[str, Stored]:
         raise StorageError(f"{path} is cut short or damaged. Copy or download it again.") from None
 
 
-def _located(header: dict[str, Any], path: Path, start: int) -> dict[str, Stored]:
+def _located(header: dict[str, Any], path: Path, start: int) -> dict[str, StoredTensor]:
     """Return the header's tensors. Raise ValueError unless they lie end to end, and fill the file."""
     found, filled = {}, 0
     for name in sorted(header.keys() - {"__metadata__"}, key=lambda name: header[name]["data_offsets"]):
@@ -45,7 +45,9 @@ def _located(header: dict[str, Any], path: Path, start: int) -> dict[str, Stored
         if code in _DTYPES and end - first != size_bytes(shape, _DTYPES[code]):
             raise ValueError
         # In capitals, no other code can be taken for one of our types.
-        found[name] = Stored(path, start + first, _DTYPES.get(code, code.upper()), tuple(shape), dense_strides(shape))
+        found[name] = StoredTensor(
+            path, start + first, _DTYPES.get(code, code.upper()), tuple(shape), dense_strides(shape)
+        )
         filled = end
     if start + filled != path.stat().st_size:
         raise ValueError

@@ -42,7 +42,9 @@ def tokenizer_json(definition: bytes, name: str) -> dict[str, Any]:
     return {
         "version": "1.0",
         "added_tokens": [
-            special(id_, piece.text) for id_, piece in enumerate(pieces) if piece.kind in (_UNKNOWN, _CONTROL)
+            special_token_entry(id_, piece.text)
+            for id_, piece in enumerate(pieces)
+            if piece.kind in (_UNKNOWN, _CONTROL)
         ],
         "normalizer": _normalizer(_last(normalizer, 2, b""), has_prefix=has_prefix, collapses=collapses),
         "pre_tokenizer": _whole_symbols(pieces)
@@ -59,7 +61,7 @@ def is_plain_unigram(definition: bytes) -> bool:
     return bool(_last(trainer, 3, _UNIGRAM) == _UNIGRAM and not _last(trainer, 35, 0) and _last(normalizer, 4, 1))
 
 
-def special(id_: int, text: str) -> dict[str, Any]:
+def special_token_entry(id_: int, text: str) -> dict[str, Any]:
     """Return an entry of `added_tokens` for a special token."""
     switches = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {"id": id_, "content": text, **switches, "special": True}

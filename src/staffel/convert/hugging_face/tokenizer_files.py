@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from staffel.convert.hugging_face.sentencepiece_json import is_plain_unigram, special, tokenizer_json
+from staffel.convert.hugging_face.sentencepiece_json import is_plain_unigram, special_token_entry, tokenizer_json
 from staffel.data.model_files import CONFIG, read_settings
 from staffel.data.provenance import Identity, SharedIdentity
 from staffel.data.tokenizer import (
@@ -27,11 +27,11 @@ from staffel.spec.schema.trainer import Learnt, Spec
 Files = dict[str, bytes]
 DEFINITION, SETTINGS, GENERATION = "tokenizer.json", "tokenizer_config.json", "generation_config.json"
 _TEMPLATE = "chat_template.jinja"
-OF_A_MODEL = (DEFINITION, SETTINGS, GENERATION, _TEMPLATE, "special_tokens_map.json", "tokenizer.model")
-_OF_AN_EXPORT = (*OF_A_MODEL, "spiece.model")
-WAYS_OUT = "Name it with --tokenizer, or export with --no-tokenizer."
+MODEL_TOKENIZER_FILES = (DEFINITION, SETTINGS, GENERATION, _TEMPLATE, "special_tokens_map.json", "tokenizer.model")
+_EXPORTED_FILES = (*MODEL_TOKENIZER_FILES, "spiece.model")
+NO_TOKENIZER_ADVICE = "Name it with --tokenizer, or export with --no-tokenizer."
 # How the settings end that name code or other files.
-_LEADING_ELSEWHERE = ("auto_map", "_file", "_files", "name_or_path")
+_EXTERNAL_SETTING_SUFFIXES = ("auto_map", "_file", "_files", "name_or_path")
 # Bytes and SentencePiece know no added tokens, so transformers must not look for any in a text.
 _WITHOUT_ADDED_TOKENS: dict[str, Any] = {"split_special_tokens": True, "clean_up_tokenization_spaces": False}
 _PROBES = ("Hello, world!", " Zwei  Räume\n\tund 12345 € ", "日本語 \U0001f600\x00\x7f", "a</s>b <unk> <0x41>")
@@ -44,7 +44,7 @@ def kept_in(run: Run) -> Path:
 
 def read_files(directory: Path) -> Files:
     """Read only the files of an export. Someone else's run may keep code there, or a config.json that names it."""
-    return {path.name: path.read_bytes() for path in directory.iterdir() if path.name in _OF_AN_EXPORT}
+    return {path.name: path.read_bytes() for path in directory.iterdir() if path.name in _EXPORTED_FILES}
 
 
 def write_files(files: Files, directory: Path) -> None:
@@ -53,7 +53,7 @@ def write_files(files: Files, directory: Path) -> None:
         (directory / name).write_bytes(content)
 
 
-def for_run(
+def convert_run_tokenizer(
     spec: Spec, recorded: SharedIdentity | None, warn: Callable[[str], None], named: str | None = None
 ) -> Files:
     """Convert a run's tokenizer.
@@ -79,7 +79,7 @@ def for_run(
         files = _files(Tokenizer(identity, tokenizer.definition), place, learnt, warn, is_as_published=is_as_published)
         return _with_template(files, recorded.chat_template) if recorded and recorded.chat_template else files
     reason = " ".join(faults) or "The spec has no data.tokenizer, and the token files record none."
-    raise InputError(f"The run's tokenizer is not at hand. {reason} {WAYS_OUT}")
+    raise InputError(f"The run's tokenizer is not at hand. {reason} {NO_TOKENIZER_ADVICE}")
 
 
 def _start_token(learnt: Learnt, recorded: SharedIdentity | None, published: int | None) -> int | None:
@@ -104,7 +104,7 @@ def published_generation(place: str) -> dict[str, Any]:
     return generation | {"eos_token_id": [id_ for id_ in ends if isinstance(id_, int)]}
 
 
-def for_code_of(submission: Submission, files: Files) -> Files:
+def adapt_to_frozen_code(submission: Submission, files: Files) -> Files:
     """Return files that the submission's frozen code can export. The first release leaves out `spiece.model`."""
     if "spiece.model" not in files or (submission.code / "staffel/data/corpus/framing.py").exists():
         return files
@@ -131,11 +131,11 @@ def _files(
 ) -> Files:
     identity = tokenizer.identity
     if identity.kind == "huggingface":
-        definition, settings, files = _of_hugging_face(tokenizer, place)
+        definition, settings, files = _from_hugging_face(tokenizer, place)
     elif identity.kind == BYTES:
-        definition, settings, files = _of_bytes(identity.eod), dict(_WITHOUT_ADDED_TOKENS), {}
+        definition, settings, files = _byte_tokenizer(identity.eod), dict(_WITHOUT_ADDED_TOKENS), {}
     else:
-        definition, settings, files = _of_sentencepiece(tokenizer, place, warn)
+        definition, settings, files = _from_sentencepiece(tokenizer, place, warn)
     if not is_as_published:
         _name_roles(definition, settings, identity)
     _frame_as_in_training(definition, settings, identity)
@@ -158,7 +158,7 @@ def _generation(published: dict[str, Any], identity: Identity, learnt: Learnt) -
     return published | {"bos_token_id": bos, "eos_token_id": ends}
 
 
-def _of_sentencepiece(
+def _from_sentencepiece(
     tokenizer: Tokenizer, place: str, warn: Callable[[str], None]
 ) -> tuple[dict[str, Any], dict[str, Any], Files]:
     # After `--special-tokens`, the export's model must find control symbols in a text too.
@@ -190,13 +190,13 @@ def _as_json(content: object, indent: int | None) -> bytes:
     return json.dumps(content, ensure_ascii=False, indent=indent).encode()
 
 
-def _of_hugging_face(tokenizer: Tokenizer, place: str) -> tuple[dict[str, Any], dict[str, Any], Files]:
+def _from_hugging_face(tokenizer: Tokenizer, place: str) -> tuple[dict[str, Any], dict[str, Any], Files]:
     definition = json.loads(tokenizer.definition) | {"truncation": None, "padding": None}
     if definition["model"].get("dropout"):
         definition["model"]["dropout"] = None
     roles = token_names(read_settings(file_beside(place, "special_tokens_map.json")))
     settings = roles | read_settings(file_beside(place, SETTINGS))
-    settings = {name: value for name, value in settings.items() if not name.endswith(_LEADING_ELSEWHERE)}
+    settings = {name: value for name, value in settings.items() if not name.endswith(_EXTERNAL_SETTING_SUFFIXES)}
     # transformers 5 writes a list here, and 4 reads a mapping.
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
@@ -204,7 +204,7 @@ def _of_hugging_face(tokenizer: Tokenizer, place: str) -> tuple[dict[str, Any], 
     return definition, settings, {_TEMPLATE: read_template(template).encode()} if template else {}
 
 
-def _of_bytes(eod: int) -> dict[str, Any]:
+def _byte_tokenizer(eod: int) -> dict[str, Any]:
     """Return the tokenizer.json with one id a byte.
 
     ByteLevel spells a byte as itself where that is printable, and the others as the characters from 256 on.
@@ -215,7 +215,7 @@ def _of_bytes(eod: int) -> dict[str, Any]:
     level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     return {
         "version": "1.0",
-        "added_tokens": [special(eod, "<eod>")] if eod >= len(vocab) else [],
+        "added_tokens": [special_token_entry(eod, "<eod>")] if eod >= len(vocab) else [],
         "pre_tokenizer": level,
         "decoder": level,
         "model": {"type": "BPE", "vocab": vocab, "merges": []},
@@ -231,7 +231,7 @@ def _roles(tokenizer: Tokenizer, definition: dict[str, Any]) -> dict[str, str]:
     ids = {"unk": model.unk_id(), "bos": model.bos_id(), "pad": model.pad_id(), "eos": tokenizer.identity.eod}
     ids["bos"] = ids["bos"] if tokenizer.identity.bos is None else tokenizer.identity.bos
     for id_ in sorted(set(ids.values()) - {-1, *_added_tokens(definition)}):
-        definition["added_tokens"].append(special(id_, model.id_to_piece(id_)))
+        definition["added_tokens"].append(special_token_entry(id_, model.id_to_piece(id_)))
     return {f"{role}_token": model.id_to_piece(id_) for role, id_ in ids.items() if id_ >= 0}
 
 

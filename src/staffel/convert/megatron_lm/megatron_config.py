@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from staffel.convert.checkpoint.pickles import MALFORMED, Inert, opened, read_saved, unpickle
+from staffel.convert.checkpoint.pickles import MALFORMED, Placeholder, opened, read_saved, unpickle
 from staffel.data.model_files import read_settings
 from staffel.errors import InputError, StorageError
 from staffel.spec.loading.spec_text import clipped, read_text
@@ -62,7 +62,7 @@ READ = {
 }
 
 
-class Attached(str):
+class AttachedObject(str):
     """Describes an object that a training script has attached to its arguments. No command line can have set it."""
 
 
@@ -80,10 +80,10 @@ class Common:
         saved, file = (
             (read_saved(directory / _COMMON), _COMMON)
             if (directory / _COMMON).exists()
-            else _among_the_tensors(directory)
+            else _read_common_from_tensors(directory)
         )
         saved = saved if isinstance(saved, dict) else {}
-        args = saved["args"].state if isinstance(saved.get("args"), Inert) else saved.get("args")
+        args = saved["args"].state if isinstance(saved.get("args"), Placeholder) else saved.get("args")
         iteration = saved.get("iteration")
         return cls(
             _plain_arguments(args) if isinstance(args, dict) else {},
@@ -93,9 +93,9 @@ class Common:
         )
 
 
-def _among_the_tensors(directory: Path) -> tuple[Any, str]:
+def _read_common_from_tensors(directory: Path) -> tuple[Any, str]:
     """Return the common state and its file's name, from among the tensors, where newer releases keep it."""
-    with metadata_of(directory) as metadata:
+    with open_metadata(directory) as metadata:
         for index, place in metadata["storage_data"].items():
             if index.state["fqn"].startswith("common_state/"):
                 file = Path(place.state["relative_path"]).name
@@ -104,7 +104,7 @@ def _among_the_tensors(directory: Path) -> tuple[Any, str]:
 
 
 @contextmanager
-def metadata_of(directory: Path) -> Iterator[dict[str, Any]]:
+def open_metadata(directory: Path) -> Iterator[dict[str, Any]]:
     """Yield the fields of torch's `Metadata`. If they are not as the caller expects, the file counts as damaged."""
     try:
         with opened(directory / METADATA) as file:
@@ -208,8 +208,8 @@ def _plain(value: Any, *, is_entry: bool = False) -> Any:
         return clipped(value)
     if isinstance(value, float | None) or (isinstance(value, int) and abs(value) < 2**63):
         return value
-    if isinstance(value, Inert):
+    if isinstance(value, Placeholder):
         # An enum's member is pickled as its class and its value.
         is_member = len(value.arguments) == 1 and isinstance(value.arguments[0], int | str)
-        return f"a {value.name}" if is_member else Attached(f"a {value.name}")
+        return f"a {value.name}" if is_member else AttachedObject(f"a {value.name}")
     return f"a {type(value).__name__}" if value else None

@@ -16,7 +16,7 @@ from staffel.models.families.registry import architecture_of
 from staffel.models.optimizers.adamw import ADAMW
 from staffel.spec.schema.trainer import Spec
 
-_INSTEAD = "Use init_from.load=weights, which starts at step 0 with a new optimizer."
+_WEIGHTS_ONLY_ADVICE = "Use init_from.load=weights, which starts at step 0 with a new optimizer."
 
 
 def open_weights(directory: Path, spec: Spec) -> TorchDist:
@@ -38,7 +38,7 @@ def _check_sizes(checkpoint: TorchDist, keys: list[str]) -> None:
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingState:
     """The optimizer's state and the counters of a Megatron-LM checkpoint, from which a run goes on."""
 
     checkpoint: TorchDist
@@ -51,17 +51,19 @@ class Training:
     vocab: int
 
     @classmethod
-    def of(cls, checkpoint: TorchDist, spec: Spec) -> "Training":
+    def read(cls, checkpoint: TorchDist, spec: Spec) -> "TrainingState":
         """Read the counters. Raise InputError if the spec cannot go on from this checkpoint's optimizer."""
         common = Common.read(checkpoint.directory)
         if common.iteration is None:
-            raise InputError(f"it does not record its iteration. {_INSTEAD}")
+            raise InputError(f"it does not record its iteration. {_WEIGHTS_ONLY_ADVICE}")
         if (kind := common.args.get("optimizer", "adam")) != "adam":
-            raise InputError(f"it was trained with --optimizer {kind}, and Staffel has AdamW. {_INSTEAD}")
+            raise InputError(f"it was trained with --optimizer {kind}, and Staffel has AdamW. {_WEIGHTS_ONLY_ADVICE}")
         if spec.optim.name != ADAMW.name:
-            raise InputError(f"it holds AdamW's state, and the spec has optim.name={spec.optim.name}. {_INSTEAD}")
+            raise InputError(
+                f"it holds AdamW's state, and the spec has optim.name={spec.optim.name}. {_WEIGHTS_ONLY_ADVICE}"
+            )
         if not all(isinstance(common.args.get(name) or 0, int) for name in ("consumed_train_samples", "seq_length")):
-            raise InputError(f"its consumed_train_samples or seq_length is not a whole number. {_INSTEAD}")
+            raise InputError(f"its consumed_train_samples or seq_length is not a whole number. {_WEIGHTS_ONLY_ADVICE}")
         samples = common.args.get("consumed_train_samples") or common.iteration * spec.train.global_batch
         found = cls(
             checkpoint,
@@ -71,10 +73,10 @@ class Training:
             ),
             common.iteration,
             # Adam's own count, which is behind the iteration by the steps that fp16 skipped.
-            int(_of_the_groups(common.optimizer, "step") or common.iteration),
+            int(_largest_in_groups(common.optimizer, "step") or common.iteration),
             samples,
             samples * (common.args.get("seq_length") or spec.model.seq),
-            _of_the_groups(common.optimizer, "lr"),
+            _largest_in_groups(common.optimizer, "lr"),
             spec.model.vocab,
         )
         found._check_form()
@@ -116,7 +118,7 @@ class Training:
         if not np.allclose(master, weights, rtol=2**-7, atol=1e-7):
             raise InputError(
                 f"its optimizer's copy of {key} is not that weight. megatron-core 0.16 saves a fully reshardable "
-                f"optimizer shifted wherever a gradient bucket is padded. {_INSTEAD} "
+                f"optimizer shifted wherever a gradient bucket is padded. {_WEIGHTS_ONLY_ADVICE} "
                 "Or resume from a checkpoint of the default form, and save once without --overlap-grad-reduce."
             )
         return master
@@ -124,16 +126,16 @@ class Training:
     def _check_form(self) -> None:
         shapes = self.checkpoint.shapes
         if not any(key.startswith("optimizer") for key in shapes):
-            raise InputError(f"it holds no optimizer state that is stored as tensors. {_INSTEAD}")
+            raise InputError(f"it holds no optimizer state that is stored as tensors. {_WEIGHTS_ONLY_ADVICE}")
         if any(shapes.get(key) != shapes[key.split(".", 3)[3]] for key in self.keys()):
             raise InputError(
                 "its optimizer state is cut to Megatron-LM's own buffers (dp_reshardable, or the older "
                 "fully_sharded_model_space). Resume there, and save once with --dist-ckpt-optim-fully-reshardable. "
-                f"Or: {_INSTEAD}"
+                f"Or: {_WEIGHTS_ONLY_ADVICE}"
             )
 
 
-def _of_the_groups(optimizer: object, name: str) -> float | None:
+def _largest_in_groups(optimizer: object, name: str) -> float | None:
     """Return the largest value of a field in the optimizer's parameter groups."""
     inner = optimizer.get("optimizer", optimizer) if isinstance(optimizer, dict) else None
     groups = inner.get("param_groups", []) if isinstance(inner, dict) else []

@@ -3,12 +3,18 @@
 from dataclasses import dataclass
 
 from staffel.models.parameters import embedding_parameters
-from staffel.plan.estimate.shapes import BLOCK_NUMBERS, Shapes, adapter_counts, loss_chunks, shapes_of
+from staffel.plan.estimate.shapes import (
+    BLOCK_NUMBERS,
+    MicroBatchShapes,
+    adapter_counts,
+    loss_chunks,
+    micro_batch_shapes,
+)
 from staffel.spec.schema.trainer import Spec
 
 
 @dataclass(frozen=True)
-class Footprint:
+class ActivationBytes:
     """The activation memory of one micro-batch on one rank, in bytes."""
 
     layer: int  # What a layer keeps.
@@ -19,11 +25,11 @@ class Footprint:
     gather_buffer: int
 
 
-def footprint_of(spec: Spec) -> Footprint:
-    shapes = shapes_of(spec)
+def estimate_activations(spec: Spec) -> ActivationBytes:
+    shapes = micro_batch_shapes(spec)
     size, (kept, backward) = shapes.number_bytes, _layer(spec, shapes)
     gradient = 0 if spec.train.chunked_loss or spec.lora.rank else size * embedding_parameters(spec)
-    return Footprint(
+    return ActivationBytes(
         layer=kept,
         layer_backward=backward,
         logits=_chunked_logits(shapes) if spec.train.chunked_loss else _logits(spec, shapes, gradient),
@@ -33,14 +39,14 @@ def footprint_of(spec: Spec) -> Footprint:
     )
 
 
-def _chunked_logits(shapes: Shapes) -> int:
+def _chunked_logits(shapes: MicroBatchShapes) -> int:
     """Return the chunked loss's bytes: one chunk, a block of it in fp32, and the input with its gradient."""
     size = shapes.number_bytes
     chunk = shapes.logits // loss_chunks(size * shapes.logits)
     return size * (chunk + 2 * shapes.hidden) + 4 * min(chunk, BLOCK_NUMBERS)
 
 
-def _logits(spec: Spec, shapes: Shapes, weight_gradient_bytes: int) -> int:
+def _logits(spec: Spec, shapes: MicroBatchShapes, weight_gradient_bytes: int) -> int:
     """Return the peak bytes of the loss without chunks.
 
     The loss holds the logits and their fp32 copy. Later their gradient lies beside the output layer's.
@@ -52,7 +58,7 @@ def _logits(spec: Spec, shapes: Shapes, weight_gradient_bytes: int) -> int:
     return max(in_loss, size * (shapes.logits + shapes.hidden) + weight_gradient_bytes)
 
 
-def _layer(spec: Spec, shapes: Shapes) -> tuple[int, int]:
+def _layer(spec: Spec, shapes: MicroBatchShapes) -> tuple[int, int]:
     """Return the bytes that a layer keeps, and the most that its backward pass adds."""
     *others, up, down = _for_adapters(spec, shapes)
     size, mlp, attention = shapes.number_bytes, _mlp(spec, shapes) + up + down, _attention(spec, shapes)
@@ -71,7 +77,7 @@ def _layer(spec: Spec, shapes: Shapes) -> tuple[int, int]:
     return whole - again, max(in_mlp + again * (spec.parallel.recompute == "full"), in_attention)
 
 
-def _for_adapters(spec: Spec, shapes: Shapes) -> list[int]:
+def _for_adapters(spec: Spec, shapes: MicroBatchShapes) -> list[int]:
     """Return the bytes that each matrix keeps under LoRA, less those that it would keep if it trained.
 
     A matrix that trains keeps its input, which a frozen one lets go.
@@ -88,7 +94,7 @@ def _for_adapters(spec: Spec, shapes: Shapes) -> list[int]:
     return found
 
 
-def _adapted_mlp_backward(spec: Spec, shapes: Shapes, down_bytes: int) -> int:
+def _adapted_mlp_backward(spec: Spec, shapes: MicroBatchShapes, down_bytes: int) -> int:
     """Return the most that a LoRA MLP's backward pass adds: in its second matrix, its activation or its first."""
     size, (*_, (hidden, first), (ffn, _)) = shapes.number_bytes, shapes.matrices
     widened = size * hidden * spec.lora.is_quantised
@@ -99,30 +105,30 @@ def _adapted_mlp_backward(spec: Spec, shapes: Shapes, down_bytes: int) -> int:
     return max(in_second, narrow + wide - freed, widened * first + 2 * size * shapes.hidden - freed)
 
 
-def _mlp(spec: Spec, shapes: Shapes) -> int:
+def _mlp(spec: Spec, shapes: MicroBatchShapes) -> int:
     # Unfused, SwiGLU also keeps both of its factors.
     is_fused = shapes.has_engine or not spec.megatron.get("add_bias_linear")
     activation = 1 if spec.model.activation == "gelu" else 2 if is_fused else 4
     return _half_layer(spec, shapes) + (activation * shapes.number_bytes + _operand_bytes(spec, shapes)) * shapes.ffn
 
 
-def _around_attention(spec: Spec, shapes: Shapes) -> int:
+def _around_attention(spec: Spec, shapes: MicroBatchShapes) -> int:
     size = shapes.number_bytes
     kept = _half_layer(spec, shapes) + (shapes.queries if spec.train.precision == "fp8" else 0)
     kept += size * (shapes.queries + shapes.keys) if spec.model.qk_norm else 0
     return kept + (4 * size * shapes.queries if spec.megatron.get("attention_output_gate") else 0)
 
 
-def _half_layer(spec: Spec, shapes: Shapes) -> int:
+def _half_layer(spec: Spec, shapes: MicroBatchShapes) -> int:
     """Return the bytes of a norm's input, of the input of the matrix behind it, and of dropout's mask."""
     return (shapes.number_bytes + _operand_bytes(spec, shapes) + bool(spec.model.dropout)) * shapes.residual
 
 
-def _operand_bytes(spec: Spec, shapes: Shapes) -> int:
+def _operand_bytes(spec: Spec, shapes: MicroBatchShapes) -> int:
     return 1 if spec.train.precision == "fp8" else shapes.number_bytes
 
 
-def _attention(spec: Spec, shapes: Shapes) -> int:
+def _attention(spec: Spec, shapes: MicroBatchShapes) -> int:
     size, context = shapes.number_bytes, spec.parallel.context
     if shapes.scores:
         return size * 4 * shapes.queries + (2 * size + 1 if spec.model.dropout else size) * shapes.scores
@@ -134,5 +140,5 @@ def _attention(spec: Spec, shapes: Shapes) -> int:
     return _attention_inputs(shapes) + size * shapes.queries
 
 
-def _attention_inputs(shapes: Shapes) -> int:
+def _attention_inputs(shapes: MicroBatchShapes) -> int:
     return shapes.number_bytes * (shapes.queries + 2 * shapes.keys)

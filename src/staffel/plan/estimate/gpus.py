@@ -63,10 +63,10 @@ def smallest(gpus: list[Gpu]) -> str | None:
 
 def find_gpu(text: str | None) -> Gpu | None:
     """Return the GPU of this name. Of several that it could mean, take the one with the least memory."""
-    return next(iter(gpus_called(text)), None)
+    return next(iter(matching_gpus(text)), None)
 
 
-def gpus_called(text: str | None) -> list[Gpu]:
+def matching_gpus(text: str | None) -> list[Gpu]:
     """Return the GPUs that a name could mean.
 
     Slurm's and nvidia-smi's names work too, as `a100_80gb` or `NVIDIA A100-SXM4-80GB`.

@@ -90,7 +90,7 @@ def _cores(spec: Spec) -> Gpu:
     )
 
 
-def machine_for(spec: Spec) -> Machine:
+def require_machine(spec: Spec) -> Machine:
     """Return the spec's hardware, or raise InputError with the reason why it is unknown."""
     if machine := machine_of(spec):
         return machine

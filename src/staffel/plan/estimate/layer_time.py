@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from staffel.models.parameters import embedding_parameters, flops_per_weight
 from staffel.plan.estimate.hardware import Machine
-from staffel.plan.estimate.shapes import Shapes, adapter_counts, frozen_bytes, loss_chunks, shapes_of
+from staffel.plan.estimate.shapes import MicroBatchShapes, adapter_counts, frozen_bytes, loss_chunks, micro_batch_shapes
 from staffel.spec.schema.trainer import Spec
 
 # These three are assumed, not fitted. Fused attention reaches this share of a matrix product's rate,
@@ -16,7 +16,7 @@ _LAUNCH_SECONDS = 1.5e-3
 
 
 @dataclass(frozen=True)
-class Costs:
+class MicroBatchSeconds:
     """The seconds that one micro-batch takes in each part of the model."""
 
     layer: float
@@ -26,8 +26,8 @@ class Costs:
     end_waits: float  # Of the embedding, and again of the loss.
 
 
-def costs_of(spec: Spec, machine: Machine) -> Costs:
-    shapes, recompute = shapes_of(spec), spec.parallel.recompute
+def estimate_micro_batch(spec: Spec, machine: Machine) -> MicroBatchSeconds:
+    shapes, recompute = micro_batch_shapes(spec), spec.parallel.recompute
     attention, attention_forward = _attention(spec, shapes, machine)
     rest = (_adapted_products if spec.lora.rank else _products)(spec, shapes, machine)
     rest += machine.memory_seconds(_elementwise_bytes(spec, shapes))
@@ -36,7 +36,7 @@ def costs_of(spec: Spec, machine: Machine) -> Costs:
     gather = machine.gather_seconds(shapes.hidden * shapes.number_bytes, spec.parallel.tensor, 1)
     waits = _tensor_waits(spec, machine, gather, rest) + _context_waits(spec, shapes, machine, attention)
     launch = _LAUNCH_SECONDS * (4 / 3 if recompute == "full" else 1)
-    return Costs(
+    return MicroBatchSeconds(
         layer=max(attention + rest + again, launch - waits),
         layer_waits=waits,
         # Its rows are read, masked, and added to their gradients in fp32.
@@ -46,7 +46,7 @@ def costs_of(spec: Spec, machine: Machine) -> Costs:
     )
 
 
-def _loss(spec: Spec, shapes: Shapes, machine: Machine) -> float:
+def _loss(spec: Spec, shapes: MicroBatchShapes, machine: Machine) -> float:
     # The logits are written, widened to fp32, passed over for the softmax and its gradient, and read twice.
     weight_bytes = (4 if spec.lora.rank else 12) * embedding_parameters(spec)
     traffic_bytes = 30 * shapes.logits + weight_bytes
@@ -58,7 +58,7 @@ def _loss(spec: Spec, shapes: Shapes, machine: Machine) -> float:
     return machine.matmul_seconds(flops, _outside_fp8(spec)) + machine.memory_seconds(traffic_bytes)
 
 
-def _products(spec: Spec, shapes: Shapes, machine: Machine) -> float:
+def _products(spec: Spec, shapes: MicroBatchShapes, machine: Machine) -> float:
     weights = sum(inputs * outputs for inputs, outputs in shapes.matrices)
     operands = shapes.tokens * sum(inputs + outputs for inputs, outputs in shapes.matrices)
     # An fp8 operand is read for its scale, read again, and written in both orientations.
@@ -69,7 +69,7 @@ def _products(spec: Spec, shapes: Shapes, machine: Machine) -> float:
     return max(seconds, machine.memory_seconds(12 * weights)) + machine.memory_seconds(traffic_bytes)
 
 
-def _adapted_products(spec: Spec, shapes: Shapes, machine: Machine) -> float:
+def _adapted_products(spec: Spec, shapes: MicroBatchShapes, machine: Machine) -> float:
     size, seconds = shapes.number_bytes, 0.0
     for (inputs, outputs), adapters in zip(shapes.matrices, adapter_counts(spec), strict=True):
         flops = 4 * shapes.tokens * (inputs * outputs + machine.fitted.ramp * (inputs + outputs) / 3)
@@ -84,7 +84,7 @@ def _adapted_products(spec: Spec, shapes: Shapes, machine: Machine) -> float:
     return seconds
 
 
-def _elementwise_bytes(spec: Spec, shapes: Shapes) -> float:
+def _elementwise_bytes(spec: Spec, shapes: MicroBatchShapes) -> float:
     """Return the bytes that the norms, the residual sums, RoPE and the activation read and write."""
     is_fused = shapes.has_engine or spec.compiles
     activation = ((8 if is_fused else 20) if spec.model.activation == "swiglu" else 5) * shapes.ffn
@@ -92,7 +92,7 @@ def _elementwise_bytes(spec: Spec, shapes: Shapes) -> float:
     return shapes.number_bytes * (22 * shapes.residual + rope + activation)
 
 
-def _attention(spec: Spec, shapes: Shapes, machine: Machine) -> tuple[float, float]:
+def _attention(spec: Spec, shapes: MicroBatchShapes, machine: Machine) -> tuple[float, float]:
     """Return attention's seconds forward and backward, and forward alone."""
     if shapes.scores:
         seconds = machine.matmul_seconds(12 * shapes.scores * spec.model.head_dim, _outside_fp8(spec))
@@ -118,7 +118,7 @@ def _tensor_waits(spec: Spec, machine: Machine, gather_seconds: float, compute_s
     return bare * gather_seconds + max(0, 4 * gather_seconds - compute_seconds / 3)
 
 
-def _context_waits(spec: Spec, shapes: Shapes, machine: Machine, attention_seconds: float) -> float:
+def _context_waits(spec: Spec, shapes: MicroBatchShapes, machine: Machine, attention_seconds: float) -> float:
     context, tensor = spec.parallel.context, spec.parallel.tensor
     if context == 1:
         return 0

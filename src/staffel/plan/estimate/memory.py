@@ -6,7 +6,7 @@ from staffel.models.families.registry import architecture_of
 from staffel.models.optimizers.registry import optimizers_of
 from staffel.models.parameters import stage_optimizer_state_bytes, stage_parameters, stage_trained_parameters, tally
 from staffel.models.pipeline_stages import stage_layers
-from staffel.plan.estimate.activations import Footprint, footprint_of
+from staffel.plan.estimate.activations import ActivationBytes, estimate_activations
 from staffel.plan.estimate.shapes import frozen_bytes
 from staffel.spec.schema.trainer import Spec
 
@@ -33,18 +33,18 @@ class StageMemory:
 
 
 def stage_memory(spec: Spec) -> list[StageMemory]:
-    footprint = footprint_of(spec)
+    footprint = estimate_activations(spec)
     return [_peak(spec, footprint, stage, state) for stage, state in enumerate(_states(spec))]
 
 
-def peak_gib(spec: Spec, footprint: Footprint) -> float:
+def peak_gib(spec: Spec, footprint: ActivationBytes) -> float:
     """Return the fullest stage's peak. Of two inner stages with the same layers, the earlier holds more."""
     states, last = _states(spec), spec.parallel.pipeline - 1
     stages = {0, last, *(states.index(state, 1) for state in set(states[1:-1]))}
     return max(_peak(spec, footprint, stage, states[stage]).gib for stage in stages)
 
 
-def may_fit(spec: Spec, footprint: Footprint, stages: int, most_gib: float) -> bool:
+def may_fit(spec: Spec, footprint: ActivationBytes, stages: int, most_gib: float) -> bool:
     """Return whether any split and interleaving of so many stages can fit, which spares a search from trying each.
 
     For each of its layers, a stage holds at least the trained state and the activations of a plain pipeline.
@@ -87,7 +87,7 @@ def _frozen_bytes_by_stage(spec: Spec, weight_bytes: int) -> list[int]:
     return [weight_bytes * count - layers * saved for count, layers in stages]
 
 
-def _peak(spec: Spec, footprint: Footprint, stage: int, state: tuple[int, int, int]) -> StageMemory:
+def _peak(spec: Spec, footprint: ActivationBytes, stage: int, state: tuple[int, int, int]) -> StageMemory:
     weights, gradients, optimizer = state
     activations, logits, overhead = max(_moments(spec, footprint, stage), key=sum)
     # While megatron fills a chunk's buffers, its weights are there twice.
@@ -100,7 +100,7 @@ def _peak(spec: Spec, footprint: Footprint, stage: int, state: tuple[int, int, i
     return StageMemory(weights, gradients, optimizer, activations, logits, overhead)
 
 
-def _moments(spec: Spec, footprint: Footprint, stage: int) -> list[tuple[int, int, int]]:
+def _moments(spec: Spec, footprint: ActivationBytes, stage: int) -> list[tuple[int, int, int]]:
     """Return the bytes of activations, logits and overhead at each moment of a step that can be its peak."""
     parallel, flying = spec.parallel, _in_flight(spec, stage)
     chunk = stage_layers(spec)[stage] // parallel.virtual_pipeline * footprint.layer

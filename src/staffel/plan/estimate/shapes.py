@@ -16,7 +16,7 @@ BLOCK_NUMBERS = 1 << 24
 
 
 @dataclass(frozen=True)
-class Shapes:
+class MicroBatchShapes:
     """The numbers of elements in a micro-batch's tensors on one rank, except where a name says otherwise."""
 
     number_bytes: int
@@ -53,13 +53,13 @@ def _matrix_widths(architecture: Architecture, tensor_ranks: int) -> list[tuple[
     return [(inputs, outputs) for outputs, inputs in shapes]
 
 
-def shapes_of(spec: Spec) -> Shapes:
+def micro_batch_shapes(spec: Spec) -> MicroBatchShapes:
     model, tensor = spec.model, spec.parallel.tensor
     tokens = spec.train.micro_batch * model.seq // spec.parallel.context
     # Whether the ranks will find Transformer Engine cannot be known here. NVIDIA's images have it.
     has_engine = spec.prefers_engine
     is_unfused = has_engine and spec.megatron.get("attention_backend") == "unfused"
-    return Shapes(
+    return MicroBatchShapes(
         number_bytes=4 if spec.train.precision == "fp32" else 2,
         tokens=tokens,
         matrices=_matrix_widths(architecture_of(spec), tensor),

@@ -11,8 +11,8 @@ from staffel.models.parameters import (
 )
 from staffel.models.pipeline_stages import stage_layers
 from staffel.plan.estimate.hardware import Machine
-from staffel.plan.estimate.layer_time import Costs, costs_of
-from staffel.plan.estimate.shapes import shapes_of
+from staffel.plan.estimate.layer_time import MicroBatchSeconds, estimate_micro_batch
+from staffel.plan.estimate.shapes import micro_batch_shapes
 from staffel.spec.schema.trainer import Spec
 
 # Zeroing the gradients, for each parameter; and their norm, clipping, the update and the copy back, for a rank's shard.
@@ -33,9 +33,9 @@ class StepTime:
         return self.compute + self.bubble + self.communication
 
 
-def step_time(spec: Spec, machine: Machine, costs: Costs | None = None) -> StepTime:
+def step_time(spec: Spec, machine: Machine, costs: MicroBatchSeconds | None = None) -> StepTime:
     """Estimate a step's time. A search passes `costs`, so as not to work them out again for each pipeline."""
-    costs = costs or costs_of(spec, machine)
+    costs = costs or estimate_micro_batch(spec, machine)
     computing = _by_stage(spec, costs.layer, costs.embedding, costs.loss)
     waiting = _by_stage(spec, costs.layer_waits, costs.end_waits, costs.end_waits)
     sends = _sends(spec, machine, costs)
@@ -53,7 +53,7 @@ def step_time(spec: Spec, machine: Machine, costs: Costs | None = None) -> StepT
     return StepTime(compute / spec.site.speed, bubble / spec.site.speed, waits / spec.site.speed)
 
 
-def least_step_seconds(spec: Spec, costs: Costs) -> float:
+def least_step_seconds(spec: Spec, costs: MicroBatchSeconds) -> float:
     """Return a time that no pipeline of this sharding beats: that of its layers, spread evenly and with no bubble."""
     groups = spec.ranks // (spec.parallel.tensor * spec.parallel.context)
     passes = spec.model.layers * spec.train.global_batch / (spec.train.micro_batch * groups)
@@ -67,12 +67,12 @@ def _by_stage(spec: Spec, layer: float, first: float, last: float) -> list[float
     return seconds
 
 
-def _sends(spec: Spec, machine: Machine, costs: Costs) -> float:
+def _sends(spec: Spec, machine: Machine, costs: MicroBatchSeconds) -> float:
     """Return the seconds, not hidden by computing, that a micro-batch's sends between stages take."""
     parallel = spec.parallel
     if parallel.pipeline == 1:
         return 0
-    shapes, chunks = shapes_of(spec), parallel.virtual_pipeline
+    shapes, chunks = micro_batch_shapes(spec), parallel.virtual_pipeline
     seconds = 2 * chunks * machine.send_seconds(shapes.residual * shapes.number_bytes, spec.ranks)
     hidden = min(stage_layers(spec)) * costs.layer if chunks > 1 and parallel.overlap else 0
     return max(0, seconds - hidden)

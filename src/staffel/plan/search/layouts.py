@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from staffel.models.pipeline_stages import balance_layers, stage_layers
-from staffel.plan.estimate.layer_time import Costs
+from staffel.plan.estimate.layer_time import MicroBatchSeconds
 from staffel.spec import batch_ramp
 from staffel.spec.schema.trainer import Spec
 
@@ -49,7 +49,7 @@ def interleavings(spec: Spec, stages: int) -> list[int]:
     return [chunks for chunks in (_divisors(layers) if can_interleave else [1]) if chunks * stages <= layers]
 
 
-def pipelines(spec: Spec, stages: int, costs: Costs) -> Iterator[Spec]:
+def pipelines(spec: Spec, stages: int, costs: MicroBatchSeconds) -> Iterator[Spec]:
     """Yield each interleaving of that many stages, with the even split and the one that evens out their time."""
     layers = spec.model.layers
     for chunks in interleavings(spec, stages):
@@ -61,7 +61,7 @@ def pipelines(spec: Spec, stages: int, costs: Costs) -> Iterator[Spec]:
             yield dataclasses.replace(spec, parallel=parallel)
 
 
-def balanced_split(layers: int, stages: int, chunks: int, costs: Costs) -> list[int]:
+def balanced_split(layers: int, stages: int, chunks: int, costs: MicroBatchSeconds) -> list[int]:
     """Return the split that evens out the stages' predicted times.
 
     `parallel.split: balanced` counts FLOPs instead, and so is the same on every GPU.

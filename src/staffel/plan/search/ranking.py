@@ -9,15 +9,21 @@ from dataclasses import dataclass
 from staffel.errors import InputError
 from staffel.models.parameters import optimizer_state_bytes, step_flops, trained_parameters
 from staffel.plan.checkpoint_cost import host_memory_fault
-from staffel.plan.estimate.activations import Footprint, footprint_of
+from staffel.plan.estimate.activations import ActivationBytes, estimate_activations
 from staffel.plan.estimate.hardware import Machine, machine_of
-from staffel.plan.estimate.layer_time import Costs, costs_of
+from staffel.plan.estimate.layer_time import MicroBatchSeconds, estimate_micro_batch
 from staffel.plan.estimate.memory import GIB, may_fit, needed_gib, peak_gib
 from staffel.plan.estimate.step_time import least_step_seconds, step_time
 from staffel.plan.failures import DAY, Delays
 from staffel.plan.forecast import Plan, plan_on
 from staffel.plan.search.layouts import interleavings, pipelines, shardings
-from staffel.plan.search.validity import admitted, lacks_engine, layout_faults, with_job, with_kernels
+from staffel.plan.search.validity import (
+    in_accepting_partition,
+    lacks_transformer_engine,
+    layout_faults,
+    with_job,
+    with_kernels,
+)
 from staffel.spec import batch_ramp
 from staffel.spec.schema.trainer import Spec
 
@@ -56,8 +62,8 @@ class _Choice:
     """A sharding and a recomputation, with the numbers of stages at which they may fit."""
 
     spec: Spec
-    footprint: Footprint
-    costs: Costs
+    footprint: ActivationBytes
+    costs: MicroBatchSeconds
     depths: list[int]
 
     @property
@@ -98,7 +104,7 @@ def any_valid_layout(spec: Spec, machine: Machine) -> Spec | None:
     return next((layout for layout in itertools.islice(layouts, MOST_LAYOUTS) if not layout_faults(layout)), None)
 
 
-def least_that_fits(spec: Spec) -> Plan | None:
+def fewest_gpus_that_fit(spec: Spec) -> Plan | None:
     """Plan the fastest layout on the fewest GPUs that the site takes."""
     return next(_best_of_each_size(spec, 1), None)
 
@@ -125,7 +131,7 @@ def resized(spec: Spec, least_gpus: float) -> Iterator[Spec]:
 
 def _best_of_each_size(spec: Spec, least_gpus: float, most_seconds: float = math.inf) -> Iterator[Plan]:
     effort = Effort()
-    for sized in filter(None, (admitted(option, spec) for option in resized(spec, least_gpus))):
+    for sized in filter(None, (in_accepting_partition(option, spec) for option in resized(spec, least_gpus))):
         if (machine := machine_of(sized)) and (best := _fastest(sized, machine, most_seconds, effort)):
             yield plan_on(best.spec, machine)
 
@@ -152,12 +158,12 @@ def _choices(spec: Spec, machine: Machine, most_gib: float) -> Iterator[_Choice]
     for sharded, depths in _bounded_shardings(spec):
         for recompute in ("none", "selective", "full"):
             base = dataclasses.replace(sharded, parallel=dataclasses.replace(sharded.parallel, recompute=recompute))
-            footprint = footprint_of(base)
+            footprint = estimate_activations(base)
             # No pipeline can split one layer, or the logits.
             if max(footprint.logits, footprint.layer + footprint.layer_backward) > most_gib * GIB:
                 continue
             if fitting := [stages for stages in depths if may_fit(base, footprint, stages, most_gib)]:
-                yield _Choice(base, footprint, costs_of(base, machine), fitting)
+                yield _Choice(base, footprint, estimate_micro_batch(base, machine), fitting)
 
 
 def _bounded_shardings(spec: Spec) -> list[tuple[Spec, list[int]]]:
@@ -172,7 +178,9 @@ def _bounded_shardings(spec: Spec) -> list[tuple[Spec, list[int]]]:
 
 def _candidates(choice: _Choice, machine: Machine, most_gib: float) -> Iterator[Candidate]:
     # Where the ranks are known to lack Transformer Engine, `submit` holds the torch kernels against the GPU.
-    without_engine = footprint_of(with_kernels(choice.spec, "torch")) if lacks_engine(choice.spec) else None
+    without_engine = (
+        estimate_activations(with_kernels(choice.spec, "torch")) if lacks_transformer_engine(choice.spec) else None
+    )
     for layout in choice.pipelines():
         needed = _needed_gib(layout, choice.footprint)
         if needed > most_gib or host_memory_fault(layout) or layout_faults(layout):
@@ -181,5 +189,5 @@ def _candidates(choice: _Choice, machine: Machine, most_gib: float) -> Iterator[
             yield Candidate(layout, step_time(layout, machine, choice.costs).seconds, needed)
 
 
-def _needed_gib(layout: Spec, footprint: Footprint) -> float:
+def _needed_gib(layout: Spec, footprint: ActivationBytes) -> float:
     return needed_gib(layout, peak_gib(layout, footprint))

@@ -9,7 +9,7 @@ from staffel.spec.schema.trainer import Spec
 from staffel.spec.validation.job_rules import check_size
 
 # The name of the site where `--gpu` names GPUs that the real site does not have.
-SUPPOSED_SITE = "a supposed cluster"
+HYPOTHETICAL_SITE = "a supposed cluster"
 
 
 def layout_faults(spec: Spec) -> list[str]:
@@ -34,7 +34,7 @@ def with_kernels(spec: Spec, kernels: str) -> Spec:
     return dataclasses.replace(spec, train=dataclasses.replace(spec.train, kernels=kernels))  # type: ignore[arg-type]
 
 
-def admitted(sized: Spec, own: Spec) -> Spec | None:
+def in_accepting_partition(sized: Spec, own: Spec) -> Spec | None:
     """Return a job of another size than `own` in a partition that takes it, or None if the site takes no such job."""
     # A time limit that is too long at the spec's own size is no matter of the size.
     known = {fault for fault in size_faults(own) if fault.startswith("job.time=")}
@@ -44,8 +44,10 @@ def admitted(sized: Spec, own: Spec) -> Spec | None:
     return next((option for option in options if known.issuperset(size_faults(option))), None)
 
 
-def lacks_engine(spec: Spec) -> bool:
+def lacks_transformer_engine(spec: Spec) -> bool:
     """Return whether `train.kernels=auto` is known to give the torch kernels, since the ranks run this very Python."""
-    is_elsewhere = spec.container.image or spec.job.python or spec.site.needs_image or spec.site.name == SUPPOSED_SITE
+    is_elsewhere = (
+        spec.container.image or spec.job.python or spec.site.needs_image or spec.site.name == HYPOTHETICAL_SITE
+    )
     may_lack = spec.on_gpus and spec.train.kernels == "auto" and not is_elsewhere
     return may_lack and not importlib.util.find_spec("transformer_engine")

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from megatron.core.dist_checkpointing import ShardedTensor
 
-from staffel.convert.checkpoint.arrays import Array, Weights, as_float32
+from staffel.convert.checkpoint.arrays import Array, WeightReader, as_float32
 from staffel.convert.checkpoint.torch_files import Saved
-from staffel.convert.hugging_face.hf_weights import HuggingFace
-from staffel.convert.megatron_lm.megatron_weights import Training, open_weights
+from staffel.convert.hugging_face.hf_weights import HfWeights
+from staffel.convert.megatron_lm.megatron_weights import TrainingState, open_weights
 from staffel.data.corpus.sample_order import Position
 from staffel.data.model_files import CONFIG
 from staffel.errors import InputError, StorageError
@@ -53,10 +53,10 @@ def load_origin(trainer: Trainer, attempt: Attempt, world: World) -> Progress:
         raise StorageError(f"{origin} is gone. Submit again, which fetches {trainer.spec.init_from.path} anew.")
     try:
         if (origin / CONFIG).exists():
-            _load_weights(trainer, HuggingFace(origin, trainer.spec))
+            _load_weights(trainer, HfWeights(origin, trainer.spec))
             return Progress()
         checkpoint = open_weights(origin, trainer.spec)
-        training = Training.of(checkpoint, trainer.spec) if _takes_all(trainer) else None
+        training = TrainingState.read(checkpoint, trainer.spec) if _takes_all(trainer) else None
         _verify(checkpoint.parts([*checkpoint.model_shapes(), *(training.keys() if training else ())]), world)
         _load_weights(trainer, checkpoint)
         return _go_on_from(training, trainer) if training else Progress()
@@ -75,7 +75,7 @@ def _verify(parts: Sequence[Saved], world: World) -> None:
 
 
 @torch.no_grad()
-def _load_weights(trainer: Trainer, weights: Weights) -> None:
+def _load_weights(trainer: Trainer, weights: WeightReader) -> None:
     """The replicas share the reading, and then pass on what each has read."""
     group, everything, linears = replica_group(), state.weights(trainer), lora.linears_of(trainer.chunks)
     base = architecture_of(trainer.spec).by_name
@@ -93,7 +93,7 @@ def _load_weights(trainer: Trainer, weights: Weights) -> None:
     trainer.optimizer.reload_model_params()
 
 
-def _frozen_rows(weights: Weights, linear: lora.Linear, rows: range) -> torch.Tensor:
+def _frozen_rows(weights: WeightReader, linear: lora.Linear, rows: range) -> torch.Tensor:
     return _as_tensor(weights.read(linear.key, linear.layer, rows))
 
 
@@ -121,7 +121,7 @@ def _own_part(read: Callable[[int | None, range], Array], shard: ShardedTensor, 
     return block[..., columns[0] : columns[0] + shard.data.size(1)] if columns else block
 
 
-def _go_on_from(training: Training, trainer: Trainer) -> Progress:
+def _go_on_from(training: TrainingState, trainer: Trainer) -> Progress:
     state.load(trainer, training)
     state.restore_scalars(trainer, {"updates": training.updates})
     return Progress(training.step, training.tokens, Position(training.tokens // trainer.spec.model.seq))

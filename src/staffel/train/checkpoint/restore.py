@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from staffel.convert.checkpoint import format_1
-from staffel.convert.checkpoint.optimizer_state import Reshardable, state_key
+from staffel.convert.checkpoint.optimizer_state import ReshardableState, state_key
 from staffel.convert.checkpoint.torch_dist import TorchDist
 from staffel.errors import InputError, StaffelError, StorageError
 from staffel.models.architecture import Shape
@@ -76,9 +76,9 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
             raise InputError(f"{checkpoint.path} has no {key} of shape {shape}, so it is not of this spec's model.")
     if is_in_buckets:
         is_gated = trainer.spec.model.activation == "swiglu"
-        state.load(trainer, format_1.Buckets(files, manifest.format_1["layout"], is_gated=is_gated))
+        state.load(trainer, format_1.BucketedState(files, manifest.format_1["layout"], is_gated=is_gated))
     else:
-        state.load(trainer, Reshardable(files))
+        state.load(trainer, ReshardableState(files))
     state.restore_scalars(trainer, manifest.optimizer)
 
 

@@ -13,8 +13,8 @@ from typing import Any
 from staffel.bundled.extras import install_extra
 from staffel.cluster.scheduler import slurm
 from staffel.cluster.scheduler.side_jobs import queue_side_jobs
-from staffel.convert.export import Order, recorded_tokenizer
-from staffel.convert.export_target import receipt_in
+from staffel.convert.export import ExportRequest, recorded_tokenizer
+from staffel.convert.export_target import read_receipt
 from staffel.convert.hugging_face import tokenizer_files
 from staffel.convert.hugging_face.hf_config import model_keys, read_config
 from staffel.convert.hugging_face.tokenizer_files import Files
@@ -65,10 +65,10 @@ def keep_tokenizer(spec: Spec, recorded: SharedIdentity | None, warn: Warn) -> N
     except InputError as error:
         if kept.is_dir():
             return None
-        reason = str(error).removesuffix(tokenizer_files.WAYS_OUT)
+        reason = str(error).removesuffix(tokenizer_files.NO_TOKENIZER_ADVICE)
         raise InputError(f"checkpoint.export: {reason}Correct data.tokenizer.") from None
     if submission := run.last_submission():
-        files = tokenizer_files.for_code_of(submission, files)
+        files = tokenizer_files.adapt_to_frozen_code(submission, files)
     if not kept.is_dir() or tokenizer_files.read_files(kept) != files:
         tokenizer_files.write_files(files, draft := kept.with_name(f"{kept.name}.{os.urandom(4).hex()}"))
         shutil.rmtree(kept, ignore_errors=True)
@@ -102,10 +102,10 @@ def _converted(spec: Spec, recorded: SharedIdentity | None, warn: Warn, named: s
     # Packages are installed, and Hugging Face's cache is filled.
     with permissions.outside_the_run():
         _install_libraries(named or spec.data.tokenizer)
-        return tokenizer_files.for_run(spec, recorded, warn, named)
+        return tokenizer_files.convert_run_tokenizer(spec, recorded, warn, named)
 
 
-def prepare_lora(order: Order, checkpoint: Checkpoint, spec: Spec, warn: Warn, report: Report) -> None:
+def prepare_lora(order: ExportRequest, checkpoint: Checkpoint, spec: Spec, warn: Warn, report: Report) -> None:
     """Fetches a lost base again, and says where the export will not compute what the trainer did."""
     origin = order.run.origin
     if order.adapter is not None and not spec.lora.rank:
@@ -120,7 +120,7 @@ def prepare_lora(order: Order, checkpoint: Checkpoint, spec: Spec, warn: Warn, r
         warn(f"The run has changed {', '.join(keys)} of its base, which an adapter cannot record. --merged does.")
 
 
-def export_in_job(order: Order, spec: Spec, tokenizer: Files, say: Callable[[str], None]) -> dict[str, Any]:
+def export_in_job(order: ExportRequest, spec: Spec, tokenizer: Files, say: Callable[[str], None]) -> dict[str, Any]:
     """Waits for the job, and returns the export's receipt. Its files lie beside the target, and stay if it fails."""
     if not spec.on_slurm:
         raise InputError(f"--slurm needs a cluster, and the run's site is {spec.site.name}. Leave it out.")
@@ -138,7 +138,7 @@ def export_in_job(order: Order, spec: Spec, tokenizer: Files, say: Callable[[str
         job_id = queue_side_jobs(spec, f"{spec.name}-export", folder, [command])
         say(f"Queued job {job_id}. Ctrl-C leaves it running.")
         _wait_for(job_id)
-    if _identity(order.target) == before or not (receipt := receipt_in(order.target)):
+    if _identity(order.target) == before or not (receipt := read_receipt(order.target)):
         raise StaffelError(f"Job {job_id} has ended without the export. Its log is in {folder}.")
     shutil.rmtree(folder, ignore_errors=True)
     return receipt

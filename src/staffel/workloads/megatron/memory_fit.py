@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from staffel.plan.checkpoint_cost import host_memory_fault
 from staffel.plan.forecast import Plan, plan_of
-from staffel.plan.search.validity import lacks_engine, with_kernels
+from staffel.plan.search.validity import lacks_transformer_engine, with_kernels
 from staffel.run.directory import Submission
 from staffel.spec.changes import Change
 from staffel.spec.findings import Findings
@@ -20,7 +20,7 @@ _SIZE_KEYS = ("job.nodes", "job.ranks_per_node", "container.image")
 
 def plan_for(spec: Spec) -> Plan | None:
     """Where the ranks run this very Python, it is known whether they have Transformer Engine."""
-    if not lacks_engine(spec):
+    if not lacks_transformer_engine(spec):
         return plan_of(spec)
     plan = plan_of(with_kernels(spec, "torch"))
     return plan and dataclasses.replace(plan, is_auto=True)

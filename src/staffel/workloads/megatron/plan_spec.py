@@ -9,8 +9,8 @@ from staffel.convert.init_from import heritage
 from staffel.data.tokenfile import TokenFile, find_prefixes
 from staffel.errors import InputError, StaffelError
 from staffel.models.training_rules import check_all_but_layout, check_layout
-from staffel.plan.estimate.gpus import Gpu, catalogue, find_gpu, gpus_called
-from staffel.plan.search.validity import SUPPOSED_SITE, layout_faults
+from staffel.plan.estimate.gpus import Gpu, catalogue, find_gpu, matching_gpus
+from staffel.plan.search.validity import HYPOTHETICAL_SITE, layout_faults
 from staffel.run import registry
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings, either, nearest
@@ -100,7 +100,7 @@ def _has_examples(spec: Spec) -> bool:
 
 def _suppose(spec: Spec, origins: Origins, gpu: Gpu) -> None:
     """Put the spec on nodes of this GPU. What the site says holds only for its own, unless the spec says it."""
-    site, job, own = spec.site, spec.job, gpus_called(spec.site.node.gpu_model)
+    site, job, own = spec.site, spec.job, matching_gpus(spec.site.node.gpu_model)
     if not spec.on_gpus and "job.ranks_per_node" not in origins.chosen:
         job.ranks_per_node = gpu.node_gpus if job.nodes > 1 else min(spec.replica_ranks, _MOST_NODE_GPUS)
     is_the_sites = (gpu in own or not own) and job.ranks_per_node <= site.node.gpus
@@ -110,7 +110,7 @@ def _suppose(spec: Spec, origins: Origins, gpu: Gpu) -> None:
     site.node = dataclasses.replace(site.node, gpus=job.ranks_per_node, cores=job.ranks_per_node, pinning=[])
     # The comparison is with jobs of the same length.
     job.time = time_limit(spec)
-    site.name, site.scheduler, site.partitions = SUPPOSED_SITE, "slurm", {}
+    site.name, site.scheduler, site.partitions = HYPOTHETICAL_SITE, "slurm", {}
     chosen = origins.chosen
     site.node.memory_gib = site.node.memory_gib if "site.node.memory_gib" in chosen else None
     site.network.gigabits = site.network.gigabits if "site.network.gigabits" in chosen else None

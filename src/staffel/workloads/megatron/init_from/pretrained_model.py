@@ -144,7 +144,7 @@ def _check_hugging_face(spec: Spec, model: Pretrained, findings: Findings) -> No
 
 def _check_megatron_lm(spec: Spec, directory: Path, findings: Findings) -> tuple[int, int] | None:
     from staffel.convert.hugging_face.hf_tensors import first_few
-    from staffel.convert.megatron_lm.megatron_weights import Training, open_weights
+    from staffel.convert.megatron_lm.megatron_weights import TrainingState, open_weights
 
     checkpoint, args = open_weights(directory, spec), megatron_config.Common.read(directory).args
     if others := checkpoint.other_weights():
@@ -163,7 +163,7 @@ def _check_megatron_lm(spec: Spec, directory: Path, findings: Findings) -> tuple
         return None
     if spec.lora.rank:
         raise InputError("it has no adapters to go on with. Use init_from.load=weights.")
-    (training := Training.of(checkpoint, spec)).check_alignment()
+    (training := TrainingState.read(checkpoint, spec)).check_alignment()
     if spec.train.tokens:
         # Its steps may have had other batch sizes.
         spec.train.steps = training.step + batch_ramp.steps_between(spec, training.tokens, spec.train.tokens)
@@ -193,44 +193,44 @@ def _check_megatron_lm(spec: Spec, directory: Path, findings: Findings) -> tuple
 
 
 def _megatron_lm_files(spec: Spec, directory: Path) -> list[str]:
-    from staffel.convert.megatron_lm.megatron_weights import Training, open_weights
+    from staffel.convert.megatron_lm.megatron_weights import TrainingState, open_weights
 
     checkpoint = open_weights(directory, spec)
-    state = Training.of(checkpoint, spec).keys() if spec.init_from.load == "all" else []
+    state = TrainingState.read(checkpoint, spec).keys() if spec.init_from.load == "all" else []
     names = {part.path.name for part in checkpoint.parts([*checkpoint.model_shapes(), *state])}
     names |= {megatron_config.METADATA, megatron_config.FORMAT, megatron_config.Common.read(directory).file}
-    return sorted({*names, megatron_arguments.VOUCHED})
+    return sorted({*names, megatron_arguments.HARMLESS_ARGUMENTS_FILE})
 
 
 def _hugging_face_files(spec: Spec, directory: Path) -> list[str]:
-    from staffel.convert.hugging_face.hf_weights import HuggingFace, weight_files
-    from staffel.convert.hugging_face.tokenizer_files import OF_A_MODEL
+    from staffel.convert.hugging_face.hf_weights import HfWeights, weight_files
+    from staffel.convert.hugging_face.tokenizer_files import MODEL_TOKENIZER_FILES
 
-    HuggingFace(directory, spec)
-    return [model_files.CONFIG, *OF_A_MODEL, *weight_files(directory)]
+    HfWeights(directory, spec)
+    return [model_files.CONFIG, *MODEL_TOKENIZER_FILES, *weight_files(directory)]
 
 
 def _check_weights(spec: Spec, model: Pretrained, directory: Path) -> None:
     """Raise InputError if the run would start from other weights than transformers loads."""
     from staffel.convert import lora_adapters
-    from staffel.convert.hugging_face.hf_weights import HuggingFace
+    from staffel.convert.hugging_face.hf_weights import HfWeights
 
     if model_files.file_of(model.source, lora_adapters.CONFIG):
         raise InputError(
             f"it has an {lora_adapters.CONFIG}, so transformers adds an adapter to its weights. Merge that with PEFT's "
             "`merge_and_unload`. If it is merged already, name a copy of the model without that file."
         )
-    HuggingFace(directory, spec).require_all_used()
+    HfWeights(directory, spec).require_all_used()
 
 
 def _download(spec: Spec, model: Pretrained) -> Path:
     """Fetch one form of the weights into Hugging Face's cache, check them, and return their directory."""
     from staffel.convert.hugging_face.hf_weights import INDEX, WEIGHT_FILES, weight_files
-    from staffel.convert.hugging_face.tokenizer_files import OF_A_MODEL
+    from staffel.convert.hugging_face.tokenizer_files import MODEL_TOKENIZER_FILES
 
     name = model.source
     with permissions.outside_the_run():
-        config, *_ = (model_files.hub_file(name, file) for file in (model_files.CONFIG, *OF_A_MODEL))
+        config, *_ = (model_files.hub_file(name, file) for file in (model_files.CONFIG, *MODEL_TOKENIZER_FILES))
         has_weights = any(model_files.hub_file(name, file + it) for file in WEIGHT_FILES for it in (INDEX, ""))
         if not (config and has_weights and all(model_files.hub_file(name, it) for it in weight_files(config.parent))):
             raise InputError(f"the Hub has neither {' nor '.join(WEIGHT_FILES)} for it, whole or with all its shards.")
