@@ -23,6 +23,7 @@ from staffel.spec.loading.load import load_spec
 from staffel.spec.validation.megatron_fields import check_megatron, table
 from staffel.train.kernels import tensor_overlap
 from staffel.train.model import config, gpt
+from staffel.train.optimizers import adamw
 from staffel.train.patches import releases
 
 
@@ -243,3 +244,10 @@ def test_submit_refuses_the_same_fields_as_megatron(setting):
             except InputError:
                 refused.add(name)
     assert ours == theirs > set()
+
+
+def test_the_engines_adamw_is_kept_and_gets_the_specs_betas_and_epsilon(teuken):
+    teuken.optim.betas, teuken.optim.eps = [0.8, 0.9], 1e-6
+    engine_optimizer = torch.optim.AdamW([{"params": []}])
+    assert adamw.build([{"params": []}], teuken, engine_optimizer) is engine_optimizer
+    assert engine_optimizer.param_groups == [{"params": [], "betas": (0.8, 0.9), "eps": 1e-6}]

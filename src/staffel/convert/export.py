@@ -26,9 +26,10 @@ from staffel.models.families.registry import architecture_of
 from staffel.models.lora import trained_architecture
 from staffel.run.checkpoints import committed, lora_base
 from staffel.run.checkpoints.committed import Checkpoint
-from staffel.run.directory import Run, Submission, write_json
+from staffel.run.directory import Run, Submission
 from staffel.spec.schema.trainer import Spec
 from staffel.storage.copier import Report, check_space
+from staffel.system.atomic import write_json
 from staffel.system.permissions import Readers
 
 _BLOCK_ELEMENTS = 1 << 22

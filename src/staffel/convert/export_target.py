@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from staffel.errors import InputError, StorageError
-from staffel.run.directory import read_json
+from staffel.run.files.json_files import read_json
 from staffel.system import permissions
 from staffel.system.locks import Locks
 from staffel.system.permissions import Readers

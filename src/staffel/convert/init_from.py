@@ -13,7 +13,6 @@ from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import stored_layer
 from staffel.spec.loading.reader import Assignment
-from staffel.spec.loading.variables import verbatim
 from staffel.spec.schema.trainer import FUNCTIONAL_MEGATRON_FIELDS, STRUCTURAL_MEGATRON_FIELDS, InitFrom, Spec
 
 _MEGATRON_KEYS = [f"megatron.{name}" for name in (*STRUCTURAL_MEGATRON_FIELDS, *FUNCTIONAL_MEGATRON_FIELDS)]
@@ -66,7 +65,7 @@ def heritage(draft: Spec, place: str, findings: Findings, *, is_branch: bool = F
         return []
     if parent is None:
         return model_layer(origin.path or "", origin.step, place, findings)
-    settled = {"path": verbatim(str(parent.run.path)), "step": parent.checkpoint.step}
+    settled = {"path": str(parent.run.path), "step": parent.checkpoint.step}
     parents_place = f"{parent.run.path.name}'s spec"
     return [
         *_layer(parent.submission, parents_place, is_whole=is_whole, takes_recorded_tokenizer=True),

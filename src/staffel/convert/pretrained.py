@@ -13,7 +13,6 @@ from staffel.data import model_files
 from staffel.errors import InputError, StaffelError, explained
 from staffel.spec.findings import Findings
 from staffel.spec.loading.reader import Assignment
-from staffel.spec.loading.variables import verbatim_within
 from staffel.spec.schema.trainer import STRUCTURAL_MEGATRON_FIELDS
 
 
@@ -68,7 +67,7 @@ def model_layer(path: str, step: int | None, place: str, findings: Findings) -> 
     if model.checkpoint and model.checkpoint != Path(model.source):
         settled["init_from.step"] = megatron_config.iteration_of(model.checkpoint)
     return [
-        Assignment(tuple(key.split(".")), verbatim_within(value), at)
+        Assignment(tuple(key.split(".")), value, at)
         for layer, at in ((keys, path), (settled, place))
         for key, value in layer.items()
         if value is not None

@@ -17,7 +17,7 @@ from staffel.convert.checkpoint.arrays import DTYPES, Array, Shape, StoredTensor
 from staffel.convert.checkpoint.torch_files import Saved
 from staffel.convert.megatron_lm.megatron_config import open_metadata
 from staffel.errors import StorageError
-from staffel.run.directory import is_plain_name
+from staffel.run.files.json_files import is_plain_name
 
 _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.", "mtp.")
 _TRAINING_STATE_WORDS = ("optimizer.", "_extra_state", "rng_state", "rerun_state")

@@ -14,7 +14,7 @@ from staffel.data.model_files import CONFIG, local_file, read_settings
 from staffel.errors import InputError
 from staffel.models.decoder import HF_EMBEDDING, HF_OUTPUT
 from staffel.models.families.registry import architecture_of
-from staffel.run.directory import is_plain_name
+from staffel.run.files.json_files import is_plain_name
 from staffel.spec.schema.trainer import Spec
 
 # The first that a model has is taken. In shards, it has an index of that name.

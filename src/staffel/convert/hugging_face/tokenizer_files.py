@@ -6,19 +6,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from staffel.bundled.extras import library
 from staffel.convert.hugging_face.sentencepiece_json import is_plain_unigram, special_token_entry, tokenizer_json
 from staffel.data.model_files import CONFIG, read_settings
 from staffel.data.provenance import Identity, SharedIdentity
-from staffel.data.tokenizer import (
-    BYTES,
-    Tokenizer,
-    file_beside,
-    frame_of,
-    library,
-    load_tokenizer,
-    read_template,
-    token_names,
-)
+from staffel.data.tokenizer.encoding import Tokenizer, load_tokenizer
+from staffel.data.tokenizer.files import BYTES, file_beside, read_template, token_names
+from staffel.data.tokenizer.vocabulary import frame_of
 from staffel.errors import InputError
 from staffel.run.checkpoints import lora_base
 from staffel.run.directory import Run, Submission

@@ -20,7 +20,7 @@ from staffel.convert.hugging_face.hf_config import model_keys, read_config
 from staffel.convert.hugging_face.tokenizer_files import Files
 from staffel.data.model_files import CONFIG
 from staffel.data.provenance import SharedIdentity
-from staffel.data.tokenizer import BYTES
+from staffel.data.tokenizer.files import BYTES
 from staffel.errors import InputError, NoAnswerError, StaffelError
 from staffel.models.families.registry import export_family
 from staffel.run import sharing

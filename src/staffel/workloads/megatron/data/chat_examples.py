@@ -8,12 +8,13 @@ from pathlib import Path
 from staffel.bundled.extras import install_extra
 from staffel.data.chat.chat_encoder import for_examples
 from staffel.data.chat.record_layouts import NO_LAYOUT
+from staffel.data.model_files import expanded
 from staffel.data.provenance import SUFFIX, Provenance
 from staffel.data.tokenfile import TokenFile
 from staffel.data.tokenize.inputs import find_inputs
 from staffel.data.tokenize.pipeline import Order, Watcher, tokenize, usable_cores
 from staffel.data.tokenize.records import EXAMPLE, holds_examples
-from staffel.data.tokenizer import expanded, load_tokenizer
+from staffel.data.tokenizer.encoding import load_tokenizer
 from staffel.errors import InputError
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings

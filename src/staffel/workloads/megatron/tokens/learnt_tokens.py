@@ -7,7 +7,7 @@ from staffel.convert.export import recorded_tokenizer
 from staffel.convert.hugging_face.tokenizer_files import DEFINITION
 from staffel.data.corpus.datasets import TokenSet
 from staffel.data.corpus.framing import Framing
-from staffel.data.tokenizer import Vocabulary, find_vocabulary
+from staffel.data.tokenizer.vocabulary import Vocabulary, find_vocabulary
 from staffel.errors import InputError, StaffelError
 from staffel.run.directory import Submission
 from staffel.spec.schema.trainer import Learnt

@@ -7,7 +7,8 @@ from pathlib import Path
 from staffel.data.corpus.datasets import TokenSet
 from staffel.data.provenance import Identity, Provenance
 from staffel.data.tokenfile import TokenFile
-from staffel.data.tokenizer import canonical_name, find_vocabulary
+from staffel.data.tokenizer.files import canonical_name
+from staffel.data.tokenizer.vocabulary import find_vocabulary
 from staffel.errors import InputError, StorageError
 from staffel.spec.findings import Findings
 from staffel.spec.schema.trainer import Spec

@@ -9,7 +9,8 @@ from staffel.convert.export import recorded_tokenizer
 from staffel.convert.hugging_face.tokenizer_files import DEFINITION, published_generation
 from staffel.data.model_files import CONFIG, file_of
 from staffel.data.provenance import Identity
-from staffel.data.tokenizer import Vocabulary, canonical_name, find_vocabulary
+from staffel.data.tokenizer.files import canonical_name
+from staffel.data.tokenizer.vocabulary import Vocabulary, find_vocabulary
 from staffel.errors import InputError
 from staffel.run.directory import Submission
 from staffel.spec.findings import Findings
