@@ -54,7 +54,7 @@ def test_a_run_that_starts_from_an_export_computes_its_logits(lab, name, setting
     assert gap(model, tokens, logits) < 2e-5
     # The same spec file again finds the fields that came with the model.
     longer = (f"init_from={target}", f"run_dir={child.path}", "train.steps=2")
-    again = lab.freeze(without_a_model(lab), *quick, *longer, accept_changes=True)
+    again = lab.freeze(without_a_model(lab), *quick, *longer, update=True)
     assert again.spec().megatron == child.submission(1).spec().megatron
 
 
