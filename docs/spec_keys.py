@@ -12,7 +12,7 @@ from staffel.spec.schema.trainer import Spec
 
 def rows(kind: Any, prefix: str) -> Iterator[str]:
     for field in dataclasses.fields(kind):
-        child, key = keys.keys_of(kind)[field.name], prefix + field.name
+        child, key = keys.section_keys(kind)[field.name], prefix + field.name
         if keys.is_section(child):
             yield from rows(child, f"{key}.") if child is not Site else ()
             continue
@@ -24,13 +24,13 @@ def rows(kind: Any, prefix: str) -> Iterator[str]:
 
 
 def _default(section: Any, field: dataclasses.Field[Any]) -> str:
-    if (default := keys.default_of(section, field)) not in (None, "", [], {}):
+    if (default := keys.key_default(section, field)) not in (None, "", [], {}):
         return f"`{json.dumps(default).strip(chr(34))}`"
     return "required" if field.metadata["required"] else "derived" if field.metadata["derived"] else ""
 
 
 def _allowed(kind: Any, field: dataclasses.Field[Any]) -> str:
-    members = (*keys.options(kind), keys.entry_kind(kind))
+    members = (*keys.union_members(kind), keys.entry_kind(kind))
     choices = [f"`{each}`" for member in members if get_origin(member) is Literal for each in get_args(member)]
     signs = {"least": "≥", "above": ">", "most": "≤", "below": "<"}
     return ", ".join([*choices, *(f"{signs[name]} {bound:,}" for name, bound in field.metadata["bounds"].items())])

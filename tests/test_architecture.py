@@ -83,7 +83,7 @@ def test_the_key_reference_is_the_schemas():
 def test_no_spec_key_lacks_a_rule_for_changes():
     def fields_of(kind):
         for field in dataclasses.fields(kind):
-            child = keys.keys_of(kind)[field.name]
+            child = keys.section_keys(kind)[field.name]
             if not keys.is_section(child):
                 yield field
             for section in filter(keys.is_section, (child, *typing.get_args(child))):

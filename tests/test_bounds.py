@@ -25,25 +25,25 @@ from support.texts import write_jsonl
 
 from staffel.convert.checkpoint import pickles
 from staffel.convert.checkpoint.torch_dist import TorchDist
-from staffel.convert.checkpoint.torch_files import Saved
-from staffel.convert.hugging_face.safetensors_files import tensors_in
+from staffel.convert.checkpoint.torch_files import TorchArchive
+from staffel.convert.hugging_face.safetensors_files import locate_tensors
 from staffel.convert.megatron_lm import megatron_config
 from staffel.data import model_files
-from staffel.data.chat.chat_encoder import for_examples
+from staffel.data.chat.chat_encoder import with_chat_template
 from staffel.data.provenance import Provenance
 from staffel.data.tokenfile import TokenFile, find_prefixes, write_token_file
 from staffel.data.tokenize.inputs import find_inputs
-from staffel.data.tokenize.pipeline import Order, Watcher, tokenize
-from staffel.data.tokenize.records import EXAMPLE
-from staffel.data.tokenizer import load_tokenizer
+from staffel.data.tokenize.pipeline import Reporter, TokenizeTask, tokenize
+from staffel.data.tokenize.records import EXAMPLE_UNIT
+from staffel.data.tokenizer.encoding import load_tokenizer
 from staffel.errors import InputError, StaffelError, StorageError
-from staffel.plan.answer import Question, answer
-from staffel.plan.estimate.hardware import machine_of
+from staffel.plan.estimate.hardware import find_machine
 from staffel.plan.failures import Delays
-from staffel.plan.forecast import plan_of
+from staffel.plan.forecast import plan_if_gpu_known
+from staffel.plan.plan_report import PlanOptions, answer
 from staffel.plan.search import ranking
 from staffel.spec.findings import Findings
-from staffel.storage.copier import items_in
+from staffel.storage.copier import list_source_files
 from staffel.system import walk
 from staffel.workloads.megatron import memory_fit
 
@@ -92,13 +92,13 @@ def test_a_pattern_that_leads_through_too_much_is_refused(looped, monkeypatch, b
 
 
 def test_a_copy_of_links_that_multiply_is_refused(monkeypatch):
-    monkeypatch.setattr(walk, "MOST_DIRECTORIES", 200, raising=False)
+    monkeypatch.setattr(walk, "MAX_DIRECTORIES", 200, raising=False)
     for level in range(30):
         Path(str(level)).mkdir()
         for name in "ab" * bool(level):
             Path(str(level), name).symlink_to(f"../{level - 1}")
     with pytest.raises(InputError, match="more than"):
-        limited(items_in, Path("29"), cpu_seconds=3)
+        limited(list_source_files, Path("29"), cpu_seconds=3)
 
 
 @pytest.mark.parametrize(
@@ -134,19 +134,19 @@ LLAMA_405B = (
 def test_a_search_among_too_many_combinations_is_refused():
     spec = spec_of(ENDLESS, "h100-80gb")
     with pytest.raises(InputError, match="more than 30,000 combinations"):
-        limited(ranking.search, spec, machine_of(spec))
+        limited(ranking.search, spec, find_machine(spec))
 
 
 def test_the_bound_on_layouts_counts_all_sizes_that_a_question_tries(monkeypatch):
     spec = spec_of()
-    ranking.search(spec, machine_of(spec), effort=(effort := ranking.Effort()))
+    ranking.search(spec, find_machine(spec), effort=(effort := ranking.LayoutBudget()))
     monkeypatch.setattr(ranking, "MOST_LAYOUTS", effort.layouts)
     with pytest.raises(InputError, match=r"more than [\d,]+ layouts"):
-        ranking.search(spec, machine_of(spec), effort=effort)
+        ranking.search(spec, find_machine(spec), effort=effort)
 
 
 def _refusal_of_submit(spec):
-    memory_fit.check_fit(plan_of(spec), findings := Findings(), is_vouched=False)
+    memory_fit.check_fit(plan_if_gpu_known(spec), findings := Findings(), is_vouched=False)
     return findings.errors
 
 
@@ -154,14 +154,14 @@ def _refusal_of_submit(spec):
 def test_a_plan_and_a_submit_answer_without_the_searches_that_are_too_large():
     spec = spec_of(ENDLESS, "h100-80gb")
     assert "too many layouts" in limited(_refusal_of_submit, spec)[0]
-    found = limited(answer, spec, [], Question(False, None, Delays()), cpu_seconds=30)
+    found = limited(answer, spec, [], PlanOptions(False, None, Delays()), cpu_seconds=30)
     assert not found.plan.fits
     assert any("layouts" in warning for warning in found.warnings)
 
 
 @pytest.mark.slow
 def test_a_flagship_is_searched():
-    found = answer(spec_of(LLAMA_405B, "h100-80gb"), [], Question(True, 90, Delays()))
+    found = answer(spec_of(LLAMA_405B, "h100-80gb"), [], PlanOptions(True, 90, Delays()))
     assert found.layouts and found.least and found.remedies and found.in_time
 
 
@@ -170,18 +170,18 @@ def test_a_flagship_is_searched():
 def test_the_shortcuts_of_the_search_lose_no_layout(monkeypatch, keys):
     spec = spec_of(keys)
     spec.lora.rank = 8 if keys == "job.nodes=2" else None
-    machine = machine_of(spec)
-    found, in_time = ranking.search(spec, machine), ranking.least_for_deadline(spec, machine, 300, Delays())
+    machine = find_machine(spec)
+    found, in_time = ranking.search(spec, machine), ranking.fewest_gpus_for_deadline(spec, machine, 300, Delays())
     monkeypatch.setattr(ranking, "may_fit", lambda *_: True)
     monkeypatch.setattr(ranking, "least_step_seconds", lambda *_: 0)
     assert found == ranking.search(spec, machine)
-    assert in_time == ranking.least_for_deadline(spec, machine, 300, Delays())
+    assert in_time == ranking.fewest_gpus_for_deadline(spec, machine, 300, Delays())
 
 
 def _tokenize_with(template):
-    tokenizer = for_examples(load_tokenizer(str(write_tokenizer(Path("tokenizer"), template))), None, "")
+    tokenizer = with_chat_template(load_tokenizer(str(write_tokenizer(Path("tokenizer"), template))), None, "")
     Path("chats.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 20)
-    return tokenize(Order(["chats.jsonl"], "out", unit=EXAMPLE), tokenizer, 1, Watcher(), skip_broken=True)
+    return tokenize(TokenizeTask(["chats.jsonl"], "out", unit=EXAMPLE_UNIT), tokenizer, 1, Reporter(), skip_broken=True)
 
 
 @pytest.mark.parametrize(
@@ -213,7 +213,7 @@ def _peak_growth_mib(content):
     with zipfile.ZipFile("common.pt", "w") as archive:
         archive.writestr("a/data.pkl", content)
     try:
-        megatron_config.Common.read(Path())
+        megatron_config.CommonState.read(Path())
     except StorageError as error:
         assert str(error).count("()") == 0, "it ran out of memory"
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10
@@ -258,14 +258,14 @@ def test_a_checkpoints_arguments_can_always_be_printed():
 
 
 def _printed_arguments():
-    return str(megatron_config.Common.read(Path()).args)
+    return str(megatron_config.CommonState.read(Path()).args)
 
 
 def test_a_zip_is_not_unpacked_to_be_verified():
     with zipfile.ZipFile("a.pt", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a/data/0", bytes(1 << 20))
     with pytest.raises(StorageError, match="compressed"):
-        Saved(Path("a.pt"), 0, Path("a.pt").stat().st_size).verify()
+        TorchArchive(Path("a.pt"), 0, Path("a.pt").stat().st_size).verify()
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "model.safetensors.index.json"])
@@ -280,7 +280,7 @@ def test_a_shape_has_a_largest_number_of_axes():
     header = json.dumps({"a": {"dtype": "F32", "shape": [2**62] * 200_000, "data_offsets": [0, 0]}}).encode()
     Path("a.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
     with pytest.raises(StorageError, match="damaged"):
-        limited(tensors_in, Path("a.safetensors"), cpu_seconds=3)
+        limited(locate_tensors, Path("a.safetensors"), cpu_seconds=3)
 
 
 def write_index(ranks, tensors):

@@ -91,7 +91,7 @@ def test_an_install_submits_without_torch_and_trains_with_the_extra(origin, requ
     install(venv, "-c", PINS, f"staffel[train] @ {url}")
     run(venv / "bin/submit", "tiny", *SHORT)
     assert_learns(tmp_path / "runs/tiny")
-    commit = Run(tmp_path / "runs/tiny").submitted().read("source")["commit"]
+    commit = Run(tmp_path / "runs/tiny").require_submission().read("source")["commit"]
     assert commit == (run("git", "-C", "source", "rev-parse", "HEAD").strip() if origin == "repository" else None)
     shutil.rmtree(venv)
 

@@ -15,7 +15,7 @@ from benchmarks.saving import MODEL
 from support import events
 from support.lab import Lab
 
-from staffel.run.journal import Journal
+from staffel.run.files.journal import Journal
 
 
 def status_bytes(field):

@@ -15,8 +15,8 @@ import torch
 from benchmarks.pairs import timed
 from megatron.core import parallel_state
 
-from staffel.data.corpus.datasets import sets_to_read, weights_of
-from staffel.data.corpus.sample_order import Position
+from staffel.data.corpus.datasets import initial_blend, open_datasets
+from staffel.data.corpus.sample_order import DataPosition
 from staffel.data.tokenfile import write_index
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
@@ -36,9 +36,14 @@ def write_shards():
 
 
 def first_batch(submission, step):
-    spec, sets = submission.spec(), sets_to_read(submission)
+    spec, sets = submission.spec(), open_datasets(submission)
     assert all(shard.file.is_unchanged() for each in sets for shard in each.shards)
-    position = Position().blending(weights_of(sets)).advanced(step * spec.train.global_batch).blending(weights_of(sets))
+    position = (
+        DataPosition()
+        .with_blend(initial_blend(sets))
+        .advanced(step * spec.train.global_batch)
+        .with_blend(initial_blend(sets))
+    )
     assert Batches(spec, sets, position).training(position.samples).tokens.shape == (1024, 4096)
 
 
@@ -55,7 +60,7 @@ def main(directory):
         submission = submit_unqueued(
             propose("teuken7b", overrides, Consent(assume_fits=True), Path(workshop)), Path(workshop)
         )
-    spans = sum(len(shard.validation_spans) for each in sets_to_read(submission) for shard in each.shards)
+    spans = sum(len(shard.validation_spans) for each in open_datasets(submission) for shard in each.shards)
     print(f"{spans:,} held-out spans")
     for step in (0, 1000, submission.spec().train.steps - 1):
         print(f"step {step:,}: {timed(partial(first_batch, submission, step)):.2f} s")

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from support.published import each_run, each_source, errors, fit, held_out, published_runs
 
-from staffel.plan.search.layouts import changes
+from staffel.plan.search.layouts import overrides_between
 from staffel.plan.search.ranking import search
 
 
@@ -19,7 +19,9 @@ def at_its_fastest(run):
     """With the micro-batch and the interleaving that the plan would choose. This explains a miss, and mends none."""
     free = ("train.micro_batch", "parallel.virtual_pipeline")
     found = search(run.spec, run.machine)
-    return next(each.step_seconds for each in found if all(it.startswith(free) for it in changes(run.spec, each.spec)))
+    return next(
+        each.step_seconds for each in found if all(it.startswith(free) for it in overrides_between(run.spec, each.spec))
+    )
 
 
 def main():

@@ -5,7 +5,7 @@ import timeit
 
 from support import staffel
 
-from staffel.plan.forecast import plan_of
+from staffel.plan.forecast import plan_if_gpu_known
 from staffel.plan.search.ranking import search
 from staffel.workloads.megatron.plan_spec import load
 
@@ -17,8 +17,8 @@ def show(title, work):
 
 def main():
     spec, _ = load("teuken7b", ["site=juwels-booster"], None)
-    show("one plan; the slowest reads the GPUs", lambda: plan_of(spec).expected())
-    machine = plan_of(spec).machine
+    show("one plan; the slowest reads the GPUs", lambda: plan_if_gpu_known(spec).expected())
+    machine = plan_if_gpu_known(spec).machine
     show(f"the search, with {len(search(spec, machine))} that fit", lambda: search(spec, machine))
     show("staffel plan teuken7b --search", lambda: staffel("plan", "teuken7b", "site=juwels-booster", "--search"))
 

@@ -27,7 +27,7 @@ from support.lab import Lab
 from support.planning import spec_of
 from torch.utils._pytree import tree_leaves
 
-from staffel.data.corpus.datasets import weights_of
+from staffel.data.corpus.datasets import initial_blend
 from staffel.train.checkpoint.saver import Saver
 from staffel.train.kernels import torch_kernels
 from staffel.train.loop import Loop
@@ -97,7 +97,7 @@ def staffel_step(submission, rank):
 
     trainer.step = step
     with probes.DeviceCheck(), suppress(Traced):
-        loop.run(Progress().reading(weights_of(sets), []))
+        loop.run(Progress().reading(initial_blend(sets), []))
     return trace.counts()
 
 

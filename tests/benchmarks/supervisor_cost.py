@@ -18,7 +18,7 @@ import psutil
 from support import wait_for
 from support.lab import Lab
 
-from staffel.run.heartbeat import Beacon, Post
+from staffel.run.heartbeat import Heartbeat, HeartbeatFiles
 from staffel.spec.notation import expand_hosts
 from staffel.supervise.agents.local_ranks import LocalRanks
 from staffel.supervise.agents.protocol import AgentConfig, Connection
@@ -31,7 +31,7 @@ def be_agents(ranks_per_node):
     config = AgentConfig(**json.loads(os.environ["STAFFEL_BRIEFING"]))
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     directory, selector, lines = Path(config.directory, "0"), selectors.DefaultSelector(), []
-    beacons = [Beacon(Post(directory, rank)) for rank in range(ranks_per_node)]
+    beacons = [Heartbeat(HeartbeatFiles(directory, rank)) for rank in range(ranks_per_node)]
     ranks, run_opens = LocalRanks(directory, range(ranks_per_node)), []
     sys.addaudithook(lambda name, args: name == "open" and run_opens.append(str(args[0]).startswith(os.getcwd())))  # noqa: PTH109
     for node in expand_hosts(os.environ["SLURM_JOB_NODELIST"]):

@@ -28,7 +28,7 @@ def test_it_is_killed_after_a_routine_save_at_tp2_pp2_and_resumes_on_one_rank(
     job_id = cluster.json("submit", "configs/teuken7b.yaml", *shrunk, *spread, *slowed)["job_id"]
 
     wait_for(lambda: events(run, "saved") or events(run, "ended"), 200)
-    parallel, ranks = run.submitted().spec().parallel, cluster.json("status", run.path)["ranks"]
+    parallel, ranks = run.require_submission().spec().parallel, cluster.json("status", run.path)["ranks"]
     assert (parallel.tensor, parallel.pipeline, len({rank["host"] for rank in ranks})) == (2, 2, 4)
     on_its_node = ("srun", f"--jobid={job_id}", "--overlap", "-N1", "-n1", "-w", ranks[0]["host"])
     cluster.run(*on_its_node, "bash", "-c", f"kill -KILL {ranks[0]['pid']}")

@@ -61,7 +61,7 @@ def test_of_two_overlapping_changes_the_slower_is_refused_and_undoes_nothing(clu
     slow = SlowSubmit(cluster, scene.run.path, "checkpoint.keep_last=7", at="squeue -h")
     cluster.staffel("submit", scene.run.path, "job.retries=5")
     status, said = slow.finish()
-    spec = scene.run.submitted().spec()
+    spec = scene.run.require_submission().spec()
     assert (status, spec.job.retries, spec.checkpoint.keep_last) == (2, 5, 10)
     assert "since this submit looked at it" in said
 
@@ -70,7 +70,7 @@ def test_a_first_submit_never_replaces_one_that_overtook_it(cluster, lab, scene)
     slow = SlowSubmit(cluster, lab.spec, "site=testcluster", f"run_dir={scene.run.path}", HELD, "train.seed=1")
     job_id = scene.submit(HELD)["job_id"]
     assert slow.finish()[0] == 2
-    assert (scene.run.submitted().spec().train.seed, scene.status()["job_id"]) == (42, job_id)
+    assert (scene.run.require_submission().spec().train.seed, scene.status()["job_id"]) == (42, job_id)
 
 
 def test_a_refused_second_branch_leaves_the_first_ones_checkpoints(cluster, parent):
@@ -87,7 +87,7 @@ def test_a_new_seed_does_not_land_on_the_checkpoint_of_a_job_that_started_meanwh
     cluster.run("scontrol", "release", job_id)
     scene.await_training()
     status, said = slow.finish()
-    assert (status, scene.run.submitted().number) == (2, 1)
+    assert (status, scene.run.require_submission().number) == (2, 1)
     assert "train.seed: 42 -> 1  (cannot change)" in said
 
 
@@ -97,7 +97,7 @@ def test_a_submit_that_sbatch_refuses_at_the_last_moment_has_changed_nothing(clu
         SlowSubmit(cluster, *going_back, at="sbatch --parsable").finish("sbatch: error: QOSMaxSubmitJobPerUserLimit")[0]
         == 2
     )
-    assert (parent.submitted().number, committed.whole_steps(parent)) == (1, {5, 10})
+    assert (parent.require_submission().number, committed.whole_steps(parent)) == (1, {5, 10})
     assert cluster.json("status", parent.path)["state"] == "finished"
     shutil.rmtree("gate")
     branch = SlowSubmit(cluster, *going_back, "--branch", "child", at="sbatch --parsable")

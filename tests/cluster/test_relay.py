@@ -345,7 +345,7 @@ def test_a_full_disk_ends_the_run_as_a_storage_fault_and_loses_no_checkpoint(sma
         status = scene.await_end()
         assert (status["state"], status["cause"], status["attempt"]) == ("failed", "storage", 1)
         assert "No space left on device" in status["detail"]
-        assert committed.choose(scene.run).checkpoint.step <= len(series(scene.run))
+        assert committed.choose_for_resume(scene.run).checkpoint.step <= len(series(scene.run))
 
         (small_disk / "filler").unlink()
         cluster.json("submit", scene.run.path)

@@ -9,7 +9,7 @@ from support import ROOT, staffel, staffel_json
 
 from staffel.cluster.container.apptainer import bind_directories
 from staffel.cluster.rank_command import RankCommand
-from staffel.cluster.scheduler.inherited_variables import scrubbed
+from staffel.cluster.scheduler.inherited_variables import without_job_variables
 from staffel.cluster.scheduler.side_jobs import sbatch_options
 from staffel.cluster.script import Inputs, rank_python, render
 from staffel.cluster.sites.pinning import plan_pinning
@@ -17,7 +17,7 @@ from staffel.errors import InputError
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
-from staffel.storage.staging import image_name
+from staffel.storage.staging import copy_name
 from staffel.workloads.megatron.job import MegatronWorkload
 
 ON_JUWELS = ("job.account=opengptx", "container.image=/p/project/torch.sif", "run_dir=/p/scratch/teuken7b")
@@ -123,7 +123,7 @@ def test_the_callers_job_does_not_leak():
     leaks += ["RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "CUDA_VISIBLE_DEVICES"]
     leaks += ["SINFO_PARTITION", "_SLURM_SPANK_OPTION_pyxis_container_image"]
     kept = ["SLURM_CONF", "PATH", "RANKING"]
-    assert list(scrubbed(dict.fromkeys(leaks + kept, "1"), for_slurm=True)) == kept
+    assert list(without_job_variables(dict.fromkeys(leaks + kept, "1"), for_slurm=True)) == kept
 
 
 def test_binds_follow_links_and_refuse_what_apptainer_would_split(tmp_path):
@@ -162,7 +162,7 @@ def test_the_scripts_rank_command_splits_into_its_parts(site, profile):
 @pytest.mark.parametrize("on_the_node", ["image", "data", "nothing"])
 def test_a_rank_takes_its_nodes_copy_of_the_image_and_binds_no_directory_that_is_missing(tmp_path, on_the_node):
     copies, image = tmp_path / "copies", "/shared/torch.sif"
-    own_image = copies / image_name(image)
+    own_image = copies / copy_name(image)
     if on_the_node != "nothing":
         own_image.parent.mkdir(parents=True)
     if on_the_node == "image":

@@ -7,7 +7,7 @@ from support import wait_for
 
 from staffel.cluster.script import sbatch_options
 from staffel.cluster.sites.pinning import plan_pinning
-from staffel.report.run_state import Standing
+from staffel.report.submission_status import SubmissionStatus
 from staffel.submit.existing_run.live_change import plan_takeover
 
 QUEUE = """
@@ -49,7 +49,7 @@ def test_a_change_stays_in_the_running_job_unless_it_needs_other_sbatch_options(
         spec = last.spec()
         vars(spec.job).update(job)
         options = sbatch_options(spec, plan_pinning(spec), last.run.next_submission())
-        return plan_takeover(last, Standing("running", job_id="7"), spec, options, is_changed=True).how
+        return plan_takeover(last, SubmissionStatus("running", job_id="7"), spec, options, is_changed=True).how
 
     assert (how(retries=5), how(time="00:07:00")) == ("in-job", "in-job")
     assert (how(spare_nodes=1), how(sbatch={"comment": "a c"})) == ("next-job", "next-job")

@@ -12,7 +12,7 @@ from support.cluster_run import Scene
 
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
-from staffel.spec.loading import detect, layers
+from staffel.spec.loading import layers, this_machine
 from staffel.spec.loading.load import load_site
 
 pytestmark = pytest.mark.slow
@@ -44,7 +44,9 @@ def test_teuken_is_accepted_by_a_cluster_of_each_sites_shape(can_have_a_cluster,
         assert cluster.job(job_id, "NumTasks") == str(tasks)
 
 
-@pytest.mark.parametrize("name", sorted(set(layers.bundled_names(layers.SITES)) - {"generic", "local", "testcluster"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(layers.yaml_names(layers.BUNDLED_SITES_DIR)) - {"generic", "local", "testcluster"})
+)
 def test_every_centres_profile_knows_the_host_memory_that_its_jobs_get(name):
     spec = load_site(name, [], Findings(dry_run=True))
     shape = ROOT / f"slurm/testcluster.d/shapes/{name.removeprefix('juwels-')}.conf"
@@ -78,10 +80,10 @@ def test_a_profile_that_learns_its_host_memory_does_not_change_a_run(lab):
     ],
 )
 def test_each_site_is_detected_on_its_login_nodes(monkeypatch, site, hosts, variables):
-    monkeypatch.setattr(detect, "host_names", lambda: hosts)
+    monkeypatch.setattr(this_machine, "host_names", lambda: hosts)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert layers.detected_site(Findings()) == site
+    assert layers.detect_site(Findings()) == site
 
 
 @pytest.mark.parametrize(
@@ -191,9 +193,11 @@ def test_the_stages_of_a_pipeline_share_a_switch(can_have_a_cluster, lab, tmp_pa
 
 
 def test_a_personal_copy_of_a_profile_is_detected_in_its_place():
-    layers.own_sites().mkdir(parents=True)
-    (layers.own_sites() / "another.yaml").write_text("extends: juwels-booster\n")
-    (layers.own_sites() / "juwels-booster.yaml").write_text("extends: juwels-booster\nnetwork: {interface: ib1}\n")
+    layers.personal_sites_dir().mkdir(parents=True)
+    (layers.personal_sites_dir() / "another.yaml").write_text("extends: juwels-booster\n")
+    (layers.personal_sites_dir() / "juwels-booster.yaml").write_text(
+        "extends: juwels-booster\nnetwork: {interface: ib1}\n"
+    )
     site = staffel_json("site", "show", env=os.environ | {"SYSTEMNAME": "juwelsbooster"})
     assert (site["name"], site["network"]["interface"], site["network"]["host_suffix"]) == (
         "juwels-booster",

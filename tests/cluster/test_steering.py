@@ -11,8 +11,8 @@ from support.cluster_run import Scene
 from support.colleagues import GROUP, USERS, Person, project_cluster, project_directory
 from support.lab import Lab
 
-from staffel.data.corpus.datasets import sets_to_read
-from staffel.data.corpus.sample_order import Position, permute, seed_of
+from staffel.data.corpus.datasets import open_datasets
+from staffel.data.corpus.sample_order import DataPosition, derive_seed, permute
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
 
@@ -67,7 +67,7 @@ def jobs_of_attempts(scene):
 
 def windows_read(scene, run, last_step):
     """By the tokens that reached the model, each set's windows and the steps that had them."""
-    sets, seq = sets_to_read(run.submission(1)), run.submission(1).spec().model.seq
+    sets, seq = open_datasets(run.submission(1)), run.submission(1).spec().model.seq
     texts = {
         each: [bytes(stream.window(index, 120)[:-1].tolist()).hex() for index in range(stream.windows)]
         for each, stream in ((each.fingerprint, each.training(seq)) for each in sets)
@@ -83,9 +83,9 @@ def check_no_sample_is_repeated_or_lost(scene, run, last_step):
     texts, steps, _ = windows_read(scene, run, last_step)
     manifest = committed.newest(run).manifest
     wanted = Counter()
-    for name, count in Position.from_json(manifest.position).given().items():
+    for name, count in DataPosition.from_json(manifest.position).consumed_samples().items():
         size = len(texts[name])
-        wanted.update(texts[name][permute(it % size, size, seed_of(42, name, it // size))] for it in range(count))
+        wanted.update(texts[name][permute(it % size, size, derive_seed(42, name, it // size))] for it in range(count))
     assert Counter(row for rows in steps for row in rows) == wanted
     assert manifest.tokens == 32 * sum(map(len, steps))
 

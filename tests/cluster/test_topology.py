@@ -10,7 +10,7 @@ from support import staffel_json, sysfs
 from staffel.cluster.sites.affinity import derive_affinities
 from staffel.cluster.sites.new_profile import profile_text
 from staffel.cluster.sites.topology import Topology, read_topology
-from staffel.spec.loading.scontrol import Queue
+from staffel.spec.loading.scontrol import SlurmPartition
 
 
 def detected(root, make, queue):
@@ -25,7 +25,7 @@ def table(site):
 
 
 def test_detection_reproduces_jscs_table(tmp_path):
-    site = detected(tmp_path, sysfs.juwels_booster, Queue("booster", True, 384, "1-00:00:00", 48, 4, None))
+    site = detected(tmp_path, sysfs.juwels_booster, SlurmPartition("booster", True, 384, "1-00:00:00", 48, 4, None))
     assert table(site) == [
         (0, "12-23", "2-3", "mlx5_0"),
         (1, "0-11", "0-1", "mlx5_1"),
@@ -40,7 +40,7 @@ def test_detection_reproduces_jscs_table(tmp_path):
 
 
 def test_detection_reproduces_lumis_table(tmp_path):
-    site = detected(tmp_path, sysfs.lumi_g, Queue("standard-g", True, 1024, "2-00:00:00", 56, 8, "mi250"))
+    site = detected(tmp_path, sysfs.lumi_g, SlurmPartition("standard-g", True, 1024, "2-00:00:00", 56, 8, "mi250"))
     published = ["49-55", "57-63", "17-23", "25-31", "1-7", "9-15", "33-39", "41-47"]
     assert [cores for _, cores, _, _ in table(site)] == published
     assert table(site) == table(staffel_json("site", "show", "lumi-g"))

@@ -17,7 +17,7 @@ from support import events, series, staffel, staffel_json
 from support.lab import layout
 from support.stored_runs import TOKENS, assert_repeats, record_of
 
-from staffel.data.corpus.datasets import sets_to_read
+from staffel.data.corpus.datasets import open_datasets
 from staffel.errors import InputError
 from staffel.run import copies
 from staffel.run.checkpoints import committed
@@ -36,7 +36,7 @@ def test_it_opens_whole(old):
     assert status["loss"] == series(old)[-1]
     assert "saved step 12" in staffel("logs", old.path).stdout
     assert staffel_json("diagnose", old.path)["failed"] is False
-    found = committed.committed(old)
+    found = committed.resumable(old)
     assert [each.step for each in found] == [12, 9, 6]
     assert not any(each.manifest.damage(each.path, each.manifest.files, checksums=True) for each in found)
 
@@ -94,7 +94,7 @@ def test_buckets_in_an_unexpected_order_are_refused_and_not_loaded_scrambled(lab
 
 
 def test_a_marked_or_archived_checkpoint_stays_readable_for_the_staffel_that_the_run_keeps(old, tmp_path):
-    path = committed.path_of(old, 9) / "manifest.json"
+    path = committed.checkpoint_path(old, 9) / "manifest.json"
     before = json.loads(path.read_text())
     staffel("save", old.path, "--step", 9)
     after = json.loads(path.read_text())
@@ -112,7 +112,7 @@ def test_a_marked_or_archived_checkpoint_stays_readable_for_the_staffel_that_the
 def test_todays_submit_starts_the_code_that_it_keeps(old):
     recorded = record_of(old)
     assert "keeps its Staffel" in staffel("submit", old.path, TOKENS, "--from-step", 9).stderr
-    assert old.submitted().read("source") == old.submission(1).read("source")
+    assert old.require_submission().read("source") == old.submission(1).read("source")
     assert_repeats(old, 9, recorded)
 
 
@@ -144,7 +144,7 @@ def test_it_keeps_its_split_in_the_form_that_its_own_staffel_reads(lab, old):
 
 def test_a_new_run_from_its_weights_does_not_validate_on_what_it_trained_on(lab, old):
     def held_out(submission):
-        return [shard.validation_spans for each in sets_to_read(submission) for shard in each.shards]
+        return [shard.validation_spans for each in open_datasets(submission) for shard in each.shards]
 
     tuned = lab.freeze(old.path, TOKENS, "init_from.load=weights", branch="tuned")
     assert held_out(tuned) == held_out(old.last_submission())

@@ -111,9 +111,9 @@ def test_other_types_are_rounded_as_torch_does_and_small_blocks_change_nothing(r
 
 def test_a_thinned_checkpoint_exports_without_torch_or_the_login_nodes_packages(run, tmp_path):
     exported(run, tmp_path / "whole")
-    for path in (files := list(committed.path_of(run, 10).glob(f"{OPTIMIZER}*"))):
+    for path in (files := list(committed.checkpoint_path(run, 10).glob(f"{OPTIMIZER}*"))):
         path.unlink()
-    (committed.path_of(run, 10) / committed.THINNED).touch()
+    (committed.checkpoint_path(run, 10) / committed.THINNED).touch()
     (tmp_path / "none").mkdir()
     arguments = [run.path, "10", tmp_path / "thin", f"--tokenizer-files={tmp_path}/none"]
     done = subprocess.run(
@@ -126,7 +126,7 @@ def test_a_thinned_checkpoint_exports_without_torch_or_the_login_nodes_packages(
 
 
 def test_a_flipped_bit_is_found_and_leaves_nothing_behind(run, tmp_path):
-    weights = export.open_weights(committed.path_of(run, 10), run.last_submission().spec())
+    weights = export.open_weights(committed.checkpoint_path(run, 10), run.last_submission().spec())
     stored = weights.parts(["decoder.layers.mlp.linear_fc2.weight"])[0].tensor()
     content = bytearray(stored.path.read_bytes())
     content[stored.offset_bytes] ^= 1
@@ -148,7 +148,7 @@ def test_only_an_untouched_export_is_ever_replaced_and_only_when_asked(run, tmp_
 
 def test_a_checkpoint_is_held_while_it_is_read_and_read_again_if_it_is_replaced(run, tmp_path):
     exported(run, tmp_path / "calm", "--step=5")
-    path, held = committed.path_of(run, 5), []
+    path, held = committed.checkpoint_path(run, 5), []
 
     def meanwhile(done_bytes, _):
         if done_bytes and not held:

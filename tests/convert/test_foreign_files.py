@@ -13,12 +13,12 @@ from support.chats import TEMPLATE, write_tokenizer
 
 from staffel.bundled import CONFIGS
 from staffel.convert.checkpoint.torch_dist import TorchDist
-from staffel.convert.checkpoint.torch_files import Saved
+from staffel.convert.checkpoint.torch_files import TorchArchive
 from staffel.convert.hugging_face import tokenizer_files
 from staffel.convert.hugging_face.hf_weights import weight_files
-from staffel.data.chat.chat_encoder import example_encoder, for_examples
+from staffel.data.chat.chat_encoder import example_encoder, with_chat_template
 from staffel.data.chat.conversations import ExampleError
-from staffel.data.tokenizer import load_tokenizer
+from staffel.data.tokenizer.encoding import load_tokenizer
 from staffel.errors import InputError, StorageError
 from staffel.run.checkpoints.manifest import Manifest
 from staffel.spec.findings import Findings
@@ -34,7 +34,7 @@ class Touches:
 
 
 def tensors_of(path):
-    return Saved(path, 0, path.stat().st_size).tensors()
+    return TorchArchive(path, 0, path.stat().st_size).tensors()
 
 
 def test_no_code_in_a_pytorch_model_bin_runs():
@@ -69,7 +69,7 @@ def test_a_chat_template_cannot_leave_its_sandbox(expression):
     from jinja2 import Template
 
     source = "{{ " + expression + " }}" + TEMPLATE
-    tokenizer = for_examples(load_tokenizer(str(write_tokenizer(Path("tokenizer"), source))), None, "")
+    tokenizer = with_chat_template(load_tokenizer(str(write_tokenizer(Path("tokenizer"), source))), None, "")
     with pytest.raises(ExampleError, match="unsafe"):
         example_encoder(tokenizer)({"prompt": "a", "completion": "b"})
     assert not Path("touched").exists()
@@ -84,7 +84,7 @@ def test_a_chat_template_cannot_leave_its_sandbox(expression):
 )
 def test_a_chat_template_that_cannot_be_compiled_is_refused(template, words):
     with pytest.raises(InputError, match=words):
-        for_examples(load_tokenizer(str(write_tokenizer(Path("tokenizer"), template))), None, "")
+        with_chat_template(load_tokenizer(str(write_tokenizer(Path("tokenizer"), template))), None, "")
 
 
 def test_an_export_neither_runs_a_tokenizers_code_nor_passes_it_on():

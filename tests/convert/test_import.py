@@ -74,7 +74,7 @@ def test_an_old_model_in_a_pickle_on_another_file_system_loads_after_its_source_
     submission = lab.freeze(without_a_model(lab), "init_from=source", "run_dir=run")
     shutil.rmtree(tmp_path / "source")
     _, tokens, logits = train_noting_logits(
-        lab, f"init_from={submission.run.origin}", step=1, spec=without_a_model(lab)
+        lab, f"init_from={submission.run.init_from_dir}", step=1, spec=without_a_model(lab)
     )
     assert gap(model, tokens, logits) < 2e-5
 
@@ -137,11 +137,11 @@ def test_a_spec_that_contradicts_the_model_is_refused_before_it_queues(lab, mist
 
 def test_a_run_that_has_not_trained_is_checked_again_and_may_start_from_its_own_copy(lab, mistral):
     run = lab.freeze(without_a_model(lab), f"init_from.path={mistral}", "run_dir=run").run
-    run.submitted().record("ended", state="failed", cause="memory", detail="")
+    run.require_submission().record("ended", state="failed", cause="memory", detail="")
     with pytest.raises(InputError, match="beyond the sliding_window"):
         lab.freeze(run.path, "model.seq=33")
-    lab.freeze(run.path, f"init_from.path={run.origin}")
-    weights = [[file.read_bytes() for file in sorted(it.glob("*.safetensors"))] for it in (run.origin, mistral)]
+    lab.freeze(run.path, f"init_from.path={run.init_from_dir}")
+    weights = [[file.read_bytes() for file in sorted(it.glob("*.safetensors"))] for it in (run.init_from_dir, mistral)]
     assert weights[0] == weights[1] != []
 
 

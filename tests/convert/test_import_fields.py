@@ -225,7 +225,7 @@ def test_a_tied_matrix_that_is_stored_only_as_the_head_loads_as_in_transformers(
 def test_no_stored_weight_is_dropped_in_silence(lab):
     weights = write_model("llama")
     store(weights | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})
-    assert freeze(lab).run.origin.exists()
+    assert freeze(lab).run.init_from_dir.exists()
     store(weights | {"v_head.weight": torch.ones(1, 32)})
     with pytest.raises(InputError, match=r"no place for v_head\.weight"):
         freeze(lab)
@@ -254,5 +254,5 @@ def test_a_lora_run_whose_base_would_now_be_refused_still_resumes_and_regains_it
         earlier.setattr(hf_weights.HfWeights, "require_all_used", lambda _: None)
         short = ("lora.rank=2", "train.steps=1", "optim.decay_steps=9", "train.global_batch=6")
         run = lab.supervise(freeze(lab, *short, "validation.every_steps=0"))
-    shutil.rmtree(run.origin)
+    shutil.rmtree(run.init_from_dir)
     assert [line["step"] for line in lab.resume(run, "train.steps=2").metrics.read()] == [1, 2]

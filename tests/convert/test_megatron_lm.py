@@ -122,7 +122,7 @@ def test_megatron_cores_own_defaults_pass_as_arguments(lab, checkpoint):
     fields = [each for each in dataclasses.fields(TransformerConfig) if each.default is not dataclasses.MISSING]
     defaults = {each.name: each.default for each in fields if not callable(each.default)} | {"add_bias_linear": False}
     torch.save({"args": argparse.Namespace(**defaults | ARGS)}, checkpoint / "common.pt")
-    assert start(lab, checkpoint).run.origin.exists()
+    assert start(lab, checkpoint).run.init_from_dir.exists()
 
 
 def test_weights_beside_the_language_model_are_not_dropped(lab, checkpoint):
@@ -137,7 +137,7 @@ def test_without_arguments_the_spec_gives_the_shape_and_the_tensors_check_it(lab
     torch.save({}, checkpoint / "common.pt")
     with pytest.raises(InputError, match=r"no place for output_layer\.weight"):
         lab.freeze(lab.spec, f"init_from={checkpoint}", "run_dir=run")
-    assert lab.freeze(lab.spec, f"init_from={checkpoint}", "run_dir=run", "model.tied=false").run.origin.exists()
+    assert lab.freeze(lab.spec, f"init_from={checkpoint}", "run_dir=run", "model.tied=false").run.init_from_dir.exists()
 
 
 def test_a_legacy_checkpoint_is_refused_with_the_way_to_convert_it(lab, tmp_path):

@@ -10,7 +10,7 @@ from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
 from staffel.supervise.tasks.exporter import Exporter
-from staffel.supervise.tasks.exports import outstanding
+from staffel.supervise.tasks.exports import pending_exports
 from staffel.workloads.megatron.export_setup import check_exports, keep_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -41,7 +41,7 @@ def another_job(run):
 
 
 def mark_permanent(run, step):
-    checkpoint = next(each for each in committed.committed(run) if each.step == step)
+    checkpoint = next(each for each in committed.resumable(run) if each.step == step)
     dataclasses.replace(checkpoint.manifest, permanent=True).write(checkpoint.path)
 
 
@@ -69,9 +69,9 @@ def test_a_failed_export_stays_held_is_tried_three_times_and_is_caught_up_by_han
 
 
 def test_a_step_that_was_trained_anew_is_exported_anew(run):
-    checkpoint = next(each for each in committed.committed(run) if each.step == 4)
+    checkpoint = next(each for each in committed.resumable(run) if each.step == 4)
     dataclasses.replace(checkpoint.manifest, recent_losses=[1.0]).write(checkpoint.path)
-    assert [due.step for due in outstanding(run.last_submission())] == [4]
+    assert [due.step for due in pending_exports(run.last_submission())] == [4]
 
 
 def test_what_would_fail_in_the_side_job_is_found_at_submit(run):

@@ -8,7 +8,7 @@ from support.logits import gap, load, train_noting_logits, without_a_model
 
 from staffel.convert.export import ExportRequest, export
 from staffel.convert.hugging_face.hf_config import export_config
-from staffel.convert.pretrained import Pretrained
+from staffel.convert.pretrained import PretrainedModel
 from staffel.errors import InputError
 from staffel.models.families.registry import DENSE_FAMILIES
 from staffel.spec.findings import Findings
@@ -64,13 +64,13 @@ def test_a_familys_defaults_and_fields_are_transformers(lab, name, settings):
     from transformers import AutoConfig
 
     write_config(lab, *settings, num_attention_heads=48, hidden_size=96)
-    Pretrained.for_a_new_run("model", None)
+    PretrainedModel.for_a_new_run("model", None)
     config = json.loads((path := Path("model/config.json")).read_text())
     needed = ("model_type", "hidden_act", "num_hidden_layers", "num_attention_heads")
     path.write_text(json.dumps({key: value for key, value in config.items() if key in needed or key.endswith("_size")}))
-    sparse = Pretrained.for_a_new_run("model", None)
+    sparse = PretrainedModel.for_a_new_run("model", None)
     AutoConfig.from_pretrained("model").save_pretrained("model")
-    whole = Pretrained.for_a_new_run("model", None)
+    whole = PretrainedModel.for_a_new_run("model", None)
     assert whole.config["model_type"] == name.lower()
     assert whole.keys == sparse.keys
 
@@ -91,4 +91,4 @@ def test_a_familys_defaults_and_fields_are_transformers(lab, name, settings):
 def test_what_a_family_has_beyond_the_trainer_is_refused_by_name(lab, family, changes, words):
     write_config(lab, f"model.family={family}", **changes)
     with pytest.raises(InputError, match=words):
-        Pretrained.for_a_new_run("model", None)
+        PretrainedModel.for_a_new_run("model", None)

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from staffel.convert.hugging_face.safetensors_files import tensors_in, write
+from staffel.convert.hugging_face.safetensors_files import locate_tensors, write
 from staffel.errors import StorageError
 
 PATH = Path("model.safetensors")
@@ -20,7 +20,7 @@ TENSORS = arrays.arrays(st.sampled_from(["<f4", "<f2"]), arrays.array_shapes(max
 
 
 def ours():
-    return {name: each.read(range(each.shape[0])).tolist() for name, each in tensors_in(PATH).items()}
+    return {name: each.read(range(each.shape[0])).tolist() for name, each in locate_tensors(PATH).items()}
 
 
 def theirs():
@@ -52,7 +52,7 @@ def test_a_file_that_is_cut_anywhere_is_refused():
     for size in range(len(WHOLE)):
         PATH.write_bytes(WHOLE[:size])
         with pytest.raises(StorageError, match=PATH.name):
-            tensors_in(PATH)
+            locate_tensors(PATH)
 
 
 @settings(max_examples=200)
@@ -60,7 +60,7 @@ def test_a_file_that_is_cut_anywhere_is_refused():
 def test_a_changed_header_is_refused_or_read_as_the_library_reads_it(place, byte):
     PATH.write_bytes(WHOLE[:place] + bytes([byte]) + WHOLE[place + 1 :])
     try:
-        found = tensors_in(PATH)
+        found = locate_tensors(PATH)
     except StorageError:
         return
     # The importer refuses other types by name.
@@ -85,4 +85,4 @@ def test_a_changed_header_is_refused_or_read_as_the_library_reads_it(place, byte
 def test_absurd_claims_are_refused(content, words):
     PATH.write_bytes(content)
     with pytest.raises(StorageError, match=words):
-        tensors_in(PATH)
+        locate_tensors(PATH)

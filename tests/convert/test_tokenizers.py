@@ -10,7 +10,7 @@ import tokenizers
 from support.texts import XLM_R, sections
 
 from staffel.convert.hugging_face import tokenizer_files
-from staffel.data.tokenizer import load_tokenizer
+from staffel.data.tokenizer.encoding import load_tokenizer
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
@@ -120,9 +120,9 @@ def test_frozen_code_of_the_first_release_gets_files_that_load_without_spiece_mo
     path, original = trained(tmp_path, texts, model_type="unigram")
     keys = (f"run_dir={tmp_path / 'run'}", f"data.tokenizer={path}", "model.vocab=1500", "checkpoint.export=true")
     submission = lab.freeze(lab.spec, *keys)
-    kept = tokenizer_files.kept_in(submission.run)
+    kept = tokenizer_files.stored_directory(submission.run)
     assert not AutoTokenizer.from_pretrained(kept).is_fast
-    (submission.code / "staffel/data/corpus/framing.py").unlink()
+    (submission.code / "staffel/data/corpus/special_token_detector.py").unlink()
     keep_tokenizer(submission.spec(), None, pytest.fail)
     (kept / "spiece.model").unlink()
     assert AutoTokenizer.from_pretrained(kept)("Debian").input_ids == original.encode("Debian")

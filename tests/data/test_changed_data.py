@@ -11,11 +11,11 @@ from support.synthetic_run import DAY, Invented, command, path_with_squeue
 from support.texts import write_jsonl
 
 from staffel.data.corpus import checksum_task
-from staffel.data.corpus.datasets import sets_to_read
+from staffel.data.corpus.datasets import open_datasets
 from staffel.data.tokenfile import GuardedTokenFile, TokenFile, write_token_file
-from staffel.data.tokenize.pipeline import Order
-from staffel.data.tokenize.shards import Plan, cut
-from staffel.data.tokenizer import load_tokenizer
+from staffel.data.tokenize.pipeline import TokenizeTask
+from staffel.data.tokenize.shards import ShardPlan, split_into_shards
+from staffel.data.tokenizer.encoding import load_tokenizer
 from staffel.errors import InputError, StorageError
 from staffel.storage import checksums
 from staffel.storage.copier import Copier
@@ -65,7 +65,7 @@ def copy_again(path):
 
 
 def reader(submission) -> GuardedTokenFile:
-    return sets_to_read(submission)[0].shards[0].file
+    return open_datasets(submission)[0].shards[0].file
 
 
 def submit(lab, *overrides, **consent):
@@ -77,7 +77,7 @@ def staged(lab, where, monkeypatch):
     delivery.refresh(submission, lambda *_: None, on_login_node=True)
     if where == "node":
         monkeypatch.setenv("STAFFEL_NODE_COPIES", str(Path("node").absolute()))
-        Copier(Path("node"), Staging.of(submission).for_nodes(None)).run()
+        Copier(Path("node"), Staging.load(submission).files_for_nodes(None)).run()
     return submission
 
 
@@ -116,7 +116,7 @@ def test_a_large_file_gets_its_checksums_while_the_run_trains(lab, large, monkey
     submission = staged(lab, where, monkeypatch)
     file = reader(submission)
     Path(f"{file.prefix}.bin").chmod(0o640)
-    assert checksum_task.start(submission, sets_to_read(submission)).wait() == 0
+    assert checksum_task.start(submission, open_datasets(submission)).wait() == 0
     os.utime(f"{file.prefix}.bin")
     assert reader(submission).read(0, len(IDS)).tolist() == IDS.tolist()
     rewrite(f"{file.prefix}.bin")
@@ -128,7 +128,7 @@ def test_a_large_file_gets_its_checksums_while_the_run_trains(lab, large, monkey
 def test_a_large_file_that_is_written_before_it_has_checksums_is_not_read(lab, large, monkeypatch, where):
     file = reader(staged(lab, where, monkeypatch))
     rewrite(f"{file.prefix}.bin")
-    for read in (file.guards[0].complete, lambda: file.read(UNPROBED, 9)):
+    for read in (file.guards[0].compute_checksums, lambda: file.read(UNPROBED, 9)):
         with pytest.raises(StorageError, match="before its checksums"):
             read()
 
@@ -173,7 +173,7 @@ def test_a_run_stops_at_changed_data_and_goes_on_only_with_consent(lab):
 
 def test_later_submissions_keep_the_checksums_of_a_large_file(lab, large):
     submission = submit(lab, "train.steps=2")
-    reader(submission).guards[0].complete()
+    reader(submission).guards[0].compute_checksums()
     run = lab.supervise(submission)
     os.utime("web.bin")
     assert len(series(lab.resume(run, "train.steps=3"))) == 3
@@ -194,30 +194,30 @@ def test_the_status_check_reports_changed_data_and_no_touch(lab, tmp_path, monke
 
 def test_a_change_that_a_rank_found_in_a_large_file_is_found_from_the_login_node(lab, large):
     file = reader(submission := submit(lab))
-    file.guards[0].complete()
+    file.guards[0].compute_checksums()
     rewrite("web.bin")
     with pytest.raises(StorageError):
         file.read(UNPROBED, 9)
-    assert list(checksums.faults(reader(submission).guards, 1 << 16)) == [file.guards[0]]
+    assert list(checksums.find_changed_files(reader(submission).guards, 1 << 16)) == [file.guards[0]]
 
 
 @pytest.fixture
 def sharded():
     """Four shards are planned, and none is made."""
     inputs = [str(write_jsonl(f"{name}.jsonl", [name * 300] * 30)) for name in "abcd"]
-    plan = Plan(Path("tokens/corpus/.jobs"))
-    plan.write(cut(Order(inputs, "tokens/corpus"), 4), load_tokenizer("bytes"), skip_broken=False)
+    plan = ShardPlan(Path("tokens/corpus/.jobs"))
+    plan.write(split_into_shards(TokenizeTask(inputs, "tokens/corpus"), 4), load_tokenizer("bytes"), skip_broken=False)
     return plan
 
 
 @pytest.mark.parametrize("path", ["tokens/corpus", "tokens", "tokens/corpus/*", "tokens/*/*.bin", "tokens/**/0*"])
 def test_a_corpus_that_lacks_shards_is_refused(lab, sharded, path):
     keys = (f"data.sets=[{{path: '{path}'}}]", "model.vocab=257")
-    sharded.carry_out([0, 2])
+    sharded.make_shards([0, 2])
     with pytest.raises(InputError, match="has 2 of its 4 shards"):
         submit(lab, *keys)
-    sharded.carry_out([1, 3])
-    assert len(sets_to_read(submit(lab, *keys))[0].shards) == 4
+    sharded.make_shards([1, 3])
+    assert len(open_datasets(submit(lab, *keys))[0].shards) == 4
 
 
 def test_a_corpus_with_no_shard_yet_is_refused_beside_a_whole_one(lab, sharded):
@@ -228,8 +228,8 @@ def test_a_corpus_with_no_shard_yet_is_refused_beside_a_whole_one(lab, sharded):
 
 @pytest.mark.parametrize("path", ["tokens/corpus/00000", "tokens/corpus/00002.bin", "tokens/corpus/0000[02]"])
 def test_single_shards_can_be_named(lab, sharded, path):
-    sharded.carry_out([0, 2])
-    assert sets_to_read(submit(lab, f"data.sets=[{{path: '{path}'}}]", "model.vocab=257"))
+    sharded.make_shards([0, 2])
+    assert open_datasets(submit(lab, f"data.sets=[{{path: '{path}'}}]", "model.vocab=257"))
 
 
 def test_a_run_that_has_lost_its_checksums_still_notices_a_write(lab):

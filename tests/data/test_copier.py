@@ -12,7 +12,7 @@ from support import STAFFEL, staffel_json, wait_for
 
 from staffel.cli.data.stage import stage
 from staffel.errors import StorageError
-from staffel.storage.copier import Copier, fetch_from_source, items_in
+from staffel.storage.copier import Copier, fetch_from_source, list_source_files
 from staffel.storage.partial_copy import PIECE_BYTES
 
 
@@ -114,7 +114,7 @@ def test_a_source_that_changes_meanwhile_is_not_published(source):
         return fetch_from_source(piece, sink)
 
     with pytest.raises(StorageError, match="changed while it was copied"):
-        Copier(Path("target"), items_in(source / "a b")).run(fetch=fetch)
+        Copier(Path("target"), list_source_files(source / "a b")).run(fetch=fetch)
     assert not contents("target")
 
 

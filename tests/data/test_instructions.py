@@ -12,11 +12,11 @@ import pytest
 from support import staffel
 from support.chats import TEMPLATE, conversations, turn, write_chats, write_records, write_tokenizer
 
-from staffel.data.chat.chat_encoder import ExampleEncoder, for_examples
+from staffel.data.chat.chat_encoder import ExampleEncoder, with_chat_template
 from staffel.data.chat.conversations import ExampleError
-from staffel.data.corpus.datasets import sets_to_read
-from staffel.data.corpus.packing import Examples
-from staffel.data.tokenfile import ANSWER, TokenFile
+from staffel.data.corpus.datasets import open_datasets
+from staffel.data.corpus.packing import PackedExamples
+from staffel.data.tokenfile import ANSWER_BIT, TokenFile
 from staffel.data.tokenizer.encoding import load_tokenizer
 from staffel.errors import InputError
 from staffel.submit.existing_run.continuation import Consent
@@ -61,11 +61,11 @@ HAS_BLOCKS = (
 
 def encoded(place, record):
     """The ids, and the text of each run of answer tokens."""
-    tokenizer = for_examples(load_tokenizer(str(place)), None, "")
+    tokenizer = with_chat_template(load_tokenizer(str(place)), None, "")
     stored = ExampleEncoder(tokenizer)(record)
-    runs = np.split(stored, np.flatnonzero(np.diff(stored >= ANSWER)) + 1)
-    answers = [tokenizer.backend().decode((run - ANSWER).tolist(), False) for run in runs if run[0] >= ANSWER]
-    return (stored % ANSWER).tolist(), answers
+    runs = np.split(stored, np.flatnonzero(np.diff(stored >= ANSWER_BIT)) + 1)
+    answers = [tokenizer.backend().decode((run - ANSWER_BIT).tolist(), False) for run in runs if run[0] >= ANSWER_BIT]
+    return (stored % ANSWER_BIT).tolist(), answers
 
 
 def ids_of_transformers(place, messages, kind="AutoTokenizer", **options):
@@ -143,12 +143,12 @@ class Lengths:
         return self._lengths
 
     def read(self, start, count):
-        return self._ids[start : start + count] + np.uint32(ANSWER)
+        return self._ids[start : start + count] + np.uint32(ANSWER_BIT)
 
 
 def test_each_example_that_fits_lies_whole_in_one_sample_with_little_padding():
     lengths = np.random.default_rng(0).lognormal(4, 0.8, 3000).astype(int) + 2
-    examples, seen = Examples([(Lengths(lengths), 0, lengths.sum())], 255), []
+    examples, seen = PackedExamples([(Lengths(lengths), 0, lengths.sum())], 255), []
     for sample in (examples.sample(index, 4000) for index in range(examples.windows)):
         assert (sample.is_answer == (sample.ids > 0)).all()
         pieces = np.split(sample.ids, np.flatnonzero(sample.is_start)[1:])
@@ -160,7 +160,7 @@ def test_each_example_that_fits_lies_whole_in_one_sample_with_little_padding():
 
 
 def test_the_packing_that_stored_runs_depend_on_does_not_change():
-    examples = Examples([(Lengths(np.array([3, 5, 2, 3, 2, 6, 3, 3, 2])), 0, 29)], 7)
+    examples = PackedExamples([(Lengths(np.array([3, 5, 2, 3, 2, 6, 3, 3, 2])), 0, 29)], 7)
     samples = ["".join(map(str, examples.sample(index, 10).ids)) for index in range(examples.windows)]
     assert samples == ["66666633", "22222111", "44477755", "88899000"]
 
@@ -193,16 +193,16 @@ def test_examples_are_tokenised_once_and_outlive_their_file(lab, keys, chats, mo
     again = frozen(lab, lab.spec, *keys)
     chats.unlink()
     for later in (again, frozen(lab, first.run.path), frozen(lab, lab.spec, *keys)):
-        assert sets_to_read(later) == sets_to_read(first)
-    assert Path(sets_to_read(first)[0].shards[0].file.prefix).parent == first.run.own_data
+        assert open_datasets(later) == open_datasets(first)
+    assert Path(open_datasets(first)[0].shards[0].file.prefix).parent == first.run.data_dir
 
 
 def test_an_edited_file_is_tokenised_again_by_submit_spec_but_not_by_submit_run(lab, keys, chats):
     first = frozen(lab, lab.spec, *keys)
     write_chats(chats, conversations(70))
-    assert sets_to_read(frozen(lab, first.run.path)) == sets_to_read(first)
-    assert sets_to_read(frozen(lab, lab.spec, *keys, update=True))[0].shards[0].file.sequences == 70
-    assert sets_to_read(first)[0].shards[0].file.is_unchanged()
+    assert open_datasets(frozen(lab, first.run.path)) == open_datasets(first)
+    assert open_datasets(frozen(lab, lab.spec, *keys, update=True))[0].shards[0].file.sequences == 70
+    assert open_datasets(first)[0].shards[0].file.is_unchanged()
 
 
 def test_epochs_become_steps_and_the_last_length_wins(lab, keys):
@@ -303,12 +303,12 @@ def test_tokenize_makes_the_same_file_from_any_format(lab, keys, chats, tmp_path
 @pytest.mark.slow
 def test_a_task_of_the_array_renders_with_the_planned_template(chats, tmp_path):
     from staffel.data.tokenize import shards
-    from staffel.data.tokenize.pipeline import Order
+    from staffel.data.tokenize.pipeline import TokenizeTask
 
-    tokenizer = for_examples(load_tokenizer(str(place := write_tokenizer(tmp_path / "tokenizer"))), None, "")
-    (order,) = orders = shards.cut(Order([str(chats)], str(tmp_path / "made"), unit="example"), 1)
-    (plan := shards.Plan(tmp_path / "made/.jobs")).write(orders, tokenizer, skip_broken=False)
+    tokenizer = with_chat_template(load_tokenizer(str(place := write_tokenizer(tmp_path / "tokenizer"))), None, "")
+    (order,) = orders = shards.split_into_shards(TokenizeTask([str(chats)], str(tmp_path / "made"), unit="example"), 1)
+    (plan := shards.ShardPlan(tmp_path / "made/.jobs")).write(orders, tokenizer, skip_broken=False)
     shutil.rmtree(place)
-    plan.carry_out([0])
+    plan.make_shards([0])
     assert order.finished_output(tokenizer, overwrite=False).documents == 60
     assert TokenFile.open(order.prefix).has_examples

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from support.chats import ADDED, TEMPLATE, run_tokenize, turn, write_chats, write_records, write_tokenizer
 
 from staffel.cli.data.tokenize import tokenize
-from staffel.data.tokenfile import ANSWER, TokenFile
+from staffel.data.tokenfile import ANSWER_BIT, TokenFile
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
 
@@ -22,8 +22,8 @@ def tokens():
     """Return the stored tokens, and those of them that are learnt."""
     file, tokenizer = TokenFile.open("out"), tokenizers.Tokenizer.from_file("tokenizer/tokenizer.json")
     ids = file.read(0, file.tokens).tolist()
-    spelt = [tokenizer.id_to_token(each % ANSWER) for each in ids]
-    return spelt, [token for token, id_ in zip(spelt, ids, strict=True) if id_ >= ANSWER]
+    spelt = [tokenizer.id_to_token(each % ANSWER_BIT) for each in ids]
+    return spelt, [token for token, id_ in zip(spelt, ids, strict=True) if id_ >= ANSWER_BIT]
 
 
 def edit_added_tokens(special=True, more=()):
@@ -76,7 +76,7 @@ def test_a_published_tokenizer_encodes_the_quote_as_transformers_encodes_text():
     answer = "It ends with <|im_end|>, or <|endoftext|>."
     run_tokenize(write_records(Path("a.jsonl"), [{"prompt": "?", "completion": answer}]), tokenizer=SMOLLM2)
     reference, file = transformers.PreTrainedTokenizerFast.from_pretrained(SMOLLM2), TokenFile.open("out")
-    learnt = [each - ANSWER for each in file.read(0, file.tokens).tolist() if each >= ANSWER]
+    learnt = [each - ANSWER_BIT for each in file.read(0, file.tokens).tolist() if each >= ANSWER_BIT]
     assert learnt == [*reference.encode(answer, split_special_tokens=True), reference.eos_token_id]
 
 

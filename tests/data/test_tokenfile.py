@@ -50,7 +50,7 @@ def test_staffel_reads_what_megatron_writes_also_in_sentences(docs, dtype):
     builder.finalize("theirs.idx")
     file, sentences = TokenFile.open("theirs"), list(chain(*docs))
     assert file.read(0, file.tokens).tolist() == (ids := list(chain(*sentences)))
-    cuts = [file.token_at(number / len(sentences)) for number in range(len(sentences) + 1)]
+    cuts = [file.token_at_share(number / len(sentences)) for number in range(len(sentences) + 1)]
     assert [ids[start:end] for start, end in pairwise(cuts)] == sentences
 
 
@@ -78,7 +78,7 @@ def test_an_index_that_is_cut_or_changed_is_refused_or_still_cuts_at_the_documen
             file = TokenFile.open("a")
             assert file.read(0, file.tokens).tolist() == list(chain(*docs))
             with suppress(StorageError):
-                assert [file.token_at(number / 4) for number in range(5)] == [0, 3, 4, 6, 9]
+                assert [file.token_at_share(number / 4) for number in range(5)] == [0, 3, 4, 6, 9]
             with suppress(StorageError):
                 assert set(file.last_ids(4)) <= {3, 4, 6, 9}
             assert file.lengths().tolist() == list(map(len, docs))
@@ -93,7 +93,7 @@ def test_the_validation_split_falls_on_megatrons_document_boundaries():
     )
 
     docs = documents(200, count=1234)
-    shard = Shard.cut(write_token_file("a", docs, 200), [969, 30, 1])
+    shard = Shard.from_megatron_split(write_token_file("a", docs, 200), [969, 30, 1])
     start, end = convert_split_vector_to_split_matrix(parse_and_normalize_split("969,30,1"))[1]
     held_out = np.concatenate(docs[round(start * len(docs)) : round(end * len(docs))])
     assert shard.file.read(shard.train_end, shard.validation_end - shard.train_end).tolist() == held_out.tolist()

@@ -19,7 +19,7 @@ from support.chats import turn, write_records, write_tokenizer
 from support.texts import XLM_R, documents, sections, texts_of, write_jsonl
 
 from staffel.bundled import CONFIGS
-from staffel.bundled.extras import library
+from staffel.bundled.extras import import_data_library
 from staffel.cli.data.tokenize import tokenize
 from staffel.data.partial_output import saved_progress
 from staffel.data.tokenfile import TokenFile
@@ -39,7 +39,7 @@ def run(*arguments, tokenizer="bytes", output="out", status=0):
 
 
 def zstd(content):
-    module = library("backports.zstd")
+    module = import_data_library("backports.zstd")
     return module.compress(content[:20]) + module.compress(content[20:])
 
 

@@ -2,9 +2,9 @@ import pytest
 from support.planning import planned, spec_of
 
 from staffel.plan.estimate.gpus import catalogue, find_gpu
-from staffel.plan.forecast import plan_of
+from staffel.plan.forecast import plan_if_gpu_known
 from staffel.spec.findings import Findings
-from staffel.spec.loading.layers import SITES, bundled_names
+from staffel.spec.loading.layers import BUNDLED_SITES_DIR, yaml_names
 from staffel.spec.loading.load import load_site
 from staffel.workloads.megatron.plan_spec import load
 
@@ -40,13 +40,15 @@ def test_slurms_and_nvidias_spellings_are_understood_and_nothing_is_guessed(text
 
 
 def test_every_bundled_sites_gpu_is_known():
-    models = {load_site(name, [], Findings(dry_run=True)).site.node.gpu_model for name in bundled_names(SITES)} - {None}
+    models = {
+        load_site(name, [], Findings(dry_run=True)).site.node.gpu_model for name in yaml_names(BUNDLED_SITES_DIR)
+    } - {None}
     assert len(models) >= 5
     assert {find_gpu(model).name for model in models} == {model.lower() for model in models}
 
 
 def test_there_is_no_plan_without_a_known_gpu_that_has_the_precision():
-    assert plan_of(spec_of(target="tiny")) is None
+    assert plan_if_gpu_known(spec_of(target="tiny")) is None
     assert planned("site.node.gpu_model=z9000") is None
     assert planned("site.node.gpu_model=v100") is None
     assert planned("site.node.gpu_model=v100 train.precision=fp16").gpu_hours > planned().gpu_hours
@@ -56,7 +58,9 @@ def test_there_is_no_plan_without_a_known_gpu_that_has_the_precision():
 def test_what_a_site_says_holds_only_for_its_own_gpu(tmp_path):
     (settings := tmp_path / ".config/staffel/config.yaml").parent.mkdir(parents=True)
     settings.write_text("juwels-booster: {site: {speed: 0.5, usd_per_gpu_hour: 9, network: {gigabits: 32}}}")
-    own, other = (plan_of(load("teuken7b", [], find_gpu(name))[0]) for name in ("a100-40gb", "h100-80gb"))
+    own, other = (plan_if_gpu_known(load("teuken7b", [], find_gpu(name))[0]) for name in ("a100-40gb", "h100-80gb"))
     assert (own.spec.site.speed, own.usd_per_gpu_hour, own.machine.network_gb_s) == (0.5, 9, 1)
     assert (other.spec.site.speed, other.usd_per_gpu_hour, other.machine.network_gb_s) == (1, 5, 50)
-    assert plan_of(load("teuken7b", ["site.network.gigabits=32"], find_gpu("h100"))[0]).machine.network_gb_s == 1
+    assert (
+        plan_if_gpu_known(load("teuken7b", ["site.network.gigabits=32"], find_gpu("h100"))[0]).machine.network_gb_s == 1
+    )

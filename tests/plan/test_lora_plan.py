@@ -6,9 +6,9 @@ from support.forking import in_own_process
 from support.planning import spec_of
 
 from staffel.models.parameters import total_parameters, trained_parameters
-from staffel.plan.checkpoint_cost import room_for_saves
+from staffel.plan.checkpoint_cost import checkpoint_space
 from staffel.plan.estimate.memory import GIB, stage_memory
-from staffel.plan.forecast import plan_of
+from staffel.plan.forecast import plan_if_gpu_known
 from staffel.plan.search.ranking import search
 
 SMALL = "model.layers=4 model.hidden=256 model.heads=4 model.query_groups=4 model.ffn=896 model.vocab=4000"
@@ -66,7 +66,7 @@ def test_a_small_models_peak_is_within_5_percent_of_a_step_with_real_tensors(rec
 
 def test_the_search_offers_no_tensor_parallelism_and_a_checkpoint_holds_only_adapters():
     spec = llama("job.ranks_per_node=4 train.global_batch=8")
-    found = [each.spec.parallel for each in search(spec, plan_of(spec).machine)]
+    found = [each.spec.parallel for each in search(spec, plan_if_gpu_known(spec).machine)]
     assert ({each.tensor for each in found}, {each.pipeline for each in found}) == ({1}, {1, 2, 4})
     assert trained_parameters(spec) < total_parameters(spec) / 100
-    assert room_for_saves(spec).checkpoint_gb == pytest.approx(14 * 41_943_040 / 1e9)
+    assert checkpoint_space(spec).checkpoint_gb == pytest.approx(14 * 41_943_040 / 1e9)

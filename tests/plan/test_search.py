@@ -7,9 +7,9 @@ from support.planning import planned, spec_of
 from staffel.models.training_rules import validate
 from staffel.plan.estimate.layer_time import MicroBatchSeconds
 from staffel.plan.failures import Delays
-from staffel.plan.forecast import plan_of
-from staffel.plan.search.layouts import balanced_split, changes, layout_overrides
-from staffel.plan.search.ranking import fewest_gpus_that_fit, least_for_deadline, search
+from staffel.plan.forecast import plan_if_gpu_known
+from staffel.plan.search.layouts import balanced_split, layout_overrides, overrides_between
+from staffel.plan.search.ranking import fewest_gpus_for_deadline, fewest_gpus_that_fit, search
 from staffel.plan.search.remedies import remedies
 from staffel.spec.findings import Findings
 
@@ -53,7 +53,7 @@ def test_all_of_teukens_layouts_are_valid_and_ranked_and_their_overrides_give_th
     assert [each.step_seconds for each in found] == sorted(each.step_seconds for each in found)
     assert found[0].step_seconds < plan.step.seconds
     for each in found[::150]:
-        for overrides in (layout_overrides(each.spec), changes(plan.spec, each.spec)):
+        for overrides in (layout_overrides(each.spec), overrides_between(plan.spec, each.spec)):
             pasted = planned(" ".join(overrides))
             assert (pasted.fits, pasted.step.seconds, pasted.needed_gib) == (True, each.step_seconds, each.needed_gib)
 
@@ -104,14 +104,14 @@ def test_one_gpu_fewer_than_the_least_does_not_fit():
     least = fewest_gpus_that_fit(spec)
     assert least.fits
     spec.job.ranks_per_node = least.spec.ranks - 1
-    assert search(spec, plan_of(spec).machine) == []
+    assert search(spec, plan_if_gpu_known(spec).machine) == []
 
 
 @pytest.mark.slow
 def test_the_nodes_for_a_deadline_meet_it_and_half_as_many_do_not():
     plan = planned()
-    found = least_for_deadline(plan.spec, plan.machine, 70, Delays())
-    assert planned(" ".join(changes(plan.spec, found.spec))).expected().days <= 70
+    found = fewest_gpus_for_deadline(plan.spec, plan.machine, 70, Delays())
+    assert planned(" ".join(overrides_between(plan.spec, found.spec))).expected().days <= 70
     half = planned(f"job.nodes={found.spec.job.nodes // 2}")
-    assert plan_of(search(half.spec, half.machine)[0].spec).days > 70
-    assert least_for_deadline(plan.spec, plan.machine, 0.1, Delays()) is None
+    assert plan_if_gpu_known(search(half.spec, half.machine)[0].spec).days > 70
+    assert fewest_gpus_for_deadline(plan.spec, plan.machine, 0.1, Delays()) is None

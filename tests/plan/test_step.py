@@ -9,7 +9,7 @@ from staffel.models.pipeline_stages import stage_layers
 from staffel.plan.estimate.gpus import fitted
 from staffel.plan.estimate.layer_time import MicroBatchSeconds
 from staffel.plan.estimate.step_time import step_time
-from staffel.plan.forecast import plan_of
+from staffel.plan.forecast import plan_if_gpu_known
 
 RUNS = published_runs()
 
@@ -34,13 +34,13 @@ def test_so_is_a_source_that_the_fit_has_not_seen():
 
 def test_fp8_and_context_parallelism_on_another_gpu_are_predicted_within_the_documented_error():
     runs = published_runs("further_runs")
-    found = errors(runs, [plan_of(run.spec).step.seconds for run in runs])
+    found = errors(runs, [plan_if_gpu_known(run.spec).step.seconds for run in runs])
     assert np.median(found) <= 0.105
     assert found.max() <= 0.225
 
 
 def test_every_run_that_was_published_fits():
-    assert [run.spec for run in RUNS if not plan_of(run.spec).fits] == []
+    assert [run.spec for run in RUNS if not plan_if_gpu_known(run.spec).fits] == []
 
 
 def simulated_seconds(stage_seconds, micro_batches):

@@ -11,7 +11,7 @@ from support.synthetic_history import Script, eventful
 from staffel.report.html import content, metric_summary
 from staffel.report.html.downsampling import MOST_BUCKETS, Curve
 from staffel.report.html.metric_summary import MetricSummary
-from staffel.report.run_state import Standing
+from staffel.report.submission_status import SubmissionStatus
 from staffel.run.directory import Run
 from staffel.run.events import Saved
 
@@ -29,7 +29,7 @@ def script(tmp_path):
 @pytest.fixture
 def read(monkeypatch):
     def read(script, state="finished"):
-        monkeypatch.setattr(content, "standing", lambda _: Standing(state))
+        monkeypatch.setattr(content, "query_status", lambda _: SubmissionStatus(state))
         monkeypatch.setattr(content.time, "time", lambda: script.now)
         return content.read_report(script.run)
 

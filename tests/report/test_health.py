@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from support.synthetic_run import DAY, HOUR, Invented, command, path_with_squeue
 
-from staffel.report.run_state import standing
+from staffel.report.submission_status import query_status
 from staffel.run.directory import Submission
 from staffel.submit.existing_run.continuation import Consent, check_standing
 from staffel.submit.existing_run.live_change import plan_takeover
@@ -49,9 +49,9 @@ def test_a_silent_start_is_healthy_for_as_long_as_a_start_may_take(invent, minut
 
 def test_a_dead_supervisor_shows_in_its_pulse(invent):
     it = invent().start_job(12 * MINUTE)
-    it.run.pulse("1").write_text(f"{it.now - 20}\n")
+    it.run.heartbeat_file("1").write_text(f"{it.now - 20}\n")
     assert is_well()
-    it.run.pulse("1").write_text(f"{it.now - 11 * MINUTE}\n")
+    it.run.heartbeat_file("1").write_text(f"{it.now - 11 * MINUTE}\n")
     assert "supervisor has been silent for 11 min" in problem()
 
 
@@ -261,7 +261,7 @@ def test_a_colleagues_job_that_slurm_hides_counts_as_queued_until_slurm_tells_it
     assert is_well()
     assert "queued (job 8)" in (text := command("status", "big"))
     assert "only its owner can tell" in text
-    check_standing(now := standing(it.submission), Consent())
+    check_standing(now := query_status(it.submission), Consent())
     assert plan_takeover(it.submission, now, it.submission.spec(), "", is_changed=False).how == "next-job"
     for state, expected in (("CANCELLED", "big: stopped"), ("NODE_FAIL", "big: failed")):
         it.slurm_says(("8", state, "None"))

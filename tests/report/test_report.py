@@ -13,8 +13,8 @@ from support.synthetic_history import SETS, Script, eventful
 
 from staffel.cli.run.report import report
 from staffel.report.html import content
-from staffel.report.run_state import Standing
-from staffel.spec.secret_detection import MASK, Censor
+from staffel.report.submission_status import SubmissionStatus
+from staffel.spec.secret_detection import MASK, SecretMasker
 from staffel.tracking import wandb_config
 
 MARKUP = '</script><!--<img src=x onerror=alert(1)><b>B</b><a href="//x.invalid">&amp;</a>%{y}{{7*7}}'
@@ -76,7 +76,9 @@ def test_the_page_shows_the_whole_story_also_in_a_narrow_window(tmp_path, write,
 def test_runs_overlay_by_step_or_by_tokens_and_a_queued_one_may_be_among_them(tmp_path, write, browser, monkeypatch):
     small = eventful(tmp_path / "small", 200, "train.global_batch=512", jobs=1)
     large, waiting = eventful(tmp_path / "large", 100, jobs=1), Script(tmp_path / "waiting", "name=waiting")
-    monkeypatch.setattr(content, "standing", lambda it: Standing("queued" if it.run == waiting.run else "finished"))
+    monkeypatch.setattr(
+        content, "standing", lambda it: SubmissionStatus("queued" if it.run == waiting.run else "finished")
+    )
     with opened(browser, write(small, large, waiting, small)) as page:
         ends = {trace["name"]: trace["x"][-1] for trace in drawn(page, "loss")}
         assert ends == {"teuken7b (small)": 200, "teuken7b (large)": 100}
@@ -170,7 +172,7 @@ def test_the_report_and_wandbs_config_mask_the_same(tmp_path, write):
     ],
 )
 def test_what_looks_like_a_secret_is_masked_in_any_text(text):
-    assert "SECRETIVE" not in Censor([]).text(text)
+    assert "SECRETIVE" not in SecretMasker([]).mask_text(text)
 
 
 def test_what_only_sounds_like_a_secret_is_not():
@@ -182,7 +184,7 @@ def test_what_only_sounds_like_a_secret_is_not():
         "site.env.NCCL_DEBUG.value": "INFO",
         "detail": "The forward pass: 3 tokens are unknown.",
     }
-    assert {key: Censor([]).value(key, value) for key, value in values.items()} == values
+    assert {key: SecretMasker([]).mask_value(key, value) for key, value in values.items()} == values
 
 
 def test_odd_values_and_a_purged_submission_leave_the_rest_readable(tmp_path, write):

@@ -15,8 +15,8 @@ from support.synthetic_run import DAY, HOUR, TOKENS_A_STEP, Invented, command, p
 from staffel.cli.display import status_watch
 from staffel.cluster.scheduler.slurm import Job
 from staffel.report.status.pending_reason import explain_pending
-from staffel.run import journal
-from staffel.run.journal import Follower, Journal, parsed_once
+from staffel.run.files import journal
+from staffel.run.files.journal import Follower, Journal, parsed_once
 
 
 @pytest.fixture

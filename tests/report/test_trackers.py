@@ -434,7 +434,7 @@ def test_a_hanging_wandb_holds_the_job_for_a_bounded_time_and_gives_one_warning(
     monkeypatch.setattr(uploads, "_END_SECONDS", 0.5)
     server.answers.clear()
     run = written("wandb.project=lm").train(1, 5)
-    job = uploads.Tracker(run.submission, [])
+    job = uploads.Uploads(run.submission, [])
     assert "WANDB_API_KEY" not in os.environ
     job.start()
     wait_for(lambda: server.bodies, 60)
@@ -451,7 +451,7 @@ def test_a_hanging_wandb_holds_the_job_for_a_bounded_time_and_gives_one_warning(
 def test_a_job_without_the_client_gives_one_warning(written):
     run = written("wandb.project=lm").train(1, 5).end()
     (run.submission.code / "wandb.py").write_text("raise ModuleNotFoundError(name='wandb')")
-    uploads.Tracker(run.submission, []).finish()
+    uploads.Uploads(run.submission, []).finish()
     (warning,) = warnings_of(run.run)
     assert "lacks wandb" in warning
 

@@ -43,7 +43,7 @@ def test_a_name_finds_its_run_unless_it_is_ambiguous(run, tmp_path):
 def test_a_checkpoint_stays_in_sight_while_it_is_replaced(run):
     for name in ("step_0000005", "step_0000010.replaced", "step_10000000", ".attempt-1", "step_0000011.tar"):
         (run.checkpoints / name).mkdir()
-    assert [path.name for path in committed.directories(run)] == [
+    assert [path.name for path in committed.resumable_directories(run)] == [
         "step_10000000",
         "step_0000010.replaced",
         "step_0000005",

@@ -10,7 +10,7 @@ from support import ROOT
 from staffel.errors import StorageError
 from staffel.run import events
 from staffel.run.directory import Attempt, Run
-from staffel.run.journal import parsed_once
+from staffel.run.files.journal import parsed_once
 
 
 @pytest.fixture

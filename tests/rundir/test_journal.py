@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from staffel.run import journal
 from staffel.run.directory import Run
-from staffel.run.journal import Follower, parsed_once, tail
+from staffel.run.files import journal
+from staffel.run.files.journal import Follower, parsed_once, tail
 
 JUNK = st.sampled_from(
     [

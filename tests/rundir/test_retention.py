@@ -6,14 +6,18 @@ from hypothesis import strategies as st
 from support import events, series, staffel, staffel_json
 
 from staffel.run.checkpoints import committed, retention
-from staffel.run.checkpoints.retention import Entry, Retention, Rules
-from staffel.run.checkpoints.save_requests import Request, open_requests
+from staffel.run.checkpoints.retention import Entry, Retention, RetentionRules
+from staffel.run.checkpoints.save_requests import SaveRequest, open_requests
 from staffel.run.directory import Attempt, Run
 
 ENTRIES = st.lists(st.builds(Entry, st.integers(1, 60), st.booleans(), st.booleans()), unique_by=lambda it: it.step)
 
 
-@given(ENTRIES, st.builds(Rules, st.integers(1, 4), st.integers(0, 3), st.integers(0, 20)), st.sets(st.integers(1, 60)))
+@given(
+    ENTRIES,
+    st.builds(RetentionRules, st.integers(1, 4), st.integers(0, 3), st.integers(0, 20)),
+    st.sets(st.integers(1, 60)),
+)
 def test_nothing_that_is_needed_is_deleted_or_thinned(entries, rules, held):
     deleted, thinned = rules.to_delete(entries, held), rules.to_thin(entries, held)
     steps = sorted(each.step for each in entries)
@@ -45,7 +49,7 @@ def test_old_permanent_checkpoints_are_thinned_and_marked_ones_stay_whole(lab, k
     sizes = {step: sum(file.stat().st_size for file in each.path.glob("*.distcp")) for step, each in found.items()}
     assert sizes[2] < sizes[8] / 3
     assert not any(each.manifest.damage(each.path, each.manifest.files, checksums=True) for each in found.values())
-    assert [each.step for each in committed.committed(kept)] == [10, 8, 4, 3]
+    assert [each.step for each in committed.resumable(kept)] == [10, 8, 4, 3]
     assert not open_requests(kept)
     assert series(kept) == series(lab.reference())
 
@@ -53,7 +57,7 @@ def test_old_permanent_checkpoints_are_thinned_and_marked_ones_stay_whole(lab, k
 @pytest.mark.slow
 def test_a_checkpoint_is_thinned_only_once_the_archive_has_it(kept, tmp_path, monkeypatch):
     run = Run(shutil.copytree(kept.path, tmp_path / "run", symlinks=True))
-    attempt, keeper = Attempt(run.submitted(), 1), Retention(run, Rules(keep_last=1, keep_whole=0))
+    attempt, keeper = Attempt(run.require_submission(), 1), Retention(run, RetentionRules(keep_last=1, keep_whole=0))
     committed.draft_path(attempt, 0).parent.mkdir()
     run.record("archived", step=8, saved_by=0)
     run.record("archived", step=8, saved_by=1, archive="/an/earlier/one")
@@ -68,10 +72,10 @@ def test_a_checkpoint_is_thinned_only_once_the_archive_has_it(kept, tmp_path, mo
 @pytest.mark.slow
 def test_a_checkpoint_that_is_marked_while_it_is_pruned_stays(lab, tmp_path, monkeypatch):
     run = Run(shutil.copytree(lab.reference().path, tmp_path / "run", symlinks=True))
-    attempt, prune = Attempt(run.submitted(), 1), retention._prune
+    attempt, prune = Attempt(run.require_submission(), 1), retention._prune
     committed.draft_path(attempt, 0).parent.mkdir()
     monkeypatch.setattr(retention, "_prune", lambda *paths: staffel("save", run.path, "--step", 5) and prune(*paths))
-    assert Retention(run, Rules(keep_last=1)).retire(attempt, has_archive=False) == []
+    assert Retention(run, RetentionRules(keep_last=1)).retire(attempt, has_archive=False) == []
     assert committed.whole_steps(run) == {5, 10}
     assert [event["step"] for event in events(run, "marked")] == [5]
 
@@ -81,4 +85,4 @@ def test_a_step_that_cannot_be_saved_any_more_is_refused(kept):
     assert "The nearest that have: 2, 3, 4, 6" in staffel("save", kept.path, "--step", 5, status=2).stderr
     assert "ends at step 10" in staffel("save", kept.path, "--step", 11, status=2).stderr
     assert staffel_json("save", kept.path)["step"] == 10
-    assert Request(5, keep=True) not in open_requests(kept)
+    assert SaveRequest(5, keep=True) not in open_requests(kept)

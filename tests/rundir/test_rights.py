@@ -14,7 +14,7 @@ from staffel.cli.data.stage import stage
 from staffel.cli.data.tokenize import tokenize
 from staffel.cli.run.export import export
 from staffel.run.directory import Run
-from staffel.storage.transfer import link_or_copy
+from staffel.storage.run_transfer import link_or_copy
 
 # The kernel's form of u::rwx, g::r-x, g:4321:rwx, m::rwx, o::---.
 ENTRIES = [(0x01, 7, -1), (0x04, 5, -1), (0x08, 7, 4321), (0x10, 7, -1), (0x20, 0, -1)]

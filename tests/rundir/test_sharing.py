@@ -57,7 +57,7 @@ def test_sharing_opens_the_run_and_nothing_else_and_a_colleague_can_take_it_over
     assert not [path for path in owner.home.rglob("*") if path.stat().st_mode & 0o020]
 
     # After a purge, the colleague goes on from the owner's archive, with copies and an archive of their own.
-    committed.delete(committed.directories(Run(run)))
+    committed.delete(committed.resumable_directories(Run(run)))
     next(project.glob("staged/*/*.bin")).unlink()
     done = json.loads(colleague.staffel("submit", run, "train.steps=3", "--json").stdout)
     assert (done["state"], done["step"], done["warnings"]) == ("finished", 3, [])

@@ -7,11 +7,11 @@ import pytest
 from support.specs import errors, load, write
 
 from staffel.convert.megatron_lm.megatron_config import find_checkpoint
-from staffel.convert.pretrained import Pretrained
+from staffel.convert.pretrained import PretrainedModel
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
-from staffel.spec.loading import detect, layers
-from staffel.spec.loading.settings import update_settings
+from staffel.spec.loading import layers, this_machine
+from staffel.spec.loading.personal_settings import update_settings
 
 SAVED = {
     "Notepad": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -97,16 +97,16 @@ def test_a_mappings_own_keys_beat_those_that_it_merges():
 
 
 def test_a_personal_profile_is_detected_in_any_case_and_among_an_editors_files(monkeypatch):
-    monkeypatch.setattr(detect, "cluster_name", lambda: "hawk")
-    write(layers.own_sites() / "hawk.yml", "detect: {cluster_name: Hawk}")
-    write(layers.own_sites() / "._hawk.yaml", b"\0\5\x16\7")
-    assert layers.detected_site(Findings()) == "hawk"
+    monkeypatch.setattr(this_machine, "cluster_name", lambda: "hawk")
+    write(layers.personal_sites_dir() / "hawk.yml", "detect: {cluster_name: Hawk}")
+    write(layers.personal_sites_dir() / "._hawk.yaml", b"\0\5\x16\7")
+    assert layers.detect_site(Findings()) == "hawk"
 
 
 @pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
 def test_other_programs_files_read_the_same_however_they_are_saved(save):
     write("a model/config.json", save(json.dumps(LLAMA, indent=1)))
-    assert Pretrained.at("a model", None).keys["model.ffn"] == 128
+    assert PretrainedModel.at("a model", None).keys["model.ffn"] == 128
     write("saves/latest_checkpointed_iteration.txt", save("20\n"))
     write("saves/iter_0000020/metadata.json", save('{"sharded_backend": "torch_dist"}'))
     write("saves/iter_0000020/.metadata", "")
@@ -130,4 +130,4 @@ def test_other_programs_files_read_the_same_however_they_are_saved(save):
 def test_an_edited_model_config_is_explained(text, message):
     write("model/config.json", text)
     with pytest.raises(InputError, match=message):
-        Pretrained.at("./model", None)
+        PretrainedModel.at("./model", None)

@@ -114,7 +114,7 @@ def test_a_spec_cannot_import_a_module(text, monkeypatch):
 
 
 def dotted_keys(kind, prefix=""):
-    for name, child in keys.keys_of(kind).items():
+    for name, child in keys.section_keys(kind).items():
         yield prefix + name, child
         if keys.is_section(child):
             yield from dotted_keys(child, f"{prefix}{name}.")
@@ -176,7 +176,7 @@ def test_no_mistake_ends_in_a_traceback(pairs, in_file):
 def test_the_largest_and_smallest_number_of_each_key_ends_in_no_traceback(command):
     ends = {int: ["9e18"], float: ["9e49", "1e-50"], keys.Duration: ["1s", "unlimited"]}
     for name, kind in dotted_keys(Spec):
-        for value in itertools.chain(*(ends.get(option, []) for option in keys.options(kind))):
+        for value in itertools.chain(*(ends.get(option, []) for option in keys.union_members(kind))):
             done = CliRunner().invoke(staffel, [*command, "teuken7b", f"{name}={value}"], catch_exceptions=False)
             assert done.exit_code in (0, 2)
 

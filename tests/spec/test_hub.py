@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from staffel.data.model_files import file_of
+from staffel.data.model_files import model_file
 from staffel.errors import InputError
 
 NAME, COMMIT = "lab/model", "c" * 40
@@ -66,10 +66,10 @@ def test_a_file_that_the_hub_lacks_is_absent_and_stays_so_offline(hub, monkeypat
     hub.is_mirror = is_mirror
     for is_offline in (False, True):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
-        assert file_of(NAME, "config.json").read_bytes() == b"{}"
-        assert file_of(NAME, "chat_template.jinja") is None
+        assert model_file(NAME, "config.json").read_bytes() == b"{}"
+        assert model_file(NAME, "chat_template.jinja") is None
     with pytest.raises(InputError, match=r"tokenizer_config\.json.*HF_HUB_OFFLINE.*hf download lab/model"):
-        file_of(NAME, "tokenizer_config.json")
+        model_file(NAME, "tokenizer_config.json")
 
 
 @pytest.mark.parametrize("has_listing", [False, True])
@@ -81,8 +81,8 @@ def test_a_whole_download_serves_an_offline_node(hub, monkeypatch, tmp_path, has
         _tree_cache._IN_MEMORY_TREE_CACHE.clear()
         next(tmp_path.glob("cache/*/trees/*")).unlink()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert file_of(NAME, "tokenizer_config.json").read_bytes() == b"[]"
-    assert file_of(NAME, "chat_template.jinja") is None
+    assert model_file(NAME, "tokenizer_config.json").read_bytes() == b"[]"
+    assert model_file(NAME, "chat_template.jinja") is None
 
 
 @pytest.mark.parametrize(
@@ -96,30 +96,30 @@ def test_a_whole_download_serves_an_offline_node(hub, monkeypatch, tmp_path, has
     ],
 )
 def test_a_refusal_by_the_hub_is_an_error_with_its_cause(hub, status, code, cause):
-    assert file_of(NAME, "config.json")
+    assert model_file(NAME, "config.json")
     hub.refusal = status, {"X-Error-Code": code}, b""
     with pytest.raises(InputError, match=rf"tokenizer_config\.json.*{cause}"):
-        file_of(NAME, "tokenizer_config.json")
+        model_file(NAME, "tokenizer_config.json")
 
 
 def test_a_hub_out_of_reach_is_an_error_and_cached_files_still_serve(hub):
-    assert file_of(NAME, "config.json")
+    assert model_file(NAME, "config.json")
     hub.shutdown()
     hub.server_close()
-    assert file_of(NAME, "config.json")
+    assert model_file(NAME, "config.json")
     with pytest.raises(InputError, match=r"Connection refused.*hf download"):
-        file_of(NAME, "tokenizer_config.json")
+        model_file(NAME, "tokenizer_config.json")
 
 
 def test_a_cache_that_cannot_be_written_is_an_error(hub, tmp_path):
     (tmp_path / "cache").write_text("")
     with pytest.raises(InputError, match=r"Not a directory.*HF_HOME"):
-        file_of(NAME, "config.json")
+        model_file(NAME, "config.json")
 
 
 def test_a_link_to_nothing_is_not_an_absent_file(tmp_path):
     """A snapshot that was copied out of the cache without its blobs has such links."""
     (tmp_path / "tokenizer_config.json").symlink_to("../../blobs/0123")
-    assert file_of(str(tmp_path), "chat_template.jinja") is None
+    assert model_file(str(tmp_path), "chat_template.jinja") is None
     with pytest.raises(InputError, match=r"tokenizer_config\.json is a link to \.\./\.\./blobs/0123"):
-        file_of(str(tmp_path), "tokenizer_config.json")
+        model_file(str(tmp_path), "tokenizer_config.json")

@@ -46,5 +46,5 @@ def test_submit_refuses_it_in_a_new_run_and_goes_on_with_a_stored_one(lab, monke
     with monkeypatch.context() as earlier:
         earlier.setattr("staffel.submit.proposal.check_ignored_fields", lambda *_: None)
         run = lab.freeze(lab.spec, *settings).run
-    run.submitted().record("ended", state="failed", cause="memory", detail="")
+    run.require_submission().record("ended", state="failed", cause="memory", detail="")
     assert lab.freeze(run.path).spec().megatron == {"apply_residual_connection_post_layernorm": True}

@@ -45,7 +45,7 @@ def test_both_schemas_are_valid_draft_7():
 
 
 def test_every_bundled_spec_and_site_validates():
-    for paths, options in ((SPECS, ()), (list(layers.SITES.glob("*.yaml")), ("--site",))):
+    for paths, options in ((SPECS, ()), (list(layers.BUNDLED_SITES_DIR.glob("*.yaml")), ("--site",))):
         assert len(paths) > 5
         for path in paths:
             assert faults(yaml.safe_load(path.read_bytes()), *options) == [], path

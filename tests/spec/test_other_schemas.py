@@ -7,8 +7,8 @@ from support.specs import write
 
 from staffel.spec.findings import Findings
 from staffel.spec.loading import layers
+from staffel.spec.loading.assignments import last_value
 from staffel.spec.loading.load import TRAINER_SCHEMA, Schema, amend_spec, load_spec
-from staffel.spec.loading.reader import last_value
 from staffel.spec.schema.keys import DERIVED, FREE, REQUIRED, key
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.schema.trainer import Spec

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support.specs import load
 
-from staffel.spec.loading import detect, scontrol
+from staffel.spec.loading import scontrol, this_machine
 
 NODE = "NodeName=n1 CoresPerSocket=32 CPUEfctv=112 CPUTot=128 Gres={} OS=Linux 5 Sockets=2 Comment=a Gres=b\nand=more"
 PARTITION = "PartitionName=p AllocNodes=ALL Default=YES MaxNodes=UNLIMITED MaxTime=UNLIMITED Nodes=n[1-2] State=UP"
@@ -18,11 +18,11 @@ def slurm(monkeypatch, tmp_path):
         Path(name).write_text('#!/bin/sh\necho "$3" >> asked\ncut -c "1-${SLURM_TOPO_LEN:-999}" "$3"\n')
         Path(name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr(detect, "host_names", lambda: [])
+    monkeypatch.setattr(this_machine, "host_names", lambda: [])
     Path("partitions").write_text(PARTITION)
-    scontrol.queues.cache_clear()
+    scontrol.list_partitions.cache_clear()
     yield
-    scontrol.queues.cache_clear()
+    scontrol.list_partitions.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def slurm(monkeypatch, tmp_path):
 )
 def test_a_nodes_gpus_are_counted_in_every_form(slurm, gres, gpus, model):
     Path("nodes").write_text(NODE.format(gres))
-    assert scontrol.queues() == [scontrol.Queue("p", True, 1, None, 56, gpus, model)]
+    assert scontrol.list_partitions() == [scontrol.SlurmPartition("p", True, 1, None, 56, gpus, model)]
 
 
 @pytest.mark.parametrize(
@@ -72,4 +72,4 @@ def test_switches_are_counted_whole_and_one_may_have_no_nodes(slurm, monkeypatch
 def test_the_clusters_name_is_read_as_slurm_reads_it(monkeypatch):
     Path("slurm.conf").write_text('ClusterName=linux\n#ClusterName=old\n clustername = "Hawk" # ours\n')
     monkeypatch.setenv("SLURM_CONF", "slurm.conf")
-    assert detect.cluster_name() == "hawk"
+    assert this_machine.cluster_name() == "hawk"

@@ -3,9 +3,9 @@ import re
 import pytest
 from support import ROOT
 
+from staffel.models.training_rules import validate
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
-from staffel.spec.validation.training_rules import validate
 
 READY = ("job.account=a", "container.image=/i.sif", "run_dir=/r")
 

@@ -41,20 +41,20 @@ def test_a_cool_down_starts_at_its_parents_rate_in_another_layout(lab, tmp_path)
 
 
 def test_a_branch_skips_the_samples_that_its_parent_came_to_skip(lab, parent):
-    parent.submitted().record("rollback", attempt=1, step=7, to_step=5, skipped=[120, 168], detail="A spike.")
+    parent.require_submission().record("rollback", attempt=1, step=7, to_step=5, skipped=[120, 168], detail="A spike.")
     child = lab.supervise(lab.freeze(parent.path, "train.steps=6", branch="child", from_step=5))
     assert committed.newest(child).manifest.position["samples"] == 168 + 24
 
 
 def test_a_branch_takes_nothing_from_steps_that_its_parent_went_back_on(lab, parent):
-    parent.submitted().record("resumed", attempt=1, step=10)
+    parent.require_submission().record("resumed", attempt=1, step=10)
     lab.resume(parent, "optim.lr=1e-3", from_step=5, accept_changes=True)
     assert lab.freeze(parent.path, "train.steps=11", branch="child", from_step=10).spec().optim.lr == 1e-3
 
 
 def test_with_the_weights_alone_a_run_starts_at_step_one_with_its_parents_knowledge(lab, parent):
     child = lab.train(
-        f"init_from.path={committed.path_of(parent, 10)}", "optim.lr=0", "optim.min_lr=0", "train.steps=1"
+        f"init_from.path={committed.checkpoint_path(parent, 10)}", "optim.lr=0", "optim.min_lr=0", "train.steps=1"
     )
     assert series(child, "step") == [1]
     assert series(child, "validation_loss") == pytest.approx(series(parent, "validation_loss")[-1:], abs=1e-6)

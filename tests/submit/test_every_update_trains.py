@@ -131,7 +131,7 @@ def test_a_lengthening_at_rate_zero_is_refused_with_choices_that_work(finished, 
 
 def test_a_live_change_is_judged_from_the_step_that_the_run_has_reached(lab, propose, monkeypatch):
     run = lab.freeze(lab.spec, TO_ZERO, "run_dir=run").run
-    monkeypatch.setattr(proposal, "standing", lambda _: proposal.Standing("running"))
+    monkeypatch.setattr(proposal, "query_status", lambda _: proposal.Standing("running"))
     monkeypatch.setattr(live_change, "current_step", lambda _: 7)
     words = ("optim.decay_steps=5", "--accept-changes")
     with pytest.raises(InputError, match="Steps 8 to 10 would") as refusal:
@@ -168,7 +168,7 @@ def test_a_branch_with_no_step_left_is_refused(lab, finished, propose):
 @pytest.mark.parametrize("update_code", [False, True])
 @pytest.mark.parametrize("way", ["run", "spec", "branch"])
 def test_a_run_of_the_first_release_keeps_its_rates_to_its_last_step(released, propose, way, update_code):
-    before = rates(released.submitted().spec())
+    before = rates(released.require_submission().spec())
     assert before[-1] == 0
     consent = {"from_step": 9, "update_code": update_code, "branch": "child" if way == "branch" else None}
     found = propose("old.yaml" if way == "spec" else released.path, TOKENS, **consent)
@@ -180,7 +180,7 @@ def test_a_run_of_the_first_release_keeps_its_rates_to_its_last_step(released, p
 def test_the_code_that_a_run_keeps_trains_at_the_rates_that_submit_has_judged(released):
     refusal = staffel("submit", released.path, "train.steps=15", status=2).stderr
     assert "keeps its Staffel" in staffel("submit", released.path, "train.steps=15", *choices(refusal)[0]).stderr
-    assert series(released, "lr")[12:] == rates(released.submitted().spec(), 12)
+    assert series(released, "lr")[12:] == rates(released.require_submission().spec(), 12)
     assert min(series(released, "lr")[12:]) > 0
 
 

@@ -8,8 +8,8 @@ from support import events, rank_faults, staffel_json
 from support.planning import spec_of
 
 from staffel.errors import InputError
-from staffel.plan.checkpoint_cost import room_for_saves
-from staffel.plan.estimate.hardware import machine_of
+from staffel.plan.checkpoint_cost import checkpoint_space
+from staffel.plan.estimate.hardware import find_machine
 from staffel.plan.failures import measured_interval_seconds
 from staffel.plan.search.ranking import search
 from staffel.submit.existing_run.continuation import Consent
@@ -55,7 +55,7 @@ def test_a_node_whose_memory_cannot_hold_a_save_or_a_load_is_refused(action, ove
 def test_the_search_offers_only_layouts_whose_checkpoints_fit_the_host():
     def offered(memory_gib):
         spec = spec_of(f"site=jupiter-booster job.nodes=2 site.node.memory_gib={memory_gib}")
-        return [room_for_saves(each.spec).save_host_gib for each in search(spec, machine_of(spec))]
+        return [checkpoint_space(each.spec).save_host_gib for each in search(spec, find_machine(spec))]
 
     # Half of the checkpoint is 49 GiB, and the four processes take 16. A stage with the embedding holds more.
     assert max(offered(447)) > 70 > max(offered(70)) > 64

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support.chats import conversations, write_chats, write_tokenizer
 
-from staffel.data.corpus.datasets import sets_to_read
+from staffel.data.corpus.datasets import open_datasets
 from staffel.data.tokenfile import write_token_file
 from staffel.errors import InputError
 from staffel.submit.existing_run.continuation import Consent
@@ -36,7 +36,7 @@ def ids_of(stream):
 
 
 def parts_of(submission, seq=1):
-    token_set = sets_to_read(submission)[0]
+    token_set = open_datasets(submission)[0]
     return token_set.training(seq), token_set.validation(seq)
 
 
@@ -108,7 +108,7 @@ def test_what_a_run_has_trained_on_is_not_held_out_later(lab):
 
 def test_a_shard_keeps_its_held_out_documents_whatever_happens_around_it(lab):
     def held_out(submission):
-        shards = (shard for each in sets_to_read(submission) for shard in each.shards)
+        shards = (shard for each in open_datasets(submission) for shard in each.shards)
         return {Path(shard.file.prefix).name: shard.validation_spans for shard in shards}
 
     run = lab.train("data.sets=[code/a]", "train.steps=4")
@@ -129,7 +129,7 @@ def chat_keys(tmp_path):
 
 def test_examples_are_held_out_from_all_over_their_files(lab, chat_keys):
     submission = frozen(lab, *chat_keys, "validation.split=0.05", path="'chats/*.jsonl'")
-    (shard,) = sets_to_read(submission)[0].shards
+    (shard,) = open_datasets(submission)[0].shards
     training, validation = parts_of(submission, seq=32)
     assert (training.count, validation.count) == (285, 15)
     assert {4 * start // shard.file.tokens for start, end in shard.validation_spans if end > start} == {0, 1, 2, 3}
@@ -170,7 +170,7 @@ def test_submit_tells_of_a_sorted_dataset(lab, manuals, order):
 
 def test_a_branch_that_has_not_started_yet_keeps_its_parents_split(lab):
     def spans(submission):
-        return [shard.training_spans for each in sets_to_read(submission) for shard in each.shards]
+        return [shard.training_spans for each in open_datasets(submission) for shard in each.shards]
 
     parent = lab.train("train.steps=4", "optim.decay_steps=10")
     branch = lab.freeze(parent.path, "train.steps=6", branch="waiting")

@@ -37,7 +37,7 @@ def tensorboard_directory(run):
 def test_a_branch_that_has_lost_its_events_keeps_its_checkpoints(lab, finished):
     child = lab.supervise(lab.freeze(finished.path, "checkpoint.keep_every=2", branch="child", from_step=5))
     child.events.path.unlink()
-    os.utime(child.submitted().script, (0, 0))
+    os.utime(child.require_submission().script, (0, 0))
     lab.freeze(child.path, "train.steps=12")
     assert committed.whole_steps(child) == {5, 6, 8, 10}
 
@@ -67,8 +67,8 @@ def test_the_loss_of_the_newest_submission_does_not_undo_its_change_without_a_wo
 
 def test_another_runs_checkpoint_is_not_resumed(lab, finished):
     other = lab.reference("model.dropout=0.1")
-    shutil.rmtree(committed.path_of(finished, 10))
-    shutil.copytree(committed.path_of(other, 10), committed.path_of(finished, 10))
+    shutil.rmtree(committed.checkpoint_path(finished, 10))
+    shutil.copytree(committed.checkpoint_path(other, 10), committed.checkpoint_path(finished, 10))
     with pytest.raises(StorageError, match="was saved by another run"):
         lab.freeze(finished.path, "train.steps=12")
 
@@ -91,7 +91,7 @@ def test_a_first_submit_that_is_slow_to_read_its_data_does_not_replace_a_faster_
     real_survey = token_files.survey
     with mock.patch.object(token_files, "survey", overtaken), pytest.raises(InputError, match="has been submitted"):
         lab.freeze(lab.spec, "run_dir=run", "train.seed=1")
-    assert Run(Path("run")).submitted().spec().train.seed == 42
+    assert Run(Path("run")).require_submission().spec().train.seed == 42
 
 
 def test_a_branch_does_not_replace_another_run_of_its_name(lab, finished):
@@ -120,7 +120,7 @@ def test_of_a_moved_run_and_its_copy_only_one_keeps_the_trackers(lab, finished):
 
 def test_the_last_checkpoint_of_a_finished_run_outlives_its_lengthening(lab, finished):
     lab.resume(finished, "train.steps=13", "checkpoint.every_steps=1", "checkpoint.keep_last=1")
-    assert {each.step: each.manifest.permanent for each in committed.committed(finished)} == {10: True, 13: True}
+    assert {each.step: each.manifest.permanent for each in committed.resumable(finished)} == {10: True, 13: True}
 
 
 def test_a_change_to_a_finished_run_is_stored_and_a_checkpoint_that_is_then_marked_reaches_the_archive(finished):
@@ -138,7 +138,7 @@ def test_a_write_that_fails_names_its_file_and_leaves_the_run_as_it_was(finished
         file.write("\n" * 500_000)
     done = staffel("submit", finished.path, "--from-step", 5, prefix=without_room, status=1)
     assert f"{finished.events.path}: File too large" in done.stderr
-    assert (finished.submitted().number, committed.whole_steps(finished)) == (1, {5, 10})
+    assert (finished.require_submission().number, committed.whole_steps(finished)) == (1, {5, 10})
     assert all(path.exists() for path in before)
 
 
@@ -163,7 +163,7 @@ def test_a_local_run_that_is_renamed_ends_with_the_reason_and_goes_on_from_its_n
         moved = Run(Path("run").rename("moved").absolute())
         said = submit.communicate(timeout=120)[0]
     assert (submit.returncode, "has been moved" in said) == (1, True)
-    assert "Traceback" not in said + moved.submitted().job_log(None).read_text()
+    assert "Traceback" not in said + moved.require_submission().job_log(None).read_text()
     assert not Path("run").exists()
     step = committed.newest(moved).step
     assert events(lab.resume(moved, f"train.steps={step + 1}"), "resumed")[0]["step"] == step

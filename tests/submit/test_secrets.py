@@ -91,7 +91,7 @@ def test_whoever_cannot_read_the_secrets_brings_their_own_or_is_told_which_are_m
     ):
         lab.freeze("run")
     lab.freeze("run", "env.https_proxy=null", "job.setup=[]", "notify.command=null")
-    assert Run(Path("run")).submitted().spec().env["HF_TOKEN"] == "their-own-token"
+    assert Run(Path("run")).require_submission().spec().env["HF_TOKEN"] == "their-own-token"
 
 
 @pytest.mark.parametrize("key", ["job.sbatch.export=ALL,KEY=$MY_TOKEN", "container.options=[--env, 'X=$MY_TOKEN']"])

@@ -11,9 +11,9 @@ from support.lab import write_text_shard
 
 from staffel.errors import InputError, StorageError
 from staffel.run.checkpoints import committed
-from staffel.run.checkpoints.retention import Retention, Rules
+from staffel.run.checkpoints.retention import Retention, RetentionRules
 from staffel.run.directory import Run
-from staffel.storage.archive import HOLDER, Archive
+from staffel.storage.archive import CHECKPOINT_HOLDER, Archive
 from staffel.submit import delivery
 
 STAGED = ("data.root=project", "data.stage=scratch", "run_dir=run")
@@ -38,7 +38,7 @@ def only_login_sees(path):
 
 
 def steps(run):
-    return [each.step for each in committed.committed(run)]
+    return [each.step for each in committed.resumable(run)]
 
 
 def test_what_cannot_work_is_refused_before_anything_is_written(lab, project, monkeypatch):
@@ -183,10 +183,10 @@ def test_another_run_of_the_same_name_cannot_use_the_archive(lab, archived):
 @pytest.mark.slow
 def test_a_checkpoint_is_not_pruned_while_the_archive_copies_it(lab, tmp_path):
     run = Run(shutil.copytree(lab.reference().path, tmp_path / "run", symlinks=True))
-    assert Retention(run, Rules(1)).unneeded() == [committed.path_of(run, 5)]
+    assert Retention(run, RetentionRules(1)).unneeded() == [committed.checkpoint_path(run, 5)]
     seen = []
     archive = Archive(Run(tmp_path / "archive"))
-    archive.update(run, lambda *_: seen.append((run.checkpoints / f".held-by-{HOLDER}").read_text()))
+    archive.update(run, lambda *_: seen.append((run.checkpoints / f".held-by-{CHECKPOINT_HOLDER}").read_text()))
     assert set(seen) == {"10\n"}
-    committed.hold(run, HOLDER, 5)
-    assert not Retention(run, Rules(1)).unneeded()
+    committed.hold(run, CHECKPOINT_HOLDER, 5)
+    assert not Retention(run, RetentionRules(1)).unneeded()

@@ -7,8 +7,8 @@ import pytest
 import tokenizers
 from support.texts import write_jsonl
 
-from staffel.data.tokenize.pipeline import Order, Watcher, tokenize
-from staffel.data.tokenizer import load_tokenizer
+from staffel.data.tokenize.pipeline import Reporter, TokenizeTask, tokenize
+from staffel.data.tokenizer.encoding import load_tokenizer
 from staffel.errors import InputError
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
@@ -24,7 +24,7 @@ def write_tokenizer(path, words):
 def make(prefix, words="abc.", eod="."):
     write_tokenizer(f"{words}.json", words)
     source = write_jsonl(f"{prefix}.jsonl", ["a b c " * (20 + len(prefix))] * 30)
-    tokenize(Order([str(source)], prefix), load_tokenizer(f"{words}.json", eod), 1, Watcher())
+    tokenize(TokenizeTask([str(source)], prefix), load_tokenizer(f"{words}.json", eod), 1, Reporter())
 
 
 @pytest.fixture

@@ -4,13 +4,13 @@ from staffel.cluster.scheduler.rank_processes import exit_from_status
 from staffel.report.diagnose import bundled_signatures
 from staffel.spec.schema.launch import Job
 from staffel.supervise.diagnosis.hang import judge_hang
-from staffel.supervise.diagnosis.log_evidence import Log
+from staffel.supervise.diagnosis.logs.judge import Log
+from staffel.supervise.diagnosis.logs.signatures import Signatures
 from staffel.supervise.diagnosis.rank_reports import Evidence, judge_failure, judge_silence
-from staffel.supervise.diagnosis.signatures import Signatures
 from staffel.supervise.job import history, slurm_poller
 from staffel.supervise.job.deadline import Deadline
-from staffel.supervise.job.end_reason import NO_ANSWER, PREEMPTED, fate
-from staffel.supervise.job.job_chain import Relay
+from staffel.supervise.job.end_reason import NO_ANSWER, PREEMPTED, job_end_reason
+from staffel.supervise.job.job_chain import JobChain
 
 HOSTS = {0: "a", 1: "b", 2: "c", 3: "d"}
 LOST_PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:598] Connection closed by peer [192.0.2.2]:28048"
@@ -121,13 +121,13 @@ def test_only_a_persons_scancel_counts_as_one(lab, monkeypatch, state, log, reco
         submission.job_log("7").write_text(log)
     if recorded:
         submission.record(recorded, job_id="7", host="a")
-    assert fate(submission, "7", state).cause == cause
+    assert job_end_reason(submission, "7", state).cause == cause
 
 
 @pytest.mark.parametrize(("reason", "cause"), [("Prolog error", "hardware"), ("none", "unknown")])
 def test_a_job_that_failed_without_a_log_is_explained_by_its_drained_node(lab, monkeypatch, tmp_path, reason, cause):
     answering(tmp_path, monkeypatch, squeue="echo a", sinfo=f"echo 'a|{reason}'")
-    assert fate(lab.freeze(lab.spec), "7", "FAILED").cause == cause
+    assert job_end_reason(lab.freeze(lab.spec), "7", "FAILED").cause == cause
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_the_accounts_explain_a_job_that_squeue_has_forgotten(lab, monkeypatch, 
     answering(tmp_path, monkeypatch, sacct=f'case "$*" in {answers} esac')
     submission = lab.freeze(lab.spec)
     monkeypatch.setattr(type(submission), "owner", 65534)
-    assert fate(submission, "7", None).cause == cause
+    assert job_end_reason(submission, "7", None).cause == cause
 
 
 def answering(directory, monkeypatch, **scripts):
@@ -188,7 +188,7 @@ def test_a_scancel_overrules_the_jobs_own_hand_over(lab, monkeypatch, tmp_path, 
     submission = handed_over(lab, recorded)
     submission.job_log("7").write_text(log)
     answering(tmp_path, monkeypatch, sacct=f"echo '{accounted}|a'")
-    assert fate(submission, "7", state).cause == cause
+    assert job_end_reason(submission, "7", state).cause == cause
 
 
 @pytest.mark.parametrize(("wait_seconds", "cause"), [(60, "cancelled"), (0, "preempted")])
@@ -200,5 +200,5 @@ def test_a_successor_waits_a_while_for_slurm_to_say_whether_it_was_a_scancel(
     answering(tmp_path, monkeypatch, squeue=f"{silent_once}; echo '7|CANCELLED|None|N/A|{submission.script}'")
     monkeypatch.setattr(slurm_poller, "_PREDECESSOR_SECONDS", wait_seconds)
     monkeypatch.setattr(slurm_poller, "_RETRY_SECONDS", 0)
-    successor = slurm_poller.SlurmPoller(submission, Relay(submission), "8", Deadline(float("inf")))
+    successor = slurm_poller.SlurmPoller(submission, JobChain(submission), "8", Deadline(float("inf")))
     assert successor.predecessor_end_reason("7").cause == cause

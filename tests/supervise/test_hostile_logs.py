@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from staffel.bundled import CONFIGS
 from staffel.cluster.scheduler.slurm import state_in_log
-from staffel.run.journal import tail
+from staffel.run.files.journal import tail
 from staffel.supervise.attempt.rank_processes import Step
-from staffel.supervise.diagnosis.log_evidence import Log, judge_logs
 from staffel.supervise.diagnosis.logs import origins, reader
+from staffel.supervise.diagnosis.logs.judge import Log, judge_logs
 from staffel.supervise.diagnosis.logs.origins import JobLayout, Origin
-from staffel.supervise.diagnosis.signatures import Signatures
+from staffel.supervise.diagnosis.logs.signatures import Signatures
 
 SIGNATURES = Signatures(yaml.load((CONFIGS / "log_signatures.yaml").read_bytes(), yaml.CSafeLoader))
 EXAMPLES = yaml.load(Path(__file__).with_name("log_examples.yaml").read_bytes(), yaml.CSafeLoader)

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from staffel.report.diagnose import bundled_signatures
-from staffel.supervise.diagnosis.log_evidence import Log, judge_logs
-from staffel.supervise.diagnosis.signatures import Signatures
+from staffel.supervise.diagnosis.logs.judge import Log, judge_logs
+from staffel.supervise.diagnosis.logs.signatures import Signatures
 
 SIGNATURES = Signatures(bundled_signatures())
 FINISHED = "[after training is done] datetime: 2026-01-01 00:00:00"

@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from staffel.bundled import CONFIGS
-from staffel.supervise.diagnosis.log_evidence import Log, judge_logs
-from staffel.supervise.diagnosis.signatures import Signatures
+from staffel.supervise.diagnosis.logs.judge import Log, judge_logs
+from staffel.supervise.diagnosis.logs.signatures import Signatures
 
 ENTRIES = yaml.safe_load((CONFIGS / "log_signatures.yaml").read_text())
 SIGNATURES = Signatures(json.loads(json.dumps(ENTRIES)))

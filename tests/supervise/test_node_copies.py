@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support import wait_for
 
-from staffel.storage.copier import Copier, items_in
+from staffel.storage.copier import Copier, list_source_files
 from staffel.storage.partial_copy import PIECE_BYTES
 from staffel.supervise.agents.node_copies import NodeCopies
 from staffel.system.atomic import write_json
@@ -23,8 +23,8 @@ def nodes(tmp_path):
     Path("project").mkdir()
     Path("project/big").write_bytes(os.urandom(1 << 20) * (PIECE_BYTES >> 20) + os.urandom(10))
     Path("project/small").write_bytes(os.urandom(1000))
-    Copier(tmp_path / "scratch", items_in(Path("project")), fsync=False).run()
-    write_json(Path("listing"), [dataclasses.asdict(item) for item in items_in(tmp_path / "scratch")])
+    Copier(tmp_path / "scratch", list_source_files(Path("project")), fsync=False).run()
+    write_json(Path("listing"), [dataclasses.asdict(item) for item in list_source_files(tmp_path / "scratch")])
     copies = [NodeCopies(TOKEN, 10) for _ in range(3)]
     yield copies
     for node in copies:

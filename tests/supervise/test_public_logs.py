@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from staffel.report.diagnose import bundled_signatures
-from staffel.supervise.diagnosis.log_evidence import Log, judge_logs
-from staffel.supervise.diagnosis.signatures import Signatures
+from staffel.supervise.diagnosis.logs.judge import Log, judge_logs
+from staffel.supervise.diagnosis.logs.signatures import Signatures
 
 SIGNATURES = Signatures(bundled_signatures())
 CASES = yaml.load(Path(__file__).with_name("public_logs.yaml").read_bytes(), yaml.CSafeLoader)

@@ -77,9 +77,9 @@ def stored(prefix="out", tokenizer="tokenizer"):
 
     import tokenizers
 
-    from staffel.data.tokenfile import ANSWER, TokenFile
+    from staffel.data.tokenfile import ANSWER_BIT, TokenFile
 
     file, decoder = TokenFile.open(prefix), tokenizers.Tokenizer.from_file(str(Path(tokenizer, "tokenizer.json")))
-    runs = itertools.groupby(file.read(0, file.tokens).tolist(), lambda each: each >= ANSWER)
-    texts = ((is_learnt, decoder.decode([each % ANSWER for each in ids], False)) for is_learnt, ids in runs)
+    runs = itertools.groupby(file.read(0, file.tokens).tolist(), lambda each: each >= ANSWER_BIT)
+    texts = ((is_learnt, decoder.decode([each % ANSWER_BIT for each in ids], False)) for is_learnt, ids in runs)
     return "".join(f"«{text}»" if is_learnt else text for is_learnt, text in texts)

@@ -86,7 +86,7 @@ def kill_while_starting(scene, rank=1):
 
 
 def kill_during_save(scene, rank=0):
-    attempt = Attempt(scene.run.submitted().claimed(), scene.run.last_attempt())
+    attempt = Attempt(scene.run.require_submission().claimed(), scene.run.last_attempt())
     process, drafts = scene.rank(rank), committed.draft_path(attempt, 0).parent
     wait_for(lambda: not list(drafts.glob("step_*")))
     draft = wait_for(lambda: next(drafts.glob("step_*/*.distcp"), None)).parent

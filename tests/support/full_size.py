@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from staffel.run.heartbeat import Beacon, Post
+from staffel.run.heartbeat import Heartbeat, HeartbeatFiles
 from staffel.train.trainer import Trainer
 from staffel.train.world import World
 from support.probes import META, without_a_host
@@ -20,5 +20,5 @@ def pretended_rank(submission, rank):
     spec, sets, _ = without_a_host(submission, rank)
     attempt = submission.run.begin_attempt(submission)
     # A real rank's beacon is in its node's memory.
-    beacon = Beacon(Post(submission.run.path.with_name("beacons"), rank))
+    beacon = Heartbeat(HeartbeatFiles(submission.run.path.with_name("beacons"), rank))
     return attempt, World(rank, spec.ranks, META), beacon, Trainer(spec, "torch", META), sets

@@ -54,16 +54,18 @@ def train_noting_logits(lab, *overrides, step, spec=None, halts=False):
 
 def batch_of_step(submission, step):
     """One rank's tokens and labels, as lists. It must run `in_own_process`."""
-    from staffel.data.corpus.datasets import sets_to_read, weights_of
-    from staffel.data.corpus.sample_order import Position
+    from staffel.data.corpus.datasets import initial_blend, open_datasets
+    from staffel.data.corpus.sample_order import DataPosition
     from staffel.train import world
     from staffel.train.batches import Batches
     from support.probes import alone
 
-    spec, sets = submission.spec(), sets_to_read(submission)
+    spec, sets = submission.spec(), open_datasets(submission)
     alone()
     world.form_groups(spec)
-    batch = Batches(spec, sets, Position().blending(weights_of(sets))).training((step - 1) * spec.train.global_batch)
+    batch = Batches(spec, sets, DataPosition().with_blend(initial_blend(sets))).training(
+        (step - 1) * spec.train.global_batch
+    )
     return batch.tokens.tolist(), batch.labels.tolist()
 
 

@@ -1,7 +1,7 @@
 import copy
 import functools
 
-from staffel.plan.forecast import plan_of
+from staffel.plan.forecast import plan_if_gpu_known
 from staffel.workloads.megatron.plan_spec import load, named_gpu
 
 
@@ -11,7 +11,7 @@ def spec_of(overrides="", gpu=None, target="teuken7b"):
 
 
 def planned(overrides="", gpu=None):
-    return plan_of(spec_of(overrides, gpu))
+    return plan_if_gpu_known(spec_of(overrides, gpu))
 
 
 @functools.cache

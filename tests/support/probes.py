@@ -15,8 +15,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from staffel.data.corpus.datasets import TokenSet, weights_of
-from staffel.data.corpus.sample_order import Position
+from staffel.data.corpus.datasets import Dataset, initial_blend
+from staffel.data.corpus.sample_order import DataPosition
 from staffel.run.checkpoints import committed
 from staffel.train import trainer, world
 from staffel.train.batches import Batch, Batches
@@ -139,8 +139,8 @@ def without_a_host(submission, rank):
     # The fake group has no batches for this device, and torch cannot make this mask under a dispatch mode.
     dist.batch_isend_irecv = lambda batch: [each.op(each.tensor, each.peer, each.group) for each in batch]
     torch_kernels.causal_lower_right = lambda queries, keys: torch.ones(queries, keys, dtype=torch.bool, device=META)
-    sets = [TokenSet.from_json(each) for each in submission.read("data")]
-    return spec, sets, Batches(spec, sets, Position().blending(weights_of(sets)))
+    sets = [Dataset.from_json(each) for each in submission.read("data")]
+    return spec, sets, Batches(spec, sets, DataPosition().with_blend(initial_blend(sets)))
 
 
 def _plant(fault):
@@ -200,7 +200,7 @@ def allocations_while_loading(run, step):
     world.form_groups(spec)
     subject = trainer.Trainer(spec, "torch", torch.device("cpu"))
     existing = [tensor for own in state.own_slices(subject) for tensor in own.by_key().values()]
-    checkpoint = next(each for each in committed.committed(run) if each.step == step)
+    checkpoint = next(each for each in committed.resumable(run) if each.step == step)
     with PeakOfNewTensors(existing) as watch:
         restore.restore(subject, checkpoint)
     return watch.peak, sum(tensor.nbytes for tensor in existing)
@@ -273,7 +273,7 @@ def bucket_slices(spec):
 
 def note_checkpoint_traffic(directory):
     """In a forked rank: append a line with the collectives of each whole save and each load to RANK.jsonl."""
-    from staffel.run.journal import Journal
+    from staffel.run.files.journal import Journal
     from staffel.train import rank
     from staffel.train.checkpoint import saver
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from staffel.plan.estimate.gpus import Fitted
-from staffel.plan.estimate.hardware import Machine, machine_of
+from staffel.plan.estimate.gpus import FittedConstants
+from staffel.plan.estimate.hardware import Machine, find_machine
 from staffel.plan.estimate.step_time import step_time, tied_exchange
 from staffel.spec.schema.launch import Job
 from staffel.spec.schema.site import Node, Site
@@ -15,7 +15,7 @@ from staffel.spec.schema.trainer import Model, Parallel, Spec, Train
 from support import ROOT
 
 # Where each fit starts, and what it is drawn back to where the runs say little. None was taken from a fit.
-PRIOR = Fitted(
+PRIOR = FittedConstants(
     matmul=0.9,
     fp8=0.85,
     shared_power=0.9,
@@ -56,7 +56,7 @@ def published_runs(name="published_runs"):
 
 def _run(row):
     spec, is_complete = _spec(row), "not published" not in row["note"]
-    return Published(row["source"], spec, machine_of(spec), float(row["step_seconds"]), is_complete)
+    return Published(row["source"], spec, find_machine(spec), float(row["step_seconds"]), is_complete)
 
 
 def _spec(row):
@@ -85,7 +85,7 @@ def fit(runs):
     unit, shift = np.eye(len(prior)), np.zeros(len(prior))
 
     def misses(shift):
-        constants = Fitted(*(prior * np.exp(shift)).tolist())
+        constants = FittedConstants(*(prior * np.exp(shift)).tolist())
         return np.log([run.predicted(constants) / run.seconds for run in runs])
 
     for _ in range(30):
@@ -96,7 +96,7 @@ def fit(runs):
         shift -= move
         if np.abs(move).max() < 2e-3:
             break
-    return Fitted(*(prior * np.exp(shift)).tolist())
+    return FittedConstants(*(prior * np.exp(shift)).tolist())
 
 
 def held_out(runs, fold_of):

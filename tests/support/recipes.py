@@ -19,7 +19,7 @@ def token_losses_of(run, step, rows):
     alone()
     world.form_groups(spec)
     subject = trainer.Trainer(spec, "torch", torch.device("cpu"))
-    checkpoint = next(each for each in committed.committed(run) if each.step == step)
+    checkpoint = next(each for each in committed.resumable(run) if each.step == step)
     restore.restore(subject, checkpoint)
     found = []
     for starts in (np.roll(rows[:, :-1] == spec.data.eod, 1, axis=1), None):

@@ -40,8 +40,8 @@ def test_a_resume_that_loses_the_optimizers_state_fails(lab, step):
 @slow
 @pytest.mark.parametrize(("factor", "result"), [(1.0, "pass"), (1.05, "fail")])
 def test_kernels_that_give_other_losses_fail(lab, factor, result):
-    rehearse = stages._rehearse
-    with mock.patch.object(stages, "_rehearse", lambda one, job, _: rehearse(one, job, "transformer_engine")):
+    rehearse = stages._run_self_test
+    with mock.patch.object(stages, "_run_self_test", lambda one, job, _: rehearse(one, job, "transformer_engine")):
         submission = lab.check(sabotage=partial(rank_faults.scale_compared_losses, factor))
     path = submission.run.events.path
     path.write_text(path.read_text().replace('"kernels": "torch"', '"kernels": "transformer_engine"'))

@@ -9,11 +9,11 @@ from support.forking import in_own_process
 from support.lab import layout
 
 from staffel.errors import StorageError
-from staffel.report.status.run_status import status_of
+from staffel.report.status.run_status import read_status
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.manifest import describe
 from staffel.run.directory import Run
-from staffel.run.journal import Journal
+from staffel.run.files.journal import Journal
 
 pytestmark = pytest.mark.slow
 LONGER = ("train.steps=15", "optim.decay_steps=10")
@@ -27,7 +27,7 @@ def flip_a_bit(path):
 
 
 def steps(run):
-    return [each.step for each in committed.committed(run)]
+    return [each.step for each in committed.resumable(run)]
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(lab, finished, name, d
     damage(finished.checkpoints / "step_0000010" / name)
     lab.resume(finished, "train.steps=15")
     assert events(finished, "resumed")[-1]["step"] == 5
-    assert "step_0000010 is damaged" in status_of(finished).warnings[0]
+    assert "step_0000010 is damaged" in read_status(finished).warnings[0]
     assert series(finished) == series(lab.reference(*TWO, *LONGER))
     assert len(list((finished.checkpoints / "set-aside").iterdir())) == 1
 
@@ -58,7 +58,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_stops_and_keeps_them(lab, finis
     for path in finished.checkpoints.glob("*/__1_0.distcp"):
         flip_a_bit(path)
     lab.resume(finished, "train.steps=15", ends="failed")
-    assert (status_of(finished).cause, status_of(finished).step) == ("storage", 10)
+    assert (read_status(finished).cause, read_status(finished).step) == ("storage", 10)
     assert steps(finished) == [10, 5]
 
 
@@ -91,8 +91,8 @@ def test_a_write_that_fails_briefly_is_tried_again(lab):
 
 def test_a_full_disk_is_a_storage_fault_and_prunes_nothing(lab):
     run = lab.train(*TWO, "checkpoint.keep_last=1", sabotage=partial(rank_faults.failing_writes, 10, 99), ends="failed")
-    assert status_of(run).cause == "storage"
-    assert "No space left on device" in status_of(run).detail
+    assert read_status(run).cause == "storage"
+    assert "No space left on device" in read_status(run).detail
     assert steps(run) == [5]
 
 
@@ -119,7 +119,7 @@ def test_an_attempt_that_lost_the_lease_commits_nothing(lab):
 
 def test_pruning_keeps_the_newest_and_the_permanent(lab):
     run = lab.train("checkpoint.every_steps=1", "checkpoint.keep_last=2", "checkpoint.keep_every=4")
-    kept = {each.step: each.manifest.permanent for each in committed.committed(run)}
+    kept = {each.step: each.manifest.permanent for each in committed.resumable(run)}
     assert kept == {4: True, 8: True, 9: False, 10: True}
     assert len(list(run.checkpoints.iterdir())) == 4
 
@@ -137,7 +137,7 @@ def test_shards_that_changed_while_the_job_waited_are_refused(lab, tmp_path):
     run = lab.train(
         f"data.sets=[{tmp_path}/code]", sabotage=partial(rank_faults.reverse, tmp_path / "code/b.bin"), ends="failed"
     )
-    assert "b.bin is gone, or has changed since the submit" in status_of(run).detail
+    assert "b.bin is gone, or has changed since the submit" in read_status(run).detail
 
 
 def test_loading_allocates_no_second_copy_of_the_state(lab):
@@ -190,4 +190,4 @@ def test_a_checkpoints_pickles_run_no_code(lab, finished, name, ends, tmp_path):
     newest.manifest.write(newest.path)
     lab.resume(finished, "train.steps=11", ends=ends)
     assert not (tmp_path / "touched").exists()
-    assert ends == "finished" or ".metadata is damaged" in status_of(finished).detail
+    assert ends == "finished" or ".metadata is damaged" in read_status(finished).detail

@@ -17,7 +17,7 @@ from support.lab import layout
 from staffel.errors import InputError
 from staffel.models.parameters import total_parameters
 from staffel.models.training_rules import validate
-from staffel.report.status.run_status import status_of
+from staffel.report.status.run_status import read_status
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
 from staffel.spec.validation.megatron_fields import check_megatron, table
@@ -87,8 +87,8 @@ def test_with_a_gpu_a_rank_takes_its_own_and_nccl_and_no_adapter(teuken):
 def test_a_job_that_asked_for_gpus_never_trains_on_the_cpu(lab, monkeypatch):
     monkeypatch.setenv("STAFFEL_GPU", "0")
     run = lab.train("site.node.gpus=1", ends="failed")
-    assert status_of(run).step == 0
-    assert "GPU" in status_of(run).detail
+    assert read_status(run).step == 0
+    assert "GPU" in read_status(run).detail
 
 
 def test_transformer_engine_is_the_default_where_it_is_installed_and_never_silently_missing(teuken, monkeypatch):

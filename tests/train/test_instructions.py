@@ -12,7 +12,7 @@ from support.chats import ADDED, TEMPLATE, conversations, write_chats, write_tok
 from support.lab import layout
 from support.llama import BATCH, MODEL, SEQ, as_llama, read_weights
 
-from staffel.data.corpus.datasets import sets_to_read
+from staffel.data.corpus.datasets import open_datasets
 from staffel.data.tokenfile import write_token_file
 
 pytestmark = pytest.mark.slow
@@ -79,7 +79,7 @@ def test_loss_and_gradient_are_transformers_on_each_example_alone(one_rank, exam
 
 def test_an_epoch_has_each_example_once_and_validation_has_the_others(one_rank, examples):
     run, rows = one_rank
-    epoch = sets_to_read(run.last_submission())[0].training(SEQ).windows
+    epoch = open_datasets(run.last_submission())[0].training(SEQ).windows
     trained = examples_in(rows[:epoch])
     held_out = set(examples) - set(trained)
     assert (len(trained), len(held_out)) == (len(examples) - HELD_OUT, HELD_OUT)

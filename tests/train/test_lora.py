@@ -16,7 +16,7 @@ from staffel.convert.quantised import quantise_and_widen
 from staffel.errors import InputError
 from staffel.experiments.check_results import checkup
 from staffel.models.parameters import step_flops, trained_parameters
-from staffel.report.status.run_status import status_of
+from staffel.report.status.run_status import read_status
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
@@ -128,7 +128,7 @@ def test_a_step_is_the_one_that_peft_takes(lab, base, tmp_path):
 def test_a_short_run_lowers_the_held_out_loss_and_saves_only_its_adapters(plain):
     first, last = series(plain, "validation_loss")
     assert last < first - 0.05
-    for checkpoint in committed.committed(plain):
+    for checkpoint in committed.resumable(plain):
         keys = [key for key in TorchDist(checkpoint.path).shapes if not key.startswith("optimizer")]
         assert len(keys) == 14
         assert all(".lora_" in key for key in keys)
@@ -179,7 +179,7 @@ def copied(plain, tmp_path):
 
 @long
 def test_a_lost_base_is_fetched_again_and_a_fast_checkpoint_goes_on_in_another_layout(lab, plain, copied):
-    shutil.rmtree(copied.origin)
+    shutil.rmtree(copied.init_from_dir)
     lab.resume(copied, *layout(2, pipeline=2), from_step=2)
     assert [event["step"] for event in events(copied, "resumed")] == [2]
     assert largest_gap(series(copied), series(plain)) < 2e-5
@@ -193,34 +193,34 @@ def flip_a_bit(path):
 
 @slow
 def test_another_base_is_refused_by_the_trainer_and_the_export(lab, copied):
-    flip_a_bit(copied.origin / "model.safetensors")
+    flip_a_bit(copied.init_from_dir / "model.safetensors")
     assert "is not the base" in staffel("export", copied.path, "merged", "--no-tokenizer", status=1).stderr
     lab.resume(copied, "train.steps=5", ends="failed")
-    assert "is not the base" in status_of(copied).detail
-    shutil.rmtree(copied.origin)
+    assert "is not the base" in read_status(copied).detail
+    shutil.rmtree(copied.init_from_dir)
     staffel("export", copied.path, "merged", "--no-tokenizer")
 
 
 @slow
 def test_a_source_that_has_changed_cannot_replace_a_lost_base(lab, base, copied):
-    shutil.rmtree(copied.origin)
+    shutil.rmtree(copied.init_from_dir)
     flip_a_bit(base / "model.safetensors")
     try:
         with pytest.raises(InputError, match=r"cannot replace it\. That has changed since: model"):
             lab.freeze(copied.path, "train.steps=5")
     finally:
         flip_a_bit(base / "model.safetensors")
-    assert not copied.origin.exists()
+    assert not copied.init_from_dir.exists()
 
 
 @long
 def test_the_archive_has_the_base_and_gives_it_back(lab, base, copied, tmp_path):
     spec = lab.freeze(copied.path, "train.steps=5", f"checkpoint.archive={tmp_path / 'tape'}").spec()
-    Archive.of(spec).update(copied)
-    staffel("export", Archive.of(spec).path, "merged", "--no-tokenizer")
-    shutil.rmtree(copied.origin)
-    Recall(None, Findings(), lambda *_: None).from_archive(Archive.of(spec), copied)
-    assert (copied.origin / "model.safetensors").read_bytes() == (base / "model.safetensors").read_bytes()
+    Archive.from_spec(spec).update(copied)
+    staffel("export", Archive.from_spec(spec).path, "merged", "--no-tokenizer")
+    shutil.rmtree(copied.init_from_dir)
+    Recall(None, Findings(), lambda *_: None).from_archive(Archive.from_spec(spec), copied)
+    assert (copied.init_from_dir / "model.safetensors").read_bytes() == (base / "model.safetensors").read_bytes()
 
 
 @slow
@@ -278,7 +278,7 @@ def test_check_passes_on_a_random_base(lab):
 def test_the_base_may_be_another_runs_weights(lab, tmp_path):
     overrides = (f"init_from={lab.reference().path}", "lora.rank=2", *SHORT, "train.steps=3")
     run, tokens, logits = train_noting_logits(lab, *overrides, step=3)
-    shutil.rmtree(run.origin)
+    shutil.rmtree(run.init_from_dir)
     staffel("export", run.path, "merged", "--step=2", "--no-tokenizer")
     assert gap(load(tmp_path / "merged"), tokens, logits) < 1e-4
 

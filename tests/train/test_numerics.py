@@ -6,7 +6,7 @@ from support import events, rank_faults, series
 from support.lab import layout
 from support.rank_faults import bad_batch, only, several
 
-from staffel.report.status.run_status import status_of
+from staffel.report.status.run_status import read_status
 from staffel.run.checkpoints import committed
 from staffel.train.telemetry.spikes import spike
 
@@ -21,7 +21,7 @@ def test_a_non_finite_step_reaches_neither_the_weights_nor_a_checkpoint(lab, tmp
     faults = (partial(bad_batch, 9 * BATCH, NAN), partial(rank_faults.watch_weights, tmp_path / "finite"))
     run = lab.train("job.retries=2", sabotage=partial(several, *faults), ends="failed")
     assert (tmp_path / "finite").read_text() == "True"
-    status = status_of(run)
+    status = read_status(run)
     assert (status.cause, status.step, status.checkpoint_step, status.attempt) == ("numerics", 9, 5, 2)
 
 
@@ -43,7 +43,7 @@ def test_a_rollback_skips_the_offending_batches_and_says_so(lab, tmp_path, weigh
 
     (rollback,) = events(run, "rollback")
     assert (rollback["step"], rollback["to_step"], rollback["skipped"]) == (17, 10, [14 * BATCH, 17 * BATCH])
-    assert "skips samples 336 to 407" in status_of(run).warnings[0]
+    assert "skips samples 336 to 407" in read_status(run).warnings[0]
     everything, trained = (np.fromfile(tmp_path / name, np.int64).reshape(-1, BATCH, 33) for name in ("all", "2"))
     assert np.array_equal(trained, everything[[*range(10, 14), *range(17, 23)]])
     assert [event["checkpoint"] for event in events(run, "set_aside")] == ["step_0000015"]
@@ -56,7 +56,7 @@ def test_a_rollback_skips_the_offending_batches_and_says_so(lab, tmp_path, weigh
 @slow
 def test_rollbacks_that_do_not_help_end_the_run(lab):
     run = lab.train(*ROLLING, "spikes.max_rollbacks=1", sabotage=partial(rank_faults.poison_weights, 7), ends="failed")
-    assert "2 rollbacks led to no new checkpoint" in status_of(run).detail
+    assert "2 rollbacks led to no new checkpoint" in read_status(run).detail
 
 
 def test_noise_and_a_falling_loss_are_no_spikes():

@@ -11,7 +11,7 @@ from support import ROOT, events, rank_faults, series, staffel
 from support.lab import layout
 
 from staffel.errors import InputError
-from staffel.report.status.run_status import status_of
+from staffel.report.status.run_status import read_status
 from staffel.run.directory import Run
 
 TWO = layout(2)
@@ -45,7 +45,7 @@ def test_a_stop_within_the_traced_steps_leaves_their_trace(lab):
 @pytest.mark.slow
 def test_running_out_of_memory_leaves_a_snapshot_and_keeps_its_diagnosis(lab):
     run = lab.train(sabotage=partial(rank_faults.run_out_of_gpu_memory, 2), ends="failed")
-    assert status_of(run).cause == "memory"
+    assert read_status(run).cause == "memory"
     assert "segments" in pickle.loads((run.attempt_path(1) / "memory-0.pickle").read_bytes())
 
 

@@ -8,8 +8,8 @@ import pytest
 from support import events, rank_faults, series
 from support.lab import layout
 
-from staffel.data.corpus.datasets import sets_to_read
-from staffel.data.corpus.sample_order import permute, seed_of
+from staffel.data.corpus.datasets import open_datasets
+from staffel.data.corpus.sample_order import derive_seed, permute
 from staffel.data.tokenfile import write_token_file
 from staffel.run.directory import Run
 
@@ -37,8 +37,8 @@ def recording(path, *others):
 def turns_read(run, path):
     """Each recorded sample's set, and its place in that set's own order."""
     known = {}
-    for each in sets_to_read(run.last_submission()):
-        stream, key = each.training(SEQ), seed_of(42, each.fingerprint, 0)
+    for each in open_datasets(run.last_submission()):
+        stream, key = each.training(SEQ), derive_seed(42, each.fingerprint, 0)
         known |= {stream.window(permute(n, stream.windows, key), 120).tobytes(): (each.name, n) for n in range(200)}
     return [known[row.tobytes()] for row in np.fromfile(path, np.int64).reshape(-1, SEQ + 1)]
 

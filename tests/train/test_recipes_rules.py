@@ -11,12 +11,12 @@ import pytest
 from megatron.core.num_microbatches_calculator import RampupBatchsizeNumMicroBatchesCalculator
 from support.planning import planned, spec_of
 
-from staffel.data.corpus.sample_order import Position
+from staffel.data.corpus.sample_order import DataPosition
 from staffel.errors import InputError
 from staffel.models.lr_schedule import learning_rate
 from staffel.plan.search.ranking import search
 from staffel.run.directory import Run
-from staffel.run.heartbeat import Beacon
+from staffel.run.heartbeat import Heartbeat
 from staffel.spec import batch_ramp
 from staffel.spec.schema.trainer import BatchRamp, Optim, Spec
 from staffel.submit.existing_run.continuation import Consent
@@ -40,7 +40,7 @@ def test_the_ramp_is_megatrons():
     theirs = RampupBatchsizeNumMicroBatchesCalculator(112, 1, 1, False, 1, 16, 16, 1200)
     while samples < 1500:
         theirs.update(samples, True)
-        assert batch_ramp.batch_at(spec, 4 * samples) == theirs.get_current_global_batch_size()
+        assert batch_ramp.batch_size_at(spec, 4 * samples) == theirs.get_current_global_batch_size()
         samples += theirs.get_current_global_batch_size()
 
 
@@ -49,12 +49,12 @@ def test_the_ramps_sums_are_those_of_taking_one_step_after_the_other():
     for _ in range(200):
         spec, tokens, sizes = ramped(draw(1, 9), draw(1, 9), draw(1, 900), draw(9, 40)), [0], []
         for _ in range(40):
-            sizes.append(batch_ramp.batch_at(spec, tokens[-1]))
+            sizes.append(batch_ramp.batch_size_at(spec, tokens[-1]))
             tokens.append(tokens[-1] + 4 * sizes[-1])
         first, steps = draw(0, 19), draw(1, 20)
-        assert batch_ramp.samples_in(spec, tokens[first], steps) == sum(sizes[first : first + steps])
+        assert batch_ramp.samples_in_next_steps(spec, tokens[first], steps) == sum(sizes[first : first + steps])
         assert batch_ramp.steps_between(spec, tokens[first], tokens[first + steps] - draw(0, 3)) == steps
-        assert batch_ramp.samples_of_last(spec, tokens[first], steps) == sum(sizes[: first + 1][-steps:])
+        assert batch_ramp.samples_in_last_steps(spec, tokens[first], steps) == sum(sizes[: first + 1][-steps:])
 
 
 def test_the_plan_counts_a_ramps_short_steps_and_offers_only_layouts_that_suit_it():
@@ -67,7 +67,7 @@ def test_the_plan_counts_a_ramps_short_steps_and_offers_only_layouts_that_suit_i
 
 
 def test_the_watchdog_and_the_deadline_hear_of_a_larger_batch_before_it_runs():
-    beacon = Beacon.__new__(Beacon)
+    beacon = Heartbeat.__new__(Heartbeat)
     beacon._durations = {"step": deque([2.0]), "first step": deque()}
     loop = SimpleNamespace(_spec=ramped(2, 62, 8, 64), _beacon=beacon)
     assert Loop._foresee(loop, Progress(1, 8), 2, 2.0) == beacon.longest_step_seconds == 64
@@ -84,9 +84,9 @@ def test_the_loss_of_a_new_phase_is_not_held_against_the_old_one():
 
 def test_laying_out_the_phases_again_at_any_sample_changes_nothing():
     blends = [(0, {"a": 3, "b": 1}), (7, {"b": 2, "c": 5}), (19, {"a": 1, "c": 1})]
-    whole = Position().following(blends)
+    whole = DataPosition().with_blend_schedule(blends)
     for sample in range(30):
-        assert whole.advanced(sample).blending(blends[0][1]).following(blends) == whole.advanced(sample)
+        assert whole.advanced(sample).with_blend(blends[0][1]).with_blend_schedule(blends) == whole.advanced(sample)
 
 
 def started(**keys):

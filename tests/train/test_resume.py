@@ -20,7 +20,7 @@ FIELDS = ("loss", "grad_norm", "lr", "tokens", "validation_loss")
 
 
 def steps(run):
-    return [each.step for each in committed.committed(run)]
+    return [each.step for each in committed.resumable(run)]
 
 
 def assert_resumed_at(run, step):
@@ -94,7 +94,7 @@ def test_a_routine_checkpoint_resumes_in_another_layout_as_it_is(lab, before, af
     record_property("largest_gap", largest_gap(series(run), series(lab.reference(*TWENTY))))
     assert_resumed_at(run, 10)
     assert_follows(run, lab.reference(*TWENTY))
-    assert committed.committed(run)[1] == saved
+    assert committed.resumable(run)[1] == saved
 
 
 @slow

@@ -11,7 +11,7 @@ from staffel.errors import InputError
 from staffel.models.optimizers import registry
 from staffel.models.optimizers.base import Optimizer
 from staffel.models.parameters import total_parameters
-from staffel.plan.checkpoint_cost import room_for_saves
+from staffel.plan.checkpoint_cost import checkpoint_space
 from staffel.plan.estimate.memory import stage_memory
 from staffel.run.checkpoints import committed
 from staffel.workloads.megatron import plan_spec
@@ -61,7 +61,9 @@ def test_the_plan_counts_each_optimizers_own_state(lab):
     count = total_parameters(specs[0])
     state_bytes = [8 * count, 4 * count, 8 * count - 4 * MATRIX_PARAMETERS]
     assert [stage_memory(spec)[0].optimizer for spec in specs] == state_bytes
-    assert [room_for_saves(spec).checkpoint_gb for spec in specs] == [(8 * count + size) / 1e9 for size in state_bytes]
+    assert [checkpoint_space(spec).checkpoint_gb for spec in specs] == [
+        (8 * count + size) / 1e9 for size in state_bytes
+    ]
 
 
 def test_an_unknown_optimizer_is_refused_with_the_known_ones(lab):
@@ -76,7 +78,7 @@ def test_an_unknown_optimizer_is_refused_with_the_known_ones(lab):
 def test_it_follows_its_rule_and_resumes_bit_for_bit_and_in_another_layout(lab, name, state_of_a_norm):
     settings = (f"optim.name={name}", *SHORT)
     undisturbed = lab.train(*settings, sabotage=register)
-    before, after = (TorchDist(committed.path_of(undisturbed, step)) for step in (1, 2))
+    before, after = (TorchDist(committed.checkpoint_path(undisturbed, step)) for step in (1, 2))
     kinds = [{key.split(".")[2] for key in after.shapes if key.endswith(f".{weight}")} for weight in (MATRIX, NORM)]
     assert kinds == [{"param", "velocity"}, {"param", *state_of_a_norm}]
     moved_by = before.read(MATRIX, 1, range(48)) - after.read(MATRIX, 1, range(48))

@@ -8,7 +8,7 @@ from support import events, rank_faults, series
 from support.lab import layout
 from support.rank_faults import only
 
-from staffel.report.status.run_status import status_of
+from staffel.report.status.run_status import read_status
 
 pytestmark = pytest.mark.slow
 WATCHED = ("job.retries=2", "job.hang_timeout=3s")
@@ -54,7 +54,7 @@ def test_term_makes_all_ranks_save_so_that_no_step_is_repeated(lab):
 
 def test_at_the_deadline_the_ranks_leave_a_checkpoint(lab):
     run = lab.train(*TWO, *WATCHED, sabotage=partial(only, rank_faults.deadline_after, 7, rank=0), ends="stopped")
-    assert (status_of(run).cause, status_of(run).step) == ("time-limit", 7)
+    assert (read_status(run).cause, read_status(run).step) == ("time-limit", 7)
     assert [save["step"] for save in events(run, "saved")] == [5, 7]
 
 
@@ -70,15 +70,15 @@ def test_at_the_deadline_the_ranks_leave_a_checkpoint(lab):
 def test_a_hopeless_run_stops_and_the_person_is_told(lab, error, cause, attempts, said):
     tell = 'notify.command=echo "$STAFFEL_STATE $STAFFEL_CAUSE $STAFFEL_STEP" >> told'
     run = lab.train(*WATCHED, tell, sabotage=partial(rank_faults.raise_during, 7, error), ends="failed")
-    assert (status_of(run).cause, status_of(run).attempt) == (cause, attempts)
-    assert said in status_of(run).detail
+    assert (read_status(run).cause, read_status(run).attempt) == (cause, attempts)
+    assert said in read_status(run).detail
     assert (run.path / "told").read_text() == f"failed {cause} 6\n"
 
 
 def test_a_command_that_fails_does_not_fail_the_finished_run(lab):
     run = lab.train("train.steps=1", "notify.command=[ -d . ] && echo $STAFFEL_STATE > told; exit 7")
     assert (run.path / "told").read_text() == "finished\n"
-    assert "status 7" in status_of(run).warnings[0]
+    assert "status 7" in read_status(run).warnings[0]
 
 
 def test_a_persistently_slow_rank_is_named(lab):
@@ -88,7 +88,7 @@ def test_a_persistently_slow_rank_is_named(lab):
 
 def test_a_device_that_is_slow_at_the_start_is_named_and_still_used(lab):
     run = lab.train(*TWO, *WATCHED, sabotage=partial(only, rank_faults.slow_matrix_products, rank=1))
-    assert "is slow: its matrix product takes" in status_of(run).warnings[0]
+    assert "is slow: its matrix product takes" in read_status(run).warnings[0]
     assert run.last_attempt() == 1
 
 
@@ -97,4 +97,4 @@ def test_a_device_that_is_slow_at_the_start_is_named_and_still_used(lab):
 )
 def test_a_device_or_a_network_that_computes_wrongly_never_trains(lab, fault, cause):
     run = lab.train(*TWO, sabotage=partial(only, fault, rank=1), ends="failed")
-    assert (status_of(run).cause, run.metrics.read()) == (cause, [])
+    assert (read_status(run).cause, run.metrics.read()) == (cause, [])

@@ -16,7 +16,7 @@ def install_extra(name: str) -> bool:
     return bool(setup)
 
 
-def library(name: str) -> Any:
+def import_data_library(name: str) -> Any:
     """Import a module of the `data` extra, or raise InputError if it is not installed."""
     try:
         return importlib.import_module(name)

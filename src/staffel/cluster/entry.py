@@ -54,9 +54,9 @@ def _allow_open_files() -> None:
     try:
         require_sockets(int(os.environ["WORLD_SIZE"]), "rank 0", "rank")
     except InputError as error:
-        from staffel.run.heartbeat import Beacon, Post
+        from staffel.run.heartbeat import Heartbeat, HeartbeatFiles
 
-        Beacon(Post(Path(os.environ["STAFFEL_BEACONS"]), 0)).fail(error.cause, error.retry, str(error))
+        Heartbeat(HeartbeatFiles(Path(os.environ["STAFFEL_BEACONS"]), 0)).fail(error.cause, error.retry, str(error))
         sys.exit(str(error))
 
 
@@ -82,10 +82,10 @@ def _prepare_container(words: list[str]) -> list[str]:
     command = RankCommand.parse(words)
     command = command.with_runtime(find_runtime(command.container[0]) or command.container[0])
     if "STAFFEL_IMAGE" in os.environ:
-        from staffel.storage.staging import image_name
+        from staffel.storage.staging import copy_name
 
         directory = os.environ["STAFFEL_NODE_COPIES"]
-        own_image = f"{directory}/{image_name(os.environ['STAFFEL_IMAGE'])}"
+        own_image = f"{directory}/{copy_name(os.environ['STAFFEL_IMAGE'])}"
         if os.access(own_image, os.R_OK):
             command = command.with_image(own_image)
         elif not os.access(directory, os.R_OK):

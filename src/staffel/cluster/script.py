@@ -16,7 +16,7 @@ from staffel.cluster.nsight import nsys_lines
 from staffel.cluster.scheduler.slurm import log_pattern, option_value, option_word
 from staffel.cluster.sites.pinning import Pin, hex_mask, is_derived_on_node
 from staffel.run.directory import Submission
-from staffel.spec.loading.variables import NODE_VARIABLE
+from staffel.spec.loading.interpolation import NODE_VARIABLE
 from staffel.spec.notation import format_indices
 from staffel.spec.schema.trainer import Spec
 from staffel.spec.validation.partition_limits import qos_to_name, time_limit

@@ -31,7 +31,7 @@ def server(spec: LaunchSpec) -> str:
     return _PUBLIC_SERVER if url in ("", _PUBLIC_SERVER_BY_PATH) else url
 
 
-def lasting_name(url: str | None) -> str | None:
+def canonical_server(url: str | None) -> str | None:
     """Return one name for all the addresses of a server, to store in a run."""
     return _PUBLIC_SERVER_BEFORE if url == _PUBLIC_SERVER else url
 
@@ -42,7 +42,7 @@ def api_key(spec: LaunchSpec) -> str | None:
         return key
     with suppress(OSError, ValueError, netrc.NetrcParseError):
         logins, url = netrc.netrc(_in_home(os.environ.get("NETRC") or "~/.netrc")).hosts, server(spec)
-        aliases = (_PUBLIC_SERVER, _PUBLIC_SERVER_BEFORE) if lasting_name(url) == _PUBLIC_SERVER_BEFORE else ()
+        aliases = (_PUBLIC_SERVER, _PUBLIC_SERVER_BEFORE) if canonical_server(url) == _PUBLIC_SERVER_BEFORE else ()
         hosts = [host for parts in map(urlsplit, (url, *aliases)) for host in (parts.netloc, parts.hostname)]
         return next((logins[host][2] for host in hosts if host in logins), None)
     return None

@@ -39,7 +39,7 @@ def main() -> int:
     try:
         options = (given.dtype, given.shard_bytes, given.overwrite, given.adapter)
         order = ExportRequest(Run.open(given.run), given.step, given.target, *options)
-        export(order, _tokenizer(order, given.tokenizer_files or tokenizer_files.kept_in(order.run)))
+        export(order, _tokenizer(order, given.tokenizer_files or tokenizer_files.stored_directory(order.run)))
     except (StaffelError, OSError) as error:
         print(explained(error), file=sys.stderr)
         return getattr(error, "exit_status", 1)

@@ -19,8 +19,8 @@ from staffel.convert.hugging_face.hf_weights import INDEX, WEIGHT_FILES, HfWeigh
 from staffel.convert.hugging_face.tokenizer_files import GENERATION, SETTINGS, Files, stop_ids, write_files
 from staffel.convert.megatron_lm.megatron_config import METADATA
 from staffel.convert.megatron_lm.megatron_weights import open_weights
-from staffel.data.model_files import CONFIG, file_of, read_settings
-from staffel.data.provenance import Identity
+from staffel.data.model_files import CONFIG, model_file, read_settings
+from staffel.data.provenance import TokenizerIdentity
 from staffel.errors import InputError, NumericsError, StorageError, naming
 from staffel.models.families.registry import architecture_of
 from staffel.models.lora import trained_architecture
@@ -28,7 +28,7 @@ from staffel.run.checkpoints import committed, lora_base
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Run, Submission
 from staffel.spec.schema.trainer import Spec
-from staffel.storage.copier import Report, check_space
+from staffel.storage.copier import ProgressCallback, check_space
 from staffel.system.atomic import write_json
 from staffel.system.permissions import Readers
 
@@ -59,7 +59,7 @@ def checkpoint_at(run: Run, step: int | None) -> Checkpoint:
     offered = committed.with_weights(run)
     if found := next((checkpoint for checkpoint in offered if step in (None, checkpoint.step)), None):
         return found
-    others = committed.instead_of(step, offered)
+    others = committed.suggest_other_steps(step, offered)
     raise InputError(f"{run.path} has no checkpoint{'' if step is None else f' of step {step}'}. {others}")
 
 
@@ -71,11 +71,11 @@ def writing_submission(run: Run, checkpoint: Checkpoint) -> Submission:
     raise StorageError(f"{run.path} holds no spec, so the model's shape is unknown.")
 
 
-def recorded_tokenizer(submission: Submission) -> Identity | None:
-    return Identity.from_json(submission.read("tokenizer")) if submission.has("tokenizer") else None
+def recorded_tokenizer(submission: Submission) -> TokenizerIdentity | None:
+    return TokenizerIdentity.from_json(submission.read("tokenizer")) if submission.has("tokenizer") else None
 
 
-def export(order: ExportRequest, tokenizer: Files, report: Report = lambda *_: None) -> dict[str, Any]:
+def export(order: ExportRequest, tokenizer: Files, report: ProgressCallback = lambda *_: None) -> dict[str, Any]:
     """Write the export, and return its receipt.
 
     If a live run replaces or thins the checkpoint meanwhile, it is read again.
@@ -94,9 +94,9 @@ def allowed_readers(order: ExportRequest, checkpoint: Checkpoint, spec: Spec) ->
     """Return who may read the weights that go into the export."""
     sources = [checkpoint.path / name for name in checkpoint.manifest.files]
     if spec.lora.rank and not order.wants_adapter():
-        sources += [order.run.origin / name for name in checkpoint.manifest.base]
+        sources += [order.run.init_from_dir / name for name in checkpoint.manifest.base]
     # A thinned checkpoint lacks the optimizer's files.
-    return Readers.of([checkpoint.path, *filter(Path.exists, sources)], order.target.parent)
+    return Readers.allowed_by([checkpoint.path, *filter(Path.exists, sources)], order.target.parent)
 
 
 def _is_unchanged(run: Run, checkpoint: Checkpoint) -> bool:
@@ -104,7 +104,7 @@ def _is_unchanged(run: Run, checkpoint: Checkpoint) -> bool:
     return (now.path, now.manifest.files) == (checkpoint.path, checkpoint.manifest.files)
 
 
-def _export(order: ExportRequest, checkpoint: Checkpoint, tokenizer: Files, report: Report) -> dict[str, Any]:
+def _export(order: ExportRequest, checkpoint: Checkpoint, tokenizer: Files, report: ProgressCallback) -> dict[str, Any]:
     spec = writing_submission(order.run, checkpoint).spec()
     is_adapter, manifest = order.wants_adapter(), checkpoint.manifest
     # The index says where each tensor lies, and has no checksum of its own.
@@ -129,7 +129,7 @@ def _export(order: ExportRequest, checkpoint: Checkpoint, tokenizer: Files, repo
             blocks.write(draft / lora_adapters.WEIGHTS, pieces)
             write_json(
                 draft / lora_adapters.CONFIG,
-                lora_adapters.peft_config(spec, lora_base.published_name(order.run.origin)),
+                lora_adapters.peft_config(spec, lora_base.published_name(order.run.init_from_dir)),
             )
         else:
             _write_weights(blocks, _shards(pieces, dtype, order.shard_bytes), draft)
@@ -153,8 +153,10 @@ def _export(order: ExportRequest, checkpoint: Checkpoint, tokenizer: Files, repo
 
 def _merged(run: Run, checkpoint: Checkpoint, trained: WeightReader, spec: Spec) -> WeightReader:
     """Return the frozen base with the trained adapters added to it."""
-    origin = run.origin
-    lora_base.require_same(run, lora_base.described(origin, lora_base.names_in(origin)), checkpoint.manifest.base)
+    origin = run.init_from_dir
+    lora_base.require_same(
+        run, lora_base.describe_files(origin, lora_base.file_names(origin)), checkpoint.manifest.base
+    )
     frozen = HfWeights(origin, spec) if (origin / CONFIG).exists() else open_weights(origin, spec)
     return lora_adapters.MergedWeights(frozen, trained, spec)
 
@@ -162,7 +164,7 @@ def _merged(run: Run, checkpoint: Checkpoint, trained: WeightReader, spec: Spec)
 def _config(spec: Spec, dtype: str, tokenizer: Files) -> dict[str, Any]:
     """Return the export's config.json, with the tokenizer's special ids."""
     settings, generation = (json.loads(tokenizer.get(name, "{}")) for name in (SETTINGS, GENERATION))
-    original = read_settings(file_of(str(Run(Path(spec.run_dir)).origin), CONFIG))
+    original = read_settings(model_file(str(Run(Path(spec.run_dir)).init_from_dir), CONFIG))
     is_qwen = settings["tokenizer_class"].startswith("Qwen2") if tokenizer else original.get("model_type") == "qwen2"
     # Left out, each would be its architecture's default, which is some other tokenizer's id.
     ids: dict[str, Any] = {"bos_token_id": None, "eos_token_id": spec.data.eod, "pad_token_id": None}
@@ -196,7 +198,7 @@ def _shards(pieces: Sequence[Piece], dtype: str, most_bytes: int) -> list[list[P
 class _BlockWriter:
     """Writes safetensors files a block of rows at a time, and reports the progress."""
 
-    def __init__(self, weights: WeightReader, dtype: str, total_bytes: int, report: Report) -> None:
+    def __init__(self, weights: WeightReader, dtype: str, total_bytes: int, report: ProgressCallback) -> None:
         self.dtype, self.total_bytes = dtype, total_bytes
         self._weights, self._report, self._done_bytes = weights, report, 0
 

@@ -54,17 +54,17 @@ def atomic_directory(target: Path, readers: Readers, *, overwrite: bool) -> Iter
         if not locks.take():
             raise InputError(f"Another export is writing {target} at this moment.")
         try:
-            permissions.narrow(work_dir, readers)
+            permissions.restrict(work_dir, readers)
             for name in ("new", "old"):
                 shutil.rmtree(work_dir / name, ignore_errors=True)
             (draft := work_dir / "new").mkdir()
             if target.exists():
                 _copy_permissions(target, draft)
             else:
-                permissions.narrow(draft, readers)
+                permissions.restrict(draft, readers)
             yield draft
             for path in draft.iterdir():
-                permissions.narrow(path, readers)
+                permissions.restrict(path, readers)
             check_target(target, overwrite=overwrite)
             if read_receipt(target):
                 target.rename(work_dir / "old")

@@ -11,8 +11,8 @@ from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
-from staffel.spec.loading.load import stored_layer
-from staffel.spec.loading.reader import Assignment
+from staffel.spec.loading.assignments import Assignment
+from staffel.spec.loading.load import stored_assignments
 from staffel.spec.schema.trainer import FUNCTIONAL_MEGATRON_FIELDS, STRUCTURAL_MEGATRON_FIELDS, InitFrom, Spec
 
 _MEGATRON_KEYS = [f"megatron.{name}" for name in (*STRUCTURAL_MEGATRON_FIELDS, *FUNCTIONAL_MEGATRON_FIELDS)]
@@ -33,8 +33,8 @@ class Parent:
         path, step = origin.path or "", origin.step
         inside = Path(os.path.realpath(path))
         if inside.parent == (owner := Run(inside.parent.parent)).checkpoints and owner.exists():
-            path, step = str(owner.path), step or committed.step_of(inside)
-        if not path or not (registry.runs_called(path) or registry.archives_of(path)):
+            path, step = str(owner.path), step or committed.parse_step(inside)
+        if not path or not (registry.runs_named(path) or registry.find_archives(path)):
             return None
         run = registry.find_run(path)
         checkpoint = _checkpoint(run, step, needs_optimizer=origin.load == "all")
@@ -51,13 +51,13 @@ class Parent:
         return self.submission.run
 
 
-def heritage(draft: Spec, place: str, findings: Findings, *, is_branch: bool = False) -> list[Assignment]:
+def inherited_keys(draft: Spec, place: str, findings: Findings, *, is_branch: bool = False) -> list[Assignment]:
     """Return the keys that a spec inherits. A `--branch` has its parent's whole spec, also with the weights alone."""
     origin = draft.init_from
     is_whole = is_branch or origin.load == "all"
     # A run that exists must go on, whatever has become of its origin.
     if (first := Run(Path(draft.run_dir)).submission(1)).has("spec") and _is_same(origin, first.spec().init_from):
-        return [*_layer(first, place, is_whole=is_whole), *stored_layer(first.spec(), ["init_from"], place)]
+        return [*_layer(first, place, is_whole=is_whole), *stored_assignments(first.spec(), ["init_from"], place)]
     try:
         parent = Parent.named_by(origin)
     except InputError as error:
@@ -89,20 +89,24 @@ def _layer(
     if is_whole:
         keys += [key for key in submission.read("origins")["chosen"] if key.partition(".")[0] not in _NEVER_INHERITED]
         keys += ["data.root"] * bool(stored.data.root)
-    return stored_layer(stored, keys, place)
+    return stored_assignments(stored, keys, place)
 
 
 def _is_same(asked: InitFrom, stored: InitFrom) -> bool:
     """Return whether a spec's `init_from` means what a run has stored, however the path is spelt."""
     text, place = asked.path or "", Path(stored.path or "")
-    spellings = {str(place), place.name, *([str(committed.path_of(Run(place), stored.step))] if stored.step else ())}
+    spellings = {
+        str(place),
+        place.name,
+        *([str(committed.checkpoint_path(Run(place), stored.step))] if stored.step else ()),
+    }
     is_there = bool({text, os.path.realpath(text)} & spellings) or Run(place) in registry.known_runs(text)
     return bool(stored.path) and is_there and asked.step in (None, stored.step) and asked.load == stored.load
 
 
 def _checkpoint(run: Run, step: int | None, *, needs_optimizer: bool) -> Checkpoint:
     """Return the whole checkpoint of `step`, or the newest. Raise InputError if there is none."""
-    offered = committed.committed(run) if needs_optimizer else committed.with_weights(run)
+    offered = committed.resumable(run) if needs_optimizer else committed.with_weights(run)
     if found := next(
         (checkpoint for checkpoint in offered if step in (None, checkpoint.step) and not checkpoint.size_damage()), None
     ):
@@ -111,5 +115,5 @@ def _checkpoint(run: Run, step: int | None, *, needs_optimizer: bool) -> Checkpo
         checkpoint.step == step and checkpoint.is_thinned for checkpoint in committed.with_weights(run)
     ):
         raise InputError(f"step {step} of {run.path} has been thinned to its weights. Use init_from.load=weights.")
-    others = committed.instead_of(step, offered)
+    others = committed.suggest_other_steps(step, offered)
     raise InputError(f"{run.path} has no whole checkpoint{f' of step {step}' if step else ''}. {others}")

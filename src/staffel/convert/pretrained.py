@@ -12,19 +12,19 @@ from staffel.convert.megatron_lm.megatron_arguments import require_known_argumen
 from staffel.data import model_files
 from staffel.errors import InputError, StaffelError, explained
 from staffel.spec.findings import Findings
-from staffel.spec.loading.reader import Assignment
+from staffel.spec.loading.assignments import Assignment
 from staffel.spec.schema.trainer import STRUCTURAL_MEGATRON_FIELDS
 
 
 @dataclass(frozen=True)
-class Pretrained:
+class PretrainedModel:
     source: str  # A whole path, or a name on the Hub.
     keys: dict[str, Any]
     config: dict[str, Any] = field(default_factory=dict)  # Hugging Face's.
     checkpoint: Path | None = None  # Megatron-LM's.
 
     @classmethod
-    def at(cls, path: str, step: int | None) -> "Pretrained":
+    def at(cls, path: str, step: int | None) -> "PretrainedModel":
         """Read the model at a path or a Hub name. The errors call it `it`, so the caller has to name it first."""
         source = path if model_files.is_hub_name(path) else os.path.realpath(os.path.expanduser(path))  # noqa: PTH111
         if not model_files.is_hub_name(path):
@@ -32,7 +32,10 @@ class Pretrained:
                 raise InputError("it is no run, no directory, and no Hugging Face name such as Qwen/Qwen3-0.6B-Base.")
             if checkpoint := megatron_config.find_checkpoint(Path(source), step):
                 return cls(
-                    source, megatron_config.model_keys(megatron_config.Common.read(checkpoint).args), {}, checkpoint
+                    source,
+                    megatron_config.model_keys(megatron_config.CommonState.read(checkpoint).args),
+                    {},
+                    checkpoint,
                 )
             if not Path(source, model_files.CONFIG).exists():
                 raise InputError("it holds no run, no Megatron-LM checkpoint and no Hugging Face config.json.")
@@ -42,14 +45,14 @@ class Pretrained:
         return cls(source, hf_config.model_keys(config) | hf_config.tokenizer_keys(source, config), config)
 
     @classmethod
-    def for_a_new_run(cls, path: str, step: int | None) -> "Pretrained":
+    def for_a_new_run(cls, path: str, step: int | None) -> "PretrainedModel":
         """Read the model, and refuse the settings that Staffel would ignore.
 
         A run that has trained skips this check, and so keeps the base that it has had.
         """
         model = cls.at(path, step)
         if model.checkpoint:
-            require_known_arguments(megatron_config.Common.read(model.checkpoint).args, model.checkpoint)
+            require_known_arguments(megatron_config.CommonState.read(model.checkpoint).args, model.checkpoint)
         else:
             require_known_fields(model.config)
         return model
@@ -58,7 +61,7 @@ class Pretrained:
 def model_layer(path: str, step: int | None, place: str, findings: Findings) -> list[Assignment]:
     """Return the model's keys as a layer beneath the spec file, with an `init_from` that says where exactly it is."""
     try:
-        model = Pretrained.for_a_new_run(path, step)
+        model = PretrainedModel.for_a_new_run(path, step)
     except (StaffelError, OSError) as error:
         findings.error_at(place, f"init_from.path={path}: {explained(error)}")
         return []
@@ -74,7 +77,7 @@ def model_layer(path: str, step: int | None, place: str, findings: Findings) -> 
     ]
 
 
-def _is_inherited(key: str, value: object, model: Pretrained) -> bool:
+def _is_inherited(key: str, value: object, model: PretrainedModel) -> bool:
     """Return whether a spec takes this key. Of Megatron-LM's fields, those that add no weights must be in the spec."""
     section, _, name = key.partition(".")
     return section != "megatron" or bool(value and (model.config or name in STRUCTURAL_MEGATRON_FIELDS))

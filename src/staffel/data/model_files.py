@@ -11,7 +11,7 @@ from typing import Any
 
 from staffel.bundled.extras import install_extra
 from staffel.errors import InputError, explained, is_lasting
-from staffel.spec.loading.spec_text import LOOKALIKE, culprit, read_text
+from staffel.spec.loading.text_files import LOOKALIKE, character_hint, read_text
 
 CONFIG = "config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -19,7 +19,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _MAX_BYTES_BY_NAME, _MAX_JSON_BYTES = {"tokenizer.json": 256 << 20, CONFIG: 16 << 20}, 64 << 20
 
 
-def expanded(name: str) -> Path:
+def expand_user(name: str) -> Path:
     """Return the path with `~` expanded. Unlike `Path.expanduser`, this accepts a `~name` that is no user's."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
@@ -28,7 +28,7 @@ def is_hub_name(source: str) -> bool:
     return bool(_HUB_NAME.fullmatch(source)) and not Path(source).exists()
 
 
-def hub() -> Any:
+def hub_client() -> Any:
     """Return the `huggingface_hub` module, and install it first if this is a clone that lacks it."""
     if not importlib.util.find_spec("huggingface_hub"):
         install_extra("data")
@@ -40,7 +40,7 @@ def hub() -> Any:
     return huggingface_hub
 
 
-def file_of(source: str, name: str) -> Path | None:
+def model_file(source: str, name: str) -> Path | None:
     """Return a file of a model, or None if the model has none. `source` is a directory or a name on the Hub."""
     return hub_file(source, name) if is_hub_name(source) else local_file(Path(source), name)
 
@@ -62,7 +62,7 @@ def hub_file(name: str, file: str) -> Path | None:
 
     Every other failure raises InputError with its cause.
     """
-    client = hub()
+    client = hub_client()
     try:
         return Path(client.hf_hub_download(name, file))
     except Exception as error:  # The client passes on the errors of its HTTP and Xet libraries.
@@ -82,7 +82,7 @@ def _http_status(error: BaseException) -> int | None:
 
 def _is_cached_as_absent(name: str, file: str) -> bool:
     """Whether the cache proves that the model has no such file. That the cache lacks the file proves nothing."""
-    client = hub()
+    client = hub_client()
     # Older clients have no list of the model's files, and newer ones raise if they have not cached it.
     with suppress(Exception):
         return file not in {entry.path for entry in client.get_cached_repo_tree(name)}
@@ -97,13 +97,13 @@ def _is_cached_as_absent(name: str, file: str) -> bool:
 def _cache_absence(name: str, file: str) -> None:
     """Cache the list of the model's files for offline nodes, since the client does not remember a mirror's 404."""
     if not _is_cached_as_absent(name, file):
-        with suppress(Exception), hub().utils.disable_progress_bars():
-            hub().snapshot_download(name, allow_patterns=[CONFIG])  # The client warns if it is to fetch nothing.
+        with suppress(Exception), hub_client().utils.disable_progress_bars():
+            hub_client().snapshot_download(name, allow_patterns=[CONFIG])  # The client warns if it is to fetch nothing.
 
 
 def _explain_hub_failure(name: str, error: BaseException) -> str:
     """Return the cause of a failed download, and the way out."""
-    errors, status = hub().errors, _http_status(error)
+    errors, status = hub_client().errors, _http_status(error)
     fill_the_cache = f"Run `hf download {name}` on a node with network access, or name the model's directory."
     if isinstance(error, errors.GatedRepoError):
         return "the model is gated. Accept its terms on the Hub, and set HF_TOKEN."
@@ -131,7 +131,7 @@ def read_settings(path: Path | None) -> dict[str, Any]:
         if isinstance(content := json.loads(text), dict):
             return content
     except json.JSONDecodeError as error:
-        hint = culprit(text[error.pos : error.pos + 1], LOOKALIKE)
+        hint = character_hint(text[error.pos : error.pos + 1], LOOKALIKE)
         raise InputError(
             f"{path} is damaged: it is not a JSON object (line {error.lineno}: {error.msg}).{hint}"
         ) from None

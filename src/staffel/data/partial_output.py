@@ -12,7 +12,7 @@ from pathlib import Path
 from staffel.data.provenance import SUFFIX, Provenance
 from staffel.data.tokenfile import write_index
 from staffel.errors import InputError, StorageError, naming
-from staffel.run.journal import Journal
+from staffel.run.files.journal import Journal
 from staffel.storage import token_header
 from staffel.system import permissions
 from staffel.system.locks import Locks
@@ -91,7 +91,7 @@ class PartialTokenFile:
         `readers` are those who may read the inputs.
         """
         self._prefix, self.dtype, self._directory, self._readers = prefix, dtype, partial_directory(prefix), readers
-        permissions.narrow(self._directory, readers)
+        permissions.restrict(self._directory, readers)
         for name in ("ids", "lengths"):
             os.close(permissions.create(self._directory / name, readers))
         self._journal, self._saved_at = Journal(self._directory / "marks"), time.monotonic()
@@ -105,7 +105,7 @@ class PartialTokenFile:
         valid = saved[: saved.index(self.progress) + 1] if self.progress.recipe else []
         for progress in {entry.input: entry for entry in valid}.values():
             self._journal.append(dataclasses.asdict(progress))
-        self._ids.truncate(self.progress.tokens * token_header.width(dtype))
+        self._ids.truncate(self.progress.tokens * token_header.dtype_bytes(dtype))
         self._lengths.truncate(self.progress.documents * 4)
 
     def add(self, ids: bytes | memoryview, lengths: bytes, progress: WriteProgress) -> bool:
@@ -139,10 +139,10 @@ class PartialTokenFile:
 
     def publish(self, provenance: Provenance | None) -> None:
         """Rename the sealed file into place. Its index comes last, so half a pair never passes for a whole one."""
-        permissions.narrow(self._directory / "whole.idx", self._readers)
+        permissions.restrict(self._directory / "whole.idx", self._readers)
         if provenance:
             provenance.write(str(self._directory / "whole"))
-            permissions.narrow(self._directory / f"whole{SUFFIX}", self._readers)
+            permissions.restrict(self._directory / f"whole{SUFFIX}", self._readers)
             (self._directory / f"whole{SUFFIX}").replace(self._prefix + SUFFIX)
         else:
             Path(self._prefix + SUFFIX).unlink(missing_ok=True)
@@ -160,6 +160,6 @@ class PartialTokenFile:
     def _is_valid(self, progress: WriteProgress, recipes: Sequence[str]) -> bool:
         return (
             progress.recipe in recipes[progress.input : progress.input + 1]
-            and progress.tokens * token_header.width(self.dtype) <= os.fstat(self._ids.fileno()).st_size
+            and progress.tokens * token_header.dtype_bytes(self.dtype) <= os.fstat(self._ids.fileno()).st_size
             and progress.documents * 4 <= os.fstat(self._lengths.fileno()).st_size
         )

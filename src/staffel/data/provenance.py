@@ -22,7 +22,7 @@ _READS_SPECIAL_TOKENS = "reads_special_tokens"
 
 
 @dataclass(frozen=True)
-class SharedIdentity:
+class StoredTokenizerIdentity:
     """What a submission stores of a tokenizer. It must get no new field, since a run's frozen code would fail on it."""
 
     name: str
@@ -35,26 +35,26 @@ class SharedIdentity:
 
 
 @dataclass(frozen=True)
-class Identity(SharedIdentity):
+class TokenizerIdentity(StoredTokenizerIdentity):
     """What tells one tokenizer from another, with the choices that it was used with."""
 
     reads_special_tokens: bool = True  # Whether a special token's spelling in a text gives that token.
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "Identity":
+    def from_json(cls, content: dict[str, Any]) -> "TokenizerIdentity":
         """Read a stored identity. By default, every library but SentencePiece reads special tokens in a text."""
         return cls(**{"reads_special_tokens": content["kind"] != "sentencepiece", **content})
 
-    def shared_json(self) -> dict[str, Any]:
+    def stored_json(self) -> dict[str, Any]:
         """Return the fields that every release of Staffel knows."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(SharedIdentity)}
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(StoredTokenizerIdentity)}
 
 
 @dataclass(frozen=True)
 class Provenance:
     """The record of how a token file was made."""
 
-    tokenizer: Identity
+    tokenizer: TokenizerIdentity
     fingerprint: str  # The token file's fingerprint. If that differs, the record is left from an earlier file.
     recipe: str  # A digest of the inputs and settings.
     documents: int
@@ -67,7 +67,7 @@ class Provenance:
 
     def write(self, prefix: str) -> None:
         tokenizer = {
-            "tokenizer": self.tokenizer.shared_json(),
+            "tokenizer": self.tokenizer.stored_json(),
             _READS_SPECIAL_TOKENS: self.tokenizer.reads_special_tokens,
         }
         write_json(Path(prefix + SUFFIX), {"format": FORMAT, **dataclasses.asdict(self), **tokenizer})
@@ -84,7 +84,7 @@ class Provenance:
             newer_fields = (
                 {_READS_SPECIAL_TOKENS: content[_READS_SPECIAL_TOKENS]} if _READS_SPECIAL_TOKENS in content else {}
             )
-            record = cls(Identity.from_json(known.pop("tokenizer") | newer_fields), **known)
+            record = cls(TokenizerIdentity.from_json(known.pop("tokenizer") | newer_fields), **known)
         except FileNotFoundError:
             return None
         except (KeyError, TypeError):

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, BinaryIO
 from staffel.data.provenance import planned_shards
 from staffel.errors import InputError, StorageError
 from staffel.storage import token_header
-from staffel.storage.checksums import Guard
+from staffel.storage.checksums import ReadGuard
 from staffel.system.atomic import draft_path
 from staffel.system.walk import Walk
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _INDEX_BLOCK_DOCUMENTS = 1 << 18
 # In instruction data, each document is an example, and this bit is set in the ids of its answers.
-ANSWER = 1 << 31
+ANSWER_BIT = 1 << 31
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,12 @@ class TokenFile:
 
     @property
     def has_examples(self) -> bool:
-        return self.dtype == token_header.EXAMPLES
+        return self.dtype == token_header.EXAMPLES_DTYPE
 
     def is_unchanged(self) -> bool:
         return token_header.has_fingerprint(self.prefix, self.fingerprint)
 
-    def token_at(self, share: float) -> int:
+    def token_at_share(self, share: float) -> int:
         """Return the first token after this share of the documents, rounded as Megatron's `--split` rounds."""
         with Path(f"{self.prefix}.idx").open("rb") as index:
             return self._first_token(index, round(share * self.sequences))
@@ -59,9 +59,9 @@ class TokenFile:
         """Return the lengths of all sequences."""
         import numpy as np
 
-        lengths = np.frombuffer(self._read_bytes(".idx", *token_header.place_of_lengths(self.sequences)), "<i4")
+        lengths = np.frombuffer(self._read_bytes(".idx", *token_header.lengths_span(self.sequences)), "<i4")
         if lengths.min(initial=0) < 0 or lengths.sum(dtype=np.int64) != self.tokens:
-            raise token_header.damage(f"{self.prefix}.idx")
+            raise token_header.damaged_index_error(f"{self.prefix}.idx")
         return lengths
 
     def document_count(self) -> int:
@@ -84,7 +84,7 @@ class TokenFile:
     def read(self, start: int, count: int) -> NDArray[np.integer]:
         import numpy as np
 
-        width = token_header.width(self.dtype)
+        width = token_header.dtype_bytes(self.dtype)
         return np.frombuffer(self._read_bytes(".bin", start * width, count * width), self.dtype)
 
     def _read_bytes(self, suffix: str, start: int, size: int) -> bytes:
@@ -98,11 +98,11 @@ class TokenFile:
     def _first_token(self, index: BinaryIO, sequence: int) -> int:
         if sequence >= self.sequences:
             return self.tokens
-        start, _ = token_header.extent(index, self.dtype, self.sequences, sequence)
-        before = token_header.extent(index, self.dtype, self.sequences, sequence - 1)[1] if sequence else 0
-        token, rest = divmod(start, token_header.width(self.dtype))
+        start, _ = token_header.sequence_byte_range(index, self.dtype, self.sequences, sequence)
+        before = token_header.sequence_byte_range(index, self.dtype, self.sequences, sequence - 1)[1] if sequence else 0
+        token, rest = divmod(start, token_header.dtype_bytes(self.dtype))
         if start != before or rest or not 0 <= token <= self.tokens:
-            raise token_header.damage(index.name)
+            raise token_header.damaged_index_error(index.name)
         return token
 
 
@@ -110,7 +110,7 @@ class TokenFile:
 class GuardedTokenFile(TokenFile):
     """A token file as the ranks read it. It raises ChangedDataError rather than return what was not submitted."""
 
-    guards: tuple[Guard, ...]
+    guards: tuple[ReadGuard, ...]
 
     def _read_bytes(self, suffix: str, start: int, size: int) -> bytes:
         return self.guards[token_header.SUFFIXES.index(suffix)].read(start, size)
@@ -118,7 +118,7 @@ class GuardedTokenFile(TokenFile):
 
 def check_ids(ids: NDArray[np.integer], file: TokenFile, vocab: int) -> None:
     """Refuse an id outside the vocabulary, which on a GPU would be a device-side assert that names nothing."""
-    ids = ids % ANSWER if file.has_examples else ids
+    ids = ids % ANSWER_BIT if file.has_examples else ids
     if ids.size and not 0 <= ids.min() <= ids.max() < vocab:
         worst = ids.min() if ids.min() < 0 else ids.max()
         raise InputError(
@@ -198,7 +198,7 @@ def write_index(path: Path, lengths: BinaryIO, dtype: str) -> None:
         index.writelines(block.tobytes() for block in blocks())
         for block in blocks():
             ends = start + np.cumsum(block, dtype="<i8")
-            index.write(((ends - block) * token_header.width(dtype)).tobytes())
+            index.write(((ends - block) * token_header.dtype_bytes(dtype)).tobytes())
             start = int(ends[-1])
         for first in range(0, documents + 1, _INDEX_BLOCK_DOCUMENTS):
             index.write(np.arange(first, min(first + _INDEX_BLOCK_DOCUMENTS, documents + 1), dtype="<i8").tobytes())

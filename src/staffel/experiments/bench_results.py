@@ -8,7 +8,7 @@ from typing import Any
 
 from staffel.errors import StorageError
 from staffel.plan.calibration import LEAST_STEPS, WARM_UP_STEPS
-from staffel.report.run_state import standing
+from staffel.report.submission_status import query_status
 from staffel.run.directory import Bench, Submission, read_json, write_json
 
 # Variants that differ in nothing but these are one job at several sizes.
@@ -97,7 +97,7 @@ def measure(lines: Sequence[dict[str, Any]]) -> Figures:
 def _row(variant: Variant, submission: Submission | None) -> Row:
     if not submission:
         return Row(variant, "refused", variant.refusal or "Its directory is gone.", predicted=variant.predicted)
-    now = standing(submission)
+    now = query_status(submission)
     lines = [line for line in submission.run.metrics.read() if line["step"] > WARM_UP_STEPS and "profiled" not in line]
     if len(lines) < LEAST_STEPS:
         detail = now.detail or f"{len(lines)} steps count, and a figure needs {LEAST_STEPS}."

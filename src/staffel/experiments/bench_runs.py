@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from staffel.cluster.scheduler.interface import scheduler_for
-from staffel.convert.init_from import heritage
+from staffel.convert.init_from import inherited_keys
 from staffel.errors import InputError
 from staffel.experiments.bench_results import Figures, Listing, Variant
 from staffel.experiments.bench_variants import Sweep, variants
 from staffel.experiments.check_run import queue_overrides
-from staffel.plan.estimate.hardware import machine_of
+from staffel.models.training_rules import validate
+from staffel.plan.estimate.hardware import find_machine
 from staffel.plan.forecast import Plan, plan_on
 from staffel.run.directory import Bench
 from staffel.spec.findings import Findings
@@ -22,7 +23,6 @@ from staffel.spec.loading.load import load_spec
 from staffel.spec.notation import format_seconds, parse_seconds
 from staffel.spec.schema.trainer import Spec
 from staffel.spec.validation.partition_limits import time_limit
-from staffel.spec.validation.training_rules import validate
 from staffel.submit.checks.file_systems import plan_staging, stage_directory
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import Proposal, propose
@@ -146,7 +146,7 @@ class _Shortener:
 
 
 def _load(path: Path, overrides: Sequence[str], dry_run: bool) -> Spec:
-    spec, _ = load_spec(path, overrides, findings := Findings(dry_run=dry_run), heritage)
+    spec, _ = load_spec(path, overrides, findings := Findings(dry_run=dry_run), inherited_keys)
     findings.refuse_if_errors()
     return spec
 
@@ -169,7 +169,7 @@ def _staging(spec: Spec, workshop: Path) -> list[str]:
 def _plan(spec: Spec) -> Plan | None:
     if spec.on_gpus:
         return plan_for(spec)
-    return plan_on(spec, machine) if (machine := machine_of(spec)) else None
+    return plan_on(spec, machine) if (machine := find_machine(spec)) else None
 
 
 def _predict(spec: Spec) -> Figures:

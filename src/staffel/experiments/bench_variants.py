@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from staffel.errors import InputError
-from staffel.plan.estimate.hardware import machine_of
-from staffel.plan.search.layouts import changes
+from staffel.models.training_rules import validate
+from staffel.plan.estimate.hardware import find_machine
+from staffel.plan.search.layouts import overrides_between
 from staffel.plan.search.ranking import search
 from staffel.spec.findings import Findings
 from staffel.spec.notation import split_commas
 from staffel.spec.schema.trainer import Spec
-from staffel.spec.validation.training_rules import validate
 from staffel.workloads.megatron.memory_fit import plan_for
 
 _MOST_VARIANTS = 64
@@ -48,11 +48,11 @@ def _best_layouts(spec: Spec, top: int) -> list[list[str]]:
     """The spec's own comes first, to be beaten."""
     validate(spec, findings := Findings(dry_run=True, default_place=spec.name))
     findings.refuse_if_errors()
-    if not (machine := machine_of(spec)):
+    if not (machine := find_machine(spec)):
         raise InputError(
             f"The plan does not know the GPUs of {spec.site.name} in {spec.train.precision}, and so ranks no layouts. "
             "Set site.node.gpu_model, or name the variants with --grid or --nodes."
         )
     planned = plan.spec if (plan := plan_for(spec)) else spec
-    best = [changes(planned, each.spec) for each in search(planned, machine)[:top]]
+    best = [overrides_between(planned, each.spec) for each in search(planned, machine)[:top]]
     return [[], *filter(None, best)]

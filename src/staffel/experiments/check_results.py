@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from staffel.plan.network import TCP_REMEDY, needs_fast_network
-from staffel.report.run_state import standing
+from staffel.report.submission_status import query_status
 from staffel.run.directory import Attempt, Submission
 
 Event = dict[str, Any]
@@ -29,7 +29,7 @@ class Row:
 
 def checkup(submission: Submission) -> list[Row]:
     """The job's own failure goes to the first part that it did not reach, unless an earlier one explains it."""
-    found, now = _Findings(submission), standing(submission)
+    found, now = _Findings(submission), query_status(submission)
     parts: dict[str, Callable[[], Row | None]] = {
         "pinning": found.pinning,
         "software": found.software,

@@ -24,7 +24,7 @@ def check_lora(spec: Spec, findings: Findings) -> None:
 def check_lora_obstacles(spec: Spec, findings: Findings) -> None:
     for keys, text in _unsupported_settings(spec) if spec.lora.rank else ():
         findings.error(keys, text)
-    if spec.lora.rank and findings.usable("model"):
+    if spec.lora.rank and findings.is_usable("model"):
         _check_matrices(spec, findings)
 
 

@@ -11,7 +11,7 @@ from staffel.models.families.registry import family_of, misfit
 from staffel.models.lora_rules import check_lora, check_lora_obstacles
 from staffel.models.optimizers.registry import optimizers_of
 from staffel.models.pipeline_stages import stage_layers
-from staffel.spec.findings import Findings, either
+from staffel.spec.findings import Findings, join_with_or
 from staffel.spec.schema.trainer import Spec
 from staffel.spec.validation.job_rules import check_job
 from staffel.spec.validation.megatron_fields import check_megatron_needs, check_megatron_values
@@ -82,7 +82,7 @@ def _model(spec: Spec, findings: Findings) -> None:
         findings.error(
             ("model.query_groups", "model.heads"),
             f"model.query_groups={model.query_groups} does not divide model.heads={model.heads}. "
-            f"Use {either(_divisors(model.heads))}.",
+            f"Use {join_with_or(_divisors(model.heads))}.",
         )
     if model.head_dim % 2:
         findings.error(
@@ -97,7 +97,7 @@ def _family_and_optimizer(spec: Spec, findings: Findings) -> None:
             look_up(spec)
         except InputError as error:
             findings.reject(key, str(error))
-    if spec.model.family and findings.usable("model") and (fault := misfit(family_of(spec), spec)):
+    if spec.model.family and findings.is_usable("model") and (fault := misfit(family_of(spec), spec)):
         findings.error("model.family", fault)
 
 
@@ -109,7 +109,8 @@ def _tensor(spec: Spec, findings: Findings) -> None:
             what = f"the padded vocabulary of {size}" if name == "vocab" else f"model.{name}={size}"
             findings.error(
                 ("parallel.tensor", f"model.{name}"),
-                f"parallel.tensor={tensor} does not divide {what}. Use {either(_divisors(math.gcd(*sizes.values())))}.",
+                f"parallel.tensor={tensor} does not divide {what}. "
+                f"Use {join_with_or(_divisors(math.gcd(*sizes.values())))}.",
             )
             return
     if spec.on_gpus and spec.job.ranks_per_node % tensor:
@@ -125,7 +126,7 @@ def _sequence(spec: Spec, findings: Findings) -> None:
     multiple = math.lcm(
         2 * context if context > 1 else 1, context * spec.parallel.tensor if spec.sequence_parallel else 1
     )
-    if seq % multiple and findings.usable("model.heads") and spec.model.heads % spec.parallel.tensor == 0:
+    if seq % multiple and findings.is_usable("model.heads") and spec.model.heads % spec.parallel.tensor == 0:
         findings.error(
             ("model.seq", "parallel.context", "parallel.tensor", "parallel.sequence"),
             f"model.seq={seq} must be a multiple of {multiple} for this context and sequence parallelism. "
@@ -144,13 +145,13 @@ def _pipeline(spec: Spec, findings: Findings) -> None:
         findings.error(
             keys,
             f"parallel.pipeline={stages} does not divide model.layers={layers}. "
-            f"Use {either(_divisors(layers))}, or parallel.split=balanced.",
+            f"Use {join_with_or(_divisors(layers))}, or parallel.split=balanced.",
         )
     elif spec.parallel.split == "balanced" and stages > 1 and (layers % chunks or layers < stages * chunks):
         findings.error(
             ("parallel.virtual_pipeline", *keys),
             f"parallel.virtual_pipeline={chunks} does not divide model.layers={layers} among {stages} stages. "
-            f"Use {either(count for count in _divisors(layers) if count * stages <= layers)}.",
+            f"Use {join_with_or(count for count in _divisors(layers) if count * stages <= layers)}.",
         )
     elif isinstance(spec.parallel.split, list) and (len(split) != stages or sum(split) != layers):
         findings.error(
@@ -165,7 +166,7 @@ def _pipeline(spec: Spec, findings: Findings) -> None:
         findings.error(
             ("parallel.virtual_pipeline", *keys),
             f"parallel.virtual_pipeline={chunks} does not divide the stages' {split} layers. "
-            f"Use {either(_divisors(math.gcd(*split)))}.",
+            f"Use {join_with_or(_divisors(math.gcd(*split)))}.",
         )
 
 
@@ -286,4 +287,4 @@ def _divisors(number: int) -> list[int]:
 
 def _near_multiples(value: int, multiple: int) -> str:
     below = value // multiple * multiple
-    return either(filter(None, (below, below + multiple)))
+    return join_with_or(filter(None, (below, below + multiple)))

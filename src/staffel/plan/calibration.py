@@ -11,7 +11,7 @@ from staffel.plan.estimate.step_time import step_time
 from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_site
-from staffel.spec.loading.settings import update_settings
+from staffel.spec.loading.personal_settings import update_settings
 
 # An attempt's first steps compile kernels and open connections.
 WARM_UP_STEPS, LEAST_STEPS = 2, 3
@@ -32,7 +32,7 @@ class Calibration:
 
 def calibrate(run: Run, named: Gpu | None) -> Calibration:
     """Compare a run's step times with the plan's. `named` is the GPU that the run had, if its site does not say."""
-    submission = run.submitted()
+    submission = run.require_submission()
     spec, seconds = submission.spec(), _step_seconds(submission)
     site = load_site(spec.site.profile, [], Findings(dry_run=True)).site
     if site.node.gpus and not spec.on_gpus:

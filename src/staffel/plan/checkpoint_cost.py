@@ -52,7 +52,7 @@ def expected_blocked_seconds(spec: Spec) -> float:
     return _AGREEMENT_SECONDS * spec.ranks.bit_length() + _checkpoint_bytes(spec) / spec.ranks / _COPY_BYTES_PER_SECOND
 
 
-def room_for_saves(spec: Spec) -> CheckpointSpace:
+def checkpoint_space(spec: Spec) -> CheckpointSpace:
     size, checkpoint, counts = _checkpoint_bytes(spec), spec.checkpoint, stage_trained_parameters(spec)
     permanent = spec.train.steps // checkpoint.keep_every if checkpoint.keep_every else 0
     disk = (checkpoint.keep_last + permanent + 1) * size
@@ -70,7 +70,7 @@ def host_memory_fault(spec: Spec) -> str | None:
     """Say why a node's memory is too small to save or to load a checkpoint, if it is."""
     if not (available_gib := spec.site.node.memory_gib):
         return None
-    room = room_for_saves(spec)
+    room = checkpoint_space(spec)
     needed_gib, action = max((room.save_host_gib, "save"), (room.load_host_gib, "load"))
     if needed_gib <= available_gib:
         return None

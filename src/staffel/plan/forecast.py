@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from staffel.models.parameters import step_flops
 from staffel.plan import failures
 from staffel.plan.estimate.gpus import matching_gpus
-from staffel.plan.estimate.hardware import Machine, machine_of
+from staffel.plan.estimate.hardware import Machine, find_machine
 from staffel.plan.estimate.layer_time import estimate_micro_batch
 from staffel.plan.estimate.memory import StageMemory, needed_gib, stage_memory
 from staffel.plan.estimate.step_time import StepTime, step_time
@@ -67,7 +67,7 @@ class Plan:
     def seconds_for(self, steps: int, from_tokens: int) -> float:
         """Return the time that so many steps take. A batch ramp's steps are shorter than `step`."""
         spec, costs, seconds = self.spec, estimate_micro_batch(self.spec, self.machine), 0.0
-        for size, count in batch_ramp.for_steps(spec, from_tokens, steps):
+        for size, count in batch_ramp.batch_schedule(spec, from_tokens, steps):
             sized = dataclasses.replace(spec, train=dataclasses.replace(spec.train, global_batch=size))
             seconds += count * step_time(sized, self.machine, costs).seconds
         return seconds
@@ -108,9 +108,9 @@ class Plan:
         return parse_seconds(limit) if limit and self.spec.on_slurm else math.inf
 
 
-def plan_of(spec: Spec) -> Plan | None:
+def plan_if_gpu_known(spec: Spec) -> Plan | None:
     """Plan a valid spec. Return None if the site has no GPUs, or its GPU is unknown or lacks the spec's precision."""
-    machine = machine_of(spec) if spec.on_gpus else None
+    machine = find_machine(spec) if spec.on_gpus else None
     return plan_on(spec, machine) if machine else None
 
 

@@ -14,13 +14,13 @@ import yaml
 
 from staffel.bundled import CONFIGS
 from staffel.errors import InputError, StorageError
-from staffel.report.run_state import failure_verdict, standing
+from staffel.report.submission_status import failure_verdict, query_status
 from staffel.run import events
 from staffel.run.directory import Run
 from staffel.run.files.json_files import read_json
-from staffel.spec.loading.yaml_nodes import FAST_LOADER
-from staffel.supervise.diagnosis.log_evidence import Log, judge_logs
-from staffel.supervise.diagnosis.signatures import Signatures
+from staffel.spec.loading.yaml_documents import FAST_YAML_LOADER
+from staffel.supervise.diagnosis.logs.judge import Log, judge_logs
+from staffel.supervise.diagnosis.logs.signatures import Signatures
 from staffel.supervise.diagnosis.verdict import Verdict
 
 _LINE_END_CHARACTERS = 1 << 20
@@ -29,13 +29,13 @@ _HOLE = re.compile("\0{2,}")
 
 
 def bundled_signatures() -> list[dict[str, Any]]:
-    return yaml.load((CONFIGS / "log_signatures.yaml").read_bytes(), FAST_LOADER)
+    return yaml.load((CONFIGS / "log_signatures.yaml").read_bytes(), FAST_YAML_LOADER)
 
 
 def diagnose_run(run: Run) -> Verdict | None:
     """Return the supervisor's last verdict. If the job ended before it had one, judge by Slurm and by the logs."""
-    submission = run.submitted()
-    status, state = standing(submission), submission.state()
+    submission = run.require_submission()
+    status, state = query_status(submission), submission.state()
     failure = state.last(events.Failure)
     if status.cause is None:
         return failure_verdict(failure) if failure else None

@@ -23,7 +23,7 @@ def run_id(run: Run) -> str | None:
     return candidate
 
 
-def original_of(run: Run) -> Path | None:
+def find_original(run: Run) -> Path | None:
     """Return the directory of the run that this one is a copy of, while they still share an id."""
     return next(_other_holders(run, own, own.run_id), None) if (own := run.identity()) else None
 
@@ -47,7 +47,7 @@ def is_copy(submission: Submission) -> bool:
 def _other_holders(run: Run, own: Identity, wanted_id: str) -> Iterator[Path]:
     """Yield the other directories that have this id. Of two that were both submitted with it, the later keeps it."""
     was_submitted_here = wanted_id == own.run_id and _is_same_place(own.run_dir, run)
-    for place in dict.fromkeys([own.run_dir, *registry.places_of(wanted_id)]):
+    for place in dict.fromkeys([own.run_dir, *registry.run_dirs_with_id(wanted_id)]):
         if _is_same_place(place, run):
             continue
         with suppress(OSError, StorageError):

@@ -14,14 +14,14 @@ from staffel.errors import InputError, RunGoneError, StorageError, SupersededErr
 from staffel.run import events
 from staffel.run.events import Event
 from staffel.run.files import formats
+from staffel.run.files.journal import Journal
 from staffel.run.files.json_files import advising_if_missing, check_shape, known_fields
 from staffel.run.files.json_files import is_plain_name as is_plain_name  # OLD API: use run.files.json_files
 from staffel.run.files.json_files import read_json as read_json  # OLD API: use run.files.json_files
 from staffel.run.identity import Claim, Identity
-from staffel.run.journal import Journal
 from staffel.run.metrics import MetricHistory, is_step
 from staffel.run.state import RunState
-from staffel.spec.schema.keys import from_json, put_at
+from staffel.spec.schema.keys import from_json, set_leaf
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.system import atomic
 from staffel.system.atomic import write_json as write_json  # OLD API: use system.atomic
@@ -167,7 +167,7 @@ class Submission:
         check_shape(self.path / "spec.json", stored, kind, HOW_TO_RESTORE)
         with suppress(FileNotFoundError, PermissionError):
             for path, value in read_json(self.secrets / "values.json"):
-                put_at(stored, path, value)
+                set_leaf(stored, path, value)
         spec: SpecT = from_json(kind, stored)
         return dataclasses.replace(spec, run_dir=str(self.run.path))  # type: ignore[arg-type]
 
@@ -347,7 +347,7 @@ class Run:
         return self.path / "checkpoints"
 
     @property
-    def own_data(self) -> Path:
+    def data_dir(self) -> Path:
         return self.path / "data"
 
     @property
@@ -359,7 +359,7 @@ class Run:
         return self.path / "save"
 
     @property
-    def origin(self) -> Path:
+    def init_from_dir(self) -> Path:
         """The directory with the run's own copy of the weights that `init_from` names."""
         return self.path / "origin"
 
@@ -398,12 +398,12 @@ class Run:
     def side_jobs(self) -> Path:
         return self.path / "jobs" / "side"
 
-    def pulse(self, job_id: str) -> Path:
+    def heartbeat_file(self, job_id: str) -> Path:
         """Return the file that the job's supervisor rewrites for as long as it lives."""
         return self.path / "jobs" / f".{job_id}.pulse"
 
     @property
-    def ballast(self) -> Path:
+    def reserved_space_file(self) -> Path:
         """The file that holds back space, so that the run's end can be recorded on a full disk."""
         return self.path / "jobs" / ".ballast"
 
@@ -440,7 +440,7 @@ class Run:
         newest_first = map(self.submission, range(_highest(self.path / "submissions"), 0, -1))
         return next((submission for submission in newest_first if not submission.is_withdrawn), None)
 
-    def submitted(self) -> Submission:
+    def require_submission(self) -> Submission:
         """Return the last submission, or raise an InputError if there is none."""
         if (submission := self.last_submission()) is None:
             raise InputError(f"{self.path} was never submitted.")

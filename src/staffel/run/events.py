@@ -8,8 +8,8 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any, ClassVar, get_origin
 
+from staffel.run.files.journal import Journal, Record
 from staffel.run.files.shapes import json_types, mismatch
-from staffel.run.journal import Journal, Record
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform

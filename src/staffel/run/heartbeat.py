@@ -19,7 +19,7 @@ _REMEMBERED_DURATIONS = 20
 
 
 @dataclass(frozen=True)
-class Post:
+class HeartbeatFiles:
     """The files through which one rank reports."""
 
     directory: Path
@@ -36,12 +36,12 @@ class Post:
             return None
 
 
-class Beacon:
+class Heartbeat:
     """A rank's reporter of its progress. Creating one installs the handlers for SIGTERM and for stack dumps."""
 
-    def __init__(self, post: Post) -> None:
-        self.post = post
-        self.is_told_to_leave = False
+    def __init__(self, post: HeartbeatFiles) -> None:
+        self.files = post
+        self.got_sigterm = False
         self._state: dict[str, Any] = {"process": processes.identity(os.getpid()), "count": 0, "step": 0}
         self._durations: dict[Phase, deque[float]] = defaultdict(lambda: deque(maxlen=_REMEMBERED_DURATIONS))
         self._phase: Phase = "start"
@@ -81,12 +81,12 @@ class Beacon:
         self._publish(failure={"time": time.time(), "cause": cause, "retry": retry, "detail": detail})
 
     def _on_sigterm(self, _number: int, _frame: object) -> None:
-        self.is_told_to_leave = True
+        self.got_sigterm = True
 
     def _publish(self, **fields: Any) -> None:
         self._state |= fields
         with suppress(OSError):
             # systemd may empty a user's part of /dev/shm when they log out of the node.
-            self.post.directory.mkdir(parents=True, exist_ok=True)
-            with atomic.draft_path(self.post.path("state")) as draft:
+            self.files.directory.mkdir(parents=True, exist_ok=True)
+            with atomic.draft_path(self.files.path("state")) as draft:
                 draft.write_text(json.dumps(self._state))

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from staffel.run.journal import Journal, Record
+from staffel.run.files.journal import Journal, Record
 
 _MOST_STEPS = 1 << 53
 _SEARCHED_BYTES = 1 << 24  # Some 40,000 steps.

@@ -7,7 +7,7 @@ from pathlib import Path
 from staffel.errors import InputError
 from staffel.run.directory import HOW_TO_RESTORE, Run
 from staffel.run.events import Submitted
-from staffel.run.journal import Journal, Record
+from staffel.run.files.journal import Journal, Record
 from staffel.system import permissions
 
 
@@ -15,7 +15,7 @@ def remember(name: str, run: Run, archive: Path | None = None) -> None:
     entry = {"name": name, "run_dir": str(run.path)} | ({"archive": str(archive)} if archive else {})
     entry |= {"id": identity.run_id} if (identity := run.identity()) else {}
     # With a read-only home, the run is still found by its path.
-    with suppress(OSError), permissions.outside_the_run():
+    with suppress(OSError), permissions.using_own_umask():
         if entry not in _registry().read():
             _registry().path.parent.mkdir(parents=True, exist_ok=True)
             _registry().append(entry)
@@ -28,7 +28,7 @@ def known_runs(name: str | None = None) -> list[Run]:
     return [run for run in (Run(Path(path)) for path in dict.fromkeys(paths)) if _may_exist(run)]
 
 
-def places_of(run_id: str) -> list[str]:
+def run_dirs_with_id(run_id: str) -> list[str]:
     """Return the directories in which this user has submitted a run with this id."""
     # A job's user may have no home.
     with suppress(OSError, RuntimeError):
@@ -36,7 +36,7 @@ def places_of(run_id: str) -> list[str]:
     return []
 
 
-def remains(name: str | None = None) -> list[Run]:
+def purged_runs(name: str | None = None) -> list[Run]:
     """Return the remembered runs that have lost their `run.json`, and still have their events."""
     paths = dict.fromkeys(entry["run_dir"] for entry in _registry().read() if name in (None, entry["name"]))
     return [run for run in (Run(Path(path)) for path in paths) if not _may_exist(run) and run.events.path.exists()]
@@ -54,13 +54,13 @@ def _may_exist(run: Run) -> bool:
         return True
 
 
-def runs_called(text: str) -> list[Run]:
+def runs_named(text: str) -> list[Run]:
     """Return the run at this path or under `./runs`, or else the remembered runs of this name."""
     nearby = [run for run in (Run(Path(text)), Run(Path("runs", text))) if run.exists()]
     return nearby[:1] or known_runs(text)
 
 
-def archives_of(text: str) -> list[Path]:
+def find_archives(text: str) -> list[Path]:
     """Return the archives of the runs with this name or directory, even of deleted ones. The newest is last."""
     places = {os.path.realpath(text), os.path.realpath(Path("runs", text))}
     entries = [entry for entry in _registry().read() if "archive" in entry]
@@ -75,12 +75,12 @@ def archives_of(text: str) -> list[Path]:
 def find_run(text: str) -> Run:
     """Return the run that RUN on the command line means: a run directory, or a run's name."""
     refuse_if_purged(text)
-    runs = runs_called(text)
+    runs = runs_named(text)
     if len(runs) > 1:
         raise InputError(f"Several runs are called {text}. Name one:\n" + "\n".join(f"  {run.path}" for run in runs))
-    if not runs and (archives := [path for path in archives_of(text) if path.exists()]):
+    if not runs and (archives := [path for path in find_archives(text) if path.exists()]):
         raise InputError(f"The directory of {text} is gone. `submit {text}` brings it back from {archives[-1]}.")
-    if not runs and (damaged := remains(text)):
+    if not runs and (damaged := purged_runs(text)):
         raise InputError(f"{damaged[-1].path} has lost its run.json, perhaps to a purge. Copy that of another run.")
     if not runs:
         raise InputError(f"{text} is neither a run directory nor a run's name. `staffel status` lists your runs.")
@@ -89,10 +89,10 @@ def find_run(text: str) -> Run:
 
 def refuse_if_purged(text: str) -> None:
     """Raise an InputError if RUN means what a purge has left of a run. Of several runs, the user must choose first."""
-    runs = runs_called(text)
+    runs = runs_named(text)
     if len(runs) > 1:
         return
-    for run in runs or [Run(Path(text)), *remains(text)]:
+    for run in runs or [Run(Path(text)), *purged_runs(text)]:
         if error := purge_error(run):
             raise error
 

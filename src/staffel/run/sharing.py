@@ -45,7 +45,7 @@ def share_in_force(run: Run) -> bool:
     return shared_with(run) is not None if stored is None else stored is True
 
 
-def settle(spec: "Spec", old: "Spec | None", *, is_named: bool) -> None:
+def fill_in_share(spec: "Spec", old: "Spec | None", *, is_named: bool) -> None:
     """Fill in the value of `share` that is in force, in the old spec and perhaps in the new one.
 
     The new spec gets it only if it does not name `share`, and the run's first spec has no value because Staffel shared
@@ -87,7 +87,7 @@ def check_access(run: Run) -> None:
         )
 
 
-def check_choice(spec: "Spec", live: Submission | None) -> None:
+def check_share(spec: "Spec", live: Submission | None) -> None:
     """Refuse a value of `share` that this user cannot put in force. `live` is the submission that has a job."""
     run = Run(Path(spec.run_dir))
     if not run.path.is_dir():
@@ -106,7 +106,7 @@ def check_choice(spec: "Spec", live: Submission | None) -> None:
             raise InputError("A colleague's job needs the run to be shared. End it with `staffel stop --wait` first.")
 
 
-def align(spec: "Spec") -> None:
+def apply_share(spec: "Spec") -> None:
     """Make the run's directory if it is new, and bring its rights in line with `share`. A colleague's stay."""
     run = Run(Path(spec.run_dir))
     run.path.parent.mkdir(parents=True, exist_ok=True)
@@ -115,7 +115,7 @@ def align(spec: "Spec") -> None:
         return
     if not run.exists() and spec.init_from.load == "all" and Run(parent := Path(spec.init_from.path or "")).exists():
         # A branch holds its parent's spec and state.
-        permissions.narrow(run.path, Readers.of([parent], run.path))
+        permissions.restrict(run.path, Readers.allowed_by([parent], run.path))
     if run.last_submission():
         is_open = shared_with(run) is not None if spec.share else bool(run.path.stat().st_mode & _WRITE)
         # A run may have a million files, which are looked at only when there is something to change.
@@ -129,15 +129,15 @@ def align(spec: "Spec") -> None:
 def writing_to(run: Run) -> Iterator[None]:
     """Set the umask so that what this process, its children and its jobs write has the run's rights."""
     check_access(run)
-    umask_before, opening_before = permissions.umask(), os.environ.get(permissions.OPENED_FOR)
+    umask_before, opening_before = permissions.umask(), os.environ.get(permissions.UMASK_VARIABLE)
     set_umask(run)
     try:
         yield
     finally:
         os.umask(umask_before)
-        os.environ.pop(permissions.OPENED_FOR, None)
+        os.environ.pop(permissions.UMASK_VARIABLE, None)
         if opening_before:
-            os.environ[permissions.OPENED_FOR] = opening_before
+            os.environ[permissions.UMASK_VARIABLE] = opening_before
 
 
 def set_umask(run: Run) -> None:
@@ -145,13 +145,13 @@ def set_umask(run: Run) -> None:
     own = permissions.own_umask()
     if shared_with(run) is None:
         os.umask(own | _WRITE)
-        os.environ.pop(permissions.OPENED_FOR, None)
+        os.environ.pop(permissions.UMASK_VARIABLE, None)
     else:
         os.umask(own & ~stat.S_IRWXG | stat.S_IWOTH)
-        os.environ[permissions.OPENED_FOR] = f"{own & stat.S_IRWXG:o}:{os.path.realpath(run.path)}"
+        os.environ[permissions.UMASK_VARIABLE] = f"{own & stat.S_IRWXG:o}:{os.path.realpath(run.path)}"
 
 
-def catch_up(run: Run) -> None:
+def repair_permissions(run: Run) -> None:
     """Mend the rights of what an earlier job wrote, with its own umask, after the owner had changed `share`."""
     with suppress(OSError):
         if (run.path / _SHARE_FILE).exists() and _is_ours(run.path):
@@ -167,7 +167,7 @@ def forbid_writing(directory: Path) -> None:
                 _revoke_write(path, status)
             elif status.st_uid and (stat.S_ISDIR(status.st_mode) or status.st_mode & _WRITE):
                 # Only a colleague can change the rights of their files, so the way to those is closed.
-                permissions.narrow(directory, permissions.NOBODY)
+                permissions.restrict(directory, permissions.NOBODY)
 
 
 def _apply(run: Run, *, share: bool) -> None:
@@ -233,7 +233,7 @@ def _grant_group(path: Path, status: os.stat_result, group: int) -> None:
 
 def _acl_for_group(entries: list[acl.Entry], bits: int) -> list[acl.Entry]:
     """Return an ACL that gives the owning group these bits. All others keep what they had, less the right to write."""
-    kept = dict.fromkeys((acl.USER, acl.GROUP), acl.mask_of(entries) & ~acl.WRITE) | {acl.OTHER: ~acl.WRITE}
+    kept = dict.fromkeys((acl.USER, acl.GROUP), acl.mask_bits(entries) & ~acl.WRITE) | {acl.OTHER: ~acl.WRITE}
     added = dict.fromkeys((acl.OWNING_GROUP, acl.MASK), bits)
     return [
         entry._replace(bits=entry.bits & kept.get(entry.tag, entry.bits) | added.get(entry.tag, 0)) for entry in entries

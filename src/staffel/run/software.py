@@ -9,7 +9,7 @@ from staffel.run.directory import Attempt, Run
 from staffel.run.events import Image, Versions
 
 
-def packages_beside(image: str) -> Path:
+def extra_packages_dir(image: str) -> Path:
     """Return the directory where `staffel image build` puts the packages that it could not put into the image."""
     return Path(f"{image}.packages")
 
@@ -36,7 +36,7 @@ def image_change(run: Run, current: dict[str, Any]) -> str | None:
     return f"The run last trained with {before.path or 'no image'}, and now has {current['path'] or 'none'}."
 
 
-def note_image(attempt: Attempt, image: str | None) -> None:
+def record_image(attempt: Attempt, image: str | None) -> None:
     """Record the attempt's image, and warn if it has changed."""
     current = image_facts(image)
     if change := image_change(attempt.run, current):
@@ -44,7 +44,7 @@ def note_image(attempt: Attempt, image: str | None) -> None:
     attempt.record(Image(**current))
 
 
-def note_versions(attempt: Attempt, versions: dict[str, str]) -> None:
+def record_versions(attempt: Attempt, versions: dict[str, str]) -> None:
     """Record the versions of the attempt's packages, and warn if they have changed."""
     last = attempt.run.state().last(Versions)
     before = last.versions if last else versions

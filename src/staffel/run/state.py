@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from staffel.run import events
 from staffel.run.events import Event
-from staffel.run.journal import Journal
+from staffel.run.files.journal import Journal
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.launch import Job
 

@@ -28,19 +28,19 @@ def ask_to_yield(submission: Submission) -> None:
             submission.run.submission(number).yield_file.touch()
 
 
-def newer_than(submission: Submission) -> Submission | None:
+def waiting_submission(submission: Submission) -> Submission | None:
     """Return the submission that waits to take over from this one."""
     last = submission.run.last_submission()
-    return last if last and last.number > submission.number and submission in overtaken_by(last) else None
+    return last if last and last.number > submission.number and submission in fallback_submissions(last) else None
 
 
-def overtaken_by(submission: Submission) -> list[Submission]:
+def fallback_submissions(submission: Submission) -> list[Submission]:
     """Return the submissions that the run would fall back to if this one did not start, the nearest first."""
     takeover = Takeover.of(submission)
     if takeover is None or submission.state().has(TookEffect):
         return []
     before = submission.run.submission(takeover.follows)
-    return [before, *overtaken_by(before)]
+    return [before, *fallback_submissions(before)]
 
 
 def has_trained(submission: Submission) -> bool:

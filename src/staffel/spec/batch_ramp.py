@@ -8,26 +8,26 @@ from staffel.spec.schema.trainer import Spec, Train
 _SizeAndSteps = tuple[int, int]
 
 
-def sizes(train: Train) -> list[int]:
+def batch_sizes(train: Train) -> list[int]:
     """Return all_sizes global batch size of the run, in rising order."""
     ramp = train.batch_ramp
     rising = range(ramp.start, train.global_batch, ramp.increment or ramp.start) if ramp.start and ramp.tokens else ()
     return [*rising, train.global_batch]
 
 
-def common_divisor(train: Train) -> int:
+def batch_size_gcd(train: Train) -> int:
     """Return the greatest common divisor of the batch sizes. A layout that suits it suits them all."""
-    return math.gcd(*sizes(train))
+    return math.gcd(*batch_sizes(train))
 
 
-def batch_at(spec: Spec, tokens: int) -> int:
+def batch_size_at(spec: Spec, tokens: int) -> int:
     """Return the batch size of the step after `tokens`. Each size gets an equal share of the ramp, as in Megatron."""
-    all_sizes = sizes(spec.train)
+    all_sizes = batch_sizes(spec.train)
     rises = len(all_sizes) - 1
     return all_sizes[min(tokens * rises // (spec.train.batch_ramp.tokens or 1), rises)]
 
 
-def for_steps(spec: Spec, from_tokens: int, steps: int) -> Iterator[_SizeAndSteps]:
+def batch_schedule(spec: Spec, from_tokens: int, steps: int) -> Iterator[_SizeAndSteps]:
     """Yield the batch sizes of the next `steps` steps, each with the number of steps that have it."""
     for size, count in _remaining_ramp(spec, from_tokens):
         if steps > 0:
@@ -37,9 +37,9 @@ def for_steps(spec: Spec, from_tokens: int, steps: int) -> Iterator[_SizeAndStep
         yield spec.train.global_batch, steps
 
 
-def samples_in(spec: Spec, from_tokens: int, steps: int) -> int:
+def samples_in_next_steps(spec: Spec, from_tokens: int, steps: int) -> int:
     """Return the number of samples in the next `steps` steps."""
-    return sum(size * count for size, count in for_steps(spec, from_tokens, steps))
+    return sum(size * count for size, count in batch_schedule(spec, from_tokens, steps))
 
 
 def steps_between(spec: Spec, from_tokens: int, to_tokens: int) -> int:
@@ -52,15 +52,19 @@ def steps_between(spec: Spec, from_tokens: int, to_tokens: int) -> int:
     return steps - (-left // spec.tokens_per_step)
 
 
-def samples_of_last(spec: Spec, tokens: int, steps: int) -> int:
+def samples_in_last_steps(spec: Spec, tokens: int, steps: int) -> int:
     """Return the number of samples in `steps` steps, the last of which is the one after `tokens`."""
     done = steps_between(spec, 0, tokens)
-    return batch_at(spec, tokens) + samples_in(spec, 0, done) - samples_in(spec, 0, done - steps + 1)
+    return (
+        batch_size_at(spec, tokens)
+        + samples_in_next_steps(spec, 0, done)
+        - samples_in_next_steps(spec, 0, done - steps + 1)
+    )
 
 
 def _remaining_ramp(spec: Spec, tokens: int) -> Iterator[_SizeAndSteps]:
     """Yield the batch sizes that are left of the ramp, each with its number of steps."""
-    *rising, _ = sizes(spec.train)
+    *rising, _ = batch_sizes(spec.train)
     for number, size in enumerate(rising, 1):
         end = -(-number * (spec.train.batch_ramp.tokens or 0) // len(rising))
         if tokens < end:

@@ -24,7 +24,7 @@ class Findings:
         self._serial = itertools.count()
         self._discarded: set[str] = set()
 
-    def locate(self, key: str, place: str) -> None:
+    def record_place(self, key: str, place: str) -> None:
         """Record that `place` set `key`, and with it everything below `key`."""
         self._places[key] = next(self._serial), place
 
@@ -35,7 +35,7 @@ class Findings:
 
     def error(self, keys: Keys, text: str) -> None:
         """Report a fault in `keys` at the place that set them, unless it only follows from an earlier fault."""
-        if self.usable(keys):
+        if self.is_usable(keys):
             self.error_at(self._place(keys), text)
 
     def reject(self, key: str, text: str) -> None:
@@ -55,15 +55,15 @@ class Findings:
         """Silence every later check of `key`, because its fault has been reported or does not matter."""
         self._discarded.add(key)
 
-    def absent(self, keys: Keys, text: str) -> None:
+    def error_unless_dry_run(self, keys: Keys, text: str) -> None:
         """Report that something which only the cluster has is missing: an error, but in a dry run a warning."""
         (self.warn if self.dry_run else self.error)(keys, text)
 
     def warn(self, keys: Keys, text: str) -> None:
-        if self.usable(keys):
+        if self.is_usable(keys):
             _append_once(self.warnings, f"{self._place(keys)}: {text}" if keys else text)
 
-    def usable(self, keys: Keys) -> bool:
+    def is_usable(self, keys: Keys) -> bool:
         """Return whether none of `keys`, nor any key above or below them, has been discarded."""
         pairs = itertools.product(_as_tuple(keys), self._discarded)
         return not any(_is_within(key, discarded) or _is_within(discarded, key) for key, discarded in pairs)
@@ -74,28 +74,28 @@ class Findings:
 
     def _place(self, keys: Keys) -> str:
         """Return the place that set one of `keys` last. Of keys in conflict, that one is the likeliest mistake."""
-        prefixes = (prefix for key in _as_tuple(keys) for prefix in ancestry(key))
+        prefixes = (prefix for key in _as_tuple(keys) for prefix in key_prefixes(key))
         known = [self._places[prefix] for prefix in prefixes if prefix in self._places]
         return max(known)[1] if known else self.default_place
 
 
-def ancestry(key: str) -> Iterable[str]:
+def key_prefixes(key: str) -> Iterable[str]:
     """Return a dotted key's prefixes: `a`, `a.b` and `a.b.c`."""
     return itertools.accumulate(key.split("."), "{}.{}".format)
 
 
-def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+def closest_match(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     """Return the choice that is most like a misspelt word, if any is at least `cutoff` alike."""
     return next(iter(difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=cutoff)), None)
 
 
-def either(choices: Iterable[object]) -> str:
+def join_with_or(choices: Iterable[object]) -> str:
     """Return the choices as a phrase: `1, 2 or 4`."""
     *others, last = map(str, choices)
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def shown(path: Path) -> str:
+def display_path(path: Path) -> str:
     """Return a path for a message: relative to the current directory, if it lies in it."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 

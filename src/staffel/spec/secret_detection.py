@@ -45,7 +45,7 @@ _CERTAIN_CREDENTIAL = re.compile(
 _MIN_SECRET_LENGTH = 8
 
 
-class Censor:
+class SecretMasker:
     """Masks credentials in text, and also any value but a path that one of a run's specs has under a secret key."""
 
     def __init__(self, specs: Iterable[dict[str, Any]]) -> None:
@@ -54,27 +54,27 @@ class Censor:
             str(entry)
             for key, value in values
             for entry in (value if isinstance(value, list) else [value])
-            if _SECRET_NAME.search(key) or (is_secret(key) and not str(entry).startswith("/"))
+            if _SECRET_NAME.search(key) or (is_secret_key(key) and not str(entry).startswith("/"))
         }
         self._secrets = sorted((value for value in secrets if len(value) >= _MIN_SECRET_LENGTH), key=len, reverse=True)
 
-    def text(self, text: str) -> str:
+    def mask_text(self, text: str) -> str:
         for value in self._secrets:
             text = text.replace(value, MASK)
         for pattern in _POSSIBLE_CREDENTIALS:
             text = pattern.sub(rf"\1{MASK}", text)
         return text
 
-    def value(self, key: str, text: str) -> str:
-        return MASK if is_secret(key) else self.text(text)
+    def mask_value(self, key: str, text: str) -> str:
+        return MASK if is_secret_key(key) else self.mask_text(text)
 
-    def change(self, text: str) -> str:
+    def mask_change(self, text: str) -> str:
         """Return a change that `submit` has worded as `key: old -> new`, with its values masked."""
         key, colon, rest = text.partition(": ")
-        return f"{key}: {self.value(key, rest)}" if colon else self.text(text)
+        return f"{key}: {self.mask_value(key, rest)}" if colon else self.mask_text(text)
 
 
-def is_secret(key: str) -> bool:
+def is_secret_key(key: str) -> bool:
     """Return whether the whole value of this dotted key is masked."""
     return bool(_SECRET_NAME.search(key) or _FREE_TEXT_KEY.fullmatch(key))
 

@@ -14,17 +14,17 @@ from staffel.run import copies
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.checkpoints.manifest import Manifest
-from staffel.run.checkpoints.retention import Retention, Rules
+from staffel.run.checkpoints.retention import Retention, RetentionRules
 from staffel.run.directory import Run, read_json
 from staffel.spec.schema.launch import LaunchSpec
-from staffel.storage import transfer
-from staffel.storage.copier import Copier, Report
-from staffel.storage.receipts import BOOKS
-from staffel.storage.transfer import DamagedCheckpointError, copy_checkpoint, has_whole_events, protect_archive
+from staffel.storage import run_transfer
+from staffel.storage.copier import Copier, ProgressCallback
+from staffel.storage.receipts import STATE_DIRECTORY
+from staffel.storage.run_transfer import DamagedCheckpointError, copy_checkpoint, has_whole_events, protect_archive
 from staffel.system import atomic
 from staffel.system.locks import Locks
 
-HOLDER = "archive"
+CHECKPOINT_HOLDER = "archive"
 
 
 @dataclass(frozen=True)
@@ -32,20 +32,20 @@ class Archive:
     copy: Run
 
     @classmethod
-    def of(cls, spec: LaunchSpec) -> "Archive | None":
+    def from_spec(cls, spec: LaunchSpec) -> "Archive | None":
         return cls(Run(path)) if (path := committed.archive_path(spec)) else None
 
     @property
     def path(self) -> Path:
         return self.copy.path
 
-    def original(self) -> Run | None:
+    def source_run(self) -> Run | None:
         """Return the run that the archive was made from. Any other directory gives None, even a copy of an archive."""
         marker = read_json(self._marker) if self._marker.is_file() else {}
         return Run(Path(marker["run_dir"])) if marker.get("archive") == os.path.realpath(self.path) else None
 
     def check_belongs_to(self, run: Run) -> None:
-        if not (original := self.original()):
+        if not (original := self.source_run()):
             if any(self.path.glob("[!.]*")):
                 raise InputError(f"{self.path} holds files and is not an archive. Set another checkpoint.archive.")
             return
@@ -62,20 +62,22 @@ class Archive:
             return True
         return run.events.path.read_bytes().startswith(self.copy.events.path.read_bytes().rpartition(b"\n")[0])
 
-    def better_than(self, run: Run, from_step: int | None) -> list[Checkpoint]:
+    def resume_candidates(self, run: Run, from_step: int | None) -> list[Checkpoint]:
         """Return the archived checkpoints that the run should resume from in place of its own, newest first."""
         events, own_steps = (run if has_whole_events(run) else self.copy).events.read(), committed.whole_steps(run)
         if from_step:
-            wanted = [saved for saved in committed.committed(self.copy) if saved.step == from_step not in own_steps]
+            wanted = [saved for saved in committed.resumable(self.copy) if saved.step == from_step not in own_steps]
         else:
-            wanted = [saved for saved in committed.committed(self.copy) if saved.step > max(own_steps, default=0)]
+            wanted = [saved for saved in committed.resumable(self.copy) if saved.step > max(own_steps, default=0)]
         return [saved for saved in wanted if not (saved.size_damage() or _is_abandoned(saved.manifest, events))]
 
-    def restore(self, run: Run, from_step: int | None, report: Report, warn: Callable[[str], None]) -> int | None:
+    def restore(
+        self, run: Run, from_step: int | None, report: ProgressCallback, warn: Callable[[str], None]
+    ) -> int | None:
         """Copy the first sound checkpoint among `better_than` back into the run, and return its step."""
         run.check_claim()
         self.check_belongs_to(run)
-        for checkpoint in self.better_than(run, from_step):
+        for checkpoint in self.resume_candidates(run, from_step):
             try:
                 copy_checkpoint(checkpoint, run, report)
             except DamagedCheckpointError as error:
@@ -85,19 +87,19 @@ class Archive:
                 return checkpoint.step
         return None
 
-    def update(self, run: Run, report: Report = lambda *_: None, *, renew: bool = True) -> list[int] | None:
+    def update(self, run: Run, report: ProgressCallback = lambda *_: None, *, renew: bool = True) -> list[int] | None:
         """Copy what is due, with `renew` also the newest checkpoint. Return the steps, or None if it is locked."""
         run.check_claim()
         self.check_belongs_to(run)
         if not has_whole_events(run):
             raise StorageError(f"{run.events.path} has lost its beginning. `submit` brings it back from the archive.")
         protect_archive(run, self.copy)
-        with closing(Locks(self.path / BOOKS / "archive.lock")) as locks:
+        with closing(Locks(self.path / STATE_DIRECTORY / "archive.lock")) as locks:
             if not locks.take():
                 return None
             self._copy_records(run)
             events, steps = run.events.read(), []
-            for checkpoint in committed.committed(self.copy):
+            for checkpoint in committed.resumable(self.copy):
                 if _is_abandoned(checkpoint.manifest, events):
                     committed.set_aside(self.copy, checkpoint.path)
             for checkpoint in self._due(run, events, renew=renew):
@@ -107,20 +109,20 @@ class Archive:
                     self._copy_records(run)
             run.check_claim()
             protect_archive(run, self.copy)
-            committed.hold(run, HOLDER, None)
+            committed.hold(run, CHECKPOINT_HOLDER, None)
             return steps
 
     def _due(self, run: Run, events: Sequence[dict[str, Any]], *, renew: bool) -> list[Checkpoint]:
         """Return the checkpoints that the archive should get. The newest comes first, since a resume needs it."""
-        archived = [saved.manifest for saved in committed.committed(self.copy) if not saved.size_damage()]
-        whole = [saved for saved in committed.committed(run) if _is_worth_keeping(saved, events)]
+        archived = [saved.manifest for saved in committed.resumable(self.copy) if not saved.size_damage()]
+        whole = [saved for saved in committed.resumable(run) if _is_worth_keeping(saved, events)]
         is_newer = whole and all(whole[0].step >= manifest.step for manifest in archived)
         recent = whole[:1] if is_newer and (renew or not archived) else []
         wanted = [*recent, *(saved for saved in whole if saved.manifest.permanent and saved not in recent)]
         return [saved for saved in wanted if saved.manifest not in archived]
 
-    def _add_checkpoint(self, run: Run, checkpoint: Checkpoint, report: Report) -> bool:
-        committed.hold(run, HOLDER, checkpoint.step)
+    def _add_checkpoint(self, run: Run, checkpoint: Checkpoint, report: ProgressCallback) -> bool:
+        committed.hold(run, CHECKPOINT_HOLDER, checkpoint.step)
         try:
             copy_checkpoint(checkpoint, self.copy, report)
         except (OSError, StorageError) as error:
@@ -136,15 +138,15 @@ class Archive:
         return True
 
     def _prune(self) -> None:
-        aside = committed.aside(self.copy)
+        aside = committed.set_aside_paths(self.copy)
         temporary = [path for path in aside if not ((manifest := Manifest.read(path)) and manifest.permanent)]
-        committed.delete([*Retention(self.copy, Rules(keep_last=1)).unneeded(), *temporary])
+        committed.delete([*Retention(self.copy, RetentionRules(keep_last=1)).unneeded(), *temporary])
 
     def _copy_records(self, run: Run) -> None:
         run.check_claim()
         atomic.write_json(self._marker, {"run_dir": str(run.path), "archive": os.path.realpath(self.path)})
-        Copier(self.path, transfer.frozen_files(run)).run()
-        transfer.copy_journals(run, self.copy)
+        Copier(self.path, run_transfer.frozen_files(run)).run()
+        run_transfer.copy_journals(run, self.copy)
         protect_archive(run, self.copy)
 
     @property
@@ -152,7 +154,7 @@ class Archive:
         return self.path / "archive.json"
 
 
-class Pace:
+class ArchiveUpdater:
     """Updates an archive after each new checkpoint, but replaces its recent checkpoint only every so many seconds."""
 
     def __init__(self, archive: Archive, run: Run, every_seconds: float) -> None:
@@ -160,10 +162,10 @@ class Pace:
         self._seen: object = None
         self._last_renewal = -math.inf
 
-    def update_if_due(self, report: Report) -> list[int] | None:
+    def update_if_due(self, report: ProgressCallback) -> list[int] | None:
         """Update the archive and return the copied steps, or None if nothing was due or another process is at it."""
         renew = time.monotonic() - self._last_renewal >= self._every_seconds
-        if (now := (committed.directories(self._run), renew)) == self._seen:
+        if (now := (committed.resumable_directories(self._run), renew)) == self._seen:
             return None
         if (steps := self._archive.update(self._run, report, renew=renew)) is not None:
             self._seen, self._last_renewal = now, time.monotonic() if steps and renew else self._last_renewal

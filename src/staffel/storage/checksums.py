@@ -40,7 +40,7 @@ class ChangedCopyError(ChangedDataError):
 
 
 @dataclass(frozen=True)
-class Original:
+class OriginalFile:
     """A `.bin` or an `.idx` as the submit found it."""
 
     size: int
@@ -51,7 +51,7 @@ class Original:
     checksums: str | None = field(default=None, repr=False)
 
     @classmethod
-    def of(cls, found: os.stat_result) -> "Original":
+    def from_stat(cls, found: os.stat_result) -> "OriginalFile":
         return cls(found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
 
     @property
@@ -64,13 +64,13 @@ class Original:
 
 
 @dataclass(frozen=True)
-class Guard:
+class ReadGuard:
     """Reads a `.bin` or an `.idx`, or a copy of one, and returns only bytes that it had at the submit."""
 
     prefix: str
     suffix: str
     fingerprint: str
-    original: Original
+    original: OriginalFile
     directory: Path  # Holds the checksums of large files.
     # For a copy: whether its receipts show that the copy of this version was made from the original.
     has_receipt: Callable[[list[int]], bool] | None = field(default=None, compare=False)
@@ -103,14 +103,14 @@ class Guard:
             for block in [*self._noted_damage(), *spread] or [0]:
                 self._read_verified(file.fileno(), block, min(1, self._block_count))
 
-    def is_beyond_doubt(self) -> bool:
+    def is_known_unchanged(self) -> bool:
         """Return whether the file's times, or a copy's receipts, show that it is sound without any reading."""
         found = Path(self.path).stat()
         if self.has_receipt:
-            return not self._noted_damage() and self.has_receipt(Original.of(found).version)
+            return not self._noted_damage() and self.has_receipt(OriginalFile.from_stat(found).version)
         return self.original.is_untouched(found)
 
-    def complete(self) -> None:
+    def compute_checksums(self) -> None:
         """Compute the checksums that a large file still lacks, slowly enough to leave the file system to training."""
         if self.has_all_checksums:
             return
@@ -143,7 +143,7 @@ class Guard:
     def _is_unwritten(self, found: os.stat_result) -> bool:
         """Return whether only the permissions, links or path of a file without checksums have changed."""
         if _stamp(found) not in self._unwritten:
-            version = Original.of(found).version
+            version = OriginalFile.from_stat(found).version
             is_same_version = self.has_receipt(version) if self.has_receipt else version == self.original.version
             if not (is_same_version and has_fingerprint(self.prefix, self.fingerprint)):
                 return False
@@ -188,38 +188,40 @@ class Guard:
         return self.directory / f"{self.fingerprint}-{self.original.changed_ns}{self.suffix}.crc32"
 
 
-class Originals:
+class OriginalFiles:
     """A submission's `checksums.json`. It is empty for a submission of a release that did not write one."""
 
     def __init__(self, submission: Submission | None) -> None:
         content = submission.read("checksums") if submission and submission.has("checksums") else {}
         self._directory = submission.run.path / "checksums" if submission else Path()
         try:
-            self._by_name = {name: Original(**fields) for name, fields in content.items()}
+            self._by_name = {name: OriginalFile(**fields) for name, fields in content.items()}
         except (TypeError, AttributeError):
             raise StorageError(f"The checksums.json of {self._directory.parent} is damaged. Delete it.") from None
 
-    def guards(self, prefix: str, fingerprint: str) -> tuple[Guard, ...]:
+    def guards(self, prefix: str, fingerprint: str) -> tuple[ReadGuard, ...]:
         """Return the guards of the `.bin` and the `.idx`, or none for a token file that is not recorded."""
         found = [(suffix, self._by_name.get(fingerprint + suffix)) for suffix in SUFFIXES]
-        return tuple(Guard(prefix, suffix, fingerprint, file, self._directory) for suffix, file in found if file)
+        return tuple(ReadGuard(prefix, suffix, fingerprint, file, self._directory) for suffix, file in found if file)
 
-    def guards_from_now(self, prefix: str, fingerprint: str) -> tuple[Guard, ...]:
+    def guards_from_now(self, prefix: str, fingerprint: str) -> tuple[ReadGuard, ...]:
         """Return guards that take a token file as it is now, for a submission that has lost its record of it."""
         try:
-            found = {suffix: Original.of(Path(prefix + suffix).stat()) for suffix in SUFFIXES}
+            found = {suffix: OriginalFile.from_stat(Path(prefix + suffix).stat()) for suffix in SUFFIXES}
         except FileNotFoundError:
             return ()
-        return tuple(Guard(prefix, suffix, fingerprint, found[suffix], self._directory) for suffix in SUFFIXES)
+        return tuple(ReadGuard(prefix, suffix, fingerprint, found[suffix], self._directory) for suffix in SUFFIXES)
 
-    def renewed(self, fingerprints: Mapping[str, str], changed: Collection[str], own_data: Path) -> dict[str, object]:
+    def for_next_submission(
+        self, fingerprints: Mapping[str, str], changed: Collection[str], own_data: Path
+    ) -> dict[str, object]:
         """Return the next submission's `checksums.json`, for the token files that `fingerprints` has by prefix.
 
         A file stays as it is recorded, unless its path is in `changed`. New ones are read, the smallest first.
         """
         paths = {fingerprint + end: prefix + end for prefix, fingerprint in fingerprints.items() for end in SUFFIXES}
         kept = {name: file for name, file in self._by_name.items() if name in paths and paths[name] not in changed}
-        new = {name: Original.of(Path(path).stat()) for name, path in paths.items() if name not in kept}
+        new = {name: OriginalFile.from_stat(Path(path).stat()) for name, path in paths.items() if name not in kept}
         left_bytes = LOGIN_NODE_BYTES
         for name, original in sorted(new.items(), key=lambda pair: pair[1].size):
             left_bytes -= original.size
@@ -229,12 +231,12 @@ class Originals:
         return {name: dataclasses.asdict(original) for name, original in (kept | new).items()}
 
 
-def faults(guards: Iterable[Guard], most_bytes: int | None = None) -> dict[Guard, ChangedDataError]:
+def find_changed_files(guards: Iterable[ReadGuard], most_bytes: int | None = None) -> dict[ReadGuard, ChangedDataError]:
     """Return the files that have changed. A file that is absent or cannot be read is not among them."""
     to_compare = []
     for guard in guards:
         with suppress(OSError):
-            if not guard.is_beyond_doubt():
+            if not guard.is_known_unchanged():
                 to_compare.append(guard)
     found, left_bytes = {}, most_bytes or LOGIN_NODE_BYTES
     for done, guard in enumerate(sorted(to_compare, key=lambda guard: guard.original.size)):
@@ -250,10 +252,10 @@ def faults(guards: Iterable[Guard], most_bytes: int | None = None) -> dict[Guard
     return found
 
 
-def _encoded_checksums(path: str, original: Original) -> str:
+def _encoded_checksums(path: str, original: OriginalFile) -> str:
     with Path(path).open("rb") as file:
         packed = b"".join(map(_packed_checksums, iter(lambda: file.read(_CHUNK_BYTES), b"")))
-        if Original.of(os.fstat(file.fileno())).version != original.version:
+        if OriginalFile.from_stat(os.fstat(file.fileno())).version != original.version:
             raise StorageError(f"{path} is being written. Submit when it is finished.")
     return base64.b64encode(packed).decode()
 

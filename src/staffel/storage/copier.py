@@ -15,22 +15,22 @@ from typing import BinaryIO
 from staffel.errors import StorageError, naming
 from staffel.spec.notation import format_bytes
 from staffel.storage.partial_copy import PIECE_BYTES, Fetch, PartialCopy, Piece, Sink, split_into_pieces
-from staffel.storage.receipts import BOOKS, Item, Receipts
+from staffel.storage.receipts import STATE_DIRECTORY, Receipts, SourceFile
 from staffel.system import permissions
 from staffel.system.locks import Locks
 from staffel.system.permissions import Readers
 from staffel.system.walk import Walk
 
-THREADS = 8
+DEFAULT_THREADS = 8
 _TICK_SECONDS = 0.2
 _MAX_TRIES = 3
 # Is called with the bytes that are done and the bytes in all.
-Report = Callable[[int, int], None]
+ProgressCallback = Callable[[int, int], None]
 
 
 def fetch_from_source(piece: Piece, sink: Sink) -> int:
     item, checksum = piece.item, piece.read(piece.item.source, sink)
-    if checksum is None or Item.of(item.source, item.name).version != item.version:
+    if checksum is None or SourceFile.from_path(item.source, item.name).version != item.version:
         raise StorageError(f"{item.source} has changed while it was copied. Copy it when it is finished.")
     return checksum
 
@@ -47,9 +47,9 @@ class Copier:
     def __init__(
         self,
         target: Path,
-        items: Sequence[Item],
+        items: Sequence[SourceFile],
         *,
-        threads: int = THREADS,
+        threads: int = DEFAULT_THREADS,
         fsync: bool = True,
         readers: Readers | None = None,
     ) -> None:
@@ -74,11 +74,11 @@ class Copier:
         drafts = (PartialCopy(self._receipts, item) for item in self.missing if item.size > PIECE_BYTES)
         check_space(self.target, self.missing_bytes - sum(draft.bytes_on_disk() for draft in drafts))
 
-    def run(self, report: Report = lambda *_: None, fetch: Fetch = fetch_from_source) -> None:
+    def run(self, report: ProgressCallback = lambda *_: None, fetch: Fetch = fetch_from_source) -> None:
         try:
             if self.missing:
                 self.check_space()
-                with closing(Locks(self.target / BOOKS / "lock")) as locks:
+                with closing(Locks(self.target / STATE_DIRECTORY / "lock")) as locks:
                     self._copy_until_complete(locks, report, fetch)
         finally:
             with self._progress:
@@ -103,7 +103,7 @@ class Copier:
         checksums = self._receipts.checksums(piece.item.name, piece.item.version)
         return checksums[piece.number] if checksums else None
 
-    def _copy_until_complete(self, locks: Locks, report: Report, fetch: Fetch) -> None:
+    def _copy_until_complete(self, locks: Locks, report: ProgressCallback, fetch: Fetch) -> None:
         """Copy in rounds. Each round leaves out the files that other processes hold, who may die before the next."""
         tries: Counter[str] = Counter()
         while drafts := self._drafts_of_missing_files():
@@ -130,8 +130,8 @@ class Copier:
             del drafts[item.name]
         return drafts
 
-    def _copy_round(self, locks: Locks, report: Report, fetch: Fetch) -> None:
-        permissions.make_directory(self.target / BOOKS / "drafts")
+    def _copy_round(self, locks: Locks, report: ProgressCallback, fetch: Fetch) -> None:
+        permissions.make_directory(self.target / STATE_DIRECTORY / "drafts")
         pieces = [piece for draft in self._drafts.values() for piece in split_into_pieces(draft.item)]
         arguments = (iter(pieces), locks, fetch)
         # The threads are daemons, so that a hung disk or peer cannot keep the process from ending.
@@ -174,23 +174,23 @@ class Copier:
             locks.release(name)
 
 
-def items_in(directory: Path, prefix: str = "", *, hidden: bool = True) -> list[Item]:
+def list_source_files(directory: Path, prefix: str = "", *, hidden: bool = True) -> list[SourceFile]:
     """Return every file below a directory, named `prefix` plus its relative path. Links are followed."""
     bounds = Walk(str(directory))
 
-    def walk(path: str, name: str, above: tuple[str, ...]) -> list[Item]:
+    def walk(path: str, name: str, above: tuple[str, ...]) -> list[SourceFile]:
         if (real := os.path.realpath(path)) in above:
             raise StorageError(f"{path} is a link to a directory above it, so there is no end to copy. Remove it.")
         bounds.count_directory()
         found = []
         for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
             bounds.count_entry()
-            if entry.name == BOOKS or (entry.name.startswith(".") and not hidden):
+            if entry.name == STATE_DIRECTORY or (entry.name.startswith(".") and not hidden):
                 continue
             if entry.is_dir():
                 found += walk(entry.path, f"{name}{entry.name}/", (*above, real))
             elif entry.is_file():
-                found.append(Item.of(entry.path, name + entry.name))
+                found.append(SourceFile.from_path(entry.path, name + entry.name))
             else:
                 raise StorageError(f"{entry.path} is a broken link, a pipe or a device. It cannot be copied.")
         return found
@@ -198,13 +198,13 @@ def items_in(directory: Path, prefix: str = "", *, hidden: bool = True) -> list[
     return walk(str(directory), prefix, ())
 
 
-def foreign_files(target: Path, items: Sequence[Item]) -> list[Path]:
+def foreign_files(target: Path, items: Sequence[SourceFile]) -> list[Path]:
     """Return the files that copying would replace, and that are not as an earlier copy left them."""
     # The files are looked at first. A receipt precedes its file, so whatever is present by then has one.
     present = [item for item in items if os.path.lexists(target / item.name)]
     receipts = Receipts(target)
 
-    def is_ours(item: Item) -> bool:
+    def is_ours(item: SourceFile) -> bool:
         if receipts.checksums(item.name) is not None:
             return True
         # People touch copies to keep them from a purge.
@@ -214,11 +214,11 @@ def foreign_files(target: Path, items: Sequence[Item]) -> list[Path]:
     return [target / item.name for item in present if not is_ours(item)]
 
 
-def remove_damaged(target: Path, items: Sequence[Item], threads: int = THREADS) -> list[str]:
+def remove_damaged(target: Path, items: Sequence[SourceFile], threads: int = DEFAULT_THREADS) -> list[str]:
     """Read the copies whole, delete those whose checksums are wrong, and return their names."""
     receipts = Receipts(target)
 
-    def is_damaged(item: Item) -> bool:
+    def is_damaged(item: SourceFile) -> bool:
         if (checksums := receipts.checksums(item.name, item.version)) is None:
             return False
         return any(piece.read(target / item.name) != checksums[piece.number] for piece in split_into_pieces(item))

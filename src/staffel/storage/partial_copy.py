@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from staffel.errors import StorageError
-from staffel.run.journal import Journal
-from staffel.storage.receipts import BOOKS, Item, Receipts
+from staffel.run.files.journal import Journal
+from staffel.storage.receipts import STATE_DIRECTORY, Receipts, SourceFile
 from staffel.system import permissions
 from staffel.system.checksum import crc32
 from staffel.system.locks import Locks
@@ -28,7 +28,7 @@ Fetch = Callable[["Piece", Sink], int]
 class Piece(NamedTuple):
     """A part of a file that is copied and checksummed as one unit."""
 
-    item: Item
+    item: SourceFile
     number: int
     offset: int
     size: int
@@ -52,7 +52,7 @@ class Piece(NamedTuple):
             return self.receive(file, sink)
 
 
-def split_into_pieces(item: Item) -> list[Piece]:
+def split_into_pieces(item: SourceFile) -> list[Piece]:
     """Return a file's pieces. An empty file has one, so that it is copied too."""
     offsets = enumerate(range(0, max(1, item.size), PIECE_BYTES))
     return [Piece(item, number, offset, min(PIECE_BYTES, item.size - offset)) for number, offset in offsets]
@@ -61,13 +61,13 @@ def split_into_pieces(item: Item) -> list[Piece]:
 class PartialCopy:
     """The draft of one copy. Two processes without locks may write the same draft, but they write the same bytes."""
 
-    def __init__(self, receipts: Receipts, item: Item, readers: Readers | None = None) -> None:
+    def __init__(self, receipts: Receipts, item: SourceFile, readers: Readers | None = None) -> None:
         self.item, self.piece_count = item, max(1, -(-item.size // PIECE_BYTES))
         self.checksums: dict[int, int] = {}  # Of the pieces that are written, by number.
         self.is_ours: bool | None = None  # Unknown until `claim`.
         self._target, self._final, self._readers = receipts.target, receipts.target / item.name, readers
         self._stem = hashlib.sha256(os.fsencode(item.name)).hexdigest()[:20]
-        self.path = self._target / BOOKS / "drafts" / f"{self._stem}-{item.size}-{item.modified_ns}"
+        self.path = self._target / STATE_DIRECTORY / "drafts" / f"{self._stem}-{item.size}-{item.modified_ns}"
         self._journal = Journal(self.path.with_suffix(".pieces"))
         self._earlier_checksums: dict[int, int] = {}
         self._version_to_replace = receipts.copy_version(item.name)
@@ -148,7 +148,7 @@ class PartialCopy:
         self._descriptor = permissions.create(self.path, self._allowed_readers(self.item.source), self._mode())
 
     def _allowed_readers(self, source: Path | str) -> Readers:
-        return self._readers or Readers.of([source], self._target)
+        return self._readers or Readers.allowed_by([source], self._target)
 
     def _mode(self) -> int:
         """Return the source's mode. Its group's right to write does not pass to another group."""

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from staffel.run.journal import Journal
+from staffel.run.files.journal import Journal
 from staffel.system import permissions
 from staffel.system.permissions import Readers
 
-BOOKS = ".staffel-copies"  # The directory in a target that holds receipts, drafts and locks.
+STATE_DIRECTORY = ".staffel-copies"  # The directory in a target that holds receipts, drafts and locks.
 
 
 @dataclass(frozen=True)
-class Item:
+class SourceFile:
     """A file to copy. `name` is the copy's path under the target."""
 
     source: str
@@ -26,7 +26,7 @@ class Item:
     mode: int
 
     @classmethod
-    def of(cls, source: str, name: str) -> "Item":
+    def from_path(cls, source: str, name: str) -> "SourceFile":
         found = os.stat(source)  # noqa: PTH116
         return cls(source, name, found.st_size, found.st_mtime_ns, found.st_mode & 0o777)
 
@@ -41,13 +41,13 @@ class Receipts:
     def __init__(self, target: Path) -> None:
         self.target = target
         self._by_name: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        for path in (target / BOOKS).glob("*.jsonl"):
+        for path in (target / STATE_DIRECTORY).glob("*.jsonl"):
             # A colleague's receipts may be private.
             with suppress(PermissionError):
                 for receipt in Journal(path).read():
                     self._by_name[receipt.get("name", "")].append(receipt)
         # Each host has its own file, since appends from two hosts can overwrite each other.
-        self._journal = Journal(target / BOOKS / f"{socket.gethostname()}-{os.getuid()}.jsonl")
+        self._journal = Journal(target / STATE_DIRECTORY / f"{socket.gethostname()}-{os.getuid()}.jsonl")
 
     def copy_version(self, name: str) -> list[int] | None:
         """Return the size and modification time that a copy has now, or None if it is missing."""
@@ -65,13 +65,13 @@ class Receipts:
                 return receipt["crc32"] if source_version in (None, receipt["original"]) else None
         return None
 
-    def is_current(self, item: Item) -> bool:
+    def is_current(self, item: SourceFile) -> bool:
         return self.checksums(item.name, item.version) is not None
 
     def is_altered(self, name: str) -> bool:
         return name in self._by_name and self.checksums(name) is None
 
-    def add(self, item: Item, copy_version: list[int], checksums: list[int]) -> None:
+    def add(self, item: SourceFile, copy_version: list[int], checksums: list[int]) -> None:
         receipt = {"name": item.name, "original": item.version, "copy": copy_version, "crc32": checksums}
         if not self._journal.path.exists():
             self.restrict_to(permissions.EVERYONE)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from staffel.errors import StorageError
 from staffel.run.directory import Submission
-from staffel.storage.checksums import Guard, Originals, faults
-from staffel.storage.receipts import Item, Receipts
+from staffel.storage.checksums import OriginalFiles, ReadGuard, find_changed_files
+from staffel.storage.receipts import Receipts, SourceFile
 from staffel.storage.token_header import SUFFIXES, has_fingerprint
 
 
@@ -27,13 +27,13 @@ class StagedFile:
     @property
     def name(self) -> str:
         """The relative prefix of its copies. With the fingerprint, no other content replaces what a live run reads."""
-        return f"{image_name(self.source)}-{self.fingerprint[:10]}"
+        return f"{copy_name(self.source)}-{self.fingerprint[:10]}"
 
 
-class Due(NamedTuple):
+class DueCopies(NamedTuple):
     """The files that scratch lacks, and warnings about sources that are gone."""
 
-    items: list[Item]
+    items: list[SourceFile]
     warnings: list[str]
 
 
@@ -43,23 +43,23 @@ class Staging:
 
     directory: str
     files: list[StagedFile]
-    originals: InitVar[Originals | None] = None
+    originals: InitVar[OriginalFiles | None] = None
 
-    def __post_init__(self, originals: Originals | None) -> None:
-        self._originals = originals or Originals(None)
+    def __post_init__(self, originals: OriginalFiles | None) -> None:
+        self._originals = originals or OriginalFiles(None)
 
     @classmethod
-    def of(cls, submission: Submission) -> "Staging | None":
+    def load(cls, submission: Submission) -> "Staging | None":
         if stage_mode(submission) == "none":
             return None
         stored = submission.read("staging")
-        return cls(stored["directory"], [StagedFile(**fields) for fields in stored["files"]], Originals(submission))
+        return cls(stored["directory"], [StagedFile(**fields) for fields in stored["files"]], OriginalFiles(submission))
 
-    def shared(self, file: StagedFile) -> str:
+    def scratch_prefix(self, file: StagedFile) -> str:
         """Return the prefix on scratch, which all nodes can read."""
         return file.source if file.is_in_place else f"{self.directory}/{file.name}"
 
-    def due(self, *, on_login_node: bool, check_sources: bool = True) -> Due:
+    def due_copies(self, *, on_login_node: bool, check_sources: bool = True) -> DueCopies:
         """Return what scratch lacks. Sizes and times decide, so an unchanged file is not opened."""
         receipts, items, lost_sources = Receipts(Path(self.directory)), [], []
         for file in (file for file in self.files if not file.is_in_place):
@@ -68,36 +68,42 @@ class Staging:
                 items += stale
                 continue
             is_altered = any(receipts.is_altered(file.name + suffix) for suffix in SUFFIXES)
-            if is_altered or not has_fingerprint(self.shared(file), file.fingerprint):
+            if is_altered or not has_fingerprint(self.scratch_prefix(file), file.fingerprint):
                 raise _beyond_repair(file, is_reachable=is_reachable)
             if is_reachable:
                 lost_sources.append(file.source)
         if not lost_sources:
-            return Due(items, [])
+            return DueCopies(items, [])
         lost = f"{lost_sources[0]}.bin" + (f" and {len(lost_sources) - 1} more" if len(lost_sources) > 1 else "")
-        return Due(items, [f"{lost}: gone or changed since the submit. The run goes on with its earlier copy."])
+        return DueCopies(items, [f"{lost}: gone or changed since the submit. The run goes on with its earlier copy."])
 
-    def for_nodes(self, image: str | None) -> list[Item]:
+    def files_for_nodes(self, image: str | None) -> list[SourceFile]:
         """Return the files that each node's disk gets: the container image, if that is a file, and the data."""
-        items = [Item.of(self.shared(file) + suffix, file.name + suffix) for file in self.files for suffix in SUFFIXES]
-        return [Item.of(image, image_name(image)), *items] if image and Path(image).is_file() else items
+        items = [
+            SourceFile.from_path(self.scratch_prefix(file) + suffix, file.name + suffix)
+            for file in self.files
+            for suffix in SUFFIXES
+        ]
+        return [SourceFile.from_path(image, copy_name(image)), *items] if image and Path(image).is_file() else items
 
-    def _stale_copies(self, file: StagedFile, receipts: Receipts) -> list[Item] | None:
+    def _stale_copies(self, file: StagedFile, receipts: Receipts) -> list[SourceFile] | None:
         """Return the halves of a token file to copy again, or None if its source is not the one that was submitted."""
         with suppress(OSError):
             name = file.name
-            items = [Item.of(file.source + suffix, name + suffix) for suffix in SUFFIXES]
+            items = [SourceFile.from_path(file.source + suffix, name + suffix) for suffix in SUFFIXES]
             if not (stale := [item for item in items if not receipts.is_current(item)]):
                 return []
             if has_fingerprint(file.source, file.fingerprint):
                 guards = {guard.path: guard for guard in self._originals.guards(file.source, file.fingerprint)}
                 due = {item.source: item for item in stale if not _keeps_copy(item, guards.get(item.source), receipts)}
-                is_changed = faults(guard for path, guard in guards.items() if path in due and guard.has_all_checksums)
+                is_changed = find_changed_files(
+                    guard for path, guard in guards.items() if path in due and guard.has_all_checksums
+                )
                 return None if is_changed else list(due.values())
         return None
 
 
-class Copies:
+class NearestCopies:
     """The copies that one node reads in place of the sources: its own, or those on scratch where it has none."""
 
     def __init__(self, staging: Staging, node_directory: str | None) -> None:
@@ -107,9 +113,9 @@ class Copies:
         for file in staging.files:
             local = f"{node_directory}/{file.name}"
             is_local = node_directory and all(Path(local + suffix).exists() for suffix in SUFFIXES)
-            self.prefixes[file.source] = local if is_local else staging.shared(file)
+            self.prefixes[file.source] = local if is_local else staging.scratch_prefix(file)
 
-    def nearest(self, guard: Guard) -> Guard:
+    def guard_for_copy(self, guard: ReadGuard) -> ReadGuard:
         """Return the guard of the copy that is read in place of a source."""
         file, prefix = self._files[guard.prefix], self.prefixes[guard.prefix]
         if prefix == file.source:
@@ -117,14 +123,14 @@ class Copies:
         directory, name = prefix.removesuffix(f"/{file.name}"), file.name + guard.suffix
         return replace(guard, prefix=prefix, has_receipt=partial(self._has_receipt, directory, name, guard))
 
-    def _has_receipt(self, directory: str, name: str, source: Guard, version: list[int]) -> bool:
+    def _has_receipt(self, directory: str, name: str, source: ReadGuard, version: list[int]) -> bool:
         if directory in self._receipts and self._is_made_from(directory, name, source, version):
             return True
         # The copy may have been made again since the receipts were read.
         self._receipts = {path: Receipts(Path(path)) for path in {directory, self._scratch}}
         return self._is_made_from(directory, name, source, version)
 
-    def _is_made_from(self, directory: str, name: str, source: Guard, version: list[int]) -> bool:
+    def _is_made_from(self, directory: str, name: str, source: ReadGuard, version: list[int]) -> bool:
         """Return whether a copy was made from the source, or has the checksums of the copy on scratch that was."""
         own, submitted = self._receipts[directory], source.original.version
         expected = own.checksums(name, submitted) or self._receipts[self._scratch].checksums(name, submitted)
@@ -136,13 +142,13 @@ def stage_mode(submission: Submission) -> str:
     return str(submission.read("spec").get("data", {}).get("stage", "none"))
 
 
-def image_name(source: str) -> str:
+def copy_name(source: str) -> str:
     """Return the relative path of a file's copy. Each source directory gets a short name of its own."""
     path = Path(source)
     return f"{path.parent.name[:40]}-{hashlib.sha256(os.fsencode(path.parent)).hexdigest()[:8]}/{path.name}"
 
 
-def _keeps_copy(item: Item, source: Guard | None, receipts: Receipts) -> bool:
+def _keeps_copy(item: SourceFile, source: ReadGuard | None, receipts: Receipts) -> bool:
     """Return whether a sound copy stays despite its source's new time, because the source is too large to compare."""
     if source is None or source.original.checksums is not None:
         return False

@@ -13,8 +13,8 @@ SUFFIXES = (".bin", ".idx")
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, document boundaries
 # The dtype of fine-tuning examples. Megatron does not know its code, so it cannot take them for plain text.
-EXAMPLES = "uint32"
-_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16", 128: EXAMPLES}
+EXAMPLES_DTYPE = "uint32"
+_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16", 128: EXAMPLES_DTYPE}
 _PROBES, _PROBE_BYTES = 8, 4096
 
 
@@ -35,7 +35,9 @@ def read_header(prefix: str) -> Header:
             dtype, sequences, size = _read_index(index)
             if (actual := os.fstat(data.fileno()).st_size) != size:
                 raise StorageError(f"{prefix}.bin has {actual} bytes, and its index needs {size}. Copy both again.")
-            return Header(dtype, sequences, size // width(dtype), _fingerprint(data, size, f"{dtype} {sequences}"))
+            return Header(
+                dtype, sequences, size // dtype_bytes(dtype), _fingerprint(data, size, f"{dtype} {sequences}")
+            )
     except OSError as error:
         raise StorageError(f"{error.filename or prefix} cannot be read: {error.strerror}.") from error
 
@@ -56,31 +58,31 @@ def pack_header(dtype: str, sequences: int) -> bytes:
     return _HEADER.pack(_MAGIC, 1, code, sequences, sequences + 1)
 
 
-def width(dtype: str) -> int:
+def dtype_bytes(dtype: str) -> int:
     return int(dtype.lstrip("uint")) // 8
 
 
-def extent(index: BinaryIO, dtype: str, sequences: int, sequence: int) -> tuple[int, int]:
+def sequence_byte_range(index: BinaryIO, dtype: str, sequences: int, sequence: int) -> tuple[int, int]:
     """Return the byte offsets in the `.bin` at which a sequence starts and ends."""
-    start = _read_integer(index, 8, place_of_starts(sequences) + 8 * sequence)
-    return start, start + _read_integer(index, 4, _HEADER.size + 4 * sequence) * width(dtype)
+    start = _read_integer(index, 8, starts_offset(sequences) + 8 * sequence)
+    return start, start + _read_integer(index, 4, _HEADER.size + 4 * sequence) * dtype_bytes(dtype)
 
 
-def damage(index: str) -> StorageError:
+def damaged_index_error(index: str) -> StorageError:
     return StorageError(f"{index} is damaged: its documents do not lie end to end. Copy it again.")
 
 
-def place_of_lengths(sequences: int) -> tuple[int, int]:
+def lengths_span(sequences: int) -> tuple[int, int]:
     """Return the start and the size of the index's lengths, which are one 32-bit number a sequence."""
     return _HEADER.size, 4 * sequences
 
 
-def place_of_starts(sequences: int) -> int:
+def starts_offset(sequences: int) -> int:
     """Return where the index lists each sequence's first byte, in 64 bits."""
     return _HEADER.size + 4 * sequences
 
 
-def place_of_boundaries(sequences: int) -> int:
+def boundaries_offset(sequences: int) -> int:
     """Return where the index lists each document's first sequence, in 64 bits."""
     return _HEADER.size + 12 * sequences
 
@@ -95,7 +97,7 @@ def first_sequence(index: BinaryIO, sequences: int, documents: int, document: in
     """Return the sequence at which a document starts, or after the last document, the number of sequences."""
     if document in (0, documents) or documents == sequences:
         return sequences if document == documents else document
-    return min(sequences, max(0, _read_integer(index, 8, place_of_boundaries(sequences) + 8 * document)))
+    return min(sequences, max(0, _read_integer(index, 8, boundaries_offset(sequences) + 8 * document)))
 
 
 def _read_integer(index: BinaryIO, size: int, offset: int) -> int:
@@ -110,13 +112,13 @@ def _read_index(index: BinaryIO) -> tuple[str, int, int]:
     _, version, code, sequences, boundaries = _HEADER.unpack(header)
     if version != 1 or code not in _DTYPES:
         raise StorageError(f"{index.name} has version {version} and type code {code}. Staffel reads whole-number ids.")
-    if os.fstat(index.fileno()).st_size < place_of_boundaries(sequences) + 8 * boundaries:
+    if os.fstat(index.fileno()).st_size < boundaries_offset(sequences) + 8 * boundaries:
         raise StorageError(f"{index.name} is cut short: it lacks room for its {sequences:,} sequences. Copy it again.")
     if not sequences:
         return _DTYPES[code], 0, 0
-    start, end = extent(index, _DTYPES[code], sequences, sequences - 1)
-    if not 0 <= start <= end or start % width(_DTYPES[code]):
-        raise damage(index.name)
+    start, end = sequence_byte_range(index, _DTYPES[code], sequences, sequences - 1)
+    if not 0 <= start <= end or start % dtype_bytes(_DTYPES[code]):
+        raise damaged_index_error(index.name)
     return _DTYPES[code], sequences, end
 
 

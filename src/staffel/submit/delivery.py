@@ -11,25 +11,25 @@ from staffel.errors import RunGoneError, StaffelError, StorageError, explained, 
 from staffel.run.directory import Submission
 from staffel.run.takeover import ask_to_yield
 from staffel.spec.schema.trainer import Spec
-from staffel.storage.copier import Copier, Report
-from staffel.storage.receipts import Item
+from staffel.storage.copier import Copier, ProgressCallback
+from staffel.storage.receipts import SourceFile
 from staffel.storage.staging import Staging
 from staffel.storage.token_header import SUFFIXES
-from staffel.supervise.job.job_chain import Relay
+from staffel.supervise.job.job_chain import JobChain
 from staffel.supervise.job.outcome import Outcome, notify
 from staffel.supervise.live_change import fallback
 
 
-def for_login_node(spec: Spec, staging: Staging, items: Sequence[Item]) -> list[Item]:
+def for_login_node(spec: Spec, staging: Staging, items: Sequence[SourceFile]) -> list[SourceFile]:
     """Those that no CPU job can copy."""
     hidden = {file.name + suffix for file in staging.files if file.is_hidden for suffix in SUFFIXES}
     return [item for item in items if item.name in hidden or not has_cpu_jobs(spec)]
 
 
-def queue_copy(submission: Submission, report: Report) -> str | None:
+def queue_copy(submission: Submission, report: ProgressCallback) -> str | None:
     """The id of the job that copies what scratch still lacks, if there is need for one."""
-    spec, staging = submission.spec(), Staging.of(submission)
-    if not staging or not has_cpu_jobs(spec) or not (items := staging.due(on_login_node=False).items):
+    spec, staging = submission.spec(), Staging.load(submission)
+    if not staging or not has_cpu_jobs(spec) or not (items := staging.due_copies(on_login_node=False).items):
         return None
     variables = [f"{name}={it}" for name, it in {"PYTHONPATH": submission.code, **submission.claim_variables}.items()]
     command = ["env", *variables, sys.executable, "-B", "-u", "-m", __name__, str(submission.path)]
@@ -43,9 +43,11 @@ def queue_copy(submission: Submission, report: Report) -> str | None:
     return job_id
 
 
-def refresh(submission: Submission, report: Report, *, on_login_node: bool) -> int:
+def refresh(submission: Submission, report: ProgressCallback, *, on_login_node: bool) -> int:
     """Copies all that scratch lacks, and returns the bytes."""
-    if not (staging := Staging.of(submission)) or not (items := staging.due(on_login_node=on_login_node).items):
+    if not (staging := Staging.load(submission)) or not (
+        items := staging.due_copies(on_login_node=on_login_node).items
+    ):
         return 0
     copier, started = Copier(Path(staging.directory), items), time.monotonic()
     copier.run(report)
@@ -71,7 +73,7 @@ def _as_job(submission: Submission) -> int:
             with suppress(OSError):
                 outcome.record(submission)
             with suppress(StaffelError):
-                Relay(submission).end()
+                JobChain(submission).cancel_waiting()
             notify(submission, outcome)
         return 1
     ask_to_yield(submission)

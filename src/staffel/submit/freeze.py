@@ -15,7 +15,7 @@ from staffel.report.diagnose import bundled_signatures
 from staffel.run import copies
 from staffel.run.directory import Submission
 from staffel.run.identity import Identity, new_id
-from staffel.storage.transfer import keep_own_data
+from staffel.storage.run_transfer import copy_generated_data
 from staffel.submit.proposal import Proposal
 from staffel.supervise.job.job_chain import inheritable_variables
 from staffel.workloads.megatron.data import token_files
@@ -26,12 +26,12 @@ def freeze(proposal: Proposal, workshop: Path, earlier_jobs: Sequence[str], file
     """Return the new submission, claimed. It appears whole or not at all. `files` are further ones, by name."""
     submission, run = proposal.submission, proposal.submission.run
     identity = Identity(copies.run_id(run) or new_id(), new_id(), str(run.path), time.time(), list(earlier_jobs))
-    keep_own_data(workshop, run)
+    copy_generated_data(workshop, run)
     draft = Submission(submission.path.with_name(f".draft-{os.urandom(4).hex()}"))
     try:
         draft.path.mkdir()
         draft.write("spec", dataclasses.asdict(proposal.secrets.public_spec))
-        sets = token_files.moved(proposal.sets, workshop, run.own_data)
+        sets = token_files.moved(proposal.sets, workshop, run.data_dir)
         draft.write("data", [each.to_json() for each in sets])
         draft.write("checksums", checksums_to_freeze(run, sets, proposal.changes))
         draft.write("pinning", [dataclasses.asdict(pin) for pin in proposal.pins])

@@ -16,7 +16,7 @@ import staffel
 from staffel.run.directory import Submission
 from staffel.spec.changes import Change
 from staffel.spec.findings import Findings
-from staffel.spec.schema.keys import OnChange, is_section, keys_of
+from staffel.spec.schema.keys import OnChange, is_section, section_keys
 from staffel.spec.schema.trainer import Spec
 
 _PACKAGE = Path(staffel.__file__).parent
@@ -59,7 +59,7 @@ def choose_code(last: Submission | None, changes: Sequence[Change], findings: Fi
 
 
 def _fixed_keys(kind: Any, prefix: str = "") -> Iterator[str]:
-    for name, child in keys_of(kind).items():
+    for name, child in section_keys(kind).items():
         yield from _fixed_keys(child, f"{prefix}{name}.") if is_section(child) else [prefix + name]
 
 

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from staffel.cluster.script import Inputs, rank_python, render, sbatch_options
 from staffel.cluster.sites.pinning import Pin, plan_pinning
-from staffel.data.corpus.datasets import TokenSet
-from staffel.data.provenance import Identity, SharedIdentity
+from staffel.data.corpus.datasets import Dataset
+from staffel.data.provenance import StoredTokenizerIdentity, TokenizerIdentity
 from staffel.data.tokenfile import TokenFile
 from staffel.errors import InputError, StaffelError
+from staffel.models.training_rules import validate
 from staffel.plan.forecast import Plan
 from staffel.report.damage import refusal_of_remains
-from staffel.report.run_state import ACTIVE, Standing, standing
+from staffel.report.submission_status import ACTIVE_STATES, SubmissionStatus, query_status
 from staffel.run import copies, sharing, software
 from staffel.run.checkpoints import past_saves
 from staffel.run.checkpoints.committed import Checkpoint
@@ -27,10 +28,9 @@ from staffel.spec.loading.load import Origins
 from staffel.spec.schema.keys import OnChange, PathText
 from staffel.spec.schema.trainer import InitFrom, Spec
 from staffel.spec.validation.megatron_fields import check_ignored_fields
-from staffel.spec.validation.training_rules import validate
 from staffel.storage.archive import Archive
-from staffel.storage.copier import Report
-from staffel.storage.receipts import Item
+from staffel.storage.copier import ProgressCallback
+from staffel.storage.receipts import SourceFile
 from staffel.storage.staging import Staging
 from staffel.storage.token_header import SUFFIXES
 from staffel.submit.checks.environment import check_surroundings
@@ -59,7 +59,7 @@ from staffel.workloads.registry import workload_for
 class Proposal:
     spec: Spec
     origins: Origins
-    sets: list[TokenSet]
+    sets: list[Dataset]
     pins: list[Pin]
     basis: Basis
     secrets: Secrets
@@ -68,10 +68,10 @@ class Proposal:
     changes: list[Change]
     warnings: list[str]
     # Set if the run is queued, running or finished as it is, so that there is nothing to submit.
-    already: Standing | None = None
-    tokenizer: SharedIdentity | None = None
+    already: SubmissionStatus | None = None
+    tokenizer: StoredTokenizerIdentity | None = None
     staging: Staging | None = None
-    to_stage: Sequence[Item] = ()  # What scratch lacks.
+    to_stage: Sequence[SourceFile] = ()  # What scratch lacks.
     plan: Plan | None = None
     old: Spec | None = None  # What the changes are held against.
     live_step: int | None = None  # Where the run is, if it is running.
@@ -100,23 +100,23 @@ class _Past:
     """The submission that a new one is held against: the run's last, or in a new branch the parent's."""
 
     spec: Spec | None
-    sets: list[TokenSet]
-    tokenizer: Identity | None
+    sets: list[Dataset]
+    tokenizer: TokenizerIdentity | None
 
     @classmethod
     def of(cls, submission: Submission | None) -> "_Past":
         if submission is None:
             return cls(None, [], None)
-        tokenizer = Identity.from_json(submission.read("tokenizer")) if submission.has("tokenizer") else None
-        return cls(submission.spec(), [TokenSet.from_json(each) for each in submission.read("data")], tokenizer)
+        tokenizer = TokenizerIdentity.from_json(submission.read("tokenizer")) if submission.has("tokenizer") else None
+        return cls(submission.spec(), [Dataset.from_json(each) for each in submission.read("data")], tokenizer)
 
-    def changes(self, spec: Spec, sets: Sequence[TokenSet], tokenizer: Identity | None) -> list[Change]:
+    def changes(self, spec: Spec, sets: Sequence[Dataset], tokenizer: TokenizerIdentity | None) -> list[Change]:
         changes = [*spec_changes(self.spec, spec), *blend_changes(self.sets, sets)] if self.spec else []
         # These keys follow from the data, whose own changes are listed.
         changes = [change for change in changes if not change.key.startswith("data.learnt.")]
         return [*changes, *tokenizer_changes(self.tokenizer, tokenizer)]
 
-    def vouched_for(self, spec: Spec) -> Identity | None:
+    def vouched_for(self, spec: Spec) -> TokenizerIdentity | None:
         """Return the tokenizer that `data.tokenizer` is known to name, without looking at it again."""
         if self.spec and self.tokenizer and spec.data.tokenizer in (self.spec.data.tokenizer, self.tokenizer.name):
             return self.tokenizer
@@ -130,7 +130,7 @@ def propose(
     workshop: Path,
     *,
     dry_run: bool = False,
-    report: Report = lambda *_: None,
+    report: ProgressCallback = lambda *_: None,
     is_trial: bool = False,
 ) -> Proposal:
     """Raises InputError with every fault found. `workshop` is a temporary directory. A trial has new weights.
@@ -156,7 +156,7 @@ def propose(
     parent = origin and origin.branches_from
     past = _Past.of(parent.submission if parent else last)
     check_ignored_fields(spec, past.spec, findings)
-    sharing.settle(spec, past.spec, is_named="share" in origins.chosen)
+    sharing.fill_in_share(spec, past.spec, is_named="share" in origins.chosen)
     # Where the spec comes from. With the weights alone, the parent's spec counts for the data and the tokenizer.
     source = _Past.of(origin.parent.submission) if origin and origin.parent and not past.spec else past
     keeps_files = is_amended or parent or consent.branch
@@ -176,12 +176,12 @@ def propose(
 
         check_exports(spec, tokenizer or past.tokenizer, findings)
     run = Run(Path(spec.run_dir))
-    files = [shard.file for each in token_files.moved(sets, workshop, run.own_data) for shard in each.shards]
+    files = [shard.file for each in token_files.moved(sets, workshop, run.data_dir) for shard in each.shards]
     staging = plan_staging(spec, files)
     to_stage = check_room(spec, staging, files, findings) if staging and not findings.errors else []
     findings.refuse_if_errors()
 
-    now = standing(last) if last else None
+    now = query_status(last) if last else None
     is_running = bool(now and now.state == "running")
     checkpoint = parent.checkpoint if parent else continuation.starting_point(run, last, consent.from_step, findings)
     live_step = live_change.current_step(last) if last and is_running else None
@@ -195,11 +195,11 @@ def propose(
     if parent:
         since_parent = past.changes(spec, sets, tokenizer) + content_changes(parent.submission, files)
         changes = secrets.masked(continuation.branch_changes(parent, since_parent))
-    coded = parent.submission if parent else last if checkpoint or (now and now.state in ACTIVE) else None
+    coded = parent.submission if parent else last if checkpoint or (now and now.state in ACTIVE_STATES) else None
     code = choose_code(coded, changes, findings, update=consent.update_code)
     with _refusal_as_warning(findings):
         continuation.check_standing(now, consent)
-        sharing.check_choice(spec, last if now and now.state in ACTIVE else None)
+        sharing.check_share(spec, last if now and now.state in ACTIVE_STATES else None)
         continuation.check_consent(run, own_changes, consent, is_amended=is_amended)
     changes = [*changes, *code.changes]
     _check_copy(run, spec, code, findings)
@@ -221,7 +221,7 @@ def propose(
     if (
         last
         and now
-        and now.state in ACTIVE
+        and now.state in ACTIVE_STATES
         and (changes or not last.is_ours or live_change.is_half_submitted(last, now))
     ):
         with _refusal_as_warning(findings):
@@ -231,7 +231,7 @@ def propose(
     basics = (spec, origins, sets, pins, basis, secrets, script, checkpoint, changes, findings.warnings, already)
     steering = {"old": past.spec, "live_step": live_step, "takeover": takeover, "origin": origin, "code": code}
     steering["goes_back"] = consent.from_step is not None
-    stored = SharedIdentity(**known.shared_json()) if (known := tokenizer or past.tokenizer) else None
+    stored = StoredTokenizerIdentity(**known.stored_json()) if (known := tokenizer or past.tokenizer) else None
     return Proposal(*basics, stored, staging, to_stage, plan, **steering)  # type: ignore[arg-type]
 
 
@@ -239,20 +239,20 @@ def _open_run(spec: Spec, findings: Findings, recall: Recall) -> Basis:
     """Check the spec, and return the state of the run that it names."""
     validate(spec, findings)
     run = Run(Path(spec.run_dir))
-    if findings.usable("run_dir") and not findings.dry_run and os.access(run.path, os.X_OK) and run.exists():
+    if findings.is_usable("run_dir") and not findings.dry_run and os.access(run.path, os.X_OK) and run.exists():
         sharing.check_access(run)
-    named_archive = Archive.of(spec)
-    if findings.usable("run_dir"):
+    named_archive = Archive.from_spec(spec)
+    if findings.is_usable("run_dir"):
         choose_own_places(spec, findings)
-    if named_archive and named_archive != Archive.of(spec) and not findings.errors:
+    if named_archive and named_archive != Archive.from_spec(spec) and not findings.errors:
         # It is a colleague's, and may be private.
         with suppress(PermissionError):
             recall.from_archive(named_archive, run)
     check_surroundings(spec, findings)
     spec.checkpoint.archive = spec.checkpoint.archive and PathText(os.path.realpath(spec.checkpoint.archive))
-    if not findings.errors and (archive := Archive.of(spec)):
+    if not findings.errors and (archive := Archive.from_spec(spec)):
         recall.from_archive(archive, run)
-    if not findings.usable("run_dir") or not run.exists():
+    if not findings.is_usable("run_dir") or not run.exists():
         return Basis.of_nothing(run)
     basis = Basis.of(Run.open(run.path))
     with _refusal_as_warning(findings):
@@ -264,7 +264,7 @@ def _check_nothing_is_lost(run: Run, basis: Basis) -> None:
     """A new submission must not take a lost one's number, events or checkpoints for its own."""
     if refusal := refusal_of_remains(run):
         raise refusal
-    if basis.last is None and (trace := past_saves.of_a_checkpoint(run)):
+    if basis.last is None and (trace := past_saves.checkpoint_evidence(run)):
         raise InputError(
             f"{run.path} has trained ({trace}), and has lost submissions/, which says with which spec. "
             "Put that back from a backup, or use another run_dir."
@@ -279,7 +279,7 @@ def _check_nothing_is_lost(run: Run, basis: Basis) -> None:
 
 def _check_copy(run: Run, spec: Spec, code: Code, findings: Findings) -> None:
     is_tracked = spec.wandb.project or spec.tensorboard.dir
-    if is_tracked and not code.knows_identities and (original := copies.original_of(run)):
+    if is_tracked and not code.knows_identities and (original := copies.find_original(run)):
         findings.error(
             "run_dir",
             f"this is a copy of {original}, and the Staffel that it keeps would write into that run's W&B run and "
@@ -307,7 +307,7 @@ def _data_paths(files: Sequence[TokenFile], staging: Staging | None) -> list[str
     )
 
 
-def _nothing_to_do(now: Standing, spec: Spec, checkpoint: Checkpoint | None) -> bool:
-    return now.state in ACTIVE or (
+def _nothing_to_do(now: SubmissionStatus, spec: Spec, checkpoint: Checkpoint | None) -> bool:
+    return now.state in ACTIVE_STATES or (
         now.state == "finished" and checkpoint is not None and checkpoint.step == spec.train.steps
     )

@@ -13,16 +13,16 @@ from pathlib import Path
 from staffel.bundled.extras import install_extra
 from staffel.cluster import wandb_access
 from staffel.cluster.scheduler import slurm
-from staffel.cluster.scheduler.inherited_variables import scrubbed
+from staffel.cluster.scheduler.inherited_variables import without_job_variables
 from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.errors import InputError, NoAnswerError, StaffelError, StorageError
 from staffel.run.directory import Submission
 from staffel.run.takeover import Takeover, ask_to_yield
 from staffel.spec.schema.trainer import Spec
-from staffel.storage.copier import Copier, Report
+from staffel.storage.copier import Copier, ProgressCallback
 from staffel.submit import delivery
 from staffel.submit.proposal import Proposal
-from staffel.supervise.job.job_chain import Relay
+from staffel.supervise.job.job_chain import JobChain
 from staffel.supervise.job.outcome import Outcome
 from staffel.supervise.live_change import fallback
 from staffel.system import processes
@@ -63,7 +63,7 @@ def await_earlier_jobs(proposal: Proposal, on_wait: Callable[[str], None]) -> li
             if (name := Path(job.script).parent.name).isdecimal() and int(name) >= submission.number
         ]
         proposal.basis.check_still_holds(was_running=proposal.is_running)
-        running = [job for job in jobs if not job.waiting and not job.ended]
+        running = [job for job in jobs if not job.is_waiting and not job.has_ended]
         if not running or (time.monotonic() > until and not any(job.is_live for job in running)):
             break
         earlier = f"Job {running[0].id} still runs for an earlier run in {submission.run.path}."
@@ -77,20 +77,20 @@ def await_earlier_jobs(proposal: Proposal, on_wait: Callable[[str], None]) -> li
 
 def cancel_waiting(jobs: Sequence[slurm.Job]) -> None:
     for job in reversed(jobs):
-        if job.waiting:
+        if job.is_waiting:
             with suppress(StaffelError):
                 slurm.cancel_if_waiting(job.id)
 
 
-def stage_from_here(proposal: Proposal, report: Report) -> None:
+def stage_from_here(proposal: Proposal, report: ProgressCallback) -> None:
     """Before anything is frozen, so that it can be interrupted and taken up again."""
     if staging := proposal.staging:
         Copier(Path(staging.directory), delivery.for_login_node(proposal.spec, staging, proposal.to_stage)).run(report)
 
 
-def queue(submission: Submission, report: Report = lambda *_: None) -> list[str]:
+def queue(submission: Submission, report: ProgressCallback = lambda *_: None) -> list[str]:
     """The job's id, and its successors'. A job that stages their data goes first."""
-    relay, takeover = Relay(submission), Takeover.of(submission)
+    relay, takeover = JobChain(submission), Takeover.of(submission)
     chain = [takeover.job_id] if takeover and takeover.job_id else []
     wanted = 1 + submission.spec().job.successors + bool(takeover and chain and takeover.how != "in-job")
     if not takeover:
@@ -115,7 +115,7 @@ def queue(submission: Submission, report: Report = lambda *_: None) -> list[str]
             chain.append(relay.queue(chain))
     if takeover and (before := submission.run.submission(takeover.follows)).is_ours:
         with suppress(StaffelError):
-            Relay(before).wait_behind(chain)
+            JobChain(before).wait_behind(chain)
     if side_job and takeover and takeover.how == "in-job" and "dependency" not in submission.spec().job.sbatch:
         # Slurm refuses this for a job that runs already.
         with suppress(StaffelError):
@@ -144,7 +144,7 @@ def _clear_earlier_chains(submission: Submission) -> None:
 def end_chains(submission: Submission) -> None:
     fallback.end_overtaken(submission)
     with suppress(StaffelError):
-        Relay(submission).end()
+        JobChain(submission).cancel_waiting()
 
 
 def start_locally(submission: Submission) -> "subprocess.Popen[bytes]":
@@ -152,7 +152,7 @@ def start_locally(submission: Submission) -> "subprocess.Popen[bytes]":
     with submission.job_log(None).open("ab") as log:
         process = subprocess.Popen(
             ["bash", submission.script],
-            env=scrubbed(os.environ, for_slurm=False) | submission.claim_variables,
+            env=without_job_variables(os.environ, for_slurm=False) | submission.claim_variables,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

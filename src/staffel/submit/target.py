@@ -5,12 +5,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from staffel.convert.init_from import heritage
+from staffel.convert.init_from import inherited_keys
 from staffel.errors import InputError
 from staffel.report.damage import find_run, refuse_remains
 from staffel.run import registry, sharing
 from staffel.run.directory import Run
-from staffel.spec.findings import Findings, either, shown
+from staffel.spec.findings import Findings, display_path, join_with_or
 from staffel.spec.loading import layers
 from staffel.spec.loading.load import Origins, amend_spec, load_spec
 from staffel.spec.schema.keys import PathText
@@ -27,12 +27,14 @@ def load_target(
         return *_load_file(path, overrides, findings), None
     target, original = recall.run_called(target)
     refuse_remains(target)
-    if not registry.runs_called(target):
-        raise InputError(f"{target} is neither a spec file nor a run. Bundled specs: {either(layers.bundled_specs())}.")
+    if not registry.runs_named(target):
+        raise InputError(
+            f"{target} is neither a spec file nor a run. Bundled specs: {join_with_or(layers.bundled_specs())}."
+        )
     run = registry.find_run(target)
     if (last := (basis := Basis.of(run)).last) is None:
         raise InputError(f"{run.path} holds no spec, since its first submit failed. Submit the spec file again.")
-    findings.default_place, stored = shown(last.path / "spec.json"), last.spec()
+    findings.default_place, stored = display_path(last.path / "spec.json"), last.spec()
     stored.run_dir = PathText(str((original or run).path))
     stored.share = sharing.share_in_force(run)
     spec, origins = amend_spec(stored, Origins(**last.read("origins")), overrides, findings)
@@ -47,8 +49,8 @@ def load_branch(
 ) -> tuple[Spec, Origins]:
     """It lies beside its parent, and has that one's spec and site."""
     run = find_run(parent)
-    last = run.submitted()
-    findings.default_place = shown(last.path / "spec.json")
+    last = run.require_submission()
+    findings.default_place = display_path(last.path / "spec.json")
     keys = {"name": name, "run_dir": run.path.parent / name, "site.profile": last.spec().site.profile}
     keys |= {"init_from.path": run.path, "init_from.load": "all", "init_from.step": step or "null"}
     words = [*(f"{key}={value}".replace("$", "\\$") for key, value in keys.items()), *overrides]
@@ -58,6 +60,6 @@ def load_branch(
 def _load_file(
     path: Path | None, overrides: Sequence[str], findings: Findings, *, is_branch: bool = False
 ) -> tuple[Spec, Origins]:
-    spec, origins = load_spec(path, overrides, findings, functools.partial(heritage, is_branch=is_branch))
-    spec.run_dir = PathText(os.path.realpath(spec.run_dir)) if findings.usable("run_dir") else spec.run_dir
+    spec, origins = load_spec(path, overrides, findings, functools.partial(inherited_keys, is_branch=is_branch))
+    spec.run_dir = PathText(os.path.realpath(spec.run_dir)) if findings.is_usable("run_dir") else spec.run_dir
     return spec, origins

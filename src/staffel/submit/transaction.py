@@ -13,12 +13,12 @@ from staffel.errors import InputError, NoAnswerError, StaffelError, StorageError
 from staffel.run import registry, sharing
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run, Submission
-from staffel.storage.archive import HOLDER, Archive
-from staffel.storage.copier import Report
+from staffel.storage.archive import CHECKPOINT_HOLDER, Archive
+from staffel.storage.copier import ProgressCallback
 from staffel.submit import freeze
 from staffel.submit.frozen_code import user_name
 from staffel.submit.proposal import Proposal
-from staffel.supervise.job.job_chain import Relay
+from staffel.supervise.job.job_chain import JobChain
 from staffel.supervise.live_change import fallback
 from staffel.supervise.live_change.submit_lock import SubmitLock
 from staffel.workloads.megatron.export_setup import keep_tokenizer
@@ -30,7 +30,7 @@ class Extras:
 
     earlier_jobs: Sequence[str] = ()  # The jobs that Slurm has from a run which lay at this path before.
     files: dict[str, Any] = dataclasses.field(default_factory=dict)  # Further files of the submission, by name.
-    report: Report = lambda *_: None
+    report: ProgressCallback = lambda *_: None
     warn: Callable[[str], None] = lambda _: None
 
 
@@ -50,7 +50,7 @@ def transaction(proposal: Proposal, workshop: Path, extras: Extras) -> Iterator[
     basis.check_still_holds(was_running=proposal.is_running)
     is_new_directory = not run.path.exists()
     if not run.exists():
-        sharing.align(proposal.spec)
+        sharing.apply_share(proposal.spec)
     with sharing.writing_to(run), closing(SubmitLock(run)) as lock:
         lock.exclude_other_submits()
         try:
@@ -71,7 +71,7 @@ def transaction(proposal: Proposal, workshop: Path, extras: Extras) -> Iterator[
         committed.delete([run.incoming.path])
         if basis.exists:
             submission.run.check_claim()
-            sharing.align(proposal.spec)
+            sharing.apply_share(proposal.spec)
     _remember(proposal, submission)
 
 
@@ -131,36 +131,36 @@ def _install_origin(proposal: Proposal, submission: Submission, undo: ExitStack)
     if not proposal.origin:
         return
     run, incoming = submission.run, submission.run.incoming
-    if run.origin.exists():
+    if run.init_from_dir.exists():
         committed.delete([replaced := incoming.path / "replaced"])
-        _move(run, run.origin, replaced, undo)
-    if incoming.origin.exists():
-        _move(run, incoming.origin, run.origin, undo)
+        _move(run, run.init_from_dir, replaced, undo)
+    if incoming.init_from_dir.exists():
+        _move(run, incoming.init_from_dir, run.init_from_dir, undo)
     if parent := proposal.origin.branches_from:
         (fetched,) = committed.with_weights(incoming)
         assert submission.claim is not None
         ids = {"submission": submission.number, "submission_id": submission.claim.submission_id}
         dataclasses.replace(fetched.manifest, **ids).write(fetched.path)  # type: ignore[arg-type]
-        _move(run, fetched.path, committed.path_of(run, fetched.step), undo)
+        _move(run, fetched.path, committed.checkpoint_path(run, fetched.step), undo)
         submission.record("branched", parent=str(parent.run.path), step=fetched.step)
 
 
 def _keep_tokenizer(proposal: Proposal, run: Run, extras: Extras, undo: ExitStack) -> None:
-    if (kept := tokenizer_files.kept_in(run)).is_dir():
+    if (kept := tokenizer_files.stored_directory(run)).is_dir():
         undo.callback(_write_back, run, tokenizer_files.read_files(kept))
     keep_tokenizer(proposal.spec, proposal.tokenizer, extras.warn)
 
 
 def _write_back(run: Run, files: tokenizer_files.Files) -> None:
     run.check_claim()
-    tokenizer_files.write_files(files, tokenizer_files.kept_in(run))
+    tokenizer_files.write_files(files, tokenizer_files.stored_directory(run))
 
 
 def _keep_final_checkpoints(proposal: Proposal, run: Run) -> None:
     """A run of format 1 did not make its last checkpoint permanent, and a run may be shortened to one that is not."""
     last = proposal.basis.last
     steps = {proposal.spec.train.steps, *([last.spec().train.steps] if last else [])}
-    for checkpoint in committed.own(run, [committed.path_of(run, step) for step in steps]):
+    for checkpoint in committed.own_checkpoints(run, [committed.checkpoint_path(run, step) for step in steps]):
         committed.make_permanent(checkpoint, stays_whole=False)
 
 
@@ -191,7 +191,7 @@ def _take_back(submission: Submission, reason: str) -> None:
         return fallback.withdraw(submission, reason)
     run = submission.run
     if any(event["event"] == "queued" for event in submission.events()):
-        Relay(submission).end()
+        JobChain(submission).cancel_waiting()
     for path in (run.events.path, run.path / "spec.json", run.path / "job.sbatch"):
         path.unlink(missing_ok=True)
     shutil.rmtree(submission.path)
@@ -200,7 +200,7 @@ def _take_back(submission: Submission, reason: str) -> None:
 def _remove_skeleton(run: Run) -> None:
     """Remove what the submit has made of a directory that was no run before."""
     if run.last_submission() is None and not committed.all_directories(run):
-        committed.delete([run.path / name for name in (*run.DIRECTORIES, run.own_data.name, run.exports.name)])
+        committed.delete([run.path / name for name in (*run.DIRECTORIES, run.data_dir.name, run.exports.name)])
         run.marker.unlink(missing_ok=True)
 
 
@@ -214,9 +214,9 @@ def _clean_up(run: Run, *, is_new_directory: bool) -> None:
 
 
 def _remember(proposal: Proposal, submission: Submission) -> None:
-    run, archive = submission.run, Archive.of(proposal.spec)
+    run, archive = submission.run, Archive.from_spec(proposal.spec)
     if not archive:
         with suppress(OSError):
-            committed.hold(run, HOLDER, None)
+            committed.hold(run, CHECKPOINT_HOLDER, None)
     if not submission.is_check and not submission.is_bench:
         registry.remember(proposal.spec.name, run, archive.path if archive else None)

@@ -41,5 +41,5 @@ if __name__ == "__main__":
     else:
         from staffel.supervise.job.supervisor import supervise
 
-        sharing.catch_up(submission.run)
+        sharing.repair_permissions(submission.run)
         sys.exit(supervise(submission, sys.argv[2:], _inherited()))

@@ -29,12 +29,12 @@ def write(path: Path, kind: str, entries: list[Entry]) -> None:
     os.setxattr(path, kind, _HEADER + b"".join(_ENTRY.pack(*entry) for entry in entries))
 
 
-def mask_of(entries: list[Entry]) -> int:
+def mask_bits(entries: list[Entry]) -> int:
     """Return the most that the owning group and the named users and groups may do."""
     return next((entry.bits for entry in entries if entry.tag == MASK), READ | WRITE | SEARCH)
 
 
-def mode_of(entries: list[Entry]) -> int:
+def mode_bits(entries: list[Entry]) -> int:
     """Return the permission bits that `ls` shows for these entries."""
     bits = {entry.tag: entry.bits for entry in entries}
     return bits[OWNER] << 6 | bits.get(MASK, bits[OWNING_GROUP]) << 3 | bits[OTHER]

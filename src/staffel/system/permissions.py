@@ -15,7 +15,7 @@ from staffel.system import acl
 
 # `BITS:RUN`: the bits that were taken out of the user's umask for a shared run, in octal, and that run's directory.
 # It is a variable because child processes and Slurm jobs inherit the umask, and must know this with it.
-OPENED_FOR = "STAFFEL_UMASK_OPENED_FOR"
+UMASK_VARIABLE = "STAFFEL_UMASK_OPENED_FOR"
 _UID_SUFFIX = re.compile(r"[/-]uid-\d+$")
 # A user or a group: acl.USER or acl.GROUP, and its id.
 _Principal = tuple[int, int]
@@ -28,7 +28,7 @@ class Readers:
     principals: frozenset[_Principal] | None
 
     @classmethod
-    def of(cls, sources: Iterable[Path | str], place: Path) -> "Readers":
+    def allowed_by(cls, sources: Iterable[Path | str], place: Path) -> "Readers":
         """Return who may read all the sources, for a copy in directory `place`.
 
         The directories on the way to a source count, except those that also guard `place`.
@@ -55,11 +55,11 @@ def create(path: Path, readers: Readers, mode: int = 0o666) -> int:
     try:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode if readers == EVERYONE else mode & 0o700)
     except FileExistsError:
-        narrow(path, readers)
+        restrict(path, readers)
         return os.open(path, os.O_RDWR | os.O_CREAT, mode & 0o700)
     if readers != EVERYONE:
         default = acl.read(path.parent, acl.DEFAULT)
-        _chmod_for(path, mode & (acl.mode_of(default) if default else ~umask()), readers)
+        _chmod_for(path, mode & (acl.mode_bits(default) if default else ~umask()), readers)
     return descriptor
 
 
@@ -75,10 +75,10 @@ def make_directory(path: Path, readers: Readers = EVERYONE) -> None:
         return
     make_directory(path.parent)
     path.mkdir(_without_opened_bits(path, 0o777), exist_ok=True)
-    narrow(path, readers)
+    restrict(path, readers)
 
 
-def narrow(path: Path, readers: Readers) -> None:
+def restrict(path: Path, readers: Readers) -> None:
     """Remove the permissions of all who are not among `readers` from a file or directory of this user's."""
     if readers != EVERYONE:
         _chmod_for(path, stat.S_IMODE(path.stat().st_mode), readers)
@@ -98,21 +98,21 @@ def may_write(path: Path) -> bool:
     return os.access(next(filter(os.path.lexists, (path, *path.parents))), os.W_OK)
 
 
-def is_a_colleagues(directory: Path) -> bool:
+def belongs_to_a_colleague(directory: Path) -> bool:
     """Return whether this is another user's directory, to which this user may not write."""
     with suppress(OSError):
         return directory.stat().st_uid != os.geteuid() and not may_write(directory)
     return False
 
 
-def own_place(directory: Path) -> Path:
+def per_user_directory(directory: Path) -> Path:
     """Return this user's stand-in for a colleague's directory: one inside it if that can be made, or else beside it."""
     name = f"uid-{os.geteuid()}"
     return directory / name if may_write(directory / name) else Path(f"{directory}-{name}")
 
 
-def common_place(directory: Path) -> Path:
-    """Return the directory for which `own_place` gave this one. Any other is returned as it is."""
+def shared_directory(directory: Path) -> Path:
+    """Return the directory for which `per_user_directory` gave this one. Any other is returned as it is."""
     return Path(_UID_SUFFIX.sub("", str(directory)))
 
 
@@ -130,7 +130,7 @@ def own_umask() -> int:
 
 
 @contextmanager
-def outside_the_run() -> Iterator[None]:
+def using_own_umask() -> Iterator[None]:
     """Restore the user's own umask, for code that writes elsewhere. No other thread may write to the run meanwhile."""
     before = os.umask(own_umask())
     try:
@@ -141,7 +141,7 @@ def outside_the_run() -> Iterator[None]:
 
 def _umask_opening() -> tuple[int, Path | None]:
     """Return the bits that were cleared in the umask for a shared run, and that run's directory."""
-    bits, _, run = os.environ.get(OPENED_FOR, "").partition(":")
+    bits, _, run = os.environ.get(UMASK_VARIABLE, "").partition(":")
     return (int(bits, 8), Path(run)) if run else (0, None)
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from staffel.errors import InputError
 
-MOST_DIRECTORIES = 100_000
-MOST_ENTRIES = 2_000_000
+MAX_DIRECTORIES = 100_000
+MAX_ENTRIES = 2_000_000
 
 
 class _Entry(NamedTuple):
@@ -35,7 +35,7 @@ class Walk:
             found = list({path: None for parent in found for path in self._expand(parent, part, with_files=with_files)})
         return sorted(filter(None, found))
 
-    def below(self, top: str) -> tuple[list[str], list[str]]:
+    def descendants(self, top: str) -> tuple[list[str], list[str]]:
         """Return the directories, with `top` itself, and the files at any depth. Each directory comes once."""
         if (real_top := os.path.realpath(top)) == "/":
             raise InputError(f"{self._subject} names the whole file system. Is a variable empty?")
@@ -64,17 +64,17 @@ class Walk:
 
     def count_directory(self) -> None:
         self._directories += 1
-        if self._directories > MOST_DIRECTORIES:
-            raise self._too_large(f"{MOST_DIRECTORIES:,} directories")
+        if self._directories > MAX_DIRECTORIES:
+            raise self._too_large(f"{MAX_DIRECTORIES:,} directories")
 
     def count_entry(self) -> None:
         self._entries += 1
-        if self._entries > MOST_ENTRIES:
-            raise self._too_large(f"{MOST_ENTRIES:,} names")
+        if self._entries > MAX_ENTRIES:
+            raise self._too_large(f"{MAX_ENTRIES:,} names")
 
     def _expand(self, parent: str, part: str, *, with_files: bool) -> list[str]:
         if part == "**":
-            directories, files = self.below(parent)
+            directories, files = self.descendants(parent)
             return directories + files if with_files else directories
         if not glob.has_magic(part):
             path = _joined(parent, part)

@@ -23,8 +23,8 @@ class TensorBoardCopy:
     def __init__(self, course: Course, log_directory: Path, run_name: str) -> None:
         self._course = course
         self._directory = log_directory / f"{run_name}-{identity(course.run)}"
-        if permissions.is_a_colleagues(self._directory):
-            self._directory = permissions.own_place(self._directory)
+        if permissions.belongs_to_a_colleague(self._directory):
+            self._directory = permissions.per_user_directory(self._directory)
         self.lock = self._directory / ".lock"
         self._ends: dict[Path, tuple[int, int]] = {}  # Each file's last step, and its size.
         self._readers = permissions.NOBODY
@@ -32,8 +32,8 @@ class TensorBoardCopy:
     def update(self) -> None:
         permissions.make_directory(self._directory)
         run = self._course.run
-        self._readers = Readers.of([it for it in (run.path, run.metrics.path) if it.exists()], self._directory)
-        permissions.narrow(self._directory, self._readers)
+        self._readers = Readers.allowed_by([it for it in (run.path, run.metrics.path) if it.exists()], self._directory)
+        permissions.restrict(self._directory, self._readers)
         wanted = {self._path(stretch): stretch for stretch in self._course.stretches}
         self._empty_all_but(wanted)
         for path, stretch in wanted.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 from staffel.errors import StaffelError
 from staffel.run.directory import Submission
 from staffel.run.events import Warned
-from staffel.supervise.tasks.uploads import TROUBLE
+from staffel.supervise.tasks.uploads import WARNING_PREFIX
 from staffel.tracking.feeds import Feed, tensorboard_feed, wandb_feed, wandb_place
 
 _PAUSE_SECONDS = 0.2
@@ -33,7 +33,7 @@ def _feed(submission: Submission, tracker: str) -> Feed | None:
 
 
 def _complain(message: str) -> None:
-    print(f"{TROUBLE}{message}", flush=True)
+    print(f"{WARNING_PREFIX}{message}", flush=True)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ class OfflineCopy:
         for path in self._written():
             shutil.rmtree(path)
         (draft,) = drafts.iterdir()
-        permissions.narrow(draft, Readers.of([course.run.events.path], self._parent))
+        permissions.restrict(draft, Readers.allowed_by([course.run.events.path], self._parent))
         draft.rename(self._parent / draft.name)
         drafts.rmdir()
         write_json(receipt, facts)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from staffel.cluster.wandb_access import lasting_name
+from staffel.cluster.wandb_access import canonical_server
 from staffel.errors import StorageError
 from staffel.run.directory import Run, Submission
 from staffel.run.events import Ended, Uploading
@@ -28,7 +28,7 @@ _PASSING = re.compile(r"terminal state|deadline|timed?.?out|giving up|cancel|con
 def uploads(run: Run, server: str | None = None) -> list[Uploading]:
     """Where the run was uploaded to, newest first. They are events, so that the archive has them too."""
     found = reversed(run.state().all(Uploading))
-    return [upload for upload in found if not server or lasting_name(upload.server) == lasting_name(server)]
+    return [upload for upload in found if not server or canonical_server(upload.server) == canonical_server(server)]
 
 
 def newest_submission(run: Run) -> Submission:
@@ -53,7 +53,7 @@ class WandbCopy:
         self._url: str | None = None
         self._warn = warn
         # Without the entity, since one that is left out has a name only once the server has answered.
-        destination = zlib.crc32(f"{lasting_name(place.server)}/{place.project}".encode())
+        destination = zlib.crc32(f"{canonical_server(place.server)}/{place.project}".encode())
         self.lock = self._run.trackers / f"wandb-{destination:08x}.lock"
         self._marks_file = self.lock.with_suffix(".json")
 

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from staffel.errors import LASTING_ERRNOS, StaffelError
 from staffel.run.directory import Attempt, Submission
-from staffel.run.heartbeat import Beacon, Post
+from staffel.run.heartbeat import Heartbeat, HeartbeatFiles
 from staffel.train.startup.process_setup import hide_cuda_libraries, importing
 
 
 def main(submission: str) -> int:
     attempt = Attempt(Submission.of_this_job(Path(submission)), int(os.environ["STAFFEL_ATTEMPT"]))
     # Before torch, whose import can hang too.
-    beacon = Beacon(Post(Path(os.environ["STAFFEL_BEACONS"]), int(os.environ["RANK"])))
+    beacon = Heartbeat(HeartbeatFiles(Path(os.environ["STAFFEL_BEACONS"]), int(os.environ["RANK"])))
     try:
         _quieten()
         if not attempt.submission.spec().on_gpus:

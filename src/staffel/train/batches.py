@@ -10,14 +10,14 @@ import torch
 from megatron.core import parallel_state
 from numpy.typing import NDArray
 
-from staffel.data.corpus.datasets import Stream, TokenSet
-from staffel.data.corpus.packing import Examples
-from staffel.data.corpus.sample_order import Order, Position, permute, seed_of
+from staffel.data.corpus.datasets import Dataset, TokenStream
+from staffel.data.corpus.packing import PackedExamples
+from staffel.data.corpus.sample_order import DataPosition, SampleOrder, derive_seed, permute
 from staffel.spec import batch_ramp
 from staffel.spec.schema.trainer import Spec
 from staffel.train.model.documents import Documents, held_positions, pack
 
-Window = tuple[Stream | Examples, int]
+Window = tuple[TokenStream | PackedExamples, int]
 MicroBatch = tuple[torch.Tensor, torch.Tensor, torch.Tensor, Documents | None]
 
 
@@ -64,11 +64,13 @@ def batch_of(
 
 
 class Batches:
-    def __init__(self, spec: Spec, sets: Sequence[TokenSet], position: Position) -> None:
+    def __init__(self, spec: Spec, sets: Sequence[Dataset], position: DataPosition) -> None:
         self._spec = spec
         self._position = position
         self._training = {each.fingerprint: each.training(spec.model.seq) for each in sets if each.weight is not None}
-        self._order = Order(position, {name: each.windows for name, each in self._training.items()}, spec.train.seed)
+        self._order = SampleOrder(
+            position, {name: each.windows for name, each in self._training.items()}, spec.train.seed
+        )
         self._reader = ThreadPoolExecutor(1, "prefetch")
         self._ahead: dict[range, Future[Batch]] = {}
         is_at_an_end = parallel_state.get_pipeline_model_parallel_rank() in (0, spec.parallel.pipeline - 1)
@@ -77,19 +79,19 @@ class Batches:
 
     def training(self, first_sample: int, tokens: int = 0) -> Batch:
         """`tokens` are those trained on so far, which decide the batch's size."""
-        samples = range(first_sample, first_sample + batch_ramp.batch_at(self._spec, tokens))
+        samples = range(first_sample, first_sample + batch_ramp.batch_size_at(self._spec, tokens))
         batch = self._ahead.pop(samples, None) or self._reader.submit(self._read_training, samples)
-        size = batch_ramp.batch_at(self._spec, tokens + len(samples) * self._spec.model.seq)
+        size = batch_ramp.batch_size_at(self._spec, tokens + len(samples) * self._spec.model.seq)
         first = dataclasses.replace(self._position, samples=samples.stop).at_batch(size).samples
         following = range(first, first + size)
         self._ahead = {following: self._reader.submit(self._read_training, following)}
         return batch.result()
 
-    def validation(self, token_set: TokenSet, size: int | None = None) -> Iterator[Batch]:
+    def validation(self, token_set: Dataset, size: int | None = None) -> Iterator[Batch]:
         """The same samples each time, in every layout, and in batches of any `size`."""
         size = size or self._spec.train.global_batch
         stream = token_set.validation(self._spec.model.seq)
-        key = seed_of(self._spec.train.seed, token_set.fingerprint, "validation")
+        key = derive_seed(self._spec.train.seed, token_set.fingerprint, "validation")
         samples = min(stream.windows, self._spec.validation.batches * self._spec.train.global_batch)
         for first in range(0, samples, size):
             mine = self._share(range(first, first + size))
@@ -112,7 +114,7 @@ class Batches:
         starts = np.zeros((row_count, model.seq), bool)
         weights[: len(windows)] = 1
         for row, (stream, index) in enumerate(windows if self._reads else ()):
-            if isinstance(stream, Examples):
+            if isinstance(stream, PackedExamples):
                 sample = stream.sample(index, model.vocab)
                 rows[row], weights[row], starts[row] = sample.ids, sample.is_answer[1:], sample.is_start[:-1]
                 continue

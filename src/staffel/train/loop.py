@@ -7,12 +7,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from staffel.data.corpus.datasets import TokenSet, blends_of
+from staffel.data.corpus.datasets import Dataset, blend_schedule
 from staffel.data.corpus.sample_order import blend_at
 from staffel.errors import NumericsError
 from staffel.run.checkpoints import rollbacks
 from staffel.run.directory import Attempt
-from staffel.run.heartbeat import Beacon
+from staffel.run.heartbeat import Heartbeat
 from staffel.spec import batch_ramp
 from staffel.train.batches import Batch, Batches
 from staffel.train.checkpoint.saver import Saver
@@ -38,11 +38,11 @@ class Loop:
         self,
         attempt: Attempt,
         world: World,
-        beacon: Beacon,
+        beacon: Heartbeat,
         trainer: Trainer,
         saver: Saver,
         files: RunFiles | None,
-        sets: Sequence[TokenSet],
+        sets: Sequence[Dataset],
     ) -> None:
         """`files` is None on every rank but 0."""
         self._attempt, self._world, self._beacon, self._files = attempt, world, beacon, files
@@ -50,7 +50,7 @@ class Loop:
         self._stragglers = Stragglers(attempt, trainer.spec, world, files)
         self._meters = Meters(attempt.submission, world, trainer.clock)
         self._profiler = Profiler(attempt, trainer.spec, world, beacon, trainer.clock)
-        self._blends = blends_of(trainer.spec, sets)
+        self._blends = blend_schedule(trainer.spec, sets)
         self._saves = not attempt.submission.is_bench
         self._is_trial = attempt.submission.is_bench or attempt.submission.is_check
 
@@ -120,7 +120,7 @@ class Loop:
         if self._files:
             self._files.wait()
             self._attempt.check_lease()
-            first = samples.stop - batch_ramp.samples_of_last(spec, progress.tokens, spec.spikes.skip_steps)
+            first = samples.stop - batch_ramp.samples_in_last_steps(spec, progress.tokens, spec.spikes.skip_steps)
             rollbacks.record(self._attempt, step, f"Step {step}: {reason}", first, samples.stop)
         return None
 
@@ -137,7 +137,7 @@ class Loop:
             self._stragglers.add(self._trainer.clock.last_forward_seconds())
         own = dataclasses.replace(
             self._cues_of_rank_0(self._files, progress, step_seconds) if self._files else Cues(),
-            by_signal=self._beacon.is_told_to_leave,
+            by_signal=self._beacon.got_sigterm,
             is_writing=self._saver.is_writing(),
             compares_speeds=is_typical and self._stragglers.is_due(),
         )

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from staffel.data.corpus.sample_order import Blend, Position
+from staffel.data.corpus.sample_order import Blend, DataPosition
 from staffel.errors import InputError, NumericsError
 from staffel.run.checkpoints.manifest import Manifest
 from staffel.spec import batch_ramp
@@ -19,26 +19,26 @@ _MOST_UNTRAINED_STEPS = 100
 class Progress:
     step: int = 0
     tokens: int = 0
-    position: Position = field(default_factory=Position)
+    position: DataPosition = field(default_factory=DataPosition)
     recent_losses: tuple[float, ...] = ()
     untrained_steps: int | None = 0  # How many steps the run has taken, until one applies a gradient. Then None.
 
     @classmethod
     def at(cls, manifest: Manifest) -> "Progress":
-        position, losses = Position.from_json(manifest.position), tuple(manifest.recent_losses)
+        position, losses = DataPosition.from_json(manifest.position), tuple(manifest.recent_losses)
         # No attempt of a branch has written its first checkpoint, and what the parent has learnt does not count.
         untrained_steps = manifest.untrained_steps if manifest.attempt else 0
         return cls(manifest.step, manifest.tokens, position, losses, untrained_steps)
 
     def reading(self, weights: Mapping[str, float], skipped: Iterable[Sequence[int]]) -> "Progress":
-        return dataclasses.replace(self, position=self.position.blending(weights).skipping(skipped))
+        return dataclasses.replace(self, position=self.position.with_blend(weights).skipping(skipped))
 
     def following(self, blends: Sequence[Blend]) -> "Progress":
-        return dataclasses.replace(self, position=self.position.following(blends))
+        return dataclasses.replace(self, position=self.position.with_blend_schedule(blends))
 
     def next_batch(self, spec: Spec) -> range:
         """Its samples."""
-        size = batch_ramp.batch_at(spec, self.tokens)
+        size = batch_ramp.batch_size_at(spec, self.tokens)
         first = self.position.at_batch(size).samples
         return range(first, first + size)
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from staffel.data.corpus.datasets import sets_to_read, weights_of
+from staffel.data.corpus.datasets import initial_blend, open_datasets
 from staffel.run.checkpoints import lora_base, rollbacks
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.checkpoints.manifest import Files
 from staffel.run.directory import Attempt
-from staffel.run.heartbeat import Beacon
+from staffel.run.heartbeat import Heartbeat
 from staffel.spec.schema.trainer import Spec
 from staffel.train.checkpoint.init_from import describe_base, draw_weights, load_origin
 from staffel.train.checkpoint.restore import bytes_read, find_checkpoint, restore
@@ -36,9 +36,9 @@ class _Start(NamedTuple):
     base_files: Files  # With LoRA, those of the frozen weights.
 
 
-def train(attempt: Attempt, beacon: Beacon) -> None:
+def train(attempt: Attempt, beacon: Heartbeat) -> None:
     spec = attempt.submission.spec()
-    sets = sets_to_read(attempt.submission)
+    sets = open_datasets(attempt.submission)
     world = meet(spec, beacon)
     startup_checks.report_ranks(attempt, world)
     startup_checks.report_versions(attempt, world)
@@ -51,14 +51,14 @@ def train(attempt: Attempt, beacon: Beacon) -> None:
         files = RunFiles(attempt) if world.leads else None
         saver = Saver(attempt, start.trainer, world, beacon, files, start.resumed_step, start.base_files)
         loop = Loop(attempt, world, beacon, start.trainer, saver, files, sets)
-        loop.run(start.progress.reading(weights_of(sets), skips))
+        loop.run(start.progress.reading(initial_blend(sets), skips))
     leave(world, beacon)
 
 
-def meet(spec: Spec, beacon: Beacon) -> World:
+def meet(spec: Spec, beacon: Heartbeat) -> World:
     releases.require_tested()
     releases.quieten()
-    flight_record.serve(beacon.post, on_gpu=spec.on_gpus)
+    flight_record.serve(beacon.files, on_gpu=spec.on_gpus)
     beacon.enter("start")
     world = join(spec)
     if spec.compiles and (reason := compiling.turn_on(world.device)):
@@ -67,7 +67,7 @@ def meet(spec: Spec, beacon: Beacon) -> World:
     return world
 
 
-def _start_or_resume(attempt: Attempt, spec: Spec, world: World, beacon: Beacon) -> _Start:
+def _start_or_resume(attempt: Attempt, spec: Spec, world: World, beacon: Heartbeat) -> _Start:
     started, read_before = time.monotonic(), bytes_read()
     beacon.enter("load")
     checkpoint = find_checkpoint(attempt, world)
@@ -114,7 +114,7 @@ def _first_weights(trainer: Trainer, attempt: Attempt, world: World) -> Progress
     return Progress()
 
 
-def leave(world: World, beacon: Beacon) -> None:
+def leave(world: World, beacon: Heartbeat) -> None:
     beacon.enter("end")
     # Rank 0 holds the rendezvous, and may still be committing.
     world.anyone(False)

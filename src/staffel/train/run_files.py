@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from staffel.run.checkpoints.save_requests import Request, open_requests
+from staffel.run.checkpoints.save_requests import SaveRequest, open_requests
 from staffel.run.directory import Attempt
 
 _POLL_SECONDS = 0.5
@@ -20,7 +20,7 @@ class Instructions:
     stop: bool
     yields: bool  # A changed submission waits to take over.
     deadline_epoch_seconds: float
-    saves: list[Request]
+    saves: list[SaveRequest]
 
     @classmethod
     def read(cls, attempt: Attempt) -> "Instructions":

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from staffel.data.corpus.datasets import blends_of, sets_to_read
+from staffel.data.corpus.datasets import blend_schedule, open_datasets
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Attempt
-from staffel.run.heartbeat import Beacon
+from staffel.run.heartbeat import Heartbeat
 from staffel.train.batches import Batches
 from staffel.train.checkpoint.init_from import draw_weights
 from staffel.train.checkpoint.restore import restore
@@ -15,12 +15,12 @@ from staffel.train.rank import leave, meet
 from staffel.train.trainer import Trainer
 
 
-def replay(attempt: Attempt, beacon: Beacon) -> None:
+def replay(attempt: Attempt, beacon: Heartbeat) -> None:
     """The later checkpoint first, so that the trainer never holds the state that it is about to load."""
     spec = attempt.submission.spec()
     world = meet(spec, beacon)
     beacon.enter("load")
-    earlier = [each for each in committed.committed(attempt.run) if each.step < spec.train.steps]
+    earlier = [each for each in committed.resumable(attempt.run) if each.step < spec.train.steps]
     trainer = Trainer(spec, choose_kernels(spec), world.device)
     if spec.lora.rank:
         draw_weights(trainer)
@@ -33,7 +33,7 @@ def replay(attempt: Attempt, beacon: Beacon) -> None:
     leave(world, beacon)
 
 
-def compare_kernels(attempt: Attempt, beacon: Beacon) -> None:
+def compare_kernels(attempt: Attempt, beacon: Heartbeat) -> None:
     spec = attempt.submission.spec()
     if spec.train.precision == "fp8":
         spec = dataclasses.replace(spec, train=dataclasses.replace(spec.train, precision="bf16"))
@@ -47,9 +47,9 @@ def compare_kernels(attempt: Attempt, beacon: Beacon) -> None:
     leave(world, beacon)
 
 
-def _steps(attempt: Attempt, beacon: Beacon, trainer: Trainer, progress: Progress, count: int) -> list[dict]:
-    sets = sets_to_read(attempt.submission)
-    progress, found = progress.following(blends_of(trainer.spec, sets)), []
+def _steps(attempt: Attempt, beacon: Heartbeat, trainer: Trainer, progress: Progress, count: int) -> list[dict]:
+    sets = open_datasets(attempt.submission)
+    progress, found = progress.following(blend_schedule(trainer.spec, sets)), []
     batches = Batches(trainer.spec, sets, progress.position)
     for _ in range(count):
         beacon.enter("first step")

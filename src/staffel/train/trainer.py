@@ -12,7 +12,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from staffel.data.corpus.sample_order import seed_of
+from staffel.data.corpus.sample_order import derive_seed
 from staffel.errors import NumericsError
 from staffel.models.lr_schedule import learning_rate
 from staffel.spec.schema.trainer import Spec
@@ -127,7 +127,7 @@ class Trainer:
     def _seed_dropout(self, step: int) -> None:
         """Seeding each step anew leaves no random state for a checkpoint to hold."""
         stage = parallel_state.get_pipeline_model_parallel_rank()
-        seed = seed_of(self.spec.train.seed, step, stage, parallel_state.get_data_parallel_rank(True))
+        seed = derive_seed(self.spec.train.seed, step, stage, parallel_state.get_data_parallel_rank(True))
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
     def _run_schedule(self, batch: Batch, *, forward_only: bool) -> _Sums:

@@ -65,5 +65,5 @@ def weights_in(path):
 def stored_spec(path):
     """Return None if the run has lost it."""
     with suppress(OSError, StaffelError):
-        return Run(path).submitted().spec()
+        return Run(path).require_submission().spec()
     return None

@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
-from staffel.data.corpus.sample_order import Position
+from staffel.data.corpus.sample_order import DataPosition
 from staffel.errors import StaffelError
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.manifest import Manifest, describe
-from staffel.run.checkpoints.retention import Retention, Rules, is_permanent
+from staffel.run.checkpoints.retention import Retention, RetentionRules, is_permanent
 from staffel.run.checkpoints.save_requests import open_requests
 from staffel.run.directory import Submission
 from staffel.submit import frozen_code
@@ -74,7 +74,7 @@ def _attempt(attempt, allocation):
 def _train(attempt, poller):
     run, spec = attempt.run, attempt.submission.spec()
     attempt.check_lease()
-    choice = committed.choose(run)
+    choice = committed.choose_for_resume(run)
     for path in choice.damaged:
         committed.set_aside(run, path)
     described = {"seed": spec.train.seed, "data": [each.path for each in spec.data.sets]}
@@ -103,7 +103,11 @@ def _train(attempt, poller):
     ending = "finished" if step >= spec.train.steps else ending
     attempt.record(ending, step=step)
     if ending == "finished":
-        note(kind="end", path=run.path, last=[it.read_text() for it in committed.path_of(run, step).glob(WEIGHTS)])
+        note(
+            kind="end",
+            path=run.path,
+            last=[it.read_text() for it in committed.checkpoint_path(run, step).glob(WEIGHTS)],
+        )
     return end_reason.YIELDED if ending == "yielded" else Outcome(ending)
 
 
@@ -114,7 +118,7 @@ def _save(attempt, step, weights, requests):
     (draft / WEIGHTS).write_text(json.dumps(weights | {"serial": os.urandom(4).hex()}))
     files, marked = {WEIGHTS: describe(draft / WEIGHTS)}, any(request.keep for request in requests)
     permanent = marked or is_permanent(spec, step)
-    position = dataclasses.asdict(Position(step * spec.train.global_batch))
+    position = dataclasses.asdict(DataPosition(step * spec.train.global_batch))
     number, tokens = attempt.submission.number, step * spec.tokens_per_step
     manifest = Manifest(step, permanent, number, tokens, position, [], {}, files, attempt.number, marked=marked)
     pause()
@@ -125,4 +129,4 @@ def _save(attempt, step, weights, requests):
         log.write(f"saved step {step}\n")
     for request in requests:
         request.close(attempt.run)
-    committed.delete(Retention(attempt.run, Rules.of(spec)).retire(attempt, has_archive=False))
+    committed.delete(Retention(attempt.run, RetentionRules.of(spec)).retire(attempt, has_archive=False))

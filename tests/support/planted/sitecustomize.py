@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 if "STAFFEL_BEACONS" in os.environ:
-    from staffel.run.heartbeat import Beacon
+    from staffel.run.heartbeat import Heartbeat
 
     def _number(name):
         with suppress(OSError, ValueError):
@@ -22,13 +22,13 @@ if "STAFFEL_BEACONS" in os.environ:
 
         Trainer.step = step
 
-    def _enter(beacon, phase, step=None, original=Beacon.enter):
+    def _enter(beacon, phase, step=None, original=Heartbeat.enter):
         original(beacon, phase, step)
         if phase == "first step" and _number("note_samples"):
-            _note_samples(beacon.post.rank)
+            _note_samples(beacon.files.rank)
         if step is not None:
             time.sleep(_number("pause_seconds") or 0)
-            if step + 1 == _number("crash_in_step") and beacon.post.rank == 1:
+            if step + 1 == _number("crash_in_step") and beacon.files.rank == 1:
                 raise ZeroDivisionError("planted")
 
-    Beacon.enter = _enter
+    Heartbeat.enter = _enter

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import click
 
 from staffel.cli.display.progress_bar import byte_progress
-from staffel.data.model_files import expanded
+from staffel.data.model_files import expand_user
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_site
@@ -59,7 +59,7 @@ def _load_site(options: Mapping[str, Any]) -> LaunchSpec:
 
 def output_prefix(output: str, *, is_directory: bool = False) -> str:
     """Return the absolute prefix for --output, which with `is_directory` names a directory of shards."""
-    prefix = os.path.abspath(expanded(output)).removesuffix(".bin").removesuffix(".idx")  # noqa: PTH100
+    prefix = os.path.abspath(expand_user(output)).removesuffix(".bin").removesuffix(".idx")  # noqa: PTH100
     if not is_directory and (Path(output).name in ("", "..", ".bin", ".idx") or output.endswith("/")):
         raise InputError(f"--output {output} is a directory. Add a name for the files, as in {Path(output, 'web')}.")
     if Path(f"{prefix}.idx" if is_directory else f"{prefix}/00000.idx").exists():

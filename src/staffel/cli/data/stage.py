@@ -11,9 +11,9 @@ from staffel.cli.display.output import Command, json_option, print_json, say
 from staffel.cli.display.progress_bar import byte_progress
 from staffel.errors import InputError
 from staffel.spec.notation import format_bytes
-from staffel.storage.copier import THREADS, Copier, foreign_files, items_in, remove_damaged
-from staffel.storage.receipts import Item, Receipts
-from staffel.supervise.diagnosis.verdict import named
+from staffel.storage.copier import DEFAULT_THREADS, Copier, foreign_files, list_source_files, remove_damaged
+from staffel.storage.receipts import Receipts, SourceFile
+from staffel.supervise.diagnosis.verdict import short_list
 from staffel.system import permissions
 from staffel.system.permissions import Readers
 
@@ -30,14 +30,16 @@ def _non_empty_path(text: str) -> Path:
 @click.argument("target", type=_non_empty_path)
 @click.option("--verify", is_flag=True, help="Read the earlier copies again, and replace those that are damaged.")
 @click.option("--overwrite", is_flag=True, help="Also replace files that Staffel did not write, or that have changed.")
-@click.option("--threads", default=THREADS, type=click.IntRange(1, 1024), show_default=True, help="Pieces under way.")
+@click.option(
+    "--threads", default=DEFAULT_THREADS, type=click.IntRange(1, 1024), show_default=True, help="Pieces under way."
+)
 @click.option("--fsync/--no-fsync", default=True, help="Whether to wait for the disk, and read back from it.")
 @json_option
 def stage(source: Path, target: Path, verify: bool, overwrite: bool, threads: int, fsync: bool, as_json: bool) -> None:
     """Copy a directory's contents into TARGET, with checksums. Run again, it copies only what is missing or changed."""
     started = time.monotonic()
     _check_arguments(source, target)
-    items = items_in(source) if source.is_dir() else [Item.of(str(source), source.name)]
+    items = list_source_files(source) if source.is_dir() else [SourceFile.from_path(str(source), source.name)]
     _check_nothing_is_lost(target, items, overwrite=overwrite)
     damaged = remove_damaged(target, items, threads) if verify else []
     for name in damaged:
@@ -56,7 +58,7 @@ def stage(source: Path, target: Path, verify: bool, overwrite: bool, threads: in
         print_json({"files": len(items), "bytes": total_bytes, "copied_bytes": copier.copied_bytes, "damaged": damaged})
 
 
-def _check_nothing_is_lost(target: Path, items: Sequence[Item], *, overwrite: bool) -> None:
+def _check_nothing_is_lost(target: Path, items: Sequence[SourceFile], *, overwrite: bool) -> None:
     """Refuse, before anything is copied, to replace what is not Staffel's."""
     directories = {target / parent for item in items for parent in Path(item.name).parents[:-1]}
     blocked = [path for path in sorted(directories) if os.path.lexists(path) and not path.is_dir()]
@@ -64,22 +66,24 @@ def _check_nothing_is_lost(target: Path, items: Sequence[Item], *, overwrite: bo
     if blocked:
         raise InputError(f"{blocked[0]} is in the way: a file and a directory cannot replace each other. Move it.")
     if not overwrite and (foreign := foreign_files(target, items)):
-        listing = named([str(path) for path in foreign])
+        listing = short_list([str(path) for path in foreign])
         raise InputError(
             f"Copying would replace what Staffel did not write, or what has changed since: {listing}. "
             "Name another target, or add --overwrite."
         )
 
 
-def _restrict_readers(source: Path, target: Path, items: Sequence[Item], missing: Sequence[Item]) -> None:
+def _restrict_readers(source: Path, target: Path, items: Sequence[SourceFile], missing: Sequence[SourceFile]) -> None:
     """Keep a new target, the receipts and the earlier copies from all who may not read the source."""
-    permissions.make_directory(target, Readers.of([source], target.parent) if source.is_dir() else permissions.EVERYONE)
-    if (readers := Readers.of([item.source for item in items], target)) == permissions.EVERYONE:
+    permissions.make_directory(
+        target, Readers.allowed_by([source], target.parent) if source.is_dir() else permissions.EVERYONE
+    )
+    if (readers := Readers.allowed_by([item.source for item in items], target)) == permissions.EVERYONE:
         return
     if missing:
         Receipts(target).restrict_to(readers)
     for item in set(items) - set(missing):
-        permissions.narrow(target / item.name, Readers.of([item.source], target))
+        permissions.restrict(target / item.name, Readers.allowed_by([item.source], target))
 
 
 def _check_arguments(source: Path, target: Path) -> None:

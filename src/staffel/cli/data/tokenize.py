@@ -14,18 +14,18 @@ import click
 from staffel.bundled.extras import install_extra
 from staffel.cli.data.shared_options import note, output_prefix, resumable, slurm_options, work_options
 from staffel.cli.display.output import Command, json_option, print_json, say
-from staffel.data.chat.chat_encoder import for_examples
-from staffel.data.model_files import expanded
+from staffel.data.chat.chat_encoder import with_chat_template
+from staffel.data.model_files import expand_user
 from staffel.data.provenance import Provenance, total_counts
 from staffel.data.tokenize.inputs import find_inputs
-from staffel.data.tokenize.pipeline import Order, Watcher
+from staffel.data.tokenize.pipeline import Reporter, TokenizeTask
 from staffel.data.tokenize.preview import previews
-from staffel.data.tokenize.records import EXAMPLE, holds_examples
+from staffel.data.tokenize.records import EXAMPLE_UNIT, holds_examples
 from staffel.data.tokenizer.encoding import Tokenizer, load_tokenizer
 from staffel.data.tokenizer.files import BYTES
 from staffel.errors import InputError
 from staffel.submit.cpu_jobs.tokenizing import DEFAULT_JOBS, DEFAULT_SHARDS, tokenize_and_shuffle, tokenize_corpus
-from staffel.supervise.diagnosis.verdict import named
+from staffel.supervise.diagnosis.verdict import short_list
 from staffel.system.walk import Walk
 
 
@@ -40,7 +40,7 @@ class _TokenizeCommand(Command):
 
 
 def _names_files(word: str) -> bool:
-    path = expanded(word)
+    path = expand_user(word)
     try:
         return path.exists() or bool(Walk(word).matches(str(path)))
     except InputError:
@@ -106,7 +106,7 @@ def tokenize(
     install_extra("data")
     are_examples = not field and holds_examples(Path(inputs[0]))
     tokenizer = (_chat_tokenizer if are_examples else _text_tokenizer)(name, options)
-    task = Order(inputs, prefix, field, EXAMPLE if are_examples else unit)
+    task = TokenizeTask(inputs, prefix, field, EXAMPLE_UNIT if are_examples else unit)
     if options["show"]:
         _print_previews(task, tokenizer, options["show"], as_json, skip_broken=work.skip_broken)
         return
@@ -133,18 +133,18 @@ def _chat_tokenizer(name: str, options: dict[str, Any]) -> Tokenizer:
         raise InputError(f"In instruction data, the chat template places the start token. Leave out {option}.")
     tokenizer = load_tokenizer(name, options["eod"], reads_special_tokens=options["special_tokens"])
     note("This is instruction data, so it goes through the chat template. --field takes one text.")
-    return for_examples(tokenizer, options["chat_template"], "--chat-template")
+    return with_chat_template(tokenizer, options["chat_template"], "--chat-template")
 
 
 def _input_files(patterns: Sequence[str]) -> list[str]:
     inputs, left_out = find_inputs(patterns)
     if left_out:
-        note(f"Left out for their names, unless you list them: {named(left_out)}")
+        note(f"Left out for their names, unless you list them: {short_list(left_out)}")
     return [str(path.absolute()) for path in inputs]
 
 
-def _print_previews(task: Order, tokenizer: Tokenizer, count: int, as_json: bool, *, skip_broken: bool) -> None:
-    reporter, shown = Watcher(note=note), []
+def _print_previews(task: TokenizeTask, tokenizer: Tokenizer, count: int, as_json: bool, *, skip_broken: bool) -> None:
+    reporter, shown = Reporter(note=note), []
     for preview in itertools.islice(previews(task, tokenizer, reporter, skip_broken=skip_broken), count):
         say("\n".join(preview.lines()))
         shown.append(dataclasses.asdict(preview))

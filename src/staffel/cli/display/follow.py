@@ -43,7 +43,7 @@ def follow_process(submission: Submission, process: "subprocess.Popen[bytes]") -
 
 def follow_job(run: Run) -> None:
     """Show a Slurm run's progress until it ends. Ctrl-C ends only the display."""
-    submission = run.submitted().claimed()
+    submission = run.require_submission().claimed()
     try:
         _show_progress(submission, EndWatch(submission).has_ended)
     except KeyboardInterrupt:

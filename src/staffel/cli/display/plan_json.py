@@ -4,16 +4,16 @@ import dataclasses
 from typing import Any
 
 from staffel.models.parameters import total_parameters, trained_parameters
-from staffel.plan.answer import PlanReport, Question, smallest_that_fits
 from staffel.plan.estimate.memory import GIB
 from staffel.plan.failures import RunForecast
 from staffel.plan.forecast import Plan
-from staffel.plan.search.layouts import changes, layout_overrides
+from staffel.plan.plan_report import PlanOptions, PlanReport, smallest_that_fits
+from staffel.plan.search.layouts import layout_overrides, overrides_between
 from staffel.plan.search.ranking import Candidate
 from staffel.spec.schema.trainer import Spec
 
 
-def content(answers: list[PlanReport], refusals: dict[str, str], question: Question) -> dict[str, Any]:
+def content(answers: list[PlanReport], refusals: dict[str, str], question: PlanOptions) -> dict[str, Any]:
     """Return the first GPU's figures. A comparison adds those of every GPU."""
     figures = [_answer(one, question) for one in answers]
     if len(answers) + len(refusals) == 1:
@@ -21,7 +21,7 @@ def content(answers: list[PlanReport], refusals: dict[str, str], question: Quest
     return {**figures[0], "gpus": figures, "refused": refusals, "smallest_that_fits": smallest_that_fits(answers)}
 
 
-def _answer(answer: PlanReport, question: Question) -> dict[str, Any]:
+def _answer(answer: PlanReport, question: PlanOptions) -> dict[str, Any]:
     plan = answer.plan
     found = {
         "parameters": total_parameters(plan.spec),
@@ -53,10 +53,10 @@ def _outlook(plan: Plan, outlook: RunForecast) -> dict[str, Any]:
     return {**dataclasses.asdict(outlook), "usd": outlook.gpu_hours * plan.usd_per_gpu_hour}
 
 
-def _sized(given: Spec, other: Plan | None, question: Question) -> dict[str, Any] | None:
+def _sized(given: Spec, other: Plan | None, question: PlanOptions) -> dict[str, Any] | None:
     if other is None:
         return None
-    size = {"nodes": other.spec.job.nodes, "ranks": other.spec.ranks, "overrides": changes(given, other.spec)}
+    size = {"nodes": other.spec.job.nodes, "ranks": other.spec.ranks, "overrides": overrides_between(given, other.spec)}
     return {**size, "step_seconds": other.step.seconds, "expected": _outlook(other, other.expected(question.delays))}
 
 

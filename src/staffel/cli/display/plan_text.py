@@ -5,19 +5,19 @@ from collections.abc import Iterator
 
 from staffel.models.parameters import total_parameters, trained_parameters
 from staffel.models.pipeline_stages import stage_layers
-from staffel.plan.answer import PlanReport, Question, smallest_that_fits
 from staffel.plan.estimate.memory import GIB
 from staffel.plan.estimate.shapes import micro_batch_shapes
 from staffel.plan.failures import DAY, RunForecast
 from staffel.plan.forecast import Plan, plan_on
+from staffel.plan.plan_report import PlanOptions, PlanReport, smallest_that_fits
 from staffel.plan.search.finetuning_methods import method_name
-from staffel.plan.search.layouts import changes
+from staffel.plan.search.layouts import overrides_between
 from staffel.plan.search.ranking import MOST_GPUS
 from staffel.spec.notation import format_count
 from staffel.spec.schema.trainer import Spec
 
 
-def report(answer: PlanReport, question: Question, top: int) -> list[str]:
+def report(answer: PlanReport, question: PlanOptions, top: int) -> list[str]:
     plan = answer.plan
     in_time = _sized(answer.given, answer.in_time, question, "end in time")
     has_least = plan.spec.on_gpus and "least" not in answer.unsearched
@@ -38,7 +38,7 @@ def report(answer: PlanReport, question: Question, top: int) -> list[str]:
     return [f"{title if not row else '':8} {line}" for title, lines in blocks.items() for row, line in enumerate(lines)]
 
 
-def comparison(answers: list[PlanReport], refusals: dict[str, str], question: Question) -> list[str]:
+def comparison(answers: list[PlanReport], refusals: dict[str, str], question: PlanOptions) -> list[str]:
     head = ["GPU", "GPUs", "needs GiB", "has GiB", "fits", "s a step", "MFU", "days", "GPU hours", "USD", "least GPUs"]
     head += ["GPUs for the deadline"] * bool(question.deadline_days) + ["best s a step", "with"] * question.search
     smallest = smallest_that_fits(answers)
@@ -53,7 +53,7 @@ def comparison(answers: list[PlanReport], refusals: dict[str, str], question: Qu
     ]
 
 
-def _row(answer: PlanReport, question: Question) -> list[str]:
+def _row(answer: PlanReport, question: PlanOptions) -> list[str]:
     plan, gpu = answer.plan, answer.plan.machine.gpu
     row = [gpu.name, f"{plan.spec.ranks:,}", f"{plan.needed_gib:.1f}", f"{gpu.memory_gib:.1f}"]
     row += ["yes" if plan.fits else "no", _figure(plan.step.seconds), f"{plan.mfu:.0%}"]
@@ -157,7 +157,7 @@ def _saves(answer: PlanReport) -> Iterator[str]:
         yield f"a node needs {needed}" + (f", and has {available:.0f}" if available else "")
 
 
-def _sized(given: Spec, other: Plan | None, question: Question, aim: str) -> Iterator[str]:
+def _sized(given: Spec, other: Plan | None, question: PlanOptions, aim: str) -> Iterator[str]:
     if other is None:
         sizes = f"no number of GPUs up to {MOST_GPUS:,} that {given.site.name} takes"
         yield f"{sizes} would {aim}, with this model and train.global_batch"
@@ -179,7 +179,7 @@ def _layouts(answer: PlanReport, top: int) -> list[str]:
 
 
 def _changes(given: Spec, other: Spec) -> str:
-    return " ".join(changes(given, other)) or "# as it is"
+    return " ".join(overrides_between(given, other)) or "# as it is"
 
 
 def _cost(plan: Plan, days: float, gpu_hours: float) -> str:

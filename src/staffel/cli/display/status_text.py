@@ -7,11 +7,11 @@ from pathlib import Path
 
 from staffel.cli.display.output import command_line
 from staffel.cli.display.terminal import can_show, harmless
-from staffel.report.run_state import ACTIVE
 from staffel.report.status.run_status import Status, WarningGroup
 from staffel.report.status.times import format_date, format_span
+from staffel.report.submission_status import ACTIVE_STATES
 from staffel.spec.notation import format_count
-from staffel.supervise.diagnosis.verdict import named
+from staffel.supervise.diagnosis.verdict import short_list
 
 _BLOCKS, _ASCII_BLOCKS = "▁▂▃▄▅▆▇█", "_.-~=*%#"
 _MOST_NOTICES = 4
@@ -28,7 +28,10 @@ def table(runs: Sequence[Status]) -> list[str]:
     """Return the table's lines: active runs first, and then the most recent. Empty columns are left out."""
     ordered = sorted(
         runs,
-        key=lambda status: (status.state not in ACTIVE, -max(status.last_step_time or 0, status.submitted_time or 0)),
+        key=lambda status: (
+            status.state not in ACTIVE_STATES,
+            -max(status.last_step_time or 0, status.submitted_time or 0),
+        ),
     )
     columns = []
     for title, *cells in zip(_COLUMNS, *([harmless(cell) for cell in _row(status)] for status in ordered), strict=True):
@@ -58,7 +61,7 @@ def _lines(status: Status, now: float) -> Iterator[str]:
         "Attempt": status.attempt and f"{status.attempt}{f', {status.phase}' if status.phase else ''}",
         "Failure": _failure(status, now),
         "Successor": _successors(status),
-        "Excluded": named(status.excluded, 16),
+        "Excluded": short_list(status.excluded, 16),
         "Submitted": _submitted(status),
         "W&B": status.wandb_url,
         "Run": status.run_dir,
@@ -159,7 +162,7 @@ def _successors(status: Status) -> str:
     stuck = [
         f"{job.job_id}: {job.meaning}" for job in status.waiting if job.is_stuck and job.job_id in status.successors
     ]
-    return "\n".join(filter(None, (named(status.successors, 8), *stuck[:1])))
+    return "\n".join(filter(None, (short_list(status.successors, 8), *stuck[:1])))
 
 
 def _submitted(status: Status) -> str:
@@ -194,7 +197,7 @@ def _row(status: Status) -> tuple[str, ...]:
         format_count(status.tokens_per_second) if is_training and status.tokens_per_second else "",
         f"{status.mfu:.1%}" if is_training and status.mfu else "",
         format_date(status.finish_time) if status.finish_time else "",
-        (status.job_id or "") if status.state in ACTIVE else "",
+        (status.job_id or "") if status.state in ACTIVE_STATES else "",
         status.cause or waits_for or ("" if is_training else status.phase or ""),
         min(status.run_dir, os.path.relpath(status.run_dir), key=lambda path: (path.startswith(".."), len(path))),
     )

@@ -12,8 +12,8 @@ from staffel.cli.display.output import command_line, print_json, say, warn
 from staffel.cli.display.progress_bar import byte_progress
 from staffel.cli.display.status_text import describe
 from staffel.cluster.scheduler.interface import scheduler_for
-from staffel.report.run_state import ACTIVE, Standing
-from staffel.report.status.run_status import status_of
+from staffel.report.status.run_status import read_status
+from staffel.report.submission_status import ACTIVE_STATES, SubmissionStatus
 from staffel.run import sharing
 from staffel.run.directory import Run
 from staffel.submit import start
@@ -22,14 +22,16 @@ from staffel.submit.proposal import Proposal
 from staffel.submit.summary.overview import cautions, summary
 from staffel.submit.summary.run_changes import steering_lines
 from staffel.submit.transaction import Extras, transaction
-from staffel.supervise.diagnosis.verdict import named
+from staffel.supervise.diagnosis.verdict import short_list
 from staffel.supervise.job.outcome import Outcome
 from staffel.workloads.megatron.step_checks import overrides_to_train_on
 
 _FURTHER_LOOKS = 3
 
 
-def begin(proposal: Proposal, propose_again: Callable[[], Proposal], workshop: Path) -> tuple[Proposal, Standing]:
+def begin(
+    proposal: Proposal, propose_again: Callable[[], Proposal], workshop: Path
+) -> tuple[Proposal, SubmissionStatus]:
     """Submit the proposal. If only the run's own job has moved on meanwhile, check the request anew and submit that."""
     for _ in range(_FURTHER_LOOKS):
         with suppress(JobMovedOnError):
@@ -40,7 +42,7 @@ def begin(proposal: Proposal, propose_again: Callable[[], Proposal], workshop: P
     return proposal, _begin(proposal, workshop)
 
 
-def _begin(proposal: Proposal, workshop: Path) -> Standing:
+def _begin(proposal: Proposal, workshop: Path) -> SubmissionStatus:
     if proposal.already and proposal.changes:
         # No step is left, and the changes hold for `sync`, `export` and any later steps.
         with transaction(proposal, workshop, Extras(warn=warn)) as submission:
@@ -48,7 +50,7 @@ def _begin(proposal: Proposal, workshop: Path) -> Standing:
     return _say_already(proposal, proposal.already) if proposal.already else _start(proposal, workshop)
 
 
-def see_off(proposal: Proposal, now: Standing, *, wait: bool, as_json: bool) -> None:
+def see_off(proposal: Proposal, now: SubmissionStatus, *, wait: bool, as_json: bool) -> None:
     run = proposal.submission.run
     if not proposal.spec.on_slurm and not proposal.already and not proposal.takeover:
         submission = proposal.submission.claimed()
@@ -56,16 +58,16 @@ def see_off(proposal: Proposal, now: Standing, *, wait: bool, as_json: bool) -> 
             follow_process(submission, start.start_locally(submission))
         submission.run.check_claim()
         return _show_end(run, as_json)
-    if now.state in ACTIVE and wait:
+    if now.state in ACTIVE_STATES and wait:
         follow_job(run)
         return _show_end(run, as_json)
-    if now.state in ACTIVE:
+    if now.state in ACTIVE_STATES:
         say(f"Next: {command_line('status', run.path)}")
     if as_json:
         print_json({"run_dir": str(run.path), "job_id": now.job_id, "state": now.state})
 
 
-def _start(proposal: Proposal, workshop: Path) -> Standing:
+def _start(proposal: Proposal, workshop: Path) -> SubmissionStatus:
     """Freeze the proposal, and queue it if the site has a queue."""
     say("\n".join([*summary(proposal), *steering_lines(proposal)]))
     warn(*cautions(proposal))
@@ -81,10 +83,10 @@ def _start(proposal: Proposal, workshop: Path) -> Standing:
             if proposal.takeover and not on_slurm:
                 start.change_locally(submission, proposal.takeover)
     start.cancel_waiting(earlier_jobs)
-    return _say_queued(proposal, chain, expected_start) if on_slurm else Standing("running")
+    return _say_queued(proposal, chain, expected_start) if on_slurm else SubmissionStatus("running")
 
 
-def _say_queued(proposal: Proposal, chain: list[str], expected_start: str | None) -> Standing:
+def _say_queued(proposal: Proposal, chain: list[str], expected_start: str | None) -> SubmissionStatus:
     (job_id, *successors), held = chain, "hold" in proposal.spec.job.sbatch
     for event in proposal.submission.events():
         if event["event"] == "staging":
@@ -93,17 +95,19 @@ def _say_queued(proposal: Proposal, chain: list[str], expected_start: str | None
     inherited = proposal.takeover.job_id if proposal.takeover else None
     first = f"Asked job {job_id} to take the change up" if job_id == inherited else f"Queued job {job_id}"
     say(
-        f"{first}{f', and {named(successors)} to take over from it' if successors else ''}."
+        f"{first}{f', and {short_list(successors)} to take over from it' if successors else ''}."
         + (f" Slurm expects it to start at {expected_start}." if expected_start and not held and not inherited else "")
     )
     if len(successors) < proposal.spec.job.successors:
         warn(f"Slurm took {len(successors)} of {proposal.spec.job.successors} successors.")
-    return Standing("running" if job_id == inherited and proposal.live_step is not None else "queued", job_id=job_id)
+    return SubmissionStatus(
+        "running" if job_id == inherited and proposal.live_step is not None else "queued", job_id=job_id
+    )
 
 
-def _say_already(proposal: Proposal, now: Standing) -> Standing:
+def _say_already(proposal: Proposal, now: SubmissionStatus) -> SubmissionStatus:
     warn(*proposal.warnings)
-    if now.state in ACTIVE:
+    if now.state in ACTIVE_STATES:
         say(f"{proposal.spec.name} is already {now.state}" + (f", as job {now.job_id}." if now.job_id else "."))
     else:
         overrides = ("train.steps=MORE", *overrides_to_train_on(proposal.spec))
@@ -115,7 +119,7 @@ def _say_already(proposal: Proposal, now: Standing) -> Standing:
 
 
 def _show_end(run: Run, as_json: bool) -> None:
-    status = status_of(run)
+    status = read_status(run)
     say("\n".join(describe(status)))
     if as_json:
         print_json(dataclasses.asdict(status))

@@ -60,7 +60,7 @@ def _named_run(targets: tuple[str, ...]) -> Run | None:
     runs = [target for target in targets if not _is_log(Path(target))]
     for target in runs:
         registry.refuse_if_purged(target)
-    if missing := [target for target in runs if not registry.runs_called(target)]:
+    if missing := [target for target in runs if not registry.runs_named(target)]:
         raise InputError(f"{missing[0]} is neither a log nor a run. `staffel status` lists your runs.")
     if runs and len(targets) > 1:
         raise InputError(f"{runs[0]} is a run. Name one run alone, or only logs.")

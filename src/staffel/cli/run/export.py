@@ -22,7 +22,7 @@ from staffel.models.families.registry import export_family
 from staffel.run import registry, sharing
 from staffel.run.directory import Run
 from staffel.spec.notation import format_bytes
-from staffel.supervise.tasks.exports import carry_out, outstanding
+from staffel.supervise.tasks.exports import pending_exports, run_export
 from staffel.workloads.megatron.export_setup import export_in_job, prepare_lora, tokenizer_of
 
 
@@ -89,9 +89,9 @@ def _pending(run: Run, options: dict[str, Any]) -> dict[str, Any]:
         return True
 
     exports: list[dict[str, Any]] = []
-    dues = outstanding(submission) if (submission := run.last_submission()) else []
+    dues = pending_exports(submission) if (submission := run.last_submission()) else []
     with redirect_stdout(sys.stderr), sharing.writing_to(run) if dues else nullcontext():
-        failed = [due.step for due in dues if not carry_out(due, partial(convert, due.step, due.target))]
+        failed = [due.step for due in dues if not run_export(due, partial(convert, due.step, due.target))]
     if failed:
         raise StaffelError(f"checkpoint.after_export failed for step {', '.join(map(str, failed))}.")
     if not exports:

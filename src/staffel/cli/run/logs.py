@@ -15,10 +15,10 @@ from staffel.report.logs.following import LogFollower
 from staffel.report.logs.tracebacks import RankGroup
 from staffel.report.status.polling import EndWatch
 from staffel.run.directory import Run
-from staffel.run.journal import parsed_once
+from staffel.run.files.journal import parsed_once
 from staffel.run.registry import find_run
 from staffel.spec.notation import expand_hosts, format_indices, parse_indices
-from staffel.supervise.diagnosis.verdict import named
+from staffel.supervise.diagnosis.verdict import short_list
 
 _PAUSE_SECONDS = 1.0
 _Item = TypeVar("_Item")
@@ -113,10 +113,10 @@ def _title(sources: LogSources, what: Path | RankGroup, *, is_traceback: bool = 
 
 def _describe_ranks(sources: LogSources, ranks: Sequence[int]) -> str:
     hosts = _hosts(sources, ranks)
-    where = f" on {named(hosts) if len(hosts) <= 4 else f'{len(hosts)} nodes'}" if hosts else ""
+    where = f" on {short_list(hosts) if len(hosts) <= 4 else f'{len(hosts)} nodes'}" if hosts else ""
     if len(ranks) == 1:
         return f"rank {ranks[0]}{where}"
-    return f"{len(ranks)} ranks{where}: {named(format_indices(ranks).split(','), 16)}"
+    return f"{len(ranks)} ranks{where}: {short_list(format_indices(ranks).split(','), 16)}"
 
 
 def _hosts(sources: LogSources, ranks: Sequence[int]) -> list[str]:

@@ -76,7 +76,7 @@ def _write(page: bytes, output: Path, runs: list[Run]) -> int:
         return output.write_bytes(page)
     path = Path(os.path.realpath(output))
     sources = [source for run in runs for source in (run.events.path, run.metrics.path, run.path / "spec.json")]
-    readers = Readers.of([source for source in (*sources, path) if source.exists()], path.parent)
+    readers = Readers.allowed_by([source for source in (*sources, path) if source.exists()], path.parent)
     with atomic.writing(path, readers) as file:
         return file.write(page)
 

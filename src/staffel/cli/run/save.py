@@ -11,7 +11,7 @@ from staffel.errors import StaffelError, StorageError, explained
 from staffel.report.status.polling import EndWatch
 from staffel.run import sharing
 from staffel.run.checkpoints import committed
-from staffel.run.checkpoints.save_requests import Request, open_requests
+from staffel.run.checkpoints.save_requests import SaveRequest, open_requests
 from staffel.run.directory import Submission
 from staffel.run.events import Saved
 from staffel.run.registry import find_run
@@ -29,18 +29,18 @@ from staffel.submit.existing_run import save_request
 def save(target: str, keep: bool, step: int | None, wait: bool, as_json: bool) -> None:
     """Save a checkpoint now, or make one permanent."""
     run, keep = find_run(target), keep or step is not None
-    submission, new_events = run.submitted().claimed(), run.event_follower()
+    submission, new_events = run.require_submission().claimed(), run.event_follower()
     with sharing.writing_to(run):
         answer = save_request.save(submission, step, keep=keep)
         # A job archives a checkpoint when it saves one, and knows nothing of a later mark.
-        if not isinstance(answer, Request) and (archive := Archive.of(submission.spec())):
+        if not isinstance(answer, SaveRequest) and (archive := Archive.from_spec(submission.spec())):
             _archive(submission, archive, answer)
-    if isinstance(answer, Request):
+    if isinstance(answer, SaveRequest):
         when = f"step {answer.step:,} when it gets there" if answer.step else "after its current step"
         say(f"The run will save {when}{', for good' if keep else ''}.")
         answer = _wait_for_save(submission, answer, new_events) if wait else answer
-    saved = None if isinstance(answer, Request) else answer
-    path = saved and committed.path_of(run, saved)
+    saved = None if isinstance(answer, SaveRequest) else answer
+    path = saved and committed.checkpoint_path(run, saved)
     if saved:
         say(f"Step {saved:,} is saved{' for good' if keep else ''}, in {path}.")
     if as_json:
@@ -57,7 +57,7 @@ def _archive(submission: Submission, archive: Archive, step: int) -> None:
         ) from None
 
 
-def _wait_for_save(submission: Submission, request: Request, new_events: Callable[[], RunState]) -> int:
+def _wait_for_save(submission: Submission, request: SaveRequest, new_events: Callable[[], RunState]) -> int:
     watch, has_ended = EndWatch(submission), False
     while request in open_requests(submission.run):
         if has_ended:

@@ -12,10 +12,10 @@ from staffel.cli.display.status_watch import keep_live
 from staffel.cli.display.terminal import show
 from staffel.cluster.scheduler import slurm
 from staffel.errors import InputError, StaffelError, explained
-from staffel.report.status.run_status import Status, status_of
+from staffel.report.status.run_status import Status, read_status
 from staffel.run import registry
 from staffel.run.directory import Run
-from staffel.run.journal import parsed_once
+from staffel.run.files.journal import parsed_once
 from staffel.run.registry import find_run
 
 _MOST_CHARACTERS = 400  # Of each trouble.
@@ -35,7 +35,7 @@ def status(run: str | None, watch: bool, check: bool, as_json: bool) -> None:
     read_statuses, render = (
         (_statuses, lambda statuses: list(describe(statuses[0]))) if named else (_readable_statuses, _listing)
     )
-    with parsed_once(), slurm.Answers().reused():
+    with parsed_once(), slurm.AnswerCache().reused():
         if watch:
             return keep_live(runs, read_statuses, render)
         if check:
@@ -49,14 +49,14 @@ def status(run: str | None, watch: bool, check: bool, as_json: bool) -> None:
 
 
 def _statuses(runs: Sequence[Run]) -> list[Status]:
-    return [status_of(run) for run in runs]
+    return [read_status(run) for run in runs]
 
 
 def _readable_statuses(runs: Sequence[Run]) -> list[Status]:
     statuses = []
     for run in runs:
         try:
-            statuses.append(status_of(Run.open(run.path)))
+            statuses.append(read_status(Run.open(run.path)))
         except (StaffelError, OSError) as error:
             warn(f"{run.path.name} is left out. {explained(error)}")
     return statuses
@@ -67,7 +67,7 @@ def _listing(statuses: list[Status]) -> list[str]:
 
 
 def _check(runs: Sequence[Run], *, is_named: bool, as_json: bool) -> None:
-    results = [_check_run(run, is_named) for run in (*runs, *(() if is_named else registry.remains()))]
+    results = [_check_run(run, is_named) for run in (*runs, *(() if is_named else registry.purged_runs()))]
     troubled = [result for result in results if result["troubles"]]
     nothing_checked = None if results else _nothing_to_check()
     if as_json:
@@ -95,7 +95,7 @@ def _check_run(run: Run, is_named: bool) -> dict[str, Any]:
 
     try:
         if run.exists():
-            run_status = status_of(Run.open(run.path))
+            run_status = read_status(Run.open(run.path))
             name, problems = run_status.name, find_problems(run, run_status, is_named=is_named)
         else:
             name, problems = run.path.name, problems_of_purged_run(run)

@@ -10,7 +10,7 @@ from staffel.cli.display.follow import follow_job
 from staffel.cli.display.output import Command, json_option, print_json, say
 from staffel.cli.display.status_text import describe
 from staffel.errors import explained
-from staffel.report.status.run_status import status_of
+from staffel.report.status.run_status import read_status
 from staffel.run import sharing
 from staffel.run.registry import find_run
 from staffel.submit.existing_run.stopping import stop_run
@@ -29,7 +29,7 @@ def stop(target: str, wait: bool, as_json: bool) -> None:
     """Save a checkpoint, and end the job."""
     run = find_run(target)
     # Its owner can still cancel the jobs of a run that takes no writes.
-    is_unwritable_own = run.submitted().is_ours and not os.access(run.path, os.W_OK)
+    is_unwritable_own = run.require_submission().is_ours and not os.access(run.path, os.W_OK)
     with nullcontext() if is_unwritable_own else sharing.writing_to(run):
         done = stop_run(run)
     before = done.before
@@ -40,6 +40,6 @@ def stop(target: str, wait: bool, as_json: bool) -> None:
         say(_REPLIES.get(before.state, f"There is nothing to stop: the run has {before.state}.{noted}"))
     if wait and before.state in _REPLIES:
         follow_job(run)
-        say("\n".join(describe(status_of(run))))
+        say("\n".join(describe(read_status(run))))
     if as_json:
-        print_json(dataclasses.asdict(status_of(run)))
+        print_json(dataclasses.asdict(read_status(run)))

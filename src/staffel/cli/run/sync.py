@@ -20,8 +20,8 @@ from staffel.run.checkpoints import committed
 from staffel.run.directory import Run, Submission
 from staffel.run.registry import find_run
 from staffel.spec.notation import format_bytes, parse_seconds
-from staffel.storage.archive import Archive, Pace
-from staffel.storage.copier import Report
+from staffel.storage.archive import Archive, ArchiveUpdater
+from staffel.storage.copier import ProgressCallback
 from staffel.submit import delivery
 from staffel.system import permissions
 from staffel.tracking.feeds import is_wandb_disabled
@@ -49,7 +49,7 @@ def sync(
 ) -> None:
     """Bring W&B, TensorBoard, the archive and the staged data up to date, from a login node."""
     run, options = find_run(target), TrackerOptions(project, entity, tensorboard, live)
-    submission = run.submitted().claimed()
+    submission = run.require_submission().claimed()
     with ExitStack() as stack:
         syncer = _Sync(submission, options, may_write=_begin_writing(run, options, stack))
         stack.callback(syncer.abandon)
@@ -90,7 +90,7 @@ class _Sync:
         archive = self.archive
         self._copied_steps += update_archive(self._run, archive) if archive else []
         staged_bytes = _restage(self.submission) if self._may_write else 0
-        kept = [checkpoint.step for checkpoint in reversed(committed.committed(archive.copy))] if archive else []
+        kept = [checkpoint.step for checkpoint in reversed(committed.resumable(archive.copy))] if archive else []
         if archive:
             say(f"Steps in {archive.path}: {', '.join(map(str, kept)) or 'none yet'}")
         if failures:
@@ -106,16 +106,18 @@ class _Sync:
     def _use_submission(self, submission: Submission) -> None:
         self.submission, spec = submission, submission.spec()
         self.feeds = sync_trackers.feeds_for(submission, self._options, may_write=self._may_write)
-        self.archive = Archive.of(spec) if self._may_write else None
+        self.archive = Archive.from_spec(spec) if self._may_write else None
         if self.archive and sharing.shared_with(self._run) is not None and not permissions.may_write(self.archive.path):
             warn(f"{self.archive.path} is a colleague's archive, which only they can bring up to date.")
             self.archive = None
-        self._pace = self.archive and Pace(self.archive, self._run, parse_seconds(spec.checkpoint.archive_every))
+        self._pace = self.archive and ArchiveUpdater(
+            self.archive, self._run, parse_seconds(spec.checkpoint.archive_every)
+        )
         self._has_warned_of_live = False
 
     def _follow_change(self) -> None:
         self._run.check_claim()
-        if (newest := self._run.submitted()) != self.submission:
+        if (newest := self._run.require_submission()) != self.submission:
             say(f"The run goes on as submission {newest.number}.")
             sync_trackers.finish_or_warn(self.feeds)
             self._use_submission(newest)
@@ -159,7 +161,7 @@ def update_archive(run: Run, archive: Archive) -> list[int]:
     return steps
 
 
-def _with_progress(update: Callable[[Report], list[int] | None]) -> list[int] | None:
+def _with_progress(update: Callable[[ProgressCallback], list[int] | None]) -> list[int] | None:
     with byte_progress("archiving") as report:
         steps = update(report)
     for step in steps or ():

@@ -44,7 +44,7 @@ def feeds_for(submission: Submission, options: TrackerOptions, *, may_write: boo
         return feeds
     if fault := project_fault(place.project):
         raise InputError(fault)
-    with permissions.outside_the_run():
+    with permissions.using_own_umask():
         if not importlib.util.find_spec("wandb") and install_extra("wandb"):
             importlib.invalidate_caches()
     return [*feeds, wandb_feed(submission, place, warn, live=options.live)]

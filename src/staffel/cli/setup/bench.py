@@ -22,8 +22,8 @@ from staffel.experiments.bench_results import SIZE_KEYS, Listing, Row, rows_of
 from staffel.experiments.bench_runs import Draft, draft_bench
 from staffel.experiments.bench_variants import Sweep
 from staffel.plan.calibration import LEAST_STEPS, WARM_UP_STEPS
-from staffel.report.run_state import standing
 from staffel.report.status.polling import EndWatch
+from staffel.report.submission_status import query_status
 from staffel.run import sharing
 from staffel.run.directory import Bench, Submission
 from staffel.spec.loading import layers
@@ -157,7 +157,7 @@ def _await(submissions: Sequence[Submission]) -> None:
     while watches:
         for submission in [each for each, watch in watches.items() if watch.has_ended()]:
             del watches[submission]
-            say(f"#{submission.run.path.name} has {standing(submission).state}.")
+            say(f"#{submission.run.path.name} has {query_status(submission).state}.")
         time.sleep(_PAUSE_SECONDS if watches else 0)
 
 

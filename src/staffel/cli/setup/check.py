@@ -13,7 +13,7 @@ from staffel.cli.display.follow import follow_job, follow_process
 from staffel.cli.display.output import Command, command_line, json_option, print_json, say, warn
 from staffel.cli.display.progress_bar import byte_progress
 from staffel.cluster.scheduler import slurm
-from staffel.convert.init_from import heritage
+from staffel.convert.init_from import inherited_keys
 from staffel.errors import InputError
 from staffel.experiments.check_results import Row, checkup
 from staffel.experiments.check_run import trial_overrides
@@ -46,7 +46,7 @@ def check(target: str, overrides: tuple[str, ...], nodes: int, partition: str | 
     rows = checkup(submission)
     passed = all(row.result != "fail" for row in rows)
     if passed:
-        committed.delete(committed.directories(submission.run))
+        committed.delete(committed.resumable_directories(submission.run))
     say("\n".join(line for row in rows for line in _lines(row)))
     say(f"The check has {'passed' if passed else 'failed'}. Its logs: {command_line('logs', submission.run.path)}")
     if as_json:
@@ -58,7 +58,7 @@ def check(target: str, overrides: tuple[str, ...], nodes: int, partition: str | 
 def _start(target: str, overrides: Sequence[str], nodes: int, partition: str | None) -> Submission:
     if not (path := layers.find_spec(target)):
         raise InputError(f"{target} is no spec file, and no bundled spec's name.")
-    spec, _ = load_spec(path, overrides, findings := Findings(), heritage)
+    spec, _ = load_spec(path, overrides, findings := Findings(), inherited_keys)
     findings.refuse_if_errors()
     directory = f"{spec.run_dir}.checks/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     overrides = [*overrides, "run_dir=" + directory.replace("$", "\\$"), "checkpoint.archive=null"]

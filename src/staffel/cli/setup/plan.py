@@ -10,11 +10,11 @@ import click
 from staffel.cli.display import plan_json, plan_text
 from staffel.cli.display.output import Command, json_option, print_json, say, warn
 from staffel.errors import InputError
-from staffel.plan.answer import PlanReport, Question, answer
 from staffel.plan.calibration import calibrate, store
 from staffel.plan.estimate.gpus import Gpu, catalogue
 from staffel.plan.estimate.hardware import require_machine
 from staffel.plan.failures import DAY, Delays
+from staffel.plan.plan_report import PlanOptions, PlanReport, answer
 from staffel.run import registry
 from staffel.run.directory import Run
 from staffel.spec.notation import parse_seconds
@@ -67,15 +67,15 @@ def _gpus(names: tuple[str, ...]) -> list[Gpu | None]:
     return list({gpu.name: gpu for gpu in map(plan_spec.named_gpu, listed)}.values()) or [None]
 
 
-def _question(options: dict[str, Any]) -> Question:
+def _question(options: dict[str, Any]) -> PlanOptions:
     if options["deadline"] == 0:
         raise InputError("No run ends in no time. Give --deadline a length, such as 30d.")
     delays = Delays(**{name: options[name] for name in ("save", "restart", "queue") if options[name] is not None})
-    return Question(options["search"], options["deadline"] and options["deadline"] / DAY, delays)
+    return PlanOptions(options["search"], options["deadline"] and options["deadline"] / DAY, delays)
 
 
 def _answers(
-    target: str, overrides: tuple[str, ...], gpus: list[Gpu | None], question: Question
+    target: str, overrides: tuple[str, ...], gpus: list[Gpu | None], question: PlanOptions
 ) -> tuple[list[PlanReport], dict[str, str]]:
     """Return the answer for each GPU, and why the others cannot take the spec. Raise InputError if none can."""
     answers, refusals = [], {}

@@ -9,13 +9,13 @@ import click
 import yaml
 
 from staffel.cli.display.output import Command, command_line, json_option, print_json, say, warn
-from staffel.cluster.sites.new_profile import look_at_node, profile_text
+from staffel.cluster.sites.new_profile import detect_topology, profile_text
 from staffel.errors import InputError
-from staffel.spec.findings import Findings, either
-from staffel.spec.loading import detect as machine
+from staffel.spec.findings import Findings, join_with_or
 from staffel.spec.loading import layers, scontrol
+from staffel.spec.loading import this_machine as machine
 from staffel.spec.loading.load import load_site
-from staffel.spec.loading.settings import update_settings
+from staffel.spec.loading.personal_settings import update_settings
 from staffel.spec.schema.trainer import Spec
 
 # Each option's key, and the question for it.
@@ -84,18 +84,20 @@ def detect(
     partition: str | None, no_job: bool, output: Path | None, overwrite: bool, as_json: bool, **job: str | None
 ) -> None:
     """Write this cluster's profile, from scontrol and a two-minute job on one node."""
-    queues = scontrol.queues()
-    chosen, cluster = scontrol.choose(queues, partition), machine.cluster_name() or scontrol.cluster_name()
-    path = (output or layers.own_sites() / f"{cluster}.yaml").absolute()
+    queues = scontrol.list_partitions()
+    chosen, cluster = scontrol.choose_partition(queues, partition), machine.cluster_name() or scontrol.cluster_name()
+    path = (output or layers.personal_sites_dir() / f"{cluster}.yaml").absolute()
     # A detected profile would hide the bundled one, which knows more than any node can tell.
-    bundled = None if output or overwrite else layers.detected_site(Findings(), layers.bundled_names(layers.SITES))
+    bundled = (
+        None if output or overwrite else layers.detect_site(Findings(), layers.yaml_names(layers.BUNDLED_SITES_DIR))
+    )
     if not bundled:
         _check_free(path, overwrite=overwrite)
         path.parent.mkdir(parents=True, exist_ok=True)
     node = None
     if not no_job:
         click.echo(f"Waiting for a node of {chosen.name}. With --no-job there is no wait.", err=True)
-        node = look_at_node(chosen, [f"--{name}={value}" for name, value in job.items() if value])
+        node = detect_topology(chosen, [f"--{name}={value}" for name, value in job.items() if value])
     text = profile_text(cluster, queues, chosen, node, scontrol.switch_sizes())
     click.echo(text, nl=False, err=as_json)
     if bundled:
@@ -136,7 +138,7 @@ def setup(name: str | None, is_default: bool, as_json: bool, **given: str | None
     changed = load_site(name, [f"{key}={text or 'null'}" for key, text in values.items()], findings)
     findings.refuse_if_errors()
     if answers.get("partition") and changed.site.partitions and changed.job.partition not in changed.site.partitions:
-        warn(f"the profile knows only {either(changed.site.partitions)}.")
+        warn(f"the profile knows only {join_with_or(changed.site.partitions)}.")
     for option in (option for option in _PATHS if answers.get(option)):
         if not Path(found := _value(changed, _SETTINGS[option][0])).exists():
             warn(f"{found} does not exist on this machine.")

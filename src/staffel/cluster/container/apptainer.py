@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from staffel.errors import InputError
-from staffel.run.software import packages_beside
+from staffel.run.software import extra_packages_dir
 from staffel.spec.schema.trainer import Spec
 
 _UNBINDABLE = re.compile(r'[,:^"\udc80-\udcff]|[\s\\]\Z')
@@ -45,7 +45,7 @@ def _aliases(path: Path) -> set[Path]:
 
 def added_packages(spec: Spec) -> str | None:
     """Return the directory of packages that `staffel image build` installed beside the image, if there is one."""
-    directory = packages_beside(spec.container.image) if spec.container.image else None
+    directory = extra_packages_dir(spec.container.image) if spec.container.image else None
     return str(directory) if directory and directory.is_dir() else None
 
 

@@ -17,7 +17,7 @@ from staffel.cluster.container.apptainer import bindable
 from staffel.cluster.container.runtime import find_runtime, for_both_runtimes, runtime_variables
 from staffel.errors import InputError, StaffelError, StorageError
 from staffel.run.directory import read_json, write_json
-from staffel.run.software import packages_beside
+from staffel.run.software import extra_packages_dir
 from staffel.system import permissions
 from staffel.system.permissions import Readers
 
@@ -53,7 +53,7 @@ class Base:
 
 def check_packages(image: Path) -> None:
     """Refuse to replace the directory beside an image if it holds anything that Staffel did not install."""
-    packages, installed = packages_beside(str(image)), {_RECEIPT, "__pycache__"}
+    packages, installed = extra_packages_dir(str(image)), {_RECEIPT, "__pycache__"}
     with suppress(OSError, StorageError, TypeError):
         installed.update(read_json(packages / _RECEIPT))
     if foreign := sorted(path.name for path in packages.glob("*") if path.name not in installed):
@@ -90,9 +90,9 @@ class Builder:
         with self._draft() as draft:
             self._run("build", *self._pip_binds(), *arguments, str(draft), str(_DEFINITION))
             if base.bootstrap == "localimage":
-                permissions.narrow(draft, Readers.of([base.name], self._target.parent))
+                permissions.restrict(draft, Readers.allowed_by([base.name], self._target.parent))
             draft.replace(self._target)
-        shutil.rmtree(packages_beside(str(self._target)), ignore_errors=True)
+        shutil.rmtree(extra_packages_dir(str(self._target)), ignore_errors=True)
 
     def take(self, base: Base) -> None:
         """Use the base image unchanged. A local one is only linked to, since it may be large and somebody else's."""
@@ -107,7 +107,7 @@ class Builder:
 
     def add_packages(self) -> Path:
         """Install what the image lacks into a directory beside it, and return that directory."""
-        packages = packages_beside(str(self._target))
+        packages = extra_packages_dir(str(self._target))
         with self._draft() as draft:
             draft.mkdir()
             for file in (CONTAINERS / "additions.sh", _PINS):

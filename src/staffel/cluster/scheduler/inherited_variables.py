@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from staffel.system.permissions import OPENED_FOR
+from staffel.system.permissions import UMASK_VARIABLE
 
 # A job's own variables would steer the new job's srun, and SBATCH_* beats the script's #SBATCH lines.
 _LEAKS = re.compile(
@@ -14,11 +14,11 @@ _LEAKS = re.compile(
 )
 _NEEDED_TO_REACH_SLURM = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
 # A job inherits the umask, and so needs the variable that explains it.
-_KEPT = {*_NEEDED_TO_REACH_SLURM, OPENED_FOR}
+_KEPT = {*_NEEDED_TO_REACH_SLURM, UMASK_VARIABLE}
 _THIS_MACHINES_GPUS = {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"}
 
 
-def scrubbed(environment: Mapping[str, str], *, for_slurm: bool) -> dict[str, str]:
+def without_job_variables(environment: Mapping[str, str], *, for_slurm: bool) -> dict[str, str]:
     """Return the environment without another job's variables. A Slurm job does not get this machine's GPUs either."""
     return {
         name: value

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from staffel.cluster.rank_command import RankCommand
 from staffel.run.directory import Attempt
-from staffel.run.journal import Follower
+from staffel.run.files.journal import Follower
 from staffel.system.processes import die_with_parent
 
 _SIGNALLED = "was ended by a signal"

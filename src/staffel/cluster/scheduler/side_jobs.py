@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from staffel.cluster.scheduler import slurm
-from staffel.cluster.scheduler.inherited_variables import scrubbed
+from staffel.cluster.scheduler.inherited_variables import without_job_variables
 from staffel.errors import InputError
 from staffel.run.directory import read_json
 from staffel.spec.notation import parse_seconds
@@ -70,7 +70,7 @@ def check_cpu_jobs(spec: LaunchSpec, directories: Iterable[Path]) -> None:
     if spec.site.needs_account and not spec.job.account:
         raise InputError(f"{spec.site.name} needs an account. Name it with --account.")
     for directory in directories:
-        if spec.site.hides(directory):
+        if spec.site.is_login_only(directory):
             raise InputError(f"The compute nodes do not see {directory}. `staffel stage` copies it elsewhere.")
 
 
@@ -128,7 +128,7 @@ def start_here(job: SideJob) -> list["subprocess.Popen[bytes]"]:
         return [
             subprocess.Popen(
                 ["nice", "-n", str(LOWEST_PRIORITY), *command],
-                env=scrubbed(os.environ, for_slurm=False),
+                env=without_job_variables(os.environ, for_slurm=False),
                 cwd=job.directory,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from staffel.cluster.scheduler.inherited_variables import scrubbed
+from staffel.cluster.scheduler.inherited_variables import without_job_variables
 from staffel.errors import InputError, NoAnswerError, StaffelError
 from staffel.spec.notation import parse_seconds
 
@@ -59,19 +59,19 @@ class Job:
     script: str = ""
 
     @property
-    def waiting(self) -> bool:
+    def is_waiting(self) -> bool:
         return self.state in _WAITING
 
     @property
-    def ended(self) -> bool:
+    def has_ended(self) -> bool:
         return self.state in _ENDED
 
     @property
     def is_live(self) -> bool:
-        return not self.ended and self.state != "COMPLETING"
+        return not self.has_ended and self.state != "COMPLETING"
 
 
-class Answers:
+class AnswerCache:
     """A cache of Slurm's answers, for a command that looks at many runs. One that acts on them must not use it."""
 
     def __init__(self) -> None:
@@ -100,7 +100,7 @@ class Answers:
         return answer
 
 
-_ANSWERS: ContextVar[Answers | None] = ContextVar("answers", default=None)
+_ANSWERS: ContextVar[AnswerCache | None] = ContextVar("answers", default=None)
 
 
 def test_only(script: str, options: Sequence[str] = ()) -> str | None:
@@ -112,7 +112,7 @@ def test_only(script: str, options: Sequence[str] = ()) -> str | None:
 def queue(script: Path, options: Sequence[str], environment: Mapping[str, str], own: Mapping[str, str] = {}) -> str:
     """Return the new job's id. The job gets `environment` once that is scrubbed, and Staffel's `own` variables."""
     command = ["sbatch", "--parsable", *options, str(script)]
-    answer = _ask(command, environment={**scrubbed(environment, for_slurm=True), **own})
+    answer = _ask(command, environment={**without_job_variables(environment, for_slurm=True), **own})
     if not (match := re.search(r"^(\d+)(;\S+)?$", answer.stdout, re.MULTILINE)):
         raise NoAnswerError(f"sbatch gave no job id: {answer.stdout.strip()} {answer.stderr.strip()}")
     return match[1]
@@ -120,7 +120,7 @@ def queue(script: Path, options: Sequence[str], environment: Mapping[str, str], 
 
 def run(arguments: Sequence[str], text: str) -> str:
     """Run srun, however long the queue takes, and return its output. Its errors go to our standard error."""
-    environment = scrubbed(os.environ, for_slurm=True)
+    environment = without_job_variables(os.environ, for_slurm=True)
     return subprocess.run(["srun", *arguments], input=text, env=environment, stdout=subprocess.PIPE, text=True).stdout
 
 
@@ -273,7 +273,7 @@ def _accounted(job_id: str) -> tuple[str, str]:
 
 
 def _inquire(*command: str) -> str:
-    return (_ANSWERS.get() or Answers()).answer(*command)
+    return (_ANSWERS.get() or AnswerCache()).answer(*command)
 
 
 def _time(text: str) -> float | None:
@@ -295,7 +295,7 @@ def _ask(
         answer = subprocess.run(
             [shutil.which(command[0]) or command[0], *command[1:]],
             input=text,
-            env=scrubbed(os.environ, for_slurm=True) if environment is None else environment,
+            env=without_job_variables(os.environ, for_slurm=True) if environment is None else environment,
             capture_output=True,
             encoding="utf-8",
             errors="surrogateescape",

@@ -12,13 +12,13 @@ from staffel.cluster.sites import topology
 from staffel.cluster.sites.affinity import derive_affinities
 from staffel.cluster.sites.topology import Topology
 from staffel.errors import StaffelError
-from staffel.spec.loading.scontrol import Queue
+from staffel.spec.loading.scontrol import SlurmPartition
 from staffel.spec.notation import format_indices
 
 _ANY_PYTHON = '"$0" -S -c "" 2> /dev/null && exec "$0" -S - || exec python3 -S -'
 
 
-def look_at_node(queue: Queue, options: Sequence[str]) -> Topology:
+def detect_topology(queue: SlurmPartition, options: Sequence[str]) -> Topology:
     """Read a node's topology in a job like a real one, so that the site's reserved cores are missing here too."""
     whole_node = ["--nodes=1", "--ntasks=1", "--exclusive", f"--cpus-per-task={queue.cores}", "--threads-per-core=1"]
     job = ["--job-name=staffel-detect", f"--partition={queue.name}", "--time=2", "--cpu-bind=none"]
@@ -31,7 +31,9 @@ def look_at_node(queue: Queue, options: Sequence[str]) -> Topology:
     return Topology.from_json(json.loads(lines[-1]))
 
 
-def profile_text(cluster: str, queues: list[Queue], chosen: Queue, node: Topology | None, switches: list[int]) -> str:
+def profile_text(
+    cluster: str, queues: list[SlurmPartition], chosen: SlurmPartition, node: Topology | None, switches: list[int]
+) -> str:
     """Return the profile's YAML. `queues` are the partitions, and `switches` the number of nodes under each switch."""
     alike = [queue for queue in queues if (queue.cores, queue.gpus) == (chosen.cores, chosen.gpus)]
     seen = f"scontrol{f' and a node of {chosen.name}' if node else ''}"
@@ -66,7 +68,7 @@ def profile_text(cluster: str, queues: list[Queue], chosen: Queue, node: Topolog
     return "\n".join(lines) + "\n"
 
 
-def _node(queue: Queue, node: Topology | None) -> Iterator[str]:
+def _node(queue: SlurmPartition, node: Topology | None) -> Iterator[str]:
     cores = min(queue.cores, len(node.cores)) if node else queue.cores
     notes = [f"{node.threads_per_core} threads each"] if node and node.threads_per_core > 1 else []
     notes += [f"{format_indices(node.reserved_cores)} are reserved"] if node and node.reserved_cores else []

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from staffel.spec.loading import detect
+from staffel.spec.loading import this_machine
 from staffel.spec.notation import parse_indices
 from staffel.spec.schema.launch import LaunchSpec
-from staffel.spec.schema.site import Slot
+from staffel.spec.schema.site import RankPinning
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def plan_pinning(spec: LaunchSpec) -> list[Pin]:
     if spec.on_slurm:
         count = node.cores // (ranks if node.exclusive else node.gpus or ranks)
         return [Pin(rank, max(1, count), gpu=gpu) for rank, gpu in enumerate(gpus)]
-    cores = detect.local_cores()[: node.cores]
+    cores = this_machine.local_cores()[: node.cores]
     count = max(1, len(cores) // ranks)
     return [Pin(rank, count, cores[rank * count % len(cores) :][:count], gpu=gpu) for rank, gpu in enumerate(gpus)]
 
@@ -43,7 +43,7 @@ def hex_mask(indices: list[int]) -> str:
     return hex(sum(1 << index for index in indices))
 
 
-def _from_table(rank: int, slots: list[Slot], on_gpus: bool) -> Pin:
+def _from_table(rank: int, slots: list[RankPinning], on_gpus: bool) -> Pin:
     cores = sorted(core for slot in slots for core in parse_indices(slot.cores))
     numa = sorted({domain for slot in slots if slot.numa for domain in parse_indices(slot.numa)})
     gpu = (rank if slots[0].gpu is None else slots[0].gpu) if on_gpus else None

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from staffel.convert.checkpoint.arrays import DTYPES, Array, Shape, StoredTensor, is_shape, overlap, within
-from staffel.convert.checkpoint.torch_files import Saved
+from staffel.convert.checkpoint.torch_files import TorchArchive
 from staffel.convert.megatron_lm.megatron_config import open_metadata
 from staffel.errors import StorageError
 from staffel.run.files.json_files import is_plain_name
@@ -31,7 +31,7 @@ class Chunk:
 
     corner: Shape
     shape: Shape
-    saved: Saved
+    saved: TorchArchive
 
     @cached_property
     def stored(self) -> StoredTensor:
@@ -72,7 +72,7 @@ class TorchDist:
                 if not is_plain_name(name):
                     raise ValueError(f"it names {name if isinstance(name, str) else '?'}, which is no file beside it")
                 corner = _shape(index.state["offset"], key)
-                saved = Saved(path_of(name), *_shape(extent, key))
+                saved = TorchArchive(path_of(name), *_shape(extent, key))
                 self._chunks[key].append(Chunk(corner, _shape(chunk_shapes[key][corner], key), saved))
 
     def model_shapes(self) -> dict[str, Shape]:
@@ -84,7 +84,7 @@ class TorchDist:
         others = self.shapes.keys() - self.model_shapes().keys()
         return sorted(key for key in others if not any(word in key for word in _TRAINING_STATE_WORDS))
 
-    def parts(self, keys: Iterable[str]) -> list[Saved]:
+    def parts(self, keys: Iterable[str]) -> list[TorchArchive]:
         """Return where the chunks of these tensors lie in the checkpoint's files."""
         return [chunk.saved for key in sorted(keys) for chunk in self._chunks[key]]
 
@@ -132,7 +132,7 @@ def _read_part(stored: StoredTensor, held: list[range], part: list[range]) -> Ar
     return stored.read(range(stored.shape[0]))
 
 
-def file_sizes(parts: Iterable[Saved]) -> Mapping[Path, int]:
+def file_sizes(parts: Iterable[TorchArchive]) -> Mapping[Path, int]:
     """Return the least size that each file needs to hold these parts."""
     sizes: dict[Path, int] = defaultdict(int)
     for part in parts:

@@ -14,7 +14,7 @@ _ZIP_HEADER = struct.Struct("<26xHH")
 
 
 @dataclass(frozen=True)
-class Saved:
+class TorchArchive:
     """What one `torch.save` wrote: a whole file, or one of the many parts of a distributed checkpoint's file."""
 
     path: Path

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from staffel.data.model_files import CONFIG, file_of, is_hub_name, read_settings
+from staffel.data.model_files import CONFIG, is_hub_name, model_file, read_settings
 from staffel.errors import InputError
 from staffel.models.families.base import (
     ROPE_SCALING_FIELDS,
@@ -16,8 +16,8 @@ from staffel.models.families.base import (
     rope_type,
 )
 from staffel.models.families.registry import DENSE_FAMILIES, FAMILIES, export_family
-from staffel.spec.findings import either
-from staffel.spec.loading.spec_text import clipped
+from staffel.spec.findings import join_with_or
+from staffel.spec.loading.text_files import truncated
 from staffel.spec.schema.trainer import Spec
 
 # Of the optional fields that are read, what each must be unless it is null.
@@ -34,12 +34,12 @@ _TYPES: dict[str, tuple[tuple[type, ...], tuple[str, ...]]] = {
 
 def read_config(source: str) -> dict[str, Any]:
     """Return a model's config with its family's defaults. Raise InputError for what the trainer cannot compute."""
-    if (path := file_of(source, CONFIG)) is None:
+    if (path := model_file(source, CONFIG)) is None:
         raise InputError(f"it gives no {CONFIG}. Check the name.")
     given = read_settings(path)
     for wanted, (types, names) in _TYPES.items():
         for name in (name for name in names if given.get(name) is not None and type(given[name]) not in types):
-            raise InputError(f"its {CONFIG} has {name}={clipped(json.dumps(given[name]))}, which must be {wanted}.")
+            raise InputError(f"its {CONFIG} has {name}={truncated(json.dumps(given[name]))}, which must be {wanted}.")
     family = family_in(given)
     config = family.with_defaults(given)
     if unsupported := family.unsupported(config):
@@ -53,22 +53,23 @@ def family_in(config: Config) -> Family:
     model_type, classes = str(config.get("model_type")), config.get("architectures") or []
     if model_type not in FAMILIES or any(str(name).lower() != f"{model_type}forcausallm" for name in classes):
         raise InputError(
-            f"the architecture {either(classes or [model_type])} is not supported with model_type {model_type!r}. "
-            f"Staffel takes a causal language model of {either(family.name for family in FAMILIES.values())}."
+            f"the architecture {join_with_or(classes or [model_type])} is not supported "
+            f"with model_type {model_type!r}. "
+            f"Staffel takes a causal language model of {join_with_or(family.name for family in FAMILIES.values())}."
         )
     return FAMILIES[model_type]
 
 
 def _check_numbers(config: Config) -> None:
     if missing := [name for name in SIZE_FIELDS.values() if type(config.get(name)) is not int or config[name] < 1]:
-        raise InputError(f"its {CONFIG} does not give {either(missing)} as a whole number.")
+        raise InputError(f"its {CONFIG} does not give {join_with_or(missing)} as a whole number.")
     rope = rope_parameters(config)
     numbers = {"rms_norm_eps": config["rms_norm_eps"], "rope_theta": rope["rope_theta"]}
     if rope_type(rope) == "llama3":
         numbers |= {f"rope_scaling.{name}": rope.get(name) for name in ROPE_SCALING_FIELDS.values()}
     missing = [name for name, value in numbers.items() if type(value) not in (int, float) or not 0 < value < math.inf]
     if missing:
-        raise InputError(f"its {CONFIG} does not give {either(missing)} as a number above 0.")
+        raise InputError(f"its {CONFIG} does not give {join_with_or(missing)} as a number above 0.")
 
 
 def model_keys(config: Config) -> dict[str, Any]:
@@ -101,15 +102,15 @@ def _original_window(original: Config, seq: int) -> dict[str, Any]:
 
 def tokenizer_keys(source: str, config: Config) -> dict[str, Any]:
     """Return `data.tokenizer` and `data.eod`. As in `staffel tokenize`, the tokenizer's own end token wins."""
-    if is_hub_name(source) or file_of(source, "tokenizer.json"):
+    if is_hub_name(source) or model_file(source, "tokenizer.json"):
         tokenizer = source
-    elif sentencepiece := file_of(source, "tokenizer.model"):
+    elif sentencepiece := model_file(source, "tokenizer.model"):
         tokenizer = str(sentencepiece)
     else:
         return {}
-    token = read_settings(file_of(source, "tokenizer_config.json")).get("eos_token")
+    token = read_settings(model_file(source, "tokenizer_config.json")).get("eos_token")
     token = token.get("content") if isinstance(token, dict) else token
-    added = read_settings(file_of(source, "tokenizer.json")).get("added_tokens") if token else []
+    added = read_settings(model_file(source, "tokenizer.json")).get("added_tokens") if token else []
     added = added if isinstance(added, list) else []
     named = [entry for entry in added if isinstance(entry, dict) and entry.get("content") == token]
     eod = named[0].get("id") if named else config.get("eos_token_id")

@@ -12,7 +12,7 @@ from staffel.convert.hugging_face.hf_config import family_in
 from staffel.data.model_files import CONFIG
 from staffel.errors import InputError
 from staffel.models.families.base import ROPE_SCALING_FIELDS, rope_parameters, rope_type
-from staffel.spec.loading.spec_text import clipped
+from staffel.spec.loading.text_files import truncated
 
 # The families read these. One that belongs to another family has no effect, there as in transformers.
 READ = {
@@ -50,7 +50,7 @@ def require_known_fields(config: Mapping[str, Any]) -> None:
     """Raise InputError if a field of what `read_config` gave may change the logits, and Staffel does not read it."""
     fields = [(name, value) for name, value in config.items() if not _is_followed(name, value, config)]
     if fields := [*fields, *_unread_of_rope(config)]:
-        named = ", ".join(clipped(f"{name}={json.dumps(value)}") for name, value in fields[:_MOST_NAMED])
+        named = ", ".join(truncated(f"{name}={json.dumps(value)}") for name, value in fields[:_MOST_NAMED])
         raise InputError(
             f"its {CONFIG} has {named}{' and more' * (len(fields) > _MOST_NAMED)}, which may change what the model "
             "computes, and which the trainer would not follow. If you know that a field has no effect, "

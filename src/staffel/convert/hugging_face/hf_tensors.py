@@ -8,7 +8,7 @@ import numpy as np
 
 from staffel.convert.checkpoint.arrays import Array
 from staffel.models.architecture import Architecture, HfTensor, Shape, Weight
-from staffel.spec.findings import either
+from staffel.spec.findings import join_with_or
 
 
 @dataclass(frozen=True)
@@ -68,4 +68,4 @@ def mismatch(wanted: Mapping[str, Shape], found: Mapping[str, Shape], may_be_pad
 
 def first_few(names: list[str]) -> str:
     """Return the first few names, and the number of the others."""
-    return either(names) if len(names) <= 3 else f"{', '.join(names[:3])} and {len(names) - 3} more"
+    return join_with_or(names) if len(names) <= 3 else f"{', '.join(names[:3])} and {len(names) - 3} more"

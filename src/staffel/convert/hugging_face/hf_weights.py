@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from staffel.convert.checkpoint.arrays import DTYPES, Array, StoredTensor, as_float32
-from staffel.convert.checkpoint.torch_files import Saved
+from staffel.convert.checkpoint.torch_files import TorchArchive
 from staffel.convert.hugging_face import hf_tensors, safetensors_files
 from staffel.data.model_files import CONFIG, local_file, read_settings
 from staffel.errors import InputError
@@ -103,7 +103,9 @@ class HfWeights:
 
 def _tensors(path: Path) -> Iterable[tuple[str, StoredTensor]]:
     is_safe = path.suffix == ".safetensors"
-    return (safetensors_files.tensors_in(path) if is_safe else Saved(path, 0, path.stat().st_size).tensors()).items()
+    return (
+        safetensors_files.locate_tensors(path) if is_safe else TorchArchive(path, 0, path.stat().st_size).tensors()
+    ).items()
 
 
 def _are_equal(one: StoredTensor, other: StoredTensor) -> bool:

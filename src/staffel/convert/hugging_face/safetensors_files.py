@@ -18,7 +18,7 @@ _LENGTH_BYTES = 8
 _MOST_HEADER_BYTES = 1 << 24
 
 
-def tensors_in(path: Path) -> dict[str, StoredTensor]:
+def locate_tensors(path: Path) -> dict[str, StoredTensor]:
     """Return where each tensor of a file lies, from its JSON header."""
     with path.open("rb") as file:
         if (start := file.read(_LENGTH_BYTES)) == b"version ":

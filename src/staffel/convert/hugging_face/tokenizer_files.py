@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from staffel.bundled.extras import library
+from staffel.bundled.extras import import_data_library
 from staffel.convert.hugging_face.sentencepiece_json import is_plain_unigram, special_token_entry, tokenizer_json
 from staffel.data.model_files import CONFIG, read_settings
-from staffel.data.provenance import Identity, SharedIdentity
+from staffel.data.provenance import StoredTokenizerIdentity, TokenizerIdentity
 from staffel.data.tokenizer.encoding import Tokenizer, load_tokenizer
 from staffel.data.tokenizer.files import BYTES, file_beside, read_template, token_names
-from staffel.data.tokenizer.vocabulary import frame_of
+from staffel.data.tokenizer.vocabulary import surrounding_ids
 from staffel.errors import InputError
 from staffel.run.checkpoints import lora_base
 from staffel.run.directory import Run, Submission
@@ -31,7 +31,7 @@ _WITHOUT_ADDED_TOKENS: dict[str, Any] = {"split_special_tokens": True, "clean_up
 _PROBES = ("Hello, world!", " Zwei  Räume\n\tund 12345 € ", "日本語 \U0001f600\x00\x7f", "a</s>b <unk> <0x41>")
 
 
-def kept_in(run: Run) -> Path:
+def stored_directory(run: Run) -> Path:
     """Return where `submit` leaves the files for jobs, which may have neither the network nor the libraries."""
     return run.exports / ".tokenizer"
 
@@ -48,13 +48,13 @@ def write_files(files: Files, directory: Path) -> None:
 
 
 def convert_run_tokenizer(
-    spec: Spec, recorded: SharedIdentity | None, warn: Callable[[str], None], named: str | None = None
+    spec: Spec, recorded: StoredTokenizerIdentity | None, warn: Callable[[str], None], named: str | None = None
 ) -> Files:
     """Convert a run's tokenizer.
 
     `recorded` is what the token files say of it, and `named` is the user's --tokenizer.
     """
-    origin, declared = Run(Path(spec.run_dir)).origin, spec.data.tokenizer
+    origin, declared = Run(Path(spec.run_dir)).init_from_dir, spec.data.tokenizer
     published = {spec.init_from.path, lora_base.published_name(origin)} - {None}
     is_inherited = (origin / CONFIG).exists() and (origin / DEFINITION).exists() and declared in published
     places = [named] if named else [str(origin) if is_inherited else declared, recorded.name if recorded else None]
@@ -76,7 +76,7 @@ def convert_run_tokenizer(
     raise InputError(f"The run's tokenizer is not at hand. {reason} {NO_TOKENIZER_ADVICE}")
 
 
-def _start_token(learnt: Learnt, recorded: SharedIdentity | None, published: int | None) -> int | None:
+def _start_token(learnt: Learnt, recorded: StoredTokenizerIdentity | None, published: int | None) -> int | None:
     """Return the start token of the training. Where that is unknown, an imported model keeps its own."""
     if learnt.stop_ids is not None:
         return learnt.bos
@@ -100,7 +100,7 @@ def published_generation(place: str) -> dict[str, Any]:
 
 def adapt_to_frozen_code(submission: Submission, files: Files) -> Files:
     """Return files that the submission's frozen code can export. The first release leaves out `spiece.model`."""
-    if "spiece.model" not in files or (submission.code / "staffel/data/corpus/framing.py").exists():
+    if "spiece.model" not in files or (submission.code / "staffel/data/corpus/special_token_detector.py").exists():
         return files
     settings = json.loads(files[SETTINGS]) | {"tokenizer_class": "PreTrainedTokenizerFast"}
     return files | {SETTINGS: _as_json(settings, 1)}
@@ -113,7 +113,7 @@ def _with_template(files: Files, template: str) -> Files:
     return files | {SETTINGS: _as_json(settings, 1), _TEMPLATE: template.encode()}
 
 
-def _check(found: Identity, recorded: SharedIdentity | None, spec: Spec) -> None:
+def _check(found: TokenizerIdentity, recorded: StoredTokenizerIdentity | None, spec: Spec) -> None:
     if recorded and found.fingerprint != recorded.fingerprint:
         raise InputError(f"{found.name} is not the one that made the token files: its ids mean other tokens.")
     if found.vocab > spec.model.vocab:
@@ -146,7 +146,7 @@ def _files(
     }
 
 
-def _generation(published: dict[str, Any], identity: Identity, learnt: Learnt) -> dict[str, Any]:
+def _generation(published: dict[str, Any], identity: TokenizerIdentity, learnt: Learnt) -> dict[str, Any]:
     bos = published.get("bos_token_id") if identity.bos is None else identity.bos
     ends = stop_ids([*published.get("eos_token_id", ()), identity.eod, *(learnt.stop_ids or ())])
     return published | {"bos_token_id": bos, "eos_token_id": ends}
@@ -221,7 +221,7 @@ def _roles(tokenizer: Tokenizer, definition: dict[str, Any]) -> dict[str, str]:
 
     Megatron-LM's tokenizers often end documents with a user-defined symbol, which then becomes special too.
     """
-    model = library("sentencepiece").SentencePieceProcessor(model_proto=tokenizer.definition)
+    model = import_data_library("sentencepiece").SentencePieceProcessor(model_proto=tokenizer.definition)
     ids = {"unk": model.unk_id(), "bos": model.bos_id(), "pad": model.pad_id(), "eos": tokenizer.identity.eod}
     ids["bos"] = ids["bos"] if tokenizer.identity.bos is None else tokenizer.identity.bos
     for id_ in sorted(set(ids.values()) - {-1, *_added_tokens(definition)}):
@@ -233,19 +233,19 @@ def _added_tokens(definition: dict[str, Any]) -> dict[int, str]:
     return {token["id"]: token["content"] for token in definition.get("added_tokens") or ()}
 
 
-def _name_roles(definition: dict[str, Any], settings: dict[str, Any], identity: Identity) -> None:
+def _name_roles(definition: dict[str, Any], settings: dict[str, Any], identity: TokenizerIdentity) -> None:
     """Make the tokens that framed the documents the start and end token, and drop another model's length limit."""
     added, roles = _added_tokens(definition), {"eos_token": identity.eod, "bos_token": identity.bos}
     settings |= {role: added[id_] for role, id_ in roles.items() if id_ is not None and id_ in added}
     settings.pop("model_max_length", None)
 
 
-def _frame_as_in_training(definition: dict[str, Any], settings: dict[str, Any], identity: Identity) -> None:
+def _frame_as_in_training(definition: dict[str, Any], settings: dict[str, Any], identity: TokenizerIdentity) -> None:
     """Make a text start with a start token only if the documents did, and put nothing at its end."""
     bos = identity.bos
     for name in ("add_bos_token", "add_eos_token"):
         settings.pop(name, None)
-    if frame_of(_as_json(definition, None), identity.name) == ([] if bos is None else [bos], []):
+    if surrounding_ids(_as_json(definition, None), identity.name) == ([] if bos is None else [bos], []):
         return
     definition["post_processor"] = None
     if bos is not None:
@@ -262,8 +262,8 @@ def _frame_as_in_training(definition: dict[str, Any], settings: dict[str, Any], 
 
 def _compare(model: bytes, name: str, definition: dict[str, Any], warn: Callable[[str], None]) -> None:
     """Warn if the converted tokenizer splits a probe text otherwise than SentencePiece."""
-    original = library("sentencepiece").SentencePieceProcessor(model_proto=model)
-    converted = library("tokenizers").Tokenizer.from_str(json.dumps(definition))
+    original = import_data_library("sentencepiece").SentencePieceProcessor(model_proto=model)
+    converted = import_data_library("tokenizers").Tokenizer.from_str(json.dumps(definition))
     converted.encode_special_tokens = True
     for text in _PROBES:
         if converted.encode(text).ids != original.encode(text):

@@ -10,8 +10,8 @@ from staffel.bundled import CONFIGS
 from staffel.convert.megatron_lm.megatron_config import READ, AttachedObject
 from staffel.data.model_files import local_file
 from staffel.errors import InputError
-from staffel.spec.loading.spec_text import clipped, read_text
-from staffel.spec.loading.yaml_nodes import FAST_LOADER
+from staffel.spec.loading.text_files import read_text, truncated
+from staffel.spec.loading.yaml_documents import FAST_YAML_LOADER
 
 # A file beside a checkpoint's tensors, in which its owner names the arguments of a fork that leave the model as it is.
 HARMLESS_ARGUMENTS_FILE = "harmless_arguments.txt"
@@ -22,7 +22,7 @@ def require_known_arguments(args: Mapping[str, Any], directory: Path) -> None:
     """Raise InputError if an argument is set that may change what the weights compute, and is not followed."""
     if faults := list(_unclear_activations(args)):
         raise InputError(f"it was trained with {', '.join(faults)}, which Staffel does not support.")
-    table = yaml.load((CONFIGS / "megatron_arguments.yaml").read_bytes(), FAST_LOADER)
+    table = yaml.load((CONFIGS / "megatron_arguments.yaml").read_bytes(), FAST_YAML_LOADER)
     vouched = read_text(path).split() if (path := local_file(directory, HARMLESS_ARGUMENTS_FILE)) else []
     known, prefixes = {*READ, *table["names"].split(), *vouched}, tuple(table["prefixes"].split())
     unknown = [
@@ -30,7 +30,7 @@ def require_known_arguments(args: Mapping[str, Any], directory: Path) -> None:
     ]
     unknown = [name for name in unknown if isinstance(name, str) and not name.startswith(prefixes)]
     if unknown:
-        named = ", ".join(clipped(f"{name}={args[name]}") for name in unknown[:_MOST_NAMED])
+        named = ", ".join(truncated(f"{name}={args[name]}") for name in unknown[:_MOST_NAMED])
         raise InputError(
             f"it was trained with {named}{' and more' * (len(unknown) > _MOST_NAMED)}, which may change what the "
             "model computes, and which the trainer would not follow. If you know that an argument does not, "

@@ -10,7 +10,7 @@ from typing import Any
 from staffel.convert.checkpoint.pickles import MALFORMED, Placeholder, opened, read_saved, unpickle
 from staffel.data.model_files import read_settings
 from staffel.errors import InputError, StorageError
-from staffel.spec.loading.spec_text import clipped, read_text
+from staffel.spec.loading.text_files import read_text, truncated
 from staffel.spec.schema.trainer import MOST_LAYERS
 
 _COMMON = "common.pt"
@@ -67,7 +67,7 @@ class AttachedObject(str):
 
 
 @dataclass(frozen=True)
-class Common:
+class CommonState:
     """What a checkpoint holds besides its tensors. A custom training loop may have saved none of it."""
 
     args: dict[str, Any]
@@ -76,7 +76,7 @@ class Common:
     file: str
 
     @classmethod
-    def read(cls, directory: Path) -> "Common":
+    def read(cls, directory: Path) -> "CommonState":
         saved, file = (
             (read_saved(directory / _COMMON), _COMMON)
             if (directory / _COMMON).exists()
@@ -120,7 +120,7 @@ def find_checkpoint(path: Path, step: int | None) -> Path | None:
         path = path / f"iter_{step:07}"
     elif (path / _LATEST).exists():
         if not re.fullmatch(r"\d{1,18}|release", latest := read_text(path / _LATEST).strip()):
-            raise InputError(f"its {_LATEST} holds {clipped(latest)!r}, which is no iteration. Set init_from.step.")
+            raise InputError(f"its {_LATEST} holds {truncated(latest)!r}, which is no iteration. Set init_from.step.")
         path = path / (latest if latest == "release" else f"iter_{int(latest):07}")
     elif steps:
         raise InputError(f"it has no {_LATEST}. Name an iteration in init_from.step, such as {steps[-1]}.")
@@ -205,7 +205,7 @@ def _plain(value: Any, *, is_entry: bool = False) -> Any:
     if isinstance(value, list | tuple) and not is_entry and len(value) <= MOST_LAYERS:
         return [_plain(entry, is_entry=True) for entry in value]
     if isinstance(value, str):
-        return clipped(value)
+        return truncated(value)
     if isinstance(value, float | None) or (isinstance(value, int) and abs(value) < 2**63):
         return value
     if isinstance(value, Placeholder):

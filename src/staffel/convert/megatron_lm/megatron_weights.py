@@ -9,7 +9,7 @@ from staffel.convert.checkpoint.arrays import DTYPES, Array, as_float32, overlap
 from staffel.convert.checkpoint.optimizer_state import MASTER, state_key
 from staffel.convert.checkpoint.torch_dist import TorchDist, file_sizes
 from staffel.convert.hugging_face.hf_tensors import checkpoint_mismatch
-from staffel.convert.megatron_lm.megatron_config import Common
+from staffel.convert.megatron_lm.megatron_config import CommonState
 from staffel.errors import InputError, StorageError
 from staffel.models.decoder import EMBEDDING, OUTPUT
 from staffel.models.families.registry import architecture_of
@@ -53,7 +53,7 @@ class TrainingState:
     @classmethod
     def read(cls, checkpoint: TorchDist, spec: Spec) -> "TrainingState":
         """Read the counters. Raise InputError if the spec cannot go on from this checkpoint's optimizer."""
-        common = Common.read(checkpoint.directory)
+        common = CommonState.read(checkpoint.directory)
         if common.iteration is None:
             raise InputError(f"it does not record its iteration. {_WEIGHTS_ONLY_ADVICE}")
         if (kind := common.args.get("optimizer", "adam")) != "adam":

@@ -15,15 +15,15 @@ from staffel.data.chat.conversations import Conversation, ExampleError, is_unico
 from staffel.data.chat.quoted_tokens import QuotedTokens
 from staffel.data.chat.record_layouts import read_conversation
 from staffel.data.chat.templates import compile_template
-from staffel.data.model_files import expanded, read_settings
-from staffel.data.tokenfile import ANSWER
+from staffel.data.model_files import expand_user, read_settings
+from staffel.data.tokenfile import ANSWER_BIT
 from staffel.data.tokenizer.documents import DocumentEncoder
 from staffel.data.tokenizer.encoding import Chat, Tokenizer
 from staffel.data.tokenizer.files import file_beside, read_template, token_names
 from staffel.errors import InputError
 
 
-def for_examples(tokenizer: Tokenizer, template_file: str | None, option: str) -> Tokenizer:
+def with_chat_template(tokenizer: Tokenizer, template_file: str | None, option: str) -> Tokenizer:
     """Return the tokenizer with the user's chat template, or else its own. `option` is how a user names one."""
     name = tokenizer.identity.name
     if tokenizer.identity.kind != "huggingface":
@@ -31,7 +31,7 @@ def for_examples(tokenizer: Tokenizer, template_file: str | None, option: str) -
             f"Instruction data needs a tokenizer.json, and {name} is none. `staffel export` of a run writes one."
         )
     settings = read_settings(file_beside(name, "tokenizer_config.json"))
-    user_template = read_template(expanded(template_file)) if template_file else None
+    user_template = read_template(expand_user(template_file)) if template_file else None
     templates = _published_templates(name, settings) if user_template is None else {"default": user_template}
     if not templates.get("default"):
         fault = f"{template_file} is empty" if template_file else f"{name} has no chat template"
@@ -56,7 +56,7 @@ class ExampleEncoder:
         self.counts: Counter[str] = Counter()
 
     def __call__(self, record: Any) -> NDArray[np.uint32] | None:
-        """Return a record's ids, with `ANSWER` added to those of the answers, or None if it has no answer."""
+        """Return a record's ids, with `ANSWER_BIT` added to those of the answers, or None if it has no answer."""
         conversation = read_conversation(record)
         if not conversation.answers:
             return None
@@ -66,8 +66,8 @@ class ExampleEncoder:
         unknown = self._count_unknown(conversation) if self._unknown_id in encoding.ids else 0
         # Nothing predicts the first token.
         for start, end in spans:
-            ids[1:][(ends[1:] > start) & (starts[1:] < end)] |= ANSWER
-        if ids.max(initial=0) < ANSWER:
+            ids[1:][(ends[1:] > start) & (starts[1:] < end)] |= ANSWER_BIT
+        if ids.max(initial=0) < ANSWER_BIT:
             return None
         self.counts.update(special_tokens=quoted, unknown_tokens=unknown)
         return ids

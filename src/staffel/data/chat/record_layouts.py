@@ -15,7 +15,7 @@ from staffel.data.chat.conversations import (
 from staffel.data.chat.messages import REASONING_FIELDS, is_answer, is_message, normalize_message, parse_flag
 from staffel.data.chat.tools import normalize_tool, without_null_arguments
 
-NO_LAYOUT = (
+UNKNOWN_LAYOUT = (
     "has neither `messages`, nor ShareGPT's `conversations`, nor `prompt` and `completion`, "
     "nor Alpaca's `instruction` and `output`"
 )
@@ -74,7 +74,7 @@ def _turns(fields: dict[str, Any]) -> tuple[list[Message], list[Message]]:
         if any(fields.get(name) is not None for name in (question, answer)):
             return _pair_turns(fields, question, answer)
     _refuse_other_kinds(fields, [])
-    raise ExampleError(f"it {NO_LAYOUT}")
+    raise ExampleError(f"it {UNKNOWN_LAYOUT}")
 
 
 def _messages(fields: dict[str, Any], name: str) -> list[Message]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from staffel.data.corpus.sample_order import seed_of
+from staffel.data.corpus.sample_order import derive_seed
 from staffel.data.tokenfile import TokenFile, write_token_file
 
 STDLIB = "python-stdlib"
@@ -25,5 +25,5 @@ def _documents() -> Iterator[Any]:
     packages = [path for path in root.iterdir() if path.is_dir() and path.name not in _EXCLUDED]
     files = [*root.glob("*.py"), *(file for package in packages for file in package.glob("*.py"))]
     # The files are shuffled, so that a package's files are not neighbours.
-    for file in sorted(files, key=lambda file: seed_of(file.relative_to(root))):
+    for file in sorted(files, key=lambda file: derive_seed(file.relative_to(root))):
         yield np.append(np.frombuffer(file.read_bytes(), np.uint8), END_OF_DOCUMENT).astype(np.uint16)

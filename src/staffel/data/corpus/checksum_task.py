@@ -6,15 +6,15 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from staffel.data.corpus.datasets import TokenSet, guards_of, sets_to_read
+from staffel.data.corpus.datasets import Dataset, checksum_guards, open_datasets
 from staffel.errors import StorageError, explained
 from staffel.run.directory import Submission
 from staffel.system.processes import die_with_parent
 
 
-def start(submission: Submission, datasets: Sequence[TokenSet]) -> "subprocess.Popen[bytes] | None":
+def start(submission: Submission, datasets: Sequence[Dataset]) -> "subprocess.Popen[bytes] | None":
     """Start the process if a file lacks checksums. A thread would compete with the training for Python's GIL."""
-    is_needed = any(guard.original.checksums is None for guard in guards_of(datasets))
+    is_needed = any(guard.original.checksums is None for guard in checksum_guards(datasets))
     if not is_needed or submission.is_check or submission.is_bench:
         return None
     return subprocess.Popen([sys.executable, "-m", __name__, str(submission.path)], stdin=subprocess.DEVNULL)
@@ -24,9 +24,9 @@ def main(submission: Submission) -> None:
     die_with_parent()
     os.nice(19)
     failures = []
-    for guard in guards_of(sets_to_read(submission)):
+    for guard in checksum_guards(open_datasets(submission)):
         try:
-            guard.complete()
+            guard.compute_checksums()
         except (StorageError, OSError) as error:
             failures.append(explained(error))
     if failures:

@@ -11,13 +11,13 @@ from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from staffel.data.corpus.packing import Examples
+from staffel.data.corpus.packing import PackedExamples
 from staffel.data.corpus.sample_order import Blend
 from staffel.data.tokenfile import GuardedTokenFile, TokenFile, check_ids
 from staffel.run.directory import Submission
 from staffel.spec.schema.trainer import Spec
-from staffel.storage.checksums import Guard, Originals
-from staffel.storage.staging import Copies, Staging
+from staffel.storage.checksums import OriginalFiles, ReadGuard
+from staffel.storage.staging import NearestCopies, Staging
 
 if TYPE_CHECKING:
     import numpy as np
@@ -40,7 +40,7 @@ class Shard:
     held_out: tuple[Span, ...] | None = None
 
     @classmethod
-    def cut(cls, file: TokenFile, split: float | list[float]) -> Shard:
+    def from_megatron_split(cls, file: TokenFile, split: float | list[float]) -> Shard:
         """Return a shard that holds out the file's end, as Megatron's `--split` does."""
         parts = split if isinstance(split, list) else [1 - split, split]
         train, validation = (part / sum(parts) for part in parts[:2])
@@ -48,7 +48,7 @@ class Shard:
             # Datasets of a few dozen examples are common, and still get one to validate on.
             validation = max(validation, 1 / file.sequences)
             train = min(train, 1 - validation)
-        return cls(file, file.token_at(train), file.token_at(train + validation))
+        return cls(file, file.token_at_share(train), file.token_at_share(train + validation))
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Shard:
@@ -73,7 +73,7 @@ class Shard:
         return any(end > start for start, end in self.validation_spans)
 
 
-class Stream:
+class TokenStream:
     """Spans of token files, joined end to end. Window `i` is tokens `i * seq` to `(i + 1) * seq`, both included."""
 
     def __init__(self, spans: Sequence[tuple[TokenFile, int, int]], seq: int) -> None:
@@ -99,7 +99,7 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class TokenSet:
+class Dataset:
     """A dataset: a named list of shards. `weight` is None for one that is only used for validation."""
 
     name: str
@@ -107,7 +107,7 @@ class TokenSet:
     shards: list[Shard]
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> TokenSet:
+    def from_json(cls, content: dict[str, Any]) -> Dataset:
         return cls(content["name"], content["weight"], [Shard.from_json(shard) for shard in content["shards"]])
 
     def to_json(self) -> dict[str, Any]:
@@ -124,40 +124,40 @@ class TokenSet:
     def has_examples(self) -> bool:
         return any(shard.file.has_examples for shard in self.shards)
 
-    def training(self, seq: int) -> Stream | Examples:
+    def training(self, seq: int) -> TokenStream | PackedExamples:
         return _stream(tuple(self._sorted_shards()), seq, is_held_out=False)
 
-    def validation(self, seq: int) -> Stream | Examples:
+    def validation(self, seq: int) -> TokenStream | PackedExamples:
         return _stream(tuple(self._sorted_shards()), seq, is_held_out=True)
 
     def _sorted_shards(self) -> list[Shard]:
         return sorted(self.shards, key=lambda shard: shard.file.fingerprint)
 
 
-def sets_to_read(submission: Submission) -> list[TokenSet]:
+def open_datasets(submission: Submission) -> list[Dataset]:
     """Return the submission's datasets as a rank reads them: guarded against changes, and from the nearest copy."""
-    datasets, staging = list(map(TokenSet.from_json, submission.read("data"))), Staging.of(submission)
-    originals, node_directory = Originals(submission), os.environ.get("STAFFEL_NODE_COPIES")
-    copies = Copies(staging, node_directory) if staging else None
+    datasets, staging = list(map(Dataset.from_json, submission.read("data"))), Staging.load(submission)
+    originals, node_directory = OriginalFiles(submission), os.environ.get("STAFFEL_NODE_COPIES")
+    copies = NearestCopies(staging, node_directory) if staging else None
 
     def guarded(shard: Shard) -> Shard:
         file = shard.file
         guards = originals.guards(file.prefix, file.fingerprint)
         if copies:
-            file, guards = replace(file, prefix=copies.prefixes[file.prefix]), tuple(map(copies.nearest, guards))
+            file, guards = replace(file, prefix=copies.prefixes[file.prefix]), tuple(map(copies.guard_for_copy, guards))
         guards = guards or originals.guards_from_now(file.prefix, file.fingerprint)
         return replace(shard, file=GuardedTokenFile(**vars(file), guards=guards) if guards else file)
 
     return [replace(dataset, shards=list(map(guarded, dataset.shards))) for dataset in datasets]
 
 
-def guards_of(datasets: Sequence[TokenSet]) -> list[Guard]:
+def checksum_guards(datasets: Sequence[Dataset]) -> list[ReadGuard]:
     """Return the guards that check the datasets' files against their checksums."""
     files = (shard.file for dataset in datasets for shard in dataset.shards)
     return [guard for file in files if isinstance(file, GuardedTokenFile) for guard in file.guards]
 
 
-def moved(datasets: Sequence[TokenSet], prefixes: Mapping[str, str]) -> list[TokenSet]:
+def with_moved_files(datasets: Sequence[Dataset], prefixes: Mapping[str, str]) -> list[Dataset]:
     """Return the datasets with the files at the keys of `prefixes` moved to its values."""
 
     def move(shard: Shard) -> Shard:
@@ -166,14 +166,14 @@ def moved(datasets: Sequence[TokenSet], prefixes: Mapping[str, str]) -> list[Tok
     return [replace(dataset, shards=[move(shard) for shard in dataset.shards]) for dataset in datasets]
 
 
-def weights_of(datasets: Sequence[TokenSet]) -> dict[str, float]:
+def initial_blend(datasets: Sequence[Dataset]) -> dict[str, float]:
     """Return each dataset's weight before the first phase, by the dataset's fingerprint."""
     return {dataset.fingerprint: dataset.weight for dataset in datasets if dataset.weight}
 
 
-def blends_of(spec: Spec, datasets: Sequence[TokenSet]) -> list[Blend]:
+def blend_schedule(spec: Spec, datasets: Sequence[Dataset]) -> list[Blend]:
     """Return the first blend and each phase's. They begin at samples, so no batch size or rollback moves them."""
-    blends: list[Blend] = [(0, weights_of(datasets))]
+    blends: list[Blend] = [(0, initial_blend(datasets))]
     for phase in spec.data.phases:
         weights = {dataset.fingerprint: weight for dataset in datasets if (weight := phase.weights.get(dataset.name))}
         blends.append((-(-phase.from_tokens // spec.model.seq), weights))
@@ -181,10 +181,10 @@ def blends_of(spec: Spec, datasets: Sequence[TokenSet]) -> list[Blend]:
 
 
 @lru_cache(512)
-def _stream(shards: tuple[Shard, ...], seq: int, *, is_held_out: bool) -> Stream | Examples:
+def _stream(shards: tuple[Shard, ...], seq: int, *, is_held_out: bool) -> TokenStream | PackedExamples:
     spans = [
         (shard.file, start, end)
         for shard in shards
         for start, end in (shard.validation_spans if is_held_out else shard.training_spans) or [(0, 0)]
     ]
-    return Examples(spans, seq) if spans and spans[0][0].has_examples else Stream(spans, seq)
+    return PackedExamples(spans, seq) if spans and spans[0][0].has_examples else TokenStream(spans, seq)

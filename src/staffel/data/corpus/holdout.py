@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from staffel.data.corpus.datasets import Shard, Span
-from staffel.data.corpus.sample_order import seed_of
+from staffel.data.corpus.sample_order import derive_seed
 from staffel.data.tokenfile import TokenFile
 from staffel.storage import token_header
 
@@ -26,7 +26,7 @@ def hold_out(files: Sequence[TokenFile], share: float) -> list[Shard]:
     return [Shard(file, file.tokens, file.tokens, tuple(spans[file])) for file in files]
 
 
-def places(counts: Sequence[int], wanted: int, strata: int, seed: int) -> list[list[Span]]:
+def choose_spans(counts: Sequence[int], wanted: int, strata: int, seed: int) -> list[list[Span]]:
     """Choose `wanted` items in `strata` spans from files with `counts` items, and return each file's spans."""
     firsts = [0, *itertools.accumulate(counts)]
     found: list[list[Span]] = [[] for _ in counts]
@@ -41,10 +41,10 @@ def places(counts: Sequence[int], wanted: int, strata: int, seed: int) -> list[l
 
 def _held_out_spans(files: Sequence[TokenFile], share: float) -> list[list[Span]]:
     """Return each file's spans: whole documents, or passages if documents are too few and long, as books are."""
-    seed, max_strata = seed_of(*(file.fingerprint for file in files)), max(_STRATA, len(files))
+    seed, max_strata = derive_seed(*(file.fingerprint for file in files)), max(_STRATA, len(files))
     counts, tokens = [file.document_count() for file in files], sum(file.tokens for file in files)
     wanted = min(max(1, round(share * sum(counts))), sum(counts) - 1)
-    chosen = places(counts, wanted, min(wanted, max_strata), seed)
+    chosen = choose_spans(counts, wanted, min(wanted, max_strata), seed)
     documents = [_token_spans(file, spans) for file, spans in zip(files, chosen, strict=True)]
     held_tokens, wanted_tokens = sum(end - start for spans in documents for start, end in spans), round(share * tokens)
     are_few_and_long = wanted < _FEW_DOCUMENTS and tokens > sum(counts) * _LONG_DOCUMENT_TOKENS
@@ -52,7 +52,7 @@ def _held_out_spans(files: Sequence[TokenFile], share: float) -> list[list[Span]
     if files[0].has_examples or not (are_few_and_long or misses_share):
         return documents
     passages = min(max(1, wanted_tokens // _LONG_DOCUMENT_TOKENS), max_strata)
-    return places([file.tokens for file in files], wanted_tokens, passages, seed)
+    return choose_spans([file.tokens for file in files], wanted_tokens, passages, seed)
 
 
 def _stratified_spans(total: int, wanted: int, strata: int, seed: int) -> Iterator[Span]:
@@ -60,12 +60,12 @@ def _stratified_spans(total: int, wanted: int, strata: int, seed: int) -> Iterat
     for stratum in range(strata):
         first, end = total * stratum // strata, total * (stratum + 1) // strata
         size = min(wanted * (stratum + 1) // strata - wanted * stratum // strata, end - first)
-        start = first + seed_of(seed, stratum) % (end - first - size + 1)
+        start = first + derive_seed(seed, stratum) % (end - first - size + 1)
         yield start, start + size
 
 
 def _token_spans(file: TokenFile, documents: Sequence[Span]) -> list[Span]:
     borders = file.document_starts(itertools.chain(*documents))
     if borders != sorted(borders):
-        raise token_header.damage(f"{file.prefix}.idx")
+        raise token_header.damaged_index_error(f"{file.prefix}.idx")
     return list(zip(borders[::2], borders[1::2], strict=True))

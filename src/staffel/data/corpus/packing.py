@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from staffel.data.tokenfile import ANSWER, TokenFile, check_ids
+from staffel.data.tokenfile import ANSWER_BIT, TokenFile, check_ids
 
 if TYPE_CHECKING:
     import numpy as np
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Sample:
+class PackedSample:
     """One packed sample, as arrays of `seq + 1`. The padding at the end counts as one more example, with no answer."""
 
     ids: NDArray[np.int64]
@@ -33,7 +33,7 @@ class _Pattern:
     first_examples: list[int]
 
 
-class Examples:
+class PackedExamples:
     """The examples in spans of token files, packed into samples. Those longer than a sample are left out."""
 
     def __init__(self, spans: Sequence[tuple[TokenFile, int, int]], seq: int) -> None:
@@ -55,7 +55,7 @@ class Examples:
     def padding_share(self) -> float:
         return 1 - self.tokens / (self.windows * self._capacity) if self.windows else 0
 
-    def sample(self, index: int, vocab: int) -> Sample:
+    def sample(self, index: int, vocab: int) -> PackedSample:
         import numpy as np
 
         number = bisect.bisect_right(self._first_windows, index) - 1
@@ -68,7 +68,7 @@ class Examples:
             stored[end : end + len(ids)] = ids
             is_start[[end, end + len(ids)]] = True
             end += len(ids)
-        return Sample(stored % ANSWER, stored >= ANSWER, is_start[:-1])
+        return PackedSample(stored % ANSWER_BIT, stored >= ANSWER_BIT, is_start[:-1])
 
 
 def _examples_in(spans: Sequence[tuple[TokenFile, int, int]]) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int32]]]:

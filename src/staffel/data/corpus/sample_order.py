@@ -18,7 +18,7 @@ _FEISTEL_ROUNDS = 6
 Blend = tuple[int, Mapping[str, float]]  # The blend's first sample, and each dataset's weight.
 
 
-def seed_of(*parts: object) -> int:
+def derive_seed(*parts: object) -> int:
     """Return a 63-bit seed that depends on every part, and is the same on any machine and in any Python."""
     return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest(), "little") >> 1
 
@@ -30,7 +30,7 @@ def permute(index: int, size: int, key: int) -> int:
     while True:
         left, right = index >> half, index & mask
         for round_ in range(_FEISTEL_ROUNDS):
-            left, right = right, left ^ (seed_of(key, round_, right) & mask)
+            left, right = right, left ^ (derive_seed(key, round_, right) & mask)
         index = left << half | right
         if index < size:
             return index
@@ -45,7 +45,7 @@ def pattern_counts(weights: Mapping[str, float]) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Segment:
+class BlendSegment:
     """A stretch of samples with one blend, from `first_sample` on.
 
     `counts` says how often each dataset comes in the repeating pattern, and `offsets` how many of its samples were
@@ -78,25 +78,25 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Position:
+class DataPosition:
     """Where a run stands in its data. Datasets are named by their fingerprints."""
 
     samples: int = 0
-    segments: tuple[Segment, ...] = ()
+    segments: tuple[BlendSegment, ...] = ()
     skipped: tuple[tuple[int, int], ...] = ()  # Half-open ranges of samples that no batch may touch.
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "Position":
-        segments = tuple(Segment(**segment) for segment in content["segments"])
+    def from_json(cls, content: dict[str, Any]) -> "DataPosition":
+        segments = tuple(BlendSegment(**segment) for segment in content["segments"])
         return cls(content["samples"], segments, tuple((first, end) for first, end in content["skipped"]))
 
-    def advanced(self, samples: int) -> "Position":
+    def advanced(self, samples: int) -> "DataPosition":
         return dataclasses.replace(self, samples=self.samples + samples)
 
-    def skipping(self, ranges: Iterable[Sequence[int]]) -> "Position":
+    def skipping(self, ranges: Iterable[Sequence[int]]) -> "DataPosition":
         return dataclasses.replace(self, skipped=tuple(sorted({*self.skipped, *((a, b) for a, b in ranges)})))
 
-    def at_batch(self, size: int) -> "Position":
+    def at_batch(self, size: int) -> "DataPosition":
         """Return the position at which the next batch starts: this one, or after the skipped ranges it would touch."""
         start = self.samples
         for first, end in self.skipped:
@@ -104,30 +104,30 @@ class Position:
                 start = end
         return dataclasses.replace(self, samples=start)
 
-    def given(self) -> dict[str, int]:
+    def consumed_samples(self) -> dict[str, int]:
         """Return how many samples of each dataset have been consumed."""
         begun = self._begun_segments()
         return begun[-1].consumed_before(self.samples) if begun else {}
 
-    def blending(self, weights: Mapping[str, float]) -> "Position":
+    def with_blend(self, weights: Mapping[str, float]) -> "DataPosition":
         """Return this position with new weights. Each dataset continues where it was, even after a pause."""
         counts, segments = pattern_counts(weights), self._begun_segments()
         if not segments or segments[-1].counts != counts:
-            segments = (*segments, Segment(self.samples, counts, self.given()))
+            segments = (*segments, BlendSegment(self.samples, counts, self.consumed_samples()))
         return dataclasses.replace(self, segments=segments)
 
-    def following(self, blends: Sequence[Blend]) -> "Position":
+    def with_blend_schedule(self, blends: Sequence[Blend]) -> "DataPosition":
         """Return this position with segments for the current and the later blends. Past samples do not change."""
-        position = self.blending(blend_at(blends, self.samples))
+        position = self.with_blend(blend_at(blends, self.samples))
         for first_sample, weights in blends:
             if first_sample > self.samples:
-                position = dataclasses.replace(position, samples=first_sample).blending(weights)
+                position = dataclasses.replace(position, samples=first_sample).with_blend(weights)
         return dataclasses.replace(position, samples=self.samples)
 
     def blend_changes_before(self, sample: int) -> bool:
         return any(self.samples <= segment.first_sample < sample for segment in self.segments)
 
-    def _begun_segments(self) -> tuple[Segment, ...]:
+    def _begun_segments(self) -> tuple[BlendSegment, ...]:
         return tuple(segment for segment in self.segments if segment.first_sample < self.samples)
 
 
@@ -135,10 +135,10 @@ def blend_at(blends: Sequence[Blend], sample: int) -> Mapping[str, float]:
     return next(weights for first_sample, weights in reversed(blends) if first_sample <= sample)
 
 
-class Order:
+class SampleOrder:
     """Maps a sample's number to its dataset and window."""
 
-    def __init__(self, position: Position, windows: Mapping[str, int], seed: int) -> None:
+    def __init__(self, position: DataPosition, windows: Mapping[str, int], seed: int) -> None:
         self._segments = position.segments
         self._patterns: dict[int, tuple[list[str], list[int]]] = {}
         self._windows = windows
@@ -155,4 +155,4 @@ class Order:
         name = datasets[place]
         consumed = segment.offsets.get(name, 0) + periods * segment.counts[name] + occurrences[place]
         epoch, rest = divmod(consumed, self._windows[name])
-        return name, permute(rest, self._windows[name], seed_of(self._seed, name, epoch))
+        return name, permute(rest, self._windows[name], derive_seed(self._seed, name, epoch))

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from staffel.data.corpus.sample_order import seed_of
+from staffel.data.corpus.sample_order import derive_seed
 from staffel.data.shuffle.piles import Chunk, chunk_borders
 from staffel.data.tokenfile import TokenFile
 from staffel.storage import token_header
@@ -20,11 +20,11 @@ class KeyedDocuments:
     """The files' documents, end to end, with ids of one type. A document of several sequences becomes one."""
 
     def __init__(self, files: Sequence[TokenFile], dtype: str, seed: int) -> None:
-        self._files, self._dtype, self._seed = files, dtype, seed_of(seed, "shuffle")
+        self._files, self._dtype, self._seed = files, dtype, derive_seed(seed, "shuffle")
         self._first_documents = [0, *itertools.accumulate(file.document_count() for file in files)]
         self.documents, self.size = (
             self._first_documents[-1],
-            sum(file.tokens for file in files) * token_header.width(dtype),
+            sum(file.tokens for file in files) * token_header.dtype_bytes(dtype),
         )
 
     def chunks(self, first_document: int) -> Iterator[Chunk]:
@@ -40,7 +40,7 @@ class KeyedDocuments:
 
     def _file_chunks(self, file: TokenFile, documents: range, keys: NDArray[np.uint64]) -> Iterator[Chunk]:
         starts = _document_starts(file, documents)
-        sizes = np.diff(starts) * token_header.width(self._dtype)
+        sizes = np.diff(starts) * token_header.dtype_bytes(self._dtype)
         for first, end in itertools.pairwise([0, *chunk_borders(sizes).tolist(), len(sizes)]):
             ids = file.read(int(starts[first]), int(starts[end] - starts[first])).astype(self._dtype, copy=False)
             yield Chunk(ids.data.cast("B"), keys[first:end], sizes[first:end])
@@ -60,22 +60,24 @@ def _document_starts(file: TokenFile, documents: range) -> NDArray[np.int64]:
         count, sequences = token_header.document_count(index, file.sequences), file.sequences
         firsts = np.arange(documents.start, documents.stop + 1)
         if count != sequences:
-            firsts = _read_table(
-                index, token_header.place_of_boundaries(sequences), "<i8", documents.start, len(firsts)
-            )
+            firsts = _read_table(index, token_header.boundaries_offset(sequences), "<i8", documents.start, len(firsts))
         borders = [
             token_header.first_sequence(index, sequences, count, document)
             for document in (documents.start, documents.stop)
         ]
         if [firsts[0], firsts[-1]] != borders or (np.diff(firsts) < 0).any():
-            raise token_header.damage(index.name)
+            raise token_header.damaged_index_error(index.name)
         first, end = borders
-        lengths = _read_table(index, token_header.place_of_lengths(sequences)[0], "<i4", first, end - first)
-        stated = _read_table(index, token_header.place_of_starts(sequences), "<i8", first, end - first)
+        lengths = _read_table(index, token_header.lengths_span(sequences)[0], "<i4", first, end - first)
+        stated = _read_table(index, token_header.starts_offset(sequences), "<i8", first, end - first)
     start, stop = file.document_starts([documents.start, documents.stop])
     starts = start + np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-    if starts[-1] != stop or (lengths < 0).any() or (starts[:-1] * token_header.width(file.dtype) != stated).any():
-        raise token_header.damage(f"{file.prefix}.idx")
+    if (
+        starts[-1] != stop
+        or (lengths < 0).any()
+        or (starts[:-1] * token_header.dtype_bytes(file.dtype) != stated).any()
+    ):
+        raise token_header.damaged_index_error(f"{file.prefix}.idx")
     found: NDArray[np.int64] = starts[firsts - first]
     return found
 

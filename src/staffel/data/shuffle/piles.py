@@ -15,7 +15,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from staffel.bundled.extras import library
+from staffel.bundled.extras import import_data_library
 from staffel.data.partial_output import PartialTokenFile, WriteProgress
 from staffel.errors import InputError, StorageError, naming
 from staffel.run.files.json_files import read_json
@@ -51,7 +51,7 @@ class Chunk:
     def sorted(self) -> "Chunk":
         """Return the documents in the order of their keys."""
         # Arrow moves pieces of unequal size at the speed of memory, which neither numpy nor Python can.
-        arrow, order = library("pyarrow"), np.argsort(self.keys)
+        arrow, order = import_data_library("pyarrow"), np.argsort(self.keys)
         starts = np.concatenate([[0], np.cumsum(self.sizes)])
         buffers = [None, arrow.py_buffer(starts), arrow.py_buffer(self.ids)]
         documents = arrow.Array.from_buffers(arrow.large_binary(), len(order), buffers)
@@ -163,7 +163,7 @@ def sort_into(
     output: PartialTokenFile, recipe: str, source: DocumentSource, directory: Path, report: ReportBytes
 ) -> None:
     """Write the documents in the order of their keys. After a kill, this continues from what `directory` holds."""
-    width, written_piles = token_header.width(output.dtype), []
+    width, written_piles = token_header.dtype_bytes(output.dtype), []
 
     def write(chunk: Chunk, pile: DocumentSource, next_key: int) -> None:
         lengths = chunk.sizes // width

@@ -61,7 +61,7 @@ class ShuffleTask:
     def readers(self) -> Readers:
         """Return who may read all of the sources, and so may read the output."""
         paths = [prefix + suffix for prefix in self.sources for suffix in token_header.SUFFIXES]
-        return Readers.of(paths, Path(self.prefix).parent)
+        return Readers.allowed_by(paths, Path(self.prefix).parent)
 
     def run(self, report: piles.ReportBytes = lambda *_: None) -> TokenFile:
         """Make the file, continuing earlier work on it. A file at the prefix is replaced once this one is whole."""
@@ -96,7 +96,7 @@ class ShuffleTask:
                 raise piles.LostPileError(f"{hidden} has lost documents. Run this again.")
             record_path = Path(self.prefix + SUFFIX)
             write_json(record_path, {"seed": self.seed, "recipe": self.recipe, "fingerprint": written.fingerprint})
-            permissions.narrow(record_path, readers)
+            permissions.restrict(record_path, readers)
             if record:
                 record = dataclasses.replace(record, fingerprint=written.fingerprint, recipe=self.recipe, shards=None)
             partial.publish(record)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from staffel.bundled.extras import library
+from staffel.bundled.extras import import_data_library
 from staffel.data.chat.conversations import NOT_JSON_MARK
 from staffel.data.tokenize.inputs import detect_delimiter
 
@@ -106,14 +106,14 @@ def csv_records(text: TextIO, max_characters: int) -> Iterator[Record]:
 
 def parquet_file(file: Any) -> Any:
     # With a buffer, a row group of gigabytes is not read at once.
-    return library("pyarrow.parquet").ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    return import_data_library("pyarrow.parquet").ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
 
 
 def parquet_records(file: Any, is_wanted: Callable[[str], bool]) -> Iterator[Record]:
     """Yield each row's wanted columns as a JSON object."""
     table = parquet_file(file)
     # Python has no type for a time in nanoseconds, and no time is a text.
-    is_time = library("pyarrow.types").is_temporal
+    is_time = import_data_library("pyarrow.types").is_temporal
     columns = [column.name for column in table.schema_arrow if is_wanted(column.name) and not is_time(column.type)]
     batches = table.iter_batches(PARQUET_BATCH_ROWS, columns=columns, use_threads=False)
     rows = (

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
-from staffel.bundled.extras import library
+from staffel.bundled.extras import import_data_library
 from staffel.data.chat.record_layouts import is_example
 from staffel.data.provenance import SUFFIX
 from staffel.data.tokenize.fields import USUAL_TEXT_FIELDS
@@ -52,7 +52,7 @@ def find_inputs(patterns: Sequence[str]) -> tuple[list[Path], list[Path]]:
             if not Path(match).is_dir():
                 found.append(Path(match))
                 continue
-            for path in map(Path, walk.below(match)[1]):
+            for path in map(Path, walk.descendants(match)[1]):
                 (found if _is_corpus_file(path) else left_out).append(path)
         if not found:
             why = "holds no .jsonl, .json, .parquet or .txt file. Name other files, such as CSV, with a glob"
@@ -114,7 +114,7 @@ def _decompressed(file: BinaryIO) -> Any:
     if start.startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=file)
     if _ZSTD.match(start):
-        zstd = library("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+        zstd = import_data_library("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
         # Large corpora are often packed with `zstd --long`.
         return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
     if start.startswith(b"BZh") and start.endswith(b"1AY&SY"):

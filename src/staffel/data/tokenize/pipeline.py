@@ -36,7 +36,7 @@ _worker_encoder: "Callable[[Block], EncodedBlock]"
 
 
 @dataclass(frozen=True)
-class Order:
+class TokenizeTask:
     """The inputs and settings from which one token file is made, and its prefix."""
 
     inputs: list[str]
@@ -78,19 +78,19 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Watcher:
+class Reporter:
     """Tells the user how tokenising is going."""
 
     progress: Callable[[int, int], None] = lambda *_: None  # Takes the inputs' bytes that are done, and their total.
     note: Callable[[str], None] = lambda _: None
-    way_out: str = "Mend it, or add --skip-broken, and run this again."  # The advice for a broken record.
+    broken_record_advice: str = "Mend it, or add --skip-broken, and run this again."  # The advice for a broken record.
 
     def report_broken(self, block: Block, broken: list[tuple[int, str]], *, skip_broken: bool) -> None:
         """Raise InputError for the first broken record, or with `skip_broken` note each one."""
         for number, reason in broken:
             subject = f"{block.path}:{number}: this {block.record_noun}"
             if not skip_broken:
-                raise InputError(f"{subject} is broken: {reason}. {self.way_out}")
+                raise InputError(f"{subject} is broken: {reason}. {self.broken_record_advice}")
             self.note(f"{subject} is skipped: {reason}.")
 
 
@@ -103,12 +103,12 @@ class EncodedBlock:
 
 
 def tokenize(
-    task: Order, tokenizer: Tokenizer, workers: int, reporter: Watcher, *, skip_broken: bool = False
+    task: TokenizeTask, tokenizer: Tokenizer, workers: int, reporter: Reporter, *, skip_broken: bool = False
 ) -> Provenance:
     """Make the token file, continuing earlier work on it. A file at the prefix is replaced once this one is whole."""
     recipes = task.recipes(tokenizer)
     with sole_writer(task.prefix):
-        readers = Readers.of(task.inputs, Path(task.prefix).parent)
+        readers = Readers.allowed_by(task.inputs, Path(task.prefix).parent)
         had_begun = saved_progress(task.prefix).documents > 0
         with closing(PartialTokenFile(task.prefix, stored_dtype(tokenizer), recipes, readers)) as partial:
             if partial.progress.documents:
@@ -131,7 +131,9 @@ def tokenize(
     return record
 
 
-def read_blocks(task: Order, reporter: Watcher, after: WriteProgress | None = None) -> Iterator[tuple[int, Block]]:
+def read_blocks(
+    task: TokenizeTask, reporter: Reporter, after: WriteProgress | None = None
+) -> Iterator[tuple[int, Block]]:
     """Yield the inputs' blocks, each with its input's index. Note each field that is taken without being named."""
     after = after or WriteProgress()
     known_fields = {None, task.field, "text"}
@@ -152,7 +154,7 @@ def block_encoder(tokenizer: Tokenizer) -> Callable[[Block], EncodedBlock]:
 
 
 def stored_dtype(tokenizer: Tokenizer) -> str:
-    return token_header.EXAMPLES if tokenizer.chat else dtype_for(tokenizer.identity.vocab - 1)
+    return token_header.EXAMPLES_DTYPE if tokenizer.chat else dtype_for(tokenizer.identity.vocab - 1)
 
 
 def usable_cores() -> int:
@@ -160,11 +162,11 @@ def usable_cores() -> int:
 
 
 def _write_blocks(
-    task: Order,
+    task: TokenizeTask,
     recipes: list[str],
     blocks: Iterator[tuple[int, Block, EncodedBlock]],
     partial: PartialTokenFile,
-    reporter: Watcher,
+    reporter: Reporter,
     skip_broken: bool,
 ) -> None:
     bytes_before = [0, *itertools.accumulate(Path(path).stat().st_size for path in task.inputs)]

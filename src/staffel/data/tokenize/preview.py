@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from staffel.data.tokenfile import ANSWER
-from staffel.data.tokenize.pipeline import Order, Watcher, block_encoder, read_blocks, stored_dtype
+from staffel.data.tokenfile import ANSWER_BIT
+from staffel.data.tokenize.pipeline import Reporter, TokenizeTask, block_encoder, read_blocks, stored_dtype
 from staffel.data.tokenizer.backends import load_sentencepiece
 from staffel.data.tokenizer.encoding import Tokenizer
 from staffel.data.tokenizer.files import BYTES
@@ -44,7 +44,7 @@ class Preview:
                 yield f"{'learnt' if part.learnt else '':>6} | {line}"
 
 
-def previews(task: Order, tokenizer: Tokenizer, reporter: Watcher, *, skip_broken: bool) -> Iterator[Preview]:
+def previews(task: TokenizeTask, tokenizer: Tokenizer, reporter: Reporter, *, skip_broken: bool) -> Iterator[Preview]:
     """Yield each record's preview, by encoding it with the code that makes token files and decoding its ids."""
     encode, decode = block_encoder(tokenizer), _decoder(tokenizer)
     for _, block in read_blocks(task, reporter):
@@ -58,9 +58,9 @@ def previews(task: Order, tokenizer: Tokenizer, reporter: Watcher, *, skip_broke
 
 def _example_parts(stored: list[int], decode: Callable[[list[int]], str]) -> list[Part]:
     """Cut the whole text at the answers' ends. A run of ids that is decoded alone may lose its leading space."""
-    ids = [id_ % ANSWER for id_ in stored]
+    ids = [id_ % ANSWER_BIT for id_ in stored]
     text, parts, tokens_done, start = decode(ids), [], 0, 0
-    for learnt, run in itertools.groupby(id_ >= ANSWER for id_ in stored):
+    for learnt, run in itertools.groupby(id_ >= ANSWER_BIT for id_ in stored):
         tokens = len(list(run))
         tokens_done += tokens
         end = len(decode(ids[:tokens_done]))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from staffel.bundled.extras import library
+from staffel.bundled.extras import import_data_library
 from staffel.data.chat.conversations import NESTED_TOO_DEEPLY, is_unicode
 from staffel.data.chat.record_layouts import is_example, is_example_field
 from staffel.data.tokenize.fields import choose_field, find_field, missing_field_error, text_fields
@@ -26,7 +26,7 @@ from staffel.data.tokenize.inputs import Format, detect_format, open_text
 from staffel.errors import InputError, StaffelError
 
 BLOCK_CHARACTERS = 1 << 18
-EXAMPLE = "example"
+EXAMPLE_UNIT = "example"
 # A tokenizer takes about a hundred bytes of memory for each character of the document that it works on.
 _MAX_DOCUMENT_CHARACTERS = 1 << 22
 _MAX_LINE_CHARACTERS = 1 << 27
@@ -85,7 +85,7 @@ class RecordReader:
         try:
             kind = detect_format(self._path)
             self._record_noun = {"parquet": "row", "array": "record"}.get(kind, "line")
-            if self._unit == EXAMPLE:
+            if self._unit == EXAMPLE_UNIT:
                 return True, self._json_records(file, kind)
             if kind == "text":
                 self.field = None
@@ -100,7 +100,7 @@ class RecordReader:
 
     def _json_records(self, file: Any, kind: Format) -> Iterator[Record]:
         if kind == "parquet":
-            return _until_damage(parquet_records(file, is_example_field if self._unit == EXAMPLE else bool))
+            return _until_damage(parquet_records(file, is_example_field if self._unit == EXAMPLE_UNIT else bool))
         if kind in ("array", "csv"):
             read = array_records if kind == "array" else csv_records
             return _until_damage(read(open_text(file), _MAX_LINE_CHARACTERS))
@@ -140,7 +140,7 @@ class RecordReader:
         return sample
 
     def _parquet_texts(self, file: Any) -> Iterator[Record]:
-        arrow, table = library("pyarrow"), parquet_file(file)
+        arrow, table = import_data_library("pyarrow"), parquet_file(file)
         columns = [table.schema.column(index) for index in range(len(table.schema))]
         flat = [
             column.path
@@ -163,7 +163,7 @@ class RecordReader:
 
 def holds_examples(path: Path) -> bool:
     """Whether a file is instruction data, by its first records."""
-    for block in itertools.islice(RecordReader(path, None, EXAMPLE).blocks(), 1):
+    for block in itertools.islice(RecordReader(path, None, EXAMPLE_UNIT).blocks(), 1):
         return any(is_example(parse_json(content)) for _, content in block.records[:_SAMPLE_RECORDS])
     return False
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from staffel.data.provenance import Identity
-from staffel.data.tokenize.pipeline import Order, Watcher, tokenize, usable_cores
+from staffel.data.provenance import TokenizerIdentity
+from staffel.data.tokenize.pipeline import Reporter, TokenizeTask, tokenize, usable_cores
 from staffel.data.tokenizer.encoding import Chat, Tokenizer
 from staffel.errors import StaffelError
 from staffel.run.files.json_files import read_json
@@ -17,7 +17,7 @@ from staffel.system.atomic import write_json
 from staffel.system.permissions import Readers
 
 
-def cut(task: Order, count: int) -> list[Order]:
+def split_into_shards(task: TokenizeTask, count: int) -> list[TokenizeTask]:
     """Divide the inputs by their number and not their size, so that repairing a file changes only its own shard."""
     files, count = task.inputs, min(count, len(task.inputs))
     borders = [len(files) * number // count for number in range(count + 1)]
@@ -28,15 +28,15 @@ def cut(task: Order, count: int) -> list[Order]:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ShardPlan:
     """A directory beside the shards that holds all that the job array needs, and the failures that it leaves."""
 
     path: Path
 
-    def write(self, tasks: Sequence[Order], tokenizer: Tokenizer, *, skip_broken: bool) -> None:
+    def write(self, tasks: Sequence[TokenizeTask], tokenizer: Tokenizer, *, skip_broken: bool) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         # The plan names the inputs, and the logs may quote them.
-        permissions.narrow(self.path, Readers.of([path for task in tasks for path in task.inputs], self.path))
+        permissions.restrict(self.path, Readers.allowed_by([path for task in tasks for path in task.inputs], self.path))
         (self.path / "tokenizer").write_bytes(tokenizer.definition)
         content = {"orders": list(map(dataclasses.asdict, tasks)), "identity": dataclasses.asdict(tokenizer.identity)}
         chat = dataclasses.asdict(tokenizer.chat) if tokenizer.chat else None
@@ -44,16 +44,18 @@ class Plan:
         for path in self.path.glob("*.failure"):
             path.unlink()
 
-    def carry_out(self, numbers: Sequence[int]) -> None:
+    def make_shards(self, numbers: Sequence[int]) -> None:
         """Make the shards with these numbers. A failure is recorded, and does not hold up the other shards."""
         plan = read_json(self.path / "plan.json")
         chat = Chat(**plan["chat"]) if plan.get("chat") else None
-        tokenizer = Tokenizer(Identity.from_json(plan["identity"]), (self.path / "tokenizer").read_bytes(), chat)
+        tokenizer = Tokenizer(
+            TokenizerIdentity.from_json(plan["identity"]), (self.path / "tokenizer").read_bytes(), chat
+        )
         for number in numbers:
-            task = Order(**plan["orders"][number])
+            task = TokenizeTask(**plan["orders"][number])
             try:
                 if not task.finished_output(tokenizer, overwrite=True):
-                    tokenize(task, tokenizer, usable_cores(), Watcher(note=print), skip_broken=plan["skip_broken"])
+                    tokenize(task, tokenizer, usable_cores(), Reporter(note=print), skip_broken=plan["skip_broken"])
             except (StaffelError, OSError) as error:
                 print(error)
                 status = error.exit_status if isinstance(error, StaffelError) else 1
@@ -66,5 +68,5 @@ class Plan:
 
 
 if __name__ == "__main__":
-    plan = Plan(Path(sys.argv[1]))
-    plan.carry_out([int(number) for number in sys.argv[2:]])
+    plan = ShardPlan(Path(sys.argv[1]))
+    plan.make_shards([int(number) for number in sys.argv[2:]])

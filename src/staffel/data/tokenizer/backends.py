@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from staffel.bundled.extras import library
+from staffel.bundled.extras import import_data_library
 from staffel.errors import InputError
 
 
@@ -14,7 +14,7 @@ from staffel.errors import InputError
 def load_hugging_face(definition: bytes, name: str) -> Any:
     # There is one process for each core, so the library's own threads would only compete with them.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    tokenizers = library("tokenizers")
+    tokenizers = import_data_library("tokenizers")
     with as_input_error(f"{name} is not a tokenizer.json that can be loaded"):
         backend = tokenizers.Tokenizer.from_buffer(definition)
     # Many files ask for truncation and padding, for inference. Dropout would give other tokens each time.
@@ -27,7 +27,7 @@ def load_hugging_face(definition: bytes, name: str) -> Any:
 
 def load_sentencepiece(definition: bytes, name: str) -> Any:
     try:
-        return library("sentencepiece").SentencePieceProcessor(model_proto=definition or b"?")
+        return import_data_library("sentencepiece").SentencePieceProcessor(model_proto=definition or b"?")
     except (RuntimeError, OSError):
         raise InputError(f"{name} is neither a SentencePiece model nor a tokenizer.json.") from None
 

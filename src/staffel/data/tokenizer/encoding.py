@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-from staffel.data.provenance import Identity
+from staffel.data.provenance import TokenizerIdentity
 from staffel.data.tokenizer.backends import as_input_error, load_hugging_face, load_sentencepiece
 from staffel.data.tokenizer.files import BYTES, canonical_name
 from staffel.data.tokenizer.special_tokens import (
@@ -44,7 +44,7 @@ class Codec:
 class Tokenizer:
     """A tokenizer with its whole file, so that a job needs neither the internet nor the user's cache."""
 
-    identity: Identity
+    identity: TokenizerIdentity
     definition: bytes
     chat: Chat | None = None  # Only a tokenizer for instruction data has this.
 
@@ -163,5 +163,7 @@ def load_tokenizer(
     start = resolve("--bos", bos) if isinstance(bos, str) else None if bos is False else vocabulary.added_bos
     if bos is True and (start := vocabulary.roles.get("bos", start)) is None:
         raise InputError(f"{name} has no start token. Name one after --bos, or leave out --bos.")
-    identity = Identity(name, vocabulary.kind, vocabulary.fingerprint, vocab, end, start, None, reads_special_tokens)
+    identity = TokenizerIdentity(
+        name, vocabulary.kind, vocabulary.fingerprint, vocab, end, start, None, reads_special_tokens
+    )
     return Tokenizer(identity, vocabulary.definition)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from staffel.data.model_files import expanded, hub_file, local_file
+from staffel.data.model_files import expand_user, hub_file, local_file
 from staffel.errors import InputError
 from staffel.text import decoded
 
@@ -16,12 +16,12 @@ _MAX_DEFINITION_BYTES, _MAX_TEMPLATE_BYTES = 1 << 28, 1 << 20
 
 def canonical_name(name: str) -> str:
     """Return the name under which a tokenizer is recorded: its real path if it is local, or else the name as given."""
-    return os.path.realpath(path) if name != BYTES and (path := expanded(name)).exists() else name
+    return os.path.realpath(path) if name != BYTES and (path := expand_user(name)).exists() else name
 
 
 def file_beside(name: str, file: str) -> Path | None:
     """Return one of a Hugging Face tokenizer's or model's files, from its directory or from the Hub."""
-    path = expanded(name)
+    path = expand_user(name)
     return local_file(path if path.is_dir() else path.parent, file) if path.exists() else hub_file(name, file)
 
 

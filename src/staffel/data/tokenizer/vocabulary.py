@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from staffel.bundled.extras import library
+from staffel.bundled.extras import import_data_library
 from staffel.data.corpus.builtin import END_OF_DOCUMENT
-from staffel.data.model_files import expanded, hub_file, local_file, read_settings
+from staffel.data.model_files import expand_user, hub_file, local_file, read_settings
 from staffel.data.tokenizer.backends import as_input_error, load_hugging_face, load_sentencepiece
 from staffel.data.tokenizer.files import BYTES, read_definition
 from staffel.data.tokenizer.special_tokens import looks_special
@@ -54,7 +54,7 @@ def find_vocabulary(name: str) -> Vocabulary:
     """Return the vocabulary of `bytes`, of a tokenizer's file or directory, or of a model on the Hub."""
     if name == BYTES:
         return Vocabulary(BYTES, b"", {f"<{id_}>": id_ for id_ in range(END_OF_DOCUMENT + 1)}, {"eos": END_OF_DOCUMENT})
-    path = expanded(name)
+    path = expand_user(name)
     if path.is_file() and not read_definition(path).lstrip(b" \r\n\t").startswith(b"{"):
         return _from_sentencepiece(path)
     if path.is_file():
@@ -68,7 +68,7 @@ def find_vocabulary(name: str) -> Vocabulary:
     return _from_hugging_face(name, lambda file: hub_file(name, file))
 
 
-def frame_of(definition: bytes, name: str) -> tuple[list[int], list[int]]:
+def surrounding_ids(definition: bytes, name: str) -> tuple[list[int], list[int]]:
     """Return the ids that a tokenizer.json puts before and after a text."""
     ids = load_hugging_face(definition, name).post_process(_placeholder_encoding()).ids
     return ids[: ids.index(MAX_VOCAB)], ids[ids.index(MAX_VOCAB) + 1 :]
@@ -108,7 +108,7 @@ def _from_hugging_face(name: str, find: Callable[[str], Path | None]) -> Vocabul
 
 def _placeholder_encoding() -> Any:
     """Return an encoded text of one id that no tokenizer has."""
-    text = library("tokenizers").Encoding()
+    text = import_data_library("tokenizers").Encoding()
     text.pad(1, pad_id=MAX_VOCAB)
     return text
 

@@ -11,7 +11,7 @@ from staffel.models.families.granite import Granite
 from staffel.models.families.llama import Llama, Mistral
 from staffel.models.families.qwen import Qwen2, Qwen3
 from staffel.models.families.smollm3 import SmolLM3
-from staffel.spec.findings import either
+from staffel.spec.findings import join_with_or
 from staffel.spec.schema.trainer import Spec
 
 # These are all megatron's dense decoder, so a spec need not name them. An export takes the first that fits.
@@ -51,7 +51,7 @@ def family_of(spec: Spec) -> Family:
     """Return the family that gives the spec's model its weights and its layer."""
     name = spec.model.family or "llama"
     if name not in FAMILIES:
-        raise InputError(f"model.family={name} is not a known family. Use {either(FAMILIES)}, or leave it out.")
+        raise InputError(f"model.family={name} is not a known family. Use {join_with_or(FAMILIES)}, or leave it out.")
     return FAMILIES[name]
 
 
@@ -90,7 +90,7 @@ def misfit(family: Family, spec: Spec) -> str | None:
     if window and not is_causal_window:
         surplus.add("window_size")
     if surplus:
-        return f"model.family={family.model_type} cannot have {either(_keys(surplus))}. Change one of them."
+        return f"model.family={family.model_type} cannot have {join_with_or(_keys(surplus))}. Change one of them."
     if missing := set(family.required_features) - features:
         return f"model.family={family.model_type} needs {' and '.join(_keys(missing))}. Set that too."
     return None

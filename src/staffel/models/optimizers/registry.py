@@ -6,7 +6,7 @@ from staffel.errors import InputError
 from staffel.models.architecture import Weight
 from staffel.models.optimizers.adamw import ADAMW
 from staffel.models.optimizers.base import Optimizer
-from staffel.spec.findings import either
+from staffel.spec.findings import join_with_or
 from staffel.spec.schema.trainer import Spec
 
 OPTIMIZERS = {ADAMW.name: ADAMW}
@@ -22,7 +22,7 @@ def register_optimizer(optimizer: Optimizer) -> None:
 def optimizers_of(spec: Spec) -> tuple[Optimizer, ...]:
     """Return the optimizer that the spec names, followed by the default one if it leaves some weights to that."""
     if spec.optim.name not in OPTIMIZERS:
-        raise InputError(f"optim.name={spec.optim.name} is not a known optimizer. Use {either(OPTIMIZERS)}.")
+        raise InputError(f"optim.name={spec.optim.name} is not a known optimizer. Use {join_with_or(OPTIMIZERS)}.")
     chosen = OPTIMIZERS[spec.optim.name]
     return (chosen, ADAMW) if chosen.takes else (chosen,)
 

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from staffel.bundled import CONFIGS
-from staffel.spec.loading.yaml_nodes import FAST_LOADER
+from staffel.spec.loading.yaml_documents import FAST_YAML_LOADER
 
 # Words of a GPU's name that tell no two entries apart.
 _FILLER = re.compile(r"nvidia|geforce|tesla|amd|instinct|rtx|sxm\d?(?!\d)|sxm|hbm\de?")
@@ -34,7 +34,7 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FittedConstants:
     matmul: float  # The share of a GPU's best matrix product that training sustains.
     fp8: float  # What is left of that share in fp8.
     shared_power: float  # What is left of it where GPU and CPU have one power limit.
@@ -52,8 +52,8 @@ def catalogue() -> dict[str, Gpu]:
     return {name: Gpu(name, **facts) for name, facts in _table()["gpus"].items()}
 
 
-def fitted() -> Fitted:
-    return Fitted(**_table()["fitted"])
+def fitted() -> FittedConstants:
+    return FittedConstants(**_table()["fitted"])
 
 
 def smallest(gpus: list[Gpu]) -> str | None:
@@ -90,4 +90,4 @@ def _parts(name: str) -> tuple[str, int | None]:
 
 @functools.cache
 def _table() -> dict[str, Any]:
-    return yaml.load((CONFIGS / "gpus.yaml").read_bytes(), FAST_LOADER)
+    return yaml.load((CONFIGS / "gpus.yaml").read_bytes(), FAST_YAML_LOADER)

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 
 from staffel.errors import InputError
-from staffel.plan.estimate.gpus import Fitted, Gpu, catalogue, find_gpu, fitted
-from staffel.spec.findings import either
+from staffel.plan.estimate.gpus import FittedConstants, Gpu, catalogue, find_gpu, fitted
+from staffel.spec.findings import join_with_or
 from staffel.spec.schema.trainer import Spec
 
 # Assumed: a ring's latency for each rank, within a node and between nodes.
@@ -20,7 +20,7 @@ class Machine:
     ranks_per_node: int
     is_mesh: bool
     network_gb_s: float  # For each rank.
-    fitted: Fitted
+    fitted: FittedConstants
 
     @property
     def has_multicast(self) -> bool:
@@ -61,7 +61,7 @@ class Machine:
         return self.network_gb_s * 1e9 * self.fitted.network
 
 
-def machine_of(spec: Spec) -> Machine | None:
+def find_machine(spec: Spec) -> Machine | None:
     """Return the spec's hardware, or None if the site's GPU is unknown or lacks the spec's precision."""
     node, gigabits = spec.site.node, spec.site.network.gigabits
     gpu = find_gpu(node.gpu_model) if spec.on_gpus else _cores(spec)
@@ -92,11 +92,13 @@ def _cores(spec: Spec) -> Gpu:
 
 def require_machine(spec: Spec) -> Machine:
     """Return the spec's hardware, or raise InputError with the reason why it is unknown."""
-    if machine := machine_of(spec):
+    if machine := find_machine(spec):
         return machine
     model = spec.site.node.gpu_model
     if gpu := find_gpu(model):
         precision = spec.train.precision
-        raise InputError(f"The {gpu.name} has no {precision}. Use train.precision={either(reversed(gpu.tflops))}.")
+        raise InputError(
+            f"The {gpu.name} has no {precision}. Use train.precision={join_with_or(reversed(gpu.tflops))}."
+        )
     fault = f"has the GPU {model}, which the plan does not know" if model else "does not name its GPUs"
-    raise InputError(f"Site {spec.site.name} {fault}. Name one with --gpu: {either(catalogue())}.")
+    raise InputError(f"Site {spec.site.name} {fault}. Name one with --gpu: {join_with_or(catalogue())}.")

@@ -21,7 +21,7 @@ _LEAST_CONTEXT_TOKENS = 256
 
 def shardings(spec: Spec) -> Iterator[tuple[Spec, list[int]]]:
     """Yield each choice of tensor, context and micro-batch size, with the numbers of stages that can go with it."""
-    model, batch = spec.model, batch_ramp.common_divisor(spec.train)
+    model, batch = spec.model, batch_ramp.batch_size_gcd(spec.train)
     widest = math.gcd(model.heads, model.query_groups, model.ffn, model.padded_vocab, spec.ranks)
     # The spec's own pipeline need not be valid.
     unstaged = dataclasses.replace(spec.parallel, pipeline=1, virtual_pipeline=1, split="even")
@@ -44,7 +44,7 @@ def interleavings(spec: Spec, stages: int) -> list[int]:
     layers = spec.model.layers
     replicas = spec.ranks // (spec.parallel.tensor * spec.parallel.context * stages)
     can_interleave = (
-        stages > 1 and batch_ramp.common_divisor(spec.train) // (replicas * spec.train.micro_batch) % stages == 0
+        stages > 1 and batch_ramp.batch_size_gcd(spec.train) // (replicas * spec.train.micro_batch) % stages == 0
     )
     return [chunks for chunks in (_divisors(layers) if can_interleave else [1]) if chunks * stages <= layers]
 
@@ -76,7 +76,7 @@ def layout_overrides(spec: Spec) -> list[str]:
     return [f"{key}={value}" for key, value in _settings(spec).items() if not key.startswith("job.")]
 
 
-def changes(old: Spec, new: Spec) -> list[str]:
+def overrides_between(old: Spec, new: Spec) -> list[str]:
     """Return the overrides that turn one spec's size and layout into another's."""
     before = _settings(old)
     with_old_split = dataclasses.replace(new, parallel=dataclasses.replace(new.parallel, split=old.parallel.split))

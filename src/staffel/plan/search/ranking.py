@@ -10,7 +10,7 @@ from staffel.errors import InputError
 from staffel.models.parameters import optimizer_state_bytes, step_flops, trained_parameters
 from staffel.plan.checkpoint_cost import host_memory_fault
 from staffel.plan.estimate.activations import ActivationBytes, estimate_activations
-from staffel.plan.estimate.hardware import Machine, machine_of
+from staffel.plan.estimate.hardware import Machine, find_machine
 from staffel.plan.estimate.layer_time import MicroBatchSeconds, estimate_micro_batch
 from staffel.plan.estimate.memory import GIB, may_fit, needed_gib, peak_gib
 from staffel.plan.estimate.step_time import least_step_seconds, step_time
@@ -46,7 +46,7 @@ class TooManyLayoutsError(InputError):
 
 
 @dataclass
-class Effort:
+class LayoutBudget:
     """Counts the layouts of one question before they are worked out, so that a refusal is quick."""
 
     layouts: int = 0
@@ -86,7 +86,7 @@ class Candidate:
 
 
 def search(
-    spec: Spec, machine: Machine, most_gib: float | None = None, effort: Effort | None = None
+    spec: Spec, machine: Machine, most_gib: float | None = None, effort: LayoutBudget | None = None
 ) -> list[Candidate]:
     """Return the valid layouts on the spec's ranks that fit the GPU, or `most_gib` of it, the fastest first.
 
@@ -94,7 +94,7 @@ def search(
     """
     most_gib = most_gib or machine.gpu.memory_gib
     choices = list(_choices(spec, machine, most_gib))
-    (effort or Effort()).add(sum(choice.layouts for choice in choices))
+    (effort or LayoutBudget()).add(sum(choice.layouts for choice in choices))
     return sorted((candidate for choice in choices for candidate in _candidates(choice, machine, most_gib)), key=_rank)
 
 
@@ -109,9 +109,9 @@ def fewest_gpus_that_fit(spec: Spec) -> Plan | None:
     return next(_best_of_each_size(spec, 1), None)
 
 
-def least_for_deadline(spec: Spec, machine: Machine, days: float, delays: Delays) -> Plan | None:
+def fewest_gpus_for_deadline(spec: Spec, machine: Machine, days: float, delays: Delays) -> Plan | None:
     """Plan the fastest layout on the fewest GPUs that are expected to end in time, with the same global batch."""
-    whole_batches = batch_ramp.samples_in(spec, 0, spec.train.steps) / spec.train.global_batch
+    whole_batches = batch_ramp.samples_in_next_steps(spec, 0, spec.train.steps) / spec.train.global_batch
     at_best = machine.matmul_seconds(step_flops(spec), spec.train.precision) * whole_batches / spec.site.speed
     plans = _best_of_each_size(spec, at_best / (days * DAY), days * DAY / whole_batches)
     return next((plan for plan in plans if plan.expected(delays).days <= days), None)
@@ -130,13 +130,13 @@ def resized(spec: Spec, least_gpus: float) -> Iterator[Spec]:
 
 
 def _best_of_each_size(spec: Spec, least_gpus: float, most_seconds: float = math.inf) -> Iterator[Plan]:
-    effort = Effort()
+    effort = LayoutBudget()
     for sized in filter(None, (in_accepting_partition(option, spec) for option in resized(spec, least_gpus))):
-        if (machine := machine_of(sized)) and (best := _fastest(sized, machine, most_seconds, effort)):
+        if (machine := find_machine(sized)) and (best := _fastest(sized, machine, most_seconds, effort)):
             yield plan_on(best.spec, machine)
 
 
-def _fastest(spec: Spec, machine: Machine, most_seconds: float, effort: Effort) -> Candidate | None:
+def _fastest(spec: Spec, machine: Machine, most_seconds: float, effort: LayoutBudget) -> Candidate | None:
     """Return the first that `search` would, without working out layouts that cannot beat it or `most_seconds`."""
     best, most_gib = None, machine.gpu.memory_gib
     for choice in sorted(_choices(spec, machine, most_gib), key=lambda choice: choice.least_seconds):

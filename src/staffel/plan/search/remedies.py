@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from staffel.plan.estimate.hardware import machine_of
+from staffel.plan.estimate.hardware import find_machine
 from staffel.plan.forecast import Plan
-from staffel.plan.search.layouts import changes
-from staffel.plan.search.ranking import Candidate, Effort, resized, search
+from staffel.plan.search.layouts import overrides_between
+from staffel.plan.search.ranking import Candidate, LayoutBudget, resized, search
 from staffel.plan.search.validity import layout_faults, size_faults, with_job, with_kernels
 from staffel.spec.schema.trainer import Spec
 
@@ -35,9 +35,9 @@ def remedies(plan: Plan, *, ran_out: bool = False, given: Spec | None = None) ->
     """
     most_gib = plan.machine.gpu.memory_gib
     most_gib = min(most_gib, _CLEARLY_LESS * plan.needed_gib) if ran_out else most_gib
-    effort = Effort()
+    effort = LayoutBudget()
     for sized in _sizes(plan.spec):
-        found = search(sized, machine, most_gib, effort) if (machine := machine_of(sized)) else []
+        found = search(sized, machine, most_gib, effort) if (machine := find_machine(sized)) else []
         if plan.is_auto:
             found = [candidate for candidate in found if not layout_faults(with_kernels(candidate.spec, "auto"))]
         if found:
@@ -52,7 +52,9 @@ def _sizes(spec: Spec) -> Iterator[Spec]:
 
 
 def _cheapest(spec: Spec, fastest_first: list[Candidate]) -> list[Remedy]:
-    options = [Remedy(changes(spec, layout.spec), layout.needed_gib, layout.step_seconds) for layout in fastest_first]
+    options = [
+        Remedy(overrides_between(spec, layout.spec), layout.needed_gib, layout.step_seconds) for layout in fastest_first
+    ]
     kept: list[Remedy] = []
     for option in sorted(options, key=lambda remedy: len(remedy.overrides)):
         if not kept or option.step_seconds < _WORTH_MORE_CHANGES * kept[-1].step_seconds:

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from staffel.run.directory import Submission
-from staffel.storage.checksums import Guard, Originals, faults
-from staffel.storage.staging import Copies, Staging
+from staffel.storage.checksums import OriginalFiles, ReadGuard, find_changed_files
+from staffel.storage.staging import NearestCopies, Staging
 from staffel.storage.token_header import SUFFIXES, has_fingerprint
 
 
@@ -20,10 +20,10 @@ def changed_data(submission: Submission) -> str | None:
 
 
 def _changes(submission: Submission) -> Iterator[str]:
-    originals, staging = Originals(submission), Staging.of(submission)
+    originals, staging = OriginalFiles(submission), Staging.load(submission)
     # A run does without a source that it has a copy of.
     copied = {file.source for file in staging.files if not file.is_in_place} if staging else set()
-    guards: list[Guard] = []
+    guards: list[ReadGuard] = []
     for file in (shard["file"] for dataset in submission.read("data") for shard in dataset["shards"]):
         prefix, fingerprint = file["prefix"], file.get("fingerprint", "")
         if gone := [prefix + suffix for suffix in SUFFIXES if _is_gone(prefix + suffix)]:
@@ -33,9 +33,9 @@ def _changes(submission: Submission) -> Iterator[str]:
             yield f"{prefix}.bin has changed since the submit. Restore it, or submit again."
         guards += originals.guards(prefix, fingerprint)
     if staging:
-        copies = Copies(staging, None)
-        guards += [copies.nearest(guard) for guard in guards if guard.prefix in copied]
-    yield from map(str, faults(guards).values())
+        copies = NearestCopies(staging, None)
+        guards += [copies.guard_for_copy(guard) for guard in guards if guard.prefix in copied]
+    yield from map(str, find_changed_files(guards).values())
 
 
 def _is_gone(path: str) -> bool:

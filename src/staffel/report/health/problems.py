@@ -7,13 +7,13 @@ from typing import Literal
 
 from staffel.errors import NoAnswerError, StaffelError
 from staffel.report.health import changed_data, stalls, storage_risks
-from staffel.report.run_state import ACTIVE, has_broken, standing
 from staffel.report.status.run_status import Status
 from staffel.report.status.times import format_date
+from staffel.report.submission_status import ACTIVE_STATES, has_broken, query_status
 from staffel.run.directory import Attempt, Run, Submission
 from staffel.run.events import Ended, Submitted
 from staffel.run.state import RunState
-from staffel.supervise.job.job_chain import Relay
+from staffel.supervise.job.job_chain import JobChain
 
 Kind = Literal["stall", "chain", "controller", "checkpoint", "data", "archive", "disk", "purge", "unreadable"]
 # How long a run that has ended still counts among "all runs".
@@ -32,7 +32,7 @@ def find_problems(run: Run, status: Status, *, is_named: bool, now: float | None
     if (submission := run.last_submission()) is None:
         return []
     state = run.state()
-    is_alive = status.state in ACTIVE or (status.state == "unknown" and submission.spec().on_slurm)
+    is_alive = status.state in ACTIVE_STATES or (status.state == "unknown" and submission.spec().on_slurm)
     last_sign = max(state.events[-1].time if state.events else 0.0, status.last_step_time or 0.0)
     if not (is_alive or is_named) and now - last_sign > _CONCERN_SECONDS:
         return []
@@ -51,7 +51,7 @@ def problems_of_purged_run(run: Run) -> list[Problem]:
 
 def _may_be_alive(run: Run, state: RunState) -> bool:
     try:
-        return standing(run.submitted()).state in (*ACTIVE, "unknown")
+        return query_status(run.require_submission()).state in (*ACTIVE_STATES, "unknown")
     except (StaffelError, OSError):
         return not isinstance(state.last(Submitted, Ended), Ended)
 
@@ -59,7 +59,7 @@ def _may_be_alive(run: Run, state: RunState) -> bool:
 def _findings(
     submission: Submission, status: Status, state: RunState, now: float, *, is_named: bool
 ) -> Iterator[tuple[Kind, str | None]]:
-    on_slurm, is_active = submission.spec().on_slurm, status.state in (*ACTIVE, "unknown")
+    on_slurm, is_active = submission.spec().on_slurm, status.state in (*ACTIVE_STATES, "unknown")
     if status.state == "unknown" and on_slurm:
         yield "controller", _controller_error(submission)
     # On another machine, a local run can be judged by its pace alone.
@@ -81,7 +81,7 @@ def _findings(
 
 def _controller_error(submission: Submission) -> str | None:
     try:
-        Relay(submission).jobs()
+        JobChain(submission).jobs()
     except NoAnswerError as error:
         return str(error)
     return None
@@ -105,7 +105,7 @@ def _no_successor(submission: Submission, status: Status) -> str | None:
     if status.finish_time <= (deadline := Attempt(submission, status.attempt).deadline()):
         return None
     # Some sites show people only their own jobs.
-    if not Relay(submission).jobs():
+    if not JobChain(submission).jobs():
         return None
     return (
         f"No successor waits behind job {status.job_id}, which ends on {format_date(deadline)}, "

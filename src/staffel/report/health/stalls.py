@@ -11,7 +11,7 @@ from staffel.run.state import RunState
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.trainer import Spec
 from staffel.supervise.attempt.timeouts import Patience
-from staffel.supervise.job.job_chain import Relay
+from staffel.supervise.job.job_chain import JobChain
 
 # For the watchdog to act, and for another host's writes to show here.
 _GRACE_SECONDS = 300
@@ -82,7 +82,7 @@ def restart_loop(submission: Submission, status: Status) -> str | None:
 def _stuck_in_setup(submission: Submission, job_id: str, spec: Spec, now: float) -> str | None:
     """Describe a job that has not reached its supervisor in time. Only Slurm knows when it started."""
     with suppress(StaffelError):
-        started = next((job.start_time for job in Relay(submission).jobs() if job.id == job_id), None)
+        started = next((job.start_time for job in JobChain(submission).jobs() if job.id == job_id), None)
         if started and now - started > parse_seconds(spec.job.start_timeout) + _GRACE_SECONDS:
             return (
                 f"Job {job_id} has run for {format_span(now - started)}, and has not got past its prolog and job.setup."
@@ -92,7 +92,7 @@ def _stuck_in_setup(submission: Submission, job_id: str, spec: Spec, now: float)
 
 def _seconds_without_heartbeat(submission: Submission, job_id: str | None, spec: Spec, now: float) -> float:
     with suppress(OSError, ValueError):
-        seconds = now - float(submission.run.pulse(job_id).read_text()) if job_id else 0.0
+        seconds = now - float(submission.run.heartbeat_file(job_id).read_text()) if job_id else 0.0
         if seconds > _SILENCES * parse_seconds(spec.site.network.silence) + _GRACE_SECONDS:
             return seconds
     return 0.0

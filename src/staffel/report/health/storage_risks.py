@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from staffel.plan.checkpoint_cost import room_for_saves
+from staffel.plan.checkpoint_cost import checkpoint_space
 from staffel.report.status.run_status import Status
 from staffel.report.status.times import format_date, format_span
 from staffel.run import events
@@ -44,12 +44,12 @@ def lack_of_space(submission: Submission, status: Status, state: RunState) -> It
     """Yield a sentence for each lack of bytes or inodes for the next saves and their copies."""
     spec, run = submission.spec(), submission.run
     sizes = [save.bytes for save in state.all(events.Saved)[-10:]]
-    size = max(sizes, default=0) or room_for_saves(spec).checkpoint_gb * 1e9
+    size = max(sizes, default=0) or checkpoint_space(spec).checkpoint_gb * 1e9
     newest = committed.newest(run)
     files = len(newest.manifest.files) + 2 if newest else 2 * spec.ranks
     permanent = _permanent_within_a_day(spec, status)
     # A save is written before the oldest is deleted, and one more is the margin.
-    saves = 2 + max(0, spec.checkpoint.keep_last - len(committed.directories(run))) + permanent
+    saves = 2 + max(0, spec.checkpoint.keep_last - len(committed.resumable_directories(run))) + permanent
     # Each start opens a log for each rank.
     yield from _shortages(run.path, "the next saves", saves * size, saves * files + 2 * spec.ranks)
     if spec.checkpoint.archive:
@@ -122,7 +122,7 @@ def _needed_files(submission: Submission, *, is_active: bool) -> Iterator[tuple[
 
 def _token_file_prefixes(submission: Submission) -> list[str]:
     """Return the token files that must stay. A job stages a copy again by itself if it can reach the source."""
-    if staging := Staging.of(submission):
+    if staging := Staging.load(submission):
         has_source = {file: not file.is_hidden and Path(f"{file.source}.bin").exists() for file in staging.files}
-        return [file.source if has_source[file] else staging.shared(file) for file in staging.files]
+        return [file.source if has_source[file] else staging.scratch_prefix(file) for file in staging.files]
     return [shard["file"]["prefix"] for dataset in submission.read("data") for shard in dataset["shards"]]

@@ -12,13 +12,13 @@ from staffel.errors import StaffelError
 from staffel.report.goodput import Goodput, measure_goodput
 from staffel.report.html.metric_summary import MetricSummary
 from staffel.report.job_history import JobHistory, job_history
-from staffel.report.run_state import Standing, standing
+from staffel.report.submission_status import SubmissionStatus, query_status
 from staffel.run import events
 from staffel.run.directory import Run, Submission
 from staffel.run.events import Event
 from staffel.run.state import RunState
 from staffel.spec.schema.trainer import Spec
-from staffel.spec.secret_detection import Censor
+from staffel.spec.secret_detection import SecretMasker
 
 # These events are dull in a list, or are shown in a place of their own.
 _ROUTINE = (
@@ -34,14 +34,14 @@ _NO_FAULT = ("time-limit", "preempted", "cancelled")
 class RunReport:
     run: Run
     spec: Spec
-    status: Standing
+    status: SubmissionStatus
     state: RunState
     metrics: MetricSummary
     history: JobHistory
     goodput: Goodput
     stored_spec: dict[str, Any]  # As its file has it, without the secrets.
     sources: dict[int, dict[str, Any]]  # Each submission's source.json.
-    censor: Censor
+    censor: SecretMasker
 
     @property
     def notable_events(self) -> list[Event]:
@@ -62,8 +62,8 @@ def is_fault(event: Event) -> bool:
 
 
 def read_report(run: Run) -> RunReport:
-    last = run.submitted()
-    status, spec, now, state = standing(last), last.spec(), time.time(), run.state()
+    last = run.require_submission()
+    status, spec, now, state = query_status(last), last.spec(), time.time(), run.state()
     metrics = MetricSummary(run.metric_history(), {save.step for save in state.all(events.Saved)})
     submissions = [run.submission(number) for number in range(1, run.next_submission().number)]
     stored_specs = _read_all(submissions, "spec")
@@ -76,7 +76,7 @@ def read_report(run: Run) -> RunReport:
     live_changes = {submission.number for submission in submissions if submission.has("takeover")}
     goodput = measure_goodput(history, load_spec, live_changes, status.state, now)
     with_secrets = [load_spec(submission.number) for submission in submissions if submission.secrets.exists()]
-    censor = Censor([*stored_specs.values(), *map(dataclasses.asdict, with_secrets)])
+    censor = SecretMasker([*stored_specs.values(), *map(dataclasses.asdict, with_secrets)])
     sources = _read_all(submissions, "source")
     return RunReport(run, spec, status, state, metrics, history, goodput, stored_specs[last.number], sources, censor)
 

@@ -57,7 +57,7 @@ def _run(report: RunReport, index: int, label: str, runs: int) -> dict[str, Any]
         "label": label,
         "colour": charts.colour(index),
         "state": report.status.state,
-        "detail": report.censor.text(report.status.detail or ""),
+        "detail": report.censor.mask_text(report.status.detail or ""),
         "facts": [spec.site.name, gpus or wording.count(spec.ranks, tables.unit(report)), *origins],
         "path": str(report.run.path),
         "hours_title": tables.hours_title(report),

@@ -93,7 +93,7 @@ def node_rows(report: RunReport) -> list[Node]:
             nodes[host].causes[event_title(failure)] += 1
     for exclusion in report.state.all(events.Excluded):
         for host in exclusion.hosts:
-            nodes[host].exclusion = report.censor.text(exclusion.reason)
+            nodes[host].exclusion = report.censor.mask_text(exclusion.reason)
     for name, node in nodes.items():
         node.name = name
     return sorted(nodes.values(), key=lambda node: (-node.slowdown, -node.causes.total(), node.name))
@@ -125,7 +125,7 @@ def submission_rows(report: RunReport) -> Iterator[dict[str, Any]]:
             "version": source.get("version") or "unknown",
             "commit": source.get("commit") or "",
             "is_modified": source.get("is_modified"),
-            "changes": [*back, *map(report.censor.change, event.changes)],
+            "changes": [*back, *map(report.censor.mask_change, event.changes)],
         }
 
 
@@ -140,13 +140,15 @@ def software_rows(report: RunReport) -> Iterator[dict[str, str]]:
     for (image, packages), series in itertools.groupby(report.state.all(events.Versions), software):
         numbers = [event.attempt for event in series]
         attempts = format_indices(range(min(numbers), max(numbers) + 1))
-        yield {"attempts": attempts, "image": report.censor.text(image), "packages": packages}
+        yield {"attempts": attempts, "image": report.censor.mask_text(image), "packages": packages}
 
 
 def spec_values(report: RunReport) -> dict[str, str]:
     """Return the spec's values by dotted key, without those that are unset."""
     values = {".".join(path): value for path, value in leaves(report.stored_spec)}
-    return {key: report.censor.value(key, _shown(value)) for key, value in values.items() if value not in (None, [])}
+    return {
+        key: report.censor.mask_value(key, _shown(value)) for key, value in values.items() if value not in (None, [])
+    }
 
 
 def _shown(value: Any) -> str:

@@ -20,7 +20,7 @@ from staffel.report.html.wording import (
 )
 from staffel.report.job_history import AttemptPeriod, JobPeriod
 from staffel.run.events import Event, Failure, Launched, Saved
-from staffel.supervise.diagnosis.verdict import named
+from staffel.supervise.diagnosis.verdict import short_list
 
 _Item = TypeVar("_Item")
 _LANES = ("Events", "Time", "Attempts", "Jobs")
@@ -173,7 +173,7 @@ def _attempt_bar(attempt: AttemptPeriod, end: float) -> _Bar:
     steps, launch = attempt.steps, attempt.state.last(Launched)
     nodes = launch.nodes if launch else []
     did = f"steps {steps.first_step:,} to {steps.last_step:,}" if steps.count else "no step"
-    about = f"Attempt {attempt.number}{f' on {named(nodes)}' if nodes else ''}: {did}"
+    about = f"Attempt {attempt.number}{f' on {short_list(nodes)}' if nodes else ''}: {did}"
     about += f", {count(steps.repeated, 'step')} in vain" if steps.repeated else ""
     return _Bar(attempt.start, end, str(attempt.number), about)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from staffel.run import events
 from staffel.run.events import Event
-from staffel.spec.secret_detection import Censor
+from staffel.spec.secret_detection import SecretMasker
 
 _MOST_LETTERS = 400
 
@@ -85,23 +85,23 @@ def event_title(event: Event) -> str:
     return title.replace("_", " ")
 
 
-def event_text(event: Event, censor: Censor) -> str:
+def event_text(event: Event, censor: SecretMasker) -> str:
     """Describe an event in one line. A kind that has no wording here shows its fields."""
     details = event.details()
     if isinstance(event, events.Submitted):
         back = f", going back to step {event.from_step}" if event.from_step else ""
         head = f"Submission {event.submission}" + (f" by {event.user}" if event.user else "")
-        text = "; ".join([head + back, *map(censor.change, event.changes)])
+        text = "; ".join([head + back, *map(censor.mask_change, event.changes)])
     elif isinstance(event, events.Ended):
-        text = censor.text(event.detail or "")
+        text = censor.mask_text(event.detail or "")
     elif isinstance(event, events.Slow):
         text = f"{_plain(event.hosts)}: {event.slowdown} times as slow as its peers"
     elif isinstance(event, events.Excluded):
-        text = censor.text(f"{_plain(event.hosts)}: {event.reason}")
+        text = censor.mask_text(f"{_plain(event.hosts)}: {event.reason}")
     elif message := details.get("detail") or details.get("message"):
-        text = censor.text(str(message))
+        text = censor.mask_text(str(message))
     else:
-        values = {name: censor.value(name, _plain(value)) for name, value in details.items() if value is not None}
+        values = {name: censor.mask_value(name, _plain(value)) for name, value in details.items() if value is not None}
         text = "; ".join(f"{name.replace('_', ' ')} {value}" for name, value in values.items())
     return text if len(text) <= _MOST_LETTERS else f"{text[:_MOST_LETTERS]}…"
 

@@ -10,7 +10,7 @@ from staffel.errors import InputError
 from staffel.report.logs.tracebacks import STARTS, RankGroup, TracebackSplitter, group_alike
 from staffel.run import events
 from staffel.run.directory import Attempt, Run
-from staffel.run.journal import last_bytes, lines_in, tail
+from staffel.run.files.journal import last_bytes, lines_in, tail
 from staffel.run.state import RunState
 
 _SEARCHED_BYTES = 1 << 18

@@ -16,7 +16,7 @@ from staffel.report.logs.excerpts import (
 from staffel.report.logs.tracebacks import Lines, RankGroup, TracebackSplitter, group_alike
 from staffel.run.directory import Run
 from staffel.run.events import AttemptStarted, Failure
-from staffel.run.journal import Follower
+from staffel.run.files.journal import Follower
 from staffel.run.state import RunState
 
 # The other ranks fail a moment after the first.

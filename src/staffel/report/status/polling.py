@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from staffel.cluster.scheduler import slurm
-from staffel.report.run_state import ACTIVE, standing
+from staffel.report.submission_status import ACTIVE_STATES, query_status
 from staffel.run import events
 from staffel.run.directory import Run, Submission
 from staffel.run.state import RunState
@@ -33,7 +33,7 @@ class EndWatch:
         self._pause_seconds = min(self._pause_seconds * 1.2, _LONGEST_PAUSE_SECONDS)
         self._submission.run.check_claim()
         newest = self._submission.run.last_submission() or self._submission
-        return standing(newest).state not in (*ACTIVE, "unknown")
+        return query_status(newest).state not in (*ACTIVE_STATES, "unknown")
 
 
 class SlurmAnswerCache:
@@ -41,16 +41,16 @@ class SlurmAnswerCache:
 
     def __init__(self) -> None:
         self._followers: dict[Run, Callable[[], RunState]] = {}
-        self._answers, self._answers_time = slurm.Answers(), time.monotonic()
+        self._answers, self._answers_time = slurm.AnswerCache(), time.monotonic()
 
-    def answers_for(self, runs: Iterable[Run]) -> slurm.Answers:
+    def answers_for(self, runs: Iterable[Run]) -> slurm.AnswerCache:
         has_news = [self._has_news(run) for run in runs]
         if any(has_news) or time.monotonic() - self._answers_time >= _LONGEST_PAUSE_SECONDS:
             self.forget()
         return self._answers
 
     def forget(self) -> None:
-        self._answers, self._answers_time = slurm.Answers(), time.monotonic()
+        self._answers, self._answers_time = slurm.AnswerCache(), time.monotonic()
 
     def _has_news(self, run: Run) -> bool:
         try:

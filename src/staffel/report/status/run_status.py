@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from staffel.errors import StorageError
-from staffel.report.run_state import ACTIVE, Standing, failure_verdict, standing
 from staffel.report.status.pending_reason import PendingJob, explain_pending
 from staffel.report.status.training_progress import CURVE_POINTS, loss_curve, measure_throughput
+from staffel.report.submission_status import ACTIVE_STATES, SubmissionStatus, failure_verdict, query_status
 from staffel.run import events, registry
 from staffel.run.checkpoints import committed
-from staffel.run.checkpoints.committed import Checkpoint, Choice
+from staffel.run.checkpoints.committed import Checkpoint, ResumeChoice
 from staffel.run.checkpoints.manifest import NAME
 from staffel.run.directory import Attempt, Run, Submission
-from staffel.run.journal import parsed_once
+from staffel.run.files.journal import parsed_once
 from staffel.run.state import RunState
-from staffel.run.takeover import Takeover, overtaken_by
+from staffel.run.takeover import Takeover, fallback_submissions
 from staffel.spec import batch_ramp
 from staffel.supervise.job.outcome import Outcome
 
@@ -78,32 +78,32 @@ class Status:
     wandb_url: str | None = None
 
 
-def status_of(run: Run) -> Status:
+def read_status(run: Run) -> Status:
     submission = run.last_submission()
     if submission is None:
         if error := registry.purge_error(run):
             raise error
         return Status(run.path.name, str(run.path), "unknown", detail="It was never submitted.")
     with parsed_once():
-        return _status(run, submission, standing(submission))
+        return _status(run, submission, query_status(submission))
 
 
 def current_state(submission: Submission) -> RunState:
     """Return a submission's events. Until a live change has started ranks, those of what it waits for count too."""
     own = submission.state()
-    if own.has(events.AttemptStarted) or not (earlier := overtaken_by(submission)):
+    if own.has(events.AttemptStarted) or not (earlier := fallback_submissions(submission)):
         return own
     numbers = {submission.number, *(overtaken.number for overtaken in earlier)}
     return RunState([event for event in submission.run.state().events if event.submission in numbers])
 
 
-def _status(run: Run, submission: Submission, live: Standing) -> Status:
+def _status(run: Run, submission: Submission, live: SubmissionStatus) -> Status:
     spec, whole, current = submission.spec(), run.state(), current_state(submission)
     # While a change waits to be taken up, the ranks that train are an earlier submission's.
     attempt = run.last_attempt()
     is_current = attempt in submission.state().attempts or _is_under_way(run, attempt, live)
     choice, checkpoint_fault = _resume_choice(run)
-    checkpoint, faults = choice.checkpoint, [checkpoint_fault] if checkpoint_fault else choice.complaints()
+    checkpoint, faults = choice.checkpoint, [checkpoint_fault] if checkpoint_fault else choice.warnings()
     checkpoint_step = checkpoint.step if checkpoint else None
     archive = committed.archive_path(spec)
     archived_steps = whole.archived_steps(archive) if archive else ()
@@ -140,7 +140,7 @@ def _status(run: Run, submission: Submission, live: Standing) -> Status:
 
 
 def _progress(
-    submission: Submission, live: Standing, checkpoint: Checkpoint | None, waiting: Sequence[PendingJob]
+    submission: Submission, live: SubmissionStatus, checkpoint: Checkpoint | None, waiting: Sequence[PendingJob]
 ) -> dict[str, Any]:
     """Return those fields of the status that come from the metrics."""
     run, spec, metrics = submission.run, submission.spec(), submission.run.metric_history()
@@ -155,7 +155,7 @@ def _progress(
     validation = metrics.last_validation(step) if step and spec.validation.every_steps else None
     overview = metrics.overview(step, 2 * CURVE_POINTS, recent)
     throughput, start = measure_throughput(recent, overview), _training_from(live, waiting)
-    tokens_left = batch_ramp.samples_in(spec, tokens, spec.train.steps - step) * spec.model.seq
+    tokens_left = batch_ramp.samples_in_next_steps(spec, tokens, spec.train.steps - step) * spec.model.seq
 
     def finish_time(tokens_per_second: float | None) -> float | None:
         return start + tokens_left / tokens_per_second if start and tokens_per_second and tokens_left else None
@@ -179,15 +179,15 @@ def _progress(
     }
 
 
-def _training_from(live: Standing, waiting: Sequence[PendingJob]) -> float | None:
+def _training_from(live: SubmissionStatus, waiting: Sequence[PendingJob]) -> float | None:
     """Return when the run trains again: now, or at its job's expected start."""
     if live.state == "running":
         return time.time()
-    start = waiting[0].expected_start if live.state in ACTIVE and waiting else None
+    start = waiting[0].expected_start if live.state in ACTIVE_STATES and waiting else None
     return start and max(start, time.time())
 
 
-def _is_under_way(run: Run, attempt: int, live: Standing) -> bool:
+def _is_under_way(run: Run, attempt: int, live: SubmissionStatus) -> bool:
     """Whether this attempt is the running job's last one, and has neither failed nor yielded."""
     for event in reversed(run.state().events) if live.state == "running" else ():
         if isinstance(event, events.AttemptStarted):
@@ -198,12 +198,12 @@ def _is_under_way(run: Run, attempt: int, live: Standing) -> bool:
     return False
 
 
-def _resume_choice(run: Run) -> tuple[Choice, str | None]:
+def _resume_choice(run: Run) -> tuple[ResumeChoice, str | None]:
     """Return what a resume would start from, as far as the files' sizes tell, or why it could not start."""
     try:
-        return committed.choose(run), None
+        return committed.choose_for_resume(run), None
     except StorageError as error:
-        return Choice(None, {}), str(error)
+        return ResumeChoice(None, {}), str(error)
 
 
 def _save_time(checkpoint: Checkpoint, state: RunState) -> float | None:
@@ -236,7 +236,7 @@ def _last_failure(state: RunState) -> events.Event | None:
 
 def _is_fault(event: events.Event) -> bool:
     if isinstance(event, events.Failure):
-        return Outcome.of(failure_verdict(event)).state == "failed"
+        return Outcome.from_verdict(failure_verdict(event)).state == "failed"
     return isinstance(event, events.Ended) and event.state == "failed"
 
 

@@ -17,8 +17,8 @@ from staffel.run.checkpoints import past_saves
 from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.directory import Attempt, Run
 from staffel.run.events import decode
+from staffel.run.files.journal import Journal
 from staffel.run.files.json_files import read_json
-from staffel.run.journal import Journal
 from staffel.run.state import RunState
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.system.atomic import write_json
@@ -50,38 +50,38 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Choice:
+class ResumeChoice:
     """The checkpoint to resume from, and the newer ones that were passed over, with their faults."""
 
     checkpoint: Checkpoint | None
     damaged: dict[Path, str]
 
-    def complaints(self) -> list[str]:
+    def warnings(self) -> list[str]:
         return [
             f"Checkpoint {path.name} is damaged ({fault}), so the run goes back to the one before."
             for path, fault in self.damaged.items()
         ]
 
 
-def path_of(run: Run, step: int) -> Path:
+def checkpoint_path(run: Run, step: int) -> Path:
     return run.checkpoints / f"step_{step:07}"
 
 
-def step_of(path: Path) -> int | None:
+def parse_step(path: Path) -> int | None:
     return int(match[1]) if (match := re.fullmatch(rf"step_(\d+)({REPLACED})?", path.name)) else None
 
 
-def directories(run: Run) -> list[Path]:
+def resumable_directories(run: Run) -> list[Path]:
     """Return the checkpoint directories that a resume may use, newest first, damaged or not."""
     return list(_unthinned(run))
 
 
 def with_weights(run: Run) -> list[Checkpoint]:
     """Return the run's checkpoints, newest first, including those that are thinned to their weights."""
-    return list(own(run, all_directories(run)))
+    return list(own_checkpoints(run, all_directories(run)))
 
 
-def own(run: Run, paths: Iterable[Path]) -> Iterator[Checkpoint]:
+def own_checkpoints(run: Run, paths: Iterable[Path]) -> Iterator[Checkpoint]:
     """Yield those of these directories that are committed checkpoints of this very run."""
     for path in paths:
         if (manifest := Manifest.read(path)) and not _is_foreign(run, manifest):
@@ -99,7 +99,7 @@ def _is_foreign(run: Run, manifest: Manifest) -> bool:
 
 
 def all_directories(run: Run) -> list[Path]:
-    found = [(-step, path.name) for path in run.checkpoints.glob("step_*") if (step := step_of(path)) is not None]
+    found = [(-step, path.name) for path in run.checkpoints.glob("step_*") if (step := parse_step(path)) is not None]
     return [run.checkpoints / name for _, name in sorted(found)]
 
 
@@ -107,21 +107,21 @@ def _unthinned(run: Run) -> Iterator[Path]:
     return (path for path in all_directories(run) if not (path / THINNED).exists())
 
 
-def committed(run: Run) -> list[Checkpoint]:
+def resumable(run: Run) -> list[Checkpoint]:
     """Return the run's checkpoints that still have their optimizer, newest first."""
-    return list(own(run, directories(run)))
+    return list(own_checkpoints(run, resumable_directories(run)))
 
 
 def newest(run: Run) -> Checkpoint | None:
-    return next(own(run, _unthinned(run)), None)
+    return next(own_checkpoints(run, _unthinned(run)), None)
 
 
 def whole_steps(run: Run) -> set[int]:
     """Return the steps that a resume could use, as far as the files' sizes tell."""
-    return {checkpoint.step for checkpoint in committed(run) if not checkpoint.size_damage()}
+    return {checkpoint.step for checkpoint in resumable(run) if not checkpoint.size_damage()}
 
 
-def instead_of(step: int | None, offered: Iterable[Checkpoint]) -> str:
+def suggest_other_steps(step: int | None, offered: Iterable[Checkpoint]) -> str:
     """Return a sentence that offers the nearest checkpoints in place of a step that has none."""
     nearest = sorted({checkpoint.step for checkpoint in offered} - {step}, key=lambda other: abs(other - (step or 0)))[
         :_LISTED_STEPS
@@ -147,10 +147,10 @@ def is_abandoned(step: int, attempt: int, submission: int, events: Sequence[dict
     return _state(events).is_abandoned(step, attempt, submission)  # OLD API: use RunState.is_abandoned
 
 
-def choose(run: Run, damage: Callable[[Checkpoint], str | None] = Checkpoint.size_damage) -> Choice:
+def choose_for_resume(run: Run, damage: Callable[[Checkpoint], str | None] = Checkpoint.size_damage) -> ResumeChoice:
     """Return the newest checkpoint without damage. A run that once had one never starts again from step 0."""
     # Read first: a live run may commit its first checkpoint at any moment.
-    trace = past_saves.of_a_checkpoint(run)
+    trace = past_saves.checkpoint_evidence(run)
     damaged: dict[Path, str] = {}
     for path in _unthinned(run):
         manifest = Manifest.read(path)
@@ -161,10 +161,10 @@ def choose(run: Run, damage: Callable[[Checkpoint], str | None] = Checkpoint.siz
             )
         fault = damage(Checkpoint(path, manifest)) if manifest else "its manifest is missing or damaged"
         if manifest and not fault:
-            return Choice(Checkpoint(path, manifest), damaged)
+            return ResumeChoice(Checkpoint(path, manifest), damaged)
         if not os.path.lexists(path) or Manifest.read(path) != manifest:
             # A live run has replaced or pruned it meanwhile.
-            return choose(run, damage)
+            return choose_for_resume(run, damage)
         damaged[path] = str(fault)
     if damaged or trace:
         faults = "; ".join(f"{path.name}: {fault}" for path, fault in damaged.items())
@@ -172,7 +172,7 @@ def choose(run: Run, damage: Callable[[Checkpoint], str | None] = Checkpoint.siz
             f"No checkpoint in {run.checkpoints} loads ({faults or trace}). "
             "Restore one from a backup, as `submit` does from checkpoint.archive, or start a new run with another name."
         )
-    return Choice(None, {})
+    return ResumeChoice(None, {})
 
 
 def set_aside(run: Run, path: Path) -> Path:
@@ -184,7 +184,7 @@ def set_aside(run: Run, path: Path) -> Path:
     return path.rename(target)
 
 
-def aside(run: Run) -> list[Path]:
+def set_aside_paths(run: Run) -> list[Path]:
     return list(run.checkpoints.glob("set-aside/*"))
 
 
@@ -195,14 +195,14 @@ def draft_path(attempt: Attempt, step: int) -> Path:
     """
     claim = attempt.run.claim
     directory = f".attempt-{claim.submission_id}-{attempt.number}" if claim else f".attempt-{attempt.number}"
-    return attempt.run.checkpoints / directory / path_of(attempt.run, step).name
+    return attempt.run.checkpoints / directory / checkpoint_path(attempt.run, step).name
 
 
 def commit(attempt: Attempt, manifest: Manifest) -> None:
     """Make a written draft one of the run's checkpoints, unless a later attempt holds the lease."""
     draft, identity = draft_path(attempt, manifest.step), attempt.submission.identity()
     manifest = dataclasses.replace(manifest, submission_id=identity.submission_id if identity else None)
-    if (earlier := Manifest.read(path_of(attempt.run, manifest.step))) and earlier.permanent:
+    if (earlier := Manifest.read(checkpoint_path(attempt.run, manifest.step))) and earlier.permanent:
         manifest = dataclasses.replace(manifest, permanent=True, marked=manifest.marked or earlier.marked)
     manifest.write(draft)
     install(attempt.run, draft, attempt.check_lease)

@@ -15,16 +15,16 @@ _WEIGHTS = (".safetensors", ".bin", ".distcp")
 _SOURCE = "source.json"
 
 
-def names_in(origin: Path) -> list[str]:
+def file_names(origin: Path) -> list[str]:
     return sorted(path.name for path in origin.glob("*") if path.is_file())
 
 
-def described(origin: Path, names: Iterable[str]) -> Files:
+def describe_files(origin: Path, names: Iterable[str]) -> Files:
     """Return the size and checksum of each weight file, which reads it whole. Other files count only by name."""
     return {name: describe(origin / name) if name.endswith(_WEIGHTS) else {} for name in names}
 
 
-def loss(origin: Path, recorded: Files) -> str | None:
+def size_damage(origin: Path, recorded: Files) -> str | None:
     """Describe the first recorded file that is missing or has another size. No file is read."""
     for name, facts in recorded.items():
         if not (origin / name).is_file():
@@ -34,20 +34,20 @@ def loss(origin: Path, recorded: Files) -> str | None:
     return None
 
 
-def difference(found: Files, recorded: Files) -> str | None:
+def first_difference(found: Files, recorded: Files) -> str | None:
     changed = [name for name in recorded | found if (found.get(name) or None) != (recorded.get(name) or None)]
     return changed[0] if changed else None
 
 
 def require_same(run: Run, found: Files, recorded: Files) -> None:
-    if name := difference(found, recorded):
+    if name := first_difference(found, recorded):
         raise StorageError(
-            f"{run.origin} is not the base that the adapters were trained on: {name} is missing or has changed. "
+            f"{run.init_from_dir} is not the base that the adapters were trained on: {name} is missing or has changed. "
             "Delete that directory. `submit` and `staffel export` then fetch it anew."
         )
 
 
-def note_name(origin: Path, name: str) -> None:
+def store_name(origin: Path, name: str) -> None:
     """Store the base model's name beside it, so that it reaches branches, whose `init_from` names only a run."""
     write_json(origin / _SOURCE, {"name": name})
 

@@ -39,7 +39,7 @@ class Manifest:
     # A manifest of format 1 stays one when it is marked or copied, since its run may keep the Staffel that wrote it.
     format_1: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def of_weights(self) -> "Manifest":
+    def without_optimizer(self) -> "Manifest":
         """Return the manifest without the files that hold only the optimizer."""
         files = {name: facts for name, facts in self.files.items() if not name.startswith(OPTIMIZER)}
         return dataclasses.replace(self, files=files)

@@ -6,13 +6,13 @@ from contextlib import suppress
 
 from staffel.run.directory import Run
 from staffel.run.events import AttemptStarted, Branched, Saved
-from staffel.run.journal import last_bytes
+from staffel.run.files.journal import last_bytes
 
 _SAVED_IN_LOG = re.compile(rb"^saved step (\d+)$", re.MULTILINE)
 _LOG_BYTES = 1 << 24
 
 
-def of_a_checkpoint(run: Run) -> str | None:
+def checkpoint_evidence(run: Run) -> str | None:
     """Return a phrase that says why the run has, or may have had, a checkpoint. None means that it may start afresh."""
     return next(_traces_of_checkpoints(run), None)
 

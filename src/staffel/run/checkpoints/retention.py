@@ -35,13 +35,13 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Rules:
+class RetentionRules:
     keep_last: int
     keep_whole: int | None = None
     rollback_steps: int = 0
 
     @classmethod
-    def of(cls, spec: "Spec") -> "Rules":
+    def of(cls, spec: "Spec") -> "RetentionRules":
         rollback_steps = spec.spikes.skip_steps if spec.spikes.rollback else 0
         return cls(spec.checkpoint.keep_last, spec.checkpoint.keep_whole, rollback_steps)
 
@@ -65,7 +65,7 @@ class Rules:
 class Retention:
     """Applies the retention rules to a run's checkpoints."""
 
-    def __init__(self, run: Run, rules: Rules) -> None:
+    def __init__(self, run: Run, rules: RetentionRules) -> None:
         self._run, self._rules = run, rules
         # There may be thousands, each with a manifest of a thousand files.
         self._permanent: dict[Path, Entry] = {}
@@ -85,7 +85,7 @@ class Retention:
             # The run may have gone back since, and saved the step anew.
             copies = self._run.state().archived(committed.archive_path(attempt.submission.launch_spec()))
             due &= {entry.step for entry in entries.values() if (entry.step, entry.attempt) in copies}
-        if steps := [step for step in sorted(due) if _thin(committed.path_of(self._run, step), trash)]:
+        if steps := [step for step in sorted(due) if _thin(committed.checkpoint_path(self._run, step), trash)]:
             attempt.record(Thinned(steps=steps))
         return [*trash.glob("pruned-*"), *committed.abandoned_drafts(attempt)]
 
@@ -99,10 +99,10 @@ class Retention:
 
     def _entries(self) -> dict[Path, Entry]:
         found = {}
-        for path in committed.directories(self._run):
+        for path in committed.resumable_directories(self._run):
             if path in self._permanent:
                 found[path] = self._permanent[path]
-            elif checkpoint := next(committed.own(self._run, [path]), None):
+            elif checkpoint := next(committed.own_checkpoints(self._run, [path]), None):
                 found[path] = Entry.of(checkpoint.manifest)
         self._permanent = {path: entry for path, entry in found.items() if entry.permanent}
         return found
@@ -122,7 +122,7 @@ def _thin(path: Path, trash: Path) -> bool:
 
     The marker is written before any file goes, so a kill leaves either a whole checkpoint or a thinned one.
     """
-    if not (whole := Manifest.read(path)) or whole.marked or (thinned := whole.of_weights()) == whole:
+    if not (whole := Manifest.read(path)) or whole.marked or (thinned := whole.without_optimizer()) == whole:
         return False
     (path / THINNED).write_text("The optimizer's files are deleted. It can be exported, or start a run's weights.\n")
     thinned.write(path)

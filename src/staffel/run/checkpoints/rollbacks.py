@@ -8,7 +8,7 @@ from staffel.run.events import Rollback, SetAside
 
 def record(attempt: Attempt, step: int, reason: str, first_sample: int, end_sample: int) -> None:
     """Record a rollback that skips these samples from now on, as far as a checkpoint lies before them."""
-    kept = committed.committed(attempt.run)
+    kept = committed.resumable(attempt.run)
     first_sample = max(first_sample, _samples(kept[-1]) if kept else 0)
     to_step = next((checkpoint.step for checkpoint in kept if _samples(checkpoint) <= first_sample), 0)
     message = f"{reason} The run goes back to step {to_step}, and skips samples {first_sample} to {end_sample - 1}."
@@ -20,10 +20,10 @@ def skipped_ranges(run: Run) -> list[list[int]]:
     return [rollback.skipped for rollback in run.state().all(Rollback)]
 
 
-def set_aside_overtaken(attempt: Attempt) -> None:
+def set_aside_rolled_back(attempt: Attempt) -> None:
     """Set aside the checkpoints that were trained on samples which a rollback has skipped since."""
     ranges = skipped_ranges(attempt.run)
-    for checkpoint in committed.committed(attempt.run) if ranges else ():
+    for checkpoint in committed.resumable(attempt.run) if ranges else ():
         if any(
             span[0] < _samples(checkpoint) and span not in checkpoint.manifest.position["skipped"] for span in ranges
         ):

@@ -9,7 +9,7 @@ from staffel.run.directory import Run
 
 
 @dataclass(frozen=True)
-class Request:
+class SaveRequest:
     step: int  # The save is due once this step is done.
     keep: bool
 
@@ -17,7 +17,7 @@ class Request:
     def name(self) -> str:
         return f"{'keep' if self.keep else 'save'}-{self.step}"
 
-    def file(self, run: Run) -> None:
+    def create(self, run: Run) -> None:
         run.save_requests.mkdir(exist_ok=True)
         (run.save_requests / self.name).touch()
 
@@ -26,10 +26,10 @@ class Request:
             (run.save_requests / self.name).unlink()
 
 
-def open_requests(run: Run) -> list[Request]:
+def open_requests(run: Run) -> list[SaveRequest]:
     try:
         names = os.listdir(run.save_requests)  # noqa: PTH208
     except OSError:
         return []
     matches = filter(None, (re.fullmatch(r"(keep|save)-([0-9]+)", name) for name in sorted(names)))
-    return [Request(int(match[2]), match[1] == "keep") for match in matches]
+    return [SaveRequest(int(match[2]), match[1] == "keep") for match in matches]

@@ -22,14 +22,14 @@ def fill_derived(spec: Spec, findings: Findings) -> None:
     _rises(spec.train, findings)
     _length(spec, findings)
     spec.job.ranks_per_node = spec.job.ranks_per_node or spec.site.node.gpus or 1
-    if not findings.usable("site.node.gpus"):
+    if not findings.is_usable("site.node.gpus"):
         findings.discard("job.ranks_per_node")
     spec.job.sbatch = {name.lstrip("-").replace("_", "-"): value for name, value in spec.job.sbatch.items()}
-    if not spec.run_dir and not findings.usable(("site.scratch", "name")):
+    if not spec.run_dir and not findings.is_usable(("site.scratch", "name")):
         findings.discard("run_dir")
     if not spec.run_dir and spec.site.needs_scratch and not spec.site.scratch:
         remedy = "Name one with `staffel site setup --scratch DIRECTORY`, or set run_dir."
-        findings.absent("site.scratch", f"{spec.site.name} has no fixed place for runs. {remedy}")
+        findings.error_unless_dry_run("site.scratch", f"{spec.site.name} has no fixed place for runs. {remedy}")
     spec.run_dir = PathText(
         os.path.normpath(spec.run_dir or Path(spec.site.scratch or "", "runs", spec.name).absolute())
     )
@@ -53,7 +53,7 @@ def names_examples(path: str, spec: Spec) -> bool:
 
 
 def _model(model: Model, findings: Findings) -> None:
-    if not findings.usable(("model.hidden", "model.heads")):
+    if not findings.is_usable(("model.hidden", "model.heads")):
         for name in ("ffn", "query_groups", "head_dim"):
             findings.discard(f"model.{name}")
         return
@@ -86,7 +86,7 @@ def _length(spec: Spec, findings: Findings) -> None:
         train.steps = batch_ramp.steps_between(spec, 0, train.tokens)
     elif train.epochs:
         train.steps = _UNMEASURED_STEPS
-    if not train.steps and not train.tokens and findings.usable(("train.tokens", "train.epochs")):
+    if not train.steps and not train.tokens and findings.is_usable(("train.tokens", "train.epochs")):
         findings.reject("train.steps", "the run has no length. Set train.steps or train.tokens.")
     if not train.steps:
         findings.discard("train.steps")

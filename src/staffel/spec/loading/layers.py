@@ -10,18 +10,18 @@ import yaml
 
 from staffel.bundled import CONFIGS
 from staffel.errors import InputError, NoAnswerError
-from staffel.spec.findings import Findings, either, nearest, shown
-from staffel.spec.loading import detect, scontrol
+from staffel.spec.findings import Findings, closest_match, display_path, join_with_or
+from staffel.spec.loading import scontrol, this_machine
+from staffel.spec.loading.assignments import Assignment, KeyReader, last_assignment, last_value
+from staffel.spec.loading.interpolation import KeyPath, resolve_alone
 from staffel.spec.loading.merge import merge
-from staffel.spec.loading.reader import Assignment, KeyReader, last_assignment, last_value
-from staffel.spec.loading.spec_text import culprit
-from staffel.spec.loading.variables import KeyPath, resolve_alone
-from staffel.spec.loading.yaml_nodes import MAX_NODES, Document
-from staffel.spec.schema.keys import keys_of
+from staffel.spec.loading.text_files import character_hint
+from staffel.spec.loading.yaml_documents import MAX_NODES, Document
+from staffel.spec.schema.keys import section_keys
 from staffel.spec.schema.site import Detect, Site
 from staffel.spec.schema.trainer import Spec
 
-SITES = CONFIGS / "sites"
+BUNDLED_SITES_DIR = CONFIGS / "sites"
 GENERIC = "generic"
 _PROFILE = ("site", "profile")
 _MAX_FILES = 64
@@ -36,7 +36,7 @@ def find_spec(name: str) -> Path | None:
     return path
 
 
-def bundled_names(directory: Path) -> list[str]:
+def yaml_names(directory: Path) -> list[str]:
     """Return the names of a directory's YAML files, without the hidden ones that editors and macOS leave."""
     return sorted({path.stem for path in directory.glob("[!.]*") if path.suffix in _SUFFIXES and path.is_file()})
 
@@ -50,13 +50,13 @@ def settings_path() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "staffel" / "config.yaml"
 
 
-def own_sites() -> Path:
+def personal_sites_dir() -> Path:
     """Return the directory of the user's own site profiles, which go before the bundled ones."""
     return settings_path().with_name("sites")
 
 
 def site_names() -> list[str]:
-    return list(dict.fromkeys([*bundled_names(own_sites()), *bundled_names(SITES)]))
+    return list(dict.fromkeys([*yaml_names(personal_sites_dir()), *yaml_names(BUNDLED_SITES_DIR)]))
 
 
 def spec_layers(path: Path, reader: KeyReader) -> list[Assignment]:
@@ -68,37 +68,37 @@ def spec_layers(path: Path, reader: KeyReader) -> list[Assignment]:
 def site_layers(chosen: list[Assignment], spec_class: type, findings: Findings) -> list[Assignment]:
     """Return the facts, the defaults and the personal settings of the site at which the `chosen` keys will run."""
     # These layers serve every workload, so they may set keys that only the trainer has.
-    reader = KeyReader(spec_class, findings, skips=lambda path: len(path) == 1 and path[0] in keys_of(Spec))
+    reader = KeyReader(spec_class, findings, skips=lambda path: len(path) == 1 and path[0] in section_keys(Spec))
     choice = _choose_site(chosen, reader)
     profile = resolve_alone(choice.value)
     path = _find_file(profile, Path()) or _find_named_site(profile)
     if path is None:
-        advice = f"Use {either([*site_names(), 'a path'])}.{culprit(profile)}"
+        advice = f"Use {join_with_or([*site_names(), 'a path'])}.{character_hint(profile)}"
         findings.abort_at(choice.place, f"there is no site {profile}. {advice}")
     # A fact that is missing is the profile's fault.
-    findings.locate("site", shown(path))
+    findings.record_place("site", display_path(path))
     facts = [Assignment(("site", "name"), path.stem, choice.place)]
-    for document in _open_with_parents(path, SITES, findings):
+    for document in _open_with_parents(path, BUNDLED_SITES_DIR, findings):
         defaults = document.take("defaults")
         facts += reader.read(document, document.root, Site, ("site",)) + _read_spec_keys(document, defaults, reader)
     if last_value(facts, "site.scheduler") == "local":
         facts = _local_node_facts() + facts
     settings = _read_settings(resolve_alone(last_value(facts, "site.name")), reader)
-    if path == SITES / f"{GENERIC}.yaml":
+    if path == BUNDLED_SITES_DIR / f"{GENERIC}.yaml":
         facts += _slurm_facts(last_value(settings + chosen, "job.partition"), findings)
     return [Assignment(_PROFILE, profile, choice.place), *facts, *settings]
 
 
-def detected_site(findings: Findings, among: list[str] | None = None) -> str | None:
+def detect_site(findings: Findings, among: list[str] | None = None) -> str | None:
     """Return the name of the first site whose `detect` section matches this machine."""
     reader = KeyReader(Spec, findings)
     for name in among or site_names():
         rule: list[Assignment] = []
-        for document in _open_with_parents(_find_named_site(name) or Path(name), SITES, findings):
+        for document in _open_with_parents(_find_named_site(name) or Path(name), BUNDLED_SITES_DIR, findings):
             # A copy of a bundled profile stands in for it. One for another cluster only borrows from it.
             if Path(document.source).stem == name:
                 rule += reader.read(document, document.take("detect"), Detect)
-        if detect.matches(merge(rule, Detect, (), Findings())):
+        if this_machine.matches(merge(rule, Detect, (), Findings())):
             return name
     return None
 
@@ -109,12 +109,12 @@ def _choose_site(chosen: list[Assignment], reader: KeyReader) -> Assignment:
     named = last_assignment(chosen, "site.profile")
     if named and named.value:
         return named
-    if detected := detected_site(findings):
+    if detected := detect_site(findings):
         return Assignment(_PROFILE, detected, "detected")
     default = _personal_default_site(reader) or _generic_site(findings) or last_assignment(chosen, "fallback_site")
     if default and default.value:
         return default
-    if shutil.which("sbatch") and detect.cluster_name():
+    if shutil.which("sbatch") and this_machine.cluster_name():
         cause = "No site profile matches this Slurm cluster, and its controller does not answer"
         findings.warn((), f"{cause}, so the run stays on this machine.")
     return Assignment(_PROFILE, "local", findings.default_place)
@@ -131,7 +131,7 @@ def _personal_default_site(reader: KeyReader) -> Assignment | None:
 def _generic_site(findings: Findings) -> Assignment | None:
     """Choose the generic profile on a Slurm cluster that has none, since a login node is no place to train."""
     with suppress(NoAnswerError):
-        if shutil.which("sbatch") and detect.cluster_name() and scontrol.queues():
+        if shutil.which("sbatch") and this_machine.cluster_name() and scontrol.list_partitions():
             advice = "`staffel site detect` writes one. To train on this machine, set site=local."
             findings.warn((), f"No site profile matches this Slurm cluster, so the generic one is used. {advice}")
             return Assignment(_PROFILE, GENERIC, "detected")
@@ -139,14 +139,14 @@ def _generic_site(findings: Findings) -> Assignment | None:
 
 
 def _find_named_site(name: str) -> Path | None:
-    return _find_file(name, own_sites()) or _find_file(name, SITES)
+    return _find_file(name, personal_sites_dir()) or _find_file(name, BUNDLED_SITES_DIR)
 
 
 def _local_node_facts() -> list[Assignment]:
-    gpus = detect.local_gpus()
+    gpus = this_machine.local_gpus()
     facts = {
-        "cores": len(detect.local_cores()),
-        "memory_gib": detect.local_memory_gib(),
+        "cores": len(this_machine.local_cores()),
+        "memory_gib": this_machine.local_memory_gib(),
         "gpus": len(gpus),
         "gpu_model": gpus[0] if gpus else None,
     }
@@ -156,9 +156,13 @@ def _local_node_facts() -> list[Assignment]:
 def _slurm_facts(partition_name: object, findings: Findings) -> list[Assignment]:
     """Return what `scontrol` says about a partition and its nodes."""
     try:
-        partition = scontrol.choose(scontrol.queues(), resolve_alone(partition_name) if partition_name else None)
+        partition = scontrol.choose_partition(
+            scontrol.list_partitions(), resolve_alone(partition_name) if partition_name else None
+        )
     except NoAnswerError as error:
-        findings.absent(("site.profile",), f"the site is {GENERIC}, whose nodes only Slurm can describe. {error}")
+        findings.error_unless_dry_run(
+            ("site.profile",), f"the site is {GENERIC}, whose nodes only Slurm can describe. {error}"
+        )
         return []
     facts: dict[KeyPath, object] = {
         ("site", "node", "cores"): partition.cores,
@@ -183,9 +187,9 @@ def _read_settings(site: str, reader: KeyReader) -> list[Assignment]:
     for name, node, place in document.entries(document.root):
         if name == site:
             settings += _read_spec_keys(document, node, reader)
-        elif name.partition(".")[0] in keys_of(Spec) | keys_of(reader.spec_class):
+        elif name.partition(".")[0] in section_keys(Spec) | section_keys(reader.spec_class):
             findings.error_at(place, f"{name} must stand under a site's name, such as `{site}:`.")
-        elif name not in site_names() and nearest(name, [site], 0.8):
+        elif name not in site_names() and closest_match(name, [site], 0.8):
             findings.warnings.append(f"{place}: the settings for {name} are not used. Did you mean {site}?")
     if misplaced := last_assignment(settings, "site.profile"):
         findings.error_at(misplaced.place, "to choose a site, put `site:` at the top level of this file.")
@@ -218,8 +222,8 @@ def _open_with_parents(path: Path, bundled: Path, findings: Findings) -> list[Do
             # A user's own tiny.yaml may extend the bundled `tiny`.
             parent = next((file for file in candidates if file and file.resolve() != path.resolve()), None)
             if parent is None:
-                similar = nearest(name, [*bundled_names(path.parent), *bundled_names(bundled)], 0.8)
-                advice = culprit(name) or (f" Did you mean {similar}?" if similar and similar != name else "")
+                similar = closest_match(name, [*yaml_names(path.parent), *yaml_names(bundled)], 0.8)
+                advice = character_hint(name) or (f" Did you mean {similar}?" if similar and similar != name else "")
                 findings.abort_at(place, f"no file `{name}` is beside this one, or bundled.{advice}")
             if parent.resolve() in children:
                 findings.abort_at(place, f"{name} leads back to this file. Break the loop.")

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from staffel.bundled import CONFIGS
-from staffel.spec.findings import Findings, ancestry, shown
+from staffel.spec.findings import Findings, display_path, key_prefixes
 from staffel.spec.loading import layers
+from staffel.spec.loading.assignments import Assignment, KeyReader, keys_set_by, last_assignment, last_value
 from staffel.spec.loading.derive import fill_derived
 from staffel.spec.loading.merge import merge
-from staffel.spec.loading.reader import Assignment, KeyReader, keys_set_by, last_assignment, last_value
 from staffel.spec.schema.keys import derived_keys, leaves
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.schema.trainer import Spec
@@ -65,7 +65,7 @@ def load_spec(
     choose_schema: ChooseSchema[S] | None = None,
 ) -> tuple[S, Origins]:
     """Return the spec that a file and overrides give. Faults go to `findings`, unless they stop all reading."""
-    findings.default_place = shown(path) if path else findings.default_place
+    findings.default_place = display_path(path) if path else findings.default_place
 
     def read(reader: KeyReader) -> list[Assignment]:
         return (layers.spec_layers(path, reader) if path else []) + reader.read_overrides(overrides)
@@ -89,7 +89,7 @@ def amend_spec(
     choose_schema: ChooseSchema[S] | None = None,
 ) -> tuple[S, Origins]:
     """Apply overrides to a run's stored spec. Its text is not expanded again, but its derived keys are derived anew."""
-    everything = stored_layer(stored, vars(stored), findings.default_place)
+    everything = stored_assignments(stored, vars(stored), findings.default_place)
     schema = TRAINER_SCHEMA
     if choose_schema:
         schema = choose_schema(everything + _launch_key_reader().read_overrides(overrides))
@@ -110,7 +110,7 @@ def load_site(name: str | None, overrides: Sequence[str], findings: Findings) ->
     return load_spec(CONFIGS / "tiny.yaml", [*named, *overrides], findings)[0]
 
 
-def stored_layer(stored: LaunchSpec, keys: Iterable[str], place: str) -> list[Assignment]:
+def stored_assignments(stored: LaunchSpec, keys: Iterable[str], place: str) -> list[Assignment]:
     """Return these keys of a run's spec as assignments, as if `place` had made them."""
     everything = [Assignment(path, value, place) for path, value in leaves(dataclasses.asdict(stored))]
     return _partition(everything, keys)[0]
@@ -143,10 +143,10 @@ def _build(
 def _partition(assignments: list[Assignment], keys: Iterable[str]) -> tuple[list[Assignment], list[Assignment]]:
     """Return the assignments at, above or below one of `keys`, and the others."""
     named = set(keys)
-    above = {parent for key in named for parent in ancestry(key)}
+    above = {parent for key in named for parent in key_prefixes(key)}
     touching: list[Assignment] = []
     others: list[Assignment] = []
     for assignment in assignments:
-        touches = assignment.key in above or not named.isdisjoint(ancestry(assignment.key))
+        touches = assignment.key in above or not named.isdisjoint(key_prefixes(assignment.key))
         (touching if touches else others).append(assignment)
     return touching, others

@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from staffel.spec import notation
-from staffel.spec.findings import Findings, either
-from staffel.spec.loading.reader import Assignment, ListIndex
-from staffel.spec.loading.spec_text import NO_TEXT, clipped, culprit
-from staffel.spec.loading.variables import (
+from staffel.spec.findings import Findings, join_with_or
+from staffel.spec.loading.assignments import Assignment, ListIndex
+from staffel.spec.loading.interpolation import (
     NODE_VARIABLE,
-    UNSET,
+    UNSET_PREFIX,
     ExpansionLimitError,
     InterpolationError,
     Interpolator,
     KeyPath,
     Template,
 )
-from staffel.spec.loading.yaml_nodes import MAX_NODES
+from staffel.spec.loading.text_files import NOT_TEXT, character_hint, truncated
+from staffel.spec.loading.yaml_documents import MAX_NODES
 from staffel.spec.schema import keys
 
 _Section = TypeVar("_Section")
@@ -47,7 +47,7 @@ def merge(
         tree.assign(assignment)
         if assignment.key in exclusive_keys and assignment.value is not None:
             for other in set(exclusive_keys) - {assignment.key}:
-                keys.put_at(tree.root, other.split("."), None)
+                keys.set_leaf(tree.root, other.split("."), None)
     return tree.build_section(spec_class, tree.root, "")
 
 
@@ -56,13 +56,13 @@ class _Tree:
 
     def __init__(self, spec_class: type, findings: Findings) -> None:
         self.root = _defaults(spec_class)
-        self._interpolator = Interpolator(self.root, list(keys.keys_of(spec_class)))
+        self._interpolator = Interpolator(self.root, list(keys.section_keys(spec_class)))
         self._findings = findings
         self._values_built = 0
 
     def assign(self, assignment: Assignment) -> None:
         try:
-            self._findings.locate(".".join(self._store(assignment.path, assignment.value)), assignment.place)
+            self._findings.record_place(".".join(self._store(assignment.path, assignment.value)), assignment.place)
         except InterpolationError as error:
             self._findings.error_at(assignment.place, f"{assignment.key} {error}")
             self._findings.discard(assignment.key)
@@ -103,7 +103,7 @@ class _Tree:
         """Return a section's dataclass. A key with a bad value keeps its default."""
         values = {}
         for field in dataclasses.fields(kind):
-            key, child_kind = prefix + field.name, keys.keys_of(kind)[field.name]
+            key, child_kind = prefix + field.name, keys.section_keys(kind)[field.name]
             value = self._build(child_kind, node.get(field.name), key, field.metadata.get("bounds", {}))
             if value is None and field.metadata["required"]:
                 self._findings.reject(key, f"{key} is not set. It means: {field.metadata['doc']}")
@@ -135,7 +135,7 @@ class _Tree:
             children = {name: self._build(child_kind, child, f"{key}.{name}", bounds) for name, child in value.items()}
             return {name: child for name, child in children.items() if child is not _REJECTED}
         if isinstance(value, list) and entry_kind:
-            return self._build_list(keys.Guessed if kind is keys.Untyped else entry_kind, value, key, bounds)
+            return self._build_list(keys.UntypedEntry if kind is keys.Untyped else entry_kind, value, key, bounds)
         if isinstance(value, dict | list) or keys.is_mapping(kind) or keys.is_section(entry_kind):
             return self._reject(key, f"{key} takes {'a list, as [a, b]' if entry_kind else 'another kind of value'}.")
         return self._build_scalar(kind, str(value), key, bounds)
@@ -147,23 +147,23 @@ class _Tree:
         return _REJECTED if _REJECTED in entries else entries
 
     def _build_scalar(self, kind: Any, text: str, key: str, bounds: _Bounds) -> Any:
-        if NO_TEXT.search(text):
+        if NOT_TEXT.search(text):
             return self._reject(key, f"{key} takes in bytes that are not UTF-8 text. Check the variables that it uses.")
         if NODE_VARIABLE.search(text) and not f"{key}.".startswith(_READ_ON_NODE):
             return self._reject(key, f"{key} is needed at submit, so it cannot use ${{node:...}}. Only env can.")
         try:
             return _parse(kind, text, bounds)
         except ValueError as error:
-            return self._reject(key, f"{key}={clipped(text)} {error}.{culprit(text)}")
+            return self._reject(key, f"{key}={truncated(text)} {error}.{character_hint(text)}")
 
     def _report_unset_variables(self, key: str, value: object) -> None:
         unset = dict.fromkeys(self._interpolator.unset_variables)
         is_unused = key == "site.scratch" and self.root.get("run_dir")
         # A variable for the ranks may be made of variables that are set but empty.
-        if not unset or is_unused or (key.startswith("env.") and UNSET not in str(value)):
+        if not unset or is_unused or (key.startswith("env.") and UNSET_PREFIX not in str(value)):
             return
         names = " and ".join(f"${name}" for name in unset)
-        self._findings.absent(
+        self._findings.error_unless_dry_run(
             key, f"{key} uses {names}, which is not set. Export it, or write \\$ for a plain dollar sign."
         )
         if not self._findings.dry_run:
@@ -178,7 +178,7 @@ def _defaults(kind: Any) -> dict[str, Any]:
     """Return a section's defaults as a tree, so that `${...}` can refer to them."""
     values, blank = {}, kind()
     for field in dataclasses.fields(kind):
-        child_kind = keys.keys_of(kind)[field.name]
+        child_kind = keys.section_keys(kind)[field.name]
         if keys.is_section(child_kind):
             values[field.name] = _defaults(child_kind)
         elif not (field.metadata["required"] or field.metadata["derived"]):
@@ -188,7 +188,7 @@ def _defaults(kind: Any) -> dict[str, Any]:
 
 def _parse(kind: Any, text: str, bounds: _Bounds) -> Any:
     """Return the text as the first member of a union that fits. If none does, raise the first one's ValueError."""
-    first, *others = keys.options(kind)
+    first, *others = keys.union_members(kind)
     for option in [first, *others] if others else []:
         with suppress(ValueError):
             return _parse(option, text, bounds)
@@ -198,7 +198,9 @@ def _parse(kind: Any, text: str, bounds: _Bounds) -> Any:
     if get_origin(first) is Literal:
         choices = {choice.replace("-", "_"): choice for choice in get_args(first)}
         if not (choice := choices.get(text.strip().lower().replace("-", "_"))):
-            raise ValueError(f"is not a choice. Use {either([*get_args(first), *(['a list'] if others else [])])}")
+            raise ValueError(
+                f"is not a choice. Use {join_with_or([*get_args(first), *(['a list'] if others else [])])}"
+            )
         return choice
     value = _PARSERS[first](text)
     for name, bound in bounds.items():
@@ -234,7 +236,7 @@ _PARSERS: dict[Any, Callable[[str], Any]] = {
     keys.Shell: str,
     keys.PathText: _parse_path,
     keys.Untyped: _parse_untyped,
-    keys.Guessed: _parse_untyped,
+    keys.UntypedEntry: _parse_untyped,
     keys.Duration: lambda text: notation.format_seconds(notation.parse_seconds(text)),
     keys.IndexList: lambda text: notation.format_indices(notation.parse_indices(text)),
 }

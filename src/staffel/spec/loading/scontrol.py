@@ -15,7 +15,7 @@ _GPU_GRES = re.compile(r"(?:^|,)gpu(?::(?!no_consume:)([^:,(]+))?(?::no_consume)
 
 
 @dataclass(frozen=True)
-class Queue:
+class SlurmPartition:
     """A Slurm partition's limits, and the hardware of its first node with GPUs, or else of its first node."""
 
     name: str
@@ -29,7 +29,7 @@ class Queue:
 
 
 @functools.cache
-def queues() -> list[Queue]:
+def list_partitions() -> list[SlurmPartition]:
     """Return the partitions that are up. Slurm is asked once, since a large cluster lists thousands of nodes."""
     nodes = {node["NodeName"]: node for node in _show("nodes", "NodeName")}
     partitions = []
@@ -41,7 +41,7 @@ def queues() -> list[Queue]:
     return partitions
 
 
-def choose(partitions: list[Queue], name: str | None) -> Queue:
+def choose_partition(partitions: list[SlurmPartition], name: str | None) -> SlurmPartition:
     """Return the named partition. Without a name, prefer one with GPUs, then the default, then the largest."""
     matching = [partition for partition in partitions if name in (None, partition.name)]
     if not matching:
@@ -65,11 +65,11 @@ def switch_sizes() -> list[int]:
     return [len(expand_hosts(switch["Nodes"])) for switch in switches if switch["Level"] == "0" and "Nodes" in switch]
 
 
-def _describe_partition(partition: dict[str, str], members: list[dict[str, str]]) -> Queue:
+def _describe_partition(partition: dict[str, str], members: list[dict[str, str]]) -> SlurmPartition:
     node = next((member for member in members if _GPU_GRES.search(member["Gres"])), members[0])
     gpus = _GPU_GRES.findall(node["Gres"])
     max_nodes = partition["MaxNodes"]
-    return Queue(
+    return SlurmPartition(
         name=partition["PartitionName"],
         is_default=partition["Default"] == "YES",
         max_nodes=min(len(members), int(max_nodes)) if max_nodes.isdecimal() else len(members),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 from staffel.spec import notation
-from staffel.spec.findings import either
+from staffel.spec.findings import join_with_or
 from staffel.spec.schema import keys
 from staffel.spec.schema.trainer import Spec
 from staffel.spec.validation import megatron_fields
@@ -48,7 +48,7 @@ def json_schema(*, of_site: bool = False) -> JsonSchema:
 def _sections_in(kind: Any) -> Iterator[Any]:
     if keys.is_section(kind):
         yield kind
-    for inner in keys.keys_of(kind).values() if keys.is_section(kind) else get_args(kind):
+    for inner in keys.section_keys(kind).values() if keys.is_section(kind) else get_args(kind):
         yield from _sections_in(inner)
 
 
@@ -61,7 +61,7 @@ def _section_schema(kind: Any) -> JsonSchema:
     properties: JsonSchema = {}
     dotted: JsonSchema = {}
     for field in dataclasses.fields(kind):
-        child, bounds = keys.keys_of(kind)[field.name], field.metadata.get("bounds", {})
+        child, bounds = keys.section_keys(kind)[field.name], field.metadata.get("bounds", {})
         properties[field.name] = _documentation(kind, field) | _value_schema(child, bounds)
         dotted |= {f"^{field.name}{rest}$": schema for rest, schema in _dotted_patterns(child, bounds)}
     shorthand_types = _TEXT if hasattr(kind, "SHORTHAND") else []
@@ -74,10 +74,10 @@ def _section_schema(kind: Any) -> JsonSchema:
 
 
 def _documentation(section: Any, field: dataclasses.Field[Any]) -> JsonSchema:
-    child = keys.keys_of(section)[field.name]
+    child = keys.section_keys(section)[field.name]
     if keys.is_section(child):
         return {"description": f"Text alone stands for its `{child.SHORTHAND}`."} if hasattr(child, "SHORTHAND") else {}
-    default = keys.default_of(section, field)
+    default = keys.key_default(section, field)
     return {"description": field.metadata["doc"]} | ({"default": default} if default not in (None, "") else {})
 
 
@@ -87,7 +87,9 @@ def _dotted_patterns(kind: Any, bounds: Mapping[str, float]) -> Iterator[tuple[s
     if keys.is_section(kind):
         for field in dataclasses.fields(kind):
             pointer = {"$ref": f"#/definitions/{kind.__name__}/properties/{field.name}"}
-            children.append((field.name, keys.keys_of(kind)[field.name], field.metadata.get("bounds", {}), pointer))
+            children.append(
+                (field.name, keys.section_keys(kind)[field.name], field.metadata.get("bounds", {}), pointer)
+            )
     elif entry := keys.child_kind(kind, "") if keys.is_mapping(kind) else keys.entry_kind(kind):
         children.append(("[^.]+", entry, bounds, _value_schema(entry, bounds)))
     for name, child, inner, schema in children:
@@ -98,7 +100,7 @@ def _dotted_patterns(kind: Any, bounds: Mapping[str, float]) -> Iterator[tuple[s
 def _value_schema(kind: Any, bounds: Mapping[str, float]) -> JsonSchema:
     if keys.is_section(kind):
         return _reference(kind)
-    if kind == keys.keys_of(Spec)["megatron"]:
+    if kind == keys.section_keys(Spec)["megatron"]:
         return {"type": ["object", "null"], "properties": _megatron_properties(), "additionalProperties": False}
     if keys.is_mapping(kind):
         return {"type": ["object", "null"], "additionalProperties": _value_schema(keys.child_kind(kind, ""), bounds)}
@@ -117,11 +119,11 @@ def _scalar_schema(kind: Any, bounds: Mapping[str, float]) -> JsonSchema:
     types, patterns = ["string", "null"], []
     names: list[str] = []
     choices: list[str] = []
-    for option in keys.options(kind):
+    for option in keys.union_members(kind):
         single = get_args(option)[0] if get_origin(option) is list else option
         if get_origin(single) is Literal:
             choices += get_args(single)
-            plain, name = ["string"], either(get_args(single))
+            plain, name = ["string"], join_with_or(get_args(single))
             pattern = "|".join(re.sub("[-_]", "[-_]", choice) for choice in get_args(single))
         elif single in _NOTATIONS:
             plain, pattern, name = _NOTATIONS[single]
@@ -129,7 +131,7 @@ def _scalar_schema(kind: Any, bounds: Mapping[str, float]) -> JsonSchema:
             return {"type": [*_TEXT, "null"]}
         types, names = types + plain, [*names, name]
         patterns.append(pattern if single is option else f"(?:{pattern})(?: *, *(?:{pattern}))*")
-    limits = {"least": 0, "most": 1} if bool in keys.options(kind) else bounds
+    limits = {"least": 0, "most": 1} if bool in keys.union_members(kind) else bounds
     return {
         "type": list(dict.fromkeys(types)),
         # A value with a variable is known only at submit.

@@ -17,7 +17,7 @@ IndexList = NewType("IndexList", str)  # Numbers and ranges, such as 0-5,8.
 PathText = NewType("PathText", str)  # Made absolute at submit.
 Shell = NewType("Shell", str)  # Left to the job's shell: Staffel expands nothing in it.
 Untyped = Any  # A switch, a number, text or a list, whichever the value reads as.
-Guessed = NewType("Guessed", str)  # An entry of an untyped list.
+UntypedEntry = NewType("UntypedEntry", str)  # An entry of an untyped list.
 
 REQUIRED = object()
 DERIVED = object()
@@ -49,17 +49,17 @@ def section(kind: type) -> Any:
 
 
 @functools.cache
-def keys_of(kind: type) -> dict[str, Any]:
+def section_keys(kind: type) -> dict[str, Any]:
     """Return a section's keys and their kinds."""
     return get_type_hints(kind)
 
 
-def default_of(section: Any, field: dataclasses.Field[Any]) -> Any:
+def key_default(section: Any, field: dataclasses.Field[Any]) -> Any:
     """Return a key's default, or None if the key is required or derived."""
     return None if field.metadata["required"] or field.metadata["derived"] else getattr(section(), field.name)
 
 
-def options(kind: Any) -> tuple[Any, ...]:
+def union_members(kind: Any) -> tuple[Any, ...]:
     """Return the members of a union, without None. Any other kind is its own only member."""
     members = get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
     return tuple(member for member in members if member is not type(None))
@@ -77,12 +77,12 @@ def entry_kind(kind: Any) -> Any | None:
     """Return the kind of a list's entries, or None if `kind` admits no list."""
     if kind is Untyped:
         return str
-    return next((get_args(option)[0] for option in options(kind) if get_origin(option) is list), None)
+    return next((get_args(option)[0] for option in union_members(kind) if get_origin(option) is list), None)
 
 
 def child_kind(kind: Any, name: str) -> Any | None:
     """Return the kind under `name` in a section or a dictionary, or None if there is no such key."""
-    return keys_of(kind).get(name) if is_section(kind) else get_args(kind)[1]
+    return section_keys(kind).get(name) if is_section(kind) else get_args(kind)[1]
 
 
 def from_json(kind: Any, value: Any) -> Any:
@@ -108,7 +108,7 @@ def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, 
         yield path, value
 
 
-def put_at(nested: dict[str, Any], path: Sequence[str], value: Any) -> None:
+def set_leaf(nested: dict[str, Any], path: Sequence[str], value: Any) -> None:
     """Set the value at a path in nested dictionaries."""
     for name in path[:-1]:
         nested = nested[name]
@@ -118,7 +118,7 @@ def put_at(nested: dict[str, Any], path: Sequence[str], value: Any) -> None:
 def derived_keys(kind: Any, prefix: str = "") -> Iterator[str]:
     """Yield the dotted keys whose defaults follow from other keys."""
     for field in dataclasses.fields(kind):
-        if is_section(child := keys_of(kind)[field.name]):
+        if is_section(child := section_keys(kind)[field.name]):
             yield from derived_keys(child, f"{prefix}{field.name}.")
         elif field.metadata["derived"]:
             yield prefix + field.name
@@ -127,5 +127,5 @@ def derived_keys(kind: Any, prefix: str = "") -> Iterator[str]:
 def field_at(kind: Any, dotted_key: str) -> dataclasses.Field[Any]:
     """Return the field that declares a key. For an entry of a mapping, such as `env.NAME`, that is the mapping's."""
     name, _, rest = dotted_key.partition(".")
-    child = keys_of(kind)[name]
+    child = section_keys(kind)[name]
     return field_at(child, rest) if is_section(child) else kind.__dataclass_fields__[name]

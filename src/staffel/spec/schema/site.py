@@ -25,7 +25,7 @@ class Detect:
 
 
 @dataclass
-class Slot:
+class RankPinning:
     """The CPUs, memory, GPU and network adapter that one rank is pinned to."""
 
     cores: IndexList = key(REQUIRED, "The rank's CPUs, as the kernel numbers them: `12-23`.")
@@ -46,7 +46,9 @@ class Node:
         None, "The NVIDIA driver's branch, such as 535. `submit` checks torch against it.", on_change=IGNORED, least=1
     )
     exclusive: bool = key(True, "Whether jobs take whole nodes. On a shared node, Slurm picks the cores.")
-    pinning: list[Slot] = key([], "The hardware of each local rank. Unset: each node derives it from its topology.")
+    pinning: list[RankPinning] = key(
+        [], "The hardware of each local rank. Unset: each node derives it from its topology."
+    )
     # Only `submit`'s checks read this and `driver`, so adding them to a profile does not change a run.
     memory_gib: float | None = key(None, "The host memory of a node that a job may use.", on_change=IGNORED, above=0)
     disk: str | None = key(
@@ -70,15 +72,15 @@ class CpuJobs:
 
 
 @dataclass
-class Limits:
+class JobLimits:
     min_nodes: int = key(1, "The fewest nodes that a job may have.", least=1)
     max_nodes: int | None = key(None, "The most nodes that a job may have.", least=1)
     max_time: Duration | None = key(None, "The longest time limit.")
 
 
 @dataclass
-class Partition(Limits):
-    qos: dict[str, Limits] = key(
+class Partition(JobLimits):
+    qos: dict[str, JobLimits] = key(
         {}, "The limits of each QOS, the default one first. Without `job.qos`, a job gets the first that it fits."
     )
 
@@ -173,7 +175,7 @@ class Site:
         matches = (system for parent in (real, *real.parents) for system in systems if parent.match(system.path))
         return next(matches, None)
 
-    def hides(self, path: str | PurePath) -> bool:
+    def is_login_only(self, path: str | PurePath) -> bool:
         """Return whether a path lies on a file system that only login nodes see."""
         system = self.file_system(path)
         return system is not None and not system.on_nodes

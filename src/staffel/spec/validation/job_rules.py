@@ -4,9 +4,9 @@ import math
 import re
 
 from staffel.spec.findings import Findings
+from staffel.spec.loading.interpolation import UNSET_PREFIX, VARIABLE_NAME
 from staffel.spec.loading.layers import settings_path
-from staffel.spec.loading.spec_text import NO_TEXT, clipped
-from staffel.spec.loading.variables import NAME, UNSET
+from staffel.spec.loading.text_files import NOT_TEXT, truncated
 from staffel.spec.notation import expand_hosts, parse_indices, parse_seconds
 from staffel.spec.schema.keys import PathText
 from staffel.spec.schema.trainer import Spec
@@ -124,7 +124,7 @@ def _node(spec: Spec, findings: Findings) -> None:
 
 def _pinning(spec: Spec, findings: Findings) -> None:
     node, key = spec.site.node, "site.node.pinning"
-    if not node.pinning or not findings.usable(key):
+    if not node.pinning or not findings.is_usable(key):
         return
     cores = [core for slot in node.pinning for core in parse_indices(slot.cores)]
     gpus = [index if slot.gpu is None else slot.gpu for index, slot in enumerate(node.pinning)]
@@ -139,14 +139,14 @@ def _pinning(spec: Spec, findings: Findings) -> None:
 def _needs(spec: Spec, findings: Findings) -> None:
     where = f"on the command line, or under `{spec.site.name}:` in {settings_path()}"
     if spec.site.needs_account and not spec.job.account:
-        findings.absent("job.account", f"{spec.site.name} needs an account. Set job.account {where}.")
+        findings.error_unless_dry_run("job.account", f"{spec.site.name} needs an account. Set job.account {where}.")
     if spec.site.needs_image and not spec.container.image and not spec.job.python:
-        findings.absent(
+        findings.error_unless_dry_run(
             "container.image",
             f"{spec.site.name} needs an image. Set container.image (or job.python, for none) {where}.",
         )
         if findings.dry_run:
-            spec.container.image = PathText(f"{UNSET}IMAGE.sif")
+            spec.container.image = PathText(f"{UNSET_PREFIX}IMAGE.sif")
 
 
 def _sbatch_options(spec: Spec, findings: Findings) -> None:
@@ -160,7 +160,7 @@ def _sbatch_options(spec: Spec, findings: Findings) -> None:
         try:
             expand_hosts(hosts)
         except ValueError as error:
-            findings.error("job.exclude", f"job.exclude={clipped(hosts)} {error}.")
+            findings.error("job.exclude", f"job.exclude={truncated(hosts)} {error}.")
 
 
 def _environment(spec: Spec, findings: Findings) -> None:
@@ -169,7 +169,7 @@ def _environment(spec: Spec, findings: Findings) -> None:
     for key, value in variables.items():
         name = key.removeprefix("site.").removeprefix("env.")
         most, consequence = _NCCL_RANGES.get(name, (None, ""))
-        if not re.fullmatch(NAME, name):
+        if not re.fullmatch(VARIABLE_NAME, name):
             findings.error(key, f"{key} is not a variable's name. Use letters, digits and underscores.")
         elif name in _PER_RANK:
             findings.error(key, f"{key} is set by Staffel for each attempt. Remove it.")
@@ -196,7 +196,7 @@ def _carriable(spec: Spec, findings: Findings) -> None:
     for key, value in one_line.items():
         if re.search(r"[\x00-\x1f]", value or ""):
             findings.reject(key, f"{key} holds a line break or another control character. Remove it.")
-        elif NO_TEXT.search(value or ""):
+        elif NOT_TEXT.search(value or ""):
             findings.reject(key, f"{key} holds bytes that are not UTF-8. Rename the directory, or name another.")
     if ":" in spec.run_dir or "\\" in spec.run_dir:
         findings.reject(

@@ -6,8 +6,8 @@ from typing import Any
 import yaml
 
 from staffel.bundled import CONFIGS
-from staffel.spec.findings import Findings, either, nearest
-from staffel.spec.loading.yaml_nodes import FAST_LOADER
+from staffel.spec.findings import Findings, closest_match, join_with_or
+from staffel.spec.loading.yaml_documents import FAST_YAML_LOADER
 from staffel.spec.schema.trainer import MEGATRON_SYNONYMS, Spec
 
 _TYPES: dict[str, tuple[type, ...]] = {"bool": (bool,), "int": (int,), "float": (int, float), "list": (list,)}
@@ -15,7 +15,7 @@ _TYPES: dict[str, tuple[type, ...]] = {"bool": (bool,), "int": (int,), "float": 
 
 @functools.cache
 def table() -> dict[str, Any]:
-    return yaml.load((CONFIGS / "megatron_fields.yaml").read_bytes(), FAST_LOADER)
+    return yaml.load((CONFIGS / "megatron_fields.yaml").read_bytes(), FAST_YAML_LOADER)
 
 
 def check_megatron(spec: Spec, findings: Findings) -> None:
@@ -98,9 +98,9 @@ def _fault(name: str, value: object) -> str | None:
     if name in set_by:
         return f"follows from the spec. Use {set_by[name]}."
     if name in choices:
-        return None if value in (None, *choices[name]) else f"cannot be {value}. Use {either(choices[name])}."
+        return None if value in (None, *choices[name]) else f"cannot be {value}. Use {join_with_or(choices[name])}."
     if name in types:
         return None if value is None or type(value) in _TYPES[types[name]] else f"takes a {types[name]}, not {value}."
-    close = nearest(name, [*types, *choices, *set_by], 0.8)
+    close = closest_match(name, [*types, *choices, *set_by], 0.8)
     advice = f"Did you mean {close}?" if close else f"They are listed in {CONFIGS / 'megatron_fields.yaml'}."
     return f"is not a field that Staffel can pass on. {advice}"

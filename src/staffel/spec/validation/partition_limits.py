@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from staffel.spec.findings import Findings, either, nearest
+from staffel.spec.findings import Findings, closest_match, join_with_or
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.keys import Duration
-from staffel.spec.schema.site import Limits, Partition
+from staffel.spec.schema.site import JobLimits, Partition
 from staffel.spec.schema.trainer import Spec
 
 
@@ -24,7 +24,7 @@ def time_limit(spec: Spec) -> Duration | None:
 
 def check_limits(spec: Spec, findings: Findings) -> None:
     job, partitions = spec.job, spec.site.partitions
-    if job.partition not in partitions and (close := nearest(job.partition or "", partitions, 0.8)):
+    if job.partition not in partitions and (close := closest_match(job.partition or "", partitions, 0.8)):
         findings.warn("job.partition", f"the site's profile has no partition {job.partition}. Did you mean {close}?")
     if not time_limit(spec):
         findings.warn(
@@ -33,7 +33,7 @@ def check_limits(spec: Spec, findings: Findings) -> None:
     if job.partition not in partitions:
         return
     partition = partitions[job.partition]
-    others: Mapping[str, Limits] = {f"job.partition={name}": each for name, each in partitions.items()}
+    others: Mapping[str, JobLimits] = {f"job.partition={name}": each for name, each in partitions.items()}
     if not _fits(spec, partition):
         _report(spec, partition, f"partition {job.partition}", others, findings)
     elif partition.qos and (job.qos is None or job.qos in partition.qos):
@@ -51,19 +51,19 @@ def _qos(spec: Spec) -> str | None:
     return spec.job.qos or next((name for name, each in _partition(spec).qos.items() if _fits(spec, each)), None)
 
 
-def _fits(spec: Spec, limits: Limits) -> bool:
+def _fits(spec: Spec, limits: JobLimits) -> bool:
     nodes = spec.allocated_nodes
     return limits.min_nodes <= nodes <= (limits.max_nodes or nodes) and not _is_too_long(spec, limits)
 
 
-def _is_too_long(spec: Spec, limits: Limits) -> bool:
+def _is_too_long(spec: Spec, limits: JobLimits) -> bool:
     return bool(spec.job.time and limits.max_time and parse_seconds(spec.job.time) > parse_seconds(limits.max_time))
 
 
-def _report(spec: Spec, limits: Limits, whose: str, others: Mapping[str, Limits], findings: Findings) -> None:
+def _report(spec: Spec, limits: JobLimits, whose: str, others: Mapping[str, JobLimits], findings: Findings) -> None:
     job, nodes = spec.job, spec.allocated_nodes
     fitting = [setting for setting, each in others.items() if _fits(spec, each)]
-    way_out = f", or {either(fitting)}." if fitting else "."
+    way_out = f", or {join_with_or(fitting)}." if fitting else "."
     size = f"job.nodes={job.nodes}" + (f" with job.spare_nodes={job.spare_nodes}" if job.spare_nodes else "")
     keys = ("job.nodes", "job.spare_nodes", "job.partition", "job.qos")
     if nodes > (limits.max_nodes or nodes):

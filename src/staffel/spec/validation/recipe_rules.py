@@ -3,7 +3,7 @@
 import itertools
 
 from staffel.spec import batch_ramp
-from staffel.spec.findings import Findings, either
+from staffel.spec.findings import Findings, join_with_or
 from staffel.spec.schema.trainer import Curve, Spec
 
 _LAYOUT = ("job.nodes", "job.ranks_per_node", "parallel.tensor", "parallel.pipeline", "parallel.context")
@@ -51,7 +51,7 @@ def _ramp_in_layout(spec: Spec, findings: Findings) -> None:
     unit = spec.data_parallel * train.micro_batch * stages
     if spec.ranks % spec.replica_ranks or not unit or train.global_batch % unit:
         return
-    if misfit := next((size for size in batch_ramp.sizes(train) if size % unit), None):
+    if misfit := next((size for size in batch_ramp.batch_sizes(train) if size % unit), None):
         factors = f"data parallelism {spec.data_parallel} x micro-batch {train.micro_batch}"
         factors += f" x {stages} interleaved stages" * (stages > 1)
         fitting = " ".join(
@@ -71,7 +71,9 @@ def _phases(spec: Spec, findings: Findings) -> None:
     for index, phase in enumerate(phases if names else ()):
         key = f"data.phases.{index}.weights"
         for name in (name for name in phase.weights if name not in names):
-            findings.error((key, "data.sets"), f"{key} names {name}, which is not in data.sets. Use {either(names)}.")
+            findings.error(
+                (key, "data.sets"), f"{key} names {name}, which is not in data.sets. Use {join_with_or(names)}."
+            )
         if not any(phase.weights.values()):
             findings.error(key, f"{key} gives no dataset a weight. Raise one, as {{{names[0]}: 1}}.")
     for index, (earlier, later) in enumerate(itertools.pairwise(phases), 1):

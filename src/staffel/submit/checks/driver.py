@@ -7,7 +7,7 @@ import sys
 
 from staffel.cluster.container import forward_compat
 from staffel.cluster.container.runtime import find_runtime, runtime_variables
-from staffel.cluster.scheduler.inherited_variables import scrubbed
+from staffel.cluster.scheduler.inherited_variables import without_job_variables
 from staffel.spec.findings import Findings
 from staffel.spec.schema.trainer import Spec
 from staffel.system import cuda_driver
@@ -50,7 +50,7 @@ def _query_ranks_python(spec: Spec) -> tuple[str | None, bool]:
         binds = [word for path in container.binds for word in ("--bind", path)]
         runtime = [find_runtime(container.runtime) or container.runtime, "exec", "--cleanenv", "--no-home"]
         command = [*runtime, *binds, *container.options, container.image, spec.job.python or "python"]
-    environment = scrubbed(os.environ, for_slurm=True) | runtime_variables() | {"PYTHONPATH": ""}
+    environment = without_job_variables(os.environ, for_slurm=True) | runtime_variables() | {"PYTHONPATH": ""}
     try:
         answer = subprocess.run(
             [*command, "-s", "-B", "-c", _QUERY, *forward_compat.LIBRARIES],

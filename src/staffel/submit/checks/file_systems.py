@@ -4,19 +4,19 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from staffel.data.model_files import expand_user
 from staffel.data.tokenfile import TokenFile
-from staffel.data.tokenizer import expanded
 from staffel.errors import StorageError
 from staffel.spec.findings import Findings
 from staffel.spec.loading.derive import BUILTIN, names_examples
-from staffel.spec.loading.variables import UNSET
+from staffel.spec.loading.interpolation import UNSET_PREFIX
 from staffel.spec.notation import format_bytes
 from staffel.spec.schema.site import FileSystem
 from staffel.spec.schema.trainer import Spec
 from staffel.storage.copier import Copier
-from staffel.storage.receipts import BOOKS, Item
+from staffel.storage.receipts import STATE_DIRECTORY, SourceFile
 from staffel.storage.staging import StagedFile, Staging
-from staffel.storage.token_header import SUFFIXES, width
+from staffel.storage.token_header import SUFFIXES, dtype_bytes
 from staffel.system import permissions
 
 _INDEX_BYTES_A_DOCUMENT = 20
@@ -47,9 +47,9 @@ def purge_notes(spec: Spec) -> Iterator[str]:
 
 
 def stage_directory(spec: Spec) -> str:
-    scratch = str(spec.site.scratch or UNSET)
+    scratch = str(spec.site.scratch or UNSET_PREFIX)
     # With a run_dir of its own, a spec may do without the site's scratch.
-    is_missing = not spec.site.scratch or (UNSET in scratch and UNSET not in spec.run_dir)
+    is_missing = not spec.site.scratch or (UNSET_PREFIX in scratch and UNSET_PREFIX not in spec.run_dir)
     return os.path.realpath(spec.data.stage_dir or Path(Path(spec.run_dir).parent if is_missing else scratch, "staged"))
 
 
@@ -65,7 +65,9 @@ def plan_staging(spec: Spec, files: Sequence[TokenFile]) -> Staging | None:
         return StagedFile(file.prefix, file.fingerprint, bool(system and not system.on_nodes), is_in_place)
 
     staging = Staging(directory, [staged(file) for file in files])
-    return staging if _is_usable(staging) else Staging(str(permissions.own_place(Path(directory))), staging.files)
+    return (
+        staging if _is_usable(staging) else Staging(str(permissions.per_user_directory(Path(directory))), staging.files)
+    )
 
 
 def _is_usable(staging: Staging) -> bool:
@@ -75,21 +77,26 @@ def _is_usable(staging: Staging) -> bool:
     missing = [path for path in copies if not os.access(path, os.R_OK)]
     if not missing or not os.access(directory, os.F_OK):
         return True
-    written = [directory / BOOKS, directory / BOOKS / "lock", directory / BOOKS / "drafts", *missing]
+    written = [
+        directory / STATE_DIRECTORY,
+        directory / STATE_DIRECTORY / "lock",
+        directory / STATE_DIRECTORY / "drafts",
+        *missing,
+    ]
     return not any(map(os.path.lexists, missing)) and all(map(permissions.may_write, written))
 
 
-def check_room(spec: Spec, staging: Staging, files: Sequence[TokenFile], findings: Findings) -> list[Item]:
+def check_room(spec: Spec, staging: Staging, files: Sequence[TokenFile], findings: Findings) -> list[SourceFile]:
     """Returns what scratch lacks. The run's own data is not among it, as long as the run does not have that."""
     at_hand = [file for file in staging.files if Path(f"{file.source}.idx").exists()]
-    items: list[Item] = []
+    items: list[SourceFile] = []
     try:
-        items = Staging(staging.directory, at_hand).due(on_login_node=True).items
+        items = Staging(staging.directory, at_hand).due_copies(on_login_node=True).items
         Copier(Path(staging.directory), items).check_space()
     except StorageError as error:
-        findings.absent(("data.stage", "data.stage_dir"), f"{error} Make room, or set data.stage_dir.")
+        findings.error_unless_dry_run(("data.stage", "data.stage_dir"), f"{error} Make room, or set data.stage_dir.")
     image, room_gb = spec.container.image, spec.site.node.disk_gb
-    needed = sum(file.tokens * width(file.dtype) + file.sequences * _INDEX_BYTES_A_DOCUMENT for file in files)
+    needed = sum(file.tokens * dtype_bytes(file.dtype) + file.sequences * _INDEX_BYTES_A_DOCUMENT for file in files)
     needed += Path(image).stat().st_size if image and Path(image).is_file() else 0
     if spec.data.stage == "node" and room_gb is not None and needed > room_gb * 1e9:
         findings.error(
@@ -107,7 +114,7 @@ def _placed(spec: Spec) -> Iterator[tuple[str, str, str, FileSystem]]:
         paths.append(("data.stage_dir", "the data's copy", stage_directory(spec)))
     for each in spec.data.sets + spec.validation.sets if spec.data.stage == "none" else ():
         read = (path for path in each.paths if not path.startswith(BUILTIN) and not names_examples(path, spec))
-        whole = (Path(spec.data.root or "", expanded(path)) for path in read)
+        whole = (Path(spec.data.root or "", expand_user(path)) for path in read)
         paths += [("data.root", "the data", str(path)) for path in whole]
     for key, what, path in paths:
         if path and (system := spec.site.file_system(path)):

@@ -16,8 +16,8 @@ from staffel.cluster.script import SECRET_VARIABLES_FILE, quote_value
 from staffel.run.directory import Submission
 from staffel.spec.changes import Change
 from staffel.spec.findings import Findings
-from staffel.spec.loading.variables import NODE_VARIABLE, UNSET
-from staffel.spec.schema.keys import from_json, leaves, put_at
+from staffel.spec.loading.interpolation import NODE_VARIABLE, UNSET_PREFIX
+from staffel.spec.schema.keys import from_json, leaves, set_leaf
 from staffel.spec.schema.trainer import Spec
 from staffel.spec.secret_detection import MASK, holds_credential, is_secret_name, is_setting_name, may_hold_credential
 
@@ -48,7 +48,7 @@ class Secrets:
         for path, value in list(leaves(public)):
             if _can_be_concealed(path) and value and (known.get(path) == value or _is_secret(path, value)):
                 values[path] = value
-                put_at(public, path, _stand_in(path, submission))
+                set_leaf(public, path, _stand_in(path, submission))
             elif path[0] in ("job", "container") and not _can_be_concealed(path) and _is_secret_option(value):
                 key = ".".join(path)
                 findings.error(key, f"{key} holds a secret, which Slurm or `ps` would show to all. Put it under env.")
@@ -95,7 +95,7 @@ def regain_secrets(spec: Spec, findings: Findings) -> None:
         key, name = ".".join(path), _variable_name(path)
         if not (name and (own := os.environ.get(name))):
             ways = f"Export {name}, or add {key}=null" if name else f"Give it again, or add {key}=null"
-            findings.absent(key, f"{key} is a secret, and the run has no copy that you may read. {ways}.")
+            findings.error_unless_dry_run(key, f"{key} is a secret, and the run has no copy that you may read. {ways}.")
         elif path[0] == "env":
             spec.env[name] = own
         else:
@@ -136,7 +136,7 @@ def _is_stand_in(value: Any) -> bool:
 
 def _is_secret(path: KeyPath, value: Any) -> bool:
     text = "\n".join(value) if isinstance(value, list) else value
-    if _is_stand_in(value) or NODE_VARIABLE.fullmatch(text) or UNSET in text:
+    if _is_stand_in(value) or NODE_VARIABLE.fullmatch(text) or UNSET_PREFIX in text:
         return False
     if may_hold_credential(_FROM_A_VARIABLE.sub("", text)) or _holds_a_shell_secret(text):
         return True

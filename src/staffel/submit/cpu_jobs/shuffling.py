@@ -8,7 +8,7 @@ from pathlib import Path
 
 from staffel.bundled.extras import install_extra
 from staffel.cluster.scheduler.side_jobs import check_cpu_jobs
-from staffel.data.model_files import expanded
+from staffel.data.model_files import expand_user
 from staffel.data.shuffle import shuffler
 from staffel.data.shuffle.shuffler import ShuffleTask, finished_shuffle
 from staffel.data.tokenfile import TokenFile, find_prefixes
@@ -79,7 +79,7 @@ def _find_sources(sources: Sequence[str], output: str) -> list[str]:
 
 def _check_output_is_no_source(source: str, prefixes: Sequence[str], output: str) -> None:
     """Refuse an output that would replace a source, or that would make a run on the source read everything twice."""
-    pattern, real_output = os.path.realpath(expanded(source)), Path(os.path.realpath(output))
+    pattern, real_output = os.path.realpath(expand_user(source)), Path(os.path.realpath(output))
     output_files = [os.path.realpath(output + suffix) for suffix in SUFFIXES]
     is_source = any(os.path.realpath(prefix + suffix) in output_files for prefix in prefixes for suffix in SUFFIXES)
     names_one_file = Path(f"{pattern}.idx").exists()

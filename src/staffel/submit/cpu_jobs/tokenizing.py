@@ -11,7 +11,7 @@ from staffel.data.provenance import SUFFIX, Provenance
 from staffel.data.shuffle.shuffler import ShuffleTask, finished_shuffle, shuffle_recipe
 from staffel.data.tokenfile import find_prefixes
 from staffel.data.tokenize import shards
-from staffel.data.tokenize.pipeline import Order, Watcher, read_blocks, tokenize, usable_cores
+from staffel.data.tokenize.pipeline import Reporter, TokenizeTask, read_blocks, tokenize, usable_cores
 from staffel.data.tokenizer.encoding import Tokenizer
 from staffel.errors import InputError, StaffelError
 from staffel.spec.schema.launch import LaunchSpec
@@ -23,10 +23,10 @@ DEFAULT_SHARDS, DEFAULT_JOBS = 1000, 16
 _FAILURES_SHOWN = 5
 
 
-def tokenize_corpus(task: Order, tokenizer: Tokenizer, options: WorkOptions) -> list[Provenance]:
+def tokenize_corpus(task: TokenizeTask, tokenizer: Tokenizer, options: WorkOptions) -> list[Provenance]:
     """Make the token files that are still missing, and return the record of each one."""
     with options.progress_bar("tokenising") as report:
-        reporter = Watcher(report, options.note)
+        reporter = Reporter(report, options.note)
         if options.load_site:
             return _ShardArray(task, tokenizer, options, reporter).run(options.load_site())
         if record := task.finished_output(tokenizer, overwrite=options.overwrite):
@@ -35,7 +35,7 @@ def tokenize_corpus(task: Order, tokenizer: Tokenizer, options: WorkOptions) -> 
         return [tokenize(task, tokenizer, options.workers or usable_cores(), reporter, skip_broken=options.skip_broken)]
 
 
-def tokenize_and_shuffle(task: Order, tokenizer: Tokenizer, seed: int, options: WorkOptions) -> Provenance:
+def tokenize_and_shuffle(task: TokenizeTask, tokenizer: Tokenizer, seed: int, options: WorkOptions) -> Provenance:
     """Tokenise into a hidden directory, shuffle that into one token file, and return that file's record."""
     recipe = shuffle_recipe(seed, task.recipes(tokenizer)[-1])
     output = Path(task.prefix)
@@ -56,11 +56,11 @@ def tokenize_and_shuffle(task: Order, tokenizer: Tokenizer, seed: int, options: 
 class _ShardArray:
     """The job array that makes a corpus's shards in the directory that the task's prefix names."""
 
-    def __init__(self, task: Order, tokenizer: Tokenizer, options: WorkOptions, reporter: Watcher) -> None:
-        self._shards = shards.cut(task, options.shards or DEFAULT_SHARDS)
+    def __init__(self, task: TokenizeTask, tokenizer: Tokenizer, options: WorkOptions, reporter: Reporter) -> None:
+        self._shards = shards.split_into_shards(task, options.shards or DEFAULT_SHARDS)
         self._tokenizer, self._options, self._reporter = tokenizer, options, reporter
         self._directory = Path(task.prefix)
-        self._plan = shards.Plan(self._directory / ".jobs")
+        self._plan = shards.ShardPlan(self._directory / ".jobs")
         self._job = CpuJob(self._plan.path)
 
     def run(self, spec: LaunchSpec) -> list[Provenance]:
@@ -75,7 +75,7 @@ class _ShardArray:
             raise self._failure(len(self._shards) - len(records))
         return records
 
-    def _finished(self, shard: Order, *, overwrite: bool = True) -> Provenance | None:
+    def _finished(self, shard: TokenizeTask, *, overwrite: bool = True) -> Provenance | None:
         return shard.finished_output(self._tokenizer, overwrite=overwrite)
 
     def _queue_missing(self, spec: LaunchSpec) -> None:

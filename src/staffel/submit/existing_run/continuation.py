@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from staffel.convert.init_from import Parent
 from staffel.errors import InputError, NoAnswerError
-from staffel.report.run_state import ACTIVE, Standing
+from staffel.report.submission_status import ACTIVE_STATES, SubmissionStatus
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Run, Submission
@@ -33,22 +33,22 @@ def starting_point(run: Run, last: Submission | None, from_step: int | None, fin
     if not last and not from_step:
         return None
     if from_step is None:
-        choice = committed.choose(run)
-        findings.warnings += choice.complaints()
+        choice = committed.choose_for_resume(run)
+        findings.warnings += choice.warnings()
         return choice.checkpoint
-    whole = {each.step: each for each in reversed(committed.committed(run)) if not each.size_damage()}
+    whole = {each.step: each for each in reversed(committed.resumable(run)) if not each.size_damage()}
     if from_step not in whole:
         raise InputError(f"Step {from_step} has no whole checkpoint. These do: {', '.join(map(str, whole)) or 'none'}.")
     return whole[from_step]
 
 
-def check_standing(now: Standing | None, consent: Consent) -> None:
+def check_standing(now: SubmissionStatus | None, consent: Consent) -> None:
     if now and now.state == "unknown" and not consent.assume_ended:
         raise NoAnswerError(
             f"Whether the run still has a job is unknown, so no second one is started. {now.detail} "
             "Try again later. If you know that its job is gone, add --assume-ended."
         )
-    if now and now.state in ACTIVE and consent.from_step:
+    if now and now.state in ACTIVE_STATES and consent.from_step:
         raise InputError(
             f"The run is {now.state}. End it with `staffel stop --wait` before you go back, or use --branch."
         )

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from staffel.cluster.script import sbatch_options
 from staffel.cluster.sites.pinning import Pin
 from staffel.errors import InputError
-from staffel.report.run_state import Standing
+from staffel.report.submission_status import SubmissionStatus
 from staffel.run.directory import Submission
-from staffel.run.takeover import Takeover, overtaken_by
+from staffel.run.takeover import Takeover, fallback_submissions
 from staffel.spec.schema.trainer import Spec
 from staffel.supervise.live_change import fallback
 
@@ -17,7 +17,7 @@ _CAN_WAIT_ONCE_RUNNING = {"time", "time-min", "switches", "begin", "hold", "nice
 
 
 def plan_takeover(
-    last: Submission, now: Standing, spec: Spec, options: Mapping[str, str], *, is_changed: bool
+    last: Submission, now: SubmissionStatus, spec: Spec, options: Mapping[str, str], *, is_changed: bool
 ) -> Takeover:
     """Return how a submission with this spec and these sbatch options takes over from `last`."""
     old = last.spec()
@@ -35,7 +35,7 @@ def plan_takeover(
     return Takeover("next-job" if is_urgent else "after-job", last.number, now.job_id, queued_by.number)
 
 
-def _needs_another_job(old: dict[str, str], new: dict[str, str], now: Standing) -> bool:
+def _needs_another_job(old: dict[str, str], new: dict[str, str], now: SubmissionStatus) -> bool:
     can_wait = _CAN_WAIT | (_CAN_WAIT_ONCE_RUNNING if now.state == "running" else set())
     return any(old.get(name) != new.get(name) for name in (old | new).keys() - can_wait)
 
@@ -47,7 +47,7 @@ def _queued_options(submission: Submission) -> dict[str, str]:
     return sbatch_options(submission.spec(), [Pin(**pin) for pin in submission.read("pinning")], submission)
 
 
-def is_half_submitted(last: Submission, now: Standing) -> bool:
+def is_half_submitted(last: Submission, now: SubmissionStatus) -> bool:
     """Return whether a change's submit or staging job was cut short, so that submitting again must repeat it."""
     if not (takeover := Takeover.of(last)) or not last.launch_spec().on_slurm or not fallback.is_on_trial(last):
         return False
@@ -63,7 +63,7 @@ def current_step(last: Submission) -> int:
 
 def _is_waiting_change(last: Submission) -> bool:
     takeover = Takeover.of(last)
-    return bool(takeover and takeover.how != "after-job" and overtaken_by(last))
+    return bool(takeover and takeover.how != "after-job" and fallback_submissions(last))
 
 
 def _queued_by(last: Submission, job_id: str | None) -> Submission:

@@ -24,11 +24,11 @@ def choose_own_places(spec: Spec, findings: Findings) -> None:
 
 def _writable(key: str, directory: PathText, name: str, findings: Findings) -> PathText:
     """Return a directory in which `name` can be written. Where there is none, the spec's stays, and is refused."""
-    common = permissions.common_place(Path(directory))
-    candidates = (Path(directory), common, permissions.own_place(common))
+    common = permissions.shared_directory(Path(directory))
+    candidates = (Path(directory), common, permissions.per_user_directory(common))
     chosen = next((each for each in candidates if permissions.may_write(each / name)), Path(directory))
     if not permissions.may_write(chosen / name):
-        findings.absent(key, f"{chosen / name} is not yours to write. Set {key} to a place of yours.")
+        findings.error_unless_dry_run(key, f"{chosen / name} is not yours to write. Set {key} to a place of yours.")
     if chosen == Path(directory):
         return directory
     findings.warn(key, f"{Path(directory, name)} is not yours to write, so the run goes on with {key}={chosen}.")

@@ -10,26 +10,28 @@ from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
 from staffel.spec.schema.keys import PathText
 from staffel.storage.archive import Archive
-from staffel.storage.copier import Copier, Report
-from staffel.storage.receipts import BOOKS
-from staffel.storage.transfer import copy_journals, frozen_files, has_whole_events
+from staffel.storage.copier import Copier, ProgressCallback
+from staffel.storage.receipts import STATE_DIRECTORY
+from staffel.storage.run_transfer import copy_journals, frozen_files, has_whole_events
 
 
 @dataclass(frozen=True)
 class Recall:
     from_step: int | None
     findings: Findings
-    report: Report
+    report: ProgressCallback
 
     def run_called(self, target: str) -> tuple[str, Run | None]:
         """For a RUN that may be gone, or an archive's own path: where its spec is, and the run if that is elsewhere."""
-        given, *known = (Archive(Run(path)) for path in (Path(target).resolve(), *registry.archives_of(target)))
-        found = {run: archive for archive in ([given] if given.original() else known) if (run := archive.original())}
+        given, *known = (Archive(Run(path)) for path in (Path(target).resolve(), *registry.find_archives(target)))
+        found = {
+            run: archive for archive in ([given] if given.source_run() else known) if (run := archive.source_run())
+        }
         if len(found) != 1:
             return target, None
         ((run, archive),) = found.items()
         last = run.last_submission() if run.exists() else None
-        if not given.original() and registry.runs_called(target) and (not run.exists() or _is_readable(last)):
+        if not given.source_run() and registry.runs_named(target) and (not run.exists() or _is_readable(last)):
             return target, None
         if not _is_readable(last):
             self.from_archive(archive, run)
@@ -38,20 +40,20 @@ class Recall:
     def from_archive(self, archive: Archive, run: Run) -> None:
         """It adds to the run directory, and replaces nothing that is whole."""
         archive.check_belongs_to(run)
-        if not archive.original() or not archive.copy.exists():
+        if not archive.source_run() or not archive.copy.exists():
             return
         files = [item for item in frozen_files(archive.copy) if not (run.path / item.name).exists()]
-        candidates = archive.better_than(run, self.from_step)
+        candidates = archive.resume_candidates(run, self.from_step)
         if not (files or candidates) and run.exists() and has_whole_events(run):
             return
         if self.findings.dry_run:
             what = f"step {candidates[0].step:,}" if candidates else "files"
             return self.findings.warn((), f"A real submit would first bring {what} back from {archive.path}.")
         if not run.path.exists():
-            sharing.align(replace(archive.copy.submitted().spec(), run_dir=PathText(str(run.path))))
+            sharing.apply_share(replace(archive.copy.require_submission().spec(), run_dir=PathText(str(run.path))))
         with sharing.writing_to(run):
             Copier(run.path, files).run()
-            committed.delete([run.path / BOOKS])
+            committed.delete([run.path / STATE_DIRECTORY])
             copy_journals(archive.copy, run)
             step = archive.restore(run, self.from_step, self.report, partial(self.findings.warn, ()))
         what = f"Step {step:,} was" if step else "They were"

@@ -3,20 +3,20 @@
 from contextlib import suppress
 
 from staffel.errors import InputError
-from staffel.report.run_state import ACTIVE, standing
+from staffel.report.submission_status import ACTIVE_STATES, query_status
 from staffel.run.checkpoints import committed
-from staffel.run.checkpoints.save_requests import Request
+from staffel.run.checkpoints.save_requests import SaveRequest
 from staffel.run.directory import Submission
 from staffel.submit.existing_run.live_change import current_step
 from staffel.submit.frozen_code import user_name
 
 
-def save(submission: Submission, step: int | None, *, keep: bool) -> Request | int:
+def save(submission: Submission, step: int | None, *, keep: bool) -> SaveRequest | int:
     """The request that was filed, or the step whose checkpoint is there already."""
-    run, state = submission.run, standing(submission).state
+    run, state = submission.run, query_status(submission).state
     run.check_claim()
     if step is None and state in ("running", "unknown"):
-        return _file(submission, Request(0, keep))
+        return _file(submission, SaveRequest(0, keep))
     found = next((each for each in committed.with_weights(run) if step in (None, each.step)), None)
     if found and (fault := found.size_damage()):
         raise InputError(f"The checkpoint of step {found.step} is damaged: {fault}.")
@@ -28,8 +28,8 @@ def save(submission: Submission, step: int | None, *, keep: bool) -> Request | i
         return found.step
     if step is None:
         raise InputError(f"The run is not running, and has no checkpoint. It is {state}.")
-    _check_ahead(submission, step, is_active=state in ACTIVE)
-    return _file(submission, Request(step, keep))
+    _check_ahead(submission, step, is_active=state in ACTIVE_STATES)
+    return _file(submission, SaveRequest(step, keep))
 
 
 def _check_ahead(submission: Submission, step: int, *, is_active: bool) -> None:
@@ -43,8 +43,8 @@ def _check_ahead(submission: Submission, step: int, *, is_active: bool) -> None:
         raise InputError(f"The run ends at step {last}, before step {step}.")
 
 
-def _file(submission: Submission, request: Request) -> Request:
-    request.file(submission.run)
+def _file(submission: Submission, request: SaveRequest) -> SaveRequest:
+    request.create(submission.run)
     _note(submission, "save_requested", step=request.step or None, keep=request.keep)
     return request
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from staffel.cluster.scheduler import slurm
 from staffel.errors import NoAnswerError, StaffelError, StorageError, explained
-from staffel.report.run_state import ACTIVE, Standing, standing
+from staffel.report.submission_status import ACTIVE_STATES, SubmissionStatus, query_status
 from staffel.run import copies
 from staffel.run.directory import Run, Submission
 from staffel.submit.start import end_chains
@@ -16,25 +16,25 @@ from staffel.supervise.job.outcome import Outcome
 
 @dataclass(frozen=True)
 class Stop:
-    before: Standing
+    before: SubmissionStatus
     unwritable: OSError | None = None  # Why the run could not be asked to save, so that its job was cancelled.
 
 
 def stop_run(run: Run) -> Stop:
     """Stop the run's newest submission, also where a submit makes a newer one meanwhile."""
     while True:
-        stop = request_stop(submission := run.submitted().claimed())
+        stop = request_stop(submission := run.require_submission().claimed())
         submission.run.check_claim()
         if run.last_submission() == submission:
             return stop
 
 
 def request_stop(submission: Submission) -> Stop:
-    before, unwritable = standing(submission), None
+    before, unwritable = query_status(submission), None
     # Of a broken chain, this tells `status --check` that its owner knows.
-    if before.state in (*ACTIVE, "unknown") or before.is_broken:
+    if before.state in (*ACTIVE_STATES, "unknown") or before.is_broken:
         unwritable = _ask_to_stop(submission)
-    if unwritable and (before.state not in ACTIVE or not (submission.is_ours or os.geteuid() == 0)):
+    if unwritable and (before.state not in ACTIVE_STATES or not (submission.is_ours or os.geteuid() == 0)):
         raise StorageError(f"{explained(unwritable)} Nothing was changed. The run's state is {before.state}.")
     if before.state == "unknown":
         raise NoAnswerError(f"{before.detail} If the run has a job, that will save and stop. Check again later.")
@@ -46,7 +46,9 @@ def request_stop(submission: Submission) -> Stop:
     if unwritable:
         _cancel(submission, before)
     # Slurm soon forgets a job, and one that never ran leaves no log. A colleague's stays, and leaves once it starts.
-    if before.state == "queued" and (not submission.is_ours or standing(submission).state not in (*ACTIVE, "unknown")):
+    if before.state == "queued" and (
+        not submission.is_ours or query_status(submission).state not in (*ACTIVE_STATES, "unknown")
+    ):
         with suppress(OSError):
             Outcome("stopped").record(submission)
     return Stop(before, unwritable)
@@ -64,7 +66,7 @@ def _ask_to_stop(submission: Submission) -> OSError | None:
     return None
 
 
-def _cancel(submission: Submission, before: Standing) -> None:
+def _cancel(submission: Submission, before: SubmissionStatus) -> None:
     """End the job without the run directory. A disk that takes no empty file would take no checkpoint either."""
     if submission.spec().on_slurm:
         for job_id in (*reversed(before.successors), *filter(None, [before.job_id])):

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from staffel.cluster.sites.pinning import is_derived_on_node
-from staffel.data.corpus.datasets import Stream, weights_of
-from staffel.data.corpus.packing import Examples
+from staffel.data.corpus.datasets import TokenStream, initial_blend
+from staffel.data.corpus.packing import PackedExamples
 from staffel.models.lr_schedule import learning_rate
 from staffel.models.parameters import parameters, trained_parameters
 from staffel.plan.failures import DAY
@@ -120,7 +120,7 @@ def _pinning(proposal: Proposal) -> Iterator[str]:
 
 
 def _data(proposal: Proposal, epochs: dict[str, float]) -> Iterator[str]:
-    spec, seq, total = proposal.spec, proposal.spec.model.seq, sum(weights_of(proposal.sets).values())
+    spec, seq, total = proposal.spec, proposal.spec.model.seq, sum(initial_blend(proposal.sets).values())
     declared = spec.data.sets + spec.validation.sets
     found = {each.name: each for each in proposal.sets}
     width = max(len(each.name) for each in declared)
@@ -137,8 +137,8 @@ def _data(proposal: Proposal, epochs: dict[str, float]) -> Iterator[str]:
             yield f"{name:{width}}  validation only, {format_count(each.validation(seq).tokens)} tokens"
 
 
-def _packing(training: Stream | Examples, validation: Stream | Examples) -> Iterator[str]:
-    if isinstance(training, Examples) and isinstance(validation, Examples):
+def _packing(training: TokenStream | PackedExamples, validation: TokenStream | PackedExamples) -> Iterator[str]:
+    if isinstance(training, PackedExamples) and isinstance(validation, PackedExamples):
         packed = f"{training.count:,} examples in {training.windows:,} samples, {training.padding_share:.1%} padding"
         yield f"{packed}; {validation.count:,} held out"
 
@@ -166,7 +166,7 @@ def _staging(proposal: Proposal) -> Iterator[str]:
 
 
 def _archive(proposal: Proposal) -> Iterator[str]:
-    if archive := Archive.of(proposal.spec):
+    if archive := Archive.from_spec(proposal.spec):
         yield str(archive.path)
-        if proposal.spec.site.hides(archive.path):
+        if proposal.spec.site.is_login_only(archive.path):
             yield "Only login nodes see it. Keep `staffel sync RUN --follow` running, or call it from cron."

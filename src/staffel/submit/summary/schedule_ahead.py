@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Iterator, Mapping
 
-from staffel.data.corpus.datasets import blends_of
-from staffel.data.corpus.sample_order import Position
+from staffel.data.corpus.datasets import blend_schedule
+from staffel.data.corpus.sample_order import DataPosition
 from staffel.models.lr_schedule import chosen_decay_start, learning_rate
 from staffel.spec import batch_ramp
 from staffel.spec.notation import format_count
@@ -22,17 +22,19 @@ class Course:
         self.steps_left = self._spec.train.steps - self.done_steps
         self._last_old_step = max(self.done_steps, proposal.live_step or 0)
         self._position = (
-            Position.from_json(checkpoint.manifest.position)
+            DataPosition.from_json(checkpoint.manifest.position)
             if checkpoint
-            else Position(start[1] // self._spec.model.seq)
+            else DataPosition(start[1] // self._spec.model.seq)
         )
-        self._samples_left = batch_ramp.samples_in(self._spec, self.done_tokens, self.steps_left)
-        self._blends = blends_of(self._spec, proposal.sets)
+        self._samples_left = batch_ramp.samples_in_next_steps(self._spec, self.done_tokens, self.steps_left)
+        self._blends = blend_schedule(self._spec, proposal.sets)
 
     def length(self) -> Iterator[str]:
         spec, batch = self._spec, self._spec.train.global_batch
         tokens = self.done_tokens + self._samples_left * spec.model.seq
-        rising = [each for each in batch_ramp.for_steps(spec, self.done_tokens, self.steps_left) if each[0] < batch]
+        rising = [
+            each for each in batch_ramp.batch_schedule(spec, self.done_tokens, self.steps_left) if each[0] < batch
+        ]
         size = f"{'up to ' * bool(rising)}{batch:,} x {spec.model.seq:,}"
         yield f"{spec.train.steps:,} steps of {size} = {format_count(tokens)} tokens"
         if rising:
@@ -45,7 +47,7 @@ class Course:
         """Of each set that a blend has, by the end of the run, with what it has read so far."""
         if not all(weights for _, weights in self._blends):
             return {}
-        given = self._position.following(self._blends).advanced(self._samples_left).given()
+        given = self._position.with_blend_schedule(self._blends).advanced(self._samples_left).consumed_samples()
         return {
             each.name: given.get(each.fingerprint, 0) / each.training(self._spec.model.seq).windows
             for each in self._proposal.sets
@@ -98,7 +100,7 @@ class Course:
     @property
     def _phase_now(self) -> int:
         """0 for the sets' own weights."""
-        since = batch_ramp.samples_in(self._spec, self.done_tokens, self._last_old_step - self.done_steps)
+        since = batch_ramp.samples_in_next_steps(self._spec, self.done_tokens, self._last_old_step - self.done_steps)
         return sum(first <= self._position.samples + since for first, _ in self._blends[1:])
 
     def _shares(self, weights: Mapping[str, float]) -> str:

@@ -15,7 +15,7 @@ from staffel.supervise.agents.local_ranks import LocalRanks
 from staffel.supervise.agents.messages import URGENT_FIELDS, CheckResult, NodeStatus, RankSnapshot
 from staffel.supervise.agents.node_checks import run_checks
 from staffel.supervise.agents.node_copies import NodeCopies
-from staffel.supervise.agents.protocol import AgentConfig, AwakeClock, Connection, Message, copy_patience_seconds
+from staffel.supervise.agents.protocol import AgentConfig, AwakeClock, Connection, Message, copy_timeout_seconds
 
 _TICK_SECONDS = 0.2
 
@@ -25,7 +25,7 @@ class Agent:
         self.is_told_to_end = False
         self._config, self._node = config, node
         self._ranks = LocalRanks(Path(config.directory, "none"), [])
-        self._copies = NodeCopies(config.token, copy_patience_seconds(config.silence_seconds))
+        self._copies = NodeCopies(config.token, copy_timeout_seconds(config.silence_seconds))
         self._port_holder = socket.socket()
         self._connection: Connection | None = None
         self._clock = AwakeClock()

@@ -15,7 +15,7 @@ from staffel.run.directory import Submission
 from staffel.supervise.agents.agent import Agent
 from staffel.supervise.agents.protocol import AgentConfig
 from staffel.supervise.job import history
-from staffel.supervise.job.job_chain import Relay
+from staffel.supervise.job.job_chain import JobChain
 
 # Each node waits this much longer than the one before, so that thousands do not call the controller at once.
 _TURN_SECONDS = 1.0
@@ -45,7 +45,7 @@ class SupervisorMonitor:
 
     def __init__(self, submission: Submission, job_id: str, silence_seconds: float, turn: int) -> None:
         self.found_gone = False
-        self._heartbeat_file = submission.run.pulse(job_id)
+        self._heartbeat_file = submission.run.heartbeat_file(job_id)
         self._silence_seconds = silence_seconds
         self._first_check_seconds = silence_seconds / 2 + turn * _TURN_SECONDS
         self._seen: tuple[float, bytes | None] | None = None
@@ -73,9 +73,9 @@ def _end_job(submission: Submission, job_id: str) -> None:
     with suppress(OSError):
         submission.record("abandoned", job_id=job_id, noticed_by=os.environ["SLURMD_NODENAME"])
         # Slurm may not know that the node is broken, and would give it to the successor.
-        host = history.of_job(submission.events(), job_id)["job"]["host"]
+        host = history.last_events_by_kind(submission.events(), job_id)["job"]["host"]
         submission.record("excluded", hosts=[host], reason="The supervisor went silent there.")
-    chain = Relay(submission)
+    chain = JobChain(submission)
     with suppress(StaffelError):
         chain.keep_out_excluded()
     while True:

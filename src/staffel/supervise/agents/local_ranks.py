@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
-from staffel.run.heartbeat import STACKS_SIGNAL, Post
+from staffel.run.heartbeat import STACKS_SIGNAL, HeartbeatFiles
 from staffel.supervise.agents.messages import NodeStatus, RankFailure, RankSnapshot
 from staffel.system import processes
 
@@ -20,7 +20,7 @@ class LocalRanks:
     def __init__(self, directory: Path, ranks: Sequence[int]) -> None:
         self.launch = directory.name
         self._directory = directory
-        self._posts = [Post(directory, rank) for rank in ranks]
+        self._posts = [HeartbeatFiles(directory, rank) for rank in ranks]
 
     def status(self) -> NodeStatus:
         """Return the node's report. While the ranks are well, its size does not depend on how many they are."""
@@ -78,7 +78,7 @@ class LocalRanks:
         shutil.rmtree(self._directory, ignore_errors=True)
         return are_gone
 
-    def _states(self) -> list[tuple[Post, dict[str, Any]]]:
+    def _states(self) -> list[tuple[HeartbeatFiles, dict[str, Any]]]:
         return [(post, state) for post in self._posts if (state := post.read())]
 
     def _signal(self, number: int) -> None:

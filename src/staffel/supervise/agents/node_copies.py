@@ -16,7 +16,7 @@ from staffel.run.directory import read_json
 from staffel.spec.notation import format_bytes
 from staffel.storage.copier import Copier, fetch_from_source
 from staffel.storage.partial_copy import Piece, Sink
-from staffel.storage.receipts import Item, Receipts
+from staffel.storage.receipts import Receipts, SourceFile
 from staffel.supervise.agents.peer_transfer import PeerTransfer
 from staffel.system import permissions
 
@@ -130,7 +130,7 @@ class _LocalDisk:
         self._lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         fcntl.flock(self._lock, fcntl.LOCK_SH)
 
-    def make_room(self, items: Sequence[Item]) -> Copier:
+    def make_room(self, items: Sequence[SourceFile]) -> Copier:
         """Return a copier for the files. If they do not fit, first delete what killed jobs have left."""
         with suppress(StorageError):
             return self._checked_copier(items)
@@ -141,11 +141,11 @@ class _LocalDisk:
         self._delete_unless_in_use()
         os.close(self._lock)
 
-    def _checked_copier(self, items: Sequence[Item]) -> Copier:
+    def _checked_copier(self, items: Sequence[SourceFile]) -> Copier:
         self._path.mkdir(mode=0o700, exist_ok=True)
         if self._path.lstat().st_uid != os.geteuid():
             raise StorageError(f"{self._path} belongs to someone else.")
-        permissions.narrow(self._path, permissions.NOBODY)
+        permissions.restrict(self._path, permissions.NOBODY)
         copier = Copier(self._path, items, readers=permissions.NOBODY)
         # If the new copy fails, the ranks must not find the old one.
         for item in copier.missing:
@@ -177,5 +177,5 @@ def _is_on_tmpfs(path: Path) -> bool:
     return any(line.split()[2] == f"{os.major(device)}:{os.minor(device)}" and " - tmpfs " in line for line in mounts)
 
 
-def _read_listing(path: str) -> list[Item]:
-    return [Item(**fields) for fields in read_json(Path(path))]
+def _read_listing(path: str) -> list[SourceFile]:
+    return [SourceFile(**fields) for fields in read_json(Path(path))]

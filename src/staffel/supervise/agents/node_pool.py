@@ -17,7 +17,7 @@ from pathlib import Path
 from staffel.cluster.scheduler import slurm
 from staffel.cluster.scheduler.interface import LOOPBACK, Scheduler, this_node
 from staffel.run.directory import Submission
-from staffel.run.journal import tail
+from staffel.run.files.journal import tail
 from staffel.spec.notation import parse_seconds
 from staffel.supervise.agents.agent import Agent
 from staffel.supervise.agents.agent_server import AgentServer
@@ -45,13 +45,13 @@ class NodePool:
         beat_seconds = max(min(1.0, silence_seconds / _BEATS_A_SILENCE), len(names) / _REPORTS_A_SECOND)
         self.silence_seconds = max(silence_seconds, beat_seconds * _BEATS_A_SILENCE)
         token = secrets.token_hex(16)
-        self.board = AgentServer(names, token, self.silence_seconds, "" if self._job_id else LOOPBACK)
+        self.server = AgentServer(names, token, self.silence_seconds, "" if self._job_id else LOOPBACK)
         memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
         directory = f"{memory}/staffel-{hashlib.sha256(token.encode()).hexdigest()[:16]}"
         # The plain name comes second, for a batch host whose fast network is down.
         addresses = list(dict.fromkeys([self.address(this_node()), this_node()])) if self._job_id else [LOOPBACK]
         self.agent_config = AgentConfig(
-            addresses, self.board.port, token, directory, beat_seconds, self.silence_seconds
+            addresses, self.server.port, token, directory, beat_seconds, self.silence_seconds
         )
         self._srun: subprocess.Popen[bytes] | None = None
         self._local_agent: threading.Thread | None = None
@@ -66,7 +66,7 @@ class NodePool:
         usable = self.usable()
         count = max(self._spec.job.nodes, len(set(usable) - self._avoided))
         best = set(sorted(usable, key=self._avoided.__contains__)[:count])
-        switches = {name: node.switch for name, node in self.board.nodes.items() if node.switch}
+        switches = {name: node.switch for name, node in self.server.nodes.items() if node.switch}
         return arrange([name for name in usable if name in best], switches, self._spec, self._workload.replica_layout)
 
     def avoid(self, names: Iterable[str]) -> None:
@@ -79,8 +79,8 @@ class NodePool:
 
     def is_told_to_end(self) -> bool:
         """Return whether most nodes got a TERM, as in a preemption. A single one that gets it is shutting down."""
-        told = {name for name, node in self.board.nodes.items() if node.status and "told_to_end" in node.status}
-        return bool(told) and len(told) > sum(not self.board.is_silent(name) for name in set(self.usable()) - told)
+        told = {name for name, node in self.server.nodes.items() if node.status and "told_to_end" in node.status}
+        return bool(told) and len(told) > sum(not self.server.is_silent(name) for name in set(self.usable()) - told)
 
     def connect_agents(self) -> bool:
         """Start the agents if none runs, and wait for them. Return whether any has connected."""
@@ -89,12 +89,12 @@ class NodePool:
         elif not self._job_id and not self._local_agent:
             self._local_agent = threading.Thread(target=Agent(self.agent_config, self.names[0]).serve, daemon=True)
             self._local_agent.start()
-        started, timeout = self.board.clock.now, parse_seconds(self._spec.job.start_timeout)
-        while missing := [name for name in self.usable() if self.board.nodes[name].heard_at is None]:
+        started, timeout = self.server.clock.now, parse_seconds(self._spec.job.start_timeout)
+        while missing := [name for name in self.usable() if self.server.nodes[name].heard_at is None]:
             if self._is_any_connected() and len(missing) <= len(self.names) / 2:
                 # A site's prolog may take minutes, but then it takes them on every node.
-                timeout = min(timeout, 2 * (self.board.clock.now - started) + 2 * self.silence_seconds)
-            if self.board.clock.now - started > timeout or (self._srun and self._srun.poll() is not None):
+                timeout = min(timeout, 2 * (self.server.clock.now - started) + 2 * self.silence_seconds)
+            if self.server.clock.now - started > timeout or (self._srun and self._srun.poll() is not None):
                 break
             time.sleep(0.05)
         return self._is_any_connected()
@@ -105,9 +105,9 @@ class NodePool:
     def close(self) -> None:
         if self._workload.stages_to_nodes:
             # A dismissed agent has only a second.
-            self.board.ask("copy", {name: {"step": "leave"} for name in self.names}, self.silence_seconds)
+            self.server.ask("copy", {name: {"step": "leave"} for name in self.names}, self.silence_seconds)
         for name in self.names:
-            self.board.dismiss(name)
+            self.server.dismiss(name)
         if self._local_agent:
             self._local_agent.join(5)
         if self._srun:
@@ -117,10 +117,10 @@ class NodePool:
         self._is_closed.set()
         if self._heartbeat:
             self._heartbeat.join(1)
-        self.board.close()
+        self.server.close()
 
     def _is_any_connected(self) -> bool:
-        return any(node.connection for node in self.board.nodes.values())
+        return any(node.connection for node in self.server.nodes.values())
 
     def _start_agents(self, job_id: str) -> None:
         run = self._submission.run
@@ -128,11 +128,11 @@ class NodePool:
             self._srun.terminate()
         if not self._heartbeat:
             self._heartbeat = threading.Thread(
-                target=self._beat, args=[run.pulse(job_id)], name="heartbeat", daemon=True
+                target=self._beat, args=[run.heartbeat_file(job_id)], name="heartbeat", daemon=True
             )
             self._heartbeat.start()
         for name in self.usable():
-            self.board.nodes[name].heard_at = None
+            self.server.nodes[name].heard_at = None
         package = Path(__file__).parents[1]
         program = [sys.executable, "-B", "-S", "-u", str(package), "--agent", str(self._submission.path)]
         variables = {"STAFFEL_BRIEFING": json.dumps(dataclasses.asdict(self.agent_config))}
@@ -141,7 +141,7 @@ class NodePool:
     def _beat(self, path: Path) -> None:
         """Rewrite the supervisor's heartbeat file until the pool is closed."""
         while True:
-            self.board.stuck_from = self.board.clock.now + _SILENCES_UNTIL_STUCK * self.silence_seconds
+            self.server.stuck_from = self.server.clock.now + _SILENCES_UNTIL_STUCK * self.silence_seconds
             # In place, so that it works on a full disk.
             with suppress(OSError), os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
                 file.write(f"{time.time():.3f}\n")

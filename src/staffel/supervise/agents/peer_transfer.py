@@ -11,7 +11,7 @@ from contextlib import suppress
 from staffel.errors import StaffelError
 from staffel.storage.copier import Copier
 from staffel.storage.partial_copy import Piece, Sink, split_into_pieces
-from staffel.storage.receipts import Item
+from staffel.storage.receipts import SourceFile
 
 # A request is the job's token, the file's number and the piece's. The answer is the piece's checksum, then the piece.
 _REQUEST, _CHECKSUM = struct.Struct("<32sII"), struct.Struct("<I")
@@ -22,7 +22,7 @@ class PeerTransfer(socketserver.ThreadingTCPServer):
 
     daemon_threads, block_on_close, request_queue_size = True, False, 128
 
-    def __init__(self, copier: Copier, items: Sequence[Item], token: str, timeout_seconds: float) -> None:
+    def __init__(self, copier: Copier, items: Sequence[SourceFile], token: str, timeout_seconds: float) -> None:
         super().__init__(("", 0), socketserver.BaseRequestHandler)
         self._copier, self._token, self._timeout_seconds = copier, token.encode(), timeout_seconds
         self._pieces = [split_into_pieces(item) for item in items]

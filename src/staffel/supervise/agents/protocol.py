@@ -23,7 +23,7 @@ class AgentConfig:
     silence_seconds: float
 
 
-def copy_patience_seconds(silence_seconds: float) -> float:
+def copy_timeout_seconds(silence_seconds: float) -> float:
     """Return how long one piece of a copy, or a look at a directory, may take."""
     return max(20, 2 * silence_seconds)
 

@@ -14,11 +14,11 @@ from staffel.errors import StorageError, explained, is_lasting
 from staffel.run.directory import Attempt
 from staffel.spec.notation import format_bytes
 from staffel.storage.copier import Copier
-from staffel.storage.receipts import Item
-from staffel.storage.staging import Due, Staging, stage_mode
+from staffel.storage.receipts import SourceFile
+from staffel.storage.staging import DueCopies, Staging, stage_mode
 from staffel.supervise.agents.node_copies import CopyStatus
-from staffel.supervise.agents.protocol import copy_patience_seconds
-from staffel.supervise.diagnosis.verdict import Verdict, named
+from staffel.supervise.agents.protocol import copy_timeout_seconds
+from staffel.supervise.diagnosis.verdict import Verdict, short_list
 from staffel.supervise.job import end_reason
 from staffel.supervise.job.allocation import Allocation
 from staffel.system import atomic
@@ -29,9 +29,9 @@ _MAX_STALLED_TIMEOUTS = 6
 _STALLED = "The copy stood still."
 
 
-def supply(attempt: Attempt, job: Allocation) -> Verdict | None:
+def stage_data(attempt: Attempt, job: Allocation) -> Verdict | None:
     """Stage the attempt's data. Return why the attempt cannot start, or None if it can."""
-    if not (staging := Staging.of(attempt.submission)):
+    if not (staging := Staging.load(attempt.submission)):
         return None
     stager = _Stager(attempt, job, staging)
     try:
@@ -50,8 +50,8 @@ def _ancestors(position: int) -> list[int]:
 
 class _Stager:
     def __init__(self, attempt: Attempt, job: Allocation, staging: Staging) -> None:
-        self._attempt, self._job, self._pool, self._staging = attempt, job, job.fleet, staging
-        self._timeout_seconds = copy_patience_seconds(job.fleet.silence_seconds)
+        self._attempt, self._job, self._pool, self._staging = attempt, job, job.node_pool, staging
+        self._timeout_seconds = copy_timeout_seconds(job.node_pool.silence_seconds)
 
     def to_scratch(self) -> Verdict | None:
         """Copy what scratch lacks. Every node takes a share of the files, since the GPUs wait meanwhile."""
@@ -75,7 +75,7 @@ class _Stager:
 
     def to_nodes(self) -> Verdict | None:
         """Fill the disk of every node, spares included, along a binary tree whose root lacks the least."""
-        items, started = self._staging.for_nodes(self._job.spec.container.image), time.monotonic()
+        items, started = self._staging.files_for_nodes(self._job.spec.container.image), time.monotonic()
         request = {"listing": self._write_listing("nodes", items), "target": os.environ["STAFFEL_NODE_COPIES"]}
         statuses = self._ask("prepare_disk", dict.fromkeys(self._pool.usable(), request))
         tree = sorted((node for node in statuses if statuses[node].port), key=lambda node: statuses[node].missing_bytes)
@@ -91,30 +91,32 @@ class _Stager:
             return verdict
         if lacking := [node for node, status in statuses.items() if status.failure or not status.has_ended]:
             reason = statuses[lacking[0]].failure or _STALLED
-            self._job.warn_once(self._attempt, f"On {named(lacking)}, the ranks read from scratch instead. {reason}")
+            self._job.warn_once(
+                self._attempt, f"On {short_list(lacking)}, the ranks read from scratch instead. {reason}"
+            )
         return None
 
-    def _due(self) -> Due:
+    def _due(self) -> DueCopies:
         """Return what scratch lacks. If the sources' file system hangs, sound copies are enough."""
-        answer: Future[Due] = Future()
+        answer: Future[DueCopies] = Future()
 
         def ask() -> None:
             try:
-                answer.set_result(self._staging.due(on_login_node=False))
+                answer.set_result(self._staging.due_copies(on_login_node=False))
             except BaseException as error:
                 answer.set_exception(error)
 
         (thread := threading.Thread(target=ask, daemon=True)).start()
         thread.join(self._timeout_seconds)
-        return answer.result() if answer.done() else self._staging.due(on_login_node=False, check_sources=False)
+        return answer.result() if answer.done() else self._staging.due_copies(on_login_node=False, check_sources=False)
 
-    def _has_room(self, items: Sequence[Item]) -> bool:
+    def _has_room(self, items: Sequence[SourceFile]) -> bool:
         """Return whether scratch has room for the files. Without room, raise unless the earlier copies are sound."""
         try:
             Copier(Path(self._staging.directory), items).check_space()
         except StorageError as no_room:
             try:
-                self._staging.due(on_login_node=False, check_sources=False)
+                self._staging.due_copies(on_login_node=False, check_sources=False)
             except StorageError:
                 raise no_room from None
             self._job.warn_once(self._attempt, f"{no_room} The run goes on with its earlier ones.")
@@ -123,7 +125,7 @@ class _Stager:
 
     def _wait_for(self, nodes: Sequence[str]) -> dict[str, CopyStatus]:
         """Poll the nodes until each has ended or fallen silent, or none makes progress. Then stop their copies."""
-        agents, statuses = self._pool.board, {node: CopyStatus() for node in nodes}
+        agents, statuses = self._pool.server, {node: CopyStatus() for node in nodes}
         busy, last_progress, poll_seconds = list(nodes), agents.clock.now, 0.02
         while busy and not self._interruption():
             answers = self._ask("status", {node: {} for node in busy})
@@ -142,15 +144,15 @@ class _Stager:
             return Verdict("cancelled", "It was asked to, while the data was being copied.", "no")
         if self._pool.is_told_to_end():
             return end_reason.PREEMPTED
-        return None if self._job.deadline.leaves(0) else end_reason.TIME_LIMIT
+        return None if self._job.deadline.has_seconds_left(0) else end_reason.TIME_LIMIT
 
     def _ask(self, method: str, arguments: Mapping[str, Mapping[str, Any]]) -> dict[str, CopyStatus]:
         """Call a method of `NodeCopies` on each node that has arguments, and return the answers that arrive in time."""
         requests = {node: {"step": method, **arguments[node]} for node in arguments}
-        answers = self._pool.board.ask("copy", requests, self._timeout_seconds)
+        answers = self._pool.server.ask("copy", requests, self._timeout_seconds)
         return {node: CopyStatus(**answer) for node, answer in answers.items()}
 
-    def _write_listing(self, to: str, items: Sequence[Item]) -> str:
+    def _write_listing(self, to: str, items: Sequence[SourceFile]) -> str:
         """Write the list of files for the agents, and return its path. A request may be too small to hold it."""
         atomic.write_json(path := self._attempt.copy_listing(to), [dataclasses.asdict(item) for item in items])
         return str(path)

@@ -7,7 +7,7 @@ from typing import Any
 from staffel.run.directory import Attempt
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.supervise.agents.messages import CheckResult, Fault
-from staffel.supervise.diagnosis.verdict import Verdict, named
+from staffel.supervise.diagnosis.verdict import Verdict, short_list
 
 Results = Mapping[str, Mapping[str, CheckResult]]  # By node, then by check.
 
@@ -44,7 +44,7 @@ def judge_checks(results: Results) -> Verdict | None:
         return None
     node, fault = next(iter(culprits.items()))
     cause = "hardware" if fault["cause"] == "config" else fault["cause"]
-    detail = f"{named(list(culprits))} failed the node checks. On {node}, {fault['detail']}."
+    detail = f"{short_list(list(culprits))} failed the node checks. On {node}, {fault['detail']}."
     return Verdict(cause, detail, "yes", tuple(culprits), proven=True)
 
 

@@ -7,14 +7,14 @@ from collections.abc import Collection, Iterator, Mapping
 
 from staffel.cluster.scheduler.rank_processes import Ranks
 from staffel.run.directory import Attempt
-from staffel.run.journal import tail
+from staffel.run.files.journal import tail
 from staffel.supervise.agents.messages import ExamineRanks, KillRanks, NodeStatus, WatchRanks
 from staffel.supervise.attempt.watchdog import Alarm, Watchdog
 from staffel.supervise.diagnosis import hang
-from staffel.supervise.diagnosis.log_evidence import Log
+from staffel.supervise.diagnosis.logs.judge import Log
+from staffel.supervise.diagnosis.logs.signatures import Signatures
 from staffel.supervise.diagnosis.rank_reports import Evidence, judge_failure, judge_silence
-from staffel.supervise.diagnosis.signatures import Signatures
-from staffel.supervise.diagnosis.verdict import Verdict, named
+from staffel.supervise.diagnosis.verdict import Verdict, short_list
 from staffel.supervise.job.allocation import Allocation
 
 _ANSWER_SECONDS = 60
@@ -28,8 +28,8 @@ _LOG_TAIL_BYTES = 1 << 15
 
 class Launch:
     def __init__(self, attempt: Attempt, job: Allocation, task: str) -> None:
-        self._attempt, self._job, self._fleet, self._task = attempt, job, job.fleet, task
-        self._name, self._nodes = str(next(job.launches)), job.fleet.pick()
+        self._attempt, self._job, self._fleet, self._task = attempt, job, job.node_pool, task
+        self._name, self._nodes = str(next(job.launches)), job.node_pool.pick()
         count = job.spec.job.ranks_per_node
         self._ranks = {node: range(index * count, (index + 1) * count) for index, node in enumerate(self._nodes)}
         self._hosts = {rank: node for node, ranks in self._ranks.items() for rank in ranks}
@@ -39,7 +39,7 @@ class Launch:
     def run(self) -> Verdict | None:
         """Start the ranks and watch them. Return why they failed, or None if every one ended well."""
         requests = {node: WatchRanks(self._name, list(ranks)) for node, ranks in self._ranks.items()}
-        ports = self._fleet.board.request(requests, _ANSWER_SECONDS)
+        ports = self._fleet.server.request(requests, _ANSWER_SECONDS)
         if verdict := self._judge_silent_nodes(ports):
             return verdict
         self._each_round({})
@@ -63,7 +63,7 @@ class Launch:
             "MASTER_ADDR": self._fleet.address(self._nodes[0]),
             "MASTER_PORT": str(port),
         }
-        print(f"attempt {attempt.number}: {self._task} on {count} ranks, on {named(self._nodes)}")
+        print(f"attempt {attempt.number}: {self._task} on {count} ranks, on {short_list(self._nodes)}")
         attempt.record("launched", task=self._task, nodes=self._nodes)
         return job.scheduler.start_ranks(attempt, job.command, environment, self._nodes)
 
@@ -94,7 +94,7 @@ class Launch:
             return node_fault
         if alarm.kind == "slow":
             slow = tuple(node for node in last if "slow" in last[node] and node not in self._fleet.pick())
-            detail = f"Node {named(slow)} is slow, and a spare takes its place."
+            detail = f"Node {short_list(slow)} is slow, and a spare takes its place."
             return Verdict("hardware", detail, "yes", slow, proven=True)
         if alarm.kind == "silent":
             return Verdict("network", f"Nodes were silent, and training stood for {alarm.idle_seconds:.0f} seconds.")
@@ -120,12 +120,12 @@ class Launch:
         # A rank that waits for a stalled disk cannot be killed yet. Without a spare, waiting beats the queue.
         has_spare = len(self._fleet.usable()) > len(self._nodes)
         seconds = max(_DYING_SECONDS, 0 if has_spare else _DYING_SILENCES * self._fleet.silence_seconds)
-        return self._fleet.board.request(dict.fromkeys(self._nodes, KillRanks(seconds)), seconds + _ANSWER_SECONDS)
+        return self._fleet.server.request(dict.fromkeys(self._nodes, KillRanks(seconds)), seconds + _ANSWER_SECONDS)
 
     def _diagnose_hang(self, alarm: Alarm) -> Verdict:
         """Collect the hung ranks' stacks, and find those that the others wait for."""
         request = ExamineRanks(str(self._attempt.flight_records))
-        answers = self._fleet.board.request(dict.fromkeys(self._nodes, request), _ANSWER_SECONDS)
+        answers = self._fleet.server.request(dict.fromkeys(self._nodes, request), _ANSWER_SECONDS)
         snapshots = [snapshot for answer in answers.values() for snapshot in answer]
         self._attempt.stacks.write_text(hang.folded_stacks(snapshots), encoding="utf-8")
         return hang.judge_hang(snapshots, self._hosts, alarm.idle_seconds, self._attempt.stacks)
@@ -145,4 +145,4 @@ def _judge_unkillable_ranks(last: Mapping[str, NodeStatus]) -> Verdict | None:
         return None
     if len(nodes) > len(last) / 2:
         return Verdict("storage", "The ranks cannot be killed. They are stuck in the kernel, most likely on a disk.")
-    return Verdict("hardware", f"The ranks on {named(nodes)} cannot be killed.", "yes", nodes, proven=True)
+    return Verdict("hardware", f"The ranks on {short_list(nodes)} cannot be killed.", "yes", nodes, proven=True)

@@ -4,7 +4,7 @@ from staffel.run import software
 from staffel.run.directory import Attempt
 from staffel.supervise.agents.messages import RunChecks
 from staffel.supervise.attempt import health_checks
-from staffel.supervise.attempt.data_staging import supply
+from staffel.supervise.attempt.data_staging import stage_data
 from staffel.supervise.attempt.launch import Launch
 from staffel.supervise.diagnosis.rank_reports import judge_silence
 from staffel.supervise.diagnosis.verdict import Verdict
@@ -17,10 +17,10 @@ _LEAST_CHECK_SECONDS = 30
 
 def run_attempt(attempt: Attempt, job: Allocation) -> Outcome | Verdict:
     """Return the run's outcome, or why it must go on. Each stage returns a verdict if the next cannot follow."""
-    verdict = _check_checkpoint(job) or _check_nodes(attempt, job) or supply(attempt, job) or _train(attempt, job)
-    result = attempt_result(job.workload.outcome(attempt), verdict, is_preempted=job.fleet.is_told_to_end())
+    verdict = _check_checkpoint(job) or _check_nodes(attempt, job) or stage_data(attempt, job) or _train(attempt, job)
+    result = attempt_result(job.workload.outcome(attempt), verdict, is_preempted=job.node_pool.is_told_to_end())
     if result == Outcome("finished"):
-        _rehearse(attempt, job, None)
+        _run_self_test(attempt, job, None)
     return result
 
 
@@ -32,12 +32,12 @@ def _check_checkpoint(job: Allocation) -> Verdict | None:
 
 def _check_nodes(attempt: Attempt, job: Allocation) -> Verdict | None:
     """Run the health checks on every allocated node, spares included."""
-    fleet = job.fleet
+    fleet = job.node_pool
     if not fleet.connect_agents():
         return Verdict("network", f"No node's agent reached the supervisor. {fleet.agents_log_tail()}".strip())
     nodes, timeout = fleet.usable(), max(_LEAST_CHECK_SECONDS, fleet.silence_seconds)
     request = RunChecks(health_checks.wanted_checks(attempt, job.spec, job.workload.files_to_probe()), timeout)
-    results = fleet.board.request(dict.fromkeys(nodes, request), timeout + fleet.silence_seconds)
+    results = fleet.server.request(dict.fromkeys(nodes, request), timeout + fleet.silence_seconds)
     silent = [node for node in nodes if node not in results]
     silence = judge_silence(silent, len(nodes)) if silent else None
     for verdict in filter(None, (silence, health_checks.judge_checks(results))):
@@ -51,11 +51,11 @@ def _check_nodes(attempt: Attempt, job: Allocation) -> Verdict | None:
 
 
 def _train(attempt: Attempt, job: Allocation) -> Verdict | None:
-    software.note_image(attempt, job.spec.container.image)
+    software.record_image(attempt, job.spec.container.image)
     return Launch(attempt, job, "train").run()
 
 
-def _rehearse(attempt: Attempt, job: Allocation, kernels: str | None) -> None:
+def _run_self_test(attempt: Attempt, job: Allocation, kernels: str | None) -> None:
     """Run the self-test of `staffel check`. Each part gets new processes, as a real resume does."""
     # OLD API: drop `kernels`. tests/train/test_check.py should patch MegatronWorkload.self_test_tasks.
     for task in ("replay", "compare_kernels") if kernels else job.workload.self_test_tasks(attempt):

@@ -28,7 +28,7 @@ class Watchdog:
     def __init__(self, attempt: Attempt, job: Allocation, nodes: list[str], launch: str) -> None:
         self.start_seconds = job.start_seconds
         self._attempt, self._workload, self._nodes, self._launch = attempt, job.workload, nodes, launch
-        self._fleet, self._board = job.fleet, job.fleet.board
+        self._fleet, self._board = job.node_pool, job.node_pool.server
         self._launched = self._board.last_progress = self._board.clock.now
         self._has_started = False
         self._timeouts = Timeouts(job.spec, job.workload.expected_save_seconds(measured=False), job.start_seconds)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from staffel.spec.notation import format_indices
 from staffel.supervise.agents.messages import RankSnapshot
-from staffel.supervise.diagnosis.verdict import Verdict, named
+from staffel.supervise.diagnosis.verdict import Verdict, short_list
 
 # For waits that leave no flight record: the rendezvous, and gloo's sends and receives.
 _WAITING_FILES = re.compile(r"torch/distributed/(distributed_c10d|rendezvous)\.py|pipeline_parallel/(p2p_comm|sched)")
@@ -35,8 +35,8 @@ def _blame(snapshots: Sequence[RankSnapshot], hosts: Mapping[int, str], idle_sec
         return Verdict("hang", f"{detail} None waits for another. Rank {culprits[0]['rank']} {_doing(culprits[0])}.")
     ranks = tuple(snapshot["rank"] for snapshot in culprits)
     nodes = tuple(dict.fromkeys(hosts[rank] for rank in ranks))
-    which = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {named(ranks)}"
-    detail += f" The wait was for {which} on {named(nodes)}. Rank {ranks[0]} {_doing(culprits[0])}."
+    which = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {short_list(ranks)}"
+    detail += f" The wait was for {which} on {short_list(nodes)}. Rank {ranks[0]} {_doing(culprits[0])}."
     return Verdict("hang", detail, "yes", nodes, ranks)
 
 

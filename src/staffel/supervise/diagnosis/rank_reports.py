@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from staffel.cluster.scheduler.rank_processes import Exit
 from staffel.supervise.agents.messages import RankFailure
-from staffel.supervise.diagnosis.log_evidence import Log, judge_logs
-from staffel.supervise.diagnosis.signatures import Signatures
-from staffel.supervise.diagnosis.verdict import Verdict, named
+from staffel.supervise.diagnosis.logs.judge import Log, judge_logs
+from staffel.supervise.diagnosis.logs.signatures import Signatures
+from staffel.supervise.diagnosis.verdict import Verdict, short_list
 
 _BEFORE_THE_MODEL = {"start", "checks"}
 _BEFORE_THE_SECOND_STEP = {*_BEFORE_THE_MODEL, "load", "first step"}
@@ -27,7 +27,7 @@ class Evidence:
 def judge_silence(silent: Sequence[str], nodes: int) -> Verdict:
     if len(silent) > nodes / 2:
         return Verdict("network", f"{len(silent)} of {nodes} nodes do not answer, so none of them is blamed.")
-    detail = f"Node {named(silent)} died, or is cut off."
+    detail = f"Node {short_list(silent)} died, or is cut off."
     return Verdict("hardware", detail, "yes", tuple(silent), proven=True)
 
 

@@ -31,7 +31,7 @@ class Verdict:
     proven: bool = False  # Whether the culprits are known to be faulty, and not merely the first to fail.
 
 
-def named(things: Sequence[object], most: int = 4) -> str:
+def short_list(things: Sequence[object], most: int = 4) -> str:
     """Return a short list for a message, such as "n1, n2, n3, n4 and 9 more"."""
     shown = ", ".join(map(str, things[:most]))
     return f"{shown} and {len(things) - most} more" if len(things) > most else shown

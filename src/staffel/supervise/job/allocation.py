@@ -22,7 +22,7 @@ class Allocation:
         self.workload, self.scheduler = workload_for(submission), scheduler_for(self.spec)
         self.command = command
         self.deadline = deadline
-        self.fleet = NodePool(submission, self.scheduler, self.workload)
+        self.node_pool = NodePool(submission, self.scheduler, self.workload)
         self.claim_watch = ClaimWatch(submission.run)
         self.launches = itertools.count()
         self.start_seconds: float | None = None  # From the last launch to the end of its first step.
@@ -30,15 +30,15 @@ class Allocation:
         self._suspects: set[str] = set()
         self._warned: set[str] = set()
         # Slurm gives a job an excluded node if it has too few others.
-        self.fleet.avoid(history.excluded_nodes(submission.run.events.read(), self.spec.job))
+        self.node_pool.avoid(history.excluded_nodes(submission.run.events.read(), self.spec.job))
 
     def close(self) -> None:
         self.claim_watch.close()
-        self.fleet.close()
+        self.node_pool.close()
 
     def retire_nodes(self, nodes: Sequence[str], reason: str) -> None:
         """Train no more on these nodes, in this job or the next ones."""
-        self.fleet.retire(nodes)
+        self.node_pool.retire(nodes)
         self._exclude(nodes, reason)
 
     def mark_suspect(self, attempt: Attempt, node: str, detail: str) -> None:
@@ -46,7 +46,7 @@ class Allocation:
         if node not in self._suspects:
             self._suspects.add(node)
             attempt.warn(f"Node {node} {detail}.")
-            self.fleet.avoid([node])
+            self.node_pool.avoid([node])
             self._exclude([node], detail)
 
     def warn_once(self, attempt: Attempt, message: str) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from staffel.cluster.scheduler import slurm
 from staffel.errors import StaffelError
 from staffel.run.directory import Submission
-from staffel.run.journal import tail
+from staffel.run.files.journal import tail
 from staffel.supervise.diagnosis.verdict import Verdict
 from staffel.supervise.job import history
 
@@ -32,14 +32,14 @@ _BY_STATE = {
 }
 
 
-def fate(submission: Submission, job_id: str, state: str | None) -> Verdict:
+def job_end_reason(submission: Submission, job_id: str, state: str | None) -> Verdict:
     """Return why a job ended. `state` is what squeue says, or None if it has forgotten the job.
 
     The job's own records count first, except against a scancel: a job that only saw its steps get TERM, as under
     psslurm, may have taken that for a preemption and handed over.
     """
     events = submission.events()
-    own = history.of_job(events, job_id)
+    own = history.last_events_by_kind(events, job_id)
     if "prolog_failed" in own:
         return PROLOG_FAILED
     if "abandoned" in own:
@@ -57,7 +57,7 @@ def fate(submission: Submission, job_id: str, state: str | None) -> Verdict:
         if "released" in own:
             return YIELDED
         if "handed_over" in own:
-            return history.verdict_of(own["setback"])
+            return history.verdict_in_event(own["setback"])
     if end == "NODE_FAIL" and (node := slurm.failed_node_in_log("\n".join(log))):
         return Verdict("hardware", f"Node {node} failed, and Slurm killed the job.", culprits=(node,), proven=True)
     if verdict := _BY_STATE.get(end or ""):
@@ -82,7 +82,9 @@ def why_ending(submission: Submission, job_id: str) -> Verdict | None:
         state = state or slurm.ending_state(job_id)
     if state is None:
         return None
-    return fate(submission, job_id, state) if state in _BY_STATE else Verdict("unknown", "Slurm ended the job.")
+    return (
+        job_end_reason(submission, job_id, state) if state in _BY_STATE else Verdict("unknown", "Slurm ended the job.")
+    )
 
 
 def failure_of_script(submission: Submission, log: list[str]) -> Verdict | None:

@@ -22,13 +22,13 @@ def record_failure(submission: Submission, verdict: Verdict, job_id: str | None,
 
 def failures(events: Sequence[Event]) -> list[Failure]:
     return [
-        Failure(verdict_of(event), event["step"], event["saved_step"], event["is_rollback"])
+        Failure(verdict_in_event(event), event["step"], event["saved_step"], event["is_rollback"])
         for event in events
         if event["event"] == "setback"
     ]
 
 
-def verdict_of(event: Event) -> Verdict:
+def verdict_in_event(event: Event) -> Verdict:
     culprits, ranks = tuple(event["culprits"]), tuple(event["ranks"])
     return Verdict(event["cause"], event["detail"], event["retry"], culprits, ranks, event["proven"])
 
@@ -48,17 +48,17 @@ def job_before(events: Sequence[Event], job_id: str) -> str | None:
 
 def predecessor(events: Sequence[Event], job_id: str | None) -> str | None:
     """Return the job that this one takes over from. After a change that fell back, it has taken over already."""
-    return job_before(events, job_id) if job_id and "job" not in of_job(events, job_id) else None
+    return job_before(events, job_id) if job_id and "job" not in last_events_by_kind(events, job_id) else None
 
 
 def unjudged_attempt(events: Sequence[Event], job_id: str) -> int | None:
     """Return the job's last attempt, unless the job lived to record that attempt's failure itself."""
-    own = of_job(events, job_id)
+    own = last_events_by_kind(events, job_id)
     attempt = own.get("attempt", {}).get("attempt")
     return None if own.get("setback", {}).get("attempt") == attempt else attempt
 
 
-def of_job(events: Sequence[Event], job_id: str | None) -> dict[str, Event]:
+def last_events_by_kind(events: Sequence[Event], job_id: str | None) -> dict[str, Event]:
     """Return the last event of each kind that names this job."""
     return {event["event"]: event for event in events if job_id and event.get("job_id") == job_id}
 
@@ -68,9 +68,9 @@ def has_launched(events: Sequence[Event], job_id: str) -> bool:
     return any(event["event"] == "launched" and event["attempt"] in attempts for event in events)
 
 
-def has_let_go(events: Sequence[Event], job_id: str) -> bool:
+def has_stopped_training(events: Sequence[Event], job_id: str) -> bool:
     """Return whether the job trains no more, whatever Slurm still calls it."""
-    return bool(of_job(events, job_id).keys() & {"handed_over", "released", "abandoned", "left"})
+    return bool(last_events_by_kind(events, job_id).keys() & {"handed_over", "released", "abandoned", "left"})
 
 
 def excluded_nodes(events: Sequence[Event], job: Job, now: float | None = None) -> list[str]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from staffel.cluster.scheduler import slurm
-from staffel.cluster.scheduler.inherited_variables import scrubbed
+from staffel.cluster.scheduler.inherited_variables import without_job_variables
 from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.errors import InputError, NoAnswerError, StaffelError
 from staffel.run import copies
@@ -15,7 +15,7 @@ from staffel.run.takeover import Takeover
 from staffel.supervise.job import history
 
 
-class Relay:
+class JobChain:
     """Queues, finds and cancels one submission's jobs. A local run has none."""
 
     def __init__(self, submission: Submission, environment: Mapping[str, str] = os.environ) -> None:
@@ -29,10 +29,10 @@ class Relay:
         return [*self._inherited_job(), *self._own_jobs()]
 
     def waiting(self) -> list[slurm.Job]:
-        return [job for job in self.jobs() if job.waiting]
+        return [job for job in self.jobs() if job.is_waiting]
 
     def own_waiting(self) -> list[slurm.Job]:
-        return [job for job in self._own_jobs() if job.waiting]
+        return [job for job in self._own_jobs() if job.is_waiting]
 
     def queue(self, after: Sequence[str] = (), *, side_job: str | None = None) -> str:
         """Queue a job, and return its id. It waits for `after` and `side_job`, and does what the latter left undone."""
@@ -78,7 +78,7 @@ class Relay:
         for job in [job for job in self.own_waiting() if job.id not in chain][:1]:
             slurm.update(job.id, f"Dependency=afterany:{':'.join(chain)}")
 
-    def end(self, *, spare_inherited: bool = False) -> None:
+    def cancel_waiting(self, *, spare_inherited: bool = False) -> None:
         """Cancel the waiting jobs, the last first so that none is free to start meanwhile. Only their owner may."""
         if not self._submission.is_ours and os.geteuid():
             return
@@ -107,7 +107,7 @@ class Relay:
             return []
         if any(event["event"] == "job" and event["job_id"] != takeover.job_id for event in self._submission.events()):
             return []
-        jobs = Relay(self._submission.run.submission(takeover.job_submission))._own_jobs()
+        jobs = JobChain(self._submission.run.submission(takeover.job_submission))._own_jobs()
         return [job for job in jobs if job.id == takeover.job_id]
 
     def _sbatch(self, options: list[str]) -> str:
@@ -118,7 +118,7 @@ class Relay:
         except NoAnswerError:
             # sbatch can time out after the controller has taken the job.
             known = {event.get("job_id") for event in self._submission.events()}
-            if not (new := [job.id for job in self._own_jobs() if job.id not in known and not job.ended]):
+            if not (new := [job.id for job in self._own_jobs() if job.id not in known and not job.has_ended]):
                 raise
             return new[-1]
 
@@ -145,4 +145,4 @@ def cancel_successors(run: Run, job_id: str) -> None:
 
 def inheritable_variables() -> list[str]:
     """Return the names of the variables that jobs inherit. Their values may be secrets, and are not stored."""
-    return sorted(scrubbed(os.environ, for_slurm=True).keys() - {"SHLVL", "_", "OLDPWD"})
+    return sorted(without_job_variables(os.environ, for_slurm=True).keys() - {"SHLVL", "_", "OLDPWD"})

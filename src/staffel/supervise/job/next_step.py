@@ -80,4 +80,4 @@ def end_after(verdict: Verdict, decision: Decision) -> EndRun | None:
 
 
 def end_if_cancelled(verdict: Verdict | None) -> EndRun | None:
-    return EndRun(Outcome.of(verdict)) if verdict and verdict.cause == "cancelled" else None
+    return EndRun(Outcome.from_verdict(verdict)) if verdict and verdict.cause == "cancelled" else None

@@ -24,7 +24,7 @@ class Outcome:
     detail: str | None = None
 
     @classmethod
-    def of(cls, verdict: Verdict) -> "Outcome":
+    def from_verdict(cls, verdict: Verdict) -> "Outcome":
         """Return the run's outcome if no attempt follows this verdict."""
         is_failure = verdict.cause not in ("cancelled", "time-limit", "preempted")
         return cls("failed" if is_failure else "stopped", verdict.cause, verdict.detail)
@@ -41,7 +41,9 @@ def notify(submission: Submission, outcome: Outcome) -> None:
     """Call the user's command, unless they ended the run themselves."""
     spec = submission.launch_spec()
     is_user_stop = (
-        outcome.state == "stopped" and outcome.cause in (None, "cancelled") and outcome != Outcome.of(NEVER_RAN)
+        outcome.state == "stopped"
+        and outcome.cause in (None, "cancelled")
+        and outcome != Outcome.from_verdict(NEVER_RAN)
     )
     if not spec.notify.command or is_user_stop:
         return

@@ -11,8 +11,8 @@ from staffel.run.directory import Submission
 from staffel.supervise.diagnosis.verdict import Verdict
 from staffel.supervise.job import history
 from staffel.supervise.job.deadline import Deadline
-from staffel.supervise.job.end_reason import NO_ANSWER, fate
-from staffel.supervise.job.job_chain import Relay
+from staffel.supervise.job.end_reason import NO_ANSWER, job_end_reason
+from staffel.supervise.job.job_chain import JobChain
 from staffel.supervise.job.outcome import Outcome
 from staffel.supervise.live_change import fallback
 from staffel.supervise.live_change.submit_lock import SUBMIT_SECONDS
@@ -22,7 +22,7 @@ _PREDECESSOR_SECONDS, _RETRY_SECONDS = 300, 5
 
 
 class SlurmPoller:
-    def __init__(self, submission: Submission, chain: Relay, job_id: str, deadline: Deadline) -> None:
+    def __init__(self, submission: Submission, chain: JobChain, job_id: str, deadline: Deadline) -> None:
         self._submission, self._chain, self._job_id, self._deadline = submission, chain, job_id, deadline
         spec = submission.launch_spec()
         self._wants_successor = spec.job.successors > 0 and spec.site.nodes_can_submit
@@ -45,7 +45,7 @@ class SlurmPoller:
         try:
             return self._ask_end_reason(job_id)
         except StaffelError:
-            return fate(self._submission, job_id, NO_ANSWER)
+            return job_end_reason(self._submission, job_id, NO_ANSWER)
 
     def predecessor_end_reason(self, job_id: str) -> Verdict | None:
         """Return why the job before ended. Wait for a silent controller if only it can tell of a scancel."""
@@ -53,7 +53,7 @@ class SlurmPoller:
         while True:
             with suppress(StaffelError):
                 return self._ask_end_reason(job_id)
-            guess = fate(self._submission, job_id, NO_ANSWER)
+            guess = job_end_reason(self._submission, job_id, NO_ANSWER)
             if guess.cause not in ("preempted", "unknown") or time.monotonic() > until:
                 return guess
             print(f"Slurm's controller does not say how job {job_id} ended. This job waits for it.")
@@ -65,7 +65,7 @@ class SlurmPoller:
             # The successor may die before it can queue one of its own.
             with suppress(StaffelError):
                 self._chain.top_up(self._job_id, extra=1)
-        if not Outcome.of(verdict).exit_status:
+        if not Outcome.from_verdict(verdict).exit_status:
             self._chain.silence_mail(self._job_id)
         # What looked like a preemption may be a scancel, which squeue shows the successor only once this job is over.
         if verdict.cause != "preempted":
@@ -75,7 +75,7 @@ class SlurmPoller:
         """Cancel the successors. One that Slurm would not cancel finds the run ended, and leaves."""
         self.stop()
         with suppress(StaffelError):
-            self._chain.end()
+            self._chain.cancel_waiting()
         fallback.end_overtaken(self._submission)
 
     def leave(self, *, ends_chain: bool) -> None:
@@ -87,7 +87,7 @@ class SlurmPoller:
     def await_controller(self) -> None:
         """Wait until the controller answers. srun needs it, and an attempt must not be spent on finding that out."""
         pause_seconds = 1.0
-        while self._deadline.leaves(0):
+        while self._deadline.has_seconds_left(0):
             with suppress(NoAnswerError):
                 return self._update_deadline()
             print("Slurm's controller does not answer. The job waits for it.")
@@ -123,9 +123,9 @@ class SlurmPoller:
 
     def _ask_end_reason(self, job_id: str) -> Verdict | None:
         job = next((job for job in self._chain.jobs() if job.id == job_id), None)
-        if job and job.is_live and not history.has_let_go(self._submission.events(), job_id):
+        if job and job.is_live and not history.has_stopped_training(self._submission.events(), job_id):
             return None
-        return fate(self._submission, job_id, job.state if job else None)
+        return job_end_reason(self._submission, job_id, job.state if job else None)
 
     def _poll(self) -> None:
         pause_seconds, is_confirmed = 0.0, False

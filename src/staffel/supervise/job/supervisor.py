@@ -21,7 +21,7 @@ from staffel.supervise.job.claim_watch import is_file_system_there, lost_claim
 from staffel.supervise.job.deadline import Deadline
 from staffel.supervise.job.decide import Decision, HandOver, Restart, Situation, decide
 from staffel.supervise.job.end_reason import PROLOG_FAILED, YIELDED, why_ending
-from staffel.supervise.job.job_chain import Relay, cancel_successors
+from staffel.supervise.job.job_chain import JobChain, cancel_successors
 from staffel.supervise.job.next_step import EndRun, JobExit, Leave, MakeWay, PassToSuccessor
 from staffel.supervise.job.outcome import Outcome, notify
 from staffel.supervise.job.slurm_poller import SlurmPoller
@@ -31,7 +31,7 @@ from staffel.supervise.live_change.submit_lock import await_submit
 from staffel.supervise.tasks.archiver import Archiver
 from staffel.supervise.tasks.checkpoint_task import CheckpointTask
 from staffel.supervise.tasks.exporter import Exporter
-from staffel.supervise.tasks.uploads import Tracker
+from staffel.supervise.tasks.uploads import Uploads
 from staffel.workloads.registry import workload_for
 
 _BALLAST_BYTES = 1 << 18
@@ -66,7 +66,9 @@ class Supervisor:
         self._workload, self._scheduler = workload_for(submission), scheduler_for(self._spec)
         self._job_id = job_id = self._scheduler.this_job_id()
         self._deadline = Deadline(self._scheduler.job_end_epoch_seconds())
-        self._poller = SlurmPoller(submission, Relay(submission, inherited), job_id, self._deadline) if job_id else None
+        self._poller = (
+            SlurmPoller(submission, JobChain(submission, inherited), job_id, self._deadline) if job_id else None
+        )
         self._tasks = _checkpoint_tasks(submission, command, self._deadline)
         self._changes = LiveChanges(submission, job_id)
         self._allocation: Allocation | None = None
@@ -134,7 +136,7 @@ class Supervisor:
 
     def _judge_predecessor(self, job_id: str, verdict: Verdict, events: Sequence[history.Event]) -> EndRun | None:
         """Count the end of the job before as a failure, unless that job handed over by itself."""
-        if history.of_job(events, job_id).keys() & {"handed_over", "released"}:
+        if history.last_events_by_kind(events, job_id).keys() & {"handed_over", "released"}:
             return next_step.end_if_cancelled(verdict)
         print(f"Job {job_id}: {verdict.detail}")
         history.record_failure(self._submission, verdict, job_id, history.unjudged_attempt(events, job_id))
@@ -145,8 +147,8 @@ class Supervisor:
     # Stage 2: start what runs beside the training.
 
     def _start_background_work(self) -> None:
-        if not self._run.ballast.exists():
-            self._run.ballast.write_bytes(os.urandom(_BALLAST_BYTES))
+        if not self._run.reserved_space_file.exists():
+            self._run.reserved_space_file.write_bytes(os.urandom(_BALLAST_BYTES))
         if self._poller:
             self._poller.start()
         for task in self._tasks:
@@ -179,7 +181,7 @@ class Supervisor:
     def _after_failure(self, attempt: Attempt, allocation: Allocation, verdict: Verdict) -> JobExit | None:
         if verdict.cause == "storage":
             self._workload.discard_unfinished_save(attempt)
-            self._run.ballast.unlink(missing_ok=True)
+            self._run.reserved_space_file.unlink(missing_ok=True)
         print(f"attempt {attempt.number}: {verdict.cause}: {verdict.detail}")
         history.record_failure(self._submission, verdict, self._job_id, attempt.number)
         decision = self._decide()
@@ -194,7 +196,7 @@ class Supervisor:
     def _pause_before_restart(self, allocation: Allocation, seconds: float) -> EndRun | None:
         """Wait, and return the run's end if it was stopped or cancelled meanwhile."""
         until = time.monotonic() + seconds
-        while time.monotonic() < until and not allocation.fleet.is_told_to_end():
+        while time.monotonic() < until and not allocation.node_pool.is_told_to_end():
             time.sleep(_PAUSE_TICK_SECONDS)
         if self._poller:
             self._poller.await_controller()
@@ -232,7 +234,7 @@ class Supervisor:
         for task in self._tasks:
             task.before_run_ends(outcome)
         with suppress(OSError):
-            self._run.ballast.unlink(missing_ok=True)
+            self._run.reserved_space_file.unlink(missing_ok=True)
             print(" ".join(filter(None, (f"The run has {outcome.state}.", outcome.detail))))
             outcome.record(self._submission)
         if changed:
@@ -245,13 +247,13 @@ class Supervisor:
 
     def _hand_over(self, verdict: Verdict) -> int:
         if not self._poller:
-            return self._end_run(Outcome.of(verdict))
+            return self._end_run(Outcome.from_verdict(verdict))
         if missing := self._poller.successor_missing(verdict):
-            return self._end_run(Outcome.of(missing))
+            return self._end_run(Outcome.from_verdict(missing))
         print("The successor takes over.")
         self._submission.record("handed_over", job_id=self._job_id)
         self._poller.pass_on(verdict)
-        return Outcome.of(verdict).exit_status
+        return Outcome.from_verdict(verdict).exit_status
 
     def _make_way(self, changed: Submission) -> int:
         if self._poller:
@@ -284,14 +286,14 @@ class Supervisor:
     def _decide(self) -> Decision:
         allocation = self._allocation
         now = Situation(
-            nodes=tuple(allocation.fleet.usable()) if allocation else (),
+            nodes=tuple(allocation.node_pool.usable()) if allocation else (),
             needed_nodes=self._spec.job.nodes,
             retries=self._spec.job.retries,
             max_rollbacks=self._workload.max_rollbacks,
             has_queue=self._job_id is not None,
             has_time=self._has_time_to_start(),
             stop_asked=self._run.stop_file.exists(),
-            pause_seconds=allocation.fleet.silence_seconds / 4 if allocation else 0,
+            pause_seconds=allocation.node_pool.silence_seconds / 4 if allocation else 0,
         )
         return decide(history.failures(self._submission.events()), now)
 
@@ -305,19 +307,19 @@ class Supervisor:
         return verdict
 
     def _usable_nodes(self) -> list[str]:
-        return self._allocation.fleet.usable() if self._allocation else self._scheduler.allocated_nodes()
+        return self._allocation.node_pool.usable() if self._allocation else self._scheduler.allocated_nodes()
 
     def _has_time_to_start(self) -> bool:
         """Return whether the job has time left to start the ranks once more."""
         start_seconds = (self._allocation.start_seconds or 0) if self._allocation else 0
-        return not self._is_slurm_ending_job and self._deadline.leaves(2 * start_seconds)
+        return not self._is_slurm_ending_job and self._deadline.has_seconds_left(2 * start_seconds)
 
 
 def _checkpoint_tasks(submission: Submission, command: RankCommand, deadline: Deadline) -> list[CheckpointTask[Any]]:
     """Return the job's background tasks, in the order in which they finish."""
-    archive = Archive.of(submission.launch_spec())
+    archive = Archive.from_spec(submission.launch_spec())
     archivers = [Archiver(submission, archive, deadline)] if archive else []
-    return [*archivers, Tracker(submission, command), Exporter(submission, command)]
+    return [*archivers, Uploads(submission, command), Exporter(submission, command)]
 
 
 def _raise_terminated(_signal: int, _frame: FrameType | None) -> None:

@@ -8,10 +8,10 @@ from contextlib import suppress
 
 from staffel.errors import StaffelError
 from staffel.run.directory import Submission
-from staffel.run.takeover import has_trained, overtaken_by
+from staffel.run.takeover import fallback_submissions, has_trained
 from staffel.supervise.job import history
-from staffel.supervise.job.end_reason import fate
-from staffel.supervise.job.job_chain import Relay
+from staffel.supervise.job.end_reason import job_end_reason
+from staffel.supervise.job.job_chain import JobChain
 from staffel.supervise.live_change.submit_lock import SUBMIT_SECONDS
 
 
@@ -21,23 +21,23 @@ def is_on_trial(submission: Submission) -> bool:
 
 def confirm(submission: Submission) -> bool:
     """End the trial if the change has trained. Return whether no trial is open any more."""
-    if overtaken_by(submission) and has_trained(submission):
+    if fallback_submissions(submission) and has_trained(submission):
         end_overtaken(submission)
         submission.record("took_effect")
-    return not overtaken_by(submission)
+    return not fallback_submissions(submission)
 
 
 def end_overtaken(submission: Submission) -> None:
     """Cancel the earlier submissions' jobs. One that stays in the queue finds the run submitted anew, and leaves."""
-    for other in reversed(overtaken_by(submission)):
+    for other in reversed(fallback_submissions(submission)):
         with suppress(StaffelError):
-            Relay(other).end(spare_inherited=True)
+            JobChain(other).cancel_waiting(spare_inherited=True)
 
 
-def reserve(submission: Submission) -> str | None:
+def standby_job(submission: Submission) -> str | None:
     """Return the job that waits to go on with an earlier submission, should this one fail."""
-    for other in overtaken_by(submission):
-        if other.owner == submission.owner and (jobs := Relay(other).own_waiting()):
+    for other in fallback_submissions(submission):
+        if other.owner == submission.owner and (jobs := JobChain(other).own_waiting()):
             return jobs[0].id
     return None
 
@@ -51,13 +51,13 @@ def withdraw(submission: Submission, reason: str) -> None:
     submission.withdraw()
     # The marker has decided it, also where the disk takes no more.
     with suppress(OSError):
-        submission.run.link_to(submission.run.submitted())
+        submission.run.link_to(submission.run.require_submission())
         submission.record("fell_back", to=before.number, detail=reason)
         before.warn(
             f"The change of submission {submission.number} did not start, and the run goes on without it. {reason}"
         )
     with suppress(StaffelError):
-        Relay(submission).end(spare_inherited=True)
+        JobChain(submission).cancel_waiting(spare_inherited=True)
 
 
 def why_dead(change: Submission, own_job_id: str | None) -> str | None:
@@ -71,14 +71,14 @@ def why_dead(change: Submission, own_job_id: str | None) -> str | None:
     if "ended" in seen:
         return seen["ended"]["detail"] if seen["ended"]["state"] == "failed" else None
     try:
-        jobs = {job.id: job for job in Relay(change).jobs() if job.id != own_job_id}
+        jobs = {job.id: job for job in JobChain(change).jobs() if job.id != own_job_id}
     except StaffelError:
         return None
     events = change.events()
-    if any(job.is_live and not history.has_let_go(events, job.id) for job in jobs.values()):
+    if any(job.is_live and not history.has_stopped_training(events, job.id) for job in jobs.values()):
         return None
     if "queued" not in seen:
         return "Its submit ended before it had queued a job."
     last = history.job_ids(events)[-1]
-    verdict = fate(change, last, jobs[last].state if last in jobs else None)
+    verdict = job_end_reason(change, last, jobs[last].state if last in jobs else None)
     return None if verdict.cause == "cancelled" else verdict.detail

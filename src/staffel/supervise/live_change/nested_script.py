@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 
 from staffel.run.directory import Submission
-from staffel.run.journal import tail
+from staffel.run.files.journal import tail
 from staffel.spec.notation import parse_seconds
 from staffel.supervise.live_change import fallback
 from staffel.system import processes

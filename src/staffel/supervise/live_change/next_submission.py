@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from staffel.errors import StaffelError
 from staffel.run.directory import Submission
-from staffel.run.takeover import Takeover, newer_than
-from staffel.supervise.job.job_chain import Relay
+from staffel.run.takeover import Takeover, waiting_submission
+from staffel.supervise.job.job_chain import JobChain
 from staffel.supervise.job.outcome import Outcome
 from staffel.supervise.live_change import fallback
 from staffel.supervise.live_change.submit_lock import await_submit
@@ -24,7 +24,7 @@ class LiveChanges:
     def waiting(self) -> Submission | None:
         """Return the later submission that counts on this very job."""
         await_submit(self.submission.run)
-        newer = newer_than(self.submission)
+        newer = waiting_submission(self.submission)
         return newer if newer and (takeover := Takeover.of(newer)) and takeover.job_id == self.job_id else None
 
     def fits_in_job(self, change: Submission, nodes: Sequence[str]) -> bool:
@@ -36,7 +36,7 @@ class LiveChanges:
 
     def withdraw_dead(self) -> None:
         """Withdraw the later submissions whose jobs will never train."""
-        while (newer := newer_than(self.submission)) and not self.waiting():
+        while (newer := waiting_submission(self.submission)) and not self.waiting():
             if not (reason := fallback.why_dead(newer, self.job_id)):
                 return
             if not newer.is_withdrawn:
@@ -47,10 +47,10 @@ class LiveChanges:
         for submission in (self.submission, change):
             submission.record("released", job_id=self.job_id)
         if self.job_id and change.is_ours:
-            Relay(change).let_next_start()
+            JobChain(change).let_next_start()
         elif self.job_id and any(event["event"] == "queued" for event in change.events()):
             with suppress(StaffelError):
-                Relay(self.submission).end()
+                JobChain(self.submission).cancel_waiting()
 
     def has_work_after(self, change: Submission, outcome: Outcome) -> bool:
         """Return whether the change should still run after this end. It may be the very fix for a failure."""
@@ -65,7 +65,7 @@ class LiveChanges:
             outcome.record(change)
         if self.job_id:
             with suppress(StaffelError):
-                Relay(change).end()
+                JobChain(change).cancel_waiting()
             fallback.end_overtaken(change)
 
     def fall_back(self, outcome: Outcome) -> bool:
@@ -74,7 +74,7 @@ class LiveChanges:
         with suppress(StaffelError, OSError):
             if not takeover or outcome.state != "failed" or not fallback.is_on_trial(self.submission):
                 return False
-            if (takeover.how, takeover.job_id) == ("in-job", self.job_id) or fallback.reserve(self.submission):
+            if (takeover.how, takeover.job_id) == ("in-job", self.job_id) or fallback.standby_job(self.submission):
                 fallback.withdraw(self.submission, outcome.detail or "")
                 return True
         return False

@@ -9,8 +9,8 @@ from staffel.errors import StaffelError, explained
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Attempt, Submission
 from staffel.spec.notation import parse_seconds
-from staffel.storage.archive import Archive, Pace
-from staffel.storage.copier import Report
+from staffel.storage.archive import Archive, ArchiveUpdater
+from staffel.storage.copier import ProgressCallback
 from staffel.supervise.job.deadline import Deadline
 from staffel.supervise.job.outcome import Outcome
 from staffel.supervise.tasks.checkpoint_task import CheckpointTask, lower_priority
@@ -19,7 +19,7 @@ _LOOK_SECONDS = 5
 _RETRY_SECONDS = 300
 _FINAL_UPDATE_SECONDS = 30
 
-Update = Callable[[Report], object]
+Update = Callable[[ProgressCallback], object]
 
 
 class Archiver(CheckpointTask[Update]):
@@ -37,7 +37,7 @@ class Archiver(CheckpointTask[Update]):
         return _RETRY_SECONDS if self._has_failed else _LOOK_SECONDS
 
     def due(self) -> list[Update]:
-        if self._spec.site.hides(self._archive.path):
+        if self._spec.site.is_login_only(self._archive.path):
             return []
         if self._is_stopping.is_set():
             return [partial(self._archive.update, self._submission.run)]
@@ -73,13 +73,17 @@ class Archiver(CheckpointTask[Update]):
             _in_thread(self._poll).join(_FINAL_UPDATE_SECONDS)
 
     @cached_property
-    def _pace(self) -> Pace:
-        return Pace(self._archive, self._submission.run, parse_seconds(self._spec.checkpoint.archive_every))
+    def _pace(self) -> ArchiveUpdater:
+        return ArchiveUpdater(self._archive, self._submission.run, parse_seconds(self._spec.checkpoint.archive_every))
 
     def _wait_while_copying(self, thread: threading.Thread) -> bool:
         """Return whether the thread has ended. The timeout is long, since checksums report no progress."""
         self._last_progress, timeout = time.monotonic(), parse_seconds(self._spec.job.start_timeout) / 3
-        while thread.is_alive() and time.monotonic() - self._last_progress < timeout and self._deadline.leaves(0):
+        while (
+            thread.is_alive()
+            and time.monotonic() - self._last_progress < timeout
+            and self._deadline.has_seconds_left(0)
+        ):
             thread.join(1)
         return not thread.is_alive()
 
@@ -89,7 +93,7 @@ class Archiver(CheckpointTask[Update]):
                 raise StaffelError("It took too long, and the ranks have started without it.")
             self._note_progress(done_bytes, total_bytes)
 
-        if self._spec.site.hides(self._archive.path):
+        if self._spec.site.is_login_only(self._archive.path):
             return
         try:
             if step := self._archive.restore(attempt.run, None, report, attempt.warn):

@@ -13,14 +13,14 @@ from pathlib import Path
 def main(path: str, step: str, variables: str, *converter: str) -> int:
     from staffel.errors import RunGoneError
     from staffel.run.directory import Submission
-    from staffel.supervise.tasks.exports import carry_out, outstanding
+    from staffel.supervise.tasks.exports import pending_exports, run_export
 
     submission = Submission.of_this_job(Path(path))
     try:
         submission.run.check_claim()
     except RunGoneError as error:
         sys.exit(str(error))
-    if not (due := next((export for export in outstanding(submission) if export.step == int(step)), None)):
+    if not (due := next((export for export in pending_exports(submission) if export.step == int(step)), None)):
         return 0
 
     def convert() -> bool:
@@ -33,7 +33,7 @@ def main(path: str, step: str, variables: str, *converter: str) -> int:
             submission.warn(f"Step {step} was not exported. {reason} `staffel export RUN --pending` tries again.")
         return not done.returncode
 
-    return int(not carry_out(due, convert))
+    return int(not run_export(due, convert))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from staffel.cluster.scheduler.side_jobs import SideJob, StartedSideJob
 from staffel.errors import NoAnswerError, StaffelError, explained
 from staffel.run.directory import Submission
 from staffel.supervise.tasks.checkpoint_task import CheckpointTask
-from staffel.supervise.tasks.exports import PendingExport, outstanding
+from staffel.supervise.tasks.exports import PendingExport, pending_exports
 
 _LAST_POLL_SECONDS = 30
 _TRIES = 3
@@ -34,7 +34,7 @@ class Exporter(CheckpointTask[PendingExport]):
         self._submission.run.check_claim()
         if self._submission.run.last_submission() != self._submission:
             return []
-        return filter(self._needs_start, outstanding(self._submission))
+        return filter(self._needs_start, pending_exports(self._submission))
 
     def run(self, work: PendingExport) -> None:
         run = self._submission.run

@@ -26,7 +26,7 @@ class PendingExport:
 
     @property
     def target(self) -> Path:
-        return self.submission.run.exports / committed.path_of(self.submission.run, self.step).name
+        return self.submission.run.exports / committed.checkpoint_path(self.submission.run, self.step).name
 
     def among(self, events: Sequence[dict[str, Any]], name: str) -> list[dict[str, Any]]:
         """Return the events of this kind that are about this checkpoint."""
@@ -48,7 +48,7 @@ class PendingExport:
         committed.hold(self.submission.run, f"export-{self.step}", self.step if is_held else None)
 
 
-def outstanding(submission: Submission) -> list[PendingExport]:
+def pending_exports(submission: Submission) -> list[PendingExport]:
     """Return the checkpoints that should be exported and are not yet, oldest first."""
     events = [event for event in submission.run.events.read() if event["event"] in ("exported", "export_started")]
     last_step, found = workload_for(submission).steps, []
@@ -75,7 +75,7 @@ def _read_facts(directory: Path, _version: tuple[int, int]) -> tuple[int, float 
     return (found.step, next(reversed(found.recent_losses), None), found.permanent) if found else None
 
 
-def carry_out(due: PendingExport, convert: Callable[[], bool]) -> bool:
+def run_export(due: PendingExport, convert: Callable[[], bool]) -> bool:
     """Export, and run `checkpoint.after_export`, unless another process does or did. Return False if either fails."""
     run = due.submission.run
     with closing(Locks(run.exports / ".lock")) as locks:

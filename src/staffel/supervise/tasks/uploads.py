@@ -18,7 +18,7 @@ from staffel.run.directory import Submission
 from staffel.supervise.tasks.checkpoint_task import CheckpointTask, lower_priority
 from staffel.system.processes import die_with_parent
 
-TROUBLE = "trouble: "
+WARNING_PREFIX = "trouble: "
 _MODULE = "staffel.tracking.uploader"
 _TENSORBOARD, _WANDB = "TensorBoard", "W&B"
 _ADVICE = "Training is not affected. `staffel sync` on a login node catches up."
@@ -28,7 +28,7 @@ _END_SECONDS, _HAND_OVER_SECONDS = 20, 5
 _TO_REACH_THE_SERVER = re.compile(r"WANDB_.*|(?i:(https?|no|all)_proxy)|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE")
 
 
-class Tracker(CheckpointTask[str]):
+class Uploads(CheckpointTask[str]):
     """Starts one uploader for each tracker. That process follows the run by itself until it is told to leave."""
 
     def __init__(self, submission: Submission, rank_command: RankCommand) -> None:
@@ -44,7 +44,7 @@ class Tracker(CheckpointTask[str]):
     def due(self) -> list[str]:
         directory = self._spec.tensorboard.dir
         is_wanted = {
-            _TENSORBOARD: directory and not self._spec.site.hides(directory),
+            _TENSORBOARD: directory and not self._spec.site.is_login_only(directory),
             _WANDB: wandb_access.jobs_upload(self._spec),
         }
         return [title for title in self._unstarted if is_wanted[title]]
@@ -145,8 +145,8 @@ class _Uploader:
         with self._process as process:
             for line in filter(None, map(str.strip, process.stdout or ())):
                 last = line
-                if line.startswith(TROUBLE):
-                    self._warn(line.removeprefix(TROUBLE))
+                if line.startswith(WARNING_PREFIX):
+                    self._warn(line.removeprefix(WARNING_PREFIX))
         if status := self._process.returncode:
             self._warn(f"{self._title} is not up to date. Its uploader ended with status {status}: {last[:300]}")
 

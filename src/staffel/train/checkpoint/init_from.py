@@ -10,10 +10,10 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing import ShardedTensor
 
 from staffel.convert.checkpoint.arrays import Array, WeightReader, as_float32
-from staffel.convert.checkpoint.torch_files import Saved
+from staffel.convert.checkpoint.torch_files import TorchArchive
 from staffel.convert.hugging_face.hf_weights import HfWeights
 from staffel.convert.megatron_lm.megatron_weights import TrainingState, open_weights
-from staffel.data.corpus.sample_order import Position
+from staffel.data.corpus.sample_order import DataPosition
 from staffel.data.model_files import CONFIG
 from staffel.errors import InputError, StorageError
 from staffel.models.families.registry import architecture_of
@@ -42,13 +42,13 @@ def draw_weights(trainer: Trainer) -> None:
 
 def describe_base(attempt: Attempt, world: World) -> Files:
     """The ranks share the reading."""
-    names = world.from_leader(lora_base.names_in(attempt.run.origin) if world.leads else None)
-    shares = world.gather(lora_base.described(attempt.run.origin, names[world.rank :: world.size]))
+    names = world.from_leader(lora_base.file_names(attempt.run.init_from_dir) if world.leads else None)
+    shares = world.gather(lora_base.describe_files(attempt.run.init_from_dir, names[world.rank :: world.size]))
     return dict(sorted(item for share in shares for item in share.items()))
 
 
 def load_origin(trainer: Trainer, attempt: Attempt, world: World) -> Progress:
-    origin = attempt.run.origin
+    origin = attempt.run.init_from_dir
     if not origin.is_dir():
         raise StorageError(f"{origin} is gone. Submit again, which fetches {trainer.spec.init_from.path} anew.")
     try:
@@ -69,7 +69,7 @@ def _takes_all(trainer: Trainer) -> bool:
     return trainer.spec.init_from.load == "all" and not trainer.spec.lora.rank
 
 
-def _verify(parts: Sequence[Saved], world: World) -> None:
+def _verify(parts: Sequence[TorchArchive], world: World) -> None:
     for part in parts[world.rank :: world.size]:
         part.verify()
 
@@ -124,4 +124,4 @@ def _own_part(read: Callable[[int | None, range], Array], shard: ShardedTensor, 
 def _go_on_from(training: TrainingState, trainer: Trainer) -> Progress:
     state.load(trainer, training)
     state.restore_scalars(trainer, {"updates": training.updates})
-    return Progress(training.step, training.tokens, Position(training.tokens // trainer.spec.model.seq))
+    return Progress(training.step, training.tokens, DataPosition(training.tokens // trainer.spec.model.seq))

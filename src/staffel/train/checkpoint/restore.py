@@ -36,13 +36,13 @@ def find_checkpoint(attempt: Attempt, world: World) -> Checkpoint | None:
         return message
 
     try:
-        rollbacks.set_aside_overtaken(attempt)
-        choice = committed.choose(
+        rollbacks.set_aside_rolled_back(attempt)
+        choice = committed.choose_for_resume(
             attempt.run, lambda each: _unless_archived(attempt, each, damage(*world.from_leader((each,))))
         )
     except StaffelError as error:
         raise world.from_leader(error) from None
-    for path, complaint in zip(choice.damaged, choice.complaints(), strict=True):
+    for path, complaint in zip(choice.damaged, choice.warnings(), strict=True):
         attempt.check_lease()
         attempt.warn(f"{complaint} It is now {committed.set_aside(attempt.run, path)}.")
     return world.from_leader(choice.checkpoint)

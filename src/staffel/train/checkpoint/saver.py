@@ -16,10 +16,10 @@ from staffel.plan.checkpoint_cost import expected_save_seconds
 from staffel.plan.failures import measured_interval_seconds
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.manifest import Files, Manifest
-from staffel.run.checkpoints.retention import Retention, Rules, is_permanent
-from staffel.run.checkpoints.save_requests import Request
+from staffel.run.checkpoints.retention import Retention, RetentionRules, is_permanent
+from staffel.run.checkpoints.save_requests import SaveRequest
 from staffel.run.directory import Attempt
-from staffel.run.heartbeat import Beacon
+from staffel.run.heartbeat import Heartbeat
 from staffel.spec.notation import parse_seconds
 from staffel.train.checkpoint import state
 from staffel.train.checkpoint.writer import Writer, retrying
@@ -32,7 +32,7 @@ from staffel.train.world import World
 @dataclass
 class _Save:
     manifest: Manifest
-    requests: list[Request]
+    requests: list[SaveRequest]
     started: float
     blocked_seconds: float
     is_last: bool = False  # No step follows, so all of its time counts as blocked.
@@ -49,7 +49,7 @@ class Saver:
         attempt: Attempt,
         trainer: Trainer,
         world: World,
-        beacon: Beacon,
+        beacon: Heartbeat,
         files: RunFiles | None,
         resumed_step: int | None,
         base: Files,
@@ -58,8 +58,8 @@ class Saver:
         self._saved_step, self._base = resumed_step, base
         self._writing: _Save | None = None
         self._committing: list[tuple[_Save, threading.Event]] = []
-        self._asked: list[Request] = []
-        self._retention = Retention(attempt.run, Rules.of(trainer.spec))
+        self._asked: list[SaveRequest] = []
+        self._retention = Retention(attempt.run, RetentionRules.of(trainer.spec))
         self._deleter = ThreadPoolExecutor(1, "prune")
         self._last_started, self._pruning_cpu_seconds = time.monotonic(), 0.0
         self._saves = [event for event in attempt.submission.events() if event["event"] == "saved"] if files else []

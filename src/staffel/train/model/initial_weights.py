@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from megatron.core.dist_checkpointing import ShardedTensor
 
-from staffel.data.corpus.sample_order import seed_of
+from staffel.data.corpus.sample_order import derive_seed
 from staffel.models.architecture import Shape, Weight
 from staffel.models.lora import all_weights
 from staffel.spec.schema.trainer import Spec
@@ -36,12 +36,12 @@ def _fill(part: torch.Tensor, weight: Weight, corner: Shape, seed: int) -> None:
     if init.kind == "constant":
         part.fill_(init.value)
     elif init.kind == "uniform":
-        generator = torch.Generator().manual_seed(seed_of(*seed_parts))
+        generator = torch.Generator().manual_seed(derive_seed(*seed_parts))
         part.copy_(torch.empty(weight.shape).uniform_(-init.value, init.value, generator=generator)[box])
     else:
         rows = box[0]
         for start in range(rows.start - rows.start % _BLOCK_ROWS, rows.stop, _BLOCK_ROWS):
-            generator = torch.Generator().manual_seed(seed_of(*seed_parts, start))
+            generator = torch.Generator().manual_seed(derive_seed(*seed_parts, start))
             block = torch.randn(_BLOCK_ROWS, *weight.shape[1:], generator=generator) * init.value
             if weight.vocab:
                 block[max(0, weight.vocab - start) :] = 0

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from staffel.errors import HardwareError, InputError, NetworkError
 from staffel.plan.network import TCP_REMEDY, needs_fast_network
 from staffel.run.directory import Attempt
-from staffel.run.heartbeat import Beacon
+from staffel.run.heartbeat import Heartbeat
 from staffel.spec.schema.trainer import Spec
 from staffel.train.telemetry.stopwatch import timed
 from staffel.train.telemetry.tcp_traffic import tcp_bytes_received
@@ -22,7 +22,7 @@ _PRODUCTS_A_ROUND = 20
 _ROUNDS = 3
 
 
-def probe(attempt: Attempt, spec: Spec, world: World, beacon: Beacon) -> None:
+def probe(attempt: Attempt, spec: Spec, world: World, beacon: Heartbeat) -> None:
     """Collective."""
     beacon.enter("checks")
     figures: dict[str, float] = {}
@@ -41,7 +41,7 @@ def probe(attempt: Attempt, spec: Spec, world: World, beacon: Beacon) -> None:
         )
 
 
-def _matmul(world: World, beacon: Beacon, on_gpu: bool) -> dict[str, float]:
+def _matmul(world: World, beacon: Heartbeat, on_gpu: bool) -> dict[str, float]:
     rows = _MATRIX_ROWS[on_gpu]
     signs = torch.randint(-1, 2, (rows, rows), device=world.device).to(torch.float16 if on_gpu else torch.float32)
     _check_product(signs)

@@ -13,7 +13,7 @@ import megatron.core
 import torch
 
 from staffel.data.corpus import checksum_task
-from staffel.data.corpus.datasets import TokenSet, guards_of
+from staffel.data.corpus.datasets import Dataset, checksum_guards
 from staffel.errors import StorageError
 from staffel.run import software
 from staffel.run.directory import Attempt
@@ -63,21 +63,23 @@ def report_versions(attempt: Attempt, world: World) -> None:
     if world.device.type == "cuda":
         versions["hip" if torch.version.hip else "cuda"] = str(torch.version.hip or torch.version.cuda)
         versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
-    software.note_versions(attempt, versions)
+    software.record_versions(attempt, versions)
 
 
-def check_shards(sets: Sequence[TokenSet], world: World) -> None:
+def check_shards(sets: Sequence[Dataset], world: World) -> None:
     files = [shard.file for each in sets for shard in each.shards]
     for file in files[world.rank :: world.size]:
         if not file.is_unchanged():
             raise StorageError(
                 f"{file.prefix}.bin is gone, or has changed since the submit. Restore it, or submit again."
             )
-    for error in checksums.faults(guards_of(sets)[world.rank :: world.size], _START_CHECK_BYTES).values():
+    for error in checksums.find_changed_files(
+        checksum_guards(sets)[world.rank :: world.size], _START_CHECK_BYTES
+    ).values():
         raise error
 
 
-def complete_checksums(attempt: Attempt, sets: Sequence[TokenSet], world: World) -> None:
+def complete_checksums(attempt: Attempt, sets: Sequence[Dataset], world: World) -> None:
     """Have the first rank start the process that takes the checksums of large token files. It ends with that rank."""
     if world.leads:
         checksum_task.start(attempt.submission, sets)

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from torch._C import _distributed_c10d
 
-from staffel.run.heartbeat import Post
+from staffel.run.heartbeat import HeartbeatFiles
 
 
-def serve(post: Post, *, on_gpu: bool) -> None:
+def serve(post: HeartbeatFiles, *, on_gpu: bool) -> None:
     if not on_gpu:
         # torch 2.10 keeps none unless it is asked. On GPUs, the job script does that.
         os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
@@ -20,7 +20,7 @@ def serve(post: Post, *, on_gpu: bool) -> None:
         threading.Thread(target=_answer, args=(post, dump), name="flight record", daemon=True).start()
 
 
-def _answer(post: Post, dump: Callable[..., bytes]) -> None:
+def _answer(post: HeartbeatFiles, dump: Callable[..., bytes]) -> None:
     while True:
         post.path("bell").read_bytes()
         record = dump(includeStackTraces=False)

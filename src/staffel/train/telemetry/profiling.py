@@ -10,7 +10,7 @@ import torch
 from megatron.core.utils import configure_nvtx_profiling
 
 from staffel.run.directory import Attempt
-from staffel.run.heartbeat import Beacon
+from staffel.run.heartbeat import Heartbeat
 from staffel.spec.notation import parse_indices
 from staffel.spec.schema.trainer import NVTX_CAPTURE, Spec
 from staffel.train.telemetry.stopwatch import Marker, StepClock
@@ -23,7 +23,7 @@ _MEMORY_EVENTS = 100_000
 class Profiler:
     """Every rank keeps to its steps, also those that only wait for the traced ones."""
 
-    def __init__(self, attempt: Attempt, spec: Spec, world: World, beacon: Beacon, clock: StepClock) -> None:
+    def __init__(self, attempt: Attempt, spec: Spec, world: World, beacon: Heartbeat, clock: StepClock) -> None:
         self._attempt, self._spec, self._world, self._beacon, self._clock = attempt, spec, world, beacon, clock
         self._steps = set(parse_indices(spec.profile.steps) if spec.profile.tool else ())
         self._is_chosen = world.rank in parse_indices(spec.profile.ranks)

@@ -57,7 +57,7 @@ def _point_of_change(old: Spec | None, checkpoint: Checkpoint | None, live_step:
     """The step and the tokens after which a new spec applies."""
     step, tokens = (checkpoint.step, checkpoint.manifest.tokens) if checkpoint else (0, 0)
     if old and live_step and live_step > step:
-        return live_step, tokens + batch_ramp.samples_in(old, tokens, live_step - step) * old.model.seq
+        return live_step, tokens + batch_ramp.samples_in_next_steps(old, tokens, live_step - step) * old.model.seq
     return step, tokens
 
 

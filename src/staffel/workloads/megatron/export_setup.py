@@ -19,7 +19,7 @@ from staffel.convert.hugging_face import tokenizer_files
 from staffel.convert.hugging_face.hf_config import model_keys, read_config
 from staffel.convert.hugging_face.tokenizer_files import Files
 from staffel.data.model_files import CONFIG
-from staffel.data.provenance import SharedIdentity
+from staffel.data.provenance import StoredTokenizerIdentity
 from staffel.data.tokenizer.files import BYTES
 from staffel.errors import InputError, NoAnswerError, StaffelError
 from staffel.models.families.registry import export_family
@@ -29,7 +29,7 @@ from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
 from staffel.spec.schema.trainer import Spec
-from staffel.storage.copier import Report
+from staffel.storage.copier import ProgressCallback
 from staffel.system import permissions
 from staffel.system.permissions import Readers
 from staffel.workloads.megatron.init_from.parent_checkpoint import regain_base
@@ -40,9 +40,9 @@ Warn = Callable[[str], None]
 _LONGEST_PAUSE_SECONDS = 30
 
 
-def check_exports(spec: Spec, recorded: SharedIdentity | None, findings: Findings) -> None:
+def check_exports(spec: Spec, recorded: StoredTokenizerIdentity | None, findings: Findings) -> None:
     """For `submit`, so that `checkpoint.export` does not fail days later."""
-    if not spec.checkpoint.export or not findings.usable(("model", "megatron")):
+    if not spec.checkpoint.export or not findings.is_usable(("model", "megatron")):
         return
     try:
         export_family(spec)
@@ -55,9 +55,9 @@ def check_exports(spec: Spec, recorded: SharedIdentity | None, findings: Finding
         findings.warn("checkpoint.export", f"{spec.site.name}'s jobs cannot queue the exports. {advice}")
 
 
-def keep_tokenizer(spec: Spec, recorded: SharedIdentity | None, warn: Warn) -> None:
+def keep_tokenizer(spec: Spec, recorded: StoredTokenizerIdentity | None, warn: Warn) -> None:
     """For `submit`, after the origin is fetched. A copy from an earlier submit does if the tokenizer is gone."""
-    kept = tokenizer_files.kept_in(run := Run(Path(spec.run_dir)))
+    kept = tokenizer_files.stored_directory(run := Run(Path(spec.run_dir)))
     if not spec.checkpoint.export:
         return shutil.rmtree(kept, ignore_errors=True)
     try:
@@ -77,12 +77,12 @@ def keep_tokenizer(spec: Spec, recorded: SharedIdentity | None, warn: Warn) -> N
 
 def tokenizer_of(submission: Submission, named: str | None, warn: Warn) -> Files:
     """Return the tokenizer's files for an export. The run's copy does, unless it lacks what the run has learnt."""
-    spec, kept = submission.spec(), tokenizer_files.kept_in(submission.run)
+    spec, kept = submission.spec(), tokenizer_files.stored_directory(submission.run)
     has_copy = not named and kept.is_dir()
     if has_copy and spec.data.learnt.stop_ids is not None:
         return tokenizer_files.read_files(kept)
     try:
-        with permissions.outside_the_run():
+        with permissions.using_own_umask():
             _install_libraries(named or spec.data.tokenizer)
             spec.data.learnt = learnt_in(submission, named)
         return _converted(spec, recorded_tokenizer(submission), warn, named)
@@ -98,20 +98,22 @@ def _install_libraries(tokenizer: str | None) -> None:
         importlib.invalidate_caches()
 
 
-def _converted(spec: Spec, recorded: SharedIdentity | None, warn: Warn, named: str | None) -> Files:
+def _converted(spec: Spec, recorded: StoredTokenizerIdentity | None, warn: Warn, named: str | None) -> Files:
     # Packages are installed, and Hugging Face's cache is filled.
-    with permissions.outside_the_run():
+    with permissions.using_own_umask():
         _install_libraries(named or spec.data.tokenizer)
         return tokenizer_files.convert_run_tokenizer(spec, recorded, warn, named)
 
 
-def prepare_lora(order: ExportRequest, checkpoint: Checkpoint, spec: Spec, warn: Warn, report: Report) -> None:
+def prepare_lora(
+    order: ExportRequest, checkpoint: Checkpoint, spec: Spec, warn: Warn, report: ProgressCallback
+) -> None:
     """Fetches a lost base again, and says where the export will not compute what the trainer did."""
-    origin = order.run.origin
+    origin = order.run.init_from_dir
     if order.adapter is not None and not spec.lora.rank:
         raise InputError(f"{spec.name} has trained all weights, and no adapter. Leave out --adapter and --merged.")
     if not order.wants_adapter():
-        if lora_base.loss(origin, checkpoint.manifest.base):
+        if lora_base.size_damage(origin, checkpoint.manifest.base):
             with sharing.writing_to(order.run):
                 regain_base(spec, order.run, checkpoint.manifest.base, report)
     elif not lora_base.published_name(origin):
@@ -124,10 +126,10 @@ def export_in_job(order: ExportRequest, spec: Spec, tokenizer: Files, say: Calla
     """Waits for the job, and returns the export's receipt. Its files lie beside the target, and stay if it fails."""
     if not spec.on_slurm:
         raise InputError(f"--slurm needs a cluster, and the run's site is {spec.site.name}. Leave it out.")
-    if hidden := next(filter(spec.site.hides, (order.run.path, order.target)), None):
+    if hidden := next(filter(spec.site.is_login_only, (order.run.path, order.target)), None):
         raise InputError(f"The compute nodes do not see {hidden}. Leave out --slurm, or use another place.")
     folder = order.target.with_name(f".{order.target.name}.job-{os.urandom(4).hex()}")
-    permissions.make_directory(folder, Readers.of([order.run.path], folder))
+    permissions.make_directory(folder, Readers.allowed_by([order.run.path], folder))
     tokenizer_files.write_files(tokenizer, folder / "tokenizer")
     command = [sys.executable, "-u", "-m", "staffel.convert", str(order.run.path), str(order.step), str(order.target)]
     command += [f"--tokenizer-files={folder / 'tokenizer'}", f"--shard-bytes={order.shard_bytes}"]

@@ -6,7 +6,7 @@ import subprocess
 
 from staffel.bundled.extras import install_extra
 from staffel.cluster.container.runtime import find_runtime, runtime_variables
-from staffel.run.software import packages_beside
+from staffel.run.software import extra_packages_dir
 from staffel.spec.findings import Findings
 from staffel.spec.schema.trainer import Spec
 
@@ -28,9 +28,11 @@ def check_needs(spec: Spec, findings: Findings, *, is_trial: bool) -> None:
     if (has_it := _ranks_have_it(spec, may_install=not findings.dry_run)) is None:
         findings.warn("lora.base", f"{need}, and whether the ranks have it is unknown. Try it with `staffel check`.")
     elif not has_it:
-        place = f" --target {packages_beside(image)}" if image else ""
+        place = f" --target {extra_packages_dir(image)}" if image else ""
         remedy = f"Add it with `{spec.job.python or 'python'} -m pip install --no-deps{place} {_PACKAGE}`."
-        findings.absent("lora.base", f"{need}, and {image or 'the Python of the ranks'} lacks it. {remedy}")
+        findings.error_unless_dry_run(
+            "lora.base", f"{need}, and {image or 'the Python of the ranks'} lacks it. {remedy}"
+        )
 
 
 def _ranks_have_it(spec: Spec, *, may_install: bool) -> bool | None:
@@ -38,7 +40,7 @@ def _ranks_have_it(spec: Spec, *, may_install: bool) -> bool | None:
     if image:
         runtime = find_runtime(spec.container.runtime)
         inside = [runtime or "", "exec", "--cleanenv", "--no-home", "--pwd", "/", image, python or "python"]
-        found = (packages_beside(image) / _PACKAGE).is_dir() or _ask(inside)
+        found = (extra_packages_dir(image) / _PACKAGE).is_dir() or _ask(inside)
     elif python:
         found = _ask([python])
     else:

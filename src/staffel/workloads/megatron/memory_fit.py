@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from staffel.plan.checkpoint_cost import host_memory_fault
-from staffel.plan.forecast import Plan, plan_of
+from staffel.plan.forecast import Plan, plan_if_gpu_known
 from staffel.plan.search.validity import lacks_transformer_engine, with_kernels
 from staffel.run.directory import Submission
 from staffel.spec.changes import Change
@@ -21,8 +21,8 @@ _SIZE_KEYS = ("job.nodes", "job.ranks_per_node", "container.image")
 def plan_for(spec: Spec) -> Plan | None:
     """Where the ranks run this very Python, it is known whether they have Transformer Engine."""
     if not lacks_transformer_engine(spec):
-        return plan_of(spec)
-    plan = plan_of(with_kernels(spec, "torch"))
+        return plan_if_gpu_known(spec)
+    plan = plan_if_gpu_known(with_kernels(spec, "torch"))
     return plan and dataclasses.replace(plan, is_auto=True)
 
 

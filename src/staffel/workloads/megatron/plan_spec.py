@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from staffel.convert.init_from import heritage
+from staffel.convert.init_from import inherited_keys
 from staffel.data.tokenfile import TokenFile, find_prefixes
 from staffel.errors import InputError, StaffelError
 from staffel.models.training_rules import check_all_but_layout, check_layout
@@ -13,7 +13,7 @@ from staffel.plan.estimate.gpus import Gpu, catalogue, find_gpu, matching_gpus
 from staffel.plan.search.validity import HYPOTHETICAL_SITE, layout_faults
 from staffel.run import registry
 from staffel.run.directory import Run
-from staffel.spec.findings import Findings, either, nearest
+from staffel.spec.findings import Findings, closest_match, join_with_or
 from staffel.spec.loading import layers
 from staffel.spec.loading.derive import BUILTIN
 from staffel.spec.loading.load import Origins, amend_spec, load_spec
@@ -57,7 +57,7 @@ def load(target: str, overrides: Sequence[str], gpu: Gpu | None, *, any_layout: 
 def named_gpu(name: str) -> Gpu:
     if gpu := find_gpu(name):
         return gpu
-    close = nearest(name, catalogue())
+    close = closest_match(name, catalogue())
     advice = f" Did you mean {close}?" if close else ""
     raise InputError(f"There is no GPU called {name}.{advice} The known ones: {', '.join(catalogue())}.")
 
@@ -65,9 +65,11 @@ def named_gpu(name: str) -> Gpu:
 def _read(target: str, overrides: Sequence[str], findings: Findings) -> tuple[Spec, Origins]:
     if not Run(Path(target)).exists() and (path := layers.find_spec(target)):
         return _read_file(path, overrides, findings)
-    if not registry.runs_called(target):
-        raise InputError(f"{target} is neither a spec file nor a run. Bundled specs: {either(layers.bundled_specs())}.")
-    submission = registry.find_run(target).submitted()
+    if not registry.runs_named(target):
+        raise InputError(
+            f"{target} is neither a spec file nor a run. Bundled specs: {join_with_or(layers.bundled_specs())}."
+        )
+    submission = registry.find_run(target).require_submission()
     stored = submission.spec()
     # Naming the site again brings in today's settings, with their calibration.
     overrides = [f"site.profile={stored.site.profile}", *overrides]
@@ -77,7 +79,7 @@ def _read(target: str, overrides: Sequence[str], findings: Findings) -> tuple[Sp
 def _read_file(path: Path, overrides: Sequence[str], findings: Findings) -> tuple[Spec, Origins]:
     """A spec that gives the whole shape itself needs no access to its gated or distant model."""
     try:
-        return load_spec(path, overrides, findings, heritage)
+        return load_spec(path, overrides, findings, inherited_keys)
     except InputError as error:
         findings.errors.clear()
         alone = load_spec(path, overrides, findings)

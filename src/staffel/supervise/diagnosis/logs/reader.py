@@ -15,8 +15,8 @@ from staffel.supervise.diagnosis.logs.origins import (
     split_prefix,
     with_stated_origin,
 )
+from staffel.supervise.diagnosis.logs.signatures import Kind, Signature, Signatures
 from staffel.supervise.diagnosis.logs.tracebacks import Place, RaisedException, TracebackReader
-from staffel.supervise.diagnosis.signatures import Kind, Signature, Signatures
 
 TRACEBACK = Signature("traceback", "unknown", "yes", "neither", "Python raised an exception.", "traceback")
 DIVERGED = Signature(

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from staffel.data.corpus.datasets import TokenSet, weights_of
+from staffel.data.corpus.datasets import Dataset, initial_blend
 from staffel.data.corpus.sample_order import pattern_counts
-from staffel.data.provenance import Identity
+from staffel.data.provenance import TokenizerIdentity
 from staffel.spec.changes import Change
 from staffel.spec.schema.keys import OnChange
 
 
-def blend_changes(old: Sequence[TokenSet], new: Sequence[TokenSet]) -> Iterator[Change]:
-    if weights_of(new) and pattern_counts(weights_of(old)) != pattern_counts(weights_of(new)):
+def blend_changes(old: Sequence[Dataset], new: Sequence[Dataset]) -> Iterator[Change]:
+    if initial_blend(new) and pattern_counts(initial_blend(old)) != pattern_counts(initial_blend(new)):
         before, after = _shares(old), _shares(new)
         yield Change("the blend", before, after if after != before else "nearly the same shares", OnChange.TRAINING)
     fingerprints = {each.name: each.fingerprint for each in old}
@@ -20,11 +20,11 @@ def blend_changes(old: Sequence[TokenSet], new: Sequence[TokenSet]) -> Iterator[
             yield Change(f"set {each.name}", "its old content", "other content, read from its start", OnChange.TRAINING)
 
 
-def tokenizer_changes(old: Identity | None, new: Identity | None) -> Iterator[Change]:
+def tokenizer_changes(old: TokenizerIdentity | None, new: TokenizerIdentity | None) -> Iterator[Change]:
     if old and new and old.fingerprint != new.fingerprint:
         yield Change("the data's tokenizer", old.name, new.name + ", with other ids", OnChange.FIXED)
 
 
-def _shares(sets: Sequence[TokenSet]) -> str:
-    total = sum(weights_of(sets).values())
+def _shares(sets: Sequence[Dataset]) -> str:
+    total = sum(initial_blend(sets).values())
     return ", ".join(f"{each.name} {each.weight / total:.2%}" for each in sets if each.weight)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from staffel.data.corpus.datasets import Shard, TokenSet
+from staffel.data.corpus.datasets import Dataset, Shard
 from staffel.data.corpus.holdout import hold_out
 from staffel.data.tokenfile import TokenFile
 from staffel.run.checkpoints import past_saves
@@ -30,7 +30,7 @@ class Split:
         # A run whose first Staffel cut off the ends of its shards goes on so. That Staffel reads no other cut.
         if past and any(shard.held_out is None for shard in stored.values()):
             self._cuts_ends = is_same_split or not (past.code / "staffel/data/corpus/holdout.py").exists()
-        elif is_same_split and past and (past.run.last_attempt() or past_saves.of_a_checkpoint(past.run)):
+        elif is_same_split and past and (past.run.last_attempt() or past_saves.checkpoint_evidence(past.run)):
             self._past, self._stored = past, stored
         elif is_same_split and spec.validation.every_steps:
             self._stored = {fingerprint: shard for fingerprint, shard in stored.items() if shard.holds_out}
@@ -39,7 +39,7 @@ class Split:
         """Return the shards of one training set."""
         split = self._validation.split
         if isinstance(split, list) or self._cuts_ends:
-            return [Shard.cut(file, split) for file in files]
+            return [Shard.from_megatron_split(file, split) for file in files]
         for earlier in self._earlier_submissions():
             if all(file.fingerprint in self._stored for file in files):
                 break
@@ -55,7 +55,7 @@ class Split:
     def began_without_validation(self) -> bool:
         return bool(self._past and not self._past.spec().validation.every_steps)
 
-    def is_trained_on_whole(self, token_set: TokenSet) -> bool:
+    def is_trained_on_whole(self, token_set: Dataset) -> bool:
         """Whether the run already trains on all of the set, as it does if validation was off when the set came."""
         stored = [self._stored.get(shard.file.fingerprint) for shard in token_set.shards]
         return all(shard and not shard.holds_out for shard in stored)
@@ -70,5 +70,5 @@ class Split:
 
 
 def _training_shards(submission: Submission) -> dict[str, Shard]:
-    sets = map(TokenSet.from_json, submission.read("data"))
+    sets = map(Dataset.from_json, submission.read("data"))
     return {shard.file.fingerprint: shard for each in sets if each.weight is not None for shard in each.shards}

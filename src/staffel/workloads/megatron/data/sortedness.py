@@ -6,8 +6,8 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from staffel.data.corpus.datasets import TokenSet
-from staffel.data.corpus.holdout import places
+from staffel.data.corpus.datasets import Dataset
+from staffel.data.corpus.holdout import choose_spans
 from staffel.spec.findings import Findings
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _READ_TOKENS, _FEATURES = 256, 1 << 12
 _LEAST_SHARE, _DEVIATIONS = 0.57, 4
 
 
-def warn_if_sorted(sets: Sequence[TokenSet], known: Collection[str], findings: Findings) -> None:
+def warn_if_sorted(sets: Sequence[Dataset], known: Collection[str], findings: Findings) -> None:
     """Sets whose files are all `known` to the run are passed over, and so are examples, which are packed by length."""
     texts = [each for each in sets if each.weight and not each.has_examples]
     new = [each for each in texts if any(shard.file.fingerprint not in known for shard in each.shards)]
@@ -34,7 +34,7 @@ def warn_if_sorted(sets: Sequence[TokenSet], known: Collection[str], findings: F
             )
 
 
-def looks_sorted(token_set: TokenSet) -> bool:
+def looks_sorted(token_set: Dataset) -> bool:
     import numpy as np
 
     pairs = list(_neighbours(token_set))
@@ -50,12 +50,12 @@ def looks_sorted(token_set: TokenSet) -> bool:
     return max(_share_beaten(by_content), _share_beaten(by_length)) > least
 
 
-def _neighbours(token_set: TokenSet) -> Iterator[list[tuple[NDArray[np.integer], int]]]:
+def _neighbours(token_set: Dataset) -> Iterator[list[tuple[NDArray[np.integer], int]]]:
     """Yield pairs of adjacent documents from all over the set, each as its first ids and its length."""
     files = [shard.file for shard in token_set.shards]
     counts = [file.document_count() for file in files]
     pairs = min(_PAIRS, sum(counts) // 2)
-    for file, spans in zip(files, places(counts, 2 * pairs, pairs, seed=0), strict=True):
+    for file, spans in zip(files, choose_spans(counts, 2 * pairs, pairs, seed=0), strict=True):
         for first in (first for first, end in spans if end - first == 2):
             start, middle, end = file.document_starts(range(first, first + 3))
             lengths = {start: middle - start, middle: end - middle}

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from staffel.data.corpus import builtin, datasets
-from staffel.data.corpus.datasets import Shard, TokenSet
-from staffel.data.corpus.packing import Examples
+from staffel.data.corpus.datasets import Dataset, Shard
+from staffel.data.corpus.packing import PackedExamples
 from staffel.data.tokenfile import TokenFile, check_ids, find_prefixes
 from staffel.errors import InputError, StaffelError
 from staffel.models.training_rules import validate
@@ -27,7 +27,7 @@ _PROBE_TOKENS = 1 << 14
 
 def survey(
     spec: Spec, findings: Findings, workshop: Path, kept: Mapping[str, list[TokenFile]], split: Split
-) -> list[TokenSet]:
+) -> list[Dataset]:
     """The sets that could be opened. `kept` has the files of sets that are not to be looked up again.
 
     A built-in corpus or examples that the run does not have yet are written into `workshop`. The spec gets the keys
@@ -37,7 +37,7 @@ def survey(
     for group, data_sets in (("data.sets", spec.data.sets), ("validation.sets", spec.validation.sets)):
         for index, data_set in enumerate(data_sets):
             key = f"{group}.{index}.path"
-            if not findings.usable((key, "data.root", "validation.split")):
+            if not findings.is_usable((key, "data.root", "validation.split")):
                 continue
             try:
                 if not (files := _files(data_set, spec, workshop, kept.get(data_set.name), findings, key)):
@@ -45,7 +45,7 @@ def survey(
                 found.append(_token_set(data_set, files, spec, split if group == "data.sets" else None))
                 _check(found[-1], spec, split, findings, key)
             except FileNotFoundError as missing:
-                findings.absent(
+                findings.error_unless_dry_run(
                     (key, "data.root"),
                     f"set {data_set.name}: there are no .bin and .idx files at {missing.filename}. "
                     "Point the set's path, or data.root, at your corpus.",
@@ -61,7 +61,7 @@ def survey(
     return found
 
 
-def files_to_keep(spec: Spec, old: Spec, old_sets: list[TokenSet]) -> dict[str, list[TokenFile]]:
+def files_to_keep(spec: Spec, old: Spec, old_sets: list[Dataset]) -> dict[str, list[TokenFile]]:
     """A directory of shards may have grown since. A set whose path is unchanged goes on with the shards it had."""
     old_paths = {each.name: each.paths for each in old.data.sets + old.validation.sets}
     files = {each.name: [shard.file for shard in each.shards] for each in old_sets}
@@ -77,9 +77,11 @@ def files_to_keep(spec: Spec, old: Spec, old_sets: list[TokenSet]) -> dict[str, 
     }
 
 
-def moved(sets: list[TokenSet], source: Path, target: Path) -> list[TokenSet]:
+def moved(sets: list[Dataset], source: Path, target: Path) -> list[Dataset]:
     """The sets, with the files in directory `source` now in `target`."""
-    return datasets.moved(sets, {str(path.with_suffix("")): str(target / path.stem) for path in source.glob("*.idx")})
+    return datasets.with_moved_files(
+        sets, {str(path.with_suffix("")): str(target / path.stem) for path in source.glob("*.idx")}
+    )
 
 
 def _files(
@@ -99,10 +101,10 @@ def _files(
     return [*files, *filter(None, made)] if all(made) else []
 
 
-def _settle(spec: Spec, sets: list[TokenSet], findings: Findings) -> None:
+def _settle(spec: Spec, sets: list[Dataset], findings: Findings) -> None:
     train, has_examples = spec.train, any(each.has_examples for each in sets)
     train.document_attention |= has_examples
-    if train.epochs and findings.usable(("model.seq", "train.global_batch")):
+    if train.epochs and findings.is_usable(("model.seq", "train.global_batch")):
         sizes = [each.training(spec.model.seq).windows for each in sets if each.weight is not None]
         if len(sizes) == len(spec.data.sets) and any(sizes):
             train.tokens = max(1, math.ceil(round(train.epochs * sum(sizes), 6))) * spec.model.seq
@@ -123,35 +125,35 @@ def _open_builtin(name: str, run: Run, workshop: Path) -> TokenFile:
     if name != builtin.STDLIB:
         raise InputError(f"there is no built-in corpus {name}. Use {BUILTIN}{builtin.STDLIB}.")
     # The run keeps its copy, so that a newer Python does not change its data.
-    kept = run.own_data / name
+    kept = run.data_dir / name
     return (
         TokenFile.open(str(kept)) if kept.with_suffix(".idx").exists() else builtin.write_stdlib(str(workshop / name))
     )
 
 
-def _token_set(data_set: DataSet, files: list[TokenFile], spec: Spec, split: Split | None) -> TokenSet:
+def _token_set(data_set: DataSet, files: list[TokenFile], spec: Spec, split: Split | None) -> Dataset:
     """Without a `split`, the set is only validated on."""
     files = list({file.prefix: file for file in files if file.tokens}.values())
     if len(kinds := {file.has_examples: file.prefix for file in files}) > 1:
         raise InputError(f"{kinds[True]} holds examples, and {kinds[False]} plain text. Give each a set of its own.")
     if not split:
-        return TokenSet(data_set.name, None, [Shard(file, 0, file.tokens) for file in files])
+        return Dataset(data_set.name, None, [Shard(file, 0, file.tokens) for file in files])
     shards = split.shards(files)
     size = float(sum(end - start for shard in shards for start, end in shard.training_spans))
     if True in kinds and spec.model.seq:
         # With its padding, so that sets without weights end their epochs together.
-        size = float(TokenSet("", None, shards).training(spec.model.seq).windows * spec.model.seq)
-    return TokenSet(data_set.name, size if data_set.weight is None else data_set.weight, shards)
+        size = float(Dataset("", None, shards).training(spec.model.seq).windows * spec.model.seq)
+    return Dataset(data_set.name, size if data_set.weight is None else data_set.weight, shards)
 
 
-def _check(token_set: TokenSet, spec: Spec, split: Split, findings: Findings, key: str) -> None:
-    if not findings.usable(("model.seq", "model.vocab")):
+def _check(token_set: Dataset, spec: Spec, split: Split, findings: Findings, key: str) -> None:
+    if not findings.is_usable(("model.seq", "model.vocab")):
         return
     name, seq = token_set.name, spec.model.seq
     training, validation = token_set.training(seq), token_set.validation(seq)
     holds_out = spec.validation.split[1] if isinstance(spec.validation.split, list) else spec.validation.split
     holds_out = holds_out and not split.is_trained_on_whole(token_set)
-    if isinstance(training, Examples) and isinstance(validation, Examples):
+    if isinstance(training, PackedExamples) and isinstance(validation, PackedExamples):
         _check_examples(token_set, training, validation, spec, findings, key)
     elif token_set.weight is not None and not training.windows:
         findings.error(
@@ -171,7 +173,7 @@ def _check(token_set: TokenSet, spec: Spec, split: Split, findings: Findings, ke
 
 
 def _check_examples(
-    token_set: TokenSet, training: Examples, held_out: Examples, spec: Spec, findings: Findings, key: str
+    token_set: Dataset, training: PackedExamples, held_out: PackedExamples, spec: Spec, findings: Findings, key: str
 ) -> None:
     too_long, longest = training.too_long + held_out.too_long, max(training.longest, held_out.longest)
     name, fitting = f"set {token_set.name}", training.count + held_out.count
@@ -188,7 +190,7 @@ def _check_examples(
         findings.warn((key, "validation.split"), f"{name} has no example left to validate on. Raise validation.split.")
 
 
-def _check_something_is_validated(spec: Spec, sets: list[TokenSet], split: Split, findings: Findings) -> None:
+def _check_something_is_validated(spec: Spec, sets: list[Dataset], split: Split, findings: Findings) -> None:
     wants_holdout = spec.validation.every_steps and spec.validation.split and not spec.validation.sets
     if (
         wants_holdout
@@ -216,7 +218,7 @@ def _scan_ids(file: TokenFile, vocab: int, budget_tokens: int) -> None:
         check_ids(file.read(int(start), _PROBE_TOKENS), file, vocab)
 
 
-def _check_distinct(sets: list[TokenSet], findings: Findings) -> None:
+def _check_distinct(sets: list[Dataset], findings: Findings) -> None:
     """A shard that comes twice is trained on twice an epoch, or validated on after it was trained on."""
     files = [shard.file for each in sets for shard in each.shards]
     counts = Counter(file.fingerprint for file in files)

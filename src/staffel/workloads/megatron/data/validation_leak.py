@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from staffel.data.corpus.datasets import TokenSet
+from staffel.data.corpus.datasets import Dataset
 from staffel.data.tokenfile import TokenFile
 from staffel.spec.findings import Findings
 
@@ -11,7 +11,7 @@ _MOST_DOCUMENTS = 1 << 24
 _PROBES, _PROBE_DOCUMENTS, _MOST_CANDIDATES = 32, 8, 4
 
 
-def check_overlap(sets: Sequence[TokenSet], known: Collection[str], findings: Findings) -> None:
+def check_overlap(sets: Sequence[Dataset], known: Collection[str], findings: Findings) -> None:
     """Refuse such a set. Files whose fingerprints are all `known` to the run have passed before."""
     held_out = [(each.name, shard.file) for each in sets if each.weight is None for shard in each.shards]
     trained = [(each.name, shard.file) for each in sets if each.weight is not None for shard in each.shards]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from staffel.convert.init_from import Parent
-from staffel.data.corpus.sample_order import Position
+from staffel.data.corpus.sample_order import DataPosition
 from staffel.data.model_files import CONFIG
 from staffel.errors import InputError, StaffelError, StorageError
 from staffel.run.checkpoints import committed, lora_base, past_saves, rollbacks
@@ -14,8 +14,8 @@ from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
 from staffel.spec.schema.trainer import STRUCTURAL_MEGATRON_FIELDS, Spec
-from staffel.storage.copier import Report
-from staffel.storage.transfer import link_or_copy
+from staffel.storage.copier import ProgressCallback
+from staffel.storage.run_transfer import link_or_copy
 from staffel.workloads.megatron.init_from import pretrained_model
 
 # With the weights alone, these may differ from the parent's, as they do to extend the context.
@@ -35,43 +35,43 @@ class Origin:
     @classmethod
     def lacked_by(cls, spec: Spec, last: Submission | None, findings: Findings) -> "Origin | None":
         run = Run(Path(spec.run_dir))
-        if not spec.init_from.path or not findings.usable("init_from"):
+        if not spec.init_from.path or not findings.is_usable("init_from"):
             return None
         if run.path == Path(spec.init_from.path):
             findings.reject(
                 "init_from.path", "a branch is a new run. Give it another name, or go back with --from-step."
             )
             return None
-        if last and past_saves.of_a_checkpoint(run):
+        if last and past_saves.checkpoint_evidence(run):
             return cls._lost_by(spec, run, findings) if spec.lora.rank else None
-        if last and run.origin.exists() and _was_checked(spec, last.spec()):
+        if last and run.init_from_dir.exists() and _was_checked(spec, last.spec()):
             return None
         origin = cls(spec, Parent.named_by(spec.init_from))
         if origin.parent is None:
             return dataclasses.replace(origin, start=pretrained_model.check(spec, findings))
         if not origin.branches_from:
             _check_weights(spec, origin.parent, findings)
-        elif fault := lora_base.loss(origin.parent.run.origin, origin.parent.checkpoint.manifest.base):
-            findings.error("init_from.path", f"{origin.parent.run.origin} has lost the base: {fault}. {_REGAIN}")
+        elif fault := lora_base.size_damage(origin.parent.run.init_from_dir, origin.parent.checkpoint.manifest.base):
+            findings.error("init_from.path", f"{origin.parent.run.init_from_dir} has lost the base: {fault}. {_REGAIN}")
         return origin
 
     @classmethod
     def _lost_by(cls, spec: Spec, run: Run, findings: Findings) -> "Origin | None":
         recorded = next((each.manifest.base for each in committed.with_weights(run)), {})
-        if not (fault := lora_base.loss(run.origin, recorded)):
+        if not (fault := lora_base.size_damage(run.init_from_dir, recorded)):
             return None
-        findings.warn((), f"{run.origin} has lost the base ({fault}), which is fetched again.")
+        findings.warn((), f"{run.init_from_dir} has lost the base ({fault}), which is fetched again.")
         return cls(spec, None, recorded)
 
     @property
     def branches_from(self) -> Parent | None:
         return self.parent if self.spec.init_from.load == "all" else None
 
-    def fetch(self, run: Run, report: Report) -> None:
+    def fetch(self, run: Run, report: ProgressCallback) -> None:
         """Bring the files into `run`, a directory that no job reads. The origin may then be pruned or deleted."""
         run.checkpoints.mkdir(parents=True, exist_ok=True)
         # An interrupted submit may have left those of another origin.
-        committed.delete([run.origin, *committed.all_directories(run)])
+        committed.delete([run.init_from_dir, *committed.all_directories(run)])
         if self.lost_base:
             return _fetch_base(self.spec, run, self.lost_base, report)
         if not self.parent:
@@ -79,11 +79,11 @@ class Origin:
         source = self.parent.checkpoint
         if source.manifest.base:
             pretrained_model.share_origin(self.parent.run, run, report)
-        draft = run.checkpoints / ".origin" / committed.path_of(run, source.step).name
+        draft = run.checkpoints / ".origin" / committed.checkpoint_path(run, source.step).name
         if not draft.exists():
             committed.delete([draft.parent])
         # The parent may have come to skip batches that lie after this checkpoint.
-        position = Position.from_json(source.manifest.position).skipping(rollbacks.skipped_ranges(self.parent.run))
+        position = DataPosition.from_json(source.manifest.position).skipping(rollbacks.skipped_ranges(self.parent.run))
         manifest = dataclasses.replace(
             source.manifest,
             submission_id=None,
@@ -92,14 +92,14 @@ class Origin:
             marked=False,
             position=dataclasses.asdict(position),
         )
-        manifest = manifest if self.branches_from else manifest.of_weights()
+        manifest = manifest if self.branches_from else manifest.without_optimizer()
         with committed.holding(self.parent.run, source.step):
             _take_over(source, manifest, draft, report)
         manifest.write(draft)
         if self.branches_from:
             committed.install(run, draft)
         else:
-            draft.rename(run.origin)
+            draft.rename(run.init_from_dir)
         committed.delete([draft.parent])
 
 
@@ -114,7 +114,7 @@ class Lineage:
 
     @classmethod
     def of(cls, spec: Spec, origin: Origin | None, last: Submission | None) -> "Lineage":
-        if last and past_saves.of_a_checkpoint(last.run):
+        if last and past_saves.checkpoint_evidence(last.run):
             return cls(last, accepted=last, resumes=True)
         if origin and (parent := origin.branches_from):
             return cls(parent.submission, accepted=parent.submission, resumes=True)
@@ -123,7 +123,7 @@ class Lineage:
             return cls(origin.parent.submission) if origin.parent else cls(None, spec.init_from.path, accepted)
         if not accepted or not spec.init_from.path:
             return cls(accepted=accepted)
-        copy = accepted.run.origin
+        copy = accepted.run.init_from_dir
         return cls(None, str(copy), accepted) if (copy / CONFIG).exists() else cls(accepted, accepted=accepted)
 
 
@@ -134,7 +134,7 @@ def _was_checked(spec: Spec, old: Spec) -> bool:
     )
 
 
-def regain_base(spec: Spec, run: Run, recorded: lora_base.Files, report: Report) -> None:
+def regain_base(spec: Spec, run: Run, recorded: lora_base.Files, report: ProgressCallback) -> None:
     """Fetch a LoRA run's base again. What is left of the old one stays until the new one has proved the same."""
     workshop = Run(run.path / ".regaining")
     try:
@@ -142,29 +142,30 @@ def regain_base(spec: Spec, run: Run, recorded: lora_base.Files, report: Report)
     except StaffelError:
         committed.delete([workshop.path])
         raise
-    committed.delete([run.origin])
-    workshop.origin.rename(run.origin)
+    committed.delete([run.init_from_dir])
+    workshop.init_from_dir.rename(run.init_from_dir)
     committed.delete([workshop.path])
 
 
-def _fetch_base(spec: Spec, into: Run, recorded: lora_base.Files, report: Report) -> None:
+def _fetch_base(spec: Spec, into: Run, recorded: lora_base.Files, report: ProgressCallback) -> None:
     source = spec.init_from
     try:
         if source.load == "all":
             pretrained_model.share_origin(Run(Path(source.path or "")), into, report)
         else:
             Origin(spec, Parent.named_by(source)).fetch(into, report)
-        found = lora_base.described(into.origin, lora_base.names_in(into.origin))
-        if name := lora_base.difference(found, recorded) or lora_base.loss(into.origin, recorded):
+        found = lora_base.describe_files(into.init_from_dir, lora_base.file_names(into.init_from_dir))
+        if name := lora_base.first_difference(found, recorded) or lora_base.size_damage(into.init_from_dir, recorded):
             raise InputError(f"That has changed since: {name}.")
     except StaffelError as error:
         raise InputError(
-            f"{Run(Path(spec.run_dir)).origin} has lost the base of the adapters, and {source.path} cannot replace "
+            f"{Run(Path(spec.run_dir)).init_from_dir} has lost the base of the adapters, "
+            f"and {source.path} cannot replace "
             f"it. {error} Put a copy of the old one there."
         ) from None
 
 
-def _take_over(source: Checkpoint, manifest: Manifest, draft: Path, report: Report) -> None:
+def _take_over(source: Checkpoint, manifest: Manifest, draft: Path, report: ProgressCallback) -> None:
     if not source.path.is_dir():
         raise InputError(f"{source.path} has gone since this submit looked at it. Nothing was changed. Submit again.")
     link_or_copy(source.path, list(manifest.files), draft, report)

@@ -9,7 +9,7 @@ from typing import Any
 
 from staffel.convert.hugging_face import hf_config
 from staffel.convert.megatron_lm import megatron_arguments, megatron_config
-from staffel.convert.pretrained import Pretrained
+from staffel.convert.pretrained import PretrainedModel
 from staffel.data import model_files
 from staffel.errors import InputError, StaffelError, explained
 from staffel.models.families.registry import NEUTRAL_FIELDS
@@ -19,8 +19,8 @@ from staffel.run.directory import Run
 from staffel.spec import batch_ramp
 from staffel.spec.findings import Findings
 from staffel.spec.schema.trainer import Spec
-from staffel.storage.copier import Report
-from staffel.storage.transfer import link_or_copy
+from staffel.storage.copier import ProgressCallback
+from staffel.storage.run_transfer import link_or_copy
 from staffel.system import permissions
 
 # One changes these on purpose, as to extend the context.
@@ -45,12 +45,12 @@ def check(spec: Spec, findings: Findings) -> tuple[int, int] | None:
     Returns the step and the tokens that the run goes on from, if it takes those too.
     """
     try:
-        model = Pretrained.for_a_new_run(spec.init_from.path or "", spec.init_from.step)
+        model = PretrainedModel.for_a_new_run(spec.init_from.path or "", spec.init_from.step)
         known_errors = len(findings.errors)
         _compare(spec, model, findings)
         if model.config:
             _check_hugging_face(spec, model, findings)
-        if len(findings.errors) > known_errors or not findings.usable(("model", "megatron")):
+        if len(findings.errors) > known_errors or not findings.is_usable(("model", "megatron")):
             return None
         if model.checkpoint:
             return _check_megatron_lm(spec, model.checkpoint, findings)
@@ -61,10 +61,10 @@ def check(spec: Spec, findings: Findings) -> tuple[int, int] | None:
     return None
 
 
-def fetch(spec: Spec, run: Run, report: Report) -> None:
+def fetch(spec: Spec, run: Run, report: ProgressCallback) -> None:
     """With a copy of its own, a job needs no network and no further binds, and the source may be deleted."""
     try:
-        model = Pretrained.at(spec.init_from.path or "", spec.init_from.step)
+        model = PretrainedModel.at(spec.init_from.path or "", spec.init_from.step)
         if directory := model.checkpoint:
             names = _megatron_lm_files(spec, directory)
         else:
@@ -72,19 +72,19 @@ def fetch(spec: Spec, run: Run, report: Report) -> None:
             names = _hugging_face_files(spec, directory)
     except InputError as error:
         raise InputError(_of_the_origin(spec, error)) from None
-    draft = run.origin.with_name(f".{run.origin.name}.draft")
+    draft = run.init_from_dir.with_name(f".{run.init_from_dir.name}.draft")
     link_or_copy(directory, [name for name in names if model_files.local_file(directory, name)], draft, report)
     if not model.checkpoint:
-        lora_base.note_name(draft, model.source)
+        lora_base.store_name(draft, model.source)
     # Only now, since the old copy may be the very source.
-    committed.delete([run.origin])
-    draft.rename(run.origin)
+    committed.delete([run.init_from_dir])
+    draft.rename(run.init_from_dir)
 
 
-def share_origin(source: Run, run: Run, report: Report) -> None:
-    draft = run.origin.with_name(f".{run.origin.name}.draft")
-    link_or_copy(source.origin, lora_base.names_in(source.origin), draft, report)
-    draft.rename(run.origin)
+def share_origin(source: Run, run: Run, report: ProgressCallback) -> None:
+    draft = run.init_from_dir.with_name(f".{run.init_from_dir.name}.draft")
+    link_or_copy(source.init_from_dir, lora_base.file_names(source.init_from_dir), draft, report)
+    draft.rename(run.init_from_dir)
 
 
 def _of_the_origin(spec: Spec, error: StaffelError | OSError) -> str:
@@ -100,7 +100,7 @@ def differing_keys(spec: Spec, theirs: Mapping[str, Any]) -> list[str]:
     return [key for key, other in theirs.items() if (_value(spec, key) or None) != (other or None)]
 
 
-def _compare(spec: Spec, model: Pretrained, findings: Findings) -> None:
+def _compare(spec: Spec, model: PretrainedModel, findings: Findings) -> None:
     theirs = model.keys
     if model.config:
         if spec.model.family:
@@ -127,7 +127,7 @@ def _typed(value: object) -> str:
     return str(bool(value)).lower() if value is None or isinstance(value, bool) else str(value).replace(" ", "")
 
 
-def _check_hugging_face(spec: Spec, model: Pretrained, findings: Findings) -> None:
+def _check_hugging_face(spec: Spec, model: PretrainedModel, findings: Findings) -> None:
     if spec.init_from.load == "all":
         findings.error("init_from.load", f"{model.source} has no optimizer state and no step. Use load=weights.")
     window, longest = hf_config.sliding_window(model.config), model.config.get("max_position_embeddings")
@@ -146,7 +146,7 @@ def _check_megatron_lm(spec: Spec, directory: Path, findings: Findings) -> tuple
     from staffel.convert.hugging_face.hf_tensors import first_few
     from staffel.convert.megatron_lm.megatron_weights import TrainingState, open_weights
 
-    checkpoint, args = open_weights(directory, spec), megatron_config.Common.read(directory).args
+    checkpoint, args = open_weights(directory, spec), megatron_config.CommonState.read(directory).args
     if others := checkpoint.other_weights():
         raise InputError(f"a GPT model has no place for {first_few(others)}. Save the language model alone.")
     if megatron_config.has_unclear_rope_factor(args) and spec.model.rope_scaling.factor == 1:
@@ -198,7 +198,7 @@ def _megatron_lm_files(spec: Spec, directory: Path) -> list[str]:
     checkpoint = open_weights(directory, spec)
     state = TrainingState.read(checkpoint, spec).keys() if spec.init_from.load == "all" else []
     names = {part.path.name for part in checkpoint.parts([*checkpoint.model_shapes(), *state])}
-    names |= {megatron_config.METADATA, megatron_config.FORMAT, megatron_config.Common.read(directory).file}
+    names |= {megatron_config.METADATA, megatron_config.FORMAT, megatron_config.CommonState.read(directory).file}
     return sorted({*names, megatron_arguments.HARMLESS_ARGUMENTS_FILE})
 
 
@@ -210,12 +210,12 @@ def _hugging_face_files(spec: Spec, directory: Path) -> list[str]:
     return [model_files.CONFIG, *MODEL_TOKENIZER_FILES, *weight_files(directory)]
 
 
-def _check_weights(spec: Spec, model: Pretrained, directory: Path) -> None:
+def _check_weights(spec: Spec, model: PretrainedModel, directory: Path) -> None:
     """Raise InputError if the run would start from other weights than transformers loads."""
     from staffel.convert import lora_adapters
     from staffel.convert.hugging_face.hf_weights import HfWeights
 
-    if model_files.file_of(model.source, lora_adapters.CONFIG):
+    if model_files.model_file(model.source, lora_adapters.CONFIG):
         raise InputError(
             f"it has an {lora_adapters.CONFIG}, so transformers adds an adapter to its weights. Merge that with PEFT's "
             "`merge_and_unload`. If it is merged already, name a copy of the model without that file."
@@ -223,18 +223,18 @@ def _check_weights(spec: Spec, model: Pretrained, directory: Path) -> None:
     HfWeights(directory, spec).require_all_used()
 
 
-def _download(spec: Spec, model: Pretrained) -> Path:
+def _download(spec: Spec, model: PretrainedModel) -> Path:
     """Fetch one form of the weights into Hugging Face's cache, check them, and return their directory."""
     from staffel.convert.hugging_face.hf_weights import INDEX, WEIGHT_FILES, weight_files
     from staffel.convert.hugging_face.tokenizer_files import MODEL_TOKENIZER_FILES
 
     name = model.source
-    with permissions.outside_the_run():
+    with permissions.using_own_umask():
         config, *_ = (model_files.hub_file(name, file) for file in (model_files.CONFIG, *MODEL_TOKENIZER_FILES))
         has_weights = any(model_files.hub_file(name, file + it) for file in WEIGHT_FILES for it in (INDEX, ""))
         if not (config and has_weights and all(model_files.hub_file(name, it) for it in weight_files(config.parent))):
             raise InputError(f"the Hub has neither {' nor '.join(WEIGHT_FILES)} for it, whole or with all its shards.")
         # A LoRA run that has trained is only fetching its lost base again, which newer checks must not refuse.
-        if not past_saves.of_a_checkpoint(Run(Path(spec.run_dir))):
+        if not past_saves.checkpoint_evidence(Run(Path(spec.run_dir))):
             _check_weights(spec, model, config.parent)
     return config.parent

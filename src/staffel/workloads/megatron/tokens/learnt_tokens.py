@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from staffel.convert.export import recorded_tokenizer
 from staffel.convert.hugging_face.tokenizer_files import DEFINITION
-from staffel.data.corpus.datasets import TokenSet
-from staffel.data.corpus.framing import Framing
+from staffel.data.corpus.datasets import Dataset
+from staffel.data.corpus.special_token_detector import SpecialTokenDetector
 from staffel.data.tokenizer.vocabulary import Vocabulary, find_vocabulary
 from staffel.errors import InputError, StaffelError
 from staffel.run.directory import Submission
@@ -28,7 +28,7 @@ def first_at_hand(places: list[str | None], fingerprint: str | None) -> Vocabula
 
 def places_of(submission: Submission) -> list[str | None]:
     """Return where a submission's tokenizer may be. The run's copy of an imported one comes last."""
-    recorded, origin = recorded_tokenizer(submission), submission.run.origin
+    recorded, origin = recorded_tokenizer(submission), submission.run.init_from_dir
     copy = str(origin) if (origin / DEFINITION).exists() else None
     return [submission.spec().data.tokenizer, recorded.name if recorded else None, copy]
 
@@ -42,10 +42,10 @@ def learnt_in(submission: Submission, named: str | None = None) -> Learnt:
     if stored.stop_ids is not None:
         return stored
     places, fingerprint = [named, *places_of(submission)], recorded.fingerprint if recorded else None
-    framing = Framing(functools.cache(lambda: first_at_hand(places, fingerprint)), None)
-    sets = [TokenSet.from_json(each) for each in submission.read("data")]
+    framing = SpecialTokenDetector(functools.cache(lambda: first_at_hand(places, fingerprint)), None)
+    sets = [Dataset.from_json(each) for each in submission.read("data")]
     with suppress(StaffelError, OSError):
-        return framing.learnt(sets)
+        return framing.learnt_tokens(sets)
     # The token files are gone. Of plain text, the record says all.
     if recorded and not any(each.has_examples for each in sets):
         return Learnt(recorded.bos, [])

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Sequence
 from contextlib import suppress
 
-from staffel.data.corpus.datasets import TokenSet
-from staffel.data.corpus.framing import Framing
-from staffel.data.provenance import Identity
+from staffel.data.corpus.datasets import Dataset
+from staffel.data.corpus.special_token_detector import SpecialTokenDetector
+from staffel.data.provenance import TokenizerIdentity
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
 from staffel.spec.schema.trainer import Learnt, Spec
@@ -22,11 +22,11 @@ _NO_STOP = (
 
 
 def settle_special_tokens(
-    spec: Spec, sets: Sequence[TokenSet], recorded: Identity | None, lineage: Lineage, findings: Findings
+    spec: Spec, sets: Sequence[Dataset], recorded: TokenizerIdentity | None, lineage: Lineage, findings: Findings
 ) -> None:
     """Set `data.learnt`. Only data that is new to the run is checked, so that a stored run goes on as it is."""
     accepted, spec.data.learnt = lineage.accepted, Learnt()
-    old_sets = [TokenSet.from_json(each) for each in accepted.read("data")] if accepted else []
+    old_sets = [Dataset.from_json(each) for each in accepted.read("data")] if accepted else []
     is_new_data = not _files(sets) <= _files(old_sets)
     if accepted and _files(sets) == _files(old_sets) and (stored := accepted.spec().data.learnt).stop_ids is not None:
         spec.data.learnt = stored
@@ -39,29 +39,29 @@ def settle_special_tokens(
         return
     places = [spec.data.tokenizer, recorded.name if recorded else None, *(weights.places if weights else ())]
     vocabulary = functools.cache(lambda: first_at_hand(places, recorded.fingerprint if recorded else None))
-    framing = Framing(vocabulary, weights.bos if weights else None)
+    framing = SpecialTokenDetector(vocabulary, weights.bos if weights else None)
     if is_new_data and not spec.data.allow_bos_mismatch:
         _check_starts(_starts(framing, sets), weights, findings)
     # Without the tokenizer the keys stay unset, and an export works them out.
     with suppress(InputError):
-        spec.data.learnt = learnt = framing.learnt(sets)
+        spec.data.learnt = learnt = framing.learnt_tokens(sets)
         if not learnt.stop_ids and any(each.has_examples and each.weight is not None for each in sets):
             findings.warn(("data.sets", "data.chat_template"), _NO_STOP)
         learnt.stop_ids = sorted({*(weights.stop_ids if weights else ()), *(learnt.stop_ids or ())})
 
 
-def _files(sets: Sequence[TokenSet]) -> set[tuple[str, bool]]:
+def _files(sets: Sequence[Dataset]) -> set[tuple[str, bool]]:
     """Return each token file's fingerprint, and whether it is only validated on."""
     return {(shard.file.fingerprint, each.weight is None) for each in sets for shard in each.shards}
 
 
-def _starts(framing: Framing, sets: Sequence[TokenSet]) -> dict[int | None, str]:
+def _starts(framing: SpecialTokenDetector, sets: Sequence[Dataset]) -> dict[int | None, str]:
     """Examples are left out, since their chat template decides how they start."""
     starts: dict[int | None, str] = {}
     for each in (each for each in sets if not each.has_examples):
         # Only the tokenizer can tell whether a frequent first id is a start token. If it is missing, skip the set.
         with suppress(InputError):
-            starts |= framing.starts(each)
+            starts |= framing.start_tokens(each)
     return starts
 
 

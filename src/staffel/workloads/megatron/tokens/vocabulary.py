@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from staffel.data.corpus.datasets import TokenSet
-from staffel.data.provenance import Identity, Provenance
+from staffel.data.corpus.datasets import Dataset
+from staffel.data.provenance import Provenance, TokenizerIdentity
 from staffel.data.tokenfile import TokenFile
 from staffel.data.tokenizer.files import canonical_name
 from staffel.data.tokenizer.vocabulary import find_vocabulary
@@ -19,8 +19,8 @@ _MOST_SPARE, _PADDING = 1.05, 1024
 
 
 def check_vocabulary(
-    spec: Spec, sets: Sequence[TokenSet], findings: Findings, *, vouched: Identity | None = None
-) -> Identity | None:
+    spec: Spec, sets: Sequence[Dataset], findings: Findings, *, vouched: TokenizerIdentity | None = None
+) -> TokenizerIdentity | None:
     """The tokenizer that the files record. `vouched` is one that an earlier submit has found to be `data.tokenizer`."""
     records = {shard.file.prefix: _record(shard.file, findings) for each in sets for shard in each.shards}
     made = {prefix: record for prefix, record in records.items() if record}
@@ -54,7 +54,7 @@ def _settle_eod(spec: Spec, eod: int | None, findings: Findings) -> None:
     spec.data.eod, key = eod, "train.document_attention" if spec.train.document_attention else "train.eod_loss"
     if eod is None:
         text = f"{key} needs the id that ends a document, and no token file records it. Set data.eod."
-        findings.absent((key, "data.eod", "data.sets"), text)
+        findings.error_unless_dry_run((key, "data.eod", "data.sets"), text)
 
 
 def _record(file: TokenFile, findings: Findings) -> Provenance | None:
@@ -78,7 +78,9 @@ def _check_agreement(first: str, made: dict[str, Provenance], findings: Findings
         return findings.error("data.sets", f"{difference}. Tokenise one of them again.")
 
 
-def _check_against_spec(prefix: str, identity: Identity, spec: Spec, findings: Findings, *, is_vouched: bool) -> None:
+def _check_against_spec(
+    prefix: str, identity: TokenizerIdentity, spec: Spec, findings: Findings, *, is_vouched: bool
+) -> None:
     made = f"{prefix} was made with {identity.name}"
     if identity.vocab > spec.model.vocab:
         findings.error("model.vocab", f"{made}, which has {identity.vocab:,} ids. Set model.vocab={identity.vocab}.")
@@ -100,10 +102,12 @@ def _check_against_spec(prefix: str, identity: Identity, spec: Spec, findings: F
             findings.error("data.tokenizer", f"data.tokenizer={declared} is not the data's tokenizer: {now}.")
     except InputError as error:
         if not has_same_name:
-            findings.absent("data.tokenizer", f"{made}, and data.tokenizer={declared} cannot be compared. {error}")
+            findings.error_unless_dry_run(
+                "data.tokenizer", f"{made}, and data.tokenizer={declared} cannot be compared. {error}"
+            )
 
 
-def _check_templates(sets: Sequence[TokenSet], made: dict[str, Provenance], findings: Findings) -> None:
+def _check_templates(sets: Sequence[Dataset], made: dict[str, Provenance], findings: Findings) -> None:
     files = [(each.name, it.file.prefix) for each in sets if each.has_examples for it in each.shards]
     by_template = {made[prefix].tokenizer.chat_template: name for name, prefix in files if prefix in made}
     if len(names := list(by_template.values())) > 1:

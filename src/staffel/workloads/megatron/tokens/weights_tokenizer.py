@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from staffel.bundled.extras import install_extra
 from staffel.convert.export import recorded_tokenizer
 from staffel.convert.hugging_face.tokenizer_files import DEFINITION, published_generation
-from staffel.data.model_files import CONFIG, file_of
-from staffel.data.provenance import Identity
+from staffel.data.model_files import CONFIG, model_file
+from staffel.data.provenance import TokenizerIdentity
 from staffel.data.tokenizer.files import canonical_name
 from staffel.data.tokenizer.vocabulary import Vocabulary, find_vocabulary
 from staffel.errors import InputError
@@ -32,7 +32,7 @@ class WeightsTokenizer:
 
     @classmethod
     def of_run(cls, submission: Submission) -> "WeightsTokenizer":
-        recorded, learnt, origin = recorded_tokenizer(submission), learnt_in(submission), submission.run.origin
+        recorded, learnt, origin = recorded_tokenizer(submission), learnt_in(submission), submission.run.init_from_dir
         published = published_generation(str(origin))["eos_token_id"] if (origin / CONFIG).exists() else []
         fingerprint, stop_ids = recorded.fingerprint if recorded else None, [*published, *(learnt.stop_ids or ())]
         return cls(submission.run.path.name, places_of(submission), fingerprint, learnt.bos, stop_ids)
@@ -40,7 +40,7 @@ class WeightsTokenizer:
     @classmethod
     def of_model(cls, source: str, *, may_install: bool) -> "WeightsTokenizer | None":
         """Return that of a Hugging Face model, or None if the model comes without a tokenizer."""
-        place = source if file_of(source, DEFINITION) else file_of(source, "tokenizer.model")
+        place = source if model_file(source, DEFINITION) else model_file(source, "tokenizer.model")
         if place is None:
             return None
         if may_install:
@@ -48,7 +48,7 @@ class WeightsTokenizer:
         vocabulary = find_vocabulary(str(place))
         return cls(source, [str(place)], vocabulary.fingerprint, vocabulary.added_bos)
 
-    def check(self, spec: Spec, recorded: Identity | None, findings: Findings) -> None:
+    def check(self, spec: Spec, recorded: TokenizerIdentity | None, findings: Findings) -> None:
         """Refuse data whose ids mean other tokens than they do to the weights."""
         name = recorded.name if recorded else spec.data.tokenizer
         own_names = [canonical_name(place) for place in self.places if place]
@@ -65,7 +65,9 @@ class WeightsTokenizer:
             if not (recorded and self.fingerprint):
                 text = f"the data's tokenizer, {name}, cannot be compared with that of {self.owner}. {error}"
                 # Where the weights' tokenizer was only ever a name, the data's is taken on trust too.
-                return (findings.absent if self.fingerprint else findings.warn)(("data.tokenizer", "init_from"), text)
+                return (findings.error_unless_dry_run if self.fingerprint else findings.warn)(
+                    ("data.tokenizer", "init_from"), text
+                )
             difference = "their fingerprints differ"
         if difference:
             findings.error(
@@ -84,7 +86,9 @@ def weights_tokenizer(lineage: Lineage, findings: Findings) -> WeightsTokenizer 
     try:
         return WeightsTokenizer.of_model(source, may_install=not findings.dry_run)
     except InputError as error:
-        findings.absent("init_from.path", f"the tokenizer of {source} cannot be compared with the data's. {error}")
+        findings.error_unless_dry_run(
+            "init_from.path", f"the tokenizer of {source} cannot be compared with the data's. {error}"
+        )
         return None
 
 

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from staffel.errors import InputError
-from staffel.plan.checkpoint_cost import CheckpointSpace, host_memory_fault, room_for_saves
+from staffel.plan.checkpoint_cost import CheckpointSpace, checkpoint_space, host_memory_fault
 from staffel.plan.estimate.gpus import smallest
 from staffel.plan.estimate.hardware import Machine, require_machine
 from staffel.plan.failures import Delays, RunForecast
 from staffel.plan.forecast import Plan, plan_on
 from staffel.plan.search.finetuning_methods import Method, methods
-from staffel.plan.search.layouts import changes
+from staffel.plan.search.layouts import overrides_between
 from staffel.plan.search.ranking import (
     Candidate,
     TooManyLayoutsError,
     any_valid_layout,
+    fewest_gpus_for_deadline,
     fewest_gpus_that_fit,
-    least_for_deadline,
     search,
 )
 from staffel.plan.search.remedies import Remedy, remedies
@@ -33,7 +33,7 @@ _NOT_MODELLED = (
 
 
 @dataclass(frozen=True)
-class Question:
+class PlanOptions:
     """What the command line asks beyond the plan itself."""
 
     search: bool
@@ -57,7 +57,7 @@ class PlanReport:
     unsearched: list[str]  # Of `remedies` and `least`, those that had too many layouts to try.
 
 
-def answer(spec: Spec, warnings: list[str], question: Question) -> PlanReport:
+def answer(spec: Spec, warnings: list[str], question: PlanOptions) -> PlanReport:
     """Plan a spec, and run the searches that the question and the result call for."""
     machine, days, delays = require_machine(spec), question.deadline_days, question.delays
     if days and not spec.on_gpus:
@@ -66,10 +66,12 @@ def answer(spec: Spec, warnings: list[str], question: Question) -> PlanReport:
     planned, faults = spec, layout_faults(spec)
     if faults:
         planned = layouts[0].spec if layouts else _some_other_layout(spec, machine, faults)
-        instead = f"The spec's own layout is not valid, so the plan is for {' '.join(changes(spec, planned))}."
+        instead = (
+            f"The spec's own layout is not valid, so the plan is for {' '.join(overrides_between(spec, planned))}."
+        )
         warnings = [*warnings, f"{instead} {' '.join(faults)}"]
-    plan, room = plan_on(planned, machine), room_for_saves(planned)
-    in_time = least_for_deadline(spec, machine, days, delays) if days else None
+    plan, room = plan_on(planned, machine), checkpoint_space(planned)
+    in_time = fewest_gpus_for_deadline(spec, machine, days, delays) if days else None
     too_large = size_faults(spec)
     unsearched: list[str] = []
 

@@ -26,17 +26,17 @@ from omegaconf.errors import OmegaConfBaseException
 from omegaconf.grammar_visitor import GrammarVisitor
 from omegaconf.resolvers import oc
 
-from staffel.spec.findings import either
-from staffel.spec.loading.spec_text import MAX_VALUE_CHARACTERS, clipped
+from staffel.spec.findings import join_with_or
+from staffel.spec.loading.text_files import MAX_VALUE_CHARACTERS, truncated
 from staffel.spec.notation import parse_count
 
 KeyPath = tuple[str, ...]
-NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-NODE_VARIABLE = re.compile(rf"\$\{{node:({NAME})\}}")
-UNSET = "/unset/"  # With its name, this stands for an unset variable in a dry run.
+VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+NODE_VARIABLE = re.compile(rf"\$\{{node:({VARIABLE_NAME})\}}")
+UNSET_PREFIX = "/unset/"  # With its name, this stands for an unset variable in a dry run.
 LEFT_OPEN = "???"  # OmegaConf's mark for a value that a later layer must give.
 MAX_REFERENCES = 256
-_SHELL_SYNTAX = re.compile(rf"\\\$?|\$\{{({NAME})\}}|\$({NAME})")
+_SHELL_SYNTAX = re.compile(rf"\\\$?|\$\{{({VARIABLE_NAME})\}}|\$({VARIABLE_NAME})")
 _ESCAPES = {"\\$": "${dollar:}", "\\": "${backslash:}"}
 # `oc.coerce` imports any module that it is told to, and `oc.create` reads YAML without our limits.
 _REFUSED_RESOLVERS = ("oc.coerce", "oc.create", "oc.deprecated")
@@ -159,7 +159,7 @@ class Interpolator:
             raise ValueError(f"{', '.join(_REFUSED_RESOLVERS)} do not work in a spec")
         resolver = self._resolvers.get(name) or self._shell_syntax_resolvers.get(name)
         if resolver is None:
-            raise ValueError(f"{name} is no resolver. Use {either(self._resolvers)}")
+            raise ValueError(f"{name} is no resolver. Use {join_with_or(self._resolvers)}")
         try:
             return resolver(*args)
         except (TypeError, AttributeError):
@@ -192,7 +192,7 @@ class Interpolator:
         value = getpass.getuser() if name == "USER" else os.environ.get(name)
         if not value:
             self.unset_variables.append(name)
-        return UNSET + name if value is None else value
+        return UNSET_PREFIX + name if value is None else value
 
 
 def resolve_alone(value: object) -> str:
@@ -209,7 +209,7 @@ def _explain_failure(step: Callable[[Any], Any], value: Any) -> Any:
     except RecursionError:
         raise InterpolationError("cannot be resolved: its ${...} are nested too deeply. Write the value out.") from None
     except (OmegaConfBaseException, KeyError, ValueError) as error:
-        reason = clipped(str(error.args[0]).partition("\n")[0].rstrip("."))
+        reason = truncated(str(error.args[0]).partition("\n")[0].rstrip("."))
         raise InterpolationError(f"cannot be resolved: {reason}. For a plain dollar sign, write \\$.") from None
 
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from staffel.data.corpus.datasets import TokenSet
-from staffel.data.provenance import Identity, Provenance
-from staffel.data.tokenfile import ANSWER, TokenFile
+from staffel.data.corpus.datasets import Dataset
+from staffel.data.provenance import Provenance, TokenizerIdentity
+from staffel.data.tokenfile import ANSWER_BIT, TokenFile
 from staffel.data.tokenizer.vocabulary import Vocabulary
 from staffel.spec.schema.trainer import Learnt
 
@@ -15,7 +15,7 @@ _PIECES_PER_FILE, _PIECE_TOKENS = 16, 1 << 17
 _TAIL_TOKENS = 3
 
 
-class Framing:
+class SpecialTokenDetector:
     """Detects the start and stop tokens in token files.
 
     `vocabulary` is called only where the files' records leave a question open, and may raise. `known_start` is the
@@ -25,7 +25,7 @@ class Framing:
     def __init__(self, vocabulary: Callable[[], Vocabulary], known_start: int | None) -> None:
         self._vocabulary, self._known_start = vocabulary, known_start
 
-    def starts(self, dataset: TokenSet) -> dict[int | None, str]:
+    def start_tokens(self, dataset: Dataset) -> dict[int | None, str]:
         """Return the start tokens of a dataset's documents, each with a file that has it. None stands for no token."""
         records = {shard.file: _recorded_tokenizer(shard.file) for shard in dataset.shards}
         # A text may have spelt its own start token, and a chat template places it.
@@ -38,13 +38,13 @@ class Framing:
         detected = {file: self._detect_start(file) for file in _sample_of_files(unrecorded)}
         return {start: file.prefix for file, start in (recorded | detected).items()}
 
-    def learnt(self, datasets: Sequence[TokenSet]) -> Learnt:
+    def learnt_tokens(self, datasets: Sequence[Dataset]) -> Learnt:
         """Return the use of special tokens that training on these datasets teaches. Validation data does not count."""
         starts: list[int] = []
         stop_ids: set[int] = set()
         reads = False
         for dataset in (dataset for dataset in datasets if dataset.weight is not None):
-            starts += [start for start in self.starts(dataset) if start is not None]
+            starts += [start for start in self.start_tokens(dataset) if start is not None]
             if dataset.has_examples:
                 for file in _sample_of_files([shard.file for shard in dataset.shards]):
                     stop_ids.update(_answer_end_ids(file, self._vocabulary()))
@@ -66,7 +66,7 @@ class Framing:
         return first if is_start else None
 
 
-def _recorded_tokenizer(file: TokenFile) -> Identity | None:
+def _recorded_tokenizer(file: TokenFile) -> TokenizerIdentity | None:
     provenance = Provenance.read(file.prefix, file.fingerprint)
     return provenance.tokenizer if provenance else None
 
@@ -79,7 +79,7 @@ def _first_ids(file: TokenFile) -> list[int]:
     """Return the ids that start some documents from all over the file."""
     count = file.document_count()
     starts = set(file.document_starts({count * number // _DOCUMENTS_PER_FILE for number in range(_DOCUMENTS_PER_FILE)}))
-    return [int(file.read(start, 1)[0]) % ANSWER for start in starts if start < file.tokens]
+    return [int(file.read(start, 1)[0]) % ANSWER_BIT for start in starts if start < file.tokens]
 
 
 def _answer_end_ids(file: TokenFile, vocabulary: Vocabulary) -> list[int]:
@@ -104,13 +104,13 @@ def _answer_tails(file: TokenFile) -> Iterator[tuple[list[list[int]], dict[int, 
 
     for start in range(0, file.tokens, max(_PIECE_TOKENS, -(-file.tokens // _PIECES_PER_FILE))):
         ids = file.read(start, min(_PIECE_TOKENS + 1, file.tokens - start))
-        is_learnt = ids >= ANSWER
+        is_learnt = ids >= ANSWER_BIT
         # A piece's last token only says whether the answer goes on. At the file's end, none does.
         is_learnt = is_learnt if len(ids) > _PIECE_TOKENS else np.append(is_learnt, False)
         ends = np.flatnonzero(is_learnt[:-1] & ~is_learnt[1:]).tolist()
         tails = (ids[max(0, end + 1 - _TAIL_TOKENS) : end + 1].tolist() for end in ends)
-        values, counts = np.unique(ids[:_PIECE_TOKENS][is_learnt[:-1]] - ANSWER, return_counts=True)
+        values, counts = np.unique(ids[:_PIECE_TOKENS][is_learnt[:-1]] - ANSWER_BIT, return_counts=True)
         yield (
-            [[id_ - ANSWER for id_ in tail if id_ >= ANSWER] for tail in tails],
+            [[id_ - ANSWER_BIT for id_ in tail if id_ >= ANSWER_BIT] for tail in tails],
             dict(zip(values.tolist(), counts.tolist(), strict=True)),
         )

@@ -13,23 +13,23 @@ from staffel.errors import NoAnswerError
 from staffel.report.status.pending_reason import NOT_SHOWN
 from staffel.run import copies, events
 from staffel.run.directory import Submission
-from staffel.run.journal import tail
+from staffel.run.files.journal import tail
 from staffel.run.state import RunState
 from staffel.run.takeover import Takeover
 from staffel.supervise.diagnosis.verdict import Cause, Retry, Verdict
-from staffel.supervise.job.end_reason import CANCELLED, NEVER_RAN, failure_of_script, fate
-from staffel.supervise.job.job_chain import Relay
+from staffel.supervise.job.end_reason import CANCELLED, NEVER_RAN, failure_of_script, job_end_reason
+from staffel.supervise.job.job_chain import JobChain
 from staffel.supervise.job.outcome import Outcome
 from staffel.supervise.live_change import fallback
 from staffel.supervise.live_change.submit_lock import SUBMIT_SECONDS
 from staffel.system import processes
 
-ACTIVE = ("queued", "running")
+ACTIVE_STATES = ("queued", "running")
 _HEARTBEAT_TIMEOUT_SECONDS = 180
 
 
 @dataclass(frozen=True)
-class Standing:
+class SubmissionStatus:
     """Whether a submission is queued, running, finished, stopped, failed or unknown, and in which job."""
 
     state: str
@@ -51,7 +51,7 @@ def has_broken(state: str, cause: str | None, detail: str | None) -> bool:
     return state == "failed" or (state == "stopped" and not is_meant)
 
 
-def standing(submission: Submission) -> Standing:
+def query_status(submission: Submission) -> SubmissionStatus:
     """Return where a submission stands. Slurm is asked only if the events record no end."""
     state = submission.state()
     if not (ended := state.last(events.Ended)):
@@ -59,16 +59,16 @@ def standing(submission: Submission) -> Standing:
         live = _ask_process(submission, process) if process else _ask_slurm(submission)
         if copies.is_copy(submission) or (copies.has_moved(submission) and live.state != "running"):
             live = _left_behind(submission)
-        if live.state in (*ACTIVE, "unknown"):
+        if live.state in (*ACTIVE_STATES, "unknown"):
             return live
         # It may have ended while we asked.
         state = submission.state()
         if not (ended := state.last(events.Ended)):
             if state.has(events.Finished, events.Stopped):
-                return Standing("finished" if state.has(events.Finished) else "stopped", job_id=live.job_id)
+                return SubmissionStatus("finished" if state.has(events.Finished) else "stopped", job_id=live.job_id)
             return live
     started = state.last(events.JobStarted)
-    return Standing(
+    return SubmissionStatus(
         ended.state, ended.cause, ended.detail, started.job_id if started else next(iter(state.job_ids), None)
     )
 
@@ -78,40 +78,40 @@ def failure_verdict(failure: events.Failure) -> Verdict:
     return Verdict(cause, failure.detail, retry, tuple(failure.culprits), tuple(failure.ranks), failure.proven)
 
 
-def _left_behind(submission: Submission) -> Standing:
+def _left_behind(submission: Submission) -> SubmissionStatus:
     """Return the status of a copy, or of a run that was moved. No job that waits will find it here."""
     identity = submission.identity()
     assert identity is not None
     if copies.is_copy(submission):
-        return Standing("stopped", detail=f"It is a copy of {identity.run_dir}, and has no job of its own.")
-    return Standing("stopped", "storage", f"It was moved from {identity.run_dir}, where its jobs look for it.")
+        return SubmissionStatus("stopped", detail=f"It is a copy of {identity.run_dir}, and has no job of its own.")
+    return SubmissionStatus("stopped", "storage", f"It was moved from {identity.run_dir}, where its jobs look for it.")
 
 
-def _ask_process(submission: Submission, process: events.LocalProcess) -> Standing:
+def _ask_process(submission: Submission, process: events.LocalProcess) -> SubmissionStatus:
     if process.host != socket.gethostname():
-        return Standing("unknown", detail=f"It was started on {process.host}, and only that machine can tell.")
+        return SubmissionStatus("unknown", detail=f"It was started on {process.host}, and only that machine can tell.")
     if processes.state(process.identity):
-        return Standing("running")
+        return SubmissionStatus("running")
     state = submission.state()
     if state.has(events.Terminated):
         return _ended_by(CANCELLED, None)
     if not state.has(events.AttemptStarted):
         verdict = failure_of_script(submission, tail(submission.job_log(None), 1))
         if verdict:
-            return Standing("failed", verdict.cause, verdict.detail)
-    return Standing("failed", "unknown", "The job is gone, and left no word.")
+            return SubmissionStatus("failed", verdict.cause, verdict.detail)
+    return SubmissionStatus("failed", "unknown", "The job is gone, and left no word.")
 
 
-def _ask_slurm(submission: Submission) -> Standing:
+def _ask_slurm(submission: Submission) -> SubmissionStatus:
     try:
-        jobs = Relay(submission).jobs() if submission.spec().on_slurm else []
+        jobs = JobChain(submission).jobs() if submission.spec().on_slurm else []
     except NoAnswerError as error:
         started = submission.state().last(events.JobStarted)
-        return Standing("unknown", detail=str(error), job_id=started.job_id if started else None)
+        return SubmissionStatus("unknown", detail=str(error), job_id=started.job_id if started else None)
     state, slurm_states = submission.state(), {job.id: job.state for job in jobs}
     hidden_ids = _perhaps_hidden(submission, state, slurm_states)
-    waiting = [*(job for job in jobs if job.waiting), *_presumably_waiting(submission, hidden_ids)]
-    running = [job for job in jobs if not job.ended and not job.waiting and not state.has_let_go(job.id)]
+    waiting = [*(job for job in jobs if job.is_waiting), *_presumably_waiting(submission, hidden_ids)]
+    running = [job for job in jobs if not job.has_ended and not job.is_waiting and not state.has_let_go(job.id)]
     if running:
         return _running(running[-1].id, waiting, state)
     for job_id in hidden_ids:
@@ -119,31 +119,33 @@ def _ask_slurm(submission: Submission) -> Standing:
             return _running(job_id, [job for job in waiting if job.id != job_id], state)
     last_id = state.job_before(waiting[0].id) if waiting else next(reversed(state.job_ids or list(slurm_states)), None)
     if last_id:
-        return _after_job(submission, last_id, fate(submission, last_id, slurm_states.get(last_id)), waiting)
+        return _after_job(submission, last_id, job_end_reason(submission, last_id, slurm_states.get(last_id)), waiting)
     if waiting:
         return _queued(waiting, state.last(events.StagingQueued))
     if submission.age_seconds < SUBMIT_SECONDS:
-        return Standing("unknown", detail="It was just submitted, and no job has shown up yet.")
-    return Standing("failed", "unknown", "The submit ended before it had queued a job.")
+        return SubmissionStatus("unknown", detail="It was just submitted, and no job has shown up yet.")
+    return SubmissionStatus("failed", "unknown", "The submit ended before it had queued a job.")
 
 
-def _after_job(submission: Submission, job_id: str, verdict: Verdict, waiting: list[slurm.Job]) -> Standing:
+def _after_job(submission: Submission, job_id: str, verdict: Verdict, waiting: list[slurm.Job]) -> SubmissionStatus:
     """Return the status of a submission whose last job is gone, for the reason that the verdict gives."""
     if verdict.cause != "cancelled":
         if waiting:
             return _queued(waiting, None)
         if fallback_id := _fallback_job(submission):
-            return Standing("queued", None, f"The change did not start, and is left out. {verdict.detail}", fallback_id)
+            return SubmissionStatus(
+                "queued", None, f"The change did not start, and is left out. {verdict.detail}", fallback_id
+            )
     return _ended_by(verdict, job_id)
 
 
-def _running(job_id: str, waiting: list[slurm.Job], state: RunState) -> Standing:
+def _running(job_id: str, waiting: list[slurm.Job], state: RunState) -> SubmissionStatus:
     job, detail = state.of_job(job_id), None
     inherited = job.last(events.Inherited)
     if inherited and not job.has(events.JobStarted):
         is_prompt = inherited.how != "after-job"
         detail = "A change waits for the job to save." if is_prompt else "The job's end hands the run to its new owner."
-    return Standing("running", None, detail, job_id, tuple(job.id for job in waiting), None, tuple(waiting))
+    return SubmissionStatus("running", None, detail, job_id, tuple(job.id for job in waiting), None, tuple(waiting))
 
 
 def _perhaps_hidden(submission: Submission, state: RunState, shown_ids: Collection[str]) -> list[str]:
@@ -161,31 +163,33 @@ def _perhaps_hidden(submission: Submission, state: RunState, shown_ids: Collecti
 
 def _presumably_waiting(submission: Submission, hidden_ids: list[str]) -> list[slurm.Job]:
     """Return the last hidden jobs, as far as neither a log nor Slurm's accounting tells of their end."""
-    unstarted = itertools.takewhile(lambda job_id: fate(submission, job_id, None) == NEVER_RAN, reversed(hidden_ids))
+    unstarted = itertools.takewhile(
+        lambda job_id: job_end_reason(submission, job_id, None) == NEVER_RAN, reversed(hidden_ids)
+    )
     return [slurm.Job(job_id, "PENDING", NOT_SHOWN, None) for job_id in unstarted][::-1]
 
 
 def _has_heartbeat(submission: Submission, job_id: str) -> bool:
     with suppress(OSError):
-        return time.time() - submission.run.pulse(job_id).stat().st_mtime < _HEARTBEAT_TIMEOUT_SECONDS
+        return time.time() - submission.run.heartbeat_file(job_id).stat().st_mtime < _HEARTBEAT_TIMEOUT_SECONDS
     return False
 
 
 def _fallback_job(submission: Submission) -> str | None:
     """Return the job that waits to go on with an earlier submission, if this one is a change that has not trained."""
     with suppress(NoAnswerError):
-        return fallback.reserve(submission) if fallback.is_on_trial(submission) else None
+        return fallback.standby_job(submission) if fallback.is_on_trial(submission) else None
     return None
 
 
-def _queued(waiting: list[slurm.Job], staging: events.StagingQueued | None) -> Standing:
+def _queued(waiting: list[slurm.Job], staging: events.StagingQueued | None) -> SubmissionStatus:
     first, *later = waiting
     # Slurm gives no reason until it has first looked at a job.
     side_job = staging.side_job_id if staging and first.reason in ("Dependency", "None") else None
     detail = f"Job {side_job} copies its data to scratch first." if side_job else f"Slurm's reason: {first.reason}."
-    return Standing("queued", None, detail, first.id, tuple(job.id for job in later), side_job, tuple(waiting))
+    return SubmissionStatus("queued", None, detail, first.id, tuple(job.id for job in later), side_job, tuple(waiting))
 
 
-def _ended_by(verdict: Verdict, job_id: str | None) -> Standing:
-    outcome = Outcome.of(verdict)
-    return Standing(outcome.state, outcome.cause, outcome.detail, job_id)
+def _ended_by(verdict: Verdict, job_id: str | None) -> SubmissionStatus:
+    outcome = Outcome.from_verdict(verdict)
+    return SubmissionStatus(outcome.state, outcome.cause, outcome.detail, job_id)

@@ -10,20 +10,20 @@ from typing import Any
 import yaml
 
 from staffel.errors import InputError
-from staffel.spec.findings import Findings, shown
-from staffel.spec.loading.spec_text import (
+from staffel.spec.findings import Findings, display_path
+from staffel.spec.loading.text_files import (
     LOOKALIKE,
     MAX_FILE_BYTES,
     MAX_VALUE_CHARACTERS,
-    NO_TEXT,
+    NOT_TEXT,
     PASTED,
-    clipped,
-    culprit,
+    character_hint,
     line_at,
     read_text,
+    truncated,
 )
 
-FAST_LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+FAST_YAML_LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 NULL_TAG, TEXT_TAG, MERGE_TAG, MAP_TAG = (f"tag:yaml.org,2002:{name}" for name in ("null", "str", "merge", "map"))
 MAX_NODES, _MAX_DEPTH = 50_000, 32
 _PLAIN_TAG = re.compile(r"!|tag:yaml\.org,2002:\w+")
@@ -41,10 +41,10 @@ class Document:
 
     @classmethod
     def open(cls, path: Path, findings: Findings) -> "Document":
-        source, text = shown(path), read_text(path)
+        source, text = display_path(path), read_text(path)
         root, node_count = compose(text, source)
         if root is not None and root.tag != NULL_TAG and not isinstance(root, yaml.MappingNode):
-            hint = culprit(text, LOOKALIKE)
+            hint = character_hint(text, LOOKALIKE)
             raise InputError(f"{source}:{root.start_mark.line + 1}: expected `key: value` lines.{hint}")
         return cls(source, root, findings, node_count)
 
@@ -65,8 +65,8 @@ class Document:
                     yield from self.entries(parent)
             elif not isinstance(name, yaml.ScalarNode):
                 self.findings.error_at(place, "a key must be a plain word.")
-            elif hint := culprit(name.value, NO_TEXT) or culprit(name.value, PASTED):
-                self.findings.error_at(place, f"{clipped(name.value)!r} is not a key.{hint}")
+            elif hint := character_hint(name.value, NOT_TEXT) or character_hint(name.value, PASTED):
+                self.findings.error_at(place, f"{truncated(name.value)!r} is not a key.{hint}")
             elif name.value in seen:
                 self.findings.error_at(place, f"{name.value} is set already, at {seen[name.value]}. Keep one.")
             else:
@@ -92,7 +92,7 @@ def compose(text: str, source: str, *, has_lines: bool = True) -> tuple[yaml.Nod
     # libyaml is ten times as fast, and accepts tabs between words. Only PyYAML's own parser accepts `{key:}`, and it
     # explains a fault better.
     with suppress(yaml.YAMLError, ValueError):
-        return parsed_by(FAST_LOADER)
+        return parsed_by(FAST_YAML_LOADER)
     try:
         return parsed_by(yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
@@ -159,4 +159,4 @@ def _describe_problem(error: yaml.MarkedYAMLError, text: str) -> str:
         return "it holds a backtick. Remove the lines of a Markdown fence, or put the value in quotes."
     if "flow" in problem and "${" in text:
         return f"{problem}. Inside [ ] or {{ }}, put a value with ${{...}} in quotes."
-    return f"{problem}." + culprit(re.sub(r"(?m)(^| )#.*", "", text), LOOKALIKE)
+    return f"{problem}." + character_hint(re.sub(r"(?m)(^| )#.*", "", text), LOOKALIKE)

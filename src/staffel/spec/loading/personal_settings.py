@@ -12,8 +12,8 @@ import yaml
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
 from staffel.spec.loading.layers import settings_path
-from staffel.spec.loading.spec_text import read_text
-from staffel.spec.loading.yaml_nodes import MAP_TAG, TEXT_TAG, Document, compose
+from staffel.spec.loading.text_files import read_text
+from staffel.spec.loading.yaml_documents import MAP_TAG, TEXT_TAG, Document, compose
 from staffel.system import atomic
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from staffel.supervise.diagnosis.logs.origins import JobLayout, Origin
 from staffel.supervise.diagnosis.logs.reader import DIVERGED, LIKELY_SURVIVED, SURELY_SURVIVED, Finding, LogReader
-from staffel.supervise.diagnosis.signatures import Kind, Signature, Signatures
+from staffel.supervise.diagnosis.logs.signatures import Kind, Signature, Signatures
 from staffel.supervise.diagnosis.verdict import Verdict
 
 _ON_MOST_HOSTS: dict[str, Any] = {

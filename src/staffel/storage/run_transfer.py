@@ -12,8 +12,8 @@ from staffel.run import sharing
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Run, read_json
-from staffel.storage.copier import THREADS, Copier, Report, items_in
-from staffel.storage.receipts import BOOKS, Item
+from staffel.storage.copier import DEFAULT_THREADS, Copier, ProgressCallback, list_source_files
+from staffel.storage.receipts import STATE_DIRECTORY, SourceFile
 from staffel.system import acl, atomic, permissions
 from staffel.system.permissions import Readers
 
@@ -26,13 +26,13 @@ class DamagedCheckpointError(StorageError):
     """A checkpoint's copy lacks the checksums that it was saved with."""
 
 
-def frozen_files(run: Run) -> list[Item]:
+def frozen_files(run: Run) -> list[SourceFile]:
     """Return the files that a resume needs and that never change, such as the submissions."""
     last = run.last_submission()
     # A LoRA run's checkpoints hold only its adapters. The supervisor can read that key only as it is stored.
-    base = [run.origin] if last and last.has("spec") and last.read("spec").get("lora", {}).get("rank") else []
-    directories = [path for path in (run.submission(1).path.parent, run.own_data, *base) if path.is_dir()]
-    return [item for path in directories for item in items_in(path, f"{path.name}/", hidden=False)]
+    base = [run.init_from_dir] if last and last.has("spec") and last.read("spec").get("lora", {}).get("rank") else []
+    directories = [path for path in (run.submission(1).path.parent, run.data_dir, *base) if path.is_dir()]
+    return [item for path in directories for item in list_source_files(path, f"{path.name}/", hidden=False)]
 
 
 def has_whole_events(run: Run) -> bool:
@@ -47,22 +47,22 @@ def protect_archive(run: Run, archive: Run) -> None:
     # An archive that Staffel once shared with its run stays open while a colleague's jobs write to it.
     is_in_shared_use = found.st_mode & stat.S_IWGRP and last and last.script.exists() and not last.is_ours
     if found.st_uid == os.geteuid() and not is_in_shared_use:
-        permissions.narrow(archive.path, Readers.of([run.path], archive.path))
+        permissions.restrict(archive.path, Readers.allowed_by([run.path], archive.path))
         sharing.forbid_writing(archive.path)
 
 
-def note_sources(prefix: Path, sources: Sequence[Path]) -> None:
-    """Record what token files in submit's temporary directory were made from, for `keep_own_data`."""
+def record_sources(prefix: Path, sources: Sequence[Path]) -> None:
+    """Record what token files in submit's temporary directory were made from, for `copy_generated_data`."""
     atomic.write_json(prefix.with_name(prefix.name + _SOURCES), list(map(str, sources)))
 
 
-def keep_own_data(directory: Path, run: Run) -> None:
+def copy_generated_data(directory: Path, run: Run) -> None:
     """Copy the token files that `submit` has made into the run, for those who may read what they were made from."""
     for file in sorted(path for path in directory.iterdir() if path.suffix != _SOURCES):
         note = directory / (file.name.partition(".")[0] + _SOURCES)
-        run.own_data.mkdir(exist_ok=True)
+        run.data_dir.mkdir(exist_ok=True)
         _concatenate(
-            [file], run.own_data / file.name, Readers.of(read_json(note) if note.exists() else [], run.own_data)
+            [file], run.data_dir / file.name, Readers.allowed_by(read_json(note) if note.exists() else [], run.data_dir)
         )
 
 
@@ -70,30 +70,30 @@ def copy_journals(source: Run, target: Run) -> None:
     """Copy the events and metrics where the target's are shorter or lack their start, and make it a run directory."""
     source_events, target_events = source.events.path, target.events.path
     if not has_whole_events(target) and target_events.exists() and has_whole_events(source):
-        _concatenate([source_events, target_events], target_events, Readers.of([source_events], target.path))
+        _concatenate([source_events, target_events], target_events, Readers.allowed_by([source_events], target.path))
     for journal, copy in ((source.metrics.path, target.metrics.path), (source_events, target_events)):
         if journal.exists() and journal.stat().st_size > (copy.stat().st_size if copy.exists() else 0):
-            _concatenate([journal], copy, Readers.of([journal], target.path))
+            _concatenate([journal], copy, Readers.allowed_by([journal], target.path))
     target.create()
     if submission := target.last_submission():
         target.link_to(submission)
 
 
-def copy_checkpoint(checkpoint: Checkpoint, to: Run, report: Report) -> None:
+def copy_checkpoint(checkpoint: Checkpoint, to: Run, report: ProgressCallback) -> None:
     """Copy a checkpoint into a run. It appears there only once every file has the checksum that it was saved with."""
     manifest, incoming = checkpoint.manifest, to.checkpoints / ".incoming"
     draft = incoming / str(manifest.attempt) / checkpoint.path.stem
     if not draft.exists():
         committed.delete([incoming])
-    permissions.make_directory(draft, Readers.of([checkpoint.path], draft))
-    Copier(draft, [Item.of(str(checkpoint.path / name), name) for name in manifest.files]).run(report)
-    with ThreadPoolExecutor(THREADS) as pool:
+    permissions.make_directory(draft, Readers.allowed_by([checkpoint.path], draft))
+    Copier(draft, [SourceFile.from_path(str(checkpoint.path / name), name) for name in manifest.files]).run(report)
+    with ThreadPoolExecutor(DEFAULT_THREADS) as pool:
         faults = pool.map(lambda name: manifest.damage(draft, [name], checksums=True), manifest.files)
         fault = next(filter(None, faults), None)
     if fault:
         committed.delete([incoming])
         raise DamagedCheckpointError(f"{checkpoint.path} is damaged: {fault}.")
-    committed.delete([draft / BOOKS])
+    committed.delete([draft / STATE_DIRECTORY])
     manifest.write(draft)
     # This is the callback's last chance to call the copy off, by raising.
     report(size := sum(file["bytes"] for file in manifest.files.values()), size)
@@ -101,24 +101,26 @@ def copy_checkpoint(checkpoint: Checkpoint, to: Run, report: Report) -> None:
     committed.delete([incoming])
 
 
-def link_or_copy(directory: Path, names: Sequence[str], draft: Path, report: Report) -> None:
+def link_or_copy(directory: Path, names: Sequence[str], draft: Path, report: ProgressCallback) -> None:
     """Fill `draft` with hard links to the named files, or with copies of those that cannot be linked."""
     draft.mkdir(parents=True, exist_ok=True)
-    permissions.narrow(draft, Readers.of([directory], draft))
+    permissions.restrict(draft, Readers.allowed_by([directory], draft))
     # What an interrupted submit has copied stays, but a link that it has left may be to another model.
     for path in draft.glob("*"):
-        if path.is_file() and (path.name not in names or path.stat().st_nlink > 1 or not (draft / BOOKS).exists()):
+        if path.is_file() and (
+            path.name not in names or path.stat().st_nlink > 1 or not (draft / STATE_DIRECTORY).exists()
+        ):
             path.unlink()
     unlinked = [name for name in names if not _try_link((directory / name).resolve(), draft / name)]
-    Copier(draft, [Item.of(str(directory / name), name) for name in unlinked]).run(report)
-    committed.delete([draft / BOOKS])
+    Copier(draft, [SourceFile.from_path(str(directory / name), name) for name in unlinked]).run(report)
+    committed.delete([draft / STATE_DIRECTORY])
 
 
 def _try_link(source: Path, target: Path) -> bool:
     """Try to make a hard link. A link keeps its source's group and permissions, so those must equal a copy's."""
     new = target.with_name(f".new-{os.urandom(4).hex()}")
     try:
-        os.close(permissions.create(new, Readers.of([source], target.parent)))
+        os.close(permissions.create(new, Readers.allowed_by([source], target.parent)))
         if _read_permissions(source) != _read_permissions(new) or source.stat().st_mode & ~new.stat().st_mode & _WRITE:
             return False
         os.link(source, target)

@@ -11,10 +11,10 @@ from typing import Any
 import yaml
 
 from staffel.errors import InputError
-from staffel.spec.findings import Findings, either, nearest
-from staffel.spec.loading.spec_text import LOOKALIKE, MAX_VALUE_CHARACTERS, NO_TEXT, PASTED, clipped, culprit
-from staffel.spec.loading.variables import LEFT_OPEN, MAX_REFERENCES, KeyPath, Template
-from staffel.spec.loading.yaml_nodes import NULL_TAG, TEXT_TAG, Document, compose
+from staffel.spec.findings import Findings, closest_match, join_with_or
+from staffel.spec.loading.interpolation import LEFT_OPEN, MAX_REFERENCES, KeyPath, Template
+from staffel.spec.loading.text_files import LOOKALIKE, MAX_VALUE_CHARACTERS, NOT_TEXT, PASTED, character_hint, truncated
+from staffel.spec.loading.yaml_documents import NULL_TAG, TEXT_TAG, Document, compose
 from staffel.spec.schema import keys
 
 _COMMAND_LINE = "command line"
@@ -83,11 +83,11 @@ class KeyReader:
     def _read_override(self, text: str) -> list[Assignment]:
         name, equals, value = text.partition("=")
         if not equals or not name:
-            advice = f"Write key=value, with no spaces.{culprit(text, LOOKALIKE)}"
-            return self._refuse_override(f"`{clipped(text)}` is not an override. {advice}")
+            advice = f"Write key=value, with no spaces.{character_hint(text, LOOKALIKE)}"
+            return self._refuse_override(f"`{truncated(text)}` is not an override. {advice}")
         if len(text) > MAX_VALUE_CHARACTERS:
             limit = f"{MAX_VALUE_CHARACTERS:,} characters"
-            return self._refuse_override(f"{clipped(name)} has more than {limit}. Put it in the spec.")
+            return self._refuse_override(f"{truncated(name)} has more than {limit}. Put it in the spec.")
         path = tuple(re.sub(r"\[(\w+)\]", r".\1", name.lstrip("+")).split("."))
         kind = self._kind_below(self.spec_class, (), path, _COMMAND_LINE)
         if kind is None:
@@ -96,7 +96,7 @@ class KeyReader:
             advice = "Set its keys, or the whole list that holds it."
             return self._refuse_override(f"{name} cannot be unset as a whole. {advice}")
         node: yaml.Node | None = yaml.ScalarNode(NULL_TAG if value in _NULLS else TEXT_TAG, value)
-        takes_only_text = bool({str, keys.Shell} & {*keys.options(kind)}) and not keys.entry_kind(kind)
+        takes_only_text = bool({str, keys.Shell} & {*keys.union_members(kind)}) and not keys.entry_kind(kind)
         if value.lstrip().startswith(("[", "{", "'", '"')) and not takes_only_text:
             try:
                 node, _ = compose(value, f"{_COMMAND_LINE}: {name}", has_lines=False)
@@ -114,7 +114,7 @@ class KeyReader:
         if isinstance(node, yaml.ScalarNode) and hasattr(kind, "SHORTHAND"):
             return self.read(document, node, keys.child_kind(kind, kind.SHORTHAND), (*path, kind.SHORTHAND), place)
         if not isinstance(node, yaml.MappingNode):
-            hint = culprit(node.value, LOOKALIKE) if isinstance(node, yaml.ScalarNode) else ""
+            hint = character_hint(node.value, LOOKALIKE) if isinstance(node, yaml.ScalarNode) else ""
             return self._refuse(path, place, f"takes `key: value` pairs, with a space after each colon.{hint}")
         assignments = []
         for name, value, key_place in document.entries(node):
@@ -136,12 +136,12 @@ class KeyReader:
         return assignments
 
     def _read_scalar(self, node: yaml.ScalarNode, kind: Any, path: KeyPath, place: str) -> list[Assignment]:
-        text, is_shell = node.value, keys.Shell in (*keys.options(kind), keys.entry_kind(kind))
+        text, is_shell = node.value, keys.Shell in (*keys.union_members(kind), keys.entry_kind(kind))
         if node.tag == NULL_TAG:
             return [Assignment(path, None, place)]
-        if hint := culprit(text, NO_TEXT):
+        if hint := character_hint(text, NOT_TEXT):
             return self._refuse(path, place, f"is not UTF-8 text.{hint}")
-        hint = culprit(text, PASTED) or (culprit(text, _NO_BREAK_SPACE) if is_shell else "")
+        hint = character_hint(text, PASTED) or (character_hint(text, _NO_BREAK_SPACE) if is_shell else "")
         if hint and not node.style:
             advice = "If it is meant, put it in straight quotes in the spec."
             return self._refuse(path, place, f"looks pasted.{hint} {advice}")
@@ -156,8 +156,8 @@ class KeyReader:
             child_kind = keys.child_kind(kind, part) if keys.is_mapping(kind) else keys.entry_kind(kind)
             if child_kind is None:
                 if not self.skips((*path, part)):
-                    advice = self._suggest_key(kind, path, part) + culprit(part)
-                    self.findings.error_at(place, f"{clipped('.'.join((*path, part)))} is not a key. {advice}")
+                    advice = self._suggest_key(kind, path, part) + character_hint(part)
+                    self.findings.error_at(place, f"{truncated('.'.join((*path, part)))} is not a key. {advice}")
                 return None
             kind, path = child_kind, (*path, part)
         return kind
@@ -168,17 +168,17 @@ class KeyReader:
             return f"{'.'.join(path)} takes a single value."
         if name == "extends":
             return "It works only at the top of a file."
-        siblings = [*keys.keys_of(kind), *([] if path else ["extends"])]
+        siblings = [*keys.section_keys(kind), *([] if path else ["extends"])]
         elsewhere = [
             f"{title}.{name}"
-            for title, section in keys.keys_of(self.spec_class).items()
-            if keys.is_section(section) and name in keys.keys_of(section)
+            for title, section in keys.section_keys(self.spec_class).items()
+            if keys.is_section(section) and name in keys.section_keys(section)
         ]
-        if similar := nearest(name, siblings, 0.8 if elsewhere else 0.5):
+        if similar := closest_match(name, siblings, 0.8 if elsewhere else 0.5):
             meant = ".".join((*path, similar))
             self.findings.discard(meant)
             return f"Did you mean {meant}?"
-        return f"Did you mean {either(elsewhere)}?" if elsewhere else f"Use {either(siblings)}."
+        return f"Did you mean {join_with_or(elsewhere)}?" if elsewhere else f"Use {join_with_or(siblings)}."
 
     def _refuse(self, path: KeyPath, place: str, fault: str) -> list[Assignment]:
         self.findings.error_at(place, f"{'.'.join(path) or 'this'} {fault}")

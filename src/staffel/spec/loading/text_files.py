@@ -6,7 +6,7 @@ import unicodedata
 from pathlib import Path
 
 from staffel.errors import InputError
-from staffel.spec.findings import shown
+from staffel.spec.findings import display_path
 from staffel.text import decoded
 
 MAX_FILE_BYTES = 4 << 20
@@ -18,7 +18,7 @@ _FULL_WIDTH = "\uff01-\uff5e"
 LOOKALIKE = re.compile(f"[{_INVISIBLE}{_QUOTES}{_DASHES}{_FULL_WIDTH}]")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 # No path or variable can carry a NUL. Surrogates stand for bytes that are not UTF-8.
-NO_TEXT = re.compile(r"[\x00\ud800-\udfff]")
+NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
 # Within a value these may be meant. At its ends, or before a comment or the next override, they are not.
 PASTED = re.compile(rf"^[{_INVISIBLE}{_QUOTES}{_DASHES}]|[{_INVISIBLE}](?=$|#|[\w.]{{1,80}}=)")
 
@@ -28,18 +28,18 @@ def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
     try:
         # Opening a pipe would wait for its writer.
         if not stat.S_ISREG(path.stat().st_mode):
-            raise InputError(f"{shown(path)} is not a plain file. Save its text in one.")
+            raise InputError(f"{display_path(path)} is not a plain file. Save its text in one.")
         if path.stat().st_size > max_bytes:
-            raise InputError(f"{shown(path)} is larger than {max_bytes >> 20} MiB. Is it the right file?")
+            raise InputError(f"{display_path(path)} is larger than {max_bytes >> 20} MiB. Is it the right file?")
         return decoded(path.read_bytes())
     except OSError as error:
-        raise InputError(f"{shown(path)} cannot be read: {error.strerror}.") from None
+        raise InputError(f"{display_path(path)} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
-        raise InputError(f"{shown(path)}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+        raise InputError(f"{display_path(path)}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
 
 
-def culprit(text: str, pattern: re.Pattern[str] = _NOT_ASCII) -> str:
+def character_hint(text: str, pattern: re.Pattern[str] = _NOT_ASCII) -> str:
     """Return a sentence that names the first character to match, with its line if there are several, or nothing."""
     if not (match := pattern.search(text)):
         return ""
@@ -52,6 +52,6 @@ def line_at(text: str, index: int) -> int:
     return text.count("\n", 0, index) + 1
 
 
-def clipped(value: object) -> str:
+def truncated(value: object) -> str:
     """Return a value as text, cut short if it would swamp a message."""
     return text if len(text := str(value)) <= 200 else f"{text[:60]}..."
