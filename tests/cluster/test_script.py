@@ -91,7 +91,7 @@ def test_no_count_of_cores_narrows_a_step_whose_masks_are_not_an_even_split_of_t
 
 def test_a_side_jobs_options_are_switched_and_replaced_as_the_jobs_are():
     given = "site.cpu_jobs.sbatch={contiguous: True, export: false, time: 2h, cpus_per_task: 3}"
-    options = sbatch_options(spec_of("teuken7b", given))
+    options = sbatch_options(spec_of("teuken7b", given), {})
     assert {"--contiguous", "--time=120"} < set(options)
     assert [it for it in options if it.startswith(("--cpus", "--export"))] == ["--cpus-per-task=3"]
 

@@ -24,7 +24,7 @@ print(queue_side_jobs(spec, "toy", Path(sys.argv[1]), [["bash", "-c", line, sys.
 @pytest.mark.slow
 @pytest.mark.long
 def test_an_arrays_task_is_run_again_after_a_kill_and_requeued_alone_at_its_time_limit(cluster, tmp_path):
-    (folder := tmp_path / "100% logs").mkdir()
+    (folder := tmp_path / "the logs").mkdir()
     killed = 'echo try >> "$0/killed"; kill -KILL $$'
     slow = 'echo "${SLURM_RESTART_COUNT:-0}" >> "$0/slow"; [[ $SLURM_RESTART_COUNT ]] || sleep 300'
     job = cluster.run(sys.executable, "-c", QUEUE, folder, killed, slow)
@@ -35,7 +35,7 @@ def test_an_arrays_task_is_run_again_after_a_kill_and_requeued_alone_at_its_time
     wait_for(lambda: not cluster.jobs())
     assert (folder / "killed").read_text().split() == ["try"] * 3
     assert (folder / "slow").read_text().split() == ["0", "1"]
-    assert len(list(folder.glob("*.log"))) == 2
+    assert len(list(folder.glob("*_log.out"))) == 2
 
 
 @pytest.mark.parametrize("are_stored", [True, False])

@@ -16,7 +16,7 @@ from staffel.convert.checkpoint.torch_dist import TorchDist
 from staffel.convert.checkpoint.torch_files import TorchArchive
 from staffel.convert.hugging_face import tokenizer_files
 from staffel.convert.hugging_face.hf_weights import weight_files
-from staffel.data.chat.chat_encoder import example_encoder, with_chat_template
+from staffel.data.chat.chat_encoder import ExampleEncoder, with_chat_template
 from staffel.data.chat.conversations import ExampleError
 from staffel.data.tokenizer.encoding import load_tokenizer
 from staffel.errors import InputError, StorageError
@@ -71,7 +71,7 @@ def test_a_chat_template_cannot_leave_its_sandbox(expression):
     source = "{{ " + expression + " }}" + TEMPLATE
     tokenizer = with_chat_template(load_tokenizer(str(write_tokenizer(Path("tokenizer"), source))), None, "")
     with pytest.raises(ExampleError, match="unsafe"):
-        example_encoder(tokenizer)({"prompt": "a", "completion": "b"})
+        ExampleEncoder(tokenizer)({"prompt": "a", "completion": "b"})
     assert not Path("touched").exists()
     Template(source).render(messages=[], strftime_now=tensors_of, raise_exception=tensors_of)
     assert Path("touched").exists()

@@ -122,7 +122,7 @@ class LocalScheduler(Scheduler):
         return []
 
     def start_side_job(self, job: SideJob) -> StartedSideJob:
-        return StartedSideJob(None, side_jobs.start_here(job))
+        return StartedSideJob(process=side_jobs.start_here(job))
 
     def is_in_queue(self, job_id: str) -> bool:
         return False

@@ -1,59 +1,48 @@
-"""Side jobs, which tokenise, shuffle, stage or export without GPUs. The supervisor queues them too."""
+"""Queues side jobs, which tokenise, shuffle, stage or export without GPUs.
+
+A command queues them through submitit, which runs them again after their time limit. The supervisor has only the
+standard library, so it calls sbatch for its exports, and repeats one that did not finish itself.
+"""
 
 import math
 import os
 import re
 import shlex
+import signal
 import subprocess
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from staffel.cluster.scheduler import slurm
 from staffel.cluster.scheduler.inherited_variables import without_job_variables
-from staffel.errors import InputError
+from staffel.errors import InputError, StaffelError
 from staffel.run.directory import read_json
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.launch import LaunchSpec
 
 LOWEST_PRIORITY = 19
 _LONGEST_MINUTES = 365 * 24 * 60
-# A site's JobRequeue=0 would refuse the requeue.
-_RESUMABLE_OPTIONS = {"requeue": True, "signal": "USR2@90", "open-mode": "append"}
-_RESUMABLE_SCRIPT = """\
-work() {
-  # USR2 warns of the time limit. The job is then queued again, up to 20 times, and the command goes on where it was.
-  job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
-  trap '((${SLURM_RESTART_COUNT:-0} >= 20)) || scontrol requeue "$job"' USR2
-  for _ in 1 2 3; do
-    (trap "" USR2 && exec "$@") &
-    wait $!
-    status=$?
-    # Only a SIGKILL is worth another try, such as one for memory. TERM is Slurm's own end of the job.
-    ((status == 137)) || break
-  done
-  exit "$status"
-}
-# srun 22.05 does not inherit --cpus-per-task.
-exec srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --export=ALL \\
-  bash -c "$(declare -f work)"'; work "$@"' work "${command[@]}"
-"""
+_TRIES_AFTER_A_KILL = 3
+_MAX_REQUEUES = 20
 
 
 @dataclass(frozen=True)
 class SideJob:
+    """A command that the supervisor runs once, beside the training."""
+
     name: str  # What squeue shows.
-    commands: Sequence[Sequence[str]]  # Several make a job array.
+    command: Sequence[str]
     stem: Path  # The script is STEM.sbatch, and the log STEM-JOB.log.
-    is_resumable: bool = True  # Whether a command is run again after a kill or a time limit.
-    directory: Path | None = None  # Where it runs. None is the current directory.
+    directory: Path  # Where it runs.
 
 
 @dataclass(frozen=True)
 class StartedSideJob:
-    job_id: str | None  # Slurm's id of the job or the array.
-    processes: Sequence["subprocess.Popen[bytes]"] = ()  # Without Slurm, one for each command.
+    job_id: str | None = None  # Slurm's id.
+    process: "subprocess.Popen[bytes] | None" = None  # Without Slurm.
 
 
 def has_cpu_jobs(spec: LaunchSpec) -> bool:
@@ -74,8 +63,8 @@ def check_cpu_jobs(spec: LaunchSpec, directories: Iterable[Path]) -> None:
             raise InputError(f"The compute nodes do not see {directory}. `staffel stage` copies it elsewhere.")
 
 
-def sbatch_options(spec: LaunchSpec, own: Mapping[str, Any] = {}) -> list[str]:
-    """Return a side job's options. Those in `site.cpu_jobs.sbatch` beat Staffel's, and the job's `own`."""
+def _resources(spec: LaunchSpec, own: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a side job's sbatch options. Those in `site.cpu_jobs.sbatch` beat Staffel's, and the job's `own`."""
     jobs = spec.site.cpu_jobs
     options = {
         "account": spec.job.account,
@@ -83,7 +72,6 @@ def sbatch_options(spec: LaunchSpec, own: Mapping[str, Any] = {}) -> list[str]:
         "time": jobs.time,
         "cpus-per-task": jobs.cores,
         "ntasks-per-node": 1,
-        "nodes": 1,
         # Without a partition for side jobs, it runs in the run's partition, which may insist on a GPU.
         "gres": None if has_cpu_jobs(spec) else "gpu:1",
         "export": "ALL",
@@ -94,54 +82,89 @@ def sbatch_options(spec: LaunchSpec, own: Mapping[str, Any] = {}) -> list[str]:
         options["time"] = math.ceil(min(parse_seconds(str(options["time"])) / 60, _LONGEST_MINUTES))
     except ValueError as error:
         raise InputError(f"site.cpu_jobs.sbatch.time {error}.") from None
-    return [
-        slurm.option_word(name, value) for name, value in options.items() if value is not None and value is not False
-    ]
+    return {name: value for name, value in options.items() if value is not None and value is not False}
+
+
+def sbatch_options(spec: LaunchSpec, own: Mapping[str, Any]) -> list[str]:
+    return [slurm.option_word(name, value) for name, value in _resources(spec, {"nodes": 1, **own}).items()]
 
 
 def queue(spec: LaunchSpec, job: SideJob) -> str:
     """Queue a side job with sbatch, and return its id."""
-    if flaw := re.search(r"[\\\r\n]", str(job.stem)):
-        raise InputError(f"Slurm cannot keep logs in {job.stem.parent}, for the {flaw[0]!r}. Choose another place.")
     job.stem.parent.mkdir(parents=True, exist_ok=True)
     script = Path(f"{job.stem}.sbatch")
-    script.write_bytes(os.fsencode(_script(job)))
-    is_array = len(job.commands) > 1
-    log = f"{str(job.stem).replace('%', '%%')}-{'%A_%a' if is_array else '%j'}.log"
-    options = {
-        "job-name": job.name,
-        "chdir": job.directory,
-        "output": log,
-        "array": f"0-{len(job.commands) - 1}" if is_array else None,
-        **(_RESUMABLE_OPTIONS if job.is_resumable else {}),
-    }
+    script.write_bytes(os.fsencode(f"#!/bin/bash\nexec {shlex.join(job.command)}\n"))
+    options = {"job-name": job.name, "chdir": job.directory, "output": f"{str(job.stem).replace('%', '%%')}-%j.log"}
     # A job's own TMPDIR goes when that job does.
-    dropped = "TMPDIR" if "SLURM_JOB_ID" in os.environ else None
-    environment = {name: value for name, value in os.environ.items() if name != dropped}
+    environment = {name: value for name, value in os.environ.items() if name != "TMPDIR"}
     return slurm.queue(script, sbatch_options(spec, options), environment)
 
 
-def start_here(job: SideJob) -> list["subprocess.Popen[bytes]"]:
-    """Start a side job's commands on this machine, at the lowest priority."""
+def start_here(job: SideJob) -> "subprocess.Popen[bytes]":
+    """Start a side job on this machine, at the lowest priority."""
     job.stem.parent.mkdir(parents=True, exist_ok=True)
     with Path(f"{job.stem}.log").open("ab") as log:
-        return [
-            subprocess.Popen(
-                ["nice", "-n", str(LOWEST_PRIORITY), *command],
-                env=without_job_variables(os.environ, for_slurm=False),
-                cwd=job.directory,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-            for command in job.commands
-        ]
+        return subprocess.Popen(
+            ["nice", "-n", str(LOWEST_PRIORITY), *job.command],
+            env=without_job_variables(os.environ, for_slurm=False),
+            cwd=job.directory,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+
+
+@dataclass(frozen=True)
+class _ResumableCommand:
+    command: list[str]
+
+    def __call__(self) -> None:
+        for _ in range(_TRIES_AFTER_A_KILL):
+            # submitit's warning of the time limit is for this process alone.
+            status = subprocess.call(self.command, preexec_fn=lambda: signal.signal(signal.SIGUSR2, signal.SIG_IGN))
+            # Only a SIGKILL is worth another try, such as one for memory. TERM is Slurm's own end of the job.
+            if status != -signal.SIGKILL:
+                break
+        if status:
+            raise StaffelError(f"The command ended with status {status}.")
+
+    def checkpoint(self) -> Any:
+        """Tell submitit to queue the job again at its time limit."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
 
 
 def queue_side_jobs(spec: LaunchSpec, name: str, folder: Path, commands: Sequence[list[str]]) -> str:
-    """Queue resumable commands, and return the id of the job or the array. `folder` gets their logs."""
-    return queue(spec, SideJob(name, commands, folder / f"side-{os.urandom(3).hex()}"))
+    """Queue commands that can resume, and return the job's or array's id. `folder` gets the logs."""
+    import submitit
+
+    if flaw := re.search(r"[%\\\r\n]", str(folder)):
+        raise InputError(f"submitit cannot keep its logs in {folder}, for the {flaw[0]!r}. Choose another place.")
+    # At the time limit submitit calls `scontrol requeue`, which a site's JobRequeue=0 would refuse.
+    resources = _resources(spec, {"requeue": True})
+    try:
+        executor = submitit.SlurmExecutor(folder, max_num_timeout=_MAX_REQUEUES)
+    except RuntimeError:
+        raise InputError("There is no Slurm on this machine.") from None
+    executor.update_parameters(
+        job_name=name,
+        time=resources.pop("time"),
+        array_parallelism=len(commands),
+        stderr_to_stdout=True,
+        # A site that checks wckeys refuses submitit's own.
+        wckey=None,
+        additional_parameters=resources,
+        # srun 22.05 does not inherit --cpus-per-task.
+        srun_args=[f"--cpus-per-task={resources.get('cpus-per-task', 1)}", "--export=ALL"],
+    )
+    try:
+        with _job_variables_hidden():
+            queued = executor.submit_array([_ResumableCommand(command) for command in commands])
+    except submitit.core.utils.FailedJobError as error:
+        raise slurm.error_from(str(error)) from None
+    return str(queued[0].job_id).partition("_")[0]
 
 
 def live_job(note: Path) -> str | None:
@@ -150,7 +173,12 @@ def live_job(note: Path) -> str | None:
     return job_id if job_id and slurm.is_in_queue(job_id, note.stat().st_uid) else None
 
 
-def _script(job: SideJob) -> str:
-    cases = [f"  {index}) command=({shlex.join(words)}) ;;" for index, words in enumerate(job.commands)]
-    choice = "\n".join(["case ${SLURM_ARRAY_TASK_ID:-0} in", *cases, "esac"])
-    return f"#!/bin/bash\n{choice}\n" + (_RESUMABLE_SCRIPT if job.is_resumable else 'exec "${command[@]}"\n')
+@contextmanager
+def _job_variables_hidden() -> Iterator[None]:
+    """Take an enclosing job's variables out of this process's environment, which submitit hands to sbatch."""
+    kept = without_job_variables(os.environ, for_slurm=True)
+    hidden = {name: os.environ.pop(name) for name in os.environ.keys() - kept.keys()}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)

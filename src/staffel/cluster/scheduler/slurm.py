@@ -243,7 +243,7 @@ def failed_node_in_log(log: str) -> str | None:
     return match[1] if match else None
 
 
-def _error_from(stderr: str, *, was_killed: bool) -> StaffelError:
+def error_from(stderr: str, *, was_killed: bool = False) -> StaffelError:
     """Return the error for a command that failed: either Slurm refused it, or its controller did not answer."""
     complaint = "; ".join(stderr.strip().splitlines())
     if _NO_ANSWER.search(complaint) or was_killed:
@@ -307,4 +307,4 @@ def _ask(
         raise NoAnswerError(f"{command[0]} did not answer in {_TIMEOUT_SECONDS} seconds.") from None
     if answer.returncode == 0:
         return answer
-    raise _error_from(answer.stderr, was_killed=answer.returncode < 0)
+    raise error_from(answer.stderr, was_killed=answer.returncode < 0)

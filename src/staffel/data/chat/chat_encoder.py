@@ -100,9 +100,6 @@ class ExampleEncoder:
         return QuotedTokens(self._tokenizer, self._renderers["default"].framing_tokens())
 
 
-example_encoder = ExampleEncoder  # OLD API: use ExampleEncoder
-
-
 def _published_templates(name: str, settings: dict[str, Any]) -> dict[str, str]:
     if default := file_beside(name, "chat_template.jinja"):
         files = {"default": default, "tool_use": file_beside(name, "additional_chat_templates/tool_use.jinja")}

@@ -211,10 +211,3 @@ def _explain_failure(step: Callable[[Any], Any], value: Any) -> Any:
     except (OmegaConfBaseException, KeyError, ValueError) as error:
         reason = truncated(str(error.args[0]).partition("\n")[0].rstrip("."))
         raise InterpolationError(f"cannot be resolved: {reason}. For a plain dollar sign, write \\$.") from None
-
-
-def verbatim(value: Any) -> Any:  # OLD API: use the value itself
-    return value
-
-
-verbatim_within = verbatim  # OLD API: use the value itself

@@ -41,7 +41,7 @@ class Exporter(CheckpointTask[PendingExport]):
         work.hold(is_held=True)
         self._scheduler.check_job_can_submit()
         name, stem = f"{self._spec.name}-export", run.side_jobs / f"export-{work.step}"
-        job = SideJob(name, [self._command(work)], stem, is_resumable=False, directory=run.path)
+        job = SideJob(name, self._command(work), stem, run.path)
         self._started[work] = self._scheduler.start_side_job(job)
         work.record("export_started", side_job_id=self._started[work].job_id)
 
@@ -56,8 +56,8 @@ class Exporter(CheckpointTask[PendingExport]):
         """Start the last exports. Without Slurm no allocation idles meanwhile, so the job also waits for them."""
         self._poll_last_time(_LAST_POLL_SECONDS)
         for started in list(self._started.values()):
-            for process in started.processes:
-                process.wait()
+            if started.process:
+                started.process.wait()
 
     def _needs_start(self, export: PendingExport) -> bool:
         starts = export.among(self._submission.run.events.read(), "export_started")
@@ -66,8 +66,8 @@ class Exporter(CheckpointTask[PendingExport]):
             return False
         if starts and (job_id := starts[-1]["side_job_id"]):
             return not self._scheduler.is_in_queue(job_id)
-        processes = self._started[export].processes if export in self._started else ()
-        return all(process.poll() is not None for process in processes)
+        process = self._started[export].process if export in self._started else None
+        return process is None or process.poll() is not None
 
     def _command(self, export: PendingExport) -> list[str]:
         submission = self._submission
