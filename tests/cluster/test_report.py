@@ -8,7 +8,7 @@ from support import faults, series, wait_for
 from support.browser import chromium, drawn, opened
 from support.cluster_run import Scene
 
-from staffel.report.html.content import read_story
+from staffel.report.html.content import read_report
 
 pytestmark = pytest.mark.slow
 _HANG_TIMEOUT_SECONDS = 8
@@ -58,7 +58,7 @@ def test_the_report_accounts_for_a_run_with_a_hang_and_a_node_crash(cluster, lab
     in_vain = [line for at, line in enumerate(lines) if line["step"] in [later["step"] for later in lines[at + 1 :]]]
     assert seconds["repeated_steps"] == pytest.approx(sum(line["step_seconds"] for line in in_vain), abs=0.002)
     assert min(seconds[cause] for cause in ("repeated_steps", "saves", "validation", "start_up")) > 0
-    starts = {span.cause: span.start for span in read_story(scene.run).ledger.spans}
+    starts = {span.cause: span.start for span in read_report(scene.run).goodput.spans}
     assert starts["hangs"] == pytest.approx(frozen, abs=2)
 
     with chromium(cannot_run) as browser, opened(browser, tmp_path / "report.html") as page:

@@ -131,7 +131,7 @@ def test_a_lengthening_at_rate_zero_is_refused_with_choices_that_work(finished, 
 
 def test_a_live_change_is_judged_from_the_step_that_the_run_has_reached(lab, propose, monkeypatch):
     run = lab.freeze(lab.spec, TO_ZERO, "run_dir=run").run
-    monkeypatch.setattr(proposal, "query_status", lambda _: proposal.Standing("running"))
+    monkeypatch.setattr(proposal, "query_status", lambda _: proposal.SubmissionStatus("running"))
     monkeypatch.setattr(live_change, "current_step", lambda _: 7)
     words = ("optim.decay_steps=5", "--accept-changes")
     with pytest.raises(InputError, match="Steps 8 to 10 would") as refusal:
