@@ -55,7 +55,7 @@ def test_juwels_asks_for_an_account_and_an_image_and_says_where_to_put_them():
         ("optim.betas=0.9", "two numbers"),
         ("optim.schedule=wsd optim.cooldown_steps=950000", "reaches into the warm-up"),
         ("data.sets.code.weight=null", "code has no weight"),
-        ("data.sets.code.name=english", "two sets are called english"),
+        ("data.sets.code.name=english", "two datasets are called english"),
         ("validation.split=1", "leaves nothing to train on"),
         ("job.sbatch.gpus-per-task=1", "breaks NCCL"),
         ("job.sbatch.gpu-b=closest", "breaks NCCL"),

@@ -10,6 +10,7 @@ from staffel.run import registry
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Run, Submission
+from staffel.run.events import Resumed
 from staffel.spec.findings import Findings
 from staffel.spec.loading.assignments import Assignment
 from staffel.spec.loading.load import stored_assignments
@@ -38,13 +39,11 @@ class Parent:
             return None
         run = registry.find_run(path)
         checkpoint = _checkpoint(run, step, needs_optimizer=origin.load == "all")
-        later = [event for event in run.events.read() if (event.get("attempt") or 0) > checkpoint.manifest.attempt]
-        resumes = [event for event in later if event["event"] == "resumed" and event["step"] == checkpoint.step]
-        numbers = [checkpoint.manifest.submission, *(event["submission"] for event in resumes)]
-        return cls(
-            checkpoint,
-            next(submission for submission in map(run.submission, reversed(numbers)) if not submission.is_withdrawn),
-        )
+        manifest = checkpoint.manifest
+        resumes = [event for event in run.state().all(Resumed) if event.attempt > manifest.attempt]
+        numbers = [manifest.submission, *(event.submission for event in resumes if event.step == checkpoint.step)]
+        newest_first = map(run.submission, reversed(numbers))
+        return cls(checkpoint, next(submission for submission in newest_first if not submission.is_withdrawn))
 
     @property
     def run(self) -> Run:

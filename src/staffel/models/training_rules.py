@@ -273,7 +273,9 @@ def _data(spec: Spec, findings: Findings) -> None:
         findings.reject("data.sets", "every dataset has weight 0. Raise one.")
     names = [dataset.name for dataset in datasets + spec.validation.sets]
     for name in sorted(name for name, count in Counter(names).items() if count > 1):
-        findings.error(("data.sets", "validation.sets"), f"two sets are called {name}. Give each a name of its own.")
+        findings.error(
+            ("data.sets", "validation.sets"), f"two datasets are called {name}. Give each a name of its own."
+        )
     if (not 2 <= len(split) <= 3 or not split[0]) if isinstance(split, list) else split >= 1:
         findings.reject(
             "validation.split",

@@ -56,7 +56,7 @@ def store(calibration: Calibration) -> Path:
 
 def _step_seconds(submission: Submission) -> list[float]:
     """Return the step times of this submission alone, since an earlier one may have had another layout."""
-    attempts: dict[int, list[float]] = {event["attempt"]: [] for event in submission.events() if "attempt" in event}
+    attempts: dict[int, list[float]] = {number: [] for number in submission.state().attempts}
     for line in submission.run.metrics.read():
         if line.get("attempt") in attempts and line.get("step_seconds") and not line.get("profiled"):
             attempts[line["attempt"]].append(line["step_seconds"])

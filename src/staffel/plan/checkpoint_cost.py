@@ -12,6 +12,7 @@ from staffel.models.parameters import (
     trained_parameters,
 )
 from staffel.models.pipeline_stages import stage_layers
+from staffel.run.events import Saved
 from staffel.spec.schema.trainer import Spec
 
 # A 16-bit weight and its fp32 copy. The optimizer's state comes on top.
@@ -39,10 +40,10 @@ class CheckpointSpace:
     load_host_gib: float
 
 
-def expected_save_seconds(spec: Spec, saves: Sequence[dict[str, Any]]) -> float:
-    """Return how long a save takes: as the slowest of the last `saved` events, or else by a cautious guess."""
-    if measured := [save["seconds"] for save in saves]:
-        return max(measured[-3:])
+def expected_save_seconds(spec: Spec, saves: Sequence[Saved | Any]) -> float:  # OLD API: pass Saved events
+    """Return how long a save takes: as the slowest of the last three, or else by a cautious guess."""
+    if saves:
+        return max(save.seconds if isinstance(save, Saved) else save["seconds"] for save in saves[-3:])
     rate = min(_NODE_BYTES_PER_SECOND * spec.job.nodes, _MOST_BYTES_PER_SECOND)
     return 1 + (_WEIGHT_BYTES * trained_parameters(spec) + optimizer_state_bytes(spec)) / rate
 
