@@ -4,12 +4,11 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
 from pathlib import Path
-from typing import BinaryIO
 
 from staffel.system import acl
 
@@ -61,12 +60,6 @@ def create(path: Path, readers: Readers, mode: int = 0o666) -> int:
         default = acl.read(path.parent, acl.DEFAULT)
         _chmod_for(path, mode & (acl.mode_bits(default) if default else ~umask()), readers)
     return descriptor
-
-
-def replacing(path: Path, readers: Readers) -> AbstractContextManager[BinaryIO]:  # OLD API: use atomic.writing
-    from staffel.system import atomic
-
-    return atomic.writing(path, readers)
 
 
 def make_directory(path: Path, readers: Readers = EVERYONE) -> None:

@@ -43,7 +43,7 @@ def table(runs: Sequence[Status]) -> list[str]:
 
 def _lines(status: Status, now: float) -> Iterator[str]:
     job = f" (job {status.job_id})" if status.job_id else ""
-    yield f"{status.name}: {status.state}{job}, at step {status.step:,} of {status.steps:,}"
+    yield f"{status.name}: {status.state}{job}{status.at_step and ','}{status.at_step}"
     repeats_queue_row = (
         status.state == "queued" and status.waiting and (status.detail or "").startswith("Slurm's reason")
     )
@@ -144,7 +144,7 @@ def _finish(status: Status, now: float) -> str:
 
 def _checkpoint(status: Status, now: float) -> str:
     if not status.checkpoint_step:
-        return "none"
+        return "none" if status.steps else ""
     age = f", {format_span(now - status.checkpoint_time)} ago" if status.checkpoint_time else ""
     return f"step {status.checkpoint_step:,}{age}"
 
@@ -191,7 +191,7 @@ def _row(status: Status) -> tuple[str, ...]:
     return (
         status.name,
         status.state,
-        f"{status.step:,}/{status.steps:,}",
+        f"{status.step:,}/{status.steps:,}" if status.steps else "",
         _percent_done(status),
         "" if status.loss is None else f"{status.loss:.4f}",
         format_count(status.tokens_per_second) if is_training and status.tokens_per_second else "",

@@ -8,6 +8,7 @@ import click
 from staffel.cli.display.output import Command, json_option, print_json, say
 from staffel.errors import InputError
 from staffel.report.diagnose import diagnose_logs, diagnose_run
+from staffel.report.status.run_status import uses_trainer
 from staffel.run import registry
 from staffel.run.directory import Run
 from staffel.run.registry import find_run
@@ -29,7 +30,8 @@ def diagnose(targets: tuple[str, ...], as_json: bool) -> None:
     found = diagnose_run(run) if run else diagnose_logs([Path(target) for target in targets])
     verdict = found or _NO_FAILURE
     last = run.last_submission() if run and verdict.cause == "memory" and _GPU.search(verdict.detail) else None
-    remedies = memory_fit.advice(memory_fit.plan_for(last.spec()), ran_out=True) if last else []
+    has_plan = last and uses_trainer(last.launch_spec())
+    remedies = memory_fit.advice(memory_fit.plan_for(last.spec()), ran_out=True) if last and has_plan else []
     if as_json:
         return print_json(
             {
@@ -68,5 +70,5 @@ def _named_run(targets: tuple[str, ...]) -> Run | None:
 
 
 def _is_log(path: Path) -> bool:
-    """Or a directory of logs. What a purge has left of a run is none."""
+    """Whether the path is a log or a directory of logs. What a purge has left of a run is neither."""
     return path.exists() and not Run(path).exists() and not Run(path).events.path.exists()

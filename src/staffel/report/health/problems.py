@@ -7,7 +7,7 @@ from typing import Literal
 
 from staffel.errors import NoAnswerError, StaffelError
 from staffel.report.health import changed_data, stalls, storage_risks
-from staffel.report.status.run_status import Status
+from staffel.report.status.run_status import Status, uses_trainer
 from staffel.report.status.times import format_date
 from staffel.report.submission_status import ACTIVE_STATES, has_broken, query_status
 from staffel.run.directory import Attempt, Run, Submission
@@ -32,7 +32,7 @@ def find_problems(run: Run, status: Status, *, is_named: bool, now: float | None
     if (submission := run.last_submission()) is None:
         return []
     state = run.state()
-    is_alive = status.state in ACTIVE_STATES or (status.state == "unknown" and submission.spec().on_slurm)
+    is_alive = status.state in ACTIVE_STATES or (status.state == "unknown" and submission.launch_spec().on_slurm)
     last_sign = max(state.events[-1].time if state.events else 0.0, status.last_step_time or 0.0)
     if not (is_alive or is_named) and now - last_sign > _CONCERN_SECONDS:
         return []
@@ -59,16 +59,18 @@ def _may_be_alive(run: Run, state: RunState) -> bool:
 def _findings(
     submission: Submission, status: Status, state: RunState, now: float, *, is_named: bool
 ) -> Iterator[tuple[Kind, str | None]]:
-    on_slurm, is_active = submission.spec().on_slurm, status.state in (*ACTIVE_STATES, "unknown")
-    if status.state == "unknown" and on_slurm:
+    spec, is_active = submission.launch_spec(), status.state in (*ACTIVE_STATES, "unknown")
+    if status.state == "unknown" and spec.on_slurm:
         yield "controller", _controller_error(submission)
     # On another machine, a local run can be judged by its pace alone.
-    if status.state == "running" or (status.state == "unknown" and not on_slurm):
+    if status.state == "running" or (status.state == "unknown" and not spec.on_slurm):
         yield "stall", stalls.stall(submission, status, state, now)
-    if is_active:
+    if is_active and uses_trainer(spec):
         yield "stall", stalls.restart_loop(submission, status)
     if not submission.run.stop_file.exists():
         yield "chain", (_stuck_job(status) or _no_successor(submission, status)) if is_active else _broken_chain(status)
+    if not uses_trainer(spec):
+        return
     if is_active:
         yield "checkpoint", status.checkpoint_fault
         yield from (("disk", detail) for detail in storage_risks.lack_of_space(submission, status, state))
@@ -90,7 +92,7 @@ def _controller_error(submission: Submission) -> str | None:
 def _broken_chain(status: Status) -> str | None:
     if not has_broken(status.state, status.cause, status.detail):
         return None
-    return f"It has {status.state} at step {status.step:,} of {status.steps:,} ({status.cause}). {status.detail or ''}"
+    return f"It has {status.state}{status.at_step} ({status.cause}). {status.detail or ''}"
 
 
 def _stuck_job(status: Status) -> str | None:

@@ -133,7 +133,7 @@ def _hosts(run: Run, attempt: int, launch: events.Launched | None) -> dict[int, 
     name_pattern = re.compile(pattern.name.replace("*", "([0-9]+)"))
     matches = (name_pattern.fullmatch(path.name) for path in pattern.parent.glob(pattern.name))
     nodes = launch.nodes if launch else []
-    per_node = run.submission(launch.submission).spec().job.ranks_per_node if launch else 1
+    per_node = run.submission(launch.submission).launch_spec().job.ranks_per_node if launch else 1
     ranks = sorted(int(match[1]) for match in matches if match)
     return {rank: nodes[rank // per_node] if rank // per_node < len(nodes) else "" for rank in ranks}
 

@@ -9,17 +9,19 @@ from typing import Any
 from staffel.errors import StorageError
 from staffel.report.status.pending_reason import PendingJob, explain_pending
 from staffel.report.status.training_progress import CURVE_POINTS, loss_curve, measure_throughput
-from staffel.report.submission_status import ACTIVE_STATES, SubmissionStatus, failure_verdict, query_status
+from staffel.report.submission_status import SubmissionStatus, failure_verdict, query_status
 from staffel.run import events, registry
 from staffel.run.checkpoints import committed
-from staffel.run.checkpoints.committed import Checkpoint, ResumeChoice
+from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.checkpoints.manifest import NAME
 from staffel.run.directory import Attempt, Run, Submission
 from staffel.run.files.journal import parsed_once
 from staffel.run.state import RunState
 from staffel.run.takeover import Takeover, fallback_submissions
 from staffel.spec import batch_ramp
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.supervise.job.outcome import Outcome
+from staffel.workloads.registry import WORKLOADS, workload_for
 
 _NUMBER = re.compile(r"\d[\d,.]*")
 _FAILURE_FIELDS = ("time", "job_id", "attempt", "step", "cause", "detail", "culprits", "ranks")
@@ -34,7 +36,7 @@ class WarningGroup:
     time: float | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Status:
     """All that `staffel status` shows. The fields are the keys of `--json`; times are in seconds since the epoch."""
 
@@ -77,6 +79,11 @@ class Status:
     checkpoint_fault: str | None = None  # Why none loads, of a run that had one.
     wandb_url: str | None = None
 
+    @property
+    def at_step(self) -> str:
+        """The words " at step 3 of 10", or none if the run's length is unknown."""
+        return f" at step {self.step:,} of {self.steps:,}" if self.steps else ""
+
 
 def read_status(run: Run) -> Status:
     submission = run.last_submission()
@@ -97,52 +104,70 @@ def current_state(submission: Submission) -> RunState:
     return RunState([event for event in submission.run.state().events if event.submission in numbers])
 
 
+def uses_trainer(spec: LaunchSpec) -> bool:
+    """Whether the run is of Staffel's own trainer. Only then are there metrics, checkpoints and the rest of a spec."""
+    return spec.workload.name == "megatron"
+
+
 def _status(run: Run, submission: Submission, live: SubmissionStatus) -> Status:
-    spec, whole, current = submission.spec(), run.state(), current_state(submission)
+    spec, whole, current = submission.launch_spec(), run.state(), current_state(submission)
     # While a change waits to be taken up, the ranks that train are an earlier submission's.
     attempt = run.last_attempt()
     is_current = attempt in submission.state().attempts or _is_under_way(run, attempt, live)
-    choice, checkpoint_fault = _resume_choice(run)
-    checkpoint, faults = choice.checkpoint, [checkpoint_fault] if checkpoint_fault else choice.warnings()
-    checkpoint_step = checkpoint.step if checkpoint else None
-    archive = committed.archive_path(spec)
-    archived_steps = whole.archived_steps(archive) if archive else ()
     submitted = next(iter(submission.state().all(events.Submitted)), None)
-    warnings, failure, upload = current.all(events.Warned), current.last(events.Failure), whole.last(events.Uploading)
-    waiting = [explain_pending(job) for job in live.waiting]
-    return Status(
+    warnings, upload = current.all(events.Warned), whole.last(events.Uploading)
+    status = Status(
         name=spec.name,
         run_dir=str(run.path),
         state=live.state,
         cause=live.cause,
         detail=live.detail,
         job_id=live.job_id,
-        steps=spec.train.steps,
         attempt=attempt,
-        checkpoint_step=checkpoint_step,
-        checkpoint_time=_save_time(checkpoint, whole) if checkpoint else None,
         ranks=Attempt(submission, attempt).ranks() if is_current else [],
-        warnings=[warning.message for warning in warnings] + faults,
-        notices=_group_warnings(warnings) + [WarningGroup(fault, 1, None) for fault in faults],
+        warnings=[warning.message for warning in warnings],
+        notices=_group_warnings(warnings),
         successors=list(live.successors),
-        waiting=waiting,
+        waiting=[explain_pending(job) for job in live.waiting],
         excluded=whole.excluded_nodes(spec.job),
-        last_setback=_as_json(failure, _FAILURE_FIELDS),
+        last_setback=_as_json(current.last(events.Failure), _FAILURE_FIELDS),
         last_failure=_as_json(_last_failure(whole), (*_FAILURE_FIELDS, "submission")),
-        archive_step=next((step for step in archived_steps if step <= (checkpoint_step or step)), None),
         submission=submission.number,
         submitted_by=submitted.user if submitted else None,
         submitted_time=submitted.time if submitted else None,
-        checkpoint_fault=checkpoint_fault,
         wandb_url=upload.url if upload else None,
-        **_progress(submission, live, checkpoint, waiting),
     )
+    if uses_trainer(spec):
+        _add_metrics(status, submission, live, _add_checkpoint(status, run, spec))
+    else:
+        status.phase = _phase(run, live, is_training=_is_under_way(run, attempt, live))
+        # A workload that is not registered in this process cannot say how far it is.
+        if spec.workload.name in WORKLOADS:
+            workload = workload_for(submission)
+            status.step, status.steps = workload.last_step(), workload.steps
+            status.checkpoint_step = workload.newest_checkpoint_step() or None
+    return status
 
 
-def _progress(
-    submission: Submission, live: SubmissionStatus, checkpoint: Checkpoint | None, waiting: Sequence[PendingJob]
-) -> dict[str, Any]:
-    """Return those fields of the status that come from the metrics."""
+def _add_checkpoint(status: Status, run: Run, spec: LaunchSpec) -> Checkpoint | None:
+    """Fill in and return what a resume would start from, as far as the files' sizes tell."""
+    try:
+        choice = committed.choose_for_resume(run)
+        checkpoint, faults = choice.checkpoint, choice.warnings()
+    except StorageError as error:
+        checkpoint, faults, status.checkpoint_fault = None, [str(error)], str(error)
+    status.warnings += faults
+    status.notices += [WarningGroup(fault, 1, None) for fault in faults]
+    if checkpoint:
+        status.checkpoint_step, status.checkpoint_time = checkpoint.step, _save_time(checkpoint, run.state())
+    if archive := committed.archive_path(spec):
+        steps = run.state().archived_steps(archive)
+        status.archive_step = next((step for step in steps if step <= (status.checkpoint_step or step)), None)
+    return checkpoint
+
+
+def _add_metrics(status: Status, submission: Submission, live: SubmissionStatus, checkpoint: Checkpoint | None) -> None:
+    """Fill in the progress, the losses, the throughput and the expected finish."""
     run, spec, metrics = submission.run, submission.spec(), submission.run.metric_history()
     recent = metrics.recent()
     is_under_way = bool(recent) and _is_under_way(run, recent[-1]["attempt"], live)
@@ -151,39 +176,36 @@ def _progress(
     else:
         # Until this submission has trained, the steps after its checkpoint are ones that it will do again.
         step, tokens = (checkpoint.step, checkpoint.manifest.tokens) if checkpoint else (0, 0)
-    line = metrics.line_at(step, recent) if step else None
-    validation = metrics.last_validation(step) if step and spec.validation.every_steps else None
-    overview = metrics.overview(step, 2 * CURVE_POINTS, recent)
-    throughput, start = measure_throughput(recent, overview), _training_from(live, waiting)
+    status.phase = _phase(run, live, is_training=is_under_way)
     tokens_left = batch_ramp.samples_in_next_steps(spec, tokens, spec.train.steps - step) * spec.model.seq
-
-    def finish_time(tokens_per_second: float | None) -> float | None:
-        return start + tokens_left / tokens_per_second if start and tokens_per_second and tokens_left else None
-
-    phase = "stopping" if run.stop_file.exists() else "training" if is_under_way else "starting"
-    return {
-        "phase": phase if live.state == "running" else None,
-        "step": step,
-        "tokens": tokens,
-        "total_tokens": tokens + tokens_left,
-        "last_step_time": recent[-1].get("time") if recent else None,
-        "loss": line["loss"] if line else None,
-        "loss_curve": loss_curve(overview),
-        "validation_loss": validation["validation_loss"] if validation else None,
-        "validation_step": validation["step"] if validation else None,
-        "tokens_per_second": throughput.tokens_per_second,
-        "mfu": throughput.mfu,
-        "seconds_left": tokens_left / throughput.sustained if throughput.sustained and tokens_left else None,
-        "finish_time": finish_time(throughput.sustained),
-        "finish_time_with_breaks": finish_time(throughput.with_breaks),
-    }
+    status.step, status.steps, status.tokens, status.total_tokens = step, spec.train.steps, tokens, tokens + tokens_left
+    status.last_step_time = recent[-1].get("time") if recent else None
+    if step and (line := metrics.line_at(step, recent)):
+        status.loss = line["loss"]
+    if step and spec.validation.every_steps and (line := metrics.last_validation(step)):
+        status.validation_loss, status.validation_step = line["validation_loss"], line["step"]
+    overview = metrics.overview(step, 2 * CURVE_POINTS, recent)
+    throughput, start = measure_throughput(recent, overview), _training_from(status)
+    status.loss_curve = loss_curve(overview)
+    status.tokens_per_second, status.mfu = throughput.tokens_per_second, throughput.mfu
+    if tokens_left and throughput.sustained:
+        status.seconds_left = tokens_left / throughput.sustained
+        status.finish_time = start and start + status.seconds_left
+    if tokens_left and throughput.with_breaks and start:
+        status.finish_time_with_breaks = start + tokens_left / throughput.with_breaks
 
 
-def _training_from(live: SubmissionStatus, waiting: Sequence[PendingJob]) -> float | None:
+def _phase(run: Run, live: SubmissionStatus, *, is_training: bool) -> str | None:
+    if live.state != "running":
+        return None
+    return "stopping" if run.stop_file.exists() else "training" if is_training else "starting"
+
+
+def _training_from(status: Status) -> float | None:
     """Return when the run trains again: now, or at its job's expected start."""
-    if live.state == "running":
+    if status.state == "running":
         return time.time()
-    start = waiting[0].expected_start if live.state in ACTIVE_STATES and waiting else None
+    start = status.waiting[0].expected_start if status.state == "queued" and status.waiting else None
     return start and max(start, time.time())
 
 
@@ -196,14 +218,6 @@ def _is_under_way(run: Run, attempt: int, live: SubmissionStatus) -> bool:
         if is_new_process or isinstance(event, events.Failure | events.Yielded):
             break
     return False
-
-
-def _resume_choice(run: Run) -> tuple[ResumeChoice, str | None]:
-    """Return what a resume would start from, as far as the files' sizes tell, or why it could not start."""
-    try:
-        return committed.choose_for_resume(run), None
-    except StorageError as error:
-        return ResumeChoice(None, {}), str(error)
 
 
 def _save_time(checkpoint: Checkpoint, state: RunState) -> float | None:
