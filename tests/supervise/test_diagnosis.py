@@ -2,12 +2,14 @@ import pytest
 
 from staffel.cluster.scheduler.rank_processes import exit_from_status
 from staffel.report.diagnose import bundled_signatures
+from staffel.run import events
+from staffel.run.state import RunState
 from staffel.spec.schema.launch import Job
 from staffel.supervise.diagnosis.hang import judge_hang
 from staffel.supervise.diagnosis.logs.judge import Log
 from staffel.supervise.diagnosis.logs.signatures import Signatures
 from staffel.supervise.diagnosis.rank_reports import Evidence, judge_failure, judge_silence
-from staffel.supervise.job import history, slurm_poller
+from staffel.supervise.job import slurm_poller
 from staffel.supervise.job.deadline import Deadline
 from staffel.supervise.job.end_reason import NO_ANSWER, PREEMPTED, job_end_reason
 from staffel.supervise.job.job_chain import JobChain
@@ -79,9 +81,9 @@ def test_silence_everywhere_blames_nobody():
 
 
 def test_exclusions_expire_and_the_newest_stay_within_the_cap():
-    events = [{"event": "excluded", "time": 3600 * hour, "hosts": [f"n{hour}"]} for hour in (1, 20, 21, 22)]
-    assert history.excluded_nodes(events, Job(), now=3600 * 26) == ["n22", "n21", "n20"]
-    assert history.excluded_nodes(events, Job(max_excluded=2), now=3600 * 26) == ["n22", "n21"]
+    state = RunState([events.Excluded(time=3600 * hour, hosts=[f"n{hour}"], reason="") for hour in (1, 20, 21, 22)])
+    assert state.excluded_nodes(Job(), now=3600 * 26) == ["n22", "n21", "n20"]
+    assert state.excluded_nodes(Job(max_excluded=2), now=3600 * 26) == ["n22", "n21"]
 
 
 ENDED = "slurmstepd: error: *** JOB 7 ON a CANCELLED AT 2026-01-01T00:00:00"
@@ -163,8 +165,8 @@ def handed_over(lab, event="handed_over"):
     submission = lab.freeze(lab.spec)
     stored = submission.read("spec")
     submission.write("spec", stored | {"site": stored["site"] | {"scheduler": "slurm"}})
-    submission.record("job", job_id="7", host="a")
-    history.record_failure(submission, PREEMPTED, "7", None)
+    submission.record(events.JobStarted(job_id="7", host="a"))
+    submission.record(events.Failure(job_id="7", step=0, saved_step=None, is_rollback=False, **vars(PREEMPTED)))
     submission.record(event, job_id="7")
     return submission
 

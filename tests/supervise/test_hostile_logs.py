@@ -10,9 +10,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from staffel.bundled import CONFIGS
+from staffel.cluster.rank_command import RankCommand
+from staffel.cluster.scheduler.rank_processes import SrunStep
 from staffel.cluster.scheduler.slurm import state_in_log
 from staffel.run.files.journal import tail
-from staffel.supervise.attempt.rank_processes import Step
 from staffel.supervise.diagnosis.logs import origins, reader
 from staffel.supervise.diagnosis.logs.judge import Log, judge_logs
 from staffel.supervise.diagnosis.logs.origins import JobLayout, Origin
@@ -61,7 +62,7 @@ def test_any_bytes_from_srun_give_only_ranks_of_the_step(content):
     )
     Path("srun").write_text("#!/bin/sh\nexec /bin/cat said\n")
     Path("srun").chmod(0o755)
-    step = Step(attempt, ["./srun"], {}, ["n2", "n1"])
+    step = SrunStep(attempt, RankCommand(("./srun",)), {}, ["n2", "n1"], attempt.submission.spec().job.ranks_per_node)
     while not step.have_ended():
         time.sleep(0.001)
     assert all(0 <= each.rank < 8 and len(each.how) < 300 for each in step.exits())

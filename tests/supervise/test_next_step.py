@@ -2,8 +2,9 @@
 
 import pytest
 
+from staffel.run import events
+from staffel.run.state import RunState
 from staffel.supervise.diagnosis.verdict import Verdict
-from staffel.supervise.job import history
 from staffel.supervise.job.decide import GiveUp, HandOver, Restart, Stop
 from staffel.supervise.job.end_reason import CANCELLED, PREEMPTED, TIME_LIMIT, YIELDED
 from staffel.supervise.job.next_step import attempt_result, end_after, end_if_cancelled, may_make_way, root_cause
@@ -61,12 +62,13 @@ def test_of_slurms_ends_only_a_scancel_ends_the_run():
 
 
 def test_a_job_takes_over_once_and_from_the_last_job_that_did_not_leave():
-    events = [{"event": "queued", "job_id": job_id} for job_id in "123"] + [{"event": "left", "job_id": "2"}]
-    assert [history.predecessor(events, job_id) for job_id in (None, "1", "3")] == [None, None, "1"]
-    assert history.predecessor([*events, {"event": "job", "job_id": "3"}], "3") is None
+    chain = [*(events.Queued(job_id=job_id, after=[]) for job_id in "123"), events.Left(job_id="2")]
+    assert [RunState(chain).predecessor(job_id) for job_id in (None, "1", "3")] == [None, None, "1"]
+    assert RunState([*chain, events.JobStarted(job_id="3", host="a")]).predecessor("3") is None
 
 
 def test_a_successor_does_not_judge_an_attempt_that_its_own_job_has_judged():
-    events = [{"event": kind, "job_id": "1", "attempt": 1} for kind in ("attempt", "setback")]
-    assert history.unjudged_attempt(events, "1") is None
-    assert history.unjudged_attempt([*events, {"event": "attempt", "job_id": "1", "attempt": 2}], "1") == 2
+    failure = events.Failure(job_id="1", attempt=1, step=0, saved_step=None, is_rollback=False, **vars(CRASH))
+    judged = [events.AttemptStarted(job_id="1", attempt=1), failure]
+    assert RunState(judged).unjudged_attempt("1") is None
+    assert RunState([*judged, events.AttemptStarted(job_id="1", attempt=2)]).unjudged_attempt("1") == 2

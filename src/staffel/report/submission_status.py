@@ -6,7 +6,6 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import cast
 
 from staffel.cluster.scheduler import slurm
 from staffel.errors import NoAnswerError
@@ -16,7 +15,7 @@ from staffel.run.directory import Submission
 from staffel.run.files.journal import tail
 from staffel.run.state import RunState
 from staffel.run.takeover import Takeover
-from staffel.supervise.diagnosis.verdict import Cause, Retry, Verdict
+from staffel.supervise.diagnosis.verdict import Verdict
 from staffel.supervise.job.end_reason import CANCELLED, NEVER_RAN, failure_of_script, job_end_reason
 from staffel.supervise.job.job_chain import JobChain
 from staffel.supervise.job.outcome import Outcome
@@ -73,9 +72,7 @@ def query_status(submission: Submission) -> SubmissionStatus:
     )
 
 
-def failure_verdict(failure: events.Failure) -> Verdict:
-    cause, retry = cast("Cause", failure.cause), cast("Retry", failure.retry)
-    return Verdict(cause, failure.detail, retry, tuple(failure.culprits), tuple(failure.ranks), failure.proven)
+failure_verdict = Verdict.from_event  # OLD API: use Verdict.from_event
 
 
 def _left_behind(submission: Submission) -> SubmissionStatus:
@@ -104,7 +101,7 @@ def _ask_process(submission: Submission, process: events.LocalProcess) -> Submis
 
 def _ask_slurm(submission: Submission) -> SubmissionStatus:
     try:
-        jobs = JobChain(submission).jobs() if submission.spec().on_slurm else []
+        jobs = JobChain(submission).jobs() if submission.launch_spec().on_slurm else []
     except NoAnswerError as error:
         started = submission.state().last(events.JobStarted)
         return SubmissionStatus("unknown", detail=str(error), job_id=started.job_id if started else None)

@@ -85,6 +85,11 @@ class RunState:
     def withdrawn_submissions(self) -> set[int]:
         return {event.submission for event in self.all(events.FellBack)}
 
+    @property
+    def save_seconds(self) -> float | None:
+        """The duration of the slowest of the last three saves, or None before the first."""
+        return max((save.seconds for save in self.all(events.Saved)[-3:]), default=None)
+
     # The job chain. A job may serve several submissions in turn, so ask these of one submission's part.
 
     @property
@@ -103,6 +108,15 @@ class RunState:
         ids = self.job_ids
         earlier = ids[: ids.index(job_id)] if job_id in ids else ids
         return earlier[-1] if earlier else None
+
+    def predecessor(self, job_id: str | None) -> str | None:
+        """Return the job that this one has yet to take over from. After a change that fell back, there is none."""
+        return self.job_before(job_id) if job_id and not self.of_job(job_id).has(events.JobStarted) else None
+
+    def unjudged_attempt(self, job_id: str) -> int | None:
+        """Return the job's last attempt, unless the job lived to record that attempt's failure itself."""
+        started, failure = self.of_job(job_id).last(events.AttemptStarted), self.of_job(job_id).last(events.Failure)
+        return None if not started or (failure and failure.attempt == started.attempt) else started.attempt
 
     def has_let_go(self, job_id: str) -> bool:
         """Whether the job trains no more, whatever state Slurm still shows."""

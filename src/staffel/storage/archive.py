@@ -3,11 +3,10 @@
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from staffel.errors import InputError, StorageError
 from staffel.run import copies
@@ -15,7 +14,10 @@ from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.checkpoints.retention import Retention, RetentionRules
-from staffel.run.directory import Run, read_json
+from staffel.run.directory import Run
+from staffel.run.events import Archived, NotArchived, Restored
+from staffel.run.files.json_files import read_json
+from staffel.run.state import RunState
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.storage import run_transfer
 from staffel.storage.copier import Copier, ProgressCallback
@@ -64,17 +66,17 @@ class Archive:
 
     def resume_candidates(self, run: Run, from_step: int | None) -> list[Checkpoint]:
         """Return the archived checkpoints that the run should resume from in place of its own, newest first."""
-        events, own_steps = (run if has_whole_events(run) else self.copy).events.read(), committed.whole_steps(run)
+        state, own_steps = (run if has_whole_events(run) else self.copy).state(), committed.whole_steps(run)
         if from_step:
             wanted = [saved for saved in committed.resumable(self.copy) if saved.step == from_step not in own_steps]
         else:
             wanted = [saved for saved in committed.resumable(self.copy) if saved.step > max(own_steps, default=0)]
-        return [saved for saved in wanted if not (saved.size_damage() or _is_abandoned(saved.manifest, events))]
+        return [saved for saved in wanted if not (saved.size_damage() or _is_abandoned(saved.manifest, state))]
 
     def restore(
         self, run: Run, from_step: int | None, report: ProgressCallback, warn: Callable[[str], None]
     ) -> int | None:
-        """Copy the first sound checkpoint among `better_than` back into the run, and return its step."""
+        """Copy the first sound checkpoint among `resume_candidates` back into the run, and return its step."""
         run.check_claim()
         self.check_belongs_to(run)
         for checkpoint in self.resume_candidates(run, from_step):
@@ -83,7 +85,7 @@ class Archive:
             except DamagedCheckpointError as error:
                 warn(str(error))
             else:
-                run.record("recalled", archive=str(self.path), step=checkpoint.step)
+                run.record(Restored(archive=str(self.path), step=checkpoint.step))
                 return checkpoint.step
         return None
 
@@ -98,11 +100,11 @@ class Archive:
             if not locks.take():
                 return None
             self._copy_records(run)
-            events, steps = run.events.read(), []
+            state, steps = run.state(), []
             for checkpoint in committed.resumable(self.copy):
-                if _is_abandoned(checkpoint.manifest, events):
+                if _is_abandoned(checkpoint.manifest, state):
                     committed.set_aside(self.copy, checkpoint.path)
-            for checkpoint in self._due(run, events, renew=renew):
+            for checkpoint in self._due(run, state, renew=renew):
                 if self._add_checkpoint(run, checkpoint, report):
                     steps.append(checkpoint.step)
                     self._prune()
@@ -112,17 +114,18 @@ class Archive:
             committed.hold(run, CHECKPOINT_HOLDER, None)
             return steps
 
-    def _due(self, run: Run, events: Sequence[dict[str, Any]], *, renew: bool) -> list[Checkpoint]:
+    def _due(self, run: Run, state: RunState, *, renew: bool) -> list[Checkpoint]:
         """Return the checkpoints that the archive should get. The newest comes first, since a resume needs it."""
         archived = [saved.manifest for saved in committed.resumable(self.copy) if not saved.size_damage()]
-        whole = [saved for saved in committed.resumable(run) if _is_worth_keeping(saved, events)]
+        whole = [saved for saved in committed.resumable(run) if _is_worth_keeping(saved, state)]
         is_newer = whole and all(whole[0].step >= manifest.step for manifest in archived)
         recent = whole[:1] if is_newer and (renew or not archived) else []
         wanted = [*recent, *(saved for saved in whole if saved.manifest.permanent and saved not in recent)]
         return [saved for saved in wanted if saved.manifest not in archived]
 
     def _add_checkpoint(self, run: Run, checkpoint: Checkpoint, report: ProgressCallback) -> bool:
-        committed.hold(run, CHECKPOINT_HOLDER, checkpoint.step)
+        step, saved_by, form = checkpoint.step, checkpoint.manifest.attempt, _form(checkpoint.manifest)
+        committed.hold(run, CHECKPOINT_HOLDER, step)
         try:
             copy_checkpoint(checkpoint, self.copy, report)
         except (OSError, StorageError) as error:
@@ -131,10 +134,10 @@ class Archive:
                 return False
             if not isinstance(error, DamagedCheckpointError):
                 raise
-            run.record("not_archived", **_event_fields(checkpoint.manifest))
+            run.record(NotArchived(step=step, saved_by=saved_by, form=form))
             (run.last_submission() or run.submission(1)).warn(f"{error} It is left out of the archive.")
             return False
-        run.record("archived", archive=str(self.path), **_event_fields(checkpoint.manifest))
+        run.record(Archived(step=step, saved_by=saved_by, form=form, archive=str(self.path)))
         return True
 
     def _prune(self) -> None:
@@ -172,20 +175,19 @@ class ArchiveUpdater:
         return steps
 
 
-def _event_fields(manifest: Manifest) -> dict[str, Any]:
-    fields: dict[str, Any] = {"step": manifest.step, "saved_by": manifest.attempt}
-    # A run of format 1 may keep the Staffel that wrote it, which reads the form in these events.
-    return fields | ({"form": manifest.format_1["form"]} if manifest.format_1 else {})
+def _form(manifest: Manifest) -> str | None:
+    return manifest.format_1.get("form")
 
 
-def _is_worth_keeping(checkpoint: Checkpoint, events: Sequence[dict[str, Any]]) -> bool:
-    fields = _event_fields(checkpoint.manifest).items()
-    is_damaged = any(event["event"] == "not_archived" and fields <= event.items() for event in events)
-    is_being_replaced = checkpoint.path.name != checkpoint.path.stem
-    return not (
-        is_damaged or is_being_replaced or checkpoint.size_damage() or _is_abandoned(checkpoint.manifest, events)
+def _is_worth_keeping(checkpoint: Checkpoint, state: RunState) -> bool:
+    manifest = checkpoint.manifest
+    is_damaged = any(
+        (event.step, event.saved_by) == (manifest.step, manifest.attempt) and _form(manifest) in (None, event.form)
+        for event in state.all(NotArchived)
     )
+    is_being_replaced = checkpoint.path.name != checkpoint.path.stem
+    return not (is_damaged or is_being_replaced or checkpoint.size_damage() or _is_abandoned(manifest, state))
 
 
-def _is_abandoned(manifest: Manifest, events: Sequence[dict[str, Any]]) -> bool:
-    return committed.is_abandoned(manifest.step, manifest.attempt, manifest.submission, events)
+def _is_abandoned(manifest: Manifest, state: RunState) -> bool:
+    return state.is_abandoned(manifest.step, manifest.attempt, manifest.submission)

@@ -11,7 +11,9 @@ from staffel.errors import StorageError
 from staffel.run import sharing
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
-from staffel.run.directory import Run, read_json
+from staffel.run.directory import Run
+from staffel.run.events import Submitted
+from staffel.run.files.json_files import read_json
 from staffel.storage.copier import DEFAULT_THREADS, Copier, ProgressCallback, list_source_files
 from staffel.storage.receipts import STATE_DIRECTORY, SourceFile
 from staffel.system import acl, atomic, permissions
@@ -37,7 +39,7 @@ def frozen_files(run: Run) -> list[SourceFile]:
 
 def has_whole_events(run: Run) -> bool:
     """Return whether the run's events go back to its first submit. After a purge, the journal starts anew."""
-    return any((event["event"], event.get("submission")) == ("submitted", 1) for event in run.events.read())
+    return any(event.submission == 1 for event in run.state().all(Submitted))
 
 
 def protect_archive(run: Run, archive: Run) -> None:

@@ -3,14 +3,15 @@
 from contextlib import suppress
 
 from staffel.errors import StaffelError
+from staffel.plan.checkpoint_cost import expected_save_seconds
 from staffel.report.status.run_status import Status, current_state
 from staffel.report.status.times import format_span
 from staffel.run import events
 from staffel.run.directory import Submission
 from staffel.run.state import RunState
 from staffel.spec.notation import parse_seconds
-from staffel.spec.schema.trainer import Spec
-from staffel.supervise.attempt.timeouts import Patience
+from staffel.spec.schema.launch import LaunchSpec
+from staffel.supervise.attempt.timeouts import Timeouts
 from staffel.supervise.job.job_chain import JobChain
 
 # For the watchdog to act, and for another host's writes to show here.
@@ -21,15 +22,8 @@ _STARTS_FOR_A_COPY = 4
 _FRUITLESS_ATTEMPTS = 4
 _STARTING = (
     *(events.JobStarted, events.LocalProcess, events.AttemptStarted, events.Restored, events.Staged, events.Launched),
-    *(
-        events.Pinned,
-        events.Probed,
-        events.TrainingBegan,
-        events.Failure,
-        events.Rollback,
-        events.Paused,
-        events.Yielded,
-    ),
+    *(events.Pinned, events.Probed, events.TrainingBegan),
+    *(events.Failure, events.Rollback, events.Paused, events.Yielded),
 )
 _ENDING = (events.Finished, events.Stopped)
 _BEFORE_A_COPY = (events.AttemptStarted, events.Restored, events.Staged)
@@ -37,14 +31,17 @@ _BEFORE_A_COPY = (events.AttemptStarted, events.Restored, events.Staged)
 
 def stall(submission: Submission, status: Status, state: RunState, now: float) -> str | None:
     """Describe how the running job has stood still for longer than its watchdog would allow."""
-    spec = submission.spec()
+    launch_spec = submission.launch_spec()
     if status.job_id and not state.of_job(status.job_id).has(events.JobStarted):
-        return _stuck_in_setup(submission, status.job_id, spec, now)
-    if silent_seconds := _seconds_without_heartbeat(submission, status.job_id, spec, now):
+        return _stuck_in_setup(submission, status.job_id, launch_spec, now)
+    if silent_seconds := _seconds_without_heartbeat(submission, status.job_id, launch_spec, now):
         return f"Job {status.job_id} runs, but its supervisor has been silent for {format_span(silent_seconds)}."
-    last, saves = state.last(*_STARTING, *_ENDING), state.all(events.Saved)
-    timeouts = Patience(spec, [save.details() for save in saves], None)  # OLD API: use the events themselves
-    save_time = saves[-1].time if saves else 0.0
+    # Another trainer writes no metrics, and so would always seem to be starting.
+    if launch_spec.workload.name != "megatron":
+        return None
+    spec, last, save = submission.spec(), state.last(*_STARTING, *_ENDING), state.last(events.Saved)
+    save_seconds = expected_save_seconds(spec, []) if state.save_seconds is None else state.save_seconds
+    timeouts, save_time = Timeouts(spec, save_seconds, None), save.time if save else 0.0
     if status.last_step_time is not None and (last is None or status.last_step_time > last.time):
         # From here, a step cannot be told from the validation or the save that follows it.
         allowed = timeouts.seconds(("step", "validation", "save"), _step_seconds(submission))
@@ -79,7 +76,7 @@ def restart_loop(submission: Submission, status: Status) -> str | None:
     )
 
 
-def _stuck_in_setup(submission: Submission, job_id: str, spec: Spec, now: float) -> str | None:
+def _stuck_in_setup(submission: Submission, job_id: str, spec: LaunchSpec, now: float) -> str | None:
     """Describe a job that has not reached its supervisor in time. Only Slurm knows when it started."""
     with suppress(StaffelError):
         started = next((job.start_time for job in JobChain(submission).jobs() if job.id == job_id), None)
@@ -90,7 +87,7 @@ def _stuck_in_setup(submission: Submission, job_id: str, spec: Spec, now: float)
     return None
 
 
-def _seconds_without_heartbeat(submission: Submission, job_id: str | None, spec: Spec, now: float) -> float:
+def _seconds_without_heartbeat(submission: Submission, job_id: str | None, spec: LaunchSpec, now: float) -> float:
     with suppress(OSError, ValueError):
         seconds = now - float(submission.run.heartbeat_file(job_id).read_text()) if job_id else 0.0
         if seconds > _SILENCES * parse_seconds(spec.site.network.silence) + _GRACE_SECONDS:

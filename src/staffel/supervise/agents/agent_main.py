@@ -11,10 +11,10 @@ from contextlib import suppress
 
 from staffel.cluster.scheduler import slurm
 from staffel.errors import NoAnswerError, RunGoneError, StaffelError
+from staffel.run import events
 from staffel.run.directory import Submission
 from staffel.supervise.agents.agent import Agent
 from staffel.supervise.agents.protocol import AgentConfig
-from staffel.supervise.job import history
 from staffel.supervise.job.job_chain import JobChain
 
 # Each node waits this much longer than the one before, so that thousands do not call the controller at once.
@@ -71,10 +71,10 @@ def _end_job(submission: Submission, job_id: str) -> None:
     """Cancel a job whose supervisor is gone, and let its successor start on other nodes."""
     # First, or the successor would take this for a person's scancel.
     with suppress(OSError):
-        submission.record("abandoned", job_id=job_id, noticed_by=os.environ["SLURMD_NODENAME"])
+        submission.record(events.Abandoned(job_id=job_id, noticed_by=os.environ["SLURMD_NODENAME"]))
         # Slurm may not know that the node is broken, and would give it to the successor.
-        host = history.last_events_by_kind(submission.events(), job_id)["job"]["host"]
-        submission.record("excluded", hosts=[host], reason="The supervisor went silent there.")
+        if started := submission.state().of_job(job_id).last(events.JobStarted):
+            submission.record(events.Excluded(hosts=[started.host], reason="The supervisor went silent there."))
     chain = JobChain(submission)
     with suppress(StaffelError):
         chain.keep_out_excluded()

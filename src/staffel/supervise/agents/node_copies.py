@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from staffel.errors import StaffelError, StorageError, explained, is_lasting
-from staffel.run.directory import read_json
+from staffel.run.files.json_files import read_json
 from staffel.spec.notation import format_bytes
 from staffel.storage.copier import Copier, fetch_from_source
 from staffel.storage.partial_copy import Piece, Sink

@@ -12,10 +12,11 @@ from typing import Any
 
 from staffel.errors import StorageError, explained, is_lasting
 from staffel.run.directory import Attempt
+from staffel.run.events import Staged
 from staffel.spec.notation import format_bytes
 from staffel.storage.copier import Copier
 from staffel.storage.receipts import SourceFile
-from staffel.storage.staging import DueCopies, Staging, stage_mode
+from staffel.storage.staging import DueCopies, Staging
 from staffel.supervise.agents.node_copies import CopyStatus
 from staffel.supervise.agents.protocol import copy_timeout_seconds
 from staffel.supervise.diagnosis.verdict import Verdict, short_list
@@ -35,7 +36,7 @@ def stage_data(attempt: Attempt, job: Allocation) -> Verdict | None:
         return None
     stager = _Stager(attempt, job, staging)
     try:
-        return stager.to_scratch() or (stager.to_nodes() if stage_mode(attempt.submission) == "node" else None)
+        return stager.to_scratch() or (stager.to_nodes() if job.workload.stages_to_nodes else None)
     except StorageError as error:
         return Verdict("storage", str(error), "no")
     except OSError as error:
@@ -159,7 +160,7 @@ class _Stager:
 
     def _record(self, to: str, statuses: Mapping[str, CopyStatus], started: float) -> None:
         if copied := sum(status.copied_bytes for status in statuses.values()):
-            read = {"shared_bytes": sum(status.scratch_bytes for status in statuses.values())} if to == "nodes" else {}
+            shared = sum(status.scratch_bytes for status in statuses.values()) if to == "nodes" else None
             seconds = round(time.monotonic() - started, 3)
             with suppress(OSError):
-                self._attempt.record("staged", to=to, bytes=copied, **read, seconds=seconds)
+                self._attempt.record(Staged(to=to, bytes=copied, shared_bytes=shared, seconds=seconds))

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from staffel.cluster.scheduler.rank_processes import Ranks
 from staffel.run.directory import Attempt
+from staffel.run.events import Launched, Saved
 from staffel.run.files.journal import tail
 from staffel.supervise.agents.messages import ExamineRanks, KillRanks, NodeStatus, WatchRanks
 from staffel.supervise.attempt.watchdog import Alarm, Watchdog
@@ -64,7 +65,7 @@ class Launch:
             "MASTER_PORT": str(port),
         }
         print(f"attempt {attempt.number}: {self._task} on {count} ranks, on {short_list(self._nodes)}")
-        attempt.record("launched", task=self._task, nodes=self._nodes)
+        attempt.record(Launched(task=self._task, nodes=self._nodes))
         return job.scheduler.start_ranks(attempt, job.command, environment, self._nodes)
 
     def _each_round(self, reports: Mapping[str, NodeStatus]) -> bool:
@@ -102,7 +103,7 @@ class Launch:
             return verdict
         failures = [failure for status in last.values() for failure in status.get("failures", ())]
         vanished = [rank for status in last.values() for rank in status.get("vanished", ())]
-        has_fitted = any(event["event"] == "saved" for event in self._attempt.submission.events())
+        has_fitted = self._attempt.submission.state().has(Saved)
         evidence = Evidence(self._hosts, failures, exits, vanished, lambda: self._logs(srun_lines), has_fitted)
         return judge_failure(evidence, Signatures(self._attempt.submission.read("signatures")))
 

@@ -2,6 +2,7 @@
 
 from staffel.run import software
 from staffel.run.directory import Attempt
+from staffel.run.events import SelfTestFailed
 from staffel.supervise.agents.messages import RunChecks
 from staffel.supervise.attempt import health_checks
 from staffel.supervise.attempt.data_staging import stage_data
@@ -60,4 +61,4 @@ def _run_self_test(attempt: Attempt, job: Allocation, kernels: str | None) -> No
     # OLD API: drop `kernels`. tests/train/test_check.py should patch MegatronWorkload.self_test_tasks.
     for task in ("replay", "compare_kernels") if kernels else job.workload.self_test_tasks(attempt):
         if verdict := Launch(attempt, job, task).run():
-            attempt.record("rehearsal_failed", task=task, detail=verdict.detail)
+            attempt.record(SelfTestFailed(task=task, detail=verdict.detail))

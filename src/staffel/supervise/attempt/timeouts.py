@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.launch import LaunchSpec
@@ -49,10 +48,3 @@ class Timeouts:
 
     def _shortest(self) -> float:
         return _SILENCES * parse_seconds(self.spec.site.network.silence)
-
-
-# OLD API: use Timeouts(spec, workload_for(submission).expected_save_seconds(measured=True), start_seconds)
-def Patience(spec: Any, saves: Any, start_seconds: float | None) -> Timeouts:
-    from staffel.plan.checkpoint_cost import expected_save_seconds
-
-    return Timeouts(spec, expected_save_seconds(spec, saves), start_seconds)

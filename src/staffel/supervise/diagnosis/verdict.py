@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
+
+from staffel.run.events import Failure
 
 Cause = Literal[
     "hardware",
@@ -29,6 +31,11 @@ class Verdict:
     culprits: tuple[str, ...] = ()  # The hosts where it began. Never those that only lost a peer.
     ranks: tuple[int, ...] = ()  # The ranks where it began.
     proven: bool = False  # Whether the culprits are known to be faulty, and not merely the first to fail.
+
+    @classmethod
+    def from_event(cls, failure: Failure) -> "Verdict":
+        cause, retry = cast(Cause, failure.cause), cast(Retry, failure.retry)
+        return cls(cause, failure.detail, retry, tuple(failure.culprits), tuple(failure.ranks), failure.proven)
 
 
 def short_list(things: Sequence[object], most: int = 4) -> str:

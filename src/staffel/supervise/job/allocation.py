@@ -7,7 +7,6 @@ from staffel.cluster.rank_command import RankCommand
 from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.run.directory import Attempt, Submission
 from staffel.supervise.agents.node_pool import NodePool
-from staffel.supervise.job import history
 from staffel.supervise.job.claim_watch import ClaimWatch
 from staffel.supervise.job.deadline import Deadline
 from staffel.supervise.job.slurm_poller import SlurmPoller
@@ -30,7 +29,7 @@ class Allocation:
         self._suspects: set[str] = set()
         self._warned: set[str] = set()
         # Slurm gives a job an excluded node if it has too few others.
-        self.node_pool.avoid(history.excluded_nodes(submission.run.events.read(), self.spec.job))
+        self.node_pool.avoid(submission.run.state().excluded_nodes(self.spec.job))
 
     def close(self) -> None:
         self.claim_watch.close()

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 from staffel.cluster.scheduler import slurm
 from staffel.errors import StaffelError
+from staffel.run import events
 from staffel.run.directory import Submission
 from staffel.run.files.journal import tail
 from staffel.supervise.diagnosis.verdict import Verdict
-from staffel.supervise.job import history
 
 TIME_LIMIT = Verdict("time-limit", "The job reached its time limit.")
 PREEMPTED = Verdict("preempted", "The job was preempted.")
@@ -38,12 +38,13 @@ def job_end_reason(submission: Submission, job_id: str, state: str | None) -> Ve
     The job's own records count first, except against a scancel: a job that only saw its steps get TERM, as under
     psslurm, may have taken that for a preemption and handed over.
     """
-    events = submission.events()
-    own = history.last_events_by_kind(events, job_id)
-    if "prolog_failed" in own:
+    chain = submission.state()
+    job = chain.of_job(job_id)
+    started, failure = job.last(events.JobStarted), job.last(events.Failure)
+    if job.has(events.PrologFailed):
         return PROLOG_FAILED
-    if "abandoned" in own:
-        host = own.get("job", {}).get("host", "")
+    if job.has(events.Abandoned):
+        host = started.host if started else ""
         return Verdict("hardware", f"The batch host {host} or its supervisor went silent.", culprits=(host,))
     path = submission.job_log(job_id)
     log = tail(path, _LOG_LINES)
@@ -54,16 +55,16 @@ def job_end_reason(submission: Submission, job_id: str, state: str | None) -> Ve
     # Some releases call a preempted job cancelled, and only its log says why.
     end = state if state in _BY_STATE and state != "CANCELLED" else in_log or state
     if "CANCELLED" not in (end, in_log):
-        if "released" in own:
+        if job.has(events.Released):
             return YIELDED
-        if "handed_over" in own:
-            return history.verdict_in_event(own["setback"])
+        if job.has(events.HandedOver) and failure:
+            return Verdict.from_event(failure)
     if end == "NODE_FAIL" and (node := slurm.failed_node_in_log("\n".join(log))):
         return Verdict("hardware", f"Node {node} failed, and Slurm killed the job.", culprits=(node,), proven=True)
     if verdict := _BY_STATE.get(end or ""):
-        is_early = verdict == CANCELLED and not history.has_launched(events, job_id)
+        is_early = verdict == CANCELLED and not chain.has_launched(job_id)
         return PROLOG_FAILED if is_early and _prolog_failed(submission, job_id, log) else verdict
-    if "job" in own or ("inherited" in own and log):
+    if started or (job.has(events.Inherited) and log):
         return Verdict("unknown", "The job is gone, and its supervisor left no word.")
     # From 23.02 on, a job whose prolog fails on the first node may leave no log at all.
     if any(map(_PROLOG.search, log)) or (state == "FAILED" and not log and _prolog_failed(submission, job_id, log)):

@@ -9,10 +9,9 @@ from staffel.cluster.scheduler import slurm
 from staffel.cluster.scheduler.inherited_variables import without_job_variables
 from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.errors import InputError, NoAnswerError, StaffelError
-from staffel.run import copies
+from staffel.run import copies, events
 from staffel.run.directory import Run, Submission
 from staffel.run.takeover import Takeover
-from staffel.supervise.job import history
 
 
 class JobChain:
@@ -43,7 +42,7 @@ class JobChain:
         if after and "begin" in self._spec.job.sbatch:
             options.append("--begin=now")
         job_id = self._sbatch(options)
-        self._submission.record("queued", job_id=job_id, after=list(after))
+        self._submission.record(events.Queued(job_id=job_id, after=list(after)))
         if after and "hold" in self._spec.job.sbatch:
             slurm.release(job_id)
         return job_id
@@ -62,11 +61,11 @@ class JobChain:
 
     def let_next_start(self) -> None:
         """Drop the successor's dependency. Slurm would hold it until every node, even a dead one, confirms the end."""
-        seen = {event["event"]: event for event in self._submission.events()}
-        side_job = seen["staging"]["side_job_id"] if "staging" in seen and not seen.keys() & {"staged", "job"} else None
+        state = self._submission.state()
+        staging = None if state.has(events.Staged, events.JobStarted) else state.last(events.StagingQueued)
         with suppress(StaffelError):
             for job in self.waiting()[:1]:
-                slurm.update(job.id, f"Dependency=afterany:{side_job}" if side_job else "Dependency=")
+                slurm.update(job.id, f"Dependency=afterany:{staging.side_job_id}" if staging else "Dependency=")
 
     def silence_mail(self, job_id: str) -> None:
         if self._spec.notify.mail:
@@ -97,15 +96,18 @@ class JobChain:
             return jobs
         if copies.is_copy(submission):
             return []
-        recorded = {event.get("job_id") for event in submission.events()}
+        recorded = self._recorded_ids()
         is_path_taken = copies.has_moved(submission) and os.path.lexists(queued_as.path)
         return [job for job in jobs if job.id in recorded or not (is_path_taken or job.id in identity.earlier_jobs)]
+
+    def _recorded_ids(self) -> set[str | None]:
+        return {event.job_id for event in self._submission.state().all(events.JobEvent)}
 
     def _inherited_job(self) -> list[slurm.Job]:
         """Return the job that this submission took over from an earlier one, until another job has followed it."""
         if not (takeover := Takeover.of(self._submission)) or not takeover.job_id:
             return []
-        if any(event["event"] == "job" and event["job_id"] != takeover.job_id for event in self._submission.events()):
+        if any(started.job_id != takeover.job_id for started in self._submission.state().all(events.JobStarted)):
             return []
         jobs = JobChain(self._submission.run.submission(takeover.job_submission))._own_jobs()
         return [job for job in jobs if job.id == takeover.job_id]
@@ -117,14 +119,14 @@ class JobChain:
             return slurm.queue(submission.script, options, self._environment, submission.claimed().claim_variables)
         except NoAnswerError:
             # sbatch can time out after the controller has taken the job.
-            known = {event.get("job_id") for event in self._submission.events()}
+            known = self._recorded_ids()
             if not (new := [job.id for job in self._own_jobs() if job.id not in known and not job.has_ended]):
                 raise
             return new[-1]
 
     def _exclusion_option(self, name: str) -> list[str]:
         """Return an option that excludes as many faulty nodes as still leave Slurm enough others to start the job."""
-        excluded = history.excluded_nodes(self._submission.run.events.read(), self._spec.job)
+        excluded = self._submission.run.state().excluded_nodes(self._spec.job)
         script = self._submission.script.read_text(encoding="utf-8", errors="surrogateescape")
         for count in range(len(excluded), 0, -1):
             hosts = ",".join([*self._spec.job.exclude, *excluded[:count]])

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from staffel.run.directory import Submission
+from staffel.run.events import Ended
 from staffel.supervise.diagnosis.verdict import Verdict
 from staffel.supervise.job.end_reason import NEVER_RAN
 from staffel.system import permissions
@@ -34,7 +35,7 @@ class Outcome:
         return int(self.state == "failed")
 
     def record(self, submission: Submission) -> None:
-        submission.record("ended", **dataclasses.asdict(self))
+        submission.record(Ended(state=self.state, cause=self.cause, detail=self.detail))
 
 
 def notify(submission: Submission, outcome: Outcome) -> None:

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from staffel.cluster.scheduler import slurm
 from staffel.errors import InputError, NoAnswerError, StaffelError
+from staffel.run import events
 from staffel.run.directory import Submission
 from staffel.supervise.diagnosis.verdict import Verdict
-from staffel.supervise.job import history
 from staffel.supervise.job.deadline import Deadline
 from staffel.supervise.job.end_reason import NO_ANSWER, job_end_reason
 from staffel.supervise.job.job_chain import JobChain
@@ -95,7 +95,7 @@ class SlurmPoller:
 
     def exclude(self, nodes: Sequence[str], reason: str) -> None:
         """Keep these nodes out of the run's later jobs."""
-        self._submission.record("excluded", hosts=list(nodes), reason=reason)
+        self._submission.record(events.Excluded(hosts=list(nodes), reason=reason))
         try:
             with self._busy:
                 self._chain.keep_out_excluded()
@@ -108,7 +108,7 @@ class SlurmPoller:
         try:
             if self._chain.waiting():
                 return None
-            ids = history.job_ids(self._submission.events())
+            ids = self._submission.state().job_ids
             for later in ids[ids.index(self._job_id) + 1 :][-1:]:
                 if (end := self._end_reason_or_guess(later)) and end.cause == "cancelled":
                     return Verdict("cancelled", f"{verdict.detail} Its successor, job {later}, was cancelled.")
@@ -123,7 +123,7 @@ class SlurmPoller:
 
     def _ask_end_reason(self, job_id: str) -> Verdict | None:
         job = next((job for job in self._chain.jobs() if job.id == job_id), None)
-        if job and job.is_live and not history.has_stopped_training(self._submission.events(), job_id):
+        if job and job.is_live and not self._submission.state().has_let_go(job_id):
             return None
         return job_end_reason(self._submission, job_id, job.state if job else None)
 
@@ -144,8 +144,7 @@ class SlurmPoller:
 
     def _queue_successor(self) -> None:
         """Queue the successors, only once: one that is gone later was cancelled by a person, and that stands."""
-        seen = {event["event"] for event in self._submission.events()}
-        if "handed_in" not in seen and time.time() - self._submission.script.stat().st_mtime < SUBMIT_SECONDS:
+        if not self._submission.state().has(events.HandedIn) and self._submission.age_seconds < SUBMIT_SECONDS:
             return
         try:
             self._chain.top_up(self._job_id)

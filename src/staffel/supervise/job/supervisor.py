@@ -1,5 +1,6 @@
 """Runs one job: takes the run over from the job before, runs attempts, and ends the run or hands it on."""
 
+import dataclasses
 import os
 import signal
 import time
@@ -11,15 +12,17 @@ from typing import Any
 from staffel.cluster.rank_command import RankCommand
 from staffel.cluster.scheduler.interface import USABLE_NODES, scheduler_for, this_node
 from staffel.errors import LASTING_ERRNOS, RunGoneError, StaffelError
+from staffel.run import events
 from staffel.run.directory import Attempt, Submission
+from staffel.run.state import RunState
 from staffel.storage.archive import Archive
 from staffel.supervise.attempt.stages import run_attempt
 from staffel.supervise.diagnosis.verdict import Verdict
-from staffel.supervise.job import history, next_step
+from staffel.supervise.job import next_step
 from staffel.supervise.job.allocation import Allocation
 from staffel.supervise.job.claim_watch import is_file_system_there, lost_claim
 from staffel.supervise.job.deadline import Deadline
-from staffel.supervise.job.decide import Decision, HandOver, Restart, Situation, decide
+from staffel.supervise.job.decide import Decision, Failure, HandOver, Restart, Situation, decide
 from staffel.supervise.job.end_reason import PROLOG_FAILED, YIELDED, why_ending
 from staffel.supervise.job.job_chain import JobChain, cancel_successors
 from staffel.supervise.job.next_step import EndRun, JobExit, Leave, MakeWay, PassToSuccessor
@@ -119,27 +122,26 @@ class Supervisor:
         self._changes.withdraw_dead()
         if changed := self._changes.waiting():
             return MakeWay(changed)
-        events = self._submission.events()
-        seen = {event["event"] for event in events}
-        if "ended" in seen or self._run.last_submission() != self._submission:
+        state = self._submission.state()
+        if state.has_ended or self._run.last_submission() != self._submission:
             return Leave("The run has ended, or was submitted anew.", ends_chain=True)
-        predecessor = history.predecessor(events, self._job_id)
+        predecessor = state.predecessor(self._job_id)
         verdict = self._poller.predecessor_end_reason(predecessor) if self._poller and predecessor else None
         if predecessor and not verdict:
             return Leave(f"Job {predecessor} has the run.")
         if self._job_id:
             nodes = os.environ["SLURM_JOB_NODELIST"]
-            self._submission.record("job", job_id=self._job_id, host=this_node(), nodes=nodes)
-        if "finished" in seen or self._run.stop_file.exists():
-            return EndRun(Outcome("finished" if "finished" in seen else "stopped"))
-        return self._judge_predecessor(predecessor, verdict, events) if predecessor and verdict else None
+            self._submission.record(events.JobStarted(job_id=self._job_id, host=this_node(), nodes=nodes))
+        if state.has(events.Finished) or self._run.stop_file.exists():
+            return EndRun(Outcome("finished" if state.has(events.Finished) else "stopped"))
+        return self._judge_predecessor(predecessor, verdict, state) if predecessor and verdict else None
 
-    def _judge_predecessor(self, job_id: str, verdict: Verdict, events: Sequence[history.Event]) -> EndRun | None:
+    def _judge_predecessor(self, job_id: str, verdict: Verdict, state: RunState) -> EndRun | None:
         """Count the end of the job before as a failure, unless that job handed over by itself."""
-        if history.last_events_by_kind(events, job_id).keys() & {"handed_over", "released"}:
+        if state.of_job(job_id).has(events.HandedOver, events.Released):
             return next_step.end_if_cancelled(verdict)
         print(f"Job {job_id}: {verdict.detail}")
-        history.record_failure(self._submission, verdict, job_id, history.unjudged_attempt(events, job_id))
+        self._record_failure(verdict, job_id, state.unjudged_attempt(job_id))
         if self._poller and verdict.proven:
             self._poller.exclude(verdict.culprits, verdict.detail)
         return next_step.end_after(verdict, self._decide())
@@ -158,7 +160,7 @@ class Supervisor:
 
     def _attempt(self, allocation: Allocation) -> JobExit | None:
         attempt = self._run.begin_attempt(self._submission)
-        attempt.record("attempt", job_id=self._job_id)
+        attempt.record(events.AttemptStarted(job_id=self._job_id))
         for task in self._tasks:
             task.before_attempt(attempt)
         result = run_attempt(attempt, allocation)
@@ -183,7 +185,7 @@ class Supervisor:
             self._workload.discard_unfinished_save(attempt)
             self._run.reserved_space_file.unlink(missing_ok=True)
         print(f"attempt {attempt.number}: {verdict.cause}: {verdict.detail}")
-        history.record_failure(self._submission, verdict, self._job_id, attempt.number)
+        self._record_failure(verdict, self._job_id, attempt.number)
         decision = self._decide()
         allocation.retire_nodes(decision.faulty, verdict.detail)
         may_make_way = next_step.may_make_way(decision, is_asked_to_yield=self._submission.yield_file.exists())
@@ -214,7 +216,7 @@ class Supervisor:
         if isinstance(job_exit, MakeWay):
             return self._make_way(job_exit.submission)
         print(f"{job_exit.reason} This job leaves.")
-        self._submission.record("left", job_id=self._job_id)
+        self._submission.record(events.Left(job_id=self._job_id))
         if self._poller:
             self._poller.leave(ends_chain=job_exit.ends_chain)
         return 0
@@ -251,7 +253,7 @@ class Supervisor:
         if missing := self._poller.successor_missing(verdict):
             return self._end_run(Outcome.from_verdict(missing))
         print("The successor takes over.")
-        self._submission.record("handed_over", job_id=self._job_id)
+        self._submission.record(events.HandedOver(job_id=self._job_id))
         self._poller.pass_on(verdict)
         return Outcome.from_verdict(verdict).exit_status
 
@@ -276,12 +278,16 @@ class Supervisor:
     def _handle_term(self) -> int:
         """End the run after a scancel. Any other TERM to the supervisor is left to the successor."""
         print("The job was told to end.")
-        self._submission.record("terminated", job_id=self._job_id)
+        self._submission.record(events.Terminated(job_id=self._job_id))
         if cancelled := next_step.end_if_cancelled(self._why_slurm_ends_job()):
             self._end_run(cancelled.outcome)
         return 128 + signal.SIGTERM
 
     # What the stages share.
+
+    def _record_failure(self, verdict: Verdict, job_id: str | None, attempt: int | None) -> None:
+        facts = dataclasses.asdict(self._workload.progress(attempt)) | dataclasses.asdict(verdict)
+        self._submission.record(events.Failure(job_id=job_id, attempt=attempt, **facts))
 
     def _decide(self) -> Decision:
         allocation = self._allocation
@@ -295,15 +301,19 @@ class Supervisor:
             stop_asked=self._run.stop_file.exists(),
             pause_seconds=allocation.node_pool.silence_seconds / 4 if allocation else 0,
         )
-        return decide(history.failures(self._submission.events()), now)
+        history = [
+            Failure(Verdict.from_event(event), event.step, event.saved_step, event.is_rollback)
+            for event in self._submission.state().all(events.Failure)
+        ]
+        return decide(history, now)
 
     def _why_slurm_ends_job(self) -> Verdict | None:
         """Ask whether Slurm is ending this job, and why. If it is, the job has no time left for a restart."""
         verdict = why_ending(self._submission, self._job_id) if self._job_id else None
         self._is_slurm_ending_job |= verdict is not None
-        if verdict == PROLOG_FAILED:
+        if self._job_id and verdict == PROLOG_FAILED:
             # The node may be back in service by the time that the successor asks.
-            self._submission.record("prolog_failed", job_id=self._job_id)
+            self._submission.record(events.PrologFailed(job_id=self._job_id))
         return verdict
 
     def _usable_nodes(self) -> list[str]:

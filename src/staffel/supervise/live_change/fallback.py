@@ -7,9 +7,9 @@ import time
 from contextlib import suppress
 
 from staffel.errors import StaffelError
+from staffel.run import events
 from staffel.run.directory import Submission
 from staffel.run.takeover import fallback_submissions, has_trained
-from staffel.supervise.job import history
 from staffel.supervise.job.end_reason import job_end_reason
 from staffel.supervise.job.job_chain import JobChain
 from staffel.supervise.live_change.submit_lock import SUBMIT_SECONDS
@@ -23,7 +23,7 @@ def confirm(submission: Submission) -> bool:
     """End the trial if the change has trained. Return whether no trial is open any more."""
     if fallback_submissions(submission) and has_trained(submission):
         end_overtaken(submission)
-        submission.record("took_effect")
+        submission.record(events.TookEffect())
     return not fallback_submissions(submission)
 
 
@@ -52,7 +52,7 @@ def withdraw(submission: Submission, reason: str) -> None:
     # The marker has decided it, also where the disk takes no more.
     with suppress(OSError):
         submission.run.link_to(submission.run.require_submission())
-        submission.record("fell_back", to=before.number, detail=reason)
+        submission.record(events.FellBack(to=before.number, detail=reason))
         before.warn(
             f"The change of submission {submission.number} did not start, and the run goes on without it. {reason}"
         )
@@ -62,23 +62,23 @@ def withdraw(submission: Submission, reason: str) -> None:
 
 def why_dead(change: Submission, own_job_id: str | None) -> str | None:
     """Return why none of the change's jobs will ever train. None if one may, or if a person has ended it."""
-    while not (seen := {event["event"]: event for event in change.events()}).keys() & {"handed_in", "ended"}:
-        if change.is_withdrawn or time.time() - change.script.stat().st_mtime > SUBMIT_SECONDS:
+    while not (submitted := change.state()).has(events.HandedIn, events.Ended):
+        if change.is_withdrawn or change.age_seconds > SUBMIT_SECONDS:
             break
         time.sleep(0.5)
     if not is_on_trial(change):
         return None
-    if "ended" in seen:
-        return seen["ended"]["detail"] if seen["ended"]["state"] == "failed" else None
+    if ended := submitted.last(events.Ended):
+        return ended.detail if ended.state == "failed" else None
     try:
         jobs = {job.id: job for job in JobChain(change).jobs() if job.id != own_job_id}
     except StaffelError:
         return None
-    events = change.events()
-    if any(job.is_live and not history.has_stopped_training(events, job.id) for job in jobs.values()):
+    state = change.state()
+    if any(job.is_live and not state.has_let_go(job.id) for job in jobs.values()):
         return None
-    if "queued" not in seen:
+    if not submitted.has(events.Queued):
         return "Its submit ended before it had queued a job."
-    last = history.job_ids(events)[-1]
+    last = state.job_ids[-1]
     verdict = job_end_reason(change, last, jobs[last].state if last in jobs else None)
     return None if verdict.cause == "cancelled" else verdict.detail

@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 
+from staffel.run import events
 from staffel.run.directory import Submission
 from staffel.run.files.journal import tail
 from staffel.spec.notation import parse_seconds
@@ -15,12 +16,12 @@ from staffel.supervise.live_change import fallback
 from staffel.system import processes
 
 # After one of these, the change's supervisor has decided what follows.
-_FINAL_EVENTS = {"ended", "handed_over", "released", "terminated", "superseded", "left"}
+_FINAL_EVENTS = (events.Ended, events.HandedOver, events.Released, events.Terminated, events.Superseded, events.Left)
 
 
 def run_nested(own: Submission, change: Submission, job_id: str | None, environment: Mapping[str, str]) -> int:
     """Run the change's script and return its exit status. If the change is withdrawn, execute `own` script again."""
-    own.record("superseded", job_id=job_id, by=change.number)
+    own.record(events.Superseded(job_id=job_id, by=change.number))
     print(f"Submission {change.number} takes over in this job.")
     is_told_to_end = False
 
@@ -41,8 +42,7 @@ def run_nested(own: Submission, change: Submission, job_id: str | None, environm
     status = process.wait()
     if is_told_to_end:
         return 128 + signal.SIGTERM
-    seen = {event["event"] for event in change.events()}
-    if not change.is_withdrawn and fallback.is_on_trial(change) and not seen & _FINAL_EVENTS:
+    if not change.is_withdrawn and fallback.is_on_trial(change) and not change.state().has(*_FINAL_EVENTS):
         last_line = "".join(tail(change.job_log(job_id), 1))
         how = "took longer than job.start_timeout" if is_stuck else f"ended with status {status}"
         fallback.withdraw(change, f"Its script {how}. The log ends: {last_line}")
@@ -55,7 +55,7 @@ def run_nested(own: Submission, change: Submission, job_id: str | None, environm
 def _starts_in_time(change: Submission, process: "subprocess.Popen[bytes]") -> bool:
     """Return whether the change's supervisor starts, or its script ends, within job.start_timeout."""
     until = time.monotonic() + parse_seconds(change.launch_spec().job.start_timeout)
-    while not any(event["event"] in ("job", "attempt", *_FINAL_EVENTS) for event in change.events()):
+    while not change.state().has(events.JobStarted, events.AttemptStarted, *_FINAL_EVENTS):
         with suppress(subprocess.TimeoutExpired):
             process.wait(2)
             break

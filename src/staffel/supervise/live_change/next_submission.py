@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from staffel.errors import StaffelError
 from staffel.run.directory import Submission
+from staffel.run.events import Queued, Released
 from staffel.run.takeover import Takeover, waiting_submission
 from staffel.supervise.job.job_chain import JobChain
 from staffel.supervise.job.outcome import Outcome
@@ -45,10 +46,10 @@ class LiveChanges:
     def release(self, change: Submission) -> None:
         print(f"Submission {change.number} takes over in a job of its own.")
         for submission in (self.submission, change):
-            submission.record("released", job_id=self.job_id)
+            submission.record(Released(job_id=self.job_id))
         if self.job_id and change.is_ours:
             JobChain(change).let_next_start()
-        elif self.job_id and any(event["event"] == "queued" for event in change.events()):
+        elif self.job_id and change.state().has(Queued):
             with suppress(StaffelError):
                 JobChain(self.submission).cancel_waiting()
 

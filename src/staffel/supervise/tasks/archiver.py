@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from staffel.errors import StaffelError, explained
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Attempt, Submission
+from staffel.run.events import Launched
 from staffel.spec.notation import parse_seconds
 from staffel.storage.archive import Archive, ArchiveUpdater
 from staffel.storage.copier import ProgressCallback
@@ -54,7 +55,7 @@ class Archiver(CheckpointTask[Update]):
     def before_attempt(self, attempt: Attempt) -> None:
         """Restore the newest archived checkpoint, if the run has lost it."""
         own_step = max(committed.whole_steps(attempt.run), default=0)
-        if next(committed.archived_steps(attempt.run.events.read(), self._archive.path), 0) > own_step:
+        if next(attempt.run.state().archived_steps(self._archive.path), 0) > own_step:
             self._wait_while_copying(_in_thread(partial(self._restore, attempt)))
 
     def before_run_ends(self, outcome: Outcome) -> None:
@@ -89,7 +90,7 @@ class Archiver(CheckpointTask[Update]):
 
     def _restore(self, attempt: Attempt) -> None:
         def report(done_bytes: int, total_bytes: int) -> None:
-            if any(event["event"] == "launched" for event in attempt.events()):
+            if attempt.state().has(Launched):
                 raise StaffelError("It took too long, and the ranks have started without it.")
             self._note_progress(done_bytes, total_bytes)
 

@@ -72,7 +72,7 @@ class CheckpointTask(ABC, Generic[Work]):
 
     def _has_run_ended(self) -> bool:
         with suppress(OSError):
-            return any(event["event"] == "ended" for event in self._submission.events())
+            return self._submission.state().has_ended
         return False
 
     def _poll_until_stopped(self) -> None:

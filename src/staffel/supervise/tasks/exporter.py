@@ -10,6 +10,7 @@ from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.cluster.scheduler.side_jobs import SideJob, StartedSideJob
 from staffel.errors import NoAnswerError, StaffelError, explained
 from staffel.run.directory import Submission
+from staffel.run.events import ExportStarted
 from staffel.supervise.tasks.checkpoint_task import CheckpointTask
 from staffel.supervise.tasks.exports import PendingExport, pending_exports
 
@@ -42,8 +43,8 @@ class Exporter(CheckpointTask[PendingExport]):
         self._scheduler.check_job_can_submit()
         name, stem = f"{self._spec.name}-export", run.side_jobs / f"export-{work.step}"
         job = SideJob(name, self._command(work), stem, run.path)
-        self._started[work] = self._scheduler.start_side_job(job)
-        work.record("export_started", side_job_id=self._started[work].job_id)
+        started = self._started[work] = self._scheduler.start_side_job(job)
+        self._submission.record(ExportStarted(step=work.step, loss=work.loss, side_job_id=started.job_id))
 
     def warn(self, error: StaffelError | OSError) -> None:
         will_ask_again = isinstance(error, NoAnswerError) and not self._is_stopping.is_set()
@@ -60,11 +61,11 @@ class Exporter(CheckpointTask[PendingExport]):
                 started.process.wait()
 
     def _needs_start(self, export: PendingExport) -> bool:
-        starts = export.among(self._submission.run.events.read(), "export_started")
+        starts = self._submission.run.state().exports(ExportStarted, export.step, export.loss)
         # Each submit brings new tries, since it may have fixed what was wrong.
-        if sum(start["submission"] == self._submission.number for start in starts) >= _TRIES:
+        if sum(start.submission == self._submission.number for start in starts) >= _TRIES:
             return False
-        if starts and (job_id := starts[-1]["side_job_id"]):
+        if starts and (job_id := starts[-1].side_job_id):
             return not self._scheduler.is_in_queue(job_id)
         process = self._started[export].process if export in self._started else None
         return process is None or process.poll() is not None

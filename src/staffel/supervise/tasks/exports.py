@@ -3,14 +3,14 @@
 import functools
 import os
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from staffel.run.checkpoints import committed, manifest
 from staffel.run.directory import Submission
+from staffel.run.events import AfterExport, Exported, ExportStarted
 from staffel.system import permissions
 from staffel.system.locks import Locks
 from staffel.workloads.registry import workload_for
@@ -28,17 +28,6 @@ class PendingExport:
     def target(self) -> Path:
         return self.submission.run.exports / committed.checkpoint_path(self.submission.run, self.step).name
 
-    def among(self, events: Sequence[dict[str, Any]], name: str) -> list[dict[str, Any]]:
-        """Return the events of this kind that are about this checkpoint."""
-        return [
-            event
-            for event in events
-            if event["event"] == name and (event["step"], event["loss"]) == (self.step, self.loss)
-        ]
-
-    def record(self, event: str, **fields: Any) -> None:
-        self.submission.record(event, step=self.step, loss=self.loss, **fields)
-
     @property
     def is_held(self) -> bool:
         return committed.is_holding(self.submission.run, f"export-{self.step}")
@@ -50,12 +39,12 @@ class PendingExport:
 
 def pending_exports(submission: Submission) -> list[PendingExport]:
     """Return the checkpoints that should be exported and are not yet, oldest first."""
-    events = [event for event in submission.run.events.read() if event["event"] in ("exported", "export_started")]
-    last_step, found = workload_for(submission).steps, []
+    state, last_step, found = submission.run.state(), workload_for(submission).steps, []
+    started, exported = ({(event.step, event.loss) for event in state.all(kind)} for kind in (ExportStarted, Exported))
     for step, loss, is_permanent in filter(None, map(_facts, reversed(committed.all_directories(submission.run)))):
         due = PendingExport(submission, step, loss)
-        is_wanted = is_permanent or step == last_step or due.among(events, "export_started") or due.is_held
-        if is_wanted and due not in found and not due.among(events, "exported"):
+        is_wanted = is_permanent or step == last_step or (step, loss) in started or due.is_held
+        if is_wanted and due not in found and (step, loss) not in exported:
             found.append(due)
     return found
 
@@ -79,11 +68,11 @@ def run_export(due: PendingExport, convert: Callable[[], bool]) -> bool:
     """Export, and run `checkpoint.after_export`, unless another process does or did. Return False if either fails."""
     run = due.submission.run
     with closing(Locks(run.exports / ".lock")) as locks:
-        if not locks.take(str(due.step)) or due.among(run.events.read(), "exported"):
+        if not locks.take(str(due.step)) or run.state().exports(Exported, due.step, due.loss):
             return True
         if not convert():
             return False
-        due.record("exported", path=str(due.target))
+        due.submission.record(Exported(step=due.step, loss=due.loss, path=str(due.target)))
         due.hold(is_held=False)
     if not (command := due.submission.launch_spec().checkpoint.after_export):
         return True
@@ -92,7 +81,7 @@ def run_export(due: PendingExport, convert: Callable[[], bool]) -> bool:
     status = subprocess.call(
         ["bash", "-c", command], env=os.environ | facts, cwd=run.path, stdout=2, umask=permissions.own_umask()
     )
-    due.record("after_export", status=status)
+    due.submission.record(AfterExport(step=due.step, loss=due.loss, status=status))
     if status:
         due.submission.warn(f"checkpoint.after_export ended with status {status} for step {due.step}.")
     return not status

@@ -15,6 +15,7 @@ from staffel.cluster import wandb_access
 from staffel.cluster.rank_command import RankCommand, single_process_variables
 from staffel.errors import StaffelError, explained
 from staffel.run.directory import Submission
+from staffel.run.events import Ended, HandedOver, Left
 from staffel.supervise.tasks.checkpoint_task import CheckpointTask, lower_priority
 from staffel.system.processes import die_with_parent
 
@@ -22,7 +23,6 @@ WARNING_PREFIX = "trouble: "
 _MODULE = "staffel.tracking.uploader"
 _TENSORBOARD, _WANDB = "TensorBoard", "W&B"
 _ADVICE = "Training is not affected. `staffel sync` on a login node catches up."
-_JOB_ENDS = ("ended", "left", "handed_over")
 # After a hand-over, the successor catches up.
 _END_SECONDS, _HAND_OVER_SECONDS = 20, 5
 _TO_REACH_THE_SERVER = re.compile(r"WANDB_.*|(?i:(https?|no|all)_proxy)|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE")
@@ -69,15 +69,15 @@ class Uploads(CheckpointTask[str]):
     def finish(self) -> None:
         """Tell the uploaders to send the rest and leave, and kill those that take too long."""
         with suppress(OSError):
-            ends = [event["event"] for event in self._submission.events() if event["event"] in _JOB_ENDS]
-            if self._thread.ident or ends[-1:] == ["ended"]:
+            state = self._submission.state()
+            if self._thread.ident or isinstance(state.last(Ended, Left, HandedOver), Ended):
                 self._poll_last_time(_HAND_OVER_SECONDS)
             if self._uploaders:
                 self._leave_file.parent.mkdir(exist_ok=True)
                 self._leave_file.touch()
-                until = time.monotonic() + (_END_SECONDS if "ended" in ends else _HAND_OVER_SECONDS)
+                until = time.monotonic() + (_END_SECONDS if state.has_ended else _HAND_OVER_SECONDS)
                 for uploader in self._uploaders:
-                    uploader.end(until, is_last="ended" in ends)
+                    uploader.end(until, is_last=state.has_ended)
                 self._leave_file.unlink()
 
     def _rank_environment(self) -> dict[str, str]:

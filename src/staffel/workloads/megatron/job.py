@@ -1,54 +1,54 @@
-"""Staffel's own trainer as a `Workload`. Its ranks report through the run's events, metrics and checkpoints."""
+"""Staffel's own trainer as a `Workload`. Its ranks report through the run's events, metrics and checkpoints.
+
+A job does not load the trainer's schema, or the plug-ins that it may name. So this module reads the spec as it is
+stored, and takes what follows from the schema from the file that `job_facts` fills at submit.
+"""
 
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from staffel.errors import StorageError
-from staffel.plan.checkpoint_cost import expected_save_seconds
+from staffel.run import events
 from staffel.run.checkpoints import committed
-from staffel.run.directory import Attempt
-from staffel.spec.changes import spec_changes
-from staffel.spec.schema.keys import OnChange
-from staffel.spec.schema.trainer import Spec
+from staffel.run.directory import Attempt, Submission
+from staffel.spec.schema.keys import FIXED, leaves
 from staffel.workloads.contract import Ending, Progress, ReplicaLayout, Workload
-
-# Of several that one attempt has recorded, the first counts.
-_ENDING_EVENTS: tuple[Literal["finished", "stopped", "rollback", "yielded", "paused"], ...] = (
-    "finished",
-    "stopped",
-    "rollback",
-    "yielded",
-    "paused",
-)
 
 
 class MegatronWorkload(Workload):
     @cached_property
-    def _spec(self) -> Spec:
-        return self.submission.spec()
+    def _spec(self) -> dict[str, Any]:
+        return _stored_keys(self.submission)
+
+    @cached_property
+    def _facts(self) -> dict[str, Any]:
+        """The newest `job_facts` up to this submission. An older Staffel stores none, but may keep this code."""
+        newest_first = map(self.submission.run.submission, range(self.submission.number, 0, -1))
+        stored = (submission.read("workload") for submission in newest_first if submission.has("workload"))
+        return next(stored, {"save_seconds": 0.0, "fixed_keys": {}})
 
     def command(self, python: str) -> list[str]:
         return [python, "-B", "-u", "-m", "staffel.train", str(self.submission.path)]
 
     @property
     def steps(self) -> int:
-        return self._spec.train.steps
+        return self._spec["train.steps"]
 
     def progress(self, attempt: int | None) -> Progress:
-        events = self.submission.run.events.read()
-        own = [event for event in events if attempt and event.get("attempt") == attempt]
-        steps = [line["step"] for line in self.submission.run.metrics.recent() if line["attempt"] == attempt]
-        saved = [event["step"] for event in events if event["event"] == "saved"]
+        state, lines = self.submission.run.state(), self.submission.run.metric_history().recent()
+        own = state.of_attempt(attempt or 0)
+        steps = [line["step"] for line in lines if line["attempt"] == attempt]
+        saved = [save.step for save in state.all(events.Saved)]
         return Progress(
             step=(steps or saved or [0])[-1],
-            saved_step=max((event["step"] for event in own if event["event"] == "saved"), default=None),
-            is_rollback=any(event["event"] == "rollback" for event in own),
+            saved_step=max((save.step for save in own.all(events.Saved)), default=None),
+            is_rollback=own.has(events.Rollback),
         )
 
     def last_step(self) -> int:
-        lines = self.submission.run.metrics.recent()
+        lines = self.submission.run.metric_history().recent()
         return lines[-1]["step"] if lines else 0
 
     def request_stop(self, attempt: Attempt, by_epoch_seconds: float) -> None:
@@ -62,21 +62,27 @@ class MegatronWorkload(Workload):
     def outcome(self, attempt: Attempt) -> Ending | None:
         # The trainer's own word counts, and exit statuses do not: a finished run may fail in its teardown, and
         # Slurm 22.05's srun exits with 0 when it could not even start the ranks.
-        events = {event["event"]: event for event in attempt.events()}
-        kind = next((kind for kind in _ENDING_EVENTS if kind in events), None)
-        if kind == "paused" and events[kind]["by_signal"]:
-            return Ending("signalled")
-        return Ending(kind, events[kind].get("detail", "")) if kind else None
+        state = attempt.state()
+        if state.has(events.Finished, events.Stopped):
+            return Ending("finished" if state.has(events.Finished) else "stopped")
+        if rollback := state.last(events.Rollback):
+            return Ending("rollback", rollback.detail)
+        if state.has(events.Yielded):
+            return Ending("yielded")
+        paused = state.last(events.Paused)
+        return Ending("signalled" if paused.by_signal else "paused") if paused else None
 
     def checkpoint_mismatch(self) -> str | None:
         run = self.submission.run
         # A purge may have taken the spec that saved it.
         with suppress(OSError, StorageError):
             if checkpoint := committed.newest(run):
-                saved_with = run.submission(checkpoint.manifest.submission).spec()
-                fixed = [change for change in spec_changes(saved_with, self._spec) if change.rule == OnChange.FIXED]
-                if fixed:
-                    return f"Step {checkpoint.step} was saved with another spec: {fixed[0]}."
+                saved_with = _stored_keys(run.submission(checkpoint.manifest.submission))
+                for key, default in self._facts["fixed_keys"].items():
+                    old, new = saved_with.get(key, default), self._spec.get(key, default)
+                    if old != new:
+                        change = " -> ".join("unset" if value is None else str(value) for value in (old, new))
+                        return f"Step {checkpoint.step} was saved with another spec: {key}: {change}  ({FIXED.value})."
         return None
 
     def keep_final_checkpoint(self) -> None:
@@ -88,31 +94,36 @@ class MegatronWorkload(Workload):
         committed.delete([committed.draft_path(attempt, 0).parent])
 
     def expected_save_seconds(self, *, measured: bool) -> float:
-        events = self.submission.events() if measured else []
-        return expected_save_seconds(self._spec, [event for event in events if event["event"] == "saved"])
+        seconds = self.submission.state().save_seconds if measured else None
+        return self._facts["save_seconds"] if seconds is None else seconds
 
     def self_test_tasks(self, attempt: Attempt) -> list[str]:
         if not self.submission.is_check:
             return []
-        kernels = [event["kernels"] for event in attempt.events() if event["event"] == "initialised"][-1]
+        kernels = attempt.state().all(events.Initialised)[-1].kernels
         return ["replay"] if kernels == "torch" else ["replay", "compare_kernels"]
 
     def files_to_probe(self) -> list[str]:
         # Staged data is checked, and repaired, after the node checks.
-        datasets = self.submission.read("data") if self._spec.data.stage == "none" else []
+        datasets = self.submission.read("data") if self._spec["data.stage"] == "none" else []
         prefixes = [shard["file"]["prefix"] for dataset in datasets for shard in dataset["shards"][:1]]
         return list({Path(prefix).parent: f"{prefix}.bin" for prefix in prefixes}.values())
 
     @property
     def stages_to_nodes(self) -> bool:
-        return self._spec.data.stage == "node"
+        return self._spec["data.stage"] == "node"
 
     @property
     def replica_layout(self) -> ReplicaLayout:
         # A tensor and context group has consecutive ranks. megatron puts a pipeline's stages a whole stage apart.
-        parallel = self._spec.parallel
-        return ReplicaLayout(parallel.tensor * parallel.context, parallel.pipeline)
+        spec = self._spec
+        return ReplicaLayout(spec["parallel.tensor"] * spec["parallel.context"], spec["parallel.pipeline"])
 
     @property
     def max_rollbacks(self) -> int:
-        return self._spec.spikes.max_rollbacks
+        return self._spec["spikes.max_rollbacks"]
+
+
+def _stored_keys(submission: Submission) -> dict[str, Any]:
+    """Return the values of a submission's spec by their dotted keys. It lacks the keys that it predates."""
+    return {".".join(path): value for path, value in leaves(submission.read("spec"))}

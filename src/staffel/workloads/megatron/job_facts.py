@@ -1,0 +1,16 @@
+"""Works out at submit what a job must know of the trainer's schema. It is stored as the submission's workload.json."""
+
+import dataclasses
+from typing import Any
+
+from staffel.plan.checkpoint_cost import expected_save_seconds
+from staffel.spec.schema.keys import FIXED, field_at, leaves
+from staffel.spec.schema.trainer import STRUCTURAL_MEGATRON_FIELDS, Spec
+
+
+def job_facts(spec: Spec) -> dict[str, Any]:
+    """Return a guess of how long a save takes, and the keys that cannot change, each with its default."""
+    defaults = {".".join(path): value for path, value in leaves(dataclasses.asdict(Spec()))}
+    fixed = {key: value for key, value in defaults.items() if field_at(Spec, key).metadata["on_change"] is FIXED}
+    structural = {f"megatron.{name}": None for name in STRUCTURAL_MEGATRON_FIELDS}
+    return {"save_seconds": expected_save_seconds(spec, []), "fixed_keys": fixed | structural}
