@@ -7,6 +7,8 @@ from types import SimpleNamespace
 from support import wait_for
 
 from staffel.errors import StorageError
+from staffel.run.events import Ended, Left
+from staffel.run.state import RunState
 from staffel.supervise.tasks.checkpoint_task import CheckpointTask
 
 
@@ -14,7 +16,7 @@ class Toy(CheckpointTask):
     poll_seconds = 0.01
 
     def __init__(self, *work, events=()):
-        super().__init__(SimpleNamespace(launch_spec=lambda: None, events=lambda: [{"event": kind} for kind in events]))
+        super().__init__(SimpleNamespace(launch_spec=lambda: None, state=lambda: RunState(events)))
         self.waiting, self.warnings = list(work), []
 
     def due(self):
@@ -55,7 +57,7 @@ def test_work_that_hangs_holds_up_neither_the_start_nor_the_exit():
 
 
 def test_a_job_that_never_trained_catches_up_only_if_the_run_has_ended():
-    for events, left in ((["left"], 1), (["ended"], 0)):
+    for events, left in (([Left(job_id="1")], 1), ([Ended(state="finished", cause=None, detail=None)], 0)):
         task = Toy(lambda: None, events=events)
         task.finish()
         assert len(task.waiting) == left
