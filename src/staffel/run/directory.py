@@ -153,15 +153,15 @@ class Submission:
 
     def launch_spec(self) -> LaunchSpec:
         """Return the launcher's half of the stored spec."""
-        return self._stored(LaunchSpec)
+        return self.spec_as(LaunchSpec)
 
     def spec(self) -> "Spec":
         """Return the whole stored spec. The supervisor never asks for it, and so never imports the trainer's half."""
         from staffel.spec.schema.trainer import Spec
 
-        return self._stored(Spec)
+        return self.spec_as(Spec)
 
-    def _stored(self, kind: type[SpecT]) -> SpecT:
+    def spec_as(self, kind: type[SpecT]) -> SpecT:
         """Return the stored spec, with the run where it is today, and with its secrets if we may read them."""
         stored = self.read("spec")
         check_shape(self.path / "spec.json", stored, kind, HOW_TO_RESTORE)

@@ -10,17 +10,13 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from staffel.errors import InputError, StorageError
 from staffel.run.directory import SECRETS, Run, Submission
 from staffel.run.files.json_files import read_json
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.system import acl, atomic, permissions
-from staffel.system.atomic import write_json
 from staffel.system.permissions import Readers
-
-if TYPE_CHECKING:
-    from staffel.spec.schema.trainer import Spec
 
 # The owner's latest choice. It outranks the stored spec, since the rights stay as they are if a change falls back.
 _SHARE_FILE = "sharing.json"
@@ -45,7 +41,7 @@ def share_in_force(run: Run) -> bool:
     return shared_with(run) is not None if stored is None else stored is True
 
 
-def fill_in_share(spec: "Spec", old: "Spec | None", *, is_named: bool) -> None:
+def fill_in_share(spec: LaunchSpec, old: LaunchSpec | None, *, is_named: bool) -> None:
     """Fill in the value of `share` that is in force, in the old spec and perhaps in the new one.
 
     The new spec gets it only if it does not name `share`, and the run's first spec has no value because Staffel shared
@@ -87,7 +83,7 @@ def check_access(run: Run) -> None:
         )
 
 
-def check_share(spec: "Spec", live: Submission | None) -> None:
+def check_share(spec: LaunchSpec, live: Submission | None) -> None:
     """Refuse a value of `share` that this user cannot put in force. `live` is the submission that has a job."""
     run = Run(Path(spec.run_dir))
     if not run.path.is_dir():
@@ -106,14 +102,16 @@ def check_share(spec: "Spec", live: Submission | None) -> None:
             raise InputError("A colleague's job needs the run to be shared. End it with `staffel stop --wait` first.")
 
 
-def apply_share(spec: "Spec") -> None:
+def apply_share(spec: LaunchSpec) -> None:
     """Make the run's directory if it is new, and bring its rights in line with `share`. A colleague's stay."""
     run = Run(Path(spec.run_dir))
     run.path.parent.mkdir(parents=True, exist_ok=True)
     run.path.mkdir(0o755, exist_ok=True)
     if not _is_ours(run.path):
         return
-    if not run.exists() and spec.init_from.load == "all" and Run(parent := Path(spec.init_from.path or "")).exists():
+    init_from = getattr(spec, "init_from", None)  # Only the trainer's spec has it.
+    parent = Path(init_from.path or "") if init_from and init_from.load == "all" else None
+    if parent and Run(parent).exists() and not run.exists():
         # A branch holds its parent's spec and state.
         permissions.restrict(run.path, Readers.allowed_by([parent], run.path))
     if run.last_submission():
@@ -121,7 +119,7 @@ def apply_share(spec: "Spec") -> None:
         # A run may have a million files, which are looked at only when there is something to change.
         if is_open == share_in_force(run) == spec.share:
             return
-        write_json(run.path / _SHARE_FILE, spec.share)
+        atomic.write_json(run.path / _SHARE_FILE, spec.share)
     _apply(run, share=spec.share)
 
 
