@@ -20,6 +20,7 @@ from support.specs import errors, load, write
 from staffel.bundled import CONFIGS
 from staffel.cli.main import staffel
 from staffel.convert.checkpoint import pickles
+from staffel.convert.checkpoint.torch_files import TorchArchive
 from staffel.convert.megatron_lm import megatron_config
 from staffel.errors import InputError, StorageError
 from staffel.spec.loading import layers
@@ -212,7 +213,7 @@ def test_a_pickle_that_claims_or_hides_its_size_counts_as_damaged(content, packi
     with zipfile.ZipFile("common.pt", "w", packing) as archive:
         archive.writestr("a/data.pkl", content)
     with pytest.raises(StorageError, match="damaged"):
-        pickles.read_saved(Path("common.pt"))
+        TorchArchive.whole_file(Path("common.pt")).load()
 
 
 def test_a_checkpoints_arguments_may_be_anything():

@@ -18,11 +18,11 @@ from staffel.errors import StaffelError, explained
 from staffel.run.directory import Run
 
 
-def _tokenizer(order: ExportRequest, directory: Path) -> tokenizer_files.Files:
+def _tokenizer(request: ExportRequest, directory: Path) -> tokenizer_files.Files:
     """Return the tokenizer's files from `directory`, or convert the run's tokenizer if there is no such directory."""
     if directory.is_dir():
         return tokenizer_files.read_files(directory)
-    submission = writing_submission(order.run, checkpoint_at(order.run, order.step))
+    submission = writing_submission(request.run, checkpoint_at(request.run, request.step))
     return tokenizer_files.convert_run_tokenizer(submission.spec(), recorded_tokenizer(submission), print)
 
 
@@ -38,12 +38,12 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         options = (given.dtype, given.shard_bytes, given.overwrite, given.adapter)
-        order = ExportRequest(Run.open(given.run), given.step, given.target, *options)
-        export(order, _tokenizer(order, given.tokenizer_files or tokenizer_files.stored_directory(order.run)))
+        request = ExportRequest(Run.open(given.run), given.step, given.target, *options)
+        export(request, _tokenizer(request, given.tokenizer_files or tokenizer_files.stored_directory(request.run)))
     except (StaffelError, OSError) as error:
         print(explained(error), file=sys.stderr)
         return getattr(error, "exit_status", 1)
-    print(f"Exported step {order.step} to {order.target}.")
+    print(f"Exported step {request.step} to {request.target}.")
     return 0
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from staffel.convert import lora_adapters
 from staffel.convert.checkpoint.arrays import DTYPES, Array, WeightReader, as_dtype, as_float32
-from staffel.convert.export_target import RECEIPT, atomic_directory
+from staffel.convert.export_target import RECEIPT, Receipt, atomic_directory
 from staffel.convert.hugging_face import hf_tensors, safetensors_files
 from staffel.convert.hugging_face.hf_config import export_config
 from staffel.convert.hugging_face.hf_tensors import Piece
@@ -75,28 +75,25 @@ def recorded_tokenizer(submission: Submission) -> TokenizerIdentity | None:
     return TokenizerIdentity.from_json(submission.read("tokenizer")) if submission.has("tokenizer") else None
 
 
-def export(order: ExportRequest, tokenizer: Files, report: ProgressCallback = lambda *_: None) -> dict[str, Any]:
-    """Write the export, and return its receipt.
-
-    If a live run replaces or thins the checkpoint meanwhile, it is read again.
-    """
-    with naming(order.target), committed.holding(order.run, order.step):
+def export(request: ExportRequest, tokenizer: Files, report: ProgressCallback = lambda *_: None) -> Receipt:
+    """Write the export, and return its receipt. A checkpoint that a live run replaces or thins is read again."""
+    with naming(request.target), committed.holding(request.run, request.step):
         while True:
-            checkpoint = checkpoint_at(order.run, order.step)
+            checkpoint = checkpoint_at(request.run, request.step)
             try:
-                return _export(order, checkpoint, tokenizer, report)
+                return _export(request, checkpoint, tokenizer, report)
             except (OSError, StorageError, NumericsError):
-                if _is_unchanged(order.run, checkpoint):
+                if _is_unchanged(request.run, checkpoint):
                     raise
 
 
-def allowed_readers(order: ExportRequest, checkpoint: Checkpoint, spec: Spec) -> Readers:
+def allowed_readers(request: ExportRequest, checkpoint: Checkpoint, spec: Spec) -> Readers:
     """Return who may read the weights that go into the export."""
     sources = [checkpoint.path / name for name in checkpoint.manifest.files]
-    if spec.lora.rank and not order.wants_adapter():
-        sources += [order.run.init_from_dir / name for name in checkpoint.manifest.base]
+    if spec.lora.rank and not request.wants_adapter():
+        sources += [request.run.init_from_dir / name for name in checkpoint.manifest.base]
     # A thinned checkpoint lacks the optimizer's files.
-    return Readers.allowed_by([checkpoint.path, *filter(Path.exists, sources)], order.target.parent)
+    return Readers.allowed_by([checkpoint.path, *filter(Path.exists, sources)], request.target.parent)
 
 
 def _is_unchanged(run: Run, checkpoint: Checkpoint) -> bool:
@@ -104,35 +101,33 @@ def _is_unchanged(run: Run, checkpoint: Checkpoint) -> bool:
     return (now.path, now.manifest.files) == (checkpoint.path, checkpoint.manifest.files)
 
 
-def _export(order: ExportRequest, checkpoint: Checkpoint, tokenizer: Files, report: ProgressCallback) -> dict[str, Any]:
-    spec = writing_submission(order.run, checkpoint).spec()
-    is_adapter, manifest = order.wants_adapter(), checkpoint.manifest
+def _export(request: ExportRequest, checkpoint: Checkpoint, tokenizer: Files, report: ProgressCallback) -> Receipt:
+    spec = writing_submission(request.run, checkpoint).spec()
+    is_adapter, manifest = request.wants_adapter(), checkpoint.manifest
     # The index says where each tensor lies, and has no checksum of its own.
     if fault := manifest.damage(checkpoint.path, manifest.files.keys() & {METADATA}, checksums=True):
         raise StorageError(f"{checkpoint.path} is damaged: {fault}. Export another step.")
     saved = (lora_adapters.open_adapters if spec.lora.rank else open_weights)(checkpoint.path, spec)
-    dtype = order.dtype or saved.dtypes[trained_architecture(spec).weights[0].name]
+    dtype = request.dtype or saved.dtypes[trained_architecture(spec).weights[0].name]
     config = _config(spec, dtype, tokenizer)
     if is_adapter:
         pieces = hf_tensors.pieces(trained_architecture(spec))
     else:
         pieces = hf_tensors.pieces(architecture_of(spec)) + _zero_biases(spec, config)
     total_bytes = sum(safetensors_files.size_bytes(piece.shape, dtype) for piece in pieces)
-    with atomic_directory(order.target, allowed_readers(order, checkpoint, spec), overwrite=order.overwrite) as draft:
-        check_space(order.target, total_bytes)
+    readers = allowed_readers(request, checkpoint, spec)
+    with atomic_directory(request.target, readers, overwrite=request.overwrite) as draft:
+        check_space(request.target, total_bytes)
         for part in saved.parts(saved.model_shapes()):
             report(0, total_bytes)
             part.verify()
-        weights = _merged(order.run, checkpoint, saved, spec) if spec.lora.rank and not is_adapter else saved
-        blocks = _BlockWriter(weights, dtype, total_bytes, report)
+        weights = _merged(request.run, checkpoint, saved, spec) if spec.lora.rank and not is_adapter else saved
+        shards = {lora_adapters.WEIGHTS: pieces} if is_adapter else _shards(pieces, dtype, request.shard_bytes)
+        _BlockWriter(weights, dtype, total_bytes, report).write(draft, shards)
         if is_adapter:
-            blocks.write(draft / lora_adapters.WEIGHTS, pieces)
-            write_json(
-                draft / lora_adapters.CONFIG,
-                lora_adapters.peft_config(spec, lora_base.published_name(order.run.init_from_dir)),
-            )
+            base_name = lora_base.published_name(request.run.init_from_dir)
+            write_json(draft / lora_adapters.CONFIG, lora_adapters.peft_config(spec, base_name))
         else:
-            _write_weights(blocks, _shards(pieces, dtype, order.shard_bytes), draft)
             write_json(draft / CONFIG, config)
         write_files(tokenizer, draft)
         receipt = {
@@ -146,7 +141,7 @@ def _export(order: ExportRequest, checkpoint: Checkpoint, tokenizer: Files, repo
             "files": sorted(path.name for path in draft.iterdir()),
         }
         write_json(draft / RECEIPT, receipt)
-        if not _is_unchanged(order.run, checkpoint):
+        if not _is_unchanged(request.run, checkpoint):
             raise StorageError(f"{checkpoint.path} has changed while it was read.")
     return receipt
 
@@ -154,9 +149,8 @@ def _export(order: ExportRequest, checkpoint: Checkpoint, tokenizer: Files, repo
 def _merged(run: Run, checkpoint: Checkpoint, trained: WeightReader, spec: Spec) -> WeightReader:
     """Return the frozen base with the trained adapters added to it."""
     origin = run.init_from_dir
-    lora_base.require_same(
-        run, lora_base.describe_files(origin, lora_base.file_names(origin)), checkpoint.manifest.base
-    )
+    files = lora_base.describe_files(origin, lora_base.file_names(origin))
+    lora_base.require_same(run, files, checkpoint.manifest.base)
     frozen = HfWeights(origin, spec) if (origin / CONFIG).exists() else open_weights(origin, spec)
     return lora_adapters.MergedWeights(frozen, trained, spec)
 
@@ -182,8 +176,8 @@ def _zero_biases(spec: Spec, config: dict[str, Any]) -> list[Piece]:
     return [Piece(name.format(layer), "", layer, rows) for layer in range(spec.model.layers)]
 
 
-def _shards(pieces: Sequence[Piece], dtype: str, most_bytes: int) -> list[list[Piece]]:
-    """Divide the tensors among files of at most `most_bytes`. A larger tensor gets a file of its own."""
+def _shards(pieces: Sequence[Piece], dtype: str, most_bytes: int) -> dict[str, list[Piece]]:
+    """Divide the tensors among files of at most `most_bytes`, by name. A larger tensor gets a file of its own."""
     shards: list[list[Piece]] = []
     room = -1
     for piece in pieces:
@@ -192,18 +186,27 @@ def _shards(pieces: Sequence[Piece], dtype: str, most_bytes: int) -> list[list[P
             room = most_bytes
         shards[-1].append(piece)
         room -= size
-    return shards
+    if len(shards) == 1:
+        return {WEIGHT_FILES[0]: shards[0]}
+    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
 
 
 class _BlockWriter:
     """Writes safetensors files a block of rows at a time, and reports the progress."""
 
     def __init__(self, weights: WeightReader, dtype: str, total_bytes: int, report: ProgressCallback) -> None:
-        self.dtype, self.total_bytes = dtype, total_bytes
-        self._weights, self._report, self._done_bytes = weights, report, 0
+        self._weights, self._dtype, self._report = weights, dtype, report
+        self._done_bytes, self._total_bytes = 0, total_bytes
 
-    def write(self, path: Path, pieces: Sequence[Piece]) -> None:
-        safetensors_files.write(path, {piece.name: piece.shape for piece in pieces}, self.dtype, self._blocks(pieces))
+    def write(self, directory: Path, shards: dict[str, list[Piece]]) -> None:
+        """Write each file, and an index if there are several."""
+        for name, pieces in shards.items():
+            shapes = {piece.name: piece.shape for piece in pieces}
+            safetensors_files.write(directory / name, shapes, self._dtype, self._blocks(pieces))
+        if len(shards) > 1:
+            places = {piece.name: name for name, pieces in shards.items() for piece in pieces}
+            index = {"metadata": {"total_size": self._total_bytes}, "weight_map": places}
+            write_json(directory / (WEIGHT_FILES[0] + INDEX), index)
 
     def _blocks(self, pieces: Sequence[Piece]) -> Iterator[Array]:
         for piece in pieces:
@@ -211,23 +214,12 @@ class _BlockWriter:
             for first in range(0, len(piece.rows), count):
                 yield (block := self._read(piece, piece.rows[first : first + count]))
                 self._done_bytes += block.nbytes
-                self._report(self._done_bytes, self.total_bytes)
+                self._report(self._done_bytes, self._total_bytes)
 
     def _read(self, piece: Piece, rows: Array) -> Array:
         if not piece.key:
-            return np.zeros(len(rows), DTYPES[self.dtype])
+            return np.zeros(len(rows), DTYPES[self._dtype])
         block = self._weights.read(piece.key, piece.layer, range(rows.min(), rows.max() + 1))[rows - rows.min()]
         if not np.isfinite(as_float32(block)).all():
             raise NumericsError(f"{piece.name} is not finite. Export an earlier step.")
-        return as_dtype(block, self.dtype)
-
-
-def _write_weights(blocks: _BlockWriter, shards: list[list[Piece]], directory: Path) -> None:
-    whole = WEIGHT_FILES[0]
-    places: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else whole
-        blocks.write(directory / name, shard)
-        places |= {piece.name: name for piece in shard}
-    if shards[1:]:
-        write_json(directory / (whole + INDEX), {"metadata": {"total_size": blocks.total_bytes}, "weight_map": places})
+        return as_dtype(block, self._dtype)

@@ -14,12 +14,13 @@ from staffel.system.locks import Locks
 from staffel.system.permissions import Readers
 
 RECEIPT = "staffel.json"
+Receipt = dict[str, Any]
 
 
-def read_receipt(target: Path) -> dict[str, Any] | None:
+def read_receipt(target: Path) -> Receipt | None:
     """Return an export's receipt, or None unless the directory holds only what that export wrote."""
     with suppress(OSError, StorageError, LookupError, TypeError):
-        receipt: dict[str, Any] = read_json(target / RECEIPT)
+        receipt: Receipt = read_json(target / RECEIPT)
         if {path.name for path in target.iterdir()} <= {RECEIPT, *receipt["files"]}:
             return receipt
     return None

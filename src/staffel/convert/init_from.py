@@ -94,11 +94,9 @@ def _layer(
 def _is_same(asked: InitFrom, stored: InitFrom) -> bool:
     """Return whether a spec's `init_from` means what a run has stored, however the path is spelt."""
     text, place = asked.path or "", Path(stored.path or "")
-    spellings = {
-        str(place),
-        place.name,
-        *([str(committed.checkpoint_path(Run(place), stored.step))] if stored.step else ()),
-    }
+    spellings = {str(place), place.name}
+    if stored.step:
+        spellings.add(str(committed.checkpoint_path(Run(place), stored.step)))
     is_there = bool({text, os.path.realpath(text)} & spellings) or Run(place) in registry.known_runs(text)
     return bool(stored.path) and is_there and asked.step in (None, stored.step) and asked.load == stored.load
 
@@ -106,13 +104,10 @@ def _is_same(asked: InitFrom, stored: InitFrom) -> bool:
 def _checkpoint(run: Run, step: int | None, *, needs_optimizer: bool) -> Checkpoint:
     """Return the whole checkpoint of `step`, or the newest. Raise InputError if there is none."""
     offered = committed.resumable(run) if needs_optimizer else committed.with_weights(run)
-    if found := next(
-        (checkpoint for checkpoint in offered if step in (None, checkpoint.step) and not checkpoint.size_damage()), None
-    ):
-        return found
-    if needs_optimizer and any(
-        checkpoint.step == step and checkpoint.is_thinned for checkpoint in committed.with_weights(run)
-    ):
+    for checkpoint in offered:
+        if step in (None, checkpoint.step) and not checkpoint.size_damage():
+            return checkpoint
+    if needs_optimizer and any(kept.step == step and kept.is_thinned for kept in committed.with_weights(run)):
         raise InputError(f"step {step} of {run.path} has been thinned to its weights. Use init_from.load=weights.")
     others = committed.suggest_other_steps(step, offered)
     raise InputError(f"{run.path} has no whole checkpoint{f' of step {step}' if step else ''}. {others}")

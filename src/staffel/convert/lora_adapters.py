@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from staffel.convert.checkpoint.arrays import Array, WeightReader, as_dtype, as_float32
+from staffel.convert.checkpoint.arrays import WEIGHT_DTYPES, Array, WeightReader, as_dtype, as_float32
 from staffel.convert.checkpoint.torch_dist import TorchDist
 from staffel.convert.hugging_face.hf_tensors import checkpoint_mismatch, row_indices
 from staffel.convert.quantised import quantise_and_widen
@@ -13,7 +13,6 @@ from staffel.models.lora import adapters_by_matrix, trained_architecture
 from staffel.spec.schema.trainer import Spec
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def open_adapters(directory: Path, spec: Spec) -> TorchDist:
@@ -43,14 +42,11 @@ def peft_config(spec: Spec, base_name: str | None) -> dict[str, Any]:
 
 
 class MergedWeights:
-    """Reads the base weights plus scale x B x A.
-
-    The base is rounded as the trainer held it, by `lora.base` and `train.precision`.
-    """
+    """Reads the base, rounded as the trainer held it by `lora.base` and `train.precision`, plus scale x B x A."""
 
     def __init__(self, base: WeightReader, trained: WeightReader, spec: Spec) -> None:
         self._base, self._trained, self._lora, self._adapters = base, trained, spec.lora, adapters_by_matrix(spec)
-        self._architecture, self._dtype = architecture_of(spec), _DTYPES[spec.train.precision]
+        self._architecture, self._dtype = architecture_of(spec), WEIGHT_DTYPES[spec.train.precision]
 
     def read(self, key: str, layer: int | None, rows: range) -> Array:
         block = as_float32(self._base.read(key, layer, rows))
@@ -61,9 +57,7 @@ class MergedWeights:
         for adapter in self._adapters.get(key, ()):
             places = row_indices(adapter.adapted)
             if (is_wanted := (places >= rows.start) & (places < rows.stop)).any():
-                a, b = (
-                    as_float32(self._trained.read(factor.name, layer, range(factor.shape[0])))
-                    for factor in (adapter.a, adapter.b)
-                )
+                a = as_float32(self._trained.read(adapter.a.name, layer, range(adapter.a.shape[0])))
+                b = as_float32(self._trained.read(adapter.b.name, layer, range(adapter.b.shape[0])))
                 block[places[is_wanted] - rows.start] += self._lora.scale * b[is_wanted] @ a
         return block

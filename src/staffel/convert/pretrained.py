@@ -26,17 +26,13 @@ class PretrainedModel:
     @classmethod
     def at(cls, path: str, step: int | None) -> "PretrainedModel":
         """Read the model at a path or a Hub name. The errors call it `it`, so the caller has to name it first."""
-        source = path if model_files.is_hub_name(path) else os.path.realpath(os.path.expanduser(path))  # noqa: PTH111
+        source = path if model_files.is_hub_name(path) else os.path.realpath(model_files.expand_user(path))
         if not model_files.is_hub_name(path):
             if not Path(source).is_dir():
                 raise InputError("it is no run, no directory, and no Hugging Face name such as Qwen/Qwen3-0.6B-Base.")
             if checkpoint := megatron_config.find_checkpoint(Path(source), step):
-                return cls(
-                    source,
-                    megatron_config.model_keys(megatron_config.CommonState.read(checkpoint).args),
-                    {},
-                    checkpoint,
-                )
+                args = megatron_config.CommonState.read(checkpoint).args
+                return cls(source, megatron_config.model_keys(args), checkpoint=checkpoint)
             if not Path(source, model_files.CONFIG).exists():
                 raise InputError("it holds no run, no Megatron-LM checkpoint and no Hugging Face config.json.")
         if step is not None:
@@ -46,10 +42,7 @@ class PretrainedModel:
 
     @classmethod
     def for_a_new_run(cls, path: str, step: int | None) -> "PretrainedModel":
-        """Read the model, and refuse the settings that Staffel would ignore.
-
-        A run that has trained skips this check, and so keeps the base that it has had.
-        """
+        """Read the model, and refuse the settings that Staffel would ignore. A run that has trained keeps its base."""
         model = cls.at(path, step)
         if model.checkpoint:
             require_known_arguments(megatron_config.CommonState.read(model.checkpoint).args, model.checkpoint)

@@ -22,20 +22,15 @@ _LARGEST_INT8, _TINY = np.float32(127), np.float32(1e-36)
 
 def quantise_and_widen(rows: Array, base: Base) -> Array:
     """Return whole rows of a frozen matrix, in float32, after they were quantised and widened again."""
-    if base == "16bit":
-        return rows
-    return _through_int8(rows) if base == "8bit" else _through_nf4(rows)
-
-
-def _through_int8(rows: Array) -> Array:
-    halves = rows.astype(np.float16).astype(np.float32)
-    largest = np.abs(halves).max(1, keepdims=True)
-    codes = np.rint(halves * (np.reciprocal(np.maximum(largest, _TINY)) * _LARGEST_INT8))
-    return codes * (largest / _LARGEST_INT8)
-
-
-def _through_nf4(rows: Array) -> Array:
-    blocks = rows.reshape(-1, NF4_BLOCK)
-    largest = np.abs(blocks).max(1, keepdims=True)
-    codes = np.searchsorted((_NF4[:-1] + _NF4[1:]) / 2, blocks * np.reciprocal(np.maximum(largest, _TINY)))
-    return (_NF4[codes] * largest).reshape(rows.shape)
+    # The operations and their order are those of bitsandbytes, so that each weight rounds to the same code.
+    if base == "8bit":
+        halves = rows.astype(np.float16).astype(np.float32)
+        largest = np.abs(halves).max(1, keepdims=True)
+        codes = np.rint(halves * (np.reciprocal(np.maximum(largest, _TINY)) * _LARGEST_INT8))
+        return codes * (largest / _LARGEST_INT8)
+    if base == "4bit":
+        blocks = rows.reshape(-1, NF4_BLOCK)
+        largest = np.abs(blocks).max(1, keepdims=True)
+        codes = np.searchsorted((_NF4[:-1] + _NF4[1:]) / 2, blocks * np.reciprocal(np.maximum(largest, _TINY)))
+        return (_NF4[codes] * largest).reshape(rows.shape)
+    return rows

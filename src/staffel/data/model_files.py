@@ -58,10 +58,7 @@ def local_file(directory: Path, file: str) -> Path | None:
 
 
 def hub_file(name: str, file: str) -> Path | None:
-    """Return a file of the model `name` from the Hub or its cache, or None if the model is known to have none.
-
-    Every other failure raises InputError with its cause.
-    """
+    """Return a file from the Hub or its cache, or None if the model is known to have none. Else raise InputError."""
     client = hub_client()
     try:
         return Path(client.hf_hub_download(name, file))
@@ -131,10 +128,8 @@ def read_settings(path: Path | None) -> dict[str, Any]:
         if isinstance(content := json.loads(text), dict):
             return content
     except json.JSONDecodeError as error:
-        hint = character_hint(text[error.pos : error.pos + 1], LOOKALIKE)
-        raise InputError(
-            f"{path} is damaged: it is not a JSON object (line {error.lineno}: {error.msg}).{hint}"
-        ) from None
+        fault, hint = f"line {error.lineno}: {error.msg}", character_hint(text[error.pos : error.pos + 1], LOOKALIKE)
+        raise InputError(f"{path} is damaged: it is not a JSON object ({fault}).{hint}") from None
     except (ValueError, RecursionError):
         raise InputError(f"{path} is damaged: a number is too long, or it is nested too deeply.") from None
     raise InputError(f"{path} is damaged: it is not a JSON object.")

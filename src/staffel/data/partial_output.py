@@ -76,20 +76,15 @@ def is_finished(prefix: str, fingerprint: str | None, *, overwrite: bool, option
 
 def saved_progress(prefix: str) -> WriteProgress:
     """Return how much of an unfinished token file has reached the disk."""
-    return next(
-        (WriteProgress(**entry) for entry in reversed(Journal(partial_directory(prefix) / "marks").recent())),
-        WriteProgress(),
-    )
+    entries = Journal(partial_directory(prefix) / "marks").recent()
+    return WriteProgress(**entries[-1]) if entries else WriteProgress()
 
 
 class PartialTokenFile:
     """A token file that is being written. A journal records how much of it has reached the disk."""
 
     def __init__(self, prefix: str, dtype: str, recipes: Sequence[str], readers: Readers) -> None:
-        """Continue from the last saved progress that fits `recipes`, of which there is one for each input.
-
-        `readers` are those who may read the inputs.
-        """
+        """Continue from the last progress that fits `recipes`, one for each input. `readers` may read the inputs."""
         self._prefix, self.dtype, self._directory, self._readers = prefix, dtype, partial_directory(prefix), readers
         permissions.restrict(self._directory, readers)
         for name in ("ids", "lengths"):
@@ -97,9 +92,7 @@ class PartialTokenFile:
         self._journal, self._saved_at = Journal(self._directory / "marks"), time.monotonic()
         self._ids, self._lengths = ((self._directory / name).open("ab+") for name in ("ids", "lengths"))
         saved = [WriteProgress(**entry) for entry in self._journal.read()]
-        self.progress = next(
-            (progress for progress in reversed(saved) if self._is_valid(progress, recipes)), WriteProgress()
-        )
+        self.progress = next((entry for entry in reversed(saved) if self._is_valid(entry, recipes)), WriteProgress())
         # The later entries are deleted first, or after a kill they would vouch for what is written next.
         self._journal.path.unlink(missing_ok=True)
         valid = saved[: saved.index(self.progress) + 1] if self.progress.recipe else []

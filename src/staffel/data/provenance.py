@@ -66,11 +66,9 @@ class Provenance:
     unknown_tokens: int = 0
 
     def write(self, prefix: str) -> None:
-        tokenizer = {
-            "tokenizer": self.tokenizer.stored_json(),
-            _READS_SPECIAL_TOKENS: self.tokenizer.reads_special_tokens,
-        }
-        write_json(Path(prefix + SUFFIX), {"format": FORMAT, **dataclasses.asdict(self), **tokenizer})
+        content = {"format": FORMAT, **dataclasses.asdict(self)}
+        content[_READS_SPECIAL_TOKENS] = content["tokenizer"].pop(_READS_SPECIAL_TOKENS)
+        write_json(Path(prefix + SUFFIX), content)
 
     @classmethod
     def read(cls, prefix: str, fingerprint: str | None) -> "Provenance | None":
@@ -81,10 +79,9 @@ class Provenance:
                 raise StorageError(f"{path} is not a plain file of up to {_MAX_BYTES >> 20} MiB. Delete it.")
             content = read_json(path)
             known = {field.name: content[field.name] for field in dataclasses.fields(cls) if field.name in content}
-            newer_fields = (
-                {_READS_SPECIAL_TOKENS: content[_READS_SPECIAL_TOKENS]} if _READS_SPECIAL_TOKENS in content else {}
-            )
-            record = cls(TokenizerIdentity.from_json(known.pop("tokenizer") | newer_fields), **known)
+            if _READS_SPECIAL_TOKENS in content:
+                known["tokenizer"][_READS_SPECIAL_TOKENS] = content[_READS_SPECIAL_TOKENS]
+            record = cls(TokenizerIdentity.from_json(known.pop("tokenizer")), **known)
         except FileNotFoundError:
             return None
         except (KeyError, TypeError):

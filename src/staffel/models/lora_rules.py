@@ -1,10 +1,8 @@
 """Checks the keys of low-rank adaptation."""
 
-from collections.abc import Iterator
-
 from staffel.models.families.registry import architecture_of
 from staffel.models.lora import trained_architecture
-from staffel.spec.findings import Findings, Keys
+from staffel.spec.findings import Findings
 from staffel.spec.schema.lora import NF4_BLOCK, Lora
 from staffel.spec.schema.trainer import Spec
 
@@ -22,27 +20,23 @@ def check_lora(spec: Spec, findings: Findings) -> None:
 
 
 def check_lora_obstacles(spec: Spec, findings: Findings) -> None:
-    for keys, text in _unsupported_settings(spec) if spec.lora.rank else ():
-        findings.error(keys, text)
-    if spec.lora.rank and findings.is_usable("model"):
+    """Refuse the settings that LoRA does not work with."""
+    if not spec.lora.rank:
+        return
+
+    def refuse(setting: str, remedy: str) -> None:
+        findings.error((setting.partition("=")[0], "lora.rank"), f"LoRA does not work with {setting}. {remedy}")
+
+    if spec.parallel.tensor > 1:
+        refuse(f"parallel.tensor={spec.parallel.tensor}", "Use 1, and parallel.pipeline or lora.base to save memory.")
+    if spec.train.precision == "fp8":
+        refuse("train.precision=fp8", "Use bf16.")
+    if spec.train.kernels == "transformer_engine":
+        refuse("train.kernels=transformer_engine", "Use auto, which takes torch.")
+    for name in filter(spec.megatron.get, ("attention_output_gate", "window_size", "fp8")):
+        refuse(f"megatron.{name}", "Leave it out.")
+    if findings.is_usable("model"):
         _check_matrices(spec, findings)
-
-
-def _unsupported_settings(spec: Spec) -> Iterator[tuple[Keys, str]]:
-    """Yield the keys and the message for each setting that LoRA does not work with."""
-    train = spec.train
-    unsupported = {
-        "parallel.tensor": (spec.parallel.tensor > 1, "Use 1, and parallel.pipeline or lora.base to save memory."),
-        "train.precision": (train.precision == "fp8", "Use bf16."),
-        "train.kernels": (train.kernels == "transformer_engine", "Use auto, which takes torch."),
-    }
-    for key, (is_set, remedy) in unsupported.items():
-        if is_set:
-            section, name = key.split(".")
-            yield (key, "lora.rank"), f"LoRA does not work with {key}={getattr(getattr(spec, section), name)}. {remedy}"
-    for name in ("attention_output_gate", "window_size", "fp8"):
-        if spec.megatron.get(name):
-            yield (f"megatron.{name}", "lora.rank"), f"LoRA does not work with megatron.{name}. Leave it out."
 
 
 def _check_matrices(spec: Spec, findings: Findings) -> None:

@@ -123,9 +123,8 @@ def _tensor(spec: Spec, findings: Findings) -> None:
 def _sequence(spec: Spec, findings: Findings) -> None:
     context, seq = spec.parallel.context, spec.model.seq
     # Each context rank takes one early and one late piece, which evens out the causal work.
-    multiple = math.lcm(
-        2 * context if context > 1 else 1, context * spec.parallel.tensor if spec.sequence_parallel else 1
-    )
+    pieces = 2 * context if context > 1 else 1
+    multiple = math.lcm(pieces, context * spec.parallel.tensor if spec.sequence_parallel else 1)
     if seq % multiple and findings.is_usable("model.heads") and spec.model.heads % spec.parallel.tensor == 0:
         findings.error(
             ("model.seq", "parallel.context", "parallel.tensor", "parallel.sequence"),
@@ -261,9 +260,8 @@ def _data(spec: Spec, findings: Findings) -> None:
     datasets, split = spec.data.sets, spec.validation.split
     for dataset in datasets + spec.validation.sets:
         if not all(dataset.paths or [""]):
-            findings.reject(
-                "data.sets", f"a dataset has an empty path{f': {dataset.name}' if dataset.name else ''}. Give it one."
-            )
+            which = f": {dataset.name}" if dataset.name else ""
+            findings.reject("data.sets", f"a dataset has an empty path{which}. Give it one.")
     if not datasets:
         findings.reject("data.sets", "there is no data. Set data.sets, as [{name: web, path: /my/tokens}].")
     unweighted = [dataset.name for dataset in datasets if dataset.weight is None]

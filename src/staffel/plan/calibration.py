@@ -46,10 +46,7 @@ def calibrate(run: Run, named: Gpu | None) -> Calibration:
 
 
 def store(calibration: Calibration) -> Path:
-    """Write the speed to the personal settings, and return their path.
-
-    It holds for one kind of GPU, which is stored with it.
-    """
+    """Write the speed, and the GPU that it holds for, to the personal settings. Return their path."""
     model = {"site.node.gpu_model": calibration.gpu_model} if calibration.gpu_model else {}
     return update_settings(calibration.site, {"site.speed": str(calibration.speed), **model})
 

@@ -2,19 +2,17 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from staffel.plan.checkpoint_cost import expected_blocked_seconds, expected_save_seconds
 from staffel.run.events import Saved
-from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.trainer import Spec
 
 DAY = 86400
 # However rare hardware failures are, a day's work is worth a save.
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 60, DAY
-_MOST_SPARES = 64
 
 
 @dataclass(frozen=True)
@@ -24,6 +22,9 @@ class Delays:
     save: float | None = None  # How long a save holds up the training. None: by the checkpoint's size.
     restart: float = 600  # From a failure, or a job's start, to the next step.
     queue: float = 3600  # Between one job and the next.
+
+    def blocked_seconds(self, spec: Spec) -> float:
+        return expected_blocked_seconds(spec) if self.save is None else self.save
 
 
 @dataclass(frozen=True)
@@ -61,33 +62,6 @@ def seconds_between_failures(spec: Spec) -> float:
     return 1000 * DAY / rate if rate else math.inf
 
 
-def forecast_as_specified(spec: Spec, step_seconds: float, job_seconds: float, delays: Delays) -> RunForecast:
-    """Return the outlook with the spec's own checkpoint interval and spare nodes."""
-    checkpoint = spec.checkpoint
-    intervals = [
-        steps * step_seconds for steps in (checkpoint.every_steps, checkpoint.keep_every, spec.train.steps) if steps
-    ]
-    if checkpoint.every:
-        by_clock = _best_interval(spec, delays) if checkpoint.every == "auto" else parse_seconds(checkpoint.every)
-        intervals.append(max(by_clock, step_seconds))
-    spares = spec.job.spare_nodes if spec.on_slurm else 0
-    return outlook(spec, step_seconds, job_seconds, delays, min(*intervals, job_seconds), spares)
-
-
-def at_best(
-    spec: Spec, step_seconds: float, job_seconds: float, delays: Delays, takes: Callable[[int], bool]
-) -> RunForecast:
-    """Return the outlook with the best checkpoint interval and number of spare nodes.
-
-    Spares are worth it while they shorten the run by a greater share than they add to its nodes. `takes` says whether
-    the site takes the job with so many spares.
-    """
-    interval = min(max(_best_interval(spec, delays), step_seconds), job_seconds, spec.train.steps * step_seconds)
-    counts = range(min(_MOST_SPARES, spec.job.nodes // 8) + 1 if spec.on_slurm else 1)
-    options = [outlook(spec, step_seconds, job_seconds, delays, interval, spares) for spares in counts if takes(spares)]
-    return min(options, key=lambda option: option.days * (spec.job.nodes + option.spare_nodes))
-
-
 def outlook(
     spec: Spec, step_seconds: float, job_seconds: float, delays: Delays, interval: float, spares: int
 ) -> RunForecast:
@@ -98,7 +72,7 @@ def outlook(
     """
     useful, between = spec.train.steps * step_seconds, seconds_between_failures(spec)
     # A stretch up to the end of its save is tried until no failure meets it. Beyond e^50 tries, it is never.
-    stretch = interval + _blocked(spec, delays)
+    stretch = interval + delays.blocked_seconds(spec)
     busy = useful / interval * (between * math.expm1(min(50, stretch / between)) if between < math.inf else stretch)
     failures = busy / between
     span = min(busy, max(job_seconds - delays.restart, job_seconds / 2))
@@ -109,10 +83,8 @@ def outlook(
     in_jobs = busy + delays.restart * (failures + handovers)
     queued = delays.queue * (cut + handovers) if spec.on_slurm else 0
     gpu_hours = in_jobs / 3600 * (spec.job.nodes + spares) * spec.job.ranks_per_node
-    jobs = 1 + round(cut) + handovers
-    return RunForecast(
-        interval, spares, failures, jobs, (in_jobs + queued) / DAY, useful / (in_jobs + queued), gpu_hours
-    )
+    jobs, elapsed = 1 + round(cut) + handovers, in_jobs + queued
+    return RunForecast(interval, spares, failures, jobs, elapsed / DAY, useful / elapsed, gpu_hours)
 
 
 def _job_failure_odds(expected: float, spares: int) -> tuple[float, float]:
@@ -124,11 +96,3 @@ def _job_failure_odds(expected: float, spares: int) -> tuple[float, float]:
         more = max(0, more - exactly)
         mean += more
     return more, mean
-
-
-def _best_interval(spec: Spec, delays: Delays) -> float:
-    return best_interval_seconds(spec, _blocked(spec, delays), expected_save_seconds(spec, []))
-
-
-def _blocked(spec: Spec, delays: Delays) -> float:
-    return expected_blocked_seconds(spec) if delays.save is None else delays.save

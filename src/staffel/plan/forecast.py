@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass
 
 from staffel.models.parameters import step_flops
-from staffel.plan import failures
+from staffel.plan.checkpoint_cost import expected_save_seconds
 from staffel.plan.estimate.gpus import matching_gpus
 from staffel.plan.estimate.hardware import Machine, find_machine
 from staffel.plan.estimate.layer_time import estimate_micro_batch
 from staffel.plan.estimate.memory import StageMemory, needed_gib, stage_memory
 from staffel.plan.estimate.step_time import StepTime, step_time
-from staffel.plan.failures import DAY, Delays, RunForecast
+from staffel.plan.failures import DAY, Delays, RunForecast, best_interval_seconds, outlook
 from staffel.plan.search.validity import size_faults, with_job
 from staffel.spec import batch_ramp
 from staffel.spec.notation import parse_seconds
@@ -21,6 +21,8 @@ from staffel.spec.validation.partition_limits import time_limit
 
 # Assumed: a node draws this many times its GPUs' power limit, for its CPUs, network and cooling.
 _NODE_OVER_GPUS = 1.25
+_MOST_SPARES = 64
+_ASSUMED_DELAYS = Delays()
 
 
 @dataclass(frozen=True)
@@ -90,22 +92,37 @@ class Plan:
         price = self.spec.site.usd_per_gpu_hour
         return self.machine.gpu.usd_per_hour if price is None else price
 
-    def expected(self, delays: Delays | None = None) -> RunForecast:
-        return failures.forecast_as_specified(self.spec, self._mean_step_seconds, self._job_seconds, delays or Delays())
+    def expected(self, delays: Delays = _ASSUMED_DELAYS) -> RunForecast:
+        """Return the outlook with the spec's own checkpoint interval and spare nodes."""
+        spec, checkpoint, step_seconds = self.spec, self.spec.checkpoint, self._mean_step_seconds
+        in_steps = filter(None, (checkpoint.every_steps, checkpoint.keep_every, spec.train.steps))
+        interval = min(in_steps) * step_seconds
+        if checkpoint.every:
+            by_clock = self._best_interval(delays) if checkpoint.every == "auto" else parse_seconds(checkpoint.every)
+            interval = min(interval, max(by_clock, step_seconds))
+        return self._outlook(delays, interval, spec.job.spare_nodes if spec.on_slurm else 0)
 
-    def at_best(self, delays: Delays | None = None) -> RunForecast:
-        """Return the outlook with the best checkpoint interval and number of spares."""
-        return failures.at_best(self.spec, self._mean_step_seconds, self._job_seconds, delays or Delays(), self._takes)
+    def at_best(self, delays: Delays = _ASSUMED_DELAYS) -> RunForecast:
+        """Return the outlook with the best checkpoint interval and number of spare nodes."""
+        spec, step_seconds = self.spec, self._mean_step_seconds
+        interval = min(max(self._best_interval(delays), step_seconds), spec.train.steps * step_seconds)
+        counts = range(min(_MOST_SPARES, spec.job.nodes // 8) + 1 if spec.on_slurm else 1)
+        options = (self._outlook(delays, interval, spares) for spares in filter(self._takes, counts))
+        # Spares are worth it while they shorten the run by a greater share than they add to its nodes.
+        return min(options, key=lambda option: option.days * (spec.job.nodes + option.spare_nodes))
+
+    def _best_interval(self, delays: Delays) -> float:
+        return best_interval_seconds(self.spec, delays.blocked_seconds(self.spec), expected_save_seconds(self.spec, []))
+
+    def _outlook(self, delays: Delays, interval: float, spares: int) -> RunForecast:
+        limit = time_limit(self.spec)
+        job_seconds = parse_seconds(limit) if limit and self.spec.on_slurm else math.inf
+        return outlook(self.spec, self._mean_step_seconds, job_seconds, delays, min(interval, job_seconds), spares)
 
     def _takes(self, spares: int) -> bool:
         """Return whether the site takes so many spares. A job that it refuses even without them is planned with any."""
         without, with_them = (size_faults(with_job(self.spec, spare_nodes=count)) for count in (0, spares))
         return bool(without) or not with_them
-
-    @property
-    def _job_seconds(self) -> float:
-        limit = time_limit(self.spec)
-        return parse_seconds(limit) if limit and self.spec.on_slurm else math.inf
 
 
 def plan_if_gpu_known(spec: Spec) -> Plan | None:

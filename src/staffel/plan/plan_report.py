@@ -7,19 +7,13 @@ from typing import TypeVar
 from staffel.errors import InputError
 from staffel.plan.checkpoint_cost import CheckpointSpace, checkpoint_space, host_memory_fault
 from staffel.plan.estimate.gpus import smallest
-from staffel.plan.estimate.hardware import Machine, require_machine
+from staffel.plan.estimate.hardware import require_machine
 from staffel.plan.failures import Delays, RunForecast
 from staffel.plan.forecast import Plan, plan_on
+from staffel.plan.search import ranking
 from staffel.plan.search.finetuning_methods import Method, methods
 from staffel.plan.search.layouts import overrides_between
-from staffel.plan.search.ranking import (
-    Candidate,
-    TooManyLayoutsError,
-    any_valid_layout,
-    fewest_gpus_for_deadline,
-    fewest_gpus_that_fit,
-    search,
-)
+from staffel.plan.search.ranking import Candidate, TooManyLayoutsError
 from staffel.plan.search.remedies import Remedy, remedies
 from staffel.plan.search.validity import lacks_transformer_engine, layout_faults, size_faults, with_kernels
 from staffel.spec.schema.trainer import Spec
@@ -62,16 +56,16 @@ def answer(spec: Spec, warnings: list[str], question: PlanOptions) -> PlanReport
     machine, days, delays = require_machine(spec), question.deadline_days, question.delays
     if days and not spec.on_gpus:
         raise InputError(f"--deadline counts GPUs, and site {spec.site.name} has none. Name a kind with --gpu.")
-    layouts = search(spec, machine) if question.search else []
+    layouts = ranking.search(spec, machine) if question.search else []
     planned, faults = spec, layout_faults(spec)
     if faults:
-        planned = layouts[0].spec if layouts else _some_other_layout(spec, machine, faults)
-        instead = (
-            f"The spec's own layout is not valid, so the plan is for {' '.join(overrides_between(spec, planned))}."
-        )
-        warnings = [*warnings, f"{instead} {' '.join(faults)}"]
-    plan, room = plan_on(planned, machine), checkpoint_space(planned)
-    in_time = fewest_gpus_for_deadline(spec, machine, days, delays) if days else None
+        other = layouts[0].spec if layouts else ranking.any_valid_layout(spec, machine)
+        if other is None:
+            raise InputError("\n".join([*faults, f"No other layout is valid on these {spec.ranks} ranks either."]))
+        planned, changes = other, " ".join(overrides_between(spec, other))
+        warnings = [*warnings, f"The spec's own layout is not valid, so the plan is for {changes}. {' '.join(faults)}"]
+    plan = plan_on(planned, machine)
+    in_time = ranking.fewest_gpus_for_deadline(spec, machine, days, delays) if days else None
     too_large = size_faults(spec)
     unsearched: list[str] = []
 
@@ -85,13 +79,13 @@ def answer(spec: Spec, warnings: list[str], question: PlanOptions) -> PlanReport
             return None
 
     ways_to_fit = None if plan.fits else if_within_bounds("remedies", lambda: remedies(plan, given=spec))
-    least = if_within_bounds("least", lambda: fewest_gpus_that_fit(spec)) if spec.on_gpus else None
+    least = if_within_bounds("least", lambda: ranking.fewest_gpus_that_fit(spec)) if spec.on_gpus else None
     return PlanReport(
         given=spec,
         plan=plan,
         expected=plan.expected(delays),
         best=plan.at_best(delays),
-        room=room,
+        room=checkpoint_space(planned),
         remedies=ways_to_fit or [],
         least=least,
         in_time=in_time,
@@ -100,12 +94,6 @@ def answer(spec: Spec, warnings: list[str], question: PlanOptions) -> PlanReport
         warnings=[*warnings, *dict.fromkeys(too_large), *_assumption_warnings(plan)],
         unsearched=unsearched,
     )
-
-
-def _some_other_layout(spec: Spec, machine: Machine, faults: list[str]) -> Spec:
-    if other := any_valid_layout(spec, machine):
-        return other
-    raise InputError("\n".join([*faults, f"No other layout is valid on these {spec.ranks} ranks either."]))
 
 
 def smallest_that_fits(answers: list[PlanReport]) -> str | None:

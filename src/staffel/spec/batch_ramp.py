@@ -9,7 +9,7 @@ _SizeAndSteps = tuple[int, int]
 
 
 def batch_sizes(train: Train) -> list[int]:
-    """Return all_sizes global batch size of the run, in rising order."""
+    """Return every global batch size of the run, in rising order."""
     ramp = train.batch_ramp
     rising = range(ramp.start, train.global_batch, ramp.increment or ramp.start) if ramp.start and ramp.tokens else ()
     return [*rising, train.global_batch]
@@ -55,11 +55,8 @@ def steps_between(spec: Spec, from_tokens: int, to_tokens: int) -> int:
 def samples_in_last_steps(spec: Spec, tokens: int, steps: int) -> int:
     """Return the number of samples in `steps` steps, the last of which is the one after `tokens`."""
     done = steps_between(spec, 0, tokens)
-    return (
-        batch_size_at(spec, tokens)
-        + samples_in_next_steps(spec, 0, done)
-        - samples_in_next_steps(spec, 0, done - steps + 1)
-    )
+    earlier = samples_in_next_steps(spec, 0, done) - samples_in_next_steps(spec, 0, done - steps + 1)
+    return earlier + batch_size_at(spec, tokens)
 
 
 def _remaining_ramp(spec: Spec, tokens: int) -> Iterator[_SizeAndSteps]:

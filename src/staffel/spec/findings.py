@@ -13,7 +13,7 @@ _MAX_ERRORS = 100
 
 
 class Findings:
-    """Errors and warnings, prefix led by the file and line that set the key at fault."""
+    """Errors and warnings, each led by the file and line that set the key at fault."""
 
     def __init__(self, *, dry_run: bool = False, default_place: str = "") -> None:
         self.errors: list[str] = []

@@ -25,6 +25,7 @@ _SLURM_HELP = {
     "partition": "With --slurm. Unset: the site's for CPU jobs.",
     "time": "With --slurm: each job's time limit.",
 }
+_WORK_OPTIONS = ("overwrite", "skip_broken", "workers", "shards", "jobs")
 _SPEC_KEYS = {
     "account": "job.account",
     "partition": "site.cpu_jobs.partition",
@@ -44,9 +45,7 @@ def work_options(options: Mapping[str, Any]) -> WorkOptions:
     needs_slurm = [name for name in ("shards", "jobs", *_SLURM_HELP) if options.get(name)]
     if needs_slurm and not options["slurm"]:
         raise InputError(f"--{needs_slurm[0]} needs --slurm.")
-    chosen = {
-        name: options[name] for name in ("overwrite", "skip_broken", "workers", "shards", "jobs") if name in options
-    }
+    chosen = {name: options[name] for name in _WORK_OPTIONS if name in options}
     return WorkOptions(note, byte_progress, partial(_load_site, options) if options["slurm"] else None, **chosen)
 
 
@@ -62,11 +61,10 @@ def output_prefix(output: str, *, is_directory: bool = False) -> str:
     prefix = os.path.abspath(expand_user(output)).removesuffix(".bin").removesuffix(".idx")  # noqa: PTH100
     if not is_directory and (Path(output).name in ("", "..", ".bin", ".idx") or output.endswith("/")):
         raise InputError(f"--output {output} is a directory. Add a name for the files, as in {Path(output, 'web')}.")
-    if Path(f"{prefix}.idx" if is_directory else f"{prefix}/00000.idx").exists():
-        made = (
-            "is a token file, not a directory of shards" if is_directory else "holds shards that were made with --slurm"
-        )
-        raise InputError(f"{output} {made}. Choose another --output.")
+    if is_directory and Path(f"{prefix}.idx").exists():
+        raise InputError(f"{output} is a token file, not a directory of shards. Choose another --output.")
+    if not is_directory and Path(prefix, "00000.idx").exists():
+        raise InputError(f"{output} holds shards that were made with --slurm. Choose another --output.")
     return prefix
 
 

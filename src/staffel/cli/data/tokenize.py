@@ -51,12 +51,7 @@ def _names_files(word: str) -> bool:
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--tokenizer", "name", required=True, help=f"A Hugging Face name or path, a .model file, or `{BYTES}`.")
 @click.option("--output", metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")
-@click.option(
-    "--show",
-    type=click.IntRange(1),
-    metavar="N",
-    help="Print N records with the learnt part marked, and write nothing.",
-)
+@click.option("--show", type=click.IntRange(1), metavar="N", help="Only print N records, with the learnt part marked.")
 @click.option("--field", help="The field or column that holds the text. Unset: `text`, or the obvious one.")
 @click.option(
     "--document",

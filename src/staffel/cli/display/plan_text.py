@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from staffel.models.parameters import total_parameters, trained_parameters
 from staffel.models.pipeline_stages import stage_layers
 from staffel.plan.estimate.memory import GIB
-from staffel.plan.estimate.shapes import micro_batch_shapes
 from staffel.plan.failures import DAY, RunForecast
 from staffel.plan.forecast import Plan, plan_on
 from staffel.plan.plan_report import PlanOptions, PlanReport, smallest_that_fits
@@ -28,7 +27,7 @@ def report(answer: PlanReport, question: PlanOptions, top: int) -> list[str]:
         "Fits": list(_fit(answer)),
         "Methods": _methods(answer),
         "Step": list(_step(plan)),
-        "Training": [_training(plan)],
+        "Training": [f"{_cost(plan, plan.days, plan.gpu_hours)}, {_figure(plan.energy_kwh)} kWh"],
         "Expected": list(_expected(answer)),
         "Saves": list(_saves(answer)),
         "Least": list(_sized(answer.given, answer.least, question, "fit")) if has_least else [],
@@ -41,13 +40,10 @@ def report(answer: PlanReport, question: PlanOptions, top: int) -> list[str]:
 def comparison(answers: list[PlanReport], refusals: dict[str, str], question: PlanOptions) -> list[str]:
     head = ["GPU", "GPUs", "needs GiB", "has GiB", "fits", "s a step", "MFU", "days", "GPU hours", "USD", "least GPUs"]
     head += ["GPUs for the deadline"] * bool(question.deadline_days) + ["best s a step", "with"] * question.search
-    smallest = smallest_that_fits(answers)
+    rows, smallest = [head, *(_row(answer, question) for answer in answers)], smallest_that_fits(answers)
     return [
         *_model(answers[0].plan),
-        *_table(
-            [head, *(_row(answer, question) for answer in answers)],
-            left=(0, len(head) - 1) if question.search else (0,),
-        ),
+        *_table(rows, left=(0, len(head) - 1) if question.search else (0,)),
         *(f"{name}: {reason}" for name, reason in refusals.items()),
         f"The smallest that fits this layout is the {smallest}." if smallest else "None of them fits this layout.",
     ]
@@ -68,7 +64,7 @@ def _row(answer: PlanReport, question: PlanOptions) -> list[str]:
 
 def _model(plan: Plan) -> Iterator[str]:
     spec = plan.spec
-    kernels = "transformer_engine" if micro_batch_shapes(spec).has_engine else "torch"
+    kernels = "transformer_engine" if spec.prefers_engine else "torch"
     size, tokens = total_parameters(spec), spec.train.steps * spec.tokens_per_step
     yield f"{format_count(size)} parameters, {format_count(tokens)} tokens, {spec.train.precision}, {kernels} kernels"
     if spec.lora.rank:
@@ -79,9 +75,11 @@ def _job(plan: Plan) -> str:
     spec, parallel = plan.spec, plan.spec.parallel
     sizes = f"TP{parallel.tensor} x PP{parallel.pipeline} x CP{parallel.context} x DP{spec.data_parallel}"
     calibrated = f", calibrated to speed {spec.site.speed:g}" * (spec.site.speed != 1)
-    return (
-        f"{spec.site.name}, {spec.job.nodes} x {spec.job.ranks_per_node} {plan.machine.gpu.name}, {sizes}{calibrated}"
-    )
+    return f"{spec.site.name}, {_size(plan)}, {sizes}{calibrated}"
+
+
+def _size(plan: Plan) -> str:
+    return f"{plan.spec.job.nodes} x {plan.spec.job.ranks_per_node} {plan.machine.gpu.name}"
 
 
 def _memory(plan: Plan) -> list[str]:
@@ -108,13 +106,8 @@ def _fit(answer: PlanReport) -> Iterator[str]:
 
 def _methods(answer: PlanReport) -> list[str]:
     rows = [
-        [
-            method.name,
-            format_count(method.trained_parameters),
-            f"{method.needed_gib:.1f}",
-            method.smallest_gpu or "none",
-        ]
-        for method in answer.methods
+        [way.name, format_count(way.trained_parameters), f"{way.needed_gib:.1f}", way.smallest_gpu or "none"]
+        for way in answer.methods
     ]
     return _table([["in this layout", "trains", "needs GiB", "smallest GPU"], *rows], left=(0, 3)) if rows else []
 
@@ -123,10 +116,6 @@ def _step(plan: Plan) -> Iterator[str]:
     parts = " + ".join(f"{_figure(seconds)} {name}" for name, seconds in vars(plan.step).items())
     yield f"{_figure(plan.step.seconds)} s = {parts}"
     yield f"{format_count(plan.tokens_per_second)} tokens a second, MFU {plan.mfu:.1%}"
-
-
-def _training(plan: Plan) -> str:
-    return f"{_cost(plan, plan.days, plan.gpu_hours)}, {_figure(plan.energy_kwh)} kWh"
 
 
 def _expected(answer: PlanReport) -> Iterator[str]:
@@ -162,9 +151,8 @@ def _sized(given: Spec, other: Plan | None, question: PlanOptions, aim: str) -> 
         sizes = f"no number of GPUs up to {MOST_GPUS:,} that {given.site.name} takes"
         yield f"{sizes} would {aim}, with this model and train.global_batch"
         return
-    job, expected = other.spec.job, other.expected(question.delays)
-    size = f"{job.nodes} x {job.ranks_per_node} {other.machine.gpu.name}"
-    yield f"{size} would {aim}: {_cost(other, expected.days, expected.gpu_hours)}"
+    expected = other.expected(question.delays)
+    yield f"{_size(other)} would {aim}: {_cost(other, expected.days, expected.gpu_hours)}"
     yield f"  {_changes(given, other.spec)}"
 
 
@@ -189,10 +177,10 @@ def _cost(plan: Plan, days: float, gpu_hours: float) -> str:
 
 
 def _duration(seconds: float) -> str:
-    units = (("days", DAY), ("hours", 3600), ("minutes", 60))
-    return next(
-        (f"{_figure(seconds / size)} {name}" for name, size in units if seconds >= 2 * size), f"{_figure(seconds)} s"
-    )
+    for name, size in (("days", DAY), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{_figure(seconds / size)} {name}"
+    return f"{_figure(seconds)} s"
 
 
 def _figure(number: float) -> str:

@@ -1,6 +1,5 @@
 """Reads chosen rows of tensors that lie in files, and converts between their types."""
 
-import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from staffel.errors import InputError, StorageError
+from staffel.models.architecture import Shape
 
 Array = NDArray[Any]
-Shape = tuple[int, ...]
 # numpy has no bfloat16, so its bits travel as integers.
 DTYPES: dict[str, np.dtype[Any]] = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": np.dtype("<u2")}
+# The type of the weights, by `train.precision`.
+WEIGHT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "bfloat16"}
 _MOST_AXES = 32
 
 
@@ -72,10 +73,6 @@ def is_shape(sizes: Any) -> bool:
     """Return whether what a file claims is a possible shape. Strides and offsets pass too."""
     is_short = isinstance(sizes, list | tuple) and len(sizes) <= _MOST_AXES
     return is_short and all(type(size) is int and 0 <= size < 1 << 63 for size in sizes)
-
-
-def dense_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def as_float32(array: Array) -> Array:

@@ -14,15 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from staffel.convert.checkpoint.arrays import Array, as_float32, overlap, within
-from staffel.convert.checkpoint.optimizer_state import MASTER
+from staffel.convert.checkpoint.arrays import WEIGHT_DTYPES, Array, as_float32, overlap, within
+from staffel.convert.checkpoint.optimizer_state import MASTER, is_master_copy
 from staffel.convert.checkpoint.torch_dist import TorchDist
 from staffel.errors import StorageError
 
 _EMBEDDING, _FINAL_NORM = "embedding.word_embeddings.weight", "decoder.final_layernorm.weight"
 _OUTPUT, _LAYER = "output_layer.weight", "decoder.layers."
 _ALIGNMENT = 64
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "bfloat16"}
 _LORA_TARGETS = {"linear_proj": "o", "linear_qkv": "q k v", "linear_fc1": "gate up", "linear_fc2": "down"}
 _SPLIT_BY_ROWS = (_EMBEDDING, _OUTPUT, "linear_qkv.weight", "linear_qkv.bias", "linear_fc1.weight", "linear_fc1.bias")
 _SPLIT_BY_COLUMNS = ("linear_proj.weight", "linear_fc2.weight")
@@ -54,7 +53,7 @@ class BucketedState:
                 is_last=(chunk, stage) == (chunks - 1, len(stages) - 1),
             )
             for rank in range(tensor):
-                dtypes = f"(torch.{_DTYPES[layout['precision']]}, torch.float32)"
+                dtypes = f"(torch.{WEIGHT_DTYPES[layout['precision']]}, torch.float32)"
                 buffer = f"optimizer.distributed.dp_group_idx_{stage * tensor + rank}.gbuf_idx_{chunk}.dtype_{dtypes}"
                 self._place(names, rank, buffer)
 
@@ -66,23 +65,14 @@ class BucketedState:
             if common_rows and common_columns:
                 width = len(piece.columns)
                 start = piece.start + (common_rows.start - piece.rows.start) * width
-                flat = self._checkpoint.read(
-                    f"{piece.bucket}.{kind}", None, range(start, start + len(common_rows) * width)
-                )
+                elements = range(start, start + len(common_rows) * width)
+                flat = self._checkpoint.read(f"{piece.bucket}.{kind}", None, elements)
                 values = flat.reshape(-1, width)[:, within(common_columns, piece.columns)]
                 box[within(common_rows, rows), within(common_columns, wanted)] = values
-        if kind == MASTER:
-            self._check_against_weights(box, key, layer, rows, columns)
-        return box
-
-    def _check_against_weights(self, master: Array, key: str, *box: Any) -> None:
-        """Raise StorageError if the buckets were read in the wrong order.
-
-        The weights show that, being stored by name.
-        """
-        weights = as_float32(self._checkpoint.read(key, *box))
-        if not np.allclose(master.reshape(weights.shape), weights, rtol=2**-7, atol=1e-7):
+        # The weights are stored by name, so they show whether the buckets were read in the right order.
+        if kind == MASTER and not is_master_copy(box, as_float32(self._checkpoint.read(key, layer, rows, columns))):
             raise self._misfit(key)
+        return box
 
     def _parameters(self, layers: list[int], *, is_first: bool, is_last: bool) -> list[tuple[str, int | None]]:
         """Return the keys and layers of a model chunk's trained parameters, in the order of `named_parameters`."""
@@ -94,11 +84,9 @@ class BucketedState:
         return [(key, layer) for key, layer in names if key in self._checkpoint.shapes]
 
     def _place(self, names: list[tuple[str, int | None]], rank: int, buffer: str) -> None:
-        """Record where each parameter lies in a buffer's buckets.
-
-        megatron fills the buckets from the last parameter to the first. Their stored sizes say where each ends.
-        """
+        """Record where each parameter lies in a buffer's buckets."""
         number = start = 0
+        # megatron fills the buckets from the last parameter to the first. Their stored sizes say where each ends.
         for key, layer in reversed(names):
             bucket = f"{buffer}.bucket_idx_{number}"
             for rows, columns in self._shards(key, layer, rank):
@@ -129,10 +117,7 @@ class BucketedState:
 
 
 def _layer_order(kernels: str) -> list[str]:
-    """Return the names of a layer's parameters in megatron's order.
-
-    Transformer Engine's first norm is a part of the matrix behind it, and so comes later than torch's.
-    """
+    """Return the names of a layer's parameters in megatron's order."""
 
     def linear(module: str, name: str) -> list[str]:
         adapters = [f"lora_{factor}_{target}" for target in _LORA_TARGETS[name].split() for factor in "ab"]
@@ -140,6 +125,7 @@ def _layer_order(kernels: str) -> list[str]:
 
     norm, output = ["self_attention.linear_qkv.layer_norm_weight"], linear("self_attention", "linear_proj")
     return [
+        # Transformer Engine's first norm is a part of the matrix behind it, and so comes later than torch's.
         *(norm + output if kernels == "torch" else output + norm),
         *linear("self_attention", "linear_qkv"),
         "self_attention.q_layernorm.weight",

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from staffel.convert.checkpoint.arrays import Array, as_float32
 from staffel.convert.checkpoint.torch_dist import TorchDist
 from staffel.run.checkpoints.manifest import OPTIMIZER
@@ -28,3 +30,8 @@ class ReshardableState:
 
 def state_key(kind: str, key: str) -> str:
     return f"{OPTIMIZER}.state.{kind}.{key}"
+
+
+def is_master_copy(master: Array, weights: Array) -> bool:
+    """Return whether `master` holds these weights, but for their rounding to 16 bits."""
+    return np.allclose(master.reshape(weights.shape), weights, rtol=2**-7, atol=1e-7)

@@ -9,12 +9,8 @@ import io
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
-
-from staffel.errors import StorageError
 
 # What unpickling and unzipping raise for bytes that are neither.
 MALFORMED = (
@@ -23,8 +19,6 @@ MALFORMED = (
 )
 # The index of a distributed checkpoint takes about 140 bytes for each chunk of each tensor.
 MOST_BYTES = 1 << 30
-# The pickle in a file of `torch.save`'s, and that zip's table of contents, hold no tensor's data.
-_MOST_ARCHIVE_READ_BYTES = 64 << 20
 # Beyond the first ones, a pickle may make one list, dict or object for every so many bytes. An index has about nine.
 _FREE_OBJECTS, _BYTES_AN_OBJECT = 100_000, 3
 _MOST_NAME_CHARACTERS, _MOST_ARGUMENTS, _MOST_NUMBER_BYTES = 1024, 1024, 1024
@@ -72,60 +66,11 @@ def unpickle(file: IO[bytes]) -> Any:
     if file.seek(0, io.SEEK_END) > MOST_BYTES:
         raise ValueError(f"it is larger than the {MOST_BYTES >> 20:,} MiB that a pickle may have")
     file.seek(0)
-    return _loads(file.read())
-
-
-def unpickle_archive(archive: zipfile.ZipFile) -> Any:
-    """Return the object in a file of `torch.save`'s."""
-    (member,) = (info for info in archive.infolist() if info.filename.endswith("/data.pkl"))
-    return _loads(archive.read(member))
-
-
-@contextmanager
-def open_archive(path: Path, offset_bytes: int, size_bytes: int) -> Iterator[tuple["FileSlice", zipfile.ZipFile]]:
-    """Open what `torch.save` wrote into this part of a file. Raises StorageError for all that is malformed in it."""
-    try:
-        with opened(path) as file, zipfile.ZipFile(window := FileSlice(file, offset_bytes, size_bytes)) as archive:
-            if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
-                raise ValueError("it is compressed")
-            yield window, archive
-    except MALFORMED as error:
-        raise StorageError(f"{path} is damaged, or was not written by torch.save: {error}.") from None
-
-
-def read_saved(path: Path, offset_bytes: int = 0, size_bytes: int | None = None) -> Any:
-    with open_archive(path, offset_bytes, path.stat().st_size if size_bytes is None else size_bytes) as (_, archive):
-        return unpickle_archive(archive)
-
-
-class FileSlice(io.RawIOBase):
-    """Makes a part of a file look like a whole one, and refuses to read a huge piece of it at once."""
-
-    def __init__(self, file: IO[bytes], offset_bytes: int, size_bytes: int) -> None:
-        self._file, self._start, self._end = file, offset_bytes, offset_bytes + size_bytes
-        file.seek(self._start)
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origin = {io.SEEK_SET: self._start, io.SEEK_CUR: self._file.tell(), io.SEEK_END: self._end}[whence]
-        return self._file.seek(max(self._start, origin + offset)) - self._start
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(0, self._end - self._file.tell())
-        size = left if size < 0 else min(size, left)
-        if size > _MOST_ARCHIVE_READ_BYTES:
-            raise ValueError(f"its pickle or its table of contents has over {_MOST_ARCHIVE_READ_BYTES >> 20} MiB")
-        return self._file.read(size)
-
-
-def _loads(data: bytes) -> Any:
     # The collector would walk the millions of objects of a large index again and again.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        return _Unpickler(data).run()
+        return _Unpickler(file.read()).run()
     finally:
         if was_collecting:
             gc.enable()
@@ -142,10 +87,7 @@ class _Unpickler:
         self._objects = 0
 
     def run(self) -> Any:
-        """Run the pickle, and return its value.
-
-        The opcodes that fill a large index are handled here, the most frequent first.
-        """
+        """Return the pickle's value. The opcodes that fill a large index are handled here, the most frequent first."""
         data, stack, memo, at = self._data, self._stack, self._memo, 0
         while True:
             code = data[at]
@@ -204,10 +146,7 @@ class _Unpickler:
         raise ValueError(f"it has the opcode {code:#04x}, which torch does not write")
 
     def _remember(self, index: int) -> None:
-        """Store the top of the stack in the memo.
-
-        Picklers number their values in order, from 0 or from 1.
-        """
+        """Store the top of the stack in the memo. Picklers number their values in order, from 0 or from 1."""
         if index > len(self._memo) + 1:
             raise ValueError(f"its memo jumps to entry {index:,}")
         self._memo += [None] * (index + 1 - len(self._memo))
@@ -239,10 +178,7 @@ class _Unpickler:
         return {} if kind.name == "collections.OrderedDict" else Placeholder(kind.name, arguments)
 
     def set_state(self, _: int) -> None:
-        """Give an `Placeholder` its state.
-
-        A `state_dict`'s attributes are dropped.
-        """
+        """Give a `Placeholder` its state. A `state_dict`'s attributes are dropped."""
         state = self._stack.pop()
         if type(self._stack[-1]) is Placeholder:
             self._stack[-1].state = state
@@ -259,10 +195,7 @@ class _Unpickler:
             self._stack[-1] += items
 
     def rearrange(self, code: int) -> None:
-        """Carry out an opcode that only rearranges the stack.
-
-        A persistent id, by which torch names a storage, stays on the stack as it is.
-        """
+        """Duplicate or drop values. A persistent id, by which torch names a storage, stays on the stack as it is."""
         if code == _DUP:
             self._stack.append(self._stack[-1])
         elif code != _BINPERSID:
@@ -294,9 +227,6 @@ def _value(code: int, content: bytes) -> str | bytes | int:
 
 
 def _key(key: Any) -> Any:
-    """Return a dictionary key that is safe to hash.
-
-    A tuple's hash can take for ever, and large numbers can be chosen to collide, so those keys get a stand-in.
-    """
+    """Return a key that is safe to hash. A tuple's hash can take for ever, and large numbers can be made to collide."""
     is_harmless = isinstance(key, Placeholder | None) or (isinstance(key, int) and abs(key) < 1 << 32)
     return key if is_harmless else Placeholder(type(key).__name__)

@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from staffel.convert.checkpoint.arrays import DTYPES, Array, Shape, StoredTensor, is_shape, overlap, within
+from staffel.convert.checkpoint.arrays import DTYPES, Array, StoredTensor, is_shape, overlap, within
 from staffel.convert.checkpoint.torch_files import TorchArchive
 from staffel.convert.megatron_lm.megatron_config import open_metadata
 from staffel.errors import StorageError
+from staffel.models.architecture import Shape
 from staffel.run.files.json_files import is_plain_name
 
 _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.", "mtp.")
@@ -48,25 +49,21 @@ class TorchDist:
             self._index(metadata)
 
     def _index(self, metadata: Mapping[str, Any]) -> None:
-        chunk_shapes, path_of = {}, cache(self.directory.joinpath)
+        chunk_shapes, places, path_of = {}, metadata["storage_data"], cache(self.directory.joinpath)
         tensors = {
             key: entry.state
             for key, entry in metadata["state_dict_metadata"].items()
             if entry.name.endswith("TensorStorageMetadata")
         }
         # A pickle can give one long list of chunks to any number of tensors.
-        if sum(len(tensor["chunks"]) for tensor in tensors.values()) > _MAX_CHUNKS_PER_PLACE * len(
-            metadata["storage_data"]
-        ):
+        if sum(len(tensor["chunks"]) for tensor in tensors.values()) > _MAX_CHUNKS_PER_PLACE * len(places):
             raise ValueError("it lists far more chunks than it has places for")
         for key, tensor in tensors.items():
             properties = tensor["properties"].state
             dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
             self.shapes[key], self.dtypes[key] = _shape(tensor["size"], key), dtype.name.removeprefix("torch.")
-            chunk_shapes[key] = {
-                _shape(chunk.state["offsets"], key): chunk.state["sizes"] for chunk in tensor["chunks"]
-            }
-        for index, place in metadata["storage_data"].items():
+            chunk_shapes[key] = {_shape(box.state["offsets"], key): box.state["sizes"] for box in tensor["chunks"]}
+        for index, place in places.items():
             if isinstance(key := index.state["fqn"], str) and key in self.shapes:
                 name, *extent = (place.state[field] for field in ("relative_path", "offset", "length"))
                 if not is_plain_name(name):
@@ -88,6 +85,15 @@ class TorchDist:
         """Return where the chunks of these tensors lie in the checkpoint's files."""
         return [chunk.saved for key in sorted(keys) for chunk in self._chunks[key]]
 
+    def check_file_sizes(self, keys: Iterable[str]) -> None:
+        """Raise StorageError unless the files are long enough to hold these tensors."""
+        least_bytes: dict[Path, int] = defaultdict(int)
+        for part in self.parts(keys):
+            least_bytes[part.path] = max(least_bytes[part.path], part.offset_bytes + part.size_bytes)
+        for path, least in least_bytes.items():
+            if not path.exists() or path.stat().st_size < least:
+                raise StorageError(f"{path} is missing or cut short.")
+
     def read(self, key: str, layer: int | None, rows: range, columns: range | None = None) -> Array:
         """Return these rows of a tensor, or of one of its layers. Without `columns`, the rows are whole."""
         try:
@@ -97,10 +103,8 @@ class TorchDist:
             raise StorageError(f"{self.directory} is damaged: the parts of {key} do not fit together.") from None
 
     def _assembled(self, key: str, layer: int | None, box: list[range]) -> Array:
-        """Put a box together from the chunks that it overlaps.
-
-        A layer is the first axis of its key's tensor, and each chunk lies within one.
-        """
+        """Put a box together from the chunks that it overlaps."""
+        # A layer is the first axis of its key's tensor, and each chunk lies within one.
         is_layered = layer is not None
         whole, filled = np.empty(list(map(len, box)), DTYPES[self.dtypes[key]]), 0
         for chunk in self._chunks[key]:
@@ -130,11 +134,3 @@ def _read_part(stored: StoredTensor, held: list[range], part: list[range]) -> Ar
     for axis, cut in enumerate(map(within, part, held)):
         stored = stored.narrowed(axis, cut)
     return stored.read(range(stored.shape[0]))
-
-
-def file_sizes(parts: Iterable[TorchArchive]) -> Mapping[Path, int]:
-    """Return the least size that each file needs to hold these parts."""
-    sizes: dict[Path, int] = defaultdict(int)
-    for part in parts:
-        sizes[part.path] = max(sizes[part.path], part.offset_bytes + part.size_bytes)
-    return sizes

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from staffel.data.model_files import CONFIG, is_hub_name, model_file, read_settings
+from staffel.data.tokenizer.files import token_names
 from staffel.errors import InputError
 from staffel.models.families.base import (
     ROPE_SCALING_FIELDS,
@@ -108,8 +109,7 @@ def tokenizer_keys(source: str, config: Config) -> dict[str, Any]:
         tokenizer = str(sentencepiece)
     else:
         return {}
-    token = read_settings(model_file(source, "tokenizer_config.json")).get("eos_token")
-    token = token.get("content") if isinstance(token, dict) else token
+    token = token_names(read_settings(model_file(source, "tokenizer_config.json"))).get("eos_token")
     added = read_settings(model_file(source, "tokenizer.json")).get("added_tokens") if token else []
     added = added if isinstance(added, list) else []
     named = [entry for entry in added if isinstance(entry, dict) and entry.get("content") == token]

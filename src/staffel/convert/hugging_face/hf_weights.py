@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -42,12 +42,8 @@ class HfWeights:
     def __init__(self, directory: Path, spec: Spec) -> None:
         """Index the model's files. Raise InputError unless they hold the weights of the spec's model."""
         self._directory, self._is_tied = directory, spec.model.tied
-        self._in_files = [
-            tensor
-            for name in weight_files(directory)
-            if not name.endswith(INDEX)
-            for tensor in _tensors(directory / name)
-        ]
+        files = [directory / name for name in weight_files(directory) if not name.endswith(INDEX)]
+        self._in_files = [entry for path in files for entry in _tensors(path).items()]
         self._stored = {name: tensor for name, tensor in self._in_files if not name.endswith(_FREQUENCIES)}
         if self._is_tied and HF_OUTPUT in self._stored:
             # The one matrix may be stored under either name, or under both.
@@ -101,11 +97,9 @@ class HfWeights:
         return whole
 
 
-def _tensors(path: Path) -> Iterable[tuple[str, StoredTensor]]:
+def _tensors(path: Path) -> dict[str, StoredTensor]:
     is_safe = path.suffix == ".safetensors"
-    return (
-        safetensors_files.locate_tensors(path) if is_safe else TorchArchive(path, 0, path.stat().st_size).tensors()
-    ).items()
+    return safetensors_files.locate_tensors(path) if is_safe else TorchArchive.whole_file(path).tensors()
 
 
 def _are_equal(one: StoredTensor, other: StoredTensor) -> bool:
@@ -116,9 +110,8 @@ def _are_equal(one: StoredTensor, other: StoredTensor) -> bool:
         return False
     rows, count = range(one.shape[0]), max(1, _BLOCK_ELEMENTS // math.prod(one.shape[1:]))
     blocks = (rows[first : first + count] for first in rows[::count])
-    return all(
-        np.array_equal(as_float32(one.read(block)), as_float32(other.read(block)), equal_nan=True) for block in blocks
-    )
+    pairs = ((as_float32(one.read(block)), as_float32(other.read(block))) for block in blocks)
+    return all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
 
 
 def _unbiased(directory: Path) -> Collection[str]:

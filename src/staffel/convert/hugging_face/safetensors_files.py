@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from staffel.convert.checkpoint.arrays import DTYPES, Array, Shape, StoredTensor, dense_strides, is_shape
+from staffel.convert.checkpoint.arrays import DTYPES, Array, StoredTensor, is_shape
 from staffel.errors import StorageError
+from staffel.models.architecture import Shape
 
 _CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
@@ -45,10 +46,9 @@ def _located(header: dict[str, Any], path: Path, start: int) -> dict[str, Stored
         if code in _DTYPES and end - first != size_bytes(shape, _DTYPES[code]):
             raise ValueError
         # In capitals, no other code can be taken for one of our types.
-        found[name] = StoredTensor(
-            path, start + first, _DTYPES.get(code, code.upper()), tuple(shape), dense_strides(shape)
-        )
-        filled = end
+        dtype, filled = _DTYPES.get(code, code.upper()), end
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        found[name] = StoredTensor(path, start + first, dtype, tuple(shape), strides)
     if start + filled != path.stat().st_size:
         raise ValueError
     return found

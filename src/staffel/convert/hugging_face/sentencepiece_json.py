@@ -10,6 +10,7 @@ from staffel.errors import InputError
 
 _SPACE = "\u2581"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+_SPECIAL = (_UNKNOWN, _CONTROL)
 _UNIGRAM, _BPE = 1, 2
 # SentencePiece never finds a control or byte piece in the text. With this score, neither does the other.
 _NEVER = -1e4
@@ -29,29 +30,25 @@ def tokenizer_json(definition: bytes, name: str) -> dict[str, Any]:
     trainer, normalizer = (_fields(b"".join(proto[number])) for number in (2, 3))
     algorithm, byte_fallback = _last(trainer, 3, _UNIGRAM), bool(_last(trainer, 35, 0))
     has_prefix, collapses = bool(_last(normalizer, 3, 1)), bool(_last(normalizer, 4, 1))
+    is_bpe = algorithm == _BPE
     obstacles = {
         "a word or character model": algorithm not in (_UNIGRAM, _BPE),
         "treat_whitespace_as_suffix": _last(trainer, 24, 0),
         "escape_whitespaces=false": not _last(normalizer, 5, 1),
-        "unused pieces in BPE": algorithm == _BPE and any(piece.kind == _UNUSED for piece in pieces),
+        "unused pieces in BPE": is_bpe and any(piece.kind == _UNUSED for piece in pieces),
     }
     if obstacle := next((what for what, is_there in obstacles.items() if is_there), None):
         raise InputError(f"{name} has {obstacle}, which a tokenizer.json cannot express. Export with --no-tokenizer.")
     decoders = [_replace({"String": _SPACE}, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * has_prefix
+    special = [special_token_entry(id_, piece.text) for id_, piece in enumerate(pieces) if piece.kind in _SPECIAL]
     return {
         "version": "1.0",
-        "added_tokens": [
-            special_token_entry(id_, piece.text)
-            for id_, piece in enumerate(pieces)
-            if piece.kind in (_UNKNOWN, _CONTROL)
-        ],
+        "added_tokens": special,
         "normalizer": _normalizer(_last(normalizer, 2, b""), has_prefix=has_prefix, collapses=collapses),
-        "pre_tokenizer": _whole_symbols(pieces)
-        if algorithm == _BPE
-        else _broken_controls(pieces, byte_fallback=byte_fallback),
+        "pre_tokenizer": _whole_symbols(pieces) if is_bpe else _broken_controls(pieces, byte_fallback=byte_fallback),
         "decoder": {"type": "Sequence", "decoders": decoders},
-        "model": (_bpe if algorithm == _BPE else _unigram)(pieces) | {"byte_fallback": byte_fallback},
+        "model": (_bpe if is_bpe else _unigram)(pieces) | {"byte_fallback": byte_fallback},
     }
 
 
@@ -110,10 +107,7 @@ def _bpe(pieces: list[_Piece]) -> dict[str, Any]:
 
 
 def _whole_symbols(pieces: list[_Piece]) -> dict[str, Any] | None:
-    """Return a pre-tokenizer that keeps user-defined symbols whole.
-
-    As added tokens, they would each start a new text, with a prefix of its own.
-    """
+    """Return a pre-tokenizer that keeps user-defined symbols whole. As added tokens, each would get a prefix."""
     symbols = sorted((piece.text for piece in pieces if piece.kind == _USER_DEFINED), key=len, reverse=True)
     return _split([_literal(symbol) for symbol in symbols], "Isolated")
 

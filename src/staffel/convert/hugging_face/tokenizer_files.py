@@ -10,6 +10,7 @@ from staffel.bundled.extras import import_data_library
 from staffel.convert.hugging_face.sentencepiece_json import is_plain_unigram, special_token_entry, tokenizer_json
 from staffel.data.model_files import CONFIG, read_settings
 from staffel.data.provenance import StoredTokenizerIdentity, TokenizerIdentity
+from staffel.data.tokenizer.backends import load_sentencepiece
 from staffel.data.tokenizer.encoding import Tokenizer, load_tokenizer
 from staffel.data.tokenizer.files import BYTES, file_beside, read_template, token_names
 from staffel.data.tokenizer.vocabulary import surrounding_ids
@@ -50,10 +51,7 @@ def write_files(files: Files, directory: Path) -> None:
 def convert_run_tokenizer(
     spec: Spec, recorded: StoredTokenizerIdentity | None, warn: Callable[[str], None], named: str | None = None
 ) -> Files:
-    """Convert a run's tokenizer.
-
-    `recorded` is what the token files say of it, and `named` is the user's --tokenizer.
-    """
+    """Convert a run's tokenizer. `recorded` is what the token files say of it, and `named` is --tokenizer."""
     origin, declared = Run(Path(spec.run_dir)).init_from_dir, spec.data.tokenizer
     published = {spec.init_from.path, lora_base.published_name(origin)} - {None}
     is_inherited = (origin / CONFIG).exists() and (origin / DEFINITION).exists() and declared in published
@@ -103,14 +101,14 @@ def adapt_to_frozen_code(submission: Submission, files: Files) -> Files:
     if "spiece.model" not in files or (submission.code / "staffel/data/corpus/special_token_detector.py").exists():
         return files
     settings = json.loads(files[SETTINGS]) | {"tokenizer_class": "PreTrainedTokenizerFast"}
-    return files | {SETTINGS: _as_json(settings, 1)}
+    return files | {SETTINGS: _as_json(settings)}
 
 
 def _with_template(files: Files, template: str) -> Files:
     """Add the chat template that the examples were rendered with. Its markers were read as special tokens."""
     settings = json.loads(files[SETTINGS]) | {"split_special_tokens": False}
     settings.pop("chat_template", None)
-    return files | {SETTINGS: _as_json(settings, 1), _TEMPLATE: template.encode()}
+    return files | {SETTINGS: _as_json(settings), _TEMPLATE: template.encode()}
 
 
 def _check(found: TokenizerIdentity, recorded: StoredTokenizerIdentity | None, spec: Spec) -> None:
@@ -140,10 +138,8 @@ def _files(
     if identity.kind == "sentencepiece":
         _run_sentencepiece_itself(settings, files, identity.bos)
     generation = _generation(published_generation(place) if is_as_published else {}, identity, learnt)
-    contents = {DEFINITION: definition, SETTINGS: settings, GENERATION: generation}
-    return files | {
-        name: _as_json(content, indent=None if name == DEFINITION else 1) for name, content in contents.items()
-    }
+    files[DEFINITION] = _as_json(definition, indent=None)
+    return files | {SETTINGS: _as_json(settings), GENERATION: _as_json(generation)}
 
 
 def _generation(published: dict[str, Any], identity: TokenizerIdentity, learnt: Learnt) -> dict[str, Any]:
@@ -180,7 +176,7 @@ def _run_sentencepiece_itself(settings: dict[str, Any], files: Files, bos: int |
         settings["tokenizer_class"] = "SentencePieceBackend"
 
 
-def _as_json(content: object, indent: int | None) -> bytes:
+def _as_json(content: object, indent: int | None = 1) -> bytes:
     return json.dumps(content, ensure_ascii=False, indent=indent).encode()
 
 
@@ -199,10 +195,8 @@ def _from_hugging_face(tokenizer: Tokenizer, place: str) -> tuple[dict[str, Any]
 
 
 def _byte_tokenizer(eod: int) -> dict[str, Any]:
-    """Return the tokenizer.json with one id a byte.
-
-    ByteLevel spells a byte as itself where that is printable, and the others as the characters from 256 on.
-    """
+    """Return the tokenizer.json with one id a byte."""
+    # ByteLevel spells a byte as itself where that is printable, and the others as the characters from 256 on.
     printable = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
     stand_ins = iter(range(256, 512))
     vocab = {chr(byte if byte in printable else next(stand_ins)): byte for byte in range(256)}
@@ -217,13 +211,11 @@ def _byte_tokenizer(eod: int) -> dict[str, Any]:
 
 
 def _roles(tokenizer: Tokenizer, definition: dict[str, Any]) -> dict[str, str]:
-    """Return the names of the special tokens by role, and add them to the definition.
-
-    Megatron-LM's tokenizers often end documents with a user-defined symbol, which then becomes special too.
-    """
-    model = import_data_library("sentencepiece").SentencePieceProcessor(model_proto=tokenizer.definition)
+    """Return the names of the special tokens by role, and add them to the definition."""
+    model = load_sentencepiece(tokenizer.definition, tokenizer.identity.name)
     ids = {"unk": model.unk_id(), "bos": model.bos_id(), "pad": model.pad_id(), "eos": tokenizer.identity.eod}
     ids["bos"] = ids["bos"] if tokenizer.identity.bos is None else tokenizer.identity.bos
+    # Megatron-LM's tokenizers often end documents with a user-defined symbol, which then becomes special too.
     for id_ in sorted(set(ids.values()) - {-1, *_added_tokens(definition)}):
         definition["added_tokens"].append(special_token_entry(id_, model.id_to_piece(id_)))
     return {f"{role}_token": model.id_to_piece(id_) for role, id_ in ids.items() if id_ >= 0}
@@ -262,7 +254,7 @@ def _frame_as_in_training(definition: dict[str, Any], settings: dict[str, Any], 
 
 def _compare(model: bytes, name: str, definition: dict[str, Any], warn: Callable[[str], None]) -> None:
     """Warn if the converted tokenizer splits a probe text otherwise than SentencePiece."""
-    original = import_data_library("sentencepiece").SentencePieceProcessor(model_proto=model)
+    original = load_sentencepiece(model, name)
     converted = import_data_library("tokenizers").Tokenizer.from_str(json.dumps(definition))
     converted.encode_special_tokens = True
     for text in _PROBES:

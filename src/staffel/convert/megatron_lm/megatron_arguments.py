@@ -25,10 +25,8 @@ def require_known_arguments(args: Mapping[str, Any], directory: Path) -> None:
     table = yaml.load((CONFIGS / "megatron_arguments.yaml").read_bytes(), FAST_YAML_LOADER)
     vouched = read_text(path).split() if (path := local_file(directory, HARMLESS_ARGUMENTS_FILE)) else []
     known, prefixes = {*READ, *table["names"].split(), *vouched}, tuple(table["prefixes"].split())
-    unknown = [
-        name for name, value in args.items() if value and name not in known and not isinstance(value, AttachedObject)
-    ]
-    unknown = [name for name in unknown if isinstance(name, str) and not name.startswith(prefixes)]
+    given = (name for name, value in args.items() if value and not isinstance(value, AttachedObject))
+    unknown = [name for name in given if name not in known and isinstance(name, str) and not name.startswith(prefixes)]
     if unknown:
         named = ", ".join(truncated(f"{name}={args[name]}") for name in unknown[:_MOST_NAMED])
         raise InputError(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from staffel.convert.checkpoint.pickles import MALFORMED, Placeholder, opened, read_saved, unpickle
+from staffel.convert.checkpoint.pickles import MALFORMED, Placeholder, opened, unpickle
 from staffel.data.model_files import read_settings
 from staffel.errors import InputError, StorageError
 from staffel.spec.loading.text_files import read_text, truncated
@@ -77,29 +77,24 @@ class CommonState:
 
     @classmethod
     def read(cls, directory: Path) -> "CommonState":
-        saved, file = (
-            (read_saved(directory / _COMMON), _COMMON)
-            if (directory / _COMMON).exists()
-            else _read_common_from_tensors(directory)
-        )
+        saved, file = _read_common(directory)
         saved = saved if isinstance(saved, dict) else {}
         args = saved["args"].state if isinstance(saved.get("args"), Placeholder) else saved.get("args")
-        iteration = saved.get("iteration")
-        return cls(
-            _plain_arguments(args) if isinstance(args, dict) else {},
-            iteration if isinstance(iteration, int) else None,
-            saved.get("optimizer"),
-            file,
-        )
+        iteration = saved["iteration"] if isinstance(saved.get("iteration"), int) else None
+        return cls(_plain_arguments(args) if isinstance(args, dict) else {}, iteration, saved.get("optimizer"), file)
 
 
-def _read_common_from_tensors(directory: Path) -> tuple[Any, str]:
-    """Return the common state and its file's name, from among the tensors, where newer releases keep it."""
+def _read_common(directory: Path) -> tuple[Any, str]:
+    """Return the common state and its file's name. Newer releases keep it among the tensors."""
+    from staffel.convert.checkpoint.torch_files import TorchArchive  # It needs numpy, which most specs do not.
+
+    if (directory / _COMMON).exists():
+        return TorchArchive.whole_file(directory / _COMMON).load(), _COMMON
     with open_metadata(directory) as metadata:
         for index, place in metadata["storage_data"].items():
             if index.state["fqn"].startswith("common_state/"):
                 file = Path(place.state["relative_path"]).name
-                return read_saved(directory / file, place.state["offset"], place.state["length"])[0], file
+                return TorchArchive(directory / file, place.state["offset"], place.state["length"]).load()[0], file
     return None, METADATA
 
 
@@ -154,10 +149,7 @@ def _check_format(path: Path) -> None:
 
 
 def model_keys(args: dict[str, Any]) -> dict[str, Any]:
-    """Return the spec keys that Megatron-LM's arguments decide.
-
-    Raise InputError for what the trainer cannot compute.
-    """
+    """Return the spec keys that the arguments decide. Raise InputError for what the trainer cannot compute."""
     if not args:
         return {}
     args = _plain_arguments(args)

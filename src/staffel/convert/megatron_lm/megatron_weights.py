@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from staffel.convert.checkpoint.arrays import DTYPES, Array, as_float32, overlap
-from staffel.convert.checkpoint.optimizer_state import MASTER, state_key
-from staffel.convert.checkpoint.torch_dist import TorchDist, file_sizes
+from staffel.convert.checkpoint.optimizer_state import MASTER, is_master_copy, state_key
+from staffel.convert.checkpoint.torch_dist import TorchDist
 from staffel.convert.hugging_face.hf_tensors import checkpoint_mismatch
 from staffel.convert.megatron_lm.megatron_config import CommonState
-from staffel.errors import InputError, StorageError
+from staffel.errors import InputError
 from staffel.models.decoder import EMBEDDING, OUTPUT
 from staffel.models.families.registry import architecture_of
 from staffel.models.optimizers.adamw import ADAMW
@@ -27,14 +27,8 @@ def open_weights(directory: Path, spec: Spec) -> TorchDist:
         raise InputError(f"{fault}.")
     if odd := {checkpoint.dtypes[key] for key in shapes} - DTYPES.keys():
         raise InputError(f"it has weights of type {min(odd)}, not bfloat16, float16 or float32.")
-    _check_sizes(checkpoint, list(shapes))
+    checkpoint.check_file_sizes(shapes)
     return checkpoint
-
-
-def _check_sizes(checkpoint: TorchDist, keys: list[str]) -> None:
-    for path, least in file_sizes(checkpoint.parts(keys)).items():
-        if not path.exists() or path.stat().st_size < least:
-            raise StorageError(f"{path} is missing or cut short.")
 
 
 @dataclass(frozen=True)
@@ -58,19 +52,15 @@ class TrainingState:
             raise InputError(f"it does not record its iteration. {_WEIGHTS_ONLY_ADVICE}")
         if (kind := common.args.get("optimizer", "adam")) != "adam":
             raise InputError(f"it was trained with --optimizer {kind}, and Staffel has AdamW. {_WEIGHTS_ONLY_ADVICE}")
-        if spec.optim.name != ADAMW.name:
-            raise InputError(
-                f"it holds AdamW's state, and the spec has optim.name={spec.optim.name}. {_WEIGHTS_ONLY_ADVICE}"
-            )
+        if (kind := spec.optim.name) != ADAMW.name:
+            raise InputError(f"it holds AdamW's state, and the spec has optim.name={kind}. {_WEIGHTS_ONLY_ADVICE}")
         if not all(isinstance(common.args.get(name) or 0, int) for name in ("consumed_train_samples", "seq_length")):
             raise InputError(f"its consumed_train_samples or seq_length is not a whole number. {_WEIGHTS_ONLY_ADVICE}")
         samples = common.args.get("consumed_train_samples") or common.iteration * spec.train.global_batch
+        masters = (name for name in (MASTER, "fp32_param") if state_key(name, EMBEDDING) in checkpoint.shapes)
         found = cls(
             checkpoint,
-            next(
-                (master for master in (MASTER, "fp32_param") if state_key(master, EMBEDDING) in checkpoint.shapes),
-                None,
-            ),
+            next(masters, None),
             common.iteration,
             # Adam's own count, which is behind the iteration by the steps that fp16 skipped.
             int(_largest_in_groups(common.optimizer, "step") or common.iteration),
@@ -80,7 +70,7 @@ class TrainingState:
             spec.model.vocab,
         )
         found._check_form()
-        _check_sizes(checkpoint, found.keys())
+        checkpoint.check_file_sizes(found.keys())
         return found
 
     def keys(self) -> list[str]:
@@ -89,10 +79,7 @@ class TrainingState:
         return [state_key(kind, key) for kind in kinds for key in self.checkpoint.model_shapes()]
 
     def read_state(self, kind: str, key: str, layer: int | None, rows: range, columns: range | None) -> Array:
-        """Return a box of one kind of state.
-
-        Megatron-LM pads the vocabulary otherwise, so the padding's rows are zeros.
-        """
+        """Return a box of one kind of state. Megatron-LM pads the vocabulary otherwise, so the padding is zeros."""
         stored = overlap(rows, range(self.vocab)) if key in (EMBEDDING, OUTPUT) else rows
         box = np.zeros((len(rows), len(columns)) if columns else len(rows), np.float32)
         if kind == MASTER:
@@ -102,10 +89,8 @@ class TrainingState:
         return box
 
     def check_alignment(self) -> None:
-        """Raise InputError if the master weights were saved shifted.
-
-        A shift moves all that follows it in a rank's buffer, so one row of each matrix shows it.
-        """
+        """Raise InputError if the master weights were saved shifted."""
+        # A shift moves all that follows it in a rank's buffer, so one row of each matrix shows it.
         for key, shape in self.checkpoint.model_shapes().items():
             for layer in range(shape[0]) if key.startswith("decoder.layers.") else [None]:
                 self._master(key, layer, range(1))
@@ -115,7 +100,7 @@ class TrainingState:
         master = weights = as_float32(self.checkpoint.read(key, layer, rows, columns))
         if self.master:
             master = as_float32(self.checkpoint.read(state_key(self.master, key), layer, rows, columns))
-        if not np.allclose(master, weights, rtol=2**-7, atol=1e-7):
+        if not is_master_copy(master, weights):
             raise InputError(
                 f"its optimizer's copy of {key} is not that weight. megatron-core 0.16 saves a fully reshardable "
                 f"optimizer shifted wherever a gradient bucket is padded. {_WEIGHTS_ONLY_ADVICE} "

@@ -14,11 +14,13 @@ from staffel.data.chat.coverage import check_coverage
 from staffel.data.chat.messages import REASONING_FIELDS
 from staffel.data.chat.templates import GENERATION_END, GENERATION_START, render
 from staffel.data.chat.tools import conversation_forms
+from staffel.data.tokenizer.special_tokens import pattern_for_tokens
 from staffel.errors import InputError
 
 Span = tuple[int, int]  # A half-open range of characters.
 _PLACEHOLDER = "\ufdd2"
 _PLACEHOLDER_ANSWER = {"role": "assistant", "content": _PLACEHOLDER}
+_ROUND = [{"role": "user", "content": "?"}, _PLACEHOLDER_ANSWER]
 _NO_VARIABLES = {"tools": None, "documents": None}
 _GENERATION = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
@@ -31,8 +33,7 @@ class ChatRenderer:
 
     def __init__(self, source: str, names: Mapping[str, str], added: Iterable[str]) -> None:
         self._source, self._names, self._has_blocks = source, names, bool(_GENERATION.search(source))
-        tokens = sorted(filter(str.strip, added), key=len, reverse=True)
-        self._added_token = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+        self._added_token = pattern_for_tokens(filter(str.strip, added))
         self._limit_error: InputError | None = None
 
     def render_completely(self, chat: Conversation) -> tuple[Conversation, str]:
@@ -61,11 +62,8 @@ class ChatRenderer:
 
     def framing_tokens(self) -> set[str]:
         """Return the added tokens that the template puts around the turns of a plain conversation."""
-        question, found = {"role": "user", "content": "?"}, set()
-        for messages in (
-            [question, _PLACEHOLDER_ANSWER] * 2,
-            [{"role": "system", "content": "?"}, question, _PLACEHOLDER_ANSWER],
-        ):
+        found = set()
+        for messages in (_ROUND * 2, [{"role": "system", "content": "?"}, *_ROUND]):
             with suppress(ExampleError):
                 found.update(self._added_token.findall(self.text(Conversation(messages, [], _NO_VARIABLES))))
         return found
@@ -95,17 +93,14 @@ class ChatRenderer:
             return []
         blocks = enumerate(re.finditer(f"{GENERATION_START}.*?{GENERATION_END}", marked, re.DOTALL))
         spans = [(block.start() - 2 * count, block.end() - 2 * count - 2) for count, block in blocks]
-        return [
-            (start, end + len(self._turn_closing) * text.startswith(self._turn_closing, end)) for start, end in spans
-        ]
+        closing = self._turn_closing if spans else ""
+        return [(start, end + len(closing) * text.startswith(closing, end)) for start, end in spans]
 
     def _turn_span(self, chat: Conversation, index: int, text: str) -> Span:
-        earlier, before, after = chat.messages[:index], None, None
+        messages, before, after = [*chat.messages[:index], _PLACEHOLDER_ANSWER, *chat.messages[index + 1 :]], None, None
         # A template may refuse a tool's result that follows no call.
         with suppress(ExampleError, ValueError):
-            before, after = self._render(chat, [*earlier, _PLACEHOLDER_ANSWER, *chat.messages[index + 1 :]]).split(
-                _PLACEHOLDER
-            )
+            before, after = self._render(chat, messages).split(_PLACEHOLDER)
         start, end = self._turn_start(chat, index, text, before), self._turn_end(chat, index, text, after)
         if start is None or end is None or start >= end:
             raise ExampleError(
@@ -142,8 +137,7 @@ class ChatRenderer:
     @cached_property
     def _turn_closing(self) -> str:
         """The text that ends an answer: all up to the first added token, or else all but trailing white space."""
-        chat = Conversation([{"role": "user", "content": "?"}, _PLACEHOLDER_ANSWER], [1], _NO_VARIABLES)
         with suppress(ExampleError):
-            after = self._render(chat, chat.messages).partition(_PLACEHOLDER)[2]
+            after = self.text(Conversation(_ROUND, [1], _NO_VARIABLES)).partition(_PLACEHOLDER)[2]
             return after[: token.end()] if (token := self._added_token.search(after)) else after.rstrip()
         return ""

@@ -27,10 +27,7 @@ def record_fields(value: Any, known: Iterable[str]) -> dict[str, Any]:
     if not isinstance(value, dict):
         return {}
     unclaimed = set(known) - value.keys()
-    return {
-        plain if (plain := name.strip().lower()) in unclaimed else name: field_value
-        for name, field_value in value.items()
-    }
+    return {plain if (plain := name.strip().lower()) in unclaimed else name: item for name, item in value.items()}
 
 
 def parse_embedded_json(value: Any) -> Any:

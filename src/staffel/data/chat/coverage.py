@@ -21,7 +21,7 @@ _TAG = "7301958264{:06}"
 _THINKING_END = "</think>"
 # Templates take these out of a message, and act on them.
 _TEMPLATE_DIRECTIVES = re.compile(r"</?think>|/(?:no_?)?think|/system_override")
-_TEMPLATE_ADVICE = "Name a template that shows it"
+_ADVICE = "Name a template that shows it"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class _Piece:
     name: str  # What an error message calls the piece.
     texts: list[str]
     tag: str | None
-    advice: str = _TEMPLATE_ADVICE
+    advice: str = _ADVICE
     # The message whose reasoning this is. Templates drop that on purpose once the conversation has moved on.
     reasoning_index: int | None = None
 
@@ -111,9 +111,7 @@ class _Tagger:
         for document in chat.variables["documents"] or ():
             self.pieces.append(_Piece("its `documents`", [max(_texts_in(document), key=len, default="")], None))
 
-    def _add(
-        self, name: str, texts: list[str], advice: str = _TEMPLATE_ADVICE, reasoning_index: int | None = None
-    ) -> str:
+    def _add(self, name: str, texts: list[str], advice: str = _ADVICE, reasoning_index: int | None = None) -> str:
         tag = _TAG.format(len(self.pieces))
         self.pieces.append(_Piece(name, texts, tag, advice, reasoning_index))
         return tag
@@ -131,7 +129,7 @@ class _Tagger:
         if _TEMPLATE_DIRECTIVES.sub("", thought).strip() and index == len(self.tagged.messages) - 1:
             thought += self._add_reasoning(index, thought)
         if _TEMPLATE_DIRECTIVES.sub("", reply).strip():
-            advice = "Give it the role `system`" if role == "developer" else _TEMPLATE_ADVICE
+            advice = "Give it the role `system`" if role == "developer" else _ADVICE
             # gpt-oss takes the words before a call for reasoning.
             reply += self._add(name, [reply], advice, index if "tool_calls" in message else None)
         message["content"] = thought + end + reply
@@ -142,7 +140,7 @@ class _Tagger:
 
     def _add_reasoning(self, index: int, text: str) -> str:
         name = f"the reasoning of message {index + 1}"
-        return self._add(name, [text], f"{_TEMPLATE_ADVICE}, or take the reasoning out", index)
+        return self._add(name, [text], f"{_ADVICE}, or take the reasoning out", index)
 
     def _tag_calls(self, index: int, message: Message) -> None:
         for number, call in enumerate(message.get("tool_calls", ()), 1):
@@ -164,5 +162,5 @@ class _Tagger:
         if texts and all(_shows_words(part, system_prompts) for part in texts):
             return
         field = "description" if isinstance(function.get("description"), str) else "name"
-        advice = f"{_TEMPLATE_ADVICE}, or describe the tools in the system prompt"
+        advice = f"{_ADVICE}, or describe the tools in the system prompt"
         function[field] = str(function.get(field, "")) + self._add("its `tools`", texts, advice)

@@ -9,7 +9,7 @@ from typing import Any
 from staffel.data.chat.answer_spans import Span
 from staffel.data.chat.conversations import Conversation
 from staffel.data.tokenizer.encoding import Tokenizer
-from staffel.data.tokenizer.special_tokens import hide_tokens_in_json, looks_special
+from staffel.data.tokenizer.special_tokens import hide_tokens_in_json, looks_special, pattern_for_tokens
 
 # Stands before each quoted token while the template runs. Unicode keeps it for a program's own use.
 _QUOTE_MARK = "\ufdd4"
@@ -27,10 +27,8 @@ class QuotedTokens:
     def __init__(self, tokenizer: Tokenizer, framing: Iterable[str]) -> None:
         self._tokenizer = tokenizer
         controls = {*tokenizer.special_spellings, *filter(looks_special, framing)}
-        self._spellings = sorted(
-            (spelling for spelling in controls if not _MARKUP.search(spelling)), key=len, reverse=True
-        )
-        self._spelling = re.compile("|".join(map(re.escape, self._spellings)) or "(?!)")
+        self._spellings = {spelling for spelling in controls if not _MARKUP.search(spelling)}
+        self._spelling = pattern_for_tokens(self._spellings)
         self._in_text = re.compile(f"({_RENDERED_MARK.pattern})?({self._spelling.pattern})")
 
     def marked(self, chat: Conversation) -> Conversation:
@@ -44,11 +42,9 @@ class QuotedTokens:
 
     def encode(self, marked_text: str, spans: list[Span]) -> tuple[Any, list[Span]]:
         """Encode a marked conversation's text, and return the spans as they lie in the encoding's offsets."""
-        moved = [
-            (len(self._with_hidden_names(marked_text[:a])), len(self._with_hidden_names(marked_text[:b])))
-            for a, b in spans
-        ]
-        return self._backend.encode(self._with_hidden_names(marked_text), add_special_tokens=False), moved
+        hidden = self._with_hidden_names
+        moved = [(len(hidden(marked_text[:start])), len(hidden(marked_text[:end]))) for start, end in spans]
+        return self._backend.encode(hidden(marked_text), add_special_tokens=False), moved
 
     def _with_marks(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -64,9 +64,8 @@ def compile_template(source: str, *, marks_generation: bool = False) -> Template
         finalize=pass_context(lambda _, value: value),
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(
-        raise_exception=_raise_template_error, strftime_now=lambda form: datetime.now().strftime(form)
-    )
+    environment.globals["raise_exception"] = _raise_template_error
+    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
     with _within_limits():
         return environment.from_string(source)
 
@@ -136,10 +135,8 @@ def _limit_error(fault: str) -> InputError:
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Implement `tojson` without Jinja's sorting of keys and escapes for HTML.
-
-    It takes no `cls` or `default`, since those would be called outside the sandbox.
-    """
+    """Implement `tojson` without Jinja's sorting of keys and escapes for HTML."""
+    # It takes no `cls` or `default`, since those would be called outside the sandbox.
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -58,9 +58,8 @@ def with_arguments(message: Message, new_arguments: Callable[[dict[str, Any]], A
     """Return the message with other arguments in each of its calls."""
     if "tool_calls" not in message:
         return message
-    return message | {
-        "tool_calls": [_with_function_fields(call, arguments=new_arguments(call)) for call in message["tool_calls"]]
-    }
+    calls = [_with_function_fields(call, arguments=new_arguments(call)) for call in message["tool_calls"]]
+    return message | {"tool_calls": calls}
 
 
 def conversation_forms(chat: Conversation) -> Iterator[Conversation]:

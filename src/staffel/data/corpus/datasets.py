@@ -116,9 +116,8 @@ class Dataset:
     @property
     def fingerprint(self) -> str:
         """A digest of the dataset's content, which does not depend on its name, its paths or their order."""
-        return hashlib.sha256(" ".join(shard.file.fingerprint for shard in self._sorted_shards()).encode()).hexdigest()[
-            :20
-        ]
+        fingerprints = " ".join(shard.file.fingerprint for shard in self._sorted_shards())
+        return hashlib.sha256(fingerprints.encode()).hexdigest()[:20]
 
     @property
     def has_examples(self) -> bool:

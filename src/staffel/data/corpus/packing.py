@@ -94,10 +94,8 @@ def _first_fit_decreasing(counts: list[int], capacity: int) -> Iterator[_Pattern
             taken[length] = min(counts[length], left // length)
             left -= taken[length] * length
         samples = min(counts[length] // times for length, times in taken.items())
-        yield _Pattern(
-            samples,
-            [next_example[length] + repeat * samples for length, times in taken.items() for repeat in range(times)],
-        )
+        firsts = [next_example[length] + repeat * samples for length, times in taken.items() for repeat in range(times)]
+        yield _Pattern(samples, firsts)
         for length, times in taken.items():
             next_example[length] += samples * times
             counts[length] -= samples * times

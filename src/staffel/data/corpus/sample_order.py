@@ -63,9 +63,8 @@ class BlendSegment:
         names = sorted(self.counts)
         occurrences = [np.arange(self.counts[name]) for name in names]
         datasets = np.repeat(np.arange(len(names)), [len(occurrence) for occurrence in occurrences])
-        order = np.argsort(
-            np.concatenate([(occurrence + 0.5) / len(occurrence) for occurrence in occurrences]), kind="stable"
-        )
+        places = np.concatenate([(occurrence + 0.5) / len(occurrence) for occurrence in occurrences])
+        order = np.argsort(places, kind="stable")
         return [names[dataset] for dataset in datasets[order]], np.concatenate(occurrences)[order].tolist()
 
     def consumed_before(self, sample: int) -> dict[str, int]:

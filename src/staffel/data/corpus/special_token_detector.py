@@ -89,7 +89,7 @@ def _answer_end_ids(file: TokenFile, vocabulary: Vocabulary) -> list[int]:
     for tails, counts in _answer_tails(file):
         learnt.update(counts)
         for tail in tails:
-            ending.update([id_ for id_ in tail if not vocabulary.is_white_space(id_)][-1:])
+            ending.update([id_ for id_ in tail if id_ not in vocabulary.white_space_ids][-1:])
     return [
         id_
         for id_, count in ending.items()
@@ -110,7 +110,5 @@ def _answer_tails(file: TokenFile) -> Iterator[tuple[list[list[int]], dict[int, 
         ends = np.flatnonzero(is_learnt[:-1] & ~is_learnt[1:]).tolist()
         tails = (ids[max(0, end + 1 - _TAIL_TOKENS) : end + 1].tolist() for end in ends)
         values, counts = np.unique(ids[:_PIECE_TOKENS][is_learnt[:-1]] - ANSWER_BIT, return_counts=True)
-        yield (
-            [[id_ - ANSWER_BIT for id_ in tail if id_ >= ANSWER_BIT] for tail in tails],
-            dict(zip(values.tolist(), counts.tolist(), strict=True)),
-        )
+        learnt_tails = [[id_ - ANSWER_BIT for id_ in tail if id_ >= ANSWER_BIT] for tail in tails]
+        yield learnt_tails, dict(zip(values.tolist(), counts.tolist(), strict=True))

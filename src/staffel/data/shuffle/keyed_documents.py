@@ -22,18 +22,14 @@ class KeyedDocuments:
     def __init__(self, files: Sequence[TokenFile], dtype: str, seed: int) -> None:
         self._files, self._dtype, self._seed = files, dtype, derive_seed(seed, "shuffle")
         self._first_documents = [0, *itertools.accumulate(file.document_count() for file in files)]
-        self.documents, self.size = (
-            self._first_documents[-1],
-            sum(file.tokens for file in files) * token_header.dtype_bytes(dtype),
-        )
+        self.documents = self._first_documents[-1]
+        self.size = sum(file.tokens for file in files) * token_header.dtype_bytes(dtype)
 
     def chunks(self, first_document: int) -> Iterator[Chunk]:
         for file, (first, end) in zip(self._files, itertools.pairwise(self._first_documents), strict=True):
             for start in range(max(first, first_document), end, _INDEX_DOCUMENTS):
-                numbers = range(start, min(start + _INDEX_DOCUMENTS, end))
-                yield from self._file_chunks(
-                    file, range(numbers.start - first, numbers.stop - first), self._keys(numbers)
-                )
+                stop = min(start + _INDEX_DOCUMENTS, end)
+                yield from self._file_chunks(file, range(start - first, stop - first), self._keys(range(start, stop)))
 
     def remove(self) -> None:
         """Do nothing, since the user's files are never deleted."""
@@ -61,22 +57,16 @@ def _document_starts(file: TokenFile, documents: range) -> NDArray[np.int64]:
         firsts = np.arange(documents.start, documents.stop + 1)
         if count != sequences:
             firsts = _read_table(index, token_header.boundaries_offset(sequences), "<i8", documents.start, len(firsts))
-        borders = [
-            token_header.first_sequence(index, sequences, count, document)
-            for document in (documents.start, documents.stop)
-        ]
-        if [firsts[0], firsts[-1]] != borders or (np.diff(firsts) < 0).any():
+        first = token_header.first_sequence(index, sequences, count, documents.start)
+        end = token_header.first_sequence(index, sequences, count, documents.stop)
+        if (firsts[0], firsts[-1]) != (first, end) or (np.diff(firsts) < 0).any():
             raise token_header.damaged_index_error(index.name)
-        first, end = borders
         lengths = _read_table(index, token_header.lengths_span(sequences)[0], "<i4", first, end - first)
         stated = _read_table(index, token_header.starts_offset(sequences), "<i8", first, end - first)
     start, stop = file.document_starts([documents.start, documents.stop])
     starts = start + np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-    if (
-        starts[-1] != stop
-        or (lengths < 0).any()
-        or (starts[:-1] * token_header.dtype_bytes(file.dtype) != stated).any()
-    ):
+    start_bytes = starts[:-1] * token_header.dtype_bytes(file.dtype)
+    if starts[-1] != stop or (lengths < 0).any() or (start_bytes != stated).any():
         raise token_header.damaged_index_error(f"{file.prefix}.idx")
     found: NDArray[np.int64] = starts[firsts - first]
     return found

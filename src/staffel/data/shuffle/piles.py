@@ -5,12 +5,12 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ from staffel.run.files.json_files import read_json
 from staffel.storage import token_header
 from staffel.system.atomic import write_json
 
+_Item = TypeVar("_Item")
 ReportBytes = Callable[[int, int], None]  # Takes the bytes that are done and their total, in which each counts twice.
 MEMORY_BYTES = 1 << 25
 # What numpy's arrays take for each document in memory, besides its ids.
@@ -138,25 +139,14 @@ def chunk_borders(sizes: NDArray[np.int64]) -> NDArray[np.intp]:
     return np.flatnonzero(np.diff(numbers)) + 1
 
 
-class _BackgroundWriter:
-    """Does one write at a time on a thread of its own, so that the next chunk is read and sorted meanwhile."""
-
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "writer")
-        self._pending: Future[None] = self._thread.submit(lambda: None)
-
-    def start(self, write: Callable[..., None], *arguments: object) -> None:
-        """Wait for the previous write, raise its error if it had one, and start this one."""
-        self._pending.result()
-        self._pending = self._thread.submit(write, *arguments)
-
-    def __enter__(self) -> "_BackgroundWriter":
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._thread.shutdown()
-        if kind is None:
-            self._pending.result()
+def _write_in_background(write: Callable[[_Item], None], items: Iterable[_Item]) -> None:
+    """Write one item at a time on another thread, so that the next is read and sorted meanwhile."""
+    with ThreadPoolExecutor(1, "writer") as thread:
+        pending = thread.submit(lambda: None)
+        for item in items:
+            pending.result()
+            pending = thread.submit(write, item)
+        pending.result()
 
 
 def sort_into(
@@ -165,7 +155,8 @@ def sort_into(
     """Write the documents in the order of their keys. After a kill, this continues from what `directory` holds."""
     width, written_piles = token_header.dtype_bytes(output.dtype), []
 
-    def write(chunk: Chunk, pile: DocumentSource, next_key: int) -> None:
+    def write(item: tuple[Chunk, DocumentSource, int]) -> None:
+        chunk, pile, next_key = item
         lengths = chunk.sizes // width
         if lengths.max(initial=0) >= 1 << 31:
             raise InputError(f"A document has {lengths.max():,} tokens, which is more than an index can hold.")
@@ -181,9 +172,7 @@ def sort_into(
 
     first_key = output.progress.record
     piles = _small_piles(source, directory, _ALL_KEYS, first_key, lambda done: report(done, 2 * source.size))
-    with _BackgroundWriter() as writer:
-        for pile, keys in piles:
-            writer.start(write, _read_whole(pile).sorted(), pile, keys.stop)
+    _write_in_background(write, ((_read_whole(pile).sorted(), pile, keys.stop) for pile, keys in piles))
 
 
 def _small_piles(
@@ -245,9 +234,7 @@ def _distribute(
             _save_sizes(sizes_file, piles)
             saved_at = time.monotonic()
 
-    with _BackgroundWriter() as writer:
-        for chunk in source.chunks(done):
-            writer.start(append, chunk.sorted())
+    _write_in_background(append, map(Chunk.sorted, source.chunks(done)))
     _save_sizes(sizes_file, piles)
     return piles
 

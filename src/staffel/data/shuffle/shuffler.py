@@ -118,13 +118,9 @@ def finished_shuffle(prefix: str, recipe: str, *, overwrite: bool) -> TokenFile 
 
 def _source_versions(sources: Sequence[str]) -> list[tuple[str, list[int]]]:
     """Return each source's fingerprint and modification times, which change if it is made again."""
-    return sorted(
-        (
-            token_header.read_header(prefix).fingerprint,
-            [Path(prefix + suffix).stat().st_mtime_ns for suffix in token_header.SUFFIXES],
-        )
-        for prefix in sources
-    )
+    fingerprints = [token_header.read_header(prefix).fingerprint for prefix in sources]
+    times = ([Path(prefix + suffix).stat().st_mtime_ns for suffix in token_header.SUFFIXES] for prefix in sources)
+    return sorted(zip(fingerprints, times, strict=True))
 
 
 def _remove_piles(hidden: Path) -> None:
@@ -148,22 +144,18 @@ def _common_dtype(files: Sequence[TokenFile]) -> str:
 
 
 def _common_record(files: Sequence[TokenFile]) -> Provenance | None:
-    """Return the sum of the files' records, or None if one lacks a record.
-
-    Refuse files from different tokenizers, since nothing could tell them apart after the shuffle.
-    """
+    """Return the sum of the files' records, or None if one lacks a record."""
     records = {file.prefix: Provenance.read(file.prefix, file.fingerprint) for file in files}
     known = {prefix: record for prefix, record in records.items() if record}
     if not known:
         return None
     # If one file read special tokens in its texts, the whole has them.
     first, reference = max(known.items(), key=lambda pair: pair[1].tokenizer.reads_special_tokens)
+    # After the shuffle, nothing could tell the documents of different tokenizers apart.
     for prefix, other in known.items():
-        for name, subject in _MUST_AGREE.items():
+        for name, what in _MUST_AGREE.items():
             if getattr(reference.tokenizer, name) != getattr(other.tokenizer, name):
-                raise InputError(
-                    f"{first} and {prefix} were made with different {subject}. Tokenise one of them again."
-                )
+                raise InputError(f"{first} and {prefix} were made with different {what}. Tokenise one of them again.")
     if len(known) < len(records):
         return None
     return dataclasses.replace(reference, **total_counts(known.values()))

@@ -69,9 +69,8 @@ class _JsonScanner:
             try:
                 end = self._decoder.raw_decode(self._buffer, self._offset)[1]
             except json.JSONDecodeError as error:
-                may_be_incomplete = (
-                    error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - _WORD_CHARACTERS
-                )
+                is_near_end = error.pos > len(self._buffer) - _WORD_CHARACTERS
+                may_be_incomplete = is_near_end or error.msg.startswith("Unterminated")
                 if may_be_incomplete and len(self._buffer) - self._offset >= max_characters:
                     raise ValueError(f"one JSON value in it is longer than {max_characters:,} characters") from None
                 if not may_be_incomplete or not self._read_more():
@@ -116,12 +115,8 @@ def parquet_records(file: Any, is_wanted: Callable[[str], bool]) -> Iterator[Rec
     is_time = import_data_library("pyarrow.types").is_temporal
     columns = [column.name for column in table.schema_arrow if is_wanted(column.name) and not is_time(column.type)]
     batches = table.iter_batches(PARQUET_BATCH_ROWS, columns=columns, use_threads=False)
-    rows = (
-        (row for batch in batches for row in batch.to_pylist())
-        if columns
-        else ({} for _ in range(table.metadata.num_rows))
-    )
-    for number, row in enumerate(rows, 1):
+    rows = (row for batch in batches for row in batch.to_pylist())
+    for number, row in enumerate(rows if columns else itertools.repeat({}, table.metadata.num_rows), 1):
         # A null of the row or of a message may say that there is no answer.
         yield number, json.dumps(_as_original_json(row, levels_with_nulls=2))
 

@@ -83,7 +83,7 @@ class Reporter:
 
     progress: Callable[[int, int], None] = lambda *_: None  # Takes the inputs' bytes that are done, and their total.
     note: Callable[[str], None] = lambda _: None
-    broken_record_advice: str = "Mend it, or add --skip-broken, and run this again."  # The advice for a broken record.
+    broken_record_advice: str = "Mend it, or add --skip-broken, and run this again."
 
     def report_broken(self, block: Block, broken: list[tuple[int, str]], *, skip_broken: bool) -> None:
         """Raise InputError for the first broken record, or with `skip_broken` note each one."""
@@ -123,9 +123,8 @@ def tokenize(
                 what = "example with an answer" if tokenizer.chat else "text"
                 raise InputError(f"There is no {what} in {task.inputs[0]}{' or the other files' * (len(recipes) > 1)}.")
             counts = {name: getattr(partial.progress, name) for name in COUNTS}
-            record = Provenance(
-                tokenizer.identity, partial.seal().fingerprint, recipes[-1], shards=task.shards, **counts
-            )
+            fingerprint = partial.seal().fingerprint
+            record = Provenance(tokenizer.identity, fingerprint, recipes[-1], shards=task.shards, **counts)
             partial.publish(record)
         partial.discard()
     return record

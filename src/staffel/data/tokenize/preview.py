@@ -79,9 +79,7 @@ def _clipped(text: str) -> str:
 def _decoder(tokenizer: Tokenizer) -> Callable[[list[int]], str]:
     """Return the function from ids to their text, in which special tokens are spelt out."""
     if tokenizer.identity.kind == BYTES:
-        return lambda ids: b"".join(bytes([id_]) if id_ < 256 else b"<%d>" % id_ for id_ in ids).decode(
-            errors="replace"
-        )
+        return lambda ids: b"".join((b"%c" if id_ < 256 else b"<%d>") % id_ for id_ in ids).decode(errors="replace")
     if tokenizer.identity.kind == "huggingface":
         backend = tokenizer.backend()
         return lambda ids: backend.decode(ids, skip_special_tokens=False)

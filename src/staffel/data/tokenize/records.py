@@ -12,16 +12,9 @@ from typing import Any, TextIO
 from staffel.bundled.extras import import_data_library
 from staffel.data.chat.conversations import NESTED_TOO_DEEPLY, is_unicode
 from staffel.data.chat.record_layouts import is_example, is_example_field
+from staffel.data.tokenize import formats
 from staffel.data.tokenize.fields import choose_field, find_field, missing_field_error, text_fields
-from staffel.data.tokenize.formats import (
-    PARQUET_BATCH_ROWS,
-    BrokenRecord,
-    Record,
-    array_records,
-    csv_records,
-    parquet_file,
-    parquet_records,
-)
+from staffel.data.tokenize.formats import BrokenRecord, Record
 from staffel.data.tokenize.inputs import Format, detect_format, open_text
 from staffel.errors import InputError, StaffelError
 
@@ -100,9 +93,10 @@ class RecordReader:
 
     def _json_records(self, file: Any, kind: Format) -> Iterator[Record]:
         if kind == "parquet":
-            return _until_damage(parquet_records(file, is_example_field if self._unit == EXAMPLE_UNIT else bool))
+            is_wanted = is_example_field if self._unit == EXAMPLE_UNIT else bool
+            return _until_damage(formats.parquet_records(file, is_wanted))
         if kind in ("array", "csv"):
-            read = array_records if kind == "array" else csv_records
+            read = formats.array_records if kind == "array" else formats.csv_records
             return _until_damage(read(open_text(file), _MAX_LINE_CHARACTERS))
         if kind == "jsonl":
             self._refuse_indented_object()
@@ -140,20 +134,16 @@ class RecordReader:
         return sample
 
     def _parquet_texts(self, file: Any) -> Iterator[Record]:
-        arrow, table = import_data_library("pyarrow"), parquet_file(file)
-        columns = [table.schema.column(index) for index in range(len(table.schema))]
-        flat = [
-            column.path
-            for column in columns
-            if column.physical_type == "BYTE_ARRAY" and not column.max_repetition_level
-        ]
+        arrow, table = import_data_library("pyarrow"), formats.parquet_file(file)
+        columns = map(table.schema.column, range(len(table.schema)))
+        flat = [leaf.path for leaf in columns if leaf.physical_type == "BYTE_ARRAY" and not leaf.max_repetition_level]
         field = find_field(flat, self.field)
         if not self.field and (not field or "role" in flat):
             field = choose_field(self._path, self._sample("parquet"), None)
         if field not in flat:
             raise missing_field_error(self._path, flat, self.field)
         self.field, number = field, 0
-        for batch in table.iter_batches(PARQUET_BATCH_ROWS, columns=[self.field], use_threads=False):
+        for batch in table.iter_batches(formats.PARQUET_BATCH_ROWS, columns=[self.field], use_threads=False):
             rows = arrow.Table.from_batches([batch])
             while self.field not in rows.column_names:
                 rows = rows.flatten()

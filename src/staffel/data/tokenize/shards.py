@@ -48,9 +48,8 @@ class ShardPlan:
         """Make the shards with these numbers. A failure is recorded, and does not hold up the other shards."""
         plan = read_json(self.path / "plan.json")
         chat = Chat(**plan["chat"]) if plan.get("chat") else None
-        tokenizer = Tokenizer(
-            TokenizerIdentity.from_json(plan["identity"]), (self.path / "tokenizer").read_bytes(), chat
-        )
+        identity = TokenizerIdentity.from_json(plan["identity"])
+        tokenizer = Tokenizer(identity, (self.path / "tokenizer").read_bytes(), chat)
         for number in numbers:
             task = TokenizeTask(**plan["orders"][number])
             try:

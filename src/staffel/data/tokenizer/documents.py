@@ -1,10 +1,10 @@
 """Turns texts into documents of ids, and counts the special and unknown tokens that they hold."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from staffel.data.tokenizer.encoding import Tokenizer
+from staffel.data.tokenizer.special_tokens import pattern_for_tokens
 
 # A lone emoji may be unknown as a whole. So short a text is broken only where its neighbours are as unknown.
 _FEW_CHARACTERS = 20
@@ -21,21 +21,18 @@ class EncodedDocuments:
 class DocumentEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._identity, self._codec = tokenizer.identity, tokenizer.codec()
-        spellings = sorted(tokenizer.special_spellings, key=len, reverse=True)
-        self._spelling = re.compile("|".join(map(re.escape, spellings))) if spellings else None
+        self._spelling = pattern_for_tokens(tokenizer.special_spellings) if tokenizer.special_spellings else None
 
     def __call__(self, texts: list[str]) -> EncodedDocuments:
         """Encode a block of texts. One that gives no ids is left out."""
         encoded, unknown_id = self._codec.encode(texts), self._codec.unknown_id
         unknown_counts = [0 if unknown_id is None else ids.count(unknown_id) for ids in encoded]
-        lost = {
-            index: _visible_length(self._codec.unknown_text(texts[index]))
-            for index, count in enumerate(unknown_counts)
-            if count
-        }
-        for index, count in enumerate(map(self._codec.dropped_characters, texts)):
-            if count:
-                lost[index] = unknown_counts[index] = count
+        lost = {}  # Characters count here, since a whole Chinese sentence may become one unknown token.
+        for index, text in enumerate(texts):
+            if dropped := self._codec.dropped_characters(text):
+                lost[index] = unknown_counts[index] = dropped
+            elif unknown_counts[index]:
+                lost[index] = _visible_length(self._codec.unknown_text(text))
         documents = EncodedDocuments(broken=self._mostly_unknown(texts, lost))
         for index, ids in enumerate(encoded):
             if ids and index not in documents.broken:
@@ -50,10 +47,7 @@ class DocumentEncoder:
         return [*ids, eod] if bos in (None, ids[0]) else [bos, *ids, eod]
 
     def _mostly_unknown(self, texts: list[str], lost: dict[int, int]) -> dict[int, str]:
-        """Return the reason for each text that is mostly unknown to the tokenizer, by the text's index.
-
-        `lost` counts characters, since a whole Chinese sentence may become one unknown token.
-        """
+        """Return the reason for each text that is mostly unknown to the tokenizer, by the text's index."""
         mostly = [index for index in lost if 2 * lost[index] > _visible_length(texts[index])]
         is_block_mostly_lost = mostly and 2 * sum(lost.values()) > sum(map(_visible_length, texts))
         return {

@@ -11,13 +11,7 @@ from typing import Any
 from staffel.data.provenance import TokenizerIdentity
 from staffel.data.tokenizer.backends import as_input_error, load_hugging_face, load_sentencepiece
 from staffel.data.tokenizer.files import BYTES, canonical_name
-from staffel.data.tokenizer.special_tokens import (
-    CONTROL,
-    USER_DEFINED,
-    hide_tokens_in_json,
-    looks_special,
-    retype_sentencepiece_pieces,
-)
+from staffel.data.tokenizer.special_tokens import hide_tokens_in_json, looks_special, retype_sentencepiece_pieces
 from staffel.data.tokenizer.vocabulary import MAX_VOCAB, WHITE_SPACE, find_vocabulary
 from staffel.errors import InputError
 
@@ -69,17 +63,15 @@ class Tokenizer:
             spelling_of = self.backend().id_to_token
             special = [id_ for id_, token in self.backend().get_added_tokens_decoder().items() if token.special]
         frame = [spelling_of(id_) or "" for id_ in (self.identity.bos, self.identity.eod) if id_ is not None]
-        return sorted(
-            spelling for spelling in {*map(spelling_of, special), *filter(looks_special, frame)} if len(spelling) > 1
-        )
+        spellings = {*map(spelling_of, special), *filter(looks_special, frame)}
+        return sorted(spelling for spelling in spellings if len(spelling) > 1)
 
     @cached_property
     def text_definition(self) -> bytes:
         """The definition that encodes documents. It finds special tokens in them only if the identity says so."""
         reads = self.identity.reads_special_tokens
         if self.identity.kind == "sentencepiece":
-            types = (CONTROL, USER_DEFINED) if reads else (USER_DEFINED, CONTROL)
-            return retype_sentencepiece_pieces(self.definition, self.special_spellings, *types)
+            return retype_sentencepiece_pieces(self.definition, self.special_spellings, are_found=reads)
         if reads or not self.special_spellings:
             return self.definition
         return hide_tokens_in_json(self.definition, self.special_spellings)
@@ -163,7 +155,6 @@ def load_tokenizer(
     start = resolve("--bos", bos) if isinstance(bos, str) else None if bos is False else vocabulary.added_bos
     if bos is True and (start := vocabulary.roles.get("bos", start)) is None:
         raise InputError(f"{name} has no start token. Name one after --bos, or leave out --bos.")
-    identity = TokenizerIdentity(
-        name, vocabulary.kind, vocabulary.fingerprint, vocab, end, start, None, reads_special_tokens
-    )
+    kind, fingerprint = vocabulary.kind, vocabulary.fingerprint
+    identity = TokenizerIdentity(name, kind, fingerprint, vocab, end, start, reads_special_tokens=reads_special_tokens)
     return Tokenizer(identity, vocabulary.definition)

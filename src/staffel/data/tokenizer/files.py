@@ -2,7 +2,6 @@
 
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from staffel.errors import InputError
 from staffel.text import decoded
 
 BYTES = "bytes"  # The name of the built-in tokenizer, whose ids are a text's UTF-8 bytes.
-_MAX_DEFINITION_BYTES, _MAX_TEMPLATE_BYTES = 1 << 28, 1 << 20
+_MAX_TEMPLATE_BYTES = 1 << 20
 
 
 def canonical_name(name: str) -> str:
@@ -23,18 +22,6 @@ def file_beside(name: str, file: str) -> Path | None:
     """Return one of a Hugging Face tokenizer's or model's files, from its directory or from the Hub."""
     path = expand_user(name)
     return local_file(path if path.is_dir() else path.parent, file) if path.exists() else hub_file(name, file)
-
-
-def read_definition(path: Path) -> bytes:
-    """Return a tokenizer's file. One that is text comes as plain UTF-8, whatever its encoding."""
-    if path.stat().st_size > _MAX_DEFINITION_BYTES:
-        raise InputError(
-            f"{path} is too large for a tokenizer, which may have {_MAX_DEFINITION_BYTES:,} bytes. Check the name."
-        )
-    content = path.read_bytes()
-    with suppress(UnicodeError):
-        return decoded(content).encode()
-    return content
 
 
 def read_template(path: Path) -> str:

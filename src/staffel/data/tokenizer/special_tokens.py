@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 # The types of a piece in sentencepiece_model.proto. SentencePiece finds the second in a text, and never the first.
-CONTROL, USER_DEFINED = b"\x03", b"\x04"
+_CONTROL, _USER_DEFINED = b"\x03", b"\x04"
 # Unicode reserves U+FDD0 and U+FDD1 for a program's own use, so no text holds this name.
 _HIDDEN_NAME = "\ufdd0\ufdd1{}\ufdd1\ufdd0"
 
@@ -14,6 +14,11 @@ _HIDDEN_NAME = "\ufdd0\ufdd1{}\ufdd1\ufdd0"
 def looks_special(token: str) -> bool:
     """Whether a token looks like `<EOD>` or `[SEP]`. A line feed may end documents too, and is still text."""
     return bool(re.fullmatch(r"<(?!0x..>).+>|\[.+\]", token))
+
+
+def pattern_for_tokens(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Return the pattern that finds any of these tokens in a text, the longest first."""
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
 
 
 def hide_tokens_in_json(definition: bytes, spellings: Collection[str]) -> bytes:
@@ -30,8 +35,9 @@ def hide_tokens_in_json(definition: bytes, spellings: Collection[str]) -> bytes:
     return json.dumps(content, ensure_ascii=False).encode()
 
 
-def retype_sentencepiece_pieces(definition: bytes, pieces: Iterable[str], old_type: bytes, new_type: bytes) -> bytes:
-    """Return a SentencePiece model in which those of the pieces that had the old type have the new one."""
+def retype_sentencepiece_pieces(definition: bytes, pieces: Iterable[str], *, are_found: bool) -> bytes:
+    """Return a SentencePiece model that does, or does not, find these special pieces in a text."""
+    old_type, new_type = (_CONTROL, _USER_DEFINED) if are_found else (_USER_DEFINED, _CONTROL)
     for piece in map(str.encode, pieces):
         # A piece is stored as its text, perhaps a score of four bytes, and its type.
         stored = re.escape(piece) + rb"(?:\x15.{4})?\x18"

@@ -13,11 +13,15 @@ from staffel.bundled.extras import import_data_library
 from staffel.data.corpus.builtin import END_OF_DOCUMENT
 from staffel.data.model_files import expand_user, hub_file, local_file, read_settings
 from staffel.data.tokenizer.backends import as_input_error, load_hugging_face, load_sentencepiece
-from staffel.data.tokenizer.files import BYTES, read_definition
+from staffel.data.tokenizer.files import BYTES, token_names
 from staffel.data.tokenizer.special_tokens import looks_special
 from staffel.errors import InputError
+from staffel.spec.loading.text_files import read_text
+from staffel.text import decoded_stream
 
+DEFINITION = "tokenizer.json"
 MAX_VOCAB = 1 << 31
+_MAX_BYTES = 1 << 28
 # White space as itself, and as SentencePiece, byte-level BPE and byte fallback spell it.
 WHITE_SPACE = re.compile(r"[\s\u2581\u0120\u010a\u010d\u0109]+|<0x(0A|0D|09|20)>")
 # The first of these files that names a special token decides.
@@ -42,11 +46,8 @@ class Vocabulary:
         pairs = sorted(self.ids.items(), key=lambda pair: pair[::-1])
         return hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:20]
 
-    def is_white_space(self, id_: int) -> bool:
-        return id_ in self._white_space
-
     @cached_property
-    def _white_space(self) -> set[int]:
+    def white_space_ids(self) -> set[int]:
         return {id_ for token, id_ in self.ids.items() if WHITE_SPACE.fullmatch(token)}
 
 
@@ -55,12 +56,10 @@ def find_vocabulary(name: str) -> Vocabulary:
     if name == BYTES:
         return Vocabulary(BYTES, b"", {f"<{id_}>": id_ for id_ in range(END_OF_DOCUMENT + 1)}, {"eos": END_OF_DOCUMENT})
     path = expand_user(name)
-    if path.is_file() and not read_definition(path).lstrip(b" \r\n\t").startswith(b"{"):
+    if path.is_file() and not _is_json(path):
         return _from_sentencepiece(path)
     if path.is_file():
-        return _from_hugging_face(
-            name, lambda file: path if file == "tokenizer.json" else local_file(path.parent, file)
-        )
+        return _from_hugging_face(name, lambda file: path if file == DEFINITION else local_file(path.parent, file))
     if path.is_dir():
         return _from_hugging_face(name, lambda file: local_file(path, file))
     if name.startswith(("/", ".", "~")) or name.lower().endswith((".json", ".model")) or name.count("/") > 1:
@@ -74,7 +73,14 @@ def surrounding_ids(definition: bytes, name: str) -> tuple[list[int], list[int]]
     return ids[: ids.index(MAX_VOCAB)], ids[ids.index(MAX_VOCAB) + 1 :]
 
 
+def _is_json(path: Path) -> bool:
+    with path.open("rb") as file:
+        return decoded_stream(file, "replace").read(1 << 16).lstrip(" \n\t").startswith("{")
+
+
 def _from_sentencepiece(path: Path) -> Vocabulary:
+    if path.stat().st_size > _MAX_BYTES:
+        raise InputError(f"{path} is too large for a tokenizer, which may have {_MAX_BYTES:,} bytes. Check the name.")
     model = load_sentencepiece(definition := path.read_bytes(), str(path))
     ids = {piece: id_ for id_, piece in enumerate(model.id_to_piece(list(range(model.get_piece_size()))))}
     roles = {name: id_ for name, id_ in (("eos", model.eos_id()), ("bos", model.bos_id())) if id_ >= 0}
@@ -86,13 +92,13 @@ def _from_sentencepiece(path: Path) -> Vocabulary:
 
 
 def _from_hugging_face(name: str, find: Callable[[str], Path | None]) -> Vocabulary:
-    if (path := find("tokenizer.json")) is None:
+    if (path := find(DEFINITION)) is None:
         raise InputError(
             f"{name} gives no tokenizer.json. Check the name. "
             f"Or name a SentencePiece .model file, or `{BYTES}`. An older tokenizer gets that file from "
             "transformers' `AutoTokenizer.from_pretrained(NAME).save_pretrained(DIRECTORY)`."
         )
-    definition = read_definition(path)
+    definition = read_text(path, _MAX_BYTES).encode()
     backend = load_hugging_face(definition, name)
     ids = backend.get_vocab(with_added_tokens=True)
     special: dict[str, int] = {}
@@ -131,10 +137,9 @@ def _role_ids(path: Path, ids: dict[str, int]) -> dict[str, int]:
     """Return the ids that a file of settings gives the roles `eos` and `bos`."""
     settings, found = read_settings(path), {}
     for role in ("eos", "bos"):
-        token, number = settings.get(f"{role}_token"), settings.get(f"{role}_token_id")
-        token = token.get("content") if isinstance(token, dict) else token
+        token, number = token_names(settings).get(f"{role}_token"), settings.get(f"{role}_token_id")
         number = number[0] if isinstance(number, list) and number else number
-        id_ = ids[token] if isinstance(token, str) and token in ids else number
+        id_ = ids[token] if token is not None and token in ids else number
         if isinstance(id_, int) and 0 <= id_ < len(ids):
             found[role] = id_
     return found

@@ -47,11 +47,9 @@ def _chunked_logits(shapes: MicroBatchShapes) -> int:
 
 
 def _logits(spec: Spec, shapes: MicroBatchShapes, weight_gradient_bytes: int) -> int:
-    """Return the peak bytes of the loss without chunks.
-
-    The loss holds the logits and their fp32 copy. Later their gradient lies beside the output layer's.
-    """
+    """Return the peak bytes of the loss without chunks."""
     size = shapes.number_bytes
+    # The loss holds the logits and their fp32 copy. Later their gradient lies beside the output layer's.
     in_loss = (size if size == 4 else size + 4) * shapes.logits
     # The z-loss gives the logits a second gradient, and autograd adds the two.
     in_loss = max(in_loss, 3 * size * shapes.logits if spec.train.z_loss else 0)
@@ -78,15 +76,12 @@ def _layer(spec: Spec, shapes: MicroBatchShapes) -> tuple[int, int]:
 
 
 def _for_adapters(spec: Spec, shapes: MicroBatchShapes) -> list[int]:
-    """Return the bytes that each matrix keeps under LoRA, less those that it would keep if it trained.
-
-    A matrix that trains keeps its input, which a frozen one lets go.
-    """
+    """Return the bytes that each matrix keeps under LoRA, less those that it would keep if it trained."""
     if not spec.lora.rank:
         return [0] * len(shapes.matrices)
     size, rank, found = shapes.number_bytes, spec.lora.rank, []
     for index, ((inputs, outputs), adapters) in enumerate(zip(shapes.matrices, adapter_counts(spec), strict=True)):
-        # Attention keeps its output in any case.
+        # A matrix that trains keeps its input, which a frozen one lets go. Attention keeps its output in any case.
         own = 0 if index == 1 else size * shapes.tokens * inputs
         # With dropout, each adapter has its own copy, and a mask.
         held = adapters * (size + 1) * shapes.tokens * inputs if spec.lora.dropout else own * bool(adapters)

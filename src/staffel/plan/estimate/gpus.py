@@ -67,10 +67,7 @@ def find_gpu(text: str | None) -> Gpu | None:
 
 
 def matching_gpus(text: str | None) -> list[Gpu]:
-    """Return the GPUs that a name could mean.
-
-    Slurm's and nvidia-smi's names work too, as `a100_80gb` or `NVIDIA A100-SXM4-80GB`.
-    """
+    """Return the GPUs that a name could mean, such as Slurm's `a100_80gb` or nvidia-smi's `NVIDIA A100-SXM4-80GB`."""
     family, size_gb = _parts(text or "")
     kin = [gpu for gpu in catalogue().values() if _parts(gpu.name)[0] == family]
     # A GH200 goes by the size of its host's memory, or by that of both.

@@ -1,5 +1,6 @@
 """Estimates how long a site's hardware takes to multiply, to move memory, and to send."""
 
+import math
 import os
 from dataclasses import dataclass
 
@@ -41,23 +42,23 @@ class Machine:
             return 0
         inside = min(ranks, max(1, self.ranks_per_node // stride))
         if inside == ranks:
-            return (ranks - 1) * (whole_bytes / ranks / self._link_rate(ranks) + messages * _LINK_HOP_SECONDS)
+            return (ranks - 1) * (whole_bytes / ranks / self._link_bandwidth(ranks) + messages * _LINK_HOP_SECONDS)
         # NCCL lays one ring through each member's adapter.
-        rate = min(inside * self._network_rate(), self._link_rate(inside)) if inside > 1 else self._network_rate()
+        bandwidth = min(inside * self._network_bandwidth(), self._link_bandwidth(inside) if inside > 1 else math.inf)
         latency = self.fitted.start_seconds + (ranks - 1) * _NETWORK_HOP_SECONDS
-        return (ranks - 1) * whole_bytes / ranks / rate + messages * latency
+        return (ranks - 1) * whole_bytes / ranks / bandwidth + messages * latency
 
     def send_seconds(self, size_bytes: float, span: int) -> float:
         """Return the time in which each rank sends to another, all within blocks of `span` ranks."""
         if span <= self.ranks_per_node:
-            return size_bytes / self._link_rate(2) + _LINK_HOP_SECONDS
-        return size_bytes / self._network_rate() + _NETWORK_HOP_SECONDS
+            return size_bytes / self._link_bandwidth(2) + _LINK_HOP_SECONDS
+        return size_bytes / self._network_bandwidth() + _NETWORK_HOP_SECONDS
 
-    def _link_rate(self, ranks: int) -> float:
+    def _link_bandwidth(self, ranks: int) -> float:
         share = (ranks - 1) / (self.gpu.mesh_gpus - 1) if self.is_mesh else 1
         return self.gpu.link_gb_s * 1e9 * share * self.fitted.link
 
-    def _network_rate(self) -> float:
+    def _network_bandwidth(self) -> float:
         return self.network_gb_s * 1e9 * self.fitted.network
 
 
@@ -96,9 +97,7 @@ def require_machine(spec: Spec) -> Machine:
         return machine
     model = spec.site.node.gpu_model
     if gpu := find_gpu(model):
-        precision = spec.train.precision
-        raise InputError(
-            f"The {gpu.name} has no {precision}. Use train.precision={join_with_or(reversed(gpu.tflops))}."
-        )
+        choices = join_with_or(reversed(gpu.tflops))
+        raise InputError(f"The {gpu.name} has no {spec.train.precision}. Use train.precision={choices}.")
     fault = f"has the GPU {model}, which the plan does not know" if model else "does not name its GPUs"
     raise InputError(f"Site {spec.site.name} {fault}. Name one with --gpu: {join_with_or(catalogue())}.")

@@ -7,7 +7,7 @@ from staffel.plan.estimate.hardware import Machine
 from staffel.plan.estimate.shapes import MicroBatchShapes, adapter_counts, frozen_bytes, loss_chunks, micro_batch_shapes
 from staffel.spec.schema.trainer import Spec
 
-# These three are assumed, not fitted. Fused attention reaches this share of a matrix product's rate,
+# These three are assumed, not fitted. Fused attention reaches this share of a matrix product's speed,
 _ATTENTION_SHARE = 0.7
 # and half of that on a sequence of this length.
 _ATTENTION_RAMP_TOKENS = 700
@@ -106,10 +106,8 @@ def _attention(spec: Spec, shapes: MicroBatchShapes, machine: Machine) -> tuple[
 
 
 def _tensor_waits(spec: Spec, machine: Machine, gather_seconds: float, compute_seconds: float) -> float:
-    """Return the seconds that a layer waits for the other tensor ranks.
-
-    A forward pass has four gathers or scatters. Backward, four run beside about a third of the layer's work.
-    """
+    """Return the seconds that a layer waits for the other tensor ranks."""
+    # A forward pass has four gathers or scatters. Backward, four run beside about a third of the layer's work.
     bare = 4 + 2 * spec.sequence_parallel + 4 * (spec.parallel.recompute == "full")
     wanted = machine.has_multicast if spec.parallel.tensor_overlap is None else spec.parallel.tensor_overlap
     if wanted and not spec.tensor_overlap_obstacle:

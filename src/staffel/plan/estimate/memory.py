@@ -45,10 +45,8 @@ def peak_gib(spec: Spec, footprint: ActivationBytes) -> float:
 
 
 def may_fit(spec: Spec, footprint: ActivationBytes, stages: int, most_gib: float) -> bool:
-    """Return whether any split and interleaving of so many stages can fit, which spares a search from trying each.
-
-    For each of its layers, a stage holds at least the trained state and the activations of a plain pipeline.
-    """
+    """Return whether any split and interleaving of so many stages can fit, which spares a search from trying each."""
+    # For each of its layers, a stage holds at least the trained state and the activations of a plain pipeline.
     parallel = spec.parallel
     shards = spec.ranks // (parallel.tensor * stages)
     micro_batches = spec.train.global_batch * parallel.context // (shards * spec.train.micro_batch)

@@ -43,9 +43,8 @@ def interleavings(spec: Spec, stages: int) -> list[int]:
     """Return the numbers of chunks that each of so many stages can have."""
     layers = spec.model.layers
     replicas = spec.ranks // (spec.parallel.tensor * spec.parallel.context * stages)
-    can_interleave = (
-        stages > 1 and batch_ramp.batch_size_gcd(spec.train) // (replicas * spec.train.micro_batch) % stages == 0
-    )
+    micro_batches = batch_ramp.batch_size_gcd(spec.train) // (replicas * spec.train.micro_batch)
+    can_interleave = stages > 1 and micro_batches % stages == 0
     return [chunks for chunks in (_divisors(layers) if can_interleave else [1]) if chunks * stages <= layers]
 
 
@@ -62,10 +61,7 @@ def pipelines(spec: Spec, stages: int, costs: MicroBatchSeconds) -> Iterator[Spe
 
 
 def balanced_split(layers: int, stages: int, chunks: int, costs: MicroBatchSeconds) -> list[int]:
-    """Return the split that evens out the stages' predicted times.
-
-    `parallel.split: balanced` counts FLOPs instead, and so is the same on every GPU.
-    """
+    """Return the split that evens out the stages' times on this GPU. `parallel.split: balanced` counts FLOPs."""
     layer = costs.layer + costs.layer_waits
     extras = ((end + costs.end_waits) / layer for end in (costs.embedding, costs.loss))
     return list(balance_layers(layers, stages, chunks, *extras))

@@ -37,9 +37,8 @@ MOST_LAYOUTS = 40_000
 class TooManyLayoutsError(InputError):
     """A search would take more than its bound."""
 
-    @classmethod
-    def beyond(cls, bound: str) -> "TooManyLayoutsError":
-        return cls(
+    def __init__(self, bound: str) -> None:
+        super().__init__(
             f"The search for layouts would try more than {bound}. "
             "Choose model.layers, train.global_batch or job.nodes with fewer divisors, or set the layout yourself."
         )
@@ -54,7 +53,7 @@ class LayoutBudget:
     def add(self, layouts: int) -> None:
         self.layouts += layouts
         if self.layouts > MOST_LAYOUTS:
-            raise TooManyLayoutsError.beyond(f"{MOST_LAYOUTS:,} layouts")
+            raise TooManyLayoutsError(f"{MOST_LAYOUTS:,} layouts")
 
 
 @dataclass(frozen=True)
@@ -118,11 +117,9 @@ def fewest_gpus_for_deadline(spec: Spec, machine: Machine, days: float, delays: 
 
 
 def resized(spec: Spec, least_gpus: float) -> Iterator[Spec]:
-    """Yield the spec on parts of a node, and then on more and more nodes.
-
-    The node counts are up to an eighth apart, and include those that batches divide by.
-    """
+    """Yield the spec on parts of a node, and then on more and more nodes."""
     per_node = spec.job.ranks_per_node
+    # The node counts are up to an eighth apart, and include those that batches divide by.
     counts = sorted({digits << shift for digits in range(1, 16) for shift in range(MOST_GPUS.bit_length())})
     for nodes, ranks in [*((1, ranks) for ranks in range(1, per_node)), *((nodes, per_node) for nodes in counts)]:
         if least_gpus <= nodes * ranks <= MOST_GPUS:
@@ -172,15 +169,14 @@ def _bounded_shardings(spec: Spec) -> list[tuple[Spec, list[int]]]:
         found.append((sharded, depths))
         combinations += len(depths)
         if combinations > MOST_COMBINATIONS:
-            raise TooManyLayoutsError.beyond(f"{MOST_COMBINATIONS:,} combinations of sizes")
+            raise TooManyLayoutsError(f"{MOST_COMBINATIONS:,} combinations of sizes")
     return found
 
 
 def _candidates(choice: _Choice, machine: Machine, most_gib: float) -> Iterator[Candidate]:
     # Where the ranks are known to lack Transformer Engine, `submit` holds the torch kernels against the GPU.
-    without_engine = (
-        estimate_activations(with_kernels(choice.spec, "torch")) if lacks_transformer_engine(choice.spec) else None
-    )
+    lacks_engine = lacks_transformer_engine(choice.spec)
+    without_engine = estimate_activations(with_kernels(choice.spec, "torch")) if lacks_engine else None
     for layout in choice.pipelines():
         needed = _needed_gib(layout, choice.footprint)
         if needed > most_gib or host_memory_fault(layout) or layout_faults(layout):

@@ -46,8 +46,7 @@ def in_accepting_partition(sized: Spec, own: Spec) -> Spec | None:
 
 def lacks_transformer_engine(spec: Spec) -> bool:
     """Return whether `train.kernels=auto` is known to give the torch kernels, since the ranks run this very Python."""
-    is_elsewhere = (
-        spec.container.image or spec.job.python or spec.site.needs_image or spec.site.name == HYPOTHETICAL_SITE
-    )
+    site = spec.site
+    is_elsewhere = spec.container.image or spec.job.python or site.needs_image or site.name == HYPOTHETICAL_SITE
     may_lack = spec.on_gpus and spec.train.kernels == "auto" and not is_elsewhere
     return may_lack and not importlib.util.find_spec("transformer_engine")

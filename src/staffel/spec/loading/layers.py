@@ -156,14 +156,12 @@ def _local_node_facts() -> list[Assignment]:
 def _slurm_facts(partition_name: object, findings: Findings) -> list[Assignment]:
     """Return what `scontrol` says about a partition and its nodes."""
     try:
-        partition = scontrol.choose_partition(
-            scontrol.list_partitions(), resolve_alone(partition_name) if partition_name else None
-        )
+        partitions = scontrol.list_partitions()
     except NoAnswerError as error:
-        findings.error_unless_dry_run(
-            ("site.profile",), f"the site is {GENERIC}, whose nodes only Slurm can describe. {error}"
-        )
+        fault = f"the site is {GENERIC}, whose nodes only Slurm can describe. {error}"
+        findings.error_unless_dry_run("site.profile", fault)
         return []
+    partition = scontrol.choose_partition(partitions, resolve_alone(partition_name) if partition_name else None)
     facts: dict[KeyPath, object] = {
         ("site", "node", "cores"): partition.cores,
         ("site", "node", "memory_gib"): partition.memory_gib,
@@ -197,9 +195,8 @@ def _read_settings(site: str, reader: KeyReader) -> list[Assignment]:
 
 
 def _read_spec_keys(document: Document, node: yaml.Node | None, reader: KeyReader) -> list[Assignment]:
-    return [
-        _prefer_profile_beside(assignment, document) for assignment in reader.read(document, node, reader.spec_class)
-    ]
+    assignments = reader.read(document, node, reader.spec_class)
+    return [_prefer_profile_beside(assignment, document) for assignment in assignments]
 
 
 def _prefer_profile_beside(assignment: Assignment, document: Document) -> Assignment:

@@ -87,9 +87,8 @@ def _dotted_patterns(kind: Any, bounds: Mapping[str, float]) -> Iterator[tuple[s
     if keys.is_section(kind):
         for field in dataclasses.fields(kind):
             pointer = {"$ref": f"#/definitions/{kind.__name__}/properties/{field.name}"}
-            children.append(
-                (field.name, keys.section_keys(kind)[field.name], field.metadata.get("bounds", {}), pointer)
-            )
+            child = keys.section_keys(kind)[field.name]
+            children.append((field.name, child, field.metadata.get("bounds", {}), pointer))
     elif entry := keys.child_kind(kind, "") if keys.is_mapping(kind) else keys.entry_kind(kind):
         children.append(("[^.]+", entry, bounds, _value_schema(entry, bounds)))
     for name, child, inner, schema in children:
