@@ -11,8 +11,7 @@ from staffel.run.directory import Run
 from staffel.supervise.agents.agent import Agent
 from staffel.supervise.agents.agent_main import SupervisorMonitor
 from staffel.supervise.agents.agent_server import AgentServer
-from staffel.supervise.agents.messages import KillRanks, WatchRanks
-from staffel.supervise.agents.protocol import AgentConfig, AwakeClock
+from staffel.supervise.agents.protocol import AgentConfig, AwakeClock, KillRanks, WatchRanks
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from support import ROOT
 
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
-from staffel.supervise.attempt.placement import arrange
+from staffel.supervise.agents.node_pool import arrange
 from staffel.workloads.megatron.job import MegatronWorkload
 
 

@@ -51,14 +51,10 @@ def _other_holders(run: Run, own: Identity, wanted_id: str) -> Iterator[Path]:
         if _is_same_place(place, run):
             continue
         with suppress(OSError, StorageError):
-            other_identity = (other := Run(Path(place))).identity()
-            if (
-                not other_identity
-                or other_identity.run_id != wanted_id
-                or not _is_same_place(other_identity.run_dir, other)
-            ):
+            found = (other := Run(Path(place))).identity()
+            if not found or found.run_id != wanted_id or not _is_same_place(found.run_dir, other):
                 continue
-            if not was_submitted_here or other_identity.epoch_seconds > own.epoch_seconds:
+            if not was_submitted_here or found.epoch_seconds > own.epoch_seconds:
                 yield other.path
 
 

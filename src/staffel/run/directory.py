@@ -40,11 +40,25 @@ SECRETS = ".secrets"
 
 
 @dataclass(frozen=True)
+class _Below:
+    """A property that gives the path of this name below its object's `path`."""
+
+    name: str
+
+    def __get__(self, directory: "Submission | Attempt | Run", _kind: type) -> Path:
+        return directory.path / self.name
+
+
+@dataclass(frozen=True)
 class Submission:
     """The spec, the script and the code that one `submit` froze. They never change."""
 
     path: Path
     claim: Claim | None = field(default=None, compare=False)
+
+    script = _Below("job.sbatch")
+    code = _Below("code")
+    secrets = _Below(SECRETS)
 
     @classmethod
     def of_this_job(cls, path: Path) -> "Submission":
@@ -81,14 +95,6 @@ class Submission:
     @property
     def run(self) -> "Run":
         return Run(self.path.parent.parent, self.claim)
-
-    @property
-    def script(self) -> Path:
-        return self.path / "job.sbatch"
-
-    @property
-    def code(self) -> Path:
-        return self.path / "code"
 
     @property
     def owner(self) -> int:
@@ -132,10 +138,6 @@ class Submission:
     def _withdrawal_markers(self) -> list[Path]:
         """The files that mark a withdrawal. There are two, so that the loss of one does not bring the change back."""
         return [self.path.with_suffix(".withdrawn"), self.path / "withdrawn"]
-
-    @property
-    def secrets(self) -> Path:
-        return self.path / SECRETS
 
     def read(self, name: str) -> Any:
         """Return the content of one of the JSON files that `docs/runs.md` lists. `name` is without `.json`."""
@@ -198,6 +200,10 @@ class Attempt:
     submission: Submission
     number: int
 
+    launch_log = _Below("srun.log")
+    stacks = _Below("stacks.txt")
+    flight_records = _Below("flight")
+
     @property
     def run(self) -> "Run":
         return self.submission.run
@@ -205,18 +211,6 @@ class Attempt:
     @property
     def path(self) -> Path:
         return self.run.attempt_path(self.number)
-
-    @property
-    def launch_log(self) -> Path:
-        return self.path / "srun.log"
-
-    @property
-    def stacks(self) -> Path:
-        return self.path / "stacks.txt"
-
-    @property
-    def flight_records(self) -> Path:
-        return self.path / "flight"
 
     @property
     def yield_file(self) -> Path:
@@ -277,6 +271,18 @@ class Run:
     path: Path
     claim: Claim | None = field(default=None, compare=False)
 
+    marker = _Below("run.json")
+    checkpoints = _Below("checkpoints")
+    data_dir = _Below("data")
+    init_from_dir = _Below("origin")  # The run's own copy of the weights that `init_from` names.
+    exports = _Below("exports")
+    trackers = _Below("trackers")  # Notes what W&B and TensorBoard have been given so far.
+    stop_file = _Below("stop")
+    save_requests = _Below("save")
+    lock_file = _Below(".lock")
+    side_jobs = _Below("jobs/side")
+    reserved_space_file = _Below("jobs/.ballast")  # Holds back space, to record the run's end on a full disk.
+
     @classmethod
     def open(cls, path: Path) -> "Run":
         """Return the run at this path, or raise an InputError if it is none that this Staffel can read."""
@@ -319,10 +325,6 @@ class Run:
         (self.path / "jobs" / ".keep").touch()
 
     @property
-    def marker(self) -> Path:
-        return self.path / "run.json"
-
-    @property
     def events(self) -> Journal:
         """The file of events. Code outside this package reads it through `state` and `event_follower`."""
         return Journal(self.path / "events.jsonl", events.is_event)
@@ -333,7 +335,7 @@ class Run:
     def event_follower(self) -> Callable[[], RunState]:
         """Return a function that gives the events that are recorded from now on, each once."""
         new_records = self.events.follower(from_end=True)
-        return lambda: RunState([events.decode(record, self.events) for record in new_records()])
+        return lambda: RunState(list(events.decode(new_records(), self.events)))
 
     @property
     def metrics(self) -> Journal:
@@ -341,40 +343,6 @@ class Run:
 
     def metric_history(self) -> MetricHistory:
         return MetricHistory(self.metrics)
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def data_dir(self) -> Path:
-        return self.path / "data"
-
-    @property
-    def stop_file(self) -> Path:
-        return self.path / "stop"
-
-    @property
-    def save_requests(self) -> Path:
-        return self.path / "save"
-
-    @property
-    def init_from_dir(self) -> Path:
-        """The directory with the run's own copy of the weights that `init_from` names."""
-        return self.path / "origin"
-
-    @property
-    def exports(self) -> Path:
-        return self.path / "exports"
-
-    @property
-    def trackers(self) -> Path:
-        """The directory that notes what W&B and TensorBoard have been given so far."""
-        return self.path / "trackers"
-
-    @property
-    def lock_file(self) -> Path:
-        return self.path / ".lock"
 
     @property
     def incoming(self) -> "Run":
@@ -394,18 +362,9 @@ class Run:
     def agents_log(self, job_id: str) -> Path:
         return self.path / "jobs" / f"{job_id}.agents.log"
 
-    @property
-    def side_jobs(self) -> Path:
-        return self.path / "jobs" / "side"
-
     def heartbeat_file(self, job_id: str) -> Path:
         """Return the file that the job's supervisor rewrites for as long as it lives."""
         return self.path / "jobs" / f".{job_id}.pulse"
-
-    @property
-    def reserved_space_file(self) -> Path:
-        """The file that holds back space, so that the run's end can be recorded on a full disk."""
-        return self.path / "jobs" / ".ballast"
 
     def attempt_path(self, number: int | str) -> Path:
         return self.path / "attempts" / str(number)

@@ -5,11 +5,12 @@ not checked, and a missing or mistyped field is an error only for the code that 
 """
 
 import dataclasses
-import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import MISSING
 from typing import TYPE_CHECKING, Any, ClassVar, get_origin
 
 from staffel.run.files.journal import Journal, Record
-from staffel.run.files.shapes import json_types, mismatch
+from staffel.run.files.json_files import json_types, mismatch
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
@@ -20,6 +21,7 @@ else:
 
 
 _LAST_EPOCH_SECONDS = 1e11
+_NUMBER = (int, float)
 _KINDS: dict[str, type["Event"]] = {}
 
 
@@ -35,13 +37,16 @@ class _Record:
     kind: ClassVar[str]  # The event's stored name.
     _fields: ClassVar[dict[str, Any]]
     _defaults: ClassVar[dict[str, Any]]
+    _checks: ClassVar[list[tuple[str, tuple[type, ...], Any]]]
 
     def __init_subclass__(cls: Any, kind: str | None = None) -> None:
         cls.__doc__ = cls.__doc__ or cls.__name__  # Otherwise `dataclass` makes one up, slowly.
         dataclasses.dataclass(cls, init=False, repr=False, eq=False, match_args=False, kw_only=True)
         cls._fields = {field.name: field for field in dataclasses.fields(cls)}
-        cls._defaults = {name: field.default for name, field in cls._fields.items()}
-        cls._defaults = {name: value for name, value in cls._defaults.items() if value is not dataclasses.MISSING}
+        cls._defaults = {name: field.default for name, field in cls._fields.items() if field.default is not MISSING}
+        # Each field's JSON types, and its annotation if it is a list, whose entries need a check too.
+        hints = [(name, field.type) for name, field in cls._fields.items()]
+        cls._checks = [(name, json_types(hint), get_origin(hint) is list and hint) for name, hint in hints]
         # A default on the class would stand in for a mistyped value.
         for name in cls._defaults.keys() & vars(cls).keys():
             delattr(cls, name)
@@ -391,9 +396,8 @@ class SetAside(Event, kind="set_aside"):
 class ArchiveEvent(Event):
     step: int
     saved_by: int = 0  # The attempt.
-    form: str | None = _optional(
-        default=None
-    )  # A run of format 1 may keep the Staffel that wrote it, which reads this.
+    # A run of format 1 may keep the Staffel that wrote it, which reads this.
+    form: str | None = _optional(default=None)
 
 
 class Archived(ArchiveEvent, kind="archived"):
@@ -441,7 +445,7 @@ class Uploading(Event, kind="uploading"):
 def is_event(record: Record) -> bool:
     """Whether a line is an event at all. Other programs' lines are passed over like torn ones."""
     time = record.get("time")
-    return type(record.get("event")) is str and isinstance(time, int | float) and 0 <= time < _LAST_EPOCH_SECONDS
+    return type(record.get("event")) is str and isinstance(time, _NUMBER) and 0 <= time < _LAST_EPOCH_SECONDS
 
 
 def encode(event: _Record) -> Record:
@@ -456,24 +460,18 @@ def encode(event: _Record) -> Record:
     return record
 
 
-def decode(record: Record, journal: Journal) -> Event:
-    """Return the event that a line of the journal holds."""
-    kind: Any = _KINDS.get(record["event"], Event)
-    values = {**kind._defaults, "_stored": record, "_journal": journal}
-    for name, types, list_annotation in _checks(kind):
-        if name in record:
-            value = values[name] = record[name]
-            if not isinstance(value, types) or (list_annotation and mismatch(value, list_annotation)):
-                del values[name]
-    if kind is Event:
-        values["kind"] = record["event"]
-    event = object.__new__(kind)
-    object.__setattr__(event, "__dict__", values)
-    return event
-
-
-@functools.cache
-def _checks(kind: Any) -> list[tuple[str, tuple[type, ...], Any]]:
-    """Return each field's name and JSON types, and its annotation if it is a list, whose entries need a check too."""
-    annotations = {name: field.type for name, field in kind._fields.items()}
-    return [(name, json_types(hint), hint if get_origin(hint) is list else None) for name, hint in annotations.items()]
+def decode(records: Iterable[Record], journal: Journal) -> Iterator[Event]:
+    """Yield the events that these lines of the journal hold."""
+    for record in records:
+        kind: Any = _KINDS.get(record["event"], Event)
+        event = object.__new__(kind)
+        values = event.__dict__
+        values.update(kind._defaults, _stored=record, _journal=journal)
+        for name, types, list_annotation in kind._checks:
+            if name in record:
+                value = values[name] = record[name]
+                if not isinstance(value, types) or (list_annotation and mismatch(value, list_annotation)):
+                    del values[name]
+        if kind is Event:
+            values["kind"] = record["event"]
+        yield event

@@ -39,16 +39,16 @@ class HeartbeatFiles:
 class Heartbeat:
     """A rank's reporter of its progress. Creating one installs the handlers for SIGTERM and for stack dumps."""
 
-    def __init__(self, post: HeartbeatFiles) -> None:
-        self.files = post
+    def __init__(self, files: HeartbeatFiles) -> None:
+        self.files = files
         self.got_sigterm = False
         self._state: dict[str, Any] = {"process": processes.identity(os.getpid()), "count": 0, "step": 0}
         self._durations: dict[Phase, deque[float]] = defaultdict(lambda: deque(maxlen=_REMEMBERED_DURATIONS))
         self._phase: Phase = "start"
         self._entered = time.monotonic()
-        post.directory.mkdir(parents=True, exist_ok=True)
+        files.directory.mkdir(parents=True, exist_ok=True)
         # faulthandler writes from C, so it answers while the interpreter is stuck.
-        faulthandler.register(STACKS_SIGNAL, os.open(post.path("stacks"), os.O_WRONLY | os.O_CREAT | os.O_APPEND))
+        faulthandler.register(STACKS_SIGNAL, os.open(files.path("stacks"), os.O_WRONLY | os.O_CREAT | os.O_APPEND))
         signal.signal(signal.SIGTERM, self._on_sigterm)
         signal.siginterrupt(signal.SIGTERM, False)
         self.enter("start")

@@ -1,9 +1,11 @@
 """Answers every question about a run's past from its events."""
 
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,7 +34,7 @@ class RunState:
         if count and (count > len(records) or records[count - 1] is not events.encode(state.events[-1])):
             state, count = cls(), 0
         if count < len(records):
-            state = cls([*state.events, *(events.decode(record, journal) for record in records[count:])])
+            state = cls([*state.events, *events.decode(records[count:], journal)])
         cache["state"] = state
         return state
 
@@ -47,14 +49,14 @@ class RunState:
         return any(issubclass(kind, kinds) for kind in self._kinds)
 
     def of_submission(self, number: int) -> "RunState":
-        return self._parts.get(("submission", number)) or RunState()
+        return self._by_submission.get(number) or RunState()
 
     def of_attempt(self, number: int) -> "RunState":
-        return self._parts.get(("attempt", number)) or RunState()
+        return self._by_attempt.get(number) or RunState()
 
     def of_job(self, job_id: str | None) -> "RunState":
         """Return the part whose events name this Slurm job. A local job has no id, and so an empty part."""
-        return self._parts.get(("job", job_id)) or RunState()
+        return self._by_job.get(job_id) or RunState()
 
     def _select(self, kinds: tuple[type[EventT], ...], ordered: Iterable[Any]) -> Iterator[EventT]:
         # A long run has 50,000 events, and this is much faster than `isinstance` on each.
@@ -66,20 +68,21 @@ class RunState:
         return set(map(type, self.events))
 
     @cached_property
-    def _parts(self) -> dict[tuple[str, int | str | None], "RunState"]:
-        parts: dict[tuple[str, int | str | None], list[Event]] = defaultdict(list)
-        for event in self.events:
-            parts["submission", event.submission].append(event)
-            if event.attempt:
-                parts["attempt", event.attempt].append(event)
-            if isinstance(event, events.JobEvent) and event.job_id:
-                parts["job", event.job_id].append(event)
-        return {key: RunState(part) for key, part in parts.items()}
+    def _by_submission(self) -> dict[Any, "RunState"]:
+        return _split(self.events, "submission")
+
+    @cached_property
+    def _by_attempt(self) -> dict[Any, "RunState"]:
+        return _split(self.events, "attempt")
+
+    @cached_property
+    def _by_job(self) -> dict[Any, "RunState"]:
+        return _split(self.all(events.JobEvent), "job_id")
 
     @property
     def attempts(self) -> set[int]:
         """The numbers of the attempts that any event names."""
-        return {event.attempt for event in self.events if event.attempt}
+        return set(self._by_attempt)
 
     @cached_property
     def withdrawn_submissions(self) -> set[int]:
@@ -154,24 +157,24 @@ class RunState:
         return (save for save in saves if not self.is_abandoned(*save, submissions.get(save[1], 1)))
 
     def is_abandoned(self, step: int, attempt: int, submission: int) -> bool:
-        """Whether the run has gone back to before this step since this attempt saved it."""
-        return any(back_to < step for back_to in self._restart_steps(attempt, submission))
-
-    def _restart_steps(self, attempt: int, submission: int) -> Iterator[int]:
-        """Yield each step that the run has gone on from since this attempt of this submission."""
-        for event in self._restarts:
-            if isinstance(event, events.TrainingBegan) and event.attempt > attempt > 0:
-                yield event.step
-            elif isinstance(event, events.Rollback) and event.attempt >= attempt > 0:
-                yield event.to_step
-            elif isinstance(event, events.Submitted) and event.from_step and event.submission > submission:
-                yield event.from_step
+        """Whether the run has gone back to before this step since this attempt of this submission saved it."""
+        starts, rollbacks, submits = self._restarts
+        return (
+            any(start.attempt > attempt > 0 and start.step < step for start in starts)
+            or any(rollback.attempt >= attempt > 0 and rollback.to_step < step for rollback in rollbacks)
+            or any(submit.submission > submission and (submit.from_step or step) < step for submit in submits)
+        )
 
     @cached_property
-    def _restarts(self) -> list[Event]:
+    def _restarts(self) -> tuple[list[events.TrainingBegan], list[events.Rollback], list[events.Submitted]]:
         """The events at which the run may have gone back. A submission that was withdrawn has not."""
-        restarts: list[Event] = self.all(events.TrainingBegan, events.Rollback, events.Submitted)
-        withdrawn = self.withdrawn_submissions
-        return [
-            event for event in restarts if not (isinstance(event, events.Submitted) and event.submission in withdrawn)
-        ]
+        submits = [event for event in self.all(events.Submitted) if event.submission not in self.withdrawn_submissions]
+        return self.all(events.TrainingBegan), self.all(events.Rollback), submits
+
+
+def _split(ordered: Iterable[Event], field: str) -> dict[Any, RunState]:
+    """Return the state of each value that the events have in this field, without those that leave it unset."""
+    parts: dict[Any, list[Event]] = defaultdict(list)
+    for value, neighbours in itertools.groupby(ordered, attrgetter(field)):
+        parts[value] += neighbours
+    return {value: RunState(part) for value, part in parts.items() if value}

@@ -50,7 +50,8 @@ class Staging:
 
     @classmethod
     def load(cls, submission: Submission) -> "Staging | None":
-        if stage_mode(submission) == "none":
+        """Return what the submission stages, if anything. A job knows `data.stage` only as it is stored."""
+        if submission.read("spec").get("data", {}).get("stage", "none") == "none":
             return None
         stored = submission.read("staging")
         return cls(stored["directory"], [StagedFile(**fields) for fields in stored["files"]], OriginalFiles(submission))
@@ -135,11 +136,6 @@ class NearestCopies:
         own, submitted = self._receipts[directory], source.original.version
         expected = own.checksums(name, submitted) or self._receipts[self._scratch].checksums(name, submitted)
         return expected is not None and own.checksums(name) == expected and own.copy_version(name) == version
-
-
-def stage_mode(submission: Submission) -> str:
-    """Return `data.stage` as it is stored, since the supervisor does not import the trainer's half of the spec."""
-    return str(submission.read("spec").get("data", {}).get("stage", "none"))
 
 
 def copy_name(source: str) -> str:

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from staffel.errors import StaffelError
 from staffel.plan.checkpoint_cost import expected_save_seconds
-from staffel.report.status.run_status import Status, current_state
+from staffel.report.status.run_status import Status, current_state, uses_trainer
 from staffel.report.status.times import format_span
 from staffel.run import events
 from staffel.run.directory import Submission
@@ -37,7 +37,7 @@ def stall(submission: Submission, status: Status, state: RunState, now: float) -
     if silent_seconds := _seconds_without_heartbeat(submission, status.job_id, launch_spec, now):
         return f"Job {status.job_id} runs, but its supervisor has been silent for {format_span(silent_seconds)}."
     # Another trainer writes no metrics, and so would always seem to be starting.
-    if launch_spec.workload.name != "megatron":
+    if not uses_trainer(launch_spec):
         return None
     spec, last, save = submission.spec(), state.last(*_STARTING, *_ENDING), state.last(events.Saved)
     save_seconds = expected_save_seconds(spec, []) if state.save_seconds is None else state.save_seconds
@@ -46,9 +46,8 @@ def stall(submission: Submission, status: Status, state: RunState, now: float) -
         # From here, a step cannot be told from the validation or the save that follows it.
         allowed = timeouts.seconds(("step", "validation", "save"), _step_seconds(submission))
         idle = now - max(status.last_step_time, save_time)
-        return (
-            f"No step for {format_span(idle)}, since step {status.step:,}." if idle > allowed + _GRACE_SECONDS else None
-        )
+        is_stalled = idle > allowed + _GRACE_SECONDS
+        return f"No step for {format_span(idle)}, since step {status.step:,}." if is_stalled else None
     is_ending = isinstance(last, _ENDING)
     # What follows the end is the archive's last copy, which the job bounds itself.
     if last is None or (is_ending and spec.checkpoint.archive):
@@ -69,11 +68,9 @@ def restart_loop(submission: Submission, status: Status) -> str | None:
     failures = [failure for failure in current_state(submission).all(events.Failure) if failure.time > since]
     # The first of them ended the attempt that made the last step.
     count = len(failures) - bool(since)
-    return (
-        f"{count} starts in a row made no step. The last: {failures[-1].detail}"
-        if count >= _FRUITLESS_ATTEMPTS
-        else None
-    )
+    if count < _FRUITLESS_ATTEMPTS:
+        return None
+    return f"{count} starts in a row made no step. The last: {failures[-1].detail}"
 
 
 def _stuck_in_setup(submission: Submission, job_id: str, spec: LaunchSpec, now: float) -> str | None:

@@ -26,6 +26,7 @@ from staffel.system.atomic import write_json
 # While a checkpoint is replaced by another of its step, the old one has this suffix. So one of them always exists.
 REPLACED = ".replaced"
 THINNED = "weights-only"
+_NAME = re.compile(rf"step_(\d+)({REPLACED})?")
 # A reader that was killed has left its hold behind.
 _READER_SECONDS = 3 * 86400
 _LISTED_STEPS = 12
@@ -68,7 +69,7 @@ def checkpoint_path(run: Run, step: int) -> Path:
 
 
 def parse_step(path: Path) -> int | None:
-    return int(match[1]) if (match := re.fullmatch(rf"step_(\d+)({REPLACED})?", path.name)) else None
+    return int(match[1]) if (match := _NAME.fullmatch(path.name)) else None
 
 
 def resumable_directories(run: Run) -> list[Path]:
@@ -99,12 +100,19 @@ def _is_foreign(run: Run, manifest: Manifest) -> bool:
 
 
 def all_directories(run: Run) -> list[Path]:
-    found = [(-step, path.name) for path in run.checkpoints.glob("step_*") if (step := parse_step(path)) is not None]
-    return [run.checkpoints / name for _, name in sorted(found)]
+    return list(_newest_first(run))
+
+
+def _newest_first(run: Run) -> Iterator[Path]:
+    # A run may have thousands, and making a `Path` of each would take longer than listing them.
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        matches = filter(None, map(_NAME.fullmatch, os.listdir(run.checkpoints)))  # noqa: PTH208
+        return (run.checkpoints / name for _, name in sorted((-int(match[1]), match[0]) for match in matches))
+    return iter(())
 
 
 def _unthinned(run: Run) -> Iterator[Path]:
-    return (path for path in all_directories(run) if not (path / THINNED).exists())
+    return (path for path in _newest_first(run) if not (path / THINNED).exists())
 
 
 def resumable(run: Run) -> list[Checkpoint]:
@@ -123,9 +131,8 @@ def whole_steps(run: Run) -> set[int]:
 
 def suggest_other_steps(step: int | None, offered: Iterable[Checkpoint]) -> str:
     """Return a sentence that offers the nearest checkpoints in place of a step that has none."""
-    nearest = sorted({checkpoint.step for checkpoint in offered} - {step}, key=lambda other: abs(other - (step or 0)))[
-        :_LISTED_STEPS
-    ]
+    others = {checkpoint.step for checkpoint in offered} - {step}
+    nearest = sorted(others, key=lambda other: abs(other - (step or 0)))[:_LISTED_STEPS]
     listing = ", ".join(map(str, sorted(nearest)))
     return f"The nearest: {listing}." if nearest else "`staffel save` makes one while it runs."
 
@@ -136,7 +143,7 @@ def archive_path(spec: LaunchSpec) -> Path | None:
 
 def _state(records: Sequence[dict[str, Any]], *kinds: str) -> RunState:  # OLD API: use Run.state
     kinds += ("resumed", "initialised", "rollback", "submitted", "fell_back")
-    return RunState([decode(record, Journal(Path("events.jsonl"))) for record in records if record["event"] in kinds])
+    return RunState(list(decode([record for record in records if record["event"] in kinds], Journal(Path()))))
 
 
 def archived_steps(events: Sequence[dict[str, Any]], archive: Path | None = None) -> Iterator[int]:

@@ -28,10 +28,9 @@ def lost_submission(run: Run) -> int | None:
 
 def _traces_of_checkpoints(run: Run) -> Iterator[str]:
     state = run.state()
-    for event in reversed(state.events):
-        if isinstance(event, Saved) or (
-            isinstance(event, Branched) and event.submission not in state.withdrawn_submissions
-        ):
+    saves: list[Saved | Branched] = state.all(Saved, Branched)
+    for event in reversed(saves):
+        if isinstance(event, Saved) or event.submission not in state.withdrawn_submissions:
             yield f"step {event.step} was saved, and is gone"
     for path in (*run.checkpoints.glob("step_*"), *run.checkpoints.glob("set-aside/*"), *run.exports.glob("step_*")):
         yield f"the run has {path.relative_to(run.path)}"

@@ -12,10 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from staffel.supervise.agents.local_ranks import LocalRanks
-from staffel.supervise.agents.messages import URGENT_FIELDS, CheckResult, NodeStatus, RankSnapshot
 from staffel.supervise.agents.node_checks import run_checks
 from staffel.supervise.agents.node_copies import NodeCopies
-from staffel.supervise.agents.protocol import AgentConfig, AwakeClock, Connection, Message, copy_timeout_seconds
+from staffel.supervise.agents.protocol import (
+    URGENT_FIELDS,
+    AgentConfig,
+    AwakeClock,
+    CheckResult,
+    Connection,
+    Message,
+    NodeStatus,
+    RankSnapshot,
+    copy_timeout_seconds,
+)
 
 _TICK_SECONDS = 0.2
 
@@ -91,8 +100,8 @@ class Agent:
     def _do_check(self, checks: dict[str, dict[str, Any]], timeout_seconds: float) -> dict[str, CheckResult]:
         return run_checks(checks, timeout_seconds)
 
-    def _do_copy(self, step: str, **arguments: Any) -> Any:
-        return getattr(self._copies, step)(**arguments)
+    def _do_copy(self, method: str, arguments: Message) -> Any:
+        return getattr(self._copies, method)(**arguments)
 
     def _do_watch(self, launch: str, ranks: list[int]) -> int:
         """Return a free port. While we keep it bound the kernel gives it to nobody else, yet rank 0 can listen."""

@@ -13,8 +13,15 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from staffel.cluster.open_files import raise_open_file_limit, require_sockets
-from staffel.supervise.agents.messages import URGENT_FIELDS, Answer, NodeStatus, Request
-from staffel.supervise.agents.protocol import AwakeClock, Connection, Message
+from staffel.supervise.agents.protocol import (
+    URGENT_FIELDS,
+    Answer,
+    AwakeClock,
+    Connection,
+    Message,
+    NodeStatus,
+    Request,
+)
 
 # Reading many agents' messages in one go costs far less than waking for each.
 _PAUSE_SECONDS = 0.05
@@ -58,24 +65,18 @@ class AgentServer:
         return heard_at is not None and self.clock.now - heard_at > self._silence_seconds
 
     def request(self, requests: Mapping[str, Request[Answer]], timeout_seconds: float) -> dict[str, Answer]:
-        """Send each node its request, all of one kind, and return the answers by node."""
-        action = next((request.action for request in requests.values()), "")
-        return self.ask(action, {name: vars(request) for name, request in requests.items()}, timeout_seconds)
-
-    def ask(self, action: str, arguments: Mapping[str, Message], timeout_seconds: float) -> dict[str, Any]:
-        """Return the answers to an untyped request, by node. A node that has hung up, or stays silent, gives none."""
+        """Send each node its request, and return the answers by node. One that hangs up or stays silent gives none."""
         number, started = next(self._requests), self.clock.now
-        connections = {name: connection for name in arguments if (connection := self.nodes[name].connection)}
+        connections = {name: connection for name in requests if (connection := self.nodes[name].connection)}
         for name, connection in connections.items():
             with suppress(OSError):
-                connection.send({"request": number, "do": action, "with": arguments[name]})
+                connection.send({"request": number, "do": requests[name].action, "with": vars(requests[name])})
         awaited = list(connections)
         while awaited and self.clock.now - started < timeout_seconds:
             time.sleep(_PAUSE_SECONDS / 2)
             awaited = [name for name in awaited if self._may_answer(name, number, connections[name])]
-        return {
-            name: self.nodes[name].answers.pop(number) for name in connections if number in self.nodes[name].answers
-        }
+        answered = [name for name in connections if number in self.nodes[name].answers]
+        return {name: self.nodes[name].answers.pop(number) for name in answered}
 
     def dismiss(self, name: str) -> None:
         """Tell an agent to exit, at once or when it connects."""
@@ -93,11 +94,8 @@ class AgentServer:
         self._selector.close()
 
     def _may_answer(self, name: str, number: int, connection: Connection) -> bool:
-        return (
-            number not in self.nodes[name].answers
-            and self.nodes[name].connection is connection
-            and not self.is_silent(name)
-        )
+        node = self.nodes[name]
+        return number not in node.answers and node.connection is connection and not self.is_silent(name)
 
     def _serve(self) -> None:
         while self._is_open:

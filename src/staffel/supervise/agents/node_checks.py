@@ -15,7 +15,7 @@ from typing import Any
 
 from staffel.cluster.sites.topology import read_topology
 from staffel.errors import LASTING_ERRNOS
-from staffel.supervise.agents.messages import CheckResult, Fault
+from staffel.supervise.agents.protocol import CheckResult, Fault
 from staffel.supervise.diagnosis.verdict import Cause, Retry
 
 INFINIBAND = Path("/sys/class/infiniband")

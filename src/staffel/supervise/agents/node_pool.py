@@ -1,8 +1,9 @@
-"""A job's nodes: their agents, and which of them can still train."""
+"""A job's nodes: their agents, which of them can still train, and in what order."""
 
 import dataclasses
 import hashlib
 import json
+import math
 import os
 import secrets
 import subprocess
@@ -10,7 +11,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,11 +21,11 @@ from staffel.cluster.scheduler.interface import LOOPBACK, Scheduler, this_node
 from staffel.run.directory import Submission
 from staffel.run.files.journal import tail
 from staffel.spec.notation import parse_seconds
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.supervise.agents.agent import Agent
 from staffel.supervise.agents.agent_server import AgentServer
-from staffel.supervise.agents.protocol import AgentConfig
-from staffel.supervise.attempt.placement import arrange
-from staffel.workloads.contract import Workload
+from staffel.supervise.agents.protocol import AgentConfig, CallCopies
+from staffel.workloads.contract import ReplicaLayout, Workload
 
 # The more nodes there are, the more rarely each reports, so that the supervisor's work stays the same.
 _REPORTS_A_SECOND = 400
@@ -105,7 +107,7 @@ class NodePool:
     def close(self) -> None:
         if self._workload.stages_to_nodes:
             # A dismissed agent has only a second.
-            self.server.ask("copy", {name: {"step": "leave"} for name in self.names}, self.silence_seconds)
+            self.server.request(dict.fromkeys(self.names, CallCopies("leave", {})), self.silence_seconds)
         for name in self.names:
             self.server.dismiss(name)
         if self._local_agent:
@@ -149,3 +151,28 @@ class NodePool:
                 break
         with suppress(OSError):
             path.unlink()
+
+
+def arrange(
+    candidates: Sequence[str], switches: Mapping[str, str], spec: LaunchSpec, layout: ReplicaLayout
+) -> list[str]:
+    """Return `job.nodes` of the candidates, so ordered that the ranks of one replica sit under one switch."""
+    nodes, ranks_per_node = spec.job.nodes, spec.job.ranks_per_node
+    # `switches` is empty where Slurm names none.
+    if not switches and not spec.site.network.switch_nodes:
+        return list(candidates[:nodes])
+    group = math.lcm(layout.group_ranks, ranks_per_node) // ranks_per_node  # In nodes.
+    stages = layout.stages if nodes % (group * layout.stages) == 0 else 1
+    width = group * stages
+    by_switch = defaultdict(list)
+    for name in candidates:
+        by_switch[switches.get(name)].append(name)
+    whole = [name for names in by_switch.values() for name in names[: len(names) // width * width]]
+    left_over = [name for names in by_switch.values() for name in names[len(names) // width * width :]]
+    chosen = [*whole, *left_over][:nodes]
+    return [
+        name
+        for stage in range(stages)
+        for first in range(0, nodes, width)
+        for name in chosen[first + stage * group :][:group]
+    ]

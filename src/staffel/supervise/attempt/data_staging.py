@@ -18,7 +18,7 @@ from staffel.storage.copier import Copier
 from staffel.storage.receipts import SourceFile
 from staffel.storage.staging import DueCopies, Staging
 from staffel.supervise.agents.node_copies import CopyStatus
-from staffel.supervise.agents.protocol import copy_timeout_seconds
+from staffel.supervise.agents.protocol import CallCopies, copy_timeout_seconds
 from staffel.supervise.diagnosis.verdict import Verdict, short_list
 from staffel.supervise.job import end_reason
 from staffel.supervise.job.allocation import Allocation
@@ -149,8 +149,8 @@ class _Stager:
 
     def _ask(self, method: str, arguments: Mapping[str, Mapping[str, Any]]) -> dict[str, CopyStatus]:
         """Call a method of `NodeCopies` on each node that has arguments, and return the answers that arrive in time."""
-        requests = {node: {"step": method, **arguments[node]} for node in arguments}
-        answers = self._pool.server.ask("copy", requests, self._timeout_seconds)
+        requests = {node: CallCopies(method, arguments[node]) for node in arguments}
+        answers = self._pool.server.request(requests, self._timeout_seconds)
         return {node: CopyStatus(**answer) for node, answer in answers.items()}
 
     def _write_listing(self, to: str, items: Sequence[SourceFile]) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from staffel.run.directory import Attempt
 from staffel.spec.schema.launch import LaunchSpec
-from staffel.supervise.agents.messages import CheckResult, Fault
+from staffel.supervise.agents.protocol import CheckResult, Fault
 from staffel.supervise.diagnosis.verdict import Verdict, short_list
 
 Results = Mapping[str, Mapping[str, CheckResult]]  # By node, then by check.

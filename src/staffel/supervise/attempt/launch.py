@@ -9,7 +9,7 @@ from staffel.cluster.scheduler.rank_processes import Ranks
 from staffel.run.directory import Attempt
 from staffel.run.events import Launched, Saved
 from staffel.run.files.journal import tail
-from staffel.supervise.agents.messages import ExamineRanks, KillRanks, NodeStatus, WatchRanks
+from staffel.supervise.agents.protocol import ExamineRanks, KillRanks, NodeStatus, WatchRanks
 from staffel.supervise.attempt.watchdog import Alarm, Watchdog
 from staffel.supervise.diagnosis import hang
 from staffel.supervise.diagnosis.logs.judge import Log
@@ -29,7 +29,7 @@ _LOG_TAIL_BYTES = 1 << 15
 
 class Launch:
     def __init__(self, attempt: Attempt, job: Allocation, task: str) -> None:
-        self._attempt, self._job, self._fleet, self._task = attempt, job, job.node_pool, task
+        self._attempt, self._job, self._pool, self._task = attempt, job, job.node_pool, task
         self._name, self._nodes = str(next(job.launches)), job.node_pool.pick()
         count = job.spec.job.ranks_per_node
         self._ranks = {node: range(index * count, (index + 1) * count) for index, node in enumerate(self._nodes)}
@@ -40,7 +40,7 @@ class Launch:
     def run(self) -> Verdict | None:
         """Start the ranks and watch them. Return why they failed, or None if every one ended well."""
         requests = {node: WatchRanks(self._name, list(ranks)) for node, ranks in self._ranks.items()}
-        ports = self._fleet.server.request(requests, _ANSWER_SECONDS)
+        ports = self._pool.server.request(requests, _ANSWER_SECONDS)
         if verdict := self._judge_silent_nodes(ports):
             return verdict
         self._each_round({})
@@ -59,9 +59,9 @@ class Launch:
             **attempt.submission.claim_variables,
             "STAFFEL_ATTEMPT": str(attempt.number),
             "STAFFEL_TASK": self._task,
-            "STAFFEL_BEACONS": f"{self._fleet.agent_config.directory}/{self._name}",
+            "STAFFEL_BEACONS": f"{self._pool.agent_config.directory}/{self._name}",
             "WORLD_SIZE": str(count),
-            "MASTER_ADDR": self._fleet.address(self._nodes[0]),
+            "MASTER_ADDR": self._pool.address(self._nodes[0]),
             "MASTER_PORT": str(port),
         }
         print(f"attempt {attempt.number}: {self._task} on {count} ranks, on {short_list(self._nodes)}")
@@ -73,14 +73,14 @@ class Launch:
         job = self._job
         if job.claim_watch.loss:
             raise job.claim_watch.loss
-        job.deadline.is_preempted |= self._fleet.is_told_to_end()
+        job.deadline.is_preempted |= self._pool.is_told_to_end()
         if (deadline := job.deadline.epoch_seconds) != self._told_deadline:
             job.workload.request_stop(self._attempt, deadline)
             self._told_deadline = deadline
         slow = {node: report["slow"] for node, report in reports.items() if "slow" in report}
         for node, detail in slow.items():
             job.mark_suspect(self._attempt, node, f"is slow: {detail}")
-        return bool(slow and job.spec.job.retries and slow.keys() - set(self._fleet.pick()))
+        return bool(slow and job.spec.job.retries and slow.keys() - set(self._pool.pick()))
 
     def _diagnose(self, alarm: Alarm, ranks: Ranks) -> Verdict | None:
         """Collect the evidence, kill the ranks, and return the verdict. A faulty node beats any other cause."""
@@ -94,7 +94,7 @@ class Launch:
         if node_fault := self._judge_silent_nodes(last.keys() | unwatched) or _judge_unkillable_ranks(last):
             return node_fault
         if alarm.kind == "slow":
-            slow = tuple(node for node in last if "slow" in last[node] and node not in self._fleet.pick())
+            slow = tuple(node for node in last if "slow" in last[node] and node not in self._pool.pick())
             detail = f"Node {short_list(slow)} is slow, and a spare takes its place."
             return Verdict("hardware", detail, "yes", slow, proven=True)
         if alarm.kind == "silent":
@@ -119,21 +119,21 @@ class Launch:
     def _kill_ranks(self) -> dict[str, NodeStatus]:
         """Kill the ranks, and return each node's last status."""
         # A rank that waits for a stalled disk cannot be killed yet. Without a spare, waiting beats the queue.
-        has_spare = len(self._fleet.usable()) > len(self._nodes)
-        seconds = max(_DYING_SECONDS, 0 if has_spare else _DYING_SILENCES * self._fleet.silence_seconds)
-        return self._fleet.server.request(dict.fromkeys(self._nodes, KillRanks(seconds)), seconds + _ANSWER_SECONDS)
+        has_spare = len(self._pool.usable()) > len(self._nodes)
+        seconds = max(_DYING_SECONDS, 0 if has_spare else _DYING_SILENCES * self._pool.silence_seconds)
+        return self._pool.server.request(dict.fromkeys(self._nodes, KillRanks(seconds)), seconds + _ANSWER_SECONDS)
 
     def _diagnose_hang(self, alarm: Alarm) -> Verdict:
         """Collect the hung ranks' stacks, and find those that the others wait for."""
         request = ExamineRanks(str(self._attempt.flight_records))
-        answers = self._fleet.server.request(dict.fromkeys(self._nodes, request), _ANSWER_SECONDS)
+        answers = self._pool.server.request(dict.fromkeys(self._nodes, request), _ANSWER_SECONDS)
         snapshots = [snapshot for answer in answers.values() for snapshot in answer]
         self._attempt.stacks.write_text(hang.folded_stacks(snapshots), encoding="utf-8")
         return hang.judge_hang(snapshots, self._hosts, alarm.idle_seconds, self._attempt.stacks)
 
     def _judge_silent_nodes(self, answered: Collection[str]) -> Verdict | None:
         silent = [node for node in self._nodes if node not in answered]
-        return judge_silence(silent, len(self._fleet.usable())) if silent else None
+        return judge_silence(silent, len(self._pool.usable())) if silent else None
 
     def _logs(self, srun_lines: list[str]) -> Iterator[Log]:
         yield Log(srun_lines)

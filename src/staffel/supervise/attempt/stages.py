@@ -3,7 +3,7 @@
 from staffel.run import software
 from staffel.run.directory import Attempt
 from staffel.run.events import SelfTestFailed
-from staffel.supervise.agents.messages import RunChecks
+from staffel.supervise.agents.protocol import RunChecks
 from staffel.supervise.attempt import health_checks
 from staffel.supervise.attempt.data_staging import stage_data
 from staffel.supervise.attempt.launch import Launch
@@ -33,16 +33,16 @@ def _check_checkpoint(job: Allocation) -> Verdict | None:
 
 def _check_nodes(attempt: Attempt, job: Allocation) -> Verdict | None:
     """Run the health checks on every allocated node, spares included."""
-    fleet = job.node_pool
-    if not fleet.connect_agents():
-        return Verdict("network", f"No node's agent reached the supervisor. {fleet.agents_log_tail()}".strip())
-    nodes, timeout = fleet.usable(), max(_LEAST_CHECK_SECONDS, fleet.silence_seconds)
+    pool = job.node_pool
+    if not pool.connect_agents():
+        return Verdict("network", f"No node's agent reached the supervisor. {pool.agents_log_tail()}".strip())
+    nodes, timeout = pool.usable(), max(_LEAST_CHECK_SECONDS, pool.silence_seconds)
     request = RunChecks(health_checks.wanted_checks(attempt, job.spec, job.workload.files_to_probe()), timeout)
-    results = fleet.server.request(dict.fromkeys(nodes, request), timeout + fleet.silence_seconds)
+    results = pool.server.request(dict.fromkeys(nodes, request), timeout + pool.silence_seconds)
     silent = [node for node in nodes if node not in results]
     silence = judge_silence(silent, len(nodes)) if silent else None
     for verdict in filter(None, (silence, health_checks.judge_checks(results))):
-        if not verdict.proven or len(set(fleet.usable()) - set(verdict.culprits)) < job.spec.job.nodes:
+        if not verdict.proven or len(set(pool.usable()) - set(verdict.culprits)) < job.spec.job.nodes:
             return verdict
         attempt.warn(f"{verdict.detail} The job has enough other nodes.")
         job.retire_nodes(verdict.culprits, verdict.detail)

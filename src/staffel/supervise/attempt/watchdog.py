@@ -9,7 +9,7 @@ from typing import Literal
 
 from staffel.cluster.scheduler.rank_processes import Ranks
 from staffel.run.directory import Attempt
-from staffel.supervise.agents.messages import NodeStatus
+from staffel.supervise.agents.protocol import NodeStatus
 from staffel.supervise.attempt.timeouts import Timeouts
 from staffel.supervise.job.allocation import Allocation
 
@@ -28,8 +28,8 @@ class Watchdog:
     def __init__(self, attempt: Attempt, job: Allocation, nodes: list[str], launch: str) -> None:
         self.start_seconds = job.start_seconds
         self._attempt, self._workload, self._nodes, self._launch = attempt, job.workload, nodes, launch
-        self._fleet, self._board = job.node_pool, job.node_pool.server
-        self._launched = self._board.last_progress = self._board.clock.now
+        self._pool, self._server = job.node_pool, job.node_pool.server
+        self._launched = self._server.last_progress = self._server.clock.now
         self._has_started = False
         self._timeouts = Timeouts(job.spec, job.workload.expected_save_seconds(measured=False), job.start_seconds)
 
@@ -37,9 +37,9 @@ class Watchdog:
         """Wait for an alarm. `each_round` gets the nodes' reports, and returns whether to replace a slow node."""
         next_round = 0.0
         while not ranks.have_ended():
-            if self._board.has_news.is_set() or self._board.clock.now >= next_round:
-                self._board.has_news.clear()
-                next_round = self._board.clock.now + self._fleet.agent_config.beat_seconds / 2
+            if self._server.has_news.is_set() or self._server.clock.now >= next_round:
+                self._server.has_news.clear()
+                next_round = self._server.clock.now + self._pool.agent_config.beat_seconds / 2
                 reports = self.reports()
                 if each_round(reports):
                     return Alarm("slow")
@@ -49,37 +49,35 @@ class Watchdog:
         return Alarm("ended")
 
     def reports(self) -> dict[str, NodeStatus]:
-        statuses = ((name, self._board.nodes[name].status) for name in self._nodes)
+        statuses = ((name, self._server.nodes[name].status) for name in self._nodes)
         return {name: status for name, status in statuses if status and status["launch"] == self._launch}
 
     def unwatched(self) -> set[str]:
         """Return the nodes that lost only their agent: the training, which needs every node, has gone on since."""
         steps = {name: report["step"] for name, report in self.reports().items()}
         furthest = max(steps.values(), default=0)
-        lag = 2 + self._fleet.agent_config.beat_seconds / max(0.01, _step_seconds(self.reports()))
-        return {name for name, step in steps.items() if 0 < step < furthest - lag and self._board.is_silent(name)}
+        lag = 2 + self._pool.agent_config.beat_seconds / max(0.01, _step_seconds(self.reports()))
+        return {name for name, step in steps.items() if 0 < step < furthest - lag and self._server.is_silent(name)}
 
     def _alarm(self, reports: dict[str, NodeStatus]) -> Alarm | None:
         if any("failures" in report or "vanished" in report for report in reports.values()):
             return Alarm("failed")
         if not self._has_started and any(report["step_seconds"] for report in reports.values()):
-            self._has_started, self.start_seconds = True, self._board.clock.now - self._launched
-        idle_seconds = self._board.clock.now - self._board.last_progress
-        if (
-            idle_seconds > self._fleet.silence_seconds
-            and set(filter(self._board.is_silent, self._nodes)) - self.unwatched()
-        ):
+            self._has_started, self.start_seconds = True, self._server.clock.now - self._launched
+        idle_seconds = self._server.clock.now - self._server.last_progress
+        is_idle = idle_seconds > self._pool.silence_seconds
+        if is_idle and set(filter(self._server.is_silent, self._nodes)) - self.unwatched():
             return Alarm("silent", idle_seconds)
         if idle_seconds > self._timeout_seconds(reports) and self._is_hang(reports, idle_seconds):
             return Alarm("hang", idle_seconds)
         return None
 
     def _timeout_seconds(self, reports: dict[str, NodeStatus]) -> float:
-        heard = [report for name, report in reports.items() if not self._board.is_silent(name)]
+        heard = [report for name, report in reports.items() if not self._server.is_silent(name)]
         phases = {phase for report in heard for phase in report["phases"]} or {"start"}
         is_frozen = any("frozen" in report for report in heard)
         seconds = self._timeouts.seconds(phases, _step_seconds(reports), is_frozen=is_frozen)
-        return seconds + self._fleet.agent_config.beat_seconds
+        return seconds + self._pool.agent_config.beat_seconds
 
     def _is_hang(self, reports: dict[str, NodeStatus], idle_seconds: float) -> bool:
         """Confirm a hang. Only this reads the disk: for the measured saves, and to see whether the disk has stalled."""
@@ -90,7 +88,7 @@ class Watchdog:
             probe.unlink()
         if (stalled_seconds := time.monotonic() - started) > _STALL_SECONDS:
             self._attempt.warn(f"The file system stood still for {stalled_seconds:.0f} seconds or more.")
-            self._board.last_progress = self._board.clock.now
+            self._server.last_progress = self._server.clock.now
             return False
         return idle_seconds > self._timeout_seconds(reports)
 

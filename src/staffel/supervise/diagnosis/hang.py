@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from staffel.spec.notation import format_indices
-from staffel.supervise.agents.messages import RankSnapshot
+from staffel.supervise.agents.protocol import RankSnapshot
 from staffel.supervise.diagnosis.verdict import Verdict, short_list
 
 # For waits that leave no flight record: the rendezvous, and gloo's sends and receives.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from staffel.cluster.scheduler.rank_processes import Exit
-from staffel.supervise.agents.messages import RankFailure
+from staffel.supervise.agents.protocol import RankFailure
 from staffel.supervise.diagnosis.logs.judge import Log, judge_logs
 from staffel.supervise.diagnosis.logs.signatures import Signatures
 from staffel.supervise.diagnosis.verdict import Verdict, short_list

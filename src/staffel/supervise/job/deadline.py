@@ -24,5 +24,4 @@ class Deadline:
         return self._job_end - min(_LONGEST_MARGIN_SECONDS, (self._job_end - self._started) / 10)
 
     def has_seconds_left(self, seconds: float) -> bool:
-        """Return whether more than so many seconds are left."""
         return time.time() + seconds < self.epoch_seconds

@@ -81,11 +81,9 @@ def why_ending(submission: Submission, job_id: str) -> Verdict | None:
     state = slurm.state_in_log("\n".join(tail(submission.job_log(job_id), _LOG_LINES)))
     with suppress(StaffelError):
         state = state or slurm.ending_state(job_id)
-    if state is None:
-        return None
-    return (
-        job_end_reason(submission, job_id, state) if state in _BY_STATE else Verdict("unknown", "Slurm ended the job.")
-    )
+    if state in _BY_STATE:
+        return job_end_reason(submission, job_id, state)
+    return None if state is None else Verdict("unknown", "Slurm ended the job.")
 
 
 def failure_of_script(submission: Submission, log: list[str]) -> Verdict | None:

@@ -41,11 +41,8 @@ class Outcome:
 def notify(submission: Submission, outcome: Outcome) -> None:
     """Call the user's command, unless they ended the run themselves."""
     spec = submission.launch_spec()
-    is_user_stop = (
-        outcome.state == "stopped"
-        and outcome.cause in (None, "cancelled")
-        and outcome != Outcome.from_verdict(NEVER_RAN)
-    )
+    is_stop = outcome.state == "stopped" and outcome.cause in (None, "cancelled")
+    is_user_stop = is_stop and outcome != Outcome.from_verdict(NEVER_RAN)
     if not spec.notify.command or is_user_stop:
         return
     step = workload_for(submission).last_step()

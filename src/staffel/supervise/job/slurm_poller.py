@@ -40,13 +40,6 @@ class SlurmPoller:
         with self._busy:
             pass
 
-    def _end_reason_or_guess(self, job_id: str) -> Verdict | None:
-        """Return why another job of the run ended, or None while it may still train."""
-        try:
-            return self._ask_end_reason(job_id)
-        except StaffelError:
-            return job_end_reason(self._submission, job_id, NO_ANSWER)
-
     def predecessor_end_reason(self, job_id: str) -> Verdict | None:
         """Return why the job before ended. Wait for a silent controller if only it can tell of a scancel."""
         until = time.monotonic() + _PREDECESSOR_SECONDS
@@ -121,7 +114,13 @@ class SlurmPoller:
             self._refusal = str(error)
         return Verdict(verdict.cause, f"{verdict.detail} No successor is queued. {self._refusal or ''}".strip())
 
+    def _end_reason_or_guess(self, job_id: str) -> Verdict | None:
+        with suppress(StaffelError):
+            return self._ask_end_reason(job_id)
+        return job_end_reason(self._submission, job_id, NO_ANSWER)
+
     def _ask_end_reason(self, job_id: str) -> Verdict | None:
+        """Return why another job of the run ended, or None while it may still train."""
         job = next((job for job in self._chain.jobs() if job.id == job_id), None)
         if job and job.is_live and not self._submission.state().has_let_go(job_id):
             return None

@@ -37,7 +37,7 @@ from staffel.supervise.tasks.exporter import Exporter
 from staffel.supervise.tasks.uploads import Uploads
 from staffel.workloads.registry import workload_for
 
-_BALLAST_BYTES = 1 << 18
+_RESERVED_BYTES = 1 << 18
 _PAUSE_TICK_SECONDS = 0.2
 
 
@@ -150,7 +150,7 @@ class Supervisor:
 
     def _start_background_work(self) -> None:
         if not self._run.reserved_space_file.exists():
-            self._run.reserved_space_file.write_bytes(os.urandom(_BALLAST_BYTES))
+            self._run.reserved_space_file.write_bytes(os.urandom(_RESERVED_BYTES))
         if self._poller:
             self._poller.start()
         for task in self._tasks:

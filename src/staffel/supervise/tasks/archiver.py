@@ -16,7 +16,7 @@ from staffel.supervise.job.deadline import Deadline
 from staffel.supervise.job.outcome import Outcome
 from staffel.supervise.tasks.checkpoint_task import CheckpointTask, lower_priority
 
-_LOOK_SECONDS = 5
+_POLL_SECONDS = 5
 _RETRY_SECONDS = 300
 _FINAL_UPDATE_SECONDS = 30
 
@@ -35,14 +35,14 @@ class Archiver(CheckpointTask[Update]):
 
     @property
     def poll_seconds(self) -> float:
-        return _RETRY_SECONDS if self._has_failed else _LOOK_SECONDS
+        return _RETRY_SECONDS if self._has_failed else _POLL_SECONDS
 
     def due(self) -> list[Update]:
         if self._spec.site.is_login_only(self._archive.path):
             return []
         if self._is_stopping.is_set():
             return [partial(self._archive.update, self._submission.run)]
-        return [self._pace.update_if_due]
+        return [self._updater.update_if_due]
 
     def run(self, work: Update) -> None:
         lower_priority()
@@ -74,7 +74,7 @@ class Archiver(CheckpointTask[Update]):
             _in_thread(self._poll).join(_FINAL_UPDATE_SECONDS)
 
     @cached_property
-    def _pace(self) -> ArchiveUpdater:
+    def _updater(self) -> ArchiveUpdater:
         return ArchiveUpdater(self._archive, self._submission.run, parse_seconds(self._spec.checkpoint.archive_every))
 
     def _wait_while_copying(self, thread: threading.Thread) -> bool:
