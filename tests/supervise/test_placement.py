@@ -1,3 +1,4 @@
+import dataclasses
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +17,8 @@ def test_megatrons_groups_stay_under_one_switch_and_the_spares_are_the_odd_ones(
     sizes = (f"parallel.tensor={tensor}", f"parallel.context={context}", f"parallel.pipeline={pipeline}")
     spec, _ = load_spec(ROOT / "configs/teuken7b.yaml", ["job.nodes=24", *sizes], Findings(dry_run=True))
     switches = {f"{cell}{node}": cell for cell, size in {"a": 9, "b": 12, "c": 5}.items() for node in range(size)}
-    nodes = arrange(list(switches), switches, spec, MegatronWorkload(SimpleNamespace(spec=lambda: spec)).replica_layout)
+    workload = MegatronWorkload(SimpleNamespace(read=lambda _name: dataclasses.asdict(spec)))
+    nodes = arrange(list(switches), switches, spec, workload.replica_layout)
     assert len(set(nodes)) == 24
     groups = RankGenerator(tp=tensor, ep=1, dp=spec.data_parallel, pp=pipeline, cp=context, order="tp-cp-ep-dp-pp")
     for ranks in groups.get_ranks("tp-cp-pp"):
