@@ -1,8 +1,10 @@
-"""`staffel site`."""
+"""`staffel site`: lists, shows and detects the profiles of clusters, and stores the user's settings for them."""
 
 import dataclasses
 import os
 import sys
+from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 
 import click
@@ -12,13 +14,12 @@ from staffel.cli.display.output import Command, command_line, json_option, print
 from staffel.cluster.sites.new_profile import detect_topology, profile_text
 from staffel.errors import InputError
 from staffel.spec.findings import Findings, join_with_or
-from staffel.spec.loading import layers, scontrol
-from staffel.spec.loading import this_machine as machine
+from staffel.spec.loading import layers, scontrol, this_machine
 from staffel.spec.loading.load import load_site
 from staffel.spec.loading.personal_settings import update_settings
 from staffel.spec.schema.trainer import Spec
 
-# Each option's key, and the question for it.
+# For each option of `setup`, its spec key and the prompt that asks for it.
 _SETTINGS = {
     "account": ("job.account", "Slurm account"),
     "scratch": ("site.scratch", "Where runs go"),
@@ -27,7 +28,7 @@ _SETTINGS = {
     "python": ("job.python", None),
     "partition": ("job.partition", None),
 }
-_PATHS = ("scratch", "data_root", "image")
+_PATH_OPTIONS = ("scratch", "data_root", "image")
 
 
 @click.group()
@@ -38,7 +39,7 @@ def site() -> None:
 @site.command("list", cls=Command)
 @json_option
 def list_sites(as_json: bool) -> None:
-    """The bundled profiles, and yours."""
+    """List the bundled site profiles, and yours."""
     here = _load(None).site.name
     rows = [_row(name, _load(name), here) for name in layers.site_names()]
     if as_json:
@@ -54,43 +55,35 @@ def list_sites(as_json: bool) -> None:
 @click.argument("name", required=False)
 @json_option
 def show(name: str | None, as_json: bool) -> None:
-    """A site's facts, with your settings. Without a name, the one that is used here."""
+    """Show a site's profile, with your settings. Without a name, the site that is used here."""
     spec = _load(name)
-    found = dataclasses.asdict(spec.site)
-    settings = {key: _value(spec, key) for key, _ in _SETTINGS.values() if key != "site.scratch"}
+    settings = {key: attrgetter(key)(spec) for key, _ in _SETTINGS.values() if key != "site.scratch"}
+    facts = {**dataclasses.asdict(spec.site), "settings": settings}
     if as_json:
-        return print_json({**found, "settings": settings})
-    click.echo(
-        yaml.safe_dump(
-            _told({**found, "settings": settings}),
-            sort_keys=False,
-            default_flow_style=None,
-            width=120,
-            allow_unicode=True,
-        ),
-        nl=False,
-    )
+        return print_json(facts)
+    text = yaml.safe_dump(_drop_unset(facts), sort_keys=False, default_flow_style=None, width=120, allow_unicode=True)
+    click.echo(text, nl=False)
 
 
 @site.command(cls=Command)
-@click.option("--partition", help="Default: one with GPUs.")
-@click.option("--account", help="For the short job.")
-@click.option("--qos", help="For the short job.")
-@click.option("--no-job", is_flag=True, help="Go by Slurm's word alone. Each node then derives its own pinning.")
-@click.option("--output", type=click.Path(path_type=Path), help="Default: among your profiles, where it is detected.")
+@click.option("--partition", help="The partition to describe. Default: one with GPUs.")
+@click.option("--account", help="The account for the short job.")
+@click.option("--qos", help="The QOS for the short job.")
+@click.option("--no-job", is_flag=True, help="Ask only scontrol, and run no job. Each node then derives its pinning.")
+@click.option("--output", type=click.Path(path_type=Path), help="The file to write. Default: among your profiles.")
 @click.option("--overwrite", "--force", is_flag=True, help="Replace a file that exists, or a bundled profile.")
 @json_option
 def detect(
     partition: str | None, no_job: bool, output: Path | None, overwrite: bool, as_json: bool, **job: str | None
 ) -> None:
     """Write this cluster's profile, from scontrol and a two-minute job on one node."""
-    queues = scontrol.list_partitions()
-    chosen, cluster = scontrol.choose_partition(queues, partition), machine.cluster_name() or scontrol.cluster_name()
+    partitions = scontrol.list_partitions()
+    chosen = scontrol.choose_partition(partitions, partition)
+    cluster = this_machine.cluster_name() or scontrol.cluster_name()
     path = (output or layers.personal_sites_dir() / f"{cluster}.yaml").absolute()
     # A detected profile would hide the bundled one, which knows more than any node can tell.
-    bundled = (
-        None if output or overwrite else layers.detect_site(Findings(), layers.yaml_names(layers.BUNDLED_SITES_DIR))
-    )
+    bundled_names = layers.yaml_names(layers.BUNDLED_SITES_DIR)
+    bundled = None if output or overwrite else layers.detect_site(Findings(), bundled_names)
     if not bundled:
         _check_free(path, overwrite=overwrite)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -98,7 +91,7 @@ def detect(
     if not no_job:
         click.echo(f"Waiting for a node of {chosen.name}. With --no-job there is no wait.", err=True)
         node = detect_topology(chosen, [f"--{name}={value}" for name, value in job.items() if value])
-    text = profile_text(cluster, queues, chosen, node, scontrol.switch_sizes())
+    text = profile_text(cluster, partitions, chosen, node, scontrol.switch_sizes())
     click.echo(text, nl=False, err=as_json)
     if bundled:
         click.echo(f"This cluster has the bundled profile {bundled}. To write yours, add --overwrite.", err=True)
@@ -109,9 +102,8 @@ def detect(
         setup = command_line("site", "setup", *([path, "--default"] if output else []))
         click.echo(f"That is now {path}. Next: {setup}", err=True)
     if as_json:
-        print_json(
-            {"path": None if bundled else str(path), "profile": text, "topology": node and dataclasses.asdict(node)}
-        )
+        topology = node and dataclasses.asdict(node)
+        print_json({"path": None if bundled else str(path), "profile": text, "topology": topology})
 
 
 @site.command(cls=Command)
@@ -131,18 +123,16 @@ def setup(name: str | None, is_default: bool, as_json: bool, **given: str | None
     if "://" in answers.get("image", ""):
         raise InputError(f"The image must be a file. Make one: staffel image build IMAGE.sif --base {answers['image']}")
     values = {
-        _SETTINGS[option][0]: _anchored(text) if text and (option in _PATHS or "/" in text) else text
+        _SETTINGS[option][0]: _absolute(text) if text and (option in _PATH_OPTIONS or "/" in text) else text
         for option, text in answers.items()
     }
-    findings = Findings(dry_run=True)
-    changed = load_site(name, [f"{key}={text or 'null'}" for key, text in values.items()], findings)
-    findings.refuse_if_errors()
+    changed = _load(name, [f"{key}={text or 'null'}" for key, text in values.items()])
     if answers.get("partition") and changed.site.partitions and changed.job.partition not in changed.site.partitions:
         warn(f"the profile knows only {join_with_or(changed.site.partitions)}.")
-    for option in (option for option in _PATHS if answers.get(option)):
-        if not Path(found := _value(changed, _SETTINGS[option][0])).exists():
+    for option in filter(answers.get, _PATH_OPTIONS):
+        if not Path(found := attrgetter(_SETTINGS[option][0])(changed)).exists():
             warn(f"{found} does not exist on this machine.")
-    profile = _anchored(name) if name and Path(name).is_file() else spec.site.name
+    profile = _absolute(name) if name and Path(name).is_file() else spec.site.name
     path = update_settings(spec.site.name, values, default_site=profile if is_default else None)
     say(f"Your settings for {spec.site.name} are in {path}. Next: {command_line('check', 'SPEC')}")
     if as_json:
@@ -150,14 +140,14 @@ def setup(name: str | None, is_default: bool, as_json: bool, **given: str | None
 
 
 def _check_free(path: Path, *, overwrite: bool) -> None:
-    """Refuse also a profile that an earlier `detect` wrote, since those are there to be edited."""
+    """Refuse to replace a file, even a profile that `detect` wrote, since the user may have edited that."""
     if os.path.lexists(path) and not overwrite:
         raise InputError(f"{path} exists. Name another with --output, or add --overwrite.")
 
 
-def _load(name: str | None) -> Spec:
+def _load(name: str | None, overrides: Sequence[str] = ()) -> Spec:
     findings = Findings(dry_run=True)
-    spec = load_site(name, [], findings)
+    spec = load_site(name, overrides, findings)
     findings.refuse_if_errors()
     return spec
 
@@ -174,28 +164,22 @@ def _ask(spec: Spec) -> dict[str, str]:
     answers = {}
     for option, (key, question) in _SETTINGS.items():
         if question:
-            now = _value(spec, key)
-            click.echo(f"{question}{f' [{now}]' if now else ''}: ", nl=False, err=True)
+            current = attrgetter(key)(spec)
+            click.echo(f"{question}{f' [{current}]' if current else ''}: ", nl=False, err=True)
             answers[option] = sys.stdin.readline().strip()
     if not any(answers.values()):
         raise InputError("Nothing was given, so nothing is stored. `--help` lists the options.")
     return {option: text for option, text in answers.items() if text}
 
 
-def _anchored(path: str) -> str:
-    """Variables and `~` stay for each submit to read."""
+def _absolute(path: str) -> str:
+    """Return the path as an absolute one, unless it starts with a variable or `~`, which each submit expands."""
     return path if path.startswith(("$", "~")) else os.path.abspath(path)  # noqa: PTH100
 
 
-def _value(spec: Spec, key: str) -> str:
-    section, name = key.split(".")
-    return getattr(getattr(spec, section), name)
-
-
-def _told(value: object) -> object:
-    """Without what is unset."""
+def _drop_unset(value: object) -> object:
     if isinstance(value, list):
-        return [_told(each) for each in value]
+        return list(map(_drop_unset, value))
     if isinstance(value, dict):
-        return {name: told for name, each in value.items() if (told := _told(each)) not in (None, "", [], {})}
+        return {name: kept for name, child in value.items() if (kept := _drop_unset(child)) not in (None, "", [], {})}
     return value

@@ -1,4 +1,4 @@
-"""The keys of low-rank adaptation."""
+"""Declares the spec's keys for low-rank adaptation (LoRA)."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -7,20 +7,19 @@ from staffel.spec.schema.keys import FIXED, FREE, TRAINING, key
 
 Target = Literal["q", "k", "v", "o", "gate", "up", "down"]
 Base = Literal["16bit", "8bit", "4bit"]
-# So many 4-bit weights share one scale.
-NF4_BLOCK = 64
+NF4_BLOCK = 64  # How many 4-bit weights share one scale.
 
 
 @dataclass
 class Lora:
-    rank: int | None = key(None, "Train only adapters of this rank. Unset: all weights train.", FIXED, least=1)
+    rank: int | None = key(None, "Train only LoRA adapters of this rank. Unset: train all weights.", FIXED, least=1)
     # Another alpha would rescale all that the adapters have learnt.
     alpha: float | None = key(
-        None, "An adapter's output counts alpha / rank times. Unset: twice the rank.", FIXED, above=0
+        None, "Scales each adapter's output by alpha / rank. Unset: twice the rank.", FIXED, above=0
     )
     dropout: float = key(0.0, "Dropout on each adapter's input.", TRAINING, least=0, below=1)
     targets: list[Target] = key(list(get_args(Target)), "The matrices of each layer that get an adapter.", FIXED)
-    base: Base = key("16bit", "How the layers' frozen matrices are held: in `train.precision`, int8 or NF4.", TRAINING)
+    base: Base = key("16bit", "The format of the frozen matrices: `train.precision`, int8 or NF4.", TRAINING)
     export: Literal["merged", "adapter"] = key(
         "merged", "What an export holds: a whole model, or a PEFT adapter.", FREE
     )

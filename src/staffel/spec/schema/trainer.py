@@ -1,4 +1,4 @@
-"""The trainer's half of a spec: the model, its layout, the optimizer and the data."""
+"""Declares the trainer's half of a spec: the model, its layout, the optimizer and the data."""
 
 import importlib
 from dataclasses import dataclass
@@ -22,14 +22,14 @@ from staffel.spec.schema.lora import Lora
 
 VOCAB_MULTIPLE = 256
 MOST_LAYERS = 1024
-# Under `megatron:`, these add or remove weights.
+# The fields under `megatron:` that add or remove weights.
 STRUCTURAL_MEGATRON_FIELDS = ("add_bias_linear", "add_qkv_bias", "attention_output_gate", "qk_layernorm")
-# These change what the weights compute.
+# The fields that change what the same weights compute.
 FUNCTIONAL_MEGATRON_FIELDS = (
     *("activation_func_clamp_value", "apply_residual_connection_post_layernorm", "glu_linear_offset"),
     *("no_rope_freq", "rotary_interleaved", "softmax_scale", "window_size"),
 )
-# Other names for keys of `model`.
+# The fields that mean the same as a key of `model`.
 MEGATRON_SYNONYMS = {"qk_layernorm": "qk_norm", "add_qkv_bias": "qkv_bias"}
 # Nsight Systems records while the NVTX range of this name is open.
 NVTX_CAPTURE = "profiled"
@@ -42,20 +42,20 @@ class InitFrom:
     path: str | None = key(
         None, "Another run, a Megatron-LM checkpoint, or a Hugging Face model's name or directory.", FIXED
     )
-    step: int | None = key(None, "Which of its checkpoints. Unset: the newest at the first submit.", FIXED, least=1)
+    step: int | None = key(None, "The checkpoint's step. Unset: the newest at the first submit.", FIXED, least=1)
     load: Literal["weights", "all"] = key(
-        "weights", "all also takes the optimizer, step, schedule and data position.", FIXED
+        "weights", "What to load. `all` adds the optimizer state, step, schedule and data position.", FIXED
     )
 
 
 @dataclass
 class RopeScaling:
-    factor: float = key(1.0, "Llama 3's stretch of the slow frequencies. 1 is none.", FIXED, least=1)
+    factor: float = key(1.0, "Llama 3's scaling of the low RoPE frequencies. 1 turns it off.", FIXED, least=1)
     low_freq_factor: float = key(
-        1.0, "Waves longer than `original_seq` over this are stretched in full.", FIXED, above=0
+        1.0, "Wavelengths above `original_seq` divided by this are scaled in full.", FIXED, above=0
     )
-    high_freq_factor: float = key(4.0, "Waves shorter than `original_seq` over this stay.", FIXED, above=0)
-    original_seq: int = key(8192, "The length that the model was first trained at.", FIXED, least=1)
+    high_freq_factor: float = key(4.0, "Wavelengths below `original_seq` / this are not scaled.", FIXED, above=0)
+    original_seq: int = key(8192, "The sequence length that the model was first trained at.", FIXED, least=1)
 
 
 @dataclass
@@ -63,27 +63,30 @@ class Model:
     family: str | None = key(
         None, "The model family, as `qwen3`. Unset: a dense decoder, exported as the first family that fits.", FIXED
     )
-    layers: int = key(REQUIRED, "Transformer layers.", FIXED, least=1, most=MOST_LAYERS)
-    hidden: int = key(REQUIRED, "Width of the residual stream.", FIXED, least=1, most=10**6)
+    layers: int = key(REQUIRED, "The number of transformer layers.", FIXED, least=1, most=MOST_LAYERS)
+    hidden: int = key(REQUIRED, "The hidden size.", FIXED, least=1, most=10**6)
     ffn: int = key(
-        DERIVED, "Width of the MLP: 4 x hidden for gelu, about 8/3 x hidden for swiglu.", FIXED, least=1, most=10**7
+        DERIVED, "The MLP's width. Unset: 4 x hidden for gelu, about 8/3 x for swiglu.", FIXED, least=1, most=10**7
     )
-    heads: int = key(REQUIRED, "Attention heads.", FIXED, least=1, most=4096)
-    query_groups: int = key(DERIVED, "Key and value heads: as many as `heads`.", FIXED, least=1, most=4096)
-    head_dim: int = key(DERIVED, "Width of a head: hidden / heads.", FIXED, least=2, most=10**6)
+    heads: int = key(REQUIRED, "The number of attention heads.", FIXED, least=1, most=4096)
+    query_groups: int = key(DERIVED, "The number of key and value heads. Unset: `heads`.", FIXED, least=1, most=4096)
+    head_dim: int = key(DERIVED, "The width of a head. Unset: hidden / heads.", FIXED, least=2, most=10**6)
     vocab: int = key(
-        REQUIRED, "The tokenizer's size. Staffel pads it, and masks the padding.", FIXED, least=2, most=10**8
+        REQUIRED, "The vocabulary's size. Staffel pads it, and masks the padding.", FIXED, least=2, most=10**8
     )
-    seq: int = key(REQUIRED, "Tokens in a sample.", FIXED, least=1, most=10**8)
+    seq: int = key(REQUIRED, "The sequence length: the tokens in a sample.", FIXED, least=1, most=10**8)
     activation: Literal["swiglu", "gelu"] = key("swiglu", "The MLP's activation. gelu is the exact form.", FIXED)
     tied: bool = key(True, "Whether the output layer shares the embedding's weights.", FIXED)
-    rope_base: float = key(10000.0, "Base of the rotary position embedding.", FIXED, above=0)
+    rope_base: float = key(10000.0, "The base of the rotary position embedding (RoPE).", FIXED, above=0)
     rope_scaling: RopeScaling = section(RopeScaling)
     qk_norm: bool = key(False, "RMSNorm on each head's queries and keys, as in Qwen3.", FIXED)
     qkv_bias: bool = key(False, "Biases on the queries, keys and values, as in Qwen2.", FIXED)
     dropout: float = key(0.0, "Dropout on embeddings, attention and residual branches.", TRAINING, least=0, below=1)
     init_std: float = key(
-        0.02, "Initial standard deviation. Residual outputs get it over sqrt(2 x layers).", FIXED, above=0
+        0.02,
+        "The initial weights' standard deviation, divided by sqrt(2 x layers) for residual outputs.",
+        FIXED,
+        above=0,
     )
     norm_eps: float = key(1e-5, "RMSNorm's epsilon.", FIXED, above=0)
 
@@ -95,28 +98,26 @@ class Model:
 
 @dataclass
 class Parallel:
-    tensor: int = key(1, "Ranks that share each matrix.", FREE, least=1, most=1024)
-    pipeline: int = key(1, "Pipeline stages.", FREE, least=1, most=1024)
-    virtual_pipeline: int = key(
-        1, "Model chunks a stage. Above 1, the schedule is interleaved.", FREE, least=1, most=1024
-    )
-    context: int = key(1, "Ranks that share each sample's tokens.", FREE, least=1, most=1024)
-    sequence: bool = key(True, "Sequence parallelism, wherever `tensor` is above 1.", FREE)
+    tensor: int = key(1, "The tensor-parallel size: ranks that share each matrix.", FREE, least=1, most=1024)
+    pipeline: int = key(1, "The number of pipeline stages.", FREE, least=1, most=1024)
+    virtual_pipeline: int = key(1, "Model chunks per stage. Above 1 interleaves them.", FREE, least=1, most=1024)
+    context: int = key(1, "The context-parallel size: ranks that share each sample.", FREE, least=1, most=1024)
+    sequence: bool = key(True, "Use sequence parallelism if `tensor` is above 1.", FREE)
     split: Literal["balanced", "even"] | list[int] = key(
         "balanced",
-        "Or the layers of each stage, as `[18, 14]`. balanced makes up for the output layer.",
+        "How the stages share the layers, also as a list: `[18, 14]`. `balanced` makes up for the output layer.",
         FREE,
         least=1,
         most=1024,
     )
-    recompute: Literal["none", "selective", "full"] = key("none", "Activations to compute again, not store.", FREE)
+    recompute: Literal["none", "selective", "full"] = key("none", "Which activations to recompute, not store.", FREE)
     overlap: bool = key(True, "Reduce gradients and gather weights while the ranks compute.", FREE)
     tensor_overlap: bool | None = key(
-        None, "Transformer Engine's overlap of tensor-parallel messages. Unset: on where the GPUs have multicast.", FREE
+        None, "Overlap tensor-parallel messages, in Transformer Engine. Unset: on if the GPUs have multicast.", FREE
     )
     bucket_parameters: int = key(
         100_000_000,
-        "Least size of one such message, in whole layers. It grows with replicas beyond 100.",
+        "The least parameters in a gradient bucket, which holds whole layers. It grows beyond 100 replicas.",
         FREE,
         least=1,
     )
@@ -124,41 +125,47 @@ class Parallel:
 
 @dataclass
 class BatchRamp:
-    start: int | None = key(None, "Samples in the first step. Unset: there is no ramp.", TRAINING, least=1)
-    increment: int | None = key(None, "Samples that each rise adds. Unset: as many as `start`.", TRAINING, least=1)
+    start: int | None = key(None, "The first step's batch size. Unset: there is no ramp.", TRAINING, least=1)
+    increment: int | None = key(None, "The samples that each increase adds. Unset: `start`.", TRAINING, least=1)
     tokens: int | None = key(
-        None, "The batch rises evenly over these tokens, to `train.global_batch`.", TRAINING, least=1
+        None, "The batch size grows evenly to `train.global_batch` over this many tokens.", TRAINING, least=1
     )
 
 
 @dataclass
 class Train:
     steps: int = key(
-        DERIVED, "The run's length. Of `steps`, `tokens` and `epochs`, the one set last wins.", FREE, least=1
+        DERIVED, "The run's length in steps. Of `steps`, `tokens` and `epochs`, the one set last wins.", FREE, least=1
     )
     tokens: int | None = key(None, "The run's length in tokens, rounded up to a whole step.", FREE, least=1)
     epochs: float | None = key(
-        None, "Or in passes over all of `data.sets`, which `submit` turns into tokens.", FREE, above=0, most=10**6
+        None,
+        "The run's length in passes over `data.sets`, which `submit` turns into tokens.",
+        FREE,
+        above=0,
+        most=10**6,
     )
-    global_batch: int = key(REQUIRED, "Samples a step.", TRAINING, least=1, most=10**7)
+    global_batch: int = key(REQUIRED, "The global batch size: the samples in a step.", TRAINING, least=1, most=10**7)
     batch_ramp: BatchRamp = section(BatchRamp)
-    micro_batch: int = key(1, "Samples that a rank takes at a time.", FREE, least=1, most=10**7)
-    precision: Literal["fp32", "bf16", "fp16", "fp8"] = key("bf16", "fp8 needs Transformer Engine.", TRAINING)
+    micro_batch: int = key(1, "The samples that a rank takes at a time.", FREE, least=1, most=10**7)
+    precision: Literal["fp32", "bf16", "fp16", "fp8"] = key(
+        "bf16", "The number format. fp8 needs Transformer Engine.", TRAINING
+    )
     kernels: Literal["auto", "transformer_engine", "torch"] = key(
-        "auto", "auto takes Transformer Engine on GPUs where it is installed, except in fp32.", FREE
+        "auto", "Whose kernels run. `auto` takes Transformer Engine on GPUs if it is installed, except in fp32.", FREE
     )
     document_attention: bool = key(
-        False, "A token attends only to its own document. Instruction data sets it.", TRAINING
+        False, "A token attends only to its own document. Instruction data turns it on.", TRAINING
     )
     eod_loss: bool = key(
-        True, "false drops the loss where the input ends a document, as `--eod-mask-loss` does.", TRAINING
+        True, "Count the loss where the input ends a document. `false` is Megatron's `--eod-mask-loss`.", TRAINING
     )
-    z_loss: float = key(0.0, "Adds this times the squared log of the softmax's sum. PaLM used 1e-4.", TRAINING, least=0)
+    z_loss: float = key(0.0, "Adds this times the squared logsumexp to the loss. PaLM used 1e-4.", TRAINING, least=0)
     chunked_loss: bool = key(True, "Compute the output layer and the loss in parts, and never hold all logits.", FREE)
     compile: bool | None = key(
         None, "Fuse the small operations with torch.compile. Unset: on GPUs, unless `deterministic`.", FREE
     )
-    deterministic: bool = key(False, "Slower GPU kernels that give the same bits each time.", FREE)
+    deterministic: bool = key(False, "Use slower GPU kernels that give the same bits each time.", FREE)
     # Another seed would replay data.
     seed: int = key(42, "Decides the initial weights, the sample order and dropout.", FIXED, least=0)
 
@@ -173,10 +180,10 @@ class Curve:
 
     lr: float = key(3e-4, "The peak learning rate.", TRAINING, least=0)
     min_lr: float = key(0.0, "The learning rate at `decay_steps`, and after it.", TRAINING, least=0)
-    warmup_steps: int = key(0, "Steps of linear warm-up.", TRAINING, least=0)
+    warmup_steps: int = key(0, "The number of steps of linear warm-up.", TRAINING, least=0)
     decay_steps: int = key(
         DERIVED,
-        "Where the decay ends: the run's length when it was set, or one step later if it ends at 0.",
+        "The decay's last step. Unset: the run's length at that submit, plus one if the decay ends at 0.",
         TRAINING,
         least=1,
     )
@@ -187,20 +194,20 @@ class Curve:
         "cosine", "The decay's shape. wsd is warmup-stable-decay.", TRAINING
     )
     cooldown_steps: int | None = key(
-        None, "Length of wsd's linear decay. Unset: a tenth of `decay_steps`.", TRAINING, least=1
+        None, "The steps of wsd's linear decay. Unset: a tenth of `decay_steps`.", TRAINING, least=1
     )
     rewarm_start: int | None = key(
         None, "After this step the learning rate rises to `lr` again, and then decays.", TRAINING, least=1
     )
-    rewarm_steps: int | None = key(None, "Steps of that new warm-up.", TRAINING, least=1)
+    rewarm_steps: int | None = key(None, "The steps of the warm-up after `rewarm_start`.", TRAINING, least=1)
     rewarm_from: float | None = key(
-        None, "The learning rate that it starts from. Unset: the one that the run has.", TRAINING, least=0
+        None, "The learning rate that this warm-up starts from. Unset: the run's at that step.", TRAINING, least=0
     )
 
 
 @dataclass
 class EarlierCurve(Curve):
-    until: int = key(REQUIRED, "The last step that followed it.", IGNORED, least=1)
+    until: int = key(REQUIRED, "The last step that followed this schedule.", IGNORED, least=1)
 
 
 @dataclass
@@ -210,20 +217,20 @@ class Optim(Curve):
     weight_decay: float = key(0.1, "The weight decay. Norms and biases get none.", TRAINING, least=0)
     betas: list[float] = key([0.9, 0.95], "AdamW's two betas.", TRAINING, least=0, below=1)
     eps: float = key(1e-8, "AdamW's epsilon.", TRAINING, above=0)
-    clip: float = key(1.0, "Largest gradient norm. 0 turns clipping off.", TRAINING, least=0)
+    clip: float = key(1.0, "The norm that gradients are clipped to. 0 turns clipping off.", TRAINING, least=0)
 
 
 @dataclass
 class DataSet:
     SHORTHAND = "path"
 
-    name: str = key("", "Shown in summaries and metrics. Unset: taken from the path.", FREE)
+    name: str = key("", "The dataset's name in summaries and metrics. Unset: taken from the path.", FREE)
     path: str | list[str] = key(
         REQUIRED,
         "A `.bin`/`.idx` prefix, a `.jsonl` or `.parquet` of examples, a directory or a glob, or a list.",
         FREE,
     )
-    weight: float | None = key(None, "Relative share of the samples. Unset for all datasets: by size.", FREE, least=0)
+    weight: float | None = key(None, "Its relative share of the samples. If none is set: by size.", FREE, least=0)
 
     @property
     def paths(self) -> list[str]:
@@ -234,7 +241,7 @@ class DataSet:
 class Phase:
     from_tokens: int = key(REQUIRED, "The phase begins when the run has read this many tokens.", TRAINING, least=1)
     weights: dict[str, float] = key(
-        {}, "Relative shares, by the datasets' names. A dataset that is left out rests.", TRAINING, least=0
+        {}, "Relative shares, by the datasets' names. A dataset that is left out is not read.", TRAINING, least=0
     )
 
 
@@ -264,24 +271,24 @@ class Data:
     learnt: Learnt = section(Learnt)
     chat_template: PathText | None = key(None, "A Jinja file that renders the examples. Unset: the tokenizer's.", FREE)
     skip_long: bool = key(False, "Leave out examples that are longer than a sample. Otherwise they are refused.", FREE)
-    sets: list[DataSet] = key([], "The training blend, until the first phase.", FREE)
+    sets: list[DataSet] = key([], "The training datasets. Their weights hold until the first phase.", FREE)
     phases: list[Phase] = key([], "Later blends, as `{from_tokens: 2.5T, weights: {web: 1, code: 2}}`.", TRAINING)
     stage: Literal["none", "scratch", "node"] = key(
-        "none", "Train on copies: on scratch, or from there on each node's own disk.", FREE
+        "none", "Copy the datasets before training: to scratch, or on to each node's own disk.", FREE
     )
     stage_dir: PathText | None = key(
-        None, "Where runs share those copies. Unset: `staged` under the site's scratch.", FREE
+        None, "Where runs share the staged copies. Unset: `staged` under the site's scratch.", FREE
     )
 
 
 @dataclass
 class Validation:
     every_steps: int = key(1000, "Validate this often, and at the end. 0 turns validation off.", FREE, least=0)
-    batches: int = key(1, "Global batches for each dataset. They are the same samples each time.", FREE, least=1)
+    batches: int = key(1, "Global batches to validate per dataset, the same ones each time.", FREE, least=1)
     # Another split would train on what was held out.
     split: float | list[float] = key(
         0.005,
-        "Share of each dataset's documents to hold out, from all over it, or Megatron's `990,5,5`.",
+        "The share of each dataset's documents to hold out, from all over it, or Megatron's `990,5,5`.",
         FIXED,
         least=0,
     )
@@ -291,13 +298,13 @@ class Validation:
 @dataclass
 class Spikes:
     rollback: bool = key(
-        False, "After a loss spike or a non-finite step, go back and skip the batches behind it.", FREE
+        False, "After a loss spike or a non-finite step, go back to a checkpoint and skip the batches at fault.", FREE
     )
     factor: float = key(
         1.2, "A spike is a loss this many times the recent median, and far outside its noise.", FREE, above=1
     )
-    skip_steps: int = key(10, "How many batches are skipped. The last is the spike's own.", FREE, least=1)
-    max_rollbacks: int = key(3, "Rollbacks without a new checkpoint, after which the run gives up.", FREE, least=1)
+    skip_steps: int = key(10, "How many batches to skip, ending with the spike's own.", FREE, least=1)
+    max_rollbacks: int = key(3, "The run gives up after this many rollbacks with no new checkpoint.", FREE, least=1)
 
 
 @dataclass
@@ -305,9 +312,9 @@ class Profile:
     tool: Literal["torch", "nsys"] | None = key(None, "Trace with PyTorch's profiler, or with Nsight Systems.", FREE)
     steps: IndexList = key("4-5", "The step to trace, or one range of steps.", FREE)
     ranks: IndexList = key("0", "The ranks to trace, as `0,4-7`.", FREE)
-    nsys: str = key("nsys", "The program, as the ranks find it: in the image, if there is one.", FREE)
+    nsys: str = key("nsys", "The `nsys` program as the ranks find it: in the image, if there is one.", FREE)
     nsys_options: list[str] = key([], "Further options of `nsys profile`.", FREE)
-    memory: bool = key(False, "Record where each GPU tensor is made, for the snapshot that running out leaves.", FREE)
+    memory: bool = key(False, "Record where each GPU tensor is allocated, for out-of-memory snapshots.", FREE)
 
 
 @dataclass
@@ -333,7 +340,7 @@ class Spec(LaunchSpec):
 
     @property
     def replica_ranks(self) -> int:
-        """The ranks that work on the same samples."""
+        """The number of ranks that hold one copy of the model, and so work on the same samples."""
         return self.parallel.tensor * self.parallel.pipeline * self.parallel.context
 
     @property
@@ -342,7 +349,7 @@ class Spec(LaunchSpec):
 
     @property
     def optimizer_shards(self) -> int:
-        """The ranks that hold the same weights, and share out their optimizer state."""
+        """The number of ranks that hold the same weights, and divide their optimizer state."""
         return self.data_parallel * self.parallel.context
 
     @property
@@ -374,7 +381,7 @@ class Spec(LaunchSpec):
 
     @property
     def prefers_engine(self) -> bool:
-        """Whether ranks that have Transformer Engine take it. In fp32 it has no fused attention."""
+        """Whether the ranks use Transformer Engine if it is installed. In fp32 it has no fused attention."""
         if not self.on_gpus or self.lora.rank or self.train.kernels == "torch":
             return False
         return self.train.kernels != "auto" or self.train.precision != "fp32" or bool(self.megatron.get("window_size"))
@@ -395,8 +402,5 @@ class Spec(LaunchSpec):
 
     @property
     def compiles(self) -> bool:
-        """Whether the ranks use torch.compile.
-
-        It picks its kernels by timing them, so their bits can differ from start to start.
-        """
+        """Whether the ranks use torch.compile. It picks kernels by timing them, so the bits may differ by start."""
         return self.on_gpus and not self.train.deterministic if self.train.compile is None else self.train.compile

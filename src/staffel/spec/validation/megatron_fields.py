@@ -15,10 +15,11 @@ _TYPES: dict[str, tuple[type, ...]] = {"bool": (bool,), "int": (int,), "float": 
 
 @functools.cache
 def table() -> dict[str, Any]:
+    """Return the bundled table of the fields that a spec may set, and of those that follow from other keys."""
     return yaml.load((CONFIGS / "megatron_fields.yaml").read_bytes(), FAST_YAML_LOADER)
 
 
-def check_megatron(spec: Spec, findings: Findings) -> None:
+def check_megatron(spec: Spec, findings: Findings) -> None:  # OLD API: only tests use it. Call both checks.
     check_megatron_values(spec, findings)
     check_megatron_needs(spec, findings)
 
@@ -26,24 +27,40 @@ def check_megatron(spec: Spec, findings: Findings) -> None:
 def check_megatron_values(spec: Spec, findings: Findings) -> None:
     """Check each field's name and value."""
     for name, value in spec.megatron.items():
-        if fault := _fault(name, value):
+        if fault := _value_fault(name, value):
             findings.error(f"megatron.{name}", f"megatron.{name} {fault}")
         elif name in table()["idle"] and value is not None:
             findings.warn(f"megatron.{name}", f"megatron.{name} has no effect: no layer that Staffel builds reads it.")
-    for theirs, ours in MEGATRON_SYNONYMS.items():
-        if spec.megatron.get(theirs) is False and getattr(spec.model, ours):
-            findings.error(f"megatron.{theirs}", f"megatron.{theirs}=false contradicts model.{ours}. Set only that.")
+    for name, model_key in MEGATRON_SYNONYMS.items():
+        if spec.megatron.get(name) is False and getattr(spec.model, model_key):
+            findings.error(f"megatron.{name}", f"megatron.{name}=false contradicts model.{model_key}. Set only that.")
 
 
 def check_megatron_needs(spec: Spec, findings: Findings) -> None:
-    """Check the fields that work only with some layouts, kernels or precisions."""
-    for name, (is_met, need) in _needs(spec).items():
+    """Check the fields that work only with some layouts, kernels or precisions, before the ranks refuse them."""
+    parallel = spec.parallel
+    engine = (spec.train.kernels != "torch" and spec.on_gpus, "needs the transformer_engine kernels.")
+    needs = {
+        "fp8": (spec.train.precision == "fp8", "only picks the format. Set train.precision=fp8 too."),
+        "window_size": engine,
+        "apply_rope_fusion": engine,
+        "recompute_num_layers": (parallel.recompute != "selective", "needs parallel.recompute=full."),
+        "distribute_saved_activations": (
+            parallel.recompute == "none" or not spec.sequence_parallel,
+            "needs parallel.sequence=false.",
+        ),
+        "overlap_p2p_comm_warmup_flush": (
+            parallel.virtual_pipeline > 1 and parallel.overlap,
+            "needs parallel.virtual_pipeline above 1, and parallel.overlap=true.",
+        ),
+    }
+    for name, (is_met, need) in needs.items():
         if spec.megatron.get(name) and not is_met:
             findings.error(f"megatron.{name}", f"megatron.{name} {need}")
 
 
 def check_ignored_fields(spec: Spec, old: Spec | None, findings: Findings) -> None:
-    """Refuse the fields that ask for another computation than the trainer would do.
+    """Refuse the fields that should change the computation, but that the trainer would ignore.
 
     `old` is the spec that the run has had so far. A field that was ignored there stays ignored, so that it resumes.
     """
@@ -69,30 +86,7 @@ def _ignored(spec: Spec) -> dict[str, str]:
     return reasons
 
 
-def _needs(spec: Spec) -> dict[str, tuple[bool, str]]:
-    """Return whether each field works in this spec, and what it needs.
-
-    The ranks would otherwise be the first to refuse it.
-    """
-    parallel = spec.parallel
-    engine = (spec.train.kernels != "torch" and spec.on_gpus, "needs the transformer_engine kernels.")
-    return {
-        "fp8": (spec.train.precision == "fp8", "only picks the format. Set train.precision=fp8 too."),
-        "window_size": engine,
-        "apply_rope_fusion": engine,
-        "recompute_num_layers": (parallel.recompute != "selective", "needs parallel.recompute=full."),
-        "distribute_saved_activations": (
-            parallel.recompute == "none" or not spec.sequence_parallel,
-            "needs parallel.sequence=false.",
-        ),
-        "overlap_p2p_comm_warmup_flush": (
-            parallel.virtual_pipeline > 1 and parallel.overlap,
-            "needs parallel.virtual_pipeline above 1, and parallel.overlap=true.",
-        ),
-    }
-
-
-def _fault(name: str, value: object) -> str | None:
+def _value_fault(name: str, value: object) -> str | None:
     types = {field: kind for kind, fields in table()["open"].items() for field in fields}
     choices, set_by = table()["choices"], table()["set_by"]
     if name in set_by:

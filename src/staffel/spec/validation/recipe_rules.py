@@ -1,4 +1,4 @@
-"""Checks what changes in the course of a run (the batch, the blend, the learning rate) and the document options."""
+"""Checks a run's schedules (batch ramp, blend phases, learning rate) and the options of document attention."""
 
 import itertools
 
@@ -6,24 +6,24 @@ from staffel.spec import batch_ramp
 from staffel.spec.findings import Findings, join_with_or
 from staffel.spec.schema.trainer import Curve, Spec
 
-_LAYOUT = ("job.nodes", "job.ranks_per_node", "parallel.tensor", "parallel.pipeline", "parallel.context")
+_LAYOUT_KEYS = ("job.nodes", "job.ranks_per_node", "parallel.tensor", "parallel.pipeline", "parallel.context")
 
 
 def check_recipes(spec: Spec, findings: Findings) -> None:
-    for check in (_ramp, _phases, _turns):
+    for check in (_check_batch_ramp, _check_phases, _check_lr_schedule):
         check(spec, findings)
 
 
 def check_recipes_in_layout(spec: Spec, findings: Findings) -> None:
     """Check that the layout can take every batch of the ramp, and the document options."""
-    _ramp_in_layout(spec, findings)
-    _documents(spec, findings)
+    _check_batch_ramp_divides(spec, findings)
+    _check_document_attention(spec, findings)
 
 
 def decay_fault(optim: Curve, decay_steps: int) -> str | None:
-    turns = {"decay_start": optim.decay_start, "rewarm_start": optim.rewarm_start}
-    for name, step in turns.items() if optim.schedule != "constant" else ():
-        if step and step >= decay_steps:
+    """Describe a decay or a new warm-up that starts only after the decay's end, if there is one."""
+    for name, step in (("decay_start", optim.decay_start), ("rewarm_start", optim.rewarm_start)):
+        if step and step >= decay_steps and optim.schedule != "constant":
             return (
                 f"optim.{name}={step} leaves no decay, which ends at step {decay_steps}. "
                 "Set optim.decay_steps to a later step, and train.steps too if the run is to get there."
@@ -31,22 +31,22 @@ def decay_fault(optim: Curve, decay_steps: int) -> str | None:
     return None
 
 
-def _ramp(spec: Spec, findings: Findings) -> None:
-    rise, batch = spec.train.batch_ramp, spec.train.global_batch
+def _check_batch_ramp(spec: Spec, findings: Findings) -> None:
+    ramp, batch = spec.train.batch_ramp, spec.train.global_batch
     keys = ("train.batch_ramp.start", "train.batch_ramp.tokens", "train.batch_ramp.increment")
-    if not rise.start and (rise.tokens or rise.increment):
+    if not ramp.start and (ramp.tokens or ramp.increment):
         findings.warn(keys, "train.batch_ramp has no start, so every step takes the whole batch.")
-    elif rise.start and not rise.tokens:
+    elif ramp.start and not ramp.tokens:
         findings.error(keys, "train.batch_ramp has no length. Set train.batch_ramp.tokens, as 100B.")
-    elif rise.start and rise.start > batch:
+    elif ramp.start and ramp.start > batch:
         findings.error(
             (*keys, "train.global_batch"),
-            f"train.batch_ramp.start={rise.start} is above train.global_batch={batch}, where the ramp ends. Lower it.",
+            f"train.batch_ramp.start={ramp.start} is above train.global_batch={batch}, where the ramp ends. Lower it.",
         )
 
 
-def _ramp_in_layout(spec: Spec, findings: Findings) -> None:
-    train, rise = spec.train, spec.train.batch_ramp
+def _check_batch_ramp_divides(spec: Spec, findings: Findings) -> None:
+    train, ramp = spec.train, spec.train.batch_ramp
     stages = spec.parallel.pipeline if spec.parallel.virtual_pipeline > 1 else 1
     unit = spec.data_parallel * train.micro_batch * stages
     if spec.ranks % spec.replica_ranks or not unit or train.global_batch % unit:
@@ -56,24 +56,23 @@ def _ramp_in_layout(spec: Spec, findings: Findings) -> None:
         factors += f" x {stages} interleaved stages" * (stages > 1)
         fitting = " ".join(
             f"train.batch_ramp.{name}={max(1, round(value / unit)) * unit}"
-            for name, value in (("start", rise.start), ("increment", rise.increment))
+            for name, value in (("start", ramp.start), ("increment", ramp.increment))
             if value and value % unit
         )
         findings.error(
-            ("train.batch_ramp", "train.global_batch", "train.micro_batch", "parallel.virtual_pipeline", *_LAYOUT),
+            ("train.batch_ramp", "train.global_batch", "train.micro_batch", "parallel.virtual_pipeline", *_LAYOUT_KEYS),
             f"the ramp's batch of {misfit} is not a multiple of {unit} ({factors}). Use {fitting}. "
             "A run that is past its ramp can drop it, with train.batch_ramp.start=null.",
         )
 
 
-def _phases(spec: Spec, findings: Findings) -> None:
-    names, phases = [each.name for each in spec.data.sets], spec.data.phases
+def _check_phases(spec: Spec, findings: Findings) -> None:
+    names, phases = [dataset.name for dataset in spec.data.sets], spec.data.phases
     for index, phase in enumerate(phases if names else ()):
         key = f"data.phases.{index}.weights"
         for name in (name for name in phase.weights if name not in names):
-            findings.error(
-                (key, "data.sets"), f"{key} names {name}, which is not in data.sets. Use {join_with_or(names)}."
-            )
+            text = f"{key} names {name}, which is not in data.sets. Use {join_with_or(names)}."
+            findings.error((key, "data.sets"), text)
         if not any(phase.weights.values()):
             findings.error(key, f"{key} gives no dataset a weight. Raise one, as {{{names[0]}: 1}}.")
     for index, (earlier, later) in enumerate(itertools.pairwise(phases), 1):
@@ -82,28 +81,24 @@ def _phases(spec: Spec, findings: Findings) -> None:
             findings.error(key, f"{key}={later.from_tokens} is not after the phase before it. List them in order.")
 
 
-def _turns(spec: Spec, findings: Findings) -> None:
+def _check_lr_schedule(spec: Spec, findings: Findings) -> None:
     optim = spec.optim
     if optim.rewarm_start and not optim.rewarm_steps:
-        findings.error(
-            ("optim.rewarm_start", "optim.rewarm_steps"),
-            "optim.rewarm_start needs the length of the new warm-up. Set optim.rewarm_steps.",
-        )
+        text = "optim.rewarm_start needs the length of the new warm-up. Set optim.rewarm_steps."
+        findings.error(("optim.rewarm_start", "optim.rewarm_steps"), text)
     if not optim.rewarm_start and (optim.rewarm_steps or optim.rewarm_from is not None):
         keys = ("optim.rewarm_start", "optim.rewarm_steps", "optim.rewarm_from")
         findings.warn(keys, "there is no new warm-up without optim.rewarm_start.")
     if optim.schedule == "constant" and (optim.decay_start or 0) > (optim.rewarm_start or 0):
-        findings.error(
-            ("optim.decay_start", "optim.schedule"),
-            "optim.decay_start needs a shape, and optim.schedule is constant. Use linear, cosine or 1-sqrt.",
-        )
-    # A length in tokens is known in steps only once the run's past is.
+        text = "optim.decay_start needs a shape, and optim.schedule is constant. Use linear, cosine or 1-sqrt."
+        findings.error(("optim.decay_start", "optim.schedule"), text)
+    # A length in tokens gives the number of steps only together with the run's past.
     end = optim.decay_steps or (0 if spec.train.tokens else spec.train.steps)
     if end and (fault := decay_fault(optim, end)):
         findings.error(("optim.decay_start", "optim.rewarm_start", "optim.decay_steps", "train.steps"), fault)
 
 
-def _documents(spec: Spec, findings: Findings) -> None:
+def _check_document_attention(spec: Spec, findings: Findings) -> None:
     if spec.train.document_attention and all(map(spec.megatron.get, ("rotary_interleaved", "apply_rope_fusion"))):
         findings.error(
             ("megatron.apply_rope_fusion", "megatron.rotary_interleaved", "train.document_attention"),

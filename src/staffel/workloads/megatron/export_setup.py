@@ -1,17 +1,17 @@
-"""An export as the login node sees it: what can be refused at once, the tokenizer, and the job for `--slurm`."""
+"""Prepares an export on the login node: checks it early, converts the tokenizer, and runs the job for `--slurm`."""
 
 import importlib.util
 import os
 import shutil
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from staffel.bundled.extras import install_extra
-from staffel.cluster.scheduler import slurm
+from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.cluster.scheduler.side_jobs import queue_side_jobs
 from staffel.convert.export import ExportRequest, recorded_tokenizer
 from staffel.convert.export_target import read_receipt
@@ -32,16 +32,16 @@ from staffel.spec.schema.trainer import Spec
 from staffel.storage.copier import ProgressCallback
 from staffel.system import permissions
 from staffel.system.permissions import Readers
-from staffel.workloads.megatron.init_from.parent_checkpoint import regain_base
+from staffel.workloads.megatron.init_from.parent_checkpoint import restore_base
 from staffel.workloads.megatron.init_from.pretrained_model import differing_keys
-from staffel.workloads.megatron.tokens.learnt_tokens import learnt_in
+from staffel.workloads.megatron.tokens.weights_tokenizer import learnt_tokens
 
 Warn = Callable[[str], None]
-_LONGEST_PAUSE_SECONDS = 30
+_MAX_POLL_SECONDS = 30
 
 
 def check_exports(spec: Spec, recorded: StoredTokenizerIdentity | None, findings: Findings) -> None:
-    """For `submit`, so that `checkpoint.export` does not fail days later."""
+    """Check `checkpoint.export` at submit, so that the exports do not fail days later."""
     if not spec.checkpoint.export or not findings.is_usable(("model", "megatron")):
         return
     try:
@@ -56,105 +56,108 @@ def check_exports(spec: Spec, recorded: StoredTokenizerIdentity | None, findings
 
 
 def keep_tokenizer(spec: Spec, recorded: StoredTokenizerIdentity | None, warn: Warn) -> None:
-    """For `submit`, after the origin is fetched. A copy from an earlier submit does if the tokenizer is gone."""
-    kept = tokenizer_files.stored_directory(run := Run(Path(spec.run_dir)))
+    """Store the tokenizer's files in the run, for the exports that its jobs make. Call it once `init_from` is fetched.
+
+    If the tokenizer is gone, the copy from an earlier submit stays.
+    """
+    run = Run(Path(spec.run_dir))
+    stored = tokenizer_files.stored_directory(run)
     if not spec.checkpoint.export:
-        return shutil.rmtree(kept, ignore_errors=True)
+        return shutil.rmtree(stored, ignore_errors=True)
     try:
-        files = _converted(spec, recorded, warn, None)
+        with _loading_tokenizer(spec.data.tokenizer):
+            files = tokenizer_files.convert_run_tokenizer(spec, recorded, warn, None)
     except InputError as error:
-        if kept.is_dir():
+        if stored.is_dir():
             return None
         reason = str(error).removesuffix(tokenizer_files.NO_TOKENIZER_ADVICE)
         raise InputError(f"checkpoint.export: {reason}Correct data.tokenizer.") from None
     if submission := run.last_submission():
         files = tokenizer_files.adapt_to_frozen_code(submission, files)
-    if not kept.is_dir() or tokenizer_files.read_files(kept) != files:
-        tokenizer_files.write_files(files, draft := kept.with_name(f"{kept.name}.{os.urandom(4).hex()}"))
-        shutil.rmtree(kept, ignore_errors=True)
-        draft.rename(kept)
+    if not stored.is_dir() or tokenizer_files.read_files(stored) != files:
+        tokenizer_files.write_files(files, draft := stored.with_name(f"{stored.name}.{os.urandom(4).hex()}"))
+        shutil.rmtree(stored, ignore_errors=True)
+        draft.rename(stored)
 
 
 def tokenizer_of(submission: Submission, named: str | None, warn: Warn) -> Files:
-    """Return the tokenizer's files for an export. The run's copy does, unless it lacks what the run has learnt."""
-    spec, kept = submission.spec(), tokenizer_files.stored_directory(submission.run)
-    has_copy = not named and kept.is_dir()
-    if has_copy and spec.data.learnt.stop_ids is not None:
-        return tokenizer_files.read_files(kept)
-    try:
-        with permissions.using_own_umask():
-            _install_libraries(named or spec.data.tokenizer)
-            spec.data.learnt = learnt_in(submission, named)
-        return _converted(spec, recorded_tokenizer(submission), warn, named)
-    except InputError:
-        if not has_copy:
-            raise
-        return tokenizer_files.read_files(kept)
+    """Return the tokenizer's files for an export: the run's copy, unless that lacks what the run has learnt."""
+    spec, stored = submission.spec(), tokenizer_files.stored_directory(submission.run)
+    has_copy = not named and stored.is_dir()
+    if not has_copy or spec.data.learnt.stop_ids is None:
+        try:
+            with _loading_tokenizer(named or spec.data.tokenizer):
+                spec.data.learnt = learnt_tokens(submission, named)
+                return tokenizer_files.convert_run_tokenizer(spec, recorded_tokenizer(submission), warn, named)
+        except InputError:
+            if not has_copy:
+                raise
+    return tokenizer_files.read_files(stored)
 
 
-def _install_libraries(tokenizer: str | None) -> None:
-    if tokenizer != BYTES and not importlib.util.find_spec("tokenizers"):
-        install_extra("data")
-        importlib.invalidate_caches()
-
-
-def _converted(spec: Spec, recorded: StoredTokenizerIdentity | None, warn: Warn, named: str | None) -> Files:
-    # Packages are installed, and Hugging Face's cache is filled.
+@contextmanager
+def _loading_tokenizer(name: str | None) -> Iterator[None]:
+    """Install the libraries that a tokenizer needs. They and Hugging Face's cache get the user's own umask."""
     with permissions.using_own_umask():
-        _install_libraries(named or spec.data.tokenizer)
-        return tokenizer_files.convert_run_tokenizer(spec, recorded, warn, named)
+        if name != BYTES and not importlib.util.find_spec("tokenizers"):
+            install_extra("data")
+            importlib.invalidate_caches()
+        yield
 
 
 def prepare_lora(
-    order: ExportRequest, checkpoint: Checkpoint, spec: Spec, warn: Warn, report: ProgressCallback
+    request: ExportRequest, checkpoint: Checkpoint, spec: Spec, warn: Warn, report: ProgressCallback
 ) -> None:
-    """Fetches a lost base again, and says where the export will not compute what the trainer did."""
-    origin = order.run.init_from_dir
-    if order.adapter is not None and not spec.lora.rank:
+    """Fetch a lost base again, and warn if an adapter's export will not compute what the trainer did."""
+    base = request.run.init_from_dir
+    if request.adapter is not None and not spec.lora.rank:
         raise InputError(f"{spec.name} has trained all weights, and no adapter. Leave out --adapter and --merged.")
-    if not order.wants_adapter():
-        if lora_base.size_damage(origin, checkpoint.manifest.base):
-            with sharing.writing_to(order.run):
-                regain_base(spec, order.run, checkpoint.manifest.base, report)
-    elif not lora_base.published_name(origin):
+    if not request.wants_adapter():
+        if lora_base.size_damage(base, checkpoint.manifest.base):
+            with sharing.writing_to(request.run):
+                restore_base(spec, request.run, checkpoint.manifest.base, report)
+    elif not lora_base.published_name(base):
         warn("The adapter names no base, since the run has none from Hugging Face. Load it onto an export of its base.")
-    elif (origin / CONFIG).exists() and (keys := differing_keys(spec, model_keys(read_config(str(origin))))):
-        warn(f"The run has changed {', '.join(keys)} of its base, which an adapter cannot record. --merged does.")
+    elif (base / CONFIG).exists():
+        keys = ", ".join(key for key, *_ in differing_keys(spec, model_keys(read_config(str(base)))))
+        if keys:
+            warn(f"The run has changed {keys} of its base, which an adapter cannot record. --merged does.")
 
 
-def export_in_job(order: ExportRequest, spec: Spec, tokenizer: Files, say: Callable[[str], None]) -> dict[str, Any]:
-    """Waits for the job, and returns the export's receipt. Its files lie beside the target, and stay if it fails."""
+def export_in_job(request: ExportRequest, spec: Spec, tokenizer: Files, say: Callable[[str], None]) -> dict[str, Any]:
+    """Export in a Slurm job, wait for it, and return the receipt. A failed job leaves its files beside the target."""
+    run, target = request.run, request.target
     if not spec.on_slurm:
         raise InputError(f"--slurm needs a cluster, and the run's site is {spec.site.name}. Leave it out.")
-    if hidden := next(filter(spec.site.is_login_only, (order.run.path, order.target)), None):
+    if hidden := next(filter(spec.site.is_login_only, (run.path, target)), None):
         raise InputError(f"The compute nodes do not see {hidden}. Leave out --slurm, or use another place.")
-    folder = order.target.with_name(f".{order.target.name}.job-{os.urandom(4).hex()}")
-    permissions.make_directory(folder, Readers.allowed_by([order.run.path], folder))
+    folder = target.with_name(f".{target.name}.job-{os.urandom(4).hex()}")
+    permissions.make_directory(folder, Readers.allowed_by([run.path], folder))
     tokenizer_files.write_files(tokenizer, folder / "tokenizer")
-    command = [sys.executable, "-u", "-m", "staffel.convert", str(order.run.path), str(order.step), str(order.target)]
-    command += [f"--tokenizer-files={folder / 'tokenizer'}", f"--shard-bytes={order.shard_bytes}"]
-    command += [f"--dtype={order.dtype}"] * bool(order.dtype) + ["--overwrite"] * order.overwrite
-    command += ["--adapter" if order.wants_adapter() else "--no-adapter"]
-    before = _identity(order.target)
-    with committed.holding(order.run, order.step):
+    command = [sys.executable, "-u", "-m", "staffel.convert", str(run.path), str(request.step), str(target)]
+    command += [f"--tokenizer-files={folder / 'tokenizer'}", f"--shard-bytes={request.shard_bytes}"]
+    command += [f"--dtype={request.dtype}"] * bool(request.dtype) + ["--overwrite"] * request.overwrite
+    command += ["--adapter" if request.wants_adapter() else "--no-adapter"]
+    old_inode = _inode(target)
+    with committed.holding(run, request.step):
         job_id = queue_side_jobs(spec, f"{spec.name}-export", folder, [command])
         say(f"Queued job {job_id}. Ctrl-C leaves it running.")
-        _wait_for(job_id)
-    if _identity(order.target) == before or not (receipt := read_receipt(order.target)):
+        _wait_for_job(spec, job_id)
+    if _inode(target) == old_inode or not (receipt := read_receipt(target)):
         raise StaffelError(f"Job {job_id} has ended without the export. Its log is in {folder}.")
     shutil.rmtree(folder, ignore_errors=True)
     return receipt
 
 
-def _identity(target: Path) -> int | None:
-    """Its parent is listed first, since a network file system remembers that a name was missing."""
-    return target.stat().st_ino if target in target.parent.iterdir() else None
+def _inode(path: Path) -> int | None:
+    # The parent is listed, since a network file system remembers that a name was missing.
+    return path.stat().st_ino if path in path.parent.iterdir() else None
 
 
-def _wait_for(job_id: str) -> None:
-    pause_seconds = 0.5
+def _wait_for_job(spec: Spec, job_id: str) -> None:
+    poll_seconds = 0.5
     while True:
         with suppress(NoAnswerError):
-            if not slurm.is_in_queue(job_id, os.getuid()):
+            if not scheduler_for(spec).is_in_queue(job_id):
                 return
-        time.sleep(pause_seconds := min(pause_seconds * 1.1, _LONGEST_PAUSE_SECONDS))
+        time.sleep(poll_seconds := min(poll_seconds * 1.1, _MAX_POLL_SECONDS))

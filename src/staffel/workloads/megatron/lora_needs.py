@@ -1,4 +1,4 @@
-"""What a LoRA run needs beyond a valid spec: a base, and for a quantised one bitsandbytes."""
+"""Checks what a LoRA run needs beyond a valid spec: base weights and, to quantise those, bitsandbytes."""
 
 import importlib.util
 import os
@@ -11,53 +11,44 @@ from staffel.spec.findings import Findings
 from staffel.spec.schema.trainer import Spec
 
 _PACKAGE = "bitsandbytes"
-_LACKS, _PATIENCE_SECONDS = 42, 60
-_PROBE = f"import importlib.util, sys; sys.exit(0 if importlib.util.find_spec('{_PACKAGE}') else {_LACKS})"
+_MISSING_STATUS, _TIMEOUT_SECONDS = 42, 60
+_PROBE = f"import importlib.util, sys; sys.exit(0 if importlib.util.find_spec('{_PACKAGE}') else {_MISSING_STATUS})"
 
 
 def check_needs(spec: Spec, findings: Findings, *, is_trial: bool) -> None:
-    """`staffel check` and `staffel bench` draw their base at random."""
+    """Check a LoRA spec. A trial (`staffel check` or `staffel bench`) needs no base, since it draws one at random."""
     if not spec.init_from.path and not is_trial:
-        findings.error(
-            ("lora.rank", "init_from"),
-            "LoRA trains adapters on a trained model, and this spec names none. Set init_from, or leave out lora.",
-        )
+        text = "LoRA trains adapters on a trained model, and this spec names none. Set init_from, or leave out lora."
+        findings.error(("lora.rank", "init_from"), text)
     if not spec.lora.is_quantised or findings.errors:
         return
+    is_installed = _ranks_have_package(spec, may_install=not findings.dry_run)
+    if is_installed:
+        return
     image, need = spec.container.image, f"lora.base={spec.lora.base} needs {_PACKAGE}"
-    if (has_it := _ranks_have_it(spec, may_install=not findings.dry_run)) is None:
+    may_come_later = "PYTHONPATH" in spec.env or (spec.job.setup and not image)
+    if is_installed is None or may_come_later:
         findings.warn("lora.base", f"{need}, and whether the ranks have it is unknown. Try it with `staffel check`.")
-    elif not has_it:
-        place = f" --target {extra_packages_dir(image)}" if image else ""
-        remedy = f"Add it with `{spec.job.python or 'python'} -m pip install --no-deps{place} {_PACKAGE}`."
-        findings.error_unless_dry_run(
-            "lora.base", f"{need}, and {image or 'the Python of the ranks'} lacks it. {remedy}"
-        )
+    else:
+        target = f" --target {extra_packages_dir(image)}" if image else ""
+        remedy = f"Add it with `{spec.job.python or 'python'} -m pip install --no-deps{target} {_PACKAGE}`."
+        text = f"{need}, and {image or 'the Python of the ranks'} lacks it. {remedy}"
+        findings.error_unless_dry_run("lora.base", text)
 
 
-def _ranks_have_it(spec: Spec, *, may_install: bool) -> bool | None:
-    image, python = spec.container.image, spec.job.python
+def _ranks_have_package(spec: Spec, *, may_install: bool) -> bool | None:
+    """Return whether the ranks' Python finds bitsandbytes, or None if that Python does not run here."""
+    image, command = spec.container.image, [spec.job.python or "python", "-c", _PROBE]
+    if not image and not spec.job.python:
+        return bool(importlib.util.find_spec(_PACKAGE)) or (may_install and install_extra("lora"))
     if image:
         runtime = find_runtime(spec.container.runtime)
-        inside = [runtime or "", "exec", "--cleanenv", "--no-home", "--pwd", "/", image, python or "python"]
-        found = (extra_packages_dir(image) / _PACKAGE).is_dir() or _ask(inside)
-    elif python:
-        found = _ask([python])
-    else:
-        found = bool(importlib.util.find_spec(_PACKAGE)) or (may_install and install_extra("lora"))
-    may_come_later = "PYTHONPATH" in spec.env or (spec.job.setup and not image)
-    return None if not found and may_come_later else found
-
-
-def _ask(python: list[str]) -> bool | None:
+        if (extra_packages_dir(image) / _PACKAGE).is_dir():
+            return True
+        command = [runtime or "", "exec", "--cleanenv", "--no-home", "--pwd", "/", image, *command]
+    env = runtime_variables() | dict(os.environ)
     try:
-        status = subprocess.run(
-            [*python, "-c", _PROBE],
-            env=runtime_variables() | dict(os.environ),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_PATIENCE_SECONDS,
-        ).returncode
+        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS)
     except (OSError, subprocess.TimeoutExpired):
         return None
-    return {0: True, _LACKS: False}.get(status)
+    return {0: True, _MISSING_STATUS: False}.get(done.returncode)

@@ -18,7 +18,7 @@ _REWARM_STEPS = 100
 
 @dataclass(frozen=True)
 class Start:
-    """Where a submission's steps begin."""
+    """The point in a run at which a submission's steps begin."""
 
     old: Spec | None  # The run's stored spec, or in a new branch the parent's.
     checkpoint: Checkpoint | None
@@ -32,7 +32,7 @@ class Start:
 
 
 def check_updates(spec: Spec, start: Start) -> None:
-    """Raise InputError if the spec, as `inherit` has completed it, would not train as the person means it to."""
+    """Raise InputError if the spec, as `inherit` has completed it, would not train as the user means it to."""
     if _would_end_untrained(spec, start):
         earlier = ", or branch from an earlier checkpoint with --from-step" if start.is_branch else ""
         raise InputError(
@@ -42,12 +42,14 @@ def check_updates(spec: Spec, start: Start) -> None:
     if steps := _new_steps_at_zero(spec, start):
         which = f"Step {steps[0]}" if len(steps) == 1 else f"Steps {steps[0]} to {steps[-1]}"
         consent = ["--accept-changes"] if start.step and not start.is_branch else []
-        choices = {
-            effect: [*_overrides(keys), *consent]
+        lines = [
+            f"To {effect}:\n  {' '.join([*_overrides(keys), *consent])}"
             for effect, keys in _remedies(spec, start)
             if _is_remedy(keys, spec, start)
-        }
-        raise _refusal(f"{which} would train at a learning rate of 0, since the decay has ended there.", choices)
+        ]
+        advice = "Add one of these to the command." if lines else "Give optim a schedule that stays above 0."
+        fault = f"{which} would train at a learning rate of 0, since the decay has ended there."
+        raise InputError("\n".join([f"{fault} {advice}", *lines]))
 
 
 def overrides_to_train_on(spec: Spec) -> list[str]:
@@ -67,19 +69,19 @@ def _would_end_untrained(spec: Spec, start: Start) -> bool:
 
 
 def _new_steps_at_zero(spec: Spec, start: Start) -> range | None:
-    """Return the first stretch of coming steps at rate 0, other than those that the run has been stored with."""
+    """Return the first coming steps with a learning rate of 0, other than those that the stored spec has too."""
     if not spec.optim.lr:
         return None
     stored = _stored_steps_at_zero(start)
     for steps in steps_at_zero(spec.optim, range(start.step + 1, spec.train.steps + 1)):
-        first = next((each.stop for each in stored if steps.start in each), steps.start)
+        first = next((accepted.stop for accepted in stored if steps.start in accepted), steps.start)
         if first < steps.stop:
             return range(first, steps.stop)
     return None
 
 
 def _stored_steps_at_zero(start: Start) -> list[range]:
-    """A run keeps the rates that an earlier Staffel gave it. A branch takes over only the last step of its decay."""
+    """Return the steps at 0 that an earlier Staffel accepted. Of those, a branch inherits only the end of the decay."""
     if not (old := start.old) or not old.optim.lr:
         return []
     end = min(old.train.steps, old.optim.decay_steps) if start.is_branch else old.train.steps
@@ -87,7 +89,7 @@ def _stored_steps_at_zero(start: Start) -> list[range]:
 
 
 def _remedies(spec: Spec, start: Start) -> Iterator[tuple[str, OptimKeys]]:
-    """Yield changes to `optim` that may help, each after its effect."""
+    """Yield changes to `optim` that may help, each with a description of its effect."""
     end = spec.train.steps
     stretch: OptimKeys = {"decay_steps": end + 1}
     if start.step:
@@ -95,7 +97,7 @@ def _remedies(spec: Spec, start: Start) -> Iterator[tuple[str, OptimKeys]]:
         keys = _rewarm(last_above_zero, steps=end - last_above_zero) | stretch
         keys |= {"decay_start": None} if spec.optim.decay_start else {}
         yield "warm up again, and decay to the new end", keys
-    yield "stretch the decay to the end" + ", which raises the rate at once" * bool(start.step), stretch
+    yield "stretch the decay to the end" + ", which raises the learning rate at once" * bool(start.step), stretch
     if spec.optim.decay_start:
         yield "drop the cool-down, and stretch the decay to the end", {"decay_start": None} | stretch
     yield "end the decay above 0", {"min_lr": float(f"{spec.optim.lr / 10:.3g}")}
@@ -107,7 +109,7 @@ def _rewarm(after_step: int, steps: int) -> OptimKeys:
 
 
 def _is_remedy(keys: OptimKeys, spec: Spec, start: Start) -> bool:
-    """Try the change out, since what it does depends on the run's earlier schedules."""
+    """Whether these keys leave no step at 0. They are tried out, since their effect depends on earlier schedules."""
     optim = dataclasses.replace(spec.optim, **keys)
     changed = dataclasses.replace(spec, optim=optim, train=copy.copy(spec.train))
     try:
@@ -119,9 +121,3 @@ def _is_remedy(keys: OptimKeys, spec: Spec, start: Start) -> bool:
 
 def _overrides(keys: OptimKeys) -> list[str]:
     return [f"optim.{name}={'null' if value is None else value}" for name, value in keys.items()]
-
-
-def _refusal(fault: str, choices: dict[str, list[str]]) -> InputError:
-    lines = [f"To {effect}:\n  {' '.join(words)}" for effect, words in choices.items()]
-    advice = "Add one of these to the command." if lines else "Give optim a schedule that stays above 0."
-    return InputError("\n".join([f"{fault} {advice}", *lines]))

@@ -1,4 +1,4 @@
-"""Tokenises files of examples on the login node, into the run's own data."""
+"""Tokenises instruction data (files of chat examples) on the login node, into the run's own data directory."""
 
 import hashlib
 import shutil
@@ -24,27 +24,32 @@ from staffel.storage.run_transfer import record_sources
 from staffel.storage.token_header import SUFFIXES
 
 # A login node is shared, and the work is lost if the submit is refused.
-_MOST_WORKERS, _MOST_BYTES = 8, 2_000_000_000
+_MAX_WORKERS, _MAX_INPUT_BYTES = 8, 2_000_000_000
 
 
-def open_examples(path: str, spec: Spec, workshop: Path, findings: Findings, key: str) -> TokenFile | None:
-    """The run's copy, if the files are as they were or gone. Otherwise a new one, in `workshop`."""
-    data, own = spec.data, Run(Path(spec.run_dir)).data_dir
+def open_examples(path: str, spec: Spec, temp_dir: Path, findings: Findings, key: str) -> TokenFile | None:
+    """Return the examples at `path` as a token file, or None if `findings` has the reason why there is none.
+
+    The run's own copy is used if the source files are unchanged or gone. Otherwise a new one is made in `temp_dir`.
+    """
+    data, data_dir = spec.data, Run(Path(spec.run_dir)).data_dir
     pattern = str(Path(data.root or "/", expand_user(path)))
     stem = f"examples-{_digest(pattern, data.tokenizer, data.chat_template)}"
     try:
         inputs = find_inputs([pattern])[0]
-        sources = [*inputs, *map(Path, filter(None, [data.chat_template]))]
-        name = f"{stem}-{_digest([(it.name, it.stat().st_size, it.stat().st_mtime_ns) for it in sources])}"
+        sources = [*inputs, Path(data.chat_template)] if data.chat_template else inputs
+        name = f"{stem}-{_digest([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sources])}"
     except (InputError, OSError) as error:
         fault = f"there is no chat template at {error.filename}." if isinstance(error, OSError) else str(error)
-        if not (copies := sorted(own.glob(f"{stem}-*{SUFFIX}"), key=lambda each: each.stat().st_mtime_ns)):
+        copies = sorted(data_dir.glob(f"{stem}-*{SUFFIX}"), key=lambda copy: copy.stat().st_mtime_ns)
+        if not copies:
             findings.error_unless_dry_run((key, "data.root", "data.chat_template"), f"{fault} Correct the path.")
             return None
         findings.warn(key, f"{fault} The run goes on with the examples that it has.")
         return TokenFile.open(str(copies[-1]).removesuffix(SUFFIX))
-    if done := next((each for each in (own, workshop) if (each / (name + SUFFIX)).exists()), None):
-        return TokenFile.open(str(done / name))
+    for directory in (data_dir, temp_dir):
+        if (directory / (name + SUFFIX)).exists():
+            return TokenFile.open(str(directory / name))
     _check_inputs(inputs, spec)
     if not findings.dry_run:
         install_extra("data")
@@ -53,50 +58,44 @@ def open_examples(path: str, spec: Spec, workshop: Path, findings: Findings, key
     except InputError as error:
         findings.error_unless_dry_run("data.tokenizer", str(error))
         return None
-    order = TokenizeTask(list(map(str, inputs)), str(workshop / name), unit=EXAMPLE_UNIT)
-    watcher = Reporter(broken_record_advice="Mend it, or make the set with `staffel tokenize --skip-broken`.")
+    task = TokenizeTask(list(map(str, inputs)), str(temp_dir / name), unit=EXAMPLE_UNIT)
+    reporter = Reporter(broken_record_advice="Mend it, or make the dataset with `staffel tokenize --skip-broken`.")
     tokenizer = with_chat_template(tokenizer, data.chat_template, "data.chat_template")
-    _report_counts(path, tokenize(order, tokenizer, min(usable_cores(), _MOST_WORKERS), watcher), findings, key)
-    record_sources(workshop / name, sources)
-    return TokenFile.open(order.prefix)
+    _warn_about_counts(path, tokenize(task, tokenizer, min(usable_cores(), _MAX_WORKERS), reporter), findings, key)
+    record_sources(temp_dir / name, sources)
+    return TokenFile.open(task.prefix)
 
 
-def adopted(file: TokenFile, spec: Spec, workshop: Path) -> TokenFile:
-    """A branch gets a copy of what its parent has made, so that the parent may be deleted."""
-    source, own = Path(file.prefix), Run(Path(spec.run_dir)).data_dir
-    if source.parent == own or source.parent.name != own.name or not source.name.startswith("examples-"):
+def copy_from_parent(file: TokenFile, spec: Spec, temp_dir: Path) -> TokenFile:
+    """Return a copy of examples that another run has tokenised, so that it may be deleted. Other files stay."""
+    source, data_dir = Path(file.prefix), Run(Path(spec.run_dir)).data_dir
+    if source.parent == data_dir or source.parent.name != data_dir.name or not source.name.startswith("examples-"):
         return file
     for suffix in (*SUFFIXES, SUFFIX):
-        shutil.copyfile(file.prefix + suffix, workshop / (source.name + suffix))
-    record_sources(workshop / source.name, [Path(file.prefix + suffix) for suffix in SUFFIXES])
-    return TokenFile.open(str(workshop / source.name))
+        shutil.copyfile(file.prefix + suffix, temp_dir / (source.name + suffix))
+    record_sources(temp_dir / source.name, [Path(file.prefix + suffix) for suffix in SUFFIXES])
+    return TokenFile.open(str(temp_dir / source.name))
 
 
 def _check_inputs(inputs: Sequence[Path], spec: Spec) -> None:
+    advice = "token files with `staffel tokenize`, and name those."
     if not holds_examples(inputs[0]):
-        raise InputError(
-            f"{inputs[0]} {UNKNOWN_LAYOUT}. For plain text, make token files with `staffel tokenize`, and name those."
-        )
-    if (size := sum(path.stat().st_size for path in inputs)) > _MOST_BYTES:
-        raise InputError(
-            f"{format_bytes(size)} of examples are too many for `submit`. "
-            "Make token files with `staffel tokenize`, and name those."
-        )
+        raise InputError(f"{inputs[0]} {UNKNOWN_LAYOUT}. For plain text, make {advice}")
+    if (size := sum(path.stat().st_size for path in inputs)) > _MAX_INPUT_BYTES:
+        raise InputError(f"{format_bytes(size)} of examples are too many for `submit`. Make {advice}")
     if not spec.data.tokenizer:
         raise InputError("examples need a tokenizer. Set data.tokenizer.")
 
 
-def _report_counts(path: str, made: Provenance, findings: Findings, key: str) -> None:
-    if made.empty:
-        counts = f"{made.empty:,} of the {made.empty + made.documents:,}"
-        findings.warn(key, f"{counts} examples in {path} have no answer, and are left out.")
-    if made.special_tokens:
-        kept = "kept as text. If they are meant as tokens, make the set with `staffel tokenize --special-tokens`"
-        findings.warn(key, f"Spellings of special tokens in {path}: {made.special_tokens:,}, {kept}.")
-    if made.unknown_tokens:
-        findings.warn(
-            key, f"Unknown tokens in {path}, for text that the tokenizer cannot spell: {made.unknown_tokens:,}."
-        )
+def _warn_about_counts(path: str, counts: Provenance, findings: Findings, key: str) -> None:
+    if counts.empty:
+        total = counts.empty + counts.documents
+        findings.warn(key, f"{counts.empty:,} of the {total:,} examples in {path} have no answer, and are left out.")
+    if counts.special_tokens:
+        advice = "If they are meant as tokens, make the dataset with `staffel tokenize --special-tokens`."
+        findings.warn(key, f"Spellings of special tokens in {path}: {counts.special_tokens:,}, kept as text. {advice}")
+    if unknown := counts.unknown_tokens:
+        findings.warn(key, f"Unknown tokens in {path}, for text that the tokenizer cannot spell: {unknown:,}.")
 
 
 def _digest(*parts: object) -> str:

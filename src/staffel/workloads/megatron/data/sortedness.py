@@ -1,4 +1,4 @@
-"""Tells when a dataset looks sorted, by whether a document resembles its neighbour more than it does distant ones."""
+"""Warns of a dataset that looks sorted: its documents resemble their neighbours more than they do distant ones."""
 
 from __future__ import annotations
 
@@ -14,31 +14,30 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-# Each pair costs a few seeks on a shared file system, so only the heaviest sets are looked at.
-_MOST_SETS, _PAIRS, _FEWEST_PAIRS = 8, 256, 32
+# Each pair costs a few seeks on a shared file system, so only the datasets with the largest weights are sampled.
+_MAX_DATASETS, _MAX_PAIRS, _MIN_PAIRS = 8, 256, 32
 _READ_TOKENS, _FEATURES = 256, 1 << 12
-# In a shuffled set, a neighbour beats half of the distant documents. Two sorted languages of one size make it 0.75.
-_LEAST_SHARE, _DEVIATIONS = 0.57, 4
+# In shuffled data, a neighbour beats half of the distant documents. Two sorted languages of one size make it 0.75.
+_MIN_SHARE, _DEVIATIONS = 0.57, 4
 
 
-def warn_if_sorted(sets: Sequence[Dataset], known: Collection[str], findings: Findings) -> None:
-    """Sets whose files are all `known` to the run are passed over, and so are examples, which are packed by length."""
-    texts = [each for each in sets if each.weight and not each.has_examples]
-    new = [each for each in texts if any(shard.file.fingerprint not in known for shard in each.shards)]
-    for each in sorted(new, key=lambda each: -(each.weight or 0))[:_MOST_SETS]:
-        if looks_sorted(each):
-            findings.warn(
-                "data.sets",
-                f"set {each.name} looks sorted: its documents resemble the neighbours that share their samples. "
-                "Unlike Megatron-LM, Staffel does not reorder documents. Train on the output of `staffel shuffle`.",
-            )
+def warn_if_sorted(datasets: Sequence[Dataset], known_files: Collection[str], findings: Findings) -> None:
+    """Check the text datasets that have files new to the run. Examples are packed by length, whatever their order."""
+    texts = [dataset for dataset in datasets if dataset.weight and not dataset.has_examples]
+    new = [dataset for dataset in texts if any(shard.file.fingerprint not in known_files for shard in dataset.shards)]
+    for dataset in filter(_looks_sorted, sorted(new, key=lambda dataset: -(dataset.weight or 0))[:_MAX_DATASETS]):
+        findings.warn(
+            "data.sets",
+            f"dataset {dataset.name} looks sorted: its documents resemble the neighbours that share their samples. "
+            "Unlike Megatron-LM, Staffel does not reorder documents. Train on the output of `staffel shuffle`.",
+        )
 
 
-def looks_sorted(token_set: Dataset) -> bool:
+def _looks_sorted(dataset: Dataset) -> bool:
     import numpy as np
 
-    pairs = list(_neighbours(token_set))
-    if len(pairs) < _FEWEST_PAIRS:
+    pairs = list(_adjacent_pairs(dataset))
+    if len(pairs) < _MIN_PAIRS:
         return False
     features = np.array([[_features(ids) for ids, _ in pair] for pair in pairs])
     features -= features.mean((0, 1))
@@ -46,15 +45,15 @@ def looks_sorted(token_set: Dataset) -> bool:
     sizes = np.log1p([[length for _, length in pair] for pair in pairs])
     by_content, by_length = features[:, 0] @ features[:, 1].T, -abs(sizes[:, :1] - sizes[:, 1])
     # By chance, the share is a mean of ranks that are uniform between 0 and 1, and so have a variance of 1/12.
-    least = max(_LEAST_SHARE, 0.5 + _DEVIATIONS / math.sqrt(12 * len(pairs)))
-    return max(_share_beaten(by_content), _share_beaten(by_length)) > least
+    threshold = max(_MIN_SHARE, 0.5 + _DEVIATIONS / math.sqrt(12 * len(pairs)))
+    return max(_share_beaten(by_content), _share_beaten(by_length)) > threshold
 
 
-def _neighbours(token_set: Dataset) -> Iterator[list[tuple[NDArray[np.integer], int]]]:
-    """Yield pairs of adjacent documents from all over the set, each as its first ids and its length."""
-    files = [shard.file for shard in token_set.shards]
+def _adjacent_pairs(dataset: Dataset) -> Iterator[list[tuple[NDArray[np.integer], int]]]:
+    """Yield pairs of adjacent documents from all over the dataset, each as its first ids and its length."""
+    files = [shard.file for shard in dataset.shards]
     counts = [file.document_count() for file in files]
-    pairs = min(_PAIRS, sum(counts) // 2)
+    pairs = min(_MAX_PAIRS, sum(counts) // 2)
     for file, spans in zip(files, choose_spans(counts, 2 * pairs, pairs, seed=0), strict=True):
         for first in (first for first, end in spans if end - first == 2):
             start, middle, end = file.document_starts(range(first, first + 3))
@@ -64,7 +63,7 @@ def _neighbours(token_set: Dataset) -> Iterator[list[tuple[NDArray[np.integer], 
 
 
 def _features(ids: NDArray[np.integer]) -> NDArray[np.float32]:
-    """Mark which ids and which pairs of ids occur. Single ids say little if they are bytes."""
+    """Return a vector that marks which ids and pairs of ids occur. Single ids say little if they are bytes."""
     import numpy as np
 
     found, wide = np.zeros(_FEATURES, np.float32), ids.astype(np.int64)

@@ -1,12 +1,11 @@
 """Finds a spec's token files, and checks them against the spec before anything queues."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from staffel.data.corpus import builtin, datasets
-from staffel.data.corpus.datasets import Dataset, Shard
+from staffel.data.corpus import builtin
+from staffel.data.corpus.datasets import Dataset, Shard, with_moved_files
 from staffel.data.corpus.packing import PackedExamples
 from staffel.data.tokenfile import TokenFile, check_ids, find_prefixes
 from staffel.errors import InputError, StaffelError
@@ -18,186 +17,182 @@ from staffel.spec.loading.derive import BUILTIN, names_examples
 from staffel.spec.schema.trainer import DataSet, Spec
 from staffel.workloads.megatron.data.held_out import Split
 from staffel.workloads.megatron.data.sortedness import warn_if_sorted
-from staffel.workloads.megatron.data.validation_leak import check_overlap
+from staffel.workloads.megatron.data.validation_leak import check_validation_leak
 
-# What is read of each set to check its ids. The ranks check every sample as they read it.
-_SCAN_TOKENS = 1 << 24
-_PROBE_TOKENS = 1 << 14
+# How much of each dataset is read to check its ids, and in what pieces. The ranks check every sample as they read it.
+_SCAN_TOKENS, _PIECE_TOKENS = 1 << 24, 1 << 14
 
 
 def survey(
-    spec: Spec, findings: Findings, workshop: Path, kept: Mapping[str, list[TokenFile]], split: Split
+    spec: Spec, findings: Findings, temp_dir: Path, kept: Mapping[str, list[TokenFile]], split: Split
 ) -> list[Dataset]:
-    """The sets that could be opened. `kept` has the files of sets that are not to be looked up again.
+    """Open and check the spec's datasets, fill in the keys that follow from them, and return those that were found.
 
-    A built-in corpus or examples that the run does not have yet are written into `workshop`. The spec gets the keys
-    that follow from the data.
+    `kept` has the files of the datasets that are not to be looked up again. A built-in corpus or examples that the run
+    does not have yet are written into `temp_dir`.
     """
-    found = []
-    for group, data_sets in (("data.sets", spec.data.sets), ("validation.sets", spec.validation.sets)):
-        for index, data_set in enumerate(data_sets):
+    datasets = []
+    for group, entries in (("data.sets", spec.data.sets), ("validation.sets", spec.validation.sets)):
+        for index, entry in enumerate(entries):
             key = f"{group}.{index}.path"
             if not findings.is_usable((key, "data.root", "validation.split")):
                 continue
             try:
-                if not (files := _files(data_set, spec, workshop, kept.get(data_set.name), findings, key)):
-                    continue
-                found.append(_token_set(data_set, files, spec, split if group == "data.sets" else None))
-                _check(found[-1], spec, split, findings, key)
+                if files := _open_files(entry, spec, temp_dir, kept.get(entry.name), findings, key):
+                    datasets.append(_dataset(entry, files, spec, split if group == "data.sets" else None))
+                    _check_dataset(datasets[-1], spec, split, findings, key)
             except FileNotFoundError as missing:
                 findings.error_unless_dry_run(
                     (key, "data.root"),
-                    f"set {data_set.name}: there are no .bin and .idx files at {missing.filename}. "
-                    "Point the set's path, or data.root, at your corpus.",
+                    f"dataset {entry.name}: there are no .bin and .idx files at {missing.filename}. "
+                    "Point the dataset's path, or data.root, at your corpus.",
                 )
             except StaffelError as error:
-                findings.error(key, f"set {data_set.name}: {error}")
-    _check_distinct(found, findings)
-    _check_something_is_validated(spec, found, split, findings)
+                findings.error(key, f"dataset {entry.name}: {error}")
+    _check_no_shard_repeats(datasets, findings)
+    _check_something_is_held_out(spec, datasets, split, findings)
     if not findings.errors:
-        check_overlap(found, split.known_files, findings)
-        warn_if_sorted(found, split.known_files, findings)
-    _settle(spec, found, findings)
-    return found
+        check_validation_leak(datasets, split.known_files, findings)
+        warn_if_sorted(datasets, split.known_files, findings)
+    _fill_in_keys(spec, datasets, findings)
+    return datasets
 
 
-def files_to_keep(spec: Spec, old: Spec, old_sets: list[Dataset]) -> dict[str, list[TokenFile]]:
-    """A directory of shards may have grown since. A set whose path is unchanged goes on with the shards it had."""
-    old_paths = {each.name: each.paths for each in old.data.sets + old.validation.sets}
-    files = {each.name: [shard.file for shard in each.shards] for each in old_sets}
+def files_to_keep(spec: Spec, old: Spec, old_datasets: list[Dataset]) -> dict[str, list[TokenFile]]:
+    """Return the old files of each dataset whose path is unchanged, so that it ignores shards added to a directory."""
+    old_paths = {entry.name: entry.paths for entry in old.data.sets + old.validation.sets}
+    files = {dataset.name: [shard.file for shard in dataset.shards] for dataset in old_datasets}
+    has_new_template = spec.data.chat_template != old.data.chat_template
     return {
-        each.name: files[each.name]
-        for each in spec.data.sets + spec.validation.sets
-        if (each.paths, spec.data.root) == (old_paths.get(each.name), old.data.root)
-        and not any(path.startswith(BUILTIN) for path in each.paths)
-        and (
-            spec.data.chat_template == old.data.chat_template or not any(names_examples(it, spec) for it in each.paths)
-        )
-        and all(file.is_unchanged() for file in files[each.name])
+        entry.name: files[entry.name]
+        for entry in spec.data.sets + spec.validation.sets
+        if (entry.paths, spec.data.root) == (old_paths.get(entry.name), old.data.root)
+        and not any(path.startswith(BUILTIN) for path in entry.paths)
+        and not (has_new_template and any(names_examples(path, spec) for path in entry.paths))
+        and all(file.is_unchanged() for file in files[entry.name])
     }
 
 
-def moved(sets: list[Dataset], source: Path, target: Path) -> list[Dataset]:
-    """The sets, with the files in directory `source` now in `target`."""
-    return datasets.with_moved_files(
-        sets, {str(path.with_suffix("")): str(target / path.stem) for path in source.glob("*.idx")}
-    )
+def moved(datasets: list[Dataset], source: Path, target: Path) -> list[Dataset]:
+    """Return the datasets as they will be once the files in directory `source` are in `target`."""
+    prefixes = {str(path.with_suffix("")): str(target / path.stem) for path in source.glob("*.idx")}
+    return with_moved_files(datasets, prefixes)
 
 
-def _files(
-    data_set: DataSet, spec: Spec, workshop: Path, kept: list[TokenFile] | None, findings: Findings, key: str
+def _open_files(
+    entry: DataSet, spec: Spec, temp_dir: Path, kept: list[TokenFile] | None, findings: Findings, key: str
 ) -> list[TokenFile]:
-    """Nothing, if `findings` has the reason."""
-    raw = [path for path in data_set.paths if names_examples(path, spec)]
-    files = kept or [file for path in data_set.paths if path not in raw for file in _open(path, spec, workshop)]
+    """Return a dataset's token files, or none if `findings` has the reason."""
+    raw = [path for path in entry.paths if names_examples(path, spec)]
+    files = kept or [file for path in entry.paths if path not in raw for file in _open_path(path, spec, temp_dir)]
     if not raw:
         return files
     # It needs numpy and Jinja's sandbox, which a dry run otherwise does without.
-    from staffel.workloads.megatron.data.chat_examples import adopted, open_examples
+    from staffel.workloads.megatron.data.chat_examples import copy_from_parent, open_examples
 
     if kept:
-        return [adopted(file, spec, workshop) for file in kept]
-    made = [open_examples(path, spec, workshop, findings, key) for path in raw]
-    return [*files, *filter(None, made)] if all(made) else []
+        return [copy_from_parent(file, spec, temp_dir) for file in kept]
+    tokenised = [open_examples(path, spec, temp_dir, findings, key) for path in raw]
+    return [*files, *filter(None, tokenised)] if all(tokenised) else []
 
 
-def _settle(spec: Spec, sets: list[Dataset], findings: Findings) -> None:
-    train, has_examples = spec.train, any(each.has_examples for each in sets)
-    train.document_attention |= has_examples
-    if train.epochs and findings.is_usable(("model.seq", "train.global_batch")):
-        sizes = [each.training(spec.model.seq).windows for each in sets if each.weight is not None]
-        if len(sizes) == len(spec.data.sets) and any(sizes):
-            train.tokens = max(1, math.ceil(round(train.epochs * sum(sizes), 6))) * spec.model.seq
-            train.steps = batch_ramp.steps_between(spec, 0, train.tokens)
-        elif not findings.errors:
-            findings.warn("train.epochs", f"without the data, train.epochs is taken as {train.steps:,} steps.")
-    if has_examples or train.epochs:
-        validate(spec, findings)
-
-
-def _open(path: str, spec: Spec, workshop: Path) -> list[TokenFile]:
-    if path.startswith(BUILTIN):
-        return [_open_builtin(path.removeprefix(BUILTIN), Run(Path(spec.run_dir)), workshop)]
-    return [TokenFile.open(prefix) for prefix in find_prefixes(path, spec.data.root or "/")]
-
-
-def _open_builtin(name: str, run: Run, workshop: Path) -> TokenFile:
-    if name != builtin.STDLIB:
+def _open_path(path: str, spec: Spec, temp_dir: Path) -> list[TokenFile]:
+    if not path.startswith(BUILTIN):
+        return [TokenFile.open(prefix) for prefix in find_prefixes(path, spec.data.root or "/")]
+    if (name := path.removeprefix(BUILTIN)) != builtin.STDLIB:
         raise InputError(f"there is no built-in corpus {name}. Use {BUILTIN}{builtin.STDLIB}.")
     # The run keeps its copy, so that a newer Python does not change its data.
-    kept = run.data_dir / name
-    return (
-        TokenFile.open(str(kept)) if kept.with_suffix(".idx").exists() else builtin.write_stdlib(str(workshop / name))
-    )
+    copy = Run(Path(spec.run_dir)).data_dir / name
+    if copy.with_suffix(".idx").exists():
+        return [TokenFile.open(str(copy))]
+    return [builtin.write_stdlib(str(temp_dir / name))]
 
 
-def _token_set(data_set: DataSet, files: list[TokenFile], spec: Spec, split: Split | None) -> Dataset:
-    """Without a `split`, the set is only validated on."""
+def _dataset(entry: DataSet, files: list[TokenFile], spec: Spec, split: Split | None) -> Dataset:
+    """Return the files as a training dataset or, without a `split`, as one that is only validated on."""
     files = list({file.prefix: file for file in files if file.tokens}.values())
-    if len(kinds := {file.has_examples: file.prefix for file in files}) > 1:
+    kinds = {file.has_examples: file.prefix for file in files}
+    if len(kinds) > 1:
         raise InputError(f"{kinds[True]} holds examples, and {kinds[False]} plain text. Give each a set of its own.")
     if not split:
-        return Dataset(data_set.name, None, [Shard(file, 0, file.tokens) for file in files])
+        return Dataset(entry.name, None, [Shard(file, 0, file.tokens) for file in files])
     shards = split.shards(files)
-    size = float(sum(end - start for shard in shards for start, end in shard.training_spans))
+    tokens = sum(end - start for shard in shards for start, end in shard.training_spans)
     if True in kinds and spec.model.seq:
-        # With its padding, so that sets without weights end their epochs together.
-        size = float(Dataset("", None, shards).training(spec.model.seq).windows * spec.model.seq)
-    return Dataset(data_set.name, size if data_set.weight is None else data_set.weight, shards)
+        # The padding counts, so that datasets without weights end their epochs together.
+        tokens = Dataset("", None, shards).training(spec.model.seq).windows * spec.model.seq
+    return Dataset(entry.name, float(tokens) if entry.weight is None else entry.weight, shards)
 
 
-def _check(token_set: Dataset, spec: Spec, split: Split, findings: Findings, key: str) -> None:
+def _check_dataset(dataset: Dataset, spec: Spec, split: Split, findings: Findings, key: str) -> None:
+    """Check that a dataset gives a sample to train on and one to validate on, and that its ids fit the vocabulary."""
     if not findings.is_usable(("model.seq", "model.vocab")):
         return
-    name, seq = token_set.name, spec.model.seq
-    training, validation = token_set.training(seq), token_set.validation(seq)
-    holds_out = spec.validation.split[1] if isinstance(spec.validation.split, list) else spec.validation.split
-    holds_out = holds_out and not split.is_trained_on_whole(token_set)
+    name, seq = f"dataset {dataset.name}", spec.model.seq
+    training, validation = dataset.training(seq), dataset.validation(seq)
+    share = spec.validation.split[1] if isinstance(spec.validation.split, list) else spec.validation.split
+    is_validated = dataset.weight is None or (share and not split.is_trained_on_whole(dataset))
     if isinstance(training, PackedExamples) and isinstance(validation, PackedExamples):
-        _check_examples(token_set, training, validation, spec, findings, key)
-    elif token_set.weight is not None and not training.windows:
-        findings.error(
-            key, f"set {name} has {training.tokens} tokens to train on, and one sample takes {seq + 1}. Remove it."
-        )
-    elif spec.validation.every_steps and (holds_out or token_set.weight is None) and not validation.windows:
+        _check_examples(dataset, training, validation, spec, findings, key)
+    elif dataset.weight is not None and not training.windows:
+        text = f"{name} has {training.tokens} tokens to train on, and one sample takes {seq + 1}. Remove it."
+        findings.error(key, text)
+    elif spec.validation.every_steps and is_validated and not validation.windows:
         findings.error(
             (key, "validation.split"),
-            f"set {name} has {validation.tokens} tokens for validation, and one sample takes {seq + 1}. "
+            f"{name} has {validation.tokens} tokens for validation, and one sample takes {seq + 1}. "
             "Raise validation.split, or turn validation off with validation.every_steps=0.",
         )
     try:
-        for shard in token_set.shards:
-            _scan_ids(shard.file, spec.model.vocab, _SCAN_TOKENS // len(token_set.shards))
+        for shard in dataset.shards:
+            _scan_ids(shard.file, spec.model.vocab, _SCAN_TOKENS // len(dataset.shards))
     except InputError as error:
-        findings.error((key, "model.vocab"), f"set {name}: {error}")
+        findings.error((key, "model.vocab"), f"{name}: {error}")
 
 
 def _check_examples(
-    token_set: Dataset, training: PackedExamples, held_out: PackedExamples, spec: Spec, findings: Findings, key: str
+    dataset: Dataset, training: PackedExamples, held_out: PackedExamples, spec: Spec, findings: Findings, key: str
 ) -> None:
     too_long, longest = training.too_long + held_out.too_long, max(training.longest, held_out.longest)
-    name, fitting = f"set {token_set.name}", training.count + held_out.count
+    name, fitting = f"dataset {dataset.name}", training.count + held_out.count
     text = f"{name}: {too_long:,} of {too_long + fitting:,} examples do not fit model.seq={spec.model.seq}"
     if too_long and not (spec.data.skip_long and fitting):
-        leave_out = ", or leave them out with data.skip_long=true" * bool(fitting)
+        leave_out = ", or leave them out with data.skip_long=true" if fitting else ""
         return findings.error(("model.seq", key), f"{text}. The longest needs {longest - 1}. Raise it{leave_out}.")
     if too_long:
         findings.warn("data.skip_long", f"{text}, and are left out.")
-    holds_out = any(shard.holds_out for shard in token_set.shards)
-    if token_set.weight is not None and not training.count:
+    if dataset.weight is not None and not training.count:
         findings.error((key, "validation.split"), f"{name} has no example to train on. Lower validation.split.")
-    elif spec.validation.every_steps and holds_out and not held_out.count:
+    elif spec.validation.every_steps and not held_out.count and any(shard.holds_out for shard in dataset.shards):
         findings.warn((key, "validation.split"), f"{name} has no example left to validate on. Raise validation.split.")
 
 
-def _check_something_is_validated(spec: Spec, sets: list[Dataset], split: Split, findings: Findings) -> None:
-    wants_holdout = spec.validation.every_steps and spec.validation.split and not spec.validation.sets
-    if (
-        wants_holdout
-        and split.began_without_validation
-        and sets
-        and all(split.is_trained_on_whole(each) for each in sets)
-    ):
+def _scan_ids(file: TokenFile, vocab: int, budget_tokens: int) -> None:
+    """Raise InputError for an id outside the vocabulary. Of a large file, pieces from all over it are read."""
+    import numpy as np
+
+    limits = np.iinfo(file.dtype)
+    if limits.min == 0 and limits.max < vocab:
+        return None
+    if file.tokens <= max(budget_tokens, _PIECE_TOKENS):
+        return check_ids(file.read(0, file.tokens), file, vocab)
+    for start in np.linspace(0, file.tokens - _PIECE_TOKENS, max(2, min(64, budget_tokens // _PIECE_TOKENS))):
+        check_ids(file.read(int(start), _PIECE_TOKENS), file, vocab)
+
+
+def _check_no_shard_repeats(datasets: list[Dataset], findings: Findings) -> None:
+    """Refuse a shard that comes twice. It would be trained on twice an epoch, or both trained and validated on."""
+    prefixes: dict[str, str] = {}
+    for file in (shard.file for dataset in datasets for shard in dataset.shards):
+        if first := prefixes.get(file.fingerprint):
+            text = f"{first} and {file.prefix} hold the same tokens. List each shard once, in one dataset."
+            return findings.error(("data.sets", "validation.sets"), text)
+        prefixes[file.fingerprint] = file.prefix
+
+
+def _check_something_is_held_out(spec: Spec, datasets: list[Dataset], split: Split, findings: Findings) -> None:
+    needs_holdout = datasets and spec.validation.every_steps and spec.validation.split and not spec.validation.sets
+    if needs_holdout and split.began_without_validation and all(map(split.is_trained_on_whole, datasets)):
         findings.error(
             ("validation.every_steps", "validation.split"),
             "the run began with validation off, so it trains on all of its data and has nothing held out. "
@@ -205,26 +200,16 @@ def _check_something_is_validated(spec: Spec, sets: list[Dataset], split: Split,
         )
 
 
-def _scan_ids(file: TokenFile, vocab: int, budget_tokens: int) -> None:
-    import numpy as np
-
-    limits = np.iinfo(file.dtype)
-    if limits.min == 0 and limits.max < vocab:
-        return
-    if file.tokens <= max(budget_tokens, _PROBE_TOKENS):
-        check_ids(file.read(0, file.tokens), file, vocab)
-        return
-    for start in np.linspace(0, file.tokens - _PROBE_TOKENS, max(2, min(64, budget_tokens // _PROBE_TOKENS))):
-        check_ids(file.read(int(start), _PROBE_TOKENS), file, vocab)
-
-
-def _check_distinct(sets: list[Dataset], findings: Findings) -> None:
-    """A shard that comes twice is trained on twice an epoch, or validated on after it was trained on."""
-    files = [shard.file for each in sets for shard in each.shards]
-    counts = Counter(file.fingerprint for file in files)
-    if repeated := next((fingerprint for fingerprint, count in counts.items() if count > 1), None):
-        first, second, *_ = [file.prefix for file in files if file.fingerprint == repeated]
-        findings.error(
-            ("data.sets", "validation.sets"),
-            f"{first} and {second} hold the same tokens. List each shard once, in one set.",
-        )
+def _fill_in_keys(spec: Spec, datasets: list[Dataset], findings: Findings) -> None:
+    """Turn on document attention for examples, turn `train.epochs` into a length, and check the spec with those."""
+    train, has_examples = spec.train, any(dataset.has_examples for dataset in datasets)
+    train.document_attention |= has_examples
+    if train.epochs and findings.is_usable(("model.seq", "train.global_batch")):
+        samples = [dataset.training(spec.model.seq).windows for dataset in datasets if dataset.weight is not None]
+        if len(samples) == len(spec.data.sets) and any(samples):
+            train.tokens = max(1, math.ceil(round(train.epochs * sum(samples), 6))) * spec.model.seq
+            train.steps = batch_ramp.steps_between(spec, 0, train.tokens)
+        elif not findings.errors:
+            findings.warn("train.epochs", f"without the data, train.epochs is taken as {train.steps:,} steps.")
+    if has_examples or train.epochs:
+        validate(spec, findings)

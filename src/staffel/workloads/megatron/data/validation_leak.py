@@ -1,60 +1,56 @@
-"""Finds a validation set that was also tokenised into a training set, as when a glob matches its file too."""
+"""Refuses validation data that was also tokenised into a training dataset, as when a glob matches its file too."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
 
 from staffel.data.corpus.datasets import Dataset
 from staffel.data.tokenfile import TokenFile
 from staffel.spec.findings import Findings
 
 # The indexes of this many documents have 64 MB of lengths, which is as much as a login node should search.
-_MOST_DOCUMENTS = 1 << 24
-_PROBES, _PROBE_DOCUMENTS, _MOST_CANDIDATES = 32, 8, 4
+_MAX_DOCUMENTS = 1 << 24
+_PROBES, _PROBE_DOCUMENTS, _MAX_CANDIDATES = 32, 8, 4
 
 
-def check_overlap(sets: Sequence[Dataset], known: Collection[str], findings: Findings) -> None:
-    """Refuse such a set. Files whose fingerprints are all `known` to the run have passed before."""
-    held_out = [(each.name, shard.file) for each in sets if each.weight is None for shard in each.shards]
-    trained = [(each.name, shard.file) for each in sets if each.weight is not None for shard in each.shards]
-    pairs = [
-        (held_name, held, name, file)
-        for held_name, held in held_out
-        for name, file in trained
-        if not (held.fingerprint in known and file.fingerprint in known)
-    ]
+def check_validation_leak(datasets: Sequence[Dataset], known_files: set[str], findings: Findings) -> None:
+    """Compare validation files with training files, smallest first. A pair of `known_files` has passed before."""
+    names = {shard.file: dataset.name for dataset in datasets for shard in dataset.shards}
+    validation = [shard.file for dataset in datasets if dataset.weight is None for shard in dataset.shards]
+    training = [shard.file for dataset in datasets if dataset.weight is not None for shard in dataset.shards]
+    pairs = [pair for pair in product(validation, training) if {file.fingerprint for file in pair} - known_files]
     documents = 0
-    for held_name, held, name, file in sorted(pairs, key=lambda pair: pair[1].sequences + pair[3].sequences):
-        documents += held.sequences + file.sequences
-        if documents > _MOST_DOCUMENTS:
-            return
-        if _shares_documents(held, file):
-            findings.error(
+    for held_out, trained in sorted(pairs, key=lambda pair: pair[0].sequences + pair[1].sequences):
+        documents += held_out.sequences + trained.sequences
+        if documents > _MAX_DOCUMENTS:
+            return None
+        if _share_documents(held_out, trained):
+            return findings.error(
                 ("validation.sets", "data.sets"),
-                f"set {name} would train on documents of the validation set {held_name}. "
-                "Does its path also match that set's file? Give it a path that leaves the file out.",
+                f"dataset {names[trained]} would train on documents of the validation set {names[held_out]}. "
+                "Does its path also match that dataset's file? Give it a path that leaves the file out.",
             )
-            return
 
 
-def _shares_documents(held: TokenFile, trained: TokenFile) -> bool:
-    """A file that went into both has the same sequence of lengths in both indexes, and then the same tokens."""
-    lengths, other_lengths = held.lengths(), trained.lengths()
-    searched, count = other_lengths.tobytes(), min(_PROBE_DOCUMENTS, len(lengths))
+def _share_documents(held_out: TokenFile, trained: TokenFile) -> bool:
+    """Whether a run of documents is in both files. Their lengths find it in the index, and their tokens confirm it."""
+    lengths, trained_lengths = held_out.lengths(), trained.lengths()
+    searched, count = trained_lengths.tobytes(), min(_PROBE_DOCUMENTS, len(lengths))
     for first in {(len(lengths) - count) * probe // (_PROBES - 1) for probe in range(_PROBES)}:
         probed = lengths[first : first + count]
-        for other_first in _occurrences(probed.tobytes(), searched):
+        for trained_first in _occurrences(probed.tobytes(), searched):
             tokens = int(probed.sum())
-            ours = held.read(int(lengths[:first].sum()), tokens)
-            if tokens and (ours == trained.read(int(other_lengths[:other_first].sum()), tokens)).all():
+            ids = held_out.read(int(lengths[:first].sum()), tokens)
+            if tokens and (ids == trained.read(int(trained_lengths[:trained_first].sum()), tokens)).all():
                 return True
     return False
 
 
 def _occurrences(lengths: bytes, searched: bytes) -> Iterator[int]:
     """Yield the first few sequences at which these 32-bit lengths occur."""
-    place = -1
-    for _ in range(_MOST_CANDIDATES):
-        place = searched.find(lengths, place + 1)
-        if place < 0:
+    offset = -1
+    for _ in range(_MAX_CANDIDATES):
+        offset = searched.find(lengths, offset + 1)
+        if offset < 0:
             return
-        if place % 4 == 0:
-            yield place // 4
+        if offset % 4 == 0:
+            yield offset // 4

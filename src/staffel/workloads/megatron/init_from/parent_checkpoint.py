@@ -1,7 +1,6 @@
-"""Gives a new run what its `init_from` names: a parent's checkpoint, or a pretrained model."""
+"""Checks and fetches what a run's `init_from` names: another run's checkpoint, or a pretrained model."""
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from staffel.convert.init_from import Parent
@@ -9,7 +8,6 @@ from staffel.data.corpus.sample_order import DataPosition
 from staffel.data.model_files import CONFIG
 from staffel.errors import InputError, StaffelError, StorageError
 from staffel.run.checkpoints import committed, lora_base, past_saves, rollbacks
-from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
@@ -18,178 +16,173 @@ from staffel.storage.copier import ProgressCallback
 from staffel.storage.run_transfer import link_or_copy
 from staffel.workloads.megatron.init_from import pretrained_model
 
-# With the weights alone, these may differ from the parent's, as they do to extend the context.
+# With the weights alone, these keys of `model` may differ from the parent's, as they do to extend the context.
 _NOT_OF_THE_SHAPE = ("seq", "dropout", "init_std", "rope_base", "rope_scaling")
-_REGAIN = "Submit or export that run once, which fetches it again."
 
 
 @dataclass(frozen=True)
 class Origin:
-    """One that the run has no copy of yet."""
+    """The weights that `init_from` names, while the run has no copy of them."""
 
     spec: Spec
-    parent: Parent | None
-    lost_base: lora_base.Files | None = None  # What a LoRA run has had, and must get again.
+    parent: Parent | None  # None for a pretrained model.
+    lost_base: lora_base.Files | None = None  # The files that a LoRA run has had, and must get again.
     start: tuple[int, int] | None = None  # The step and the tokens that Megatron-LM had reached.
 
     @classmethod
     def lacked_by(cls, spec: Spec, last: Submission | None, findings: Findings) -> "Origin | None":
+        """Check `init_from`, and return what the run has to fetch, or None if it needs nothing."""
         run = Run(Path(spec.run_dir))
         if not spec.init_from.path or not findings.is_usable("init_from"):
             return None
         if run.path == Path(spec.init_from.path):
-            findings.reject(
-                "init_from.path", "a branch is a new run. Give it another name, or go back with --from-step."
-            )
+            text = "a branch is a new run. Give it another name, or go back with --from-step."
+            findings.reject("init_from.path", text)
             return None
         if last and past_saves.checkpoint_evidence(run):
-            return cls._lost_by(spec, run, findings) if spec.lora.rank else None
+            return cls._if_base_is_lost(spec, run, findings) if spec.lora.rank else None
         if last and run.init_from_dir.exists() and _was_checked(spec, last.spec()):
             return None
-        origin = cls(spec, Parent.named_by(spec.init_from))
-        if origin.parent is None:
-            return dataclasses.replace(origin, start=pretrained_model.check(spec, findings))
-        if not origin.branches_from:
-            _check_weights(spec, origin.parent, findings)
-        elif fault := lora_base.size_damage(origin.parent.run.init_from_dir, origin.parent.checkpoint.manifest.base):
-            findings.error("init_from.path", f"{origin.parent.run.init_from_dir} has lost the base: {fault}. {_REGAIN}")
-        return origin
+        parent = Parent.named_by(spec.init_from)
+        if parent is None:
+            return cls(spec, None, start=pretrained_model.check(spec, findings))
+        if spec.init_from.load != "all":
+            _check_same_shape(spec, parent.submission.spec(), findings)
+        elif fault := lora_base.size_damage(parent.run.init_from_dir, parent.checkpoint.manifest.base):
+            remedy = "Submit or export that run once, which fetches it again."
+            findings.error("init_from.path", f"{parent.run.init_from_dir} has lost the base: {fault}. {remedy}")
+        return cls(spec, parent)
 
     @classmethod
-    def _lost_by(cls, spec: Spec, run: Run, findings: Findings) -> "Origin | None":
-        recorded = next((each.manifest.base for each in committed.with_weights(run)), {})
-        if not (fault := lora_base.size_damage(run.init_from_dir, recorded)):
-            return None
-        findings.warn((), f"{run.init_from_dir} has lost the base ({fault}), which is fetched again.")
-        return cls(spec, None, recorded)
+    def _if_base_is_lost(cls, spec: Spec, run: Run, findings: Findings) -> "Origin | None":
+        recorded = next((checkpoint.manifest.base for checkpoint in committed.with_weights(run)), {})
+        if fault := lora_base.size_damage(run.init_from_dir, recorded):
+            findings.warn((), f"{run.init_from_dir} has lost the base ({fault}), which is fetched again.")
+        return cls(spec, None, recorded) if fault else None
 
     @property
     def branches_from(self) -> Parent | None:
+        """The parent, if the run also takes its optimizer state, step and data position."""
         return self.parent if self.spec.init_from.load == "all" else None
 
     def fetch(self, run: Run, report: ProgressCallback) -> None:
-        """Bring the files into `run`, a directory that no job reads. The origin may then be pruned or deleted."""
+        """Bring the files into `run`, a directory that no job reads. Their source may then be pruned or deleted."""
         run.checkpoints.mkdir(parents=True, exist_ok=True)
-        # An interrupted submit may have left those of another origin.
+        # An interrupted submit may have left the files of another source.
         committed.delete([run.init_from_dir, *committed.all_directories(run)])
         if self.lost_base:
-            return _fetch_base(self.spec, run, self.lost_base, report)
-        if not self.parent:
-            return pretrained_model.fetch(self.spec, run, report)
-        source = self.parent.checkpoint
-        if source.manifest.base:
-            pretrained_model.share_origin(self.parent.run, run, report)
-        draft = run.checkpoints / ".origin" / committed.checkpoint_path(run, source.step).name
-        if not draft.exists():
-            committed.delete([draft.parent])
-        # The parent may have come to skip batches that lie after this checkpoint.
-        position = DataPosition.from_json(source.manifest.position).skipping(rollbacks.skipped_ranges(self.parent.run))
-        manifest = dataclasses.replace(
-            source.manifest,
-            submission_id=None,
-            attempt=0,
-            permanent=False,
-            marked=False,
-            position=dataclasses.asdict(position),
-        )
-        manifest = manifest if self.branches_from else manifest.without_optimizer()
-        with committed.holding(self.parent.run, source.step):
-            _take_over(source, manifest, draft, report)
-        manifest.write(draft)
-        if self.branches_from:
-            committed.install(run, draft)
+            _fetch_lost_base(self.spec, self.lost_base, run, report)
+        elif self.parent:
+            _fetch_checkpoint(self.parent, run, report, is_branch=bool(self.branches_from))
         else:
-            draft.rename(run.init_from_dir)
-        committed.delete([draft.parent])
+            pretrained_model.fetch(self.spec, run, report)
 
 
 @dataclass(frozen=True)
 class Lineage:
-    """Where the weights that a submission starts from have come from."""
+    """Says where the weights that a submission starts from come from."""
 
-    trainer: Submission | None = None  # The submission that has trained or taken them, if they are a run's.
-    model: str | None = None  # Otherwise, where the pretrained model is.
+    # The submission that has trained or taken them, or the pretrained model's place. None if they are new.
+    source: Submission | str | None
     accepted: Submission | None = None  # A submission whose data was accepted for these weights.
     resumes: bool = False  # Whether the submission goes on from a checkpoint, and not from weights alone.
 
     @classmethod
     def of(cls, spec: Spec, origin: Origin | None, last: Submission | None) -> "Lineage":
         if last and past_saves.checkpoint_evidence(last.run):
-            return cls(last, accepted=last, resumes=True)
-        if origin and (parent := origin.branches_from):
-            return cls(parent.submission, accepted=parent.submission, resumes=True)
+            return cls(last, last, resumes=True)
+        if origin and origin.parent:
+            parent = origin.parent.submission
+            return cls(parent, parent, resumes=True) if origin.branches_from else cls(parent)
         accepted = last if last and last.spec().init_from == spec.init_from else None
         if origin:
-            return cls(origin.parent.submission) if origin.parent else cls(None, spec.init_from.path, accepted)
+            return cls(spec.init_from.path, accepted)
         if not accepted or not spec.init_from.path:
-            return cls(accepted=accepted)
+            return cls(None, accepted)
         copy = accepted.run.init_from_dir
-        return cls(None, str(copy), accepted) if (copy / CONFIG).exists() else cls(accepted, accepted=accepted)
+        return cls(str(copy) if (copy / CONFIG).exists() else accepted, accepted)
+
+
+def restore_base(spec: Spec, run: Run, recorded: lora_base.Files, report: ProgressCallback) -> None:
+    """Fetch a LoRA run's base again. What is left of the old one stays until the new one has proved the same."""
+    draft = Run(run.path / ".regaining")
+    try:
+        Origin(spec, None, recorded).fetch(draft, report)
+    except StaffelError:
+        committed.delete([draft.path])
+        raise
+    committed.delete([run.init_from_dir])
+    draft.init_from_dir.rename(run.init_from_dir)
+    committed.delete([draft.path])
 
 
 def _was_checked(spec: Spec, old: Spec) -> bool:
-    """Going on from Megatron-LM's step concerns the whole recipe."""
-    return spec.init_from.load != "all" and all(
-        getattr(spec, name) == getattr(old, name) for name in ("init_from", "model", "megatron")
-    )
+    """Whether the last submit's checks still hold. With load=all they depend on the whole spec, and so never do."""
+    is_same = (spec.init_from, spec.model, spec.megatron) == (old.init_from, old.model, old.megatron)
+    return is_same and spec.init_from.load != "all"
 
 
-def regain_base(spec: Spec, run: Run, recorded: lora_base.Files, report: ProgressCallback) -> None:
-    """Fetch a LoRA run's base again. What is left of the old one stays until the new one has proved the same."""
-    workshop = Run(run.path / ".regaining")
-    try:
-        Origin(spec, None, recorded).fetch(workshop, report)
-    except StaffelError:
-        committed.delete([workshop.path])
-        raise
-    committed.delete([run.init_from_dir])
-    workshop.init_from_dir.rename(run.init_from_dir)
-    committed.delete([workshop.path])
+def _check_same_shape(spec: Spec, parent: Spec, findings: Findings) -> None:
+    if parent.lora.rank:
+        return findings.error(
+            "init_from",
+            f"{parent.name} is a LoRA run, whose checkpoints hold only adapters. Go on with them by "
+            "init_from.load=all, or start from what `staffel export --merged` makes of them.",
+        )
+    expected = {f"model.{name}": value for name, value in vars(parent.model).items() if name not in _NOT_OF_THE_SHAPE}
+    expected |= {f"megatron.{name}": parent.megatron.get(name) for name in STRUCTURAL_MEGATRON_FIELDS}
+    for key, own, other in pretrained_model.differing_keys(spec, expected):
+        findings.error(key, f"{key}={own}, and the weights of {parent.name} have {other}. Leave it out.")
 
 
-def _fetch_base(spec: Spec, into: Run, recorded: lora_base.Files, report: ProgressCallback) -> None:
-    source = spec.init_from
+def _fetch_checkpoint(parent: Parent, run: Run, report: ProgressCallback, *, is_branch: bool) -> None:
+    """Make the parent's checkpoint the first of a branch, or else keep its weights in the run's `init_from_dir`."""
+    source = parent.checkpoint
+    if source.manifest.base:
+        pretrained_model.copy_base(parent.run, run, report)
+    draft = run.checkpoints / ".origin" / committed.checkpoint_path(run, source.step).name
+    if not draft.exists():
+        committed.delete([draft.parent])
+    # The parent may have come to skip batches that lie after this checkpoint.
+    position = DataPosition.from_json(source.manifest.position).skipping(rollbacks.skipped_ranges(parent.run))
+    manifest = replace(source.manifest, submission_id=None, attempt=0, permanent=False, marked=False)
+    manifest = replace(manifest if is_branch else manifest.without_optimizer(), position=asdict(position))
+    with committed.holding(parent.run, source.step):
+        _copy_checkpoint(source.path, manifest, draft, report)
+    manifest.write(draft)
+    if is_branch:
+        committed.install(run, draft)
+    else:
+        draft.rename(run.init_from_dir)
+    committed.delete([draft.parent])
+
+
+def _copy_checkpoint(source: Path, manifest: Manifest, draft: Path, report: ProgressCallback) -> None:
+    if not source.is_dir():
+        raise InputError(f"{source} has gone since this submit looked at it. Nothing was changed. Submit again.")
+    link_or_copy(source, list(manifest.files), draft, report)
+    # A run that has gone back, or another run at that path, has files of the same names and sizes.
+    current = Manifest.read(source)
+    is_same = current is not None and manifest.files.items() <= current.files.items()
+    fault = manifest.damage(draft, manifest.files, checksums=False) if is_same else "it is another checkpoint"
+    if fault:
+        committed.delete([draft])
+        raise StorageError(f"{source} has changed while it was taken over ({fault}). Submit again.")
+
+
+def _fetch_lost_base(spec: Spec, recorded: lora_base.Files, run: Run, report: ProgressCallback) -> None:
+    """Fetch a LoRA run's base into `run`, and raise InputError unless it is the one that its checkpoints record."""
+    source, base = spec.init_from, run.init_from_dir
     try:
         if source.load == "all":
-            pretrained_model.share_origin(Run(Path(source.path or "")), into, report)
+            pretrained_model.copy_base(Run(Path(source.path or "")), run, report)
         else:
-            Origin(spec, Parent.named_by(source)).fetch(into, report)
-        found = lora_base.describe_files(into.init_from_dir, lora_base.file_names(into.init_from_dir))
-        if name := lora_base.first_difference(found, recorded) or lora_base.size_damage(into.init_from_dir, recorded):
+            Origin(spec, Parent.named_by(source)).fetch(run, report)
+        found = lora_base.describe_files(base, lora_base.file_names(base))
+        if name := lora_base.first_difference(found, recorded) or lora_base.size_damage(base, recorded):
             raise InputError(f"That has changed since: {name}.")
     except StaffelError as error:
         raise InputError(
             f"{Run(Path(spec.run_dir)).init_from_dir} has lost the base of the adapters, "
-            f"and {source.path} cannot replace "
-            f"it. {error} Put a copy of the old one there."
+            f"and {source.path} cannot replace it. {error} Put a copy of the old one there."
         ) from None
-
-
-def _take_over(source: Checkpoint, manifest: Manifest, draft: Path, report: ProgressCallback) -> None:
-    if not source.path.is_dir():
-        raise InputError(f"{source.path} has gone since this submit looked at it. Nothing was changed. Submit again.")
-    link_or_copy(source.path, list(manifest.files), draft, report)
-    # A run that has gone back, or another run at that path, has files of the same names and sizes.
-    now = Manifest.read(source.path)
-    is_same = now is not None and manifest.files.items() <= now.files.items()
-    if fault := manifest.damage(draft, manifest.files, checksums=False) if is_same else "it is another checkpoint":
-        committed.delete([draft])
-        raise StorageError(f"{source.path} has changed while it was taken over ({fault}). Submit again.")
-
-
-def _check_weights(spec: Spec, parent: Parent, findings: Findings) -> None:
-    if (theirs := parent.submission.spec()).lora.rank:
-        return findings.error(
-            "init_from",
-            f"{theirs.name} is a LoRA run, whose checkpoints hold only adapters. Go on with them by "
-            "init_from.load=all, or start from what `staffel export --merged` makes of them.",
-        )
-    pairs = {
-        f"model.{name}": (value, getattr(theirs.model, name))
-        for name, value in vars(spec.model).items()
-        if name not in _NOT_OF_THE_SHAPE
-    }
-    pairs |= {f"megatron.{it}": (spec.megatron.get(it), theirs.megatron.get(it)) for it in STRUCTURAL_MEGATRON_FIELDS}
-    for key, (own, other) in pairs.items():
-        if (own or None) != (other or None):
-            findings.error(key, f"{key}={own}, and the weights of {theirs.name} have {other}. Leave it out.")

@@ -1,7 +1,7 @@
 """Checks that all token files come from one tokenizer, and that it is the spec's."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 from staffel.data.corpus.datasets import Dataset
@@ -13,115 +13,118 @@ from staffel.errors import InputError, StorageError
 from staffel.spec.findings import Findings
 from staffel.spec.schema.trainer import Spec
 
-_FILES_A_SET, _DOCUMENTS_A_FILE = 4, 16
-# People keep some ids spare, and round the size up.
-_MOST_SPARE, _PADDING = 1.05, 1024
+_FILES_PER_DATASET, _DOCUMENTS_PER_FILE = 4, 16
+# `model.vocab` may exceed the tokenizer's size by this much, since people keep ids spare and round the size up.
+_SPARE_FACTOR, _PADDING_IDS = 1.05, 1024
 
 
 def check_vocabulary(
-    spec: Spec, sets: Sequence[Dataset], findings: Findings, *, vouched: TokenizerIdentity | None = None
+    spec: Spec, datasets: Sequence[Dataset], findings: Findings, *, vouched: TokenizerIdentity | None = None
 ) -> TokenizerIdentity | None:
-    """The tokenizer that the files record. `vouched` is one that an earlier submit has found to be `data.tokenizer`."""
-    records = {shard.file.prefix: _record(shard.file, findings) for each in sets for shard in each.shards}
-    made = {prefix: record for prefix, record in records.items() if record}
-    # An export takes the user's chat template from the one that is returned.
-    ranked = sorted(made, key=lambda prefix: not made[prefix].tokenizer.chat_template)
-    first, identity = next(((prefix, made[prefix].tokenizer) for prefix in ranked), ("", None))
-    if identity:
-        _check_agreement(first, made, findings)
-        is_vouched = vouched is not None and vouched.fingerprint == identity.fingerprint
-        _check_against_spec(first, identity, spec, findings, is_vouched=is_vouched)
-        _check_templates(sets, made, findings)
-        if not spec.data.tokenizer and (unknown := [prefix for prefix in records if prefix not in made]):
-            findings.warn(
-                "data.sets",
-                f"{unknown[0]} does not record its tokenizer. If it is {identity.name}, set data.tokenizer.",
-            )
-    eod = identity.eod if identity and spec.data.eod is None else spec.data.eod
-    if eod is not None and eod >= spec.model.vocab and not identity:
+    """Check the token files' tokenizer, and return it if they record one.
+
+    `vouched` is the tokenizer that an earlier submit has found `data.tokenizer` to be, so that it is not loaded again.
+    """
+    files = [shard.file for dataset in datasets for shard in dataset.shards]
+    recorded = {file.prefix: tokenizer for file in files if (tokenizer := _recorded_in(file, findings))}
+    # One with a chat template is preferred, since an export takes the user's template from the one that is returned.
+    first = min(recorded, key=lambda prefix: not recorded[prefix].chat_template, default="")
+    if tokenizer := recorded.get(first):
+        _check_files_agree(first, recorded, findings)
+        _check_size_and_eod(first, tokenizer, spec, findings)
+        if spec.data.tokenizer and not (vouched and vouched.fingerprint == tokenizer.fingerprint):
+            _check_declared(spec.data.tokenizer, first, tokenizer, findings)
+        _check_templates_agree(datasets, recorded, findings)
+        unrecorded = [file.prefix for file in files if file.prefix not in recorded]
+        if unrecorded and not spec.data.tokenizer:
+            text = f"{unrecorded[0]} does not record its tokenizer. If it is {tokenizer.name}, set data.tokenizer."
+            findings.warn("data.sets", text)
+    eod = tokenizer.eod if tokenizer and spec.data.eod is None else spec.data.eod
+    if eod is not None and eod >= spec.model.vocab and not tokenizer:
         findings.error(("data.eod", "model.vocab"), f"data.eod={eod} is outside model.vocab={spec.model.vocab}.")
     elif eod is not None:
-        for each in (each for each in sets if not each.has_examples):
-            _check_ends(each.name, [it.file for it in each.shards if it.file.prefix not in made], eod, findings)
-    _settle_eod(spec, vouched.eod if vouched and eod is None else eod, findings)
-    return identity
+        for dataset in (dataset for dataset in datasets if not dataset.has_examples):
+            _check_document_ends(dataset, recorded, eod, findings)
+    if spec.train.needs_eod:
+        # The ranks take the id from the spec.
+        spec.data.eod = vouched.eod if vouched and eod is None else eod
+        if spec.data.eod is None:
+            key = "train.document_attention" if spec.train.document_attention else "train.eod_loss"
+            text = f"{key} needs the id that ends a document, and no token file records it. Set data.eod."
+            findings.error_unless_dry_run((key, "data.eod", "data.sets"), text)
+    return tokenizer
 
 
-def _settle_eod(spec: Spec, eod: int | None, findings: Findings) -> None:
-    """The ranks take the id from the spec."""
-    if not spec.train.needs_eod:
-        return
-    spec.data.eod, key = eod, "train.document_attention" if spec.train.document_attention else "train.eod_loss"
-    if eod is None:
-        text = f"{key} needs the id that ends a document, and no token file records it. Set data.eod."
-        findings.error_unless_dry_run((key, "data.eod", "data.sets"), text)
-
-
-def _record(file: TokenFile, findings: Findings) -> Provenance | None:
+def _recorded_in(file: TokenFile, findings: Findings) -> TokenizerIdentity | None:
     try:
-        return Provenance.read(file.prefix, file.fingerprint)
+        provenance = Provenance.read(file.prefix, file.fingerprint)
     except StorageError as error:
         findings.error("data.sets", str(error))
         return None
+    return provenance.tokenizer if provenance else None
 
 
-def _check_agreement(first: str, made: dict[str, Provenance], findings: Findings) -> None:
-    ours = made[first].tokenizer
-    for prefix, theirs in ((prefix, record.tokenizer) for prefix, record in made.items()):
-        if theirs.fingerprint != ours.fingerprint:
-            other = f"{'another ' * (theirs.name == ours.name)}{theirs.name}"
-            difference = f"{first} was made with {ours.name}, and {prefix} with {other}, whose ids mean other tokens"
-        elif theirs.eod != ours.eod:
-            difference = f"documents end with id {ours.eod} in {first}, and with {theirs.eod} in {prefix}"
+def _check_files_agree(first: str, recorded: dict[str, TokenizerIdentity], findings: Findings) -> None:
+    expected = recorded[first]
+    for prefix, tokenizer in recorded.items():
+        if tokenizer.fingerprint != expected.fingerprint:
+            other = f"another {tokenizer.name}" if tokenizer.name == expected.name else tokenizer.name
+            fault = f"{first} was made with {expected.name}, and {prefix} with {other}, whose ids mean other tokens"
+        elif tokenizer.eod != expected.eod:
+            fault = f"documents end with id {expected.eod} in {first}, and with {tokenizer.eod} in {prefix}"
         else:
             continue
-        return findings.error("data.sets", f"{difference}. Tokenise one of them again.")
+        return findings.error("data.sets", f"{fault}. Tokenise one of them again.")
 
 
-def _check_against_spec(
-    prefix: str, identity: TokenizerIdentity, spec: Spec, findings: Findings, *, is_vouched: bool
-) -> None:
-    made = f"{prefix} was made with {identity.name}"
-    if identity.vocab > spec.model.vocab:
-        findings.error("model.vocab", f"{made}, which has {identity.vocab:,} ids. Set model.vocab={identity.vocab}.")
-    elif spec.model.vocab > identity.vocab * _MOST_SPARE + _PADDING and not spec.init_from.path:
-        unused = f"{spec.model.vocab - identity.vocab:,} rows of the embedding would cost time and memory for nothing"
-        findings.warn(
-            "model.vocab", f"{made}, which has {identity.vocab:,} ids. {unused}. Set model.vocab={identity.vocab}."
-        )
-    if spec.data.eod not in (None, identity.eod):
-        findings.error("data.eod", f"data.eod={spec.data.eod}, and {prefix}'s documents end with id {identity.eod}.")
-    if not (declared := spec.data.tokenizer) or is_vouched:
-        return
-    # A file may have been replaced under its name.
-    if (has_same_name := canonical_name(declared) == identity.name) and not Path(identity.name).is_absolute():
+def _check_size_and_eod(prefix: str, tokenizer: TokenizerIdentity, spec: Spec, findings: Findings) -> None:
+    fact = f"{prefix} was made with {tokenizer.name}, which has {tokenizer.vocab:,} ids."
+    if tokenizer.vocab > spec.model.vocab:
+        findings.error("model.vocab", f"{fact} Set model.vocab={tokenizer.vocab}.")
+    elif spec.model.vocab > tokenizer.vocab * _SPARE_FACTOR + _PADDING_IDS and not spec.init_from.path:
+        waste = f"{spec.model.vocab - tokenizer.vocab:,} rows of the embedding would cost time and memory for nothing."
+        findings.warn("model.vocab", f"{fact} {waste} Set model.vocab={tokenizer.vocab}.")
+    if spec.data.eod not in (None, tokenizer.eod):
+        findings.error("data.eod", f"data.eod={spec.data.eod}, and {prefix}'s documents end with id {tokenizer.eod}.")
+
+
+def _check_declared(declared: str, prefix: str, tokenizer: TokenizerIdentity, findings: Findings) -> None:
+    """Check that `data.tokenizer` is the one that made the file at `prefix`."""
+    has_same_name, fact = canonical_name(declared) == tokenizer.name, f"{prefix} was made with {tokenizer.name}"
+    # A name on the Hub is trusted, but a local file may have been replaced under its name.
+    if has_same_name and not Path(tokenizer.name).is_absolute():
         return
     try:
-        if find_vocabulary(declared).fingerprint != identity.fingerprint:
-            now = f"{identity.name} has changed since {prefix} was made" if has_same_name else made
-            findings.error("data.tokenizer", f"data.tokenizer={declared} is not the data's tokenizer: {now}.")
+        if find_vocabulary(declared).fingerprint != tokenizer.fingerprint:
+            reason = f"{tokenizer.name} has changed since {prefix} was made" if has_same_name else fact
+            findings.error("data.tokenizer", f"data.tokenizer={declared} is not the data's tokenizer: {reason}.")
     except InputError as error:
         if not has_same_name:
-            findings.error_unless_dry_run(
-                "data.tokenizer", f"{made}, and data.tokenizer={declared} cannot be compared. {error}"
-            )
+            text = f"{fact}, and data.tokenizer={declared} cannot be compared. {error}"
+            findings.error_unless_dry_run("data.tokenizer", text)
 
 
-def _check_templates(sets: Sequence[Dataset], made: dict[str, Provenance], findings: Findings) -> None:
-    files = [(each.name, it.file.prefix) for each in sets if each.has_examples for it in each.shards]
-    by_template = {made[prefix].tokenizer.chat_template: name for name, prefix in files if prefix in made}
-    if len(names := list(by_template.values())) > 1:
-        text = f"sets {names[0]} and {names[1]} were made with different chat templates. Tokenise one of them again."
+def _check_templates_agree(
+    datasets: Sequence[Dataset], recorded: dict[str, TokenizerIdentity], findings: Findings
+) -> None:
+    files = [(dataset.name, shard.file) for dataset in datasets if dataset.has_examples for shard in dataset.shards]
+    by_template = {recorded[file.prefix].chat_template: name for name, file in files if file.prefix in recorded}
+    if len(by_template) > 1:
+        one, other, *_ = by_template.values()
+        text = f"datasets {one} and {other} were made with different chat templates. Tokenise one of them again."
         findings.error(("data.sets", "data.chat_template"), text)
 
 
-def _check_ends(name: str, files: Sequence[TokenFile], eod: int, findings: Findings) -> None:
-    sample = files[:: -(-len(files) // _FILES_A_SET) or 1]
-    for file, ends in ((file, Counter(file.last_ids(_DOCUMENTS_A_FILE))) for file in sample):
+def _check_document_ends(dataset: Dataset, recorded: Container[str], eod: int, findings: Findings) -> None:
+    """Check `eod` against the last ids of some documents in the files that do not record their tokenizer."""
+    files = [shard.file for shard in dataset.shards if shard.file.prefix not in recorded]
+    for file in files[:: -(-len(files) // _FILES_PER_DATASET) or 1]:
+        ends = Counter(file.last_ids(_DOCUMENTS_PER_FILE))
         if eod in ends or not ends:
             continue
-        if len(ends) == 1 and ends.total() >= _DOCUMENTS_A_FILE // 2:
-            text = f"set {name}: the documents of {file.prefix} end with id {next(iter(ends))}, not {eod}."
-            return findings.error("data.eod", f"{text} Correct data.eod, or leave the set out.")
-        text = f"set {name}: the documents of {file.prefix} do not end with id {eod}."
-        return findings.warn("data.eod", f"{text} Megatron's preprocess_data.py adds it only with --append-eod.")
+        documents = f"dataset {dataset.name}: the documents of {file.prefix}"
+        if len(ends) == 1 and ends.total() >= _DOCUMENTS_PER_FILE // 2:
+            advice = "Correct data.eod, or leave the dataset out."
+            return findings.error("data.eod", f"{documents} end with id {next(iter(ends))}, not {eod}. {advice}")
+        advice = "Megatron's preprocess_data.py adds it only with --append-eod."
+        return findings.warn("data.eod", f"{documents} do not end with id {eod}. {advice}")
