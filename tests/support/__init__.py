@@ -1,3 +1,5 @@
+"""Runs the `staffel` command and reads a run's records, for all tests."""
+
 import json
 import subprocess
 import sys
@@ -22,6 +24,7 @@ def staffel_json(*arguments, **options):
 
 
 def wait_for(condition, seconds=120, pause_seconds=0.05):
+    """Poll until `condition()` is true, and return its value."""
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
@@ -30,14 +33,15 @@ def wait_for(condition, seconds=120, pause_seconds=0.05):
 
 
 def series(run, field="loss"):
-    """One value a step. Of two lines for a step, the later counts."""
+    """Return a metric's value for each step. Of two lines for one step, the later counts."""
     by_step = {line["step"]: line for line in run.metrics.read()}
     return [line[field] for _, line in sorted(by_step.items()) if field in line]
 
 
 def events(run, name):
+    """Return the stored JSON of the run's events of this kind."""
     return [event for event in run.events.read() if event["event"] == name]
 
 
-def largest_gap(ours, theirs):
-    return max(abs(one - other) for one, other in zip(ours, theirs, strict=True))
+def largest_gap(values, others):
+    return max(abs(one - other) for one, other in zip(values, others, strict=True))

@@ -19,13 +19,14 @@ def chromium(cannot_run):
 
 @contextmanager
 def opened(browser, path, width=1280):
+    """Yield the page with the report at `path`, once its charts are drawn."""
     with browser.new_context(offline=True, viewport={"width": width, "height": 900}) as context:
         context.set_default_timeout(180_000)
         page, complaints, address = context.new_page(), [], path.resolve().as_uri()
         page.on("console", lambda message: complaints.append(message.text))
         page.on("pageerror", lambda error: complaints.append(str(error)))
         page.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda it: it.url == address or it.url.startswith("blob:") or complaints.append(it.url))
+        page.on("request", lambda get: get.url == address or get.url.startswith("blob:") or complaints.append(get.url))
         page.goto(address)
         assert not complaints
         page.wait_for_selector("body[data-drawn]")
@@ -34,5 +35,5 @@ def opened(browser, path, width=1280):
 
 
 def drawn(page, chart):
-    """The traces as plotly holds them."""
+    """Return a chart's traces as plotly holds them."""
     return page.evaluate("id => document.getElementById(id).data", chart)

@@ -1,4 +1,4 @@
-"""Conversations, and a tokenizer with one id a character that fits the lab's model."""
+"""Writes conversations, and a tokenizer with one id a character that fits the lab's model."""
 
 import json
 import random
@@ -13,7 +13,7 @@ ADDED = ["<go>", "<end>", "<s>", "<u>", "<a>", "<t>"]
 
 
 def write_tokenizer(directory, template=TEMPLATE):
-    """By itself it puts a start token first, as Llama's does."""
+    """Write a tokenizer that puts a start token before each text, as Llama's does."""
     import tokenizers
 
     vocab = {token: id_ for id_, token in enumerate([*ADDED, *string.printable])}
@@ -33,22 +33,22 @@ def turn(role, content, **more):
 
 
 def conversations(count):
-    """All different, with one or two answers and at most 33 tokens."""
-    chance = random.Random(0)
+    """Return distinct conversations, each with one or two answers and at most 33 tokens."""
+    rng = random.Random(0)
 
     def pair(question):
-        return [turn("user", question), turn("assistant", "".join(chance.choices("abc", k=chance.randint(1, 7))))]
+        return [turn("user", question), turn("assistant", "".join(rng.choices("abc", k=rng.randint(1, 7))))]
 
     return [pair(str(number)) + pair("?") * (number % 3 == 0) for number in range(count)]
 
 
 def write_records(path, records):
-    path.write_text("".join(f"{each if isinstance(each, str) else json.dumps(each)}\n" for each in records))
+    path.write_text("".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in records))
     return path
 
 
 def write_chats(path, chats):
-    return write_records(path, [{"messages": each} for each in chats])
+    return write_records(path, [{"messages": chat} for chat in chats])
 
 
 def write_table(path, records):
@@ -80,6 +80,6 @@ def stored(prefix="out", tokenizer="tokenizer"):
     from staffel.data.tokenfile import ANSWER_BIT, TokenFile
 
     file, decoder = TokenFile.open(prefix), tokenizers.Tokenizer.from_file(str(Path(tokenizer, "tokenizer.json")))
-    runs = itertools.groupby(file.read(0, file.tokens).tolist(), lambda each: each >= ANSWER_BIT)
-    texts = ((is_learnt, decoder.decode([each % ANSWER_BIT for each in ids], False)) for is_learnt, ids in runs)
+    runs = itertools.groupby(file.read(0, file.tokens).tolist(), lambda id_: id_ >= ANSWER_BIT)
+    texts = ((is_learnt, decoder.decode([id_ % ANSWER_BIT for id_ in ids], False)) for is_learnt, ids in runs)
     return "".join(f"«{text}»" if is_learnt else text for is_learnt, text in texts)

@@ -1,3 +1,5 @@
+"""Starts the Slurm test cluster, and runs commands inside it."""
+
 import subprocess
 from contextlib import contextmanager
 
@@ -25,13 +27,14 @@ class Cluster:
         return staffel_json(*arguments, prefix=(*self.prefix, "run"), **options)
 
     def job(self, job_id, field):
+        """Return one of squeue's fields for a job."""
         return self.run("squeue", "-h", "-t", "all", "-j", job_id, "-O", f"{field}:500")
 
     def jobs(self):
         return self.run("squeue", "-h", "-o", "%i").split()
 
     def await_idle(self):
-        """Only then is it sure that a job gets the first nodes."""
+        """Wait until the queue is empty and all nodes are idle, so that the next job gets the first nodes."""
         wait_for(lambda: not self.jobs() and self.run("sinfo", "-h", "-o", "%T") == "idle")
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""A real run on the test cluster, as a person sees it from outside."""
+"""Submits a real run to the test cluster, and watches it from outside, as a user would."""
 
 import os
 from contextlib import suppress
@@ -8,6 +8,7 @@ import psutil
 
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
+from staffel.run.events import Ended
 from support import events, series, wait_for
 
 # Dropout is on, so that a resume with a wrong random stream shows.
@@ -15,13 +16,15 @@ TRAINING = ("model.dropout=0.1", "model.layers=2", "train.micro_batch=12", "vali
 
 
 class Scene:
+    """A two-node run on the test cluster, with access to its events and its processes."""
+
     def __init__(self, cluster, lab, directory, steps=40):
         self.cluster, self.lab, self.directory = cluster, lab, directory
         self.training = (*TRAINING, f"train.steps={steps}")
         self.run = Run(directory / "run")
 
     def submit(self, *overrides, pause_seconds=0.3, **options):
-        """Until `finish`, each step pauses, so that there is time to strike."""
+        """Submit the run. Each step pauses until `finish` is called, which leaves time to inject a fault."""
         self.plant("pause_seconds", pause_seconds)
         planted = (f"env.PYTHONPATH={Path(__file__).with_name('planted')}", f"env.PLANTED={self.directory}")
         # All nodes share the machine's two cores.
@@ -30,6 +33,7 @@ class Scene:
         return self.cluster.json("submit", self.lab.spec, *self.training, *job, *planted, *overrides, **options)
 
     def plant(self, name, number):
+        """Set a value that the ranks read through `planted/sitecustomize.py`."""
         (self.directory / name).write_text(str(number))
 
     def status(self):
@@ -42,33 +46,36 @@ class Scene:
         return self.events(name)[-1]
 
     def await_event(self, name, seconds=150, **fields):
-        """The next one."""
+        """Wait for the next event of this kind that has these fields, and return it."""
         known = len(self.events(name))
         return self.await_more(name, known, seconds, **fields)
 
     def await_more(self, name, known, seconds=150, **fields):
-        def found():
-            return next((each for each in self.events(name)[known:] if fields.items() <= each.items()), None)
+        """Wait for such an event after the first `known` of its kind. Fail if the run ends first."""
 
-        return wait_for(lambda: found() or self._refuse_end(), seconds)
+        def found():
+            return next((event for event in self.events(name)[known:] if fields.items() <= event.items()), None)
+
+        return wait_for(lambda: found() or self._fail_if_ended(), seconds)
 
     def await_training(self):
-        """Until an attempt that has met no fault yet has committed a checkpoint."""
+        """Wait until an attempt that has not failed has committed a checkpoint."""
 
         def has_saved():
-            ended = {each["attempt"] for each in self.events("setback")}
+            failed = {failure["attempt"] for failure in self.events("setback")}
             saves = self.events("saved")
-            return saves and saves[-1]["attempt"] == self.run.last_attempt() not in ended
+            return saves and saves[-1]["attempt"] == self.run.last_attempt() not in failed
 
-        wait_for(lambda: has_saved() or self._refuse_end(), 200)
+        wait_for(lambda: has_saved() or self._fail_if_ended(), 200)
 
     def await_end(self):
         submission = self.run.last_submission()
-        wait_for(lambda: any(event["event"] == "ended" for event in submission.events()), 300)
+        wait_for(lambda: submission.state().has_ended, 300)
         self.check_nothing_is_left()
         return self.status()
 
     def finish(self):
+        """Let the run finish at full speed, and require the losses of an undisturbed run."""
         self.plant("pause_seconds", 0)
         status = self.await_end()
         assert status["state"] == "finished", status
@@ -82,11 +89,11 @@ class Scene:
         wait_for(lambda: not self.cluster.jobs() and not self.processes(""), 60)
 
     def processes(self, word):
-        """Of this run alone, and so started by this test."""
+        """Return this run's processes that have `word` in their command line. This test has started them all."""
         found = []
         for process in psutil.process_iter(["cmdline"]):
             words = process.info["cmdline"] or []
-            if any(f"{self.run.path}/submissions/" in each for each in words) and word in " ".join(words):
+            if any(f"{self.run.path}/submissions/" in part for part in words) and word in " ".join(words):
                 found.append(process)
         return found
 
@@ -108,6 +115,6 @@ class Scene:
                     return process
         return None
 
-    def _refuse_end(self):
-        ended = [event for event in self.run.last_submission().events() if event["event"] == "ended"]
+    def _fail_if_ended(self):
+        ended = self.run.last_submission().state().all(Ended)
         assert not ended, ended

@@ -1,4 +1,4 @@
-"""Ordinary users of one project, on a test cluster or on this machine. They exist only in a mount namespace."""
+"""Makes ordinary users of one project, on a test cluster or locally. They exist only in a mount namespace."""
 
 import json
 import os
@@ -17,6 +17,8 @@ GROUP, USERS = 61_000, {"owner": 61_001, "colleague": 61_002}
 
 
 class Person(Cluster):
+    """The test cluster as one of `USERS` sees it: every command runs as that user."""
+
     def __init__(self, cluster, name, home):
         self.prefix, self.uid = cluster.prefix, USERS[name]
         os.chown(home.mkdir() or home, self.uid, self.uid)
@@ -47,7 +49,9 @@ class LocalUser:
         os.chown(self.home.mkdir(0o700) or self.home, uid, uid)
         self._become = ("setpriv", f"--reuid={uid}", f"--regid={uid}", f"--groups={','.join(map(str, [uid, *groups]))}")
         source = Path(errors.__file__).parents[2]
-        self._mounts = list(opening([Path(it).resolve() for it in (sys.base_prefix, sys.prefix, source, directory)]))
+        self._mounts = list(
+            _opening_mounts([Path(path).resolve() for path in (sys.base_prefix, sys.prefix, source, directory)])
+        )
         self._directory = directory
 
     def staffel(self, *arguments, **options):
@@ -57,7 +61,7 @@ class LocalUser:
         subprocess.run([*self._login(), "sh", "-ec", line], check=True)
 
     def readable(self, *roots):
-        """The files at or below these paths that this user could read, knowing their names."""
+        """Return the files at or below these paths that this user could read, knowing their names."""
         return [path for path in self._passing("-r", roots) if path.is_file()]
 
     def writable(self, *roots):
@@ -79,7 +83,7 @@ class LocalUser:
 
 @contextmanager
 def project_cluster(directory, *visible):
-    """Its users can reach this Python, this checkout and the directories `visible`."""
+    """Yield a test cluster whose users can reach this Python, this checkout and the directories `visible`."""
     cluster = Cluster(directory / "cluster")
     people = "".join(f"{name}:x:{uid}:{uid}::/nonexistent:/bin/sh\n" for name, uid in USERS.items())
     groups = "".join(f"{name}:x:{uid}:\n" for name, uid in USERS.items()) + f"project:x:{GROUP}:{','.join(USERS)}\n"
@@ -87,7 +91,9 @@ def project_cluster(directory, *visible):
     for name, added in (("passwd", people), ("group", groups)):
         (directory / name).write_text(Path("/etc", name).read_text() + added)
         lines.append(shlex.join(["mount", "--bind", str(directory / name), f"/etc/{name}"]))
-    lines += opening([Path(each).resolve() for each in (sys.base_prefix, sys.prefix, ROOT, directory, *visible)])
+    lines += _opening_mounts(
+        [Path(path).resolve() for path in (sys.base_prefix, sys.prefix, ROOT, directory, *visible)]
+    )
     script = "\n".join([*lines, shlex.join([*cluster.prefix, "up"])])
     subprocess.run(["unshare", "--mount", "sh", "-ec", script], cwd="/", check=True)
     try:
@@ -97,16 +103,19 @@ def project_cluster(directory, *visible):
 
 
 def project_directory(path):
-    """As centres make them."""
+    """Make a setgid directory that the project's group can write to, as computing centres do."""
     path.mkdir()
     os.chown(path, 0, GROUP)
     path.chmod(0o2770)
     return path
 
 
-def opening(paths):
-    """Python may lie in root's home. In the namespace, such a directory gives way to one with only what is needed."""
-    closed = {each for path in paths for each in (path, *path.parents) if not each.stat().st_mode & stat.S_IXOTH}
+def _opening_mounts(paths):
+    """Yield shell lines that let all users reach these paths, which may lie in root's home.
+
+    In the namespace, each closed directory gives way to an open one with only the entries that are needed.
+    """
+    closed = {part for path in paths for part in (path, *path.parents) if not part.stat().st_mode & stat.S_IXOTH}
     for directory in sorted(closed):
         below = {path.relative_to(directory).parts[:1] for path in paths if path.is_relative_to(directory)}
         entries = sorted(os.listdir(directory)) if () in below else sorted(parts[0] for parts in below)  # noqa: PTH208

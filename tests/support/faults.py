@@ -1,4 +1,4 @@
-"""The faults that a run must outlive. Each strikes a run that is training, and returns proof that it struck."""
+"""Injects the faults that a run must survive. Each function returns the event that proves that its fault hit."""
 
 import time
 from contextlib import contextmanager
@@ -8,81 +8,81 @@ from staffel.run.directory import Attempt
 from support import wait_for
 
 
-def _setback_after(scene, strike):
+def _failure_after(scene, inject):
     known = len(scene.events("setback"))
-    strike()
+    inject()
     return scene.await_more("setback", known)
 
 
-def _blaming(setback, cause, host):
-    assert (setback["cause"], setback["culprits"]) == (cause, [host]), setback
-    return setback
+def _require_blame(failure, cause, host):
+    assert (failure["cause"], failure["culprits"]) == (cause, [host]), failure
+    return failure
 
 
 def kill_rank(scene, rank=1):
     host = scene.last("launched")["nodes"][rank]
-    setback = _blaming(_setback_after(scene, scene.rank(rank).kill), "unknown", host)
-    assert setback["ranks"] == [rank]
-    return setback
+    failure = _require_blame(_failure_after(scene, scene.rank(rank).kill), "unknown", host)
+    assert failure["ranks"] == [rank]
+    return failure
 
 
 def freeze_rank(scene, rank=1):
     host = scene.last("launched")["nodes"][rank]
-    setback = _blaming(_setback_after(scene, scene.rank(rank).suspend), "hang", host)
-    assert setback["ranks"] == [rank]
-    return setback
+    failure = _require_blame(_failure_after(scene, scene.rank(rank).suspend), "hang", host)
+    assert failure["ranks"] == [rank]
+    return failure
 
 
 def crash_worker(scene):
-    """It stays down."""
+    """Crash a node other than the batch host. It stays down."""
     host = next(node for node in scene.last("launched")["nodes"] if node != scene.last("job")["host"])
-    return _blaming(_setback_after(scene, lambda: scene.cluster.control("crash", host)), "hardware", host)
+    return _require_blame(_failure_after(scene, lambda: scene.cluster.control("crash", host)), "hardware", host)
 
 
 def crash_batch_host(scene):
     job = scene.last("job")
-    setback = _setback_after(scene, lambda: scene.cluster.control("crash", job["host"]))
-    assert (setback["cause"], setback["job_id"]) == ("hardware", job["job_id"]), setback
-    return setback
+    failure = _failure_after(scene, lambda: scene.cluster.control("crash", job["host"]))
+    assert (failure["cause"], failure["job_id"]) == ("hardware", job["job_id"]), failure
+    return failure
 
 
 def kill_supervisor(scene):
     job_id = scene.last("job")["job_id"]
-    setback = _setback_after(scene, scene.supervisor().kill)
-    assert (setback["cause"], setback["job_id"]) == ("unknown", job_id), setback
-    return setback
+    failure = _failure_after(scene, scene.supervisor().kill)
+    assert (failure["cause"], failure["job_id"]) == ("unknown", job_id), failure
+    return failure
 
 
 def preempt(scene):
     nodes = len(scene.cluster.run("sinfo", "-h", "-N", "-p", "urgent", "-t", "idle,alloc,mix", "-o", "%N").split())
     urgent = ("sbatch", "--partition=urgent", f"--nodes={nodes}", "--exclusive", "--output=/dev/null", "--wrap=true")
-    setback = _setback_after(scene, lambda: scene.cluster.run(*urgent))
-    assert (setback["cause"], setback["saved_step"]) == ("preempted", setback["step"]), setback
-    return setback
+    failure = _failure_after(scene, lambda: scene.cluster.run(*urgent))
+    assert (failure["cause"], failure["saved_step"]) == ("preempted", failure["step"]), failure
+    return failure
 
 
 def reach_time_limit(scene):
-    """For a run whose jobs have a short limit."""
-    setback = _setback_after(scene, lambda: None)
-    assert (setback["cause"], setback["saved_step"]) == ("time-limit", setback["step"]), setback
-    return setback
+    """Wait until the job reaches its time limit, which has to be short."""
+    failure = _failure_after(scene, lambda: None)
+    assert (failure["cause"], failure["saved_step"]) == ("time-limit", failure["step"]), failure
+    return failure
 
 
 def cut_time_limit(scene):
-    """To one minute, as an administrator might. The job may hear of it in time, or be killed."""
+    """Cut the time limit to one minute, as an administrator might. The job may notice in time, or be killed."""
     job_id = scene.last("job")["job_id"]
-    setback = _setback_after(scene, lambda: scene.cluster.run("scontrol", "update", f"JobId={job_id}", "TimeLimit=1"))
-    assert setback["cause"] == "time-limit", setback
-    return setback
+    failure = _failure_after(scene, lambda: scene.cluster.run("scontrol", "update", f"JobId={job_id}", "TimeLimit=1"))
+    assert failure["cause"] == "time-limit", failure
+    return failure
 
 
 def kill_while_starting(scene, rank=1):
     known = len(scene.events("launched"))
     kill_rank(scene, 1 - rank)
     scene.await_more("launched", known)
-    setback = kill_rank(scene, rank)
-    assert setback["saved_step"] is None, setback
-    return setback
+    failure = kill_rank(scene, rank)
+    assert failure["saved_step"] is None, failure
+    return failure
 
 
 def kill_during_save(scene, rank=0):
@@ -90,9 +90,9 @@ def kill_during_save(scene, rank=0):
     process, drafts = scene.rank(rank), committed.draft_path(attempt, 0).parent
     wait_for(lambda: not list(drafts.glob("step_*")))
     draft = wait_for(lambda: next(drafts.glob("step_*/*.distcp"), None)).parent
-    setback = _setback_after(scene, process.kill)
-    assert setback["saved_step"] < int(draft.name.removeprefix("step_")), setback
-    return setback
+    failure = _failure_after(scene, process.kill)
+    assert failure["saved_step"] < int(draft.name.removeprefix("step_")), failure
+    return failure
 
 
 def damage_newest_checkpoint(scene, rank=1):
@@ -121,10 +121,10 @@ def silent_controller(scene):
 
 
 def silence_controller(scene, seconds=20, rank=1):
-    """A rank dies meanwhile, so that the job needs the controller."""
+    """Stop slurmctld for a while, and kill a rank meanwhile, so that the job needs the controller."""
     with silent_controller(scene):
         began = time.monotonic()
         assert scene.status()["state"] == "unknown"
-        setback = _setback_after(scene, scene.rank(rank).kill)
+        failure = _failure_after(scene, scene.rank(rank).kill)
         time.sleep(max(0, began + seconds - time.monotonic()))
-    return setback
+    return failure

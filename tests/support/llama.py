@@ -1,4 +1,4 @@
-"""The lab's model as transformers' Llama."""
+"""Rebuilds the lab's model as transformers' Llama, independently of Staffel's export."""
 
 import torch
 from torch.distributed.checkpoint import FileSystemReader
@@ -15,7 +15,7 @@ def read_weights(directory):
     return tensors
 
 
-def as_llama(ours, tied):
+def as_llama(weights, tied):
     import transformers
 
     config = transformers.LlamaConfig(
@@ -29,14 +29,16 @@ def as_llama(ours, tied):
         rope_parameters={"rope_type": "default", "rope_theta": 500.0},
         tie_word_embeddings=tied,
     )
-    embedding = ours["embedding.word_embeddings.weight"][:VOCAB]
-    theirs = {
+    embedding = weights["embedding.word_embeddings.weight"][:VOCAB]
+    llama_weights = {
         "model.embed_tokens.weight": embedding,
-        "lm_head.weight": embedding if tied else ours["output_layer.weight"][:VOCAB],
-        "model.norm.weight": ours["decoder.final_layernorm.weight"],
+        "lm_head.weight": embedding if tied else weights["output_layer.weight"][:VOCAB],
+        "model.norm.weight": weights["decoder.final_layernorm.weight"],
     }
     for index in range(LAYERS):
-        layer = {key.removeprefix("decoder.layers."): value[index] for key, value in ours.items() if ".layers." in key}
+        layer = {
+            key.removeprefix("decoder.layers."): value[index] for key, value in weights.items() if ".layers." in key
+        }
         by_group = layer["self_attention.linear_qkv.weight"].view(GROUPS, -1, HIDDEN // HEADS, HIDDEN)
         query, key, value = (part.reshape(-1, HIDDEN) for part in by_group.split([HEADS // GROUPS, 1, 1], dim=1))
         gate, up = layer["mlp.linear_fc1.weight"].chunk(2)
@@ -51,7 +53,7 @@ def as_llama(ours, tied):
             "mlp.up_proj": up,
             "mlp.down_proj": layer["mlp.linear_fc2.weight"],
         }
-        theirs |= {f"model.layers.{index}.{name}.weight": tensor for name, tensor in parts.items()}
+        llama_weights |= {f"model.layers.{index}.{name}.weight": tensor for name, tensor in parts.items()}
     model = transformers.LlamaForCausalLM(config)
-    model.load_state_dict(theirs)
+    model.load_state_dict(llama_weights)
     return model

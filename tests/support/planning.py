@@ -1,3 +1,5 @@
+"""Loads specs and plans for the tests of `staffel plan`."""
+
 import copy
 import functools
 
@@ -6,7 +8,7 @@ from staffel.workloads.megatron.plan_spec import load, named_gpu
 
 
 def spec_of(overrides="", gpu=None, target="teuken7b"):
-    """Through the real loader and validation, once for each text."""
+    """Return a spec from the real loader and validation. Each is loaded once, and then copied."""
     return copy.deepcopy(_loaded(overrides, gpu, target))
 
 

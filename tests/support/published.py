@@ -1,4 +1,4 @@
-"""Published step times as specs, and the fit of the plan's constants to them."""
+"""Reads published step times as specs, and fits the plan's constants to them."""
 
 import csv
 import dataclasses
@@ -42,7 +42,7 @@ class Published:
     is_complete: bool  # Whether its source gives the whole layout.
 
     def predicted(self, constants):
-        """These runs summed the whole gradient of a tied embedding, where Staffel sums a rank's slice."""
+        """Return the step's seconds. These runs summed a tied embedding's whole gradient, and Staffel sums a slice."""
         spec, machine = self.spec, dataclasses.replace(self.machine, fitted=constants)
         whole, own = (tied_exchange(spec, machine, slices) for slices in (1, spec.optimizer_shards))
         return step_time(spec, machine).seconds + whole - own
@@ -79,7 +79,7 @@ def _spec(row):
 
 
 def fit(runs):
-    """Gauss-Newton on the logarithms of constants and times, with Huber's weights."""
+    """Fit the constants by Gauss-Newton on the logarithms of constants and times, with Huber's weights."""
     runs = [run for run in runs if run.is_complete]
     prior = np.array(dataclasses.astuple(PRIOR))
     unit, shift = np.eye(len(prior)), np.zeros(len(prior))
@@ -90,7 +90,7 @@ def fit(runs):
 
     for _ in range(30):
         now = misses(shift)
-        slopes = np.array([misses(shift + 1e-3 * each) - now for each in unit]).T / 1e-3
+        slopes = np.array([misses(shift + 1e-3 * axis) - now for axis in unit]).T / 1e-3
         weighted = slopes.T * (_NOISE / np.maximum(_NOISE, np.abs(now)))
         move = np.linalg.solve(weighted @ slopes + _PULL**2 * unit, weighted @ now + _PULL**2 * shift)
         shift -= move
@@ -100,9 +100,9 @@ def fit(runs):
 
 
 def held_out(runs, fold_of):
-    """Each run's predicted seconds, from constants that were fitted without its fold."""
+    """Return each run's predicted seconds, from constants that were fitted without its fold."""
     folds = [fold_of(index, run) for index, run in enumerate(runs)]
-    fits = {fold: fit([run for run, its in zip(runs, folds, strict=True) if its != fold]) for fold in set(folds)}
+    fits = {fold: fit([run for run, own in zip(runs, folds, strict=True) if own != fold]) for fold in set(folds)}
     return [run.predicted(fits[fold]) for run, fold in zip(runs, folds, strict=True)]
 
 

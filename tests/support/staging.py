@@ -1,3 +1,5 @@
+"""Delays the staging of a token file, by holding the lock on its copy."""
+
 from contextlib import closing
 from pathlib import Path
 

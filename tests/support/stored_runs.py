@@ -1,4 +1,4 @@
-"""Holds a run from one of tests/compatibility's archives against what it recorded before it was resumed."""
+"""Compares a resumed run from tests/compatibility's archives with what it recorded before."""
 
 import pytest
 

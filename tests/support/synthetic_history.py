@@ -1,4 +1,4 @@
-"""Writes the run directory of a run that never ran, at any size, and keeps its own account of where the time went."""
+"""Writes the directory of a run that never ran, at any size, and counts for itself where the time went."""
 
 import dataclasses
 import json
@@ -14,7 +14,10 @@ SETS = {"web": 0.0, "code": -0.75, "papers": -0.2, "wiki": -0.35}
 
 
 class Script:
-    """Each method lets time pass, and records what Staffel would."""
+    """Writes a run's history. Each method lets time pass, and records what Staffel would.
+
+    `truth` holds the seconds by cause, which the report's goodput has to match.
+    """
 
     def __init__(self, path, *overrides, seed=0, floor=1.9):
         self.run, self.now, self.truth = Run(path), START, Counter()
@@ -32,6 +35,7 @@ class Script:
         self.run.events.append({"time": round(self.now, 3), "event": event, "submission": self.submission, **fields})
 
     def of_attempt(self, event, **fields):
+        """Record an event as the ranks do, whose clock is `skew_seconds` ahead."""
         self.record(event, **{"attempt": self.attempt, "time": round(self.now + self.skew_seconds, 3), **fields})
 
     def submit(self, *overrides, changes=(), from_step=None):
@@ -48,6 +52,7 @@ class Script:
         self.record("submitted", script=str(frozen.script), changes=list(changes), user="user1", from_step=from_step)
 
     def job(self, queue_seconds=600):
+        """Queue a job, and start it after `queue_seconds`."""
         self.job_id = str(int(self.job_id or 9_100_000) + 4321)
         self.record("queued", job_id=self.job_id, after=[])
         self.spend("queue", queue_seconds)
@@ -57,6 +62,7 @@ class Script:
         self.record("job", job_id=self.job_id, host="jwb0001", nodes=f"jwb[0001-{self.spec.allocated_nodes:04}]")
 
     def start(self, seconds=240):
+        """Start an attempt from the last checkpoint."""
         self.attempt, self.step, self._pause = self.attempt + 1, self.saved_step, 0.0
         self.record("attempt", attempt=self.attempt, job_id=self.job_id)
         self.of_attempt("image", path="/images/staffel.sif", fingerprint="9f86d081884c7d65")
@@ -105,6 +111,7 @@ class Script:
         self.record("excluded", hosts=[host], reason=f"Node {host} went silent.")
 
     def leave(self, ending):
+        """Save, and end the attempt with the event `ending`."""
         self.save(40)
         self.of_attempt(ending, step=self.step)
         self.spend("shut_down", 15)
@@ -147,28 +154,28 @@ class Script:
 
 
 def eventful(path, steps, *overrides, jobs=5, spikes=(), **options):
-    """Its jobs meet a hang, a crash and a slow node in turn. A person stops it once, to lower the rate."""
-    script = Script(path, f"train.steps={steps}", "job.spare_nodes=2", *overrides, **options)
-    script.spikes, share, every = dict(spikes), steps // jobs, max(2, steps // jobs // 8)
+    """Write a run whose jobs meet a hang, a crash and a slow node. A user stops it once, to lower the learning rate."""
+    history = Script(path, f"train.steps={steps}", "job.spare_nodes=2", *overrides, **options)
+    history.spikes, share, every = dict(spikes), steps // jobs, max(2, steps // jobs // 8)
     cadence = {"seconds": 2.7, "save_every": every, "validate_every": every}
     for job in range(jobs):
-        script.job(share * (0.05, 0.22, 0.02, 0.1)[job % 4])
-        script.start()
+        history.job(share * (0.05, 0.22, 0.02, 0.1)[job % 4])
+        history.start()
         if job % 3 != 2:
-            script.train(every * (2 + job % 4) - script.step % every, **cadence)
-            script.train(every * 2 // 3, cause="repeated_steps", **cadence)
-            (script.hang if job % 3 else script.crash)(host=f"jwb{17 + 25 * job % 100:04}")
-            script.start()
+            history.train(every * (2 + job % 4) - history.step % every, **cadence)
+            history.train(every * 2 // 3, cause="repeated_steps", **cadence)
+            (history.hang if job % 3 else history.crash)(host=f"jwb{17 + 25 * job % 100:04}")
+            history.start()
         else:
-            script.of_attempt("slow", ranks=[122], hosts=["jwb0031"], slowdown=1.11)
+            history.of_attempt("slow", ranks=[122], hosts=["jwb0031"], slowdown=1.11)
             cadence["seconds"] *= 1.1
-        script.train((steps if job == jobs - 1 else share * (job + 1)) - script.step, **cadence)
+        history.train((steps if job == jobs - 1 else share * (job + 1)) - history.step, **cadence)
         cadence["seconds"] = 2.7
         if job == jobs - 1:
-            script.end()
+            history.end()
         elif job == 2:
-            script.end("stopped").spend("stopped", share * 0.15)
-            script.submit(changes=["optim.min_lr: 3e-05 -> 1e-05  (changes the training)"])
+            history.end("stopped").spend("stopped", share * 0.15)
+            history.submit(changes=["optim.min_lr: 3e-05 -> 1e-05  (changes the training)"])
         else:
-            script.hand_over()
-    return script
+            history.hand_over()
+    return history

@@ -1,4 +1,4 @@
-"""Runs with a real submission and an invented past, for what would take months and 512 GPUs to happen."""
+"""Makes runs with a real submission and a synthetic past, for what would take months and 512 GPUs to happen."""
 
 import json
 import os
@@ -18,14 +18,14 @@ _TEMPLATES = {}
 
 
 def command(*arguments, status=0, **options):
-    """In this process, which is faster."""
+    """Run a `staffel` command in this process, which is faster, and return its output."""
     result = CliRunner(**options).invoke(staffel, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result.output
 
 
 class Invented:
-    """`ago` is in seconds. A script stands in for squeue, and tells what `slurm_says` was given."""
+    """A run whose past the test writes. `ago` is in seconds. A script stands in for squeue: see `slurm_says`."""
 
     def __init__(self, lab, path, ago=DAY, **changes):
         if lab not in _TEMPLATES:
@@ -38,7 +38,7 @@ class Invented:
         registry.remember(path.name, self.run)
 
     def submit(self, ago, user="ada", **changes):
-        """`changes` are keys of the spec, with `__` for the dots."""
+        """Add a submission. `changes` are keys of the spec, with `__` for the dots."""
         last = self.run.last_submission()
         self.submission = self.run.submission(last.number + 1 if last else 1)
         shutil.copytree(
@@ -73,7 +73,7 @@ class Invented:
         self.record(ago, "launched", attempt=self.attempt, task="train", nodes=list(nodes))
 
     def train(self, steps, ago=0, seconds=10.0, loss=lambda step: 2 + 8 / step**0.5, validate_every=1000):
-        """`ago` is when the last step ended."""
+        """Write the metrics of these steps. `ago` is when the last one ended."""
         parts = ("data", "forward", "backward", "optimizer", "between")
         same = {"attempt": self.attempt, "grad_norm": 0.31415926535, "lr": 0.000299876543, "step_seconds": seconds}
         same |= {"tokens_per_second": TOKENS_A_STEP / seconds, "mfu": 0.4321, "peak_memory_gib": 36.1234}
@@ -109,7 +109,7 @@ class Invented:
         Attempt(self.submission, self.attempt).set_deadline(self.now + seconds)
 
     def slurm_says(self, *jobs):
-        """Each is an id, a state, a reason and perhaps the seconds until its start."""
+        """Set the jobs that squeue lists. Each is an id, a state, a reason and perhaps the seconds until its start."""
         rows = []
         for job_id, state, reason, *start in jobs:
             when = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(self.now + start[0])) if start else "N/A"
@@ -122,7 +122,7 @@ class Invented:
 
 
 def path_with_squeue(directory):
-    """For the invented runs in this directory. Each call adds a line to its `asked`."""
+    """Return a PATH with a stand-in squeue for the runs in this directory. Each call adds a line to `asked`."""
     (directory / "bin").mkdir(parents=True)
     (script := directory / "bin/squeue").write_text(
         f'#!/bin/sh\necho "$*" >> {directory}/asked\ncat {directory}/*/queue 2> /dev/null\nexit 0\n'
@@ -132,7 +132,7 @@ def path_with_squeue(directory):
 
 
 def lost_peer(rank):
-    """As gloo words it, with what differs from rank to rank."""
+    """Return gloo's traceback for a closed connection, with the details that differ from rank to rank."""
     lines = (
         "Traceback (most recent call last):",
         '  File "/scratch/code/staffel/train/loop.py", line 48, in run',

@@ -1,4 +1,4 @@
-"""Stand-ins for the /sys of real nodes, from their centres' published topologies."""
+"""Writes stand-ins for the /sys of real nodes, from their centres' published topologies."""
 
 from staffel.spec.notation import format_indices
 
@@ -9,8 +9,11 @@ def _write(path, text):
 
 
 def node(root, *, domains, cores, sockets, gpus, adapters=(), vendor="0x10de", interfaces=()):
-    """Two threads a core. `gpus` are (bus, NUMA domain), and `adapters` (name, the GPU on the same PCIe switch)."""
-    each, system = cores // domains, root / "devices/system"
+    """Write the /sys of a node with two threads a core, and return its CPUs.
+
+    `gpus` are (bus, NUMA domain), and `adapters` are (name, the GPU on the same PCIe switch).
+    """
+    domain_cores, system = cores // domains, root / "devices/system"
     _write(system / "cpu/online", f"0-{2 * cores - 1}")
     for cpu in range(2 * cores):
         _write(system / f"cpu/cpu{cpu}/topology/thread_siblings_list", f"{cpu % cores},{cpu % cores + cores}")
@@ -18,7 +21,7 @@ def node(root, *, domains, cores, sockets, gpus, adapters=(), vendor="0x10de", i
         _write(system / "node" / name, f"0-{domains - 1}")
     socket = [domain * sockets // domains for domain in range(domains)]
     for domain in range(domains):
-        own = [thread * cores + core for thread in (0, 1) for core in range(domain * each, (domain + 1) * each)]
+        own = [thread * cores + domain * domain_cores + core for thread in (0, 1) for core in range(domain_cores)]
         _write(system / f"node/node{domain}/cpulist", format_indices(own))
         distances = [
             10 if other == domain else 12 if socket[other] == socket[domain] else 32 for other in range(domains)
@@ -48,7 +51,7 @@ def node(root, *, domains, cores, sockets, gpus, adapters=(), vendor="0x10de", i
 
 
 def juwels_booster(root):
-    """By JSC's documentation. Bus numbers, NUMA distances and driver are made up. Returns the CPUs that a job gets."""
+    """Write a node by JSC's documentation, and return a job's CPUs. Buses, NUMA distances and driver are made up."""
     gpus = [("03", 3), ("44", 1), ("84", 7), ("c4", 5)]
     adapters, interfaces = (
         [(f"mlx5_{gpu}", gpu) for gpu in range(4)],
@@ -59,7 +62,7 @@ def juwels_booster(root):
 
 
 def lumi_g(root):
-    """By LUMI's training materials. The NUMA distances are made up."""
+    """Write a node by LUMI's training materials, and return a job's CPUs. The NUMA distances are made up."""
     gpus = list(zip(("c1", "c6", "c9", "ce", "d1", "d6", "d9", "de"), (3, 3, 1, 1, 0, 0, 2, 2), strict=True))
     interfaces = [("bond0", 1), ("hsn0", 1), ("hsn1", 1)]
     cpus = node(root, domains=4, cores=64, sockets=1, gpus=gpus, vendor="0x1002", interfaces=interfaces)

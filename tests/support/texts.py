@@ -1,4 +1,4 @@
-"""Real text in several languages: the Debian Reference, by Osamu Aoki and its translators."""
+"""Provides real text in several languages: the Debian Reference, by Osamu Aoki and its translators."""
 
 import gzip
 import json
@@ -8,7 +8,8 @@ from pathlib import Path
 from staffel.data.tokenfile import TokenFile
 
 XLM_R = "FacebookAI/xlm-roberta-base"
-_PATHS = (Path(f"/usr/share/debian-reference/debian-reference.{it}.txt.gz") for it in ("de", "en", "fr", "ja", "zh-cn"))
+_LANGUAGES = ("de", "en", "fr", "ja", "zh-cn")
+_PATHS = (Path(f"/usr/share/debian-reference/debian-reference.{language}.txt.gz") for language in _LANGUAGES)
 MANUALS = [path for path in _PATHS if path.exists()]
 
 
@@ -25,7 +26,7 @@ def write_jsonl(path, texts):
 
 
 def documents(prefix):
-    """As megatron-core's own reader finds them."""
+    """Return a token file's documents as megatron-core's own reader finds them."""
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
     data = IndexedDataset(str(prefix))
@@ -34,7 +35,7 @@ def documents(prefix):
 
 
 def texts_of(prefix):
-    """Of a file that was made with the `bytes` tokenizer."""
+    """Return the texts in a token file that was made with the `bytes` tokenizer."""
     file = TokenFile.open(str(prefix))
     ids = file.read(0, file.tokens).tolist()
     ends = [place for place, id_ in enumerate(ids) if id_ == 256]

@@ -1,4 +1,4 @@
-"""As much of W&B's server as the real client needs, on loopback. Its answers follow the client's own queries."""
+"""Serves as much of W&B's API as the real client needs, on loopback. The answers follow the client's queries."""
 
 import base64
 import gzip
@@ -24,7 +24,7 @@ class StoredRun:
 
     @property
     def config(self):
-        return {name: each["value"] for name, each in json.loads(self.facts["config"]).items()}
+        return {name: entry["value"] for name, entry in json.loads(self.facts["config"]).items()}
 
     def series(self, name="loss"):
         return [(row["_step"], row[name]) for row in self.history if name in row]
@@ -45,7 +45,7 @@ class WandbServer(ThreadingHTTPServer):
         return run
 
     def handle_error(self, request, client_address):
-        """Clients are killed."""
+        """Ignore broken connections, since tests kill their clients."""
 
     def query(self, name, given, entity):
         entity = given.get("entity") or entity
@@ -134,7 +134,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving(monkeypatch, home):
-    """The client knows no other server, key or home meanwhile."""
+    """Yield a running server, and hide every other server, key and home directory from the client meanwhile."""
     with WandbServer() as server:
         for name in [name for name in os.environ if name.startswith("WANDB_") or name.lower().endswith("_proxy")]:
             monkeypatch.delenv(name)

@@ -1,4 +1,4 @@
-"""A run whose journals a test writes as the trainer would, for histories that would take long to train."""
+"""Writes a run's metrics and events as the trainer would, for histories that would take long to train."""
 
 import json
 import time
@@ -11,7 +11,7 @@ class WrittenRun:
         self.attempt, self.losses = 0, {}
 
     def train(self, first, last, *, saves=(), goes_on=False):
-        """Each attempt has other losses, as on GPUs."""
+        """Write these steps, in a new attempt unless it `goes_on`. Each attempt has other losses, as on GPUs."""
         self.attempt += not goes_on
         self.losses = {step: loss for step, loss in self.losses.items() if step < first}
         with self.run.metrics.path.open("ab+") as file:
@@ -24,20 +24,25 @@ class WrittenRun:
                     line |= {"validation_loss": loss + 1, "validation_losses": {"code": loss + 2, "de.wiki": loss + 3}}
                 file.write(json.dumps(line).encode() + b"\n")
         for step in saves:
-            self.submission.record("saved", attempt=self.attempt, step=step)
+            self._record("saved", attempt=self.attempt, step=step)
         return self
 
     def tear(self):
+        """Write half a line of metrics, as a killed rank leaves it."""
         with self.run.metrics.path.open("a") as file:
             file.write(f'{{"step": {max(self.losses) + 1}, "attempt": {self.attempt}, "loss": 9')
         return self
 
     def end(self, state="finished"):
         if state == "finished":
-            self.submission.record("finished", attempt=self.attempt, step=max(self.losses))
-        self.submission.record("ended", state=state, cause=None, detail="")
+            self._record("finished", attempt=self.attempt, step=max(self.losses))
+        self._record("ended", state=state, cause=None, detail="")
         return self
 
     def final(self, until=None, every=1, plus=0):
+        """Return the steps and losses that count, after all repeats."""
         steps = [step for step in self.losses if step <= (until or step) and step % every == 0]
         return [(step, self.losses[step] + plus) for step in steps]
+
+    def _record(self, event, **fields):
+        self.run.events.append({"time": time.time(), "event": event, "submission": self.submission.number, **fields})

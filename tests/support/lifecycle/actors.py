@@ -1,4 +1,4 @@
-"""Forked processes that move only when the state machine lets them."""
+"""Forks processes that move only when the state machine lets them."""
 
 import multiprocessing
 import os
@@ -17,18 +17,22 @@ _link = None
 
 
 class Actor:
+    """A process that runs `work`, and pauses at each sleep and each call to Slurm.
+
+    `request` is what it waits for: a call to Slurm, or None in a pause. `status` is set once it has ended.
+    """
+
     def __init__(self, work, log, variables):
-        """`request` is what it waits for: a call to Slurm, or None in a pause. `status` is set once it has ended."""
         self.log, self.request, self.answer, self.status, self.crash = log, None, None, None, None
         self.has_moved = False
-        self._connection, theirs = multiprocessing.Pipe()
+        self._connection, child_end = multiprocessing.Pipe()
         self._pid = os.fork()
         if not self._pid:
-            _act(work, theirs, log, variables)
-        theirs.close()
+            _act(work, child_end, log, variables)
+        child_end.close()
 
     def move(self, on_note, *, terminate=False):
-        """Give it its answer, and wait until it pauses again or ends."""
+        """Send the process its answer, and wait until it pauses again or ends."""
         self._connection.send((self.answer, terminate))
         self.request, self.answer, self.has_moved = None, None, True
         while True:
@@ -54,10 +58,12 @@ class Actor:
 
 
 def note(**content):
+    """In an actor, tell the state machine something without pausing."""
     _link.send(("note", content))
 
 
 def pause(kind="pause", content=None):
+    """In an actor, wait until the state machine lets it move, and return the answer."""
     _link.send((kind, content))
     answer, terminate = _link.recv()
     if terminate:

@@ -29,7 +29,7 @@ class Controller:
 
     def ready(self):
         waiting = [job for job in self.jobs.values() if job.state == "PENDING"]
-        return [job for job in waiting if all(self.jobs[each].has_ended for each in job.after)]
+        return [job for job in waiting if all(self.jobs[id_].has_ended for id_ in job.after)]
 
     def cancel(self, job):
         if job.state == "RUNNING":
@@ -52,7 +52,7 @@ class Controller:
             return ""
         if not (script := Path(words[-1])).exists():
             return InputError("Slurm refuses: Unable to open file")
-        after = [each for word in words if word.startswith("--dependency") for each in re.findall(r"\d+", word)]
+        after = [id_ for word in words if word.startswith("--dependency") for id_ in re.findall(r"\d+", word)]
         job = Job(str(len(self.jobs) + 1), script, claim, after, family)
         self.jobs[job.id] = job
         return job.id

@@ -1,4 +1,4 @@
-"""What the state machine knows of each directory without asking Staffel, and the four invariants that follow."""
+"""Tracks what the state machine knows of each directory without asking Staffel, and checks four invariants."""
 
 import copy
 import json
@@ -63,7 +63,7 @@ def weights_in(path):
 
 
 def stored_spec(path):
-    """Return None if the run has lost it."""
+    """Return the run's newest spec, or None if the run has lost it."""
     with suppress(OSError, StaffelError):
         return Run(path).require_submission().spec()
     return None
