@@ -148,3 +148,11 @@ def test_a_new_run_from_its_weights_does_not_validate_on_what_it_trained_on(lab,
 
     tuned = lab.freeze(old.path, TOKENS, "init_from.load=weights", branch="tuned")
     assert held_out(tuned) == held_out(old.last_submission())
+
+
+@pytest.mark.parametrize(("module", "is_spread"), [("data/holdout.py", True), ("data/other.py", False)])
+def test_a_new_split_is_spread_through_the_data_if_the_frozen_code_can_read_that(lab, module, is_spread):
+    first = lab.freeze(lab.spec, f"run_dir={lab.new_run_dir()}", "validation.split=[90,10,0]")
+    (first.code / "staffel/data/corpus/holdout.py").rename(first.code / "staffel" / module)
+    second = lab.freeze(first.run.path, "validation.split=0.1")
+    assert ("held_out" in second.read("data")[0]["shards"][0]) == is_spread
