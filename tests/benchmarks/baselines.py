@@ -27,7 +27,7 @@ from megatron.core.transformer.module import Float16Module
 from staffel.data.tokenfile import TokenFile
 from staffel.spec.schema.keys import from_json
 from staffel.spec.schema.trainer import Spec
-from staffel.train.patches import cpu_adapter
+from staffel.train.patches import megatron_core
 
 
 def stock_model(spec, device):
@@ -152,7 +152,7 @@ KINDS = {
 def main(kind, spec_path, tokens, steps):
     spec = from_json(Spec, json.loads(Path(spec_path).read_text()))
     device = torch.device("cuda", int(os.environ["RANK"])) if spec.on_gpus else torch.device("cpu")
-    torch.cuda.set_device(device) if spec.on_gpus else cpu_adapter.install(device)
+    torch.cuda.set_device(device) if spec.on_gpus else megatron_core.run_without_gpu(device)
     ids = TokenFile.open(tokens).read(0, spec.train.global_batch * (spec.model.seq + 1))
     batch = torch.from_numpy(ids.astype("int64")).view(spec.train.global_batch, -1).to(device)
     step, seconds = KINDS[kind](spec, device, batch), []

@@ -21,7 +21,7 @@ from staffel.train import world
 from staffel.train.batches import Batch
 from staffel.train.checkpoint import state
 from staffel.train.model.initial_weights import initialise
-from staffel.train.patches import cpu_adapter
+from staffel.train.patches import megatron_core
 from staffel.train.startup import process_setup
 from staffel.train.trainer import Trainer
 
@@ -42,7 +42,7 @@ def staffel_step(spec, ids):
 
 
 def baseline_step(kind, spec, ids):
-    cpu_adapter.install(CPU)
+    megatron_core.run_without_gpu(CPU)
     os.environ |= {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     return baselines.KINDS[kind](spec, CPU, ids)
 

@@ -26,7 +26,7 @@ from staffel.train.model.config import transformer_config
 from staffel.train.model.gpt import build_chunks
 from staffel.train.model.initial_weights import initialise
 from staffel.train.model.shards import replica_group
-from staffel.train.patches import cpu_adapter
+from staffel.train.patches import megatron_core
 
 META = torch.device("meta")
 aten = torch.ops.aten
@@ -83,7 +83,7 @@ class DeviceCheck(TorchDispatchMode):
 
 def _pretend(spec, rank):
     """Be one of the spec's ranks, on the meta device, with collectives that move nothing."""
-    cpu_adapter.install(META)
+    megatron_core.run_without_gpu(META)
     if torch.__version__ < "2.13":
         # Gives the collectives their kernels for the meta device.
         importlib.import_module("torch.distributed._tools.fake_collectives")
@@ -160,7 +160,7 @@ def join_with_a_pretended_gpu(spec):
         mock.patch("torch.backends.cuda.is_built", return_value=True),
         mock.patch.object(world, "dist") as distributed,
         mock.patch.object(world, "form_groups"),
-        mock.patch.object(cpu_adapter, "install") as install,
+        mock.patch.object(megatron_core, "run_without_gpu") as install,
     ):
         device = world.join(spec).device
     return str(device), cuda["set_device"].call_args.args, distributed.init_process_group.call_args.args, install.called
@@ -188,7 +188,7 @@ class PeakOfNewTensors(TorchDispatchMode):
 
 
 def alone():
-    cpu_adapter.install(torch.device("cpu"))
+    megatron_core.run_without_gpu(torch.device("cpu"))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
 

@@ -10,6 +10,7 @@ from staffel.train import trainer, world
 from staffel.train.batches import batch_of
 from staffel.train.checkpoint import restore
 from staffel.train.kernels import torch_kernels
+from staffel.train.patches import pytorch
 from support.probes import alone
 
 
@@ -49,4 +50,4 @@ def flash_by_its_definition():
         return (output.transpose(0, 1),)
 
     torch_kernels._has_flash = lambda _: True
-    torch.ops.aten._flash_attention_forward = flash
+    pytorch.flash_attention_forward = flash

@@ -24,7 +24,7 @@ from staffel.spec.validation.megatron_fields import check_megatron, table
 from staffel.train.kernels import tensor_overlap
 from staffel.train.model import config, gpt
 from staffel.train.optimizers import adamw
-from staffel.train.patches import releases
+from staffel.train.patches import megatron_core
 
 
 @pytest.fixture
@@ -136,7 +136,7 @@ def test_fp8_that_the_gpu_lacks_is_refused_with_the_engines_reason(teuken, engin
 def test_a_changed_swiglu_is_not_left_to_the_fused_kernel_that_ignores_the_change(teuken, engine, field):
     assert config.transformer_config(teuken, "transformer_engine").bias_activation_fusion
     teuken.megatron = {field: 1.0}
-    if (releases.VERSION, field) == ("0.21.0", "activation_func_clamp_value"):
+    if (megatron_core.VERSION, field) == ("0.21.0", "activation_func_clamp_value"):
         with pytest.raises(InputError, match="only supported with MoE"):
             config.transformer_config(teuken, "transformer_engine")
         return

@@ -22,7 +22,8 @@ from staffel.run.directory import Run
 from staffel.spec.findings import Findings
 from staffel.storage.archive import Archive
 from staffel.submit.existing_run.restore import Recall
-from staffel.train.model.frozen import _bitsandbytes, kind_of
+from staffel.train.model.frozen import kind_of
+from staffel.train.patches.imports import bitsandbytes_functional
 
 SHAPE = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 120, "eos_token_id": None}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
@@ -59,7 +60,7 @@ def plain(lab, base):
 
 
 def as_peft_has_it(base, kind, adapter):
-    _bitsandbytes()
+    bitsandbytes_functional()
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 

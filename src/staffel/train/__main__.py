@@ -4,14 +4,14 @@ import faulthandler
 import os
 import sys
 import traceback
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
 from staffel.errors import LASTING_ERRNOS, StaffelError
 from staffel.run.directory import Attempt, Submission
 from staffel.run.heartbeat import Heartbeat, HeartbeatFiles
-from staffel.train.startup.process_setup import hide_cuda_libraries, importing
+from staffel.train.patches.imports import prepare_for_megatron
+from staffel.train.startup.process_setup import importing
 
 
 def main(submission: str) -> int:
@@ -19,9 +19,7 @@ def main(submission: str) -> int:
     # Before torch, whose import can hang too.
     beacon = Heartbeat(HeartbeatFiles(Path(os.environ["STAFFEL_BEACONS"]), int(os.environ["RANK"])))
     try:
-        _quieten()
-        if not attempt.submission.spec().on_gpus:
-            hide_cuda_libraries()
+        prepare_for_megatron(on_gpus=attempt.submission.spec().on_gpus)
         with importing():
             from staffel.train import rank, self_test
 
@@ -50,14 +48,6 @@ def _explained(error: BaseException) -> tuple[str, str, str]:
     if isinstance(error, OSError) and error.filename:
         return "storage", "yes", text
     return "unknown", "yes", text
-
-
-def _quieten() -> None:
-    """Warnings about megatron's insides, which nobody can act on, would be in the log once a rank."""
-    warnings.filterwarnings("ignore", message="full scope is deprecated|The .grad attribute|When using (seq|async)")
-    warnings.filterwarnings("ignore", message=r".*(Transformer Engine|Apex|absl).* not (installed|available)")
-    for category in (FutureWarning, DeprecationWarning):
-        warnings.filterwarnings("ignore", category=category, module="megatron|torch")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from staffel.train.checkpoint.saver import Saver
 from staffel.train.kernels import compiling
 from staffel.train.loop import Loop
 from staffel.train.model.config import choose_kernels
-from staffel.train.patches import releases
+from staffel.train.patches import megatron_core
 from staffel.train.progress import Progress
 from staffel.train.run_files import RunFiles
 from staffel.train.startup import startup_checks
@@ -56,13 +56,13 @@ def train(attempt: Attempt, beacon: Heartbeat) -> None:
 
 
 def meet(spec: Spec, beacon: Heartbeat) -> World:
-    releases.require_tested()
-    releases.quieten()
+    megatron_core.require_tested_release()
+    megatron_core.silence_advice()
     flight_record.serve(beacon.files, on_gpu=spec.on_gpus)
     beacon.enter("start")
     world = join(spec)
     if spec.compiles and (reason := compiling.turn_on(world.device)):
-        releases.avoid_triton()
+        megatron_core.avoid_triton()
         print(f"warning: torch.compile does not work here, so the steps are slower. {reason}")
     return world
 

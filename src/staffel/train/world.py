@@ -11,6 +11,7 @@ from megatron.core import parallel_state
 
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.trainer import Spec
+from staffel.train.patches import megatron_core
 from staffel.train.startup.gpu import claim_gpu
 from staffel.train.startup.process_setup import keep_freed_memory
 
@@ -78,9 +79,7 @@ def _patience(spec: Spec) -> timedelta:
 
 
 def _claim_cpu() -> torch.device:
-    from staffel.train.patches import cpu_adapter
-
     device = torch.device("cpu")
-    cpu_adapter.install(device)
+    megatron_core.run_without_gpu(device)
     keep_freed_memory()
     return device

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 from megatron.core.dist_checkpointing.core import CheckpointingConfig
-from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
+from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     Metadata,
@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.metadata import (
 
 from staffel.convert.checkpoint.arrays import Shape
 from staffel.convert.megatron_lm.megatron_config import FORMAT, METADATA
+from staffel.train.patches import pytorch
 
 
 class Entry(NamedTuple):
@@ -58,7 +59,7 @@ def _metadata(entries: Iterable[Entry]) -> Metadata:
         if entry.key not in tensors:
             tensors[entry.key] = TensorStorageMetadata(TensorProperties(entry.dtype), size(entry.whole_shape), [])
         chunks = tensors[entry.key].chunks
-        place = _StorageInfo(entry.file, entry.offset_bytes, entry.size_bytes)
+        place = pytorch.StorageInfo(entry.file, entry.offset_bytes, entry.size_bytes)
         places[MetadataIndex(entry.key, size(entry.corner), len(chunks))] = place
         chunks.append(ChunkStorageMetadata(size(entry.corner), size(entry.shape)))
     for key, tensor in tensors.items():

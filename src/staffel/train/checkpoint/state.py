@@ -18,6 +18,7 @@ from torch import Tensor
 from staffel.convert.checkpoint.optimizer_state import MASTER, OptimizerState, state_key
 from staffel.train.checkpoint.slices import Box, boxes_of
 from staffel.train.model.shards import require_described, shards_by_parameter
+from staffel.train.patches import megatron_core
 from staffel.train.trainer import Trainer
 
 # A load holds this many numbers on the host at a time.
@@ -42,20 +43,14 @@ def own_slices(trainer: Trainer) -> Iterator[Slice]:
     """This rank's share of the trained parameters. Its weights are up to date even before they are gathered."""
     shards = shards_by_parameter(trainer.chunks)
     for optimizer in trainer.distributed_optimizers:
-        yield from _slices_of(optimizer, shards)
-
-
-def _slices_of(optimizer: Any, shards: dict[Tensor, list[ShardedTensor]]) -> Iterator[Slice]:
-    for parameter in optimizer.model_param_group_index_map:
-        owned = optimizer._get_model_param_range_map(parameter)["param"]
-        tensors = optimizer._get_main_param_and_optimizer_states(parameter)
-        for box, flat in boxes_of(parameter, shards[parameter], range(owned.start, owned.end)):
-            within_owned = slice(flat.start - owned.start, flat.stop - owned.start)
-            yield Slice(
-                box,
-                parameter.detach().view(-1)[flat.start : flat.stop].view(box.shape),
-                {kind: tensor.detach()[within_owned].view(box.shape) for kind, tensor in tensors.items()},
-            )
+        for parameter in optimizer.model_param_group_index_map:
+            owned = megatron_core.owned_range(optimizer, parameter)
+            tensors = megatron_core.optimizer_tensors(optimizer, parameter)
+            for box, flat in boxes_of(parameter, shards[parameter], owned):
+                within_owned = slice(flat.start - owned.start, flat.stop - owned.start)
+                weights = parameter.detach().view(-1)[flat.start : flat.stop].view(box.shape)
+                state = {kind: tensor.detach()[within_owned].view(box.shape) for kind, tensor in tensors.items()}
+                yield Slice(box, weights, state)
 
 
 def load(trainer: Trainer, saved: OptimizerState) -> None:

@@ -1,16 +1,15 @@
 """Adds weight gradients straight to their fp32 sums, so that none is made, read again and freed."""
 
 import functools
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
-from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
+from staffel.train.patches.megatron_core import APEX_ACCUMULATION
+
 _TILE_NUMBERS = 1 << 24
-_APEX = getattr(layers, "fused_weight_gradient_mlp_cuda", None)
 
 
 def add_product(inputs: Tensor, gradients: Tensor, total: Tensor) -> None:
@@ -18,8 +17,8 @@ def add_product(inputs: Tensor, gradients: Tensor, total: Tensor) -> None:
     inputs, gradients = inputs.flatten(0, -2), gradients.flatten(0, -2).t()
     if inputs.dtype == total.dtype:
         total.addmm_(gradients, inputs)
-    elif inputs.is_cuda and _APEX:
-        _APEX.wgrad_gemm_accum_fp32(inputs.contiguous(), gradients.t().contiguous(), total)
+    elif inputs.is_cuda and APEX_ACCUMULATION:
+        APEX_ACCUMULATION.wgrad_gemm_accum_fp32(inputs.contiguous(), gradients.t().contiguous(), total)
     elif inputs.is_cuda and _can_widen(inputs.dtype):
         torch.addmm(total, gradients, inputs, torch.float32, out=total)
     else:
@@ -32,13 +31,6 @@ def nothing_more(weight: Tensor) -> Tensor:
     """The gradient of a weight whose sum has it already. megatron refuses None, and zeros would take gigabytes."""
     places = torch.empty((1, 0), dtype=torch.int64, device=weight.device)
     return torch.sparse_coo_tensor(places, weight.new_empty((0, weight.size(1))), weight.shape, check_invariants=False)
-
-
-def stand_in_for_apex() -> None:
-    """megatron's own layers accumulate like this only through one of apex's extensions."""
-    if not _APEX:
-        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add_product)
-        layers._grad_accum_fusion_available = True
 
 
 def embed(embedding: Any, ids: Tensor) -> Tensor:

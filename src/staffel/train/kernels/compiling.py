@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from staffel.train.patches import pytorch
+
 F = TypeVar("F", bound=Callable[..., Any])
 _is_on = False
 
@@ -20,7 +22,8 @@ def turn_on(device: torch.device) -> str | None:
         torch.compiler.set_stance("force_eager")
         return f"{type(error).__name__}: {error}".splitlines()[0][:300]
     # A later failure, such as a full cache, must only slow the run down.
-    _is_on = torch._dynamo.config.suppress_errors = True
+    pytorch.suppress_compile_errors()
+    _is_on = True
     return None
 
 
@@ -32,9 +35,7 @@ def fused(function: F) -> F:
     def call(*arguments: Any) -> Any:
         if not _is_on:
             return function(*arguments)
-        # A GPU's backward passes have a thread of their own, and newer releases of torch keep this for each thread.
-        if not torch._dynamo.config.suppress_errors:
-            torch._dynamo.config.suppress_errors = True
+        pytorch.suppress_compile_errors()  # Again, since a GPU's backward passes run in a thread of their own.
         return compiled()(*(each.detach() if isinstance(each, torch.Tensor) else each for each in arguments))
 
     return call  # type: ignore[return-value]

@@ -1,7 +1,6 @@
 """The `torch` kernel set: attention and norm from torch alone, so that nothing has to be compiled."""
 
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from staffel.errors import InputError
 from staffel.train.kernels.fusions import RmsNorm, Rope, SwiGlu
 from staffel.train.model.documents import Documents, context_pieces
+from staffel.train.patches import pytorch
 
 _HAS_FUSED_NORM = torch.__version__ >= "2.9"
 
@@ -44,7 +44,7 @@ def fuse_swiglu(block: Any, config: TransformerConfig) -> None:
 
     is_plain = not (config.add_bias_linear or config.glu_linear_offset or config.activation_func_clamp_value)
     for layer in block.layers if config.gated_linear_unit and is_plain else ():
-        layer.mlp.forward = partial(forward, layer.mlp)
+        pytorch.replace_forward(layer.mlp, forward)
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -129,8 +129,8 @@ class Attention(torch.nn.Module):
         offsets = (documents.cu_seqlens_q, documents.cu_seqlens_kv)
         longest = (max(documents.query_lengths), max(documents.key_lengths))
         with self._own_masks():
-            # What torch's `varlen_attn` calls, which is newer and has no dropout. It too aligns the mask at the end.
-            output, *_ = torch.ops.aten._flash_attention_forward(
+            # Like `_attend`, this kernel aligns the causal mask at the last key.
+            output, *_ = pytorch.flash_attention_forward(
                 query, key, value, *offsets, *longest, self._dropout_now, True, False, scale=self._scale
             )
         return output.flatten(1)

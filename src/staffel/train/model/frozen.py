@@ -1,9 +1,6 @@
 """A matrix that does not train, as it is or quantised. Each is widened only for the length of one product."""
 
-import functools
 import importlib.util
-import logging
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +9,7 @@ from torch import Tensor
 
 from staffel.errors import InputError
 from staffel.spec.schema.lora import NF4_BLOCK, Base
+from staffel.train.patches.imports import bitsandbytes_functional
 
 _FILL_NUMBERS = 1 << 24
 
@@ -57,7 +55,7 @@ class _Int8(Matrix):
         return [(columns, torch.int8), (1, torch.float32)]
 
     def _encode(self, block: Tensor) -> tuple[Tensor, ...]:
-        codes, largest, _ = _bitsandbytes().int8_vectorwise_quant(block.half())
+        codes, largest, _ = bitsandbytes_functional().int8_vectorwise_quant(block.half())
         return codes, largest / 127
 
 
@@ -66,16 +64,16 @@ class _Nf4(Matrix):
 
     def dense(self) -> Tensor:
         codes, scales = self.parts
-        state = _bitsandbytes().QuantState(
+        state = bitsandbytes_functional().QuantState(
             scales.view(-1), torch.Size(self.shape), blocksize=NF4_BLOCK, quant_type="nf4", dtype=self._dtype
         )
-        return _bitsandbytes().dequantize_4bit(codes.view(-1, 1), state)
+        return bitsandbytes_functional().dequantize_4bit(codes.view(-1, 1), state)
 
     def _row(self, columns: int) -> list[tuple[int, torch.dtype]]:
         return [(columns // 2, torch.uint8), (columns // NF4_BLOCK, torch.float32)]
 
     def _encode(self, block: Tensor) -> tuple[Tensor, ...]:
-        codes, state = _bitsandbytes().quantize_4bit(block, blocksize=NF4_BLOCK, quant_type="nf4")
+        codes, state = bitsandbytes_functional().quantize_4bit(block, blocksize=NF4_BLOCK, quant_type="nf4")
         return codes, state.absmax
 
 
@@ -99,15 +97,3 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient @ ctx.matrix.dense(), None
-
-
-@functools.cache
-def _bitsandbytes() -> Any:
-    # On some CPUs its import asks the Hub for an inference kernel, and a compute node may wait long for the answer.
-    is_hidden = sys.modules.setdefault("kernels", None) is None  # type: ignore[arg-type]
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    from bitsandbytes import functional
-
-    if is_hidden:
-        del sys.modules["kernels"]
-    return functional

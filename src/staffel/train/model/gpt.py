@@ -1,7 +1,6 @@
 """Builds this rank's part of the model."""
 
 import pkgutil
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from staffel.train.kernels import accumulation, tensor_overlap, torch_kernels
 from staffel.train.kernels.chunked_loss import MASKED_LOGIT, token_losses
 from staffel.train.model import lora
 from staffel.train.model.config import ENGINE, data_parallel_config
+from staffel.train.patches import megatron_core, pytorch
 
 
 class GPT(GPTModel):
@@ -33,9 +33,9 @@ class GPT(GPTModel):
         self._z_loss = z_loss
         # The modules stay, since their hooks wait for their weights, and their names are the checkpoint's.
         if self.pre_process:
-            self.embedding.word_embeddings.forward = partial(accumulation.embed, self.embedding.word_embeddings)
+            pytorch.replace_forward(self.embedding.word_embeddings, accumulation.embed)
         if self._chunks_loss:
-            self.output_layer.forward = partial(token_losses, self.output_layer, true_vocab, z_loss)
+            pytorch.replace_forward(self.output_layer, token_losses, true_vocab, z_loss)
 
     def _postprocess(self, hidden_states: Tensor, labels: Tensor, **arguments: Any) -> Tensor:
         if not self._chunks_loss:
@@ -74,7 +74,7 @@ def _target_logits(logits: Tensor, targets: Tensor) -> Tensor:
 def build_chunks(spec: Spec, config: TransformerConfig) -> list[DistributedDataParallel]:
     """One chunk, or one for each of the stage's turns in an interleaved pipeline."""
     tensor_parallel.model_parallel_cuda_manual_seed(0)
-    accumulation.stand_in_for_apex()
+    megatron_core.stand_in_for_apex(accumulation.add_product)
     if config.tp_comm_overlap:
         tensor_overlap.make_buffers(spec, config)
     count = spec.parallel.virtual_pipeline
@@ -111,12 +111,10 @@ def _build(spec: Spec, config: TransformerConfig, chunk: int | None) -> Any:
         rotary_base=spec.model.rope_base,
         vp_stage=chunk,
     )
-    if (scaling := spec.model.rope_scaling).factor > 1:
-        # GPTModel passes on the factor alone, and takes Llama 3.1's values for the rest.
-        rope = model.rotary_pos_emb
-        rope.inv_freq = rope._apply_scaling(
-            rope.inv_freq, scaling.factor, scaling.low_freq_factor, scaling.high_freq_factor, scaling.original_seq
-        )
+    scaling = spec.model.rope_scaling
+    if scaling.factor > 1:
+        factors = (scaling.factor, scaling.low_freq_factor, scaling.high_freq_factor)
+        megatron_core.scale_rope(model.rotary_pos_emb, *factors, scaling.original_seq)
     if config.transformer_impl != ENGINE:
         torch_kernels.fuse_swiglu(model.decoder, config)
     if spec.lora.rank:

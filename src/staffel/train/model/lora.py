@@ -15,7 +15,7 @@ from staffel.models.lora import A, Adapter, B, adapters_by_matrix
 from staffel.spec.schema.lora import Lora
 from staffel.spec.schema.trainer import Spec
 from staffel.train.model import frozen
-from staffel.train.patches import releases
+from staffel.train.patches import megatron_core
 
 
 class Linear(torch.nn.Module):
@@ -71,7 +71,7 @@ class Linear(torch.nn.Module):
 
 def replace_linears(block: TransformerBlockSubmodules) -> None:
     for layer in block.layer_specs:
-        attention, mlp = layer.submodules.self_attention.submodules, releases.mlp_parts(layer)
+        attention, mlp = layer.submodules.self_attention.submodules, megatron_core.mlp_submodules(layer)
         attention.linear_qkv = attention.linear_proj = mlp.linear_fc1 = mlp.linear_fc2 = Linear
 
 

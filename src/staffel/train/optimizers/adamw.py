@@ -4,6 +4,7 @@ import torch
 
 from staffel.spec.schema.trainer import Spec
 from staffel.train.optimizers.base import Group, SliceOptimizer
+from staffel.train.patches import pytorch
 
 
 def build(groups: list[Group], spec: Spec, engine_optimizer: torch.optim.Optimizer | None) -> torch.optim.Optimizer:
@@ -19,7 +20,7 @@ class TorchAdamW(SliceOptimizer):
     def update(self, group: Group) -> None:
         params = group["params"]
         step = torch.full((), group["step"], dtype=torch.float32, device=params[0].device)
-        torch._fused_adamw_(
+        pytorch.fused_adamw_(
             params,
             [param.grad for param in params],
             [self.state[param]["exp_avg"] for param in params],

@@ -1,1 +1,1 @@
-"""Every patch of megatron-core and torch."""
+"""Holds every assignment to a library's attributes, and every use of a library's private names."""

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -13,8 +12,6 @@ _MOST_FROM_THE_HEAP, _MOST_KEPT = 1 << 25, 1 << 30
 @contextmanager
 def importing() -> Iterator[None]:
     """Around the import of torch and megatron, which every start and restart waits for."""
-    # megatron imports it wherever it is installed, which takes a second, and a rank has no use for it.
-    sys.modules["wandb"] = None  # type: ignore[assignment]
     # Modules make hardly any garbage, and the collector would search them again and again.
     gc.disable()
     try:
@@ -31,12 +28,6 @@ def collect_in_step() -> None:
         gc.disable()
         # What the first step has made stays, so later rounds need not look at it.
         gc.freeze()
-
-
-def hide_cuda_libraries() -> None:
-    """For training on the CPU, before megatron is imported. It takes their kernels wherever they are installed."""
-    for name in ("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda"):
-        sys.modules[name] = None  # type: ignore[assignment]
 
 
 def keep_freed_memory() -> None:

@@ -5,17 +5,15 @@ import pickle
 import threading
 from collections.abc import Callable
 
-from torch._C import _distributed_c10d
-
 from staffel.run.heartbeat import HeartbeatFiles
+from staffel.train.patches import pytorch
 
 
 def serve(post: HeartbeatFiles, *, on_gpu: bool) -> None:
     if not on_gpu:
         # torch 2.10 keeps none unless it is asked. On GPUs, the job script does that.
         os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
-    # Older releases of torch keep no record for gloo.
-    if dump := getattr(_distributed_c10d, "_dump_nccl_trace" if on_gpu else "_dump_fr_trace", None):
+    if dump := pytorch.flight_record_dumper(on_gpu=on_gpu):
         os.mkfifo(post.path("bell"))
         threading.Thread(target=_answer, args=(post, dump), name="flight record", daemon=True).start()
 

@@ -13,6 +13,7 @@ from staffel.run.directory import Attempt
 from staffel.run.heartbeat import Heartbeat
 from staffel.spec.notation import parse_indices
 from staffel.spec.schema.trainer import NVTX_CAPTURE, Spec
+from staffel.train.patches import pytorch
 from staffel.train.telemetry.stopwatch import Marker, StepClock
 from staffel.train.world import World
 
@@ -105,13 +106,13 @@ def _written(path: Path) -> Path | None:
 def memory_snapshot(attempt: Attempt, spec: Spec, world: World) -> Iterator[None]:
     """It is written before the failure is reported, since the ranks are killed soon after that."""
     if spec.profile.memory and world.device.type == "cuda":
-        torch.cuda.memory._record_memory_history(stacks="python", max_entries=_MEMORY_EVENTS)
+        pytorch.record_memory_history(stacks="python", max_entries=_MEMORY_EVENTS)
     try:
         yield
     except torch.OutOfMemoryError:
         with suppress(Exception):
             with _whole(path := attempt.memory_snapshot(world.rank)) as draft:
-                torch.cuda.memory._dump_snapshot(str(draft))
+                pytorch.dump_memory_snapshot(str(draft))
             print(f"wrote {path}, which pytorch.org/memory_viz opens")
         raise
 

@@ -1,0 +1,34 @@
+"""Changes what the libraries do while they are imported. This module must not import torch."""
+
+import functools
+import logging
+import sys
+import warnings
+from typing import Any
+
+
+def prepare_for_megatron(*, on_gpus: bool) -> None:
+    """Hide the packages that megatron-core must not find, and silence warnings that no user can act on."""
+    # megatron imports wandb wherever it is installed, which takes a second, and a rank has no use for it.
+    hidden = ["wandb"]
+    if not on_gpus:
+        # It would take these packages' CUDA kernels also on a CPU.
+        hidden += ["transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda"]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    warnings.filterwarnings("ignore", message="full scope is deprecated|The .grad attribute|When using (seq|async)")
+    warnings.filterwarnings("ignore", message=r".*(Transformer Engine|Apex|absl).* not (installed|available)")
+    for category in (FutureWarning, DeprecationWarning):
+        warnings.filterwarnings("ignore", category=category, module="megatron|torch")
+
+
+@functools.cache
+def bitsandbytes_functional() -> Any:
+    """Import `bitsandbytes.functional` with the `kernels` package hidden."""
+    # On some CPUs its import asks the Hub for an inference kernel, and a compute node may wait long for the answer.
+    is_hidden = sys.modules.setdefault("kernels", None) is None  # type: ignore[arg-type]
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    from bitsandbytes import functional
+
+    if is_hidden:
+        del sys.modules["kernels"]
+    return functional
