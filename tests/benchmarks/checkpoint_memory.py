@@ -44,7 +44,7 @@ def plant(journal):
 
         return measuring
 
-    saver.Saver.leave, rank.restore = measured("save", saver.Saver.leave), measured("load", rank.restore)
+    saver.Saver.close, rank.restore = measured("save", saver.Saver.close), measured("load", rank.restore)
 
 
 def main(directory):

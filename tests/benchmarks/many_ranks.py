@@ -33,7 +33,6 @@ from staffel.train.checkpoint.saver import Saver
 from staffel.train.checkpoint.slices import boxes_of
 from staffel.train.model.shards import shards_by_parameter
 from staffel.train.progress import Progress
-from staffel.train.run_files import RunFiles
 from staffel.train.world import World
 
 SAVES = 5
@@ -41,7 +40,7 @@ SAVES = 5
 
 def shares_of_replicas(submission, first_rank):
     """Return the index entries that this rank and each of its replicas would send, by rank."""
-    *_, trainer, _ = full_size.pretended_rank(submission, first_rank)
+    _, trainer, _ = full_size.pretended_rank(submission, first_rank)
     spec, optimizer, shards = trainer.spec, trainer.distributed_optimizers[0], shards_by_parameter(trainer.chunks)
     shares = {}
     for replica in range(spec.optimizer_shards):
@@ -71,7 +70,7 @@ def entries_of(box, rank):
 
 
 def stalls_of_rank_0(submission, shares):
-    attempt, world, beacon, trainer, _ = full_size.pretended_rank(submission, 0)
+    context, trainer, _ = full_size.pretended_rank(submission, 0)
 
     def on_host(tensor):
         return torch.ones(tensor.shape, dtype=tensor.dtype)
@@ -83,8 +82,8 @@ def stalls_of_rank_0(submission, shares):
     state.own_slices = lambda _: slices
     World.gather = lambda _, own: [own, *shares[1:]]
     torch.distributed.all_reduce = lambda table: table.copy_(table[0].clone())
-    files = RunFiles(attempt)
-    saver = Saver(attempt, trainer, dataclasses.replace(world, device=torch.device("cpu")), beacon, files, None, {})
+    world = dataclasses.replace(context.world, device=torch.device("cpu"))
+    saver = Saver(dataclasses.replace(context, world=world), trainer, None, {})
     numbers = torch.zeros(8)
 
     def step():

@@ -33,7 +33,6 @@ from staffel.train.kernels import torch_kernels
 from staffel.train.loop import Loop
 from staffel.train.model import config
 from staffel.train.progress import Progress
-from staffel.train.run_files import RunFiles
 
 TRACED_STEP = 2
 
@@ -83,9 +82,9 @@ class Traced(Exception):
 
 
 def staffel_step(submission, rank):
-    attempt, world, beacon, trainer, sets = full_size.pretended_rank(submission, rank)
-    trace, files = Trace(attempt.run.path), RunFiles(attempt) if world.leads else None
-    loop = Loop(attempt, world, beacon, trainer, Saver(attempt, trainer, world, beacon, files, None, {}), files, sets)
+    context, trainer, sets = full_size.pretended_rank(submission, rank)
+    trace = Trace(submission.run.path)
+    loop = Loop(context, trainer, Saver(context, trainer, None, {}), sets)
 
     def step(number, batch, original=trainer.step):
         if number == TRACED_STEP:

@@ -4,7 +4,7 @@ import dataclasses
 
 from staffel.run.heartbeat import Heartbeat, HeartbeatFiles
 from staffel.train.trainer import Trainer
-from staffel.train.world import World
+from staffel.train.world import RankContext, World
 from support.probes import META, without_a_host
 
 
@@ -16,9 +16,9 @@ def submission_of(lab, spec):
 
 
 def pretended_rank(submission, rank):
-    """Return what a `Loop` and a `Saver` both take: the attempt, the world, the beacon, the trainer and the sets."""
+    """Return the rank's context, its trainer and its datasets."""
     spec, sets, _ = without_a_host(submission, rank)
     attempt = submission.run.begin_attempt(submission)
     # A real rank's beacon is in its node's memory.
     beacon = Heartbeat(HeartbeatFiles(submission.run.path.with_name("beacons"), rank))
-    return attempt, World(rank, spec.ranks, META), beacon, Trainer(spec, "torch", META), sets
+    return RankContext(attempt, spec, World(rank, spec.ranks, META), beacon), Trainer(spec, "torch", META), sets

@@ -144,7 +144,7 @@ def term_during(step):
 
 
 def deadline_after(step):
-    from staffel.run.directory import write_json
+    from staffel.system.atomic import write_json
 
     instruct_during(step, lambda run_dir: write_json(run_dir / "attempts/1/deadline.json", time.time()))
 

@@ -14,8 +14,8 @@ from staffel.experiments.check_run import trial_overrides
 from staffel.models.training_rules import validate
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
-from staffel.supervise.attempt import stages
-from staffel.train.telemetry.tcp_traffic import tcp_bytes_received
+from staffel.train.startup.device_checks import tcp_bytes_received
+from staffel.workloads.megatron.job import MegatronWorkload
 
 slow = pytest.mark.slow
 
@@ -40,8 +40,7 @@ def test_a_resume_that_loses_the_optimizers_state_fails(lab, step):
 @slow
 @pytest.mark.parametrize(("factor", "result"), [(1.0, "pass"), (1.05, "fail")])
 def test_kernels_that_give_other_losses_fail(lab, factor, result):
-    rehearse = stages._run_self_test
-    with mock.patch.object(stages, "_run_self_test", lambda one, job, _: rehearse(one, job, "transformer_engine")):
+    with mock.patch.object(MegatronWorkload, "self_test_tasks", return_value=["replay", "compare_kernels"]):
         submission = lab.check(sabotage=partial(rank_faults.scale_compared_losses, factor))
     path = submission.run.events.path
     path.write_text(path.read_text().replace('"kernels": "torch"', '"kernels": "transformer_engine"'))

@@ -7,7 +7,7 @@ import pytest
 from support import rank_faults, series
 from support.lab import layout
 
-from staffel.train.telemetry import energy
+from staffel.train.telemetry import meters
 
 UUID = "0b1c2d3e-0000-1111-2222-333344445555"
 # Stands in for the driver's library: the declarations and the error codes are nvml.h's.
@@ -35,12 +35,12 @@ PARTS = ("data", "forward", "backward", "gradients", "optimizer")
 def test_energy_is_read_by_uuid_from_a_stand_in_for_nvml(tmp_path, monkeypatch, cannot_run):
     compiler = shutil.which("cc") or cannot_run("needs a C compiler: apt-get install gcc")
     subprocess.run([compiler, "-shared", "-fPIC", "-xc", "-", "-o", "nvml.so"], input=NVML, text=True, check=True)
-    monkeypatch.setattr(energy, "_LIBRARY", str(tmp_path / "nvml.so"))
-    counter = energy.EnergyCounter(UUID)
+    monkeypatch.setattr(meters, "_NVML_LIBRARY", str(tmp_path / "nvml.so"))
+    counter = meters.EnergyCounter(UUID)
     assert [counter.joules(), counter.joules()] == [9_000_000_001.5, 9_000_000_003]
     assert math.isnan(counter.joules())
     with pytest.raises(OSError, match="error 6"):
-        energy.EnergyCounter("another")
+        meters.EnergyCounter("another")
 
 
 @pytest.mark.slow

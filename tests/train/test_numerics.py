@@ -8,7 +8,7 @@ from support.rank_faults import bad_batch, only, several
 
 from staffel.report.status.run_status import read_status
 from staffel.run.checkpoints import committed
-from staffel.train.telemetry.spikes import spike
+from staffel.train.progress import describe_spike
 
 slow = pytest.mark.slow
 BATCH = 24
@@ -62,6 +62,6 @@ def test_rollbacks_that_do_not_help_end_the_run(lab):
 def test_noise_and_a_falling_loss_are_no_spikes():
     noise = np.random.default_rng(0).normal(0, 0.4, 5000)
     for losses in (2 + noise, np.linspace(11, 2, 200) + noise[:200] / 10):
-        assert not any(spike(loss, losses[:step][-50:], 1.2) for step, loss in enumerate(losses))
-    assert spike(2.5, 2 + noise[:50] / 20, 1.2)
-    assert not spike(2.3, 2 + noise[:50] / 20, 1.2)
+        assert not any(describe_spike(loss, losses[:step][-50:], 1.2) for step, loss in enumerate(losses))
+    assert describe_spike(2.5, 2 + noise[:50] / 20, 1.2)
+    assert not describe_spike(2.3, 2 + noise[:50] / 20, 1.2)

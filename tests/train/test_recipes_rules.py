@@ -70,7 +70,7 @@ def test_the_watchdog_and_the_deadline_hear_of_a_larger_batch_before_it_runs():
     beacon = Heartbeat.__new__(Heartbeat)
     beacon._durations = {"step": deque([2.0]), "first step": deque()}
     loop = SimpleNamespace(_spec=ramped(2, 62, 8, 64), _beacon=beacon)
-    assert Loop._foresee(loop, Progress(1, 8), 2, 2.0) == beacon.longest_step_seconds == 64
+    assert Loop._expect_next_step(loop, Progress(1, 8, last_batch_size=2), 2.0) == beacon.longest_step_seconds == 64
 
 
 def test_the_loss_of_a_new_phase_is_not_held_against_the_old_one():

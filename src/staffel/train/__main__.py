@@ -21,10 +21,10 @@ def main(submission: str) -> int:
     try:
         prepare_for_megatron(on_gpus=attempt.submission.spec().on_gpus)
         with importing():
-            from staffel.train import rank, self_test
+            from staffel.train import rank
 
-        tasks = (rank.train, self_test.replay, self_test.compare_kernels)
-        {task.__name__: task for task in tasks}[os.environ["STAFFEL_TASK"]](attempt, beacon)
+        tasks = {"train": rank.train, "replay": rank.replay, "compare_kernels": rank.compare_kernels}
+        tasks[os.environ["STAFFEL_TASK"]](attempt, beacon)
     # torch's CheckpointException is not an Exception.
     except BaseException as error:
         # The log may lie on the very disk that is full.

@@ -1,6 +1,8 @@
 """How far a run has come."""
 
 import dataclasses
+import itertools
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -10,7 +12,9 @@ from staffel.run.checkpoints.manifest import Manifest
 from staffel.spec import batch_ramp
 from staffel.spec.schema.trainer import Spec
 
-_REMEMBERED_LOSSES = 50
+_REMEMBERED_LOSSES, _FEWEST_LOSSES = 50, 10
+# A spike is this many median absolute deviations high. For normal noise, that is six standard deviations.
+_NOISE_WIDTHS = 9
 # fp16 needs fewer than 20 skipped updates to take its loss scale from the first to the smallest.
 _MOST_UNTRAINED_STEPS = 100
 
@@ -22,6 +26,7 @@ class Progress:
     position: DataPosition = field(default_factory=DataPosition)
     recent_losses: tuple[float, ...] = ()
     untrained_steps: int | None = 0  # How many steps the run has taken, until one applies a gradient. Then None.
+    last_batch_size: int = 0  # In samples. It is 0 before this attempt's first step.
 
     @classmethod
     def at(cls, manifest: Manifest) -> "Progress":
@@ -52,7 +57,8 @@ class Progress:
         position = dataclasses.replace(self.position, samples=samples.stop)
         losses = (*self.comparable_losses(spec), loss)[-_REMEMBERED_LOSSES:]
         untrained_steps = None if grad_norm or self.untrained_steps is None else self.untrained_steps + 1
-        return Progress(self.step + 1, self.tokens + len(samples) * spec.model.seq, position, losses, untrained_steps)
+        tokens = self.tokens + len(samples) * spec.model.seq
+        return Progress(self.step + 1, tokens, position, losses, untrained_steps, len(samples))
 
     def require_training(self, spec: Spec, last_grad_norm: float | None) -> None:
         """Fail a run that has applied no gradient by its last step, or in a long series of first steps."""
@@ -70,3 +76,19 @@ class Progress:
             f"{fault} The gradient is 0, as it is where no token has a loss weight. "
             "Check that the examples have answers, and with train.eod_loss=false that the documents have text."
         )
+
+
+def describe_spike(loss: float, recent_losses: Sequence[float], factor: float) -> str | None:
+    """Describe the loss if it is a spike. A checkpoint holds the recent losses, so a resumed run judges alike."""
+    if len(recent_losses) < _FEWEST_LOSSES:
+        return None
+    median = statistics.median(recent_losses)
+    # It is measured from step to step, so that a loss which is still falling fast does not pass for noise.
+    noise = statistics.median(abs(a - b) for a, b in itertools.pairwise(recent_losses)) / 2**0.5
+    if loss <= max(median * factor, median + _NOISE_WIDTHS * noise):
+        return None
+    return f"The loss jumped to {loss:.4g} from a recent median of {median:.4g}."
+
+
+def falls_on(step: int, every_steps: int) -> bool:
+    return every_steps > 0 and step % every_steps == 0

@@ -1,18 +1,20 @@
-"""Takes a rank from the rendezvous through its checks and its checkpoint into the training loop."""
+"""The tasks that a rank can be started for: `train`, and the two self-tests of `staffel check`."""
 
+import dataclasses
 import time
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
-from staffel.data.corpus.datasets import initial_blend, open_datasets
-from staffel.run.checkpoints import lora_base, rollbacks
-from staffel.run.checkpoints.committed import Checkpoint
-from staffel.run.checkpoints.manifest import Files
+from staffel.data.corpus.datasets import blend_schedule, initial_blend, open_datasets
+from staffel.run import events
+from staffel.run.checkpoints import committed, lora_base, rollbacks
 from staffel.run.directory import Attempt
 from staffel.run.heartbeat import Heartbeat
 from staffel.spec.schema.trainer import Spec
-from staffel.train.checkpoint.init_from import describe_base, draw_weights, load_origin
+from staffel.train.batches import Batches
+from staffel.train.checkpoint.init_from import describe_base, draw_weights, starting_weights
 from staffel.train.checkpoint.restore import bytes_read, find_checkpoint, restore
 from staffel.train.checkpoint.saver import Saver
 from staffel.train.kernels import compiling
@@ -20,42 +22,27 @@ from staffel.train.loop import Loop
 from staffel.train.model.config import choose_kernels
 from staffel.train.patches import megatron_core
 from staffel.train.progress import Progress
-from staffel.train.run_files import RunFiles
-from staffel.train.startup import startup_checks
-from staffel.train.startup.device_checks import probe
+from staffel.train.startup.startup_checks import run_startup_checks
 from staffel.train.telemetry import flight_record
 from staffel.train.telemetry.profiling import memory_snapshot
 from staffel.train.trainer import Trainer
-from staffel.train.world import World, join
-
-
-class _Start(NamedTuple):
-    trainer: Trainer
-    progress: Progress
-    resumed_step: int | None
-    base_files: Files  # With LoRA, those of the frozen weights.
+from staffel.train.world import RankContext, join
 
 
 def train(attempt: Attempt, beacon: Heartbeat) -> None:
-    spec = attempt.submission.spec()
-    sets = open_datasets(attempt.submission)
-    world = meet(spec, beacon)
-    startup_checks.report_ranks(attempt, world)
-    startup_checks.report_versions(attempt, world)
-    startup_checks.check_shards(sets, world)
-    probe(attempt, spec, world, beacon)
-    startup_checks.complete_checksums(attempt, sets, world)
-    with memory_snapshot(attempt, spec, world):
-        start = _start_or_resume(attempt, spec, world, beacon)
-        skips = world.from_leader(rollbacks.skipped_ranges(attempt.run) if world.leads else None)
-        files = RunFiles(attempt) if world.leads else None
-        saver = Saver(attempt, start.trainer, world, beacon, files, start.resumed_step, start.base_files)
-        loop = Loop(attempt, world, beacon, start.trainer, saver, files, sets)
-        loop.run(start.progress.reading(initial_blend(sets), skips))
-    leave(world, beacon)
+    """Connect to the other ranks, run the start-up checks, load or initialise the model, and train it."""
+    spec, sets = attempt.submission.spec(), open_datasets(attempt.submission)
+    with _connected(attempt, spec, beacon) as context:
+        run_startup_checks(context, sets)
+        with memory_snapshot(context):
+            trainer, saver, progress = _start_or_resume(context)
+            skipped = context.world.from_leader(rollbacks.skipped_ranges(attempt.run) if context.world.leads else None)
+            Loop(context, trainer, saver, sets).run(progress.reading(initial_blend(sets), skipped))
 
 
-def meet(spec: Spec, beacon: Heartbeat) -> World:
+@contextmanager
+def _connected(attempt: Attempt, spec: Spec, beacon: Heartbeat) -> Iterator[RankContext]:
+    """Join the other ranks, and leave them in order at the end. After an error it does not wait for them."""
     megatron_core.require_tested_release()
     megatron_core.silence_advice()
     flight_record.serve(beacon.files, on_gpu=spec.on_gpus)
@@ -64,58 +51,89 @@ def meet(spec: Spec, beacon: Heartbeat) -> World:
     if spec.compiles and (reason := compiling.turn_on(world.device)):
         megatron_core.avoid_triton()
         print(f"warning: torch.compile does not work here, so the steps are slower. {reason}")
-    return world
-
-
-def _start_or_resume(attempt: Attempt, spec: Spec, world: World, beacon: Heartbeat) -> _Start:
-    started, read_before = time.monotonic(), bytes_read()
-    beacon.enter("load")
-    checkpoint = find_checkpoint(attempt, world)
-    manifest = checkpoint.manifest if checkpoint else None
-    base_files = describe_base(attempt, world) if spec.lora.rank else {}
-    if manifest:
-        lora_base.require_same(attempt.run, base_files, manifest.base)
-    kernels = choose_kernels(spec)
-    checked = bytes_read() - read_before
-    trainer = Trainer(spec, kernels, world.device)
-    beacon.enter("load")
-    # Building the model reads Python modules, which do not count.
-    read_before = bytes_read()
-    progress = _fill(trainer, checkpoint, attempt, world)
-    read = sum(world.gather(checked + bytes_read() - read_before))
-    if world.leads:
-        fresh = f"weights from {spec.init_from.path}" if spec.init_from.path else "new weights"
-        origin = f"resumed from step {progress.step}" if manifest else fresh
-        print(f"{origin}; {kernels} kernels on {world.device.type}")
-        attempt.record(
-            "resumed" if manifest else "initialised",
-            step=progress.step,
-            kernels=kernels,
-            device=world.device.type,
-            read_bytes=read,
-            seconds=round(time.monotonic() - started, 3),
-        )
-    return _Start(trainer, progress, manifest.step if manifest else None, base_files)
-
-
-def _fill(trainer: Trainer, checkpoint: Checkpoint | None, attempt: Attempt, world: World) -> Progress:
-    if not checkpoint:
-        return _first_weights(trainer, attempt, world)
-    if trainer.spec.lora.rank:
-        _first_weights(trainer, attempt, world)
-    restore(trainer, checkpoint)
-    return Progress.at(checkpoint.manifest)
-
-
-def _first_weights(trainer: Trainer, attempt: Attempt, world: World) -> Progress:
-    if trainer.spec.init_from.path:
-        return load_origin(trainer, attempt, world)
-    draw_weights(trainer)
-    return Progress()
-
-
-def leave(world: World, beacon: Heartbeat) -> None:
+    yield RankContext(attempt, spec, world, beacon)
     beacon.enter("end")
     # Rank 0 holds the rendezvous, and may still be committing.
-    world.anyone(False)
+    world.barrier()
     torch.distributed.destroy_process_group()
+
+
+def _start_or_resume(context: RankContext) -> tuple[Trainer, Saver, Progress]:
+    """Build the trainer, and fill it from the newest whole checkpoint, or else with its starting weights."""
+    spec, started, bytes_before = context.spec, time.monotonic(), bytes_read()
+    context.beacon.enter("load")
+    checkpoint = find_checkpoint(context.attempt, context.world)
+    base_files = describe_base(context.attempt, context.world) if spec.lora.rank else {}
+    if checkpoint:
+        lora_base.require_same(context.attempt.run, base_files, checkpoint.manifest.base)
+    kernels = choose_kernels(spec)
+    # Building the model reads Python modules, which do not count.
+    checked_bytes = bytes_read() - bytes_before
+    trainer = Trainer(spec, kernels, context.world.device)
+    context.beacon.enter("load")
+    bytes_before = bytes_read()
+    # A LoRA checkpoint holds only the adapters.
+    if spec.lora.rank or not checkpoint:
+        progress = starting_weights(trainer, context)
+    if checkpoint:
+        restore(trainer, checkpoint)
+        progress = Progress.at(checkpoint.manifest)
+    read_bytes = checked_bytes + bytes_read() - bytes_before
+    _report_start(context, kernels, progress.step, read_bytes, started, is_resumed=bool(checkpoint))
+    return trainer, Saver(context, trainer, progress.step if checkpoint else None, base_files), progress
+
+
+def _report_start(
+    context: RankContext, kernels: str, step: int, own_read_bytes: int, started: float, *, is_resumed: bool
+) -> None:
+    read_bytes, device = sum(context.world.gather(own_read_bytes)), context.world.device.type
+    if context.world.leads:
+        fresh = f"weights from {context.spec.init_from.path}" if context.spec.init_from.path else "new weights"
+        print(f"{f'resumed from step {step}' if is_resumed else fresh}; {kernels} kernels on {device}")
+        kind, seconds = events.Resumed if is_resumed else events.Initialised, round(time.monotonic() - started, 3)
+        context.attempt.record(kind(step=step, kernels=kernels, device=device, read_bytes=read_bytes, seconds=seconds))
+
+
+def replay(attempt: Attempt, beacon: Heartbeat) -> None:
+    """Repeat the steps after each checkpoint of the short training, to show that a resume changes no loss."""
+    spec = attempt.submission.spec()
+    with _connected(attempt, spec, beacon) as context:
+        beacon.enter("load")
+        # The later one comes first, so that the trainer never holds the state that it is about to load.
+        checkpoints = [saved for saved in committed.resumable(attempt.run) if saved.step < spec.train.steps]
+        trainer = Trainer(spec, choose_kernels(spec), context.world.device)
+        if spec.lora.rank:
+            draw_weights(trainer)
+        for checkpoint in checkpoints:
+            beacon.enter("load")
+            restore(trainer, checkpoint)
+            steps = _bare_steps(context, trainer, Progress.at(checkpoint.manifest), spec.checkpoint.every_steps)
+            if context.world.leads:
+                attempt.record(events.Replayed(steps=steps))
+
+
+def compare_kernels(attempt: Attempt, beacon: Heartbeat) -> None:
+    """Repeat the short training with the torch kernels, to check Transformer Engine's against them."""
+    spec = attempt.submission.spec()
+    if spec.train.precision == "fp8":
+        spec = dataclasses.replace(spec, train=dataclasses.replace(spec.train, precision="bf16"))
+    with _connected(attempt, spec, beacon) as context:
+        beacon.enter("load")
+        trainer = Trainer(spec, "torch", context.world.device)
+        draw_weights(trainer)
+        steps = _bare_steps(context, trainer, Progress(), spec.train.steps)
+        if context.world.leads:
+            attempt.record(events.TorchKernels(steps=steps))
+
+
+def _bare_steps(context: RankContext, trainer: Trainer, progress: Progress, count: int) -> list[dict]:
+    """Train some steps without metrics or saves, and return their losses and gradient norms."""
+    spec, sets = context.spec, open_datasets(context.attempt.submission)
+    progress, steps = progress.following(blend_schedule(spec, sets)), []
+    batches = Batches(spec, sets, progress.position)
+    for _ in range(count):
+        context.beacon.enter("first step")
+        result = trainer.step(progress.step + 1, batches.training(progress.next_batch(spec).start, progress.tokens))
+        progress = progress.after_step(spec, result.loss, result.grad_norm)
+        steps.append({"step": progress.step, "loss": result.loss, "grad_norm": result.grad_norm})
+    return steps

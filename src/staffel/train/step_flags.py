@@ -1,20 +1,74 @@
-"""What all ranks agree on after a step. Each flag is set if any rank has raised it."""
+"""Has all ranks agree after each step whether to save and whether to stop, in one collective."""
 
-from dataclasses import dataclass
+import time
+from typing import NamedTuple
+
+from staffel.run import events
+from staffel.spec.schema.trainer import Spec
+from staffel.train.checkpoint.saver import Saver
+from staffel.train.progress import Progress, falls_on
+from staffel.train.telemetry.stragglers import Stragglers
+from staffel.train.world import RankContext
+
+# The steps and saves before a deadline may take this many times as long as those that were measured.
+_SAFETY_FACTOR = 2
 
 
-@dataclass(frozen=True)
-class Cues:
-    stop: bool = False
+class StepFlags(NamedTuple):
+    """What happens after a step. Each flag is set if any rank has raised it."""
+
+    stop: bool = False  # A user has asked the run to stop.
     yields: bool = False  # A changed submission waits to take over.
-    is_late: bool = False
-    by_signal: bool = False
+    is_late: bool = False  # Another step would not end before the deadline.
     save: bool = False
+    by_signal: bool = False
     is_writing: bool = False  # The files of the save under way are not all written yet.
     compares_speeds: bool = False  # It is time to look for slow ranks.
 
     @property
-    def ending(self) -> str | None:
+    def ending(self) -> type[events.TrainingEnded] | None:
         if self.stop:
-            return "stopped"
-        return "paused" if self.is_late or self.by_signal else "yielded" if self.yields else None
+            return events.Stopped
+        return events.Paused if self.is_late or self.by_signal else events.Yielded if self.yields else None
+
+
+class FlagVote:
+    """Collects the ranks' flags. Only rank 0 reads the run directory, and watches the deadline."""
+
+    def __init__(self, context: RankContext, saver: Saver, dataset_count: int) -> None:
+        self._context, self._spec, self._saver = context, context.spec, saver
+        self._stragglers = Stragglers(context)
+        self._validation_samples = dataset_count * self._spec.validation.batches * self._spec.train.global_batch
+        self._is_bench = context.attempt.submission.is_bench
+
+    def agree(self, progress: Progress, next_step_seconds: float, forward_seconds: float | None) -> StepFlags:
+        """Return the flags of all ranks, and compare their speeds if that is due. Collective."""
+        self._stragglers.add(forward_seconds or 0.0)
+        own = {
+            "by_signal": self._context.beacon.got_sigterm,
+            "is_writing": self._saver.is_writing(),
+            "compares_speeds": forward_seconds is not None and self._stragglers.is_due(),
+        }
+        if files := self._context.files:
+            instructions = files.instructions()
+            own["stop"], own["yields"] = instructions.stop, instructions.yields
+            needed_seconds = _SAFETY_FACTOR * self._seconds_for_one_more_step(progress, next_step_seconds)
+            own["is_late"] = time.time() + needed_seconds >= instructions.deadline_epoch_seconds
+            own["save"] = self._saver.is_due(progress.step)
+        flags = StepFlags(*self._context.world.anyone(*StepFlags(**own)))
+        if flags.compares_speeds:
+            self._stragglers.compare()
+        return flags
+
+    def _seconds_for_one_more_step(self, progress: Progress, step_seconds: float) -> float:
+        """Estimate the next step, with its validation and with the saves before the ranks could exit."""
+        samples = self._validation_samples if is_validation_due(self._spec, progress.step + 1) else 0
+        batches = samples / len(progress.next_batch(self._spec))
+        save_seconds = 0 if self._is_bench else self._saver.seconds_to_close(progress.step + 1)
+        # A validation batch has no backward pass, so it takes less than half a step.
+        return step_seconds * (1 + batches / 2) + save_seconds
+
+
+def is_validation_due(spec: Spec, step: int) -> bool:
+    every = spec.validation.every_steps
+    return falls_on(step, every) or (every > 0 and step == spec.train.steps)

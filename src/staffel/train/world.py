@@ -3,15 +3,19 @@
 import math
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from staffel.run.directory import Attempt
+from staffel.run.heartbeat import Heartbeat
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.trainer import Spec
 from staffel.train.patches import megatron_core
+from staffel.train.run_files import RunFiles
 from staffel.train.startup.gpu import claim_gpu
 from staffel.train.startup.process_setup import keep_freed_memory
 
@@ -53,10 +57,31 @@ class World:
         dist.all_reduce(votes, dist.ReduceOp.MAX)
         return [bool(vote) for vote in votes.tolist()]
 
+    def barrier(self) -> None:
+        self.anyone(False)
+
+
+@dataclass(frozen=True)
+class RankContext:
+    """What all parts of a connected rank share."""
+
+    attempt: Attempt
+    spec: Spec
+    world: World
+    beacon: Heartbeat
+
+    @cached_property
+    def files(self) -> RunFiles | None:
+        """Rank 0's thread for the run directory, which starts at its first use. The other ranks have none."""
+        return RunFiles(self.attempt) if self.world.leads else None
+
 
 def join(spec: Spec) -> World:
     """Meet the other ranks, at the rendezvous that the environment names."""
-    device = claim_gpu(spec) if spec.on_gpus else _claim_cpu()
+    device = claim_gpu(spec) if spec.on_gpus else torch.device("cpu")
+    if not spec.on_gpus:
+        megatron_core.run_without_gpu(device)
+        keep_freed_memory()
     dist.init_process_group("nccl" if spec.on_gpus else "gloo", timeout=_patience(spec))
     form_groups(spec)
     return World(dist.get_rank(), dist.get_world_size(), device)
@@ -76,10 +101,3 @@ def form_groups(spec: Spec) -> None:
 
 def _patience(spec: Spec) -> timedelta:
     return timedelta(seconds=min(parse_seconds(spec.job.collective_timeout), _LONGEST_WAIT_SECONDS))
-
-
-def _claim_cpu() -> torch.device:
-    device = torch.device("cpu")
-    megatron_core.run_without_gpu(device)
-    keep_freed_memory()
-    return device

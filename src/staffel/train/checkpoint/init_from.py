@@ -1,7 +1,7 @@
 """Loads the run's copy of what `init_from` names, in any layout. No rank reads rows that it does not hold."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -10,7 +10,6 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing import ShardedTensor
 
 from staffel.convert.checkpoint.arrays import Array, WeightReader, as_float32
-from staffel.convert.checkpoint.torch_files import TorchArchive
 from staffel.convert.hugging_face.hf_weights import HfWeights
 from staffel.convert.megatron_lm.megatron_weights import TrainingState, open_weights
 from staffel.data.corpus.sample_order import DataPosition
@@ -26,7 +25,7 @@ from staffel.train.model.initial_weights import initial_rows, initialise
 from staffel.train.model.shards import replica_group
 from staffel.train.progress import Progress
 from staffel.train.trainer import Trainer
-from staffel.train.world import World
+from staffel.train.world import RankContext, World
 
 _BLOCK_ELEMENTS = 1 << 25
 
@@ -47,8 +46,11 @@ def describe_base(attempt: Attempt, world: World) -> Files:
     return dict(sorted(item for share in shares for item in share.items()))
 
 
-def load_origin(trainer: Trainer, attempt: Attempt, world: World) -> Progress:
-    origin = attempt.run.init_from_dir
+def starting_weights(trainer: Trainer, context: RankContext) -> Progress:
+    if not trainer.spec.init_from.path:
+        draw_weights(trainer)
+        return Progress()
+    origin = context.attempt.run.init_from_dir
     if not origin.is_dir():
         raise StorageError(f"{origin} is gone. Submit again, which fetches {trainer.spec.init_from.path} anew.")
     try:
@@ -56,22 +58,16 @@ def load_origin(trainer: Trainer, attempt: Attempt, world: World) -> Progress:
             _load_weights(trainer, HfWeights(origin, trainer.spec))
             return Progress()
         checkpoint = open_weights(origin, trainer.spec)
-        training = TrainingState.read(checkpoint, trainer.spec) if _takes_all(trainer) else None
-        _verify(checkpoint.parts([*checkpoint.model_shapes(), *(training.keys() if training else ())]), world)
+        # A branch of a LoRA run has its training state in its checkpoints, and only the base here.
+        takes_state = trainer.spec.init_from.load == "all" and not trainer.spec.lora.rank
+        training = TrainingState.read(checkpoint, trainer.spec) if takes_state else None
+        parts = checkpoint.parts([*checkpoint.model_shapes(), *(training.keys() if training else ())])
+        for part in parts[context.world.rank :: context.world.size]:
+            part.verify()
         _load_weights(trainer, checkpoint)
         return _go_on_from(training, trainer) if training else Progress()
     except InputError as error:
         raise InputError(f"init_from.path={trainer.spec.init_from.path}: {error}") from None
-
-
-def _takes_all(trainer: Trainer) -> bool:
-    """A LoRA run's branch has its state in its checkpoints, and only the base here."""
-    return trainer.spec.init_from.load == "all" and not trainer.spec.lora.rank
-
-
-def _verify(parts: Sequence[TorchArchive], world: World) -> None:
-    for part in parts[world.rank :: world.size]:
-        part.verify()
 
 
 @torch.no_grad()

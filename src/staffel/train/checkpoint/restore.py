@@ -54,11 +54,10 @@ class _ArchivedError(StorageError):
 
 def _unless_archived(attempt: Attempt, checkpoint: Checkpoint, fault: str | None) -> str | None:
     """One more start costs less than going back, and the supervisor brings the archive's copy before each."""
-    # It has seen wrong sizes itself.
-    is_news = fault and not checkpoint.size_damage()
-    if is_news and checkpoint.step in committed.archived_steps(
-        attempt.run.events.read(), committed.archive_path(attempt.submission.spec())
-    ):
+    # The supervisor has already looked for wrong sizes.
+    if not fault or checkpoint.size_damage():
+        return fault
+    if checkpoint.step in attempt.run.state().archived_steps(committed.archive_path(attempt.submission.spec())):
         attempt.check_lease()
         committed.set_aside(attempt.run, checkpoint.path)
         raise _ArchivedError(

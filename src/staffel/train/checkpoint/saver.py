@@ -14,19 +14,17 @@ from pathlib import Path
 from staffel.errors import explained
 from staffel.plan.checkpoint_cost import expected_save_seconds
 from staffel.plan.failures import measured_interval_seconds
+from staffel.run import events
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.manifest import Files, Manifest
 from staffel.run.checkpoints.retention import Retention, RetentionRules, is_permanent
 from staffel.run.checkpoints.save_requests import SaveRequest
-from staffel.run.directory import Attempt
-from staffel.run.heartbeat import Heartbeat
 from staffel.spec.notation import parse_seconds
 from staffel.train.checkpoint import state
 from staffel.train.checkpoint.writer import Writer, retrying
-from staffel.train.progress import Progress
-from staffel.train.run_files import RunFiles
+from staffel.train.progress import Progress, falls_on
 from staffel.train.trainer import Trainer
-from staffel.train.world import World
+from staffel.train.world import RankContext
 
 
 @dataclass
@@ -44,17 +42,10 @@ class Saver:
     `start`, `finish` and `leave` are collective. `files` is None on every rank but 0.
     """
 
-    def __init__(
-        self,
-        attempt: Attempt,
-        trainer: Trainer,
-        world: World,
-        beacon: Heartbeat,
-        files: RunFiles | None,
-        resumed_step: int | None,
-        base: Files,
-    ) -> None:
-        self._attempt, self._trainer, self._world, self._beacon, self._files = attempt, trainer, world, beacon, files
+    def __init__(self, context: RankContext, trainer: Trainer, resumed_step: int | None, base: Files) -> None:
+        attempt, files = context.attempt, context.files
+        self._attempt, self._world, self._beacon, self._files = attempt, context.world, context.beacon, files
+        self._trainer, self._spec = trainer, trainer.spec
         self._saved_step, self._base = resumed_step, base
         self._writing: _Save | None = None
         self._committing: list[tuple[_Save, threading.Event]] = []
@@ -62,7 +53,7 @@ class Saver:
         self._retention = Retention(attempt.run, RetentionRules.of(trainer.spec))
         self._deleter = ThreadPoolExecutor(1, "prune")
         self._last_started, self._pruning_cpu_seconds = time.monotonic(), 0.0
-        self._saves = [event for event in attempt.submission.events() if event["event"] == "saved"] if files else []
+        self._saves = list(attempt.submission.state().all(events.Saved)) if files else []
         if files:
             self._deleter.submit(committed.delete, committed.abandoned_drafts(attempt))
 
@@ -80,7 +71,7 @@ class Saver:
         marked = any(request.keep for request in requests)
         manifest = Manifest(
             step=progress.step,
-            permanent=marked or is_permanent(self._trainer.spec, progress.step),
+            permanent=marked or is_permanent(self._spec, progress.step),
             submission=self._attempt.submission.number,
             tokens=progress.tokens,
             position=dataclasses.asdict(progress.position),
@@ -104,21 +95,22 @@ class Saver:
             self._beacon.enter("save")
             self._hand_to_rank_0(since=time.monotonic())
 
-    def is_wanted(self, step: int) -> bool:
+    def is_due(self, step: int) -> bool:
         """Whether a person has asked for a save of this step, or one is due by the clock. Only for rank 0."""
         assert self._files
         # In this order, a request that a commit has just closed cannot pass for a new one.
         under_way = [request for save in self._under_way() for request in save.requests]
         requests = self._files.instructions().saves
         self._asked = [request for request in requests if request.step <= step and request not in under_way]
-        return bool(self._asked) or time.monotonic() - self._last_started >= self._interval_seconds()
+        is_overdue = time.monotonic() - self._last_started >= self._interval_seconds()
+        return bool(self._asked) or is_overdue or self._is_scheduled(step)
 
-    def seconds_to_leave(self, *, is_save_due: bool) -> float:
+    def seconds_to_close(self, step: int) -> float:
         """How long it would take to finish the saves under way, any that is due, and a last one."""
-        count = len(self._under_way()) + is_save_due + 1
-        return count * expected_save_seconds(self._trainer.spec, self._saves)
+        count = len(self._under_way()) + (self._is_scheduled(step - 1) or self._is_scheduled(step)) + 1
+        return count * expected_save_seconds(self._spec, self._saves)
 
-    def leave(self, progress: Progress) -> None:
+    def close(self, progress: Progress) -> None:
         """End with a committed checkpoint of this step."""
         if self._saved_step != progress.step:
             self.start(progress)
@@ -137,8 +129,11 @@ class Saver:
         self._committing = [(save, done) for save, done in self._committing if not done.is_set()]
         return [save for save, _ in self._committing] + ([self._writing] if self._writing else [])
 
+    def _is_scheduled(self, step: int) -> bool:
+        return falls_on(step, self._spec.checkpoint.keep_every) or falls_on(step, self._spec.checkpoint.every_steps)
+
     def _interval_seconds(self) -> float:
-        spec = self._trainer.spec
+        spec = self._spec
         if spec.checkpoint.every == "auto":
             return measured_interval_seconds(spec, self._saves)
         return parse_seconds(spec.checkpoint.every) if spec.checkpoint.every else math.inf
@@ -162,15 +157,15 @@ class Saver:
         # The pruning comes after the record, so it counts with the next save.
         cpu_seconds = time.thread_time() - cpu_started + self._pruning_cpu_seconds
         blocked_seconds = seconds if save.is_last else min(seconds, save.blocked_seconds + cpu_seconds)
-        facts = {
-            "step": manifest.step,
-            "permanent": manifest.permanent,
-            "bytes": sum(file["bytes"] for file in manifest.files.values()),
-            "blocked_seconds": round(blocked_seconds, 3),
-            "seconds": round(seconds, 3),
-        }
-        self._saves.append(facts)
-        self._attempt.record("saved", **facts)
+        saved = events.Saved(
+            step=manifest.step,
+            permanent=manifest.permanent,
+            bytes=sum(file["bytes"] for file in manifest.files.values()),
+            blocked_seconds=round(blocked_seconds, 3),
+            seconds=round(seconds, 3),
+        )
+        self._saves.append(saved)
+        self._attempt.record(saved)
         print(f"saved step {manifest.step}")
         for request in save.requests:
             request.close(self._attempt.run)
@@ -180,7 +175,7 @@ class Saver:
 
     def _prune(self) -> None:
         try:
-            retired = self._retention.retire(self._attempt, has_archive=bool(self._trainer.spec.checkpoint.archive))
+            retired = self._retention.retire(self._attempt, has_archive=bool(self._spec.checkpoint.archive))
         except OSError as error:
             return self._attempt.warn(f"Old checkpoints could not be pruned. {explained(error)}")
         self._deleter.submit(committed.delete, retired)

@@ -1,18 +1,22 @@
 """The node checks that need torch. The ranks run them as they start, which spares a second import and rendezvous."""
 
+import os
+import socket
 import statistics
+import struct
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from staffel.errors import HardwareError, InputError, NetworkError
 from staffel.plan.network import TCP_REMEDY, needs_fast_network
-from staffel.run.directory import Attempt
+from staffel.run import events
 from staffel.run.heartbeat import Heartbeat
-from staffel.spec.schema.trainer import Spec
 from staffel.train.telemetry.stopwatch import timed
-from staffel.train.telemetry.tcp_traffic import tcp_bytes_received
-from staffel.train.world import World
+from staffel.train.world import RankContext, World
 
 # By whether the device is a GPU. A CPU's cores are shared, so their speed says less.
 _MATRIX_ROWS = {True: 4096, False: 256}
@@ -20,20 +24,22 @@ _SLOWDOWN = {True: 1.3, False: 4.0}
 _REDUCED_NUMBERS = {True: 1 << 24, False: 1 << 14}
 _PRODUCTS_A_ROUND = 20
 _ROUNDS = 3
+_TCP_RECEIVED = struct.Struct("128xQ")  # tcpi_bytes_received, in Linux's struct tcp_info.
 
 
-def probe(attempt: Attempt, spec: Spec, world: World, beacon: Heartbeat) -> None:
+def probe(context: RankContext) -> None:
     """Collective."""
-    beacon.enter("checks")
-    figures: dict[str, float] = {}
+    spec, world = context.spec, context.world
+    context.beacon.enter("checks")
+    figures: dict[str, Any] = {}
     if "matmul" not in spec.job.skip_checks:
-        figures |= _matmul(world, beacon, spec.on_gpus)
+        figures |= _matmul(world, context.beacon, spec.on_gpus)
     if "all-reduce" not in spec.job.skip_checks and world.size > 1:
         figures |= _all_reduce(world, spec.on_gpus)
     if spec.on_gpus:
         torch.cuda.empty_cache()
     if world.leads:
-        attempt.record("probed", **figures)
+        context.attempt.record(events.Probed(**figures))
     if figures.get("over_tcp") and needs_fast_network(spec):
         raise InputError(
             f"NCCL fell back to TCP, although the site has {spec.site.fabric}. {TCP_REMEDY} "
@@ -85,3 +91,24 @@ def _all_reduce(world: World, on_gpu: bool) -> dict[str, float]:
     # A rank may have had its part in the buffer before it looked. But each node must receive the whole sum.
     over_tcp = sum(world.gather_numbers(tcp_bytes_received() - received)) > numbers.nbytes / 2
     return {"all_reduce_gb_per_second": round(bus_bytes / seconds() / 1e9, 3), "over_tcp": over_tcp}
+
+
+def tcp_bytes_received() -> int:
+    by_socket = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(OSError, struct.error):
+            if (name := str(link.readlink())).startswith("socket:"):
+                by_socket[name] = _socket_bytes_received(int(link.name))
+    return sum(by_socket.values())
+
+
+def _socket_bytes_received(descriptor: int) -> int:
+    copy = os.dup(descriptor)
+    try:
+        # As non-blocking, so that Python's default timeout cannot change the flags that the copy shares.
+        wrapped = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, copy)
+    except OSError:
+        os.close(copy)
+        raise
+    with wrapped:
+        return _TCP_RECEIVED.unpack(wrapped.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_RECEIVED.size))[0]

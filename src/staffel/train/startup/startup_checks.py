@@ -15,18 +15,32 @@ import torch
 from staffel.data.corpus import checksum_task
 from staffel.data.corpus.datasets import Dataset, checksum_guards
 from staffel.errors import StorageError
-from staffel.run import software
+from staffel.run import events, software
 from staffel.run.directory import Attempt
 from staffel.spec.notation import format_indices, parse_indices
 from staffel.storage import checksums
-from staffel.train.world import World
+from staffel.train.startup.device_checks import probe
+from staffel.train.world import RankContext, World
 
 _OPTIONAL_PACKAGES = ("transformer-engine", "apex", "flash-attn", "triton", "numpy", "bitsandbytes")
 # What each rank compares of touched token files before the first step. The rest is compared when it is read.
 _START_CHECK_BYTES = 1 << 26
 
 
-def report_ranks(attempt: Attempt, world: World) -> None:
+def run_startup_checks(context: RankContext, sets: Sequence[Dataset]) -> None:
+    """Check the ranks' pinning, the token files and the devices, and record the software's versions. Collective."""
+    attempt, world = context.attempt, context.world
+    _report_ranks(attempt, world)
+    if world.leads:
+        _report_versions(attempt, world)
+    _check_token_files(sets, world)
+    probe(context)
+    if world.leads:
+        # This process takes the checksums of large token files, and ends with rank 0.
+        checksum_task.start(attempt.submission, sets)
+
+
+def _report_ranks(attempt: Attempt, world: World) -> None:
     ranks: list[dict[str, Any]] = world.gather(
         {
             "rank": world.rank,
@@ -41,20 +55,17 @@ def report_ranks(attempt: Attempt, world: World) -> None:
     if not world.leads:
         return
     plan = attempt.submission.read("pinning")
-    faults = [
-        fault for rank in ranks if (fault := _misplaced(rank, plan[rank["local_rank"]], rank.pop("derived_cores")))
-    ]
+    findings = [_misplaced(rank, plan[rank["local_rank"]], rank.pop("derived_cores")) for rank in ranks]
+    faults = [fault for fault in findings if fault]
     if "STAFFEL_CORES" in os.environ:
         faults += _short_of_cores(ranks, sum(pin["core_count"] for pin in plan))
     attempt.write_ranks(ranks)
-    attempt.record("pinned", misplaced=len(faults), example=faults[0] if faults else None)
+    attempt.record(events.Pinned(misplaced=len(faults), example=faults[0] if faults else None))
     if faults:
         attempt.warn(f"{len(faults)} of {world.size} ranks are not pinned as planned, and may be slow: {faults[0]}.")
 
 
-def report_versions(attempt: Attempt, world: World) -> None:
-    if not world.leads:
-        return
+def _report_versions(attempt: Attempt, world: World) -> None:
     versions = {"python": platform.python_version(), "torch": torch.__version__}
     versions["megatron-core"] = megatron.core.__version__
     for name in _OPTIONAL_PACKAGES:
@@ -66,23 +77,16 @@ def report_versions(attempt: Attempt, world: World) -> None:
     software.record_versions(attempt, versions)
 
 
-def check_shards(sets: Sequence[Dataset], world: World) -> None:
+def _check_token_files(sets: Sequence[Dataset], world: World) -> None:
     files = [shard.file for each in sets for shard in each.shards]
     for file in files[world.rank :: world.size]:
         if not file.is_unchanged():
             raise StorageError(
                 f"{file.prefix}.bin is gone, or has changed since the submit. Restore it, or submit again."
             )
-    for error in checksums.find_changed_files(
-        checksum_guards(sets)[world.rank :: world.size], _START_CHECK_BYTES
-    ).values():
+    guards = checksum_guards(sets)[world.rank :: world.size]
+    for error in checksums.find_changed_files(guards, _START_CHECK_BYTES).values():
         raise error
-
-
-def complete_checksums(attempt: Attempt, sets: Sequence[Dataset], world: World) -> None:
-    """Have the first rank start the process that takes the checksums of large token files. It ends with that rank."""
-    if world.leads:
-        checksum_task.start(attempt.submission, sets)
 
 
 def _short_of_cores(ranks: list[dict[str, Any]], wanted: int) -> list[str]:

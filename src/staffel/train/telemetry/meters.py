@@ -1,26 +1,29 @@
 """What each step costs in time, memory and energy."""
 
+import ctypes
 import math
 import resource
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from staffel.models.parameters import step_flops
-from staffel.run.directory import Submission
-from staffel.train.telemetry.energy import EnergyCounter
 from staffel.train.telemetry.stopwatch import StepClock
-from staffel.train.world import World
+from staffel.train.world import RankContext
+
+_NVML_LIBRARY, _NVML_SUCCESS = "libnvidia-ml.so.1", 0
 
 
 class Meters:
     """The times are this rank's. Memory and energy are those of all ranks."""
 
-    def __init__(self, submission: Submission, world: World, clock: StepClock) -> None:
-        self._spec, self._world, self._clock = submission.spec(), world, clock
+    def __init__(self, context: RankContext, clock: StepClock) -> None:
+        submission, world = context.attempt.submission, context.world
+        self._spec, self._world, self._clock = context.spec, world, clock
         rated = submission.read("gpu")["tflops"] * 1e12 if submission.has("gpu") else math.nan
         self._seconds_at_peak = step_flops(self._spec) / (world.size * rated)
         self._read_joules = _energy_counter(world.device)
@@ -37,14 +40,14 @@ class Meters:
     def got_data(self) -> None:
         self._data_seconds = time.monotonic() - self._started
 
-    def end_step(self, tokens: int) -> dict[str, float | None]:
+    def end_step(self, batch_size: int) -> dict[str, Any]:
         """Collective. Returns the fields of the step's line of metrics."""
         before, self._joules = self._joules, _or_nan(self._read_joules)
         # This waits for a GPU to end the step, and so comes before the clocks.
         peak_bytes, joules = self._of_all(_or_nan(lambda: _peak_bytes(self._world.device)), self._joules - before)
         parts = self._clock.parts()
         between, self._ended = self._started - self._ended, time.monotonic()
-        seconds = self._ended - self._started
+        seconds, tokens = self._ended - self._started, batch_size * self._spec.model.seq
         fields = {
             "step_seconds": seconds,
             "data_seconds": self._data_seconds,
@@ -65,6 +68,25 @@ class Meters:
         dist.all_reduce(values := values.to(self._world.device, non_blocking=True))
         values = values.cpu()
         return values[:-1].max().item(), values[-1].item()
+
+
+class EnergyCounter:
+    """Found by UUID, since NVML numbers all of a node's GPUs, and CUDA only the visible ones."""
+
+    def __init__(self, uuid: str) -> None:
+        """Raises OSError where there is no library, or it does not know the GPU."""
+        self._nvml, self._handle = ctypes.CDLL(_NVML_LIBRARY), ctypes.c_void_p()
+        name = f"GPU-{uuid.removeprefix('GPU-')}"
+        status = self._nvml.nvmlInit_v2()
+        status = status or self._nvml.nvmlDeviceGetHandleByUUID(name.encode(), ctypes.byref(self._handle))
+        if status != _NVML_SUCCESS:
+            raise OSError(f"NVML does not open {name}: error {status}")
+
+    def joules(self) -> float:
+        """Since the driver was loaded. NaN where the GPU does not say, as before Volta."""
+        millijoules = ctypes.c_uint64()
+        status = self._nvml.nvmlDeviceGetTotalEnergyConsumption(self._handle, ctypes.byref(millijoules))
+        return millijoules.value / 1000 if status == _NVML_SUCCESS else math.nan
 
 
 def _energy_counter(device: torch.device) -> Callable[[], float]:

@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 from megatron.core.utils import configure_nvtx_profiling
 
-from staffel.run.directory import Attempt
-from staffel.run.heartbeat import Heartbeat
+from staffel.run import events
 from staffel.spec.notation import parse_indices
-from staffel.spec.schema.trainer import NVTX_CAPTURE, Spec
+from staffel.spec.schema.trainer import NVTX_CAPTURE
+from staffel.system import atomic
 from staffel.train.patches import pytorch
 from staffel.train.telemetry.stopwatch import Marker, StepClock
-from staffel.train.world import World
+from staffel.train.world import RankContext
 
 _REPORT_SECONDS = 120
 _MEMORY_EVENTS = 100_000
@@ -24,8 +24,9 @@ _MEMORY_EVENTS = 100_000
 class Profiler:
     """Every rank keeps to its steps, also those that only wait for the traced ones."""
 
-    def __init__(self, attempt: Attempt, spec: Spec, world: World, beacon: Heartbeat, clock: StepClock) -> None:
-        self._attempt, self._spec, self._world, self._beacon, self._clock = attempt, spec, world, beacon, clock
+    def __init__(self, context: RankContext, clock: StepClock) -> None:
+        attempt, spec, world = context.attempt, context.spec, context.world
+        self._attempt, self._spec, self._world, self._beacon, self._clock = attempt, spec, world, context.beacon, clock
         self._steps = set(parse_indices(spec.profile.steps) if spec.profile.tool else ())
         self._is_chosen = world.rank in parse_indices(spec.profile.ranks)
         self._path = attempt.run.trace(attempt.number, world.rank, spec.profile.tool)
@@ -58,9 +59,9 @@ class Profiler:
         with self._only_warning():
             self._trace.close()
         if self._is_chosen and (path := _written(self._path)):
-            self._attempt.record("profiled", rank=self._world.rank, path=str(path))
+            self._attempt.record(events.Profiled(rank=self._world.rank, path=str(path)))
             print(f"wrote {path}")
-        self._world.anyone(False)
+        self._world.barrier()
 
     @contextmanager
     def _only_warning(self) -> Iterator[None]:
@@ -75,7 +76,8 @@ def _torch_profiler(path: Path, device: torch.device) -> Iterator[Marker]:
     kinds = torch.profiler.ProfilerActivity
     with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA] if device.type == "cuda" else [kinds.CPU]) as trace:
         yield torch.profiler.record_function
-    with _whole(path) as draft:
+    # torch compresses the trace if its name ends in .gz.
+    with atomic.draft_path(path, keep_suffix=True) as draft:
         trace.export_chrome_trace(str(draft))
 
 
@@ -103,22 +105,16 @@ def _written(path: Path) -> Path | None:
 
 
 @contextmanager
-def memory_snapshot(attempt: Attempt, spec: Spec, world: World) -> Iterator[None]:
+def memory_snapshot(context: RankContext) -> Iterator[None]:
     """It is written before the failure is reported, since the ranks are killed soon after that."""
-    if spec.profile.memory and world.device.type == "cuda":
+    if context.spec.profile.memory and context.world.device.type == "cuda":
         pytorch.record_memory_history(stacks="python", max_entries=_MEMORY_EVENTS)
     try:
         yield
     except torch.OutOfMemoryError:
         with suppress(Exception):
-            with _whole(path := attempt.memory_snapshot(world.rank)) as draft:
+            path = context.attempt.memory_snapshot(context.world.rank)
+            with atomic.draft_path(path) as draft:
                 pytorch.dump_memory_snapshot(str(draft))
             print(f"wrote {path}, which pytorch.org/memory_viz opens")
         raise
-
-
-@contextmanager
-def _whole(path: Path) -> Iterator[Path]:
-    """A rank that is killed while it writes leaves no half of a file under the real name."""
-    yield (draft := path.with_name(f".{path.name}"))
-    draft.replace(path)

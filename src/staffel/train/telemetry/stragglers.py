@@ -6,11 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
-from staffel.run.directory import Attempt
+from staffel.run import events
 from staffel.spec.notation import format_indices
-from staffel.spec.schema.trainer import Spec
-from staffel.train.run_files import RunFiles
-from staffel.train.world import World
+from staffel.train.world import RankContext
 
 _WINDOW_SECONDS = 10
 _WINDOWS_IN_A_ROW = 4
@@ -19,8 +17,13 @@ _SLOWDOWN = {True: 1.08, False: 1.5}
 
 
 class Stragglers:
-    def __init__(self, attempt: Attempt, spec: Spec, world: World, files: RunFiles | None) -> None:
-        self._attempt, self._spec, self._world, self._files = attempt, spec, world, files
+    def __init__(self, context: RankContext) -> None:
+        self._attempt, self._spec, self._world, self._files = (
+            context.attempt,
+            context.spec,
+            context.world,
+            context.files,
+        )
         self._seconds = 0.0
         self._opened = time.monotonic()
         self._windows_slow: Counter[int] = Counter()
@@ -40,16 +43,15 @@ class Stragglers:
             return
         slow = slowdowns(everyone, self._spec.parallel.pipeline, _SLOWDOWN[self._spec.on_gpus])
         self._windows_slow = Counter({rank: self._windows_slow[rank] + 1 for rank in slow})
-        if ranks := [
-            rank for rank in slow if self._windows_slow[rank] >= _WINDOWS_IN_A_ROW and rank not in self._named
-        ]:
+        ranks = [rank for rank in slow if self._windows_slow[rank] >= _WINDOWS_IN_A_ROW and rank not in self._named]
+        if ranks:
             self._named.update(ranks)
             self._files.later(partial(self._name, ranks, max(slow[rank] for rank in ranks)))
 
     def _name(self, ranks: list[int], slowdown: float) -> None:
         places = self._attempt.ranks()
         hosts = sorted({places[rank]["host"] for rank in ranks})
-        self._attempt.record("slow", ranks=ranks, hosts=hosts, slowdown=round(slowdown, 2))
+        self._attempt.record(events.Slow(ranks=ranks, hosts=hosts, slowdown=round(slowdown, 2)))
         self._attempt.warn(
             f"Rank {format_indices(ranks)} on {', '.join(hosts)} is persistently slow: its forward pass takes "
             f"{slowdown:.2f} times its peers'. Every rank waits for it. To avoid the node, add it to job.exclude."
