@@ -15,7 +15,7 @@ from staffel.cli.run.report import report
 from staffel.report.html import content
 from staffel.report.submission_status import SubmissionStatus
 from staffel.spec.secret_detection import MASK, SecretMasker
-from staffel.tracking import wandb_config
+from staffel.tracking.wandb_session import masked_config
 
 MARKUP = '</script><!--<img src=x onerror=alert(1)><b>B</b><a href="//x.invalid">&amp;</a>%{y}{{7*7}}'
 
@@ -150,7 +150,7 @@ def test_the_report_and_wandbs_config_mask_the_same(tmp_path, write):
     plain = ("env.NCCL_DEBUG=visible-value", "checkpoint.export=true")
     script.submit(*map("=".join, secrets.items()), *plain, changes=changes)
     script.record("ended", state="failed", cause="config", detail="Refused: me:s3cret-one")
-    for text in (write(script).read_text(), json.dumps(wandb_config.config(script.spec, None))):
+    for text in (write(script).read_text(), json.dumps(masked_config(script.spec, None))):
         assert ("s3cret" in text, "visible-value" in text) == (False, True)
 
 

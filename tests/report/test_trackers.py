@@ -36,10 +36,10 @@ from staffel.spec.schema.trainer import Spec
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
 from staffel.supervise.tasks import uploads
-from staffel.tracking import feeds
-from staffel.tracking import wandb_online as wandb_copy
-from staffel.tracking.metric_history import Course, Mark, settled_step
-from staffel.tracking.wandb_session import Place
+from staffel.tracking import wandb_tracker
+from staffel.tracking.tensorboard import TensorBoardTracker
+from staffel.tracking.wandb_session import Destination
+from staffel.tracking.wandb_tracker import Watermark, settled_step, wandb_destination
 
 slow, long = pytest.mark.slow, pytest.mark.long
 QUICK = ("model.layers=1", "env.OMP_NUM_THREADS=1")
@@ -80,17 +80,18 @@ def warnings_of(run):
 
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(1, 9), st.booleans()), min_size=1, max_size=6))
 def test_a_copy_is_kept_exactly_as_far_as_it_is_still_true(tmp_path_factory, attempts):
-    course, truth, copy, mark = Course(Run(tmp_path_factory.mktemp("course"))), [], [], Mark()
+    run = Run(tmp_path_factory.mktemp("run"))
+    history, truth, copy, mark = run.metric_history(), [], [], Watermark()
     for attempt, (back, steps, is_copied) in enumerate(attempts, 1):
         del truth[max(0, len(truth) - back) :]
         for _ in range(steps):
             truth.append({"step": len(truth) + 1, "attempt": attempt, "time": float(attempt)})
-            course.run.metrics.append(truth[-1])
-        course.refresh()
-        step = course.agrees_until(len(copy), mark)
+            run.metrics.append(truth[-1])
+        history.refresh()
+        step = mark.last_valid_step(len(copy), history.stretches)
         assert step == sum(line in truth for line in copy)
         if is_copied:
-            copy, mark = [*copy[:step], *course.lines(step, course.last_step)], Mark.of(course.newest)
+            copy, mark = [*copy[:step], *history.lines(step, history.last_step)], mark.raised_to(history.newest)
             assert copy == truth
 
 
@@ -173,7 +174,7 @@ def test_a_sync_that_is_killed_midway_or_has_a_rival_leaves_no_duplicate(written
     server.most_rows = None
     server.answers.set()
     server.rewinds = False
-    monkeypatch.setattr(wandb_copy, "_SESSION_STEPS", 30)
+    monkeypatch.setattr(wandb_tracker, "_SESSION_STEPS", 30)
     sync(run.path)
     assert server.only_run.series() == run.final()
 
@@ -243,7 +244,7 @@ def test_the_public_server_and_its_key_are_the_clients_and_earlier_uploads_count
     write_netrc_auth(host=f"https://{machine}" if machine else DEFAULT_BASE_URL, api_key=KEY)
     assert wandb_access.api_key(run.submission.spec()) == KEY
     run.run.record("uploading", server="https://api.wandb.ai", entity="ours", project="lm", copy=1, url="")
-    assert feeds.wandb_place(run.submission) == Place(DEFAULT_BASE_URL, "ours", "lm")
+    assert wandb_destination(run.submission) == Destination(DEFAULT_BASE_URL, "ours", "lm")
 
 
 @slow
@@ -263,7 +264,7 @@ def test_nothing_is_uploaded_unasked(written, monkeypatch):
     assert "--project" in sync(run.path, status=2)["error"]
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.delenv("WANDB_BASE_URL")
-    assert feeds.wandb_place(run.submission) is None
+    assert wandb_destination(run.submission) is None
 
 
 def test_the_specs_env_can_disable_wandb(written, server):
@@ -329,12 +330,12 @@ def test_a_follower_takes_up_a_change(invented, monkeypatch, tmp_path):
 def test_a_lock_holds_only_its_own_destination(written, server):
     run = written("wandb.project=lm", "tensorboard=tb").train(1, 5, saves=[5])
     both = [
-        feeds.tensorboard_feed(run.submission, "tb"),
-        feeds.wandb_feed(run.submission, feeds.wandb_place(run.submission), print),
+        TensorBoardTracker(run.submission, "tb"),
+        wandb_tracker.wandb_tracker(run.submission, wandb_destination(run.submission), print),
     ]
     script = "import sys, pathlib, staffel.system.locks as it\n"
     script += "print([it.Locks(pathlib.Path(path)).take() for path in sys.argv[1:]], flush=True); sys.stdin.read()"
-    holder = [sys.executable, "-c", script, *(feed.copy.lock for feed in both)]
+    holder = [sys.executable, "-c", script, *(tracker.lock_file for tracker in both)]
     with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
         job.stdout.readline()
         same, other = sync(run.path), sync(run.path, "--project", "other", "--tensorboard", "other")
@@ -366,11 +367,11 @@ def test_tensorboard_has_each_steps_final_value_for_a_new_reader_and_for_one_tha
 
 
 def test_memory_does_not_grow_with_the_steps(written):
-    course = Course(written().train(1, 2000).train(1001, 3000).run)
+    history = written().train(1, 2000).train(1001, 3000).run.metric_history()
     tracemalloc.start()
     try:
-        course.refresh()
-        assert sum(1 for _ in course.lines(0, 3000)) == 3000
+        history.refresh()
+        assert sum(1 for _ in history.lines(0, 3000)) == 3000
         assert tracemalloc.get_traced_memory()[1] < 100_000
     finally:
         tracemalloc.stop()

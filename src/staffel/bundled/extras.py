@@ -1,6 +1,7 @@
 """In a bare clone, a package's extra is installed only once something needs it."""
 
 import importlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -14,6 +15,13 @@ def install_extra(name: str) -> bool:
     if (setup := os.environ.get("STAFFEL_SETUP")) and subprocess.call([setup, name], stdout=sys.stderr):
         raise StaffelError(f"Staffel's `{name}` extra could not be installed. pip's reason is above.")
     return bool(setup)
+
+
+def ensure_extra(name: str, *, module: str) -> bool:
+    """Install an extra unless this module of it is there. Return False if it is missing and that is up to the user."""
+    is_installed = bool(importlib.util.find_spec(module)) or install_extra(name)
+    importlib.invalidate_caches()
+    return is_installed
 
 
 def import_data_library(name: str) -> Any:

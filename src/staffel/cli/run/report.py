@@ -1,14 +1,12 @@
 """`staffel report`."""
 
-import importlib
-import importlib.util
 import os
 from pathlib import Path
 from typing import Any
 
 import click
 
-from staffel.bundled.extras import install_extra
+from staffel.bundled.extras import ensure_extra
 from staffel.cli.display.output import Command, json_option, print_json, say
 from staffel.errors import InputError
 from staffel.report.html.content import RunReport, read_report
@@ -41,7 +39,8 @@ def report(targets: tuple[str, ...], output: Path, overwrite: bool, as_json: boo
         raise InputError(
             f"{output} exists, and is not a report of Staffel's. Name another --output, or add --overwrite."
         )
-    _ensure_plotly()
+    if not ensure_extra("plot", module="plotly"):
+        raise InputError("The report needs plotly. Install Staffel with its `plot` extra.")
     from staffel.report.html.page import render
 
     reports = list(map(read_report, runs))
@@ -79,14 +78,6 @@ def _write(page: bytes, output: Path, runs: list[Run]) -> int:
     readers = Readers.allowed_by([source for source in (*sources, path) if source.exists()], path.parent)
     with atomic.writing(path, readers) as file:
         return file.write(page)
-
-
-def _ensure_plotly() -> None:
-    if importlib.util.find_spec("plotly"):
-        return
-    if not install_extra("plot"):
-        raise InputError("The report needs plotly. Install Staffel with its `plot` extra.")
-    importlib.invalidate_caches()
 
 
 def _as_json(run_report: RunReport) -> dict[str, Any]:

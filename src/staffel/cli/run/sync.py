@@ -4,15 +4,15 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import click
 
+from staffel.bundled.extras import ensure_extra
 from staffel.cli.display.output import Command, command_line, json_option, print_json, say, warn
 from staffel.cli.display.progress_bar import byte_progress
-from staffel.cli.run import sync_trackers
-from staffel.cli.run.sync_trackers import TrackerOptions
 from staffel.errors import InputError, StaffelError
 from staffel.report.status.polling import EndWatch
 from staffel.run import sharing
@@ -23,11 +23,13 @@ from staffel.spec.notation import format_bytes, parse_seconds
 from staffel.storage.archive import Archive, ArchiveUpdater
 from staffel.storage.copier import ProgressCallback
 from staffel.submit import delivery
+from staffel.submit.checks.wandb_setup import project_fault
 from staffel.system import permissions
-from staffel.tracking.feeds import is_wandb_disabled
+from staffel.tracking.tensorboard import TensorBoardTracker
+from staffel.tracking.tracker import Tracker
+from staffel.tracking.wandb_tracker import is_wandb_disabled, wandb_destination, wandb_tracker
 
-_POLL_SECONDS = 2
-_RESTAGE_SECONDS = 60
+_POLL_SECONDS, _LOCK_POLL_SECONDS, _RESTAGE_SECONDS = 2, 0.5, 60
 
 
 @click.command(cls=Command)
@@ -38,98 +40,136 @@ _RESTAGE_SECONDS = 60
 @click.option("--live", is_flag=True, help="Give W&B the steps that no checkpoint holds yet, too.")
 @click.option("--tensorboard", metavar="DIR", help="Write TensorBoard's files there. Default: tensorboard.dir.")
 @json_option
-def sync(
-    target: str,
-    follow: bool,
-    project: str | None,
-    entity: str | None,
-    live: bool,
-    tensorboard: str | None,
-    as_json: bool,
-) -> None:
+def sync(target: str, follow: bool, as_json: bool, **tracker_options: Any) -> None:
     """Bring W&B, TensorBoard, the archive and the staged data up to date, from a login node."""
-    run, options = find_run(target), TrackerOptions(project, entity, tensorboard, live)
+    run, options = find_run(target), _TrackerOptions(**tracker_options)
     submission = run.require_submission().claimed()
     with ExitStack() as stack:
-        syncer = _Sync(submission, options, may_write=_begin_writing(run, options, stack))
-        stack.callback(syncer.abandon)
-        _require_work(syncer)
+        syncer = _Syncer(submission, options, may_write=_begin_writing(run, options, stack))
+        # After Ctrl-C or a failure, W&B's client would otherwise leave its temporary files behind.
+        stack.callback(syncer.release_trackers)
+        syncer.require_work()
         if follow:
             syncer.follow()
-        found = syncer.finish()
+        result = syncer.finish()
     if as_json:
-        print_json({"run_dir": str(run.path), **found})
+        print_json({"run_dir": str(run.path), **result})
 
 
-class _Sync:
+@dataclass(frozen=True)
+class _TrackerOptions:
+    project: str | None
+    entity: str | None
+    tensorboard: str | None
+    live: bool
+
+    @property
+    def ask_for_wandb(self) -> bool:
+        return bool(self.project or self.entity or self.live)
+
+
+class _Syncer:
     """Keeps the trackers, the archive and the staged data up to date, as the run's newest submission wants them."""
 
-    def __init__(self, submission: Submission, options: TrackerOptions, *, may_write: bool) -> None:
+    def __init__(self, submission: Submission, options: _TrackerOptions, *, may_write: bool) -> None:
         self._run, self._options, self._may_write = submission.run, options, may_write
         self._copied_steps: list[int] = []
         self._use_submission(submission)
 
+    def require_work(self) -> None:
+        spec = self._submission.spec()
+        if not spec.checkpoint.archive and spec.data.stage == "none" and not self._trackers:
+            if spec.wandb.project and is_wandb_disabled(spec):
+                raise InputError(
+                    "There is nothing to sync: WANDB_MODE is disabled, in this shell or in the spec's env."
+                )
+            raise InputError(
+                f"There is nothing to sync: {spec.name} has none of wandb.project, tensorboard.dir, checkpoint.archive "
+                "and data.stage. For W&B add --project NAME, and for TensorBoard --tensorboard DIR."
+            )
+        if self._archive and self._archive.path == self._run.path:
+            raise InputError(f"{self._archive.path} is the archive itself. Name the run.")
+
     def follow(self) -> None:
-        watch, restaged_time = EndWatch(self.submission), -math.inf
+        watch, restaged_time = EndWatch(self._submission), -math.inf
         while not watch.has_ended():
             self._follow_change()
-            for feed in self.feeds:
-                feed.look(warn)
+            for tracker in self._trackers:
+                tracker.poll(warn)
             self._warn_if_live_ignored()
-            if self._pace:
-                self._copied_steps += _with_progress(self._pace.update_if_due) or []
-            if self._may_write and time.monotonic() - restaged_time > _RESTAGE_SECONDS:
-                _restage(self.submission)
+            if self._archive_updater:
+                self._copied_steps += _with_progress(self._archive_updater.update_if_due) or []
+            if time.monotonic() - restaged_time > _RESTAGE_SECONDS:
+                self._restage()
                 restaged_time = time.monotonic()
             time.sleep(_POLL_SECONDS)
 
     def finish(self) -> dict[str, Any]:
+        """Bring everything up to date, also if a tracker fails. Return the content of `--json`."""
         self._follow_change()
-        outcomes, failures = sync_trackers.finish(self.submission, self.feeds)
+        result: dict[str, Any] = {"archive": None, "archived_steps": [], "wandb": None, "tensorboard": None}
+        failures = []
+        for tracker in self._trackers:
+            try:
+                result[tracker.name] = _finish_tracker(tracker, self._submission)
+            except StaffelError as error:
+                failures.append(f"{error} Nothing is lost: the next sync goes on from there.")
         self._warn_if_live_ignored()
-        archive = self.archive
-        self._copied_steps += update_archive(self._run, archive) if archive else []
-        staged_bytes = _restage(self.submission) if self._may_write else 0
-        kept = [checkpoint.step for checkpoint in reversed(committed.resumable(archive.copy))] if archive else []
-        if archive:
-            say(f"Steps in {archive.path}: {', '.join(map(str, kept)) or 'none yet'}")
+        if archive := self._archive:
+            self._copied_steps += update_archive(self._run, archive)
+            steps = [checkpoint.step for checkpoint in reversed(committed.resumable(archive.copy))]
+            say(f"Steps in {archive.path}: {', '.join(map(str, steps)) or 'none yet'}")
+            result.update(archive=str(archive.path), archived_steps=steps)
+        result.update(copied_steps=self._copied_steps, staged_bytes=self._restage())
         if failures:
             raise StaffelError("\n".join(failures))
-        found = {"archive": archive and str(archive.path), "archived_steps": kept, "copied_steps": self._copied_steps}
-        return {**found, "staged_bytes": staged_bytes, **outcomes}
+        return result
 
-    def abandon(self) -> None:
-        """Close the trackers after Ctrl-C or a failure. W&B's client would leave its temporary files behind."""
-        for feed in self.feeds:
-            feed.copy.abandon()
+    def release_trackers(self) -> None:
+        for tracker in self._trackers:
+            tracker.release()
 
     def _use_submission(self, submission: Submission) -> None:
-        self.submission, spec = submission, submission.spec()
-        self.feeds = sync_trackers.feeds_for(submission, self._options, may_write=self._may_write)
-        self.archive = Archive.from_spec(spec) if self._may_write else None
-        if self.archive and sharing.shared_with(self._run) is not None and not permissions.may_write(self.archive.path):
-            warn(f"{self.archive.path} is a colleague's archive, which only they can bring up to date.")
-            self.archive = None
-        self._pace = self.archive and ArchiveUpdater(
-            self.archive, self._run, parse_seconds(spec.checkpoint.archive_every)
-        )
-        self._has_warned_of_live = False
+        self._submission, spec = submission, submission.launch_spec()
+        self._trackers = _trackers_for(submission, self._options, may_write=self._may_write)
+        archive = Archive.from_spec(spec) if self._may_write else None
+        if archive and sharing.shared_with(self._run) is not None and not permissions.may_write(archive.path):
+            warn(f"{archive.path} is a colleague's archive, which only they can bring up to date.")
+            archive = None
+        self._archive, every_seconds = archive, parse_seconds(spec.checkpoint.archive_every)
+        self._archive_updater = archive and ArchiveUpdater(archive, self._run, every_seconds)
+        self._should_warn_of_live = self._options.live and not spec.wandb.live
 
     def _follow_change(self) -> None:
         self._run.check_claim()
-        if (newest := self._run.require_submission()) != self.submission:
-            say(f"The run goes on as submission {newest.number}.")
-            sync_trackers.finish_or_warn(self.feeds)
-            self._use_submission(newest)
+        if (newest := self._run.require_submission()) == self._submission:
+            return
+        say(f"The run goes on as submission {newest.number}.")
+        for tracker in self._trackers:
+            try:
+                tracker.finish()
+            except StaffelError as error:
+                warn(str(error))
+        self._use_submission(newest)
 
     def _warn_if_live_ignored(self) -> None:
-        if not self._has_warned_of_live and sync_trackers.is_live_ignored(self.submission, self.feeds, self._options):
-            self._has_warned_of_live = True
+        if self._should_warn_of_live and any(tracker.name == "wandb" and tracker.is_busy for tracker in self._trackers):
+            self._should_warn_of_live = False
             change = command_line("submit", self._run.path, "wandb.live=true")
             warn(f"--live has no effect while the job, or another sync, feeds this W&B run. For the job: {change}")
 
+    def _restage(self) -> int:
+        """Copy again the staged files that are gone, unless the run has ended. Return the bytes that were copied."""
+        if not self._may_write or self._submission.state().has_ended:
+            return 0
+        with byte_progress("staging") as report:
+            copied_bytes = delivery.refresh(self._submission, report, on_login_node=True)
+        if copied_bytes:
+            say(f"Staged {format_bytes(copied_bytes)} again.")
+        return copied_bytes
 
-def _begin_writing(run: Run, options: TrackerOptions, stack: ExitStack) -> bool:
+
+def _begin_writing(run: Run, options: _TrackerOptions, stack: ExitStack) -> bool:
     """Take on the run's umask. Return False for a user who may only read the run, and asks only for TensorBoard."""
     try:
         stack.enter_context(sharing.writing_to(run))
@@ -141,17 +181,46 @@ def _begin_writing(run: Run, options: TrackerOptions, stack: ExitStack) -> bool:
     return True
 
 
-def _require_work(syncer: _Sync) -> None:
-    spec = syncer.submission.spec()
-    if not spec.checkpoint.archive and spec.data.stage == "none" and not syncer.feeds:
-        if spec.wandb.project and is_wandb_disabled(spec):
-            raise InputError("There is nothing to sync: WANDB_MODE is disabled, in this shell or in the spec's env.")
-        raise InputError(
-            f"There is nothing to sync: {spec.name} has none of wandb.project, tensorboard.dir, checkpoint.archive "
-            "and data.stage. For W&B add --project NAME, and for TensorBoard --tensorboard DIR."
+def _trackers_for(submission: Submission, options: _TrackerOptions, *, may_write: bool) -> list[Tracker]:
+    """Return the trackers that the spec and the options ask for. W&B needs `may_write`, since uploads are recorded."""
+    spec = submission.launch_spec()
+    directory = options.tensorboard or spec.tensorboard.dir
+    trackers: list[Tracker] = [TensorBoardTracker(submission, directory)] if directory else []
+    if may_write and (destination := wandb_destination(submission, options.project, options.entity)):
+        if fault := project_fault(destination.project):
+            raise InputError(fault)
+        with permissions.using_own_umask():
+            ensure_extra("wandb", module="wandb")
+        trackers.append(wandb_tracker(submission, destination, warn, live=options.live))
+    elif options.ask_for_wandb and is_wandb_disabled(spec):
+        raise InputError("WANDB_MODE is disabled, in this shell or in the spec's env. Unset it.")
+    elif options.ask_for_wandb:
+        raise InputError("Name the W&B project with --project.")
+    return trackers
+
+
+def _finish_tracker(tracker: Tracker, submission: Submission) -> dict[str, Any]:
+    """Finish a tracker, say what it holds, and return that."""
+    is_first_try = True
+    while not tracker.finish():
+        if not submission.state().has_ended:
+            say(f"{tracker.title}: the run's job, or another sync, is keeping it up to date.")
+            return {"busy": True}
+        # The other process is about to leave, and may not have got to the last step.
+        if is_first_try:
+            say(f"{tracker.title}: waiting for the run's job, or another sync.")
+        is_first_try = False
+        time.sleep(_LOCK_POLL_SECONDS)
+    summary = tracker.summary()
+    say(f"{tracker.title}: up to step {summary['step']:,} in {summary.get('url') or summary['dir']}")
+    if summary.get("waiting_steps"):
+        say(
+            f"Steps {summary['step'] + 1:,} to {summary['step'] + summary['waiting_steps']:,} may still be replayed, "
+            f"and wait for a checkpoint. To upload them now: {command_line('sync', submission.run.path, '--live')}"
         )
-    if syncer.archive and syncer.archive.path == syncer.submission.run.path:
-        raise InputError(f"{syncer.archive.path} is the archive itself. Name the run.")
+    if tracker.name == "wandb" and summary["dir"]:
+        say("That is an offline run, which `wandb sync` uploads.")
+    return {**summary, "busy": False}
 
 
 def update_archive(run: Run, archive: Archive) -> list[int]:
@@ -167,14 +236,3 @@ def _with_progress(update: Callable[[ProgressCallback], list[int] | None]) -> li
     for step in steps or ():
         say(f"Archived step {step}.")
     return steps
-
-
-def _restage(submission: Submission) -> int:
-    """Copy again the staged files that are gone, unless the run has ended. Return the bytes that were copied."""
-    if submission.state().has_ended:
-        return 0
-    with byte_progress("staging") as report:
-        copied_bytes = delivery.refresh(submission, report, on_login_node=True)
-    if copied_bytes:
-        say(f"Staged {format_bytes(copied_bytes)} again.")
-    return copied_bytes

@@ -1,0 +1,282 @@
+"""Keeps one W&B run equal to a run's metrics, on a server or offline."""
+
+import itertools
+import os
+import re
+import shutil
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from staffel.cluster import wandb_access
+from staffel.cluster.wandb_access import canonical_server
+from staffel.errors import StorageError
+from staffel.run import events
+from staffel.run.directory import Run, Submission
+from staffel.run.files.journal import Record
+from staffel.run.files.json_files import read_json
+from staffel.run.metrics import Stretch
+from staffel.run.state import RunState
+from staffel.spec.schema.launch import LaunchSpec
+from staffel.spec.schema.trainer import Spec
+from staffel.system import atomic, permissions
+from staffel.tracking.tracker import Tracker
+from staffel.tracking.wandb_session import Destination, WandbError, WandbSession
+
+_DEFAULT_PROJECT = "staffel"
+# The client holds in memory what the server has not taken yet. Only a session's end waits for that.
+_SESSION_STEPS = 20_000
+_REWIND_TRIES, _REWIND_PAUSE_SECONDS = 3, 5
+_TRANSIENT = re.compile(r"terminal state|deadline|timed?.?out|giving up|cancel|connection|EOF|error (5\d\d|40[18]|429)")
+
+
+def is_wandb_disabled(spec: LaunchSpec) -> bool:
+    return "disabled" in (os.environ.get("WANDB_MODE"), wandb_access.setting(spec, "WANDB_MODE"))
+
+
+def wandb_destination(
+    submission: Submission, project: str | None = None, entity: str | None = None
+) -> Destination | None:
+    """Return where the metrics go, if anywhere. An earlier upload beats the shell, which may be set for other work."""
+    spec = submission.launch_spec()
+    server, is_offline = wandb_access.server(spec), wandb_access.is_offline(os.environ.get("WANDB_MODE"))
+    uploads = _uploads_to(server, submission.run)
+    project = project or spec.wandb.project or (uploads[0].project if uploads else None)
+    project = project or wandb_access.setting(spec, "WANDB_PROJECT")
+    # Nothing goes to the public server unasked.
+    project = project or (_DEFAULT_PROJECT if is_offline or wandb_access.setting(spec, "WANDB_BASE_URL") else None)
+    if not project or is_wandb_disabled(spec):
+        return None
+    last_entity = next((upload.entity for upload in uploads if upload.project == project), None)
+    entity = entity or spec.wandb.entity or last_entity or wandb_access.setting(spec, "WANDB_ENTITY")
+    return Destination(None if is_offline else server, entity, project)
+
+
+def wandb_tracker(
+    submission: Submission, destination: Destination, warn: Callable[[str], None], *, live: bool = False
+) -> Tracker:
+    if not destination.server:
+        return _OfflineTracker(submission.run, destination)
+    return _OnlineTracker(submission.run, destination, warn, live=live or submission.launch_spec().wandb.live)
+
+
+def settled_step(stretches: Sequence[Stretch], state: RunState, spec: Spec) -> int:
+    """Return the step that neither a resume nor the next rollback goes behind."""
+    saved: list[int] = []
+    is_finished = False
+    for event in state.events:
+        if isinstance(event, events.Saved | events.Finished):
+            # Over a network file system, the events may be ahead of the metrics, or behind them.
+            if any(stretch.attempt == event.attempt and stretch.last >= event.step for stretch in stretches):
+                saved.append(event.step)
+                is_finished = is_finished or isinstance(event, events.Finished)
+        elif isinstance(event, events.Submitted | events.Rollback):
+            back_to, is_finished = event.to_step if isinstance(event, events.Rollback) else event.from_step, False
+            saved = [step for step in saved if back_to is None or step <= back_to]
+    rollback_steps = spec.spikes.skip_steps - 1 if spec.spikes.rollback and not is_finished else 0
+    return max((step for step in saved if step <= max(saved) - rollback_steps), default=0)
+
+
+@dataclass(frozen=True)
+class Watermark:
+    """The newest metrics line that existed at an upload. It has a time, since attempt numbers recur after a restore."""
+
+    attempt: int = 0
+    epoch_seconds: float = 0.0
+
+    def raised_to(self, line: Record) -> "Watermark":
+        return Watermark(max(self.attempt, line.get("attempt", 0)), max(self.epoch_seconds, line.get("time", 0.0)))
+
+    def last_valid_step(self, uploaded_step: int, stretches: Sequence[Stretch]) -> int:
+        """Return the last of the uploaded steps that no attempt has repeated or abandoned since."""
+        for stretch in stretches:
+            if stretch.attempt > self.attempt or stretch.began_epoch_seconds > self.epoch_seconds:
+                return min(uploaded_step, stretch.first - 1)
+        return uploaded_step
+
+
+class _WandbTracker(Tracker):
+    name, title = "wandb", "W&B"
+
+    @property
+    def _submission(self) -> Submission:
+        """The run's newest submission, since a tracker outlives changes to the spec."""
+        return self._run.last_submission() or self._run.submission(1)
+
+    @property
+    def _has_failed(self) -> bool:
+        return any(ended.state == "failed" for ended in self._submission.state().all(events.Ended))
+
+
+class _OnlineTracker(_WandbTracker):
+    """Uploads to a server. The server says which steps it has, so a kill at any moment loses nothing."""
+
+    def __init__(self, run: Run, destination: Destination, warn: Callable[[str], None], *, live: bool) -> None:
+        super().__init__(run)
+        self._destination, self._warn, self._live = destination, warn, live
+        self._session: WandbSession | None = None
+        self._url: str | None = None
+        self._copy_number, self._session_steps, self._uploaded_step, self._watermark = 1, 0, 0, Watermark()
+        # The entity is no part of the name: a default one is known only once the server has answered.
+        digest = zlib.crc32(f"{canonical_server(destination.server)}/{destination.project}".encode())
+        self.lock_file = run.trackers / f"wandb-{digest:08x}.lock"
+        self._watermarks_file = self.lock_file.with_suffix(".json")
+
+    def summary(self) -> dict[str, Any]:
+        step = self._uploaded_step
+        waiting_steps = max(0, self._history.last_step - step)
+        return {"id": self._wandb_id, "url": self._url, "dir": None, "step": step, "waiting_steps": waiting_steps}
+
+    def release(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            session.close()
+        super().release()
+
+    @property
+    def _wandb_id(self) -> str:
+        return self._run_id if self._copy_number == 1 else f"{self._run_id}-{self._copy_number}"
+
+    def _update(self, *, is_last: bool) -> None:
+        history, until = self._history, self._history.last_step
+        if not self._live:
+            until = settled_step(history.stretches, self._run.state(), self._submission.spec())
+        session = self._valid_session()
+        while (before := session.last_step) < until:
+            # This is stored before the steps go out, while all that the server has is known to be valid.
+            self._watermark = self._watermark.raised_to(history.newest)
+            atomic.write_json(self._watermarks_file, self._watermarks() | {self._url: asdict(self._watermark)})
+            for line in itertools.islice(history.lines(before, until), _SESSION_STEPS - self._session_steps):
+                session.log(line)
+                self._session_steps += 1
+            if self._session_steps < _SESSION_STEPS:
+                break
+            self._finish_session()
+            session = self._valid_session()
+            if session.last_step <= before:
+                raise WandbError(f"The server took the steps after {before:,}, and does not show them yet.")
+        if history.newest:
+            session.show_newest(history.newest)
+        session.check_delivery()
+        self._uploaded_step = session.last_step
+        if is_last:
+            self._finish_session()
+
+    def _valid_session(self) -> WandbSession:
+        """Return an open session whose W&B run holds no step that the run has given up since."""
+        session = self._session or self._resume()
+        while (step := self._watermark.last_valid_step(session.last_step, self._history.stretches)) < session.last_step:
+            self._finish_session()
+            session = self._rewind(step) or self._replace(step)
+        return session
+
+    def _resume(self) -> WandbSession:
+        destination = self._destination
+        for upload in _uploads_to(destination.server, self._run):
+            if upload.project == destination.project and destination.entity in (None, upload.entity):
+                # A colleague who takes the run over has another default entity.
+                self._destination, self._copy_number = replace(destination, entity=upload.entity), upload.copy
+                break
+        return self._open()
+
+    def _open(self, rewind_to: int | None = None) -> WandbSession:
+        self._session = session = WandbSession(self._submission.spec(), self._destination, self._wandb_id, rewind_to)
+        self._destination, self._url = replace(self._destination, entity=session.entity), session.url
+        # After a kill, the server's summary may be behind its history.
+        self._watermark = Watermark(**self._watermarks().get(self._url, {})).raised_to(session.last_line)
+        self._session_steps = 0
+        last_upload = self._run.state().last(events.Uploading)
+        if not last_upload or last_upload.url != self._url:
+            self._run.record(events.Uploading(**asdict(self._destination), copy=self._copy_number, url=self._url))
+        return session
+
+    def _finish_session(self) -> None:
+        if self._session:
+            self._session.finish(has_failed=self._has_failed)
+        self._session = None
+
+    def _rewind(self, step: int) -> WandbSession | None:
+        """Reopen the W&B run at an earlier step. Return None if the server does not rewind runs."""
+        for tries_left in reversed(range(_REWIND_TRIES)):
+            try:
+                return self._open(rewind_to=step)
+            except WandbError as error:
+                # The server takes a moment to see that a session has ended.
+                if tries_left and "terminal state" in str(error):
+                    time.sleep(_REWIND_PAUSE_SECONDS)
+                elif "failed to rewind" in str(error) and not _TRANSIENT.search(str(error)):
+                    break
+                else:
+                    raise
+        return None
+
+    def _replace(self, step: int) -> WandbSession:
+        """Tag the W&B run as superseded, and open a new one."""
+        old = self._open()
+        old.add_tag("superseded")
+        self._finish_session()
+        self._copy_number += 1
+        session = self._open()
+        self._warn(
+            f"The run went back to step {step:,}, and the server does not rewind runs. So {session.url} takes the "
+            f"place of {old.url}, which is tagged `superseded`."
+        )
+        return session
+
+    def _watermarks(self) -> dict[str | None, dict[str, Any]]:
+        """Return the stored watermark of each W&B run, by its URL."""
+        with suppress(FileNotFoundError, StorageError):
+            return read_json(self._watermarks_file, dict)
+        return {}
+
+
+class _OfflineTracker(_WandbTracker):
+    """Writes one whole offline run in place of the last, since an offline run's segments would overwrite each other."""
+
+    def __init__(self, run: Run, destination: Destination) -> None:
+        super().__init__(run)
+        self._destination, self.lock_file = destination, run.trackers / "wandb-offline.lock"
+        self._parent = Path(os.environ.get("WANDB_DIR") or run.trackers).absolute() / "wandb"
+
+    def summary(self) -> dict[str, Any]:
+        directory = next(map(str, self._offline_runs()), None)
+        return {"id": self._run_id, "url": None, "dir": directory, "step": self._history.last_step, "waiting_steps": 0}
+
+    def _update(self, *, is_last: bool) -> None:
+        # Writing it all at each poll would cost too much.
+        if not is_last:
+            return
+        receipt, stretches = self.lock_file.with_suffix(".json"), list(map(asdict, self._history.stretches))
+        inputs = [self._submission.number, self._has_failed, asdict(self._destination), str(self._parent), stretches]
+        way_out = "Remove it: the offline run is then written anew."
+        if not (self._offline_runs() and receipt.exists() and read_json(receipt, way_out=way_out) == inputs):
+            receipt.unlink(missing_ok=True)
+            self._rewrite()
+            atomic.write_json(receipt, inputs)
+
+    def _rewrite(self) -> None:
+        drafts = self._parent / f".draft-{self._run_id}"
+        shutil.rmtree(drafts, ignore_errors=True)
+        with closing(WandbSession(self._submission.spec(), self._destination, self._run_id)) as session:
+            for line in self._history.lines(0, self._history.last_step):
+                session.log(line)
+            session.finish(has_failed=self._has_failed, copy_to=drafts)
+        for path in self._offline_runs():
+            shutil.rmtree(path)
+        (draft,) = drafts.iterdir()
+        permissions.restrict(draft, permissions.Readers.allowed_by([self._run.events.path], self._parent))
+        draft.rename(self._parent / draft.name)
+        drafts.rmdir()
+
+    def _offline_runs(self) -> list[Path]:
+        return list(self._parent.glob(f"offline-run-*-{self._run_id}"))
+
+
+def _uploads_to(server: str | None, run: Run) -> list[events.Uploading]:
+    """Return the run's uploads to this server, newest first. They are events, so that the archive has them too."""
+    uploads = reversed(run.state().all(events.Uploading))
+    return [upload for upload in uploads if canonical_server(upload.server) == canonical_server(server)]
