@@ -11,10 +11,9 @@ from support import STAFFEL, series, staffel, staffel_json, wait_for
 
 from staffel.cli.setup.bench import bench
 from staffel.cli.setup.plan import plan
-from staffel.experiments.bench_results import Figures, Listing, Variant
-from staffel.experiments.bench_runs import draft_bench
-from staffel.experiments.bench_variants import Sweep
-from staffel.run.directory import Bench, Run
+from staffel.experiments.bench_results import Bench, Performance, Variant
+from staffel.experiments.bench_runs import BenchOptions, draft_bench
+from staffel.run.directory import Run
 from staffel.submit.existing_run.continuation import Consent
 from staffel.supervise.job.outcome import Outcome
 
@@ -28,7 +27,7 @@ def answer(command, *arguments, status=0):
 @pytest.fixture
 def recorded(lab, tmp_path):
     """An ended bench with given step times, of 768 tokens each. The first two steps are slow."""
-    found, variants = Bench(tmp_path / "bench"), []
+    found = Bench(tmp_path / "bench", "small", True, False, [])
     for number, (ranks, seconds) in enumerate([(1, [9]), (2, [9, 9, 3, 4, 8]), (4, [9, 9, 2.5, 2.5, 2.5])], 1):
         submission = lab.freeze(lab.spec, f"run_dir={found.run(number).path}")
         for step, each in enumerate(seconds, 1):
@@ -36,8 +35,8 @@ def recorded(lab, tmp_path):
             use = {"tokens": 768 * step, "peak_memory_gib": step, "energy_joules": 768 * each}
             submission.run.metrics.append({"step": step, "attempt": 1, **speed, **use})
         (Outcome("finished") if ranks > 1 else Outcome("failed", "memory", "It ran out.")).record(submission)
-        variants.append(Variant(number, [f"job.nodes={ranks}"], ranks, 24, Figures(1, 100 * ranks)))
-    Listing("small", True, False, variants).store(found)
+        found.variants.append(Variant(number, [f"job.nodes={ranks}"], ranks, 24, Performance(1, 100 * ranks)))
+    found.store()
     return found
 
 
@@ -75,9 +74,9 @@ def test_a_bench_does_not_advise_uploading_its_variants():
 
 def test_a_variant_saves_nothing_tells_nobody_and_leaves_the_real_run_alone(lab, tmp_path):
     real = ("checkpoint.archive=archive", "notify.command=echo", "data.stage=scratch", "profile.tool=null")
-    sweep = Sweep(["train.micro_batch=12"], 1, False, 5)
+    options = BenchOptions(["train.micro_batch=12"], None, False, 5)
     (workshop := tmp_path / "workshop").mkdir()
-    spec = draft_bench(lab.spec, real, sweep, Consent(), workshop, dry_run=False).proposals[1].spec
+    spec = draft_bench(lab.spec, real, options, Consent(), workshop, dry_run=False).proposals[1].spec
     assert (spec.checkpoint.archive, spec.notify.command, spec.data.stage) == (None, None, "none")
     assert (spec.job.successors, spec.validation.every_steps, spec.optim.decay_steps) == (0, 0, 10)
     assert Path(spec.run_dir).parents[1] == tmp_path / "runs/small.benches"

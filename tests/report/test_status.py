@@ -1,5 +1,6 @@
 """`staffel status`, on real runs and on long invented ones."""
 
+import dataclasses
 import json
 import os
 import re
@@ -17,6 +18,7 @@ from staffel.cluster.scheduler.slurm import Job
 from staffel.report.status.pending_reason import explain_pending
 from staffel.run.files import journal
 from staffel.run.files.journal import Follower, Journal, parsed_once
+from staffel.workloads.registry import WORKLOADS
 
 
 @pytest.fixture
@@ -247,3 +249,21 @@ def test_a_journal_that_is_parsed_once_still_shows_all_that_happens_to_it(tmp_pa
         book.path.write_text("{}\n")
         assert follower.new_lines() == ["{}"]
     assert other.read()[0] is not other.read()[0]
+
+
+@pytest.mark.parametrize("is_registered", [False, True])
+def test_a_run_with_only_the_launchers_half_of_a_spec_shows_what_is_known(invent, monkeypatch, is_registered):
+    run = invent().start_job(60)
+    submission = run.run.last_submission()
+    launch = dataclasses.asdict(submission.launch_spec()) | {"workload": {"name": "counter"}}
+    submission.write("spec", launch)
+    (submission.path / "data.json").unlink(missing_ok=True)
+    if is_registered:
+        counter = mock.Mock(steps=4, last_step=lambda: 3, newest_checkpoint_step=lambda: 2)
+        monkeypatch.setitem(WORKLOADS, "counter", lambda _: counter)
+    found = status()
+    assert (found["state"], found["phase"], found["attempt"]) == ("running", "training", 1)
+    assert (found["step"], found["steps"], found["checkpoint_step"]) == ((3, 4, 2) if is_registered else (0, 0, None))
+    assert ("at step" in command("status", "big")) == is_registered
+    assert command("status", "big", "--check") == ""
+    command("logs", "big")

@@ -1,22 +1,26 @@
-"""What the variants of a `staffel bench` measured, read from their run directories."""
+"""A bench's directory, and what its variants have measured."""
 
-import dataclasses
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from staffel.errors import StorageError
 from staffel.plan.calibration import LEAST_STEPS, WARM_UP_STEPS
 from staffel.report.submission_status import query_status
-from staffel.run.directory import Bench, Submission, read_json, write_json
+from staffel.run.directory import Run, Submission
+from staffel.run.files.journal import Record
+from staffel.run.files.json_files import read_json
+from staffel.system import atomic
 
-# Variants that differ in nothing but these are one job at several sizes.
+# Variants that differ in nothing but these keys are one job at several sizes.
 SIZE_KEYS = ("job.nodes", "job.ranks_per_node")
+_STORED_FIELDS = ("number", "settings", "ranks", "global_batch", "predicted", "refusal")
 
 
-@dataclass(frozen=True)
-class Figures:
+@dataclass
+class Performance:
     step_seconds: float | None = None
     tokens_per_second: float | None = None
     mfu: float | None = None
@@ -25,16 +29,19 @@ class Figures:
     scaling_efficiency: float | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Variant:
-    """As it is known before it runs. `settings` are what sets it apart from the spec."""
+    """One row of a bench. The fields are the keys of `--json`."""
 
     number: int
-    settings: list[str]
+    settings: list[str]  # The overrides that set it apart from the spec.
     ranks: int = 0
     global_batch: int = 0
-    predicted: Figures = field(default_factory=Figures)
-    refusal: str | None = None
+    predicted: Performance = field(default_factory=Performance)
+    state: str = "planned"  # Or refused, or its run's state.
+    detail: str | None = None
+    steps: int = 0  # How many were measured.
+    measured: Performance = field(default_factory=Performance)
 
     @property
     def label(self) -> str:
@@ -42,81 +49,91 @@ class Variant:
 
     @property
     def family(self) -> str:
-        return " ".join(each for each in self.settings if each.partition("=")[0] not in SIZE_KEYS)
+        """The settings without those of the job's size."""
+        return " ".join(setting for setting in self.settings if setting.partition("=")[0] not in SIZE_KEYS)
 
 
 @dataclass(frozen=True)
-class Listing:
+class Bench:
+    """One `staffel bench`. Its directory holds `bench.json`, and a run for each variant that was not refused."""
+
+    path: Path
     name: str
     on_gpus: bool
     is_weak: bool
     variants: list[Variant]
 
     @classmethod
-    def of(cls, bench: Bench) -> "Listing":
-        content = read_json(bench.listing)
+    def load(cls, path: Path) -> "Bench | None":
+        """Return the bench in this directory, without its results, or None if there is none."""
+        if not (file := path / "bench.json").is_file():
+            return None
+        stored = read_json(file)
         try:
-            variants = [Variant(**each | {"predicted": Figures(**each["predicted"])}) for each in content["variants"]]
-            return cls(**content | {"variants": variants})
+            return cls(path, **stored | {"variants": [_stored_variant(**entry) for entry in stored["variants"]]})
         except (KeyError, TypeError):
-            raise StorageError(f"{bench.listing} is no bench's list. Name the spec, for a new bench.") from None
+            raise StorageError(f"{file} is no bench's list. Name the spec, for a new bench.") from None
 
-    def store(self, bench: Bench) -> None:
-        write_json(bench.listing, dataclasses.asdict(self))
+    def store(self) -> None:
+        rows = (asdict(variant) | {"refusal": variant.detail} for variant in self.variants)
+        variants = [{name: row[name] for name in _STORED_FIELDS} for row in rows]
+        content = {"name": self.name, "on_gpus": self.on_gpus, "is_weak": self.is_weak, "variants": variants}
+        atomic.write_json(self.path / "bench.json", content)
+
+    def run(self, number: int) -> Run:
+        return Run(self.path / str(number))
+
+    def submissions(self) -> list[Submission]:
+        return list(filter(None, (self.run(variant.number).last_submission() for variant in self.variants)))
+
+    def read_results(self) -> None:
+        """Fill in each variant's state and measurements."""
+        for variant in self.variants:
+            if submission := self.run(variant.number).last_submission():
+                _read_result(variant, submission)
+            else:
+                variant.state, variant.detail = "refused", variant.detail or "Its directory is gone."
+        for family in {variant.family for variant in self.variants}:
+            _add_scaling_efficiency([variant for variant in self.variants if variant.family == family])
 
 
-@dataclass(frozen=True)
-class Row:
-    variant: Variant
-    state: str
-    detail: str | None
-    steps: int = 0  # Those that count.
-    measured: Figures = field(default_factory=Figures)
-    predicted: Figures = field(default_factory=Figures)
+def _stored_variant(predicted: dict[str, Any], refusal: str | None, **fields: Any) -> Variant:
+    return Variant(**fields, predicted=Performance(**predicted), detail=refusal)
 
 
-def rows_of(bench: Bench) -> list[Row]:
-    rows = [_row(each, bench.run(each.number).last_submission()) for each in Listing.of(bench).variants]
-    return [_with_efficiency(row, rows) for row in rows]
+def _read_result(variant: Variant, submission: Submission) -> None:
+    status = query_status(submission)
+    lines = [line for line in submission.run.metrics.read() if line["step"] > WARM_UP_STEPS and "profiled" not in line]
+    variant.state, variant.detail, variant.steps = status.state, status.detail, len(lines)
+    if len(lines) >= LEAST_STEPS:
+        variant.measured = _measure(lines)
+    elif not status.detail:
+        variant.detail = f"{len(lines)} steps count, and a figure needs {LEAST_STEPS}."
 
 
-def measure(lines: Sequence[dict[str, Any]]) -> Figures:
-    """Energy is a mean, since its counter ticks too coarsely for a short step."""
-    figures = {name: [line[name] for line in lines if line[name] is not None] for name in ("mfu", "energy_joules")}
-    peaks = [line["peak_memory_gib"] for line in lines if line["peak_memory_gib"] is not None]
-    tokens, joules = lines[0]["tokens"] / lines[0]["step"], figures["energy_joules"]
-    return Figures(
-        step_seconds=statistics.median(line["step_seconds"] for line in lines),
-        tokens_per_second=statistics.median(line["tokens_per_second"] for line in lines),
-        mfu=statistics.median(figures["mfu"]) if figures["mfu"] else None,
-        memory_gib=max(peaks, default=None),
-        joules_per_token=statistics.mean(joules) / tokens if joules else None,
+def _measure(lines: Sequence[Record]) -> Performance:
+    def values(name: str) -> list[float]:
+        return [line[name] for line in lines if line[name] is not None]
+
+    tokens_per_step, joules = lines[0]["tokens"] / lines[0]["step"], values("energy_joules")
+    return Performance(
+        step_seconds=statistics.median(values("step_seconds")),
+        tokens_per_second=statistics.median(values("tokens_per_second")),
+        mfu=statistics.median(values("mfu")) if values("mfu") else None,
+        memory_gib=max(values("peak_memory_gib"), default=None),
+        # A mean, since the energy counter ticks too coarsely for a short step.
+        joules_per_token=statistics.mean(joules) / tokens_per_step if joules else None,
     )
 
 
-def _row(variant: Variant, submission: Submission | None) -> Row:
-    if not submission:
-        return Row(variant, "refused", variant.refusal or "Its directory is gone.", predicted=variant.predicted)
-    now = query_status(submission)
-    lines = [line for line in submission.run.metrics.read() if line["step"] > WARM_UP_STEPS and "profiled" not in line]
-    if len(lines) < LEAST_STEPS:
-        detail = now.detail or f"{len(lines)} steps count, and a figure needs {LEAST_STEPS}."
-        return Row(variant, now.state, detail, len(lines), predicted=variant.predicted)
-    return Row(variant, now.state, now.detail, len(lines), measure(lines), variant.predicted)
-
-
-def _with_efficiency(row: Row, rows: Sequence[Row]) -> Row:
-    """A rank's speed, as a share of that in the family's smallest job that was measured."""
-    family = [each for each in rows if each.variant.family == row.variant.family and each.measured.tokens_per_second]
-    if len({each.variant.ranks for each in family}) < 2:
-        return row
-    smallest = min(family, key=lambda each: each.variant.ranks)
-
-    def rated(own: Figures, base: Figures) -> Figures:
-        if not own.tokens_per_second or not base.tokens_per_second:
-            return own
-        share = own.tokens_per_second / row.variant.ranks / (base.tokens_per_second / smallest.variant.ranks)
-        return dataclasses.replace(own, scaling_efficiency=share)
-
-    measured, predicted = rated(row.measured, smallest.measured), rated(row.predicted, smallest.predicted)
-    return dataclasses.replace(row, measured=measured, predicted=predicted)
+def _add_scaling_efficiency(family: Sequence[Variant]) -> None:
+    """Set each variant's speed per rank, as a share of that in the smallest job that was measured."""
+    measured = [variant for variant in family if variant.measured.tokens_per_second]
+    if len({variant.ranks for variant in measured}) < 2:
+        return
+    smallest = min(measured, key=lambda variant: variant.ranks)
+    for variant in family:
+        for own, base in ((variant.measured, smallest.measured), (variant.predicted, smallest.predicted)):
+            if own.tokens_per_second and base.tokens_per_second:
+                speedup = own.tokens_per_second / base.tokens_per_second
+                own.scaling_efficiency = speedup * smallest.ranks / variant.ranks

@@ -1,16 +1,44 @@
-"""Shrinks a spec to the short job of `staffel check`. Width, data, image, precision and kernels stay."""
+"""Shrinks a spec to the short run of `staffel check`. Width, data, image, precision and kernels stay."""
 
 import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
-from staffel.spec.findings import Findings
-from staffel.spec.loading.load import load_site
+from staffel.cluster.scheduler.interface import scheduler_for
+from staffel.errors import InputError
+from staffel.experiments import short_runs
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.trainer import Spec
+from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.proposal import Proposal, propose
+from staffel.submit.summary.overview import cautions
 
-_LONGEST = "00:20:00"
+_TIME_LIMIT = "00:20:00"
+
+
+def propose_check(
+    path: Path, overrides: Sequence[str], nodes: int, partition: str | None, temp_dir: Path, warn: Callable[..., None]
+) -> tuple[Proposal, dict[str, object]]:
+    """Return the short run, and the content of its `check.json`: whether the scheduler would take the full job."""
+    spec, consent = short_runs.load_or_refuse(path, overrides), Consent(assume_fits=True)
+    apart = {"run_dir": short_runs.new_directory(spec.run_dir, "checks"), "checkpoint.archive": "null"}
+    overrides = [*overrides, *short_runs.as_overrides(apart)]
+    full = propose(str(path), overrides, consent, temp_dir)
+    warn(*cautions(full))
+    has_hidden_data = bool(full.staging and any(file.is_hidden for file in full.staging.files))
+    overrides += trial_overrides(full.spec, nodes, has_hidden_data=has_hidden_data)
+    overrides += [f"job.partition={partition}", "job.qos=null"] if partition else []
+    short = propose(str(path), overrides, consent, temp_dir, is_trial=True)
+    scheduler_for(spec).check_script(short.script)
+    try:
+        scheduler_for(spec).check_script(full.script)
+    except InputError as error:
+        return short, {"nodes": spec.allocated_nodes, "refusal": str(error)}
+    return short, {"nodes": spec.allocated_nodes, "refusal": None}
 
 
 def trial_overrides(spec: Spec, most_nodes: int, *, has_hidden_data: bool = False) -> list[str]:
+    """Return the overrides that give six steps of a shallow model, on as much of the spec's layout as fits."""
     nodes = min(spec.job.nodes, most_nodes)
     ranks = nodes * spec.job.ranks_per_node
     tensor = math.gcd(spec.parallel.tensor, ranks)
@@ -18,45 +46,27 @@ def trial_overrides(spec: Spec, most_nodes: int, *, has_hidden_data: bool = Fals
     context = math.gcd(spec.parallel.context, ranks // tensor // pipeline)
     chunks = min(2, spec.parallel.virtual_pipeline) if pipeline > 1 else 1
     replicas = ranks // (tensor * pipeline * context)
-    values = {
-        "name": f"{spec.name}-check".replace("$", "\\$"),
+    overlap = spec.parallel.tensor_overlap
+    values = short_runs.THROWAWAY | {
+        "name": f"{spec.name}-check",
         "model.layers": 2 * pipeline,
         # The two kernel sets draw different masks.
         "model.dropout": 0,
         "parallel": f"{{tensor: {tensor}, pipeline: {pipeline}, context: {context}, virtual_pipeline: {chunks}}}",
         "parallel.split": "even",
-        "parallel.tensor_overlap": "null"
-        if tensor == 1 or spec.parallel.tensor_overlap is None
-        else spec.parallel.tensor_overlap,
+        "parallel.tensor_overlap": "null" if tensor == 1 or overlap is None else overlap,
         "train.global_batch": 2 * pipeline * replicas * spec.train.micro_batch,
-        "train.batch_ramp": "{start: null, increment: null, tokens: null}",
         "train.steps": 6,
-        # At the real warm-up's rates, a lost optimizer state would not show.
+        # At the real warm-up's learning rates, a lost optimizer state would not show.
         "optim": "{schedule: constant, warmup_steps: 4, decay_steps: 6, cooldown_steps: null, decay_start: null, "
         "rewarm_start: null, rewarm_steps: null, rewarm_from: null, earlier: []}",
         "validation.batches": 1,
         # The save at step 2 makes the index, and the one at step 4 reuses it. Both are loaded again.
-        "checkpoint": "{every_steps: 2, keep_every: 0, keep_last: 3, every: null, keep_whole: null, "
-        "export: false, after_export: null}",
+        "checkpoint": "{every_steps: 2, keep_last: 3, keep_whole: null}",
         # A whole corpus would take longer to copy than the check has.
         "data.stage": "scratch" if has_hidden_data else "none",
-        "job": f"{{nodes: {nodes}, spare_nodes: 0, successors: 0, retries: 0}}",
-        "job.time": min(spec.job.time or _LONGEST, _LONGEST, key=parse_seconds),
-        "job.sbatch.time-min": "null",
-        "spikes.rollback": "false",
+        "job.nodes": nodes,
+        "job.time": min(spec.job.time or _TIME_LIMIT, _TIME_LIMIT, key=parse_seconds),
         "profile.tool": "null",
-        "notify": "{mail: null, command: null}",
     }
-    return [*(f"{key}={value}" for key, value in values.items()), *queue_overrides(spec, nodes)]
-
-
-def queue_overrides(spec: Spec, nodes: int) -> list[str]:
-    """Takes a job of fewer nodes than the spec's out of a partition or QOS for large ones."""
-    partition, values = spec.site.partitions.get(spec.job.partition or ""), dict[str, object]()
-    if partition and (qos := partition.qos.get(spec.job.qos or "")) and qos.min_nodes > nodes:
-        values["job.qos"] = "null"
-    # One without an upper limit is for large jobs.
-    if partition and (partition.min_nodes > nodes or not partition.max_nodes):
-        usual = load_site(spec.site.profile, [], Findings(dry_run=True)).job.partition
-        values["job.partition"] = usual or spec.job.partition
-    return [f"{key}={value}" for key, value in values.items()]
+    return [*short_runs.as_overrides(values), *short_runs.small_job_overrides(spec, nodes)]

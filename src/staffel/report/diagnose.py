@@ -14,7 +14,7 @@ import yaml
 
 from staffel.bundled import CONFIGS
 from staffel.errors import InputError, StorageError
-from staffel.report.submission_status import failure_verdict, query_status
+from staffel.report.submission_status import query_status
 from staffel.run import events
 from staffel.run.directory import Run
 from staffel.run.files.json_files import read_json
@@ -38,11 +38,11 @@ def diagnose_run(run: Run) -> Verdict | None:
     status, state = query_status(submission), submission.state()
     failure = state.last(events.Failure)
     if status.cause is None:
-        return failure_verdict(failure) if failure else None
+        return Verdict.from_event(failure) if failure else None
     if failure and status.detail and failure.detail in status.detail and failure.cause == status.cause:
         has_given_up = status.state == "failed" and not state.of_job(status.job_id).has(events.HandedOver)
         return dataclasses.replace(
-            failure_verdict(failure), detail=status.detail, retry="no" if has_given_up else "yes"
+            Verdict.from_event(failure), detail=status.detail, retry="no" if has_given_up else "yes"
         )
     cause: Any = status.cause
     from_slurm = Verdict(cause, status.detail or "", "no" if cause in ("cancelled", "config", "storage") else "yes")

@@ -1,9 +1,7 @@
 """`staffel check`."""
 
 import dataclasses
-import os
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,21 +10,14 @@ import click
 from staffel.cli.display.follow import follow_job, follow_process
 from staffel.cli.display.output import Command, command_line, json_option, print_json, say, warn
 from staffel.cli.display.progress_bar import byte_progress
-from staffel.cluster.scheduler import slurm
-from staffel.convert.init_from import inherited_keys
 from staffel.errors import InputError
-from staffel.experiments.check_results import Row, checkup
-from staffel.experiments.check_run import trial_overrides
-from staffel.run import sharing
+from staffel.experiments.check_results import checkup
+from staffel.experiments.check_run import propose_check
+from staffel.experiments.short_runs import start_run
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run, Submission
-from staffel.spec.findings import Findings
 from staffel.spec.loading import layers
-from staffel.spec.loading.load import load_spec
 from staffel.submit import start
-from staffel.submit.existing_run.continuation import Consent
-from staffel.submit.proposal import propose
-from staffel.submit.summary.overview import cautions
 from staffel.submit.transaction import submit_unqueued
 
 
@@ -47,7 +38,8 @@ def check(target: str, overrides: tuple[str, ...], nodes: int, partition: str | 
     passed = all(row.result != "fail" for row in rows)
     if passed:
         committed.delete(committed.resumable_directories(submission.run))
-    say("\n".join(line for row in rows for line in _lines(row)))
+    for row in rows:
+        say(f"{row.result.upper():7}  {row.name:9}  {row.detail}" + (f"\n{'':20}{row.remedy}" if row.remedy else ""))
     say(f"The check has {'passed' if passed else 'failed'}. Its logs: {command_line('logs', submission.run.path)}")
     if as_json:
         table = [dataclasses.asdict(row) for row in rows]
@@ -58,36 +50,12 @@ def check(target: str, overrides: tuple[str, ...], nodes: int, partition: str | 
 def _start(target: str, overrides: Sequence[str], nodes: int, partition: str | None) -> Submission:
     if not (path := layers.find_spec(target)):
         raise InputError(f"{target} is no spec file, and no bundled spec's name.")
-    spec, _ = load_spec(path, overrides, findings := Findings(), inherited_keys)
-    findings.refuse_if_errors()
-    directory = f"{spec.run_dir}.checks/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    overrides = [*overrides, "run_dir=" + directory.replace("$", "\\$"), "checkpoint.archive=null"]
-    with tempfile.TemporaryDirectory() as workshop:
-        full = propose(str(path), overrides, Consent(assume_fits=True), Path(workshop))
-        warn(*cautions(full))
-        is_hidden = bool(full.staging and any(file.is_hidden for file in full.staging.files))
-        shrunk = trial_overrides(full.spec, nodes, has_hidden_data=is_hidden)
-        shrunk += [f"job.partition={partition}", "job.qos=null"] if partition else []
-        trial = propose(str(path), [*overrides, *shrunk], Consent(assume_fits=True), Path(workshop), is_trial=True)
-        refusal = None
-        if spec.on_slurm:
-            slurm.test_only(trial.script)
-            try:
-                slurm.test_only(full.script)
-            except InputError as error:
-                refusal = str(error)
-        start.ensure_trainer(trial.spec)
+    with tempfile.TemporaryDirectory() as temp_dir:
+        proposal, full_job = propose_check(path, overrides, nodes, partition, Path(temp_dir), warn)
+        start.ensure_trainer(proposal.spec)
         with byte_progress("staging") as report:
-            start.stage_from_here(trial, report)
-        submission = submit_unqueued(trial, Path(workshop), check={"nodes": spec.allocated_nodes, "refusal": refusal})
-    with sharing.writing_to(submission.run):
-        if spec.on_slurm:
-            (job_id,) = start.queue(submission)
-            say(f"Queued job {job_id}. If you leave, come back with: {command_line('check', submission.run.path)}")
-        else:
-            follow_process(submission, start.start_locally(submission))
+            start.stage_from_here(proposal, report)
+        submission = submit_unqueued(proposal, Path(temp_dir), check=full_job)
+    if job_id := start_run(submission, follow_process):
+        say(f"Queued job {job_id}. If you leave, come back with: {command_line('check', submission.run.path)}")
     return submission
-
-
-def _lines(row: Row) -> list[str]:
-    return [f"{row.result.upper():7}  {row.name:9}  {row.detail}", *([f"{'':20}{row.remedy}"] if row.remedy else [])]

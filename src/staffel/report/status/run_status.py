@@ -9,7 +9,7 @@ from typing import Any
 from staffel.errors import StorageError
 from staffel.report.status.pending_reason import PendingJob, explain_pending
 from staffel.report.status.training_progress import CURVE_POINTS, loss_curve, measure_throughput
-from staffel.report.submission_status import SubmissionStatus, failure_verdict, query_status
+from staffel.report.submission_status import SubmissionStatus, query_status
 from staffel.run import events, registry
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
@@ -20,6 +20,7 @@ from staffel.run.state import RunState
 from staffel.run.takeover import Takeover, fallback_submissions
 from staffel.spec import batch_ramp
 from staffel.spec.schema.launch import LaunchSpec
+from staffel.supervise.diagnosis.verdict import Verdict
 from staffel.supervise.job.outcome import Outcome
 from staffel.workloads.registry import WORKLOADS, workload_for
 
@@ -250,7 +251,7 @@ def _last_failure(state: RunState) -> events.Event | None:
 
 def _is_fault(event: events.Event) -> bool:
     if isinstance(event, events.Failure):
-        return Outcome.from_verdict(failure_verdict(event)).state == "failed"
+        return Outcome.from_verdict(Verdict.from_event(event)).state == "failed"
     return isinstance(event, events.Ended) and event.state == "failed"
 
 
