@@ -154,5 +154,5 @@ def test_a_new_run_from_its_weights_does_not_validate_on_what_it_trained_on(lab,
 def test_a_new_split_is_spread_through_the_data_if_the_frozen_code_can_read_that(lab, module, is_spread):
     first = lab.freeze(lab.spec, f"run_dir={lab.new_run_dir()}", "validation.split=[90,10,0]")
     (first.code / "staffel/data/corpus/holdout.py").rename(first.code / "staffel" / module)
-    second = lab.freeze(first.run.path, "validation.split=0.1")
+    second = lab.freeze(first.run.path, "validation.split=0.1", assume_ended=True)
     assert ("held_out" in second.read("data")[0]["shards"][0]) == is_spread
