@@ -86,8 +86,7 @@ def fields_that_transformers_knows(family):
 def test_every_field_that_transformers_knows_is_read_or_harmless_and_its_defaults_are_transformers(family):
     from transformers import AutoConfig, GenerationConfig
 
-    from staffel.convert.hugging_face.hf_config import model_keys, read_config, sliding_window
-    from staffel.convert.hugging_face.hf_config_fields import HARMLESS, READ
+    from staffel.convert.hugging_face.hf_config import HARMLESS, READ, model_keys, read_config, sliding_window
 
     names = fields_that_transformers_knows(family) | GenerationConfig._get_default_generation_params().keys()
     unread = {name for name in names - READ if not any(fnmatchcase(name, each) for each in HARMLESS)}

@@ -1,7 +1,7 @@
 import pytest
 from support.planning import planned, spec_of
 
-from staffel.plan.estimate.gpus import catalogue, find_gpu
+from staffel.plan.estimate.hardware import catalogue, find_gpu
 from staffel.plan.forecast import plan_if_gpu_known
 from staffel.spec.findings import Findings
 from staffel.spec.loading.layers import BUNDLED_SITES_DIR, yaml_names

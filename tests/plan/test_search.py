@@ -5,12 +5,11 @@ import pytest
 from support.planning import planned, spec_of
 
 from staffel.models.training_rules import validate
-from staffel.plan.estimate.layer_time import MicroBatchSeconds
+from staffel.plan.estimate.step_time import MicroBatchSeconds
 from staffel.plan.failures import Delays
 from staffel.plan.forecast import plan_if_gpu_known
 from staffel.plan.search.layouts import balanced_split, layout_overrides, overrides_between
-from staffel.plan.search.ranking import fewest_gpus_for_deadline, fewest_gpus_that_fit, search
-from staffel.plan.search.remedies import remedies
+from staffel.plan.search.ranking import fewest_gpus_for_deadline, fewest_gpus_that_fit, remedies, search
 from staffel.spec.findings import Findings
 
 SMALL = "parallel.split=even model.layers=6 model.seq=1536 train.global_batch=12 job.nodes=3 parallel.pipeline=3"

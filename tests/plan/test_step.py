@@ -6,9 +6,8 @@ from support.planning import planned
 from support.published import each_run, each_source, errors, fit, held_out, published_runs
 
 from staffel.models.pipeline_stages import stage_layers
-from staffel.plan.estimate.gpus import fitted
-from staffel.plan.estimate.layer_time import MicroBatchSeconds
-from staffel.plan.estimate.step_time import step_time
+from staffel.plan.estimate.hardware import fitted
+from staffel.plan.estimate.step_time import MicroBatchSeconds, step_time
 from staffel.plan.forecast import plan_if_gpu_known
 
 RUNS = published_runs()

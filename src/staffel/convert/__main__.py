@@ -5,32 +5,25 @@ import signal
 import sys
 from pathlib import Path
 
-from staffel.convert.export import (
-    SHARD_BYTES,
-    ExportRequest,
-    checkpoint_at,
-    export,
-    recorded_tokenizer,
-    writing_submission,
-)
+from staffel.convert import export
 from staffel.convert.hugging_face import tokenizer_files
 from staffel.errors import StaffelError, explained
 from staffel.run.directory import Run
 
 
-def _tokenizer(request: ExportRequest, directory: Path) -> tokenizer_files.Files:
+def _tokenizer(request: export.ExportRequest, directory: Path) -> tokenizer_files.Files:
     """Return the tokenizer's files from `directory`, or convert the run's tokenizer if there is no such directory."""
     if directory.is_dir():
         return tokenizer_files.read_files(directory)
-    submission = writing_submission(request.run, checkpoint_at(request.run, request.step))
-    return tokenizer_files.convert_run_tokenizer(submission.spec(), recorded_tokenizer(submission), print)
+    submission = export.writing_submission(request.run, export.checkpoint_at(request.run, request.step))
+    return tokenizer_files.convert_run_tokenizer(submission.spec(), export.recorded_tokenizer(submission), print)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser()
     for name, kind in (("run", Path), ("step", int), ("target", Path), ("--tokenizer-files", Path), ("--dtype", str)):
         parser.add_argument(name, type=kind)
-    parser.add_argument("--shard-bytes", type=int, default=SHARD_BYTES)
+    parser.add_argument("--shard-bytes", type=int, default=export.SHARD_BYTES)
     parser.add_argument("--overwrite", action="store_true")
     parser.add_argument("--adapter", action=argparse.BooleanOptionalAction)
     given = parser.parse_args()
@@ -38,8 +31,9 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         options = (given.dtype, given.shard_bytes, given.overwrite, given.adapter)
-        request = ExportRequest(Run.open(given.run), given.step, given.target, *options)
-        export(request, _tokenizer(request, given.tokenizer_files or tokenizer_files.stored_directory(request.run)))
+        request = export.ExportRequest(Run.open(given.run), given.step, given.target, *options)
+        tokenizer_dir = given.tokenizer_files or tokenizer_files.stored_directory(request.run)
+        export.export(request, _tokenizer(request, tokenizer_dir))
     except (StaffelError, OSError) as error:
         print(explained(error), file=sys.stderr)
         return getattr(error, "exit_status", 1)

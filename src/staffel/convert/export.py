@@ -148,10 +148,10 @@ def _export(request: ExportRequest, checkpoint: Checkpoint, tokenizer: Files, re
 
 def _merged(run: Run, checkpoint: Checkpoint, trained: WeightReader, spec: Spec) -> WeightReader:
     """Return the frozen base with the trained adapters added to it."""
-    origin = run.init_from_dir
-    files = lora_base.describe_files(origin, lora_base.file_names(origin))
+    base_dir = run.init_from_dir
+    files = lora_base.describe_files(base_dir, lora_base.file_names(base_dir))
     lora_base.require_same(run, files, checkpoint.manifest.base)
-    frozen = HfWeights(origin, spec) if (origin / CONFIG).exists() else open_weights(origin, spec)
+    frozen = HfWeights(base_dir, spec) if (base_dir / CONFIG).exists() else open_weights(base_dir, spec)
     return lora_adapters.MergedWeights(frozen, trained, spec)
 
 

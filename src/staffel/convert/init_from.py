@@ -29,16 +29,16 @@ class Parent:
     submission: Submission  # The one that trained on from the checkpoint, or else wrote it.
 
     @classmethod
-    def named_by(cls, origin: InitFrom) -> "Parent | None":
+    def named_by(cls, init_from: InitFrom) -> "Parent | None":
         """Return the parent, or None if the path is no run. A checkpoint's own directory names its run and its step."""
-        path, step = origin.path or "", origin.step
+        path, step = init_from.path or "", init_from.step
         inside = Path(os.path.realpath(path))
         if inside.parent == (owner := Run(inside.parent.parent)).checkpoints and owner.exists():
             path, step = str(owner.path), step or committed.parse_step(inside)
         if not path or not (registry.runs_named(path) or registry.find_archives(path)):
             return None
         run = registry.find_run(path)
-        checkpoint = _checkpoint(run, step, needs_optimizer=origin.load == "all")
+        checkpoint = _checkpoint(run, step, needs_optimizer=init_from.load == "all")
         manifest = checkpoint.manifest
         resumes = [event for event in run.state().all(Resumed) if event.attempt > manifest.attempt]
         numbers = [manifest.submission, *(event.submission for event in resumes if event.step == checkpoint.step)]
@@ -52,18 +52,18 @@ class Parent:
 
 def inherited_keys(draft: Spec, place: str, findings: Findings, *, is_branch: bool = False) -> list[Assignment]:
     """Return the keys that a spec inherits. A `--branch` has its parent's whole spec, also with the weights alone."""
-    origin = draft.init_from
-    is_whole = is_branch or origin.load == "all"
+    init_from = draft.init_from
+    is_whole = is_branch or init_from.load == "all"
     # A run that exists must go on, whatever has become of its origin.
-    if (first := Run(Path(draft.run_dir)).submission(1)).has("spec") and _is_same(origin, first.spec().init_from):
+    if (first := Run(Path(draft.run_dir)).submission(1)).has("spec") and _is_same(init_from, first.spec().init_from):
         return [*_layer(first, place, is_whole=is_whole), *stored_assignments(first.spec(), ["init_from"], place)]
     try:
-        parent = Parent.named_by(origin)
+        parent = Parent.named_by(init_from)
     except InputError as error:
         findings.error_at(place, f"init_from: {error}")
         return []
     if parent is None:
-        return model_layer(origin.path or "", origin.step, place, findings)
+        return model_layer(init_from.path or "", init_from.step, place, findings)
     settled = {"path": str(parent.run.path), "step": parent.checkpoint.step}
     parents_place = f"{parent.run.path.name}'s spec"
     return [

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from staffel.convert.hugging_face import hf_config
-from staffel.convert.hugging_face.hf_config_fields import require_known_fields
+from staffel.convert.hugging_face.hf_config import require_known_fields
 from staffel.convert.megatron_lm import megatron_config
 from staffel.convert.megatron_lm.megatron_arguments import require_known_arguments
 from staffel.data import model_files

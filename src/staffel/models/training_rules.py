@@ -1,4 +1,4 @@
-"""Checks what a spec says about the training itself: the model, its layout, the batch and the schedule."""
+"""Checks what a spec says about the training itself: the model, its layout, the batch, the schedule and LoRA."""
 
 import dataclasses
 import math
@@ -7,11 +7,12 @@ import sys
 from collections import Counter
 
 from staffel.errors import InputError
-from staffel.models.families.registry import family_of, misfit
-from staffel.models.lora_rules import check_lora, check_lora_obstacles
+from staffel.models.families.registry import architecture_of, family_of, misfit
+from staffel.models.lora import trained_architecture
 from staffel.models.optimizers.registry import optimizers_of
 from staffel.models.pipeline_stages import stage_layers
 from staffel.spec.findings import Findings, join_with_or
+from staffel.spec.schema.lora import NF4_BLOCK, Lora
 from staffel.spec.schema.trainer import Spec
 from staffel.spec.validation.job_rules import check_job
 from staffel.spec.validation.megatron_fields import check_megatron_needs, check_megatron_values
@@ -35,7 +36,7 @@ def check_all_but_layout(spec: Spec, findings: Findings) -> None:
     for check in (_name, _origin, _export, _model, _kernels, _schedule, _data):
         check(spec, findings)
     check_recipes(spec, findings)
-    check_lora(spec, findings)
+    _lora_keys(spec, findings)
     check_job(spec, findings)
     check_megatron_values(spec, findings)
     _family_and_optimizer(spec, findings)
@@ -46,7 +47,7 @@ def check_layout(spec: Spec, findings: Findings) -> None:
     for check in (_tensor, _sequence, _pipeline, _batch, _kernels_in_layout):
         check(spec, findings)
     check_recipes_in_layout(spec, findings)
-    check_lora_obstacles(spec, findings)
+    _lora_obstacles(spec, findings)
     check_megatron_needs(spec, findings)
 
 
@@ -288,3 +289,46 @@ def _divisors(number: int) -> list[int]:
 def _near_multiples(value: int, multiple: int) -> str:
     below = value // multiple * multiple
     return join_with_or(filter(None, (below, below + multiple)))
+
+
+def _lora_keys(spec: Spec, findings: Findings) -> None:
+    """Refuse keys of `lora` that would have no effect."""
+    if spec.lora.rank:
+        return
+    for name, default in vars(Lora()).items():
+        if getattr(spec.lora, name) != default:
+            findings.error(
+                (f"lora.{name}", "lora.rank"),
+                f"lora.{name} needs lora.rank, without which all weights train. Set lora.rank=16, or leave it out.",
+            )
+
+
+def _lora_obstacles(spec: Spec, findings: Findings) -> None:
+    """Refuse the settings that LoRA does not work with."""
+    if not spec.lora.rank:
+        return
+
+    def refuse(setting: str, remedy: str) -> None:
+        findings.error((setting.partition("=")[0], "lora.rank"), f"LoRA does not work with {setting}. {remedy}")
+
+    if spec.parallel.tensor > 1:
+        refuse(f"parallel.tensor={spec.parallel.tensor}", "Use 1, and parallel.pipeline or lora.base to save memory.")
+    if spec.train.precision == "fp8":
+        refuse("train.precision=fp8", "Use bf16.")
+    if spec.train.kernels == "transformer_engine":
+        refuse("train.kernels=transformer_engine", "Use auto, which takes torch.")
+    for name in filter(spec.megatron.get, ("attention_output_gate", "window_size", "fp8")):
+        refuse(f"megatron.{name}", "Leave it out.")
+    if findings.is_usable("model"):
+        _lora_matrices(spec, findings)
+
+
+def _lora_matrices(spec: Spec, findings: Findings) -> None:
+    if not trained_architecture(spec).weights:
+        advice = "Use q,v, or leave it out for all."
+        findings.error("lora.targets", f"lora.targets names none of this model's matrices. {advice}")
+    widths = (matrix.shape[1] for matrix in architecture_of(spec).layer_matrices if matrix.is_linear)
+    odd_width = next((width for width in widths if width % NF4_BLOCK), None)
+    if spec.lora.base == "4bit" and odd_width:
+        text = f"lora.base=4bit needs widths that {NF4_BLOCK} divides, not {odd_width}. Use 8bit."
+        findings.error(("lora.base", "model"), text)

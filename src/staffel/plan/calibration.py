@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from staffel.errors import InputError
-from staffel.plan.estimate.gpus import Gpu, matching_gpus
-from staffel.plan.estimate.hardware import require_machine
+from staffel.plan.estimate.hardware import Gpu, matching_gpus, require_machine
 from staffel.plan.estimate.step_time import step_time
 from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings

@@ -44,8 +44,8 @@ def expected_save_seconds(spec: Spec, saves: Sequence[Saved | Any]) -> float:  #
     """Return how long a save takes: as the slowest of the last three, or else by a cautious guess."""
     if saves:
         return max(save.seconds if isinstance(save, Saved) else save["seconds"] for save in saves[-3:])
-    rate = min(_NODE_BYTES_PER_SECOND * spec.job.nodes, _MOST_BYTES_PER_SECOND)
-    return 1 + (_WEIGHT_BYTES * trained_parameters(spec) + optimizer_state_bytes(spec)) / rate
+    bytes_per_second = min(_NODE_BYTES_PER_SECOND * spec.job.nodes, _MOST_BYTES_PER_SECOND)
+    return 1 + (_WEIGHT_BYTES * trained_parameters(spec) + optimizer_state_bytes(spec)) / bytes_per_second
 
 
 def expected_blocked_seconds(spec: Spec) -> float:
@@ -71,8 +71,8 @@ def host_memory_fault(spec: Spec) -> str | None:
     """Say why a node's memory is too small to save or to load a checkpoint, if it is."""
     if not (available_gib := spec.site.node.memory_gib):
         return None
-    room = checkpoint_space(spec)
-    needed_gib, action = max((room.save_host_gib, "save"), (room.load_host_gib, "load"))
+    space = checkpoint_space(spec)
+    needed_gib, action = max((space.save_host_gib, "save"), (space.load_host_gib, "load"))
     if needed_gib <= available_gib:
         return None
     return (

@@ -7,13 +7,11 @@ from dataclasses import dataclass
 
 from staffel.models.parameters import step_flops
 from staffel.plan.checkpoint_cost import expected_save_seconds
-from staffel.plan.estimate.gpus import matching_gpus
-from staffel.plan.estimate.hardware import Machine, find_machine
-from staffel.plan.estimate.layer_time import estimate_micro_batch
+from staffel.plan.estimate.hardware import Machine, find_machine, matching_gpus
 from staffel.plan.estimate.memory import StageMemory, needed_gib, stage_memory
-from staffel.plan.estimate.step_time import StepTime, step_time
+from staffel.plan.estimate.step_time import StepTime, estimate_micro_batch, step_time
 from staffel.plan.failures import DAY, Delays, RunForecast, best_interval_seconds, outlook
-from staffel.plan.search.validity import size_faults, with_job
+from staffel.plan.search.layouts import size_faults, with_job
 from staffel.spec import batch_ramp
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.trainer import Spec

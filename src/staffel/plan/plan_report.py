@@ -1,29 +1,58 @@
 """Gathers everything that `staffel plan` says about one spec on one kind of GPU."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from staffel.errors import InputError
+from staffel.models.parameters import trained_parameters
 from staffel.plan.checkpoint_cost import CheckpointSpace, checkpoint_space, host_memory_fault
-from staffel.plan.estimate.gpus import smallest
-from staffel.plan.estimate.hardware import require_machine
+from staffel.plan.estimate.hardware import catalogue, require_machine, smallest
+from staffel.plan.estimate.memory import needed_gib, stage_memory
 from staffel.plan.failures import Delays, RunForecast
 from staffel.plan.forecast import Plan, plan_on
-from staffel.plan.search import ranking
-from staffel.plan.search.finetuning_methods import Method, methods
-from staffel.plan.search.layouts import overrides_between
-from staffel.plan.search.ranking import Candidate, TooManyLayoutsError
-from staffel.plan.search.remedies import Remedy, remedies
-from staffel.plan.search.validity import lacks_transformer_engine, layout_faults, size_faults, with_kernels
+from staffel.plan.search import layouts, ranking
+from staffel.plan.search.ranking import Candidate, Remedy, TooManyLayoutsError, remedies
+from staffel.spec.schema.lora import Base, Lora
 from staffel.spec.schema.trainer import Spec
 
+_USUAL_RANK = 16
 _Found = TypeVar("_Found")
 # Under `megatron:`, these change memory or time in ways that the plan does not follow.
 _NOT_MODELLED = (
     *("recompute_method", "recompute_modules", "recompute_num_layers", "distribute_saved_activations"),
     *("window_size", "cp_comm_type", "first_last_layers_bf16", "activation_func_fp8_input_store"),
 )
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    trained_parameters: int
+    peak_gib: float
+    needed_gib: float
+    smallest_gpu: str | None
+
+
+def methods(spec: Spec) -> list[Method]:
+    """Return the ways that the spec's layout allows, or none unless it starts from trained weights."""
+    if not spec.init_from.path and not spec.lora.rank:
+        return []
+    rank = spec.lora.rank or _USUAL_RANK
+    loras = [dataclasses.replace(spec.lora, rank=rank, base=base) for base in get_args(Base)]
+    options = (dataclasses.replace(spec, lora=lora) for lora in (Lora(), *loras))
+    return [_method(option) for option in options if not layouts.layout_faults(option)]
+
+
+def method_name(lora: Lora) -> str:
+    return f"LoRA of rank {lora.rank}" + f", {lora.base} base" * lora.is_quantised if lora.rank else "full"
+
+
+def _method(spec: Spec) -> Method:
+    needed = needed_gib(spec, peak := max(stage.gib for stage in stage_memory(spec)))
+    fitting = [gpu for gpu in catalogue().values() if spec.train.precision in gpu.tflops and needed <= gpu.memory_gib]
+    return Method(method_name(spec.lora), trained_parameters(spec), peak, needed, smallest(fitting))
 
 
 @dataclass(frozen=True)
@@ -41,7 +70,7 @@ class PlanReport:
     plan: Plan
     expected: RunForecast
     best: RunForecast  # With the best checkpoint interval and number of spares.
-    room: CheckpointSpace
+    space: CheckpointSpace
     remedies: list[Remedy]
     least: Plan | None  # On the fewest GPUs that fit.
     in_time: Plan | None  # On the fewest GPUs that meet the deadline.
@@ -51,22 +80,22 @@ class PlanReport:
     unsearched: list[str]  # Of `remedies` and `least`, those that had too many layouts to try.
 
 
-def answer(spec: Spec, warnings: list[str], question: PlanOptions) -> PlanReport:
-    """Plan a spec, and run the searches that the question and the result call for."""
-    machine, days, delays = require_machine(spec), question.deadline_days, question.delays
+def answer(spec: Spec, warnings: list[str], options: PlanOptions) -> PlanReport:
+    """Plan a spec, and run the searches that the options and the result call for."""
+    machine, days, delays = require_machine(spec), options.deadline_days, options.delays
     if days and not spec.on_gpus:
         raise InputError(f"--deadline counts GPUs, and site {spec.site.name} has none. Name a kind with --gpu.")
-    layouts = ranking.search(spec, machine) if question.search else []
-    planned, faults = spec, layout_faults(spec)
+    candidates = ranking.search(spec, machine) if options.search else []
+    planned, faults = spec, layouts.layout_faults(spec)
     if faults:
-        other = layouts[0].spec if layouts else ranking.any_valid_layout(spec, machine)
+        other = candidates[0].spec if candidates else ranking.any_valid_layout(spec, machine)
         if other is None:
             raise InputError("\n".join([*faults, f"No other layout is valid on these {spec.ranks} ranks either."]))
-        planned, changes = other, " ".join(overrides_between(spec, other))
+        planned, changes = other, " ".join(layouts.overrides_between(spec, other))
         warnings = [*warnings, f"The spec's own layout is not valid, so the plan is for {changes}. {' '.join(faults)}"]
     plan = plan_on(planned, machine)
     in_time = ranking.fewest_gpus_for_deadline(spec, machine, days, delays) if days else None
-    too_large = size_faults(spec)
+    too_large = layouts.size_faults(spec)
     unsearched: list[str] = []
 
     def if_within_bounds(name: str, find: Callable[[], _Found]) -> _Found | None:
@@ -85,20 +114,20 @@ def answer(spec: Spec, warnings: list[str], question: PlanOptions) -> PlanReport
         plan=plan,
         expected=plan.expected(delays),
         best=plan.at_best(delays),
-        room=checkpoint_space(planned),
+        space=checkpoint_space(planned),
         remedies=ways_to_fit or [],
         least=least,
         in_time=in_time,
-        layouts=layouts,
+        layouts=candidates,
         methods=methods(planned),
         warnings=[*warnings, *dict.fromkeys(too_large), *_assumption_warnings(plan)],
         unsearched=unsearched,
     )
 
 
-def smallest_that_fits(answers: list[PlanReport]) -> str | None:
+def smallest_that_fits(reports: list[PlanReport]) -> str | None:
     """Return the name of the smallest GPU that fits the spec's own layout."""
-    return smallest([answer.plan.machine.gpu for answer in answers if answer.plan.fits])
+    return smallest([report.plan.machine.gpu for report in reports if report.plan.fits])
 
 
 def _assumption_warnings(plan: Plan) -> Iterator[str]:
@@ -108,7 +137,8 @@ def _assumption_warnings(plan: Plan) -> Iterator[str]:
         yield f"{spec.site.name} has no GPUs, and a CPU's speed is a guess. Name a GPU with --gpu, or --calibrate."
     if not plan.is_gpu_certain:
         yield f"The site's {spec.site.node.gpu_model} is taken as {plan.machine.gpu.name}. If it is not, add --gpu."
-    if plan.fits and lacks_transformer_engine(spec) and not plan_on(with_kernels(spec, "torch"), plan.machine).fits:
+    may_need_engine = plan.fits and layouts.lacks_transformer_engine(spec)
+    if may_need_engine and not plan_on(layouts.with_kernels(spec, "torch"), plan.machine).fits:
         yield "`submit` would refuse this layout: it fits only with Transformer Engine, which this Python lacks."
     if fault := host_memory_fault(spec):
         yield fault

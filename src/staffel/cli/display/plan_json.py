@@ -13,16 +13,16 @@ from staffel.plan.search.ranking import Candidate
 from staffel.spec.schema.trainer import Spec
 
 
-def content(answers: list[PlanReport], refusals: dict[str, str], question: PlanOptions) -> dict[str, Any]:
+def content(reports: list[PlanReport], refusals: dict[str, str], options: PlanOptions) -> dict[str, Any]:
     """Return the first GPU's figures. A comparison adds those of every GPU."""
-    figures = [_answer(one, question) for one in answers]
-    if len(answers) + len(refusals) == 1:
+    figures = [_figures(report, options) for report in reports]
+    if len(reports) + len(refusals) == 1:
         return figures[0]
-    return {**figures[0], "gpus": figures, "refused": refusals, "smallest_that_fits": smallest_that_fits(answers)}
+    return {**figures[0], "gpus": figures, "refused": refusals, "smallest_that_fits": smallest_that_fits(reports)}
 
 
-def _answer(answer: PlanReport, question: PlanOptions) -> dict[str, Any]:
-    plan = answer.plan
+def _figures(report: PlanReport, options: PlanOptions) -> dict[str, Any]:
+    plan = report.plan
     found = {
         "parameters": total_parameters(plan.spec),
         "trained_parameters": trained_parameters(plan.spec),
@@ -37,27 +37,27 @@ def _answer(answer: PlanReport, question: PlanOptions) -> dict[str, Any]:
         "step_parts_seconds": dataclasses.asdict(plan.step),
         **{name: getattr(plan, name) for name in ("mfu", "tokens_per_second", "days", "gpu_hours", "energy_kwh")},
         "usd": plan.gpu_hours * plan.usd_per_gpu_hour,
-        "expected": _outlook(plan, answer.expected),
-        "best": _outlook(plan, answer.best),
-        "saves": dataclasses.asdict(answer.room),
-        "remedies": [dataclasses.asdict(remedy) for remedy in answer.remedies],
-        "least": _sized(answer.given, answer.least, question),
-        "methods": [dataclasses.asdict(method) for method in answer.methods],
-        "warnings": answer.warnings,
+        "expected": _outlook(plan, report.expected),
+        "best": _outlook(plan, report.best),
+        "saves": dataclasses.asdict(report.space),
+        "remedies": [dataclasses.asdict(remedy) for remedy in report.remedies],
+        "least": _sized(report.given, report.least, options),
+        "methods": [dataclasses.asdict(method) for method in report.methods],
+        "warnings": report.warnings,
     }
-    found |= {"deadline": _sized(answer.given, answer.in_time, question)} if question.deadline_days else {}
-    return found | ({"layouts": [_layout(plan, layout) for layout in answer.layouts]} if question.search else {})
+    found |= {"deadline": _sized(report.given, report.in_time, options)} if options.deadline_days else {}
+    return found | ({"layouts": [_layout(plan, layout) for layout in report.layouts]} if options.search else {})
 
 
 def _outlook(plan: Plan, outlook: RunForecast) -> dict[str, Any]:
     return {**dataclasses.asdict(outlook), "usd": outlook.gpu_hours * plan.usd_per_gpu_hour}
 
 
-def _sized(given: Spec, other: Plan | None, question: PlanOptions) -> dict[str, Any] | None:
+def _sized(given: Spec, other: Plan | None, options: PlanOptions) -> dict[str, Any] | None:
     if other is None:
         return None
     size = {"nodes": other.spec.job.nodes, "ranks": other.spec.ranks, "overrides": overrides_between(given, other.spec)}
-    return {**size, "step_seconds": other.step.seconds, "expected": _outlook(other, other.expected(question.delays))}
+    return {**size, "step_seconds": other.step.seconds, "expected": _outlook(other, other.expected(options.delays))}
 
 
 def _layout(plan: Plan, candidate: Candidate) -> dict[str, Any]:

@@ -8,58 +8,57 @@ from staffel.models.pipeline_stages import stage_layers
 from staffel.plan.estimate.memory import GIB
 from staffel.plan.failures import DAY, RunForecast
 from staffel.plan.forecast import Plan, plan_on
-from staffel.plan.plan_report import PlanOptions, PlanReport, smallest_that_fits
-from staffel.plan.search.finetuning_methods import method_name
+from staffel.plan.plan_report import PlanOptions, PlanReport, method_name, smallest_that_fits
 from staffel.plan.search.layouts import overrides_between
 from staffel.plan.search.ranking import MOST_GPUS
 from staffel.spec.notation import format_count
 from staffel.spec.schema.trainer import Spec
 
 
-def report(answer: PlanReport, question: PlanOptions, top: int) -> list[str]:
-    plan = answer.plan
-    in_time = _sized(answer.given, answer.in_time, question, "end in time")
-    has_least = plan.spec.on_gpus and "least" not in answer.unsearched
+def report_lines(report: PlanReport, options: PlanOptions, top: int) -> list[str]:
+    plan = report.plan
+    in_time = _sized(report.given, report.in_time, options, "end in time")
+    has_least = plan.spec.on_gpus and "least" not in report.unsearched
     blocks = {
         "Model": list(_model(plan)),
         "Job": [_job(plan)],
         "Memory": _memory(plan),
-        "Fits": list(_fit(answer)),
-        "Methods": _methods(answer),
+        "Fits": list(_fit(report)),
+        "Methods": _methods(report),
         "Step": list(_step(plan)),
         "Training": [f"{_cost(plan, plan.days, plan.gpu_hours)}, {_figure(plan.energy_kwh)} kWh"],
-        "Expected": list(_expected(answer)),
-        "Saves": list(_saves(answer)),
-        "Least": list(_sized(answer.given, answer.least, question, "fit")) if has_least else [],
-        "Deadline": list(in_time) if question.deadline_days else [],
-        "Layouts": _layouts(answer, top) if question.search else [],
+        "Expected": list(_expected(report)),
+        "Saves": list(_saves(report)),
+        "Least": list(_sized(report.given, report.least, options, "fit")) if has_least else [],
+        "Deadline": list(in_time) if options.deadline_days else [],
+        "Layouts": _layouts(report, top) if options.search else [],
     }
     return [f"{title if not row else '':8} {line}" for title, lines in blocks.items() for row, line in enumerate(lines)]
 
 
-def comparison(answers: list[PlanReport], refusals: dict[str, str], question: PlanOptions) -> list[str]:
+def comparison_lines(reports: list[PlanReport], refusals: dict[str, str], options: PlanOptions) -> list[str]:
     head = ["GPU", "GPUs", "needs GiB", "has GiB", "fits", "s a step", "MFU", "days", "GPU hours", "USD", "least GPUs"]
-    head += ["GPUs for the deadline"] * bool(question.deadline_days) + ["best s a step", "with"] * question.search
-    rows, smallest = [head, *(_row(answer, question) for answer in answers)], smallest_that_fits(answers)
+    head += ["GPUs for the deadline"] * bool(options.deadline_days) + ["best s a step", "with"] * options.search
+    rows, smallest = [head, *(_row(report, options) for report in reports)], smallest_that_fits(reports)
     return [
-        *_model(answers[0].plan),
-        *_table(rows, left=(0, len(head) - 1) if question.search else (0,)),
+        *_model(reports[0].plan),
+        *_table(rows, left=(0, len(head) - 1) if options.search else (0,)),
         *(f"{name}: {reason}" for name, reason in refusals.items()),
         f"The smallest that fits this layout is the {smallest}." if smallest else "None of them fits this layout.",
     ]
 
 
-def _row(answer: PlanReport, question: PlanOptions) -> list[str]:
-    plan, gpu = answer.plan, answer.plan.machine.gpu
+def _row(report: PlanReport, options: PlanOptions) -> list[str]:
+    plan, gpu = report.plan, report.plan.machine.gpu
     row = [gpu.name, f"{plan.spec.ranks:,}", f"{plan.needed_gib:.1f}", f"{gpu.memory_gib:.1f}"]
     row += ["yes" if plan.fits else "no", _figure(plan.step.seconds), f"{plan.mfu:.0%}"]
     row += map(_figure, (plan.days, plan.gpu_hours, plan.gpu_hours * plan.usd_per_gpu_hour))
-    sized = [answer.least, *[answer.in_time] * bool(question.deadline_days)]
+    sized = [report.least, *[report.in_time] * bool(options.deadline_days)]
     counts = [f"{other.spec.ranks:,}" if other else "none" for other in sized]
-    row += ["unknown", *counts[1:]] if "least" in answer.unsearched else counts
-    if question.search and answer.layouts:
-        return [*row, _figure(answer.layouts[0].step_seconds), _changes(answer.given, answer.layouts[0].spec)]
-    return row + ["none", ""] * question.search
+    row += ["unknown", *counts[1:]] if "least" in report.unsearched else counts
+    if options.search and report.layouts:
+        return [*row, _figure(report.layouts[0].step_seconds), _changes(report.given, report.layouts[0].spec)]
+    return row + ["none", ""] * options.search
 
 
 def _model(plan: Plan) -> Iterator[str]:
@@ -90,24 +89,24 @@ def _memory(plan: Plan) -> list[str]:
     return _table([["stage", "layers", *vars(plan.stages[0]), "peak GiB"], *rows])
 
 
-def _fit(answer: PlanReport) -> Iterator[str]:
-    plan = answer.plan
+def _fit(report: PlanReport) -> Iterator[str]:
+    plan = report.plan
     sizes = f"{plan.needed_gib:.1f} of {plan.machine.gpu.memory_gib:.1f} GiB, with context, buffers and fragmentation"
     if plan.fits:
         yield f"yes: {sizes}"
-    elif answer.remedies:
+    elif report.remedies:
         yield f"NO: {sizes}. Any of these fits:"
-        yield from (f"  {remedy}" for remedy in answer.remedies)
-    elif "remedies" in answer.unsearched:
+        yield from (f"  {remedy}" for remedy in report.remedies)
+    elif "remedies" in report.unsearched:
         yield f"NO: {sizes}. There are too many layouts to search for one that fits."
     else:
         yield f"NO: {sizes}. No layout fits here. Take a larger GPU, or a smaller model.seq or model."
 
 
-def _methods(answer: PlanReport) -> list[str]:
+def _methods(report: PlanReport) -> list[str]:
     rows = [
         [way.name, format_count(way.trained_parameters), f"{way.needed_gib:.1f}", way.smallest_gpu or "none"]
-        for way in answer.methods
+        for way in report.methods
     ]
     return _table([["in this layout", "trains", "needs GiB", "smallest GPU"], *rows], left=(0, 3)) if rows else []
 
@@ -118,8 +117,8 @@ def _step(plan: Plan) -> Iterator[str]:
     yield f"{format_count(plan.tokens_per_second)} tokens a second, MFU {plan.mfu:.1%}"
 
 
-def _expected(answer: PlanReport) -> Iterator[str]:
-    plan, expected, best = answer.plan, answer.expected, answer.best
+def _expected(report: PlanReport) -> Iterator[str]:
+    plan, expected, best = report.plan, report.expected, report.best
     jobs = f"{expected.jobs:,} job{'s' * (expected.jobs > 1)}, {expected.failures:,.1f} failures"
     is_stuck = expected.training_share < 0.001 and expected.failures > 1000
     yield "never, at this rate of failures" if is_stuck else f"{_cost(plan, expected.days, expected.gpu_hours)}, {jobs}"
@@ -137,33 +136,33 @@ def _habits(plan: Plan, outlook: RunForecast) -> str:
     return f"a save every {_duration(outlook.interval_seconds)}{spares}"
 
 
-def _saves(answer: PlanReport) -> Iterator[str]:
-    room = answer.room
-    yield f"{_figure(room.checkpoint_gb)} GB each, and {_figure(room.disk_gb)} GB on disk by the end"
-    if answer.plan.spec.on_gpus:
-        available = answer.plan.spec.site.node.memory_gib
-        needed = f"{_figure(room.save_host_gib)} GiB of host memory to save and {_figure(room.load_host_gib)} to load"
+def _saves(report: PlanReport) -> Iterator[str]:
+    space = report.space
+    yield f"{_figure(space.checkpoint_gb)} GB each, and {_figure(space.disk_gb)} GB on disk by the end"
+    if report.plan.spec.on_gpus:
+        available = report.plan.spec.site.node.memory_gib
+        needed = f"{_figure(space.save_host_gib)} GiB of host memory to save and {_figure(space.load_host_gib)} to load"
         yield f"a node needs {needed}" + (f", and has {available:.0f}" if available else "")
 
 
-def _sized(given: Spec, other: Plan | None, question: PlanOptions, aim: str) -> Iterator[str]:
+def _sized(given: Spec, other: Plan | None, options: PlanOptions, aim: str) -> Iterator[str]:
     if other is None:
         sizes = f"no number of GPUs up to {MOST_GPUS:,} that {given.site.name} takes"
         yield f"{sizes} would {aim}, with this model and train.global_batch"
         return
-    expected = other.expected(question.delays)
+    expected = other.expected(options.delays)
     yield f"{_size(other)} would {aim}: {_cost(other, expected.days, expected.gpu_hours)}"
     yield f"  {_changes(given, other.spec)}"
 
 
-def _layouts(answer: PlanReport, top: int) -> list[str]:
-    if not answer.layouts:
-        return [f"none fits on {answer.plan.spec.ranks} ranks"]
+def _layouts(report: PlanReport, top: int) -> list[str]:
+    if not report.layouts:
+        return [f"none fits on {report.plan.spec.ranks} ranks"]
     rows = [["s a step", "MFU", "days", "needs GiB", "changes"]]
-    for plan in (plan_on(candidate.spec, answer.plan.machine) for candidate in answer.layouts[:top]):
+    for plan in (plan_on(candidate.spec, report.plan.machine) for candidate in report.layouts[:top]):
         figures = [_figure(plan.step.seconds), f"{plan.mfu:.1%}", _figure(plan.days), f"{plan.needed_gib:.1f}"]
-        rows.append([*figures, _changes(answer.given, plan.spec)])
-    return [f"the fastest {len(rows) - 1} of {len(answer.layouts):,} that fit", *_table(rows, left=(4,))]
+        rows.append([*figures, _changes(report.given, plan.spec)])
+    return [f"the fastest {len(rows) - 1} of {len(report.layouts):,} that fit", *_table(rows, left=(4,))]
 
 
 def _changes(given: Spec, other: Spec) -> str:

@@ -1,4 +1,4 @@
-"""`staffel plan`."""
+"""The command `staffel plan`."""
 
 import dataclasses
 import math
@@ -11,8 +11,7 @@ from staffel.cli.display import plan_json, plan_text
 from staffel.cli.display.output import Command, json_option, print_json, say, warn
 from staffel.errors import InputError
 from staffel.plan.calibration import calibrate, store
-from staffel.plan.estimate.gpus import Gpu, catalogue
-from staffel.plan.estimate.hardware import require_machine
+from staffel.plan.estimate.hardware import Gpu, catalogue, require_machine
 from staffel.plan.failures import DAY, Delays
 from staffel.plan.plan_report import PlanOptions, PlanReport, answer
 from staffel.run import registry
@@ -47,18 +46,18 @@ def _seconds(_context: click.Context, _option: click.Parameter, text: str | None
 @json_option
 def plan(target: str | None, overrides: tuple[str, ...], names: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Predict whether a spec fits, how fast it trains, and what it costs."""
-    gpus, question = _gpus(names), _question(options)
+    gpus, asked = _gpus(names), _plan_options(options)
     run = registry.find_run(options["run"]) if options["run"] else None
     if not (target := target or (str(run.path) if run else None)):
         raise InputError("Name a spec, as in `staffel plan teuken7b`, or a run after --calibrate.")
     measured = _calibrate(run, target, overrides, gpus) if run else {}
-    answers, refusals = _answers(target, overrides, gpus, question)
-    warn(*answers[0].warnings)
+    reports, refusals = _reports(target, overrides, gpus, asked)
+    warn(*reports[0].warnings)
     if as_json:
-        return print_json(plan_json.content(answers, refusals, question) | measured)
+        return print_json(plan_json.content(reports, refusals, asked) | measured)
     if len(gpus) > 1:
-        return click.echo("\n".join(plan_text.comparison(answers, refusals, question)))
-    click.echo("\n".join(plan_text.report(answers[0], question, options["top"])))
+        return click.echo("\n".join(plan_text.comparison_lines(reports, refusals, asked)))
+    click.echo("\n".join(plan_text.report_lines(reports[0], asked, options["top"])))
 
 
 def _gpus(names: tuple[str, ...]) -> list[Gpu | None]:
@@ -67,26 +66,26 @@ def _gpus(names: tuple[str, ...]) -> list[Gpu | None]:
     return list({gpu.name: gpu for gpu in map(plan_spec.named_gpu, listed)}.values()) or [None]
 
 
-def _question(options: dict[str, Any]) -> PlanOptions:
+def _plan_options(options: dict[str, Any]) -> PlanOptions:
     if options["deadline"] == 0:
         raise InputError("No run ends in no time. Give --deadline a length, such as 30d.")
     delays = Delays(**{name: options[name] for name in ("save", "restart", "queue") if options[name] is not None})
     return PlanOptions(options["search"], options["deadline"] and options["deadline"] / DAY, delays)
 
 
-def _answers(
-    target: str, overrides: tuple[str, ...], gpus: list[Gpu | None], question: PlanOptions
+def _reports(
+    target: str, overrides: tuple[str, ...], gpus: list[Gpu | None], asked: PlanOptions
 ) -> tuple[list[PlanReport], dict[str, str]]:
-    """Return the answer for each GPU, and why the others cannot take the spec. Raise InputError if none can."""
-    answers, refusals = [], {}
+    """Return the report for each GPU, and why the others cannot take the spec. Raise InputError if none can."""
+    reports, refusals = [], {}
     for gpu in gpus:
         try:
-            answers.append(answer(*plan_spec.load(target, overrides, gpu, any_layout=question.search), question))
+            reports.append(answer(*plan_spec.load(target, overrides, gpu, any_layout=asked.search), asked))
         except InputError as error:
             refusals[gpu.name if gpu else ""] = str(error)
-    if not answers:
+    if not reports:
         raise InputError("\n".join(dict.fromkeys(refusals.values())))
-    return answers, refusals
+    return reports, refusals
 
 
 def _calibrate(run: Run, target: str, overrides: tuple[str, ...], gpus: list[Gpu | None]) -> dict[str, Any]:

@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 
 from staffel.convert.checkpoint.arrays import WEIGHT_DTYPES, Array, as_float32, overlap, within
-from staffel.convert.checkpoint.optimizer_state import MASTER, is_master_copy
-from staffel.convert.checkpoint.torch_dist import TorchDist
+from staffel.convert.checkpoint.torch_dist import MASTER, TorchDist, is_master_copy
 from staffel.errors import StorageError
 
 _EMBEDDING, _FINAL_NORM = "embedding.word_embeddings.weight", "decoder.final_layernorm.weight"

@@ -1,4 +1,4 @@
-"""Reads any box of a megatron-core `torch_dist` checkpoint, whatever layout wrote it.
+"""Reads any box of the weights or the optimizer's state in a `torch_dist` checkpoint, whatever layout wrote it.
 
 torch's own reader would run the code in `.metadata`, and reads no less than a rank's whole shard.
 """
@@ -9,21 +9,24 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from staffel.convert.checkpoint.arrays import DTYPES, Array, StoredTensor, is_shape, overlap, within
+from staffel.convert.checkpoint.arrays import DTYPES, Array, StoredTensor, as_float32, is_shape, overlap, within
 from staffel.convert.checkpoint.torch_files import TorchArchive
 from staffel.convert.megatron_lm.megatron_config import open_metadata
 from staffel.errors import StorageError
 from staffel.models.architecture import Shape
+from staffel.run.checkpoints.manifest import OPTIMIZER
 from staffel.run.files.json_files import is_plain_name
 
 _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.", "mtp.")
 _TRAINING_STATE_WORDS = ("optimizer.", "_extra_state", "rng_state", "rerun_state")
 # A sound index has one place in a file for each chunk.
 _MAX_CHUNKS_PER_PLACE = 16
+# megatron's name for the weights' fp32 copy. The other kinds of state are an optimizer's `state_names`.
+MASTER = "param"
 
 
 @dataclass
@@ -40,6 +43,8 @@ class Chunk:
 
 
 class TorchDist:
+    """The index of a checkpoint's tensors, through which they are read."""
+
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.shapes: dict[str, Shape] = {}
@@ -134,3 +139,27 @@ def _read_part(stored: StoredTensor, held: list[range], part: list[range]) -> Ar
     for axis, cut in enumerate(map(within, part, held)):
         stored = stored.narrowed(axis, cut)
     return stored.read(range(stored.shape[0]))
+
+
+class OptimizerState(Protocol):
+    def read_state(self, kind: str, key: str, layer: int | None, rows: range, columns: range | None) -> Array:
+        """Return a box of one kind of state, in fp32. `key` is the weight's, and a vector has no columns."""
+
+
+@dataclass(frozen=True)
+class ReshardableState:
+    """Reads megatron's `fully_reshardable` form, in which each kind of state has the shape of its weight."""
+
+    checkpoint: TorchDist
+
+    def read_state(self, kind: str, key: str, layer: int | None, rows: range, columns: range | None) -> Array:
+        return as_float32(self.checkpoint.read(state_key(kind, key), layer, rows, columns))
+
+
+def state_key(kind: str, key: str) -> str:
+    return f"{OPTIMIZER}.state.{kind}.{key}"
+
+
+def is_master_copy(master: Array, weights: Array) -> bool:
+    """Return whether `master` holds these weights, but for their rounding to 16 bits."""
+    return np.allclose(master.reshape(weights.shape), weights, rtol=2**-7, atol=1e-7)

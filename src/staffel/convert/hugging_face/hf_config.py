@@ -1,21 +1,19 @@
-"""Reads a Hugging Face model's config.json as spec keys, and writes one for an export. The families do the mapping."""
+"""Reads a Hugging Face model's config.json as spec keys, and writes one for an export. The families do the mapping.
+
+Every field is read, known to be harmless, or refused. The lists follow transformers 5's code for each family.
+"""
 
 import json
 import math
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from typing import Any
 
 from staffel.data.model_files import CONFIG, is_hub_name, model_file, read_settings
 from staffel.data.tokenizer.files import token_names
 from staffel.errors import InputError
-from staffel.models.families.base import (
-    ROPE_SCALING_FIELDS,
-    SIZE_FIELDS,
-    Config,
-    ExportHints,
-    Family,
-    rope_parameters,
-    rope_type,
-)
+from staffel.models.families import base
+from staffel.models.families.base import Config, Family, rope_parameters, rope_type
 from staffel.models.families.registry import DENSE_FAMILIES, FAMILIES, export_family
 from staffel.spec.findings import join_with_or
 from staffel.spec.loading.text_files import truncated
@@ -31,6 +29,36 @@ _TYPES: dict[str, tuple[tuple[type, ...], tuple[str, ...]]] = {
     "a list": ((list,), ("architectures", "layer_types")),
     "an object": ((dict,), ("rope_scaling", "rope_parameters")),
 }
+# The families read these. One that belongs to another family has no effect, there as in transformers.
+READ = {
+    *("architectures", "model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "tie_word_embeddings"),
+    *("attention_bias", "mlp_bias", "max_position_embeddings", "quantization_config", "rope_theta", "rope_scaling"),
+    *("rope_parameters", "partial_rotary_factor", "rope_interleaved", "sliding_window", "use_sliding_window"),
+    *("max_window_layers", "layer_types"),
+}
+# No value of these changes the logits. A name may be a pattern.
+HARMLESS = (
+    # Where the model came from, and how it is stored or loaded.
+    *("_*", "*_version", "name_or_path", "model_name", "base_model*", "license", "unsloth_*", "transformers.js_config"),
+    *("dtype", "torch_dtype", "use_bfloat16", "attn_implementation", "experts_implementation", "use_flash_att*"),
+    *("is_llama_config", "fusion_config", "pretraining_tp", "chunk_size_feed_forward", "torchscript", "tf_legacy_loss"),
+    # How it was trained. The spec has the new run's recipe.
+    *("initializer_range", "*dropout", "*dropout_prob", "*_pdrop", "gradient_checkpointing", "loss_type"),
+    # Its tokenizer, and other names for its context length.
+    *("*_token_id", "tokenizer_class", "tokenizer_padding_side", "tokenizer_model_max_length", "prefix"),
+    *("max_sequence_length", "max_seq_len*", "model_max_length", "seq_length", "n_positions"),
+    # What a call returns, and the settings of heads and models that a causal language model does not have.
+    *("output_attentions", "output_hidden_states", "return_dict", "id2label", "label2id", "num_labels", "problem_type"),
+    *("finetuning_task", "task_specific_params", "is_decoder"),
+    # Generation.
+    *("use_cache", "cache_implementation", "max_length", "min_length", "max_new_tokens", "do_sample", "early_stopping"),
+    *("num_beams", "num_beam_groups", "temperature", "top_k", "top_p", "typical_p", "*_penalty", "*_cutoff"),
+    *("*no_repeat_ngram_size", "bad_words_ids", "*suppress_tokens", "num_return_sequences", "output_scores"),
+    *("return_dict_in_generate", "remove_invalid_values", "*assistant_*", "target_lookbehind"),
+)
+_COMMON_ROPE_FIELDS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
+_MOST_NAMED = 8
 
 
 def read_config(source: str) -> dict[str, Any]:
@@ -62,12 +90,12 @@ def family_in(config: Config) -> Family:
 
 
 def _check_numbers(config: Config) -> None:
-    if missing := [name for name in SIZE_FIELDS.values() if type(config.get(name)) is not int or config[name] < 1]:
+    if missing := [name for name in base.SIZE_FIELDS.values() if type(config.get(name)) is not int or config[name] < 1]:
         raise InputError(f"its {CONFIG} does not give {join_with_or(missing)} as a whole number.")
     rope = rope_parameters(config)
     numbers = {"rms_norm_eps": config["rms_norm_eps"], "rope_theta": rope["rope_theta"]}
     if rope_type(rope) == "llama3":
-        numbers |= {f"rope_scaling.{name}": rope.get(name) for name in ROPE_SCALING_FIELDS.values()}
+        numbers |= {f"rope_scaling.{name}": rope.get(name) for name in base.ROPE_SCALING_FIELDS.values()}
     missing = [name for name, value in numbers.items() if type(value) not in (int, float) or not 0 < value < math.inf]
     if missing:
         raise InputError(f"its {CONFIG} does not give {join_with_or(missing)} as a number above 0.")
@@ -87,7 +115,7 @@ def sliding_window(config: Config) -> int | None:
 def export_config(spec: Spec, dtype: str, original: Config, *, has_qwen_tokenizer: bool) -> dict[str, Any]:
     """Return the config of an export. `original` is that of the model that the run started from, or empty."""
     window = {} if spec.megatron.get("window_size") else _original_window(original, spec.model.seq)
-    family = export_family(spec, ExportHints(original.get("model_type"), bool(window), has_qwen_tokenizer))
+    family = export_family(spec, base.ExportHints(original.get("model_type"), bool(window), has_qwen_tokenizer))
     longest = max(spec.model.seq, original.get("max_position_embeddings") or 0)
     return family.hf_config(spec) | {"max_position_embeddings": longest, "torch_dtype": dtype} | window
 
@@ -115,3 +143,46 @@ def tokenizer_keys(source: str, config: Config) -> dict[str, Any]:
     named = [entry for entry in added if isinstance(entry, dict) and entry.get("content") == token]
     eod = named[0].get("id") if named else config.get("eos_token_id")
     return {"data.tokenizer": tokenizer, "data.eod": eod[0] if isinstance(eod, list) and eod else eod}
+
+
+def require_known_fields(config: Config) -> None:
+    """Raise InputError if a field of `read_config`'s result may change the logits, and Staffel does not read it."""
+    fields = [(name, value) for name, value in config.items() if not _is_followed(name, value, config)]
+    if fields := [*fields, *_unread_of_rope(config)]:
+        named = ", ".join(truncated(f"{name}={json.dumps(value)}") for name, value in fields[:_MOST_NAMED])
+        raise InputError(
+            f"its {CONFIG} has {named}{' and more' * (len(fields) > _MOST_NAMED)}, which may change what the model "
+            "computes, and which the trainer would not follow. If you know that a field has no effect, "
+            f"remove it from {CONFIG} in a copy of the model, and name that directory."
+        )
+
+
+def _is_followed(name: str, value: Any, config: Config) -> bool:
+    """Return whether the trainer computes what the field says."""
+    if name == "is_causal":
+        return bool(value)
+    if value is None or value is False or value in ({}, []):
+        # A feature that the stock architecture does not have is switched off.
+        return True
+    if name == "layer_types":
+        kinds = tuple(family_in(config).layer_types)
+        return len(value) == config["num_hidden_layers"] and all(kind in kinds for kind in value)
+    if name == "auto_map":
+        # Any other class is the model's own code, which need not compute what the stock architecture does.
+        return isinstance(value, dict) and value.keys() == {"AutoTokenizer"}
+    if name == "original_max_position_embeddings":
+        # transformers puts it above the one among the RoPE's parameters.
+        return rope_parameters(config).get(name, value) == value
+    is_read = name in READ or name in family_in(config).own_fields
+    return is_read or any(fnmatchcase(name, pattern) for pattern in HARMLESS)
+
+
+def _unread_of_rope(config: Config) -> Iterator[tuple[str, Any]]:
+    """Yield RoPE's fields that are not followed. transformers drops `rope_parameters` beside a `rope_scaling`."""
+    rope = rope_parameters(config)
+    rope |= dict.fromkeys(("rope_type", "type"), rope_type(rope))
+    known = (*_COMMON_ROPE_FIELDS, *(base.ROPE_SCALING_FIELDS.values() if rope["rope_type"] == "llama3" else ()))
+    for section in ("rope_scaling", "rope_parameters"):
+        for name, value in (config.get(section) or {}).items():
+            if value is not None and (name not in known or value != rope.get(name)):
+                yield f"{section}.{name}", value

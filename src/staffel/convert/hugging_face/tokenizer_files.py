@@ -52,10 +52,10 @@ def convert_run_tokenizer(
     spec: Spec, recorded: StoredTokenizerIdentity | None, warn: Callable[[str], None], named: str | None = None
 ) -> Files:
     """Convert a run's tokenizer. `recorded` is what the token files say of it, and `named` is --tokenizer."""
-    origin, declared = Run(Path(spec.run_dir)).init_from_dir, spec.data.tokenizer
-    published = {spec.init_from.path, lora_base.published_name(origin)} - {None}
-    is_inherited = (origin / CONFIG).exists() and (origin / DEFINITION).exists() and declared in published
-    places = [named] if named else [str(origin) if is_inherited else declared, recorded.name if recorded else None]
+    base_dir, declared = Run(Path(spec.run_dir)).init_from_dir, spec.data.tokenizer
+    published = {spec.init_from.path, lora_base.published_name(base_dir)} - {None}
+    is_inherited = (base_dir / CONFIG).exists() and (base_dir / DEFINITION).exists() and declared in published
+    places = [named] if named else [str(base_dir) if is_inherited else declared, recorded.name if recorded else None]
     eod = recorded.eod if recorded else spec.data.eod
     faults, learnt = [], spec.data.learnt
     for place in dict.fromkeys(filter(None, places)):

@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from staffel.convert.checkpoint.arrays import DTYPES, Array, as_float32, overlap
-from staffel.convert.checkpoint.optimizer_state import MASTER, is_master_copy, state_key
-from staffel.convert.checkpoint.torch_dist import TorchDist
+from staffel.convert.checkpoint.torch_dist import MASTER, TorchDist, is_master_copy, state_key
 from staffel.convert.hugging_face.hf_tensors import checkpoint_mismatch
 from staffel.convert.megatron_lm.megatron_config import CommonState
 from staffel.errors import InputError

@@ -14,7 +14,7 @@ from staffel.data.chat.coverage import check_coverage
 from staffel.data.chat.messages import REASONING_FIELDS
 from staffel.data.chat.templates import GENERATION_END, GENERATION_START, render
 from staffel.data.chat.tools import conversation_forms
-from staffel.data.tokenizer.special_tokens import pattern_for_tokens
+from staffel.data.tokenizer.backends import pattern_for_tokens
 from staffel.errors import InputError
 
 Span = tuple[int, int]  # A half-open range of characters.

@@ -23,8 +23,7 @@ from staffel.data.partial_output import PartialTokenFile, WriteProgress, is_fini
 from staffel.data.provenance import COUNTS, SUFFIX, Provenance
 from staffel.data.tokenfile import dtype_for
 from staffel.data.tokenize.records import Block, BrokenRecord, RecordReader, parse_json, record_text
-from staffel.data.tokenizer.documents import DocumentEncoder
-from staffel.data.tokenizer.encoding import Tokenizer
+from staffel.data.tokenizer.encoding import DocumentEncoder, Tokenizer
 from staffel.errors import InputError, StaffelError, StorageError
 from staffel.storage import token_header
 from staffel.system.permissions import Readers

@@ -1,19 +1,21 @@
-"""Loads a tokenizer, and turns texts into ids and back with it."""
+"""Loads a tokenizer, turns texts into documents of ids with it, and counts their special and unknown tokens."""
 
 import hashlib
 import json
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
 from staffel.data.provenance import TokenizerIdentity
-from staffel.data.tokenizer.backends import as_input_error, load_hugging_face, load_sentencepiece
+from staffel.data.tokenizer import backends
 from staffel.data.tokenizer.files import BYTES, canonical_name
-from staffel.data.tokenizer.special_tokens import hide_tokens_in_json, looks_special, retype_sentencepiece_pieces
 from staffel.data.tokenizer.vocabulary import MAX_VOCAB, WHITE_SPACE, find_vocabulary
 from staffel.errors import InputError
+
+# A lone emoji may be unknown as a whole. So short a text is broken only where its neighbours are as unknown.
+_FEW_CHARACTERS = 20
 
 
 @dataclass(frozen=True)
@@ -56,14 +58,14 @@ class Tokenizer:
         if self.identity.kind == BYTES:
             return []
         if self.identity.kind == "sentencepiece":
-            model = load_sentencepiece(self.definition, self.identity.name)
+            model = backends.load_sentencepiece(self.definition, self.identity.name)
             spelling_of = model.id_to_piece
             special = [id_ for id_ in range(model.get_piece_size()) if model.is_control(id_)]
         else:
             spelling_of = self.backend().id_to_token
             special = [id_ for id_, token in self.backend().get_added_tokens_decoder().items() if token.special]
         frame = [spelling_of(id_) or "" for id_ in (self.identity.bos, self.identity.eod) if id_ is not None]
-        spellings = {*map(spelling_of, special), *filter(looks_special, frame)}
+        spellings = {*map(spelling_of, special), *filter(backends.looks_special, frame)}
         return sorted(spelling for spelling in spellings if len(spelling) > 1)
 
     @cached_property
@@ -71,14 +73,14 @@ class Tokenizer:
         """The definition that encodes documents. It finds special tokens in them only if the identity says so."""
         reads = self.identity.reads_special_tokens
         if self.identity.kind == "sentencepiece":
-            return retype_sentencepiece_pieces(self.definition, self.special_spellings, are_found=reads)
+            return backends.retype_sentencepiece_pieces(self.definition, self.special_spellings, are_found=reads)
         if reads or not self.special_spellings:
             return self.definition
-        return hide_tokens_in_json(self.definition, self.special_spellings)
+        return backends.hide_tokens_in_json(self.definition, self.special_spellings)
 
     def backend(self) -> Any:
         """Return a Hugging Face tokenizer as it was published, which finds special tokens in a text."""
-        return load_hugging_face(self.definition, self.identity.name)
+        return backends.load_hugging_face(self.definition, self.identity.name)
 
     def codec(self) -> Codec:
         """Return the encoder for documents, which adds no special tokens and truncates nothing."""
@@ -88,10 +90,10 @@ class Tokenizer:
 
     def reporting_errors(self) -> AbstractContextManager[None]:
         """Return a context in which a failure of the library becomes an InputError that names the tokenizer."""
-        return as_input_error(f"{self.identity.name} cannot encode the text")
+        return backends.as_input_error(f"{self.identity.name} cannot encode the text")
 
     def _sentencepiece_codec(self) -> Codec:
-        model = load_sentencepiece(self.text_definition, self.identity.name)
+        model = backends.load_sentencepiece(self.text_definition, self.identity.name)
 
         def unknown_text(text: str) -> str:
             pieces = zip(model.encode(text), model.encode(text, out_type=str), strict=True)
@@ -100,7 +102,7 @@ class Tokenizer:
         return Codec(lambda texts: model.encode(texts, num_threads=1), model.unk_id(), unknown_text)
 
     def _hugging_face_codec(self) -> Codec:
-        backend = load_hugging_face(self.text_definition, self.identity.name)
+        backend = backends.load_hugging_face(self.text_definition, self.identity.name)
         model = json.loads(self.text_definition)["model"]
         unknown_id = backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
@@ -158,3 +160,57 @@ def load_tokenizer(
     kind, fingerprint = vocabulary.kind, vocabulary.fingerprint
     identity = TokenizerIdentity(name, kind, fingerprint, vocab, end, start, reads_special_tokens=reads_special_tokens)
     return Tokenizer(identity, vocabulary.definition)
+
+
+@dataclass
+class EncodedDocuments:
+    ids: list[Sequence[int]] = field(default_factory=list)  # Each document's ids, with its start and end tokens.
+    broken: dict[int, str] = field(default_factory=dict)  # Why a text is left out, by its index.
+    special_tokens: int = 0  # How often the texts spell a special token.
+    unknown_tokens: int = 0
+
+
+class DocumentEncoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._identity, self._codec = tokenizer.identity, tokenizer.codec()
+        spellings = tokenizer.special_spellings
+        self._spelling = backends.pattern_for_tokens(spellings) if spellings else None
+
+    def __call__(self, texts: list[str]) -> EncodedDocuments:
+        """Encode a block of texts. One that gives no ids is left out."""
+        encoded, unknown_id = self._codec.encode(texts), self._codec.unknown_id
+        unknown_counts = [0 if unknown_id is None else ids.count(unknown_id) for ids in encoded]
+        lost = {}  # Characters count here, since a whole Chinese sentence may become one unknown token.
+        for index, text in enumerate(texts):
+            if dropped := self._codec.dropped_characters(text):
+                lost[index] = unknown_counts[index] = dropped
+            elif unknown_counts[index]:
+                lost[index] = _visible_length(self._codec.unknown_text(text))
+        documents = EncodedDocuments(broken=self._mostly_unknown(texts, lost))
+        for index, ids in enumerate(encoded):
+            if ids and index not in documents.broken:
+                documents.ids.append(self._with_start_and_end(ids))
+                documents.unknown_tokens += unknown_counts[index]
+                documents.special_tokens += len(self._spelling.findall(texts[index])) if self._spelling else 0
+        return documents
+
+    def _with_start_and_end(self, ids: Sequence[int]) -> list[int]:
+        """Add the end token, and the start token unless the text already spells it."""
+        bos, eod = self._identity.bos, self._identity.eod
+        return [*ids, eod] if bos in (None, ids[0]) else [bos, *ids, eod]
+
+    def _mostly_unknown(self, texts: list[str], lost: dict[int, int]) -> dict[int, str]:
+        """Return the reason for each text that is mostly unknown to the tokenizer, by the text's index."""
+        mostly = [index for index in lost if 2 * lost[index] > _visible_length(texts[index])]
+        is_block_mostly_lost = mostly and 2 * sum(lost.values()) > sum(map(_visible_length, texts))
+        return {
+            index: f"{self._identity.name} turns {lost[index]:,} of its {_visible_length(texts[index]):,} characters "
+            "into the unknown token or nothing, so such text needs another tokenizer"
+            for index in mostly
+            if is_block_mostly_lost or lost[index] >= _FEW_CHARACTERS
+        }
+
+
+def _visible_length(text: str) -> int:
+    """Count the characters that are not white space."""
+    return sum(map(len, text.split()))

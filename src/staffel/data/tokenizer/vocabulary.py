@@ -12,9 +12,8 @@ from typing import Any
 from staffel.bundled.extras import import_data_library
 from staffel.data.corpus.builtin import END_OF_DOCUMENT
 from staffel.data.model_files import expand_user, hub_file, local_file, read_settings
-from staffel.data.tokenizer.backends import as_input_error, load_hugging_face, load_sentencepiece
+from staffel.data.tokenizer.backends import as_input_error, load_hugging_face, load_sentencepiece, looks_special
 from staffel.data.tokenizer.files import BYTES, token_names
-from staffel.data.tokenizer.special_tokens import looks_special
 from staffel.errors import InputError
 from staffel.spec.loading.text_files import read_text
 from staffel.text import decoded_stream

@@ -22,6 +22,7 @@ class MicroBatchShapes:
     number_bytes: int
     tokens: int
     matrices: list[tuple[int, int]]  # The widths into and out of each of a layer's matrices.
+    adapters: list[int]  # How many LoRA adapters each of those has.
     hidden: int  # What enters a matrix, or a collective between tensor ranks.
     residual: int  # What passes from layer to layer. Sequence parallelism splits it.
     queries: int
@@ -42,11 +43,6 @@ def frozen_bytes(spec: Spec, inputs: int, outputs: int) -> int:
     return outputs * {"16bit": plain, "8bit": inputs + 4, "4bit": inputs // 2 + 4 * inputs // NF4_BLOCK}[spec.lora.base]
 
 
-def adapter_counts(spec: Spec) -> list[int]:
-    """Return how many LoRA adapters each of a layer's matrices has."""
-    return [len(adapters) for adapters in adapters_by_matrix(spec).values()]
-
-
 @functools.lru_cache(64)
 def _matrix_widths(architecture: Architecture, tensor_ranks: int) -> list[tuple[int, int]]:
     shapes = (matrix.shard_shape(tensor_ranks) for matrix in architecture.layer_matrices)
@@ -63,6 +59,7 @@ def micro_batch_shapes(spec: Spec) -> MicroBatchShapes:
         number_bytes=4 if spec.train.precision == "fp32" else 2,
         tokens=tokens,
         matrices=_matrix_widths(architecture_of(spec), tensor),
+        adapters=list(map(len, adapters_by_matrix(spec).values())),
         hidden=tokens * model.hidden,
         residual=tokens * model.hidden // (tensor if spec.sequence_parallel else 1),
         queries=tokens * model.heads * model.head_dim // tensor,

@@ -1,23 +1,146 @@
-"""Estimates a step's time from its stages' costs, the pipeline's schedule and the exchange between replicas."""
+"""Estimates a step's time from one micro-batch's costs, the pipeline's schedule and the exchange between replicas."""
 
 import math
 from dataclasses import dataclass
 
 from staffel.models.parameters import (
     embedding_parameters,
+    flops_per_weight,
     optimizer_state_bytes,
     stage_trained_parameters,
     trained_parameters,
 )
 from staffel.models.pipeline_stages import stage_layers
 from staffel.plan.estimate.hardware import Machine
-from staffel.plan.estimate.layer_time import MicroBatchSeconds, estimate_micro_batch
-from staffel.plan.estimate.shapes import micro_batch_shapes
+from staffel.plan.estimate.shapes import MicroBatchShapes, frozen_bytes, loss_chunks, micro_batch_shapes
 from staffel.spec.schema.trainer import Spec
 
+# These three are assumed, not fitted. Fused attention reaches this share of a matrix product's speed,
+_ATTENTION_SHARE = 0.7
+# and half of that on a sequence of this length.
+_ATTENTION_RAMP_TOKENS = 700
+# Python needs this long to start a layer's kernels, however small they are.
+_LAUNCH_SECONDS = 1.5e-3
 # Zeroing the gradients, for each parameter; and their norm, clipping, the update and the copy back, for a rank's shard.
 # The update also reads and writes the optimizer's state.
 _ZEROING_BYTES, _UPDATE_BYTES = 4, 30
+
+
+@dataclass(frozen=True)
+class MicroBatchSeconds:
+    """The seconds that one micro-batch takes in each part of the model."""
+
+    layer: float
+    layer_waits: float  # For the other tensor and context ranks.
+    embedding: float
+    loss: float  # With the output layer.
+    end_waits: float  # Of the embedding, and again of the loss.
+
+
+def estimate_micro_batch(spec: Spec, machine: Machine) -> MicroBatchSeconds:
+    shapes, recompute = micro_batch_shapes(spec), spec.parallel.recompute
+    attention, attention_forward = _attention_seconds(spec, shapes, machine)
+    rest = (_adapted_products if spec.lora.rank else _products)(spec, shapes, machine)
+    rest += machine.memory_seconds(_elementwise_bytes(spec, shapes))
+    rest_forward = rest * 2 / flops_per_weight(spec)
+    again = {"none": 0, "selective": attention_forward, "full": attention_forward + rest_forward}[recompute]
+    gather = machine.gather_seconds(shapes.hidden * shapes.number_bytes, spec.parallel.tensor, 1)
+    waits = _tensor_waits(spec, machine, gather, rest) + _context_waits(spec, shapes, machine, attention)
+    launch = _LAUNCH_SECONDS * (4 / 3 if recompute == "full" else 1)
+    return MicroBatchSeconds(
+        layer=max(attention + rest + again, launch - waits),
+        layer_waits=waits,
+        # Its rows are read, masked, and added to their gradients in fp32.
+        embedding=machine.memory_seconds(30 * shapes.hidden),
+        loss=_loss_seconds(spec, shapes, machine),
+        end_waits=2 * gather,
+    )
+
+
+def _loss_seconds(spec: Spec, shapes: MicroBatchShapes, machine: Machine) -> float:
+    # The logits are written, widened to fp32, passed over for the softmax and its gradient, and read twice.
+    weight_bytes = (4 if spec.lora.rank else 12) * embedding_parameters(spec)
+    traffic_bytes = 30 * shapes.logits + weight_bytes
+    if spec.train.chunked_loss:
+        # They stay narrow. Each chunk reads the weights twice, and adds to their gradient.
+        chunks = loss_chunks(shapes.number_bytes * shapes.logits)
+        traffic_bytes = 7 * shapes.number_bytes * shapes.logits + chunks * weight_bytes
+    flops = flops_per_weight(spec) * shapes.logits * spec.model.hidden
+    return machine.matmul_seconds(flops, _outside_fp8(spec)) + machine.memory_seconds(traffic_bytes)
+
+
+def _products(spec: Spec, shapes: MicroBatchShapes, machine: Machine) -> float:
+    weights = sum(inputs * outputs for inputs, outputs in shapes.matrices)
+    operands = shapes.tokens * sum(inputs + outputs for inputs, outputs in shapes.matrices)
+    # An fp8 operand is read for its scale, read again, and written in both orientations.
+    traffic_bytes = 6 * operands if spec.train.precision == "fp8" else 0
+    flops = 6 * shapes.tokens * weights + 2 * machine.fitted.ramp * operands
+    seconds = machine.matmul_seconds(flops, spec.train.precision)
+    # With few tokens, reading the weights and adding to their fp32 gradients takes longer than the arithmetic.
+    return max(seconds, machine.memory_seconds(12 * weights)) + machine.memory_seconds(traffic_bytes)
+
+
+def _adapted_products(spec: Spec, shapes: MicroBatchShapes, machine: Machine) -> float:
+    size, seconds = shapes.number_bytes, 0.0
+    for (inputs, outputs), adapters in zip(shapes.matrices, shapes.adapters, strict=True):
+        flops = 4 * shapes.tokens * (inputs * outputs + machine.fitted.ramp * (inputs + outputs) / 3)
+        product = machine.matmul_seconds(flops, spec.train.precision)
+        seconds += max(product, machine.memory_seconds(2 * size * inputs * outputs))
+        # A quantised matrix is widened for each of its two products.
+        traffic_bytes = 2 * (frozen_bytes(spec, inputs, outputs) + size * inputs * outputs) * spec.lora.is_quantised
+        # The adapters' thin products take as long as their passes over inputs and outputs, and their gradients.
+        passes = (6 + 5) * adapters if spec.lora.dropout else 6 * bool(adapters)
+        traffic_bytes += size * shapes.tokens * (passes * inputs + 4 * bool(adapters) * outputs)
+        seconds += machine.memory_seconds(traffic_bytes)
+    return seconds
+
+
+def _elementwise_bytes(spec: Spec, shapes: MicroBatchShapes) -> float:
+    """Return the bytes that the norms, the residual sums, RoPE and the activation read and write."""
+    is_fused = shapes.has_engine or spec.compiles
+    activation = ((8 if is_fused else 20) if spec.model.activation == "swiglu" else 5) * shapes.ffn
+    rope = (6 if is_fused else 14) * (shapes.queries + shapes.keys)
+    return shapes.number_bytes * (22 * shapes.residual + rope + activation)
+
+
+def _attention_seconds(spec: Spec, shapes: MicroBatchShapes, machine: Machine) -> tuple[float, float]:
+    """Return attention's seconds forward and backward, and forward alone."""
+    if shapes.scores:
+        seconds = machine.matmul_seconds(12 * shapes.scores * spec.model.head_dim, _outside_fp8(spec))
+        seconds += machine.memory_seconds(machine.fitted.score_bytes * shapes.scores)
+        return seconds, seconds / 3
+    # Each context rank starts the kernel anew for each other's keys.
+    length = spec.model.seq + spec.parallel.context * _ATTENTION_RAMP_TOKENS
+    forward = machine.matmul_seconds(2 * shapes.queries * length, _outside_fp8(spec)) / _ATTENTION_SHARE
+    # The backward pass computes the scores again: five products to the forward's two.
+    return 3.5 * forward, forward
+
+
+def _tensor_waits(spec: Spec, machine: Machine, gather_seconds: float, compute_seconds: float) -> float:
+    """Return the seconds that a layer waits for the other tensor ranks."""
+    # A forward pass has four gathers or scatters. Backward, four run beside about a third of the layer's work.
+    bare = 4 + 2 * spec.sequence_parallel + 4 * (spec.parallel.recompute == "full")
+    wanted = machine.has_multicast if spec.parallel.tensor_overlap is None else spec.parallel.tensor_overlap
+    if wanted and not spec.tensor_overlap_obstacle:
+        # Each travels in one piece a rank beside its product, and nothing hides the first or the last piece.
+        return max(bare * gather_seconds / spec.parallel.tensor, (bare + 4) * gather_seconds - compute_seconds)
+    return bare * gather_seconds + max(0, 4 * gather_seconds - compute_seconds / 3)
+
+
+def _context_waits(spec: Spec, shapes: MicroBatchShapes, machine: Machine, attention_seconds: float) -> float:
+    context, tensor = spec.parallel.context, spec.parallel.tensor
+    if context == 1:
+        return 0
+    block_bytes, again = 2 * shapes.keys * shapes.number_bytes, spec.parallel.recompute != "none"
+    if not shapes.has_engine:
+        return (2 + again) * machine.gather_seconds(context * block_bytes, context, tensor)
+    # Keys and values go round a ring while attention runs: forward, and backward with their gradients.
+    ring = (3 + again) * (context - 1) * machine.send_seconds(block_bytes, tensor * context)
+    return max(0, ring - attention_seconds * (context - 1) / context)
+
+
+def _outside_fp8(spec: Spec) -> str:
+    return "bf16" if spec.train.precision == "fp8" else spec.train.precision
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Ranks the layouts that fit, and finds how many GPUs a spec needs."""
+"""Ranks the layouts that fit, finds how many GPUs a spec needs, and finds the cheapest changes that make it fit."""
 
 import dataclasses
 import itertools
@@ -9,18 +9,20 @@ from dataclasses import dataclass
 from staffel.errors import InputError
 from staffel.models.parameters import optimizer_state_bytes, step_flops, trained_parameters
 from staffel.plan.checkpoint_cost import host_memory_fault
-from staffel.plan.estimate.activations import ActivationBytes, estimate_activations
 from staffel.plan.estimate.hardware import Machine, find_machine
-from staffel.plan.estimate.layer_time import MicroBatchSeconds, estimate_micro_batch
-from staffel.plan.estimate.memory import GIB, may_fit, needed_gib, peak_gib
-from staffel.plan.estimate.step_time import least_step_seconds, step_time
+from staffel.plan.estimate.memory import GIB, ActivationBytes, estimate_activations, may_fit, needed_gib, peak_gib
+from staffel.plan.estimate.step_time import MicroBatchSeconds, estimate_micro_batch, least_step_seconds, step_time
 from staffel.plan.failures import DAY, Delays
 from staffel.plan.forecast import Plan, plan_on
-from staffel.plan.search.layouts import interleavings, pipelines, shardings
-from staffel.plan.search.validity import (
+from staffel.plan.search.layouts import (
     in_accepting_partition,
+    interleavings,
     lacks_transformer_engine,
     layout_faults,
+    overrides_between,
+    pipelines,
+    shardings,
+    size_faults,
     with_job,
     with_kernels,
 )
@@ -30,8 +32,13 @@ from staffel.spec.schema.trainer import Spec
 MOST_GPUS = 16384
 # Of tensor, context, pipeline and micro-batch size, on one number of GPUs.
 MOST_COMBINATIONS = 30_000
-# Those that one question works out, on all the numbers of GPUs that it tries.
+# Those that one command works out, on all the numbers of GPUs that it tries.
 MOST_LAYOUTS = 40_000
+# After a run out of memory, a remedy needs at most this share of what the plan gave for that run.
+_CLEARLY_LESS = 0.8
+# More changes must give a step this much shorter.
+_WORTH_MORE_CHANGES = 0.97
+_MOST_REMEDIES = 3
 
 
 class TooManyLayoutsError(InputError):
@@ -46,7 +53,7 @@ class TooManyLayoutsError(InputError):
 
 @dataclass
 class LayoutBudget:
-    """Counts the layouts of one question before they are worked out, so that a refusal is quick."""
+    """Counts the layouts of one command before they are worked out, so that a refusal is quick."""
 
     layouts: int = 0
 
@@ -187,3 +194,48 @@ def _candidates(choice: _Choice, machine: Machine, most_gib: float) -> Iterator[
 
 def _needed_gib(layout: Spec, footprint: ActivationBytes) -> float:
     return needed_gib(layout, peak_gib(layout, footprint))
+
+
+@dataclass(frozen=True)
+class Remedy:
+    overrides: list[str]
+    needed_gib: float
+    step_seconds: float
+
+    def __str__(self) -> str:
+        return f"{' '.join(self.overrides)}  # {self.needed_gib:.1f} GiB, {self.step_seconds:,.2f} s a step"
+
+
+def remedies(plan: Plan, *, ran_out: bool = False, given: Spec | None = None) -> list[Remedy]:
+    """Return the remedy with the fewest changes, and then longer ones that are faster.
+
+    They add GPUs only if nothing else helps, and the site has them. `ran_out` says that a real run of this spec ran out
+    of memory, whatever the plan thinks. The changes are those of `given`, if that is not the plan's spec.
+    """
+    most_gib = plan.machine.gpu.memory_gib
+    most_gib = min(most_gib, _CLEARLY_LESS * plan.needed_gib) if ran_out else most_gib
+    effort = LayoutBudget()
+    for sized in _sizes(plan.spec):
+        found = search(sized, machine, most_gib, effort) if (machine := find_machine(sized)) else []
+        if plan.is_auto:
+            found = [candidate for candidate in found if not layout_faults(with_kernels(candidate.spec, "auto"))]
+        if found:
+            return _cheapest(given or plan.spec, found)
+    return []
+
+
+def _sizes(spec: Spec) -> Iterator[Spec]:
+    yield spec
+    whole_nodes = with_job(spec, ranks_per_node=spec.site.node.gpus or spec.job.ranks_per_node)
+    yield from (sized for sized in resized(whole_nodes, spec.ranks + 1) if not size_faults(sized))
+
+
+def _cheapest(spec: Spec, fastest_first: list[Candidate]) -> list[Remedy]:
+    options = [
+        Remedy(overrides_between(spec, layout.spec), layout.needed_gib, layout.step_seconds) for layout in fastest_first
+    ]
+    kept: list[Remedy] = []
+    for option in sorted(options, key=lambda remedy: len(remedy.overrides)):
+        if not kept or option.step_seconds < _WORTH_MORE_CHANGES * kept[-1].step_seconds:
+            kept.append(option)
+    return kept[: _MOST_REMEDIES - 1] + kept[_MOST_REMEDIES - 1 :][-1:]
