@@ -20,6 +20,7 @@ from support import series
 from support.local_job import NARROW_TEUKEN, LocalJob
 
 from staffel.cluster.environment import exports
+from staffel.workloads.megatron.rank_program import gpu_exports
 
 # The first step warms up, and is not timed.
 STEPS = 4
@@ -40,7 +41,10 @@ def baseline_seconds(kind, job, steps=STEPS):
     """Return a baseline's median step time, on the job's tokens and cores, and with its variables."""
     spec, tokens = job.spec, job.token_file()
     (spec_path := job.directory / "spec.json").write_text(json.dumps(dataclasses.asdict(spec)))
-    variables = {each.name: each.value for each in exports(spec, job.pins) if each.value is not None}
+    of_trainer = list(gpu_exports(spec)) if spec.on_gpus else []
+    variables = {
+        export.name: export.value for export in exports(spec, job.pins, of_trainer) if export.value is not None
+    }
     with socket.create_server(("127.0.0.1", 0)) as free:
         variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     program = [sys.executable, "-W", "ignore", "-m", "benchmarks.baselines", kind, spec_path, tokens, str(steps)]

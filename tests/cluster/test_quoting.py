@@ -12,13 +12,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import ROOT
 
-from staffel.cluster.script import Inputs, rank_python, render
+from staffel.cluster.script import rank_python, render
 from staffel.cluster.sites.pinning import plan_pinning
 from staffel.errors import InputError
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
-from staffel.workloads.megatron.job import MegatronWorkload
+from staffel.workloads.megatron.rank_program import rank_program
 
 SYNTAX = [*"$`\\\"'!~=*?{}[]()<>|&;#%,: ", "$(touch x)", "${A}", "%j", "ß", "日本", "\u2028", "\xa0", " hetjob ", "-B"]
 CONTROLS = ["\n", "\r", "\r\n", "\t", "\x01", "\x7f", "\udcff", "\n#PBS -N x", "\n#SBATCH --hold"]
@@ -39,8 +39,8 @@ def script_with():
             section, _, name = key.rpartition("__")
             setattr(getattr(spec, section) if section else spec, name, value)
         submission = Run(Path(spec.run_dir)).submission(1)
-        program = MegatronWorkload(submission).command(rank_python(spec))
-        return render(spec, plan_pinning(spec), submission, Inputs(program, list(data_paths)))
+        program = rank_program(spec, submission, rank_python(spec), list(data_paths))
+        return render(spec, plan_pinning(spec), submission, program)
 
     return script_with
 

@@ -11,14 +11,14 @@ from staffel.cluster.container.apptainer import bind_directories
 from staffel.cluster.rank_command import RankCommand
 from staffel.cluster.scheduler.inherited_variables import without_job_variables
 from staffel.cluster.scheduler.side_jobs import sbatch_options
-from staffel.cluster.script import Inputs, rank_python, render
+from staffel.cluster.script import rank_python, render
 from staffel.cluster.sites.pinning import plan_pinning
 from staffel.errors import InputError
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
 from staffel.storage.staging import copy_name
-from staffel.workloads.megatron.job import MegatronWorkload
+from staffel.workloads.megatron.rank_program import rank_program
 
 ON_JUWELS = ("job.account=opengptx", "container.image=/p/project/torch.sif", "run_dir=/p/scratch/teuken7b")
 ASCII = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
@@ -31,8 +31,8 @@ def spec_of(name, *overrides):
 
 def script_of(spec):
     submission = Run(Path(spec.run_dir)).submission(1)
-    program = MegatronWorkload(submission).command(rank_python(spec))
-    return render(spec, plan_pinning(spec), submission, Inputs(program, []))
+    program = rank_program(spec, submission, rank_python(spec))
+    return render(spec, plan_pinning(spec), submission, program)
 
 
 def test_the_juwels_script_is_the_recorded_one():

@@ -22,9 +22,10 @@ from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.directory import Run
 from staffel.submit import proposal
-from staffel.submit.existing_run import continuation, live_change
+from staffel.submit.existing_run import live_change
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.summary.overview import cautions
+from staffel.workloads.megatron.planner import MegatronPlanner
 
 pytestmark = pytest.mark.slow
 
@@ -224,7 +225,7 @@ def random_schedule(draw, step):
 def test_any_series_of_schedules_has_rates_above_zero_or_is_refused_with_choices_that_work(lab, propose, monkeypatch):
     draw, accepted, refused = random.Random(0), 0, 0
     for number in range(6):
-        monkeypatch.setattr(continuation, "starting_point", lambda *_: None)
+        monkeypatch.setattr(MegatronPlanner, "_own_checkpoint", lambda _: None)
         target, step, fixed = lab.spec, 0, [TO_ZERO, f"run_dir={lab.new_run_dir()}"]
         for _ in range(5):
             words = [*fixed, *random_schedule(draw, step), "--accept-changes"]
@@ -249,5 +250,5 @@ def test_any_series_of_schedules_has_rates_above_zero_or_is_refused_with_choices
 
 def pretend_stopped_at(step, submission, monkeypatch):
     manifest = Manifest(step, False, submission.number, step * 24 * 32, {}, [], {}, {})
-    monkeypatch.setattr(continuation, "starting_point", lambda *_: Checkpoint(submission.run.checkpoints, manifest))
+    monkeypatch.setattr(MegatronPlanner, "_own_checkpoint", lambda _: Checkpoint(submission.run.checkpoints, manifest))
     submission.record("ended", state="stopped", cause=None, detail="")

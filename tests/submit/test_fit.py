@@ -34,7 +34,7 @@ def test_a_spec_that_cannot_fit_is_refused_with_changes_that_are_accepted():
         teuken(*TOO_BIG)
     _, *remedies, _ = str(refusal.value).splitlines()
     assert remedies
-    assert all(teuken(*TOO_BIG, *shlex.split(line, comments=True)).plan.fits for line in remedies)
+    assert all(teuken(*TOO_BIG, *shlex.split(line, comments=True)).planner.plan.fits for line in remedies)
     for proposal in (teuken(*TOO_BIG, assume_fits=True), teuken(*TOO_BIG, "site.node.gpu_model=a100")):
         assert "by the plan, a rank needs" in proposal.warnings[-1]
 

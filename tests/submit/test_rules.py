@@ -62,7 +62,7 @@ def test_the_summary_gives_shares_and_epochs_and_warns_of_many(lab, proposal):
     found = proposal(lab.spec, "train.steps=1000")
     # A quarter of 1000 x 24 samples, of 32 tokens each, from the 10,800 that are not held out.
     assert "prose   25.0%  10.8k tokens  17.80 epochs" in "\n".join(summary(found))
-    assert any("prose comes 17.8 times" in caution for caution in cautions(found))
+    assert any("prose is read 17.8 times" in caution for caution in cautions(found))
 
 
 def test_a_directory_with_other_files_is_not_taken_over(lab, proposal):
@@ -81,7 +81,7 @@ def test_a_different_spec_is_shown_and_needs_update(lab, finished, proposal):
     with pytest.raises(InputError, match=r"(?s)train.steps: 10 -> 20\n.*add --update\."):
         proposal(lab.spec, "train.steps=20")
     longer = proposal(lab.spec, "train.steps=20", "job.ranks_per_node=2", "parallel.pipeline=2", update=True)
-    assert (longer.checkpoint.step, longer.spec.optim.decay_steps) == (10, 10)
+    assert (longer.planner.resume_step, longer.spec.optim.decay_steps) == (10, 10)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_a_run_with_relative_paths_continues_from_any_directory(lab, proposal, m
     submission = lab.freeze(lab.spec, "data.root=null", f"run_dir={tmp_path}/run")
     submission.record("ended", state="stopped", cause=None, detail=None)
     monkeypatch.chdir(tmp_path)
-    assert len(proposal("run", "data.sets.prose.path=prose.bin").sets) == 2
+    assert len(proposal("run", "data.sets.prose.path=prose.bin").planner.datasets) == 2
 
 
 def test_status_shows_the_step_that_a_run_went_back_to_and_a_damaged_checkpoint(lab, finished):
@@ -156,7 +156,7 @@ def test_a_length_in_tokens_counts_the_steps_of_an_earlier_batch_size(finished, 
 
 
 def test_a_decay_that_does_not_end_with_the_run_gets_a_warning(lab, finished, proposal):
-    assert "the rate stays 0.0003" in "".join(cautions(proposal(finished.path, "train.steps=20")))
+    assert "the learning rate stays 0.0003" in "".join(cautions(proposal(finished.path, "train.steps=20")))
     assert "ends before its decay" in "".join(cautions(proposal(lab.spec, "name=new", "optim.decay_steps=50")))
 
 
@@ -170,7 +170,7 @@ def test_moved_data_is_the_same_data_and_other_content_is_not(lab, finished, pro
     assert series(finished) == series(lab.reference("train.steps=20", "optim.decay_steps=10"))[:12]
 
     write_text_shard(moved / "code/new", "A shard that came later. " * 200)
-    assert len(proposal(finished.path, "train.steps=20", "validation.every_steps=2").sets[0].shards) == 2
+    assert len(proposal(finished.path, "train.steps=20", "validation.every_steps=2").planner.datasets[0].shards) == 2
     with pytest.raises(InputError, match="set code: its old content -> other content"):
         proposal(lab.spec, f"data.root={moved}", "train.steps=20", update=True)
 

@@ -199,7 +199,8 @@ def test_imported_weights_refuse_another_tokenizer_and_take_their_own_with_added
     with pytest.raises(InputError, match="is not that of the weights"):
         proposal("init_from=model", "data.sets=[foreign]", "data.tokenizer=other")
     assert (
-        proposal("init_from=model", corpus("own", tokenizer="longer"), "data.tokenizer=longer").tokenizer.vocab == 262
+        proposal("init_from=model", corpus("own", tokenizer="longer"), "data.tokenizer=longer").planner.tokenizer.vocab
+        == 262
     )
 
 
@@ -213,7 +214,7 @@ def test_a_fine_tune_inherits_the_tokenizer_that_its_parents_files_record(train)
         proposal("init_from=run", corpus("bare", "--no-bos"))
     foreign = corpus("foreign", tokenizer="other")
     shutil.move("model", "moved")
-    assert proposal("init_from=run", corpus("more", tokenizer="moved")).tokenizer.name.endswith("moved")
+    assert proposal("init_from=run", corpus("more", tokenizer="moved")).planner.tokenizer.name.endswith("moved")
     for keys in ([], ["data.tokenizer=other"], ["data.tokenizer=null"]):
         with pytest.raises(InputError, match="is not that of the weights of run"):
             proposal("init_from=run", foreign, *keys)

@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import signal
-import tempfile
 import typing
 from functools import partial
 from pathlib import Path
@@ -11,14 +10,14 @@ from unittest import mock
 
 import numpy as np
 
+from staffel import api
 from staffel.cluster.scheduler import interface
 from staffel.data.tokenfile import write_token_file
 from staffel.experiments.check_run import trial_overrides
+from staffel.run.events import Ended, Left
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
 from staffel.submit.existing_run.continuation import Consent
-from staffel.submit.proposal import propose
-from staffel.submit.transaction import submit_unqueued
 from staffel.supervise.job import supervisor
 from support.forking import ForkedRanks
 
@@ -61,12 +60,10 @@ class Lab:
         return self.root / f"run{next(self._numbers)}"
 
     def freeze(self, target, *overrides, check=None, is_trial=False, **consent):
-        with tempfile.TemporaryDirectory() as workshop:
-            proposal = propose(
-                str(target), overrides, Consent(**consent), Path(workshop), is_trial=is_trial or bool(check)
-            )
-            assert not proposal.already
-            return submit_unqueued(proposal, Path(workshop), check=check)
+        options = {"starts_job": False, "is_trial": is_trial or bool(check), "files": {"check": check}}
+        proposal = api.submit(str(target), overrides, Consent(**consent), **options).proposal
+        assert not proposal.already
+        return proposal.submission.claimed()
 
     def train(self, *overrides, ends="finished", sabotage=None):
         return self.supervise(self.freeze(self.spec, f"run_dir={self.new_run_dir()}", *overrides), ends, sabotage)
@@ -93,8 +90,8 @@ class Lab:
             supervisor.supervise(submission, [], {})
         run = submission.run
         logs = "".join(path.read_text()[-3000:] for path in sorted(run.attempt_path(run.last_attempt()).glob("*.log")))
-        last = [event for event in submission.events() if event["event"] in ("ended", "left")][-1]
-        assert last.get("state", "left") == ends, logs
+        last = submission.state().last(Ended, Left)
+        assert (last.state if isinstance(last, Ended) else "left") == ends, logs
         return run
 
 

@@ -1,19 +1,16 @@
-"""`submit`, which is also `staffel submit`."""
+"""The `submit` command, which is also `staffel submit`."""
 
 import dataclasses
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import click
 
-from staffel.cli.display.output import Command, json_option, print_json, warn
+from staffel import api
+from staffel.cli.display.output import Command, json_option, print_json, say, warn
 from staffel.cli.display.progress_bar import byte_progress
 from staffel.cli.version import version_option
 from staffel.submit.existing_run.continuation import Consent
-from staffel.submit.proposal import Proposal, propose
-from staffel.submit.summary.overview import cautions, summary
-from staffel.submit.summary.run_changes import steering_lines
+from staffel.submit.proposal import Listener
 
 
 @click.command(cls=Command, context_settings={"help_option_names": ["-h", "--help"]})
@@ -22,7 +19,7 @@ from staffel.submit.summary.run_changes import steering_lines
 @click.option("--dry-run", is_flag=True, help="Print the job script, and write nothing.")
 @click.option("--wait", is_flag=True, help="Follow the job to its end. A local run always does.")
 @click.option("--update", is_flag=True, help="Continue a run that was made from a different spec.")
-@click.option("--accept-changes", is_flag=True, help="Allow changes to the rate, schedule, batch or blend.")
+@click.option("--accept-changes", is_flag=True, help="Allow changes to the learning rate, schedule, batch or blend.")
 @click.option("--update-code", is_flag=True, help="Move the run to the installed Staffel.")
 @click.option("--branch", metavar="NAME", help="Start a new run from RUN's checkpoint, with its optimizer and data.")
 @click.option("--from-step", type=click.IntRange(1), help="Go back to this checkpoint, or branch from it.")
@@ -32,34 +29,26 @@ from staffel.submit.summary.run_changes import steering_lines
 @version_option
 def submit(target: str, overrides: tuple[str, ...], dry_run: bool, wait: bool, as_json: bool, **flags: Any) -> None:
     """Start a run from a spec, or continue, change or branch one."""
-    consent = Consent(**flags)
-    with tempfile.TemporaryDirectory() as workshop:
+    if dry_run:
+        return _show_dry_run(api.dry_run(target, overrides, Consent(**flags)), as_json)
+    # A dry run needs none of its imports.
+    from staffel.cli.display.submit_text import show_submitted
 
-        def look() -> Proposal:
-            with byte_progress("restoring") as report:
-                return propose(target, overrides, consent, Path(workshop), dry_run=dry_run, report=report)
-
-        proposal = look()
-        if dry_run:
-            return _show_dry_run(proposal, as_json)
-        # A dry run needs none of its imports.
-        from staffel.cli.display import submit_text
-
-        proposal, now = submit_text.begin(proposal, look, Path(workshop))
-    submit_text.see_off(proposal, now, wait=wait, as_json=as_json)
+    submitted = api.submit(target, overrides, Consent(**flags), Listener(say, warn, byte_progress))
+    show_submitted(submitted, wait=wait, as_json=as_json)
 
 
-def _show_dry_run(proposal: Proposal, as_json: bool) -> None:
-    click.echo("\n".join([*summary(proposal), *steering_lines(proposal)]), err=True)
-    warn(*cautions(proposal))
+def _show_dry_run(dry_run: api.DryRun, as_json: bool) -> None:
+    click.echo("\n".join(dry_run.summary), err=True)
+    warn(*dry_run.warnings)
     if not as_json:
-        return click.echo(proposal.script, nl=False)
+        return click.echo(dry_run.script, nl=False)
     print_json(
         {
-            "run_dir": proposal.spec.run_dir,
-            "spec": dataclasses.asdict(proposal.secrets.public_spec),
-            "script": proposal.script,
-            "pinning": [dataclasses.asdict(pin) for pin in proposal.pins],
-            "warnings": list(cautions(proposal)),
+            "run_dir": dry_run.spec.run_dir,
+            "spec": dataclasses.asdict(dry_run.spec),
+            "script": dry_run.script,
+            "pinning": [dataclasses.asdict(pin) for pin in dry_run.pins],
+            "warnings": dry_run.warnings,
         }
     )

@@ -1,11 +1,11 @@
 """Lists the variables that a job exports, each with its reason."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from staffel.cluster.container.apptainer import added_packages
 from staffel.cluster.sites.pinning import Pin, is_derived_on_node
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
 
 # More threads than this slow a rank's small CPU operations down.
 _MOST_THREADS = 8
@@ -18,14 +18,15 @@ class Export:
     why: str
 
 
-def exports(spec: Spec, pins: list[Pin]) -> list[Export]:
-    """Return the script's exports. The site's beat Staffel's own, and the spec's beat both."""
+def exports(spec: LaunchSpec, pins: list[Pin], of_workload: Sequence[Export] = ()) -> list[Export]:
+    """Return the script's exports. The site's beat Staffel's and the workload's, and the spec's beat all."""
     site = [Export(name, entry.value, entry.why or "From the site's profile.") for name, entry in spec.site.env.items()]
     own = [Export(name, value, "From the spec.") for name, value in spec.env.items()]
     everything = [
         *_general(spec, pins),
         *_network(spec, pins),
         *(_gpu(spec, pins) if spec.on_gpus else ()),
+        *of_workload,
         *site,
         *own,
     ]
@@ -36,7 +37,7 @@ def exports(spec: Spec, pins: list[Pin]) -> list[Export]:
     return [*found.values(), Export("STAFFEL_CONTAINER_GETS", names, "These reach the container, unchanged.")]
 
 
-def _general(spec: Spec, pins: list[Pin]) -> Iterator[Export]:
+def _general(spec: LaunchSpec, pins: list[Pin]) -> Iterator[Export]:
     threads = min(_MOST_THREADS, *(pin.core_count for pin in pins))
     yield Export("OMP_NUM_THREADS", str(threads), "No more threads than a rank has cores.")
     if is_derived_on_node(spec):
@@ -45,7 +46,7 @@ def _general(spec: Spec, pins: list[Pin]) -> Iterator[Export]:
         yield Export("STAFFEL_PACKAGES", packages, "What `staffel image build` installed beside the image.")
 
 
-def _network(spec: Spec, pins: list[Pin]) -> Iterator[Export]:
+def _network(spec: LaunchSpec, pins: list[Pin]) -> Iterator[Export]:
     if interface := spec.site.network.interface or (None if spec.on_slurm else "lo"):
         yield Export("NCCL_SOCKET_IFNAME", f"={interface}", "The interface for NCCL's start-up, by its exact name.")
         yield Export("GLOO_SOCKET_IFNAME", interface, "Gloo needs a real interface's name, not a pattern.")
@@ -54,18 +55,10 @@ def _network(spec: Spec, pins: list[Pin]) -> Iterator[Export]:
         yield Export("STAFFEL_NICS", ",".join(pin.nic or "" for pin in pins), "Each local rank's adapter, for UCX.")
 
 
-def _gpu(spec: Spec, pins: list[Pin]) -> Iterator[Export]:
+def _gpu(spec: LaunchSpec, pins: list[Pin]) -> Iterator[Export]:
     yield Export("STAFFEL_GPUS", ",".join(str(pin.gpu) for pin in pins), "Each local rank's GPU.")
     yield Export("CUDA_DEVICE_ORDER", "PCI_BUS_ID", "Number the GPUs as nvidia-smi and the site's table do.")
     yield Export("CUDA_DEVICE_MAX_CONNECTIONS", "1", "megatron's overlap needs kernels to start in their order.")
     yield Export("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", "A failed collective ends the rank, and does not hang it.")
     yield Export("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000", "The flight record, which shows who waits in a hang.")
     yield Export("NCCL_DEBUG", "WARN", "NCCL says why it failed.")
-    if spec.train.precision == "fp32":
-        yield Export("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "0", "NVIDIA's images would round fp32 products to TF32.")
-        yield Export("NVIDIA_TF32_OVERRIDE", "0", "So would Transformer Engine, whatever torch says.")
-    if spec.train.deterministic:
-        why = "For train.deterministic."
-        yield Export("NCCL_ALGO", "Ring", why)
-        yield Export("CUBLAS_WORKSPACE_CONFIG", ":4096:8", why)
-        yield Export("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0", why)

@@ -11,14 +11,13 @@ import jinja2
 
 from staffel.bundled import SLURM
 from staffel.cluster.container.apptainer import container_lines
-from staffel.cluster.environment import exports
-from staffel.cluster.nsight import nsys_lines
+from staffel.cluster.environment import Export, exports
 from staffel.cluster.scheduler.slurm import log_pattern, option_value, option_word
 from staffel.cluster.sites.pinning import Pin, hex_mask, is_derived_on_node
 from staffel.run.directory import Submission
 from staffel.spec.loading.interpolation import NODE_VARIABLE
 from staffel.spec.notation import format_indices
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.validation.partition_limits import qos_to_name, time_limit
 
 SECRET_VARIABLES_FILE = "variables.sh"
@@ -51,38 +50,43 @@ class Option:
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """What the script takes from the workload and from the submit, besides the spec."""
+class RankProgram:
+    """What the script takes from the workload."""
 
-    program: Sequence[str]  # What each rank runs.
+    command: Sequence[str]  # What each rank runs.
     data_paths: Sequence[str] = ()  # What a container must see.
-    secrets: Sequence[str] = ()  # The variables whose values come from the submission's private file.
+    exports: Sequence[Export] = ()
+    profiler: Sequence[tuple[list[str], str]] = ()  # The lines of a command that wraps it, each with its reason.
+    stages_to_nodes: bool = False
 
 
-def render(spec: Spec, pins: list[Pin], submission: Submission, inputs: Inputs) -> str:
-    """Return the job script of a submission."""
+def render(
+    spec: LaunchSpec, pins: list[Pin], submission: Submission, program: RankProgram, *, has_secrets: bool = False
+) -> str:
+    """Return the job script of a submission. With `has_secrets`, it reads some variables from a private file."""
     return _template().render(
-        secrets_file=f"{submission.secrets.name}/{SECRET_VARIABLES_FILE}" if inputs.secrets else None,
+        secrets_file=f"{submission.secrets.name}/{SECRET_VARIABLES_FILE}" if has_secrets else None,
         spec=spec,
         pins=pins,
         submission=submission,
         directives=_directives(spec, pins, submission),
-        exports=exports(spec, pins),
+        exports=exports(spec, pins, program.exports),
+        stages_to_nodes=program.stages_to_nodes,
         node_disk=quote_value(spec.site.node.disk) if spec.site.node.disk else '"${TMPDIR:-/tmp}"',
         srun=[option for option in _srun(spec, pins) if option.is_given] if spec.on_slurm else [],
-        container=container_lines(spec, inputs.data_paths),
-        nsys=nsys_lines(spec),
+        container=container_lines(spec, program.data_paths, stages_to_nodes=program.stages_to_nodes),
+        profiler=program.profiler,
         # The interpreter under the virtual environment: a job must outlive that environment.
         supervisor_python=os.path.realpath(sys.executable),
-        program=['"$submission"' if word == str(submission.path) else quote(word) for word in inputs.program],
+        program=['"$submission"' if word == str(submission.path) else quote(word) for word in program.command],
     )
 
 
-def rank_python(spec: Spec) -> str:
+def rank_python(spec: LaunchSpec) -> str:
     return spec.job.python or ("python" if spec.container.image else sys.executable)
 
 
-def sbatch_options(spec: Spec, pins: list[Pin], submission: Submission) -> dict[str, str]:
+def sbatch_options(spec: LaunchSpec, pins: list[Pin], submission: Submission) -> dict[str, str]:
     """Return the script's #SBATCH options by name. A bare flag has an empty value."""
     directives = _directives(spec, pins, submission)
     return {option.name: "" if option.value is True else str(option.value) for option in directives}
@@ -127,7 +131,7 @@ def _one_line(text: str) -> str:
     return " ".join(text.split())
 
 
-def _directives(spec: Spec, pins: list[Pin], submission: Submission) -> list[Option]:
+def _directives(spec: LaunchSpec, pins: list[Pin], submission: Submission) -> list[Option]:
     if not spec.on_slurm:
         return []
     job, node = spec.job, spec.site.node
@@ -170,20 +174,20 @@ def _directives(spec: Spec, pins: list[Pin], submission: Submission) -> list[Opt
     return [option for option in {option.name: option for option in options}.values() if option.is_given]
 
 
-def _tasks(spec: Spec, pins: list[Pin]) -> Iterator[Option]:
+def _tasks(spec: LaunchSpec, pins: list[Pin]) -> Iterator[Option]:
     yield Option("ntasks-per-node", spec.job.ranks_per_node, "One task a rank, so that Slurm can pin each.")
     yield Option("cpus-per-task", _cores_a_task(spec, pins), "Without it, a rank gets one core.")
     yield Option("threads-per-core", 1, "Count physical cores.")
 
 
-def _cores_a_task(spec: Spec, pins: list[Pin]) -> int | None:
+def _cores_a_task(spec: LaunchSpec, pins: list[Pin]) -> int | None:
     """Return --cpus-per-task, or None where Slurm would then pick other cores than the masks, and fail the step."""
     count, masked = min(pin.core_count for pin in pins), sorted(core for pin in pins for core in pin.cores or ())
     is_whole_node = masked == list(range(spec.site.node.cores)) and count * len(pins) == len(masked)
     return count if is_whole_node or not masked else None
 
 
-def _srun(spec: Spec, pins: list[Pin]) -> Iterator[Option]:
+def _srun(spec: LaunchSpec, pins: list[Pin]) -> Iterator[Option]:
     yield Option("nodes", spec.job.nodes, "The supervisor names them for each attempt.")
     yield Option("ntasks", spec.ranks, "The ranks.")
     yield Option("overlap", True, "A step on a dead node must not hold up the next.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from staffel.spec.schema.keys import OnChange, field_at, leaves
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.schema.trainer import STRUCTURAL_MEGATRON_FIELDS, Spec
 
 
@@ -22,7 +23,7 @@ class Change:
         return f"{self.key}: {old} -> {new}" + ("" if self.rule is OnChange.FREE else f"  ({self.rule.value})")
 
 
-def spec_changes(old: Spec, new: Spec) -> list[Change]:
+def spec_changes(old: LaunchSpec, new: LaunchSpec) -> list[Change]:
     """Return the keys that differ, each with its rule for changes."""
     before, after = ({".".join(path): value for path, value in leaves(dataclasses.asdict(spec))} for spec in (old, new))
     # Format 1 stored an unset `share` as null.
@@ -37,18 +38,18 @@ def spec_changes(old: Spec, new: Spec) -> list[Change]:
     ]
 
 
-def _change_rule(key: str, old: Spec, new: Spec) -> OnChange:
+def _change_rule(key: str, old: LaunchSpec, new: LaunchSpec) -> OnChange:
     """Return the key's declared rule, or the stricter one that it has in these specs."""
     if key in (f"megatron.{name}" for name in STRUCTURAL_MEGATRON_FIELDS):
         return OnChange.FIXED
-    if key == "data.eod" and old.train.needs_eod and new.train.needs_eod:
+    if key == "data.eod" and all(isinstance(spec, Spec) and spec.train.needs_eod for spec in (old, new)):
         return OnChange.TRAINING
-    return field_at(Spec, key).metadata["on_change"]
+    return field_at(type(new), key).metadata["on_change"]
 
 
 def _summarise(key: str, value: Any) -> Any:
     """Return a value for display, with a list of datasets or phases on one line."""
-    if key.endswith(".sets"):
+    if key in ("data.sets", "validation.sets"):
         datasets = (" ".join(str(part) for part in dataset.values() if part is not None) for dataset in value)
         return f"[{', '.join(datasets)}]"
     if key == "data.phases":

@@ -2,15 +2,16 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from staffel.cluster.scheduler.side_jobs import has_cpu_jobs, queue_side_jobs
 from staffel.errors import RunGoneError, StaffelError, StorageError, explained, is_lasting
+from staffel.run import events
 from staffel.run.directory import Submission
 from staffel.run.takeover import ask_to_yield
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.storage.copier import Copier, ProgressCallback
 from staffel.storage.receipts import SourceFile
 from staffel.storage.staging import Staging
@@ -20,43 +21,51 @@ from staffel.supervise.job.outcome import Outcome, notify
 from staffel.supervise.live_change import fallback
 
 
-def for_login_node(spec: Spec, staging: Staging, items: Sequence[SourceFile]) -> list[SourceFile]:
-    """Those that no CPU job can copy."""
+def for_login_node(spec: LaunchSpec, staging: Staging, items: Sequence[SourceFile]) -> list[SourceFile]:
+    """Return the files that only the login node can copy, because no CPU job sees them or the site has no such jobs."""
     hidden = {file.name + suffix for file in staging.files if file.is_hidden for suffix in SUFFIXES}
     return [item for item in items if item.name in hidden or not has_cpu_jobs(spec)]
 
 
-def queue_copy(submission: Submission, report: ProgressCallback) -> str | None:
-    """The id of the job that copies what scratch still lacks, if there is need for one."""
-    spec, staging = submission.spec(), Staging.load(submission)
-    if not staging or not has_cpu_jobs(spec) or not (items := staging.due_copies(on_login_node=False).items):
+def queue_copy(submission: Submission, report: ProgressCallback, warn: Callable[[str], None]) -> str | None:
+    """Queue a job that copies what scratch still lacks, and return its id. Return None if no job is needed."""
+    spec, staging = submission.launch_spec(), Staging.load(submission)
+    items = staging.due_copies(on_login_node=False).items if staging and has_cpu_jobs(spec) else []
+    if not items:
         return None
-    variables = [f"{name}={it}" for name, it in {"PYTHONPATH": submission.code, **submission.claim_variables}.items()]
+    variables = [
+        f"{name}={value}" for name, value in {"PYTHONPATH": submission.code, **submission.claim_variables}.items()
+    ]
     command = ["env", *variables, sys.executable, "-B", "-u", "-m", __name__, str(submission.path)]
     try:
         job_id = queue_side_jobs(spec, f"{spec.name}-stage", submission.run.side_jobs, [command])
     except StaffelError as error:
-        submission.warn(f"No job could be queued to copy the data, so this machine does it. {error}")
+        warn(message := f"No job could be queued to copy the data, so this machine does it. {error}")
+        submission.record(events.Warned(message=message))
         refresh(submission, report, on_login_node=True)
         return None
-    submission.record("staging", side_job_id=job_id, bytes=sum(item.size for item in items))
+    submission.record(events.StagingQueued(side_job_id=job_id, bytes=sum(item.size for item in items)))
     return job_id
 
 
 def refresh(submission: Submission, report: ProgressCallback, *, on_login_node: bool) -> int:
-    """Copies all that scratch lacks, and returns the bytes."""
-    if not (staging := Staging.load(submission)) or not (
-        items := staging.due_copies(on_login_node=on_login_node).items
-    ):
+    """Copy all that scratch lacks, and return the number of bytes."""
+    staging = Staging.load(submission)
+    items = staging.due_copies(on_login_node=on_login_node).items if staging else []
+    if not staging or not items:
         return 0
     copier, started = Copier(Path(staging.directory), items), time.monotonic()
     copier.run(report)
-    submission.record("staged", to="scratch", bytes=copier.copied_bytes, seconds=round(time.monotonic() - started, 3))
+    seconds = round(time.monotonic() - started, 3)
+    submission.record(events.Staged(to="scratch", bytes=copier.copied_bytes, seconds=seconds))
     return copier.copied_bytes
 
 
-def _as_job(submission: Submission) -> int:
-    """What another try cannot mend ends the run before it gets any GPU. Else the run's own job finishes the copy."""
+def _copy_in_job(submission: Submission) -> int:
+    """Copy the data, and return the exit status.
+
+    A lasting error ends the run before it gets any GPU. After any other, the run's own job finishes the copy.
+    """
     try:
         submission.run.check_claim()
         refresh(submission, lambda *_: None, on_login_node=False)
@@ -81,4 +90,4 @@ def _as_job(submission: Submission) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_as_job(Submission.of_this_job(Path(sys.argv[1]))))
+    sys.exit(_copy_in_job(Submission.of_this_job(Path(sys.argv[1]))))

@@ -1,4 +1,4 @@
-"""Which Staffel a submission runs, and who submitted it."""
+"""Chooses which Staffel a submission runs, and copies that into the submission."""
 
 import getpass
 import hashlib
@@ -17,50 +17,59 @@ from staffel.run.directory import Submission
 from staffel.spec.changes import Change
 from staffel.spec.findings import Findings
 from staffel.spec.schema.keys import OnChange, is_section, section_keys
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
 
 _PACKAGE = Path(staffel.__file__).parent
 
 
 @dataclass(frozen=True)
-class Code:
+class FrozenCode:
+    """The Staffel that a new submission gets."""
+
     kept_from: Submission | None = None  # None for the installed Staffel.
     changes: Sequence[Change] = ()
 
     @property
     def knows_identities(self) -> bool:
-        """The Staffel of format 1 does not."""
+        """Whether it tells a run from its copy. The Staffel of format 1 does not."""
         return self.kept_from is None or (self.kept_from.code / "staffel/run/identity.py").exists()
 
-    def freeze(self, draft: Submission) -> None:
-        """Contents only: a scratch purge goes by timestamps, and an installation's permissions are not the run's."""
+    def freeze(self, draft: Submission, spec: LaunchSpec) -> None:
+        """Copy the files' contents alone: a purge goes by timestamps, and the permissions must be the run's."""
         package = self.kept_from.code / "staffel" if self.kept_from else _PACKAGE
         for file in _files(package):
             copy = draft.code / "staffel" / file.relative_to(package)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
-        draft.write("source", self.kept_from.read("source") if self.kept_from else _installed_source())
+        if self.kept_from:
+            draft.write("source", self.kept_from.read("source"))
+        else:
+            draft.write("source", _installed_source() | {"keys": list(_declared_keys(type(spec)))})
 
 
-def choose_code(last: Submission | None, changes: Sequence[Change], findings: Findings, *, update: bool) -> Code:
-    """A run that has trained keeps its Staffel, so that a `git pull` alone never changes it."""
-    if last is None or not last.has("source") or (own := last.read("source"))["digest"] == _digest(_PACKAGE):
-        return Code()
-    if update or _digest(last.code / "staffel") != own["digest"]:
-        if not update:
-            findings.warn((), "Files of the run's own Staffel are lost or changed, so it gets the installed one.")
-        return Code(None, [Change("the code", _named(own), _named(_installed_source()), OnChange.FREE)] * update)
-    unknown = set(_fixed_keys(Spec)) - set(own["keys"])
+def choose_code(
+    spec: LaunchSpec, last: Submission | None, changes: Sequence[Change], findings: Findings, *, update: bool
+) -> FrozenCode:
+    """Return the Staffel of `last` unless `update` is set, so that a `git pull` alone never changes a run."""
+    own = last.read("source") if last and last.has("source") else None
+    if not last or not own or own["digest"] == _digest(_PACKAGE):
+        return FrozenCode()
+    if update:
+        return FrozenCode(None, [Change("the code", _describe(own), _describe(_installed_source()), OnChange.FREE)])
+    if _digest(last.code / "staffel") != own["digest"]:
+        findings.warn((), "Files of the run's own Staffel are lost or changed, so it gets the installed one.")
+        return FrozenCode()
+    unknown = set(_declared_keys(type(spec))) - set(own["keys"])
     for change in changes:
         if change.key in unknown:
             findings.error(change.key, f"the run's own Staffel does not know {change.key}. Add --update-code.")
-    findings.warn((), f"The run keeps its Staffel, {_named(own)}. --update-code moves it to the installed one.")
-    return Code(last)
+    findings.warn((), f"The run keeps its Staffel, {_describe(own)}. --update-code moves it to the installed one.")
+    return FrozenCode(last)
 
 
-def _fixed_keys(kind: Any, prefix: str = "") -> Iterator[str]:
+def _declared_keys(kind: Any, prefix: str = "") -> Iterator[str]:
     for name, child in section_keys(kind).items():
-        yield from _fixed_keys(child, f"{prefix}{name}.") if is_section(child) else [prefix + name]
+        yield from _declared_keys(child, f"{prefix}{name}.") if is_section(child) else [prefix + name]
 
 
 def _files(package: Path) -> list[Path]:
@@ -72,15 +81,14 @@ def _digest(package: Path) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
 
 
-def _named(source: dict[str, Any]) -> str:
-    is_exact = source["commit"] and not source["is_modified"]
-    return f"{source['version']} " + (
-        f"at {source['commit'][:8]}" if is_exact else f"with files {source['digest'][:8]}"
-    )
+def _describe(source: dict[str, Any]) -> str:
+    if source["commit"] and not source["is_modified"]:
+        return f"{source['version']} at {source['commit'][:8]}"
+    return f"{source['version']} with files {source['digest'][:8]}"
 
 
 def _installed_source() -> dict[str, Any]:
-    """`commit` is None for a wheel. `is_modified` tells of changes that it does not hold."""
+    """Return the version of the installed Staffel. A wheel has no `commit`, and `is_modified` tells of edits since."""
     import importlib.metadata
 
     distribution = importlib.metadata.distribution("staffel")
@@ -89,8 +97,7 @@ def _installed_source() -> dict[str, Any]:
     is_clone = (root / ".git").exists()
     commit = _git(root, "rev-parse", "HEAD") if is_clone else commit
     is_modified = is_clone and bool(_git(root, "status", "--porcelain", "--", "src", "launch", "slurm"))
-    facts = {"version": distribution.version, "commit": commit, "is_modified": is_modified}
-    return {**facts, "digest": _digest(_PACKAGE), "keys": list(_fixed_keys(Spec))}
+    return {"version": distribution.version, "commit": commit, "is_modified": is_modified, "digest": _digest(_PACKAGE)}
 
 
 def user_name() -> str:

@@ -1,4 +1,4 @@
-"""The state of a run that a proposal builds on. A submit wins only if the run is still in that state."""
+"""Notes the state of a run that a proposal builds on. A submit succeeds only if the run is still in that state."""
 
 from dataclasses import dataclass
 
@@ -13,8 +13,8 @@ class JobMovedOnError(InputError):
 
 
 @dataclass(frozen=True)
-class Basis:
-    """It is read before anything that the proposal depends on, so whatever happens later makes it differ."""
+class RunSnapshot:
+    """A run's state at one time. It is taken before all that a proposal reads, so any later change shows."""
 
     exists: bool
     next_submission: Submission
@@ -27,7 +27,7 @@ class Basis:
     checkpoint_names: frozenset[str]
 
     @classmethod
-    def of(cls, run: Run) -> "Basis":
+    def take(cls, run: Run) -> "RunSnapshot":
         next_submission, last = run.next_submission(), run.last_submission()
         return cls(
             exists=run.exists(),
@@ -37,17 +37,17 @@ class Basis:
             is_stopping=run.stop_file.exists(),
             # Slurm creates a job's log before it starts the script.
             job_logs=frozenset(path.name for path in run.job_log("*").parent.glob("*.log") if "." not in path.stem),
-            has_ended=bool(last and any(event["event"] == "ended" for event in last.events())),
+            has_ended=bool(last and last.state().has_ended),
             last_attempt=run.last_attempt(),
             checkpoint_names=frozenset(path.name for path in committed.all_directories(run)),
         )
 
     @classmethod
-    def of_nothing(cls, run: Run) -> "Basis":
+    def empty(cls, run: Run) -> "RunSnapshot":
         """Return the state of a run that does not exist yet."""
         return cls(False, run.submission(1), None, None, False, frozenset(), False, 0, frozenset())
 
-    def check_no_one_came_between(self, now: "Basis") -> None:
+    def check_no_other_command(self, now: "RunSnapshot") -> None:
         """Refuse if a person has submitted, stopped, moved or deleted the run since, or a change has fallen back."""
         path = self.next_submission.run.path
         if (now.next_submission, now.last, now.last_identity) != (self.next_submission, self.last, self.last_identity):
@@ -60,7 +60,8 @@ class Basis:
 
     def check_still_holds(self, *, was_running: bool) -> None:
         """Raise InputError if the run's state has moved. A proposal for a running run allows for its progress."""
-        self.check_no_one_came_between(now := Basis.of(self.next_submission.run))
+        now = RunSnapshot.take(self.next_submission.run)
+        self.check_no_other_command(now)
         has_trained = (now.last_attempt, now.checkpoint_names) != (self.last_attempt, self.checkpoint_names)
         if (now.job_logs, now.has_ended) != (self.job_logs, self.has_ended) or (has_trained and not was_running):
             raise JobMovedOnError(

@@ -1,313 +1,262 @@
-"""Everything that `submit` works out before it writes or queues anything."""
+"""Works out and checks everything about a submit, before anything is written or queued."""
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from staffel.cluster.script import Inputs, rank_python, render, sbatch_options
+from staffel.cluster.script import rank_python, render, sbatch_options
 from staffel.cluster.sites.pinning import Pin, plan_pinning
-from staffel.data.corpus.datasets import Dataset
-from staffel.data.provenance import StoredTokenizerIdentity, TokenizerIdentity
-from staffel.data.tokenfile import TokenFile
-from staffel.errors import InputError, StaffelError
-from staffel.models.training_rules import validate
-from staffel.plan.forecast import Plan
-from staffel.report.damage import refusal_of_remains
+from staffel.errors import StaffelError
 from staffel.report.submission_status import ACTIVE_STATES, SubmissionStatus, query_status
 from staffel.run import copies, sharing, software
-from staffel.run.checkpoints import past_saves
-from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Run, Submission
 from staffel.run.takeover import Takeover
-from staffel.spec.changes import Change, spec_changes
+from staffel.spec.changes import Change
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import Origins
 from staffel.spec.schema.keys import OnChange, PathText
-from staffel.spec.schema.trainer import InitFrom, Spec
-from staffel.spec.validation.megatron_fields import check_ignored_fields
 from staffel.storage.archive import Archive
 from staffel.storage.copier import ProgressCallback
-from staffel.storage.receipts import SourceFile
-from staffel.storage.staging import Staging
-from staffel.storage.token_header import SUFFIXES
-from staffel.submit.checks.environment import check_surroundings
-from staffel.submit.checks.file_systems import check_room, plan_staging
+from staffel.submit.checks.driver import check_driver
+from staffel.submit.checks.environment import check_image_and_python, check_slurm
+from staffel.submit.checks.file_systems import check_file_systems
 from staffel.submit.checks.secrets import Secrets, regain_secrets
+from staffel.submit.checks.wandb_setup import check_tracking
 from staffel.submit.existing_run import continuation, live_change
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.existing_run.new_owner import choose_own_places
 from staffel.submit.existing_run.restore import Recall
-from staffel.submit.frozen_code import Code, choose_code
-from staffel.submit.precondition import Basis
-from staffel.submit.target import load_branch, load_target
-from staffel.workloads.megatron import lora_needs, memory_fit
-from staffel.workloads.megatron.carried_over import inherit
-from staffel.workloads.megatron.data import token_files
-from staffel.workloads.megatron.data.blend_changes import blend_changes, tokenizer_changes
-from staffel.workloads.megatron.data.content_changes import content_changes
-from staffel.workloads.megatron.data.held_out import Split
-from staffel.workloads.megatron.init_from.parent_checkpoint import Lineage, Origin
-from staffel.workloads.megatron.step_checks import Start, check_updates
-from staffel.workloads.megatron.tokens.vocabulary import check_vocabulary
-from staffel.workloads.registry import workload_for
+from staffel.submit.frozen_code import FrozenCode, choose_code
+from staffel.submit.precondition import RunSnapshot
+from staffel.submit.target import Target, load_target
+from staffel.workloads.planner import Request, WorkloadPlanner
+from staffel.workloads.registry import planner_class
+
+
+@dataclass(frozen=True)
+class Listener:
+    """Gets what a submit has to tell. `progress` takes a title, and yields the function that gets the bytes copied."""
+
+    say: Callable[[str], None] = lambda _: None
+    warn: Callable[[str], None] = lambda _: None
+    progress: Callable[[str], AbstractContextManager[ProgressCallback]] = lambda _: nullcontext(lambda *_: None)
+
+
+SILENT = Listener()
 
 
 @dataclass(frozen=True)
 class Proposal:
-    spec: Spec
+    """A submission that has passed every check, and is not written yet."""
+
+    planner: WorkloadPlanner[Any]
     origins: Origins
-    sets: list[Dataset]
-    pins: list[Pin]
-    basis: Basis
+    snapshot: RunSnapshot
     secrets: Secrets
-    script: str
-    checkpoint: Checkpoint | None
     changes: list[Change]
-    warnings: list[str]
-    # Set if the run is queued, running or finished as it is, so that there is nothing to submit.
-    already: SubmissionStatus | None = None
-    tokenizer: StoredTokenizerIdentity | None = None
-    staging: Staging | None = None
-    to_stage: Sequence[SourceFile] = ()  # What scratch lacks.
-    plan: Plan | None = None
-    old: Spec | None = None  # What the changes are held against.
-    live_step: int | None = None  # Where the run is, if it is running.
-    takeover: Takeover | None = None
-    origin: Origin | None = None
-    code: Code = dataclasses.field(default_factory=Code)
-    goes_back: bool = False  # Whether the checkpoints after `checkpoint` are to be set aside.
+    code: FrozenCode
+    pins: list[Pin]
+    script: str
+    sbatch_options: dict[str, str]
+    takeover: Takeover | None
+    already: SubmissionStatus | None  # Set if the run is queued, running or finished as it is, so no job is needed.
+
+    @property
+    def spec(self) -> Any:
+        """The spec, as an instance of the workload's own subclass of `LaunchSpec`."""
+        return self.planner.spec
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.planner.findings.warnings
 
     @property
     def submission(self) -> Submission:
-        """Where it would be frozen."""
-        return self.basis.next_submission
+        """The submission that it would become."""
+        return self.snapshot.next_submission
 
     @property
     def is_running(self) -> bool:
-        return self.live_step is not None
+        return self.planner.live_step is not None
 
-    @property
-    def group(self) -> int | None:
-        """The one that may steer the run."""
-        return sharing.group_for(self.submission.run) if self.spec.share else None
+    def check_run_is_unchanged(self) -> None:
+        self.snapshot.check_still_holds(was_running=self.is_running)
 
-
-@dataclass(frozen=True)
-class _Past:
-    """The submission that a new one is held against: the run's last, or in a new branch the parent's."""
-
-    spec: Spec | None
-    sets: list[Dataset]
-    tokenizer: TokenizerIdentity | None
-
-    @classmethod
-    def of(cls, submission: Submission | None) -> "_Past":
-        if submission is None:
-            return cls(None, [], None)
-        tokenizer = TokenizerIdentity.from_json(submission.read("tokenizer")) if submission.has("tokenizer") else None
-        return cls(submission.spec(), [Dataset.from_json(each) for each in submission.read("data")], tokenizer)
-
-    def changes(self, spec: Spec, sets: Sequence[Dataset], tokenizer: TokenizerIdentity | None) -> list[Change]:
-        changes = [*spec_changes(self.spec, spec), *blend_changes(self.sets, sets)] if self.spec else []
-        # These keys follow from the data, whose own changes are listed.
-        changes = [change for change in changes if not change.key.startswith("data.learnt.")]
-        return [*changes, *tokenizer_changes(self.tokenizer, tokenizer)]
-
-    def vouched_for(self, spec: Spec) -> TokenizerIdentity | None:
-        """Return the tokenizer that `data.tokenizer` is known to name, without looking at it again."""
-        if self.spec and self.tokenizer and spec.data.tokenizer in (self.spec.data.tokenizer, self.tokenizer.name):
-            return self.tokenizer
-        return None
+    def __getattr__(self, name: str) -> Any:  # OLD API: use planner.staging, planner.plan and planner.datasets
+        if name not in ("staging", "plan", "sets"):
+            raise AttributeError(name)
+        return getattr(self.planner, name.replace("sets", "datasets"))
 
 
 def propose(
     target: str,
     overrides: Sequence[str],
     consent: Consent,
-    workshop: Path,
+    temp_dir: Path,
     *,
     dry_run: bool = False,
     report: ProgressCallback = lambda *_: None,
     is_trial: bool = False,
 ) -> Proposal:
-    """Raises InputError with every fault found. `workshop` is a temporary directory. A trial has new weights.
+    """Return what a submit of a spec file or a run would do, or raise InputError with every fault found.
 
-    All that it ever writes is what a purge has taken from the run, and `report` follows that.
+    Outside `temp_dir`, it only restores what a purge has taken from the run. `report` gets the progress of that.
     """
     findings = Findings(dry_run=dry_run)
-    recall = Recall(None if consent.branch else consent.from_step, findings, report)
-    if consent.branch:
-        (spec, origins), amended = load_branch(target, consent.branch, consent.from_step, overrides, findings), None
-        consent = dataclasses.replace(consent, from_step=None)
-    else:
-        spec, origins, amended = load_target(target, overrides, findings, recall)
-    spec.init_from = InitFrom() if is_trial else spec.init_from
-    regain_secrets(spec, findings)
-    basis, is_amended = _open_run(spec, findings, recall), amended is not None
-    if amended and basis.exists and not dry_run:
-        amended.check_no_one_came_between(basis)
-    last = basis.last
-    if spec.lora.rank:
-        lora_needs.check_needs(spec, findings, is_trial=is_trial)
-    origin = Origin.lacked_by(spec, last, findings)
-    parent = origin and origin.branches_from
-    past = _Past.of(parent.submission if parent else last)
-    check_ignored_fields(spec, past.spec, findings)
-    sharing.fill_in_share(spec, past.spec, is_named="share" in origins.chosen)
-    # Where the spec comes from. With the weights alone, the parent's spec counts for the data and the tokenizer.
-    source = _Past.of(origin.parent.submission) if origin and origin.parent and not past.spec else past
-    keeps_files = is_amended or parent or consent.branch
-    kept = token_files.files_to_keep(spec, source.spec, source.sets) if keeps_files and source.spec else {}
-    weights_from = origin.parent.submission if origin and origin.parent else None
-    split = Split(spec, parent.submission if parent else last, weights_from)
-    sets = token_files.survey(spec, findings, workshop, kept, split)
-    tokenizer = check_vocabulary(spec, sets, findings, vouched=source.vouched_for(spec))
-    if sets:
-        # It needs numpy, which a dry run without data does without.
-        from staffel.workloads.megatron.tokens.special_tokens import settle_special_tokens
+    # A branch's step is its parent's, and the new run has none to go back to.
+    restorer = Recall(None if consent.branch else consent.from_step, findings, report)
+    loaded = load_target(target, overrides, consent, findings, restorer)
+    is_stored_spec = bool(loaded.amended_run or consent.branch)
+    request = Request(temp_dir, restorer.from_step, is_trial, is_stored_spec, consent.assume_fits)
+    proposer = _Proposer(loaded, consent, request, findings)
 
-        settle_special_tokens(spec, sets, tokenizer, Lineage.of(spec, origin, last), findings)
-    if spec.checkpoint.export:
-        # It needs numpy, which a dry run otherwise does without.
-        from staffel.workloads.megatron.export_setup import check_exports
-
-        check_exports(spec, tokenizer or past.tokenizer, findings)
-    run = Run(Path(spec.run_dir))
-    files = [shard.file for each in token_files.moved(sets, workshop, run.data_dir) for shard in each.shards]
-    staging = plan_staging(spec, files)
-    to_stage = check_room(spec, staging, files, findings) if staging and not findings.errors else []
+    proposer.check_spec()
+    proposer.check_surroundings(restorer)
+    proposer.open_run()
+    proposer.survey_inputs()
     findings.refuse_if_errors()
 
-    now = query_status(last) if last else None
-    is_running = bool(now and now.state == "running")
-    checkpoint = parent.checkpoint if parent else continuation.starting_point(run, last, consent.from_step, findings)
-    live_step = live_change.current_step(last) if last and is_running else None
-    inherit(spec, past.spec, checkpoint, live_step)
-    secrets = Secrets.of(spec, basis.next_submission, parent.submission if parent else last, findings)
-    own_changes = (_Past.of(last) if parent else past).changes(spec, sets, tokenizer) + content_changes(last, files)
-    if not is_running and (parent or not checkpoint):
-        own_changes = [dataclasses.replace(change, rule=OnChange.FREE) for change in own_changes]
-    own_changes = secrets.masked(own_changes)
-    changes = own_changes
-    if parent:
-        since_parent = past.changes(spec, sets, tokenizer) + content_changes(parent.submission, files)
-        changes = secrets.masked(continuation.branch_changes(parent, since_parent))
-    coded = parent.submission if parent else last if checkpoint or (now and now.state in ACTIVE_STATES) else None
-    code = choose_code(coded, changes, findings, update=consent.update_code)
-    with _refusal_as_warning(findings):
-        continuation.check_standing(now, consent)
-        sharing.check_share(spec, last if now and now.state in ACTIVE_STATES else None)
-        continuation.check_consent(run, own_changes, consent, is_amended=is_amended)
-    changes = [*changes, *code.changes]
-    _check_copy(run, spec, code, findings)
-    if checkpoint:
-        continuation.check_resumable(spec, checkpoint, live_step, findings)
-    check_updates(spec, Start(past.spec, checkpoint, live_step, is_branch=bool(parent)))
-    is_vouched = consent.assume_fits or memory_fit.has_fitted(last, changes)
-    memory_fit.check_host_memory(spec, findings, is_vouched=is_vouched)
-    if plan := memory_fit.plan_for(spec):
-        memory_fit.check_fit(plan, findings, is_vouched=is_vouched)
+    proposer.find_start()
+    proposer.find_changes()
+    proposer.choose_code()
+    proposer.check_permission()
+    proposer.check_start()
     findings.refuse_if_errors()
 
-    if last and (change := software.image_change(run, software.image_facts(spec.container.image))):
-        findings.warn((), change)
-    pins, takeover = plan_pinning(spec), None
-    program = workload_for(basis.next_submission, spec.workload.name).command(rank_python(secrets.public_spec))
-    inputs = Inputs(program, _data_paths(files, staging), secrets.variables)
-    script = render(secrets.public_spec, pins, basis.next_submission, inputs)
-    if (
-        last
-        and now
-        and now.state in ACTIVE_STATES
-        and (changes or not last.is_ours or live_change.is_half_submitted(last, now))
-    ):
+    return proposer.plan_job()
+
+
+class _Proposer:
+    """The stages of `propose`, in their order. Each keeps what it finds in attributes, for the later ones."""
+
+    def __init__(self, target: Target, consent: Consent, request: Request, findings: Findings) -> None:
+        self.spec, self.origins, self.amended_run = target
+        self.consent, self.findings = dataclasses.replace(consent, from_step=request.from_step), findings
+        self.planner = planner_class(self.spec.workload.name)(self.spec, request, findings)
+        self.run = self.planner.run
+
+    def check_spec(self) -> None:
+        regain_secrets(self.spec, self.findings)
+        self.planner.check_spec()
+
+    def check_surroundings(self, restorer: Recall) -> None:
+        """Check the programs and the directories that the job needs, and restore the run from its archive."""
+        spec, findings, run = self.spec, self.findings, self.run
+        named_archive = Archive.from_spec(spec)
+        if findings.is_usable("run_dir"):
+            if not findings.dry_run and os.access(run.path, os.X_OK) and run.exists():
+                sharing.check_access(run)
+            choose_own_places(spec, findings)
+        if named_archive and named_archive != Archive.from_spec(spec) and not findings.errors:
+            # It is a colleague's, and may be private.
+            with suppress(PermissionError):
+                restorer.from_archive(named_archive, run)
+        for check in (check_slurm, check_image_and_python, check_driver, check_tracking):
+            check(spec, findings)
+        check_file_systems(self.planner)
+        spec.checkpoint.archive = spec.checkpoint.archive and PathText(os.path.realpath(spec.checkpoint.archive))
+        if not findings.errors and (archive := Archive.from_spec(spec)):
+            restorer.from_archive(archive, run)
+
+    def open_run(self) -> None:
+        """Note the state of the run that the spec names, which may not exist yet."""
+        findings, run = self.findings, self.run
+        exists = findings.is_usable("run_dir") and run.exists()
+        self.snapshot = RunSnapshot.take(Run.open(run.path)) if exists else RunSnapshot.empty(run)
+        self.last = self.snapshot.last
+        if not exists:
+            return
         with _refusal_as_warning(findings):
-            options = sbatch_options(secrets.public_spec, pins, basis.next_submission)
-            takeover = live_change.plan_takeover(last, now, spec, options, is_changed=bool(changes))
-    already = now if now and not takeover and _nothing_to_do(now, spec, checkpoint) else None
-    basics = (spec, origins, sets, pins, basis, secrets, script, checkpoint, changes, findings.warnings, already)
-    steering = {"old": past.spec, "live_step": live_step, "takeover": takeover, "origin": origin, "code": code}
-    steering["goes_back"] = consent.from_step is not None
-    stored = StoredTokenizerIdentity(**known.stored_json()) if (known := tokenizer or past.tokenizer) else None
-    return Proposal(*basics, stored, staging, to_stage, plan, **steering)  # type: ignore[arg-type]
+            continuation.check_nothing_is_lost(run)
+        if self.amended_run and not findings.dry_run:
+            self.amended_run.check_no_other_command(self.snapshot)
+        workload = self.last.launch_spec().workload if self.last else self.spec.workload
+        if workload != self.spec.workload:
+            findings.abort("workload.name", f"{run.path} is a run of {workload.name}. Use another name or run_dir.")
 
+    def survey_inputs(self) -> None:
+        """Let the workload find its files. That also tells whether this is a new branch, which has a parent."""
+        self.planner.survey(self.last)
+        self.earlier = self.planner.parent or self.last
+        earlier_spec = self.earlier.launch_spec() if self.earlier else None
+        sharing.fill_in_share(self.spec, earlier_spec, is_named="share" in self.origins.chosen)
 
-def _open_run(spec: Spec, findings: Findings, recall: Recall) -> Basis:
-    """Check the spec, and return the state of the run that it names."""
-    validate(spec, findings)
-    run = Run(Path(spec.run_dir))
-    if findings.is_usable("run_dir") and not findings.dry_run and os.access(run.path, os.X_OK) and run.exists():
-        sharing.check_access(run)
-    named_archive = Archive.from_spec(spec)
-    if findings.is_usable("run_dir"):
-        choose_own_places(spec, findings)
-    if named_archive and named_archive != Archive.from_spec(spec) and not findings.errors:
-        # It is a colleague's, and may be private.
-        with suppress(PermissionError):
-            recall.from_archive(named_archive, run)
-    check_surroundings(spec, findings)
-    spec.checkpoint.archive = spec.checkpoint.archive and PathText(os.path.realpath(spec.checkpoint.archive))
-    if not findings.errors and (archive := Archive.from_spec(spec)):
-        recall.from_archive(archive, run)
-    if not findings.is_usable("run_dir") or not run.exists():
-        return Basis.of_nothing(run)
-    basis = Basis.of(Run.open(run.path))
-    with _refusal_as_warning(findings):
-        _check_nothing_is_lost(run, basis)
-    return basis
+    def find_start(self) -> None:
+        """Find whether the run has a job, and where it goes on from."""
+        self.status = query_status(self.last) if self.last else None
+        state = self.status.state if self.status else None
+        self.live = self.last if state in ACTIVE_STATES else None
+        live_step = live_change.current_step(self.live) if self.live and state == "running" else None
+        self.planner.find_start(self.last, live_step)
 
+    def find_changes(self) -> None:
+        """Find the changes to the run, which may need consent. A new branch shows those from its parent instead."""
+        planner, parent = self.planner, self.planner.parent
+        self.secrets = Secrets.find(self.spec, self.snapshot.next_submission, self.earlier, self.findings)
+        changes = self.secrets.masked(planner.changes_since(self.last)) if self.last else []
+        has_trained = planner.live_step is not None or (planner.resume_step is not None and not parent)
+        if not has_trained:
+            changes = [dataclasses.replace(change, rule=OnChange.FREE) for change in changes]
+        self.changes = self.own_changes = changes
+        if parent:
+            self.changes = self.secrets.masked(continuation.branch_changes(parent.run, planner.changes_since(parent)))
 
-def _check_nothing_is_lost(run: Run, basis: Basis) -> None:
-    """A new submission must not take a lost one's number, events or checkpoints for its own."""
-    if refusal := refusal_of_remains(run):
-        raise refusal
-    if basis.last is None and (trace := past_saves.checkpoint_evidence(run)):
-        raise InputError(
-            f"{run.path} has trained ({trace}), and has lost submissions/, which says with which spec. "
-            "Put that back from a backup, or use another run_dir."
-        )
-    if number := past_saves.lost_submission(run):
-        lost = run.submission(number).path
-        raise InputError(
-            f"{run.path} has lost submissions/{number}, which holds its newest spec. Put it back from a backup. "
-            f"To go on with the spec before it: touch {lost}.withdrawn"
-        )
+    def choose_code(self) -> None:
+        """Choose the Staffel to freeze. A run with a checkpoint or a job keeps its own, and a branch its parent's."""
+        spec, findings = self.spec, self.findings
+        keeps_code_of = self.live if self.planner.resume_step is None else self.earlier
+        self.code = choose_code(spec, keeps_code_of, self.changes, findings, update=self.consent.update_code)
+        self.changes = [*self.changes, *self.code.changes]
+        is_tracked = spec.wandb.project or spec.tensorboard.dir
+        if is_tracked and not self.code.knows_identities and (original := copies.find_original(self.run)):
+            findings.error(
+                "run_dir",
+                f"this is a copy of {original}, and the Staffel that it keeps would write into that run's W&B run and "
+                "TensorBoard directory. Add --update-code.",
+            )
 
+    def check_permission(self) -> None:
+        """Refuse what the run's state, its owner or the user's options do not allow."""
+        with _refusal_as_warning(self.findings):
+            continuation.check_standing(self.status, self.consent)
+            sharing.check_share(self.spec, self.live)
+            continuation.check_consent(self.run, self.own_changes, self.consent, is_amended=bool(self.amended_run))
 
-def _check_copy(run: Run, spec: Spec, code: Code, findings: Findings) -> None:
-    is_tracked = spec.wandb.project or spec.tensorboard.dir
-    if is_tracked and not code.knows_identities and (original := copies.find_original(run)):
-        findings.error(
-            "run_dir",
-            f"this is a copy of {original}, and the Staffel that it keeps would write into that run's W&B run and "
-            "TensorBoard directory. Add --update-code.",
+    def check_start(self) -> None:
+        """Check that the workload can train on with the changes, and warn if its image has been replaced."""
+        self.planner.check_start(self.changes)
+        if self.last and not self.findings.errors:
+            image = software.image_facts(self.spec.container.image)
+            if change := software.image_change(self.run, image):
+                self.findings.warn((), change)
+
+    def plan_job(self) -> Proposal:
+        """Render the job script, and decide whether a job is needed and how it takes over from a live one."""
+        planner, status, changes, secrets = self.planner, self.status, self.changes, self.secrets
+        spec, submission, pins = secrets.public_spec, self.snapshot.next_submission, plan_pinning(self.spec)
+        program = planner.program(submission, rank_python(spec))
+        script = render(spec, pins, submission, program, has_secrets=secrets.has_variables)
+        options, takeover = sbatch_options(spec, pins, submission), None
+        if self.live and status and (changes or live_change.needs_takeover_as_it_is(self.live, status)):
+            with _refusal_as_warning(self.findings):
+                takeover = live_change.plan_takeover(self.live, status, spec, options, is_changed=bool(changes))
+        is_finished = status and status.state == "finished" and planner.resume_step == planner.steps
+        already = status if is_finished or (self.live and not takeover) else None
+        return Proposal(
+            planner, self.origins, self.snapshot, secrets, changes, self.code, pins, script, options, takeover, already
         )
 
 
 @contextmanager
 def _refusal_as_warning(findings: Findings) -> Iterator[None]:
-    """In a dry run."""
+    """Turn a refusal into a warning if this is a dry run."""
     try:
         yield
     except StaffelError as refusal:
         if not findings.dry_run:
             raise
         findings.warn((), f"A real submit would be refused. {refusal}")
-
-
-def _data_paths(files: Sequence[TokenFile], staging: Staging | None) -> list[str]:
-    """What a container must see."""
-    prefixes = [file.source for file in staging.files if file.is_in_place] if staging else [it.prefix for it in files]
-    has_copies = staging and len(prefixes) < len(files)
-    return [prefix + suffix for prefix in prefixes for suffix in SUFFIXES] + (
-        [staging.directory] if staging and has_copies else []
-    )
-
-
-def _nothing_to_do(now: SubmissionStatus, spec: Spec, checkpoint: Checkpoint | None) -> bool:
-    return now.state in ACTIVE_STATES or (
-        now.state == "finished" and checkpoint is not None and checkpoint.step == spec.train.steps
-    )

@@ -1,105 +1,139 @@
-"""Starts a proposal's job, in Slurm's queue or on this machine."""
+"""Carries a proposal out: freezes it, and starts its job in Slurm's queue or on this machine."""
 
-import importlib.util
 import itertools
 import os
 import subprocess
-import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from staffel.bundled.extras import install_extra
 from staffel.cluster import wandb_access
 from staffel.cluster.scheduler import slurm
-from staffel.cluster.scheduler.inherited_variables import without_job_variables
 from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.errors import InputError, NoAnswerError, StaffelError, StorageError
+from staffel.run import events, sharing
 from staffel.run.directory import Submission
 from staffel.run.takeover import Takeover, ask_to_yield
-from staffel.spec.schema.trainer import Spec
 from staffel.storage.copier import Copier, ProgressCallback
 from staffel.submit import delivery
-from staffel.submit.proposal import Proposal
+from staffel.submit.proposal import SILENT, Listener, Proposal
+from staffel.submit.transaction import transaction
 from staffel.supervise.job.job_chain import JobChain
 from staffel.supervise.job.outcome import Outcome
 from staffel.supervise.live_change import fallback
 from staffel.system import processes
+from staffel.workloads.registry import planner_class
 
-_EARLIER_JOB_SECONDS, _EARLIER_JOB_PAUSE_SECONDS = 45, 2
-
-
-def ensure_trainer(spec: Spec) -> None:
-    """Where the ranks will run this very Python, it needs torch. In a clone, `launch/setup` installs it."""
-    if spec.container.image or spec.job.python:
-        return
-    if wandb_access.jobs_upload(spec):
-        install_extra("wandb")
-    if install_extra("train"):
-        return
-    if missing := [name for name in ("torch", "megatron", "psutil") if not importlib.util.find_spec(name)]:
-        raise InputError(
-            f"{sys.executable} lacks {', '.join(missing)}. Install Staffel with its `train` extra, "
-            "or set container.image or job.python."
-        )
+_EARLIER_JOB_TIMEOUT_SECONDS, _EARLIER_JOB_POLL_SECONDS = 45, 2
 
 
-def await_earlier_jobs(proposal: Proposal, on_wait: Callable[[str], None]) -> list[slurm.Job]:
+@dataclass(frozen=True)
+class StartedJob:
+    job_ids: list[str]  # The job that trains next, and its successors. Empty without a queue.
+    process: "subprocess.Popen[bytes] | None"  # The script of a local run. It ends if this process does.
+    expected_start: str | None = None
+
+
+def start(proposal: Proposal, listener: Listener = SILENT, files: Mapping[str, Any] = {}) -> StartedJob:
+    """Make the proposal a submission, and start its job. If the job is refused, the run stays as it was."""
+    expected_start = scheduler_for(proposal.spec).check_script(proposal.script)
+    prepare(proposal, listener)
+    earlier_jobs = _await_earlier_jobs(proposal, listener.say)
+    with transaction(proposal, listener, [job.id for job in earlier_jobs], files) as submission:
+        job_ids = _hand_in(submission, listener)
+    for job in reversed(earlier_jobs):
+        if job.is_waiting:
+            with suppress(StaffelError):
+                slurm.cancel_if_waiting(job.id)
+    return StartedJob(job_ids, _start_script(submission), expected_start)
+
+
+def prepare(proposal: Proposal, listener: Listener = SILENT) -> None:
+    """Install what the ranks import, and stage what only this machine can copy. Both can be interrupted and resumed."""
+    spec, planner = proposal.spec, proposal.planner
+    if not spec.container.image and not spec.job.python:
+        if wandb_access.jobs_upload(spec):
+            install_extra("wandb")
+        planner.install_packages()
+    if staging := planner.staging:
+        with listener.progress("copying") as report:
+            Copier(Path(staging.directory), delivery.for_login_node(spec, staging, planner.files_to_stage)).run(report)
+
+
+def start_job(submission: Submission, listener: Listener = SILENT) -> StartedJob:
+    """Start the job of a submission that `transaction.commit` has made."""
+    with sharing.writing_to(submission.run):
+        return StartedJob(_hand_in(submission, listener), _start_script(submission))
+
+
+def end_chains(submission: Submission) -> None:
+    """Cancel the waiting jobs of the submission, and of those that it has overtaken."""
+    fallback.end_overtaken(submission)
+    with suppress(StaffelError):
+        JobChain(submission).cancel_waiting()
+
+
+def _await_earlier_jobs(proposal: Proposal, say: Callable[[str], None]) -> list[slurm.Job]:
     """Return the jobs that Slurm has from a run which lay at this path before, once none of them runs.
 
     Such a job leaves when it sees that its run is gone, unless it has the Staffel of format 1.
     """
-    submission, until = proposal.submission, time.monotonic() + _EARLIER_JOB_SECONDS
+    submission, deadline = proposal.submission, time.monotonic() + _EARLIER_JOB_TIMEOUT_SECONDS
     for tries in itertools.count():
         try:
             known = scheduler_for(proposal.spec).jobs_under(submission.path.parent, os.geteuid())
         except NoAnswerError:
             return []
         # After a backup was put in a run's place, the jobs of its earlier submissions are still its own.
-        jobs = [
-            job
-            for job in known
-            if (name := Path(job.script).parent.name).isdecimal() and int(name) >= submission.number
-        ]
-        proposal.basis.check_still_holds(was_running=proposal.is_running)
+        numbered = ((job, Path(job.script).parent.name) for job in known)
+        jobs = [job for job, number in numbered if number.isdecimal() and int(number) >= submission.number]
+        proposal.check_run_is_unchanged()
         running = [job for job in jobs if not job.is_waiting and not job.has_ended]
-        if not running or (time.monotonic() > until and not any(job.is_live for job in running)):
+        if not running or (time.monotonic() > deadline and not any(job.is_live for job in running)):
             break
-        earlier = f"Job {running[0].id} still runs for an earlier run in {submission.run.path}."
-        if time.monotonic() > until:
-            raise InputError(f"{earlier} End it with `scancel {running[0].id}`, or use another run_dir.")
+        obstacle = f"Job {running[0].id} still runs for an earlier run in {submission.run.path}."
+        if time.monotonic() > deadline:
+            raise InputError(f"{obstacle} End it with `scancel {running[0].id}`, or use another run_dir.")
         if not tries:
-            on_wait(f"{earlier} Waiting for it to leave.")
-        time.sleep(_EARLIER_JOB_PAUSE_SECONDS)
+            say(f"{obstacle} Waiting for it to leave.")
+        time.sleep(_EARLIER_JOB_POLL_SECONDS)
     return jobs
 
 
-def cancel_waiting(jobs: Sequence[slurm.Job]) -> None:
-    for job in reversed(jobs):
-        if job.is_waiting:
-            with suppress(StaffelError):
-                slurm.cancel_if_waiting(job.id)
+def _hand_in(submission: Submission, listener: Listener) -> list[str]:
+    return scheduler_for(submission.launch_spec()).hand_in(submission, lambda: _queue_chain(submission, listener))
 
 
-def stage_from_here(proposal: Proposal, report: ProgressCallback) -> None:
-    """Before anything is frozen, so that it can be interrupted and taken up again."""
-    if staging := proposal.staging:
-        Copier(Path(staging.directory), delivery.for_login_node(proposal.spec, staging, proposal.to_stage)).run(report)
+def _start_script(submission: Submission) -> "subprocess.Popen[bytes] | None":
+    with sharing.writing_to(submission.run):
+        process = scheduler_for(submission.launch_spec()).start_script(submission)
+        if process and (identity := processes.identity(process.pid)):
+            submission.record(events.LocalProcess(**identity))
+        elif process:
+            detail = f"The script failed at once. See {submission.job_log(None)}."
+            Outcome("failed", "config", detail).record(submission)
+    return process
 
 
-def queue(submission: Submission, report: ProgressCallback = lambda *_: None) -> list[str]:
-    """The job's id, and its successors'. A job that stages their data goes first."""
-    relay, takeover = JobChain(submission), Takeover.of(submission)
-    chain = [takeover.job_id] if takeover and takeover.job_id else []
-    wanted = 1 + submission.spec().job.successors + bool(takeover and chain and takeover.how != "in-job")
+def _queue_chain(submission: Submission, listener: Listener) -> list[str]:
+    """Queue the job and its successors, and return their ids. A job that stages their data goes first."""
+    job, job_chain, takeover = submission.launch_spec().job, JobChain(submission), Takeover.of(submission)
+    ids = [takeover.job_id] if takeover and takeover.job_id else []
+    # An inherited job that only ends, and does not train this submission, is not one of its own.
+    outgoing = len(ids) if takeover and takeover.how != "in-job" else 0
+    wanted = outgoing + 1 + job.successors
     if not takeover:
-        _clear_earlier_chains(submission)
+        _cancel_leftover_jobs(submission)
     side_job = None
     try:
-        side_job = delivery.queue_copy(submission, report)
-        if len(chain) < wanted:
-            chain.append(relay.queue(chain, side_job=side_job))
+        with listener.progress("copying") as report:
+            side_job = delivery.queue_copy(submission, report, listener.warn)
+        if len(ids) < wanted:
+            ids.append(job_chain.queue(ids, side_job=side_job))
     except (InputError, StorageError) as error:
         if side_job:
             with suppress(StaffelError):
@@ -111,56 +145,43 @@ def queue(submission: Submission, report: ProgressCallback = lambda *_: None) ->
         raise NoAnswerError(f"{error} The job may have been queued all the same: see `staffel status`.") from None
     # The job tries again itself, and `status` shows it if that fails too.
     with suppress(StaffelError):
-        while len(chain) < wanted:
-            chain.append(relay.queue(chain))
+        while len(ids) < wanted:
+            ids.append(job_chain.queue(ids))
     if takeover and (before := submission.run.submission(takeover.follows)).is_ours:
         with suppress(StaffelError):
-            JobChain(before).wait_behind(chain)
-    if side_job and takeover and takeover.how == "in-job" and "dependency" not in submission.spec().job.sbatch:
+            JobChain(before).wait_behind(ids)
+    if side_job and takeover and takeover.how == "in-job" and "dependency" not in job.sbatch:
         # Slurm refuses this for a job that runs already.
         with suppress(StaffelError):
-            slurm.update(chain[0], f"Dependency=afterany:{side_job}")
-    submission.record("handed_in")
-    # The run trains on while new data is copied, and that job asks when it is done.
+            slurm.update(ids[0], f"Dependency=afterany:{side_job}")
+    submission.record(events.HandedIn())
+    # The run trains on while new data is copied, and the job that copies asks it to yield afterwards.
     if not side_job:
         ask_to_yield(submission)
-    return chain[1:] if takeover and takeover.job_id and takeover.how != "in-job" else chain
+    return ids[outgoing:]
 
 
-def change_locally(submission: Submission, takeover: Takeover) -> None:
-    """The process that runs the submission before stays this one's."""
-    process = [event for event in submission.run.submission(takeover.follows).events() if event["event"] == "process"]
-    submission.record("process", **{name: process[-1][name] for name in ("host", "pid", "started_ticks")})
-    ask_to_yield(submission)
-
-
-def _clear_earlier_chains(submission: Submission) -> None:
-    """A cancelled job may have left its successor behind. That would only start, and leave."""
+def _cancel_leftover_jobs(submission: Submission) -> None:
+    """Cancel the successor that a cancelled job of the submission before may have left. It would start, and leave."""
     before = map(submission.run.submission, range(submission.number - 1, 0, -1))
     if earlier := next((other for other in before if not other.is_withdrawn), None):
         end_chains(earlier)
 
 
-def end_chains(submission: Submission) -> None:
-    fallback.end_overtaken(submission)
-    with suppress(StaffelError):
-        JobChain(submission).cancel_waiting()
+def ensure_trainer(spec: Any) -> None:  # OLD API: use prepare
+    if not spec.container.image and not spec.job.python:
+        if wandb_access.jobs_upload(spec):
+            install_extra("wandb")
+        planner_class(spec.workload.name).install_packages()  # type: ignore[call-arg]
 
 
-def start_locally(submission: Submission) -> "subprocess.Popen[bytes]":
-    """In a session of its own, so that Ctrl-C reaches only `submit`, which then asks for a save."""
-    with submission.job_log(None).open("ab") as log:
-        process = subprocess.Popen(
-            ["bash", submission.script],
-            env=without_job_variables(os.environ, for_slurm=False) | submission.claim_variables,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-            preexec_fn=processes.die_with_parent,
-        )
-    if identity := processes.identity(process.pid):
-        submission.record("process", **identity)
-    else:
-        Outcome("failed", "config", f"The script failed at once. See {log.name}.").record(submission)
-    return process
+def stage_from_here(proposal: Proposal, report: ProgressCallback) -> None:  # OLD API: use prepare
+    prepare(proposal, Listener(progress=lambda _: nullcontext(report)))
+
+
+def queue(submission: Submission) -> list[str]:  # OLD API: use start_job
+    return start_job(submission).job_ids
+
+
+def start_locally(submission: Submission) -> Any:  # OLD API: use start_job
+    return start_job(submission).process

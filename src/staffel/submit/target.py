@@ -1,65 +1,95 @@
 """Turns what `submit` was given into a spec: a file's, a run's stored one, or that of a new branch."""
 
-import functools
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from staffel.convert.init_from import inherited_keys
 from staffel.errors import InputError
-from staffel.report.damage import find_run, refuse_remains
 from staffel.run import registry, sharing
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings, display_path, join_with_or
 from staffel.spec.loading import layers
-from staffel.spec.loading.load import Origins, amend_spec, load_spec
+from staffel.spec.loading.assignments import Assignment, last_assignment
+from staffel.spec.loading.interpolation import resolve_alone
+from staffel.spec.loading.load import Origins, Schema, amend_spec, load_spec
 from staffel.spec.schema.keys import PathText
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec, WorkloadChoice
+from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.existing_run.restore import Recall
-from staffel.submit.precondition import Basis
+from staffel.submit.precondition import RunSnapshot
+from staffel.workloads.registry import planner_class, stored_spec
+
+
+class Target(NamedTuple):
+    spec: LaunchSpec
+    origins: Origins
+    amended_run: RunSnapshot | None = None  # If the spec is a run's stored one: that run, just before it was read.
 
 
 def load_target(
-    target: str, overrides: Sequence[str], findings: Findings, recall: Recall
-) -> tuple[Spec, Origins, Basis | None]:
-    """Return the spec. If it is a run's stored one, also return the state of the run from before it was read."""
+    target: str, overrides: Sequence[str], consent: Consent, findings: Findings, restorer: Recall
+) -> Target:
+    """Return the spec of a new branch, a file or a run, with the overrides."""
+    if consent.branch:
+        return _load_branch(target, consent.branch, consent.from_step, overrides, findings)
     if not Run(Path(target)).exists() and (path := layers.find_spec(target)):
-        return *_load_file(path, overrides, findings), None
-    target, original = recall.run_called(target)
-    refuse_remains(target)
+        return _load_file(path, overrides, findings)
+    return _load_run(target, overrides, findings, restorer)
+
+
+def _load_run(target: str, overrides: Sequence[str], findings: Findings, restorer: Recall) -> Target:
+    target, original = restorer.locate_spec(target)
+    registry.refuse_if_purged(target)
     if not registry.runs_named(target):
         raise InputError(
             f"{target} is neither a spec file nor a run. Bundled specs: {join_with_or(layers.bundled_specs())}."
         )
     run = registry.find_run(target)
-    if (last := (basis := Basis.of(run)).last) is None:
+    snapshot = RunSnapshot.take(run)
+    if (last := snapshot.last) is None:
         raise InputError(f"{run.path} holds no spec, since its first submit failed. Submit the spec file again.")
-    findings.default_place, stored = display_path(last.path / "spec.json"), last.spec()
+    findings.default_place, stored = display_path(last.path / "spec.json"), stored_spec(last)
     stored.run_dir = PathText(str((original or run).path))
     stored.share = sharing.share_in_force(run)
-    spec, origins = amend_spec(stored, Origins(**last.read("origins")), overrides, findings)
+    choose_schema = partial(_choose_schema, findings)
+    spec, origins = amend_spec(stored, Origins(**last.read("origins")), overrides, findings, choose_schema)
     for key in ("name", "run_dir"):
         if getattr(spec, key) != getattr(stored, key):
             findings.reject(key, f"a run keeps its {key}. For a new run, use --branch NAME, or the spec file.")
-    return spec, origins, basis
+    return Target(spec, origins, snapshot)
 
 
-def load_branch(
-    parent: str, name: str, step: int | None, overrides: Sequence[str], findings: Findings
-) -> tuple[Spec, Origins]:
-    """It lies beside its parent, and has that one's spec and site."""
-    run = find_run(parent)
+def _load_branch(parent: str, name: str, step: int | None, overrides: Sequence[str], findings: Findings) -> Target:
+    """Return the spec of a new branch, which lies beside its parent and has that one's spec and site."""
+    run = registry.find_run(parent)
     last = run.require_submission()
-    findings.default_place = display_path(last.path / "spec.json")
-    keys = {"name": name, "run_dir": run.path.parent / name, "site.profile": last.spec().site.profile}
-    keys |= {"init_from.path": run.path, "init_from.load": "all", "init_from.step": step or "null"}
-    words = [*(f"{key}={value}".replace("$", "\\$") for key, value in keys.items()), *overrides]
-    return _load_file(None, words, findings, is_branch=True)
+    findings.default_place, stored = display_path(last.path / "spec.json"), last.launch_spec()
+    keys = {"name": name, "run_dir": run.path.parent / name, "site.profile": stored.site.profile}
+    keys |= planner_class(stored.workload.name).branch_keys(run, step)
+    own_overrides = [f"{key}={value}".replace("$", "\\$") for key, value in keys.items()]
+    return _load_file(None, [*own_overrides, *overrides], findings, is_branch=True)
 
 
-def _load_file(
-    path: Path | None, overrides: Sequence[str], findings: Findings, *, is_branch: bool = False
-) -> tuple[Spec, Origins]:
-    spec, origins = load_spec(path, overrides, findings, functools.partial(inherited_keys, is_branch=is_branch))
-    spec.run_dir = PathText(os.path.realpath(spec.run_dir)) if findings.is_usable("run_dir") else spec.run_dir
-    return spec, origins
+def _load_file(path: Path | None, overrides: Sequence[str], findings: Findings, *, is_branch: bool = False) -> Target:
+    def inherit(draft: LaunchSpec, place: str, findings: Findings) -> list[Assignment]:
+        return planner_class(draft.workload.name).inherited_keys(draft, place, findings, is_branch=is_branch)
+
+    spec, origins = load_spec(path, overrides, findings, inherit, partial(_choose_schema, findings))
+    if "workload.name" in set(origins.from_site) - set(origins.chosen):
+        findings.abort("workload.name", "workload.name decides which keys a spec has, so only the spec may set it.")
+    if findings.is_usable("run_dir"):
+        spec.run_dir = PathText(os.path.realpath(spec.run_dir))
+    return Target(spec, origins)
+
+
+def _choose_schema(findings: Findings, assignments: list[Assignment]) -> Schema[Any]:
+    """Return the schema of the workload that the assignments name."""
+    named = last_assignment(assignments, "workload.name")
+    if not named or named.value is None:
+        return planner_class(WorkloadChoice().name).schema
+    try:
+        return planner_class(resolve_alone(named.value)).schema
+    except InputError as error:
+        findings.abort_at(named.place, str(error))

@@ -1,32 +1,47 @@
-"""Finds the `Workload` that a spec's `workload.name` selects."""
+"""Finds the two halves of the workload that a spec's `workload.name` selects."""
 
-from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from staffel.errors import InputError
 from staffel.run.directory import Submission
 from staffel.workloads.contract import Workload
 
-Factory = Callable[[Submission], Workload]
+if TYPE_CHECKING:
+    from staffel.workloads.planner import WorkloadPlanner
+
+# Each half is a class, or a "module:class" that is imported on first use: a job must not load the login node's half.
+WORKLOADS: dict[str, tuple[Any, Any]] = {
+    "megatron": (
+        "staffel.workloads.megatron.job:MegatronWorkload",
+        "staffel.workloads.megatron.planner:MegatronPlanner",
+    )
+}
 
 
-def _megatron(submission: Submission) -> Workload:
-    # Imported late, so that only its own jobs load the trainer's half of the spec.
-    from staffel.workloads.megatron.job import MegatronWorkload
-
-    return MegatronWorkload(submission)
-
-
-WORKLOADS: dict[str, Factory] = {"megatron": _megatron}
-
-
-def register_workload(name: str, factory: Factory) -> None:
-    if WORKLOADS.setdefault(name, factory) is not factory:
+def register_workload(name: str, job: type[Workload] | str, planner: "type[WorkloadPlanner[Any]] | str") -> None:
+    if WORKLOADS.setdefault(name, (job, planner)) != (job, planner):
         raise InputError(f"Another workload is already registered as {name}.")
 
 
-def workload_for(submission: Submission, name: str | None = None) -> Workload:
-    """Return the submission's workload. `name` is needed only while the submission is not yet written."""
-    name = submission.launch_spec().workload.name if name is None else name
+def workload_for(submission: Submission) -> Workload:
+    """Return the job's half of the submission's workload."""
+    job, _ = _halves(submission.launch_spec().workload.name)
+    return (resolve_name(job) if isinstance(job, str) else job)(submission)
+
+
+def planner_class(name: str) -> "type[WorkloadPlanner[Any]]":
+    """Return the login node's half of the workload of this name."""
+    _, planner = _halves(name)
+    return resolve_name(planner) if isinstance(planner, str) else planner
+
+
+def stored_spec(submission: Submission) -> Any:
+    """Return the submission's whole spec, as an instance of its workload's own spec class."""
+    return planner_class(submission.launch_spec().workload.name).stored_spec(submission)
+
+
+def _halves(name: str) -> tuple[Any, Any]:
     if name not in WORKLOADS:
         raise InputError(f"workload.name is {name!r}, and the known workloads are: {', '.join(sorted(WORKLOADS))}.")
-    return WORKLOADS[name](submission)
+    return WORKLOADS[name]

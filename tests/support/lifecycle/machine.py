@@ -315,6 +315,8 @@ def run_sequences(root, first_seed, count):
     os.environ.update(PATH=f"{tools}:{os.environ['PATH']}", XDG_CONFIG_HOME=str(tools), SLURM_CONF=str(spec))
     for name in ("submit", "display.submit_text", "run.stop", "run.save", "run.sync"):
         importlib.import_module(f"staffel.cli.{name}")
+    for name in ("planner", "run_updates"):
+        importlib.import_module(f"staffel.workloads.megatron.{name}")
     training.install()
     counts, faults = Counter(), {}
     for seed in range(first_seed, first_seed + count):

@@ -33,7 +33,7 @@ from staffel.workloads.megatron.export_setup import export_in_job, prepare_lora,
 @click.option(
     "--dtype", type=click.Choice(list(DTYPES)), help="The weights' type. Unset: the one they were trained in."
 )
-@click.option("--adapter/--merged", default=None, help="Of a LoRA run: for PEFT, or a whole model. Unset: lora.export.")
+@click.option("--adapter/--merged", default=None, help="For LoRA: PEFT files, or a whole model. Unset: lora.export.")
 @click.option("--shard-gb", type=click.FloatRange(0, 1e6, True), default=SHARD_BYTES / 1e9, help="Size of a file.")
 @click.option("--tokenizer", help="Where the run's tokenizer is, if it has moved or was never named.")
 @click.option("--no-tokenizer", is_flag=True, help="Write only the weights and their config.")
@@ -54,44 +54,46 @@ def export(name: str, target: str | None, pending: bool, as_json: bool, **option
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
-    result = _one(run, Path(os.path.realpath(target)), options) if target else _pending(run, options)
+    result = (
+        _export_checkpoint(run, Path(os.path.realpath(target)), options) if target else _export_pending(run, options)
+    )
     if as_json:
         print_json({"run_dir": str(run.path), **result})
 
 
-def _one(run: Run, target: Path, options: dict[str, Any]) -> dict[str, Any]:
+def _export_checkpoint(run: Run, target: Path, options: dict[str, Any]) -> dict[str, Any]:
     """Export one checkpoint, and return the receipt with the target."""
     checkpoint = checkpoint_at(run, options["step"])
     submission = writing_submission(run, checkpoint)
     export_family(submission.spec())
     check_target(target, overwrite=options["overwrite"])
     choices = (options["dtype"], int(options["shard_gb"] * 1e9), options["overwrite"], options["adapter"])
-    order = ExportRequest(run, checkpoint.step, target, *choices)
+    request = ExportRequest(run, checkpoint.step, target, *choices)
     with byte_progress("fetching") as report:
-        prepare_lora(order, checkpoint, submission.spec(), warn, report)
+        prepare_lora(request, checkpoint, submission.spec(), warn, report)
     tokenizer = {} if options["no_tokenizer"] else tokenizer_of(submission, options["tokenizer"], warn)
     if options["slurm"]:
-        receipt = export_in_job(order, (run.last_submission() or submission).spec(), tokenizer, say)
+        receipt = export_in_job(request, (run.last_submission() or submission).spec(), tokenizer, say)
     else:
         with byte_progress("exporting") as report:
-            receipt = export_here(order, tokenizer, report)
+            receipt = export_here(request, tokenizer, report)
     kind = {"adapter": "a PEFT adapter for ", "merged": "merged into "}.get(receipt.get("lora") or "", "")
     kind += f"{receipt['architecture']}, {format_bytes(receipt['bytes'])} in {receipt['dtype']}"
     say(f"Exported step {checkpoint.step:,} of {receipt['name']} to {target}: {kind}.")
     return {"target": str(target), **receipt}
 
 
-def _pending(run: Run, options: dict[str, Any]) -> dict[str, Any]:
+def _export_pending(run: Run, options: dict[str, Any]) -> dict[str, Any]:
     """Do the exports and `after_export` commands that the run's jobs have left undone."""
 
     def convert(step: int, target: Path) -> bool:
-        exports.append(_one(run, target, options | {"step": step, "overwrite": True}))
+        exports.append(_export_checkpoint(run, target, options | {"step": step, "overwrite": True}))
         return True
 
     exports: list[dict[str, Any]] = []
-    dues = pending_exports(submission) if (submission := run.last_submission()) else []
-    with redirect_stdout(sys.stderr), sharing.writing_to(run) if dues else nullcontext():
-        failed = [due.step for due in dues if not run_export(due, partial(convert, due.step, due.target))]
+    pending = pending_exports(submission) if (submission := run.last_submission()) else []
+    with redirect_stdout(sys.stderr), sharing.writing_to(run) if pending else nullcontext():
+        failed = [due.step for due in pending if not run_export(due, partial(convert, due.step, due.target))]
     if failed:
         raise StaffelError(f"checkpoint.after_export failed for step {', '.join(map(str, failed))}.")
     if not exports:

@@ -1,4 +1,4 @@
-"""`staffel save`."""
+"""The `staffel save` command."""
 
 import time
 from collections.abc import Callable
@@ -33,7 +33,7 @@ def save(target: str, keep: bool, step: int | None, wait: bool, as_json: bool) -
     with sharing.writing_to(run):
         answer = save_request.save(submission, step, keep=keep)
         # A job archives a checkpoint when it saves one, and knows nothing of a later mark.
-        if not isinstance(answer, SaveRequest) and (archive := Archive.from_spec(submission.spec())):
+        if not isinstance(answer, SaveRequest) and (archive := Archive.from_spec(submission.launch_spec())):
             _archive(submission, archive, answer)
     if isinstance(answer, SaveRequest):
         when = f"step {answer.step:,} when it gets there" if answer.step else "after its current step"
@@ -58,6 +58,7 @@ def _archive(submission: Submission, archive: Archive, step: int) -> None:
 
 
 def _wait_for_save(submission: Submission, request: SaveRequest, new_events: Callable[[], RunState]) -> int:
+    """Wait until the run has met the request, and return the step that it saved."""
     watch, has_ended = EndWatch(submission), False
     while request in open_requests(submission.run):
         if has_ended:

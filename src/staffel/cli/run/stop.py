@@ -1,4 +1,4 @@
-"""`staffel stop`."""
+"""The `staffel stop` command."""
 
 import dataclasses
 import os
@@ -31,13 +31,13 @@ def stop(target: str, wait: bool, as_json: bool) -> None:
     # Its owner can still cancel the jobs of a run that takes no writes.
     is_unwritable_own = run.require_submission().is_ours and not os.access(run.path, os.W_OK)
     with nullcontext() if is_unwritable_own else sharing.writing_to(run):
-        done = stop_run(run)
-    before = done.before
-    noted = " `staffel status --check` no longer reports that." if before.is_broken else ""
-    if done.unwritable and before.state == "running":
-        say(f"{explained(done.unwritable)} So the job was cancelled, and may not have saved its last steps.")
+        result = stop_run(run)
+    before = result.before
+    hint = " `staffel status --check` no longer reports that." if before.is_broken else ""
+    if result.unwritable and before.state == "running":
+        say(f"{explained(result.unwritable)} So the job was cancelled, and may not have saved its last steps.")
     else:
-        say(_REPLIES.get(before.state, f"There is nothing to stop: the run has {before.state}.{noted}"))
+        say(_REPLIES.get(before.state, f"There is nothing to stop: the run has {before.state}.{hint}"))
     if wait and before.state in _REPLIES:
         follow_job(run)
         say("\n".join(describe(read_status(run))))

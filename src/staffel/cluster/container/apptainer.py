@@ -7,7 +7,7 @@ from pathlib import Path
 
 from staffel.errors import InputError
 from staffel.run.software import extra_packages_dir
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
 
 _UNBINDABLE = re.compile(r'[,:^"\udc80-\udcff]|[\s\\]\Z')
 
@@ -43,13 +43,15 @@ def _aliases(path: Path) -> set[Path]:
     return found
 
 
-def added_packages(spec: Spec) -> str | None:
+def added_packages(spec: LaunchSpec) -> str | None:
     """Return the directory of packages that `staffel image build` installed beside the image, if there is one."""
     directory = extra_packages_dir(spec.container.image) if spec.container.image else None
     return str(directory) if directory and directory.is_dir() else None
 
 
-def container_lines(spec: Spec, data_paths: Iterable[str]) -> list[tuple[list[str], str]]:
+def container_lines(
+    spec: LaunchSpec, data_paths: Iterable[str], *, stages_to_nodes: bool
+) -> list[tuple[list[str], str]]:
     """Return the container's command as the script's lines, each with its words and its reason."""
     if not (container := spec.container).image:
         return []
@@ -64,7 +66,7 @@ def container_lines(spec: Spec, data_paths: Iterable[str]) -> list[tuple[list[st
         (["--no-home"], "Nothing in ~/.local may shadow the image."),
         (["--bind", "/dev/shm"], "Where the node's agent watches the ranks."),
         *((["--bind", path], "") for path in bind_directories(paths)),
-        *([(["--bind", "${node:STAFFEL_NODE_COPIES}"], "The node's own copies.")] * (spec.data.stage == "node")),
+        *([(["--bind", "${node:STAFFEL_NODE_COPIES}"], "The node's own copies.")] * stages_to_nodes),
         *([(container.options, "From container.options.")] if container.options else []),
         ([container.image], ""),
     ]

@@ -2,19 +2,27 @@
 
 import math
 import os
+import signal
 import socket
+import subprocess
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from staffel.cluster.rank_command import RankCommand
 from staffel.cluster.scheduler import side_jobs, slurm
+from staffel.cluster.scheduler.inherited_variables import without_job_variables
 from staffel.cluster.scheduler.rank_processes import ChildProcesses, Ranks, SrunStep
 from staffel.cluster.scheduler.side_jobs import SideJob, StartedSideJob
 from staffel.errors import StaffelError
-from staffel.run.directory import Attempt
+from staffel.run.directory import Attempt, Submission
+from staffel.run.events import LocalProcess
+from staffel.run.takeover import Takeover, ask_to_yield
 from staffel.spec.notation import expand_hosts, parse_seconds
 from staffel.spec.schema.launch import LaunchSpec
+from staffel.system import processes
 
 # Slurm's own list is stale once the job has lost a node, so a supervisor tells the next one in the same job.
 USABLE_NODES = "STAFFEL_USABLE_NODES"
@@ -30,6 +38,18 @@ class Scheduler(ABC):
     @abstractmethod
     def check_script(self, script: str) -> str | None:
         """Raise InputError if the queue would refuse this job script. Return when it would start, if that is known."""
+
+    @abstractmethod
+    def hand_in(self, submission: Submission, queue_chain: Callable[[], list[str]]) -> list[str]:
+        """Pass a new submission to the queue, if there is one, and return the job ids that `queue_chain` gives."""
+
+    @abstractmethod
+    def start_script(self, submission: Submission) -> "subprocess.Popen[bytes] | None":
+        """Start the job script as a child of this process, unless a queue or an earlier process will run it."""
+
+    @abstractmethod
+    def cancel(self, submission: Submission, job_ids: Sequence[str]) -> None:
+        """End the submission's jobs in this order, without writing to the run directory."""
 
     @abstractmethod
     def jobs_under(self, directory: Path, owner: int) -> list[slurm.Job]:
@@ -76,6 +96,16 @@ class SlurmScheduler(Scheduler):
     def check_script(self, script: str) -> str | None:
         return slurm.test_only(script)
 
+    def hand_in(self, submission: Submission, queue_chain: Callable[[], list[str]]) -> list[str]:
+        return queue_chain()
+
+    def start_script(self, submission: Submission) -> None:
+        return None
+
+    def cancel(self, submission: Submission, job_ids: Sequence[str]) -> None:
+        for job_id in job_ids:
+            slurm.cancel(job_id)
+
     def jobs_under(self, directory: Path, owner: int) -> list[slurm.Job]:
         return slurm.jobs_under(directory, owner)
 
@@ -114,6 +144,32 @@ class SlurmScheduler(Scheduler):
 class LocalScheduler(Scheduler):
     def check_script(self, script: str) -> None:
         return None
+
+    def hand_in(self, submission: Submission, queue_chain: Callable[[], list[str]]) -> list[str]:
+        if takeover := Takeover.of(submission):
+            # The process that runs the earlier submission goes on with this one.
+            process = submission.run.submission(takeover.follows).state().all(LocalProcess)[-1]
+            submission.record(LocalProcess(**process.identity))
+            ask_to_yield(submission)
+        return []
+
+    def start_script(self, submission: Submission) -> "subprocess.Popen[bytes] | None":
+        if Takeover.of(submission):
+            return None
+        with submission.job_log(None).open("ab") as log:
+            return subprocess.Popen(
+                ["bash", submission.script],
+                env=without_job_variables(os.environ, for_slurm=False) | submission.claim_variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # So Ctrl-C reaches only the command, which then asks for a save.
+                preexec_fn=processes.die_with_parent,
+            )
+
+    def cancel(self, submission: Submission, job_ids: Sequence[str]) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(submission.state().all(LocalProcess)[-1].pid, signal.SIGTERM)
 
     def jobs_under(self, directory: Path, owner: int) -> list[slurm.Job]:
         return []

@@ -14,7 +14,8 @@ Shard = TypedDict("Shard", {"file": TokenFile})
 Dataset = TypedDict("Dataset", {"name": str, "shards": list[Shard]})
 Rank = TypedDict("Rank", {"rank": int, "host": str})
 # Any other key may be missing from a stored spec, which may be older than the key.
-SpecOutline = TypedDict("SpecOutline", {"name": str, "model": dict, "train": dict, "site": dict})
+SpecOutline = TypedDict("SpecOutline", {"name": str, "site": dict})
+TrainerSpecOutline = TypedDict("TrainerSpecOutline", {"model": dict, "train": dict})
 
 # By the file's name without `.json`. The spec, the identity and the takeover are checked against their dataclasses.
 SUBMISSION_FILES: dict[str, Any] = {
@@ -27,4 +28,5 @@ SUBMISSION_FILES: dict[str, Any] = {
     "tokenizer": Tokenizer,
     "check": Check,
     "staging": Staging,
+    "sbatch": dict[str, str],
 }

@@ -8,19 +8,19 @@ from pathlib import Path
 from staffel.spec import batch_ramp
 from staffel.spec.findings import Findings
 from staffel.spec.schema.keys import PathText
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.schema.trainer import DataSet, Model, Spec, Train
 
 BUILTIN = "builtin:"
 _RECORDS = re.compile(r".*\.(jsonl?|ndjson|jsonlines|parquet|pq|[ct]sv|txt)(\.(gz|gzip|zstd?|bz2|xz))?", re.IGNORECASE)
 # Stands for a length in epochs until `submit` has measured the data.
 _UNMEASURED_STEPS = 1000
-_MOST_RISES = 4096
+_MAX_RAMP_INCREMENTS = 4096
 
 
-def fill_derived(spec: Spec, findings: Findings) -> None:
-    _model(spec.model, findings)
-    _rises(spec.train, findings)
-    _length(spec, findings)
+def fill_launch_keys(spec: LaunchSpec, findings: Findings) -> None:
+    """Fill in the derived keys that every workload has."""
+    spec.job.python = spec.job.python and os.path.expanduser(spec.job.python)  # noqa: PTH111
     spec.job.ranks_per_node = spec.job.ranks_per_node or spec.site.node.gpus or 1
     if not findings.is_usable("site.node.gpus"):
         findings.discard("job.ranks_per_node")
@@ -33,13 +33,20 @@ def fill_derived(spec: Spec, findings: Findings) -> None:
     spec.run_dir = PathText(
         os.path.normpath(spec.run_dir or Path(spec.site.scratch or "", "runs", spec.name).absolute())
     )
-    for data_set in spec.data.sets + spec.validation.sets:
-        _data_set(data_set)
+
+
+def fill_derived(spec: Spec, findings: Findings) -> None:
+    """Fill in all derived keys of a spec for Staffel's own trainer."""
+    _fill_model(spec.model, findings)
+    _limit_batch_ramp(spec.train, findings)
+    _fill_steps(spec, findings)
+    fill_launch_keys(spec, findings)
+    for dataset in spec.data.sets + spec.validation.sets:
+        _fill_name(dataset)
         # Kept with the run, so that it can be continued from any directory.
-        if any(not path.startswith(("/", "~", BUILTIN)) for path in data_set.paths):
+        if any(not path.startswith(("/", "~", BUILTIN)) for path in dataset.paths):
             spec.data.root = spec.data.root or PathText(str(Path.cwd()))
-        spec.train.document_attention |= any(names_examples(path, spec) for path in data_set.paths)
-    spec.job.python = spec.job.python and os.path.expanduser(spec.job.python)  # noqa: PTH111
+        spec.train.document_attention |= any(names_examples(path, spec) for path in dataset.paths)
 
 
 def names_examples(path: str, spec: Spec) -> bool:
@@ -49,10 +56,10 @@ def names_examples(path: str, spec: Spec) -> bool:
     # Token files are often named after their input, and `path` may be their prefix, a glob of it or their directory.
     place = Path(spec.data.root or "", os.path.expanduser(path))  # noqa: PTH111
     indices = (f"{glob.escape(str(place))}.idx", f"{place}.idx", f"{glob.escape(str(place))}/*.idx")
-    return not any(any(glob.iglob(each)) for each in indices)  # noqa: PTH207
+    return not any(any(glob.iglob(pattern)) for pattern in indices)  # noqa: PTH207
 
 
-def _model(model: Model, findings: Findings) -> None:
+def _fill_model(model: Model, findings: Findings) -> None:
     if not findings.is_usable(("model.hidden", "model.heads")):
         for name in ("ffn", "query_groups", "head_dim"):
             findings.discard(f"model.{name}")
@@ -69,18 +76,18 @@ def _model(model: Model, findings: Findings) -> None:
     model.head_dim = model.head_dim or model.hidden // model.heads
 
 
-def _rises(train: Train, findings: Findings) -> None:
-    rise = train.batch_ramp
-    if rise.start and train.global_batch - rise.start > _MOST_RISES * (rise.increment or rise.start):
+def _limit_batch_ramp(train: Train, findings: Findings) -> None:
+    ramp = train.batch_ramp
+    if ramp.start and train.global_batch - ramp.start > _MAX_RAMP_INCREMENTS * (ramp.increment or ramp.start):
         findings.error(
             ("train.batch_ramp.increment", "train.batch_ramp.start", "train.global_batch"),
-            f"train.batch_ramp rises more than {_MOST_RISES:,} times. Raise train.batch_ramp.increment.",
+            f"train.batch_ramp rises more than {_MAX_RAMP_INCREMENTS:,} times. Raise train.batch_ramp.increment.",
         )
         findings.discard("train.batch_ramp")
-        rise.start = None
+        ramp.start = None
 
 
-def _length(spec: Spec, findings: Findings) -> None:
+def _fill_steps(spec: Spec, findings: Findings) -> None:
     train = spec.train
     if train.tokens and spec.tokens_per_step:
         train.steps = batch_ramp.steps_between(spec, 0, train.tokens)
@@ -92,7 +99,7 @@ def _length(spec: Spec, findings: Findings) -> None:
         findings.discard("train.steps")
 
 
-def _data_set(data_set: DataSet) -> None:
-    if not data_set.name and data_set.paths:
-        plain = [part for part in Path(data_set.paths[0].removeprefix(BUILTIN)).parts if not set(part) & set("*?[")]
-        data_set.name = plain[-1].removesuffix(".bin").removesuffix(".idx") if plain else "data"
+def _fill_name(dataset: DataSet) -> None:
+    if not dataset.name and dataset.paths:
+        plain = [part for part in Path(dataset.paths[0].removeprefix(BUILTIN)).parts if not set(part) & set("*?[")]
+        dataset.name = plain[-1].removesuffix(".bin").removesuffix(".idx") if plain else "data"

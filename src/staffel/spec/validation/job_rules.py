@@ -9,6 +9,7 @@ from staffel.spec.loading.layers import settings_path
 from staffel.spec.loading.text_files import NOT_TEXT, truncated
 from staffel.spec.notation import expand_hosts, parse_indices, parse_seconds
 from staffel.spec.schema.keys import PathText
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.schema.trainer import Spec
 from staffel.spec.validation.partition_limits import check_limits
 
@@ -37,24 +38,37 @@ _NCCL_RANGES = {
 }
 
 
-def check_job(spec: Spec, findings: Findings) -> None:
-    check_size(spec, findings)
-    _pinning(spec, findings)
-    _environment(spec, findings)
-    _carriable(spec, findings)
+def check_launch(spec: LaunchSpec, findings: Findings) -> None:
+    """Check the keys that every workload has."""
+    if not re.fullmatch(r"[^/\x00-\x1f]+", spec.name) or spec.name in (".", ".."):
+        findings.reject("name", f"name={spec.name!r} cannot name a directory. Leave out slashes and line breaks.")
+        findings.discard("run_dir")
+    _check_nodes(spec, findings)
+    _check_pinning(spec, findings)
+    _check_variables(spec, findings)
+    _check_script_text(spec, findings)
     if spec.on_slurm:
-        _needs(spec, findings)
-        _sbatch_options(spec, findings)
-    _timeouts(spec, findings)
+        _check_site_needs(spec, findings)
+        _check_sbatch_options(spec, findings)
+    _check_timeouts(spec, findings)
+
+
+def check_job(spec: Spec, findings: Findings) -> None:
+    """Check the launcher's keys, and those of Staffel's trainer that reach the job script."""
+    check_launch(spec, findings)
+    _check_profiled_ranks(spec, findings)
+    _check_one_line("data.root", spec.data.root, findings)
     if spec.profile.tool:
-        _profile(spec, findings)
+        _check_profile(spec, findings)
 
 
 def check_size(spec: Spec, findings: Findings) -> None:
-    """Run the checks that depend on the numbers of nodes and ranks."""
-    _node(spec, findings)
-    if spec.on_slurm:
-        check_limits(spec, findings)
+    """Run only the checks that depend on the numbers of nodes and ranks."""
+    _check_nodes(spec, findings)
+    _check_profiled_ranks(spec, findings)
+
+
+def _check_profiled_ranks(spec: Spec, findings: Findings) -> None:
     if spec.profile.tool and parse_indices(spec.profile.ranks)[-1] >= spec.ranks:
         findings.error(
             ("profile.ranks", "job.nodes", "job.ranks_per_node"),
@@ -62,7 +76,7 @@ def check_size(spec: Spec, findings: Findings) -> None:
         )
 
 
-def _profile(spec: Spec, findings: Findings) -> None:
+def _check_profile(spec: Spec, findings: Findings) -> None:
     profile = spec.profile
     steps = parse_indices(profile.steps)
     if steps[0] < 1 or steps[-1] > spec.train.steps:
@@ -78,20 +92,19 @@ def _profile(spec: Spec, findings: Findings) -> None:
         findings.error("profile.nsys", f"profile.nsys={profile.nsys} is relative. Give the whole path.")
 
 
-def _timeouts(spec: Spec, findings: Findings) -> None:
+def _check_timeouts(spec: LaunchSpec, findings: Findings) -> None:
     if math.isinf(parse_seconds(spec.site.network.silence)):
         findings.error("site.network.silence", "site.network.silence needs a limit, such as 45s.")
     for name in ("hang_timeout", "start_timeout"):
-        if (timeout := getattr(spec.job, name)) and math.inf > parse_seconds(timeout) >= parse_seconds(
-            spec.job.collective_timeout
-        ):
+        timeout = getattr(spec.job, name)
+        if timeout and math.inf > parse_seconds(timeout) >= parse_seconds(spec.job.collective_timeout):
             findings.warn(
                 (f"job.{name}", "job.collective_timeout"),
                 f"job.{name}={timeout} is no less than job.collective_timeout, which ends the wait first.",
             )
 
 
-def _node(spec: Spec, findings: Findings) -> None:
+def _check_nodes(spec: LaunchSpec, findings: Findings) -> None:
     node, ranks, site = spec.site.node, spec.job.ranks_per_node, spec.site.name
     if not spec.on_slurm and spec.job.nodes > 1:
         findings.error(
@@ -120,9 +133,11 @@ def _node(spec: Spec, findings: Findings) -> None:
         findings.warn(
             "job.ranks_per_node", f"{node.gpus - ranks} of each node's {node.gpus} GPUs will be paid for and idle."
         )
+    if spec.on_slurm:
+        check_limits(spec, findings)
 
 
-def _pinning(spec: Spec, findings: Findings) -> None:
+def _check_pinning(spec: LaunchSpec, findings: Findings) -> None:
     node, key = spec.site.node, "site.node.pinning"
     if not node.pinning or not findings.is_usable(key):
         return
@@ -136,7 +151,7 @@ def _pinning(spec: Spec, findings: Findings) -> None:
         findings.error((key, "site.node.gpus"), f"{key} must name each of the node's {node.gpus} GPUs once.")
 
 
-def _needs(spec: Spec, findings: Findings) -> None:
+def _check_site_needs(spec: LaunchSpec, findings: Findings) -> None:
     where = f"on the command line, or under `{spec.site.name}:` in {settings_path()}"
     if spec.site.needs_account and not spec.job.account:
         findings.error_unless_dry_run("job.account", f"{spec.site.name} needs an account. Set job.account {where}.")
@@ -149,7 +164,7 @@ def _needs(spec: Spec, findings: Findings) -> None:
             spec.container.image = PathText(f"{UNSET_PREFIX}IMAGE.sif")
 
 
-def _sbatch_options(spec: Spec, findings: Findings) -> None:
+def _check_sbatch_options(spec: LaunchSpec, findings: Findings) -> None:
     for name in spec.job.sbatch:
         reserved = [full for full in _RESERVED_OPTIONS if full.startswith(name) and name not in _WHOLE_OPTIONS]
         if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
@@ -163,8 +178,8 @@ def _sbatch_options(spec: Spec, findings: Findings) -> None:
             findings.error("job.exclude", f"job.exclude={truncated(hosts)} {error}.")
 
 
-def _environment(spec: Spec, findings: Findings) -> None:
-    variables = {f"site.env.{name}": each.value for name, each in spec.site.env.items() if name not in spec.env}
+def _check_variables(spec: LaunchSpec, findings: Findings) -> None:
+    variables = {f"site.env.{name}": entry.value for name, entry in spec.site.env.items() if name not in spec.env}
     variables |= {f"env.{name}": value or "" for name, value in spec.env.items()}
     for key, value in variables.items():
         name = key.removeprefix("site.").removeprefix("env.")
@@ -184,23 +199,26 @@ def _environment(spec: Spec, findings: Findings) -> None:
         )
 
 
-def _carriable(spec: Spec, findings: Findings) -> None:
+def _check_script_text(spec: LaunchSpec, findings: Findings) -> None:
     one_line = {
         f"job.{name}": getattr(spec.job, name) for name in ("account", "partition", "qos", "reservation", "python")
     }
     one_line |= {f"job.sbatch.{name}": value for name, value in spec.job.sbatch.items()}
     one_line |= {f"site.cpu_jobs.sbatch.{name}": value for name, value in spec.site.cpu_jobs.sbatch.items()}
-    one_line |= {"notify.mail": spec.notify.mail}
-    one_line |= {"run_dir": spec.run_dir, "container.image": spec.container.image, "data.root": spec.data.root}
+    one_line |= {"notify.mail": spec.notify.mail, "run_dir": spec.run_dir, "container.image": spec.container.image}
     one_line |= {"container.binds": " ".join(spec.container.binds), "container.runtime": spec.container.runtime}
     for key, value in one_line.items():
-        if re.search(r"[\x00-\x1f]", value or ""):
-            findings.reject(key, f"{key} holds a line break or another control character. Remove it.")
-        elif NOT_TEXT.search(value or ""):
-            findings.reject(key, f"{key} holds bytes that are not UTF-8. Rename the directory, or name another.")
+        _check_one_line(key, value, findings)
     if ":" in spec.run_dir or "\\" in spec.run_dir:
         findings.reject(
             "run_dir",
             f"the run directory {spec.run_dir} holds a colon or a backslash, which PYTHONPATH and Slurm's "
             "log names cannot carry. Set another run_dir.",
         )
+
+
+def _check_one_line(key: str, value: str | None, findings: Findings) -> None:
+    if re.search(r"[\x00-\x1f]", value or ""):
+        findings.reject(key, f"{key} holds a line break or another control character. Remove it.")
+    elif NOT_TEXT.search(value or ""):
+        findings.reject(key, f"{key} holds bytes that are not UTF-8. Rename the directory, or name another.")

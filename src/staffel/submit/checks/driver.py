@@ -9,7 +9,7 @@ from staffel.cluster.container import forward_compat
 from staffel.cluster.container.runtime import find_runtime, runtime_variables
 from staffel.cluster.scheduler.inherited_variables import without_job_variables
 from staffel.spec.findings import Findings
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.system import cuda_driver
 
 _TIMEOUT_SECONDS = 30
@@ -22,7 +22,7 @@ print(json.dumps([version["cuda"], any(map(os.path.exists, sys.argv[1:]))]))
 """
 
 
-def check_driver(spec: Spec, findings: Findings) -> None:
+def check_driver(spec: LaunchSpec, findings: Findings) -> None:
     """Report a certain mismatch. What only a node can tell, such as whether cuda-compat accepts it, is left to it."""
     branch = spec.site.node.driver
     may_be_too_old = branch is not None and branch < max(cuda_driver.FIRST_BRANCH.values())
@@ -39,7 +39,7 @@ def check_driver(spec: Spec, findings: Findings) -> None:
         )
 
 
-def _query_ranks_python(spec: Spec) -> tuple[str | None, bool]:
+def _query_ranks_python(spec: LaunchSpec) -> tuple[str | None, bool]:
     """Return the CUDA version of the ranks' torch (None if unknown here), and whether cuda-compat is installed."""
     container = spec.container
     # The job's own set-up may bring another torch, or forward-compatibility libraries of its own.

@@ -18,7 +18,7 @@ from staffel.spec.changes import Change
 from staffel.spec.findings import Findings
 from staffel.spec.loading.interpolation import NODE_VARIABLE, UNSET_PREFIX
 from staffel.spec.schema.keys import from_json, leaves, set_leaf
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.secret_detection import MASK, holds_credential, is_secret_name, is_setting_name, may_hold_credential
 
 KeyPath = tuple[str, ...]
@@ -36,12 +36,16 @@ _LEAST_LETTERS = 8
 
 @dataclass(frozen=True)
 class Secrets:
-    public_spec: Spec
+    """The secret values of a spec, and the spec with stand-ins in their place."""
+
+    public_spec: LaunchSpec
     values: dict[KeyPath, Any] = dataclasses.field(repr=False)
-    earlier_paths: frozenset[KeyPath]  # These keys were secret in the spec that this one is held against.
+    earlier_paths: frozenset[KeyPath]  # These keys were secret in the spec that this one is compared with.
 
     @classmethod
-    def of(cls, spec: Spec, submission: Submission, earlier: Submission | None, findings: Findings) -> "Secrets":
+    def find(
+        cls, spec: LaunchSpec, submission: Submission, earlier: Submission | None, findings: Findings
+    ) -> "Secrets":
         """Find the spec's secrets. One in a key that Slurm or `ps` would show to others is an error."""
         public, values = dataclasses.asdict(spec), {}
         known = _stored_secrets(earlier) if earlier else {}
@@ -52,12 +56,11 @@ class Secrets:
             elif path[0] in ("job", "container") and not _can_be_concealed(path) and _is_secret_option(value):
                 key = ".".join(path)
                 findings.error(key, f"{key} holds a secret, which Slurm or `ps` would show to all. Put it under env.")
-        return cls(from_json(Spec, public), values, frozenset(known))
+        return cls(from_json(type(spec), public), values, frozenset(known))
 
     @property
-    def variables(self) -> list[str]:
-        """The names of the variables whose values are secret."""
-        return list(dict.fromkeys(filter(None, map(_variable_name, self.values))))
+    def has_variables(self) -> bool:
+        return any(map(_variable_name, self.values))
 
     def masked(self, changes: Sequence[Change]) -> list[Change]:
         """Return the changes without secret values. To a colleague, who cannot read them, they count as unchanged."""
@@ -87,7 +90,7 @@ class Secrets:
                 file.write(text)
 
 
-def regain_secrets(spec: Spec, findings: Findings) -> None:
+def regain_secrets(spec: LaunchSpec, findings: Findings) -> None:
     """Fill in the secrets that a stored spec had, and that this person cannot read or the archive did not keep."""
     for path, value in leaves(dataclasses.asdict(spec)):
         if not _can_be_concealed(path) or not _is_stand_in(value):
@@ -107,7 +110,7 @@ def _stored_secrets(submission: Submission) -> dict[KeyPath, Any]:
     public = dict(leaves(submission.read("spec")))
     return {
         path: value
-        for path, value in leaves(dataclasses.asdict(submission.spec()))
+        for path, value in leaves(dataclasses.asdict(submission.launch_spec()))
         if value and _can_be_concealed(path) and (_is_stand_in(public.get(path)) or _is_secret(path, value))
     }
 
@@ -148,7 +151,7 @@ def _is_secret(path: KeyPath, value: Any) -> bool:
 
 
 def _is_secret_option(value: Any) -> bool:
-    texts = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
+    texts = [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
     return any(_holds_a_shell_secret(text) or holds_credential(text) for text in texts)
 
 

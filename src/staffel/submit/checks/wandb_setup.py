@@ -10,13 +10,13 @@ from staffel.cluster.wandb_access import KEY_VARIABLE
 from staffel.spec.findings import Findings
 from staffel.spec.loading.interpolation import NODE_VARIABLE
 from staffel.spec.schema.keys import leaves
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
 
 _KEY_IN_TEXT = re.compile(rf"({KEY_VARIABLE}=|wandb login( +--?\S+)* +)[\"']?[\w-]{{40}}|wandb_v1_\w{{20}}")
 _SHORTEST_KEY, _LONGEST_PROJECT, _LONGEST_TAG = 20, 128, 64
 
 
-def check_tracking(spec: Spec, findings: Findings) -> None:
+def check_tracking(spec: LaunchSpec, findings: Findings) -> None:
     for key in _keys_with_the_api_key(spec):
         findings.error_at(
             key,
@@ -29,7 +29,7 @@ def check_tracking(spec: Spec, findings: Findings) -> None:
         findings.error("wandb.project", fault)
     if not all(0 < len(tag) <= _LONGEST_TAG for tag in spec.wandb.tags):
         findings.error("wandb.tags", f"W&B takes tags of 1 to {_LONGEST_TAG} characters. Correct wandb.tags.")
-    if obstacle := _obstacle(spec):
+    if obstacle := _upload_obstacle(spec):
         findings.warn("wandb.project", f"{obstacle} `staffel sync {spec.name} --follow` uploads from a login node.")
 
 
@@ -41,7 +41,7 @@ def project_fault(project: str) -> str | None:
     return None
 
 
-def _keys_with_the_api_key(spec: Spec) -> list[str]:
+def _keys_with_the_api_key(spec: LaunchSpec) -> list[str]:
     own, found = (wandb_access.api_key(spec) or "").strip(), []
     for path, value in leaves(dataclasses.asdict(spec)):
         text = str(value or "")
@@ -51,8 +51,8 @@ def _keys_with_the_api_key(spec: Spec) -> list[str]:
     return found
 
 
-def _obstacle(spec: Spec) -> str | None:
-    """What an image or job.setup brings is not known here."""
+def _upload_obstacle(spec: LaunchSpec) -> str | None:
+    """Return why the job cannot upload, if that is certain. An image or job.setup may bring what is missing here."""
     if spec.wandb.from_job is None and spec.site.nodes_have_internet is False:
         return f"{spec.site.name}'s nodes have no internet, so its jobs do not upload to W&B."
     if not wandb_access.jobs_upload(spec) or spec.job.setup:

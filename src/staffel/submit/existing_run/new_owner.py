@@ -7,11 +7,11 @@ from staffel.run import sharing
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
 from staffel.spec.schema.keys import PathText
-from staffel.spec.schema.trainer import Spec
+from staffel.spec.schema.launch import LaunchSpec
 from staffel.system import permissions
 
 
-def choose_own_places(spec: Spec, findings: Findings) -> None:
+def choose_own_places(spec: LaunchSpec, findings: Findings) -> None:
     """Point the spec at places that this user may write to. The first owner gets theirs back when they return."""
     run = Run(Path(spec.run_dir))
     if sharing.shared_with(run) is None or not os.access(run.path, os.X_OK) or not run.exists():
@@ -26,7 +26,7 @@ def _writable(key: str, directory: PathText, name: str, findings: Findings) -> P
     """Return a directory in which `name` can be written. Where there is none, the spec's stays, and is refused."""
     common = permissions.shared_directory(Path(directory))
     candidates = (Path(directory), common, permissions.per_user_directory(common))
-    chosen = next((each for each in candidates if permissions.may_write(each / name)), Path(directory))
+    chosen = next((place for place in candidates if permissions.may_write(place / name)), Path(directory))
     if not permissions.may_write(chosen / name):
         findings.error_unless_dry_run(key, f"{chosen / name} is not yours to write. Set {key} to a place of yours.")
     if chosen == Path(directory):

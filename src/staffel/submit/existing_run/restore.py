@@ -13,16 +13,22 @@ from staffel.storage.archive import Archive
 from staffel.storage.copier import Copier, ProgressCallback
 from staffel.storage.receipts import STATE_DIRECTORY
 from staffel.storage.run_transfer import copy_journals, frozen_files, has_whole_events
+from staffel.workloads.registry import stored_spec
 
 
 @dataclass(frozen=True)
 class Recall:
+    """Restores a run for a submit. In a dry run, it only warns of what a real submit would restore."""
+
     from_step: int | None
     findings: Findings
     report: ProgressCallback
 
-    def run_called(self, target: str) -> tuple[str, Run | None]:
-        """For a RUN that may be gone, or an archive's own path: where its spec is, and the run if that is elsewhere."""
+    def locate_spec(self, target: str) -> tuple[str, Run | None]:
+        """Return where the spec of RUN can be read. RUN may be a run that is gone, or an archive's own path.
+
+        The second value is the run itself, if a dry run has to read the spec from the archive.
+        """
         given, *known = (Archive(Run(path)) for path in (Path(target).resolve(), *registry.find_archives(target)))
         found = {
             run: archive for archive in ([given] if given.source_run() else known) if (run := archive.source_run())
@@ -38,7 +44,7 @@ class Recall:
         return (str(run.path), None) if _is_readable(last) or not self.findings.dry_run else (str(archive.path), run)
 
     def from_archive(self, archive: Archive, run: Run) -> None:
-        """It adds to the run directory, and replaces nothing that is whole."""
+        """Add to the run directory what it lacks. Nothing that is whole is replaced."""
         archive.check_belongs_to(run)
         if not archive.source_run() or not archive.copy.exists():
             return
@@ -50,7 +56,9 @@ class Recall:
             what = f"step {candidates[0].step:,}" if candidates else "files"
             return self.findings.warn((), f"A real submit would first bring {what} back from {archive.path}.")
         if not run.path.exists():
-            sharing.apply_share(replace(archive.copy.require_submission().spec(), run_dir=PathText(str(run.path))))
+            sharing.apply_share(
+                replace(stored_spec(archive.copy.require_submission()), run_dir=PathText(str(run.path)))
+            )
         with sharing.writing_to(run):
             Copier(run.path, files).run()
             committed.delete([run.path / STATE_DIRECTORY])

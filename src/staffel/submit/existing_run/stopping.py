@@ -1,26 +1,28 @@
 """Stops a run: a running job saves and ends, and those that wait leave the queue."""
 
 import os
-import signal
 from contextlib import suppress
 from dataclasses import dataclass
 
 from staffel.cluster.scheduler import slurm
+from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.errors import NoAnswerError, StaffelError, StorageError, explained
 from staffel.report.submission_status import ACTIVE_STATES, SubmissionStatus, query_status
-from staffel.run import copies
+from staffel.run import copies, events
 from staffel.run.directory import Run, Submission
 from staffel.submit.start import end_chains
 from staffel.supervise.job.outcome import Outcome
 
 
 @dataclass(frozen=True)
-class Stop:
+class StopResult:
+    """The state in which a stop found the run."""
+
     before: SubmissionStatus
     unwritable: OSError | None = None  # Why the run could not be asked to save, so that its job was cancelled.
 
 
-def stop_run(run: Run) -> Stop:
+def stop_run(run: Run) -> StopResult:
     """Stop the run's newest submission, also where a submit makes a newer one meanwhile."""
     while True:
         stop = request_stop(submission := run.require_submission().claimed())
@@ -29,9 +31,10 @@ def stop_run(run: Run) -> Stop:
             return stop
 
 
-def request_stop(submission: Submission) -> Stop:
+def request_stop(submission: Submission) -> StopResult:
+    """Ask the running job to save and end, and cancel the jobs that wait."""
     before, unwritable = query_status(submission), None
-    # Of a broken chain, this tells `status --check` that its owner knows.
+    # If the chain is broken, the stop file tells `status --check` that the owner knows of it.
     if before.state in (*ACTIVE_STATES, "unknown") or before.is_broken:
         unwritable = _ask_to_stop(submission)
     if unwritable and (before.state not in ACTIVE_STATES or not (submission.is_ours or os.geteuid() == 0)):
@@ -44,14 +47,16 @@ def request_stop(submission: Submission) -> Stop:
         with suppress(StaffelError):
             slurm.cancel(before.side_job_id)
     if unwritable:
-        _cancel(submission, before)
+        # A disk that takes no empty file would take no checkpoint either.
+        last_first = [*reversed(before.successors), *filter(None, [before.job_id])]
+        scheduler_for(submission.launch_spec()).cancel(submission, last_first)
     # Slurm soon forgets a job, and one that never ran leaves no log. A colleague's stays, and leaves once it starts.
     if before.state == "queued" and (
         not submission.is_ours or query_status(submission).state not in (*ACTIVE_STATES, "unknown")
     ):
         with suppress(OSError):
             Outcome("stopped").record(submission)
-    return Stop(before, unwritable)
+    return StopResult(before, unwritable)
 
 
 def _ask_to_stop(submission: Submission) -> OSError | None:
@@ -62,16 +67,5 @@ def _ask_to_stop(submission: Submission) -> OSError | None:
     except OSError as error:
         return error
     with suppress(OSError):
-        submission.record("stop_requested")
+        submission.record(events.StopRequested())
     return None
-
-
-def _cancel(submission: Submission, before: SubmissionStatus) -> None:
-    """End the job without the run directory. A disk that takes no empty file would take no checkpoint either."""
-    if submission.spec().on_slurm:
-        for job_id in (*reversed(before.successors), *filter(None, [before.job_id])):
-            slurm.cancel(job_id)
-        return
-    process = [event for event in submission.events() if event["event"] == "process"][-1]
-    with suppress(ProcessLookupError):
-        os.kill(process["pid"], signal.SIGTERM)

@@ -1,0 +1,115 @@
+"""Submits runs as a library call, which the commands share. It raises Staffel's errors, and prints nothing itself."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from staffel.cluster.sites.pinning import Pin
+from staffel.report.submission_status import SubmissionStatus
+from staffel.spec.schema.launch import LaunchSpec
+from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.precondition import JobMovedOnError
+from staffel.submit.proposal import SILENT, Listener, Proposal, propose
+from staffel.submit.summary.overview import cautions, summary
+
+if TYPE_CHECKING:
+    from staffel.submit.start import StartedJob
+
+_NO_OPTIONS = Consent()
+_MAX_PROPOSALS = 4
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """What a submit would do."""
+
+    spec: LaunchSpec  # It has stand-ins for its secrets.
+    script: str
+    pins: list[Pin]
+    summary: list[str]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Submitted:
+    """What a submit has done. `job` is None if none was wanted, or if `proposal.already` says that none is needed."""
+
+    proposal: Proposal
+    job: "StartedJob | None"
+
+    @property
+    def status(self) -> SubmissionStatus:
+        """The run's state right after the submit. The scheduler is not asked."""
+        if not self.job:
+            return self.proposal.already or SubmissionStatus("unknown", detail="No job was started.")
+        if not self.job.job_ids:
+            return SubmissionStatus("running")
+        (job_id, *successors), takeover = self.job.job_ids, self.proposal.takeover
+        keeps_running = self.proposal.is_running and takeover and takeover.job_id == job_id
+        return SubmissionStatus("running" if keeps_running else "queued", job_id=job_id, successors=tuple(successors))
+
+
+def dry_run(target: str, overrides: Sequence[str] = (), consent: Consent = _NO_OPTIONS) -> DryRun:
+    """Check a spec file or a run as `submit` does, and write nothing."""
+    with tempfile.TemporaryDirectory() as temp_dir:
+        proposal = propose(target, overrides, consent, Path(temp_dir), dry_run=True)
+        spec = proposal.secrets.public_spec
+        return DryRun(spec, proposal.script, proposal.pins, summary(proposal), cautions(proposal))
+
+
+def submit(
+    target: str,
+    overrides: Sequence[str] = (),
+    consent: Consent = _NO_OPTIONS,
+    listener: Listener = SILENT,
+    *,
+    starts_job: bool = True,
+    is_trial: bool = False,
+    files: Mapping[str, Any] = {},
+) -> Submitted:
+    """Start a run from a spec file, or continue, change or branch a run. Return once its job is queued or started.
+
+    A trial starts from new weights. `files` are further JSON files of the submission, by name.
+    """
+    with tempfile.TemporaryDirectory() as temp_dir:
+
+        def new_proposal() -> Proposal:
+            with listener.progress("restoring") as report:
+                return propose(target, overrides, consent, Path(temp_dir), report=report, is_trial=is_trial)
+
+        proposal = new_proposal()
+        for _ in range(_MAX_PROPOSALS - 1):
+            with suppress(JobMovedOnError):
+                return Submitted(proposal, _carry_out(proposal, listener, files, starts_job=starts_job))
+            listener.say("The run's job has moved on meanwhile, so the request is checked again.")
+            outdated, proposal = proposal, new_proposal()
+            outdated.snapshot.check_no_other_command(proposal.snapshot)
+        return Submitted(proposal, _carry_out(proposal, listener, files, starts_job=starts_job))
+
+
+def _carry_out(
+    proposal: Proposal, listener: Listener, files: Mapping[str, Any], *, starts_job: bool
+) -> "StartedJob | None":
+    # A dry run needs none of their imports.
+    from staffel.submit.start import start
+    from staffel.submit.transaction import commit, transaction
+    from staffel.supervise.job.outcome import Outcome
+
+    if proposal.already:
+        if proposal.changes:
+            # No step is left, and the changes hold for `sync`, `export` and any later steps.
+            with transaction(proposal, listener) as submission:
+                Outcome("finished").record(submission)
+        for warning in proposal.warnings:
+            listener.warn(warning)
+    elif starts_job:
+        listener.say("\n".join(summary(proposal)))
+        for warning in cautions(proposal):
+            listener.warn(warning)
+        return start(proposal, listener, files)
+    else:
+        commit(proposal, **files)
+    return None

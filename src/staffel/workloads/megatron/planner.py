@@ -1,0 +1,240 @@
+"""The login node's half of Staffel's own trainer: its data, its weights' origin, its schedule and its memory."""
+
+import dataclasses
+import importlib.util
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from staffel.bundled.extras import install_extra
+from staffel.cluster.script import RankProgram
+from staffel.convert.init_from import inherited_keys
+from staffel.data.corpus.datasets import Dataset
+from staffel.data.provenance import StoredTokenizerIdentity, TokenizerIdentity
+from staffel.errors import InputError
+from staffel.models.training_rules import validate
+from staffel.run.checkpoints import committed
+from staffel.run.checkpoints.committed import Checkpoint
+from staffel.run.directory import HOW_TO_RESTORE, Run, Submission
+from staffel.run.files.formats import TrainerSpecOutline
+from staffel.run.files.json_files import read_json
+from staffel.spec.changes import Change, spec_changes
+from staffel.spec.findings import Findings
+from staffel.spec.loading.assignments import Assignment
+from staffel.spec.loading.load import TRAINER_SCHEMA
+from staffel.spec.schema.trainer import InitFrom, Spec
+from staffel.spec.validation.megatron_fields import check_ignored_fields
+from staffel.storage.copier import ProgressCallback
+from staffel.storage.run_transfer import copy_generated_data
+from staffel.system import permissions
+from staffel.workloads.megatron import lora_needs, memory_fit, staging_plan, step_checks
+from staffel.workloads.megatron.carried_over import inherit
+from staffel.workloads.megatron.data import token_files
+from staffel.workloads.megatron.data.blend_changes import blend_changes, tokenizer_changes
+from staffel.workloads.megatron.data.content_changes import checksums_to_freeze, content_changes
+from staffel.workloads.megatron.data.held_out import Split
+from staffel.workloads.megatron.init_from.parent_checkpoint import Lineage, Origin
+from staffel.workloads.megatron.job_facts import job_facts
+from staffel.workloads.megatron.rank_program import check_profiler, rank_program
+from staffel.workloads.megatron.summary import TrainingSummary
+from staffel.workloads.megatron.tokens.vocabulary import check_vocabulary
+from staffel.workloads.planner import UsedPath, WorkloadPlanner
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """The spec, the datasets and the tokenizer of an earlier submission. Without one, it is empty."""
+
+    spec: Spec | None
+    datasets: list[Dataset]
+    tokenizer: TokenizerIdentity | None
+
+    @classmethod
+    def read(cls, submission: Submission | None) -> "_Stored":
+        if submission is None:
+            return cls(None, [], None)
+        tokenizer = TokenizerIdentity.from_json(submission.read("tokenizer")) if submission.has("tokenizer") else None
+        datasets = [Dataset.from_json(stored) for stored in submission.read("data")]
+        return cls(MegatronPlanner.stored_spec(submission), datasets, tokenizer)
+
+    def known_tokenizer(self, spec: Spec) -> TokenizerIdentity | None:
+        """Return the tokenizer that `data.tokenizer` is known to name, without loading it again."""
+        if self.spec and self.tokenizer and spec.data.tokenizer in (self.spec.data.tokenizer, self.tokenizer.name):
+            return self.tokenizer
+        return None
+
+
+class MegatronPlanner(WorkloadPlanner[Spec]):
+    schema = TRAINER_SCHEMA
+
+    @classmethod
+    def stored_spec(cls, submission: Submission) -> Spec:
+        # Defaults must not stand in for a whole section that is lost.
+        read_json(submission.path / "spec.json", TrainerSpecOutline, HOW_TO_RESTORE)
+        return submission.spec()
+
+    @classmethod
+    def branch_keys(cls, parent: Run, step: int | None) -> dict[str, object]:
+        return {"init_from.path": parent.path, "init_from.load": "all", "init_from.step": step or "null"}
+
+    @classmethod
+    def inherited_keys(cls, draft: Spec, place: str, findings: Findings, *, is_branch: bool) -> list[Assignment]:
+        return inherited_keys(draft, place, findings, is_branch=is_branch)
+
+    def check_spec(self) -> None:
+        if self.request.is_trial:
+            self.spec.init_from = InitFrom()
+        validate(self.spec, self.findings)
+        check_profiler(self.spec, self.findings)
+
+    def used_paths(self) -> Iterable[UsedPath]:
+        return staging_plan.data_locations(self.spec)
+
+    def directories_to_write(self) -> dict[str, str]:
+        if self.spec.data.stage == "none":
+            return {}
+        directory = Path(staging_plan.stage_directory(self.spec))
+        # A colleague may have made it, and then this user's copies go beside it.
+        is_taken = permissions.belongs_to_a_colleague(directory)
+        return {"data.stage_dir": str(permissions.per_user_directory(directory) if is_taken else directory)}
+
+    def survey(self, last: Submission | None) -> None:
+        spec, findings = self.spec, self.findings
+        if spec.lora.rank:
+            lora_needs.check_needs(spec, findings, is_trial=self.request.is_trial)
+        self._last, self.origin = last, Origin.lacked_by(spec, last, findings)
+        self._branch_point = self.origin.branches_from if self.origin else None
+        self.parent = self._branch_point.submission if self._branch_point else None
+        self.before = _Stored.read(self.parent or last)
+        check_ignored_fields(spec, self.before.spec, findings)
+        self._survey_data()
+        if spec.checkpoint.export:
+            # It needs numpy, which a dry run otherwise does without.
+            from staffel.workloads.megatron.export_setup import check_exports
+
+            check_exports(spec, self.tokenizer, findings)
+        self.staging = staging_plan.plan_staging(spec, self._files)
+        if self.staging and not findings.errors:
+            self.files_to_stage = staging_plan.check_room(spec, self.staging, self._files, findings)
+
+    def _survey_data(self) -> None:
+        """Find the datasets, their files and their tokenizer."""
+        spec, findings, temp_dir = self.spec, self.findings, self.request.temp_dir
+        weights_from = self.origin.parent.submission if self.origin and self.origin.parent else None
+        # A new run that takes only another's weights is held to that one's data and tokenizer.
+        source = self.before if self.before.spec else _Stored.read(weights_from)
+        keeps_files = self.request.is_stored_spec or self.parent
+        kept = token_files.files_to_keep(spec, source.spec, source.datasets) if keeps_files and source.spec else {}
+        split = Split(spec, self.parent or self._last, weights_from)
+        self.datasets = token_files.survey(spec, findings, temp_dir, kept, split)
+        found = check_vocabulary(spec, self.datasets, findings, vouched=source.known_tokenizer(spec))
+        if self.datasets:
+            # It needs numpy, which a dry run without data does without.
+            from staffel.workloads.megatron.tokens.special_tokens import settle_special_tokens
+
+            settle_special_tokens(spec, self.datasets, found, Lineage.of(spec, self.origin, self._last), findings)
+        self._found_tokenizer, known = found, found or self.before.tokenizer
+        self.tokenizer = StoredTokenizerIdentity(**known.stored_json()) if known else None
+        self._datasets_in_run = token_files.moved(self.datasets, temp_dir, self.run.data_dir)
+        self._files = [shard.file for dataset in self._datasets_in_run for shard in dataset.shards]
+
+    def find_start(self, last: Submission | None, live_step: int | None) -> None:
+        self.checkpoint = self._branch_point.checkpoint if self._branch_point else self._own_checkpoint()
+        self.resume_step, self.live_step = self.checkpoint.step if self.checkpoint else None, live_step
+        inherit(self.spec, self.before.spec, self.checkpoint, live_step)
+
+    def _own_checkpoint(self) -> Checkpoint | None:
+        if step := self.request.from_step:
+            whole = {found.step: found for found in reversed(committed.resumable(self.run)) if not found.size_damage()}
+            if step not in whole:
+                steps = ", ".join(map(str, whole)) or "none"
+                raise InputError(f"Step {step} has no whole checkpoint. These do: {steps}.")
+            return whole[step]
+        if not self._last:
+            return None
+        choice = committed.choose_for_resume(self.run)
+        self.findings.warnings += choice.warnings()
+        return choice.checkpoint
+
+    def changes_since(self, earlier: Submission) -> list[Change]:
+        old = self.before if earlier == (self.parent or self._last) else _Stored.read(earlier)
+        assert old.spec is not None
+        # The learnt keys follow from the data, whose own changes are listed.
+        unlisted = ("data.learnt.", "init_from.") if earlier == self.parent else "data.learnt."
+        return [
+            *(change for change in spec_changes(old.spec, self.spec) if not change.key.startswith(unlisted)),
+            *blend_changes(old.datasets, self.datasets),
+            *tokenizer_changes(old.tokenizer, self._found_tokenizer),
+            *content_changes(earlier, self._files),
+        ]
+
+    def check_start(self, changes: Sequence[Change]) -> None:
+        spec, findings = self.spec, self.findings
+        reached = max(self.checkpoint.step, self.live_step or 0) if self.checkpoint else 0
+        if self.steps < reached:
+            findings.error(
+                ("train.steps", "train.tokens"),
+                f"the run is at step {reached}, past the new end at {self.steps}. Lengthen it, or use --from-step.",
+            )
+        start = step_checks.Start(self.before.spec, self.checkpoint, self.live_step, is_branch=bool(self.parent))
+        step_checks.check_updates(spec, start)
+        is_vouched = self.request.assume_fits or memory_fit.has_fitted(self._last, changes)
+        memory_fit.check_host_memory(spec, findings, is_vouched=is_vouched)
+        self.plan = memory_fit.plan_for(spec)
+        if self.plan:
+            memory_fit.check_fit(self.plan, findings, is_vouched=is_vouched)
+
+    def program(self, submission: Submission, python: str) -> RankProgram:
+        return rank_program(self.spec, submission, python, staging_plan.paths_to_bind(self._files, self.staging))
+
+    @property
+    def steps(self) -> int:
+        return self.spec.train.steps
+
+    def summary(self) -> dict[str, list[str]]:
+        return TrainingSummary(self).blocks()
+
+    def cautions(self, changes: Sequence[Change]) -> Iterable[str]:
+        return TrainingSummary(self).cautions({change.key for change in changes})
+
+    def overrides_to_train_on(self) -> list[str]:
+        return ["train.steps=MORE", *step_checks.overrides_to_train_on(self.spec)]
+
+    @staticmethod
+    def install_packages() -> None:
+        if install_extra("train"):
+            return
+        if missing := [name for name in ("torch", "megatron", "psutil") if not importlib.util.find_spec(name)]:
+            raise InputError(
+                f"{sys.executable} lacks {', '.join(missing)}. Install Staffel with its `train` extra, "
+                "or set container.image or job.python."
+            )
+
+    def fetch(self, report: ProgressCallback) -> None:
+        if self.origin:
+            self.origin.fetch(self.run.incoming, report)
+
+    def freeze(self, draft: Submission, changes: Sequence[Change]) -> None:
+        copy_generated_data(self.request.temp_dir, self.run)
+        draft.write("workload", job_facts(self.spec))
+        draft.write("data", [dataset.to_json() for dataset in self._datasets_in_run])
+        draft.write("checksums", checksums_to_freeze(self.run, self._datasets_in_run, changes))
+        if self.tokenizer:
+            draft.write("tokenizer", dataclasses.asdict(self.tokenizer))
+        if self.plan:
+            # MFU is a share of this figure, and the ranks cannot read the table of GPUs.
+            gpu = self.plan.machine.gpu
+            draft.write("gpu", {"name": gpu.name, "tflops": gpu.tflops[self.spec.train.precision]})
+
+    def update_run(self, submission: Submission, undo: ExitStack, warn: Callable[[str], None]) -> None:
+        # It needs numpy, which a dry run does without.
+        from staffel.workloads.megatron import run_updates
+
+        if self.origin:
+            run_updates.install_origin(self.origin, submission, undo)
+        run_updates.replace_tokenizer(self.spec, self.tokenizer, submission.run, undo, warn)
+        run_updates.keep_final_checkpoints(self.run, self.spec, self._last)
+        if self.request.from_step and self.checkpoint:
+            run_updates.set_aside_after(self.checkpoint, submission, undo)

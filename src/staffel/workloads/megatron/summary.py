@@ -1,0 +1,215 @@
+"""Describes a proposed training run in words, from the checkpoint that it goes on from to its end."""
+
+import functools
+from collections.abc import Collection, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from staffel.data.corpus.datasets import blend_schedule, initial_blend
+from staffel.data.corpus.packing import PackedExamples
+from staffel.data.corpus.sample_order import DataPosition
+from staffel.models.lr_schedule import chosen_decay_start, learning_rate
+from staffel.models.parameters import total_parameters, trained_parameters
+from staffel.models.pipeline_stages import stage_layers
+from staffel.plan.failures import DAY
+from staffel.spec import batch_ramp
+from staffel.spec.notation import format_count
+
+if TYPE_CHECKING:
+    from staffel.workloads.megatron.planner import MegatronPlanner
+
+# Up to about four epochs, repeated data is nearly as good as new (Muennighoff et al. 2023, arXiv 2305.16264).
+_MANY_EPOCHS = 4
+
+
+class TrainingSummary:
+    def __init__(self, planner: "MegatronPlanner") -> None:
+        spec, checkpoint = planner.spec, planner.checkpoint
+        self._planner, self._spec, self._datasets = planner, spec, planner.datasets
+        if checkpoint:
+            self._done_steps, self._done_tokens = checkpoint.step, checkpoint.manifest.tokens
+            self._position = DataPosition.from_json(checkpoint.manifest.position)
+        else:
+            self._done_steps, self._done_tokens = (planner.origin and planner.origin.start) or (0, 0)
+            self._position = DataPosition(self._done_tokens // spec.model.seq)
+        self._steps_left = spec.train.steps - self._done_steps
+        self._samples_left = batch_ramp.samples_in_next_steps(spec, self._done_tokens, self._steps_left)
+        self._last_old_step = max(self._done_steps, planner.live_step or 0)
+        self._blends = blend_schedule(spec, self._datasets)
+
+    def blocks(self) -> dict[str, list[str]]:
+        return {
+            "Model": list(self._model()),
+            "Length": list(self._length()),
+            "Job": [],
+            "Layout": [self._layout()],
+            "Plan": list(self._plan()),
+            "Pinning": [],
+            "Data": list(self._data()),
+            "Phases": list(self._phases()),
+            "Tokens": list(self._tokens()),
+            "Staging": [],
+            "Changes": [],
+            "Rate": [*self._learning_rate_change(), *self._learning_rate_turns()],
+            "Origin": list(self._origin()),
+        }
+
+    def cautions(self, changed_keys: Collection[str]) -> Iterator[str]:
+        optim, steps = self._spec.optim, self._spec.train.steps
+        if self._current_phase and "the blend" in changed_keys and "data.phases" not in changed_keys:
+            yield (
+                "The datasets' own weights hold only before the first phase, and the run is past that. "
+                f"To change what it reads now, set data.phases.{self._current_phase - 1}.weights.NAME."
+            )
+        for phase, (first_sample, _) in zip(self._spec.data.phases, self._blends[1:], strict=True):
+            if first_sample >= self._position.samples + self._samples_left and self._steps_left > 0:
+                yield f"The run ends before its phase from {format_count(phase.from_tokens)} tokens begins."
+        for name in ("decay_start", "rewarm_start"):
+            if f"optim.{name}" in changed_keys and 0 < (getattr(optim, name) or 0) < self._last_old_step:
+                yield (
+                    f"The run is past optim.{name}, so its rate jumps. For a smooth learning rate, "
+                    f"choose step {self._last_old_step} or a later one."
+                )
+        for name, epochs in self._epochs().items():
+            if epochs > _MANY_EPOCHS:
+                yield f"Dataset {name} is read {epochs:.1f} times. Lower its weight, unless you mean to repeat it."
+        # A decay to 0 is whole if it ends one step after the run.
+        if optim.decay_steps > steps + (optim.min_lr == 0) and optim.schedule != "constant":
+            yield (
+                f"The run ends before its decay does, at a learning rate of {learning_rate(optim, steps):.3g}. "
+                f"For a whole decay, set optim.decay_steps={steps}."
+            )
+        if optim.decay_steps < steps and optim.schedule != "constant":
+            yield (
+                f"From optim.decay_steps={optim.decay_steps} to the end at step {steps}, "
+                f"the learning rate stays {optim.min_lr}."
+            )
+
+    def _model(self) -> Iterator[str]:
+        spec, lora = self._spec, self._spec.lora
+        yield f"{format_count(total_parameters(spec))} parameters, {spec.model.layers} layers, {spec.train.precision}"
+        if lora.rank:
+            yield f"LoRA of rank {lora.rank} on a {lora.base} base trains {format_count(trained_parameters(spec))}"
+
+    def _length(self) -> Iterator[str]:
+        spec, batch = self._spec, self._spec.train.global_batch
+        tokens = self._done_tokens + self._samples_left * spec.model.seq
+        schedule = batch_ramp.batch_schedule(spec, self._done_tokens, self._steps_left)
+        ramp = [(size, steps) for size, steps in schedule if size < batch]
+        step_size = f"{'up to ' * bool(ramp)}{batch:,} x {spec.model.seq:,}"
+        yield f"{spec.train.steps:,} steps of {step_size} = {format_count(tokens)} tokens"
+        if ramp:
+            whole_from = self._done_steps + sum(steps for _, steps in ramp) + 1
+            reached = f"{batch:,} at step {whole_from:,}"
+            top = reached if whole_from <= spec.train.steps else f"only {ramp[-1][0]:,} by the end"
+            yield f"the batch rises from {ramp[0][0]:,} to {top}"
+        if self._planner.checkpoint:
+            yield f"continues from step {self._done_steps:,}"
+
+    def _layout(self) -> str:
+        spec, parallel = self._spec, self._spec.parallel
+        parts = [
+            f"TP{parallel.tensor} x PP{parallel.pipeline} x CP{parallel.context} x DP{spec.data_parallel}",
+            f"layers {'/'.join(map(str, stage_layers(spec)))}" * (parallel.pipeline > 1),
+            f"{parallel.virtual_pipeline} chunks a stage" * (parallel.virtual_pipeline > 1),
+            "sequence parallel" * spec.sequence_parallel,
+            f"{spec.micro_batches} micro-batches of {spec.train.micro_batch}",
+        ]
+        return ", ".join(filter(None, parts))
+
+    def _plan(self) -> Iterator[str]:
+        if plan := self._planner.plan:
+            memory = f"{plan.needed_gib:.1f} of {plan.machine.gpu.memory_gib:.1f} GiB"
+            yield f"{'fits' if plan.fits else 'does not fit'}: {memory}; about {plan.step.seconds:.3g} s a step"
+            left = plan.seconds_for(self._steps_left, self._done_tokens) / DAY / plan.days
+            expected = plan.expected()
+            yield (
+                f"{left * plan.days:.3g} days and {format_count(left * plan.gpu_hours)} GPU hours; "
+                f"with failures and the queue, {left * expected.days:.3g} and {format_count(left * expected.gpu_hours)}"
+            )
+        elif self._spec.on_gpus:
+            yield "none: `staffel plan --gpu NAME` needs to be told this site's GPU"
+
+    def _data(self) -> Iterator[str]:
+        spec, seq, epochs = self._spec, self._spec.model.seq, self._epochs()
+        total_weight = sum(initial_blend(self._datasets).values())
+        names = [declared.name for declared in spec.data.sets + spec.validation.sets]
+        found, width = {dataset.name: dataset for dataset in self._datasets}, max(map(len, names))
+        for name in names:
+            if not (dataset := found.get(name)):
+                yield f"{name:{width}}  not found"
+            elif dataset.weight or any(phase.weights.get(name) for phase in spec.data.phases):
+                training, held_out = dataset.training(seq), dataset.validation(seq)
+                # With phases, the shares have lines of their own.
+                share = "" if spec.data.phases else f"{(dataset.weight or 0) / total_weight:6.1%}  "
+                repeats = f"  {epochs[name]:.2f} epochs" if name in epochs else ""
+                yield f"{name:{width}}  {share}{format_count(training.tokens):>5} tokens{repeats}"
+                if isinstance(training, PackedExamples) and isinstance(held_out, PackedExamples):
+                    packed = f"{training.count:,} examples in {training.windows:,} samples"
+                    yield f"{'':{width}}  {packed}, {training.padding_share:.1%} padding; {held_out.count:,} held out"
+            else:
+                yield f"{name:{width}}  validation only, {format_count(dataset.validation(seq).tokens)} tokens"
+
+    def _epochs(self) -> dict[str, float]:
+        """Return how often each dataset in a blend will have been read by the end of the run."""
+        if not all(weights for _, weights in self._blends):
+            return {}
+        consumed = self._position.with_blend_schedule(self._blends).advanced(self._samples_left).consumed_samples()
+        return {
+            dataset.name: consumed.get(dataset.fingerprint, 0) / dataset.training(self._spec.model.seq).windows
+            for dataset in self._datasets
+            if any(dataset.fingerprint in weights for _, weights in self._blends)
+        }
+
+    def _phases(self) -> Iterator[str]:
+        spec = self._spec
+        starts = [0, *(phase.from_tokens for phase in spec.data.phases)]
+        for index, (first_sample, weights) in enumerate(self._blends if spec.data.phases else ()):
+            tokens_ahead = (first_sample + 1 - self._position.samples) * spec.model.seq
+            step = self._done_steps + batch_ramp.steps_between(
+                spec, self._done_tokens, self._done_tokens + tokens_ahead
+            )
+            if index > self._current_phase:
+                when = "after the end" if step > spec.train.steps else f"step {step:,}"
+            else:
+                when = "now" if index == self._current_phase else "over"
+            shares = self._shares(weights) or "its data is not here"
+            yield f"from {format_count(starts[index]):>5} tokens ({when}): {shares}"
+
+    @property
+    def _current_phase(self) -> int:
+        """The phase that the run is in. In phase 0, the datasets have their own weights."""
+        since = batch_ramp.samples_in_next_steps(self._spec, self._done_tokens, self._last_old_step - self._done_steps)
+        return sum(first <= self._position.samples + since for first, _ in self._blends[1:])
+
+    def _shares(self, weights: Mapping[str, float]) -> str:
+        total, blended = sum(weights.values()), (found for found in self._datasets if found.fingerprint in weights)
+        return ", ".join(f"{dataset.name} {weights[dataset.fingerprint] / total:.1%}" for dataset in blended)
+
+    def _tokens(self) -> Iterator[str]:
+        data, recorded = self._spec.data, self._planner.tokenizer
+        name, eod = (recorded.name, recorded.eod) if recorded else (data.tokenizer, data.eod)
+        if parts := list(filter(None, (name, None if eod is None else f"documents end with id {eod}"))):
+            yield ", ".join(parts)
+
+    def _learning_rate_change(self) -> Iterator[str]:
+        old = self._planner.before.spec
+        if not old or not self._last_old_step:
+            return
+        first, end, old_end = self._last_old_step + 1, self._spec.train.steps, old.train.steps
+        before, after = (functools.partial(learning_rate, spec.optim) for spec in (old, self._spec))
+        if first <= end and any(before(step) != after(step) for step in (first, (first + end) // 2, end)):
+            yield f"at step {first:,}: {before(first):.3g} -> {after(first):.3g}"
+            yield f"at the end: {before(old_end):.3g} (step {old_end:,}) -> {after(end):.3g} (step {end:,})"
+
+    def _learning_rate_turns(self) -> Iterator[str]:
+        optim = self._spec.optim
+        turns = {"a new warm-up": optim.rewarm_start, f"a {optim.schedule} decay": chosen_decay_start(optim)}
+        for name, step in turns.items():
+            if step and self._done_steps <= step < self._spec.train.steps:
+                yield f"{name.replace('wsd', 'linear')} starts from {learning_rate(optim, step):.3g} at step {step:,}"
+
+    def _origin(self) -> Iterator[str]:
+        source = self._spec.init_from
+        if source.path and self._planner.origin:
+            taken = "the whole state" if source.load == "all" else "the weights"
+            yield f"{taken} of {source.path}" + (f" at step {source.step:,}" if source.step else "")
