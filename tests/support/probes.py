@@ -148,8 +148,7 @@ def _plant(fault):
         move = Batch.to
         Batch.to = lambda batch, device: dataclasses.replace(move(batch, device), **{fault: getattr(batch, fault)})
     elif fault == "collective":
-        total = trainer.Trainer._total
-        trainer.Trainer._total = lambda self, _: total(self, torch.zeros(()))
+        trainer.dist = SimpleNamespace(all_reduce=lambda *_, **__: dist.all_reduce(torch.zeros(())))
 
 
 def join_with_a_pretended_gpu(spec):

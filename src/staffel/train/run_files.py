@@ -3,7 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from staffel.run.checkpoints.save_requests import SaveRequest, open_requests
 from staffel.run.directory import Attempt
@@ -13,8 +13,7 @@ _POLL_SECONDS = 0.5
 _MOST_WAITING_TASKS = 100
 
 
-@dataclass(frozen=True)
-class Instructions:
+class Instructions(NamedTuple):
     """What people and the supervisor have asked of the ranks through the run directory."""
 
     stop: bool
@@ -55,7 +54,7 @@ class RunFiles:
 
     def wait(self, seconds: float | None = None) -> None:
         """Wait for every task that is queued."""
-        self.later(_nothing).wait(seconds)
+        self.later(lambda: None).wait(seconds)
         if self._error:
             raise self._error
 
@@ -64,7 +63,7 @@ class RunFiles:
             try:
                 task, done = self._tasks.get(timeout=_POLL_SECONDS)
             except queue.Empty:
-                task, done = _nothing, threading.Event()
+                task, done = lambda: None, threading.Event()
             try:
                 if not self._error:
                     task()
@@ -72,7 +71,3 @@ class RunFiles:
             except BaseException as error:
                 self._error = error
             done.set()
-
-
-def _nothing() -> None:
-    pass

@@ -20,6 +20,7 @@ from staffel.train.batches import Batch, MicroBatch
 from staffel.train.kernels import gradients
 from staffel.train.model.config import transformer_config
 from staffel.train.model.gpt import build_chunks
+from staffel.train.model.shards import replica_group
 from staffel.train.optimizers.distributed import build_optimizer
 from staffel.train.telemetry.stopwatch import StepClock
 
@@ -46,7 +47,6 @@ class _Sums:
 class Trainer:
     def __init__(self, spec: Spec, kernels: str, device: torch.device) -> None:
         self.spec = spec
-        self.kernels = kernels
         self.device = device
         self.clock = StepClock(device)
         self.config = transformer_config(spec, kernels)
@@ -155,8 +155,8 @@ class Trainer:
 
     def _loss_scale(self, batch: Batch, own_count: Tensor) -> Tensor:
         """megatron takes the mean over all tokens. This makes it the mean over those that count, on all ranks."""
-        group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-        dist.all_reduce(count := own_count.clone(), group=group)
+        count, group = own_count.clone(), replica_group()
+        dist.all_reduce(count, group=group)
         return (batch.tokens.numel() * group.size() / count.clamp(min=_NO_WEIGHT)).float()
 
     def _means_and_norm(self, sums: list[_Sums], squared_norm: Tensor | None = None) -> tuple[list[float], float]:
@@ -165,14 +165,11 @@ class Trainer:
         own_count = sum((each.count for each in sums if isinstance(each.count, Tensor)), zero)
         own_losses = [torch.stack(kind).sum() for kind in zip(*(each.losses for each in sums), strict=True)]
         own = torch.stack([zero if squared_norm is None else squared_norm, own_count, *own_losses])
-        square, count, *losses = self._total(own)
+        dist.all_reduce(own)
+        square, count, *losses = own.tolist()
         # Each tensor rank has added the same losses and counts.
         copies, known_count = self.spec.parallel.tensor, sum(it.count for it in sums if isinstance(it.count, int))
         return [loss / copies / max(known_count + count / copies, _NO_WEIGHT) for loss in losses], math.sqrt(square)
-
-    def _total(self, own: Tensor) -> list[float]:
-        dist.all_reduce(own)
-        return own.tolist()
 
     def _check_finite(self, step: int, result: StepResult) -> None:
         scaler = self.grad_scaler

@@ -11,14 +11,7 @@ from typing import NamedTuple
 
 import torch
 from megatron.core.dist_checkpointing.core import CheckpointingConfig
-from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    Metadata,
-    MetadataIndex,
-    TensorProperties,
-    TensorStorageMetadata,
-)
+from torch.distributed.checkpoint import filesystem, metadata
 
 from staffel.convert.checkpoint.arrays import Shape
 from staffel.convert.megatron_lm.megatron_config import FORMAT, METADATA
@@ -49,20 +42,21 @@ def index_files(entries: Iterable[Entry]) -> dict[str, bytes]:
     }
 
 
-def _metadata(entries: Iterable[Entry]) -> Metadata:
+def _metadata(entries: Iterable[Entry]) -> metadata.Metadata:
     """torch's planner makes the same, but before 2.10 it compares every pair of chunks."""
     # A pickle stores a shared object once, and four tensors have the same boxes.
     size = functools.cache(torch.Size)
-    tensors: dict[str, TensorStorageMetadata] = {}
+    tensors: dict[str, metadata.TensorStorageMetadata] = {}
     places = {}
     for entry in entries:
         if entry.key not in tensors:
-            tensors[entry.key] = TensorStorageMetadata(TensorProperties(entry.dtype), size(entry.whole_shape), [])
+            properties = metadata.TensorProperties(entry.dtype)
+            tensors[entry.key] = metadata.TensorStorageMetadata(properties, size(entry.whole_shape), [])
         chunks = tensors[entry.key].chunks
         place = pytorch.StorageInfo(entry.file, entry.offset_bytes, entry.size_bytes)
-        places[MetadataIndex(entry.key, size(entry.corner), len(chunks))] = place
-        chunks.append(ChunkStorageMetadata(size(entry.corner), size(entry.shape)))
+        places[metadata.MetadataIndex(entry.key, size(entry.corner), len(chunks))] = place
+        chunks.append(metadata.ChunkStorageMetadata(size(entry.corner), size(entry.shape)))
     for key, tensor in tensors.items():
         written = sum(math.prod(chunk.sizes) for chunk in tensor.chunks)
         assert written == math.prod(tensor.size), f"The ranks wrote {written} numbers of {key}, of shape {tensor.size}"
-    return Metadata(dict(tensors), storage_data=places, version=CURRENT_DCP_VERSION)
+    return metadata.Metadata(dict(tensors), storage_data=places, version=filesystem.CURRENT_DCP_VERSION)

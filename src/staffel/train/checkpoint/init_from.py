@@ -1,7 +1,6 @@
 """Loads the run's copy of what `init_from` names, in any layout. No rank reads rows that it does not hold."""
 
 import math
-from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -65,7 +64,11 @@ def starting_weights(trainer: Trainer, context: RankContext) -> Progress:
         for part in parts[context.world.rank :: context.world.size]:
             part.verify()
         _load_weights(trainer, checkpoint)
-        return _go_on_from(training, trainer) if training else Progress()
+        if not training:
+            return Progress()
+        state.load(trainer, training)
+        state.restore_scalars(trainer, {"updates": training.updates})
+        return Progress(training.step, training.tokens, DataPosition(training.tokens // trainer.spec.model.seq))
     except InputError as error:
         raise InputError(f"init_from.path={trainer.spec.init_from.path}: {error}") from None
 
@@ -78,15 +81,26 @@ def _load_weights(trainer: Trainer, weights: WeightReader) -> None:
     initialise((shard for shard in everything if shard.key not in base), trainer.spec)
     shards = [shard for shard in everything if shard.key in base]
     for shard in shards[group.rank() :: group.size()]:
-        shard.data.zero_()
-        for rows in _blocks(shard, base[shard.key].vocab):
-            block = _own_part(partial(weights.read, shard.key), shard, rows)
-            shard.data[rows.start : rows.stop].copy_(_as_tensor(block))
+        _read_shard(weights, shard, base[shard.key].vocab)
     for linear in linears[group.rank() :: group.size()]:
         linear.matrix.fill(partial(_frozen_rows, weights, linear))
     _pass_on([[shard.data] for shard in shards], group)
     _pass_on([linear.matrix.parts for linear in linears], group)
     trainer.optimizer.reload_model_params()
+
+
+def _read_shard(weights: WeightReader, shard: ShardedTensor, vocab: int | None) -> None:
+    """Fill a shard, a block of rows at a time. The vocabulary's padding is not read, and becomes zeros."""
+    layer = shard.global_offset[0] if shard.prepend_axis_num else None
+    first_row, *first_column = shard.global_offset[shard.prepend_axis_num :]
+    columns = slice(first_column[0], first_column[0] + shard.data.size(1)) if first_column else None
+    row_count = min(len(shard.data), vocab - first_row) if vocab else len(shard.data)
+    block_rows = max(1, _BLOCK_ELEMENTS // math.prod(shard.global_shape[shard.prepend_axis_num + 1 :]))
+    shard.data.zero_()
+    for start in range(0, row_count, block_rows):
+        stop = min(start + block_rows, row_count)
+        block = weights.read(shard.key, layer, range(first_row + start, first_row + stop))
+        shard.data[start:stop].copy_(_as_tensor(block[..., columns] if columns else block))
 
 
 def _frozen_rows(weights: WeightReader, linear: lora.Linear, rows: range) -> torch.Tensor:
@@ -101,23 +115,3 @@ def _pass_on(turns: list[list[torch.Tensor]], group: dist.ProcessGroup) -> None:
     for number, tensors in enumerate(turns if group.size() > 1 else ()):
         for tensor in tensors:
             dist.broadcast(tensor, dist.get_global_rank(group, number % group.size()), group)
-
-
-def _blocks(shard: ShardedTensor, vocab: int | None) -> Iterator[range]:
-    """Cut a shard's rows into blocks, and leave out the vocabulary's padding."""
-    rows = range(min(len(shard.data), vocab - shard.global_offset[0]) if vocab else len(shard.data))
-    count = max(1, _BLOCK_ELEMENTS // math.prod(shard.global_shape[shard.prepend_axis_num + 1 :]))
-    return (rows[first : first + count] for first in range(0, len(rows), count))
-
-
-def _own_part(read: Callable[[int | None, range], Array], shard: ShardedTensor, rows: range) -> Array:
-    layer = shard.global_offset[0] if shard.prepend_axis_num else None
-    first, *columns = shard.global_offset[shard.prepend_axis_num :]
-    block = read(layer, range(first + rows.start, first + rows.stop))
-    return block[..., columns[0] : columns[0] + shard.data.size(1)] if columns else block
-
-
-def _go_on_from(training: TrainingState, trainer: Trainer) -> Progress:
-    state.load(trainer, training)
-    state.restore_scalars(trainer, {"updates": training.updates})
-    return Progress(training.step, training.tokens, DataPosition(training.tokens // trainer.spec.model.seq))

@@ -140,7 +140,8 @@ class Saver:
 
     def _hand_to_rank_0(self, since: float | None = None) -> None:
         """Wait for all ranks' files, and queue their commit. The time from `since` on counts as blocked by it."""
-        if (save := self._writing) is None:
+        save = self._writing
+        if save is None:
             return
         self._writing, add_index = None, self._writer.finish()
         save.blocked_seconds += time.monotonic() - since if since else 0

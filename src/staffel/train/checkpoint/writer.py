@@ -190,14 +190,10 @@ def retrying(write: Callable[[], T], path: Path) -> T:
     try:
         return write()
     except (OSError, RuntimeError) as error:
-        raise _storage_error(error, path) from error
-
-
-def _storage_error(error: BaseException, path: Path) -> StorageError:
-    while not isinstance(error, OSError) and error.__context__:
-        error = error.__context__
-    reason = error.strerror if isinstance(error, OSError) else error
-    return StorageError(
-        f"{path} could not be written: {reason}. Earlier checkpoints are untouched. "
-        "Check the quota and the file system, and submit again."
-    )
+        cause: BaseException = error
+        while not isinstance(cause, OSError) and cause.__context__:
+            cause = cause.__context__
+        raise StorageError(
+            f"{path} could not be written: {cause.strerror if isinstance(cause, OSError) else cause}. "
+            "Earlier checkpoints are untouched. Check the quota and the file system, and submit again."
+        ) from error

@@ -95,15 +95,13 @@ def pads_for_nccl(spec: Spec) -> bool:
 
 
 def optimizer_config(spec: Spec) -> OptimizerConfig:
-    optim, dtype = spec.optim, _DTYPES[spec.train.precision]
+    optim = spec.optim
     return OptimizerConfig(
         lr=optim.lr,
         min_lr=optim.min_lr,
         weight_decay=optim.weight_decay,
         clip_grad=optim.clip,
-        params_dtype=dtype,
-        bf16=dtype == torch.bfloat16,
-        fp16=dtype == torch.float16,
+        **_dtype_fields(spec),
         # From megatron's 2**32, a run skips its first 16 steps or so.
         initial_loss_scale=2**16,
         use_distributed_optimizer=True,
@@ -162,13 +160,14 @@ def _layout(spec: Spec) -> dict[str, Any]:
     return fields
 
 
-def _numerics(spec: Spec) -> dict[str, Any]:
+def _dtype_fields(spec: Spec) -> dict[str, Any]:
     dtype = _DTYPES[spec.train.precision]
-    return {
-        "params_dtype": dtype,
-        "pipeline_dtype": dtype,
-        "bf16": dtype == torch.bfloat16,
-        "fp16": dtype == torch.float16,
+    return {"params_dtype": dtype, "bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
+
+
+def _numerics(spec: Spec) -> dict[str, Any]:
+    return _dtype_fields(spec) | {
+        "pipeline_dtype": _DTYPES[spec.train.precision],
         "deterministic_mode": spec.train.deterministic,
         # Tensorwise scaling looks only at the current tensor, so a checkpoint needs no history of scales.
         **({"fp8": "hybrid", "fp8_recipe": "tensorwise"} if spec.train.precision == "fp8" else {}),

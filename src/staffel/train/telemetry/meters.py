@@ -65,7 +65,8 @@ class Meters:
         values = torch.zeros(self._world.size + 1, dtype=torch.float64)
         # A counter that has been reset says nothing about this step.
         values[self._world.rank], values[-1] = peak_bytes, joules if joules >= 0 else math.nan
-        dist.all_reduce(values := values.to(self._world.device, non_blocking=True))
+        values = values.to(self._world.device, non_blocking=True)
+        dist.all_reduce(values)
         values = values.cpu()
         return values[:-1].max().item(), values[-1].item()
 
