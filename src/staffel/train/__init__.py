@@ -1,1 +1,1 @@
-"""What runs on each rank. Only this package imports torch and megatron."""
+"""The trainer, which runs on each rank. It starts in `__main__`, and goes on in `rank` and `loop`."""

@@ -1,4 +1,4 @@
-"""A rank's process: `python -m staffel.train SUBMISSION`, with its attempt and rendezvous in the environment."""
+"""Runs one rank: `python -m staffel.train SUBMISSION`. The environment names its attempt and the rendezvous."""
 
 import faulthandler
 import os
@@ -15,8 +15,9 @@ from staffel.train.startup.process_setup import importing
 
 
 def main(submission: str) -> int:
+    """Run the task that `STAFFEL_TASK` names, report any failure in the heartbeat, and return the exit status."""
     attempt = Attempt(Submission.of_this_job(Path(submission)), int(os.environ["STAFFEL_ATTEMPT"]))
-    # Before torch, whose import can hang too.
+    # The heartbeat starts before torch is imported, since that import can hang too.
     beacon = Heartbeat(HeartbeatFiles(Path(os.environ["STAFFEL_BEACONS"]), int(os.environ["RANK"])))
     try:
         prepare_for_megatron(on_gpus=attempt.submission.spec().on_gpus)
@@ -37,7 +38,7 @@ def main(submission: str) -> int:
 
 
 def _explained(error: BaseException) -> tuple[str, str, str]:
-    """The cause, whether a restart can help, and the detail. The supervisor looks further into unknown causes."""
+    """Return the cause, whether a restart can help, and the detail. The supervisor diagnoses unknown causes."""
     if isinstance(error, StaffelError):
         return error.cause, error.retry, str(error)
     text = f"{type(error).__name__}: {error}"[:1000]

@@ -23,6 +23,8 @@ MicroBatch = tuple[torch.Tensor, torch.Tensor, torch.Tensor, Documents | None]
 
 @dataclass(frozen=True)
 class Batch:
+    """This rank's share of a global batch."""
+
     tokens: torch.Tensor  # [samples, seq]
     labels: torch.Tensor  # [samples, seq]
     weights: torch.Tensor  # [samples, seq] or [samples, 1]: what each token's loss counts for.
@@ -31,16 +33,16 @@ class Batch:
 
     def to(self, device: torch.device) -> "Batch":
         tokens, labels, weights = (
-            each.to(device, non_blocking=True) for each in (self.tokens, self.labels, self.weights)
+            part.to(device, non_blocking=True) for part in (self.tokens, self.labels, self.weights)
         )
-        return Batch(tokens, labels, weights, self.global_tokens, [each.to(device) for each in self.documents])
+        return Batch(tokens, labels, weights, self.global_tokens, [part.to(device) for part in self.documents])
 
     def micro_batches(self, size: int) -> Iterator[MicroBatch]:
-        """Packed documents make each of them one row."""
+        """Split the batch into micro-batches of `size` samples. With packed documents, each is one long row."""
         tensors, count = (self.tokens, self.labels, self.weights), len(self.tokens) // size
         if not self.documents:
-            return zip(*(each.split(size) for each in tensors), [None] * count, strict=True)
-        rows = (each.expand_as(self.tokens).reshape(count, -1).split(1) for each in tensors)
+            return zip(*(tensor.split(size) for tensor in tensors), [None] * count, strict=True)
+        rows = (tensor.expand_as(self.tokens).reshape(count, -1).split(1) for tensor in tensors)
         return zip(*rows, self.documents, strict=True)
 
 
@@ -51,54 +53,61 @@ def batch_of(
     starts: NDArray[np.bool_] | None,
     global_tokens: int | None,
 ) -> Batch:
-    """This context rank's part of `rows`, which is [samples, seq + 1].
+    """Return this context rank's part of `rows`, which is [samples, seq + 1].
 
-    `weights` and `starts`, which marks the first tokens of documents, go by the inputs: all but a row's last token.
+    `weights` and `starts`, which marks the first tokens of documents, cover the inputs: all but a row's last token.
     """
-    rank, size, micro = parallel_state.get_context_parallel_rank(), spec.parallel.context, spec.train.micro_batch
+    rank, size, micro_batch = parallel_state.get_context_parallel_rank(), spec.parallel.context, spec.train.micro_batch
     held = held_positions(spec.model.seq, rank, size)
     arrays = (rows.take(held, 1), rows.take(held + 1, 1), weights.take(held, 1) if weights.shape[1] > 1 else weights)
-    documents = [] if starts is None else [pack(each, rank, size) for each in np.split(starts, len(rows) // micro)]
+    documents = (
+        [] if starts is None else [pack(part, rank, size) for part in np.split(starts, len(rows) // micro_batch)]
+    )
     tokens, labels, held_weights = map(torch.from_numpy, arrays)
     return Batch(tokens, labels, held_weights, global_tokens, documents)
 
 
 class Batches:
+    """Reads training batches in a thread, one step ahead, and validation batches when they are asked for."""
+
     def __init__(self, spec: Spec, sets: Sequence[Dataset], position: DataPosition) -> None:
         self._spec = spec
         self._position = position
-        self._training = {each.fingerprint: each.training(spec.model.seq) for each in sets if each.weight is not None}
+        self._training = {
+            dataset.fingerprint: dataset.training(spec.model.seq) for dataset in sets if dataset.weight is not None
+        }
         self._order = SampleOrder(
-            position, {name: each.windows for name, each in self._training.items()}, spec.train.seed
+            position, {name: stream.windows for name, stream in self._training.items()}, spec.train.seed
         )
         self._reader = ThreadPoolExecutor(1, "prefetch")
-        self._ahead: dict[range, Future[Batch]] = {}
-        is_at_an_end = parallel_state.get_pipeline_model_parallel_rank() in (0, spec.parallel.pipeline - 1)
-        self._reads = is_at_an_end or spec.train.document_attention
-        self._counts_all = spec.train.eod_loss and not any(each.has_examples for each in sets)
+        self._prefetched: dict[range, Future[Batch]] = {}
+        is_first_or_last_stage = parallel_state.get_pipeline_model_parallel_rank() in (0, spec.parallel.pipeline - 1)
+        self._needs_tokens = is_first_or_last_stage or spec.train.document_attention
+        self._all_tokens_count = spec.train.eod_loss and not any(dataset.has_examples for dataset in sets)
 
     def training(self, first_sample: int, tokens: int = 0) -> Batch:
-        """`tokens` are those trained on so far, which decide the batch's size."""
+        """Return the batch that starts at this sample. Its size depends on the `tokens` trained on so far."""
         samples = range(first_sample, first_sample + batch_ramp.batch_size_at(self._spec, tokens))
-        batch = self._ahead.pop(samples, None) or self._reader.submit(self._read_training, samples)
+        batch = self._prefetched.pop(samples, None) or self._reader.submit(self._read_training, samples)
         size = batch_ramp.batch_size_at(self._spec, tokens + len(samples) * self._spec.model.seq)
         first = dataclasses.replace(self._position, samples=samples.stop).at_batch(size).samples
         following = range(first, first + size)
-        self._ahead = {following: self._reader.submit(self._read_training, following)}
+        self._prefetched = {following: self._reader.submit(self._read_training, following)}
         return batch.result()
 
-    def validation(self, token_set: Dataset, size: int | None = None) -> Iterator[Batch]:
-        """The same samples each time, in every layout, and in batches of any `size`."""
+    def validation(self, dataset: Dataset, size: int | None = None) -> Iterator[Batch]:
+        """Yield a dataset's validation batches. They hold the same samples each time, in every layout and `size`."""
         size = size or self._spec.train.global_batch
-        stream = token_set.validation(self._spec.model.seq)
-        key = derive_seed(self._spec.train.seed, token_set.fingerprint, "validation")
+        stream = dataset.validation(self._spec.model.seq)
+        key = derive_seed(self._spec.train.seed, dataset.fingerprint, "validation")
         samples = min(stream.windows, self._spec.validation.batches * self._spec.train.global_batch)
         for first in range(0, samples, size):
-            mine = self._share(range(first, first + size))
-            windows = [(stream, permute(sample, stream.windows, key)) for sample in mine if sample < samples]
-            yield self._read(windows, len(mine), min(size, samples - first))
+            share = self._share(range(first, first + size))
+            windows = [(stream, permute(sample, stream.windows, key)) for sample in share if sample < samples]
+            yield self._read(windows, len(share), min(size, samples - first))
 
     def _share(self, samples: range) -> range:
+        """Return the samples of this data-parallel rank."""
         count = len(samples) // self._spec.data_parallel
         return samples[count * parallel_state.get_data_parallel_rank() :][:count]
 
@@ -107,13 +116,13 @@ class Batches:
         return self._read([(self._training[name], index) for name, index in located], len(located), len(samples))
 
     def _read(self, windows: Sequence[Window], row_count: int, global_samples: int) -> Batch:
-        """Rows beyond the windows only fill the batch."""
+        """Read the windows into a batch of `row_count` rows. Any further rows are padding, with loss weight 0."""
         model, train = self._spec.model, self._spec.train
         rows = np.zeros((row_count, model.seq + 1), np.int64)
-        weights = np.zeros((row_count, 1 if self._counts_all else model.seq), np.float32)
+        weights = np.zeros((row_count, 1 if self._all_tokens_count else model.seq), np.float32)
         starts = np.zeros((row_count, model.seq), bool)
         weights[: len(windows)] = 1
-        for row, (stream, index) in enumerate(windows if self._reads else ()):
+        for row, (stream, index) in enumerate(windows if self._needs_tokens else ()):
             if isinstance(stream, PackedExamples):
                 sample = stream.sample(index, model.vocab)
                 rows[row], weights[row], starts[row] = sample.ids, sample.is_answer[1:], sample.is_start[:-1]
@@ -123,5 +132,5 @@ class Batches:
                 ends = rows[row, :-1] == self._spec.data.eod
                 starts[row, 1:] = ends[:-1]
                 weights[row] = 1 if train.eod_loss else ~ends
-        global_tokens = global_samples * model.seq if self._counts_all else None
+        global_tokens = global_samples * model.seq if self._all_tokens_count else None
         return batch_of(self._spec, rows, weights, starts if train.document_attention else None, global_tokens)

@@ -1,4 +1,4 @@
-"""How far a run has come."""
+"""Tracks how far a run has come, and judges its recent steps."""
 
 import dataclasses
 import itertools
@@ -21,11 +21,13 @@ _MOST_UNTRAINED_STEPS = 100
 
 @dataclass(frozen=True)
 class Progress:
+    """The part of a run's state that is no tensor. A checkpoint's manifest stores it."""
+
     step: int = 0
     tokens: int = 0
     position: DataPosition = field(default_factory=DataPosition)
     recent_losses: tuple[float, ...] = ()
-    untrained_steps: int | None = 0  # How many steps the run has taken, until one applies a gradient. Then None.
+    untrained_steps: int | None = 0  # The steps without a gradient so far, or None once a step has had one.
     last_batch_size: int = 0  # In samples. It is 0 before this attempt's first step.
 
     @classmethod
@@ -36,23 +38,24 @@ class Progress:
         return cls(manifest.step, manifest.tokens, position, losses, untrained_steps)
 
     def reading(self, weights: Mapping[str, float], skipped: Iterable[Sequence[int]]) -> "Progress":
+        """Return a copy that reads this blend of datasets from here on, and skips these ranges of samples."""
         return dataclasses.replace(self, position=self.position.with_blend(weights).skipping(skipped))
 
     def following(self, blends: Sequence[Blend]) -> "Progress":
         return dataclasses.replace(self, position=self.position.with_blend_schedule(blends))
 
     def next_batch(self, spec: Spec) -> range:
-        """Its samples."""
+        """Return the numbers of the next step's samples."""
         size = batch_ramp.batch_size_at(spec, self.tokens)
         first = self.position.at_batch(size).samples
         return range(first, first + size)
 
     def comparable_losses(self, spec: Spec) -> tuple[float, ...]:
-        """What the next step's loss is held against. Another blend has another loss, which is no spike."""
+        """Return the recent losses, or none if the blend changes: another blend's loss is no spike."""
         return () if self.position.blend_changes_before(self.next_batch(spec).stop) else self.recent_losses
 
     def after_step(self, spec: Spec, loss: float, grad_norm: float | None) -> "Progress":
-        """`grad_norm` is None where fp16 overflowed and the update was skipped."""
+        """Return the progress one step later. `grad_norm` is None if fp16 overflowed and the update was skipped."""
         samples = self.next_batch(spec)
         position = dataclasses.replace(self.position, samples=samples.stop)
         losses = (*self.comparable_losses(spec), loss)[-_REMEMBERED_LOSSES:]

@@ -14,7 +14,7 @@ _MOST_WAITING_TASKS = 100
 
 
 class Instructions(NamedTuple):
-    """What people and the supervisor have asked of the ranks through the run directory."""
+    """What users and the supervisor have asked of the ranks through the run directory."""
 
     stop: bool
     yields: bool  # A changed submission waits to take over.
@@ -42,12 +42,12 @@ class RunFiles:
         threading.Thread(target=self._serve, name="run-files", daemon=True).start()
 
     def later(self, task: Callable[[], object]) -> threading.Event:
-        """Queue a task. The event is set once it has run, and the instructions have been read after it."""
+        """Queue a task, and return an event that is set once it has run and the instructions have been read again."""
         self._tasks.put((task, done := threading.Event()))
         return done
 
     def instructions(self) -> Instructions:
-        """The last that were read."""
+        """Return the instructions as they were last read."""
         if self._error:
             raise self._error
         return self._instructions

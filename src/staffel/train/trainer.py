@@ -1,4 +1,4 @@
-"""One training step, and one validation pass, on this rank's part of the model."""
+"""Runs one training step, or one validation pass, on this rank's part of the model."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -33,18 +33,20 @@ class StepResult:
     loss: float
     grad_norm: float | None  # None where fp16 overflowed and the update was skipped.
     lr: float
-    z_loss: float | None = None  # What it adds to the cross-entropy in `loss`.
+    z_loss: float | None = None  # `loss` is the cross-entropy alone, and the z-loss comes on top of it.
 
 
 @dataclass(frozen=True)
 class _Sums:
-    """This rank's, over a batch. Before the last stage, the tensors are 0."""
+    """This rank's sums over one batch. On any pipeline stage but the last, the tensors are 0."""
 
     losses: list[Tensor]  # The weighted cross-entropy, and any z-loss.
-    count: int | Tensor  # The weights: a number if it is that of all ranks already.
+    count: int | Tensor  # The sum of the loss weights. An int is already the sum over all ranks.
 
 
 class Trainer:
+    """This rank's model chunks and optimizer."""
+
     def __init__(self, spec: Spec, kernels: str, device: torch.device) -> None:
         self.spec = spec
         self.device = device
@@ -52,12 +54,13 @@ class Trainer:
         self.config = transformer_config(spec, kernels)
         self.chunks = build_chunks(spec, self.config)
         self.optimizer = build_optimizer(spec, self.chunks, kernels)
-        # megatron chains one for each set of ranks that share out weights. They all have the same loss scale.
+        # There is one for each group of ranks that shards weights. They all have the same loss scale.
         self.distributed_optimizers = self.optimizer.chained_optimizers
         self.grad_scaler = self.distributed_optimizers[0].grad_scaler
         self._connect_schedule()
 
     def step(self, step: int, batch: Batch) -> StepResult:
+        """Run the forward and backward passes and the update. Raise NumericsError before a non-finite update."""
         lr = learning_rate(self.spec.optim, step)
         for group in self.optimizer.param_groups:
             group.update(lr=lr, weight_decay=self.spec.optim.weight_decay * group["wd_mult"])
@@ -72,6 +75,7 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
+        """Return the mean cross-entropy over the batches of all ranks."""
         self.gather_weights()
         self._set_training(False)
         sums = [self._run_schedule(batch, forward_only=True) for batch in batches]
@@ -80,12 +84,12 @@ class Trainer:
         return loss
 
     def gather_weights(self) -> None:
-        """With overlap, an update reaches the other ranks' weights only in the next forward pass. Bring it now."""
+        """All-gather the updated weights at once. With overlap, only the next forward pass would do so."""
         for chunk in self.chunks:
             chunk.start_param_sync(force_sync=True)
 
     def _start_gathering_weights(self) -> None:
-        """A later stage would start only when its first activations arrive, and the pipeline would wait for that."""
+        """Start the all-gather on a later stage, which would otherwise wait for its first activations."""
         chunk = self.chunks[0]
         if chunk.ddp_config.align_param_gather and not self.config.param_sync_func:
             for buckets in reversed(chunk.bucket_groups):
@@ -111,6 +115,8 @@ class Trainer:
         self.optimizer.step_with_ready_grads()
 
     def _connect_schedule(self) -> None:
+        """Give megatron's pipeline schedule its callbacks for gradients, loss scale and overlap."""
+
         def of_each_chunk(method: str) -> Any:
             methods = [getattr(chunk, method) for chunk in self.chunks]
             return methods if len(methods) > 1 else methods[0]
@@ -125,7 +131,7 @@ class Trainer:
             self.config.param_sync_func = of_each_chunk("start_param_sync")
 
     def _seed_dropout(self, step: int) -> None:
-        """Seeding each step anew leaves no random state for a checkpoint to hold."""
+        """Seed dropout from the step's number, so that a checkpoint needs no random state."""
         stage = parallel_state.get_pipeline_model_parallel_rank()
         seed = derive_seed(self.spec.train.seed, step, stage, parallel_state.get_data_parallel_rank(True))
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
@@ -151,25 +157,30 @@ class Trainer:
         zero = torch.zeros((), dtype=torch.float64, device=self.device)
         parts = range(2 if self.spec.train.z_loss else 1)
         sums = [[(losses[part] * weights).sum().double() for losses, weights in weighted] for part in parts]
-        return _Sums([torch.stack([zero, *each]).sum() for each in sums], count)
+        return _Sums([torch.stack([zero, *part_sums]).sum() for part_sums in sums], count)
 
     def _loss_scale(self, batch: Batch, own_count: Tensor) -> Tensor:
-        """megatron takes the mean over all tokens. This makes it the mean over those that count, on all ranks."""
+        """Return the factor that turns megatron's mean over all tokens into the weighted mean over all ranks."""
         count, group = own_count.clone(), replica_group()
         dist.all_reduce(count, group=group)
         return (batch.tokens.numel() * group.size() / count.clamp(min=_NO_WEIGHT)).float()
 
     def _means_and_norm(self, sums: list[_Sums], squared_norm: Tensor | None = None) -> tuple[list[float], float]:
-        """The mean of each kind of loss over all ranks, and the gradient's norm, in one collective and one wait."""
+        """Return the mean of each kind of loss and the gradient norm over all ranks, in one collective and one wait."""
         zero = torch.zeros((), dtype=torch.float64, device=self.device)
-        own_count = sum((each.count for each in sums if isinstance(each.count, Tensor)), zero)
-        own_losses = [torch.stack(kind).sum() for kind in zip(*(each.losses for each in sums), strict=True)]
+        own_count = sum((batch.count for batch in sums if isinstance(batch.count, Tensor)), zero)
+        own_losses = [torch.stack(kind).sum() for kind in zip(*(batch.losses for batch in sums), strict=True)]
         own = torch.stack([zero if squared_norm is None else squared_norm, own_count, *own_losses])
         dist.all_reduce(own)
-        square, count, *losses = own.tolist()
+        total_squared_norm, count, *losses = own.tolist()
         # Each tensor rank has added the same losses and counts.
-        copies, known_count = self.spec.parallel.tensor, sum(it.count for it in sums if isinstance(it.count, int))
-        return [loss / copies / max(known_count + count / copies, _NO_WEIGHT) for loss in losses], math.sqrt(square)
+        copies, known_count = (
+            self.spec.parallel.tensor,
+            sum(batch.count for batch in sums if isinstance(batch.count, int)),
+        )
+        return [loss / copies / max(known_count + count / copies, _NO_WEIGHT) for loss in losses], math.sqrt(
+            total_squared_norm
+        )
 
     def _check_finite(self, step: int, result: StepResult) -> None:
         scaler = self.grad_scaler
@@ -192,7 +203,7 @@ def _forward(
     tokens, labels, weights, documents = next(micro_batches)
 
     def reduce(losses: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
-        """The losses are read after the schedule, since a chunked loss fills them in its backward pass."""
+        """Sum the weighted losses. They are read after the schedule, since a chunked loss fills them in backward."""
         count = torch.full((), tokens.numel(), dtype=torch.int, device=losses.device)
         total = (losses * weights).sum()
         return total if scale is None else total * scale, count, (losses.detach(), weights)

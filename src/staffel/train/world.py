@@ -1,4 +1,4 @@
-"""A rank's device, its process groups, and the few things that all ranks must agree on."""
+"""Connects a rank to the others, and gives it the few collectives that it needs outside the model."""
 
 import math
 from dataclasses import dataclass
@@ -25,34 +25,38 @@ _LONGEST_WAIT_SECONDS = 7 * 86400
 
 @dataclass(frozen=True)
 class World:
+    """This rank's place among all ranks. Each method is a collective."""
+
     rank: int
     size: int
     device: torch.device
 
     @property
     def leads(self) -> bool:
-        """Rank 0 speaks for the run."""
+        """Whether this is rank 0, which reads and writes the run directory for all."""
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks."""
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values
 
     def gather_numbers(self, value: float) -> list[float]:
-        """Cheap enough for the loop: no pickles, and one collective."""
+        """Return every rank's number. It needs no pickles and one collective, so the loop can afford it."""
         values = torch.zeros(self.size, dtype=torch.float64, device=self.device)
         values[self.rank] = value
         dist.all_reduce(values)
         return values.tolist()
 
     def from_leader(self, value: T | None) -> T:
+        """Return rank 0's value."""
         box: list[Any] = [value]
         dist.broadcast_object_list(box, src=0)
         return box[0]
 
     def anyone(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any rank raised it."""
+        """Return for each flag whether any rank has raised it."""
         votes = torch.tensor(flags, dtype=torch.int32).to(self.device, non_blocking=True)
         dist.all_reduce(votes, dist.ReduceOp.MAX)
         return [bool(vote) for vote in votes.tolist()]
@@ -77,7 +81,7 @@ class RankContext:
 
 
 def join(spec: Spec) -> World:
-    """Meet the other ranks, at the rendezvous that the environment names."""
+    """Claim this rank's device, and form the process groups at the rendezvous that the environment names."""
     device = claim_gpu(spec) if spec.on_gpus else torch.device("cpu")
     if not spec.on_gpus:
         megatron_core.run_without_gpu(device)

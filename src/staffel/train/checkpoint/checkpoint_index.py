@@ -19,7 +19,7 @@ from staffel.train.patches import pytorch
 
 
 class Entry(NamedTuple):
-    """Which box of which tensor a stretch of a file holds."""
+    """Says which box of which tensor a stretch of a file holds."""
 
     key: str
     dtype: torch.dtype
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 
 
 def index_files(entries: Iterable[Entry]) -> dict[str, bytes]:
-    """The content of each file by its name, for the entries of all ranks."""
+    """Return the content of each index file by its name, given the entries of all ranks."""
     common = io.BytesIO()
     torch.save({"content_metadata": {"distrib_optim_sharding_type": "fully_reshardable"}}, common)
     return {
@@ -43,7 +43,7 @@ def index_files(entries: Iterable[Entry]) -> dict[str, bytes]:
 
 
 def _metadata(entries: Iterable[Entry]) -> metadata.Metadata:
-    """torch's planner makes the same, but before 2.10 it compares every pair of chunks."""
+    """Build torch's index. Its planner makes the same, but before 2.10 it compares every pair of chunks."""
     # A pickle stores a shared object once, and four tensors have the same boxes.
     size = functools.cache(torch.Size)
     tensors: dict[str, metadata.TensorStorageMetadata] = {}

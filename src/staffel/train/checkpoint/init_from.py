@@ -1,4 +1,4 @@
-"""Loads the run's copy of what `init_from` names, in any layout. No rank reads rows that it does not hold."""
+"""Gives a run its starting weights: random ones, or those of `init_from`. No rank reads rows that it does not hold."""
 
 import math
 from functools import partial
@@ -30,7 +30,7 @@ _BLOCK_ELEMENTS = 1 << 25
 
 
 def draw_weights(trainer: Trainer) -> None:
-    """For a run without an origin."""
+    """Fill the model with random weights, LoRA's frozen matrices included."""
     initialise(state.weights(trainer), trainer.spec)
     for linear in lora.linears_of(trainer.chunks):
         weight = architecture_of(trainer.spec).by_name[linear.key]
@@ -39,24 +39,25 @@ def draw_weights(trainer: Trainer) -> None:
 
 
 def describe_base(attempt: Attempt, world: World) -> Files:
-    """The ranks share the reading."""
+    """Return the sizes and checksums of the files of LoRA's frozen weights. The ranks share the reading."""
     names = world.from_leader(lora_base.file_names(attempt.run.init_from_dir) if world.leads else None)
     shares = world.gather(lora_base.describe_files(attempt.run.init_from_dir, names[world.rank :: world.size]))
     return dict(sorted(item for share in shares for item in share.items()))
 
 
 def starting_weights(trainer: Trainer, context: RankContext) -> Progress:
+    """Fill the model for a run's first step, and return the progress that `init_from` brings with it, if any."""
     if not trainer.spec.init_from.path:
         draw_weights(trainer)
         return Progress()
-    origin = context.attempt.run.init_from_dir
-    if not origin.is_dir():
-        raise StorageError(f"{origin} is gone. Submit again, which fetches {trainer.spec.init_from.path} anew.")
+    directory = context.attempt.run.init_from_dir
+    if not directory.is_dir():
+        raise StorageError(f"{directory} is gone. Submit again, which fetches {trainer.spec.init_from.path} anew.")
     try:
-        if (origin / CONFIG).exists():
-            _load_weights(trainer, HfWeights(origin, trainer.spec))
+        if (directory / CONFIG).exists():
+            _load_weights(trainer, HfWeights(directory, trainer.spec))
             return Progress()
-        checkpoint = open_weights(origin, trainer.spec)
+        checkpoint = open_weights(directory, trainer.spec)
         # A branch of a LoRA run has its training state in its checkpoints, and only the base here.
         takes_state = trainer.spec.init_from.load == "all" and not trainer.spec.lora.rank
         training = TrainingState.read(checkpoint, trainer.spec) if takes_state else None
@@ -75,17 +76,17 @@ def starting_weights(trainer: Trainer, context: RankContext) -> Progress:
 
 @torch.no_grad()
 def _load_weights(trainer: Trainer, weights: WeightReader) -> None:
-    """The replicas share the reading, and then pass on what each has read."""
-    group, everything, linears = replica_group(), state.weights(trainer), lora.linears_of(trainer.chunks)
+    """Load the weights. The replicas share the reading, and then broadcast what each has read."""
+    group, all_shards, linears = replica_group(), state.weights(trainer), lora.linears_of(trainer.chunks)
     base = architecture_of(trainer.spec).by_name
-    initialise((shard for shard in everything if shard.key not in base), trainer.spec)
-    shards = [shard for shard in everything if shard.key in base]
+    initialise((shard for shard in all_shards if shard.key not in base), trainer.spec)
+    shards = [shard for shard in all_shards if shard.key in base]
     for shard in shards[group.rank() :: group.size()]:
         _read_shard(weights, shard, base[shard.key].vocab)
     for linear in linears[group.rank() :: group.size()]:
         linear.matrix.fill(partial(_frozen_rows, weights, linear))
-    _pass_on([[shard.data] for shard in shards], group)
-    _pass_on([linear.matrix.parts for linear in linears], group)
+    _broadcast_in_turn([[shard.data] for shard in shards], group)
+    _broadcast_in_turn([linear.matrix.parts for linear in linears], group)
     trainer.optimizer.reload_model_params()
 
 
@@ -111,7 +112,8 @@ def _as_tensor(block: Array) -> torch.Tensor:
     return torch.from_numpy(np.ascontiguousarray(as_float32(block)))
 
 
-def _pass_on(turns: list[list[torch.Tensor]], group: dist.ProcessGroup) -> None:
+def _broadcast_in_turn(turns: list[list[torch.Tensor]], group: dist.ProcessGroup) -> None:
+    """Broadcast each list of tensors from the replica that has read it."""
     for number, tensors in enumerate(turns if group.size() > 1 else ()):
         for tensor in tensors:
             dist.broadcast(tensor, dist.get_global_rank(group, number % group.size()), group)

@@ -21,11 +21,17 @@ from staffel.train.world import World
 
 
 def find_checkpoint(attempt: Attempt, world: World) -> Checkpoint | None:
-    """Rank 0 goes through the checkpoints, and all ranks share the reading that each one's checksums need."""
+    """Return the newest checkpoint that is whole, and set damaged ones aside. Collective.
+
+    Rank 0 goes through the checkpoints. It broadcasts each as a tuple, so that all ranks share the reading for its
+    checksums, and at last broadcasts its choice or its error.
+    """
 
     def damage(checkpoint: Checkpoint) -> str | None:
-        mine = sorted(checkpoint.manifest.files)[world.rank :: world.size]
-        return next(filter(None, world.gather(checkpoint.manifest.damage(checkpoint.path, mine, checksums=True))), None)
+        own_files = sorted(checkpoint.manifest.files)[world.rank :: world.size]
+        return next(
+            filter(None, world.gather(checkpoint.manifest.damage(checkpoint.path, own_files, checksums=True))), None
+        )
 
     if not world.leads:
         message: Any
@@ -38,7 +44,8 @@ def find_checkpoint(attempt: Attempt, world: World) -> Checkpoint | None:
     try:
         rollbacks.set_aside_rolled_back(attempt)
         choice = committed.choose_for_resume(
-            attempt.run, lambda each: _unless_archived(attempt, each, damage(*world.from_leader((each,))))
+            attempt.run,
+            lambda candidate: _restart_if_archived(attempt, candidate, damage(*world.from_leader((candidate,)))),
         )
     except StaffelError as error:
         raise world.from_leader(error) from None
@@ -52,8 +59,11 @@ class _ArchivedError(StorageError):
     retry = "yes"
 
 
-def _unless_archived(attempt: Attempt, checkpoint: Checkpoint, fault: str | None) -> str | None:
-    """One more start costs less than going back, and the supervisor brings the archive's copy before each."""
+def _restart_if_archived(attempt: Attempt, checkpoint: Checkpoint, fault: str | None) -> str | None:
+    """Return the checkpoint's fault, or end the attempt if the archive has a copy.
+
+    One more start costs less than going back, and the supervisor restores the archive's copy before each.
+    """
     # The supervisor has already looked for wrong sizes.
     if not fault or checkpoint.size_damage():
         return fault
@@ -67,7 +77,7 @@ def _unless_archived(attempt: Attempt, checkpoint: Checkpoint, fault: str | None
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    """Collective."""
+    """Load the weights and the optimizer's state from a checkpoint of any layout. Collective."""
     files, manifest = TorchDist(checkpoint.path), checkpoint.manifest
     is_in_buckets = manifest.format_1.get("form") == "fast"
     for key, shape in _expected_shapes(trainer.spec, with_state=not is_in_buckets).items():
@@ -92,7 +102,7 @@ def _expected_shapes(spec: Spec, *, with_state: bool) -> dict[str, Shape]:
 
 
 def bytes_read() -> int:
-    """What this process has read from files so far."""
+    """Return how much this process has read from files so far."""
     try:
         return int(re.findall(r"rchar: (\d+)", Path("/proc/self/io").read_text())[0])
     except OSError:

@@ -37,9 +37,9 @@ class _Save:
 
 
 class Saver:
-    """The ranks write their files beside the steps, and then rank 0 commits beside the steps.
+    """Saves in the background: the ranks write their files during later steps, and then rank 0 commits them.
 
-    `start`, `finish` and `leave` are collective. `files` is None on every rank but 0.
+    `start`, `finish` and `close` are collective.
     """
 
     def __init__(self, context: RankContext, trainer: Trainer, resumed_step: int | None, base: Files) -> None:
@@ -49,7 +49,7 @@ class Saver:
         self._saved_step, self._base = resumed_step, base
         self._writing: _Save | None = None
         self._committing: list[tuple[_Save, threading.Event]] = []
-        self._asked: list[SaveRequest] = []
+        self._new_requests: list[SaveRequest] = []
         self._retention = Retention(attempt.run, RetentionRules.of(trainer.spec))
         self._deleter = ThreadPoolExecutor(1, "prune")
         self._last_started, self._pruning_cpu_seconds = time.monotonic(), 0.0
@@ -65,9 +65,9 @@ class Saver:
         """Begin to save this step. Any wait for the save before counts as this one's."""
         started = self._last_started = time.monotonic()
         self._beacon.enter("save")
-        self._hand_to_rank_0()
+        self._queue_commit()
         self._writer.start(committed.draft_path(self._attempt, progress.step))
-        requests, self._asked, self._saved_step = self._asked, [], progress.step
+        requests, self._new_requests, self._saved_step = self._new_requests, [], progress.step
         marked = any(request.keep for request in requests)
         manifest = Manifest(
             step=progress.step,
@@ -93,25 +93,25 @@ class Saver:
         """Have the save under way committed, if there is one. Call it once no rank is writing."""
         if self._writing:
             self._beacon.enter("save")
-            self._hand_to_rank_0(since=time.monotonic())
+            self._queue_commit(since=time.monotonic())
 
     def is_due(self, step: int) -> bool:
-        """Whether a person has asked for a save of this step, or one is due by the clock. Only for rank 0."""
+        """Whether a user, the step's number or the clock calls for a save of this step. Only rank 0 may ask."""
         assert self._files
         # In this order, a request that a commit has just closed cannot pass for a new one.
         under_way = [request for save in self._under_way() for request in save.requests]
         requests = self._files.instructions().saves
-        self._asked = [request for request in requests if request.step <= step and request not in under_way]
+        self._new_requests = [request for request in requests if request.step <= step and request not in under_way]
         is_overdue = time.monotonic() - self._last_started >= self._interval_seconds()
-        return bool(self._asked) or is_overdue or self._is_scheduled(step)
+        return bool(self._new_requests) or is_overdue or self._is_scheduled(step)
 
     def seconds_to_close(self, step: int) -> float:
-        """How long it would take to finish the saves under way, any that is due, and a last one."""
+        """Estimate the time for the saves under way, any that is scheduled up to this step, and a last one."""
         count = len(self._under_way()) + (self._is_scheduled(step - 1) or self._is_scheduled(step)) + 1
         return count * expected_save_seconds(self._spec, self._saves)
 
     def close(self, progress: Progress) -> None:
-        """End with a committed checkpoint of this step."""
+        """Make sure that this step has a committed checkpoint, and wait for all background work."""
         if self._saved_step != progress.step:
             self.start(progress)
         if self._writing:
@@ -138,7 +138,7 @@ class Saver:
             return measured_interval_seconds(spec, self._saves)
         return parse_seconds(spec.checkpoint.every) if spec.checkpoint.every else math.inf
 
-    def _hand_to_rank_0(self, since: float | None = None) -> None:
+    def _queue_commit(self, since: float | None = None) -> None:
         """Wait for all ranks' files, and queue their commit. The time from `since` on counts as blocked by it."""
         save = self._writing
         if save is None:
@@ -149,7 +149,7 @@ class Saver:
             self._committing.append((save, self._files.later(partial(self._commit, save, add_index))))
 
     def _commit(self, save: _Save, add_index: Callable[[Path], Files]) -> None:
-        """This runs in rank 0's thread for the run's files."""
+        """Write the index and the manifest, record the save, and prune. It runs in rank 0's `RunFiles` thread."""
         cpu_started, draft = time.thread_time(), committed.draft_path(self._attempt, save.manifest.step)
         manifest = dataclasses.replace(save.manifest, files=dict(sorted(add_index(draft).items())))
         retrying(lambda: committed.commit(self._attempt, manifest), draft)

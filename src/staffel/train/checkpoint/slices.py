@@ -36,7 +36,7 @@ class Box:
 
     @property
     def columns(self) -> range | None:
-        """None in a vector, whose elements count as rows."""
+        """The box's columns, or None in a vector, whose elements count as rows."""
         axis = self.has_layer_axis + 1
         return self._along(axis) if axis < len(self.shape) else None
 
@@ -45,7 +45,7 @@ class Box:
 
 
 def boxes_of(parameter: Tensor, shards: list[ShardedTensor], owned: range) -> Iterator[tuple[Box, range]]:
-    """Cut the flat range `owned` of a parameter into boxes. Yields each with the flat range that it covers.
+    """Cut the flat range `owned` of a parameter into boxes, and yield each with the flat range that it covers.
 
     `shards` are megatron's for this parameter. A gated MLP's first matrix has two, one behind the other.
     """

@@ -34,13 +34,13 @@ class Slice:
     optimizer: dict[str, Tensor]  # The fp32 master weights and the optimizer's state, by their names.
 
     def by_key(self) -> dict[str, Tensor]:
-        """The tensors under the keys that they have in a checkpoint."""
+        """Return the tensors under the keys that they have in a checkpoint."""
         key = self.box.key
         return {key: self.weights} | {state_key(kind, key): tensor for kind, tensor in self.optimizer.items()}
 
 
 def own_slices(trainer: Trainer) -> Iterator[Slice]:
-    """This rank's share of the trained parameters. Its weights are up to date even before they are gathered."""
+    """Yield this rank's share of the trained parameters. Its weights are up to date even before they are gathered."""
     shards = shards_by_parameter(trainer.chunks)
     for optimizer in trainer.distributed_optimizers:
         for parameter in optimizer.model_param_group_index_map:
@@ -54,7 +54,7 @@ def own_slices(trainer: Trainer) -> Iterator[Slice]:
 
 
 def load(trainer: Trainer, saved: OptimizerState) -> None:
-    """Collective. Read this rank's slice, cast its master weights to the weights, and gather those as a step does."""
+    """Read this rank's slices, cast their master weights to the weights, and gather those. Collective."""
     for own in own_slices(trainer):
         for kind, tensor in own.optimizer.items():
             _fill(tensor, kind, own.box, saved)
@@ -72,6 +72,7 @@ def _fill(tensor: Tensor, kind: str, box: Box, saved: OptimizerState) -> None:
 
 
 def scalars(trainer: Trainer) -> dict[str, Any]:
+    """Return the optimizer's state that is no tensor: its count of updates, and any loss scale."""
     # Transformer Engine does not count in a group of which this rank holds nothing.
     found: dict[str, Any] = {"updates": max(group["step"] for group in trainer.optimizer.param_groups)}
     if scaler := trainer.grad_scaler:

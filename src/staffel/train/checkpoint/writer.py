@@ -47,11 +47,13 @@ class _Item:
 
 
 class Writer:
-    """One save is under way at a time: `start`, then `finish` on all ranks, then what that returns on rank 0."""
+    """Writes one save at a time. All ranks call `start` and `finish`, and rank 0 calls what `finish` returns."""
 
     def __init__(self, slices: Iterable[Slice], world: World) -> None:
         self._world = world
-        tensors = [(key, it.box, live) for it in slices if not it.box.is_duplicate for key, live in it.by_key().items()]
+        tensors = [
+            (key, own.box, live) for own in slices if not own.box.is_duplicate for key, live in own.by_key().items()
+        ]
         self._items: dict[str, list[_Item]] = defaultdict(list)
         for (key, box, live), on_host in zip(tensors, _host_tensors([live for *_, live in tensors]), strict=True):
             prefix = OPTIMIZER if key.startswith(OPTIMIZER) else ""
@@ -73,17 +75,17 @@ class Writer:
         return not self._written.done()
 
     def finish(self) -> Callable[[Path], Files]:
-        """Collective. Wait for this rank's files, and learn the size and checksum of every rank's.
+        """Wait for this rank's files, and learn the size and checksum of every rank's. Collective.
 
-        Returns the work that is left for rank 0, in any thread: it writes the index, and lists all the files.
+        Return the work that is left for rank 0, in any thread: it writes the index, and lists all the files.
         """
         entries, files = self._written.result()
-        table = self._table_of_all(files)
+        table = self._gather_file_table(files)
         # The tensors' places in a file follow from their shapes, so files of the same sizes have the same index.
         if self._indexed_sizes is None or not torch.equal(table[..., 0], self._indexed_sizes):
             # A gather to rank 0 alone would make NCCL connect it to every rank, with GPU memory for each.
             shares = self._world.gather(pickle.dumps(entries))
-            self._index = functools.cache(partial(_index_of, shares if self._world.leads else []))
+            self._index = functools.cache(partial(_build_index, shares if self._world.leads else []))
             self._indexed_sizes = table[..., 0]
         return partial(_add_index, self._index, table)
 
@@ -94,8 +96,8 @@ class Writer:
             entries += written
         return entries, files
 
-    def _table_of_all(self, files: Files) -> Tensor:
-        """For each rank and each of its two files, the size and the checksum. A rank with no slice has zeros."""
+    def _gather_file_table(self, files: Files) -> Tensor:
+        """Return the size and the checksum of each rank's two files. A rank with no slice has zeros."""
         table = torch.zeros((self._world.size, len(_FILE_PREFIXES), 2), dtype=torch.int64)
         for row, prefix in zip(table[self._world.rank], _FILE_PREFIXES, strict=True):
             if facts := files.get(file_name(prefix, self._world.rank)):
@@ -109,18 +111,18 @@ def file_name(prefix: str, rank: int) -> str:
 
 
 def _host_tensors(tensors: list[Tensor]) -> list[Tensor]:
-    """Room on the host for a copy of each tensor, in one allocation of just that size.
+    """Allocate a host buffer for each tensor, in one block of just that size.
 
     torch's allocator of pinned memory would round each up to a power of two.
     """
-    starts = np.cumsum([0, *(each.nbytes + -each.nbytes % _ALIGNMENT_BYTES for each in tensors)])
+    starts = np.cumsum([0, *(tensor.nbytes + -tensor.nbytes % _ALIGNMENT_BYTES for tensor in tensors)])
     memory = np.empty(starts[-1], np.uint8)
     if tensors and tensors[0].is_cuda:
         torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, memory.nbytes, 0))
     # Each gets a storage of its own, since torch.save writes all of a view's storage.
     return [
-        torch.frombuffer(memory, dtype=each.dtype, count=each.numel(), offset=int(start)).view(each.shape)
-        for each, start in zip(tensors, starts, strict=False)
+        torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=int(start)).view(tensor.shape)
+        for tensor, start in zip(tensors, starts, strict=False)
     ]
 
 
@@ -136,7 +138,7 @@ class _SummingFile:
         return count
 
     def flush(self) -> None:
-        """torch.save calls this after each tensor. The file is flushed once, at its end."""
+        """Do nothing. torch.save calls this after each tensor, and the file is flushed once, at its end."""
 
 
 def _save_items(name: str, items: list[_Item], file: Any) -> list[Entry]:
@@ -149,7 +151,7 @@ def _save_items(name: str, items: list[_Item], file: Any) -> list[Entry]:
     return entries
 
 
-def _index_of(shares: list[bytes]) -> dict[str, bytes]:
+def _build_index(shares: list[bytes]) -> dict[str, bytes]:
     return index_files(entry for share in shares for entry in pickle.loads(share))
 
 
@@ -166,10 +168,10 @@ def _add_index(index: Callable[[], dict[str, bytes]], table: Tensor, directory: 
 
 
 def _write(path: Path, fill: Callable[[_SummingFile], T]) -> tuple[T, dict[str, int]]:
-    """Write a file durably. Returns what `fill` returns, and the file's size and checksum."""
+    """Write a file durably, and return what `fill` returns, with the file's size and checksum."""
 
     def attempt() -> tuple[T, dict[str, int]]:
-        # Up to checkpoints/, and no further: a run directory that was deleted must stay so.
+        # Make the directories up to checkpoints/, and no further: a run directory that was deleted must stay so.
         for directory in reversed(path.parents[:3]):
             directory.mkdir(exist_ok=True)
         with path.open("wb") as file:
@@ -182,6 +184,7 @@ def _write(path: Path, fill: Callable[[_SummingFile], T]) -> tuple[T, dict[str, 
 
 
 def retrying(write: Callable[[], T], path: Path) -> T:
+    """Call `write` until it succeeds, with pauses, and raise a StorageError about `path` after the last try."""
     # torch.save wraps an OSError in a RuntimeError.
     for pause in RETRY_PAUSES_SECONDS:
         with suppress(OSError, RuntimeError):

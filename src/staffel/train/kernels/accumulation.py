@@ -13,13 +13,13 @@ _TILE_NUMBERS = 1 << 24
 
 
 def add_product(inputs: Tensor, gradients: Tensor, total: Tensor) -> None:
-    """total[out, in] += gradients[tokens, out].T @ inputs[tokens, in]"""
+    """Compute `total[out, in] += gradients[tokens, out].T @ inputs[tokens, in]`."""
     inputs, gradients = inputs.flatten(0, -2), gradients.flatten(0, -2).t()
     if inputs.dtype == total.dtype:
         total.addmm_(gradients, inputs)
     elif inputs.is_cuda and APEX_ACCUMULATION:
         APEX_ACCUMULATION.wgrad_gemm_accum_fp32(inputs.contiguous(), gradients.t().contiguous(), total)
-    elif inputs.is_cuda and _can_widen(inputs.dtype):
+    elif inputs.is_cuda and _can_accumulate_in_fp32(inputs.dtype):
         torch.addmm(total, gradients, inputs, torch.float32, out=total)
     else:
         rows = max(1, _TILE_NUMBERS // total.size(1))
@@ -28,13 +28,13 @@ def add_product(inputs: Tensor, gradients: Tensor, total: Tensor) -> None:
 
 
 def nothing_more(weight: Tensor) -> Tensor:
-    """The gradient of a weight whose sum has it already. megatron refuses None, and zeros would take gigabytes."""
-    places = torch.empty((1, 0), dtype=torch.int64, device=weight.device)
-    return torch.sparse_coo_tensor(places, weight.new_empty((0, weight.size(1))), weight.shape, check_invariants=False)
+    """Return an empty gradient for a weight whose sum is up to date. megatron refuses None; zeros take gigabytes."""
+    indices = torch.empty((1, 0), dtype=torch.int64, device=weight.device)
+    return torch.sparse_coo_tensor(indices, weight.new_empty((0, weight.size(1))), weight.shape, check_invariants=False)
 
 
 def embed(embedding: Any, ids: Tensor) -> Tensor:
-    """The forward pass of megatron's embedding. Its own backward pass makes a gradient for the whole vocabulary."""
+    """Run megatron's embedding. Its own backward pass would make a gradient for the whole vocabulary."""
     rows = _Lookup.apply(embedding.weight, ids - embedding.vocab_start_index)
     if embedding.reduce_scatter_embeddings:
         rows = rows.transpose(0, 1).contiguous()
@@ -43,13 +43,13 @@ def embed(embedding: Any, ids: Tensor) -> Tensor:
 
 
 class _Lookup(torch.autograd.Function):
-    """An id of another tensor rank's gives zeros."""
+    """Looks up rows of an embedding's shard. An id that another tensor rank holds gives zeros."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor) -> Tensor:
-        ours = ids.clamp(0, len(weight) - 1)
-        ctx.weight, ctx.ids, ctx.is_foreign = weight, ours, (ours != ids).unsqueeze(-1)
-        return torch.nn.functional.embedding(ours, weight).masked_fill_(ctx.is_foreign, 0)
+        local_ids = ids.clamp(0, len(weight) - 1)
+        ctx.weight, ctx.ids, ctx.is_foreign = weight, local_ids, (local_ids != ids).unsqueeze(-1)
+        return torch.nn.functional.embedding(local_ids, weight).masked_fill_(ctx.is_foreign, 0)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -59,8 +59,8 @@ class _Lookup(torch.autograd.Function):
 
 
 @functools.cache
-def _can_widen(dtype: torch.dtype) -> bool:
-    """From 2.10 on, torch can add a 16-bit product to an fp32 matrix on most GPUs. Only a right answer is trusted."""
+def _can_accumulate_in_fp32(dtype: torch.dtype) -> bool:
+    """Whether torch adds a 16-bit product to an fp32 matrix correctly here, as it does on most GPUs from 2.10 on."""
     ones, total = torch.ones(16, 16, dtype=dtype, device="cuda"), torch.full((16, 16), 2.0**-12, device="cuda")
     try:
         torch.addmm(total, ones.t(), ones, torch.float32, out=total)

@@ -1,4 +1,4 @@
-"""The output layer and the cross-entropy, for a part of the tokens at a time.
+"""Computes the output layer and the cross-entropy for one chunk of the tokens at a time.
 
 A training pass makes all three matrix products in its backward pass, where the loss's scale is known. So the logits
 are neither kept nor computed twice, and the losses that the forward pass returns hold zeros until then.
@@ -23,7 +23,7 @@ _CPU_BLOCK_NUMBERS = 1 << 17
 
 
 @dataclass(frozen=True)
-class _Share:
+class _VocabShard:
     """A tensor rank's part of the vocabulary."""
 
     weight: Tensor  # [ids, hidden]
@@ -39,9 +39,9 @@ class _Share:
 def token_losses(
     layer: Any, vocab: int, z_loss: float, hidden: Tensor, weight: Tensor | None, labels: Tensor
 ) -> Tensor:
-    """In place of the output layer's forward pass. [seq, batch, hidden] and [batch, seq] in.
+    """Return [parts, batch, seq]: each token's cross-entropy, and its z-loss if there is one.
 
-    [parts, batch, seq] out: the cross-entropy, and any z-loss.
+    This replaces the output layer's forward pass. `hidden` is [seq, batch, hidden], and `labels` is [batch, seq].
     """
     weight, group = layer.weight if weight is None else weight, layer.tp_group
     if layer.sequence_parallel:
@@ -49,83 +49,87 @@ def token_losses(
     else:
         hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=group)
     first_id = group.rank() * len(weight)
-    share, targets = _Share(weight, max(0, vocab - first_id), group, z_loss), (labels.t() - first_id).flatten()
+    shard, targets = _VocabShard(weight, max(0, vocab - first_id), group, z_loss), (labels.t() - first_id).flatten()
     if torch.is_grad_enabled():
-        losses = _Deferred.apply(hidden.flatten(0, 1), weight, share, targets)
+        losses = _DeferredLoss.apply(hidden.flatten(0, 1), weight, shard, targets)
     else:
-        losses = _chunk_by_chunk(hidden.flatten(0, 1), share, targets, None, None)
-    return losses.view(share.parts, *labels.t().shape).transpose(1, 2)
+        losses = _chunk_by_chunk(hidden.flatten(0, 1), shard, targets, None, None)
+    return losses.view(shard.parts, *labels.t().shape).transpose(1, 2)
 
 
-class _Deferred(torch.autograd.Function):
+class _DeferredLoss(torch.autograd.Function):
+    """Returns zeros for the losses, and fills them in during its backward pass."""
+
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, _weight: Tensor, share: _Share, targets: Tensor) -> Tensor:
-        losses = torch.zeros((share.parts, len(hidden)), dtype=torch.float32, device=hidden.device)
+    def forward(ctx: Any, hidden: Tensor, _weight: Tensor, shard: _VocabShard, targets: Tensor) -> Tensor:
+        losses = torch.zeros((shard.parts, len(hidden)), dtype=torch.float32, device=hidden.device)
         ctx.save_for_backward(hidden)
-        ctx.share, ctx.targets, ctx.losses = share, targets, losses.data
+        ctx.shard, ctx.targets, ctx.losses = shard, targets, losses.data
         return losses
 
     @staticmethod
     def backward(ctx: Any, scales: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         (hidden,) = ctx.saved_tensors
         gradient = torch.empty_like(hidden)
-        ctx.losses.copy_(_chunk_by_chunk(hidden, ctx.share, ctx.targets, scales.contiguous(), gradient))
-        return gradient, nothing_more(ctx.share.weight) if ctx.share.weight.requires_grad else None, None, None
+        ctx.losses.copy_(_chunk_by_chunk(hidden, ctx.shard, ctx.targets, scales.contiguous(), gradient))
+        return gradient, nothing_more(ctx.shard.weight) if ctx.shard.weight.requires_grad else None, None, None
 
 
 def _chunk_by_chunk(
-    hidden: Tensor, share: _Share, targets: Tensor, scales: Tensor | None, gradient: Tensor | None
+    hidden: Tensor, shard: _VocabShard, targets: Tensor, scales: Tensor | None, gradient: Tensor | None
 ) -> Tensor:
-    """Returns the losses. With `scales`, it also fills `gradient` and adds to the weight's."""
-    weight = share.weight.detach()
+    """Return the losses. With `scales`, also fill the hidden states' `gradient`, and add to the weight's."""
+    weight = shard.weight.detach()
     size = -(-len(hidden) // loss_chunks(len(hidden) * len(weight) * weight.element_size()))
-    room, losses = weight.new_empty((size, len(weight))), []
+    buffer, losses = weight.new_empty((size, len(weight))), []
     for chunk in (slice(start, start + size) for start in range(0, len(hidden), size)):
-        logits = torch.mm(hidden[chunk], weight.t(), out=room[: len(hidden[chunk])])
-        logits[:, share.real_ids :] = MASKED_LOGIT
-        places = targets[chunk].clamp(0, len(weight) - 1).unsqueeze(1)
-        is_ours = places.squeeze(1) == targets[chunk]
-        log_sums, own_logits = _over_the_vocabulary(logits, logits.gather(1, places).squeeze(1) * is_ours, share.group)
-        entropy = log_sums - own_logits
-        losses.append(torch.stack([entropy, share.z_loss * log_sums.square()]) if share.z_loss else entropy[None])
+        logits = torch.mm(hidden[chunk], weight.t(), out=buffer[: len(hidden[chunk])])
+        logits[:, shard.real_ids :] = MASKED_LOGIT
+        local_ids = targets[chunk].clamp(0, len(weight) - 1).unsqueeze(1)
+        is_local = local_ids.squeeze(1) == targets[chunk]
+        log_sums, target_logits = _reduce_over_vocabulary(
+            logits, logits.gather(1, local_ids).squeeze(1) * is_local, shard.group
+        )
+        entropy = log_sums - target_logits
+        losses.append(torch.stack([entropy, shard.z_loss * log_sums.square()]) if shard.z_loss else entropy[None])
         if scales is not None and gradient is not None:
-            of_softmax, at_targets = _slopes(entropy, log_sums, scales[:, chunk], share.z_loss)
-            _to_scaled_softmax(logits, log_sums, of_softmax)
-            at_targets = torch.where(is_ours, at_targets, logits.gather(1, places).squeeze(1))
-            logits.scatter_(1, places, at_targets.unsqueeze(1).to(logits.dtype))
+            softmax_factor, at_targets = _gradient_factors(entropy, log_sums, scales[:, chunk], shard.z_loss)
+            _to_scaled_softmax(logits, log_sums, softmax_factor)
+            at_targets = torch.where(is_local, at_targets, logits.gather(1, local_ids).squeeze(1))
+            logits.scatter_(1, local_ids, at_targets.unsqueeze(1).to(logits.dtype))
             torch.mm(logits, weight, out=gradient[chunk])
-            if share.weight.requires_grad:
-                add_product(hidden[chunk], logits, share.weight.main_grad)  # type: ignore[attr-defined]
+            if shard.weight.requires_grad:
+                add_product(hidden[chunk], logits, shard.weight.main_grad)  # type: ignore[attr-defined]
     return torch.cat(losses, 1)
 
 
-def _slopes(entropy: Tensor, log_sums: Tensor, scales: Tensor, z_loss: float) -> tuple[Tensor, Tensor]:
-    """The logits' gradient is the softmax times the first. At the targets, it is the second."""
-    # In fp32, since a likely token's probability and the 1 that it loses nearly cancel.
+def _gradient_factors(entropy: Tensor, log_sums: Tensor, scales: Tensor, z_loss: float) -> tuple[Tensor, Tensor]:
+    """Return the factor by which the softmax becomes the logits' gradient, and that gradient at the targets."""
+    # This is done in fp32, since a likely token's probability and the 1 that it loses nearly cancel.
     at_targets = (-entropy).expm1() * scales[0]
     if not z_loss:
         return scales[0], at_targets
-    of_log_sums = 2 * z_loss * log_sums * scales[1]
-    return scales[0] + of_log_sums, at_targets + (-entropy).exp() * of_log_sums
+    z_factor = 2 * z_loss * log_sums * scales[1]
+    return scales[0] + z_factor, at_targets + (-entropy).exp() * z_factor
 
 
-def _over_the_vocabulary(logits: Tensor, own_logits: Tensor, group: Any) -> tuple[Tensor, Tensor]:
-    """Each token's log of the sum of exponentials, and its target's logit, from all tensor ranks in one message."""
+def _reduce_over_vocabulary(logits: Tensor, target_logits: Tensor, group: Any) -> tuple[Tensor, Tensor]:
+    """Return each token's logsumexp and its target's logit over all tensor ranks, in one collective."""
     log_sums = _log_sum_exp(logits)
     if group.size() == 1:
-        return log_sums, own_logits.float()
+        return log_sums, target_logits.float()
     shared = log_sums.new_zeros((group.size() + 1, len(logits)))
-    shared[group.rank()], shared[-1] = log_sums, own_logits
+    shared[group.rank()], shared[-1] = log_sums, target_logits
     dist.all_reduce(shared, group=group)
     return shared[:-1].logsumexp(0), shared[-1]
 
 
-def _blocks(logits: Tensor, *of_each_row: Tensor) -> list[tuple[Tensor, ...]]:
+def _blocks(logits: Tensor, *row_values: Tensor) -> list[tuple[Tensor, ...]]:
     """Cut the rows into blocks, since eager code widens its input to fp32 in memory. A compiled kernel does not."""
     if torch.compiler.is_compiling():
-        return [(logits, *of_each_row)]
+        return [(logits, *row_values)]
     rows = max(1, (_CPU_BLOCK_NUMBERS if logits.is_cpu else BLOCK_NUMBERS) // logits.size(1))
-    return list(zip(*(each.split(rows) for each in (logits, *of_each_row)), strict=True))
+    return list(zip(*(tensor.split(rows) for tensor in (logits, *row_values)), strict=True))
 
 
 @fused
@@ -139,5 +143,5 @@ def _log_sum_exp(logits: Tensor) -> Tensor:
 
 @fused
 def _to_scaled_softmax(logits: Tensor, log_sums: Tensor, scales: Tensor) -> None:
-    for block, own_log_sums, own_scales in _blocks(logits, log_sums, scales):
-        block.copy_((block - own_log_sums.unsqueeze(1)).exp_().mul_(own_scales.unsqueeze(1)))
+    for block, block_log_sums, block_scales in _blocks(logits, log_sums, scales):
+        block.copy_((block - block_log_sums.unsqueeze(1)).exp_().mul_(block_scales.unsqueeze(1)))

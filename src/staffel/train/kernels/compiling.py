@@ -13,7 +13,7 @@ _is_on = False
 
 
 def turn_on(device: torch.device) -> str | None:
-    """Returns why it stays off. An image may lack Triton, a C compiler or Python's headers."""
+    """Turn compiling on, or return why it fails. An image may lack Triton, a C compiler or Python's headers."""
     global _is_on
     try:
         torch.compile(lambda values: values.exp() + 1)(torch.zeros(8, device=device))
@@ -28,7 +28,7 @@ def turn_on(device: torch.device) -> str | None:
 
 
 def fused(function: F) -> F:
-    """It must not need autograd. Each shape gets a kernel of its own, and a run has only a few."""
+    """Compile a function that needs no autograd, once compiling is on. Each of a run's few shapes gets a kernel."""
     compiled = functools.cache(lambda: torch.compile(function, dynamic=False))
 
     @functools.wraps(function)
@@ -36,6 +36,6 @@ def fused(function: F) -> F:
         if not _is_on:
             return function(*arguments)
         pytorch.suppress_compile_errors()  # Again, since a GPU's backward passes run in a thread of their own.
-        return compiled()(*(each.detach() if isinstance(each, torch.Tensor) else each for each in arguments))
+        return compiled()(*(value.detach() if isinstance(value, torch.Tensor) else value for value in arguments))
 
     return call  # type: ignore[return-value]

@@ -1,4 +1,4 @@
-"""SwiGLU, RoPE and RMSNorm with their own backward passes, which keep less and pass over their tensors less often."""
+"""Computes SwiGLU, RoPE and RMSNorm with backward passes that keep fewer tensors, and read them less often."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ aten = torch.ops.aten
 
 
 class SwiGlu(torch.autograd.Function):
-    """[..., 2 * ffn] in, with the gate first, and [..., ffn] out. It keeps only its input."""
+    """Maps [..., 2 * ffn], with the gate first, to [..., ffn]. It keeps only its input."""
 
     @staticmethod
-    def forward(ctx: Any, both: Tensor) -> Tensor:
-        ctx.save_for_backward(both)
-        return _swiglu(both)
+    def forward(ctx: Any, gate_and_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_and_up)
+        return _swiglu(gate_and_up)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
@@ -25,20 +25,20 @@ class SwiGlu(torch.autograd.Function):
 
 
 class Rope(torch.autograd.Function):
-    """Turns each head's two halves. `cos` and `sin` are [seq, 1, 1, head_dim / 2]. It keeps nothing of its input."""
+    """Rotates each head's two halves, and keeps nothing of its input. `cos` and `sin` are [seq, 1, 1, head_dim / 2]."""
 
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.cos, ctx.sin = cos, sin
-        return _turned(heads, cos, sin, 1)
+        return _rotated(heads, cos, sin, 1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _turned(gradient, ctx.cos, ctx.sin, -1), None, None
+        return _rotated(gradient, ctx.cos, ctx.sin, -1), None, None
 
 
 class RmsNorm(torch.autograd.Function):
-    """For CPUs, and for GPUs before torch 2.9, where torch's own is a dozen operations that each keep a tensor."""
+    """RMSNorm for CPUs, and for GPUs before torch 2.9, where torch's is a dozen operations that each keep a tensor."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -53,24 +53,24 @@ class RmsNorm(torch.autograd.Function):
 
 
 @fused
-def _swiglu(both: Tensor) -> Tensor:
-    gate, up = both.chunk(2, -1)
+def _swiglu(gate_and_up: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, -1)
     return functional.silu(gate).mul_(up)
 
 
 @fused
-def _swiglu_gradient(both: Tensor, gradient: Tensor) -> Tensor:
-    gate, up = both.chunk(2, -1)
+def _swiglu_gradient(gate_and_up: Tensor, gradient: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, -1)
     if torch.compiler.is_compiling():
         return torch.cat([aten.silu_backward(gradient * up, gate), functional.silu(gate) * gradient], -1)
-    of_gate, of_up = (result := torch.empty_like(both)).chunk(2, -1)
-    aten.silu_backward.grad_input(torch.mul(gradient, up, out=of_gate), gate, grad_input=of_gate)
-    aten.silu.out(gate, out=of_up).mul_(gradient)
+    gate_grad, up_grad = (result := torch.empty_like(gate_and_up)).chunk(2, -1)
+    aten.silu_backward.grad_input(torch.mul(gradient, up, out=gate_grad), gate, grad_input=gate_grad)
+    aten.silu.out(gate, out=up_grad).mul_(gradient)
     return result
 
 
 @fused
-def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     first, second = heads.chunk(2, -1)
     halves = (first * cos).addcmul_(second, sin, value=-direction), (second * cos).addcmul_(first, sin, value=direction)
     return torch.cat(halves, -1).to(heads.dtype)
@@ -87,6 +87,6 @@ def _normed(values: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]
 def _norm_gradients(values: Tensor, weight: Tensor, scales: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
     unit = values * scales
     along = unit * gradient
-    of_weight = along.flatten(0, -2).sum(0)
-    of_values = (gradient.float() * weight).addcmul_(unit, along.mul_(weight).mean(-1, keepdim=True), value=-1)
-    return of_values.mul_(scales).to(values.dtype), of_weight.to(weight.dtype)
+    weight_grad = along.flatten(0, -2).sum(0)
+    values_grad = (gradient.float() * weight).addcmul_(unit, along.mul_(weight).mean(-1, keepdim=True), value=-1)
+    return values_grad.mul_(scales).to(values.dtype), weight_grad.to(weight.dtype)

@@ -14,10 +14,10 @@ _CLIP_EPSILON = 1e-6
 
 
 def finalize(optimizers: list[Any], chunks: list[Any], *arguments: Any, **options: Any) -> None:
-    """megatron's `finalize_model_grads`, but the stages that share a tied embedding sum only their own slices.
+    """Run megatron's `finalize_model_grads`, but sum only this rank's slice of a tied embedding's gradient.
 
-    megatron sums the embedding's whole gradient, although only a rank's slice is valid after the reduce-scatter.
-    It gives that parameter a bucket of its own, so the first and the last stage own the same slice.
+    megatron sums the whole gradient, although only a rank's slice is valid after the reduce-scatter. It gives that
+    parameter a bucket of its own, so the first and the last stage own the same slice.
     """
     megatron_core.finalize_gradients_but_embedding(chunks, *arguments, **options)
     for optimizer in optimizers:
@@ -29,9 +29,9 @@ def finalize(optimizers: list[Any], chunks: list[Any], *arguments: Any, **option
 
 
 def squared_norm(optimizers: list[Any], device: torch.device) -> Tensor:
-    """This rank's part of the squared norm, left on the device.
+    """Return this rank's part of the squared gradient norm, on the device.
 
-    Without Transformer Engine or apex, megatron's makes the host wait for the GPU once a tensor.
+    Without Transformer Engine or apex, megatron's function makes the host wait for the GPU once for each tensor.
     """
     gradients = [gradient for optimizer in optimizers for gradient in megatron_core.gradients_for_norm(optimizer)]
     if not gradients:
@@ -39,7 +39,7 @@ def squared_norm(optimizers: list[Any], device: torch.device) -> Tensor:
     return torch.stack(pytorch.foreach_norm(gradients)).double().square().sum()
 
 
-def clip(optimizers: list[Any], norm: float, most: float) -> None:
+def clip(optimizers: list[Any], norm: float, max_norm: float) -> None:
     gradients = [parameter.grad for optimizer in optimizers for parameter in optimizer.get_parameters()]
-    if gradients and (factor := most / (norm + _CLIP_EPSILON)) < 1:
+    if gradients and (factor := max_norm / (norm + _CLIP_EPSILON)) < 1:
         pytorch.foreach_mul_(gradients, factor)

@@ -1,4 +1,4 @@
-"""Transformer Engine's overlap of tensor-parallel messages with the matrix products, through its user buffers."""
+"""Sets up Transformer Engine's user buffers, which overlap tensor-parallel messages with the matrix products."""
 
 import os
 
@@ -12,7 +12,7 @@ _MXFP8_ROWS = 128  # The buffers take its scales only in whole tiles.
 
 
 def is_wanted(spec: Spec) -> bool:
-    """For ranks that have Transformer Engine. Unset, it is on where the engine needs no help for it."""
+    """Decide whether ranks with Transformer Engine overlap. By default they do if the GPUs can multicast."""
     if spec.parallel.tensor_overlap is False or spec.tensor_overlap_obstacle:
         return False
     if not _can_carry(spec):
@@ -25,12 +25,12 @@ def is_wanted(spec: Spec) -> bool:
     from transformer_engine.pytorch.module import base
 
     # ROCm's builds lack the first, and those before 2.7 the second.
-    is_able = hasattr(extensions, "ubuf_built_with_mpi") and hasattr(base, "UserBufferQuantizationMode")
-    is_able = is_able and not extensions.ubuf_built_with_mpi()
-    has_multicast = is_able and extensions.device_supports_multicast()
+    is_supported = hasattr(extensions, "ubuf_built_with_mpi") and hasattr(base, "UserBufferQuantizationMode")
+    is_supported = is_supported and not extensions.ubuf_built_with_mpi()
+    has_multicast = is_supported and extensions.device_supports_multicast()
     if spec.parallel.tensor_overlap is None:
         return has_multicast
-    if not is_able:
+    if not is_supported:
         raise InputError("parallel.tensor_overlap needs Transformer Engine 2.7 or later for CUDA, built without MPI.")
     if not has_multicast:
         # Without an NVSwitch, the buffers go through CUDA's IPC.
@@ -39,28 +39,29 @@ def is_wanted(spec: Spec) -> bool:
 
 
 def _can_carry(spec: Spec) -> bool:
+    """Whether the buffers can carry this run's fp8 recipe, if it has one."""
     recipe = spec.megatron.get("fp8_recipe") if spec.train.precision == "fp8" else None
     if recipe == "mxfp8":
-        return _tokens(spec) // spec.parallel.tensor % _MXFP8_ROWS == 0
+        return _micro_batch_tokens(spec) // spec.parallel.tensor % _MXFP8_ROWS == 0
     return recipe != "blockwise"
 
 
-def _tokens(spec: Spec) -> int:
+def _micro_batch_tokens(spec: Spec) -> int:
     return spec.train.micro_batch * spec.model.seq // spec.parallel.context
 
 
 def make_buffers(spec: Spec, config: TransformerConfig) -> None:
-    """Collective, and only once a process."""
+    """Allocate the user buffers. It is a collective, which a process may call only once."""
     from transformer_engine.pytorch.module import base
 
     # After this long, 110 seconds by default, its kernels go on with what the buffer held before, without an error.
     os.environ["UB_TIMEOUT"] = str(_LONGEST_WAIT_SECONDS)
     modes = base.UserBufferQuantizationMode
-    has_wide_layers = not config.fp8 or config.first_last_layers_bf16
+    has_16_bit_layers = not config.fp8 or config.first_last_layers_bf16
     base.initialize_ub(
-        shape=[_tokens(spec), spec.model.hidden],
+        shape=[_micro_batch_tokens(spec), spec.model.hidden],
         tp_size=spec.parallel.tensor,
-        quantization_modes=[modes.FP8] * bool(config.fp8) + [modes.NONE] * has_wide_layers,
+        quantization_modes=[modes.FP8] * bool(config.fp8) + [modes.NONE] * has_16_bit_layers,
         ub_cfgs={},
         bootstrap_backend=config.tp_comm_bootstrap_backend,
     )

@@ -1,4 +1,4 @@
-"""The `torch` kernel set: attention and norm from torch alone, so that nothing has to be compiled."""
+"""Builds attention and norm from torch alone for `train.kernels=torch`, so that nothing has to be compiled."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -23,7 +23,7 @@ _HAS_FUSED_NORM = torch.__version__ >= "2.9"
 
 
 def block_spec(config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
-    """megatron's own layer, with our norm and attention. Its checkpoint keys are Transformer Engine's."""
+    """Return megatron's own layers with our norm and attention. Their checkpoint keys are Transformer Engine's."""
     layer = get_gpt_layer_local_spec(normalization="RMSNorm")
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
     attention = layer.submodules.self_attention.submodules
@@ -37,7 +37,7 @@ def block_spec(config: TransformerConfig, chunk: int | None) -> TransformerBlock
 
 
 def fuse_swiglu(block: Any, config: TransformerConfig) -> None:
-    """After the block is built, since megatron warns of every layer with an MLP class that it does not know."""
+    """Give a built block our SwiGLU. An MLP class of our own would make megatron warn of every layer."""
 
     def forward(mlp: Any, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
         return mlp.linear_fc2(SwiGlu.apply(mlp.linear_fc1(hidden_states)[0]))
@@ -48,7 +48,7 @@ def fuse_swiglu(block: Any, config: TransformerConfig) -> None:
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """megatron's wrapper of this refuses sequence parallelism."""
+    """An RMSNorm that allows sequence parallelism, which megatron's wrapper of torch's refuses."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps, device=torch.cuda.current_device(), dtype=config.params_dtype)
@@ -60,10 +60,10 @@ class RMSNorm(torch.nn.RMSNorm):
 
 
 class RotatingAttention(SelfAttention):
-    """megatron's own RoPE works out its sines in every layer and pass, and keeps them with a copy of the heads."""
+    """Self-attention with cached RoPE tables. megatron computes them in every pass, and keeps a copy of the heads."""
 
     def __init__(self, *arguments: Any, tables: dict[torch.Size, tuple[Tensor, Tensor]], **keywords: Any) -> None:
-        """The layers of one model share `tables`, since they get the same angles."""
+        """Take the cache `tables`, which the layers of one model share, since they get the same angles."""
         super().__init__(*arguments, **keywords)
         self._tables = tables
 
@@ -77,12 +77,12 @@ class RotatingAttention(SelfAttention):
 
     def get_query_key_value_tensors(self, *arguments: Any, **keywords: Any) -> tuple[Tensor, ...]:
         query, key, value, *gate = super().get_query_key_value_tensors(*arguments, **keywords)
-        # As a view, the values would keep the unturned queries and keys alive.
+        # As a view, the values would keep the unrotated queries and keys alive.
         return Rope.apply(query, *self._angles), Rope.apply(key, *self._angles), value.contiguous(), *gate
 
 
 def _cos_and_sin(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The two halves of `angles` are the same."""
+    """Return the tables for the first half of `angles`, which the second half repeats."""
     half = angles[..., : angles.size(-1) // 2]
     return half.cos().to(dtype), half.sin().to(dtype)
 
@@ -104,7 +104,7 @@ class Attention(torch.nn.Module):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Documents | None = None, **__: Any
     ) -> Tensor:
-        """[seq, batch, heads, head_dim] in, and [seq, batch, heads * head_dim] out. Packed, there is no batch."""
+        """Map [seq, batch, heads, head_dim] to [seq, batch, heads * head_dim]. Packed documents have no batch axis."""
         if packed_seq_params:
             return self._attend_within(packed_seq_params, query, key, value)
         if self._context.size() == 1:
@@ -117,14 +117,15 @@ class Attention(torch.nn.Module):
         return torch.cat(outputs)
 
     def _attend_within(self, documents: Documents, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Attend within each packed document."""
         if documents.key_rows is not None:
-            both = tensor_parallel.gather_from_sequence_parallel_region(
+            keys_and_values = tensor_parallel.gather_from_sequence_parallel_region(
                 torch.stack([key, value], 1), group=self._context
             )
-            key, value = both.index_select(0, documents.key_rows).unbind(1)
+            key, value = keys_and_values.index_select(0, documents.key_rows).unbind(1)
         if not _has_flash(query):
             lengths = (documents.query_lengths, documents.key_lengths, documents.key_lengths)
-            parts = (each.unsqueeze(1).split(sizes) for each, sizes in zip((query, key, value), lengths, strict=True))
+            parts = (heads.unsqueeze(1).split(sizes) for heads, sizes in zip((query, key, value), lengths, strict=True))
             return torch.cat([self._attend(*document) for document in zip(*parts, strict=True)]).squeeze(1)
         offsets = (documents.cu_seqlens_q, documents.cu_seqlens_kv)
         longest = (max(documents.query_lengths), max(documents.key_lengths))
@@ -140,32 +141,34 @@ class Attention(torch.nn.Module):
         return self._dropout if self.training else 0.0
 
     def _own_masks(self) -> AbstractContextManager[Any]:
+        """Return a context in which dropout draws masks that are this tensor rank's own."""
         return tensor_parallel.get_cuda_rng_tracker().fork() if self._dropout_now and self._forks else nullcontext()
 
     def _whole_sequence(self, local: Tensor) -> Tensor:
+        """Gather the pieces of all context ranks, in the order of the sequence."""
         size = self._context.size()
         pieces = tensor_parallel.gather_from_sequence_parallel_region(local, group=self._context).chunk(2 * size)
         held = [piece for rank in range(size) for piece in context_pieces(rank, size)]
         return torch.cat([pieces[held.index(piece)] for piece in range(2 * size)])
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """The queries are the last positions of the keys."""
-        square = len(query) == len(key)
-        mask = None if square else causal_lower_right(len(query), len(key))
-        query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
-        if not square or (query.is_cuda and query.dtype == torch.float32):
+        """Attend causally, with the queries at the last positions of the keys."""
+        is_square = len(query) == len(key)
+        mask = None if is_square else causal_lower_right(len(query), len(key))
+        query, key, value = (heads.permute(1, 2, 0, 3) for heads in (query, key, value))
+        if not is_square or (query.is_cuda and query.dtype == torch.float32):
             # Of the GPU's fused kernels only flash takes grouped queries. Without it, torch would store the scores.
-            key, value = (each.repeat_interleave(query.size(1) // each.size(1), dim=1) for each in (key, value))
-        dropout, grouped = self._dropout_now, query.size(1) != key.size(1)
+            key, value = (heads.repeat_interleave(query.size(1) // heads.size(1), dim=1) for heads in (key, value))
+        dropout, is_grouped = self._dropout_now, query.size(1) != key.size(1)
         with self._own_masks():
             output = scaled_dot_product_attention(
-                query, key, value, mask, dropout, is_causal=square, scale=self._scale, enable_gqa=grouped
+                query, key, value, mask, dropout, is_causal=is_square, scale=self._scale, enable_gqa=is_grouped
             )
         return output.permute(2, 0, 1, 3).flatten(2)
 
 
 def _has_flash(query: Tensor) -> bool:
-    """Whether one kernel can take all documents. Without it, each gets a call of its own."""
+    """Whether the flash kernel can take all documents in one call. Without it, each gets a call of its own."""
     if query.is_cpu or query.dtype == torch.float32 or query.size(-1) % 8:
         return False
     sample = query[:8].transpose(0, 1).unsqueeze(0)

@@ -19,7 +19,7 @@ from staffel.train.kernels import tensor_overlap
 ENGINE = "transformer_engine"
 _ALIGNMENT = 64  # megatron starts each parameter in a bucket at a multiple of this.
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
-_FP8_QUESTIONS = {
+_FP8_CHECKS = {
     "tensorwise": "is_fp8_available",
     "blockwise": "is_fp8_block_scaling_available",
     "mxfp8": "is_mxfp8_available",
@@ -47,9 +47,9 @@ def choose_kernels(spec: Spec) -> str:
 
 
 def _require_fp8(recipe: str) -> None:
-    """The engine itself would only assert, in the first step. Older releases cannot be asked."""
-    if ask := getattr(importlib.import_module(f"{ENGINE}.pytorch"), _FP8_QUESTIONS[recipe], None):
-        is_available, reason = ask(return_reason=True)
+    """Refuse a recipe that these GPUs lack, where Transformer Engine can tell. It would assert in the first step."""
+    if check := getattr(importlib.import_module(f"{ENGINE}.pytorch"), _FP8_CHECKS[recipe], None):
+        is_available, reason = check(return_reason=True)
         if not is_available:
             raise InputError(f"These GPUs cannot train in {recipe} fp8. {reason} Use train.precision=bf16.")
 
@@ -102,7 +102,7 @@ def optimizer_config(spec: Spec) -> OptimizerConfig:
         weight_decay=optim.weight_decay,
         clip_grad=optim.clip,
         **_dtype_fields(spec),
-        # From megatron's 2**32, a run skips its first 16 steps or so.
+        # Starting from megatron's 2**32, a run skips its first 16 steps or so.
         initial_loss_scale=2**16,
         use_distributed_optimizer=True,
         overlap_param_gather=spec.parallel.overlap,

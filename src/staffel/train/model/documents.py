@@ -1,4 +1,4 @@
-"""A micro-batch as one row of documents that do not see each other: megatron's packed `thd` form."""
+"""Packs a micro-batch into one row of documents that do not attend to each other: megatron's `thd` form."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -12,46 +12,46 @@ from torch import Tensor
 
 
 def context_pieces(rank: int, size: int) -> tuple[int, int]:
-    """Of a sample's `2 * size` pieces, the two that a context rank holds. megatron's RoPE assumes the same."""
+    """Return which two of a sample's `2 * size` pieces a context rank holds. megatron's RoPE assumes the same."""
     return rank, 2 * size - 1 - rank
 
 
 def held_positions(seq: int, rank: int, size: int) -> NDArray[np.int64]:
-    """The places in a sample of a context rank's tokens."""
+    """Return the positions in a sample of the tokens that a context rank holds."""
     places = np.arange(seq)
     return places if size == 1 else places.reshape(2 * size, -1)[list(context_pieces(rank, size))].ravel()
 
 
 @dataclass
 class Documents(PackedSeqParams):
-    """Transformer Engine reads megatron's fields. The others are for the torch kernels.
+    """The borders of packed documents. Transformer Engine reads megatron's fields, and the torch kernels ours.
 
     On a context rank, a document's queries may be only the last of its keys.
     """
 
     positions: Any = None  # [tokens]: each token's place in its document.
     key_rows: Tensor | None = None  # Where the documents' keys lie among those of all context ranks.
-    # On the host, so that nothing waits for the device to learn them.
+    # These stay on the host, so that nothing waits for the device to learn them.
     query_lengths: tuple[int, ...] = ()
     key_lengths: tuple[int, ...] = ()
 
     def to(self, device: torch.device) -> "Documents":
-        tensors = ((name, it) for name, it in vars(self).items() if isinstance(it, Tensor))
-        moved: dict[str, Any] = {name: it.to(device, non_blocking=True) for name, it in tensors}
+        tensors = ((name, value) for name, value in vars(self).items() if isinstance(value, Tensor))
+        moved: dict[str, Any] = {name: value.to(device, non_blocking=True) for name, value in tensors}
         return dataclasses.replace(self, **moved)
 
 
 def pack(starts: NDArray[np.bool_], rank: int, size: int) -> Documents:
-    """`starts` is [samples, seq], and marks the first tokens of documents. A sample's first token is always one."""
+    """Pack a context rank's documents. `starts` is [samples, seq] and marks their first tokens; a sample starts one."""
     samples, seq = starts.shape
     places = np.arange(starts.size)
     beginnings = np.maximum.accumulate(np.where(starts.ravel() | (places % seq == 0), places, 0))
-    held = [(np.arange(samples)[:, None] * seq + held_positions(seq, each, size)).ravel() for each in range(size)]
-    mine = held[rank]
+    held = [(np.arange(samples)[:, None] * seq + held_positions(seq, holder, size)).ravel() for holder in range(size)]
+    own = held[rank]
     # A run of queries ends with its document, and where the rank's piece does.
-    firsts = np.flatnonzero((beginnings[mine] == mine) | (np.diff(mine, prepend=-2) != 1))
-    query_lengths = np.diff(firsts, append=len(mine))
-    key_starts, key_ends = beginnings[mine[firsts]], mine[firsts] + query_lengths
+    firsts = np.flatnonzero((beginnings[own] == own) | (np.diff(own, prepend=-2) != 1))
+    query_lengths = np.diff(firsts, append=len(own))
+    key_starts, key_ends = beginnings[own[firsts]], own[firsts] + query_lengths
     key_rows = None
     if size > 1:
         rows = np.argsort(np.concatenate(held))
@@ -60,10 +60,10 @@ def pack(starts: NDArray[np.bool_], rank: int, size: int) -> Documents:
         qkv_format="thd",
         cu_seqlens_q=_offsets(query_lengths),
         cu_seqlens_kv=_offsets(key_ends - key_starts),
-        # Only a bound. A steady one spares megatron new RoPE tables, and cuDNN new graphs.
+        # This is only a bound. A steady one spares megatron new RoPE tables, and cuDNN new graphs.
         max_seqlen_q=seq,
         max_seqlen_kv=seq,
-        positions=torch.from_numpy(mine - beginnings[mine]),
+        positions=torch.from_numpy(own - beginnings[own]),
         key_rows=key_rows,
         query_lengths=tuple(query_lengths.tolist()),
         key_lengths=tuple((key_ends - key_starts).tolist()),

@@ -1,4 +1,4 @@
-"""A matrix that does not train, as it is or quantised. Each is widened only for the length of one product."""
+"""Holds LoRA's frozen matrices, plain or quantised. A quantised one is expanded only for one product at a time."""
 
 import importlib.util
 from collections.abc import Callable
@@ -15,15 +15,17 @@ _FILL_NUMBERS = 1 << 24
 
 
 class Matrix:
-    """Not a module, so that megatron gives it no gradient, no cast and no place in a checkpoint."""
+    """A frozen matrix. It is no module, so that megatron gives it no gradient, cast or place in a checkpoint."""
 
     def __init__(self, rows: int, columns: int, dtype: torch.dtype, device: Any) -> None:
         self.shape, self._dtype = (rows, columns), dtype
         # Each has a row for each of the matrix's, so the bits do not depend on how the rows are fused or filled.
-        self.parts = [torch.empty((rows, width), dtype=kind, device=device) for width, kind in self._row(columns)]
+        self.parts = [
+            torch.empty((rows, width), dtype=kind, device=device) for width, kind in self._part_layouts(columns)
+        ]
 
     def fill(self, read: Callable[[range], Tensor]) -> None:
-        """`read` gives rows in fp32."""
+        """Fill the matrix block by block from `read`, which returns rows in fp32."""
         (rows, columns), device = self.shape, self.parts[0].device
         for first in range(0, rows, count := max(1, _FILL_NUMBERS // columns)):
             block = read(range(rows)[first : first + count]).to(device)
@@ -31,13 +33,14 @@ class Matrix:
                 part[first : first + count].copy_(values.view(len(block), -1))
 
     def times(self, inputs: Tensor) -> Tensor:
-        """[tokens, columns] in, and [tokens, rows] out."""
+        """Multiply [tokens, columns] by the transposed matrix, which gives [tokens, rows]."""
         return _Product.apply(inputs, self)
 
     def dense(self) -> Tensor:
         return self.parts[0]
 
-    def _row(self, columns: int) -> list[tuple[int, torch.dtype]]:
+    def _part_layouts(self, columns: int) -> list[tuple[int, torch.dtype]]:
+        """Return the width and the type of each tensor in `parts`."""
         return [(columns, self._dtype)]
 
     def _encode(self, block: Tensor) -> tuple[Tensor, ...]:
@@ -45,13 +48,13 @@ class Matrix:
 
 
 class _Int8(Matrix):
-    """LLM.int8's weights, with one scale a row. The inputs are not quantised, so they need no outlier columns."""
+    """A matrix in LLM.int8's form, with one scale a row. Its inputs are not quantised, so it has no outlier columns."""
 
     def dense(self) -> Tensor:
         codes, scales = self.parts
         return torch.mul(codes, scales, out=torch.empty_like(codes, dtype=self._dtype))
 
-    def _row(self, columns: int) -> list[tuple[int, torch.dtype]]:
+    def _part_layouts(self, columns: int) -> list[tuple[int, torch.dtype]]:
         return [(columns, torch.int8), (1, torch.float32)]
 
     def _encode(self, block: Tensor) -> tuple[Tensor, ...]:
@@ -60,7 +63,7 @@ class _Int8(Matrix):
 
 
 class _Nf4(Matrix):
-    """QLoRA's type. The scales stay in fp32, as transformers has them by default."""
+    """A matrix in QLoRA's NF4 form. The scales stay in fp32, as transformers has them by default."""
 
     def dense(self) -> Tensor:
         codes, scales = self.parts
@@ -69,7 +72,7 @@ class _Nf4(Matrix):
         )
         return bitsandbytes_functional().dequantize_4bit(codes.view(-1, 1), state)
 
-    def _row(self, columns: int) -> list[tuple[int, torch.dtype]]:
+    def _part_layouts(self, columns: int) -> list[tuple[int, torch.dtype]]:
         return [(columns // 2, torch.uint8), (columns // NF4_BLOCK, torch.float32)]
 
     def _encode(self, block: Tensor) -> tuple[Tensor, ...]:
@@ -87,7 +90,7 @@ def kind_of(base: Base) -> type[Matrix]:
 
 
 class _Product(torch.autograd.Function):
-    """Keeps nothing for the backward pass."""
+    """Multiplies by a frozen matrix, and keeps no tensor for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, matrix: Matrix) -> Tensor:

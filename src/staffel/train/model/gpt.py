@@ -38,6 +38,7 @@ class GPT(GPTModel):
             pytorch.replace_forward(self.output_layer, token_losses, true_vocab, z_loss)
 
     def _postprocess(self, hidden_states: Tensor, labels: Tensor, **arguments: Any) -> Tensor:
+        """Hand the labels to the chunked loss. megatron has no public method in which to replace the output layer."""
         if not self._chunks_loss:
             return super()._postprocess(hidden_states=hidden_states, labels=labels, **arguments)
         tied = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
@@ -45,14 +46,14 @@ class GPT(GPTModel):
 
     def compute_language_model_loss(self, labels: Tensor, logits: Tensor) -> Tensor:
         first_id = parallel_state.get_tensor_model_parallel_rank() * logits.size(-1)
-        # Behind autograd's back, which would copy the logits' gradient to zero what is already zero.
+        # This bypasses autograd, which would copy the logits' gradient to zero what is already zero.
         logits.data[..., max(0, self._true_vocab - first_id) :] = MASKED_LOGIT
         if not self._z_loss:
             return self._cross_entropy(labels, logits).unsqueeze(0)
-        # First, since megatron's loss overwrites the logits. Theirs and the target's make the log of the sum.
-        own_logits = _target_logits(logits, labels.t() - first_id).t()
+        # megatron's loss overwrites the logits. logsumexp(logits) = cross-entropy + the target's logit.
+        target_logits = _target_logits(logits, labels.t() - first_id).t()
         losses = self._cross_entropy(labels, logits)
-        return torch.stack([losses, self._z_loss * (losses + own_logits).square()])
+        return torch.stack([losses, self._z_loss * (losses + target_logits).square()])
 
     def _cross_entropy(self, labels: Tensor, logits: Tensor) -> Tensor:
         losses = super().compute_language_model_loss(labels, logits)
@@ -63,16 +64,16 @@ class GPT(GPTModel):
 
 
 def _target_logits(logits: Tensor, targets: Tensor) -> Tensor:
-    """From whichever tensor rank has them. Indexing keeps no logits for its backward pass, where `gather` would."""
-    places = targets.clamp(0, logits.size(-1) - 1)
-    found = logits.flatten(0, 1)[torch.arange(places.numel(), device=logits.device), places.flatten()]
+    """Return the targets' logits, from whichever tensor rank has them. Unlike `gather`, indexing keeps no logits."""
+    local_ids = targets.clamp(0, logits.size(-1) - 1)
+    found = logits.flatten(0, 1)[torch.arange(local_ids.numel(), device=logits.device), local_ids.flatten()]
     return tensor_parallel.reduce_from_tensor_model_parallel_region(
-        found.view(places.shape).float() * (places == targets)
+        found.view(local_ids.shape).float() * (local_ids == targets)
     )
 
 
 def build_chunks(spec: Spec, config: TransformerConfig) -> list[DistributedDataParallel]:
-    """One chunk, or one for each of the stage's turns in an interleaved pipeline."""
+    """Build this rank's model chunks: one, or one for each virtual stage of an interleaved pipeline."""
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     megatron_core.stand_in_for_apex(accumulation.add_product)
     if config.tp_comm_overlap:

@@ -1,4 +1,4 @@
-"""Initial weights that depend on the seed and a weight's name, and never on the layout."""
+"""Draws initial weights that depend on the seed and a weight's name, and never on the layout."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""A linear layer with a frozen matrix and PEFT's adapters, in the place of each of megatron's."""
+"""Replaces megatron's linear layers with ones that have a frozen matrix and PEFT's adapters."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from staffel.train.patches import megatron_core
 
 
 class Linear(torch.nn.Module):
-    """megatron builds it without a matrix, and `adapt` completes it. Its matrix is never split over ranks.
+    """A LoRA layer, which megatron builds without a matrix and `adapt` completes. It is never split over ranks.
 
     Where megatron fuses several of Hugging Face's matrices, each has its own A, B and dropout mask.
     """
@@ -29,26 +29,26 @@ class Linear(torch.nn.Module):
     ) -> None:
         super().__init__()
         self._shape, self._returns_bias = (rows, columns), skip_bias_add
-        self._like: dict[str, Any] = {"dtype": config.params_dtype, "device": torch.cuda.current_device()}
-        self.bias = Parameter(torch.zeros(rows, **self._like)) if bias else None
+        self._tensor_options: dict[str, Any] = {"dtype": config.params_dtype, "device": torch.cuda.current_device()}
+        self.bias = Parameter(torch.zeros(rows, **self._tensor_options)) if bias else None
 
     def adapt(self, key: str, layer: int, adapters: Sequence[Adapter], lora: Lora) -> None:
         self.key, self.layer, self._lora, rank = key, layer, lora, lora.rank or 0
-        self.matrix = frozen.kind_of(lora.base)(*self._shape, **self._like)
+        self.matrix = frozen.kind_of(lora.base)(*self._shape, **self._tensor_options)
         self._rows = {
-            adapter.target: torch.from_numpy(row_indices(adapter.adapted)).to(self._like["device"])
+            adapter.target: torch.from_numpy(row_indices(adapter.adapted)).to(self._tensor_options["device"])
             for adapter in adapters
         }
         # They are this module's own, since its hook is what waits for their update to arrive.
         for target, rows in self._rows.items():
-            self.register_parameter(A + target, Parameter(torch.zeros(rank, self._shape[1], **self._like)))
-            self.register_parameter(B + target, Parameter(torch.zeros(len(rows), rank, **self._like)))
+            self.register_parameter(A + target, Parameter(torch.zeros(rank, self._shape[1], **self._tensor_options)))
+            self.register_parameter(B + target, Parameter(torch.zeros(len(rows), rank, **self._tensor_options)))
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
         flat = inputs.flatten(0, -2)
         outputs = self.matrix.times(flat)
         if self._rows:
-            outputs.addmm_(self._narrowed(flat), self._widening().t(), alpha=self._lora.scale)
+            outputs.addmm_(self._times_a(flat), self._joined_b().t(), alpha=self._lora.scale)
         if self.bias is not None and not self._returns_bias:
             outputs += self.bias
         return outputs.view(*inputs.shape[:-1], -1), self.bias if self._returns_bias else None
@@ -57,16 +57,19 @@ class Linear(torch.nn.Module):
         own, replicas = self.state_dict(keep_vars=True), metadata["dp_cp_group"]
         return make_sharded_tensors_for_checkpoint(own, prefix, {}, sharded_offsets, dp_cp_group=replicas)
 
-    def _narrowed(self, inputs: Tensor) -> Tensor:
-        factors = [getattr(self, A + target) for target in self._rows]
+    def _times_a(self, inputs: Tensor) -> Tensor:
+        """Return the inputs' products with all A matrices, side by side."""
+        matrices = [getattr(self, A + target) for target in self._rows]
         if not (self.training and self._lora.dropout):
-            return inputs @ torch.cat(factors).t()
-        return torch.cat([functional.dropout(inputs, self._lora.dropout, True) @ each.t() for each in factors], 1)
+            return inputs @ torch.cat(matrices).t()
+        return torch.cat([functional.dropout(inputs, self._lora.dropout, True) @ matrix.t() for matrix in matrices], 1)
 
-    def _widening(self) -> Tensor:
-        """The Bs side by side, each in its own rows, so that one product adds them all in megatron's order."""
-        blank = torch.zeros(self._shape[0], self._lora.rank or 0, **self._like)
-        return torch.cat([blank.index_put((rows,), getattr(self, B + it)) for it, rows in self._rows.items()], 1)
+    def _joined_b(self) -> Tensor:
+        """Return the B matrices side by side, each in its rows of megatron's order, for a single product."""
+        blank = torch.zeros(self._shape[0], self._lora.rank or 0, **self._tensor_options)
+        return torch.cat(
+            [blank.index_put((rows,), getattr(self, B + target)) for target, rows in self._rows.items()], 1
+        )
 
 
 def replace_linears(block: TransformerBlockSubmodules) -> None:

@@ -46,4 +46,5 @@ def require_described(shards: list[ShardedTensor], spec: Spec) -> None:
 
 
 def replica_group() -> Any:
+    """Return the group of the ranks that hold the same weights: the data-parallel and the context-parallel ones."""
     return parallel_state.get_data_parallel_group(with_context_parallel=True)

@@ -1,4 +1,4 @@
-"""AdamW: Transformer Engine's FusedAdam with its kernels, and torch's fused update without them."""
+"""Builds AdamW: Transformer Engine's FusedAdam with its kernels, and torch's fused update without them."""
 
 import torch
 

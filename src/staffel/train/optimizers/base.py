@@ -17,7 +17,7 @@ class SliceOptimizer(torch.optim.Optimizer):
 
     def __init__(self, groups: list[Group]) -> None:
         super().__init__([{"params": []}], {})
-        # Assigned, since torch would refuse megatron's slices for being views.
+        # They are assigned, since torch would refuse megatron's slices for being views.
         self.param_groups = groups
 
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The node checks that need torch. The ranks run them as they start, which spares a second import and rendezvous."""
+"""Runs the node checks that need torch. The ranks do so as they start, which spares a second import and rendezvous."""
 
 import os
 import socket
@@ -18,7 +18,7 @@ from staffel.run.heartbeat import Heartbeat
 from staffel.train.telemetry.stopwatch import timed
 from staffel.train.world import RankContext, World
 
-# By whether the device is a GPU. A CPU's cores are shared, so their speed says less.
+# The key is whether the device is a GPU. A CPU's cores are shared, so their speed says less.
 _MATRIX_ROWS = {True: 4096, False: 256}
 _SLOWDOWN = {True: 1.3, False: 4.0}
 _REDUCED_NUMBERS = {True: 1 << 24, False: 1 << 14}
@@ -28,7 +28,7 @@ _TCP_RECEIVED = struct.Struct("128xQ")  # tcpi_bytes_received, in Linux's struct
 
 
 def probe(context: RankContext) -> None:
-    """Collective."""
+    """Check a matrix product and an all-reduce for their results and their speed, and record the speeds. Collective."""
     spec, world = context.spec, context.world
     context.beacon.enter("checks")
     figures: dict[str, Any] = {}
@@ -51,27 +51,28 @@ def _matmul(world: World, beacon: Heartbeat, on_gpu: bool) -> dict[str, float]:
     rows = _MATRIX_ROWS[on_gpu]
     signs = torch.randint(-1, 2, (rows, rows), device=world.device).to(torch.float16 if on_gpu else torch.float32)
     _check_product(signs)
-    best = float("inf")
+    own_seconds = float("inf")
     # A device that only seemed slow, while its clock rose or a neighbour ran, gets further rounds.
     for _ in range(_ROUNDS):
-        best = min(best, product_seconds(signs))
-        everyone = world.gather_numbers(best)
-        usual = statistics.median_low(everyone)
-        if max(everyone) <= usual * _SLOWDOWN[on_gpu]:
+        own_seconds = min(own_seconds, product_seconds(signs))
+        all_seconds = world.gather_numbers(own_seconds)
+        median = statistics.median_low(all_seconds)
+        if max(all_seconds) <= median * _SLOWDOWN[on_gpu]:
             break
-    if best > usual * _SLOWDOWN[on_gpu]:
-        beacon.report_slow(f"its matrix product takes {best / usual:.1f} times as long as the other ranks'")
+    if own_seconds > median * _SLOWDOWN[on_gpu]:
+        beacon.report_slow(f"its matrix product takes {own_seconds / median:.1f} times as long as the other ranks'")
     teraflops = 2 * rows**3 / 1e12
-    return {"median_tflops": round(teraflops / usual, 3), "slowest_tflops": round(teraflops / max(everyone), 3)}
+    return {"median_tflops": round(teraflops / median, 3), "slowest_tflops": round(teraflops / max(all_seconds), 3)}
 
 
 def product_seconds(matrix: torch.Tensor) -> float:
+    """Return the shortest time of several products of the matrix with itself."""
     clocks = [timed(lambda: matrix @ matrix, matrix.device)[1] for _ in range(_PRODUCTS_A_ROUND)]
     return min(seconds() for seconds in clocks)
 
 
 def _check_product(signs: torch.Tensor) -> None:
-    """Small whole numbers multiply exactly in any precision, so the rows' sums must be what they are without it."""
+    """Check the row sums of `signs @ signs`. Small integers multiply exactly in any precision."""
     found = (signs @ signs).sum(1, dtype=torch.float32)
     expected = (signs.float() * signs.sum(1, dtype=torch.float32)).sum(1)
     if not torch.equal(found, expected):
@@ -80,7 +81,7 @@ def _check_product(signs: torch.Tensor) -> None:
 
 def _all_reduce(world: World, on_gpu: bool) -> dict[str, float]:
     numbers = torch.empty(_REDUCED_NUMBERS[on_gpu], dtype=torch.int32, device=world.device)
-    # The first sets up the connections.
+    # The first round sets up the connections.
     for _ in range(2):
         numbers.fill_(world.rank)
         received = tcp_bytes_received()
@@ -94,6 +95,7 @@ def _all_reduce(world: World, on_gpu: bool) -> dict[str, float]:
 
 
 def tcp_bytes_received() -> int:
+    """Return what this process has received over TCP. RDMA bypasses the kernel, so this reveals a fall-back."""
     by_socket = {}
     for link in Path("/proc/self/fd").iterdir():
         with suppress(OSError, struct.error):
@@ -105,7 +107,7 @@ def tcp_bytes_received() -> int:
 def _socket_bytes_received(descriptor: int) -> int:
     copy = os.dup(descriptor)
     try:
-        # As non-blocking, so that Python's default timeout cannot change the flags that the copy shares.
+        # It is wrapped as non-blocking, so that Python's default timeout cannot change the flags that the copy shares.
         wrapped = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, copy)
     except OSError:
         os.close(copy)

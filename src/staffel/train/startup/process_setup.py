@@ -1,4 +1,4 @@
-"""Sets a rank's process up: its collector, its allocator, and the libraries that it must not see."""
+"""Tunes the garbage collector and the allocator of a rank's process."""
 
 import ctypes
 import gc
@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_MOST_FROM_THE_HEAP, _MOST_KEPT = 1 << 25, 1 << 30
+_MMAP_THRESHOLD_BYTES, _TRIM_THRESHOLD_BYTES = 1 << 25, 1 << 30
 
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Around the import of torch and megatron, which every start and restart waits for."""
+    """Pause the garbage collector while torch and megatron are imported, which every start and restart waits for."""
     # Modules make hardly any garbage, and the collector would search them again and again.
     gc.disable()
     try:
@@ -22,7 +22,7 @@ def importing() -> Iterator[None]:
 
 
 def collect_in_step() -> None:
-    """Call it between steps. Left to itself, each rank pauses at another moment, and every other rank waits."""
+    """Collect garbage between steps, and never else. Otherwise each rank pauses at another time, and all wait."""
     gc.collect()
     if gc.isenabled():
         gc.disable()
@@ -31,8 +31,8 @@ def collect_in_step() -> None:
 
 
 def keep_freed_memory() -> None:
-    """For training on the CPU. glibc gives activations back to the kernel, which zeroes them for the next pass."""
+    """Have glibc keep freed activations when training on the CPU, or the kernel zeroes them anew for each pass."""
     with suppress(AttributeError):
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, _MOST_FROM_THE_HEAP)
-        libc.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)
+        libc.mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD_BYTES)
+        libc.mallopt(_M_TRIM_THRESHOLD, _TRIM_THRESHOLD_BYTES)

@@ -23,7 +23,7 @@ from staffel.train.startup.device_checks import probe
 from staffel.train.world import RankContext, World
 
 _OPTIONAL_PACKAGES = ("transformer-engine", "apex", "flash-attn", "triton", "numpy", "bitsandbytes")
-# What each rank compares of touched token files before the first step. The rest is compared when it is read.
+# Before the first step, each rank checksums this much of the touched token files, and the rest as it reads it.
 _START_CHECK_BYTES = 1 << 26
 
 
@@ -41,6 +41,7 @@ def run_startup_checks(context: RankContext, sets: Sequence[Dataset]) -> None:
 
 
 def _report_ranks(attempt: Attempt, world: World) -> None:
+    """Record where each rank runs, and warn if any is not pinned as planned."""
     ranks: list[dict[str, Any]] = world.gather(
         {
             "rank": world.rank,
@@ -78,7 +79,7 @@ def _report_versions(attempt: Attempt, world: World) -> None:
 
 
 def _check_token_files(sets: Sequence[Dataset], world: World) -> None:
-    files = [shard.file for each in sets for shard in each.shards]
+    files = [shard.file for dataset in sets for shard in dataset.shards]
     for file in files[world.rank :: world.size]:
         if not file.is_unchanged():
             raise StorageError(
@@ -90,16 +91,19 @@ def _check_token_files(sets: Sequence[Dataset], world: World) -> None:
 
 
 def _short_of_cores(ranks: list[dict[str, Any]], wanted: int) -> list[str]:
-    """A node shares out the cores that Slurm gave each rank, which should be all of them."""
+    """Describe each node whose ranks have fewer cores between them than were planned."""
     by_host = defaultdict(set)
     for rank in ranks:
         by_host[rank["host"]].update(rank["cores"])
     return [
-        f"the ranks on {host} have {len(own)} cores, not {wanted}" for host, own in by_host.items() if len(own) < wanted
+        f"the ranks on {host} have {len(cores)} cores, not {wanted}"
+        for host, cores in by_host.items()
+        if len(cores) < wanted
     ]
 
 
 def _misplaced(rank: dict[str, Any], planned: dict[str, Any], derived: list[int] | None) -> str | None:
+    """Describe how a rank's cores differ from the plan, or from those that `rank.sh` has derived on its node."""
     planned = planned | {"cores": derived or planned["cores"]}
     if rank["cores"] == planned["cores"] or (planned["cores"] is None and len(rank["cores"]) >= planned["core_count"]):
         return None

@@ -1,4 +1,4 @@
-"""Writes torch's record of this rank's recent collectives when the node's agent rings, also while the rank is stuck."""
+"""Writes torch's record of this rank's recent collectives when the node's agent asks, even if the rank is stuck."""
 
 import os
 import pickle
@@ -9,21 +9,22 @@ from staffel.run.heartbeat import HeartbeatFiles
 from staffel.train.patches import pytorch
 
 
-def serve(post: HeartbeatFiles, *, on_gpu: bool) -> None:
+def serve(files: HeartbeatFiles, *, on_gpu: bool) -> None:
+    """Start a thread that writes the record each time the agent opens this rank's named pipe."""
     if not on_gpu:
         # torch 2.10 keeps none unless it is asked. On GPUs, the job script does that.
         os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
     if dump := pytorch.flight_record_dumper(on_gpu=on_gpu):
-        os.mkfifo(post.path("bell"))
-        threading.Thread(target=_answer, args=(post, dump), name="flight record", daemon=True).start()
+        os.mkfifo(files.path("bell"))
+        threading.Thread(target=_dump_on_request, args=(files, dump), name="flight record", daemon=True).start()
 
 
-def _answer(post: HeartbeatFiles, dump: Callable[..., bytes]) -> None:
+def _dump_on_request(files: HeartbeatFiles, dump: Callable[..., bytes]) -> None:
     while True:
-        post.path("bell").read_bytes()
+        files.path("bell").read_bytes()
         record = dump(includeStackTraces=False)
-        post.path("flight").write_bytes(record)
+        files.path("flight").write_bytes(record)
         entries = pickle.loads(record).get("entries", [])
-        unfinished = [each for each in entries if not each["retired"] and each["state"] != "completed"]
-        first = next((each for each in unfinished if each["state"] == "started"), next(iter(unfinished), None))
-        post.path("pending").write_text(f"{first['profiling_name']} ({first['state']})\n" if first else "\n")
+        unfinished = [entry for entry in entries if not entry["retired"] and entry["state"] != "completed"]
+        first = next((entry for entry in unfinished if entry["state"] == "started"), next(iter(unfinished), None))
+        files.path("pending").write_text(f"{first['profiling_name']} ({first['state']})\n" if first else "\n")

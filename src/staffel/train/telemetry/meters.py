@@ -1,4 +1,4 @@
-"""What each step costs in time, memory and energy."""
+"""Measures what each step costs in time, memory and energy."""
 
 import ctypes
 import math
@@ -19,13 +19,13 @@ _NVML_LIBRARY, _NVML_SUCCESS = "libnvidia-ml.so.1", 0
 
 
 class Meters:
-    """The times are this rank's. Memory and energy are those of all ranks."""
+    """Measures this rank's times, and the memory and energy of all ranks."""
 
     def __init__(self, context: RankContext, clock: StepClock) -> None:
         submission, world = context.attempt.submission, context.world
         self._spec, self._world, self._clock = context.spec, world, clock
-        rated = submission.read("gpu")["tflops"] * 1e12 if submission.has("gpu") else math.nan
-        self._seconds_at_peak = step_flops(self._spec) / (world.size * rated)
+        peak_flops = submission.read("gpu")["tflops"] * 1e12 if submission.has("gpu") else math.nan
+        self._seconds_at_peak = step_flops(self._spec) / (world.size * peak_flops)
         self._read_joules = _energy_counter(world.device)
         self._joules = _or_nan(self._read_joules)
         self._started = self._ended = time.monotonic()
@@ -41,10 +41,12 @@ class Meters:
         self._data_seconds = time.monotonic() - self._started
 
     def end_step(self, batch_size: int) -> dict[str, Any]:
-        """Collective. Returns the fields of the step's line of metrics."""
+        """Return the step's costs as fields of its line of metrics. Collective."""
         before, self._joules = self._joules, _or_nan(self._read_joules)
         # This waits for a GPU to end the step, and so comes before the clocks.
-        peak_bytes, joules = self._of_all(_or_nan(lambda: _peak_bytes(self._world.device)), self._joules - before)
+        peak_bytes, joules = self._reduce_over_ranks(
+            _or_nan(lambda: _peak_bytes(self._world.device)), self._joules - before
+        )
         parts = self._clock.parts()
         between, self._ended = self._started - self._ended, time.monotonic()
         seconds, tokens = self._ended - self._started, batch_size * self._spec.model.seq
@@ -60,8 +62,8 @@ class Meters:
         }
         return {name: round(value, 4) if math.isfinite(value) else None for name, value in fields.items()}
 
-    def _of_all(self, peak_bytes: float, joules: float) -> tuple[float, float]:
-        """The most of the one and the sum of the other, in one collective. A rank's NaN makes the whole unknown."""
+    def _reduce_over_ranks(self, peak_bytes: float, joules: float) -> tuple[float, float]:
+        """Return the ranks' highest peak and total energy, in one collective. One rank's NaN makes a figure NaN."""
         values = torch.zeros(self._world.size + 1, dtype=torch.float64)
         # A counter that has been reset says nothing about this step.
         values[self._world.rank], values[-1] = peak_bytes, joules if joules >= 0 else math.nan
@@ -72,10 +74,10 @@ class Meters:
 
 
 class EnergyCounter:
-    """Found by UUID, since NVML numbers all of a node's GPUs, and CUDA only the visible ones."""
+    """Reads a GPU's energy from NVML. It goes by UUID, since NVML also numbers the GPUs that CUDA hides."""
 
     def __init__(self, uuid: str) -> None:
-        """Raises OSError where there is no library, or it does not know the GPU."""
+        """Open the GPU, or raise OSError if the driver's library is missing or does not know it."""
         self._nvml, self._handle = ctypes.CDLL(_NVML_LIBRARY), ctypes.c_void_p()
         name = f"GPU-{uuid.removeprefix('GPU-')}"
         status = self._nvml.nvmlInit_v2()
@@ -84,7 +86,7 @@ class EnergyCounter:
             raise OSError(f"NVML does not open {name}: error {status}")
 
     def joules(self) -> float:
-        """Since the driver was loaded. NaN where the GPU does not say, as before Volta."""
+        """Return the energy used since the driver was loaded, or NaN if the GPU does not say, as before Volta."""
         millijoules = ctypes.c_uint64()
         status = self._nvml.nvmlDeviceGetTotalEnergyConsumption(self._handle, ctypes.byref(millijoules))
         return millijoules.value / 1000 if status == _NVML_SUCCESS else math.nan
@@ -104,7 +106,7 @@ def _peak_bytes(device: torch.device) -> float:
 
 
 def _or_nan(meter: Callable[[], float]) -> float:
-    """No reading is worth a run."""
+    """Return the meter's reading, or NaN if it fails. A broken meter must not end a run."""
     try:
         return meter()
     except Exception:

@@ -1,4 +1,4 @@
-"""Traces the steps that the spec names, and keeps a picture of a GPU's memory when that runs out."""
+"""Traces the steps that the spec names, and writes a snapshot of a GPU's memory when that runs out."""
 
 import importlib
 import time
@@ -22,7 +22,7 @@ _MEMORY_EVENTS = 100_000
 
 
 class Profiler:
-    """Every rank keeps to its steps, also those that only wait for the traced ones."""
+    """Traces the chosen ranks. Every rank calls it, since the others wait while a trace is written."""
 
     def __init__(self, context: RankContext, clock: StepClock) -> None:
         attempt, spec, world = context.attempt, context.spec, context.world
@@ -42,7 +42,7 @@ class Profiler:
         self._is_on = True
         if self._is_chosen:
             tool = _nsight if self._spec.profile.tool == "nsys" else _torch_profiler
-            with self._only_warning():
+            with self._warning_on_error():
                 self._clock.marker = self._trace.enter_context(tool(self._path, self._world.device))
 
     def after(self, step: int) -> None:
@@ -50,13 +50,13 @@ class Profiler:
             self.finish()
 
     def finish(self) -> None:
-        """Collective. A failed step writes no trace, since that could hang and hide the failure."""
+        """Write the trace, if one is open. Collective. A failed step skips this, which could hang and hide it."""
         if not self._is_on:
             return
         # Of all phases, the watchdog waits longest for this one.
         self._beacon.enter("load")
         self._is_on, self._clock.marker = False, nullcontext
-        with self._only_warning():
+        with self._warning_on_error():
             self._trace.close()
         if self._is_chosen and (path := _written(self._path)):
             self._attempt.record(events.Profiled(rank=self._world.rank, path=str(path)))
@@ -64,7 +64,7 @@ class Profiler:
         self._world.barrier()
 
     @contextmanager
-    def _only_warning(self) -> Iterator[None]:
+    def _warning_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -83,7 +83,7 @@ def _torch_profiler(path: Path, device: torch.device) -> Iterator[Marker]:
 
 @contextmanager
 def _nsight(path: Path, device: torch.device) -> Iterator[Marker]:
-    """The job script has started this rank under nsys, which records for as long as the outer range is open."""
+    """Open the NVTX range during which nsys records. The job script has started this rank under nsys."""
     on_gpu = device.type == "cuda"
     # A torch without CUDA has no NVTX.
     marker = torch.cuda.nvtx.range if on_gpu else importlib.import_module("nvtx").annotate
@@ -100,13 +100,13 @@ def _nsight(path: Path, device: torch.device) -> Iterator[Marker]:
 
 
 def _written(path: Path) -> Path | None:
-    """Where its importer cannot start, as in a slim image, nsys leaves the raw stream."""
-    return next((each for each in (path, path.with_suffix(".qdstrm")) if each.exists()), None)
+    """Return the trace's file, if it exists. Where its importer cannot start, nsys leaves only the raw stream."""
+    return next((file for file in (path, path.with_suffix(".qdstrm")) if file.exists()), None)
 
 
 @contextmanager
 def memory_snapshot(context: RankContext) -> Iterator[None]:
-    """It is written before the failure is reported, since the ranks are killed soon after that."""
+    """Write a snapshot if the GPU's memory runs out. The ranks are killed soon after the failure is reported."""
     if context.spec.profile.memory and context.world.device.type == "cuda":
         pytorch.record_memory_history(stacks="python", max_entries=_MEMORY_EVENTS)
     try:

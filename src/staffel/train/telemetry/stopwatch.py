@@ -14,7 +14,7 @@ Marker = Callable[[str], AbstractContextManager[Any]]
 
 
 def timed(work: Callable[[], T], device: torch.device) -> tuple[T, Callable[[], float]]:
-    """The result, and a function that gives the seconds. Only that function waits for a GPU."""
+    """Run `work`, and return its result and a function that gives its seconds. Only that function waits for a GPU."""
     if device.type != "cuda":
         started = time.perf_counter()
         result, seconds = work(), time.perf_counter() - started
@@ -43,6 +43,8 @@ class StepClock:
         self._laps.clear()
 
     def timing(self, part: Part, work: Callable[..., T]) -> Callable[..., T]:
+        """Wrap `work` so that its time counts for this part of the step."""
+
         def timed_work(*arguments: Any, **options: Any) -> T:
             with self.marker(part):
                 result, lap = timed(lambda: work(*arguments, **options), self._device)
@@ -52,11 +54,11 @@ class StepClock:
         return timed_work
 
     def parts(self) -> dict[str, float]:
-        """Backward is what remains of megatron's schedule, and so includes the waits for other stages."""
+        """Return each part's seconds. Backward is the rest of the schedule, with the waits for other stages."""
         forward, gradients, schedule, optimizer = (sum(lap() for lap in self._laps[part]) for part in get_args(Part))
         backward = schedule - forward - gradients
         return {"forward": forward, "backward": backward, "gradients": gradients, "optimizer": optimizer}
 
     def last_forward_seconds(self) -> float:
-        """The first pass would include the wait for other replicas' weights."""
+        """Return the time of the step's last forward pass. The first includes the wait for other replicas' weights."""
         return self._laps["forward"][-1]()

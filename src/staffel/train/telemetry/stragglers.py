@@ -1,4 +1,4 @@
-"""Names ranks that are slower than their peers for a long time. Step times cannot: every rank has the same."""
+"""Finds ranks whose forward passes are persistently slow. Step times cannot show them: every rank has the same."""
 
 import statistics
 import time
@@ -25,30 +25,30 @@ class Stragglers:
             context.files,
         )
         self._seconds = 0.0
-        self._opened = time.monotonic()
+        self._window_started = time.monotonic()
         self._windows_slow: Counter[int] = Counter()
-        self._named: set[int] = set()
+        self._reported: set[int] = set()
 
     def add(self, forward_seconds: float) -> None:
         self._seconds += forward_seconds
 
     def is_due(self) -> bool:
-        return self._spec.data_parallel > 1 and time.monotonic() - self._opened > _WINDOW_SECONDS
+        return self._spec.data_parallel > 1 and time.monotonic() - self._window_started > _WINDOW_SECONDS
 
     def compare(self) -> None:
-        """Collective."""
-        everyone = self._world.gather_numbers(self._seconds)
-        self._seconds, self._opened = 0.0, time.monotonic()
+        """Compare the ranks' times since the last call, and report any that have been slow for long. Collective."""
+        all_seconds = self._world.gather_numbers(self._seconds)
+        self._seconds, self._window_started = 0.0, time.monotonic()
         if not self._files:
             return
-        slow = slowdowns(everyone, self._spec.parallel.pipeline, _SLOWDOWN[self._spec.on_gpus])
+        slow = slowdowns(all_seconds, self._spec.parallel.pipeline, _SLOWDOWN[self._spec.on_gpus])
         self._windows_slow = Counter({rank: self._windows_slow[rank] + 1 for rank in slow})
-        ranks = [rank for rank in slow if self._windows_slow[rank] >= _WINDOWS_IN_A_ROW and rank not in self._named]
+        ranks = [rank for rank in slow if self._windows_slow[rank] >= _WINDOWS_IN_A_ROW and rank not in self._reported]
         if ranks:
-            self._named.update(ranks)
-            self._files.later(partial(self._name, ranks, max(slow[rank] for rank in ranks)))
+            self._reported.update(ranks)
+            self._files.later(partial(self._report, ranks, max(slow[rank] for rank in ranks)))
 
-    def _name(self, ranks: list[int], slowdown: float) -> None:
+    def _report(self, ranks: list[int], slowdown: float) -> None:
         places = self._attempt.ranks()
         hosts = sorted({places[rank]["host"] for rank in ranks})
         self._attempt.record(events.Slow(ranks=ranks, hosts=hosts, slowdown=round(slowdown, 2)))
@@ -59,8 +59,8 @@ class Stragglers:
 
 
 def slowdowns(seconds: Sequence[float], stages: int, threshold: float) -> dict[int, float]:
-    """The ranks above `threshold` times their pipeline stage's median. megatron numbers ranks stage by stage."""
+    """Return the slowdowns above `threshold`, against each stage's median. megatron numbers ranks stage by stage."""
     size = len(seconds) // stages
     medians = [statistics.median_low(seconds[stage * size :][:size]) for stage in range(stages)]
-    ratios = {rank: own / medians[rank // size] for rank, own in enumerate(seconds)}
+    ratios = {rank: rank_seconds / medians[rank // size] for rank, rank_seconds in enumerate(seconds)}
     return {rank: ratio for rank, ratio in ratios.items() if ratio > threshold}
