@@ -21,7 +21,7 @@ from staffel.data.tokenfile import write_index
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
 from staffel.submit.transaction import submit_unqueued
-from staffel.train.batches import Batches
+from staffel.train.batches import BatchReader
 
 SHARDS, SHARD_TOKENS, DOCUMENTS = 1000, 4 * 10**9, 10_000
 
@@ -36,15 +36,15 @@ def write_shards():
 
 
 def first_batch(submission, step):
-    spec, sets = submission.spec(), open_datasets(submission)
-    assert all(shard.file.is_unchanged() for each in sets for shard in each.shards)
+    spec, datasets = submission.spec(), open_datasets(submission)
+    assert all(shard.file.is_unchanged() for each in datasets for shard in each.shards)
     position = (
         DataPosition()
-        .with_blend(initial_blend(sets))
+        .with_blend(initial_blend(datasets))
         .advanced(step * spec.train.global_batch)
-        .with_blend(initial_blend(sets))
+        .with_blend(initial_blend(datasets))
     )
-    assert Batches(spec, sets, position).training(position.samples).tokens.shape == (1024, 4096)
+    assert BatchReader(spec, datasets, position).training(position.samples).tokens.shape == (1024, 4096)
 
 
 def main(directory):
@@ -54,7 +54,7 @@ def main(directory):
     torch.distributed.init_process_group("gloo", "file://" + str(Path("store").absolute()), rank=0, world_size=1)
     parallel_state.initialize_model_parallel()
     blend = ", ".join(f"{{name: s{tens}, path: '{tens:02}?', weight: {tens + 1.5}}}" for tens in range(SHARDS // 10))
-    overrides = ["site=local", "job.nodes=1", "parallel={tensor: 1, pipeline: 1}", f"data.sets=[{blend}]"]
+    overrides = ["site=local", "job.nodes=1", "parallel={tensor: 1, pipeline: 1}", f"data.datasets=[{blend}]"]
     overrides.append("validation.split=0.005")
     with tempfile.TemporaryDirectory() as workshop:
         submission = submit_unqueued(

@@ -28,9 +28,9 @@ from staffel.plan.checkpoint_cost import index_bytes
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.manifest import OPTIMIZER
 from staffel.train.checkpoint import state, writer
-from staffel.train.checkpoint.checkpoint_index import Entry
+from staffel.train.checkpoint.checkpoint_index import IndexEntry
 from staffel.train.checkpoint.saver import Saver
-from staffel.train.checkpoint.slices import boxes_of
+from staffel.train.checkpoint.slices import cut_into_boxes
 from staffel.train.model.shards import shards_by_parameter
 from staffel.train.progress import Progress
 from staffel.train.world import World
@@ -53,7 +53,7 @@ def shares_of_replicas(submission, first_rank):
                     buffer.param_index_map, owned, start
                 ).items():
                     flat = range(ranges["param"].start, ranges["param"].end)
-                    for box, _ in boxes_of(parameter, shards[parameter], flat):
+                    for box, _ in cut_into_boxes(parameter, shards[parameter], flat):
                         entries += [] if box.is_duplicate else entries_of(box, rank)
         shares[rank] = pickle.dumps(entries)
     return shares
@@ -66,7 +66,7 @@ def entries_of(box, rank):
     for key, dtype in keys.items():
         name = writer.file_name(OPTIMIZER if key.startswith(OPTIMIZER) else "", rank)
         size_bytes = math.prod(box.shape) * dtype.itemsize
-        yield Entry(key, dtype, box.whole_shape, box.corner, box.shape, name, 1 << 24, size_bytes)
+        yield IndexEntry(key, dtype, box.whole_shape, box.corner, box.shape, name, 1 << 24, size_bytes)
 
 
 def stalls_of_rank_0(submission, shares):

@@ -38,7 +38,7 @@ def staffel_step(spec, ids):
     trainer = Trainer(spec, "torch", CPU)
     initialise(state.weights(trainer), spec)
     batch = Batch(ids[:, :-1].contiguous(), ids[:, 1:].contiguous(), torch.ones(len(ids), 1), spec.tokens_per_step)
-    return lambda: (trainer.step(1, batch), process_setup.collect_in_step())
+    return lambda: (trainer.step(1, batch), process_setup.collect_garbage())
 
 
 def baseline_step(kind, spec, ids):

@@ -30,7 +30,7 @@ from torch.utils._pytree import tree_leaves
 from staffel.data.corpus.datasets import initial_blend
 from staffel.train.checkpoint.saver import Saver
 from staffel.train.kernels import torch_kernels
-from staffel.train.loop import Loop
+from staffel.train.loop import TrainingLoop
 from staffel.train.model import config
 from staffel.train.progress import Progress
 
@@ -82,9 +82,9 @@ class Traced(Exception):
 
 
 def staffel_step(submission, rank):
-    context, trainer, sets = full_size.pretended_rank(submission, rank)
+    context, trainer, datasets = full_size.pretended_rank(submission, rank)
     trace = Trace(submission.run.path)
-    loop = Loop(context, trainer, Saver(context, trainer, None, {}), sets)
+    loop = TrainingLoop(context, trainer, Saver(context, trainer, None, {}), datasets)
 
     def step(number, batch, original=trainer.step):
         if number == TRACED_STEP:
@@ -96,7 +96,7 @@ def staffel_step(submission, rank):
 
     trainer.step = step
     with probes.DeviceCheck(), suppress(Traced):
-        loop.run(Progress().reading(initial_blend(sets), []))
+        loop.run(Progress().with_blend(initial_blend(datasets), []))
     return trace.counts()
 
 

@@ -17,8 +17,8 @@ def submission_of(lab, spec):
 
 def pretended_rank(submission, rank):
     """Return the rank's context, its trainer and its datasets."""
-    spec, sets, _ = without_a_host(submission, rank)
+    spec, datasets, _ = without_a_host(submission, rank)
     attempt = submission.run.begin_attempt(submission)
-    # A real rank's beacon is in its node's memory.
-    beacon = Heartbeat(HeartbeatFiles(submission.run.path.with_name("beacons"), rank))
-    return RankContext(attempt, spec, World(rank, spec.ranks, META), beacon), Trainer(spec, "torch", META), sets
+    # A real rank's heartbeat is in its node's memory.
+    heartbeat = Heartbeat(HeartbeatFiles(submission.run.path.with_name("beacons"), rank))
+    return RankContext(attempt, spec, World(rank, spec.ranks, META), heartbeat), Trainer(spec, "torch", META), datasets

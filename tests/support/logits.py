@@ -57,13 +57,13 @@ def batch_of_step(submission, step):
     from staffel.data.corpus.datasets import initial_blend, open_datasets
     from staffel.data.corpus.sample_order import DataPosition
     from staffel.train import world
-    from staffel.train.batches import Batches
+    from staffel.train.batches import BatchReader
     from support.probes import alone
 
-    spec, sets = submission.spec(), open_datasets(submission)
+    spec, datasets = submission.spec(), open_datasets(submission)
     alone()
     world.form_groups(spec)
-    batch = Batches(spec, sets, DataPosition().with_blend(initial_blend(sets))).training(
+    batch = BatchReader(spec, datasets, DataPosition().with_blend(initial_blend(datasets))).training(
         (step - 1) * spec.train.global_batch
     )
     return batch.tokens.tolist(), batch.labels.tolist()

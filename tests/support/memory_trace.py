@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from staffel.train import trainer, world
 from staffel.train.batches import Batch
-from staffel.train.checkpoint.init_from import draw_weights
+from staffel.train.checkpoint.init_from import draw_random_weights
 from staffel.train.kernels import chunked_loss, torch_kernels
 from staffel.train.model.config import transformer_config
 from staffel.train.model.gpt import build_chunks
@@ -74,7 +74,7 @@ def real_bytes(spec):
 def trainer_alone(spec):
     alone()
     world.form_groups(spec)
-    draw_weights(subject := trainer.Trainer(spec, "torch", torch.device("cpu")))
+    draw_random_weights(subject := trainer.Trainer(spec, "torch", torch.device("cpu")))
     return subject
 
 

@@ -19,7 +19,7 @@ from staffel.data.corpus.datasets import Dataset, initial_blend
 from staffel.data.corpus.sample_order import DataPosition
 from staffel.run.checkpoints import committed
 from staffel.train import trainer, world
-from staffel.train.batches import Batch, Batches
+from staffel.train.batches import Batch, BatchReader
 from staffel.train.checkpoint import restore, state
 from staffel.train.kernels import torch_kernels
 from staffel.train.model.config import transformer_config
@@ -105,14 +105,14 @@ def parameters_of_rank(spec, rank):
 
 def step_off_the_host(submission, rank, planted=None):
     """Initialise, train and validate. Returns how many operations were checked."""
-    spec, sets, batches = without_a_host(submission, rank)
+    spec, datasets, batches = without_a_host(submission, rank)
     _plant(planted)
     with DeviceCheck() as check:
         subject = trainer.Trainer(spec, "torch", META)
         initialise(state.weights(subject), spec)
         subject.step(1, batches.training(0))
-        subject.evaluate(batches.validation(sets[0]))
-        world.World(rank, spec.ranks, META).anyone(False)
+        subject.evaluate(batches.validation(datasets[0]))
+        world.World(rank, spec.ranks, META).any_rank(False)
     return check.operations
 
 
@@ -139,8 +139,8 @@ def without_a_host(submission, rank):
     # The fake group has no batches for this device, and torch cannot make this mask under a dispatch mode.
     dist.batch_isend_irecv = lambda batch: [each.op(each.tensor, each.peer, each.group) for each in batch]
     torch_kernels.causal_lower_right = lambda queries, keys: torch.ones(queries, keys, dtype=torch.bool, device=META)
-    sets = [Dataset.from_json(each) for each in submission.read("data")]
-    return spec, sets, Batches(spec, sets, DataPosition().with_blend(initial_blend(sets)))
+    datasets = [Dataset.from_json(each) for each in submission.read("data")]
+    return spec, datasets, BatchReader(spec, datasets, DataPosition().with_blend(initial_blend(datasets)))
 
 
 def _plant(fault):

@@ -48,9 +48,9 @@ def kill_before_commit(step):
 
 def instruct_during(step, write):
     """Have `write(run_dir)` leave an instruction in this step, which lasts until rank 0's thread has read it."""
-    from staffel.train.loop import Loop
+    from staffel.train.loop import TrainingLoop
 
-    original = Loop._agree
+    original = TrainingLoop._agree
 
     def hooked(loop, progress, *rest):
         if progress.step == step and loop._files:
@@ -58,7 +58,7 @@ def instruct_during(step, write):
             loop._files.wait()
         return original(loop, progress, *rest)
 
-    Loop._agree = hooked
+    TrainingLoop._agree = hooked
 
 
 def stop_during(step):
@@ -99,9 +99,9 @@ def failing_writes(step, times):
 
 
 def slow_writes(seconds):
-    from staffel.train.checkpoint.writer import Writer
+    from staffel.train.checkpoint.writer import CheckpointWriter
 
-    Writer._write_files = _delayed(Writer._write_files, seconds)
+    CheckpointWriter._write_files = _delayed(CheckpointWriter._write_files, seconds)
 
 
 def record_samples(path):
@@ -188,15 +188,15 @@ def wrong_sums():
 
 def bad_batch(first_sample, weight):
     """The batch that starts at this sample has its losses multiplied, whichever step meets it."""
-    from staffel.train.batches import Batches
+    from staffel.train.batches import BatchReader
 
-    original = Batches._read_training
+    original = BatchReader._read_training
 
     def hooked(batches, samples):
         batch = original(batches, samples)
         return dataclasses.replace(batch, weights=batch.weights * weight) if samples.start == first_sample else batch
 
-    Batches._read_training = hooked
+    BatchReader._read_training = hooked
 
 
 def watch_weights(path):
@@ -284,7 +284,7 @@ def slow_parts(data_seconds, forward_seconds, optimizer_seconds):
     from staffel.train import batches, trainer
 
     for owner, name, seconds in (
-        (batches.Batches, "training", data_seconds),
+        (batches.BatchReader, "training", data_seconds),
         (trainer, "_forward", forward_seconds),
         (trainer.Trainer, "_update", optimizer_seconds),
     ):

@@ -7,7 +7,7 @@ import torch
 
 from staffel.run.checkpoints import committed
 from staffel.train import trainer, world
-from staffel.train.batches import batch_of
+from staffel.train.batches import make_batch
 from staffel.train.checkpoint import restore
 from staffel.train.kernels import torch_kernels
 from staffel.train.patches import pytorch
@@ -24,7 +24,7 @@ def token_losses_of(run, step, rows):
     restore.restore(subject, checkpoint)
     found = []
     for starts in (np.roll(rows[:, :-1] == spec.data.eod, 1, axis=1), None):
-        batch = batch_of(spec, rows, np.ones((len(rows), 1), np.float32), starts, None)
+        batch = make_batch(spec, rows, np.ones((len(rows), 1), np.float32), starts, None)
         with torch.no_grad():
             losses, _ = trainer._forward(None, batch.micro_batches(len(rows)), subject.chunks[0])
         found.append(losses[0].reshape(len(rows), -1).numpy())

@@ -206,7 +206,7 @@ def test_tensor_overlap_is_on_where_the_engine_can_do_it(teuken, engine, wish, h
     engine.cpp_extensions.device_supports_multicast.return_value = has_multicast
     engine.cpp_extensions.ubuf_built_with_mpi.return_value = needs_mpi
     teuken.parallel.tensor_overlap = wish
-    assert tensor_overlap.is_wanted(teuken) == overlaps
+    assert tensor_overlap.is_enabled(teuken) == overlaps
     assert ("UB_SKIPMC" in os.environ) == (overlaps and not has_multicast)
 
 
@@ -216,11 +216,11 @@ def test_tensor_overlap_is_on_where_the_engine_can_do_it(teuken, engine, wish, h
 )
 def test_tensor_overlap_is_off_for_fp8_that_the_buffers_cannot_carry(teuken, engine, recipe, seq, overlaps):
     teuken.train.precision, teuken.model.seq, teuken.megatron = "fp8", seq, {"fp8_recipe": recipe}
-    assert tensor_overlap.is_wanted(teuken) == overlaps
+    assert tensor_overlap.is_enabled(teuken) == overlaps
     if not overlaps:
         teuken.parallel.tensor_overlap = True
         with pytest.raises(InputError, match=recipe):
-            tensor_overlap.is_wanted(teuken)
+            tensor_overlap.is_enabled(teuken)
 
 
 @pytest.mark.parametrize("setting", ["recompute=selective", "recompute=full", "recompute=none", "virtual_pipeline=2"])

@@ -64,7 +64,7 @@ def compile_in_another_thread(fails_at_the_start):
 
     real, add_one = torch.compile, lambda values: values + 1
     torch.compile = partial(real, backend=broken if fails_at_the_start else "eager")
-    reason = compiling.turn_on(torch.device("cpu"))
+    reason = compiling.enable(torch.device("cpu"))
     torch.compile = partial(real, backend=broken)
     # megatron's own functions are wrapped as it is imported.
     function = torch.compile(add_one) if fails_at_the_start else compiling.fused(add_one)

@@ -22,7 +22,7 @@ from staffel.run.directory import Run
 from staffel.spec.findings import Findings
 from staffel.storage.archive import Archive
 from staffel.submit.existing_run.restore import Recall
-from staffel.train.model.frozen import kind_of
+from staffel.train.model.frozen import matrix_class
 from staffel.train.patches.imports import bitsandbytes_functional
 
 SHAPE = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 120, "eos_token_id": None}
@@ -108,7 +108,7 @@ def test_peft_loads_the_adapter_with_the_trainers_logits(lab, base, tmp_path, ki
 def test_the_export_rounds_each_weight_of_the_base_as_the_trainer_does(kind, stored):
     weights = (0.02 * torch.randn(512, 1024, generator=torch.Generator().manual_seed(0))).to(stored).float()
     weights[3], weights[4, :64] = 0, 0
-    matrix = kind_of(kind)(*weights.shape, torch.float32, "cpu")
+    matrix = matrix_class(kind)(*weights.shape, torch.float32, "cpu")
     matrix.fill(lambda rows: weights[rows.start : rows.stop])
     assert torch.equal(torch.from_numpy(quantise_and_widen(weights.numpy(), kind)), matrix.dense())
 

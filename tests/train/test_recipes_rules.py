@@ -22,7 +22,7 @@ from staffel.spec.schema.trainer import BatchRamp, Optim, Spec
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
 from staffel.submit.summary.overview import cautions, summary
-from staffel.train.loop import Loop
+from staffel.train.loop import TrainingLoop
 from staffel.train.progress import Progress
 from staffel.workloads.megatron.carried_over import inherit
 
@@ -67,16 +67,17 @@ def test_the_plan_counts_a_ramps_short_steps_and_offers_only_layouts_that_suit_i
 
 
 def test_the_watchdog_and_the_deadline_hear_of_a_larger_batch_before_it_runs():
-    beacon = Heartbeat.__new__(Heartbeat)
-    beacon._durations = {"step": deque([2.0]), "first step": deque()}
-    loop = SimpleNamespace(_spec=ramped(2, 62, 8, 64), _beacon=beacon)
-    assert Loop._expect_next_step(loop, Progress(1, 8, last_batch_size=2), 2.0) == beacon.longest_step_seconds == 64
+    heartbeat = Heartbeat.__new__(Heartbeat)
+    heartbeat._durations = {"step": deque([2.0]), "first step": deque()}
+    loop = SimpleNamespace(_spec=ramped(2, 62, 8, 64), _heartbeat=heartbeat)
+    seconds = TrainingLoop._expect_next_step(loop, Progress(1, 8, last_batch_size=2), 2.0)
+    assert seconds == heartbeat.longest_step_seconds == 64
 
 
 def test_the_loss_of_a_new_phase_is_not_held_against_the_old_one():
     spec, progress, remembered = ramped(None, None, None, 4), Progress(), []
     for _ in range(5):
-        progress = progress.reading({"a": 1}, []).following([(0, {"a": 1}), (4, {"b": 1}), (14, {"a": 1})])
+        progress = progress.with_blend({"a": 1}, []).with_blend_schedule([(0, {"a": 1}), (4, {"b": 1}), (14, {"a": 1})])
         remembered.append(len(progress.comparable_losses(spec)))
         progress = progress.after_step(spec, 1.0, 1.0)
     assert remembered == [0, 0, 1, 0, 1]

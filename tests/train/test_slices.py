@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from megatron.core.dist_checkpointing import ShardedTensor
 
-from staffel.train.checkpoint.slices import boxes_of
+from staffel.train.checkpoint.slices import cut_into_boxes
 
 LAYERS, LAYER, RANKS, RANK = 3, 1, 2, 1
 
@@ -20,7 +20,7 @@ def test_the_boxes_hold_exactly_the_numbers_of_the_flat_slice(rows, columns, spl
     shard = ShardedTensor.from_rank_offsets("key", parameter, *offsets, replica_id=(0, 0, 5), prepend_axis_num=1)
     start, stop = sorted(data.draw(st.integers(0, parameter.numel())) for _ in range(2))
 
-    boxes = list(boxes_of(parameter, [shard], range(start, stop)))
+    boxes = list(cut_into_boxes(parameter, [shard], range(start, stop)))
     assert len(boxes) <= 3
     assert [index for _, flat in boxes for index in flat] == list(range(start, stop))
     for box, flat in boxes:

@@ -11,33 +11,33 @@ from staffel.errors import LASTING_ERRNOS, StaffelError
 from staffel.run.directory import Attempt, Submission
 from staffel.run.heartbeat import Heartbeat, HeartbeatFiles
 from staffel.train.patches.imports import prepare_for_megatron
-from staffel.train.startup.process_setup import importing
+from staffel.train.startup.process_setup import collector_paused
 
 
 def main(submission: str) -> int:
     """Run the task that `STAFFEL_TASK` names, report any failure in the heartbeat, and return the exit status."""
     attempt = Attempt(Submission.of_this_job(Path(submission)), int(os.environ["STAFFEL_ATTEMPT"]))
     # The heartbeat starts before torch is imported, since that import can hang too.
-    beacon = Heartbeat(HeartbeatFiles(Path(os.environ["STAFFEL_BEACONS"]), int(os.environ["RANK"])))
+    heartbeat = Heartbeat(HeartbeatFiles(Path(os.environ["STAFFEL_BEACONS"]), int(os.environ["RANK"])))
     try:
         prepare_for_megatron(on_gpus=attempt.submission.spec().on_gpus)
-        with importing():
+        with collector_paused():
             from staffel.train import rank
 
         tasks = {"train": rank.train, "replay": rank.replay, "compare_kernels": rank.compare_kernels}
-        tasks[os.environ["STAFFEL_TASK"]](attempt, beacon)
+        tasks[os.environ["STAFFEL_TASK"]](attempt, heartbeat)
     # torch's CheckpointException is not an Exception.
     except BaseException as error:
         # The log may lie on the very disk that is full.
         with suppress(OSError):
             print(error if isinstance(error, StaffelError) else traceback.format_exc(), file=sys.stderr)
-        beacon.fail(*_explained(error))
+        heartbeat.fail(*_classify(error))
         return 1
-    beacon.enter("done")
+    heartbeat.enter("done")
     return 0
 
 
-def _explained(error: BaseException) -> tuple[str, str, str]:
+def _classify(error: BaseException) -> tuple[str, str, str]:
     """Return the cause, whether a restart can help, and the detail. The supervisor diagnoses unknown causes."""
     if isinstance(error, StaffelError):
         return error.cause, error.retry, str(error)

@@ -15,10 +15,10 @@ from staffel.data.corpus.packing import PackedExamples
 from staffel.data.corpus.sample_order import DataPosition, SampleOrder, derive_seed, permute
 from staffel.spec import batch_ramp
 from staffel.spec.schema.trainer import Spec
-from staffel.train.model.documents import Documents, held_positions, pack
+from staffel.train.model.documents import PackedDocuments, held_positions, pack
 
 Window = tuple[TokenStream | PackedExamples, int]
-MicroBatch = tuple[torch.Tensor, torch.Tensor, torch.Tensor, Documents | None]
+MicroBatch = tuple[torch.Tensor, torch.Tensor, torch.Tensor, PackedDocuments | None]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Batch:
     labels: torch.Tensor  # [samples, seq]
     weights: torch.Tensor  # [samples, seq] or [samples, 1]: what each token's loss counts for.
     global_tokens: int | None  # The sum of all ranks' weights. None where only the ranks together know it.
-    documents: Sequence[Documents] = ()  # One a micro-batch, if attention stops at their borders.
+    documents: Sequence[PackedDocuments] = ()  # One a micro-batch, if attention stops at their borders.
 
     def to(self, device: torch.device) -> "Batch":
         tokens, labels, weights = (
@@ -46,7 +46,7 @@ class Batch:
         return zip(*rows, self.documents, strict=True)
 
 
-def batch_of(
+def make_batch(
     spec: Spec,
     rows: NDArray[np.int64],
     weights: NDArray[np.float32],
@@ -67,14 +67,14 @@ def batch_of(
     return Batch(tokens, labels, held_weights, global_tokens, documents)
 
 
-class Batches:
+class BatchReader:
     """Reads training batches in a thread, one step ahead, and validation batches when they are asked for."""
 
-    def __init__(self, spec: Spec, sets: Sequence[Dataset], position: DataPosition) -> None:
+    def __init__(self, spec: Spec, datasets: Sequence[Dataset], position: DataPosition) -> None:
         self._spec = spec
         self._position = position
         self._training = {
-            dataset.fingerprint: dataset.training(spec.model.seq) for dataset in sets if dataset.weight is not None
+            dataset.fingerprint: dataset.training(spec.model.seq) for dataset in datasets if dataset.weight is not None
         }
         self._order = SampleOrder(
             position, {name: stream.windows for name, stream in self._training.items()}, spec.train.seed
@@ -83,7 +83,7 @@ class Batches:
         self._prefetched: dict[range, Future[Batch]] = {}
         is_first_or_last_stage = parallel_state.get_pipeline_model_parallel_rank() in (0, spec.parallel.pipeline - 1)
         self._needs_tokens = is_first_or_last_stage or spec.train.document_attention
-        self._all_tokens_count = spec.train.eod_loss and not any(dataset.has_examples for dataset in sets)
+        self._all_tokens_count = spec.train.eod_loss and not any(dataset.has_examples for dataset in datasets)
 
     def training(self, first_sample: int, tokens: int = 0) -> Batch:
         """Return the batch that starts at this sample. Its size depends on the `tokens` trained on so far."""
@@ -91,8 +91,8 @@ class Batches:
         batch = self._prefetched.pop(samples, None) or self._reader.submit(self._read_training, samples)
         size = batch_ramp.batch_size_at(self._spec, tokens + len(samples) * self._spec.model.seq)
         first = dataclasses.replace(self._position, samples=samples.stop).at_batch(size).samples
-        following = range(first, first + size)
-        self._prefetched = {following: self._reader.submit(self._read_training, following)}
+        next_samples = range(first, first + size)
+        self._prefetched = {next_samples: self._reader.submit(self._read_training, next_samples)}
         return batch.result()
 
     def validation(self, dataset: Dataset, size: int | None = None) -> Iterator[Batch]:
@@ -133,4 +133,4 @@ class Batches:
                 starts[row, 1:] = ends[:-1]
                 weights[row] = 1 if train.eod_loss else ~ends
         global_tokens = global_samples * model.seq if self._all_tokens_count else None
-        return batch_of(self._spec, rows, weights, starts if train.document_attention else None, global_tokens)
+        return make_batch(self._spec, rows, weights, starts if train.document_attention else None, global_tokens)

@@ -13,12 +13,12 @@ from staffel.run import events
 from staffel.run.checkpoints import rollbacks
 from staffel.run.directory import Attempt
 from staffel.spec import batch_ramp
-from staffel.train.batches import Batch, Batches
+from staffel.train.batches import Batch, BatchReader
 from staffel.train.checkpoint.saver import Saver
 from staffel.train.progress import Progress, describe_spike
-from staffel.train.startup.process_setup import collect_in_step
+from staffel.train.startup.process_setup import collect_garbage
 from staffel.train.step_flags import FlagVote, StepFlags, is_validation_due
-from staffel.train.telemetry.meters import Meters
+from staffel.train.telemetry.meters import StepMeters
 from staffel.train.telemetry.profiling import Profiler
 from staffel.train.trainer import StepResult, Trainer
 from staffel.train.world import RankContext
@@ -27,23 +27,23 @@ from staffel.train.world import RankContext
 _LAST_WRITES_SECONDS = 10
 
 
-class Loop:
+class TrainingLoop:
     """The steps of one attempt, with their validation, metrics and saves. Every rank runs it in lockstep."""
 
-    def __init__(self, context: RankContext, trainer: Trainer, saver: Saver, sets: Sequence[Dataset]) -> None:
-        self._attempt, self._spec, self._beacon = context.attempt, context.spec, context.beacon
-        self._files, self._trainer, self._saver, self._sets = context.files, trainer, saver, sets
-        self._blends = blend_schedule(context.spec, sets)
-        self._meters = Meters(context, trainer.clock)
+    def __init__(self, context: RankContext, trainer: Trainer, saver: Saver, datasets: Sequence[Dataset]) -> None:
+        self._attempt, self._spec, self._heartbeat = context.attempt, context.spec, context.heartbeat
+        self._files, self._trainer, self._saver, self._datasets = context.files, trainer, saver, datasets
+        self._blends = blend_schedule(context.spec, datasets)
+        self._meters = StepMeters(context, trainer.clock)
         self._profiler = Profiler(context, trainer.clock)
-        self._vote = FlagVote(context, saver, len(sets))
+        self._vote = FlagVote(context, saver, len(datasets))
         submission = context.attempt.submission
         self._is_bench, self._is_trial = submission.is_bench, submission.is_bench or submission.is_check
 
     def run(self, progress: Progress) -> None:
         """Train until the last step, a stop, the deadline or a rollback, and record which it was."""
         try:
-            self._train(progress.following(self._blends))
+            self._train(progress.with_blend_schedule(self._blends))
         except Exception:
             if self._files:
                 with suppress(Exception):
@@ -51,7 +51,7 @@ class Loop:
             raise
 
     def _train(self, progress: Progress) -> None:
-        batches = Batches(self._spec, self._sets, progress.position)
+        batches = BatchReader(self._spec, self._datasets, progress.position)
         first_step, flags = progress.step + 1, StepFlags()
         while progress.step < self._spec.train.steps and not flags.ending:
             self._announce_step(progress.step + 1, first_step)
@@ -72,15 +72,15 @@ class Loop:
         """Tell the watchdog and the profiler that a step begins."""
         # A traced step may be as slow as the first, and says as little about the next.
         is_traced = self._profiler.traces(step)
-        self._beacon.enter("first step" if step == first_step else "traced step" if is_traced else "step", step - 1)
+        self._heartbeat.enter("first step" if step == first_step else "traced step" if is_traced else "step", step - 1)
         self._profiler.before(step)
 
-    def _step_or_roll_back(self, progress: Progress, batches: Batches) -> StepResult | None:
+    def _step_or_roll_back(self, progress: Progress, batches: BatchReader) -> StepResult | None:
         """Train one step, or record a rollback and return None. All ranks have the same loss, so they decide alike."""
         spec, step, samples = self._spec, progress.step + 1, progress.next_batch(self._spec)
         self._meters.start_step()
         batch = batches.training(samples.start, progress.tokens)
-        self._meters.got_data()
+        self._meters.end_data_wait()
         try:
             with self._trainer.clock.marker(f"step {step}"):
                 result = self._trainer.step(step, batch)
@@ -103,28 +103,28 @@ class Loop:
         """Return how long the next step may take, and tell the watchdog if its batch is larger."""
         growth = len(progress.next_batch(self._spec)) / progress.last_batch_size
         if growth > 1:
-            self._beacon.expect_step(growth * last_seconds)
-        return self._beacon.longest_step_seconds or last_seconds
+            self._heartbeat.expect_step(growth * last_seconds)
+        return self._heartbeat.longest_step_seconds or last_seconds
 
-    def _validate_if_due(self, progress: Progress, batches: Batches) -> dict[str, Any]:
+    def _validate_if_due(self, progress: Progress, batches: BatchReader) -> dict[str, Any]:
         """Return each dataset's validation loss and their mean under the current blend, as fields of the metrics."""
         if not is_validation_due(self._spec, progress.step):
             return {}
-        sets = [dataset for dataset in self._sets if dataset.validation(self._spec.model.seq).windows]
-        if not sets:
+        datasets = [dataset for dataset in self._datasets if dataset.validation(self._spec.model.seq).windows]
+        if not datasets:
             return {}
         # The batches have the last step's size, since the watchdog's timeout is based on that step.
         read = partial(batches.validation, size=progress.last_batch_size)
-        losses = {dataset.name: self._trainer.evaluate(self._with_heartbeats(read(dataset))) for dataset in sets}
+        losses = {dataset.name: self._trainer.evaluate(self._with_heartbeats(read(dataset))) for dataset in datasets}
         blend = blend_at(self._blends, progress.position.samples - 1)
-        shares = {dataset.name: blend[dataset.fingerprint] for dataset in sets if dataset.fingerprint in blend}
+        shares = {dataset.name: blend[dataset.fingerprint] for dataset in datasets if dataset.fingerprint in blend}
         shares = shares or dict.fromkeys(losses, 1.0)
         mean = sum(losses[name] * share for name, share in shares.items()) / sum(shares.values())
         return {"validation_loss": mean, "validation_losses": losses}
 
     def _with_heartbeats(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         for batch in batches:
-            self._beacon.enter("validation")
+            self._heartbeat.enter("validation")
             yield batch
 
     def _record(
@@ -147,11 +147,11 @@ class Loop:
             "time": round(time.time(), 3),
             **validation,
         }
-        self._files.later(partial(_write_step, self._attempt, line))
+        self._files.submit(partial(_write_step, self._attempt, line))
 
     def _require_gradients(self, progress: Progress, result: StepResult) -> None:
         if not self._is_trial:
-            progress.require_training(self._spec, result.grad_norm)
+            progress.require_gradients(self._spec, result.grad_norm)
 
     def _agree(self, progress: Progress, next_step_seconds: float) -> StepFlags:
         # A traced step says nothing about a rank's speed.
@@ -163,7 +163,7 @@ class Loop:
         # With little time left, the checkpoint comes before the trace.
         if not (flags.is_late or flags.by_signal):
             self._profiler.after(progress.step)
-        collect_in_step()
+        collect_garbage()
         if not flags.is_writing:
             self._saver.finish()
         if flags.save:

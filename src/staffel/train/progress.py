@@ -31,17 +31,17 @@ class Progress:
     last_batch_size: int = 0  # In samples. It is 0 before this attempt's first step.
 
     @classmethod
-    def at(cls, manifest: Manifest) -> "Progress":
+    def from_manifest(cls, manifest: Manifest) -> "Progress":
         position, losses = DataPosition.from_json(manifest.position), tuple(manifest.recent_losses)
         # No attempt of a branch has written its first checkpoint, and what the parent has learnt does not count.
         untrained_steps = manifest.untrained_steps if manifest.attempt else 0
         return cls(manifest.step, manifest.tokens, position, losses, untrained_steps)
 
-    def reading(self, weights: Mapping[str, float], skipped: Iterable[Sequence[int]]) -> "Progress":
+    def with_blend(self, weights: Mapping[str, float], skipped: Iterable[Sequence[int]]) -> "Progress":
         """Return a copy that reads this blend of datasets from here on, and skips these ranges of samples."""
         return dataclasses.replace(self, position=self.position.with_blend(weights).skipping(skipped))
 
-    def following(self, blends: Sequence[Blend]) -> "Progress":
+    def with_blend_schedule(self, blends: Sequence[Blend]) -> "Progress":
         return dataclasses.replace(self, position=self.position.with_blend_schedule(blends))
 
     def next_batch(self, spec: Spec) -> range:
@@ -63,7 +63,7 @@ class Progress:
         tokens = self.tokens + len(samples) * spec.model.seq
         return Progress(self.step + 1, tokens, position, losses, untrained_steps, len(samples))
 
-    def require_training(self, spec: Spec, last_grad_norm: float | None) -> None:
+    def require_gradients(self, spec: Spec, last_grad_norm: float | None) -> None:
         """Fail a run that has applied no gradient by its last step, or in a long series of first steps."""
         if self.untrained_steps is None or not spec.optim.lr:
             return

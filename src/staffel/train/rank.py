@@ -13,12 +13,12 @@ from staffel.run.checkpoints import committed, lora_base, rollbacks
 from staffel.run.directory import Attempt
 from staffel.run.heartbeat import Heartbeat
 from staffel.spec.schema.trainer import Spec
-from staffel.train.batches import Batches
-from staffel.train.checkpoint.init_from import describe_base, draw_weights, starting_weights
+from staffel.train.batches import BatchReader
+from staffel.train.checkpoint.init_from import describe_base_files, draw_random_weights, load_starting_weights
 from staffel.train.checkpoint.restore import bytes_read, find_checkpoint, restore
 from staffel.train.checkpoint.saver import Saver
 from staffel.train.kernels import compiling
-from staffel.train.loop import Loop
+from staffel.train.loop import TrainingLoop
 from staffel.train.model.config import choose_kernels
 from staffel.train.patches import megatron_core
 from staffel.train.progress import Progress
@@ -29,30 +29,32 @@ from staffel.train.trainer import Trainer
 from staffel.train.world import RankContext, join
 
 
-def train(attempt: Attempt, beacon: Heartbeat) -> None:
+def train(attempt: Attempt, heartbeat: Heartbeat) -> None:
     """Connect to the other ranks, run the start-up checks, load or initialise the model, and train it."""
-    spec, sets = attempt.submission.spec(), open_datasets(attempt.submission)
-    with _connected(attempt, spec, beacon) as context:
-        run_startup_checks(context, sets)
+    spec, datasets = attempt.submission.spec(), open_datasets(attempt.submission)
+    with _connected(attempt, spec, heartbeat) as context:
+        run_startup_checks(context, datasets)
         with memory_snapshot(context):
             trainer, saver, progress = _start_or_resume(context)
-            skipped = context.world.from_leader(rollbacks.skipped_ranges(attempt.run) if context.world.leads else None)
-            Loop(context, trainer, saver, sets).run(progress.reading(initial_blend(sets), skipped))
+            skipped = context.world.broadcast(
+                rollbacks.skipped_ranges(attempt.run) if context.world.is_leader else None
+            )
+            TrainingLoop(context, trainer, saver, datasets).run(progress.with_blend(initial_blend(datasets), skipped))
 
 
 @contextmanager
-def _connected(attempt: Attempt, spec: Spec, beacon: Heartbeat) -> Iterator[RankContext]:
+def _connected(attempt: Attempt, spec: Spec, heartbeat: Heartbeat) -> Iterator[RankContext]:
     """Join the other ranks, and leave them in order at the end. After an error it does not wait for them."""
     megatron_core.require_tested_release()
     megatron_core.silence_advice()
-    flight_record.serve(beacon.files, on_gpu=spec.on_gpus)
-    beacon.enter("start")
+    flight_record.serve(heartbeat.files, on_gpu=spec.on_gpus)
+    heartbeat.enter("start")
     world = join(spec)
-    if spec.compiles and (reason := compiling.turn_on(world.device)):
+    if spec.compiles and (reason := compiling.enable(world.device)):
         megatron_core.avoid_triton()
         print(f"warning: torch.compile does not work here, so the steps are slower. {reason}")
-    yield RankContext(attempt, spec, world, beacon)
-    beacon.enter("end")
+    yield RankContext(attempt, spec, world, heartbeat)
+    heartbeat.enter("end")
     # Rank 0 holds the rendezvous, and may still be committing.
     world.barrier()
     torch.distributed.destroy_process_group()
@@ -61,23 +63,23 @@ def _connected(attempt: Attempt, spec: Spec, beacon: Heartbeat) -> Iterator[Rank
 def _start_or_resume(context: RankContext) -> tuple[Trainer, Saver, Progress]:
     """Build the trainer, and fill it from the newest whole checkpoint, or else with its starting weights."""
     spec, started, bytes_before = context.spec, time.monotonic(), bytes_read()
-    context.beacon.enter("load")
+    context.heartbeat.enter("load")
     checkpoint = find_checkpoint(context.attempt, context.world)
-    base_files = describe_base(context.attempt, context.world) if spec.lora.rank else {}
+    base_files = describe_base_files(context.attempt, context.world) if spec.lora.rank else {}
     if checkpoint:
         lora_base.require_same(context.attempt.run, base_files, checkpoint.manifest.base)
     kernels = choose_kernels(spec)
     # Building the model reads Python modules, which do not count.
     checked_bytes = bytes_read() - bytes_before
     trainer = Trainer(spec, kernels, context.world.device)
-    context.beacon.enter("load")
+    context.heartbeat.enter("load")
     bytes_before = bytes_read()
     # A LoRA checkpoint holds only the adapters.
     if spec.lora.rank or not checkpoint:
-        progress = starting_weights(trainer, context)
+        progress = load_starting_weights(trainer, context)
     if checkpoint:
         restore(trainer, checkpoint)
-        progress = Progress.at(checkpoint.manifest)
+        progress = Progress.from_manifest(checkpoint.manifest)
     read_bytes = checked_bytes + bytes_read() - bytes_before
     _report_start(context, kernels, progress.step, read_bytes, started, is_resumed=bool(checkpoint))
     return trainer, Saver(context, trainer, progress.step if checkpoint else None, base_files), progress
@@ -87,52 +89,54 @@ def _report_start(
     context: RankContext, kernels: str, step: int, own_read_bytes: int, started: float, *, is_resumed: bool
 ) -> None:
     read_bytes, device = sum(context.world.gather(own_read_bytes)), context.world.device.type
-    if context.world.leads:
+    if context.world.is_leader:
         fresh = f"weights from {context.spec.init_from.path}" if context.spec.init_from.path else "new weights"
         print(f"{f'resumed from step {step}' if is_resumed else fresh}; {kernels} kernels on {device}")
         kind, seconds = events.Resumed if is_resumed else events.Initialised, round(time.monotonic() - started, 3)
         context.attempt.record(kind(step=step, kernels=kernels, device=device, read_bytes=read_bytes, seconds=seconds))
 
 
-def replay(attempt: Attempt, beacon: Heartbeat) -> None:
+def replay(attempt: Attempt, heartbeat: Heartbeat) -> None:
     """Repeat the steps after each checkpoint of the short training, to show that a resume changes no loss."""
     spec = attempt.submission.spec()
-    with _connected(attempt, spec, beacon) as context:
-        beacon.enter("load")
+    with _connected(attempt, spec, heartbeat) as context:
+        heartbeat.enter("load")
         # The later one comes first, so that the trainer never holds the state that it is about to load.
         checkpoints = [saved for saved in committed.resumable(attempt.run) if saved.step < spec.train.steps]
         trainer = Trainer(spec, choose_kernels(spec), context.world.device)
         if spec.lora.rank:
-            draw_weights(trainer)
+            draw_random_weights(trainer)
         for checkpoint in checkpoints:
-            beacon.enter("load")
+            heartbeat.enter("load")
             restore(trainer, checkpoint)
-            steps = _bare_steps(context, trainer, Progress.at(checkpoint.manifest), spec.checkpoint.every_steps)
-            if context.world.leads:
+            steps = _bare_steps(
+                context, trainer, Progress.from_manifest(checkpoint.manifest), spec.checkpoint.every_steps
+            )
+            if context.world.is_leader:
                 attempt.record(events.Replayed(steps=steps))
 
 
-def compare_kernels(attempt: Attempt, beacon: Heartbeat) -> None:
+def compare_kernels(attempt: Attempt, heartbeat: Heartbeat) -> None:
     """Repeat the short training with the torch kernels, to check Transformer Engine's against them."""
     spec = attempt.submission.spec()
     if spec.train.precision == "fp8":
         spec = dataclasses.replace(spec, train=dataclasses.replace(spec.train, precision="bf16"))
-    with _connected(attempt, spec, beacon) as context:
-        beacon.enter("load")
+    with _connected(attempt, spec, heartbeat) as context:
+        heartbeat.enter("load")
         trainer = Trainer(spec, "torch", context.world.device)
-        draw_weights(trainer)
+        draw_random_weights(trainer)
         steps = _bare_steps(context, trainer, Progress(), spec.train.steps)
-        if context.world.leads:
+        if context.world.is_leader:
             attempt.record(events.TorchKernels(steps=steps))
 
 
 def _bare_steps(context: RankContext, trainer: Trainer, progress: Progress, count: int) -> list[dict]:
     """Train some steps without metrics or saves, and return their losses and gradient norms."""
-    spec, sets = context.spec, open_datasets(context.attempt.submission)
-    progress, steps = progress.following(blend_schedule(spec, sets)), []
-    batches = Batches(spec, sets, progress.position)
+    spec, datasets = context.spec, open_datasets(context.attempt.submission)
+    progress, steps = progress.with_blend_schedule(blend_schedule(spec, datasets)), []
+    batches = BatchReader(spec, datasets, progress.position)
     for _ in range(count):
-        context.beacon.enter("first step")
+        context.heartbeat.enter("first step")
         result = trainer.step(progress.step + 1, batches.training(progress.next_batch(spec).start, progress.tokens))
         progress = progress.after_step(spec, result.loss, result.grad_norm)
         steps.append({"step": progress.step, "loss": result.loss, "grad_norm": result.grad_norm})

@@ -41,7 +41,7 @@ class RunFiles:
         self._error: BaseException | None = None
         threading.Thread(target=self._serve, name="run-files", daemon=True).start()
 
-    def later(self, task: Callable[[], object]) -> threading.Event:
+    def submit(self, task: Callable[[], object]) -> threading.Event:
         """Queue a task, and return an event that is set once it has run and the instructions have been read again."""
         self._tasks.put((task, done := threading.Event()))
         return done
@@ -54,7 +54,7 @@ class RunFiles:
 
     def wait(self, seconds: float | None = None) -> None:
         """Wait for every task that is queued."""
-        self.later(lambda: None).wait(seconds)
+        self.submit(lambda: None).wait(seconds)
         if self._error:
             raise self._error
 

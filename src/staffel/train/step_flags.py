@@ -7,7 +7,7 @@ from staffel.run import events
 from staffel.spec.schema.trainer import Spec
 from staffel.train.checkpoint.saver import Saver
 from staffel.train.progress import Progress, falls_on
-from staffel.train.telemetry.stragglers import Stragglers
+from staffel.train.telemetry.stragglers import StragglerDetector
 from staffel.train.world import RankContext
 
 # The steps and saves before a deadline may take this many times as long as those that were measured.
@@ -37,7 +37,7 @@ class FlagVote:
 
     def __init__(self, context: RankContext, saver: Saver, dataset_count: int) -> None:
         self._context, self._spec, self._saver = context, context.spec, saver
-        self._stragglers = Stragglers(context)
+        self._stragglers = StragglerDetector(context)
         self._validation_samples = dataset_count * self._spec.validation.batches * self._spec.train.global_batch
         self._is_bench = context.attempt.submission.is_bench
 
@@ -45,7 +45,7 @@ class FlagVote:
         """Return the flags of all ranks, and compare their speeds if that is due. Collective."""
         self._stragglers.add(forward_seconds or 0.0)
         own = {
-            "by_signal": self._context.beacon.got_sigterm,
+            "by_signal": self._context.heartbeat.got_sigterm,
             "is_writing": self._saver.is_writing(),
             "compares_speeds": forward_seconds is not None and self._stragglers.is_due(),
         }
@@ -55,7 +55,7 @@ class FlagVote:
             needed_seconds = _SAFETY_FACTOR * self._seconds_for_one_more_step(progress, next_step_seconds)
             own["is_late"] = time.time() + needed_seconds >= instructions.deadline_epoch_seconds
             own["save"] = self._saver.is_due(progress.step)
-        flags = StepFlags(*self._context.world.anyone(*StepFlags(**own)))
+        flags = StepFlags(*self._context.world.any_rank(*StepFlags(**own)))
         if flags.compares_speeds:
             self._stragglers.compare()
         return flags

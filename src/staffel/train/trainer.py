@@ -71,7 +71,7 @@ class Trainer:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
         sums = self.clock.timing("schedule", self._run_schedule)(batch, forward_only=False)
-        return self.clock.timing("optimizer", self._optimise)(step, sums, lr)
+        return self.clock.timing("optimizer", self._optimizer_step)(step, sums, lr)
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
@@ -96,7 +96,7 @@ class Trainer:
                 if not buckets.param_gather_dispatched:
                     buckets.start_param_sync()
 
-    def _optimise(self, step: int, sums: _Sums, lr: float) -> StepResult:
+    def _optimizer_step(self, step: int, sums: _Sums, lr: float) -> StepResult:
         # These are the parts of megatron's `step`, which would put a NaN into the weights before anyone could look.
         has_overflowed = self.optimizer.prepare_grads()
         squared_norm = gradients.squared_norm(self.distributed_optimizers, self.device)

@@ -32,7 +32,7 @@ class World:
     device: torch.device
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """Whether this is rank 0, which reads and writes the run directory for all."""
         return self.rank == 0
 
@@ -49,20 +49,20 @@ class World:
         dist.all_reduce(values)
         return values.tolist()
 
-    def from_leader(self, value: T | None) -> T:
+    def broadcast(self, value: T | None) -> T:
         """Return rank 0's value."""
         box: list[Any] = [value]
         dist.broadcast_object_list(box, src=0)
         return box[0]
 
-    def anyone(self, *flags: bool) -> list[bool]:
+    def any_rank(self, *flags: bool) -> list[bool]:
         """Return for each flag whether any rank has raised it."""
         votes = torch.tensor(flags, dtype=torch.int32).to(self.device, non_blocking=True)
         dist.all_reduce(votes, dist.ReduceOp.MAX)
         return [bool(vote) for vote in votes.tolist()]
 
     def barrier(self) -> None:
-        self.anyone(False)
+        self.any_rank(False)
 
 
 @dataclass(frozen=True)
@@ -72,12 +72,12 @@ class RankContext:
     attempt: Attempt
     spec: Spec
     world: World
-    beacon: Heartbeat
+    heartbeat: Heartbeat
 
     @cached_property
     def files(self) -> RunFiles | None:
         """Rank 0's thread for the run directory, which starts at its first use. The other ranks have none."""
-        return RunFiles(self.attempt) if self.world.leads else None
+        return RunFiles(self.attempt) if self.world.is_leader else None
 
 
 def join(spec: Spec) -> World:
@@ -86,7 +86,7 @@ def join(spec: Spec) -> World:
     if not spec.on_gpus:
         megatron_core.run_without_gpu(device)
         keep_freed_memory()
-    dist.init_process_group("nccl" if spec.on_gpus else "gloo", timeout=_patience(spec))
+    dist.init_process_group("nccl" if spec.on_gpus else "gloo", timeout=_collective_timeout(spec))
     form_groups(spec)
     return World(dist.get_rank(), dist.get_world_size(), device)
 
@@ -98,10 +98,10 @@ def form_groups(spec: Spec) -> None:
         pipeline_model_parallel_size=parallel.pipeline,
         virtual_pipeline_model_parallel_size=parallel.virtual_pipeline if parallel.virtual_pipeline > 1 else None,
         context_parallel_size=parallel.context,
-        distributed_timeout_minutes=math.ceil(_patience(spec).total_seconds() / 60),
+        distributed_timeout_minutes=math.ceil(_collective_timeout(spec).total_seconds() / 60),
         create_gloo_process_groups=False,
     )
 
 
-def _patience(spec: Spec) -> timedelta:
+def _collective_timeout(spec: Spec) -> timedelta:
     return timedelta(seconds=min(parse_seconds(spec.job.collective_timeout), _LONGEST_WAIT_SECONDS))

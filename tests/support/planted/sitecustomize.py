@@ -22,13 +22,13 @@ if "STAFFEL_BEACONS" in os.environ:
 
         Trainer.step = step
 
-    def _enter(beacon, phase, step=None, original=Heartbeat.enter):
-        original(beacon, phase, step)
+    def _enter(heartbeat, phase, step=None, original=Heartbeat.enter):
+        original(heartbeat, phase, step)
         if phase == "first step" and _number("note_samples"):
-            _note_samples(beacon.files.rank)
+            _note_samples(heartbeat.files.rank)
         if step is not None:
             time.sleep(_number("pause_seconds") or 0)
-            if step + 1 == _number("crash_in_step") and beacon.files.rank == 1:
+            if step + 1 == _number("crash_in_step") and heartbeat.files.rank == 1:
                 raise ZeroDivisionError("planted")
 
     Heartbeat.enter = _enter

@@ -18,7 +18,7 @@ from staffel.convert.megatron_lm.megatron_config import FORMAT, METADATA
 from staffel.train.patches import pytorch
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     """Says which box of which tensor a stretch of a file holds."""
 
     key: str
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
     size_bytes: int
 
 
-def index_files(entries: Iterable[Entry]) -> dict[str, bytes]:
+def index_files(entries: Iterable[IndexEntry]) -> dict[str, bytes]:
     """Return the content of each index file by its name, given the entries of all ranks."""
     common = io.BytesIO()
     torch.save({"content_metadata": {"distrib_optim_sharding_type": "fully_reshardable"}}, common)
@@ -42,7 +42,7 @@ def index_files(entries: Iterable[Entry]) -> dict[str, bytes]:
     }
 
 
-def _metadata(entries: Iterable[Entry]) -> metadata.Metadata:
+def _metadata(entries: Iterable[IndexEntry]) -> metadata.Metadata:
     """Build torch's index. Its planner makes the same, but before 2.10 it compares every pair of chunks."""
     # A pickle stores a shared object once, and four tensors have the same boxes.
     size = functools.cache(torch.Size)

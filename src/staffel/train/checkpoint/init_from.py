@@ -29,26 +29,26 @@ from staffel.train.world import RankContext, World
 _BLOCK_ELEMENTS = 1 << 25
 
 
-def draw_weights(trainer: Trainer) -> None:
+def draw_random_weights(trainer: Trainer) -> None:
     """Fill the model with random weights, LoRA's frozen matrices included."""
     initialise(state.weights(trainer), trainer.spec)
-    for linear in lora.linears_of(trainer.chunks):
+    for linear in lora.find_lora_linears(trainer.chunks):
         weight = architecture_of(trainer.spec).by_name[linear.key]
         linear.matrix.fill(partial(initial_rows, weight, linear.layer, trainer.spec.train.seed))
     trainer.optimizer.reload_model_params()
 
 
-def describe_base(attempt: Attempt, world: World) -> Files:
+def describe_base_files(attempt: Attempt, world: World) -> Files:
     """Return the sizes and checksums of the files of LoRA's frozen weights. The ranks share the reading."""
-    names = world.from_leader(lora_base.file_names(attempt.run.init_from_dir) if world.leads else None)
+    names = world.broadcast(lora_base.file_names(attempt.run.init_from_dir) if world.is_leader else None)
     shares = world.gather(lora_base.describe_files(attempt.run.init_from_dir, names[world.rank :: world.size]))
     return dict(sorted(item for share in shares for item in share.items()))
 
 
-def starting_weights(trainer: Trainer, context: RankContext) -> Progress:
+def load_starting_weights(trainer: Trainer, context: RankContext) -> Progress:
     """Fill the model for a run's first step, and return the progress that `init_from` brings with it, if any."""
     if not trainer.spec.init_from.path:
-        draw_weights(trainer)
+        draw_random_weights(trainer)
         return Progress()
     directory = context.attempt.run.init_from_dir
     if not directory.is_dir():
@@ -77,7 +77,7 @@ def starting_weights(trainer: Trainer, context: RankContext) -> Progress:
 @torch.no_grad()
 def _load_weights(trainer: Trainer, weights: WeightReader) -> None:
     """Load the weights. The replicas share the reading, and then broadcast what each has read."""
-    group, all_shards, linears = replica_group(), state.weights(trainer), lora.linears_of(trainer.chunks)
+    group, all_shards, linears = replica_group(), state.weights(trainer), lora.find_lora_linears(trainer.chunks)
     base = architecture_of(trainer.spec).by_name
     initialise((shard for shard in all_shards if shard.key not in base), trainer.spec)
     shards = [shard for shard in all_shards if shard.key in base]
@@ -104,7 +104,7 @@ def _read_shard(weights: WeightReader, shard: ShardedTensor, vocab: int | None) 
         shard.data[start:stop].copy_(_as_tensor(block[..., columns] if columns else block))
 
 
-def _frozen_rows(weights: WeightReader, linear: lora.Linear, rows: range) -> torch.Tensor:
+def _frozen_rows(weights: WeightReader, linear: lora.LoraLinear, rows: range) -> torch.Tensor:
     return _as_tensor(weights.read(linear.key, linear.layer, rows))
 
 

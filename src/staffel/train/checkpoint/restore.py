@@ -33,9 +33,9 @@ def find_checkpoint(attempt: Attempt, world: World) -> Checkpoint | None:
             filter(None, world.gather(checkpoint.manifest.damage(checkpoint.path, own_files, checksums=True))), None
         )
 
-    if not world.leads:
+    if not world.is_leader:
         message: Any
-        while isinstance(message := world.from_leader(None), tuple):
+        while isinstance(message := world.broadcast(None), tuple):
             damage(*message)
         if isinstance(message, StaffelError):
             raise message
@@ -45,14 +45,14 @@ def find_checkpoint(attempt: Attempt, world: World) -> Checkpoint | None:
         rollbacks.set_aside_rolled_back(attempt)
         choice = committed.choose_for_resume(
             attempt.run,
-            lambda candidate: _restart_if_archived(attempt, candidate, damage(*world.from_leader((candidate,)))),
+            lambda candidate: _restart_if_archived(attempt, candidate, damage(*world.broadcast((candidate,)))),
         )
     except StaffelError as error:
-        raise world.from_leader(error) from None
+        raise world.broadcast(error) from None
     for path, complaint in zip(choice.damaged, choice.warnings(), strict=True):
         attempt.check_lease()
         attempt.warn(f"{complaint} It is now {committed.set_aside(attempt.run, path)}.")
-    return world.from_leader(choice.checkpoint)
+    return world.broadcast(choice.checkpoint)
 
 
 class _ArchivedError(StorageError):

@@ -21,7 +21,7 @@ from staffel.run.checkpoints.retention import Retention, RetentionRules, is_perm
 from staffel.run.checkpoints.save_requests import SaveRequest
 from staffel.spec.notation import parse_seconds
 from staffel.train.checkpoint import state
-from staffel.train.checkpoint.writer import Writer, retrying
+from staffel.train.checkpoint.writer import CheckpointWriter, retrying
 from staffel.train.progress import Progress, falls_on
 from staffel.train.trainer import Trainer
 from staffel.train.world import RankContext
@@ -44,7 +44,7 @@ class Saver:
 
     def __init__(self, context: RankContext, trainer: Trainer, resumed_step: int | None, base: Files) -> None:
         attempt, files = context.attempt, context.files
-        self._attempt, self._world, self._beacon, self._files = attempt, context.world, context.beacon, files
+        self._attempt, self._world, self._heartbeat, self._files = attempt, context.world, context.heartbeat, files
         self._trainer, self._spec = trainer, trainer.spec
         self._saved_step, self._base = resumed_step, base
         self._writing: _Save | None = None
@@ -58,13 +58,13 @@ class Saver:
             self._deleter.submit(committed.delete, committed.abandoned_drafts(attempt))
 
     @cached_property
-    def _writer(self) -> Writer:
-        return Writer(state.own_slices(self._trainer), self._world)
+    def _writer(self) -> CheckpointWriter:
+        return CheckpointWriter(state.own_slices(self._trainer), self._world)
 
     def start(self, progress: Progress) -> None:
         """Begin to save this step. Any wait for the save before counts as this one's."""
         started = self._last_started = time.monotonic()
-        self._beacon.enter("save")
+        self._heartbeat.enter("save")
         self._queue_commit()
         self._writer.start(committed.draft_path(self._attempt, progress.step))
         requests, self._new_requests, self._saved_step = self._new_requests, [], progress.step
@@ -92,7 +92,7 @@ class Saver:
     def finish(self) -> None:
         """Have the save under way committed, if there is one. Call it once no rank is writing."""
         if self._writing:
-            self._beacon.enter("save")
+            self._heartbeat.enter("save")
             self._queue_commit(since=time.monotonic())
 
     def is_due(self, step: int) -> bool:
@@ -119,7 +119,7 @@ class Saver:
         self.finish()
         if self._files:
             self._files.wait()
-        self._beacon.enter("end")
+        self._heartbeat.enter("end")
         self._deleter.shutdown()
         if self._files:
             with suppress(OSError):
@@ -146,7 +146,7 @@ class Saver:
         self._writing, add_index = None, self._writer.finish()
         save.blocked_seconds += time.monotonic() - since if since else 0
         if self._files:
-            self._committing.append((save, self._files.later(partial(self._commit, save, add_index))))
+            self._committing.append((save, self._files.submit(partial(self._commit, save, add_index))))
 
     def _commit(self, save: _Save, add_index: Callable[[Path], Files]) -> None:
         """Write the index and the manifest, record the save, and prune. It runs in rank 0's `RunFiles` thread."""

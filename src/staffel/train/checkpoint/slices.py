@@ -44,7 +44,7 @@ class Box:
         return range(self.corner[axis], self.corner[axis] + self.shape[axis])
 
 
-def boxes_of(parameter: Tensor, shards: list[ShardedTensor], owned: range) -> Iterator[tuple[Box, range]]:
+def cut_into_boxes(parameter: Tensor, shards: list[ShardedTensor], owned: range) -> Iterator[tuple[Box, range]]:
     """Cut the flat range `owned` of a parameter into boxes, and yield each with the flat range that it covers.
 
     `shards` are megatron's for this parameter. A gated MLP's first matrix has two, one behind the other.

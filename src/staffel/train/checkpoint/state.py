@@ -16,7 +16,7 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from torch import Tensor
 
 from staffel.convert.checkpoint.optimizer_state import MASTER, OptimizerState, state_key
-from staffel.train.checkpoint.slices import Box, boxes_of
+from staffel.train.checkpoint.slices import Box, cut_into_boxes
 from staffel.train.model.shards import require_described, shards_by_parameter
 from staffel.train.patches import megatron_core
 from staffel.train.trainer import Trainer
@@ -46,7 +46,7 @@ def own_slices(trainer: Trainer) -> Iterator[Slice]:
         for parameter in optimizer.model_param_group_index_map:
             owned = megatron_core.owned_range(optimizer, parameter)
             tensors = megatron_core.optimizer_tensors(optimizer, parameter)
-            for box, flat in boxes_of(parameter, shards[parameter], owned):
+            for box, flat in cut_into_boxes(parameter, shards[parameter], owned):
                 within_owned = slice(flat.start - owned.start, flat.stop - owned.start)
                 weights = parameter.detach().view(-1)[flat.start : flat.stop].view(box.shape)
                 state = {kind: tensor.detach()[within_owned].view(box.shape) for kind, tensor in tensors.items()}

@@ -26,7 +26,7 @@ from torch import Tensor
 from staffel.errors import StorageError
 from staffel.run.checkpoints.manifest import OPTIMIZER, Files
 from staffel.system.checksum import crc32
-from staffel.train.checkpoint.checkpoint_index import Entry, index_files
+from staffel.train.checkpoint.checkpoint_index import IndexEntry, index_files
 from staffel.train.checkpoint.slices import Box
 from staffel.train.checkpoint.state import Slice
 from staffel.train.world import World
@@ -46,7 +46,7 @@ class _Item:
     on_host: Tensor
 
 
-class Writer:
+class CheckpointWriter:
     """Writes one save at a time. All ranks call `start` and `finish`, and rank 0 calls what `finish` returns."""
 
     def __init__(self, slices: Iterable[Slice], world: World) -> None:
@@ -59,7 +59,7 @@ class Writer:
             prefix = OPTIMIZER if key.startswith(OPTIMIZER) else ""
             self._items[file_name(prefix, world.rank)].append(_Item(key, box, live, on_host))
         self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._written: Future[tuple[list[Entry], Files]]
+        self._written: Future[tuple[list[IndexEntry], Files]]
         self._index: Callable[[], dict[str, bytes]]
         self._indexed_sizes: Tensor | None = None
 
@@ -85,11 +85,11 @@ class Writer:
         if self._indexed_sizes is None or not torch.equal(table[..., 0], self._indexed_sizes):
             # A gather to rank 0 alone would make NCCL connect it to every rank, with GPU memory for each.
             shares = self._world.gather(pickle.dumps(entries))
-            self._index = functools.cache(partial(_build_index, shares if self._world.leads else []))
+            self._index = functools.cache(partial(_build_index, shares if self._world.is_leader else []))
             self._indexed_sizes = table[..., 0]
         return partial(_add_index, self._index, table)
 
-    def _write_files(self, directory: Path) -> tuple[list[Entry], Files]:
+    def _write_files(self, directory: Path) -> tuple[list[IndexEntry], Files]:
         entries, files = [], {}
         for name, items in self._items.items():
             written, files[name] = _write(directory / name, partial(_save_items, name, items))
@@ -141,13 +141,13 @@ class _SummingFile:
         """Do nothing. torch.save calls this after each tensor, and the file is flushed once, at its end."""
 
 
-def _save_items(name: str, items: list[_Item], file: Any) -> list[Entry]:
+def _save_items(name: str, items: list[_Item], file: Any) -> list[IndexEntry]:
     entries = []
     for item in items:
         start, box = file.size_bytes, item.box
         torch.save(item.on_host, file)
         shapes = (box.whole_shape, box.corner, box.shape)
-        entries.append(Entry(item.key, item.live.dtype, *shapes, name, start, file.size_bytes - start))
+        entries.append(IndexEntry(item.key, item.live.dtype, *shapes, name, start, file.size_bytes - start))
     return entries
 
 

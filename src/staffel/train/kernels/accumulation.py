@@ -27,7 +27,7 @@ def add_product(inputs: Tensor, gradients: Tensor, total: Tensor) -> None:
             tile += part @ inputs
 
 
-def nothing_more(weight: Tensor) -> Tensor:
+def empty_gradient(weight: Tensor) -> Tensor:
     """Return an empty gradient for a weight whose sum is up to date. megatron refuses None; zeros take gigabytes."""
     indices = torch.empty((1, 0), dtype=torch.int64, device=weight.device)
     return torch.sparse_coo_tensor(indices, weight.new_empty((0, weight.size(1))), weight.shape, check_invariants=False)
@@ -55,7 +55,7 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         rows = gradient.masked_fill(ctx.is_foreign, 0).flatten(0, -2).float()
         ctx.weight.main_grad.index_add_(0, ctx.ids.flatten(), rows)
-        return nothing_more(ctx.weight), None
+        return empty_gradient(ctx.weight), None
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from staffel.plan.estimate.shapes import BLOCK_NUMBERS, loss_chunks
-from staffel.train.kernels.accumulation import add_product, nothing_more
+from staffel.train.kernels.accumulation import add_product, empty_gradient
 from staffel.train.kernels.compiling import fused
 
 # Its exponential is 0 in every precision. Minus infinity would turn into NaN in a block of only padding.
@@ -72,7 +72,7 @@ class _DeferredLoss(torch.autograd.Function):
         (hidden,) = ctx.saved_tensors
         gradient = torch.empty_like(hidden)
         ctx.losses.copy_(_chunk_by_chunk(hidden, ctx.shard, ctx.targets, scales.contiguous(), gradient))
-        return gradient, nothing_more(ctx.shard.weight) if ctx.shard.weight.requires_grad else None, None, None
+        return gradient, empty_gradient(ctx.shard.weight) if ctx.shard.weight.requires_grad else None, None, None
 
 
 def _chunk_by_chunk(

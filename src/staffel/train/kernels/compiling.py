@@ -12,7 +12,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _is_on = False
 
 
-def turn_on(device: torch.device) -> str | None:
+def enable(device: torch.device) -> str | None:
     """Turn compiling on, or return why it fails. An image may lack Triton, a C compiler or Python's headers."""
     global _is_on
     try:

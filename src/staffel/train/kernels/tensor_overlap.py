@@ -11,7 +11,7 @@ _LONGEST_WAIT_SECONDS = 7 * 86400
 _MXFP8_ROWS = 128  # The buffers take its scales only in whole tiles.
 
 
-def is_wanted(spec: Spec) -> bool:
+def is_enabled(spec: Spec) -> bool:
     """Decide whether ranks with Transformer Engine overlap. By default they do if the GPUs can multicast."""
     if spec.parallel.tensor_overlap is False or spec.tensor_overlap_obstacle:
         return False
@@ -50,7 +50,7 @@ def _micro_batch_tokens(spec: Spec) -> int:
     return spec.train.micro_batch * spec.model.seq // spec.parallel.context
 
 
-def make_buffers(spec: Spec, config: TransformerConfig) -> None:
+def create_buffers(spec: Spec, config: TransformerConfig) -> None:
     """Allocate the user buffers. It is a collective, which a process may call only once."""
     from transformer_engine.pytorch.module import base
 

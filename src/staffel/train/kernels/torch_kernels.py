@@ -16,7 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from staffel.errors import InputError
 from staffel.train.kernels.fusions import RmsNorm, Rope, SwiGlu
-from staffel.train.model.documents import Documents, context_pieces
+from staffel.train.model.documents import PackedDocuments, context_pieces
 from staffel.train.patches import pytorch
 
 _HAS_FUSED_NORM = torch.__version__ >= "2.9"
@@ -28,7 +28,7 @@ def block_spec(config: TransformerConfig, chunk: int | None) -> TransformerBlock
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
     attention = layer.submodules.self_attention.submodules
     if not config.rotary_interleaved and not config.no_rope_freq:
-        layer.submodules.self_attention.module = RotatingAttention
+        layer.submodules.self_attention.module = RopeSelfAttention
         layer.submodules.self_attention.params["tables"] = {}
     attention.core_attention = Attention
     if config.qk_layernorm:
@@ -59,7 +59,7 @@ class RMSNorm(torch.nn.RMSNorm):
         return super().forward(x) if x.is_cuda and _HAS_FUSED_NORM else RmsNorm.apply(x, self.weight, self.eps)
 
 
-class RotatingAttention(SelfAttention):
+class RopeSelfAttention(SelfAttention):
     """Self-attention with cached RoPE tables. megatron computes them in every pass, and keeps a copy of the heads."""
 
     def __init__(self, *arguments: Any, tables: dict[torch.Size, tuple[Tensor, Tensor]], **keywords: Any) -> None:
@@ -102,7 +102,13 @@ class Attention(torch.nn.Module):
         self._context = pg_collection.cp
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Documents | None = None, **__: Any
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *_: Any,
+        packed_seq_params: PackedDocuments | None = None,
+        **__: Any,
     ) -> Tensor:
         """Map [seq, batch, heads, head_dim] to [seq, batch, heads * head_dim]. Packed documents have no batch axis."""
         if packed_seq_params:
@@ -116,7 +122,7 @@ class Attention(torch.nn.Module):
             outputs.append(self._attend(half, key[:visible], value[:visible]))
         return torch.cat(outputs)
 
-    def _attend_within(self, documents: Documents, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend_within(self, documents: PackedDocuments, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attend within each packed document."""
         if documents.key_rows is not None:
             keys_and_values = tensor_parallel.gather_from_sequence_parallel_region(

@@ -16,7 +16,7 @@ from staffel.models.pipeline_stages import stage_layers
 from staffel.spec.schema.trainer import Spec
 from staffel.train.kernels import tensor_overlap
 
-ENGINE = "transformer_engine"
+TRANSFORMER_ENGINE = "transformer_engine"
 _ALIGNMENT = 64  # megatron starts each parameter in a bucket at a multiple of this.
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 _FP8_CHECKS = {
@@ -28,15 +28,15 @@ _FP8_CHECKS = {
 
 def choose_kernels(spec: Spec) -> str:
     """Resolve `auto`, and refuse what these ranks cannot run."""
-    available = spec.on_gpus and importlib.util.find_spec(ENGINE) is not None
+    available = spec.on_gpus and importlib.util.find_spec(TRANSFORMER_ENGINE) is not None
     kernels: str = spec.train.kernels
     if spec.lora.rank:
         # Transformer Engine fuses each norm into the matrix behind it, where no adapter can get between them.
         return "torch"
     if kernels == "auto":
         is_needed = spec.train.precision == "fp8" or spec.megatron.get("window_size")
-        kernels = ENGINE if is_needed or (available and spec.prefers_engine) else "torch"
-    if kernels == ENGINE and not available:
+        kernels = TRANSFORMER_ENGINE if is_needed or (available and spec.prefers_engine) else "torch"
+    if kernels == TRANSFORMER_ENGINE and not available:
         raise InputError(
             "This run needs Transformer Engine on GPUs, and the ranks' Python does not have it. "
             "Use an image that does, or set train.kernels=torch with a precision other than fp8."
@@ -48,16 +48,21 @@ def choose_kernels(spec: Spec) -> str:
 
 def _require_fp8(recipe: str) -> None:
     """Refuse a recipe that these GPUs lack, where Transformer Engine can tell. It would assert in the first step."""
-    if check := getattr(importlib.import_module(f"{ENGINE}.pytorch"), _FP8_CHECKS[recipe], None):
+    if check := getattr(importlib.import_module(f"{TRANSFORMER_ENGINE}.pytorch"), _FP8_CHECKS[recipe], None):
         is_available, reason = check(return_reason=True)
         if not is_available:
             raise InputError(f"These GPUs cannot train in {recipe} fp8. {reason} Use train.precision=bf16.")
 
 
 def transformer_config(spec: Spec, kernels: str) -> TransformerConfig:
-    fields = _architecture(spec) | _layout(spec) | _numerics(spec) | (_fusions(spec) if kernels == ENGINE else {})
+    fields = (
+        _architecture(spec)
+        | _layout(spec)
+        | _numerics(spec)
+        | (_fusions(spec) if kernels == TRANSFORMER_ENGINE else {})
+    )
     fields["gradient_accumulation_fusion"] = True
-    fields["transformer_impl"] = ENGINE if kernels == ENGINE else "local"
+    fields["transformer_impl"] = TRANSFORMER_ENGINE if kernels == TRANSFORMER_ENGINE else "local"
     fields |= {name: value for name, value in spec.megatron.items() if value is not None}
     if "attention_backend" in fields:
         fields["attention_backend"] = AttnBackend[fields["attention_backend"]]
@@ -177,7 +182,7 @@ def _numerics(spec: Spec) -> dict[str, Any]:
 def _fusions(spec: Spec) -> dict[str, Any]:
     is_plain = not any(map(spec.megatron.get, ("activation_func_clamp_value", "glu_linear_offset")))
     return {
-        "tp_comm_overlap": tensor_overlap.is_wanted(spec),
+        "tp_comm_overlap": tensor_overlap.is_enabled(spec),
         # The fused kernel for packed documents is never told of interleaving.
         "apply_rope_fusion": not (spec.train.document_attention and spec.megatron.get("rotary_interleaved")),
         "bias_dropout_fusion": True,

@@ -23,7 +23,7 @@ def held_positions(seq: int, rank: int, size: int) -> NDArray[np.int64]:
 
 
 @dataclass
-class Documents(PackedSeqParams):
+class PackedDocuments(PackedSeqParams):
     """The borders of packed documents. Transformer Engine reads megatron's fields, and the torch kernels ours.
 
     On a context rank, a document's queries may be only the last of its keys.
@@ -35,13 +35,13 @@ class Documents(PackedSeqParams):
     query_lengths: tuple[int, ...] = ()
     key_lengths: tuple[int, ...] = ()
 
-    def to(self, device: torch.device) -> "Documents":
+    def to(self, device: torch.device) -> "PackedDocuments":
         tensors = ((name, value) for name, value in vars(self).items() if isinstance(value, Tensor))
         moved: dict[str, Any] = {name: value.to(device, non_blocking=True) for name, value in tensors}
         return dataclasses.replace(self, **moved)
 
 
-def pack(starts: NDArray[np.bool_], rank: int, size: int) -> Documents:
+def pack(starts: NDArray[np.bool_], rank: int, size: int) -> PackedDocuments:
     """Pack a context rank's documents. `starts` is [samples, seq] and marks their first tokens; a sample starts one."""
     samples, seq = starts.shape
     places = np.arange(starts.size)
@@ -56,7 +56,7 @@ def pack(starts: NDArray[np.bool_], rank: int, size: int) -> Documents:
     if size > 1:
         rows = np.argsort(np.concatenate(held))
         key_rows = torch.from_numpy(np.concatenate([rows[a:b] for a, b in zip(key_starts, key_ends, strict=True)]))
-    return Documents(
+    return PackedDocuments(
         qkv_format="thd",
         cu_seqlens_q=_offsets(query_lengths),
         cu_seqlens_kv=_offsets(key_ends - key_starts),

@@ -14,7 +14,7 @@ from staffel.train.patches.imports import bitsandbytes_functional
 _FILL_NUMBERS = 1 << 24
 
 
-class Matrix:
+class FrozenMatrix:
     """A frozen matrix. It is no module, so that megatron gives it no gradient, cast or place in a checkpoint."""
 
     def __init__(self, rows: int, columns: int, dtype: torch.dtype, device: Any) -> None:
@@ -47,7 +47,7 @@ class Matrix:
         return (block,)
 
 
-class _Int8(Matrix):
+class _Int8(FrozenMatrix):
     """A matrix in LLM.int8's form, with one scale a row. Its inputs are not quantised, so it has no outlier columns."""
 
     def dense(self) -> Tensor:
@@ -62,7 +62,7 @@ class _Int8(Matrix):
         return codes, largest / 127
 
 
-class _Nf4(Matrix):
+class _Nf4(FrozenMatrix):
     """A matrix in QLoRA's NF4 form. The scales stay in fp32, as transformers has them by default."""
 
     def dense(self) -> Tensor:
@@ -80,20 +80,20 @@ class _Nf4(Matrix):
         return codes, state.absmax
 
 
-def kind_of(base: Base) -> type[Matrix]:
+def matrix_class(base: Base) -> type[FrozenMatrix]:
     if base != "16bit" and not importlib.util.find_spec("bitsandbytes"):
         raise InputError(
             f"lora.base={base} needs bitsandbytes, and the ranks' Python does not have it. "
             "Install it there, or set lora.base=16bit."
         )
-    return {"16bit": Matrix, "8bit": _Int8, "4bit": _Nf4}[base]
+    return {"16bit": FrozenMatrix, "8bit": _Int8, "4bit": _Nf4}[base]
 
 
 class _Product(torch.autograd.Function):
     """Multiplies by a frozen matrix, and keeps no tensor for the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, matrix: Matrix) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, matrix: FrozenMatrix) -> Tensor:
         ctx.matrix = matrix
         return inputs @ matrix.dense().t()
 

@@ -17,7 +17,7 @@ from staffel.spec.schema.trainer import Spec
 from staffel.train.kernels import accumulation, tensor_overlap, torch_kernels
 from staffel.train.kernels.chunked_loss import MASKED_LOGIT, token_losses
 from staffel.train.model import lora
-from staffel.train.model.config import ENGINE, data_parallel_config
+from staffel.train.model.config import TRANSFORMER_ENGINE, data_parallel_config
 from staffel.train.patches import megatron_core, pytorch
 
 
@@ -77,7 +77,7 @@ def build_chunks(spec: Spec, config: TransformerConfig) -> list[DistributedDataP
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     megatron_core.stand_in_for_apex(accumulation.add_product)
     if config.tp_comm_overlap:
-        tensor_overlap.make_buffers(spec, config)
+        tensor_overlap.create_buffers(spec, config)
     count = spec.parallel.virtual_pipeline
     models = [_build(spec, config, chunk) for chunk in (range(count) if count > 1 else [None])]
     ddp_config = data_parallel_config(spec, models[0].decoder.layers[0])
@@ -88,7 +88,7 @@ def build_chunks(spec: Spec, config: TransformerConfig) -> list[DistributedDataP
 
 
 def _build(spec: Spec, config: TransformerConfig, chunk: int | None) -> Any:
-    if config.transformer_impl == ENGINE:
+    if config.transformer_impl == TRANSFORMER_ENGINE:
         layers = layer = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=config.qk_layernorm)
     else:
         layers = torch_kernels.block_spec(config, chunk)
@@ -116,7 +116,7 @@ def _build(spec: Spec, config: TransformerConfig, chunk: int | None) -> Any:
     if scaling.factor > 1:
         factors = (scaling.factor, scaling.low_freq_factor, scaling.high_freq_factor)
         megatron_core.scale_rope(model.rotary_pos_emb, *factors, scaling.original_seq)
-    if config.transformer_impl != ENGINE:
+    if config.transformer_impl != TRANSFORMER_ENGINE:
         torch_kernels.fuse_swiglu(model.decoder, config)
     if spec.lora.rank:
         lora.freeze_and_adapt(model, spec)

@@ -18,7 +18,7 @@ from staffel.train.model import frozen
 from staffel.train.patches import megatron_core
 
 
-class Linear(torch.nn.Module):
+class LoraLinear(torch.nn.Module):
     """A LoRA layer, which megatron builds without a matrix and `adapt` completes. It is never split over ranks.
 
     Where megatron fuses several of Hugging Face's matrices, each has its own A, B and dropout mask.
@@ -34,7 +34,7 @@ class Linear(torch.nn.Module):
 
     def adapt(self, key: str, layer: int, adapters: Sequence[Adapter], lora: Lora) -> None:
         self.key, self.layer, self._lora, rank = key, layer, lora, lora.rank or 0
-        self.matrix = frozen.kind_of(lora.base)(*self._shape, **self._tensor_options)
+        self.matrix = frozen.matrix_class(lora.base)(*self._shape, **self._tensor_options)
         self._rows = {
             adapter.target: torch.from_numpy(row_indices(adapter.adapted)).to(self._tensor_options["device"])
             for adapter in adapters
@@ -75,7 +75,7 @@ class Linear(torch.nn.Module):
 def replace_linears(block: TransformerBlockSubmodules) -> None:
     for layer in block.layer_specs:
         attention, mlp = layer.submodules.self_attention.submodules, megatron_core.mlp_submodules(layer)
-        attention.linear_qkv = attention.linear_proj = mlp.linear_fc1 = mlp.linear_fc2 = Linear
+        attention.linear_qkv = attention.linear_proj = mlp.linear_fc1 = mlp.linear_fc2 = LoraLinear
 
 
 def freeze_and_adapt(model: Any, spec: Spec) -> None:
@@ -83,7 +83,7 @@ def freeze_and_adapt(model: Any, spec: Spec) -> None:
     adapters = adapters_by_matrix(spec)
     for layer in model.decoder.layers:
         for name, module in layer.named_modules():
-            if isinstance(module, Linear):
+            if isinstance(module, LoraLinear):
                 key = f"decoder.layers.{name}.weight"
                 module.adapt(key, layer.layer_number - 1, adapters[key], spec.lora)
     if model.pre_process:
@@ -91,5 +91,5 @@ def freeze_and_adapt(model: Any, spec: Spec) -> None:
         model.embedding.register_forward_hook(lambda _module, _inputs, embedded: embedded.requires_grad_())
 
 
-def linears_of(chunks: Iterable[torch.nn.Module]) -> list[Linear]:
-    return [module for chunk in chunks for module in chunk.modules() if isinstance(module, Linear)]
+def find_lora_linears(chunks: Iterable[torch.nn.Module]) -> list[LoraLinear]:
+    return [module for chunk in chunks for module in chunk.modules() if isinstance(module, LoraLinear)]

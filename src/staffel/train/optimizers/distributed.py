@@ -15,7 +15,7 @@ from staffel.models.lora import trained_architecture
 from staffel.models.optimizers.base import Optimizer
 from staffel.models.optimizers.registry import optimizer_for, optimizers_of
 from staffel.spec.schema.trainer import Spec
-from staffel.train.model.config import ENGINE, optimizer_config
+from staffel.train.model.config import TRANSFORMER_ENGINE, optimizer_config
 from staffel.train.model.shards import shards_by_parameter
 from staffel.train.optimizers.base import Group, SliceOptimizer
 
@@ -25,7 +25,10 @@ def build_optimizer(spec: Spec, chunks: list[Any], kernels: str) -> Any:
     chain = get_megatron_optimizer(optimizer_config(spec), chunks, use_gloo_process_groups=False)
     optimizers = optimizers_of(spec)
     for distributed in chain.chained_optimizers:
-        groups, engine_optimizer = distributed.param_groups, distributed.optimizer if kernels == ENGINE else None
+        groups, engine_optimizer = (
+            distributed.param_groups,
+            distributed.optimizer if kernels == TRANSFORMER_ENGINE else None,
+        )
         for group in groups:
             group["step"] = 0
         if len(optimizers) == 1:

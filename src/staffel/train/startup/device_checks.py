@@ -27,18 +27,18 @@ _ROUNDS = 3
 _TCP_RECEIVED = struct.Struct("128xQ")  # tcpi_bytes_received, in Linux's struct tcp_info.
 
 
-def probe(context: RankContext) -> None:
+def check_devices(context: RankContext) -> None:
     """Check a matrix product and an all-reduce for their results and their speed, and record the speeds. Collective."""
     spec, world = context.spec, context.world
-    context.beacon.enter("checks")
+    context.heartbeat.enter("checks")
     figures: dict[str, Any] = {}
     if "matmul" not in spec.job.skip_checks:
-        figures |= _matmul(world, context.beacon, spec.on_gpus)
+        figures |= _matmul(world, context.heartbeat, spec.on_gpus)
     if "all-reduce" not in spec.job.skip_checks and world.size > 1:
         figures |= _all_reduce(world, spec.on_gpus)
     if spec.on_gpus:
         torch.cuda.empty_cache()
-    if world.leads:
+    if world.is_leader:
         context.attempt.record(events.Probed(**figures))
     if figures.get("over_tcp") and needs_fast_network(spec):
         raise InputError(
@@ -47,7 +47,7 @@ def probe(context: RankContext) -> None:
         )
 
 
-def _matmul(world: World, beacon: Heartbeat, on_gpu: bool) -> dict[str, float]:
+def _matmul(world: World, heartbeat: Heartbeat, on_gpu: bool) -> dict[str, float]:
     rows = _MATRIX_ROWS[on_gpu]
     signs = torch.randint(-1, 2, (rows, rows), device=world.device).to(torch.float16 if on_gpu else torch.float32)
     _check_product(signs)
@@ -60,7 +60,7 @@ def _matmul(world: World, beacon: Heartbeat, on_gpu: bool) -> dict[str, float]:
         if max(all_seconds) <= median * _SLOWDOWN[on_gpu]:
             break
     if own_seconds > median * _SLOWDOWN[on_gpu]:
-        beacon.report_slow(f"its matrix product takes {own_seconds / median:.1f} times as long as the other ranks'")
+        heartbeat.report_slow(f"its matrix product takes {own_seconds / median:.1f} times as long as the other ranks'")
     teraflops = 2 * rows**3 / 1e12
     return {"median_tflops": round(teraflops / median, 3), "slowest_tflops": round(teraflops / max(all_seconds), 3)}
 

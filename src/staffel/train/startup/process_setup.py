@@ -10,7 +10,7 @@ _MMAP_THRESHOLD_BYTES, _TRIM_THRESHOLD_BYTES = 1 << 25, 1 << 30
 
 
 @contextmanager
-def importing() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Pause the garbage collector while torch and megatron are imported, which every start and restart waits for."""
     # Modules make hardly any garbage, and the collector would search them again and again.
     gc.disable()
@@ -21,7 +21,7 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
-def collect_in_step() -> None:
+def collect_garbage() -> None:
     """Collect garbage between steps, and never else. Otherwise each rank pauses at another time, and all wait."""
     gc.collect()
     if gc.isenabled():

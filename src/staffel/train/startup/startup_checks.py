@@ -19,7 +19,7 @@ from staffel.run import events, software
 from staffel.run.directory import Attempt
 from staffel.spec.notation import format_indices, parse_indices
 from staffel.storage import checksums
-from staffel.train.startup.device_checks import probe
+from staffel.train.startup.device_checks import check_devices
 from staffel.train.world import RankContext, World
 
 _OPTIONAL_PACKAGES = ("transformer-engine", "apex", "flash-attn", "triton", "numpy", "bitsandbytes")
@@ -27,17 +27,17 @@ _OPTIONAL_PACKAGES = ("transformer-engine", "apex", "flash-attn", "triton", "num
 _START_CHECK_BYTES = 1 << 26
 
 
-def run_startup_checks(context: RankContext, sets: Sequence[Dataset]) -> None:
+def run_startup_checks(context: RankContext, datasets: Sequence[Dataset]) -> None:
     """Check the ranks' pinning, the token files and the devices, and record the software's versions. Collective."""
     attempt, world = context.attempt, context.world
     _report_ranks(attempt, world)
-    if world.leads:
+    if world.is_leader:
         _report_versions(attempt, world)
-    _check_token_files(sets, world)
-    probe(context)
-    if world.leads:
+    _check_token_files(datasets, world)
+    check_devices(context)
+    if world.is_leader:
         # This process takes the checksums of large token files, and ends with rank 0.
-        checksum_task.start(attempt.submission, sets)
+        checksum_task.start(attempt.submission, datasets)
 
 
 def _report_ranks(attempt: Attempt, world: World) -> None:
@@ -53,7 +53,7 @@ def _report_ranks(attempt: Attempt, world: World) -> None:
             "derived_cores": parse_indices(cores) if (cores := os.environ.get("STAFFEL_CORES")) else None,
         }
     )
-    if not world.leads:
+    if not world.is_leader:
         return
     plan = attempt.submission.read("pinning")
     findings = [_misplaced(rank, plan[rank["local_rank"]], rank.pop("derived_cores")) for rank in ranks]
@@ -78,14 +78,14 @@ def _report_versions(attempt: Attempt, world: World) -> None:
     software.record_versions(attempt, versions)
 
 
-def _check_token_files(sets: Sequence[Dataset], world: World) -> None:
-    files = [shard.file for dataset in sets for shard in dataset.shards]
+def _check_token_files(datasets: Sequence[Dataset], world: World) -> None:
+    files = [shard.file for dataset in datasets for shard in dataset.shards]
     for file in files[world.rank :: world.size]:
         if not file.is_unchanged():
             raise StorageError(
                 f"{file.prefix}.bin is gone, or has changed since the submit. Restore it, or submit again."
             )
-    guards = checksum_guards(sets)[world.rank :: world.size]
+    guards = checksum_guards(datasets)[world.rank :: world.size]
     for error in checksums.find_changed_files(guards, _START_CHECK_BYTES).values():
         raise error
 

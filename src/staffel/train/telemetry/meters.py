@@ -18,7 +18,7 @@ from staffel.train.world import RankContext
 _NVML_LIBRARY, _NVML_SUCCESS = "libnvidia-ml.so.1", 0
 
 
-class Meters:
+class StepMeters:
     """Measures this rank's times, and the memory and energy of all ranks."""
 
     def __init__(self, context: RankContext, clock: StepClock) -> None:
@@ -37,7 +37,7 @@ class Meters:
     def start_step(self) -> None:
         self._started = time.monotonic()
 
-    def got_data(self) -> None:
+    def end_data_wait(self) -> None:
         self._data_seconds = time.monotonic() - self._started
 
     def end_step(self, batch_size: int) -> dict[str, Any]:

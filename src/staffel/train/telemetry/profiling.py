@@ -26,7 +26,13 @@ class Profiler:
 
     def __init__(self, context: RankContext, clock: StepClock) -> None:
         attempt, spec, world = context.attempt, context.spec, context.world
-        self._attempt, self._spec, self._world, self._beacon, self._clock = attempt, spec, world, context.beacon, clock
+        self._attempt, self._spec, self._world, self._heartbeat, self._clock = (
+            attempt,
+            spec,
+            world,
+            context.heartbeat,
+            clock,
+        )
         self._steps = set(parse_indices(spec.profile.steps) if spec.profile.tool else ())
         self._is_chosen = world.rank in parse_indices(spec.profile.ranks)
         self._path = attempt.run.trace(attempt.number, world.rank, spec.profile.tool)
@@ -54,7 +60,7 @@ class Profiler:
         if not self._is_on:
             return
         # Of all phases, the watchdog waits longest for this one.
-        self._beacon.enter("load")
+        self._heartbeat.enter("load")
         self._is_on, self._clock.marker = False, nullcontext
         with self._warning_on_error():
             self._trace.close()

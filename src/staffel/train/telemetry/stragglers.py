@@ -16,7 +16,7 @@ _WINDOWS_IN_A_ROW = 4
 _SLOWDOWN = {True: 1.08, False: 1.5}
 
 
-class Stragglers:
+class StragglerDetector:
     def __init__(self, context: RankContext) -> None:
         self._attempt, self._spec, self._world, self._files = (
             context.attempt,
@@ -46,7 +46,7 @@ class Stragglers:
         ranks = [rank for rank in slow if self._windows_slow[rank] >= _WINDOWS_IN_A_ROW and rank not in self._reported]
         if ranks:
             self._reported.update(ranks)
-            self._files.later(partial(self._report, ranks, max(slow[rank] for rank in ranks)))
+            self._files.submit(partial(self._report, ranks, max(slow[rank] for rank in ranks)))
 
     def _report(self, ranks: list[int], slowdown: float) -> None:
         places = self._attempt.ranks()
