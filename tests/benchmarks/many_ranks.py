@@ -33,7 +33,7 @@ from staffel.train.checkpoint.saver import Saver
 from staffel.train.checkpoint.slices import cut_into_boxes
 from staffel.train.model.shards import shards_by_parameter
 from staffel.train.progress import Progress
-from staffel.train.world import World
+from staffel.train.world import Rank
 
 SAVES = 5
 
@@ -70,7 +70,7 @@ def entries_of(box, rank):
 
 
 def stalls_of_rank_0(submission, shares):
-    context, trainer, _ = full_size.pretended_rank(submission, 0)
+    pretended, trainer, _ = full_size.pretended_rank(submission, 0)
 
     def on_host(tensor):
         return torch.ones(tensor.shape, dtype=tensor.dtype)
@@ -80,10 +80,9 @@ def stalls_of_rank_0(submission, shares):
         for own in state.own_slices(trainer)
     ]
     state.own_slices = lambda _: slices
-    World.gather = lambda _, own: [own, *shares[1:]]
+    Rank.gather = lambda _, own: [own, *shares[1:]]
     torch.distributed.all_reduce = lambda table: table.copy_(table[0].clone())
-    world = dataclasses.replace(context.world, device=torch.device("cpu"))
-    saver = Saver(dataclasses.replace(context, world=world), trainer, None, {})
+    saver = Saver(dataclasses.replace(pretended, device=torch.device("cpu")), trainer, None, {})
     numbers = torch.zeros(8)
 
     def step():

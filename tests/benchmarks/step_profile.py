@@ -20,9 +20,10 @@ from support.local_job import NARROW_TEUKEN, LocalJob
 from staffel.train import world
 from staffel.train.batches import Batch
 from staffel.train.checkpoint import state
+from staffel.train.loop import collect_garbage
 from staffel.train.model.initial_weights import initialise
 from staffel.train.patches import megatron_core
-from staffel.train.startup import process_setup
+from staffel.train.startup.device import keep_freed_memory
 from staffel.train.trainer import Trainer
 
 CPU = torch.device("cpu")
@@ -34,11 +35,11 @@ ATTENTION = ("attention_for_cpu", "bmm", "aten::_softmax")
 def staffel_step(spec, ids):
     probes.alone()
     world.form_groups(spec)
-    process_setup.keep_freed_memory()
+    keep_freed_memory()
     trainer = Trainer(spec, "torch", CPU)
     initialise(state.weights(trainer), spec)
     batch = Batch(ids[:, :-1].contiguous(), ids[:, 1:].contiguous(), torch.ones(len(ids), 1), spec.tokens_per_step)
-    return lambda: (trainer.step(1, batch), process_setup.collect_garbage())
+    return lambda: (trainer.step(1, batch), collect_garbage())
 
 
 def baseline_step(kind, spec, ids):

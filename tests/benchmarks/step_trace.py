@@ -82,9 +82,9 @@ class Traced(Exception):
 
 
 def staffel_step(submission, rank):
-    context, trainer, datasets = full_size.pretended_rank(submission, rank)
+    pretended, trainer, datasets = full_size.pretended_rank(submission, rank)
     trace = Trace(submission.run.path)
-    loop = TrainingLoop(context, trainer, Saver(context, trainer, None, {}), datasets)
+    loop = TrainingLoop(pretended, trainer, Saver(pretended, trainer, None, {}), datasets)
 
     def step(number, batch, original=trainer.step):
         if number == TRACED_STEP:

@@ -4,7 +4,7 @@ import dataclasses
 
 from staffel.run.heartbeat import Heartbeat, HeartbeatFiles
 from staffel.train.trainer import Trainer
-from staffel.train.world import RankContext, World
+from staffel.train.world import Rank
 from support.probes import META, without_a_host
 
 
@@ -16,9 +16,9 @@ def submission_of(lab, spec):
 
 
 def pretended_rank(submission, rank):
-    """Return the rank's context, its trainer and its datasets."""
+    """Return the rank, its trainer and its datasets."""
     spec, datasets, _ = without_a_host(submission, rank)
     attempt = submission.run.begin_attempt(submission)
     # A real rank's heartbeat is in its node's memory.
     heartbeat = Heartbeat(HeartbeatFiles(submission.run.path.with_name("beacons"), rank))
-    return RankContext(attempt, spec, World(rank, spec.ranks, META), heartbeat), Trainer(spec, "torch", META), datasets
+    return Rank(rank, spec.ranks, META, attempt, spec, heartbeat), Trainer(spec, "torch", META), datasets

@@ -112,7 +112,7 @@ def step_off_the_host(submission, rank, planted=None):
         initialise(state.weights(subject), spec)
         subject.step(1, batches.training(0))
         subject.evaluate(batches.validation(datasets[0]))
-        world.World(rank, spec.ranks, META).any_rank(False)
+        world.Rank(rank, spec.ranks, META, None, spec, None).any_rank(False)
     return check.operations
 
 
@@ -161,7 +161,7 @@ def join_with_a_pretended_gpu(spec):
         mock.patch.object(world, "form_groups"),
         mock.patch.object(megatron_core, "run_without_gpu") as install,
     ):
-        device = world.join(spec).device
+        device = world.join(None, spec, None).device
     return str(device), cuda["set_device"].call_args.args, distributed.init_process_group.call_args.args, install.called
 
 

@@ -48,17 +48,17 @@ def kill_before_commit(step):
 
 def instruct_during(step, write):
     """Have `write(run_dir)` leave an instruction in this step, which lasts until rank 0's thread has read it."""
-    from staffel.train.loop import TrainingLoop
+    from staffel.train.step_flags import FlagVote
 
-    original = TrainingLoop._agree
+    original = FlagVote.agree
 
-    def hooked(loop, progress, *rest):
-        if progress.step == step and loop._files:
-            write(loop._attempt.run.path)
-            loop._files.wait()
-        return original(loop, progress, *rest)
+    def hooked(vote, progress, *rest, **options):
+        if progress.step == step and vote._rank.files:
+            write(vote._rank.attempt.run.path)
+            vote._rank.files.wait()
+        return original(vote, progress, *rest, **options)
 
-    TrainingLoop._agree = hooked
+    FlagVote.agree = hooked
 
 
 def stop_during(step):

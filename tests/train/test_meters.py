@@ -36,11 +36,11 @@ def test_energy_is_read_by_uuid_from_a_stand_in_for_nvml(tmp_path, monkeypatch, 
     compiler = shutil.which("cc") or cannot_run("needs a C compiler: apt-get install gcc")
     subprocess.run([compiler, "-shared", "-fPIC", "-xc", "-", "-o", "nvml.so"], input=NVML, text=True, check=True)
     monkeypatch.setattr(meters, "_NVML_LIBRARY", str(tmp_path / "nvml.so"))
-    counter = meters.EnergyCounter(UUID)
-    assert [counter.joules(), counter.joules()] == [9_000_000_001.5, 9_000_000_003]
-    assert math.isnan(counter.joules())
+    counter = meters.nvml_energy_counter(UUID)
+    assert [counter(), counter()] == [9_000_000_001.5, 9_000_000_003]
+    assert math.isnan(counter())
     with pytest.raises(OSError, match="error 6"):
-        meters.EnergyCounter("another")
+        meters.nvml_energy_counter("another")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Runs one rank: `python -m staffel.train SUBMISSION`. The environment names its attempt and the rendezvous."""
 
 import faulthandler
+import gc
 import os
 import sys
 import traceback
@@ -11,7 +12,6 @@ from staffel.errors import LASTING_ERRNOS, StaffelError
 from staffel.run.directory import Attempt, Submission
 from staffel.run.heartbeat import Heartbeat, HeartbeatFiles
 from staffel.train.patches.imports import prepare_for_megatron
-from staffel.train.startup.process_setup import collector_paused
 
 
 def main(submission: str) -> int:
@@ -21,9 +21,12 @@ def main(submission: str) -> int:
     heartbeat = Heartbeat(HeartbeatFiles(Path(os.environ["STAFFEL_BEACONS"]), int(os.environ["RANK"])))
     try:
         prepare_for_megatron(on_gpus=attempt.submission.spec().on_gpus)
-        with collector_paused():
-            from staffel.train import rank
+        # Every start waits for this import. It makes hardly any garbage, and the collector would only slow it down.
+        gc.disable()
+        from staffel.train import rank
 
+        gc.freeze()
+        gc.enable()
         tasks = {"train": rank.train, "replay": rank.replay, "compare_kernels": rank.compare_kernels}
         tasks[os.environ["STAFFEL_TASK"]](attempt, heartbeat)
     # torch's CheckpointException is not an Exception.

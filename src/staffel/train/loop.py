@@ -1,5 +1,6 @@
 """Runs the training loop."""
 
+import gc
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -16,12 +17,11 @@ from staffel.spec import batch_ramp
 from staffel.train.batches import Batch, BatchReader
 from staffel.train.checkpoint.saver import Saver
 from staffel.train.progress import Progress, describe_spike
-from staffel.train.startup.process_setup import collect_garbage
 from staffel.train.step_flags import FlagVote, StepFlags, is_validation_due
 from staffel.train.telemetry.meters import StepMeters
 from staffel.train.telemetry.profiling import Profiler
 from staffel.train.trainer import StepResult, Trainer
-from staffel.train.world import RankContext
+from staffel.train.world import Rank
 
 # After a failure, rank 0 waits this long for the metrics of the last steps to be written.
 _LAST_WRITES_SECONDS = 10
@@ -30,14 +30,14 @@ _LAST_WRITES_SECONDS = 10
 class TrainingLoop:
     """The steps of one attempt, with their validation, metrics and saves. Every rank runs it in lockstep."""
 
-    def __init__(self, context: RankContext, trainer: Trainer, saver: Saver, datasets: Sequence[Dataset]) -> None:
-        self._attempt, self._spec, self._heartbeat = context.attempt, context.spec, context.heartbeat
-        self._files, self._trainer, self._saver, self._datasets = context.files, trainer, saver, datasets
-        self._blends = blend_schedule(context.spec, datasets)
-        self._meters = StepMeters(context, trainer.clock)
-        self._profiler = Profiler(context, trainer.clock)
-        self._vote = FlagVote(context, saver, len(datasets))
-        submission = context.attempt.submission
+    def __init__(self, rank: Rank, trainer: Trainer, saver: Saver, datasets: Sequence[Dataset]) -> None:
+        self._attempt, self._spec, self._heartbeat = rank.attempt, rank.spec, rank.heartbeat
+        self._files, self._trainer, self._saver, self._datasets = rank.files, trainer, saver, datasets
+        self._blends = blend_schedule(rank.spec, datasets)
+        self._meters = StepMeters(rank, trainer.clock)
+        self._profiler = Profiler(rank, trainer.clock)
+        self._vote = FlagVote(rank, saver, trainer.clock, len(datasets))
+        submission = rank.attempt.submission
         self._is_bench, self._is_trial = submission.is_bench, submission.is_bench or submission.is_check
 
     def run(self, progress: Progress) -> None:
@@ -63,8 +63,9 @@ class TrainingLoop:
             next_step_seconds = self._expect_next_step(progress, costs["step_seconds"])
             validation = self._validate_if_due(progress, batches)
             self._record(progress, result, costs, validation)
-            self._require_gradients(progress, result)
-            flags = self._agree(progress, next_step_seconds)
+            if not self._is_trial:
+                progress.require_gradients(self._spec, result.grad_norm)
+            flags = self._vote.agree(progress, next_step_seconds, is_traced=self._profiler.traces(progress.step))
             self._between_steps(progress, flags)
         self._finish(progress, flags)
 
@@ -149,15 +150,6 @@ class TrainingLoop:
         }
         self._files.submit(partial(_write_step, self._attempt, line))
 
-    def _require_gradients(self, progress: Progress, result: StepResult) -> None:
-        if not self._is_trial:
-            progress.require_gradients(self._spec, result.grad_norm)
-
-    def _agree(self, progress: Progress, next_step_seconds: float) -> StepFlags:
-        # A traced step says nothing about a rank's speed.
-        forward_seconds = None if self._profiler.traces(progress.step) else self._trainer.clock.last_forward_seconds()
-        return self._vote.agree(progress, next_step_seconds, forward_seconds)
-
     def _between_steps(self, progress: Progress, flags: StepFlags) -> None:
         """Write a finished trace, collect garbage, commit a save whose files are written, and start one that is due."""
         # With little time left, the checkpoint comes before the trace.
@@ -178,6 +170,15 @@ class TrainingLoop:
             self._files.wait()
             ending = events.Finished if progress.step >= self._spec.train.steps else flags.ending or events.Paused
             self._attempt.record(ending(step=progress.step, by_signal=flags.by_signal))
+
+
+def collect_garbage() -> None:
+    """Collect garbage between steps, and at no other time. Otherwise each rank pauses when it likes, and all wait."""
+    gc.collect()
+    if gc.isenabled():
+        gc.disable()
+        # What the first step has made stays, so later rounds need not look at it.
+        gc.freeze()
 
 
 def _write_step(attempt: Attempt, line: dict[str, Any]) -> None:

@@ -26,93 +26,89 @@ from staffel.train.startup.startup_checks import run_startup_checks
 from staffel.train.telemetry import flight_record
 from staffel.train.telemetry.profiling import memory_snapshot
 from staffel.train.trainer import Trainer
-from staffel.train.world import RankContext, join
+from staffel.train.world import Rank, join
 
 
 def train(attempt: Attempt, heartbeat: Heartbeat) -> None:
     """Connect to the other ranks, run the start-up checks, load or initialise the model, and train it."""
     spec, datasets = attempt.submission.spec(), open_datasets(attempt.submission)
-    with _connected(attempt, spec, heartbeat) as context:
-        run_startup_checks(context, datasets)
-        with memory_snapshot(context):
-            trainer, saver, progress = _start_or_resume(context)
-            skipped = context.world.broadcast(
-                rollbacks.skipped_ranges(attempt.run) if context.world.is_leader else None
-            )
-            TrainingLoop(context, trainer, saver, datasets).run(progress.with_blend(initial_blend(datasets), skipped))
+    with _connected(attempt, spec, heartbeat) as rank:
+        run_startup_checks(rank, datasets)
+        with memory_snapshot(rank):
+            trainer, saver, progress = _start_or_resume(rank)
+            skipped = rank.broadcast(rollbacks.skipped_ranges(attempt.run) if rank.is_leader else None)
+            TrainingLoop(rank, trainer, saver, datasets).run(progress.with_blend(initial_blend(datasets), skipped))
 
 
 @contextmanager
-def _connected(attempt: Attempt, spec: Spec, heartbeat: Heartbeat) -> Iterator[RankContext]:
+def _connected(attempt: Attempt, spec: Spec, heartbeat: Heartbeat) -> Iterator[Rank]:
     """Join the other ranks, and leave them in order at the end. After an error it does not wait for them."""
     megatron_core.require_tested_release()
     megatron_core.silence_advice()
     flight_record.serve(heartbeat.files, on_gpu=spec.on_gpus)
     heartbeat.enter("start")
-    world = join(spec)
-    if spec.compiles and (reason := compiling.enable(world.device)):
+    rank = join(attempt, spec, heartbeat)
+    if spec.compiles and (reason := compiling.enable(rank.device)):
         megatron_core.avoid_triton()
         print(f"warning: torch.compile does not work here, so the steps are slower. {reason}")
-    yield RankContext(attempt, spec, world, heartbeat)
+    yield rank
     heartbeat.enter("end")
     # Rank 0 holds the rendezvous, and may still be committing.
-    world.barrier()
+    rank.barrier()
     torch.distributed.destroy_process_group()
 
 
-def _start_or_resume(context: RankContext) -> tuple[Trainer, Saver, Progress]:
+def _start_or_resume(rank: Rank) -> tuple[Trainer, Saver, Progress]:
     """Build the trainer, and fill it from the newest whole checkpoint, or else with its starting weights."""
-    spec, started, bytes_before = context.spec, time.monotonic(), bytes_read()
-    context.heartbeat.enter("load")
-    checkpoint = find_checkpoint(context.attempt, context.world)
-    base_files = describe_base_files(context.attempt, context.world) if spec.lora.rank else {}
+    spec, started, bytes_before = rank.spec, time.monotonic(), bytes_read()
+    rank.heartbeat.enter("load")
+    checkpoint = find_checkpoint(rank)
+    base_files = describe_base_files(rank) if spec.lora.rank else {}
     if checkpoint:
-        lora_base.require_same(context.attempt.run, base_files, checkpoint.manifest.base)
+        lora_base.require_same(rank.attempt.run, base_files, checkpoint.manifest.base)
     kernels = choose_kernels(spec)
     # Building the model reads Python modules, which do not count.
     checked_bytes = bytes_read() - bytes_before
-    trainer = Trainer(spec, kernels, context.world.device)
-    context.heartbeat.enter("load")
+    trainer = Trainer(spec, kernels, rank.device)
+    rank.heartbeat.enter("load")
     bytes_before = bytes_read()
     # A LoRA checkpoint holds only the adapters.
     if spec.lora.rank or not checkpoint:
-        progress = load_starting_weights(trainer, context)
+        progress = load_starting_weights(trainer, rank)
     if checkpoint:
         restore(trainer, checkpoint)
         progress = Progress.from_manifest(checkpoint.manifest)
     read_bytes = checked_bytes + bytes_read() - bytes_before
-    _report_start(context, kernels, progress.step, read_bytes, started, is_resumed=bool(checkpoint))
-    return trainer, Saver(context, trainer, progress.step if checkpoint else None, base_files), progress
+    _report_start(rank, kernels, progress.step, read_bytes, started, is_resumed=bool(checkpoint))
+    return trainer, Saver(rank, trainer, progress.step if checkpoint else None, base_files), progress
 
 
 def _report_start(
-    context: RankContext, kernels: str, step: int, own_read_bytes: int, started: float, *, is_resumed: bool
+    rank: Rank, kernels: str, step: int, own_read_bytes: int, started: float, *, is_resumed: bool
 ) -> None:
-    read_bytes, device = sum(context.world.gather(own_read_bytes)), context.world.device.type
-    if context.world.is_leader:
-        fresh = f"weights from {context.spec.init_from.path}" if context.spec.init_from.path else "new weights"
+    read_bytes, device = sum(rank.gather(own_read_bytes)), rank.device.type
+    if rank.is_leader:
+        fresh = f"weights from {rank.spec.init_from.path}" if rank.spec.init_from.path else "new weights"
         print(f"{f'resumed from step {step}' if is_resumed else fresh}; {kernels} kernels on {device}")
         kind, seconds = events.Resumed if is_resumed else events.Initialised, round(time.monotonic() - started, 3)
-        context.attempt.record(kind(step=step, kernels=kernels, device=device, read_bytes=read_bytes, seconds=seconds))
+        rank.attempt.record(kind(step=step, kernels=kernels, device=device, read_bytes=read_bytes, seconds=seconds))
 
 
 def replay(attempt: Attempt, heartbeat: Heartbeat) -> None:
     """Repeat the steps after each checkpoint of the short training, to show that a resume changes no loss."""
     spec = attempt.submission.spec()
-    with _connected(attempt, spec, heartbeat) as context:
+    with _connected(attempt, spec, heartbeat) as rank:
         heartbeat.enter("load")
         # The later one comes first, so that the trainer never holds the state that it is about to load.
         checkpoints = [saved for saved in committed.resumable(attempt.run) if saved.step < spec.train.steps]
-        trainer = Trainer(spec, choose_kernels(spec), context.world.device)
+        trainer = Trainer(spec, choose_kernels(spec), rank.device)
         if spec.lora.rank:
             draw_random_weights(trainer)
         for checkpoint in checkpoints:
             heartbeat.enter("load")
             restore(trainer, checkpoint)
-            steps = _bare_steps(
-                context, trainer, Progress.from_manifest(checkpoint.manifest), spec.checkpoint.every_steps
-            )
-            if context.world.is_leader:
+            steps = _bare_steps(rank, trainer, Progress.from_manifest(checkpoint.manifest), spec.checkpoint.every_steps)
+            if rank.is_leader:
                 attempt.record(events.Replayed(steps=steps))
 
 
@@ -121,22 +117,22 @@ def compare_kernels(attempt: Attempt, heartbeat: Heartbeat) -> None:
     spec = attempt.submission.spec()
     if spec.train.precision == "fp8":
         spec = dataclasses.replace(spec, train=dataclasses.replace(spec.train, precision="bf16"))
-    with _connected(attempt, spec, heartbeat) as context:
+    with _connected(attempt, spec, heartbeat) as rank:
         heartbeat.enter("load")
-        trainer = Trainer(spec, "torch", context.world.device)
+        trainer = Trainer(spec, "torch", rank.device)
         draw_random_weights(trainer)
-        steps = _bare_steps(context, trainer, Progress(), spec.train.steps)
-        if context.world.is_leader:
+        steps = _bare_steps(rank, trainer, Progress(), spec.train.steps)
+        if rank.is_leader:
             attempt.record(events.TorchKernels(steps=steps))
 
 
-def _bare_steps(context: RankContext, trainer: Trainer, progress: Progress, count: int) -> list[dict]:
+def _bare_steps(rank: Rank, trainer: Trainer, progress: Progress, count: int) -> list[dict]:
     """Train some steps without metrics or saves, and return their losses and gradient norms."""
-    spec, datasets = context.spec, open_datasets(context.attempt.submission)
+    spec, datasets = rank.spec, open_datasets(rank.attempt.submission)
     progress, steps = progress.with_blend_schedule(blend_schedule(spec, datasets)), []
     batches = BatchReader(spec, datasets, progress.position)
     for _ in range(count):
-        context.heartbeat.enter("first step")
+        rank.heartbeat.enter("first step")
         result = trainer.step(progress.step + 1, batches.training(progress.next_batch(spec).start, progress.tokens))
         progress = progress.after_step(spec, result.loss, result.grad_norm)
         steps.append({"step": progress.step, "loss": result.loss, "grad_norm": result.grad_norm})

@@ -7,8 +7,9 @@ from staffel.run import events
 from staffel.spec.schema.trainer import Spec
 from staffel.train.checkpoint.saver import Saver
 from staffel.train.progress import Progress, falls_on
+from staffel.train.telemetry.stopwatch import StepClock
 from staffel.train.telemetry.stragglers import StragglerDetector
-from staffel.train.world import RankContext
+from staffel.train.world import Rank
 
 # The steps and saves before a deadline may take this many times as long as those that were measured.
 _SAFETY_FACTOR = 2
@@ -35,27 +36,27 @@ class StepFlags(NamedTuple):
 class FlagVote:
     """Collects the ranks' flags. Only rank 0 reads the run directory, and watches the deadline."""
 
-    def __init__(self, context: RankContext, saver: Saver, dataset_count: int) -> None:
-        self._context, self._spec, self._saver = context, context.spec, saver
-        self._stragglers = StragglerDetector(context)
+    def __init__(self, rank: Rank, saver: Saver, clock: StepClock, dataset_count: int) -> None:
+        self._rank, self._spec, self._saver = rank, rank.spec, saver
+        self._stragglers = StragglerDetector(rank, clock)
         self._validation_samples = dataset_count * self._spec.validation.batches * self._spec.train.global_batch
-        self._is_bench = context.attempt.submission.is_bench
+        self._is_bench = rank.attempt.submission.is_bench
 
-    def agree(self, progress: Progress, next_step_seconds: float, forward_seconds: float | None) -> StepFlags:
+    def agree(self, progress: Progress, next_step_seconds: float, *, is_traced: bool) -> StepFlags:
         """Return the flags of all ranks, and compare their speeds if that is due. Collective."""
-        self._stragglers.add(forward_seconds or 0.0)
         own = {
-            "by_signal": self._context.heartbeat.got_sigterm,
+            "by_signal": self._rank.heartbeat.got_sigterm,
             "is_writing": self._saver.is_writing(),
-            "compares_speeds": forward_seconds is not None and self._stragglers.is_due(),
+            # A traced step says nothing about a rank's speed.
+            "compares_speeds": not is_traced and self._stragglers.add_step(),
         }
-        if files := self._context.files:
+        if files := self._rank.files:
             instructions = files.instructions()
             own["stop"], own["yields"] = instructions.stop, instructions.yields
             needed_seconds = _SAFETY_FACTOR * self._seconds_for_one_more_step(progress, next_step_seconds)
             own["is_late"] = time.time() + needed_seconds >= instructions.deadline_epoch_seconds
             own["save"] = self._saver.is_due(progress.step)
-        flags = StepFlags(*self._context.world.any_rank(*StepFlags(**own)))
+        flags = StepFlags(*self._rank.any_rank(*StepFlags(**own)))
         if flags.compares_speeds:
             self._stragglers.compare()
         return flags

@@ -1,6 +1,7 @@
 """Connects a rank to the others, and gives it the few collectives that it needs outside the model."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -14,38 +15,48 @@ from staffel.run.directory import Attempt
 from staffel.run.heartbeat import Heartbeat
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.trainer import Spec
-from staffel.train.patches import megatron_core
 from staffel.train.run_files import RunFiles
-from staffel.train.startup.gpu import claim_gpu
-from staffel.train.startup.process_setup import keep_freed_memory
+from staffel.train.startup.device import claim_cpu, claim_gpu
 
 T = TypeVar("T")
 _LONGEST_WAIT_SECONDS = 7 * 86400
 
 
 @dataclass(frozen=True)
-class World:
-    """This rank's place among all ranks. Each method is a collective."""
+class Rank:
+    """A connected rank. All ranks must call `gather` and the methods below it together."""
 
-    rank: int
-    size: int
+    number: int
+    world_size: int
     device: torch.device
+    attempt: Attempt
+    spec: Spec
+    heartbeat: Heartbeat
 
     @property
     def is_leader(self) -> bool:
         """Whether this is rank 0, which reads and writes the run directory for all."""
-        return self.rank == 0
+        return self.number == 0
+
+    @cached_property
+    def files(self) -> RunFiles | None:
+        """Rank 0's thread for the run directory, which starts at its first use. The other ranks have none."""
+        return RunFiles(self.attempt) if self.is_leader else None
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """Return this rank's share of some work."""
+        return items[self.number :: self.world_size]
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, in the order of the ranks."""
-        values: list[Any] = [None] * self.size
+        values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value)
         return values
 
     def gather_numbers(self, value: float) -> list[float]:
         """Return every rank's number. It needs no pickles and one collective, so the loop can afford it."""
-        values = torch.zeros(self.size, dtype=torch.float64, device=self.device)
-        values[self.rank] = value
+        values = torch.zeros(self.world_size, dtype=torch.float64, device=self.device)
+        values[self.number] = value
         dist.all_reduce(values)
         return values.tolist()
 
@@ -65,30 +76,12 @@ class World:
         self.any_rank(False)
 
 
-@dataclass(frozen=True)
-class RankContext:
-    """What all parts of a connected rank share."""
-
-    attempt: Attempt
-    spec: Spec
-    world: World
-    heartbeat: Heartbeat
-
-    @cached_property
-    def files(self) -> RunFiles | None:
-        """Rank 0's thread for the run directory, which starts at its first use. The other ranks have none."""
-        return RunFiles(self.attempt) if self.world.is_leader else None
-
-
-def join(spec: Spec) -> World:
+def join(attempt: Attempt, spec: Spec, heartbeat: Heartbeat) -> Rank:
     """Claim this rank's device, and form the process groups at the rendezvous that the environment names."""
-    device = claim_gpu(spec) if spec.on_gpus else torch.device("cpu")
-    if not spec.on_gpus:
-        megatron_core.run_without_gpu(device)
-        keep_freed_memory()
+    device = claim_gpu(spec) if spec.on_gpus else claim_cpu()
     dist.init_process_group("nccl" if spec.on_gpus else "gloo", timeout=_collective_timeout(spec))
     form_groups(spec)
-    return World(dist.get_rank(), dist.get_world_size(), device)
+    return Rank(dist.get_rank(), dist.get_world_size(), device, attempt, spec, heartbeat)
 
 
 def form_groups(spec: Spec) -> None:

@@ -17,14 +17,13 @@ from staffel.errors import InputError, StorageError
 from staffel.models.families.registry import architecture_of
 from staffel.run.checkpoints import lora_base
 from staffel.run.checkpoints.manifest import Files
-from staffel.run.directory import Attempt
 from staffel.train.checkpoint import state
 from staffel.train.model import lora
 from staffel.train.model.initial_weights import initial_rows, initialise
 from staffel.train.model.shards import replica_group
 from staffel.train.progress import Progress
 from staffel.train.trainer import Trainer
-from staffel.train.world import RankContext, World
+from staffel.train.world import Rank
 
 _BLOCK_ELEMENTS = 1 << 25
 
@@ -38,19 +37,19 @@ def draw_random_weights(trainer: Trainer) -> None:
     trainer.optimizer.reload_model_params()
 
 
-def describe_base_files(attempt: Attempt, world: World) -> Files:
+def describe_base_files(rank: Rank) -> Files:
     """Return the sizes and checksums of the files of LoRA's frozen weights. The ranks share the reading."""
-    names = world.broadcast(lora_base.file_names(attempt.run.init_from_dir) if world.is_leader else None)
-    shares = world.gather(lora_base.describe_files(attempt.run.init_from_dir, names[world.rank :: world.size]))
+    names = rank.broadcast(lora_base.file_names(rank.attempt.run.init_from_dir) if rank.is_leader else None)
+    shares = rank.gather(lora_base.describe_files(rank.attempt.run.init_from_dir, rank.share(names)))
     return dict(sorted(item for share in shares for item in share.items()))
 
 
-def load_starting_weights(trainer: Trainer, context: RankContext) -> Progress:
+def load_starting_weights(trainer: Trainer, rank: Rank) -> Progress:
     """Fill the model for a run's first step, and return the progress that `init_from` brings with it, if any."""
     if not trainer.spec.init_from.path:
         draw_random_weights(trainer)
         return Progress()
-    directory = context.attempt.run.init_from_dir
+    directory = rank.attempt.run.init_from_dir
     if not directory.is_dir():
         raise StorageError(f"{directory} is gone. Submit again, which fetches {trainer.spec.init_from.path} anew.")
     try:
@@ -62,7 +61,7 @@ def load_starting_weights(trainer: Trainer, context: RankContext) -> Progress:
         takes_state = trainer.spec.init_from.load == "all" and not trainer.spec.lora.rank
         training = TrainingState.read(checkpoint, trainer.spec) if takes_state else None
         parts = checkpoint.parts([*checkpoint.model_shapes(), *(training.keys() if training else ())])
-        for part in parts[context.world.rank :: context.world.size]:
+        for part in rank.share(parts):
             part.verify()
         _load_weights(trainer, checkpoint)
         if not training:

@@ -17,10 +17,10 @@ from staffel.run.directory import Attempt
 from staffel.spec.schema.trainer import Spec
 from staffel.train.checkpoint import state
 from staffel.train.trainer import Trainer
-from staffel.train.world import World
+from staffel.train.world import Rank
 
 
-def find_checkpoint(attempt: Attempt, world: World) -> Checkpoint | None:
+def find_checkpoint(rank: Rank) -> Checkpoint | None:
     """Return the newest checkpoint that is whole, and set damaged ones aside. Collective.
 
     Rank 0 goes through the checkpoints. It broadcasts each as a tuple, so that all ranks share the reading for its
@@ -28,31 +28,30 @@ def find_checkpoint(attempt: Attempt, world: World) -> Checkpoint | None:
     """
 
     def damage(checkpoint: Checkpoint) -> str | None:
-        own_files = sorted(checkpoint.manifest.files)[world.rank :: world.size]
-        return next(
-            filter(None, world.gather(checkpoint.manifest.damage(checkpoint.path, own_files, checksums=True))), None
-        )
+        own_files = rank.share(sorted(checkpoint.manifest.files))
+        faults = rank.gather(checkpoint.manifest.damage(checkpoint.path, own_files, checksums=True))
+        return next(filter(None, faults), None)
 
-    if not world.is_leader:
+    def check_on_all_ranks(checkpoint: Checkpoint) -> str | None:
+        return _restart_if_archived(rank.attempt, checkpoint, damage(*rank.broadcast((checkpoint,))))
+
+    if not rank.is_leader:
         message: Any
-        while isinstance(message := world.broadcast(None), tuple):
+        while isinstance(message := rank.broadcast(None), tuple):
             damage(*message)
         if isinstance(message, StaffelError):
             raise message
         return message
 
     try:
-        rollbacks.set_aside_rolled_back(attempt)
-        choice = committed.choose_for_resume(
-            attempt.run,
-            lambda candidate: _restart_if_archived(attempt, candidate, damage(*world.broadcast((candidate,)))),
-        )
+        rollbacks.set_aside_rolled_back(rank.attempt)
+        choice = committed.choose_for_resume(rank.attempt.run, check_on_all_ranks)
     except StaffelError as error:
-        raise world.broadcast(error) from None
+        raise rank.broadcast(error) from None
     for path, complaint in zip(choice.damaged, choice.warnings(), strict=True):
-        attempt.check_lease()
-        attempt.warn(f"{complaint} It is now {committed.set_aside(attempt.run, path)}.")
-    return world.broadcast(choice.checkpoint)
+        rank.attempt.check_lease()
+        rank.attempt.warn(f"{complaint} It is now {committed.set_aside(rank.attempt.run, path)}.")
+    return rank.broadcast(choice.checkpoint)
 
 
 class _ArchivedError(StorageError):
@@ -65,14 +64,13 @@ def _restart_if_archived(attempt: Attempt, checkpoint: Checkpoint, fault: str | 
     One more start costs less than going back, and the supervisor restores the archive's copy before each.
     """
     # The supervisor has already looked for wrong sizes.
-    if not fault or checkpoint.size_damage():
-        return fault
-    if checkpoint.step in attempt.run.state().archived_steps(committed.archive_path(attempt.submission.spec())):
-        attempt.check_lease()
-        committed.set_aside(attempt.run, checkpoint.path)
-        raise _ArchivedError(
-            f"Checkpoint {checkpoint.path.name} is damaged ({fault}). The next start tries the archive's."
-        )
+    if fault and not checkpoint.size_damage():
+        archive = committed.archive_path(attempt.submission.spec())
+        if checkpoint.step in attempt.run.state().archived_steps(archive):
+            attempt.check_lease()
+            committed.set_aside(attempt.run, checkpoint.path)
+            name = checkpoint.path.name
+            raise _ArchivedError(f"Checkpoint {name} is damaged ({fault}). The next start tries the archive's.")
     return fault
 
 

@@ -24,7 +24,7 @@ from staffel.train.checkpoint import state
 from staffel.train.checkpoint.writer import CheckpointWriter, retrying
 from staffel.train.progress import Progress, falls_on
 from staffel.train.trainer import Trainer
-from staffel.train.world import RankContext
+from staffel.train.world import Rank
 
 
 @dataclass
@@ -42,29 +42,28 @@ class Saver:
     `start`, `finish` and `close` are collective.
     """
 
-    def __init__(self, context: RankContext, trainer: Trainer, resumed_step: int | None, base: Files) -> None:
-        attempt, files = context.attempt, context.files
-        self._attempt, self._world, self._heartbeat, self._files = attempt, context.world, context.heartbeat, files
+    def __init__(self, rank: Rank, trainer: Trainer, resumed_step: int | None, base: Files) -> None:
+        self._rank, self._attempt, self._files = rank, rank.attempt, rank.files
         self._trainer, self._spec = trainer, trainer.spec
         self._saved_step, self._base = resumed_step, base
         self._writing: _Save | None = None
         self._committing: list[tuple[_Save, threading.Event]] = []
         self._new_requests: list[SaveRequest] = []
-        self._retention = Retention(attempt.run, RetentionRules.of(trainer.spec))
+        self._retention = Retention(rank.attempt.run, RetentionRules.of(trainer.spec))
         self._deleter = ThreadPoolExecutor(1, "prune")
         self._last_started, self._pruning_cpu_seconds = time.monotonic(), 0.0
-        self._saves = list(attempt.submission.state().all(events.Saved)) if files else []
-        if files:
-            self._deleter.submit(committed.delete, committed.abandoned_drafts(attempt))
+        self._saves = list(rank.attempt.submission.state().all(events.Saved)) if rank.files else []
+        if rank.files:
+            self._deleter.submit(committed.delete, committed.abandoned_drafts(rank.attempt))
 
     @cached_property
     def _writer(self) -> CheckpointWriter:
-        return CheckpointWriter(state.own_slices(self._trainer), self._world)
+        return CheckpointWriter(state.own_slices(self._trainer), self._rank)
 
     def start(self, progress: Progress) -> None:
         """Begin to save this step. Any wait for the save before counts as this one's."""
         started = self._last_started = time.monotonic()
-        self._heartbeat.enter("save")
+        self._rank.heartbeat.enter("save")
         self._queue_commit()
         self._writer.start(committed.draft_path(self._attempt, progress.step))
         requests, self._new_requests, self._saved_step = self._new_requests, [], progress.step
@@ -92,7 +91,7 @@ class Saver:
     def finish(self) -> None:
         """Have the save under way committed, if there is one. Call it once no rank is writing."""
         if self._writing:
-            self._heartbeat.enter("save")
+            self._rank.heartbeat.enter("save")
             self._queue_commit(since=time.monotonic())
 
     def is_due(self, step: int) -> bool:
@@ -119,7 +118,7 @@ class Saver:
         self.finish()
         if self._files:
             self._files.wait()
-        self._heartbeat.enter("end")
+        self._rank.heartbeat.enter("end")
         self._deleter.shutdown()
         if self._files:
             with suppress(OSError):

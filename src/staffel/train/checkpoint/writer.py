@@ -29,7 +29,7 @@ from staffel.system.checksum import crc32
 from staffel.train.checkpoint.checkpoint_index import IndexEntry, index_files
 from staffel.train.checkpoint.slices import Box
 from staffel.train.checkpoint.state import Slice
-from staffel.train.world import World
+from staffel.train.world import Rank
 
 T = TypeVar("T")
 RETRY_PAUSES_SECONDS = (1.0, 4.0)
@@ -49,15 +49,15 @@ class _Item:
 class CheckpointWriter:
     """Writes one save at a time. All ranks call `start` and `finish`, and rank 0 calls what `finish` returns."""
 
-    def __init__(self, slices: Iterable[Slice], world: World) -> None:
-        self._world = world
+    def __init__(self, slices: Iterable[Slice], rank: Rank) -> None:
+        self._rank = rank
         tensors = [
             (key, own.box, live) for own in slices if not own.box.is_duplicate for key, live in own.by_key().items()
         ]
         self._items: dict[str, list[_Item]] = defaultdict(list)
         for (key, box, live), on_host in zip(tensors, _host_tensors([live for *_, live in tensors]), strict=True):
             prefix = OPTIMIZER if key.startswith(OPTIMIZER) else ""
-            self._items[file_name(prefix, world.rank)].append(_Item(key, box, live, on_host))
+            self._items[file_name(prefix, rank.number)].append(_Item(key, box, live, on_host))
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._written: Future[tuple[list[IndexEntry], Files]]
         self._index: Callable[[], dict[str, bytes]]
@@ -84,8 +84,8 @@ class CheckpointWriter:
         # The tensors' places in a file follow from their shapes, so files of the same sizes have the same index.
         if self._indexed_sizes is None or not torch.equal(table[..., 0], self._indexed_sizes):
             # A gather to rank 0 alone would make NCCL connect it to every rank, with GPU memory for each.
-            shares = self._world.gather(pickle.dumps(entries))
-            self._index = functools.cache(partial(_build_index, shares if self._world.is_leader else []))
+            shares = self._rank.gather(pickle.dumps(entries))
+            self._index = functools.cache(partial(_build_index, shares if self._rank.is_leader else []))
             self._indexed_sizes = table[..., 0]
         return partial(_add_index, self._index, table)
 
@@ -98,11 +98,12 @@ class CheckpointWriter:
 
     def _gather_file_table(self, files: Files) -> Tensor:
         """Return the size and the checksum of each rank's two files. A rank with no slice has zeros."""
-        table = torch.zeros((self._world.size, len(_FILE_PREFIXES), 2), dtype=torch.int64)
-        for row, prefix in zip(table[self._world.rank], _FILE_PREFIXES, strict=True):
-            if facts := files.get(file_name(prefix, self._world.rank)):
+        table = torch.zeros((self._rank.world_size, len(_FILE_PREFIXES), 2), dtype=torch.int64)
+        for row, prefix in zip(table[self._rank.number], _FILE_PREFIXES, strict=True):
+            if facts := files.get(file_name(prefix, self._rank.number)):
                 row[0], row[1] = facts["bytes"], facts["crc32"]
-        dist.all_reduce(table := table.to(self._world.device))
+        table = table.to(self._rank.device)
+        dist.all_reduce(table)
         return table.cpu()
 
 
@@ -157,8 +158,8 @@ def _build_index(shares: list[bytes]) -> dict[str, bytes]:
 
 def _add_index(index: Callable[[], dict[str, bytes]], table: Tensor, directory: Path) -> Files:
     files = {
-        file_name(prefix, rank): {"bytes": size_bytes, "crc32": checksum}
-        for rank, rows in enumerate(table.tolist())
+        file_name(prefix, number): {"bytes": size_bytes, "crc32": checksum}
+        for number, rows in enumerate(table.tolist())
         for prefix, (size_bytes, checksum) in zip(_FILE_PREFIXES, rows, strict=True)
         if size_bytes
     }

@@ -69,7 +69,9 @@ class RopeSelfAttention(SelfAttention):
 
     def forward(self, hidden_states: Tensor, *arguments: Any, rotary_pos_emb: Tensor, **keywords: Any) -> Any:
         if rotary_pos_emb.shape not in self._tables:
-            self._tables[rotary_pos_emb.shape] = _cos_and_sin(rotary_pos_emb, hidden_states.dtype)
+            # The second half of the angles repeats the first.
+            half, dtype = rotary_pos_emb[..., : rotary_pos_emb.size(-1) // 2], hidden_states.dtype
+            self._tables[rotary_pos_emb.shape] = (half.cos().to(dtype), half.sin().to(dtype))
         cos, sin = self._tables[rotary_pos_emb.shape]
         documents = keywords.get("packed_seq_params")
         self._angles = (cos[documents.positions], sin[documents.positions]) if documents else (cos, sin)
@@ -79,12 +81,6 @@ class RopeSelfAttention(SelfAttention):
         query, key, value, *gate = super().get_query_key_value_tensors(*arguments, **keywords)
         # As a view, the values would keep the unrotated queries and keys alive.
         return Rope.apply(query, *self._angles), Rope.apply(key, *self._angles), value.contiguous(), *gate
-
-
-def _cos_and_sin(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Return the tables for the first half of `angles`, which the second half repeats."""
-    half = angles[..., : angles.size(-1) // 2]
-    return half.cos().to(dtype), half.sin().to(dtype)
 
 
 class Attention(torch.nn.Module):

@@ -14,9 +14,8 @@ import torch.distributed as dist
 from staffel.errors import HardwareError, InputError, NetworkError
 from staffel.plan.network import TCP_REMEDY, needs_fast_network
 from staffel.run import events
-from staffel.run.heartbeat import Heartbeat
 from staffel.train.telemetry.stopwatch import timed
-from staffel.train.world import RankContext, World
+from staffel.train.world import Rank
 
 # The key is whether the device is a GPU. A CPU's cores are shared, so their speed says less.
 _MATRIX_ROWS = {True: 4096, False: 256}
@@ -27,19 +26,19 @@ _ROUNDS = 3
 _TCP_RECEIVED = struct.Struct("128xQ")  # tcpi_bytes_received, in Linux's struct tcp_info.
 
 
-def check_devices(context: RankContext) -> None:
+def check_devices(rank: Rank) -> None:
     """Check a matrix product and an all-reduce for their results and their speed, and record the speeds. Collective."""
-    spec, world = context.spec, context.world
-    context.heartbeat.enter("checks")
+    spec = rank.spec
+    rank.heartbeat.enter("checks")
     figures: dict[str, Any] = {}
     if "matmul" not in spec.job.skip_checks:
-        figures |= _matmul(world, context.heartbeat, spec.on_gpus)
-    if "all-reduce" not in spec.job.skip_checks and world.size > 1:
-        figures |= _all_reduce(world, spec.on_gpus)
+        figures |= _matmul(rank, spec.on_gpus)
+    if "all-reduce" not in spec.job.skip_checks and rank.world_size > 1:
+        figures |= _all_reduce(rank, spec.on_gpus)
     if spec.on_gpus:
         torch.cuda.empty_cache()
-    if world.is_leader:
-        context.attempt.record(events.Probed(**figures))
+    if rank.is_leader:
+        rank.attempt.record(events.Probed(**figures))
     if figures.get("over_tcp") and needs_fast_network(spec):
         raise InputError(
             f"NCCL fell back to TCP, although the site has {spec.site.fabric}. {TCP_REMEDY} "
@@ -47,20 +46,21 @@ def check_devices(context: RankContext) -> None:
         )
 
 
-def _matmul(world: World, heartbeat: Heartbeat, on_gpu: bool) -> dict[str, float]:
+def _matmul(rank: Rank, on_gpu: bool) -> dict[str, float]:
     rows = _MATRIX_ROWS[on_gpu]
-    signs = torch.randint(-1, 2, (rows, rows), device=world.device).to(torch.float16 if on_gpu else torch.float32)
+    signs = torch.randint(-1, 2, (rows, rows), device=rank.device).to(torch.float16 if on_gpu else torch.float32)
     _check_product(signs)
     own_seconds = float("inf")
     # A device that only seemed slow, while its clock rose or a neighbour ran, gets further rounds.
     for _ in range(_ROUNDS):
         own_seconds = min(own_seconds, product_seconds(signs))
-        all_seconds = world.gather_numbers(own_seconds)
+        all_seconds = rank.gather_numbers(own_seconds)
         median = statistics.median_low(all_seconds)
         if max(all_seconds) <= median * _SLOWDOWN[on_gpu]:
             break
     if own_seconds > median * _SLOWDOWN[on_gpu]:
-        heartbeat.report_slow(f"its matrix product takes {own_seconds / median:.1f} times as long as the other ranks'")
+        slowdown = own_seconds / median
+        rank.heartbeat.report_slow(f"its matrix product takes {slowdown:.1f} times as long as the other ranks'")
     teraflops = 2 * rows**3 / 1e12
     return {"median_tflops": round(teraflops / median, 3), "slowest_tflops": round(teraflops / max(all_seconds), 3)}
 
@@ -79,18 +79,18 @@ def _check_product(signs: torch.Tensor) -> None:
         raise HardwareError(f"Device {signs.device} gives a wrong matrix product. Report the node to the site.")
 
 
-def _all_reduce(world: World, on_gpu: bool) -> dict[str, float]:
-    numbers = torch.empty(_REDUCED_NUMBERS[on_gpu], dtype=torch.int32, device=world.device)
+def _all_reduce(rank: Rank, on_gpu: bool) -> dict[str, float]:
+    numbers = torch.empty(_REDUCED_NUMBERS[on_gpu], dtype=torch.int32, device=rank.device)
     # The first round sets up the connections.
     for _ in range(2):
-        numbers.fill_(world.rank)
+        numbers.fill_(rank.number)
         received = tcp_bytes_received()
-        _, seconds = timed(lambda: dist.all_reduce(numbers), world.device)
-        if not bool((numbers == world.size * (world.size - 1) // 2).all()):
+        _, seconds = timed(lambda: dist.all_reduce(numbers), rank.device)
+        if not bool((numbers == rank.world_size * (rank.world_size - 1) // 2).all()):
             raise NetworkError("An all-reduce across the ranks gave a wrong sum.")
-    bus_bytes = numbers.nbytes * 2 * (world.size - 1) / world.size
+    bus_bytes = numbers.nbytes * 2 * (rank.world_size - 1) / rank.world_size
     # A rank may have had its part in the buffer before it looked. But each node must receive the whole sum.
-    over_tcp = sum(world.gather_numbers(tcp_bytes_received() - received)) > numbers.nbytes / 2
+    over_tcp = sum(rank.gather_numbers(tcp_bytes_received() - received)) > numbers.nbytes / 2
     return {"all_reduce_gb_per_second": round(bus_bytes / seconds() / 1e9, 3), "over_tcp": over_tcp}
 
 

@@ -16,96 +16,93 @@ from staffel.data.corpus import checksum_task
 from staffel.data.corpus.datasets import Dataset, checksum_guards
 from staffel.errors import StorageError
 from staffel.run import events, software
-from staffel.run.directory import Attempt
 from staffel.spec.notation import format_indices, parse_indices
 from staffel.storage import checksums
 from staffel.train.startup.device_checks import check_devices
-from staffel.train.world import RankContext, World
+from staffel.train.world import Rank
 
 _OPTIONAL_PACKAGES = ("transformer-engine", "apex", "flash-attn", "triton", "numpy", "bitsandbytes")
 # Before the first step, each rank checksums this much of the touched token files, and the rest as it reads it.
 _START_CHECK_BYTES = 1 << 26
 
 
-def run_startup_checks(context: RankContext, datasets: Sequence[Dataset]) -> None:
+def run_startup_checks(rank: Rank, datasets: Sequence[Dataset]) -> None:
     """Check the ranks' pinning, the token files and the devices, and record the software's versions. Collective."""
-    attempt, world = context.attempt, context.world
-    _report_ranks(attempt, world)
-    if world.is_leader:
-        _report_versions(attempt, world)
-    _check_token_files(datasets, world)
-    check_devices(context)
-    if world.is_leader:
+    _report_ranks(rank)
+    if rank.is_leader:
+        _report_versions(rank)
+    _check_token_files(datasets, rank)
+    check_devices(rank)
+    if rank.is_leader:
         # This process takes the checksums of large token files, and ends with rank 0.
-        checksum_task.start(attempt.submission, datasets)
+        checksum_task.start(rank.attempt.submission, datasets)
 
 
-def _report_ranks(attempt: Attempt, world: World) -> None:
+def _report_ranks(rank: Rank) -> None:
     """Record where each rank runs, and warn if any is not pinned as planned."""
-    ranks: list[dict[str, Any]] = world.gather(
+    places: list[dict[str, Any]] = rank.gather(
         {
-            "rank": world.rank,
+            "rank": rank.number,
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "local_rank": int(os.environ["LOCAL_RANK"]),
             "cores": sorted(os.sched_getaffinity(0)),
-            "device": str(world.device),
+            "device": str(rank.device),
             "derived_cores": parse_indices(cores) if (cores := os.environ.get("STAFFEL_CORES")) else None,
         }
     )
-    if not world.is_leader:
+    if not rank.is_leader:
         return
-    plan = attempt.submission.read("pinning")
-    findings = [_misplaced(rank, plan[rank["local_rank"]], rank.pop("derived_cores")) for rank in ranks]
+    plan = rank.attempt.submission.read("pinning")
+    findings = [_misplaced(place, plan[place["local_rank"]], place.pop("derived_cores")) for place in places]
     faults = [fault for fault in findings if fault]
     if "STAFFEL_CORES" in os.environ:
-        faults += _short_of_cores(ranks, sum(pin["core_count"] for pin in plan))
-    attempt.write_ranks(ranks)
-    attempt.record(events.Pinned(misplaced=len(faults), example=faults[0] if faults else None))
+        faults += _short_of_cores(places, sum(pin["core_count"] for pin in plan))
+    rank.attempt.write_ranks(places)
+    rank.attempt.record(events.Pinned(misplaced=len(faults), example=faults[0] if faults else None))
     if faults:
-        attempt.warn(f"{len(faults)} of {world.size} ranks are not pinned as planned, and may be slow: {faults[0]}.")
+        rank.attempt.warn(
+            f"{len(faults)} of {rank.world_size} ranks are not pinned as planned, and may be slow: {faults[0]}."
+        )
 
 
-def _report_versions(attempt: Attempt, world: World) -> None:
+def _report_versions(rank: Rank) -> None:
     versions = {"python": platform.python_version(), "torch": torch.__version__}
     versions["megatron-core"] = megatron.core.__version__
     for name in _OPTIONAL_PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-    if world.device.type == "cuda":
+    if rank.device.type == "cuda":
         versions["hip" if torch.version.hip else "cuda"] = str(torch.version.hip or torch.version.cuda)
         versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
-    software.record_versions(attempt, versions)
+    software.record_versions(rank.attempt, versions)
 
 
-def _check_token_files(datasets: Sequence[Dataset], world: World) -> None:
+def _check_token_files(datasets: Sequence[Dataset], rank: Rank) -> None:
     files = [shard.file for dataset in datasets for shard in dataset.shards]
-    for file in files[world.rank :: world.size]:
+    for file in rank.share(files):
         if not file.is_unchanged():
             raise StorageError(
                 f"{file.prefix}.bin is gone, or has changed since the submit. Restore it, or submit again."
             )
-    guards = checksum_guards(datasets)[world.rank :: world.size]
+    guards = rank.share(checksum_guards(datasets))
     for error in checksums.find_changed_files(guards, _START_CHECK_BYTES).values():
         raise error
 
 
-def _short_of_cores(ranks: list[dict[str, Any]], wanted: int) -> list[str]:
+def _short_of_cores(places: list[dict[str, Any]], wanted: int) -> list[str]:
     """Describe each node whose ranks have fewer cores between them than were planned."""
     by_host = defaultdict(set)
-    for rank in ranks:
-        by_host[rank["host"]].update(rank["cores"])
-    return [
-        f"the ranks on {host} have {len(cores)} cores, not {wanted}"
-        for host, cores in by_host.items()
-        if len(cores) < wanted
-    ]
+    for place in places:
+        by_host[place["host"]].update(place["cores"])
+    counts = {host: len(cores) for host, cores in by_host.items()}
+    return [f"the ranks on {host} have {count} cores, not {wanted}" for host, count in counts.items() if count < wanted]
 
 
-def _misplaced(rank: dict[str, Any], planned: dict[str, Any], derived: list[int] | None) -> str | None:
+def _misplaced(place: dict[str, Any], planned: dict[str, Any], derived: list[int] | None) -> str | None:
     """Describe how a rank's cores differ from the plan, or from those that `rank.sh` has derived on its node."""
-    planned = planned | {"cores": derived or planned["cores"]}
-    if rank["cores"] == planned["cores"] or (planned["cores"] is None and len(rank["cores"]) >= planned["core_count"]):
+    cores, count = derived or planned["cores"], planned["core_count"]
+    if place["cores"] == cores or (cores is None and len(place["cores"]) >= count):
         return None
-    wanted = format_indices(planned["cores"]) if planned["cores"] else f"any {planned['core_count']}"
-    return f"rank {rank['rank']} on {rank['host']} has cores {format_indices(rank['cores'])}, not {wanted}"
+    wanted = format_indices(cores) if cores else f"any {count}"
+    return f"rank {place['rank']} on {place['host']} has cores {format_indices(place['cores'])}, not {wanted}"

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from staffel.models.parameters import step_flops
 from staffel.train.telemetry.stopwatch import StepClock
-from staffel.train.world import RankContext
+from staffel.train.world import Rank
 
 _NVML_LIBRARY, _NVML_SUCCESS = "libnvidia-ml.so.1", 0
 
@@ -21,18 +21,17 @@ _NVML_LIBRARY, _NVML_SUCCESS = "libnvidia-ml.so.1", 0
 class StepMeters:
     """Measures this rank's times, and the memory and energy of all ranks."""
 
-    def __init__(self, context: RankContext, clock: StepClock) -> None:
-        submission, world = context.attempt.submission, context.world
-        self._spec, self._world, self._clock = context.spec, world, clock
+    def __init__(self, rank: Rank, clock: StepClock) -> None:
+        self._rank, self._clock, submission = rank, clock, rank.attempt.submission
         peak_flops = submission.read("gpu")["tflops"] * 1e12 if submission.has("gpu") else math.nan
-        self._seconds_at_peak = step_flops(self._spec) / (world.size * peak_flops)
-        self._read_joules = _energy_counter(world.device)
+        self._seconds_at_peak = step_flops(rank.spec) / (rank.world_size * peak_flops)
+        self._read_joules = _energy_counter(rank.device)
         self._joules = _or_nan(self._read_joules)
         self._started = self._ended = time.monotonic()
         self._data_seconds = 0.0
-        if world.device.type == "cuda":
+        if rank.device.type == "cuda":
             # The node checks' buffers are not the training's.
-            torch.cuda.reset_peak_memory_stats(world.device)
+            torch.cuda.reset_peak_memory_stats(rank.device)
 
     def start_step(self) -> None:
         self._started = time.monotonic()
@@ -44,19 +43,18 @@ class StepMeters:
         """Return the step's costs as fields of its line of metrics. Collective."""
         before, self._joules = self._joules, _or_nan(self._read_joules)
         # This waits for a GPU to end the step, and so comes before the clocks.
-        peak_bytes, joules = self._reduce_over_ranks(
-            _or_nan(lambda: _peak_bytes(self._world.device)), self._joules - before
-        )
+        own_peak_bytes = _or_nan(lambda: _peak_bytes(self._rank.device))
+        peak_bytes, joules = self._reduce_over_ranks(own_peak_bytes, self._joules - before)
         parts = self._clock.parts()
         between, self._ended = self._started - self._ended, time.monotonic()
-        seconds, tokens = self._ended - self._started, batch_size * self._spec.model.seq
+        seconds, tokens = self._ended - self._started, batch_size * self._rank.spec.model.seq
         fields = {
             "step_seconds": seconds,
             "data_seconds": self._data_seconds,
             **{f"{name}_seconds": part for name, part in parts.items()},
             "between_seconds": between,
             "tokens_per_second": tokens / seconds,
-            "mfu": self._seconds_at_peak * (tokens / self._spec.tokens_per_step) / seconds,
+            "mfu": self._seconds_at_peak * (tokens / self._rank.spec.tokens_per_step) / seconds,
             "peak_memory_gib": peak_bytes / 2**30,
             "energy_joules": joules,
         }
@@ -64,38 +62,36 @@ class StepMeters:
 
     def _reduce_over_ranks(self, peak_bytes: float, joules: float) -> tuple[float, float]:
         """Return the ranks' highest peak and total energy, in one collective. One rank's NaN makes a figure NaN."""
-        values = torch.zeros(self._world.size + 1, dtype=torch.float64)
+        values = torch.zeros(self._rank.world_size + 1, dtype=torch.float64)
         # A counter that has been reset says nothing about this step.
-        values[self._world.rank], values[-1] = peak_bytes, joules if joules >= 0 else math.nan
-        values = values.to(self._world.device, non_blocking=True)
+        values[self._rank.number], values[-1] = peak_bytes, joules if joules >= 0 else math.nan
+        values = values.to(self._rank.device, non_blocking=True)
         dist.all_reduce(values)
         values = values.cpu()
         return values[:-1].max().item(), values[-1].item()
 
 
-class EnergyCounter:
-    """Reads a GPU's energy from NVML. It goes by UUID, since NVML also numbers the GPUs that CUDA hides."""
+def nvml_energy_counter(uuid: str) -> Callable[[], float]:
+    """Return a function that reads a GPU's joules so far, or raise OSError if NVML is missing or lacks the GPU."""
+    nvml, handle = ctypes.CDLL(_NVML_LIBRARY), ctypes.c_void_p()
+    # It goes by UUID, since NVML numbers all of a node's GPUs, and CUDA only the visible ones.
+    name = f"GPU-{uuid.removeprefix('GPU-')}"
+    status = nvml.nvmlInit_v2() or nvml.nvmlDeviceGetHandleByUUID(name.encode(), ctypes.byref(handle))
+    if status != _NVML_SUCCESS:
+        raise OSError(f"NVML does not open {name}: error {status}")
 
-    def __init__(self, uuid: str) -> None:
-        """Open the GPU, or raise OSError if the driver's library is missing or does not know it."""
-        self._nvml, self._handle = ctypes.CDLL(_NVML_LIBRARY), ctypes.c_void_p()
-        name = f"GPU-{uuid.removeprefix('GPU-')}"
-        status = self._nvml.nvmlInit_v2()
-        status = status or self._nvml.nvmlDeviceGetHandleByUUID(name.encode(), ctypes.byref(self._handle))
-        if status != _NVML_SUCCESS:
-            raise OSError(f"NVML does not open {name}: error {status}")
-
-    def joules(self) -> float:
-        """Return the energy used since the driver was loaded, or NaN if the GPU does not say, as before Volta."""
+    def joules() -> float:
         millijoules = ctypes.c_uint64()
-        status = self._nvml.nvmlDeviceGetTotalEnergyConsumption(self._handle, ctypes.byref(millijoules))
-        return millijoules.value / 1000 if status == _NVML_SUCCESS else math.nan
+        status = nvml.nvmlDeviceGetTotalEnergyConsumption(handle, ctypes.byref(millijoules))
+        return millijoules.value / 1000 if status == _NVML_SUCCESS else math.nan  # GPUs before Volta do not count.
+
+    return joules
 
 
 def _energy_counter(device: torch.device) -> Callable[[], float]:
     if device.type == "cuda":
         with suppress(Exception):
-            return EnergyCounter(str(torch.cuda.get_device_properties(device).uuid)).joules
+            return nvml_energy_counter(str(torch.cuda.get_device_properties(device).uuid))
     return lambda: math.nan
 
 

@@ -15,7 +15,7 @@ from staffel.spec.schema.trainer import NVTX_CAPTURE
 from staffel.system import atomic
 from staffel.train.patches import pytorch
 from staffel.train.telemetry.stopwatch import Marker, StepClock
-from staffel.train.world import RankContext
+from staffel.train.world import Rank
 
 _REPORT_SECONDS = 120
 _MEMORY_EVENTS = 100_000
@@ -24,18 +24,11 @@ _MEMORY_EVENTS = 100_000
 class Profiler:
     """Traces the chosen ranks. Every rank calls it, since the others wait while a trace is written."""
 
-    def __init__(self, context: RankContext, clock: StepClock) -> None:
-        attempt, spec, world = context.attempt, context.spec, context.world
-        self._attempt, self._spec, self._world, self._heartbeat, self._clock = (
-            attempt,
-            spec,
-            world,
-            context.heartbeat,
-            clock,
-        )
+    def __init__(self, rank: Rank, clock: StepClock) -> None:
+        self._rank, self._clock, spec = rank, clock, rank.spec
         self._steps = set(parse_indices(spec.profile.steps) if spec.profile.tool else ())
-        self._is_chosen = world.rank in parse_indices(spec.profile.ranks)
-        self._path = attempt.run.trace(attempt.number, world.rank, spec.profile.tool)
+        self._is_chosen = rank.number in parse_indices(spec.profile.ranks)
+        self._path = rank.attempt.run.trace(rank.attempt.number, rank.number, spec.profile.tool)
         self._trace = ExitStack()
         self._is_on = False
 
@@ -47,9 +40,9 @@ class Profiler:
             return
         self._is_on = True
         if self._is_chosen:
-            tool = _nsight if self._spec.profile.tool == "nsys" else _torch_profiler
+            tool = _nsight if self._rank.spec.profile.tool == "nsys" else _torch_profiler
             with self._warning_on_error():
-                self._clock.marker = self._trace.enter_context(tool(self._path, self._world.device))
+                self._clock.marker = self._trace.enter_context(tool(self._path, self._rank.device))
 
     def after(self, step: int) -> None:
         if not self.traces(step + 1):
@@ -60,21 +53,23 @@ class Profiler:
         if not self._is_on:
             return
         # Of all phases, the watchdog waits longest for this one.
-        self._heartbeat.enter("load")
+        self._rank.heartbeat.enter("load")
         self._is_on, self._clock.marker = False, nullcontext
         with self._warning_on_error():
             self._trace.close()
         if self._is_chosen and (path := _written(self._path)):
-            self._attempt.record(events.Profiled(rank=self._world.rank, path=str(path)))
+            self._rank.attempt.record(events.Profiled(rank=self._rank.number, path=str(path)))
             print(f"wrote {path}")
-        self._world.barrier()
+        self._rank.barrier()
 
     @contextmanager
     def _warning_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._attempt.warn(f"Rank {self._world.rank} trains on without a profile. {type(error).__name__}: {error}")
+            self._rank.attempt.warn(
+                f"Rank {self._rank.number} trains on without a profile. {type(error).__name__}: {error}"
+            )
 
 
 @contextmanager
@@ -111,15 +106,15 @@ def _written(path: Path) -> Path | None:
 
 
 @contextmanager
-def memory_snapshot(context: RankContext) -> Iterator[None]:
+def memory_snapshot(rank: Rank) -> Iterator[None]:
     """Write a snapshot if the GPU's memory runs out. The ranks are killed soon after the failure is reported."""
-    if context.spec.profile.memory and context.world.device.type == "cuda":
+    if rank.spec.profile.memory and rank.device.type == "cuda":
         pytorch.record_memory_history(stacks="python", max_entries=_MEMORY_EVENTS)
     try:
         yield
     except torch.OutOfMemoryError:
         with suppress(Exception):
-            path = context.attempt.memory_snapshot(context.world.rank)
+            path = rank.attempt.memory_snapshot(rank.number)
             with atomic.draft_path(path) as draft:
                 pytorch.dump_memory_snapshot(str(draft))
             print(f"wrote {path}, which pytorch.org/memory_viz opens")

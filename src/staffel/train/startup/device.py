@@ -1,12 +1,32 @@
-"""Claims a rank's GPU, after checking that torch, the driver and the GPU suit each other and the spec."""
+"""Claims a rank's device: its GPU, after checking it against torch, the driver and the spec, or a CPU job's CPU."""
 
+import ctypes
 import os
+from contextlib import suppress
 
 import torch
 
 from staffel.errors import HardwareError, InputError
 from staffel.spec.schema.trainer import Spec
 from staffel.system import cuda_driver
+from staffel.train.patches import megatron_core
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's numbers for these options.
+
+
+def claim_cpu() -> torch.device:
+    device = torch.device("cpu")
+    megatron_core.run_without_gpu(device)
+    keep_freed_memory()
+    return device
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep freed activations, which the kernel would otherwise zero anew for each pass."""
+    with suppress(AttributeError):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def claim_gpu(spec: Spec) -> torch.device:
