@@ -20,7 +20,7 @@ from staffel.data.corpus.sample_order import DataPosition
 from staffel.data.tokenfile import write_index
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
-from staffel.submit.transaction import submit_unqueued
+from staffel.submit.transaction import commit
 from staffel.train.batches import BatchReader
 
 SHARDS, SHARD_TOKENS, DOCUMENTS = 1000, 4 * 10**9, 10_000
@@ -56,10 +56,8 @@ def main(directory):
     blend = ", ".join(f"{{name: s{tens}, path: '{tens:02}?', weight: {tens + 1.5}}}" for tens in range(SHARDS // 10))
     overrides = ["site=local", "job.nodes=1", "parallel={tensor: 1, pipeline: 1}", f"data.datasets=[{blend}]"]
     overrides.append("validation.split=0.005")
-    with tempfile.TemporaryDirectory() as workshop:
-        submission = submit_unqueued(
-            propose("teuken7b", overrides, Consent(assume_fits=True), Path(workshop)), Path(workshop)
-        )
+    with tempfile.TemporaryDirectory() as temp_dir:
+        submission = commit(propose("teuken7b", overrides, Consent(assume_fits=True), Path(temp_dir)))
     spans = sum(len(shard.validation_spans) for each in open_datasets(submission) for shard in each.shards)
     print(f"{spans:,} held-out spans")
     for step in (0, 1000, submission.spec().train.steps - 1):

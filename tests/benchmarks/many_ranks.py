@@ -21,8 +21,7 @@ from support.forking import in_own_process
 from support.lab import Lab
 from support.planning import spec_of
 
-from staffel.convert.checkpoint.optimizer_state import MASTER, state_key
-from staffel.convert.checkpoint.torch_dist import TorchDist
+from staffel.convert.checkpoint.torch_dist import MASTER, TorchDist, state_key
 from staffel.models.optimizers.adamw import ADAMW
 from staffel.plan.checkpoint_cost import index_bytes
 from staffel.run.checkpoints import committed

@@ -20,7 +20,7 @@ from staffel.models.training_rules import validate
 from staffel.report.status.run_status import read_status
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
-from staffel.spec.validation.megatron_fields import check_megatron, table
+from staffel.spec.validation.megatron_fields import check_megatron_needs, check_megatron_values, table
 from staffel.train.kernels import tensor_overlap
 from staffel.train.model import config, gpt
 from staffel.train.optimizers import adamw
@@ -234,7 +234,8 @@ def test_submit_refuses_the_same_fields_as_megatron(setting):
     ours, theirs = set(), set()
     for name, value in values.items():
         spec.megatron = {name: value}
-        check_megatron(spec, findings := Findings(dry_run=True))
+        check_megatron_values(spec, findings := Findings(dry_run=True))
+        check_megatron_needs(spec, findings)
         for refused, ask in (
             (ours, findings.refuse_if_errors),
             (theirs, lambda: config.transformer_config(spec, "torch")),

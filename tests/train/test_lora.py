@@ -12,7 +12,7 @@ from support.lab import layout
 from support.logits import batch_of_step, gap, load, train_noting_logits, without_a_model
 
 from staffel.convert.checkpoint.torch_dist import TorchDist
-from staffel.convert.quantised import quantise_and_widen
+from staffel.convert.lora_adapters import quantise_and_widen
 from staffel.errors import InputError
 from staffel.experiments.check_results import checkup
 from staffel.models.parameters import step_flops, trained_parameters

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from staffel.convert.checkpoint import format_1
-from staffel.convert.checkpoint.optimizer_state import ReshardableState, state_key
-from staffel.convert.checkpoint.torch_dist import TorchDist
+from staffel.convert.checkpoint.torch_dist import ReshardableState, TorchDist, state_key
 from staffel.errors import InputError, StaffelError, StorageError
 from staffel.models.architecture import Shape
 from staffel.models.lora import trained_architecture

@@ -15,7 +15,7 @@ import torch
 from megatron.core.dist_checkpointing import ShardedTensor
 from torch import Tensor
 
-from staffel.convert.checkpoint.optimizer_state import MASTER, OptimizerState, state_key
+from staffel.convert.checkpoint.torch_dist import MASTER, OptimizerState, state_key
 from staffel.train.checkpoint.slices import Box, cut_into_boxes
 from staffel.train.model.shards import require_described, shards_by_parameter
 from staffel.train.patches import megatron_core
