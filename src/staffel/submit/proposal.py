@@ -21,14 +21,12 @@ from staffel.spec.loading.load import Origins
 from staffel.spec.schema.keys import OnChange, PathText
 from staffel.storage.archive import Archive
 from staffel.storage.copier import ProgressCallback
-from staffel.submit.checks.driver import check_driver
-from staffel.submit.checks.environment import check_image_and_python, check_slurm
-from staffel.submit.checks.file_systems import check_file_systems
+from staffel.submit.checks.environment import check_programs
+from staffel.submit.checks.file_systems import check_file_systems, choose_own_places
 from staffel.submit.checks.secrets import Secrets, regain_secrets
 from staffel.submit.checks.wandb_setup import check_tracking
 from staffel.submit.existing_run import continuation, live_change
 from staffel.submit.existing_run.continuation import Consent
-from staffel.submit.existing_run.new_owner import choose_own_places
 from staffel.submit.existing_run.restore import Recall
 from staffel.submit.frozen_code import FrozenCode, choose_code
 from staffel.submit.precondition import RunSnapshot
@@ -155,8 +153,8 @@ class _Proposer:
             # It is a colleague's, and may be private.
             with suppress(PermissionError):
                 restorer.from_archive(named_archive, run)
-        for check in (check_slurm, check_image_and_python, check_driver, check_tracking):
-            check(spec, findings)
+        check_programs(spec, findings)
+        check_tracking(spec, findings)
         check_file_systems(self.planner)
         spec.checkpoint.archive = spec.checkpoint.archive and PathText(os.path.realpath(spec.checkpoint.archive))
         if not findings.errors and (archive := Archive.from_spec(spec)):

@@ -30,14 +30,17 @@ LOOPBACK = "127.0.0.1"
 
 
 class Scheduler(ABC):
-    """Finds a run's jobs and starts its processes. The methods from `this_job_id` on work only inside a job."""
+    """Finds a run's jobs and starts its processes. The methods with a body have defaults for where there is no queue.
+
+    The methods from `this_job_id` on work only inside a job.
+    """
 
     def __init__(self, spec: LaunchSpec) -> None:
         self._spec = spec
 
-    @abstractmethod
     def check_script(self, script: str) -> str | None:
         """Raise InputError if the queue would refuse this job script. Return when it would start, if that is known."""
+        return None
 
     @abstractmethod
     def hand_in(self, submission: Submission, queue_chain: Callable[[], list[str]]) -> list[str]:
@@ -51,33 +54,33 @@ class Scheduler(ABC):
     def cancel(self, submission: Submission, job_ids: Sequence[str]) -> None:
         """End the submission's jobs in this order, without writing to the run directory."""
 
-    @abstractmethod
     def jobs_under(self, directory: Path, owner: int) -> list[slurm.Job]:
         """Return the jobs that the queue still knows whose scripts lay below `directory`."""
+        return []
 
-    @abstractmethod
     def jobs_with_script(self, script: Path, owner: int) -> list[slurm.Job]:
         """Return the jobs of `script` that the queue still knows, oldest first."""
+        return []
 
     @abstractmethod
     def start_side_job(self, job: SideJob) -> StartedSideJob:
         """Start work that needs no GPU, beside the job that trains."""
 
-    @abstractmethod
     def is_in_queue(self, job_id: str) -> bool:
         """Return whether this job of ours waits or runs."""
+        return False
 
-    @abstractmethod
     def this_job_id(self) -> str | None:
         """Return None where there is no queue, and so no successor, no spare and no time limit."""
+        return None
 
-    @abstractmethod
     def check_job_can_submit(self) -> None:
         """Raise StaffelError if this job cannot start side jobs."""
+        return None
 
-    @abstractmethod
     def job_end_epoch_seconds(self) -> float:
         """Return when the job will reach its time limit, as far as that is known without asking."""
+        return math.inf
 
     @abstractmethod
     def allocated_nodes(self) -> list[str]:
@@ -142,9 +145,6 @@ class SlurmScheduler(Scheduler):
 
 
 class LocalScheduler(Scheduler):
-    def check_script(self, script: str) -> None:
-        return None
-
     def hand_in(self, submission: Submission, queue_chain: Callable[[], list[str]]) -> list[str]:
         if takeover := Takeover.of(submission):
             # The process that runs the earlier submission goes on with this one.
@@ -171,26 +171,8 @@ class LocalScheduler(Scheduler):
         with suppress(ProcessLookupError):
             os.kill(submission.state().all(LocalProcess)[-1].pid, signal.SIGTERM)
 
-    def jobs_under(self, directory: Path, owner: int) -> list[slurm.Job]:
-        return []
-
-    def jobs_with_script(self, script: Path, owner: int) -> list[slurm.Job]:
-        return []
-
     def start_side_job(self, job: SideJob) -> StartedSideJob:
         return StartedSideJob(process=side_jobs.start_here(job))
-
-    def is_in_queue(self, job_id: str) -> bool:
-        return False
-
-    def this_job_id(self) -> None:
-        return None
-
-    def check_job_can_submit(self) -> None:
-        return None
-
-    def job_end_epoch_seconds(self) -> float:
-        return math.inf
 
     def allocated_nodes(self) -> list[str]:
         return [socket.gethostname()]

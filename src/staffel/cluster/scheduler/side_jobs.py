@@ -19,7 +19,7 @@ from typing import Any
 from staffel.cluster.scheduler import slurm
 from staffel.cluster.scheduler.inherited_variables import without_job_variables
 from staffel.errors import InputError, StaffelError
-from staffel.run.directory import read_json
+from staffel.run.files.json_files import read_json
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.launch import LaunchSpec
 

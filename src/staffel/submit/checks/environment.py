@@ -1,18 +1,37 @@
-"""Checks that the machine which submits a job has Slurm, and the image or the Python that the ranks need."""
+"""Checks the programs that a job needs: Slurm, the image or the Python, and a driver that fits the ranks' torch."""
 
+import json
 import os
 import shutil
+import subprocess
+import sys
 
-from staffel.cluster.container.runtime import find_runtime
-from staffel.cluster.scheduler.inherited_variables import dropped_defaults
+from staffel.cluster.container import forward_compat
+from staffel.cluster.container.runtime import find_runtime, runtime_variables
+from staffel.cluster.scheduler.inherited_variables import dropped_defaults, without_job_variables
 from staffel.spec.findings import Findings
 from staffel.spec.loading.interpolation import UNSET_PREFIX
 from staffel.spec.schema.launch import LaunchSpec
+from staffel.system import cuda_driver
+
+_TIMEOUT_SECONDS = 30
+_SEARCH_PATHS = {"PATH", "PYTHONPATH", "LD_LIBRARY_PATH"}
+# Prints torch's CUDA version without importing torch, and whether any of the paths in its arguments exists.
+_QUERY = """
+import importlib.util, json, os, runpy, sys
+version = runpy.run_path(os.path.dirname(importlib.util.find_spec("torch").origin) + "/version.py")
+print(json.dumps([version["cuda"], any(map(os.path.exists, sys.argv[1:]))]))
+"""
 
 
-def check_slurm(spec: LaunchSpec, findings: Findings) -> None:
-    if not spec.on_slurm:
-        return
+def check_programs(spec: LaunchSpec, findings: Findings) -> None:
+    if spec.on_slurm:
+        _check_slurm(spec, findings)
+    _check_image_and_python(spec, findings)
+    _check_driver(spec, findings)
+
+
+def _check_slurm(spec: LaunchSpec, findings: Findings) -> None:
     if not shutil.which("sbatch"):
         findings.error_unless_dry_run(
             ("site.profile", "fallback_site"),
@@ -23,7 +42,7 @@ def check_slurm(spec: LaunchSpec, findings: Findings) -> None:
         findings.warn((), f"{default} is dropped, since it would beat the script. If you want it, put it under job.")
 
 
-def check_image_and_python(spec: LaunchSpec, findings: Findings) -> None:
+def _check_image_and_python(spec: LaunchSpec, findings: Findings) -> None:
     image, python = spec.container.image, spec.job.python
     if image and image.startswith(UNSET_PREFIX):
         return
@@ -44,3 +63,47 @@ def check_image_and_python(spec: LaunchSpec, findings: Findings) -> None:
         findings.error(
             "job.python", f"job.python={python} is relative, and the job runs elsewhere. Give the whole path."
         )
+
+
+def _check_driver(spec: LaunchSpec, findings: Findings) -> None:
+    """Report a certain mismatch. What only a node can tell, such as whether cuda-compat accepts it, is left to it."""
+    branch = spec.site.node.driver
+    may_be_too_old = branch is not None and branch < max(cuda_driver.FIRST_BRANCH.values())
+    # A dry run must not start any program that the spec names.
+    if findings.dry_run or not (spec.on_gpus and branch and may_be_too_old):
+        return
+    supported = max((major for major, first in cuda_driver.FIRST_BRANCH.items() if first <= branch), default=10)
+    torch_cuda, has_compat = _query_ranks_python(spec)
+    if torch_cuda and int(torch_cuda.partition(".")[0]) > supported and not has_compat:
+        findings.error(
+            ("site.node.driver", "container.image", "job.python"),
+            f"the nodes' NVIDIA driver {branch} supports CUDA {supported}, and the ranks' torch was built for CUDA "
+            f"{torch_cuda}. {cuda_driver.remedy(supported)} If the driver has been updated, set site.node.driver.",
+        )
+
+
+def _query_ranks_python(spec: LaunchSpec) -> tuple[str | None, bool]:
+    """Return the CUDA version of the ranks' torch (None if unknown here), and whether cuda-compat is installed."""
+    container = spec.container
+    # The job's own set-up may bring another torch, or forward-compatibility libraries of its own.
+    if _SEARCH_PATHS & {*spec.env, *spec.site.env} or (spec.job.setup and not container.image):
+        return None, False
+    command = [spec.job.python or sys.executable]
+    if container.image:
+        binds = [word for path in container.binds for word in ("--bind", path)]
+        runtime = [find_runtime(container.runtime) or container.runtime, "exec", "--cleanenv", "--no-home"]
+        command = [*runtime, *binds, *container.options, container.image, spec.job.python or "python"]
+    environment = without_job_variables(os.environ, for_slurm=True) | runtime_variables() | {"PYTHONPATH": ""}
+    try:
+        answer = subprocess.run(
+            [*command, "-s", "-B", "-c", _QUERY, *forward_compat.LIBRARIES],
+            env=environment,
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_TIMEOUT_SECONDS,
+        )
+        torch_cuda, has_compat = json.loads(answer.stdout.splitlines()[-1])
+    except (OSError, subprocess.TimeoutExpired, IndexError, ValueError):
+        return None, False
+    return torch_cuda, has_compat

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from staffel.run import sharing
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
 from staffel.spec.loading.interpolation import UNSET_PREFIX
+from staffel.spec.schema.keys import PathText
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.schema.site import FileSystem
 from staffel.storage.archive import Archive
+from staffel.system import permissions
 from staffel.workloads.planner import UsedPath, WorkloadPlanner
 
 
@@ -40,6 +43,33 @@ def purge_notes(planner: WorkloadPlanner[Any]) -> Iterator[str]:
             purged.setdefault((system.path, system.purge_days, system.note), {})[used.noun] = None
     for (path, days, note), nouns in purged.items():
         yield f"{path} keeps {' and '.join(nouns)} for {days} days. {note}".strip()
+
+
+def choose_own_places(spec: LaunchSpec, findings: Findings) -> None:
+    """Give whoever takes a shared run over their own archive and TensorBoard directory, since only the run is shared.
+
+    The first owner gets theirs back when they return.
+    """
+    run = Run(Path(spec.run_dir))
+    if sharing.shared_with(run) is None or not os.access(run.path, os.X_OK) or not run.exists():
+        return
+    if spec.checkpoint.archive:
+        spec.checkpoint.archive = _own_directory("checkpoint.archive", spec.checkpoint.archive, spec.name, findings)
+    if spec.tensorboard.dir:
+        spec.tensorboard.dir = _own_directory("tensorboard.dir", spec.tensorboard.dir, "", findings)
+
+
+def _own_directory(key: str, directory: PathText, name: str, findings: Findings) -> PathText:
+    """Return a directory in which `name` can be written. Where there is none, the spec's stays, and is refused."""
+    common = permissions.shared_directory(Path(directory))
+    candidates = (Path(directory), common, permissions.per_user_directory(common))
+    chosen = next((place for place in candidates if permissions.may_write(place / name)), Path(directory))
+    if not permissions.may_write(chosen / name):
+        findings.error_unless_dry_run(key, f"{chosen / name} is not yours to write. Set {key} to a place of yours.")
+    if chosen == Path(directory):
+        return directory
+    findings.warn(key, f"{Path(directory, name)} is not yours to write, so the run goes on with {key}={chosen}.")
+    return PathText(str(chosen))
 
 
 def _on_known_file_systems(planner: WorkloadPlanner[Any]) -> Iterator[tuple[UsedPath, FileSystem]]:

@@ -32,8 +32,12 @@ from staffel.system import permissions
 from staffel.workloads.megatron import lora_needs, memory_fit, staging_plan, step_checks
 from staffel.workloads.megatron.carried_over import inherit
 from staffel.workloads.megatron.data import token_files
-from staffel.workloads.megatron.data.blend_changes import blend_changes, tokenizer_changes
-from staffel.workloads.megatron.data.content_changes import checksums_to_freeze, content_changes
+from staffel.workloads.megatron.data.blend_changes import (
+    blend_changes,
+    checksums_to_freeze,
+    content_changes,
+    tokenizer_changes,
+)
 from staffel.workloads.megatron.data.held_out import Split
 from staffel.workloads.megatron.init_from.parent_checkpoint import Lineage, Origin
 from staffel.workloads.megatron.job_facts import job_facts
