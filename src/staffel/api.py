@@ -11,8 +11,8 @@ from staffel.cluster.sites.pinning import Pin
 from staffel.report.submission_status import SubmissionStatus
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.submit.existing_run.continuation import Consent
-from staffel.submit.precondition import JobMovedOnError
 from staffel.submit.proposal import SILENT, Listener, Proposal, propose
+from staffel.submit.snapshot import JobMovedOnError
 from staffel.submit.summary.overview import cautions, summary
 
 if TYPE_CHECKING:

@@ -21,15 +21,15 @@ from staffel.spec.loading.load import Origins
 from staffel.spec.schema.keys import OnChange, PathText
 from staffel.storage.archive import Archive
 from staffel.storage.copier import ProgressCallback
-from staffel.submit.checks.environment import check_programs
 from staffel.submit.checks.file_systems import check_file_systems, choose_own_places
+from staffel.submit.checks.programs import check_programs
 from staffel.submit.checks.secrets import Secrets, regain_secrets
-from staffel.submit.checks.wandb_setup import check_tracking
+from staffel.submit.checks.wandb_setup import check_wandb
 from staffel.submit.existing_run import continuation, live_change
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.existing_run.restore import Recall
 from staffel.submit.frozen_code import FrozenCode, choose_code
-from staffel.submit.precondition import RunSnapshot
+from staffel.submit.snapshot import RunSnapshot
 from staffel.submit.target import Target, load_target
 from staffel.workloads.planner import Request, WorkloadPlanner
 from staffel.workloads.registry import planner_class
@@ -154,7 +154,7 @@ class _Proposer:
             with suppress(PermissionError):
                 restorer.from_archive(named_archive, run)
         check_programs(spec, findings)
-        check_tracking(spec, findings)
+        check_wandb(spec, findings)
         check_file_systems(self.planner)
         spec.checkpoint.archive = spec.checkpoint.archive and PathText(os.path.realpath(spec.checkpoint.archive))
         if not findings.errors and (archive := Archive.from_spec(spec)):

@@ -18,7 +18,7 @@ from staffel.spec.schema.keys import PathText
 from staffel.spec.schema.launch import LaunchSpec, WorkloadChoice
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.existing_run.restore import Recall
-from staffel.submit.precondition import RunSnapshot
+from staffel.submit.snapshot import RunSnapshot
 from staffel.workloads.registry import planner_class, stored_spec
 
 

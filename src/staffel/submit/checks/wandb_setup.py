@@ -16,7 +16,7 @@ _KEY_IN_TEXT = re.compile(rf"({KEY_VARIABLE}=|wandb login( +--?\S+)* +)[\"']?[\w
 _SHORTEST_KEY, _LONGEST_PROJECT, _LONGEST_TAG = 20, 128, 64
 
 
-def check_tracking(spec: LaunchSpec, findings: Findings) -> None:
+def check_wandb(spec: LaunchSpec, findings: Findings) -> None:
     for key in _keys_with_the_api_key(spec):
         findings.error_at(
             key,
