@@ -9,6 +9,7 @@ from support.lab import layout
 from staffel.errors import InputError
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
+from staffel.run.events import Resumed, Rollback
 
 pytestmark = pytest.mark.slow
 PARENT = ("model.dropout=0.1",)
@@ -41,13 +42,15 @@ def test_a_cool_down_starts_at_its_parents_rate_in_another_layout(lab, tmp_path)
 
 
 def test_a_branch_skips_the_samples_that_its_parent_came_to_skip(lab, parent):
-    parent.require_submission().record("rollback", attempt=1, step=7, to_step=5, skipped=[120, 168], detail="A spike.")
+    parent.require_submission().record(Rollback(attempt=1, step=7, to_step=5, skipped=[120, 168], detail="A spike."))
     child = lab.supervise(lab.freeze(parent.path, "train.steps=6", branch="child", from_step=5))
     assert committed.newest(child).manifest.position["samples"] == 168 + 24
 
 
 def test_a_branch_takes_nothing_from_steps_that_its_parent_went_back_on(lab, parent):
-    parent.require_submission().record("resumed", attempt=1, step=10)
+    parent.require_submission().record(
+        Resumed(attempt=1, step=10, kernels="torch", device="cpu", read_bytes=0, seconds=0.0)
+    )
     lab.resume(parent, "optim.lr=1e-3", from_step=5, accept_changes=True)
     assert lab.freeze(parent.path, "train.steps=11", branch="child", from_step=10).spec().optim.lr == 1e-3
 

@@ -21,6 +21,7 @@ from staffel.models.lr_schedule import learning_rate
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.directory import Run
+from staffel.run.events import Ended
 from staffel.submit import proposal
 from staffel.submit.existing_run import live_change
 from staffel.submit.existing_run.continuation import Consent
@@ -38,7 +39,7 @@ def propose(tmp_path_factory):
         """`words` are those of a command line."""
         overrides = [word for word in words if word != "--accept-changes"]
         consent = {"accept_changes": "--accept-changes" in words} | consent
-        return proposal.propose(str(target), overrides, Consent(**consent), tmp_path_factory.mktemp("workshop"))
+        return proposal.propose(str(target), overrides, Consent(**consent), tmp_path_factory.mktemp("temp_dir"))
 
     return propose
 
@@ -151,7 +152,7 @@ def test_the_command_that_a_finished_run_prints_trains_on(lab, finished):
 @pytest.mark.parametrize("words", [(), ("optim.decay_steps=10",)])
 def test_the_same_spec_again_is_no_change(lab, propose, words):
     words = (TO_ZERO, *words)
-    lab.freeze(lab.spec, *words, "run_dir=run").record("ended", state="stopped", cause=None, detail="")
+    lab.freeze(lab.spec, *words, "run_dir=run").record(Ended(state="stopped", cause=None, detail=""))
     assert propose(lab.spec, *words, "run_dir=run").changes == propose("run").changes == []
     trained = lab.reference(TO_ZERO)
     assert propose(lab.spec, *words, f"run_dir={trained.path}", from_step=5).changes == []
@@ -161,7 +162,7 @@ def test_a_branch_with_no_step_left_is_refused(lab, finished, propose):
     with pytest.raises(InputError, match=r"no step to train.*train\.steps"):
         propose(finished.path, branch="same")
     branch = lab.freeze(finished.path, branch="child", from_step=5)
-    branch.record("ended", state="stopped", cause=None, detail="")
+    branch.record(Ended(state="stopped", cause=None, detail=""))
     with pytest.raises(InputError, match="no step to train"):
         propose(branch.run.path, "train.steps=5")
 
@@ -251,4 +252,4 @@ def test_any_series_of_schedules_has_rates_above_zero_or_is_refused_with_choices
 def pretend_stopped_at(step, submission, monkeypatch):
     manifest = Manifest(step, False, submission.number, step * 24 * 32, {}, [], {}, {})
     monkeypatch.setattr(MegatronPlanner, "_own_checkpoint", lambda _: Checkpoint(submission.run.checkpoints, manifest))
-    submission.record("ended", state="stopped", cause=None, detail="")
+    submission.record(Ended(state="stopped", cause=None, detail=""))

@@ -12,6 +12,7 @@ from staffel.plan.checkpoint_cost import checkpoint_space
 from staffel.plan.estimate.hardware import find_machine
 from staffel.plan.failures import measured_interval_seconds
 from staffel.plan.search.ranking import search
+from staffel.run.events import Ended
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
 from staffel.submit.summary.overview import summary
@@ -66,7 +67,7 @@ def test_a_run_that_ran_out_of_gpu_memory_is_told_what_needs_less(lab):
     big = ("model={layers: 16, hidden: 2048, ffn: 8192, heads: 16}", "train.precision=bf16", "train.micro_batch=24")
     gpu = ("site.node={gpus: 1, gpu_model: a100-80gb}", "model.seq=512", "validation.every_steps=0")
     submission = lab.freeze(lab.spec, "run_dir=run", *big, *gpu)
-    submission.record("ended", state="failed", cause="memory", detail="The model does not fit the GPU.")
+    submission.record(Ended(state="failed", cause="memory", detail="The model does not fit the GPU."))
     remedy = shlex.split(staffel_json("diagnose", "run")["remedies"][0], comments=True)
     before, after = (staffel_json("plan", "run", *each)["needed_gib"] for each in ((), remedy))
     assert after <= 0.8 * before

@@ -163,8 +163,8 @@ def test_submit_tells_of_a_sorted_dataset(lab, manuals, order):
         texts.sort(key=len)
     write_token_file("corpus", [np.frombuffer(text.encode(), np.uint8) for text in texts], 255)
     keys = ("model.vocab=256", f"data.sets=[{Path('corpus').absolute()}]", "run_dir=run")
-    with tempfile.TemporaryDirectory() as workshop:
-        warnings = propose(str(lab.spec), keys, Consent(), Path(workshop)).warnings
+    with tempfile.TemporaryDirectory() as temp_dir:
+        warnings = propose(str(lab.spec), keys, Consent(), Path(temp_dir)).warnings
     assert any("staffel shuffle" in each for each in warnings) == (order != "random")
 
 

@@ -14,6 +14,7 @@ from support.synthetic_run import command
 from staffel.errors import InputError, StorageError
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
+from staffel.run.events import Ended
 from staffel.supervise.job import supervisor
 from staffel.workloads.megatron.data import token_files
 
@@ -26,7 +27,7 @@ def finished(lab, tmp_path):
 
 
 def stopped(submission):
-    submission.record("ended", state="stopped", cause=None, detail=None)
+    submission.record(Ended(state="stopped", cause=None, detail=None))
     return submission
 
 

@@ -12,6 +12,7 @@ from support.lab import write_text_shard
 from staffel.data.tokenfile import write_token_file
 from staffel.errors import InputError
 from staffel.run.directory import Run
+from staffel.run.events import Ended
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import propose
 from staffel.submit.summary.overview import cautions, summary
@@ -20,7 +21,7 @@ from staffel.submit.summary.overview import cautions, summary
 @pytest.fixture
 def proposal(tmp_path_factory):
     return lambda target, *overrides, **consent: propose(
-        str(target), overrides, Consent(**consent), tmp_path_factory.mktemp("workshop")
+        str(target), overrides, Consent(**consent), tmp_path_factory.mktemp("temp_dir")
     )
 
 
@@ -103,7 +104,7 @@ def test_what_a_checkpoint_depends_on_cannot_change(finished, proposal, change):
 
 
 def test_a_name_that_is_also_a_specs_is_refused_with_the_way_to_change_the_run_alone(lab, proposal):
-    lab.freeze(lab.spec, "optim.lr=0.01").record("ended", state="stopped", cause=None, detail="")
+    lab.freeze(lab.spec, "optim.lr=0.01").record(Ended(state="stopped", cause=None, detail=""))
     with pytest.raises(InputError, match=r"optim\.lr: 0\.01 -> ") as refusal:
         proposal(lab.spec, "train.steps=20")
     _, target, _ = shlex.split(str(refusal.value).split("`")[1])
@@ -112,7 +113,7 @@ def test_a_name_that_is_also_a_specs_is_refused_with_the_way_to_change_the_run_a
 
 
 def test_a_run_without_a_checkpoint_can_change_in_any_way(lab, proposal):
-    lab.freeze(lab.spec).record("ended", state="failed", cause="memory", detail="")
+    lab.freeze(lab.spec).record(Ended(state="failed", cause="memory", detail=""))
     assert proposal(lab.spec, "model.layers=2", "train.steps=99", update=True).spec.optim.decay_steps == 99
     found = proposal("runs/small", "model.layers=2", "train.steps=99")
     assert (found.spec.optim.decay_steps, str(found.changes[0])) == (99, "model.layers: 4 -> 2")
@@ -130,7 +131,7 @@ def test_a_new_name_does_not_change_the_old_run(finished, proposal):
 def test_a_run_with_relative_paths_continues_from_any_directory(lab, proposal, monkeypatch, tmp_path):
     monkeypatch.chdir(lab.root)
     submission = lab.freeze(lab.spec, "data.root=null", f"run_dir={tmp_path}/run")
-    submission.record("ended", state="stopped", cause=None, detail=None)
+    submission.record(Ended(state="stopped", cause=None, detail=None))
     monkeypatch.chdir(tmp_path)
     assert len(proposal("run", "data.sets.prose.path=prose.bin").planner.datasets) == 2
 

@@ -11,6 +11,7 @@ from support import staffel, staffel_json
 
 from staffel.errors import InputError
 from staffel.run.directory import Run
+from staffel.run.events import Ended
 
 TOKEN, PASSWORD, OPAQUE, HOOK, IN_SETUP = "hf_one'$(two)\n", "pr0xy-pass", "no-name-tells", "T0/B0/hook", "in-setup-1"
 SPEC = f"""
@@ -76,14 +77,14 @@ def test_a_dry_run_shows_no_secret_and_its_script_passes_shellcheck(spec, shellc
 
 @pytest.mark.slow
 def test_the_unchanged_spec_is_no_change_and_a_branch_inherits_the_secrets(lab, spec):
-    lab.freeze(spec, "run_dir=run").record("ended", state="stopped", cause=None, detail=None)
+    lab.freeze(spec, "run_dir=run").record(Ended(state="stopped", cause=None, detail=None))
     run = lab.supervise(lab.freeze(spec, "run_dir=run", "train.steps=10"))
     assert lab.freeze(run.path, "train.steps=12", branch="child").spec().env["HF_TOKEN"] == TOKEN
 
 
 def test_whoever_cannot_read_the_secrets_brings_their_own_or_is_told_which_are_missing(lab, spec, monkeypatch):
     first = lab.freeze(spec, "run_dir=run")
-    first.record("ended", state="stopped", cause=None, detail=None)
+    first.record(Ended(state="stopped", cause=None, detail=None))
     shutil.rmtree(first.path / ".secrets")
     monkeypatch.setenv("HF_TOKEN", "their-own-token")
     with pytest.raises(

@@ -72,8 +72,8 @@ def chats():
 
 
 def proposal(*overrides, target="spec.yaml", **consent):
-    Path("workshop").mkdir(exist_ok=True)
-    return propose(str(target), overrides, Consent(**consent), Path("workshop"))
+    Path("temp_dir").mkdir(exist_ok=True)
+    return propose(str(target), overrides, Consent(**consent), Path("temp_dir"))
 
 
 def exported(run, *options):

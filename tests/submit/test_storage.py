@@ -13,6 +13,7 @@ from staffel.errors import InputError, StorageError
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.retention import Retention, RetentionRules
 from staffel.run.directory import Run
+from staffel.run.events import Left
 from staffel.storage.archive import CHECKPOINT_HOLDER, Archive
 from staffel.submit import delivery
 
@@ -124,7 +125,7 @@ def test_a_purge_of_single_files_is_made_good_and_damage_in_the_archive_is_passe
     shutil.rmtree(archived.submission(1).path)
     (archived.path / "run.json").unlink()
     archived.events.path.unlink()
-    Run(archived.path).record("left", submission=1, job_id="7")
+    Run(archived.path).record(Left(submission=1, job_id="7"))
     for path in committed.all_directories(archived):
         (path / "__0_0.distcp").unlink()
     file = Path("archive/small/checkpoints/step_0000006/__0_0.distcp")

@@ -29,9 +29,9 @@ def make(prefix, words="abc.", eod="."):
 
 @pytest.fixture
 def proposal(lab, tmp_path):
-    (tmp_path / "workshop").mkdir()
+    (tmp_path / "temp_dir").mkdir()
     return lambda *overrides, target=lab.spec: propose(
-        str(target), ["data.root=.", *overrides], Consent(accept_changes=True), tmp_path / "workshop"
+        str(target), ["data.root=.", *overrides], Consent(accept_changes=True), tmp_path / "temp_dir"
     )
 
 

@@ -23,7 +23,7 @@ from staffel.storage.archive import Archive
 from staffel.storage.copier import ProgressCallback
 from staffel.submit.checks.file_systems import check_file_systems, choose_own_places
 from staffel.submit.checks.programs import check_programs
-from staffel.submit.checks.secrets import Secrets, regain_secrets
+from staffel.submit.checks.secrets import Secrets, refill_secrets
 from staffel.submit.checks.wandb_setup import check_wandb
 from staffel.submit.existing_run import continuation, live_change
 from staffel.submit.existing_run.continuation import Consent
@@ -138,7 +138,7 @@ class _Proposer:
         self.run = self.planner.run
 
     def check_spec(self) -> None:
-        regain_secrets(self.spec, self.findings)
+        refill_secrets(self.spec, self.findings)
         self.planner.check_spec()
 
     def check_surroundings(self, restorer: Recall) -> None:
@@ -239,7 +239,7 @@ class _Proposer:
         program = planner.program(submission, rank_python(spec))
         script = render(spec, pins, submission, program, has_secrets=secrets.has_variables)
         options, takeover = sbatch_options(spec, pins, submission), None
-        if self.live and status and (changes or live_change.needs_takeover_as_it_is(self.live, status)):
+        if self.live and status and (changes or live_change.needs_takeover_without_changes(self.live, status)):
             with _refusal_as_warning(self.findings):
                 takeover = live_change.plan_takeover(self.live, status, spec, options, is_changed=bool(changes))
         is_finished = status and status.state == "finished" and planner.resume_step == planner.steps

@@ -23,15 +23,15 @@ from staffel.spec.secret_detection import MASK, holds_credential, is_secret_name
 
 KeyPath = tuple[str, ...]
 _SHELL_KEYS = (("job", "setup"), ("notify", "command"), ("checkpoint", "after_export"))
-# All three run in the run directory.
+# The commands of all three keys run in the run directory.
 _SOURCING = "source submissions/{number}/.secrets/{key}"
 _SOURCED = re.compile(r"source submissions/(\d+)/\.secrets/[\w.]+")
 # A line such as `export HF_TOKEN=$(cat ~/.token)` names a secret, and does not hold it.
 _FROM_A_VARIABLE = re.compile(r'\b\w+="?(?=\$)')
-_UNCHECKED = "# shellcheck source=/dev/null"
+_SHELLCHECK_DIRECTIVE = "# shellcheck source=/dev/null"
 _STAND_IN = "${{node:STAFFEL_SECRET_{name}}}"
 # A shorter value, such as `1` or `true`, is a setting, and would be found in any text.
-_LEAST_LETTERS = 8
+_MIN_SECRET_LENGTH = 8
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Secrets:
                 file.write(text)
 
 
-def regain_secrets(spec: LaunchSpec, findings: Findings) -> None:
+def refill_secrets(spec: LaunchSpec, findings: Findings) -> None:
     """Fill in the secrets that a stored spec had, and that this person cannot read or the archive did not keep."""
     for path, value in leaves(dataclasses.asdict(spec)):
         if not _can_be_concealed(path) or not _is_stand_in(value):
@@ -129,7 +129,7 @@ def _stand_in(path: KeyPath, submission: Submission) -> str | list[str]:
     if name := _variable_name(path):
         return _STAND_IN.format(name=name)
     line = _SOURCING.format(number=submission.number, key=".".join(path))
-    return [_UNCHECKED, line] if path == ("job", "setup") else line
+    return [_SHELLCHECK_DIRECTIVE, line] if path == ("job", "setup") else line
 
 
 def _is_stand_in(value: Any) -> bool:
@@ -146,7 +146,7 @@ def _is_secret(path: KeyPath, value: Any) -> bool:
     if not (name := _variable_name(path)) or text.startswith(("/", "~")):
         return False
     # What a person keeps in the shell, and not in the spec, may be a secret under any name.
-    is_from_the_shell = len(text) >= _LEAST_LETTERS and not is_setting_name(name) and text in os.environ.values()
+    is_from_the_shell = len(text) >= _MIN_SECRET_LENGTH and not is_setting_name(name) and text in os.environ.values()
     return is_from_the_shell or (is_secret_name(name) and text.lower() not in ("0", "1", "true", "false"))
 
 
@@ -157,6 +157,6 @@ def _is_secret_option(value: Any) -> bool:
 
 def _holds_a_shell_secret(text: str) -> bool:
     return any(
-        is_secret_name(name) and len(value) >= _LEAST_LETTERS and value in text and not value.startswith("/")
+        is_secret_name(name) and len(value) >= _MIN_SECRET_LENGTH and value in text and not value.startswith("/")
         for name, value in os.environ.items()
     )

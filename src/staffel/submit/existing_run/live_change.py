@@ -48,7 +48,7 @@ def _queued_options(submission: Submission) -> dict[str, str]:
     return sbatch_options(submission.launch_spec(), [Pin(**pin) for pin in submission.read("pinning")], submission)
 
 
-def needs_takeover_as_it_is(last: Submission, status: SubmissionStatus) -> bool:
+def needs_takeover_without_changes(last: Submission, status: SubmissionStatus) -> bool:
     """Return whether the live run is a colleague's, or has a change whose submit or staging job was cut short."""
     if not last.is_ours:
         return True

@@ -30,14 +30,13 @@ class Recall:
         The second value is the run itself, if a dry run has to read the spec from the archive.
         """
         given, *known = (Archive(Run(path)) for path in (Path(target).resolve(), *registry.find_archives(target)))
-        found = {
-            run: archive for archive in ([given] if given.source_run() else known) if (run := archive.source_run())
-        }
+        is_archive = bool(given.source_run())
+        found = {run: archive for archive in ([given] if is_archive else known) if (run := archive.source_run())}
         if len(found) != 1:
             return target, None
         ((run, archive),) = found.items()
         last = run.last_submission() if run.exists() else None
-        if not given.source_run() and registry.runs_named(target) and (not run.exists() or _is_readable(last)):
+        if not is_archive and registry.runs_named(target) and (not run.exists() or _is_readable(last)):
             return target, None
         if not _is_readable(last):
             self.from_archive(archive, run)
