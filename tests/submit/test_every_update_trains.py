@@ -15,8 +15,7 @@ from support.chats import conversations, write_chats, write_tokenizer
 from support.stored_runs import TOKENS
 
 from staffel.errors import InputError
-from staffel.experiments.bench_runs import draft_bench
-from staffel.experiments.bench_variants import Sweep
+from staffel.experiments.bench_runs import BenchOptions, draft_bench
 from staffel.models.lr_schedule import learning_rate
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.checkpoints.manifest import Manifest
@@ -116,7 +115,7 @@ def test_a_decay_to_zero_before_the_end_is_refused_with_choices_that_work(lab, p
 
 def test_a_bench_that_outlasts_its_spec_has_a_learning_rate_in_every_step(lab, tmp_path):
     draft = draft_bench(
-        lab.spec, [TO_ZERO], Sweep(["train.micro_batch=6"], 1, False, 20), Consent(), tmp_path, dry_run=True
+        lab.spec, [TO_ZERO], BenchOptions(["train.micro_batch=6"], None, False, 20), Consent(), tmp_path, dry_run=True
     )
     assert min(rates(draft.proposals[1].spec)) > 0
 

@@ -16,9 +16,10 @@ from staffel.bundled import CONTAINERS
 from staffel.cluster.container.apptainer import bindable
 from staffel.cluster.container.runtime import find_runtime, for_both_runtimes, runtime_variables
 from staffel.errors import InputError, StaffelError, StorageError
-from staffel.run.directory import read_json, write_json
+from staffel.run.files.json_files import read_json
 from staffel.run.software import extra_packages_dir
 from staffel.system import permissions
+from staffel.system.atomic import write_json
 from staffel.system.permissions import Readers
 
 _DEFINITION = CONTAINERS / "staffel.def"

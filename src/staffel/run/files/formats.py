@@ -12,6 +12,7 @@ Staging = TypedDict("Staging", {"directory": str, "files": list[dict]})
 TokenFile = TypedDict("TokenFile", {"prefix": str})
 Shard = TypedDict("Shard", {"file": TokenFile})
 Dataset = TypedDict("Dataset", {"name": str, "shards": list[Shard]})
+Workload = TypedDict("Workload", {"save_seconds": float, "fixed_keys": dict})
 Rank = TypedDict("Rank", {"rank": int, "host": str})
 # Any other key may be missing from a stored spec, which may be older than the key.
 SpecOutline = TypedDict("SpecOutline", {"name": str, "site": dict})
@@ -28,5 +29,6 @@ SUBMISSION_FILES: dict[str, Any] = {
     "tokenizer": Tokenizer,
     "check": Check,
     "staging": Staging,
+    "workload": Workload,
     "sbatch": dict[str, str],
 }
