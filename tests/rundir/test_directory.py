@@ -5,7 +5,8 @@ import pytest
 from staffel.errors import InputError, SupersededError
 from staffel.run import registry
 from staffel.run.checkpoints import committed
-from staffel.run.directory import Run, write_json
+from staffel.run.directory import Run
+from staffel.system.atomic import write_json
 
 
 @pytest.fixture

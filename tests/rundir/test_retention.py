@@ -9,6 +9,7 @@ from staffel.run.checkpoints import committed, retention
 from staffel.run.checkpoints.retention import Entry, Retention, RetentionRules
 from staffel.run.checkpoints.save_requests import SaveRequest, open_requests
 from staffel.run.directory import Attempt, Run
+from staffel.run.events import Archived
 
 ENTRIES = st.lists(st.builds(Entry, st.integers(1, 60), st.booleans(), st.booleans()), unique_by=lambda it: it.step)
 
@@ -59,12 +60,12 @@ def test_a_checkpoint_is_thinned_only_once_the_archive_has_it(kept, tmp_path, mo
     run = Run(shutil.copytree(kept.path, tmp_path / "run", symlinks=True))
     attempt, keeper = Attempt(run.require_submission(), 1), Retention(run, RetentionRules(keep_last=1, keep_whole=0))
     committed.draft_path(attempt, 0).parent.mkdir()
-    run.record("archived", step=8, saved_by=0)
-    run.record("archived", step=8, saved_by=1, archive="/an/earlier/one")
+    run.record(Archived(step=8, saved_by=0))
+    run.record(Archived(step=8, saved_by=1, archive="/an/earlier/one"))
     monkeypatch.setattr(committed, "archive_path", lambda _: tmp_path)
     keeper.retire(attempt, has_archive=True)
     assert 8 in committed.whole_steps(run)
-    run.record("archived", step=8, saved_by=1, archive=str(tmp_path))
+    run.record(Archived(step=8, saved_by=1, archive=str(tmp_path)))
     keeper.retire(attempt, has_archive=True)
     assert committed.whole_steps(run) == {3, 4, 10}
 

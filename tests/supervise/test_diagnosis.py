@@ -19,6 +19,10 @@ LOST_PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:598] Connection closed by
 SIGNATURES = Signatures(bundled_signatures())
 
 
+def append_event(submission, kind, **fields):
+    submission.run.events.append({"time": 1, "event": kind, "submission": submission.number, **fields})
+
+
 def judged(words=(), exits=(), logs=(), phase="step", has_fitted=False):
     """`words` are the ranks' own, in their order: (rank, detail) or (rank, detail, cause, retry)."""
     failures = [
@@ -122,7 +126,7 @@ def test_only_a_persons_scancel_counts_as_one(lab, monkeypatch, state, log, reco
     if log:
         submission.job_log("7").write_text(log)
     if recorded:
-        submission.record(recorded, job_id="7", host="a")
+        append_event(submission, recorded, job_id="7", host="a")
     assert job_end_reason(submission, "7", state).cause == cause
 
 
@@ -167,7 +171,7 @@ def handed_over(lab, event="handed_over"):
     submission.write("spec", stored | {"site": stored["site"] | {"scheduler": "slurm"}})
     submission.record(events.JobStarted(job_id="7", host="a"))
     submission.record(events.Failure(job_id="7", step=0, saved_step=None, is_rollback=False, **vars(PREEMPTED)))
-    submission.record(event, job_id="7")
+    append_event(submission, event, job_id="7")
     return submission
 
 

@@ -10,6 +10,7 @@ from unittest import mock
 
 from staffel.data.corpus.sample_order import DataPosition
 from staffel.errors import StaffelError
+from staffel.run import events
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.manifest import Manifest, describe
 from staffel.run.checkpoints.retention import Retention, RetentionRules, is_permanent
@@ -34,7 +35,7 @@ def install():
     frozen_code._installed_source = lambda: facts | {"digest": frozen_code._digest(frozen_code._PACKAGE)}
     os.fsync = lambda _: None
     supervisor.run_attempt, supervisor.Allocation, supervisor.run_nested = _attempt, _allocation, _host
-    supervisor._BALLAST_BYTES = 1
+    supervisor._RESERVED_BYTES = 1
     # Their threads would move out of turn. `_attempt` does the poller's work, and the tasks' comes at the end.
     SlurmPoller.start = lambda _: None
     start = CheckpointTask.start
@@ -48,20 +49,20 @@ def run_job(script):
 
 
 def _allocation(_submission, _command, _deadline, poller):
-    fleet = mock.Mock(silence_seconds=0, usable=lambda: ["n1"], is_told_to_end=lambda: False)
+    pool = mock.Mock(silence_seconds=0, usable=lambda: ["n1"], is_told_to_end=lambda: False)
     return types.SimpleNamespace(
-        fleet=fleet, close=mock.Mock(), start_seconds=0, retire_nodes=mock.Mock(), poller=poller
+        node_pool=pool, close=mock.Mock(), start_seconds=0, retire_nodes=mock.Mock(), poller=poller
     )
 
 
 def _host(own, guest, job_id, environment):
-    own.record("superseded", job_id=job_id, by=guest.number)
+    own.record(events.Superseded(job_id=job_id, by=guest.number))
     status = supervisor.supervise(guest, [], environment)
     return supervisor.supervise(own, [], environment) if guest.is_withdrawn else status
 
 
 def _attempt(attempt, allocation):
-    attempt.record("launched", task="train", nodes=["n1"])
+    attempt.record(events.Launched(task="train", nodes=["n1"]))
     pause()
     try:
         return _train(attempt, allocation.poller)
@@ -83,7 +84,8 @@ def _train(attempt, poller):
     step = choice.checkpoint.step if choice.checkpoint else 0
     lineage = found["lineage"] if found else os.urandom(4).hex()
     note(kind="start", path=run.path, described=described, read=read, found=found, lineage=lineage)
-    attempt.record("resumed" if found else "initialised", step=step, kernels="torch")
+    began = events.Resumed if found else events.Initialised
+    attempt.record(began(step=step, kernels="torch", device="cpu", read_bytes=0, seconds=0))
     ending = None
     while step < spec.train.steps and not ending:
         pause()
@@ -101,7 +103,8 @@ def _train(attempt, poller):
             if not poller._has_queued:
                 poller._queue_successor()
     ending = "finished" if step >= spec.train.steps else ending
-    attempt.record(ending, step=step)
+    kinds = {"finished": events.Finished, "stopped": events.Stopped, "yielded": events.Yielded}
+    attempt.record(kinds[ending](step=step))
     if ending == "finished":
         note(
             kind="end",
@@ -124,7 +127,7 @@ def _save(attempt, step, weights, requests):
     pause()
     committed.commit(attempt, manifest)
     note(kind="save", path=attempt.run.path)
-    attempt.record("saved", step=step, permanent=permanent, bytes=1, seconds=0, blocked_seconds=0)
+    attempt.record(events.Saved(step=step, permanent=permanent, bytes=1))
     with attempt.run.rank_log(attempt.number, 0).open("a") as log:
         log.write(f"saved step {step}\n")
     for request in requests:

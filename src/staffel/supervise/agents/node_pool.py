@@ -28,8 +28,8 @@ from staffel.supervise.agents.protocol import AgentConfig, CallCopies
 from staffel.workloads.contract import ReplicaLayout, Workload
 
 # The more nodes there are, the more rarely each reports, so that the supervisor's work stays the same.
-_REPORTS_A_SECOND = 400
-_BEATS_A_SILENCE = 6
+_REPORTS_PER_SECOND = 400
+_BEATS_PER_SILENCE = 6
 _SILENCES_UNTIL_STUCK = 5
 
 
@@ -44,8 +44,8 @@ class NodePool:
         self._retired: set[str] = set()
         self._avoided: set[str] = set()
         silence_seconds = parse_seconds(self._spec.site.network.silence)
-        beat_seconds = max(min(1.0, silence_seconds / _BEATS_A_SILENCE), len(names) / _REPORTS_A_SECOND)
-        self.silence_seconds = max(silence_seconds, beat_seconds * _BEATS_A_SILENCE)
+        beat_seconds = max(min(1.0, silence_seconds / _BEATS_PER_SILENCE), len(names) / _REPORTS_PER_SECOND)
+        self.silence_seconds = max(silence_seconds, beat_seconds * _BEATS_PER_SILENCE)
         token = secrets.token_hex(16)
         self.server = AgentServer(names, token, self.silence_seconds, "" if self._job_id else LOOPBACK)
         memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
@@ -147,7 +147,7 @@ class NodePool:
             # In place, so that it works on a full disk.
             with suppress(OSError), os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
                 file.write(f"{time.time():.3f}\n")
-            if self._is_closed.wait(self.silence_seconds / _BEATS_A_SILENCE):
+            if self._is_closed.wait(self.silence_seconds / _BEATS_PER_SILENCE):
                 break
         with suppress(OSError):
             path.unlink()

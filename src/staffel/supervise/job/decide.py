@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from staffel.supervise.diagnosis.verdict import Verdict
 
 # Failures of any kind that may come between two checkpoints, for each of `job.retries`.
-FAILURES_A_RETRY = 5
-_PAUSES_A_RETRY = 3
+FAILURES_PER_RETRY = 5
+_PAUSES_PER_RETRY = 3
 _MOST_PAUSE_SECONDS = 300
 # Where no node is to blame for one of these, it is an outage, which needs time to pass.
 _SHARED = ("network", "storage")
@@ -73,7 +73,7 @@ def decide(history: Sequence[Failure], now: Situation) -> Decision:
     must_wait = verdict.cause in _SHARED and not faulty
     is_out_of_time = verdict.cause == "time-limit" or not now.has_time
     # An outage that outlasts all pauses may be this allocation's alone.
-    has_waited_enough = must_wait and len(failures) > _PAUSES_A_RETRY * now.retries
+    has_waited_enough = must_wait and len(failures) > _PAUSES_PER_RETRY * now.retries
     if now.has_queue and (is_out_of_time or has_waited_enough or _nodes_left(now, faulty) < now.needed_nodes):
         return HandOver(faulty)
     return Restart(faulty, min(now.pause_seconds * 2 ** (len(failures) - 1), _MOST_PAUSE_SECONDS) if must_wait else 0)
@@ -99,7 +99,7 @@ def _limits(failures: Sequence[Failure], now: Situation) -> list[tuple[int, int,
         return [(rollbacks, now.max_rollbacks, f"{rollbacks} rollbacks led to no new checkpoint.")]
     if last.verdict.retry == "no" or not now.retries:
         return [(1, 0, "")]
-    limits = [(count, FAILURES_A_RETRY * now.retries, f"{count} attempts in a row led to no new checkpoint.")]
+    limits = [(count, FAILURES_PER_RETRY * now.retries, f"{count} attempts in a row led to no new checkpoint.")]
     unexplained = [failure for failure in failures if not _is_explained(failure, now)]
     if unexplained and unexplained[-1] is last:
         repeats = sum(failure.step == last.step for failure in unexplained)
