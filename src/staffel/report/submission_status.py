@@ -72,9 +72,6 @@ def query_status(submission: Submission) -> SubmissionStatus:
     )
 
 
-failure_verdict = Verdict.from_event  # OLD API: use Verdict.from_event
-
-
 def _left_behind(submission: Submission) -> SubmissionStatus:
     """Return the status of a copy, or of a run that was moved. No job that waits will find it here."""
     identity = submission.identity()

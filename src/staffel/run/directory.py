@@ -16,7 +16,6 @@ from staffel.run.events import Event
 from staffel.run.files import formats
 from staffel.run.files.journal import Journal
 from staffel.run.files.json_files import advising_if_missing, check_shape, known_fields
-from staffel.run.files.json_files import is_plain_name as is_plain_name  # OLD API: use run.files.json_files
 from staffel.run.files.json_files import read_json as read_json  # OLD API: use run.files.json_files
 from staffel.run.identity import Claim, Identity
 from staffel.run.metrics import MetricHistory, is_step
@@ -413,27 +412,6 @@ class Run:
         for name in ("spec.json", "job.sbatch"):
             with atomic.draft_path(self.path / name) as link:
                 link.symlink_to((submission.path / name).relative_to(self.path))
-
-
-@dataclass(frozen=True)
-class Bench:
-    """The directory of one `staffel bench`: the list of its variants, and a run for each that could start."""
-
-    path: Path
-
-    @property
-    def listing(self) -> Path:
-        return self.path / "bench.json"
-
-    @property
-    def plot(self) -> Path:
-        return self.path / "bench.png"
-
-    def exists(self) -> bool:
-        return self.listing.is_file()
-
-    def run(self, number: int) -> Run:
-        return Run(self.path / str(number))
 
 
 def _highest(directory: Path) -> int:

@@ -45,14 +45,10 @@ class Workload(ABC):
     def __init__(self, submission: Submission) -> None:
         self.submission = submission
 
-    @abstractmethod
-    def command(self, python: str) -> list[str]:
-        """Return what each rank runs, given the ranks' Python. It is called before the submission is written."""
-
     @property
     @abstractmethod
     def steps(self) -> int:
-        """Return the step at which the run is finished."""
+        """The step at which the run is finished."""
 
     @abstractmethod
     def progress(self, attempt: int | None) -> Progress:
@@ -100,7 +96,7 @@ class Workload(ABC):
 
     @property
     def stages_to_nodes(self) -> bool:
-        """Return whether the nodes copy the data to their own disks."""
+        """Whether the nodes copy the data to their own disks."""
         return False
 
     @property
@@ -109,5 +105,5 @@ class Workload(ABC):
 
     @property
     def max_rollbacks(self) -> int:
-        """Return how many rollbacks may come between two checkpoints."""
+        """How many rollbacks may come between two checkpoints."""
         return 0

@@ -40,8 +40,8 @@ def stall(submission: Submission, status: Status, state: RunState, now: float) -
     if not uses_trainer(launch_spec):
         return None
     spec, last, save = submission.spec(), state.last(*_STARTING, *_ENDING), state.last(events.Saved)
-    save_seconds = expected_save_seconds(spec, []) if state.save_seconds is None else state.save_seconds
-    timeouts, save_time = Timeouts(spec, save_seconds, None), save.time if save else 0.0
+    timeouts = Timeouts(spec, expected_save_seconds(spec, state.all(events.Saved)), None)
+    save_time = save.time if save else 0.0
     if status.last_step_time is not None and (last is None or status.last_step_time > last.time):
         # From here, a step cannot be told from the validation or the save that follows it.
         allowed = timeouts.seconds(("step", "validation", "save"), _step_seconds(submission))

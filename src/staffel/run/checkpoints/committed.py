@@ -10,16 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from staffel.errors import StorageError
 from staffel.run.checkpoints import past_saves
 from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.directory import Attempt, Run
-from staffel.run.events import decode
-from staffel.run.files.journal import Journal
 from staffel.run.files.json_files import read_json
-from staffel.run.state import RunState
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.system.atomic import write_json
 
@@ -139,19 +135,6 @@ def suggest_other_steps(step: int | None, offered: Iterable[Checkpoint]) -> str:
 
 def archive_path(spec: LaunchSpec) -> Path | None:
     return Path(spec.checkpoint.archive, spec.name) if spec.checkpoint.archive else None
-
-
-def _state(records: Sequence[dict[str, Any]], *kinds: str) -> RunState:  # OLD API: use Run.state
-    kinds += ("resumed", "initialised", "rollback", "submitted", "fell_back")
-    return RunState(list(decode([record for record in records if record["event"] in kinds], Journal(Path()))))
-
-
-def archived_steps(events: Sequence[dict[str, Any]], archive: Path | None = None) -> Iterator[int]:
-    return _state(events, "archived", "attempt").archived_steps(archive)  # OLD API: use RunState.archived_steps
-
-
-def is_abandoned(step: int, attempt: int, submission: int, events: Sequence[dict[str, Any]]) -> bool:
-    return _state(events).is_abandoned(step, attempt, submission)  # OLD API: use RunState.is_abandoned
 
 
 def choose_for_resume(run: Run, damage: Callable[[Checkpoint], str | None] = Checkpoint.size_damage) -> ResumeChoice:

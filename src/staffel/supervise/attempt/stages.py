@@ -21,7 +21,7 @@ def run_attempt(attempt: Attempt, job: Allocation) -> Outcome | Verdict:
     verdict = _check_checkpoint(job) or _check_nodes(attempt, job) or stage_data(attempt, job) or _train(attempt, job)
     result = attempt_result(job.workload.outcome(attempt), verdict, is_preempted=job.node_pool.is_told_to_end())
     if result == Outcome("finished"):
-        _run_self_test(attempt, job, None)
+        _run_self_test(attempt, job)
     return result
 
 
@@ -56,9 +56,8 @@ def _train(attempt: Attempt, job: Allocation) -> Verdict | None:
     return Launch(attempt, job, "train").run()
 
 
-def _run_self_test(attempt: Attempt, job: Allocation, kernels: str | None) -> None:
+def _run_self_test(attempt: Attempt, job: Allocation) -> None:
     """Run the self-test of `staffel check`. Each part gets new processes, as a real resume does."""
-    # OLD API: drop `kernels`. tests/train/test_check.py should patch MegatronWorkload.self_test_tasks.
-    for task in ("replay", "compare_kernels") if kernels else job.workload.self_test_tasks(attempt):
+    for task in job.workload.self_test_tasks(attempt):
         if verdict := Launch(attempt, job, task).run():
             attempt.record(SelfTestFailed(task=task, detail=verdict.detail))

@@ -29,9 +29,6 @@ class MegatronWorkload(Workload):
         stored = (submission.read("workload") for submission in newest_first if submission.has("workload"))
         return next(stored, {"save_seconds": 0.0, "fixed_keys": {}})
 
-    def command(self, python: str) -> list[str]:
-        return [python, "-B", "-u", "-m", "staffel.train", str(self.submission.path)]
-
     @property
     def steps(self) -> int:
         return self._spec["train.steps"]
