@@ -24,7 +24,7 @@ def test_the_rank_that_the_others_wait_for_is_named_and_restarted(lab, ranks, cu
     run = lab.train(*ranks, *WATCHED, sabotage=partial(only, rank_faults.pause_during, 8, 600, rank=culprit))
     (setback,) = events(run, "setback")
     assert (setback["cause"], setback["ranks"], setback["step"]) == ("hang", [culprit], 7)
-    assert "sabotage.py" in setback["detail"]
+    assert "rank_faults.py" in setback["detail"]
     assert f"==> rank {culprit} <==" in (run.attempt_path(1) / "stacks.txt").read_text()
     assert pickle.loads((run.attempt_path(1) / "flight/rank_1").read_bytes())["entries"]
     assert len(series(run)) == 10
