@@ -77,7 +77,7 @@ def test_runs_overlay_by_step_or_by_tokens_and_a_queued_one_may_be_among_them(tm
     small = eventful(tmp_path / "small", 200, "train.global_batch=512", jobs=1)
     large, waiting = eventful(tmp_path / "large", 100, jobs=1), Script(tmp_path / "waiting", "name=waiting")
     monkeypatch.setattr(
-        content, "standing", lambda it: SubmissionStatus("queued" if it.run == waiting.run else "finished")
+        content, "query_status", lambda it: SubmissionStatus("queued" if it.run == waiting.run else "finished")
     )
     with opened(browser, write(small, large, waiting, small)) as page:
         ends = {trace["name"]: trace["x"][-1] for trace in drawn(page, "loss")}

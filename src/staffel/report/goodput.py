@@ -14,13 +14,33 @@ from staffel.run.events import Event
 from staffel.spec.notation import expand_hosts
 from staffel.spec.schema.trainer import Spec
 
-CAUSES = (
-    *("training", "validation", "saves", "between_steps", "repeated_steps", "start_up", "shut_down"),
-    *("hangs", "failures", "queue", "stopped", "idle_spares", "unexplained"),
-)
 # A live run whose last line is younger than this many steps is simply within its next one.
 _LIVE_STEPS, _LIVE_SECONDS = 10, 60
 _ATTEMPT_ENDS = (events.Failure, events.Rollback, events.TrainingEnded)
+
+
+@dataclass(frozen=True)
+class Cause:
+    title: str
+    colour: str
+    meaning: str
+
+
+CAUSES = {
+    "training": Cause("Training", "#2f9e77", "Steps that count"),
+    "validation": Cause("Validation", "#8fd3b9", "Losses on held-out data"),
+    "saves": Cause("Saves", "#3b82c4", "Ranks held up by checkpoints"),
+    "between_steps": Cause("Between steps", "#a9cbe8", "Logging, agreeing, profiling"),
+    "repeated_steps": Cause("Repeated steps", "#f08c3a", "Done again later, or abandoned"),
+    "start_up": Cause("Start-up", "#edc948", "Checks, staging, imports, loading, warm-up"),
+    "shut_down": Cause("Shut-down", "#b89b6a", "After the last save"),
+    "hangs": Cause("Hangs", "#9350b8", "From the last progress until the watchdog had acted"),
+    "failures": Cause("Failure detection", "#d6404e", "From the last progress until a fault was known"),
+    "queue": Cause("Queue", "#b4bcc8", "Waiting for Slurm"),
+    "stopped": Cause("Stopped", "#6b7585", "Waiting for a user to submit again"),
+    "idle_spares": Cause("Idle spares", "#e3a3c4", "Allocated, with no rank"),
+    "unexplained": Cause("Unexplained", "#22272e", "No record says what went on"),
+}
 
 
 @dataclass
@@ -69,12 +89,11 @@ def measure_goodput(
     accountant = _Accountant(Goodput(start, start), load_spec, live_changes)
     accountant.book_wait(history.before, "stopped")
     for job in jobs:
-        is_live = state == "running" and job is jobs[-1] and not job.has_recorded_end
         has_successor = job.id is not None and not isinstance(job.events[-1], events.Ended)
         accountant.book_until(job.start, accountant.waiting_for)
-        accountant.book_job(job, now if is_live else None)
+        accountant.book_job(job, now if job.is_live else None)
         accountant.book_wait(job.after, "queue" if has_successor else "stopped")
-    if state == "queued" or (state == "running" and (not jobs or jobs[-1].has_recorded_end)):
+    if state == "queued" or (state == "running" and not (jobs and jobs[-1].is_live)):
         accountant.book_until(now, accountant.waiting_for)
     return accountant.goodput
 
@@ -143,9 +162,8 @@ class _Accountant:
         if attempt.steps.count:
             self._book_steps(attempt)
         else:
-            self.book_until(
-                max(event.time for event in state.events if not isinstance(event, _ATTEMPT_ENDS)), "start_up"
-            )
+            last_start_time = max(event.time for event in state.events if not isinstance(event, _ATTEMPT_ENDS))
+            self.book_until(last_start_time, "start_up")
         for event in state.all(*_ATTEMPT_ENDS):
             if not isinstance(event, events.Failure):
                 self.book_until(event.time, "repeated_steps" if isinstance(event, events.Rollback) else "saves")
@@ -158,31 +176,27 @@ class _Accountant:
 
     def _book_steps(self, attempt: AttemptPeriod) -> None:
         steps, stalls = attempt.steps, _save_stalls(attempt)
-        all_seconds = steps.kept_seconds + steps.repeated_seconds
         # The first step compiles kernels and opens connections.
-        usual = (all_seconds - steps.first_seconds) / (steps.count - 1) if steps.count > 1 else steps.first_seconds
+        usual = (steps.seconds - steps.first_seconds) / (steps.count - 1) if steps.count > 1 else steps.first_seconds
         warm_up = max(0.0, steps.first_seconds - usual)
         self.book_until(steps.first_time - steps.first_seconds + warm_up, "start_up")
         saves = min(steps.pause_seconds, sum(seconds for step, seconds in stalls.items() if step != steps.last_step))
         measured = {
-            "training": steps.kept_seconds,
+            "training": steps.seconds - steps.repeated_seconds,
             "repeated_steps": steps.repeated_seconds,
             "validation": steps.validation_seconds,
             "saves": saves,
             "between_steps": steps.pause_seconds - saves,
         }
-        measured["training" if steps.repeated < steps.count else "repeated_steps"] -= warm_up
-        self._split_by_repeats(attempt, measured)
-        self.book_until(steps.last_time + stalls.get(steps.last_step, 0), "saves")
-
-    def _split_by_repeats(self, attempt: AttemptPeriod, measured: Mapping[str, float]) -> None:
-        """Book an attempt's steps. The repeated ones are its last, and get a span of their share of its length."""
-        steps, spans = attempt.steps, self.goodput.spans
-        start = self.goodput.end
-        self.book_until(steps.last_time, "training" if steps.repeated < steps.count else "repeated_steps", measured)
+        cause = "training" if steps.repeated < steps.count else "repeated_steps"
+        measured[cause] -= warm_up
+        start, spans = self.goodput.end, self.goodput.spans
+        self.book_until(steps.last_time, cause, measured)
+        # The repeated steps are the attempt's last, and get a span of their share of its length.
         if 0 < steps.repeated < steps.count and steps.last_time > start:
             spans[-1].end -= (steps.last_time - start) * steps.repeated / steps.count
             spans.append(Span("repeated_steps", spans[-1].end, steps.last_time))
+        self.book_until(steps.last_time + stalls.get(steps.last_step, 0), "saves")
 
     def _book_unexplained_end(self, job: JobPeriod, attempt: AttemptPeriod, now: float | None) -> None:
         """Book the rest of a job whose last attempt has no recorded end, because it was killed or still runs."""
@@ -194,9 +208,7 @@ class _Accountant:
         else:
             # A save is written beside the steps, and may be committed after the last one.
             self.book_until(attempt.end, "between_steps" if now else "failures")
-            grace_seconds = max(
-                _LIVE_SECONDS, _LIVE_STEPS * (steps.kept_seconds + steps.repeated_seconds) / steps.count
-            )
+            grace_seconds = max(_LIVE_SECONDS, _LIVE_STEPS * steps.seconds / steps.count)
             self.book_until(now if now and now - steps.last_time > grace_seconds else job.end, "unexplained")
 
 

@@ -40,6 +40,7 @@ class JobPeriod:
     events: list[Event] = field(default_factory=list)
     attempts: list[AttemptPeriod] = field(default_factory=list)
     after: list[Event] = field(default_factory=list)  # From its last sign of life to the next job.
+    is_live: bool = False
 
     @property
     def start(self) -> float:
@@ -65,7 +66,7 @@ class JobHistory:
         return [attempt for job in self.jobs for attempt in job.attempts]
 
 
-def job_history(state: RunState, steps_by_attempt: Mapping[int, AttemptSteps]) -> JobHistory:
+def job_history(state: RunState, steps_by_attempt: Mapping[int, AttemptSteps], *, is_running: bool) -> JobHistory:
     history = JobHistory([], [])
     for event in state.events:
         if isinstance(event, _STARTS) and (not history.jobs or _starts_next_job(event, history.jobs[-1])):
@@ -78,6 +79,8 @@ def job_history(state: RunState, steps_by_attempt: Mapping[int, AttemptSteps]) -
             steps = steps_by_attempt.get(event.attempt, AttemptSteps())
             job.attempts.append(AttemptPeriod(event.attempt, event.submission, steps))
         _add_event(event, job)
+    if history.jobs:
+        history.jobs[-1].is_live = is_running and not history.jobs[-1].has_recorded_end
     return history
 
 

@@ -26,13 +26,8 @@ def describe(status: Status) -> Iterator[str]:
 
 def table(runs: Sequence[Status]) -> list[str]:
     """Return the table's lines: active runs first, and then the most recent. Empty columns are left out."""
-    ordered = sorted(
-        runs,
-        key=lambda status: (
-            status.state not in ACTIVE_STATES,
-            -max(status.last_step_time or 0, status.submitted_time or 0),
-        ),
-    )
+    ordered = sorted(runs, key=lambda status: -max(status.last_step_time or 0, status.submitted_time or 0))
+    ordered.sort(key=lambda status: status.state not in ACTIVE_STATES)
     columns = []
     for title, *cells in zip(_COLUMNS, *([harmless(cell) for cell in _row(status)] for status in ordered), strict=True):
         if any(cells):
@@ -44,12 +39,11 @@ def table(runs: Sequence[Status]) -> list[str]:
 def _lines(status: Status, now: float) -> Iterator[str]:
     job = f" (job {status.job_id})" if status.job_id else ""
     yield f"{status.name}: {status.state}{job}{status.at_step and ','}{status.at_step}"
-    repeats_queue_row = (
-        status.state == "queued" and status.waiting and (status.detail or "").startswith("Slurm's reason")
-    )
+    cause = ": ".join(filter(None, (status.cause, status.detail)))
+    repeats_queue_row = status.state == "queued" and status.waiting and cause.startswith("Slurm's reason")
+    by, number = f" by {status.submitted_by}" if status.submitted_by else "", status.submission
     rows = {
-        "Cause" if status.cause else "Note": not repeats_queue_row
-        and ": ".join(filter(None, (status.cause, status.detail))),
+        "Cause" if status.cause else "Note": not repeats_queue_row and cause,
         "Queue": status.state == "queued" and _queue(status, now),
         "Progress": _progress(status, now),
         "Loss": _loss(status),
@@ -62,13 +56,13 @@ def _lines(status: Status, now: float) -> Iterator[str]:
         "Failure": _failure(status, now),
         "Successor": _successors(status),
         "Excluded": short_list(status.excluded, 16),
-        "Submitted": _submitted(status),
+        "Submitted": status.submitted_time and f"{format_date(status.submitted_time)}{by}, as submission {number}",
         "W&B": status.wandb_url,
         "Run": status.run_dir,
     }
     for title, text in rows.items():
-        for number, line in enumerate(_truncated(text).split("\n") if text else ()):
-            yield f"  {'' if number else title:11} {line}"
+        for index, line in enumerate(_truncated(text).split("\n") if text else ()):
+            yield f"  {'' if index else title:11} {line}"
     yield from _warnings(status.notices, now)
     yield from _next_steps(status)
 
@@ -118,9 +112,8 @@ def _sparkline(values: Sequence[float]) -> str:
     blocks = _BLOCKS if can_show(_BLOCKS) else _ASCII_BLOCKS
     low, high = min(values), max(values[len(values) // 20 :])
     heights = (min(1.0, (value - low) / ((high - low) or 1)) for value in values)
-    return (
-        f"{''.join(blocks[round(height * (len(blocks) - 1))] for height in heights)}  (scale {low:.2f} to {high:.2f})"
-    )
+    line = "".join(blocks[round(height * (len(blocks) - 1))] for height in heights)
+    return f"{line}  (scale {low:.2f} to {high:.2f})"
 
 
 def _speed(status: Status) -> str:
@@ -159,17 +152,8 @@ def _failure(status: Status, now: float) -> str:
 
 
 def _successors(status: Status) -> str:
-    stuck = [
-        f"{job.job_id}: {job.meaning}" for job in status.waiting if job.is_stuck and job.job_id in status.successors
-    ]
-    return "\n".join(filter(None, (short_list(status.successors, 8), *stuck[:1])))
-
-
-def _submitted(status: Status) -> str:
-    by = f" by {status.submitted_by}" if status.submitted_by else ""
-    return (
-        f"{format_date(status.submitted_time)}{by}, as submission {status.submission}" if status.submitted_time else ""
-    )
+    stuck = next((job for job in status.waiting if job.is_stuck and job.job_id in status.successors), None)
+    return short_list(status.successors, 8) + (f"\n{stuck.job_id}: {stuck.meaning}" if stuck else "")
 
 
 def _warnings(notices: Sequence[WarningGroup], now: float) -> Iterator[str]:

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from staffel.cli.display.terminal import show, until_ctrl_c
 from staffel.report.status.polling import SlurmAnswerCache
-from staffel.report.status.run_status import Status
-from staffel.report.submission_status import ACTIVE_STATES
+from staffel.report.status.run_status import MAYBE_ACTIVE_STATES, Status
 from staffel.run.directory import Run
 
 _PAUSE_SECONDS = 3.0
@@ -29,9 +28,7 @@ def _updates(runs: Callable[[], list[Run]], read_statuses: ReadStatuses) -> Iter
     while True:
         with cache.answers_for(current_runs := runs()).reused():
             statuses = read_statuses(current_runs)
-        live = {
-            status.run_dir for status in statuses if status.state in (*ACTIVE_STATES, "unknown") and status.submission
-        }
+        live = {status.run_dir for status in statuses if status.state in MAYBE_ACTIVE_STATES and status.submission}
         if were_live - live:
             # An old answer lacks a job that was queued a moment ago, and would make the run seem over.
             cache.forget()

@@ -29,9 +29,9 @@ def diagnose(targets: tuple[str, ...], as_json: bool) -> None:
     run = _named_run(targets)
     found = diagnose_run(run) if run else diagnose_logs([Path(target) for target in targets])
     verdict = found or _NO_FAILURE
-    last = run.last_submission() if run and verdict.cause == "memory" and _GPU.search(verdict.detail) else None
-    has_plan = last and uses_trainer(last.launch_spec())
-    remedies = memory_fit.advice(memory_fit.plan_for(last.spec()), ran_out=True) if last and has_plan else []
+    last, remedies = run and run.last_submission(), []
+    if last and verdict.cause == "memory" and _GPU.search(verdict.detail) and uses_trainer(last.launch_spec()):
+        remedies = memory_fit.advice(memory_fit.plan_for(last.spec()), ran_out=True)
     if as_json:
         return print_json(
             {

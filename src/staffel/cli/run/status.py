@@ -16,9 +16,8 @@ from staffel.report.status.run_status import Status, read_status
 from staffel.run import registry
 from staffel.run.directory import Run
 from staffel.run.files.journal import parsed_once
-from staffel.run.registry import find_run
 
-_MOST_CHARACTERS = 400  # Of each trouble.
+_MOST_CHARACTERS = 400  # Of each problem.
 
 
 @click.command(cls=Command)
@@ -30,11 +29,19 @@ def status(run: str | None, watch: bool, check: bool, as_json: bool) -> None:
     """Show where a run stands, or all of your runs."""
     if watch and (check or as_json):
         raise InputError(f"--watch does not go with {'--check' if check else '--json'}, which answers once.")
-    named = None if run is None else find_run(run)
-    runs = (lambda: [named]) if named else registry.known_runs
-    read_statuses, render = (
-        (_statuses, lambda statuses: list(describe(statuses[0]))) if named else (_readable_statuses, _listing)
-    )
+    named = None if run is None else registry.find_run(run)
+
+    def runs() -> list[Run]:
+        return [named] if named else registry.known_runs()
+
+    def read_statuses(runs: Sequence[Run]) -> list[Status]:
+        return [read_status(named)] if named else _readable_statuses(runs)
+
+    def render(statuses: list[Status]) -> list[str]:
+        if not statuses:
+            return [f"You have no runs yet. Try: {command_line('submit', 'tiny')}"]
+        return list(describe(statuses[0])) if named else table(statuses)
+
     with parsed_once(), slurm.AnswerCache().reused():
         if watch:
             return keep_live(runs, read_statuses, render)
@@ -43,13 +50,8 @@ def status(run: str | None, watch: bool, check: bool, as_json: bool) -> None:
         statuses = read_statuses(runs())
     if not as_json:
         return show(render(statuses))
-    print_json(
-        dataclasses.asdict(statuses[0]) if named else {"runs": [dataclasses.asdict(entry) for entry in statuses]}
-    )
-
-
-def _statuses(runs: Sequence[Run]) -> list[Status]:
-    return [read_status(run) for run in runs]
+    entries = [dataclasses.asdict(entry) for entry in statuses]
+    print_json(entries[0] if named else {"runs": entries})
 
 
 def _readable_statuses(runs: Sequence[Run]) -> list[Status]:
@@ -62,10 +64,6 @@ def _readable_statuses(runs: Sequence[Run]) -> list[Status]:
     return statuses
 
 
-def _listing(statuses: list[Status]) -> list[str]:
-    return table(statuses) if statuses else [f"You have no runs yet. Try: {command_line('submit', 'tiny')}"]
-
-
 def _check(runs: Sequence[Run], *, is_named: bool, as_json: bool) -> None:
     results = [_check_run(run, is_named) for run in (*runs, *(() if is_named else registry.purged_runs()))]
     troubled = [result for result in results if result["troubles"]]
@@ -75,10 +73,7 @@ def _check(runs: Sequence[Run], *, is_named: bool, as_json: bool) -> None:
     elif nothing_checked:
         show([nothing_checked])
     else:
-        show(
-            f"{result['name']}: {' '.join(map(_brief, result['troubles']))} ({result['run_dir']})"
-            for result in troubled
-        )
+        show(f"{run['name']}: {' '.join(map(_brief, run['troubles']))} ({run['run_dir']})" for run in troubled)
     if troubled or nothing_checked:
         click.get_current_context().exit(1)
 

@@ -15,6 +15,7 @@ from staffel.cli.display.output import Command, command_line, json_option, print
 from staffel.cli.display.progress_bar import byte_progress
 from staffel.errors import InputError, StaffelError
 from staffel.report.status.polling import EndWatch
+from staffel.report.status.run_status import uses_trainer
 from staffel.run import sharing
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run, Submission
@@ -77,8 +78,9 @@ class _Syncer:
         self._use_submission(submission)
 
     def require_work(self) -> None:
-        spec = self._submission.spec()
-        if not spec.checkpoint.archive and spec.data.stage == "none" and not self._trackers:
+        spec = self._submission.launch_spec()
+        is_staged = uses_trainer(spec) and self._submission.spec().data.stage != "none"
+        if not (spec.checkpoint.archive or is_staged or self._trackers):
             if spec.wandb.project and is_wandb_disabled(spec):
                 raise InputError(
                     "There is nothing to sync: WANDB_MODE is disabled, in this shell or in the spec's env."

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from staffel.errors import NoAnswerError, StaffelError
-from staffel.report.health import changed_data, stalls, storage_risks
-from staffel.report.status.run_status import Status, uses_trainer
+from staffel.report.health import stalls, storage_risks
+from staffel.report.status.run_status import MAYBE_ACTIVE_STATES, Status, uses_trainer
 from staffel.report.status.times import format_date
 from staffel.report.submission_status import ACTIVE_STATES, has_broken, query_status
 from staffel.run.directory import Attempt, Run, Submission
@@ -26,12 +26,11 @@ class Problem:
     detail: str
 
 
-def find_problems(run: Run, status: Status, *, is_named: bool, now: float | None = None) -> list[Problem]:
+def find_problems(run: Run, status: Status, *, is_named: bool) -> list[Problem]:
     """Return the run's problems, the most urgent first. A run that ended long ago counts only if `is_named`."""
-    now = time.time() if now is None else now
     if (submission := run.last_submission()) is None:
         return []
-    state = run.state()
+    state, now = run.state(), time.time()
     is_alive = status.state in ACTIVE_STATES or (status.state == "unknown" and submission.launch_spec().on_slurm)
     last_sign = max(state.events[-1].time if state.events else 0.0, status.last_step_time or 0.0)
     if not (is_alive or is_named) and now - last_sign > _CONCERN_SECONDS:
@@ -51,7 +50,7 @@ def problems_of_purged_run(run: Run) -> list[Problem]:
 
 def _may_be_alive(run: Run, state: RunState) -> bool:
     try:
-        return query_status(run.require_submission()).state in (*ACTIVE_STATES, "unknown")
+        return query_status(run.require_submission()).state in MAYBE_ACTIVE_STATES
     except (StaffelError, OSError):
         return not isinstance(state.last(Submitted, Ended), Ended)
 
@@ -59,16 +58,20 @@ def _may_be_alive(run: Run, state: RunState) -> bool:
 def _findings(
     submission: Submission, status: Status, state: RunState, now: float, *, is_named: bool
 ) -> Iterator[tuple[Kind, str | None]]:
-    spec, is_active = submission.launch_spec(), status.state in (*ACTIVE_STATES, "unknown")
+    spec, is_active = submission.launch_spec(), status.state in MAYBE_ACTIVE_STATES
     if status.state == "unknown" and spec.on_slurm:
         yield "controller", _controller_error(submission)
     # On another machine, a local run can be judged by its pace alone.
     if status.state == "running" or (status.state == "unknown" and not spec.on_slurm):
         yield "stall", stalls.stall(submission, status, state, now)
+    # This counts restarts since the last metrics line, and another workload writes none.
     if is_active and uses_trainer(spec):
         yield "stall", stalls.restart_loop(submission, status)
     if not submission.run.stop_file.exists():
-        yield "chain", (_stuck_job(status) or _no_successor(submission, status)) if is_active else _broken_chain(status)
+        if is_active:
+            yield "chain", _stuck_job(status) or _no_successor(submission, status)
+        elif has_broken(status.state, status.cause, status.detail):
+            yield "chain", f"It has {status.state}{status.at_step} ({status.cause}). {status.detail or ''}"
     if not uses_trainer(spec):
         return
     if is_active:
@@ -78,7 +81,7 @@ def _findings(
     if is_active or (is_named and status.archive_step != status.checkpoint_step):
         yield "purge", storage_risks.purge_risk(submission, now, is_active=is_active)
     if is_active:
-        yield "data", changed_data.changed_data(submission)
+        yield "data", storage_risks.changed_data(submission)
 
 
 def _controller_error(submission: Submission) -> str | None:
@@ -87,12 +90,6 @@ def _controller_error(submission: Submission) -> str | None:
     except NoAnswerError as error:
         return str(error)
     return None
-
-
-def _broken_chain(status: Status) -> str | None:
-    if not has_broken(status.state, status.cause, status.detail):
-        return None
-    return f"It has {status.state}{status.at_step} ({status.cause}). {status.detail or ''}"
 
 
 def _stuck_job(status: Status) -> str | None:

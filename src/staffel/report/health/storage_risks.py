@@ -1,9 +1,10 @@
-"""Checks that a run's files are safe: the archive is up to date, the next saves fit, and no purge is near."""
+"""Checks a run's files: the archive is up to date, the next saves fit, no purge is near, and the data is unchanged."""
 
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from staffel.plan.checkpoint_cost import checkpoint_space
 from staffel.report.status.run_status import Status
@@ -15,8 +16,9 @@ from staffel.run.directory import Submission
 from staffel.run.state import RunState
 from staffel.spec.notation import format_bytes, parse_seconds
 from staffel.spec.schema.trainer import Spec
-from staffel.storage.staging import Staging
-from staffel.storage.token_header import SUFFIXES
+from staffel.storage.checksums import OriginalFiles, ReadGuard, find_changed_files
+from staffel.storage.staging import NearestCopies, Staging
+from staffel.storage.token_header import SUFFIXES, has_fingerprint
 
 _DAY_SECONDS = 86400
 _LEAST_COPY_SECONDS = 3600
@@ -75,10 +77,8 @@ def purge_risk(submission: Submission, now: float, *, is_active: bool) -> str | 
     if not dates:
         return None
     due, what, path, system = min(dates, key=lambda entry: entry[0])
-    when = (
-        f"in {format_span(due - now)}, on {format_date(due)}" if due > now else f"at any time since {format_date(due)}"
-    )
-    return f"{system.path} may purge {what} {when}: {path} is the oldest file. {system.note}".strip()
+    when = f"in {format_span(due - now)}, on" if due > now else "at any time since"
+    return f"{system.path} may purge {what} {when} {format_date(due)}: {path} is the oldest file. {system.note}".strip()
 
 
 def _archived_since(submission: Submission, state: RunState) -> float:
@@ -115,9 +115,8 @@ def _needed_files(submission: Submission, *, is_active: bool) -> Iterator[tuple[
     yield from (("the run's own files", path) for path in (submission.script, *submission.run.path.glob("run.json")))
     if (image := submission.spec().container.image) and "://" not in image:
         yield "the image", Path(image)
-    yield from (
-        ("the data", Path(prefix + suffix)) for prefix in _token_file_prefixes(submission) for suffix in SUFFIXES
-    )
+    for prefix in _token_file_prefixes(submission):
+        yield from (("the data", Path(prefix + suffix)) for suffix in SUFFIXES)
 
 
 def _token_file_prefixes(submission: Submission) -> list[str]:
@@ -125,4 +124,51 @@ def _token_file_prefixes(submission: Submission) -> list[str]:
     if staging := Staging.load(submission):
         has_source = {file: not file.is_hidden and Path(f"{file.source}.bin").exists() for file in staging.files}
         return [file.source if has_source[file] else staging.scratch_prefix(file) for file in staging.files]
-    return [shard["file"]["prefix"] for dataset in submission.read("data") for shard in dataset["shards"]]
+    return [file["prefix"] for file in _token_files(submission)]
+
+
+def _token_files(submission: Submission) -> list[dict[str, Any]]:
+    return [shard["file"] for dataset in submission.read("data") for shard in dataset["shards"]]
+
+
+def changed_data(submission: Submission) -> str | None:
+    """Describe the first token file or staged copy that has changed or is gone, and count the others."""
+    found = list(_changes(submission))
+    if len(found) > 1:
+        return f"{found[0]} {len(found) - 1:,} more files are affected."
+    return found[0] if found else None
+
+
+def _changes(submission: Submission) -> Iterator[str]:
+    originals, staging = OriginalFiles(submission), Staging.load(submission)
+    # A run does without a source that it has a copy of.
+    copied = {file.source for file in staging.files if not file.is_in_place} if staging else set()
+    guards: list[ReadGuard] = []
+    for file in _token_files(submission):
+        prefix, fingerprint = file["prefix"], file.get("fingerprint", "")
+        if gone := [prefix + suffix for suffix in SUFFIXES if _is_gone(prefix + suffix)]:
+            if prefix not in copied:
+                yield f"{gone[0]} is gone. Restore it."
+        elif not originals.guards(prefix, fingerprint) and _has_another_fingerprint(prefix, fingerprint):
+            yield f"{prefix}.bin has changed since the submit. Restore it, or submit again."
+        guards += originals.guards(prefix, fingerprint)
+    if staging:
+        copies = NearestCopies(staging, None)
+        guards += [copies.guard_for_copy(guard) for guard in guards if guard.prefix in copied]
+    yield from map(str, find_changed_files(guards).values())
+
+
+def _is_gone(path: str) -> bool:
+    """Whether a file is certainly gone. One that is forbidden, or whose file system fails, may still be there."""
+    try:
+        Path(path).stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
+
+
+def _has_another_fingerprint(prefix: str, fingerprint: str) -> bool:
+    with suppress(OSError):
+        is_readable = all(os.access(prefix + suffix, os.R_OK) for suffix in SUFFIXES)
+        return is_readable and not has_fingerprint(prefix, fingerprint)
+    return False

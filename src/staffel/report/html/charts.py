@@ -90,10 +90,7 @@ def _chart(panel: _Panel, reports: Sequence[RunReport], labels: Sequence[str]) -
 
 
 def _traces(curve: Curve, identity: Trace, shade: str, is_noisy: bool) -> Iterator[Trace]:
-    """Yield a curve's traces.
-
-    A thinned curve's extremes alone would be a solid band, so they lie pale behind its means.
-    """
+    """Yield a curve's traces. A thinned curve's extremes would be a solid band, so they lie pale behind its means."""
     if curve.last is None:
         return
     has_band = curve.is_thinned and is_noisy

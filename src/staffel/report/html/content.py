@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from staffel.errors import StaffelError
+from staffel.errors import InputError, StaffelError
 from staffel.report.goodput import Goodput, measure_goodput
 from staffel.report.html.metric_summary import MetricSummary
 from staffel.report.job_history import JobHistory, job_history
+from staffel.report.status.run_status import is_fault, uses_trainer
 from staffel.report.submission_status import SubmissionStatus, query_status
 from staffel.run import events
 from staffel.run.directory import Run, Submission
@@ -27,7 +28,6 @@ _ROUTINE = (
     *(events.Archived, events.Pruned, events.Thinned, events.ExportStarted, events.Uploading, events.TrainingEnded),
     *(events.HandedOver, events.Released, events.Left),
 )
-_NO_FAULT = ("time-limit", "preempted", "cancelled")
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class RunReport:
     goodput: Goodput
     stored_spec: dict[str, Any]  # As its file has it, without the secrets.
     sources: dict[int, dict[str, Any]]  # Each submission's source.json.
-    censor: SecretMasker
+    masker: SecretMasker
 
     @property
     def notable_events(self) -> list[Event]:
@@ -52,17 +52,24 @@ class RunReport:
         return [failure for failure in self.state.all(events.Failure) if is_fault(failure)]
 
     @property
+    def unit(self) -> str:
+        """What the report counts hours of."""
+        return "GPU" if self.spec.on_gpus else "rank"
+
+    @property
+    def hours_title(self) -> str:
+        return "GPU hours" if self.spec.on_gpus else "Rank hours"
+
+    @property
     def step(self) -> int:
         """The step that the run has reached. A branch stands at its parent's step before it has trained."""
         return self.metrics.step or next((branch.step for branch in self.state.all(events.Branched)), 0)
 
 
-def is_fault(event: Event) -> bool:
-    return isinstance(event, events.Failure) and event.cause not in _NO_FAULT
-
-
 def read_report(run: Run) -> RunReport:
     last = run.require_submission()
+    if not uses_trainer(last.launch_spec()):
+        raise InputError(f"{run.path} runs another workload, and a report needs the metrics of Staffel's trainer.")
     status, spec, now, state = query_status(last), last.spec(), time.time(), run.state()
     metrics = MetricSummary(run.metric_history(), {save.step for save in state.all(events.Saved)})
     submissions = [run.submission(number) for number in range(1, run.next_submission().number)]
@@ -72,13 +79,13 @@ def read_report(run: Run) -> RunReport:
     def load_spec(number: int) -> Spec:
         return run.submission(number).spec() if number in stored_specs else spec
 
-    history = job_history(state, metrics.attempts)
+    history = job_history(state, metrics.attempts, is_running=status.state == "running")
     live_changes = {submission.number for submission in submissions if submission.has("takeover")}
     goodput = measure_goodput(history, load_spec, live_changes, status.state, now)
     with_secrets = [load_spec(submission.number) for submission in submissions if submission.secrets.exists()]
-    censor = SecretMasker([*stored_specs.values(), *map(dataclasses.asdict, with_secrets)])
+    masker = SecretMasker([*stored_specs.values(), *map(dataclasses.asdict, with_secrets)])
     sources = _read_all(submissions, "source")
-    return RunReport(run, spec, status, state, metrics, history, goodput, stored_specs[last.number], sources, censor)
+    return RunReport(run, spec, status, state, metrics, history, goodput, stored_specs[last.number], sources, masker)
 
 
 def _read_all(submissions: Sequence[Submission], name: str) -> dict[int, dict[str, Any]]:

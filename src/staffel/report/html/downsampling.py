@@ -39,6 +39,10 @@ class Curve:
         return self._sums[:, :3] / self._sums[:, 3:]
 
     @property
+    def median(self) -> float | None:
+        return float(np.median(self.means[:, 2])) if len(self._sums) else None
+
+    @property
     def is_thinned(self) -> bool:
         return self._sums[:, 3].sum() > len(self._sums)
 

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from staffel.report.html.downsampling import Curve, Numbers
+from staffel.run.files.journal import Record
 from staffel.run.metrics import MetricHistory
 
-Line = dict[str, Any]
 Columns = dict[str, NDArray[Any]]
 _BLOCK_BYTES = 1 << 22
 _CURVES = ("loss", "validation_loss", "grad_norm", "lr", "tokens_per_second", "mfu", "peak_memory_gib")
@@ -31,7 +31,7 @@ class AttemptSteps:
     first_time: float = math.inf
     last_time: float = -math.inf
     first_seconds: float = 0.0
-    kept_seconds: float = 0.0
+    seconds: float = 0.0
     repeated_seconds: float = 0.0
     validation_seconds: float = 0.0
     pause_seconds: float = 0.0  # Between steps, without validation.
@@ -49,7 +49,7 @@ class MetricSummary:
         self.step = 0
         self.tokens = 0.0
         self._saved_steps = list(saved_steps)
-        held_lines: list[Line] = []
+        held_lines: list[Record] = []
         held_counts: list[bool] = []
         for lines, counts in metrics.blocks_from_end(_BLOCK_BYTES):
             # A line is measured against the one before it, so each block's first line waits for the next block.
@@ -58,7 +58,7 @@ class MetricSummary:
             held_lines, held_counts = held_lines[:1], held_counts[:1]
         self._add([{}, *held_lines], held_counts)
 
-    def _add(self, lines: Sequence[Line], counts: Sequence[bool]) -> None:
+    def _add(self, lines: Sequence[Record], counts: Sequence[bool]) -> None:
         """Add all lines but the first, which is only their predecessor. `counts` says which of them count."""
         if not counts:
             return
@@ -75,7 +75,7 @@ class MetricSummary:
             of_attempt = is_timed & (now["attempt"] == number)
             self._add_steps(self.attempts[int(number)], {name: column[of_attempt] for name, column in now.items()})
 
-    def _add_curves(self, now: Columns, lines: Sequence[Line]) -> None:
+    def _add_curves(self, now: Columns, lines: Sequence[Record]) -> None:
         kept = np.flatnonzero(now["is_kept"])
         for name in (*_CURVES, "joules_per_token"):
             self.curves[name].add(np.column_stack([now["step"], now["tokens"], now[name]])[kept])
@@ -95,14 +95,12 @@ class MetricSummary:
         steps.first_seconds = float(seconds[0])
         steps.count += len(seconds)
         steps.repeated += int((~is_kept).sum())
-        steps.kept_seconds += float(seconds[is_kept].sum())
+        steps.seconds += float(seconds.sum())
         steps.repeated_seconds += float(seconds[~is_kept].sum())
         steps.validation_seconds += float(np.nansum(of_attempt["validation_seconds"]))
         steps.pause_seconds += float(np.nansum(of_attempt["pause_seconds"]))
-        saved = np.isin(of_attempt["step"], self._saved_steps)
-        steps.saved_step_times |= zip(
-            of_attempt["step"][saved].astype(int).tolist(), of_attempt["time"][saved].tolist(), strict=True
-        )
+        for row in np.flatnonzero(np.isin(of_attempt["step"], self._saved_steps)):
+            steps.saved_step_times[int(of_attempt["step"][row])] = float(of_attempt["time"][row])
 
 
 def _derived(before: Columns, now: Columns) -> Columns:

@@ -24,10 +24,7 @@ _MARKS, _EVENT_ROWS = 600, 600
 def render(reports: Sequence[RunReport]) -> str:
     labels = _labels(reports)
     curves, missing = charts.curve_charts(reports, labels)
-    runs = [
-        _run(report, index, label, len(reports))
-        for index, (report, label) in enumerate(zip(reports, labels, strict=True))
-    ]
+    runs = [_run(report, index, labels[index], len(reports)) for index, report in enumerate(reports)]
     scripts = [get_plotlyjs(), (_ASSETS / "report.js").read_text(encoding="utf-8")]
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_ASSETS), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
@@ -57,10 +54,10 @@ def _run(report: RunReport, index: int, label: str, runs: int) -> dict[str, Any]
         "label": label,
         "colour": charts.colour(index),
         "state": report.status.state,
-        "detail": report.censor.mask_text(report.status.detail or ""),
-        "facts": [spec.site.name, gpus or wording.count(spec.ranks, tables.unit(report)), *origins],
+        "detail": report.masker.mask_text(report.status.detail or ""),
+        "facts": [spec.site.name, gpus or wording.count(spec.ranks, report.unit), *origins],
         "path": str(report.run.path),
-        "hours_title": tables.hours_title(report),
+        "hours_title": report.hours_title,
         "headline": tables.headline(report),
         "timeline": timeline(report, max(10, _MARKS // runs)),
         "period": f"{wording.timestamp(goodput.start)} to {wording.timestamp(goodput.end)}",

@@ -2,14 +2,15 @@
 
 import itertools
 import json
-import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from staffel.report.html.content import RunReport, is_fault
-from staffel.report.html.wording import CAUSES, amount, count, duration, event_text, event_title, percent, timestamp
+from staffel.report.goodput import CAUSES
+from staffel.report.html.content import RunReport
+from staffel.report.html.wording import amount, count, duration, event_text, event_title, percent, timestamp
+from staffel.report.status.run_status import is_fault
 from staffel.run import events
 from staffel.spec.notation import format_count, format_indices
 from staffel.spec.schema.keys import leaves
@@ -19,7 +20,6 @@ _NONE = "\N{EN DASH}"
 
 @dataclass
 class Node:
-    name: str = ""
     slowdown: float = 0.0
     ranks: set[int] = field(default_factory=set)
     causes: Counter[str] = field(default_factory=Counter)
@@ -39,31 +39,22 @@ def headline(report: RunReport) -> dict[str, tuple[str, str]]:
     """Return the figures at the top of the report, by title, each with a note."""
     metrics, goodput, spec, curves = report.metrics, report.goodput, report.spec, report.metrics.curves
     loss, validation = curves["loss"].last, curves["validation_loss"].last
-    speed, mfu = (_median(report, name) for name in ("tokens_per_second", "mfu"))
+    speed, mfu = curves["tokens_per_second"].median, curves["mfu"].median
+    lost_steps = sum(steps.repeated for steps in metrics.attempts.values())
     jobs, attempts = len(report.history.jobs), len(report.history.attempts)
     energy = f"{amount(metrics.joules / 3.6e6)} kWh" if metrics.joules else ""
+    validation_note = "" if validation is None else f"validation {validation:.4f}"
     share = percent(goodput.gpu_share("training")) if goodput.total_gpu_hours else _NONE
     return {
         "Step": (f"{report.step:,}", f"of {spec.train.steps:,}"),
         "Tokens": (format_count(metrics.tokens), f"{format_count(speed)} a second" if speed else ""),
-        "Loss": (
-            _NONE if loss is None else f"{loss:.4f}",
-            "" if validation is None else f"validation {validation:.4f}",
-        ),
+        "Loss": (_NONE if loss is None else f"{loss:.4f}", validation_note),
         **({"MFU": (percent(mfu), "median")} if mfu else {}),
         "Wall time": (duration(goodput.wall_seconds), f"{count(jobs, 'job')}, {count(attempts, 'attempt')}"),
-        hours_title(report): (amount(goodput.total_gpu_hours), energy),
-        "Spent training": (share, f"of the {unit(report)} hours"),
-        "Failures": (f"{len(report.failures):,}", count(_repeated(report), "step") + " lost"),
+        report.hours_title: (amount(goodput.total_gpu_hours), energy),
+        "Spent training": (share, f"of the {report.unit} hours"),
+        "Failures": (f"{len(report.failures):,}", count(lost_steps, "step") + " lost"),
     }
-
-
-def unit(report: RunReport) -> str:
-    return "GPU" if report.spec.on_gpus else "rank"
-
-
-def hours_title(report: RunReport) -> str:
-    return "GPU hours" if report.spec.on_gpus else "Rank hours"
 
 
 def time_rows(report: RunReport) -> Iterator[dict[str, Any]]:
@@ -81,7 +72,7 @@ def time_rows(report: RunReport) -> Iterator[dict[str, Any]]:
             }
 
 
-def node_rows(report: RunReport) -> list[Node]:
+def node_rows(report: RunReport) -> list[tuple[str, Node]]:
     """Return the nodes that were slow, began a failure or were excluded, the worst first."""
     nodes: dict[str, Node] = defaultdict(Node)
     for slow in report.state.all(events.Slow):
@@ -93,10 +84,8 @@ def node_rows(report: RunReport) -> list[Node]:
             nodes[host].causes[event_title(failure)] += 1
     for exclusion in report.state.all(events.Excluded):
         for host in exclusion.hosts:
-            nodes[host].exclusion = report.censor.mask_text(exclusion.reason)
-    for name, node in nodes.items():
-        node.name = name
-    return sorted(nodes.values(), key=lambda node: (-node.slowdown, -node.causes.total(), node.name))
+            nodes[host].exclusion = report.masker.mask_text(exclusion.reason)
+    return sorted(nodes.items(), key=lambda item: (-item[1].slowdown, -item[1].causes.total(), item[0]))
 
 
 def event_rows(report: RunReport, most: int) -> list[dict[str, Any]]:
@@ -107,7 +96,7 @@ def event_rows(report: RunReport, most: int) -> list[dict[str, Any]]:
             "title": event_title(event),
             "is_failure": is_fault(event),
             "step": f"{step:,}" if isinstance(step := event.details().get("step"), int) else "",
-            "text": event_text(event, report.censor),
+            "text": event_text(event, report.masker),
         }
         for event in report.notable_events[::-1][:most]
     ]
@@ -125,7 +114,7 @@ def submission_rows(report: RunReport) -> Iterator[dict[str, Any]]:
             "version": source.get("version") or "unknown",
             "commit": source.get("commit") or "",
             "is_modified": source.get("is_modified"),
-            "changes": [*back, *map(report.censor.mask_change, event.changes)],
+            "changes": [*back, *map(report.masker.mask_change, event.changes)],
         }
 
 
@@ -140,14 +129,14 @@ def software_rows(report: RunReport) -> Iterator[dict[str, str]]:
     for (image, packages), series in itertools.groupby(report.state.all(events.Versions), software):
         numbers = [event.attempt for event in series]
         attempts = format_indices(range(min(numbers), max(numbers) + 1))
-        yield {"attempts": attempts, "image": report.censor.mask_text(image), "packages": packages}
+        yield {"attempts": attempts, "image": report.masker.mask_text(image), "packages": packages}
 
 
 def spec_values(report: RunReport) -> dict[str, str]:
     """Return the spec's values by dotted key, without those that are unset."""
     values = {".".join(path): value for path, value in leaves(report.stored_spec)}
     return {
-        key: report.censor.mask_value(key, _shown(value)) for key, value in values.items() if value not in (None, [])
+        key: report.masker.mask_value(key, _shown(value)) for key, value in values.items() if value not in (None, [])
     }
 
 
@@ -157,12 +146,3 @@ def _shown(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{name}: {_shown(entry)}" for name, entry in value.items() if entry is not None)
     return value if isinstance(value, str) else json.dumps(value)
-
-
-def _median(report: RunReport, name: str) -> float | None:
-    values = report.metrics.curves[name].means[:, 2].tolist()
-    return statistics.median(values) if values else None
-
-
-def _repeated(report: RunReport) -> int:
-    return sum(steps.repeated for steps in report.metrics.attempts.values())

@@ -7,18 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from staffel.report.goodput import CAUSES
 from staffel.report.html.charts import Trace, as_text
-from staffel.report.html.content import RunReport, is_fault
-from staffel.report.html.wording import (
-    CAUSES,
-    count,
-    duration,
-    event_text,
-    event_title,
-    timestamp,
-    timestamp_milliseconds,
-)
+from staffel.report.html.content import RunReport
+from staffel.report.html.wording import count, duration, event_text, event_title, timestamp, timestamp_milliseconds
 from staffel.report.job_history import AttemptPeriod, JobPeriod
+from staffel.report.status.run_status import is_fault
 from staffel.run.events import Event, Failure, Launched, Saved
 from staffel.supervise.diagnosis.verdict import short_list
 
@@ -85,8 +79,7 @@ def _attempt_ends(report: RunReport) -> dict[int, float]:
 
 
 def _job_end(job: JobPeriod, report: RunReport) -> float:
-    is_live = report.status.state == "running" and job is report.history.jobs[-1] and not job.has_recorded_end
-    return report.goodput.end if is_live else job.end
+    return report.goodput.end if job.is_live else job.end
 
 
 def _progress(attempts: Sequence[AttemptPeriod], most: int) -> Trace:
@@ -106,9 +99,10 @@ def _saves(report: RunReport, most: int) -> Trace:
     saves = [(attempt.steps, save) for attempt in report.history.attempts for save in attempt.state.all(Saved)]
     shown = _evenly_chosen(saves, min(most, _MOST_SAVES))
     times = [steps.saved_step_times.get(save.step) or save.time for steps, save in shown]
+    hovers = [_hover(f"Saved step {save.step:,}", f"took {duration(save.seconds)}") for _, save in shown]
     return {
         "name": "Saves" if len(shown) == len(saves) else f"Saves ({len(shown)} of {len(saves):,})",
-        **_dots(times, [save.step for _, save in shown], [_save_hover(save) for _, save in shown]),
+        **_dots(times, [save.step for _, save in shown], hovers),
         "marker": {"color": CAUSES["saves"].colour, "size": 7 if len(shown) < _MOST_SAVES / 2 else 4},
     }
 
@@ -140,7 +134,8 @@ def _dots(times: Sequence[float], heights: Sequence[float], texts: Sequence[str]
 
 
 def _bars(lane: str, bars: Sequence[_Bar], fill: str, ink: str | None = None) -> Trace:
-    return {
+    hovers = [_hover(bar.about, f"{duration(bar.end - bar.start)} from {timestamp(bar.start)}") for bar in bars]
+    trace = {
         "type": "bar",
         "orientation": "h",
         "yaxis": "y2",
@@ -149,18 +144,14 @@ def _bars(lane: str, bars: Sequence[_Bar], fill: str, ink: str | None = None) ->
         "y": [_LANES.index(lane)] * len(bars),
         "width": 0.76,
         "marker": {"color": fill, "line": {"color": "#ffffff", "width": 1 if ink and len(bars) < 150 else 0}},
-        "hovertext": [
-            _hover(bar.about, f"{duration(bar.end - bar.start)} from {timestamp(bar.start)}") for bar in bars
-        ],
+        "hovertext": hovers,
         "hoverinfo": "text",
         "showlegend": False,
-    } | (_labels(bars, ink) if ink else {})
-
-
-def _labels(bars: Sequence[_Bar], ink: str) -> Trace:
-    text = [as_text(bar.label) for bar in bars]
-    font = {"color": ink, "size": 10}
-    return {"text": text, "textposition": "inside", "insidetextanchor": "middle", "textangle": 0, "textfont": font}
+    }
+    if ink:
+        trace |= {"text": [as_text(bar.label) for bar in bars], "textfont": {"color": ink, "size": 10}}
+        trace |= {"textposition": "inside", "insidetextanchor": "middle", "textangle": 0}
+    return trace
 
 
 def _job_bar(job: JobPeriod, report: RunReport) -> _Bar:
@@ -178,12 +169,8 @@ def _attempt_bar(attempt: AttemptPeriod, end: float) -> _Bar:
     return _Bar(attempt.start, end, str(attempt.number), about)
 
 
-def _save_hover(save: Saved) -> str:
-    return _hover(f"Saved step {save.step:,}", f"took {duration(save.seconds)}")
-
-
 def _event_hover(event: Event, report: RunReport) -> str:
-    return _hover(f"{event_title(event).capitalize()}, {timestamp(event.time)}", event_text(event, report.censor))
+    return _hover(f"{event_title(event).capitalize()}, {timestamp(event.time)}", event_text(event, report.masker))
 
 
 def _hover(*paragraphs: str) -> str:

@@ -1,6 +1,8 @@
 """Gathers a run's state, progress and warnings."""
 
+import math
 import re
+import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,14 +10,14 @@ from typing import Any
 
 from staffel.errors import StorageError
 from staffel.report.status.pending_reason import PendingJob, explain_pending
-from staffel.report.status.training_progress import CURVE_POINTS, loss_curve, measure_throughput
-from staffel.report.submission_status import SubmissionStatus, query_status
+from staffel.report.submission_status import ACTIVE_STATES, SubmissionStatus, query_status
 from staffel.run import events, registry
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.checkpoints.manifest import NAME
 from staffel.run.directory import Attempt, Run, Submission
 from staffel.run.files.journal import parsed_once
+from staffel.run.metrics import MetricLine
 from staffel.run.state import RunState
 from staffel.run.takeover import Takeover, fallback_submissions
 from staffel.spec import batch_ramp
@@ -24,6 +26,9 @@ from staffel.supervise.diagnosis.verdict import Verdict
 from staffel.supervise.job.outcome import Outcome
 from staffel.workloads.registry import WORKLOADS, workload_for
 
+# A run whose state is unknown may be active too.
+MAYBE_ACTIVE_STATES = (*ACTIVE_STATES, "unknown")
+_CURVE_POINTS, _TYPICAL_OF_STEPS, _WEEK_SECONDS = 40, 20, 7 * 86400
 _NUMBER = re.compile(r"\d[\d,.]*")
 _FAILURE_FIELDS = ("time", "job_id", "attempt", "step", "cause", "detail", "culprits", "ranks")
 
@@ -185,15 +190,44 @@ def _add_metrics(status: Status, submission: Submission, live: SubmissionStatus,
         status.loss = line["loss"]
     if step and spec.validation.every_steps and (line := metrics.last_validation(step)):
         status.validation_loss, status.validation_step = line["validation_loss"], line["step"]
-    overview = metrics.overview(step, 2 * CURVE_POINTS, recent)
-    throughput, start = measure_throughput(recent, overview), _training_from(status)
-    status.loss_curve = loss_curve(overview)
-    status.tokens_per_second, status.mfu = throughput.tokens_per_second, throughput.mfu
-    if tokens_left and throughput.sustained:
-        status.seconds_left = tokens_left / throughput.sustained
-        status.finish_time = start and start + status.seconds_left
-    if tokens_left and throughput.with_breaks and start:
-        status.finish_time_with_breaks = start + tokens_left / throughput.with_breaks
+    overview = metrics.overview(step, 2 * _CURVE_POINTS, recent)
+    status.loss_curve = _loss_curve(overview)
+    if recent:
+        _add_throughput(status, recent, overview)
+
+
+def _loss_curve(lines: Sequence[MetricLine]) -> list[tuple[int, float]]:
+    """Cut the run into equal parts, and return the last step and the median loss of each."""
+    known = [line for line in lines if line["loss"] is not None and math.isfinite(line["loss"])]
+    parts: dict[int, list[MetricLine]] = {}
+    for line in known:
+        first, last = known[0]["step"], known[-1]["step"]
+        parts.setdefault((line["step"] - first) * _CURVE_POINTS // (last - first + 1), []).append(line)
+    return [(part[-1]["step"], statistics.median(line["loss"] for line in part)) for part in parts.values()]
+
+
+def _add_throughput(status: Status, recent: Sequence[MetricLine], overview: Sequence[MetricLine]) -> None:
+    """Fill in a typical step's speed, and the finish at the clock's pace, which includes saves and validations."""
+    last, tokens_left = recent[-1], status.total_tokens - status.tokens
+    last_attempt = [line for line in recent if line["attempt"] == last["attempt"]]
+    # An attempt's first step compiles, and a traced one is slow too.
+    typical = [line for line in last_attempt[1:] if not line.get("profiled")][-_TYPICAL_OF_STEPS:]
+    status.tokens_per_second, status.mfu = _median(typical, "tokens_per_second"), _median(typical, "mfu")
+
+    def seconds_left_at_pace_since(first: MetricLine) -> float | None:
+        tokens, seconds = last["tokens"] - first["tokens"], last["time"] - first["time"]
+        return tokens_left * seconds / tokens if tokens > 0 and seconds > 0 and tokens_left else None
+
+    status.seconds_left, start = seconds_left_at_pace_since(last_attempt[0]), _training_from(status)
+    status.finish_time = start + status.seconds_left if start and status.seconds_left else None
+    week_ago = next((line for line in overview if line["time"] >= last["time"] - _WEEK_SECONDS), last)
+    if start and week_ago["attempt"] != last["attempt"] and (with_breaks := seconds_left_at_pace_since(week_ago)):
+        status.finish_time_with_breaks = start + with_breaks
+
+
+def _median(lines: Sequence[MetricLine], name: str) -> float | None:
+    values = [line[name] for line in lines if line.get(name) is not None]
+    return statistics.median(values) if values else None
 
 
 def _phase(run: Run, live: SubmissionStatus, *, is_training: bool) -> str | None:
@@ -239,8 +273,9 @@ def _group_warnings(warnings: Sequence[events.Warned]) -> list[WarningGroup]:
 
 
 def _last_failure(state: RunState) -> events.Event | None:
-    """Return the last event that tells of a fault, which a time limit or a preemption is not."""
-    faults = filter(_is_fault, reversed(state.events))
+    """Return the last fault of an attempt, or the last end as failed."""
+    ends = reversed(state.all(events.Failure, events.Ended))
+    faults = (end for end in ends if is_fault(end) or (isinstance(end, events.Ended) and end.state == "failed"))
     last, before = next(faults, None), next(faults, None)
     # An end may only repeat the failure before it, which says more.
     if isinstance(last, events.Ended) and isinstance(before, events.Failure):
@@ -249,10 +284,9 @@ def _last_failure(state: RunState) -> events.Event | None:
     return last
 
 
-def _is_fault(event: events.Event) -> bool:
-    if isinstance(event, events.Failure):
-        return Outcome.from_verdict(Verdict.from_event(event)).state == "failed"
-    return isinstance(event, events.Ended) and event.state == "failed"
+def is_fault(event: events.Event) -> bool:
+    """Whether the event is a failure, which a time limit, a preemption or a cancellation is not."""
+    return isinstance(event, events.Failure) and Outcome.from_verdict(Verdict.from_event(event)).state == "failed"
 
 
 def _as_json(event: events.Event | None, names: Sequence[str]) -> dict[str, Any] | None:
