@@ -19,12 +19,12 @@ from staffel.spec.findings import Findings
 from staffel.spec.notation import format_seconds, parse_seconds
 from staffel.spec.schema.trainer import Spec
 from staffel.spec.validation.partition_limits import time_limit
-from staffel.submit.checks.file_systems import plan_staging, stage_directory
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.proposal import Proposal, propose
 from staffel.workloads.megatron.data import token_files
 from staffel.workloads.megatron.data.held_out import Split
 from staffel.workloads.megatron.memory_fit import plan_for
+from staffel.workloads.megatron.staging_plan import plan_staging, stage_directory
 
 DEFAULT_TOP, DEFAULT_STEPS = 4, 10
 _MOST_VARIANTS = 64

@@ -1,40 +1,46 @@
 """Shrinks a spec to the short run of `staffel check`. Width, data, image, precision and kernels stay."""
 
 import math
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.errors import InputError
 from staffel.experiments import short_runs
+from staffel.run.directory import Submission
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.trainer import Spec
 from staffel.submit.existing_run.continuation import Consent
-from staffel.submit.proposal import Proposal, propose
+from staffel.submit.proposal import Listener, propose
 from staffel.submit.summary.overview import cautions
 
 _TIME_LIMIT = "00:20:00"
 
 
-def propose_check(
-    path: Path, overrides: Sequence[str], nodes: int, partition: str | None, temp_dir: Path, warn: Callable[..., None]
-) -> tuple[Proposal, dict[str, object]]:
-    """Return the short run, and the content of its `check.json`: whether the scheduler would take the full job."""
+def create_check(
+    path: Path, overrides: Sequence[str], nodes: int, partition: str | None, listener: Listener
+) -> Submission:
+    """Write the short run, without starting it. Its `check.json` says whether the scheduler takes the full job."""
     spec, consent = short_runs.load_or_refuse(path, overrides), Consent(assume_fits=True)
     apart = {"run_dir": short_runs.new_directory(spec.run_dir, "checks"), "checkpoint.archive": "null"}
     overrides = [*overrides, *short_runs.as_overrides(apart)]
-    full = propose(str(path), overrides, consent, temp_dir)
-    warn(*cautions(full))
-    has_hidden_data = bool(full.staging and any(file.is_hidden for file in full.staging.files))
-    overrides += trial_overrides(full.spec, nodes, has_hidden_data=has_hidden_data)
-    overrides += [f"job.partition={partition}", "job.qos=null"] if partition else []
-    short = propose(str(path), overrides, consent, temp_dir, is_trial=True)
-    scheduler_for(spec).check_script(short.script)
-    try:
-        scheduler_for(spec).check_script(full.script)
-    except InputError as error:
-        return short, {"nodes": spec.allocated_nodes, "refusal": str(error)}
-    return short, {"nodes": spec.allocated_nodes, "refusal": None}
+    with tempfile.TemporaryDirectory() as temp_dir:
+        full = propose(str(path), overrides, consent, Path(temp_dir))
+        for warning in cautions(full):
+            listener.warn(warning)
+        staging = full.planner.staging
+        has_hidden_data = bool(staging and any(file.is_hidden for file in staging.files))
+        overrides += trial_overrides(full.spec, nodes, has_hidden_data=has_hidden_data)
+        overrides += [f"job.partition={partition}", "job.qos=null"] if partition else []
+        short = propose(str(path), overrides, consent, Path(temp_dir), is_trial=True)
+        scheduler_for(spec).check_script(short.script)
+        full_job: dict[str, object] = {"nodes": spec.allocated_nodes, "refusal": None}
+        try:
+            scheduler_for(spec).check_script(full.script)
+        except InputError as error:
+            full_job["refusal"] = str(error)
+        return short_runs.create_runs([(short, {"check": full_job})], listener)[0]
 
 
 def trial_overrides(spec: Spec, most_nodes: int, *, has_hidden_data: bool = False) -> list[str]:

@@ -1,21 +1,23 @@
-"""Makes and starts short runs: ordinary runs whose overrides shrink a spec, as `bench` and `check` use them."""
+"""Makes short runs: ordinary runs whose overrides shrink a spec, as `bench` and `check` use them."""
 
 import itertools
 import os
-import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from staffel.convert.init_from import inherited_keys
 from staffel.errors import InputError
-from staffel.run import events, sharing
+from staffel.run import events
 from staffel.run.directory import Submission
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_site, load_spec
 from staffel.spec.notation import split_commas
 from staffel.spec.schema.trainer import Spec
-from staffel.submit import start
+from staffel.submit.proposal import Listener, Proposal
+from staffel.submit.start import prepare
+from staffel.submit.transaction import commit
 
 # A short run is one job at the full batch size. It is never restarted, keeps nothing for later, and notifies nobody.
 THROWAWAY: dict[str, object] = {
@@ -69,14 +71,12 @@ def small_job_overrides(spec: Spec, nodes: int) -> list[str]:
     return overrides
 
 
+def create_runs(proposals: Sequence[tuple[Proposal, dict[str, Any]]], listener: Listener) -> list[Submission]:
+    """Write the runs, each with its further JSON files, for `start_job`. All that can take long comes before that."""
+    for proposal, _ in proposals:
+        prepare(proposal, listener)
+    return [commit(proposal, **files) for proposal, files in proposals]
+
+
 def is_unstarted(submission: Submission) -> bool:
     return all(isinstance(event, events.Submitted) for event in submission.state().events)
-
-
-def start_run(submission: Submission, wait: Callable[[Submission, "subprocess.Popen[bytes]"], None]) -> str | None:
-    """Queue the run and return its job's id. Without Slurm, run it here until `wait` returns, and return None."""
-    with sharing.writing_to(submission.run):
-        if submission.launch_spec().on_slurm:
-            return start.queue(submission)[0]
-        wait(submission, start.start_locally(submission))
-    return None

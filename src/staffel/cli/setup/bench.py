@@ -19,17 +19,17 @@ from staffel.cli.display.progress_bar import byte_progress
 from staffel.errors import InputError, StaffelError
 from staffel.experiments.bench_results import Bench
 from staffel.experiments.bench_runs import DEFAULT_STEPS, DEFAULT_TOP, BenchOptions, draft_bench
-from staffel.experiments.short_runs import is_unstarted, start_run
+from staffel.experiments.short_runs import create_runs, is_unstarted
 from staffel.plan.calibration import LEAST_STEPS, WARM_UP_STEPS
 from staffel.report.status.polling import EndWatch
 from staffel.report.submission_status import query_status
 from staffel.run import sharing
 from staffel.run.directory import Submission
 from staffel.spec.loading import layers
-from staffel.submit import start
 from staffel.submit.existing_run.continuation import Consent
 from staffel.submit.existing_run.stopping import request_stop
-from staffel.submit.transaction import submit_unqueued
+from staffel.submit.proposal import Listener
+from staffel.submit.start import start_job
 from staffel.supervise.job.outcome import Outcome
 
 _PAUSE_SECONDS = 0.5
@@ -81,12 +81,8 @@ def _create(path: Path, overrides: Sequence[str], options: dict[str, Any], as_js
             if as_json:
                 print_json({"variants": dataclasses.asdict(draft.bench)["variants"], "cost": bench_text.cost(draft)})
             return None
-        for proposal in draft.proposals.values():
-            start.ensure_trainer(proposal.spec)
-            with byte_progress("staging") as report:
-                start.stage_from_here(proposal, report)
-        for number, proposal in draft.proposals.items():
-            submit_unqueued(proposal, Path(temp_dir), bench={"variant": number})
+        runs = [(proposal, {"bench": {"variant": number}}) for number, proposal in draft.proposals.items()]
+        create_runs(runs, Listener(say, warn, byte_progress))
     draft.bench.store()
     say(f"If you leave, come back with: {command_line('bench', draft.bench.path)}\n")
     return draft.bench
@@ -111,11 +107,11 @@ def _run_all(submissions: Sequence[Submission]) -> None:
             # Slurm's refusal is recorded as the run's end, and so becomes its row.
             with suppress(InputError):
                 if is_unstarted(submission):
-                    say(f"{label} is queued as job {start_run(submission, follow_process)}.")
+                    say(f"{label} is queued as job {start_job(submission).job_ids[0]}.")
             queued[submission] = EndWatch(submission)
-        elif is_unstarted(submission):
+        elif is_unstarted(submission) and (process := start_job(submission).process):
             say(f"{label} is running.")
-            start_run(submission, follow_process)
+            follow_process(submission, process)
             # Ctrl-C has stopped the run, and is meant for the bench too.
             if submission.run.stop_file.exists():
                 raise KeyboardInterrupt

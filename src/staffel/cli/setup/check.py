@@ -1,7 +1,6 @@
 """`staffel check`."""
 
 import dataclasses
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,13 +11,12 @@ from staffel.cli.display.output import Command, command_line, json_option, print
 from staffel.cli.display.progress_bar import byte_progress
 from staffel.errors import InputError
 from staffel.experiments.check_results import checkup
-from staffel.experiments.check_run import propose_check
-from staffel.experiments.short_runs import start_run
+from staffel.experiments.check_run import create_check
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run, Submission
 from staffel.spec.loading import layers
-from staffel.submit import start
-from staffel.submit.transaction import submit_unqueued
+from staffel.submit.proposal import Listener
+from staffel.submit.start import start_job
 
 
 @click.command(cls=Command)
@@ -50,12 +48,10 @@ def check(target: str, overrides: tuple[str, ...], nodes: int, partition: str | 
 def _start(target: str, overrides: Sequence[str], nodes: int, partition: str | None) -> Submission:
     if not (path := layers.find_spec(target)):
         raise InputError(f"{target} is no spec file, and no bundled spec's name.")
-    with tempfile.TemporaryDirectory() as temp_dir:
-        proposal, full_job = propose_check(path, overrides, nodes, partition, Path(temp_dir), warn)
-        start.ensure_trainer(proposal.spec)
-        with byte_progress("staging") as report:
-            start.stage_from_here(proposal, report)
-        submission = submit_unqueued(proposal, Path(temp_dir), check=full_job)
-    if job_id := start_run(submission, follow_process):
-        say(f"Queued job {job_id}. If you leave, come back with: {command_line('check', submission.run.path)}")
+    submission = create_check(path, overrides, nodes, partition, Listener(say, warn, byte_progress))
+    job = start_job(submission)
+    if job.process:
+        follow_process(submission, job.process)
+    else:
+        say(f"Queued job {job.job_ids[0]}. If you leave, come back with: {command_line('check', submission.run.path)}")
     return submission
