@@ -260,7 +260,7 @@ def test_a_run_with_only_the_launchers_half_of_a_spec_shows_what_is_known(invent
     (submission.path / "data.json").unlink(missing_ok=True)
     if is_registered:
         counter = mock.Mock(steps=4, last_step=lambda: 3, newest_checkpoint_step=lambda: 2)
-        monkeypatch.setitem(WORKLOADS, "counter", lambda _: counter)
+        monkeypatch.setitem(WORKLOADS, "counter", (lambda _: counter, None))
     found = status()
     assert (found["state"], found["phase"], found["attempt"]) == ("running", "training", 1)
     assert (found["step"], found["steps"], found["checkpoint_step"]) == ((3, 4, 2) if is_registered else (0, 0, None))
