@@ -1,6 +1,7 @@
 """Lists an architecture's Hugging Face tensors layer by layer, and compares stored shapes with them."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -30,11 +31,12 @@ def pieces(architecture: Architecture) -> list[Piece]:
     """Return all tensors of the Hugging Face model, in the order of its layers."""
 
     def pieces_of(weights: list[Weight], layer: int | None) -> list[Piece]:
-        return [
-            Piece(tensor.name.format(layer), weight.name, layer, row_indices(tensor), weight.shape[1:])
-            for weight in weights
-            for tensor in weight.hf_tensors
-        ]
+        by_module = defaultdict(list)  # This puts each bias right behind its matrix.
+        for weight in weights:
+            for tensor in weight.hf_tensors:
+                piece = Piece(tensor.name.format(layer), weight.name, layer, row_indices(tensor), weight.shape[1:])
+                by_module[tensor.name.rpartition(".")[0]].append(piece)
+        return [piece for module in by_module.values() for piece in module]
 
     layers = [piece for layer in range(architecture.layers) for piece in pieces_of(architecture.at("layers"), layer)]
     return [*pieces_of(architecture.at("first"), None), *layers, *pieces_of(architecture.at("last"), None)]

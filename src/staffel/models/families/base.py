@@ -11,11 +11,11 @@ Config = Mapping[str, Any]  # The content of a config.json.
 
 # Spec keys, with the config's fields for them.
 SIZE_FIELDS = {
-    "layers": "num_hidden_layers",
+    "vocab": "vocab_size",
     "hidden": "hidden_size",
     "ffn": "intermediate_size",
+    "layers": "num_hidden_layers",
     "heads": "num_attention_heads",
-    "vocab": "vocab_size",
 }
 ROPE_SCALING_FIELDS = {
     "factor": "factor",
