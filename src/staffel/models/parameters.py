@@ -1,8 +1,7 @@
 """Counts a model's parameters, the bytes of its optimizer state, and the FLOPs of a step."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from staffel.models.architecture import Architecture, Weight
 from staffel.models.families.registry import architecture_of
@@ -10,7 +9,7 @@ from staffel.models.lora import trained_architecture
 from staffel.models.optimizers.base import Optimizer
 from staffel.models.optimizers.registry import optimizer_for, optimizers_of
 from staffel.models.pipeline_stages import stage_layers
-from staffel.spec.schema.trainer import Model, Spec
+from staffel.spec.schema.trainer import Spec
 
 
 class Tally(NamedTuple):
@@ -48,10 +47,6 @@ def tally(architecture: Architecture, tensor_ranks: int = 1, optimizers: tuple[O
 def total_parameters(spec: Spec) -> int:
     """Count the whole model's parameters with its padded vocabulary, as Megatron-LM does."""
     return tally(architecture_of(spec)).total(spec.model.layers)
-
-
-def parameters(model: Model, megatron: Mapping[str, Any] | None = None) -> int:  # OLD API: use total_parameters(spec)
-    return total_parameters(Spec(model=model, megatron=dict(megatron or {})))
 
 
 def trained_parameters(spec: Spec) -> int:
