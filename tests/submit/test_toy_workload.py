@@ -84,8 +84,6 @@ class CounterPlanner(WorkloadPlanner):
 
 
 class Counter(Workload):
-    command = None  # OLD API: delete this with Workload.command
-
     @property
     def steps(self):
         return self.submission.read("count")["to"]

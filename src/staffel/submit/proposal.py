@@ -84,10 +84,8 @@ class Proposal:
     def check_run_is_unchanged(self) -> None:
         self.snapshot.check_still_holds(was_running=self.is_running)
 
-    def __getattr__(self, name: str) -> Any:  # OLD API: use planner.staging, planner.plan and planner.datasets
-        if name not in ("staging", "plan", "sets"):
-            raise AttributeError(name)
-        return getattr(self.planner, name.replace("sets", "datasets"))
+    plan = property(lambda self: self.planner.plan)  # OLD API: use planner.plan (tests/plan/test_advice.py)
+    sets = property(lambda self: self.planner.datasets)  # OLD API: use planner.datasets (tests/data)
 
 
 def propose(

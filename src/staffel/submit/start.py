@@ -5,7 +5,7 @@ import os
 import subprocess
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from staffel.errors import InputError, NoAnswerError, StaffelError, StorageError
 from staffel.run import events, sharing
 from staffel.run.directory import Submission
 from staffel.run.takeover import Takeover, ask_to_yield
-from staffel.storage.copier import Copier, ProgressCallback
+from staffel.storage.copier import Copier
 from staffel.submit import delivery
 from staffel.submit.proposal import SILENT, Listener, Proposal
 from staffel.submit.transaction import transaction
@@ -26,7 +26,6 @@ from staffel.supervise.job.job_chain import JobChain
 from staffel.supervise.job.outcome import Outcome
 from staffel.supervise.live_change import fallback
 from staffel.system import processes
-from staffel.workloads.registry import planner_class
 
 _EARLIER_JOB_TIMEOUT_SECONDS, _EARLIER_JOB_POLL_SECONDS = 45, 2
 
@@ -166,22 +165,3 @@ def _cancel_leftover_jobs(submission: Submission) -> None:
     before = map(submission.run.submission, range(submission.number - 1, 0, -1))
     if earlier := next((other for other in before if not other.is_withdrawn), None):
         end_chains(earlier)
-
-
-def ensure_trainer(spec: Any) -> None:  # OLD API: use prepare
-    if not spec.container.image and not spec.job.python:
-        if wandb_access.jobs_upload(spec):
-            install_extra("wandb")
-        planner_class(spec.workload.name).install_packages()  # type: ignore[call-arg]
-
-
-def stage_from_here(proposal: Proposal, report: ProgressCallback) -> None:  # OLD API: use prepare
-    prepare(proposal, Listener(progress=lambda _: nullcontext(report)))
-
-
-def queue(submission: Submission) -> list[str]:  # OLD API: use start_job
-    return start_job(submission).job_ids
-
-
-def start_locally(submission: Submission) -> Any:  # OLD API: use start_job
-    return start_job(submission).process

@@ -30,10 +30,6 @@ def commit(proposal: Proposal, **files: Any) -> Submission:
         return submission
 
 
-def submit_unqueued(proposal: Proposal, _temp_dir: object, **files: Any) -> Submission:  # OLD API: use commit
-    return commit(proposal, **files)
-
-
 @contextmanager
 def transaction(
     proposal: Proposal, listener: Listener = SILENT, earlier_jobs: Sequence[str] = (), files: Mapping[str, Any] = {}

@@ -114,11 +114,3 @@ def _check_run_directory(spec: LaunchSpec, findings: Findings) -> None:
 def _is_archived(spec: LaunchSpec) -> bool:
     """Return whether the archive knows the directory as a run. A purge takes the old file that marks a run first."""
     return bool((archive := Archive.from_spec(spec)) and archive.source_run() == Run(Path(spec.run_dir)))
-
-
-def __getattr__(name: str) -> Any:  # OLD API: use workloads.megatron.staging_plan's plan_staging and stage_directory
-    if name not in ("plan_staging", "stage_directory"):
-        raise AttributeError(name)
-    from staffel.workloads.megatron import staging_plan
-
-    return getattr(staging_plan, name)

@@ -206,8 +206,7 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
     def overrides_to_train_on(self) -> list[str]:
         return ["train.steps=MORE", *step_checks.overrides_to_train_on(self.spec)]
 
-    @staticmethod
-    def install_packages() -> None:
+    def install_packages(self) -> None:
         if install_extra("train"):
             return
         if missing := [name for name in ("torch", "megatron", "psutil") if not importlib.util.find_spec(name)]:
