@@ -15,15 +15,13 @@ from staffel.run import events
 from staffel.run.events import Event
 from staffel.run.files import formats
 from staffel.run.files.journal import Journal
-from staffel.run.files.json_files import advising_if_missing, check_shape, known_fields
-from staffel.run.files.json_files import read_json as read_json  # OLD API: use run.files.json_files
+from staffel.run.files.json_files import advising_if_missing, check_shape, known_fields, read_json
 from staffel.run.identity import Claim, Identity
 from staffel.run.metrics import MetricHistory, is_step
 from staffel.run.state import RunState
 from staffel.spec.schema.keys import from_json, set_leaf
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.system import atomic
-from staffel.system.atomic import write_json as write_json  # OLD API: use system.atomic
 
 if TYPE_CHECKING:
     from staffel.spec.schema.trainer import Spec
