@@ -123,9 +123,8 @@ def learnt_tokens(submission: Submission, tokenizer: str | None = None) -> Learn
     with suppress(StaffelError, OSError):
         return detector_for(places, recorded).learnt_tokens(datasets)
     # The token files are gone. For plain text, the recorded tokenizer says all.
-    if recorded and not any(dataset.has_examples for dataset in datasets):
-        return Learnt(recorded.bos, [])
-    return Learnt(recorded.bos if recorded else None)
+    stop_ids: list[int] | None = None if any(dataset.has_examples for dataset in datasets) else []
+    return Learnt(recorded.bos, stop_ids) if recorded else Learnt()
 
 
 def _tokenizer_places(submission: Submission) -> list[str | None]:
