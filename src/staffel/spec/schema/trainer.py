@@ -1,6 +1,5 @@
 """Declares the trainer's half of a spec: the model, its layout, the optimizer and the data."""
 
-import importlib
 from dataclasses import dataclass
 from typing import Literal
 
@@ -370,10 +369,6 @@ class Spec(LaunchSpec):
     def tokens_per_step(self) -> int:
         """The tokens of a step with the whole batch, after any ramp."""
         return self.train.global_batch * self.model.seq
-
-    @property
-    def stage_layers(self) -> list[int]:  # OLD API: use staffel.models.pipeline_stages.stage_layers(spec)
-        return importlib.import_module("staffel.models.pipeline_stages").stage_layers(self)
 
     @property
     def sequence_parallel(self) -> bool:
