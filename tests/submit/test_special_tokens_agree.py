@@ -227,5 +227,5 @@ def test_a_branch_of_the_weights_alone_keeps_its_parents_length_and_data(lab):
     run = lab.reference()
     made = proposal("init_from.load=weights", target=run.path, branch="weights-alone")
     parent = run.last_submission().spec()
-    assert (made.spec.train, made.spec.data.sets, made.checkpoint) == (parent.train, parent.data.sets, None)
+    assert (made.spec.train, made.spec.data.sets, made.planner.checkpoint) == (parent.train, parent.data.sets, None)
     assert made.spec.optim.lr == parent.optim.lr
