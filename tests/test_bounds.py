@@ -146,7 +146,7 @@ def test_the_bound_on_layouts_counts_all_sizes_that_a_question_tries(monkeypatch
 
 
 def _refusal_of_submit(spec):
-    memory_fit.check_fit(plan_if_gpu_known(spec), findings := Findings(), is_vouched=False)
+    memory_fit.check_fit(plan_if_gpu_known(spec), findings := Findings(), only_warn=False)
     return findings.errors
 
 

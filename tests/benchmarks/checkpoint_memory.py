@@ -56,8 +56,8 @@ def main(directory):
     for ranks in (1, 4):
         journal = Journal(directory / f"rises-{ranks}.jsonl")
         sizes = (f"job.ranks_per_node={ranks}", "train={global_batch: 4, micro_batch: 1, steps: 1}")
-        run = lab.train(MODEL, *sizes, "parallel.bucket_parameters=1e8", sabotage=partial(plant, journal))
-        lab.resume(run, "train.steps=2", sabotage=partial(plant, journal))
+        run = lab.train(MODEL, *sizes, "parallel.bucket_parameters=1e8", rank_fault=partial(plant, journal))
+        lab.resume(run, "train.steps=2", rank_fault=partial(plant, journal))
         share_bytes = events(run, "saved")[0]["bytes"] / ranks
         for action in ("save", "load"):
             most = max(line["bytes"] for line in journal.read() if line["action"] == action)

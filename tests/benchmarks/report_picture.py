@@ -14,13 +14,13 @@ from support.lab import Lab
 _STEPS = 900
 
 
-def train(scene):
+def train(cluster_run):
     cadence = ("validation.every_steps=50", "checkpoint.every_steps=100", "optim.warmup_steps=50")
-    scene.submit("name=tiny", "job.spare_nodes=1", *cadence, pause_seconds=0)
-    for step, strike in ((260, faults.freeze_rank), (570, faults.crash_batch_host)):
-        wait_for(lambda step=step: any(line["step"] >= step for line in scene.run.metrics.recent()), 600, 0.5)
-        strike(scene)
-    scene.await_end()
+    cluster_run.submit("name=tiny", "job.spare_nodes=1", *cadence, pause_seconds=0)
+    for step, fault in ((260, faults.freeze_rank), (570, faults.crash_batch_host)):
+        wait_for(lambda step=step: any(line["step"] >= step for line in cluster_run.run.metrics.recent()), 600, 0.5)
+        fault(cluster_run)
+    cluster_run.await_end()
 
 
 def photograph(path):
@@ -37,8 +37,8 @@ def photograph(path):
 def main(directory):
     (directory := Path(directory).resolve()).mkdir(parents=True)
     with Cluster(directory / "cluster").started() as cluster:
-        train(scene := Scene(cluster, Lab(directory), directory, _STEPS))
-        cluster.staffel("report", scene.run.path, "--output", directory / "report.html")
+        train(cluster_run := Scene(cluster, Lab(directory), directory, _STEPS))
+        cluster.staffel("report", cluster_run.run.path, "--output", directory / "report.html")
     photograph(directory / "report.html")
 
 

@@ -14,22 +14,22 @@ from support.cluster_run import Scene
 from support.lab import Lab
 
 
-def first_step_time(scene, attempt):
+def first_step_time(cluster_run, attempt):
     return wait_for(
-        lambda: next((line["time"] for line in scene.run.metrics.read() if line["attempt"] == attempt), None)
+        lambda: next((line["time"] for line in cluster_run.run.metrics.read() if line["attempt"] == attempt), None)
     )
 
 
-def pair(scene):
-    job_id = scene.submit(pause_seconds=0)["job_id"]
-    cold = first_step_time(scene, 1) - scene.last("job")["time"]
-    scene.await_training()
-    rank = scene.rank(1)
+def pair(cluster_run):
+    job_id = cluster_run.submit(pause_seconds=0)["job_id"]
+    cold = first_step_time(cluster_run, 1) - cluster_run.last("job")["time"]
+    cluster_run.await_training()
+    rank = cluster_run.rank(1)
     killed = time.time()
     rank.kill()
-    restart = first_step_time(scene, 2) - killed
-    scene.cluster.run("scancel", job_id)
-    scene.await_end()
+    restart = first_step_time(cluster_run, 2) - killed
+    cluster_run.cluster.run("scancel", job_id)
+    cluster_run.await_end()
     print(f"cold {cold:5.2f} s  restart {restart:5.2f} s  ratio {restart / cold:.2f}", flush=True)
     return restart / cold
 

@@ -1,6 +1,6 @@
 """Seeded random faults on the test cluster: python -m benchmarks.soak DIRECTORY [FAULTS] [SEED]
 
-Half strike a run with a spare node, and half one without. Both must finish with an undisturbed run's losses.
+Half hit a run with a spare node, and half one without. Both must finish with an undisturbed run's losses.
 """
 
 import random
@@ -39,44 +39,44 @@ def decks(count, chance):
     return [chance.sample(half, len(half)) for half in halves]
 
 
-def has_its_spare(scene):
-    since = scene.last("job")["time"]
-    return all(event["time"] < since for event in scene.events("excluded"))
+def has_its_spare(cluster_run):
+    since = cluster_run.last("job")["time"]
+    return all(event["time"] < since for event in cluster_run.events("excluded"))
 
 
-def soak(scene, deck, spares, chance, struck):
-    scene.submit(f"job.spare_nodes={spares}", "job.exclude_for=3m", "checkpoint.keep_last=3")
+def soak(cluster_run, deck, spares, chance, injected):
+    cluster_run.submit(f"job.spare_nodes={spares}", "job.exclude_for=3m", "checkpoint.keep_last=3")
     while deck:
-        scene.await_training()
-        fit = [each for each in deck if each not in NEED_A_WHOLE_JOB or not spares or has_its_spare(scene)]
+        cluster_run.await_training()
+        fit = [each for each in deck if each not in NEED_A_WHOLE_JOB or not spares or has_its_spare(cluster_run)]
         if not fit:
             deck.append(faults.preempt)
             continue
-        deck.remove(strike := fit[0])
+        deck.remove(fault := fit[0])
         time.sleep(chance.uniform(0, 2))
-        name = strike.__name__ + (f", {spares} spare" if strike in NODE_CRASHES else "")
-        repair = threading.Timer(REPAIR_SECONDS * (strike in NODE_CRASHES), scene.cluster.control, ["up"])
+        name = fault.__name__ + (f", {spares} spare" if fault in NODE_CRASHES else "")
+        repair = threading.Timer(REPAIR_SECONDS * (fault in NODE_CRASHES), cluster_run.cluster.control, ["up"])
         began = time.monotonic()
         repair.start()
-        proof = strike(scene, chance.randrange(2)) if strike in OF_A_RANK else strike(scene)
+        proof = fault(cluster_run, chance.randrange(2)) if fault in OF_A_RANK else fault(cluster_run)
         repair.join()
-        scene.await_training()
-        if strike is faults.crash_worker:
-            assert (scene.last("job")["job_id"] == proof["job_id"]) == bool(spares)
-        struck[name] += 1
-        print(f"{struck.total():3}  {name:28} step {proof['step']:4}  {time.monotonic() - began:3.0f} s", flush=True)
-    status = scene.finish()
-    print(f"finished with the undisturbed losses: {status['attempt']} attempts, {len(scene.events('job'))} jobs")
+        cluster_run.await_training()
+        if fault is faults.crash_worker:
+            assert (cluster_run.last("job")["job_id"] == proof["job_id"]) == bool(spares)
+        injected[name] += 1
+        print(f"{injected.total():3}  {name:28} step {proof['step']:4}  {time.monotonic() - began:3.0f} s", flush=True)
+    status = cluster_run.finish()
+    print(f"finished with the undisturbed losses: {status['attempt']} attempts, {len(cluster_run.events('job'))} jobs")
 
 
 def main(directory, count=100, seed=0):
     (directory := Path(directory).resolve()).mkdir(parents=True)
-    chance, struck, lab = random.Random(int(seed)), Counter(), Lab(directory)
+    chance, injected, lab = random.Random(int(seed)), Counter(), Lab(directory)
     with Cluster(directory / "cluster").started() as cluster:
         for spares, deck in enumerate(decks(int(count), chance)):
             (home := directory / f"spares-{spares}").mkdir()
-            soak(Scene(cluster, lab, home, 500 + STEPS_A_FAULT * int(count) // 2), deck, spares, chance, struck)
-    for name, times in sorted(struck.items()):
+            soak(Scene(cluster, lab, home, 500 + STEPS_A_FAULT * int(count) // 2), deck, spares, chance, injected)
+    for name, times in sorted(injected.items()):
         print(f"{times:3}  {name}")
 
 

@@ -43,7 +43,7 @@ NOISE = st.sampled_from(
 
 
 @pytest.fixture
-def invent(lab, tmp_path, monkeypatch):
+def make_run(lab, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", path_with_squeue(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "disabled")
 
@@ -70,9 +70,9 @@ def said(words, run):
         ("submissions/1/spec.json", "[]", "spec.json is damaged"),
     ],
 )
-def test_each_command_names_the_damage_and_the_other_runs_are_still_listed(invent, name, content, words):
-    path = invent().run.path / name
-    invent("sound")
+def test_each_command_names_the_damage_and_the_other_runs_are_still_listed(make_run, name, content, words):
+    path = make_run().run.path / name
+    make_run("sound")
     if content is None:
         (shutil.rmtree if path.is_dir() else Path.unlink)(path)
     else:
@@ -82,9 +82,9 @@ def test_each_command_names_the_damage_and_the_other_runs_are_still_listed(inven
     assert command("status", "--check", status=1).startswith("big: [")
 
 
-def test_a_sound_run_has_no_damage_and_a_damaged_manifest_or_event_is_told(invent):
-    it = invent()
-    it.setback(5, "hang", "It hung.")
+def test_a_sound_run_has_no_damage_and_a_damaged_manifest_or_event_is_told(make_run):
+    it = make_run()
+    it.fail(5, "hang", "It hung.")
     assert "damaged" not in command("status", "big")
     (it.save(20) / "manifest.json").write_text("[]")
     assert "step_0000020 is damaged" in command("status", "big")
@@ -100,8 +100,8 @@ def test_a_run_that_has_lost_its_submissions_is_not_begun_again(lab, tmp_path):
         lab.freeze(lab.spec, f"run_dir={tmp_path}/run")
 
 
-def test_lines_of_other_programs_change_nothing(invent):
-    it = invent()
+def test_lines_of_other_programs_change_nothing(make_run):
+    it = make_run()
     before = json.loads(command("status", "big", "--json"))
     for path in (it.run.events.path, it.run.metrics.path, Path(os.environ["XDG_STATE_HOME"], "staffel/runs.jsonl")):
         with path.open("a") as file:
@@ -119,17 +119,17 @@ def test_what_pathlib_or_a_codec_refuses_is_a_refusal(mistake, words):
     assert (done.exit_code, words in done.output) == (2, True)
 
 
-def test_a_bug_keeps_its_traceback_where_the_run_is_sound(invent):
+def test_a_bug_keeps_its_traceback_where_the_run_is_sound(make_run):
     @click.command(cls=Command)
     @click.argument("run")
     def buggy(run):
         raise KeyError(run)
 
-    assert isinstance(CliRunner().invoke(buggy, [str(invent().run.path)]).exception, KeyError)
+    assert isinstance(CliRunner().invoke(buggy, [str(make_run().run.path)]).exception, KeyError)
 
 
-def test_any_noise_in_the_logs_hides_no_failure_and_never_reaches_the_terminal(invent):
-    it = invent()
+def test_any_noise_in_the_logs_hides_no_failure_and_never_reaches_the_terminal(make_run):
+    it = make_run()
 
     @settings(max_examples=12)
     @given(st.lists(NOISE, max_size=4), st.lists(NOISE, max_size=4), st.sampled_from([b"\n", b"\r\n", b"\0\0"]))
@@ -184,8 +184,8 @@ def test_diagnose_reads_only_the_ends_of_an_endless_line_and_no_device(monkeypat
         ('PYTHONIOENCODING=latin-1 "$0" report big -o 語/r.html', r"no directory \u8a9e"),
     ],
 )
-def test_awkward_surroundings_end_in_no_traceback(invent, script, words):
-    invent()
+def test_awkward_surroundings_end_in_no_traceback(make_run, script, words):
+    make_run()
     done = subprocess.run(["bash", "-c", script, STAFFEL], capture_output=True, text=True, check=False)
     assert words in done.stdout + done.stderr
     assert "Traceback" not in done.stderr

@@ -52,20 +52,24 @@ def test_a_run_in_the_image_outlives_a_node_and_ignores_a_poisoned_read_only_hom
     del environment["XDG_STATE_HOME"], environment["XDG_CONFIG_HOME"]
     (tmp_path / "linked").symlink_to(lab.root)
     with Cluster(tmp_path / "cluster").started() as cluster:
-        (home := tmp_path / "scene").mkdir()
-        scene = Scene(cluster, lab, home)
+        (home := tmp_path / "cluster_run").mkdir()
+        cluster_run = Scene(cluster, lab, home)
         binds = f"container.binds=[{ROOT}/tests/support, {home}]"
         settings = (f"container.image={image}", binds, f"data.root={tmp_path}/linked", "job.spare_nodes=1")
         settings += ("data.stage=node", f"data.stage_dir={tmp_path}/staged")
-        scene.submit(*settings, env=environment)
-        scene.await_training()
-        assert Path(f"/proc/{scene.rank(1).pid}/root/.singularity.d").is_dir()
-        assert scene.rank(1).environ()["APPTAINER_CONTAINER"].startswith("/run/local/staffel-copies-0/")
-        assert scene.last("staged")["shared_bytes"] * 3 == scene.last("staged")["bytes"] > 3 * image.stat().st_size
-        faults.crash_worker(scene)
-        scene.await_training()
-        faults.kill_rank(scene)
-        assert [rank["host"] for rank in scene.finish()["ranks"]] == ["n1", "n3"]
+        cluster_run.submit(*settings, env=environment)
+        cluster_run.await_training()
+        assert Path(f"/proc/{cluster_run.rank(1).pid}/root/.singularity.d").is_dir()
+        assert cluster_run.rank(1).environ()["APPTAINER_CONTAINER"].startswith("/run/local/staffel-copies-0/")
+        assert (
+            cluster_run.last("staged")["shared_bytes"] * 3
+            == cluster_run.last("staged")["bytes"]
+            > 3 * image.stat().st_size
+        )
+        faults.crash_worker(cluster_run)
+        cluster_run.await_training()
+        faults.kill_rank(cluster_run)
+        assert [rank["host"] for rank in cluster_run.finish()["ranks"]] == ["n1", "n3"]
 
 
 def variables_inside(lab, image, *overrides, **options):

@@ -12,8 +12,8 @@ from support.texts import XLM_R, documents, sections, texts_of, write_jsonl
 pytestmark = pytest.mark.slow
 
 
-def copier(scene):
-    found = [each for each in scene.processes("staffel.submit.delivery") if "python" in each.name()]
+def copier(cluster_run):
+    found = [each for each in cluster_run.processes("staffel.submit.delivery") if "python" in each.name()]
     return found[0] if found else None
 
 
@@ -32,49 +32,49 @@ def test_multilingual_text_is_tokenised_staged_and_trained_on_through_every_loss
     assert (said["shards"], said["documents"]) == (len(texts), sum(map(len, texts)))
     size = sum(path.stat().st_size for path in Path("project/tokens").glob("*.[bi][id][nx]"))
 
-    scene = Scene(cluster, lab, tmp_path)
-    scene.training = (
+    cluster_run = Scene(cluster, lab, tmp_path)
+    cluster_run.training = (
         *("model={layers: 1, hidden: 8, heads: 2, vocab: 250002, seq: 16}", "validation.every_steps=0"),
         *("train={steps: 40, global_batch: 2, micro_batch: 1}", f"data.root={tmp_path}/project", "data.sets=[tokens]"),
     )
     storage = ("data.stage=node", f"data.tokenizer={XLM_R}", "checkpoint.archive=archive", "job.spare_nodes=1")
     cluster.await_idle()
     with holding_up(tmp_path / "project/tokens/00002"):
-        job_id = scene.submit(*storage)["job_id"]
+        job_id = cluster_run.submit(*storage)["job_id"]
         wait_for(lambda: len(list(Path("staged").glob("*/*.bin"))) == len(texts) - 1)
-        (first := copier(scene)).kill()
-        wait_for(lambda: copier(scene) not in (None, first))
-        assert (cluster.job(job_id, "State"), scene.events("job")) == ("PENDING", [])
-        assert "copies its data" in scene.status()["detail"]
-    scene.await_training()
-    on_scratch, on_nodes = scene.events("staged")
+        (first := copier(cluster_run)).kill()
+        wait_for(lambda: copier(cluster_run) not in (None, first))
+        assert (cluster.job(job_id, "State"), cluster_run.events("job")) == ("PENDING", [])
+        assert "copies its data" in cluster_run.status()["detail"]
+    cluster_run.await_training()
+    on_scratch, on_nodes = cluster_run.events("staged")
     assert "attempt" not in on_scratch
     assert (on_nodes["bytes"], on_nodes["shared_bytes"]) == (3 * size, size)
 
     # With nothing left on scratch, only the nodes' own copies can feed the ranks.
     shutil.rmtree(next(Path("staged").glob("tokens-*")))
-    scene.await_event("saved")
-    assert not scene.events("setback")
-    faults.crash_worker(scene)
-    scene.await_training()
-    assert scene.last("launched")["nodes"] == ["n1", "n3"]
-    assert [(each["to"], each["bytes"]) for each in scene.events("staged")[2:]] == [
+    cluster_run.await_event("saved")
+    assert not cluster_run.events("setback")
+    faults.crash_worker(cluster_run)
+    cluster_run.await_training()
+    assert cluster_run.last("launched")["nodes"] == ["n1", "n3"]
+    assert [(each["to"], each["bytes"]) for each in cluster_run.events("staged")[2:]] == [
         ("scratch", size),
         ("nodes", 2 * size),
     ]
 
-    step = wait_for(lambda: scene.events("archived"))[0]["step"]
+    step = wait_for(lambda: cluster_run.events("archived"))[0]["step"]
     wait_for(lambda: not Path("archive/small/checkpoints/.incoming").exists())
     cluster.run("scancel", *reversed(cluster.jobs()))
     cluster.control("boot", "n2")
-    scene.check_nothing_is_left()
-    shutil.rmtree(scene.run.path)
-    scene.submit(*storage)
-    assert scene.last("recalled")["step"] == step
-    assert scene.finish()["archive_step"] == 40
-    assert series(scene.run)[-1] < series(scene.run)[0]
+    cluster_run.check_nothing_is_left()
+    shutil.rmtree(cluster_run.run.path)
+    cluster_run.submit(*storage)
+    assert cluster_run.last("recalled")["step"] == step
+    assert cluster_run.finish()["archive_step"] == 40
+    assert series(cluster_run.run)[-1] < series(cluster_run.run)[0]
     cluster.await_idle()
-    left = cluster.run("srun", f"--nodelist={','.join(scene.last('launched')['nodes'])}", "ls", "/run/local")
+    left = cluster.run("srun", f"--nodelist={','.join(cluster_run.last('launched')['nodes'])}", "ls", "/run/local")
     assert "staffel-copies-0" not in left.split()
 
 
@@ -113,28 +113,28 @@ def test_a_job_shuffles_what_an_array_has_tokenised(cluster):
 
 def test_a_copy_that_cannot_succeed_ends_the_run_before_it_gets_any_node(cluster, lab, tmp_path):
     shutil.copytree(lab.root / "code", "project")
-    scene = Scene(cluster, lab, tmp_path)
-    scene.submit("data.root=.", "data.sets=[project]", "data.stage=scratch", "site.cpu_jobs.sbatch.hold=true")
+    cluster_run = Scene(cluster, lab, tmp_path)
+    cluster_run.submit("data.root=.", "data.sets=[project]", "data.stage=scratch", "site.cpu_jobs.sbatch.hold=true")
     Path("project/a.bin").unlink()
-    cluster.run("scontrol", "release", scene.last("staging")["side_job_id"])
-    status = scene.await_end()
-    assert (status["state"], status["cause"], scene.events("job")) == ("failed", "storage", [])
+    cluster.run("scontrol", "release", cluster_run.last("staging")["side_job_id"])
+    status = cluster_run.await_end()
+    assert (status["state"], status["cause"], cluster_run.events("job")) == ("failed", "storage", [])
 
 
 def test_a_stop_takes_the_copying_job_along(cluster, lab, tmp_path):
-    scene = Scene(cluster, lab, tmp_path)
-    scene.submit("data.stage=scratch", "site.cpu_jobs.sbatch.hold=true")
-    assert cluster.json("stop", scene.run.path)["state"] == "stopped"
-    scene.check_nothing_is_left()
+    cluster_run = Scene(cluster, lab, tmp_path)
+    cluster_run.submit("data.stage=scratch", "site.cpu_jobs.sbatch.hold=true")
+    assert cluster.json("stop", cluster_run.run.path)["state"] == "stopped"
+    cluster_run.check_nothing_is_left()
 
 
 @pytest.mark.long
 def test_a_job_finishes_a_cancelled_copy_and_does_without_a_disk_that_fails(cluster, lab, tmp_path):
-    scene = Scene(cluster, lab, tmp_path)
+    cluster_run = Scene(cluster, lab, tmp_path)
     with holding_up(lab.root / "prose"):
-        scene.submit("data.stage=node", "site.node.disk=/proc/none")
-        wait_for(lambda: copier(scene))
-        cluster.run("scancel", scene.last("staging")["side_job_id"])
-        scene.await_more("attempt", 0)
-    assert "the ranks read from scratch instead" in scene.finish()["warnings"][0]
-    assert scene.last("staged")["attempt"] == 1
+        cluster_run.submit("data.stage=node", "site.node.disk=/proc/none")
+        wait_for(lambda: copier(cluster_run))
+        cluster.run("scancel", cluster_run.last("staging")["side_job_id"])
+        cluster_run.await_more("attempt", 0)
+    assert "the ranks read from scratch instead" in cluster_run.finish()["warnings"][0]
+    assert cluster_run.last("staged")["attempt"] == 1

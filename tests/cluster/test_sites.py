@@ -162,11 +162,11 @@ def test_a_run_moves_to_a_site_with_other_nodes_and_paths_and_follows_the_same_l
     for name in ("code", "prose.bin", "prose.idx"):
         (here := tmp_path / "here").mkdir(exist_ok=True)
         (shutil.copytree if name == "code" else shutil.copy)(lab.root / name, here / name)
-    scene = Scene(cluster, lab, here)
-    scene.submit(f"data.root={here}", "model.dropout=0", "job.account=first")
-    scene.await_training()
-    stopped = cluster.json("stop", scene.run.path, "--wait")
-    scene.check_nothing_is_left()
+    cluster_run = Scene(cluster, lab, here)
+    cluster_run.submit(f"data.root={here}", "model.dropout=0", "job.account=first")
+    cluster_run.await_training()
+    stopped = cluster.json("stop", cluster_run.run.path, "--wait")
+    cluster_run.check_nothing_is_left()
     assert stopped["step"] < 40
 
     there = here.rename(tmp_path / "there")
@@ -175,20 +175,20 @@ def test_a_run_moves_to_a_site_with_other_nodes_and_paths_and_follows_the_same_l
     move = ("site=other.yaml", f"data.root={there}", "job.nodes=1", "job.ranks_per_node=2", "parallel.tensor=2")
     status = cluster.json("submit", there / "run", *move, "--wait")
     assert (status["state"], cluster.job(status["job_id"], "Account")) == ("finished", "second")
-    reference = lab.reference(*scene.training, "model.dropout=0", "job.ranks_per_node=2")
+    reference = lab.reference(*cluster_run.training, "model.dropout=0", "job.ranks_per_node=2")
     assert largest_gap(series(Run(there / "run")), series(reference)) < 1e-4
 
 
 @pytest.mark.long
 def test_the_stages_of_a_pipeline_share_a_switch(can_have_a_cluster, lab, tmp_path):
     with Cluster(tmp_path / "cluster").started("switches") as cluster:
-        scene = Scene(cluster, lab, tmp_path, steps=10_000)
-        scene.submit("job.nodes=4", "parallel.pipeline=2", "train.micro_batch=6", "job.retries=0")
-        scene.await_training()
-        hosts = [rank["host"] for rank in scene.status()["ranks"]]
+        cluster_run = Scene(cluster, lab, tmp_path, steps=10_000)
+        cluster_run.submit("job.nodes=4", "parallel.pipeline=2", "train.micro_batch=6", "job.retries=0")
+        cluster_run.await_training()
+        hosts = [rank["host"] for rank in cluster_run.status()["ranks"]]
         assert [{hosts[0], hosts[2]}, {hosts[1], hosts[3]}] == [{"n1", "n4"}, {"n2", "n3"}]
-        scene.rank(2).kill()
-        assert "Rank 2 on n4 was ended by a signal (Killed)" in scene.await_end()["detail"]
+        cluster_run.rank(2).kill()
+        assert "Rank 2 on n4 was ended by a signal (Killed)" in cluster_run.await_end()["detail"]
         assert "switch_nodes: 2" in cluster.json("site", "detect", "--no-job")["profile"]
 
 

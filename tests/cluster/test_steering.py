@@ -42,9 +42,9 @@ def centre(tmp_path_factory, can_have_a_cluster):
 def project(centre, tmp_path, monkeypatch):
     *_, lab, directory = centre
     monkeypatch.chdir(place := project_directory(directory / tmp_path.name))
-    scene = Scene(centre[1], lab, place, steps=80)
-    scene.submit = partial(scene.submit, "share=true")
-    yield scene
+    cluster_run = Scene(centre[1], lab, place, steps=80)
+    cluster_run.submit = partial(cluster_run.submit, "share=true")
+    yield cluster_run
     if jobs := centre[0].jobs():
         centre[0].run("scancel", *reversed(jobs))
     centre[0].await_idle()
@@ -61,11 +61,11 @@ def await_step(run, step=0):
     wait_for(is_there, 200)
 
 
-def jobs_of_attempts(scene):
-    return [event["job_id"] for event in scene.events("attempt")]
+def jobs_of_attempts(cluster_run):
+    return [event["job_id"] for event in cluster_run.events("attempt")]
 
 
-def windows_read(scene, run, last_step):
+def windows_read(cluster_run, run, last_step):
     """By the tokens that reached the model, each set's windows and the steps that had them."""
     sets, seq = open_datasets(run.submission(1)), run.submission(1).spec().model.seq
     texts = {
@@ -73,14 +73,14 @@ def windows_read(scene, run, last_step):
         for each, stream in ((each.fingerprint, each.training(seq)) for each in sets)
     }
     steps = [
-        [row for rank in (0, 1) for row in (scene.directory / f"samples-{step}-{rank}").read_text().split()]
+        [row for rank in (0, 1) for row in (cluster_run.directory / f"samples-{step}-{rank}").read_text().split()]
         for step in range(1, last_step + 1)
     ]
     return texts, steps, {each.name: each.fingerprint for each in sets}
 
 
-def check_no_sample_is_repeated_or_lost(scene, run, last_step):
-    texts, steps, _ = windows_read(scene, run, last_step)
+def check_no_sample_is_repeated_or_lost(cluster_run, run, last_step):
+    texts, steps, _ = windows_read(cluster_run, run, last_step)
     manifest = committed.newest(run).manifest
     wanted = Counter()
     for name, count in DataPosition.from_json(manifest.position).consumed_samples().items():
@@ -92,20 +92,20 @@ def check_no_sample_is_repeated_or_lost(scene, run, last_step):
 
 def test_three_months_of_a_run(centre, project):
     _, owner, colleague, *_ = centre
-    scene, run = project, project.run
-    scene.plant("note_samples", 1)
-    first_job = scene.submit(*RECIPE)["job_id"]
+    cluster_run, run = project, project.run
+    cluster_run.plant("note_samples", 1)
+    first_job = cluster_run.submit(*RECIPE)["job_id"]
     await_step(run, 10)
 
     # The blend and the code change within the job.
-    mended = shutil.copytree(ROOT / "src/staffel", scene.directory / "mended/staffel")
+    mended = shutil.copytree(ROOT / "src/staffel", cluster_run.directory / "mended/staffel")
     (mended / "train/__init__.py").write_text("print('the mended trainer')\n")
     change = ("submit", run.path, "data.phases.0.weights.code=5", "--accept-changes", "--update-code")
     said = owner.staffel(*change, variables=[f"PYTHONPATH={mended.parent}"]).stdout
     assert f"job {first_job} finishes its step, saves, and goes on with the change" in said
     await_step(run)
-    changed_at = scene.last("yielded")["step"]
-    assert jobs_of_attempts(scene) == [first_job, first_job]
+    changed_at = cluster_run.last("yielded")["step"]
+    assert jobs_of_attempts(cluster_run) == [first_job, first_job]
     assert ["mended" in run.rank_log(attempt, 0).read_text() for attempt in (1, 2)] == [False, True]
 
     # The colleague marks a step, and takes the run over with a change of their own.
@@ -115,13 +115,13 @@ def test_three_months_of_a_run(centre, project):
     await_step(run)
     assert colleague.job(second_job, "UserName") == "colleague"
     assert "mended" in run.rank_log(3, 0).read_text()
-    scene.plant("pause_seconds", 0)
-    assert scene.await_end()["state"] == "finished"
-    assert jobs_of_attempts(scene) == [first_job, first_job, second_job]
+    cluster_run.plant("pause_seconds", 0)
+    assert cluster_run.await_end()["state"] == "finished"
+    assert jobs_of_attempts(cluster_run) == [first_job, first_job, second_job]
 
     assert [line["step"] for line in run.metrics.read()] == list(range(1, 81))
-    check_no_sample_is_repeated_or_lost(scene, run, 80)
-    texts, steps, names = windows_read(scene, run, 80)
+    check_no_sample_is_repeated_or_lost(cluster_run, run, 80)
+    texts, steps, names = windows_read(cluster_run, run, 80)
     assert [len(rows) for rows in steps[:8]] == [8, 8, 8, 8, 16, 16, 24, 24]
     prose = set(texts[names["prose"]]) - set(texts[names["code"]])
     for rows, share in ((steps[:7], 1 / 4), (steps[9:changed_at], 1 / 2), (steps[changed_at:], 1 / 6)):
@@ -137,7 +137,7 @@ def test_three_months_of_a_run(centre, project):
     assert (done["state"], done["run_dir"]) == ("finished", str(branch.path))
     assert series(branch, "lr") == pytest.approx([3e-3 * left / 5 for left in (4, 3, 2, 1)])
     assert series(branch)[0] == series(run)[marked]
-    check_no_sample_is_repeated_or_lost(scene, branch, marked + 4)
+    check_no_sample_is_repeated_or_lost(cluster_run, branch, marked + 4)
     assert {path.lstat().st_gid for path in run.path.rglob("*")} == {GROUP}
 
 

@@ -42,7 +42,7 @@ def start(lab, path, *overrides):
 def test_it_goes_on_with_the_stock_loops_losses_in_another_layout(lab, stock, form, ranks, record_property):
     root, losses = stock
     submission = start(lab, root / form, "init_from.load=all", *ranks)
-    run = lab.supervise(submission, sabotage=stock_megatron.feed_its_batches)
+    run = lab.supervise(submission, rank_fault=stock_megatron.feed_its_batches)
     record_property("largest_gap", largest := largest_gap(series(run), losses[SAVED_AT:]))
     assert largest < 1e-5
     assert series(run, "step") == list(range(SAVED_AT + 1, STEPS + 1))
@@ -63,7 +63,7 @@ def test_its_tokens_count_towards_the_length_and_a_jump_of_the_rate_is_named(lab
 def test_the_weights_load_whatever_the_optimizers_form_and_wherever_the_arguments_lie(lab, stock):
     root, losses = stock
     submission = start(lab, root / "newer" / ITERATION, "train.steps=1")
-    run = lab.supervise(submission, sabotage=partial(stock_megatron.feed_its_batches, SAVED_AT))
+    run = lab.supervise(submission, rank_fault=partial(stock_megatron.feed_its_batches, SAVED_AT))
     assert series(run) == pytest.approx(losses[SAVED_AT : SAVED_AT + 1], abs=1e-5)
 
 

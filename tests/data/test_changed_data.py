@@ -182,10 +182,10 @@ def test_later_submissions_keep_the_checksums_of_a_large_file(lab, large):
 @pytest.mark.parametrize("change", [rewrite, replace, Path.unlink])
 def test_the_status_check_reports_changed_data_and_no_touch(lab, tmp_path, monkeypatch, change):
     monkeypatch.setenv("PATH", path_with_squeue(tmp_path))
-    real, invented = submit(lab), Invented(lab, tmp_path / "big").start_job(DAY).train(range(1, 31))
+    real, synthetic_run = submit(lab), Invented(lab, tmp_path / "big").start_job(DAY).train(range(1, 31))
     for path in real.path.glob("*.json"):
         if path.stem in ("data", "checksums"):
-            shutil.copy(path, invented.submission.path)
+            shutil.copy(path, synthetic_run.submission.path)
     os.utime("web.bin")
     assert command("status", "--check", "big") == ""
     change(Path("web.bin"))

@@ -19,192 +19,192 @@ from staffel.run.events import Saved
 @pytest.fixture
 def script(tmp_path):
     """A run of 512 GPUs and two spare nodes that has just saved its 20th step."""
-    script = Script(tmp_path / "run", "job.spare_nodes=2")
-    script.job()
-    script.start()
-    script.train(20, save_every=10, validate_every=10)
+    writer = Script(tmp_path / "run", "job.spare_nodes=2")
+    writer.job()
+    writer.start()
+    writer.train(20, save_every=10, validate_every=10)
     return script
 
 
 @pytest.fixture
 def read(monkeypatch):
-    def read(script, state="finished"):
+    def read(writer, state="finished"):
         monkeypatch.setattr(content, "query_status", lambda _: SubmissionStatus(state))
-        monkeypatch.setattr(content.time, "time", lambda: script.now)
-        return content.read_report(script.run)
+        monkeypatch.setattr(content.time, "time", lambda: writer.now)
+        return content.read_report(writer.run)
 
     return read
 
 
-def check(script, found, seconds=0.1):
-    truth = {cause: script.truth[cause] for cause in found.goodput.seconds}
+def check(writer, found, seconds=0.1):
+    truth = {cause: writer.truth[cause] for cause in found.goodput.seconds}
     assert found.goodput.seconds == pytest.approx(truth, abs=seconds)
     spans = found.goodput.spans
     assert [span.start for span in spans[1:]] == [span.end for span in spans[:-1]]
     assert spans[-1].end - spans[0].start == pytest.approx(sum(found.goodput.seconds.values()))
 
 
-def finish(script):
-    script.start()
-    script.train(7)
-    return script.end()
+def finish(writer):
+    writer.start()
+    writer.train(7)
+    return writer.end()
 
 
 def test_every_cause_gets_its_own_time_and_only_allocated_time_costs_gpu_hours(tmp_path, read):
-    script = eventful(tmp_path / "run", 2000)
-    found = read(script)
-    check(script, found)
+    writer = eventful(tmp_path / "run", 2000)
+    found = read(writer)
+    check(writer, found)
     assert [cause for cause, seconds in found.goodput.seconds.items() if seconds < 1] == ["idle_spares", "unexplained"]
-    allocated = {cause: seconds for cause, seconds in script.truth.items() if cause not in ("queue", "stopped")}
+    allocated = {cause: seconds for cause, seconds in writer.truth.items() if cause not in ("queue", "stopped")}
     hours = {cause: 512 * allocated.get(cause, 0) / 3600 for cause in found.goodput.gpu_hours}
     assert found.goodput.gpu_hours == pytest.approx(
         hours | {"idle_spares": 8 * sum(allocated.values()) / 3600}, abs=0.02
     )
 
 
-def test_time_that_no_line_has_measured_stays_unexplained(script, read):
-    script.train(3)
-    script.spend("unexplained", 500)
-    script.train(3)
-    check(script, read(script.end()))
+def test_time_that_no_line_has_measured_stays_unexplained(writer, read):
+    writer.train(3)
+    writer.spend("unexplained", 500)
+    writer.train(3)
+    check(writer, read(writer.end()))
 
 
-def test_a_job_that_dies_with_its_host_ends_when_its_agents_give_it_up(script, read):
-    script.train(5, cause="repeated_steps")
-    script.spend("failures", 70)
-    script.record("abandoned", job_id=(dead := script.job_id), noticed_by="jwb0002")
-    script.job(9000)
-    script.setback("hardware", "The batch host went silent.", job_id=dead)
-    check(script, read(finish(script)))
+def test_a_job_that_dies_with_its_host_ends_when_its_agents_give_it_up(writer, read):
+    writer.train(5, cause="repeated_steps")
+    writer.spend("failures", 70)
+    writer.record("abandoned", job_id=(dead := writer.job_id), noticed_by="jwb0002")
+    writer.job(9000)
+    writer.fail("hardware", "The batch host went silent.", job_id=dead)
+    check(writer, read(finish(writer)))
 
 
-def test_a_job_that_dies_without_a_word_costs_nothing_after_its_last_sign_of_life(script, read):
-    script.train(5, cause="repeated_steps")
-    dead, died = script.job_id, script.now
-    script.job(9000)
-    script.setback("hardware", "A node failed.", job_id=dead)
-    check(script, found := read(finish(script)))
+def test_a_job_that_dies_without_a_word_costs_nothing_after_its_last_sign_of_life(writer, read):
+    writer.train(5, cause="repeated_steps")
+    dead, died = writer.job_id, writer.now
+    writer.job(9000)
+    writer.fail("hardware", "A node failed.", job_id=dead)
+    check(writer, found := read(finish(writer)))
     assert found.history.jobs[0].end == pytest.approx(died, abs=0.1)
 
 
-def test_a_stop_in_the_queue_does_not_lengthen_the_dead_job(script, read):
-    script.spend("queue", 5000)
-    script.record("stop_requested")
-    script.record("ended", state="stopped", cause=None, detail=None)
-    script.spend("stopped", 700)
-    script.submit()
-    script.job()
-    check(script, read(finish(script)))
+def test_a_stop_in_the_queue_does_not_lengthen_the_dead_job(writer, read):
+    writer.spend("queue", 5000)
+    writer.record("stop_requested")
+    writer.record("ended", state="stopped", cause=None, detail=None)
+    writer.spend("stopped", 700)
+    writer.submit()
+    writer.job()
+    check(writer, read(finish(writer)))
 
 
-def test_a_chain_that_was_cancelled_in_the_queue_leaves_its_wait_unexplained(script, read):
-    script.hand_over()
-    script.spend("unexplained", 5000)
-    script.submit()
-    script.job()
-    check(script, read(finish(script)))
+def test_a_chain_that_was_cancelled_in_the_queue_leaves_its_wait_unexplained(writer, read):
+    writer.hand_over()
+    writer.spend("unexplained", 5000)
+    writer.submit()
+    writer.job()
+    check(writer, read(finish(writer)))
 
 
-def test_a_start_that_hangs_counts_as_a_hang_from_its_last_event(script, read):
-    script.crash()
-    script.start()
-    script.hang(1800)
-    check(script, read(finish(script)))
+def test_a_start_that_hangs_counts_as_a_hang_from_its_last_event(writer, read):
+    writer.crash()
+    writer.start()
+    writer.hang(1800)
+    check(writer, read(finish(writer)))
 
 
-def test_the_first_steps_extra_time_is_start_up(script, read):
-    script.crash()
-    script.start()
-    script.train(1, 302)
-    script.truth.update(training=-300, start_up=300)
-    script.train(5)
-    check(script, read(script.end()))
+def test_the_first_steps_extra_time_is_start_up(writer, read):
+    writer.crash()
+    writer.start()
+    writer.train(1, 302)
+    writer.truth.update(training=-300, start_up=300)
+    writer.train(5)
+    check(writer, read(writer.end()))
 
 
-def test_steps_after_the_one_that_a_run_went_back_to_are_lost(script, read):
-    script.train(30, cause="repeated_steps")
-    script.end("stopped").spend("stopped", 100)
-    script.submit(from_step=20)
-    script.job()
-    check(script, found := read(finish(script)))
+def test_steps_after_the_one_that_a_run_went_back_to_are_lost(writer, read):
+    writer.train(30, cause="repeated_steps")
+    writer.end("stopped").spend("stopped", 100)
+    writer.submit(from_step=20)
+    writer.job()
+    check(writer, found := read(finish(writer)))
     assert found.metrics.curves["loss"].extremes[:, 0].tolist() == list(range(1, 28))
 
 
-def test_a_rollback_loses_the_steps_behind_it_and_is_no_failure(script, read):
-    script.train(15, cause="repeated_steps", save_every=10)
-    script.spend("repeated_steps", 2)
-    script.of_attempt("rollback", step=36, to_step=20)
-    script.spend("shut_down", 15)
-    script.saved_step = 20
-    script.setback("spike", "The loss spiked.", is_rollback=True)
-    check(script, found := read(finish(script)))
+def test_a_rollback_loses_the_steps_behind_it_and_is_no_failure(writer, read):
+    writer.train(15, cause="repeated_steps", save_every=10)
+    writer.spend("repeated_steps", 2)
+    writer.record_from_ranks("rollback", step=36, to_step=20)
+    writer.spend("shut_down", 15)
+    writer.saved_step = 20
+    writer.fail("spike", "The loss spiked.", is_rollback=True)
+    check(writer, found := read(finish(writer)))
     assert found.metrics.curves["loss"].extremes[:, 0].tolist() == list(range(1, 28))
 
 
 def test_a_branch_is_charged_nothing_for_its_parents_steps(tmp_path, read):
-    script = Script(tmp_path / "branch")
-    script.record("branched", parent=str(tmp_path / "parent"), step=9000)
-    script.saved_step = 9000
-    assert read(script, "queued").step == 9000
-    script.job()
-    check(script, found := read(finish(script)))
+    writer = Script(tmp_path / "branch")
+    writer.record("branched", parent=str(tmp_path / "parent"), step=9000)
+    writer.saved_step = 9000
+    assert read(writer, "queued").step == 9000
+    writer.job()
+    check(writer, found := read(finish(writer)))
     assert (found.step, found.goodput.seconds["training"]) == (9007, pytest.approx(14))
 
 
-def test_one_job_spans_a_change_and_each_part_costs_its_own_gpus(script, read):
-    script.submit("job.nodes=64", "job.spare_nodes=66")
-    script.submission = 1
-    script.train(4)
-    script.save()
-    script.of_attempt("yielded", step=script.step)
-    script.record("superseded", job_id=script.job_id, by=2)
-    script.submission, changed = 2, script.now
-    script.take_over()
-    check(script, found := read(finish(script)))
+def test_one_job_spans_a_change_and_each_part_costs_its_own_gpus(writer, read):
+    writer.submit("job.nodes=64", "job.spare_nodes=66")
+    writer.submission = 1
+    writer.train(4)
+    writer.save()
+    writer.record_from_ranks("yielded", step=writer.step)
+    writer.record("superseded", job_id=writer.job_id, by=2)
+    writer.submission, changed = 2, writer.now
+    writer.take_over()
+    check(writer, found := read(finish(writer)))
     assert [len(job.attempts) for job in found.history.jobs] == [2]
-    idle = 8 * (changed - found.history.jobs[0].start) + 264 * (script.now - changed)
+    idle = 8 * (changed - found.history.jobs[0].start) + 264 * (writer.now - changed)
     assert found.goodput.gpu_hours["idle_spares"] == pytest.approx(idle / 3600, abs=0.01)
 
 
-def test_a_change_that_falls_back_costs_only_a_start_in_the_same_job(script, read):
-    script.submit("job.spare_nodes=2", "optim.lr=1")
-    script.of_attempt("yielded", step=script.step, submission=1)
-    script.record("superseded", job_id=script.job_id, by=2, submission=1)
-    script.spend("start_up", 30)
-    script.run.submission(2).withdraw()
-    script.record("fell_back", to=1, detail="Its script ended with status 1.")
-    script.submission = 1
-    script.take_over()
-    finish(script).spend("stopped", 900)
-    script.submission = 2
-    script.submit()
-    script.job()
-    check(script, found := read(finish(script)))
+def test_a_change_that_falls_back_costs_only_a_start_in_the_same_job(writer, read):
+    writer.submit("job.spare_nodes=2", "optim.lr=1")
+    writer.record_from_ranks("yielded", step=writer.step, submission=1)
+    writer.record("superseded", job_id=writer.job_id, by=2, submission=1)
+    writer.spend("start_up", 30)
+    writer.run.submission(2).withdraw()
+    writer.record("fell_back", to=1, detail="Its script ended with status 1.")
+    writer.submission = 1
+    writer.take_over()
+    finish(writer).spend("stopped", 900)
+    writer.submission = 2
+    writer.submit()
+    writer.job()
+    check(writer, found := read(finish(writer)))
     assert [len(job.attempts) for job in found.history.jobs] == [2, 1]
 
 
-def test_a_change_in_the_queue_stays_queue_time(script, read):
-    script.hand_over()
-    script.spend("queue", 4000)
-    script.submit()
-    script.run.submission(2).write("takeover", {"follows": 1})
-    script.job()
-    check(script, read(finish(script)))
+def test_a_change_in_the_queue_stays_queue_time(writer, read):
+    writer.hand_over()
+    writer.spend("queue", 4000)
+    writer.submit()
+    writer.run.submission(2).write("takeover", {"follows": 1})
+    writer.job()
+    check(writer, read(finish(writer)))
 
 
 @pytest.mark.parametrize("skew_seconds", [-3, 3])
-def test_a_clock_that_is_a_little_off_moves_no_more_than_its_error(script, read, skew_seconds):
-    script.crash()
-    script.skew_seconds = skew_seconds
-    found = read(finish(script))
-    check(script, found, 2 * abs(skew_seconds))
+def test_a_clock_that_is_a_little_off_moves_no_more_than_its_error(writer, read, skew_seconds):
+    writer.crash()
+    writer.skew_seconds = skew_seconds
+    found = read(finish(writer))
+    check(writer, found, 2 * abs(skew_seconds))
     assert all(span.end > span.start for span in found.goodput.spans)
 
 
-def test_a_live_run_is_counted_until_now(tmp_path, script, read):
-    check(script, read(script, "running"))
-    script.spend("unexplained", 900)
-    check(script, read(script, "running"))
+def test_a_live_run_is_counted_until_now(tmp_path, writer, read):
+    check(writer, read(writer, "running"))
+    writer.spend("unexplained", 900)
+    check(writer, read(writer, "running"))
     waiting = Script(tmp_path / "waiting")
     waiting.spend("queue", 86400)
     check(waiting, found := read(waiting, "queued"))

@@ -18,7 +18,7 @@ MINUTE = 60
 
 
 @pytest.fixture
-def invent(lab, tmp_path, monkeypatch):
+def make_run(lab, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", path_with_squeue(tmp_path))
     return lambda name="big", **changes: Invented(lab, tmp_path / name, **changes)
 
@@ -35,28 +35,28 @@ def is_well(*name):
 @pytest.mark.parametrize(
     ("step_seconds", "minutes", "is_stall"), [(10, 9, False), (10, 25, True), (300, 60, False), (300, 120, True)]
 )
-def test_a_stall_is_judged_by_the_runs_own_pace(invent, step_seconds, minutes, is_stall):
-    invent().start_job(DAY).train(range(1, 31), ago=minutes * MINUTE, seconds=step_seconds)
+def test_a_stall_is_judged_by_the_runs_own_pace(make_run, step_seconds, minutes, is_stall):
+    make_run().start_job(DAY).train(range(1, 31), ago=minutes * MINUTE, seconds=step_seconds)
     assert "[stall] No step for" in problem() if is_stall else is_well()
 
 
 @pytest.mark.parametrize(("minutes", "is_stall"), [(15, False), (29, False), (40, True)])
-def test_a_silent_start_is_healthy_for_as_long_as_a_start_may_take(invent, minutes, is_stall):
-    it = invent().start_job(DAY).train(range(1, 31), ago=9 * HOUR)
+def test_a_silent_start_is_healthy_for_as_long_as_a_start_may_take(make_run, minutes, is_stall):
+    it = make_run().start_job(DAY).train(range(1, 31), ago=9 * HOUR)
     it.start_job(minutes * MINUTE, "3")
     assert "[stall] It is starting" in problem() if is_stall else is_well()
 
 
-def test_a_dead_supervisor_shows_in_its_pulse(invent):
-    it = invent().start_job(12 * MINUTE)
+def test_a_dead_supervisor_shows_in_its_pulse(make_run):
+    it = make_run().start_job(12 * MINUTE)
     it.run.heartbeat_file("1").write_text(f"{it.now - 20}\n")
     assert is_well()
     it.run.heartbeat_file("1").write_text(f"{it.now - 11 * MINUTE}\n")
     assert "supervisor has been silent for 11 min" in problem()
 
 
-def test_a_job_that_hangs_before_its_supervisor_is_a_stall(invent):
-    it = invent()
+def test_a_job_that_hangs_before_its_supervisor_is_a_stall(make_run):
+    it = make_run()
     it.record(DAY, "queued", job_id="1", after=[])
     it.slurm_says(("1", "RUNNING", "None", -10 * MINUTE))
     assert is_well()
@@ -64,17 +64,17 @@ def test_a_job_that_hangs_before_its_supervisor_is_a_stall(invent):
     assert "job.setup" in problem()
 
 
-def test_restarts_that_make_no_step_are_no_sign_of_health(invent):
-    it = invent().start_job(DAY).train(range(1, 31), ago=HOUR)
+def test_restarts_that_make_no_step_are_no_sign_of_health(make_run):
+    it = make_run().start_job(DAY).train(range(1, 31), ago=HOUR)
     for minutes in (25, 20, 15, 10, 5):
         assert minutes == 25 or is_well()
-        it.setback(minutes * MINUTE, "hardware", "A node failed.")
+        it.fail(minutes * MINUTE, "hardware", "A node failed.")
         it.start_attempt(minutes * MINUTE)
     assert "4 starts in a row made no step" in problem()
 
 
-def test_a_successor_is_missed_only_if_steps_remain_beyond_the_job(invent):
-    it = invent(train__steps=400).start_job(HOUR, successor=None).train(range(1, 41))
+def test_a_successor_is_missed_only_if_steps_remain_beyond_the_job(make_run):
+    it = make_run(train__steps=400).start_job(HOUR, successor=None).train(range(1, 41))
     it.job_ends_in(2 * HOUR)
     assert is_well()
     it.job_ends_in(HOUR / 2)
@@ -95,19 +95,19 @@ def test_a_successor_is_missed_only_if_steps_remain_beyond_the_job(invent):
         ("failed", "memory", True),
     ],
 )
-def test_an_end_is_trouble_unless_it_was_meant(invent, state, cause, is_broken):
-    invent().start_job(DAY).end(HOUR, state, cause, cause and "Two\nlines.\x1b[2J")
+def test_an_end_is_trouble_unless_it_was_meant(make_run, state, cause, is_broken):
+    make_run().start_job(DAY).end(HOUR, state, cause, cause and "Two\nlines.\x1b[2J")
     assert f"[chain] It has {state}" in problem() if is_broken else is_well()
 
 
-def test_a_failure_is_told_for_a_week_or_for_as_long_as_its_run_is_named(invent):
-    invent(ago=9 * DAY).start_job(9 * DAY).end(8 * DAY, "failed", "memory", "Out of memory.")
+def test_a_failure_is_told_for_a_week_or_for_as_long_as_its_run_is_named(make_run):
+    make_run(ago=9 * DAY).start_job(9 * DAY).end(8 * DAY, "failed", "memory", "Out of memory.")
     assert is_well()
     assert "Out of memory." in problem("big")
 
 
-def test_an_archive_lags_when_a_checkpoint_has_waited_too_long(invent, tmp_path):
-    it = invent(checkpoint__archive=str(tmp_path / "tape")).start_job(DAY).train(range(1, 31))
+def test_an_archive_lags_when_a_checkpoint_has_waited_too_long(make_run, tmp_path):
+    it = make_run(checkpoint__archive=str(tmp_path / "tape")).start_job(DAY).train(range(1, 31))
     it.save(10, ago=9 * HOUR)
     it.record(9 * HOUR, "archived", step=10)
     assert is_well()
@@ -119,8 +119,8 @@ def test_an_archive_lags_when_a_checkpoint_has_waited_too_long(invent, tmp_path)
 
 
 @pytest.mark.parametrize("how", ["resumed", "rollback", "from_step"])
-def test_the_archives_copy_of_a_step_that_was_saved_anew_does_not_count(invent, tmp_path, how):
-    it = invent(checkpoint__archive=str(tmp_path / "tape")).start_job(DAY)
+def test_the_archives_copy_of_a_step_that_was_saved_anew_does_not_count(make_run, tmp_path, how):
+    it = make_run(checkpoint__archive=str(tmp_path / "tape")).start_job(DAY)
     for step in (10, 20):
         path = it.save(step, ago=9 * HOUR)
         it.record(9 * HOUR, "archived", step=step, saved_by=1)
@@ -138,8 +138,8 @@ def test_the_archives_copy_of_a_step_that_was_saved_anew_does_not_count(invent, 
     assert is_well()
 
 
-def test_a_new_archive_does_not_have_what_the_old_one_has(invent, tmp_path):
-    it = invent(checkpoint__archive=str(tmp_path / "tape")).start_job(DAY)
+def test_a_new_archive_does_not_have_what_the_old_one_has(make_run, tmp_path):
+    it = make_run(checkpoint__archive=str(tmp_path / "tape")).start_job(DAY)
     it.save(10, ago=9 * HOUR)
     it.end(9 * HOUR, "stopped")
     command("sync", "big")
@@ -151,9 +151,9 @@ def test_a_new_archive_does_not_have_what_the_old_one_has(invent, tmp_path):
     assert is_well()
 
 
-def test_a_disk_must_have_room_for_the_next_saves(invent, tmp_path):
+def test_a_disk_must_have_room_for_the_next_saves(make_run, tmp_path):
     free = os.statvfs(tmp_path).f_bavail * os.statvfs(tmp_path).f_frsize
-    it = invent(checkpoint__keep_last=1).start_job(DAY).train(range(1, 31))
+    it = make_run(checkpoint__keep_last=1).start_job(DAY).train(range(1, 31))
     it.save(10, size=free // 5)
     assert is_well()
     # At ten seconds a step, the next day brings eight that stay.
@@ -165,8 +165,8 @@ def test_a_disk_must_have_room_for_the_next_saves(invent, tmp_path):
 
 
 @pytest.mark.parametrize(("inodes", "free", "is_short"), [(0, 0, False), (10**6, 1000, False), (10**6, 150, True)])
-def test_a_disk_must_have_inodes_for_the_next_saves(invent, monkeypatch, inodes, free, is_short):
-    invent(checkpoint__keep_last=1).start_job(DAY).train(range(1, 31)).save(10, files=100)
+def test_a_disk_must_have_inodes_for_the_next_saves(make_run, monkeypatch, inodes, free, is_short):
+    make_run(checkpoint__keep_last=1).start_job(DAY).train(range(1, 31)).save(10, files=100)
     disk = SimpleNamespace(f_blocks=10**9, f_bavail=10**9, f_frsize=4096, f_files=inodes, f_favail=free)
     monkeypatch.setattr(os, "statvfs", lambda _: disk)
     assert "150 inodes free" in problem() if is_short else is_well()
@@ -180,8 +180,8 @@ def scratch(path):
     return {"scratch": {"path": str(path), "purge_days": 90, "on_nodes": True, "note": "Ask for more."}}
 
 
-def test_a_purge_is_announced_by_the_oldest_file_that_a_resume_needs(invent, tmp_path):
-    it = invent(site__file_systems=scratch(tmp_path)).start_job(DAY).train(range(1, 31))
+def test_a_purge_is_announced_by_the_oldest_file_that_a_resume_needs(make_run, tmp_path):
+    it = make_run(site__file_systems=scratch(tmp_path)).start_job(DAY).train(range(1, 31))
     sets = it.submission.read("data")
     file = sets[0]["shards"][0]["file"]
     for suffix in (".bin", ".idx"):
@@ -198,8 +198,8 @@ def test_a_purge_is_announced_by_the_oldest_file_that_a_resume_needs(invent, tmp
     assert "web.idx is gone" in problem()
 
 
-def test_a_finished_runs_purge_is_told_only_by_name_and_only_beforehand(invent, tmp_path):
-    it = invent(site__file_systems=scratch(tmp_path)).start_job(DAY)
+def test_a_finished_runs_purge_is_told_only_by_name_and_only_beforehand(make_run, tmp_path):
+    it = make_run(site__file_systems=scratch(tmp_path)).start_job(DAY)
     age(manifest := it.save(10) / "manifest.json", 87)
     it.end(0, "finished")
     assert is_well()
@@ -208,8 +208,8 @@ def test_a_finished_runs_purge_is_told_only_by_name_and_only_beforehand(invent, 
     assert is_well("big")
 
 
-def test_a_purge_that_has_happened_is_told(invent):
-    it = invent(ago=20 * DAY)
+def test_a_purge_that_has_happened_is_told(make_run):
+    it = make_run(ago=20 * DAY)
     it.record(20 * DAY, "queued", job_id="1", after=[])
     it.slurm_says(("1", "PENDING", "Priority"))
     it.record(20 * DAY, "saved", attempt=1, step=10, bytes=1000)
@@ -229,8 +229,8 @@ def test_a_check_that_knows_no_run_says_so():
 
 
 @pytest.mark.parametrize("cause", ["time-limit", None])
-def test_stop_ends_the_alarm_of_a_run_that_has_stopped_by_itself(invent, cause):
-    it = invent()
+def test_stop_ends_the_alarm_of_a_run_that_has_stopped_by_itself(make_run, cause):
+    it = make_run()
     it.record(DAY, "queued", job_id="1", after=[])
     if cause:
         it.end(HOUR, "stopped", cause, "The job reached its time limit.")
@@ -254,8 +254,8 @@ def hand_to_bob(monkeypatch):
     return hand
 
 
-def test_a_colleagues_job_that_slurm_hides_counts_as_queued_until_slurm_tells_its_end(invent, hand_to_bob):
-    it = invent().start_job(DAY)
+def test_a_colleagues_job_that_slurm_hides_counts_as_queued_until_slurm_tells_its_end(make_run, hand_to_bob):
+    it = make_run().start_job(DAY)
     it.end(2 * HOUR, "stopped")
     hand_to_bob(it)
     assert is_well()
@@ -268,8 +268,8 @@ def test_a_colleagues_job_that_slurm_hides_counts_as_queued_until_slurm_tells_it
         assert command("status", "big").startswith(expected)
 
 
-def test_a_colleagues_hidden_job_is_a_successor_and_a_cancelled_one_is_not(invent, hand_to_bob):
-    it = invent().start_job(DAY, successor=None).train(range(1, 31))
+def test_a_colleagues_hidden_job_is_a_successor_and_a_cancelled_one_is_not(make_run, hand_to_bob):
+    it = make_run().start_job(DAY, successor=None).train(range(1, 31))
     it.job_ends_in(HOUR)
     hand_to_bob(it, after="1")
     assert is_well()
@@ -278,12 +278,12 @@ def test_a_colleagues_hidden_job_is_a_successor_and_a_cancelled_one_is_not(inven
     assert "No successor waits" in problem()
 
 
-def test_a_take_over_that_waits_does_not_hide_the_running_jobs_troubles(invent, hand_to_bob):
-    it = invent().start_job(DAY, successor=None).train(range(1, 31), ago=HOUR)
+def test_a_take_over_that_waits_does_not_hide_the_running_jobs_troubles(make_run, hand_to_bob):
+    it = make_run().start_job(DAY, successor=None).train(range(1, 31), ago=HOUR)
     hand_to_bob(it, after="1")
     it.submission = it.run.submission(1)
     for minutes in (25, 20, 15, 10, 5):
-        it.setback(minutes * MINUTE, "hardware", "A node failed.")
+        it.fail(minutes * MINUTE, "hardware", "A node failed.")
         it.start_attempt(minutes * MINUTE)
     it.record(10, "warning", message="The disk is slow.")
     assert "4 starts in a row made no step" in problem()
@@ -291,10 +291,10 @@ def test_a_take_over_that_waits_does_not_hide_the_running_jobs_troubles(invent, 
     assert (found["warnings"], found["last_setback"]["cause"]) == (["The disk is slow."], "hardware")
 
 
-def test_each_troubled_run_gets_one_line(invent, tmp_path):
-    invent("well").start_job(DAY).train(range(1, 31))
-    invent("ill", checkpoint__archive=str(tmp_path / "tape")).start_job(DAY, "5").save(10, ago=9 * HOUR)
-    (invent("damaged").submission.path / "spec.json").write_text("{")
+def test_each_troubled_run_gets_one_line(make_run, tmp_path):
+    make_run("well").start_job(DAY).train(range(1, 31))
+    make_run("ill", checkpoint__archive=str(tmp_path / "tape")).start_job(DAY, "5").save(10, ago=9 * HOUR)
+    (make_run("damaged").submission.path / "spec.json").write_text("{")
     assert [line.split()[0] for line in command("status", "--check", status=1).splitlines()] == ["ill:", "damaged:"]
     found = json.loads(command("status", "--check", "--json", status=1))
     kinds = [[each["kind"] for each in run["troubles"]] for run in found["runs"]]

@@ -100,7 +100,7 @@ def test_following_gives_each_line_once_through_attempts_jobs_and_submissions(it
     def crash():
         for rank in range(8):
             it.log(rank, lost_peer(rank))
-        it.setback(0, "network", "A link failed.")
+        it.fail(0, "network", "A link failed.")
 
     def two_attempts_within_a_round():
         it.log(0, "<2>\n")

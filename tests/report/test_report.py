@@ -28,17 +28,17 @@ def browser(cannot_run):
 
 @pytest.fixture
 def write(tmp_path):
-    def write(*scripts):
-        done = CliRunner().invoke(report, [str(script.run.path) for script in scripts], catch_exceptions=False)
+    def write(*writers):
+        done = CliRunner().invoke(report, [str(writer.run.path) for writer in writers], catch_exceptions=False)
         assert done.exit_code == 0, done.output
         return tmp_path / "report.html"
 
     return write
 
 
-def restate(script, **values):
+def restate(writer, **values):
     """Past the spec's own checks."""
-    frozen = script.run.submission(script.submission)
+    frozen = writer.run.submission(writer.submission)
     frozen.write("spec", frozen.read("spec") | values)
 
 
@@ -53,10 +53,10 @@ def hover(page, chart, trace):
 
 @pytest.mark.slow
 def test_the_page_shows_the_whole_story_also_in_a_narrow_window(tmp_path, write, browser):
-    script = eventful(tmp_path / "run", 400)
-    script.record("fell_back", detail="The change failed.")
-    script.record("comet", tail_km=7)
-    with opened(browser, write(script), width=390) as page:
+    writer = eventful(tmp_path / "run", 400)
+    writer.record("fell_back", detail="The change failed.")
+    writer.record("comet", tail_km=7)
+    with opened(browser, write(writer), width=390) as page:
         assert page.evaluate("document.documentElement.scrollWidth") == 390
         assert page.locator("figure:has(.scatterlayer path.js-line)").count() == 8
         assert {trace["name"] for trace in drawn(page, "validation_loss")} == {*SETS, "Weighted mean"}
@@ -97,18 +97,18 @@ def test_runs_overlay_by_step_or_by_tokens_and_a_queued_one_may_be_among_them(tm
 @pytest.mark.slow
 @pytest.mark.parametrize("runs", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_markup_stays_text(tmp_path, write, browser, runs):
-    script = Script(tmp_path / "<i>&amp;")
-    restate(script, name=MARKUP, env={MARKUP: "1", "NCCL_DEBUG_FILE": MARKUP})
-    script.job()
-    script.start()
+    writer = Script(tmp_path / "<i>&amp;")
+    restate(writer, name=MARKUP, env={MARKUP: "1", "NCCL_DEBUG_FILE": MARKUP})
+    writer.job()
+    writer.start()
     losses = {MARKUP: 2, "other": 3}
-    line = {"step": 1, "attempt": 1, "loss": 3, "validation_loss": 2, "validation_losses": losses, "time": script.now}
-    script.run.metrics.append(line)
-    script.setback("hang", MARKUP, [MARKUP])
-    script.record("submitted", user=MARKUP, changes=[MARKUP])
-    script.record(MARKUP, **{MARKUP: MARKUP})
+    line = {"step": 1, "attempt": 1, "loss": 3, "validation_loss": 2, "validation_losses": losses, "time": writer.now}
+    writer.run.metrics.append(line)
+    writer.fail("hang", MARKUP, [MARKUP])
+    writer.record("submitted", user=MARKUP, changes=[MARKUP])
+    writer.record(MARKUP, **{MARKUP: MARKUP})
     others = [eventful(tmp_path / "other", 40, jobs=1)][: runs - 1]
-    with opened(browser, write(script.end(), *others)) as page:
+    with opened(browser, write(writer.end(), *others)) as page:
         assert page.title().startswith(MARKUP)
         assert page.locator("h1 > span").first.inner_text() == MARKUP
         for place in (".nodes", ".events", ".provenance", ".spec", "#set"):
@@ -122,16 +122,16 @@ def test_markup_stays_text(tmp_path, write, browser, runs):
 
 
 def test_no_secret_of_any_submission_is_in_the_file(tmp_path, write):
-    script = Script(tmp_path / "run", "env.HF_TOKEN=first-s3cret", "env.NCCL_IB_HCA=visible-value")
-    script.job()
-    script.start()
-    script.setback("config", "Its log ends: 401 for first-s3cret")
-    script.record("ended", state="failed", cause="config", detail="Refused: first-s3cret")
+    writer = Script(tmp_path / "run", "env.HF_TOKEN=first-s3cret", "env.NCCL_IB_HCA=visible-value")
+    writer.job()
+    writer.start()
+    writer.fail("config", "Its log ends: 401 for first-s3cret")
+    writer.record("ended", state="failed", cause="config", detail="Refused: first-s3cret")
     later = ("env.DB_PASSWORD=s3", "job.setup=[export MY_API_KEY=s3cret]", "env.NCCL_IB_HCA=visible-value")
     changes = ["env.HF_TOKEN: first-s3cret -> unset", "env.DB_PASSWORD: unset -> s3"]
-    script.submit(*later, "notify.command=curl https://chat.invalid/hooks/s3cret", changes=changes)
-    script.record("ended", state="stopped", cause=None, detail=None)
-    text = write(script, eventful(tmp_path / "other", 40, jobs=1)).read_text().split("<script>")[0]
+    writer.submit(*later, "notify.command=curl https://chat.invalid/hooks/s3cret", changes=changes)
+    writer.record("ended", state="stopped", cause=None, detail=None)
+    text = write(writer, eventful(tmp_path / "other", 40, jobs=1)).read_text().split("<script>")[0]
     assert not [words for words in ("s3cret", "; s3", ">s3<") if words in text]
     assert "visible-value" in text
     assert f"env.DB_PASSWORD: {MASK}" in text
@@ -145,12 +145,12 @@ def test_the_report_and_wandbs_config_mask_the_same(tmp_path, write):
         "checkpoint.after_export": "upload s3cret",
         "job.setup": "unlock s3cret",
     }
-    script = Script(tmp_path / "run")
+    writer = Script(tmp_path / "run")
     changes = [f"{key}: unset -> {value}" for key, value in secrets.items()]
     plain = ("env.NCCL_DEBUG=visible-value", "checkpoint.export=true")
-    script.submit(*map("=".join, secrets.items()), *plain, changes=changes)
-    script.record("ended", state="failed", cause="config", detail="Refused: me:s3cret-one")
-    for text in (write(script).read_text(), json.dumps(masked_config(script.spec, None))):
+    writer.submit(*map("=".join, secrets.items()), *plain, changes=changes)
+    writer.record("ended", state="failed", cause="config", detail="Refused: me:s3cret-one")
+    for text in (write(writer).read_text(), json.dumps(masked_config(writer.spec, None))):
         assert ("s3cret" in text, "visible-value" in text) == (False, True)
 
 
@@ -188,26 +188,26 @@ def test_what_only_sounds_like_a_secret_is_not():
 
 
 def test_odd_values_and_a_purged_submission_leave_the_rest_readable(tmp_path, write):
-    script = eventful(tmp_path / "run", 200)
-    shutil.rmtree(script.run.submission(1).path)
+    writer = eventful(tmp_path / "run", 200)
+    shutil.rmtree(writer.run.submission(1).path)
     for step, loss in enumerate([None, math.nan, math.inf, "high", 1.5], 201):
-        script.run.metrics.append({"step": step, "attempt": 9, "loss": loss, "validation_losses": {"web": loss}})
-    for journal in (script.run.metrics, script.run.events):
+        writer.run.metrics.append({"step": step, "attempt": 9, "loss": loss, "validation_losses": {"web": loss}})
+    for journal in (writer.run.metrics, writer.run.events):
         with journal.path.open("ab") as file:
             file.write(b'\0\0\xff\n[1]\n{"a": 1}\n{"step": 206, "lo')
-    (loss,) = figures(write(script))["curves"][0]["data"]
+    (loss,) = figures(write(writer))["curves"][0]["data"]
     assert (loss["x"], loss["y"][-1]) == ([*range(1, 201), 205], 1.5)
 
 
 @pytest.mark.slow
 @pytest.mark.long
 def test_a_million_steps_take_under_ten_megabytes_and_show_a_one_step_spike(tmp_path, write, browser):
-    script = Script(tmp_path / "run")
-    with script.run.metrics.path.open("w") as file:
+    writer = Script(tmp_path / "run")
+    with writer.run.metrics.path.open("w") as file:
         losses = ((step, 9 if step == 654_321 else 2 + step % 97 / 1000) for step in range(1, 1_000_001))
         file.writelines(f'{{"step": {step}, "attempt": 1, "loss": {loss:.3f}}}\n' for step, loss in losses)
-    script.record("ended", state="finished", cause=None, detail=None)
-    path = write(script)
+    writer.record("ended", state="finished", cause=None, detail=None)
+    path = write(writer)
     assert path.stat().st_size < 10e6
     with opened(browser, path) as page:
         extremes = drawn(page, "loss")[0]
@@ -220,20 +220,20 @@ def test_a_million_steps_take_under_ten_megabytes_and_show_a_one_step_spike(tmp_
 @pytest.mark.long
 def test_many_long_runs_with_many_failures_stay_under_ten_megabytes(tmp_path, write):
     first = eventful(tmp_path / "0", 32_000, jobs=400)
-    scripts = [first, *(Script(tmp_path / str(number)) for number in range(1, 8))]
-    for script in scripts[1:]:
-        shutil.copytree(first.run.path, script.run.path, dirs_exist_ok=True)
-    assert write(*scripts).stat().st_size < 10e6
+    writers = [first, *(Script(tmp_path / str(number)) for number in range(1, 8))]
+    for writer in writers[1:]:
+        shutil.copytree(first.run.path, writer.run.path, dirs_exist_ok=True)
+    assert write(*writers).stat().st_size < 10e6
 
 
 @pytest.mark.slow
 def test_the_command_prints_the_ledger_as_json(tmp_path):
-    script = eventful(tmp_path / "runs/mine", 200)
+    writer = eventful(tmp_path / "runs/mine", 200)
     found = staffel_json("report", "mine", "--output", "mine.html")
     path = tmp_path / "mine.html"
     assert (found["output"], found["bytes"]) == (str(path), path.stat().st_size)
     assert found["runs"][0]["training_share"] == pytest.approx(
-        script.truth["training"] / script.truth.total(), abs=1e-3
+        writer.truth["training"] / writer.truth.total(), abs=1e-3
     )
 
 

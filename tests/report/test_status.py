@@ -1,4 +1,4 @@
-"""`staffel status`, on real runs and on long invented ones."""
+"""`staffel status`, on real runs and on long synthetic ones."""
 
 import dataclasses
 import json
@@ -22,7 +22,7 @@ from staffel.workloads.registry import WORKLOADS
 
 
 @pytest.fixture
-def invent(lab, tmp_path, monkeypatch):
+def make_run(lab, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", path_with_squeue(tmp_path))
     return lambda name="big", **changes: Invented(lab, tmp_path / name, **changes)
 
@@ -43,8 +43,8 @@ def test_a_real_run_shows_its_own_figures(lab):
     assert command("status", run.path, "--check") == ""
 
 
-def test_the_finish_follows_from_the_pace_with_and_without_breaks(invent):
-    it = invent(ago=3 * DAY, train__steps=10_000).start_job(3 * DAY).train(range(1, 1001), ago=30_000)
+def test_the_finish_follows_from_the_pace_with_and_without_breaks(make_run):
+    it = make_run(ago=3 * DAY, train__steps=10_000).start_job(3 * DAY).train(range(1, 1001), ago=30_000)
     it.start_job(11_000, "3").train(range(1001, 2001))
     found = status()
     assert (found["phase"], found["tokens_per_second"], found["mfu"]) == ("training", 76.8, 0.4321)
@@ -54,14 +54,14 @@ def test_the_finish_follows_from_the_pace_with_and_without_breaks(invent):
     assert "in 22 h, if it keeps this pace with no break" in command("status", "big")
 
 
-def test_the_tokens_to_come_follow_the_ramp(invent):
+def test_the_tokens_to_come_follow_the_ramp(make_run):
     # Ten steps of 12 samples, and then 24.
-    invent(train__steps=30, train__batch_ramp={"start": 12, "increment": 12, "tokens": 10 * 12 * 32})
+    make_run(train__steps=30, train__batch_ramp={"start": 12, "increment": 12, "tokens": 10 * 12 * 32})
     assert status()["total_tokens"] == (10 * 12 + 20 * 24) * 32
 
 
-def test_while_a_change_waits_the_run_is_shown_as_it_trains(invent):
-    it = invent().start_job(DAY).train(range(1, 31))
+def test_while_a_change_waits_the_run_is_shown_as_it_trains(make_run):
+    it = make_run().start_job(DAY).train(range(1, 31))
     it.save(10)
     it.submit(0)
     it.submission.write("takeover", {"how": "in-job", "follows": 1, "job_id": "1", "job_submission": 1})
@@ -78,8 +78,8 @@ def test_while_a_change_waits_the_run_is_shown_as_it_trains(invent):
     assert command("status", "--check") == ""
 
 
-def test_a_queued_run_says_why_it_waits_and_finishes_from_its_expected_start(invent):
-    it = invent(train__steps=1100).start_job(DAY).train(range(1, 101), ago=HOUR)
+def test_a_queued_run_says_why_it_waits_and_finishes_from_its_expected_start(make_run):
+    it = make_run(train__steps=1100).start_job(DAY).train(range(1, 101), ago=HOUR)
     it.save(100, ago=HOUR)
     it.submit(600)
     it.record(600, "queued", job_id="7", after=[])
@@ -111,8 +111,8 @@ def test_a_wait_in_vain_is_told_from_a_long_one(reason, is_stuck):
     assert explain_pending(Job("1", "PENDING", reason)).is_stuck == is_stuck
 
 
-def test_the_curve_spans_the_run_without_abandoned_steps_at_a_cost_that_does_not_grow(invent):
-    it = invent().start_job(DAY).train(range(1, 10_001), loss=lambda step: 9 if step > 5000 else 5 - step / 10_000)
+def test_the_curve_spans_the_run_without_abandoned_steps_at_a_cost_that_does_not_grow(make_run):
+    it = make_run().start_job(DAY).train(range(1, 10_001), loss=lambda step: 9 if step > 5000 else 5 - step / 10_000)
     it.start_attempt(HOUR)
     it.train(range(5001, 20_901), loss=lambda step: 5 - step / 10_000)
     with it.run.metrics.path.open("a") as file:
@@ -128,8 +128,8 @@ def test_the_curve_spans_the_run_without_abandoned_steps_at_a_cost_that_does_not
     assert re.search("##.*%.*__", command("status", "big", charset="latin-1"))
 
 
-def test_a_run_that_goes_far_back_shows_that_steps_loss(invent):
-    it = invent().start_job(DAY).train(range(1, 3001), loss=float)
+def test_a_run_that_goes_far_back_shows_that_steps_loss(make_run):
+    it = make_run().start_job(DAY).train(range(1, 3001), loss=float)
     it.save(1500)
     it.end(0, "stopped")
     it.submit(0)
@@ -138,8 +138,8 @@ def test_a_run_that_goes_far_back_shows_that_steps_loss(invent):
     assert found["loss_curve"][-1][0] <= 1500
 
 
-def test_a_branch_without_metrics_stands_at_its_checkpoint(invent):
-    invent().save(4000)
+def test_a_branch_without_metrics_stands_at_its_checkpoint(make_run):
+    make_run().save(4000)
     found = status()
     assert (found["step"], found["tokens"], found["loss"], found["loss_curve"]) == (
         4000,
@@ -150,11 +150,11 @@ def test_a_branch_without_metrics_stands_at_its_checkpoint(invent):
     assert "step 4,000, " in command("status", "big")
 
 
-def test_the_last_failure_outlasts_time_limits_and_submissions(invent):
-    it = invent().start_job(DAY).train(range(1, 51), ago=5 * HOUR)
-    it.setback(5 * HOUR, "hardware", "Xid 79 on n1.", step=50)
+def test_the_last_failure_outlasts_time_limits_and_submissions(make_run):
+    it = make_run().start_job(DAY).train(range(1, 51), ago=5 * HOUR)
+    it.fail(5 * HOUR, "hardware", "Xid 79 on n1.", step=50)
     it.record(5 * HOUR, "excluded", hosts=["n1"], reason="")
-    it.setback(4 * HOUR, "time-limit", "The job reached its time limit.")
+    it.fail(4 * HOUR, "time-limit", "The job reached its time limit.")
     it.end(4 * HOUR, "stopped")
     it.submit(HOUR, user="grace")
     text = command("status", "big")
@@ -162,8 +162,8 @@ def test_the_last_failure_outlasts_time_limits_and_submissions(invent):
     assert re.search(r"Excluded +n1\n +Submitted .* by grace", text)
 
 
-def test_many_warnings_take_few_lines_and_no_text_steers_the_terminal(invent):
-    it = invent(name="big").start_job(DAY)
+def test_many_warnings_take_few_lines_and_no_text_steers_the_terminal(make_run):
+    it = make_run(name="big").start_job(DAY)
     it.submit(DAY, name="evil\x1b]0;title\x07\nname")
     for number in range(300):
         it.record(600, "warning", message=f"Kind {'x' * (number % 10)} \x1b[2J\x9b stood still for {number} seconds.")
@@ -173,10 +173,10 @@ def test_many_warnings_take_few_lines_and_no_text_steers_the_terminal(invent):
     assert len(status()["warnings"]) == 300
 
 
-def test_the_table_has_live_runs_first_and_bears_a_damaged_one(invent, tmp_path):
-    invent("old").start_job(DAY).train(range(1, 11), ago=HOUR).end(HOUR, "failed", "memory", "Out of memory.")
-    invent("live").start_job(DAY, "5").train(range(1, 2001))
-    (invent("damaged").submission.path / "spec.json").write_text("{")
+def test_the_table_has_live_runs_first_and_bears_a_damaged_one(make_run, tmp_path):
+    make_run("old").start_job(DAY).train(range(1, 11), ago=HOUR).end(HOUR, "failed", "memory", "Out of memory.")
+    make_run("live").start_job(DAY, "5").train(range(1, 2001))
+    (make_run("damaged").submission.path / "spec.json").write_text("{")
     warning, header, live, old = command("status").splitlines()
     assert "spec.json is damaged" in warning
     assert live.split()[:7] == ["live", "running", "2,000/100,000", "2.0%", "2.1789", "77", "43.2%"]
@@ -184,8 +184,8 @@ def test_the_table_has_live_runs_first_and_bears_a_damaged_one(invent, tmp_path)
     assert len((tmp_path / "asked").read_text().splitlines()) == 1
 
 
-def test_watching_shows_each_change_and_asks_slurm_only_when_jobs_change(invent, tmp_path, monkeypatch):
-    it = invent().start_job(DAY)
+def test_watching_shows_each_change_and_asks_slurm_only_when_jobs_change(make_run, tmp_path, monkeypatch):
+    it = make_run().start_job(DAY)
     story = [lambda step=step: it.train([step]) for step in range(1, 9)]
     story += [lambda: it.start_job(0, "2", successor="3"), lambda: it.end(0, "finished")]
     monkeypatch.setattr(status_watch, "time", mock.Mock(wraps=time, sleep=lambda _: story.pop(0)()))
@@ -195,8 +195,8 @@ def test_watching_shows_each_change_and_asks_slurm_only_when_jobs_change(invent,
 
 
 @pytest.mark.slow
-def test_watching_on_a_terminal_redraws_in_place(invent):
-    it = invent().start_job(DAY).train(range(1, 10))
+def test_watching_on_a_terminal_redraws_in_place(make_run):
+    it = make_run().start_job(DAY).train(range(1, 10))
     terminal, its_other_end = os.openpty()
     arguments = [STAFFEL, "status", "big", "--watch"]
     with subprocess.Popen(arguments, stdout=its_other_end, env=os.environ | {"TERM": "xterm"}) as process:
@@ -211,8 +211,8 @@ def test_watching_on_a_terminal_redraws_in_place(invent):
     assert (process.returncode, b"\x1b[1A\x1b[2K" in shown) == (0, True)
 
 
-def test_looking_at_a_run_writes_nothing(invent):
-    it = invent().start_job(DAY).train(range(1, 10))
+def test_looking_at_a_run_writes_nothing(make_run):
+    it = make_run().start_job(DAY).train(range(1, 10))
     it.save(5)
     it.log(0, "step 9\n")
 
@@ -252,8 +252,8 @@ def test_a_journal_that_is_parsed_once_still_shows_all_that_happens_to_it(tmp_pa
 
 
 @pytest.mark.parametrize("is_registered", [False, True])
-def test_a_run_with_only_the_launchers_half_of_a_spec_shows_what_is_known(invent, monkeypatch, is_registered):
-    run = invent().start_job(60)
+def test_a_run_with_only_the_launchers_half_of_a_spec_shows_what_is_known(make_run, monkeypatch, is_registered):
+    run = make_run().start_job(60)
     submission = run.run.last_submission()
     launch = dataclasses.asdict(submission.launch_spec()) | {"workload": {"name": "counter"}}
     submission.write("spec", launch)

@@ -273,7 +273,7 @@ def test_the_specs_env_can_disable_wandb(written, server):
 
 
 @pytest.fixture
-def invented(lab, tmp_path, monkeypatch):
+def synthetic_run(lab, tmp_path, monkeypatch):
     """It trains, and uploads nothing."""
     monkeypatch.setenv("PATH", path_with_squeue(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "disabled")
@@ -282,47 +282,47 @@ def invented(lab, tmp_path, monkeypatch):
     return it
 
 
-def test_what_sync_writes_outside_a_shared_run_is_not_its_groups_to_change(invented, tmp_path):
-    invented.run.path.chmod(0o2770)
+def test_what_sync_writes_outside_a_shared_run_is_not_its_groups_to_change(synthetic_run, tmp_path):
+    synthetic_run.run.path.chmod(0o2770)
     before = os.umask(0o022)
     try:
-        sync(invented.run.path)
+        sync(synthetic_run.run.path)
     finally:
         os.umask(before)
     paths = [path for name in ("tb", "tape") for path in (tmp_path / name, *(tmp_path / name).rglob("*"))]
     assert not [path for path in paths if path.stat().st_mode & stat.S_IWGRP]
 
 
-def test_a_run_that_one_may_only_read_still_gives_tensorboards_files(invented, monkeypatch, tmp_path):
+def test_a_run_that_one_may_only_read_still_gives_tensorboards_files(synthetic_run, monkeypatch, tmp_path):
     # Root may write anywhere.
     monkeypatch.setattr(os, "access", lambda path, mode, **_: not (mode & os.W_OK and "big" in Path(path).parts))
-    before = {path: path.stat().st_mtime_ns for path in invented.run.path.rglob("*")}
-    assert "may not write" in sync(invented.run.path, status=2)["error"]
-    assert len(board(sync(invented.run.path, "--tensorboard", "mine")["tensorboard"]["dir"])) == 10
-    assert {path: path.stat().st_mtime_ns for path in invented.run.path.rglob("*")} == before
+    before = {path: path.stat().st_mtime_ns for path in synthetic_run.run.path.rglob("*")}
+    assert "may not write" in sync(synthetic_run.run.path, status=2)["error"]
+    assert len(board(sync(synthetic_run.run.path, "--tensorboard", "mine")["tensorboard"]["dir"])) == 10
+    assert {path: path.stat().st_mtime_ns for path in synthetic_run.run.path.rglob("*")} == before
     assert not (tmp_path / "tape").exists()
 
 
-def test_status_shows_where_the_run_was_last_uploaded_to(invented):
+def test_status_shows_where_the_run_was_last_uploaded_to(synthetic_run):
     for project in ("old", "new"):
-        invented.run.record("uploading", url=f"https://wandb.invalid/{project}")
+        synthetic_run.run.record("uploading", url=f"https://wandb.invalid/{project}")
     assert "W&B         https://wandb.invalid/new\n" in command("status", "big")
 
 
-def test_a_follower_takes_up_a_change(invented, monkeypatch, tmp_path):
+def test_a_follower_takes_up_a_change(synthetic_run, monkeypatch, tmp_path):
     def change():
-        invented.submit(0, tensorboard__dir=str(tmp_path / "tb2"), checkpoint__archive=str(tmp_path / "tape2"))
-        invented.start_job(0, "3").train(range(11, 21)).save(20)
+        synthetic_run.submit(0, tensorboard__dir=str(tmp_path / "tb2"), checkpoint__archive=str(tmp_path / "tape2"))
+        synthetic_run.start_job(0, "3").train(range(11, 21)).save(20)
 
     def end():
         assert len(board(*(tmp_path / "tb2").iterdir())) == 20
         assert (tmp_path / "tape2/big/checkpoints/step_0000020").exists()
-        invented.end(0, "finished")
+        synthetic_run.end(0, "finished")
 
     between_looks = [end, change]
     clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: between_looks.pop()())
     monkeypatch.setattr(sync_module, "time", clock)
-    found = sync(invented.run.path, "--follow")
+    found = sync(synthetic_run.run.path, "--follow")
     assert (found["archive"], found["copied_steps"]) == (str(tmp_path / "tape2/big"), [10, 20])
 
 
@@ -481,14 +481,16 @@ def test_on_slurm_a_job_feeds_tensorboard_and_an_unreachable_server_gives_one_wa
         cannot_run("needs root and Slurm")
     # On a node's own loopback, nothing listens at the server's port.
     with Cluster(tmp_path / "cluster").started() as cluster:
-        scene = Scene(cluster, lab, tmp_path)
-        scene.submit("wandb=lm", "tensorboard=tb", "env.WANDB_INIT_TIMEOUT=2", "job.nodes=1", "job.hang_timeout=60s")
-        scene.await_training()
-        faults.kill_rank(scene, 0)
-        scene.plant("pause_seconds", 0)
-        assert scene.await_end()["state"] == "finished"
+        cluster_run = Scene(cluster, lab, tmp_path)
+        cluster_run.submit(
+            "wandb=lm", "tensorboard=tb", "env.WANDB_INIT_TIMEOUT=2", "job.nodes=1", "job.hang_timeout=60s"
+        )
+        cluster_run.await_training()
+        faults.kill_rank(cluster_run, 0)
+        cluster_run.plant("pause_seconds", 0)
+        assert cluster_run.await_end()["state"] == "finished"
         wait_for(lambda: not cluster.jobs())
-    assert [loss for _, loss in board(*(tmp_path / "tb").iterdir())] == pytest.approx(series(scene.run))
-    (warning,) = warnings_of(scene.run)
+    assert [loss for _, loss in board(*(tmp_path / "tb").iterdir())] == pytest.approx(series(cluster_run.run))
+    (warning,) = warnings_of(cluster_run.run)
     assert "127.0.0.1" in warning
-    assert not holders(scene.run.path)
+    assert not holders(cluster_run.run.path)

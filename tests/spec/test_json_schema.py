@@ -14,7 +14,7 @@ from staffel.errors import InputError
 from staffel.spec.findings import Findings
 from staffel.spec.loading import layers
 from staffel.spec.loading.load import load_spec
-from staffel.spec.validation.megatron_fields import check_megatron
+from staffel.spec.validation.megatron_fields import check_megatron_needs, check_megatron_values
 
 SPECS = [*(CONFIGS / f"{name}.yaml" for name in layers.bundled_specs()), *CONFIGS.glob("models/*.yaml")]
 
@@ -32,7 +32,8 @@ def is_loaded(text):
     Path("mine.yaml").write_text(f"extends: tiny\nsite.profile: testcluster\n{text}\n")
     findings = Findings(dry_run=True)
     try:
-        check_megatron(load_spec(Path("mine.yaml").absolute(), [], findings)[0], findings)
+        check_megatron_values(spec := load_spec(Path("mine.yaml").absolute(), [], findings)[0], findings)
+        check_megatron_needs(spec, findings)
     except InputError:
         return False
     return not findings.errors

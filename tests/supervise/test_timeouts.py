@@ -1,6 +1,7 @@
 from support import ROOT
 
 from staffel.plan.checkpoint_cost import expected_save_seconds
+from staffel.run.events import Saved
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
 from staffel.supervise.attempt.timeouts import Timeouts
@@ -19,8 +20,8 @@ def test_a_large_jobs_silent_start_is_no_hang_and_a_stuck_step_is_one_within_min
 
 def test_timeouts_follow_what_was_measured():
     assert teuken().seconds(["step"], 600) > 3000
-    assert teuken(saves=[{"seconds": 900}]).seconds(["save"], 5) > 2700
-    assert teuken(saves=[{"seconds": 900}]).seconds(["step"], 5) < 600
+    assert teuken(saves=[Saved(step=1, permanent=False, bytes=1, seconds=900)]).seconds(["save"], 5) > 2700
+    assert teuken(saves=[Saved(step=1, permanent=False, bytes=1, seconds=900)]).seconds(["step"], 5) < 600
     assert teuken(start_seconds=100).seconds(["start"], 5) < teuken().seconds(["start"], 5)
 
 

@@ -23,8 +23,8 @@ def in_own_process(function, *arguments):
 
 
 class ForkedRanks:
-    def __init__(self, sabotage, attempt, _command, environment, ranks):
-        arguments = [(attempt, environment, rank, sabotage) for rank in range(ranks)]
+    def __init__(self, rank_fault, attempt, _command, environment, ranks):
+        arguments = [(attempt, environment, rank, rank_fault) for rank in range(ranks)]
         self._processes = [_CONTEXT.Process(target=_rank, args=each) for each in arguments]
         for process in self._processes:
             process.start()
@@ -47,7 +47,7 @@ class ForkedRanks:
             process.join()
 
 
-def _rank(attempt, environment, rank, sabotage):
+def _rank(attempt, environment, rank, rank_fault):
     import torch
 
     from staffel.train.__main__ import main
@@ -59,8 +59,8 @@ def _rank(attempt, environment, rank, sabotage):
     log = os.open(attempt.run.rank_log(attempt.number, rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    if sabotage:
-        sabotage()
+    if rank_fault:
+        rank_fault()
     status = main(str(attempt.submission.path))
     sys.stdout.flush()
     os._exit(status)

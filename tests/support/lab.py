@@ -65,18 +65,18 @@ class Lab:
         assert not proposal.already
         return proposal.submission.claimed()
 
-    def train(self, *overrides, ends="finished", sabotage=None):
-        return self.supervise(self.freeze(self.spec, f"run_dir={self.new_run_dir()}", *overrides), ends, sabotage)
+    def train(self, *overrides, ends="finished", rank_fault=None):
+        return self.supervise(self.freeze(self.spec, f"run_dir={self.new_run_dir()}", *overrides), ends, rank_fault)
 
-    def check(self, *overrides, sabotage=None):
+    def check(self, *overrides, rank_fault=None):
         overrides = (f"run_dir={self.new_run_dir()}", *overrides)
         shrunk = trial_overrides(load_spec(self.spec, overrides, Findings())[0], 2)
         submission = self.freeze(self.spec, *overrides, *shrunk, check={"nodes": 1, "refusal": None})
-        self.supervise(submission, "finished", sabotage)
+        self.supervise(submission, "finished", rank_fault)
         return submission
 
-    def resume(self, run, *overrides, ends="finished", sabotage=None, **consent):
-        return self.supervise(self.freeze(run.path, *overrides, **consent), ends, sabotage)
+    def resume(self, run, *overrides, ends="finished", rank_fault=None, **consent):
+        return self.supervise(self.freeze(run.path, *overrides, **consent), ends, rank_fault)
 
     def reference(self, *overrides):
         """An undisturbed run that tests share, and must not change."""
@@ -84,8 +84,8 @@ class Lab:
             self._references[overrides] = self.train(*overrides)
         return self._references[overrides]
 
-    def supervise(self, submission, ends="finished", sabotage=None):
-        forked = mock.patch.object(interface, "ChildProcesses", partial(ForkedRanks, sabotage))
+    def supervise(self, submission, ends="finished", rank_fault=None):
+        forked = mock.patch.object(interface, "ChildProcesses", partial(ForkedRanks, rank_fault))
         with forked, mock.patch.object(signal, "signal"):
             supervisor.supervise(submission, [], {})
         run = submission.run

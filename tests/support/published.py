@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from staffel.plan.estimate.gpus import FittedConstants
-from staffel.plan.estimate.hardware import Machine, find_machine
+from staffel.plan.estimate.hardware import FittedConstants, Machine, find_machine
 from staffel.plan.estimate.step_time import step_time, tied_exchange
 from staffel.spec.schema.launch import Job
 from staffel.spec.schema.site import Node, Site

@@ -34,7 +34,7 @@ class Script:
     def record(self, event, **fields):
         self.run.events.append({"time": round(self.now, 3), "event": event, "submission": self.submission, **fields})
 
-    def of_attempt(self, event, **fields):
+    def record_from_ranks(self, event, **fields):
         """Record an event as the ranks do, whose clock is `skew_seconds` ahead."""
         self.record(event, **{"attempt": self.attempt, "time": round(self.now + self.skew_seconds, 3), **fields})
 
@@ -65,10 +65,10 @@ class Script:
         """Start an attempt from the last checkpoint."""
         self.attempt, self.step, self._pause = self.attempt + 1, self.saved_step, 0.0
         self.record("attempt", attempt=self.attempt, job_id=self.job_id)
-        self.of_attempt("image", path="/images/staffel.sif", fingerprint="9f86d081884c7d65")
+        self.record_from_ranks("image", path="/images/staffel.sif", fingerprint="9f86d081884c7d65")
         self.spend("start_up", seconds)
-        self.of_attempt("versions", versions={"python": "3.12.3", "torch": "2.9.0", "megatron-core": "0.16.1"})
-        self.of_attempt("resumed" if self.step else "initialised", step=self.step)
+        self.record_from_ranks("versions", versions={"python": "3.12.3", "torch": "2.9.0", "megatron-core": "0.16.1"})
+        self.record_from_ranks("resumed" if self.step else "initialised", step=self.step)
 
     def train(self, steps, seconds=2.0, *, cause="training", save_every=1000, validate_every=1000):
         with self.run.metrics.path.open("a") as file:
@@ -92,33 +92,31 @@ class Script:
     def save(self, blocked_seconds=8):
         self.spend("saves", blocked_seconds)
         self._pause, self.saved_step = self._pause + blocked_seconds, self.step
-        self.of_attempt("saved", step=self.step, blocked_seconds=blocked_seconds, seconds=blocked_seconds)
+        self.record_from_ranks("saved", step=self.step, blocked_seconds=blocked_seconds, seconds=blocked_seconds)
 
-    def setback(self, cause, detail, culprits=(), **fields):
+    def fail(self, cause, detail, culprits=(), **fields):
         facts = {"job_id": self.job_id, "attempt": self.attempt, "step": self.step, "saved_step": self.saved_step}
         more = {"is_rollback": False, "retry": "yes", "ranks": [], "proven": False}
         self.record("setback", **facts | more | fields, cause=cause, detail=detail, culprits=list(culprits))
 
     def hang(self, seconds=300, host="jwb0017"):
         self.spend("hangs", seconds)
-        self.setback(
-            "hang", f"No rank made progress for {seconds} seconds. The wait was for rank 65 on {host}.", [host]
-        )
+        self.fail("hang", f"No rank made progress for {seconds} seconds. The wait was for rank 65 on {host}.", [host])
 
     def crash(self, seconds=60, host="jwb0042"):
         self.spend("failures", seconds)
-        self.setback("hardware", f"Node {host} went silent.", [host])
+        self.fail("hardware", f"Node {host} went silent.", [host])
         self.record("excluded", hosts=[host], reason=f"Node {host} went silent.")
 
     def leave(self, ending):
         """Save, and end the attempt with the event `ending`."""
         self.save(40)
-        self.of_attempt(ending, step=self.step)
+        self.record_from_ranks(ending, step=self.step)
         self.spend("shut_down", 15)
 
     def hand_over(self):
         self.leave("paused")
-        self.setback("time-limit", "The job reached its time limit.")
+        self.fail("time-limit", "The job reached its time limit.")
         self.record("handed_over", job_id=self.job_id)
 
     def end(self, state="finished"):
@@ -167,7 +165,7 @@ def eventful(path, steps, *overrides, jobs=5, spikes=(), **options):
             (history.hang if job % 3 else history.crash)(host=f"jwb{17 + 25 * job % 100:04}")
             history.start()
         else:
-            history.of_attempt("slow", ranks=[122], hosts=["jwb0031"], slowdown=1.11)
+            history.record_from_ranks("slow", ranks=[122], hosts=["jwb0031"], slowdown=1.11)
             cadence["seconds"] *= 1.1
         history.train((steps if job == jobs - 1 else share * (job + 1)) - history.step, **cadence)
         cadence["seconds"] = 2.7

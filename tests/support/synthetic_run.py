@@ -96,7 +96,7 @@ class Invented:
             self.record(ago, "saved", attempt=self.attempt, step=step, bytes=size, seconds=20.0)
         return path
 
-    def setback(self, ago, cause, detail, step=0, ranks=()):
+    def fail(self, ago, cause, detail, step=0, ranks=()):
         verdict = {"cause": cause, "detail": detail, "retry": "yes", "culprits": [], "ranks": ranks, "proven": False}
         place = {"job_id": self.job_id, "attempt": self.attempt, "step": step}
         self.record(ago, "setback", **place, saved_step=None, is_rollback=False, **verdict)

@@ -24,7 +24,7 @@ def initial_weights(lab):
 @pytest.mark.parametrize("tied", [True, False])
 def test_one_rank_follows_llama_from_the_same_weights(lab, initial_weights, tmp_path, tied, record_property):
     overrides = (*MODEL, f"model.tied={tied}")
-    run = lab.train(*overrides, sabotage=partial(rank_faults.record_samples, tmp_path / "samples"))
+    run = lab.train(*overrides, rank_fault=partial(rank_faults.record_samples, tmp_path / "samples"))
     batches = torch.from_numpy(np.fromfile(tmp_path / "samples", np.int64)).view(10, BATCH, SEQ + 1)
 
     model = as_llama(initial_weights(*overrides), tied)

@@ -33,7 +33,7 @@ def test_a_sound_pipeline_passes(lab):
 @slow
 @pytest.mark.parametrize("step", [2, 4])
 def test_a_resume_that_loses_the_optimizers_state_fails(lab, step):
-    found = results(checkup(lab.check(sabotage=partial(rank_faults.forget_moments, step))))
+    found = results(checkup(lab.check(rank_fault=partial(rank_faults.forget_moments, step))))
     assert (found["save"], found["resume"]) == ("pass", "fail")
 
 
@@ -41,7 +41,7 @@ def test_a_resume_that_loses_the_optimizers_state_fails(lab, step):
 @pytest.mark.parametrize(("factor", "result"), [(1.0, "pass"), (1.05, "fail")])
 def test_kernels_that_give_other_losses_fail(lab, factor, result):
     with mock.patch.object(MegatronWorkload, "self_test_tasks", return_value=["replay", "compare_kernels"]):
-        submission = lab.check(sabotage=partial(rank_faults.scale_compared_losses, factor))
+        submission = lab.check(rank_fault=partial(rank_faults.scale_compared_losses, factor))
     path = submission.run.events.path
     path.write_text(path.read_text().replace('"kernels": "torch"', '"kernels": "transformer_engine"'))
     assert results(checkup(submission))["kernels"] == result
@@ -49,7 +49,7 @@ def test_kernels_that_give_other_losses_fail(lab, factor, result):
 
 @slow
 def test_a_fall_back_to_tcp_ends_the_training_at_once(lab):
-    run = lab.train(*layout(2), "job.retries=2", sabotage=rank_faults.expect_fast_network, ends="failed")
+    run = lab.train(*layout(2), "job.retries=2", rank_fault=rank_faults.expect_fast_network, ends="failed")
     assert (run.last_attempt(), run.metrics.read()) == (1, [])
     assert "fell back to TCP" in run.events.read()[-1]["detail"]
 

@@ -69,7 +69,7 @@ def test_a_run_whose_checkpoints_were_purged_does_not_start_again(lab, finished)
 
 
 def test_a_kill_in_the_middle_of_a_save_leaves_no_checkpoint_and_no_litter(lab):
-    run = lab.train(*TWO, *LONGER, sabotage=partial(rank_faults.kill_before_commit, 10), ends="failed")
+    run = lab.train(*TWO, *LONGER, rank_fault=partial(rank_faults.kill_before_commit, 10), ends="failed")
     assert steps(run) == [5]
     assert list(run.checkpoints.glob(".attempt-*-1/step_0000010/*.distcp"))
     assert series(lab.resume(run)) == series(lab.reference(*TWO, *LONGER))
@@ -77,7 +77,7 @@ def test_a_kill_in_the_middle_of_a_save_leaves_no_checkpoint_and_no_litter(lab):
 
 
 def test_training_goes_on_during_a_save_and_does_not_leak_into_it(lab):
-    run = lab.train(*TWO, *LONGER, sabotage=partial(rank_faults.slow_writes, 2.0))
+    run = lab.train(*TWO, *LONGER, rank_fault=partial(rank_faults.slow_writes, 2.0))
     sixth_step = next(line for line in run.metrics.read() if line["step"] == 6)
     assert sixth_step["time"] < events(run, "saved")[0]["time"]
     assert series(lab.resume(run, from_step=5)) == series(lab.reference(*TWO, *LONGER))
@@ -85,12 +85,14 @@ def test_training_goes_on_during_a_save_and_does_not_leak_into_it(lab):
 
 @pytest.mark.long
 def test_a_write_that_fails_briefly_is_tried_again(lab):
-    run = lab.train(*TWO, *LONGER, sabotage=partial(rank_faults.failing_writes, 5, 2))
+    run = lab.train(*TWO, *LONGER, rank_fault=partial(rank_faults.failing_writes, 5, 2))
     assert series(lab.resume(run, from_step=5)) == series(lab.reference(*TWO, *LONGER))
 
 
 def test_a_full_disk_is_a_storage_fault_and_prunes_nothing(lab):
-    run = lab.train(*TWO, "checkpoint.keep_last=1", sabotage=partial(rank_faults.failing_writes, 10, 99), ends="failed")
+    run = lab.train(
+        *TWO, "checkpoint.keep_last=1", rank_fault=partial(rank_faults.failing_writes, 10, 99), ends="failed"
+    )
     assert read_status(run).cause == "storage"
     assert "No space left on device" in read_status(run).detail
     assert steps(run) == [5]
@@ -98,13 +100,13 @@ def test_a_full_disk_is_a_storage_fault_and_prunes_nothing(lab):
 
 def test_training_goes_on_while_the_metrics_cannot_be_written_and_no_commit_overtakes_them(lab):
     faults = (partial(rank_faults.stall_metrics, 2, 10), partial(rank_faults.kill_after_commit, 5))
-    run = lab.train(*TWO, *LONGER, sabotage=partial(rank_faults.several, *faults), ends="failed")
+    run = lab.train(*TWO, *LONGER, rank_fault=partial(rank_faults.several, *faults), ends="failed")
     assert steps(run) == [5]
     assert [line["step"] for line in run.metrics.read()][:5] == [1, 2, 3, 4, 5]
 
 
 def test_all_of_a_saves_stall_is_counted(lab):
-    run = lab.train("train.steps=3", "checkpoint.every_steps=1", sabotage=partial(rank_faults.slow_writes, 1.0))
+    run = lab.train("train.steps=3", "checkpoint.every_steps=1", rank_fault=partial(rank_faults.slow_writes, 1.0))
     first, waited_for_first, last = events(run, "saved")
     assert first["blocked_seconds"] < first["seconds"] - 0.5
     assert waited_for_first["blocked_seconds"] > 0.5
@@ -112,7 +114,7 @@ def test_all_of_a_saves_stall_is_counted(lab):
 
 
 def test_an_attempt_that_lost_the_lease_commits_nothing(lab):
-    run = lab.train(sabotage=partial(rank_faults.lose_lease_while_saving, 10), ends="left")
+    run = lab.train(rank_fault=partial(rank_faults.lose_lease_while_saving, 10), ends="left")
     assert steps(run) == [5]
     assert "Attempt 2 has taken over" in run.rank_log(1, 0).read_text()
 
@@ -127,7 +129,7 @@ def test_pruning_keeps_the_newest_and_the_permanent(lab):
 @pytest.mark.long
 def test_saves_can_go_by_the_clock(lab):
     run = lab.train(
-        "checkpoint.every_steps=0", "checkpoint.every=1s", sabotage=partial(rank_faults.pause_during, 3, 1.1)
+        "checkpoint.every_steps=0", "checkpoint.every=1s", rank_fault=partial(rank_faults.pause_during, 3, 1.1)
     )
     assert 3 in steps(run)
 
@@ -135,7 +137,7 @@ def test_saves_can_go_by_the_clock(lab):
 def test_shards_that_changed_while_the_job_waited_are_refused(lab, tmp_path):
     shutil.copytree(lab.root / "code", tmp_path / "code")
     run = lab.train(
-        f"data.sets=[{tmp_path}/code]", sabotage=partial(rank_faults.reverse, tmp_path / "code/b.bin"), ends="failed"
+        f"data.sets=[{tmp_path}/code]", rank_fault=partial(rank_faults.reverse, tmp_path / "code/b.bin"), ends="failed"
     )
     assert "b.bin is gone, or has changed since the submit" in read_status(run).detail
 
@@ -153,7 +155,7 @@ def test_saving_and_loading_move_no_optimizer_state_between_ranks_and_no_rank_ta
     from support.probes import note_checkpoint_traffic
 
     ranks, note = layout(4, pipeline=2), partial(note_checkpoint_traffic, tmp_path)
-    run = lab.resume(lab.train(*ranks, sabotage=note), "train.steps=11", *layout(4, pipeline=1), sabotage=note)
+    run = lab.resume(lab.train(*ranks, rank_fault=note), "train.steps=11", *layout(4, pipeline=1), rank_fault=note)
     weights_bytes = events(run, "saved")[0]["bytes"] / 4
     for rank in range(4):
         first_save, second_save, load, _ = Journal(tmp_path / f"{rank}.jsonl").read()

@@ -36,7 +36,7 @@ def examples(lab, options):
 
 
 def recorded(lab, path, *options):
-    run = lab.train(*options, sabotage=partial(rank_faults.record_samples, path))
+    run = lab.train(*options, rank_fault=partial(rank_faults.record_samples, path))
     return run, np.fromfile(path, np.int64).reshape(-1, SEQ + 1)
 
 

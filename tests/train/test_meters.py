@@ -45,7 +45,7 @@ def test_energy_is_read_by_uuid_from_a_stand_in_for_nvml(tmp_path, monkeypatch, 
 
 @pytest.mark.slow
 def test_a_delay_shows_in_the_part_of_the_step_where_it_was(lab):
-    run = lab.train(*layout(1), "train.steps=3", sabotage=partial(rank_faults.slow_parts, 0.2, 0.3, 0.4))
+    run = lab.train(*layout(1), "train.steps=3", rank_fault=partial(rank_faults.slow_parts, 0.2, 0.3, 0.4))
     line = run.metrics.read()[-1]
     # There are two forward passes.
     for part, planted in zip(PARTS, (0.2, 0.6, 0, 0, 0.4), strict=True):
@@ -60,7 +60,7 @@ def test_a_delay_shows_in_the_part_of_the_step_where_it_was(lab):
 def test_energy_is_the_ranks_sum_and_memory_their_most_and_a_broken_meter_only_leaves_a_gap(lab):
     submission = lab.freeze(lab.spec, f"run_dir={lab.new_run_dir()}", *layout(2))
     submission.write("gpu", {"name": "slow", "tflops": 0.001})
-    run = lab.supervise(submission, sabotage=partial(rank_faults.pretend_meters, 4))
+    run = lab.supervise(submission, rank_fault=partial(rank_faults.pretend_meters, 4))
     assert series(run, "energy_joules") == [3, 3, 3, None, None, 3, 3, 3, 3, 3]
     assert set(series(run, "peak_memory_gib")) == {2}
     # Four layers' matrices and causal attention, and the padded output layer.

@@ -19,7 +19,7 @@ NAN = float("nan")
 @slow
 def test_a_non_finite_step_reaches_neither_the_weights_nor_a_checkpoint(lab, tmp_path):
     faults = (partial(bad_batch, 9 * BATCH, NAN), partial(rank_faults.watch_weights, tmp_path / "finite"))
-    run = lab.train("job.retries=2", sabotage=partial(several, *faults), ends="failed")
+    run = lab.train("job.retries=2", rank_fault=partial(several, *faults), ends="failed")
     assert (tmp_path / "finite").read_text() == "True"
     status = read_status(run)
     assert (status.cause, status.step, status.checkpoint_step, status.attempt) == ("numerics", 9, 5, 2)
@@ -27,19 +27,19 @@ def test_a_non_finite_step_reaches_neither_the_weights_nor_a_checkpoint(lab, tmp
 
 @slow
 def test_a_non_finite_step_that_does_not_come_again_leaves_no_trace(lab):
-    run = lab.train(*layout(2), "job.retries=2", sabotage=partial(only, bad_batch, 7 * BATCH, NAN, rank=1))
+    run = lab.train(*layout(2), "job.retries=2", rank_fault=partial(only, bad_batch, 7 * BATCH, NAN, rank=1))
     assert series(run) == series(lab.reference(*layout(2)))
 
 
 @slow
 @pytest.mark.parametrize("weight", [3.0, NAN], ids=["spike", "not-finite"])
 def test_a_rollback_skips_the_offending_batches_and_says_so(lab, tmp_path, weight):
-    lab.train(*ROLLING, "train.steps=23", sabotage=partial(rank_faults.record_samples, tmp_path / "all"))
+    lab.train(*ROLLING, "train.steps=23", rank_fault=partial(rank_faults.record_samples, tmp_path / "all"))
     faults = (
         partial(bad_batch, 16 * BATCH, weight),
         partial(only, rank_faults.record_samples, tmp_path / "2", attempt=2),
     )
-    run = lab.train(*ROLLING, sabotage=partial(several, *faults))
+    run = lab.train(*ROLLING, rank_fault=partial(several, *faults))
 
     (rollback,) = events(run, "rollback")
     assert (rollback["step"], rollback["to_step"], rollback["skipped"]) == (17, 10, [14 * BATCH, 17 * BATCH])
@@ -55,7 +55,9 @@ def test_a_rollback_skips_the_offending_batches_and_says_so(lab, tmp_path, weigh
 
 @slow
 def test_rollbacks_that_do_not_help_end_the_run(lab):
-    run = lab.train(*ROLLING, "spikes.max_rollbacks=1", sabotage=partial(rank_faults.poison_weights, 7), ends="failed")
+    run = lab.train(
+        *ROLLING, "spikes.max_rollbacks=1", rank_fault=partial(rank_faults.poison_weights, 7), ends="failed"
+    )
     assert "2 rollbacks led to no new checkpoint" in read_status(run).detail
 
 

@@ -25,7 +25,7 @@ def ranges(path):
 @pytest.mark.slow
 def test_a_slow_trace_holds_the_chosen_steps_and_changes_nothing_else(lab):
     chosen = ("profile.tool=torch", "profile.steps=3-4", "profile.ranks=1", "job.hang_timeout=1s")
-    run = lab.train(*TWO, *chosen, sabotage=partial(rank_faults.slow_profiler, 3))
+    run = lab.train(*TWO, *chosen, rank_fault=partial(rank_faults.slow_profiler, 3))
     (trace,) = run.attempt_path(1).glob("*profile*")
     assert trace.name == "profile-1.json.gz"
     assert [name for name in ranges(trace) if name.startswith("step")] == ["step 3", "step 4"]
@@ -38,13 +38,13 @@ def test_a_slow_trace_holds_the_chosen_steps_and_changes_nothing_else(lab):
 @pytest.mark.slow
 def test_a_stop_within_the_traced_steps_leaves_their_trace(lab):
     chosen = ("profile.tool=torch", "profile.steps=2-9")
-    run = lab.train(*chosen, sabotage=partial(rank_faults.stop_during, 2), ends="stopped")
+    run = lab.train(*chosen, rank_fault=partial(rank_faults.stop_during, 2), ends="stopped")
     assert "step 2" in ranges(run.trace(1, 0, "torch"))
 
 
 @pytest.mark.slow
 def test_running_out_of_memory_leaves_a_snapshot_and_keeps_its_diagnosis(lab):
-    run = lab.train(sabotage=partial(rank_faults.run_out_of_gpu_memory, 2), ends="failed")
+    run = lab.train(rank_fault=partial(rank_faults.run_out_of_gpu_memory, 2), ends="failed")
     assert read_status(run).cause == "memory"
     assert "segments" in pickle.loads((run.attempt_path(1) / "memory-0.pickle").read_bytes())
 

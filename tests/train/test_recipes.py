@@ -53,7 +53,7 @@ def whole(lab, tmp_path_factory):
         # No window comes twice in these.
         write_token_file(str(lab.root / f"noise{seed}"), np.random.default_rng(seed).integers(60, size=(90, 100)), 119)
     path = tmp_path_factory.mktemp("whole") / "samples"
-    run = lab.train(*RECIPE, sabotage=partial(recording, path))
+    run = lab.train(*RECIPE, rank_fault=partial(recording, path))
     return run, turns_read(run, path)
 
 
@@ -98,7 +98,7 @@ def test_other_phases_another_batch_and_a_cool_down_repeat_and_lose_nothing(lab,
         f"train.tokens={200 * SEQ}",
         "optim={decay_start: 7, schedule: 1-sqrt, min_lr: 0}",
     )
-    lab.resume(copy, *changes, from_step=6, accept_changes=True, sabotage=partial(recording, tmp_path / "samples"))
+    lab.resume(copy, *changes, from_step=6, accept_changes=True, rank_fault=partial(recording, tmp_path / "samples"))
     turns = whole[1][:64] + turns_read(copy, tmp_path / "samples")
     assert series(copy, "global_batch")[6:] == [32] * 5
     assert of_set(turns, "code") == list(range(40 + 120))
@@ -110,7 +110,7 @@ def test_other_phases_another_batch_and_a_cool_down_repeat_and_lose_nothing(lab,
 
 def test_a_rollback_across_a_phase_border_skips_just_those_batches(lab, whole, tmp_path):
     faults = partial(recording, tmp_path / "samples", partial(rank_faults.bad_batch, 48, float("nan")))
-    run = lab.train(*RECIPE, "spikes={rollback: true, skip_steps: 3}", "train.steps=6", sabotage=faults)
+    run = lab.train(*RECIPE, "spikes={rollback: true, skip_steps: 3}", "train.steps=6", rank_fault=faults)
     (rollback,) = events(run, "rollback")
     assert (rollback["to_step"], rollback["skipped"]) == (3, [24, 64])
     assert series(run, "global_batch") == SIZES[:6]

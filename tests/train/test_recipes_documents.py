@@ -32,7 +32,7 @@ def options(lab):
 @pytest.fixture(scope="module")
 def one_rank(lab, options, tmp_path_factory):
     path = tmp_path_factory.mktemp("documents") / "samples"
-    run = lab.train(*options, sabotage=partial(rank_faults.record_samples, path))
+    run = lab.train(*options, rank_fault=partial(rank_faults.record_samples, path))
     return run, torch.from_numpy(np.fromfile(path, np.int64)).view(3, BATCH, SEQ + 1)
 
 
@@ -84,7 +84,7 @@ def test_a_documents_losses_do_not_depend_on_its_neighbours(one_rank, llama):
     ],
 )
 def test_documents_masks_and_z_loss_do_not_depend_on_the_layout(lab, options, one_rank, overrides, fault):
-    run = lab.train(*options, *overrides, "checkpoint.keep_every=0", sabotage=fault)
+    run = lab.train(*options, *overrides, "checkpoint.keep_every=0", rank_fault=fault)
     for field in ("loss", "z_loss", "validation_loss", "grad_norm"):
         assert series(run, field) == pytest.approx(series(one_rank[0], field), abs=1e-5, rel=1e-5)
 
@@ -128,7 +128,7 @@ def test_qk_norm_biases_and_a_stretched_rope_give_the_losses_of_transformers(lab
         "model.rope_scaling.original_seq=40",
     )
     short = ("train.steps=2", "optim={warmup_steps: 0, lr: 0.05}", "checkpoint.keep_every=1")
-    run = lab.train(*MODEL, *model, *short, sabotage=partial(rank_faults.record_samples, tmp_path / "samples"))
+    run = lab.train(*MODEL, *model, *short, rank_fault=partial(rank_faults.record_samples, tmp_path / "samples"))
     ours = read_weights(run.checkpoints / "step_0000001")
     llama = as_llama(ours, tied=True)
     rope |= {"rope_type": "llama3", "rope_theta": 500.0, "original_max_position_embeddings": 40}

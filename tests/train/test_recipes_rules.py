@@ -24,7 +24,7 @@ from staffel.submit.proposal import propose
 from staffel.submit.summary.overview import cautions, summary
 from staffel.train.loop import TrainingLoop
 from staffel.train.progress import Progress
-from staffel.workloads.megatron.carried_over import inherit
+from staffel.workloads.megatron.step_checks import inherit
 
 RAMP = "train.batch_ramp.start=256 train.batch_ramp.increment=256 train.batch_ramp.tokens=100B"
 

@@ -46,7 +46,7 @@ def assert_follows(run, reference):
 )
 def test_resume_after_sigkill_gives_identical_losses_with_dropout(lab, overrides):
     overrides = (*TWENTY, "model.dropout=0.1", *overrides)
-    run = lab.train(*overrides, sabotage=KILL_AT_TEN, ends="failed")
+    run = lab.train(*overrides, rank_fault=KILL_AT_TEN, ends="failed")
     assert steps(run) == [10]
     lab.resume(run)
     assert_resumed_at(run, 10)
@@ -60,7 +60,7 @@ def test_resume_after_sigkill_gives_identical_losses_with_dropout(lab, overrides
 @slow
 def test_resume_after_a_stop_gives_identical_losses(lab):
     overrides = (*TWENTY, "model.dropout=0.1", *layout(2))
-    run = lab.train(*overrides, sabotage=partial(rank_faults.stop_during, 7), ends="stopped")
+    run = lab.train(*overrides, rank_fault=partial(rank_faults.stop_during, 7), ends="stopped")
     assert steps(run) == [7]
     assert series(lab.resume(run)) == series(lab.reference(*overrides))
 
@@ -71,7 +71,7 @@ def test_fp16_resumes_with_its_loss_scale_and_its_count_of_skipped_updates(lab):
     overrides += ("train.global_batch=1", "train.micro_batch=1", "model.norm_eps=1e-10")
     reference = lab.reference(*overrides)
     assert None in series(reference, "grad_norm")[:10]
-    run = lab.resume(lab.train(*overrides, sabotage=KILL_AT_TEN, ends="failed"))
+    run = lab.resume(lab.train(*overrides, rank_fault=KILL_AT_TEN, ends="failed"))
     assert series(run, "grad_norm") == series(reference, "grad_norm")
     assert series(run) == series(reference)
 
@@ -88,7 +88,7 @@ def test_fp16_resumes_with_its_loss_scale_and_its_count_of_skipped_updates(lab):
     ],
 )
 def test_a_routine_checkpoint_resumes_in_another_layout_as_it_is(lab, before, after, record_property):
-    run = lab.train(*TWENTY, *before, sabotage=KILL_AT_TEN, ends="failed")
+    run = lab.train(*TWENTY, *before, rank_fault=KILL_AT_TEN, ends="failed")
     saved = committed.newest(run)
     lab.resume(run, *after)
     record_property("largest_gap", largest_gap(series(run), series(lab.reference(*TWENTY))))
@@ -101,9 +101,9 @@ def test_a_routine_checkpoint_resumes_in_another_layout_as_it_is(lab, before, af
 def test_buckets_that_are_padded_for_nccl_train_save_and_load_alike(lab):
     """This model is so small that the padding leaves two of three replicas with no slice at all."""
     faults = partial(rank_faults.several, rank_faults.pad_buckets_as_on_gpus, KILL_AT_TEN)
-    run = lab.train(*TWENTY, *layout(6, pipeline=2), sabotage=faults, ends="failed")
+    run = lab.train(*TWENTY, *layout(6, pipeline=2), rank_fault=faults, ends="failed")
     assert sum(name.startswith("__") for name in committed.newest(run).manifest.files) == 2
-    lab.resume(run, *layout(2, pipeline=1), sabotage=rank_faults.pad_buckets_as_on_gpus)
+    lab.resume(run, *layout(2, pipeline=1), rank_fault=rank_faults.pad_buckets_as_on_gpus)
     assert_follows(run, lab.reference(*TWENTY))
 
 
@@ -117,7 +117,7 @@ def test_a_lengthened_run_keeps_its_data_order_and_its_rates(lab):
 
 @slow
 def test_accepted_changes_beat_what_the_checkpoint_was_trained_with(lab):
-    stopped = lab.train(*TWENTY, sabotage=STOP_AT_TEN, ends="stopped")
+    stopped = lab.train(*TWENTY, rank_fault=STOP_AT_TEN, ends="stopped")
     for change in ("optim.lr=1e-3", "optim.betas=[0.5,0.6]", "optim.weight_decay=5", "train.precision=bf16"):
         copy = Run(shutil.copytree(stopped.path, lab.new_run_dir(), symlinks=True))
         changed = series(lab.resume(copy, change, "train.steps=12", accept_changes=True))
@@ -133,9 +133,9 @@ def test_each_window_comes_once_an_epoch_across_shards_and_changes_of_weights_an
     record = partial(rank_faults.record_samples, tmp_path / "samples")
     data = (f"data.root={tmp_path}", "data.sets=[{name: a, path: a, weight: 1}, {name: b, path: b, weight: 1}]")
     shape = ("model.vocab=2000", "model.seq=8", "train.global_batch=6", "validation.split=0", "train.steps=7")
-    run = lab.train(*data, *shape, "train.micro_batch=2", sabotage=record)
+    run = lab.train(*data, *shape, "train.micro_batch=2", rank_fault=record)
     lab.resume(
-        run, "data.sets.a.weight=5", "train.global_batch=8", "train.steps=32", accept_changes=True, sabotage=record
+        run, "data.sets.a.weight=5", "train.global_batch=8", "train.steps=32", accept_changes=True, rank_fault=record
     )
 
     samples = np.fromfile(tmp_path / "samples", np.int64).reshape(-1, 9)
@@ -157,7 +157,7 @@ def test_the_bytes_read_on_resume_do_not_grow_with_the_ranks_that_load(lab, reco
     model = ("model.hidden=256", "model.ffn=768", "model.seq=4", "validation.every_steps=0")
     read = {}
     for ranks in (1, 4):
-        run = lab.train(*TWENTY, *model, sabotage=KILL_AT_TEN, ends="failed")
+        run = lab.train(*TWENTY, *model, rank_fault=KILL_AT_TEN, ends="failed")
         read[ranks] = events(lab.resume(run, "train.steps=11", *layout(ranks)), "resumed")[0]["read_bytes"]
     size = events(run, "saved")[0]["bytes"]
     record_property("bytes", {"checkpoint": size, **read})

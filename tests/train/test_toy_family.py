@@ -73,8 +73,8 @@ def forget_the_layer():
 def _registered(lab, monkeypatch):
     """Register the family here, and in each rank that the lab starts."""
 
-    def supervise(submission, ends="finished", sabotage=None, original=lab.supervise):
-        return original(submission, ends, partial(register, sabotage))
+    def supervise(submission, ends="finished", rank_fault=None, original=lab.supervise):
+        return original(submission, ends, partial(register, rank_fault))
 
     monkeypatch.setattr(lab, "supervise", supervise)
     with mock.patch.dict(registry.FAMILIES):
@@ -145,5 +145,5 @@ def test_its_export_computes_the_trainers_logits_and_imports_as_the_same_family(
 
 @pytest.mark.slow
 def test_a_layer_that_lacks_a_described_weight_does_not_train(lab):
-    run = lab.train(TOY, *SHORT, sabotage=forget_the_layer, ends="failed")
+    run = lab.train(TOY, *SHORT, rank_fault=forget_the_layer, ends="failed")
     assert "describes decoder.layers.gain as (4, 48)" in run.rank_log(1, 0).read_text()

@@ -77,7 +77,7 @@ def test_an_unknown_optimizer_is_refused_with_the_known_ones(lab):
 )
 def test_it_follows_its_rule_and_resumes_bit_for_bit_and_in_another_layout(lab, name, state_of_a_norm):
     settings = (f"optim.name={name}", *SHORT)
-    undisturbed = lab.train(*settings, sabotage=register)
+    undisturbed = lab.train(*settings, rank_fault=register)
     before, after = (TorchDist(committed.checkpoint_path(undisturbed, step)) for step in (1, 2))
     kinds = [{key.split(".")[2] for key in after.shapes if key.endswith(f".{weight}")} for weight in (MATRIX, NORM)]
     assert kinds == [{"param", "velocity"}, {"param", *state_of_a_norm}]
@@ -86,9 +86,9 @@ def test_it_follows_its_rule_and_resumes_bit_for_bit_and_in_another_layout(lab, 
     assert np.abs(moved_by).max() > 1e-5 and np.allclose(moved_by, 0.1 / 2 * velocity, atol=1e-7)
     assert not np.array_equal(before.read(NORM, None, range(48)), after.read(NORM, None, range(48)))
 
-    same, other = (lab.train(*settings, "train.steps=2", sabotage=register) for _ in range(2))
-    assert losses(lab.resume(same, "train.steps=4", sabotage=register)) == losses(undisturbed)
+    same, other = (lab.train(*settings, "train.steps=2", rank_fault=register) for _ in range(2))
+    assert losses(lab.resume(same, "train.steps=4", rank_fault=register)) == losses(undisturbed)
     with pytest.raises(InputError, match=r"optim\.name"):
         lab.freeze(other.path, "train.steps=4", "optim.name=adamw")
-    moved = lab.resume(other, "train.steps=4", *layout(4, tensor=2), sabotage=register)
+    moved = lab.resume(other, "train.steps=4", *layout(4, tensor=2), rank_fault=register)
     assert losses(moved) == pytest.approx(losses(undisturbed), abs=1e-5)

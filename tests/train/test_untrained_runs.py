@@ -26,14 +26,14 @@ def only_document_ends():
 
 
 def test_a_run_whose_every_update_overflowed_fails(lab):
-    run = lab.train("train.precision=fp16", "train.steps=3", sabotage=overflow_always, ends="failed")
+    run = lab.train("train.precision=fp16", "train.steps=3", rank_fault=overflow_always, ends="failed")
     assert events(run, "ended")[-1]["cause"] == "numerics"
     assert "fp16 overflowed" in events(run, "ended")[-1]["detail"]
 
 
 def test_a_run_in_which_no_token_counts_fails_also_across_a_stop_and_when_it_is_submitted_again(lab):
     stop = partial(rank_faults.stop_during, 2)
-    run = lab.train(*only_document_ends(), "train.steps=3", sabotage=stop, ends="stopped")
+    run = lab.train(*only_document_ends(), "train.steps=3", rank_fault=stop, ends="stopped")
     for _ in range(2):
         lab.resume(run, ends="failed")
         assert "no token has a loss weight" in events(run, "ended")[-1]["detail"]

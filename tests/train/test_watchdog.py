@@ -21,7 +21,7 @@ TWO = layout(2)
     ids=["tp2", "pp2-dp2"],
 )
 def test_the_rank_that_the_others_wait_for_is_named_and_restarted(lab, ranks, culprit):
-    run = lab.train(*ranks, *WATCHED, sabotage=partial(only, rank_faults.pause_during, 8, 600, rank=culprit))
+    run = lab.train(*ranks, *WATCHED, rank_fault=partial(only, rank_faults.pause_during, 8, 600, rank=culprit))
     (setback,) = events(run, "setback")
     assert (setback["cause"], setback["ranks"], setback["step"]) == ("hang", [culprit], 7)
     assert "rank_faults.py" in setback["detail"]
@@ -31,7 +31,7 @@ def test_the_rank_that_the_others_wait_for_is_named_and_restarted(lab, ranks, cu
 
 
 def test_a_save_may_take_longer_than_a_step_may(lab):
-    run = lab.train(*WATCHED, "train.steps=2", "job.hang_timeout=1s", sabotage=partial(rank_faults.slow_writes, 2.6))
+    run = lab.train(*WATCHED, "train.steps=2", "job.hang_timeout=1s", rank_fault=partial(rank_faults.slow_writes, 2.6))
     assert events(run, "setback") == []
 
 
@@ -41,19 +41,19 @@ def test_a_finished_run_that_hangs_in_its_teardown_has_finished(lab):
         "train.steps=2",
         "job.hang_timeout=1s",
         "site.network.silence=1s",
-        sabotage=rank_faults.hang_in_teardown,
+        rank_fault=rank_faults.hang_in_teardown,
     )
     assert (run.last_attempt(), events(run, "setback")) == (1, [])
 
 
 def test_term_makes_all_ranks_save_so_that_no_step_is_repeated(lab):
-    run = lab.train(*TWO, *WATCHED, sabotage=partial(only, rank_faults.term_during, 7, rank=1))
+    run = lab.train(*TWO, *WATCHED, rank_fault=partial(only, rank_faults.term_during, 7, rank=1))
     assert events(run, "resumed")[0]["step"] == 7
     assert [line["loss"] for line in run.metrics.read()] == series(lab.reference(*TWO))
 
 
 def test_at_the_deadline_the_ranks_leave_a_checkpoint(lab):
-    run = lab.train(*TWO, *WATCHED, sabotage=partial(only, rank_faults.deadline_after, 7, rank=0), ends="stopped")
+    run = lab.train(*TWO, *WATCHED, rank_fault=partial(only, rank_faults.deadline_after, 7, rank=0), ends="stopped")
     assert (read_status(run).cause, read_status(run).step) == ("time-limit", 7)
     assert [save["step"] for save in events(run, "saved")] == [5, 7]
 
@@ -69,7 +69,7 @@ def test_at_the_deadline_the_ranks_leave_a_checkpoint(lab):
 )
 def test_a_hopeless_run_stops_and_the_person_is_told(lab, error, cause, attempts, said):
     tell = 'notify.command=echo "$STAFFEL_STATE $STAFFEL_CAUSE $STAFFEL_STEP" >> told'
-    run = lab.train(*WATCHED, tell, sabotage=partial(rank_faults.raise_during, 7, error), ends="failed")
+    run = lab.train(*WATCHED, tell, rank_fault=partial(rank_faults.raise_during, 7, error), ends="failed")
     assert (read_status(run).cause, read_status(run).attempt) == (cause, attempts)
     assert said in read_status(run).detail
     assert (run.path / "told").read_text() == f"failed {cause} 6\n"
@@ -82,12 +82,12 @@ def test_a_command_that_fails_does_not_fail_the_finished_run(lab):
 
 
 def test_a_persistently_slow_rank_is_named(lab):
-    run = lab.train(*TWO, sabotage=partial(rank_faults.slow_forward_passes, 0.15))
+    run = lab.train(*TWO, rank_fault=partial(rank_faults.slow_forward_passes, 0.15))
     assert [event["ranks"] for event in events(run, "slow")] == [[1]]
 
 
 def test_a_device_that_is_slow_at_the_start_is_named_and_still_used(lab):
-    run = lab.train(*TWO, *WATCHED, sabotage=partial(only, rank_faults.slow_matrix_products, rank=1))
+    run = lab.train(*TWO, *WATCHED, rank_fault=partial(only, rank_faults.slow_matrix_products, rank=1))
     assert "is slow: its matrix product takes" in read_status(run).warnings[0]
     assert run.last_attempt() == 1
 
@@ -96,5 +96,5 @@ def test_a_device_that_is_slow_at_the_start_is_named_and_still_used(lab):
     ("fault", "cause"), [(rank_faults.wrong_matrix_products, "hardware"), (rank_faults.wrong_sums, "network")]
 )
 def test_a_device_or_a_network_that_computes_wrongly_never_trains(lab, fault, cause):
-    run = lab.train(*TWO, sabotage=partial(only, fault, rank=1), ends="failed")
+    run = lab.train(*TWO, rank_fault=partial(only, fault, rank=1), ends="failed")
     assert (read_status(run).cause, run.metrics.read()) == (cause, [])

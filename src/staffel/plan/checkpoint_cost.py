@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from staffel.models.parameters import (
     optimizer_state_bytes,
@@ -40,10 +39,10 @@ class CheckpointSpace:
     load_host_gib: float
 
 
-def expected_save_seconds(spec: Spec, saves: Sequence[Saved | Any]) -> float:  # OLD API: pass Saved events
+def expected_save_seconds(spec: Spec, saves: Sequence[Saved]) -> float:
     """Return how long a save takes: as the slowest of the last three, or else by a cautious guess."""
     if saves:
-        return max(save.seconds if isinstance(save, Saved) else save["seconds"] for save in saves[-3:])
+        return max(save.seconds for save in saves[-3:])
     bytes_per_second = min(_NODE_BYTES_PER_SECOND * spec.job.nodes, _MOST_BYTES_PER_SECOND)
     return 1 + (_WEIGHT_BYTES * trained_parameters(spec) + optimizer_state_bytes(spec)) / bytes_per_second
 

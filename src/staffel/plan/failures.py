@@ -4,7 +4,6 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from staffel.plan.checkpoint_cost import expected_blocked_seconds, expected_save_seconds
 from staffel.run.events import Saved
@@ -50,9 +49,9 @@ def best_interval_seconds(spec: Spec, blocked_seconds: float, written_seconds: f
     return max(min(best, _LONGEST_INTERVAL), _SHORTEST_INTERVAL, written_seconds)
 
 
-def measured_interval_seconds(spec: Spec, saves: Sequence[Saved | Any]) -> float:  # OLD API: pass Saved events
+def measured_interval_seconds(spec: Spec, saves: Sequence[Saved]) -> float:
     """Return the interval for `checkpoint.every: auto`, by the run's last saves where it has any."""
-    blocked = [save.blocked_seconds if isinstance(save, Saved) else save["blocked_seconds"] for save in saves[-3:]]
+    blocked = [save.blocked_seconds for save in saves[-3:]]
     blocked_seconds = statistics.median_low(blocked) if blocked else expected_blocked_seconds(spec)
     return best_interval_seconds(spec, blocked_seconds, expected_save_seconds(spec, saves))
 

@@ -19,11 +19,6 @@ def table() -> dict[str, Any]:
     return yaml.load((CONFIGS / "megatron_fields.yaml").read_bytes(), FAST_YAML_LOADER)
 
 
-def check_megatron(spec: Spec, findings: Findings) -> None:  # OLD API: only tests use it. Call both checks.
-    check_megatron_values(spec, findings)
-    check_megatron_needs(spec, findings)
-
-
 def check_megatron_values(spec: Spec, findings: Findings) -> None:
     """Check each field's name and value."""
     for name, value in spec.megatron.items():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from staffel.plan.checkpoint_cost import host_memory_fault
 from staffel.plan.forecast import Plan, plan_if_gpu_known
-from staffel.plan.search.validity import lacks_transformer_engine, with_kernels
+from staffel.plan.search.layouts import lacks_transformer_engine, with_kernels
 from staffel.run import events
 from staffel.run.directory import Submission
 from staffel.spec.changes import Change
@@ -26,23 +26,23 @@ def plan_for(spec: Spec) -> Plan | None:
     return plan and dataclasses.replace(plan, is_auto=True)
 
 
-def check_host_memory(spec: Spec, findings: Findings, *, is_vouched: bool) -> None:
-    """Refuse a spec whose checkpoints do not fit into a node's memory. With `is_vouched`, only warn."""
+def check_host_memory(spec: Spec, findings: Findings, *, only_warn: bool) -> None:
+    """Refuse a spec whose checkpoints do not fit into a node's memory. With `only_warn`, only warn."""
     keys = ("job.nodes", "job.ranks_per_node", "site.node.memory_gib")
-    if (fault := host_memory_fault(spec)) and is_vouched:
+    if (fault := host_memory_fault(spec)) and only_warn:
         findings.warn(keys, fault)
     elif fault:
         findings.error(keys, f"{fault} If you know better, add --assume-fits.")
 
 
-def check_fit(plan: Plan, findings: Findings, *, is_vouched: bool) -> None:
-    """Refuse a plan that does not fit into a GPU's memory, and name layouts that do. With `is_vouched`, only warn."""
+def check_fit(plan: Plan, findings: Findings, *, only_warn: bool) -> None:
+    """Refuse a plan that does not fit into a GPU's memory, and name layouts that do. With `only_warn`, only warn."""
     if plan.fits:
         return
     gpu = plan.machine.gpu
     text = f"by the plan, a rank needs {plan.needed_gib:.1f} GiB, and the {gpu.name} has {gpu.memory_gib:.1f}."
     keys = ("parallel", "train.micro_batch", "job.nodes", "model")
-    if is_vouched:
+    if only_warn:
         return findings.warn(keys, text)
     found = advice(plan, if_too_many=["another layout, perhaps, but there are too many layouts to search"])
     layouts = "".join(f"\n  {line}" for line in found or ["no layout that this site can run"])
@@ -60,8 +60,7 @@ def has_fitted(last: Submission | None, changes: Sequence[Change]) -> bool:
 def advice(plan: Plan | None, *, ran_out: bool = False, if_too_many: Sequence[str] = ()) -> list[str]:
     """Return overrides with which the spec fits, or `if_too_many` if there are too many layouts to search."""
     # The search has imports of its own, which a spec that fits does not need.
-    from staffel.plan.search.ranking import TooManyLayoutsError
-    from staffel.plan.search.remedies import remedies
+    from staffel.plan.search.ranking import TooManyLayoutsError, remedies
 
     try:
         return [str(remedy) for remedy in remedies(plan, ran_out=ran_out)] if plan else []

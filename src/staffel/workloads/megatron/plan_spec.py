@@ -9,8 +9,8 @@ from staffel.convert.init_from import inherited_keys
 from staffel.data.tokenfile import TokenFile, find_prefixes
 from staffel.errors import InputError, StaffelError
 from staffel.models.training_rules import check_all_but_layout, check_layout
-from staffel.plan.estimate.gpus import Gpu, catalogue, find_gpu, matching_gpus
-from staffel.plan.search.validity import HYPOTHETICAL_SITE, layout_faults
+from staffel.plan.estimate.hardware import Gpu, catalogue, find_gpu, matching_gpus
+from staffel.plan.search.layouts import HYPOTHETICAL_SITE, layout_faults
 from staffel.run import registry
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings, closest_match, join_with_or

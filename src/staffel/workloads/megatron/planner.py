@@ -30,7 +30,6 @@ from staffel.storage.copier import ProgressCallback
 from staffel.storage.run_transfer import copy_generated_data
 from staffel.system import permissions
 from staffel.workloads.megatron import lora_needs, memory_fit, staging_plan, step_checks
-from staffel.workloads.megatron.carried_over import inherit
 from staffel.workloads.megatron.data import token_files
 from staffel.workloads.megatron.data.blend_changes import (
     blend_changes,
@@ -42,6 +41,7 @@ from staffel.workloads.megatron.data.held_out import Split
 from staffel.workloads.megatron.init_from.parent_checkpoint import Lineage, Origin
 from staffel.workloads.megatron.job_facts import job_facts
 from staffel.workloads.megatron.rank_program import check_profiler, rank_program
+from staffel.workloads.megatron.step_checks import inherit
 from staffel.workloads.megatron.summary import TrainingSummary
 from staffel.workloads.megatron.tokens.vocabulary import check_vocabulary
 from staffel.workloads.planner import UsedPath, WorkloadPlanner
@@ -133,7 +133,7 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
         kept = token_files.files_to_keep(spec, source.spec, source.datasets) if keeps_files and source.spec else {}
         split = Split(spec, self.parent or self._last, weights_from)
         self.datasets = token_files.survey(spec, findings, temp_dir, kept, split)
-        found = check_vocabulary(spec, self.datasets, findings, vouched=source.known_tokenizer(spec))
+        found = check_vocabulary(spec, self.datasets, findings, verified=source.known_tokenizer(spec))
         if self.datasets:
             # It needs numpy, which a dry run without data does without.
             from staffel.workloads.megatron.tokens.special_tokens import settle_special_tokens
@@ -184,11 +184,11 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
             )
         start = step_checks.Start(self.before.spec, self.checkpoint, self.live_step, is_branch=bool(self.parent))
         step_checks.check_updates(spec, start)
-        is_vouched = self.request.assume_fits or memory_fit.has_fitted(self._last, changes)
-        memory_fit.check_host_memory(spec, findings, is_vouched=is_vouched)
+        only_warn = self.request.assume_fits or memory_fit.has_fitted(self._last, changes)
+        memory_fit.check_host_memory(spec, findings, only_warn=only_warn)
         self.plan = memory_fit.plan_for(spec)
         if self.plan:
-            memory_fit.check_fit(self.plan, findings, is_vouched=is_vouched)
+            memory_fit.check_fit(self.plan, findings, only_warn=only_warn)
 
     def program(self, submission: Submission, python: str) -> RankProgram:
         return rank_program(self.spec, submission, python, staging_plan.paths_to_bind(self._files, self.staging))

@@ -19,11 +19,11 @@ _SPARE_FACTOR, _PADDING_IDS = 1.05, 1024
 
 
 def check_vocabulary(
-    spec: Spec, datasets: Sequence[Dataset], findings: Findings, *, vouched: TokenizerIdentity | None = None
+    spec: Spec, datasets: Sequence[Dataset], findings: Findings, *, verified: TokenizerIdentity | None = None
 ) -> TokenizerIdentity | None:
     """Check the token files' tokenizer, and return it if they record one.
 
-    `vouched` is the tokenizer that an earlier submit has found `data.tokenizer` to be, so that it is not loaded again.
+    `verified` is the tokenizer that an earlier submit has found `data.tokenizer` to be, so that it is not loaded again.
     """
     files = [shard.file for dataset in datasets for shard in dataset.shards]
     recorded = {file.prefix: tokenizer for file in files if (tokenizer := _recorded_in(file, findings))}
@@ -32,7 +32,7 @@ def check_vocabulary(
     if tokenizer := recorded.get(first):
         _check_files_agree(first, recorded, findings)
         _check_size_and_eod(first, tokenizer, spec, findings)
-        if spec.data.tokenizer and not (vouched and vouched.fingerprint == tokenizer.fingerprint):
+        if spec.data.tokenizer and not (verified and verified.fingerprint == tokenizer.fingerprint):
             _check_declared(spec.data.tokenizer, first, tokenizer, findings)
         _check_templates_agree(datasets, recorded, findings)
         unrecorded = [file.prefix for file in files if file.prefix not in recorded]
@@ -47,7 +47,7 @@ def check_vocabulary(
             _check_document_ends(dataset, recorded, eod, findings)
     if spec.train.needs_eod:
         # The ranks take the id from the spec.
-        spec.data.eod = vouched.eod if vouched and eod is None else eod
+        spec.data.eod = verified.eod if verified and eod is None else eod
         if spec.data.eod is None:
             key = "train.document_attention" if spec.train.document_attention else "train.eod_loss"
             text = f"{key} needs the id that ends a document, and no token file records it. Set data.eod."
