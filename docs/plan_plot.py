@@ -4,7 +4,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 from matplotlib.ticker import FuncFormatter, NullFormatter
-from support.published import each_run, fit, held_out, published_runs
+from support.published import fit, fold_by_run, held_out_predictions, published_runs
 
 SOURCES = {
     "openeurollm": ("OpenEuroLLM, GH200", "#0072B2", "o"),
@@ -19,7 +19,7 @@ SOURCES = {
 def main() -> None:
     runs, further = published_runs(), published_runs("further_runs")
     constants = fit(runs)
-    points = list(zip(runs, held_out(runs, each_run), strict=True))
+    points = list(zip(runs, held_out_predictions(runs, fold_by_run), strict=True))
     points += [(run, run.predicted(constants)) for run in further]
     figure, (times, errors) = plt.subplots(1, 2, figsize=(11, 4.8), layout="constrained")
     ends = [0.3, 400]

@@ -20,7 +20,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.chats import TEMPLATE, write_tokenizer
-from support.planning import spec_of
+from support.planning import load_plan_spec
 from support.texts import write_jsonl
 
 from staffel.convert.checkpoint import pickles
@@ -40,7 +40,7 @@ from staffel.errors import InputError, StaffelError, StorageError
 from staffel.plan.estimate.hardware import find_machine
 from staffel.plan.failures import Delays
 from staffel.plan.forecast import plan_if_gpu_known
-from staffel.plan.plan_report import PlanOptions, answer
+from staffel.plan.plan_report import PlanOptions, build_report
 from staffel.plan.search import ranking
 from staffel.spec.findings import Findings
 from staffel.storage.copier import list_source_files
@@ -132,13 +132,13 @@ LLAMA_405B = (
 
 
 def test_a_search_among_too_many_combinations_is_refused():
-    spec = spec_of(ENDLESS, "h100-80gb")
+    spec = load_plan_spec(ENDLESS, "h100-80gb")
     with pytest.raises(InputError, match="more than 30,000 combinations"):
         limited(ranking.search, spec, find_machine(spec))
 
 
 def test_the_bound_on_layouts_counts_all_sizes_that_a_question_tries(monkeypatch):
-    spec = spec_of()
+    spec = load_plan_spec()
     ranking.search(spec, find_machine(spec), effort=(effort := ranking.LayoutBudget()))
     monkeypatch.setattr(ranking, "MOST_LAYOUTS", effort.layouts)
     with pytest.raises(InputError, match=r"more than [\d,]+ layouts"):
@@ -146,29 +146,29 @@ def test_the_bound_on_layouts_counts_all_sizes_that_a_question_tries(monkeypatch
 
 
 def _refusal_of_submit(spec):
-    memory_fit.check_fit(plan_if_gpu_known(spec), findings := Findings(), only_warn=False)
+    memory_fit.check_gpu_memory(plan_if_gpu_known(spec), findings := Findings(), only_warn=False)
     return findings.errors
 
 
 @pytest.mark.slow
 def test_a_plan_and_a_submit_answer_without_the_searches_that_are_too_large():
-    spec = spec_of(ENDLESS, "h100-80gb")
+    spec = load_plan_spec(ENDLESS, "h100-80gb")
     assert "too many layouts" in limited(_refusal_of_submit, spec)[0]
-    found = limited(answer, spec, [], PlanOptions(False, None, Delays()), cpu_seconds=30)
+    found = limited(build_report, spec, [], PlanOptions(False, None, Delays()), cpu_seconds=30)
     assert not found.plan.fits
     assert any("layouts" in warning for warning in found.warnings)
 
 
 @pytest.mark.slow
 def test_a_flagship_is_searched():
-    found = answer(spec_of(LLAMA_405B, "h100-80gb"), [], PlanOptions(True, 90, Delays()))
+    found = build_report(load_plan_spec(LLAMA_405B, "h100-80gb"), [], PlanOptions(True, 90, Delays()))
     assert found.layouts and found.least and found.remedies and found.in_time
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("keys", ["", "train.precision=fp32", "job.nodes=4 model.seq=16384", "job.nodes=2"])
 def test_the_shortcuts_of_the_search_lose_no_layout(monkeypatch, keys):
-    spec = spec_of(keys)
+    spec = load_plan_spec(keys)
     spec.lora.rank = 8 if keys == "job.nodes=2" else None
     machine = find_machine(spec)
     found, in_time = ranking.search(spec, machine), ranking.fewest_gpus_for_deadline(spec, machine, 300, Delays())

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 from staffel.cluster.sites.pinning import Pin
 from staffel.report.submission_status import SubmissionStatus
 from staffel.spec.schema.launch import LaunchSpec
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
+from staffel.submit.overview import cautions, summary
 from staffel.submit.proposal import SILENT, Listener, Proposal, propose
 from staffel.submit.snapshot import JobMovedOnError
-from staffel.submit.summary.overview import cautions, summary
 
 if TYPE_CHECKING:
     from staffel.submit.start import StartedJob
 
-_NO_OPTIONS = Consent()
+_NO_OPTIONS = SubmitOptions()
 _MAX_PROPOSALS = 4
 
 
@@ -52,7 +52,7 @@ class Submitted:
         return SubmissionStatus("running" if keeps_running else "queued", job_id=job_id, successors=tuple(successors))
 
 
-def dry_run(target: str, overrides: Sequence[str] = (), consent: Consent = _NO_OPTIONS) -> DryRun:
+def dry_run(target: str, overrides: Sequence[str] = (), consent: SubmitOptions = _NO_OPTIONS) -> DryRun:
     """Check a spec file or a run as `submit` does, and write nothing."""
     with tempfile.TemporaryDirectory() as temp_dir:
         proposal = propose(target, overrides, consent, Path(temp_dir), dry_run=True)
@@ -63,7 +63,7 @@ def dry_run(target: str, overrides: Sequence[str] = (), consent: Consent = _NO_O
 def submit(
     target: str,
     overrides: Sequence[str] = (),
-    consent: Consent = _NO_OPTIONS,
+    consent: SubmitOptions = _NO_OPTIONS,
     listener: Listener = SILENT,
     *,
     starts_job: bool = True,

@@ -18,7 +18,7 @@ from megatron.core import parallel_state
 from staffel.data.corpus.datasets import initial_blend, open_datasets
 from staffel.data.corpus.sample_order import DataPosition
 from staffel.data.tokenfile import write_index
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.submit.proposal import propose
 from staffel.submit.transaction import commit
 from staffel.train.batches import BatchReader
@@ -57,7 +57,7 @@ def main(directory):
     overrides = ["site=local", "job.nodes=1", "parallel={tensor: 1, pipeline: 1}", f"data.datasets=[{blend}]"]
     overrides.append("validation.split=0.005")
     with tempfile.TemporaryDirectory() as temp_dir:
-        submission = commit(propose("teuken7b", overrides, Consent(assume_fits=True), Path(temp_dir)))
+        submission = commit(propose("teuken7b", overrides, SubmitOptions(assume_fits=True), Path(temp_dir)))
     spans = sum(len(shard.validation_spans) for each in open_datasets(submission) for shard in each.shards)
     print(f"{spans:,} held-out spans")
     for step in (0, 1000, submission.spec().train.steps - 1):

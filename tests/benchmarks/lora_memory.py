@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from support import memory_trace
 from support.forking import in_own_process
-from support.planning import spec_of
+from support.planning import load_plan_spec
 
 from staffel.plan.estimate.memory import GIB, stage_memory
 
@@ -39,7 +39,7 @@ def measured_bytes(spec):
 
 if __name__ == "__main__":
     for base in sys.argv[2:] or ("4bit", "8bit", "16bit"):
-        spec = spec_of(f"{SMALL} lora.base={base}", "rtx-4090", "llama8b-4bit-lora")
+        spec = load_plan_spec(f"{SMALL} lora.base={base}", "rtx-4090", "llama8b-4bit-lora")
         planned, measured = stage_memory(spec)[0].gib * GIB, in_own_process(measured_bytes, spec)
         print(
             f"{base}: planned {planned / 1e6:.0f} MB, measured {measured / 1e6:.0f} MB, {planned / measured - 1:+.1%}"

@@ -19,7 +19,7 @@ from megatron.core.optimizer.distrib_optimizer import Range
 from support import events, full_size
 from support.forking import in_own_process
 from support.lab import Lab
-from support.planning import spec_of
+from support.planning import load_plan_spec
 
 from staffel.convert.checkpoint.torch_dist import MASTER, TorchDist, state_key
 from staffel.models.optimizers.adamw import ADAMW
@@ -113,7 +113,7 @@ def main(directory, *overrides):
     from benchmarks import many_ranks
 
     (directory := Path(directory).absolute()).mkdir(parents=True)
-    spec = spec_of(" ".join(("site=jupiter-booster job.nodes=1024 train.global_batch=8192", *overrides)))
+    spec = load_plan_spec(" ".join(("site=jupiter-booster job.nodes=1024 train.global_batch=8192", *overrides)))
     lab, parallel, shares = Lab(directory), spec.parallel, {}
     for stage_start in range(0, spec.ranks, spec.ranks // parallel.pipeline):
         for rank in range(stage_start, stage_start + parallel.tensor):

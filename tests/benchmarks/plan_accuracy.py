@@ -3,7 +3,7 @@
 import dataclasses
 
 import numpy as np
-from support.published import each_run, each_source, errors, fit, held_out, published_runs
+from support.published import errors, fit, fold_by_run, fold_by_source, held_out_predictions, published_runs
 
 from staffel.plan.search.layouts import overrides_between
 from staffel.plan.search.ranking import search
@@ -28,7 +28,7 @@ def main():
     runs, further = published_runs(), published_runs("further_runs")
     constants = fit(runs)
     print(*(f"{name}: {value:.3g}" for name, value in dataclasses.asdict(constants).items()), sep="\n")
-    by_run, by_source = (errors(runs, held_out(runs, fold)) for fold in (each_run, each_source))
+    by_run, by_source = (errors(runs, held_out_predictions(runs, fold)) for fold in (fold_by_run, fold_by_source))
     show("each run left out", by_run)
     show("  those whose whole layout is published", by_run[[run.is_complete for run in runs]])
     show("each source left out", by_source)

@@ -7,7 +7,7 @@ from support import staffel
 
 from staffel.plan.forecast import plan_if_gpu_known
 from staffel.plan.search.ranking import search
-from staffel.workloads.megatron.plan_spec import load
+from staffel.workloads.megatron.plan_spec import load_for_plan
 
 
 def show(title, work):
@@ -16,7 +16,7 @@ def show(title, work):
 
 
 def main():
-    spec, _ = load("teuken7b", ["site=juwels-booster"], None)
+    spec, _ = load_for_plan("teuken7b", ["site=juwels-booster"], None)
     show("one plan; the slowest reads the GPUs", lambda: plan_if_gpu_known(spec).expected())
     machine = plan_if_gpu_known(spec).machine
     show(f"the search, with {len(search(spec, machine))} that fit", lambda: search(spec, machine))

@@ -9,13 +9,13 @@ import sys
 from pathlib import Path
 
 from support import STAFFEL
-from support.synthetic_history import eventful
+from support.synthetic_history import write_eventful_run
 
 
 def main(directory, steps=1_000_000):
     (directory := Path(directory).resolve()).mkdir(parents=True)
     for count in (int(steps) // 10, int(steps)):
-        run = eventful(directory / str(count), count, jobs=40, spikes={count * 2 // 3: 1.5}).run
+        run = write_eventful_run(directory / str(count), count, jobs=40, spikes={count * 2 // 3: 1.5}).run
         page = directory / f"{count}.html"
         process = subprocess.Popen([STAFFEL, "report", run.path, "--output", page], stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)

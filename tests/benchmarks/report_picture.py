@@ -6,9 +6,9 @@ from pathlib import Path
 
 from PIL import Image
 from support import ROOT, faults, wait_for
-from support.browser import chromium, opened
+from support.browser import chromium, open_report
 from support.cluster import Cluster
-from support.cluster_run import Scene
+from support.cluster_run import ClusterRun
 from support.lab import Lab
 
 _STEPS = 900
@@ -24,7 +24,7 @@ def train(cluster_run):
 
 
 def photograph(path):
-    with chromium(sys.exit) as browser, opened(browser, path) as page:
+    with chromium(sys.exit) as browser, open_report(browser, path) as page:
         page.add_style_tag(content=".path { display: none }")
         table = page.locator(".ledger").bounding_box()
         clip = {"x": 0, "y": 0, "width": 1280, "height": table["y"] + table["height"] + 28}
@@ -37,7 +37,7 @@ def photograph(path):
 def main(directory):
     (directory := Path(directory).resolve()).mkdir(parents=True)
     with Cluster(directory / "cluster").started() as cluster:
-        train(cluster_run := Scene(cluster, Lab(directory), directory, _STEPS))
+        train(cluster_run := ClusterRun(cluster, Lab(directory), directory, _STEPS))
         cluster.staffel("report", cluster_run.run.path, "--output", directory / "report.html")
     photograph(directory / "report.html")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from support import wait_for
 from support.cluster import Cluster
-from support.cluster_run import Scene
+from support.cluster_run import ClusterRun
 from support.lab import Lab
 
 
@@ -40,7 +40,7 @@ def main(directory, pairs=7):
     with Cluster(directory / "cluster").started() as cluster:
         for number in range(int(pairs)):
             (home := directory / str(number)).mkdir()
-            ratios.append(pair(Scene(cluster, lab, home, steps=10_000)))
+            ratios.append(pair(ClusterRun(cluster, lab, home, steps=10_000)))
     print(f"median ratio {statistics.median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f}")
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from support import faults
 from support.cluster import Cluster
-from support.cluster_run import Scene
+from support.cluster_run import ClusterRun
 from support.lab import Lab
 
 NODE_CRASHES = (faults.crash_worker, faults.crash_batch_host)
@@ -75,7 +75,7 @@ def main(directory, count=100, seed=0):
     with Cluster(directory / "cluster").started() as cluster:
         for spares, deck in enumerate(decks(int(count), chance)):
             (home := directory / f"spares-{spares}").mkdir()
-            soak(Scene(cluster, lab, home, 500 + STEPS_A_FAULT * int(count) // 2), deck, spares, chance, injected)
+            soak(ClusterRun(cluster, lab, home, 500 + STEPS_A_FAULT * int(count) // 2), deck, spares, chance, injected)
     for name, times in sorted(injected.items()):
         print(f"{times:3}  {name}")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.pairs import timed
 from support import ROOT, staffel
 from support.lab import Lab
-from support.synthetic_run import Invented, lost_peer, path_with_squeue
+from support.synthetic_run import SyntheticRun, lost_peer_traceback, path_with_squeue
 
 STEPS, SAVES, JOBS, RANKS = 1_000_000, 4200, 100, 512
 LOG_LINE = "jwb0001:1234:1301 [0] NCCL INFO AllReduce: opCount 1f sendbuff 0x7f1a2c000000 count 50331648 datatype 9\n"
@@ -18,7 +18,7 @@ LOG_LINE = "jwb0001:1234:1301 [0] NCCL INFO AllReduce: opCount 1f sendbuff 0x7f1
 
 def long_run(directory):
     changes = {"train__steps": 2 * STEPS, "job__ranks_per_node": 4, "checkpoint__archive": str(directory / "tape")}
-    it = Invented(Lab(directory), directory / "big", ago=STEPS * 8, **changes)
+    it = SyntheticRun(Lab(directory), directory / "big", ago=STEPS * 8, **changes)
     for job in range(1, JOBS + 1):
         steps = range((job - 1) * STEPS // JOBS + 1, job * STEPS // JOBS + 1)
         it.start_job((STEPS - steps[0] + 9) * 8, str(job), [f"jwb{node:04}" for node in range(RANKS // 4)], "999")
@@ -30,7 +30,7 @@ def long_run(directory):
             for number in range(10):
                 it.record(ago, "warning", attempt=job, message=f"Node jwb{number:04} is slow: it takes {step} ms.")
     for rank in range(RANKS):
-        it.log(rank, LOG_LINE * 20_000 + lost_peer(rank))
+        it.log(rank, LOG_LINE * 20_000 + lost_peer_traceback(rank))
     return it.run
 
 

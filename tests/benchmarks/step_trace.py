@@ -24,7 +24,7 @@ from megatron.core.transformer.module import Float16Module
 from support import full_size, probes
 from support.forking import in_own_process
 from support.lab import Lab
-from support.planning import spec_of
+from support.planning import load_plan_spec
 from torch.utils._pytree import tree_leaves
 
 from staffel.data.corpus.datasets import initial_blend
@@ -162,7 +162,7 @@ def main(directory):
     from benchmarks.step_trace import traces
 
     (directory := Path(directory).absolute()).mkdir(parents=True)
-    lab, spec = Lab(directory), spec_of()
+    lab, spec = Lab(directory), load_plan_spec()
     for rank in (0, spec.ranks - 1):
         ours, stock = traces(lab, spec, rank)
         print(f"{f'rank {rank}':26}{'Staffel':>18}{'stock':>18}")

@@ -14,7 +14,7 @@ from staffel.cli.setup.plan import plan
 from staffel.experiments.bench_results import Bench, Performance, Variant
 from staffel.experiments.bench_runs import BenchOptions, draft_bench
 from staffel.run.directory import Run
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.supervise.job.outcome import Outcome
 
 
@@ -76,7 +76,7 @@ def test_a_variant_saves_nothing_tells_nobody_and_leaves_the_real_run_alone(lab,
     real = ("checkpoint.archive=archive", "notify.command=echo", "data.stage=scratch", "profile.tool=null")
     options = BenchOptions(["train.micro_batch=12"], None, False, 5)
     (workshop := tmp_path / "workshop").mkdir()
-    spec = draft_bench(lab.spec, real, options, Consent(), workshop, dry_run=False).proposals[1].spec
+    spec = draft_bench(lab.spec, real, options, SubmitOptions(), workshop, dry_run=False).proposals[1].spec
     assert (spec.checkpoint.archive, spec.notify.command, spec.data.stage) == (None, None, "none")
     assert (spec.job.successors, spec.validation.every_steps, spec.optim.decay_steps) == (0, 0, 10)
     assert Path(spec.run_dir).parents[1] == tmp_path / "runs/small.benches"

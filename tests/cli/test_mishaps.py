@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import STAFFEL
-from support.synthetic_run import DAY, Invented, command, lost_peer, path_with_squeue
+from support.synthetic_run import DAY, SyntheticRun, command, lost_peer_traceback, path_with_squeue
 
 from staffel.cli.display.output import Command
 from staffel.cli.main import staffel
@@ -48,7 +48,7 @@ def make_run(lab, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
 
     def made(name="big"):
-        (it := Invented(lab, tmp_path / name)).start_job(DAY).train(range(1, 11)).save(10)
+        (it := SyntheticRun(lab, tmp_path / name)).start_job(DAY).train(range(1, 11)).save(10)
         return it
 
     return made
@@ -135,7 +135,12 @@ def test_any_noise_in_the_logs_hides_no_failure_and_never_reaches_the_terminal(m
     @given(st.lists(NOISE, max_size=4), st.lists(NOISE, max_size=4), st.sampled_from([b"\n", b"\r\n", b"\0\0"]))
     def check(before, after, end):
         for rank in (0, 1):
-            lines = [b"".join(before), lost_peer(rank).encode(), FAILURE.encode() + b" " + b"".join(after), b""]
+            lines = [
+                b"".join(before),
+                lost_peer_traceback(rank).encode(),
+                FAILURE.encode() + b" " + b"".join(after),
+                b"",
+            ]
             it.run.rank_log(1, rank).write_bytes(end.join(lines))
         shown, verdict = command("logs", "big"), command("diagnose", it.run.rank_log(1, 0))
         assert "traceback from 2 ranks" in shown

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from support.synthetic_history import Script
+from support.synthetic_history import HistoryWriter
 from support.texts import write_jsonl
 
 from staffel.cli.main import staffel
@@ -22,7 +22,7 @@ def run(*arguments, status=0):
 
 @pytest.mark.slow
 def test_a_report_replaces_an_earlier_report_and_no_other_file(tmp_path):
-    path = Script(tmp_path / "run").run.path
+    path = HistoryWriter(tmp_path / "run").run.path
     Path("report.html").write_text("<!doctype html><title>Mine</title>")
     for output in (Path("report.html"), path / "submissions/1/spec.json"):
         before = output.read_bytes()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, cuda_stand_ins, events, faults, staffel, staffel_json
 from support.cluster import Cluster
-from support.cluster_run import Scene
+from support.cluster_run import ClusterRun
 
 from staffel.cluster.container.runtime import runtime_variables
 from staffel.run.directory import Run
@@ -53,7 +53,7 @@ def test_a_run_in_the_image_outlives_a_node_and_ignores_a_poisoned_read_only_hom
     (tmp_path / "linked").symlink_to(lab.root)
     with Cluster(tmp_path / "cluster").started() as cluster:
         (home := tmp_path / "cluster_run").mkdir()
-        cluster_run = Scene(cluster, lab, home)
+        cluster_run = ClusterRun(cluster, lab, home)
         binds = f"container.binds=[{ROOT}/tests/support, {home}]"
         settings = (f"container.image={image}", binds, f"data.root={tmp_path}/linked", "job.spare_nodes=1")
         settings += ("data.stage=node", f"data.stage_dir={tmp_path}/staged")

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 from support import faults, series, wait_for
-from support.cluster_run import Scene
-from support.staging import holding_up
-from support.texts import XLM_R, documents, sections, texts_of, write_jsonl
+from support.cluster_run import ClusterRun
+from support.staging import holding_staging_lock
+from support.texts import XLM_R, documents, read_texts, sections, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -32,14 +32,14 @@ def test_multilingual_text_is_tokenised_staged_and_trained_on_through_every_loss
     assert (said["shards"], said["documents"]) == (len(texts), sum(map(len, texts)))
     size = sum(path.stat().st_size for path in Path("project/tokens").glob("*.[bi][id][nx]"))
 
-    cluster_run = Scene(cluster, lab, tmp_path)
+    cluster_run = ClusterRun(cluster, lab, tmp_path)
     cluster_run.training = (
         *("model={layers: 1, hidden: 8, heads: 2, vocab: 250002, seq: 16}", "validation.every_steps=0"),
         *("train={steps: 40, global_batch: 2, micro_batch: 1}", f"data.root={tmp_path}/project", "data.sets=[tokens]"),
     )
     storage = ("data.stage=node", f"data.tokenizer={XLM_R}", "checkpoint.archive=archive", "job.spare_nodes=1")
     cluster.await_idle()
-    with holding_up(tmp_path / "project/tokens/00002"):
+    with holding_staging_lock(tmp_path / "project/tokens/00002"):
         job_id = cluster_run.submit(*storage)["job_id"]
         wait_for(lambda: len(list(Path("staged").glob("*/*.bin"))) == len(texts) - 1)
         (first := copier(cluster_run)).kill()
@@ -90,7 +90,7 @@ def test_an_array_makes_only_the_missing_shards_and_names_a_broken_record(cluste
     write_jsonl("text/b.jsonl", ["mended"])
     Path("my tokens/00002.bin").unlink()
     assert "for 2 of 3 shards" in cluster.staffel(*command).stderr
-    assert [texts_of(f"my tokens/{shard:05}") for shard in range(3)] == [["aaaaa"], ["mended"], ["ccccc"]]
+    assert [read_texts(f"my tokens/{shard:05}") for shard in range(3)] == [["aaaaa"], ["mended"], ["ccccc"]]
     assert Path("my tokens/00000.bin").stat().st_mtime_ns == made.st_mtime_ns
     assert "done already" in cluster.staffel(*command).stderr
 
@@ -101,19 +101,19 @@ def test_a_job_shuffles_what_an_array_has_tokenised(cluster):
         write_jsonl(f"text/{name}.jsonl", each)
     command = ("tokenize", "text", "--tokenizer=bytes", "--shuffle")
     assert cluster.json(*command, "--output=my tokens", "--slurm")["documents"] == 150
-    found = texts_of("my tokens")
+    found = read_texts("my tokens")
     assert sorted(found) == sorted(text for each in texts.values() for text in each)
     assert {text[0] for text in found[:30]} == set("abc")
     assert "done already" in cluster.staffel(*command, "--output=my tokens", "--slurm").stderr
     assert not list(Path().glob(".my tokens*"))
     assert "Queued job" in cluster.staffel("shuffle", "my tokens", "--output=there", "--slurm").stderr
     cluster.staffel("shuffle", "my tokens", "--output=here")
-    assert texts_of("there") == texts_of("here") != found
+    assert read_texts("there") == read_texts("here") != found
 
 
 def test_a_copy_that_cannot_succeed_ends_the_run_before_it_gets_any_node(cluster, lab, tmp_path):
     shutil.copytree(lab.root / "code", "project")
-    cluster_run = Scene(cluster, lab, tmp_path)
+    cluster_run = ClusterRun(cluster, lab, tmp_path)
     cluster_run.submit("data.root=.", "data.sets=[project]", "data.stage=scratch", "site.cpu_jobs.sbatch.hold=true")
     Path("project/a.bin").unlink()
     cluster.run("scontrol", "release", cluster_run.last("staging")["side_job_id"])
@@ -122,7 +122,7 @@ def test_a_copy_that_cannot_succeed_ends_the_run_before_it_gets_any_node(cluster
 
 
 def test_a_stop_takes_the_copying_job_along(cluster, lab, tmp_path):
-    cluster_run = Scene(cluster, lab, tmp_path)
+    cluster_run = ClusterRun(cluster, lab, tmp_path)
     cluster_run.submit("data.stage=scratch", "site.cpu_jobs.sbatch.hold=true")
     assert cluster.json("stop", cluster_run.run.path)["state"] == "stopped"
     cluster_run.check_nothing_is_left()
@@ -130,8 +130,8 @@ def test_a_stop_takes_the_copying_job_along(cluster, lab, tmp_path):
 
 @pytest.mark.long
 def test_a_job_finishes_a_cancelled_copy_and_does_without_a_disk_that_fails(cluster, lab, tmp_path):
-    cluster_run = Scene(cluster, lab, tmp_path)
-    with holding_up(lab.root / "prose"):
+    cluster_run = ClusterRun(cluster, lab, tmp_path)
+    with holding_staging_lock(lab.root / "prose"):
         cluster_run.submit("data.stage=node", "site.node.disk=/proc/none")
         wait_for(lambda: copier(cluster_run))
         cluster.run("scancel", cluster_run.last("staging")["side_job_id"])

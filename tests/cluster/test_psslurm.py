@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 from support import faults, wait_for
-from support.cluster_run import Scene
-from support.staging import holding_up
+from support.cluster_run import ClusterRun
+from support.staging import holding_staging_lock
 
 pytestmark = pytest.mark.slow
 long = pytest.mark.long
@@ -20,7 +20,7 @@ def cluster_shape():
 
 @pytest.fixture
 def cluster_run(cluster, lab, tmp_path):
-    return Scene(cluster, lab, tmp_path)
+    return ClusterRun(cluster, lab, tmp_path)
 
 
 def training(cluster_run, *overrides):
@@ -82,7 +82,7 @@ def test_a_scancel_while_the_job_starts_ends_the_chain(cluster_run, event):
 
 @long
 def test_a_scancel_while_the_job_stages_its_data_ends_the_chain(cluster_run):
-    with holding_up(cluster_run.lab.root / "prose"):
+    with holding_staging_lock(cluster_run.lab.root / "prose"):
         cluster_run.submit(AT_JSC, "data.stage=scratch", "site.cpu_jobs.sbatch.hold=true")
         cluster_run.cluster.run("scancel", cluster_run.last("staging")["side_job_id"])
         job_id = cluster_run.await_more("attempt", 0)["job_id"]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import STAFFEL, events, series, wait_for
-from support.cluster_run import Scene
+from support.cluster_run import ClusterRun
 
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
@@ -48,7 +48,7 @@ class SlowSubmit:
 
 @pytest.fixture
 def cluster_run(cluster, lab, tmp_path):
-    return Scene(cluster, lab, tmp_path)
+    return ClusterRun(cluster, lab, tmp_path)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import time
 import pytest
 from support import faults, series, wait_for
 from support.cluster import Cluster
-from support.cluster_run import Scene
+from support.cluster_run import ClusterRun
 
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
@@ -21,7 +21,7 @@ SPARE = "job.spare_nodes=1"
 
 @pytest.fixture
 def cluster_run(cluster, lab, tmp_path):
-    return Scene(cluster, lab, tmp_path)
+    return ClusterRun(cluster, lab, tmp_path)
 
 
 def training(cluster_run, *overrides):
@@ -340,7 +340,7 @@ def small_disk(tmp_path, can_have_a_cluster):
 @long
 def test_a_full_disk_ends_the_run_as_a_storage_fault_and_loses_no_checkpoint(small_disk, lab, tmp_path):
     with Cluster(tmp_path / "cluster").started() as cluster:
-        cluster_run = Scene(cluster, lab, tmp_path)
+        cluster_run = ClusterRun(cluster, lab, tmp_path)
         cluster_run.run = Run(small_disk / "run")
         training(cluster_run, "checkpoint.keep_last=1")
         with pytest.raises(OSError, match="No space"):

@@ -5,8 +5,8 @@ from datetime import datetime
 
 import pytest
 from support import faults, series, wait_for
-from support.browser import chromium, drawn, opened
-from support.cluster_run import Scene
+from support.browser import chart_traces, chromium, open_report
+from support.cluster_run import ClusterRun
 
 from staffel.report.html.content import read_report
 
@@ -32,7 +32,7 @@ def slurm_times(cluster_run, job):
 
 @pytest.mark.long
 def test_the_report_accounts_for_a_run_with_a_hang_and_a_node_crash(cluster, lab, tmp_path, cannot_run):
-    cluster_run = Scene(cluster, lab, tmp_path, steps=25)
+    cluster_run = ClusterRun(cluster, lab, tmp_path, steps=25)
     cluster_run.submit()
     frozen, hang_noticed = timed(faults.freeze_rank, cluster_run)
     crashed, _ = timed(faults.crash_batch_host, cluster_run)
@@ -63,10 +63,10 @@ def test_the_report_accounts_for_a_run_with_a_hang_and_a_node_crash(cluster, lab
     starts = {span.cause: span.start for span in read_report(cluster_run.run).goodput.spans}
     assert starts["hangs"] == pytest.approx(frozen, abs=2)
 
-    with chromium(cannot_run) as browser, opened(browser, tmp_path / "report.html") as page:
-        assert drawn(page, "loss")[0]["y"] == pytest.approx(series(cluster_run.run), rel=1e-4)
-        assert [trace["name"] for trace in drawn(page, "validation_loss")] == ["code", "prose", "Weighted mean"]
+    with chromium(cannot_run) as browser, open_report(browser, tmp_path / "report.html") as page:
+        assert chart_traces(page, "loss")[0]["y"] == pytest.approx(series(cluster_run.run), rel=1e-4)
+        assert [trace["name"] for trace in chart_traces(page, "validation_loss")] == ["code", "prose", "Weighted mean"]
         assert page.locator(".events .failed").all_inner_texts() == ["hardware", "hang"]
         assert page.locator(".nodes code").all_inner_texts() == ["n1", "n2"]
-        labels = [trace["text"] for trace in drawn(page, "timeline-0") if "text" in trace]
+        labels = [trace["text"] for trace in chart_traces(page, "timeline-0") if "text" in trace]
         assert labels == [[job["job_id"] for job in cluster_run.events("job")], ["1", "2", "3"]]

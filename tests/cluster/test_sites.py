@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, events, largest_gap, series, staffel, staffel_json
 from support.cluster import Cluster
-from support.cluster_run import Scene
+from support.cluster_run import ClusterRun
 
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
@@ -162,7 +162,7 @@ def test_a_run_moves_to_a_site_with_other_nodes_and_paths_and_follows_the_same_l
     for name in ("code", "prose.bin", "prose.idx"):
         (here := tmp_path / "here").mkdir(exist_ok=True)
         (shutil.copytree if name == "code" else shutil.copy)(lab.root / name, here / name)
-    cluster_run = Scene(cluster, lab, here)
+    cluster_run = ClusterRun(cluster, lab, here)
     cluster_run.submit(f"data.root={here}", "model.dropout=0", "job.account=first")
     cluster_run.await_training()
     stopped = cluster.json("stop", cluster_run.run.path, "--wait")
@@ -182,7 +182,7 @@ def test_a_run_moves_to_a_site_with_other_nodes_and_paths_and_follows_the_same_l
 @pytest.mark.long
 def test_the_stages_of_a_pipeline_share_a_switch(can_have_a_cluster, lab, tmp_path):
     with Cluster(tmp_path / "cluster").started("switches") as cluster:
-        cluster_run = Scene(cluster, lab, tmp_path, steps=10_000)
+        cluster_run = ClusterRun(cluster, lab, tmp_path, steps=10_000)
         cluster_run.submit("job.nodes=4", "parallel.pipeline=2", "train.micro_batch=6", "job.retries=0")
         cluster_run.await_training()
         hosts = [rank["host"] for rank in cluster_run.status()["ranks"]]

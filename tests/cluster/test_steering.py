@@ -7,8 +7,8 @@ from functools import partial
 
 import pytest
 from support import ROOT, series, wait_for
-from support.cluster_run import Scene
-from support.colleagues import GROUP, USERS, Person, project_cluster, project_directory
+from support.cluster_run import ClusterRun
+from support.colleagues import GROUP, USERS, ClusterUser, project_cluster, project_directory
 from support.lab import Lab
 
 from staffel.data.corpus.datasets import open_datasets
@@ -33,7 +33,7 @@ def centre(tmp_path_factory, can_have_a_cluster):
     directory = tmp_path_factory.mktemp("centre")
     directory.chmod(0o755)
     with project_cluster(directory) as cluster:
-        people = [Person(cluster, name, directory / name) for name in USERS]
+        people = [ClusterUser(cluster, name, directory / name) for name in USERS]
         (directory / "data").mkdir()
         yield cluster, *people, Lab(directory / "data"), project_directory(directory / "project")
 
@@ -42,7 +42,7 @@ def centre(tmp_path_factory, can_have_a_cluster):
 def project(centre, tmp_path, monkeypatch):
     *_, lab, directory = centre
     monkeypatch.chdir(place := project_directory(directory / tmp_path.name))
-    cluster_run = Scene(centre[1], lab, place, steps=80)
+    cluster_run = ClusterRun(centre[1], lab, place, steps=80)
     cluster_run.submit = partial(cluster_run.submit, "share=true")
     yield cluster_run
     if jobs := centre[0].jobs():

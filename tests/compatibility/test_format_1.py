@@ -15,7 +15,7 @@ import megatron.core
 import pytest
 from support import events, series, staffel, staffel_json
 from support.lab import layout
-from support.stored_runs import TOKENS, assert_repeats, record_of
+from support.stored_runs import TOKENS, assert_repeats, recorded_metrics
 
 from staffel.data.corpus.datasets import open_datasets
 from staffel.errors import InputError
@@ -57,7 +57,7 @@ def test_it_is_reported_and_exported(old):
     ],
 )
 def test_it_resumes_with_the_losses_that_it_recorded(lab, old, step, ranks):
-    recorded = record_of(old)
+    recorded = recorded_metrics(old)
     lab.resume(old, TOKENS, *ranks, "train.micro_batch=2", from_step=step, update_code=True)
     assert_repeats(old, step, recorded)
     assert events(old, "versions")[0]["versions"]["megatron-core"].startswith("0.16.1")
@@ -76,7 +76,7 @@ def test_it_resumes_with_the_losses_that_it_recorded(lab, old, step, ranks):
 )
 def test_a_fast_checkpoint_of_any_layout_resumes_on_one_rank(lab, unpack, name, ranks, tolerance):
     run = unpack("format-1-layouts.tar.xz", name)
-    recorded = record_of(run)
+    recorded = recorded_metrics(run)
     lab.resume(run, TOKENS, *ranks, "train.micro_batch=1", from_step=3, update_code=True)
     assert_repeats(run, 3, recorded, tolerance)
 
@@ -110,7 +110,7 @@ def test_a_marked_or_archived_checkpoint_stays_readable_for_the_staffel_that_the
 @pytest.mark.slow
 @pytest.mark.skipif(not megatron.core.__version__.startswith("0.16."), reason="its own code knows no other")
 def test_todays_submit_starts_the_code_that_it_keeps(old):
-    recorded = record_of(old)
+    recorded = recorded_metrics(old)
     assert "keeps its Staffel" in staffel("submit", old.path, TOKENS, "--from-step", 9).stderr
     assert old.require_submission().read("source") == old.submission(1).read("source")
     assert_repeats(old, 9, recorded)

@@ -78,7 +78,7 @@ def test_each_field_of_the_architecture_reaches_the_export(lab, tmp_path, name, 
 
 
 def test_every_megatron_field_is_neutral_mapped_or_refused_by_name(lab):
-    spec, table = load_spec(lab.spec, [], Findings())[0], megatron_fields.table()
+    spec, table = load_spec(lab.spec, [], Findings())[0], megatron_fields.field_table()
     fields = {name for names in table["open"].values() for name in names} | table["choices"].keys()
     refused = set()
     for name in fields - NEUTRAL_FIELDS:

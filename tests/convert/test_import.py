@@ -17,7 +17,7 @@ from staffel.convert.hugging_face.tokenizer_files import write_files
 from staffel.convert.pretrained import model_layer
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
-from staffel.workloads.megatron.export_setup import tokenizer_of
+from staffel.workloads.megatron.export_setup import tokenizer_for_export
 
 pytestmark = pytest.mark.slow
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -91,7 +91,7 @@ def test_smollm2_at_pp2_gives_transformers_logits_at_late_positions_too(lab, tmp
     record_property("largest_gap", largest := gap(load(SMOLLM2), tokens, logits))
     assert largest < 1e-4
 
-    write_files(tokenizer_of(run.last_submission(), None, pytest.fail), tmp_path / "back")
+    write_files(tokenizer_for_export(run.last_submission(), None, pytest.fail), tmp_path / "back")
     chat = [{"role": "user", "content": "Wie spät ist es?"}]
     ours, theirs = (AutoTokenizer.from_pretrained(it).apply_chat_template(chat) for it in (tmp_path / "back", SMOLLM2))
     assert ours["input_ids"] == theirs["input_ids"]

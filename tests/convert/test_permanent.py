@@ -11,7 +11,7 @@ from staffel.run.directory import Run
 from staffel.spec.findings import Findings
 from staffel.supervise.tasks.exporter import Exporter
 from staffel.supervise.tasks.exports import pending_exports
-from staffel.workloads.megatron.export_setup import check_exports, keep_tokenizer
+from staffel.workloads.megatron.export_setup import check_exports, store_tokenizer
 
 pytestmark = pytest.mark.slow
 AFTER = "checkpoint.after_export=ls $STAFFEL_EXPORT/tokenizer.json >> evaluated"
@@ -76,7 +76,7 @@ def test_a_step_that_was_trained_anew_is_exported_anew(run):
 
 def test_what_would_fail_in_the_side_job_is_found_at_submit(run):
     spec = run.last_submission().spec()
-    keep_tokenizer(spec, None, pytest.fail)
+    store_tokenizer(spec, None, pytest.fail)
     assert (run.exports / ".tokenizer/tokenizer.json").exists()
     spec.data.tokenizer, spec.megatron = None, {"glu_linear_offset": 1.0}
     check_exports(spec, None, findings := Findings())

@@ -14,7 +14,7 @@ from staffel.data.tokenizer.encoding import load_tokenizer
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
-from staffel.workloads.megatron.export_setup import keep_tokenizer
+from staffel.workloads.megatron.export_setup import store_tokenizer
 
 pytestmark = pytest.mark.slow
 AWKWARD = [
@@ -123,7 +123,7 @@ def test_frozen_code_of_the_first_release_gets_files_that_load_without_spiece_mo
     kept = tokenizer_files.stored_directory(submission.run)
     assert not AutoTokenizer.from_pretrained(kept).is_fast
     (submission.code / "staffel/data/corpus/special_token_detector.py").unlink()
-    keep_tokenizer(submission.spec(), None, pytest.fail)
+    store_tokenizer(submission.spec(), None, pytest.fail)
     (kept / "spiece.model").unlink()
     assert AutoTokenizer.from_pretrained(kept)("Debian").input_ids == original.encode("Debian")
 

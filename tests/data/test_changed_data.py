@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import events, series
-from support.synthetic_run import DAY, Invented, command, path_with_squeue
+from support.synthetic_run import DAY, SyntheticRun, command, path_with_squeue
 from support.texts import write_jsonl
 
 from staffel.data.corpus import checksum_task
@@ -74,7 +74,7 @@ def submit(lab, *overrides, **consent):
 
 def staged(lab, where, monkeypatch):
     submission = submit(lab, f"data.stage={where}", "site.node.disk=/unused")
-    delivery.refresh(submission, lambda *_: None, on_login_node=True)
+    delivery.copy_to_scratch(submission, lambda *_: None, on_login_node=True)
     if where == "node":
         monkeypatch.setenv("STAFFEL_NODE_COPIES", str(Path("node").absolute()))
         Copier(Path("node"), Staging.load(submission).files_for_nodes(None)).run()
@@ -137,14 +137,14 @@ def test_a_large_copy_that_is_staged_again_is_still_read(lab, large, monkeypatch
     file = reader(submission := staged(lab, "scratch", monkeypatch))
     file.read(0, 9)
     Path(f"{file.prefix}.bin").unlink()
-    delivery.refresh(submission, lambda *_: None, on_login_node=True)
+    delivery.copy_to_scratch(submission, lambda *_: None, on_login_node=True)
     assert file.read(0, 9).tolist() == IDS[:9].tolist()
 
 
 def test_a_rewritten_source_does_not_replace_the_sound_copy(lab, monkeypatch):
     submission = staged(lab, "scratch", monkeypatch)
     rewrite("web.bin")
-    delivery.refresh(submission, lambda *_: None, on_login_node=True)
+    delivery.copy_to_scratch(submission, lambda *_: None, on_login_node=True)
     assert reader(submission).read(0, len(IDS)).tolist() == IDS.tolist()
 
 
@@ -182,7 +182,7 @@ def test_later_submissions_keep_the_checksums_of_a_large_file(lab, large):
 @pytest.mark.parametrize("change", [rewrite, replace, Path.unlink])
 def test_the_status_check_reports_changed_data_and_no_touch(lab, tmp_path, monkeypatch, change):
     monkeypatch.setenv("PATH", path_with_squeue(tmp_path))
-    real, synthetic_run = submit(lab), Invented(lab, tmp_path / "big").start_job(DAY).train(range(1, 31))
+    real, synthetic_run = submit(lab), SyntheticRun(lab, tmp_path / "big").start_job(DAY).train(range(1, 31))
     for path in real.path.glob("*.json"):
         if path.stem in ("data", "checksums"):
             shutil.copy(path, synthetic_run.submission.path)

@@ -9,10 +9,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support.chats import TEMPLATE, run_tokenize, stored, turn, write_records, write_table, write_tokenizer
+from support.chats import TEMPLATE, decode_examples, run_tokenize, turn, write_records, write_table, write_tokenizer
 
 from staffel.spec.loading.derive import names_examples
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.submit.proposal import propose
 
 
@@ -28,7 +28,7 @@ def template(content="m.content", call="c.function.arguments | tojson", messages
 def learnt(records, source=None):
     write_tokenizer(Path("tokenizer"), source or template())
     run_tokenize(write_records(Path("a.jsonl"), records))
-    return stored()
+    return decode_examples()
 
 
 def refusal(record, source=None):
@@ -118,7 +118,7 @@ def test_each_layout_in_each_format_gives_the_clean_files_tokens(layout):
     for name, write in WRITERS.items():
         write(Path(name), [LAYOUTS[layout]] * 2)
         run_tokenize(name)
-        assert stored() == CLEAN * 2, name
+        assert decode_examples() == CLEAN * 2, name
 
 
 @pytest.mark.parametrize("content", ["m.content if m.content is string else ''", "m.content | trim"])
@@ -130,7 +130,7 @@ def test_a_file_may_mix_layouts():
     records = [LAYOUTS["messages"], SHAREGPT, ALPACA, LAYOUTS["Dolly"], LAYOUTS["prompt with input"]]
     assert learnt(records) == CLEAN * 5
     run_tokenize(write_table(Path("a.parquet"), records))
-    assert stored() == CLEAN * 5
+    assert decode_examples() == CLEAN * 5
 
 
 @pytest.mark.parametrize("name", ["b.jsonl", "b.parquet"])
@@ -152,7 +152,7 @@ def test_submit_reads_what_tokenize_reads(lab, name):
         WRITERS[name](path := Path(name).absolute(), [record] * 40)
         keys = ("run_dir=run", f"data.sets=[{path}]", f"data.tokenizer={tokenizer}", "model.seq=64")
         with tempfile.TemporaryDirectory() as workshop:
-            return propose(str(lab.spec), keys, Consent(), Path(workshop)).sets[0].shards[0].file.fingerprint
+            return propose(str(lab.spec), keys, SubmitOptions(), Path(workshop)).sets[0].shards[0].file.fingerprint
 
     assert fingerprint(name, SHAREGPT) == fingerprint(name, ALPACA) == fingerprint("a.jsonl", LAYOUTS["messages"])
 
@@ -194,7 +194,7 @@ def test_a_tables_padding_is_not_learnt_from_parquet_nor_from_its_export():
 
     write_tokenizer(Path("tokenizer"), template())
     run_tokenize(write_table(Path("a.parquet"), [with_call(*each) for each in enumerate(ARGUMENTS)]))
-    assert stored() == CALLS
+    assert decode_examples() == CALLS
     exported = pyarrow.parquet.read_table("a.parquet").to_pylist()
     assert '"city": null' in json.dumps(exported)
     assert learnt(exported) == CALLS

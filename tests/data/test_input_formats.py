@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.chats import run_tokenize, write_records, write_table
-from support.texts import texts_of
+from support.texts import read_texts
 
 TEXTS = ['Grüße, "Welt"', "zwei\nZeilen; [x]"]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -33,7 +33,7 @@ def run(*arguments, status=0):
 def test_records_are_not_taken_for_one_document_of_markup(name):
     Path(name).write_bytes(SAVED_AS[name])
     run(name)
-    assert texts_of("out") == TEXTS
+    assert read_texts("out") == TEXTS
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_records_are_not_taken_for_one_document_of_markup(name):
 def test_prose_that_resembles_a_format_stays_prose(text):
     Path("a.txt").write_text(text)
     run("a.txt")
-    assert texts_of("out") == [text]
+    assert read_texts("out") == [text]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_part_of_a_record_is_not_guessed_to_be_its_text(write, record):
 @pytest.mark.parametrize("write", [write_records, write_table])
 def test_the_only_prose_is_taken_beside_names_and_tags(write):
     run(write(Path("records"), [{"id": "x", "artikel": "a b", "tags": ["c"]}]))
-    assert texts_of("out") == ["a b"]
+    assert read_texts("out") == ["a b"]
 
 
 VALUES = st.recursive(st.none() | st.floats(allow_nan=False) | st.text(), st.lists, max_leaves=5)

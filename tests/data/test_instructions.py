@@ -19,9 +19,9 @@ from staffel.data.corpus.packing import PackedExamples
 from staffel.data.tokenfile import ANSWER_BIT, TokenFile
 from staffel.data.tokenizer.encoding import load_tokenizer
 from staffel.errors import InputError
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
+from staffel.submit.overview import summary
 from staffel.submit.proposal import propose
-from staffel.submit.summary.overview import summary
 from staffel.workloads.megatron.data import chat_examples
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -178,7 +178,7 @@ def keys(tmp_path, chats):
 
 def proposed(lab, *overrides, dry_run=False):
     with tempfile.TemporaryDirectory() as workshop:
-        proposal = propose(str(lab.spec), overrides, Consent(), Path(workshop), dry_run=dry_run)
+        proposal = propose(str(lab.spec), overrides, SubmitOptions(), Path(workshop), dry_run=dry_run)
         return proposal, "\n".join(summary(proposal))
 
 

@@ -11,7 +11,7 @@ from support.chats import ADDED, TEMPLATE, run_tokenize, turn, write_chats, writ
 
 from staffel.cli.data.tokenize import tokenize
 from staffel.data.tokenfile import ANSWER_BIT, TokenFile
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.submit.proposal import propose
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -138,4 +138,4 @@ def test_submit_counts_the_quoted_tokens(lab, tmp_path):
     chats, tokenizer = write_chats(tmp_path / "a.jsonl", [CHAT] * 40), write_tokenizer(tmp_path / "tokenizer")
     keys = ("run_dir=run", f"data.sets=[{chats}]", f"data.tokenizer={tokenizer}")
     (workshop := tmp_path / "workshop").mkdir()
-    assert "a.jsonl: 80, kept as text" in "\n".join(propose(str(lab.spec), keys, Consent(), workshop).warnings)
+    assert "a.jsonl: 80, kept as text" in "\n".join(propose(str(lab.spec), keys, SubmitOptions(), workshop).warnings)

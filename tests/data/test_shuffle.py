@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import staffel, staffel_json
-from support.texts import documents, texts_of, write_jsonl
+from support.texts import documents, read_texts, write_jsonl
 
 from staffel.data import partial_output
 from staffel.data.provenance import Provenance
@@ -179,7 +179,7 @@ def test_tokenize_shuffles_across_its_files_and_leaves_nothing_behind():
     command = ("tokenize", "text", "--tokenizer=bytes", "--output=tokens/web")
     result = staffel_json(*command, "--shuffle")
     assert (result["documents"], result["tokenizer"]["name"]) == (120, "bytes")
-    assert sorted(found := texts_of("tokens/web")) == sorted(texts)
+    assert sorted(found := read_texts("tokens/web")) == sorted(texts)
     assert {text[0] for text in found[:20]} == {"a", "b"}
     assert not list(Path("tokens").glob(".*"))
     assert "done already" in staffel(*command, "--shuffle").stderr

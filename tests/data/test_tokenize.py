@@ -16,7 +16,7 @@ import tokenizers
 from click.testing import CliRunner
 from support import STAFFEL, staffel, staffel_json, wait_for
 from support.chats import turn, write_records, write_tokenizer
-from support.texts import XLM_R, documents, sections, texts_of, write_jsonl
+from support.texts import XLM_R, documents, read_texts, sections, write_jsonl
 
 from staffel.bundled import CONFIGS
 from staffel.bundled.extras import import_data_library
@@ -72,7 +72,7 @@ SAVED_AS = {
 def test_every_encoding_compression_and_format_gives_the_same_documents(name):
     Path(name).write_bytes(SAVED_AS[name])
     result = run(name)
-    assert texts_of("out") == TEXTS
+    assert read_texts("out") == TEXTS
     assert (result["documents"], result["tokens"], result["skipped"]) == (
         3,
         sum(len(it.encode()) + 1 for it in TEXTS),
@@ -86,14 +86,14 @@ def test_every_encoding_compression_and_format_gives_the_same_documents(name):
 def test_plain_text_is_cut_as_asked(unit, expected):
     Path("a.txt").write_bytes(b"\xef\xbb\xbfa\r\nb\r\n\r\n\r\nc\r\n")
     run("a.txt", "--document", unit)
-    assert texts_of("out") == expected
+    assert read_texts("out") == expected
 
 
 def test_a_directory_gives_its_text_once_and_in_order_and_names_what_it_leaves_out():
     for name in ("b/2.jsonl", "b/1.jsonl", "a [x].jsonl", ".cache/hidden.jsonl", "dataset_info.json", "notes.md"):
         write_jsonl(f"corpus/{name}", [name])
     result = run("corpus", "corpus/b/*.jsonl", output="corpus/out")
-    assert texts_of("corpus/out") == ["a [x].jsonl", "b/1.jsonl", "b/2.jsonl"]
+    assert read_texts("corpus/out") == ["a [x].jsonl", "b/1.jsonl", "b/2.jsonl"]
     assert "dataset_info.json, corpus/notes.md" in result["stderr"]
     assert "done already" in run("corpus", output="corpus/out")["stderr"]
 
@@ -122,7 +122,7 @@ def test_a_broken_record_is_named_and_skipped_only_when_asked(line, reason, monk
     assert reason in error
     assert not Path("out.bin").exists()
     result = run("a.jsonl", "--skip-broken")
-    assert (result["skipped"], texts_of("out"), "a.jsonl:3: " in result["stderr"]) == (1, ["one", "two"], True)
+    assert (result["skipped"], read_texts("out"), "a.jsonl:3: " in result["stderr"]) == (1, ["one", "two"], True)
 
 
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "two-frames.jsonl.zst", "a.parquet"])
@@ -157,7 +157,7 @@ def test_a_field_is_found_in_any_letter_case_and_the_exact_one_first():
     write_records(Path("a.jsonl"), [{"body": "lower", "Body": "title"}])
     for field, expected in (("Body", "title"), ("BODY", "lower")):
         run("a.jsonl", "--field", field, output=field)
-        assert texts_of(field) == [expected]
+        assert read_texts(field) == [expected]
 
 
 def test_a_chats_fields_in_another_letter_case_give_the_same_ids():
@@ -239,9 +239,9 @@ def test_wrong_input_is_refused_with_the_way_out():
     assert "neither a SentencePiece" in run("good.jsonl", tokenizer=write_jsonl("x.model", []), status=2)["error"]
     run("two.jsonl", "--field=answer")
     assert "--overwrite" in run("good.jsonl", status=2)["error"]
-    assert texts_of("out") == ["c d"]
+    assert read_texts("out") == ["c d"]
     run("good.jsonl", "--overwrite")
-    assert texts_of("out") == TEXTS
+    assert read_texts("out") == TEXTS
 
 
 def test_mending_a_later_file_keeps_the_work_on_the_earlier_ones():
@@ -253,7 +253,7 @@ def test_mending_a_later_file_keeps_the_work_on_the_earlier_ones():
             file.write(b"past the last mark..")
     write_jsonl("2.jsonl", ["mended"])
     assert "Going on after 3 documents" in run("1.jsonl", "2.jsonl")["stderr"]
-    assert texts_of("out") == [*TEXTS, "mended"]
+    assert read_texts("out") == [*TEXTS, "mended"]
 
 
 def test_an_added_token_beyond_16_bits_does_not_wrap_and_nothing_is_cut_off():

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from staffel.cli.setup.plan import plan
 from staffel.errors import InputError
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.submit.proposal import propose
 
 pytestmark = pytest.mark.slow
@@ -38,7 +38,7 @@ def planned(*words, status=0):
 
 
 def submitted(*overrides):
-    return propose("spec.yaml", overrides, Consent(), Path.cwd(), dry_run=True)
+    return propose("spec.yaml", overrides, SubmitOptions(), Path.cwd(), dry_run=True)
 
 
 def proposals(found):

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 from support import ROOT, staffel
-from support.planning import planned, spec_of
+from support.planning import load_plan, load_plan_spec
 
-from staffel.plan.failures import DAY, Delays, best_interval_seconds, outlook, seconds_between_failures
+from staffel.plan.failures import DAY, Delays, best_interval_seconds, forecast_run, seconds_between_failures
 
 DELAYS = Delays(save=30, restart=600, queue=7200)
 ORDINARY_SLURM = "site.node_failure_kills_job=false"
@@ -35,9 +35,9 @@ def simulated(spec, interval, spares, job_seconds):
 )
 @pytest.mark.slow
 def test_days_and_jobs_are_those_of_a_simulated_run(nodes, interval, spares):
-    spec = spec_of(f"job.nodes={nodes} train.steps=60M {ORDINARY_SLURM}")
+    spec = load_plan_spec(f"job.nodes={nodes} train.steps=60M {ORDINARY_SLURM}")
     days, jobs = simulated(spec, interval, spares, DAY)
-    found = outlook(spec, 1, DAY, DELAYS, interval, spares)
+    found = forecast_run(spec, 1, DAY, DELAYS, interval, spares)
     assert found.days == pytest.approx(days, rel=0.02)
     assert found.jobs == pytest.approx(jobs, rel=0.04)
     assert found.training_share == pytest.approx(60e6 / DAY / days, rel=0.02)
@@ -45,16 +45,16 @@ def test_days_and_jobs_are_those_of_a_simulated_run(nodes, interval, spares):
 
 @pytest.mark.parametrize("blocked", [2, 30, 300])
 def test_saving_more_or_less_often_than_the_best_interval_takes_longer(blocked):
-    spec = spec_of()
+    spec = load_plan_spec()
     best = best_interval_seconds(spec, blocked)
     shorter, ours, longer = (
-        outlook(spec, 3, math.inf, Delays(save=blocked), best * it, 0).days for it in (0.9, 1, 1.1)
+        forecast_run(spec, 3, math.inf, Delays(save=blocked), best * it, 0).days for it in (0.9, 1, 1.1)
     )
     assert ours < min(shorter, longer)
 
 
 def test_the_best_interval_is_finite_and_waits_for_the_last_save():
-    spec = spec_of()
+    spec = load_plan_spec()
     assert best_interval_seconds(spec, 0) == 60
     assert best_interval_seconds(spec, 1, written_seconds=5000) == 5000
     spec.site.failures_per_1000_node_days = 0
@@ -62,8 +62,8 @@ def test_the_best_interval_is_finite_and_waits_for_the_last_save():
 
 
 def test_spares_pay_only_where_failures_and_a_queue_meet():
-    large = planned(f"job.nodes=512 {ORDINARY_SLURM}")
-    sound = planned(f"job.nodes=512 {ORDINARY_SLURM} site.failures_per_1000_node_days=0")
+    large = load_plan(f"job.nodes=512 {ORDINARY_SLURM}")
+    sound = load_plan(f"job.nodes=512 {ORDINARY_SLURM} site.failures_per_1000_node_days=0")
     assert large.at_best().spare_nodes >= 2
     assert large.at_best().days < large.expected().days
     assert large.at_best(Delays(queue=0)).spare_nodes == sound.at_best().spare_nodes == 0
@@ -73,11 +73,11 @@ def test_spares_pay_only_where_failures_and_a_queue_meet():
 
 @pytest.mark.parametrize("site", ["juwels-booster", "jupiter-booster"])
 def test_spares_only_cost_where_a_nodes_death_kills_the_job(site):
-    plan = planned(f"site={site} job.nodes=256")
+    plan = load_plan(f"site={site} job.nodes=256")
     assert (
-        plan.at_best().spare_nodes == 0 < planned(f"site={site} job.nodes=256 {ORDINARY_SLURM}").at_best().spare_nodes
+        plan.at_best().spare_nodes == 0 < load_plan(f"site={site} job.nodes=256 {ORDINARY_SLURM}").at_best().spare_nodes
     )
-    without, with_four = (outlook(plan.spec, 1, DAY, DELAYS, 900, spares) for spares in (0, 4))
+    without, with_four = (forecast_run(plan.spec, 1, DAY, DELAYS, 900, spares) for spares in (0, 4))
     assert (with_four.days, with_four.jobs) == (without.days, without.jobs)
     assert with_four.gpu_hours == pytest.approx(without.gpu_hours * 260 / 256)
 

@@ -1,12 +1,12 @@
 import pytest
-from support.planning import planned, spec_of
+from support.planning import load_plan, load_plan_spec
 
 from staffel.plan.estimate.hardware import catalogue, find_gpu
 from staffel.plan.forecast import plan_if_gpu_known
 from staffel.spec.findings import Findings
 from staffel.spec.loading.layers import BUNDLED_SITES_DIR, yaml_names
 from staffel.spec.loading.load import load_site
-from staffel.workloads.megatron.plan_spec import load
+from staffel.workloads.megatron.plan_spec import load_for_plan
 
 
 def test_each_gpu_is_found_by_its_own_name():
@@ -48,19 +48,24 @@ def test_every_bundled_sites_gpu_is_known():
 
 
 def test_there_is_no_plan_without_a_known_gpu_that_has_the_precision():
-    assert plan_if_gpu_known(spec_of(target="tiny")) is None
-    assert planned("site.node.gpu_model=z9000") is None
-    assert planned("site.node.gpu_model=v100") is None
-    assert planned("site.node.gpu_model=v100 train.precision=fp16").gpu_hours > planned().gpu_hours
+    assert plan_if_gpu_known(load_plan_spec(target="tiny")) is None
+    assert load_plan("site.node.gpu_model=z9000") is None
+    assert load_plan("site.node.gpu_model=v100") is None
+    assert load_plan("site.node.gpu_model=v100 train.precision=fp16").gpu_hours > load_plan().gpu_hours
 
 
 @pytest.mark.slow
 def test_what_a_site_says_holds_only_for_its_own_gpu(tmp_path):
     (settings := tmp_path / ".config/staffel/config.yaml").parent.mkdir(parents=True)
     settings.write_text("juwels-booster: {site: {speed: 0.5, usd_per_gpu_hour: 9, network: {gigabits: 32}}}")
-    own, other = (plan_if_gpu_known(load("teuken7b", [], find_gpu(name))[0]) for name in ("a100-40gb", "h100-80gb"))
+    own, other = (
+        plan_if_gpu_known(load_for_plan("teuken7b", [], find_gpu(name))[0]) for name in ("a100-40gb", "h100-80gb")
+    )
     assert (own.spec.site.speed, own.usd_per_gpu_hour, own.machine.network_gb_s) == (0.5, 9, 1)
     assert (other.spec.site.speed, other.usd_per_gpu_hour, other.machine.network_gb_s) == (1, 5, 50)
     assert (
-        plan_if_gpu_known(load("teuken7b", ["site.network.gigabits=32"], find_gpu("h100"))[0]).machine.network_gb_s == 1
+        plan_if_gpu_known(
+            load_for_plan("teuken7b", ["site.network.gigabits=32"], find_gpu("h100"))[0]
+        ).machine.network_gb_s
+        == 1
     )

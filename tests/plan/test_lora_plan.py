@@ -3,7 +3,7 @@
 import pytest
 from support import memory_trace, staffel, staffel_json
 from support.forking import in_own_process
-from support.planning import spec_of
+from support.planning import load_plan_spec
 
 from staffel.models.parameters import total_parameters, trained_parameters
 from staffel.plan.checkpoint_cost import checkpoint_space
@@ -15,7 +15,7 @@ SMALL = "model.layers=4 model.hidden=256 model.heads=4 model.query_groups=4 mode
 
 
 def llama(overrides=""):
-    return spec_of(f"init_from.path=null train.global_batch=1 {overrides}", "rtx-4090", "llama8b-4bit-lora")
+    return load_plan_spec(f"init_from.path=null train.global_batch=1 {overrides}", "rtx-4090", "llama8b-4bit-lora")
 
 
 def test_4bit_lora_of_an_8b_llama_peaks_under_8_gb_and_each_method_has_its_smallest_gpu(monkeypatch):

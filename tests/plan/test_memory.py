@@ -1,7 +1,7 @@
 import pytest
 from support import memory_trace
 from support.forking import in_own_process
-from support.planning import planned, spec_of
+from support.planning import load_plan, load_plan_spec
 
 from staffel.plan.estimate.memory import GIB, estimate_activations, peak_gib, stage_memory
 
@@ -37,7 +37,7 @@ MORE_LAYOUTS = {
     ],
 )
 def test_each_stages_peak_is_within_3_percent_of_the_real_trainers(layout, record_property):
-    spec = spec_of(f"{TRACED} {layout}")
+    spec = load_plan_spec(f"{TRACED} {layout}")
     traced = [in_own_process(memory_trace.traced_bytes, spec, stage) / GIB for stage in range(spec.parallel.pipeline)]
     predicted = [stage.gib for stage in stage_memory(spec)]
     record_property("errors", [round(ours / theirs - 1, 4) for ours, theirs in zip(predicted, traced, strict=True)])
@@ -46,7 +46,7 @@ def test_each_stages_peak_is_within_3_percent_of_the_real_trainers(layout, recor
 
 def test_the_engines_memory_is_within_5_percent_of_what_megatron_measured_on_h100s():
     """The recorded values of Megatron-LM's functional test gpt3_7b_tp4_pp1_memory_speed."""
-    (stage,) = planned(
+    (stage,) = load_plan(
         "model.ffn=16384 model.activation=gelu model.query_groups=8 model.vocab=131073 model.tied=false "
         "model.dropout=0.1 model.seq=8192 train.micro_batch=2 train.global_batch=8 job.nodes=1 job.ranks_per_node=8 "
         "parallel.tensor=4 parallel.pipeline=1 parallel.sequence=false parallel.recompute=none "
@@ -59,7 +59,7 @@ def test_the_engines_memory_is_within_5_percent_of_what_megatron_measured_on_h10
 
 def test_unfused_attention_keeps_what_korthikanti_counted():
     """Equation 4 of arXiv 2205.05198: sbh/t (34 + 5as/h) bytes a layer."""
-    spec = spec_of(
+    spec = load_plan_spec(
         "model.ffn=16384 model.activation=gelu model.query_groups=32 model.dropout=0.1 parallel.recompute=none "
         "megatron.attention_backend=unfused"
     )
@@ -68,12 +68,12 @@ def test_unfused_attention_keeps_what_korthikanti_counted():
 
 @pytest.mark.parametrize("split", [[8, 8, 8, 8], [2, 20, 8, 2], [2, 8, 20, 2], [2, 14, 14, 2], [1, 1, 1, 29]])
 def test_the_searchs_short_cut_finds_the_fullest_stage(split):
-    spec = spec_of("parallel.pipeline=4")
+    spec = load_plan_spec("parallel.pipeline=4")
     spec.parallel.split = split
     assert peak_gib(spec, estimate_activations(spec)) == max(stage.gib for stage in stage_memory(spec))
 
 
 def test_tensors_that_nearly_fill_the_gpu_do_not_fit():
-    plan = planned("parallel.pipeline=1 job.nodes=4 train.chunked_loss=false")
+    plan = load_plan("parallel.pipeline=1 job.nodes=4 train.chunked_loss=false")
     assert plan.peak_gib < plan.machine.gpu.memory_gib
     assert not plan.fits

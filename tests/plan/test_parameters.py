@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import probes
 from support.forking import in_own_process
-from support.planning import spec_of
+from support.planning import load_plan_spec
 
 from staffel.models.parameters import stage_parameters, step_flops, total_parameters
 from staffel.spec.schema.trainer import STRUCTURAL_MEGATRON_FIELDS
@@ -38,7 +38,7 @@ def overrides(draw):
 @settings(max_examples=30)
 @given(overrides())
 def test_parameter_counts_are_megatrons_for_the_model_and_for_each_stage(text):
-    spec = spec_of(text)
+    spec = load_plan_spec(text)
     tensor = spec.parallel.tensor
     stages = [in_own_process(probes.parameters_of_rank, spec, rank) for rank in range(0, spec.ranks, tensor)]
     assert stage_parameters(spec) == [sum(stage.values()) for stage in stages]
@@ -49,7 +49,7 @@ def test_parameter_counts_are_megatrons_for_the_model_and_for_each_stage(text):
 def test_a_steps_arithmetic_is_what_the_megatron_paper_gives():
     """Equation 3 of arXiv 2104.04473, without its recomputation, and with the causal half of attention."""
     layers, hidden, seq, vocab, batch = 96, 12288, 2048, 51200, 1024
-    spec = spec_of(
+    spec = load_plan_spec(
         f"model.layers={layers} model.hidden={hidden} model.ffn={4 * hidden} model.heads=96 model.query_groups=96 "
         f"model.vocab={vocab} model.seq={seq} model.activation=gelu"
     )

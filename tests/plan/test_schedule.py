@@ -5,7 +5,7 @@ import pytest
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from staffel.models.lr_schedule import learning_rate, steps_at_zero
-from staffel.spec.schema.trainer import EarlierCurve, Optim
+from staffel.spec.schema.trainer import EarlierLrSchedule, Optim
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "wsd", "constant"])
@@ -49,7 +49,7 @@ def test_the_steps_at_zero_are_those_found_by_asking_for_each_rate():
 
     for _ in range(2000):
         earlier = [
-            EarlierCurve(**curve(), until=step) for step in sorted(draw.sample(range(1, 20), draw.randint(0, 2)))
+            EarlierLrSchedule(**curve(), until=step) for step in sorted(draw.sample(range(1, 20), draw.randint(0, 2)))
         ]
         optim, steps = Optim(**curve(), earlier=earlier), range(draw.randint(1, 15), draw.randint(10, 30))
         found = [step for stretch in steps_at_zero(optim, steps) for step in stretch]

@@ -2,11 +2,11 @@ import dataclasses
 
 import numpy as np
 import pytest
-from support.planning import planned
-from support.published import each_run, each_source, errors, fit, held_out, published_runs
+from support.planning import load_plan
+from support.published import errors, fit, fold_by_run, fold_by_source, held_out_predictions, published_runs
 
 from staffel.models.pipeline_stages import stage_layers
-from staffel.plan.estimate.hardware import fitted
+from staffel.plan.estimate.hardware import fitted_constants
 from staffel.plan.estimate.step_time import MicroBatchSeconds, step_time
 from staffel.plan.forecast import plan_if_gpu_known
 
@@ -14,19 +14,19 @@ RUNS = published_runs()
 
 
 def test_the_shipped_constants_are_what_the_fit_gives():
-    assert dataclasses.asdict(fitted()) == pytest.approx(dataclasses.asdict(fit(RUNS)), rel=0.01)
+    assert dataclasses.asdict(fitted_constants()) == pytest.approx(dataclasses.asdict(fit(RUNS)), rel=0.01)
 
 
 @pytest.mark.slow
 def test_a_run_that_the_fit_has_not_seen_is_predicted_within_the_documented_error():
-    found = errors(RUNS, held_out(RUNS, each_run))
+    found = errors(RUNS, held_out_predictions(RUNS, fold_by_run))
     assert np.median(found) <= 0.05
     assert np.mean(found <= 0.15) >= 0.9
 
 
 @pytest.mark.slow
 def test_so_is_a_source_that_the_fit_has_not_seen():
-    found = errors(RUNS, held_out(RUNS, each_source))
+    found = errors(RUNS, held_out_predictions(RUNS, fold_by_source))
     assert np.median(found) <= 0.055
     assert np.mean(found <= 0.15) >= 0.9
 
@@ -63,7 +63,7 @@ def simulated_seconds(stage_seconds, micro_batches):
 
 @pytest.mark.parametrize(("split", "loss"), [("8,8,8,8", 0), ("8,8,8,8", 5), ("9,9,9,5", 5), ("9,10,9,4", 5)])
 def test_compute_and_bubble_are_those_of_a_simulated_pipeline(split, loss):
-    plan = planned(f"parallel.pipeline=4 parallel.split={split}")
+    plan = load_plan(f"parallel.pipeline=4 parallel.split={split}")
     step = step_time(
         plan.spec, plan.machine, MicroBatchSeconds(layer=1, layer_waits=0, embedding=0, loss=loss, end_waits=0)
     )
@@ -77,7 +77,7 @@ def test_compute_and_bubble_are_those_of_a_simulated_pipeline(split, loss):
 )
 def test_tensor_messages_overlap_by_themselves_only_behind_a_switch_with_multicast(gpu, each, overlaps):
     unset, on, off = (
-        planned(f"job.ranks_per_node={each} parallel.tensor_overlap={it}", gpu) for it in ("null", "on", "off")
+        load_plan(f"job.ranks_per_node={each} parallel.tensor_overlap={it}", gpu) for it in ("null", "on", "off")
     )
     assert on.step.seconds < off.step.seconds
     assert unset.step == (on if overlaps else off).step
@@ -99,4 +99,4 @@ def test_tensor_messages_overlap_by_themselves_only_behind_a_switch_with_multica
     ],
 )
 def test_a_handicap_makes_the_step_longer(handicap):
-    assert planned(handicap).step.seconds > 1.02 * planned().step.seconds
+    assert load_plan(handicap).step.seconds > 1.02 * load_plan().step.seconds

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.synthetic_history import Script, eventful
+from support.synthetic_history import HistoryWriter, write_eventful_run
 
 from staffel.report.html import content, metric_summary
 from staffel.report.html.downsampling import MOST_BUCKETS, Curve
@@ -19,7 +19,7 @@ from staffel.run.events import Saved
 @pytest.fixture
 def script(tmp_path):
     """A run of 512 GPUs and two spare nodes that has just saved its 20th step."""
-    writer = Script(tmp_path / "run", "job.spare_nodes=2")
+    writer = HistoryWriter(tmp_path / "run", "job.spare_nodes=2")
     writer.job()
     writer.start()
     writer.train(20, save_every=10, validate_every=10)
@@ -51,7 +51,7 @@ def finish(writer):
 
 
 def test_every_cause_gets_its_own_time_and_only_allocated_time_costs_gpu_hours(tmp_path, read):
-    writer = eventful(tmp_path / "run", 2000)
+    writer = write_eventful_run(tmp_path / "run", 2000)
     found = read(writer)
     check(writer, found)
     assert [cause for cause, seconds in found.goodput.seconds.items() if seconds < 1] == ["idle_spares", "unexplained"]
@@ -142,7 +142,7 @@ def test_a_rollback_loses_the_steps_behind_it_and_is_no_failure(writer, read):
 
 
 def test_a_branch_is_charged_nothing_for_its_parents_steps(tmp_path, read):
-    writer = Script(tmp_path / "branch")
+    writer = HistoryWriter(tmp_path / "branch")
     writer.record("branched", parent=str(tmp_path / "parent"), step=9000)
     writer.saved_step = 9000
     assert read(writer, "queued").step == 9000
@@ -205,7 +205,7 @@ def test_a_live_run_is_counted_until_now(tmp_path, writer, read):
     check(writer, read(writer, "running"))
     writer.spend("unexplained", 900)
     check(writer, read(writer, "running"))
-    waiting = Script(tmp_path / "waiting")
+    waiting = HistoryWriter(tmp_path / "waiting")
     waiting.spend("queue", 86400)
     check(waiting, found := read(waiting, "queued"))
     assert found.goodput.total_gpu_hours == 0

@@ -7,11 +7,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support.synthetic_run import DAY, HOUR, Invented, command, path_with_squeue
+from support.synthetic_run import DAY, HOUR, SyntheticRun, command, path_with_squeue
 
 from staffel.report.submission_status import query_status
 from staffel.run.directory import Submission
-from staffel.submit.existing_run.continuation import Consent, check_standing
+from staffel.submit.existing_run.continuation import SubmitOptions, check_job_state
 from staffel.submit.existing_run.live_change import plan_takeover
 
 MINUTE = 60
@@ -20,7 +20,7 @@ MINUTE = 60
 @pytest.fixture
 def make_run(lab, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", path_with_squeue(tmp_path))
-    return lambda name="big", **changes: Invented(lab, tmp_path / name, **changes)
+    return lambda name="big", **changes: SyntheticRun(lab, tmp_path / name, **changes)
 
 
 def problem(*name):
@@ -261,7 +261,7 @@ def test_a_colleagues_job_that_slurm_hides_counts_as_queued_until_slurm_tells_it
     assert is_well()
     assert "queued (job 8)" in (text := command("status", "big"))
     assert "only its owner can tell" in text
-    check_standing(now := query_status(it.submission), Consent())
+    check_job_state(now := query_status(it.submission), SubmitOptions())
     assert plan_takeover(it.submission, now, it.submission.spec(), "", is_changed=False).how == "next-job"
     for state, expected in (("CANCELLED", "big: stopped"), ("NODE_FAIL", "big: failed")):
         it.slurm_says(("8", state, "None"))

@@ -7,7 +7,7 @@ import sys
 from unittest import mock
 
 import pytest
-from support.synthetic_run import DAY, Invented, command, lost_peer, path_with_squeue
+from support.synthetic_run import DAY, SyntheticRun, command, lost_peer_traceback, path_with_squeue
 
 from staffel.cli.run import logs
 from staffel.report.logs.tracebacks import TracebackSplitter, group_alike
@@ -19,13 +19,13 @@ OWN_FAULT = 'Traceback (most recent call last):\n  File "/a/model.py", line 7, i
 @pytest.fixture
 def it(lab, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", path_with_squeue(tmp_path))
-    return Invented(lab, tmp_path / "big", job__ranks_per_node=4).start_job(DAY, nodes=NODES)
+    return SyntheticRun(lab, tmp_path / "big", job__ranks_per_node=4).start_job(DAY, nodes=NODES)
 
 
 def test_512_copies_of_a_traceback_are_one_and_the_odd_ranks_stand_out(it):
     it.log(0, "step 7  loss 3.1\n")
     for rank in range(512):
-        it.log(rank, {317: OWN_FAULT, 40: "its last words\n"}.get(rank) or lost_peer(rank))
+        it.log(rank, {317: OWN_FAULT, 40: "its last words\n"}.get(rank) or lost_peer_traceback(rank))
     text = command("logs", "big")
     assert (text.count("Connection closed by peer"), text.count("frame #0"), len(text.splitlines()) < 25) == (
         1,
@@ -38,7 +38,7 @@ def test_512_copies_of_a_traceback_are_one_and_the_odd_ranks_stand_out(it):
     assert "its last words" in text
     found = json.loads(command("logs", "big", "--json"))
     assert [len(group["ranks"]) for group in found["tracebacks"]] == [510, 1]
-    assert found["logs"][str(it.run.rank_log(1, 0))][1:] == lost_peer(0).splitlines()
+    assert found["logs"][str(it.run.rank_log(1, 0))][1:] == lost_peer_traceback(0).splitlines()
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_job_that_failed_before_its_ranks_is_not_hidden_by_an_earlier_submissi
 def test_following_gives_each_line_once_through_attempts_jobs_and_submissions(it, monkeypatch):
     def crash():
         for rank in range(8):
-            it.log(rank, lost_peer(rank))
+            it.log(rank, lost_peer_traceback(rank))
         it.fail(0, "network", "A link failed.")
 
     def two_attempts_within_a_round():

@@ -8,8 +8,8 @@ import shutil
 import pytest
 from click.testing import CliRunner
 from support import staffel_json
-from support.browser import chromium, drawn, opened
-from support.synthetic_history import SETS, Script, eventful
+from support.browser import chart_traces, chromium, open_report
+from support.synthetic_history import DATASETS, HistoryWriter, write_eventful_run
 
 from staffel.cli.run.report import report
 from staffel.report.html import content
@@ -53,13 +53,13 @@ def hover(page, chart, trace):
 
 @pytest.mark.slow
 def test_the_page_shows_the_whole_story_also_in_a_narrow_window(tmp_path, write, browser):
-    writer = eventful(tmp_path / "run", 400)
+    writer = write_eventful_run(tmp_path / "run", 400)
     writer.record("fell_back", detail="The change failed.")
     writer.record("comet", tail_km=7)
-    with opened(browser, write(writer), width=390) as page:
+    with open_report(browser, write(writer), width=390) as page:
         assert page.evaluate("document.documentElement.scrollWidth") == 390
         assert page.locator("figure:has(.scatterlayer path.js-line)").count() == 8
-        assert {trace["name"] for trace in drawn(page, "validation_loss")} == {*SETS, "Weighted mean"}
+        assert {trace["name"] for trace in chart_traces(page, "validation_loss")} == {*DATASETS, "Weighted mean"}
         assert "10 min 0 s" in page.inner_text("[data-cause=hangs]")
         assert "1.11 times as slow as its peers (rank 122)" in page.inner_text(".nodes tr:has-text('jwb0031')")
         for words in ("fell back", "The change failed.", "comet", "tail km 7"):
@@ -74,21 +74,24 @@ def test_the_page_shows_the_whole_story_also_in_a_narrow_window(tmp_path, write,
 
 @pytest.mark.slow
 def test_runs_overlay_by_step_or_by_tokens_and_a_queued_one_may_be_among_them(tmp_path, write, browser, monkeypatch):
-    small = eventful(tmp_path / "small", 200, "train.global_batch=512", jobs=1)
-    large, waiting = eventful(tmp_path / "large", 100, jobs=1), Script(tmp_path / "waiting", "name=waiting")
+    small = write_eventful_run(tmp_path / "small", 200, "train.global_batch=512", jobs=1)
+    large, waiting = (
+        write_eventful_run(tmp_path / "large", 100, jobs=1),
+        HistoryWriter(tmp_path / "waiting", "name=waiting"),
+    )
     monkeypatch.setattr(
         content, "query_status", lambda it: SubmissionStatus("queued" if it.run == waiting.run else "finished")
     )
-    with opened(browser, write(small, large, waiting, small)) as page:
-        ends = {trace["name"]: trace["x"][-1] for trace in drawn(page, "loss")}
+    with open_report(browser, write(small, large, waiting, small)) as page:
+        ends = {trace["name"]: trace["x"][-1] for trace in chart_traces(page, "loss")}
         assert ends == {"teuken7b (small)": 200, "teuken7b (large)": 100}
         assert "train.global_batch\t512\t1024\t1024" in page.inner_text("#differences")
         page.check("[value=tokens]")
         page.check("[name=log]")
-        assert [trace["x"][-1] for trace in drawn(page, "loss")] == [200 * 512 * 4096] * 2
+        assert [trace["x"][-1] for trace in chart_traces(page, "loss")] == [200 * 512 * 4096] * 2
         page.uncheck("#runs input >> nth=0")
         page.select_option("#set", label="code")
-        (trace,) = drawn(page, "validation_loss")
+        (trace,) = chart_traces(page, "validation_loss")
         last = [line for line in large.run.metrics.read() if "validation_loss" in line][-1]
         assert trace["y"][-1] == pytest.approx(last["validation_losses"]["code"], rel=1e-4)
         assert "100.0%" in page.inner_text("article:last-of-type [data-cause=queue]")
@@ -97,7 +100,7 @@ def test_runs_overlay_by_step_or_by_tokens_and_a_queued_one_may_be_among_them(tm
 @pytest.mark.slow
 @pytest.mark.parametrize("runs", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_markup_stays_text(tmp_path, write, browser, runs):
-    writer = Script(tmp_path / "<i>&amp;")
+    writer = HistoryWriter(tmp_path / "<i>&amp;")
     restate(writer, name=MARKUP, env={MARKUP: "1", "NCCL_DEBUG_FILE": MARKUP})
     writer.job()
     writer.start()
@@ -107,14 +110,14 @@ def test_markup_stays_text(tmp_path, write, browser, runs):
     writer.fail("hang", MARKUP, [MARKUP])
     writer.record("submitted", user=MARKUP, changes=[MARKUP])
     writer.record(MARKUP, **{MARKUP: MARKUP})
-    others = [eventful(tmp_path / "other", 40, jobs=1)][: runs - 1]
-    with opened(browser, write(writer.end(), *others)) as page:
+    others = [write_eventful_run(tmp_path / "other", 40, jobs=1)][: runs - 1]
+    with open_report(browser, write(writer.end(), *others)) as page:
         assert page.title().startswith(MARKUP)
         assert page.locator("h1 > span").first.inner_text() == MARKUP
         for place in (".nodes", ".events", ".provenance", ".spec", "#set"):
             assert MARKUP in page.text_content(place)
         squeezed = "".join(MARKUP.split())
-        failures = [trace.get("name") for trace in drawn(page, "timeline-0")].index("Failures")
+        failures = [trace.get("name") for trace in chart_traces(page, "timeline-0")].index("Failures")
         assert squeezed in hover(page, "timeline-0", failures)
         assert squeezed in hover(page, "validation_loss", 0)
         assert others or MARKUP in page.locator("#validation_loss .legendtext").all_text_contents()
@@ -122,7 +125,7 @@ def test_markup_stays_text(tmp_path, write, browser, runs):
 
 
 def test_no_secret_of_any_submission_is_in_the_file(tmp_path, write):
-    writer = Script(tmp_path / "run", "env.HF_TOKEN=first-s3cret", "env.NCCL_IB_HCA=visible-value")
+    writer = HistoryWriter(tmp_path / "run", "env.HF_TOKEN=first-s3cret", "env.NCCL_IB_HCA=visible-value")
     writer.job()
     writer.start()
     writer.fail("config", "Its log ends: 401 for first-s3cret")
@@ -131,7 +134,7 @@ def test_no_secret_of_any_submission_is_in_the_file(tmp_path, write):
     changes = ["env.HF_TOKEN: first-s3cret -> unset", "env.DB_PASSWORD: unset -> s3"]
     writer.submit(*later, "notify.command=curl https://chat.invalid/hooks/s3cret", changes=changes)
     writer.record("ended", state="stopped", cause=None, detail=None)
-    text = write(writer, eventful(tmp_path / "other", 40, jobs=1)).read_text().split("<script>")[0]
+    text = write(writer, write_eventful_run(tmp_path / "other", 40, jobs=1)).read_text().split("<script>")[0]
     assert not [words for words in ("s3cret", "; s3", ">s3<") if words in text]
     assert "visible-value" in text
     assert f"env.DB_PASSWORD: {MASK}" in text
@@ -145,7 +148,7 @@ def test_the_report_and_wandbs_config_mask_the_same(tmp_path, write):
         "checkpoint.after_export": "upload s3cret",
         "job.setup": "unlock s3cret",
     }
-    writer = Script(tmp_path / "run")
+    writer = HistoryWriter(tmp_path / "run")
     changes = [f"{key}: unset -> {value}" for key, value in secrets.items()]
     plain = ("env.NCCL_DEBUG=visible-value", "checkpoint.export=true")
     writer.submit(*map("=".join, secrets.items()), *plain, changes=changes)
@@ -188,7 +191,7 @@ def test_what_only_sounds_like_a_secret_is_not():
 
 
 def test_odd_values_and_a_purged_submission_leave_the_rest_readable(tmp_path, write):
-    writer = eventful(tmp_path / "run", 200)
+    writer = write_eventful_run(tmp_path / "run", 200)
     shutil.rmtree(writer.run.submission(1).path)
     for step, loss in enumerate([None, math.nan, math.inf, "high", 1.5], 201):
         writer.run.metrics.append({"step": step, "attempt": 9, "loss": loss, "validation_losses": {"web": loss}})
@@ -202,15 +205,15 @@ def test_odd_values_and_a_purged_submission_leave_the_rest_readable(tmp_path, wr
 @pytest.mark.slow
 @pytest.mark.long
 def test_a_million_steps_take_under_ten_megabytes_and_show_a_one_step_spike(tmp_path, write, browser):
-    writer = Script(tmp_path / "run")
+    writer = HistoryWriter(tmp_path / "run")
     with writer.run.metrics.path.open("w") as file:
         losses = ((step, 9 if step == 654_321 else 2 + step % 97 / 1000) for step in range(1, 1_000_001))
         file.writelines(f'{{"step": {step}, "attempt": 1, "loss": {loss:.3f}}}\n' for step, loss in losses)
     writer.record("ended", state="finished", cause=None, detail=None)
     path = write(writer)
     assert path.stat().st_size < 10e6
-    with opened(browser, path) as page:
-        extremes = drawn(page, "loss")[0]
+    with open_report(browser, path) as page:
+        extremes = chart_traces(page, "loss")[0]
         assert extremes["x"][extremes["y"].index(9)] == 654_321
         line, frame = (page.locator(f"#loss {part}").first.bounding_box() for part in (".js-line", ".nsewdrag"))
         assert line["height"] > 0.8 * frame["height"]
@@ -219,8 +222,8 @@ def test_a_million_steps_take_under_ten_megabytes_and_show_a_one_step_spike(tmp_
 @pytest.mark.slow
 @pytest.mark.long
 def test_many_long_runs_with_many_failures_stay_under_ten_megabytes(tmp_path, write):
-    first = eventful(tmp_path / "0", 32_000, jobs=400)
-    writers = [first, *(Script(tmp_path / str(number)) for number in range(1, 8))]
+    first = write_eventful_run(tmp_path / "0", 32_000, jobs=400)
+    writers = [first, *(HistoryWriter(tmp_path / str(number)) for number in range(1, 8))]
     for writer in writers[1:]:
         shutil.copytree(first.run.path, writer.run.path, dirs_exist_ok=True)
     assert write(*writers).stat().st_size < 10e6
@@ -228,7 +231,7 @@ def test_many_long_runs_with_many_failures_stay_under_ten_megabytes(tmp_path, wr
 
 @pytest.mark.slow
 def test_the_command_prints_the_ledger_as_json(tmp_path):
-    writer = eventful(tmp_path / "runs/mine", 200)
+    writer = write_eventful_run(tmp_path / "runs/mine", 200)
     found = staffel_json("report", "mine", "--output", "mine.html")
     path = tmp_path / "mine.html"
     assert (found["output"], found["bytes"]) == (str(path), path.stat().st_size)
@@ -243,7 +246,7 @@ def test_a_mistake_is_refused_with_the_way_out(tmp_path, monkeypatch):
         assert done.exit_code == 2
         return done.output
 
-    run = Script(tmp_path / "run").run
+    run = HistoryWriter(tmp_path / "run").run
     assert "`staffel status` lists your runs" in refusal("run", "nothing")
     assert "Name a file" in refusal("run", "--output", "run")
     assert "there is no directory nowhere" in refusal("run", "--output", "nowhere/report.html")

@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 from support import STAFFEL, series
-from support.synthetic_run import DAY, HOUR, TOKENS_A_STEP, Invented, command, path_with_squeue
+from support.synthetic_run import DAY, HOUR, TOKENS_PER_STEP, SyntheticRun, command, path_with_squeue
 
 from staffel.cli.display import status_watch
 from staffel.cluster.scheduler.slurm import Job
@@ -24,7 +24,7 @@ from staffel.workloads.registry import WORKLOADS
 @pytest.fixture
 def make_run(lab, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", path_with_squeue(tmp_path))
-    return lambda name="big", **changes: Invented(lab, tmp_path / name, **changes)
+    return lambda name="big", **changes: SyntheticRun(lab, tmp_path / name, **changes)
 
 
 def status(name="big"):
@@ -143,7 +143,7 @@ def test_a_branch_without_metrics_stands_at_its_checkpoint(make_run):
     found = status()
     assert (found["step"], found["tokens"], found["loss"], found["loss_curve"]) == (
         4000,
-        4000 * TOKENS_A_STEP,
+        4000 * TOKENS_PER_STEP,
         None,
         [],
     )

@@ -18,8 +18,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import STAFFEL, events, faults, series, staffel, staffel_json, wait_for
 from support.cluster import Cluster
-from support.cluster_run import Scene
-from support.synthetic_run import DAY, Invented, command, path_with_squeue
+from support.cluster_run import ClusterRun
+from support.synthetic_run import DAY, SyntheticRun, command, path_with_squeue
 from support.wandb_server import COLLEAGUES_KEY, KEY, serving
 from support.written_run import WrittenRun
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -33,7 +33,7 @@ from staffel.run.events import Finished, Rollback, Saved, Submitted
 from staffel.run.metrics import Stretch
 from staffel.run.state import RunState
 from staffel.spec.schema.trainer import Spec
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.submit.proposal import propose
 from staffel.supervise.tasks import uploads
 from staffel.tracking import wandb_tracker
@@ -278,7 +278,7 @@ def synthetic_run(lab, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", path_with_squeue(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "disabled")
     places = {"tensorboard__dir": str(tmp_path / "tb"), "checkpoint__archive": str(tmp_path / "tape")}
-    (it := Invented(lab, tmp_path / "big", **places)).start_job(DAY).train(range(1, 11)).save(10)
+    (it := SyntheticRun(lab, tmp_path / "big", **places)).start_job(DAY).train(range(1, 11)).save(10)
     return it
 
 
@@ -390,14 +390,16 @@ def test_memory_does_not_grow_with_the_steps(written):
 )
 def test_a_spec_with_the_api_key_is_refused(lab, tmp_path, override):
     with pytest.raises(InputError, match="run `wandb login`") as refusal:
-        propose(str(lab.spec), [override], Consent(), tmp_path, dry_run=True)
+        propose(str(lab.spec), [override], SubmitOptions(), tmp_path, dry_run=True)
     assert KEY not in str(refusal.value)
     assert COLLEAGUES_KEY not in str(refusal.value)
 
 
 def test_submit_says_what_would_keep_a_job_from_uploading(lab, tmp_path, monkeypatch):
     def said(*overrides):
-        return " ".join(propose(str(lab.spec), ["wandb=lm", *overrides], Consent(), tmp_path, dry_run=True).warnings)
+        return " ".join(
+            propose(str(lab.spec), ["wandb=lm", *overrides], SubmitOptions(), tmp_path, dry_run=True).warnings
+        )
 
     assert "sync" not in said("job.setup=export WANDB_API_KEY=$(cat ~/key)", "env.WANDB_API_KEY=${node:MINE}")
     assert "no internet" in said("site.nodes_have_internet=false")
@@ -481,7 +483,7 @@ def test_on_slurm_a_job_feeds_tensorboard_and_an_unreachable_server_gives_one_wa
         cannot_run("needs root and Slurm")
     # On a node's own loopback, nothing listens at the server's port.
     with Cluster(tmp_path / "cluster").started() as cluster:
-        cluster_run = Scene(cluster, lab, tmp_path)
+        cluster_run = ClusterRun(cluster, lab, tmp_path)
         cluster_run.submit(
             "wandb=lm", "tensorboard=tb", "env.WANDB_INIT_TIMEOUT=2", "job.nodes=1", "job.hang_timeout=60s"
         )

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.planning import spec_of
+from support.planning import load_plan_spec
 
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
@@ -12,7 +12,7 @@ from staffel.spec.validation.megatron_fields import check_ignored_fields
 
 def errors(overrides, before=None):
     def spec(text):
-        found = spec_of(" ".join(each for each in text.split() if not each.startswith("megatron.")), "h100")
+        found = load_plan_spec(" ".join(each for each in text.split() if not each.startswith("megatron.")), "h100")
         pairs = (each.removeprefix("megatron.").split("=") for each in text.split() if each.startswith("megatron."))
         found.megatron = {name: json.loads(value) for name, value in pairs}
         return found

@@ -23,8 +23,8 @@ from staffel.run.directory import Run
 from staffel.run.events import Ended
 from staffel.submit import proposal
 from staffel.submit.existing_run import live_change
-from staffel.submit.existing_run.continuation import Consent
-from staffel.submit.summary.overview import cautions
+from staffel.submit.existing_run.continuation import SubmitOptions
+from staffel.submit.overview import cautions
 from staffel.workloads.megatron.planner import MegatronPlanner
 
 pytestmark = pytest.mark.slow
@@ -38,7 +38,7 @@ def propose(tmp_path_factory):
         """`words` are those of a command line."""
         overrides = [word for word in words if word != "--accept-changes"]
         consent = {"accept_changes": "--accept-changes" in words} | consent
-        return proposal.propose(str(target), overrides, Consent(**consent), tmp_path_factory.mktemp("temp_dir"))
+        return proposal.propose(str(target), overrides, SubmitOptions(**consent), tmp_path_factory.mktemp("temp_dir"))
 
     return propose
 
@@ -115,7 +115,12 @@ def test_a_decay_to_zero_before_the_end_is_refused_with_choices_that_work(lab, p
 
 def test_a_bench_that_outlasts_its_spec_has_a_learning_rate_in_every_step(lab, tmp_path):
     draft = draft_bench(
-        lab.spec, [TO_ZERO], BenchOptions(["train.micro_batch=6"], None, False, 20), Consent(), tmp_path, dry_run=True
+        lab.spec,
+        [TO_ZERO],
+        BenchOptions(["train.micro_batch=6"], None, False, 20),
+        SubmitOptions(),
+        tmp_path,
+        dry_run=True,
     )
     assert min(rates(draft.proposals[1].spec)) > 0
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from support import events, rank_faults, staffel_json
-from support.planning import spec_of
+from support.planning import load_plan_spec
 
 from staffel.errors import InputError
 from staffel.plan.checkpoint_cost import checkpoint_space
@@ -13,15 +13,15 @@ from staffel.plan.estimate.hardware import find_machine
 from staffel.plan.failures import measured_interval_seconds
 from staffel.plan.search.ranking import search
 from staffel.run.events import Ended, Saved
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
+from staffel.submit.overview import summary
 from staffel.submit.proposal import propose
-from staffel.submit.summary.overview import summary
 
 TOO_BIG = ("parallel.tensor=1", "parallel.pipeline=1")
 
 
 def teuken(*overrides, **consent):
-    return propose("teuken7b", overrides, Consent(**consent), Path(), dry_run=True)
+    return propose("teuken7b", overrides, SubmitOptions(**consent), Path(), dry_run=True)
 
 
 def test_the_summary_has_the_plans_figures():
@@ -55,7 +55,7 @@ def test_a_node_whose_memory_cannot_hold_a_save_or_a_load_is_refused(action, ove
 
 def test_the_search_offers_only_layouts_whose_checkpoints_fit_the_host():
     def offered(memory_gib):
-        spec = spec_of(f"site=jupiter-booster job.nodes=2 site.node.memory_gib={memory_gib}")
+        spec = load_plan_spec(f"site=jupiter-booster job.nodes=2 site.node.memory_gib={memory_gib}")
         return [checkpoint_space(each.spec).save_host_gib for each in search(spec, find_machine(spec))]
 
     # Half of the checkpoint is 49 GiB, and the four processes take 16. A stage with the embedding holds more.

@@ -12,7 +12,7 @@ from support.chats import conversations, write_chats, write_tokenizer
 from staffel.data.corpus.datasets import open_datasets
 from staffel.data.tokenfile import write_token_file
 from staffel.errors import InputError
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.submit.proposal import propose
 
 pytestmark = pytest.mark.slow
@@ -164,7 +164,7 @@ def test_submit_tells_of_a_sorted_dataset(lab, manuals, order):
     write_token_file("corpus", [np.frombuffer(text.encode(), np.uint8) for text in texts], 255)
     keys = ("model.vocab=256", f"data.sets=[{Path('corpus').absolute()}]", "run_dir=run")
     with tempfile.TemporaryDirectory() as temp_dir:
-        warnings = propose(str(lab.spec), keys, Consent(), Path(temp_dir)).warnings
+        warnings = propose(str(lab.spec), keys, SubmitOptions(), Path(temp_dir)).warnings
     assert any("staffel shuffle" in each for each in warnings) == (order != "random")
 
 

@@ -85,12 +85,15 @@ def test_a_job_refuses_the_checkpoint_of_one_that_was_assumed_to_have_ended(lab)
 
 def test_a_first_submit_that_is_slow_to_read_its_data_does_not_replace_a_faster_one(lab):
     def overtaken(*arguments):
-        with mock.patch.object(token_files, "survey", real_survey):
+        with mock.patch.object(token_files, "find_datasets", real_survey):
             stopped(lab.freeze(lab.spec, "run_dir=run"))
         return real_survey(*arguments)
 
-    real_survey = token_files.survey
-    with mock.patch.object(token_files, "survey", overtaken), pytest.raises(InputError, match="has been submitted"):
+    real_survey = token_files.find_datasets
+    with (
+        mock.patch.object(token_files, "find_datasets", overtaken),
+        pytest.raises(InputError, match="has been submitted"),
+    ):
         lab.freeze(lab.spec, "run_dir=run", "train.seed=1")
     assert Run(Path("run")).require_submission().spec().train.seed == 42
 

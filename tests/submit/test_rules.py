@@ -13,15 +13,15 @@ from staffel.data.tokenfile import write_token_file
 from staffel.errors import InputError
 from staffel.run.directory import Run
 from staffel.run.events import Ended
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
+from staffel.submit.overview import cautions, summary
 from staffel.submit.proposal import propose
-from staffel.submit.summary.overview import cautions, summary
 
 
 @pytest.fixture
 def proposal(tmp_path_factory):
     return lambda target, *overrides, **consent: propose(
-        str(target), overrides, Consent(**consent), tmp_path_factory.mktemp("temp_dir")
+        str(target), overrides, SubmitOptions(**consent), tmp_path_factory.mktemp("temp_dir")
     )
 
 

@@ -15,7 +15,7 @@ from staffel.cli.data.tokenize import tokenize
 from staffel.cli.run.export import export
 from staffel.data.tokenfile import write_token_file
 from staffel.errors import InputError
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.submit.proposal import propose
 
 pytestmark = pytest.mark.slow
@@ -73,7 +73,7 @@ def chats():
 
 def proposal(*overrides, target="spec.yaml", **consent):
     Path("temp_dir").mkdir(exist_ok=True)
-    return propose(str(target), overrides, Consent(**consent), Path("temp_dir"))
+    return propose(str(target), overrides, SubmitOptions(**consent), Path("temp_dir"))
 
 
 def exported(run, *options):

@@ -60,16 +60,16 @@ def test_what_cannot_work_is_refused_before_anything_is_written(lab, project, mo
 
 def test_runs_share_copies_and_data_that_is_on_scratch_is_not_copied(lab, project, tmp_path):
     first, second = (lab.freeze(lab.spec, *STAGED, f"run_dir={name}") for name in ("first", "second"))
-    copied = [delivery.refresh(each, lambda *_: None, on_login_node=True) for each in (first, second)]
+    copied = [delivery.copy_to_scratch(each, lambda *_: None, on_login_node=True) for each in (first, second)]
     assert copied == [sum(path.stat().st_size for path in project.rglob("*.*")), 0]
     in_place = lab.freeze(lab.spec, *STAGED, "data.stage_dir=new", f"site.file_systems.scratch.path={tmp_path}")
-    assert delivery.refresh(in_place, lambda *_: None, on_login_node=True) == 0
+    assert delivery.copy_to_scratch(in_place, lambda *_: None, on_login_node=True) == 0
 
 
 @pytest.mark.slow
 def test_a_job_mends_its_copies_and_never_trains_on_other_content(lab, project):
     submission = lab.freeze(lab.spec, *STAGED)
-    delivery.refresh(submission, lambda *_: None, on_login_node=True)
+    delivery.copy_to_scratch(submission, lambda *_: None, on_login_node=True)
     next(Path("staged").glob("*/a-*.bin")).unlink()
     os.utime(project / "code/b.idx", (1, 1))
     write_text_shard(project / "prose", "quite another text " * 1000)
@@ -81,7 +81,7 @@ def test_a_job_mends_its_copies_and_never_trains_on_other_content(lab, project):
     assert "prose.bin: gone or changed since the submit" in events(run, "warning")[0]["message"]
     next(Path("staged").glob("*/prose-*.bin")).unlink()
     with pytest.raises(StorageError, match="and so is the original"):
-        delivery.refresh(submission, lambda *_: None, on_login_node=False)
+        delivery.copy_to_scratch(submission, lambda *_: None, on_login_node=False)
 
 
 @pytest.mark.slow
@@ -89,7 +89,7 @@ def test_a_job_touches_nothing_that_only_login_nodes_see_and_sync_does(lab, proj
     hidden = (only_login_sees(project), f"checkpoint.archive={project}")
     submission = lab.freeze(lab.spec, *STAGED, *hidden)
     with pytest.raises(StorageError, match="cannot reach the original"):
-        delivery.refresh(submission, lambda *_: None, on_login_node=False)
+        delivery.copy_to_scratch(submission, lambda *_: None, on_login_node=False)
     assert staffel_json("sync", "run")["staged_bytes"] > 0
     project.rename("out of sight")
     assert not events(lab.supervise(submission), "warning")

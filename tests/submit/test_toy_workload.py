@@ -23,7 +23,7 @@ from staffel.spec.loading.derive import fill_launch_keys
 from staffel.spec.loading.load import Schema
 from staffel.spec.schema.keys import FIXED, FREE, REQUIRED, key, section
 from staffel.spec.schema.launch import LaunchSpec
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.supervise.job.supervisor import supervise
 from staffel.workloads import registry
 from staffel.workloads.contract import Ending, Progress, Workload
@@ -195,11 +195,11 @@ def test_a_site_cannot_choose_the_workload():
 def test_a_run_keeps_its_workload_and_has_only_the_features_of_that():
     api.submit("counter.yaml", starts_job=False)
     with pytest.raises(InputError, match="is a run of counter"):
-        api.submit(str(ROOT / "configs/tiny.yaml"), ["site=local", "run_dir=run"], Consent(update=True))
+        api.submit(str(ROOT / "configs/tiny.yaml"), ["site=local", "run_dir=run"], SubmitOptions(update=True))
     with pytest.raises(InputError, match="has no branches"):
-        api.submit("run", consent=Consent(branch="other"))
+        api.submit("run", consent=SubmitOptions(branch="other"))
     with pytest.raises(InputError, match="cannot go back"):
-        api.submit("run", consent=Consent(from_step=1))
+        api.submit("run", consent=SubmitOptions(from_step=1))
 
 
 def test_the_trainers_stored_spec_is_not_completed_with_defaults_for_a_lost_section(lab):

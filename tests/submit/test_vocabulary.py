@@ -10,9 +10,9 @@ from support.texts import write_jsonl
 from staffel.data.tokenize.pipeline import Reporter, TokenizeTask, tokenize
 from staffel.data.tokenizer.encoding import load_tokenizer
 from staffel.errors import InputError
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
+from staffel.submit.overview import summary
 from staffel.submit.proposal import propose
-from staffel.submit.summary.overview import summary
 
 
 def write_tokenizer(path, words):
@@ -31,7 +31,7 @@ def make(prefix, words="abc.", eod="."):
 def proposal(lab, tmp_path):
     (tmp_path / "temp_dir").mkdir()
     return lambda *overrides, target=lab.spec: propose(
-        str(target), ["data.root=.", *overrides], Consent(accept_changes=True), tmp_path / "temp_dir"
+        str(target), ["data.root=.", *overrides], SubmitOptions(accept_changes=True), tmp_path / "temp_dir"
     )
 
 

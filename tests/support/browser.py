@@ -18,7 +18,7 @@ def chromium(cannot_run):
 
 
 @contextmanager
-def opened(browser, path, width=1280):
+def open_report(browser, path, width=1280):
     """Yield the page with the report at `path`, once its charts are drawn."""
     with browser.new_context(offline=True, viewport={"width": width, "height": 900}) as context:
         context.set_default_timeout(180_000)
@@ -34,6 +34,6 @@ def opened(browser, path, width=1280):
         assert not complaints
 
 
-def drawn(page, chart):
+def chart_traces(page, chart):
     """Return a chart's traces as plotly holds them."""
     return page.evaluate("id => document.getElementById(id).data", chart)

@@ -71,7 +71,7 @@ def run_tokenize(*arguments, tokenizer="tokenizer", output="out", status=0):
     return json.loads(done.stdout)
 
 
-def stored(prefix="out", tokenizer="tokenizer"):
+def decode_examples(prefix="out", tokenizer="tokenizer"):
     """Return a file of examples as text, with what is learnt between « and »."""
     import itertools
 

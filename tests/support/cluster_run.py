@@ -15,7 +15,7 @@ from support import events, series, wait_for
 TRAINING = ("model.dropout=0.1", "model.layers=2", "train.micro_batch=12", "validation.every_steps=20")
 
 
-class Scene:
+class ClusterRun:
     """A two-node run on the test cluster, with access to its events and its processes."""
 
     def __init__(self, cluster, lab, directory, steps=40):

@@ -16,7 +16,7 @@ from support.cluster import Cluster
 GROUP, USERS = 61_000, {"owner": 61_001, "colleague": 61_002}
 
 
-class Person(Cluster):
+class ClusterUser(Cluster):
     """The test cluster as one of `USERS` sees it: every command runs as that user."""
 
     def __init__(self, cluster, name, home):

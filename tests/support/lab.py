@@ -13,11 +13,11 @@ import numpy as np
 from staffel import api
 from staffel.cluster.scheduler import interface
 from staffel.data.tokenfile import write_token_file
-from staffel.experiments.check_run import trial_overrides
+from staffel.experiments.check_run import check_overrides
 from staffel.run.events import Ended, Left
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.supervise.job import supervisor
 from support.forking import ForkedRanks
 
@@ -61,7 +61,7 @@ class Lab:
 
     def freeze(self, target, *overrides, check=None, is_trial=False, **consent):
         options = {"starts_job": False, "is_trial": is_trial or bool(check), "files": {"check": check}}
-        proposal = api.submit(str(target), overrides, Consent(**consent), **options).proposal
+        proposal = api.submit(str(target), overrides, SubmitOptions(**consent), **options).proposal
         assert not proposal.already
         return proposal.submission.claimed()
 
@@ -70,7 +70,7 @@ class Lab:
 
     def check(self, *overrides, rank_fault=None):
         overrides = (f"run_dir={self.new_run_dir()}", *overrides)
-        shrunk = trial_overrides(load_spec(self.spec, overrides, Findings())[0], 2)
+        shrunk = check_overrides(load_spec(self.spec, overrides, Findings())[0], 2)
         submission = self.freeze(self.spec, *overrides, *shrunk, check={"nodes": 1, "refusal": None})
         self.supervise(submission, "finished", rank_fault)
         return submission

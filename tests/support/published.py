@@ -33,7 +33,7 @@ _NOISE = 0.05
 
 
 @dataclass(frozen=True)
-class Published:
+class PublishedRun:
     source: str
     spec: Spec
     machine: Machine
@@ -55,7 +55,7 @@ def published_runs(name="published_runs"):
 
 def _run(row):
     spec, is_complete = _spec(row), "not published" not in row["note"]
-    return Published(row["source"], spec, find_machine(spec), float(row["step_seconds"]), is_complete)
+    return PublishedRun(row["source"], spec, find_machine(spec), float(row["step_seconds"]), is_complete)
 
 
 def _spec(row):
@@ -98,18 +98,18 @@ def fit(runs):
     return FittedConstants(*(prior * np.exp(shift)).tolist())
 
 
-def held_out(runs, fold_of):
+def held_out_predictions(runs, fold_of):
     """Return each run's predicted seconds, from constants that were fitted without its fold."""
     folds = [fold_of(index, run) for index, run in enumerate(runs)]
     fits = {fold: fit([run for run, own in zip(runs, folds, strict=True) if own != fold]) for fold in set(folds)}
     return [run.predicted(fits[fold]) for run, fold in zip(runs, folds, strict=True)]
 
 
-def each_run(index, _run):
+def fold_by_run(index, _run):
     return index
 
 
-def each_source(_index, run):
+def fold_by_source(_index, run):
     return run.source
 
 

@@ -9,7 +9,7 @@ from staffel.storage.staging import StagedFile
 from staffel.system.locks import Locks
 
 
-def holding_up(prefix):
+def holding_staging_lock(prefix):
     """Hold the lock on a token file's staged copy, as another run does while it copies the file."""
     file = TokenFile.open(str(prefix))
     locks = Locks(Path("staged", STATE_DIRECTORY, "lock"))

@@ -14,5 +14,5 @@ def assert_repeats(run, after_step, recorded, tolerance=1e-5):
         assert series(run, field) == pytest.approx(values, abs=tolerance, rel=0)
 
 
-def record_of(run):
+def recorded_metrics(run):
     return {field: series(run, field) for field in ("loss", "grad_norm", "lr", "validation_loss")}

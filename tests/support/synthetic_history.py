@@ -7,13 +7,13 @@ import random
 from collections import Counter
 
 from staffel.run.directory import Run
-from staffel.workloads.megatron.plan_spec import load
+from staffel.workloads.megatron.plan_spec import load_for_plan
 
 START = 1_780_000_000.0
-SETS = {"web": 0.0, "code": -0.75, "papers": -0.2, "wiki": -0.35}
+DATASETS = {"web": 0.0, "code": -0.75, "papers": -0.2, "wiki": -0.35}
 
 
-class Script:
+class HistoryWriter:
     """Writes a run's history. Each method lets time pass, and records what Staffel would.
 
     `truth` holds the seconds by cause, which the report's goodput has to match.
@@ -40,7 +40,9 @@ class Script:
 
     def submit(self, *overrides, changes=(), from_step=None):
         if overrides or not self.submission:
-            self.spec = load("teuken7b", ["site=juwels-booster", f"run_dir={self.run.path}", *overrides], None)[0]
+            self.spec = load_for_plan(
+                "teuken7b", ["site=juwels-booster", f"run_dir={self.run.path}", *overrides], None
+            )[0]
         self.submission += 1
         frozen = self.run.submission(self.submission)
         frozen.path.mkdir()
@@ -79,7 +81,7 @@ class Script:
                 self._pause = 0.01
                 if self.step % validate_every == 0:
                     losses = {
-                        name: self._mean_loss() + offset * (1 - 1 / line["loss"]) for name, offset in SETS.items()
+                        name: self._mean_loss() + offset * (1 - 1 / line["loss"]) for name, offset in DATASETS.items()
                     }
                     line |= {"validation_loss": sum(losses.values()) / len(losses), "validation_losses": losses}
                     self.spend("validation", 12)
@@ -151,9 +153,9 @@ class Script:
         }
 
 
-def eventful(path, steps, *overrides, jobs=5, spikes=(), **options):
+def write_eventful_run(path, steps, *overrides, jobs=5, spikes=(), **options):
     """Write a run whose jobs meet a hang, a crash and a slow node. A user stops it once, to lower the learning rate."""
-    history = Script(path, f"train.steps={steps}", "job.spare_nodes=2", *overrides, **options)
+    history = HistoryWriter(path, f"train.steps={steps}", "job.spare_nodes=2", *overrides, **options)
     history.spikes, share, every = dict(spikes), steps // jobs, max(2, steps // jobs // 8)
     cadence = {"seconds": 2.7, "save_every": every, "validate_every": every}
     for job in range(jobs):

@@ -13,7 +13,7 @@ from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.directory import Attempt, Run
 
 HOUR, DAY = 3600, 86400
-TOKENS_A_STEP = 24 * 32
+TOKENS_PER_STEP = 24 * 32
 _TEMPLATES = {}
 
 
@@ -24,7 +24,7 @@ def command(*arguments, status=0, **options):
     return result.output
 
 
-class Invented:
+class SyntheticRun:
     """A run whose past the test writes. `ago` is in seconds. A script stands in for squeue: see `slurm_says`."""
 
     def __init__(self, lab, path, ago=DAY, **changes):
@@ -76,13 +76,13 @@ class Invented:
         """Write the metrics of these steps. `ago` is when the last one ended."""
         parts = ("data", "forward", "backward", "optimizer", "between")
         same = {"attempt": self.attempt, "grad_norm": 0.31415926535, "lr": 0.000299876543, "step_seconds": seconds}
-        same |= {"tokens_per_second": TOKENS_A_STEP / seconds, "mfu": 0.4321, "peak_memory_gib": 36.1234}
+        same |= {"tokens_per_second": TOKENS_PER_STEP / seconds, "mfu": 0.4321, "peak_memory_gib": 36.1234}
         rest = json.dumps(same | {f"{part}_seconds": 0.1234 for part in parts})[1:-1]
         with self.run.metrics.path.open("a") as file:
             for step in steps:
                 when = self.now - ago - (steps[-1] - step) * seconds
                 validation = "" if step % validate_every else f', "validation_loss": {loss(step) + 0.5}'
-                own = f'"step": {step}, "loss": {loss(step)}, "tokens": {step * TOKENS_A_STEP}, "time": {when:.3f}'
+                own = f'"step": {step}, "loss": {loss(step)}, "tokens": {step * TOKENS_PER_STEP}, "time": {when:.3f}'
                 file.write(f"{{{own}, {rest}{validation}}}\n")
         return self
 
@@ -91,7 +91,7 @@ class Invented:
         names = {f"__{number}_0.distcp": {"bytes": 0, "crc32": 0} for number in range(files)}
         for name in names:
             (path / name).touch()
-        Manifest(step, False, 1, step * TOKENS_A_STEP, {}, [], {}, names).write(path)
+        Manifest(step, False, 1, step * TOKENS_PER_STEP, {}, [], {}, names).write(path)
         if self.attempt:
             self.record(ago, "saved", attempt=self.attempt, step=step, bytes=size, seconds=20.0)
         return path
@@ -131,7 +131,7 @@ def path_with_squeue(directory):
     return f"{script.parent}:{os.environ['PATH']}"
 
 
-def lost_peer(rank):
+def lost_peer_traceback(rank):
     """Return gloo's traceback for a closed connection, with the details that differ from rank to rank."""
     lines = (
         "Traceback (most recent call last):",

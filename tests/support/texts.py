@@ -34,7 +34,7 @@ def documents(prefix):
     return [data[index].tolist() for index in range(len(data))]
 
 
-def texts_of(prefix):
+def read_texts(prefix):
     """Return the texts in a token file that was made with the `bytes` tokenizer."""
     file = TokenFile.open(str(prefix))
     ids = file.read(0, file.tokens).tolist()

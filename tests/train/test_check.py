@@ -9,8 +9,8 @@ import pytest
 from support import ROOT, rank_faults, staffel_json
 from support.lab import layout
 
-from staffel.experiments.check_results import checkup
-from staffel.experiments.check_run import trial_overrides
+from staffel.experiments.check_results import judge_check
+from staffel.experiments.check_run import check_overrides
 from staffel.models.training_rules import validate
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
@@ -26,14 +26,14 @@ def results(rows):
 
 @slow
 def test_a_sound_pipeline_passes(lab):
-    found = results(checkup(lab.check(*layout(4, tensor=2, pipeline=2))))
+    found = results(judge_check(lab.check(*layout(4, tensor=2, pipeline=2))))
     assert found == dict.fromkeys(found, "pass") | {"network": "skipped", "kernels": "skipped"}
 
 
 @slow
 @pytest.mark.parametrize("step", [2, 4])
 def test_a_resume_that_loses_the_optimizers_state_fails(lab, step):
-    found = results(checkup(lab.check(rank_fault=partial(rank_faults.forget_moments, step))))
+    found = results(judge_check(lab.check(rank_fault=partial(rank_faults.forget_moments, step))))
     assert (found["save"], found["resume"]) == ("pass", "fail")
 
 
@@ -44,7 +44,7 @@ def test_kernels_that_give_other_losses_fail(lab, factor, result):
         submission = lab.check(rank_fault=partial(rank_faults.scale_compared_losses, factor))
     path = submission.run.events.path
     path.write_text(path.read_text().replace('"kernels": "torch"', '"kernels": "transformer_engine"'))
-    assert results(checkup(submission))["kernels"] == result
+    assert results(judge_check(submission))["kernels"] == result
 
 
 @slow
@@ -85,7 +85,7 @@ def test_only_tcp_is_counted():
 def test_a_big_spec_shrinks_to_a_valid_one_of_the_same_width(overrides, nodes):
     findings = Findings(dry_run=True)
     full, _ = load_spec(ROOT / "configs/teuken7b.yaml", overrides, findings)
-    trial, _ = load_spec(ROOT / "configs/teuken7b.yaml", [*overrides, *trial_overrides(full, nodes)], findings)
+    trial, _ = load_spec(ROOT / "configs/teuken7b.yaml", [*overrides, *check_overrides(full, nodes)], findings)
     validate(trial, findings)
     assert (findings.errors, trial.job.partition == "largebooster") == ([], False)
     assert (trial.allocated_nodes, trial.model.hidden, trial.parallel.tensor) == (nodes, 4096, 2)

@@ -20,7 +20,7 @@ from staffel.models.training_rules import validate
 from staffel.report.status.run_status import read_status
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
-from staffel.spec.validation.megatron_fields import check_megatron_needs, check_megatron_values, table
+from staffel.spec.validation.megatron_fields import check_megatron_needs, check_megatron_values, field_table
 from staffel.train.kernels import tensor_overlap
 from staffel.train.model import config, gpt
 from staffel.train.optimizers import adamw
@@ -193,7 +193,10 @@ def test_context_parallelism_that_the_engine_lacks_is_refused_before_it_queues(o
 
 def test_the_table_of_fields_names_only_fields_that_megatron_has():
     real = {field.name for field in dataclasses.fields(config.TransformerConfig)}
-    listed = [name for names in table()["open"].values() for name in names] + [*table()["choices"], *table()["set_by"]]
+    listed = [name for names in field_table()["open"].values() for name in names] + [
+        *field_table()["choices"],
+        *field_table()["set_by"],
+    ]
     assert len(listed) == len(set(listed))
     assert set(listed) <= real
 
@@ -228,7 +231,7 @@ def test_submit_refuses_the_same_fields_as_megatron(setting):
     overrides = ["train.kernels=torch", f"parallel.{setting}"]
     spec = load_spec(Path(ROOT / "configs/teuken7b.yaml"), overrides, Findings(dry_run=True))[0]
     samples = {"bool": True, "int": 1, "float": 0.5}
-    values = {name: value for kind, value in samples.items() for name in table()["open"][kind]}
+    values = {name: value for kind, value in samples.items() for name in field_table()["open"][kind]}
     # Which release the ranks have is not known at submit.
     del values["activation_func_clamp_value"]
     ours, theirs = set(), set()

@@ -9,7 +9,7 @@ from benchmarks import loss_memory
 from support import largest_gap, probes, series
 from support.forking import in_own_process
 from support.lab import layout
-from support.planning import spec_of
+from support.planning import load_plan_spec
 from torch.nn import functional
 
 from staffel.models.pipeline_stages import stage_layers
@@ -126,4 +126,4 @@ def test_the_loss_at_full_size_takes_at_most_a_quarter_of_megatrons_memory():
     ],
 )
 def test_a_balanced_split_makes_up_for_the_output_layer(overrides, split):
-    assert stage_layers(spec_of(overrides)) == split
+    assert stage_layers(load_plan_spec(overrides)) == split

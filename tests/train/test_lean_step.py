@@ -8,7 +8,7 @@ from benchmarks.step_trace import traces
 from support import probes
 from support.forking import in_own_process
 from support.lab import layout
-from support.planning import spec_of
+from support.planning import load_plan_spec
 
 from staffel.train.kernels import chunked_loss
 from staffel.train.model import config
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_step_costs_no_more_than_stocks_and_the_tied_embedding_moves_only_a_slice(lab):
-    spec = spec_of("model.layers=2 parallel.split=even train.global_batch=256")
+    spec = load_plan_spec("model.layers=2 parallel.split=even train.global_batch=256")
     ours, stock = traces(lab, spec, rank=0)
     assert ours["collective bytes"] < stock["collective bytes"]
     assert ours["of the tied embedding"] == stock["of the tied embedding"] / 128 > 0
@@ -48,9 +48,9 @@ def test_the_compiled_loss_takes_a_chunk_whole_and_the_eager_one_in_blocks():
 
 def test_each_ranks_slice_of_a_bucket_is_aligned_and_large_on_96_and_on_1024_replicas():
     for replicas in (96, 1024):
-        spec = spec_of(f"site=jupiter-booster job.nodes={replicas} train.global_batch={2 * replicas}")
+        spec = load_plan_spec(f"site=jupiter-booster job.nodes={replicas} train.global_batch={2 * replicas}")
         slices = in_own_process(probes.bucket_slices, spec)
         assert all(size % 8 == 0 for size in slices)
         # The last two hold what is left of the layers, and the embedding.
         assert min(slices[:-2]) >= 1_000_000
-    assert not config.pads_for_nccl(dataclasses.replace(spec, site=spec_of(target="tiny").site))
+    assert not config.pads_for_nccl(dataclasses.replace(spec, site=load_plan_spec(target="tiny").site))

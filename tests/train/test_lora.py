@@ -14,14 +14,14 @@ from support.logits import batch_of_step, gap, load, train_noting_logits, withou
 from staffel.convert.checkpoint.torch_dist import TorchDist
 from staffel.convert.lora_adapters import quantise_and_widen
 from staffel.errors import InputError
-from staffel.experiments.check_results import checkup
+from staffel.experiments.check_results import judge_check
 from staffel.models.parameters import step_flops, trained_parameters
 from staffel.report.status.run_status import read_status
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
 from staffel.storage.archive import Archive
-from staffel.submit.existing_run.restore import Recall
+from staffel.submit.existing_run.restore import ArchiveRestorer
 from staffel.train.model.frozen import matrix_class
 from staffel.train.patches.imports import bitsandbytes_functional
 
@@ -220,7 +220,7 @@ def test_the_archive_has_the_base_and_gives_it_back(lab, base, copied, tmp_path)
     Archive.from_spec(spec).update(copied)
     staffel("export", Archive.from_spec(spec).path, "merged", "--no-tokenizer")
     shutil.rmtree(copied.init_from_dir)
-    Recall(None, Findings(), lambda *_: None).from_archive(Archive.from_spec(spec), copied)
+    ArchiveRestorer(None, Findings(), lambda *_: None).from_archive(Archive.from_spec(spec), copied)
     assert (copied.init_from_dir / "model.safetensors").read_bytes() == (base / "model.safetensors").read_bytes()
 
 
@@ -271,7 +271,7 @@ def test_auto_takes_the_torch_kernels_even_where_transformer_engine_is_installed
 
 @long
 def test_check_passes_on_a_random_base(lab):
-    rows = checkup(lab.check(*RANDOM, "lora.base=4bit", *layout(2, pipeline=2)))
+    rows = judge_check(lab.check(*RANDOM, "lora.base=4bit", *layout(2, pipeline=2)))
     assert [row for row in rows if row.result == "fail"] == []
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from megatron.core.num_microbatches_calculator import RampupBatchsizeNumMicroBatchesCalculator
-from support.planning import planned, spec_of
+from support.planning import load_plan, load_plan_spec
 
 from staffel.data.corpus.sample_order import DataPosition
 from staffel.errors import InputError
@@ -19,12 +19,12 @@ from staffel.run.directory import Run
 from staffel.run.heartbeat import Heartbeat
 from staffel.spec import batch_ramp
 from staffel.spec.schema.trainer import BatchRamp, Optim, Spec
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
+from staffel.submit.overview import cautions, summary
 from staffel.submit.proposal import propose
-from staffel.submit.summary.overview import cautions, summary
 from staffel.train.loop import TrainingLoop
 from staffel.train.progress import Progress
-from staffel.workloads.megatron.step_checks import inherit
+from staffel.workloads.megatron.schedule import continue_schedule
 
 RAMP = "train.batch_ramp.start=256 train.batch_ramp.increment=256 train.batch_ramp.tokens=100B"
 
@@ -58,7 +58,7 @@ def test_the_ramps_sums_are_those_of_taking_one_step_after_the_other():
 
 
 def test_the_plan_counts_a_ramps_short_steps_and_offers_only_layouts_that_suit_it():
-    plain, rising = planned("train.tokens=200B"), planned(f"train.tokens=200B {RAMP}")
+    plain, rising = load_plan("train.tokens=200B"), load_plan(f"train.tokens=200B {RAMP}")
     assert rising.spec.train.steps > 1.5 * plain.spec.train.steps
     assert plain.days < rising.days < 1.2 * plain.days
     assert rising.days < rising.expected().days < 1.2 * plain.expected().days
@@ -93,14 +93,14 @@ def test_laying_out_the_phases_again_at_any_sample_changes_nothing():
 def started(**keys):
     spec = ramped(None, None, None, 1)
     spec.train.steps, spec.optim = 1000, Optim(lr=1.0, min_lr=0.1, warmup_steps=10, **keys)
-    inherit(spec, None, None)
+    continue_schedule(spec, None, None)
     return spec
 
 
 def changed(old, step, steps=None, live_step=None, **keys):
     new = copy.deepcopy(old)
     new.train.steps, new.optim = steps or old.train.steps, dataclasses.replace(new.optim, **{"decay_steps": 0} | keys)
-    inherit(new, old, SimpleNamespace(step=step, manifest=SimpleNamespace(tokens=4 * step)), live_step)
+    continue_schedule(new, old, SimpleNamespace(step=step, manifest=SimpleNamespace(tokens=4 * step)), live_step)
     return new
 
 
@@ -186,23 +186,23 @@ def test_another_peak_changes_the_rate_at_once_also_before_a_cool_down():
 def test_a_recipe_that_cannot_work_is_refused_with_the_way_out(overrides, words, tmp_path):
     settings = [each.replace("\t", " ") for each in overrides.split(" ")]
     with pytest.raises(InputError, match=words):
-        propose("teuken7b", settings, Consent(), tmp_path, dry_run=True)
+        propose("teuken7b", settings, SubmitOptions(), tmp_path, dry_run=True)
 
 
 def test_megatrons_name_for_qk_norm_means_the_models():
-    assert spec_of("megatron.qk_layernorm=true") == spec_of("model.qk_norm=true")
+    assert load_plan_spec("megatron.qk_layernorm=true") == load_plan_spec("model.qk_norm=true")
 
 
 @pytest.mark.parametrize("switch", ["train.document_attention=true", "train.eod_loss=false"])
 def test_documents_need_a_known_end(lab, tmp_path, switch):
     with pytest.raises(InputError, match=r"needs the id that ends a document.* Set data.eod"):
-        propose(str(lab.spec), [switch], Consent(), tmp_path)
+        propose(str(lab.spec), [switch], SubmitOptions(), tmp_path)
 
 
 def test_the_summary_shows_the_ramp_each_phase_and_the_epochs_over_all_of_them(lab, tmp_path):
     phases = "data.phases=[{from_tokens: 1280, weights: {prose: 1}}, {from_tokens: 1T, weights: {code: 1}}]"
     overrides = ["train.batch_ramp={start: 6, tokens: 1152}", "data.sets.prose.weight=0", phases]
-    proposal = propose(str(lab.spec), overrides, Consent(), tmp_path)
+    proposal = propose(str(lab.spec), overrides, SubmitOptions(), tmp_path)
     text = "\n".join(summary(proposal))
     # Batches of 6, 6, 12, 18 and then 24 make 186 samples. 146 are prose, which has 337.
     assert "10 steps of up to 24 x 32 = 5.95k tokens" in text
@@ -217,7 +217,7 @@ def test_a_change_of_the_rate_is_shown_before_and_after_and_a_jump_is_named(lab,
     run = Run(shutil.copytree(lab.reference().path, tmp_path / "run", symlinks=True))
 
     def shown(*overrides):
-        proposal = propose(str(run.path), overrides, Consent(from_step=5, accept_changes=True), tmp_path)
+        proposal = propose(str(run.path), overrides, SubmitOptions(from_step=5, accept_changes=True), tmp_path)
         return "\n".join([*summary(proposal), *cautions(proposal)])
 
     text = shown("optim={decay_start: 5, schedule: linear, min_lr: 0}", "train.steps=7")

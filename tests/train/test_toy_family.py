@@ -103,7 +103,7 @@ def in_transformers(directory):
 
 
 def test_the_plan_counts_the_familys_own_weights(lab):
-    plain, toy = (plan_spec.load(str(lab.spec), overrides, None)[0] for overrides in ([], [TOY]))
+    plain, toy = (plan_spec.load_for_plan(str(lab.spec), overrides, None)[0] for overrides in ([], [TOY]))
     more = LAYERS * (HIDDEN + HIDDEN**2)
     assert total_parameters(toy) - total_parameters(plain) == more
     (before,), (after,) = stage_memory(plain), stage_memory(toy)

@@ -57,7 +57,7 @@ def losses(run):
 
 def test_the_plan_counts_each_optimizers_own_state(lab):
     names = ("adamw", "heavy_ball", "for_matrices")
-    specs = [plan_spec.load(str(lab.spec), [f"optim.name={name}"], None)[0] for name in names]
+    specs = [plan_spec.load_for_plan(str(lab.spec), [f"optim.name={name}"], None)[0] for name in names]
     count = total_parameters(specs[0])
     state_bytes = [8 * count, 4 * count, 8 * count - 4 * MATRIX_PARAMETERS]
     assert [stage_memory(spec)[0].optimizer for spec in specs] == state_bytes

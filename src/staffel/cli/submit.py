@@ -9,7 +9,7 @@ from staffel import api
 from staffel.cli.display.output import Command, json_option, print_json, say, warn
 from staffel.cli.display.progress_bar import byte_progress
 from staffel.cli.version import version_option
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.submit.proposal import Listener
 
 
@@ -30,11 +30,11 @@ from staffel.submit.proposal import Listener
 def submit(target: str, overrides: tuple[str, ...], dry_run: bool, wait: bool, as_json: bool, **flags: Any) -> None:
     """Start a run from a spec, or continue, change or branch one."""
     if dry_run:
-        return _show_dry_run(api.dry_run(target, overrides, Consent(**flags)), as_json)
+        return _show_dry_run(api.dry_run(target, overrides, SubmitOptions(**flags)), as_json)
     # A dry run needs none of its imports.
     from staffel.cli.display.submit_text import show_submitted
 
-    submitted = api.submit(target, overrides, Consent(**flags), Listener(say, warn, byte_progress))
+    submitted = api.submit(target, overrides, SubmitOptions(**flags), Listener(say, warn, byte_progress))
     show_submitted(submitted, wait=wait, as_json=as_json)
 
 

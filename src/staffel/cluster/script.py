@@ -18,7 +18,7 @@ from staffel.run.directory import Submission
 from staffel.spec.loading.interpolation import NODE_VARIABLE
 from staffel.spec.notation import format_indices
 from staffel.spec.schema.launch import LaunchSpec
-from staffel.spec.validation.partition_limits import qos_to_name, time_limit
+from staffel.spec.validation.partition_limits import qos_option, time_limit
 
 SECRET_VARIABLES_FILE = "variables.sh"
 _PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
@@ -144,7 +144,7 @@ def _directives(spec: LaunchSpec, pins: list[Pin], submission: Submission) -> li
         Option("job-name", spec.name),
         Option("account", job.account),
         Option("partition", job.partition),
-        Option("qos", qos_to_name(spec), "" if job.qos else "A job of this size or length needs it."),
+        Option("qos", qos_option(spec), "" if job.qos else "A job of this size or length needs it."),
         Option("reservation", job.reservation),
         Option("exclude", ",".join(job.exclude) or None),
         Option(

@@ -11,7 +11,7 @@ from staffel.convert.hugging_face.hf_tensors import checkpoint_mismatch, row_ind
 from staffel.errors import InputError
 from staffel.models.families.registry import architecture_of
 from staffel.models.lora import adapters_by_matrix, trained_architecture
-from staffel.spec.schema.lora import NF4_BLOCK, Base
+from staffel.spec.schema.lora import NF4_BLOCK_WEIGHTS, Base
 from staffel.spec.schema.trainer import Spec
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -84,7 +84,7 @@ def quantise_and_widen(rows: Array, base: Base) -> Array:
         codes = np.rint(halves * (np.reciprocal(np.maximum(largest, _TINY)) * _LARGEST_INT8))
         return codes * (largest / _LARGEST_INT8)
     if base == "4bit":
-        blocks = rows.reshape(-1, NF4_BLOCK)
+        blocks = rows.reshape(-1, NF4_BLOCK_WEIGHTS)
         largest = np.abs(blocks).max(1, keepdims=True)
         codes = np.searchsorted((_NF4[:-1] + _NF4[1:]) / 2, blocks * np.reciprocal(np.maximum(largest, _TINY)))
         return (_NF4[codes] * largest).reshape(rows.shape)

@@ -19,10 +19,10 @@ from staffel.spec.findings import Findings
 from staffel.spec.notation import format_seconds, parse_seconds
 from staffel.spec.schema.trainer import Spec
 from staffel.spec.validation.partition_limits import time_limit
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.submit.proposal import Proposal, propose
 from staffel.workloads.megatron.data import token_files
-from staffel.workloads.megatron.data.held_out import Split
+from staffel.workloads.megatron.data.validation_split import ValidationSplit
 from staffel.workloads.megatron.memory_fit import plan_for
 from staffel.workloads.megatron.staging_plan import plan_staging, stage_directory
 
@@ -64,7 +64,13 @@ class BenchDraft:
 
 
 def draft_bench(
-    path: Path, overrides: Sequence[str], options: BenchOptions, consent: Consent, temp_dir: Path, *, dry_run: bool
+    path: Path,
+    overrides: Sequence[str],
+    options: BenchOptions,
+    consent: SubmitOptions,
+    temp_dir: Path,
+    *,
+    dry_run: bool,
 ) -> BenchDraft:
     """Propose each variant's run. A variant that is refused says why, and InputError is raised only if all are."""
     _check_options(options)
@@ -152,7 +158,7 @@ def _validate(spec: Spec, place: str) -> None:
 def _staging_values(spec: Spec, temp_dir: Path) -> dict[str, object]:
     """Return the keys that stage only data which the nodes cannot see, to where the real run will find it."""
     if spec.data.stage != "none":
-        datasets = token_files.survey(spec, Findings(dry_run=True), temp_dir, {}, Split(spec))
+        datasets = token_files.find_datasets(spec, Findings(dry_run=True), temp_dir, {}, ValidationSplit(spec))
         staging = plan_staging(spec, [shard.file for dataset in datasets for shard in dataset.shards])
         if staging and any(file.is_hidden for file in staging.files):
             return {"data.stage": "scratch", "data.stage_dir": stage_directory(spec)}

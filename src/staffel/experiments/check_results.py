@@ -27,7 +27,7 @@ class CheckResult:
     name: str = ""
 
 
-def checkup(submission: Submission) -> list[CheckResult]:
+def judge_check(submission: Submission) -> list[CheckResult]:
     """Return the table's rows. A failure of the job is blamed on the first check that it did not reach."""
     checks, status = _Checks(submission), query_status(submission)
     # The ranks report their cores before their versions, but it is the software that keeps them from starting.

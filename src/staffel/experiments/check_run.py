@@ -11,9 +11,9 @@ from staffel.experiments import short_runs
 from staffel.run.directory import Submission
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.trainer import Spec
-from staffel.submit.existing_run.continuation import Consent
+from staffel.submit.existing_run.continuation import SubmitOptions
+from staffel.submit.overview import cautions
 from staffel.submit.proposal import Listener, propose
-from staffel.submit.summary.overview import cautions
 
 _TIME_LIMIT = "00:20:00"
 
@@ -22,7 +22,7 @@ def create_check(
     path: Path, overrides: Sequence[str], nodes: int, partition: str | None, listener: Listener
 ) -> Submission:
     """Write the short run, without starting it. Its `check.json` says whether the scheduler takes the full job."""
-    spec, consent = short_runs.load_or_refuse(path, overrides), Consent(assume_fits=True)
+    spec, consent = short_runs.load_or_refuse(path, overrides), SubmitOptions(assume_fits=True)
     apart = {"run_dir": short_runs.new_directory(spec.run_dir, "checks"), "checkpoint.archive": "null"}
     overrides = [*overrides, *short_runs.as_overrides(apart)]
     with tempfile.TemporaryDirectory() as temp_dir:
@@ -31,7 +31,7 @@ def create_check(
             listener.warn(warning)
         staging = full.planner.staging
         has_hidden_data = bool(staging and any(file.is_hidden for file in staging.files))
-        overrides += trial_overrides(full.spec, nodes, has_hidden_data=has_hidden_data)
+        overrides += check_overrides(full.spec, nodes, has_hidden_data=has_hidden_data)
         overrides += [f"job.partition={partition}", "job.qos=null"] if partition else []
         short = propose(str(path), overrides, consent, Path(temp_dir), is_trial=True)
         scheduler_for(spec).check_script(short.script)
@@ -43,7 +43,7 @@ def create_check(
         return short_runs.create_runs([(short, {"check": full_job})], listener)[0]
 
 
-def trial_overrides(spec: Spec, most_nodes: int, *, has_hidden_data: bool = False) -> list[str]:
+def check_overrides(spec: Spec, most_nodes: int, *, has_hidden_data: bool = False) -> list[str]:
     """Return the overrides that give six steps of a shallow model, on as much of the spec's layout as fits."""
     nodes = min(spec.job.nodes, most_nodes)
     ranks = nodes * spec.job.ranks_per_node

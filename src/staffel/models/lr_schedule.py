@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from staffel.spec.schema.trainer import Curve, EarlierCurve, Optim
+from staffel.spec.schema.trainer import EarlierLrSchedule, LrSchedule, Optim
 
 
 def learning_rate(optim: Optim, step: int) -> float:
@@ -29,7 +29,7 @@ def steps_at_zero(optim: Optim, steps: range) -> list[range]:
     return found
 
 
-def decay_start(curve: Curve) -> float:
+def decay_start(curve: LrSchedule) -> float:
     """Return the last step before the learning rate falls."""
     if curve.schedule == "constant":
         return math.inf
@@ -40,12 +40,12 @@ def decay_start(curve: Curve) -> float:
     return _warmup_end(curve)
 
 
-def chosen_decay_start(curve: Curve) -> int | None:
+def chosen_decay_start(curve: LrSchedule) -> int | None:
     """Return `optim.decay_start`, unless a new warm-up has come after it."""
     return curve.decay_start if (curve.decay_start or 0) > (curve.rewarm_start or 0) else None
 
 
-def _learning_rate_on(curve: Curve, earlier: Sequence[EarlierCurve], step: int) -> float:
+def _learning_rate_on(curve: LrSchedule, earlier: Sequence[EarlierLrSchedule], step: int) -> float:
     """Return a step's learning rate on `curve`, or on the earlier curve that was in force then."""
     if earlier and step <= earlier[-1].until:
         return _learning_rate_on(earlier[-1], earlier[:-1], step)
@@ -63,7 +63,7 @@ def _learning_rate_on(curve: Curve, earlier: Sequence[EarlierCurve], step: int) 
     return low + (curve.lr - low) * (step - curve.rewarm_start) / (curve.rewarm_steps or 1)
 
 
-def _warmup_end(curve: Curve) -> int:
+def _warmup_end(curve: LrSchedule) -> int:
     """Return the last step of the latest warm-up."""
     return curve.rewarm_start + (curve.rewarm_steps or 1) if curve.rewarm_start else curve.warmup_steps
 

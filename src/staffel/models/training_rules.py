@@ -12,11 +12,11 @@ from staffel.models.lora import trained_architecture
 from staffel.models.optimizers.registry import optimizers_of
 from staffel.models.pipeline_stages import stage_layers
 from staffel.spec.findings import Findings, join_with_or
-from staffel.spec.schema.lora import NF4_BLOCK, Lora
+from staffel.spec.schema.lora import NF4_BLOCK_WEIGHTS, Lora
 from staffel.spec.schema.trainer import Spec
 from staffel.spec.validation.job_rules import check_job
 from staffel.spec.validation.megatron_fields import check_megatron_needs, check_megatron_values
-from staffel.spec.validation.recipe_rules import check_recipes, check_recipes_in_layout
+from staffel.spec.validation.schedule_rules import check_schedules, check_schedules_in_layout
 
 _RANKS = ("job.nodes", "job.ranks_per_node", "parallel.tensor", "parallel.pipeline", "parallel.context")
 _BATCH = ("train.global_batch", "train.micro_batch", *_RANKS)
@@ -35,7 +35,7 @@ def check_all_but_layout(spec: Spec, findings: Findings) -> None:
         spec = dataclasses.replace(spec, train=dataclasses.replace(spec.train, steps=sys.maxsize))
     for check in (_name, _origin, _export, _model, _kernels, _schedule, _data):
         check(spec, findings)
-    check_recipes(spec, findings)
+    check_schedules(spec, findings)
     _lora_keys(spec, findings)
     check_job(spec, findings)
     check_megatron_values(spec, findings)
@@ -46,7 +46,7 @@ def check_layout(spec: Spec, findings: Findings) -> None:
     """Run the checks that another layout may pass. The plan's search offers only the layouts that do."""
     for check in (_tensor, _sequence, _pipeline, _batch, _kernels_in_layout):
         check(spec, findings)
-    check_recipes_in_layout(spec, findings)
+    check_schedules_in_layout(spec, findings)
     _lora_obstacles(spec, findings)
     check_megatron_needs(spec, findings)
 
@@ -215,7 +215,7 @@ def _kernels(spec: Spec, findings: Findings) -> None:
 def _kernels_in_layout(spec: Spec, findings: Findings) -> None:
     if spec.parallel.tensor_overlap and (need := spec.tensor_overlap_obstacle):
         findings.error("parallel.tensor_overlap", f"parallel.tensor_overlap needs {need}. Leave it unset.")
-    if spec.prefers_engine:
+    if spec.prefers_transformer_engine:
         _engine_attention(spec, findings)
 
 
@@ -328,7 +328,7 @@ def _lora_matrices(spec: Spec, findings: Findings) -> None:
         advice = "Use q,v, or leave it out for all."
         findings.error("lora.targets", f"lora.targets names none of this model's matrices. {advice}")
     widths = (matrix.shape[1] for matrix in architecture_of(spec).layer_matrices if matrix.is_linear)
-    odd_width = next((width for width in widths if width % NF4_BLOCK), None)
+    odd_width = next((width for width in widths if width % NF4_BLOCK_WEIGHTS), None)
     if spec.lora.base == "4bit" and odd_width:
-        text = f"lora.base=4bit needs widths that {NF4_BLOCK} divides, not {odd_width}. Use 8bit."
+        text = f"lora.base=4bit needs widths that {NF4_BLOCK_WEIGHTS} divides, not {odd_width}. Use 8bit."
         findings.error(("lora.base", "model"), text)

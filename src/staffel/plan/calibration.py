@@ -44,7 +44,7 @@ def calibrate(run: Run, named: Gpu | None) -> Calibration:
     return Calibration(spec.site.name, gpu_model, len(seconds), statistics.median(seconds), predicted)
 
 
-def store(calibration: Calibration) -> Path:
+def store_calibration(calibration: Calibration) -> Path:
     """Write the speed, and the GPU that it holds for, to the personal settings. Return their path."""
     model = {"site.node.gpu_model": calibration.gpu_model} if calibration.gpu_model else {}
     return update_settings(calibration.site, {"site.speed": str(calibration.speed), **model})

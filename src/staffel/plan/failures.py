@@ -61,7 +61,7 @@ def seconds_between_failures(spec: Spec) -> float:
     return 1000 * DAY / rate if rate else math.inf
 
 
-def outlook(
+def forecast_run(
     spec: Spec, step_seconds: float, job_seconds: float, delays: Delays, interval: float, spares: int
 ) -> RunForecast:
     """Return the outlook with this checkpoint interval and so many spare nodes.

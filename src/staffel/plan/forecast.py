@@ -10,7 +10,7 @@ from staffel.plan.checkpoint_cost import expected_save_seconds
 from staffel.plan.estimate.hardware import Machine, find_machine, matching_gpus
 from staffel.plan.estimate.memory import StageMemory, needed_gib, stage_memory
 from staffel.plan.estimate.step_time import StepTime, estimate_micro_batch, step_time
-from staffel.plan.failures import DAY, Delays, RunForecast, best_interval_seconds, outlook
+from staffel.plan.failures import DAY, Delays, RunForecast, best_interval_seconds, forecast_run
 from staffel.plan.search.layouts import size_faults, with_job
 from staffel.spec import batch_ramp
 from staffel.spec.notation import parse_seconds
@@ -115,7 +115,7 @@ class Plan:
     def _outlook(self, delays: Delays, interval: float, spares: int) -> RunForecast:
         limit = time_limit(self.spec)
         job_seconds = parse_seconds(limit) if limit and self.spec.on_slurm else math.inf
-        return outlook(self.spec, self._mean_step_seconds, job_seconds, delays, min(interval, job_seconds), spares)
+        return forecast_run(self.spec, self._mean_step_seconds, job_seconds, delays, min(interval, job_seconds), spares)
 
     def _takes(self, spares: int) -> bool:
         """Return whether the site takes so many spares. A job that it refuses even without them is planned with any."""

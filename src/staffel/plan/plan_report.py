@@ -8,7 +8,7 @@ from typing import TypeVar, get_args
 from staffel.errors import InputError
 from staffel.models.parameters import trained_parameters
 from staffel.plan.checkpoint_cost import CheckpointSpace, checkpoint_space, host_memory_fault
-from staffel.plan.estimate.hardware import catalogue, require_machine, smallest
+from staffel.plan.estimate.hardware import catalogue, require_machine, smallest_gpu_name
 from staffel.plan.estimate.memory import needed_gib, stage_memory
 from staffel.plan.failures import Delays, RunForecast
 from staffel.plan.forecast import Plan, plan_on
@@ -27,7 +27,7 @@ _NOT_MODELLED = (
 
 
 @dataclass(frozen=True)
-class Method:
+class FinetuningMethod:
     name: str
     trained_parameters: int
     peak_gib: float
@@ -35,7 +35,7 @@ class Method:
     smallest_gpu: str | None
 
 
-def methods(spec: Spec) -> list[Method]:
+def finetuning_methods(spec: Spec) -> list[FinetuningMethod]:
     """Return the ways that the spec's layout allows, or none unless it starts from trained weights."""
     if not spec.init_from.path and not spec.lora.rank:
         return []
@@ -49,10 +49,10 @@ def method_name(lora: Lora) -> str:
     return f"LoRA of rank {lora.rank}" + f", {lora.base} base" * lora.is_quantised if lora.rank else "full"
 
 
-def _method(spec: Spec) -> Method:
+def _method(spec: Spec) -> FinetuningMethod:
     needed = needed_gib(spec, peak := max(stage.gib for stage in stage_memory(spec)))
     fitting = [gpu for gpu in catalogue().values() if spec.train.precision in gpu.tflops and needed <= gpu.memory_gib]
-    return Method(method_name(spec.lora), trained_parameters(spec), peak, needed, smallest(fitting))
+    return FinetuningMethod(method_name(spec.lora), trained_parameters(spec), peak, needed, smallest_gpu_name(fitting))
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,12 @@ class PlanReport:
     least: Plan | None  # On the fewest GPUs that fit.
     in_time: Plan | None  # On the fewest GPUs that meet the deadline.
     layouts: list[Candidate]
-    methods: list[Method]
+    methods: list[FinetuningMethod]
     warnings: list[str]
     unsearched: list[str]  # Of `remedies` and `least`, those that had too many layouts to try.
 
 
-def answer(spec: Spec, warnings: list[str], options: PlanOptions) -> PlanReport:
+def build_report(spec: Spec, warnings: list[str], options: PlanOptions) -> PlanReport:
     """Plan a spec, and run the searches that the options and the result call for."""
     machine, days, delays = require_machine(spec), options.deadline_days, options.delays
     if days and not spec.on_gpus:
@@ -119,7 +119,7 @@ def answer(spec: Spec, warnings: list[str], options: PlanOptions) -> PlanReport:
         least=least,
         in_time=in_time,
         layouts=candidates,
-        methods=methods(planned),
+        methods=finetuning_methods(planned),
         warnings=[*warnings, *dict.fromkeys(too_large), *_assumption_warnings(plan)],
         unsearched=unsearched,
     )
@@ -127,7 +127,7 @@ def answer(spec: Spec, warnings: list[str], options: PlanOptions) -> PlanReport:
 
 def smallest_that_fits(reports: list[PlanReport]) -> str | None:
     """Return the name of the smallest GPU that fits the spec's own layout."""
-    return smallest([report.plan.machine.gpu for report in reports if report.plan.fits])
+    return smallest_gpu_name([report.plan.machine.gpu for report in reports if report.plan.fits])
 
 
 def _assumption_warnings(plan: Plan) -> Iterator[str]:

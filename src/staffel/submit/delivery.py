@@ -42,13 +42,13 @@ def queue_copy(submission: Submission, report: ProgressCallback, warn: Callable[
     except StaffelError as error:
         warn(message := f"No job could be queued to copy the data, so this machine does it. {error}")
         submission.record(events.Warned(message=message))
-        refresh(submission, report, on_login_node=True)
+        copy_to_scratch(submission, report, on_login_node=True)
         return None
     submission.record(events.StagingQueued(side_job_id=job_id, bytes=sum(item.size for item in items)))
     return job_id
 
 
-def refresh(submission: Submission, report: ProgressCallback, *, on_login_node: bool) -> int:
+def copy_to_scratch(submission: Submission, report: ProgressCallback, *, on_login_node: bool) -> int:
     """Copy all that scratch lacks, and return the number of bytes."""
     staging = Staging.load(submission)
     items = staging.due_copies(on_login_node=on_login_node).items if staging else []
@@ -68,7 +68,7 @@ def _copy_in_job(submission: Submission) -> int:
     """
     try:
         submission.run.check_claim()
-        refresh(submission, lambda *_: None, on_login_node=False)
+        copy_to_scratch(submission, lambda *_: None, on_login_node=False)
         submission.run.check_claim()
     except RunGoneError as error:
         print(error)

@@ -26,8 +26,8 @@ from staffel.submit.checks.programs import check_programs
 from staffel.submit.checks.secrets import Secrets, refill_secrets
 from staffel.submit.checks.wandb_setup import check_wandb
 from staffel.submit.existing_run import continuation, live_change
-from staffel.submit.existing_run.continuation import Consent
-from staffel.submit.existing_run.restore import Recall
+from staffel.submit.existing_run.continuation import SubmitOptions
+from staffel.submit.existing_run.restore import ArchiveRestorer
 from staffel.submit.frozen_code import FrozenCode, choose_code
 from staffel.submit.snapshot import RunSnapshot
 from staffel.submit.target import Target, load_target
@@ -91,7 +91,7 @@ class Proposal:
 def propose(
     target: str,
     overrides: Sequence[str],
-    consent: Consent,
+    consent: SubmitOptions,
     temp_dir: Path,
     *,
     dry_run: bool = False,
@@ -104,7 +104,7 @@ def propose(
     """
     findings = Findings(dry_run=dry_run)
     # A branch's step is its parent's, and the new run has none to go back to.
-    restorer = Recall(None if consent.branch else consent.from_step, findings, report)
+    restorer = ArchiveRestorer(None if consent.branch else consent.from_step, findings, report)
     loaded = load_target(target, overrides, consent, findings, restorer)
     is_stored_spec = bool(loaded.amended_run or consent.branch)
     request = Request(temp_dir, restorer.from_step, is_trial, is_stored_spec, consent.assume_fits)
@@ -129,7 +129,7 @@ def propose(
 class _Proposer:
     """The stages of `propose`, in their order. Each keeps what it finds in attributes, for the later ones."""
 
-    def __init__(self, target: Target, consent: Consent, request: Request, findings: Findings) -> None:
+    def __init__(self, target: Target, consent: SubmitOptions, request: Request, findings: Findings) -> None:
         self.spec, self.origins, self.amended_run = target
         self.consent, self.findings = dataclasses.replace(consent, from_step=request.from_step), findings
         self.planner = planner_class(self.spec.workload.name)(self.spec, request, findings)
@@ -139,7 +139,7 @@ class _Proposer:
         refill_secrets(self.spec, self.findings)
         self.planner.check_spec()
 
-    def check_surroundings(self, restorer: Recall) -> None:
+    def check_surroundings(self, restorer: ArchiveRestorer) -> None:
         """Check the programs and the directories that the job needs, and restore the run from its archive."""
         spec, findings, run = self.spec, self.findings, self.run
         named_archive = Archive.from_spec(spec)
@@ -218,7 +218,7 @@ class _Proposer:
     def check_permission(self) -> None:
         """Refuse what the run's state, its owner or the user's options do not allow."""
         with _refusal_as_warning(self.findings):
-            continuation.check_standing(self.status, self.consent)
+            continuation.check_job_state(self.status, self.consent)
             sharing.check_share(self.spec, self.live)
             continuation.check_consent(self.run, self.own_changes, self.consent, is_amended=bool(self.amended_run))
 

@@ -16,8 +16,8 @@ from staffel.spec.loading.interpolation import resolve_alone
 from staffel.spec.loading.load import Origins, Schema, amend_spec, load_spec
 from staffel.spec.schema.keys import PathText
 from staffel.spec.schema.launch import LaunchSpec, WorkloadChoice
-from staffel.submit.existing_run.continuation import Consent
-from staffel.submit.existing_run.restore import Recall
+from staffel.submit.existing_run.continuation import SubmitOptions
+from staffel.submit.existing_run.restore import ArchiveRestorer
 from staffel.submit.snapshot import RunSnapshot
 from staffel.workloads.registry import planner_class, stored_spec
 
@@ -29,7 +29,7 @@ class Target(NamedTuple):
 
 
 def load_target(
-    target: str, overrides: Sequence[str], consent: Consent, findings: Findings, restorer: Recall
+    target: str, overrides: Sequence[str], consent: SubmitOptions, findings: Findings, restorer: ArchiveRestorer
 ) -> Target:
     """Return the spec of a new branch, a file or a run, with the overrides."""
     if consent.branch:
@@ -39,7 +39,7 @@ def load_target(
     return _load_run(target, overrides, findings, restorer)
 
 
-def _load_run(target: str, overrides: Sequence[str], findings: Findings, restorer: Recall) -> Target:
+def _load_run(target: str, overrides: Sequence[str], findings: Findings, restorer: ArchiveRestorer) -> Target:
     target, original = restorer.locate_spec(target)
     registry.refuse_if_purged(target)
     if not registry.runs_named(target):

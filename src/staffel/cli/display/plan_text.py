@@ -63,7 +63,7 @@ def _row(report: PlanReport, options: PlanOptions) -> list[str]:
 
 def _model(plan: Plan) -> Iterator[str]:
     spec = plan.spec
-    kernels = "transformer_engine" if spec.prefers_engine else "torch"
+    kernels = "transformer_engine" if spec.prefers_transformer_engine else "torch"
     size, tokens = total_parameters(spec), spec.train.steps * spec.tokens_per_step
     yield f"{format_count(size)} parameters, {format_count(tokens)} tokens, {spec.train.precision}, {kernels} kernels"
     if spec.lora.rank:

@@ -31,7 +31,7 @@ def diagnose(targets: tuple[str, ...], as_json: bool) -> None:
     verdict = found or _NO_FAILURE
     last, remedies = run and run.last_submission(), []
     if last and verdict.cause == "memory" and _GPU.search(verdict.detail) and uses_trainer(last.launch_spec()):
-        remedies = memory_fit.advice(memory_fit.plan_for(last.spec()), ran_out=True)
+        remedies = memory_fit.fitting_layouts(memory_fit.plan_for(last.spec()), ran_out=True)
     if as_json:
         return print_json(
             {

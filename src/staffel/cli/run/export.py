@@ -23,7 +23,7 @@ from staffel.run import registry, sharing
 from staffel.run.directory import Run
 from staffel.spec.notation import format_bytes
 from staffel.supervise.tasks.exports import pending_exports, run_export
-from staffel.workloads.megatron.export_setup import export_in_job, prepare_lora, tokenizer_of
+from staffel.workloads.megatron.export_setup import export_in_job, prepare_lora_export, tokenizer_for_export
 
 
 @click.command(cls=Command)
@@ -70,8 +70,8 @@ def _export_checkpoint(run: Run, target: Path, options: dict[str, Any]) -> dict[
     choices = (options["dtype"], int(options["shard_gb"] * 1e9), options["overwrite"], options["adapter"])
     request = ExportRequest(run, checkpoint.step, target, *choices)
     with byte_progress("fetching") as report:
-        prepare_lora(request, checkpoint, submission.spec(), warn, report)
-    tokenizer = {} if options["no_tokenizer"] else tokenizer_of(submission, options["tokenizer"], warn)
+        prepare_lora_export(request, checkpoint, submission.spec(), warn, report)
+    tokenizer = {} if options["no_tokenizer"] else tokenizer_for_export(submission, options["tokenizer"], warn)
     if options["slurm"]:
         receipt = export_in_job(request, (run.last_submission() or submission).spec(), tokenizer, say)
     else:

@@ -24,7 +24,7 @@ from staffel.spec.notation import format_bytes, parse_seconds
 from staffel.storage.archive import Archive, ArchiveUpdater
 from staffel.storage.copier import ProgressCallback
 from staffel.submit import delivery
-from staffel.submit.checks.wandb_setup import project_fault
+from staffel.submit.checks.wandb_setup import project_name_error
 from staffel.system import permissions
 from staffel.tracking.tensorboard import TensorBoardTracker
 from staffel.tracking.tracker import Tracker
@@ -165,7 +165,7 @@ class _Syncer:
         if not self._may_write or self._submission.state().has_ended:
             return 0
         with byte_progress("staging") as report:
-            copied_bytes = delivery.refresh(self._submission, report, on_login_node=True)
+            copied_bytes = delivery.copy_to_scratch(self._submission, report, on_login_node=True)
         if copied_bytes:
             say(f"Staged {format_bytes(copied_bytes)} again.")
         return copied_bytes
@@ -189,7 +189,7 @@ def _trackers_for(submission: Submission, options: _TrackerOptions, *, may_write
     directory = options.tensorboard or spec.tensorboard.dir
     trackers: list[Tracker] = [TensorBoardTracker(submission, directory)] if directory else []
     if may_write and (destination := wandb_destination(submission, options.project, options.entity)):
-        if fault := project_fault(destination.project):
+        if fault := project_name_error(destination.project):
             raise InputError(fault)
         with permissions.using_own_umask():
             ensure_extra("wandb", module="wandb")

@@ -10,7 +10,7 @@ from staffel.cli.display.follow import follow_job, follow_process
 from staffel.cli.display.output import Command, command_line, json_option, print_json, say, warn
 from staffel.cli.display.progress_bar import byte_progress
 from staffel.errors import InputError
-from staffel.experiments.check_results import checkup
+from staffel.experiments.check_results import judge_check
 from staffel.experiments.check_run import create_check
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run, Submission
@@ -32,7 +32,7 @@ def check(target: str, overrides: tuple[str, ...], nodes: int, partition: str | 
         raise InputError(f"{target} is a run. Name a spec file, or an earlier check's directory alone.")
     submission = submission or _start(target, overrides, nodes, partition)
     follow_job(submission.run)
-    rows = checkup(submission)
+    rows = judge_check(submission)
     passed = all(row.result != "fail" for row in rows)
     if passed:
         committed.delete(committed.resumable_directories(submission.run))

@@ -10,10 +10,10 @@ import click
 from staffel.cli.display import plan_json, plan_text
 from staffel.cli.display.output import Command, json_option, print_json, say, warn
 from staffel.errors import InputError
-from staffel.plan.calibration import calibrate, store
+from staffel.plan.calibration import calibrate, store_calibration
 from staffel.plan.estimate.hardware import Gpu, catalogue, require_machine
 from staffel.plan.failures import DAY, Delays
-from staffel.plan.plan_report import PlanOptions, PlanReport, answer
+from staffel.plan.plan_report import PlanOptions, PlanReport, build_report
 from staffel.run import registry
 from staffel.run.directory import Run
 from staffel.spec.notation import parse_seconds
@@ -80,7 +80,9 @@ def _reports(
     reports, refusals = [], {}
     for gpu in gpus:
         try:
-            reports.append(answer(*plan_spec.load(target, overrides, gpu, any_layout=asked.search), asked))
+            reports.append(
+                build_report(*plan_spec.load_for_plan(target, overrides, gpu, any_layout=asked.search), asked)
+            )
         except InputError as error:
             refusals[gpu.name if gpu else ""] = str(error)
     if not reports:
@@ -91,8 +93,8 @@ def _reports(
 def _calibrate(run: Run, target: str, overrides: tuple[str, ...], gpus: list[Gpu | None]) -> dict[str, Any]:
     found = calibrate(run, gpus[0] if len(gpus) == 1 else None)
     # A refusal must leave the settings as they were.
-    require_machine(plan_spec.load(target, overrides, gpus[0])[0])
-    path = store(found)
+    require_machine(plan_spec.load_for_plan(target, overrides, gpus[0])[0])
+    path = store_calibration(found)
     say(
         f"{found.steps:,} steps took a median of {found.measured_seconds:.3g} s, and the plan gave "
         f"{found.predicted_seconds:.3g} s. site.speed={found.speed} for {found.site} is now in {path}.\n"

@@ -17,7 +17,7 @@ from staffel.data.tokenizer.vocabulary import surrounding_ids
 from staffel.errors import InputError
 from staffel.run.checkpoints import lora_base
 from staffel.run.directory import Run, Submission
-from staffel.spec.schema.trainer import Learnt, Spec
+from staffel.spec.schema.trainer import LearntTokens, Spec
 
 Files = dict[str, bytes]
 DEFINITION, SETTINGS, GENERATION = "tokenizer.json", "tokenizer_config.json", "generation_config.json"
@@ -74,7 +74,7 @@ def convert_run_tokenizer(
     raise InputError(f"The run's tokenizer is not at hand. {reason} {NO_TOKENIZER_ADVICE}")
 
 
-def _start_token(learnt: Learnt, recorded: StoredTokenizerIdentity | None, published: int | None) -> int | None:
+def _start_token(learnt: LearntTokens, recorded: StoredTokenizerIdentity | None, published: int | None) -> int | None:
     """Return the start token of the training. Where that is unknown, an imported model keeps its own."""
     if learnt.stop_ids is not None:
         return learnt.bos
@@ -119,7 +119,7 @@ def _check(found: TokenizerIdentity, recorded: StoredTokenizerIdentity | None, s
 
 
 def _files(
-    tokenizer: Tokenizer, place: str, learnt: Learnt, warn: Callable[[str], None], *, is_as_published: bool
+    tokenizer: Tokenizer, place: str, learnt: LearntTokens, warn: Callable[[str], None], *, is_as_published: bool
 ) -> Files:
     identity = tokenizer.identity
     if identity.kind == "huggingface":
@@ -142,7 +142,7 @@ def _files(
     return files | {SETTINGS: _as_json(settings), GENERATION: _as_json(generation)}
 
 
-def _generation(published: dict[str, Any], identity: TokenizerIdentity, learnt: Learnt) -> dict[str, Any]:
+def _generation(published: dict[str, Any], identity: TokenizerIdentity, learnt: LearntTokens) -> dict[str, Any]:
     bos = published.get("bos_token_id") if identity.bos is None else identity.bos
     ends = stop_ids([*published.get("eos_token_id", ()), identity.eod, *(learnt.stop_ids or ())])
     return published | {"bos_token_id": bos, "eos_token_id": ends}

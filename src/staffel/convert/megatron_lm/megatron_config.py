@@ -11,7 +11,7 @@ from staffel.convert.checkpoint.pickles import MALFORMED, Placeholder, opened, u
 from staffel.data.model_files import read_settings
 from staffel.errors import InputError, StorageError
 from staffel.spec.loading.text_files import read_text, truncated
-from staffel.spec.schema.trainer import MOST_LAYERS
+from staffel.spec.schema.trainer import MAX_LAYERS
 
 _COMMON = "common.pt"
 METADATA = ".metadata"
@@ -176,7 +176,7 @@ def model_keys(args: dict[str, Any]) -> dict[str, Any]:
         # Only a gated activation reads these.
         keys |= dict.fromkeys(("megatron.activation_func_clamp_value", "megatron.glu_linear_offset"), False)
     period, layers = args.get("no_rope_freq"), args.get("num_layers")
-    if period and isinstance(period, int) and isinstance(layers, int) and layers <= MOST_LAYERS:
+    if period and isinstance(period, int) and isinstance(layers, int) and layers <= MAX_LAYERS:
         keys["megatron.no_rope_freq"] = [int(layer % period == 0) for layer in range(1, layers + 1)]
     return {key: value for key, value in keys.items() if value is not None}
 
@@ -194,7 +194,7 @@ def _plain_arguments(args: dict[str, Any]) -> dict[str, Any]:
 
 def _plain(value: Any, *, is_entry: bool = False) -> Any:
     """Reduce an argument to a scalar or a list of scalars. A pickle can hold anything, even itself."""
-    if isinstance(value, list | tuple) and not is_entry and len(value) <= MOST_LAYERS:
+    if isinstance(value, list | tuple) and not is_entry and len(value) <= MAX_LAYERS:
         return [_plain(entry, is_entry=True) for entry in value]
     if isinstance(value, str):
         return truncated(value)

@@ -7,7 +7,7 @@ from staffel.data.corpus.datasets import Dataset
 from staffel.data.provenance import Provenance, TokenizerIdentity
 from staffel.data.tokenfile import ANSWER_BIT, TokenFile
 from staffel.data.tokenizer.vocabulary import Vocabulary
-from staffel.spec.schema.trainer import Learnt
+from staffel.spec.schema.trainer import LearntTokens
 
 _FILES_PER_DATASET, _DOCUMENTS_PER_FILE = 8, 16
 _PIECES_PER_FILE, _PIECE_TOKENS = 16, 1 << 17
@@ -38,7 +38,7 @@ class SpecialTokenDetector:
         detected = {file: self._detect_start(file) for file in _sample_of_files(unrecorded)}
         return {start: file.prefix for file, start in (recorded | detected).items()}
 
-    def learnt_tokens(self, datasets: Sequence[Dataset]) -> Learnt:
+    def learnt_tokens(self, datasets: Sequence[Dataset]) -> LearntTokens:
         """Return the use of special tokens that training on these datasets teaches. Validation data does not count."""
         starts: list[int] = []
         stop_ids: set[int] = set()
@@ -50,7 +50,7 @@ class SpecialTokenDetector:
                     stop_ids.update(_answer_end_ids(file, self._vocabulary()))
             elif dataset.shards and (record := _recorded_tokenizer(dataset.shards[0].file)):
                 reads = reads or record.reads_special_tokens
-        return Learnt(starts[0] if starts else None, sorted(stop_ids), reads)
+        return LearntTokens(starts[0] if starts else None, sorted(stop_ids), reads)
 
     def _detect_start(self, file: TokenFile) -> int | None:
         """Return the id that starts most of the file's documents, if it is a start token."""

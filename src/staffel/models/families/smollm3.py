@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from staffel.models.families.base import Config, Family
-from staffel.spec.schema.trainer import MOST_LAYERS, Spec
+from staffel.spec.schema.trainer import MAX_LAYERS, Spec
 
 
 class SmolLM3(Family):
@@ -30,7 +30,7 @@ class SmolLM3(Family):
         return faults
 
     def spec_keys(self, config: Config) -> dict[str, Any]:
-        numbers = range(1, min(config["num_hidden_layers"], MOST_LAYERS) + 1)
+        numbers = range(1, min(config["num_hidden_layers"], MAX_LAYERS) + 1)
         has_rope = config.get("no_rope_layers") or [number % config["no_rope_layer_interval"] for number in numbers]
         lacks_rope = [int(not flag) for flag in has_rope]
         return super().spec_keys(config) | {"megatron.no_rope_freq": any(lacks_rope) and lacks_rope}

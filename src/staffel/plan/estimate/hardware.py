@@ -61,11 +61,11 @@ def catalogue() -> dict[str, Gpu]:
     return {name: Gpu(name, **facts) for name, facts in _table()["gpus"].items()}
 
 
-def fitted() -> FittedConstants:
+def fitted_constants() -> FittedConstants:
     return FittedConstants(**_table()["fitted"])
 
 
-def smallest(gpus: list[Gpu]) -> str | None:
+def smallest_gpu_name(gpus: list[Gpu]) -> str | None:
     """Return the name of the GPU with the least memory, and of equals the cheapest."""
     return min(gpus, key=lambda gpu: (gpu.memory_gib, gpu.usd_per_hour)).name if gpus else None
 
@@ -153,7 +153,7 @@ def find_machine(spec: Spec) -> Machine | None:
     if gpu is None or spec.train.precision not in gpu.tflops:
         return None
     share = gigabits / (node.gpus or spec.job.ranks_per_node) if gigabits else gpu.gigabits
-    return Machine(gpu, spec.job.ranks_per_node, 0 < node.gpus == gpu.mesh_gpus, share / 8, fitted())
+    return Machine(gpu, spec.job.ranks_per_node, 0 < node.gpus == gpu.mesh_gpus, share / 8, fitted_constants())
 
 
 def _cores(spec: Spec) -> Gpu:

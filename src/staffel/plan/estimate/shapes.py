@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from staffel.models.architecture import Architecture
 from staffel.models.families.registry import architecture_of
 from staffel.models.lora import adapters_by_matrix
-from staffel.spec.schema.lora import NF4_BLOCK
+from staffel.spec.schema.lora import NF4_BLOCK_WEIGHTS
 from staffel.spec.schema.trainer import Spec
 
 # Each chunk reads and writes the output layer's whole gradient, so they must not be small.
@@ -40,7 +40,10 @@ def loss_chunks(logit_bytes: int) -> int:
 def frozen_bytes(spec: Spec, inputs: int, outputs: int) -> int:
     """Return the size of a matrix that LoRA has frozen. Each scale of a quantised one takes four bytes."""
     plain = (4 if spec.train.precision == "fp32" else 2) * inputs
-    return outputs * {"16bit": plain, "8bit": inputs + 4, "4bit": inputs // 2 + 4 * inputs // NF4_BLOCK}[spec.lora.base]
+    return (
+        outputs
+        * {"16bit": plain, "8bit": inputs + 4, "4bit": inputs // 2 + 4 * inputs // NF4_BLOCK_WEIGHTS}[spec.lora.base]
+    )
 
 
 @functools.lru_cache(64)
@@ -53,7 +56,7 @@ def micro_batch_shapes(spec: Spec) -> MicroBatchShapes:
     model, tensor = spec.model, spec.parallel.tensor
     tokens = spec.train.micro_batch * model.seq // spec.parallel.context
     # Whether the ranks will find Transformer Engine cannot be known here. NVIDIA's images have it.
-    has_engine = spec.prefers_engine
+    has_engine = spec.prefers_transformer_engine
     is_unfused = has_engine and spec.megatron.get("attention_backend") == "unfused"
     return MicroBatchShapes(
         number_bytes=4 if spec.train.precision == "fp32" else 2,

@@ -9,7 +9,7 @@ from staffel.spec import batch_ramp
 from staffel.spec.findings import Findings
 from staffel.spec.schema.keys import PathText
 from staffel.spec.schema.launch import LaunchSpec
-from staffel.spec.schema.trainer import DataSet, Model, Spec, Train
+from staffel.spec.schema.trainer import DatasetEntry, Model, Spec, Train
 
 BUILTIN = "builtin:"
 _RECORDS = re.compile(r".*\.(jsonl?|ndjson|jsonlines|parquet|pq|[ct]sv|txt)(\.(gz|gzip|zstd?|bz2|xz))?", re.IGNORECASE)
@@ -99,7 +99,7 @@ def _fill_steps(spec: Spec, findings: Findings) -> None:
         findings.discard("train.steps")
 
 
-def _fill_name(dataset: DataSet) -> None:
+def _fill_name(dataset: DatasetEntry) -> None:
     if not dataset.name and dataset.paths:
         plain = [part for part in Path(dataset.paths[0].removeprefix(BUILTIN)).parts if not set(part) & set("*?[")]
         dataset.name = plain[-1].removesuffix(".bin").removesuffix(".idx") if plain else "data"

@@ -143,7 +143,7 @@ def _scalar_schema(kind: Any, bounds: Mapping[str, float]) -> JsonSchema:
 
 
 def _megatron_properties() -> JsonSchema:
-    table, by_name = megatron_fields.table(), {"bool": bool, "int": int, "float": float, "list": list[str]}
+    table, by_name = megatron_fields.field_table(), {"bool": bool, "int": int, "float": float, "list": list[str]}
     typed = {name: by_name[kind] for kind, names in table["open"].items() for name in names}
     chosen = {name: Literal[tuple(choices)] for name, choices in table["choices"].items()}
     return {name: _value_schema(kind, {}) for name, kind in (typed | chosen).items()}

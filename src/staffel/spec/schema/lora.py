@@ -7,7 +7,7 @@ from staffel.spec.schema.keys import FIXED, FREE, TRAINING, key
 
 Target = Literal["q", "k", "v", "o", "gate", "up", "down"]
 Base = Literal["16bit", "8bit", "4bit"]
-NF4_BLOCK = 64  # How many 4-bit weights share one scale.
+NF4_BLOCK_WEIGHTS = 64  # How many 4-bit weights share one scale.
 
 
 @dataclass

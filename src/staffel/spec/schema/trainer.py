@@ -20,7 +20,7 @@ from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.schema.lora import Lora
 
 VOCAB_MULTIPLE = 256
-MOST_LAYERS = 1024
+MAX_LAYERS = 1024
 # The fields under `megatron:` that add or remove weights.
 STRUCTURAL_MEGATRON_FIELDS = ("add_bias_linear", "add_qkv_bias", "attention_output_gate", "qk_layernorm")
 # The fields that change what the same weights compute.
@@ -62,7 +62,7 @@ class Model:
     family: str | None = key(
         None, "The model family, as `qwen3`. Unset: a dense decoder, exported as the first family that fits.", FIXED
     )
-    layers: int = key(REQUIRED, "The number of transformer layers.", FIXED, least=1, most=MOST_LAYERS)
+    layers: int = key(REQUIRED, "The number of transformer layers.", FIXED, least=1, most=MAX_LAYERS)
     hidden: int = key(REQUIRED, "The hidden size.", FIXED, least=1, most=10**6)
     ffn: int = key(
         DERIVED, "The MLP's width. Unset: 4 x hidden for gelu, about 8/3 x for swiglu.", FIXED, least=1, most=10**7
@@ -174,7 +174,7 @@ class Train:
 
 
 @dataclass
-class Curve:
+class LrSchedule:
     """The keys that shape the learning rate."""
 
     lr: float = key(3e-4, "The peak learning rate.", TRAINING, least=0)
@@ -205,14 +205,16 @@ class Curve:
 
 
 @dataclass
-class EarlierCurve(Curve):
+class EarlierLrSchedule(LrSchedule):
     until: int = key(REQUIRED, "The last step that followed this schedule.", IGNORED, least=1)
 
 
 @dataclass
-class Optim(Curve):
+class Optim(LrSchedule):
     name: str = key("adamw", "The optimizer.", FIXED)
-    earlier: list[EarlierCurve] = key([], "Set by `submit`: the schedules before a later decay or warm-up.", IGNORED)
+    earlier: list[EarlierLrSchedule] = key(
+        [], "Set by `submit`: the schedules before a later decay or warm-up.", IGNORED
+    )
     weight_decay: float = key(0.1, "The weight decay. Norms and biases get none.", TRAINING, least=0)
     betas: list[float] = key([0.9, 0.95], "AdamW's two betas.", TRAINING, least=0, below=1)
     eps: float = key(1e-8, "AdamW's epsilon.", TRAINING, above=0)
@@ -220,7 +222,7 @@ class Optim(Curve):
 
 
 @dataclass
-class DataSet:
+class DatasetEntry:
     SHORTHAND = "path"
 
     name: str = key("", "The dataset's name in summaries and metrics. Unset: taken from the path.", FREE)
@@ -245,7 +247,7 @@ class Phase:
 
 
 @dataclass
-class Learnt:
+class LearntTokens:
     bos: int | None = key(
         None, "Set by `submit`: the start token of the documents, which an export adds.", FREE, least=0
     )
@@ -267,10 +269,10 @@ class Data:
         "Accept token files whose start token is not the other files', or not the one that the weights know.",
         FREE,
     )
-    learnt: Learnt = section(Learnt)
+    learnt: LearntTokens = section(LearntTokens)
     chat_template: PathText | None = key(None, "A Jinja file that renders the examples. Unset: the tokenizer's.", FREE)
     skip_long: bool = key(False, "Leave out examples that are longer than a sample. Otherwise they are refused.", FREE)
-    sets: list[DataSet] = key([], "The training datasets. Their weights hold until the first phase.", FREE)
+    sets: list[DatasetEntry] = key([], "The training datasets. Their weights hold until the first phase.", FREE)
     phases: list[Phase] = key([], "Later blends, as `{from_tokens: 2.5T, weights: {web: 1, code: 2}}`.", TRAINING)
     stage: Literal["none", "scratch", "node"] = key(
         "none", "Copy the datasets before training: to scratch, or on to each node's own disk.", FREE
@@ -291,7 +293,7 @@ class Validation:
         FIXED,
         least=0,
     )
-    sets: list[DataSet] = key([], "Further datasets, used whole and only for validation.", FREE)
+    sets: list[DatasetEntry] = key([], "Further datasets, used whole and only for validation.", FREE)
 
 
 @dataclass
@@ -375,7 +377,7 @@ class Spec(LaunchSpec):
         return self.parallel.sequence and self.parallel.tensor > 1
 
     @property
-    def prefers_engine(self) -> bool:
+    def prefers_transformer_engine(self) -> bool:
         """Whether the ranks use Transformer Engine if it is installed. In fp32 it has no fused attention."""
         if not self.on_gpus or self.lora.rank or self.train.kernels == "torch":
             return False
@@ -386,7 +388,7 @@ class Spec(LaunchSpec):
         """The first thing that `parallel.tensor_overlap` needs and this spec lacks, if any."""
         needs = {
             "sequence parallelism": self.sequence_parallel,
-            "Transformer Engine": self.prefers_engine,
+            "Transformer Engine": self.prefers_transformer_engine,
             "bf16 or fp8": self.train.precision in ("bf16", "fp8"),
             "each tensor group within a node": self.job.ranks_per_node % self.parallel.tensor == 0,
             # The engine may move each rank to the GPU of its own number.

@@ -14,7 +14,7 @@ _TYPES: dict[str, tuple[type, ...]] = {"bool": (bool,), "int": (int,), "float": 
 
 
 @functools.cache
-def table() -> dict[str, Any]:
+def field_table() -> dict[str, Any]:
     """Return the bundled table of the fields that a spec may set, and of those that follow from other keys."""
     return yaml.load((CONFIGS / "megatron_fields.yaml").read_bytes(), FAST_YAML_LOADER)
 
@@ -24,7 +24,7 @@ def check_megatron_values(spec: Spec, findings: Findings) -> None:
     for name, value in spec.megatron.items():
         if fault := _value_fault(name, value):
             findings.error(f"megatron.{name}", f"megatron.{name} {fault}")
-        elif name in table()["idle"] and value is not None:
+        elif name in field_table()["idle"] and value is not None:
             findings.warn(f"megatron.{name}", f"megatron.{name} has no effect: no layer that Staffel builds reads it.")
     for name, model_key in MEGATRON_SYNONYMS.items():
         if spec.megatron.get(name) is False and getattr(spec.model, model_key):
@@ -82,8 +82,8 @@ def _ignored(spec: Spec) -> dict[str, str]:
 
 
 def _value_fault(name: str, value: object) -> str | None:
-    types = {field: kind for kind, fields in table()["open"].items() for field in fields}
-    choices, set_by = table()["choices"], table()["set_by"]
+    types = {field: kind for kind, fields in field_table()["open"].items() for field in fields}
+    choices, set_by = field_table()["choices"], field_table()["set_by"]
     if name in set_by:
         return f"follows from the spec. Use {set_by[name]}."
     if name in choices:

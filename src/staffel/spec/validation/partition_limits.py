@@ -9,7 +9,7 @@ from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.schema.site import JobLimits, Partition
 
 
-def qos_to_name(spec: LaunchSpec) -> str | None:
+def qos_option(spec: LaunchSpec) -> str | None:
     """Return the value for sbatch's `--qos`, or None if the partition's default, its first QOS, takes the job."""
     name = _chosen_qos(spec)
     return name if spec.job.qos or name in list(_partition(spec).qos)[1:] else None

@@ -25,7 +25,7 @@ def check_wandb(spec: LaunchSpec, findings: Findings) -> None:
         )
     if not spec.wandb.project:
         return
-    if fault := project_fault(spec.wandb.project):
+    if fault := project_name_error(spec.wandb.project):
         findings.error("wandb.project", fault)
     if not all(0 < len(tag) <= _LONGEST_TAG for tag in spec.wandb.tags):
         findings.error("wandb.tags", f"W&B takes tags of 1 to {_LONGEST_TAG} characters. Correct wandb.tags.")
@@ -33,7 +33,7 @@ def check_wandb(spec: LaunchSpec, findings: Findings) -> None:
         findings.warn("wandb.project", f"{obstacle} `staffel sync {spec.name} --follow` uploads from a login node.")
 
 
-def project_fault(project: str) -> str | None:
+def project_name_error(project: str) -> str | None:
     if len(project) > _LONGEST_PROJECT or set(project) & set("/\\#?%:"):
         return (
             f"W&B refuses the project name {project}. Use up to {_LONGEST_PROJECT} characters, and none of / \\ # ? % :"

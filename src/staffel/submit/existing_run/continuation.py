@@ -14,7 +14,7 @@ from staffel.spec.schema.keys import OnChange
 
 
 @dataclass(frozen=True)
-class Consent:
+class SubmitOptions:
     """The options of `submit` that say what it may do to a run that exists."""
 
     update: bool = False
@@ -42,7 +42,7 @@ def check_nothing_is_lost(run: Run) -> None:
         )
 
 
-def check_standing(status: SubmissionStatus | None, consent: Consent) -> None:
+def check_job_state(status: SubmissionStatus | None, consent: SubmitOptions) -> None:
     """Refuse to start a second job beside one that may still run, and to take a live run back."""
     if status and status.state == "unknown" and not consent.assume_ended:
         raise NoAnswerError(
@@ -64,7 +64,7 @@ def branch_changes(parent: Run, changes: Sequence[Change]) -> list[Change]:
     return own
 
 
-def check_consent(run: Run, changes: Sequence[Change], consent: Consent, *, is_amended: bool) -> None:
+def check_consent(run: Run, changes: Sequence[Change], consent: SubmitOptions, *, is_amended: bool) -> None:
     """Refuse changes that the checkpoints do not allow, or that lack the option which accepts them."""
     rules = {change.rule for change in changes}
     missing = [] if consent.update or is_amended else ["--update"]

@@ -17,7 +17,7 @@ from staffel.workloads.registry import stored_spec
 
 
 @dataclass(frozen=True)
-class Recall:
+class ArchiveRestorer:
     """Restores a run for a submit. In a dry run, it only warns of what a real submit would restore."""
 
     from_step: int | None

@@ -35,7 +35,7 @@ def choose_kernels(spec: Spec) -> str:
         return "torch"
     if kernels == "auto":
         is_needed = spec.train.precision == "fp8" or spec.megatron.get("window_size")
-        kernels = TRANSFORMER_ENGINE if is_needed or (available and spec.prefers_engine) else "torch"
+        kernels = TRANSFORMER_ENGINE if is_needed or (available and spec.prefers_transformer_engine) else "torch"
     if kernels == TRANSFORMER_ENGINE and not available:
         raise InputError(
             "This run needs Transformer Engine on GPUs, and the ranks' Python does not have it. "

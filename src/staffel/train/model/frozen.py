@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from staffel.errors import InputError
-from staffel.spec.schema.lora import NF4_BLOCK, Base
+from staffel.spec.schema.lora import NF4_BLOCK_WEIGHTS, Base
 from staffel.train.patches.imports import bitsandbytes_functional
 
 _FILL_NUMBERS = 1 << 24
@@ -68,15 +68,15 @@ class _Nf4(FrozenMatrix):
     def dense(self) -> Tensor:
         codes, scales = self.parts
         state = bitsandbytes_functional().QuantState(
-            scales.view(-1), torch.Size(self.shape), blocksize=NF4_BLOCK, quant_type="nf4", dtype=self._dtype
+            scales.view(-1), torch.Size(self.shape), blocksize=NF4_BLOCK_WEIGHTS, quant_type="nf4", dtype=self._dtype
         )
         return bitsandbytes_functional().dequantize_4bit(codes.view(-1, 1), state)
 
     def _part_layouts(self, columns: int) -> list[tuple[int, torch.dtype]]:
-        return [(columns // 2, torch.uint8), (columns // NF4_BLOCK, torch.float32)]
+        return [(columns // 2, torch.uint8), (columns // NF4_BLOCK_WEIGHTS, torch.float32)]
 
     def _encode(self, block: Tensor) -> tuple[Tensor, ...]:
-        codes, state = bitsandbytes_functional().quantize_4bit(block, blocksize=NF4_BLOCK, quant_type="nf4")
+        codes, state = bitsandbytes_functional().quantize_4bit(block, blocksize=NF4_BLOCK_WEIGHTS, quant_type="nf4")
         return codes, state.absmax
 
 

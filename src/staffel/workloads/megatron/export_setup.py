@@ -32,8 +32,8 @@ from staffel.spec.schema.trainer import Spec
 from staffel.storage.copier import ProgressCallback
 from staffel.system import permissions
 from staffel.system.permissions import Readers
-from staffel.workloads.megatron.init_from.parent_checkpoint import restore_base
 from staffel.workloads.megatron.init_from.pretrained_model import differing_keys
+from staffel.workloads.megatron.init_from.source import restore_base
 from staffel.workloads.megatron.tokens.weights_tokenizer import learnt_tokens
 
 Warn = Callable[[str], None]
@@ -55,7 +55,7 @@ def check_exports(spec: Spec, recorded: StoredTokenizerIdentity | None, findings
         findings.warn("checkpoint.export", f"{spec.site.name}'s jobs cannot queue the exports. {advice}")
 
 
-def keep_tokenizer(spec: Spec, recorded: StoredTokenizerIdentity | None, warn: Warn) -> None:
+def store_tokenizer(spec: Spec, recorded: StoredTokenizerIdentity | None, warn: Warn) -> None:
     """Store the tokenizer's files in the run, for the exports that its jobs make. Call it once `init_from` is fetched.
 
     If the tokenizer is gone, the copy from an earlier submit stays.
@@ -80,7 +80,7 @@ def keep_tokenizer(spec: Spec, recorded: StoredTokenizerIdentity | None, warn: W
         draft.rename(stored)
 
 
-def tokenizer_of(submission: Submission, named: str | None, warn: Warn) -> Files:
+def tokenizer_for_export(submission: Submission, named: str | None, warn: Warn) -> Files:
     """Return the tokenizer's files for an export: the run's copy, unless that lacks what the run has learnt."""
     spec, stored = submission.spec(), tokenizer_files.stored_directory(submission.run)
     has_copy = not named and stored.is_dir()
@@ -105,7 +105,7 @@ def _loading_tokenizer(name: str | None) -> Iterator[None]:
         yield
 
 
-def prepare_lora(
+def prepare_lora_export(
     request: ExportRequest, checkpoint: Checkpoint, spec: Spec, warn: Warn, report: ProgressCallback
 ) -> None:
     """Fetch a lost base again, and warn if an adapter's export will not compute what the trainer did."""

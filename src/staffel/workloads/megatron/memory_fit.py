@@ -35,7 +35,7 @@ def check_host_memory(spec: Spec, findings: Findings, *, only_warn: bool) -> Non
         findings.error(keys, f"{fault} If you know better, add --assume-fits.")
 
 
-def check_fit(plan: Plan, findings: Findings, *, only_warn: bool) -> None:
+def check_gpu_memory(plan: Plan, findings: Findings, *, only_warn: bool) -> None:
     """Refuse a plan that does not fit into a GPU's memory, and name layouts that do. With `only_warn`, only warn."""
     if plan.fits:
         return
@@ -44,7 +44,7 @@ def check_fit(plan: Plan, findings: Findings, *, only_warn: bool) -> None:
     keys = ("parallel", "train.micro_batch", "job.nodes", "model")
     if only_warn:
         return findings.warn(keys, text)
-    found = advice(plan, if_too_many=["another layout, perhaps, but there are too many layouts to search"])
+    found = fitting_layouts(plan, if_too_many=["another layout, perhaps, but there are too many layouts to search"])
     layouts = "".join(f"\n  {line}" for line in found or ["no layout that this site can run"])
     if plan.is_gpu_certain:
         return findings.error(keys, f"{text} It fits with:{layouts}\nIf you know better, add --assume-fits.")
@@ -57,7 +57,7 @@ def has_fitted(last: Submission | None, changes: Sequence[Change]) -> bool:
     return bool(last and is_alike and last.state().has(events.Saved))
 
 
-def advice(plan: Plan | None, *, ran_out: bool = False, if_too_many: Sequence[str] = ()) -> list[str]:
+def fitting_layouts(plan: Plan | None, *, ran_out: bool = False, if_too_many: Sequence[str] = ()) -> list[str]:
     """Return overrides with which the spec fits, or `if_too_many` if there are too many layouts to search."""
     # The search has imports of its own, which a spec that fits does not need.
     from staffel.plan.search.ranking import TooManyLayoutsError, remedies

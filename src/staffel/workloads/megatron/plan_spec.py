@@ -26,12 +26,16 @@ _UNUSED_KEYS = ("data.sets", "run_dir", "job.account", "container.image", "site.
 _OWN_SHAPE = "The plan goes by the spec's own model keys, since its origin is not at hand."
 
 
-def load(target: str, overrides: Sequence[str], gpu: Gpu | None, *, any_layout: bool = False) -> tuple[Spec, list[str]]:
+def load_for_plan(
+    target: str, overrides: Sequence[str], gpu: Gpu | None, *, any_layout: bool = False
+) -> tuple[Spec, list[str]]:
     """Return the checked spec of a file or a run, and its warnings. With `any_layout`, the layout may be invalid."""
     findings = Findings(dry_run=True)
     spec, origins = _read(target, overrides, findings)
     if not {"train.steps", "train.tokens"} & set(origins.chosen) and not spec.train.steps:
-        spec, warnings = load(target, [*overrides, f"train.steps={_DEFAULT_STEPS}"], gpu, any_layout=any_layout)
+        spec, warnings = load_for_plan(
+            target, [*overrides, f"train.steps={_DEFAULT_STEPS}"], gpu, any_layout=any_layout
+        )
         return spec, [*warnings, f"The run has no length, so the plan is for {_DEFAULT_STEPS:,} steps."]
     if gpu:
         _move_to_gpu(spec, origins.chosen, gpu)

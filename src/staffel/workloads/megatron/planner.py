@@ -29,21 +29,22 @@ from staffel.spec.validation.megatron_fields import check_ignored_fields
 from staffel.storage.copier import ProgressCallback
 from staffel.storage.run_transfer import copy_generated_data
 from staffel.system import permissions
-from staffel.workloads.megatron import lora_needs, memory_fit, staging_plan, step_checks
+from staffel.workloads.megatron import memory_fit, schedule, staging_plan
 from staffel.workloads.megatron.data import token_files
-from staffel.workloads.megatron.data.blend_changes import (
+from staffel.workloads.megatron.data.changes import (
     blend_changes,
     checksums_to_freeze,
     content_changes,
     tokenizer_changes,
 )
-from staffel.workloads.megatron.data.held_out import Split
-from staffel.workloads.megatron.init_from.parent_checkpoint import Lineage, Origin
+from staffel.workloads.megatron.data.validation_split import ValidationSplit
+from staffel.workloads.megatron.init_from import lora_checks
+from staffel.workloads.megatron.init_from.source import InitSource, StartingWeights
 from staffel.workloads.megatron.job_facts import job_facts
 from staffel.workloads.megatron.rank_program import check_profiler, rank_program
-from staffel.workloads.megatron.step_checks import inherit
+from staffel.workloads.megatron.schedule import continue_schedule
 from staffel.workloads.megatron.summary import TrainingSummary
-from staffel.workloads.megatron.tokens.vocabulary import check_vocabulary
+from staffel.workloads.megatron.tokens.data_tokenizer import check_tokenizer
 from staffel.workloads.planner import UsedPath, WorkloadPlanner
 
 
@@ -107,9 +108,9 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
     def survey(self, last: Submission | None) -> None:
         spec, findings = self.spec, self.findings
         if spec.lora.rank:
-            lora_needs.check_needs(spec, findings, is_trial=self.request.is_trial)
-        self._last, self.origin = last, Origin.lacked_by(spec, last, findings)
-        self._branch_point = self.origin.branches_from if self.origin else None
+            lora_checks.check_lora(spec, findings, is_trial=self.request.is_trial)
+        self._last, self.origin = last, InitSource.if_missing(spec, last, findings)
+        self._branch_point = self.origin.branch_parent if self.origin else None
         self.parent = self._branch_point.submission if self._branch_point else None
         self.before = _Stored.read(self.parent or last)
         check_ignored_fields(spec, self.before.spec, findings)
@@ -131,23 +132,25 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
         source = self.before if self.before.spec else _Stored.read(weights_from)
         keeps_files = self.request.is_stored_spec or self.parent
         kept = token_files.files_to_keep(spec, source.spec, source.datasets) if keeps_files and source.spec else {}
-        split = Split(spec, self.parent or self._last, weights_from)
-        self.datasets = token_files.survey(spec, findings, temp_dir, kept, split)
-        found = check_vocabulary(spec, self.datasets, findings, verified=source.known_tokenizer(spec))
+        split = ValidationSplit(spec, self.parent or self._last, weights_from)
+        self.datasets = token_files.find_datasets(spec, findings, temp_dir, kept, split)
+        found = check_tokenizer(spec, self.datasets, findings, verified=source.known_tokenizer(spec))
         if self.datasets:
             # It needs numpy, which a dry run without data does without.
-            from staffel.workloads.megatron.tokens.special_tokens import settle_special_tokens
+            from staffel.workloads.megatron.tokens.special_tokens import resolve_special_tokens
 
-            settle_special_tokens(spec, self.datasets, found, Lineage.of(spec, self.origin, self._last), findings)
+            resolve_special_tokens(
+                spec, self.datasets, found, StartingWeights.find(spec, self.origin, self._last), findings
+            )
         self._found_tokenizer, known = found, found or self.before.tokenizer
         self.tokenizer = StoredTokenizerIdentity(**known.stored_json()) if known else None
-        self._datasets_in_run = token_files.moved(self.datasets, temp_dir, self.run.data_dir)
+        self._datasets_in_run = token_files.after_move(self.datasets, temp_dir, self.run.data_dir)
         self._files = [shard.file for dataset in self._datasets_in_run for shard in dataset.shards]
 
     def find_start(self, last: Submission | None, live_step: int | None) -> None:
         self.checkpoint = self._branch_point.checkpoint if self._branch_point else self._own_checkpoint()
         self.resume_step, self.live_step = self.checkpoint.step if self.checkpoint else None, live_step
-        inherit(self.spec, self.before.spec, self.checkpoint, live_step)
+        continue_schedule(self.spec, self.before.spec, self.checkpoint, live_step)
 
     def _own_checkpoint(self) -> Checkpoint | None:
         if step := self.request.from_step:
@@ -182,13 +185,13 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
                 ("train.steps", "train.tokens"),
                 f"the run is at step {reached}, past the new end at {self.steps}. Lengthen it, or use --from-step.",
             )
-        start = step_checks.Start(self.before.spec, self.checkpoint, self.live_step, is_branch=bool(self.parent))
-        step_checks.check_updates(spec, start)
+        start = schedule.ResumePoint(self.before.spec, self.checkpoint, self.live_step, is_branch=bool(self.parent))
+        schedule.check_steps_train(spec, start)
         only_warn = self.request.assume_fits or memory_fit.has_fitted(self._last, changes)
         memory_fit.check_host_memory(spec, findings, only_warn=only_warn)
         self.plan = memory_fit.plan_for(spec)
         if self.plan:
-            memory_fit.check_fit(self.plan, findings, only_warn=only_warn)
+            memory_fit.check_gpu_memory(self.plan, findings, only_warn=only_warn)
 
     def program(self, submission: Submission, python: str) -> RankProgram:
         return rank_program(self.spec, submission, python, staging_plan.paths_to_bind(self._files, self.staging))
@@ -204,7 +207,7 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
         return TrainingSummary(self).cautions({change.key for change in changes})
 
     def overrides_to_train_on(self) -> list[str]:
-        return ["train.steps=MORE", *step_checks.overrides_to_train_on(self.spec)]
+        return ["train.steps=MORE", *schedule.overrides_to_extend(self.spec)]
 
     def install_packages(self) -> None:
         if install_extra("train"):

@@ -13,12 +13,12 @@ from staffel.run import events
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run, Submission
 from staffel.spec.schema.trainer import Spec
-from staffel.workloads.megatron.export_setup import keep_tokenizer
-from staffel.workloads.megatron.init_from.parent_checkpoint import Origin
+from staffel.workloads.megatron.export_setup import store_tokenizer
+from staffel.workloads.megatron.init_from.source import InitSource
 from staffel.workloads.planner import move, move_back
 
 
-def install_origin(origin: Origin, submission: Submission, undo: ExitStack) -> None:
+def install_origin(origin: InitSource, submission: Submission, undo: ExitStack) -> None:
     """Move what was fetched into the run. The origin that it replaces is deleted only once the submit has succeeded."""
     run, incoming = submission.run, submission.run.incoming
     if run.init_from_dir.exists():
@@ -26,7 +26,7 @@ def install_origin(origin: Origin, submission: Submission, undo: ExitStack) -> N
         move(run, run.init_from_dir, replaced, undo)
     if incoming.init_from_dir.exists():
         move(run, incoming.init_from_dir, run.init_from_dir, undo)
-    if parent := origin.branches_from:
+    if parent := origin.branch_parent:
         (fetched,) = committed.with_weights(incoming)
         assert submission.claim is not None
         manifest, submission_id = fetched.manifest, submission.claim.submission_id
@@ -47,7 +47,7 @@ def replace_tokenizer(
     directory = tokenizer_files.stored_directory(run)
     if directory.is_dir():
         undo.callback(write_back, tokenizer_files.read_files(directory))
-    keep_tokenizer(spec, tokenizer, warn)
+    store_tokenizer(spec, tokenizer, warn)
 
 
 def keep_final_checkpoints(run: Run, spec: Spec, last: Submission | None) -> None:

@@ -14,17 +14,17 @@ from staffel.run.directory import Run
 from staffel.spec import batch_ramp
 from staffel.spec.findings import Findings
 from staffel.spec.loading.derive import BUILTIN, names_examples
-from staffel.spec.schema.trainer import DataSet, Spec
-from staffel.workloads.megatron.data.held_out import Split
+from staffel.spec.schema.trainer import DatasetEntry, Spec
 from staffel.workloads.megatron.data.sortedness import warn_if_sorted
 from staffel.workloads.megatron.data.validation_leak import check_validation_leak
+from staffel.workloads.megatron.data.validation_split import ValidationSplit
 
 # How much of each dataset is read to check its ids, and in what pieces. The ranks check every sample as they read it.
 _SCAN_TOKENS, _PIECE_TOKENS = 1 << 24, 1 << 14
 
 
-def survey(
-    spec: Spec, findings: Findings, temp_dir: Path, kept: Mapping[str, list[TokenFile]], split: Split
+def find_datasets(
+    spec: Spec, findings: Findings, temp_dir: Path, kept: Mapping[str, list[TokenFile]], split: ValidationSplit
 ) -> list[Dataset]:
     """Open and check the spec's datasets, fill in the keys that follow from them, and return those that were found.
 
@@ -73,14 +73,14 @@ def files_to_keep(spec: Spec, old: Spec, old_datasets: list[Dataset]) -> dict[st
     }
 
 
-def moved(datasets: list[Dataset], source: Path, target: Path) -> list[Dataset]:
+def after_move(datasets: list[Dataset], source: Path, target: Path) -> list[Dataset]:
     """Return the datasets as they will be once the files in directory `source` are in `target`."""
     prefixes = {str(path.with_suffix("")): str(target / path.stem) for path in source.glob("*.idx")}
     return with_moved_files(datasets, prefixes)
 
 
 def _open_files(
-    entry: DataSet, spec: Spec, temp_dir: Path, kept: list[TokenFile] | None, findings: Findings, key: str
+    entry: DatasetEntry, spec: Spec, temp_dir: Path, kept: list[TokenFile] | None, findings: Findings, key: str
 ) -> list[TokenFile]:
     """Return a dataset's token files, or none if `findings` has the reason."""
     raw = [path for path in entry.paths if names_examples(path, spec)]
@@ -108,7 +108,7 @@ def _open_path(path: str, spec: Spec, temp_dir: Path) -> list[TokenFile]:
     return [builtin.write_stdlib(str(temp_dir / name))]
 
 
-def _dataset(entry: DataSet, files: list[TokenFile], spec: Spec, split: Split | None) -> Dataset:
+def _dataset(entry: DatasetEntry, files: list[TokenFile], spec: Spec, split: ValidationSplit | None) -> Dataset:
     """Return the files as a training dataset or, without a `split`, as one that is only validated on."""
     files = list({file.prefix: file for file in files if file.tokens}.values())
     kinds = {file.has_examples: file.prefix for file in files}
@@ -124,7 +124,7 @@ def _dataset(entry: DataSet, files: list[TokenFile], spec: Spec, split: Split | 
     return Dataset(entry.name, float(tokens) if entry.weight is None else entry.weight, shards)
 
 
-def _check_dataset(dataset: Dataset, spec: Spec, split: Split, findings: Findings, key: str) -> None:
+def _check_dataset(dataset: Dataset, spec: Spec, split: ValidationSplit, findings: Findings, key: str) -> None:
     """Check that a dataset gives a sample to train on and one to validate on, and that its ids fit the vocabulary."""
     if not findings.is_usable(("model.seq", "model.vocab")):
         return
@@ -190,7 +190,9 @@ def _check_no_shard_repeats(datasets: list[Dataset], findings: Findings) -> None
         prefixes[file.fingerprint] = file.prefix
 
 
-def _check_something_is_held_out(spec: Spec, datasets: list[Dataset], split: Split, findings: Findings) -> None:
+def _check_something_is_held_out(
+    spec: Spec, datasets: list[Dataset], split: ValidationSplit, findings: Findings
+) -> None:
     needs_holdout = datasets and spec.validation.every_steps and spec.validation.split and not spec.validation.sets
     if needs_holdout and split.began_without_validation and all(map(split.is_trained_on_whole, datasets)):
         findings.error(

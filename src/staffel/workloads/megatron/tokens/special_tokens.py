@@ -8,9 +8,9 @@ from staffel.data.corpus.special_token_detector import SpecialTokenDetector
 from staffel.data.provenance import TokenizerIdentity
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
-from staffel.spec.schema.trainer import Learnt, Spec
-from staffel.workloads.megatron.data.held_out import stored_datasets
-from staffel.workloads.megatron.init_from.parent_checkpoint import Lineage
+from staffel.spec.schema.trainer import LearntTokens, Spec
+from staffel.workloads.megatron.data.validation_split import stored_datasets
+from staffel.workloads.megatron.init_from.source import StartingWeights
 from staffel.workloads.megatron.tokens.weights_tokenizer import WeightsTokenizer, detector_for
 
 _NO_STOP_TOKEN = (
@@ -19,11 +19,15 @@ _NO_STOP_TOKEN = (
 )
 
 
-def settle_special_tokens(
-    spec: Spec, datasets: Sequence[Dataset], recorded: TokenizerIdentity | None, lineage: Lineage, findings: Findings
+def resolve_special_tokens(
+    spec: Spec,
+    datasets: Sequence[Dataset],
+    recorded: TokenizerIdentity | None,
+    lineage: StartingWeights,
+    findings: Findings,
 ) -> None:
     """Set `data.learnt`. Only data that is new to the run is checked, so that a stored run goes on as it is."""
-    accepted, spec.data.learnt = lineage.accepted, Learnt()
+    accepted, spec.data.learnt = lineage.accepted, LearntTokens()
     files, old_files = _file_roles(datasets), _file_roles(stored_datasets(accepted))
     if accepted and files == old_files and (stored := accepted.spec().data.learnt).stop_ids is not None:
         spec.data.learnt = stored

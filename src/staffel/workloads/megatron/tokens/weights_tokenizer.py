@@ -17,8 +17,8 @@ from staffel.data.tokenizer.vocabulary import Vocabulary, find_vocabulary
 from staffel.errors import InputError, StaffelError
 from staffel.run.directory import Submission
 from staffel.spec.findings import Findings
-from staffel.spec.schema.trainer import Learnt, Spec
-from staffel.workloads.megatron.data.held_out import stored_datasets
+from staffel.spec.schema.trainer import LearntTokens, Spec
+from staffel.workloads.megatron.data.validation_split import stored_datasets
 
 # Publishers keep ids spare under such names, and a later model of the family gives some of them a meaning.
 _SPARE = re.compile(r"[<\[]\|?(reserved|unused|extra|control|special|placeholder|dummy)\w*\d\|?[>\]]", re.IGNORECASE)
@@ -111,7 +111,7 @@ def detector_for(
     return SpecialTokenDetector(functools.cache(lambda: _load_first(places, fingerprint)), known_bos)
 
 
-def learnt_tokens(submission: Submission, tokenizer: str | None = None) -> Learnt:
+def learnt_tokens(submission: Submission, tokenizer: str | None = None) -> LearntTokens:
     """Return the special tokens that a submission teaches: as `submit` stored them, or else as its token files show.
 
     None are stored if the submission is of an earlier release, or if its tokenizer was not at hand.
@@ -124,7 +124,7 @@ def learnt_tokens(submission: Submission, tokenizer: str | None = None) -> Learn
         return detector_for(places, recorded).learnt_tokens(datasets)
     # The token files are gone. For plain text, the recorded tokenizer says all.
     stop_ids: list[int] | None = None if any(dataset.has_examples for dataset in datasets) else []
-    return Learnt(recorded.bos, stop_ids) if recorded else Learnt()
+    return LearntTokens(recorded.bos, stop_ids) if recorded else LearntTokens()
 
 
 def _tokenizer_places(submission: Submission) -> list[str | None]:

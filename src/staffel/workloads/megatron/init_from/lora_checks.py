@@ -15,7 +15,7 @@ _MISSING_STATUS, _TIMEOUT_SECONDS = 42, 60
 _PROBE = f"import importlib.util, sys; sys.exit(0 if importlib.util.find_spec('{_PACKAGE}') else {_MISSING_STATUS})"
 
 
-def check_needs(spec: Spec, findings: Findings, *, is_trial: bool) -> None:
+def check_lora(spec: Spec, findings: Findings, *, is_trial: bool) -> None:
     """Check a LoRA spec. A trial (`staffel check` or `staffel bench`) needs no base, since it draws one at random."""
     if not spec.init_from.path and not is_trial:
         text = "LoRA trains adapters on a trained model, and this spec names none. Set init_from, or leave out lora."

@@ -18,7 +18,7 @@ _FILES_PER_DATASET, _DOCUMENTS_PER_FILE = 4, 16
 _SPARE_FACTOR, _PADDING_IDS = 1.05, 1024
 
 
-def check_vocabulary(
+def check_tokenizer(
     spec: Spec, datasets: Sequence[Dataset], findings: Findings, *, verified: TokenizerIdentity | None = None
 ) -> TokenizerIdentity | None:
     """Check the token files' tokenizer, and return it if they record one.

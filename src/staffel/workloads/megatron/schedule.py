@@ -8,15 +8,15 @@ from staffel.errors import InputError
 from staffel.models.lr_schedule import chosen_decay_start, decay_start, learning_rate, steps_at_zero
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.spec import batch_ramp
-from staffel.spec.schema.trainer import Curve, EarlierCurve, Optim, Spec
-from staffel.spec.validation.recipe_rules import decay_fault
+from staffel.spec.schema.trainer import EarlierLrSchedule, LrSchedule, Optim, Spec
+from staffel.spec.validation.schedule_rules import decay_fault
 
 OptimKeys = dict[str, Any]
 _REWARM_STEPS = 100
 
 
 @dataclass(frozen=True)
-class Start:
+class ResumePoint:
     """The point in a run at which a submission's steps begin."""
 
     old: Spec | None  # The run's stored spec, or in a new branch the parent's.
@@ -30,7 +30,9 @@ class Start:
         return max(self.checkpoint.step if self.checkpoint else 0, self.live_step or 0)
 
 
-def inherit(spec: Spec, old: Spec | None, checkpoint: Checkpoint | None, live_step: int | None = None) -> None:
+def continue_schedule(
+    spec: Spec, old: Spec | None, checkpoint: Checkpoint | None, live_step: int | None = None
+) -> None:
     """Fill in `train.steps`, `optim.decay_steps` and `optim.earlier` for a run that goes on from `checkpoint`.
 
     `old` is the spec that wrote it. In a new branch, both are the parent's. A live run goes on from about `live_step`.
@@ -55,7 +57,7 @@ def inherit(spec: Spec, old: Spec | None, checkpoint: Checkpoint | None, live_st
         optim.decay_steps += 1
 
 
-def check_updates(spec: Spec, start: Start) -> None:
+def check_steps_train(spec: Spec, start: ResumePoint) -> None:
     """Raise InputError if the spec, as `inherit` has completed it, would not train as the user means it to."""
     if _would_end_untrained(spec, start):
         earlier = ", or branch from an earlier checkpoint with --from-step" if start.is_branch else ""
@@ -76,7 +78,7 @@ def check_updates(spec: Spec, start: Start) -> None:
         raise InputError("\n".join([f"{fault} {advice}", *lines]))
 
 
-def overrides_to_train_on(spec: Spec) -> list[str]:
+def overrides_to_extend(spec: Spec) -> list[str]:
     """Return what a finished run needs besides a new length: a new warm-up, if its decay has reached 0."""
     end = spec.train.steps
     if not spec.optim.lr or not steps_at_zero(spec.optim, range(end + 1, end + 2)):
@@ -124,15 +126,15 @@ def _new_segment_start(new: Optim, old: Optim) -> int | None:
     return min((step for step, old_step in pairs if step and step != old_step), default=None)
 
 
-def _earlier_curves(new: Optim, old: Optim, step: int, segment_start: int | None) -> list[EarlierCurve]:
+def _earlier_curves(new: Optim, old: Optim, step: int, segment_start: int | None) -> list[EarlierLrSchedule]:
     """Return the schedules that keep the learning rate on its old path until `segment_start`, whatever `new` says."""
     earlier, last = _without_cancelled(new, old, step)
     peak = last.lr
     while segment_start and earlier and earlier[-1].until >= segment_start:
         last = earlier.pop()
     if segment_start:
-        keys = {field.name: getattr(last, field.name) for field in fields(Curve)}
-        earlier.append(EarlierCurve(**keys, until=segment_start))
+        keys = {field.name: getattr(last, field.name) for field in fields(LrSchedule)}
+        earlier.append(EarlierLrSchedule(**keys, until=segment_start))
     if new.lr == peak or not peak:
         return earlier
     # As in any run, another peak changes the learning rate at once. A new warm-up has a peak of its own.
@@ -143,10 +145,10 @@ def _earlier_curves(new: Optim, old: Optim, step: int, segment_start: int | None
     ]
 
 
-def _without_cancelled(new: Optim, old: Optim, step: int) -> tuple[list[EarlierCurve], Curve]:
+def _without_cancelled(new: Optim, old: Optim, step: int) -> tuple[list[EarlierLrSchedule], LrSchedule]:
     """Return the earlier schedules and the last, less a coming decay or warm-up that `new` moves or drops."""
     earlier, moves_decay = list(old.earlier), new.decay_start != old.decay_start
-    last: Curve = old
+    last: LrSchedule = old
     if moves_decay and earlier and earlier[-1].until == old.decay_start and earlier[-1].until >= step:
         last = earlier.pop()
     if new.rewarm_start != last.rewarm_start and (last.rewarm_start or 0) >= step:
@@ -157,7 +159,7 @@ def _without_cancelled(new: Optim, old: Optim, step: int) -> tuple[list[EarlierC
     return earlier, last
 
 
-def _would_end_untrained(spec: Spec, start: Start) -> bool:
+def _would_end_untrained(spec: Spec, start: ResumePoint) -> bool:
     """Whether a branch, or a run that is shortened, ends at a checkpoint before which it has applied no gradient."""
     if not start.old or not start.checkpoint or spec.train.steps != start.checkpoint.step:
         return False
@@ -165,7 +167,7 @@ def _would_end_untrained(spec: Spec, start: Start) -> bool:
     return start.is_branch or (is_shortened and (not manifest.attempt or bool(manifest.untrained_steps)))
 
 
-def _new_steps_at_zero(spec: Spec, start: Start) -> range | None:
+def _new_steps_at_zero(spec: Spec, start: ResumePoint) -> range | None:
     """Return the first coming steps with a learning rate of 0, other than those that the stored spec has too."""
     if not spec.optim.lr:
         return None
@@ -177,7 +179,7 @@ def _new_steps_at_zero(spec: Spec, start: Start) -> range | None:
     return None
 
 
-def _stored_steps_at_zero(start: Start) -> list[range]:
+def _stored_steps_at_zero(start: ResumePoint) -> list[range]:
     """Return the steps at 0 that an earlier Staffel accepted. Of those, a branch inherits only the end of the decay."""
     if not (old := start.old) or not old.optim.lr:
         return []
@@ -185,7 +187,7 @@ def _stored_steps_at_zero(start: Start) -> list[range]:
     return steps_at_zero(old.optim, range(1, end + 1))
 
 
-def _remedies(spec: Spec, start: Start) -> Iterator[tuple[str, OptimKeys]]:
+def _remedies(spec: Spec, start: ResumePoint) -> Iterator[tuple[str, OptimKeys]]:
     """Yield changes to `optim` that may help, each with a description of its effect."""
     end = spec.train.steps
     stretch: OptimKeys = {"decay_steps": end + 1}
@@ -205,11 +207,11 @@ def _rewarm(after_step: int, steps: int) -> OptimKeys:
     return {"rewarm_start": after_step, "rewarm_steps": max(1, min(_REWARM_STEPS, steps // 10))}
 
 
-def _is_remedy(keys: OptimKeys, spec: Spec, start: Start) -> bool:
+def _is_remedy(keys: OptimKeys, spec: Spec, start: ResumePoint) -> bool:
     """Whether these keys leave no step at 0. They are tried out, since their effect depends on earlier schedules."""
     changed = replace(spec, optim=replace(spec.optim, **keys), train=replace(spec.train))
     try:
-        inherit(changed, start.old, start.checkpoint, start.live_step)
+        continue_schedule(changed, start.old, start.checkpoint, start.live_step)
     except InputError:
         return False
     return not _new_steps_at_zero(changed, start)

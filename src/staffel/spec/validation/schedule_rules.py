@@ -4,23 +4,23 @@ import itertools
 
 from staffel.spec import batch_ramp
 from staffel.spec.findings import Findings, join_with_or
-from staffel.spec.schema.trainer import Curve, Spec
+from staffel.spec.schema.trainer import LrSchedule, Spec
 
 _LAYOUT_KEYS = ("job.nodes", "job.ranks_per_node", "parallel.tensor", "parallel.pipeline", "parallel.context")
 
 
-def check_recipes(spec: Spec, findings: Findings) -> None:
+def check_schedules(spec: Spec, findings: Findings) -> None:
     for check in (_check_batch_ramp, _check_phases, _check_lr_schedule):
         check(spec, findings)
 
 
-def check_recipes_in_layout(spec: Spec, findings: Findings) -> None:
+def check_schedules_in_layout(spec: Spec, findings: Findings) -> None:
     """Check that the layout can take every batch of the ramp, and the document options."""
     _check_batch_ramp_divides(spec, findings)
     _check_document_attention(spec, findings)
 
 
-def decay_fault(optim: Curve, decay_steps: int) -> str | None:
+def decay_fault(optim: LrSchedule, decay_steps: int) -> str | None:
     """Describe a decay or a new warm-up that starts only after the decay's end, if there is one."""
     for name, step in (("decay_start", optim.decay_start), ("rewarm_start", optim.rewarm_start)):
         if step and step >= decay_steps and optim.schedule != "constant":
@@ -108,7 +108,7 @@ def _check_document_attention(spec: Spec, findings: Findings) -> None:
         return
     keys = ("train.document_attention", "parallel.context")
     both = "train.document_attention (or instruction data) with context parallelism"
-    if spec.prefers_engine:
+    if spec.prefers_transformer_engine:
         findings.error(
             (*keys, "train.kernels"),
             f"{both} does not work in Transformer Engine, which needs every document padded. "

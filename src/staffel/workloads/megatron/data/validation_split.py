@@ -10,7 +10,7 @@ from staffel.run.directory import Submission
 from staffel.spec.schema.trainer import Spec
 
 
-class Split:
+class ValidationSplit:
     """Divides token files into training and validation tokens, in agreement with the run's earlier submissions.
 
     `past` is the submission that the new one follows: the run's last, or in a new branch the parent's. `weights_from`

@@ -21,7 +21,7 @@ _NOT_OF_THE_SHAPE = ("seq", "dropout", "init_std", "rope_base", "rope_scaling")
 
 
 @dataclass(frozen=True)
-class Origin:
+class InitSource:
     """The weights that `init_from` names, while the run has no copy of them."""
 
     spec: Spec
@@ -30,7 +30,7 @@ class Origin:
     start: tuple[int, int] | None = None  # The step and the tokens that Megatron-LM had reached.
 
     @classmethod
-    def lacked_by(cls, spec: Spec, last: Submission | None, findings: Findings) -> "Origin | None":
+    def if_missing(cls, spec: Spec, last: Submission | None, findings: Findings) -> "InitSource | None":
         """Check `init_from`, and return what the run has to fetch, or None if it needs nothing."""
         run = Run(Path(spec.run_dir))
         if not spec.init_from.path or not findings.is_usable("init_from"):
@@ -54,14 +54,14 @@ class Origin:
         return cls(spec, parent)
 
     @classmethod
-    def _if_base_is_lost(cls, spec: Spec, run: Run, findings: Findings) -> "Origin | None":
+    def _if_base_is_lost(cls, spec: Spec, run: Run, findings: Findings) -> "InitSource | None":
         recorded = next((checkpoint.manifest.base for checkpoint in committed.with_weights(run)), {})
         if fault := lora_base.size_damage(run.init_from_dir, recorded):
             findings.warn((), f"{run.init_from_dir} has lost the base ({fault}), which is fetched again.")
         return cls(spec, None, recorded) if fault else None
 
     @property
-    def branches_from(self) -> Parent | None:
+    def branch_parent(self) -> Parent | None:
         """The parent, if the run also takes its optimizer state, step and data position."""
         return self.parent if self.spec.init_from.load == "all" else None
 
@@ -73,13 +73,13 @@ class Origin:
         if self.lost_base:
             _fetch_lost_base(self.spec, self.lost_base, run, report)
         elif self.parent:
-            _fetch_checkpoint(self.parent, run, report, is_branch=bool(self.branches_from))
+            _fetch_checkpoint(self.parent, run, report, is_branch=bool(self.branch_parent))
         else:
             pretrained_model.fetch(self.spec, run, report)
 
 
 @dataclass(frozen=True)
-class Lineage:
+class StartingWeights:
     """Says where the weights that a submission starts from come from."""
 
     # The submission that has trained or taken them, or the pretrained model's place. None if they are new.
@@ -88,12 +88,12 @@ class Lineage:
     resumes: bool = False  # Whether the submission goes on from a checkpoint, and not from weights alone.
 
     @classmethod
-    def of(cls, spec: Spec, origin: Origin | None, last: Submission | None) -> "Lineage":
+    def find(cls, spec: Spec, origin: InitSource | None, last: Submission | None) -> "StartingWeights":
         if last and past_saves.checkpoint_evidence(last.run):
             return cls(last, last, resumes=True)
         if origin and origin.parent:
             parent = origin.parent.submission
-            return cls(parent, parent, resumes=True) if origin.branches_from else cls(parent)
+            return cls(parent, parent, resumes=True) if origin.branch_parent else cls(parent)
         accepted = last if last and last.spec().init_from == spec.init_from else None
         if origin:
             return cls(spec.init_from.path, accepted)
@@ -107,7 +107,7 @@ def restore_base(spec: Spec, run: Run, recorded: lora_base.Files, report: Progre
     """Fetch a LoRA run's base again. What is left of the old one stays until the new one has proved the same."""
     draft = Run(run.path / ".regaining")
     try:
-        Origin(spec, None, recorded).fetch(draft, report)
+        InitSource(spec, None, recorded).fetch(draft, report)
     except StaffelError:
         committed.delete([draft.path])
         raise
@@ -177,7 +177,7 @@ def _fetch_lost_base(spec: Spec, recorded: lora_base.Files, run: Run, report: Pr
         if source.load == "all":
             pretrained_model.copy_base(Run(Path(source.path or "")), run, report)
         else:
-            Origin(spec, Parent.named_by(source)).fetch(run, report)
+            InitSource(spec, Parent.named_by(source)).fetch(run, report)
         found = lora_base.describe_files(base, lora_base.file_names(base))
         if name := lora_base.first_difference(found, recorded) or lora_base.size_damage(base, recorded):
             raise InputError(f"That has changed since: {name}.")

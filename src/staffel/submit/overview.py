@@ -6,7 +6,7 @@ from staffel.cluster.script import rank_python
 from staffel.cluster.sites.pinning import is_derived_on_node
 from staffel.run import sharing
 from staffel.spec.notation import format_bytes, format_indices
-from staffel.spec.validation.partition_limits import qos_to_name, time_limit
+from staffel.spec.validation.partition_limits import qos_option, time_limit
 from staffel.storage.archive import Archive
 from staffel.submit.checks.file_systems import purge_notes
 from staffel.submit.delivery import for_login_node
@@ -38,7 +38,7 @@ def _job(proposal: Proposal) -> str:
     hardware = f"{spec.site.node.gpu_model or 'GPU'}" if spec.on_gpus else "CPU"
     size = f"{job.nodes} x {job.ranks_per_node} ranks on {hardware}"
     size += f", {job.spare_nodes} spare" if job.spare_nodes and spec.on_slurm else ""
-    asked = {"partition": job.partition, "QOS": qos_to_name(spec), "account": job.account, "time": time_limit(spec)}
+    asked = {"partition": job.partition, "QOS": qos_option(spec), "account": job.account, "time": time_limit(spec)}
     details = [f"{name} {value}" for name, value in asked.items() if value]
     return ", ".join([spec.site.name, size, *(details if spec.on_slurm else [])])
 

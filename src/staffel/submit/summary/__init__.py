@@ -1,1 +1,0 @@
-"""Words what `submit` shows before the job queues."""
