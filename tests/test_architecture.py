@@ -1,7 +1,9 @@
 import ast
 import dataclasses
+import functools
 import graphlib
 import os
+import re
 import subprocess
 import sys
 import typing
@@ -9,6 +11,7 @@ import typing
 import pytest
 from support import ROOT, STAFFEL
 
+from staffel.run.files.journal import Journal
 from staffel.spec.schema import keys
 from staffel.spec.schema.trainer import Spec
 
@@ -19,14 +22,29 @@ ORDER = (
 )
 
 
+@functools.cache
+def modules():
+    """Return each module's dotted name below `staffel`, with its syntax tree's nodes."""
+    return {
+        ".".join(path.relative_to(PACKAGE).with_suffix("").parts): list(ast.walk(ast.parse(path.read_text())))
+        for path in PACKAGE.rglob("*.py")
+    }
+
+
+def imported_by(module):
+    """Yield every name that a module imports, also inside its functions, but not for mypy alone."""
+    guards = [
+        node for node in modules()[module] if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+    ]
+    for node in set(modules()[module]) - {line for guard in guards for line in guard.body}:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
 def imports():
-    for path in PACKAGE.rglob("*.py"):
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((part, alias.name.split(".")) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield part, node.module.split(".")
+    return ((module.split(".")[0], name.split(".")) for module in modules() for name in imported_by(module))
 
 
 def modules_after(code, *flags):
@@ -78,6 +96,35 @@ def test_submit_never_imports_torch(lab):
 def test_the_key_reference_is_the_schemas():
     generated = subprocess.check_output([sys.executable, ROOT / "docs/spec_keys.py"], text=True)
     assert generated == (ROOT / "docs/spec-keys.md").read_text()
+
+
+def test_nothing_outside_run_sees_a_raw_event():
+    """A raw event comes from the run's journal or from `encode`, and is told from others by its key `event`."""
+    methods = "|".join(name for name in vars(Journal) if not name.startswith("_") and name != "path")
+    raw = re.compile(rf"(.*\b(run|copy|source|target)\.events\.({methods})|events\.(encode|decode|is_event)|'event')")
+    for module, nodes in modules().items():
+        uses = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute | ast.Constant)]
+        uses += [name.removeprefix("staffel.run.") for name in imported_by(module)]
+        assert module.startswith("run.") or not list(filter(raw.fullmatch, uses)), module
+
+
+def test_the_supervisor_imports_nothing_of_the_trainers_half_of_the_spec():
+    """tests/supervise has the same test on a whole job's process. This one also covers the paths that it leaves out."""
+    start = [*(name for name in modules() if name.startswith("supervise.")), "workloads.megatron.job", "cluster.entry"]
+    reached = set()
+    while start:
+        reached.add(module := start.pop())
+        # `Submission.spec` imports the trainer's half when it is called.
+        assert "spec" not in {node.func.attr for node in modules()[module] if is_method_call(node)}, module
+        for name in (name.removeprefix("staffel.") for name in imported_by(module)):
+            found = {name, name.rpartition(".")[0]} & modules().keys() - reached
+            start += found - ({"spec.schema.trainer"} if module == "run.directory" else set())
+    assert {"run.state", "spec.schema.launch"} < reached
+    assert not {name for name in reached if name.startswith(("spec.schema.trainer", "spec.schema.lora", "models."))}
+
+
+def is_method_call(node):
+    return isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
 
 
 def test_no_spec_key_lacks_a_rule_for_changes():

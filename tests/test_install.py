@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from support import ROOT, series
-from support.colleagues import opening
+from support.colleagues import opening_mounts
 
 from staffel.run.directory import Run
 
@@ -126,7 +126,7 @@ def test_an_ordinary_user_launches_from_a_read_only_install(python, wheel, tmp_p
     slurm_conf = shutil.copy(os.environ["SLURM_CONF"], tmp_path)
     login += [f"PATH={prefix}/bin:/usr/bin:/bin", f"SLURM_CONF={slurm_conf}", "CUDA_VISIBLE_DEVICES="]
     script = [
-        *opening([Path(each).resolve() for each in (sys.base_prefix, sys.prefix, tmp_path)]),
+        *opening_mounts([Path(each).resolve() for each in (sys.base_prefix, sys.prefix, tmp_path)]),
         shlex.join(["mount", "--bind", "-o", "ro", str(prefix), str(prefix)]),
         shlex.join(["cd", str(home)]),
         *(shlex.join([*login, *command]) for command in commands),

@@ -18,6 +18,7 @@ import psutil
 from support import wait_for
 from support.lab import Lab
 
+from staffel.run.events import Launched
 from staffel.run.heartbeat import Heartbeat, HeartbeatFiles
 from staffel.spec.notation import expand_hosts
 from staffel.supervise.agents.local_ranks import LocalRanks
@@ -75,13 +76,13 @@ def measure(lab, nodes, each, seconds):
     slurm = {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": f"n[1-{nodes}]", "SLURMD_NODENAME": "localhost"}
     environment = os.environ | slurm | {"PATH": f"{tools}:{os.environ['PATH']}"}
     supervisor = psutil.Popen(["bash", submission.script], env=environment, stdout=subprocess.DEVNULL)
-    wait_for(lambda: any(event["event"] == "launched" for event in submission.events()))
+    wait_for(lambda: submission.state().has(Launched))
     time.sleep(2)
     cpu, io, step = supervisor.cpu_times(), supervisor.io_counters(), supervisor.children()
     time.sleep(seconds)
     cpu_seconds = sum(supervisor.cpu_times()[:4]) - sum(cpu[:4])
     calls = sum(supervisor.io_counters()[:2]) - sum(io[:2])
-    assert [event["event"] for event in submission.events()][-1] == "launched", submission.events()
+    assert isinstance(submission.state().events[-1], Launched), submission.state().events
     supervisor.terminate()
     supervisor.wait()
     psutil.wait_procs(step, 10)

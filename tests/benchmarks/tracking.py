@@ -14,6 +14,8 @@ from support.lab import Lab
 from support.wandb_server import serving
 from support.written_run import WrittenRun
 
+from staffel.run.events import Finished
+
 COSTS = ("step", "data", "forward", "backward", "gradients", "optimizer", "between")
 
 
@@ -23,7 +25,7 @@ def write_steps(written, steps):
             names = ("loss", "grad_norm", "lr", "mfu", "peak_memory_gib", *(f"{name}_seconds" for name in COSTS))
             line = {"step": step, "attempt": 1 + step // 10_000, "time": time.time()}
             file.write(json.dumps(line | dict.fromkeys(names, 1 / step)) + "\n")
-    written.submission.record("finished", attempt=line["attempt"], step=steps)
+    written.submission.record(Finished(attempt=line["attempt"], step=steps))
 
 
 def measure(label, *arguments, **variables):

@@ -68,6 +68,7 @@ def said(words, run):
         ("submissions/1/spec.json", None, "spec.json: The file is missing. Put it back"),
         ("submissions/1/spec.json", '{"name": "bi', "spec.json is damaged: it is not JSON. Put it back"),
         ("submissions/1/spec.json", "[]", "spec.json is damaged"),
+        ("submissions/1/spec.json", '{"name": "big", "site": {}}', "spec.json is damaged"),
     ],
 )
 def test_each_command_names_the_damage_and_the_other_runs_are_still_listed(make_run, name, content, words):

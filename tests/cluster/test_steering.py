@@ -54,8 +54,8 @@ def await_step(run, step=0):
     """Of the newest submission."""
 
     def is_there():
-        attempts = {event.get("attempt") for event in run.last_submission().events()}
-        assert not any(event["event"] == "ended" for event in run.last_submission().events())
+        attempts = run.last_submission().state().attempts
+        assert not run.last_submission().state().has_ended
         return any(line["step"] > step and line["attempt"] in attempts for line in run.metrics.recent())
 
     wait_for(is_there, 200)

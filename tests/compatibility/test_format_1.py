@@ -150,9 +150,15 @@ def test_a_new_run_from_its_weights_does_not_validate_on_what_it_trained_on(lab,
     assert held_out(tuned) == held_out(old.last_submission())
 
 
-@pytest.mark.parametrize(("module", "is_spread"), [("data/holdout.py", True), ("data/other.py", False)])
-def test_a_new_split_is_spread_through_the_data_if_the_frozen_code_can_read_that(lab, module, is_spread):
+@pytest.mark.parametrize("has_format_1_code", [False, True])
+def test_a_new_split_is_spread_through_the_data_if_the_frozen_code_can_read_that(lab, has_format_1_code):
     first = lab.freeze(lab.spec, f"run_dir={lab.new_run_dir()}", "validation.split=[90,10,0]")
-    (first.code / "staffel/data/corpus/holdout.py").rename(first.code / "staffel" / module)
-    second = lab.freeze(first.run.path, "validation.split=0.1", assume_ended=True)
-    assert ("held_out" in second.read("data")[0]["shards"][0]) == is_spread
+    if has_format_1_code:
+        (first.code / "staffel/run/identity.py").unlink()
+    second = lab.freeze(first.run.path, "validation.split=0.1")
+    assert ("held_out" in second.read("data")[0]["shards"][0]) != has_format_1_code
+
+
+def test_its_frozen_code_is_told_from_todays(lab, old):
+    assert old.submission(1).has_format_1_code
+    assert not lab.freeze(old.path, TOKENS, "train.steps=14", update_code=True).has_format_1_code

@@ -16,6 +16,7 @@ from support.logits import gap, load, train_noting_logits, without_a_model
 from staffel.convert.hugging_face.tokenizer_files import write_files
 from staffel.convert.pretrained import model_layer
 from staffel.errors import InputError
+from staffel.run.events import Ended
 from staffel.spec.findings import Findings
 from staffel.workloads.megatron.export_setup import tokenizer_for_export
 
@@ -137,7 +138,7 @@ def test_a_spec_that_contradicts_the_model_is_refused_before_it_queues(lab, mist
 
 def test_a_run_that_has_not_trained_is_checked_again_and_may_start_from_its_own_copy(lab, mistral):
     run = lab.freeze(without_a_model(lab), f"init_from.path={mistral}", "run_dir=run").run
-    run.require_submission().record("ended", state="failed", cause="memory", detail="")
+    run.require_submission().record(Ended(state="failed", cause="memory", detail=""))
     with pytest.raises(InputError, match="beyond the sliding_window"):
         lab.freeze(run.path, "model.seq=33")
     lab.freeze(run.path, f"init_from.path={run.init_from_dir}")

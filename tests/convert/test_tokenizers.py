@@ -122,7 +122,7 @@ def test_frozen_code_of_the_first_release_gets_files_that_load_without_spiece_mo
     submission = lab.freeze(lab.spec, *keys)
     kept = tokenizer_files.stored_directory(submission.run)
     assert not AutoTokenizer.from_pretrained(kept).is_fast
-    (submission.code / "staffel/data/corpus/special_token_detector.py").unlink()
+    (submission.code / "staffel/run/identity.py").unlink()
     store_tokenizer(submission.spec(), None, pytest.fail)
     (kept / "spiece.model").unlink()
     assert AutoTokenizer.from_pretrained(kept)("Debian").input_ids == original.encode("Debian")

@@ -152,7 +152,12 @@ def test_submit_reads_what_tokenize_reads(lab, name):
         WRITERS[name](path := Path(name).absolute(), [record] * 40)
         keys = ("run_dir=run", f"data.sets=[{path}]", f"data.tokenizer={tokenizer}", "model.seq=64")
         with tempfile.TemporaryDirectory() as workshop:
-            return propose(str(lab.spec), keys, SubmitOptions(), Path(workshop)).sets[0].shards[0].file.fingerprint
+            return (
+                propose(str(lab.spec), keys, SubmitOptions(), Path(workshop))
+                .planner.datasets[0]
+                .shards[0]
+                .file.fingerprint
+            )
 
     assert fingerprint(name, SHAREGPT) == fingerprint(name, ALPACA) == fingerprint("a.jsonl", LAYOUTS["messages"])
 

@@ -293,7 +293,7 @@ def test_tokenize_makes_the_same_file_from_any_format(lab, keys, chats, tmp_path
     )
     assert "60 examples" in done.stdout and "a.jsonl.gz:21" in done.stderr
     made = TokenFile.open(str(tmp_path / "made"))
-    assert made.fingerprint == proposed(lab, *keys)[0].sets[0].shards[0].file.fingerprint
+    assert made.fingerprint == proposed(lab, *keys)[0].planner.datasets[0].shards[0].file.fingerprint
     shutil.rmtree(raw)
     assert proposed(lab, *keys, f"data.sets=[{made.prefix}]")[0].spec.train.document_attention
     with pytest.raises(InputError, match="Give each a set of its own"):

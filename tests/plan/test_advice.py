@@ -69,7 +69,7 @@ def test_submit_accepts_every_layout_remedy_and_size_that_the_plan_proposes(sett
     found = proposals(planned(*settings.split(), "--search", "--deadline=2d"))
     assert len(found) > 1
     for overrides in found:
-        assert submitted(*settings.split(), *overrides).plan.fits
+        assert submitted(*settings.split(), *overrides).planner.plan.fits
 
 
 def test_context_parallelism_is_proposed_only_where_document_attention_can_have_it():
@@ -96,7 +96,7 @@ def test_submit_accepts_its_own_remedies():
         submitted(*settings)
     _, *remedies, _ = str(refusal.value).splitlines()
     assert remedies
-    assert all(submitted(*settings, *shlex.split(line, comments=True)).plan.fits for line in remedies)
+    assert all(submitted(*settings, *shlex.split(line, comments=True)).planner.plan.fits for line in remedies)
 
 
 def test_a_deadline_moves_to_the_partition_that_takes_its_nodes_and_spares_stay_within_theirs():

@@ -10,6 +10,7 @@ from support.published import published_runs
 
 from staffel.cli.setup.plan import plan
 from staffel.plan.estimate.step_time import step_time
+from staffel.run.events import AttemptStarted
 from staffel.spec.loading.layers import settings_path
 from staffel.supervise.job.outcome import Outcome
 
@@ -151,7 +152,7 @@ def test_a_site_that_does_not_name_its_gpu_learns_it_with_the_speed(lab):
     here = ("site.node.gpus=1", f"run_dir={lab.new_run_dir()}")
     for seconds in ([9] * 20, [9, 9, 0.4, 0.5, 0.6]):
         submission = lab.freeze(lab.spec, *here)
-        (attempt := submission.run.begin_attempt(submission)).record("attempt")
+        (attempt := submission.run.begin_attempt(submission)).record(AttemptStarted(job_id=None))
         for step, each in enumerate(seconds, 1):
             submission.run.metrics.append({"step": step, "attempt": attempt.number, "step_seconds": each})
         Outcome("stopped").record(submission)

@@ -29,7 +29,7 @@ from staffel.cli.run.sync import sync as sync_command
 from staffel.cluster import wandb_access
 from staffel.errors import InputError
 from staffel.run.directory import Run
-from staffel.run.events import Finished, Rollback, Saved, Submitted
+from staffel.run.events import Finished, Rollback, Saved, Submitted, Uploading
 from staffel.run.metrics import Stretch
 from staffel.run.state import RunState
 from staffel.spec.schema.trainer import Spec
@@ -243,7 +243,7 @@ def test_the_public_server_and_its_key_are_the_clients_and_earlier_uploads_count
     # Only files are written and read here.
     write_netrc_auth(host=f"https://{machine}" if machine else DEFAULT_BASE_URL, api_key=KEY)
     assert wandb_access.api_key(run.submission.spec()) == KEY
-    run.run.record("uploading", server="https://api.wandb.ai", entity="ours", project="lm", copy=1, url="")
+    run.run.record(Uploading(server="https://api.wandb.ai", entity="ours", project="lm", copy=1, url=""))
     assert wandb_destination(run.submission) == Destination(DEFAULT_BASE_URL, "ours", "lm")
 
 
@@ -305,7 +305,9 @@ def test_a_run_that_one_may_only_read_still_gives_tensorboards_files(synthetic_r
 
 def test_status_shows_where_the_run_was_last_uploaded_to(synthetic_run):
     for project in ("old", "new"):
-        synthetic_run.run.record("uploading", url=f"https://wandb.invalid/{project}")
+        synthetic_run.run.record(
+            Uploading(server="", entity="", project=project, copy=1, url=f"https://wandb.invalid/{project}")
+        )
     assert "W&B         https://wandb.invalid/new\n" in command("status", "big")
 
 

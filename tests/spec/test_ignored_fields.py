@@ -6,6 +6,7 @@ import pytest
 from support.planning import load_plan_spec
 
 from staffel.errors import InputError
+from staffel.run.events import Ended
 from staffel.spec.findings import Findings
 from staffel.spec.validation.megatron_fields import check_ignored_fields
 
@@ -44,7 +45,7 @@ def test_submit_refuses_it_in_a_new_run_and_goes_on_with_a_stored_one(lab, monke
     with pytest.raises(InputError, match="would be ignored"):
         lab.freeze(lab.spec, *settings)
     with monkeypatch.context() as earlier:
-        earlier.setattr("staffel.submit.proposal.check_ignored_fields", lambda *_: None)
+        earlier.setattr("staffel.workloads.megatron.planner.check_ignored_fields", lambda *_: None)
         run = lab.freeze(lab.spec, *settings).run
-    run.require_submission().record("ended", state="failed", cause="memory", detail="")
+    run.require_submission().record(Ended(state="failed", cause="memory", detail=""))
     assert lab.freeze(run.path).spec().megatron == {"apply_residual_connection_post_layernorm": True}

@@ -50,7 +50,7 @@ class LocalUser:
         self._become = ("setpriv", f"--reuid={uid}", f"--regid={uid}", f"--groups={','.join(map(str, [uid, *groups]))}")
         source = Path(errors.__file__).parents[2]
         self._mounts = list(
-            _opening_mounts([Path(path).resolve() for path in (sys.base_prefix, sys.prefix, source, directory)])
+            opening_mounts([Path(path).resolve() for path in (sys.base_prefix, sys.prefix, source, directory)])
         )
         self._directory = directory
 
@@ -91,9 +91,7 @@ def project_cluster(directory, *visible):
     for name, added in (("passwd", people), ("group", groups)):
         (directory / name).write_text(Path("/etc", name).read_text() + added)
         lines.append(shlex.join(["mount", "--bind", str(directory / name), f"/etc/{name}"]))
-    lines += _opening_mounts(
-        [Path(path).resolve() for path in (sys.base_prefix, sys.prefix, ROOT, directory, *visible)]
-    )
+    lines += opening_mounts([Path(path).resolve() for path in (sys.base_prefix, sys.prefix, ROOT, directory, *visible)])
     script = "\n".join([*lines, shlex.join([*cluster.prefix, "up"])])
     subprocess.run(["unshare", "--mount", "sh", "-ec", script], cwd="/", check=True)
     try:
@@ -110,7 +108,7 @@ def project_directory(path):
     return path
 
 
-def _opening_mounts(paths):
+def opening_mounts(paths):
     """Yield shell lines that let all users reach these paths, which may lie in root's home.
 
     In the namespace, each closed directory gives way to an open one with only the entries that are needed.

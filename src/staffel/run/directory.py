@@ -117,6 +117,11 @@ class Submission:
         return self.has("bench")
 
     @property
+    def has_format_1_code(self) -> bool:
+        """Whether the frozen code is the first release's, which cannot read all that later ones write."""
+        return not (self.code / "staffel/run/identity.py").exists()
+
+    @property
     def yield_file(self) -> Path:
         """The file that asks this submission's ranks to save and exit, so that a later submission can take over."""
         return self.run.path / "jobs" / f".yield-{self.number}"
@@ -158,7 +163,11 @@ class Submission:
         """Return the whole stored spec. The supervisor never asks for it, and so never imports the trainer's half."""
         from staffel.spec.schema.trainer import Spec
 
-        return self.spec_as(Spec)
+        spec = self.spec_as(Spec)
+        if spec.uses_trainer:
+            # Defaults must not stand in for a whole section that is lost.
+            read_json(self.path / "spec.json", formats.TrainerSpecOutline, HOW_TO_RESTORE)
+        return spec
 
     def spec_as(self, kind: type[SpecT]) -> SpecT:
         """Return the stored spec, with the run where it is today, and with its secrets if we may read them."""
@@ -170,8 +179,8 @@ class Submission:
         spec: SpecT = from_json(kind, stored)
         return dataclasses.replace(spec, run_dir=str(self.run.path))  # type: ignore[arg-type]
 
-    def record(self, event: Event | str, **fields: Any) -> None:  # OLD API: pass an Event alone
-        self.run.record(event, submission=self.number, **fields)
+    def record(self, event: Event) -> None:
+        self.run.record(event, submission=self.number)
 
     def warn(self, message: str, attempt: int | None = None) -> None:
         """Print a warning into the log, and record it for `staffel status`."""
@@ -181,10 +190,6 @@ class Submission:
 
     def state(self) -> RunState:
         return self.run.state().of_submission(self.number)
-
-    def events(self) -> list[dict[str, Any]]:  # OLD API: use state()
-        number = self.number
-        return [event for event in self.run.events.read() if event.get("submission") == number]
 
     def job_log(self, job_id: str | None) -> Path:
         return self.run.job_log(job_id or f"local-{self.number}")
@@ -219,17 +224,14 @@ class Attempt:
     def copy_listing(self, to: str) -> Path:
         return self.path / f"copies-to-{to}.json"
 
-    def record(self, event: Event | str, **fields: Any) -> None:  # OLD API: pass an Event alone
-        self.submission.record(event, attempt=self.number, **fields)
+    def record(self, event: Event) -> None:
+        self.run.record(event, submission=self.submission.number, attempt=self.number)
 
     def warn(self, message: str) -> None:
         self.submission.warn(message, attempt=self.number)
 
     def state(self) -> RunState:
         return self.run.state().of_attempt(self.number)
-
-    def events(self) -> list[dict[str, Any]]:  # OLD API: use state()
-        return [event for event in self.run.events.read() if event.get("attempt") == self.number]
 
     def check_lease(self) -> None:
         """Raise an error if this attempt may no longer write to the run."""
@@ -346,11 +348,11 @@ class Run:
         """The place where a submit keeps what it has fetched, until it has created its submission."""
         return Run(self.path / ".incoming")
 
-    def record(self, event: Event | str, **fields: Any) -> None:
-        """Append an event, with the time and with the submission and attempt that `fields` name."""
+    def record(self, event: Event, **numbers: int) -> None:
+        """Append an event, with the time and with the `submission` and the `attempt` that `numbers` give."""
         self.check_claim()
-        stored = {"event": event} if isinstance(event, str) else events.encode(event)  # OLD API: pass an Event
-        stamp = {"time": round(time.time(), 3), "event": stored["event"], **fields}
+        stored = events.encode(event)
+        stamp = {"time": round(time.time(), 3), "event": event.kind, **numbers}
         self.events.append(stamp | {name: value for name, value in stored.items() if name not in stamp})
 
     def job_log(self, job_id: str) -> Path:

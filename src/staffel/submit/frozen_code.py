@@ -32,7 +32,7 @@ class FrozenCode:
     @property
     def knows_identities(self) -> bool:
         """Whether it tells a run from its copy. The Staffel of format 1 does not."""
-        return self.kept_from is None or (self.kept_from.code / "staffel/run/identity.py").exists()
+        return self.kept_from is None or not self.kept_from.has_format_1_code
 
     def freeze(self, draft: Submission, spec: LaunchSpec) -> None:
         """Copy the files' contents alone: a purge goes by timestamps, and the permissions must be the run's."""

@@ -84,9 +84,6 @@ class Proposal:
     def check_run_is_unchanged(self) -> None:
         self.snapshot.check_still_holds(was_running=self.is_running)
 
-    plan = property(lambda self: self.planner.plan)  # OLD API: use planner.plan (tests/plan/test_advice.py)
-    sets = property(lambda self: self.planner.datasets)  # OLD API: use planner.datasets (tests/data)
-
 
 def propose(
     target: str,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from staffel.errors import InputError
 from staffel.run.directory import Submission
+from staffel.spec.schema.launch import TRAINER
 from staffel.workloads.contract import Workload
 
 if TYPE_CHECKING:
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 # Each half is a class, or a "module:class" that is imported on first use: a job must not load the login node's half.
 WORKLOADS: dict[str, tuple[Any, Any]] = {
-    "megatron": (
+    TRAINER: (
         "staffel.workloads.megatron.job:MegatronWorkload",
         "staffel.workloads.megatron.planner:MegatronPlanner",
     )

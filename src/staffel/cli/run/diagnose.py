@@ -8,7 +8,6 @@ import click
 from staffel.cli.display.output import Command, json_option, print_json, say
 from staffel.errors import InputError
 from staffel.report.diagnose import diagnose_logs, diagnose_run
-from staffel.report.status.run_status import uses_trainer
 from staffel.run import registry
 from staffel.run.directory import Run
 from staffel.run.registry import find_run
@@ -30,7 +29,7 @@ def diagnose(targets: tuple[str, ...], as_json: bool) -> None:
     found = diagnose_run(run) if run else diagnose_logs([Path(target) for target in targets])
     verdict = found or _NO_FAILURE
     last, remedies = run and run.last_submission(), []
-    if last and verdict.cause == "memory" and _GPU.search(verdict.detail) and uses_trainer(last.launch_spec()):
+    if last and verdict.cause == "memory" and _GPU.search(verdict.detail) and last.launch_spec().uses_trainer:
         remedies = memory_fit.fitting_layouts(memory_fit.plan_for(last.spec()), ran_out=True)
     if as_json:
         return print_json(

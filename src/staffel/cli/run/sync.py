@@ -15,7 +15,6 @@ from staffel.cli.display.output import Command, command_line, json_option, print
 from staffel.cli.display.progress_bar import byte_progress
 from staffel.errors import InputError, StaffelError
 from staffel.report.status.polling import EndWatch
-from staffel.report.status.run_status import uses_trainer
 from staffel.run import sharing
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run, Submission
@@ -79,7 +78,7 @@ class _Syncer:
 
     def require_work(self) -> None:
         spec = self._submission.launch_spec()
-        is_staged = uses_trainer(spec) and self._submission.spec().data.stage != "none"
+        is_staged = spec.uses_trainer and self._submission.spec().data.stage != "none"
         if not (spec.checkpoint.archive or is_staged or self._trackers):
             if spec.wandb.project and is_wandb_disabled(spec):
                 raise InputError(

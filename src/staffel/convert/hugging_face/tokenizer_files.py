@@ -98,7 +98,7 @@ def published_generation(place: str) -> dict[str, Any]:
 
 def adapt_to_frozen_code(submission: Submission, files: Files) -> Files:
     """Return files that the submission's frozen code can export. The first release leaves out `spiece.model`."""
-    if "spiece.model" not in files or (submission.code / "staffel/data/corpus/special_token_detector.py").exists():
+    if "spiece.model" not in files or not submission.has_format_1_code:
         return files
     settings = json.loads(files[SETTINGS]) | {"tokenizer_class": "PreTrainedTokenizerFast"}
     return files | {SETTINGS: _as_json(settings)}

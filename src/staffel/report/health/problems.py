@@ -7,7 +7,7 @@ from typing import Literal
 
 from staffel.errors import NoAnswerError, StaffelError
 from staffel.report.health import stalls, storage_risks
-from staffel.report.status.run_status import MAYBE_ACTIVE_STATES, Status, uses_trainer
+from staffel.report.status.run_status import MAYBE_ACTIVE_STATES, Status
 from staffel.report.status.times import format_date
 from staffel.report.submission_status import ACTIVE_STATES, has_broken, query_status
 from staffel.run.directory import Attempt, Run, Submission
@@ -65,14 +65,14 @@ def _findings(
     if status.state == "running" or (status.state == "unknown" and not spec.on_slurm):
         yield "stall", stalls.stall(submission, status, state, now)
     # This counts restarts since the last metrics line, and another workload writes none.
-    if is_active and uses_trainer(spec):
+    if is_active and spec.uses_trainer:
         yield "stall", stalls.restart_loop(submission, status)
     if not submission.run.stop_file.exists():
         if is_active:
             yield "chain", _stuck_job(status) or _no_successor(submission, status)
         elif has_broken(status.state, status.cause, status.detail):
             yield "chain", f"It has {status.state}{status.at_step} ({status.cause}). {status.detail or ''}"
-    if not uses_trainer(spec):
+    if not spec.uses_trainer:
         return
     if is_active:
         yield "checkpoint", status.checkpoint_fault

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from staffel.errors import StaffelError
 from staffel.plan.checkpoint_cost import expected_save_seconds
-from staffel.report.status.run_status import Status, current_state, uses_trainer
+from staffel.report.status.run_status import Status, current_state
 from staffel.report.status.times import format_span
 from staffel.run import events
 from staffel.run.directory import Submission
@@ -37,7 +37,7 @@ def stall(submission: Submission, status: Status, state: RunState, now: float) -
     if silent_seconds := _seconds_without_heartbeat(submission, status.job_id, launch_spec, now):
         return f"Job {status.job_id} runs, but its supervisor has been silent for {format_span(silent_seconds)}."
     # Another trainer writes no metrics, and so would always seem to be starting.
-    if not uses_trainer(launch_spec):
+    if not launch_spec.uses_trainer:
         return None
     spec, last, save = submission.spec(), state.last(*_STARTING, *_ENDING), state.last(events.Saved)
     timeouts = Timeouts(spec, expected_save_seconds(spec, state.all(events.Saved)), None)

@@ -12,7 +12,7 @@ from staffel.errors import InputError, StaffelError
 from staffel.report.goodput import Goodput, measure_goodput
 from staffel.report.html.metric_summary import MetricSummary
 from staffel.report.job_history import JobHistory, job_history
-from staffel.report.status.run_status import is_fault, uses_trainer
+from staffel.report.status.run_status import is_fault
 from staffel.report.submission_status import SubmissionStatus, query_status
 from staffel.run import events
 from staffel.run.directory import Run, Submission
@@ -68,7 +68,7 @@ class RunReport:
 
 def read_report(run: Run) -> RunReport:
     last = run.require_submission()
-    if not uses_trainer(last.launch_spec()):
+    if not last.launch_spec().uses_trainer:
         raise InputError(f"{run.path} runs another workload, and a report needs the metrics of Staffel's trainer.")
     status, spec, now, state = query_status(last), last.spec(), time.time(), run.state()
     metrics = MetricSummary(run.metric_history(), {save.step for save in state.all(events.Saved)})

@@ -110,11 +110,6 @@ def current_state(submission: Submission) -> RunState:
     return RunState([event for event in submission.run.state().events if event.submission in numbers])
 
 
-def uses_trainer(spec: LaunchSpec) -> bool:
-    """Whether the run is of Staffel's own trainer. Only then are there metrics, checkpoints and the rest of a spec."""
-    return spec.workload.name == "megatron"
-
-
 def _status(run: Run, submission: Submission, live: SubmissionStatus) -> Status:
     spec, whole, current = submission.launch_spec(), run.state(), current_state(submission)
     # While a change waits to be taken up, the ranks that train are an earlier submission's.
@@ -143,7 +138,7 @@ def _status(run: Run, submission: Submission, live: SubmissionStatus) -> Status:
         submitted_time=submitted.time if submitted else None,
         wandb_url=upload.url if upload else None,
     )
-    if uses_trainer(spec):
+    if spec.uses_trainer:
         _add_metrics(status, submission, live, _add_checkpoint(status, run, spec))
     else:
         status.phase = _phase(run, live, is_training=_is_under_way(run, attempt, live))

@@ -17,12 +17,13 @@ from staffel.spec.schema.keys import (
 from staffel.spec.schema.site import Site
 from staffel.spec.schema.trackers import TensorBoard, Wandb
 
+TRAINER = "megatron"  # The name of the workload that is Staffel's own trainer.
 Check = Literal["gpus", "infiniband", "locked-memory", "file-systems", "matmul", "all-reduce", "fast-network"]
 
 
 @dataclass
 class WorkloadChoice:
-    name: str = key("megatron", "The registered workload that the ranks run. `megatron` is Staffel's trainer.", FIXED)
+    name: str = key(TRAINER, "The registered workload that the ranks run. `megatron` is Staffel's trainer.", FIXED)
 
 
 @dataclass
@@ -117,6 +118,11 @@ class LaunchSpec:
     wandb: Wandb = section(Wandb)
     tensorboard: TensorBoard = section(TensorBoard)
     env: dict[str, str | None] = key({}, "Variables for the ranks. They beat the site's, and `null` unsets one.", FREE)
+
+    @property
+    def uses_trainer(self) -> bool:
+        """Whether Staffel's own trainer runs. Only then are there metrics, checkpoints and the rest of a spec."""
+        return self.workload.name == TRAINER
 
     @property
     def ranks(self) -> int:

@@ -17,9 +17,7 @@ from staffel.errors import InputError
 from staffel.models.training_rules import validate
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
-from staffel.run.directory import HOW_TO_RESTORE, Run, Submission
-from staffel.run.files.formats import TrainerSpecOutline
-from staffel.run.files.json_files import read_json
+from staffel.run.directory import Run, Submission
 from staffel.spec.changes import Change, spec_changes
 from staffel.spec.findings import Findings
 from staffel.spec.loading.assignments import Assignment
@@ -76,8 +74,6 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
 
     @classmethod
     def stored_spec(cls, submission: Submission) -> Spec:
-        # Defaults must not stand in for a whole section that is lost.
-        read_json(submission.path / "spec.json", TrainerSpecOutline, HOW_TO_RESTORE)
         return submission.spec()
 
     @classmethod

@@ -28,7 +28,7 @@ class ValidationSplit:
         stored, is_same_split = _training_shards(earlier), earlier.spec().validation.split == spec.validation.split
         # A run that began by holding out the ends of its shards goes on so, and its frozen code may read nothing else.
         if past and any(shard.held_out is None for shard in stored.values()):
-            self._cuts_ends = is_same_split or not any(past.code.glob("staffel/data/**/holdout.py"))
+            self._cuts_ends = is_same_split or past.has_format_1_code
         elif is_same_split and past and (past.run.last_attempt() or past_saves.checkpoint_evidence(past.run)):
             self._past, self._stored = past, stored
         elif is_same_split and spec.validation.every_steps:
