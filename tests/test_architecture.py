@@ -139,3 +139,9 @@ def test_no_spec_key_lacks_a_rule_for_changes():
     assert {type(field.metadata.get("on_change")) for field in fields_of(Spec)} == {keys.OnChange}
     with pytest.raises(TypeError, match="on_change"):
         keys.key(1, "A key whose author forgot the rule.")
+
+
+def test_the_manuals_reading_path_exists_and_is_as_short_as_it_says():
+    section = (ROOT / "docs/architecture.md").read_text().partition("## Reading path")[2].partition("\n## ")[0]
+    files = re.findall(r"`([\w/.]+\.(?:py|j2))`", section)
+    assert 1000 < sum(len((PACKAGE / file).read_text().splitlines()) for file in files) < 5000
