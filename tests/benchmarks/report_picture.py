@@ -26,7 +26,7 @@ def train(cluster_run):
 def photograph(path):
     with chromium(sys.exit) as browser, open_report(browser, path) as page:
         page.add_style_tag(content=".path { display: none }")
-        table = page.locator(".ledger").bounding_box()
+        table = page.locator(".goodput").bounding_box()
         clip = {"x": 0, "y": 0, "width": 1280, "height": table["y"] + table["height"] + 28}
         picture = Image.open(io.BytesIO(page.screenshot(full_page=True, clip=clip)))
     picture.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=2).save(

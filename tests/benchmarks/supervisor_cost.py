@@ -1,7 +1,7 @@
 """The real job script and supervisor over simulated nodes: python -m benchmarks.supervisor_cost DIRECTORY [SECONDS]
 
 srun and squeue are stand-ins. Each node has a TCP connection of its own, and reports what a real agent makes of real
-beacon files. Run it in a network namespace of its own: `tests/benchmarks/run` does.
+heartbeat files. Run it in a network namespace of its own: `tests/benchmarks/run` does.
 """
 
 import json
@@ -32,7 +32,7 @@ def be_agents(ranks_per_node):
     config = AgentConfig(**json.loads(os.environ["STAFFEL_BRIEFING"]))
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     directory, selector, lines = Path(config.directory, "0"), selectors.DefaultSelector(), []
-    beacons = [Heartbeat(HeartbeatFiles(directory, rank)) for rank in range(ranks_per_node)]
+    heartbeats = [Heartbeat(HeartbeatFiles(directory, rank)) for rank in range(ranks_per_node)]
     ranks, run_opens = LocalRanks(directory, range(ranks_per_node)), []
     sys.addaudithook(lambda name, args: name == "open" and run_opens.append(str(args[0]).startswith(os.getcwd())))  # noqa: PTH109
     for node in expand_hosts(os.environ["SLURM_JOB_NODELIST"]):
@@ -51,8 +51,8 @@ def be_agents(ranks_per_node):
                     key.data.send(
                         {"request": message["request"], "answer": {name: {} for name in checks} if checks else 1}
                     )
-        for beacon in beacons:
-            beacon.enter("step", sent // len(lines))
+        for heartbeat in heartbeats:
+            heartbeat.enter("step", sent // len(lines))
         status = ranks.status()
         while sent < (time.monotonic() - began) / config.beat_seconds * len(lines):
             lines[sent % len(lines)].send(status)

@@ -75,8 +75,8 @@ def test_a_bench_does_not_advise_uploading_its_variants():
 def test_a_variant_saves_nothing_tells_nobody_and_leaves_the_real_run_alone(lab, tmp_path):
     real = ("checkpoint.archive=archive", "notify.command=echo", "data.stage=scratch", "profile.tool=null")
     options = BenchOptions(["train.micro_batch=12"], None, False, 5)
-    (workshop := tmp_path / "workshop").mkdir()
-    spec = draft_bench(lab.spec, real, options, SubmitOptions(), workshop, dry_run=False).proposals[1].spec
+    (temp_dir := tmp_path / "temp_dir").mkdir()
+    spec = draft_bench(lab.spec, real, options, SubmitOptions(), temp_dir, dry_run=False).proposals[1].spec
     assert (spec.checkpoint.archive, spec.notify.command, spec.data.stage) == (None, None, "none")
     assert (spec.job.successors, spec.validation.every_steps, spec.optim.decay_steps) == (0, 0, 10)
     assert Path(spec.run_dir).parents[1] == tmp_path / "runs/small.benches"

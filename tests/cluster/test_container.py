@@ -149,7 +149,7 @@ def test_a_driver_that_is_too_old_ends_the_run_with_the_remedy_and_no_retry_or_b
     assert "driver supports CUDA 12.2" in status["detail"] and "built for CUDA 12 " in status["detail"]
     run = Run(Path(status["run_dir"]))
     assert run.last_attempt() == 1
-    assert [setback["culprits"] for setback in events(run, "setback")] == [[]]
+    assert [failure["culprits"] for failure in events(run, "setback")] == [[]]
 
 
 def test_a_known_old_driver_is_refused_before_the_queue_unless_the_image_can_bridge_it(image, lab):

@@ -158,27 +158,27 @@ def test_a_time_limit_that_overtakes_the_job_is_no_preemption_and_leads_to_a_suc
     cluster_run.submit(AT_JSC, "job.time=1", "job.hang_timeout=5m")
     cluster_run.await_training()
     cluster_run.plant("pause_seconds", 200)
-    setback = cluster_run.await_event("setback")
+    failure = cluster_run.await_event("setback")
     cluster_run.finish()
-    assert setback["cause"] == "time-limit"
-    assert f"*** job {setback['job_id']} CANCELLED DUE TO TIME LIMIT ***" in job_log(cluster_run, setback["job_id"])
+    assert failure["cause"] == "time-limit"
+    assert f"*** job {failure['job_id']} CANCELLED DUE TO TIME LIMIT ***" in job_log(cluster_run, failure["job_id"])
 
 
 @long
 def test_a_preemption_without_a_grace_time_leads_to_a_successor(cluster_run):
     urgent = ("sbatch", "--partition=urgent", "--nodes=4", "--exclusive", "--output=/dev/null", "--wrap=true")
     training(cluster_run).cluster.run(*urgent)
-    setback = cluster_run.await_more("setback", 0)
+    failure = cluster_run.await_more("setback", 0)
     cluster_run.finish()
-    assert setback["cause"] == "preempted"
-    assert f"*** PREEMPTION for job {setback['job_id']} ***" in job_log(cluster_run, setback["job_id"])
+    assert failure["cause"] == "preempted"
+    assert f"*** PREEMPTION for job {failure['job_id']} ***" in job_log(cluster_run, failure["job_id"])
 
 
 @long
 def test_a_node_that_slurm_sets_down_is_no_scancel(cluster_run):
     """As after a scancel, only the steps get TERM, and the log says nothing."""
     training(cluster_run).cluster.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
-    setback = cluster_run.await_more("setback", 0)
+    failure = cluster_run.await_more("setback", 0)
     cluster_run.finish()
-    assert setback["cause"] == "hardware"
+    assert failure["cause"] == "hardware"
     cluster_run.cluster.control("crash", "n2")

@@ -151,9 +151,9 @@ def test_submit_reads_what_tokenize_reads(lab, name):
     def fingerprint(name, record):
         WRITERS[name](path := Path(name).absolute(), [record] * 40)
         keys = ("run_dir=run", f"data.sets=[{path}]", f"data.tokenizer={tokenizer}", "model.seq=64")
-        with tempfile.TemporaryDirectory() as workshop:
+        with tempfile.TemporaryDirectory() as temp_dir:
             return (
-                propose(str(lab.spec), keys, SubmitOptions(), Path(workshop))
+                propose(str(lab.spec), keys, SubmitOptions(), Path(temp_dir))
                 .planner.datasets[0]
                 .shards[0]
                 .file.fingerprint

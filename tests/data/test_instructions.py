@@ -177,8 +177,8 @@ def keys(tmp_path, chats):
 
 
 def proposed(lab, *overrides, dry_run=False):
-    with tempfile.TemporaryDirectory() as workshop:
-        proposal = propose(str(lab.spec), overrides, SubmitOptions(), Path(workshop), dry_run=dry_run)
+    with tempfile.TemporaryDirectory() as temp_dir:
+        proposal = propose(str(lab.spec), overrides, SubmitOptions(), Path(temp_dir), dry_run=dry_run)
         return proposal, "\n".join(summary(proposal))
 
 
@@ -296,7 +296,7 @@ def test_tokenize_makes_the_same_file_from_any_format(lab, keys, chats, tmp_path
     assert made.fingerprint == proposed(lab, *keys)[0].planner.datasets[0].shards[0].file.fingerprint
     shutil.rmtree(raw)
     assert proposed(lab, *keys, f"data.sets=[{made.prefix}]")[0].spec.train.document_attention
-    with pytest.raises(InputError, match="Give each a set of its own"):
+    with pytest.raises(InputError, match="Give each a dataset of its own"):
         proposed(lab, *keys, f"data.sets=[{{path: [{made.prefix}, prose]}}]")
 
 

@@ -137,5 +137,5 @@ def test_show_spells_a_sentencepiece_models_start_and_end():
 def test_submit_counts_the_quoted_tokens(lab, tmp_path):
     chats, tokenizer = write_chats(tmp_path / "a.jsonl", [CHAT] * 40), write_tokenizer(tmp_path / "tokenizer")
     keys = ("run_dir=run", f"data.sets=[{chats}]", f"data.tokenizer={tokenizer}")
-    (workshop := tmp_path / "workshop").mkdir()
-    assert "a.jsonl: 80, kept as text" in "\n".join(propose(str(lab.spec), keys, SubmitOptions(), workshop).warnings)
+    (temp_dir := tmp_path / "temp_dir").mkdir()
+    assert "a.jsonl: 80, kept as text" in "\n".join(propose(str(lab.spec), keys, SubmitOptions(), temp_dir).warnings)

@@ -47,7 +47,7 @@ def test_a_silent_start_is_healthy_for_as_long_as_a_start_may_take(make_run, min
     assert "[stall] It is starting" in problem() if is_stall else is_well()
 
 
-def test_a_dead_supervisor_shows_in_its_pulse(make_run):
+def test_a_dead_supervisor_shows_in_its_heartbeat(make_run):
     it = make_run().start_job(12 * MINUTE)
     it.run.heartbeat_file("1").write_text(f"{it.now - 20}\n")
     assert is_well()

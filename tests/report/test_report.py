@@ -230,7 +230,7 @@ def test_many_long_runs_with_many_failures_stay_under_ten_megabytes(tmp_path, wr
 
 
 @pytest.mark.slow
-def test_the_command_prints_the_ledger_as_json(tmp_path):
+def test_the_command_prints_the_goodput_as_json(tmp_path):
     writer = write_eventful_run(tmp_path / "runs/mine", 200)
     found = staffel_json("report", "mine", "--output", "mine.html")
     path = tmp_path / "mine.html"

@@ -82,6 +82,6 @@ def test_all_that_is_made_from_a_private_run_is_private(centre, hand_over, lab):
     owner.staffel("submit", run, "--branch=branch", "train.steps=12", *untrained, status=1)
     assert contents(centre.stranger, centre.scratch / "branch") == []
     spec = shutil.copy(without_a_model(lab), centre.scratch)
-    for name, origin in (("heir", run), ("imported", made / "model")):
+    for name, origin in (("child", run), ("imported", made / "model")):
         owner.staffel("submit", spec, f"init_from={origin}", f"run_dir={centre.scratch / name}", *untrained, status=1)
         assert contents(centre.stranger, centre.scratch / name / "origin") == []

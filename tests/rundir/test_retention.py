@@ -58,15 +58,15 @@ def test_old_permanent_checkpoints_are_thinned_and_marked_ones_stay_whole(lab, k
 @pytest.mark.slow
 def test_a_checkpoint_is_thinned_only_once_the_archive_has_it(kept, tmp_path, monkeypatch):
     run = Run(shutil.copytree(kept.path, tmp_path / "run", symlinks=True))
-    attempt, keeper = Attempt(run.require_submission(), 1), Retention(run, RetentionRules(keep_last=1, keep_whole=0))
+    attempt, retention = Attempt(run.require_submission(), 1), Retention(run, RetentionRules(keep_last=1, keep_whole=0))
     committed.draft_path(attempt, 0).parent.mkdir()
     run.record(Archived(step=8, saved_by=0))
     run.record(Archived(step=8, saved_by=1, archive="/an/earlier/one"))
     monkeypatch.setattr(committed, "archive_path", lambda _: tmp_path)
-    keeper.retire(attempt, has_archive=True)
+    retention.retire(attempt, has_archive=True)
     assert 8 in committed.whole_steps(run)
     run.record(Archived(step=8, saved_by=1, archive=str(tmp_path)))
-    keeper.retire(attempt, has_archive=True)
+    retention.retire(attempt, has_archive=True)
     assert committed.whole_steps(run) == {3, 4, 10}
 
 

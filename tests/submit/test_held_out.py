@@ -136,7 +136,7 @@ def test_examples_are_held_out_from_all_over_their_files(lab, chat_keys):
 
 
 def test_a_validation_file_that_a_training_glob_matches_is_refused(lab, chat_keys):
-    with pytest.raises(InputError, match="would train on documents of the validation set held"):
+    with pytest.raises(InputError, match="would train on documents of the validation dataset held"):
         frozen(lab, *chat_keys, "validation.sets=[{name: held, path: chats/held.jsonl}]", path="'chats/*.jsonl'")
     frozen(lab, *chat_keys, "validation.sets=[{name: held, path: chats/held.jsonl}]", path="chats/a.jsonl")
 
@@ -146,7 +146,7 @@ def test_so_is_one_that_was_tokenised_into_a_training_file(lab):
     docs = [chance.integers(1, 120, chance.integers(5, 50)) for _ in range(2000)]
     write_token_file("corpus", docs, 119)
     write_token_file("held", docs[700:800], 119)
-    with pytest.raises(InputError, match="would train on documents of the validation set held"):
+    with pytest.raises(InputError, match="would train on documents of the validation dataset held"):
         frozen(lab, "validation.sets=[held]")
     write_token_file("held", [each[::-1] for each in docs[700:800]], 119)
     frozen(lab, "validation.sets=[held]")

@@ -22,13 +22,13 @@ def server():
 
 @pytest.fixture
 def agent(server, tmp_path):
-    config = AgentConfig(["127.0.0.1"], server.port, "secret", str(tmp_path / "beacons"), 0.2, 1.0)
+    config = AgentConfig(["127.0.0.1"], server.port, "secret", str(tmp_path / "heartbeats"), 0.2, 1.0)
     (thread := threading.Thread(target=Agent(config, "a").serve, daemon=True)).start()
     wait_for(lambda: server.nodes["a"].status)
     yield thread
     server.dismiss("a")
     thread.join(10)
-    assert not (tmp_path / "beacons").exists()
+    assert not (tmp_path / "heartbeats").exists()
 
 
 def test_the_rendezvous_port_is_kept_from_others_and_open_to_rank_0(server, agent):

@@ -12,8 +12,8 @@ from staffel.supervise.agents.node_checks import run_checks
 from staffel.supervise.attempt.health_checks import doubts, judge_checks
 
 
-def fault(name, patience_seconds=20, **arguments):
-    return run_checks({name: arguments}, patience_seconds)[name].get("fault", {}).get("detail")
+def fault(name, timeout_seconds=20, **arguments):
+    return run_checks({name: arguments}, timeout_seconds)[name].get("fault", {}).get("detail")
 
 
 @pytest.mark.parametrize(

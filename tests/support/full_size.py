@@ -20,5 +20,5 @@ def pretended_rank(submission, rank):
     spec, datasets, _ = without_a_host(submission, rank)
     attempt = submission.run.begin_attempt(submission)
     # A real rank's heartbeat is in its node's memory.
-    heartbeat = Heartbeat(HeartbeatFiles(submission.run.path.with_name("beacons"), rank))
+    heartbeat = Heartbeat(HeartbeatFiles(submission.run.path.with_name("heartbeats"), rank))
     return Rank(rank, spec.ranks, META, attempt, spec, heartbeat), Trainer(spec, "torch", META), datasets

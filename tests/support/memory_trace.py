@@ -21,7 +21,7 @@ from staffel.train.model.gpt import build_chunks
 from support.probes import META, _pretend, alone, aten
 
 
-class Ledger(TorchDispatchMode):
+class AllocationCounter(TorchDispatchMode):
     """Follows each storage on the device from its first operation to its release. Reading a meta number gives 1."""
 
     def __init__(self, device=META):
@@ -56,19 +56,19 @@ def traced_bytes(spec, stage):
     _pretend(spec, (stage + 1) * spec.ranks // spec.parallel.pipeline - 1)
     _move_nothing()
     _take_cudas_kernels()
-    with Ledger() as ledger:
+    with AllocationCounter() as counter:
         subject = trainer.Trainer(spec, "torch", META)
         take_a_step(subject)
-    return ledger.peak
+    return counter.peak
 
 
 def real_bytes(spec):
     """The peak of a step that is really computed, on one CPU rank."""
-    with Ledger(torch.device("cpu")) as ledger:
+    with AllocationCounter(torch.device("cpu")) as counter:
         subject = trainer_alone(spec)
-        ledger.peak = ledger.live
+        counter.peak = counter.live
         take_a_step(subject)
-    return ledger.peak
+    return counter.peak
 
 
 def trainer_alone(spec):
@@ -133,14 +133,14 @@ class _FusedNorm(torch.autograd.Function):
 def traced_loss_bytes(spec):
     """The peak of the output layer and the loss for one micro-batch, forward and backward, beyond the model's state."""
     _pretend(spec, 0)
-    with Ledger() as ledger:
+    with AllocationCounter() as counter:
         (chunk,) = build_chunks(spec, transformer_config(spec, "torch"))
         shape = (spec.model.seq, spec.train.micro_batch)
         hidden = torch.empty(
             *shape, spec.model.hidden, dtype=chunk.config.params_dtype, device=META, requires_grad=True
         )
         labels = torch.zeros(shape[::-1], dtype=torch.int64, device=META)
-        before = ledger.peak = ledger.live
+        before = counter.peak = counter.live
         unused = dict.fromkeys(("input_ids", "position_ids", "rotary_pos_emb", "rotary_pos_cos", "rotary_pos_sin"))
         chunk.module.module._postprocess(hidden_states=hidden, labels=labels, **unused).sum().backward()
-    return ledger.peak - before
+    return counter.peak - before

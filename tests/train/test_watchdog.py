@@ -22,9 +22,9 @@ TWO = layout(2)
 )
 def test_the_rank_that_the_others_wait_for_is_named_and_restarted(lab, ranks, culprit):
     run = lab.train(*ranks, *WATCHED, rank_fault=partial(only, rank_faults.pause_during, 8, 600, rank=culprit))
-    (setback,) = events(run, "setback")
-    assert (setback["cause"], setback["ranks"], setback["step"]) == ("hang", [culprit], 7)
-    assert "rank_faults.py" in setback["detail"]
+    (failure,) = events(run, "setback")
+    assert (failure["cause"], failure["ranks"], failure["step"]) == ("hang", [culprit], 7)
+    assert "rank_faults.py" in failure["detail"]
     assert f"==> rank {culprit} <==" in (run.attempt_path(1) / "stacks.txt").read_text()
     assert pickle.loads((run.attempt_path(1) / "flight/rank_1").read_bytes())["entries"]
     assert len(series(run)) == 10

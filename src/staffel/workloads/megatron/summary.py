@@ -66,7 +66,7 @@ class TrainingSummary:
         for name in ("decay_start", "rewarm_start"):
             if f"optim.{name}" in changed_keys and 0 < (getattr(optim, name) or 0) < self._last_old_step:
                 yield (
-                    f"The run is past optim.{name}, so its rate jumps. For a smooth learning rate, "
+                    f"The run is past optim.{name}, so its learning rate jumps. To avoid that, "
                     f"choose step {self._last_old_step} or a later one."
                 )
         for name, epochs in self._epochs().items():

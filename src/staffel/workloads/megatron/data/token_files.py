@@ -113,7 +113,9 @@ def _dataset(entry: DatasetEntry, files: list[TokenFile], spec: Spec, split: Val
     files = list({file.prefix: file for file in files if file.tokens}.values())
     kinds = {file.has_examples: file.prefix for file in files}
     if len(kinds) > 1:
-        raise InputError(f"{kinds[True]} holds examples, and {kinds[False]} plain text. Give each a set of its own.")
+        raise InputError(
+            f"{kinds[True]} holds examples, and {kinds[False]} plain text. Give each a dataset of its own."
+        )
     if not split:
         return Dataset(entry.name, None, [Shard(file, 0, file.tokens) for file in files])
     shards = split.shards(files)

@@ -26,7 +26,7 @@ def check_validation_leak(datasets: Sequence[Dataset], known_files: set[str], fi
         if _share_documents(held_out, trained):
             return findings.error(
                 ("validation.sets", "data.sets"),
-                f"dataset {names[trained]} would train on documents of the validation set {names[held_out]}. "
+                f"dataset {names[trained]} would train on documents of the validation dataset {names[held_out]}. "
                 "Does its path also match that dataset's file? Give it a path that leaves the file out.",
             )
 

@@ -47,19 +47,19 @@ def test_a_killed_and_a_frozen_rank_are_restarted_inside_the_job(cluster_run):
 
 @long
 def test_a_crashed_worker_is_swapped_for_the_spare_before_slurm_notices(cluster_run):
-    setback = faults.crash_worker(training(cluster_run, SPARE))
+    failure = faults.crash_worker(training(cluster_run, SPARE))
     assert cluster_run.cluster.run("sinfo", "-h", "-n", "n2", "-t", "down", "-o", "%N") == ""
     status = cluster_run.finish()
     assert [rank["host"] for rank in status["ranks"]] == ["n1", "n3"]
-    assert (jobs_that_trained(cluster_run), status["excluded"]) == (1, setback["culprits"])
+    assert (jobs_that_trained(cluster_run), status["excluded"]) == (1, failure["culprits"])
 
 
 @long
 def test_without_a_spare_the_successor_takes_over_from_a_crashed_worker(cluster_run):
-    setback = faults.crash_worker(training(cluster_run))
+    failure = faults.crash_worker(training(cluster_run))
     status = cluster_run.finish()
     assert jobs_that_trained(cluster_run) == 2
-    assert cluster_run.cluster.job(setback["job_id"], "State") in ("FAILED", "NODE_FAIL")
+    assert cluster_run.cluster.job(failure["job_id"], "State") in ("FAILED", "NODE_FAIL")
     assert "ExcNodeList=n2" in cluster_run.cluster.run("scontrol", "show", "job", status["job_id"])
 
 
@@ -77,8 +77,8 @@ def test_a_node_that_is_cut_off_without_a_sound_is_swapped(cluster_run):
     """A real crash closes no connection."""
     training(cluster_run, SPARE).cluster.run("ip", "link", "set", "to-n2", "down")
     try:
-        setback = cluster_run.await_event("setback")
-        assert (setback["cause"], setback["culprits"]) == ("hardware", ["n2"])
+        failure = cluster_run.await_event("setback")
+        assert (failure["cause"], failure["culprits"]) == ("hardware", ["n2"])
         cluster_run.await_training()
     finally:
         cluster_run.cluster.run("ip", "link", "set", "to-n2", "up")
@@ -96,10 +96,10 @@ def test_a_run_on_every_node_waits_for_a_crashed_one_and_does_not_exclude_it(clu
 @long
 def test_a_run_saves_before_each_time_limit_and_repeats_no_step(cluster_run):
     cluster_run.submit("job.time=1", "checkpoint.every_steps=0", pause_seconds=1.5)
-    setback = faults.reach_time_limit(cluster_run)
+    failure = faults.reach_time_limit(cluster_run)
     cluster_run.finish()
     assert len(cluster_run.run.metrics.read()) == 40
-    assert cluster_run.cluster.job(setback["job_id"], "State") == "COMPLETED"
+    assert cluster_run.cluster.job(failure["job_id"], "State") == "COMPLETED"
 
 
 def test_a_preempted_run_saves_in_its_grace_time_and_repeats_no_step(cluster_run):
