@@ -35,7 +35,7 @@ class DryRun:
 
 @dataclass(frozen=True)
 class Submitted:
-    """What a submit has done. `job` is None if none was wanted, or if `proposal.already` says that none is needed."""
+    """What a submit has done. `job` is None if none was wanted or needed."""
 
     proposal: Proposal
     job: "StartedJob | None"
@@ -44,7 +44,7 @@ class Submitted:
     def status(self) -> SubmissionStatus:
         """The run's state right after the submit. The scheduler is not asked."""
         if not self.job:
-            return self.proposal.already or SubmissionStatus("unknown", detail="No job was started.")
+            return self.proposal.status_if_no_job_needed or SubmissionStatus("unknown", detail="No job was started.")
         if not self.job.job_ids:
             return SubmissionStatus("running")
         (job_id, *successors), takeover = self.job.job_ids, self.proposal.takeover
@@ -52,10 +52,10 @@ class Submitted:
         return SubmissionStatus("running" if keeps_running else "queued", job_id=job_id, successors=tuple(successors))
 
 
-def dry_run(target: str, overrides: Sequence[str] = (), consent: SubmitOptions = _NO_OPTIONS) -> DryRun:
+def dry_run(target: str, overrides: Sequence[str] = (), options: SubmitOptions = _NO_OPTIONS) -> DryRun:
     """Check a spec file or a run as `submit` does, and write nothing."""
     with tempfile.TemporaryDirectory() as temp_dir:
-        proposal = propose(target, overrides, consent, Path(temp_dir), dry_run=True)
+        proposal = propose(target, overrides, options, Path(temp_dir), dry_run=True)
         spec = proposal.secrets.public_spec
         return DryRun(spec, proposal.script, proposal.pins, summary(proposal), cautions(proposal))
 
@@ -63,7 +63,7 @@ def dry_run(target: str, overrides: Sequence[str] = (), consent: SubmitOptions =
 def submit(
     target: str,
     overrides: Sequence[str] = (),
-    consent: SubmitOptions = _NO_OPTIONS,
+    options: SubmitOptions = _NO_OPTIONS,
     listener: Listener = SILENT,
     *,
     starts_job: bool = True,
@@ -78,7 +78,7 @@ def submit(
 
         def new_proposal() -> Proposal:
             with listener.progress("restoring") as report:
-                return propose(target, overrides, consent, Path(temp_dir), report=report, is_trial=is_trial)
+                return propose(target, overrides, options, Path(temp_dir), report=report, is_trial=is_trial)
 
         proposal = new_proposal()
         for _ in range(_MAX_PROPOSALS - 1):
@@ -95,10 +95,10 @@ def _carry_out(
 ) -> "StartedJob | None":
     # A dry run needs none of their imports.
     from staffel.submit.start import start
-    from staffel.submit.transaction import commit, transaction
+    from staffel.submit.transaction import transaction, write_without_job
     from staffel.supervise.job.outcome import Outcome
 
-    if proposal.already:
+    if proposal.status_if_no_job_needed:
         if proposal.changes:
             # No step is left, and the changes hold for `sync`, `export` and any later steps.
             with transaction(proposal, listener) as submission:
@@ -111,5 +111,5 @@ def _carry_out(
             listener.warn(warning)
         return start(proposal, listener, files)
     else:
-        commit(proposal, **files)
+        write_without_job(proposal, **files)
     return None

@@ -44,7 +44,10 @@ def plant(journal):
 
         return measuring
 
-    saver.Saver.close, rank.restore = measured("save", saver.Saver.close), measured("load", rank.restore)
+    saver.Saver.save_last_and_wait, rank.restore = (
+        measured("save", saver.Saver.save_last_and_wait),
+        measured("load", rank.restore),
+    )
 
 
 def main(directory):

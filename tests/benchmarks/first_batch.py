@@ -20,7 +20,7 @@ from staffel.data.corpus.sample_order import DataPosition
 from staffel.data.tokenfile import write_index
 from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.submit.proposal import propose
-from staffel.submit.transaction import commit
+from staffel.submit.transaction import write_without_job
 from staffel.train.batches import BatchReader
 
 SHARDS, SHARD_TOKENS, DOCUMENTS = 1000, 4 * 10**9, 10_000
@@ -57,7 +57,7 @@ def main(directory):
     overrides = ["site=local", "job.nodes=1", "parallel={tensor: 1, pipeline: 1}", f"data.datasets=[{blend}]"]
     overrides.append("validation.split=0.005")
     with tempfile.TemporaryDirectory() as temp_dir:
-        submission = commit(propose("teuken7b", overrides, SubmitOptions(assume_fits=True), Path(temp_dir)))
+        submission = write_without_job(propose("teuken7b", overrides, SubmitOptions(assume_fits=True), Path(temp_dir)))
     spans = sum(len(shard.validation_spans) for each in open_datasets(submission) for shard in each.shards)
     print(f"{spans:,} held-out spans")
     for step in (0, 1000, submission.spec().train.steps - 1):

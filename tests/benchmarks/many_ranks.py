@@ -88,7 +88,7 @@ def stalls_of_rank_0(submission, shares):
         for _ in range(10_000):
             numbers.add_(1)
         if not saver.is_writing():
-            saver.finish()
+            saver.commit_written()
 
     stalls = []
     for number in range(1, SAVES + 1):

@@ -49,9 +49,9 @@ def test_a_silent_start_is_healthy_for_as_long_as_a_start_may_take(make_run, min
 
 def test_a_dead_supervisor_shows_in_its_heartbeat(make_run):
     it = make_run().start_job(12 * MINUTE)
-    it.run.heartbeat_file("1").write_text(f"{it.now - 20}\n")
+    it.run.supervisor_heartbeat_file("1").write_text(f"{it.now - 20}\n")
     assert is_well()
-    it.run.heartbeat_file("1").write_text(f"{it.now - 11 * MINUTE}\n")
+    it.run.supervisor_heartbeat_file("1").write_text(f"{it.now - 11 * MINUTE}\n")
     assert "supervisor has been silent for 11 min" in problem()
 
 

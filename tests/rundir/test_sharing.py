@@ -8,6 +8,7 @@ from support.colleagues import GROUP
 
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
+from staffel.system.walk import remove_trees
 
 pytestmark = pytest.mark.slow
 
@@ -57,7 +58,7 @@ def test_sharing_opens_the_run_and_nothing_else_and_a_colleague_can_take_it_over
     assert not [path for path in owner.home.rglob("*") if path.stat().st_mode & 0o020]
 
     # After a purge, the colleague goes on from the owner's archive, with copies and an archive of their own.
-    committed.delete(committed.resumable_directories(Run(run)))
+    remove_trees(committed.resumable_directories(Run(run)))
     next(project.glob("staged/*/*.bin")).unlink()
     done = json.loads(colleague.staffel("submit", run, "train.steps=3", "--json").stdout)
     assert (done["state"], done["step"], done["warnings"]) == ("finished", 3, [])

@@ -92,7 +92,7 @@ def test_a_change_to_the_training_needs_accepting(lab, finished, proposal, chang
     for target, consent in ((lab.spec, {"update": True}), (finished.path, {})):
         with pytest.raises(InputError, match=r"add --accept-changes\."):
             proposal(target, "train.steps=20", change, **consent)
-        assert not proposal(target, "train.steps=20", change, **consent, accept_changes=True).already
+        assert not proposal(target, "train.steps=20", change, **consent, accept_changes=True).status_if_no_job_needed
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from staffel.spec.schema.launch import LaunchSpec
 from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.supervise.job.supervisor import supervise
 from staffel.workloads import registry
-from staffel.workloads.contract import Ending, Progress, Workload
+from staffel.workloads.contract import AttemptProgress, Ending, Workload
 from staffel.workloads.megatron.job import MegatronWorkload
 from staffel.workloads.planner import WorkloadPlanner
 
@@ -95,12 +95,12 @@ class Counter(Workload):
     newest_checkpoint_step = last_step
 
     def progress(self, attempt):
-        return Progress(self.last_step(), self.last_step())
+        return AttemptProgress(self.last_step(), self.last_step())
 
     def request_stop(self, attempt, by_epoch_seconds):
         pass
 
-    def outcome(self, attempt):
+    def ending(self, attempt):
         return Ending("finished") if self.last_step() == self.steps else None
 
 
@@ -197,9 +197,9 @@ def test_a_run_keeps_its_workload_and_has_only_the_features_of_that():
     with pytest.raises(InputError, match="is a run of counter"):
         api.submit(str(ROOT / "configs/tiny.yaml"), ["site=local", "run_dir=run"], SubmitOptions(update=True))
     with pytest.raises(InputError, match="has no branches"):
-        api.submit("run", consent=SubmitOptions(branch="other"))
+        api.submit("run", options=SubmitOptions(branch="other"))
     with pytest.raises(InputError, match="cannot go back"):
-        api.submit("run", consent=SubmitOptions(from_step=1))
+        api.submit("run", options=SubmitOptions(from_step=1))
 
 
 def test_the_trainers_stored_spec_is_not_completed_with_defaults_for_a_lost_section(lab):

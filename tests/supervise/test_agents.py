@@ -74,6 +74,6 @@ def test_an_agent_that_is_cut_off_does_not_end_a_job_whose_supervisor_lives(tmp_
     (run := Run(tmp_path)).create()
     monitor = SupervisorMonitor(run.submission(1), "7", silence_seconds=10, turn=0)
     for second in range(60):
-        run.heartbeat_file("7").write_text(str(second))
+        run.supervisor_heartbeat_file("7").write_text(str(second))
         assert not monitor.is_supervisor_gone(second)
     assert any(monitor.is_supervisor_gone(second) for second in range(60, 75))

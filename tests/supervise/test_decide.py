@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from staffel.supervise.diagnosis.verdict import Cause, Retry, Verdict
-from staffel.supervise.job.decide import Failure, GiveUp, HandOver, Restart, Situation, Stop, decide
+from staffel.supervise.job.decide import GiveUp, HandOver, PastFailure, Restart, Situation, Stop, decide
 
 NODES = ("a", "b", "c", "d")
 NOW = Situation(nodes=("a", "b"), needed_nodes=2, retries=2, max_rollbacks=3, pause_seconds=10)
@@ -30,8 +30,8 @@ faults = st.builds(
 verdicts = st.one_of(faults, st.sampled_from([TIME_LIMIT, PREEMPTED]))
 steps = st.integers(0, 4)
 failures = st.one_of(
-    st.builds(Failure, verdicts, steps, st.none() | steps),
-    st.builds(Failure, st.just(Verdict("numerics", "")), steps, st.none() | steps, st.just(True)),
+    st.builds(PastFailure, verdicts, steps, st.none() | steps),
+    st.builds(PastFailure, st.just(Verdict("numerics", "")), steps, st.none() | steps, st.just(True)),
 )
 histories = st.lists(failures, min_size=1, max_size=12)
 situations = st.builds(
@@ -56,23 +56,23 @@ def test_a_restart_has_enough_sound_nodes_and_time_and_blames_only_culprits(hist
 @given(histories, situations)
 def test_a_person_is_always_obeyed(history, now):
     assert isinstance(decide(history, dataclasses.replace(now, stop_asked=True)), Stop)
-    assert isinstance(decide([*history, Failure(Verdict("cancelled", "", "no"), 1)], now), Stop)
+    assert isinstance(decide([*history, PastFailure(Verdict("cancelled", "", "no"), 1)], now), Stop)
 
 
 @given(histories, situations, faults)
 def test_what_a_restart_cannot_mend_stops_at_once(history, now, fault):
-    assert isinstance(decide([*history, Failure(dataclasses.replace(fault, retry="no"), 9, 9)], now), GiveUp)
+    assert isinstance(decide([*history, PastFailure(dataclasses.replace(fault, retry="no"), 9, 9)], now), GiveUp)
 
 
 @given(histories, situations, verdicts)
 def test_a_run_that_gets_further_is_never_given_up(history, now, verdict):
     assume(now.retries and verdict.retry != "no")
-    assert isinstance(decide([*history, Failure(verdict, 9, saved_step=9)], now), Restart | HandOver)
+    assert isinstance(decide([*history, PastFailure(verdict, 9, saved_step=9)], now), Restart | HandOver)
 
 
 @given(histories, situations)
 def test_a_preemption_is_never_held_against_the_run(history, now):
-    assert decide([*history, Failure(PREEMPTED, 0)], now) == HandOver()
+    assert decide([*history, PastFailure(PREEMPTED, 0)], now) == HandOver()
 
 
 @settings(max_examples=200)
@@ -117,4 +117,4 @@ def test_a_local_run_neither_excludes_its_machine_nor_waits_for_a_successor(hist
     ],
 )
 def test_known_cases(history, now, expected):
-    assert decide([Failure(*each) for each in history], now) == expected
+    assert decide([PastFailure(*each) for each in history], now) == expected

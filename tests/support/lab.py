@@ -62,7 +62,7 @@ class Lab:
     def freeze(self, target, *overrides, check=None, is_trial=False, **consent):
         options = {"starts_job": False, "is_trial": is_trial or bool(check), "files": {"check": check}}
         proposal = api.submit(str(target), overrides, SubmitOptions(**consent), **options).proposal
-        assert not proposal.already
+        assert not proposal.status_if_no_job_needed
         return proposal.submission.claimed()
 
     def train(self, *overrides, ends="finished", rank_fault=None):

@@ -286,6 +286,6 @@ def note_checkpoint_traffic(directory):
 
     def whole_save(self, *arguments, start=saver.Saver.start, **options):
         start(self, *arguments, **options)
-        self.finish()
+        self.commit_written()
 
     saver.Saver.start, rank.restore = noted(whole_save), noted(rank.restore)

@@ -53,9 +53,9 @@ def instruct_during(step, write):
     original = FlagVote.agree
 
     def hooked(vote, progress, *rest, **options):
-        if progress.step == step and vote._rank.files:
+        if progress.step == step and vote._rank.leader_io:
             write(vote._rank.attempt.run.path)
-            vote._rank.files.wait()
+            vote._rank.leader_io.wait()
         return original(vote, progress, *rest, **options)
 
     FlagVote.agree = hooked

@@ -67,7 +67,7 @@ def draft_bench(
     path: Path,
     overrides: Sequence[str],
     options: BenchOptions,
-    consent: SubmitOptions,
+    submit_options: SubmitOptions,
     temp_dir: Path,
     *,
     dry_run: bool,
@@ -90,7 +90,7 @@ def draft_bench(
             variant.ranks, variant.global_batch = short.ranks, short.train.global_batch
             variant.predicted = _predict(short)
             short_overrides.insert(0, f"job.time={_time_limit(short, variant.predicted.step_seconds)}")
-            proposal = propose(str(path), short_overrides, consent, temp_dir, dry_run=dry_run, is_trial=True)
+            proposal = propose(str(path), short_overrides, submit_options, temp_dir, dry_run=dry_run, is_trial=True)
             if not dry_run:
                 scheduler_for(short).check_script(proposal.script)
             draft.proposals[variant.number] = proposal

@@ -22,18 +22,18 @@ def create_check(
     path: Path, overrides: Sequence[str], nodes: int, partition: str | None, listener: Listener
 ) -> Submission:
     """Write the short run, without starting it. Its `check.json` says whether the scheduler takes the full job."""
-    spec, consent = short_runs.load_or_refuse(path, overrides), SubmitOptions(assume_fits=True)
+    spec, options = short_runs.load_or_refuse(path, overrides), SubmitOptions(assume_fits=True)
     apart = {"run_dir": short_runs.new_directory(spec.run_dir, "checks"), "checkpoint.archive": "null"}
     overrides = [*overrides, *short_runs.as_overrides(apart)]
     with tempfile.TemporaryDirectory() as temp_dir:
-        full = propose(str(path), overrides, consent, Path(temp_dir))
+        full = propose(str(path), overrides, options, Path(temp_dir))
         for warning in cautions(full):
             listener.warn(warning)
         staging = full.planner.staging
         has_hidden_data = bool(staging and any(file.is_hidden for file in staging.files))
         overrides += check_overrides(full.spec, nodes, has_hidden_data=has_hidden_data)
         overrides += [f"job.partition={partition}", "job.qos=null"] if partition else []
-        short = propose(str(path), overrides, consent, Path(temp_dir), is_trial=True)
+        short = propose(str(path), overrides, options, Path(temp_dir), is_trial=True)
         scheduler_for(spec).check_script(short.script)
         full_job: dict[str, object] = {"nodes": spec.allocated_nodes, "refusal": None}
         try:

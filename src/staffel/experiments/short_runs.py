@@ -17,7 +17,7 @@ from staffel.spec.notation import split_commas
 from staffel.spec.schema.trainer import Spec
 from staffel.submit.proposal import Listener, Proposal
 from staffel.submit.start import prepare
-from staffel.submit.transaction import commit
+from staffel.submit.transaction import write_without_job
 
 # A short run is one job at the full batch size. It is never restarted, keeps nothing for later, and notifies nobody.
 THROWAWAY: dict[str, object] = {
@@ -75,7 +75,7 @@ def create_runs(proposals: Sequence[tuple[Proposal, dict[str, Any]]], listener: 
     """Write the runs, each with its further JSON files, for `start_job`. All that can take long comes before that."""
     for proposal, _ in proposals:
         prepare(proposal, listener)
-    return [commit(proposal, **files) for proposal, files in proposals]
+    return [write_without_job(proposal, **files) for proposal, files in proposals]
 
 
 def is_unstarted(submission: Submission) -> bool:

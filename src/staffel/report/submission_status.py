@@ -165,14 +165,16 @@ def _presumably_waiting(submission: Submission, hidden_ids: list[str]) -> list[s
 
 def _has_heartbeat(submission: Submission, job_id: str) -> bool:
     with suppress(OSError):
-        return time.time() - submission.run.heartbeat_file(job_id).stat().st_mtime < _HEARTBEAT_TIMEOUT_SECONDS
+        return (
+            time.time() - submission.run.supervisor_heartbeat_file(job_id).stat().st_mtime < _HEARTBEAT_TIMEOUT_SECONDS
+        )
     return False
 
 
 def _fallback_job(submission: Submission) -> str | None:
     """Return the job that waits to go on with an earlier submission, if this one is a change that has not trained."""
     with suppress(NoAnswerError):
-        return fallback.standby_job(submission) if fallback.is_on_trial(submission) else None
+        return fallback.standby_job(submission) if fallback.is_untrained_change(submission) else None
     return None
 
 

@@ -361,7 +361,7 @@ class Run:
     def agents_log(self, job_id: str) -> Path:
         return self.path / "jobs" / f"{job_id}.agents.log"
 
-    def heartbeat_file(self, job_id: str) -> Path:
+    def supervisor_heartbeat_file(self, job_id: str) -> Path:
         """Return the file that the job's supervisor rewrites for as long as it lives."""
         return self.path / "jobs" / f".{job_id}.pulse"
 

@@ -25,6 +25,7 @@ from staffel.storage.receipts import STATE_DIRECTORY
 from staffel.storage.run_transfer import DamagedCheckpointError, copy_checkpoint, has_whole_events, protect_archive
 from staffel.system import atomic
 from staffel.system.locks import Locks
+from staffel.system.walk import remove_trees
 
 CHECKPOINT_HOLDER = "archive"
 
@@ -143,7 +144,7 @@ class Archive:
     def _prune(self) -> None:
         aside = committed.set_aside_paths(self.copy)
         temporary = [path for path in aside if not ((manifest := Manifest.read(path)) and manifest.permanent)]
-        committed.delete([*Retention(self.copy, RetentionRules(keep_last=1)).unneeded(), *temporary])
+        remove_trees([*Retention(self.copy, RetentionRules(keep_last=1)).unneeded(), *temporary])
 
     def _copy_records(self, run: Run) -> None:
         run.check_claim()

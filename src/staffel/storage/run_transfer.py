@@ -18,6 +18,7 @@ from staffel.storage.copier import DEFAULT_THREADS, Copier, ProgressCallback, li
 from staffel.storage.receipts import STATE_DIRECTORY, SourceFile
 from staffel.system import acl, atomic, permissions
 from staffel.system.permissions import Readers
+from staffel.system.walk import remove_trees
 
 _READ = stat.S_IRGRP | stat.S_IROTH
 _WRITE = stat.S_IWGRP | stat.S_IWOTH
@@ -86,21 +87,21 @@ def copy_checkpoint(checkpoint: Checkpoint, to: Run, report: ProgressCallback) -
     manifest, incoming = checkpoint.manifest, to.checkpoints / ".incoming"
     draft = incoming / str(manifest.attempt) / checkpoint.path.stem
     if not draft.exists():
-        committed.delete([incoming])
+        remove_trees([incoming])
     permissions.make_directory(draft, Readers.allowed_by([checkpoint.path], draft))
     Copier(draft, [SourceFile.from_path(str(checkpoint.path / name), name) for name in manifest.files]).run(report)
     with ThreadPoolExecutor(DEFAULT_THREADS) as pool:
         faults = pool.map(lambda name: manifest.damage(draft, [name], checksums=True), manifest.files)
         fault = next(filter(None, faults), None)
     if fault:
-        committed.delete([incoming])
+        remove_trees([incoming])
         raise DamagedCheckpointError(f"{checkpoint.path} is damaged: {fault}.")
-    committed.delete([draft / STATE_DIRECTORY])
+    remove_trees([draft / STATE_DIRECTORY])
     manifest.write(draft)
     # This is the callback's last chance to call the copy off, by raising.
     report(size := sum(file["bytes"] for file in manifest.files.values()), size)
     committed.install(to, draft)
-    committed.delete([incoming])
+    remove_trees([incoming])
 
 
 def link_or_copy(directory: Path, names: Sequence[str], draft: Path, report: ProgressCallback) -> None:
@@ -115,7 +116,7 @@ def link_or_copy(directory: Path, names: Sequence[str], draft: Path, report: Pro
             path.unlink()
     unlinked = [name for name in names if not _try_link((directory / name).resolve(), draft / name)]
     Copier(draft, [SourceFile.from_path(str(directory / name), name) for name in unlinked]).run(report)
-    committed.delete([draft / STATE_DIRECTORY])
+    remove_trees([draft / STATE_DIRECTORY])
 
 
 def _try_link(source: Path, target: Path) -> bool:

@@ -75,7 +75,7 @@ def _copy_in_job(submission: Submission) -> int:
         return 1
     except (StorageError, OSError) as error:
         print(explained(error))
-        if fallback.is_on_trial(submission):
+        if fallback.is_untrained_change(submission):
             fallback.withdraw(submission, f"Its data could not be copied to scratch. {explained(error)}")
         elif isinstance(error, StorageError) or is_lasting(error):
             outcome = Outcome("failed", "storage", f"The data could not be copied to scratch. {explained(error)}")

@@ -61,7 +61,9 @@ class Proposal:
     script: str
     sbatch_options: dict[str, str]
     takeover: Takeover | None
-    already: SubmissionStatus | None  # Set if the run is queued, running or finished as it is, so no job is needed.
+    status_if_no_job_needed: (
+        SubmissionStatus | None
+    )  # Set if the run is queued, running or finished as it is, so no job is needed.
 
     @property
     def spec(self) -> Any:
@@ -88,7 +90,7 @@ class Proposal:
 def propose(
     target: str,
     overrides: Sequence[str],
-    consent: SubmitOptions,
+    options: SubmitOptions,
     temp_dir: Path,
     *,
     dry_run: bool = False,
@@ -101,11 +103,11 @@ def propose(
     """
     findings = Findings(dry_run=dry_run)
     # A branch's step is its parent's, and the new run has none to go back to.
-    restorer = ArchiveRestorer(None if consent.branch else consent.from_step, findings, report)
-    loaded = load_target(target, overrides, consent, findings, restorer)
-    is_stored_spec = bool(loaded.amended_run or consent.branch)
-    request = Request(temp_dir, restorer.from_step, is_trial, is_stored_spec, consent.assume_fits)
-    proposer = _Proposer(loaded, consent, request, findings)
+    restorer = ArchiveRestorer(None if options.branch else options.from_step, findings, report)
+    loaded = load_target(target, overrides, options, findings, restorer)
+    is_stored_spec = bool(loaded.amended_run or options.branch)
+    request = Request(temp_dir, restorer.from_step, is_trial, is_stored_spec, options.assume_fits)
+    proposer = _Proposer(loaded, options, request, findings)
 
     proposer.check_spec()
     proposer.check_surroundings(restorer)
@@ -126,9 +128,9 @@ def propose(
 class _Proposer:
     """The stages of `propose`, in their order. Each keeps what it finds in attributes, for the later ones."""
 
-    def __init__(self, target: Target, consent: SubmitOptions, request: Request, findings: Findings) -> None:
+    def __init__(self, target: Target, options: SubmitOptions, request: Request, findings: Findings) -> None:
         self.spec, self.origins, self.amended_run = target
-        self.consent, self.findings = dataclasses.replace(consent, from_step=request.from_step), findings
+        self.options, self.findings = dataclasses.replace(options, from_step=request.from_step), findings
         self.planner = planner_class(self.spec.workload.name)(self.spec, request, findings)
         self.run = self.planner.run
 
@@ -160,37 +162,39 @@ class _Proposer:
         findings, run = self.findings, self.run
         exists = findings.is_usable("run_dir") and run.exists()
         self.snapshot = RunSnapshot.take(Run.open(run.path)) if exists else RunSnapshot.empty(run)
-        self.last = self.snapshot.last
+        self.last_submission = self.snapshot.last
         if not exists:
             return
         with _refusal_as_warning(findings):
             continuation.check_nothing_is_lost(run)
         if self.amended_run and not findings.dry_run:
             self.amended_run.check_no_other_command(self.snapshot)
-        workload = self.last.launch_spec().workload if self.last else self.spec.workload
+        workload = self.last_submission.launch_spec().workload if self.last_submission else self.spec.workload
         if workload != self.spec.workload:
             findings.abort("workload.name", f"{run.path} is a run of {workload.name}. Use another name or run_dir.")
 
     def survey_inputs(self) -> None:
         """Let the workload find its files. That also tells whether this is a new branch, which has a parent."""
-        self.planner.survey(self.last)
-        self.earlier = self.planner.parent or self.last
-        earlier_spec = self.earlier.launch_spec() if self.earlier else None
+        self.planner.survey(self.last_submission)
+        self.baseline_submission = self.planner.branch_parent or self.last_submission
+        earlier_spec = self.baseline_submission.launch_spec() if self.baseline_submission else None
         sharing.fill_in_share(self.spec, earlier_spec, is_named="share" in self.origins.chosen)
 
     def find_start(self) -> None:
         """Find whether the run has a job, and where it goes on from."""
-        self.status = query_status(self.last) if self.last else None
+        self.status = query_status(self.last_submission) if self.last_submission else None
         state = self.status.state if self.status else None
-        self.live = self.last if state in ACTIVE_STATES else None
-        live_step = live_change.current_step(self.live) if self.live and state == "running" else None
-        self.planner.find_start(self.last, live_step)
+        self.active_submission = self.last_submission if state in ACTIVE_STATES else None
+        live_step = (
+            live_change.current_step(self.active_submission) if self.active_submission and state == "running" else None
+        )
+        self.planner.find_start(self.last_submission, live_step)
 
     def find_changes(self) -> None:
         """Find the changes to the run, which may need consent. A new branch shows those from its parent instead."""
-        planner, parent = self.planner, self.planner.parent
-        self.secrets = Secrets.find(self.spec, self.snapshot.next_submission, self.earlier, self.findings)
-        changes = self.secrets.masked(planner.changes_since(self.last)) if self.last else []
+        planner, parent = self.planner, self.planner.branch_parent
+        self.secrets = Secrets.find(self.spec, self.snapshot.next_submission, self.baseline_submission, self.findings)
+        changes = self.secrets.masked(planner.changes_since(self.last_submission)) if self.last_submission else []
         has_trained = planner.live_step is not None or (planner.resume_step is not None and not parent)
         if not has_trained:
             changes = [dataclasses.replace(change, rule=OnChange.FREE) for change in changes]
@@ -201,8 +205,8 @@ class _Proposer:
     def choose_code(self) -> None:
         """Choose the Staffel to freeze. A run with a checkpoint or a job keeps its own, and a branch its parent's."""
         spec, findings = self.spec, self.findings
-        keeps_code_of = self.live if self.planner.resume_step is None else self.earlier
-        self.code = choose_code(spec, keeps_code_of, self.changes, findings, update=self.consent.update_code)
+        keeps_code_of = self.active_submission if self.planner.resume_step is None else self.baseline_submission
+        self.code = choose_code(spec, keeps_code_of, self.changes, findings, update=self.options.update_code)
         self.changes = [*self.changes, *self.code.changes]
         is_tracked = spec.wandb.project or spec.tensorboard.dir
         if is_tracked and not self.code.knows_identities and (original := copies.find_original(self.run)):
@@ -215,14 +219,14 @@ class _Proposer:
     def check_permission(self) -> None:
         """Refuse what the run's state, its owner or the user's options do not allow."""
         with _refusal_as_warning(self.findings):
-            continuation.check_job_state(self.status, self.consent)
-            sharing.check_share(self.spec, self.live)
-            continuation.check_consent(self.run, self.own_changes, self.consent, is_amended=bool(self.amended_run))
+            continuation.check_job_state(self.status, self.options)
+            sharing.check_share(self.spec, self.active_submission)
+            continuation.check_consent(self.run, self.own_changes, self.options, is_amended=bool(self.amended_run))
 
     def check_start(self) -> None:
         """Check that the workload can train on with the changes, and warn if its image has been replaced."""
         self.planner.check_start(self.changes)
-        if self.last and not self.findings.errors:
+        if self.last_submission and not self.findings.errors:
             image = software.image_facts(self.spec.container.image)
             if change := software.image_change(self.run, image):
                 self.findings.warn((), change)
@@ -233,14 +237,25 @@ class _Proposer:
         spec, submission, pins = secrets.public_spec, self.snapshot.next_submission, plan_pinning(self.spec)
         program = planner.program(submission, rank_python(spec))
         script = render(spec, pins, submission, program, has_secrets=secrets.has_variables)
-        options, takeover = sbatch_options(spec, pins, submission), None
-        if self.live and status and (changes or live_change.needs_takeover_without_changes(self.live, status)):
+        directives, takeover = sbatch_options(spec, pins, submission), None
+        active = self.active_submission
+        if active and status and (changes or live_change.needs_takeover_without_changes(active, status)):
             with _refusal_as_warning(self.findings):
-                takeover = live_change.plan_takeover(self.live, status, spec, options, is_changed=bool(changes))
+                takeover = live_change.plan_takeover(active, status, spec, directives, is_changed=bool(changes))
         is_finished = status and status.state == "finished" and planner.resume_step == planner.steps
-        already = status if is_finished or (self.live and not takeover) else None
+        needs_job = not is_finished and (takeover or not active)
         return Proposal(
-            planner, self.origins, self.snapshot, secrets, changes, self.code, pins, script, options, takeover, already
+            planner,
+            self.origins,
+            self.snapshot,
+            secrets,
+            changes,
+            self.code,
+            pins,
+            script,
+            directives,
+            takeover,
+            status_if_no_job_needed=None if needs_job else status,
         )
 
 

@@ -43,12 +43,12 @@ def start(proposal: Proposal, listener: Listener = SILENT, files: Mapping[str, A
     prepare(proposal, listener)
     earlier_jobs = _await_earlier_jobs(proposal, listener.say)
     with transaction(proposal, listener, [job.id for job in earlier_jobs], files) as submission:
-        job_ids = _hand_in(submission, listener)
+        job_ids = _queue_if_on_slurm(submission, listener)
     for job in reversed(earlier_jobs):
         if job.is_waiting:
             with suppress(StaffelError):
                 slurm.cancel_if_waiting(job.id)
-    return StartedJob(job_ids, _start_script(submission), expected_start)
+    return StartedJob(job_ids, _start_if_local(submission), expected_start)
 
 
 def prepare(proposal: Proposal, listener: Listener = SILENT) -> None:
@@ -64,9 +64,9 @@ def prepare(proposal: Proposal, listener: Listener = SILENT) -> None:
 
 
 def start_job(submission: Submission, listener: Listener = SILENT) -> StartedJob:
-    """Start the job of a submission that `transaction.commit` has made."""
+    """Start the job of a submission that `write_without_job` has made."""
     with sharing.writing_to(submission.run):
-        return StartedJob(_hand_in(submission, listener), _start_script(submission))
+        return StartedJob(_queue_if_on_slurm(submission, listener), _start_if_local(submission))
 
 
 def end_chains(submission: Submission) -> None:
@@ -103,11 +103,11 @@ def _await_earlier_jobs(proposal: Proposal, say: Callable[[str], None]) -> list[
     return jobs
 
 
-def _hand_in(submission: Submission, listener: Listener) -> list[str]:
+def _queue_if_on_slurm(submission: Submission, listener: Listener) -> list[str]:
     return scheduler_for(submission.launch_spec()).hand_in(submission, lambda: _queue_chain(submission, listener))
 
 
-def _start_script(submission: Submission) -> "subprocess.Popen[bytes] | None":
+def _start_if_local(submission: Submission) -> "subprocess.Popen[bytes] | None":
     with sharing.writing_to(submission.run):
         process = scheduler_for(submission.launch_spec()).start_script(submission)
         if process and (identity := processes.identity(process.pid)):
@@ -120,11 +120,11 @@ def _start_script(submission: Submission) -> "subprocess.Popen[bytes] | None":
 
 def _queue_chain(submission: Submission, listener: Listener) -> list[str]:
     """Queue the job and its successors, and return their ids. A job that stages their data goes first."""
-    job, job_chain, takeover = submission.launch_spec().job, JobChain(submission), Takeover.of(submission)
+    job_spec, job_chain, takeover = submission.launch_spec().job, JobChain(submission), Takeover.of(submission)
     ids = [takeover.job_id] if takeover and takeover.job_id else []
     # An inherited job that only ends, and does not train this submission, is not one of its own.
     outgoing = len(ids) if takeover and takeover.how != "in-job" else 0
-    wanted = outgoing + 1 + job.successors
+    wanted = outgoing + 1 + job_spec.successors
     if not takeover:
         _cancel_leftover_jobs(submission)
     side_job = None
@@ -149,7 +149,7 @@ def _queue_chain(submission: Submission, listener: Listener) -> list[str]:
     if takeover and (before := submission.run.submission(takeover.follows)).is_ours:
         with suppress(StaffelError):
             JobChain(before).wait_behind(ids)
-    if side_job and takeover and takeover.how == "in-job" and "dependency" not in job.sbatch:
+    if side_job and takeover and takeover.how == "in-job" and "dependency" not in job_spec.sbatch:
         # Slurm refuses this for a job that runs already.
         with suppress(StaffelError):
             slurm.update(ids[0], f"Dependency=afterany:{side_job}")

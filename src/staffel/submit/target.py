@@ -29,11 +29,11 @@ class Target(NamedTuple):
 
 
 def load_target(
-    target: str, overrides: Sequence[str], consent: SubmitOptions, findings: Findings, restorer: ArchiveRestorer
+    target: str, overrides: Sequence[str], options: SubmitOptions, findings: Findings, restorer: ArchiveRestorer
 ) -> Target:
     """Return the spec of a new branch, a file or a run, with the overrides."""
-    if consent.branch:
-        return _load_branch(target, consent.branch, consent.from_step, overrides, findings)
+    if options.branch:
+        return _load_branch(target, options.branch, options.from_step, overrides, findings)
     if not Run(Path(target)).exists() and (path := layers.find_spec(target)):
         return _load_file(path, overrides, findings)
     return _load_run(target, overrides, findings, restorer)

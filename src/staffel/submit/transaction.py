@@ -21,10 +21,11 @@ from staffel.submit.proposal import SILENT, Listener, Proposal
 from staffel.supervise.job.job_chain import JobChain, inheritable_variables
 from staffel.supervise.live_change import fallback
 from staffel.supervise.live_change.submit_lock import SubmitLock
+from staffel.system.walk import remove_trees
 from staffel.workloads.planner import move
 
 
-def commit(proposal: Proposal, **files: Any) -> Submission:
+def write_without_job(proposal: Proposal, **files: Any) -> Submission:
     """Make the submission without starting its job. `check=...` marks a check, and `bench=...` a bench's variant."""
     with transaction(proposal, files=files) as submission:
         return submission
@@ -62,11 +63,11 @@ def transaction(
             # After Ctrl-C, what was fetched stays for the next submit.
             _clean_up(run, is_new_directory=is_new_directory)
             raise
-        committed.delete([run.incoming.path])
+        remove_trees([run.incoming.path])
         if proposal.snapshot.exists:
             submission.run.check_claim()
             sharing.apply_share(proposal.spec)
-    _remember(proposal, submission)
+    _register_run(proposal, submission)
 
 
 @contextmanager
@@ -75,7 +76,7 @@ def _undone_if_refused(proposal: Proposal, undo: ExitStack) -> Iterator[None]:
     try:
         yield
     except NoAnswerError:
-        _remember(proposal, proposal.submission)
+        _register_run(proposal, proposal.submission)
         raise
     except (StaffelError, OSError) as error:
         with suppress(StaffelError, OSError):
@@ -165,12 +166,12 @@ def _take_back(submission: Submission, reason: str) -> None:
 def _remove_skeleton(run: Run) -> None:
     """Remove what the submit has made of a directory that was no run before."""
     if run.last_submission() is None and not committed.all_directories(run):
-        committed.delete([run.path / name for name in (*run.DIRECTORIES, run.data_dir.name, run.exports.name)])
+        remove_trees([run.path / name for name in (*run.DIRECTORIES, run.data_dir.name, run.exports.name)])
         run.marker.unlink(missing_ok=True)
 
 
 def _clean_up(run: Run, *, is_new_directory: bool) -> None:
-    committed.delete([run.incoming.path])
+    remove_trees([run.incoming.path])
     if not run.exists():
         with suppress(OSError):
             run.lock_file.unlink()
@@ -178,7 +179,7 @@ def _clean_up(run: Run, *, is_new_directory: bool) -> None:
                 run.path.rmdir()
 
 
-def _remember(proposal: Proposal, submission: Submission) -> None:
+def _register_run(proposal: Proposal, submission: Submission) -> None:
     run, archive = submission.run, Archive.from_spec(proposal.spec)
     if not archive:
         with suppress(OSError):

@@ -1,8 +1,10 @@
-"""Expands patterns and walks directories, within bounds and without following links in circles."""
+"""Expands patterns and walks directories, within bounds and without following links in circles, and removes them."""
 
 import fnmatch
 import glob
 import os
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -101,6 +103,12 @@ class Walk:
 
     def _too_large(self, bound: str) -> InputError:
         return InputError(f"{self._subject} leads through more than {bound}. Name the directories that you mean.")
+
+
+def remove_trees(paths: Iterable[Path]) -> None:
+    """Delete these directories with all that they hold. What is missing or cannot be deleted is passed over."""
+    for path in paths:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _leads_up(target: str, *directories: str) -> bool:

@@ -32,7 +32,7 @@ class TrainingLoop:
 
     def __init__(self, rank: Rank, trainer: Trainer, saver: Saver, datasets: Sequence[Dataset]) -> None:
         self._attempt, self._spec, self._heartbeat = rank.attempt, rank.spec, rank.heartbeat
-        self._files, self._trainer, self._saver, self._datasets = rank.files, trainer, saver, datasets
+        self._leader_io, self._trainer, self._saver, self._datasets = rank.leader_io, trainer, saver, datasets
         self._blends = blend_schedule(rank.spec, datasets)
         self._meters = StepMeters(rank, trainer.clock)
         self._profiler = Profiler(rank, trainer.clock)
@@ -45,9 +45,9 @@ class TrainingLoop:
         try:
             self._train(progress.with_blend_schedule(self._blends))
         except Exception:
-            if self._files:
+            if self._leader_io:
                 with suppress(Exception):
-                    self._files.wait(_LAST_WRITES_SECONDS)
+                    self._leader_io.wait(_LAST_WRITES_SECONDS)
             raise
 
     def _train(self, progress: Progress) -> None:
@@ -93,8 +93,8 @@ class TrainingLoop:
             reason = "The loss or the gradient is not finite."
         if reason is None:
             return result
-        if self._files:
-            self._files.wait()
+        if self._leader_io:
+            self._leader_io.wait()
             self._attempt.check_lease()
             first = samples.stop - batch_ramp.samples_in_last_steps(spec, progress.tokens, spec.spikes.skip_steps)
             rollbacks.record(self._attempt, step, f"Step {step}: {reason}", first, samples.stop)
@@ -132,7 +132,7 @@ class TrainingLoop:
         self, progress: Progress, result: StepResult, costs: dict[str, Any], validation: dict[str, Any]
     ) -> None:
         """Have rank 0 write the step's line of metrics in the background."""
-        if not self._files:
+        if not self._leader_io:
             return
         line = {
             "step": progress.step,
@@ -148,7 +148,7 @@ class TrainingLoop:
             "time": round(time.time(), 3),
             **validation,
         }
-        self._files.submit(partial(_write_step, self._attempt, line))
+        self._leader_io.submit(partial(_write_step, self._attempt, line))
 
     def _between_steps(self, progress: Progress, flags: StepFlags) -> None:
         """Write a finished trace, collect garbage, commit a save whose files are written, and start one that is due."""
@@ -157,17 +157,17 @@ class TrainingLoop:
             self._profiler.after(progress.step)
         collect_garbage()
         if not flags.is_writing:
-            self._saver.finish()
+            self._saver.commit_written()
         if flags.save:
             self._saver.start(progress)
 
     def _finish(self, progress: Progress, flags: StepFlags) -> None:
         """Save the last step, and record why the training has ended."""
         if not self._is_bench:
-            self._saver.close(progress)
+            self._saver.save_last_and_wait(progress)
         self._profiler.finish()
-        if self._files:
-            self._files.wait()
+        if self._leader_io:
+            self._leader_io.wait()
             ending = events.Finished if progress.step >= self._spec.train.steps else flags.ending or events.Paused
             self._attempt.record(ending(step=progress.step, by_signal=flags.by_signal))
 

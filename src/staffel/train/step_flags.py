@@ -50,7 +50,7 @@ class FlagVote:
             # A traced step says nothing about a rank's speed.
             "compares_speeds": not is_traced and self._stragglers.add_step(),
         }
-        if files := self._rank.files:
+        if files := self._rank.leader_io:
             instructions = files.instructions()
             own["stop"], own["yields"] = instructions.stop, instructions.yields
             needed_seconds = _SAFETY_FACTOR * self._seconds_for_one_more_step(progress, next_step_seconds)
@@ -65,7 +65,7 @@ class FlagVote:
         """Estimate the next step, with its validation and with the saves before the ranks could exit."""
         samples = self._validation_samples if is_validation_due(self._spec, progress.step + 1) else 0
         batches = samples / len(progress.next_batch(self._spec))
-        save_seconds = 0 if self._is_bench else self._saver.seconds_to_close(progress.step + 1)
+        save_seconds = 0 if self._is_bench else self._saver.seconds_for_last_saves(progress.step + 1)
         # A validation batch has no backward pass, so it takes less than half a step.
         return step_seconds * (1 + batches / 2) + save_seconds
 

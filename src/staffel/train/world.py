@@ -39,7 +39,7 @@ class Rank:
         return self.number == 0
 
     @cached_property
-    def files(self) -> RunFiles | None:
+    def leader_io(self) -> RunFiles | None:
         """Rank 0's thread for the run directory, which starts at its first use. The other ranks have none."""
         return RunFiles(self.attempt) if self.is_leader else None
 

@@ -11,7 +11,7 @@ from staffel.run.directory import Attempt, Submission
 
 
 @dataclass(frozen=True)
-class Progress:
+class AttemptProgress:
     """How far one attempt got."""
 
     step: int  # The last step that it finished, or else the run's last saved one.
@@ -51,7 +51,7 @@ class Workload(ABC):
         """The step at which the run is finished."""
 
     @abstractmethod
-    def progress(self, attempt: int | None) -> Progress:
+    def progress(self, attempt: int | None) -> AttemptProgress:
         """Return how far this attempt got. None stands for a job that ended outside any attempt."""
 
     @abstractmethod
@@ -67,7 +67,7 @@ class Workload(ABC):
         """Return the step that a restart would resume from, or 0."""
 
     @abstractmethod
-    def outcome(self, attempt: Attempt) -> Ending | None:
+    def ending(self, attempt: Attempt) -> Ending | None:
         """Return why the attempt's ranks ended, or None if they failed or never said."""
 
     def checkpoint_mismatch(self) -> str | None:

@@ -56,7 +56,7 @@ class WorkloadPlanner(ABC, Generic[SpecT]):
 
     schema: ClassVar[Schema[Any]]
     # `survey` sets these.
-    parent: Submission | None = None  # Another run's submission, of which this run is a new branch.
+    branch_parent: Submission | None = None  # Another run's submission, of which this run is a new branch.
     staging: Staging | None = None
     files_to_stage: Sequence[SourceFile] = ()  # What scratch lacks.
     # `find_start` sets these.

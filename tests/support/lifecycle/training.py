@@ -23,6 +23,7 @@ from staffel.supervise.job.outcome import Outcome
 from staffel.supervise.job.slurm_poller import SlurmPoller
 from staffel.supervise.live_change import fallback
 from staffel.supervise.tasks.checkpoint_task import CheckpointTask
+from staffel.system.walk import remove_trees
 from support.lifecycle.actors import note, pause
 
 WEIGHTS = "weights.json"
@@ -132,4 +133,4 @@ def _save(attempt, step, weights, requests):
         log.write(f"saved step {step}\n")
     for request in requests:
         request.close(attempt.run)
-    committed.delete(Retention(attempt.run, RetentionRules.of(spec)).retire(attempt, has_archive=False))
+    remove_trees(Retention(attempt.run, RetentionRules.of(spec)).retire(attempt, has_archive=False))

@@ -26,8 +26,8 @@ def show_submitted(submitted: Submitted, *, wait: bool, as_json: bool) -> None:
             follow_process(submission, job.process)
         submission.run.check_claim()
         return _show_end(run, as_json)
-    if proposal.already:
-        _say_nothing_to_do(proposal, proposal.already)
+    if proposal.status_if_no_job_needed:
+        _say_nothing_to_do(proposal, proposal.status_if_no_job_needed)
     elif job and job.job_ids:
         _say_queued(proposal, job)
     status = submitted.status

@@ -73,8 +73,8 @@ def _create(path: Path, overrides: Sequence[str], options: dict[str, Any], as_js
     grid = [*options["grid"], *([f"job.nodes={options['nodes']}"] if options["nodes"] is not None else [])]
     bench_options = BenchOptions(grid, options["top"], options["weak"], options["steps"] or DEFAULT_STEPS)
     with tempfile.TemporaryDirectory() as temp_dir:
-        consent, dry_run = SubmitOptions(assume_fits=options["assume_fits"]), options["dry_run"]
-        draft = draft_bench(path, overrides, bench_options, consent, Path(temp_dir), dry_run=dry_run)
+        submit_options, dry_run = SubmitOptions(assume_fits=options["assume_fits"]), options["dry_run"]
+        draft = draft_bench(path, overrides, bench_options, submit_options, Path(temp_dir), dry_run=dry_run)
         warn(*dict.fromkeys(warning for proposal in draft.proposals.values() for warning in proposal.warnings))
         say("\n".join([*bench_text.preview(draft), *(bench_text.notes(draft.bench) if dry_run else ())]))
         if dry_run:

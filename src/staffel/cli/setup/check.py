@@ -17,6 +17,7 @@ from staffel.run.directory import Run, Submission
 from staffel.spec.loading import layers
 from staffel.submit.proposal import Listener
 from staffel.submit.start import start_job
+from staffel.system.walk import remove_trees
 
 
 @click.command(cls=Command)
@@ -35,7 +36,7 @@ def check(target: str, overrides: tuple[str, ...], nodes: int, partition: str | 
     rows = judge_check(submission)
     passed = all(row.result != "fail" for row in rows)
     if passed:
-        committed.delete(committed.resumable_directories(submission.run))
+        remove_trees(committed.resumable_directories(submission.run))
     for row in rows:
         say(f"{row.result.upper():7}  {row.name:9}  {row.detail}" + (f"\n{'':20}{row.remedy}" if row.remedy else ""))
     say(f"The check has {'passed' if passed else 'failed'}. Its logs: {command_line('logs', submission.run.path)}")

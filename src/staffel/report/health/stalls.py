@@ -86,7 +86,7 @@ def _stuck_in_setup(submission: Submission, job_id: str, spec: LaunchSpec, now: 
 
 def _seconds_without_heartbeat(submission: Submission, job_id: str | None, spec: LaunchSpec, now: float) -> float:
     with suppress(OSError, ValueError):
-        seconds = now - float(submission.run.heartbeat_file(job_id).read_text()) if job_id else 0.0
+        seconds = now - float(submission.run.supervisor_heartbeat_file(job_id).read_text()) if job_id else 0.0
         if seconds > _SILENCES * parse_seconds(spec.site.network.silence) + _GRACE_SECONDS:
             return seconds
     return 0.0

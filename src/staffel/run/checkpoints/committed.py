@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -247,9 +247,11 @@ def held_steps(run: Run) -> set[int]:
     return steps
 
 
-def make_permanent(checkpoint: Checkpoint, *, stays_whole: bool) -> bool:
-    """Keep a checkpoint from being pruned and, with `stays_whole`, thinned. Return False if it is already gone."""
-    kept = dataclasses.replace(checkpoint.manifest, permanent=True, marked=stays_whole or checkpoint.manifest.marked)
+def make_permanent(checkpoint: Checkpoint, *, keeps_optimizer: bool) -> bool:
+    """Keep a checkpoint from being pruned and, with `keeps_optimizer`, thinned. Return False if it is already gone."""
+    kept = dataclasses.replace(
+        checkpoint.manifest, permanent=True, marked=keeps_optimizer or checkpoint.manifest.marked
+    )
     with suppress(FileNotFoundError):
         if Manifest.read(checkpoint.path) == checkpoint.manifest != kept:
             kept.write(checkpoint.path)
@@ -259,11 +261,6 @@ def make_permanent(checkpoint: Checkpoint, *, stays_whole: bool) -> bool:
 def abandoned_drafts(attempt: Attempt) -> list[Path]:
     drafts = attempt.run.checkpoints.glob(".attempt-*")
     return [path for path in drafts if int(path.name.rpartition("-")[2]) < attempt.number]
-
-
-def delete(paths: Sequence[Path]) -> None:
-    for path in paths:
-        shutil.rmtree(path, ignore_errors=True)
 
 
 def _sync_directory(path: Path) -> None:

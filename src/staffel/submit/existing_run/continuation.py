@@ -42,14 +42,14 @@ def check_nothing_is_lost(run: Run) -> None:
         )
 
 
-def check_job_state(status: SubmissionStatus | None, consent: SubmitOptions) -> None:
+def check_job_state(status: SubmissionStatus | None, options: SubmitOptions) -> None:
     """Refuse to start a second job beside one that may still run, and to take a live run back."""
-    if status and status.state == "unknown" and not consent.assume_ended:
+    if status and status.state == "unknown" and not options.assume_ended:
         raise NoAnswerError(
             f"Whether the run still has a job is unknown, so no second one is started. {status.detail} "
             "Try again later. If you know that its job is gone, add --assume-ended."
         )
-    if status and status.state in ACTIVE_STATES and consent.from_step:
+    if status and status.state in ACTIVE_STATES and options.from_step:
         raise InputError(
             f"The run is {status.state}. End it with `staffel stop --wait` before you go back, or use --branch."
         )
@@ -64,11 +64,11 @@ def branch_changes(parent: Run, changes: Sequence[Change]) -> list[Change]:
     return own
 
 
-def check_consent(run: Run, changes: Sequence[Change], consent: SubmitOptions, *, is_amended: bool) -> None:
+def check_consent(run: Run, changes: Sequence[Change], options: SubmitOptions, *, is_amended: bool) -> None:
     """Refuse changes that the checkpoints do not allow, or that lack the option which accepts them."""
     rules = {change.rule for change in changes}
-    missing = [] if consent.update or is_amended else ["--update"]
-    if OnChange.TRAINING in rules and not consent.accept_changes:
+    missing = [] if options.update or is_amended else ["--update"]
+    if OnChange.TRAINING in rules and not options.accept_changes:
         missing.append("--accept-changes")
     if OnChange.FIXED in rules:
         advice = "Its checkpoints do not allow this."

@@ -52,7 +52,7 @@ def needs_takeover_without_changes(last: Submission, status: SubmissionStatus) -
     """Return whether the live run is a colleague's, or has a change whose submit or staging job was cut short."""
     if not last.is_ours:
         return True
-    if not (takeover := Takeover.of(last)) or not last.launch_spec().on_slurm or not fallback.is_on_trial(last):
+    if not (takeover := Takeover.of(last)) or not last.launch_spec().on_slurm or not fallback.is_untrained_change(last):
         return False
     is_unasked = takeover.how != "after-job" and not last.run.submission(takeover.follows).yield_file.exists()
     return (is_unasked and status.state == "running") or not last.state().has(HandedIn)

@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 from staffel.run import registry, sharing
-from staffel.run.checkpoints import committed
 from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
 from staffel.spec.schema.keys import PathText
@@ -13,6 +12,7 @@ from staffel.storage.archive import Archive
 from staffel.storage.copier import Copier, ProgressCallback
 from staffel.storage.receipts import STATE_DIRECTORY
 from staffel.storage.run_transfer import copy_journals, frozen_files, has_whole_events
+from staffel.system.walk import remove_trees
 from staffel.workloads.registry import stored_spec
 
 
@@ -60,7 +60,7 @@ class ArchiveRestorer:
             )
         with sharing.writing_to(run):
             Copier(run.path, files).run()
-            committed.delete([run.path / STATE_DIRECTORY])
+            remove_trees([run.path / STATE_DIRECTORY])
             copy_journals(archive.copy, run)
             step = archive.restore(run, self.from_step, self.report, partial(self.findings.warn, ()))
         what = f"Step {step:,} was" if step else "They were"

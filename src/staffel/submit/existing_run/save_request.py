@@ -23,7 +23,7 @@ def save(submission: Submission, step: int | None, *, keep: bool) -> SaveRequest
     if found:
         if fault := found.size_damage():
             raise InputError(f"The checkpoint of step {found.step} is damaged: {fault}.")
-        if keep and not committed.make_permanent(found, stays_whole=True):
+        if keep and not committed.make_permanent(found, keeps_optimizer=True):
             return save(submission, found.step, keep=keep)
         if keep:
             _try_to_record(submission, events.MarkedPermanent(step=found.step, user=user_name()))

@@ -45,7 +45,7 @@ class SupervisorMonitor:
 
     def __init__(self, submission: Submission, job_id: str, silence_seconds: float, turn: int) -> None:
         self.found_gone = False
-        self._heartbeat_file = submission.run.heartbeat_file(job_id)
+        self._heartbeat_file = submission.run.supervisor_heartbeat_file(job_id)
         self._silence_seconds = silence_seconds
         self._first_check_seconds = silence_seconds / 2 + turn * _TURN_SECONDS
         self._seen: tuple[float, bytes | None] | None = None

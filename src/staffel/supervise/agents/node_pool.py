@@ -130,7 +130,7 @@ class NodePool:
             self._srun.terminate()
         if not self._heartbeat:
             self._heartbeat = threading.Thread(
-                target=self._beat, args=[run.heartbeat_file(job_id)], name="heartbeat", daemon=True
+                target=self._beat, args=[run.supervisor_heartbeat_file(job_id)], name="heartbeat", daemon=True
             )
             self._heartbeat.start()
         for name in self.usable():

@@ -30,13 +30,13 @@ _MAX_STALLED_TIMEOUTS = 6
 _STALLED = "The copy stood still."
 
 
-def stage_data(attempt: Attempt, job: Allocation) -> Verdict | None:
+def stage_data(attempt: Attempt, allocation: Allocation) -> Verdict | None:
     """Stage the attempt's data. Return why the attempt cannot start, or None if it can."""
     if not (staging := Staging.load(attempt.submission)):
         return None
-    stager = _Stager(attempt, job, staging)
+    stager = _Stager(attempt, allocation, staging)
     try:
-        return stager.to_scratch() or (stager.to_nodes() if job.workload.stages_to_nodes else None)
+        return stager.to_scratch() or (stager.to_nodes() if allocation.workload.stages_to_nodes else None)
     except StorageError as error:
         return Verdict("storage", str(error), "no")
     except OSError as error:
@@ -50,15 +50,15 @@ def _ancestors(position: int) -> list[int]:
 
 
 class _Stager:
-    def __init__(self, attempt: Attempt, job: Allocation, staging: Staging) -> None:
-        self._attempt, self._job, self._pool, self._staging = attempt, job, job.node_pool, staging
-        self._timeout_seconds = copy_timeout_seconds(job.node_pool.silence_seconds)
+    def __init__(self, attempt: Attempt, allocation: Allocation, staging: Staging) -> None:
+        self._attempt, self._allocation, self._pool, self._staging = attempt, allocation, allocation.node_pool, staging
+        self._timeout_seconds = copy_timeout_seconds(allocation.node_pool.silence_seconds)
 
     def to_scratch(self) -> Verdict | None:
         """Copy what scratch lacks. Every node takes a share of the files, since the GPUs wait meanwhile."""
         due, started = self._due(), time.monotonic()
         for warning in due.warnings:
-            self._job.warn_once(self._attempt, warning)
+            self._allocation.warn_once(self._attempt, warning)
         if not due.items or not self._has_room(due.items):
             return None
         print(f"attempt {self._attempt.number}: scratch lacks {format_bytes(sum(item.size for item in due.items))}")
@@ -76,7 +76,7 @@ class _Stager:
 
     def to_nodes(self) -> Verdict | None:
         """Fill the disk of every node, spares included, along a binary tree whose root lacks the least."""
-        items, started = self._staging.files_for_nodes(self._job.spec.container.image), time.monotonic()
+        items, started = self._staging.files_for_nodes(self._allocation.spec.container.image), time.monotonic()
         request = {"listing": self._write_listing("nodes", items), "target": os.environ["STAFFEL_NODE_COPIES"]}
         statuses = self._ask("prepare_disk", dict.fromkeys(self._pool.usable(), request))
         tree = sorted((node for node in statuses if statuses[node].port), key=lambda node: statuses[node].missing_bytes)
@@ -92,7 +92,7 @@ class _Stager:
             return verdict
         if lacking := [node for node, status in statuses.items() if status.failure or not status.has_ended]:
             reason = statuses[lacking[0]].failure or _STALLED
-            self._job.warn_once(
+            self._allocation.warn_once(
                 self._attempt, f"On {short_list(lacking)}, the ranks read from scratch instead. {reason}"
             )
         return None
@@ -120,7 +120,7 @@ class _Stager:
                 self._staging.due_copies(on_login_node=False, check_sources=False)
             except StorageError:
                 raise no_room from None
-            self._job.warn_once(self._attempt, f"{no_room} The run goes on with its earlier ones.")
+            self._allocation.warn_once(self._attempt, f"{no_room} The run goes on with its earlier ones.")
             return False
         return True
 
@@ -145,7 +145,7 @@ class _Stager:
             return Verdict("cancelled", "It was asked to, while the data was being copied.", "no")
         if self._pool.is_told_to_end():
             return end_reason.PREEMPTED
-        return None if self._job.deadline.has_seconds_left(0) else end_reason.TIME_LIMIT
+        return None if self._allocation.deadline.has_seconds_left(0) else end_reason.TIME_LIMIT
 
     def _ask(self, method: str, arguments: Mapping[str, Mapping[str, Any]]) -> dict[str, CopyStatus]:
         """Call a method of `NodeCopies` on each node that has arguments, and return the answers that arrive in time."""

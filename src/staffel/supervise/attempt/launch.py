@@ -28,13 +28,13 @@ _LOG_TAIL_BYTES = 1 << 15
 
 
 class Launch:
-    def __init__(self, attempt: Attempt, job: Allocation, task: str) -> None:
-        self._attempt, self._job, self._pool, self._task = attempt, job, job.node_pool, task
-        self._name, self._nodes = str(next(job.launches)), job.node_pool.pick()
-        count = job.spec.job.ranks_per_node
+    def __init__(self, attempt: Attempt, allocation: Allocation, task: str) -> None:
+        self._attempt, self._allocation, self._pool, self._task = attempt, allocation, allocation.node_pool, task
+        self._name, self._nodes = str(next(allocation.launches)), allocation.node_pool.pick()
+        count = allocation.spec.job.ranks_per_node
         self._ranks = {node: range(index * count, (index + 1) * count) for index, node in enumerate(self._nodes)}
         self._hosts = {rank: node for node, ranks in self._ranks.items() for rank in ranks}
-        self._watchdog = Watchdog(attempt, job, self._nodes, self._name)
+        self._watchdog = Watchdog(attempt, allocation, self._nodes, self._name)
         self._told_deadline = math.inf
 
     def run(self) -> Verdict | None:
@@ -47,13 +47,13 @@ class Launch:
         ranks = self._start(ports[self._nodes[0]])
         try:
             alarm = self._watchdog.watch(ranks, self._each_round)
-            self._job.start_seconds = self._watchdog.start_seconds
+            self._allocation.start_seconds = self._watchdog.start_seconds
             return self._diagnose(alarm, ranks)
         finally:
             ranks.stop()
 
     def _start(self, port: int) -> Ranks:
-        attempt, job, count = self._attempt, self._job, len(self._hosts)
+        attempt, allocation, count = self._attempt, self._allocation, len(self._hosts)
         environment = {
             **{name: value for name, value in os.environ.items() if name != "RANK"},
             **attempt.submission.claim_variables,
@@ -66,21 +66,21 @@ class Launch:
         }
         print(f"attempt {attempt.number}: {self._task} on {count} ranks, on {short_list(self._nodes)}")
         attempt.record(Launched(task=self._task, nodes=self._nodes))
-        return job.scheduler.start_ranks(attempt, job.command, environment, self._nodes)
+        return allocation.scheduler.start_ranks(attempt, allocation.command, environment, self._nodes)
 
     def _each_round(self, reports: Mapping[str, NodeStatus]) -> bool:
         """Pass the deadline on, and note slow nodes. Return whether a spare would train faster."""
-        job = self._job
-        if job.claim_watch.loss:
-            raise job.claim_watch.loss
-        job.deadline.is_preempted |= self._pool.is_told_to_end()
-        if (deadline := job.deadline.epoch_seconds) != self._told_deadline:
-            job.workload.request_stop(self._attempt, deadline)
+        allocation = self._allocation
+        if allocation.claim_watch.loss:
+            raise allocation.claim_watch.loss
+        allocation.deadline.is_preempted |= self._pool.is_told_to_end()
+        if (deadline := allocation.deadline.epoch_seconds) != self._told_deadline:
+            allocation.workload.request_stop(self._attempt, deadline)
             self._told_deadline = deadline
         slow = {node: report["slow"] for node, report in reports.items() if "slow" in report}
         for node, detail in slow.items():
-            job.mark_suspect(self._attempt, node, f"is slow: {detail}")
-        return bool(slow and job.spec.job.retries and slow.keys() - set(self._pool.pick()))
+            allocation.mark_suspect(self._attempt, node, f"is slow: {detail}")
+        return bool(slow and allocation.spec.job.retries and slow.keys() - set(self._pool.pick()))
 
     def _diagnose(self, alarm: Alarm, ranks: Ranks) -> Verdict | None:
         """Collect the evidence, kill the ranks, and return the verdict. A faulty node beats any other cause."""

@@ -10,54 +10,62 @@ from staffel.supervise.attempt.launch import Launch
 from staffel.supervise.diagnosis.rank_reports import judge_silence
 from staffel.supervise.diagnosis.verdict import Verdict
 from staffel.supervise.job.allocation import Allocation
-from staffel.supervise.job.next_step import attempt_result
+from staffel.supervise.job.job_exits import attempt_result
 from staffel.supervise.job.outcome import Outcome
 
 _LEAST_CHECK_SECONDS = 30
 
 
-def run_attempt(attempt: Attempt, job: Allocation) -> Outcome | Verdict:
+def run_attempt(attempt: Attempt, allocation: Allocation) -> Outcome | Verdict:
     """Return the run's outcome, or why it must go on. Each stage returns a verdict if the next cannot follow."""
-    verdict = _check_checkpoint(job) or _check_nodes(attempt, job) or stage_data(attempt, job) or _train(attempt, job)
-    result = attempt_result(job.workload.outcome(attempt), verdict, is_preempted=job.node_pool.is_told_to_end())
+    verdict = (
+        _check_checkpoint(allocation)
+        or _check_nodes(attempt, allocation)
+        or stage_data(attempt, allocation)
+        or _train(attempt, allocation)
+    )
+    ending = allocation.workload.ending(attempt)
+    result = attempt_result(ending, verdict, is_preempted=allocation.node_pool.is_told_to_end())
     if result == Outcome("finished"):
-        _run_self_test(attempt, job)
+        _run_self_test(attempt, allocation)
     return result
 
 
-def _check_checkpoint(job: Allocation) -> Verdict | None:
+def _check_checkpoint(allocation: Allocation) -> Verdict | None:
     """Refuse a checkpoint that this spec does not describe. A job that `submit` could not see may have saved one."""
-    mismatch = job.workload.checkpoint_mismatch()
+    mismatch = allocation.workload.checkpoint_mismatch()
     return Verdict("config", f"{mismatch} Start a new run for this one.", "no") if mismatch else None
 
 
-def _check_nodes(attempt: Attempt, job: Allocation) -> Verdict | None:
+def _check_nodes(attempt: Attempt, allocation: Allocation) -> Verdict | None:
     """Run the health checks on every allocated node, spares included."""
-    pool = job.node_pool
+    pool = allocation.node_pool
     if not pool.connect_agents():
         return Verdict("network", f"No node's agent reached the supervisor. {pool.agents_log_tail()}".strip())
     nodes, timeout = pool.usable(), max(_LEAST_CHECK_SECONDS, pool.silence_seconds)
-    request = RunChecks(health_checks.wanted_checks(attempt, job.spec, job.workload.files_to_probe()), timeout)
+    request = RunChecks(
+        health_checks.wanted_checks(attempt, allocation.spec, allocation.workload.files_to_probe()), timeout
+    )
     results = pool.server.request(dict.fromkeys(nodes, request), timeout + pool.silence_seconds)
     silent = [node for node in nodes if node not in results]
     silence = judge_silence(silent, len(nodes)) if silent else None
     for verdict in filter(None, (silence, health_checks.judge_checks(results))):
-        if not verdict.proven or len(set(pool.usable()) - set(verdict.culprits)) < job.spec.job.nodes:
+        if not verdict.proven or len(set(pool.usable()) - set(verdict.culprits)) < allocation.spec.job.nodes:
             return verdict
         attempt.warn(f"{verdict.detail} The job has enough other nodes.")
-        job.retire_nodes(verdict.culprits, verdict.detail)
+        allocation.retire_nodes(verdict.culprits, verdict.detail)
     for node, detail in health_checks.doubts(results).items():
-        job.mark_suspect(attempt, node, detail)
+        allocation.mark_suspect(attempt, node, detail)
     return None
 
 
-def _train(attempt: Attempt, job: Allocation) -> Verdict | None:
-    software.record_image(attempt, job.spec.container.image)
-    return Launch(attempt, job, "train").run()
+def _train(attempt: Attempt, allocation: Allocation) -> Verdict | None:
+    software.record_image(attempt, allocation.spec.container.image)
+    return Launch(attempt, allocation, "train").run()
 
 
-def _run_self_test(attempt: Attempt, job: Allocation) -> None:
+def _run_self_test(attempt: Attempt, allocation: Allocation) -> None:
     """Run the self-test of `staffel check`. Each part gets new processes, as a real resume does."""
-    for task in job.workload.self_test_tasks(attempt):
-        if verdict := Launch(attempt, job, task).run():
+    for task in allocation.workload.self_test_tasks(attempt):
+        if verdict := Launch(attempt, allocation, task).run():
             attempt.record(SelfTestFailed(task=task, detail=verdict.detail))

@@ -25,13 +25,15 @@ class Alarm:
 
 
 class Watchdog:
-    def __init__(self, attempt: Attempt, job: Allocation, nodes: list[str], launch: str) -> None:
-        self.start_seconds = job.start_seconds
-        self._attempt, self._workload, self._nodes, self._launch = attempt, job.workload, nodes, launch
-        self._pool, self._server = job.node_pool, job.node_pool.server
+    def __init__(self, attempt: Attempt, allocation: Allocation, nodes: list[str], launch: str) -> None:
+        self.start_seconds = allocation.start_seconds
+        self._attempt, self._workload, self._nodes, self._launch = attempt, allocation.workload, nodes, launch
+        self._pool, self._server = allocation.node_pool, allocation.node_pool.server
         self._launched = self._server.last_progress = self._server.clock.now
         self._has_started = False
-        self._timeouts = Timeouts(job.spec, job.workload.expected_save_seconds(measured=False), job.start_seconds)
+        self._timeouts = Timeouts(
+            allocation.spec, allocation.workload.expected_save_seconds(measured=False), allocation.start_seconds
+        )
 
     def watch(self, ranks: Ranks, each_round: Callable[[dict[str, NodeStatus]], bool]) -> Alarm:
         """Wait for an alarm. `each_round` gets the nodes' reports, and returns whether to replace a slow node."""

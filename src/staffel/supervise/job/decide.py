@@ -14,7 +14,7 @@ _SHARED = ("network", "storage")
 
 
 @dataclass(frozen=True)
-class Failure:
+class PastFailure:
     verdict: Verdict
     step: int  # The last one that was finished.
     saved_step: int | None = None  # The newest checkpoint that this attempt committed.
@@ -58,7 +58,7 @@ class Stop:
 Decision = Restart | HandOver | GiveUp | Stop
 
 
-def decide(history: Sequence[Failure], now: Situation) -> Decision:
+def decide(history: Sequence[PastFailure], now: Situation) -> Decision:
     """Return what to do about the last failure in `history`, which holds those of all the submission's jobs."""
     verdict, failures = history[-1].verdict, failures_since_progress(history)
     proven = verdict.culprits if verdict.proven and now.has_queue else ()
@@ -79,9 +79,9 @@ def decide(history: Sequence[Failure], now: Situation) -> Decision:
     return Restart(faulty, min(now.pause_seconds * 2 ** (len(failures) - 1), _MOST_PAUSE_SECONDS) if must_wait else 0)
 
 
-def failures_since_progress(history: Sequence[Failure]) -> list[Failure]:
+def failures_since_progress(history: Sequence[PastFailure]) -> list[PastFailure]:
     """Return the failures since the last new checkpoint. Preemptions and time limits after progress do not count."""
-    failures: list[Failure] = []
+    failures: list[PastFailure] = []
     furthest = 0
     for failure in history:
         if has_progressed := (failure.saved_step or 0) > furthest:
@@ -91,7 +91,7 @@ def failures_since_progress(history: Sequence[Failure]) -> list[Failure]:
     return failures
 
 
-def _limits(failures: Sequence[Failure], now: Situation) -> list[tuple[int, int, str]]:
+def _limits(failures: Sequence[PastFailure], now: Situation) -> list[tuple[int, int, str]]:
     """Return each limit that the last failure counts against: its count, its maximum and its message."""
     last, count = failures[-1], len(failures)
     if last.is_rollback:
@@ -113,14 +113,14 @@ def _limits(failures: Sequence[Failure], now: Situation) -> list[tuple[int, int,
     return limits
 
 
-def _is_explained(failure: Failure, now: Situation) -> bool:
+def _is_explained(failure: PastFailure, now: Situation) -> bool:
     """Return whether a failure says nothing about its step: a rollback, a node that was replaced, or an outage."""
     verdict = failure.verdict
     is_outage = verdict.cause in _SHARED and verdict.retry == "yes" and not verdict.culprits
     return failure.is_rollback or (now.has_queue and (verdict.proven or is_outage))
 
 
-def _suspects(failures: Sequence[Failure], now: Situation, *, is_last_try: bool) -> tuple[str, ...]:
+def _suspects(failures: Sequence[PastFailure], now: Situation, *, is_last_try: bool) -> tuple[str, ...]:
     """Return the hosts where failures keep beginning, if spares can replace them or this is the last try."""
     verdict = failures[-1].verdict
     before = {host for failure in failures[:-1] for host in failure.verdict.culprits}

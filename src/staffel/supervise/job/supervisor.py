@@ -18,14 +18,14 @@ from staffel.run.state import RunState
 from staffel.storage.archive import Archive
 from staffel.supervise.attempt.stages import run_attempt
 from staffel.supervise.diagnosis.verdict import Verdict
-from staffel.supervise.job import next_step
+from staffel.supervise.job import job_exits
 from staffel.supervise.job.allocation import Allocation
 from staffel.supervise.job.claim_watch import is_file_system_there, lost_claim
 from staffel.supervise.job.deadline import Deadline
-from staffel.supervise.job.decide import Decision, Failure, HandOver, Restart, Situation, decide
+from staffel.supervise.job.decide import Decision, HandOver, PastFailure, Restart, Situation, decide
 from staffel.supervise.job.end_reason import PROLOG_FAILED, YIELDED, why_ending
 from staffel.supervise.job.job_chain import JobChain, cancel_successors
-from staffel.supervise.job.next_step import EndRun, JobExit, Leave, MakeWay, PassToSuccessor
+from staffel.supervise.job.job_exits import EndRun, JobExit, Leave, MakeWay, PassToSuccessor
 from staffel.supervise.job.outcome import Outcome, notify
 from staffel.supervise.job.slurm_poller import SlurmPoller
 from staffel.supervise.live_change.nested_script import run_nested
@@ -119,7 +119,7 @@ class Supervisor:
         with suppress(OSError):
             self._submission.job_log(self._job_id).touch()
         await_submit(self._run)
-        self._changes.withdraw_dead()
+        self._changes.withdraw_changes_that_cannot_start()
         if changed := self._changes.waiting():
             return MakeWay(changed)
         state = self._submission.state()
@@ -139,12 +139,12 @@ class Supervisor:
     def _judge_predecessor(self, job_id: str, verdict: Verdict, state: RunState) -> EndRun | None:
         """Count the end of the job before as a failure, unless that job handed over by itself."""
         if state.of_job(job_id).has(events.HandedOver, events.Released):
-            return next_step.end_if_cancelled(verdict)
+            return job_exits.end_if_cancelled(verdict)
         print(f"Job {job_id}: {verdict.detail}")
         self._record_failure(verdict, job_id, state.unjudged_attempt(job_id))
         if self._poller and verdict.proven:
             self._poller.exclude(verdict.culprits, verdict.detail)
-        return next_step.end_after(verdict, self._decide())
+        return job_exits.end_after(verdict, self._decide())
 
     # Stage 2: start what runs beside the training.
 
@@ -169,7 +169,7 @@ class Supervisor:
             return Leave(f"Attempt {self._run.last_attempt()} has taken over the run.")
         if isinstance(result, Outcome):
             return EndRun(result)
-        verdict = next_step.root_cause(result, self._why_slurm_ends_job())
+        verdict = job_exits.root_cause(result, self._why_slurm_ends_job())
         return self._after_yield() if verdict == YIELDED else self._after_failure(attempt, allocation, verdict)
 
     def _after_yield(self) -> JobExit | None:
@@ -188,12 +188,12 @@ class Supervisor:
         self._record_failure(verdict, self._job_id, attempt.number)
         decision = self._decide()
         allocation.retire_nodes(decision.faulty, verdict.detail)
-        may_make_way = next_step.may_make_way(decision, is_asked_to_yield=self._submission.yield_file.exists())
+        may_make_way = job_exits.may_make_way(decision, is_asked_to_yield=self._submission.yield_file.exists())
         if may_make_way and (changed := self._changes.waiting()):
             return MakeWay(changed)
         if isinstance(decision, Restart):
             return self._pause_before_restart(allocation, decision.pause_seconds)
-        return PassToSuccessor(verdict) if isinstance(decision, HandOver) else next_step.end_after(verdict, decision)
+        return PassToSuccessor(verdict) if isinstance(decision, HandOver) else job_exits.end_after(verdict, decision)
 
     def _pause_before_restart(self, allocation: Allocation, seconds: float) -> EndRun | None:
         """Wait, and return the run's end if it was stopped or cancelled meanwhile."""
@@ -202,7 +202,7 @@ class Supervisor:
             time.sleep(_PAUSE_TICK_SECONDS)
         if self._poller:
             self._poller.await_controller()
-        if cancelled := next_step.end_if_cancelled(self._why_slurm_ends_job()):
+        if cancelled := job_exits.end_if_cancelled(self._why_slurm_ends_job()):
             return cancelled
         return EndRun(Outcome("stopped")) if self._run.stop_file.exists() else None
 
@@ -279,7 +279,7 @@ class Supervisor:
         """End the run after a scancel. Any other TERM to the supervisor is left to the successor."""
         print("The job was told to end.")
         self._submission.record(events.Terminated(job_id=self._job_id))
-        if cancelled := next_step.end_if_cancelled(self._why_slurm_ends_job()):
+        if cancelled := job_exits.end_if_cancelled(self._why_slurm_ends_job()):
             self._end_run(cancelled.outcome)
         return 128 + signal.SIGTERM
 
@@ -302,7 +302,7 @@ class Supervisor:
             pause_seconds=allocation.node_pool.silence_seconds / 4 if allocation else 0,
         )
         history = [
-            Failure(Verdict.from_event(event), event.step, event.saved_step, event.is_rollback)
+            PastFailure(Verdict.from_event(event), event.step, event.saved_step, event.is_rollback)
             for event in self._submission.state().all(events.Failure)
         ]
         return decide(history, now)

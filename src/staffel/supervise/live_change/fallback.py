@@ -15,7 +15,7 @@ from staffel.supervise.job.job_chain import JobChain
 from staffel.supervise.live_change.submit_lock import SUBMIT_SECONDS
 
 
-def is_on_trial(submission: Submission) -> bool:
+def is_untrained_change(submission: Submission) -> bool:
     return submission.has("takeover") and not has_trained(submission)
 
 
@@ -66,7 +66,7 @@ def why_dead(change: Submission, own_job_id: str | None) -> str | None:
         if change.is_withdrawn or change.age_seconds > SUBMIT_SECONDS:
             break
         time.sleep(0.5)
-    if not is_on_trial(change):
+    if not is_untrained_change(change):
         return None
     if ended := submitted.last(events.Ended):
         return ended.detail if ended.state == "failed" else None

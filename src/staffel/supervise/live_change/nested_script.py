@@ -42,7 +42,7 @@ def run_nested(own: Submission, change: Submission, job_id: str | None, environm
     status = process.wait()
     if is_told_to_end:
         return 128 + signal.SIGTERM
-    if not change.is_withdrawn and fallback.is_on_trial(change) and not change.state().has(*_FINAL_EVENTS):
+    if not change.is_withdrawn and fallback.is_untrained_change(change) and not change.state().has(*_FINAL_EVENTS):
         last_line = "".join(tail(change.job_log(job_id), 1))
         how = "took longer than job.start_timeout" if is_stuck else f"ended with status {status}"
         fallback.withdraw(change, f"Its script {how}. The log ends: {last_line}")

@@ -35,7 +35,7 @@ class LiveChanges:
             takeover and takeover.how == "in-job" and change.is_ours and len(nodes) >= change.launch_spec().job.nodes
         )
 
-    def withdraw_dead(self) -> None:
+    def withdraw_changes_that_cannot_start(self) -> None:
         """Withdraw the later submissions whose jobs will never train."""
         while (newer := waiting_submission(self.submission)) and not self.waiting():
             if not (reason := fallback.why_dead(newer, self.job_id)):
@@ -73,7 +73,7 @@ class LiveChanges:
         """Withdraw this job's own change if it failed at its start and a job can go on without it. Say if it did."""
         takeover = Takeover.of(self.submission)
         with suppress(StaffelError, OSError):
-            if not takeover or outcome.state != "failed" or not fallback.is_on_trial(self.submission):
+            if not takeover or outcome.state != "failed" or not fallback.is_untrained_change(self.submission):
                 return False
             if (takeover.how, takeover.job_id) == ("in-job", self.job_id) or fallback.standby_job(self.submission):
                 fallback.withdraw(self.submission, outcome.detail or "")

@@ -39,7 +39,7 @@ class Exporter(CheckpointTask[PendingExport]):
 
     def run(self, work: PendingExport) -> None:
         run = self._submission.run
-        work.hold(is_held=True)
+        work.set_held(is_held=True)
         self._scheduler.check_job_can_submit()
         name, stem = f"{self._spec.name}-export", run.side_jobs / f"export-{work.step}"
         job = SideJob(name, self._command(work), stem, run.path)

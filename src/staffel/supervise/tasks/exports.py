@@ -32,7 +32,7 @@ class PendingExport:
     def is_held(self) -> bool:
         return committed.is_holding(self.submission.run, f"export-{self.step}")
 
-    def hold(self, *, is_held: bool) -> None:
+    def set_held(self, *, is_held: bool) -> None:
         """Keep the checkpoint from being pruned or thinned while its export waits."""
         committed.hold(self.submission.run, f"export-{self.step}", self.step if is_held else None)
 
@@ -73,7 +73,7 @@ def run_export(due: PendingExport, convert: Callable[[], bool]) -> bool:
         if not convert():
             return False
         due.submission.record(Exported(step=due.step, loss=due.loss, path=str(due.target)))
-        due.hold(is_held=False)
+        due.set_held(is_held=False)
     if not (command := due.submission.launch_spec().checkpoint.after_export):
         return True
     facts = {"STAFFEL_EXPORT": str(due.target), "STAFFEL_STEP": str(due.step), "STAFFEL_RUN": str(run.path)}

@@ -20,6 +20,7 @@ from staffel.run.checkpoints.manifest import Files, Manifest
 from staffel.run.checkpoints.retention import Retention, RetentionRules, is_permanent
 from staffel.run.checkpoints.save_requests import SaveRequest
 from staffel.spec.notation import parse_seconds
+from staffel.system.walk import remove_trees
 from staffel.train.checkpoint import state
 from staffel.train.checkpoint.writer import CheckpointWriter, retrying
 from staffel.train.progress import Progress, falls_on
@@ -43,7 +44,7 @@ class Saver:
     """
 
     def __init__(self, rank: Rank, trainer: Trainer, resumed_step: int | None, base: Files) -> None:
-        self._rank, self._attempt, self._files = rank, rank.attempt, rank.files
+        self._rank, self._attempt, self._leader_io = rank, rank.attempt, rank.leader_io
         self._trainer, self._spec = trainer, trainer.spec
         self._saved_step, self._base = resumed_step, base
         self._writing: _Save | None = None
@@ -52,9 +53,9 @@ class Saver:
         self._retention = Retention(rank.attempt.run, RetentionRules.of(trainer.spec))
         self._deleter = ThreadPoolExecutor(1, "prune")
         self._last_started, self._pruning_cpu_seconds = time.monotonic(), 0.0
-        self._saves = list(rank.attempt.submission.state().all(events.Saved)) if rank.files else []
-        if rank.files:
-            self._deleter.submit(committed.delete, committed.abandoned_drafts(rank.attempt))
+        self._saves = list(rank.attempt.submission.state().all(events.Saved)) if rank.leader_io else []
+        if rank.leader_io:
+            self._deleter.submit(remove_trees, committed.abandoned_drafts(rank.attempt))
 
     @cached_property
     def _writer(self) -> CheckpointWriter:
@@ -88,7 +89,7 @@ class Saver:
         """Whether this rank is still writing its files."""
         return self._writing is not None and self._writer.is_writing()
 
-    def finish(self) -> None:
+    def commit_written(self) -> None:
         """Have the save under way committed, if there is one. Call it once no rank is writing."""
         if self._writing:
             self._rank.heartbeat.enter("save")
@@ -96,31 +97,31 @@ class Saver:
 
     def is_due(self, step: int) -> bool:
         """Whether a user, the step's number or the clock calls for a save of this step. Only rank 0 may ask."""
-        assert self._files
+        assert self._leader_io
         # In this order, a request that a commit has just closed cannot pass for a new one.
         under_way = [request for save in self._under_way() for request in save.requests]
-        requests = self._files.instructions().saves
+        requests = self._leader_io.instructions().saves
         self._new_requests = [request for request in requests if request.step <= step and request not in under_way]
         is_overdue = time.monotonic() - self._last_started >= self._interval_seconds()
         return bool(self._new_requests) or is_overdue or self._is_scheduled(step)
 
-    def seconds_to_close(self, step: int) -> float:
+    def seconds_for_last_saves(self, step: int) -> float:
         """Estimate the time for the saves under way, any that is scheduled up to this step, and a last one."""
         count = len(self._under_way()) + (self._is_scheduled(step - 1) or self._is_scheduled(step)) + 1
         return count * expected_save_seconds(self._spec, self._saves)
 
-    def close(self, progress: Progress) -> None:
+    def save_last_and_wait(self, progress: Progress) -> None:
         """Make sure that this step has a committed checkpoint, and wait for all background work."""
         if self._saved_step != progress.step:
             self.start(progress)
         if self._writing:
             self._writing.is_last = True
-        self.finish()
-        if self._files:
-            self._files.wait()
+        self.commit_written()
+        if self._leader_io:
+            self._leader_io.wait()
         self._rank.heartbeat.enter("end")
         self._deleter.shutdown()
-        if self._files:
+        if self._leader_io:
             with suppress(OSError):
                 committed.draft_path(self._attempt, 0).parent.rmdir()
 
@@ -144,8 +145,8 @@ class Saver:
             return
         self._writing, add_index = None, self._writer.finish()
         save.blocked_seconds += time.monotonic() - since if since else 0
-        if self._files:
-            self._committing.append((save, self._files.submit(partial(self._commit, save, add_index))))
+        if self._leader_io:
+            self._committing.append((save, self._leader_io.submit(partial(self._commit, save, add_index))))
 
     def _commit(self, save: _Save, add_index: Callable[[Path], Files]) -> None:
         """Write the index and the manifest, record the save, and prune. It runs in rank 0's `RunFiles` thread."""
@@ -178,4 +179,4 @@ class Saver:
             retired = self._retention.retire(self._attempt, has_archive=bool(self._spec.checkpoint.archive))
         except OSError as error:
             return self._attempt.warn(f"Old checkpoints could not be pruned. {explained(error)}")
-        self._deleter.submit(committed.delete, retired)
+        self._deleter.submit(remove_trees, retired)

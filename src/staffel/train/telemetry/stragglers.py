@@ -34,7 +34,7 @@ class StragglerDetector:
         """Compare the ranks' times since the last call, and report any that have been slow for long. Collective."""
         all_seconds = self._rank.gather_numbers(self._seconds)
         self._seconds, self._window_started = 0.0, time.monotonic()
-        if not self._rank.files:
+        if not self._rank.leader_io:
             return
         slow = slowdowns(all_seconds, self._rank.spec.parallel.pipeline, _SLOWDOWN[self._rank.spec.on_gpus])
         self._windows_slow = Counter({number: self._windows_slow[number] + 1 for number in slow})
@@ -42,7 +42,7 @@ class StragglerDetector:
         ranks = [number for number in persistent if number not in self._reported]
         if ranks:
             self._reported.update(ranks)
-            self._rank.files.submit(partial(self._report, ranks, max(slow[number] for number in ranks)))
+            self._rank.leader_io.submit(partial(self._report, ranks, max(slow[number] for number in ranks)))
 
     def _report(self, ranks: list[int], slowdown: float) -> None:
         places = self._rank.attempt.ranks()

@@ -14,7 +14,8 @@ from staffel.run import events
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Attempt, Submission
 from staffel.spec.schema.keys import FIXED, leaves
-from staffel.workloads.contract import Ending, Progress, ReplicaLayout, Workload
+from staffel.system.walk import remove_trees
+from staffel.workloads.contract import AttemptProgress, Ending, ReplicaLayout, Workload
 
 
 class MegatronWorkload(Workload):
@@ -33,12 +34,12 @@ class MegatronWorkload(Workload):
     def steps(self) -> int:
         return self._spec["train.steps"]
 
-    def progress(self, attempt: int | None) -> Progress:
+    def progress(self, attempt: int | None) -> AttemptProgress:
         state, lines = self.submission.run.state(), self.submission.run.metric_history().recent()
         own = state.of_attempt(attempt or 0)
         steps = [line["step"] for line in lines if line["attempt"] == attempt]
         saved = [save.step for save in state.all(events.Saved)]
-        return Progress(
+        return AttemptProgress(
             step=(steps or saved or [0])[-1],
             saved_step=max((save.step for save in own.all(events.Saved)), default=None),
             is_rollback=own.has(events.Rollback),
@@ -56,7 +57,7 @@ class MegatronWorkload(Workload):
         newest = committed.newest(self.submission.run)
         return newest.step if newest else 0
 
-    def outcome(self, attempt: Attempt) -> Ending | None:
+    def ending(self, attempt: Attempt) -> Ending | None:
         # The trainer's own word counts, and exit statuses do not: a finished run may fail in its teardown, and
         # Slurm 22.05's srun exits with 0 when it could not even start the ranks.
         state = attempt.state()
@@ -85,10 +86,10 @@ class MegatronWorkload(Workload):
     def keep_final_checkpoint(self) -> None:
         # A run that was shortened to its checkpoint did not know that this was its last.
         if last := committed.newest(self.submission.run):
-            committed.make_permanent(last, stays_whole=False)
+            committed.make_permanent(last, keeps_optimizer=False)
 
     def discard_unfinished_save(self, attempt: Attempt) -> None:
-        committed.delete([committed.draft_path(attempt, 0).parent])
+        remove_trees([committed.draft_path(attempt, 0).parent])
 
     def expected_save_seconds(self, *, measured: bool) -> float:
         seconds = self.submission.state().save_seconds if measured else None

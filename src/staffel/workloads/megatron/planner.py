@@ -105,11 +105,11 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
         spec, findings = self.spec, self.findings
         if spec.lora.rank:
             lora_checks.check_lora(spec, findings, is_trial=self.request.is_trial)
-        self._last, self.origin = last, InitSource.if_missing(spec, last, findings)
-        self._branch_point = self.origin.branch_parent if self.origin else None
-        self.parent = self._branch_point.submission if self._branch_point else None
-        self.before = _Stored.read(self.parent or last)
-        check_ignored_fields(spec, self.before.spec, findings)
+        self._last_submission, self.init_source = last, InitSource.if_missing(spec, last, findings)
+        self._branch_point = self.init_source.branch_parent if self.init_source else None
+        self.branch_parent = self._branch_point.submission if self._branch_point else None
+        self.baseline_inputs = _Stored.read(self.branch_parent or last)
+        check_ignored_fields(spec, self.baseline_inputs.spec, findings)
         self._survey_data()
         if spec.checkpoint.export:
             # It needs numpy, which a dry run otherwise does without.
@@ -123,12 +123,12 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
     def _survey_data(self) -> None:
         """Find the datasets, their files and their tokenizer."""
         spec, findings, temp_dir = self.spec, self.findings, self.request.temp_dir
-        weights_from = self.origin.parent.submission if self.origin and self.origin.parent else None
+        weights_from = self.init_source.parent.submission if self.init_source and self.init_source.parent else None
         # A new run that takes only another's weights is held to that one's data and tokenizer.
-        source = self.before if self.before.spec else _Stored.read(weights_from)
-        keeps_files = self.request.is_stored_spec or self.parent
+        source = self.baseline_inputs if self.baseline_inputs.spec else _Stored.read(weights_from)
+        keeps_files = self.request.is_stored_spec or self.branch_parent
         kept = token_files.files_to_keep(spec, source.spec, source.datasets) if keeps_files and source.spec else {}
-        split = ValidationSplit(spec, self.parent or self._last, weights_from)
+        split = ValidationSplit(spec, self.branch_parent or self._last_submission, weights_from)
         self.datasets = token_files.find_datasets(spec, findings, temp_dir, kept, split)
         found = check_tokenizer(spec, self.datasets, findings, verified=source.known_tokenizer(spec))
         if self.datasets:
@@ -136,9 +136,13 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
             from staffel.workloads.megatron.tokens.special_tokens import resolve_special_tokens
 
             resolve_special_tokens(
-                spec, self.datasets, found, StartingWeights.find(spec, self.origin, self._last), findings
+                spec,
+                self.datasets,
+                found,
+                StartingWeights.find(spec, self.init_source, self._last_submission),
+                findings,
             )
-        self._found_tokenizer, known = found, found or self.before.tokenizer
+        self._found_tokenizer, known = found, found or self.baseline_inputs.tokenizer
         self.tokenizer = StoredTokenizerIdentity(**known.stored_json()) if known else None
         self._datasets_in_run = token_files.after_move(self.datasets, temp_dir, self.run.data_dir)
         self._files = [shard.file for dataset in self._datasets_in_run for shard in dataset.shards]
@@ -146,7 +150,7 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
     def find_start(self, last: Submission | None, live_step: int | None) -> None:
         self.checkpoint = self._branch_point.checkpoint if self._branch_point else self._own_checkpoint()
         self.resume_step, self.live_step = self.checkpoint.step if self.checkpoint else None, live_step
-        continue_schedule(self.spec, self.before.spec, self.checkpoint, live_step)
+        continue_schedule(self.spec, self.baseline_inputs.spec, self.checkpoint, live_step)
 
     def _own_checkpoint(self) -> Checkpoint | None:
         if step := self.request.from_step:
@@ -155,17 +159,19 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
                 steps = ", ".join(map(str, whole)) or "none"
                 raise InputError(f"Step {step} has no whole checkpoint. These do: {steps}.")
             return whole[step]
-        if not self._last:
+        if not self._last_submission:
             return None
         choice = committed.choose_for_resume(self.run)
         self.findings.warnings += choice.warnings()
         return choice.checkpoint
 
     def changes_since(self, earlier: Submission) -> list[Change]:
-        old = self.before if earlier == (self.parent or self._last) else _Stored.read(earlier)
+        old = (
+            self.baseline_inputs if earlier == (self.branch_parent or self._last_submission) else _Stored.read(earlier)
+        )
         assert old.spec is not None
         # The learnt keys follow from the data, whose own changes are listed.
-        unlisted = ("data.learnt.", "init_from.") if earlier == self.parent else "data.learnt."
+        unlisted = ("data.learnt.", "init_from.") if earlier == self.branch_parent else "data.learnt."
         return [
             *(change for change in spec_changes(old.spec, self.spec) if not change.key.startswith(unlisted)),
             *blend_changes(old.datasets, self.datasets),
@@ -181,9 +187,11 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
                 ("train.steps", "train.tokens"),
                 f"the run is at step {reached}, past the new end at {self.steps}. Lengthen it, or use --from-step.",
             )
-        start = schedule.ResumePoint(self.before.spec, self.checkpoint, self.live_step, is_branch=bool(self.parent))
+        start = schedule.ResumePoint(
+            self.baseline_inputs.spec, self.checkpoint, self.live_step, is_branch=bool(self.branch_parent)
+        )
         schedule.check_steps_train(spec, start)
-        only_warn = self.request.assume_fits or memory_fit.has_fitted(self._last, changes)
+        only_warn = self.request.assume_fits or memory_fit.has_fitted(self._last_submission, changes)
         memory_fit.check_host_memory(spec, findings, only_warn=only_warn)
         self.plan = memory_fit.plan_for(spec)
         if self.plan:
@@ -215,8 +223,8 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
             )
 
     def fetch(self, report: ProgressCallback) -> None:
-        if self.origin:
-            self.origin.fetch(self.run.incoming, report)
+        if self.init_source:
+            self.init_source.fetch(self.run.incoming, report)
 
     def freeze(self, draft: Submission, changes: Sequence[Change]) -> None:
         copy_generated_data(self.request.temp_dir, self.run)
@@ -234,9 +242,9 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
         # It needs numpy, which a dry run does without.
         from staffel.workloads.megatron import run_updates
 
-        if self.origin:
-            run_updates.install_origin(self.origin, submission, undo)
+        if self.init_source:
+            run_updates.install_origin(self.init_source, submission, undo)
         run_updates.replace_tokenizer(self.spec, self.tokenizer, submission.run, undo, warn)
-        run_updates.keep_final_checkpoints(self.run, self.spec, self._last)
+        run_updates.keep_final_checkpoints(self.run, self.spec, self._last_submission)
         if self.request.from_step and self.checkpoint:
             run_updates.set_aside_after(self.checkpoint, submission, undo)

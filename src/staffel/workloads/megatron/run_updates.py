@@ -13,6 +13,7 @@ from staffel.run import events
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run, Submission
 from staffel.spec.schema.trainer import Spec
+from staffel.system.walk import remove_trees
 from staffel.workloads.megatron.export_setup import store_tokenizer
 from staffel.workloads.megatron.init_from.source import InitSource
 from staffel.workloads.planner import move, move_back
@@ -22,7 +23,7 @@ def install_origin(origin: InitSource, submission: Submission, undo: ExitStack) 
     """Move what was fetched into the run. The origin that it replaces is deleted only once the submit has succeeded."""
     run, incoming = submission.run, submission.run.incoming
     if run.init_from_dir.exists():
-        committed.delete([replaced := incoming.path / "replaced"])
+        remove_trees([replaced := incoming.path / "replaced"])
         move(run, run.init_from_dir, replaced, undo)
     if incoming.init_from_dir.exists():
         move(run, incoming.init_from_dir, run.init_from_dir, undo)
@@ -57,7 +58,7 @@ def keep_final_checkpoints(run: Run, spec: Spec, last: Submission | None) -> Non
     """
     steps = {spec.train.steps, *([last.spec().train.steps] if last else [])}
     for checkpoint in committed.own_checkpoints(run, [committed.checkpoint_path(run, step) for step in steps]):
-        committed.make_permanent(checkpoint, stays_whole=False)
+        committed.make_permanent(checkpoint, keeps_optimizer=False)
 
 
 def set_aside_after(checkpoint: committed.Checkpoint, submission: Submission, undo: ExitStack) -> None:

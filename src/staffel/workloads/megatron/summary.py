@@ -29,7 +29,7 @@ class TrainingSummary:
             self._done_steps, self._done_tokens = checkpoint.step, checkpoint.manifest.tokens
             self._position = DataPosition.from_json(checkpoint.manifest.position)
         else:
-            self._done_steps, self._done_tokens = (planner.origin and planner.origin.start) or (0, 0)
+            self._done_steps, self._done_tokens = (planner.init_source and planner.init_source.start) or (0, 0)
             self._position = DataPosition(self._done_tokens // spec.model.seq)
         self._steps_left = spec.train.steps - self._done_steps
         self._samples_left = batch_ramp.samples_in_next_steps(spec, self._done_tokens, self._steps_left)
@@ -192,7 +192,7 @@ class TrainingSummary:
             yield ", ".join(parts)
 
     def _learning_rate_change(self) -> Iterator[str]:
-        old = self._planner.before.spec
+        old = self._planner.baseline_inputs.spec
         if not old or not self._last_old_step:
             return
         first, end, old_end = self._last_old_step + 1, self._spec.train.steps, old.train.steps
@@ -210,6 +210,6 @@ class TrainingSummary:
 
     def _origin(self) -> Iterator[str]:
         source = self._spec.init_from
-        if source.path and self._planner.origin:
+        if source.path and self._planner.init_source:
             taken = "the whole state" if source.load == "all" else "the weights"
             yield f"{taken} of {source.path}" + (f" at step {source.step:,}" if source.step else "")

@@ -15,7 +15,7 @@ from staffel.data import model_files
 from staffel.errors import InputError, StaffelError, explained
 from staffel.models.families.registry import NEUTRAL_FIELDS
 from staffel.models.lr_schedule import learning_rate
-from staffel.run.checkpoints import committed, lora_base, past_saves
+from staffel.run.checkpoints import lora_base, past_saves
 from staffel.run.directory import Run
 from staffel.spec import batch_ramp
 from staffel.spec.findings import Findings
@@ -23,6 +23,7 @@ from staffel.spec.schema.trainer import Spec
 from staffel.storage.copier import ProgressCallback
 from staffel.storage.run_transfer import link_or_copy
 from staffel.system import permissions
+from staffel.system.walk import remove_trees
 
 # Users change these on purpose, as to extend the context.
 _MAY_DIFFER = ("model.rope_base", "model.rope_scaling", "model.norm_eps", "megatron.window_size")
@@ -78,7 +79,7 @@ def fetch(spec: Spec, run: Run, report: ProgressCallback) -> None:
     if not model.checkpoint:
         lora_base.store_name(draft, model.source)
     # The old copy goes last, since it may be the very source.
-    committed.delete([run.init_from_dir])
+    remove_trees([run.init_from_dir])
     draft.rename(run.init_from_dir)
 
 

@@ -14,6 +14,7 @@ from staffel.spec.findings import Findings
 from staffel.spec.schema.trainer import STRUCTURAL_MEGATRON_FIELDS, Spec
 from staffel.storage.copier import ProgressCallback
 from staffel.storage.run_transfer import link_or_copy
+from staffel.system.walk import remove_trees
 from staffel.workloads.megatron.init_from import pretrained_model
 
 # With the weights alone, these keys of `model` may differ from the parent's, as they do to extend the context.
@@ -69,7 +70,7 @@ class InitSource:
         """Bring the files into `run`, a directory that no job reads. Their source may then be pruned or deleted."""
         run.checkpoints.mkdir(parents=True, exist_ok=True)
         # An interrupted submit may have left the files of another source.
-        committed.delete([run.init_from_dir, *committed.all_directories(run)])
+        remove_trees([run.init_from_dir, *committed.all_directories(run)])
         if self.lost_base:
             _fetch_lost_base(self.spec, self.lost_base, run, report)
         elif self.parent:
@@ -109,11 +110,11 @@ def restore_base(spec: Spec, run: Run, recorded: lora_base.Files, report: Progre
     try:
         InitSource(spec, None, recorded).fetch(draft, report)
     except StaffelError:
-        committed.delete([draft.path])
+        remove_trees([draft.path])
         raise
-    committed.delete([run.init_from_dir])
+    remove_trees([run.init_from_dir])
     draft.init_from_dir.rename(run.init_from_dir)
-    committed.delete([draft.path])
+    remove_trees([draft.path])
 
 
 def _was_checked(spec: Spec, old: Spec) -> bool:
@@ -142,7 +143,7 @@ def _fetch_checkpoint(parent: Parent, run: Run, report: ProgressCallback, *, is_
         pretrained_model.copy_base(parent.run, run, report)
     draft = run.checkpoints / ".origin" / committed.checkpoint_path(run, source.step).name
     if not draft.exists():
-        committed.delete([draft.parent])
+        remove_trees([draft.parent])
     # The parent may have come to skip batches that lie after this checkpoint.
     position = DataPosition.from_json(source.manifest.position).skipping(rollbacks.skipped_ranges(parent.run))
     manifest = replace(source.manifest, submission_id=None, attempt=0, permanent=False, marked=False)
@@ -154,7 +155,7 @@ def _fetch_checkpoint(parent: Parent, run: Run, report: ProgressCallback, *, is_
         committed.install(run, draft)
     else:
         draft.rename(run.init_from_dir)
-    committed.delete([draft.parent])
+    remove_trees([draft.parent])
 
 
 def _copy_checkpoint(source: Path, manifest: Manifest, draft: Path, report: ProgressCallback) -> None:
@@ -166,7 +167,7 @@ def _copy_checkpoint(source: Path, manifest: Manifest, draft: Path, report: Prog
     is_same = current is not None and manifest.files.items() <= current.files.items()
     fault = manifest.damage(draft, manifest.files, checksums=False) if is_same else "it is another checkpoint"
     if fault:
-        committed.delete([draft])
+        remove_trees([draft])
         raise StorageError(f"{source} has changed while it was taken over ({fault}). Submit again.")
 
 

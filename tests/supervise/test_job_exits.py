@@ -7,7 +7,7 @@ from staffel.run.state import RunState
 from staffel.supervise.diagnosis.verdict import Verdict
 from staffel.supervise.job.decide import GiveUp, HandOver, Restart, Stop
 from staffel.supervise.job.end_reason import CANCELLED, PREEMPTED, TIME_LIMIT, YIELDED
-from staffel.supervise.job.next_step import attempt_result, end_after, end_if_cancelled, may_make_way, root_cause
+from staffel.supervise.job.job_exits import attempt_result, end_after, end_if_cancelled, may_make_way, root_cause
 from staffel.supervise.job.outcome import Outcome
 from staffel.workloads.contract import Ending
 
