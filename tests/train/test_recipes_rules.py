@@ -221,8 +221,8 @@ def test_a_change_of_the_rate_is_shown_before_and_after_and_a_jump_is_named(lab,
         return "\n".join([*summary(proposal), *cautions(proposal)])
 
     text = shown("optim={decay_start: 5, schedule: linear, min_lr: 0}", "train.steps=7")
-    assert "at step 6: 0.00195 -> 0.00166" in text
-    assert "at the end: 0.0003 (step 10) -> 0.000831 (step 7)" in text
+    assert "Schedule the learning rate at step 6: 0.00195 -> 0.00166" in text
+    assert "the learning rate at the end: 0.0003 (step 10) -> 0.000831 (step 7)" in text
     assert "jumps" not in text
     assert "past optim.decay_start, so its learning rate jumps" in shown("optim.decay_start=4")
-    assert "Rate" not in shown("optim.clip=2")
+    assert "Schedule" not in shown("optim.clip=2")

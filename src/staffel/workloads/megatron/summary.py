@@ -49,7 +49,7 @@ class TrainingSummary:
             "Tokens": list(self._tokens()),
             "Staging": [],
             "Changes": [],
-            "Rate": [*self._learning_rate_change(), *self._learning_rate_turns()],
+            "Schedule": [*self._learning_rate_change(), *self._learning_rate_turns()],
             "Origin": list(self._origin()),
         }
 
@@ -198,15 +198,17 @@ class TrainingSummary:
         first, end, old_end = self._last_old_step + 1, self._spec.train.steps, old.train.steps
         before, after = (functools.partial(learning_rate, spec.optim) for spec in (old, self._spec))
         if first <= end and any(before(step) != after(step) for step in (first, (first + end) // 2, end)):
-            yield f"at step {first:,}: {before(first):.3g} -> {after(first):.3g}"
-            yield f"at the end: {before(old_end):.3g} (step {old_end:,}) -> {after(end):.3g} (step {end:,})"
+            yield f"the learning rate at step {first:,}: {before(first):.3g} -> {after(first):.3g}"
+            change = f"{before(old_end):.3g} (step {old_end:,}) -> {after(end):.3g} (step {end:,})"
+            yield f"the learning rate at the end: {change}"
 
     def _learning_rate_turns(self) -> Iterator[str]:
         optim = self._spec.optim
         turns = {"a new warm-up": optim.rewarm_start, f"a {optim.schedule} decay": chosen_decay_start(optim)}
         for name, step in turns.items():
             if step and self._done_steps <= step < self._spec.train.steps:
-                yield f"{name.replace('wsd', 'linear')} starts from {learning_rate(optim, step):.3g} at step {step:,}"
+                start = f"a learning rate of {learning_rate(optim, step):.3g}"
+                yield f"{name.replace('wsd', 'linear')} starts from {start} at step {step:,}"
 
     def _origin(self) -> Iterator[str]:
         source = self._spec.init_from
