@@ -72,7 +72,8 @@ def submit(
 ) -> Submitted:
     """Start a run from a spec file, or continue, change or branch a run. Return once its job is queued or started.
 
-    A trial starts from new weights. `files` are further JSON files of the submission, by name.
+    `is_trial` marks a run of `check` or `bench`, which ignores `init_from`. `files` maps names to further JSON that
+    the submission stores.
     """
     with tempfile.TemporaryDirectory() as temp_dir:
 
@@ -93,7 +94,7 @@ def submit(
 def _carry_out(
     proposal: Proposal, listener: Listener, files: Mapping[str, Any], *, starts_job: bool
 ) -> "StartedJob | None":
-    # A dry run needs none of their imports.
+    # These are imported here to keep a dry run fast.
     from staffel.submit.start import start
     from staffel.submit.transaction import transaction, write_without_job
     from staffel.supervise.job.outcome import Outcome

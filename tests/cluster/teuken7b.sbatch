@@ -22,6 +22,7 @@
 set -eo pipefail
 
 # The successor gets the environment as it is here, so that nothing below piles up from job to job.
+# $inherited is a file descriptor, from which the supervisor reads it.
 exec {inherited}< <(env -0)
 
 submission=/p/scratch/teuken7b/submissions/1
@@ -83,8 +84,8 @@ ranks=(
   python -B -u -m staffel.train "$submission"
 )
 
-# The supervisor runs that line for each attempt, and adds only the nodes, the log files and the rendezvous: MASTER_ADDR
-# is the first node's name with "i" appended, and MASTER_PORT is a free port.
+# The supervisor runs the command in `ranks` for each attempt, and adds only the nodes, the logs and the rendezvous:
+# MASTER_ADDR is the first node's name with "i" appended, and MASTER_PORT is a free port.
 # It also starts one agent a node, and keeps a successor queued. Its exit status is the job's.
 export STAFFEL_INHERITED=$inherited
 exec "$python" -B -S -u "$submission/code/staffel/supervise" "$submission" "${ranks[@]}"

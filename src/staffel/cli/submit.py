@@ -31,7 +31,7 @@ def submit(target: str, overrides: tuple[str, ...], dry_run: bool, wait: bool, a
     """Start a run from a spec, or continue, change or branch one."""
     if dry_run:
         return _show_dry_run(api.dry_run(target, overrides, SubmitOptions(**flags)), as_json)
-    # A dry run needs none of its imports.
+    # This is imported here to keep a dry run fast.
     from staffel.cli.display.submit_text import show_submitted
 
     submitted = api.submit(target, overrides, SubmitOptions(**flags), Listener(say, warn, byte_progress))

@@ -18,7 +18,7 @@ Receipt = dict[str, Any]
 
 
 def read_receipt(target: Path) -> Receipt | None:
-    """Return an export's receipt, or None unless the directory holds only what that export wrote."""
+    """Return the receipt in `target`, or None if it is unreadable or `target` has a file that it does not list."""
     with suppress(OSError, StorageError, LookupError, TypeError):
         receipt: Receipt = read_json(target / RECEIPT)
         if {path.name for path in target.iterdir()} <= {RECEIPT, *receipt["files"]}:

@@ -156,7 +156,10 @@ def _validate(spec: Spec, place: str) -> None:
 
 
 def _staging_values(spec: Spec, temp_dir: Path) -> dict[str, object]:
-    """Return the keys that stage only data which the nodes cannot see, to where the real run will find it."""
+    """Return a bench's staging overrides, which turn staging off.
+
+    If the spec stages data that the nodes cannot see, they stage to the real run's directory instead.
+    """
     if spec.data.stage != "none":
         datasets = token_files.find_datasets(spec, Findings(dry_run=True), temp_dir, {}, ValidationSplit(spec))
         staging = plan_staging(spec, [shard.file for dataset in datasets for shard in dataset.shards])

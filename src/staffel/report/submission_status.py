@@ -172,7 +172,10 @@ def _has_heartbeat(submission: Submission, job_id: str) -> bool:
 
 
 def _fallback_job(submission: Submission) -> str | None:
-    """Return the job that waits to go on with an earlier submission, if this one is a change that has not trained."""
+    """Return the id of the queued job that goes on with an earlier submission if this change fails.
+
+    Return None if there is no such job, once the change has trained, or if Slurm does not answer.
+    """
     with suppress(NoAnswerError):
         return fallback.standby_job(submission) if fallback.is_untrained_change(submission) else None
     return None

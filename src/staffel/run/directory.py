@@ -1,4 +1,4 @@
-"""Gives access to a run's directory, its submissions and its attempts. Only this module knows their paths."""
+"""Gives access to a run's directory, its submissions and its attempts."""
 
 import dataclasses
 import math
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 SpecT = TypeVar("SpecT", bound=LaunchSpec)
 RecordT = TypeVar("RecordT")
-FORMAT = 1
+FORMAT = 1  # Of the run directory. A checkpoint's manifest has a number of its own.
 HOW_TO_RESTORE = (
     "Put it back from a backup. With checkpoint.archive, `submit RUN` brings back each file that is absent."
 )
@@ -51,6 +51,7 @@ class Submission:
     """The spec, the script and the code that one `submit` froze. They never change."""
 
     path: Path
+    # The submission id that this process holds. Its writes fail once the directory is another run's.
     claim: Claim | None = field(default=None, compare=False)
 
     script = _Below("job.sbatch")
@@ -62,7 +63,7 @@ class Submission:
         """Return the submission at `path`, which may be written to only while it is the one that queued this job."""
         if claim := Claim.of_this_job():
             return cls(path, claim)
-        # Without a claim, the job was queued by hand, or by a run of format 1 that lay at this path.
+        # Without a claim, the job was queued by hand, or by a first-release run that lay at this path.
         found = cls(path)
         if (identity := found.identity()) and os.environ.get("SLURM_JOB_ID") in identity.earlier_jobs:
             return cls(path, Claim(found.number, "earlier"))
@@ -197,7 +198,7 @@ class Submission:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One start of the ranks. The newest attempt holds the run's lease."""
+    """One try at training: node checks, staging and launch. The newest has the lease, the sole right to write."""
 
     submission: Submission
     number: int

@@ -94,7 +94,7 @@ class Submitted(Event, kind="submitted"):
     changes: list[str]
     user: str | None = None
     from_step: int | None = None  # The earlier checkpoint that the run goes back to.
-    identity: dict[str, Any] | None = _optional(default=None)  # Format 1 has none.
+    identity: dict[str, Any] | None = _optional(default=None)  # The first release stored none.
 
 
 class HandedIn(Event, kind="handed_in"):
@@ -396,7 +396,7 @@ class SetAside(Event, kind="set_aside"):
 class ArchiveEvent(Event):
     step: int
     saved_by: int = 0  # The attempt.
-    # A run of format 1 may keep the Staffel that wrote it, which reads this.
+    # A run may keep the first release's code, which reads this.
     form: str | None = _optional(default=None)
 
 

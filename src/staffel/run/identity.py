@@ -32,7 +32,7 @@ class Identity:
             return None
         if own.identity:
             return cls(**known_fields(cls, own.identity))
-        # Format 1 stored no identity, and named its trackers by a digest of the run's first event.
+        # The first release stored no identity, and named its trackers by a digest of the run's first event.
         run_id, submission_id = (digest(f"{event.time} {event.script}") for event in (submits[0], own))
         return cls(run_id, submission_id, str(Path(str(own.script)).parent.parent.parent), own.time)
 

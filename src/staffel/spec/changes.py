@@ -26,7 +26,7 @@ class Change:
 def spec_changes(old: LaunchSpec, new: LaunchSpec) -> list[Change]:
     """Return the keys that differ, each with its rule for changes."""
     before, after = ({".".join(path): value for path, value in leaves(dataclasses.asdict(spec))} for spec in (old, new))
-    # Format 1 stored an unset `share` as null.
+    # The first release stored an unset `share` as null.
     before["share"] = bool(before["share"])
     rules = {key: _change_rule(key, old, new) for key in before | after if before.get(key) != after.get(key)}
     if old.site.name != new.site.name:

@@ -31,7 +31,7 @@ class FrozenCode:
 
     @property
     def knows_identities(self) -> bool:
-        """Whether it tells a run from its copy. The Staffel of format 1 does not."""
+        """Whether it tells a run from its copy. The first release does not."""
         return self.kept_from is None or not self.kept_from.has_format_1_code
 
     def freeze(self, draft: Submission, spec: LaunchSpec) -> None:

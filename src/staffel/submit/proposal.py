@@ -1,4 +1,7 @@
-"""Works out and checks everything about a submit, before anything is written or queued."""
+"""Works out and checks everything about a submit, before anything is queued.
+
+It writes nothing to the run, except to restore lost files from the archive.
+"""
 
 import dataclasses
 import os
@@ -61,9 +64,7 @@ class Proposal:
     script: str
     sbatch_options: dict[str, str]
     takeover: Takeover | None
-    status_if_no_job_needed: (
-        SubmissionStatus | None
-    )  # Set if the run is queued, running or finished as it is, so no job is needed.
+    status_if_no_job_needed: SubmissionStatus | None  # Set if the run is queued, running or finished as it is.
 
     @property
     def spec(self) -> Any:
@@ -99,7 +100,8 @@ def propose(
 ) -> Proposal:
     """Return what a submit of a spec file or a run would do, or raise InputError with every fault found.
 
-    Outside `temp_dir`, it only restores what a purge has taken from the run. `report` gets the progress of that.
+    Outside `temp_dir`, it only restores from the archive what the run has lost, as to the site's clean-up of scratch.
+    `report` gets the progress of that.
     """
     findings = Findings(dry_run=dry_run)
     # A branch's step is its parent's, and the new run has none to go back to.
@@ -110,7 +112,9 @@ def propose(
     proposer = _Proposer(loaded, options, request, findings)
 
     proposer.check_spec()
-    proposer.check_surroundings(restorer)
+    proposer.check_access(restorer)
+    proposer.check_surroundings()
+    proposer.restore_from_archive(restorer)
     proposer.open_run()
     proposer.survey_inputs()
     findings.refuse_if_errors()
@@ -138,8 +142,8 @@ class _Proposer:
         refill_secrets(self.spec, self.findings)
         self.planner.check_spec()
 
-    def check_surroundings(self, restorer: ArchiveRestorer) -> None:
-        """Check the programs and the directories that the job needs, and restore the run from its archive."""
+    def check_access(self, restorer: ArchiveRestorer) -> None:
+        """Check that this user may write to the run, and give them an archive of their own if it is a colleague's."""
         spec, findings, run = self.spec, self.findings, self.run
         named_archive = Archive.from_spec(spec)
         if findings.is_usable("run_dir"):
@@ -147,15 +151,21 @@ class _Proposer:
                 sharing.check_access(run)
             choose_own_places(spec, findings)
         if named_archive and named_archive != Archive.from_spec(spec) and not findings.errors:
-            # It is a colleague's, and may be private.
+            # `choose_own_places` replaced a colleague's archive with ours. Restore from theirs if we may read it.
             with suppress(PermissionError):
                 restorer.from_archive(named_archive, run)
-        check_programs(spec, findings)
-        check_wandb(spec, findings)
+
+    def check_surroundings(self) -> None:
+        """Check the programs and the directories that the job needs."""
+        check_programs(self.spec, self.findings)
+        check_wandb(self.spec, self.findings)
         check_file_systems(self.planner)
+
+    def restore_from_archive(self, restorer: ArchiveRestorer) -> None:
+        spec = self.spec
         spec.checkpoint.archive = spec.checkpoint.archive and PathText(os.path.realpath(spec.checkpoint.archive))
-        if not findings.errors and (archive := Archive.from_spec(spec)):
-            restorer.from_archive(archive, run)
+        if not self.findings.errors and (archive := Archive.from_spec(spec)):
+            restorer.from_archive(archive, self.run)
 
     def open_run(self) -> None:
         """Note the state of the run that the spec names, which may not exist yet."""

@@ -70,7 +70,7 @@ def start_job(submission: Submission, listener: Listener = SILENT) -> StartedJob
 
 
 def end_chains(submission: Submission) -> None:
-    """Cancel the waiting jobs of the submission, and of those that it has overtaken."""
+    """Cancel the waiting jobs of the submission, and of the earlier ones that it could fall back to."""
     fallback.end_overtaken(submission)
     with suppress(StaffelError):
         JobChain(submission).cancel_waiting()
@@ -79,7 +79,7 @@ def end_chains(submission: Submission) -> None:
 def _await_earlier_jobs(proposal: Proposal, say: Callable[[str], None]) -> list[slurm.Job]:
     """Return the jobs that Slurm has from a run which lay at this path before, once none of them runs.
 
-    Such a job leaves when it sees that its run is gone, unless it has the Staffel of format 1.
+    Such a job leaves when it sees that its run is gone, unless it runs the first release's code.
     """
     submission, deadline = proposal.submission, time.monotonic() + _EARLIER_JOB_TIMEOUT_SECONDS
     for tries in itertools.count():
@@ -122,7 +122,7 @@ def _queue_chain(submission: Submission, listener: Listener) -> list[str]:
     """Queue the job and its successors, and return their ids. A job that stages their data goes first."""
     job_spec, job_chain, takeover = submission.launch_spec().job, JobChain(submission), Takeover.of(submission)
     ids = [takeover.job_id] if takeover and takeover.job_id else []
-    # An inherited job that only ends, and does not train this submission, is not one of its own.
+    # A running job that only saves and exits does not count among this submission's jobs.
     outgoing = len(ids) if takeover and takeover.how != "in-job" else 0
     wanted = outgoing + 1 + job_spec.successors
     if not takeover:
@@ -142,7 +142,7 @@ def _queue_chain(submission: Submission, listener: Listener) -> list[str]:
         raise
     except NoAnswerError as error:
         raise NoAnswerError(f"{error} The job may have been queued all the same: see `staffel status`.") from None
-    # The job tries again itself, and `status` shows it if that fails too.
+    # Failing to queue a successor is not fatal: the supervisor queues the missing ones, and warns if it cannot.
     with suppress(StaffelError):
         while len(ids) < wanted:
             ids.append(job_chain.queue(ids))

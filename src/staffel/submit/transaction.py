@@ -35,10 +35,12 @@ def write_without_job(proposal: Proposal, **files: Any) -> Submission:
 def transaction(
     proposal: Proposal, listener: Listener = SILENT, earlier_jobs: Sequence[str] = (), files: Mapping[str, Any] = {}
 ) -> Iterator[Submission]:
-    """Write the submission if the run is still as the proposal found it, and yield it so that its job can be queued.
+    """Lock the run, write the submission, and yield it so that the caller can queue its job.
 
-    Until the block ends, other submits are refused and the run's jobs wait. If the block is refused, all is undone.
-    `earlier_jobs` are Slurm's jobs of a run that lay at this path before, and `files` are further JSON files by name.
+    Raise if the run has changed since the proposal. While the block runs, other submits fail and the run's jobs wait.
+    A StaffelError or OSError in the block withdraws the submission, or deletes it if it is the run's first. After
+    NoAnswerError or Ctrl-C it stays, since a job may exist.
+    `earlier_jobs` are the job ids of a former run at this path. `files` maps names to further JSON to store.
     """
     run = proposal.submission.run
     proposal.check_run_is_unchanged()
@@ -180,6 +182,7 @@ def _clean_up(run: Run, *, is_new_directory: bool) -> None:
 
 
 def _register_run(proposal: Proposal, submission: Submission) -> None:
+    """Let commands find the run by its name. If it has no archive, release any checkpoint that was held for one."""
     run, archive = submission.run, Archive.from_spec(proposal.spec)
     if not archive:
         with suppress(OSError):

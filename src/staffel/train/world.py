@@ -40,7 +40,7 @@ class Rank:
 
     @cached_property
     def leader_io(self) -> RunFiles | None:
-        """Rank 0's thread for the run directory, which starts at its first use. The other ranks have none."""
+        """Rank 0's background thread for the run directory, which starts at its first use. None on other ranks."""
         return RunFiles(self.attempt) if self.is_leader else None
 
     def share(self, items: Sequence[T]) -> Sequence[T]:

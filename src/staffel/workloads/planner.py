@@ -119,7 +119,10 @@ class WorkloadPlanner(ABC, Generic[SpecT]):
         """The step at which the run is finished."""
 
     def summary(self) -> dict[str, list[str]]:
-        """Return the lines that `submit` shows, by title. A title of the launcher's only marks the place of that."""
+        """Return the lines that `submit` shows, by title.
+
+        A title that the launcher fills itself, such as "Job", only sets where that block appears.
+        """
         return {}
 
     def cautions(self, changes: Sequence[Change]) -> Iterable[str]:

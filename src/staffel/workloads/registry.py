@@ -26,13 +26,13 @@ def register_workload(name: str, job: type[Workload] | str, planner: "type[Workl
 
 
 def workload_for(submission: Submission) -> Workload:
-    """Return the job's half of the submission's workload."""
+    """Return the `Workload` through which the supervisor sees this submission's trainer."""
     job, _ = _halves(submission.launch_spec().workload.name)
     return (resolve_name(job) if isinstance(job, str) else job)(submission)
 
 
 def planner_class(name: str) -> "type[WorkloadPlanner[Any]]":
-    """Return the login node's half of the workload of this name."""
+    """Return the `WorkloadPlanner` class through which `submit` sees the workload of this name."""
     _, planner = _halves(name)
     return resolve_name(planner) if isinstance(planner, str) else planner
 

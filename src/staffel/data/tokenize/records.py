@@ -56,7 +56,10 @@ class RecordReader:
         self._path, self._unit = path, unit
 
     def blocks(self, after: int = 0) -> Iterator[Block]:
-        """Yield the blocks after a record's number. A broken record ends its block, as skipping it may take long."""
+        """Yield the records numbered above `after`, in blocks of about BLOCK_CHARACTERS characters.
+
+        A broken record ends its block, so that the caller hears of it before the reader seeks the next good one.
+        """
         with self._path.open("rb") as file:
             is_json, records = self._open(file)
             field = self.field if is_json else None

@@ -21,7 +21,7 @@ from staffel.system.atomic import write_json
 
 # While a checkpoint is replaced by another of its step, the old one has this suffix. So one of them always exists.
 REPLACED = ".replaced"
-THINNED = "weights-only"
+THINNED = "weights-only"  # A checkpoint that holds this file has had its optimizer state deleted.
 _NAME = re.compile(rf"step_(\d+)({REPLACED})?")
 # A reader that was killed has left its hold behind.
 _READER_SECONDS = 3 * 86400
@@ -86,7 +86,7 @@ def own_checkpoints(run: Run, paths: Iterable[Path]) -> Iterator[Checkpoint]:
 
 
 def _is_foreign(run: Run, manifest: Manifest) -> bool:
-    """Whether another run's submission saved it. A manifest of format 1 does not tell."""
+    """Whether another run's submission saved it. The first release's manifests do not tell."""
     if manifest.submission_id is None:
         return False
     identity = run.submission(manifest.submission).identity()
@@ -248,7 +248,7 @@ def held_steps(run: Run) -> set[int]:
 
 
 def make_permanent(checkpoint: Checkpoint, *, keeps_optimizer: bool) -> bool:
-    """Keep a checkpoint from being pruned and, with `keeps_optimizer`, thinned. Return False if it is already gone."""
+    """Keep a checkpoint from being pruned, and optionally its optimizer state too. Return False if it is gone."""
     kept = dataclasses.replace(
         checkpoint.manifest, permanent=True, marked=keeps_optimizer or checkpoint.manifest.marked
     )

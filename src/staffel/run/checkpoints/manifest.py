@@ -33,7 +33,7 @@ class Manifest:
     files: Files
     attempt: int = 0
     submission_id: str | None = None  # It ties the checkpoint to its run. Format 1 has none.
-    marked: bool = False  # A user has made it permanent, so it also stays whole.
+    marked: bool = False  # A user has made it permanent, so it also keeps its optimizer state.
     base: Files = dataclasses.field(default_factory=dict)  # With LoRA, the files of the origin.
     untrained_steps: int | None = None  # How many steps the run has taken, if none has applied a gradient yet.
     # A manifest of format 1 stays one when it is marked or copied, since its run may keep the Staffel that wrote it.

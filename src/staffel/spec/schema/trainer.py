@@ -378,7 +378,11 @@ class Spec(LaunchSpec):
 
     @property
     def prefers_transformer_engine(self) -> bool:
-        """Whether the ranks use Transformer Engine if it is installed. In fp32 it has no fused attention."""
+        """Whether the ranks use Transformer Engine if it is installed.
+
+        They never do on a CPU, with LoRA, or with `train.kernels: torch`. In fp32 it has no fused attention, so `auto`
+        then picks it only if `megatron.window_size` is set.
+        """
         if not self.on_gpus or self.lora.rank or self.train.kernels == "torch":
             return False
         return self.train.kernels != "auto" or self.train.precision != "fp32" or bool(self.megatron.get("window_size"))

@@ -106,7 +106,7 @@ def refill_secrets(spec: LaunchSpec, findings: Findings) -> None:
 
 
 def _stored_secrets(submission: Submission) -> dict[KeyPath, Any]:
-    """Return the secrets of an earlier submission. One of format 1 has them in its spec.json."""
+    """Return the secrets of an earlier submission. The first release stored them in spec.json."""
     public = dict(leaves(submission.read("spec")))
     return {
         path: value

@@ -59,6 +59,7 @@ class Launch:
             **attempt.submission.claim_variables,
             "STAFFEL_ATTEMPT": str(attempt.number),
             "STAFFEL_TASK": self._task,
+            # The directory of the ranks' heartbeat files.
             "STAFFEL_BEACONS": f"{self._pool.agent_config.directory}/{self._name}",
             "WORLD_SIZE": str(count),
             "MASTER_ADDR": self._pool.address(self._nodes[0]),
@@ -88,7 +89,7 @@ class Launch:
         if alarm.kind == "failed" or ranks.exits():
             time.sleep(_SETTLE_SECONDS)
             self._await_exit(ranks)
-        # Whatever ends from here on, we ended.
+        # Read the exits before the kill, so that the ranks which we kill are not blamed.
         exits, srun_lines, unwatched = ranks.exits(), ranks.launcher_output()[-200:], self._watchdog.unwatched()
         last = self._kill_ranks()
         if node_fault := self._judge_silent_nodes(last.keys() | unwatched) or _judge_unkillable_ranks(last):
@@ -103,6 +104,7 @@ class Launch:
             return verdict
         failures = [failure for status in last.values() for failure in status.get("failures", ())]
         vanished = [rank for status in last.values() for rank in status.get("vanished", ())]
+        # If the submission has saved once, its model fits in memory.
         has_fitted = self._attempt.submission.state().has(Saved)
         evidence = Evidence(self._hosts, failures, exits, vanished, lambda: self._logs(srun_lines), has_fitted)
         return judge_failure(evidence, Signatures(self._attempt.submission.read("signatures")))

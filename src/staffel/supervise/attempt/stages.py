@@ -17,7 +17,7 @@ _LEAST_CHECK_SECONDS = 30
 
 
 def run_attempt(attempt: Attempt, allocation: Allocation) -> Outcome | Verdict:
-    """Return the run's outcome, or why it must go on. Each stage returns a verdict if the next cannot follow."""
+    """Return the run's outcome, or why it must go on. The first stage that returns a verdict ends the attempt."""
     verdict = (
         _check_checkpoint(allocation)
         or _check_nodes(attempt, allocation)
@@ -32,7 +32,10 @@ def run_attempt(attempt: Attempt, allocation: Allocation) -> Outcome | Verdict:
 
 
 def _check_checkpoint(allocation: Allocation) -> Verdict | None:
-    """Refuse a checkpoint that this spec does not describe. A job that `submit` could not see may have saved one."""
+    """Refuse a checkpoint that this spec does not describe.
+
+    `submit` checks this too, but an older job that it could not see may have saved since.
+    """
     mismatch = allocation.workload.checkpoint_mismatch()
     return Verdict("config", f"{mismatch} Start a new run for this one.", "no") if mismatch else None
 

@@ -65,6 +65,7 @@ def decide(history: Sequence[PastFailure], now: Situation) -> Decision:
     if now.stop_asked or verdict.cause == "cancelled":
         return Stop(proven)
     if not failures or failures[-1] is not history[-1]:
+        # A preemption, or a time limit after progress, uses no retry.
         return HandOver()
     tries, allowed, reason = min(_limits(failures, now), key=lambda limit: limit[1] - limit[0])
     if tries > allowed:
@@ -121,7 +122,10 @@ def _is_explained(failure: PastFailure, now: Situation) -> bool:
 
 
 def _suspects(failures: Sequence[PastFailure], now: Situation, *, is_last_try: bool) -> tuple[str, ...]:
-    """Return the hosts where failures keep beginning, if spares can replace them or this is the last try."""
+    """Return the hosts where failures keep beginning, if spares can replace them or this is the last try.
+
+    Without spares, replacing them means a wait in the queue. That is worth it only when the run would otherwise fail.
+    """
     verdict = failures[-1].verdict
     before = {host for failure in failures[:-1] for host in failure.verdict.culprits}
     suspects = tuple(host for host in verdict.culprits if host in before or verdict.retry == "once")

@@ -34,7 +34,10 @@ class JobChain:
         return [job for job in self._own_jobs() if job.is_waiting]
 
     def queue(self, after: Sequence[str] = (), *, side_job: str | None = None) -> str:
-        """Queue a job, and return its id. It waits for `after` and `side_job`, and does what the latter left undone."""
+        """Queue a job that starts once `after` and the data-copying `side_job` have ended, and return its id.
+
+        The job copies whatever `side_job` did not.
+        """
         options = [*self._exclusion_option("--exclude")]
         if before := [*after, *filter(None, [side_job])]:
             users = None if after else self._spec.job.sbatch.get("dependency")

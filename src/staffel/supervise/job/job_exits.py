@@ -19,7 +19,7 @@ class EndRun:
 
 @dataclass(frozen=True)
 class PassToSuccessor:
-    """The next job of the chain goes on."""
+    """The job's exit after a `HandOver` decision: the next job of the chain goes on."""
 
     verdict: Verdict
 

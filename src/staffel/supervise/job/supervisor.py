@@ -115,7 +115,7 @@ class Supervisor:
     # Stage 1: take the run over.
 
     def _take_over(self) -> JobExit | None:
-        # A submit takes a new log for a job that has started. One that has already looked is waited for.
+        # The log tells a concurrent submit that this job has started. A submit that is under way is waited for.
         with suppress(OSError):
             self._submission.job_log(self._job_id).touch()
         await_submit(self._run)

@@ -1,6 +1,6 @@
 """Falls back to the earlier submission if a live change fails.
 
-A change is on trial until it has trained a step. Until then, the earlier submission's jobs wait behind its own.
+Until a change has trained a step, the earlier submission is only overtaken: its jobs wait behind those of the change.
 """
 
 import time
@@ -20,7 +20,7 @@ def is_untrained_change(submission: Submission) -> bool:
 
 
 def confirm(submission: Submission) -> bool:
-    """End the trial if the change has trained. Return whether no trial is open any more."""
+    """Cancel the overtaken jobs if the change has trained. Return whether the change is past falling back."""
     if fallback_submissions(submission) and has_trained(submission):
         end_overtaken(submission)
         submission.record(events.TookEffect())

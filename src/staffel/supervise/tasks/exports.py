@@ -33,7 +33,7 @@ class PendingExport:
         return committed.is_holding(self.submission.run, f"export-{self.step}")
 
     def set_held(self, *, is_held: bool) -> None:
-        """Keep the checkpoint from being pruned or thinned while its export waits."""
+        """Protect this export's checkpoint from deletion and from losing its optimizer state, or release it again."""
         committed.hold(self.submission.run, f"export-{self.step}", self.step if is_held else None)
 
 

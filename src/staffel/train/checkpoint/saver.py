@@ -40,7 +40,7 @@ class _Save:
 class Saver:
     """Saves in the background: the ranks write their files during later steps, and then rank 0 commits them.
 
-    `start`, `finish` and `close` are collective.
+    `start`, `commit_written` and `save_last_and_wait` are collective.
     """
 
     def __init__(self, rank: Rank, trainer: Trainer, resumed_step: int | None, base: Files) -> None:

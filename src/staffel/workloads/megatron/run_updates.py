@@ -54,7 +54,7 @@ def replace_tokenizer(
 def keep_final_checkpoints(run: Run, spec: Spec, last: Submission | None) -> None:
     """Make the checkpoints at the old and the new end permanent.
 
-    A run of format 1 did not make its last checkpoint permanent, and a run may be shortened to one that is not.
+    The first release did not make the last checkpoint permanent, and a run may be shortened to one that is not.
     """
     steps = {spec.train.steps, *([last.spec().train.steps] if last else [])}
     for checkpoint in committed.own_checkpoints(run, [committed.checkpoint_path(run, step) for step in steps]):
