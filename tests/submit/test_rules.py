@@ -50,7 +50,7 @@ def test_faults_in_the_spec_the_data_and_the_image_come_in_one_refusal(lab, tmp_
 
 @pytest.mark.parametrize("path", ["code", "code/", "code/*", "code/*.bin", "co*/?", "[code/b.idx, code/a]"])
 def test_a_set_is_a_directory_a_glob_or_a_list(lab, proposal, path):
-    (found,) = proposal(lab.spec, "data.sets=[{path: x}]", f"data.sets.0.path={path}").sets
+    (found,) = proposal(lab.spec, "data.sets=[{path: x}]", f"data.sets.0.path={path}").planner.datasets
     assert found.fingerprint == proposal(lab.spec).planner.datasets[0].fingerprint
 
 
