@@ -131,3 +131,15 @@ def test_an_archive_that_was_shared_with_its_run_closes_once_its_owner_has_the_r
     owner.staffel("sync", run)
     assert colleague.writable(archive / "small") == []
     assert f"checkpoint.archive={archive}/uid-{colleague.uid}" in submit(colleague, run).stderr
+
+
+def test_a_finished_run_is_closed_although_its_spec_never_said_that_it_was_shared(centre, hand_over):
+    run, data = hand_over(centre.owner, centre.project / "a"), f"data.root={centre.spec.parent}"
+    centre.owner.staffel("submit", run, data, "share=true")
+    # As after a live change that fell back: the value in force is not the last submission's.
+    last = Run(run).last_submission()
+    last.write("spec", last.read("spec") | {"share": False})
+    os.chown(last.path / "spec.json", centre.owner.uid, GROUP)
+    assert "share" not in centre.owner.staffel("submit", run, "--dry-run").stdout.partition("Changes")[2].split("\n")[0]
+    centre.owner.staffel("submit", run, "share=false")
+    assert centre.colleague.writable(run) == []

@@ -41,18 +41,12 @@ def share_in_force(run: Run) -> bool:
     return shared_with(run) is not None if stored is None else stored is True
 
 
-def fill_in_share(spec: LaunchSpec, old: LaunchSpec | None, *, is_named: bool) -> None:
-    """Fill in the value of `share` that is in force, in the old spec and perhaps in the new one.
-
-    The new spec gets it only if it does not name `share`, and the run's first spec has no value because Staffel shared
-    the run by its place.
-    """
+def fill_in_share(spec: LaunchSpec, *, is_named: bool) -> None:
+    """Give a spec that does not name `share` the value in force, if the first release shared the run by its place."""
     run = Run(Path(spec.run_dir))
     first = run.submission(1)
     if not is_named and first.has("spec") and first.read("spec").get("share") is None:
         spec.share = share_in_force(run)
-    if old:
-        old.share = share_in_force(run) if run.last_submission() else spec.share
 
 
 def group_for(run: Run) -> int:

@@ -187,8 +187,7 @@ class _Proposer:
         """Let the workload find its files. That also tells whether this is a new branch, which has a parent."""
         self.planner.survey(self.last_submission)
         self.baseline_submission = self.planner.branch_parent or self.last_submission
-        earlier_spec = self.baseline_submission.launch_spec() if self.baseline_submission else None
-        sharing.fill_in_share(self.spec, earlier_spec, is_named="share" in self.origins.chosen)
+        sharing.fill_in_share(self.spec, is_named="share" in self.origins.chosen)
 
     def find_start(self) -> None:
         """Find whether the run has a job, and where it goes on from."""

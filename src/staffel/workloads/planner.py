@@ -6,13 +6,14 @@ The job's half is `contract.Workload`.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from staffel.cluster.script import RankProgram
 from staffel.errors import InputError
 from staffel.run.directory import Run, Submission
+from staffel.run.sharing import share_in_force
 from staffel.spec.changes import Change, spec_changes
 from staffel.spec.findings import Findings
 from staffel.spec.loading.assignments import Assignment
@@ -103,7 +104,12 @@ class WorkloadPlanner(ABC, Generic[SpecT]):
         self.resume_step = (workload_for(last).newest_checkpoint_step() or None) if last else None
 
     def changes_since(self, earlier: Submission) -> list[Change]:
-        return spec_changes(self.stored_spec(earlier), self.spec)
+        return self.changed_keys(self.stored_spec(earlier))
+
+    def changed_keys(self, old: SpecT) -> list[Change]:
+        """Return the keys that differ from an earlier spec. Its `share` may not be the one in force, which counts."""
+        share = share_in_force(self.run) if self.run.last_submission() else self.spec.share
+        return spec_changes(replace(old, share=share), self.spec)
 
     def check_start(self, changes: Sequence[Change]) -> None:
         """Check that the run can train on from its start, with these changes."""

@@ -18,7 +18,7 @@ from staffel.models.training_rules import validate
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Run, Submission
-from staffel.spec.changes import Change, spec_changes
+from staffel.spec.changes import Change
 from staffel.spec.findings import Findings
 from staffel.spec.loading.assignments import Assignment
 from staffel.spec.loading.load import TRAINER_SCHEMA
@@ -71,10 +71,6 @@ class _Stored:
 
 class MegatronPlanner(WorkloadPlanner[Spec]):
     schema = TRAINER_SCHEMA
-
-    @classmethod
-    def stored_spec(cls, submission: Submission) -> Spec:
-        return submission.spec()
 
     @classmethod
     def branch_keys(cls, parent: Run, step: int | None) -> dict[str, object]:
@@ -173,7 +169,7 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
         # The learnt keys follow from the data, whose own changes are listed.
         unlisted = ("data.learnt.", "init_from.") if earlier == self.branch_parent else "data.learnt."
         return [
-            *(change for change in spec_changes(old.spec, self.spec) if not change.key.startswith(unlisted)),
+            *(change for change in self.changed_keys(old.spec) if not change.key.startswith(unlisted)),
             *blend_changes(old.datasets, self.datasets),
             *tokenizer_changes(old.tokenizer, self._found_tokenizer),
             *content_changes(earlier, self._files),
