@@ -108,3 +108,11 @@ def test_a_state_stays_as_it_was_read_and_the_next_one_sees_a_replaced_file(run)
         assert (len(before.events), len(run.state().events)) == (1, 2)
         run.events.path.write_text('{"time": 1, "event": "stop_requested"}\n' * 3)
         assert [event.kind for event in run.state().events] == ["stop_requested"] * 3
+
+
+@pytest.mark.parametrize("number", [None, "2"])
+def test_a_foreign_line_belongs_to_no_submission_and_no_attempt(run, number):
+    run.submission(2).record(events.StopRequested())
+    run.events.append({"time": 1, "event": "note", "submission": number, "attempt": number})
+    assert [event.kind for event in run.submission(2).state().events] == ["stop_requested"]
+    assert run.state().attempts == set()

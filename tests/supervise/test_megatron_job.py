@@ -8,6 +8,7 @@ from staffel.run import events
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.directory import Attempt
+from staffel.supervise.attempt.timeouts import Timeouts
 from staffel.workloads.megatron.job import MegatronWorkload
 
 # Runs the supervisor as the script does, and lists its modules as it exits.
@@ -72,3 +73,10 @@ def test_a_save_is_guessed_until_one_is_measured_also_after_a_submit_by_an_older
         Attempt(second, 1).record(events.Saved(step=5, permanent=False, bytes=1, seconds=seconds))
     assert MegatronWorkload(second).expected_save_seconds(measured=True) == 50
     assert MegatronWorkload(second).expected_save_seconds(measured=False) < 2
+
+
+def test_a_save_gets_half_an_hour_if_every_guess_is_lost(saved):
+    for submission in saved:
+        (submission.path / "workload.json").unlink()
+    seconds = MegatronWorkload(saved[1]).expected_save_seconds(measured=True)
+    assert Timeouts(saved[1].launch_spec(), seconds, None).seconds(["save"], 1.0) >= 1800

@@ -4,12 +4,14 @@ import os
 import resource
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 from staffel.supervise.agents import node_checks
 from staffel.supervise.agents.node_checks import run_checks
 from staffel.supervise.attempt.health_checks import doubts, judge_checks
+from staffel.supervise.attempt.stages import run_attempt
 
 
 def fault(name, timeout_seconds=20, **arguments):
@@ -90,3 +92,11 @@ def test_a_fault_on_most_nodes_blames_none_and_names_the_way_around():
 def test_a_job_of_one_node_tries_one_other():
     verdict = judge_checks(results("a", "a"))
     assert (verdict.retry, verdict.culprits) == ("once", ("a",))
+
+
+def test_a_job_with_too_few_usable_nodes_starts_no_ranks():
+    allocation = mock.Mock(**{"spec.job.nodes": 2, "node_pool.usable.return_value": ["n1"]})
+    allocation.workload.checkpoint_mismatch.return_value = allocation.workload.ending.return_value = None
+    allocation.node_pool.is_told_to_end.return_value = False
+    verdict = run_attempt(mock.Mock(), allocation)
+    assert (verdict.cause, verdict.detail) == ("hardware", "The job needs 2 usable nodes, and has 1.")

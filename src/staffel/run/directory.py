@@ -164,11 +164,7 @@ class Submission:
         """Return the whole stored spec. The supervisor never asks for it, and so never imports the trainer's half."""
         from staffel.spec.schema.trainer import Spec
 
-        spec = self.spec_as(Spec)
-        if spec.uses_trainer:
-            # Defaults must not stand in for a whole section that is lost.
-            read_json(self.path / "spec.json", formats.TrainerSpecOutline, HOW_TO_RESTORE)
-        return spec
+        return self.spec_as(Spec)
 
     def spec_as(self, kind: type[SpecT]) -> SpecT:
         """Return the stored spec, with the run where it is today, and with its secrets if we may read them."""
@@ -178,6 +174,9 @@ class Submission:
             for path, value in read_json(self.secrets / "values.json"):
                 set_leaf(stored, path, value)
         spec: SpecT = from_json(kind, stored)
+        if spec.uses_trainer:
+            # Defaults must not stand in for a whole section that is lost.
+            check_shape(self.path / "spec.json", stored, formats.TrainerSpecOutline, HOW_TO_RESTORE)
         return dataclasses.replace(spec, run_dir=str(self.run.path))  # type: ignore[arg-type]
 
     def record(self, event: Event) -> None:

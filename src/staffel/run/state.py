@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -173,8 +172,8 @@ class RunState:
 
 
 def _split(ordered: Iterable[Event], field: str) -> dict[Any, RunState]:
-    """Return the state of each value that the events have in this field, without those that leave it unset."""
+    """Return the state for each value of this field, without the events in which it is unset or mistyped."""
     parts: dict[Any, list[Event]] = defaultdict(list)
-    for value, neighbours in itertools.groupby(ordered, attrgetter(field)):
+    for value, neighbours in itertools.groupby(ordered, lambda event: vars(event).get(field)):
         parts[value] += neighbours
     return {value: RunState(part) for value, part in parts.items() if value}

@@ -41,6 +41,7 @@ class NodePool:
         self.address = scheduler.address
         self._submission, self._spec, self._workload = submission, submission.launch_spec(), workload
         self._job_id = scheduler.this_job_id()
+        self._stages_to_nodes = workload.stages_to_nodes  # `close` needs it also if the run directory is gone.
         self._retired: set[str] = set()
         self._avoided: set[str] = set()
         silence_seconds = parse_seconds(self._spec.site.network.silence)
@@ -105,7 +106,7 @@ class NodePool:
         return " ".join(tail(self._submission.run.agents_log(self._job_id), 2)) if self._job_id else ""
 
     def close(self) -> None:
-        if self._workload.stages_to_nodes:
+        if self._stages_to_nodes:
             # A dismissed agent has only a second.
             self.server.request(dict.fromkeys(self.names, CallCopies("leave", {})), self.silence_seconds)
         for name in self.names:

@@ -43,6 +43,9 @@ def _check_checkpoint(allocation: Allocation) -> Verdict | None:
 def _check_nodes(attempt: Attempt, allocation: Allocation) -> Verdict | None:
     """Run the health checks on every allocated node, spares included."""
     pool = allocation.node_pool
+    if (usable := len(pool.usable())) < allocation.spec.job.nodes:
+        # A change that needed fewer nodes has fallen back.
+        return Verdict("hardware", f"The job needs {allocation.spec.job.nodes} usable nodes, and has {usable}.")
     if not pool.connect_agents():
         return Verdict("network", f"No node's agent reached the supervisor. {pool.agents_log_tail()}".strip())
     nodes, timeout = pool.usable(), max(_LEAST_CHECK_SECONDS, pool.silence_seconds)

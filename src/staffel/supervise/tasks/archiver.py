@@ -31,7 +31,7 @@ class Archiver(CheckpointTask[Update]):
         self._archive, self._deadline = archive, deadline
         self._last_progress = time.monotonic()
         self._done_bytes = 0
-        self._has_last_checkpoint = False
+        self._is_run_ending = False
 
     @property
     def poll_seconds(self) -> float:
@@ -64,13 +64,13 @@ class Archiver(CheckpointTask[Update]):
             return
         self.stop()
         self.start()
-        self._has_last_checkpoint = self._wait_while_copying(self._thread)
-        if not self._has_last_checkpoint:
+        self._is_run_ending = True
+        if not self._wait_while_copying(self._thread):
             self._submission.warn("The job could not wait for the archive's last copy. `staffel sync` finishes it.")
 
     def finish(self) -> None:
         """Update the archive once more, so that it also says how the run ended."""
-        if self._has_last_checkpoint and not self._has_failed:
+        if self._is_run_ending and not self._thread.is_alive() and not self._has_failed:
             _in_thread(self._poll).join(_FINAL_UPDATE_SECONDS)
 
     @cached_property

@@ -17,6 +17,8 @@ from staffel.spec.schema.keys import FIXED, leaves
 from staffel.system.walk import remove_trees
 from staffel.workloads.contract import AttemptProgress, Ending, ReplicaLayout, Workload
 
+_UNKNOWN_SAVE_SECONDS = 360.0
+
 
 class MegatronWorkload(Workload):
     @cached_property
@@ -28,7 +30,8 @@ class MegatronWorkload(Workload):
         """The newest `job_facts` up to this submission. An older Staffel stores none, but may keep this code."""
         newest_first = map(self.submission.run.submission, range(self.submission.number, 0, -1))
         stored = (submission.read("workload") for submission in newest_first if submission.has("workload"))
-        return next(stored, {"save_seconds": 0.0, "fixed_keys": {}})
+        # If a purge has taken them all, too short a guess would have the first save killed as a hang.
+        return next(stored, {"save_seconds": _UNKNOWN_SAVE_SECONDS, "fixed_keys": {}})
 
     @property
     def steps(self) -> int:
