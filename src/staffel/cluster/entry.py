@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-# What a container gets besides the variables that the job script names.
+# A container gets these variables, besides those that the job script names.
 _TASK_VARIABLES = re.compile(
     r"(STAFFEL|SLURM|SLURMD|SLINGSHOT|MASTER)_\w*|(LOCAL_)?RANK|WORLD_SIZE|TMPDIR|(CUDA|ROCR|HIP)_VISIBLE_DEVICES",
     re.ASCII,
@@ -61,7 +61,7 @@ def _allow_open_files() -> None:
 
 
 def _pin_to_cores() -> None:
-    """Bind the rank to the cores near its GPU. Memory follows, as Linux takes it from the domain that touches it."""
+    """Bind the rank to the cores near its GPU. Linux's first-touch policy then puts its memory there too."""
     from staffel.cluster.sites.affinity import derive_affinities
     from staffel.cluster.sites.topology import read_topology
 
@@ -73,7 +73,7 @@ def _pin_to_cores() -> None:
 
 
 def _prepare_container(words: list[str]) -> list[str]:
-    """Return the command with this node's container runtime, and with its copy of the image if it has one."""
+    """Return the command with this node's container runtime, and with the node's copy of the image, if any."""
     from staffel.cluster.container.runtime import find_runtime, runtime_variables
     from staffel.cluster.rank_command import RankCommand
 
@@ -89,13 +89,13 @@ def _prepare_container(words: list[str]) -> list[str]:
         if os.access(own_image, os.R_OK):
             command = command.with_image(own_image)
         elif not os.access(directory, os.R_OK):
-            # The node's disk did not take the copies, so its ranks read the shared ones.
+            # Staging to this node's disk failed, so the ranks read from the shared file system.
             command = command.without_bind(directory)
     return command.words
 
 
 def _pass_variables_on_stdin() -> None:
-    """Give `rank.sh` the container's variables. Apptainer's own ways split a value at commas, or evaluate it."""
+    """Pass the container's variables to `rank.sh` on stdin, since Apptainer would split or evaluate values."""
     names = {*os.environ["STAFFEL_CONTAINER_GETS"].split(), *filter(_TASK_VARIABLES.fullmatch, os.environ)}
     entries = [f"{name}={os.environ[name]}" if name in os.environ else name for name in sorted(names)]
     with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:

@@ -14,12 +14,12 @@ _MOST_THREADS = 8
 @dataclass(frozen=True)
 class Export:
     name: str
-    value: str | None  # None unsets it.
+    value: str | None  # None unsets the variable.
     why: str
 
 
 def exports(spec: LaunchSpec, pins: list[Pin], of_workload: Sequence[Export] = ()) -> list[Export]:
-    """Return the script's exports. The site's beat Staffel's and the workload's, and the spec's beat all."""
+    """Return the script's exports. The spec overrides the site, which overrides the workload and Staffel."""
     site = [Export(name, entry.value, entry.why or "From the site's profile.") for name, entry in spec.site.env.items()]
     own = [Export(name, value, "From the spec.") for name, value in spec.env.items()]
     everything = [

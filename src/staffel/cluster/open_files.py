@@ -4,7 +4,7 @@ import resource
 
 from staffel.errors import InputError
 
-# For libraries, data files, GPU devices and a process's other sockets.
+# This many descriptors are reserved for libraries, data files, GPU devices and other sockets.
 _OTHER_FILES = 256
 # Some hard limits are a billion, and programs that close every possible descriptor would then take minutes.
 _HIGHEST_SOFT_LIMIT = 1 << 20
@@ -17,7 +17,7 @@ def raise_open_file_limit() -> None:
 
 
 def require_sockets(count: int, holder: str, peer: str) -> None:
-    """Raise InputError if the hard limit leaves this process, `holder`, too few files for `count` peers."""
+    """Raise InputError if the hard limit is too low for `count` sockets. `holder` and `peer` word the message."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard < count + _OTHER_FILES:
         raise InputError(

@@ -1,4 +1,4 @@
-"""The command that starts a job's ranks, as a structure.
+"""Splits the command that starts a job's ranks into its parts.
 
 The job script holds it as one array of words, which people can read and which every frozen supervisor understands.
 """
@@ -14,7 +14,7 @@ _WRAPPER_SUFFIX = "/launch/rank.sh"
 class RankCommand:
     """The parts of the command, from the outermost to the innermost. Each part starts the next.
 
-    It is empty where no script has started the supervisor, as in tests.
+    All parts are empty if no job script has started the supervisor, as in tests.
     """
 
     srun: tuple[str, ...] = ()  # Empty without Slurm.
@@ -27,7 +27,7 @@ class RankCommand:
 
     @classmethod
     def parse(cls, command: Sequence[str]) -> "RankCommand":
-        """Split the words that `job.sbatch.j2` lists, or those of them that `entry.py` is given."""
+        """Split the whole command from `job.sbatch.j2`, or the tail of it that `entry.py` is given."""
         words = tuple(command)
         if not words:
             return cls()

@@ -1,4 +1,4 @@
-"""Renders the job script. Whatever a user typed reaches Slurm and the shell as text."""
+"""Renders the job script. A user's values are quoted, so that Slurm and the shell take them literally."""
 
 import functools
 import os
@@ -56,7 +56,7 @@ class RankProgram:
     command: Sequence[str]  # What each rank runs.
     data_paths: Sequence[str] = ()  # What a container must see.
     exports: Sequence[Export] = ()
-    profiler: Sequence[tuple[list[str], str]] = ()  # The lines of a command that wraps it, each with its reason.
+    profiler: Sequence[tuple[list[str], str]] = ()  # The profiler's command lines, each with its comment.
     stages_to_nodes: bool = False
 
 
@@ -76,7 +76,7 @@ def render(
         srun=[option for option in _srun(spec, pins) if option.is_given] if spec.on_slurm else [],
         container=container_lines(spec, program.data_paths, stages_to_nodes=program.stages_to_nodes),
         profiler=program.profiler,
-        # The interpreter under the virtual environment: a job must outlive that environment.
+        # Use the virtual environment's base interpreter, since a job must outlive that environment.
         supervisor_python=os.path.realpath(sys.executable),
         program=['"$submission"' if word == str(submission.path) else quote(word) for word in program.command],
     )
@@ -138,7 +138,7 @@ def _directives(spec: LaunchSpec, pins: list[Pin], submission: Submission) -> li
     switch_nodes = spec.site.network.switch_nodes
     gpus = node.gpus if node.exclusive else job.ranks_per_node
     sets_memory = any(name.startswith("mem-per-") for name in job.sbatch)
-    # Where a node's death kills the agents too, --no-kill would leave a job without its batch host idle to its limit.
+    # If a node's death kills the agents too, --no-kill would leave a job that lost its batch host idle to its limit.
     outlives_a_node = job.spare_nodes > 0 and not spec.site.node_failure_kills_job
     options = [
         Option("job-name", spec.name),
@@ -181,7 +181,7 @@ def _tasks(spec: LaunchSpec, pins: list[Pin]) -> Iterator[Option]:
 
 
 def _cores_a_task(spec: LaunchSpec, pins: list[Pin]) -> int | None:
-    """Return --cpus-per-task, or None where Slurm would then pick other cores than the masks, and fail the step."""
+    """Return --cpus-per-task, or None if Slurm would then allocate cores outside the masks, and fail the step."""
     count, masked = min(pin.core_count for pin in pins), sorted(core for pin in pins for core in pin.cores or ())
     is_whole_node = masked == list(range(spec.site.node.cores)) and count * len(pins) == len(masked)
     return count if is_whole_node or not masked else None

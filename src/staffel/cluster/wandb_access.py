@@ -1,4 +1,4 @@
-"""Finds W&B's server and API key where `wandb login` leaves them, without the client. A container sees no home."""
+"""Reads W&B's server and API key from `wandb login`'s files, without the client, since containers see no home."""
 
 import configparser
 import netrc
@@ -11,13 +11,13 @@ from staffel.spec.schema.launch import LaunchSpec
 
 KEY_VARIABLE = "WANDB_API_KEY"
 MASK = "***"
-# One server. `wandb login` of 0.32 stores its key under the first name, and that of 0.28 under the second.
+# Both URLs are one server. `wandb login` 0.32 stores its key under the first, and 0.28 under the second.
 _PUBLIC_SERVER, _PUBLIC_SERVER_BEFORE = "https://api.forge.coreweave.com", "https://api.wandb.ai"
 _PUBLIC_SERVER_BY_PATH = "https://forge.coreweave.com/api/wandb"
 
 
 def setting(spec: LaunchSpec, name: str) -> str | None:
-    """Return a variable as the run's jobs have it, so that a login node uploads to the same place."""
+    """Return an environment variable as the run's jobs see it, so that a login node uploads to the same place."""
     site = spec.site.env.get(name)
     value = spec.env.get(name, site.value if site else os.environ.get(name))
     return (os.environ.get(name) if value and "${node:" in value else value) or None

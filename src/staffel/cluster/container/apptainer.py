@@ -13,7 +13,7 @@ _UNBINDABLE = re.compile(r'[,:^"\udc80-\udcff]|[\s\\]\Z')
 
 
 def bind_directories(paths: Iterable[str]) -> list[str]:
-    """Return the fewest directories that hold `paths`, and their links' targets, without which links lead nowhere."""
+    """Return the fewest directories to bind for `paths`, with their links' targets, or the links would dangle."""
     everything = {alias for path in paths for alias in _aliases(Path(path))}
     directories = {path.parent if path.is_file() else path for path in everything}
     outermost = sorted(str(path) for path in directories if not any(parent in directories for parent in path.parents))
@@ -31,7 +31,7 @@ def bindable(path: str) -> str:
 
 
 def _aliases(path: Path) -> set[Path]:
-    """Return the path, and each other that it becomes on the way through its symbolic links."""
+    """Return the path, and every path that it turns into as its symbolic links are resolved one at a time."""
     found, fresh = {path, Path(os.path.realpath(path))}, [path]
     while fresh:
         whole = fresh.pop()
@@ -52,7 +52,7 @@ def added_packages(spec: LaunchSpec) -> str | None:
 def container_lines(
     spec: LaunchSpec, data_paths: Iterable[str], *, stages_to_nodes: bool
 ) -> list[tuple[list[str], str]]:
-    """Return the container's command as the script's lines, each with its words and its reason."""
+    """Return the container command as lines of the job script, each as its words and its comment."""
     if not (container := spec.container).image:
         return []
     driver = [{"nvidia": "--nv", "amd": "--rocm"}[spec.site.node.gpu_vendor]] if spec.on_gpus else []

@@ -1,7 +1,7 @@
 """Decides whether a rank needs NVIDIA's forward-compatibility libraries, which run a newer CUDA on an older driver.
 
 `rank.sh` runs this module inside the container, and puts the directory that it prints first on the library path.
-NVIDIA's images choose in start-up scripts of their own, which cannot be relied on in a read-only image.
+NVIDIA's images make this choice in their own start-up scripts, which cannot be relied on in a read-only image.
 """
 
 import json
@@ -16,22 +16,22 @@ from staffel.system import cuda_driver
 
 # NVIDIA's PyTorch images keep the libraries in lib.real, and the cuda-compat package keeps them one level up.
 LIBRARIES = ("/usr/local/cuda/compat/lib.real/libcuda.so.1", "/usr/local/cuda/compat/libcuda.so.1")
-# The results by which the libraries reject a node, as NVIDIA's guide documents them.
+# The CUDA error codes with which the libraries reject a node, as NVIDIA's guide documents them.
 _REJECTIONS = {803: "they do not support this driver", 804: "they do not support this kind of GPU"}
 
 
 def directory_to_use() -> Path | None:
-    """Return the libraries' directory if the node's driver is older than they are, and they accept the node."""
+    """Return the compatibility libraries' directory if they are newer than the driver and accept the node."""
     directory = next((path.parent for path in map(Path, LIBRARIES) if path.exists()), None)
     native = cuda_driver.supported_cuda()
     if directory is None or native is None:
         return None
     offered = _call_with(directory, cuda_driver.supported_cuda)
-    # On a driver that is newer than they are, the libraries make every CUDA call fail.
+    # If the driver is newer than the libraries, they make every CUDA call fail.
     if offered is None or tuple(offered) <= native:
         return None
     situation = "The driver supports CUDA {}.{}, and {} has libraries for {}.{}".format(*native, directory, *offered)
-    # Any other failure is a fault of the node. The rank must meet that fault, and not a driver that seems too old.
+    # Any other error is a node fault. Use the libraries, so that the rank reports that fault and not an old driver.
     rejection = _REJECTIONS.get(_call_with(directory, cuda_driver.initialise))
     print(f"{situation}, but {rejection}." if rejection else f"{situation}, which this rank uses.", file=sys.stderr)
     return None if rejection else directory

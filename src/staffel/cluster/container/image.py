@@ -24,7 +24,7 @@ from staffel.system.permissions import Readers
 
 _DEFINITION = CONTAINERS / "staffel.def"
 _PINS = CONTAINERS.parent / "launch/pins.txt"
-# How pip reaches its packages. Its other settings, such as constraints, would undo the image's own.
+# These settings tell pip where its packages are. Others, such as constraints, would undo the image's own.
 _PIP_SETTINGS = ("index-url", "extra-index-url", "find-links", "no-index", "trusted-host", "proxy", "cert")
 _INSIDE = "/staffel-build"
 # Lists what Staffel has installed in the directory beside an image.
@@ -77,7 +77,7 @@ class Builder:
         self._pip, self._pip_directories = _pip_settings()
 
     def may_build(self) -> bool:
-        """Return whether the runtime knows --build-arg, and we are root or have the user ids to act as root."""
+        """Return whether the runtime knows --build-arg, and the user is root or has subordinate ids to fake it."""
         banner = subprocess.run([self._runtime, "--version"], capture_output=True, text=True).stdout
         version, is_apptainer = tuple(map(int, re.findall(r"\d+", banner)[:2])), "apptainer" in banner
         if version < ((1, 2) if is_apptainer else (4, 0)):
@@ -96,7 +96,7 @@ class Builder:
         shutil.rmtree(extra_packages_dir(str(self._target)), ignore_errors=True)
 
     def take(self, base: Base) -> None:
-        """Use the base image unchanged. A local one is only linked to, since it may be large and somebody else's."""
+        """Use the base image unchanged. A local image is only symlinked, since it may be large and somebody else's."""
         if base.bootstrap == "debootstrap":
             raise InputError("debootstrap needs the right to build. Use --base python:3.11-slim.")
         with self._draft() as draft:
@@ -124,7 +124,7 @@ class Builder:
 
     @contextmanager
     def _draft(self) -> Iterator[Path]:
-        """Yield a path to build at, so that a job which starts meanwhile, or after a failure, finds the old image."""
+        """Yield a temporary path to build at, so that jobs find the old image during the build or if it fails."""
         with tempfile.TemporaryDirectory(dir=self._target.parent, prefix=".staffel-image-") as directory:
             yield Path(directory, "draft.sif")
 
@@ -139,7 +139,7 @@ class Builder:
         places = for_both_runtimes(CACHEDIR=str(self._cache), TMPDIR=str(self._cache / "tmp"))
         own = {name: value for name, value in os.environ.items() if not name.endswith(("_BIND", "_BINDPATH"))}
         mount_points = {"STAFFEL_MOUNT_POINTS": "\n".join(f"{_INSIDE}-pip{place}" for place in self._pip_directories)}
-        # A site's modules may name better places than ours, and its binds have no mount points in a build.
+        # A site's cache directories may be better than ours. Its binds are dropped: a build lacks their mount points.
         environment = (
             places | runtime_variables() | own | (places if self._is_cache_named else {}) | passed | mount_points
         )
@@ -165,7 +165,7 @@ def _cache_away_from_home(target: Path) -> Path:
 def _pip_settings() -> tuple[dict[str, str], list[Path]]:
     """Return this machine's mirrors and certificates as variables for the image's pip, and the directories to bind."""
     listing = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout
-    # The environment's are listed first, and win.
+    # pip lists the settings from environment variables first, and they take precedence.
     rows = [line.partition("=") for line in reversed(listing.splitlines())]
     settings = {key.rpartition(".")[2]: value.strip("'\"").replace("\\n", " ").split() for key, _, value in rows}
     variables, places = {}, set()
@@ -175,7 +175,7 @@ def _pip_settings() -> tuple[dict[str, str], list[Path]]:
             if not (path := Path(word.removeprefix("file://"))).is_absolute():
                 words.append(word)
             elif path.exists():
-                # An index's pages link to files beside it.
+                # Bind the parent directory, since an index's pages link to files beside the index.
                 places.add(path.resolve() if name == "find-links" and path.is_dir() else path.resolve().parent)
                 words.append(f"{'file://' * word.startswith('file:')}{_INSIDE}-pip{path.resolve()}")
         variables[f"PIP_{name.upper().replace('-', '_')}"] = " ".join(words)

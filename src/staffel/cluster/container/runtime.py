@@ -9,13 +9,13 @@ _CAP_SYS_RESOURCE = 24
 
 
 def find_runtime(name: str = "apptainer") -> str | None:
-    """Return the path of the named runtime, or else of its twin."""
+    """Return the path of the named runtime. Apptainer and Singularity stand in for each other."""
     twin = {"apptainer": "singularity", "singularity": "apptainer"}.get(name, name)
     return shutil.which(name) or shutil.which(twin)
 
 
 def runtime_variables() -> dict[str, str]:
-    """Return what the runtime needs as root inside another container, which may lack a capability that it passes on."""
+    """Return variables that drop CAP_SYS_RESOURCE if we are root without it, since the runtime would pass it on."""
     bounds = re.search(r"CapBnd:\s*(\w+)", Path("/proc/self/status").read_text(errors="replace"))
     if os.geteuid() or not bounds or int(bounds[1], 16) >> _CAP_SYS_RESOURCE & 1:
         return {}

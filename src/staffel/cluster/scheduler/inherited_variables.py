@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from staffel.system.permissions import UMASK_VARIABLE
 
-# A job's own variables would steer the new job's srun, and SBATCH_* beats the script's #SBATCH lines.
+# An enclosing job's variables would steer the new job's srun, and SBATCH_* overrides the script's #SBATCH lines.
 _LEAKS = re.compile(
     r"(_?SLURM|SLURMD|SBATCH|SALLOC|SRUN|SQUEUE|SINFO|SCANCEL)_.*"
     r"|(PMI|PMIX|OMPI_COMM_WORLD|TORCHELASTIC|MASTER|STAFFEL)_.*"
@@ -13,7 +13,7 @@ _LEAKS = re.compile(
     r"|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)"
 )
 _NEEDED_TO_REACH_SLURM = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
-# A job inherits the umask, and so needs the variable that explains it.
+# A job inherits the submit's umask, and so also needs the variable that records the user's own umask.
 _KEPT = {*_NEEDED_TO_REACH_SLURM, UMASK_VARIABLE}
 _THIS_MACHINES_GPUS = {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"}
 
@@ -28,5 +28,5 @@ def without_job_variables(environment: Mapping[str, str], *, for_slurm: bool) ->
 
 
 def dropped_defaults(environment: Mapping[str, str]) -> list[str]:
-    """Return the defaults that a site or a person set for sbatch, and which the job will not get."""
+    """Return the SBATCH_* variables in the environment as NAME=VALUE. The new job does not get them."""
     return [f"{name}={value}" for name, value in sorted(environment.items()) if name.startswith("SBATCH_")]

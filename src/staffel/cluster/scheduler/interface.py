@@ -24,13 +24,13 @@ from staffel.spec.notation import expand_hosts, parse_seconds
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.system import processes
 
-# Slurm's own list is stale once the job has lost a node, so a supervisor tells the next one in the same job.
+# Passes the usable nodes to a nested supervisor, since Slurm's node list is stale once the job has lost a node.
 USABLE_NODES = "STAFFEL_USABLE_NODES"
 LOOPBACK = "127.0.0.1"
 
 
 class Scheduler(ABC):
-    """Finds a run's jobs and starts its processes. The methods with a body have defaults for where there is no queue.
+    """Finds a run's jobs and starts its processes. The default methods suit a machine without a queue.
 
     The methods from `this_job_id` on work only inside a job.
     """
@@ -44,7 +44,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def hand_in(self, submission: Submission, queue_chain: Callable[[], list[str]]) -> list[str]:
-        """Pass a new submission to the queue, if there is one, and return the job ids that `queue_chain` gives."""
+        """Call `queue_chain` and return its job ids. Without a queue, only ask an overtaken submission to yield."""
 
     @abstractmethod
     def start_script(self, submission: Submission) -> "subprocess.Popen[bytes] | None":
@@ -55,7 +55,7 @@ class Scheduler(ABC):
         """End the submission's jobs in this order, without writing to the run directory."""
 
     def jobs_under(self, directory: Path, owner: int) -> list[slurm.Job]:
-        """Return the jobs that the queue still knows whose scripts lay below `directory`."""
+        """Return the jobs that the queue still knows whose scripts were below `directory`."""
         return []
 
     def jobs_with_script(self, script: Path, owner: int) -> list[slurm.Job]:
@@ -71,7 +71,7 @@ class Scheduler(ABC):
         return False
 
     def this_job_id(self) -> str | None:
-        """Return None where there is no queue, and so no successor, no spare and no time limit."""
+        """Return this job's id, or None if there is no queue, and so no successor, spare or time limit."""
         return None
 
     def check_job_can_submit(self) -> None:
@@ -79,7 +79,7 @@ class Scheduler(ABC):
         return None
 
     def job_end_epoch_seconds(self) -> float:
-        """Return when the job will reach its time limit, as far as that is known without asking."""
+        """Return when the job will reach its time limit, as far as that is known without asking Slurm."""
         return math.inf
 
     @abstractmethod
@@ -88,7 +88,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def address(self, node: str) -> str:
-        """Return the address at which the job's other nodes reach this one."""
+        """Return the address at which the job's other nodes reach `node`."""
 
     @abstractmethod
     def start_ranks(self, attempt: Attempt, command: RankCommand, env: dict[str, str], nodes: list[str]) -> Ranks:

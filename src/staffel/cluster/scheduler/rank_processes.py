@@ -1,4 +1,4 @@
-"""The running ranks of one launch: an srun step, or child processes."""
+"""Starts and stops the ranks of one launch, as an srun step or as child processes."""
 
 import os
 import re
@@ -21,7 +21,7 @@ _EXIT_CODE = re.compile(r"Exited with exit code (\d{1,3})")
 
 @dataclass(frozen=True)
 class Exit:
-    """How a rank ended badly, as its parent saw it."""
+    """How a failed rank exited, as its parent process saw it."""
 
     rank: int
     how: str
@@ -47,7 +47,7 @@ class SrunStep:
     def __init__(
         self, attempt: Attempt, command: RankCommand, environment: dict[str, str], nodes: list[str], ranks_per_node: int
     ) -> None:
-        """`nodes` are in the order of the ranks. `cluster/entry.py` numbers each rank by that, and opens its log."""
+        """Start srun. `cluster/entry.py` numbers the ranks in the order of `nodes`, and opens their logs."""
         self._ranks_per_node = ranks_per_node
         self._first_ranks = {node: index * ranks_per_node for index, node in enumerate(nodes)}
         environment = environment | {
@@ -76,7 +76,7 @@ class SrunStep:
             else Exit(int(match[2]), f"{_SIGNALLED} ({match[4]})", True)
             for match in filter(None, map(_TASK_END.match, self.launcher_output()))
         ]
-        # Slurm sends TERM to the others when one has failed.
+        # Slurm sends SIGTERM to the other tasks when one task has failed.
         return [ended for ended in exits if "Terminated" not in ended.how]
 
     def launcher_output(self) -> list[str]:

@@ -1,7 +1,7 @@
 """Queues side jobs, which tokenise, shuffle, stage or export without GPUs.
 
-A command queues them through submitit, which runs them again after their time limit. The supervisor has only the
-standard library, so it calls sbatch for its exports, and repeats one that did not finish itself.
+Commands queue side jobs through submitit, which requeues them at their time limit. The supervisor has only the
+standard library, so it calls sbatch for its exports, and retries an unfinished export itself.
 """
 
 import math
@@ -36,7 +36,7 @@ class SideJob:
     name: str  # What squeue shows.
     command: Sequence[str]
     stem: Path  # The script is STEM.sbatch, and the log STEM-JOB.log.
-    directory: Path  # Where it runs.
+    directory: Path  # The working directory.
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class StartedSideJob:
 
 
 def has_cpu_jobs(spec: LaunchSpec) -> bool:
-    """Return whether the site has nodes for side jobs. In a partition of GPU nodes, one would hold GPUs idle."""
+    """Return whether the site has CPU nodes for side jobs. On GPU nodes, a side job would keep GPUs idle."""
     return spec.on_slurm and bool(spec.site.cpu_jobs.partition or not spec.on_gpus)
 
 
@@ -64,7 +64,7 @@ def check_cpu_jobs(spec: LaunchSpec, directories: Iterable[Path]) -> None:
 
 
 def _resources(spec: LaunchSpec, own: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a side job's sbatch options. Those in `site.cpu_jobs.sbatch` beat Staffel's, and the job's `own`."""
+    """Return a side job's sbatch options. `site.cpu_jobs.sbatch` overrides `own`, which overrides the defaults."""
     jobs = spec.site.cpu_jobs
     options = {
         "account": spec.job.account,
@@ -72,7 +72,7 @@ def _resources(spec: LaunchSpec, own: Mapping[str, Any]) -> dict[str, Any]:
         "time": jobs.time,
         "cpus-per-task": jobs.cores,
         "ntasks-per-node": 1,
-        # Without a partition for side jobs, it runs in the run's partition, which may insist on a GPU.
+        # Without a CPU partition, the side job runs in the run's partition, which may insist on a GPU.
         "gres": None if has_cpu_jobs(spec) else "gpu:1",
         "export": "ALL",
         **own,
@@ -95,7 +95,7 @@ def queue(spec: LaunchSpec, job: SideJob) -> str:
     script = Path(f"{job.stem}.sbatch")
     script.write_bytes(os.fsencode(f"#!/bin/bash\nexec {shlex.join(job.command)}\n"))
     options = {"job-name": job.name, "chdir": job.directory, "output": f"{str(job.stem).replace('%', '%%')}-%j.log"}
-    # A job's own TMPDIR goes when that job does.
+    # Drop TMPDIR, since the calling job's temporary directory is deleted when that job ends.
     environment = {name: value for name, value in os.environ.items() if name != "TMPDIR"}
     return slurm.queue(script, sbatch_options(spec, options), environment)
 
@@ -121,9 +121,9 @@ class _ResumableCommand:
 
     def __call__(self) -> None:
         for _ in range(_TRIES_AFTER_A_KILL):
-            # submitit's warning of the time limit is for this process alone.
+            # SIGUSR2 warns submitit of the time limit, and must not end the child.
             status = subprocess.call(self.command, preexec_fn=lambda: signal.signal(signal.SIGUSR2, signal.SIG_IGN))
-            # Only a SIGKILL is worth another try, such as one for memory. TERM is Slurm's own end of the job.
+            # Retry only after SIGKILL, as from the OOM killer. SIGTERM means that Slurm is ending the job.
             if status != -signal.SIGKILL:
                 break
         if status:
@@ -168,7 +168,7 @@ def queue_side_jobs(spec: LaunchSpec, name: str, folder: Path, commands: Sequenc
 
 
 def live_job(note: Path) -> str | None:
-    """Return the id that an earlier command wrote into `note`, if that job is still in the queue."""
+    """Return the job id that an earlier command wrote into the file `note`, if that job is still in the queue."""
     job_id = read_json(note) if note.exists() else None
     return job_id if job_id and slurm.is_in_queue(job_id, note.stat().st_uid) else None
 

@@ -1,4 +1,4 @@
-"""Runs Slurm's commands. A controller that does not answer raises NoAnswerError, and is never taken for a no."""
+"""Runs Slurm's commands. A controller that does not answer raises NoAnswerError, which never counts as a refusal."""
 
 import os
 import re
@@ -31,7 +31,7 @@ _ENDED = {
     "PREEMPTED",
     "TIMEOUT",
 }
-# The time is in the daemon's SLURM_TIME_FORMAT, which may hold spaces. From 25.05 on, scancel's is "DUE to SIGNAL".
+# The time is in the daemon's SLURM_TIME_FORMAT, which may hold spaces. From 25.05 on, scancel adds "DUE to SIGNAL".
 _END_IN_LOG = re.compile(r"\*{3} JOB \d+ ON \S{1,255} CANCELLED AT .{1,99}?(?: DUE TO ([A-Z ]+)[^*]{0,99})? \*{3}")
 _LOG_REASONS = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL"}
 # ParaStation's psslurm, which JSC runs in place of slurmd, has its own lines, and writes none for a scancel.
@@ -72,7 +72,7 @@ class Job:
 
 
 class AnswerCache:
-    """A cache of Slurm's answers, for a command that looks at many runs. One that acts on them must not use it."""
+    """Caches Slurm's answers for a command that looks at many runs. A command that changes runs must not use it."""
 
     def __init__(self) -> None:
         self._answers: dict[tuple[str, ...], str | StaffelError] = {}
@@ -110,7 +110,7 @@ def test_only(script: str, options: Sequence[str] = ()) -> str | None:
 
 
 def queue(script: Path, options: Sequence[str], environment: Mapping[str, str], own: Mapping[str, str] = {}) -> str:
-    """Return the new job's id. The job gets `environment` once that is scrubbed, and Staffel's `own` variables."""
+    """Run sbatch and return the job id. The job gets `own`, and `environment` without job variables."""
     command = ["sbatch", "--parsable", *options, str(script)]
     answer = _ask(command, environment={**without_job_variables(environment, for_slurm=True), **own})
     if not (match := re.search(r"^(\d+)(;\S+)?$", answer.stdout, re.MULTILINE)):
@@ -127,7 +127,7 @@ def run(arguments: Sequence[str], text: str) -> str:
 def start_on_each_node(
     name: str, program: Sequence[str], nodes: Sequence[str], log: Path, variables: Mapping[str, str]
 ) -> "subprocess.Popen[bytes]":
-    """Start a step with one task on each of this job's `nodes`, beside the ranks. It outlives any of its tasks."""
+    """Start a step with one task on each of `nodes`, beside the ranks. The step goes on if a task dies."""
     options = [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", f"--nodelist={','.join(nodes)}"]
     options += ["--ntasks-per-node=1", "--overlap", "--cpu-bind=none", f"--job-name={name}", "--export=ALL"]
     options += ["--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--label", "--open-mode=append"]
@@ -138,17 +138,17 @@ def start_on_each_node(
 
 
 def jobs_with_script(script: Path, owner: int) -> list[Job]:
-    """Return the jobs of `script` that Slurm still knows, oldest first. Unlike an id, a path is always known."""
+    """Return the jobs of `script` that Slurm still knows, oldest first. This finds jobs with unrecorded ids too."""
     return [job for job in _jobs(owner) if _same_file(job.script, script)]
 
 
 def jobs_under(directory: Path, owner: int) -> list[Job]:
-    """Return the jobs that Slurm still knows whose scripts lay below `directory` when they were queued."""
+    """Return the jobs that Slurm still knows whose scripts were below `directory` when they were queued."""
     return [job for job in _jobs(owner) if Path(job.script).is_relative_to(directory)]
 
 
 def waiting_for(job_id: str, owner: int) -> list[str]:
-    """Return the ids of the jobs that depend on this one."""
+    """Return the ids of the jobs that depend on `job_id`."""
     rows = (line.partition("|") for line in _squeue("-a", "-o", "%i|%E", f"--user={owner}").splitlines())
     return [other for other, _, dependency in rows if job_id in re.findall(r"\d+", dependency)]
 
@@ -161,7 +161,7 @@ def is_in_queue(job_id: str, owner: int) -> bool:
 def seconds_left(job_id: str) -> float | None:
     answer = _squeue("-o", "%L", f"--jobs={job_id}").strip()
     try:
-        # As a limit, no time at all would mean no limit.
+        # `parse_seconds` would read "0:00" as a time limit, where it means unlimited.
         return 0.0 if answer == "0:00" else parse_seconds(answer)
     except ValueError:
         return None
@@ -171,7 +171,7 @@ def ending_state(job_id: str) -> str | None:
     """Return the state in which Slurm is ending a job whose script still runs, or None if Slurm is not ending it.
 
     squeue shows only COMPLETING until the script has ended, so the state is inferred from the job's other fields.
-    It stays COMPLETING where those do not tell.
+    The result is COMPLETING if those fields do not tell.
     """
     row = _squeue("-t", "all", "-O", "State:|,PreemptTime:|,Reason:|", f"--jobs={job_id}")
     if len(fields := [field.strip() for field in row.split("|")]) < 3:
@@ -188,7 +188,7 @@ def state_in_accounts(job_id: str) -> str | None:
 
 
 def was_cancelled_by_root(job_id: str) -> bool:
-    """Return whether root cancelled the job after it got nodes, as Slurm's daemons do. Before that, it was a person."""
+    """Return whether Slurm's daemons cancelled the job. A cancel by root before the job had nodes is a person's."""
     state, nodes = _accounted(job_id)
     return state == "CANCELLED by 0" and nodes != "None assigned"
 
@@ -258,7 +258,7 @@ def _jobs(owner: int) -> list[Job]:
 
 
 def _squeue(*options: str) -> str:
-    """Run squeue. It could refuse nothing that we ask, so every error counts as no answer from the controller."""
+    """Run squeue. Our queries give it no reason to refuse, so every error counts as no answer from the controller."""
     try:
         return _inquire("squeue", "-h", *options)
     except InputError as error:

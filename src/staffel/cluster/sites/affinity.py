@@ -28,13 +28,13 @@ def derive_affinities(topology: Topology, ranks: int, *, on_gpus: bool) -> list[
 
 
 def _near_gpus(topology: Topology, gpus: list[Device]) -> list[list[int]]:
-    """Return each GPU's nearest cores, or nothing if the GPUs' NUMA domains are unknown or have too few."""
+    """Return each GPU's nearest cores, or an empty list if the GPUs' NUMA domains are unknown or lack cores."""
     domains = {domain.number: domain for domain in topology.domains}
     if not gpus or any(gpu.numa not in domains for gpu in gpus):
         return []
     gpu_counts = Counter(gpu.numa for gpu in gpus)
     pools = {number: list(domains[number].cores) for number in sorted(gpu_counts)}
-    # A domain without a GPU goes to the nearest that has one, and among equals to the one with the fewest cores a GPU.
+    # A domain without a GPU gives its cores to the nearest domain with a GPU. In a tie, the fewest cores per GPU win.
     for orphan in (domain for domain in topology.domains if domain.number not in pools):
         costs = {
             number: (_distance(topology, orphan, number), len(pool) / gpu_counts[number])
@@ -48,7 +48,7 @@ def _near_gpus(topology: Topology, gpus: list[Device]) -> list[list[int]]:
 
 
 def _nearest_adapters(topology: Topology, gpus: list[Device]) -> list[str | None]:
-    """Return each GPU's adapter: by the PCI bridges that they share, then by NUMA distance, then the least used."""
+    """Return each GPU's adapter, chosen by most shared PCI bridges, then by NUMA distance, then by least use."""
     domains, used = {domain.number: domain for domain in topology.domains}, Counter[str]()
     # A slower port is for storage or management.
     fastest = max(adapter.gigabits for adapter in topology.adapters)

@@ -21,7 +21,7 @@ class Pin:
 def plan_pinning(spec: LaunchSpec) -> list[Pin]:
     """Return each local rank's pinning: from the site's table if that applies, or else an even share of the cores."""
     node, ranks = spec.site.node, spec.job.ranks_per_node
-    # A table's absolute numbers hold only where the job has the whole node.
+    # The table's core numbers are valid only if the job has the whole node.
     if node.exclusive and len(node.pinning) >= ranks:
         slots = 1 if spec.on_gpus else len(node.pinning) // ranks
         return [_from_table(rank, node.pinning[rank * slots :][:slots], spec.on_gpus) for rank in range(ranks)]

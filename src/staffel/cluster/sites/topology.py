@@ -21,7 +21,7 @@ _SIOCGIFADDR = 0x8915
 @dataclass(frozen=True)
 class Device:
     name: str  # A GPU's vendor, or an adapter's name.
-    path: str  # Through the PCI bridges above it.
+    path: str  # The sysfs path, which lists the PCI bridges above the device.
     numa: int  # -1 where the firmware does not say.
     gigabits: float = 0.0
 
