@@ -1,4 +1,4 @@
-"""Submits runs as a library call, which the commands share. It raises Staffel's errors, and prints nothing itself."""
+"""Submits runs as a library call, which the commands share. It raises Staffel's errors, and prints nothing."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ _MAX_PROPOSALS = 4
 class DryRun:
     """What a submit would do."""
 
-    spec: LaunchSpec  # It has stand-ins for its secrets.
+    spec: LaunchSpec  # Placeholders stand in for the secrets.
     script: str
     pins: list[Pin]
     summary: list[str]
@@ -101,7 +101,7 @@ def _carry_out(
 
     if proposal.status_if_no_job_needed:
         if proposal.changes:
-            # No step is left, and the changes hold for `sync`, `export` and any later steps.
+            # The run has no step left. The changes are stored for `sync`, `export` and any later steps.
             with transaction(proposal, listener) as submission:
                 Outcome("finished").record(submission)
         for warning in proposal.warnings:

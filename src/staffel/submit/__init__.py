@@ -1,1 +1,1 @@
-"""From a spec to a queued job: check, freeze, start."""
+"""Checks a spec, freezes it as a submission, and queues its job."""

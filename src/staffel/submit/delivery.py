@@ -1,4 +1,4 @@
-"""Gets a submission's data to scratch before its GPUs are allocated. The CPU job for that runs this module."""
+"""Stages a submission's data to scratch before its GPUs are allocated. The staging job runs this module."""
 
 import sys
 import time
@@ -62,9 +62,9 @@ def copy_to_scratch(submission: Submission, report: ProgressCallback, *, on_logi
 
 
 def _copy_in_job(submission: Submission) -> int:
-    """Copy the data, and return the exit status.
+    """Copy the data, and return the exit status. If the copy fails, a live change is withdrawn.
 
-    A lasting error ends the run before it gets any GPU. After any other, the run's own job finishes the copy.
+    A permanent error ends the run before it gets a GPU. After other errors, the training job finishes the copy.
     """
     try:
         submission.run.check_claim()

@@ -31,11 +31,11 @@ class FrozenCode:
 
     @property
     def knows_identities(self) -> bool:
-        """Whether it tells a run from its copy. The first release does not."""
+        """Whether this code can tell a run from a copy of the run. The first release cannot."""
         return self.kept_from is None or not self.kept_from.has_format_1_code
 
     def freeze(self, draft: Submission, spec: LaunchSpec) -> None:
-        """Copy the files' contents alone: a purge goes by timestamps, and the permissions must be the run's."""
+        """Copy the code into `draft` without its metadata: purges go by timestamps, and the run sets permissions."""
         package = self.kept_from.code / "staffel" if self.kept_from else _PACKAGE
         for file in _files(package):
             copy = draft.code / "staffel" / file.relative_to(package)
@@ -88,7 +88,7 @@ def _describe(source: dict[str, Any]) -> str:
 
 
 def _installed_source() -> dict[str, Any]:
-    """Return the version of the installed Staffel. A wheel has no `commit`, and `is_modified` tells of edits since."""
+    """Return the installed Staffel's version. A wheel has no `commit`, and `is_modified` means uncommitted edits."""
     import importlib.metadata
 
     distribution = importlib.metadata.distribution("staffel")

@@ -40,7 +40,7 @@ from staffel.workloads.registry import planner_class
 
 @dataclass(frozen=True)
 class Listener:
-    """Gets what a submit has to tell. `progress` takes a title, and yields the function that gets the bytes copied."""
+    """Receives a submit's messages. `progress` takes a title, and yields a callback for the bytes copied."""
 
     say: Callable[[str], None] = lambda _: None
     warn: Callable[[str], None] = lambda _: None
@@ -64,7 +64,7 @@ class Proposal:
     script: str
     sbatch_options: dict[str, str]
     takeover: Takeover | None
-    status_if_no_job_needed: SubmissionStatus | None  # Set if the run is queued, running or finished as it is.
+    status_if_no_job_needed: SubmissionStatus | None  # Set if the run needs no new job: it is live or finished.
 
     @property
     def spec(self) -> Any:
@@ -77,7 +77,7 @@ class Proposal:
 
     @property
     def submission(self) -> Submission:
-        """The submission that it would become."""
+        """The submission that this proposal would become."""
         return self.snapshot.next_submission
 
     @property
@@ -100,11 +100,11 @@ def propose(
 ) -> Proposal:
     """Return what a submit of a spec file or a run would do, or raise InputError with every fault found.
 
-    Outside `temp_dir`, it only restores from the archive what the run has lost, as to the site's clean-up of scratch.
-    `report` gets the progress of that.
+    Nothing is written outside `temp_dir`, except that purged or lost files are restored from the archive.
+    `report` gets the progress of that restore.
     """
     findings = Findings(dry_run=dry_run)
-    # A branch's step is its parent's, and the new run has none to go back to.
+    # With --branch, --from-step names a step of the parent. The new run itself has no step to go back to.
     restorer = ArchiveRestorer(None if options.branch else options.from_step, findings, report)
     loaded = load_target(target, overrides, options, findings, restorer)
     is_stored_spec = bool(loaded.amended_run or options.branch)
@@ -143,7 +143,7 @@ class _Proposer:
         self.planner.check_spec()
 
     def check_access(self, restorer: ArchiveRestorer) -> None:
-        """Check that this user may write to the run, and give them an archive of their own if it is a colleague's."""
+        """Check that this user may write to the run. In a colleague's run, switch to the user's own archive."""
         spec, findings, run = self.spec, self.findings, self.run
         named_archive = Archive.from_spec(spec)
         if findings.is_usable("run_dir"):
@@ -168,7 +168,7 @@ class _Proposer:
             restorer.from_archive(archive, self.run)
 
     def open_run(self) -> None:
-        """Note the state of the run that the spec names, which may not exist yet."""
+        """Take a snapshot of the run that the spec names, which may not exist yet."""
         findings, run = self.findings, self.run
         exists = findings.is_usable("run_dir") and run.exists()
         self.snapshot = RunSnapshot.take(Run.open(run.path)) if exists else RunSnapshot.empty(run)
@@ -184,13 +184,13 @@ class _Proposer:
             findings.abort("workload.name", f"{run.path} is a run of {workload.name}. Use another name or run_dir.")
 
     def survey_inputs(self) -> None:
-        """Let the workload find its files. That also tells whether this is a new branch, which has a parent."""
+        """Let the workload find its input files and, if this is a new branch, the parent submission."""
         self.planner.survey(self.last_submission)
         self.baseline_submission = self.planner.branch_parent or self.last_submission
         sharing.fill_in_share(self.spec, is_named="share" in self.origins.chosen)
 
     def find_start(self) -> None:
-        """Find whether the run has a job, and where it goes on from."""
+        """Find whether the run has a job, and which checkpoint it resumes from."""
         self.status = query_status(self.last_submission) if self.last_submission else None
         state = self.status.state if self.status else None
         self.active_submission = self.last_submission if state in ACTIVE_STATES else None
@@ -200,7 +200,7 @@ class _Proposer:
         self.planner.find_start(self.last_submission, live_step)
 
     def find_changes(self) -> None:
-        """Find the changes to the run, which may need consent. A new branch shows those from its parent instead."""
+        """Find the changes to the run, which may need consent. A new branch is compared with its parent instead."""
         planner, parent = self.planner, self.planner.branch_parent
         self.secrets = Secrets.find(self.spec, self.snapshot.next_submission, self.baseline_submission, self.findings)
         changes = self.secrets.masked(planner.changes_since(self.last_submission)) if self.last_submission else []
@@ -212,7 +212,7 @@ class _Proposer:
             self.changes = self.secrets.masked(continuation.branch_changes(parent.run, planner.changes_since(parent)))
 
     def choose_code(self) -> None:
-        """Choose the Staffel to freeze. A run with a checkpoint or a job keeps its own, and a branch its parent's."""
+        """Choose the code to freeze. A run with a checkpoint or a job keeps its code. A branch gets its parent's."""
         spec, findings = self.spec, self.findings
         keeps_code_of = self.active_submission if self.planner.resume_step is None else self.baseline_submission
         self.code = choose_code(spec, keeps_code_of, self.changes, findings, update=self.options.update_code)
@@ -233,7 +233,7 @@ class _Proposer:
             continuation.check_consent(self.run, self.own_changes, self.options, is_amended=bool(self.amended_run))
 
     def check_start(self) -> None:
-        """Check that the workload can train on with the changes, and warn if its image has been replaced."""
+        """Check that the run can continue with the changes, and warn if the container image has been replaced."""
         self.planner.check_start(self.changes)
         if self.last_submission and not self.findings.errors:
             image = software.image_facts(self.spec.container.image)

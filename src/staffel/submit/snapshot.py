@@ -1,4 +1,4 @@
-"""Notes the state of a run that a proposal builds on. A submit succeeds only if the run is still in that state."""
+"""Records the state of a run that a proposal builds on. A submit succeeds only if the run is still in that state."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ class JobMovedOnError(InputError):
 
 @dataclass(frozen=True)
 class RunSnapshot:
-    """A run's state at one time. It is taken before all that a proposal reads, so any later change shows."""
+    """A run's state, recorded before the proposal reads anything else, so that any later change is noticed."""
 
     exists: bool
     next_submission: Submission
@@ -59,7 +59,7 @@ class RunSnapshot:
             raise InputError(f"{path} has been told to stop since this submit looked at it. Nothing was changed.")
 
     def check_still_holds(self, *, was_running: bool) -> None:
-        """Raise InputError if the run's state has moved. A proposal for a running run allows for its progress."""
+        """Raise InputError if the run has changed. New attempts and checkpoints are allowed if it `was_running`."""
         now = RunSnapshot.take(self.next_submission.run)
         self.check_no_other_command(now)
         has_trained = (now.last_attempt, now.checkpoint_names) != (self.last_attempt, self.checkpoint_names)

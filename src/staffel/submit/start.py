@@ -52,7 +52,7 @@ def start(proposal: Proposal, listener: Listener = SILENT, files: Mapping[str, A
 
 
 def prepare(proposal: Proposal, listener: Listener = SILENT) -> None:
-    """Install what the ranks import, and stage what only this machine can copy. Both can be interrupted and resumed."""
+    """Install the ranks' packages, and stage the data that only this machine can copy. Both are resumable."""
     spec, planner = proposal.spec, proposal.planner
     if not spec.container.image and not spec.job.python:
         if wandb_access.jobs_upload(spec):
@@ -77,9 +77,9 @@ def end_chains(submission: Submission) -> None:
 
 
 def _await_earlier_jobs(proposal: Proposal, say: Callable[[str], None]) -> list[slurm.Job]:
-    """Return the jobs that Slurm has from a run which lay at this path before, once none of them runs.
+    """Wait until no job of a former run at this path is running, and return that run's jobs.
 
-    Such a job leaves when it sees that its run is gone, unless it runs the first release's code.
+    Such a job exits when it sees that its run is gone, unless it runs the first release's code.
     """
     submission, deadline = proposal.submission, time.monotonic() + _EARLIER_JOB_TIMEOUT_SECONDS
     for tries in itertools.count():
@@ -87,7 +87,7 @@ def _await_earlier_jobs(proposal: Proposal, say: Callable[[str], None]) -> list[
             known = scheduler_for(proposal.spec).jobs_under(submission.path.parent, os.geteuid())
         except NoAnswerError:
             return []
-        # After a backup was put in a run's place, the jobs of its earlier submissions are still its own.
+        # If the run was restored from a backup, the jobs of its earlier submissions still belong to it.
         numbered = ((job, Path(job.script).parent.name) for job in known)
         jobs = [job for job, number in numbered if number.isdecimal() and int(number) >= submission.number]
         proposal.check_run_is_unchanged()
@@ -150,18 +150,18 @@ def _queue_chain(submission: Submission, listener: Listener) -> list[str]:
         with suppress(StaffelError):
             JobChain(before).wait_behind(ids)
     if side_job and takeover and takeover.how == "in-job" and "dependency" not in job_spec.sbatch:
-        # Slurm refuses this for a job that runs already.
+        # Slurm refuses a dependency for a job that is already running.
         with suppress(StaffelError):
             slurm.update(ids[0], f"Dependency=afterany:{side_job}")
     submission.record(events.HandedIn())
-    # The run trains on while new data is copied, and the job that copies asks it to yield afterwards.
+    # The run keeps training while new data is copied. The staging job asks it to yield afterwards.
     if not side_job:
         ask_to_yield(submission)
     return ids[outgoing:]
 
 
 def _cancel_leftover_jobs(submission: Submission) -> None:
-    """Cancel the successor that a cancelled job of the submission before may have left. It would start, and leave."""
+    """Cancel the previous submission's pending jobs, as left by a scancel. They would only start and exit."""
     before = map(submission.run.submission, range(submission.number - 1, 0, -1))
     if earlier := next((other for other in before if not other.is_withdrawn), None):
         end_chains(earlier)

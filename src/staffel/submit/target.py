@@ -25,7 +25,7 @@ from staffel.workloads.registry import planner_class, stored_spec
 class Target(NamedTuple):
     spec: LaunchSpec
     origins: Origins
-    amended_run: RunSnapshot | None = None  # If the spec is a run's stored one: that run, just before it was read.
+    amended_run: RunSnapshot | None = None  # For a stored spec: its run, just before the spec was read.
 
 
 def load_target(
@@ -62,7 +62,7 @@ def _load_run(target: str, overrides: Sequence[str], findings: Findings, restore
 
 
 def _load_branch(parent: str, name: str, step: int | None, overrides: Sequence[str], findings: Findings) -> Target:
-    """Return the spec of a new branch, which lies beside its parent and has that one's spec and site."""
+    """Return the spec of a new branch, which is placed beside its parent and has the parent's spec and site."""
     run = registry.find_run(parent)
     last = run.require_submission()
     findings.default_place, stored = display_path(last.path / "spec.json"), last.launch_spec()

@@ -1,4 +1,4 @@
-"""Makes a proposal the run's newest submission, which no later edit or update can reach, or else changes nothing."""
+"""Freezes a proposal as the run's newest submission, safe from later edits, or else leaves the run unchanged."""
 
 import dataclasses
 import errno
@@ -74,7 +74,7 @@ def transaction(
 
 @contextmanager
 def _undone_if_refused(proposal: Proposal, undo: ExitStack) -> Iterator[None]:
-    """Undo the submission if the block is refused. After Ctrl-C or no answer from Slurm it stays: a job may exist."""
+    """Undo the submission on a StaffelError or OSError. After NoAnswerError or Ctrl-C it stays: a job may exist."""
     try:
         yield
     except NoAnswerError:
@@ -95,7 +95,7 @@ def _write(proposal: Proposal, earlier_jobs: Sequence[str], files: Mapping[str, 
     if not proposal.snapshot.exists:
         undo.callback(_remove_skeleton, run)
     run.create()
-    # Before the submission appears, since any later stop is meant for it.
+    # Remove the old stop file before the submission appears, since any later stop is meant for the submission.
     if proposal.snapshot.is_stopping and not takeover:
         move(run, run.stop_file, run.incoming.stop_file, undo)
     identity = Identity(copies.run_id(run) or new_id(), new_id(), str(run.path), time.time(), list(earlier_jobs))
@@ -117,7 +117,7 @@ def _write(proposal: Proposal, earlier_jobs: Sequence[str], files: Mapping[str, 
 
 
 def _freeze(proposal: Proposal, files: Mapping[str, Any]) -> Submission:
-    """Write the submission's directory, which appears whole or not at all. Return the submission, claimed."""
+    """Write the submission's directory atomically, and return the submission with its claim."""
     submission, staging, takeover = proposal.submission, proposal.planner.staging, proposal.takeover
     contents = {
         "spec": dataclasses.asdict(proposal.secrets.public_spec),
@@ -166,7 +166,7 @@ def _take_back(submission: Submission, reason: str) -> None:
 
 
 def _remove_skeleton(run: Run) -> None:
-    """Remove what the submit has made of a directory that was no run before."""
+    """Remove the marker and the subdirectories that a failed submit has created for a new run."""
     if run.last_submission() is None and not committed.all_directories(run):
         remove_trees([run.path / name for name in (*run.DIRECTORIES, run.data_dir.name, run.exports.name)])
         run.marker.unlink(missing_ok=True)
@@ -182,7 +182,7 @@ def _clean_up(run: Run, *, is_new_directory: bool) -> None:
 
 
 def _register_run(proposal: Proposal, submission: Submission) -> None:
-    """Let commands find the run by its name. If it has no archive, release any checkpoint that was held for one."""
+    """Register the run's name for commands. If the run has no archive, release a checkpoint held for archiving."""
     run, archive = submission.run, Archive.from_spec(proposal.spec)
     if not archive:
         with suppress(OSError):

@@ -1,1 +1,1 @@
-"""Checks what any job needs of the cluster before it queues."""
+"""Checks, before a job is queued, that the cluster has what any job needs."""

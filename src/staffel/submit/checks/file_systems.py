@@ -46,9 +46,9 @@ def purge_notes(planner: WorkloadPlanner[Any]) -> Iterator[str]:
 
 
 def choose_own_places(spec: LaunchSpec, findings: Findings) -> None:
-    """Give whoever takes a shared run over their own archive and TensorBoard directory, since only the run is shared.
+    """Give a user who takes over a shared run their own archive and TensorBoard directory, which are not shared.
 
-    The first owner gets theirs back when they return.
+    If the first owner takes the run back, it uses the original directories again.
     """
     run = Run(Path(spec.run_dir))
     if sharing.shared_with(run) is None or not os.access(run.path, os.X_OK) or not run.exists():
@@ -60,7 +60,7 @@ def choose_own_places(spec: LaunchSpec, findings: Findings) -> None:
 
 
 def _own_directory(key: str, directory: PathText, name: str, findings: Findings) -> PathText:
-    """Return a directory in which `name` can be written. Where there is none, the spec's stays, and is refused."""
+    """Return a directory in which the user can write `name`. If there is none, report that and return `directory`."""
     common = permissions.shared_directory(Path(directory))
     candidates = (Path(directory), common, permissions.per_user_directory(common))
     chosen = next((place for place in candidates if permissions.may_write(place / name)), Path(directory))
@@ -112,5 +112,5 @@ def _check_run_directory(spec: LaunchSpec, findings: Findings) -> None:
 
 
 def _is_archived(spec: LaunchSpec) -> bool:
-    """Return whether the archive knows the directory as a run. A purge takes the old file that marks a run first."""
+    """Return whether the archive records this directory as a run. A purge deletes the run's old marker file first."""
     return bool((archive := Archive.from_spec(spec)) and archive.source_run() == Run(Path(spec.run_dir)))

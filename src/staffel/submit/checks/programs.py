@@ -66,7 +66,7 @@ def _check_image_and_python(spec: LaunchSpec, findings: Findings) -> None:
 
 
 def _check_driver(spec: LaunchSpec, findings: Findings) -> None:
-    """Report a certain mismatch. What only a node can tell, such as whether cuda-compat accepts it, is left to it."""
+    """Report a driver that is surely too old for the ranks' torch. Only a node can tell whether cuda-compat works."""
     branch = spec.site.node.driver
     may_be_too_old = branch is not None and branch < max(cuda_driver.FIRST_BRANCH.values())
     # A dry run must not start any program that the spec names.

@@ -1,7 +1,7 @@
 """Keeps a spec's secrets out of every file that others may read, and still gets them to the job.
 
-A submission's `spec.json` and script hold a stand-in for each secret. The values lie in its `.secrets/`, as
-`values.json` for Staffel and as shell files that the stand-ins source.
+A submission's `spec.json` and script hold a placeholder for each secret. The values are in its `.secrets/`, as
+`values.json` for Staffel and as shell files that the placeholders source.
 """
 
 import dataclasses
@@ -36,7 +36,7 @@ _MIN_SECRET_LENGTH = 8
 
 @dataclass(frozen=True)
 class Secrets:
-    """The secret values of a spec, and the spec with stand-ins in their place."""
+    """The secret values of a spec, and the spec with placeholders instead of them."""
 
     public_spec: LaunchSpec
     values: dict[KeyPath, Any] = dataclasses.field(repr=False)
@@ -46,7 +46,7 @@ class Secrets:
     def find(
         cls, spec: LaunchSpec, submission: Submission, earlier: Submission | None, findings: Findings
     ) -> "Secrets":
-        """Find the spec's secrets. One in a key that Slurm or `ps` would show to others is an error."""
+        """Find the spec's secrets. A secret in a key that Slurm or `ps` would show to others is an error."""
         public, values = dataclasses.asdict(spec), {}
         known = _stored_secrets(earlier) if earlier else {}
         for path, value in list(leaves(public)):
@@ -63,7 +63,7 @@ class Secrets:
         return any(map(_variable_name, self.values))
 
     def masked(self, changes: Sequence[Change]) -> list[Change]:
-        """Return the changes without secret values. To a colleague, who cannot read them, they count as unchanged."""
+        """Return the changes with secrets masked. A secret that this user cannot read counts as unchanged."""
         keys = {".".join(path) for path in (*self.values, *self.earlier_paths)}
         return [
             dataclasses.replace(change, old=change.old and MASK, new=change.new and MASK)
@@ -80,7 +80,7 @@ class Secrets:
         files = {"values.json": json.dumps(list(self.values.items())), SECRET_VARIABLES_FILE: ""}
         for path, value in self.values.items():
             if name := _variable_name(path):
-                # The schema has the site's variables before the spec's, so the spec's win here too.
+                # The site's variables come before the spec's in the schema, so the spec's override them here too.
                 files[SECRET_VARIABLES_FILE] += f"STAFFEL_SECRET_{name}={quote_value(value)}\n"
             else:
                 files[".".join(path)] = "\n".join(value if isinstance(value, list) else [value]) + "\n"
@@ -91,7 +91,10 @@ class Secrets:
 
 
 def refill_secrets(spec: LaunchSpec, findings: Findings) -> None:
-    """Fill in the secrets that a stored spec had, and that this person cannot read or the archive did not keep."""
+    """Replace a stored spec's remaining placeholders with values from the environment, or report an error.
+
+    A placeholder remains if this user cannot read the secret, or if the archive did not keep it.
+    """
     for path, value in leaves(dataclasses.asdict(spec)):
         if not _can_be_concealed(path) or not _is_stand_in(value):
             continue
@@ -145,7 +148,7 @@ def _is_secret(path: KeyPath, value: Any) -> bool:
         return True
     if not (name := _variable_name(path)) or text.startswith(("/", "~")):
         return False
-    # What a person keeps in the shell, and not in the spec, may be a secret under any name.
+    # A value that comes from the user's shell may be a secret, whatever the variable's name.
     is_from_the_shell = len(text) >= _MIN_SECRET_LENGTH and not is_setting_name(name) and text in os.environ.values()
     return is_from_the_shell or (is_secret_name(name) and text.lower() not in ("0", "1", "true", "false"))
 

@@ -32,7 +32,7 @@ class WorkOptions:
 
 @dataclass(frozen=True)
 class CpuJob:
-    """A CPU job or job array. Its directory has its logs and its id, by which a later command finds it again."""
+    """A CPU job or job array. `directory` holds its logs and its id, so that a later command can find the job."""
 
     directory: Path
 
@@ -41,7 +41,7 @@ class CpuJob:
         return live_job(self.directory / "job.json")
 
     def queue(self, spec: LaunchSpec, name: str, module: str, arguments: Sequence[list[str]]) -> str:
-        """Queue one task for each list of arguments, which runs the Python module with them. Return the job's id."""
+        """Queue an array that runs `python -m module` once for each list of arguments, and return its id."""
         commands = [[sys.executable, "-u", "-m", module, *words] for words in arguments]
         job_id = queue_side_jobs(spec, name, self.directory, commands)
         write_json(self.directory / "job.json", job_id)

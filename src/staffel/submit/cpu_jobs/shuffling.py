@@ -22,7 +22,7 @@ from staffel.system.atomic import write_json
 
 
 def shuffle_files(sources: Sequence[str], prefix: str, seed: int, options: WorkOptions) -> TokenFile:
-    """Shuffle the token files that `sources` name into one at `prefix`, unless that is already done."""
+    """Shuffle the token files that `sources` name into one file at `prefix`, unless that is already done."""
     task = ShuffleTask.of(_find_sources(sources, prefix), prefix, seed)
     if file := finished_shuffle(prefix, task.recipe, overwrite=options.overwrite):
         options.note(ALREADY_DONE)
@@ -63,7 +63,7 @@ def _shuffle_on_slurm(task: ShuffleTask, spec: LaunchSpec, note: Callable[[str],
 
 
 def _find_sources(sources: Sequence[str], output: str) -> list[str]:
-    """Return the prefix of each token file that the sources name, once."""
+    """Return the prefixes of the token files that the sources name, without duplicates."""
     found: dict[str, str] = {}
     for source in sources:
         if not source:

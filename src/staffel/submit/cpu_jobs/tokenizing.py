@@ -24,7 +24,7 @@ _FAILURES_SHOWN = 5
 
 
 def tokenize_corpus(task: TokenizeTask, tokenizer: Tokenizer, options: WorkOptions) -> list[Provenance]:
-    """Make the token files that are still missing, and return the record of each one."""
+    """Make the token files that are still missing, and return each file's provenance."""
     with options.progress_bar("tokenising") as report:
         reporter = Reporter(report, options.note)
         if options.load_site:
@@ -36,7 +36,7 @@ def tokenize_corpus(task: TokenizeTask, tokenizer: Tokenizer, options: WorkOptio
 
 
 def tokenize_and_shuffle(task: TokenizeTask, tokenizer: Tokenizer, seed: int, options: WorkOptions) -> Provenance:
-    """Tokenise into a hidden directory, shuffle that into one token file, and return that file's record."""
+    """Tokenise into a hidden directory, shuffle that into one token file, and return that file's provenance."""
     recipe = shuffle_recipe(seed, task.recipes(tokenizer)[-1])
     output = Path(task.prefix)
     hidden, name = output.with_name(f".{output.name}.unshuffled"), "shards" if options.load_site else "tokens"
@@ -64,7 +64,7 @@ class _ShardArray:
         self._job = CpuJob(self._plan.path)
 
     def run(self, spec: LaunchSpec) -> list[Provenance]:
-        """Queue the array unless an earlier command's is still in the queue, wait, and return the shards' records."""
+        """Queue the array unless it is already in the queue, wait for it, and return each shard's provenance."""
         if job_id := self._job.live_id():
             self._reporter.note(f"Job {job_id} is still at work on these shards.")
         else:
@@ -83,7 +83,7 @@ class _ShardArray:
         overwrite = self._options.overwrite
         missing = [n for n, shard in enumerate(self._shards) if not self._finished(shard, overwrite=overwrite)]
         if missing:
-            # Reading one block says which field is taken, or refuses the input, before any job is queued for it.
+            # Read one block first, to report which text field is used or to refuse the input before a job is queued.
             next(read_blocks(self._shards[missing[0]], self._reporter), None)
         self._delete_stale_shards(missing)
         if not missing:

@@ -27,7 +27,7 @@ class SubmitOptions:
 
 
 def check_nothing_is_lost(run: Run) -> None:
-    """Refuse a run that has lost a submission, since a new one would take its number, events or checkpoints."""
+    """Refuse a run that has lost a submission, since the next would reuse its number, events or checkpoints."""
     if error := purge_error(run):
         raise error
     if run.last_submission() is None and (evidence := past_saves.checkpoint_evidence(run)):
@@ -43,7 +43,7 @@ def check_nothing_is_lost(run: Run) -> None:
 
 
 def check_job_state(status: SubmissionStatus | None, options: SubmitOptions) -> None:
-    """Refuse to start a second job beside one that may still run, and to take a live run back."""
+    """Refuse a submit if the run may still have a job that cannot be seen, and --from-step on a live run."""
     if status and status.state == "unknown" and not options.assume_ended:
         raise NoAnswerError(
             f"Whether the run still has a job is unknown, so no second one is started. {status.detail} "
@@ -56,7 +56,7 @@ def check_job_state(status: SubmissionStatus | None, options: SubmitOptions) -> 
 
 
 def branch_changes(parent: Run, changes: Sequence[Change]) -> list[Change]:
-    """Return how a branch differs from its parent. That needs no consent, but the checkpoint must allow it."""
+    """Return how a branch differs from its parent, or raise if the checkpoint forbids it. No consent is needed."""
     own = [change for change in changes if change.key != "name"]
     if fixed := [change for change in own if change.rule == OnChange.FIXED]:
         listing = "".join(f"\n  {change}" for change in fixed)

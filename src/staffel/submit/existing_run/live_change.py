@@ -12,7 +12,7 @@ from staffel.run.takeover import Takeover, fallback_submissions
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.supervise.live_change import fallback
 
-# A job works as well without a change of these sbatch options, and the next job gets them.
+# A change of these sbatch options needs no new job. It takes effect with the next job.
 _CAN_WAIT = {"mail-user", "mail-type"}
 _CAN_WAIT_ONCE_RUNNING = {"time", "time-min", "switches", "begin", "hold", "nice", "dependency"}
 
@@ -31,7 +31,7 @@ def plan_takeover(
         return Takeover("in-job", last.number, status.job_id, queued_by.number)
     if status.state == "queued":
         return Takeover("next-job", last.number, None, queued_by.number)
-    # A change that is waiting to be taken up stays as urgent as it was.
+    # If an earlier change still waits to take effect, this submission is as urgent as that change.
     is_urgent = is_changed or queued_by.is_ours or last.yield_file.exists() or _is_waiting_change(last)
     return Takeover("next-job" if is_urgent else "after-job", last.number, status.job_id, queued_by.number)
 
@@ -42,7 +42,7 @@ def _needs_another_job(old: dict[str, str], new: dict[str, str], status: Submiss
 
 
 def _queued_options(submission: Submission) -> dict[str, str]:
-    """Return the sbatch options of the submission's script. Where they are not stored, they follow from its spec."""
+    """Return the sbatch options of the submission's script: as stored, or else derived from its spec."""
     if submission.has("sbatch"):
         return submission.read("sbatch")
     return sbatch_options(submission.launch_spec(), [Pin(**pin) for pin in submission.read("pinning")], submission)
@@ -59,7 +59,7 @@ def needs_takeover_without_changes(last: Submission, status: SubmissionStatus) -
 
 
 def current_step(last: Submission) -> int:
-    """Return the step of a running run. After a restart it is back at its checkpoint, whatever the metrics say."""
+    """Return the last step of the newest attempt, or 0. Older attempts' steps may have been lost in a restart."""
     lines = last.run.metrics.recent()
     return lines[-1]["step"] if lines and lines[-1]["attempt"] == last.run.last_attempt() else 0
 

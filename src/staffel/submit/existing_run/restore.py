@@ -1,4 +1,4 @@
-"""Brings back from a run's archive what a purge has taken from its directory."""
+"""Restores from a run's archive the files that a purge has deleted."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,7 +25,7 @@ class ArchiveRestorer:
     report: ProgressCallback
 
     def locate_spec(self, target: str) -> tuple[str, Run | None]:
-        """Return where the spec of RUN can be read. RUN may be a run that is gone, or an archive's own path.
+        """Return where the spec of `target` can be read. `target` may be a deleted run, or an archive's path.
 
         The second value is the run itself, if a dry run has to read the spec from the archive.
         """
@@ -43,7 +43,7 @@ class ArchiveRestorer:
         return (str(run.path), None) if _is_readable(last) or not self.findings.dry_run else (str(archive.path), run)
 
     def from_archive(self, archive: Archive, run: Run) -> None:
-        """Add to the run directory what it lacks. Nothing that is whole is replaced."""
+        """Copy from the archive what the run directory lacks. Undamaged files are never replaced."""
         archive.check_belongs_to(run)
         if not archive.source_run() or not archive.copy.exists():
             return

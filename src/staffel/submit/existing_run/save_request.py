@@ -14,7 +14,7 @@ from staffel.workloads.registry import workload_for
 
 
 def save(submission: Submission, step: int | None, *, keep: bool) -> SaveRequest | int:
-    """Return the step if its checkpoint exists already. Otherwise file a request for it, and return that."""
+    """Return the step if its checkpoint exists, made permanent with `keep`. Otherwise file and return a request."""
     run, state = submission.run, query_status(submission).state
     run.check_claim()
     if step is None and state in ("running", "unknown"):
@@ -51,6 +51,6 @@ def _file_request(submission: Submission, request: SaveRequest) -> SaveRequest:
 
 
 def _try_to_record(submission: Submission, event: events.Event) -> None:
-    # The work is done by now, so a full disk must not make it look failed.
+    # The work is already done, so a full disk must not make the command fail.
     with suppress(OSError):
         submission.record(event)

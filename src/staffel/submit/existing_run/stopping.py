@@ -1,4 +1,4 @@
-"""Stops a run: a running job saves and ends, and those that wait leave the queue."""
+"""Stops a run: the running job saves and exits, and the pending jobs are cancelled."""
 
 import os
 from contextlib import suppress
@@ -23,7 +23,7 @@ class StopResult:
 
 
 def stop_run(run: Run) -> StopResult:
-    """Stop the run's newest submission, also where a submit makes a newer one meanwhile."""
+    """Stop the run's newest submission, and repeat that if a concurrent submit has added a newer one."""
     while True:
         stop = request_stop(submission := run.require_submission().claimed())
         submission.run.check_claim()
@@ -50,7 +50,8 @@ def request_stop(submission: Submission) -> StopResult:
         # A disk that takes no empty file would take no checkpoint either.
         last_first = [*reversed(before.successors), *filter(None, [before.job_id])]
         scheduler_for(submission.launch_spec()).cancel(submission, last_first)
-    # Slurm soon forgets a job, and one that never ran leaves no log. A colleague's stays, and leaves once it starts.
+    # Record the stop, since Slurm soon forgets a job, and a job that never ran leaves no log.
+    # A colleague's job cannot be cancelled. It stays in the queue, and exits as soon as it starts.
     if before.state == "queued" and (
         not submission.is_ours or query_status(submission).state not in (*ACTIVE_STATES, "unknown")
     ):
