@@ -25,7 +25,7 @@ def _inherited() -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    # Run by path, so that the ranks inherit no PYTHONPATH from us.
+    # This file is run by its path, so that the ranks inherit no PYTHONPATH from the supervisor.
     sys.path[0] = str(Path(__file__).parents[2])
     sys.stdout = io.TextIOWrapper(_Log(1, "w", closefd=False), "utf-8", "backslashreplace", line_buffering=True)
     from staffel.run import sharing

@@ -1,1 +1,1 @@
-"""One agent on each node, and the supervisor's connections to them."""
+"""Runs one agent on each node, and connects the supervisor to the agents."""

@@ -42,7 +42,7 @@ class Agent:
         self._last_report: Mapping[str, object] = {}
 
     def serve(self, should_leave: Callable[[float], bool] = lambda _: False) -> None:
-        """Serve until dismissed, or until `should_leave`, which gets the seconds since the supervisor last spoke."""
+        """Serve until dismissed, or until `should_leave(seconds since the supervisor's last message)` is true."""
         Path(self._config.directory).mkdir(mode=0o700, exist_ok=True)
         try:
             while self._exchange() and not should_leave(self._clock.tick() - self._heard_at):
@@ -68,7 +68,7 @@ class Agent:
         for message in messages:
             self._heard_at = self._clock.now
             if "do" in message:
-                # In a thread, so that a check which hangs does not look like a dead node.
+                # Answer in a thread, so that a check which hangs does not look like a dead node.
                 threading.Thread(target=self._answer, args=(connection, message), daemon=True).start()
         return not any("dismissed" in message for message in messages)
 
@@ -104,7 +104,7 @@ class Agent:
         return getattr(self._copies, method)(**arguments)
 
     def _do_watch(self, launch: str, ranks: list[int]) -> int:
-        """Return a free port. While we keep it bound the kernel gives it to nobody else, yet rank 0 can listen."""
+        """Watch a new launch's ranks, and return a free port. Keeping it bound reserves it, yet rank 0 can listen."""
         self._ranks = LocalRanks(Path(self._config.directory, launch), ranks)
         self._port_holder.close()
         self._port_holder = socket.socket()

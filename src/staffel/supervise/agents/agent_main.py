@@ -25,7 +25,7 @@ def serve(submission: Submission) -> None:
     config, job_id = AgentConfig(**json.loads(os.environ.pop("STAFFEL_BRIEFING"))), os.environ["SLURM_JOB_ID"]
     agent = Agent(config, os.environ["SLURMD_NODENAME"])
     signal.signal(signal.SIGTERM, lambda *_: setattr(agent, "is_told_to_end", True))
-    # `--signal` in job.sbatch is for the user's own ends.
+    # These signals come from a `--signal` in job.sbatch, and are meant for the user's own programs.
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     monitor = SupervisorMonitor(submission, job_id, config.silence_seconds, int(os.environ["SLURM_PROCID"]))
@@ -69,7 +69,7 @@ class SupervisorMonitor:
 
 def _end_job(submission: Submission, job_id: str) -> None:
     """Cancel a job whose supervisor is gone, and let its successor start on other nodes."""
-    # First, or the successor would take this for a person's scancel.
+    # Record the event first, or the successor would take the cancellation for a person's scancel.
     with suppress(OSError):
         submission.record(events.Abandoned(job_id=job_id, noticed_by=os.environ["SLURMD_NODENAME"]))
         # Slurm may not know that the node is broken, and would give it to the successor.

@@ -33,7 +33,7 @@ class Node:
     """What the supervisor knows of one node's agent."""
 
     connection: Connection | None = None
-    heard_at: float | None = None  # None until its agent has called.
+    heard_at: float | None = None  # None until the agent has connected.
     status: NodeStatus | None = None
     answers: dict[int, Any] = field(default_factory=dict)
     is_dismissed: bool = False
@@ -47,7 +47,7 @@ class AgentServer:
         self.nodes = {name: Node() for name in names}
         self.clock = AwakeClock()
         self.last_progress = 0.0
-        self.stuck_from = math.inf  # Each write of the heartbeat file moves it on.
+        self.stuck_from = math.inf  # The supervisor counts as stuck after this. Each heartbeat postpones it.
         self.has_news = threading.Event()  # Set when a node reports anything but progress.
         self._token, self._silence_seconds = token.encode(), silence_seconds
         self._requests = itertools.count()
@@ -65,7 +65,7 @@ class AgentServer:
         return heard_at is not None and self.clock.now - heard_at > self._silence_seconds
 
     def request(self, requests: Mapping[str, Request[Answer]], timeout_seconds: float) -> dict[str, Answer]:
-        """Send each node its request, and return the answers by node. One that hangs up or stays silent gives none."""
+        """Send each node its request, and return the answers by node. Disconnected or silent nodes are missing."""
         number, started = next(self._requests), self.clock.now
         connections = {name: connection for name in requests if (connection := self.nodes[name].connection)}
         for name, connection in connections.items():
@@ -150,6 +150,6 @@ class AgentServer:
         node.status = cast(NodeStatus, message)
         if not message.keys().isdisjoint(URGENT_FIELDS):
             self.has_news.set()
-        # A supervisor whose own mount hangs can fix nothing. It falls silent, so that an agent ends the job.
+        # If the supervisor's own mount hangs, it can fix nothing. It stops replying, so that an agent ends the job.
         if self.clock.now < max(self.stuck_from, self.last_progress + self._silence_seconds):
             connection.send({})

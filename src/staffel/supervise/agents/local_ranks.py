@@ -1,4 +1,4 @@
-"""An agent's view of the ranks on its node, through their heartbeat files."""
+"""Watches, examines and kills the ranks on an agent's node, which it knows by their heartbeat files."""
 
 import os
 import shutil
@@ -23,8 +23,8 @@ class LocalRanks:
         self._ranks = [HeartbeatFiles(directory, rank) for rank in ranks]
 
     def status(self) -> NodeStatus:
-        """Return the node's report. While the ranks are well, its size does not depend on how many they are."""
-        # A rank reports its failure and then ends, so the reports are read after its end is seen.
+        """Return the node's report. While the ranks are healthy, its size does not depend on their number."""
+        # A rank reports its failure before it exits, so check the processes first and read the reports afterwards.
         process_states = {files.rank: processes.state(state["process"]) for files, state in self._states()}
         states = {files.rank: state for files, state in self._states() if files.rank in process_states}
         phases = {state["phase"] for state in states.values()}
@@ -71,7 +71,7 @@ class LocalRanks:
         ]
 
     def kill(self, timeout_seconds: float) -> bool:
-        """Kill the ranks. Return whether they are gone: one that is stuck in the kernel still holds its GPU."""
+        """Kill the ranks, and return whether all are gone. A rank that is stuck in the kernel still holds its GPU."""
         known = [state["process"] for _, state in self._states()]
         self._signal(signal.SIGKILL)
         are_gone = _wait_for(lambda: not any(map(processes.state, known)), timeout_seconds)
@@ -89,7 +89,7 @@ class LocalRanks:
 
 
 def _ask_for_flight_record(bell: Path) -> bool:
-    """Ask a rank for its flight record, through the pipe that it waits on. Return whether it listens."""
+    """Ask a rank for its flight record by opening its named pipe. Return whether the rank was listening."""
     try:
         os.close(os.open(bell, os.O_WRONLY | os.O_NONBLOCK))
     except OSError:

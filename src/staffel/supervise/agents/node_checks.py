@@ -23,14 +23,14 @@ _LEAST_LOCKED_BYTES = 1 << 30
 
 
 class _FaultError(Exception):
-    """A failed check. `cause` and `retry` hold if every node has this fault. If only a few do, they are faulty."""
+    """A failed check. `cause` and `retry` apply if most nodes fail it. Otherwise the failing nodes are blamed."""
 
     def __init__(self, detail: str, cause: Cause, retry: Retry) -> None:
         self.fields = Fault(detail=detail, cause=cause, retry=retry)
 
 
 def run_checks(wanted: dict[str, dict[str, Any]], timeout_seconds: float) -> dict[str, CheckResult]:
-    """Return each check's figures or fault. They run in threads, as a broken GPU or mount hangs whoever touches it."""
+    """Return each check's result. The checks run in threads, since a broken GPU or mount hangs its caller."""
     results: dict[str, CheckResult] = {}
 
     def run(name: str, check: Callable[[], CheckResult | None]) -> None:
@@ -67,13 +67,13 @@ def _gpus(count: int) -> CheckResult:
     for index, errors in rows:
         if "reset" in errors or "lost" in errors:
             raise _FaultError(f"GPU {index} says {errors}", "hardware", "once")
-    # The count stays until a reset, though the GPU may have retired the memory. One without ECC says [N/A].
+    # The ECC count stays until a reset, though the GPU may have retired the memory. GPUs without ECC report [N/A].
     marked = [index for index, errors in rows if errors.isdecimal() and int(errors)]
     return {"doubt": f"has had uncorrected memory errors on GPU {marked[0]}"} if marked else {}
 
 
 def _infiniband(adapters: Sequence[str]) -> CheckResult:
-    """Check these adapters, or else the active ones. The other nodes' link speeds then show one that is missing."""
+    """Check these adapters, or else the active ones. Return their total rate, which is low if one is missing."""
     if not adapters:
         if not (active := read_topology(os.sched_getaffinity(0), INFINIBAND.parents[1]).adapters):
             raise _FaultError("it has no active InfiniBand port", "network", "yes")
@@ -103,14 +103,14 @@ def _locked_memory() -> None:
 def _file_systems(writable: str, readable: Sequence[str]) -> None:
     temporary = os.environ.get("TMPDIR", "")
     try:
-        # The compilers' caches go to the second, by the same rule as in rank.sh.
+        # The second directory holds the compilers' caches. It is chosen by the same rule as in rank.sh.
         for path in map(Path, (writable, temporary if os.access(temporary, os.W_OK) else "/tmp")):
             _write_in(path)
         for path in map(Path, readable):
             with path.open("rb") as file:
                 file.read(1)
     except IsADirectoryError:
-        # An image may be a directory. It comes last.
+        # A sandbox image is a directory. The image is the last path, so no check is skipped.
         return
     except OSError as error:
         retry: Retry = "no" if error.errno in (*LASTING_ERRNOS, errno.ENOENT) else "yes"

@@ -1,4 +1,4 @@
-"""The copying that an agent does: its share of the copies to scratch, and the copies on its node's own disk."""
+"""Does an agent's part of staging: its share of the copies to scratch, and the copies to its node's disk."""
 
 import fcntl
 import functools
@@ -31,7 +31,7 @@ class CopyStatus:
     failure: str | None = None
     is_lasting: bool = False  # Whether another try would fail in the same way.
     damaged_path: str | None = None  # A copy on scratch whose checksum is wrong.
-    port: int | None = None  # Where the node serves its pieces.
+    port: int | None = None  # The port on which the node serves file pieces to its peers.
     missing_bytes: int = 0
     done_bytes: int = 0
     copied_bytes: int = 0
@@ -59,7 +59,7 @@ class NodeCopies:
         return self._start(copy)
 
     def prepare_disk(self, listing: str, target: str) -> dict[str, Any]:
-        """Find out which of the listed files the node's disk lacks, and start to serve them all to its peers."""
+        """Find which of the listed files the node's disk lacks, and start the server from which peers fetch them."""
         self._status = CopyStatus()
         with _noting_failure(self._status):
             self._disk = self._disk or _LocalDisk(Path(target))
@@ -147,7 +147,7 @@ class _LocalDisk:
             raise StorageError(f"{self._path} belongs to someone else.")
         permissions.restrict(self._path, permissions.NOBODY)
         copier = Copier(self._path, items, readers=permissions.NOBODY)
-        # If the new copy fails, the ranks must not find the old one.
+        # Delete outdated copies first, so that the ranks cannot read them if the new copy fails.
         for item in copier.missing:
             (self._path / item.name).unlink(missing_ok=True)
         copier.check_space()

@@ -34,7 +34,7 @@ _SILENCES_UNTIL_STUCK = 5
 
 
 class NodePool:
-    """In a Slurm job the agents are the tasks of one step. A local run's only agent is a thread of the supervisor."""
+    """Manages the nodes' agents: the tasks of one step under Slurm, or a thread of the supervisor in a local run."""
 
     def __init__(self, submission: Submission, scheduler: Scheduler, workload: Workload) -> None:
         self.names = names = scheduler.allocated_nodes()
@@ -73,15 +73,15 @@ class NodePool:
         return arrange([name for name in usable if name in best], switches, self._spec, self._workload.replica_layout)
 
     def avoid(self, names: Iterable[str]) -> None:
-        """Let these nodes train only where no other is left."""
+        """Use these nodes for training only if too few others are left."""
         self._avoided.update(names)
 
     def retire(self, names: Iterable[str]) -> None:
-        """Let these nodes train no more. Their agents stay, and still watch the supervisor."""
+        """Stop using these nodes for training. Their agents stay, and still watch the supervisor."""
         self._retired.update(names)
 
     def is_told_to_end(self) -> bool:
-        """Return whether most nodes got a TERM, as in a preemption. A single one that gets it is shutting down."""
+        """Return whether most nodes got SIGTERM, as in a preemption. On a single node it only means a shutdown."""
         told = {name for name, node in self.server.nodes.items() if node.status and "told_to_end" in node.status}
         return bool(told) and len(told) > sum(not self.server.is_silent(name) for name in set(self.usable()) - told)
 
@@ -95,7 +95,7 @@ class NodePool:
         started, timeout = self.server.clock.now, parse_seconds(self._spec.job.start_timeout)
         while missing := [name for name in self.usable() if self.server.nodes[name].heard_at is None]:
             if self._is_any_connected() and len(missing) <= len(self.names) / 2:
-                # A site's prolog may take minutes, but then it takes them on every node.
+                # Most agents have connected, so shorten the timeout: a slow prolog delays every node, not just a few.
                 timeout = min(timeout, 2 * (self.server.clock.now - started) + 2 * self.silence_seconds)
             if self.server.clock.now - started > timeout or (self._srun and self._srun.poll() is not None):
                 break
@@ -107,7 +107,7 @@ class NodePool:
 
     def close(self) -> None:
         if self._stages_to_nodes:
-            # A dismissed agent has only a second.
+            # Delete the nodes' copies first, since an agent is terminated a second after its dismissal.
             self.server.request(dict.fromkeys(self.names, CallCopies("leave", {})), self.silence_seconds)
         for name in self.names:
             self.server.dismiss(name)
@@ -145,7 +145,7 @@ class NodePool:
         """Rewrite the supervisor's heartbeat file until the pool is closed."""
         while True:
             self.server.stuck_from = self.server.clock.now + _SILENCES_UNTIL_STUCK * self.silence_seconds
-            # In place, so that it works on a full disk.
+            # Overwrite the file in place, so that the write also works on a full disk.
             with suppress(OSError), os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
                 file.write(f"{time.time():.3f}\n")
             if self._is_closed.wait(self.silence_seconds / _BEATS_PER_SILENCE):

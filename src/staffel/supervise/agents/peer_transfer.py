@@ -1,4 +1,4 @@
-"""Passes pieces of files from node to node, so that the shared file system is read once and not once a node."""
+"""Passes pieces of files from node to node, so that the shared file system is read once and not once per node."""
 
 import hmac
 import socket
@@ -45,7 +45,7 @@ class PeerTransfer(socketserver.ThreadingTCPServer):
                         request.sendfile(file, piece.offset, piece.size)
 
     def fetch(self, peers: Sequence[tuple[str, int]], piece: Piece, sink: Sink) -> int | None:
-        """Fetch a piece from the first peer that has not failed yet. Return its checksum, or None if all have."""
+        """Fetch a piece from the first peer that works, and return its checksum. Return None if all peers fail."""
         for peer in (peer for peer in peers if peer not in self._failed_peers):
             with (
                 suppress(OSError, struct.error),

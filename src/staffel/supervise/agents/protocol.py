@@ -29,7 +29,7 @@ class AgentConfig:
 
 
 def copy_timeout_seconds(silence_seconds: float) -> float:
-    """Return how long one piece of a copy, or a look at a directory, may take."""
+    """Return the timeout for copying one piece of a file, or for listing a directory."""
     return max(20, 2 * silence_seconds)
 
 
@@ -46,7 +46,7 @@ class Connection:
             self.socket.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self) -> list[Message]:
-        """Return the messages that have arrived. Raise OSError if the other end is gone, and ValueError for no JSON."""
+        """Return the messages that have arrived. Raise OSError if the peer is gone, and ValueError for bad JSON."""
         if not (data := self.socket.recv(1 << 16)):
             raise ConnectionResetError
         *lines, self.unread = (self.unread + data).split(b"\n")
@@ -54,7 +54,7 @@ class Connection:
 
 
 class AwakeClock:
-    """Counts the seconds in which this process ran, so that a suspended job finds nobody silent when it wakes."""
+    """Counts only the time in which this process ran, so that no timeout expires while the job is suspended."""
 
     def __init__(self, longest_tick_seconds: float = 2.0) -> None:
         self.now = 0.0
@@ -97,7 +97,7 @@ class NodeStatus(_RankProgress, total=False):
     frozen: list[int]  # Ranks that a signal has stopped.
     slow: str  # Why the node is slow.
     told_to_end: bool  # The agent got a TERM.
-    is_clear: bool  # In the answer to `KillRanks`: whether they are gone.
+    is_clear: bool  # In the answer to `KillRanks`: whether the ranks are gone.
 
 
 class RankSnapshot(TypedDict):
@@ -105,14 +105,14 @@ class RankSnapshot(TypedDict):
 
     rank: int
     phase: str | None
-    process_state: str | None  # The kernel's letter for it.
+    process_state: str | None  # The state's letter, as in `ps`.
     stacks: str
-    collective: str  # The one that it waits in, or empty.
+    collective: str  # The collective that the rank waits in, or empty.
 
 
 class CheckResult(TypedDict, total=False):
     fault: Fault
-    doubt: str  # Why the node had better not train, though it can.
+    doubt: str  # Why the node should be avoided, though it can train.
     gigabits: float
 
 
@@ -131,7 +131,7 @@ class RunChecks(Request[dict[str, CheckResult]]):
 
 @dataclass(frozen=True)
 class WatchRanks(Request[int]):
-    """The answer is a free port for the rendezvous."""
+    """Tells an agent to watch a launch's ranks. The answer is a free port for the rendezvous."""
 
     action = "watch"
     launch: str
@@ -141,12 +141,12 @@ class WatchRanks(Request[int]):
 @dataclass(frozen=True)
 class ExamineRanks(Request[list[RankSnapshot]]):
     action = "examine"
-    flight_records: str  # The directory to copy them to.
+    flight_records: str  # The directory into which the agent copies the ranks' flight records.
 
 
 @dataclass(frozen=True)
 class KillRanks(Request[NodeStatus]):
-    """The answer is the ranks' last status."""
+    """Tells an agent to kill its ranks. The answer is their last status."""
 
     action = "clear"
     timeout_seconds: float = 0

@@ -1,1 +1,1 @@
-"""Starts the ranks once, and watches them until they end."""
+"""Runs one attempt: checks the nodes, stages the data, starts the ranks, and watches them until they end."""

@@ -25,7 +25,7 @@ from staffel.supervise.job.allocation import Allocation
 from staffel.system import atomic
 
 _MAX_POLL_SECONDS = 5
-# How many timeouts a copy may go without progress. A node needs one for each hung peer that it passes over.
+# A copy may make no progress for this many timeouts. Each hung peer that a node skips costs one timeout.
 _MAX_STALLED_TIMEOUTS = 6
 _STALLED = "The copy stood still."
 
@@ -44,7 +44,7 @@ def stage_data(attempt: Attempt, allocation: Allocation) -> Verdict | None:
 
 
 def _ancestors(position: int) -> list[int]:
-    """Return the positions above this one in a binary tree, from its parent up to the root."""
+    """Return the ancestors of a position in a binary tree, from its parent up to the root."""
     parent = (position - 1) // 2
     return [parent, *_ancestors(parent)] if position else []
 
@@ -75,7 +75,7 @@ class _Stager:
         return self._interruption() or Verdict("storage", detail, "no" if failed.is_lasting else "yes")
 
     def to_nodes(self) -> Verdict | None:
-        """Fill the disk of every node, spares included, along a binary tree whose root lacks the least."""
+        """Copy the data to every node's disk, spares included, down a binary tree whose root lacks the fewest bytes."""
         items, started = self._staging.files_for_nodes(self._allocation.spec.container.image), time.monotonic()
         request = {"listing": self._write_listing("nodes", items), "target": os.environ["STAFFEL_NODE_COPIES"]}
         statuses = self._ask("prepare_disk", dict.fromkeys(self._pool.usable(), request))
@@ -98,7 +98,7 @@ class _Stager:
         return None
 
     def _due(self) -> DueCopies:
-        """Return what scratch lacks. If the sources' file system hangs, sound copies are enough."""
+        """Return what scratch lacks. If the sources' file system hangs, check only that the copies are intact."""
         answer: Future[DueCopies] = Future()
 
         def ask() -> None:
@@ -112,7 +112,7 @@ class _Stager:
         return answer.result() if answer.done() else self._staging.due_copies(on_login_node=False, check_sources=False)
 
     def _has_room(self, items: Sequence[SourceFile]) -> bool:
-        """Return whether scratch has room for the files. Without room, raise unless the earlier copies are sound."""
+        """Return whether scratch has room for the files. If not, raise unless the earlier copies are intact."""
         try:
             Copier(Path(self._staging.directory), items).check_space()
         except StorageError as no_room:
@@ -125,7 +125,7 @@ class _Stager:
         return True
 
     def _wait_for(self, nodes: Sequence[str]) -> dict[str, CopyStatus]:
-        """Poll the nodes until each has ended or fallen silent, or none makes progress. Then stop their copies."""
+        """Poll until every node is done or silent, or all copies stall. Stop the copies, and return their statuses."""
         agents, statuses = self._pool.server, {node: CopyStatus() for node in nodes}
         busy, last_progress, poll_seconds = list(nodes), agents.clock.now, 0.02
         while busy and not self._interruption():

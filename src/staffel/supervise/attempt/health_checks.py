@@ -27,7 +27,7 @@ def wanted_checks(attempt: Attempt, spec: LaunchSpec, data_files: Sequence[str])
 
 
 def judge_checks(results: Results) -> Verdict | None:
-    """Return the verdict on failed checks. A fault of most nodes lies in the settings, the fabric or the storage."""
+    """Return the verdict on failed checks, if any. If most nodes fail, blame the settings, fabric or storage."""
     culprits: dict[str, Fault] = {}
     for check in next(iter(results.values()), ()):
         faults = {node: found[check]["fault"] for node, found in results.items() if "fault" in found[check]}
@@ -49,7 +49,7 @@ def judge_checks(results: Results) -> Verdict | None:
 
 
 def doubts(results: Results) -> dict[str, str]:
-    """Return the nodes that can train but had better not, each with the reason."""
+    """Return the nodes that can train but should be avoided, each with the reason."""
     marked = {node: doubt for node, found in results.items() if (doubt := found.get("gpus", {}).get("doubt"))}
     return _slow_links(results) | marked
 

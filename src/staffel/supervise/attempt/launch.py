@@ -19,7 +19,7 @@ from staffel.supervise.diagnosis.verdict import Verdict, short_list
 from staffel.supervise.job.allocation import Allocation
 
 _ANSWER_SECONDS = 60
-# Time for the culprit's report to arrive after a victim's.
+# Wait this long after a failure, since the rank that caused it may report later than its victims.
 _SETTLE_SECONDS = 0.4
 _EXIT_NEWS_SECONDS = 15
 _DYING_SECONDS = 30
@@ -38,7 +38,7 @@ class Launch:
         self._told_deadline = math.inf
 
     def run(self) -> Verdict | None:
-        """Start the ranks and watch them. Return why they failed, or None if every one ended well."""
+        """Start the ranks and watch them. Return why they failed, or None if all ended normally."""
         requests = {node: WatchRanks(self._name, list(ranks)) for node, ranks in self._ranks.items()}
         ports = self._pool.server.request(requests, _ANSWER_SECONDS)
         if verdict := self._judge_silent_nodes(ports):
@@ -70,7 +70,7 @@ class Launch:
         return allocation.scheduler.start_ranks(attempt, allocation.command, environment, self._nodes)
 
     def _each_round(self, reports: Mapping[str, NodeStatus]) -> bool:
-        """Pass the deadline on, and note slow nodes. Return whether a spare would train faster."""
+        """Tell the ranks the deadline, and mark slow nodes. Return whether a spare should replace a slow node."""
         allocation = self._allocation
         if allocation.claim_watch.loss:
             raise allocation.claim_watch.loss
@@ -84,7 +84,7 @@ class Launch:
         return bool(slow and allocation.spec.job.retries and slow.keys() - set(self._pool.pick()))
 
     def _diagnose(self, alarm: Alarm, ranks: Ranks) -> Verdict | None:
-        """Collect the evidence, kill the ranks, and return the verdict. A faulty node beats any other cause."""
+        """Collect the evidence, kill the ranks, and return the verdict. A faulty node outranks any other cause."""
         verdict = self._diagnose_hang(alarm) if alarm.kind == "hang" else None
         if alarm.kind == "failed" or ranks.exits():
             time.sleep(_SETTLE_SECONDS)
@@ -120,7 +120,7 @@ class Launch:
 
     def _kill_ranks(self) -> dict[str, NodeStatus]:
         """Kill the ranks, and return each node's last status."""
-        # A rank that waits for a stalled disk cannot be killed yet. Without a spare, waiting beats the queue.
+        # A rank that waits for a stalled disk cannot be killed yet. Without a spare, waiting is faster than requeueing.
         has_spare = len(self._pool.usable()) > len(self._nodes)
         seconds = max(_DYING_SECONDS, 0 if has_spare else _DYING_SILENCES * self._pool.silence_seconds)
         return self._pool.server.request(dict.fromkeys(self._nodes, KillRanks(seconds)), seconds + _ANSWER_SECONDS)

@@ -17,7 +17,7 @@ _LEAST_CHECK_SECONDS = 30
 
 
 def run_attempt(attempt: Attempt, allocation: Allocation) -> Outcome | Verdict:
-    """Return the run's outcome, or why it must go on. The first stage that returns a verdict ends the attempt."""
+    """Return the run's outcome, or a verdict if it has not ended. The first stage with a verdict ends the attempt."""
     verdict = (
         _check_checkpoint(allocation)
         or _check_nodes(attempt, allocation)
@@ -44,7 +44,7 @@ def _check_nodes(attempt: Attempt, allocation: Allocation) -> Verdict | None:
     """Run the health checks on every allocated node, spares included."""
     pool = allocation.node_pool
     if (usable := len(pool.usable())) < allocation.spec.job.nodes:
-        # A change that needed fewer nodes has fallen back.
+        # This happens after falling back from a change that needed fewer nodes.
         return Verdict("hardware", f"The job needs {allocation.spec.job.nodes} usable nodes, and has {usable}.")
     if not pool.connect_agents():
         return Verdict("network", f"No node's agent reached the supervisor. {pool.agents_log_tail()}".strip())

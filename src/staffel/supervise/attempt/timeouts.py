@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.launch import LaunchSpec
 
-# Ending a healthy attempt costs all steps since the checkpoint, and waiting costs only the wait. So these are wide.
+# Each timeout is this multiple of the usual duration. The factors are generous, since ending a healthy attempt
+# costs all steps since the checkpoint, and waiting costs only the wait.
 _STEPS = 10
 _SAVES = 5
 _STARTS = 5
@@ -19,10 +20,10 @@ _SILENCES = 3
 class Timeouts:
     spec: LaunchSpec
     save_seconds: float  # How long a save is expected to take.
-    start_seconds: float | None  # From the launch to the first step, in this job. Another's caches were different.
+    start_seconds: float | None  # From launch to first step, in this job only: other jobs had other caches.
 
     def seconds(self, phases: Collection[str], step_seconds: float, *, is_frozen: bool = False) -> float:
-        """Return the timeout. `phases` are those that any rank is in, `step_seconds` the longest recent step or 0."""
+        """Return the longest timeout of the ranks' `phases`. `step_seconds` is the longest recent step, or 0."""
         if is_frozen or not phases:
             return self._for_step(step_seconds)
         return max(self._for_phase(phase, step_seconds) for phase in phases)
@@ -38,7 +39,7 @@ class Timeouts:
             return least
         start = parse_seconds(self.spec.job.start_timeout)
         start = min(start, max(least, _STARTS * self.start_seconds)) if self.start_seconds else start
-        # A start that was measured may have had nothing to load.
+        # The measured start may have loaded no checkpoint, so a load's timeout also allows for the save time.
         return max(start, _LOAD_OVER_SAVE * self._for_phase("save", step_seconds)) if phase == "load" else start
 
     def _for_step(self, step_seconds: float) -> float:

@@ -55,7 +55,7 @@ class Watchdog:
         return {name: status for name, status in statuses if status and status["launch"] == self._launch}
 
     def unwatched(self) -> set[str]:
-        """Return the nodes that lost only their agent: the training, which needs every node, has gone on since."""
+        """Return the silent nodes that lost only their agent. Training has gone on since, so their ranks are alive."""
         steps = {name: report["step"] for name, report in self.reports().items()}
         furthest = max(steps.values(), default=0)
         lag = 2 + self._pool.agent_config.beat_seconds / max(0.01, _step_seconds(self.reports()))
@@ -82,7 +82,7 @@ class Watchdog:
         return seconds + self._pool.agent_config.beat_seconds
 
     def _is_hang(self, reports: dict[str, NodeStatus], idle_seconds: float) -> bool:
-        """Confirm a hang. Only this reads the disk: for the measured saves, and to see whether the disk has stalled."""
+        """Return whether the ranks really hang. Only this check uses the disk: for save times, and to see a stall."""
         started = time.monotonic()
         self._timeouts = replace(self._timeouts, save_seconds=self._workload.expected_save_seconds(measured=True))
         with suppress(OSError), (probe := self._attempt.path / ".probe").open("wb") as file:

@@ -10,7 +10,7 @@ from staffel.spec.notation import format_indices
 from staffel.supervise.agents.protocol import RankSnapshot
 from staffel.supervise.diagnosis.verdict import Verdict, short_list
 
-# For waits that leave no flight record: the rendezvous, and gloo's sends and receives.
+# A stack in these files shows a wait without a flight record: the rendezvous, or gloo's sends and receives.
 _WAITING_FILES = re.compile(r"torch/distributed/(distributed_c10d|rendezvous)\.py|pipeline_parallel/(p2p_comm|sched)")
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _STATES = {"T": "is stopped by a signal", "D": "is stuck in the kernel, on a disk or a device", None: "has not started"}
@@ -53,7 +53,7 @@ def folded_stacks(snapshots: Sequence[RankSnapshot]) -> str:
 
 
 def _never_started(snapshots: Sequence[RankSnapshot]) -> list[RankSnapshot]:
-    """Return the ranks whose GPU never started a collective that others did. It needs TORCH_NCCL_ENABLE_TIMING."""
+    """Return the ranks whose GPU never started a collective that others did. This needs TORCH_NCCL_ENABLE_TIMING."""
     if not any(snapshot["collective"].endswith("(started)") for snapshot in snapshots):
         return []
     return [snapshot for snapshot in snapshots if snapshot["collective"].endswith("(scheduled)")]

@@ -19,9 +19,9 @@ class Evidence:
     hosts: Mapping[int, str]  # By rank.
     failures: Sequence[RankFailure]  # What the ranks said themselves.
     exits: Sequence[Exit]
-    vanished: Sequence[int]  # Ranks that ended without a word.
+    vanished: Sequence[int]  # Ranks that ended without a report.
     logs: Callable[[], Iterable[Log]]
-    has_fitted: bool = False  # Whether this very submission has trained before.
+    has_fitted: bool = False  # Whether this submission has saved a checkpoint, so its model fits in memory.
 
 
 def judge_silence(silent: Sequence[str], nodes: int) -> Verdict:
@@ -35,7 +35,7 @@ def judge_failure(evidence: Evidence, signatures: Signatures) -> Verdict:
     failures = sorted(evidence.failures, key=lambda failure: failure["time"])
     if explained := [failure for failure in failures if failure["cause"] != "unknown"]:
         return _as_reported(explained, evidence.hosts)
-    # Their own reports come first, since a shared file system may not show the logs' ends yet.
+    # The ranks' own reports come first, since a shared file system may not show the logs' ends yet.
     words = [Log([failure["detail"]], evidence.hosts[failure["rank"]], failure["rank"]) for failure in failures]
     logged = judge_logs([*words, *evidence.logs()], signatures)
     logged = _among_our_nodes(logged, evidence.hosts) if logged else None
@@ -57,7 +57,7 @@ def _as_reported(failures: Sequence[RankFailure], hosts: Mapping[int, str]) -> V
     ranks = tuple(failure["rank"] for failure in failures if failure["cause"] == first["cause"])
     nodes = tuple(dict.fromkeys(hosts[rank] for rank in ranks))
     is_local = first["cause"] in ("hardware", "storage") and first["retry"] != "no"
-    # What most nodes report is no fault of theirs.
+    # If most nodes report the fault, no node is blamed.
     culprits = nodes if is_local and len(nodes) <= max(1, len(set(hosts.values())) / 2) else ()
     detail = f"Rank {first['rank']} on {nodes[0]}: {first['detail']}"
     return Verdict(
@@ -66,7 +66,7 @@ def _as_reported(failures: Sequence[RankFailure], hosts: Mapping[int, str]) -> V
 
 
 def _full_too_early(evidence: Evidence) -> Verdict | None:
-    """Blame a GPU that is full before the model is built, or with one that has fitted: it is broken or occupied."""
+    """Blame a GPU that fills up before the model is built, or with a model known to fit: it is broken or in use."""
     hosts, phases = evidence.hosts, _BEFORE_THE_SECOND_STEP if evidence.has_fitted else _BEFORE_THE_MODEL
     full = [
         failure for failure in evidence.failures if "out of memory" in failure["detail"] and failure["phase"] in phases
@@ -80,14 +80,14 @@ def _full_too_early(evidence: Evidence) -> Verdict | None:
 
 
 def _explains(logged: Verdict, death: Exit) -> bool:
-    """Return whether the logs explain a rank's death. Their lines may be its victims', or harmless."""
+    """Return whether the logs explain a rank's death. They may show only harmless lines, or its victims' errors."""
     # An abort is how torch ends a rank whose collective or kernel has failed.
     is_its_own_doing = not death.by_signal or "Abort" in death.how
     return logged.cause != "unknown" and bool(is_its_own_doing or logged.culprits or logged.cause == "memory")
 
 
 def _first_death(evidence: Evidence) -> Exit | None:
-    """Return the first rank that died without a report. Those that could still report had only lost that one."""
+    """Return the first rank that died without a report. Ranks that could still report were only its victims."""
     reported = {failure["rank"] for failure in evidence.failures}
     deaths = [ended for ended in evidence.exits if ended.by_signal or ended.rank in evidence.vanished]
     deaths += [Exit(rank, "ended without a word", True) for rank in evidence.vanished]

@@ -19,7 +19,7 @@ Cause = Literal[
     "hang",
     "unknown",
 ]
-# Whether starting again can help. "once" is for faults that may be the machine's or the spec's: a second one tells.
+# Whether a restart can help. "once" is for faults of either the machine or the spec: a second failure tells which.
 Retry = Literal["yes", "once", "no"]
 
 
@@ -28,8 +28,8 @@ class Verdict:
     cause: Cause
     detail: str  # What happened and, where a person must act, what to change.
     retry: Retry = "yes"
-    culprits: tuple[str, ...] = ()  # The hosts where it began. Never those that only lost a peer.
-    ranks: tuple[int, ...] = ()  # The ranks where it began.
+    culprits: tuple[str, ...] = ()  # The hosts where the failure began, never those that only lost a peer.
+    ranks: tuple[int, ...] = ()  # The ranks where the failure began.
     proven: bool = False  # Whether the culprits are known to be faulty, and not merely the first to fail.
 
     @classmethod

@@ -36,12 +36,12 @@ class Allocation:
         self.node_pool.close()
 
     def retire_nodes(self, nodes: Sequence[str], reason: str) -> None:
-        """Train no more on these nodes, in this job or the next ones."""
+        """Stop training on these nodes, in this job and in later jobs."""
         self.node_pool.retire(nodes)
         self._exclude(nodes, reason)
 
     def mark_suspect(self, attempt: Attempt, node: str, detail: str) -> None:
-        """Use this node only where no other is left, since that still beats waiting in the queue."""
+        """Warn of a node, and exclude it from later jobs. This job uses it as a last resort, rather than requeue."""
         if node not in self._suspects:
             self._suspects.add(node)
             attempt.warn(f"Node {node} {detail}.")

@@ -10,7 +10,7 @@ _POLL_SECONDS = 2
 
 
 def lost_claim(run: Run) -> RunGoneError | None:
-    """Return why the directory is no longer the job's run. A file system that fails says nothing about that."""
+    """Return the error if the directory is not the job's run any more. File system errors do not count as that."""
     with suppress(OSError, StorageError):
         try:
             run.check_claim()
@@ -20,7 +20,7 @@ def lost_claim(run: Run) -> RunGoneError | None:
 
 
 def is_file_system_there(run: Run) -> bool:
-    """Return whether the run's parent directory exists. On a node that has lost its mount, both seem deleted."""
+    """Return whether the run's parent directory exists, which tells a deleted run from a lost mount."""
     with suppress(OSError):
         return run.path.parent.is_dir()
     return False

@@ -12,7 +12,7 @@ class Deadline:
         self.is_preempted = False
 
     def update(self, seconds_left: float) -> None:
-        """Follow Slurm's answer, since an administrator can move the time limit. Slurm's rounding is no move."""
+        """Take the job's end from Slurm, since an administrator can move it. Differences from rounding are ignored."""
         if not abs(time.time() + seconds_left - self._job_end) < 3:
             self._job_end = time.time() + seconds_left
 

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 from staffel.supervise.diagnosis.verdict import Verdict
 
-# Failures of any kind that may come between two checkpoints, for each of `job.retries`.
+# Between two checkpoints, `job.retries` times this many failures of any kind are allowed.
 FAILURES_PER_RETRY = 5
 _PAUSES_PER_RETRY = 3
 _MOST_PAUSE_SECONDS = 300
-# Where no node is to blame for one of these, it is an outage, which needs time to pass.
+# A failure with one of these causes and no culprit node is an outage, which needs time to pass.
 _SHARED = ("network", "storage")
 
 
 @dataclass(frozen=True)
 class PastFailure:
     verdict: Verdict
-    step: int  # The last one that was finished.
+    step: int  # The last step that was finished.
     saved_step: int | None = None  # The newest checkpoint that this attempt committed.
     is_rollback: bool = False
 
@@ -73,7 +73,7 @@ def decide(history: Sequence[PastFailure], now: Situation) -> Decision:
     faulty = proven or _suspects(failures, now, is_last_try=tries == allowed)
     must_wait = verdict.cause in _SHARED and not faulty
     is_out_of_time = verdict.cause == "time-limit" or not now.has_time
-    # An outage that outlasts all pauses may be this allocation's alone.
+    # An outage that outlasts all pauses may affect only this allocation, so another job should try.
     has_waited_enough = must_wait and len(failures) > _PAUSES_PER_RETRY * now.retries
     if now.has_queue and (is_out_of_time or has_waited_enough or _nodes_left(now, faulty) < now.needed_nodes):
         return HandOver(faulty)
@@ -122,9 +122,9 @@ def _is_explained(failure: PastFailure, now: Situation) -> bool:
 
 
 def _suspects(failures: Sequence[PastFailure], now: Situation, *, is_last_try: bool) -> tuple[str, ...]:
-    """Return the hosts where failures keep beginning, if spares can replace them or this is the last try.
+    """Return the hosts to replace without proof: culprits that failed before, or whose fault allows one retry.
 
-    Without spares, replacing them means a wait in the queue. That is worth it only when the run would otherwise fail.
+    Without spares, replacing them means a wait in the queue, so that is done only before the last try.
     """
     verdict = failures[-1].verdict
     before = {host for failure in failures[:-1] for host in failure.verdict.culprits}

@@ -15,9 +15,9 @@ PREEMPTED = Verdict("preempted", "The job was preempted.")
 CANCELLED = Verdict("cancelled", "The job was cancelled.", "no")
 PROLOG_FAILED = Verdict("hardware", "The site's prolog failed on a node, so Slurm cancelled the job.")
 YIELDED = Verdict("unknown", "The ranks made way for a changed submission.")
-# Slurm keeps no record of such a job, and it wrote no log.
+# The verdict on a job that Slurm has no record of, and that wrote no log.
 NEVER_RAN = Verdict("cancelled", "The job left the queue without running.", "no")
-# In place of a state, where Slurm did not say whether it knows the job.
+# This stands in for a job's state if Slurm did not answer.
 NO_ANSWER = "NO_ANSWER"
 _LOG_LINES = 200
 _PROLOG = re.compile("Error running slurm prolog|Prolog failure on node")
@@ -35,7 +35,7 @@ _BY_STATE = {
 def job_end_reason(submission: Submission, job_id: str, state: str | None) -> Verdict:
     """Return why a job ended. `state` is what squeue says, or None if it has forgotten the job.
 
-    The job's own records count first, except against a scancel: a job that only saw its steps get TERM, as under
+    The job's own events take precedence, except over a scancel: a job that only saw its steps get TERM, as under
     psslurm, may have taken that for a preemption and handed over.
     """
     chain = submission.state()
@@ -95,7 +95,7 @@ def failure_of_script(submission: Submission, log: list[str]) -> Verdict | None:
 
 
 def _prolog_failed(submission: Submission, job_id: str, log: list[str]) -> bool:
-    """Return whether a prolog made Slurm cancel the job. On any node but the first, the log reads as after scancel."""
+    """Return whether a failed prolog made Slurm cancel the job. The log shows that only for the first node."""
     with suppress(StaffelError):
         if any(map(_PROLOG.search, log)) or slurm.drained_by_prolog(job_id):
             return True

@@ -18,7 +18,7 @@ class JobChain:
     """Queues, finds and cancels one submission's jobs. A local run has none."""
 
     def __init__(self, submission: Submission, environment: Mapping[str, str] = os.environ) -> None:
-        """`environment` is what the jobs inherit. Only the variables that the submit had are passed on."""
+        """Keep those variables of `environment` that the submit also had. The queued jobs inherit them."""
         self._submission = submission
         self._spec = submission.launch_spec()
         names = set(submission.read("variables") if self._spec.on_slurm else ())
@@ -51,7 +51,7 @@ class JobChain:
         return job_id
 
     def top_up(self, running: str, extra: int = 0) -> list[str]:
-        """Bring the successors up to `job.successors`. Asking first makes it safe to repeat after a silence."""
+        """Queue the missing successors, and return all their ids. It asks squeue first, so a repeat is safe."""
         chain = [running, *(job.id for job in self.waiting() if job.id != running)]
         while len(chain) <= self._spec.job.successors + extra:
             chain.append(self.queue(chain))
@@ -76,7 +76,7 @@ class JobChain:
                 slurm.update(job_id, "MailType=NONE")
 
     def wait_behind(self, chain: Sequence[str]) -> None:
-        """Make this chain wait for another. Only its first job has to be told, since the others wait for that one."""
+        """Make this chain wait for the jobs in `chain`. Only its first job is updated, since the rest wait for it."""
         for job in [job for job in self.own_waiting() if job.id not in chain][:1]:
             slurm.update(job.id, f"Dependency=afterany:{':'.join(chain)}")
 
@@ -128,7 +128,7 @@ class JobChain:
             return new[-1]
 
     def _exclusion_option(self, name: str) -> list[str]:
-        """Return an option that excludes as many faulty nodes as still leave Slurm enough others to start the job."""
+        """Return an option that excludes the faulty nodes, or as many as Slurm can spare and still start the job."""
         excluded = self._submission.run.state().excluded_nodes(self._spec.job)
         script = self._submission.script.read_text(encoding="utf-8", errors="surrogateescape")
         for count in range(len(excluded), 0, -1):
@@ -140,7 +140,7 @@ class JobChain:
 
 
 def cancel_successors(run: Run, job_id: str) -> None:
-    """Cancel the run's jobs that wait for this one. Only Slurm is asked, since the run directory is gone."""
+    """Cancel the run's jobs that wait for `job_id`. Only Slurm is asked, since the run directory is gone."""
     with suppress(StaffelError):
         waiting = slurm.waiting_for(job_id, os.getuid())
         for job in reversed(slurm.jobs_under(run.path, os.getuid())):

@@ -12,7 +12,7 @@ from staffel.workloads.contract import Ending
 
 @dataclass(frozen=True)
 class EndRun:
-    """No job of this submission follows."""
+    """The job ends the run, and no other job of this submission follows."""
 
     outcome: Outcome
 
@@ -33,7 +33,7 @@ class MakeWay:
 
 @dataclass(frozen=True)
 class Leave:
-    """The run is not this job's to work on."""
+    """The job exits without training, because the run has ended or belongs to another job."""
 
     reason: str
     ends_chain: bool = False
@@ -43,7 +43,7 @@ JobExit = EndRun | PassToSuccessor | MakeWay | Leave
 
 
 def attempt_result(ending: Ending | None, verdict: Verdict | None, *, is_preempted: bool) -> Outcome | Verdict:
-    """Return the run's outcome, or why it must go on. The workload's `ending` beats the supervisor's `verdict`."""
+    """Return the run's outcome, or a verdict if it has not ended. The workload's `ending` overrides `verdict`."""
     if ending and (ending.kind == "finished" or ending.kind == "stopped"):
         return Outcome(ending.kind)
     if ending and ending.kind == "rollback":

@@ -39,7 +39,7 @@ class Outcome:
 
 
 def notify(submission: Submission, outcome: Outcome) -> None:
-    """Call the user's command, unless they ended the run themselves."""
+    """Run `notify.command`, unless the user stopped or cancelled the run."""
     spec = submission.launch_spec()
     is_stop = outcome.state == "stopped" and outcome.cause in (None, "cancelled")
     is_user_stop = is_stop and outcome != Outcome.from_verdict(NEVER_RAN)

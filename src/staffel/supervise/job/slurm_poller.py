@@ -41,7 +41,7 @@ class SlurmPoller:
             pass
 
     def predecessor_end_reason(self, job_id: str) -> Verdict | None:
-        """Return why the job before ended. Wait for a silent controller if only it can tell of a scancel."""
+        """Return why the predecessor ended, or None if it may still train. Wait for Slurm if it may be a scancel."""
         until = time.monotonic() + _PREDECESSOR_SECONDS
         while True:
             with suppress(StaffelError):
@@ -53,9 +53,9 @@ class SlurmPoller:
             time.sleep(_RETRY_SECONDS)
 
     def pass_on(self, verdict: Verdict) -> None:
-        """Leave the run to the successor, for this reason."""
+        """Prepare the hand-over to the successor. `verdict` says why this job ends."""
         if self._wants_successor:
-            # The successor may die before it can queue one of its own.
+            # Queue one extra job, since the successor may die before it can queue its own successor.
             with suppress(StaffelError):
                 self._chain.top_up(self._job_id, extra=1)
         if not Outcome.from_verdict(verdict).exit_status:
@@ -65,7 +65,7 @@ class SlurmPoller:
             self._chain.let_next_start()
 
     def end_chain(self) -> None:
-        """Cancel the successors. One that Slurm would not cancel finds the run ended, and leaves."""
+        """Cancel the successors. If Slurm fails to cancel one, that job finds the run ended, and exits."""
         self.stop()
         with suppress(StaffelError):
             self._chain.cancel_waiting()
@@ -96,7 +96,7 @@ class SlurmPoller:
             self._submission.warn(f"The successor could not be told which nodes to avoid. {error}")
 
     def successor_missing(self, verdict: Verdict) -> Verdict | None:
-        """Return why no job will take over, or None if one will, as far as Slurm says."""
+        """Return why no job will take over, or None if Slurm has or accepts a successor."""
         self.stop()
         try:
             if self._chain.waiting():
@@ -142,7 +142,7 @@ class SlurmPoller:
             self._deadline.update(seconds)
 
     def _queue_successor(self) -> None:
-        """Queue the successors, only once: one that is gone later was cancelled by a person, and that stands."""
+        """Queue the successors. This happens once, since a successor that vanishes later was cancelled on purpose."""
         if not self._submission.state().has(events.HandedIn) and self._submission.age_seconds < SUBMIT_SECONDS:
             return
         try:

@@ -51,7 +51,7 @@ def supervise(submission: Submission, command: Sequence[str], inherited: Mapping
         submission.run.check_claim()
         return Supervisor(submission, RankCommand.parse(command), inherited).run()
     except Exception:
-        # Once the directory is gone, whatever touches it first fails in its own way.
+        # If the run directory is gone, any kind of exception may result, so check for that first.
         if not (loss := lost_claim(submission.run)):
             raise
     print(f"{loss} This job leaves.")
@@ -96,7 +96,7 @@ class Supervisor:
         except StaffelError as error:
             return self._end_run(Outcome("failed", error.cause, str(error)))
         except OSError as error:
-            # Any other may be this node's alone, and is left to the successor.
+            # Any other error may affect only this node, so the successor gets to try.
             if error.errno not in LASTING_ERRNOS:
                 raise
             detail = f"{error.filename or self._run.path} cannot be written: {error.strerror}."
@@ -115,7 +115,7 @@ class Supervisor:
     # Stage 1: take the run over.
 
     def _take_over(self) -> JobExit | None:
-        # The log tells a concurrent submit that this job has started. A submit that is under way is waited for.
+        # Create the log, which tells a concurrent submit that this job has started. Then wait for any such submit.
         with suppress(OSError):
             self._submission.job_log(self._job_id).touch()
         await_submit(self._run)
@@ -137,7 +137,7 @@ class Supervisor:
         return self._judge_predecessor(predecessor, verdict, state) if predecessor and verdict else None
 
     def _judge_predecessor(self, job_id: str, verdict: Verdict, state: RunState) -> EndRun | None:
-        """Count the end of the job before as a failure, unless that job handed over by itself."""
+        """Count the predecessor's end as a failure, unless it handed over. Return the run's end if that is final."""
         if state.of_job(job_id).has(events.HandedOver, events.Released):
             return job_exits.end_if_cancelled(verdict)
         print(f"Job {job_id}: {verdict.detail}")
@@ -276,7 +276,7 @@ class Supervisor:
         return run_nested(self._submission, changed, self._job_id, environment)
 
     def _handle_term(self) -> int:
-        """End the run after a scancel. Any other TERM to the supervisor is left to the successor."""
+        """End the run if the SIGTERM came from a scancel. Otherwise just exit, and the successor goes on."""
         print("The job was told to end.")
         self._submission.record(events.Terminated(job_id=self._job_id))
         if cancelled := job_exits.end_if_cancelled(self._why_slurm_ends_job()):
@@ -312,7 +312,7 @@ class Supervisor:
         verdict = why_ending(self._submission, self._job_id) if self._job_id else None
         self._is_slurm_ending_job |= verdict is not None
         if self._job_id and verdict == PROLOG_FAILED:
-            # The node may be back in service by the time that the successor asks.
+            # Record the cause here, since the drained node may be back in service by the time that the successor asks.
             self._submission.record(events.PrologFailed(job_id=self._job_id))
         return verdict
 

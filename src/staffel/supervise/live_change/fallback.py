@@ -28,7 +28,7 @@ def confirm(submission: Submission) -> bool:
 
 
 def end_overtaken(submission: Submission) -> None:
-    """Cancel the earlier submissions' jobs. One that stays in the queue finds the run submitted anew, and leaves."""
+    """Cancel the overtaken submissions' jobs. A job that stays queued finds a newer submission, and exits."""
     for other in reversed(fallback_submissions(submission)):
         with suppress(StaffelError):
             JobChain(other).cancel_waiting(spare_inherited=True)
@@ -43,13 +43,13 @@ def standby_job(submission: Submission) -> str | None:
 
 
 def withdraw(submission: Submission, reason: str) -> None:
-    """Take a submission back, so that the one before it is the run's again."""
+    """Withdraw a submission, so that the run goes on with the previous submission."""
     earlier = map(submission.run.submission, range(submission.number - 1, 0, -1))
     before = next(other for other in earlier if not other.is_withdrawn)
     submission.run.check_claim()
     before.yield_file.unlink(missing_ok=True)
     submission.withdraw()
-    # The marker has decided it, also where the disk takes no more.
+    # The marker file alone makes the withdrawal valid, so the rest may fail on a full disk.
     with suppress(OSError):
         submission.run.link_to(submission.run.require_submission())
         submission.record(events.FellBack(to=before.number, detail=reason))
@@ -61,7 +61,7 @@ def withdraw(submission: Submission, reason: str) -> None:
 
 
 def why_dead(change: Submission, own_job_id: str | None) -> str | None:
-    """Return why none of the change's jobs will ever train. None if one may, or if a person has ended it."""
+    """Return why none of the change's jobs will ever train, or None if a job still may or a person stopped it."""
     while not (submitted := change.state()).has(events.HandedIn, events.Ended):
         if change.is_withdrawn or change.age_seconds > SUBMIT_SECONDS:
             break

@@ -15,12 +15,12 @@ from staffel.spec.notation import parse_seconds
 from staffel.supervise.live_change import fallback
 from staffel.system import processes
 
-# After one of these, the change's supervisor has decided what follows.
+# After any of these events, the change's supervisor has decided what follows.
 _FINAL_EVENTS = (events.Ended, events.HandedOver, events.Released, events.Terminated, events.Superseded, events.Left)
 
 
 def run_nested(own: Submission, change: Submission, job_id: str | None, environment: Mapping[str, str]) -> int:
-    """Run the change's script and return its exit status. If the change is withdrawn, execute `own` script again."""
+    """Run the change's script, and return its exit status. If the change is withdrawn, exec the script of `own`."""
     own.record(events.Superseded(job_id=job_id, by=change.number))
     print(f"Submission {change.number} takes over in this job.")
     is_told_to_end = False

@@ -1,4 +1,4 @@
-"""Handles a submission that has come after the running job's own."""
+"""Handles the submissions that are newer than the running job's submission."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,20 +17,20 @@ from staffel.workloads.registry import workload_for
 
 @dataclass(frozen=True)
 class LiveChanges:
-    """One job's handling of the submissions that come after its own, and of its own if that is a change."""
+    """Hands one job over to newer submissions, or withdraws the job's own submission if that is a failed change."""
 
     submission: Submission
     job_id: str | None
 
     def waiting(self) -> Submission | None:
-        """Return the later submission that counts on this very job."""
+        """Return the newer submission that waits to take over from this job, if there is one."""
         await_submit(self.submission.run)
         newer = waiting_submission(self.submission)
         return newer if newer and (takeover := Takeover.of(newer)) and takeover.job_id == self.job_id else None
 
     def fits_in_job(self, change: Submission, nodes: Sequence[str]) -> bool:
         takeover = Takeover.of(change)
-        # Nobody's code runs under another's name.
+        # A colleague's code must not run in this user's job.
         return bool(
             takeover and takeover.how == "in-job" and change.is_ours and len(nodes) >= change.launch_spec().job.nodes
         )
@@ -54,7 +54,7 @@ class LiveChanges:
                 JobChain(self.submission).cancel_waiting()
 
     def has_work_after(self, change: Submission, outcome: Outcome) -> bool:
-        """Return whether the change should still run after this end. It may be the very fix for a failure."""
+        """Return whether the change should still run after this outcome. It may be the fix for a failure."""
         if outcome.state != "finished":
             return outcome.state == "failed"
         workload = workload_for(change)
@@ -70,7 +70,7 @@ class LiveChanges:
             fallback.end_overtaken(change)
 
     def fall_back(self, outcome: Outcome) -> bool:
-        """Withdraw this job's own change if it failed at its start and a job can go on without it. Say if it did."""
+        """Withdraw this job's change if it failed untrained and a job can go on without it. Return whether it did."""
         takeover = Takeover.of(self.submission)
         with suppress(StaffelError, OSError):
             if not takeover or outcome.state != "failed" or not fallback.is_untrained_change(self.submission):

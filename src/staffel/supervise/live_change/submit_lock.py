@@ -16,7 +16,7 @@ _RETRY_SECONDS = 0.05
 
 
 class SubmitLock:
-    """The locks end with `close`, or with the process."""
+    """A submit's locks on a run. They are released by `close`, or when the process ends."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._locks = run, Locks(run.lock_file)
@@ -28,7 +28,7 @@ class SubmitLock:
             )
 
     def exclude_jobs(self) -> None:
-        """Wait for the lock that a submit holds from its last look at the run until its jobs are queued."""
+        """Take the lock that a submit holds from its last check of the run until its jobs are queued."""
         until = time.monotonic() + SUBMIT_SECONDS
         while not self._locks.take("queueing") and time.monotonic() < until:
             time.sleep(_RETRY_SECONDS)
@@ -38,7 +38,7 @@ class SubmitLock:
 
 
 def await_submit(run: Run) -> None:
-    """Return once no submit is between its last look at the run and its end."""
+    """Wait until no submit is writing a submission or queueing its jobs."""
     run.check_claim()
     with suppress(OSError), closing(SubmitLock(run)) as lock:
         lock.exclude_jobs()

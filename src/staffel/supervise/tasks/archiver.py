@@ -1,4 +1,4 @@
-"""Keeps the run's archive up to date, and restores a checkpoint from it that the run has lost."""
+"""Keeps the run's archive up to date, and restores a lost checkpoint from the archive."""
 
 import threading
 import time
@@ -24,7 +24,7 @@ Update = Callable[[ProgressCallback], object]
 
 
 class Archiver(CheckpointTask[Update]):
-    """Touches the archive only in threads, since its file system may hang."""
+    """Archives the run. It touches the archive only in threads, since the archive's file system may hang."""
 
     def __init__(self, submission: Submission, archive: Archive, deadline: Deadline) -> None:
         super().__init__(submission)
@@ -78,7 +78,7 @@ class Archiver(CheckpointTask[Update]):
         return ArchiveUpdater(self._archive, self._submission.run, parse_seconds(self._spec.checkpoint.archive_every))
 
     def _wait_while_copying(self, thread: threading.Thread) -> bool:
-        """Return whether the thread has ended. The timeout is long, since checksums report no progress."""
+        """Wait for the thread, and return whether it ended. The timeout is long, as checksums report no progress."""
         self._last_progress, timeout = time.monotonic(), parse_seconds(self._spec.job.start_timeout) / 3
         while (
             thread.is_alive()

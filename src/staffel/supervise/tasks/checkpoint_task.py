@@ -18,8 +18,8 @@ Work = TypeVar("Work")
 class CheckpointTask(ABC, Generic[Work]):
     """Work that follows a run's checkpoints, in a thread of its own.
 
-    Between `start` and `stop`, the thread asks again and again what is `due`, and has each piece `run`. After `stop`
-    it asks once more. An error only leads to `warn`, and a hang holds up nothing but this thread.
+    Between `start` and `stop`, the thread polls `due`, and calls `run` for each piece of work. After `stop`
+    it polls once more. An error only leads to `warn`, and a hang holds up nothing but this thread.
     """
 
     def __init__(self, submission: Submission) -> None:
@@ -42,7 +42,7 @@ class CheckpointTask(ABC, Generic[Work]):
 
     @abstractmethod
     def warn(self, error: StaffelError | OSError) -> None:
-        """Tell the user that `due` or `run` has failed, unless they know."""
+        """Tell the user that `due` or `run` has failed, without repeating a warning."""
 
     @abstractmethod
     def finish(self) -> None:
@@ -64,7 +64,7 @@ class CheckpointTask(ABC, Generic[Work]):
         self._is_stopping.set()
 
     def _poll_last_time(self, timeout_seconds: float) -> None:
-        """Wait for the last poll. A job that only ends the run polls too, as the one before may have died too soon."""
+        """Poll once more, and wait. A job that only ends the run polls too, as its predecessor may have died first."""
         if self._thread.ident or self._has_run_ended():
             self.stop()
             self.start()

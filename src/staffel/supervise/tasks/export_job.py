@@ -1,6 +1,6 @@
 """Exports one checkpoint in a side job: `python export_job.py SUBMISSION STEP VARIABLES CONVERTER...`, on the host.
 
-The converter runs as a rank would, in the container if there is one, and only it gets the ranks' VARIABLES.
+The converter runs as a rank would, in the container if there is one, and only the converter gets VARIABLES.
 """
 
 import json

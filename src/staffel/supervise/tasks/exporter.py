@@ -62,7 +62,7 @@ class Exporter(CheckpointTask[PendingExport]):
 
     def _needs_start(self, export: PendingExport) -> bool:
         starts = self._submission.run.state().exports(ExportStarted, export.step, export.loss)
-        # Each submit brings new tries, since it may have fixed what was wrong.
+        # The tries are counted per submission, since a new submit may have fixed what was wrong.
         if sum(start.submission == self._submission.number for start in starts) >= _TRIES:
             return False
         if starts and (job_id := starts[-1].side_job_id):

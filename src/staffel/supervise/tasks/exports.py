@@ -18,8 +18,6 @@ from staffel.workloads.registry import workload_for
 
 @dataclass(frozen=True)
 class PendingExport:
-    """A checkpoint that is to be exported."""
-
     submission: Submission
     step: int
     loss: float | None  # Tells these weights from others of that step, after a run has gone back.
@@ -65,7 +63,7 @@ def _read_facts(directory: Path, _version: tuple[int, int]) -> tuple[int, float 
 
 
 def run_export(due: PendingExport, convert: Callable[[], bool]) -> bool:
-    """Export, and run `checkpoint.after_export`, unless another process does or did. Return False if either fails."""
+    """Export and run `checkpoint.after_export`, unless another process has the export. Return False on a failure."""
     run = due.submission.run
     with closing(Locks(run.exports / ".lock")) as locks:
         if not locks.take(str(due.step)) or run.state().exports(Exported, due.step, due.loss):
@@ -77,7 +75,7 @@ def run_export(due: PendingExport, convert: Callable[[], bool]) -> bool:
     if not (command := due.submission.launch_spec().checkpoint.after_export):
         return True
     facts = {"STAFFEL_EXPORT": str(due.target), "STAFFEL_STEP": str(due.step), "STAFFEL_RUN": str(run.path)}
-    # Its output must not get into what `--json` prints.
+    # The command's output goes to stderr, so that it cannot get into what `--json` prints.
     status = subprocess.call(
         ["bash", "-c", command], env=os.environ | facts, cwd=run.path, stdout=2, umask=permissions.own_umask()
     )

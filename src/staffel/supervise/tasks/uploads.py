@@ -23,7 +23,7 @@ WARNING_PREFIX = "trouble: "
 _MODULE = "staffel.tracking.uploader"
 _TENSORBOARD, _WANDB = "TensorBoard", "W&B"
 _ADVICE = "Training is not affected. `staffel sync` on a login node catches up."
-# After a hand-over, the successor catches up.
+# How long an exiting job waits for the uploaders. A hand-over needs less, since the successor catches up.
 _END_SECONDS, _HAND_OVER_SECONDS = 20, 5
 _TO_REACH_THE_SERVER = re.compile(r"WANDB_.*|(?i:(https?|no|all)_proxy)|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE")
 
@@ -35,7 +35,7 @@ class Uploads(CheckpointTask[str]):
         super().__init__(submission)
         self._rank_command = rank_command
         self._key = wandb_access.api_key(self._spec)
-        # The ranks have no use for it, and Nsight Systems would write their environment into the run.
+        # The ranks do not need the API key, and Nsight Systems would write their environment into the run.
         os.environ.pop(wandb_access.KEY_VARIABLE, None)
         self._leave_file = submission.run.trackers / f".leave-{os.urandom(4).hex()}"
         self._uploaders: list[_Uploader] = []
@@ -105,7 +105,7 @@ class _Uploader:
         self._has_started: Future[bool] = Future()
 
     def start(self, command: list[str], environment: dict[str, str]) -> bool:
-        # The process dies with the thread that has started it, so that thread stays to listen.
+        # The process dies with the thread that started it, so that thread stays alive and reads the output.
         self._listener = threading.Thread(target=self._run, args=(command, environment), name="uploader", daemon=True)
         self._listener.start()
         return self._has_started.result()

@@ -1,4 +1,4 @@
-"""Weighs the findings in a job's logs into a verdict. Most error lines come from victims, so order decides little."""
+"""Turns the findings in a job's logs into a verdict. Most errors come from victims, so their order decides little."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ _ON_MOST_HOSTS: dict[str, Any] = {
     "retry": "once",
     "says": "Most hosts report the same fault, so look at the settings, the image or the driver, and not at the nodes.",
 }
-_TAIL = 20  # An error ends a log if fewer lines follow: the rest of its message, and a site's epilog.
+_TAIL = 20  # An error ends a log if fewer lines than this follow, which allows for its message and a site's epilog.
 _EXIT_SIGNATURES = ("task-exit", "exit-not-found")
 
 
@@ -45,7 +45,7 @@ def judge_logs(logs: Iterable[Log], signatures: Signatures) -> Verdict | None:
 
 def _without_survived(findings: list[Finding]) -> Iterator[Finding]:
     """Drop or demote errors after which training went on or finished, since programs print errors that they catch."""
-    # Buffered output comes last, so the finish may stand below the error that ended the program.
+    # Buffered output is flushed last, so a "finished" line may appear below the error that ended the program.
     ended_badly = {finding.log for finding in findings if _ends_a_process(finding)}
     finishes = {finding.log: finding.line for finding in findings if finding.kind == "finish"}
     for finding in findings:
@@ -100,7 +100,7 @@ def _without_consequences(findings: list[Finding]) -> list[Finding]:
         return (
             any(_follows(finding, first_lines) for first_lines in (ends, teardowns, hangs))
             or bool(ends and finding.log not in ends)
-            or bool(hangs and finding.kind == "abort")  # That is how torch's watchdog ends a waiting rank.
+            or bool(hangs and finding.kind == "abort")  # torch's watchdog aborts a waiting rank.
             or all(subject.rank in victims for subject in finding.subjects)
         )
 
@@ -108,7 +108,7 @@ def _without_consequences(findings: list[Finding]) -> list[Finding]:
 
 
 def _first_lines(findings: Iterable[Finding]) -> dict[int, int]:
-    """Return, for each log, the line of its first finding among these."""
+    """Return, for each log, the line number of the first of these findings."""
     return {finding.log: finding.line for finding in sorted(findings, key=lambda finding: -finding.line)}
 
 
@@ -158,13 +158,13 @@ class _Evidence:
         return Verdict(signature.cause, detail, signature.retry, hosts, ranks, proven)
 
     def _reason(self, finding: Finding) -> str:
-        """Quote the line that says why, for a finding that only says that something failed."""
+        """Return a sentence that quotes the reason for a finding which gives none itself, or an empty string."""
         reasons = [other for other in self.findings if finding.signature.name in other.signature.explains]
         best = min(reasons, key=lambda other: (other.signature.order, other.origin != finding.origin), default=None)
         return f" The log also says: {best.quote}" if best and best.quote not in finding.quote else ""
 
     def _only_host_to_fail(self) -> tuple[str, ...]:
-        """Return the one host whose tasks exited before Slurm ended the others, unless they may have lost a peer."""
+        """Return the only host whose tasks exited before Slurm ended the rest, unless a rank had lost a peer."""
         teardowns = _first_lines(self._of_kind("teardown"))
         early = [finding for finding in self.findings if finding.line < teardowns.get(finding.log, math.inf)]
         hosts = _hosts(filter(_is_bad_exit, early))
@@ -172,17 +172,17 @@ class _Evidence:
         return tuple(hosts) if is_clear else ()
 
     def _causes(self) -> list[Finding]:
-        """Return the root causes: proven faults, then each log's first, which explains its others, then the rest."""
+        """Return the root causes in order: proven hardware faults, each log's first cause, then the rest."""
         causes = self._of_kind("cause")
         definite = [finding for finding in causes if finding.signature.cause != "unknown"]
         first_lines = _first_lines(definite)
         firsts = [finding for finding in definite if finding.line == first_lines[finding.log]]
         proofs = _with_hosts_first(finding for finding in causes if _proves_bad_hardware(finding.signature))
-        # Hardware comes first, since a restart elsewhere is cheaper than giving up.
+        # A log's first cause explains its later ones. Hardware leads, as a restart elsewhere costs less than giving up.
         return [*proofs, *sorted(firsts, key=lambda finding: finding.signature.cause != "hardware"), *causes]
 
     def _adjusted_for_hosts(self, signature: Signature, similar: list[Finding]) -> Signature:
-        """Return what the signature means, given that most of the hosts report it, or only one."""
+        """Return the signature, adjusted if most hosts report it or if only one host does."""
         hosts = _hosts(similar)
         if signature.role != "names" and self.layout.are_most(hosts):
             usual = _ON_MOST_HOSTS if signature.cause == "hardware" and signature.role != "victim" else {}
@@ -205,7 +205,7 @@ class _Evidence:
         return [peer for peer in peers if len(peers) == 1 and peer.host not in victims]
 
     def _silent_ranks(self, similar: list[Finding]) -> list[Origin]:
-        """Return the ranks that most others waited for in vain, if one host has them all."""
+        """Return the minority of ranks that the others waited for in vain, if all of them are on one host."""
         waiting = {finding.origin.rank for finding in self.findings if _lost_a_peer(finding)}
         silent = [self.layout.complete(Origin(rank=rank)) for rank in self.layout.ranks - waiting]
         is_clear = all(finding.origin.rank is not None for finding in similar) and len(silent) < len(waiting - {None})

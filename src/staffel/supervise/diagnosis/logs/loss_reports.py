@@ -28,7 +28,7 @@ class NonFiniteStreak:
 
 class LossReports:
     def __init__(self) -> None:
-        self.finite_losses = 0  # How many lines have reported one.
+        self.finite_losses = 0  # How many lines have reported a finite loss.
         self._bad_loss: NonFiniteStreak | None = None
         self._bad_norm: NonFiniteStreak | None = None
 

@@ -34,7 +34,7 @@ _LAUNCHER = re.compile(r"distributed[./](?:elastic|run\b|launch)|Root Cause \(fi
 
 
 class Origin(NamedTuple):
-    """Who wrote a line, or whom it names, as far as that is known."""
+    """The host, rank and task that wrote a line or that the line names, as far as they are known."""
 
     host: str | None = None
     rank: int | None = None
@@ -68,7 +68,7 @@ def with_stated_origin(text: str, origin: Origin) -> Origin:
 
 
 def named_origins(match: re.Match[str]) -> list[Origin]:
-    """Return whom a match's groups `hosts`, `tasks` and `ranks` name. A garbled or endless list names nobody."""
+    """Return the origins in a match's groups `hosts`, `tasks` and `ranks`. A garbled or huge list gives none."""
     groups = match.groupdict()
     try:
         if any(_max_entries(groups.get(name) or "") > MAX_NAMED for name in ("hosts", "tasks", "ranks")):
@@ -160,7 +160,7 @@ class JobLayout:
         self.add(Origin(host, origin.rank, origin.task))
         if "<" in text and (match := _NCCL_ADDRESS.search(text)):
             put_bounded(self._address_hosts, match[1], host)
-        # NCCL numbers ranks within a communicator, so only the first one of the largest size has global ranks.
+        # NCCL numbers ranks within a communicator, so only the first communicator of the largest size has global ranks.
         if "anks " in text and (match := _NCCL_RANK.search(text)):
             rank, size = int(match[1]), int(match[2])
             if size > self._communicator_size:

@@ -37,7 +37,7 @@ NCCL_LAST_ERROR = Signature(
     order=-1,
     explains=("nccl-failed", "nccl-misused", "nccl-peer-lost", "cannot-connect"),
 )
-# Training likely survived a line that this many loss reports follow, and surely one that so many more follow.
+# Training likely survived an error if the first number of loss reports follow it, and surely with the second.
 # In between, the reports may be older ones from a buffer that was flushed when the process ended.
 LIKELY_SURVIVED, SURELY_SURVIVED = 3, 200
 
@@ -48,7 +48,7 @@ _NO_REASON = re.compile(r"\s*$|Exception raised from|Traceback |srun: |slurmstep
 _NOT_A_MESSAGE = re.compile(r"\s+raise |\s*\w+ \.{4,} |\++ ")  # Source code, an argument dump, `set -x`.
 _MILD = re.compile(r"Warning: |\b(WARNING|INFO)\b|(?i:warning: |(not|to) import|skipping|retrying|ignoring)")
 _MODULE_PATH = re.compile(r"[\w.]*")  # What may stand before the name of an exception.
-# No check of settings raises these exceptions.
+# These exceptions are failures at run time, even if a function that checks settings raised them.
 _RUNTIME_FAILURE = re.compile(r"[\w.]*(?:Runtime|OS|Timeout|Connection|Dist)\w*Error")
 _TORCHRUN_FIELD = re.compile(r" +(host|rank|exitcode) +: (\S{1,80})")
 
@@ -61,7 +61,7 @@ class Finding:
     kind: Kind
     quote: str
     origin: Origin
-    named: list[Origin]  # Whom the line is about, if not its writer.
+    named: list[Origin]  # The hosts or ranks that the line is about, if not its writer.
     peer: str | None  # The network address that the line complains of.
     log: int
     line: int
@@ -161,7 +161,7 @@ class LogReader:
         return is_next and not _NO_REASON.match(text)
 
     def _torchrun_subject(self, text: str, origin: Origin) -> Origin | None:
-        """Return the worker that torchrun's summary is about, or the writer. A worker that only followed is None."""
+        """Return the worker that a line of torchrun's summary is about (None for a victim), or else the writer."""
         if text.startswith(("Root Cause (first", "Failures:", "Other Failures:")):
             put_bounded(self._torchrun_reports, origin, {"root": "yes"} if text.startswith("Root") else {})
         if origin not in self._torchrun_reports or not (field := _TORCHRUN_FIELD.match(text)):

@@ -7,9 +7,9 @@ from typing import Literal
 
 from staffel.supervise.diagnosis.logs.origins import Origin, put_bounded
 
-# Where an exception was raised. One in `main` ends the program. One in a `side` thread or process, or one that the
-# program caught and printed, may or may not. Python prints one from a `cleanup` handler and keeps its exit status.
-# One that is printed with a `warning` was caught on purpose.
+# Where an exception was raised. `main`: it ends the program. `side`: in another thread or process, or caught and
+# printed, so it may or may not. `cleanup`: in a clean-up handler, so Python prints it and keeps the exit status.
+# `warning`: it was caught on purpose, and printed with a warning.
 Place = Literal["main", "side", "cleanup", "warning"]
 
 _START = "Traceback (most recent call last)"
@@ -102,7 +102,7 @@ class TracebackReader:
 
     def _end(self, origin: Origin, current: _OpenTraceback, text: str) -> RaisedException | None:
         message = next((part for part in (text[current.column :], text) if _EXCEPTION.match(part[:200])), None)
-        # Stacks are also printed without an exception, so only a whole traceback may end in an unusual name.
+        # Stacks are also printed without an exception, so accept an unusual name only after a whole traceback.
         if message is None or not ((current.has_started and current.functions) or _USUAL_NAME.match(message)):
             return None
         if current.headers > 1:
