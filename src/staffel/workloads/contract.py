@@ -12,9 +12,7 @@ from staffel.run.directory import Attempt, Submission
 
 @dataclass(frozen=True)
 class AttemptProgress:
-    """How far one attempt got."""
-
-    step: int  # The last step that it finished, or else the run's last saved one.
+    step: int  # The last step that the attempt finished, or else the run's last saved step.
     saved_step: int | None = None  # The newest checkpoint that it committed.
     is_rollback: bool = False  # Whether it ended in order to go back to a checkpoint, after a loss spike.
 
@@ -23,7 +21,7 @@ class AttemptProgress:
 class Ending:
     """Why the ranks ended of their own accord.
 
-    finished: the last step is trained. stopped, yielded, paused and signalled: they saved, for `staffel stop`, for a
+    finished: the last step is trained. stopped, yielded, paused, signalled: the ranks saved for `staffel stop`, for a
     changed submission, for the job's deadline, or after a TERM. rollback: they want to start again from a checkpoint.
     """
 
@@ -35,8 +33,8 @@ class Ending:
 class ReplicaLayout:
     """Which ranks work on the same samples, and so belong under one switch."""
 
-    group_ranks: int = 1  # So many consecutive ranks form a group.
-    stages: int = 1  # A replica has one group in each of so many equal, consecutive parts of the ranks.
+    group_ranks: int = 1  # This many consecutive ranks form a group.
+    stages: int = 1  # The ranks split into this many equal ranges, and a replica has one group in each.
 
 
 class Workload(ABC):
@@ -83,11 +81,11 @@ class Workload(ABC):
         return
 
     def expected_save_seconds(self, *, measured: bool) -> float:
-        """Return how long a save takes. Only with `measured` may it read the disk, for the run's earlier saves."""
+        """Return how long a save takes. With `measured`, the run's earlier save times may be read from disk."""
         return 0.0
 
     def self_test_tasks(self, attempt: Attempt) -> list[str]:
-        """Return the further launches that follow a finished attempt, each as its value of STAFFEL_TASK."""
+        """Return a STAFFEL_TASK value for each self-test launch that follows a finished attempt."""
         return []
 
     def files_to_probe(self) -> list[str]:

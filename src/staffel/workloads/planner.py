@@ -51,7 +51,7 @@ class UsedPath(NamedTuple):
 class WorkloadPlanner(ABC, Generic[SpecT]):
     """Checks and prepares one submit of a workload. The methods with a body have defaults that suit a plain script.
 
-    They stand in the order in which `submit` calls them. Checks report to `findings`, and may complete `spec`.
+    The methods are in the order in which `submit` calls them. Checks report to `findings`, and may complete `spec`.
     Nothing before `install_packages` writes outside `request.temp_dir`.
     """
 
@@ -107,7 +107,7 @@ class WorkloadPlanner(ABC, Generic[SpecT]):
         return self.changed_keys(self.stored_spec(earlier))
 
     def changed_keys(self, old: SpecT) -> list[Change]:
-        """Return the keys that differ from an earlier spec. Its `share` may not be the one in force, which counts."""
+        """Return the keys that differ from an earlier spec. `share` is compared with the run's actual sharing."""
         share = share_in_force(self.run) if self.run.last_submission() else self.spec.share
         return spec_changes(replace(old, share=share), self.spec)
 
@@ -140,7 +140,7 @@ class WorkloadPlanner(ABC, Generic[SpecT]):
         return []
 
     def install_packages(self) -> None:
-        """Install or ask for what the ranks import. This is called only if they will run this very Python."""
+        """Install the ranks' packages, or raise if they are missing. Called only if the ranks use this Python."""
         return
 
     def fetch(self, report: ProgressCallback) -> None:
@@ -157,7 +157,7 @@ class WorkloadPlanner(ABC, Generic[SpecT]):
 
 
 def move(run: Run, source: Path, target: Path, undo: ExitStack) -> None:
-    """Move a file within the run, and put the move back on `undo`."""
+    """Move a file within the run, and put the inverse move on `undo`."""
     target.parent.mkdir(exist_ok=True)
     source.rename(target)
     undo.callback(move_back, run, target, source)

@@ -81,7 +81,7 @@ def store_tokenizer(spec: Spec, recorded: StoredTokenizerIdentity | None, warn: 
 
 
 def tokenizer_for_export(submission: Submission, named: str | None, warn: Warn) -> Files:
-    """Return the tokenizer's files for an export: the run's copy, unless that lacks what the run has learnt."""
+    """Return the tokenizer files to export: the run's copy, unless one is `named` or `data.learnt` is unset."""
     spec, stored = submission.spec(), tokenizer_files.stored_directory(submission.run)
     has_copy = not named and stored.is_dir()
     if not has_copy or spec.data.learnt.stop_ids is None:
@@ -97,7 +97,7 @@ def tokenizer_for_export(submission: Submission, named: str | None, warn: Warn) 
 
 @contextmanager
 def _loading_tokenizer(name: str | None) -> Iterator[None]:
-    """Install the libraries that a tokenizer needs. They and Hugging Face's cache get the user's own umask."""
+    """Install the tokenizer libraries, and run the block with the user's own umask, for Hugging Face's cache."""
     with permissions.using_own_umask():
         if name != BYTES and not importlib.util.find_spec("tokenizers"):
             install_extra("data")
@@ -108,7 +108,7 @@ def _loading_tokenizer(name: str | None) -> Iterator[None]:
 def prepare_lora_export(
     request: ExportRequest, checkpoint: Checkpoint, spec: Spec, warn: Warn, report: ProgressCallback
 ) -> None:
-    """Fetch a lost base again, and warn if an adapter's export will not compute what the trainer did."""
+    """Fetch lost base weights again, and warn if an exported adapter will not reproduce the trained model."""
     base = request.run.init_from_dir
     if request.adapter is not None and not spec.lora.rank:
         raise InputError(f"{spec.name} has trained all weights, and no adapter. Leave out --adapter and --merged.")

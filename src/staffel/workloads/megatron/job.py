@@ -27,10 +27,10 @@ class MegatronWorkload(Workload):
 
     @cached_property
     def _facts(self) -> dict[str, Any]:
-        """The newest `job_facts` up to this submission. An older Staffel stores none, but may keep this code."""
+        """The newest stored `job_facts`. An older Staffel's submit stores none, but may keep this frozen code."""
         newest_first = map(self.submission.run.submission, range(self.submission.number, 0, -1))
         stored = (submission.read("workload") for submission in newest_first if submission.has("workload"))
-        # If a purge has taken them all, too short a guess would have the first save killed as a hang.
+        # If all are purged, guess a long save time, or the first save would be killed as a hang.
         return next(stored, {"save_seconds": _UNKNOWN_SAVE_SECONDS, "fixed_keys": {}})
 
     @property
@@ -61,7 +61,7 @@ class MegatronWorkload(Workload):
         return newest.step if newest else 0
 
     def ending(self, attempt: Attempt) -> Ending | None:
-        # The trainer's own word counts, and exit statuses do not: a finished run may fail in its teardown, and
+        # Go by the trainer's events, not by exit statuses: a finished run may fail in its teardown, and
         # Slurm 22.05's srun exits with 0 when it could not even start the ranks.
         state = attempt.state()
         if state.has(events.Finished, events.Stopped):
@@ -75,7 +75,7 @@ class MegatronWorkload(Workload):
 
     def checkpoint_mismatch(self) -> str | None:
         run = self.submission.run
-        # A purge may have taken the spec that saved it.
+        # A purge may have deleted the spec that the checkpoint was saved with.
         with suppress(OSError, StorageError):
             if checkpoint := committed.newest(run):
                 saved_with = _stored_keys(run.submission(checkpoint.manifest.submission))
@@ -87,7 +87,7 @@ class MegatronWorkload(Workload):
         return None
 
     def keep_final_checkpoint(self) -> None:
-        # A run that was shortened to its checkpoint did not know that this was its last.
+        # If the run was shortened to end at this checkpoint, the trainer did not save it as the final one.
         if last := committed.newest(self.submission.run):
             committed.make_permanent(last, keeps_optimizer=False)
 
@@ -126,5 +126,5 @@ class MegatronWorkload(Workload):
 
 
 def _stored_keys(submission: Submission) -> dict[str, Any]:
-    """Return the values of a submission's spec by their dotted keys. It lacks the keys that it predates."""
+    """Return a submission's stored spec values by dotted key. Keys newer than the submission are missing."""
     return {".".join(path): value for path, value in leaves(submission.read("spec"))}

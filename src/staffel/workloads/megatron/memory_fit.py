@@ -1,4 +1,4 @@
-"""Checks by the plan that a spec fits into memory, and suggests layouts if it does not or has run out."""
+"""Checks by the plan's estimate that a spec fits into memory, and suggests layouts that do fit."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ def has_fitted(last: Submission | None, changes: Sequence[Change]) -> bool:
 
 def fitting_layouts(plan: Plan | None, *, ran_out: bool = False, if_too_many: Sequence[str] = ()) -> list[str]:
     """Return overrides with which the spec fits, or `if_too_many` if there are too many layouts to search."""
-    # The search has imports of its own, which a spec that fits does not need.
+    # Imported late, since a spec that fits does not need the layout search.
     from staffel.plan.search.ranking import TooManyLayoutsError, remedies
 
     try:

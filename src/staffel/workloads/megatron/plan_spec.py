@@ -42,7 +42,7 @@ def load_for_plan(
     for key in _UNUSED_KEYS:
         findings.discard(key)
     spec.train.document_attention |= _has_examples(spec)
-    # What a partition allows is no reason not to plan.
+    # Ignore the partitions' limits, which are no reason to refuse a plan.
     check_all_but_layout(dataclasses.replace(spec, site=dataclasses.replace(spec.site, partitions={})), findings)
     if not any_layout or findings.errors or not layout_faults(spec):
         check_layout(spec, findings)
@@ -72,13 +72,13 @@ def _read(target: str, overrides: Sequence[str], findings: Findings) -> tuple[Sp
         )
     submission = registry.find_run(target).require_submission()
     stored = submission.spec()
-    # Naming the site again brings in today's settings, with their calibration.
+    # Naming the site again reloads its current profile, with its calibration.
     overrides = [f"site.profile={stored.site.profile}", *overrides]
     return amend_spec(stored, Origins(**submission.read("origins")), overrides, findings)
 
 
 def _read_file(path: Path, overrides: Sequence[str], findings: Findings) -> tuple[Spec, Origins]:
-    """Load a spec file. One that gives the whole shape itself needs no access to a gated or distant `init_from`."""
+    """Load a spec file. If it gives the model's whole shape, a gated or unreachable `init_from` is only a warning."""
     try:
         return load_spec(path, overrides, findings, inherited_keys)
     except InputError as error:
@@ -102,7 +102,7 @@ def _has_examples(spec: Spec) -> bool:
 
 
 def _move_to_gpu(spec: Spec, chosen: Container[str], gpu: Gpu) -> None:
-    """Put the spec on nodes of this GPU. On other nodes than the site's, only the facts that the user has set stay."""
+    """Move the spec to nodes with this GPU. If the site's nodes do not suit, keep only site facts the user chose."""
     site, job, site_gpus = spec.site, spec.job, matching_gpus(spec.site.node.gpu_model)
     if not spec.on_gpus and "job.ranks_per_node" not in chosen:
         job.ranks_per_node = gpu.node_gpus if job.nodes > 1 else min(spec.replica_ranks, _MAX_NODE_GPUS)
@@ -111,7 +111,7 @@ def _move_to_gpu(spec: Spec, chosen: Container[str], gpu: Gpu) -> None:
     if fits_site and (spec.on_slurm or job.nodes == 1):
         return
     site.node = dataclasses.replace(site.node, gpus=job.ranks_per_node, cores=job.ranks_per_node, pinning=[])
-    # The comparison is with jobs of the same length.
+    # Keep the site's time limit, so that the plans compare jobs of the same length.
     job.time = time_limit(spec)
     site.name, site.scheduler, site.partitions = HYPOTHETICAL_SITE, "slurm", {}
     site.node.memory_gib = site.node.memory_gib if "site.node.memory_gib" in chosen else None

@@ -48,7 +48,7 @@ from staffel.workloads.planner import UsedPath, WorkloadPlanner
 
 @dataclass(frozen=True)
 class _Stored:
-    """The spec, the datasets and the tokenizer of an earlier submission. Without one, it is empty."""
+    """The spec, the datasets and the tokenizer of an earlier submission. All are empty if there is none."""
 
     spec: Spec | None
     datasets: list[Dataset]
@@ -93,7 +93,7 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
         if self.spec.data.stage == "none":
             return {}
         directory = Path(staging_plan.stage_directory(self.spec))
-        # A colleague may have made it, and then this user's copies go beside it.
+        # If a colleague owns the directory, this user's copies go into a directory beside it.
         is_taken = permissions.belongs_to_a_colleague(directory)
         return {"data.stage_dir": str(permissions.per_user_directory(directory) if is_taken else directory)}
 
@@ -108,7 +108,7 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
         check_ignored_fields(spec, self.baseline_inputs.spec, findings)
         self._survey_data()
         if spec.checkpoint.export:
-            # It needs numpy, which a dry run otherwise does without.
+            # Imported late, since a dry run otherwise needs no numpy.
             from staffel.workloads.megatron.export_setup import check_exports
 
             check_exports(spec, self.tokenizer, findings)
@@ -117,10 +117,9 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
             self.files_to_stage = staging_plan.check_room(spec, self.staging, self._files, findings)
 
     def _survey_data(self) -> None:
-        """Find the datasets, their files and their tokenizer."""
         spec, findings, temp_dir = self.spec, self.findings, self.request.temp_dir
         weights_from = self.init_source.parent.submission if self.init_source and self.init_source.parent else None
-        # A new run that takes only another's weights is held to that one's data and tokenizer.
+        # A new run that takes only another run's weights is checked against that run's data and tokenizer.
         source = self.baseline_inputs if self.baseline_inputs.spec else _Stored.read(weights_from)
         keeps_files = self.request.is_stored_spec or self.branch_parent
         kept = token_files.files_to_keep(spec, source.spec, source.datasets) if keeps_files and source.spec else {}
@@ -128,7 +127,7 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
         self.datasets = token_files.find_datasets(spec, findings, temp_dir, kept, split)
         found = check_tokenizer(spec, self.datasets, findings, verified=source.known_tokenizer(spec))
         if self.datasets:
-            # It needs numpy, which a dry run without data does without.
+            # Imported late, since a dry run without data needs no numpy.
             from staffel.workloads.megatron.tokens.special_tokens import resolve_special_tokens
 
             resolve_special_tokens(
@@ -235,7 +234,7 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
             draft.write("gpu", {"name": gpu.name, "tflops": gpu.tflops[self.spec.train.precision]})
 
     def update_run(self, submission: Submission, undo: ExitStack, warn: Callable[[str], None]) -> None:
-        # It needs numpy, which a dry run does without.
+        # Imported late, since a dry run needs no numpy.
         from staffel.workloads.megatron import run_updates
 
         if self.init_source:

@@ -32,7 +32,7 @@ def gpu_exports(spec: Spec) -> Iterator[Export]:
 
 
 def _nsys_lines(spec: Spec) -> list[tuple[list[str], str]]:
-    """Return the Nsight Systems command as the script's lines, each with its words and its reason."""
+    """Return the Nsight Systems command as lines of the job script, each as its words and its comment."""
     if (profile := spec.profile).tool != "nsys":
         return []
     report = Run(Path(spec.run_dir.replace("%", "%%"))).trace("%q{STAFFEL_ATTEMPT}", "%q{RANK}", "nsys")

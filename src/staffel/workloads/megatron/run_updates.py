@@ -20,7 +20,7 @@ from staffel.workloads.planner import move, move_back
 
 
 def install_origin(origin: InitSource, submission: Submission, undo: ExitStack) -> None:
-    """Move what was fetched into the run. The origin that it replaces is deleted only once the submit has succeeded."""
+    """Move the fetched `init_from` files into the run. Replaced files are deleted only if the submit succeeds."""
     run, incoming = submission.run, submission.run.incoming
     if run.init_from_dir.exists():
         remove_trees([replaced := incoming.path / "replaced"])
@@ -54,7 +54,7 @@ def replace_tokenizer(
 def keep_final_checkpoints(run: Run, spec: Spec, last: Submission | None) -> None:
     """Make the checkpoints at the old and the new end permanent.
 
-    The first release did not make the last checkpoint permanent, and a run may be shortened to one that is not.
+    The first release did not make the last checkpoint permanent, and a shortened run may end at one that is not.
     """
     steps = {spec.train.steps, *([last.spec().train.steps] if last else [])}
     for checkpoint in committed.own_checkpoints(run, [committed.checkpoint_path(run, step) for step in steps]):

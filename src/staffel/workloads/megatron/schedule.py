@@ -35,7 +35,7 @@ def continue_schedule(
 ) -> None:
     """Fill in `train.steps`, `optim.decay_steps` and `optim.earlier` for a run that goes on from `checkpoint`.
 
-    `old` is the spec that wrote it. In a new branch, both are the parent's. A live run goes on from about `live_step`.
+    `old` is the checkpoint's spec. In a new branch, both are the parent's. A live run goes on from about `live_step`.
     """
     optim, (step, tokens) = spec.optim, _point_of_change(old, checkpoint, live_step)
     if old and step:
@@ -58,7 +58,7 @@ def continue_schedule(
 
 
 def check_steps_train(spec: Spec, start: ResumePoint) -> None:
-    """Raise InputError if the spec, as `inherit` has completed it, would not train as the user means it to."""
+    """Raise InputError if the run would end untrained, or train at a learning rate of 0 after its decay."""
     if _would_end_untrained(spec, start):
         earlier = ", or branch from an earlier checkpoint with --from-step" if start.is_branch else ""
         raise InputError(
@@ -87,7 +87,7 @@ def overrides_to_extend(spec: Spec) -> list[str]:
 
 
 def _wastes_last_step(spec: Spec) -> bool:
-    """Whether the decay reaches 0 in the run's last step. It then has to end one step later."""
+    """Whether the learning rate reaches 0 in the run's last step. The decay then has to end one step later."""
     optim, steps = spec.optim, spec.train.steps
     return optim.lr > 0 and optim.decay_steps == steps and learning_rate(optim, steps) == 0
 
@@ -97,7 +97,7 @@ def _keeps_end(new: Optim, old: Spec, step: int) -> bool:
     end, stored = new.decay_steps, old.optim
     if end != stored.decay_steps or learning_rate(stored, end) or not stored.lr or _new_segment_start(new, stored):
         return False
-    # An earlier Staffel may have stored a learning rate of 0 for the last step. It stays, unless that is the only step.
+    # An earlier Staffel may have given the last step a learning rate of 0. Keep that, unless it is the only step.
     is_stored_at_zero = 1 < end <= old.train.steps
     # To lengthen a run that has used its decay up, the user has to choose a new schedule.
     is_used_up = step > 0 and step + 1 >= end
@@ -137,7 +137,7 @@ def _earlier_curves(new: Optim, old: Optim, step: int, segment_start: int | None
         earlier.append(EarlierLrSchedule(**keys, until=segment_start))
     if new.lr == peak or not peak:
         return earlier
-    # As in any run, another peak changes the learning rate at once. A new warm-up has a peak of its own.
+    # A changed `optim.lr` rescales the schedule at once, as in any run. With a new warm-up, only the part after it.
     factor, peak_from = new.lr / peak, new.rewarm_start or 0
     return [
         replace(curve, lr=curve.lr * factor, min_lr=curve.min_lr * factor) if curve.until > peak_from else curve
@@ -146,7 +146,7 @@ def _earlier_curves(new: Optim, old: Optim, step: int, segment_start: int | None
 
 
 def _without_cancelled(new: Optim, old: Optim, step: int) -> tuple[list[EarlierLrSchedule], LrSchedule]:
-    """Return the earlier schedules and the last, less a coming decay or warm-up that `new` moves or drops."""
+    """Return the old spec's earlier and last schedules, without a future decay or warm-up that `new` cancels."""
     earlier, moves_decay = list(old.earlier), new.decay_start != old.decay_start
     last: LrSchedule = old
     if moves_decay and earlier and earlier[-1].until == old.decay_start and earlier[-1].until >= step:
@@ -180,7 +180,7 @@ def _new_steps_at_zero(spec: Spec, start: ResumePoint) -> range | None:
 
 
 def _stored_steps_at_zero(start: ResumePoint) -> list[range]:
-    """Return the steps at 0 that an earlier Staffel accepted. Of those, a branch inherits only the end of the decay."""
+    """Return the zero-learning-rate steps that an earlier Staffel accepted. A branch keeps only the decay's end."""
     if not (old := start.old) or not old.optim.lr:
         return []
     end = min(old.train.steps, old.optim.decay_steps) if start.is_branch else old.train.steps
@@ -203,12 +203,12 @@ def _remedies(spec: Spec, start: ResumePoint) -> Iterator[tuple[str, OptimKeys]]
 
 
 def _rewarm(after_step: int, steps: int) -> OptimKeys:
-    """Return a new warm-up that is short beside a training of `steps`."""
+    """Return the `optim` keys for a new warm-up after `after_step`, of about a tenth of `steps` at most."""
     return {"rewarm_start": after_step, "rewarm_steps": max(1, min(_REWARM_STEPS, steps // 10))}
 
 
 def _is_remedy(keys: OptimKeys, spec: Spec, start: ResumePoint) -> bool:
-    """Whether these keys leave no step at 0. They are tried out, since their effect depends on earlier schedules."""
+    """Whether these keys leave no step at a learning rate of 0. Earlier schedules matter, so they are tried out."""
     changed = replace(spec, optim=replace(spec.optim, **keys), train=replace(spec.train))
     try:
         continue_schedule(changed, start.old, start.checkpoint, start.live_step)

@@ -59,7 +59,7 @@ def _is_usable(staging: Staging) -> bool:
 
 
 def check_room(spec: Spec, staging: Staging, files: Sequence[TokenFile], findings: Findings) -> list[SourceFile]:
-    """Check that the copies fit, and return those that scratch lacks. Data that the run is yet to get is left out."""
+    """Check that the copies fit, and return the files that scratch lacks. Sources not yet made are left out."""
     at_hand = [file for file in staging.files if Path(f"{file.source}.idx").exists()]
     items: list[SourceFile] = []
     try:

@@ -31,7 +31,7 @@ def tokenizer_changes(old: TokenizerIdentity | None, new: TokenizerIdentity | No
 
 
 def content_changes(last: Submission | None, files: Sequence[TokenFile]) -> list[Change]:
-    """Return the files that keep their fingerprint, but cannot be shown to hold what the last submission read."""
+    """Return a change for each file with the same fingerprint whose content may differ from what `last` read."""
     originals = OriginalFiles(last)
     changed = find_changed_files(guard for file in files for guard in originals.guards(file.prefix, file.fingerprint))
     return [Change(guard.path, "its submitted content", "written since", TRAINING) for guard in changed]
@@ -40,7 +40,7 @@ def content_changes(last: Submission | None, files: Sequence[TokenFile]) -> list
 def checksums_to_freeze(run: Run, datasets: Sequence[Dataset], accepted: Sequence[Change]) -> dict[str, object]:
     """Return the token files' checksums for the next submission.
 
-    Only the files among the `accepted` changes are recorded anew, so one that changes meanwhile is still refused.
+    Only the files among the `accepted` changes are recorded anew, so a file that changes meanwhile is still refused.
     """
     fingerprints = {shard.file.prefix: shard.file.fingerprint for dataset in datasets for shard in dataset.shards}
     changed_paths = {change.key for change in accepted}

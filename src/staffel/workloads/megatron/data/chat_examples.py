@@ -23,12 +23,12 @@ from staffel.spec.schema.trainer import Spec
 from staffel.storage.run_transfer import record_sources
 from staffel.storage.token_header import SUFFIXES
 
-# A login node is shared, and the work is lost if the submit is refused.
+# The limits are low, since a login node is shared, and the work is lost if the submit is refused.
 _MAX_WORKERS, _MAX_INPUT_BYTES = 8, 2_000_000_000
 
 
 def open_examples(path: str, spec: Spec, temp_dir: Path, findings: Findings, key: str) -> TokenFile | None:
-    """Return the examples at `path` as a token file, or None if `findings` has the reason why there is none.
+    """Return the examples at `path` as a token file, or None after reporting the reason to `findings`.
 
     The run's own copy is used if the source files are unchanged or gone. Otherwise a new one is made in `temp_dir`.
     """
@@ -67,7 +67,7 @@ def open_examples(path: str, spec: Spec, temp_dir: Path, findings: Findings, key
 
 
 def copy_from_parent(file: TokenFile, spec: Spec, temp_dir: Path) -> TokenFile:
-    """Return a copy of examples that another run has tokenised, so that it may be deleted. Other files stay."""
+    """Return a copy of another run's tokenised examples, so that run can be deleted. Return other files as is."""
     source, data_dir = Path(file.prefix), Run(Path(spec.run_dir)).data_dir
     if source.parent == data_dir or source.parent.name != data_dir.name or not source.name.startswith("examples-"):
         return file

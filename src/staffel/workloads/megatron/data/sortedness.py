@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 # Each pair costs a few seeks on a shared file system, so only the datasets with the largest weights are sampled.
 _MAX_DATASETS, _MAX_PAIRS, _MIN_PAIRS = 8, 256, 32
 _READ_TOKENS, _FEATURES = 256, 1 << 12
-# In shuffled data, a neighbour beats half of the distant documents. Two sorted languages of one size make it 0.75.
+# `_share_beaten` is 0.5 for shuffled data, and 0.75 for two languages of equal size, one after the other.
 _MIN_SHARE, _DEVIATIONS = 0.57, 4
 
 
 def warn_if_sorted(datasets: Sequence[Dataset], known_files: Collection[str], findings: Findings) -> None:
-    """Check the text datasets that have files new to the run. Examples are packed by length, whatever their order."""
+    """Warn of sorted text datasets with new files. Chat examples are packed by length, whatever their order."""
     texts = [dataset for dataset in datasets if dataset.weight and not dataset.has_examples]
     new = [dataset for dataset in texts if any(shard.file.fingerprint not in known_files for shard in dataset.shards)]
     for dataset in filter(_looks_sorted, sorted(new, key=lambda dataset: -(dataset.weight or 0))[:_MAX_DATASETS]):
@@ -44,7 +44,7 @@ def _looks_sorted(dataset: Dataset) -> bool:
     features /= np.linalg.norm(features, axis=2, keepdims=True) + 1e-9
     sizes = np.log1p([[length for _, length in pair] for pair in pairs])
     by_content, by_length = features[:, 0] @ features[:, 1].T, -abs(sizes[:, :1] - sizes[:, 1])
-    # By chance, the share is a mean of ranks that are uniform between 0 and 1, and so have a variance of 1/12.
+    # In shuffled data, the share is a mean of quantiles that are uniform on [0, 1], each with a variance of 1/12.
     threshold = max(_MIN_SHARE, 0.5 + _DEVIATIONS / math.sqrt(12 * len(pairs)))
     return max(_share_beaten(by_content), _share_beaten(by_length)) > threshold
 
@@ -72,6 +72,6 @@ def _features(ids: NDArray[np.integer]) -> NDArray[np.float32]:
 
 
 def _share_beaten(similarity: NDArray[np.floating]) -> float:
-    """Return how often a pair, on the diagonal, is more alike than its first document and another pair's second."""
+    """Return how often a document is more like its neighbour (the diagonal) than like another pair's document."""
     own = similarity.diagonal()[:, None]
     return float((own > similarity + 1e-6).mean() + (abs(own - similarity) <= 1e-6).mean() / 2)

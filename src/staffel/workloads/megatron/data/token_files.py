@@ -59,7 +59,7 @@ def find_datasets(
 
 
 def files_to_keep(spec: Spec, old: Spec, old_datasets: list[Dataset]) -> dict[str, list[TokenFile]]:
-    """Return the old files of each dataset whose path is unchanged, so that it ignores shards added to a directory."""
+    """Return the stored files of each dataset whose path is unchanged, so that newly added shards are ignored."""
     old_paths = {entry.name: entry.paths for entry in old.data.sets + old.validation.sets}
     files = {dataset.name: [shard.file for shard in dataset.shards] for dataset in old_datasets}
     has_new_template = spec.data.chat_template != old.data.chat_template
@@ -82,12 +82,12 @@ def after_move(datasets: list[Dataset], source: Path, target: Path) -> list[Data
 def _open_files(
     entry: DatasetEntry, spec: Spec, temp_dir: Path, kept: list[TokenFile] | None, findings: Findings, key: str
 ) -> list[TokenFile]:
-    """Return a dataset's token files, or none if `findings` has the reason."""
+    """Return a dataset's token files, or an empty list after reporting the reason to `findings`."""
     raw = [path for path in entry.paths if names_examples(path, spec)]
     files = kept or [file for path in entry.paths if path not in raw for file in _open_path(path, spec, temp_dir)]
     if not raw:
         return files
-    # It needs numpy and Jinja's sandbox, which a dry run otherwise does without.
+    # Imported late: a dry run otherwise needs neither numpy nor Jinja's sandbox.
     from staffel.workloads.megatron.data.chat_examples import copy_from_parent, open_examples
 
     if kept:
@@ -109,7 +109,7 @@ def _open_path(path: str, spec: Spec, temp_dir: Path) -> list[TokenFile]:
 
 
 def _dataset(entry: DatasetEntry, files: list[TokenFile], spec: Spec, split: ValidationSplit | None) -> Dataset:
-    """Return the files as a training dataset or, without a `split`, as one that is only validated on."""
+    """Return the files as a training dataset or, without a `split`, as a validation dataset."""
     files = list({file.prefix: file for file in files if file.tokens}.values())
     kinds = {file.has_examples: file.prefix for file in files}
     if len(kinds) > 1:
@@ -127,7 +127,7 @@ def _dataset(entry: DatasetEntry, files: list[TokenFile], spec: Spec, split: Val
 
 
 def _check_dataset(dataset: Dataset, spec: Spec, split: ValidationSplit, findings: Findings, key: str) -> None:
-    """Check that a dataset gives a sample to train on and one to validate on, and that its ids fit the vocabulary."""
+    """Check that a dataset has a training sample and a validation sample, and that its ids fit the vocabulary."""
     if not findings.is_usable(("model.seq", "model.vocab")):
         return
     name, seq = f"dataset {dataset.name}", spec.model.seq
@@ -170,7 +170,7 @@ def _check_examples(
 
 
 def _scan_ids(file: TokenFile, vocab: int, budget_tokens: int) -> None:
-    """Raise InputError for an id outside the vocabulary. Of a large file, pieces from all over it are read."""
+    """Raise InputError for an id outside the vocabulary. A large file is sampled at evenly spaced places."""
     import numpy as np
 
     limits = np.iinfo(file.dtype)
@@ -205,7 +205,7 @@ def _check_something_is_held_out(
 
 
 def _fill_in_keys(spec: Spec, datasets: list[Dataset], findings: Findings) -> None:
-    """Turn on document attention for examples, turn `train.epochs` into a length, and check the spec with those."""
+    """Turn on document attention for examples, convert `train.epochs` to steps, and validate the spec again."""
     train, has_examples = spec.train, any(dataset.has_examples for dataset in datasets)
     train.document_attention |= has_examples
     if train.epochs and findings.is_usable(("model.seq", "train.global_batch")):

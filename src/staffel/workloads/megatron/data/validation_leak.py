@@ -13,7 +13,7 @@ _PROBES, _PROBE_DOCUMENTS, _MAX_CANDIDATES = 32, 8, 4
 
 
 def check_validation_leak(datasets: Sequence[Dataset], known_files: set[str], findings: Findings) -> None:
-    """Compare validation files with training files, smallest first. A pair of `known_files` has passed before."""
+    """Search the training files for validation documents, smallest first. Pairs of `known_files` passed before."""
     names = {shard.file: dataset.name for dataset in datasets for shard in dataset.shards}
     validation = [shard.file for dataset in datasets if dataset.weight is None for shard in dataset.shards]
     training = [shard.file for dataset in datasets if dataset.weight is not None for shard in dataset.shards]
@@ -32,7 +32,7 @@ def check_validation_leak(datasets: Sequence[Dataset], known_files: set[str], fi
 
 
 def _share_documents(held_out: TokenFile, trained: TokenFile) -> bool:
-    """Whether a run of documents is in both files. Their lengths find it in the index, and their tokens confirm it."""
+    """Whether both files share consecutive documents. They are found by their lengths, and confirmed by their ids."""
     lengths, trained_lengths = held_out.lengths(), trained.lengths()
     searched, count = trained_lengths.tobytes(), min(_PROBE_DOCUMENTS, len(lengths))
     for first in {(len(lengths) - count) * probe // (_PROBES - 1) for probe in range(_PROBES)}:
@@ -46,7 +46,7 @@ def _share_documents(held_out: TokenFile, trained: TokenFile) -> bool:
 
 
 def _occurrences(lengths: bytes, searched: bytes) -> Iterator[int]:
-    """Yield the first few sequences at which these 32-bit lengths occur."""
+    """Yield the first few document indices at which these 32-bit lengths occur in `searched`."""
     offset = -1
     for _ in range(_MAX_CANDIDATES):
         offset = searched.find(lengths, offset + 1)

@@ -14,19 +14,19 @@ class ValidationSplit:
     """Divides token files into training and validation tokens, in agreement with the run's earlier submissions.
 
     `past` is the submission that the new one follows: the run's last, or in a new branch the parent's. `weights_from`
-    is that of the run whose weights a new run starts from. Both runs hold out the same tokens of the same files.
+    is the submission whose weights a new run starts from. The new run holds out the same tokens of the same files.
     """
 
     def __init__(self, spec: Spec, past: Submission | None = None, weights_from: Submission | None = None) -> None:
         self._validation = spec.validation
-        self._past: Submission | None = None  # Set only if it has trained with the same split.
+        self._past: Submission | None = None  # Set only if `past` has trained with the same split.
         self._stored: dict[str, Shard] = {}  # The shards that keep their division, by fingerprint.
         self._cuts_ends = False
         self.known_files = {shard.file.fingerprint for dataset in stored_datasets(past) for shard in dataset.shards}
         if (earlier := past or weights_from) is None:
             return
         stored, is_same_split = _training_shards(earlier), earlier.spec().validation.split == spec.validation.split
-        # A run that began by holding out the ends of its shards goes on so, and its frozen code may read nothing else.
+        # A run that began by holding out its shards' ends keeps doing so. Its frozen code may support no other split.
         if past and any(shard.held_out is None for shard in stored.values()):
             self._cuts_ends = is_same_split or past.has_format_1_code
         elif is_same_split and past and (past.run.last_attempt() or past_saves.checkpoint_evidence(past.run)):
@@ -52,12 +52,12 @@ class ValidationSplit:
         return bool(self._past and not self._past.spec().validation.every_steps)
 
     def is_trained_on_whole(self, dataset: Dataset) -> bool:
-        """Whether the run already trains on all of the dataset, as it does if validation was off when that came."""
+        """Whether the run already trains on the whole dataset, because validation was off when it was added."""
         stored = [self._stored.get(shard.file.fingerprint) for shard in dataset.shards]
         return all(shard and not shard.holds_out for shard in stored)
 
     def _look_up_earlier(self, files: Sequence[TokenFile]) -> None:
-        """Find these files' divisions in older submissions, since a dataset may have left the spec for a while."""
+        """Find how older submissions split these files, since a dataset may have left the spec for a while."""
         if self._past is None:
             return
         for earlier in map(self._past.run.submission, range(self._past.number - 1, 0, -1)):

@@ -1,4 +1,4 @@
-"""Checks and fetches a Hugging Face model or a Megatron-LM checkpoint. Weight readers need numpy, and load late."""
+"""Checks and fetches a Hugging Face model or a Megatron-LM checkpoint. Readers need numpy, so are imported late."""
 
 import dataclasses
 import math
@@ -25,7 +25,7 @@ from staffel.storage.run_transfer import link_or_copy
 from staffel.system import permissions
 from staffel.system.walk import remove_trees
 
-# Users change these on purpose, as to extend the context.
+# Users change these keys on purpose, for example to extend the context.
 _MAY_DIFFER = ("model.rope_base", "model.rope_scaling", "model.norm_eps", "megatron.window_size")
 _LEARNING_RATE_TOLERANCE = 0.02
 # The keys that shape the training, and Megatron-LM's arguments for them.
@@ -78,7 +78,7 @@ def fetch(spec: Spec, run: Run, report: ProgressCallback) -> None:
     link_or_copy(directory, [name for name in names if model_files.local_file(directory, name)], draft, report)
     if not model.checkpoint:
         lora_base.store_name(draft, model.source)
-    # The old copy goes last, since it may be the very source.
+    # Delete the old copy last, since it may be the source of the new copy.
     remove_trees([run.init_from_dir])
     draft.rename(run.init_from_dir)
 
@@ -155,7 +155,7 @@ def _check_hugging_face_weights(spec: Spec, source: str, directory: Path) -> Non
 
 
 def _hugging_face_files(spec: Spec, source: str) -> tuple[Path, list[str]]:
-    """Return a model's directory and the files to copy. One form of a Hub model's weights is downloaded first."""
+    """Return a model's directory and the files to copy. A Hub model is downloaded first, in one weight format."""
     from staffel.convert.hugging_face.hf_weights import INDEX, WEIGHT_FILES, HfWeights, weight_files
     from staffel.convert.hugging_face.tokenizer_files import MODEL_TOKENIZER_FILES
 

@@ -17,7 +17,7 @@ from staffel.storage.run_transfer import link_or_copy
 from staffel.system.walk import remove_trees
 from staffel.workloads.megatron.init_from import pretrained_model
 
-# With the weights alone, these keys of `model` may differ from the parent's, as they do to extend the context.
+# With load=weights, these keys of `model` may differ from the parent's, for example to extend the context.
 _NOT_OF_THE_SHAPE = ("seq", "dropout", "init_std", "rope_base", "rope_scaling")
 
 
@@ -27,7 +27,7 @@ class InitSource:
 
     spec: Spec
     parent: Parent | None  # None for a pretrained model.
-    lost_base: lora_base.Files | None = None  # The files that a LoRA run has had, and must get again.
+    lost_base: lora_base.Files | None = None  # The base weights that a LoRA run has lost, and must fetch again.
     start: tuple[int, int] | None = None  # The step and the tokens that Megatron-LM had reached.
 
     @classmethod
@@ -67,7 +67,7 @@ class InitSource:
         return self.parent if self.spec.init_from.load == "all" else None
 
     def fetch(self, run: Run, report: ProgressCallback) -> None:
-        """Bring the files into `run`, a directory that no job reads. Their source may then be pruned or deleted."""
+        """Copy the files into `run`, a directory that no job reads. The source may then be pruned or deleted."""
         run.checkpoints.mkdir(parents=True, exist_ok=True)
         # An interrupted submit may have left the files of another source.
         remove_trees([run.init_from_dir, *committed.all_directories(run)])
@@ -81,9 +81,9 @@ class InitSource:
 
 @dataclass(frozen=True)
 class StartingWeights:
-    """Says where the weights that a submission starts from come from."""
+    """The source of the weights that a submission starts from."""
 
-    # The submission that has trained or taken them, or the pretrained model's place. None if they are new.
+    # The submission that trained or imported the weights, or the pretrained model's path. None for new weights.
     source: Submission | str | None
     accepted: Submission | None = None  # A submission whose data was accepted for these weights.
     resumes: bool = False  # Whether the submission goes on from a checkpoint, and not from weights alone.
@@ -105,7 +105,7 @@ class StartingWeights:
 
 
 def restore_base(spec: Spec, run: Run, recorded: lora_base.Files, report: ProgressCallback) -> None:
-    """Fetch a LoRA run's base again. What is left of the old one stays until the new one has proved the same."""
+    """Fetch a LoRA run's base weights again. The old files stay until the new ones match the recorded files."""
     draft = Run(run.path / ".regaining")
     try:
         InitSource(spec, None, recorded).fetch(draft, report)
@@ -144,7 +144,7 @@ def _fetch_checkpoint(parent: Parent, run: Run, report: ProgressCallback, *, is_
     draft = run.checkpoints / ".origin" / committed.checkpoint_path(run, source.step).name
     if not draft.exists():
         remove_trees([draft.parent])
-    # The parent may have come to skip batches that lie after this checkpoint.
+    # After later rollbacks, the parent may skip batches that follow this checkpoint. Skip them here too.
     position = DataPosition.from_json(source.manifest.position).skipping(rollbacks.skipped_ranges(parent.run))
     manifest = replace(source.manifest, submission_id=None, attempt=0, permanent=False, marked=False)
     manifest = replace(manifest if is_branch else manifest.without_optimizer(), position=asdict(position))
@@ -162,7 +162,7 @@ def _copy_checkpoint(source: Path, manifest: Manifest, draft: Path, report: Prog
     if not source.is_dir():
         raise InputError(f"{source} has gone since this submit looked at it. Nothing was changed. Submit again.")
     link_or_copy(source, list(manifest.files), draft, report)
-    # A run that has gone back, or another run at that path, has files of the same names and sizes.
+    # Compare the manifests too: after --from-step, or in another run at that path, names and sizes would still match.
     current = Manifest.read(source)
     is_same = current is not None and manifest.files.items() <= current.files.items()
     fault = manifest.damage(draft, manifest.files, checksums=False) if is_same else "it is another checkpoint"
@@ -172,7 +172,7 @@ def _copy_checkpoint(source: Path, manifest: Manifest, draft: Path, report: Prog
 
 
 def _fetch_lost_base(spec: Spec, recorded: lora_base.Files, run: Run, report: ProgressCallback) -> None:
-    """Fetch a LoRA run's base into `run`, and raise InputError unless it is the one that its checkpoints record."""
+    """Fetch a LoRA run's base weights into `run`, and raise InputError unless they match the `recorded` files."""
     source, base = spec.init_from, run.init_from_dir
     try:
         if source.load == "all":

@@ -27,7 +27,7 @@ def check_tokenizer(
     """
     files = [shard.file for dataset in datasets for shard in dataset.shards]
     recorded = {file.prefix: tokenizer for file in files if (tokenizer := _recorded_in(file, findings))}
-    # One with a chat template is preferred, since an export takes the user's template from the one that is returned.
+    # Prefer a tokenizer with a chat template, since an export takes the user's template from the returned tokenizer.
     first = min(recorded, key=lambda prefix: not recorded[prefix].chat_template, default="")
     if tokenizer := recorded.get(first):
         _check_files_agree(first, recorded, findings)

@@ -1,4 +1,4 @@
-"""Checks a submission's tokens against its weights, and stores in its spec which special tokens they will learn."""
+"""Checks a submission's tokens against its weights, and stores in its spec which special tokens the model learns."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -34,7 +34,7 @@ def resolve_special_tokens(
         return
     weights = WeightsTokenizer.find(lineage.source, findings)
     has_new_data = bool(files - old_files)
-    # A run that resumes is held to its recorded tokenizer by the rules for changes.
+    # When a run resumes, `tokenizer_changes` already compares the data with its recorded tokenizer.
     if weights and has_new_data and not (lineage.resumes and recorded and weights.fingerprint):
         weights.check_data(spec, recorded, findings)
     if findings.errors:
@@ -59,7 +59,7 @@ def _file_roles(datasets: Sequence[Dataset]) -> set[tuple[str, bool]]:
 def _check_start_tokens(
     detector: SpecialTokenDetector, datasets: Sequence[Dataset], weights: WeightsTokenizer | None, findings: Findings
 ) -> None:
-    """Refuse text whose start tokens differ from each other or from the weights'. A template starts the examples."""
+    """Refuse text datasets whose BOS tokens differ from each other or the weights'. Chats follow their template."""
     prefixes: dict[int | None, str] = {}
     for dataset in (dataset for dataset in datasets if not dataset.has_examples):
         # Only the tokenizer can tell whether a frequent first id is a start token. If it is missing, skip the dataset.

@@ -76,7 +76,7 @@ class WeightsTokenizer:
             difference = _first_difference(vocabulary, _load_first(self.places, self.fingerprint))
         except InputError as error:
             if not has_fingerprints:
-                # Where the weights' tokenizer was only ever a name, the data's is taken on trust too.
+                # If the weights' tokenizer is known only by its name, a failed comparison is only a warning.
                 report = findings.error_unless_dry_run if self.fingerprint else findings.warn
                 text = f"the data's tokenizer, {name}, cannot be compared with that of {self.owner}. {error}"
                 return report(("data.tokenizer", "init_from"), text)
@@ -112,7 +112,7 @@ def detector_for(
 
 
 def learnt_tokens(submission: Submission, tokenizer: str | None = None) -> LearntTokens:
-    """Return the special tokens that a submission teaches: as `submit` stored them, or else as its token files show.
+    """Return the special tokens that a submission trains on: as `submit` stored them, or else from its data.
 
     None are stored if the submission is of an earlier release, or if its tokenizer was not at hand.
     """
@@ -135,7 +135,7 @@ def _tokenizer_places(submission: Submission) -> list[str | None]:
 
 
 def _first_difference(data: Vocabulary, weights: Vocabulary) -> str | None:
-    """Describe an id that has two meanings, or a trained token that only one vocabulary has. Spares do not count."""
+    """Describe an id with two meanings, or a trained token that only one vocabulary has. Reserved ids are skipped."""
     weights_tokens = {id_: token for token, id_ in weights.ids.items()}
     for token, id_ in sorted(data.ids.items(), key=lambda pair: pair[1]):
         other = weights_tokens.get(id_, token)
