@@ -1,1 +1,1 @@
-"""The trainer, which runs on each rank. It starts in `__main__`, and goes on in `rank` and `loop`."""
+"""The trainer, which runs on each rank. A rank starts in `__main__`, and goes on in `rank` and `loop`."""

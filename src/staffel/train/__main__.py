@@ -31,7 +31,7 @@ def main(submission: str) -> int:
         tasks[os.environ["STAFFEL_TASK"]](attempt, heartbeat)
     # torch's CheckpointException is not an Exception.
     except BaseException as error:
-        # The log may lie on the very disk that is full.
+        # Printing can fail too: the error may be that the log's disk is full.
         with suppress(OSError):
             print(error if isinstance(error, StaffelError) else traceback.format_exc(), file=sys.stderr)
         heartbeat.fail(*_classify(error))

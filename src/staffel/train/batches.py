@@ -27,9 +27,9 @@ class Batch:
 
     tokens: torch.Tensor  # [samples, seq]
     labels: torch.Tensor  # [samples, seq]
-    weights: torch.Tensor  # [samples, seq] or [samples, 1]: what each token's loss counts for.
-    global_tokens: int | None  # The sum of all ranks' weights. None where only the ranks together know it.
-    documents: Sequence[PackedDocuments] = ()  # One a micro-batch, if attention stops at their borders.
+    weights: torch.Tensor  # [samples, seq] or [samples, 1]: the weight of each token's loss.
+    global_tokens: int | None  # The sum of all ranks' loss weights, or None if only an all-reduce can tell.
+    documents: Sequence[PackedDocuments] = ()  # One for each micro-batch, if attention stops at document borders.
 
     def to(self, device: torch.device) -> "Batch":
         tokens, labels, weights = (
@@ -55,7 +55,7 @@ def make_batch(
 ) -> Batch:
     """Return this context rank's part of `rows`, which is [samples, seq + 1].
 
-    `weights` and `starts`, which marks the first tokens of documents, cover the inputs: all but a row's last token.
+    `weights` are the loss weights, and `starts` marks each document's first token. Neither covers a row's last token.
     """
     rank, size, micro_batch = parallel_state.get_context_parallel_rank(), spec.parallel.context, spec.train.micro_batch
     held = held_positions(spec.model.seq, rank, size)
@@ -96,7 +96,7 @@ class BatchReader:
         return batch.result()
 
     def validation(self, dataset: Dataset, size: int | None = None) -> Iterator[Batch]:
-        """Yield a dataset's validation batches. They hold the same samples each time, in every layout and `size`."""
+        """Yield a dataset's validation batches of `size` samples. The samples are the same in every call and layout."""
         size = size or self._spec.train.global_batch
         stream = dataset.validation(self._spec.model.seq)
         key = derive_seed(self._spec.train.seed, dataset.fingerprint, "validation")

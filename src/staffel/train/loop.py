@@ -28,7 +28,7 @@ _LAST_WRITES_SECONDS = 10
 
 
 class TrainingLoop:
-    """The steps of one attempt, with their validation, metrics and saves. Every rank runs it in lockstep."""
+    """Runs the steps of one attempt, with their validation, metrics and saves, on all ranks in lockstep."""
 
     def __init__(self, rank: Rank, trainer: Trainer, saver: Saver, datasets: Sequence[Dataset]) -> None:
         self._attempt, self._spec, self._heartbeat = rank.attempt, rank.spec, rank.heartbeat
@@ -41,7 +41,7 @@ class TrainingLoop:
         self._is_bench, self._is_trial = submission.is_bench, submission.is_bench or submission.is_check
 
     def run(self, progress: Progress) -> None:
-        """Train until the last step, a stop, the deadline or a rollback, and record which it was."""
+        """Train until the last step, a stop, a takeover, the deadline or a rollback, and record which it was."""
         try:
             self._train(progress.with_blend_schedule(self._blends))
         except Exception:
@@ -71,7 +71,7 @@ class TrainingLoop:
 
     def _announce_step(self, step: int, first_step: int) -> None:
         """Tell the watchdog and the profiler that a step begins."""
-        # A traced step may be as slow as the first, and says as little about the next.
+        # A profiled step may be as slow as the first step, and like it says little about how long later steps take.
         is_traced = self._profiler.traces(step)
         self._heartbeat.enter("first step" if step == first_step else "traced step" if is_traced else "step", step - 1)
         self._profiler.before(step)
@@ -101,7 +101,7 @@ class TrainingLoop:
         return None
 
     def _expect_next_step(self, progress: Progress, last_seconds: float) -> float:
-        """Return how long the next step may take, and tell the watchdog if its batch is larger."""
+        """Return how long the next step may take. If its batch is larger, tell the watchdog to expect a longer step."""
         growth = len(progress.next_batch(self._spec)) / progress.last_batch_size
         if growth > 1:
             self._heartbeat.expect_step(growth * last_seconds)
@@ -173,11 +173,11 @@ class TrainingLoop:
 
 
 def collect_garbage() -> None:
-    """Collect garbage between steps, and at no other time. Otherwise each rank pauses when it likes, and all wait."""
+    """Collect garbage, and turn automatic collection off. Otherwise ranks pause at different times, and all wait."""
     gc.collect()
     if gc.isenabled():
         gc.disable()
-        # What the first step has made stays, so later rounds need not look at it.
+        # The objects that exist after the first step stay alive, so later collections need not scan them.
         gc.freeze()
 
 

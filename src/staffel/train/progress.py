@@ -13,15 +13,15 @@ from staffel.spec import batch_ramp
 from staffel.spec.schema.trainer import Spec
 
 _REMEMBERED_LOSSES, _FEWEST_LOSSES = 50, 10
-# A spike is this many median absolute deviations high. For normal noise, that is six standard deviations.
+# A spike must exceed the median loss by this many median absolute deviations: six sigma, for normal noise.
 _NOISE_WIDTHS = 9
-# fp16 needs fewer than 20 skipped updates to take its loss scale from the first to the smallest.
+# fp16 needs fewer than 20 skipped updates to lower its loss scale from the initial value to the minimum.
 _MOST_UNTRAINED_STEPS = 100
 
 
 @dataclass(frozen=True)
 class Progress:
-    """The part of a run's state that is no tensor. A checkpoint's manifest stores it."""
+    """Holds a run's step, tokens, data position and recent losses. A checkpoint's manifest stores them."""
 
     step: int = 0
     tokens: int = 0
@@ -33,7 +33,7 @@ class Progress:
     @classmethod
     def from_manifest(cls, manifest: Manifest) -> "Progress":
         position, losses = DataPosition.from_json(manifest.position), tuple(manifest.recent_losses)
-        # No attempt of a branch has written its first checkpoint, and what the parent has learnt does not count.
+        # A branch's first checkpoint has no attempt. The parent's gradients do not count as the branch's own.
         untrained_steps = manifest.untrained_steps if manifest.attempt else 0
         return cls(manifest.step, manifest.tokens, position, losses, untrained_steps)
 
@@ -51,7 +51,7 @@ class Progress:
         return range(first, first + size)
 
     def comparable_losses(self, spec: Spec) -> tuple[float, ...]:
-        """Return the recent losses, or none if the blend changes: another blend's loss is no spike."""
+        """Return the recent losses, or none if the next batch changes the blend: a jump is then no spike."""
         return () if self.position.blend_changes_before(self.next_batch(spec).stop) else self.recent_losses
 
     def after_step(self, spec: Spec, loss: float, grad_norm: float | None) -> "Progress":
@@ -64,7 +64,7 @@ class Progress:
         return Progress(self.step + 1, tokens, position, losses, untrained_steps, len(samples))
 
     def require_gradients(self, spec: Spec, last_grad_norm: float | None) -> None:
-        """Fail a run that has applied no gradient by its last step, or in a long series of first steps."""
+        """Raise if the run has applied no gradient by its last step, or within `_MOST_UNTRAINED_STEPS` steps."""
         if self.untrained_steps is None or not spec.optim.lr:
             return
         if self.step < spec.train.steps and self.untrained_steps < _MOST_UNTRAINED_STEPS:
@@ -82,11 +82,11 @@ class Progress:
 
 
 def describe_spike(loss: float, recent_losses: Sequence[float], factor: float) -> str | None:
-    """Describe the loss if it is a spike. A checkpoint holds the recent losses, so a resumed run judges alike."""
+    """Describe the loss if it is a spike, or return None. Checkpoints store the recent losses, so resumes agree."""
     if len(recent_losses) < _FEWEST_LOSSES:
         return None
     median = statistics.median(recent_losses)
-    # It is measured from step to step, so that a loss which is still falling fast does not pass for noise.
+    # Noise is measured between neighbouring steps, so that a fast fall of the loss does not count as noise.
     noise = statistics.median(abs(a - b) for a, b in itertools.pairwise(recent_losses)) / 2**0.5
     if loss <= max(median * factor, median + _NOISE_WIDTHS * noise):
         return None

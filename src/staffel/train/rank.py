@@ -42,7 +42,7 @@ def train(attempt: Attempt, heartbeat: Heartbeat) -> None:
 
 @contextmanager
 def _connected(attempt: Attempt, spec: Spec, heartbeat: Heartbeat) -> Iterator[Rank]:
-    """Join the other ranks, and leave them in order at the end. After an error it does not wait for them."""
+    """Join the process group and yield this `Rank`. Leave after a barrier, or after an error without waiting."""
     megatron_core.require_tested_release()
     megatron_core.silence_advice()
     flight_record.serve(heartbeat.files, on_gpu=spec.on_gpus)
@@ -53,13 +53,13 @@ def _connected(attempt: Attempt, spec: Spec, heartbeat: Heartbeat) -> Iterator[R
         print(f"warning: torch.compile does not work here, so the steps are slower. {reason}")
     yield rank
     heartbeat.enter("end")
-    # Rank 0 holds the rendezvous, and may still be committing.
+    # Rank 0 hosts the rendezvous store, and may still be committing a checkpoint.
     rank.barrier()
     torch.distributed.destroy_process_group()
 
 
 def _start_or_resume(rank: Rank) -> tuple[Trainer, Saver, Progress]:
-    """Build the trainer, and fill it from the newest whole checkpoint, or else with its starting weights."""
+    """Build the trainer, and load the newest undamaged checkpoint into it, or else the starting weights."""
     spec, started, bytes_before = rank.spec, time.monotonic(), bytes_read()
     rank.heartbeat.enter("load")
     checkpoint = find_checkpoint(rank)
@@ -67,7 +67,7 @@ def _start_or_resume(rank: Rank) -> tuple[Trainer, Saver, Progress]:
     if checkpoint:
         lora_base.require_same(rank.attempt.run, base_files, checkpoint.manifest.base)
     kernels = choose_kernels(spec)
-    # Building the model reads Python modules, which do not count.
+    # Building the model imports Python modules, whose bytes must not count as checkpoint reads.
     checked_bytes = bytes_read() - bytes_before
     trainer = Trainer(spec, kernels, rank.device)
     rank.heartbeat.enter("load")
@@ -95,11 +95,11 @@ def _report_start(
 
 
 def replay(attempt: Attempt, heartbeat: Heartbeat) -> None:
-    """Repeat the steps after each checkpoint of the short training, to show that a resume changes no loss."""
+    """Repeat the steps after each checkpoint of `staffel check`'s run, to show that a resume changes no loss."""
     spec = attempt.submission.spec()
     with _connected(attempt, spec, heartbeat) as rank:
         heartbeat.enter("load")
-        # The later one comes first, so that the trainer never holds the state that it is about to load.
+        # The newest checkpoint comes first, so that the trainer never already holds the state that it loads.
         checkpoints = [saved for saved in committed.resumable(attempt.run) if saved.step < spec.train.steps]
         trainer = Trainer(spec, choose_kernels(spec), rank.device)
         if spec.lora.rank:
@@ -113,7 +113,7 @@ def replay(attempt: Attempt, heartbeat: Heartbeat) -> None:
 
 
 def compare_kernels(attempt: Attempt, heartbeat: Heartbeat) -> None:
-    """Repeat the short training with the torch kernels, to check Transformer Engine's against them."""
+    """Repeat `staffel check`'s run with the torch kernels, to check Transformer Engine's results against theirs."""
     spec = attempt.submission.spec()
     if spec.train.precision == "fp8":
         spec = dataclasses.replace(spec, train=dataclasses.replace(spec.train, precision="bf16"))

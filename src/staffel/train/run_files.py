@@ -30,8 +30,8 @@ class Instructions(NamedTuple):
 class RunFiles:
     """Runs tasks in the order given, so a checkpoint is never committed before the metrics of its steps are written.
 
-    It reads the instructions anew after each task, and twice a second. After an error it runs nothing more, and the
-    training thread gets that error from its next call of `instructions` or `wait`.
+    The thread rereads the instructions after each task, and twice a second. After an error it runs nothing more, and
+    the training thread gets that error from its next call of `instructions` or `wait`.
     """
 
     def __init__(self, attempt: Attempt) -> None:
@@ -53,7 +53,7 @@ class RunFiles:
         return self._instructions
 
     def wait(self, seconds: float | None = None) -> None:
-        """Wait for every task that is queued."""
+        """Wait for all queued tasks, for at most `seconds`. Raise the error of a task that has failed."""
         self.submit(lambda: None).wait(seconds)
         if self._error:
             raise self._error

@@ -16,7 +16,7 @@ _SAFETY_FACTOR = 2
 
 
 class StepFlags(NamedTuple):
-    """What happens after a step. Each flag is set if any rank has raised it."""
+    """Says what happens after a step. Each flag is set if any rank has set it."""
 
     stop: bool = False  # A user has asked the run to stop.
     yields: bool = False  # A changed submission waits to take over.

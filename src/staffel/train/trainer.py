@@ -24,7 +24,7 @@ from staffel.train.model.shards import replica_group
 from staffel.train.optimizers.distributed import build_optimizer
 from staffel.train.telemetry.stopwatch import StepClock
 
-# A batch in which no token counts has loss 0, and no gradient.
+# The smallest divisor of a loss, so that a batch whose loss weights are all 0 has loss 0 and no gradient.
 _NO_WEIGHT = 1e-9
 
 
@@ -38,14 +38,14 @@ class StepResult:
 
 @dataclass(frozen=True)
 class _Sums:
-    """This rank's sums over one batch. On any pipeline stage but the last, the tensors are 0."""
+    """Holds this rank's sums over one batch. On any pipeline stage but the last, the tensors are 0."""
 
     losses: list[Tensor]  # The weighted cross-entropy, and any z-loss.
     count: int | Tensor  # The sum of the loss weights. An int is already the sum over all ranks.
 
 
 class Trainer:
-    """This rank's model chunks and optimizer."""
+    """Holds this rank's model chunks and optimizer, and runs training steps and validation on them."""
 
     def __init__(self, spec: Spec, kernels: str, device: torch.device) -> None:
         self.spec = spec
@@ -54,7 +54,7 @@ class Trainer:
         self.config = transformer_config(spec, kernels)
         self.chunks = build_chunks(spec, self.config)
         self.optimizer = build_optimizer(spec, self.chunks, kernels)
-        # There is one for each group of ranks that shards weights. They all have the same loss scale.
+        # There is an optimizer for each group of ranks that shards weights. All of them have the same loss scale.
         self.distributed_optimizers = self.optimizer.chained_optimizers
         self.grad_scaler = self.distributed_optimizers[0].grad_scaler
         self._connect_schedule()
@@ -84,12 +84,12 @@ class Trainer:
         return loss
 
     def gather_weights(self) -> None:
-        """All-gather the updated weights at once. With overlap, only the next forward pass would do so."""
+        """All-gather the updated weights right away. With `parallel.overlap`, they would wait for the next pass."""
         for chunk in self.chunks:
             chunk.start_param_sync(force_sync=True)
 
     def _start_gathering_weights(self) -> None:
-        """Start the all-gather on a later stage, which would otherwise wait for its first activations."""
+        """Start the weights' all-gather on a later stage, where megatron would first wait for the activations."""
         chunk = self.chunks[0]
         if chunk.ddp_config.align_param_gather and not self.config.param_sync_func:
             for buckets in reversed(chunk.bucket_groups):
@@ -97,7 +97,7 @@ class Trainer:
                     buckets.start_param_sync()
 
     def _optimizer_step(self, step: int, sums: _Sums, lr: float) -> StepResult:
-        # These are the parts of megatron's `step`, which would put a NaN into the weights before anyone could look.
+        # This is megatron's `step` in parts, since the whole would apply a NaN gradient before we could check it.
         has_overflowed = self.optimizer.prepare_grads()
         squared_norm = gradients.squared_norm(self.distributed_optimizers, self.device)
         (loss, *z_loss), norm = self._means_and_norm([sums], squared_norm)
@@ -203,7 +203,7 @@ def _forward(
     tokens, labels, weights, documents = next(micro_batches)
 
     def reduce(losses: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
-        """Sum the weighted losses. They are read after the schedule, since a chunked loss fills them in backward."""
+        """Sum the weighted losses. The metrics read them later, since a chunked loss fills them in only in backward."""
         count = torch.full((), tokens.numel(), dtype=torch.int, device=losses.device)
         total = (losses * weights).sum()
         return total if scale is None else total * scale, count, (losses.detach(), weights)

@@ -44,7 +44,7 @@ class Rank:
         return RunFiles(self.attempt) if self.is_leader else None
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
-        """Return this rank's share of some work."""
+        """Return this rank's share of `items`, which are dealt out round-robin."""
         return items[self.number :: self.world_size]
 
     def gather(self, value: T) -> list[T]:
@@ -54,7 +54,7 @@ class Rank:
         return values
 
     def gather_numbers(self, value: float) -> list[float]:
-        """Return every rank's number. It needs no pickles and one collective, so the loop can afford it."""
+        """Return every rank's number. Unlike `gather`, this takes one collective and no pickling, so it is cheap."""
         values = torch.zeros(self.world_size, dtype=torch.float64, device=self.device)
         values[self.number] = value
         dist.all_reduce(values)
@@ -67,7 +67,7 @@ class Rank:
         return box[0]
 
     def any_rank(self, *flags: bool) -> list[bool]:
-        """Return for each flag whether any rank has raised it."""
+        """Return, for each flag, whether it is true on any rank."""
         votes = torch.tensor(flags, dtype=torch.int32).to(self.device, non_blocking=True)
         dist.all_reduce(votes, dist.ReduceOp.MAX)
         return [bool(vote) for vote in votes.tolist()]

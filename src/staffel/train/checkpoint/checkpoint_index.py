@@ -19,7 +19,7 @@ from staffel.train.patches import pytorch
 
 
 class IndexEntry(NamedTuple):
-    """Says which box of which tensor a stretch of a file holds."""
+    """Says where one box (a rectangular part) of a tensor is stored: its file, its offset and its size."""
 
     key: str
     dtype: torch.dtype
@@ -43,8 +43,8 @@ def index_files(entries: Iterable[IndexEntry]) -> dict[str, bytes]:
 
 
 def _metadata(entries: Iterable[IndexEntry]) -> metadata.Metadata:
-    """Build torch's index. Its planner makes the same, but before 2.10 it compares every pair of chunks."""
-    # A pickle stores a shared object once, and four tensors have the same boxes.
+    """Build torch's index. torch's planner gives the same result, but before 2.10 compares every pair of chunks."""
+    # A pickle stores a shared object once. A weight, its fp32 copy and its two Adam moments have the same boxes.
     size = functools.cache(torch.Size)
     tensors: dict[str, metadata.TensorStorageMetadata] = {}
     places = {}

@@ -57,7 +57,7 @@ def load_starting_weights(trainer: Trainer, rank: Rank) -> Progress:
             _load_weights(trainer, HfWeights(directory, trainer.spec))
             return Progress()
         checkpoint = open_weights(directory, trainer.spec)
-        # A branch of a LoRA run has its training state in its checkpoints, and only the base here.
+        # For a branch of a LoRA run, this directory holds only the base model. The training state is in checkpoints/.
         takes_state = trainer.spec.init_from.load == "all" and not trainer.spec.lora.rank
         training = TrainingState.read(checkpoint, trainer.spec) if takes_state else None
         parts = checkpoint.parts([*checkpoint.model_shapes(), *(training.keys() if training else ())])
@@ -75,7 +75,7 @@ def load_starting_weights(trainer: Trainer, rank: Rank) -> Progress:
 
 @torch.no_grad()
 def _load_weights(trainer: Trainer, weights: WeightReader) -> None:
-    """Load the weights. The replicas share the reading, and then broadcast what each has read."""
+    """Load the weights. The data-parallel replicas share the reading, and each broadcasts what it has read."""
     group, all_shards, linears = replica_group(), state.weights(trainer), lora.find_lora_linears(trainer.chunks)
     base = architecture_of(trainer.spec).by_name
     initialise((shard for shard in all_shards if shard.key not in base), trainer.spec)

@@ -1,4 +1,4 @@
-"""Finds the newest checkpoint that is whole, and loads it."""
+"""Finds the newest undamaged checkpoint, and loads it."""
 
 import re
 from pathlib import Path
@@ -20,10 +20,10 @@ from staffel.train.world import Rank
 
 
 def find_checkpoint(rank: Rank) -> Checkpoint | None:
-    """Return the newest checkpoint that is whole, and set damaged ones aside. Collective.
+    """Return the newest undamaged checkpoint, and set damaged ones aside. Collective.
 
-    Rank 0 goes through the checkpoints. It broadcasts each as a tuple, so that all ranks share the reading for its
-    checksums, and at last broadcasts its choice or its error.
+    Rank 0 goes through the checkpoints. It broadcasts each candidate inside a tuple, and all ranks then checksum their
+    share of its files. The last broadcast, which is no tuple, is rank 0's choice or its error.
     """
 
     def damage(checkpoint: Checkpoint) -> str | None:
@@ -58,11 +58,11 @@ class _ArchivedError(StorageError):
 
 
 def _restart_if_archived(attempt: Attempt, checkpoint: Checkpoint, fault: str | None) -> str | None:
-    """Return the checkpoint's fault, or end the attempt if the archive has a copy.
+    """Return `fault`, or set the damaged checkpoint aside and end the attempt if the archive has a copy of it.
 
-    One more start costs less than going back, and the supervisor restores the archive's copy before each.
+    A restart costs less than resuming from an older step, and the supervisor restores the copy before the next attempt.
     """
-    # The supervisor has already looked for wrong sizes.
+    # A wrong size does not count: the supervisor has already looked for those before this attempt.
     if fault and not checkpoint.size_damage():
         archive = committed.archive_path(attempt.submission.spec())
         if checkpoint.step in attempt.run.state().archived_steps(archive):
@@ -99,7 +99,7 @@ def _expected_shapes(spec: Spec, *, with_state: bool) -> dict[str, Shape]:
 
 
 def bytes_read() -> int:
-    """Return how much this process has read from files so far."""
+    """Return how many bytes this process has read so far, or 0 if /proc does not tell."""
     try:
         return int(re.findall(r"rchar: (\d+)", Path("/proc/self/io").read_text())[0])
     except OSError:

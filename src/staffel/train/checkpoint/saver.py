@@ -1,4 +1,4 @@
-"""Takes a save from its start to its commit, and prunes afterwards."""
+"""Starts and commits each checkpoint save, and then prunes old checkpoints."""
 
 import dataclasses
 import math
@@ -62,7 +62,7 @@ class Saver:
         return CheckpointWriter(state.own_slices(self._trainer), self._rank)
 
     def start(self, progress: Progress) -> None:
-        """Begin to save this step. Any wait for the save before counts as this one's."""
+        """Begin to save this step. Any wait for the previous save counts as time that this save blocked training."""
         started = self._last_started = time.monotonic()
         self._rank.heartbeat.enter("save")
         self._queue_commit()
@@ -90,15 +90,15 @@ class Saver:
         return self._writing is not None and self._writer.is_writing()
 
     def commit_written(self) -> None:
-        """Have the save under way committed, if there is one. Call it once no rank is writing."""
+        """Queue the commit of the save under way, if there is one. Call this once no rank is writing."""
         if self._writing:
             self._rank.heartbeat.enter("save")
             self._queue_commit(since=time.monotonic())
 
     def is_due(self, step: int) -> bool:
-        """Whether a user, the step's number or the clock calls for a save of this step. Only rank 0 may ask."""
+        """Whether a user's request, the step number or the time interval calls for a save. Only rank 0 may ask."""
         assert self._leader_io
-        # In this order, a request that a commit has just closed cannot pass for a new one.
+        # Read the saves before the requests, so that a request which a commit has just closed is not taken as new.
         under_way = [request for save in self._under_way() for request in save.requests]
         requests = self._leader_io.instructions().saves
         self._new_requests = [request for request in requests if request.step <= step and request not in under_way]
@@ -106,7 +106,7 @@ class Saver:
         return bool(self._new_requests) or is_overdue or self._is_scheduled(step)
 
     def seconds_for_last_saves(self, step: int) -> float:
-        """Estimate the time for the saves under way, any that is scheduled up to this step, and a last one."""
+        """Estimate the time for the saves under way, one scheduled for `step` or the step before, and a final one."""
         count = len(self._under_way()) + (self._is_scheduled(step - 1) or self._is_scheduled(step)) + 1
         return count * expected_save_seconds(self._spec, self._saves)
 
@@ -139,7 +139,7 @@ class Saver:
         return parse_seconds(spec.checkpoint.every) if spec.checkpoint.every else math.inf
 
     def _queue_commit(self, since: float | None = None) -> None:
-        """Wait for all ranks' files, and queue their commit. The time from `since` on counts as blocked by it."""
+        """Wait for all ranks' files, and queue their commit. The time from `since` on counts as blocked training."""
         save = self._writing
         if save is None:
             return
@@ -154,8 +154,8 @@ class Saver:
         manifest = dataclasses.replace(save.manifest, files=dict(sorted(add_index(draft).items())))
         retrying(lambda: committed.commit(self._attempt, manifest), draft)
         seconds = time.monotonic() - save.started
-        # While this thread computes, it holds Python's lock, and the training thread can launch no kernel.
-        # The pruning comes after the record, so it counts with the next save.
+        # While this thread computes, it holds the GIL, and the training thread can launch no kernel.
+        # Pruning runs after this save is recorded, so its CPU time counts with the next save.
         cpu_seconds = time.thread_time() - cpu_started + self._pruning_cpu_seconds
         blocked_seconds = seconds if save.is_last else min(seconds, save.blocked_seconds + cpu_seconds)
         saved = events.Saved(

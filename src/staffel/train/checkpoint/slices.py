@@ -23,7 +23,7 @@ class Box:
     corner: Shape
     shape: Shape
     has_layer_axis: bool
-    # Tensor ranks each hold all of a norm, and the last stage holds a copy of a tied embedding.
+    # True for a copy that is not saved: a norm on a later tensor rank, or a tied embedding on the last stage.
     is_duplicate: bool
 
     @property
@@ -47,7 +47,7 @@ class Box:
 def cut_into_boxes(parameter: Tensor, shards: list[ShardedTensor], owned: range) -> Iterator[tuple[Box, range]]:
     """Cut the flat range `owned` of a parameter into boxes, and yield each with the flat range that it covers.
 
-    `shards` are megatron's for this parameter. A gated MLP's first matrix has two, one behind the other.
+    `shards` are megatron's descriptions of this parameter. A gated MLP's first matrix has two: gate, then up.
     """
     for shard in shards:
         first = shard.data.storage_offset() - parameter.storage_offset()

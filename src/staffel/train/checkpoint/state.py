@@ -1,4 +1,4 @@
-"""Gives the trainer's state to a checkpoint, and fills it from one. Each rank handles only its own slice.
+"""Exposes the trainer's state for saving, and loads it from a checkpoint. Each rank handles only its own slice.
 
 The tensors go under the keys of megatron's `fully_reshardable` form, and the optimizer's few scalars into the manifest.
 megatron's own functions for that form gather the whole state on every rank. Its `load_state_dict` restores the old
@@ -40,7 +40,7 @@ class Slice:
 
 
 def own_slices(trainer: Trainer) -> Iterator[Slice]:
-    """Yield this rank's share of the trained parameters. Its weights are up to date even before they are gathered."""
+    """Yield this rank's slices of the trained parameters. They are up to date even before the weights' all-gather."""
     shards = shards_by_parameter(trainer.chunks)
     for optimizer in trainer.distributed_optimizers:
         for parameter in optimizer.model_param_group_index_map:
@@ -54,7 +54,7 @@ def own_slices(trainer: Trainer) -> Iterator[Slice]:
 
 
 def load(trainer: Trainer, saved: OptimizerState) -> None:
-    """Read this rank's slices, cast their master weights to the weights, and gather those. Collective."""
+    """Read this rank's optimizer slices, cast the master weights to the model's, and all-gather those. Collective."""
     for own in own_slices(trainer):
         for kind, tensor in own.optimizer.items():
             _fill(tensor, kind, own.box, saved)
@@ -63,7 +63,7 @@ def load(trainer: Trainer, saved: OptimizerState) -> None:
 
 
 def _fill(tensor: Tensor, kind: str, box: Box, saved: OptimizerState) -> None:
-    # Where another tensor parallelism wrote them, whole rows are read for a part of their columns.
+    # If the checkpoint has another tensor-parallel size, whole rows are read even where only some columns are needed.
     block_rows = max(1, _BLOCK_NUMBERS // math.prod(box.whole_shape[box.has_layer_axis + 1 :]))
     for number, block in enumerate(tensor.view(len(box.rows), -1).split(block_rows)):
         rows = box.rows[number * block_rows :][:block_rows]
@@ -72,8 +72,8 @@ def _fill(tensor: Tensor, kind: str, box: Box, saved: OptimizerState) -> None:
 
 
 def scalars(trainer: Trainer) -> dict[str, Any]:
-    """Return the optimizer's state that is no tensor: its count of updates, and any loss scale."""
-    # Transformer Engine does not count in a group of which this rank holds nothing.
+    """Return the optimizer's scalar state: its count of updates, and any loss scale."""
+    # Transformer Engine does not count steps in a parameter group that is empty on this rank.
     found: dict[str, Any] = {"updates": max(group["step"] for group in trainer.optimizer.param_groups)}
     if scaler := trainer.grad_scaler:
         found["grad_scaler"] = {**scaler.state_dict(), "scale": scaler.scale.item()}

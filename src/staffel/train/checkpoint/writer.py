@@ -1,8 +1,8 @@
 """Writes one rank's slice of a `torch_dist` checkpoint while the training goes on.
 
 Everything that is the same in each save is made once: the list of tensors, their copy on the host, and the index.
-megatron's own asynchronous writer is left out: its processes outlive a killed rank and cannot try again, and in 0.21
-it is another package's.
+megatron's own asynchronous writer is not used: its processes outlive a killed rank and cannot retry, and in 0.21
+it belongs to another package.
 """
 
 import functools
@@ -77,7 +77,7 @@ class CheckpointWriter:
     def finish(self) -> Callable[[Path], Files]:
         """Wait for this rank's files, and learn the size and checksum of every rank's. Collective.
 
-        Return the work that is left for rank 0, in any thread: it writes the index, and lists all the files.
+        Return a function that rank 0 calls, in any thread, to write the index and to list all the files.
         """
         entries, files = self._written.result()
         table = self._gather_file_table(files)
@@ -120,7 +120,7 @@ def _host_tensors(tensors: list[Tensor]) -> list[Tensor]:
     memory = np.empty(starts[-1], np.uint8)
     if tensors and tensors[0].is_cuda:
         torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, memory.nbytes, 0))
-    # Each gets a storage of its own, since torch.save writes all of a view's storage.
+    # Each buffer gets a storage of its own, since torch.save writes all of a view's storage.
     return [
         torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=int(start)).view(tensor.shape)
         for tensor, start in zip(tensors, starts, strict=False)

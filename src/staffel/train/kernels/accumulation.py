@@ -1,4 +1,4 @@
-"""Adds weight gradients straight to their fp32 sums, so that none is made, read again and freed."""
+"""Adds weight gradients straight to their fp32 `main_grad`, so that no temporary gradient tensor is needed."""
 
 import functools
 from typing import Any
@@ -28,13 +28,13 @@ def add_product(inputs: Tensor, gradients: Tensor, total: Tensor) -> None:
 
 
 def empty_gradient(weight: Tensor) -> Tensor:
-    """Return an empty gradient for a weight whose sum is up to date. megatron refuses None; zeros take gigabytes."""
+    """Return an empty gradient for a weight whose `main_grad` is done. megatron refuses None; zeros take gigabytes."""
     indices = torch.empty((1, 0), dtype=torch.int64, device=weight.device)
     return torch.sparse_coo_tensor(indices, weight.new_empty((0, weight.size(1))), weight.shape, check_invariants=False)
 
 
 def embed(embedding: Any, ids: Tensor) -> Tensor:
-    """Run megatron's embedding. Its own backward pass would make a gradient for the whole vocabulary."""
+    """Replace the forward pass of megatron's embedding, whose backward pass makes a gradient of the whole table."""
     rows = _Lookup.apply(embedding.weight, ids - embedding.vocab_start_index)
     if embedding.reduce_scatter_embeddings:
         rows = rows.transpose(0, 1).contiguous()

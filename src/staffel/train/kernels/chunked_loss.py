@@ -16,7 +16,7 @@ from staffel.plan.estimate.shapes import BLOCK_NUMBERS, loss_chunks
 from staffel.train.kernels.accumulation import add_product, empty_gradient
 from staffel.train.kernels.compiling import fused
 
-# Its exponential is 0 in every precision. Minus infinity would turn into NaN in a block of only padding.
+# The logit of the vocabulary's padding. Its exp is 0 in every precision. -inf would give NaN in a block of padding.
 MASKED_LOGIT = -1e4
 # On a CPU, a block should stay in the cache.
 _CPU_BLOCK_NUMBERS = 1 << 17
@@ -27,7 +27,7 @@ class _VocabShard:
     """A tensor rank's part of the vocabulary."""
 
     weight: Tensor  # [ids, hidden]
-    real_ids: int  # The rest is padding.
+    real_ids: int  # How many ids, from the first, are in the vocabulary. The rest is padding.
     group: Any
     z_loss: float
 
@@ -78,7 +78,7 @@ class _DeferredLoss(torch.autograd.Function):
 def _chunk_by_chunk(
     hidden: Tensor, shard: _VocabShard, targets: Tensor, scales: Tensor | None, gradient: Tensor | None
 ) -> Tensor:
-    """Return the losses. With `scales`, also fill the hidden states' `gradient`, and add to the weight's."""
+    """Return the losses. With `scales`, also fill the hidden states' `gradient` and add to the weight's `main_grad`."""
     weight = shard.weight.detach()
     size = -(-len(hidden) // loss_chunks(len(hidden) * len(weight) * weight.element_size()))
     buffer, losses = weight.new_empty((size, len(weight))), []
@@ -105,7 +105,7 @@ def _chunk_by_chunk(
 
 def _gradient_factors(entropy: Tensor, log_sums: Tensor, scales: Tensor, z_loss: float) -> tuple[Tensor, Tensor]:
     """Return the factor by which the softmax becomes the logits' gradient, and that gradient at the targets."""
-    # This is done in fp32, since a likely token's probability and the 1 that it loses nearly cancel.
+    # At the target the gradient is probability - 1, which nearly cancels for a likely token, so it is computed in fp32.
     at_targets = (-entropy).expm1() * scales[0]
     if not z_loss:
         return scales[0], at_targets
@@ -125,7 +125,7 @@ def _reduce_over_vocabulary(logits: Tensor, target_logits: Tensor, group: Any) -
 
 
 def _blocks(logits: Tensor, *row_values: Tensor) -> list[tuple[Tensor, ...]]:
-    """Cut the rows into blocks, since eager code widens its input to fp32 in memory. A compiled kernel does not."""
+    """Cut the rows into blocks, since eager code makes an fp32 copy of its input. Compiled code takes all at once."""
     if torch.compiler.is_compiling():
         return [(logits, *row_values)]
     rows = max(1, (_CPU_BLOCK_NUMBERS if logits.is_cpu else BLOCK_NUMBERS) // logits.size(1))

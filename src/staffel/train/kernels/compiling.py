@@ -18,7 +18,7 @@ def enable(device: torch.device) -> str | None:
     try:
         torch.compile(lambda values: values.exp() + 1)(torch.zeros(8, device=device))
     except Exception as error:
-        # megatron compiles some functions of its own. Unlike dynamo's settings, this holds in every thread.
+        # megatron compiles some functions of its own. Unlike dynamo's settings, the stance stops that in every thread.
         torch.compiler.set_stance("force_eager")
         return f"{type(error).__name__}: {error}".splitlines()[0][:300]
     # A later failure, such as a full cache, must only slow the run down.
@@ -28,7 +28,7 @@ def enable(device: torch.device) -> str | None:
 
 
 def fused(function: F) -> F:
-    """Compile a function that needs no autograd, once compiling is on. Each of a run's few shapes gets a kernel."""
+    """Wrap a function that needs no autograd, so that it runs compiled after `enable`, with a kernel for each shape."""
     compiled = functools.cache(lambda: torch.compile(function, dynamic=False))
 
     @functools.wraps(function)

@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 
 class SwiGlu(torch.autograd.Function):
-    """Maps [..., 2 * ffn], with the gate first, to [..., ffn]. It keeps only its input."""
+    """Computes SwiGLU from [..., 2 * ffn], gate first, to [..., ffn]. Only the input is kept for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, gate_and_up: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ class SwiGlu(torch.autograd.Function):
 
 
 class Rope(torch.autograd.Function):
-    """Rotates each head's two halves, and keeps nothing of its input. `cos` and `sin` are [seq, 1, 1, head_dim / 2]."""
+    """Applies RoPE to each head's two halves, without keeping the input. `cos`, `sin`: [seq, 1, 1, head_dim / 2]."""
 
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ class Rope(torch.autograd.Function):
 
 
 class RmsNorm(torch.autograd.Function):
-    """RMSNorm for CPUs, and for GPUs before torch 2.9, where torch's is a dozen operations that each keep a tensor."""
+    """Computes RMSNorm on CPUs, and on GPUs before torch 2.9. There torch's is a dozen operations that keep tensors."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from staffel.train.patches import megatron_core, pytorch
 
-# megatron adds this to the norm before it divides by it.
+# megatron adds this to the gradient norm before dividing by the norm.
 _CLIP_EPSILON = 1e-6
 
 

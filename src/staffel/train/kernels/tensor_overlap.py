@@ -8,11 +8,11 @@ from staffel.errors import InputError
 from staffel.spec.schema.trainer import Spec
 
 _LONGEST_WAIT_SECONDS = 7 * 86400
-_MXFP8_ROWS = 128  # The buffers take its scales only in whole tiles.
+_MXFP8_ROWS = 128  # The buffers take MXFP8's scales only in whole tiles of this many rows.
 
 
 def is_enabled(spec: Spec) -> bool:
-    """Decide whether ranks with Transformer Engine overlap. By default they do if the GPUs can multicast."""
+    """Whether to overlap tensor-parallel communication. If the spec does not say, only where the GPUs can multicast."""
     if spec.parallel.tensor_overlap is False or spec.tensor_overlap_obstacle:
         return False
     if not _can_carry(spec):
@@ -24,7 +24,7 @@ def is_enabled(spec: Spec) -> bool:
     import transformer_engine.pytorch.cpp_extensions as extensions
     from transformer_engine.pytorch.module import base
 
-    # ROCm's builds lack the first, and those before 2.7 the second.
+    # ROCm's builds lack `ubuf_built_with_mpi`, and those before 2.7 lack `UserBufferQuantizationMode`.
     is_supported = hasattr(extensions, "ubuf_built_with_mpi") and hasattr(base, "UserBufferQuantizationMode")
     is_supported = is_supported and not extensions.ubuf_built_with_mpi()
     has_multicast = is_supported and extensions.device_supports_multicast()
@@ -51,10 +51,10 @@ def _micro_batch_tokens(spec: Spec) -> int:
 
 
 def create_buffers(spec: Spec, config: TransformerConfig) -> None:
-    """Allocate the user buffers. It is a collective, which a process may call only once."""
+    """Allocate the user buffers. Collective. A process may call this only once."""
     from transformer_engine.pytorch.module import base
 
-    # After this long, 110 seconds by default, its kernels go on with what the buffer held before, without an error.
+    # After this timeout, 110 seconds by default, the overlap kernels silently go on with the buffer's old content.
     os.environ["UB_TIMEOUT"] = str(_LONGEST_WAIT_SECONDS)
     modes = base.UserBufferQuantizationMode
     has_16_bit_layers = not config.fp8 or config.first_last_layers_bf16

@@ -23,7 +23,7 @@ _HAS_FUSED_NORM = torch.__version__ >= "2.9"
 
 
 def block_spec(config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
-    """Return megatron's own layers with our norm and attention. Their checkpoint keys are Transformer Engine's."""
+    """Return megatron's local layer spec with our norm and attention. Its checkpoint keys are Transformer Engine's."""
     layer = get_gpt_layer_local_spec(normalization="RMSNorm")
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
     attention = layer.submodules.self_attention.submodules
@@ -37,7 +37,7 @@ def block_spec(config: TransformerConfig, chunk: int | None) -> TransformerBlock
 
 
 def fuse_swiglu(block: Any, config: TransformerConfig) -> None:
-    """Give a built block our SwiGLU. An MLP class of our own would make megatron warn of every layer."""
+    """Make each MLP of a built block use our SwiGLU. An MLP class of our own would cause a warning for each layer."""
 
     def forward(mlp: Any, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
         return mlp.linear_fc2(SwiGlu.apply(mlp.linear_fc1(hidden_states)[0]))
@@ -84,15 +84,15 @@ class RopeSelfAttention(SelfAttention):
 
 
 class Attention(torch.nn.Module):
-    """Causal attention that never holds the score matrix, which megatron's own does."""
+    """Computes causal attention without storing the score matrix, unlike megatron's own attention."""
 
     def __init__(self, config: TransformerConfig, softmax_scale: float | None, pg_collection: Any, **_: Any) -> None:
         super().__init__()
         if config.window_size:
             raise InputError("megatron.window_size needs the transformer_engine kernels.")
         self._dropout = config.attention_dropout
-        # Tensor ranks hold different heads, so they need different dropout masks. Under sequence parallelism the
-        # whole block is forked already, and a second fork would give a recomputation other masks.
+        # Tensor ranks hold different heads, so dropout needs a forked RNG state. Under sequence parallelism megatron
+        # forks it for the whole block already, and a second fork would give a recomputation other masks.
         self._forks = not config.sequence_parallel
         self._scale = softmax_scale
         self._context = pg_collection.cp
@@ -170,7 +170,7 @@ class Attention(torch.nn.Module):
 
 
 def _has_flash(query: Tensor) -> bool:
-    """Whether the flash kernel can take all documents in one call. Without it, each gets a call of its own."""
+    """Whether flash attention can take all documents in one call. Otherwise each document gets a call of its own."""
     if query.is_cpu or query.dtype == torch.float32 or query.size(-1) % 8:
         return False
     sample = query[:8].transpose(0, 1).unsqueeze(0)

@@ -27,11 +27,11 @@ _FP8_CHECKS = {
 
 
 def choose_kernels(spec: Spec) -> str:
-    """Resolve `auto`, and refuse what these ranks cannot run."""
+    """Return the kernel set to use, with `auto` resolved. Raise InputError if these ranks cannot run it."""
     available = spec.on_gpus and importlib.util.find_spec(TRANSFORMER_ENGINE) is not None
     kernels: str = spec.train.kernels
     if spec.lora.rank:
-        # Transformer Engine fuses each norm into the matrix behind it, where no adapter can get between them.
+        # Transformer Engine fuses each norm with the linear layer after it, so an adapter cannot get the normed input.
         return "torch"
     if kernels == "auto":
         is_needed = spec.train.precision == "fp8" or spec.megatron.get("window_size")
@@ -47,7 +47,7 @@ def choose_kernels(spec: Spec) -> str:
 
 
 def _require_fp8(recipe: str) -> None:
-    """Refuse a recipe that these GPUs lack, where Transformer Engine can tell. It would assert in the first step."""
+    """Refuse an fp8 recipe that these GPUs lack, if Transformer Engine can tell. Otherwise the first step asserts."""
     if check := getattr(importlib.import_module(f"{TRANSFORMER_ENGINE}.pytorch"), _FP8_CHECKS[recipe], None):
         is_available, reason = check(return_reason=True)
         if not is_available:
@@ -67,7 +67,7 @@ def transformer_config(spec: Spec, kernels: str) -> TransformerConfig:
     if "attention_backend" in fields:
         fields["attention_backend"] = AttnBackend[fields["attention_backend"]]
     if "window_size" in fields:
-        # The engine compares it with tuples, and its default ring of context ranks refuses a window.
+        # Transformer Engine compares the window with tuples, and its default ring attention refuses a window.
         fields["window_size"] = tuple(fields["window_size"])
         fields.setdefault("cp_comm_type", "all_gather")
     try:
@@ -87,7 +87,7 @@ def data_parallel_config(spec: Spec, layer: torch.nn.Module) -> DistributedDataP
         grad_reduce_in_fp32=True,
         overlap_grad_reduce=spec.parallel.overlap,
         overlap_param_gather=spec.parallel.overlap,
-        # The gathers then start at set moments, and not each when the one before has ended.
+        # megatron's schedule then starts the weights' all-gathers, instead of each starting when the last has ended.
         align_param_gather=spec.parallel.overlap and (spec.parallel.virtual_pipeline > 1 or is_later_stage),
         bucket_size=_round_up(spec.bucket_parameters, layer_size) - _ALIGNMENT + 1,
         pad_buckets_for_high_nccl_busbw=pads_for_nccl(spec),
@@ -95,7 +95,7 @@ def data_parallel_config(spec: Spec, layer: torch.nn.Module) -> DistributedDataP
 
 
 def pads_for_nccl(spec: Spec) -> bool:
-    """Whether to pad each bucket so that every rank's slice is aligned. At 96 replicas, say, they would not be."""
+    """Whether to pad each bucket so that every rank's slice is aligned, which it is not at 96 replicas, say."""
     return spec.on_gpus and spec.optimizer_shards > 1
 
 
@@ -145,12 +145,12 @@ def _layout(spec: Spec) -> dict[str, Any]:
         "virtual_pipeline_model_parallel_size": chunks if chunks > 1 else None,
         "context_parallel_size": parallel.context,
         "sequence_parallel": spec.sequence_parallel,
-        # megatron frees an output while its overlapped send is under way, and gloo then sends whatever lies there.
+        # megatron would free an output while its overlapped send is under way, and gloo would then send garbage.
         "deallocate_pipeline_outputs": not overlapped_sends,
-        # Batched sends between two interleaved stages swap their tensors, silently. Core has no guard against it.
+        # Batched sends between two interleaved stages silently swap their tensors, and megatron does not check.
         "batch_p2p_comm": chunks == 1,
         "overlap_p2p_comm": overlapped_sends,
-        # It would make the host wait for the GPU at every send, against a race that torch has long mended.
+        # The sync makes the host wait for the GPU at every send, to avoid a race that torch has long fixed.
         "batch_p2p_sync": False,
         "recompute_granularity": None if parallel.recompute == "none" else parallel.recompute,
     }
@@ -183,12 +183,12 @@ def _fusions(spec: Spec) -> dict[str, Any]:
     is_plain = not any(map(spec.megatron.get, ("activation_func_clamp_value", "glu_linear_offset")))
     return {
         "tp_comm_overlap": tensor_overlap.is_enabled(spec),
-        # The fused kernel for packed documents is never told of interleaving.
+        # The fused RoPE kernel for packed documents ignores `rotary_interleaved`.
         "apply_rope_fusion": not (spec.train.document_attention and spec.megatron.get("rotary_interleaved")),
         "bias_dropout_fusion": True,
         # The fused GELU is the tanh form, and needs biases. The fused SwiGLU has no clamp and no offset.
         "bias_activation_fusion": spec.model.activation == "swiglu" and is_plain,
-        # It casts its gradient to bf16, whatever the precision.
+        # The fused loss casts its gradient to bf16, whatever the precision.
         "cross_entropy_loss_fusion": _DTYPES[spec.train.precision] == torch.bfloat16 and not spec.train.deterministic,
     }
 

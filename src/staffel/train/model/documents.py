@@ -24,14 +24,14 @@ def held_positions(seq: int, rank: int, size: int) -> NDArray[np.int64]:
 
 @dataclass
 class PackedDocuments(PackedSeqParams):
-    """The borders of packed documents. Transformer Engine reads megatron's fields, and the torch kernels ours.
+    """Holds the borders of packed documents: megatron's fields for Transformer Engine, ours for the torch kernels.
 
-    On a context rank, a document's queries may be only the last of its keys.
+    A context rank may hold only a later part of a document, and then has fewer queries than keys for it.
     """
 
     positions: Any = None  # [tokens]: each token's place in its document.
     key_rows: Tensor | None = None  # Where the documents' keys lie among those of all context ranks.
-    # These stay on the host, so that nothing waits for the device to learn them.
+    # These lengths stay on the host, so that reading them never waits for the GPU.
     query_lengths: tuple[int, ...] = ()
     key_lengths: tuple[int, ...] = ()
 
@@ -42,13 +42,13 @@ class PackedDocuments(PackedSeqParams):
 
 
 def pack(starts: NDArray[np.bool_], rank: int, size: int) -> PackedDocuments:
-    """Pack a context rank's documents. `starts` is [samples, seq] and marks their first tokens; a sample starts one."""
+    """Pack a context rank's documents. They begin where `starts` [samples, seq] is true, and with each sample."""
     samples, seq = starts.shape
     places = np.arange(starts.size)
     beginnings = np.maximum.accumulate(np.where(starts.ravel() | (places % seq == 0), places, 0))
     held = [(np.arange(samples)[:, None] * seq + held_positions(seq, holder, size)).ravel() for holder in range(size)]
     own = held[rank]
-    # A run of queries ends with its document, and where the rank's piece does.
+    # A stretch of queries ends where its document ends, or where this rank's piece of the sample ends.
     firsts = np.flatnonzero((beginnings[own] == own) | (np.diff(own, prepend=-2) != 1))
     query_lengths = np.diff(firsts, append=len(own))
     key_starts, key_ends = beginnings[own[firsts]], own[firsts] + query_lengths
@@ -60,7 +60,7 @@ def pack(starts: NDArray[np.bool_], rank: int, size: int) -> PackedDocuments:
         qkv_format="thd",
         cu_seqlens_q=_offsets(query_lengths),
         cu_seqlens_kv=_offsets(key_ends - key_starts),
-        # This is only a bound. A steady one spares megatron new RoPE tables, and cuDNN new graphs.
+        # An upper bound is enough. A constant one spares megatron new RoPE tables, and cuDNN new graphs.
         max_seqlen_q=seq,
         max_seqlen_kv=seq,
         positions=torch.from_numpy(own - beginnings[own]),

@@ -15,11 +15,11 @@ _FILL_NUMBERS = 1 << 24
 
 
 class FrozenMatrix:
-    """A frozen matrix. It is no module, so that megatron gives it no gradient, cast or place in a checkpoint."""
+    """Holds a frozen matrix. Not being a module, it gets no gradient, cast or checkpoint entry from megatron."""
 
     def __init__(self, rows: int, columns: int, dtype: torch.dtype, device: Any) -> None:
         self.shape, self._dtype = (rows, columns), dtype
-        # Each has a row for each of the matrix's, so the bits do not depend on how the rows are fused or filled.
+        # Each part has one row for each matrix row, so its bits do not depend on how rows are fused or filled.
         self.parts = [
             torch.empty((rows, width), dtype=kind, device=device) for width, kind in self._part_layouts(columns)
         ]

@@ -22,7 +22,7 @@ from staffel.train.patches import megatron_core, pytorch
 
 
 class GPT(GPTModel):
-    """megatron's model, with our embedding and loss, and the vocabulary's padding kept out of that.
+    """Extends megatron's GPTModel with our embedding and loss. The loss ignores the vocabulary's padding.
 
     Its last stage returns [parts, batch, seq]: each token's cross-entropy, and its z-loss if there is one.
     """
@@ -31,7 +31,7 @@ class GPT(GPTModel):
         super().__init__(**arguments)
         self._true_vocab, self._chunks_loss = true_vocab, chunks_loss and self.post_process
         self._z_loss = z_loss
-        # The modules stay, since their hooks wait for their weights, and their names are the checkpoint's.
+        # Replace only `forward`: the modules' hooks wait for the weights' all-gather, and checkpoints use their names.
         if self.pre_process:
             pytorch.replace_forward(self.embedding.word_embeddings, accumulation.embed)
         if self._chunks_loss:
@@ -64,7 +64,7 @@ class GPT(GPTModel):
 
 
 def _target_logits(logits: Tensor, targets: Tensor) -> Tensor:
-    """Return the targets' logits, from whichever tensor rank has them. Unlike `gather`, indexing keeps no logits."""
+    """Return the targets' logits from whichever tensor rank has them. `gather` would keep all logits for backward."""
     local_ids = targets.clamp(0, logits.size(-1) - 1)
     found = logits.flatten(0, 1)[torch.arange(local_ids.numel(), device=logits.device), local_ids.flatten()]
     return tensor_parallel.reduce_from_tensor_model_parallel_region(
@@ -83,7 +83,7 @@ def build_chunks(spec: Spec, config: TransformerConfig) -> list[DistributedDataP
     ddp_config = data_parallel_config(spec, models[0].decoder.layers[0])
     if config.bf16 or config.fp16:
         models = [Float16Module(config, model) for model in models]
-    # Later chunks' messages hide in the pipeline's bubbles, so they need no buckets.
+    # Later chunks' gradient reductions overlap with the pipeline's bubbles, so those chunks need no buckets.
     return [DistributedDataParallel(config, ddp_config, model, chunk > 0) for chunk, model in enumerate(models)]
 
 

@@ -39,7 +39,7 @@ class LoraLinear(torch.nn.Module):
             adapter.target: torch.from_numpy(row_indices(adapter.adapted)).to(self._tensor_options["device"])
             for adapter in adapters
         }
-        # They are this module's own, since its hook is what waits for their update to arrive.
+        # The adapters are this module's own parameters, since its hook waits for their all-gather after an update.
         for target, rows in self._rows.items():
             self.register_parameter(A + target, Parameter(torch.zeros(rank, self._shape[1], **self._tensor_options)))
             self.register_parameter(B + target, Parameter(torch.zeros(len(rows), rank, **self._tensor_options)))
@@ -87,7 +87,7 @@ def freeze_and_adapt(model: Any, spec: Spec) -> None:
                 key = f"decoder.layers.{name}.weight"
                 module.adapt(key, layer.layer_number - 1, adapters[key], spec.lora)
     if model.pre_process:
-        # A recomputed layer has a backward pass only if its input wants a gradient.
+        # A recomputed layer has a backward pass only if its input requires a gradient.
         model.embedding.register_forward_hook(lambda _module, _inputs, embedded: embedded.requires_grad_())
 
 

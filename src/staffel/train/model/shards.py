@@ -35,7 +35,7 @@ def require_described(shards: list[ShardedTensor], spec: Spec) -> None:
     weights = all_weights(spec).values()
     described = {weight.name: weight.stored_shape for weight in weights}
     built = {shard.key: tuple(shard.global_shape) for shard in shards}
-    # Every rank has layers, so it holds a part of each weight of theirs. LoRA's frozen matrices are no parameters.
+    # Every rank has layers, so it must hold a part of each layer weight. LoRA's frozen matrices are not parameters.
     in_layers = [weight for weight in weights if weight.place == "layers"]
     for name in [*built, *(weight.name for weight in in_layers if not (spec.lora.rank and weight.is_linear))]:
         if built.get(name) != described.get(name):

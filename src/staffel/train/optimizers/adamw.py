@@ -1,4 +1,4 @@
-"""Builds AdamW: Transformer Engine's FusedAdam with its kernels, and torch's fused update without them."""
+"""Builds AdamW: Transformer Engine's FusedAdam if the run uses its kernels, or else torch's fused update."""
 
 import torch
 

@@ -11,13 +11,13 @@ Group = dict[str, Any]
 class SliceOptimizer(torch.optim.Optimizer):
     """Updates this rank's flat fp32 slices of the weights. A subclass defines `update`.
 
-    The step count is in the parameter group, where Transformer Engine keeps it. A slice's `state` is then the tensors
-    that its `Optimizer` names and no more, which is all that a checkpoint carries.
+    The step count is in the parameter group, where Transformer Engine keeps it. A slice's `state` then holds exactly
+    the tensors in `Optimizer.state_names`, which are all that a checkpoint stores.
     """
 
     def __init__(self, groups: list[Group]) -> None:
         super().__init__([{"params": []}], {})
-        # They are assigned, since torch would refuse megatron's slices for being views.
+        # Assign the groups directly, since torch's constructor refuses megatron's slices for being views.
         self.param_groups = groups
 
     @torch.no_grad()

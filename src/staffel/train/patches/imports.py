@@ -12,7 +12,7 @@ def prepare_for_megatron(*, on_gpus: bool) -> None:
     # megatron imports wandb wherever it is installed, which takes a second, and a rank has no use for it.
     hidden = ["wandb"]
     if not on_gpus:
-        # It would take these packages' CUDA kernels also on a CPU.
+        # megatron would use these packages' CUDA kernels even on a CPU.
         hidden += ["transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda"]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     warnings.filterwarnings("ignore", message="full scope is deprecated|The .grad attribute|When using (seq|async)")
@@ -24,7 +24,7 @@ def prepare_for_megatron(*, on_gpus: bool) -> None:
 @functools.cache
 def bitsandbytes_functional() -> Any:
     """Import `bitsandbytes.functional` with the `kernels` package hidden."""
-    # On some CPUs its import asks the Hub for an inference kernel, and a compute node may wait long for the answer.
+    # On some CPUs this import asks the Hugging Face Hub for a kernel, and a compute node may wait long for an answer.
     is_hidden = sys.modules.setdefault("kernels", None) is None  # type: ignore[arg-type]
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     from bitsandbytes import functional

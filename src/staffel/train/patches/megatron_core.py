@@ -1,6 +1,6 @@
 """Patches megatron-core, and hides the differences between its tested releases.
 
-Both releases need a patch unless it names one. They write the same checkpoints, so a run can move between them.
+A patch applies to both releases unless it names one. Both write the same checkpoints, so a run can move between them.
 """
 
 import copy
@@ -30,7 +30,7 @@ APEX_ACCUMULATION = getattr(layers, "fused_weight_gradient_mlp_cuda", None)
 
 
 def require_tested_release() -> None:
-    """Refuse any other release. Checkpoints rely on private names, so it could write wrong ones without an error."""
+    """Refuse an untested megatron-core, which could silently write wrong checkpoints: they rely on private names."""
     if VERSION not in TESTED:
         raise InputError(
             f"The ranks have megatron-core {VERSION}, and Staffel needs {' or '.join(TESTED)}. "
@@ -47,32 +47,32 @@ def silence_advice() -> None:
 
 
 def avoid_triton() -> None:
-    """Keep 0.21's SwiGLU from calling Triton. On GPUs it does so wherever Triton imports, even if it cannot compile."""
+    """Keep 0.21's SwiGLU from calling Triton, which it does on GPUs even where Triton cannot compile."""
     fused_bias_swiglu.HAVE_TRITON = False
 
 
 def stand_in_for_apex(add_product: Callable[[Tensor, Tensor, Tensor], None]) -> None:
-    """Let the linear layers fuse gradient accumulation without apex, which is megatron's only way to do it."""
+    """Let the linear layers fuse gradient accumulation without apex. megatron itself can do that only with apex."""
     if not APEX_ACCUMULATION:
         layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add_product)
         layers._grad_accum_fusion_available = True
 
 
 def run_without_gpu(device: torch.device) -> None:
-    """Answer megatron's CUDA calls with another device, for the rest of this process. No job with GPUs calls this."""
+    """Redirect megatron's CUDA calls to `device` for the rest of this process. No job with GPUs calls this."""
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
-    # It would warn at each dropout that the CPU's generator has moved.
+    # megatron would warn at each dropout that the CPU's RNG state has changed.
     logging.getLogger(random.__name__).setLevel(logging.ERROR)
     for name in ("dist_reduce_scatter_func", "dist_all_gather_func"):
         setattr(param_and_grad_buffer, name, _skipped_on_one_rank(getattr(param_and_grad_buffer, name)))
     if not _IS_0_16:
-        # 0.21's cache of RoPE angles spells out a CUDA device.
+        # 0.21's cache of RoPE angles hard-codes a CUDA device.
         rotary_pos_embedding.torch = SimpleNamespace(**vars(torch) | {"device": lambda *_: device})
     pytorch.emulate_cuda(device, with_streams=not _IS_0_16)
 
 
 def _skipped_on_one_rank(collective: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap an in-place collective so that a group of one skips it. NCCL does so itself, but gloo copies all twice."""
+    """Wrap an in-place collective so that a one-rank group skips it. NCCL does so itself, but gloo copies twice."""
     return lambda *args, group, **kwargs: collective(*args, group=group, **kwargs) if group.size() > 1 else None
 
 

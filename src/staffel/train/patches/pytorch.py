@@ -1,4 +1,4 @@
-"""Patches torch, and names the private parts of it that the trainer uses. Each holds from 2.10 to 2.14."""
+"""Patches torch, and names the private parts of it that the trainer uses. All of this works in torch 2.10 to 2.14."""
 
 import functools
 import sys
@@ -9,13 +9,13 @@ import torch
 from torch._C import _distributed_c10d
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-# Each handles a list of tensors in one call. torch's optimizers and its clipping are made of them.
+# Each handles a list of tensors in one call. torch's own optimizers and gradient clipping are built on them.
 foreach_norm, foreach_mul_, fused_adamw_ = torch._foreach_norm, torch._foreach_mul_, torch._fused_adamw_
 # The kernel behind `varlen_attn`, which is newer and has no dropout.
 flash_attention_forward = torch.ops.aten._flash_attention_forward
 # torch documents these two for memory snapshots, in spite of their names.
 record_memory_history, dump_memory_snapshot = torch.cuda.memory._record_memory_history, torch.cuda.memory._dump_snapshot
-# A checkpoint's index holds one for each chunk: its file, its offset and its length.
+# A checkpoint's index holds a StorageInfo for each chunk: its file, its offset and its length.
 StorageInfo = _StorageInfo
 
 _CUDA_TYPE_NAMES = {
@@ -42,11 +42,11 @@ def replace_forward(module: Any, forward: Callable[..., Any], *arguments: Any) -
 
 
 def emulate_cuda(device: torch.device, *, with_streams: bool) -> None:
-    """Make `device` stand in for the current GPU, as far as megatron-core needs. Only its 0.21 asks for streams."""
+    """Make `device` stand in for the current GPU, as far as megatron-core needs. Only 0.21 asks for streams."""
     vars(torch.cuda).update(current_device=lambda: device, synchronize=lambda *_: None)
     if with_streams:
         vars(torch.cuda).update(current_stream=lambda *_: None, is_current_stream_capturing=lambda: False)
-    # The CPU's generator plays the GPU's too.
+    # The CPU's random generator also stands in for the GPU's.
     vars(torch.cuda).update(manual_seed=torch.default_generator.manual_seed)
     for module in (torch.cuda, torch.cuda.random):
         vars(module).update(get_rng_state=lambda *_, **__: torch.get_rng_state())

@@ -1,4 +1,4 @@
-"""Claims a rank's device: its GPU, after checking it against torch, the driver and the spec, or a CPU job's CPU."""
+"""Selects a rank's device: the CPU, or its GPU after checking that torch, the driver and the spec can use it."""
 
 import ctypes
 import os
@@ -32,7 +32,7 @@ def keep_freed_memory() -> None:
 def claim_gpu(spec: Spec) -> torch.device:
     """Make the GPU that `rank.sh` chose this process's current device, and return it."""
     index = int(os.environ["STAFFEL_GPU"])
-    # This comes first, since torch may count no GPUs on an old driver, and the node would be blamed.
+    # Check the driver first: with an old one torch may count no GPUs, and the node would be blamed.
     _refuse_old_driver()
     if not torch.backends.cuda.is_built():
         raise InputError(
@@ -52,7 +52,7 @@ def claim_gpu(spec: Spec) -> torch.device:
 
 
 def _refuse_old_driver() -> None:
-    """Refuse a driver of an older major release of CUDA than torch's. An older minor release works."""
+    """Refuse a driver whose CUDA major version is older than torch's. An older minor version works."""
     # torch's builds for ROCm and for CPUs have no CUDA version.
     supported = cuda_driver.supported_cuda() if torch.version.cuda else None
     if supported and supported[0] < int(str(torch.version.cuda).partition(".")[0]):

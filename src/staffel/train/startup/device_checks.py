@@ -1,4 +1,4 @@
-"""Runs the node checks that need torch. The ranks do so as they start, which spares a second import and rendezvous."""
+"""Runs the node checks that need torch. They run in the starting ranks, which saves a second import and rendezvous."""
 
 import os
 import socket
@@ -51,7 +51,7 @@ def _matmul(rank: Rank, on_gpu: bool) -> dict[str, float]:
     signs = torch.randint(-1, 2, (rows, rows), device=rank.device).to(torch.float16 if on_gpu else torch.float32)
     _check_product(signs)
     own_seconds = float("inf")
-    # A device that only seemed slow, while its clock rose or a neighbour ran, gets further rounds.
+    # A device may seem slow only while its clock ramps up or another process runs, so it gets further rounds.
     for _ in range(_ROUNDS):
         own_seconds = min(own_seconds, product_seconds(signs))
         all_seconds = rank.gather_numbers(own_seconds)
@@ -89,13 +89,13 @@ def _all_reduce(rank: Rank, on_gpu: bool) -> dict[str, float]:
         if not bool((numbers == rank.world_size * (rank.world_size - 1) // 2).all()):
             raise NetworkError("An all-reduce across the ranks gave a wrong sum.")
     bus_bytes = numbers.nbytes * 2 * (rank.world_size - 1) / rank.world_size
-    # A rank may have had its part in the buffer before it looked. But each node must receive the whole sum.
+    # Sum over ranks: one may have got its data before it read its counter, but each node must receive the whole sum.
     over_tcp = sum(rank.gather_numbers(tcp_bytes_received() - received)) > numbers.nbytes / 2
     return {"all_reduce_gb_per_second": round(bus_bytes / seconds() / 1e9, 3), "over_tcp": over_tcp}
 
 
 def tcp_bytes_received() -> int:
-    """Return what this process has received over TCP. RDMA bypasses the kernel, so this reveals a fall-back."""
+    """Return the bytes that this process has received over TCP. RDMA is not counted, so this shows NCCL using TCP."""
     by_socket = {}
     for link in Path("/proc/self/fd").iterdir():
         with suppress(OSError, struct.error):
@@ -107,7 +107,7 @@ def tcp_bytes_received() -> int:
 def _socket_bytes_received(descriptor: int) -> int:
     copy = os.dup(descriptor)
     try:
-        # It is wrapped as non-blocking, so that Python's default timeout cannot change the flags that the copy shares.
+        # Wrap the copy as non-blocking, or Python's default timeout could change flags that the original socket shares.
         wrapped = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, copy)
     except OSError:
         os.close(copy)

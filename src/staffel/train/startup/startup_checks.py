@@ -22,7 +22,7 @@ from staffel.train.startup.device_checks import check_devices
 from staffel.train.world import Rank
 
 _OPTIONAL_PACKAGES = ("transformer-engine", "apex", "flash-attn", "triton", "numpy", "bitsandbytes")
-# Before the first step, each rank checksums this much of the touched token files, and the rest as it reads it.
+# At the start, each rank checksums this much of the token files whose timestamps changed, and the rest as it reads.
 _START_CHECK_BYTES = 1 << 26
 
 
@@ -34,7 +34,7 @@ def run_startup_checks(rank: Rank, datasets: Sequence[Dataset]) -> None:
     _check_token_files(datasets, rank)
     check_devices(rank)
     if rank.is_leader:
-        # This process takes the checksums of large token files, and ends with rank 0.
+        # Start a background process that checksums large token files. It ends with rank 0.
         checksum_task.start(rank.attempt.submission, datasets)
 
 

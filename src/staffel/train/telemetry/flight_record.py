@@ -12,7 +12,7 @@ from staffel.train.patches import pytorch
 def serve(files: HeartbeatFiles, *, on_gpu: bool) -> None:
     """Start a thread that writes the record each time the agent opens this rank's named pipe."""
     if not on_gpu:
-        # torch 2.10 keeps none unless it is asked. On GPUs, the job script does that.
+        # torch 2.10 records no collectives unless this is set. On GPUs, the job script turns the recording on.
         os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
     if dump := pytorch.flight_record_dumper(on_gpu=on_gpu):
         os.mkfifo(files.path("bell"))

@@ -30,7 +30,7 @@ class StepMeters:
         self._started = self._ended = time.monotonic()
         self._data_seconds = 0.0
         if rank.device.type == "cuda":
-            # The node checks' buffers are not the training's.
+            # The peak must not include the buffers of the device checks.
             torch.cuda.reset_peak_memory_stats(rank.device)
 
     def start_step(self) -> None:
@@ -42,7 +42,7 @@ class StepMeters:
     def end_step(self, batch_size: int) -> dict[str, Any]:
         """Return the step's costs as fields of its line of metrics. Collective."""
         before, self._joules = self._joules, _or_nan(self._read_joules)
-        # This waits for a GPU to end the step, and so comes before the clocks.
+        # The reduction waits for the GPU to finish the step, so it must come before the clocks are read.
         own_peak_bytes = _or_nan(lambda: _peak_bytes(self._rank.device))
         peak_bytes, joules = self._reduce_over_ranks(own_peak_bytes, self._joules - before)
         parts = self._clock.parts()
@@ -63,7 +63,7 @@ class StepMeters:
     def _reduce_over_ranks(self, peak_bytes: float, joules: float) -> tuple[float, float]:
         """Return the ranks' highest peak and total energy, in one collective. One rank's NaN makes a figure NaN."""
         values = torch.zeros(self._rank.world_size + 1, dtype=torch.float64)
-        # A counter that has been reset says nothing about this step.
+        # A negative difference means that the energy counter was reset, so this step's energy is unknown.
         values[self._rank.number], values[-1] = peak_bytes, joules if joules >= 0 else math.nan
         values = values.to(self._rank.device, non_blocking=True)
         dist.all_reduce(values)
@@ -74,7 +74,7 @@ class StepMeters:
 def nvml_energy_counter(uuid: str) -> Callable[[], float]:
     """Return a function that reads a GPU's joules so far, or raise OSError if NVML is missing or lacks the GPU."""
     nvml, handle = ctypes.CDLL(_NVML_LIBRARY), ctypes.c_void_p()
-    # It goes by UUID, since NVML numbers all of a node's GPUs, and CUDA only the visible ones.
+    # Find the GPU by UUID, since NVML numbers all of a node's GPUs, and CUDA only the visible ones.
     name = f"GPU-{uuid.removeprefix('GPU-')}"
     status = nvml.nvmlInit_v2() or nvml.nvmlDeviceGetHandleByUUID(name.encode(), ctypes.byref(handle))
     if status != _NVML_SUCCESS:
@@ -83,7 +83,7 @@ def nvml_energy_counter(uuid: str) -> Callable[[], float]:
     def joules() -> float:
         millijoules = ctypes.c_uint64()
         status = nvml.nvmlDeviceGetTotalEnergyConsumption(handle, ctypes.byref(millijoules))
-        return millijoules.value / 1000 if status == _NVML_SUCCESS else math.nan  # GPUs before Volta do not count.
+        return millijoules.value / 1000 if status == _NVML_SUCCESS else math.nan  # GPUs before Volta have no counter.
 
     return joules
 

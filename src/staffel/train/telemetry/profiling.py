@@ -1,4 +1,4 @@
-"""Traces the steps that the spec names, and writes a snapshot of a GPU's memory when that runs out."""
+"""Profiles the steps that the spec names, and writes a snapshot when a GPU runs out of memory."""
 
 import importlib
 import time
@@ -22,7 +22,7 @@ _MEMORY_EVENTS = 100_000
 
 
 class Profiler:
-    """Traces the chosen ranks. Every rank calls it, since the others wait while a trace is written."""
+    """Traces the chosen ranks. All ranks must call its methods, since the others wait while a trace is written."""
 
     def __init__(self, rank: Rank, clock: StepClock) -> None:
         self._rank, self._clock, spec = rank, clock, rank.spec
@@ -49,10 +49,10 @@ class Profiler:
             self.finish()
 
     def finish(self) -> None:
-        """Write the trace, if one is open. Collective. A failed step skips this, which could hang and hide it."""
+        """Write the trace, if one is open. Collective. Not called after a failed step: a hang would hide the error."""
         if not self._is_on:
             return
-        # Of all phases, the watchdog waits longest for this one.
+        # Writing a trace can be slow, and the "load" phase has the watchdog's longest timeout.
         self._rank.heartbeat.enter("load")
         self._is_on, self._clock.marker = False, nullcontext
         with self._warning_on_error():
@@ -92,7 +92,7 @@ def _nsight(path: Path, device: torch.device) -> Iterator[Marker]:
         configure_nvtx_profiling(on_gpu)
         yield marker
         configure_nvtx_profiling(False)
-    # When the ranks end, nsys is killed with them.
+    # Wait for the report, since nsys is killed together with the ranks when they end.
     until = time.monotonic() + _REPORT_SECONDS
     while not _written(path):
         if time.monotonic() > until:
@@ -101,13 +101,13 @@ def _nsight(path: Path, device: torch.device) -> Iterator[Marker]:
 
 
 def _written(path: Path) -> Path | None:
-    """Return the trace's file, if it exists. Where its importer cannot start, nsys leaves only the raw stream."""
+    """Return the trace's file, or None. If nsys's importer cannot start, that file is the raw .qdstrm stream."""
     return next((file for file in (path, path.with_suffix(".qdstrm")) if file.exists()), None)
 
 
 @contextmanager
 def memory_snapshot(rank: Rank) -> Iterator[None]:
-    """Write a snapshot if the GPU's memory runs out. The ranks are killed soon after the failure is reported."""
+    """Write a memory snapshot if the block runs out of GPU memory, before the error gets the ranks killed."""
     if rank.spec.profile.memory and rank.device.type == "cuda":
         pytorch.record_memory_history(stacks="python", max_entries=_MEMORY_EVENTS)
     try:

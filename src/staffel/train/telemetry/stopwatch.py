@@ -1,4 +1,4 @@
-"""Times work on a rank's device without making the host wait for it."""
+"""Times work on a rank's device without making the host wait for the device."""
 
 import time
 from collections import defaultdict
@@ -32,7 +32,7 @@ def timed(work: Callable[[], T], device: torch.device) -> tuple[T, Callable[[], 
 
 
 class StepClock:
-    """Times the parts of one step. While a profiler runs, `marker` names them in its trace."""
+    """Times the parts of one step. While a profiler runs, `marker` labels the parts in its trace."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -60,5 +60,5 @@ class StepClock:
         return {"forward": forward, "backward": backward, "gradients": gradients, "optimizer": optimizer}
 
     def last_forward_seconds(self) -> float:
-        """Return the time of the step's last forward pass. The first includes the wait for other replicas' weights."""
+        """Return the time of the step's last forward pass. The first would include the wait for the weights."""
         return self._laps["forward"][-1]()

@@ -1,4 +1,4 @@
-"""Finds ranks whose forward passes are persistently slow. Step times cannot show them: every rank has the same."""
+"""Finds ranks whose forward passes are persistently slow. Step times cannot show this, being equal on all ranks."""
 
 import statistics
 import time
@@ -55,7 +55,7 @@ class StragglerDetector:
 
 
 def slowdowns(seconds: Sequence[float], stages: int, threshold: float) -> dict[int, float]:
-    """Return the slowdowns above `threshold`, against each stage's median. megatron numbers ranks stage by stage."""
+    """Return each rank's time over its stage's median, if above `threshold`. megatron numbers ranks stage by stage."""
     size = len(seconds) // stages
     medians = [statistics.median_low(seconds[stage * size :][:size]) for stage in range(stages)]
     ratios = {number: rank_seconds / medians[number // size] for number, rank_seconds in enumerate(seconds)}
