@@ -1,1 +1,1 @@
-"""Weights to and from other formats. Files are read with numpy alone, so a login node needs no torch for it."""
+"""Converts weights to and from other formats. It reads files with numpy alone, so a login node needs no torch."""

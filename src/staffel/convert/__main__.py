@@ -27,7 +27,7 @@ def main() -> int:
     parser.add_argument("--overwrite", action="store_true")
     parser.add_argument("--adapter", action=argparse.BooleanOptionalAction)
     given = parser.parse_args()
-    # So that the draft and the hold on the checkpoint go too.
+    # Exit cleanly on SIGTERM, so that the export's draft and its hold on the checkpoint are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         options = (given.dtype, given.shard_bytes, given.overwrite, given.adapter)

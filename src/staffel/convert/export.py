@@ -43,10 +43,10 @@ class ExportRequest:
     run: Run
     step: int
     target: Path
-    dtype: str | None = None  # Unset: the checkpoint's.
+    dtype: str | None = None  # None means the checkpoint's own type.
     shard_bytes: int = SHARD_BYTES
     overwrite: bool = False
-    adapter: bool | None = None  # Unset: as `lora.export` says.
+    adapter: bool | None = None  # None leaves the choice to `lora.export`.
 
     def wants_adapter(self) -> bool:
         if self.adapter is None and (last := self.run.last_submission()) and last.has("spec"):
@@ -55,7 +55,7 @@ class ExportRequest:
 
 
 def checkpoint_at(run: Run, step: int | None) -> Checkpoint:
-    """Return the checkpoint of `step`, or the newest. A thinned one will do."""
+    """Return the checkpoint of `step`, or the newest if `step` is None. It need not have the optimizer's state."""
     offered = committed.with_weights(run)
     if found := next((checkpoint for checkpoint in offered if step in (None, checkpoint.step)), None):
         return found
@@ -64,7 +64,7 @@ def checkpoint_at(run: Run, step: int | None) -> Checkpoint:
 
 
 def writing_submission(run: Run, checkpoint: Checkpoint) -> Submission:
-    """Return the submission that wrote a checkpoint. A later one may have changed what the weights compute."""
+    """Return the submission that wrote a checkpoint, or else the last, whose model may compute something else."""
     for submission in (run.submission(checkpoint.manifest.submission), run.last_submission()):
         if submission and submission.has("spec"):
             return submission
@@ -160,7 +160,7 @@ def _config(spec: Spec, dtype: str, tokenizer: Files) -> dict[str, Any]:
     settings, generation = (json.loads(tokenizer.get(name, "{}")) for name in (SETTINGS, GENERATION))
     original = read_settings(model_file(str(Run(Path(spec.run_dir)).init_from_dir), CONFIG))
     is_qwen = settings["tokenizer_class"].startswith("Qwen2") if tokenizer else original.get("model_type") == "qwen2"
-    # Left out, each would be its architecture's default, which is some other tokenizer's id.
+    # An id that is left out would get the architecture's default, which belongs to another tokenizer.
     ids: dict[str, Any] = {"bos_token_id": None, "eos_token_id": spec.data.eod, "pad_token_id": None}
     if spec.data.learnt.stop_ids:
         ids["eos_token_id"] = stop_ids([spec.data.eod, *spec.data.learnt.stop_ids])
@@ -177,7 +177,7 @@ def _zero_biases(spec: Spec, config: dict[str, Any]) -> list[Piece]:
 
 
 def _shards(pieces: Sequence[Piece], dtype: str, most_bytes: int) -> dict[str, list[Piece]]:
-    """Divide the tensors among files of at most `most_bytes`, by name. A larger tensor gets a file of its own."""
+    """Return the tensors of each file, by file name. A file has at most `most_bytes`, or else a single tensor."""
     shards: list[list[Piece]] = []
     room = -1
     for piece in pieces:

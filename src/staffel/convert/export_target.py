@@ -1,4 +1,4 @@
-"""Makes an export's directory appear whole or not at all, and never in the place of anything else."""
+"""Creates an export's directory atomically, and never replaces anything but an empty directory or an export."""
 
 import os
 import shutil
@@ -39,7 +39,7 @@ def check_target(target: Path, *, overwrite: bool) -> None:
 
 
 def _copy_permissions(target: Path, draft: Path) -> None:
-    """Give the draft the target's group, mode and ACLs, which say who may read what is made in it."""
+    """Give the draft the target's group, mode and ACLs, which decide who may read the files created in it."""
     with suppress(PermissionError):
         os.chown(draft, -1, target.stat().st_gid)
     with suppress(PermissionError):
@@ -48,7 +48,7 @@ def _copy_permissions(target: Path, draft: Path) -> None:
 
 @contextmanager
 def atomic_directory(target: Path, readers: Readers, *, overwrite: bool) -> Iterator[Path]:
-    """Yield a directory to fill, which then becomes the target. The next export clears what a killed one has left."""
+    """Yield a draft directory, and rename it to `target` after the block. A killed export's draft is removed first."""
     check_target(target, overwrite=overwrite)
     work_dir = target.with_name(f".{target.name}.staffel-draft")
     with closing(Locks(work_dir / "lock")) as locks:

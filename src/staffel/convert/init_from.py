@@ -26,11 +26,11 @@ class Parent:
     """The checkpoint of another run that `init_from` names."""
 
     checkpoint: Checkpoint
-    submission: Submission  # The one that trained on from the checkpoint, or else wrote it.
+    submission: Submission  # The submission that trained on from the checkpoint, or else the one that wrote it.
 
     @classmethod
     def named_by(cls, init_from: InitFrom) -> "Parent | None":
-        """Return the parent, or None if the path is no run. A checkpoint's own directory names its run and its step."""
+        """Return the parent, or None if the path is not a run. The path may also be a checkpoint's directory."""
         path, step = init_from.path or "", init_from.step
         inside = Path(os.path.realpath(path))
         if inside.parent == (owner := Run(inside.parent.parent)).checkpoints and owner.exists():
@@ -51,10 +51,10 @@ class Parent:
 
 
 def inherited_keys(draft: Spec, place: str, findings: Findings, *, is_branch: bool = False) -> list[Assignment]:
-    """Return the keys that a spec inherits. A `--branch` has its parent's whole spec, also with the weights alone."""
+    """Return the keys that a spec inherits. A `--branch` inherits the whole spec, even if it loads only the weights."""
     init_from = draft.init_from
     is_whole = is_branch or init_from.load == "all"
-    # A run that exists must go on, whatever has become of its origin.
+    # An existing run takes the keys from its own first submission, since its parent may be changed or gone.
     if (first := Run(Path(draft.run_dir)).submission(1)).has("spec") and _is_same(init_from, first.spec().init_from):
         return [*_layer(first, place, is_whole=is_whole), *stored_assignments(first.spec(), ["init_from"], place)]
     try:
@@ -78,10 +78,10 @@ def _layer(
     """Return a submission's keys that describe its weights or, with `is_whole`, all that its user has set."""
     stored, keys = submission.spec(), list(_KEYS_OF_THE_WEIGHTS)
     if stored.model.activation == "gelu":
-        # The fused GELU is the tanh form, so the weights have learnt another function with it.
+        # The fused GELU is the tanh approximation, so this setting changes what the weights compute.
         keys.append("megatron.bias_activation_fusion")
     if takes_recorded_tokenizer and submission.has("tokenizer"):
-        # The spec may have left these two to its token files.
+        # The parent's spec may have left the tokenizer and the end token unset, to be taken from its token files.
         recorded = submission.read("tokenizer")
         stored.data.tokenizer = stored.data.tokenizer or recorded["name"]
         stored.data.eod = recorded["eod"] if stored.data.eod is None else stored.data.eod
@@ -102,7 +102,7 @@ def _is_same(asked: InitFrom, stored: InitFrom) -> bool:
 
 
 def _checkpoint(run: Run, step: int | None, *, needs_optimizer: bool) -> Checkpoint:
-    """Return the whole checkpoint of `step`, or the newest. Raise InputError if there is none."""
+    """Return the complete checkpoint of `step`, or the newest. Raise InputError if there is none."""
     offered = committed.resumable(run) if needs_optimizer else committed.with_weights(run)
     for checkpoint in offered:
         if step in (None, checkpoint.step) and not checkpoint.size_damage():

@@ -54,7 +54,7 @@ def peft_config(spec: Spec, base_name: str | None) -> dict[str, Any]:
 
 
 class MergedWeights:
-    """Reads the base, rounded as the trainer held it by `lora.base` and `train.precision`, plus scale x B x A."""
+    """Reads merged weights: the base, rounded as in training (`lora.base`, `train.precision`), plus scale * B @ A."""
 
     def __init__(self, base: WeightReader, trained: WeightReader, spec: Spec) -> None:
         self._base, self._trained, self._lora, self._adapters = base, trained, spec.lora, adapters_by_matrix(spec)
@@ -76,7 +76,7 @@ class MergedWeights:
 
 
 def quantise_and_widen(rows: Array, base: Base) -> Array:
-    """Return whole rows of a frozen matrix, in float32, after they were quantised and widened again."""
+    """Return whole rows of a frozen matrix in float32, after quantising and dequantising them."""
     # The operations and their order are those of bitsandbytes, so that each weight rounds to the same code.
     if base == "8bit":
         halves = rows.astype(np.float16).astype(np.float32)

@@ -18,14 +18,14 @@ from staffel.spec.schema.trainer import STRUCTURAL_MEGATRON_FIELDS
 
 @dataclass(frozen=True)
 class PretrainedModel:
-    source: str  # A whole path, or a name on the Hub.
+    source: str  # An absolute path, or a name on the Hub.
     keys: dict[str, Any]
-    config: dict[str, Any] = field(default_factory=dict)  # Hugging Face's.
-    checkpoint: Path | None = None  # Megatron-LM's.
+    config: dict[str, Any] = field(default_factory=dict)  # The config.json, for a Hugging Face model.
+    checkpoint: Path | None = None  # The iteration's directory, for a Megatron-LM checkpoint.
 
     @classmethod
     def at(cls, path: str, step: int | None) -> "PretrainedModel":
-        """Read the model at a path or a Hub name. The errors call it `it`, so the caller has to name it first."""
+        """Read the model at a path or a Hub name. Error messages say "it", so the caller must prefix the path."""
         source = path if model_files.is_hub_name(path) else os.path.realpath(model_files.expand_user(path))
         if not model_files.is_hub_name(path):
             if not Path(source).is_dir():
@@ -42,7 +42,7 @@ class PretrainedModel:
 
     @classmethod
     def for_a_new_run(cls, path: str, step: int | None) -> "PretrainedModel":
-        """Read the model, and refuse the settings that Staffel would ignore. A run that has trained keeps its base."""
+        """Read the model, and refuse settings that Staffel would ignore. A run that has trained uses `at` instead."""
         model = cls.at(path, step)
         if model.checkpoint:
             require_known_arguments(megatron_config.CommonState.read(model.checkpoint).args, model.checkpoint)
@@ -52,7 +52,7 @@ class PretrainedModel:
 
 
 def model_layer(path: str, step: int | None, place: str, findings: Findings) -> list[Assignment]:
-    """Return the model's keys as a layer beneath the spec file, with an `init_from` that says where exactly it is."""
+    """Return the model's keys as a layer beneath the spec file, plus the resolved `init_from` path and step."""
     try:
         model = PretrainedModel.for_a_new_run(path, step)
     except (StaffelError, OSError) as error:
@@ -71,6 +71,6 @@ def model_layer(path: str, step: int | None, place: str, findings: Findings) -> 
 
 
 def _is_inherited(key: str, value: object, model: PretrainedModel) -> bool:
-    """Return whether a spec takes this key. Of Megatron-LM's fields, those that add no weights must be in the spec."""
+    """Return whether a spec inherits this key. A Megatron-LM field that adds no weights must be set in the spec."""
     section, _, name = key.partition(".")
     return section != "megatron" or bool(value and (model.config or name in STRUCTURAL_MEGATRON_FIELDS))

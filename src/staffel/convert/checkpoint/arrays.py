@@ -11,7 +11,7 @@ from staffel.errors import InputError, StorageError
 from staffel.models.architecture import Shape
 
 Array = NDArray[Any]
-# numpy has no bfloat16, so its bits travel as integers.
+# numpy has no bfloat16, so its bits are held as 16-bit integers.
 DTYPES: dict[str, np.dtype[Any]] = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": np.dtype("<u2")}
 # The type of the weights, by `train.precision`.
 WEIGHT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "bfloat16"}
@@ -26,7 +26,7 @@ class WeightReader(Protocol):
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where a tensor lies in a file, and how it is laid out there."""
+    """Says where a tensor lies in a file and how it is laid out there, and reads its rows."""
 
     path: Path
     offset_bytes: int
@@ -36,7 +36,7 @@ class StoredTensor:
 
     @property
     def span(self) -> int:
-        """The number of elements from its first to its last."""
+        """The number of stored elements from the tensor's first to its last, gaps included."""
         return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
 
     def at(self, index: int) -> "StoredTensor":
@@ -50,7 +50,7 @@ class StoredTensor:
         return replace(self, offset_bytes=offset_bytes, shape=shape)
 
     def read(self, rows: range) -> Array:
-        """Read these rows. It uses no memory map, which parallel file systems serve a page at a time."""
+        """Read these rows. A memory map is avoided, since parallel file systems serve one a page at a time."""
         dtype, shape = DTYPES[self.dtype], (len(rows), *self.shape[1:])
         span = np.empty(replace(self, shape=shape).span, dtype)
         with self.path.open("rb") as file:
@@ -70,7 +70,7 @@ def within(part: range, whole: range) -> slice:
 
 
 def is_shape(sizes: Any) -> bool:
-    """Return whether what a file claims is a possible shape. Strides and offsets pass too."""
+    """Return whether `sizes`, as read from a file, is a short list of non-negative 64-bit integers, like a shape."""
     is_short = isinstance(sizes, list | tuple) and len(sizes) <= _MOST_AXES
     return is_short and all(type(size) is int and 0 <= size < 1 << 63 for size in sizes)
 

@@ -1,4 +1,4 @@
-"""Reads the optimizer's state from a checkpoint of format 1's `fast` form, in any layout.
+"""Reads the optimizer's state from the first release's `fast` checkpoints (format 1), whatever their layout.
 
 That form is megatron's `dp_reshardable`: each model-parallel rank's state lies in the flat buckets of its gradient
 buffers, and nothing in the files says where. This module repeats how megatron-core 0.16.1 and 0.21.0 filled those
@@ -40,7 +40,7 @@ class BucketedState:
     """Reads the optimizer's state by a weight's name, out of the flat buckets."""
 
     def __init__(self, checkpoint: TorchDist, layout: dict[str, Any], *, is_gated: bool) -> None:
-        """`layout` is the manifest's. `is_gated` says that the MLP's first matrix holds two, as SwiGLU's does."""
+        """Locate each weight by the manifest's `layout`. `is_gated` means that the MLP's first matrix is gate + up."""
         self._checkpoint, self._layout, self._is_gated = checkpoint, layout, is_gated
         self._pieces: dict[tuple[str, int | None], list[_Piece]] = defaultdict(list)
         stages, chunks, tensor = layout["stage_layers"], layout["virtual_pipeline"], layout["tensor"]
@@ -68,7 +68,7 @@ class BucketedState:
                 flat = self._checkpoint.read(f"{piece.bucket}.{kind}", None, elements)
                 values = flat.reshape(-1, width)[:, within(common_columns, piece.columns)]
                 box[within(common_rows, rows), within(common_columns, wanted)] = values
-        # The weights are stored by name, so they show whether the buckets were read in the right order.
+        # The weights themselves are stored by name, so comparing with them shows whether the buckets were read right.
         if kind == MASTER and not is_master_copy(box, as_float32(self._checkpoint.read(key, layer, rows, columns))):
             raise self._misfit(key)
         return box
@@ -124,7 +124,7 @@ def _layer_order(kernels: str) -> list[str]:
 
     norm, output = ["self_attention.linear_qkv.layer_norm_weight"], linear("self_attention", "linear_proj")
     return [
-        # Transformer Engine's first norm is a part of the matrix behind it, and so comes later than torch's.
+        # Transformer Engine fuses the input norm into linear_qkv, so the norm comes later than with the torch kernels.
         *(norm + output if kernels == "torch" else output + norm),
         *linear("self_attention", "linear_qkv"),
         "self_attention.q_layernorm.weight",

@@ -1,7 +1,7 @@
-"""Reads someone else's pickle without running any of it, in time and memory that grow only with its size.
+"""Reads an untrusted pickle without running any of its code, in time and memory that grow only with its size.
 
-Python's own unpickler cannot promise that: it allocates whatever a length or a memo index claims, and hashes and
-copies values that a few bytes can make endless. This one knows the binary protocols, 2 to 5, which torch writes.
+Python's own unpickler cannot promise that: it allocates whatever a length or a memo index claims, and it hashes and
+copies values that a few bytes can make huge. This reader knows the binary protocols, 2 to 5, which torch writes.
 """
 
 import gc
@@ -12,14 +12,14 @@ import zlib
 from pathlib import Path
 from typing import IO, Any
 
-# What unpickling and unzipping raise for bytes that are neither.
+# What unpickling and unzipping raise for malformed bytes.
 MALFORMED = (
     *(zipfile.BadZipFile, EOFError, LookupError, ValueError, TypeError, AttributeError),
     *(MemoryError, OverflowError, RuntimeError, zlib.error, struct.error),
 )
 # The index of a distributed checkpoint takes about 140 bytes for each chunk of each tensor.
 MOST_BYTES = 1 << 30
-# Beyond the first ones, a pickle may make one list, dict or object for every so many bytes. An index has about nine.
+# After `_FREE_OBJECTS`, a pickle may make one list, dict or object per 3 bytes. A real index makes one per 9 bytes.
 _FREE_OBJECTS, _BYTES_AN_OBJECT = 100_000, 3
 _MOST_NAME_CHARACTERS, _MOST_ARGUMENTS, _MOST_NUMBER_BYTES = 1024, 1024, 1024
 
@@ -42,7 +42,7 @@ _INDEX = struct.Struct("<I")
 
 
 class Placeholder:
-    """Stands in for a class or an object, and only remembers what that was to be made of."""
+    """Stands in for a pickled class or object, and only records its name, arguments and state."""
 
     __slots__ = ("arguments", "name", "state")
 
@@ -66,7 +66,7 @@ def unpickle(file: IO[bytes]) -> Any:
     if file.seek(0, io.SEEK_END) > MOST_BYTES:
         raise ValueError(f"it is larger than the {MOST_BYTES >> 20:,} MiB that a pickle may have")
     file.seek(0)
-    # The collector would walk the millions of objects of a large index again and again.
+    # The garbage collector would scan the millions of objects of a large index again and again.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
@@ -77,7 +77,7 @@ def unpickle(file: IO[bytes]) -> Any:
 
 
 class _Unpickler:
-    """The pickle format's stack machine, without the opcodes' power to import and call."""
+    """Runs the pickle format's stack machine, but never imports or calls anything."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -120,7 +120,7 @@ class _Unpickler:
                 at = self._with_operand(code, at)
 
     def _with_operand(self, code: int, at: int) -> int:
-        """Carry out an opcode that bytes follow, and return where they end."""
+        """Carry out an opcode that is followed by an operand, and return the position after the operand."""
         data = self._data
         if code in _NUMBERS:
             self._stack.append(_NUMBERS[code].unpack_from(data, at)[0])
@@ -227,6 +227,6 @@ def _value(code: int, content: bytes) -> str | bytes | int:
 
 
 def _key(key: Any) -> Any:
-    """Return a key that is safe to hash. A tuple's hash can take for ever, and large numbers can be made to collide."""
+    """Return `key` or, if hashing it is unsafe, a stand-in: a tuple can take forever, and large numbers can collide."""
     is_harmless = isinstance(key, Placeholder | None) or (isinstance(key, int) and abs(key) < 1 << 32)
     return key if is_harmless else Placeholder(type(key).__name__)

@@ -1,4 +1,4 @@
-"""Reads any box of the weights or the optimizer's state in a `torch_dist` checkpoint, whatever layout wrote it.
+"""Reads any box (rectangular part) of a tensor in a `torch_dist` checkpoint, whatever parallel layout wrote it.
 
 torch's own reader would run the code in `.metadata`, and reads no less than a rank's whole shard.
 """
@@ -23,7 +23,7 @@ from staffel.run.files.json_files import is_plain_name
 
 _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.", "mtp.")
 _TRAINING_STATE_WORDS = ("optimizer.", "_extra_state", "rng_state", "rerun_state")
-# A sound index has one place in a file for each chunk.
+# A valid index has exactly one file location for each chunk.
 _MAX_CHUNKS_PER_PLACE = 16
 # megatron's name for the weights' fp32 copy. The other kinds of state are an optimizer's `state_names`.
 MASTER = "param"
@@ -43,7 +43,7 @@ class Chunk:
 
 
 class TorchDist:
-    """The index of a checkpoint's tensors, through which they are read."""
+    """Parses the index of a `torch_dist` checkpoint, and reads its tensors."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -161,5 +161,5 @@ def state_key(kind: str, key: str) -> str:
 
 
 def is_master_copy(master: Array, weights: Array) -> bool:
-    """Return whether `master` holds these weights, but for their rounding to 16 bits."""
+    """Return whether `master` equals `weights`, apart from the weights' rounding to 16 bits."""
     return np.allclose(master.reshape(weights.shape), weights, rtol=2**-7, atol=1e-7)

@@ -43,7 +43,7 @@ class _FileSlice(io.RawIOBase):
 
 @dataclass(frozen=True)
 class TorchArchive:
-    """What one `torch.save` wrote: a whole file, or one of the many parts of a distributed checkpoint's file."""
+    """Reads what one `torch.save` wrote: a whole file, or one of the many parts of a distributed checkpoint's file."""
 
     path: Path
     offset_bytes: int
@@ -79,7 +79,7 @@ class TorchArchive:
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[_FileSlice, zipfile.ZipFile]]:
-        """Open the zip. Raise StorageError for all that is malformed in it."""
+        """Open the zip, and raise StorageError if anything in it is malformed."""
         try:
             with opened(self.path) as file:
                 window = _FileSlice(file, self.offset_bytes, self.size_bytes)

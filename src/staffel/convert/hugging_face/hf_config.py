@@ -19,7 +19,7 @@ from staffel.spec.findings import join_with_or
 from staffel.spec.loading.text_files import truncated
 from staffel.spec.schema.trainer import Spec
 
-# Of the optional fields that are read, what each must be unless it is null.
+# The type that each optional field must have, unless it is null.
 _TYPES: dict[str, tuple[tuple[type, ...], tuple[str, ...]]] = {
     "a whole number": (
         (int,),
@@ -29,7 +29,7 @@ _TYPES: dict[str, tuple[tuple[type, ...], tuple[str, ...]]] = {
     "a list": ((list,), ("architectures", "layer_types")),
     "an object": ((dict,), ("rope_scaling", "rope_parameters")),
 }
-# The families read these. One that belongs to another family has no effect, there as in transformers.
+# The fields that the families read. A family ignores those of other families, as transformers does.
 READ = {
     *("architectures", "model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "tie_word_embeddings"),
@@ -37,15 +37,15 @@ READ = {
     *("rope_parameters", "partial_rotary_factor", "rope_interleaved", "sliding_window", "use_sliding_window"),
     *("max_window_layers", "layer_types"),
 }
-# No value of these changes the logits. A name may be a pattern.
+# The fields that cannot change the logits. A name may be a glob pattern.
 HARMLESS = (
     # Where the model came from, and how it is stored or loaded.
     *("_*", "*_version", "name_or_path", "model_name", "base_model*", "license", "unsloth_*", "transformers.js_config"),
     *("dtype", "torch_dtype", "use_bfloat16", "attn_implementation", "experts_implementation", "use_flash_att*"),
     *("is_llama_config", "fusion_config", "pretraining_tp", "chunk_size_feed_forward", "torchscript", "tf_legacy_loss"),
-    # How it was trained. The spec has the new run's recipe.
+    # How the model was trained. The new run takes these settings from its spec.
     *("initializer_range", "*dropout", "*dropout_prob", "*_pdrop", "gradient_checkpointing", "loss_type"),
-    # Its tokenizer, and other names for its context length.
+    # The tokenizer, and other names for the context length.
     *("*_token_id", "tokenizer_class", "tokenizer_padding_side", "tokenizer_model_max_length", "prefix"),
     *("max_sequence_length", "max_seq_len*", "model_max_length", "seq_length", "n_positions"),
     # What a call returns, and the settings of heads and models that a causal language model does not have.
@@ -121,7 +121,7 @@ def export_config(spec: Spec, dtype: str, original: Config, *, has_qwen_tokenize
 
 
 def _original_window(original: Config, seq: int) -> dict[str, Any]:
-    """Return the fields that give each layer the window that it had. No sample of the run has reached beyond it."""
+    """Return the fields that keep the original model's sliding window, widened to `seq` if that is longer."""
     window = sliding_window(family_in(original).with_defaults(original)) if original else None
     if not window:
         return {}
@@ -130,7 +130,7 @@ def _original_window(original: Config, seq: int) -> dict[str, Any]:
 
 
 def tokenizer_keys(source: str, config: Config) -> dict[str, Any]:
-    """Return `data.tokenizer` and `data.eod`. As in `staffel tokenize`, the tokenizer's own end token wins."""
+    """Return `data.tokenizer` and `data.eod`. As in `staffel tokenize`, the tokenizer's end token beats the model's."""
     if is_hub_name(source) or model_file(source, "tokenizer.json"):
         tokenizer = source
     elif sentencepiece := model_file(source, "tokenizer.model"):
@@ -158,7 +158,7 @@ def require_known_fields(config: Config) -> None:
 
 
 def _is_followed(name: str, value: Any, config: Config) -> bool:
-    """Return whether the trainer computes what the field says."""
+    """Return whether a config field is safe to accept: the trainer implements it, or it has no effect."""
     if name == "is_causal":
         return bool(value)
     if value is None or value is False or value in ({}, []):
@@ -171,14 +171,14 @@ def _is_followed(name: str, value: Any, config: Config) -> bool:
         # Any other class is the model's own code, which need not compute what the stock architecture does.
         return isinstance(value, dict) and value.keys() == {"AutoTokenizer"}
     if name == "original_max_position_embeddings":
-        # transformers puts it above the one among the RoPE's parameters.
+        # transformers lets this top-level field override the one among RoPE's parameters.
         return rope_parameters(config).get(name, value) == value
     is_read = name in READ or name in family_in(config).own_fields
     return is_read or any(fnmatchcase(name, pattern) for pattern in HARMLESS)
 
 
 def _unread_of_rope(config: Config) -> Iterator[tuple[str, Any]]:
-    """Yield RoPE's fields that are not followed. transformers drops `rope_parameters` beside a `rope_scaling`."""
+    """Yield the RoPE fields that the trainer would ignore. In transformers, `rope_scaling` hides `rope_parameters`."""
     rope = rope_parameters(config)
     rope |= dict.fromkeys(("rope_type", "type"), rope_type(rope))
     known = (*_COMMON_ROPE_FIELDS, *(base.ROPE_SCALING_FIELDS.values() if rope["rope_type"] == "llama3" else ()))

@@ -50,7 +50,7 @@ def row_indices(tensor: HfTensor) -> Array:
 
 
 def checkpoint_mismatch(architecture: Architecture, found: Mapping[str, Shape]) -> str | None:
-    """Return why a checkpoint with the shapes `found` is not of this architecture. Its vocabulary has any padding."""
+    """Return why a checkpoint with the shapes `found` is not of this architecture, or None. Vocab padding may vary."""
     unpadded = {weight.name: (weight.vocab, *weight.shape[1:]) for weight in architecture.weights if weight.vocab}
     return mismatch({weight.name: weight.stored_shape for weight in architecture.weights} | unpadded, found, unpadded)
 

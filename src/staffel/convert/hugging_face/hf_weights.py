@@ -17,10 +17,10 @@ from staffel.models.families.registry import architecture_of
 from staffel.run.files.json_files import is_plain_name
 from staffel.spec.schema.trainer import Spec
 
-# The first that a model has is taken. In shards, it has an index of that name.
+# The first of these files that a model has is used. A sharded model has an index file, named with INDEX appended.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 INDEX = ".index.json"
-# Old models store RoPE's frequencies. transformers too works them out from the config instead.
+# Old models store RoPE's frequencies. They are ignored, and computed from the config as in transformers.
 _FREQUENCIES = ".rotary_emb.inv_freq"
 _BLOCK_ELEMENTS = 1 << 22
 
@@ -46,7 +46,7 @@ class HfWeights:
         self._in_files = [entry for path in files for entry in _tensors(path).items()]
         self._stored = {name: tensor for name, tensor in self._in_files if not name.endswith(_FREQUENCIES)}
         if self._is_tied and HF_OUTPUT in self._stored:
-            # The one matrix may be stored under either name, or under both.
+            # A tied matrix may be stored as the embedding, as the output layer, or as both.
             self._stored.setdefault(HF_EMBEDDING, self._stored.pop(HF_OUTPUT))
         self._architecture = architecture_of(spec)
         self._pieces: dict[tuple[str, int | None], list[hf_tensors.Piece]] = defaultdict(list)

@@ -45,7 +45,7 @@ def _located(header: dict[str, Any], path: Path, start: int) -> dict[str, Stored
             raise ValueError
         if code in _DTYPES and end - first != size_bytes(shape, _DTYPES[code]):
             raise ValueError
-        # In capitals, no other code can be taken for one of our types.
+        # An unknown code is put in capitals, so that it cannot be mistaken for one of our type names.
         dtype, filled = _DTYPES.get(code, code.upper()), end
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         found[name] = StoredTensor(path, start + first, dtype, tuple(shape), strides)

@@ -12,7 +12,7 @@ _SPACE = "\u2581"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _SPECIAL = (_UNKNOWN, _CONTROL)
 _UNIGRAM, _BPE = 1, 2
-# SentencePiece never finds a control or byte piece in the text. With this score, neither does the other.
+# SentencePiece never matches a control or byte piece in a text. With this score, a tokenizer.json does not either.
 _NEVER = -1e4
 
 
@@ -53,7 +53,7 @@ def tokenizer_json(definition: bytes, name: str) -> dict[str, Any]:
 
 
 def is_plain_unigram(definition: bytes) -> bool:
-    """Return whether it is a unigram model that has no byte fallback, and drops the white space around a text."""
+    """Return whether a SentencePiece model is a unigram model without byte fallback that strips surrounding spaces."""
     trainer, normalizer = (_fields(b"".join(_fields(definition)[number])) for number in (2, 3))
     return bool(_last(trainer, 3, _UNIGRAM) == _UNIGRAM and not _last(trainer, 35, 0) and _last(normalizer, 4, 1))
 
@@ -115,13 +115,14 @@ def _whole_symbols(pieces: list[_Piece]) -> dict[str, Any] | None:
 def _broken_controls(pieces: list[_Piece], *, byte_fallback: bool) -> dict[str, Any] | None:
     """Return a pre-tokenizer that keeps control pieces from matching in a text.
 
-    An unknown letter scores below any piece, so a control piece with one is cut where no other piece reaches.
+    An unknown letter scores below any piece, so a control piece would still win there. Its text is therefore split
+    next to such a letter, where no other piece can span the cut.
     """
     letters = {piece.text for piece in pieces if piece.kind in (_NORMAL, _USER_DEFINED)}
     patterns = []
     for text in (piece.text for piece in pieces if piece.kind not in (_NORMAL, _USER_DEFINED)):
         unknowns = [sum(letter not in letters for letter in text[cut - 1 : cut + 1]) for cut in range(1, len(text))]
-        # Without bytes, unknown neighbours make one token.
+        # Without byte fallback, two unknown letters in a row make one token, which must not be split.
         if cut := next((cut for cut, count in enumerate(unknowns, 1) if count == 1 or (count and byte_fallback)), 0):
             patterns.append(f"{_literal(text[:cut])}(?={_literal(text[cut:])})")
     return _split(patterns, "MergedWithPrevious")

@@ -1,4 +1,4 @@
-"""Makes the files with which transformers gives the ids that a run was trained on."""
+"""Makes an export's tokenizer files, with which transformers produces the ids that the run was trained on."""
 
 import dataclasses
 import json
@@ -25,20 +25,20 @@ _TEMPLATE = "chat_template.jinja"
 MODEL_TOKENIZER_FILES = (DEFINITION, SETTINGS, GENERATION, _TEMPLATE, "special_tokens_map.json", "tokenizer.model")
 _EXPORTED_FILES = (*MODEL_TOKENIZER_FILES, "spiece.model")
 NO_TOKENIZER_ADVICE = "Name it with --tokenizer, or export with --no-tokenizer."
-# How the settings end that name code or other files.
+# Settings whose names end like this point to code or to other files.
 _EXTERNAL_SETTING_SUFFIXES = ("auto_map", "_file", "_files", "name_or_path")
-# Bytes and SentencePiece know no added tokens, so transformers must not look for any in a text.
+# The byte and SentencePiece tokenizers have no added tokens, so transformers must not look for any in a text.
 _WITHOUT_ADDED_TOKENS: dict[str, Any] = {"split_special_tokens": True, "clean_up_tokenization_spaces": False}
 _PROBES = ("Hello, world!", " Zwei  Räume\n\tund 12345 € ", "日本語 \U0001f600\x00\x7f", "a</s>b <unk> <0x41>")
 
 
 def stored_directory(run: Run) -> Path:
-    """Return where `submit` leaves the files for jobs, which may have neither the network nor the libraries."""
+    """Return where `submit` stores the tokenizer's files. A job may lack the network or the libraries to make them."""
     return run.exports / ".tokenizer"
 
 
 def read_files(directory: Path) -> Files:
-    """Read only the files of an export. Someone else's run may keep code there, or a config.json that names it."""
+    """Read only the known tokenizer files. Someone else's run may keep code there, or a config.json that names code."""
     return {path.name: path.read_bytes() for path in directory.iterdir() if path.name in _EXPORTED_FILES}
 
 
@@ -75,7 +75,7 @@ def convert_run_tokenizer(
 
 
 def _start_token(learnt: LearntTokens, recorded: StoredTokenizerIdentity | None, published: int | None) -> int | None:
-    """Return the start token of the training. Where that is unknown, an imported model keeps its own."""
+    """Return the id that training put at the start of each text. If that is unknown, return the `published` one."""
     if learnt.stop_ids is not None:
         return learnt.bos
     return recorded.bos if recorded and recorded.bos is not None else published
@@ -105,7 +105,7 @@ def adapt_to_frozen_code(submission: Submission, files: Files) -> Files:
 
 
 def _with_template(files: Files, template: str) -> Files:
-    """Add the chat template that the examples were rendered with. Its markers were read as special tokens."""
+    """Add the chat template that rendered the examples, and have its markers read as special tokens, as in training."""
     settings = json.loads(files[SETTINGS]) | {"split_special_tokens": False}
     settings.pop("chat_template", None)
     return files | {SETTINGS: _as_json(settings), _TEMPLATE: template.encode()}
@@ -131,7 +131,7 @@ def _files(
     if not is_as_published:
         _name_roles(definition, settings, identity)
     _frame_as_in_training(definition, settings, identity)
-    # transformers 5 rebuilds a tokenizer of a named class from its vocabulary alone. A Qwen2 has to be one.
+    # transformers 5 rebuilds a model-specific tokenizer class from the vocabulary alone. Only Qwen2 keeps its class.
     is_qwen = is_as_published and str(settings.get("tokenizer_class")).startswith("Qwen2Tokenizer")
     settings |= {} if is_qwen else {"tokenizer_class": "PreTrainedTokenizerFast"}
     settings["model_input_names"] = ["input_ids", "attention_mask"]
@@ -160,9 +160,9 @@ def _from_sentencepiece(
 
 
 def _run_sentencepiece_itself(settings: dict[str, Any], files: Files, bos: int | None) -> None:
-    """Name a class that runs SentencePiece, where that class can also decode the model's tokens.
+    """Set `tokenizer_class` to a class that runs SentencePiece itself, if that class can also decode the tokens.
 
-    A unigram model chooses between cuts of equal score by float32's rounding, which no tokenizer.json can imitate.
+    A unigram model breaks ties between segmentations by float32 rounding, which no tokenizer.json can imitate.
     """
     is_plain = is_plain_unigram(files["tokenizer.model"])
     if is_plain and bos is None:
@@ -195,7 +195,7 @@ def _from_hugging_face(tokenizer: Tokenizer, place: str) -> tuple[dict[str, Any]
 
 
 def _byte_tokenizer(eod: int) -> dict[str, Any]:
-    """Return the tokenizer.json with one id a byte."""
+    """Return a tokenizer.json that gives each byte its own id."""
     # ByteLevel spells a byte as itself where that is printable, and the others as the characters from 256 on.
     printable = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
     stand_ins = iter(range(256, 512))
@@ -226,7 +226,7 @@ def _added_tokens(definition: dict[str, Any]) -> dict[int, str]:
 
 
 def _name_roles(definition: dict[str, Any], settings: dict[str, Any], identity: TokenizerIdentity) -> None:
-    """Make the tokens that framed the documents the start and end token, and drop another model's length limit."""
+    """Set `bos_token` and `eos_token` to the tokens used in training, and drop another model's length limit."""
     added, roles = _added_tokens(definition), {"eos_token": identity.eod, "bos_token": identity.bos}
     settings |= {role: added[id_] for role, id_ in roles.items() if id_ is not None and id_ in added}
     settings.pop("model_max_length", None)
@@ -253,7 +253,7 @@ def _frame_as_in_training(definition: dict[str, Any], settings: dict[str, Any], 
 
 
 def _compare(model: bytes, name: str, definition: dict[str, Any], warn: Callable[[str], None]) -> None:
-    """Warn if the converted tokenizer splits a probe text otherwise than SentencePiece."""
+    """Warn if the converted tokenizer splits a probe text differently from SentencePiece."""
     original = load_sentencepiece(model, name)
     converted = import_data_library("tokenizers").Tokenizer.from_str(json.dumps(definition))
     converted.encode_special_tokens = True

@@ -13,13 +13,13 @@ from staffel.errors import InputError
 from staffel.spec.loading.text_files import read_text, truncated
 from staffel.spec.loading.yaml_documents import FAST_YAML_LOADER
 
-# A file beside a checkpoint's tensors, in which its owner names the arguments of a fork that leave the model as it is.
+# An optional file in a checkpoint, in which the user lists a Megatron-LM fork's arguments that do not affect the model.
 HARMLESS_ARGUMENTS_FILE = "harmless_arguments.txt"
 _MOST_NAMED = 40
 
 
 def require_known_arguments(args: Mapping[str, Any], directory: Path) -> None:
-    """Raise InputError if an argument is set that may change what the weights compute, and is not followed."""
+    """Raise InputError if an argument is set that may change what the weights compute, and that Staffel ignores."""
     if faults := list(_unclear_activations(args)):
         raise InputError(f"it was trained with {', '.join(faults)}, which Staffel does not support.")
     table = yaml.load((CONFIGS / "megatron_arguments.yaml").read_bytes(), FAST_YAML_LOADER)

@@ -24,7 +24,7 @@ _KEYS = {
     "model.ffn": "ffn_hidden_size",
     "model.heads": "num_attention_heads",
     "model.head_dim": "kv_channels",
-    # Megatron-LM trains its padding along, so only with it is the loss the same.
+    # Megatron-LM trains the padding rows too, so the loss is the same only if they count as vocabulary.
     "model.vocab": "padded_vocab_size",
     "model.rope_base": "rotary_base",
 }
@@ -39,7 +39,7 @@ _FIELDS = (
     *("rotary_interleaved", "softmax_scale", "window_size"),
 )
 _DEFAULT_ROPE_FACTOR = 8.0
-# The one value of each that the trainer has.
+# The only value of each argument that the trainer supports.
 _ONLY = {
     "normalization": "RMSNorm",
     "position_embedding_type": "rope",
@@ -100,7 +100,7 @@ def _read_common(directory: Path) -> tuple[Any, str]:
 
 @contextmanager
 def open_metadata(directory: Path) -> Iterator[dict[str, Any]]:
-    """Yield the fields of torch's `Metadata`. If they are not as the caller expects, the file counts as damaged."""
+    """Yield the fields of torch's `Metadata`. A lookup or type error in the block is reported as a damaged file."""
     try:
         with opened(directory / METADATA) as file:
             yield unpickle(file).state
@@ -109,7 +109,7 @@ def open_metadata(directory: Path) -> Iterator[dict[str, Any]]:
 
 
 def find_checkpoint(path: Path, step: int | None) -> Path | None:
-    """Return an iteration's directory, or None if `path` is neither that nor what `--load` would get."""
+    """Return the directory of an iteration, or None if `path` is neither one nor a Megatron-LM `--load` directory."""
     steps = sorted(filter(None, map(iteration_of, path.glob("iter_*"))))
     if step is not None and (steps or (path / _LATEST).exists()):
         path = path / f"iter_{step:07}"
@@ -120,7 +120,7 @@ def find_checkpoint(path: Path, step: int | None) -> Path | None:
     elif steps:
         raise InputError(f"it has no {_LATEST}. Name an iteration in init_from.step, such as {steps[-1]}.")
     elif (path / "config.json").exists() and not (path / METADATA).exists():
-        # Hugging Face's, which may have a metadata.json of its own.
+        # This is a Hugging Face model, which may have a metadata.json of its own.
         return None
     elif not ((path / FORMAT).exists() or (path / METADATA).exists() or any(path.glob("mp_rank_*"))):
         return None
@@ -182,7 +182,7 @@ def model_keys(args: dict[str, Any]) -> dict[str, Any]:
 
 
 def has_unclear_rope_factor(args: dict[str, Any]) -> bool:
-    """Return whether the arguments name a RoPE scaling factor that only some releases of Megatron-LM have followed."""
+    """Return whether the arguments set a RoPE scaling factor that some releases of Megatron-LM ignore."""
     return bool(args.get("use_rope_scaling")) and args.get("rope_scaling_factor") not in (None, _DEFAULT_ROPE_FACTOR)
 
 

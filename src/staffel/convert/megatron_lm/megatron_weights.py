@@ -35,7 +35,7 @@ class TrainingState:
     """The optimizer's state and the counters of a Megatron-LM checkpoint, from which a run goes on."""
 
     checkpoint: TorchDist
-    master: str | None  # What it calls the weights' fp32 copy. In fp32 there may be none.
+    master: str | None  # The checkpoint's name for the weights' fp32 copy. In fp32 there may be none.
     step: int
     updates: int
     samples: int
@@ -78,7 +78,7 @@ class TrainingState:
         return [state_key(kind, key) for kind in kinds for key in self.checkpoint.model_shapes()]
 
     def read_state(self, kind: str, key: str, layer: int | None, rows: range, columns: range | None) -> Array:
-        """Return a box of one kind of state. Megatron-LM pads the vocabulary otherwise, so the padding is zeros."""
+        """Return a box of one kind of state. The vocabulary's padding reads as zeros, since Megatron-LM's differs."""
         stored = overlap(rows, range(self.vocab)) if key in (EMBEDDING, OUTPUT) else rows
         box = np.zeros((len(rows), len(columns)) if columns else len(rows), np.float32)
         if kind == MASTER:
@@ -88,7 +88,7 @@ class TrainingState:
         return box
 
     def check_alignment(self) -> None:
-        """Raise InputError if the master weights were saved shifted."""
+        """Raise InputError if the master weights were saved at shifted offsets, as megatron-core 0.16 can do."""
         # A shift moves all that follows it in a rank's buffer, so one row of each matrix shows it.
         for key, shape in self.checkpoint.model_shapes().items():
             for layer in range(shape[0]) if key.startswith("decoder.layers.") else [None]:
