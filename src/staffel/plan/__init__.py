@@ -1,1 +1,1 @@
-"""What follows from a spec by arithmetic alone."""
+"""Estimates a spec's memory, speed and cost without running it, and searches for good layouts."""

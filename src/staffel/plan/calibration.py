@@ -1,4 +1,4 @@
-"""Measures a site's speed against the plan's, from a run."""
+"""Calibrates `site.speed` by comparing a run's measured step times with the predicted ones."""
 
 import statistics
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ WARM_UP_STEPS, LEAST_STEPS = 2, 3
 @dataclass(frozen=True)
 class Calibration:
     site: str
-    gpu_model: str | None  # Where the site does not know its own.
+    gpu_model: str | None  # Set only if the site does not name its GPU model unambiguously.
     steps: int
     measured_seconds: float
     predicted_seconds: float  # Before any calibration.

@@ -16,12 +16,12 @@ from staffel.spec.schema.trainer import Spec
 
 # A 16-bit weight and its fp32 copy. The optimizer's state comes on top.
 _WEIGHT_BYTES = 6
-# Low on purpose: they count only until a save has been measured.
+# These write speeds are low on purpose: they count only until a save has been measured.
 _NODE_BYTES_PER_SECOND = 250e6
 _MOST_BYTES_PER_SECOND = 2e9
-# Assumed: what agreeing on a save takes for each doubling of the ranks, and how fast each copies its share to the host.
+# Assumed: a save's coordination time for each doubling of the ranks, and how fast a rank copies its share to the host.
 _AGREEMENT_SECONDS, _COPY_BYTES_PER_SECOND = 0.05, 2e9
-# Assumed: a rank's process on the host, with torch, CUDA's libraries and NCCL's buffers.
+# Assumed: a rank's host memory with torch, CUDA's libraries and NCCL's buffers. The key is whether it has a GPU.
 _PROCESS_GIB = {True: 4.0, False: 0.4}
 # The index lists up to three boxes of four tensors for each slice of a bucket. `benchmarks/many_ranks.py` measures
 # what a rank holds for each entry while it loads.
@@ -33,14 +33,14 @@ class CheckpointSpace:
     """The disk and host memory that a run's checkpoints need."""
 
     checkpoint_gb: float
-    disk_gb: float  # At the run's end: all that stay, and one being written.
-    # On the fullest node, with the ranks' processes.
+    disk_gb: float  # At the run's end: all checkpoints that are kept, and one being written.
+    # The host memory that the fullest node needs, the ranks' processes included.
     save_host_gib: float
     load_host_gib: float
 
 
 def expected_save_seconds(spec: Spec, saves: Sequence[Saved]) -> float:
-    """Return how long a save takes: as the slowest of the last three, or else by a cautious guess."""
+    """Return how long a save takes: the slowest of the last three saves, or a cautious guess before the first."""
     if saves:
         return max(save.seconds for save in saves[-3:])
     bytes_per_second = min(_NODE_BYTES_PER_SECOND * spec.job.nodes, _MOST_BYTES_PER_SECOND)
@@ -83,7 +83,7 @@ def host_memory_fault(spec: Spec) -> str | None:
 def index_bytes(spec: Spec) -> int:
     """Estimate the memory that a checkpoint's index takes in each rank that loads it, if this layout wrote it."""
     parallel, first_stage = spec.parallel, stage_trained_parameters(spec)[0]
-    # Each chunk of the model has one bucket. The first has more, and the embedding has its own.
+    # Each model chunk has one gradient bucket. With overlap the first chunk has more, and the embedding has its own.
     more = math.ceil(first_stage / parallel.virtual_pipeline / spec.bucket_parameters) if parallel.overlap else 0
     more = min(more, stage_layers(spec)[0]) + 1
     slices = spec.ranks * parallel.virtual_pipeline + more * spec.ranks // parallel.pipeline

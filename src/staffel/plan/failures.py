@@ -10,15 +10,15 @@ from staffel.run.events import Saved
 from staffel.spec.schema.trainer import Spec
 
 DAY = 86400
-# However rare hardware failures are, a day's work is worth a save.
+# The bounds of the checkpoint interval. However rare hardware failures are, a day's work is worth a save.
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 60, DAY
 
 
 @dataclass(frozen=True)
 class Delays:
-    """The waits that a run meets, in seconds. The defaults are assumed."""
+    """The delays that a run is assumed to have, in seconds."""
 
-    save: float | None = None  # How long a save holds up the training. None: by the checkpoint's size.
+    save: float | None = None  # How long a save blocks the training. None: estimate it from the size.
     restart: float = 600  # From a failure, or a job's start, to the next step.
     queue: float = 3600  # Between one job and the next.
 
@@ -35,7 +35,7 @@ class RunForecast:
     failures: float
     jobs: int
     days: float  # From the first step to the last, with the queue.
-    training_share: float  # Of those days.
+    training_share: float  # The share of those days that is spent on useful steps.
     gpu_hours: float  # With the spares.
 
 
@@ -50,7 +50,7 @@ def best_interval_seconds(spec: Spec, blocked_seconds: float, written_seconds: f
 
 
 def measured_interval_seconds(spec: Spec, saves: Sequence[Saved]) -> float:
-    """Return the interval for `checkpoint.every: auto`, by the run's last saves where it has any."""
+    """Return the interval for `checkpoint.every: auto`, from the last saves' measured times or else an estimate."""
     blocked = [save.blocked_seconds for save in saves[-3:]]
     blocked_seconds = statistics.median_low(blocked) if blocked else expected_blocked_seconds(spec)
     return best_interval_seconds(spec, blocked_seconds, expected_save_seconds(spec, saves))
@@ -64,13 +64,13 @@ def seconds_between_failures(spec: Spec) -> float:
 def forecast_run(
     spec: Spec, step_seconds: float, job_seconds: float, delays: Delays, interval: float, spares: int
 ) -> RunForecast:
-    """Return the outlook with this checkpoint interval and so many spare nodes.
+    """Return the forecast for this checkpoint interval and this number of spare nodes.
 
-    Failures come at random. Each costs the work since the last save and a restart, and one spare or the job. At a site
-    where a node's death kills its job, spares are paid for and save no job.
+    Failures come at random. Each costs the work since the last save and a restart, and uses up a spare or else ends
+    the job. At a site where a node's death kills its job, spares cost GPU hours but save no job.
     """
     useful, between = spec.train.steps * step_seconds, seconds_between_failures(spec)
-    # A stretch up to the end of its save is tried until no failure meets it. Beyond e^50 tries, it is never.
+    # An interval and its save are retried until no failure interrupts them. The tries are capped at e^50.
     stretch = interval + delays.blocked_seconds(spec)
     busy = useful / interval * (between * math.expm1(min(50, stretch / between)) if between < math.inf else stretch)
     failures = busy / between

@@ -31,7 +31,7 @@ class Plan:
     machine: Machine
     stages: list[StageMemory]
     step: StepTime
-    # Whether `spec` has the torch kernels only because the ranks lack the engine that `auto` would take.
+    # Whether `spec` has the torch kernels only because `auto` found no Transformer Engine on the ranks.
     is_auto: bool = False
 
     @property
@@ -48,7 +48,7 @@ class Plan:
 
     @property
     def is_gpu_certain(self) -> bool:
-        """Whether the site names one GPU. With a family such as Slurm's `a100`, the real one may have more memory."""
+        """Whether the site's GPU name matches one model only. Slurm's `a100`, say, may mean one with more memory."""
         return len(matching_gpus(self.spec.site.node.gpu_model)) < 2
 
     @property
@@ -65,7 +65,7 @@ class Plan:
         return self.spec.train.steps * self._mean_step_seconds / DAY
 
     def seconds_for(self, steps: int, from_tokens: int) -> float:
-        """Return the time that so many steps take. A batch ramp's steps are shorter than `step`."""
+        """Return the time that `steps` steps take after `from_tokens`. During a batch ramp, steps are shorter."""
         spec, costs, seconds = self.spec, estimate_micro_batch(self.spec, self.machine), 0.0
         for size, count in batch_ramp.batch_schedule(spec, from_tokens, steps):
             sized = dataclasses.replace(spec, train=dataclasses.replace(spec.train, global_batch=size))
@@ -91,7 +91,7 @@ class Plan:
         return self.machine.gpu.usd_per_hour if price is None else price
 
     def expected(self, delays: Delays = _ASSUMED_DELAYS) -> RunForecast:
-        """Return the outlook with the spec's own checkpoint interval and spare nodes."""
+        """Return the forecast with the spec's own checkpoint interval and spare nodes."""
         spec, checkpoint, step_seconds = self.spec, self.spec.checkpoint, self._mean_step_seconds
         in_steps = filter(None, (checkpoint.every_steps, checkpoint.keep_every, spec.train.steps))
         interval = min(in_steps) * step_seconds
@@ -101,7 +101,7 @@ class Plan:
         return self._outlook(delays, interval, spec.job.spare_nodes if spec.on_slurm else 0)
 
     def at_best(self, delays: Delays = _ASSUMED_DELAYS) -> RunForecast:
-        """Return the outlook with the best checkpoint interval and number of spare nodes."""
+        """Return the forecast with the best checkpoint interval and number of spare nodes."""
         spec, step_seconds = self.spec, self._mean_step_seconds
         interval = min(max(self._best_interval(delays), step_seconds), spec.train.steps * step_seconds)
         counts = range(min(_MOST_SPARES, spec.job.nodes // 8) + 1 if spec.on_slurm else 1)
@@ -118,7 +118,7 @@ class Plan:
         return forecast_run(self.spec, self._mean_step_seconds, job_seconds, delays, min(interval, job_seconds), spares)
 
     def _takes(self, spares: int) -> bool:
-        """Return whether the site takes so many spares. A job that it refuses even without them is planned with any."""
+        """Return whether the site accepts this many spares. Also true if it refuses the job even without spares."""
         without, with_them = (size_faults(with_job(self.spec, spare_nodes=count)) for count in (0, spares))
         return bool(without) or not with_them
 

@@ -9,6 +9,6 @@ TCP_REMEDY = (
 
 
 def needs_fast_network(spec: Spec) -> bool:
-    """Return whether NCCL must not fall back to TCP. Gloo, which CPUs use, knows nothing else."""
+    """Return whether it is an error for NCCL to fall back to TCP. CPU jobs use gloo, which has only TCP."""
     is_fast = spec.site.fabric in ("infiniband", "slingshot")
     return is_fast and spec.on_gpus and spec.job.nodes > 1 and "fast-network" not in spec.job.skip_checks

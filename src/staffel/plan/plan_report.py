@@ -36,7 +36,7 @@ class FinetuningMethod:
 
 
 def finetuning_methods(spec: Spec) -> list[FinetuningMethod]:
-    """Return the ways that the spec's layout allows, or none unless it starts from trained weights."""
+    """Return the memory of full fine-tuning and each kind of LoRA that the layout allows, or [] for a new model."""
     if not spec.init_from.path and not spec.lora.rank:
         return []
     rank = spec.lora.rank or _USUAL_RANK
@@ -66,7 +66,7 @@ class PlanOptions:
 
 @dataclass(frozen=True)
 class PlanReport:
-    given: Spec  # Every proposal is a change of this. The plan is for another only if its layout is not valid.
+    given: Spec  # The user's spec, which proposals are relative to. `plan.spec` differs if its layout is invalid.
     plan: Plan
     expected: RunForecast
     best: RunForecast  # With the best checkpoint interval and number of spares.
@@ -77,7 +77,7 @@ class PlanReport:
     layouts: list[Candidate]
     methods: list[FinetuningMethod]
     warnings: list[str]
-    unsearched: list[str]  # Of `remedies` and `least`, those that had too many layouts to try.
+    unsearched: list[str]  # The names of the searches, "remedies" or "least", that had too many layouts to try.
 
 
 def build_report(spec: Spec, warnings: list[str], options: PlanOptions) -> PlanReport:
@@ -99,7 +99,7 @@ def build_report(spec: Spec, warnings: list[str], options: PlanOptions) -> PlanR
     unsearched: list[str] = []
 
     def if_within_bounds(name: str, find: Callable[[], _Found]) -> _Found | None:
-        """Run a search that nobody has asked for. If it is too large, warn and go on without it."""
+        """Run a search that the user has not asked for. If it is too large, warn and return None."""
         try:
             return find()
         except TooManyLayoutsError as refusal:

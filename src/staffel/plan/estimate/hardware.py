@@ -15,12 +15,12 @@ from staffel.spec.findings import join_with_or
 from staffel.spec.loading.yaml_documents import FAST_YAML_LOADER
 from staffel.spec.schema.trainer import Spec
 
-# Words of a GPU's name that tell no two entries apart.
+# Words in a GPU's name that are ignored, since they distinguish no two entries of the catalogue.
 _FILLER = re.compile(r"nvidia|geforce|tesla|amd|instinct|rtx|sxm\d?(?!\d)|sxm|hbm\de?")
 _SIZE = re.compile(r"(?<=[\W_])(\d{1,4})[ _-]?g(?:i?b)?(?![a-z])|(?<=[\W_])(\d\d)$")
 # Assumed: a ring's latency for each rank, within a node and between nodes.
 _LINK_HOP_SECONDS, _NETWORK_HOP_SECONDS = 2e-6, 5e-6
-# Round figures for one core, which only a calibration makes good.
+# Rough figures for one CPU core, which are accurate only after a calibration.
 _CORE_TFLOPS, _CORE_GB_S, _CORE_WATTS = 0.05, 10, 5
 
 
@@ -45,13 +45,13 @@ class Gpu:
 @dataclass(frozen=True)
 class FittedConstants:
     matmul: float  # The share of a GPU's best matrix product that training sustains.
-    fp8: float  # What is left of that share in fp8.
-    shared_power: float  # What is left of it where GPU and CPU have one power limit.
+    fp8: float  # The factor on that share in fp8.
+    shared_power: float  # The factor on that share where GPU and CPU have one power limit.
     ramp: float  # A product takes as long as if its inner dimension were this much longer.
     memory: float  # The share of the memory's bandwidth that the kernels reach.
     score_bytes: float  # What unfused attention moves for each score, forward and backward.
     link: float  # The share of its links that a collective reaches within a node.
-    network: float  # The same between nodes.
+    network: float  # The share of the network's bandwidth that a collective reaches between nodes.
     start_seconds: float  # What a collective between nodes takes, however small it is.
     jitter: float  # The slowest replica's lag, for each doubling of the replicas that wait for it.
 
@@ -79,7 +79,7 @@ def matching_gpus(text: str | None) -> list[Gpu]:
     """Return the GPUs that a name could mean, such as Slurm's `a100_80gb` or nvidia-smi's `NVIDIA A100-SXM4-80GB`."""
     family, size_gb = _family_and_size(text or "")
     kin = [gpu for gpu in catalogue().values() if _family_and_size(gpu.name)[0] == family]
-    # A GH200 goes by the size of its host's memory, or by that of both.
+    # A GH200's name may give the size of its host's memory, or of both memories, instead of the GPU's.
     if family == "gh200" and size_gb in (120, 480):
         size_gb = None
     fitting = [gpu for gpu in kin if size_gb is None or 0.9 < gpu.memory_gib / size_gb < 1.05]
@@ -127,7 +127,7 @@ class Machine:
         inside = min(ranks, max(1, self.ranks_per_node // stride))
         if inside == ranks:
             return (ranks - 1) * (whole_bytes / ranks / self._link_bandwidth(ranks) + messages * _LINK_HOP_SECONDS)
-        # NCCL lays one ring through each member's adapter.
+        # NCCL runs one ring through each local rank's network adapter, so their bandwidths add up.
         bandwidth = min(inside * self._network_bandwidth(), self._link_bandwidth(inside) if inside > 1 else math.inf)
         latency = self.fitted.start_seconds + (ranks - 1) * _NETWORK_HOP_SECONDS
         return (ranks - 1) * whole_bytes / ranks / bandwidth + messages * latency

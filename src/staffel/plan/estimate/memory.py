@@ -25,10 +25,10 @@ _CONTEXT_GIB, _GROUP_GIB, _FRAGMENTATION = 0.7, 0.4, 0.05
 class ActivationBytes:
     """The activation memory of one micro-batch on one rank, in bytes."""
 
-    layer: int  # What a layer keeps.
-    layer_backward: int  # More, while one layer is recomputed and differentiated.
+    layer: int  # What one layer keeps for its backward pass.
+    layer_backward: int  # The extra bytes while one layer is recomputed and runs its backward pass.
     logits: int  # The most that the output layer and the loss hold.
-    output_gradient: int  # What stands in for the output layer's, unless the loss is chunked.
+    output_gradient: int  # megatron's dummy gradient of the output layer. 0 with a chunked loss or LoRA.
     boundary: int  # One tensor between two layers.
     gather_buffer: int
 
@@ -57,7 +57,7 @@ def _chunked_loss_bytes(shapes: MicroBatchShapes) -> int:
 def _loss_bytes(spec: Spec, shapes: MicroBatchShapes, weight_gradient_bytes: int) -> int:
     """Return the peak bytes of the loss without chunks."""
     size = shapes.number_bytes
-    # The loss holds the logits and their fp32 copy. Later their gradient lies beside the output layer's.
+    # The loss holds the logits and their fp32 copy. Later, their gradient and the output layer's exist together.
     in_loss = (size if size == 4 else size + 4) * shapes.logits
     # The z-loss gives the logits a second gradient, and autograd adds the two.
     in_loss = max(in_loss, 3 * size * shapes.logits if spec.train.z_loss else 0)
@@ -69,7 +69,7 @@ def _layer_bytes(spec: Spec, shapes: MicroBatchShapes) -> tuple[int, int]:
     *others, up, down = _adapter_bytes(spec, shapes)
     size, mlp, attention = shapes.number_bytes, _mlp_bytes(spec, shapes) + up + down, _attention_bytes(spec, shapes)
     whole = _around_attention(spec, shapes) + sum(others) + attention + mlp
-    # Attention's output is kept by the matrix behind it, unless that is frozen.
+    # The output projection keeps attention's output as its input, unless LoRA has frozen that projection.
     keeps_output = not spec.lora.rank or ("o" in spec.lora.targets and not spec.lora.dropout)
     checkpointed = _attention_inputs(shapes) + size * shapes.queries * keeps_output
     kept = {"none": whole, "selective": whole - attention + checkpointed, "full": size * shapes.residual}
@@ -78,7 +78,7 @@ def _layer_bytes(spec: Spec, shapes: MicroBatchShapes) -> tuple[int, int]:
     in_mlp = size * (shapes.ffn + max(shapes.ffn * (spec.model.activation == "swiglu"), shapes.hidden + weight))
     if spec.lora.rank:
         in_mlp = _adapted_mlp_backward(spec, shapes, down)
-    # By then the MLP has let go of its share.
+    # When attention's backward pass runs, the MLP has already freed its activations.
     in_attention = again - mlp + 2 * size * shapes.scores
     return whole - again, max(in_mlp + again * (spec.parallel.recompute == "full"), in_attention)
 
@@ -89,9 +89,9 @@ def _adapter_bytes(spec: Spec, shapes: MicroBatchShapes) -> list[int]:
         return [0] * len(shapes.matrices)
     size, rank, found = shapes.number_bytes, spec.lora.rank, []
     for index, ((inputs, outputs), adapters) in enumerate(zip(shapes.matrices, shapes.adapters, strict=True)):
-        # A matrix that trains keeps its input, which a frozen one lets go. Attention keeps its output in any case.
+        # A trained matrix keeps its input, and a frozen one does not. Attention keeps matrix 1's input in any case.
         own = 0 if index == 1 else size * shapes.tokens * inputs
-        # With dropout, each adapter has its own copy, and a mask.
+        # With dropout, each adapter keeps its own copy of the input, and a mask.
         held = adapters * (size + 1) * shapes.tokens * inputs if spec.lora.dropout else own * bool(adapters)
         found.append(held - own + adapters * size * rank * (shapes.tokens + inputs + outputs))
     return found
@@ -102,7 +102,7 @@ def _adapted_mlp_backward(spec: Spec, shapes: MicroBatchShapes, down_bytes: int)
     size, (*_, (hidden, first), (ffn, _)) = shapes.number_bytes, shapes.matrices
     widened = size * hidden * spec.lora.is_quantised
     wide, narrow = size * shapes.tokens * first, size * shapes.ffn
-    # The second matrix's input goes with its adapter's backward pass, and the activation's with its own.
+    # The second matrix's input is freed by its adapter's backward pass, and the activation's input by its own.
     freed = narrow + down_bytes
     in_second = max(2 * narrow * bool(spec.lora.dropout), narrow, 2 * narrow + widened * ffn - freed)
     return max(in_second, narrow + wide - freed, widened * first + 2 * size * shapes.hidden - freed)
@@ -157,7 +157,7 @@ class StageMemory:
     optimizer: int
     activations: int
     logits: int
-    overhead: int  # Gradients on their way, and buffers of sends and gathers.
+    overhead: int  # Temporary gradients, and the buffers of sends and gathers.
 
     @property
     def gib(self) -> float:
@@ -177,7 +177,7 @@ def peak_gib(spec: Spec, footprint: ActivationBytes) -> float:
 
 
 def may_fit(spec: Spec, footprint: ActivationBytes, stages: int, most_gib: float) -> bool:
-    """Return whether any split and interleaving of so many stages can fit, which spares a search from trying each."""
+    """Return False if no split or interleaving of this many stages can fit, which spares a search from trying each."""
     # For each of its layers, a stage holds at least the trained state and the activations of a plain pipeline.
     parallel = spec.parallel
     shards = spec.ranks // (parallel.tensor * stages)
@@ -236,7 +236,7 @@ def _moments(spec: Spec, footprint: ActivationBytes, stage: int) -> list[tuple[i
     chunk = stage_layers(spec)[stage] // parallel.virtual_pipeline * footprint.layer
     always, backward = _boundaries(spec, stage, flying)
     held, buffers = flying * chunk, footprint.gather_buffer + always * footprint.boundary
-    # On a single stage, the output layer's gradient waits for that of the embedding which it is tied to.
+    # Without a pipeline, a tied output layer's gradient stays in memory until the embedding's is ready.
     waiting = footprint.output_gradient if spec.model.tied and parallel.pipeline == 1 else 0
     moments = [(held, 0, buffers + backward * footprint.boundary + footprint.layer_backward + waiting)]
     if stage == parallel.pipeline - 1:
@@ -261,6 +261,6 @@ def _boundaries(spec: Spec, stage: int, flying: int) -> tuple[int, int]:
     # Overlapped sends keep their outputs. Once forward and backward passes alternate, each chunk keeps a gradient.
     alternates = spec.micro_batches > parallel.pipeline
     always = 1 + flying * parallel.overlap + parallel.virtual_pipeline * alternates
-    # The last stage receives gradients before their turn.
+    # The last stage receives gradients before it needs them.
     early = 2 * (alternates + parallel.overlap) if stage == parallel.pipeline - 1 else 0
     return always, recomputed + early

@@ -1,4 +1,4 @@
-"""Works out the sizes that one rank meets in one micro-batch, which both memory and time follow from."""
+"""Works out a micro-batch's tensor sizes on one rank, from which the memory and time estimates follow."""
 
 import functools
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ from staffel.models.lora import adapters_by_matrix
 from staffel.spec.schema.lora import NF4_BLOCK_WEIGHTS
 from staffel.spec.schema.trainer import Spec
 
-# Each chunk reads and writes the output layer's whole gradient, so they must not be small.
+# Each chunk of the chunked loss reads and writes the output layer's whole gradient, so chunks must not be small.
 _CHUNK_BYTES = 1 << 30
-# Without torch.compile, its logits are widened to fp32 this many at a time.
+# Without torch.compile, a chunk's logits are converted to fp32 this many at a time.
 BLOCK_NUMBERS = 1 << 24
 
 
@@ -22,13 +22,13 @@ class MicroBatchShapes:
     number_bytes: int
     tokens: int
     matrices: list[tuple[int, int]]  # The widths into and out of each of a layer's matrices.
-    adapters: list[int]  # How many LoRA adapters each of those has.
+    adapters: list[int]  # How many LoRA adapters each of those matrices has.
     hidden: int  # What enters a matrix, or a collective between tensor ranks.
     residual: int  # What passes from layer to layer. Sequence parallelism splits it.
     queries: int
     keys: int
     ffn: int
-    scores: int  # 0 where attention is fused, and never stores them.
+    scores: int  # Attention's scores. 0 with fused attention, which never stores them.
     logits: int
     has_engine: bool
 

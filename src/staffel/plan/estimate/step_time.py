@@ -15,14 +15,14 @@ from staffel.plan.estimate.hardware import Machine
 from staffel.plan.estimate.shapes import MicroBatchShapes, frozen_bytes, loss_chunks, micro_batch_shapes
 from staffel.spec.schema.trainer import Spec
 
-# These three are assumed, not fitted. Fused attention reaches this share of a matrix product's speed,
+# The next three constants are assumed, not fitted. Fused attention reaches this share of a matrix product's speed.
 _ATTENTION_SHARE = 0.7
-# and half of that on a sequence of this length.
+# On a sequence of this length, fused attention reaches half of its full speed.
 _ATTENTION_RAMP_TOKENS = 700
 # Python needs this long to start a layer's kernels, however small they are.
 _LAUNCH_SECONDS = 1.5e-3
-# Zeroing the gradients, for each parameter; and their norm, clipping, the update and the copy back, for a rank's shard.
-# The update also reads and writes the optimizer's state.
+# Memory traffic: zeroing a gradient, for each parameter; and the norm, clipping, update and copy back, for each
+# parameter of a rank's shard. Reading and writing the optimizer's state comes on top.
 _ZEROING_BYTES, _UPDATE_BYTES = 4, 30
 
 
@@ -31,10 +31,10 @@ class MicroBatchSeconds:
     """The seconds that one micro-batch takes in each part of the model."""
 
     layer: float
-    layer_waits: float  # For the other tensor and context ranks.
+    layer_waits: float  # A layer's waits for the other tensor and context ranks.
     embedding: float
     loss: float  # With the output layer.
-    end_waits: float  # Of the embedding, and again of the loss.
+    end_waits: float  # The embedding's waits for the other tensor ranks. The loss waits as long again.
 
 
 def estimate_micro_batch(spec: Spec, machine: Machine) -> MicroBatchSeconds:
@@ -50,7 +50,7 @@ def estimate_micro_batch(spec: Spec, machine: Machine) -> MicroBatchSeconds:
     return MicroBatchSeconds(
         layer=max(attention + rest + again, launch - waits),
         layer_waits=waits,
-        # Its rows are read, masked, and added to their gradients in fp32.
+        # The embedding's rows are read, masked, and added to their gradients in fp32.
         embedding=machine.memory_seconds(30 * shapes.hidden),
         loss=_loss_seconds(spec, shapes, machine),
         end_waits=2 * gather,
@@ -62,7 +62,7 @@ def _loss_seconds(spec: Spec, shapes: MicroBatchShapes, machine: Machine) -> flo
     weight_bytes = (4 if spec.lora.rank else 12) * embedding_parameters(spec)
     traffic_bytes = 30 * shapes.logits + weight_bytes
     if spec.train.chunked_loss:
-        # They stay narrow. Each chunk reads the weights twice, and adds to their gradient.
+        # The logits are not copied to fp32. Each chunk reads the weights twice, and adds to their gradient.
         chunks = loss_chunks(shapes.number_bytes * shapes.logits)
         traffic_bytes = 7 * shapes.number_bytes * shapes.logits + chunks * weight_bytes
     flops = flops_per_weight(spec) * shapes.logits * spec.model.hidden
@@ -86,9 +86,9 @@ def _adapted_products(spec: Spec, shapes: MicroBatchShapes, machine: Machine) ->
         flops = 4 * shapes.tokens * (inputs * outputs + machine.fitted.ramp * (inputs + outputs) / 3)
         product = machine.matmul_seconds(flops, spec.train.precision)
         seconds += max(product, machine.memory_seconds(2 * size * inputs * outputs))
-        # A quantised matrix is widened for each of its two products.
+        # A quantised matrix is dequantised for each of its two products.
         traffic_bytes = 2 * (frozen_bytes(spec, inputs, outputs) + size * inputs * outputs) * spec.lora.is_quantised
-        # The adapters' thin products take as long as their passes over inputs and outputs, and their gradients.
+        # The adapters' thin products are bound by the memory traffic of inputs, outputs and their gradients.
         passes = (6 + 5) * adapters if spec.lora.dropout else 6 * bool(adapters)
         traffic_bytes += size * shapes.tokens * (passes * inputs + 4 * bool(adapters) * outputs)
         seconds += machine.memory_seconds(traffic_bytes)
@@ -109,7 +109,7 @@ def _attention_seconds(spec: Spec, shapes: MicroBatchShapes, machine: Machine) -
         seconds = machine.matmul_seconds(12 * shapes.scores * spec.model.head_dim, _outside_fp8(spec))
         seconds += machine.memory_seconds(machine.fitted.score_bytes * shapes.scores)
         return seconds, seconds / 3
-    # Each context rank starts the kernel anew for each other's keys.
+    # Each context rank starts the kernel anew for the keys of each other rank.
     length = spec.model.seq + spec.parallel.context * _ATTENTION_RAMP_TOKENS
     forward = machine.matmul_seconds(2 * shapes.queries * length, _outside_fp8(spec)) / _ATTENTION_SHARE
     # The backward pass computes the scores again: five products to the forward's two.
@@ -118,11 +118,11 @@ def _attention_seconds(spec: Spec, shapes: MicroBatchShapes, machine: Machine) -
 
 def _tensor_waits(spec: Spec, machine: Machine, gather_seconds: float, compute_seconds: float) -> float:
     """Return the seconds that a layer waits for the other tensor ranks."""
-    # A forward pass has four gathers or scatters. Backward, four run beside about a third of the layer's work.
+    # A forward pass has four gathers or scatters. Four more in backward overlap with about a third of the layer's work.
     bare = 4 + 2 * spec.sequence_parallel + 4 * (spec.parallel.recompute == "full")
     wanted = machine.has_multicast if spec.parallel.tensor_overlap is None else spec.parallel.tensor_overlap
     if wanted and not spec.tensor_overlap_obstacle:
-        # Each travels in one piece a rank beside its product, and nothing hides the first or the last piece.
+        # Each message overlaps with its product in one piece for each rank, but its first or last piece is exposed.
         return max(bare * gather_seconds / spec.parallel.tensor, (bare + 4) * gather_seconds - compute_seconds)
     return bare * gather_seconds + max(0, 4 * gather_seconds - compute_seconds / 3)
 
@@ -149,7 +149,7 @@ class StepTime:
 
     compute: float
     bubble: float
-    communication: float  # What computing does not hide, and the wait for the slowest GPU.
+    communication: float  # Communication that computing does not hide, and the wait for the slowest GPU.
 
     @property
     def seconds(self) -> float:
@@ -177,7 +177,7 @@ def step_time(spec: Spec, machine: Machine, costs: MicroBatchSeconds | None = No
 
 
 def least_step_seconds(spec: Spec, costs: MicroBatchSeconds) -> float:
-    """Return a time that no pipeline of this sharding beats: that of its layers, spread evenly and with no bubble."""
+    """Return a lower bound on any pipeline's step time with this sharding: layers spread evenly, and no bubble."""
     groups = spec.ranks // (spec.parallel.tensor * spec.parallel.context)
     passes = spec.model.layers * spec.train.global_batch / (spec.train.micro_batch * groups)
     return passes * (costs.layer + costs.layer_waits) / spec.site.speed
@@ -202,7 +202,7 @@ def _sends(spec: Spec, machine: Machine, costs: MicroBatchSeconds) -> float:
 
 
 def _exchange(spec: Spec, machine: Machine, count: int, stage_seconds: float) -> float:
-    """Return the seconds that the first stage waits for its gradients and weights. It ends last and starts first.
+    """Return the first stage's wait for its data-parallel reduce-scatter and all-gather. It ends last and starts first.
 
     The other stages gather their weights from the step's start, so their messages hide in the pipeline's bubble.
     """
@@ -221,7 +221,7 @@ def _exchange(spec: Spec, machine: Machine, count: int, stage_seconds: float) ->
 
 
 def tied_exchange(spec: Spec, machine: Machine, slices: int) -> float:
-    """Return the seconds in which the end stages sum a tied embedding's gradient, each rank one of `slices`."""
+    """Return the time to sum a tied embedding's gradient over the first and last stage, split into `slices` parts."""
     if spec.parallel.pipeline == 1 or not spec.model.tied or spec.lora.rank:
         return 0
     return machine.send_seconds(4 * embedding_parameters(spec) / slices, spec.ranks)

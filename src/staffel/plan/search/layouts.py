@@ -1,4 +1,4 @@
-"""Lists the ways to divide a model and its batch among ranks, and asks `submit`'s own checks which it would refuse."""
+"""Lists the ways to divide a model and its batch among ranks, and applies `submit`'s own checks to them."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ _KEYS = {
 }
 # With fewer tokens of a sample on a rank, context parallelism only costs time.
 _LEAST_CONTEXT_TOKENS = 256
-# The name of the site where `--gpu` names GPUs that the real site does not have.
+# The site's name when `--gpu` names GPUs that the real site does not have.
 HYPOTHETICAL_SITE = "a supposed cluster"
 
 
@@ -29,7 +29,7 @@ def shardings(spec: Spec) -> Iterator[tuple[Spec, list[int]]]:
     """Yield each choice of tensor, context and micro-batch size, with the numbers of stages that can go with it."""
     model, batch = spec.model, batch_ramp.batch_size_gcd(spec.train)
     widest = math.gcd(model.heads, model.query_groups, model.ffn, model.padded_vocab, spec.ranks)
-    # The spec's own pipeline need not be valid.
+    # Reset the pipeline, since the spec's own may be invalid.
     unstaged = dataclasses.replace(spec.parallel, pipeline=1, virtual_pipeline=1, split="even")
     for tensor in [1] if spec.lora.rank else _divisors(widest):
         for context in _divisors(spec.ranks // tensor):
@@ -46,7 +46,7 @@ def shardings(spec: Spec) -> Iterator[tuple[Spec, list[int]]]:
 
 
 def interleavings(spec: Spec, stages: int) -> list[int]:
-    """Return the numbers of chunks that each of so many stages can have."""
+    """Return the possible values of `parallel.virtual_pipeline` for this many stages."""
     layers = spec.model.layers
     replicas = spec.ranks // (spec.parallel.tensor * spec.parallel.context * stages)
     micro_batches = batch_ramp.batch_size_gcd(spec.train) // (replicas * spec.train.micro_batch)
@@ -117,18 +117,16 @@ def size_faults(spec: Spec) -> list[str]:
 
 
 def with_job(spec: Spec, **keys: object) -> Spec:
-    """Return a copy of the spec with these keys of `job` changed."""
     return dataclasses.replace(spec, job=dataclasses.replace(spec.job, **keys))  # type: ignore[arg-type]
 
 
 def with_kernels(spec: Spec, kernels: str) -> Spec:
-    """Return a copy of the spec with this value of `train.kernels`."""
     return dataclasses.replace(spec, train=dataclasses.replace(spec.train, kernels=kernels))  # type: ignore[arg-type]
 
 
 def in_accepting_partition(sized: Spec, own: Spec) -> Spec | None:
-    """Return a job of another size than `own` in a partition that takes it, or None if the site takes no such job."""
-    # A time limit that is too long at the spec's own size is no matter of the size.
+    """Return `sized`, a resized copy of `own`, in a partition that accepts it, or None if no partition does."""
+    # Ignore a time limit that is already too long at the spec's own size: the resizing has not caused that.
     known = {fault for fault in size_faults(own) if fault.startswith("job.time=")}
     # Only a job that has outgrown its partition moves, since the partitions for small jobs are for short tests.
     others = sized.site.partitions if sized.job.nodes > own.job.nodes else ()
@@ -137,7 +135,7 @@ def in_accepting_partition(sized: Spec, own: Spec) -> Spec | None:
 
 
 def lacks_transformer_engine(spec: Spec) -> bool:
-    """Return whether `train.kernels=auto` is known to give the torch kernels, since the ranks run this very Python."""
+    """Return whether `train.kernels=auto` will find no Transformer Engine. Known only if the ranks run this Python."""
     site = spec.site
     is_elsewhere = spec.container.image or spec.job.python or site.needs_image or site.name == HYPOTHETICAL_SITE
     may_lack = spec.on_gpus and spec.train.kernels == "auto" and not is_elsewhere

@@ -30,19 +30,19 @@ from staffel.spec import batch_ramp
 from staffel.spec.schema.trainer import Spec
 
 MOST_GPUS = 16384
-# Of tensor, context, pipeline and micro-batch size, on one number of GPUs.
+# The most combinations of tensor, context, pipeline and micro-batch size to try on one number of GPUs.
 MOST_COMBINATIONS = 30_000
-# Those that one command works out, on all the numbers of GPUs that it tries.
+# The most layouts that one command evaluates, over all the numbers of GPUs that it tries.
 MOST_LAYOUTS = 40_000
-# After a run out of memory, a remedy needs at most this share of what the plan gave for that run.
+# After a run has run out of memory, a remedy may need at most this share of that run's estimate.
 _CLEARLY_LESS = 0.8
-# More changes must give a step this much shorter.
+# A remedy with more changes is listed only if it cuts the step time to below this share.
 _WORTH_MORE_CHANGES = 0.97
 _MOST_REMEDIES = 3
 
 
 class TooManyLayoutsError(InputError):
-    """A search would take more than its bound."""
+    """A search would have to try too many layouts."""
 
     def __init__(self, bound: str) -> None:
         super().__init__(
@@ -53,7 +53,7 @@ class TooManyLayoutsError(InputError):
 
 @dataclass
 class LayoutBudget:
-    """Counts the layouts of one command before they are worked out, so that a refusal is quick."""
+    """Counts the layouts of one command before they are evaluated, so that too large a search is refused quickly."""
 
     layouts: int = 0
 
@@ -65,7 +65,7 @@ class LayoutBudget:
 
 @dataclass(frozen=True)
 class _Choice:
-    """A sharding and a recomputation, with the numbers of stages at which they may fit."""
+    """A sharding and a recomputation mode, with the pipeline depths at which they may fit."""
 
     spec: Spec
     footprint: ActivationBytes
@@ -96,7 +96,7 @@ def search(
 ) -> list[Candidate]:
     """Return the valid layouts on the spec's ranks that fit the GPU, or `most_gib` of it, the fastest first.
 
-    Their checkpoints fit the host's memory too. Like all the searches, it may raise TooManyLayoutsError.
+    Their checkpoints also fit the host's memory. Like all searches here, this one may raise TooManyLayoutsError.
     """
     most_gib = most_gib or machine.gpu.memory_gib
     choices = list(_choices(spec, machine, most_gib))
@@ -111,7 +111,7 @@ def any_valid_layout(spec: Spec, machine: Machine) -> Spec | None:
 
 
 def fewest_gpus_that_fit(spec: Spec) -> Plan | None:
-    """Plan the fastest layout on the fewest GPUs that the site takes."""
+    """Plan the fastest layout on the fewest GPUs that hold the model and that the site accepts, or return None."""
     return next(_best_of_each_size(spec, 1), None)
 
 
@@ -126,7 +126,7 @@ def fewest_gpus_for_deadline(spec: Spec, machine: Machine, days: float, delays: 
 def resized(spec: Spec, least_gpus: float) -> Iterator[Spec]:
     """Yield the spec on parts of a node, and then on more and more nodes."""
     per_node = spec.job.ranks_per_node
-    # The node counts are up to an eighth apart, and include those that batches divide by.
+    # The node counts are at most an eighth apart, and include the usual divisors of batch sizes.
     counts = sorted({digits << shift for digits in range(1, 16) for shift in range(MOST_GPUS.bit_length())})
     for nodes, ranks in [*((1, ranks) for ranks in range(1, per_node)), *((nodes, per_node) for nodes in counts)]:
         if least_gpus <= nodes * ranks <= MOST_GPUS:
@@ -141,7 +141,7 @@ def _best_of_each_size(spec: Spec, least_gpus: float, most_seconds: float = math
 
 
 def _fastest(spec: Spec, machine: Machine, most_seconds: float, effort: LayoutBudget) -> Candidate | None:
-    """Return the first that `search` would, without working out layouts that cannot beat it or `most_seconds`."""
+    """Return what `search` would list first, skipping layouts that cannot beat the best so far or `most_seconds`."""
     best, most_gib = None, machine.gpu.memory_gib
     for choice in sorted(_choices(spec, machine, most_gib), key=lambda choice: choice.least_seconds):
         if choice.least_seconds > min(most_seconds, best.step_seconds if best else math.inf):
@@ -181,7 +181,7 @@ def _bounded_shardings(spec: Spec) -> list[tuple[Spec, list[int]]]:
 
 
 def _candidates(choice: _Choice, machine: Machine, most_gib: float) -> Iterator[Candidate]:
-    # Where the ranks are known to lack Transformer Engine, `submit` holds the torch kernels against the GPU.
+    # If the ranks are known to lack Transformer Engine, `submit` checks that the layout fits with the torch kernels.
     lacks_engine = lacks_transformer_engine(choice.spec)
     without_engine = estimate_activations(with_kernels(choice.spec, "torch")) if lacks_engine else None
     for layout in choice.pipelines():
@@ -207,10 +207,10 @@ class Remedy:
 
 
 def remedies(plan: Plan, *, ran_out: bool = False, given: Spec | None = None) -> list[Remedy]:
-    """Return the remedy with the fewest changes, and then longer ones that are faster.
+    """Return overrides that make the spec fit in GPU memory: the fewest changes first, then longer but faster ones.
 
-    They add GPUs only if nothing else helps, and the site has them. `ran_out` says that a real run of this spec ran out
-    of memory, whatever the plan thinks. The changes are those of `given`, if that is not the plan's spec.
+    They add GPUs only if nothing else helps and the site has more. `ran_out` says that a real run of this spec ran out
+    of memory, whatever the plan says. The overrides are relative to `given`, or else to the plan's spec.
     """
     most_gib = plan.machine.gpu.memory_gib
     most_gib = min(most_gib, _CLEARLY_LESS * plan.needed_gib) if ran_out else most_gib
