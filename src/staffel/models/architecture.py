@@ -1,4 +1,4 @@
-"""The list of a model's weights. The plan, the initial weights, checkpoints, import and export read it."""
+"""Describes a model as a list of weights, which the plan, initialisation, checkpoints, import and export read."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ Place = Literal["first", "layers", "last"]
 
 @dataclass(frozen=True)
 class Init:
-    """How a weight starts. `value` is the constant, the standard deviation, or the bound on either side of 0."""
+    """How a weight is initialised. `value` is the constant, the standard deviation, or the uniform range's bound."""
 
     kind: Literal["constant", "normal", "uniform"]
     value: float
@@ -23,7 +23,7 @@ ZEROS, ONES = Init("constant", 0), Init("constant", 1)
 
 @dataclass(frozen=True)
 class HfTensor:
-    """A tensor of Hugging Face's that consists of some of a weight's rows.
+    """A Hugging Face tensor, described as a selection of a megatron weight's rows.
 
     `rows` are nested loops, outermost first, whose indices add up to a row of the weight. For example,
     `(range(0, 8, 4), range(2))` takes the rows 0, 1, 4 and 5.
@@ -48,7 +48,7 @@ class Weight:
     init: Init
     hf_tensors: tuple[HfTensor, ...]
     leading_axes: Shape = ()  # The axes along which a checkpoint stacks it. The first counts the layers.
-    split_axis: int | None = None  # The axis of `shape` that tensor ranks share out. None: each holds it all.
+    split_axis: int | None = None  # The axis of `shape` that tensor parallelism splits. None: it is replicated.
     active_share: float = 1  # The share of its parameters that one token uses.
     vocab: int | None = None  # If its rows are tokens, the number of rows before the padding.
     is_tied: bool = False  # Whether the last stage uses it too, and so holds a copy.

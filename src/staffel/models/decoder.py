@@ -1,4 +1,4 @@
-"""The weights of megatron-core's dense GPT decoder, under the names that Llama and its kin give them."""
+"""Lists the weights of megatron-core's dense GPT decoder, with their names in Hugging Face's Llama-like models."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -31,7 +31,7 @@ def dense_decoder(model: Model, megatron: Mapping[str, Any]) -> Architecture:
 
 
 def layer_weight(model: Model, name: str, hf_name: str, shape: Shape, init: Init, rows: _Rows = ()) -> Weight:
-    """Return a weight that each layer has, and each tensor rank holds whole. The names are those within a layer."""
+    """Return a weight that every layer has and that tensor parallelism does not split. Names omit the layer prefix."""
     hf_tensor = HfTensor(_HF_LAYER + hf_name, rows or (range(shape[0]),))
     return Weight(_LAYER + name, "layers", shape, init, (hf_tensor,), (model.layers,))
 
@@ -76,9 +76,9 @@ def _mlp(model: Model, megatron: Mapping[str, Any]) -> Iterator[Weight]:
 def _linear(
     model: Model, module: str, shape: Shape, split_axis: int, projections: Mapping[str, _Rows], has_bias: bool
 ) -> Iterator[Weight]:
-    """Yield the matrix and any bias of a linear layer that fuses these projections of Hugging Face's.
+    """Yield the matrix and any bias of a linear layer that fuses these Hugging Face projections.
 
-    The matrices that are split by their inputs write to the residual stream, so they start smaller.
+    Row-parallel matrices (`split_axis` 1) write to the residual stream, so their initial values are smaller.
     """
     prefix = _HF_LAYER + ("mlp" if module.startswith("mlp") else "self_attn")
     matrices = tuple(HfTensor(f"{prefix}.{name}_proj.weight", rows, name) for name, rows in projections.items())

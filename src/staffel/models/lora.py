@@ -1,4 +1,4 @@
-"""LoRA as a transform of an architecture: its linear layers are frozen, and two thin matrices a target train."""
+"""Describes LoRA's weights: the linear layers are frozen, and two thin matrices are trained for each target."""
 
 import functools
 from dataclasses import dataclass
@@ -7,13 +7,13 @@ from staffel.models.architecture import ZEROS, Architecture, HfTensor, Init, Sha
 from staffel.models.families.registry import architecture_of
 from staffel.spec.schema.trainer import Spec
 
-# How the parameters' names begin. A takes a layer's input down to the rank, and B takes that up to its output.
+# The prefixes of the parameters' names. A projects a layer's input down to the rank, and B up to its output.
 A, B = "lora_a_", "lora_b_"
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """The adapter of one of Hugging Face's matrices. B's rows are in that order, and `adapted.rows` places them."""
+    """The adapter of one Hugging Face matrix. `adapted.rows` maps B's rows to those of megatron's fused matrix."""
 
     target: str
     adapted: HfTensor

@@ -1,4 +1,4 @@
-"""The learning rate, as a function of the step. It has no state, so a resume cannot advance it twice."""
+"""Computes the learning rate from the step alone. It has no state, so a resume cannot advance it twice."""
 
 import bisect
 import dataclasses
@@ -21,7 +21,7 @@ def steps_at_zero(optim: Optim, steps: range) -> list[range]:
     starts = sorted({steps.start, *(turn + 1 for turn in turns if turn and turn + 1 in steps)})
     found: list[range] = []
     for start, stop in itertools.pairwise([*starts, steps.stop]):
-        # Between two turns, a learning rate that has reached 0 stays there.
+        # A turn is a step at which the schedule changes course. Between two, a rate that has reached 0 stays there.
         first = start + bisect.bisect(range(start, stop), False, key=lambda step: not learning_rate(optim, step))
         if first < stop:
             continues = found and found[-1].stop == first
@@ -41,7 +41,7 @@ def decay_start(curve: LrSchedule) -> float:
 
 
 def chosen_decay_start(curve: LrSchedule) -> int | None:
-    """Return `optim.decay_start`, unless a new warm-up has come after it."""
+    """Return `optim.decay_start`, or None if it is unset or a new warm-up has superseded it."""
     return curve.decay_start if (curve.decay_start or 0) > (curve.rewarm_start or 0) else None
 
 
@@ -71,6 +71,6 @@ def _warmup_end(curve: LrSchedule) -> int:
 def _share_left(shape: str, done: float) -> float:
     """Return the share of the learning rate's fall that is still ahead when the share `done` of the decay is over."""
     if shape == "cosine":
-        # The second form is equal, and serves the last of several 1e8 steps, where the first is rounded to 0.
+        # The second form is mathematically equal. It serves the last of several 1e8 steps, where the first rounds to 0.
         return (1 + math.cos(math.pi * done)) / 2 or math.sin(math.pi * (1 - done) / 2) ** 2
     return 1 - (math.sqrt(done) if shape == "1-sqrt" else done)

@@ -18,7 +18,7 @@ class Tally(NamedTuple):
     first: int
     layer: int  # For one layer.
     last: int
-    tied: int  # The part of `first` of which the last of several stages holds a copy.
+    tied: int  # The part of `first` that a pipeline's last stage holds a copy of.
 
     def total(self, layers: int) -> int:
         return self.first + layers * self.layer + self.last
@@ -68,7 +68,7 @@ def stage_trained_parameters(spec: Spec) -> list[int]:
 
 
 def stage_optimizer_state_bytes(spec: Spec) -> list[int]:
-    """Return the size of the optimizer state for one rank's weights on each stage, before its replicas share it out."""
+    """Return the bytes of optimizer state for one rank's weights on each stage, before sharding over replicas."""
     return tally(trained_architecture(spec), spec.parallel.tensor, optimizers_of(spec)).by_stage(stage_layers(spec))
 
 
@@ -78,7 +78,7 @@ def embedding_parameters(spec: Spec) -> int:
 
 
 def flops_per_weight(spec: Spec) -> int:
-    """Return the FLOPs that a token costs for each weight, forward and backward. A frozen one needs no gradient."""
+    """Return the FLOPs per token and weight, forward and backward. LoRA's frozen weights need no gradient."""
     return 4 if spec.lora.rank else 6
 
 

@@ -23,12 +23,12 @@ def stage_layers(spec: Spec) -> list[int]:
 def balance_layers(layers: int, stages: int, chunks: int, first_extra: float, last_extra: float) -> tuple[int, ...]:
     """Return the layers of each stage, in multiples of `chunks`, that make the slowest stage fastest.
 
-    The extras are the work that the first and the last stage do besides, counted in layers.
+    `first_extra` and `last_extra` are the other work of the first and the last stage, in units of one layer.
     """
     counts, loads = [chunks] * stages, [float(chunks)] * stages
     loads[0] += first_extra
     loads[-1] += last_extra
-    # Of equally loaded stages the latest is taken, which holds the fewest activations.
+    # Among equally loaded stages, the latest gets the layers, since it holds the fewest activations.
     lightest = sorted((load, -stage) for stage, load in enumerate(loads))
     for _ in range(layers // chunks - stages):
         load, negated_stage = lightest[0]

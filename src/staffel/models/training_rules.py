@@ -31,7 +31,7 @@ def validate(spec: Spec, findings: Findings) -> None:
 def check_all_but_layout(spec: Spec, findings: Findings) -> None:
     """Run the checks whose outcome depends on neither `parallel` nor the micro-batch."""
     if spec.train.epochs and not spec.train.tokens:
-        # No step is too late for a run whose data is yet to be measured. `submit` checks again when it is.
+        # A length in epochs is unknown until `submit` has measured the data and checks again, so allow any step.
         spec = dataclasses.replace(spec, train=dataclasses.replace(spec.train, steps=sys.maxsize))
     for check in (_name, _origin, _export, _model, _kernels, _schedule, _data):
         check(spec, findings)
@@ -43,7 +43,7 @@ def check_all_but_layout(spec: Spec, findings: Findings) -> None:
 
 
 def check_layout(spec: Spec, findings: Findings) -> None:
-    """Run the checks that another layout may pass. The plan's search offers only the layouts that do."""
+    """Run the checks that depend on the layout. The plan's search offers only layouts that pass them."""
     for check in (_tensor, _sequence, _pipeline, _batch, _kernels_in_layout):
         check(spec, findings)
     check_schedules_in_layout(spec, findings)

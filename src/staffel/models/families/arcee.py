@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from staffel.models.families.base import Config, Family
 from staffel.spec.schema.trainer import Spec
 
-# megatron's fused GELU is this form, and needs biases.
+# megatron's fused GELU is the tanh approximation, and needs biases.
 _TANH_GELU = "gelu_pytorch_tanh"
 
 

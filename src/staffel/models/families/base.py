@@ -1,4 +1,4 @@
-"""What a model family provides, with the conversions that Llama and its kin have in common."""
+"""Defines the base class of model families, with the conversions that all Llama-like models share."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -38,16 +38,17 @@ class Family:
     """An architecture of transformers, and how a spec maps to it and back. A subclass overrides what differs."""
 
     name: str  # As in `LlamaForCausalLM`. In lower case it is the `model_type`, and the value of `model.family`.
-    # The activations, switches of `model` and fields of `megatron` that it can express, and those that it always has.
+    # `features` are the activations, `model` switches and `megatron` fields that the family can express.
+    # `required_features` are those that it always has.
     features: Collection[str] = ("swiglu", "qkv_bias", "add_bias_linear")
     required_features: Collection[str] = ()
     defaults: ClassVar[Config] = {}  # What transformers assumes where a config is silent.
     own_fields: Collection[str] = ()  # The config's fields that only this family reads.
     activations: Collection[str] = ("silu", "swish")  # The values of `hidden_act` that the trainer computes.
-    bias_fields: Collection[str] = ("attention_bias", "mlp_bias")  # Those of the two that transformers reads.
+    bias_fields: Collection[str] = ("attention_bias", "mlp_bias")  # The bias fields that transformers reads for it.
     layer_types: Collection[str] = ("full_attention",)
-    # "module:function", which only the ranks import. It gets megatron's `ModuleSpec` of a layer and the spec, and
-    # changes the former in place. The parameters of that layer must be those that `architecture` lists.
+    # An optional "module:function", which only the ranks import. It gets a layer's megatron `ModuleSpec` and the spec,
+    # and changes the `ModuleSpec` in place. The resulting layer must have the parameters that `architecture` lists.
     layer_builder: str | None = None
 
     @property
@@ -97,7 +98,7 @@ class Family:
     def hf_config(self, spec: Spec) -> dict[str, Any]:
         """Return the config of a spec's model, for an export.
 
-        RoPE stands under the fields of transformers 4, which 5 reads too. Version 4 would ignore 5's, and take 10,000.
+        RoPE uses the fields of transformers 4, which 5 reads too. Version 4 would ignore 5's and use a base of 10,000.
         """
         model, has_all_biases = spec.model, bool(spec.megatron.get("add_bias_linear"))
         scaling = {field: getattr(model.rope_scaling, key) for key, field in ROPE_SCALING_FIELDS.items()}
@@ -123,7 +124,7 @@ class Family:
         return 0
 
     def is_preferred(self, spec: Spec, hints: ExportHints) -> bool:
-        """Return whether an export should take this family although an earlier one could express the model too."""
+        """Return whether an export should use this family even if an earlier registered one could express the model."""
         return False
 
 

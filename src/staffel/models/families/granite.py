@@ -1,4 +1,4 @@
-"""Granite, as far as it is a Llama with another scale on the attention's scores."""
+"""Granite, which is supported only as a Llama with another scale on the attention scores."""
 
 import math
 from typing import Any, ClassVar

@@ -18,7 +18,7 @@ class Mistral(Family):
     layer_types = ("full_attention", "sliding_attention")
 
     def hf_config(self, spec: Spec) -> dict[str, Any]:
-        # megatron counts the tokens before this one, and transformers counts this one too.
+        # megatron's window excludes the current token, and that of transformers includes it.
         window = spec.megatron.get("window_size")
         return super().hf_config(spec) | {"sliding_window": window[0] + 1 if window else None}
 

@@ -1,4 +1,4 @@
-"""The one table of model families, which `model.family`, import and export all look in."""
+"""Holds the table of model families, which `model.family`, import and export all use."""
 
 import copy
 from collections.abc import Iterable
@@ -14,12 +14,12 @@ from staffel.models.families.smollm3 import SmolLM3
 from staffel.spec.findings import join_with_or
 from staffel.spec.schema.trainer import Spec
 
-# These are all megatron's dense decoder, so a spec need not name them. An export takes the first that fits.
+# These all use megatron's dense decoder, so a spec need not name one. By default, an export takes the first that fits.
 DENSE_FAMILIES = (Llama(), Qwen2(), Qwen3(), Mistral(), Granite(), SmolLM3(), Arcee())
 FAMILIES: dict[str, Family] = {family.model_type: family for family in DENSE_FAMILIES}
 
-# Under `megatron:`, these change how a model is trained and not what it computes, or the order of rows makes up for
-# them. Any other field has to be among a family's features.
+# These `megatron:` fields do not limit an export: they change only how a model is trained, or reordering the weights'
+# rows makes up for them. Any other field must be among the family's `features`.
 NEUTRAL_FIELDS = {
     *("activation_func_fp8_input_store", "apply_rope_fusion", "attention_backend", "attention_dropout"),
     *("attention_softmax_in_fp32", "batch_p2p_sync", "bias_activation_fusion", "bias_dropout_fusion"),
@@ -36,7 +36,7 @@ _MODEL_FEATURES = {
     "qkv_bias": "model.qkv_bias",
     "qk_norm": "model.qk_norm",
 }
-# The latest architecture, and a copy of what it was made from. The search for layouts asks thousands of times.
+# A one-entry cache: a copy of the inputs, and their architecture. The layout search asks for it thousands of times.
 _latest: tuple[object, Architecture] | None = None
 
 
@@ -48,7 +48,7 @@ def register_family(family: Family) -> None:
 
 
 def family_of(spec: Spec) -> Family:
-    """Return the family that gives the spec's model its weights and its layer."""
+    """Return the family that defines the weights and the layer of the spec's model. The default is Llama."""
     name = spec.model.family or "llama"
     if name not in FAMILIES:
         raise InputError(f"model.family={name} is not a known family. Use {join_with_or(FAMILIES)}, or leave it out.")

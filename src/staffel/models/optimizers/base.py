@@ -1,4 +1,4 @@
-"""What the plan, the checkpoints and the trainer know of an optimizer."""
+"""Describes an optimizer to the plan, the checkpoints and the trainer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

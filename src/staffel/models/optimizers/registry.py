@@ -20,7 +20,7 @@ def register_optimizer(optimizer: Optimizer) -> None:
 
 
 def optimizers_of(spec: Spec) -> tuple[Optimizer, ...]:
-    """Return the optimizer that the spec names, followed by the default one if it leaves some weights to that."""
+    """Return the spec's optimizer, followed by AdamW if the spec's takes only some of the weights."""
     if spec.optim.name not in OPTIMIZERS:
         raise InputError(f"optim.name={spec.optim.name} is not a known optimizer. Use {join_with_or(OPTIMIZERS)}.")
     chosen = OPTIMIZERS[spec.optim.name]
