@@ -16,7 +16,7 @@ def batch_sizes(train: Train) -> list[int]:
 
 
 def batch_size_gcd(train: Train) -> int:
-    """Return the greatest common divisor of the batch sizes. A layout that suits it suits them all."""
+    """Return the greatest common divisor of the batch sizes. A layout that divides it divides every batch."""
     return math.gcd(*batch_sizes(train))
 
 
@@ -38,12 +38,11 @@ def batch_schedule(spec: Spec, from_tokens: int, steps: int) -> Iterator[_SizeAn
 
 
 def samples_in_next_steps(spec: Spec, from_tokens: int, steps: int) -> int:
-    """Return the number of samples in the next `steps` steps."""
     return sum(size * count for size, count in batch_schedule(spec, from_tokens, steps))
 
 
 def steps_between(spec: Spec, from_tokens: int, to_tokens: int) -> int:
-    """Return the steps from one token count to another, rounded up. They are negative if `to_tokens` has passed."""
+    """Return the steps from one token count to another, rounded up. The result is negative if `to_tokens` is past."""
     left, steps = to_tokens - from_tokens, 0
     for size, count in _remaining_ramp(spec, from_tokens):
         if left <= count * size * spec.model.seq:

@@ -13,7 +13,7 @@ _MAX_ERRORS = 100
 
 
 class Findings:
-    """Errors and warnings, each led by the file and line that set the key at fault."""
+    """Collects errors and warnings. Each begins with its place: the file and line that set the key at fault."""
 
     def __init__(self, *, dry_run: bool = False, default_place: str = "") -> None:
         self.errors: list[str] = []
@@ -56,7 +56,7 @@ class Findings:
         self._discarded.add(key)
 
     def error_unless_dry_run(self, keys: Keys, text: str) -> None:
-        """Report that something which only the cluster has is missing: an error, but in a dry run a warning."""
+        """Report an error or, in a dry run, a warning. This is for missing things that only the cluster has."""
         (self.warn if self.dry_run else self.error)(keys, text)
 
     def warn(self, keys: Keys, text: str) -> None:
@@ -73,7 +73,7 @@ class Findings:
             raise InputError("\n".join(self.errors))
 
     def _place(self, keys: Keys) -> str:
-        """Return the place that set one of `keys` last. Of keys in conflict, that one is the likeliest mistake."""
+        """Return the place that most recently set any of `keys`. In a conflict, that is the likeliest mistake."""
         prefixes = (prefix for key in _as_tuple(keys) for prefix in key_prefixes(key))
         known = [self._places[prefix] for prefix in prefixes if prefix in self._places]
         return max(known)[1] if known else self.default_place

@@ -12,7 +12,7 @@ _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _MAX_ENTRIES = 1 << 16
 # Slurm counts a time's seconds in a C int.
 _MAX_SECONDS = 2**31 - 1
-# Products and quotients of a few such numbers are still finite.
+# With this bound, products and quotients of a few of a spec's numbers are still finite.
 _MAX_EXPONENT = 50
 # These patterns match lower-case text. The JSON Schema uses them too, so they must be valid in JavaScript.
 NUMBER = r"[+-]?(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,3})?"

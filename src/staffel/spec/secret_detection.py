@@ -1,4 +1,4 @@
-"""Recognises what may be a secret, and masks it in all that leaves the run directory: a report, and W&B's config."""
+"""Recognises possible secrets, and masks them in what leaves the run directory: reports, and W&B's config."""
 
 import re
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ _SECRET_WORD = (
 )
 _NAME = rf"{_SECRET_WORD}(?![a-z])[\w.-]{{0,60}}"
 _SECRET_NAME = re.compile(_NAME, re.IGNORECASE)
-# Nothing tells a secret from a setting, so only the variables that are known to be settings keep their values.
+# A secret looks like any other value, so only the variables of these libraries keep their values unmasked.
 _SETTING_PREFIXES = "NCCL|RCCL|GLOO|UCX|FI|CUDA|CUBLAS|CUDNN|NVTE|TORCH|PYTORCH|TRITON|OMP|MKL|HSA|HIP"
 _FREE_TEXT_KEY = re.compile(
     r"job\.setup|.*\.sbatch\.export|notify\.(command|mail)|checkpoint\.after_export|container\.options"
@@ -41,12 +41,12 @@ _POSSIBLE_CREDENTIALS = [
 _CERTAIN_CREDENTIAL = re.compile(
     rf"://[^/\s:]+:[^/\s]+@|(?<![/\w-])(?:hf_|ghp_)[a-z0-9]{{30}}|{_SECRET_WORD}=[^/$\s,]{{8}}", re.IGNORECASE
 )
-# A shorter value, such as `1` or `true`, would be found in any text.
+# A shorter secret is not searched for in text: values such as `1` or `true` would match everywhere.
 _MIN_SECRET_LENGTH = 8
 
 
 class SecretMasker:
-    """Masks credentials in text, and also any value but a path that one of a run's specs has under a secret key."""
+    """Masks credentials in text, and also the values that a run's specs have under secret keys, except for paths."""
 
     def __init__(self, specs: Iterable[dict[str, Any]]) -> None:
         values = [(".".join(path), value) for spec in specs for path, value in leaves(spec)]
@@ -94,5 +94,5 @@ def may_hold_credential(text: str) -> bool:
 
 
 def holds_credential(text: str) -> bool:
-    """Return whether the text has a password or a token in it, surely enough to refuse it for that."""
+    """Return whether the text contains a password or a token, with enough certainty to refuse it."""
     return bool(_CERTAIN_CREDENTIAL.search(text))

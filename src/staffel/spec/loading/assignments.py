@@ -23,7 +23,7 @@ _NO_BREAK_SPACE = re.compile("\xa0")
 
 
 class ListIndex(str):
-    """A part of a path that numbers an entry of a list which has just been written whole. It is never a name."""
+    """A path part that is the index of an entry in a list being written whole, and never an entry's name."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from staffel.spec.schema.trainer import DatasetEntry, Model, Spec, Train
 
 BUILTIN = "builtin:"
 _RECORDS = re.compile(r".*\.(jsonl?|ndjson|jsonlines|parquet|pq|[ct]sv|txt)(\.(gz|gzip|zstd?|bz2|xz))?", re.IGNORECASE)
-# Stands for a length in epochs until `submit` has measured the data.
+# A placeholder for `train.steps` when the length is in epochs, until `submit` has measured the data.
 _UNMEASURED_STEPS = 1000
 _MAX_RAMP_INCREMENTS = 4096
 
@@ -43,7 +43,7 @@ def fill_derived(spec: Spec, findings: Findings) -> None:
     fill_launch_keys(spec, findings)
     for dataset in spec.data.sets + spec.validation.sets:
         _fill_name(dataset)
-        # Kept with the run, so that it can be continued from any directory.
+        # Store what relative paths start from, so that the run can be continued from any directory.
         if any(not path.startswith(("/", "~", BUILTIN)) for path in dataset.paths):
             spec.data.root = spec.data.root or PathText(str(Path.cwd()))
         spec.train.document_attention |= any(names_examples(path, spec) for path in dataset.paths)

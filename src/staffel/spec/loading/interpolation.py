@@ -8,8 +8,8 @@ ${at_most_gpus:N}    N, or the site's GPUs a node where it has some but fewer
 \\$                   a dollar sign
 
 Only a `Template` is expanded, so a plain `str` needs no escaping. OmegaConf parses and evaluates it, and calls back
-for each key and resolver. Its containers are not used: they take any string for an interpolation, have no limit on
-the work that one causes, and share their resolvers with the whole process.
+for each key and resolver. Its containers are not used: they treat any string as an interpolation, do not limit an
+interpolation's work, and share their resolvers with the whole process.
 """
 
 import functools
@@ -33,7 +33,7 @@ from staffel.spec.notation import parse_count
 KeyPath = tuple[str, ...]
 VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 NODE_VARIABLE = re.compile(rf"\$\{{node:({VARIABLE_NAME})\}}")
-UNSET_PREFIX = "/unset/"  # With its name, this stands for an unset variable in a dry run.
+UNSET_PREFIX = "/unset/"  # In a dry run, an unset variable expands to this plus its name.
 LEFT_OPEN = "???"  # OmegaConf's mark for a value that a later layer must give.
 MAX_REFERENCES = 256
 _SHELL_SYNTAX = re.compile(rf"\\\$?|\$\{{({VARIABLE_NAME})\}}|\$({VARIABLE_NAME})")
@@ -67,10 +67,10 @@ class ExpansionLimitError(InterpolationError):
 
 
 class Interpolator:
-    """Expands the templates in a tree of dictionaries and lists. `${NAME}` is a key if it is a top-level one."""
+    """Expands the templates in nested dicts and lists. `${NAME}` is a top-level key if one exists, else a variable."""
 
     def __init__(self, tree: dict[str, Any], top_level_keys: Sequence[str] = ()) -> None:
-        self.unset_variables: list[str] = []  # Those that the last `resolve` met, empty ones included.
+        self.unset_variables: list[str] = []  # The unset or empty variables that the last `resolve` met.
         self._tree = tree
         self._top_level_keys = top_level_keys
         self._open_templates: list[Template] = []
@@ -84,7 +84,7 @@ class Interpolator:
             "node": lambda name: f"${{node:{name}}}",
             "at_most_gpus": self._at_most_gpus,
         }
-        # `_parse_template` writes `$NAME`, `\$` and `\` as these.
+        # `_parse_template` rewrites `$NAME`, `\$` and `\` as calls of these resolvers.
         self._shell_syntax_resolvers: dict[str, Callable[..., Any]] = {
             "shell": self._shell_variable,
             "dollar": lambda: "$",
@@ -196,7 +196,7 @@ class Interpolator:
 
 
 def resolve_alone(value: object) -> str:
-    """Return the text of a value that is needed before the other keys are known. On failure it stays as typed."""
+    """Expand a value without the other keys, which are not known yet. If that fails, return it as typed."""
     with suppress(InterpolationError):
         return str(Interpolator({}).resolve(value))
     return str(value)

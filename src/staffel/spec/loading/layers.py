@@ -42,7 +42,7 @@ def yaml_names(directory: Path) -> list[str]:
 
 
 def bundled_specs() -> list[str]:
-    """Return the names of the bundled specs, without the tables of facts that lie beside them."""
+    """Return the names of the bundled specs, leaving out tables such as gpus.yaml in the same directory."""
     return sorted(path.stem for path in CONFIGS.glob("[!.]*.yaml") if b"\ntrain:" in path.read_bytes())
 
 
@@ -51,7 +51,7 @@ def settings_path() -> Path:
 
 
 def personal_sites_dir() -> Path:
-    """Return the directory of the user's own site profiles, which go before the bundled ones."""
+    """Return the directory of the user's own site profiles, which take precedence over the bundled ones."""
     return settings_path().with_name("sites")
 
 
@@ -60,7 +60,7 @@ def site_names() -> list[str]:
 
 
 def spec_layers(path: Path, reader: KeyReader) -> list[Assignment]:
-    """Return the assignments of all that a spec file extends, and then its own."""
+    """Return the assignments of the files that a spec file extends, and then its own."""
     documents = _open_with_parents(path, CONFIGS, reader.findings)
     return [assignment for document in documents for assignment in _read_spec_keys(document, document.root, reader)]
 
@@ -75,7 +75,7 @@ def site_layers(chosen: list[Assignment], spec_class: type, findings: Findings) 
     if path is None:
         advice = f"Use {join_with_or([*site_names(), 'a path'])}.{character_hint(profile)}"
         findings.abort_at(choice.place, f"there is no site {profile}. {advice}")
-    # A fact that is missing is the profile's fault.
+    # An error about a missing site key points to the profile's file.
     findings.record_place("site", display_path(path))
     facts = [Assignment(("site", "name"), path.stem, choice.place)]
     for document in _open_with_parents(path, BUNDLED_SITES_DIR, findings):
@@ -95,7 +95,7 @@ def detect_site(findings: Findings, among: list[str] | None = None) -> str | Non
     for name in among or site_names():
         rule: list[Assignment] = []
         for document in _open_with_parents(_find_named_site(name) or Path(name), BUNDLED_SITES_DIR, findings):
-            # A copy of a bundled profile stands in for it. One for another cluster only borrows from it.
+            # Inherit `detect` only from a profile of the same name. A profile of another name is another cluster's.
             if Path(document.source).stem == name:
                 rule += reader.read(document, document.take("detect"), Detect)
         if this_machine.matches(merge(rule, Detect, (), Findings())):
@@ -200,14 +200,14 @@ def _read_spec_keys(document: Document, node: yaml.Node | None, reader: KeyReade
 
 
 def _prefer_profile_beside(assignment: Assignment, document: Document) -> Assignment:
-    """Replace a site profile's name by its path, if it lies beside the file that names it."""
+    """Replace a site profile's name by its path, if the profile lies beside the file that names it."""
     names_profile = assignment.path == _PROFILE and isinstance(assignment.value, str)
     path = _find_file(assignment.value, Path(document.source).parent) if names_profile else None
     return Assignment(_PROFILE, str(path), assignment.place) if path else assignment
 
 
 def _open_with_parents(path: Path, bundled: Path, findings: Findings) -> list[Document]:
-    """Return all that a file extends and then the file itself, in the order in which they apply."""
+    """Return the files that `path` extends and then `path` itself, in the order in which they apply."""
     opened: list[Document] = []
 
     def walk(path: Path, children: tuple[Path, ...]) -> Iterator[Document]:
@@ -234,7 +234,7 @@ def _open_with_parents(path: Path, bundled: Path, findings: Findings) -> list[Do
 
 
 def _find_file(name: str, directory: Path) -> Path | None:
-    """Return the file of this name, with or without a YAML suffix. `~` and variables are tried expanded as well."""
+    """Return the file of this name, with or without a YAML suffix. `~` and variables are expanded as a second try."""
     spellings = [name] if name else []
     with suppress(ValueError):
         spellings += [os.path.expanduser(os.path.expandvars(text)) for text in spellings]  # noqa: PTH111

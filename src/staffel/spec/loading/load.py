@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     S = typing_extensions.TypeVar("S", bound=LaunchSpec, default=Spec)
 else:
     S = TypeVar("S", bound=LaunchSpec)  # Before Python 3.13, it takes no default.
-# What a spec says about these means nothing at another site.
+# These keys are dropped when a run or an inherited spec moves to another site.
 _SITE_SPECIFIC_KEYS = [
     "site",
     "container",
@@ -39,19 +39,19 @@ class Schema(Generic[S]):
 
     spec_class: type[S]
     fill_derived: Callable[[S, Findings], None]
-    exclusive_keys: tuple[str, ...] = ()  # Of these, the one set last wins.
+    exclusive_keys: tuple[str, ...] = ()  # Setting one of these keys unsets the others.
 
 
 @dataclass(frozen=True)
 class Origins:
-    """Which keys the spec or the command line set, and which the site or the personal settings did."""
+    """Lists the keys that the spec or the command line set (`chosen`), and those from the site or personal settings."""
 
     chosen: list[str]
     from_site: list[str]
 
 
 TRAINER_SCHEMA: Schema[Any] = Schema(Spec, fill_derived, ("train.steps", "train.tokens", "train.epochs"))
-# Picks a schema by the keys of `LaunchSpec` that the file or the stored spec, and then the overrides, set.
+# Picks a schema from the assignments to `LaunchSpec`'s keys: the file's or the stored spec's, then the overrides.
 ChooseSchema = Callable[[list[Assignment]], Schema[S]]
 # Returns the keys that a spec inherits, given a draft of it and the place of its `init_from`.
 Inherit = Callable[[Any, str, Findings], list[Assignment]]
@@ -117,7 +117,7 @@ def stored_assignments(stored: LaunchSpec, keys: Iterable[str], place: str) -> l
 
 
 def _launch_key_reader() -> KeyReader:
-    """Return a reader for use before the schema is known. The reading that follows reports the faults."""
+    """Return a reader for use before the schema is known. It reports no faults: the second reading does."""
     return KeyReader(LaunchSpec, Findings(), skips=lambda _: True)
 
 

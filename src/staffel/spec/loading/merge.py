@@ -83,7 +83,7 @@ class _Tree:
                 node = parent.setdefault(slot, {}) if isinstance(parent, dict) else parent[slot]
         if isinstance(value, Template):
             self._interpolator.check_syntax(value)
-        # Later assignments change a list in place.
+        # Copy the value, since later assignments change a list in place.
         parent[slot] = Template(value.text, path) if isinstance(value, Template) else copy.deepcopy(value)
         return path
 
@@ -159,7 +159,7 @@ class _Tree:
     def _report_unset_variables(self, key: str, value: object) -> None:
         unset = dict.fromkeys(self._interpolator.unset_variables)
         is_unused = key == "site.scratch" and self.root.get("run_dir")
-        # A variable for the ranks may be made of variables that are set but empty.
+        # An `env` entry may use variables that are set but empty.
         if not unset or is_unused or (key.startswith("env.") and UNSET_PREFIX not in str(value)):
             return
         names = " and ".join(f"${name}" for name in unset)

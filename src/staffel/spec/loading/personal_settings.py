@@ -24,7 +24,7 @@ def update_settings(site: str, values: Mapping[str, str], *, default_site: str |
     """
     path, text, root = settings_path(), "", None
     if path.exists():
-        # Opening the file refuses what `submit` would refuse.
+        # `Document.open` refuses a file that `submit` would refuse.
         root, text = Document.open(path, Findings()).root, read_text(path)
     root = root if isinstance(root, yaml.MappingNode) else yaml.MappingNode(MAP_TAG, [])
     for key, value in values.items():
@@ -45,7 +45,7 @@ def update_settings(site: str, values: Mapping[str, str], *, default_site: str |
 
 
 def _unused_backup_path(path: Path) -> Path:
-    """Return a name that no file has, since people keep copies of their own under such names."""
+    """Return a backup name that no file has yet. Users keep their own copies under such names too."""
     names = (f"{path.name}.old{f'.{number}' if number > 1 else ''}" for number in itertools.count(1))
     return next(backup for backup in map(path.with_name, names) if not os.path.lexists(backup))
 
@@ -58,7 +58,7 @@ def _put(mapping: yaml.MappingNode, path: list[str], value: str) -> None:
     name, old = mapping.value[index] if index is not None else (yaml.ScalarNode(TEXT_TAG, path[0]), None)
     new: yaml.Node = yaml.ScalarNode(TEXT_TAG, value)
     if path[1:]:
-        # A copy, since another site may share the old one through an alias.
+        # Copy the mapping, since another site may share it through a YAML alias.
         new = yaml.MappingNode(MAP_TAG, list(old.value) if isinstance(old, yaml.MappingNode) else [])
         _put(new, path[1:], value)
     pairs = [(name, new)] if value or path[1:] else []
@@ -70,7 +70,7 @@ def _splice(text: str, root: yaml.MappingNode, changed: set[str]) -> str:
     lines = [f"{line}\n" for line in text.splitlines()]
     starts = [name.start_mark.line if name.start_mark else len(lines) for name, _ in root.value]
     for pair, start, end in reversed(list(zip(root.value, starts, [*starts[1:], len(lines)], strict=True))):
-        # Comments and blank lines before the next key belong to that one.
+        # Comments and blank lines just before the next key belong to that key.
         while end > start + 1 and lines[end - 1].startswith(("#", "\n")):
             end -= 1
         if pair[0].value in changed:

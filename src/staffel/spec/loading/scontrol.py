@@ -1,4 +1,4 @@
-"""Asks `scontrol` about a cluster that has no profile. Only here does a spec's loading call Slurm."""
+"""Asks `scontrol` about a cluster that has no profile. No other part of spec loading calls Slurm."""
 
 import functools
 import os
@@ -102,14 +102,14 @@ def _cpus_per_core(node: dict[str, str]) -> int:
 
 def _show(what: str, first_field: str) -> list[dict[str, str]]:
     """Return the fields of each record that `scontrol show` prints."""
-    # Free text, such as a reason, comes after the fields that it could be mistaken for, and may run over lines.
+    # Free text, such as a node's Reason, may span lines and look like fields. It comes last, so the first match wins.
     lines = (line for line in _scontrol(what).split("\n") if line.startswith(f"{first_field}="))
     return [dict(reversed(re.findall(r"(\w+)=(\S*)", line))) for line in lines]
 
 
 def _scontrol(what: str) -> str:
     command = ["scontrol", "--oneliner", "show", what]
-    # This variable cuts the topology's lines short.
+    # SLURM_TOPO_LEN would cut the topology's lines short.
     variables = {name: value for name, value in os.environ.items() if name != "SLURM_TOPO_LEN"}
     try:
         answer = subprocess.run(command, capture_output=True, errors="replace", env=variables, timeout=_TIMEOUT_SECONDS)

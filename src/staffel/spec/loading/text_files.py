@@ -19,7 +19,7 @@ LOOKALIKE = re.compile(f"[{_INVISIBLE}{_QUOTES}{_DASHES}{_FULL_WIDTH}]")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 # No path or variable can carry a NUL. Surrogates stand for bytes that are not UTF-8.
 NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
-# Within a value these may be meant. At its ends, or before a comment or the next override, they are not.
+# These characters may be intended inside a value, but not at its ends, or before a comment or the next override.
 PASTED = re.compile(rf"^[{_INVISIBLE}{_QUOTES}{_DASHES}]|[{_INVISIBLE}](?=$|#|[\w.]{{1,80}}=)")
 
 
@@ -40,7 +40,7 @@ def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
 
 
 def character_hint(text: str, pattern: re.Pattern[str] = _NOT_ASCII) -> str:
-    """Return a sentence that names the first character to match, with its line if there are several, or nothing."""
+    """Return a sentence that names the first matching character and, in a longer text, its line. It may be empty."""
     if not (match := pattern.search(text)):
         return ""
     where = f"Line {line_at(text, match.start())}" if "\n" in text.strip() else "It"

@@ -29,7 +29,7 @@ def matches(rule: Detect) -> bool:
 
 @functools.cache
 def host_names() -> list[str]:
-    """Return this machine's names. The full one needs a name server, which is worth the wait only with Slurm."""
+    """Return this machine's names. The fully qualified one needs DNS, so it is looked up only where Slurm is."""
     names = [socket.gethostname(), socket.gethostname().partition(".")[0]]
     if shutil.which("sbatch"):
         lookup = threading.Thread(target=lambda: names.append(socket.getfqdn()), daemon=True)
@@ -39,7 +39,7 @@ def host_names() -> list[str]:
 
 
 def cluster_name() -> str | None:
-    """Return Slurm's name for this cluster. Its configuration is read first, as a busy controller may not answer."""
+    """Return Slurm's name for this cluster. slurm.conf is read first, since a busy controller may not answer."""
     named = os.environ.get("SLURM_CONF")
     for path in [named] if named else ["/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf"]:
         with suppress(OSError):

@@ -55,7 +55,7 @@ class Document:
         """Yield a mapping's names, values and places. A repeated name is an error."""
         seen: dict[str, str] = {}
         pairs = node.value if isinstance(node, yaml.MappingNode) else ()
-        # A mapping's own keys beat those of its `<<`, wherever that stands.
+        # A mapping's own keys override those merged in by `<<`, wherever the `<<` stands.
         for name, value in sorted(pairs, key=lambda pair: pair[0].tag != MERGE_TAG):
             place = self.place(name)
             if name.tag == MERGE_TAG:
@@ -112,7 +112,7 @@ class _Size:
 
 
 def _count_nodes(events: Iterable[Any], place_of_line: Callable[[int], str]) -> int:
-    """Return the number of nodes, or raise InputError at a limit. An alias counts as all that it stands for."""
+    """Return the number of nodes, or raise InputError at a limit. An alias counts with its expanded size."""
     whole = _Size(nodes=0)
     parents = [whole]
     anchored: dict[str | None, _Size] = {}

@@ -108,13 +108,13 @@ def _value_schema(kind: Any, bounds: Mapping[str, float]) -> JsonSchema:
     if entry:
         schema = schema | {"type": [*schema["type"], "array"], "items": _value_schema(entry, bounds)}
     if keys.is_section(entry):
-        # Only another key's list can stand in its place.
+        # A string is allowed only as a `${...}` reference to another key's list.
         schema |= {"type": [*schema["type"], "string"], "pattern": r"^\$\{"}
     return schema
 
 
 def _scalar_schema(kind: Any, bounds: Mapping[str, float]) -> JsonSchema:
-    """Return the schema of a single value, which for a list is its entries between commas."""
+    """Return the schema of a value written as a scalar. A list can be written so too, with commas."""
     types, patterns = ["string", "null"], []
     names: list[str] = []
     choices: list[str] = []
@@ -137,7 +137,7 @@ def _scalar_schema(kind: Any, bounds: Mapping[str, float]) -> JsonSchema:
         "pattern": rf"^ *(?:{_in_any_case('|'.join(patterns))}) *$|\$",
         "patternErrorMessage": f"Expected {'; or '.join(dict.fromkeys(names))}.",
         **{_BOUNDS[name]: bound for name, bound in limits.items()},
-        # Editors offer these. An `enum` alone would refuse their other spellings.
+        # Editors suggest these choices. An `enum` alone would refuse their other spellings.
         **({"anyOf": [{"enum": choices}, {}]} if choices else {}),
     }
 

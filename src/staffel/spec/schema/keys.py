@@ -88,7 +88,7 @@ def child_kind(kind: Any, name: str) -> Any | None:
 def from_json(kind: Any, value: Any) -> Any:
     """Rebuild what `dataclasses.asdict` took apart. Keys that a stored spec predates get their defaults.
 
-    Those that this code predates are dropped: a run keeps its Staffel, and a newer one may have written the spec.
+    Keys that this code does not know are dropped: a run keeps its Staffel, but a newer one may have written the spec.
     """
     if isinstance(value, dict) and is_mapping(kind):
         kinds = {name: child_kind(kind, name) for name in value}
@@ -109,7 +109,6 @@ def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, 
 
 
 def set_leaf(nested: dict[str, Any], path: Sequence[str], value: Any) -> None:
-    """Set the value at a path in nested dictionaries."""
     for name in path[:-1]:
         nested = nested[name]
     nested[path[-1]] = value

@@ -1,4 +1,4 @@
-"""The launcher's half of a spec: the keys that any workload has. The supervisor reads no others."""
+"""Declares the launcher's half of a spec: the keys that any workload has. The supervisor reads no others."""
 
 from dataclasses import dataclass
 from typing import Literal

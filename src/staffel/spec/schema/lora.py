@@ -13,7 +13,7 @@ NF4_BLOCK_WEIGHTS = 64  # How many 4-bit weights share one scale.
 @dataclass
 class Lora:
     rank: int | None = key(None, "Train only LoRA adapters of this rank. Unset: train all weights.", FIXED, least=1)
-    # Another alpha would rescale all that the adapters have learnt.
+    # Fixed, because another alpha would rescale all that the adapters have learnt.
     alpha: float | None = key(
         None, "Scales each adapter's output by alpha / rank. Unset: twice the rank.", FIXED, above=0
     )

@@ -9,7 +9,7 @@ from typing import Literal
 from staffel.spec.schema import keys
 from staffel.spec.schema.keys import FREE, IGNORED, REQUIRED, Duration, IndexList, PathText, section
 
-# A fact about a cluster never decides what a run trains.
+# Site keys may change freely, since a fact about a cluster never decides what a run trains.
 key = functools.partial(keys.key, on_change=FREE)
 
 

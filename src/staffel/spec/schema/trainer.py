@@ -165,7 +165,7 @@ class Train:
         None, "Fuse the small operations with torch.compile. Unset: on GPUs, unless `deterministic`.", FREE
     )
     deterministic: bool = key(False, "Use slower GPU kernels that give the same bits each time.", FREE)
-    # Another seed would replay data.
+    # Fixed, because another seed would repeat data.
     seed: int = key(42, "Decides the initial weights, the sample order and dropout.", FIXED, least=0)
 
     @property
@@ -286,7 +286,7 @@ class Data:
 class Validation:
     every_steps: int = key(1000, "Validate this often, and at the end. 0 turns validation off.", FREE, least=0)
     batches: int = key(1, "Global batches to validate per dataset, the same ones each time.", FREE, least=1)
-    # Another split would train on what was held out.
+    # Fixed, because another split would train on what was held out.
     split: float | list[float] = key(
         0.005,
         "The share of each dataset's documents to hold out, from all over it, or Megatron's `990,5,5`.",
@@ -395,7 +395,7 @@ class Spec(LaunchSpec):
             "Transformer Engine": self.prefers_transformer_engine,
             "bf16 or fp8": self.train.precision in ("bf16", "fp8"),
             "each tensor group within a node": self.job.ranks_per_node % self.parallel.tensor == 0,
-            # The engine may move each rank to the GPU of its own number.
+            # Transformer Engine may move each rank to the GPU with its local rank's number.
             "GPUs in the order of the ranks": all(pin.gpu in (None, n) for n, pin in enumerate(self.site.node.pinning)),
             "train.deterministic=false": not self.train.deterministic,
         }
@@ -403,5 +403,5 @@ class Spec(LaunchSpec):
 
     @property
     def compiles(self) -> bool:
-        """Whether the ranks use torch.compile. It picks kernels by timing them, so the bits may differ by start."""
+        """Whether the ranks use torch.compile. It picks kernels by timing, so results may differ between starts."""
         return self.on_gpus and not self.train.deterministic if self.train.compile is None else self.train.compile

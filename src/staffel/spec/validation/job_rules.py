@@ -1,4 +1,4 @@
-"""Checks a spec's job against its site, and that the script can carry the user's text."""
+"""Checks a spec's job against its site, and checks that the user's text is safe to put into the job script."""
 
 import math
 import re
@@ -26,7 +26,7 @@ _RESERVED_OPTIONS = {
     **dict.fromkeys(("output", "error", "chdir"), _LOGS),
     **dict.fromkeys(("array", "requeue", "wrap", "wait", "test-only", "clusters"), _ONE_JOB),
 }
-# sbatch takes any unambiguous start of an option's name. These are options of their own.
+# sbatch accepts any unambiguous prefix of an option. These names look like prefixes of reserved ones, but are not.
 _WHOLE_OPTIONS = {"gpus"}
 _PER_RANK = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 _OF_THE_SCRIPT = {"submission", "python", "ranks", "inherited", "UID", "EUID", "PPID", "SHELLOPTS", "BASHOPTS"}

@@ -57,7 +57,7 @@ def check_megatron_needs(spec: Spec, findings: Findings) -> None:
 def check_ignored_fields(spec: Spec, old: Spec | None, findings: Findings) -> None:
     """Refuse the fields that should change the computation, but that the trainer would ignore.
 
-    `old` is the spec that the run has had so far. A field that was ignored there stays ignored, so that it resumes.
+    `old` is the run's previous spec. A field that was already ignored there is accepted, so that the run can resume.
     """
     before = _ignored(old) if old else {}
     for name, reason in _ignored(spec).items():
@@ -67,7 +67,7 @@ def check_ignored_fields(spec: Spec, old: Spec | None, findings: Findings) -> No
 
 
 def _ignored(spec: Spec) -> dict[str, str]:
-    """Return the fields that are set and have no effect although they should change the result, with the reasons."""
+    """Return the fields that are set and should change the result but would be ignored, each with the reason."""
     fields, reasons = spec.megatron, {}
     if fields.get(name := "apply_residual_connection_post_layernorm"):
         reasons[name] = "megatron-core's layers always take the residual from before the norm"

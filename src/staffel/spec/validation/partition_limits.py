@@ -10,7 +10,7 @@ from staffel.spec.schema.site import JobLimits, Partition
 
 
 def qos_option(spec: LaunchSpec) -> str | None:
-    """Return the value for sbatch's `--qos`, or None if the partition's default, its first QOS, takes the job."""
+    """Return the value for sbatch's `--qos`, or None if the job can use the partition's default (first) QOS."""
     name = _chosen_qos(spec)
     return name if spec.job.qos or name in list(_partition(spec).qos)[1:] else None
 
@@ -34,7 +34,7 @@ def check_limits(spec: LaunchSpec, findings: Findings) -> None:
     if not _fits(spec, partition):
         _check_in(spec, "partition", job.partition, partitions, findings)
     elif partition.qos and (job.qos is None or job.qos in partition.qos):
-        # If no QOS takes the job, the one that takes the most nodes is the nearest.
+        # If no QOS accepts the job, report the limits of the one that allows the most nodes.
         largest = max(partition.qos, key=lambda name: partition.qos[name].max_nodes or spec.allocated_nodes)
         _check_in(spec, "QOS", _chosen_qos(spec) or largest, partition.qos, findings)
 

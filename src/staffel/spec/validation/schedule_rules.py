@@ -15,7 +15,7 @@ def check_schedules(spec: Spec, findings: Findings) -> None:
 
 
 def check_schedules_in_layout(spec: Spec, findings: Findings) -> None:
-    """Check that the layout can take every batch of the ramp, and the document options."""
+    """Check that the layout divides every batch size of the ramp, and works with `train.document_attention`."""
     _check_batch_ramp_divides(spec, findings)
     _check_document_attention(spec, findings)
 
@@ -92,7 +92,7 @@ def _check_lr_schedule(spec: Spec, findings: Findings) -> None:
     if optim.schedule == "constant" and (optim.decay_start or 0) > (optim.rewarm_start or 0):
         text = "optim.decay_start needs a shape, and optim.schedule is constant. Use linear, cosine or 1-sqrt."
         findings.error(("optim.decay_start", "optim.schedule"), text)
-    # A length in tokens gives the number of steps only together with the run's past.
+    # With a length in tokens, the number of steps depends on the run's history, which is not known here.
     end = optim.decay_steps or (0 if spec.train.tokens else spec.train.steps)
     if end and (fault := decay_fault(optim, end)):
         findings.error(("optim.decay_start", "optim.rewarm_start", "optim.decay_steps", "train.steps"), fault)
