@@ -13,7 +13,7 @@ from staffel.run.identity import Identity, digest
 def run_id(run: Run) -> str | None:
     """Return the run's id, or None if it has no submission.
 
-    A copy's id follows from the original's and its own path, so it has one before its first submit stores that.
+    A copy's id is derived from the original's id and the copy's path, so it is known before a submit stores it.
     """
     if (own := run.identity()) is None:
         return None
@@ -24,7 +24,7 @@ def run_id(run: Run) -> str | None:
 
 
 def find_original(run: Run) -> Path | None:
-    """Return the directory of the run that this one is a copy of, while they still share an id."""
+    """Return the directory of the run that this run was copied from, as long as both still store the same id."""
     return next(_other_holders(run, own, own.run_id), None) if (own := run.identity()) else None
 
 
@@ -35,7 +35,7 @@ def has_moved(submission: Submission) -> bool:
 
 
 def is_copy(submission: Submission) -> bool:
-    """Whether the submission also still lies where it was made. Its jobs then belong to that directory."""
+    """Whether the submission is a copy whose original still exists. Its jobs then belong to the original."""
     if (own := submission.identity()) is None or _is_same_place(own.run_dir, submission.run):
         return False
     try:
@@ -45,7 +45,7 @@ def is_copy(submission: Submission) -> bool:
 
 
 def _other_holders(run: Run, own: Identity, wanted_id: str) -> Iterator[Path]:
-    """Yield the other directories that have this id. Of two that were both submitted with it, the later keeps it."""
+    """Yield the other directories that own this run id. If two were submitted with it, the later submit owns it."""
     was_submitted_here = wanted_id == own.run_id and _is_same_place(own.run_dir, run)
     for place in dict.fromkeys([own.run_dir, *registry.run_dirs_with_id(wanted_id)]):
         if _is_same_place(place, run):

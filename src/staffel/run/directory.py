@@ -32,13 +32,13 @@ FORMAT = 1  # Of the run directory. A checkpoint's manifest has a number of its 
 HOW_TO_RESTORE = (
     "Put it back from a backup. With checkpoint.archive, `submit RUN` brings back each file that is absent."
 )
-# A directory of this name is its owner's alone, also in a shared run. It is hidden, so the archive leaves it out.
+# Only the owner may read a directory of this name, even in a shared run. It is hidden, so the archive leaves it out.
 SECRETS = ".secrets"
 
 
 @dataclass(frozen=True)
 class _Below:
-    """A property that gives the path of this name below its object's `path`."""
+    """A descriptor for a path inside a directory: `_Below("code")` gives `self.path / "code"`."""
 
     name: str
 
@@ -60,7 +60,7 @@ class Submission:
 
     @classmethod
     def of_this_job(cls, path: Path) -> "Submission":
-        """Return the submission at `path`, which may be written to only while it is the one that queued this job."""
+        """Return the submission at `path` with this job's claim, so that writes fail if another run lies there."""
         if claim := Claim.of_this_job():
             return cls(path, claim)
         # Without a claim, the job was queued by hand, or by a first-release run that lay at this path.
@@ -70,12 +70,12 @@ class Submission:
         return found.claimed()
 
     def claimed(self) -> "Submission":
-        """Return the submission such that a write fails once it has been moved, deleted or replaced."""
+        """Return this submission with a claim, so that writes fail once it has been moved, deleted or replaced."""
         identity = self.identity()
         return Submission(self.path, Claim(self.number, identity.submission_id) if identity else self.claim)
 
     def identity(self) -> Identity | None:
-        """Return the identity, or None if the submission does not exist or has lost both that file and its event."""
+        """Return the identity from `identity.json` or else from the `submitted` event, or None without both."""
         try:
             return self.load("identity", Identity)
         except (FileNotFoundError, NotADirectoryError, StorageError):
@@ -129,7 +129,7 @@ class Submission:
 
     @property
     def is_withdrawn(self) -> bool:
-        """Whether this is a change that did not start, so that the submission before it counts again."""
+        """Whether this submission was withdrawn before it trained, so that the previous submission counts again."""
         return any(marker.exists() for marker in self._withdrawal_markers)
 
     def withdraw(self) -> None:
@@ -167,7 +167,7 @@ class Submission:
         return self.spec_as(Spec)
 
     def spec_as(self, kind: type[SpecT]) -> SpecT:
-        """Return the stored spec, with the run where it is today, and with its secrets if we may read them."""
+        """Return the stored spec, with the run's current path as `run_dir`, and with its secrets if readable."""
         stored = self.read("spec")
         check_shape(self.path / "spec.json", stored, kind, HOW_TO_RESTORE)
         with suppress(FileNotFoundError, PermissionError):
@@ -257,13 +257,13 @@ class Attempt:
         try:
             return read_json(self.path / "deadline.json")
         except OSError:
-            # Also where a network file system calls a file stale that was just replaced.
+            # This includes ESTALE, which a network file system may give for a file that was just replaced.
             return math.inf
 
 
 @dataclass(frozen=True)
 class Run:
-    """One experiment's directory. With a claim, its writes fail once another run, or none, lies at the path."""
+    """One experiment's directory. With a claim, writes fail once the run has been moved, deleted or replaced."""
 
     DIRECTORIES = ("submissions", "attempts", "checkpoints", "jobs")
 
@@ -320,7 +320,7 @@ class Run:
             atomic.write_json(self.marker, {"format": FORMAT})
         for name in self.DIRECTORIES:
             (self.path / name).mkdir(exist_ok=True)
-        # Some sites purge empty directories within days, and a job whose log has no place fails without a word.
+        # Some sites purge empty directories within days, and a job fails silently if its log's directory is gone.
         (self.path / "jobs" / ".keep").touch()
 
     @property
@@ -378,7 +378,7 @@ class Run:
         return _highest(self.path / "attempts")
 
     def begin_attempt(self, submission: Submission) -> Attempt:
-        """Create the next attempt. Creating its directory wins the lease, which needs no file locks and no clocks."""
+        """Create the next attempt. Its atomic `mkdir` takes the lease, without file locks or clocks."""
         self.check_claim()
         # A purge may have taken the earlier attempts' directories.
         recorded = max(self.state().attempts, default=0)

@@ -32,7 +32,7 @@ def _optional(*, default: Any) -> Any:
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(_optional,))
 class _Record:
-    """Makes each subclass a frozen dataclass. They share their methods, since generating those is slow."""
+    """Makes each subclass a frozen dataclass. Subclasses inherit these methods, since generating them is slow."""
 
     kind: ClassVar[str]  # The event's stored name.
     _fields: ClassVar[dict[str, Any]]
@@ -47,7 +47,7 @@ class _Record:
         # Each field's JSON types, and its annotation if it is a list, whose entries need a check too.
         hints = [(name, field.type) for name, field in cls._fields.items()]
         cls._checks = [(name, json_types(hint), get_origin(hint) is list and hint) for name, hint in hints]
-        # A default on the class would stand in for a mistyped value.
+        # Otherwise the class's default would hide a mistyped value from `__getattr__`.
         for name in cls._defaults.keys() & vars(cls).keys():
             delattr(cls, name)
         if kind:
@@ -67,7 +67,7 @@ class _Record:
             raise dataclasses.FrozenInstanceError(name)
 
         def __getattr__(self, name: str) -> Any:
-            """Name the damaged line. Python gets here only for a field that `decode` has left out."""
+            """Raise an error that names the damaged line. Only a field that `decode` has left out gets here."""
             if name not in self._fields:
                 raise AttributeError(name)
             fault = "has the wrong type" if name in self._stored else "is missing"
@@ -82,7 +82,7 @@ class Event(_Record):
     attempt: int | None = _optional(default=None)
 
     def details(self) -> dict[str, Any]:
-        """Return all that is stored but the time, the kind and the submission, to be shown as it is."""
+        """Return the stored fields for display, without the time, the kind and the submission."""
         return {name: value for name, value in encode(self).items() if name not in ("time", "event", "submission")}
 
 
@@ -158,7 +158,7 @@ class Queued(SlurmJobEvent, kind="queued"):
 
 
 class Inherited(SlurmJobEvent, kind="inherited"):
-    """The submission takes over a job of the submission before. `how` is as in `Takeover`."""
+    """The submission takes over a job of the previous submission. `how` is as in `Takeover`."""
 
     how: str
 
@@ -205,11 +205,11 @@ class Superseded(JobEvent, kind="superseded"):
 
 
 class TookEffect(Event, kind="took_effect"):
-    """A live change has trained a step, so the run cannot fall back from it."""
+    """A takeover's submission has trained a step, so the run cannot fall back to the earlier submission."""
 
 
 class FellBack(Event, kind="fell_back"):
-    """A live change did not start, so the run goes on with submission `to`."""
+    """A takeover's submission failed before it trained, so the run goes on with submission `to`."""
 
     to: int
     detail: str
@@ -219,7 +219,7 @@ class Failure(JobEvent, kind="setback"):
     """An attempt or a job ended before the run did, also at its time limit. The last six fields are the `Verdict`."""
 
     attempt: int | None = None
-    step: int  # The last one that was finished.
+    step: int  # The last finished step.
     saved_step: int | None  # The newest checkpoint that this attempt committed.
     is_rollback: bool
     cause: str
@@ -285,7 +285,7 @@ class Pinned(AttemptEvent, kind="pinned"):
 
 
 class Probed(AttemptEvent, kind="probed"):
-    """The figures of those start-up checks that ran."""
+    """The measurements of the start-up checks. A check that did not run leaves None."""
 
     median_tflops: float | None = _optional(default=None)
     slowest_tflops: float | None = _optional(default=None)
@@ -330,7 +330,7 @@ class Rollback(AttemptEvent, kind="rollback"):
 
 
 class TrainingEnded(AttemptEvent):
-    """The ranks have saved, and exit in order."""
+    """The ranks have saved, and exit cleanly."""
 
     step: int
     by_signal: bool = False
@@ -395,7 +395,7 @@ class SetAside(Event, kind="set_aside"):
 
 class ArchiveEvent(Event):
     step: int
-    saved_by: int = 0  # The attempt.
+    saved_by: int = 0  # The number of the attempt that saved the checkpoint.
     # A run may keep the first release's code, which reads this.
     form: str | None = _optional(default=None)
 
@@ -417,7 +417,7 @@ class Restored(Event, kind="recalled"):
 
 class ExportEvent(Event):
     step: int
-    loss: float | None  # It tells these weights from others of that step, after the run has gone back.
+    loss: float | None  # It distinguishes two sets of weights of the same step, after the run has gone back.
 
 
 class ExportStarted(ExportEvent, kind="export_started"):
@@ -443,7 +443,7 @@ class Uploading(Event, kind="uploading"):
 
 
 def is_event(record: Record) -> bool:
-    """Whether a line is an event at all. Other programs' lines are passed over like torn ones."""
+    """Whether a line holds an event. Other programs' lines are skipped like partly written lines."""
     time = record.get("time")
     return type(record.get("event")) is str and isinstance(time, _NUMBER) and 0 <= time < _LAST_EPOCH_SECONDS
 

@@ -54,7 +54,7 @@ class Heartbeat:
         self.enter("start")
 
     def enter(self, phase: Phase, step: int | None = None) -> None:
-        """Report a phase, which always counts as progress. `step` is the last step that is finished."""
+        """Report that the rank enters a phase, which always counts as progress. `step` is the last finished step."""
         now = time.monotonic()
         self._durations[self._phase].append(now - self._entered)
         self._phase, self._entered = phase, now
@@ -71,7 +71,7 @@ class Heartbeat:
 
     @property
     def longest_step_seconds(self) -> float:
-        """The duration of the longest recent step. Until the second step has ended, it is that of the first."""
+        """The duration of the longest recent step. The first step counts only until the second has ended."""
         return max(self._durations["step"] or self._durations["first step"], default=0.0)
 
     def report_slow(self, detail: str) -> None:

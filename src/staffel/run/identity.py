@@ -1,4 +1,4 @@
-"""Tells a run from another at the same path, and a submission from another of the same number."""
+"""Defines the ids that distinguish two runs at the same path, and two submissions with the same number."""
 
 import hashlib
 import os
@@ -15,13 +15,13 @@ CLAIM_VARIABLE = "STAFFEL_SUBMISSION"
 
 @dataclass(frozen=True)
 class Identity:
-    """A submission's `identity.json`. Its `submitted` event repeats it, so the loss of one file does not lose it."""
+    """A submission's `identity.json`. The `submitted` event repeats the content, in case that file is lost."""
 
     run_id: str  # It names the run's W&B run and TensorBoard directory.
     submission_id: str
     run_dir: str  # Where the run lay when it was submitted, and so where the submission's jobs look for it.
     epoch_seconds: float
-    earlier_jobs: list[str] = field(default_factory=list)  # Slurm had these at that path, from a run that is gone.
+    earlier_jobs: list[str] = field(default_factory=list)  # Slurm jobs of a deleted run at the same path.
 
     @classmethod
     def from_events(cls, state: RunState, number: int) -> "Identity | None":
@@ -39,7 +39,7 @@ class Identity:
 
 @dataclass(frozen=True)
 class Claim:
-    """The submission that a process expects in a run directory. Without it there, the directory is not its run."""
+    """The submission that a process expects in a run directory. If it is absent, the directory is another run's."""
 
     number: int
     submission_id: str

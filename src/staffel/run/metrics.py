@@ -21,13 +21,13 @@ _NUMBERS_OR_NULL = ("loss", "tokens_per_second", "mfu", "validation_loss")
 
 
 def is_step(record: Record) -> bool:
-    """Whether a line is a step's at all. Other programs' lines are passed over like torn ones."""
+    """Whether a line holds a step's metrics. Other programs' lines are skipped like partly written lines."""
     step = record.get("step")
     return type(step) is int and type(record.get("attempt")) is int and 0 < step < _MOST_STEPS
 
 
 class MetricLine(dict[str, Any]):
-    """One step's metrics by name. Asking for one that is missing, or is no number, names the damaged line."""
+    """One step's metrics by name. Reading a missing or non-numeric metric raises an error that names the line."""
 
     def __init__(self, record: Record, journal: Journal) -> None:
         super().__init__(record)
@@ -44,7 +44,7 @@ class MetricLine(dict[str, Any]):
 
 @dataclass(frozen=True)
 class Stretch:
-    """The steps of one attempt that count."""
+    """A range of one attempt's steps that no later line has superseded."""
 
     attempt: int
     began_epoch_seconds: float
@@ -54,7 +54,7 @@ class Stretch:
 
 
 class MetricHistory:
-    """Finds the lines that count: from the file's end for a glance, or from its start for a reader that follows it."""
+    """Reads the lines that count: the latest from the file's end, or all from its start as the file grows."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
@@ -73,7 +73,7 @@ class MetricHistory:
         return lambda: self._checked(new_records())
 
     def line_at(self, step: int, recent: Sequence[MetricLine]) -> MetricLine | None:
-        """Return the newest of the `recent` lines up to this step. If the run has gone further back, search for it."""
+        """Return the newest `recent` line up to this step, or else search the file for exactly this step."""
         line = next((line for line in reversed(recent) if line["step"] <= step), None)
         return line or self._search(f'"step": {step},', step)
 
@@ -81,7 +81,7 @@ class MetricHistory:
         return self._search('"validation_loss"', step)
 
     def overview(self, step: int, places: int, recent: Sequence[MetricLine]) -> list[MetricLine]:
-        """Return lines that count from so many places in the file, up to this step. The cost does not grow with it."""
+        """Return a sample of the lines that count up to `step`, read at `places` evenly spaced offsets in the file."""
         lines = [*self._checked(self._journal.samples(places)), *recent[-1:]]
         counts, _ = _which_count(lines, step + 1)
         return [line for line, is_counted in zip(lines, counts, strict=True) if is_counted]
@@ -124,7 +124,7 @@ class MetricHistory:
         self.stretches = [*kept, Stretch(attempt, line.get("time", 0.0), step, step, offset)]
 
     def _stretch_lines(self, stretch: Stretch, after: int, last: int) -> Iterator[Record]:
-        # The bookmark spares a follower from reading the whole attempt at each call.
+        # The bookmark is where the last call stopped, so that each call need not read the whole attempt again.
         stretch_offset, step, offset = self._bookmark or (-1, 0, 0)
         if stretch_offset != stretch.offset or step > after:
             step, offset = 0, stretch.offset

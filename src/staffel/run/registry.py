@@ -88,7 +88,7 @@ def find_run(text: str) -> Run:
 
 
 def refuse_if_purged(text: str) -> None:
-    """Raise an InputError if RUN means what a purge has left of a run. Of several runs, the user must choose first."""
+    """Raise an InputError if `text` names a run that a purge has damaged. Do nothing if it names several runs."""
     runs = runs_named(text)
     if len(runs) > 1:
         return

@@ -18,14 +18,14 @@ from staffel.spec.schema.launch import LaunchSpec
 from staffel.system import acl, atomic, permissions
 from staffel.system.permissions import Readers
 
-# The owner's latest choice. It outranks the stored spec, since the rights stay as they are if a change falls back.
+# Holds the owner's latest `share`. It outranks the stored spec, since a change that falls back keeps its permissions.
 _SHARE_FILE = "sharing.json"
 _SHARED = stat.S_ISGID | stat.S_IRWXG
 _WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
 def shared_with(run: Run) -> int | None:
-    """Return the group that may write to the run now."""
+    """Return the id of the group that may write to the run, or None if the run is not shared."""
     with suppress(OSError):
         if (status := run.path.stat()).st_mode & _SHARED == _SHARED:
             return status.st_gid
@@ -33,7 +33,7 @@ def shared_with(run: Run) -> int | None:
 
 
 def share_in_force(run: Run) -> bool:
-    """Return the value of `share` that a run has until its owner names another."""
+    """Return the run's current value of `share`, which holds until its owner submits a different value."""
     with suppress(OSError, StorageError):
         return read_json(run.path / _SHARE_FILE) is True
     last = run.last_submission()
@@ -42,7 +42,7 @@ def share_in_force(run: Run) -> bool:
 
 
 def fill_in_share(spec: LaunchSpec, *, is_named: bool) -> None:
-    """Give a spec that does not name `share` the value in force, if the first release shared the run by its place."""
+    """Set an omitted `share` to its current value in a first-release run, where the directory's place decided it."""
     run = Run(Path(spec.run_dir))
     first = run.submission(1)
     if not is_named and first.has("spec") and first.read("spec").get("share") is None:
@@ -97,7 +97,7 @@ def check_share(spec: LaunchSpec, live: Submission | None) -> None:
 
 
 def apply_share(spec: LaunchSpec) -> None:
-    """Make the run's directory if it is new, and bring its rights in line with `share`. A colleague's stay."""
+    """Create the run's directory, and set its permissions from `share` unless a colleague owns it."""
     run = Run(Path(spec.run_dir))
     run.path.parent.mkdir(parents=True, exist_ok=True)
     run.path.mkdir(0o755, exist_ok=True)
@@ -106,7 +106,7 @@ def apply_share(spec: LaunchSpec) -> None:
     init_from = getattr(spec, "init_from", None)  # Only the trainer's spec has it.
     parent = Path(init_from.path or "") if init_from and init_from.load == "all" else None
     if parent and Run(parent).exists() and not run.exists():
-        # A branch holds its parent's spec and state.
+        # A branch holds its parent's spec and state, so only the parent's readers may read it.
         permissions.restrict(run.path, Readers.allowed_by([parent], run.path))
     if run.last_submission():
         is_open = shared_with(run) is not None if spec.share else bool(run.path.stat().st_mode & _WRITE)
@@ -119,7 +119,7 @@ def apply_share(spec: LaunchSpec) -> None:
 
 @contextmanager
 def writing_to(run: Run) -> Iterator[None]:
-    """Set the umask so that what this process, its children and its jobs write has the run's rights."""
+    """Set the umask within the block, so that this process, its children and its jobs write with the run's rights."""
     check_access(run)
     umask_before, opening_before = permissions.umask(), os.environ.get(permissions.UMASK_VARIABLE)
     set_umask(run)
@@ -144,7 +144,7 @@ def set_umask(run: Run) -> None:
 
 
 def repair_permissions(run: Run) -> None:
-    """Mend the rights of what an earlier job wrote, with its own umask, after the owner had changed `share`."""
+    """Repair the permissions of files that an earlier job wrote with its old umask after `share` had changed."""
     with suppress(OSError):
         if (run.path / _SHARE_FILE).exists() and _is_ours(run.path):
             _apply(run, share=share_in_force(run))
@@ -153,19 +153,19 @@ def repair_permissions(run: Run) -> None:
 def forbid_writing(directory: Path) -> None:
     """Let nobody else write below a directory of ours, whatever its default ACL gives to new files."""
     for path, status in _walk(directory):
-        # A live job may prune it meanwhile, and some file systems have no modes.
+        # A live job may prune the file meanwhile, and some file systems have no modes.
         with suppress(FileNotFoundError, PermissionError):
             if status.st_uid == os.geteuid():
                 _revoke_write(path, status)
             elif status.st_uid and (stat.S_ISDIR(status.st_mode) or status.st_mode & _WRITE):
-                # Only a colleague can change the rights of their files, so the way to those is closed.
+                # Only a colleague can change the permissions of their files, so close the whole directory instead.
                 permissions.restrict(directory, permissions.NOBODY)
 
 
 def _apply(run: Run, *, share: bool) -> None:
     if not share:
         _revoke_write(run.path, run.path.stat())
-        # This process may have begun while the run was shared, and would then leave the group its way in.
+        # If the run was shared when this process began, `restrict` would still admit the group. Reset the umask.
         with writing_to(run):
             return forbid_writing(run.path)
     group = group_for(run)

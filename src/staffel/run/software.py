@@ -17,7 +17,7 @@ def extra_packages_dir(image: str) -> Path:
 def image_facts(image: str | None) -> dict[str, Any]:
     """Return an image's path and fingerprint.
 
-    A SIF file starts with a random id of its build, so its start and its size tell it from any other.
+    A SIF file starts with a random build id, so its first bytes and its size identify it.
     """
     if not image or not os.path.isfile(image):  # noqa: PTH113
         return {"path": image, "fingerprint": image and "a directory"}
@@ -27,7 +27,7 @@ def image_facts(image: str | None) -> dict[str, Any]:
 
 
 def image_change(run: Run, current: dict[str, Any]) -> str | None:
-    """Return a warning if the run last trained with another image than the one with these `image_facts`."""
+    """Return a warning if the run last trained with a different image than `current`, a result of `image_facts`."""
     before = run.state().last(Image)
     if not before or before.fingerprint == current["fingerprint"]:
         return None

@@ -19,7 +19,7 @@ ExportT = TypeVar("ExportT", bound=events.ExportEvent)
 
 
 class RunState:
-    """What a run's events said when they were read. `of_submission`, `of_attempt` and `of_job` narrow it to a part."""
+    """A snapshot of a run's events. `of_submission`, `of_attempt` and `of_job` narrow it to some of them."""
 
     def __init__(self, ordered: Sequence[Event] = ()) -> None:
         self.events = ordered
@@ -54,7 +54,7 @@ class RunState:
         return self._by_attempt.get(number) or RunState()
 
     def of_job(self, job_id: str | None) -> "RunState":
-        """Return the part whose events name this Slurm job. A local job has no id, and so an empty part."""
+        """Return the state of only those events that name this Slurm job. It is empty for a local job's None."""
         return self._by_job.get(job_id) or RunState()
 
     def _select(self, kinds: tuple[type[EventT], ...], ordered: Iterable[Any]) -> Iterator[EventT]:
@@ -92,7 +92,7 @@ class RunState:
         """The duration of the slowest of the last three saves, or None before the first."""
         return max((save.seconds for save in self.all(events.Saved)[-3:]), default=None)
 
-    # The job chain. A job may serve several submissions in turn, so ask these of one submission's part.
+    # The job chain. A job may serve several submissions in turn, so call these on the result of `of_submission`.
 
     @property
     def has_ended(self) -> bool:
@@ -112,16 +112,16 @@ class RunState:
         return earlier[-1] if earlier else None
 
     def predecessor(self, job_id: str | None) -> str | None:
-        """Return the job that this one has yet to take over from. After a change that fell back, there is none."""
+        """Return the job that `job_id` must take over from, or None if it has already started, as after a fall back."""
         return self.job_before(job_id) if job_id and not self.of_job(job_id).has(events.JobStarted) else None
 
     def unjudged_attempt(self, job_id: str) -> int | None:
-        """Return the job's last attempt, unless the job lived to record that attempt's failure itself."""
+        """Return the number of the job's last attempt, or None if the job itself recorded that attempt's failure."""
         started, failure = self.of_job(job_id).last(events.AttemptStarted), self.of_job(job_id).last(events.Failure)
         return None if not started or (failure and failure.attempt == started.attempt) else started.attempt
 
     def has_let_go(self, job_id: str) -> bool:
-        """Whether the job trains no more, whatever state Slurm still shows."""
+        """Whether the job has recorded that it trains no more, whatever state Slurm still shows."""
         return self.of_job(job_id).has(events.LetGo)
 
     def has_launched(self, job_id: str) -> bool:
@@ -129,10 +129,10 @@ class RunState:
         starts = self.of_job(job_id).all(events.AttemptStarted)
         return any(self.of_attempt(start.attempt).has(events.Launched) for start in starts)
 
-    # What outlasts a submission. Ask these of the whole run.
+    # Facts that outlast a submission. Call these on the whole run's state.
 
     def excluded_nodes(self, job: Job, now: float | None = None) -> list[str]:
-        """Return the nodes that the run's jobs keep off, the most recently excluded first."""
+        """Return the nodes that the run's jobs must avoid, the most recently excluded first."""
         since = (time.time() if now is None else now) - parse_seconds(job.exclude_for)
         recent = [event for event in reversed(self.all(events.Excluded)) if event.time > since]
         return list(dict.fromkeys(host for event in recent for host in event.hosts))[: job.max_excluded]
@@ -147,16 +147,16 @@ class RunState:
         return {(copy.step, copy.saved_by) for copy in copies if not archive or copy.archive in (None, str(archive))}
 
     def archived_steps(self, archive: Path | None) -> Iterator[int]:
-        """Yield the archived steps that still count, highest first. The archive may have pruned some since."""
+        """Yield the archived steps that are not abandoned, highest first. The archive may have pruned some since."""
         return (step for step, _ in self.not_abandoned(sorted(self.archived(archive), reverse=True)))
 
     def not_abandoned(self, saves: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-        """Yield those saves, each a step and an attempt, that the run has not gone back behind."""
+        """Yield those saves, each a step and an attempt, for which `is_abandoned` is false."""
         submissions = {event.attempt: event.submission for event in self.all(events.AttemptStarted)}
         return (save for save in saves if not self.is_abandoned(*save, submissions.get(save[1], 1)))
 
     def is_abandoned(self, step: int, attempt: int, submission: int) -> bool:
-        """Whether the run has gone back to before this step since this attempt of this submission saved it."""
+        """Whether the run has gone back to an earlier step since the given attempt and submission saved `step`."""
         starts, rollbacks, submits = self._restarts
         return (
             any(start.attempt > attempt > 0 and start.step < step for start in starts)
@@ -166,13 +166,13 @@ class RunState:
 
     @cached_property
     def _restarts(self) -> tuple[list[events.TrainingBegan], list[events.Rollback], list[events.Submitted]]:
-        """The events at which the run may have gone back. A submission that was withdrawn has not."""
+        """The events at which the run may have gone back to an earlier step. Withdrawn submissions are left out."""
         submits = [event for event in self.all(events.Submitted) if event.submission not in self.withdrawn_submissions]
         return self.all(events.TrainingBegan), self.all(events.Rollback), submits
 
 
 def _split(ordered: Iterable[Event], field: str) -> dict[Any, RunState]:
-    """Return the state for each value of this field, without the events in which it is unset or mistyped."""
+    """Group the events by this field into states. Events in which the field is unset or mistyped are left out."""
     parts: dict[Any, list[Event]] = defaultdict(list)
     for value, neighbours in itertools.groupby(ordered, lambda event: vars(event).get(field)):
         parts[value] += neighbours

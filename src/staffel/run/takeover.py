@@ -10,11 +10,12 @@ from staffel.run.events import AttemptStarted, TookEffect
 
 @dataclass(frozen=True)
 class Takeover:
-    # in-job: that job goes on with the new submission. next-job: it saves and ends at once. after-job: it trains on.
+    # in-job: the existing job goes on with the new submission. next-job: that job saves and ends at once.
+    # after-job: that job trains on to its end.
     how: Literal["in-job", "next-job", "after-job"]
-    follows: int  # The submission before.
-    job_id: str | None  # The job that it finds. None for a local run, and where a queued job is only replaced.
-    job_submission: int  # The one whose script that job was queued with.
+    follows: int  # The number of the previous submission.
+    job_id: str | None  # The existing job. None for a local run, and where a queued job is only replaced.
+    job_submission: int  # The number of the submission whose script that job was queued with.
 
     @classmethod
     def of(cls, submission: Submission) -> "Takeover | None":
@@ -29,13 +30,13 @@ def ask_to_yield(submission: Submission) -> None:
 
 
 def waiting_submission(submission: Submission) -> Submission | None:
-    """Return the submission that waits to take over from this one."""
+    """Return the later submission that waits to take over from `submission`, if there is any."""
     last = submission.run.last_submission()
     return last if last and last.number > submission.number and submission in fallback_submissions(last) else None
 
 
 def fallback_submissions(submission: Submission) -> list[Submission]:
-    """Return the submissions that the run would fall back to if this one did not start, the nearest first."""
+    """Return the submissions that the run would fall back to if `submission` did not start, the latest first."""
     takeover = Takeover.of(submission)
     if takeover is None or submission.state().has(TookEffect):
         return []

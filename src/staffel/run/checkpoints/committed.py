@@ -19,11 +19,11 @@ from staffel.run.files.json_files import read_json
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.system.atomic import write_json
 
-# While a checkpoint is replaced by another of its step, the old one has this suffix. So one of them always exists.
+# The suffix of a checkpoint while a new save of its step replaces it, so that one of the two always exists.
 REPLACED = ".replaced"
 THINNED = "weights-only"  # A checkpoint that holds this file has had its optimizer state deleted.
 _NAME = re.compile(rf"step_(\d+)({REPLACED})?")
-# A reader that was killed has left its hold behind.
+# A reader's hold expires after this time, since a reader that is killed leaves its hold behind.
 _READER_SECONDS = 3 * 86400
 _LISTED_STEPS = 12
 
@@ -79,14 +79,14 @@ def with_weights(run: Run) -> list[Checkpoint]:
 
 
 def own_checkpoints(run: Run, paths: Iterable[Path]) -> Iterator[Checkpoint]:
-    """Yield those of these directories that are committed checkpoints of this very run."""
+    """Yield the committed checkpoints among these directories, except those that another run saved."""
     for path in paths:
         if (manifest := Manifest.read(path)) and not _is_foreign(run, manifest):
             yield Checkpoint(path, manifest)
 
 
 def _is_foreign(run: Run, manifest: Manifest) -> bool:
-    """Whether another run's submission saved it. The first release's manifests do not tell."""
+    """Whether another run saved the checkpoint. The first release's manifests do not tell, and so give False."""
     if manifest.submission_id is None:
         return False
     identity = run.submission(manifest.submission).identity()
@@ -138,7 +138,7 @@ def archive_path(spec: LaunchSpec) -> Path | None:
 
 
 def choose_for_resume(run: Run, damage: Callable[[Checkpoint], str | None] = Checkpoint.size_damage) -> ResumeChoice:
-    """Return the newest checkpoint without damage. A run that once had one never starts again from step 0."""
+    """Return the newest undamaged checkpoint. Raise if a run that has saved has none, lest it restart from step 0."""
     # Read first: a live run may commit its first checkpoint at any moment.
     trace = past_saves.checkpoint_evidence(run)
     damaged: dict[Path, str] = {}
@@ -166,7 +166,7 @@ def choose_for_resume(run: Run, damage: Callable[[Checkpoint], str | None] = Che
 
 
 def set_aside(run: Run, path: Path) -> Path:
-    """Take a checkpoint out of the run without deleting it."""
+    """Move a checkpoint to `set-aside/`, where no resume finds it, and return its new path."""
     name = f"set-aside/{path.name}.{time.strftime('%Y%m%d-%H%M%S')}"
     places = (run.checkpoints / (f"{name}-{count}" if count else name) for count in itertools.count())
     target = next(place for place in places if not place.exists())
@@ -212,7 +212,7 @@ def install(run: Run, draft: Path, last_check: Callable[[], None] = lambda: None
 
 
 def hold(run: Run, holder: str, step: int | None) -> None:
-    """Keep this step from being pruned, until the holder names another or None."""
+    """Protect this step's checkpoint from pruning and thinning. It replaces the holder's last hold; None releases."""
     path = _hold_path(run, holder)
     return path.unlink(missing_ok=True) if step is None else write_json(path, step)
 

@@ -1,4 +1,4 @@
-"""Checks the frozen base weights of a LoRA run. They stay in `origin/`, and each checkpoint records which they were."""
+"""Checks a LoRA run's frozen base weights. They stay in `origin/`, and each checkpoint records their checksums."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,7 +10,7 @@ from staffel.run.directory import Run
 from staffel.run.files.json_files import read_json
 from staffel.system.atomic import write_json
 
-# Settings and tokenizers get updates on the Hub, and the adapters do not depend on them.
+# Only weights get checksums: configs and tokenizers get updates on the Hub, and the adapters do not depend on them.
 _WEIGHTS = (".safetensors", ".bin", ".distcp")
 _SOURCE = "source.json"
 
@@ -20,7 +20,7 @@ def file_names(origin: Path) -> list[str]:
 
 
 def describe_files(origin: Path, names: Iterable[str]) -> Files:
-    """Return the size and checksum of each weight file, which reads it whole. Other files count only by name."""
+    """Read each weight file in full, and return its size and checksum. Other files get an empty entry."""
     return {name: describe(origin / name) if name.endswith(_WEIGHTS) else {} for name in names}
 
 
@@ -48,7 +48,7 @@ def require_same(run: Run, found: Files, recorded: Files) -> None:
 
 
 def store_name(origin: Path, name: str) -> None:
-    """Store the base model's name beside it, so that it reaches branches, whose `init_from` names only a run."""
+    """Store the base model's name beside its weights, so that branches, whose `init_from` names a run, get it too."""
     write_json(origin / _SOURCE, {"name": name})
 
 

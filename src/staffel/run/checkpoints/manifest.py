@@ -14,7 +14,7 @@ from staffel.system.checksum import crc32
 
 FORMAT = 2
 NAME = "manifest.json"
-# How the optimizer's keys begin, and the names of the files that hold them.
+# The prefix of the optimizer's keys, and of the names of the files that hold them.
 OPTIMIZER = "optimizer"
 # Format 1 had a second form of checkpoint, `fast`, which is cut to the layout that wrote it.
 _ONLY_IN_FORMAT_1 = ("form", "layout", "buffers")
@@ -28,15 +28,15 @@ class Manifest:
     submission: int
     tokens: int
     position: dict[str, Any]
-    recent_losses: list[float]  # What the next step's loss is held against, to find a spike.
+    recent_losses: list[float]  # The next step's loss is compared with these, to detect a spike.
     optimizer: dict[str, Any]
     files: Files
     attempt: int = 0
     submission_id: str | None = None  # It ties the checkpoint to its run. Format 1 has none.
     marked: bool = False  # A user has made it permanent, so it also keeps its optimizer state.
-    base: Files = dataclasses.field(default_factory=dict)  # With LoRA, the files of the origin.
+    base: Files = dataclasses.field(default_factory=dict)  # With LoRA, the files of the frozen base weights.
     untrained_steps: int | None = None  # How many steps the run has taken, if none has applied a gradient yet.
-    # A manifest of format 1 stays one when it is marked or copied, since its run may keep the Staffel that wrote it.
+    # The fields that only format 1 has. A marked or copied manifest keeps that format, as its run's code may need it.
     format_1: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def without_optimizer(self) -> "Manifest":
@@ -67,12 +67,12 @@ class Manifest:
             return None
 
     def _stays_inside(self) -> bool:
-        """Whether all values that become parts of paths are harmless. Anyone can compute a valid checksum."""
+        """Whether the values that become parts of paths cannot lead outside the run. The checksum can be forged."""
         numbers = (self.step, self.submission, self.attempt)
         return all(isinstance(number, int) for number in numbers) and all(map(is_plain_name, self.files | self.base))
 
     def damage(self, directory: Path, names: Iterable[str], *, checksums: bool) -> str | None:
-        """Describe the first fault among these files. Other I/O errors may pass, so they raise and are no damage."""
+        """Describe the first missing or corrupt file among `names`. Other I/O errors may be transient, and raise."""
         for name in names:
             try:
                 size = (directory / name).stat().st_size

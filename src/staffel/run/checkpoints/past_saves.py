@@ -1,4 +1,4 @@
-"""Finds the traces of a run's past. No single file is trusted to say that a run has never saved or been changed."""
+"""Finds evidence that a run has saved or been changed. It looks in several places, since any file may be lost."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ def checkpoint_evidence(run: Run) -> str | None:
 
 
 def lost_submission(run: Run) -> int | None:
-    """Return the number of a submission that came after all that the run still has."""
+    """Return the number of the newest submission if the events or `spec.json` name it and its directory is gone."""
     numbers = [event.submission for event in run.state().events]
     with suppress(OSError, ValueError):
         numbers.append(int((run.path / "spec.json").readlink().parent.name))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def is_permanent(spec: "Spec", step: int) -> bool:
-    """Whether the checkpoint of this step stays for good without being marked."""
+    """Whether this step's checkpoint is never pruned, because it is the last step or a multiple of `keep_every`."""
     return step >= spec.train.steps or (spec.checkpoint.keep_every > 0 and step % spec.checkpoint.keep_every == 0)
 
 
@@ -56,7 +56,7 @@ class RetentionRules:
         return set(sorted(steps, reverse=True)[self.keep_whole :]) - self._needed(entries) - set(held)
 
     def _needed(self, entries: Sequence[Entry]) -> set[int]:
-        """Return the newest steps, and one from before the batches that a rollback would skip."""
+        """Return the `keep_last` newest steps, and the newest step before the batches that a rollback would skip."""
         steps = sorted({entry.step for entry in entries}, reverse=True)
         before_spike = [step for step in steps if step <= steps[0] + 1 - self.rollback_steps]
         return {*steps[: self.keep_last], *before_spike[:1]}
@@ -67,14 +67,14 @@ class Retention:
 
     def __init__(self, run: Run, rules: RetentionRules) -> None:
         self._run, self._rules = run, rules
-        # There may be thousands, each with a manifest of a thousand files.
+        # A cache: there may be thousands of permanent checkpoints, each with a manifest of a thousand files.
         self._permanent: dict[Path, Entry] = {}
 
     def unneeded(self) -> list[Path]:
         return self._unneeded(self._entries())
 
     def retire(self, attempt: Attempt, *, has_archive: bool) -> list[Path]:
-        """Hide the checkpoints that are no longer needed. Return the paths for `delete`, which may take minutes."""
+        """Prune and thin by renaming. Return the paths for the caller to delete, which may take minutes."""
         attempt.check_lease()
         trash, entries = committed.draft_path(attempt, 0).parent, self._entries()
         pruned = [path for path in self._unneeded(entries) if _prune(path, trash / f"pruned-{path.name}")]
@@ -82,7 +82,7 @@ class Retention:
             attempt.record(Pruned(steps=steps))
         due = self._rules.to_thin(list(entries.values()), committed.held_steps(self._run))
         if due and has_archive:
-            # The run may have gone back since, and saved the step anew.
+            # Thin only what is archived. The attempt must match too, since a run that went back saves a step anew.
             copies = self._run.state().archived(committed.archive_path(attempt.submission.launch_spec()))
             due &= {entry.step for entry in entries.values() if (entry.step, entry.attempt) in copies}
         if steps := [step for step in sorted(due) if _thin(committed.checkpoint_path(self._run, step), trash)]:
@@ -109,7 +109,7 @@ class Retention:
 
 
 def _prune(path: Path, hidden: Path) -> bool:
-    """Hide a checkpoint, unless `staffel save` has made it permanent up to the moment of the rename."""
+    """Rename a checkpoint to `hidden`. Undo that and return False if `staffel save` has just made it permanent."""
     path.rename(hidden)
     if path.suffix != REPLACED and (manifest := Manifest.read(hidden)) and manifest.permanent:
         hidden.rename(path)
@@ -118,7 +118,7 @@ def _prune(path: Path, hidden: Path) -> bool:
 
 
 def _thin(path: Path, trash: Path) -> bool:
-    """Take the optimizer out of a checkpoint.
+    """Move a checkpoint's optimizer files to `trash`, and return whether it was thinned.
 
     The marker is written before any file goes, so a kill leaves either a whole checkpoint or a thinned one.
     """

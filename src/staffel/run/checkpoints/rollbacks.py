@@ -1,4 +1,4 @@
-"""Records and applies rollbacks. The event alone decides one, so a kill at any moment cannot leave it half done."""
+"""Records and applies rollbacks. A single event commits a rollback, so a kill cannot leave it half done."""
 
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
@@ -7,7 +7,7 @@ from staffel.run.events import Rollback, SetAside
 
 
 def record(attempt: Attempt, step: int, reason: str, first_sample: int, end_sample: int) -> None:
-    """Record a rollback that skips these samples from now on, as far as a checkpoint lies before them."""
+    """Record a rollback that skips these samples, except any before the oldest resumable checkpoint."""
     kept = committed.resumable(attempt.run)
     first_sample = max(first_sample, _samples(kept[-1]) if kept else 0)
     to_step = next((checkpoint.step for checkpoint in kept if _samples(checkpoint) <= first_sample), 0)

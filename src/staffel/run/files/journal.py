@@ -1,4 +1,4 @@
-"""Reads and appends to JSON Lines files and logs, which are read while they grow and may be torn by a crash."""
+"""Reads and appends to JSON Lines files and logs, which grow while they are read. A crash may cut a line short."""
 
 import json
 import os
@@ -24,7 +24,7 @@ _HOLE = re.compile(rb"\n?\0+\n?")
 
 @dataclass(frozen=True)
 class Journal:
-    """A JSON Lines file. Its readers pass over torn lines, and over those that `is_record` rejects."""
+    """A JSON Lines file. Reading skips partly written lines, and those that `is_record` rejects."""
 
     path: Path
     is_record: Callable[[Record], bool] = bool
@@ -50,7 +50,7 @@ class Journal:
         return []
 
     def cache(self) -> dict[str, Any]:
-        """Return a place for what was derived from this journal. It lasts as long as `parsed_once` does."""
+        """Return a dict for values that are derived from this journal. It persists only within `parsed_once`."""
         caches = _CACHES.get()
         return {} if caches is None else caches.setdefault(self, {})
 
@@ -59,7 +59,7 @@ class Journal:
         return next(filter(None, self.blocks_from_end()), [])
 
     def samples(self, places: int) -> list[Record]:
-        """Return a few records from each of so many evenly spaced places, in order, or all records of a short file."""
+        """Return a few records from each of `places` evenly spaced offsets, or all records of a short file."""
         with suppress(FileNotFoundError), self.path.open("rb", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
             gap = max(_SMALL_BLOCK_BYTES, size // places + 1)
@@ -69,7 +69,7 @@ class Journal:
         return []
 
     def located(self, offset: int) -> Iterator[tuple[int, int, Record]]:
-        """Yield the start, the end and the record of each finished line from this byte on."""
+        """Yield the start offset, the end offset and the record of each complete line from `offset` on."""
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             file.seek(offset)
             for end, block in _blocks(file, _SMALL_BLOCK_BYTES):
@@ -118,7 +118,7 @@ _CACHES: ContextVar[dict[Journal, dict[str, Any]] | None] = ContextVar("journal_
 
 @contextmanager
 def parsed_once() -> Iterator[None]:
-    """Let this thread's reads share what they have parsed. They still see all that is new."""
+    """Cache this thread's parsed journals within the block. Each read still sees newly appended lines."""
     caches = _CACHES.get()
     token = _CACHES.set({} if caches is None else caches)
     try:
@@ -135,7 +135,7 @@ class Follower:
         self._offset = path.stat().st_size if from_end and path.exists() else 0
 
     def new_lines(self, *, is_last: bool = False) -> list[str]:
-        """Return the lines since the call before. The last call also gives a line that was never finished."""
+        """Return the lines added since the previous call. With `is_last`, include an unfinished last line."""
         return [line for block in self.new_blocks(is_last=is_last) for line in lines_in(block)]
 
     def new_blocks(self, *, is_last: bool = False) -> Iterator[bytes]:
@@ -167,7 +167,7 @@ def lines_in(text: bytes) -> list[str]:
 
 
 def _fingerprint(file: BinaryIO, size: int) -> tuple[int, bytes]:
-    """Return what tells whether a file's first `size` bytes are still the same. An inode alone may be reused."""
+    """Return the inode and the bytes just before `size`, to detect a replaced file. An inode alone may be reused."""
     start = max(0, size - _FINGERPRINT_BYTES)
     return os.fstat(file.fileno()).st_ino, os.pread(file.fileno(), size - start, start)
 

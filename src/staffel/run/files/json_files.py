@@ -1,4 +1,4 @@
-"""Reads whole JSON files, and checks values against type annotations. A damaged file is named, with the way out."""
+"""Reads whole JSON files, and checks them against type annotations. Errors name the file and how to repair it."""
 
 import dataclasses
 import functools
@@ -31,7 +31,7 @@ def check_shape(path: Path, content: Any, shape: Any, way_out: str) -> None:
 
 @contextmanager
 def advising_if_missing(way_out: str) -> Iterator[None]:
-    """Add the way out to a FileNotFoundError. It stays an OSError, since a node that has lost its mount gets it too."""
+    """Add `way_out` to a FileNotFoundError's message. It stays an OSError, since a lost mount raises it too."""
     try:
         yield
     except FileNotFoundError as error:
