@@ -46,7 +46,7 @@ def model_file(source: str, name: str) -> Path | None:
 
 
 def local_file(directory: Path, file: str) -> Path | None:
-    """Return a file of a model's directory, or None if it has none. A file that is out of reach is an error."""
+    """Return a file of a model's directory, or None if it has none. A broken link or a denied access raises."""
     path = directory / file
     try:
         path.lstat()

@@ -25,10 +25,10 @@ _SAVE_SECONDS = 2.0
 class WriteProgress:
     """How much of a token file is written. The names of the fields are stored in the journal."""
 
-    # A digest of the settings and the inputs up to this one, so it stays valid when a later input is repaired.
+    # A digest of the settings and the inputs up to the current input, so it stays valid when a later one is repaired.
     recipe: str = ""
     input: int = 0  # The index of the input that is being read.
-    record: int = 0  # The number of its last record that is written. For a shuffle, the first key that is not.
+    record: int = 0  # The number of that input's last written record. For a shuffle, the first unwritten key.
     done_bytes: int = 0
     documents: int = 0
     tokens: int = 0
@@ -54,11 +54,11 @@ def sole_writer(prefix: str) -> Iterator[None]:
 def is_finished(prefix: str, fingerprint: str | None, *, overwrite: bool, options: str | None = None) -> bool:
     """Whether the wanted token file is at the prefix. Raise InputError if another is there and may not be replaced.
 
-    `fingerprint` comes from the record beside the file, and is None unless that record names the wanted recipe.
-    `options` are those with which the command would make the file that is there.
+    `fingerprint` comes from the metadata beside the file, and is None unless that names the wanted recipe.
+    `options` are the command-line options that would reproduce the existing file, for the error message.
     """
     present = [path for suffix in token_header.SUFFIXES if os.path.lexists(path := Path(prefix + suffix))]
-    # Half of the pair is ours to make again if a purge took the other half, or a kill came between our two renames.
+    # A lone `.bin` or `.idx` may be overwritten if a purge took the other, or a kill came between our two renames.
     is_our_half = len(present) == 1 and (fingerprint or (partial_directory(prefix) / "whole.idx").exists())
     if not present or is_our_half:
         return False
@@ -84,7 +84,7 @@ class PartialTokenFile:
     """A token file that is being written. A journal records how much of it has reached the disk."""
 
     def __init__(self, prefix: str, dtype: str, recipes: Sequence[str], readers: Readers) -> None:
-        """Continue from the last progress that fits `recipes`, one for each input. `readers` may read the inputs."""
+        """Resume from saved progress that fits `recipes`, a digest per input. Only `readers` may read the output."""
         self._prefix, self.dtype, self._directory, self._readers = prefix, dtype, partial_directory(prefix), readers
         permissions.restrict(self._directory, readers)
         for name in ("ids", "lengths"):
@@ -93,7 +93,7 @@ class PartialTokenFile:
         self._ids, self._lengths = ((self._directory / name).open("ab+") for name in ("ids", "lengths"))
         saved = [WriteProgress(**entry) for entry in self._journal.read()]
         self.progress = next((entry for entry in reversed(saved) if self._is_valid(entry, recipes)), WriteProgress())
-        # The later entries are deleted first, or after a kill they would vouch for what is written next.
+        # Drop the journal's later entries first, or after a kill they would seem to describe the new data.
         self._journal.path.unlink(missing_ok=True)
         valid = saved[: saved.index(self.progress) + 1] if self.progress.recipe else []
         for progress in {entry.input: entry for entry in valid}.values():
@@ -102,7 +102,7 @@ class PartialTokenFile:
         self._lengths.truncate(self.progress.documents * 4)
 
     def add(self, ids: bytes | memoryview, lengths: bytes, progress: WriteProgress) -> bool:
-        """Append documents. Return whether they and all before them were saved, which happens every few seconds."""
+        """Append documents, and return whether all are on the disk. They are synced only every few seconds."""
         self._ids.write(ids)
         self._lengths.write(lengths)
         self.progress = progress
@@ -131,7 +131,7 @@ class PartialTokenFile:
         return token_header.read_header(str(self._directory / "whole"))
 
     def publish(self, provenance: Provenance | None) -> None:
-        """Rename the sealed file into place. Its index comes last, so half a pair never passes for a whole one."""
+        """Rename the sealed file into place. The `.idx` comes last, so a partial result never looks complete."""
         permissions.restrict(self._directory / "whole.idx", self._readers)
         if provenance:
             provenance.write(str(self._directory / "whole"))

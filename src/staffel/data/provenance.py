@@ -36,7 +36,7 @@ class StoredTokenizerIdentity:
 
 @dataclass(frozen=True)
 class TokenizerIdentity(StoredTokenizerIdentity):
-    """What tells one tokenizer from another, with the choices that it was used with."""
+    """Identifies a tokenizer, together with the options that it was used with."""
 
     reads_special_tokens: bool = True  # Whether a special token's spelling in a text gives that token.
 
@@ -72,7 +72,7 @@ class Provenance:
 
     @classmethod
     def read(cls, prefix: str, fingerprint: str | None) -> "Provenance | None":
-        """Return the record of the file with this fingerprint, or with None whichever record is at the prefix."""
+        """Return the record at the prefix, or None if there is none or it does not match a given `fingerprint`."""
         try:
             path = Path(prefix + SUFFIX)
             if path.stat().st_size > _MAX_BYTES or not path.is_file():
@@ -95,9 +95,9 @@ def total_counts(records: Collection[Provenance]) -> dict[str, Any]:
 
 
 def planned_shards(directory: Path, shard: str | None) -> list[str]:
-    """Return the names of all shards that `staffel tokenize --slurm` makes in a directory, or none for another one.
+    """Return the names of all shards that `staffel tokenize --slurm` makes in a directory, if it makes any.
 
-    `shard` is the prefix of one that is there. Until the first is made, only the jobs' plan tells their number.
+    `shard` is the prefix of an existing shard. Until the first shard is made, only `plan.json` tells their number.
     """
     count = None
     with suppress(OSError, StorageError, LookupError, TypeError):

@@ -69,7 +69,7 @@ class TokenFile:
             return token_header.document_count(index, self.sequences)
 
     def document_starts(self, documents: Iterable[int]) -> list[int]:
-        """Return the first token of each of these documents. The one after the last starts at the file's end."""
+        """Return the token offset of each of these documents. The document after the last starts at the file's end."""
         with Path(f"{self.prefix}.idx").open("rb") as index:
             count = token_header.document_count(index, self.sequences)
             sequences = (token_header.first_sequence(index, self.sequences, count, document) for document in documents)
@@ -88,7 +88,7 @@ class TokenFile:
         return np.frombuffer(self._read_bytes(".bin", start * width, count * width), self.dtype)
 
     def _read_bytes(self, suffix: str, start: int, size: int) -> bytes:
-        # With mmap, a passing fault of the file system would be a bus error, and GPFS would read far ahead.
+        # No mmap: with it, a transient file system fault would be a bus error, and GPFS would read far ahead.
         with Path(self.prefix + suffix).open("rb", buffering=0) as file:
             content = os.pread(file.fileno(), size, start)
         if len(content) != size:
@@ -108,7 +108,7 @@ class TokenFile:
 
 @dataclass(frozen=True)
 class GuardedTokenFile(TokenFile):
-    """A token file as the ranks read it. It raises ChangedDataError rather than return what was not submitted."""
+    """A token file as the ranks read it. A read raises ChangedDataError if the data has changed since the submit."""
 
     guards: tuple[ReadGuard, ...]
 

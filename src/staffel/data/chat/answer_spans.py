@@ -1,7 +1,7 @@
 """Finds the answers in a rendered conversation.
 
 The text of a conversation's first turns need not be the start of the whole text: templates drop earlier thinking, and
-move the system prompt. So an answer is found by rendering the whole with a placeholder for it, and seeing what stays.
+move the system prompt. So the whole is rendered with a placeholder for an answer, and compared with the real text.
 """
 
 import re
@@ -28,7 +28,7 @@ _GENERATION = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 class ChatRenderer:
     """Renders conversations with one chat template, and locates their answers.
 
-    `names` are `eos_token` and its like. `added` are the tokens that are never split, such as one that ends a turn.
+    `names` maps `eos_token` and similar variables to tokens. `added` are the tokenizer's added tokens, never split.
     """
 
     def __init__(self, source: str, names: Mapping[str, str], added: Iterable[str]) -> None:
@@ -37,7 +37,7 @@ class ChatRenderer:
         self._limit_error: InputError | None = None
 
     def render_completely(self, chat: Conversation) -> tuple[Conversation, str]:
-        """Return the first form of the conversation that the template shows in full, and its text."""
+        """Return the first of `conversation_forms` that the template renders without omissions, and its text."""
         failures: list[ExampleError] = []
         omissions: list[ExampleError] = []
         for form in conversation_forms(chat):
@@ -48,7 +48,7 @@ class ChatRenderer:
                 (failures if text is None else omissions).append(error)
             else:
                 return form, text
-        # A template that fails on one form and leaves out a part of another has the second fault.
+        # If the template fails on one form and omits part of another, report the omission.
         raise (omissions or failures)[0]
 
     def answers(self, chat: Conversation, text: str) -> list[Span]:
@@ -75,7 +75,7 @@ class ChatRenderer:
         self, chat: Conversation, messages: list[Message], *, add_prompt: bool = False, marks_generation: bool = False
     ) -> str:
         variables = {**self._names, **chat.variables, "messages": messages, "add_generation_prompt": add_prompt}
-        # The blocks that already wait for this worker must not each use up the time limit again.
+        # Fail at once, or each block of records that is queued for this worker would use up the time limit again.
         if self._limit_error:
             raise self._limit_error
         try:
@@ -87,7 +87,7 @@ class ChatRenderer:
             raise ExampleError(f"the chat template fails on it ({str(error).rstrip('.')})") from None
 
     def _generation_spans(self, chat: Conversation, text: str) -> list[Span]:
-        """Return the template's `{% generation %}` blocks, each with its turn's end, which some leave outside."""
+        """Return the `{% generation %}` blocks' spans, each with its end of turn, which some templates put outside."""
         marked = self._render(chat, chat.messages, marks_generation=True)
         if marked.replace(GENERATION_START, "").replace(GENERATION_END, "") != text:
             return []
@@ -110,7 +110,7 @@ class ChatRenderer:
         return start, end
 
     def _turn_start(self, chat: Conversation, index: int, text: str, before: str | None) -> int | None:
-        """Return where the model takes over in a turn, which may be before an empty block of thinking."""
+        """Return where the model's own text starts in a turn, which may be before an empty block of thinking."""
         prompt = None
         with suppress(ExampleError):
             prompt = self._render(chat, chat.messages[:index], add_prompt=True)

@@ -26,12 +26,12 @@ from staffel.errors import InputError
 # Stands before each quoted token while the template runs. Unicode keeps it for a program's own use.
 _QUOTE_MARK = "\ufdd4"
 _RENDERED_MARK = re.compile(rf"{_QUOTE_MARK}|\\ufdd4")
-# Chat data writes reasoning and tool calls into the content with such tokens, and means them.
+# Chat data uses such tokens on purpose, to mark reasoning and tool calls, so they are never encoded as text.
 _MARKUP = re.compile("think|thought|reason|answer|solution|tool|function|python", re.IGNORECASE)
 
 
 class QuotedTokens:
-    """Encodes the special tokens that a conversation's messages spell as plain text.
+    """Encodes a special token as plain text where a message spells it out, which is called quoting it.
 
     `framing` are the added tokens with which the template sets turns apart. DeepSeek's are not declared special.
     """
@@ -49,11 +49,11 @@ class QuotedTokens:
         return dataclasses.replace(chat, messages=self._with_marks(chat.messages), variables=chat.variables | quoting)
 
     def count(self, marked_text: str) -> int:
-        """Return how many special tokens the messages spell in a marked conversation's text."""
+        """Return how many quoted special tokens the rendered text of a `marked` conversation has."""
         return sum(bool(mark) for mark, _ in self._in_text.findall(marked_text))
 
     def encode(self, marked_text: str, spans: list[Span]) -> tuple[Any, list[Span]]:
-        """Encode a marked conversation's text, and return the spans as they lie in the encoding's offsets."""
+        """Encode a marked conversation's text. Return the encoding, and `spans` shifted to match its offsets."""
         hidden = self._with_hidden_names
         moved = [(len(hidden(marked_text[:start])), len(hidden(marked_text[:end]))) for start, end in spans]
         return self._backend.encode(hidden(marked_text), add_special_tokens=False), moved
@@ -66,12 +66,12 @@ class QuotedTokens:
         return self._spelling.sub(rf"{_QUOTE_MARK}\g<0>", value) if isinstance(value, str) else value
 
     def _with_hidden_names(self, marked_text: str) -> str:
-        """Give the template's own tokens the names that `_backend` knows, and leave the quoted ones their spelling."""
+        """Rename the template's own special tokens as `_backend` knows them, and only unmark the quoted tokens."""
         return self._in_text.sub(lambda match: match[2] if match[1] else self._hidden_names[match[2]], marked_text)
 
     @cached_property
     def _backend(self) -> Any:
-        """The tokenizer with the special tokens under other names, in which their spellings are text."""
+        """A tokenizer whose special tokens are renamed, so that it encodes their usual spellings as plain text."""
         hidden = hide_tokens_in_json(self._tokenizer.definition, self._spellings)
         return Tokenizer(self._tokenizer.identity, hidden).backend()
 
@@ -82,7 +82,7 @@ class QuotedTokens:
 
 
 def with_chat_template(tokenizer: Tokenizer, template_file: str | None, option: str) -> Tokenizer:
-    """Return the tokenizer with the user's chat template, or else its own. `option` is how a user names one."""
+    """Return the tokenizer with the template in `template_file`, or else its own. Errors suggest `option`."""
     name = tokenizer.identity.name
     if tokenizer.identity.kind != "huggingface":
         raise InputError(f"Instruction data needs a tokenizer.json, and {name} is none. `staffel export` writes one.")
@@ -144,7 +144,7 @@ class ExampleEncoder:
             return self._backend.encode(text, add_special_tokens=False), spans, quoted
 
     def _count_unknown(self, conversation: Conversation) -> int:
-        """Count the messages' unknown tokens, and refuse them as a document is refused if they are most of it."""
+        """Count the messages' unknown tokens. Raise ExampleError if most tokens are unknown, as for a document."""
         documents = self._documents([" ".join(str(message["content"]) for message in conversation.messages)])
         if documents.broken:
             raise ExampleError(documents.broken[0])
@@ -152,7 +152,7 @@ class ExampleEncoder:
 
     @cached_property
     def _quoted_tokens(self) -> QuotedTokens:
-        """The handler of quoted special tokens. Making it runs the template, so that is left to the worker."""
+        """The encoder of quoted special tokens. Creating it runs the template, so only the worker process does so."""
         return QuotedTokens(self._tokenizer, self._renderers["default"].framing_tokens())
 
 

@@ -23,7 +23,7 @@ class Conversation:
 
 
 def record_fields(value: Any, known: Iterable[str]) -> dict[str, Any]:
-    """Return an object's fields. One such as `Weight` gets the `known` name `weight`, unless that is there too."""
+    """Return an object's fields, with a name such as `Weight` changed to the `known` `weight` unless both occur."""
     if not isinstance(value, dict):
         return {}
     unclaimed = set(known) - value.keys()
@@ -54,7 +54,7 @@ def nested_field(fields: dict[str, Any], name: str, kind: type, owner: str = "it
 
 
 def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
-    """Drop the null fields of all objects in a value, but for those named in `keep`."""
+    """Return a value without the null fields of its objects at any depth, except those named in `keep`."""
     if isinstance(value, dict):
         return {name: without_nulls(item, keep) for name, item in value.items() if item is not None or name in keep}
     return [without_nulls(item, keep) for item in value] if isinstance(value, list) else value

@@ -1,7 +1,7 @@
 """Checks that a chat template shows everything that a conversation says.
 
 Each piece of the conversation must pass two tests. Its words must be in the rendered text. And since another message
-may have the same words, the conversation is rendered once more with a number after each piece, which must come out.
+may have the same words, the conversation is rendered again with a numeric tag after each piece, which must appear.
 """
 
 import copy
@@ -32,7 +32,7 @@ class _Piece:
     texts: list[str]
     tag: str | None
     advice: str = _ADVICE
-    # The message whose reasoning this is. Templates drop that on purpose once the conversation has moved on.
+    # For reasoning, the index of its message. Templates drop reasoning on purpose once later messages follow.
     reasoning_index: int | None = None
 
 
@@ -72,7 +72,7 @@ def _spellings(text: str) -> tuple[str, ...]:
 
 
 def _check_encoding(chat: Conversation, text: str) -> None:
-    """Refuse a value that would be learnt as its file format spells it, and not as it was meant."""
+    """Refuse a Parquet date or decimal, and tool arguments that are rendered as a quoted string, not as JSON."""
     if NOT_JSON_MARK in text:
         raise ExampleError("it holds a date or a decimal of Parquet's, whose spelling is lost. Store it as text")
     for number, message in enumerate(chat.messages, 1):
@@ -96,7 +96,7 @@ def _texts_in(value: Any) -> Iterator[str]:
 
 
 class _Tagger:
-    """Lists a conversation's `pieces`, and makes the copy of it that is `tagged` with their numbers."""
+    """Lists a conversation's `pieces`, and builds `tagged`, a copy with a numeric tag after each piece."""
 
     def __init__(self, chat: Conversation) -> None:
         self.tagged = copy.deepcopy(chat)
@@ -130,7 +130,7 @@ class _Tagger:
             thought += self._add_reasoning(index, thought)
         if _TEMPLATE_DIRECTIVES.sub("", reply).strip():
             advice = "Give it the role `system`" if role == "developer" else _ADVICE
-            # gpt-oss takes the words before a call for reasoning.
+            # gpt-oss treats the text before a tool call as reasoning.
             reply += self._add(name, [reply], advice, index if "tool_calls" in message else None)
         message["content"] = thought + end + reply
 

@@ -29,7 +29,7 @@ def is_message(value: Any) -> bool:
 
 
 def normalize_message(value: Any, where: str, *, is_sharegpt: bool = False) -> Message:
-    """Return a message with text for its content, a `weight` of 0 or 1, no nulls, and both names for its reasoning."""
+    """Return a message in the templates' form: with content, no nulls, and a `weight` of 0 if it is not learnt."""
     given = record_fields(value, _FIELDS)
     if given.get("role") is None and given.get("from") is not None and "value" in given:
         given["role"], given["content"], is_sharegpt = given.pop("from"), given.pop("value"), True

@@ -33,7 +33,7 @@ _FIELDS = frozenset(chain(_CHATS, *_PAIRS, *_PREFERENCES, _INPUTS, _SYSTEM, _LAB
 
 
 def is_example_field(name: str) -> bool:
-    """Whether a column of this name bears on an example."""
+    """Whether a column of this name is read when a record becomes a fine-tuning example."""
     return name.strip().lower() in _FIELDS
 
 
@@ -64,12 +64,12 @@ def _is_chat(value: Any) -> bool:
 
 
 def _turns(fields: dict[str, Any]) -> tuple[list[Message], list[Message]]:
-    """Return the messages that are only context, and those after them, whose answers are learnt."""
+    """Return a record's context messages, and the messages after them, whose answers are trained on."""
     for name in _CHATS:
         if _is_chat(fields.get(name)) if name == "conversation" else fields.get(name) is not None:
             return [], _with_answer(fields, _messages(fields, name))
     pairs = [pair for pair in _PAIRS if set(pair) <= fields.keys()]
-    # In a table of several layouts, a record has null in the others' columns.
+    # In a table that mixes layouts, a record has null in the other layouts' columns.
     for question, answer in sorted(pairs, key=lambda pair: [fields[name] is None for name in pair]):
         if any(fields.get(name) is not None for name in (question, answer)):
             return _pair_turns(fields, question, answer)
@@ -121,7 +121,7 @@ def _user_message(fields: dict[str, Any], question: str) -> str:
         text = fields.get(name)
         if not isinstance(text, str | None):
             raise ExampleError(f"its `{name}` is not text")
-        # A prompt is often made of the columns beside it.
+        # A prompt often already contains the other columns' text, which is then not added again.
         is_in_prompt = question == "prompt" and (text or "").strip() in (fields[question] or "")
         if text and (name == question or (text.strip() and not is_in_prompt)):
             texts.append(text)

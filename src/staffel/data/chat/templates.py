@@ -18,12 +18,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from staffel.errors import InputError
 
-# What a template may take to be compiled, or to render one conversation. The time is CPU time.
+# The limits for compiling a template, or for rendering one conversation. The time is CPU time.
 MOST_SECONDS = 5.0
 _MAX_MEMORY_BYTES = 1 << 30
 # The most that a template may add to a conversation's own text. A tokenizer needs 100 bytes for each character.
 _MAX_ADDED_CHARACTERS = 1 << 24
-# A worker that has not heeded its time limit, within one call into C, is killed after so many times that limit.
+# A worker that is stuck in C code cannot raise at its time limit, and is killed after this multiple of the limit.
 _KILL_FACTOR = 4
 # These mark a generation block in rendered text. Unicode reserves them for a program's own use.
 GENERATION_START, GENERATION_END = "\ufdd0", "\ufdd1"

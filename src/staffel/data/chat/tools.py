@@ -8,7 +8,7 @@ from typing import Any
 
 from staffel.data.chat.conversations import Conversation, ExampleError, Message, parse_embedded_json, without_nulls
 
-# In a JSON Schema, only these may be null. Any other null is the padding of a table that the tools came from.
+# In a JSON Schema, only these keys may be null. Any other null is padding from the table that held the tools.
 _MAY_BE_NULL = ("default", "const")
 
 
@@ -41,7 +41,7 @@ def normalize_call(value: Any, where: str) -> dict[str, Any]:
 
 
 def without_null_arguments(message: Message, tools: list[dict[str, Any]]) -> Message:
-    """Drop each null argument that the called tool does not have. A table's export gives a call those of all tools."""
+    """Drop null arguments that the called tool lacks. An exported table pads each call with all tools' arguments."""
     schemas = {str(item.get("name")): item.get("parameters") for item in map(function_part, tools)}
 
     def cleaned(call: dict[str, Any]) -> Any:

@@ -30,7 +30,7 @@ Span = tuple[int, int]  # The first token, and the one after the last.
 class Shard:
     """A token file, and which of its tokens are trained on and which are validated on.
 
-    Megatron's cut holds out the tokens from `train_end` to `validation_end`. Otherwise both are the file's end, and
+    Megatron's split holds out the tokens from `train_end` to `validation_end`. Otherwise both are the file's end, and
     `held_out` lists the spans that are held out.
     """
 
@@ -45,7 +45,7 @@ class Shard:
         parts = split if isinstance(split, list) else [1 - split, split]
         train, validation = (part / sum(parts) for part in parts[:2])
         if file.has_examples and validation and file.sequences > 1:
-            # Datasets of a few dozen examples are common, and still get one to validate on.
+            # Datasets of a few dozen examples are common, and still get one example to validate on.
             validation = max(validation, 1 / file.sequences)
             train = min(train, 1 - validation)
         return cls(file, file.token_at_share(train), file.token_at_share(train + validation))
@@ -56,7 +56,7 @@ class Shard:
         return cls(TokenFile(**content["file"]), content["train_end"], content["validation_end"], held_out)
 
     def to_json(self) -> dict[str, Any]:
-        """Return the shard as JSON. Megatron's cut omits `held_out`, so that a run's older code can read it."""
+        """Return the shard as JSON. Megatron's split omits `held_out`, so that a run's older code can read it."""
         return {name: value for name, value in asdict(self).items() if value is not None}
 
     @property
@@ -100,7 +100,7 @@ class TokenStream:
 
 @dataclass(frozen=True)
 class Dataset:
-    """A dataset: a named list of shards. `weight` is None for one that is only used for validation."""
+    """A named list of shards. `weight` is None for a dataset that is only used for validation."""
 
     name: str
     weight: float | None
@@ -171,7 +171,7 @@ def initial_blend(datasets: Sequence[Dataset]) -> dict[str, float]:
 
 
 def blend_schedule(spec: Spec, datasets: Sequence[Dataset]) -> list[Blend]:
-    """Return the first blend and each phase's. They begin at samples, so no batch size or rollback moves them."""
+    """Return the initial blend and each phase's blend. Each starts at a sample, unaffected by batches or rollbacks."""
     blends: list[Blend] = [(0, initial_blend(datasets))]
     for phase in spec.data.phases:
         weights = {dataset.fingerprint: weight for dataset in datasets if (weight := phase.weights.get(dataset.name))}

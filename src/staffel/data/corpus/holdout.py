@@ -1,4 +1,4 @@
-"""Chooses the part of a dataset that is held out for validation, so that it stands for the whole dataset.
+"""Chooses the part of a dataset that is held out for validation, so that it represents the whole dataset.
 
 The shards, end to end, are divided into equal strata, and each stratum gives one span at a random place. The choice
 depends only on the files and the share, so runs with other seeds and sequence lengths validate on the same text.
@@ -13,7 +13,7 @@ from staffel.data.corpus.sample_order import derive_seed
 from staffel.data.tokenfile import TokenFile
 from staffel.storage import token_header
 
-# Each stratum costs `submit` two seeks in an index. With 256, a sorted category gets its share to within 0.4 points.
+# Each stratum costs `submit` two index seeks. With 256, a category in sorted data gets its share to within 0.4 points.
 _STRATA = 256
 _FEW_DOCUMENTS, _LONG_DOCUMENT_TOKENS = 16, 2048
 _MAX_MISS_FACTOR = 4

@@ -26,10 +26,10 @@ class PackedSample:
 
 @dataclass(frozen=True)
 class _Pattern:
-    """A run of samples that all hold examples of the same lengths."""
+    """A group of consecutive samples that all hold examples of the same lengths."""
 
     samples: int
-    # The first sample's examples, as indices in the order of length. Each later sample takes the ones after those.
+    # The first sample's examples, as indices into `_by_length`. Sample `n` of the group adds `n` to each index.
     first_examples: list[int]
 
 
@@ -72,7 +72,7 @@ class PackedExamples:
 
 
 def _examples_in(spans: Sequence[tuple[TokenFile, int, int]]) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int32]]]:
-    """Yield the first tokens and the lengths of each span's examples."""
+    """Yield the token offsets and the lengths of each span's examples."""
     import numpy as np
 
     for file, spans_of_file in itertools.groupby(spans, key=lambda span: span[0]):

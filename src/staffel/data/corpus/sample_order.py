@@ -57,7 +57,7 @@ class BlendSegment:
     offsets: dict[str, int]
 
     def pattern(self) -> tuple[list[str], list[int]]:
-        """Return one evenly mixed period: the dataset at each place, and how often that has come before."""
+        """Return one evenly mixed period: the dataset at each place, and that dataset's earlier occurrences."""
         import numpy as np
 
         names = sorted(self.counts)
@@ -96,7 +96,7 @@ class DataPosition:
         return dataclasses.replace(self, skipped=tuple(sorted({*self.skipped, *((a, b) for a, b in ranges)})))
 
     def at_batch(self, size: int) -> "DataPosition":
-        """Return the position at which the next batch starts: this one, or after the skipped ranges it would touch."""
+        """Return the position at which the next batch starts, after any skipped range that the batch would touch."""
         start = self.samples
         for first, end in self.skipped:
             if first < start + size and start < end:
@@ -109,7 +109,7 @@ class DataPosition:
         return begun[-1].consumed_before(self.samples) if begun else {}
 
     def with_blend(self, weights: Mapping[str, float]) -> "DataPosition":
-        """Return this position with new weights. Each dataset continues where it was, even after a pause."""
+        """Return this position with new weights. Each dataset continues where it was, even after a time without it."""
         counts, segments = pattern_counts(weights), self._begun_segments()
         if not segments or segments[-1].counts != counts:
             segments = (*segments, BlendSegment(self.samples, counts, self.consumed_samples()))

@@ -18,7 +18,7 @@ _TAIL_TOKENS = 3
 class SpecialTokenDetector:
     """Detects the start and stop tokens in token files.
 
-    `vocabulary` is called only where the files' records leave a question open, and may raise. `known_start` is the
+    `vocabulary` is called only where the files' provenance does not answer, and may raise. `known_start` is the
     start token of the weights that the run starts from.
     """
 
@@ -28,7 +28,7 @@ class SpecialTokenDetector:
     def start_tokens(self, dataset: Dataset) -> dict[int | None, str]:
         """Return the start tokens of a dataset's documents, each with a file that has it. None stands for no token."""
         records = {shard.file: _recorded_tokenizer(shard.file) for shard in dataset.shards}
-        # A text may have spelt its own start token, and a chat template places it.
+        # Provenance can miss a start token: a text may spell it out, and in examples the chat template places it.
         recorded = {
             file: record.bos
             for file, record in records.items()
@@ -39,7 +39,7 @@ class SpecialTokenDetector:
         return {start: file.prefix for file, start in (recorded | detected).items()}
 
     def learnt_tokens(self, datasets: Sequence[Dataset]) -> LearntTokens:
-        """Return the use of special tokens that training on these datasets teaches. Validation data does not count."""
+        """Return the start and stop tokens that training on these datasets teaches. Validation data does not count."""
         starts: list[int] = []
         stop_ids: set[int] = set()
         reads = False
@@ -83,7 +83,7 @@ def _first_ids(file: TokenFile) -> list[int]:
 
 
 def _answer_end_ids(file: TokenFile, vocabulary: Vocabulary) -> list[int]:
-    """Return the added tokens that end answers. One that more often stands inside an answer would cut those short."""
+    """Return the added tokens that end answers. A token that is more often inside answers would cut them short."""
     ending: Counter[int] = Counter()
     learnt: Counter[int] = Counter()
     for tails, counts in _answer_tails(file):
@@ -99,7 +99,7 @@ def _answer_end_ids(file: TokenFile, vocabulary: Vocabulary) -> list[int]:
 
 
 def _answer_tails(file: TokenFile) -> Iterator[tuple[list[list[int]], dict[int, int]]]:
-    """For pieces from all over a file of examples, yield each answer's last ids, and how often each id is learnt."""
+    """For pieces from all over a file of examples, yield each answer's last ids, and each id's count in answers."""
     import numpy as np
 
     for start in range(0, file.tokens, max(_PIECE_TOKENS, -(-file.tokens // _PIECES_PER_FILE))):

@@ -23,14 +23,14 @@ from staffel.storage import token_header
 from staffel.system.atomic import write_json
 
 _Item = TypeVar("_Item")
-ReportBytes = Callable[[int, int], None]  # Takes the bytes that are done and their total, in which each counts twice.
+ReportBytes = Callable[[int, int], None]  # Takes the bytes done and the total. Both passes count, so it is doubled.
 MEMORY_BYTES = 1 << 25
 # What numpy's arrays take for each document in memory, besides its ids.
 DOCUMENT_BYTES = 64
 _ALL_KEYS = range(1 << 64)
 # More piles would make the writes too small for a parallel file system.
 _MAX_PILES = 256
-# Piles differ by chance, and one that is too large costs another pass.
+# Piles are planned at this share of `MEMORY_BYTES`: their sizes vary by chance, and too large a pile costs a pass.
 _TARGET_FILL = 0.85
 _SAVE_SECONDS = 10.0
 _SYNC_THREADS = 8
@@ -75,7 +75,7 @@ class DocumentSource(Protocol):
     def chunks(self, first_document: int) -> Iterator[Chunk]: ...
 
     def remove(self) -> None:
-        """Free what is no longer needed once the documents are safe elsewhere."""
+        """Delete any temporary files, once the documents are safely stored elsewhere."""
 
 
 @dataclass
@@ -134,7 +134,7 @@ class Pile:
 
 
 def chunk_borders(sizes: NDArray[np.int64]) -> NDArray[np.intp]:
-    """Return where to split documents into chunks. Only its first document can take a chunk beyond `MEMORY_BYTES`."""
+    """Return the indices at which to split documents. A chunk has at most `MEMORY_BYTES` after its first document."""
     numbers = (np.cumsum(sizes + DOCUMENT_BYTES) - 1) // MEMORY_BYTES
     return np.flatnonzero(np.diff(numbers)) + 1
 
@@ -178,7 +178,7 @@ def sort_into(
 def _small_piles(
     source: DocumentSource, directory: Path, keys: range, first_key: int, report_bytes: Callable[[int], None]
 ) -> Iterator[tuple[DocumentSource, range]]:
-    """Yield the piles that fit in memory and are still to be written, in order and with their keys."""
+    """Yield each unwritten pile that fits in memory, with its range of keys, in order. Larger piles are split."""
     if first_key >= keys.stop:
         source.remove()
         shutil.rmtree(directory, ignore_errors=True)
@@ -202,7 +202,7 @@ def _read_whole(source: DocumentSource) -> Chunk:
 
 
 def _pile_count(source: DocumentSource) -> int:
-    """Return into how many piles the source is split. If that takes several passes, each makes equally many."""
+    """Return the number of piles to split the source into. If that takes several passes, all have the same fan-out."""
     memory = source.size + source.documents * DOCUMENT_BYTES
     if memory <= MEMORY_BYTES or source.documents < 2:
         return 1

@@ -130,7 +130,7 @@ class ShuffleTask:
         return Readers.allowed_by(paths, Path(self.prefix).parent)
 
     def run(self, report: piles.ReportBytes = lambda *_: None) -> TokenFile:
-        """Make the file, continuing earlier work on it. A file at the prefix is replaced once this one is whole."""
+        """Write the shuffled file, resuming earlier work. An existing file is replaced only at the end."""
         hidden = partial_directory(self.prefix)
         with sole_writer(self.prefix):
             try:
@@ -147,7 +147,7 @@ class ShuffleTask:
         dtype, record = _common_dtype(files), _common_record(files)
         source = KeyedDocuments(files, dtype, self.seed)
         readers = self.readers()
-        # The same work on files that were made again, or with other piles, must not be mixed into this.
+        # Earlier work must not be resumed if the sources were rewritten since, or the piles had another size.
         work_recipe = shuffle_recipe(self.seed, [self.recipe, versions, piles.MEMORY_BYTES])
         directory = hidden / f"piles-{work_recipe}"
         with closing(PartialTokenFile(self.prefix, dtype, [work_recipe], readers)) as partial:
@@ -210,12 +210,12 @@ def _common_dtype(files: Sequence[TokenFile]) -> str:
 
 
 def _common_record(files: Sequence[TokenFile]) -> Provenance | None:
-    """Return the sum of the files' records, or None if one lacks a record."""
+    """Return the files' combined provenance, or None if a file has none. Refuse files whose tokenizers differ."""
     records = {file.prefix: Provenance.read(file.prefix, file.fingerprint) for file in files}
     known = {prefix: record for prefix, record in records.items() if record}
     if not known:
         return None
-    # If one file read special tokens in its texts, the whole has them.
+    # If any file's texts were read with special tokens, the output's provenance says so too.
     first, reference = max(known.items(), key=lambda pair: pair[1].tokenizer.reads_special_tokens)
     # After the shuffle, nothing could tell the documents of different tokenizers apart.
     for prefix, other in known.items():

@@ -15,7 +15,7 @@ _HEADER_ADVICE = " The first line of a table must name its columns."
 
 
 def find_field(names: Sequence[str], wanted: str | None) -> str | None:
-    """Return the name that is the wanted one, or else a usual one, in any letter case."""
+    """Return the name that matches `wanted`, or without `wanted` a usual text field. Letter case is ignored."""
     for candidate in [wanted] if wanted else USUAL_TEXT_FIELDS:
         if matches := [name for name in names if name.strip().lower() == candidate.lower() or name == candidate]:
             return candidate if candidate in matches else matches[0]
@@ -23,7 +23,7 @@ def find_field(names: Sequence[str], wanted: str | None) -> str | None:
 
 
 def text_fields(record: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Yield each text in a record with its dotted name. The name of one within a list has `[]` in it."""
+    """Yield each text in a record with its dotted name. The name of a text inside a list has `[]` in it."""
     for name, value in record.items() if isinstance(record, dict) else ():
         if isinstance(value, str) or (value is None and name.strip().lower() in USUAL_TEXT_FIELDS):
             yield prefix + name, value or ""
@@ -35,7 +35,7 @@ def text_fields(record: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 
 def choose_field(path: Path, sample: Sequence[Any], wanted: str | None, *, is_csv: bool = False) -> str:
-    """Return the wanted field, a usual one, or the only one that holds prose. Refuse to take a part for the whole."""
+    """Return the wanted field, a usual text field, or the only field with prose. Raise if the choice is unclear."""
     texts = [entry for record in sample for entry in text_fields(record)]
     names = [name for name in dict.fromkeys(name for name, _ in texts) if "[]" not in name]
     found = find_field(names, wanted)
@@ -50,7 +50,7 @@ def choose_field(path: Path, sample: Sequence[Any], wanted: str | None, *, is_cs
     keys = {name.strip().lower() for record in sample if isinstance(record, dict) for name in record}
     is_task = len(keys & _TASK_FIELDS) > 1 or any(name.endswith(("[].role", "[].from")) for name, _ in texts)
     likely = prose or {name for name, _ in texts if len(keys) == 1}
-    # The first row of a CSV file without a header would pass for the name of its prose.
+    # In a CSV file without a header, the first row's prose would be mistaken for a column's name.
     if not is_csv and not wanted and not is_task and len(likely) == 1 and likely <= set(names):
         return likely.pop()
     raise missing_field_error(path, names, wanted, _EXAMPLES_ADVICE * is_task + _HEADER_ADVICE * is_csv)

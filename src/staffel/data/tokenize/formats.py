@@ -111,18 +111,18 @@ def parquet_file(file: Any) -> Any:
 def parquet_records(file: Any, is_wanted: Callable[[str], bool]) -> Iterator[Record]:
     """Yield each row's wanted columns as a JSON object."""
     table = parquet_file(file)
-    # Python has no type for a time in nanoseconds, and no time is a text.
+    # Time columns are left out: Python has no type for nanoseconds, and a time is never the text.
     is_time = import_data_library("pyarrow.types").is_temporal
     columns = [column.name for column in table.schema_arrow if is_wanted(column.name) and not is_time(column.type)]
     batches = table.iter_batches(PARQUET_BATCH_ROWS, columns=columns, use_threads=False)
     rows = (row for batch in batches for row in batch.to_pylist())
     for number, row in enumerate(rows if columns else itertools.repeat({}, table.metadata.num_rows), 1):
-        # A null of the row or of a message may say that there is no answer.
+        # Keep the nulls of the row and of its messages, since a null may mean that there is no answer.
         yield number, json.dumps(_as_original_json(row, levels_with_nulls=2))
 
 
 def _as_original_json(value: Any, levels_with_nulls: int) -> Any:
-    """Undo what Parquet does to JSON. It gives each object of a column the fields of all, and fills them with null."""
+    """Return a Parquet value as the JSON it came from, without the null fields that Parquet pads objects with."""
     if isinstance(value, list) and value and isinstance(value[0], tuple):
         return {str(name): _as_original_json(item, 0) for name, item in value}
     if isinstance(value, list):

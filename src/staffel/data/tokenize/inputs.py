@@ -65,7 +65,7 @@ def find_inputs(patterns: Sequence[str]) -> tuple[list[Path], list[Path]]:
 
 
 def detect_format(path: Path) -> Format:
-    """Return a file's format. A name decides only for JSON and CSV, since anything gets saved as `.txt`."""
+    """Return a file's format. A `.txt` file is judged by its content, since anything gets saved under that name."""
     named = _format_by_name(path)
     with path.open("rb") as file:
         if file.read(4) == b"PAR1" and (named != "text" or _ends_as_parquet(file)):
@@ -90,13 +90,13 @@ def _ends_as_parquet(file: BinaryIO) -> bool:
 
 
 def _is_json(start: str) -> bool:
-    """Whether a file starts with a JSON record and goes on so, as an article that quotes one does not."""
+    """Whether a file starts with a JSON record and goes on as JSON, unlike an article that only quotes a record."""
     lines = [line.lstrip("\ufeff \t") for line in start.split("\n") if line.strip()][:_SNIFFED_LINES]
     return bool(_JSON_RECORDS.match(start)) and 2 * sum(line.startswith(tuple('{}[]"')) for line in lines) >= len(lines)
 
 
 def _is_header(line: str) -> bool:
-    """Whether a line names several columns, and among them that of a text or those of an example."""
+    """Whether a line is a CSV header: several column names, among them a usual text field or an example's fields."""
     cells = [_COLUMN_NAME.fullmatch(cell) for cell in line.split(detect_delimiter(line))]
     names = [cell[1].lower() for cell in cells if cell]
     is_known = any(name in USUAL_TEXT_FIELDS for name in names) or is_example(dict.fromkeys(names))
@@ -129,6 +129,6 @@ def _format_by_name(path: Path) -> Format | None:
 
 
 def _is_corpus_file(path: Path) -> bool:
-    """Whether a directory's file is taken. A CSV file among a corpus's files is more often its index than its text."""
+    """Whether a file in a named directory is an input. CSV is not, since there it is more often an index than text."""
     is_text = _format_by_name(path) not in (None, "csv")
     return is_text and not _METADATA_FILE.fullmatch(path.name) and not path.name.endswith(SUFFIX)

@@ -104,7 +104,7 @@ class EncodedBlock:
 def tokenize(
     task: TokenizeTask, tokenizer: Tokenizer, workers: int, reporter: Reporter, *, skip_broken: bool = False
 ) -> Provenance:
-    """Make the token file, continuing earlier work on it. A file at the prefix is replaced once this one is whole."""
+    """Write the token file, resuming earlier work. An existing file is replaced only at the end."""
     recipes = task.recipes(tokenizer)
     with sole_writer(task.prefix):
         readers = Readers.allowed_by(task.inputs, Path(task.prefix).parent)
@@ -132,7 +132,7 @@ def tokenize(
 def read_blocks(
     task: TokenizeTask, reporter: Reporter, after: WriteProgress | None = None
 ) -> Iterator[tuple[int, Block]]:
-    """Yield the inputs' blocks, each with its input's index. Note each field that is taken without being named."""
+    """Yield the inputs' blocks, each with its input's index. Tell the user of each text field that was guessed."""
     after = after or WriteProgress()
     known_fields = {None, task.field, "text"}
     for index, path in list(enumerate(task.inputs))[after.input :]:
@@ -185,7 +185,7 @@ def _write_blocks(
 def _encode_in_workers(
     blocks: Iterator[tuple[int, Block]], tokenizer: Tokenizer, workers: int
 ) -> Generator[tuple[int, Block, EncodedBlock], None, None]:
-    """Yield the blocks in their order, each with its encoding. Only a few for each worker are in memory at a time."""
+    """Yield the blocks in order, each with its encoding. Only a few blocks per worker are in memory at a time."""
     global _worker_encoder
     _worker_encoder = block_encoder(tokenizer)
     pending: deque[tuple[int, Block, Future[EncodedBlock]]] = deque()

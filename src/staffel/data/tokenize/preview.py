@@ -57,7 +57,7 @@ def previews(task: TokenizeTask, tokenizer: Tokenizer, reporter: Reporter, *, sk
 
 
 def _example_parts(stored: list[int], decode: Callable[[list[int]], str]) -> list[Part]:
-    """Cut the whole text at the answers' ends. A run of ids that is decoded alone may lose its leading space."""
+    """Split an example's text into answers and context. Prefixes are decoded, as a part alone may lose a space."""
     ids = [id_ % ANSWER_BIT for id_ in stored]
     text, parts, tokens_done, start = decode(ids), [], 0, 0
     for learnt, run in itertools.groupby(id_ >= ANSWER_BIT for id_ in stored):

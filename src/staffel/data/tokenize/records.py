@@ -115,7 +115,7 @@ class RecordReader:
                 )
 
     def _refuse_examples(self) -> None:
-        """Refuse a file of chats among files of plain text, where one of its fields would be taken for the text."""
+        """Refuse a file of chats among files of plain text, since one of its fields would be mistaken for the text."""
         if not self.field and holds_examples(self._path):
             raise InputError(
                 f"{self._path} is instruction data, and the first file is plain text. "
@@ -123,7 +123,7 @@ class RecordReader:
             )
 
     def _sample(self, kind: Format) -> list[Any]:
-        """Return the first records, up to one that has the field for certain."""
+        """Return the first records, and stop early at a record that has the wanted field."""
         sample = []
         with self._path.open("rb") as file:
             for _, content in itertools.islice(self._json_records(file, kind), _SAMPLE_RECORDS):
@@ -228,7 +228,7 @@ def _plain_text_documents(lines: Iterable[Record], unit: str) -> Iterator[Record
 
 
 def _until_damage(records: Iterator[Record]) -> Iterator[Record]:
-    """Yield the records, and then all that follows any damage in the file as one broken record."""
+    """Yield the records. If reading fails, yield one broken record for the rest of the file."""
     number = 0
     try:
         for number, content in records:
@@ -240,7 +240,7 @@ def _until_damage(records: Iterator[Record]) -> Iterator[Record]:
 def _damage_record(error: Exception) -> BrokenRecord:
     """Return the broken record for a reader's error, since each decompressor has exceptions of its own.
 
-    An error of the disk or of memory is raised again. It is no damage to the file, and must not be skipped.
+    An I/O or memory error is raised again, since the file is not damaged and its rest must not be skipped.
     """
     if isinstance(error, StaffelError | MemoryError) or (isinstance(error, OSError) and error.errno):
         raise error

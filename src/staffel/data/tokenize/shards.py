@@ -18,7 +18,7 @@ from staffel.system.permissions import Readers
 
 
 def split_into_shards(task: TokenizeTask, count: int) -> list[TokenizeTask]:
-    """Divide the inputs by their number and not their size, so that repairing a file changes only its own shard."""
+    """Return a task for each shard. Inputs are divided by count, not size, so a repaired file changes one shard."""
     files, count = task.inputs, min(count, len(task.inputs))
     borders = [len(files) * number // count for number in range(count + 1)]
     return [
@@ -29,7 +29,7 @@ def split_into_shards(task: TokenizeTask, count: int) -> list[TokenizeTask]:
 
 @dataclass(frozen=True)
 class ShardPlan:
-    """A directory beside the shards that holds all that the job array needs, and the failures that it leaves."""
+    """A directory beside the shards that holds the job array's plan and tokenizer, and its recorded failures."""
 
     path: Path
 

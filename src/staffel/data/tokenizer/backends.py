@@ -11,7 +11,7 @@ from typing import Any
 from staffel.bundled.extras import import_data_library
 from staffel.errors import InputError
 
-# The types of a piece in sentencepiece_model.proto. SentencePiece finds the second in a text, and never the first.
+# Piece types of sentencepiece_model.proto. SentencePiece matches user-defined pieces in a text, never control pieces.
 _CONTROL, _USER_DEFINED = b"\x03", b"\x04"
 # Unicode reserves U+FDD0 and U+FDD1 for a program's own use, so no text holds this name.
 _HIDDEN_NAME = "\ufdd0\ufdd1{}\ufdd1\ufdd0"
@@ -43,7 +43,7 @@ def load_sentencepiece(definition: bytes, name: str) -> Any:
 def as_input_error(message: str) -> Iterator[None]:
     """Turn any failure of `tokenizers` into an InputError that starts with `message`.
 
-    The library raises plain exceptions, and for a panic one that is no `Exception` and cannot be imported.
+    The library raises plain exceptions. A Rust panic raises a `BaseException` whose class cannot be imported.
     """
     try:
         yield

@@ -14,7 +14,7 @@ from staffel.data.tokenizer.files import BYTES, canonical_name
 from staffel.data.tokenizer.vocabulary import MAX_VOCAB, WHITE_SPACE, find_vocabulary
 from staffel.errors import InputError
 
-# A lone emoji may be unknown as a whole. So short a text is broken only where its neighbours are as unknown.
+# A text with fewer unknown characters than this, such as a lone emoji, is broken only if its block is mostly unknown.
 _FEW_CHARACTERS = 20
 
 
@@ -28,11 +28,11 @@ class Chat:
 
 @dataclass(frozen=True)
 class Codec:
-    """Encodes texts, and tells what of a text the tokenizer cannot spell."""
+    """Encodes texts, and finds the parts of a text that the tokenizer cannot represent."""
 
     encode: Callable[[list[str]], Sequence[Sequence[int]]]
     unknown_id: int | None = None
-    unknown_text: Callable[[str], str] = lambda _: ""  # Returns what of a text becomes the unknown token.
+    unknown_text: Callable[[str], str] = lambda _: ""  # Returns the parts that become the unknown token.
     dropped_characters: Callable[[str], int] = lambda _: 0  # Counts the characters that become no token at all.
 
 
@@ -54,7 +54,7 @@ class Tokenizer:
 
     @cached_property
     def special_spellings(self) -> list[str]:
-        """The spellings of the special tokens. A single character is text, also where a tokenizer pads with it."""
+        """The spellings of the special tokens. A single character counts as text, even if it is the padding token."""
         if self.identity.kind == BYTES:
             return []
         if self.identity.kind == "sentencepiece":
@@ -70,7 +70,7 @@ class Tokenizer:
 
     @cached_property
     def text_definition(self) -> bytes:
-        """The definition that encodes documents. It finds special tokens in them only if the identity says so."""
+        """The tokenizer file for documents, edited to recognise special tokens only with `reads_special_tokens`."""
         reads = self.identity.reads_special_tokens
         if self.identity.kind == "sentencepiece":
             return backends.retype_sentencepiece_pieces(self.definition, self.special_spellings, are_found=reads)
@@ -129,7 +129,7 @@ class Tokenizer:
         # Without an unknown token, BPE leaves out what it cannot spell.
         if model.get("type") == "BPE" and unknown_id is None:
             return Codec(encode, dropped_characters=dropped_characters)
-        # In GPT-2's descendants, one token may stand for the unknown and end documents.
+        # In GPT-2's descendants, the unknown token may also be the end token, which a text may spell on purpose.
         may_be_meant = unknown_id == self.identity.eod and self.identity.reads_special_tokens
         return Codec(encode, None if may_be_meant else unknown_id, unknown_text)
 
@@ -177,10 +177,10 @@ class DocumentEncoder:
         self._spelling = backends.pattern_for_tokens(spellings) if spellings else None
 
     def __call__(self, texts: list[str]) -> EncodedDocuments:
-        """Encode a block of texts. One that gives no ids is left out."""
+        """Encode a block of texts. A text that gives no ids, or is mostly unknown, is left out."""
         encoded, unknown_id = self._codec.encode(texts), self._codec.unknown_id
         unknown_counts = [0 if unknown_id is None else ids.count(unknown_id) for ids in encoded]
-        lost = {}  # Characters count here, since a whole Chinese sentence may become one unknown token.
+        lost = {}  # Counts characters, not tokens, since a whole Chinese sentence may become one unknown token.
         for index, text in enumerate(texts):
             if dropped := self._codec.dropped_characters(text):
                 lost[index] = unknown_counts[index] = dropped

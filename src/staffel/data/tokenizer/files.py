@@ -19,7 +19,7 @@ def canonical_name(name: str) -> str:
 
 
 def file_beside(name: str, file: str) -> Path | None:
-    """Return one of a Hugging Face tokenizer's or model's files, from its directory or from the Hub."""
+    """Return a file from a Hugging Face tokenizer's or model's directory or Hub repository, or None if it has none."""
     path = expand_user(name)
     return local_file(path if path.is_dir() else path.parent, file) if path.exists() else hub_file(name, file)
 
@@ -36,6 +36,6 @@ def read_template(path: Path) -> str:
 
 
 def token_names(settings: dict[str, Any]) -> dict[str, str]:
-    """Return `eos_token` and its like from a tokenizer's settings."""
+    """Return the special tokens in a tokenizer's settings, by names such as `eos_token`."""
     tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
     return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}

@@ -84,7 +84,7 @@ def _from_sentencepiece(path: Path) -> Vocabulary:
     ids = {piece: id_ for id_, piece in enumerate(model.id_to_piece(list(range(model.get_piece_size()))))}
     roles = {name: id_ for name, id_ in (("eos", model.eos_id()), ("bos", model.bos_id())) if id_ >= 0}
     special = frozenset(id_ for piece, id_ in ids.items() if model.is_control(id_) or looks_special(piece))
-    # SentencePiece adds nothing by itself. In a Hugging Face model's directory, the settings may ask for it.
+    # SentencePiece adds no start token by itself. In a Hugging Face model's directory, the settings may ask for one.
     settings = read_settings(local_file(path.parent, _SETTINGS_FILES[0]) if path.name == "tokenizer.model" else None)
     adds_bos = settings.get("add_bos_token", str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"))
     return Vocabulary("sentencepiece", definition, ids, roles, roles.get("bos") if adds_bos else None, special, special)
@@ -112,7 +112,7 @@ def _from_hugging_face(name: str, find: Callable[[str], Path | None]) -> Vocabul
 
 
 def _placeholder_encoding() -> Any:
-    """Return an encoded text of one id that no tokenizer has."""
+    """Return an encoding that holds only `MAX_VOCAB`, an id that no tokenizer has."""
     text = import_data_library("tokenizers").Encoding()
     text.pad(1, pad_id=MAX_VOCAB)
     return text
@@ -121,7 +121,7 @@ def _placeholder_encoding() -> Any:
 def _added_bos(backend: Any, settings: dict[str, Any], bos: int | None) -> int | None:
     """Return the start token that a Hugging Face tokenizer puts before a text, if it does.
 
-    An encoder's `[CLS] A [SEP] B [SEP]`, as in BERT and XLM-R, frames an input to classify, and starts no text.
+    An encoder's `[CLS] A [SEP] B [SEP]`, as in BERT and XLM-R, frames an input to classify, so `[CLS]` does not count.
     """
     text = _placeholder_encoding()
     single, pair = backend.post_process(text).ids, backend.post_process(text, text).ids
