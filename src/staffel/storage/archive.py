@@ -57,7 +57,7 @@ class Archive:
             raise InputError(f"{self.path} is the archive of {owner}. Use another name or checkpoint.archive.")
 
     def _belongs_to(self, run: Run, original: Run) -> bool:
-        """Return whether the archive has this run's id, or after a purge its path, and no events that it lacks."""
+        """Return whether the run has the archive's id (after a purge, its path), and all the archive's events."""
         run_id, archived = copies.run_id(run), self.copy.identity()
         if not (run_id == archived.run_id if run_id and archived else original == run):
             return False
@@ -91,7 +91,7 @@ class Archive:
         return None
 
     def update(self, run: Run, report: ProgressCallback = lambda *_: None, *, renew: bool = True) -> list[int] | None:
-        """Copy what is due, with `renew` also the newest checkpoint. Return the steps, or None if it is locked."""
+        """Copy the due checkpoints, with `renew` the newest too. Return their steps, or None if the lock is taken."""
         run.check_claim()
         self.check_belongs_to(run)
         if not has_whole_events(run):
@@ -159,7 +159,7 @@ class Archive:
 
 
 class ArchiveUpdater:
-    """Updates an archive after each new checkpoint, but replaces its recent checkpoint only every so many seconds."""
+    """Updates an archive after each new checkpoint, but renews its latest checkpoint only once in `every_seconds`."""
 
     def __init__(self, archive: Archive, run: Run, every_seconds: float) -> None:
         self._archive, self._run, self._every_seconds = archive, run, every_seconds
@@ -167,7 +167,7 @@ class ArchiveUpdater:
         self._last_renewal = -math.inf
 
     def update_if_due(self, report: ProgressCallback) -> list[int] | None:
-        """Update the archive and return the copied steps, or None if nothing was due or another process is at it."""
+        """Update the archive and return the copied steps, or None if nothing changed or the archive is locked."""
         renew = time.monotonic() - self._last_renewal >= self._every_seconds
         if (now := (committed.resumable_directories(self._run), renew)) == self._seen:
             return None

@@ -1,7 +1,7 @@
 """Checks each read of a token file against what the file held at the submit. Jobs use this too, without numpy.
 
-A file whose size, times and inode are as they were is not written to, so reading it costs one `fstat` more. Any other
-file, such as a touched one or a copy, has the blocks that are read compared with their checksums.
+If a file's size, times and inode are unchanged, nothing has written to it, and a read costs one extra `fstat`. In any
+other file, such as a touched file or a copy, the blocks that are read are compared with their checksums.
 """
 
 import base64
@@ -34,7 +34,7 @@ class ChangedDataError(StorageError):
 
 
 class ChangedCopyError(ChangedDataError):
-    """A staged copy has changed, which the next attempt makes again."""
+    """A staged copy has changed. The next attempt copies the file again."""
 
     retry = "yes"
 
@@ -65,14 +65,14 @@ class OriginalFile:
 
 @dataclass(frozen=True)
 class ReadGuard:
-    """Reads a `.bin` or an `.idx`, or a copy of one, and returns only bytes that it had at the submit."""
+    """Reads a `.bin` or an `.idx`, or its copy, and raises if the bytes differ from those at the submit."""
 
     prefix: str
     suffix: str
     fingerprint: str
     original: OriginalFile
     directory: Path  # Holds the checksums of large files.
-    # For a copy: whether its receipts show that the copy of this version was made from the original.
+    # Set only for a copy. Given the copy's size and time, it says whether receipts trace the copy to the original.
     has_receipt: Callable[[list[int]], bool] | None = field(default=None, compare=False)
     _unwritten: set[tuple[int, ...]] = field(default_factory=set, compare=False)
 
@@ -82,7 +82,6 @@ class ReadGuard:
 
     @property
     def has_all_checksums(self) -> bool:
-        """Whether all of the file has checksums."""
         return self.original.checksums is not None or self._expected_checksums(self._block_count - 1, 1) != [_UNKNOWN]
 
     def read(self, start: int, size: int) -> bytes:
@@ -96,7 +95,7 @@ class ReadGuard:
         return blocks[start - first * _BLOCK_BYTES :][:size]
 
     def check(self, most_bytes: int) -> None:
-        """Raise ChangedDataError if the file has changed. Of a larger file, blocks from all over it are compared."""
+        """Raise ChangedDataError if the file has changed. Beyond `most_bytes`, compare evenly spread blocks only."""
         count = min(self._block_count, max(2, most_bytes // _BLOCK_BYTES))
         spread = [number * (self._block_count - 1) // max(1, count - 1) for number in range(count)]
         with Path(self.path).open("rb", buffering=0) as file:
@@ -141,7 +140,7 @@ class ReadGuard:
         return content
 
     def _is_unwritten(self, found: os.stat_result) -> bool:
-        """Return whether only the permissions, links or path of a file without checksums have changed."""
+        """Return whether a file without checksums has kept its size, modification time and fingerprint."""
         if _stamp(found) not in self._unwritten:
             version = OriginalFile.from_stat(found).version
             is_same_version = self.has_receipt(version) if self.has_receipt else version == self.original.version
@@ -205,7 +204,7 @@ class OriginalFiles:
         return tuple(ReadGuard(prefix, suffix, fingerprint, file, self._directory) for suffix, file in found if file)
 
     def guards_from_now(self, prefix: str, fingerprint: str) -> tuple[ReadGuard, ...]:
-        """Return guards that take a token file as it is now, for a submission that has lost its record of it."""
+        """Return guards that accept the token file's current state, for a submission that has no record of the file."""
         try:
             found = {suffix: OriginalFile.from_stat(Path(prefix + suffix).stat()) for suffix in SUFFIXES}
         except FileNotFoundError:
@@ -215,9 +214,9 @@ class OriginalFiles:
     def for_next_submission(
         self, fingerprints: Mapping[str, str], changed: Collection[str], own_data: Path
     ) -> dict[str, object]:
-        """Return the next submission's `checksums.json`, for the token files that `fingerprints` has by prefix.
+        """Return the next submission's `checksums.json`. `fingerprints` maps token files' prefixes to fingerprints.
 
-        A file stays as it is recorded, unless its path is in `changed`. New ones are read, the smallest first.
+        A file keeps its record, unless its path is in `changed`. New files get checksums, the smallest first.
         """
         paths = {fingerprint + end: prefix + end for prefix, fingerprint in fingerprints.items() for end in SUFFIXES}
         kept = {name: file for name, file in self._by_name.items() if name in paths and paths[name] not in changed}
@@ -225,7 +224,7 @@ class OriginalFiles:
         left_bytes = LOGIN_NODE_BYTES
         for name, original in sorted(new.items(), key=lambda pair: pair[1].size):
             left_bytes -= original.size
-            # The run's own data comes back from an archive with new times, and without the run's other checksums.
+            # Data inside the run is always read: an archive restores it with new times, and without `checksums/`.
             if left_bytes >= 0 or Path(paths[name]).parent == own_data:
                 new[name] = dataclasses.replace(original, checksums=_encoded_checksums(paths[name], original))
         return {name: dataclasses.asdict(original) for name, original in (kept | new).items()}
@@ -241,7 +240,7 @@ def find_changed_files(guards: Iterable[ReadGuard], most_bytes: int | None = Non
     found, left_bytes = {}, most_bytes or LOGIN_NODE_BYTES
     for done, guard in enumerate(sorted(to_compare, key=lambda guard: guard.original.size)):
         share_bytes = left_bytes // (len(to_compare) - done)
-        # Files that fit in all are compared whole, since the smaller ones leave their share to the larger.
+        # Small files leave their unused share to larger ones, so all are compared in full if the total fits.
         left_bytes -= min(share_bytes, guard.original.size)
         try:
             guard.check(share_bytes + _BLOCK_BYTES)

@@ -42,7 +42,7 @@ def check_space(target: Path, needed_bytes: int) -> None:
 
 
 class Copier:
-    """Copies the files that a directory lacks, judged by sizes and times. `readers` defaults to each source's."""
+    """Copies the files that `target` lacks, by size and time. Without `readers`, copies get their sources' readers."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Copier:
 
     @property
     def done_bytes(self) -> int:
-        """The bytes that are in place, also those that an interrupted copy or another process wrote."""
+        """The bytes that are written so far, including those from an interrupted copy or another process."""
         return sum(self._done_bytes.values())
 
     def check_space(self) -> None:
@@ -104,7 +104,7 @@ class Copier:
         return checksums[piece.number] if checksums else None
 
     def _copy_until_complete(self, locks: Locks, report: ProgressCallback, fetch: Fetch) -> None:
-        """Copy in rounds. Each round leaves out the files that other processes hold, who may die before the next."""
+        """Copy in rounds. A round skips files that other processes have locked, and the next takes over if they die."""
         tries: Counter[str] = Counter()
         while drafts := self._drafts_of_missing_files():
             if self.is_cancelled:
@@ -122,7 +122,7 @@ class Copier:
 
     def _drafts_of_missing_files(self) -> dict[str, PartialCopy]:
         items = [draft.item for draft in self._drafts.values()] or self.missing
-        # The drafts look at the files first. A receipt precedes its file, so whatever they saw has one by now.
+        # Stat the copies before reading the receipts. A receipt is written first, so every copy seen then has one.
         drafts = {item.name: PartialCopy(self._receipts, item, self._readers) for item in items}
         self._receipts = Receipts(self.target)
         for item in filter(self._receipts.is_current, items):
@@ -144,7 +144,7 @@ class Copier:
                     thread.join(_TICK_SECONDS)
                     report(self.done_bytes, self.missing_bytes)
         finally:
-            pieces.clear()  # Ends the threads' shared iterator, if `report` has called the copy off.
+            pieces.clear()  # Ends the threads' shared iterator, in case `report` has raised to cancel the copy.
         for draft in self._drafts.values():
             draft.close()
         if self._errors:
@@ -199,8 +199,8 @@ def list_source_files(directory: Path, prefix: str = "", *, hidden: bool = True)
 
 
 def foreign_files(target: Path, items: Sequence[SourceFile]) -> list[Path]:
-    """Return the files that copying would replace, and that are not as an earlier copy left them."""
-    # The files are looked at first. A receipt precedes its file, so whatever is present by then has one.
+    """Return the files that copying would overwrite, except those that an earlier copy wrote and nobody changed."""
+    # Look for the files before reading the receipts. A receipt is written first, so every copy seen then has one.
     present = [item for item in items if os.path.lexists(target / item.name)]
     receipts = Receipts(target)
 

@@ -1,4 +1,4 @@
-"""One file while it is being copied: hidden, written piece by piece in any order, and renamed when it is whole."""
+"""Writes one file's copy under a hidden name, piece by piece in any order, and renames it when it is complete."""
 
 import hashlib
 import os
@@ -46,14 +46,14 @@ class Piece(NamedTuple):
         return checksum
 
     def read(self, path: Path | str, sink: Sink | None = None) -> int | None:
-        """Do as `receive` does, from the piece's place in a file."""
+        """Pass the piece from a file to the sink. Return its checksum, or None if the file ends too early."""
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             file.seek(self.offset)
             return self.receive(file, sink)
 
 
 def split_into_pieces(item: SourceFile) -> list[Piece]:
-    """Return a file's pieces. An empty file has one, so that it is copied too."""
+    """Return a file's pieces. An empty file has one empty piece, so that it is copied too."""
     offsets = enumerate(range(0, max(1, item.size), PIECE_BYTES))
     return [Piece(item, number, offset, min(PIECE_BYTES, item.size - offset)) for number, offset in offsets]
 
@@ -80,7 +80,7 @@ class PartialCopy:
         return 0
 
     def claim(self, locks: Locks, receipts: Receipts) -> bool:
-        """Lock and open the draft, once. Return False if another process is copying the file, or just has."""
+        """Lock and open the draft on the first call. Return False if another process copies or has copied the file."""
         name = self.item.name
         with self._claiming:
             if self.is_ours is None:
@@ -158,7 +158,7 @@ class PartialCopy:
         return mode
 
     def _read_back(self, piece: Piece) -> int | None:
-        # The draft's own path may be gone, if a process without locks has published it.
+        # Read by descriptor: where locks do not work, another process may have renamed the draft.
         return piece.read(f"/proc/self/fd/{self._descriptor}")
 
     def _write_block(self, offset: int, block: memoryview) -> None:

@@ -1,4 +1,4 @@
-"""Records what was copied into a directory. A receipt counts only while the source and the copy are as it says."""
+"""Records a receipt for each copied file. A receipt is valid while source and copy keep their sizes and times."""
 
 import os
 import socket

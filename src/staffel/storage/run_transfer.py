@@ -26,13 +26,13 @@ _SOURCES = ".sources"
 
 
 class DamagedCheckpointError(StorageError):
-    """A checkpoint's copy lacks the checksums that it was saved with."""
+    """A checkpoint's copy does not match the checksums in its manifest."""
 
 
 def frozen_files(run: Run) -> list[SourceFile]:
     """Return the files that a resume needs and that never change, such as the submissions."""
     last = run.last_submission()
-    # A LoRA run's checkpoints hold only its adapters. The supervisor can read that key only as it is stored.
+    # A LoRA run's checkpoints hold only adapters. The supervisor lacks the trainer's schema, so this reads raw JSON.
     base = [run.init_from_dir] if last and last.has("spec") and last.read("spec").get("lora", {}).get("rank") else []
     directories = [path for path in (run.submission(1).path.parent, run.data_dir, *base) if path.is_dir()]
     return [item for path in directories for item in list_source_files(path, f"{path.name}/", hidden=False)]
@@ -44,7 +44,7 @@ def has_whole_events(run: Run) -> bool:
 
 
 def protect_archive(run: Run, archive: Run) -> None:
-    """Keep an archive from being more open than its run. Only its owner writes to it, also where the run is shared."""
+    """Restrict the archive to the run's readers. Only its owner may write to it, even if the run is shared."""
     permissions.make_directory(archive.path)
     found, last = archive.path.stat(), run.last_submission()
     # An archive that Staffel once shared with its run stays open while a colleague's jobs write to it.
@@ -60,7 +60,7 @@ def record_sources(prefix: Path, sources: Sequence[Path]) -> None:
 
 
 def copy_generated_data(directory: Path, run: Run) -> None:
-    """Copy the token files that `submit` has made into the run, for those who may read what they were made from."""
+    """Copy the token files that `submit` has made into the run. Only their sources' readers may read the copies."""
     for file in sorted(path for path in directory.iterdir() if path.suffix != _SOURCES):
         note = directory / (file.name.partition(".")[0] + _SOURCES)
         run.data_dir.mkdir(exist_ok=True)
@@ -70,7 +70,7 @@ def copy_generated_data(directory: Path, run: Run) -> None:
 
 
 def copy_journals(source: Run, target: Run) -> None:
-    """Copy the events and metrics where the target's are shorter or lack their start, and make it a run directory."""
+    """Copy the events and metrics if the target's are shorter or have lost their start, and complete the target run."""
     source_events, target_events = source.events.path, target.events.path
     if not has_whole_events(target) and target_events.exists() and has_whole_events(source):
         _concatenate([source_events, target_events], target_events, Readers.allowed_by([source_events], target.path))
@@ -98,7 +98,7 @@ def copy_checkpoint(checkpoint: Checkpoint, to: Run, report: ProgressCallback) -
         raise DamagedCheckpointError(f"{checkpoint.path} is damaged: {fault}.")
     remove_trees([draft / STATE_DIRECTORY])
     manifest.write(draft)
-    # This is the callback's last chance to call the copy off, by raising.
+    # This is the callback's last chance to cancel the copy, by raising.
     report(size := sum(file["bytes"] for file in manifest.files.values()), size)
     committed.install(to, draft)
     remove_trees([incoming])
@@ -108,7 +108,7 @@ def link_or_copy(directory: Path, names: Sequence[str], draft: Path, report: Pro
     """Fill `draft` with hard links to the named files, or with copies of those that cannot be linked."""
     draft.mkdir(parents=True, exist_ok=True)
     permissions.restrict(draft, Readers.allowed_by([directory], draft))
-    # What an interrupted submit has copied stays, but a link that it has left may be to another model.
+    # Keep the copies that an interrupted submit has made, but delete its links, which may be to another model.
     for path in draft.glob("*"):
         if path.is_file() and (
             path.name not in names or path.stat().st_nlink > 1 or not (draft / STATE_DIRECTORY).exists()

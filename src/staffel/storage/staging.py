@@ -26,7 +26,7 @@ class StagedFile:
 
     @property
     def name(self) -> str:
-        """The relative prefix of its copies. With the fingerprint, no other content replaces what a live run reads."""
+        """The relative prefix of the copies. It holds the fingerprint, so new content never replaces a copy in use."""
         return f"{copy_name(self.source)}-{self.fingerprint[:10]}"
 
 
@@ -50,7 +50,7 @@ class Staging:
 
     @classmethod
     def load(cls, submission: Submission) -> "Staging | None":
-        """Return what the submission stages, if anything. A job knows `data.stage` only as it is stored."""
+        """Return what the submission stages, or None. The supervisor lacks the data schema, so this reads raw JSON."""
         if submission.read("spec").get("data", {}).get("stage", "none") == "none":
             return None
         stored = submission.read("staging")
@@ -88,7 +88,7 @@ class Staging:
         return [SourceFile.from_path(image, copy_name(image)), *items] if image and Path(image).is_file() else items
 
     def _stale_copies(self, file: StagedFile, receipts: Receipts) -> list[SourceFile] | None:
-        """Return the halves of a token file to copy again, or None if its source is not the one that was submitted."""
+        """Return which of the `.bin` and the `.idx` to copy again, or None if the source is gone or has changed."""
         with suppress(OSError):
             name = file.name
             items = [SourceFile.from_path(file.source + suffix, name + suffix) for suffix in SUFFIXES]
@@ -105,7 +105,7 @@ class Staging:
 
 
 class NearestCopies:
-    """The copies that one node reads in place of the sources: its own, or those on scratch where it has none."""
+    """The copies that one node reads in place of the sources: on the node's disk if there, or else on scratch."""
 
     def __init__(self, staging: Staging, node_directory: str | None) -> None:
         self._scratch, self._files = staging.directory, {file.source: file for file in staging.files}
@@ -132,7 +132,7 @@ class NearestCopies:
         return self._is_made_from(directory, name, source, version)
 
     def _is_made_from(self, directory: str, name: str, source: ReadGuard, version: list[int]) -> bool:
-        """Return whether a copy was made from the source, or has the checksums of the copy on scratch that was."""
+        """Return whether a copy was made from the source, or has the same checksums as the source's scratch copy."""
         own, submitted = self._receipts[directory], source.original.version
         expected = own.checksums(name, submitted) or self._receipts[self._scratch].checksums(name, submitted)
         return expected is not None and own.checksums(name) == expected and own.copy_version(name) == version
@@ -145,7 +145,7 @@ def copy_name(source: str) -> str:
 
 
 def _keeps_copy(item: SourceFile, source: ReadGuard | None, receipts: Receipts) -> bool:
-    """Return whether a sound copy stays despite its source's new time, because the source is too large to compare."""
+    """Return whether to keep an intact copy although its source has a new time: the source is too large to compare."""
     if source is None or source.original.checksums is not None:
         return False
     return receipts.checksums(item.name, source.original.version) is not None

@@ -73,7 +73,7 @@ def damaged_index_error(index: str) -> StorageError:
 
 
 def lengths_span(sequences: int) -> tuple[int, int]:
-    """Return the start and the size of the index's lengths, which are one 32-bit number a sequence."""
+    """Return the byte offset and the size of the index's table of lengths, which has 32 bits for each sequence."""
     return _HEADER.size, 4 * sequences
 
 
@@ -88,7 +88,7 @@ def boundaries_offset(sequences: int) -> int:
 
 
 def document_count(index: BinaryIO, sequences: int) -> int:
-    """Return the number of documents. Only with Megatron's `--split-sentences` does one have several sequences."""
+    """Return the number of documents. A document has several sequences only with Megatron's `--split-sentences`."""
     boundaries: int = _HEADER.unpack(os.pread(index.fileno(), _HEADER.size, 0))[-1]
     return boundaries - 1 if boundaries > 1 else sequences
 
