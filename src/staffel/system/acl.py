@@ -30,7 +30,7 @@ def write(path: Path, kind: str, entries: list[Entry]) -> None:
 
 
 def mask_bits(entries: list[Entry]) -> int:
-    """Return the most that the owning group and the named users and groups may do."""
+    """Return the ACL's mask, which limits the permissions of the owning group and the named users and groups."""
     return next((entry.bits for entry in entries if entry.tag == MASK), READ | WRITE | SEARCH)
 
 

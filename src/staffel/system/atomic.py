@@ -34,7 +34,7 @@ def draft_path(path: Path, *, keep_suffix: bool = False) -> Iterator[Path]:
 def writing(path: Path, readers: Readers | None = None, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Yield a new file, which replaces `path` once it is whole and on the disk.
 
-    With `readers`, it gets the permissions that `permissions.create` gives. Without, those of any new file.
+    With `readers`, the file gets the permissions that `permissions.create` gives. Otherwise it gets the usual ones.
     """
     with draft_path(path) as draft, naming(path):
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL

@@ -1,4 +1,4 @@
-"""Provides CRC-32: zlib-ng's, which is several times as fast, or zlib's equal one where a job lacks that package."""
+"""Provides `crc32` from zlib-ng, which is several times as fast, or from zlib where a job lacks that package."""
 
 try:
     from zlib_ng.zlib_ng import crc32

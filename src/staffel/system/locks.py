@@ -1,4 +1,4 @@
-"""Locks that keep two processes from doing the same work. A lock ends with its process, so none goes stale."""
+"""Provides locks against two processes doing the same work. A lock ends with its process, so none goes stale."""
 
 import errno
 import fcntl

@@ -13,7 +13,7 @@ from pathlib import Path
 from staffel.system import acl
 
 # `BITS:RUN`: the bits that were taken out of the user's umask for a shared run, in octal, and that run's directory.
-# It is a variable because child processes and Slurm jobs inherit the umask, and must know this with it.
+# It is an environment variable because child processes and Slurm jobs inherit the umask, and need these bits too.
 UMASK_VARIABLE = "STAFFEL_UMASK_OPENED_FOR"
 _UID_SUFFIX = re.compile(r"[/-]uid-\d+$")
 # A user or a group: acl.USER or acl.GROUP, and its id.
@@ -30,7 +30,7 @@ class Readers:
     def allowed_by(cls, sources: Iterable[Path | str], place: Path) -> "Readers":
         """Return who may read all the sources, for a copy in directory `place`.
 
-        The directories on the way to a source count, except those that also guard `place`.
+        Each source's parent directories restrict its readers too, except those that are also `place` or its parents.
         """
         real_place = Path(os.path.realpath(place))
         real_sources = [Path(os.path.realpath(source)) for source in sources]
@@ -63,7 +63,7 @@ def create(path: Path, readers: Readers, mode: int = 0o666) -> int:
 
 
 def make_directory(path: Path, readers: Readers = EVERYONE) -> None:
-    """Make a directory and its parents. If it is new, only `readers` may enter it."""
+    """Make a directory and its parents. If the directory is new, only `readers` may enter it."""
     if path.is_dir():
         return
     make_directory(path.parent)
@@ -99,13 +99,13 @@ def belongs_to_a_colleague(directory: Path) -> bool:
 
 
 def per_user_directory(directory: Path) -> Path:
-    """Return this user's stand-in for a colleague's directory: one inside it if that can be made, or else beside it."""
+    """Return this user's own directory in place of a colleague's: inside it if that is allowed, or else beside it."""
     name = f"uid-{os.geteuid()}"
     return directory / name if may_write(directory / name) else Path(f"{directory}-{name}")
 
 
 def shared_directory(directory: Path) -> Path:
-    """Return the directory for which `per_user_directory` gave this one. Any other is returned as it is."""
+    """Undo `per_user_directory`. Any other directory is returned unchanged."""
     return Path(_UID_SUFFIX.sub("", str(directory)))
 
 
@@ -173,7 +173,7 @@ def _readers_of(path: Path) -> Readers:
 def _chmod_for(path: Path, mode: int, readers: Readers) -> None:
     """Set the mode, less the permissions of all who are not among `readers`."""
     allowed = set(readers.principals or ())
-    # Whoever may steer a shared run needs all of it.
+    # The group that shares a run must be able to read all of it.
     if run := _shared_run_around(path):
         allowed.add((acl.GROUP, run.stat().st_gid))
     # Some file systems have no modes, and a process without locks may have published a draft.
@@ -185,7 +185,7 @@ def _chmod_for(path: Path, mode: int, readers: Readers) -> None:
 
 
 def _take_source_group(path: Path, allowed: set[_Principal]) -> bool:
-    """Give a copy its source's group, and return whether it got that. A setgid directory's stays, for the quota."""
+    """Give a copy its source's group, and return whether it changed. A setgid directory's group stays, for quotas."""
     groups = sorted(group for tag, group in allowed if tag == acl.GROUP and is_member(group))
     if groups and path.stat().st_gid not in groups and not path.parent.stat().st_mode & stat.S_ISGID:
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Expands patterns and walks directories, within bounds and without following links in circles, and removes them."""
+"""Expands patterns, walks directories and removes them. A walk has size limits, and never follows a link cycle."""
 
 import fnmatch
 import glob
@@ -94,7 +94,7 @@ class Walk:
                     for entry in entries:
                         self.count_entry()
                         is_link = entry.is_symlink()
-                        # Unlike the entry's own method, this takes a link that leads only to itself for a file.
+                        # For a link that points to itself, `entry.is_dir` raises, and `isdir` returns False.
                         is_directory = os.path.isdir(entry.path) if is_link else entry.is_dir()  # noqa: PTH112
                         listing.append(_Entry(entry.name, is_directory, is_link))
             except (FileNotFoundError, NotADirectoryError, PermissionError):
