@@ -1,4 +1,4 @@
-"""Finds why a run failed, or a job of any trainer that left a log."""
+"""Finds why a run failed, or why any trainer's job failed from its logs."""
 
 import dataclasses
 import gzip
@@ -54,7 +54,7 @@ def diagnose_run(run: Run) -> Verdict | None:
 
 
 def diagnose_logs(paths: Sequence[Path]) -> Verdict | None:
-    """Return the verdict on these logs, which must be of one attempt. A directory stands for the files in it."""
+    """Return the verdict on these logs, which must be from one attempt. A directory stands for the files in it."""
     if device := next((path for path in paths if path.is_char_device() or path.is_block_device()), None):
         raise InputError(f"{device} is a device. Name a log, or pipe one in.")
     files: list[Path] = []
@@ -67,7 +67,7 @@ def _log(path: Path) -> Log:
     if not (match := re.fullmatch(r"rank-(\d+)\.log", path.name)):
         return Log(_lines(path))
     rank, host = int(match[1]), None
-    # The logs tell the cause also where the list of the ranks is lost.
+    # Without ranks.json the host is unknown, but the logs still tell the cause.
     with suppress(OSError, StorageError, KeyError, TypeError):
         ranks = read_json(path.with_name("ranks.json"))
         host = next((str(entry["host"]) for entry in ranks if entry["rank"] == rank), None)

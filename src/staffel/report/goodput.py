@@ -1,6 +1,6 @@
 """Accounts for a run's wall time and GPU hours.
 
-A cause gets only time for which there is evidence: an interval between two events that say what went on in it, or
+A cause is charged only with time for which there is evidence: an interval between two events that explain it, or
 seconds that the trainer measured. What is left over stays unexplained.
 """
 
@@ -14,7 +14,7 @@ from staffel.run.events import Event
 from staffel.spec.notation import expand_hosts
 from staffel.spec.schema.trainer import Spec
 
-# A live run whose last line is younger than this many steps is simply within its next one.
+# A running job's time since its last step is unexplained only beyond this many steps and seconds.
 _LIVE_STEPS, _LIVE_SECONDS = 10, 60
 _ATTEMPT_ENDS = (events.Failure, events.Rollback, events.TrainingEnded)
 
@@ -58,9 +58,9 @@ class Goodput:
 
     start: float
     end: float
-    spans: list[Span] = field(default_factory=list)  # From start to end. "training" covers all between two steps too.
+    spans: list[Span] = field(default_factory=list)  # Without gaps. "training" includes the time between steps.
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(CAUSES, 0.0))
-    gpu_hours: dict[str, float] = field(default_factory=lambda: dict.fromkeys(CAUSES, 0.0))  # Ranks', without GPUs.
+    gpu_hours: dict[str, float] = field(default_factory=lambda: dict.fromkeys(CAUSES, 0.0))  # On CPUs, rank hours.
 
     @property
     def wall_seconds(self) -> float:
@@ -99,7 +99,7 @@ def measure_goodput(
 
 
 class _Accountant:
-    """Books a run's time from its start onwards. It never goes back, so clocks that differ count nothing twice."""
+    """Assigns a run's time to causes, in order. It never goes back in time, so clock skew counts nothing twice."""
 
     def __init__(self, goodput: Goodput, load_spec: Callable[[int], Spec], live_changes: Collection[int]) -> None:
         self.goodput, self._load_spec, self._live_changes = goodput, load_spec, live_changes
@@ -122,14 +122,14 @@ class _Accountant:
         goodput.end = max(goodput.end, time)
 
     def book_wait(self, meanwhile: Sequence[Event], waiting_for: str) -> None:
-        """Book the time in which no job has the run, up to the last of these events that changes what it waits for."""
+        """Book the time between jobs as queued or stopped, up to the last event that changes what the run waits for."""
         self.waiting_for, self._working_gpus, self._idle_gpus = waiting_for, 0, 0
         for event in meanwhile:
             if isinstance(event, events.Ended) and self.waiting_for != "stopped":
                 self.book_until(event.time, self.waiting_for)
                 self.waiting_for = "stopped"
             elif isinstance(event, events.Submitted):
-                # Otherwise the chain ended at some unknown time, as when a user cancels a waiting job.
+                # A new chain while a job seems queued means that the old chain ended unseen, as by a cancellation.
                 is_known = self.waiting_for != "queue" or event.submission in self._live_changes
                 self.book_until(event.time, self.waiting_for if is_known else "unexplained")
                 self.waiting_for = "queue" if self._load_spec(event.submission).on_slurm else "start_up"
@@ -192,7 +192,7 @@ class _Accountant:
         measured[cause] -= warm_up
         start, spans = self.goodput.end, self.goodput.spans
         self.book_until(steps.last_time, cause, measured)
-        # The repeated steps are the attempt's last, and get a span of their share of its length.
+        # The repeated steps are the attempt's last steps, so the matching share at the span's end becomes theirs.
         if 0 < steps.repeated < steps.count and steps.last_time > start:
             spans[-1].end -= (steps.last_time - start) * steps.repeated / steps.count
             spans.append(Span("repeated_steps", spans[-1].end, steps.last_time))
@@ -206,7 +206,7 @@ class _Accountant:
         elif not steps.count:
             self.book_until(now or job.end, "start_up")
         else:
-            # A save is written beside the steps, and may be committed after the last one.
+            # A save is written in the background, and may be committed after the last step.
             self.book_until(attempt.end, "between_steps" if now else "failures")
             grace_seconds = max(_LIVE_SECONDS, _LIVE_STEPS * steps.seconds / steps.count)
             self.book_until(now if now and now - steps.last_time > grace_seconds else job.end, "unexplained")

@@ -1,4 +1,4 @@
-"""Cuts a run's time into jobs and attempts. A job that dies records no end, so its last sign of life stands in."""
+"""Divides a run's time into jobs and attempts. A job that dies records no end, so its last sign of life ends it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from staffel.run import events
 from staffel.run.events import Event
 from staffel.run.state import RunState
 
-# After any other, an `Ended` that says "stopped" is a user's, who found the job gone and its successor waiting.
+# A job records "stopped" only after one of these. Otherwise `staffel stop` recorded it, when only a successor was left.
 _BEFORE_A_STOP = (events.TrainingEnded, events.JobStarted, events.Failure, events.Terminated)
 _STARTS = (events.JobStarted, events.AttemptStarted)
 
@@ -39,7 +39,7 @@ class JobPeriod:
     nodes: str | None  # As a Slurm host list.
     events: list[Event] = field(default_factory=list)
     attempts: list[AttemptPeriod] = field(default_factory=list)
-    after: list[Event] = field(default_factory=list)  # From its last sign of life to the next job.
+    after: list[Event] = field(default_factory=list)  # The events between its last sign of life and the next job.
     is_live: bool = False
 
     @property
@@ -52,7 +52,7 @@ class JobPeriod:
 
     @property
     def has_recorded_end(self) -> bool:
-        """Whether the job has let go, or has ended the run."""
+        """Whether the job's last event says that it trains no more, or that the run has ended."""
         return isinstance(self.events[-1], events.LetGo | events.Ended)
 
 
@@ -87,7 +87,7 @@ def job_history(state: RunState, steps_by_attempt: Mapping[int, AttemptSteps], *
 def _starts_next_job(start: events.JobEvent, job: JobPeriod) -> bool:
     if start.job_id != job.id:
         return True
-    # A job can go on with a changed submission. A local one has no id to show that by.
+    # The same job can go on with a changed submission. A local job has no id, so only its events can tell.
     is_resubmitted = start.submission != job.events[-1].submission
     was_changed = RunState([*job.events[-3:], *job.after]).has(events.Superseded, events.FellBack)
     return job.id is None and (job.has_recorded_end or (is_resubmitted and not was_changed))

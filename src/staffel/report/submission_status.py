@@ -45,13 +45,13 @@ class SubmissionStatus:
 
 
 def has_broken(state: str, cause: str | None, detail: str | None) -> bool:
-    """Whether the run has ended against its user's will. A job that vanished from the queue counts as that."""
+    """Whether the run has ended without its user wanting that. This includes a job that vanished from the queue."""
     is_meant = cause in (None, "cancelled") and detail != NEVER_RAN.detail
     return state == "failed" or (state == "stopped" and not is_meant)
 
 
 def query_status(submission: Submission) -> SubmissionStatus:
-    """Return where a submission stands. Slurm is asked only if the events record no end."""
+    """Return a submission's status. Slurm is asked only if the events record no end."""
     state = submission.state()
     if not (ended := state.last(events.Ended)):
         process = state.last(events.LocalProcess)
@@ -60,7 +60,7 @@ def query_status(submission: Submission) -> SubmissionStatus:
             live = _left_behind(submission)
         if live.state in (*ACTIVE_STATES, "unknown"):
             return live
-        # It may have ended while we asked.
+        # The submission may have recorded its end while Slurm or the process was being asked.
         state = submission.state()
         if not (ended := state.last(events.Ended)):
             if state.has(events.Finished, events.Stopped):
@@ -73,7 +73,7 @@ def query_status(submission: Submission) -> SubmissionStatus:
 
 
 def _left_behind(submission: Submission) -> SubmissionStatus:
-    """Return the status of a copy, or of a run that was moved. No job that waits will find it here."""
+    """Return the status of a copied or moved run: stopped, since its queued jobs look for it at the old path."""
     identity = submission.identity()
     assert identity is not None
     if copies.is_copy(submission):
@@ -143,7 +143,7 @@ def _running(job_id: str, waiting: list[slurm.Job], state: RunState) -> Submissi
 
 
 def _perhaps_hidden(submission: Submission, state: RunState, shown_ids: Collection[str]) -> list[str]:
-    """Return the colleagues' jobs that Slurm may hide from this user. A site that shows one of them hides none."""
+    """Return the ids of colleagues' jobs, which Slurm may hide. If Slurm shows any such job, it hides none."""
     takeover = Takeover.of(submission)
 
     def is_ours(job_id: str) -> bool:
@@ -156,7 +156,7 @@ def _perhaps_hidden(submission: Submission, state: RunState, shown_ids: Collecti
 
 
 def _presumably_waiting(submission: Submission, hidden_ids: list[str]) -> list[slurm.Job]:
-    """Return the last hidden jobs, as far as neither a log nor Slurm's accounting tells of their end."""
+    """Return the last hidden jobs as pending, as long as neither a log nor Slurm's accounting shows that they ran."""
     unstarted = itertools.takewhile(
         lambda job_id: job_end_reason(submission, job_id, None) == NEVER_RAN, reversed(hidden_ids)
     )

@@ -1,4 +1,4 @@
-"""Decides whether a run needs its user's attention. A run that is gone writes nothing, so silence is not health."""
+"""Decides whether a run needs its user's attention. A dead run records nothing, so no news is not good news."""
 
 import time
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from staffel.run.state import RunState
 from staffel.supervise.job.job_chain import JobChain
 
 Kind = Literal["stall", "chain", "controller", "checkpoint", "data", "archive", "disk", "purge", "unreadable"]
-# How long a run that has ended still counts among "all runs".
+# How long after its end a run is still checked without being named.
 _CONCERN_SECONDS = 7 * 86400
 
 
@@ -61,7 +61,7 @@ def _findings(
     spec, is_active = submission.launch_spec(), status.state in MAYBE_ACTIVE_STATES
     if status.state == "unknown" and spec.on_slurm:
         yield "controller", _controller_error(submission)
-    # On another machine, a local run can be judged by its pace alone.
+    # A local run on another machine can be judged only by its progress.
     if status.state == "running" or (status.state == "unknown" and not spec.on_slurm):
         yield "stall", stalls.stall(submission, status, state, now)
     # This counts restarts since the last metrics line, and another workload writes none.

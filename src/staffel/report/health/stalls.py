@@ -1,4 +1,4 @@
-"""Checks that a running job makes progress. The job's watchdog acts first, so this is for when that has failed too."""
+"""Checks that a running job makes progress, in case the job's own watchdog has failed too."""
 
 from contextlib import suppress
 
@@ -14,10 +14,10 @@ from staffel.spec.schema.launch import LaunchSpec
 from staffel.supervise.attempt.timeouts import Timeouts
 from staffel.supervise.job.job_chain import JobChain
 
-# For the watchdog to act, and for another host's writes to show here.
+# Extra time for the watchdog to act, and for another host's writes to become visible here.
 _GRACE_SECONDS = 300
 _SILENCES = 4
-# A copy shows in no event until it ends, and the supervisor ends one that stands still.
+# Multiplies the start timeout during a copy, which records no event until it ends. The supervisor ends a stalled copy.
 _STARTS_FOR_A_COPY = 4
 _FRUITLESS_ATTEMPTS = 4
 _STARTING = (
@@ -30,7 +30,7 @@ _BEFORE_A_COPY = (events.AttemptStarted, events.Restored, events.Staged)
 
 
 def stall(submission: Submission, status: Status, state: RunState, now: float) -> str | None:
-    """Describe how the running job has stood still for longer than its watchdog would allow."""
+    """Describe the stall, if the running job has made no progress for longer than its watchdog would allow."""
     launch_spec = submission.launch_spec()
     if status.job_id and not state.of_job(status.job_id).has(events.JobStarted):
         return _stuck_in_setup(submission, status.job_id, launch_spec, now)
@@ -43,13 +43,13 @@ def stall(submission: Submission, status: Status, state: RunState, now: float) -
     timeouts = Timeouts(spec, expected_save_seconds(spec, state.all(events.Saved)), None)
     save_time = save.time if save else 0.0
     if status.last_step_time is not None and (last is None or status.last_step_time > last.time):
-        # From here, a step cannot be told from the validation or the save that follows it.
+        # On the login node, a step cannot be told from the validation or the save that follows it.
         allowed = timeouts.seconds(("step", "validation", "save"), _step_seconds(submission))
         idle = now - max(status.last_step_time, save_time)
         is_stalled = idle > allowed + _GRACE_SECONDS
         return f"No step for {format_span(idle)}, since step {status.step:,}." if is_stalled else None
     is_ending = isinstance(last, _ENDING)
-    # What follows the end is the archive's last copy, which the job bounds itself.
+    # After training has ended, the job makes the archive's last copy, and limits that time itself.
     if last is None or (is_ending and spec.checkpoint.archive):
         return None
     allowed = timeouts.seconds(("load", "first step"), _step_seconds(submission))
@@ -63,10 +63,10 @@ def stall(submission: Submission, status: Status, state: RunState, now: float) -
 
 
 def restart_loop(submission: Submission, status: Status) -> str | None:
-    """Describe a run that only restarts. Each restart is a sign of life, so `stall` does not find it."""
+    """Describe a run that keeps restarting without a step. `stall` misses that, since each restart records events."""
     since = status.last_step_time or 0.0
     failures = [failure for failure in current_state(submission).all(events.Failure) if failure.time > since]
-    # The first of them ended the attempt that made the last step.
+    # The first failure does not count: it ended the attempt that made the last step.
     count = len(failures) - bool(since)
     if count < _FRUITLESS_ATTEMPTS:
         return None

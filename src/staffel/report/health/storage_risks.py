@@ -26,7 +26,7 @@ _NOTICE_DAYS = 7
 
 
 def archive_lag(submission: Submission, status: Status, state: RunState, now: float) -> str | None:
-    """Describe an archive that lags. A checkpoint is due within `archive_every`, and its copy gets as long again."""
+    """Describe a lagging archive. Its allowance is `archive_every`, plus as long again or an hour for the copy."""
     checkpoint = submission.spec().checkpoint
     saved = {(save.step, save.attempt): save.time for save in state.all(events.Saved)}
     newer = [save for save in saved if (status.archive_step or 0) < save[0] <= (status.checkpoint_step or 0)]
@@ -43,14 +43,14 @@ def archive_lag(submission: Submission, status: Status, state: RunState, now: fl
 
 
 def lack_of_space(submission: Submission, status: Status, state: RunState) -> Iterator[str]:
-    """Yield a sentence for each lack of bytes or inodes for the next saves and their copies."""
+    """Yield a sentence for each shortage of bytes or inodes for the next saves and their archive copies."""
     spec, run = submission.spec(), submission.run
     sizes = [save.bytes for save in state.all(events.Saved)[-10:]]
     size = max(sizes, default=0) or checkpoint_space(spec).checkpoint_gb * 1e9
     newest = committed.newest(run)
     files = len(newest.manifest.files) + 2 if newest else 2 * spec.ranks
     permanent = _permanent_within_a_day(spec, status)
-    # A save is written before the oldest is deleted, and one more is the margin.
+    # Two extra: a save is written before the oldest is deleted, and one more is a margin.
     saves = 2 + max(0, spec.checkpoint.keep_last - len(committed.resumable_directories(run))) + permanent
     # Each start opens a log for each rank.
     yield from _shortages(run.path, "the next saves", saves * size, saves * files + 2 * spec.ranks)
@@ -60,7 +60,7 @@ def lack_of_space(submission: Submission, status: Status, state: RunState) -> It
 
 
 def purge_risk(submission: Submission, now: float, *, is_active: bool) -> str | None:
-    """Describe the first needed file that a purge will take. Age counts from the last change, the strictest rule."""
+    """Describe the first needed file that a purge will delete soon. Age counts from mtime, the strictest rule."""
     site, dates = submission.spec().site, []
     if not any(system.purge_days for system in site.file_systems.values()):
         return None
@@ -82,7 +82,7 @@ def purge_risk(submission: Submission, now: float, *, is_active: bool) -> str | 
 
 
 def _archived_since(submission: Submission, state: RunState) -> float:
-    """Return when the archive's lag can have begun, which is not before the submit that added or moved it."""
+    """Return the earliest time from which the archive can lag: the last submit's, if nothing is archived there yet."""
     if state.archived(committed.archive_path(submission.spec())):
         return 0.0
     return max((event.time for event in submission.state().all(events.Submitted)), default=0.0)
@@ -111,7 +111,7 @@ def _needed_files(submission: Submission, *, is_active: bool) -> Iterator[tuple[
         yield from (("the checkpoint", newest.path / name) for name in (NAME, *list(newest.manifest.files)[:1]))
     if not is_active:
         return
-    # The code is frozen with the script, and `run.json` is written once for the whole run.
+    # The script is as old as the frozen code, and `run.json` is written only once for the whole run.
     yield from (("the run's own files", path) for path in (submission.script, *submission.run.path.glob("run.json")))
     if (image := submission.spec().container.image) and "://" not in image:
         yield "the image", Path(image)
@@ -120,7 +120,7 @@ def _needed_files(submission: Submission, *, is_active: bool) -> Iterator[tuple[
 
 
 def _token_file_prefixes(submission: Submission) -> list[str]:
-    """Return the token files that must stay. A job stages a copy again by itself if it can reach the source."""
+    """Return the token files that must stay: a staged file's source if the job can copy it again, or else its copy."""
     if staging := Staging.load(submission):
         has_source = {file: not file.is_hidden and Path(f"{file.source}.bin").exists() for file in staging.files}
         return [file.source if has_source[file] else staging.scratch_prefix(file) for file in staging.files]
@@ -141,7 +141,7 @@ def changed_data(submission: Submission) -> str | None:
 
 def _changes(submission: Submission) -> Iterator[str]:
     originals, staging = OriginalFiles(submission), Staging.load(submission)
-    # A run does without a source that it has a copy of.
+    # A missing source is no problem while the run has a staged copy of it.
     copied = {file.source for file in staging.files if not file.is_in_place} if staging else set()
     guards: list[ReadGuard] = []
     for file in _token_files(submission):
@@ -159,7 +159,7 @@ def _changes(submission: Submission) -> Iterator[str]:
 
 
 def _is_gone(path: str) -> bool:
-    """Whether a file is certainly gone. One that is forbidden, or whose file system fails, may still be there."""
+    """Whether a file is certainly gone. After a permission error or an I/O error, it may still exist."""
     try:
         Path(path).stat()
     except OSError as error:

@@ -11,7 +11,7 @@ from staffel.report.html.downsampling import Curve, Numbers
 
 Trace = dict[str, Any]
 COLOURS = ("#2563c9", "#e8710a", "#1a9c74", "#c93a7a", "#7c54c4", "#0e9bb5", "#9a7b12", "#d6404e", "#5f6b7c", "#6aa32a")
-# For all curves together. A bucket is up to three points, of about 30 bytes each.
+# The number of buckets for all curves together. A bucket is up to three points, of about 30 bytes each.
 _BUCKETS = 30_000
 _MOST_MARKERS, _MANY_POINTS = 20, 300
 BLEND = "Weighted mean"
@@ -67,7 +67,7 @@ def _chart(panel: _Panel, reports: Sequence[RunReport], labels: Sequence[str]) -
             data += _traces(curve, of_run | ({"name": ""} if is_alone else {}), colour(index), panel.is_noisy)
             continue
         datasets = sorted(report.metrics.dataset_curves.items())
-        # The mean of one dataset is that dataset.
+        # With a single dataset, the weighted mean would only repeat its curve.
         shown = datasets if is_alone and len(datasets) == 1 else [*datasets, (None, curve)]
         for place, (name, dataset_curve) in enumerate(shown):
             of_dataset = {
@@ -90,7 +90,7 @@ def _chart(panel: _Panel, reports: Sequence[RunReport], labels: Sequence[str]) -
 
 
 def _traces(curve: Curve, identity: Trace, shade: str, is_noisy: bool) -> Iterator[Trace]:
-    """Yield a curve's traces. A thinned curve's extremes would be a solid band, so they lie pale behind its means."""
+    """Yield a curve's traces. A downsampled noisy curve's extremes form a solid band, drawn pale behind its means."""
     if curve.last is None:
         return
     has_band = curve.is_thinned and is_noisy

@@ -21,7 +21,7 @@ from staffel.run.state import RunState
 from staffel.spec.schema.trainer import Spec
 from staffel.spec.secret_detection import SecretMasker
 
-# These events are dull in a list, or are shown in a place of their own.
+# These events are left out of the event list: they are routine, or are shown elsewhere.
 _ROUTINE = (
     *(events.Queued, events.HandedIn, events.Inherited, events.LocalProcess, events.JobStarted, events.AttemptStarted),
     *(events.Launched, events.Image, events.Versions, events.Pinned, events.Probed, events.TrainingBegan, events.Saved),
@@ -53,7 +53,7 @@ class RunReport:
 
     @property
     def unit(self) -> str:
-        """What the report counts hours of."""
+        """The unit whose hours the report counts: GPU, or rank on CPUs."""
         return "GPU" if self.spec.on_gpus else "rank"
 
     @property

@@ -8,7 +8,7 @@ MOST_BUCKETS = 2000
 
 
 class Curve:
-    """A curve whose steps fall into buckets of one width. Each keeps its lowest point, its highest, and its mean.
+    """A curve whose steps fall into buckets of one width. Each bucket keeps its lowest point, highest point and mean.
 
     A point is a row of step, tokens and value. Widths are powers of two, so that wider buckets are made of whole
     narrower ones, and points may come in any order.
@@ -17,7 +17,7 @@ class Curve:
     def __init__(self) -> None:
         self.width = 1
         self.extremes: Numbers = np.empty((0, 3))
-        self._sums: Numbers = np.empty((0, 4))  # Of the points' rows, and then their count.
+        self._sums: Numbers = np.empty((0, 4))  # For each bucket: the sums of its points' rows, and their count.
 
     def add(self, points: Numbers) -> None:
         points = points[np.isfinite(points[:, 2])]

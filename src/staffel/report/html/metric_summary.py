@@ -52,14 +52,14 @@ class MetricSummary:
         held_lines: list[Record] = []
         held_counts: list[bool] = []
         for lines, counts in metrics.blocks_from_end(_BLOCK_BYTES):
-            # A line is measured against the one before it, so each block's first line waits for the next block.
+            # A line is compared with the previous line, so each block's first line waits for the earlier block.
             held_lines, held_counts = lines + held_lines, counts + held_counts
             self._add(held_lines, held_counts[1:])
             held_lines, held_counts = held_lines[:1], held_counts[:1]
         self._add([{}, *held_lines], held_counts)
 
     def _add(self, lines: Sequence[Record], counts: Sequence[bool]) -> None:
-        """Add all lines but the first, which is only their predecessor. `counts` says which of them count."""
+        """Add all lines but the first, which only precedes them. `counts` is false for repeated or abandoned steps."""
         if not counts:
             return
         whole: Columns = {name: _numbers([line.get(name) for line in lines]) for name in _FIELDS}
@@ -113,7 +113,7 @@ def _derived(before: Columns, now: Columns) -> Columns:
     outside = np.maximum(0, now["time"] - before["time"] - now["step_seconds"])
     pause = np.where(has_validated, np.where(validates, 0, outside), now["between_seconds"])
     tokens = now["tokens"] - before["tokens"]
-    # The energy is that since the line before, of which a validation or a save may be the most.
+    # The energy is measured since the previous line, so drop it where a validation or a save took much of that time.
     joules = np.where(now["between_seconds"] > now["step_seconds"] / 2, np.nan, now["energy_joules"])
     return {
         "pause_seconds": np.where(follows, pause, 0),

@@ -17,7 +17,7 @@ from staffel.report.html.timeline import timeline
 from staffel.run.events import Branched
 
 _ASSETS = Path(__file__).with_name("assets")
-# Shared among the runs, so that their number does not decide the file's size.
+# These limits are divided among the runs, so that the file does not grow with their number.
 _MARKS, _EVENT_ROWS = 600, 600
 
 

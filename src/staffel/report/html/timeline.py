@@ -32,7 +32,7 @@ class _Bar:
 
 
 def timeline(report: RunReport, most: int) -> dict[str, Any]:
-    """Return the figure. It has at `most` so many marks of a kind: the longest bars, and evenly chosen points."""
+    """Return the timeline's figure. `most` limits each kind of mark, by keeping the longest or evenly spaced ones."""
     goodput, jobs = report.goodput, report.history.jobs
     attempts, ends = _evenly_chosen(report.history.attempts, most), _attempt_ends(report)
     spans = heapq.nlargest(3 * most, goodput.spans, key=lambda span: span.end - span.start)
@@ -95,7 +95,7 @@ def _progress(attempts: Sequence[AttemptPeriod], most: int) -> Trace:
 
 
 def _saves(report: RunReport, most: int) -> Trace:
-    """Return the marks of the saves. Each stands where its step ended, and not where it was committed."""
+    """Return the marks of the saves, each at the time when its step ended, not when it was committed."""
     saves = [(attempt.steps, save) for attempt in report.history.attempts for save in attempt.state.all(Saved)]
     shown = _evenly_chosen(saves, min(most, _MOST_SAVES))
     times = [steps.saved_step_times.get(save.step) or save.time for steps, save in shown]
@@ -112,7 +112,7 @@ def _events(report: RunReport, ends: Mapping[int, float], most: int) -> Iterator
     yield {
         "name": "Failures",
         **_dots(
-            # The next job may have recorded it, after its wait in the queue.
+            # Use the attempt's end, since the next job may have recorded the failure after its wait in the queue.
             [ends.get(failure.attempt or 0, failure.time) for failure in failures],
             [failure.step for failure in failures],
             [_event_hover(failure, report) for failure in failures],
@@ -180,5 +180,5 @@ def _hover(*paragraphs: str) -> str:
 
 
 def _evenly_chosen(items: Sequence[_Item], most: int) -> Sequence[_Item]:
-    """Return at most so many evenly spaced items, the last one among them."""
+    """Return at most `most` evenly spaced items, including the last item."""
     return items[:: -max(1, math.ceil(len(items) / most))][::-1]

@@ -1,4 +1,4 @@
-"""Words the report's times, amounts and events."""
+"""Formats the report's times, amounts and events."""
 
 from datetime import datetime
 from typing import Any
@@ -38,7 +38,7 @@ def count(number: int, noun: str) -> str:
 
 
 def timestamp_milliseconds(epoch_seconds: float) -> str:
-    """Format a time with this machine's present UTC offset, so that a change to summer time bends no timeline."""
+    """Format a time with this machine's current UTC offset, so that daylight saving does not distort a timeline."""
     local = datetime.fromtimestamp(epoch_seconds, datetime.now().astimezone().tzinfo)
     return local.replace(tzinfo=None).isoformat(" ", "milliseconds")
 

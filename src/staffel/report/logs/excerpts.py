@@ -15,7 +15,7 @@ from staffel.run.state import RunState
 
 _SEARCHED_BYTES = 1 << 18
 _MOST_CHARACTERS = 10_000  # Of a line.
-_MOST_TRACEBACKS = 8  # Of each log, the last.
+_MOST_TRACEBACKS = 8  # Only this many are taken from the end of each log.
 # On a parallel file system, the time goes into waiting for each file's server.
 _READERS = 16
 
@@ -45,9 +45,9 @@ class LogSources:
 
     run: Run
     attempt: int = 0
-    files: list[Path] = field(default_factory=list)  # Of its job, its launcher and the jobs since.
+    files: list[Path] = field(default_factory=list)  # The logs of its job, of srun and of later jobs.
     shown: list[int] = field(default_factory=list)  # The ranks whose lines are wanted.
-    searched: list[int] = field(default_factory=list)  # Those whose tracebacks are.
+    searched: list[int] = field(default_factory=list)  # The ranks whose tracebacks are wanted.
     hosts: dict[int, str] = field(default_factory=dict)
 
     def log(self, rank: int) -> Path:
@@ -64,7 +64,7 @@ class Excerpt:
     tails: dict[Path, list[str]]  # Each file's end, as it is.
     ranks: list[RankGroup]  # The ranks' ends, without the tracebacks.
     tracebacks: list[RankGroup]
-    without_traceback: list[int]  # Where others have one.
+    without_traceback: list[int]  # The ranks without a traceback, if other ranks have one.
 
 
 def find_sources(run: Run, selection: LogSelection, state: RunState) -> LogSources:
@@ -88,7 +88,7 @@ def excerpt(run: Run, selection: LogSelection, lines: int) -> Excerpt:
     sources = find_sources(run, selection, run.state())
     tracebacks = find_tracebacks(sources)
     quiet = sorted(set(sources.searched).difference(*(group.ranks for group in tracebacks))) if tracebacks else []
-    # Where nearly all complain, the one that does not was killed, or was what they waited for.
+    # If most ranks have a traceback, also show a rank without one: it was killed, or the others waited for it.
     shown = sorted({*sources.shown, *(quiet[:1] if 2 * len(quiet) < len(sources.searched) else ())})
     paths = [path for path in (*sources.files, *map(sources.log, shown)) if path.exists()]
     with ThreadPoolExecutor(_READERS) as pool:
@@ -119,7 +119,7 @@ def no_such_log(run: Run, selection: LogSelection) -> InputError:
 
 
 def _newest_attempt(run: Run, selection: LogSelection, state: RunState) -> int:
-    """Return the newest attempt, or the last one on the wanted nodes, since a broken node is in no later one."""
+    """Return the newest attempt, or the last attempt on the selected nodes, since later ones avoid a broken node."""
     for launch in reversed(state.all(events.Launched)) if selection.nodes else ():
         if LogSelection(nodes=selection.nodes).matching_ranks(dict(enumerate(launch.nodes))):
             return launch.attempt
@@ -128,7 +128,7 @@ def _newest_attempt(run: Run, selection: LogSelection, state: RunState) -> int:
 
 
 def _hosts(run: Run, attempt: int, launch: events.Launched | None) -> dict[int, str]:
-    """Return the host of each rank that has a log. The launch knows them before the ranks meet, by Slurm's names."""
+    """Return the host of each rank that has a log. `Launched` has Slurm's names even before the ranks connect."""
     pattern = run.rank_log(attempt, "*")
     name_pattern = re.compile(pattern.name.replace("*", "([0-9]+)"))
     matches = (name_pattern.fullmatch(path.name) for path in pattern.parent.glob(pattern.name))
@@ -139,7 +139,7 @@ def _hosts(run: Run, attempt: int, launch: events.Launched | None) -> dict[int, 
 
 
 def _logs_of_jobs_since(run: Run, state: RunState, start: events.AttemptStarted | None) -> list[tuple[int, Path]]:
-    """Return the submission and the log of each job since this attempt. They are setting up, or have failed at that."""
+    """Return the submission number and the log of each job since this attempt, which is in setup or failed there."""
     ids, first_submission = state.job_ids, start.submission if start else 0
     if start and start.job_id in ids:
         ids = ids[ids.index(start.job_id) + 1 :]

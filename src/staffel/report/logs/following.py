@@ -19,9 +19,9 @@ from staffel.run.events import AttemptStarted, Failure
 from staffel.run.files.journal import Follower
 from staffel.run.state import RunState
 
-# The other ranks fail a moment after the first.
+# The search for tracebacks waits this many polls, since the other ranks fail a moment after the first.
 _SETTLING_POLLS = 3
-# The log of the rank that a failure began on is shown only from then on, so it is cut to its end.
+# The log of the rank where a failure began is shown only after the failure, and so is cut to this many last lines.
 _CULPRITS_LINES = 200
 
 
@@ -30,11 +30,11 @@ class NewLines:
     sources: LogSources
     what: Path | RankGroup
     lines: Lines
-    is_traceback: bool = False  # One without lines was shown before, for other ranks.
+    is_traceback: bool = False  # A traceback without lines was shown before, for other ranks.
 
 
 class LogFollower:
-    """Polls the logs that are shown. The hundreds of others are searched only when something has gone wrong."""
+    """Polls the logs that are shown. The other ranks' logs are searched for tracebacks only on a failure or an end."""
 
     def __init__(self, run: Run, selection: LogSelection) -> None:
         """Start at the logs' ends. Call this before reading an excerpt, so that no line falls in between."""

@@ -1,4 +1,4 @@
-"""Tells tracebacks from a log's other lines, and finds those that differ only in who wrote them, and when."""
+"""Finds the tracebacks in logs, and groups those that differ only in rank, host and time."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ _AFTER_ERROR_LINE = re.compile(
     r"\s|$|frame #|Exception raised from|nccl\w+: |Last error:|Search for `|CUDA kernel errors|For debugging consider"
     r"|Compile with `|Device-side assertions|(Current t|T)hread 0x|Extension modules:|C\+\+ CapturedTraceback|#\d+ "
 )
-# Ranks, hosts, pids, addresses and times are words with a digit. So are a line's number and an error's code.
+# Matches words with a digit, such as ranks, hosts, pids and times. Group 1 keeps line numbers and error codes.
 _VARIABLE = re.compile(
     r"(\b(?:line|[Ee]rrno|[Ee]rror|code|signal|status|Xid) -?\d{1,5}\b(?![.:]\d))|(?<![\w.:-])[\w.:-]*\d[\w.:-]*"
 )
@@ -22,10 +22,10 @@ _VARIABLE = re.compile(
 
 @dataclass(frozen=True)
 class RankGroup:
-    """Lines that several ranks wrote alike."""
+    """Lines that several ranks wrote alike, apart from numbers and hosts."""
 
     ranks: tuple[int, ...]
-    lines: Lines  # As the first of them wrote it.
+    lines: Lines  # As the first of the ranks wrote them.
     shape: Lines
 
 
@@ -62,11 +62,11 @@ class TracebackSplitter:
 
 
 def group_alike(texts: Iterable[tuple[int, Sequence[str]]], hosts: Mapping[int, str]) -> list[RankGroup]:
-    """Group the ranks whose lines differ only in numbers and hosts. The rarest group is last, and so in view."""
+    """Group the ranks whose lines differ only in numbers and hosts. The smallest group is last, to stay on screen."""
     alike: dict[Lines, tuple[Lines, dict[int, None]]] = {}
     for rank, lines in texts:
         host = hosts.get(rank) or "0"
-        # A name with a digit is masked anyway, and lines that need no change are shaped once for all ranks.
+        # A host name with a digit is masked anyway. Without a pattern of its own, `_shape` is cached across ranks.
         own = None if re.search(r"\d", host) else re.compile(rf"\b{re.escape(host)}\b")
         shape = tuple(_shape(_bare(line), own) for line in lines if _bare(line))
         alike.setdefault(shape, (tuple(lines), {}))[1][rank] = None

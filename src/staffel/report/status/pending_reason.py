@@ -7,7 +7,7 @@ from staffel.cluster.scheduler import slurm
 
 # In place of a code, for a job that Slurm does not show to this user.
 NOT_SHOWN = "not shown"
-# A pattern for the code's start, what it means, and whether waiting is in vain. The first that fits counts.
+# A pattern for the code's start, its meaning, and whether the job is stuck until someone acts. The first match counts.
 _REASONS = (
     (NOT_SHOWN, "Slurm may hide a colleague's jobs, so only its owner can tell whether it still waits", False),
     ("None|WaitingForScheduling", "Slurm has not looked at it yet", False),

@@ -10,12 +10,12 @@ from staffel.run.directory import Run, Submission
 from staffel.run.state import RunState
 
 _LONGEST_PAUSE_SECONDS = 60
-# After these, what Slurm said before may contradict the events.
+# After these events, Slurm's cached answers may be out of date.
 _JOB_EVENTS = (events.Submitted, events.Queued, events.JobStarted, events.LetGo, events.Terminated)
 
 
 class EndWatch:
-    """Notices a run's end. Most ends leave an event, and for the others Slurm is asked ever more rarely."""
+    """Detects a run's end. Most ends record an event. To catch the others, it asks Slurm at growing intervals."""
 
     def __init__(self, submission: Submission) -> None:
         self._submission = submission
@@ -24,7 +24,7 @@ class EndWatch:
         self._next_query = 0.0
 
     def has_ended(self) -> bool:
-        """Whether the run's newest submission has ended. After a change, that is not the one that was given."""
+        """Whether the run's newest submission has ended, which after a change is not the constructor's submission."""
         if self._new_events().has(events.Ended, events.Terminated):
             self._pause_seconds, self._next_query = 1.0, 0.0
         if time.monotonic() < self._next_query:

@@ -37,7 +37,7 @@ _FAILURE_FIELDS = ("time", "job_id", "attempt", "step", "cause", "detail", "culp
 class WarningGroup:
     """A group of warnings that differ only in their numbers."""
 
-    message: str  # The last of them.
+    message: str  # The group's last message.
     count: int
     time: float | None
 
@@ -82,7 +82,7 @@ class Status:
     submission: int = 0
     submitted_by: str | None = None
     submitted_time: float | None = None
-    checkpoint_fault: str | None = None  # Why none loads, of a run that had one.
+    checkpoint_fault: str | None = None  # Why no checkpoint loads, in a run that has saved.
     wandb_url: str | None = None
 
     @property
@@ -102,7 +102,7 @@ def read_status(run: Run) -> Status:
 
 
 def current_state(submission: Submission) -> RunState:
-    """Return a submission's events. Until a live change has started ranks, those of what it waits for count too."""
+    """Return a submission's events. Until a takeover has begun an attempt, the overtaken submissions' are included."""
     own = submission.state()
     if own.has(events.AttemptStarted) or not (earlier := fallback_submissions(submission)):
         return own
@@ -112,7 +112,7 @@ def current_state(submission: Submission) -> RunState:
 
 def _status(run: Run, submission: Submission, live: SubmissionStatus) -> Status:
     spec, whole, current = submission.launch_spec(), run.state(), current_state(submission)
-    # While a change waits to be taken up, the ranks that train are an earlier submission's.
+    # While a takeover waits, the ranks that train belong to an earlier submission.
     attempt = run.last_attempt()
     is_current = attempt in submission.state().attempts or _is_under_way(run, attempt, live)
     submitted = next(iter(submission.state().all(events.Submitted)), None)
@@ -151,7 +151,7 @@ def _status(run: Run, submission: Submission, live: SubmissionStatus) -> Status:
 
 
 def _add_checkpoint(status: Status, run: Run, spec: LaunchSpec) -> Checkpoint | None:
-    """Fill in and return what a resume would start from, as far as the files' sizes tell."""
+    """Fill in the checkpoint that a resume would start from, judged by its files' sizes, and return it."""
     try:
         choice = committed.choose_for_resume(run)
         checkpoint, faults = choice.checkpoint, choice.warnings()
@@ -175,7 +175,7 @@ def _add_metrics(status: Status, submission: Submission, live: SubmissionStatus,
     if is_under_way or (recent and recent[-1]["attempt"] in submission.state().attempts):
         step, tokens = recent[-1]["step"], recent[-1]["tokens"]
     else:
-        # Until this submission has trained, the steps after its checkpoint are ones that it will do again.
+        # Until this submission has trained, show its checkpoint's step, since it will repeat any later steps.
         step, tokens = (checkpoint.step, checkpoint.manifest.tokens) if checkpoint else (0, 0)
     status.phase = _phase(run, live, is_training=is_under_way)
     tokens_left = batch_ramp.samples_in_next_steps(spec, tokens, spec.train.steps - step) * spec.model.seq
@@ -202,7 +202,7 @@ def _loss_curve(lines: Sequence[MetricLine]) -> list[tuple[int, float]]:
 
 
 def _add_throughput(status: Status, recent: Sequence[MetricLine], overview: Sequence[MetricLine]) -> None:
-    """Fill in a typical step's speed, and the finish at the clock's pace, which includes saves and validations."""
+    """Fill in a typical step's speed, and the finish time at the wall-clock pace, with saves and validations."""
     last, tokens_left = recent[-1], status.total_tokens - status.tokens
     last_attempt = [line for line in recent if line["attempt"] == last["attempt"]]
     # An attempt's first step compiles, and a traced one is slow too.
@@ -268,11 +268,11 @@ def _group_warnings(warnings: Sequence[events.Warned]) -> list[WarningGroup]:
 
 
 def _last_failure(state: RunState) -> events.Event | None:
-    """Return the last fault of an attempt, or the last end as failed."""
+    """Return the last event that is an attempt's fault or the end of a failed run."""
     ends = reversed(state.all(events.Failure, events.Ended))
     faults = (end for end in ends if is_fault(end) or (isinstance(end, events.Ended) and end.state == "failed"))
     last, before = next(faults, None), next(faults, None)
-    # An end may only repeat the failure before it, which says more.
+    # If the `Ended` event only repeats the `Failure` before it, return the `Failure`, which has more details.
     if isinstance(last, events.Ended) and isinstance(before, events.Failure):
         is_repeated = before.submission == last.submission and before.detail in (last.detail or "")
         return before if is_repeated else last
@@ -280,7 +280,7 @@ def _last_failure(state: RunState) -> events.Event | None:
 
 
 def is_fault(event: events.Event) -> bool:
-    """Whether the event is a failure, which a time limit, a preemption or a cancellation is not."""
+    """Whether the event is a `Failure` other than a time limit, a preemption or a cancellation."""
     return isinstance(event, events.Failure) and Outcome.from_verdict(Verdict.from_event(event)).state == "failed"
 
 
