@@ -53,8 +53,8 @@ class TensorBoardTracker(Tracker):
         return self._directory / f"events.out.tfevents.{order}"
 
     def _empty_all_but(self, files: Collection[Path]) -> None:
-        """Empty the files of abandoned steps. A running TensorBoard would stop for good at a deleted file."""
-        # Steps before this one were purged from metrics.jsonl, and their files stay.
+        """Empty the files of abandoned steps. They are not deleted, since a running TensorBoard would stop reading."""
+        # Steps before `first_step` were purged from metrics.jsonl, and their files stay.
         first_step = min((stretch.first for stretch in self._history.stretches), default=math.inf)
         for path in set(self._directory.iterdir()).difference(files):
             match = _EVENT_FILE.fullmatch(path.name)

@@ -16,7 +16,7 @@ _WALL_TIME, _STEP, _SIMPLE_VALUE, _STATUS_START = b"\x09", b"\x10", b"\x15", b"\
 
 
 def file_header(epoch_seconds: float, first_step: int) -> bytes:
-    """Return a file's first events. They start a session, so TensorBoard forgets what it has from that step on."""
+    """Return a file's first events. They start a session, so TensorBoard drops what it has from `first_step` on."""
     version = _event(epoch_seconds, 0, _field(_FILE_VERSION, b"brain.Event:2"))
     return version + _event(epoch_seconds, first_step, _field(_SESSION_LOG, _STATUS_START))
 

@@ -20,7 +20,7 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 30, 900
 class Tracker(ABC):
     """One destination of a run's metrics.
 
-    Its lock is released after a failure, so that a job without a connection leaves the work to a login node.
+    Its lock is released after a failure, so that a login node can take over from a job without network access.
     """
 
     name: str  # Its key in `staffel sync --json`.

@@ -26,7 +26,7 @@ def main(submission: Submission, tracker_name: str, leave_file: Path) -> None:
     while not leave_file.exists():
         tracker.poll(_warn_supervisor)
         time.sleep(_PAUSE_SECONDS)
-    # A server that is known to be unreachable is not worth the allocation's time.
+    # Skip the last upload to a server that is known to be unreachable, so that it wastes no allocation time.
     if not tracker.is_failing:
         tracker.finish()
 

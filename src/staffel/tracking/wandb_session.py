@@ -20,7 +20,7 @@ from staffel.spec.secret_detection import MASK, SecretMasker, is_secret_key
 from staffel.system import atomic, permissions
 from staffel.tracking.tracker import scalars
 
-# These would name another run or project, drop the steps' numbers, prompt, or go through another program's client.
+# These would select another run or project, lose the step numbers, prompt for input, or use another program's client.
 _DROPPED_VARIABLES = re.compile(
     r"WANDB_(RUN_ID|NAME|PROJECT|RESUME(_FROM)?|FORK_FROM|SWEEP_.*|LAUNCH.*|CONFIG_PATHS|ROOT_DIR|DISABLED"
     r"|SYNC_TENSORBOARD|RELOGIN|SERVICE)"
@@ -40,7 +40,7 @@ _SETTINGS: dict[str, Any] = {
     "console": "off",
     "symlink": False,
     "finish_timeout_raises": True,
-    # The default is to try for a week, in silence.
+    # By default, the client retries silently for a week.
     "x_file_stream_retry_max": 6,
     # W&B's stop button would send this process a Ctrl-C.
     "stop_fn": lambda: None,
@@ -76,7 +76,7 @@ class WandbSession:
             with _working_in(directory), self._translating_errors():
                 self._run = run = self._init(spec, destination, run_id, rewind_to)
                 self.entity, self.url = run.entity or destination.entity, run.url if server else None
-                # `step` is 0 after a resume, until something is logged. The client drops this, as out of order.
+                # After a resume, `run.step` is 0 until something is logged. The client drops step -1 as out of order.
                 run.log({}, step=-1)
                 self.last_step = max(0, run.step - 1)
                 self.last_line = {"attempt": run.summary.get("attempt", 0), "time": run.summary.get("_timestamp", 0.0)}
@@ -100,7 +100,7 @@ class WandbSession:
             self._run.tags = (*(self._run.tags or ()), tag)
 
     def check_delivery(self) -> None:
-        """Raise an error if the client has given up on the server. It only logs that, and goes on accepting steps."""
+        """Raise an error if the client has given up on the server, which it only logs while still accepting steps."""
         with suppress(FileNotFoundError), self._client_log.open("rb") as log:
             log.seek(self._checked_bytes)
             whole_lines = log.read().rpartition(b"\n")[0]
@@ -185,7 +185,7 @@ def _client_environment(server: str | None, api_key: str | None, directory: str)
     variables.update(WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", WANDB_MODE="online" if server else "offline")
     if server:
         variables["WANDB_BASE_URL"] = server
-        # The client looks in other entries of a .netrc, and refuses a key beside an identity token.
+        # Pass the key, since the client would look in other .netrc entries. It refuses a key beside an identity token.
         if api_key and not variables.get("WANDB_IDENTITY_TOKEN_FILE"):
             variables[wandb_access.KEY_VARIABLE] = api_key
     return variables
@@ -209,7 +209,7 @@ def _working_in(directory: str) -> Iterator[None]:
 
 
 def _copy_contents(source: Path, target: Path) -> None:
-    """Copy a directory without its modes. `copytree` would bring those, and so drop the group that `target` gets."""
+    """Copy a directory without its modes. `copytree` would copy them, and so lose the group that `target` inherits."""
     permissions.make_directory(target)
     for path in source.iterdir():
         if path.is_file():

@@ -28,7 +28,7 @@ from staffel.tracking.tracker import Tracker
 from staffel.tracking.wandb_session import Destination, WandbError, WandbSession
 
 _DEFAULT_PROJECT = "staffel"
-# The client holds in memory what the server has not taken yet. Only a session's end waits for that.
+# The most steps in one session. The client holds unsent steps in memory, and waits for them only when a session ends.
 _SESSION_STEPS = 20_000
 _REWIND_TRIES, _REWIND_PAUSE_SECONDS = 3, 5
 _TRANSIENT = re.compile(r"terminal state|deadline|timed?.?out|giving up|cancel|connection|EOF|error (5\d\d|40[18]|429)")
@@ -41,7 +41,7 @@ def is_wandb_disabled(spec: LaunchSpec) -> bool:
 def wandb_destination(
     submission: Submission, project: str | None = None, entity: str | None = None
 ) -> Destination | None:
-    """Return where the metrics go, if anywhere. An earlier upload beats the shell, which may be set for other work."""
+    """Return the W&B destination, or None. An earlier upload outranks the shell, which may be set for other work."""
     spec = submission.launch_spec()
     server, is_offline = wandb_access.server(spec), wandb_access.is_offline(os.environ.get("WANDB_MODE"))
     uploads = _uploads_to(server, submission.run)
@@ -65,7 +65,7 @@ def wandb_tracker(
 
 
 def settled_step(stretches: Sequence[Stretch], state: RunState, spec: Spec) -> int:
-    """Return the step that neither a resume nor the next rollback goes behind."""
+    """Return the last step that is safe to upload, since neither a resume nor the next rollback would repeat it."""
     saved: list[int] = []
     is_finished = False
     for event in state.events:
@@ -83,7 +83,7 @@ def settled_step(stretches: Sequence[Stretch], state: RunState, spec: Spec) -> i
 
 @dataclass(frozen=True)
 class Watermark:
-    """The newest metrics line that existed at an upload. It has a time, since attempt numbers recur after a restore."""
+    """The attempt and time of the newest metrics line at an upload. Attempt numbers alone recur after a restore."""
 
     attempt: int = 0
     epoch_seconds: float = 0.0
@@ -121,7 +121,7 @@ class _OnlineTracker(_WandbTracker):
         self._session: WandbSession | None = None
         self._url: str | None = None
         self._copy_number, self._session_steps, self._uploaded_step, self._watermark = 1, 0, 0, Watermark()
-        # The entity is no part of the name: a default one is known only once the server has answered.
+        # The file's name omits the entity, since a default entity is known only once the server has answered.
         digest = zlib.crc32(f"{canonical_server(destination.server)}/{destination.project}".encode())
         self.lock_file = run.trackers / f"wandb-{digest:08x}.lock"
         self._watermarks_file = self.lock_file.with_suffix(".json")
@@ -147,7 +147,7 @@ class _OnlineTracker(_WandbTracker):
             until = settled_step(history.stretches, self._run.state(), self._submission.spec())
         session = self._valid_session()
         while (before := session.last_step) < until:
-            # This is stored before the steps go out, while all that the server has is known to be valid.
+            # Store the watermark before uploading, while every step on the server is known to be valid.
             self._watermark = self._watermark.raised_to(history.newest)
             atomic.write_json(self._watermarks_file, self._watermarks() | {self._url: asdict(self._watermark)})
             for line in itertools.islice(history.lines(before, until), _SESSION_STEPS - self._session_steps):
@@ -167,7 +167,7 @@ class _OnlineTracker(_WandbTracker):
             self._finish_session()
 
     def _valid_session(self) -> WandbSession:
-        """Return an open session whose W&B run holds no step that the run has given up since."""
+        """Return an open session whose W&B run holds no step that the run has repeated or abandoned since."""
         session = self._session or self._resume()
         while (step := self._watermark.last_valid_step(session.last_step, self._history.stretches)) < session.last_step:
             self._finish_session()
@@ -235,7 +235,7 @@ class _OnlineTracker(_WandbTracker):
 
 
 class _OfflineTracker(_WandbTracker):
-    """Writes one whole offline run in place of the last, since an offline run's segments would overwrite each other."""
+    """Rewrites the whole offline W&B run each time, since an offline run's segments would overwrite each other."""
 
     def __init__(self, run: Run, destination: Destination) -> None:
         super().__init__(run)
@@ -247,7 +247,7 @@ class _OfflineTracker(_WandbTracker):
         return {"id": self._run_id, "url": None, "dir": directory, "step": self._history.last_step, "waiting_steps": 0}
 
     def _update(self, *, is_last: bool) -> None:
-        # Writing it all at each poll would cost too much.
+        # Rewriting the whole run at each poll would cost too much.
         if not is_last:
             return
         receipt, stretches = self.lock_file.with_suffix(".json"), list(map(asdict, self._history.stretches))
