@@ -1,4 +1,4 @@
-"""A bench's directory, and what its variants have measured."""
+"""Stores a bench in its directory, and reads its variants' measurements."""
 
 import statistics
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ class Variant:
     predicted: Performance = field(default_factory=Performance)
     state: str = "planned"  # Or refused, or its run's state.
     detail: str | None = None
-    steps: int = 0  # How many were measured.
+    steps: int = 0  # How many steps were measured.
     measured: Performance = field(default_factory=Performance)
 
     @property

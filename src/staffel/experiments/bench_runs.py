@@ -28,11 +28,11 @@ from staffel.workloads.megatron.staging_plan import plan_staging, stage_director
 
 DEFAULT_TOP, DEFAULT_STEPS = 4, 10
 _MOST_VARIANTS = 64
-# For the node checks, the imports and the compiler.
+# The time for the node checks, the imports and the compiler.
 _START_SECONDS = 600
 # A job has time for steps that take this many times as long as the plan says, or a minute each without a plan.
 _STEP_TIME_FACTOR, _UNPLANNED_STEP_SECONDS = 3, 60
-# Errors name this as the place of an override. A row goes without it, since most overrides are the bench's own.
+# Errors name this as an override's source. A variant's row omits it, since most overrides are the bench's own.
 _PLACE = "command line"
 _FIXED = short_runs.THROWAWAY | {"validation.every_steps": 0, "checkpoint.every_steps": 0, "wandb.project": "null"}
 _NOT_IN_GRID = (
@@ -57,7 +57,7 @@ class BenchOptions:
 
 @dataclass(frozen=True)
 class BenchDraft:
-    """A bench of which nothing is written or queued yet."""
+    """A bench that is planned, but not yet written or queued."""
 
     bench: Bench
     proposals: dict[int, Proposal] = field(default_factory=dict)  # By their variants' numbers.
@@ -72,7 +72,7 @@ def draft_bench(
     *,
     dry_run: bool,
 ) -> BenchDraft:
-    """Propose each variant's run. A variant that is refused says why, and InputError is raised only if all are."""
+    """Propose each variant's run. A refused variant records its reason, and InputError is raised if all are refused."""
     _check_options(options)
     spec = short_runs.load_or_refuse(path, overrides, dry_run=dry_run)
     all_settings = short_runs.grid_overrides(options.grid) if options.grid else _best_layouts(spec, options.top)
@@ -114,7 +114,7 @@ def _check_options(options: BenchOptions) -> None:
 
 
 def _best_layouts(spec: Spec, top: int | None) -> list[list[str]]:
-    """Return the overrides of the spec's own layout, which are none, and then of the planner's best ones."""
+    """Return each layout's overrides: an empty list for the spec's own layout, and then the planner's best layouts."""
     _validate(spec, spec.name)
     if not (machine := find_machine(spec)):
         raise InputError(
@@ -144,7 +144,7 @@ def _shorten(
     queue = short_runs.small_job_overrides(full, full.job.nodes) if full.job.nodes < real.job.nodes else []
     overrides = ["profile.tool=null", *queue, *chosen, *short_runs.as_overrides(fixed)]
     short = short_runs.load_or_refuse(path, overrides, dry_run=dry_run)
-    # The time limit comes from the plan, which needs a valid layout. The partition judges the job afterwards.
+    # The time limit comes from the plan, which needs a valid layout. `propose` checks the partition's limits later.
     _validate(replace(short, site=replace(short.site, partitions={})), _PLACE)
     return short, overrides
 
@@ -158,7 +158,7 @@ def _validate(spec: Spec, place: str) -> None:
 def _staging_values(spec: Spec, temp_dir: Path) -> dict[str, object]:
     """Return a bench's staging overrides, which turn staging off.
 
-    If the spec stages data that the nodes cannot see, they stage to the real run's directory instead.
+    If the spec stages data that the nodes cannot see, the overrides stage it to the real run's staging directory.
     """
     if spec.data.stage != "none":
         datasets = token_files.find_datasets(spec, Findings(dry_run=True), temp_dir, {}, ValidationSplit(spec))

@@ -15,7 +15,7 @@ from staffel.run.directory import Attempt, Submission
 _LEAST_BANDWIDTH_SHARE = 0.2
 # The largest relative difference in the loss, by precision. The gradient norm may differ ten times as much.
 _KERNEL_TOLERANCES = {"fp32": 1e-3, "bf16": 1e-2, "fp16": 1e-2, "fp8": 5e-2}
-# For a resume on kernels that need not give the same bits twice.
+# The tolerance for a resume on kernels that are not deterministic.
 _REPLAY_TOLERANCE = 2e-3
 
 
@@ -30,7 +30,7 @@ class CheckResult:
 def judge_check(submission: Submission) -> list[CheckResult]:
     """Return the table's rows. A failure of the job is blamed on the first check that it did not reach."""
     checks, status = _Checks(submission), query_status(submission)
-    # The ranks report their cores before their versions, but it is the software that keeps them from starting.
+    # The ranks report their cores before their versions, but "software" comes first: it is what stops them starting.
     results = {
         "full job": checks.full_job(),
         "software": checks.software(),
@@ -43,7 +43,7 @@ def judge_check(submission: Submission) -> list[CheckResult]:
         "kernels": checks.kernels(),
     }
     unreached = [name for name, result in results.items() if result is None]
-    # The job ends itself if it finds the wrong network, and that row says so already.
+    # A job that finds the wrong network ends itself, and the "network" row already explains that.
     if unreached and not (results["network"] and results["network"].result == "fail"):
         detail = status.detail or f"The job has {status.state}."
         results[unreached[0]] = CheckResult("fail", detail, "`staffel logs` shows more.")

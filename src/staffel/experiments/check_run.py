@@ -21,7 +21,7 @@ _TIME_LIMIT = "00:20:00"
 def create_check(
     path: Path, overrides: Sequence[str], nodes: int, partition: str | None, listener: Listener
 ) -> Submission:
-    """Write the short run, without starting it. Its `check.json` says whether the scheduler takes the full job."""
+    """Write the short run, without starting it. Its `check.json` says whether the scheduler accepts the full job."""
     spec, options = short_runs.load_or_refuse(path, overrides), SubmitOptions(assume_fits=True)
     apart = {"run_dir": short_runs.new_directory(spec.run_dir, "checks"), "checkpoint.archive": "null"}
     overrides = [*overrides, *short_runs.as_overrides(apart)]
@@ -56,7 +56,7 @@ def check_overrides(spec: Spec, most_nodes: int, *, has_hidden_data: bool = Fals
     values = short_runs.THROWAWAY | {
         "name": f"{spec.name}-check",
         "model.layers": 2 * pipeline,
-        # The two kernel sets draw different masks.
+        # Transformer Engine's and torch's kernels draw different dropout masks, so their losses would differ.
         "model.dropout": 0,
         "parallel": f"{{tensor: {tensor}, pipeline: {pipeline}, context: {context}, virtual_pipeline: {chunks}}}",
         "parallel.split": "even",

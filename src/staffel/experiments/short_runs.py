@@ -60,7 +60,7 @@ def grid_overrides(axes: Sequence[str]) -> list[list[str]]:
 
 
 def small_job_overrides(spec: Spec, nodes: int) -> list[str]:
-    """Return the overrides that take a job of fewer nodes than the spec's out of a partition or QOS for large jobs."""
+    """Return the overrides that move a shrunken job out of a partition or QOS that is meant for large jobs."""
     partition, overrides = spec.site.partitions.get(spec.job.partition or ""), []
     if partition and (qos := partition.qos.get(spec.job.qos or "")) and qos.min_nodes > nodes:
         overrides.append("job.qos=null")
@@ -72,7 +72,7 @@ def small_job_overrides(spec: Spec, nodes: int) -> list[str]:
 
 
 def create_runs(proposals: Sequence[tuple[Proposal, dict[str, Any]]], listener: Listener) -> list[Submission]:
-    """Write the runs, each with its further JSON files, for `start_job`. All that can take long comes before that."""
+    """Write each run with its extra JSON files, ready for `start_job`. All slow preparation is done first."""
     for proposal, _ in proposals:
         prepare(proposal, listener)
     return [write_without_job(proposal, **files) for proposal, files in proposals]
