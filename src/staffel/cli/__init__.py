@@ -1,8 +1,8 @@
-"""The commands: parse, call, print."""
+"""Defines the commands, each of which parses its arguments, calls the library and prints the result."""
 
 import atexit
 import gc
 
-# A command makes most of its objects as it imports, and keeps them. Collecting there takes a sixth of its time.
+# Most of a command's objects are made by imports and never freed. Garbage collection there takes a sixth of its time.
 gc.set_threshold(200_000)
 atexit.register(gc.freeze)

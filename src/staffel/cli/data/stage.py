@@ -74,7 +74,7 @@ def _check_nothing_is_lost(target: Path, items: Sequence[SourceFile], *, overwri
 
 
 def _restrict_readers(source: Path, target: Path, items: Sequence[SourceFile], missing: Sequence[SourceFile]) -> None:
-    """Keep a new target, the receipts and the earlier copies from all who may not read the source."""
+    """Restrict a new target, the receipts and the earlier copies to those who may read the source."""
     of_directory = Readers.allowed_by([source], target.parent) if source.is_dir() else permissions.EVERYONE
     permissions.make_directory(target, of_directory)
     if (readers := Readers.allowed_by([item.source for item in items], target)) == permissions.EVERYONE:

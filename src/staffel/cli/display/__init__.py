@@ -1,1 +1,1 @@
-"""What the commands print, and how."""
+"""Formats and prints the commands' output."""

@@ -16,12 +16,12 @@ from staffel.report.status.polling import EndWatch
 from staffel.run.directory import Run, Submission
 
 _PAUSE_SECONDS = 0.2
-# Without a terminal there is no bar, and a line this often.
+# Without a terminal there is no bar, and a line is printed this often.
 _LINE_SECONDS = 5
 
 
 def follow_process(submission: Submission, process: "subprocess.Popen[bytes]") -> None:
-    """Show a local run's progress. Ctrl-C, TERM or a hang-up saves and stops it; a second Ctrl-C ends it at once."""
+    """Show a local run's progress. Ctrl-C, SIGTERM or SIGHUP saves and stops the run. A second Ctrl-C terminates it."""
 
     def interrupted(number: int, _frame: object) -> None:
         if number == signal.SIGINT and submission.run.stop_file.exists():
@@ -35,7 +35,7 @@ def follow_process(submission: Submission, process: "subprocess.Popen[bytes]") -
     for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(name) != signal.SIG_IGN:
             signal.signal(name, interrupted)
-    # The run dies with us, so we must outlive a closed terminal or pipe. On the latter, rich exits.
+    # The run dies with this process, which must therefore survive a closed terminal, or rich's exit on a closed pipe.
     with suppress(OSError, SystemExit):
         _show_progress(submission, lambda: process.poll() is not None)
     process.wait()

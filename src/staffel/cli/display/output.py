@@ -18,7 +18,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 
 
 class Command(click.Command):
-    """Turns a failure that Staffel can explain into its message and exit status."""
+    """A click command that turns a failure which Staffel can explain into its message and exit status."""
 
     def invoke(self, ctx: click.Context) -> Any:
         prepare_streams()

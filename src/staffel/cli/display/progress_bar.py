@@ -1,4 +1,4 @@
-"""Shows how far a long piece of work is: as a bar on a terminal, and elsewhere as a line now and then."""
+"""Shows the progress of long work: as a bar on a terminal, and otherwise as an occasional line."""
 
 import sys
 import time
@@ -13,7 +13,7 @@ _BAR_SECONDS, _LINE_SECONDS = 0.2, 10
 
 @contextmanager
 def byte_progress(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function that takes the bytes done, and those in all. Short work shows nothing."""
+    """Yield a progress callback that takes the bytes done and the total. Short work shows nothing."""
     shown, bar, has_terminal = time.monotonic(), None, sys.stderr.isatty()
 
     def report(done: int, total: int) -> None:

@@ -108,7 +108,7 @@ def _loss(status: Status) -> str:
 
 
 def _sparkline(values: Sequence[float]) -> str:
-    """Draw the losses as a line of blocks. The first twentieth is off the scale, or its fall would flatten the rest."""
+    """Draw the losses as a line of blocks. The scale ignores the first 5%, whose steep fall would flatten the rest."""
     blocks = _BLOCKS if can_show(_BLOCKS) else _ASCII_BLOCKS
     low, high = min(values), max(values[len(values) // 20 :])
     heights = (min(1.0, (value - low) / ((high - low) or 1)) for value in values)

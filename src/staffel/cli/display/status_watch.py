@@ -10,7 +10,7 @@ from staffel.report.status.run_status import MAYBE_ACTIVE_STATES, Status
 from staffel.run.directory import Run
 
 _PAUSE_SECONDS = 3.0
-# Without a terminal, progress alone is printed this rarely.
+# Without a terminal, an unchanged state is printed again only this often.
 _PRINT_SECONDS = 60
 
 ReadStatuses = Callable[[Sequence[Run]], list[Status]]
@@ -30,7 +30,7 @@ def _updates(runs: Callable[[], list[Run]], read_statuses: ReadStatuses) -> Iter
             statuses = read_statuses(current_runs)
         live = {status.run_dir for status in statuses if status.state in MAYBE_ACTIVE_STATES and status.submission}
         if were_live - live:
-            # An old answer lacks a job that was queued a moment ago, and would make the run seem over.
+            # A cached answer may lack a job that was just queued, so ask Slurm again before showing a run as ended.
             cache.forget()
         else:
             yield statuses

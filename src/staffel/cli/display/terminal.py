@@ -11,12 +11,12 @@ from contextlib import contextmanager
 import click
 
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,40}[mK]")
-# C0 but for the tab, C1, and what reorders or breaks a line.
+# The C0 controls except tab, the C1 controls, and the Unicode characters that reorder or break a line.
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def harmless(text: str) -> str:
-    """One line. Colours are dropped. Other control characters, and what the terminal cannot encode, are spelt out."""
+    """Return the text as one line without colours. Other controls, and what the terminal cannot encode, are escaped."""
     if not text.isprintable():
         text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))
     return text if text.isascii() else text.encode(_encoding(), "backslashreplace").decode(_encoding())
@@ -27,7 +27,7 @@ def harmless_lines(text: str) -> str:
 
 
 def prepare_streams() -> None:
-    """Neither a stream that the shell has closed, nor a name that the locale cannot spell, is a reason to fail."""
+    """Make stdout and stderr safe to write to, even if the shell has closed them or the locale lacks a character."""
     for name in ("stdout", "stderr"):
         if (stream := getattr(sys, name)) is None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
@@ -46,7 +46,7 @@ def show(lines: Iterable[str]) -> None:
 
 @contextmanager
 def until_ctrl_c() -> Iterator[None]:
-    """It is the ordinary way to stop looking."""
+    """Exit quietly with status 130 on Ctrl-C, which is the ordinary way to stop watching a run."""
     try:
         yield
     except KeyboardInterrupt:
@@ -55,7 +55,7 @@ def until_ctrl_c() -> Iterator[None]:
 
 @contextmanager
 def cleaning_up_on_signals() -> Iterator[None]:
-    """Within it, a hang-up or TERM unwinds the stack as Ctrl-C does, so that drafts and temporary directories go."""
+    """Make SIGHUP and SIGTERM unwind the stack as Ctrl-C does, so that drafts and temporary directories are removed."""
     pid = os.getpid()
 
     def unwind(number: int, _frame: object) -> None:

@@ -69,5 +69,5 @@ def _named_run(targets: tuple[str, ...]) -> Run | None:
 
 
 def _is_log(path: Path) -> bool:
-    """Whether the path is a log or a directory of logs. What a purge has left of a run is neither."""
+    """Whether the path is a log or a directory of logs, and not a run or the remains of a purged run."""
     return path.exists() and not Run(path).exists() and not Run(path).events.path.exists()

@@ -50,7 +50,7 @@ def export(name: str, target: str | None, pending: bool, as_json: bool, **option
     if math.isnan(options["shard_gb"]):
         raise InputError("--shard-gb takes a number, such as 5.")
     run = registry.find_run(name)
-    # So that the draft and the hold on the checkpoint go too.
+    # Turn these signals into SystemExit, so that the draft and the hold on the checkpoint are removed.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))

@@ -69,7 +69,7 @@ def _is_foreign(output: Path) -> bool:
 
 
 def _write(page: bytes, output: Path, runs: list[Run]) -> int:
-    """Write the page for those who may read all the runs. It is no more open than a file that it replaces."""
+    """Write the page and return its size. Only those who may read all runs, and a replaced file, may read it."""
     if output.exists() and not output.is_file():
         # A pipe or a device.
         return output.write_bytes(page)

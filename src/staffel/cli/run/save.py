@@ -32,7 +32,7 @@ def save(target: str, keep: bool, step: int | None, wait: bool, as_json: bool) -
     submission, new_events = run.require_submission().claimed(), run.event_follower()
     with sharing.writing_to(run):
         answer = save_request.save(submission, step, keep=keep)
-        # A job archives a checkpoint when it saves one, and knows nothing of a later mark.
+        # Archive here, since a job archives only after a save and does not notice a checkpoint that is marked later.
         if not isinstance(answer, SaveRequest) and (archive := Archive.from_spec(submission.launch_spec())):
             _archive(submission, archive, answer)
     if isinstance(answer, SaveRequest):

@@ -28,7 +28,7 @@ _REPLIES = {
 def stop(target: str, wait: bool, as_json: bool) -> None:
     """Save a checkpoint, and end the job."""
     run = find_run(target)
-    # Its owner can still cancel the jobs of a run that takes no writes.
+    # The owner can still cancel the jobs if the run's directory is not writable.
     is_unwritable_own = run.require_submission().is_ours and not os.access(run.path, os.W_OK)
     with nullcontext() if is_unwritable_own else sharing.writing_to(run):
         result = stop_run(run)

@@ -171,7 +171,7 @@ class _Syncer:
 
 
 def _begin_writing(run: Run, options: _TrackerOptions, stack: ExitStack) -> bool:
-    """Take on the run's umask. Return False for a user who may only read the run, and asks only for TensorBoard."""
+    """Set the run's umask and return True. Return False for a read-only user who asks only for TensorBoard."""
     try:
         stack.enter_context(sharing.writing_to(run))
     except InputError as error:
@@ -201,13 +201,13 @@ def _trackers_for(submission: Submission, options: _TrackerOptions, *, may_write
 
 
 def _finish_tracker(tracker: Tracker, submission: Submission) -> dict[str, Any]:
-    """Finish a tracker, say what it holds, and return that."""
+    """Update a tracker for the last time, print how far it goes, and return its summary."""
     is_first_try = True
     while not tracker.finish():
         if not submission.state().has_ended:
             say(f"{tracker.title}: the run's job, or another sync, is keeping it up to date.")
             return {"busy": True}
-        # The other process is about to leave, and may not have got to the last step.
+        # The run has ended, so the lock's holder is about to exit, perhaps before it reaches the last step.
         if is_first_try:
             say(f"{tracker.title}: waiting for the run's job, or another sync.")
         is_first_try = False
@@ -225,7 +225,7 @@ def _finish_tracker(tracker: Tracker, submission: Submission) -> dict[str, Any]:
 
 
 def update_archive(run: Run, archive: Archive) -> list[int]:
-    """Return the steps that were copied. If the run's own job is copying, wait for it."""
+    """Update the archive and return the copied steps. If another process is updating it, wait for that first."""
     while (steps := _with_progress(partial(archive.update, run))) is None:
         time.sleep(_POLL_SECONDS)
     return steps

@@ -89,7 +89,7 @@ def _create(path: Path, overrides: Sequence[str], options: dict[str, Any], as_js
 
 
 def _stop(submissions: Sequence[Submission]) -> None:
-    # The last goes first, so that none starts on the nodes that another gives up.
+    # Stop the last run first, so that no queued job starts on the nodes that an earlier job frees.
     for submission in reversed(submissions):
         with sharing.writing_to(submission.run):
             if is_unstarted(submission):
@@ -104,7 +104,7 @@ def _run_all(submissions: Sequence[Submission]) -> None:
     for submission in submissions:
         label = f"#{submission.run.path.name}"
         if submission.launch_spec().on_slurm:
-            # Slurm's refusal is recorded as the run's end, and so becomes its row.
+            # Slurm's refusal is recorded as the run's end, so the table shows it in that variant's row.
             with suppress(InputError):
                 if is_unstarted(submission):
                     say(f"{label} is queued as job {start_job(submission).job_ids[0]}.")

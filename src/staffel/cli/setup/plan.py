@@ -76,7 +76,7 @@ def _plan_options(options: dict[str, Any]) -> PlanOptions:
 def _reports(
     target: str, overrides: tuple[str, ...], gpus: list[Gpu | None], asked: PlanOptions
 ) -> tuple[list[PlanReport], dict[str, str]]:
-    """Return the report for each GPU, and why the others cannot take the spec. Raise InputError if none can."""
+    """Return a report for each GPU that can run the spec, and each other GPU's refusal. Raise if there is no report."""
     reports, refusals = [], {}
     for gpu in gpus:
         try:
@@ -92,7 +92,7 @@ def _reports(
 
 def _calibrate(run: Run, target: str, overrides: tuple[str, ...], gpus: list[Gpu | None]) -> dict[str, Any]:
     found = calibrate(run, gpus[0] if len(gpus) == 1 else None)
-    # A refusal must leave the settings as they were.
+    # Check the spec first, so that a refusal leaves the stored settings unchanged.
     require_machine(plan_spec.load_for_plan(target, overrides, gpus[0])[0])
     path = store_calibration(found)
     say(
