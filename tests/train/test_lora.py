@@ -11,6 +11,7 @@ from support.forking import in_own_process
 from support.lab import layout
 from support.logits import batch_of_step, gap, load, train_noting_logits, without_a_model
 
+from staffel import api
 from staffel.convert.checkpoint.torch_dist import TorchDist
 from staffel.convert.lora_adapters import quantise_and_widen
 from staffel.errors import InputError
@@ -299,3 +300,11 @@ def test_the_mfu_counts_the_products_that_a_step_makes(lab):
     ).spec()
     attention = 6 * spec.tokens_per_step * spec.model.layers * spec.model.seq * spec.model.hidden
     assert in_own_process(probes.work_of_a_step, submission, 0)["flops"] == step_flops(spec) - attention
+
+
+def test_a_dry_run_starts_no_program_that_the_spec_names(lab, tmp_path):
+    (python := tmp_path / "python").write_text(f"#!/bin/sh\ntouch {tmp_path}/started\n")
+    python.chmod(0o755)
+    keys = (f"init_from={lab.reference().path}", "lora.rank=2", "lora.base=8bit", f"job.python={python}", "run_dir=run")
+    assert "whether the ranks have it is unknown" in str(api.dry_run(str(lab.spec), keys).warnings)
+    assert not (tmp_path / "started").exists()

@@ -33,7 +33,7 @@ def check_all_but_layout(spec: Spec, findings: Findings) -> None:
     if spec.train.epochs and not spec.train.tokens:
         # A length in epochs is unknown until `submit` has measured the data and checks again, so allow any step.
         spec = dataclasses.replace(spec, train=dataclasses.replace(spec.train, steps=sys.maxsize))
-    for check in (_name, _origin, _export, _model, _kernels, _schedule, _data):
+    for check in (_origin, _export, _model, _kernels, _schedule, _data):
         check(spec, findings)
     check_schedules(spec, findings)
     _lora_keys(spec, findings)
@@ -49,12 +49,6 @@ def check_layout(spec: Spec, findings: Findings) -> None:
     check_schedules_in_layout(spec, findings)
     _lora_obstacles(spec, findings)
     check_megatron_needs(spec, findings)
-
-
-def _name(spec: Spec, findings: Findings) -> None:
-    if not re.fullmatch(r"[^/\x00-\x1f]+", spec.name) or spec.name in (".", ".."):
-        findings.reject("name", f"name={spec.name!r} cannot name a directory. Leave out slashes and line breaks.")
-        findings.discard("run_dir")
 
 
 def _origin(spec: Spec, findings: Findings) -> None:

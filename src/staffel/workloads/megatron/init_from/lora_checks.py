@@ -22,7 +22,7 @@ def check_lora(spec: Spec, findings: Findings, *, is_trial: bool) -> None:
         findings.error(("lora.rank", "init_from"), text)
     if not spec.lora.is_quantised or findings.errors:
         return
-    is_installed = _ranks_have_package(spec, may_install=not findings.dry_run)
+    is_installed = _ranks_have_package(spec, dry_run=findings.dry_run)
     if is_installed:
         return
     image, need = spec.container.image, f"lora.base={spec.lora.base} needs {_PACKAGE}"
@@ -36,15 +36,18 @@ def check_lora(spec: Spec, findings: Findings, *, is_trial: bool) -> None:
         findings.error_unless_dry_run("lora.base", text)
 
 
-def _ranks_have_package(spec: Spec, *, may_install: bool) -> bool | None:
-    """Return whether the ranks' Python finds bitsandbytes, or None if that Python does not run here."""
+def _ranks_have_package(spec: Spec, *, dry_run: bool) -> bool | None:
+    """Return whether the ranks' Python finds bitsandbytes, or None if that Python cannot be asked."""
     image, command = spec.container.image, [spec.job.python or "python", "-c", _PROBE]
     if not image and not spec.job.python:
-        return bool(importlib.util.find_spec(_PACKAGE)) or (may_install and install_extra("lora"))
+        return bool(importlib.util.find_spec(_PACKAGE)) or (not dry_run and install_extra("lora"))
+    if image and (extra_packages_dir(image) / _PACKAGE).is_dir():
+        return True
+    if dry_run:
+        # A dry run must not start any program that the spec names.
+        return None
     if image:
         runtime = find_runtime(spec.container.runtime)
-        if (extra_packages_dir(image) / _PACKAGE).is_dir():
-            return True
         command = [runtime or "", "exec", "--cleanenv", "--no-home", "--pwd", "/", image, *command]
     env = runtime_variables() | dict(os.environ)
     try:
