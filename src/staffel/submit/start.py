@@ -150,7 +150,7 @@ def _queue_chain(submission: Submission, listener: Listener) -> list[str]:
         with suppress(StaffelError):
             JobChain(before).wait_behind(ids)
     if side_job and takeover and takeover.how == "in-job" and "dependency" not in job_spec.sbatch:
-        # Slurm refuses a dependency for a job that is already running.
+        # Make the inherited job wait for the copy. Slurm refuses this if that job already runs, which does no harm.
         with suppress(StaffelError):
             slurm.update(ids[0], f"Dependency=afterany:{side_job}")
     submission.record(events.HandedIn())

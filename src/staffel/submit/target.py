@@ -85,7 +85,7 @@ def _load_file(path: Path | None, overrides: Sequence[str], findings: Findings, 
 
 
 def _choose_schema(findings: Findings, assignments: list[Assignment]) -> Schema[Any]:
-    """Return the schema of the workload that the assignments name."""
+    """Return the schema of the workload that `workload.name` was last set to. Abort if that is unknown."""
     named = last_assignment(assignments, "workload.name")
     if not named or named.value is None:
         return planner_class(WorkloadChoice().name).schema

@@ -50,7 +50,7 @@ class FlagVote:
             # A traced step says nothing about a rank's speed.
             "compares_speeds": not is_traced and self._stragglers.add_step(),
         }
-        if files := self._rank.leader_io:
+        if files := self._rank.leader_io:  # Only rank 0 reads the run directory.
             instructions = files.instructions()
             own["stop"], own["yields"] = instructions.stop, instructions.yields
             needed_seconds = _SAFETY_FACTOR * self._seconds_for_one_more_step(progress, next_step_seconds)

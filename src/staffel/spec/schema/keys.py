@@ -81,7 +81,7 @@ def entry_kind(kind: Any) -> Any | None:
 
 
 def child_kind(kind: Any, name: str) -> Any | None:
-    """Return the kind under `name` in a section or a dictionary, or None if there is no such key."""
+    """Return the type of a section's key `name` (None if it has no such key), or of a dictionary's values."""
     return section_keys(kind).get(name) if is_section(kind) else get_args(kind)[1]
 
 

@@ -67,6 +67,7 @@ class NodePool:
     def pick(self) -> list[str]:
         """Return the nodes of the next attempt, in the order of the ranks."""
         usable = self.usable()
+        # `arrange` chooses among all nodes that are not avoided, and among avoided ones only to reach job.nodes.
         count = max(self._spec.job.nodes, len(set(usable) - self._avoided))
         best = set(sorted(usable, key=self._avoided.__contains__)[:count])
         switches = {name: node.switch for name, node in self.server.nodes.items() if node.switch}

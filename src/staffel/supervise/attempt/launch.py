@@ -92,6 +92,7 @@ class Launch:
         # Read the exits before the kill, so that the ranks which we kill are not blamed.
         exits, srun_lines, unwatched = ranks.exits(), ranks.launcher_output()[-200:], self._watchdog.unwatched()
         last = self._kill_ranks()
+        # A node that does not answer the request to kill its ranks is dead.
         if node_fault := self._judge_silent_nodes(last.keys() | unwatched) or _judge_unkillable_ranks(last):
             return node_fault
         if alarm.kind == "slow":
@@ -99,6 +100,7 @@ class Launch:
             detail = f"Node {short_list(slow)} is slow, and a spare takes its place."
             return Verdict("hardware", detail, "yes", slow, proven=True)
         if alarm.kind == "silent":
+            # The silent nodes have answered again, so none of them is to blame.
             return Verdict("network", f"Nodes were silent, and training stood for {alarm.idle_seconds:.0f} seconds.")
         if verdict or (not exits and all(set(status["phases"]) <= {"done"} for status in last.values())):
             return verdict

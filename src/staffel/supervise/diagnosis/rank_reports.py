@@ -25,6 +25,7 @@ class Evidence:
 
 
 def judge_silence(silent: Sequence[str], nodes: int) -> Verdict:
+    """Return a verdict that blames the silent nodes, or the network if they are more than half of all nodes."""
     if len(silent) > nodes / 2:
         return Verdict("network", f"{len(silent)} of {nodes} nodes do not answer, so none of them is blamed.")
     detail = f"Node {short_list(silent)} died, or is cut off."

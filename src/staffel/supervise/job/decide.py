@@ -65,7 +65,7 @@ def decide(history: Sequence[PastFailure], now: Situation) -> Decision:
     if now.stop_asked or verdict.cause == "cancelled":
         return Stop(proven)
     if not failures or failures[-1] is not history[-1]:
-        # A preemption, or a time limit after progress, uses no retry.
+        # The last failure was not counted: a preemption, or a time limit after progress, uses no retry.
         return HandOver()
     tries, allowed, reason = min(_limits(failures, now), key=lambda limit: limit[1] - limit[0])
     if tries > allowed:
@@ -99,7 +99,7 @@ def _limits(failures: Sequence[PastFailure], now: Situation) -> list[tuple[int, 
         rollbacks = sum(failure.is_rollback for failure in failures)
         return [(rollbacks, now.max_rollbacks, f"{rollbacks} rollbacks led to no new checkpoint.")]
     if last.verdict.retry == "no" or not now.retries:
-        return [(1, 0, "")]
+        return [(1, 0, "")]  # No retry is allowed: a count of 1 exceeds a maximum of 0.
     limits = [(count, FAILURES_PER_RETRY * now.retries, f"{count} attempts in a row led to no new checkpoint.")]
     unexplained = [failure for failure in failures if not _is_explained(failure, now)]
     if unexplained and unexplained[-1] is last:

@@ -33,7 +33,7 @@ class MakeWay:
 
 @dataclass(frozen=True)
 class Leave:
-    """The job exits without training, because the run has ended or belongs to another job."""
+    """The job exits and leaves the run as it is, because the run has ended or belongs to another job."""
 
     reason: str
     ends_chain: bool = False

@@ -41,7 +41,7 @@ class SlurmPoller:
             pass
 
     def predecessor_end_reason(self, job_id: str) -> Verdict | None:
-        """Return why the predecessor ended, or None if it may still train. Wait for Slurm if it may be a scancel."""
+        """Return why the predecessor ended, or None if it may still train. Keep asking Slurm if it may be a scancel."""
         until = time.monotonic() + _PREDECESSOR_SECONDS
         while True:
             with suppress(StaffelError):
@@ -60,7 +60,7 @@ class SlurmPoller:
                 self._chain.top_up(self._job_id, extra=1)
         if not Outcome.from_verdict(verdict).exit_status:
             self._chain.silence_mail(self._job_id)
-        # What looked like a preemption may be a scancel, which squeue shows the successor only once this job is over.
+        # After a seeming preemption the successor waits: only when this job has ended can squeue show a scancel.
         if verdict.cause != "preempted":
             self._chain.let_next_start()
 

@@ -76,6 +76,7 @@ def _restart_if_archived(attempt: Attempt, checkpoint: Checkpoint, fault: str | 
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     """Load the weights and the optimizer's state from a checkpoint of any layout. Collective."""
     files, manifest = TorchDist(checkpoint.path), checkpoint.manifest
+    # The first release's "fast" checkpoints hold the optimizer's flat buckets, in the layout that saved them.
     is_in_buckets = manifest.format_1.get("form") == "fast"
     for key, shape in _expected_shapes(trainer.spec, with_state=not is_in_buckets).items():
         if files.shapes.get(key) != shape:

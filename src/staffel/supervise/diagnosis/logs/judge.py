@@ -199,7 +199,7 @@ class _Evidence:
         return self._silent_ranks(similar) if signature.cause == "hang" else []
 
     def _accused_peer(self, similar: list[Finding]) -> list[Origin]:
-        """Return the one host that all complaints are about, unless it lost a peer itself."""
+        """Return a list with the one peer that all complaints name. It is empty if that host lost a peer itself."""
         peers = {self.layout.at_address(finding.peer) for finding in similar if finding.peer}
         victims = {finding.origin.host for finding in self.findings if _lost_a_peer(finding)}
         return [peer for peer in peers if len(peers) == 1 and peer.host not in victims]
