@@ -155,7 +155,7 @@ def test_a_new_split_is_spread_through_the_data_if_the_frozen_code_can_read_that
     first = lab.freeze(lab.spec, f"run_dir={lab.new_run_dir()}", "validation.split=[90,10,0]")
     if has_format_1_code:
         (first.code / "staffel/run/identity.py").unlink()
-    second = lab.freeze(first.run.path, "validation.split=0.1")
+    second = lab.freeze(first.run.path, "validation.split=0.1", assume_ended=True)
     assert ("held_out" in second.read("data")[0]["shards"][0]) != has_format_1_code
 
 

@@ -1,4 +1,4 @@
-"""The goodput accounting finds again the time that a script let pass, cause by cause."""
+"""The goodput accounting finds again the time that a synthetic run let pass, cause by cause."""
 
 import json
 
@@ -17,13 +17,13 @@ from staffel.run.events import Saved
 
 
 @pytest.fixture
-def script(tmp_path):
+def writer(tmp_path):
     """A run of 512 GPUs and two spare nodes that has just saved its 20th step."""
     writer = HistoryWriter(tmp_path / "run", "job.spare_nodes=2")
     writer.job()
     writer.start()
     writer.train(20, save_every=10, validate_every=10)
-    return script
+    return writer
 
 
 @pytest.fixture
