@@ -43,11 +43,12 @@ def test_the_raised_limit_holds_inside_apptainer(cannot_run, tmp_path):
     """The image is an empty directory with the machine's own programs bound into it."""
     if not shutil.which("apptainer"):
         cannot_run("needs Apptainer, which is on conda-forge")
-    system = [path for path in ("/usr", "/bin", "/lib", "/lib64") if Path(path).exists()]
+    system = [path for path in ("/usr", "/bin", "/lib", "/lib64", str(ROOT / "launch")) if Path(path).exists()]
     for path in (*system, "/etc", "/proc", "/sys", "/dev", "/tmp"):
-        Path(f"image{path}").mkdir(parents=True)
+        Path(f"image{path}").mkdir(parents=True, exist_ok=True)
     container = ["apptainer", "exec", "--cleanenv", "--no-home", "--bind", ",".join(system), tmp_path / "image"]
-    command = [*ENTRY, *container, "bash", "-c", "echo $APPTAINER_NAME $(ulimit -Sn)"]
+    wrapper = ["bash", ROOT / "launch/rank.sh", "--variables-on-stdin", tmp_path]
+    command = [*ENTRY, *container, *wrapper, "bash", "-c", "echo $APPTAINER_NAME $(ulimit -Sn)"]
     assert under_limits(64, 2000, command, STAFFEL_CONTAINER_GETS="") == "image 2000"
 
 
