@@ -54,7 +54,7 @@ def main(directory):
     torch.distributed.init_process_group("gloo", "file://" + str(Path("store").absolute()), rank=0, world_size=1)
     parallel_state.initialize_model_parallel()
     blend = ", ".join(f"{{name: s{tens}, path: '{tens:02}?', weight: {tens + 1.5}}}" for tens in range(SHARDS // 10))
-    overrides = ["site=local", "job.nodes=1", "parallel={tensor: 1, pipeline: 1}", f"data.datasets=[{blend}]"]
+    overrides = ["site=local", "job.nodes=1", "parallel={tensor: 1, pipeline: 1}", f"data.sets=[{blend}]"]
     overrides.append("validation.split=0.005")
     with tempfile.TemporaryDirectory() as temp_dir:
         submission = write_without_job(propose("teuken7b", overrides, SubmitOptions(assume_fits=True), Path(temp_dir)))
