@@ -84,15 +84,15 @@ def test_the_root_directory_is_no_dataset():
         limited(find_prefixes, "/", "/", cpu_seconds=1)
 
 
-@pytest.mark.parametrize("bound", ["MOST_DIRECTORIES", "MOST_ENTRIES"])
+@pytest.mark.parametrize("bound", ["MAX_DIRECTORIES", "MAX_ENTRIES"])
 def test_a_pattern_that_leads_through_too_much_is_refused(looped, monkeypatch, bound):
-    monkeypatch.setattr(walk, bound, 200, raising=False)
+    monkeypatch.setattr(walk, bound, 200)
     with pytest.raises(InputError, match="more than"):
         limited(find_inputs, ["corpus" + "/*" * 30], cpu_seconds=3)
 
 
 def test_a_copy_of_links_that_multiply_is_refused(monkeypatch):
-    monkeypatch.setattr(walk, "MAX_DIRECTORIES", 200, raising=False)
+    monkeypatch.setattr(walk, "MAX_DIRECTORIES", 200)
     for level in range(30):
         Path(str(level)).mkdir()
         for name in "ab" * bool(level):
@@ -195,7 +195,7 @@ def _tokenize_with(template):
     ],
 )
 def test_a_chat_template_without_an_end_is_refused_and_not_skipped(monkeypatch, start, words):
-    monkeypatch.setattr("staffel.data.chat.templates.MOST_SECONDS", 0.5, raising=False)
+    monkeypatch.setattr("staffel.data.chat.templates.MOST_SECONDS", 0.5)
     with pytest.raises(InputError, match=f"chat template.*{words}"):
         limited(_tokenize_with, start + TEMPLATE, cpu_seconds=5)
 

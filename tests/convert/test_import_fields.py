@@ -187,7 +187,7 @@ def test_one_window_for_all_layers_cannot_stand_in_for_that_of_some(lab, family)
 
 @slow
 def test_a_tied_head_that_differs_in_one_weight_is_refused_and_loads_untied_as_in_transformers(lab, monkeypatch):
-    monkeypatch.setattr(hf_weights, "_BLOCK_ELEMENTS", 320, raising=False)
+    monkeypatch.setattr(hf_weights, "_BLOCK_ELEMENTS", 320)
     weights = write_model("llama", tie_word_embeddings=True)
     weights[HEAD] = weights[EMBEDDING].clone()
     store(weights)
