@@ -7,6 +7,7 @@ from pathlib import Path
 
 from staffel.convert import export
 from staffel.convert.hugging_face import tokenizer_files
+from staffel.data.provenance import recorded_tokenizer
 from staffel.errors import StaffelError, explained
 from staffel.run.directory import Run
 
@@ -16,7 +17,7 @@ def _tokenizer(request: export.ExportRequest, directory: Path) -> tokenizer_file
     if directory.is_dir():
         return tokenizer_files.read_files(directory)
     submission = export.writing_submission(request.run, export.checkpoint_at(request.run, request.step))
-    return tokenizer_files.convert_run_tokenizer(submission.spec(), export.recorded_tokenizer(submission), print)
+    return tokenizer_files.convert_run_tokenizer(submission.spec(), recorded_tokenizer(submission), print)
 
 
 def main() -> int:

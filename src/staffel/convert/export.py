@@ -20,7 +20,6 @@ from staffel.convert.hugging_face.tokenizer_files import GENERATION, SETTINGS, F
 from staffel.convert.megatron_lm.megatron_config import METADATA
 from staffel.convert.megatron_lm.megatron_weights import open_weights
 from staffel.data.model_files import CONFIG, model_file, read_settings
-from staffel.data.provenance import TokenizerIdentity
 from staffel.errors import InputError, NumericsError, StorageError, naming
 from staffel.models.families.registry import architecture_of
 from staffel.models.lora import trained_architecture
@@ -69,10 +68,6 @@ def writing_submission(run: Run, checkpoint: Checkpoint) -> Submission:
         if submission and submission.has("spec"):
             return submission
     raise StorageError(f"{run.path} holds no spec, so the model's shape is unknown.")
-
-
-def recorded_tokenizer(submission: Submission) -> TokenizerIdentity | None:
-    return TokenizerIdentity.from_json(submission.read("tokenizer")) if submission.has("tokenizer") else None
 
 
 def export(request: ExportRequest, tokenizer: Files, report: ProgressCallback = lambda *_: None) -> Receipt:

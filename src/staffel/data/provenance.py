@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from staffel.errors import StorageError
+from staffel.run.directory import Submission
 from staffel.run.files.json_files import read_json
 from staffel.system.atomic import write_json
 
@@ -106,3 +107,8 @@ def planned_shards(directory: Path, shard: str | None) -> list[str]:
         elif (plan := directory / ".jobs" / "plan.json").is_file():
             count = len(read_json(plan)["orders"])
     return [f"{number:05}" for number in range(count)] if isinstance(count, int) and count <= _MAX_SHARDS else []
+
+
+def recorded_tokenizer(submission: Submission) -> TokenizerIdentity | None:
+    """Return the tokenizer of a submission's token files, if it is known."""
+    return TokenizerIdentity.from_json(submission.read("tokenizer")) if submission.has("tokenizer") else None

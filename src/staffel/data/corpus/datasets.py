@@ -133,9 +133,14 @@ class Dataset:
         return sorted(self.shards, key=lambda shard: shard.file.fingerprint)
 
 
+def stored_datasets(submission: Submission | None) -> list[Dataset]:
+    """Return the datasets as the submission stored them, or none if there is no submission."""
+    return list(map(Dataset.from_json, submission.read("data"))) if submission else []
+
+
 def open_datasets(submission: Submission) -> list[Dataset]:
     """Return the submission's datasets as a rank reads them: guarded against changes, and from the nearest copy."""
-    datasets, staging = list(map(Dataset.from_json, submission.read("data"))), Staging.load(submission)
+    datasets, staging = stored_datasets(submission), Staging.load(submission)
     originals, node_directory = OriginalFiles(submission), os.environ.get("STAFFEL_NODE_COPIES")
     copies = NearestCopies(staging, node_directory) if staging else None
 

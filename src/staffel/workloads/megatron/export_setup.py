@@ -13,13 +13,13 @@ from typing import Any
 from staffel.bundled.extras import install_extra
 from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.cluster.scheduler.side_jobs import queue_side_jobs
-from staffel.convert.export import ExportRequest, recorded_tokenizer
+from staffel.convert.export import ExportRequest
 from staffel.convert.export_target import read_receipt
 from staffel.convert.hugging_face import tokenizer_files
 from staffel.convert.hugging_face.hf_config import model_keys, read_config
 from staffel.convert.hugging_face.tokenizer_files import Files
 from staffel.data.model_files import CONFIG
-from staffel.data.provenance import StoredTokenizerIdentity
+from staffel.data.provenance import StoredTokenizerIdentity, recorded_tokenizer
 from staffel.data.tokenizer.files import BYTES
 from staffel.errors import InputError, NoAnswerError, StaffelError
 from staffel.models.families.registry import export_family

@@ -11,8 +11,8 @@ from pathlib import Path
 from staffel.bundled.extras import install_extra
 from staffel.cluster.script import RankProgram
 from staffel.convert.init_from import inherited_keys
-from staffel.data.corpus.datasets import Dataset
-from staffel.data.provenance import StoredTokenizerIdentity, TokenizerIdentity
+from staffel.data.corpus.datasets import Dataset, stored_datasets
+from staffel.data.provenance import StoredTokenizerIdentity, TokenizerIdentity, recorded_tokenizer
 from staffel.errors import InputError
 from staffel.models.training_rules import validate
 from staffel.run.checkpoints import committed
@@ -58,9 +58,7 @@ class _Stored:
     def read(cls, submission: Submission | None) -> "_Stored":
         if submission is None:
             return cls(None, [], None)
-        tokenizer = TokenizerIdentity.from_json(submission.read("tokenizer")) if submission.has("tokenizer") else None
-        datasets = [Dataset.from_json(stored) for stored in submission.read("data")]
-        return cls(MegatronPlanner.stored_spec(submission), datasets, tokenizer)
+        return cls(submission.spec(), stored_datasets(submission), recorded_tokenizer(submission))
 
     def known_tokenizer(self, spec: Spec) -> TokenizerIdentity | None:
         """Return the tokenizer that `data.tokenizer` is known to name, without loading it again."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from staffel.data.corpus.datasets import Dataset, Shard
+from staffel.data.corpus.datasets import Dataset, Shard, stored_datasets
 from staffel.data.corpus.holdout import hold_out
 from staffel.data.tokenfile import TokenFile
 from staffel.run.checkpoints import past_saves
@@ -65,10 +65,6 @@ class ValidationSplit:
                 return
             if earlier.has("data") and earlier.spec().validation.split == self._validation.split:
                 self._stored = _training_shards(earlier) | self._stored
-
-
-def stored_datasets(submission: Submission | None) -> list[Dataset]:
-    return list(map(Dataset.from_json, submission.read("data"))) if submission else []
 
 
 def _training_shards(submission: Submission) -> dict[str, Shard]:

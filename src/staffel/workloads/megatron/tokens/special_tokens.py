@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from staffel.data.corpus.datasets import Dataset
+from staffel.data.corpus.datasets import Dataset, stored_datasets
 from staffel.data.corpus.special_token_detector import SpecialTokenDetector
 from staffel.data.provenance import TokenizerIdentity
 from staffel.errors import InputError
 from staffel.spec.findings import Findings
 from staffel.spec.schema.trainer import LearntTokens, Spec
-from staffel.workloads.megatron.data.validation_split import stored_datasets
 from staffel.workloads.megatron.init_from.source import StartingWeights
 from staffel.workloads.megatron.tokens.weights_tokenizer import WeightsTokenizer, detector_for
 

@@ -7,18 +7,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from staffel.bundled.extras import install_extra
-from staffel.convert.export import recorded_tokenizer
 from staffel.convert.hugging_face.tokenizer_files import DEFINITION, published_generation
+from staffel.data.corpus.datasets import stored_datasets
 from staffel.data.corpus.special_token_detector import SpecialTokenDetector
 from staffel.data.model_files import CONFIG, model_file
-from staffel.data.provenance import TokenizerIdentity
+from staffel.data.provenance import TokenizerIdentity, recorded_tokenizer
 from staffel.data.tokenizer.files import canonical_name
 from staffel.data.tokenizer.vocabulary import Vocabulary, find_vocabulary
 from staffel.errors import InputError, StaffelError
 from staffel.run.directory import Submission
 from staffel.spec.findings import Findings
 from staffel.spec.schema.trainer import LearntTokens, Spec
-from staffel.workloads.megatron.data.validation_split import stored_datasets
 
 # Publishers keep ids spare under such names, and a later model of the family gives some of them a meaning.
 _SPARE = re.compile(r"[<\[]\|?(reserved|unused|extra|control|special|placeholder|dummy)\w*\d\|?[>\]]", re.IGNORECASE)
