@@ -116,7 +116,7 @@ class BatchReader:
         return self._read([(self._training[name], index) for name, index in located], len(located), len(samples))
 
     def _read(self, windows: Sequence[Window], row_count: int, global_samples: int) -> Batch:
-        """Read the windows into a batch of `row_count` rows. Any further rows are padding, with loss weight 0."""
+        """Read one sample from each window into a batch. Rows up to `row_count` are padded, with loss weight 0."""
         model, train = self._spec.model, self._spec.train
         rows = np.zeros((row_count, model.seq + 1), np.int64)
         weights = np.zeros((row_count, 1 if self._all_tokens_count else model.seq), np.float32)

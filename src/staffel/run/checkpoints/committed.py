@@ -199,7 +199,7 @@ def commit(attempt: Attempt, manifest: Manifest) -> None:
 
 
 def install(run: Run, draft: Path, last_check: Callable[[], None] = lambda: None) -> None:
-    """Rename a draft into its place. `last_check` runs just before, and may raise to prevent it."""
+    """Commit a written checkpoint by renaming its directory. `last_check` runs first, and may raise to prevent it."""
     target = run.checkpoints / draft.name
     replaced = target.with_name(target.name + REPLACED)
     _sync_directory(draft)

@@ -15,7 +15,7 @@ _TYPES: dict[str, tuple[type, ...]] = {"bool": (bool,), "int": (int,), "float": 
 
 @functools.cache
 def field_table() -> dict[str, Any]:
-    """Return the bundled table of the fields that a spec may set, and of those that follow from other keys."""
+    """Return the table that says which fields of megatron-core's TransformerConfig a spec may set in `megatron`."""
     return yaml.load((CONFIGS / "megatron_fields.yaml").read_bytes(), FAST_YAML_LOADER)
 
 

@@ -106,7 +106,10 @@ class Saver:
         return bool(self._new_requests) or is_overdue or self._is_scheduled(step)
 
     def seconds_for_last_saves(self, step: int) -> float:
-        """Estimate the time for the saves under way, one scheduled for `step` or the step before, and a final one."""
+        """Return how long the saves will take that must end before the job does, if it trains up to `step`.
+
+        They are the saves under way, a routine save that is due at `step` or the step before, and the final save.
+        """
         count = len(self._under_way()) + (self._is_scheduled(step - 1) or self._is_scheduled(step)) + 1
         return count * expected_save_seconds(self._spec, self._saves)
 
