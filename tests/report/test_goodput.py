@@ -12,6 +12,7 @@ from staffel.report.html import content, metric_summary
 from staffel.report.html.downsampling import MOST_BUCKETS, Curve
 from staffel.report.html.metric_summary import MetricSummary
 from staffel.report.submission_status import SubmissionStatus
+from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.directory import Run
 from staffel.run.events import Saved
 
@@ -146,10 +147,12 @@ def test_a_branch_is_charged_nothing_for_its_parents_steps(tmp_path, read):
     writer = HistoryWriter(tmp_path / "branch")
     writer.record("branched", parent=str(tmp_path / "parent"), step=9000)
     writer.saved_step = 9000
-    assert read(writer, "queued").step == 9000
+    (checkpoint := writer.run.checkpoints / "step_0009000").mkdir()
+    Manifest(9000, False, 1, 9000 * writer.spec.tokens_per_step, {}, [], {}, {}).write(checkpoint)
+    assert read(writer, "queued").progress.step == 9000
     writer.job()
     check(writer, found := read(finish(writer)))
-    assert (found.step, found.goodput.seconds["training"]) == (9007, pytest.approx(14))
+    assert (found.progress.step, found.goodput.seconds["training"]) == (9007, pytest.approx(14))
 
 
 def test_one_job_spans_a_change_and_each_part_costs_its_own_gpus(writer, read):

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -13,7 +14,9 @@ from support.synthetic_history import DATASETS, HistoryWriter, write_eventful_ru
 
 from staffel.cli.run.report import report
 from staffel.report.html import content
+from staffel.report.status.run_status import read_status
 from staffel.report.submission_status import SubmissionStatus
+from staffel.run.checkpoints.manifest import Manifest
 from staffel.spec.secret_detection import MASK, SecretMasker
 from staffel.tracking.wandb_session import masked_config
 
@@ -122,6 +125,62 @@ def test_markup_stays_text(tmp_path, write, browser, runs):
         assert squeezed in hover(page, "validation_loss", 0)
         assert others or MARKUP in page.locator("#validation_loss .legendtext").all_text_contents()
         assert page.locator("img, a, i:not(.dot, .split *)").count() == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [pytest.param(390, marks=pytest.mark.long), 1100])
+def test_no_toolbar_covers_a_chart(tmp_path, write, browser, width):
+    with open_report(browser, write(write_eventful_run(tmp_path / "run", 40, jobs=1)), width=width) as page:
+        overlaps = page.eval_on_selector_all(
+            ".js-plotly-plot",
+            """plots => plots.map(plot => {
+                const box = part => plot.querySelector(part).getBoundingClientRect();
+                const frame = box(".nsewdrag"), bar = box(".modebar");
+                return frame.right > bar.left + 0.5 || bar.bottom > plot.getBoundingClientRect().bottom;
+            })""",
+        )
+    assert overlaps == [False] * 9
+
+
+def tiles(path):
+    return dict(re.findall(r"<dt>([^<]*)</dt><dd><b>([^<]*)</b>", path.read_text()))
+
+
+def test_the_command_and_the_page_give_one_share_of_training(tmp_path):
+    writer = write_eventful_run(tmp_path / "run", 40, jobs=1)
+    printed = CliRunner().invoke(report, ["run"]).output
+    share = f"{writer.truth['training'] / writer.truth.total():.1%}"
+    assert (tiles(tmp_path / "report.html")["Spent training"], f"; {share} of " in printed) == (share, True)
+
+
+@pytest.mark.parametrize("story", ["diverged", "gone back"])
+def test_the_page_and_status_give_one_step_and_one_loss(tmp_path, write, story):
+    writer = write_eventful_run(tmp_path / "run", 40, jobs=1)
+    if story == "diverged":
+        writer.run.metrics.append(writer.run.metrics.recent()[-1] | {"step": 41, "loss": math.nan})
+        expected = ("41", "not finite")
+    else:
+        writer.submit(from_step=20)
+        writer.record("ended", state="stopped", cause=None, detail=None)
+        (checkpoint := writer.run.checkpoints / "step_0000020").mkdir()
+        Manifest(20, False, 1, 20 * writer.spec.tokens_per_step, {}, [], {}, {}).write(checkpoint)
+        expected = ("20", f"{[line for line in writer.run.metrics.read() if line['step'] == 20][-1]['loss']:.4f}")
+    shown = tiles(write(writer))
+    assert (shown["Step"], shown["Loss"]) == expected
+    assert read_status(writer.run).step == int(shown["Step"])
+
+
+def test_no_event_shows_a_number_with_all_its_digits(tmp_path, write):
+    writer, loss = HistoryWriter(tmp_path / "run"), 2.718281828459045
+    writer.record("exported", step=5, loss=loss, path="/models/5")
+    writer.record("replayed", steps=[{"step": 5, "loss": loss, "grad_norm": 1 / 3}])
+    writer.record("staged", to="nodes", bytes=10, seconds=1234.56789012)
+    writer.record("slow", ranks=[1], hosts=["n1"], slowdown=4 / 3)
+    writer.record("ended", state="stopped", cause=None, detail=None)
+    path = write(writer)
+    texts = re.findall(r'<td class="text">([^<]*)', path.read_text())
+    assert {"step 5; loss 2.7183; path /models/5", "steps step 5 loss 2.7183 grad norm 0.3333"} < set(texts)
+    assert not re.findall(r"\.\d{5}", json.dumps([texts, figures(path)["timelines"]]))
 
 
 def test_no_secret_of_any_submission_is_in_the_file(tmp_path, write):

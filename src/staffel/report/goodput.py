@@ -71,6 +71,11 @@ class Goodput:
     def total_gpu_hours(self) -> float:
         return sum(self.gpu_hours.values())
 
+    @property
+    def training_share(self) -> float:
+        """The figure that users see as "spent training"."""
+        return self.share("training")
+
     def share(self, cause: str) -> float:
         return self.seconds[cause] / self.wall_seconds if self.wall_seconds else 0.0
 

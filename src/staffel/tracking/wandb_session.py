@@ -163,9 +163,7 @@ def masked_config(spec: LaunchSpec, api_key: str | None) -> dict[str, Any]:
     """Return the spec as W&B's config, with all that may hold a secret masked."""
     stored = dataclasses.asdict(spec)
     masker = SecretMasker([stored])
-    if not spec.uses_trainer:
-        # A user's script saves its own checkpoints, so the defaults of the `checkpoint` keys would mislead.
-        stored = {name: value for name, value in stored.items() if name != "checkpoint"}
+    stored = {name: value for name, value in stored.items() if name not in spec.unused_sections}
 
     def masked(value: Any, path: str) -> Any:
         if isinstance(value, dict):

@@ -227,8 +227,9 @@ class Trainer:
         if result.grad_norm is None and scaler.scale > scaler.min_scale and math.isfinite(result.loss):
             return
         if result.grad_norm is None or not math.isfinite(result.loss + result.grad_norm):
+            norm = math.inf if result.grad_norm is None else result.grad_norm
             raise NumericsError(
-                f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}. The weights are untouched. "
+                f"Step {step} has loss {result.loss:.4f} and gradient norm {norm:.4g}. The weights are untouched. "
                 "Set spikes.rollback=true to skip its batch, lower optim.lr, or use bf16 in place of fp16."
             )
 

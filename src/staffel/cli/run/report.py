@@ -33,8 +33,8 @@ def report(targets: tuple[str, ...], output: Path, overwrite: bool, as_json: boo
 def _summary(run_report: RunReport) -> str:
     if not run_report.knows_steps:
         return f"{run_report.spec.name}: {run_report.status.state}; {duration(run_report.goodput.wall_seconds)} in all"
-    where = f"{run_report.status.state} at step {run_report.step:,}"
-    wall, share = duration(run_report.goodput.wall_seconds), percent(run_report.goodput.share("training"))
+    where = f"{run_report.status.state} at step {run_report.progress.step:,}"
+    wall, share = duration(run_report.goodput.wall_seconds), percent(run_report.goodput.training_share)
     return f"{run_report.spec.name}: {where}; {share} of {wall} spent training"
 
 
@@ -44,10 +44,10 @@ def _as_json(run_report: RunReport) -> dict[str, Any]:
         "name": run_report.spec.name,
         "run_dir": str(run_report.run.path),
         "state": run_report.status.state,
-        "step": run_report.step if run_report.knows_steps else None,
+        "step": run_report.progress.step if run_report.knows_steps else None,
         "start": goodput.start,
         "wall_seconds": round(goodput.wall_seconds, 3),
-        "training_share": round(goodput.share("training"), 4) if run_report.knows_steps else None,
+        "training_share": round(goodput.training_share, 4) if run_report.knows_steps else None,
         "seconds": {cause: round(value, 3) for cause, value in goodput.seconds.items() if cause != "idle_spares"},
         "gpu_hours": {cause: round(value, 6) for cause, value in goodput.gpu_hours.items()},
     }

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from staffel.errors import StaffelError
+from staffel.errors import StaffelError, StorageError
 from staffel.report.goodput import Goodput, measure_goodput
 from staffel.report.html.metric_summary import MetricSummary
 from staffel.report.job_history import JobHistory, job_history
 from staffel.report.status.expert_load import ExpertLoad, expert_load
-from staffel.report.status.run_status import is_fault
+from staffel.report.status.run_status import Status, is_fault, read_status
 from staffel.report.submission_status import SubmissionStatus, query_status
 from staffel.run import events
 from staffel.run.directory import Run, Submission
@@ -39,6 +39,7 @@ class RunReport:
     spec: LaunchSpec
     steps: int  # The run's length, or 0 if that is unknown.
     status: SubmissionStatus
+    progress: Status  # The step, the tokens and the losses, as `staffel status` gives them.
     state: RunState
     metrics: MetricSummary
     history: JobHistory
@@ -64,14 +65,6 @@ class RunReport:
     @property
     def hours_title(self) -> str:
         return "GPU hours" if self.spec.on_gpus else "Rank hours"
-
-    @property
-    def step(self) -> int:
-        """The step that the run has reached. A branch stands at its parent's step before it has trained."""
-        if not self.spec.uses_trainer:
-            # A script may save, or finish, a step that it has not printed.
-            return workload_for(self.run.require_submission()).last_step()
-        return self.metrics.step or next((branch.step for branch in self.state.all(events.Branched)), 0)
 
     @property
     def knows_steps(self) -> bool:
@@ -101,7 +94,19 @@ def read_report(run: Run) -> RunReport:
     sources = _read_all(submissions, "source")
     steps, stored_spec = workload_for(last).steps, stored_specs[last.number]
     experts = expert_load(last.spec(), run.metric_history().recent(), metrics.step) if spec.uses_trainer else None
-    return RunReport(run, spec, steps, status, state, metrics, history, goodput, stored_spec, sources, masker, experts)
+    progress = _progress(run, metrics)
+    return RunReport(
+        run, spec, steps, status, progress, state, metrics, history, goodput, stored_spec, sources, masker, experts
+    )
+
+
+def _progress(run: Run, metrics: MetricSummary) -> Status:
+    """Return the run's status. If that refuses a damaged line, return the ends of the curves, which skip such lines."""
+    with suppress(StorageError):
+        return read_status(run)
+    status = Status(run.path.name, str(run.path), "unknown", step=metrics.step, tokens=int(metrics.tokens))
+    status.loss, status.validation_loss = metrics.curves["loss"].last, metrics.curves["validation_loss"].last
+    return status
 
 
 def _read_all(submissions: Sequence[Submission], name: str) -> dict[int, dict[str, Any]]:

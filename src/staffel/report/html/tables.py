@@ -44,24 +44,24 @@ class Node:
 def headline(report: RunReport) -> dict[str, tuple[str, str]]:
     """Return the figures at the top of the report, by title, each with a note. A script may have only some."""
     metrics, goodput, spec, curves = report.metrics, report.goodput, report.spec, report.metrics.curves
-    loss, validation = curves["loss"].last, curves["validation_loss"].last
+    progress, validation = report.progress, report.progress.validation_loss
+    loss = "not finite" if progress.diverged_step else None if progress.loss is None else f"{progress.loss:.4f}"
     speed, mfu = curves["tokens_per_second"].median, curves["mfu"].median
     lost_steps = sum(steps.repeated for steps in metrics.attempts.values())
     jobs, attempts = len(report.history.jobs), len(report.history.attempts)
     energy = f"{amount(metrics.joules / 3.6e6)} kWh" if metrics.joules else ""
     validation_note = "" if validation is None else f"validation {validation:.4f}"
-    share = percent(goodput.gpu_share("training")) if goodput.total_gpu_hours else _NONE
-    tokens = (format_count(metrics.tokens), f"{format_count(speed)} a second" if speed else "")
+    tokens = (format_count(progress.tokens or 0), f"median {format_count(speed)} a second" if speed else "")
     seconds = None if spec.uses_trainer else curves["step_seconds"].median
     figures = {
-        "Step": report.knows_steps and (f"{report.step:,}", f"of {report.steps:,}" if report.steps else ""),
-        "Tokens": (spec.uses_trainer or metrics.tokens) and tokens,
-        "Loss": (spec.uses_trainer or loss is not None) and (_NONE if loss is None else f"{loss:.4f}", validation_note),
+        "Step": report.knows_steps and (f"{progress.step:,}", f"of {report.steps:,}" if report.steps else ""),
+        "Tokens": (spec.uses_trainer or progress.tokens) and tokens,
+        "Loss": (spec.uses_trainer or loss) and (loss or _NONE, validation_note),
         "Step time": seconds and (f"{seconds:.3g} s" if seconds < 60 else duration(seconds), "median"),
         "MFU": mfu and (percent(mfu), "median"),
         "Wall time": (duration(goodput.wall_seconds), f"{count(jobs, 'job')}, {count(attempts, 'attempt')}"),
         report.hours_title: (amount(goodput.total_gpu_hours), energy),
-        "Spent training": report.knows_steps and (share, f"of the {report.unit} hours"),
+        "Spent training": report.knows_steps and (percent(goodput.training_share), "of the wall time"),
         "Failures": (f"{len(report.failures):,}", count(lost_steps, "step") + " lost" if report.knows_steps else ""),
     }
     return {title: figure for title, figure in figures.items() if isinstance(figure, tuple)}
@@ -144,12 +144,10 @@ def software_rows(report: RunReport) -> Iterator[dict[str, str]]:
 
 def spec_values(report: RunReport) -> dict[str, str]:
     """Return the spec's values by dotted key, without those that are unset."""
-    values = {".".join(path): value for path, value in leaves(report.stored_spec)}
+    unused = report.spec.unused_sections
+    values = {".".join(path): value for path, value in leaves(report.stored_spec) if path[0] not in unused}
     if isinstance(command := values.get("workload.command"), list):
         values["workload.command"] = shlex.join(command)
-    if not report.spec.uses_trainer:
-        # A user's script saves its own checkpoints, so the defaults of the `checkpoint` keys would mislead.
-        values = {key: value for key, value in values.items() if not key.startswith("checkpoint.")}
     return {
         key: report.masker.mask_value(key, _shown(value)) for key, value in values.items() if value not in (None, [])
     }

@@ -70,16 +70,25 @@ def event_text(event: Event, masker: SecretMasker) -> str:
     elif isinstance(event, events.Ended):
         text = masker.mask_text(event.detail or "")
     elif isinstance(event, events.Slow):
-        text = f"{_plain(event.hosts)}: {event.slowdown} times as slow as its peers"
+        text = f"{_plain(event.hosts)}: {event.slowdown:.2f} times as slow as its peers"
     elif isinstance(event, events.Excluded):
         text = masker.mask_text(f"{_plain(event.hosts)}: {event.reason}")
     elif message := details.get("detail") or details.get("message"):
         text = masker.mask_text(str(message))
     else:
-        values = {name: masker.mask_value(name, _plain(value)) for name, value in details.items() if value is not None}
+        values = {
+            name: masker.mask_value(name, _plain(value, name)) for name, value in details.items() if value is not None
+        }
         text = "; ".join(f"{name.replace('_', ' ')} {value}" for name, value in values.items())
     return text if len(text) <= _MOST_LETTERS else f"{text[:_MOST_LETTERS]}…"
 
 
-def _plain(value: Any) -> str:
-    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+def _plain(value: Any, name: str = "") -> str:
+    """Format an event's field. A loss gets four decimals, as everywhere else, and other fractions four digits."""
+    if isinstance(value, list):
+        return ", ".join(_plain(entry, name) for entry in value)
+    if isinstance(value, dict):
+        return " ".join(f"{key.replace('_', ' ')} {_plain(entry, key)}" for key, entry in value.items())
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.4f}" if name.endswith("loss") else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"

@@ -165,6 +165,11 @@ class LaunchSpec:
         return self.workload.name == TRAINER
 
     @property
+    def unused_sections(self) -> tuple[str, ...]:
+        """The sections whose defaults would mislead a reader of this spec. A script saves its own checkpoints."""
+        return () if self.uses_trainer else ("checkpoint",)
+
+    @property
     def ranks(self) -> int:
         return self.job.nodes * self.job.ranks_per_node
 

@@ -7,12 +7,15 @@ const runChoices = [...document.querySelectorAll("#runs input")];
 
 // Named one by one, since plotly's own choice has a button that uploads the chart.
 const config = { responsive: true, displaylogo: false, modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]] };
+// The toolbar stands in the right margin, so that it covers nothing.
+const TOOLBAR_PIXELS = 30;
 const axis = { gridcolor: "#edf0f4", linecolor: "#d0d6df", zeroline: false, automargin: true, exponentformat: "B" };
 
 function styled(layout) {
   return {
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: "#5f6b7c" },
-    margin: { l: 40, r: 12, t: 8, b: 34 },
+    margin: { l: 40, r: TOOLBAR_PIXELS, t: 8, b: 34 },
+    modebar: { orientation: "v", bgcolor: "#ffffff00", color: "#8a94a3", activecolor: "#2563c9" },
     hoverlabel: { namelength: -1, align: "left", bgcolor: "#ffffff", bordercolor: "#d0d6df", font: { color: "#1c2430" } },
     ...layout,
     xaxis: { ...axis, showline: true, tickangle: 0, ...layout.xaxis },
@@ -51,7 +54,7 @@ function drawCurves(chart) {
 function drawTimeline({ data, layout }, index) {
   const whole = styled({
     ...layout,
-    margin: { l: 72, r: 12, t: layout.showlegend ? 24 : 8, b: 38 },
+    margin: { l: 72, r: TOOLBAR_PIXELS, t: layout.showlegend ? 24 : 8, b: 38 },
     xaxis: { ...layout.xaxis, nticks: Math.min(10, Math.ceil(innerWidth / 110)) },
     yaxis2: { ...axis, ticklabelstandoff: 4, ...layout.yaxis2 },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
