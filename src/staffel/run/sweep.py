@@ -1,0 +1,110 @@
+"""A sweep's directory: ordinary runs side by side, and `sweep.json`, which lists them."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from staffel.errors import InputError, StorageError
+from staffel.run.directory import Run
+from staffel.run.files.json_files import is_plain_name, known_fields, read_json
+from staffel.system import atomic
+
+FORMAT = 1
+_RECORD = "sweep.json"
+_WAY_OUT = "Put it back from a backup. Each run in that directory still works by itself."
+
+
+@dataclass(frozen=True)
+class Member:
+    """One run of a sweep."""
+
+    name: str  # Of its directory in the sweep's.
+    overrides: list[str]  # As `KEY=VALUE`, the fixed ones first. With the spec file, they give the run's spec.
+    is_trunk: bool = False  # It only trains the steps that its branches share, and is no result itself.
+    parent: str | None = None  # The name of the member that it branches from.
+    branch_step: int | None = None  # The parent's checkpoint at which it starts.
+
+    @property
+    def values(self) -> dict[str, str]:
+        """The overrides by key, with each value as the user wrote it."""
+        return {key: value for key, _, value in (override.partition("=") for override in self.overrides)}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A sweep's record. A member's run may not exist: the command was interrupted, or the user has deleted it."""
+
+    path: Path
+    spec_file: str = ""
+    swept_keys: list[str] = field(default_factory=list)  # The keys that are not the same override in every run.
+    max_jobs: int = 1  # How many runs may have a job at once.
+    members: list[Member] = field(default_factory=list)  # In the order in which they start.
+
+    @staticmethod
+    def is_at(path: Path) -> bool:
+        return (path / _RECORD).is_file()
+
+    @classmethod
+    def open(cls, path: Path) -> "Sweep":
+        """Return the sweep at this path, or raise an InputError if it is none that this Staffel can read."""
+        if not cls.is_at(path):
+            raise InputError(f"{path} is not a sweep's directory.")
+        stored = read_json(path / _RECORD, _Stored, _WAY_OUT)
+        if stored["format"] > FORMAT:
+            raise InputError(f"{path} has format {stored['format']}, and this Staffel knows {FORMAT}. Update Staffel.")
+        members = [Member(**known_fields(Member, member)) for member in stored["members"]]
+        if not all(is_plain_name(member.name) and is_plain_name(member.parent or "-") for member in members):
+            raise StorageError(f"{path / _RECORD} is damaged: a run's name is a path. {_WAY_OUT}")
+        return cls(path.resolve(), stored["spec_file"], stored["swept_keys"], stored["max_jobs"], members)
+
+    @classmethod
+    def find(cls, text: str) -> "Sweep | None":
+        """Return the sweep that a command's argument names, by its path or under `./runs`. None if it names none."""
+        return next((cls.open(path) for path in (Path(text), Path("runs", text)) if cls.is_at(path)), None)
+
+    @classmethod
+    def containing(cls, run: Run) -> "Sweep | None":
+        """Return the sweep of which this run is a member, if any."""
+        sweep = cls.open(run.path.parent) if cls.is_at(run.path.parent) else None
+        return sweep if sweep and sweep.member(run.path.name) else None
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def results(self) -> list[Member]:
+        """The members that the user has asked for, which are all but the trunks."""
+        return [member for member in self.members if not member.is_trunk]
+
+    @property
+    def stop_file(self) -> Path:
+        """While this file exists, no further run starts."""
+        return self.path / ".stop"
+
+    def member(self, name: str) -> Member | None:
+        return next((member for member in self.members if member.name == name), None)
+
+    def run(self, member: Member | str) -> Run:
+        """Return the run of a member, or of the member with this name."""
+        return Run(self.path / (member if isinstance(member, str) else member.name))
+
+    def swept_values(self, member: Member) -> dict[str, str]:
+        """Return the member's overrides of the swept keys. A key that it leaves to the spec is absent."""
+        return {key: value for key, value in member.values.items() if key in self.swept_keys}
+
+    def write(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        stored = _Stored(FORMAT, self.spec_file, self.swept_keys, self.max_jobs, self.members)
+        atomic.write_json(self.path / _RECORD, dataclasses.asdict(stored))
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """The content of `sweep.json`. It holds no path of the sweep, so the directory may be moved."""
+
+    format: int
+    spec_file: str
+    swept_keys: list[str]
+    max_jobs: int
+    members: list[Member]
