@@ -1,4 +1,4 @@
-"""Writes a checkpoint as a Hugging Face model, a block of rows at a time."""
+"""Writes a checkpoint, or the mean of several, as a Hugging Face model, a block of rows at a time."""
 
 import json
 import math
@@ -11,7 +11,9 @@ import numpy as np
 
 from staffel.convert import lora_adapters
 from staffel.convert.adapter_base import require_faithful_adapter
+from staffel.convert.average import MeanWeights, checkpoints_at, holding_all, require_same_model
 from staffel.convert.checkpoint.arrays import Array, WeightReader, as_dtype, as_float32
+from staffel.convert.checkpoint.torch_dist import TorchDist
 from staffel.convert.export_target import RECEIPT, Receipt, atomic_directory
 from staffel.convert.hugging_face import hf_tensors, safetensors_files
 from staffel.convert.hugging_face.hf_config import export_config
@@ -24,7 +26,7 @@ from staffel.data.model_files import CONFIG, model_file, read_settings
 from staffel.errors import InputError, NumericsError, StorageError, naming
 from staffel.models.families.registry import export_family
 from staffel.models.lora import trained_architecture
-from staffel.run.checkpoints import committed, lora_base
+from staffel.run.checkpoints import lora_base
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Run, Submission
 from staffel.run.frozen_plugins import spec_for_the_weights
@@ -49,6 +51,11 @@ class ExportRequest:
     shard_bytes: int = SHARD_BYTES
     overwrite: bool = False
     adapter: bool | None = None  # None leaves the choice to `lora.export`.
+    average: tuple[int, ...] = ()  # The steps whose mean is exported, oldest first. The last is `step`.
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        return self.average or (self.step,)
 
     def wants_adapter(self) -> bool:
         if self.adapter is None and (last := self.run.last_submission()) and last.has("spec"):
@@ -58,11 +65,7 @@ class ExportRequest:
 
 def checkpoint_at(run: Run, step: int | None) -> Checkpoint:
     """Return the checkpoint of `step`, or the newest if `step` is None. It need not have the optimizer's state."""
-    offered = committed.with_weights(run)
-    if found := next((checkpoint for checkpoint in offered if step in (None, checkpoint.step)), None):
-        return found
-    others = committed.suggest_other_steps(step, offered)
-    raise InputError(f"{run.path} has no checkpoint{'' if step is None else f' of step {step}'}. {others}")
+    return checkpoints_at(run, [step])[0]
 
 
 def writing_submission(run: Run, checkpoint: Checkpoint) -> Submission:
@@ -76,38 +79,67 @@ def writing_submission(run: Run, checkpoint: Checkpoint) -> Submission:
 @blaming_plugins()
 def export(request: ExportRequest, tokenizer: Files, report: ProgressCallback = lambda *_: None) -> Receipt:
     """Write the export, and return its receipt. A checkpoint that a live run replaces or thins is read again."""
-    with naming(request.target), committed.holding(request.run, request.step):
+    with naming(request.target), holding_all(request.run, request.steps):
         while True:
-            checkpoint = checkpoint_at(request.run, request.step)
+            checkpoints = checkpoints_at(request.run, request.steps)
             try:
-                return _export(request, checkpoint, tokenizer, report)
+                return _export(request, checkpoints, tokenizer, report)
             except (OSError, StorageError, NumericsError):
-                if _is_unchanged(request.run, checkpoint):
+                if not _first_changed(request.run, checkpoints):
                     raise
 
 
-def allowed_readers(request: ExportRequest, checkpoint: Checkpoint, spec: Spec) -> Readers:
+def allowed_readers(request: ExportRequest, checkpoints: Sequence[Checkpoint], spec: Spec) -> Readers:
     """Return who may read the weights that go into the export."""
-    sources = [checkpoint.path / name for name in checkpoint.manifest.files]
+    sources = [checkpoint.path / name for checkpoint in checkpoints for name in checkpoint.manifest.files]
     if spec.lora.rank and not request.wants_adapter():
-        sources += [request.run.init_from_dir / name for name in checkpoint.manifest.base]
+        sources += [request.run.init_from_dir / name for name in checkpoints[-1].manifest.base]
+    directories = [checkpoint.path for checkpoint in checkpoints]
     # A thinned checkpoint lacks the optimizer's files.
-    return Readers.allowed_by([checkpoint.path, *filter(Path.exists, sources)], request.target.parent)
+    return Readers.allowed_by([*directories, *filter(Path.exists, sources)], request.target.parent)
 
 
-def _is_unchanged(run: Run, checkpoint: Checkpoint) -> bool:
-    now = checkpoint_at(run, checkpoint.step)
-    return (now.path, now.manifest.files) == (checkpoint.path, checkpoint.manifest.files)
+def _first_changed(run: Run, checkpoints: Sequence[Checkpoint]) -> Path | None:
+    """Return the first of these checkpoints that a live run has replaced or thinned since they were listed."""
+    for before, now in zip(checkpoints, checkpoints_at(run, [each.step for each in checkpoints]), strict=True):
+        if (now.path, now.manifest.files) != (before.path, before.manifest.files):
+            return before.path
+    return None
 
 
-def _export(request: ExportRequest, checkpoint: Checkpoint, tokenizer: Files, report: ProgressCallback) -> Receipt:
-    spec = spec_for_the_weights(writing_submission(request.run, checkpoint))
-    is_adapter, manifest = request.wants_adapter(), checkpoint.manifest
+def checked_specs(request: ExportRequest, checkpoints: Sequence[Checkpoint]) -> list[Spec]:
+    """Return the spec under which each checkpoint was written. Raise InputError if they cannot be averaged."""
+    submissions = [writing_submission(request.run, checkpoint) for checkpoint in checkpoints]
+    by_number = {submission.number: submission for submission in submissions}
+    spec_by_number = {number: spec_for_the_weights(submission) for number, submission in by_number.items()}
+    specs = [spec_by_number[submission.number] for submission in submissions]
+    for checkpoint, spec in zip(checkpoints[:-1], specs, strict=False):
+        require_same_model(checkpoint.step, spec, request.step, specs[-1])
+    if request.average and specs[-1].lora.rank and request.wants_adapter():
+        raise InputError(
+            "The mean of LoRA adapters does not give the mean of their models, since each is a product of two "
+            "matrices. Add --merged, which averages the merged weights."
+        )
+    return specs
+
+
+def _open(checkpoint: Checkpoint, spec: Spec) -> TorchDist:
     # The index says where each tensor lies, and has no checksum of its own.
-    if fault := manifest.damage(checkpoint.path, manifest.files.keys() & {METADATA}, checksums=True):
+    if fault := checkpoint.manifest.damage(
+        checkpoint.path, checkpoint.manifest.files.keys() & {METADATA}, checksums=True
+    ):
         raise StorageError(f"{checkpoint.path} is damaged: {fault}. Export another step.")
     saved = (lora_adapters.open_adapters if spec.lora.rank else open_weights)(checkpoint.path, spec)
-    dtype = request.dtype or saved.dtypes[trained_architecture(spec).weights[0].name]
+    saved.keep_only(saved.model_shapes())
+    return saved
+
+
+def _export(
+    request: ExportRequest, checkpoints: Sequence[Checkpoint], tokenizer: Files, report: ProgressCallback
+) -> Receipt:
+    specs, is_adapter = checked_specs(request, checkpoints), request.wants_adapter()
+    opened, spec = list(map(_open, checkpoints, specs)), specs[-1]
+    dtype = request.dtype or opened[-1].dtypes[trained_architecture(spec).weights[0].name]
     config = _config(spec, dtype, tokenizer)
     if is_adapter:
         require_faithful_adapter(spec, request.run.init_from_dir)
@@ -117,13 +149,14 @@ def _export(request: ExportRequest, checkpoint: Checkpoint, tokenizer: Files, re
         architecture = export_family(spec).architecture(spec)
         pieces = hf_tensors.pieces(architecture) + _zero_biases(spec, config) + hf_tensors.constants(spec)
     total_bytes = sum(_size_bytes(piece, dtype) for piece in pieces)
-    readers = allowed_readers(request, checkpoint, spec)
+    readers = allowed_readers(request, checkpoints, spec)
     with atomic_directory(request.target, readers, overwrite=request.overwrite) as draft:
         check_space(request.target, total_bytes)
-        for part in saved.parts(saved.model_shapes()):
+        for part in (part for saved in opened for part in saved.parts(saved.model_shapes())):
             report(0, total_bytes)
             part.verify()
-        weights = _merged(request.run, checkpoint, saved, spec) if spec.lora.rank and not is_adapter else saved
+        models = _merged(request.run, checkpoints, opened, specs) if spec.lora.rank and not is_adapter else opened
+        weights = MeanWeights(models) if request.average else models[0]
         shards = {lora_adapters.WEIGHTS: pieces} if is_adapter else _shards(pieces, dtype, request.shard_bytes)
         _BlockWriter(weights, dtype, total_bytes, report).write(draft, shards)
         if is_adapter:
@@ -134,8 +167,9 @@ def _export(request: ExportRequest, checkpoint: Checkpoint, tokenizer: Files, re
         write_files(tokenizer, draft)
         receipt = {
             "name": spec.name,
-            "step": checkpoint.step,
-            "tokens": manifest.tokens,
+            "step": request.step,
+            "average": list(request.average) or None,
+            "tokens": checkpoints[-1].manifest.tokens,
             "architecture": config["architectures"][0],
             "lora": ("adapter" if is_adapter else "merged") if spec.lora.rank else None,
             "dtype": dtype,
@@ -143,18 +177,21 @@ def _export(request: ExportRequest, checkpoint: Checkpoint, tokenizer: Files, re
             "files": sorted(path.name for path in draft.iterdir()),
         }
         write_json(draft / RECEIPT, receipt)
-        if not _is_unchanged(request.run, checkpoint):
-            raise StorageError(f"{checkpoint.path} has changed while it was read.")
+        if changed := _first_changed(request.run, checkpoints):
+            raise StorageError(f"{changed} has changed while it was read.")
     return receipt
 
 
-def _merged(run: Run, checkpoint: Checkpoint, trained: WeightReader, spec: Spec) -> WeightReader:
-    """Return the frozen base with the trained adapters added to it."""
+def _merged(
+    run: Run, checkpoints: Sequence[Checkpoint], adapters: Sequence[WeightReader], specs: Sequence[Spec]
+) -> Sequence[WeightReader]:
+    """Return, for each checkpoint, the frozen base with that checkpoint's adapters added to it."""
     base_dir = run.init_from_dir
     files = lora_base.describe_files(base_dir, lora_base.file_names(base_dir))
-    lora_base.require_same(run, files, checkpoint.manifest.base)
-    frozen = HfWeights(base_dir, spec) if (base_dir / CONFIG).exists() else open_weights(base_dir, spec)
-    return lora_adapters.MergedWeights(frozen, trained, spec)
+    for checkpoint in checkpoints:
+        lora_base.require_same(run, files, checkpoint.manifest.base)
+    frozen = (HfWeights if (base_dir / CONFIG).exists() else open_weights)(base_dir, specs[-1])
+    return [lora_adapters.MergedWeights(frozen, trained, spec) for trained, spec in zip(adapters, specs, strict=True)]
 
 
 def _config(spec: Spec, dtype: str, tokenizer: Files) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import click
 
 from staffel.cli.display.output import Command, json_option, print_json, say, warn
 from staffel.cli.display.progress_bar import byte_progress
+from staffel.convert.average import AVERAGE_HELP
 from staffel.convert.checkpoint.arrays import DTYPES
 from staffel.convert.export import SHARD_BYTES
 from staffel.errors import InputError, StaffelError
@@ -28,6 +29,7 @@ _LISTENER = Listener(say, warn, byte_progress)
 @click.argument("name", metavar="RUN")
 @click.argument("target", required=False)
 @click.option("--step", type=click.IntRange(0), help="Which checkpoint. Unset: the newest.")
+@click.option("--average", metavar="STEPS", help=AVERAGE_HELP)
 @click.option(
     "--dtype", type=click.Choice(list(DTYPES)), help="The weights' type. Unset: the one they were trained in."
 )
@@ -41,8 +43,8 @@ _LISTENER = Listener(say, warn, byte_progress)
 @json_option
 def export(name: str, target: str | None, pending: bool, as_json: bool, **flags: Any) -> None:
     """Write a checkpoint as a Hugging Face model directory, or as a PEFT adapter."""
-    if pending == bool(target) or (pending and flags["step"] is not None):
-        raise InputError("Name either a TARGET, or --pending without a --step.")
+    if pending == bool(target) or (pending and (flags["step"], flags["average"]) != (None, None)):
+        raise InputError("Name either a TARGET, or --pending without --step and --average.")
     options = ExportOptions(**flags)
     run = registry.find_run(name)
     if target:

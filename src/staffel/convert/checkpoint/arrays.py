@@ -89,10 +89,20 @@ def as_dtype(array: Array, dtype: str) -> Array:
     """Convert an array, rounding to the nearest and ties to even, as torch does."""
     if array.dtype == DTYPES[dtype]:
         return array
-    wide = np.ascontiguousarray(as_float32(array))
+    is_rounded_twice = array.dtype == np.float64 and dtype != "float32"
+    wide = np.ascontiguousarray(_rounded_to_odd(array) if is_rounded_twice else as_float32(array))
     if dtype == "bfloat16":
         bits = wide.view(np.uint32)
         return ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
     if dtype == "float16" and (largest := np.abs(wide).max()) > np.finfo(np.float16).max:
         raise InputError(f"A weight of {largest:g} does not fit float16. Use bfloat16 or float32.")
     return wide.astype(DTYPES[dtype], copy=False)
+
+
+def _rounded_to_odd(array: Array) -> Array:
+    """Cut float64 to float32, and set the last bit if inexact. Rounding that to 16 bits equals rounding only once."""
+    single = array.astype(np.float32)
+    is_inexact, bits = single != array, single.view(np.uint32)
+    bits -= np.where(array < 0, single < array, single > array)
+    bits |= is_inexact
+    return single

@@ -82,6 +82,10 @@ class TorchDist:
         keys = [key for key in self.shapes if key.startswith(_MODEL_KEYS) and "_extra_state" not in key]
         return {key: self.shapes[key] for key in keys}
 
+    def keep_only(self, keys: Iterable[str]) -> None:
+        """Forget where all other tensors lie. Most of the index is the optimizer's, and an average opens many."""
+        self._chunks = {key: self._chunks[key] for key in keys}
+
     def other_weights(self) -> list[str]:
         """Return the keys of the tensors that are neither a GPT model's weights nor the training's state."""
         others = self.shapes.keys() - self.model_shapes().keys()

@@ -1,18 +1,18 @@
-"""Exports one of a run's checkpoints, on this machine or in a job."""
+"""Exports one of a run's checkpoints, or the mean of several, on this machine or in a job."""
 
 import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from staffel.convert.average import checkpoints_at, chosen_steps, describe_steps, holding_all
 from staffel.convert.checkpoint.arrays import DTYPES
-from staffel.convert.export import SHARD_BYTES, ExportRequest, checkpoint_at, writing_submission
+from staffel.convert.export import SHARD_BYTES, ExportRequest, checked_specs, writing_submission
 from staffel.convert.export import export as export_here
 from staffel.convert.export_target import check_target
 from staffel.errors import InputError
 from staffel.models.families.registry import export_family
 from staffel.run.directory import Run
-from staffel.run.frozen_plugins import spec_for_the_weights
 from staffel.spec.notation import format_bytes
 from staffel.spec.plugins.tracebacks import blaming_plugins
 from staffel.submit.proposal import Listener
@@ -24,6 +24,7 @@ class ExportOptions:
     """The options of `staffel export`."""
 
     step: int | None = None
+    average: str | None = None  # As typed: "10,20,30" or "last:3".
     dtype: str | None = None
     adapter: bool | None = None
     shard_gb: float = SHARD_BYTES / 1e9
@@ -43,24 +44,29 @@ class ExportOptions:
 
 @blaming_plugins()
 def export_checkpoint(run: Run, target: Path, options: ExportOptions, listener: Listener) -> dict[str, Any]:
-    """Export one checkpoint, and return the receipt with the target."""
+    """Export one checkpoint or an average, and return the receipt with the target."""
     run.require_trainer("an export")
-    checkpoint = checkpoint_at(run, options.step)
-    submission = writing_submission(run, checkpoint)
-    spec = spec_for_the_weights(submission)
-    export_family(spec)
-    check_target(target, overwrite=options.overwrite)
+    steps = chosen_steps(run, options.step, options.average)
     choices = (options.dtype, int(options.shard_gb * 1e9), options.overwrite, options.adapter)
-    request = ExportRequest(run, checkpoint.step, target, *choices)
-    with listener.progress("fetching") as report:
-        prepare_lora_export(request, checkpoint, spec, listener.warn, report)
-    tokenizer = {} if options.no_tokenizer else tokenizer_for_export(submission, options.tokenizer, listener.warn)
-    if options.slurm:
-        receipt = export_in_job(request, (run.last_submission() or submission).spec(), tokenizer, listener.say)
-    else:
-        with listener.progress("exporting") as report:
-            receipt = export_here(request, tokenizer, report)
+    request = ExportRequest(run, steps[-1], target, *choices, average=steps if steps[1:] else ())
+    # The oldest of `last:N` may be the next that a live run prunes, so the hold starts before the slow preparations.
+    with holding_all(run, steps):
+        receipt = _prepare_and_export(request, options, listener)
     kind = {"adapter": "a PEFT adapter for ", "merged": "merged into "}.get(receipt.get("lora") or "", "")
     kind += f"{receipt['architecture']}, {format_bytes(receipt['bytes'])} in {receipt['dtype']}"
-    listener.say(f"Exported step {checkpoint.step:,} of {receipt['name']} to {target}: {kind}.")
+    listener.say(f"Exported {describe_steps(steps)} of {receipt['name']} to {target}: {kind}.")
     return {"target": str(target), **receipt}
+
+
+def _prepare_and_export(request: ExportRequest, options: ExportOptions, listener: Listener) -> dict[str, Any]:
+    checkpoints = checkpoints_at(request.run, request.steps)
+    submission, spec = writing_submission(request.run, checkpoints[-1]), checked_specs(request, checkpoints)[-1]
+    export_family(spec)
+    check_target(request.target, overwrite=options.overwrite)
+    with listener.progress("fetching") as report:
+        prepare_lora_export(request, checkpoints[-1], spec, listener.warn, report)
+    tokenizer = {} if options.no_tokenizer else tokenizer_for_export(submission, options.tokenizer, listener.warn)
+    if options.slurm:
+        return export_in_job(request, (request.run.last_submission() or submission).spec(), tokenizer, listener.say)
+    with listener.progress("exporting") as report:
+        return export_here(request, tokenizer, report)

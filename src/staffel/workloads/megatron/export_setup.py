@@ -14,6 +14,7 @@ from staffel.bundled.extras import install_extra
 from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.cluster.scheduler.side_jobs import queue_side_jobs
 from staffel.convert.adapter_base import require_faithful_adapter
+from staffel.convert.average import holding_all
 from staffel.convert.export import ExportRequest
 from staffel.convert.export_target import read_receipt
 from staffel.convert.hugging_face import tokenizer_files
@@ -23,7 +24,7 @@ from staffel.data.tokenizer.files import BYTES
 from staffel.errors import InputError, NoAnswerError, StaffelError
 from staffel.models.families.registry import export_family
 from staffel.run import sharing
-from staffel.run.checkpoints import committed, lora_base
+from staffel.run.checkpoints import lora_base
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
@@ -143,8 +144,9 @@ def export_in_job(request: ExportRequest, spec: Spec, tokenizer: Files, say: Cal
     command += [f"--tokenizer-files={folder / 'tokenizer'}", f"--shard-bytes={request.shard_bytes}"]
     command += [f"--dtype={request.dtype}"] * bool(request.dtype) + ["--overwrite"] * request.overwrite
     command += ["--adapter" if request.wants_adapter() else "--no-adapter"]
+    command += [f"--average={','.join(map(str, request.average))}"] * bool(request.average)
     old_inode = _inode(target)
-    with committed.holding(run, request.step):
+    with holding_all(run, request.steps):
         job_id = queue_side_jobs(spec, f"{spec.name}-export", folder, [command])
         say(f"Queued job {job_id}. Ctrl-C leaves it running.")
         _wait_for_job(spec, job_id)
