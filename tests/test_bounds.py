@@ -184,6 +184,7 @@ def _tokenize_with(template):
     return tokenize(TokenizeTask(["chats.jsonl"], "out", unit=EXAMPLE_UNIT), tokenizer, 1, Reporter(), skip_broken=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "words"),
     [

@@ -33,6 +33,7 @@ def test_a_healthy_log_has_no_failure_and_a_missing_one_is_refused():
     assert "gone.out is neither" in staffel("diagnose", "fine.out", "gone.out", status=2).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "clue"), [("[echo no such module, exit 3]", "no such module"), ("false", "job.setup")]
 )

@@ -149,6 +149,7 @@ def test_the_spec_shows_no_secret(lab):
     assert "hf_0123456789abcdef" not in str(spec)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("use", "message"),
     [

@@ -141,6 +141,7 @@ def test_a_dry_run_shows_the_workloads_lines_beside_the_launchers_and_writes_not
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_a_run_is_restarted_after_a_failure_made_longer_and_shown_by_status():
     submit_and_supervise("counter.yaml")
     run = Run.open(Path("run"))

@@ -39,6 +39,7 @@ def test_the_rendezvous_port_is_kept_from_others_and_open_to_rank_0(server, agen
         assert rank_0.getsockname()[1] == port
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "greeting",
     [b'{"token": "guess", "node": "a"}\n', b'{"token": "secret", "node": "z"}\n', b"GET /\n", b"[]\n", b"x" * 2000],

@@ -61,6 +61,7 @@ def test_the_full_teuken_builds_on_512_ranks_with_its_published_size(teuken):
     assert last["tied copy"] == 250_880 * 4096 // 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "rank"),
     [
@@ -69,11 +70,7 @@ def test_the_full_teuken_builds_on_512_ranks_with_its_published_size(teuken):
         (("train.precision=fp16", "model.tied=false", *layout(2, tensor=2, sequence=False, recompute="selective")), 1),
         (("train.precision=bf16", *layout(8, tensor=2, pipeline=2)), 0),
         (("train.precision=bf16", *layout(8, tensor=2, pipeline=2, virtual_pipeline=2)), 7),
-        pytest.param(
-            (EXPERTS, "optim.name=muon", "train.precision=bf16", *layout(4, expert=2, tensor=2, recompute="full")),
-            3,
-            marks=pytest.mark.slow,
-        ),
+        ((EXPERTS, "optim.name=muon", "train.precision=bf16", *layout(4, expert=2, tensor=2, recompute="full")), 3),
     ],
     ids=["one-rank", "bf16-tp-cp-dp", "fp16-tp", "first-stage", "last-stage-interleaved", "experts-muon"],
 )
@@ -96,6 +93,7 @@ def test_the_full_30b_a3b_leaves_no_tensor_on_the_host_and_waits_only_for_its_co
     assert counts["collective bytes"] > 1e10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("planted", ["tokens", "labels", "weights", "collective"])
 def test_a_tensor_left_on_the_host_is_caught(lab, planted):
     submission = lab.freeze(lab.spec, "train.global_batch=6")

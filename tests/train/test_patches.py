@@ -60,6 +60,7 @@ def found_outside_patches(find, directory):
     return {str(path): found for path in paths if (found := find(path.read_text()))}
 
 
+@pytest.mark.slow
 def test_no_other_code_assigns_to_a_library():
     assert found_outside_patches(assignments, SOURCE) == {}
 

@@ -39,7 +39,7 @@ def assert_follows(run, reference):
     [
         pytest.param(layout(2), id="dp2"),
         pytest.param(layout(1), id="one-rank", marks=long),
-        pytest.param(layout(4, tensor=2, pipeline=2), id="tp2-pp2", marks=slow),
+        pytest.param(layout(4, tensor=2, pipeline=2), id="tp2-pp2", marks=long),
         pytest.param(layout(4, pipeline=2, virtual_pipeline=2), id="interleaved-dp2", marks=long),
         pytest.param((*layout(2, context=2), "train.precision=bf16"), id="cp2-bf16", marks=slow),
     ],
