@@ -29,6 +29,16 @@ def steps_at_zero(optim: Optim, steps: range) -> list[range]:
     return found
 
 
+def turning_steps(optim: Optim) -> set[int]:
+    """Return the steps after which the schedule may change course. Between two, the rate follows one formula."""
+    turns = {curve.until for curve in optim.earlier}
+    for curve in (*optim.earlier, optim):
+        for part in (curve, dataclasses.replace(curve, rewarm_start=None)):
+            turns |= {_warmup_end(part), int(min(decay_start(part), part.decay_steps)), part.decay_steps}
+        turns.add(curve.rewarm_start or 0)
+    return turns
+
+
 def decay_start(curve: LrSchedule) -> float:
     """Return the last step before the learning rate falls."""
     if curve.schedule == "constant":

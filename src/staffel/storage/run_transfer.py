@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from staffel.errors import StorageError
+from staffel.errors import InputError, StorageError
 from staffel.run import sharing
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
+from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.directory import Run
 from staffel.run.events import Submitted
 from staffel.run.files.json_files import read_json
@@ -102,6 +103,20 @@ def copy_checkpoint(checkpoint: Checkpoint, to: Run, report: ProgressCallback) -
     report(size := sum(file["bytes"] for file in manifest.files.values()), size)
     committed.install(to, draft)
     remove_trees([incoming])
+
+
+def link_checkpoint(source: Path, manifest: Manifest, draft: Path, report: ProgressCallback) -> None:
+    """Fill `draft` with the files that `manifest` lists, from another run's checkpoint, which must stay the same."""
+    if not source.is_dir():
+        raise InputError(f"{source} has gone since this submit looked at it. Nothing was changed. Submit again.")
+    link_or_copy(source, list(manifest.files), draft, report)
+    # Compare the manifests too: after --from-step, or in another run at that path, names and sizes would still match.
+    current = Manifest.read(source)
+    is_same = current is not None and manifest.files.items() <= current.files.items()
+    fault = manifest.damage(draft, manifest.files, checksums=False) if is_same else "it is another checkpoint"
+    if fault:
+        remove_trees([draft])
+        raise StorageError(f"{source} has changed while it was taken over ({fault}). Submit again.")
 
 
 def link_or_copy(directory: Path, names: Sequence[str], draft: Path, report: ProgressCallback) -> None:

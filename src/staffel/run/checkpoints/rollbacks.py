@@ -20,13 +20,18 @@ def skipped_ranges(run: Run) -> list[list[int]]:
     return [rollback.skipped for rollback in run.state().all(Rollback)]
 
 
+def is_rolled_back(checkpoint: Checkpoint, ranges: list[list[int]]) -> bool:
+    """Whether the checkpoint was trained on samples in one of the run's `skipped_ranges`."""
+    return any(
+        span[0] < _samples(checkpoint) and span not in checkpoint.manifest.position["skipped"] for span in ranges
+    )
+
+
 def set_aside_rolled_back(attempt: Attempt) -> None:
     """Set aside the checkpoints that were trained on samples which a rollback has skipped since."""
     ranges = skipped_ranges(attempt.run)
     for checkpoint in committed.resumable(attempt.run) if ranges else ():
-        if any(
-            span[0] < _samples(checkpoint) and span not in checkpoint.manifest.position["skipped"] for span in ranges
-        ):
+        if is_rolled_back(checkpoint, ranges):
             attempt.check_lease()
             moved_to = committed.set_aside(attempt.run, checkpoint.path)
             attempt.record(SetAside(checkpoint=checkpoint.path.name, moved_to=str(moved_to)))

@@ -104,7 +104,7 @@ class Saver:
         # Read the saves before the requests, so that a request which a commit has just closed is not taken as new.
         under_way = [request for save in self._under_way() for request in save.requests]
         requests = self._leader_io.instructions().saves
-        self._new_requests = [request for request in requests if request.step <= step and request not in under_way]
+        self._new_requests = [request for request in requests if request.is_due(step) and request not in under_way]
         is_overdue = time.monotonic() - self._last_started >= self._interval_seconds()
         return bool(self._new_requests) or is_overdue or self._is_scheduled(step)
 

@@ -9,15 +9,14 @@ from staffel.convert.init_from import Parent
 from staffel.convert.pretrained import PretrainedModel
 from staffel.data.corpus.sample_order import DataPosition
 from staffel.data.model_files import CONFIG
-from staffel.errors import InputError, StaffelError, StorageError
+from staffel.errors import InputError, StaffelError
 from staffel.models.families.registry import FAMILIES
 from staffel.run.checkpoints import committed, lora_base, past_saves, rollbacks
-from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
 from staffel.spec.schema.trainer import STRUCTURAL_MEGATRON_FIELDS, Spec
 from staffel.storage.copier import ProgressCallback
-from staffel.storage.run_transfer import link_or_copy
+from staffel.storage.run_transfer import link_checkpoint
 from staffel.system.walk import remove_trees
 from staffel.workloads.megatron.init_from import pretrained_model
 
@@ -175,7 +174,7 @@ def _fetch_checkpoint(
     manifest = replace(source.manifest, submission_id=None, attempt=0, permanent=False, marked=False)
     manifest = replace(manifest if is_branch else manifest.without_optimizer(), position=asdict(position))
     with committed.holding(parent.run, source.step):
-        _copy_checkpoint(source.path, manifest, draft, report)
+        link_checkpoint(source.path, manifest, draft, report)
     manifest.write(draft)
     if is_branch:
         committed.install(run, draft)
@@ -183,19 +182,6 @@ def _fetch_checkpoint(
         lora_base.store_keys(draft, computing_keys(parent.submission.spec()))
         draft.rename(run.init_from_dir)
     remove_trees([draft.parent])
-
-
-def _copy_checkpoint(source: Path, manifest: Manifest, draft: Path, report: ProgressCallback) -> None:
-    if not source.is_dir():
-        raise InputError(f"{source} has gone since this submit looked at it. Nothing was changed. Submit again.")
-    link_or_copy(source, list(manifest.files), draft, report)
-    # Compare the manifests too: after --from-step, or in another run at that path, names and sizes would still match.
-    current = Manifest.read(source)
-    is_same = current is not None and manifest.files.items() <= current.files.items()
-    fault = manifest.damage(draft, manifest.files, checksums=False) if is_same else "it is another checkpoint"
-    if fault:
-        remove_trees([draft])
-        raise StorageError(f"{source} has changed while it was taken over ({fault}). Submit again.")
 
 
 def _fetch_lost_base(spec: Spec, recorded: lora_base.Files, run: Run, report: ProgressCallback) -> None:
