@@ -1,4 +1,7 @@
-"""Writes a run's metrics for TensorBoard: one event file for each attempt, cut where the next attempt took over."""
+"""Writes a run's metrics for TensorBoard: one event file for each attempt, cut where the next attempt took over.
+
+The scores lie in a directory of their own, since TensorBoard does not go back to a file once it has read a newer one.
+"""
 
 import itertools
 import math
@@ -13,9 +16,11 @@ from staffel.run.metrics import Stretch
 from staffel.system import permissions
 from staffel.system.permissions import Readers
 from staffel.tracking import tensorboard_format
+from staffel.tracking.score_points import Point
 from staffel.tracking.tracker import Tracker, scalars
 
 _EVENT_FILE = re.compile(r"events\.out\.tfevents\.\d+\.attempt-\d+\.from-(?P<first_step>\d+)")
+_SCORES_FILE = "events.out.tfevents.{:010}.scores"
 
 
 class TensorBoardTracker(Tracker):
@@ -28,12 +33,14 @@ class TensorBoardTracker(Tracker):
             self._directory = permissions.per_user_directory(self._directory)
         self.lock_file = self._directory / ".lock"
         self._file_ends: dict[Path, tuple[int, int]] = {}  # Each file's last step, and its size in bytes.
+        self._written_points: list[Point] | None = None
 
     def summary(self) -> dict[str, Any]:
         return {"dir": str(self._directory), "step": self._history.last_step}
 
     def release(self) -> None:
         self._file_ends.clear()
+        self._written_points = None
         super().release()
 
     def _update(self, *, is_last: bool) -> None:
@@ -46,6 +53,33 @@ class TensorBoardTracker(Tracker):
         for path, stretch in files.items():
             if self._file_ends.get(path, (0, 0))[0] != stretch.last:
                 self._write(path, stretch, readers)
+        if (points := self._scores.current()) != self._written_points:
+            self._write_scores(points, readers)
+            self._written_points = points
+
+    def _write_scores(self, points: list[Point], readers: Readers) -> None:
+        """Add to the scores' file, or else start a new one. TensorBoard drops points that come before a lower step."""
+        directory = self._directory / "scores"
+        if not points and not directory.exists():
+            return
+        permissions.make_directory(directory, readers)
+        began_epoch_seconds = self._history.stretches[0].began_epoch_seconds if self._history.stretches else 0.0
+        content = tensorboard_format.file_header(began_epoch_seconds, 0) + b"".join(
+            tensorboard_format.step_event(
+                point.epoch_seconds or began_epoch_seconds, point.step, {point.chart: point.value}
+            )
+            for point in points
+        )
+        paths = sorted(directory.glob("events.out.tfevents.[0-9]*.scores"))
+        if not paths or not content.startswith(paths[-1].read_bytes()):
+            number = int(paths[-1].name.split(".")[3]) + 1 if paths else 1
+            paths.append(directory / _SCORES_FILE.format(number))
+            os.close(permissions.create(paths[-1], readers))
+        with paths[-1].open("ab") as file:
+            file.write(content[file.tell() :])
+        for path in paths[:-1]:
+            if path.stat().st_size:
+                os.truncate(path, 0)
 
     def _event_file(self, stretch: Stretch) -> Path:
         # TensorBoard reads the files in the order of their names.

@@ -1,4 +1,4 @@
-"""The base class of the trackers, which keep a copy of a run's metrics up to date, one process at a time."""
+"""The base class of the trackers, which keep a copy of a run's metrics and scores, one process at a time."""
 
 import math
 import time
@@ -12,6 +12,7 @@ from staffel.run import copies
 from staffel.run.directory import Run
 from staffel.run.files.journal import Record
 from staffel.system.locks import Locks
+from staffel.tracking.score_points import ScorePoints
 
 _POLL_SECONDS = 5
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 30, 900
@@ -31,6 +32,7 @@ class Tracker(ABC):
         if (run_id := copies.run_id(run)) is None:
             raise StorageError(f"{run.events.path} has lost its beginning. `submit` brings it back from an archive.")
         self._run, self._run_id, self._history = run, run_id, run.metric_history()
+        self._scores = ScorePoints(run)
         self.is_failing = False
         self.is_busy = False  # Whether another process has the lock.
         self._locks: Locks | None = None
@@ -38,7 +40,7 @@ class Tracker(ABC):
 
     @abstractmethod
     def _update(self, *, is_last: bool) -> None:
-        """Bring the copy up to date with `_history`. With `is_last`, return only once all of it has arrived."""
+        """Update the copy from `_history` and `_scores`. With `is_last`, return only once all of it has arrived."""
 
     @abstractmethod
     def summary(self) -> dict[str, Any]:

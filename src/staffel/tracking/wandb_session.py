@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ from staffel.run.files.journal import Record
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.secret_detection import MASK, SecretMasker, is_secret_key
 from staffel.system import atomic, permissions
+from staffel.tracking.score_points import PREFIX, Point
 from staffel.tracking.tracker import scalars
 
 # These would select another run or project, lose the step numbers, prompt for input, or use another program's client.
@@ -28,6 +29,7 @@ _DROPPED_VARIABLES = re.compile(
 _PATH_VARIABLES = re.compile(r"WANDB_(IDENTITY_TOKEN|CREDENTIALS)_FILE|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE")
 _CLIENT_DIRECTORIES = ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_ARTIFACT_DIR", "WANDB_DIR")
 _TIMEOUT_SECONDS = {"WANDB_INIT_TIMEOUT": "30", "WANDB_FINISH_TIMEOUT": "300"}
+_SCORES_AXIS = "checkpoint_step"
 _SETTINGS: dict[str, Any] = {
     # These would describe the machine that uploads, and ask a cloud's metadata address.
     "x_disable_stats": True,
@@ -61,7 +63,17 @@ class Destination:
 class WandbSession:
     """An open W&B run. The client works in a temporary directory, so neither the run nor a home gets its debug logs."""
 
-    def __init__(self, spec: LaunchSpec, destination: Destination, run_id: str, rewind_to: int | None = None) -> None:
+    def __init__(
+        self,
+        spec: LaunchSpec,
+        destination: Destination,
+        run_id: str,
+        rewind_to: int | None = None,
+        *,
+        is_for_scores: bool = False,
+    ) -> None:
+        """On a server, the scores' session lies inside that of the metrics, and shares its client's process."""
+        self._is_for_scores, self._owns_client = is_for_scores, not (is_for_scores and destination.server)
         self._key, server = wandb_access.api_key(spec), destination.server
         if server and not wandb_access.can_log_in(spec):
             raise WandbError(f"There is no API key for {server}. Run `wandb login`, or export WANDB_API_KEY.")
@@ -88,6 +100,17 @@ class WandbSession:
         with self._translating_errors():
             self._run.log(scalars(line) | timestamp, step=line["step"], commit=True)
         self.last_step = line["step"]
+
+    def log_scores(self, new: Sequence[Point], points: Sequence[Point]) -> None:
+        """Add a row for each `new` point. The summary gets each chart's value at the highest step among `points`."""
+        with self._translating_errors():
+            self._run.define_metric(_SCORES_AXIS, hidden=True)
+            self._run.define_metric(f"{PREFIX}*", step_metric=_SCORES_AXIS)
+            for row, point in enumerate(new, self.last_step + 1):
+                self._run.log({_SCORES_AXIS: point.step, point.chart: point.value}, step=row, commit=True)
+            newest = {_SCORES_AXIS: points[-1].step} if points else {}
+            self._run.summary.update(newest | {point.chart: point.value for point in points})
+        self.last_step += len(new)
 
     def show_newest(self, line: Record) -> None:
         """Put a line into the summary, which, unlike the history, can be overwritten."""
@@ -129,7 +152,9 @@ class WandbSession:
             entity=destination.entity,
             project=destination.project,
             id=run_id,
-            name=spec.name,
+            name=f"{spec.name} scores" if self._is_for_scores else spec.name,
+            job_type="scores" if self._is_for_scores else None,
+            reinit="create_new",
             group=spec.wandb.group,
             tags=spec.wandb.tags or None,
             config=masked_config(spec, self._key),
@@ -143,7 +168,8 @@ class WandbSession:
                 self._run.finish()
         # teardown() exits if the client's own process has died.
         with suppress(Exception, SystemExit):
-            sys.modules["wandb"].teardown()
+            if self._owns_client:
+                sys.modules["wandb"].teardown()
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:

@@ -25,6 +25,7 @@ from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.schema.trainer import Spec
 from staffel.system import atomic, permissions
 from staffel.tracking.tracker import Tracker
+from staffel.tracking.wandb_scores import ScoreUploader, scores_id
 from staffel.tracking.wandb_session import Destination, WandbError, WandbSession
 
 _DEFAULT_PROJECT = "staffel"
@@ -141,11 +142,13 @@ class _OnlineTracker(_WandbTracker):
         digest = zlib.crc32(f"{canonical_server(destination.server)}/{destination.project}".encode())
         self.lock_file = run.trackers / f"wandb-{digest:08x}.lock"
         self._watermarks_file = self.lock_file.with_suffix(".json")
+        self._score_uploader = ScoreUploader(self._run_id, self.lock_file.with_suffix(".scores.json"), warn)
 
     def summary(self) -> dict[str, Any]:
         step = self._uploaded_step
         waiting_steps = max(0, self._history.last_step - step)
-        return {"id": self._wandb_id, "url": self._url, "dir": None, "step": step, "waiting_steps": waiting_steps}
+        place = {"id": self._wandb_id, "url": self._url, "dir": None, "scores": self._score_uploader.url}
+        return place | {"step": step, "waiting_steps": waiting_steps}
 
     def release(self) -> None:
         session, self._session = self._session, None
@@ -179,6 +182,9 @@ class _OnlineTracker(_WandbTracker):
             session.show_newest(history.newest)
         session.check_delivery()
         self._uploaded_step = session.last_step
+        # A score waits as long as its step does.
+        points = [point for point in self._scores.current() if not until < point.step <= history.last_step]
+        self._score_uploader.update(self._spec, self._destination, points)
         if is_last:
             self._finish_session()
 
@@ -259,37 +265,56 @@ class _OfflineTracker(_WandbTracker):
         self._parent = Path(os.environ.get("WANDB_DIR") or run.trackers).absolute() / "wandb"
 
     def summary(self) -> dict[str, Any]:
-        directory = next(map(str, self._offline_runs()), None)
-        return {"id": self._run_id, "url": None, "dir": directory, "step": self._history.last_step, "waiting_steps": 0}
+        directory, scores = (
+            next(map(str, self._offline_runs(wandb_id)), None) for wandb_id in (self._run_id, scores_id(self._run_id))
+        )
+        place = {"id": self._run_id, "url": None, "dir": directory, "scores": scores}
+        return place | {"step": self._history.last_step, "waiting_steps": 0}
 
     def _update(self, *, is_last: bool) -> None:
         # Rewriting the whole run at each poll would cost too much.
         if not is_last:
             return
-        receipt, stretches = self.lock_file.with_suffix(".json"), list(map(asdict, self._history.stretches))
-        inputs = [self._submission.number, self._has_failed, asdict(self._destination), str(self._parent), stretches]
-        way_out = "Remove it: the offline run is then written anew."
-        if not (self._offline_runs() and receipt.exists() and read_json(receipt, way_out=way_out) == inputs):
-            receipt.unlink(missing_ok=True)
-            self._rewrite()
-            atomic.write_json(receipt, inputs)
+        settings = [self._submission.number, self._has_failed, asdict(self._destination), str(self._parent)]
+        inputs = [*settings, list(map(asdict, self._history.stretches))]
+        self._rewrite_if_changed(self._run_id, self.lock_file.with_suffix(".json"), inputs, self._log_metrics)
+        if (points := self._scores.current()) or self._offline_runs(scores_id(self._run_id)):
+            receipt, inputs = self.lock_file.with_suffix(".scores.json"), [*settings, [each.digest for each in points]]
+            self._rewrite_if_changed(scores_id(self._run_id), receipt, inputs, self._log_scores)
 
-    def _rewrite(self) -> None:
+    def _rewrite_if_changed(
+        self, wandb_id: str, receipt: Path, inputs: list[Any], write: Callable[[Path], None]
+    ) -> None:
+        """Have `write` make an offline run anew in a directory of drafts, unless the receipt has the same inputs."""
+        way_out = "Remove it: the offline run is then written anew."
+        if self._offline_runs(wandb_id) and receipt.exists() and read_json(receipt, way_out=way_out) == inputs:
+            return
+        receipt.unlink(missing_ok=True)
         drafts = self._parent / f".draft-{self._run_id}"
         shutil.rmtree(drafts, ignore_errors=True)
-        with closing(WandbSession(self._spec, self._destination, self._run_id)) as session:
-            for line in self._history.lines(0, self._history.last_step):
-                session.log(line)
-            session.finish(has_failed=self._has_failed, copy_to=drafts)
-        for path in self._offline_runs():
+        write(drafts)
+        for path in self._offline_runs(wandb_id):
             shutil.rmtree(path)
         (draft,) = drafts.iterdir()
         permissions.restrict(draft, permissions.Readers.allowed_by([self._run.events.path], self._parent))
         draft.rename(self._parent / draft.name)
         drafts.rmdir()
+        atomic.write_json(receipt, inputs)
 
-    def _offline_runs(self) -> list[Path]:
-        return list(self._parent.glob(f"offline-run-*-{self._run_id}"))
+    def _log_metrics(self, drafts: Path) -> None:
+        with closing(WandbSession(self._spec, self._destination, self._run_id)) as session:
+            for line in self._history.lines(0, self._history.last_step):
+                session.log(line)
+            session.finish(has_failed=self._has_failed, copy_to=drafts)
+
+    def _log_scores(self, drafts: Path) -> None:
+        wandb_id, points = scores_id(self._run_id), self._scores.current()
+        with closing(WandbSession(self._spec, self._destination, wandb_id, is_for_scores=True)) as session:
+            session.log_scores(points, points)
+            session.finish(has_failed=False, copy_to=drafts)
+
+    def _offline_runs(self, wandb_id: str) -> list[Path]:
+        return list(self._parent.glob(f"offline-run-*-{wandb_id}"))
 
 
 def _uploads_to(server: str | None, run: Run) -> list[events.Uploading]:
