@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from support import STAFFEL, staffel_json
+from support import STAFFEL
 from support.wandb_server import serving
 from support.written_run import WrittenRun
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -157,6 +157,7 @@ def test_tensorboard_has_each_score_once_and_in_order_for_a_new_reader_and_for_o
 
 
 def test_status_shows_each_measures_newest_score_and_names_a_line_that_it_cannot_use(run):
+    run.run.metrics.path.unlink()
     score(run, 30, 10, stderr=0.01)
     score(run, 20, average=(10, 20), fewshot=5)
     append_scores(run.run, [Score(30, "quiz_law", "acc", 0.5, group="quiz")])
@@ -167,5 +168,6 @@ def test_status_shows_each_measures_newest_score_and_names_a_line_that_it_cannot
     assert "  Scores      quiz/acc: 0.4688 +- 0.01 at step 30\n" in text
     assert "quiz/acc (5-shot): 0.3125 for the mean of 2 checkpoints up to step 20\n" in text
     assert "quiz_law" not in text and "warning: Line 5 of" in text
-    found = [(each["task"], each["step"], each["average"]) for each in staffel_json("status", run.path)["scores"]]
+    scores = json.loads(CliRunner().invoke(status_command, [str(run.path), "--json"]).stdout)["scores"]
+    found = [(each["task"], each["step"], each["average"]) for each in scores]
     assert found == [("quiz", 30, []), ("quiz_law", 30, []), ("quiz", 20, [10, 20])]

@@ -10,11 +10,12 @@ from staffel.cli.display.terminal import can_show, harmless
 from staffel.report.status.run_status import Status, WarningGroup
 from staffel.report.status.times import format_date, format_span
 from staffel.report.submission_status import ACTIVE_STATES
+from staffel.run.scores import Measure
 from staffel.spec.notation import format_count
 from staffel.supervise.diagnosis.verdict import short_list
 
 _BLOCKS, _ASCII_BLOCKS = "▁▂▃▄▅▆▇█", "_.-~=*%#"
-_MOST_NOTICES = 4
+_MOST_NOTICES, _MOST_SCORES = 4, 12
 _MOST_CHARACTERS = 1500
 _NUMBER_COLUMNS = ("STEP", "DONE", "LOSS", "TOKENS/S", "S/STEP", "MFU")
 _COLUMNS = ("NAME", "STATE", *_NUMBER_COLUMNS, "FINISH", "JOB", "NOTE", "DIRECTORY")
@@ -48,6 +49,7 @@ def _lines(status: Status, now: float) -> Iterator[str]:
         "Progress": _progress(status, now),
         "Loss": _loss(status),
         "Validation": status.validation_step and f"{status.validation_loss:.4f} at step {status.validation_step:,}",
+        "Scores": _scores(status),
         "Experts": _experts(status),
         "Speed": _speed(status),
         "Finish": _finish(status, now),
@@ -126,6 +128,18 @@ def _sparkline(values: Sequence[float]) -> str:
     heights = (min(1.0, (value - low) / ((high - low) or 1)) for value in values)
     line = "".join(blocks[round(height * (len(blocks) - 1))] for height in heights)
     return f"{line}  (scale {low:.2f} to {high:.2f})"
+
+
+def _scores(status: Status) -> str:
+    """List the newest scores. A group, such as mmlu, stands for its tasks."""
+    lines, tasks = [], {score["task"] for score in status.scores}
+    for score in (score for score in status.scores if score["group"] not in tasks):
+        label = Measure(*(score[name] for name in Measure._fields)).label
+        error = f" +- {score['stderr']:.2g}" if score["stderr"] else ""
+        weights = f"for the mean of {len(score['average'])} checkpoints up to" if score["average"] else "at"
+        lines.append(f"{label}: {score['value']:.4g}{error} {weights} step {score['step']:,}")
+    more = len(lines) - _MOST_SCORES
+    return "\n".join(lines[:_MOST_SCORES] + [f"--json has {more:,} more"] * (more > 0))
 
 
 def _experts(status: Status) -> str:

@@ -217,6 +217,8 @@ def _finish_tracker(tracker: Tracker, submission: Submission) -> dict[str, Any]:
     summary = tracker.summary()
     steps = f"up to step {summary['step']:,}" if summary["step"] else "no steps"
     say(f"{tracker.title}: {steps} in {summary.get('url') or summary['dir']}")
+    if summary.get("scores"):
+        say(f"{tracker.title}: the scores are in {summary['scores']}")
     if summary.get("waiting_steps"):
         say(
             f"Steps {summary['step'] + 1:,} to {summary['step'] + summary['waiting_steps']:,} may still be replayed, "

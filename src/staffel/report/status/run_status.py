@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from staffel.errors import StorageError
+from staffel.errors import StorageError, explained
 from staffel.report.status.expert_load import ExpertLoad, expert_load
 from staffel.report.status.pending_reason import PendingJob, explain_pending
 from staffel.report.submission_status import ACTIVE_STATES, SubmissionStatus, query_status
@@ -20,6 +20,7 @@ from staffel.run.checkpoints.manifest import NAME
 from staffel.run.directory import Attempt, Run, Submission
 from staffel.run.files.journal import parsed_once
 from staffel.run.metrics import MetricLine
+from staffel.run.scores import Scores, read_scores
 from staffel.run.state import RunState
 from staffel.run.takeover import Takeover, fallback_submissions
 from staffel.spec import batch_ramp
@@ -90,6 +91,7 @@ class Status:
     wandb_url: str | None = None
     workload: str = TRAINER
     experts: ExpertLoad | None = None
+    scores: list[dict[str, Any]] = field(default_factory=list)  # Each measure's newest, then those of averages.
 
     @property
     def uses_trainer(self) -> bool:
@@ -153,7 +155,19 @@ def _status(run: Run, submission: Submission, live: SubmissionStatus) -> Status:
     )
     add_progress = _add_trainer_progress if spec.uses_trainer else _add_script_progress
     add_progress(status, submission, live, run.metric_history().recent())
+    _add_scores(status, run, whole)
     return status
+
+
+def _add_scores(status: Status, run: Run, state: RunState) -> None:
+    """Fill in the newest scores. Other tools write to their file too, so its faults are only warnings."""
+    try:
+        scores = read_scores(run, state)
+    except OSError as error:
+        scores = Scores(problems=[f"The scores cannot be read. {explained(error)}"])
+    status.scores = [score.to_json() for score in (*scores.latest(), *scores.latest(averaged=True))]
+    status.warnings += scores.problems
+    status.notices += [WarningGroup(problem, len(scores.problems), None) for problem in scores.problems[-1:]]
 
 
 def _add_checkpoint(status: Status, run: Run, spec: LaunchSpec) -> Checkpoint | None:
