@@ -69,7 +69,7 @@ def check_overrides(spec: Spec, most_nodes: int, *, has_hidden_data: bool = Fals
         "optim": "{schedule: constant, warmup_steps: 4, decay_steps: 6, cooldown_steps: null, decay_start: null, "
         "cooldown_tokens: null, cooldown_share: null, "
         "rewarm_start: null, rewarm_steps: null, rewarm_from: null, earlier: []}",
-        "validation.batches": 1,
+        "validation": "{batches: 1, samples: null}",
         # The save at step 2 makes the index, and the one at step 4 reuses it. Both are loaded again.
         "checkpoint": "{every_steps: 2, keep_last: 3, keep_whole: null}",
         # A whole corpus would take longer to copy than the check has.

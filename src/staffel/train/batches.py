@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from staffel.data.corpus.datasets import Dataset
 from staffel.data.corpus.packing import PackedExamples
-from staffel.data.corpus.sample_order import DataPosition, derive_seed, permute
+from staffel.data.corpus.sample_order import DataPosition
 from staffel.data.corpus.unread import MapRegions, TrainingSamples, UnreadText, Window
+from staffel.data.corpus.validation_samples import ValidationSamples
 from staffel.spec import batch_ramp
 from staffel.spec.schema.trainer import Spec
 from staffel.train.model.documents import PackedDocuments, held_positions, pack
@@ -107,13 +108,11 @@ class BatchReader:
     def validation(self, dataset: Dataset, size: int | None = None) -> Iterator[Batch]:
         """Yield a dataset's validation batches of `size` samples. The samples are the same in every call and layout."""
         size = size or self._spec.train.global_batch
-        stream = dataset.validation(self._spec.model.seq)
-        key = derive_seed(self._spec.train.seed, dataset.fingerprint, "validation")
-        samples = min(stream.windows, self._spec.validation.batches * self._spec.train.global_batch)
-        for first in range(0, samples, size):
+        samples = ValidationSamples(self._spec, dataset)
+        for first in range(0, samples.count, size):
             share = self._share(range(first, first + size))
-            windows = [(stream, permute(sample, stream.windows, key)) for sample in share if sample < samples]
-            yield self._read(windows, len(share), min(size, samples - first))
+            windows = [(samples.stream, samples.window(sample)) for sample in share if sample < samples.count]
+            yield self._read(windows, len(share), min(size, samples.count - first))
 
     def _share(self, samples: range) -> range:
         """Return the samples of this data-parallel rank."""

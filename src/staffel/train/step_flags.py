@@ -39,7 +39,7 @@ class FlagVote:
     def __init__(self, rank: Rank, saver: Saver, clock: StepClock, dataset_count: int) -> None:
         self._rank, self._spec, self._saver = rank, rank.spec, saver
         self._stragglers = StragglerDetector(rank, clock)
-        self._validation_samples = dataset_count * self._spec.validation.batches * self._spec.train.global_batch
+        self._validation_samples = dataset_count * self._spec.validation_samples
         self._is_bench = rank.attempt.submission.is_bench
 
     def agree(self, progress: Progress, next_step_seconds: float, *, is_traced: bool) -> StepFlags:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from staffel.run.scores import Score
+
 
 @dataclass(frozen=True)
 class Point:
@@ -35,7 +37,7 @@ class ComparedRun:
     reason: str | None = None  # A whole sentence.
     final: Point | None = None  # The validation of its last step, once it has finished.
     has_cooled_down: bool = False  # Whether its learning rate had stopped falling at `result`.
-    scores: dict[str, float] = field(default_factory=dict)  # The benchmark scores of the step of `result`.
+    scores: list[Score] = field(default_factory=list)  # The benchmark scores of the step of `result`.
 
 
 @dataclass(frozen=True)

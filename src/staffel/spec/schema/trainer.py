@@ -338,6 +338,12 @@ class Data:
 class Validation:
     every_steps: int = key(1000, "Validate this often, and at the end. 0 turns validation off.", FREE, least=0)
     batches: int = key(1, "Global batches to validate per dataset, the same ones each time.", FREE, least=1)
+    samples: int | None = key(
+        None, "Samples to validate per dataset, in place of `batches`, whatever the batch size.", FREE, least=1
+    )
+    seed: int | None = key(
+        None, "Chooses the samples. Unset: 42 in a new run, so that all runs validate on the same.", FREE, least=0
+    )
     # Fixed, because another split would train on what was held out.
     split: float | list[float] = key(
         0.005,
@@ -429,6 +435,11 @@ class Spec(LaunchSpec):
     def tokens_per_step(self) -> int:
         """The tokens of a step with the whole batch, after any ramp."""
         return self.train.global_batch * self.model.seq
+
+    @property
+    def validation_samples(self) -> int:
+        """How many samples of each dataset are validated, if it holds out that many."""
+        return self.validation.samples or self.validation.batches * self.train.global_batch
 
     @property
     def sequence_parallel(self) -> bool:

@@ -12,6 +12,7 @@ from staffel.bundled.extras import install_extra
 from staffel.cluster.script import RankProgram
 from staffel.convert.init_from import inherited_keys
 from staffel.data.corpus.datasets import Dataset, stored_datasets
+from staffel.data.corpus.validation_samples import keep_validation_seed
 from staffel.data.provenance import StoredTokenizerIdentity, TokenizerIdentity, recorded_tokenizer
 from staffel.errors import InputError
 from staffel.models.training_rules import validate
@@ -114,6 +115,7 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
         self.branch_parent = self._branch_point.submission if self._branch_point else None
         self.baseline_inputs = _Stored.read(self.branch_parent or last)
         check_ignored_fields(spec, self.baseline_inputs.spec, findings)
+        keep_validation_seed(spec, self.baseline_inputs.spec)
         self._survey_data()
         if spec.checkpoint.export:
             # Imported late, since a dry run otherwise needs no numpy.

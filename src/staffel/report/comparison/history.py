@@ -1,0 +1,159 @@
+"""Reads a run's validations that still count, and judges whether the run is fit to be ranked."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from staffel.data.corpus.datasets import stored_datasets
+from staffel.data.provenance import recorded_tokenizer
+from staffel.errors import StaffelError, as_staffel_error
+from staffel.report.comparison.validated_data import ValidatedData
+from staffel.report.submission_status import SubmissionStatus, query_status
+from staffel.run import events
+from staffel.run.directory import Run, Submission
+from staffel.run.files.journal import Record
+from staffel.run.state import RunState
+from staffel.spec.schema.trainer import Spec
+
+# A run has diverged if its training loss and all its validation losses are this many times an earlier validation's.
+_DIVERGED_FACTOR = 1.2
+_WHOLE_FILE = 1 << 62
+
+
+@dataclass(frozen=True)
+class Validation:
+    """The losses of one validated step. A loss that is no number is NaN."""
+
+    step: int
+    tokens: int
+    training_loss: float
+    losses: dict[ValidatedData, float]
+
+
+@dataclass
+class RunHistory:
+    """What a comparison needs of one run. `fault` says why the run can take no rank, whatever the others are."""
+
+    run: Run
+    name: str
+    state: str = "unfinished"
+    spec: Spec | None = None  # None for a script of the user's, and for a run that cannot be read.
+    data: list[ValidatedData] = field(default_factory=list)  # As the last submission has it.
+    events: RunState = field(default_factory=RunState)
+    validations: list[Validation] = field(default_factory=list)
+    fault: str | None = None
+
+
+class HistoryReader:
+    """Reads runs. Each submission is read once, also if many branches share it."""
+
+    def __init__(self) -> None:
+        self._data: dict[Path, tuple[Spec, list[ValidatedData]]] = {}
+
+    def read(self, run: Run) -> RunHistory:
+        """Return a run's history. A run that cannot be read gets a fault, so that it does not hide the others."""
+        history = RunHistory(run, run.path.name)
+        try:
+            if not run.exists():
+                return RunHistory(run, run.path.name, fault="It has not started.")
+            self._fill(history, Run.open(run.path).require_submission())
+        except (OSError, StaffelError) as error:
+            history.fault = str(as_staffel_error(error) or error)
+        return history
+
+    def _fill(self, history: RunHistory, last: Submission) -> None:
+        history.spec, history.data = self._submission_data(last)
+        history.name, history.events = history.spec.name, history.run.state()
+        status = _status(last, history.events.of_submission(last.number))
+        if status.is_broken or status.state in ("finished", "stopped"):
+            history.state = "failed" if status.is_broken else status.state
+        history.validations = self._validations(history.run, history.events)
+        history.fault = _fault(history, status, history.spec)
+
+    def _submission_data(self, submission: Submission) -> tuple[Spec, list[ValidatedData]]:
+        if submission.path not in self._data:
+            spec, tokenizer = submission.spec(), recorded_tokenizer(submission)
+            data = [ValidatedData(submission.run, spec, dataset, tokenizer) for dataset in stored_datasets(submission)]
+            self._data[submission.path] = spec, data
+        return self._data[submission.path]
+
+    def _validations(self, run: Run, state: RunState) -> list[Validation]:
+        """Return the validations of the run's present weights, in order. A branch has its parent's too."""
+        found = list(self._own_validations(run, state))
+        with suppress(OSError, StaffelError):
+            while branch := state.last(events.Branched):
+                run = Run(Path(branch.parent))
+                # The parent may since have gone back and trained other weights, or been replaced by another run.
+                state = RunState([event for event in run.state().events if event.time < branch.time])
+                found += self._own_validations(run, state, branch)
+        return found[::-1]
+
+    def _own_validations(
+        self, run: Run, state: RunState, branch: events.Branched | None = None
+    ) -> Iterator[Validation]:
+        """Yield the validations that no later attempt has superseded, newest first, or those up to a branch."""
+        submissions = {start.attempt: start.submission for start in state.all(events.AttemptStarted)}
+        last_number = run.require_submission().number
+        lowest_step = 1 + (branch.step if branch else _last_line(run).get("step", 0))
+        for line in run.metrics.backwards('"validation_losses"', _WHOLE_FILE):
+            step, number = line["step"], submissions.get(line["attempt"], last_number)
+            if step >= lowest_step or (branch and line["attempt"] not in submissions):
+                continue
+            if not state.is_abandoned(step, line["attempt"], number):
+                lowest_step = step
+                yield from self._validation(line, run.submission(number))
+
+    def _validation(self, line: Record, submission: Submission) -> Iterator[Validation]:
+        """Yield the line's validation, unless it is damaged or a purge has taken the record of its data."""
+        losses, tokens = line.get("validation_losses"), line.get("tokens")
+        if not isinstance(losses, dict) or type(tokens) is not int or tokens <= 0:
+            return
+        with suppress(OSError, StaffelError):
+            named = (data for data in self._submission_data(submission)[1] if data.dataset.name in losses)
+            if by_data := {data: _number(losses[data.dataset.name]) for data in named}:
+                yield Validation(line["step"], tokens, _number(line.get("loss")), by_data)
+
+
+def _status(last: Submission, state: RunState) -> SubmissionStatus:
+    """Return how the submission has ended, without a question to Slurm for each of a sweep's runs."""
+    if ended := state.last(events.Ended):
+        return SubmissionStatus(ended.state, ended.cause, ended.detail)
+    if state.has(events.LocalProcess):
+        return query_status(last)
+    return SubmissionStatus("finished" if state.has(events.Finished) else "unknown")
+
+
+def _fault(history: RunHistory, status: SubmissionStatus, spec: Spec) -> str | None:
+    if status.is_broken:
+        return f"It has failed ({status.cause or 'unknown'}). `staffel status` shows why."
+    if not history.validations and not spec.validation.every_steps:
+        return "It does not validate. Set validation.every_steps."
+    if not history.validations:
+        return "It has not been validated yet."
+    latest = history.validations[-1]
+    if not math.isfinite(sum(latest.losses.values())):
+        return f"It has diverged: its validation loss at step {latest.step:,} is not finite."
+    better = [earlier for earlier in history.validations if _has_diverged(earlier, latest)]
+    if better:
+        return f"It has diverged: all of its losses at step {latest.step:,} are far above those at {better[-1].step:,}."
+    return None
+
+
+def _has_diverged(earlier: Validation, latest: Validation) -> bool:
+    """Whether all losses have risen far. Overfitting, or a new blend, raises only some."""
+    if not latest.training_loss > _DIVERGED_FACTOR * earlier.training_loss:
+        return False
+    before = {data.held_out: loss for data, loss in earlier.losses.items()}
+    pairs = [(before[data.held_out], loss) for data, loss in latest.losses.items() if data.held_out in before]
+    return bool(pairs) and all(loss > _DIVERGED_FACTOR * old for old, loss in pairs)
+
+
+def _last_line(run: Run) -> Record:
+    return next((block[-1] for block in run.metrics.blocks_from_end(1 << 12) if block), {})
+
+
+def _number(value: Any) -> float:
+    return float(value) if isinstance(value, int | float) else math.nan
