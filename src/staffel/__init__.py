@@ -8,12 +8,14 @@ if TYPE_CHECKING:
     from staffel.client.results import Checkpoint, DryRun, RunFailedError, WaitTimeoutError
     from staffel.client.run import Run
     from staffel.errors import InputError, NoAnswerError, RunGoneError, StaffelError, StorageError
+    from staffel.report.comparison.result import Comparison
     from staffel.report.status.run_status import Status
 else:
     _MODULE_BY_NAME = {
         **dict.fromkeys(("Checkpoint", "DryRun", "RunFailedError", "WaitTimeoutError"), "client.results"),
         "Run": "client.run",
         **dict.fromkeys(("InputError", "NoAnswerError", "RunGoneError", "StaffelError", "StorageError"), "errors"),
+        "Comparison": "report.comparison.result",
         "Status": "report.status.run_status",
     }
 
@@ -30,6 +32,7 @@ else:
 
 __all__ = [
     "Checkpoint",
+    "Comparison",
     "DryRun",
     "InputError",
     "NoAnswerError",

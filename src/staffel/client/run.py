@@ -7,7 +7,7 @@ import operator
 import os
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from typing import Any
 from staffel.client import worker
 from staffel.client.results import Checkpoint, DryRun, RunFailedError, WaitTimeoutError
 from staffel.errors import InputError, StaffelError, as_staffel_error
+from staffel.report.comparison.result import Comparison
+from staffel.report.comparison.targets import find_runs
 from staffel.report.logs.excerpts import LogSelection, excerpt, no_such_log
 from staffel.report.status.polling import EndWatch
 from staffel.report.status.run_status import MAYBE_ACTIVE_STATES, Status, read_status
@@ -123,6 +125,21 @@ class Run:
         )
         with _staffel_errors():
             return DryRun(**worker.call("dry_run", **_submit_arguments(spec_or_run, overrides, options)))
+
+    @staticmethod
+    def compare(
+        *runs_or_dirs: PathLike,
+        weights: Mapping[str, float] | None = None,
+        tokens: int | None = None,
+        final: bool = False,
+    ) -> Comparison:
+        """Rank runs, sweeps and folders of runs as `staffel compare` does. The result says if they cannot be ranked."""
+        from staffel.report.comparison.ranking import compare_runs
+
+        with _staffel_errors():
+            runs, swept_keys = find_runs(map(_path_text, runs_or_dirs))
+            count = _whole_number("tokens", tokens)
+            return compare_runs(runs, weights=weights, tokens=count, final=final, swept_keys=swept_keys)
 
     @property
     def path(self) -> Path:

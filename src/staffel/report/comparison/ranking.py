@@ -12,7 +12,7 @@ from staffel.report.comparison.ground import Ground
 from staffel.report.comparison.history import HistoryReader, RunHistory, Validation
 from staffel.report.comparison.result import ComparedRun, Comparison, Point
 from staffel.report.comparison.token_count import common_tokens, interpolate, points_around
-from staffel.report.comparison.verdict import judge, name_some, seed_groups
+from staffel.report.comparison.verdict import judge, name_some, seed_groups, unranked_siblings
 from staffel.run.directory import Run
 from staffel.run.scores import Score, read_scores
 from staffel.spec.notation import format_count
@@ -157,9 +157,11 @@ def _rank(
     validations = [validation for entry in ranked for validation in entry.validations]
     doubts = [*dict.fromkeys(ground.doubts(validations)), *_schedule_doubts(ranked), *_interpolation_doubts(ranked)]
     winner, verdict = judge(groups, _unit(ground), is_provisional=bool(doubts))
-    notes = [*doubts, *_remarks(ranked, ground, validations, None if is_chosen else tokens), *score_problems]
+    unranked = [entry.compared() for entry in entries if not entry.result]
+    remarks = _remarks(ranked, ground, validations, None if is_chosen else tokens)
+    notes = [*doubts, *unranked_siblings(groups[0], unranked), *remarks, *score_problems]
     return Comparison(
-        [*runs, *(entry.compared() for entry in entries if not entry.result)],
+        [*runs, *unranked],
         _keys(entries),
         verdict,
         groups,
@@ -214,7 +216,7 @@ def _remarks(
     at_their_end = [entry for entry in ranked if entry.result == entry.curve[-1]]
     unfinished = [entry.name for entry in at_their_end if not entry.final]
     if found_tokens and unfinished and len(at_their_end) < len(ranked):
-        yield f"{name_some(unfinished)} has come no further. With --tokens, the others are compared at a later point."
+        yield f"The token count is held back by {name_some(unfinished)}. --tokens compares the others at a later point."
     if left_out := ground.left_out(validations):
         yield f"Left out, since not all runs validate on the same data there: {name_some(left_out)}."
     if ground.texts:

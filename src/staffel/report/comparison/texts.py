@@ -44,6 +44,7 @@ class TextReader:
         self._texts: dict[object, ValidatedText] = {}
         self._spellings: dict[object, Spelling] = {}
         self._faults: dict[ValidatedData, str] = {}
+        self._missing: dict[str, str] = {}  # Why a tokenizer cannot be loaded. Asking the Hub again would take long.
 
     def text(self, data: ValidatedData) -> ValidatedText | None:
         """Return the text, or None if it is unknown. `fault` then says why."""
@@ -60,19 +61,22 @@ class TextReader:
 
     def _spelling(self, data: ValidatedData) -> Spelling:
         if data.tokenizer_key not in self._spellings:
-            self._spellings[data.tokenizer_key] = _find_spelling(data)
+            self._spellings[data.tokenizer_key] = _find_spelling(data, self._missing)
         return self._spellings[data.tokenizer_key]
 
 
-def _find_spelling(data: ValidatedData) -> Spelling:
+def _find_spelling(data: ValidatedData, missing: dict[str, str]) -> Spelling:
     """Load the run's tokenizer: the run's own copy if that is the recorded one, or else by its name."""
     recorded, fault = data.tokenizer, "its token files record no tokenizer, and its spec has no data.tokenizer"
     places = [str(stored_directory(data.run)), recorded.name] if recorded else []
     for place in filter(None, [*places, data.spec.data.tokenizer]):
+        if place in missing:
+            fault = missing[place]
+            continue
         try:
             vocabulary = find_vocabulary(place)
         except InputError as error:
-            fault = str(error)
+            fault = missing[place] = str(error)
             continue
         if not recorded or vocabulary.fingerprint == recorded.fingerprint:
             return Spelling.of(vocabulary, recorded.name if recorded else place)

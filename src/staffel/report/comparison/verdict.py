@@ -1,7 +1,7 @@
 """Groups the runs that differ only in their seeds, and says whether the best group's lead means anything."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from staffel.report.comparison.differences import SEED
 from staffel.report.comparison.result import ComparedRun, SeedGroup
@@ -14,11 +14,19 @@ def seed_groups(ranked: Sequence[ComparedRun]) -> list[SeedGroup]:
     groups: dict[object, list[ComparedRun]] = {}
     repeats: Counter[object] = Counter()
     for run in ranked:
-        setting = repr([value for key, value in run.differences.items() if key != SEED])
+        setting = _setting(run)
         # A second run with the same seed shows nothing about the seeds' spread, and so starts another group.
         repeats[setting, run.differences.get(SEED)] += 1
         groups.setdefault((setting, repeats[setting, run.differences.get(SEED)]), []).append(run)
     return sorted(map(SeedGroup, groups.values()), key=lambda group: group.mean)
+
+
+def unranked_siblings(group: SeedGroup, unranked: Sequence[ComparedRun]) -> Iterator[str]:
+    """Yield a sentence if the group has lost seeds, since the mean of the others then flatters it."""
+    first = group.runs[0]
+    others = (run for run in unranked if run.differences.get(SEED) != first.differences.get(SEED))
+    if names := [run.name for run in others if run.differences and _setting(run) == _setting(first)]:
+        yield f"The leading settings also have seeds without a rank: {name_some(names)}."
 
 
 def judge(groups: Sequence[SeedGroup], unit: str, *, is_provisional: bool) -> tuple[ComparedRun | None, str]:
@@ -45,6 +53,10 @@ def judge(groups: Sequence[SeedGroup], unit: str, *, is_provisional: bool) -> tu
 def name_some(names: Sequence[str]) -> str:
     rest = len(names) - _MOST_NAMES
     return ", ".join(names[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _setting(run: ComparedRun) -> str:
+    return repr([value for key, value in run.differences.items() if key != SEED])
 
 
 def _spread(groups: Sequence[SeedGroup]) -> float:
