@@ -44,6 +44,12 @@ def export(listener: Listener, run_dir: str, target: str, options: dict[str, Any
     return str(path)
 
 
+def generate(listener: Listener, run_dir: str, prompt: str, options: dict[str, Any]) -> str:
+    from staffel.experiments import generation
+
+    return generation.generate(Run.open(Path(run_dir)), prompt, generation.GenerateOptions(**options), listener)["text"]
+
+
 def report(_listener: Listener, run_dir: str, output: str, overwrite: bool) -> str:
     from staffel.report.html.file import write_report
 

@@ -3,11 +3,12 @@
 import dataclasses
 import itertools
 import math
+import numbers
 import operator
 import os
 import socket
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -245,6 +246,7 @@ class Run:
         target: PathLike,
         *,
         step: int | None = None,
+        average: Iterable[int] | str | None = None,
         dtype: str | None = None,
         adapter: bool | None = None,
         tokenizer: PathLike | None = None,
@@ -252,9 +254,13 @@ class Run:
         overwrite: bool = False,
         slurm: bool = False,
     ) -> Path:
-        """Write a checkpoint as a Hugging Face model directory, as `staffel export` does, and return its path."""
+        """Write a checkpoint as a Hugging Face model directory, as `staffel export` does, and return its path.
+
+        `average` takes the mean of several checkpoints: their steps, or text such as "last:3".
+        """
         options = {
             "step": _whole_number("step", step, lowest=0),
+            "average": _average_text(average),
             "dtype": dtype,
             "adapter": adapter,
             "tokenizer": None if tokenizer is None else _path_text(tokenizer),
@@ -263,6 +269,32 @@ class Run:
             "slurm": slurm,
         }
         return Path(self._call("export", target=_path_text(target), options=options))
+
+    def generate(
+        self,
+        prompt: str,
+        *,
+        step: int | None = None,
+        average: Iterable[int] | str | None = None,
+        max_tokens: int = 100,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        chat: bool | None = None,
+        tokenizer: PathLike | None = None,
+    ) -> str:
+        """Return the text that continues the prompt, as `staffel generate` does. Each call loads the model anew."""
+        if not isinstance(prompt, str) or not isinstance(temperature, numbers.Real):
+            raise InputError(f"generate takes a prompt of text and a temperature, and not {(prompt, temperature)!r}.")
+        options = {
+            "step": _whole_number("step", step, lowest=0),
+            "average": _average_text(average),
+            "max_tokens": _whole_number("max_tokens", max_tokens or 0),
+            "temperature": float(temperature),
+            "seed": _whole_number("seed", seed, lowest=0),
+            "chat": None if chat is None else bool(chat),
+            "tokenizer": None if tokenizer is None else _path_text(tokenizer),
+        }
+        return self._call("generate", prompt=prompt, options=options)
 
     def report(self, output: PathLike = "report.html", *, overwrite: bool = False) -> Path:
         """Write the HTML report, as `staffel report` does, and return its path."""
@@ -318,6 +350,15 @@ def _whole_number(name: str, value: int | None, lowest: int = 1) -> int | None:
         if not isinstance(value, bool) and operator.index(value) >= lowest:
             return operator.index(value)
     raise InputError(f"{name} takes a whole number from {lowest} up, and not {value!r}.")
+
+
+def _average_text(average: Iterable[int] | str | None) -> str | None:
+    """Return the steps of an average as `--average` takes them."""
+    if average is None or isinstance(average, str):
+        return average
+    if not isinstance(average, Iterable):
+        raise InputError(f'average takes a list of steps, or text such as "last:3", and not {average!r}.')
+    return ",".join(str(_whole_number("Each step of average", step, lowest=0)) for step in average)
 
 
 def _await_local_process(submission: directory.Submission, deadline: float) -> None:
