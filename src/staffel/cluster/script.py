@@ -20,6 +20,7 @@ from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.validation.partition_limits import qos_option, time_limit
 
 SECRET_VARIABLES_FILE = "variables.sh"
+_SEARCH_PATHS = {"PATH", "PYTHONPATH", "LD_LIBRARY_PATH"}
 _PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
 
 
@@ -83,6 +84,11 @@ def render(
 
 def rank_python(spec: LaunchSpec) -> str:
     return spec.job.python or ("python" if spec.container.image else sys.executable)
+
+
+def job_sets_up_python(spec: LaunchSpec) -> bool:
+    """Return whether the job's own set-up may bring other packages or libraries than this machine would find."""
+    return bool(_SEARCH_PATHS & {*spec.env, *spec.site.env} or (spec.job.setup and not spec.container.image))
 
 
 def sbatch_options(spec: LaunchSpec, pins: list[Pin], submission: Submission) -> dict[str, str]:

@@ -27,6 +27,7 @@ THROWAWAY: dict[str, object] = {
     **dict.fromkeys(("checkpoint.every", "checkpoint.archive", "checkpoint.after_export"), "null"),
     **dict.fromkeys(("train.batch_ramp.start", "train.batch_ramp.increment", "train.batch_ramp.tokens"), "null"),
     **dict.fromkeys(("job.sbatch.time-min", "notify.mail", "notify.command"), "null"),
+    **{"evaluation.tasks": "[]", "evaluation.every_steps": 0, "evaluation.task_dir": "null"},
 }
 
 

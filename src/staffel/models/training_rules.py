@@ -68,6 +68,8 @@ def _origin(spec: Spec, findings: Findings) -> None:
 
 
 def _export(spec: Spec, findings: Findings) -> None:
+    if (spec.evaluation.every_steps or spec.evaluation.task_dir) and not spec.evaluation.tasks:
+        findings.warn(("evaluation.every_steps", "evaluation.task_dir"), "nothing is scored without evaluation.tasks.")
     if spec.checkpoint.after_export and not spec.checkpoint.export:
         findings.error(
             ("checkpoint.after_export", "checkpoint.export"),
@@ -122,7 +124,7 @@ def _registered_parts(spec: Spec, findings: Findings) -> None:
 def _exportable(spec: Spec, findings: Findings) -> None:
     """Warn of experts or latent attention that no family has. Most combinations fit none, and a run keeps its shape."""
     model = spec.model
-    is_checked_elsewhere = model.family or spec.checkpoint.export
+    is_checked_elsewhere = model.family or spec.checkpoint.export or spec.evaluation.tasks
     if (model.experts.count or model.latent.kv_rank) and not is_checked_elsewhere and not findings.errors:
         try:
             export_family(spec)

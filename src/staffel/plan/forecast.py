@@ -104,7 +104,7 @@ class Plan:
     def expected(self, delays: Delays = _ASSUMED_DELAYS) -> RunForecast:
         """Return the forecast with the spec's own checkpoint interval and spare nodes."""
         spec, checkpoint, step_seconds = self.spec, self.spec.checkpoint, self._mean_step_seconds
-        in_steps = filter(None, (checkpoint.every_steps, checkpoint.keep_every, spec.train.steps))
+        in_steps = filter(None, (*spec.save_intervals, spec.train.steps))
         interval = min(in_steps) * step_seconds
         if checkpoint.every:
             by_clock = self._best_interval(delays) if checkpoint.every == "auto" else parse_seconds(checkpoint.every)

@@ -441,21 +441,43 @@ class Restored(Event, kind="recalled"):
     step: int
 
 
-class ExportEvent(Event):
+class WeightsEvent(Event):
+    """An event about a side job's work on a checkpoint."""
+
     step: int
     loss: float | None  # It distinguishes two sets of weights of the same step, after the run has gone back.
 
 
-class ExportStarted(ExportEvent, kind="export_started"):
+class ExportStarted(WeightsEvent, kind="export_started"):
     side_job_id: str | None
 
 
-class Exported(ExportEvent, kind="exported"):
+class Exported(WeightsEvent, kind="exported"):
     path: str
 
 
-class AfterExport(ExportEvent, kind="after_export"):
+class AfterExport(WeightsEvent, kind="after_export"):
     status: int  # The exit status of `checkpoint.after_export`.
+
+
+class EvaluationQueued(WeightsEvent, kind="evaluation_queued"):
+    """A side job will score the waiting checkpoints, of which this is one."""
+
+    side_job_id: str | None
+    after: list[str]  # The side jobs that it waits for.
+    is_stand_by: bool  # Whether it starts only if that job is killed.
+
+
+class EvaluationStarted(WeightsEvent, kind="evaluation_started"):
+    """A side job has begun a try."""
+
+
+class Evaluated(WeightsEvent, kind="evaluated"):
+    """The scores that the spec asks for are in `scores.jsonl`."""
+
+
+class EvaluationGivenUp(WeightsEvent, kind="evaluation_given_up"):
+    """This submission's jobs try the checkpoint no more."""
 
 
 class Uploading(Event, kind="uploading"):

@@ -15,7 +15,7 @@ from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.launch import Job
 
 EventT = TypeVar("EventT", bound=Event)
-ExportT = TypeVar("ExportT", bound=events.ExportEvent)
+WeightsT = TypeVar("WeightsT", bound=events.WeightsEvent)
 
 
 class RunState:
@@ -137,7 +137,7 @@ class RunState:
         recent = [event for event in reversed(self.all(events.Excluded)) if event.time > since]
         return list(dict.fromkeys(host for event in recent for host in event.hosts))[: job.max_excluded]
 
-    def exports(self, kind: type[ExportT], step: int, loss: float | None) -> list[ExportT]:
+    def about_weights(self, kind: type[WeightsT], step: int, loss: float | None) -> list[WeightsT]:
         """Return the events of this kind for the weights with this step and loss."""
         return [event for event in self.all(kind) if (event.step, event.loss) == (step, loss)]
 

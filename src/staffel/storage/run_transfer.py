@@ -15,6 +15,7 @@ from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.directory import Run
 from staffel.run.events import Submitted
 from staffel.run.files.json_files import read_json
+from staffel.run.scores import scores_path
 from staffel.storage.copier import DEFAULT_THREADS, Copier, ProgressCallback, list_source_files
 from staffel.storage.receipts import STATE_DIRECTORY, SourceFile
 from staffel.system import acl, atomic, permissions
@@ -71,11 +72,12 @@ def copy_generated_data(directory: Path, run: Run) -> None:
 
 
 def copy_journals(source: Run, target: Run) -> None:
-    """Copy the events and metrics if the target's are shorter or have lost their start, and complete the target run."""
+    """Copy the events, metrics and scores if the target's are shorter or lack their start, and complete the target."""
     source_events, target_events = source.events.path, target.events.path
     if not has_whole_events(target) and target_events.exists() and has_whole_events(source):
         _concatenate([source_events, target_events], target_events, Readers.allowed_by([source_events], target.path))
-    for journal, copy in ((source.metrics.path, target.metrics.path), (source_events, target_events)):
+    others = ((source.metrics.path, target.metrics.path), (scores_path(source), scores_path(target)))
+    for journal, copy in (*others, (source_events, target_events)):
         if journal.exists() and journal.stat().st_size > (copy.stat().st_size if copy.exists() else 0):
             _concatenate([journal], copy, Readers.allowed_by([journal], target.path))
     target.create()

@@ -4,11 +4,14 @@ import ctypes
 import os
 import signal
 import socket
+import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_CLEAN_UP_SECONDS = 5
 _LIBC = ctypes.CDLL(None)
 
 
@@ -27,6 +30,19 @@ def state(known: dict[str, Any]) -> str | None:
 def die_with_parent() -> None:
     """Have the kernel kill this process when the thread that started it ends."""
     _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def call_to_its_end(command: Sequence[str], **options: Any) -> int:
+    """Run a command that never outlives this process. After an interruption, the command gets time to clean up."""
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=die_with_parent, **options) as child:
+        try:
+            return child.wait()
+        except BaseException:
+            child.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_CLEAN_UP_SECONDS)
+            child.kill()
+            raise
 
 
 def adopt_orphans() -> None:

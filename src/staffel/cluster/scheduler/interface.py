@@ -67,7 +67,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def start_side_job(self, job: SideJob) -> StartedSideJob:
-        """Start work that needs no GPU, beside the job that trains."""
+        """Start other work beside the job that trains."""
 
     def is_in_queue(self, job_id: str) -> bool:
         """Return whether this job of ours waits or runs."""

@@ -1,7 +1,7 @@
-"""Queues side jobs, which tokenise, shuffle, stage or export without GPUs.
+"""Queues side jobs, which tokenise, shuffle, stage, export or evaluate. Only an evaluation uses GPUs.
 
 Commands queue side jobs through submitit, which requeues them at their time limit. The supervisor has only the
-standard library, so it calls sbatch for its exports, and retries an unfinished export itself.
+standard library, so it calls sbatch for its exports and evaluations, and retries unfinished ones itself.
 """
 
 import math
@@ -37,6 +37,7 @@ class SideJob:
     command: Sequence[str]
     stem: Path  # The script is STEM.sbatch, and the log STEM-JOB.log.
     directory: Path  # The working directory.
+    resources: Mapping[str, Any] | None = None  # Its sbatch options. None gives those of a CPU job.
 
 
 @dataclass(frozen=True)
@@ -77,16 +78,47 @@ def _resources(spec: LaunchSpec, own: Mapping[str, Any]) -> dict[str, Any]:
         "export": "ALL",
         **own,
     }
-    options |= {name.lstrip("-").replace("_", "-"): slurm.option_value(value) for name, value in jobs.sbatch.items()}
+    return _overridden(options, jobs.sbatch, "site.cpu_jobs.sbatch")
+
+
+def evaluation_resources(spec: LaunchSpec, gpus: int) -> dict[str, Any]:
+    """Return the sbatch options of a job that evaluates. With GPUs, it runs in the run's own partition."""
+    keys, node = spec.evaluation, spec.site.node
+    options = _resources(spec, {"nodes": 1})
+    if gpus:
+        options = {
+            "account": spec.job.account,
+            "partition": spec.job.partition,
+            "constraint": spec.job.sbatch.get("constraint"),
+            "exclude": ",".join(spec.job.exclude) or None,
+            "nodes": 1,
+            "ntasks-per-node": 1,
+            "cpus-per-task": max(1, node.cores * gpus // node.gpus),
+            "gres": f"gpu:{gpus}",
+            "export": "ALL",
+        }
+    partition = spec.site.partitions.get(keys.sbatch.get("partition") or options.get("partition") or "")
+    longest = partition.max_time if partition else None
+    options["time"] = min(keys.time, longest or keys.time, key=parse_seconds)
+    return _overridden(options, keys.sbatch, "evaluation.sbatch")
+
+
+def _overridden(options: dict[str, Any], given: Mapping[str, str], key: str) -> dict[str, Any]:
+    """Return the options with those that the user has `given` under `key`, and with the time in minutes."""
+    options |= {name.lstrip("-").replace("_", "-"): slurm.option_value(value) for name, value in given.items()}
     try:
         options["time"] = math.ceil(min(parse_seconds(str(options["time"])) / 60, _LONGEST_MINUTES))
     except ValueError as error:
-        raise InputError(f"site.cpu_jobs.sbatch.time {error}.") from None
+        raise InputError(f"{key}.time {error}.") from None
     return {name: value for name, value in options.items() if value is not None and value is not False}
 
 
 def sbatch_options(spec: LaunchSpec, own: Mapping[str, Any]) -> list[str]:
-    return [slurm.option_word(name, value) for name, value in _resources(spec, {"nodes": 1, **own}).items()]
+    return sbatch_words(_resources(spec, {"nodes": 1, **own}))
+
+
+def sbatch_words(options: Mapping[str, Any]) -> list[str]:
+    return [slurm.option_word(name, value) for name, value in options.items()]
 
 
 def queue(spec: LaunchSpec, job: SideJob) -> str:
@@ -97,7 +129,8 @@ def queue(spec: LaunchSpec, job: SideJob) -> str:
     options = {"job-name": job.name, "chdir": job.directory, "output": f"{str(job.stem).replace('%', '%%')}-%j.log"}
     # Drop TMPDIR, since the calling job's temporary directory is deleted when that job ends.
     environment = {name: value for name, value in os.environ.items() if name != "TMPDIR"}
-    return slurm.queue(script, sbatch_options(spec, options), environment)
+    words = sbatch_options(spec, options) if job.resources is None else sbatch_words({**options, **job.resources})
+    return slurm.queue(script, words, environment)
 
 
 def start_here(job: SideJob) -> "subprocess.Popen[bytes]":

@@ -42,6 +42,10 @@ def read_files(directory: Path) -> Files:
     return {path.name: path.read_bytes() for path in directory.iterdir() if path.name in _EXPORTED_FILES}
 
 
+def has_chat_template(files: Files) -> bool:
+    return _TEMPLATE in files or bool(json.loads(files[SETTINGS]).get("chat_template"))
+
+
 def write_files(files: Files, directory: Path) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():

@@ -4,6 +4,7 @@ import signal
 from dataclasses import dataclass
 from typing import Literal
 
+from staffel.spec.schema.evaluation import Evaluation
 from staffel.spec.schema.keys import (
     DERIVED,
     DERIVED_OR_UNSET,
@@ -153,6 +154,7 @@ class LaunchSpec:
     workload: WorkloadKeys = section(WorkloadKeys)
     job: Job = section(Job)
     checkpoint: Checkpoint = section(Checkpoint)
+    evaluation: Evaluation = section(Evaluation)
     notify: Notify = section(Notify)
     container: Container = section(Container)
     wandb: Wandb = section(Wandb)
@@ -168,6 +170,11 @@ class LaunchSpec:
     def unused_sections(self) -> tuple[str, ...]:
         """The sections whose defaults would mislead a reader of this spec. A script saves its own checkpoints."""
         return () if self.uses_trainer else ("checkpoint",)
+
+    @property
+    def save_intervals(self) -> tuple[int, ...]:
+        """The trainer saves at the multiples of these numbers of steps, except where one is 0."""
+        return self.checkpoint.every_steps, self.checkpoint.keep_every, self.evaluation.interval_steps
 
     @property
     def ranks(self) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from staffel.cluster.script import job_sets_up_python
 from staffel.spec.findings import Findings, closest_match
 from staffel.spec.plugins.files import Plugin
 from staffel.spec.plugins.importer import is_installed
@@ -19,7 +20,7 @@ from staffel.spec.schema.keys import leaves
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.secret_detection import holds_a_shell_secret, holds_credential
 from staffel.submit.checks import library_probe
-from staffel.submit.checks.programs import ask_ranks_python, job_sets_up_python
+from staffel.submit.checks.programs import ask_ranks_python
 
 _WELL_KNOWN = (*RANK_LIBRARIES, "numpy", "staffel")
 # Importing torch and megatron-core from a cold parallel file system takes this long.

@@ -10,14 +10,13 @@ from staffel.cluster.container import forward_compat
 from staffel.cluster.container.apptainer import added_packages
 from staffel.cluster.container.runtime import find_runtime, runtime_variables
 from staffel.cluster.scheduler.inherited_variables import dropped_defaults, without_job_variables
-from staffel.cluster.script import rank_python
+from staffel.cluster.script import job_sets_up_python, rank_python
 from staffel.spec.findings import Findings
 from staffel.spec.loading.interpolation import UNSET_PREFIX
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.system import cuda_driver
 
 _TIMEOUT_SECONDS = 30
-_SEARCH_PATHS = {"PATH", "PYTHONPATH", "LD_LIBRARY_PATH"}
 # Prints torch's CUDA version without importing torch, and whether any of the paths in its arguments exists.
 _QUERY = """
 import importlib.util, json, os, runpy, sys
@@ -82,11 +81,6 @@ def _check_driver(spec: LaunchSpec, findings: Findings) -> None:
             f"the nodes' NVIDIA driver {branch} supports CUDA {supported}, and the ranks' torch was built for CUDA "
             f"{torch_cuda}. {cuda_driver.remedy(supported)} If the driver has been updated, set site.node.driver.",
         )
-
-
-def job_sets_up_python(spec: LaunchSpec) -> bool:
-    """Return whether the job's own set-up may bring other packages or libraries than this machine would find."""
-    return bool(_SEARCH_PATHS & {*spec.env, *spec.site.env} or (spec.job.setup and not spec.container.image))
 
 
 def ask_ranks_python(

@@ -33,6 +33,7 @@ from staffel.supervise.live_change.next_submission import LiveChanges
 from staffel.supervise.live_change.submit_lock import await_submit
 from staffel.supervise.tasks.archiver import Archiver
 from staffel.supervise.tasks.checkpoint_task import CheckpointTask
+from staffel.supervise.tasks.evaluator import Evaluator
 from staffel.supervise.tasks.exporter import Exporter
 from staffel.supervise.tasks.uploads import Uploads
 from staffel.workloads.registry import workload_for
@@ -329,7 +330,7 @@ def _checkpoint_tasks(submission: Submission, command: RankCommand, deadline: De
     """Return the job's background tasks, in the order in which they finish."""
     archive = Archive.from_spec(submission.launch_spec())
     archivers = [Archiver(submission, archive, deadline)] if archive else []
-    return [*archivers, Uploads(submission, command), Exporter(submission, command)]
+    return [*archivers, Uploads(submission, command), Exporter(submission, command), Evaluator(submission, command)]
 
 
 def _raise_terminated(_signal: int, _frame: FrameType | None) -> None:

@@ -19,6 +19,7 @@ from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.manifest import Files, Manifest
 from staffel.run.checkpoints.retention import Retention, RetentionRules, is_permanent
 from staffel.run.checkpoints.save_requests import SaveRequest
+from staffel.run.evaluation.pending import hold_if_due
 from staffel.spec.notation import parse_seconds
 from staffel.system.walk import remove_trees
 from staffel.train.checkpoint import state
@@ -136,7 +137,7 @@ class Saver:
         return [save for save, _ in self._committing] + ([self._writing] if self._writing else [])
 
     def _is_scheduled(self, step: int) -> bool:
-        return falls_on(step, self._spec.checkpoint.keep_every) or falls_on(step, self._spec.checkpoint.every_steps)
+        return any(falls_on(step, interval) for interval in self._spec.save_intervals)
 
     def _interval_seconds(self) -> float:
         spec = self._spec
@@ -159,6 +160,7 @@ class Saver:
         cpu_started, draft = time.thread_time(), committed.draft_path(self._attempt, save.manifest.step)
         manifest = dataclasses.replace(save.manifest, files=dict(sorted(add_index(draft).items())))
         retrying(lambda: committed.commit(self._attempt, manifest), draft)
+        hold_if_due(self._attempt, self._spec.evaluation, manifest, self._spec.train.steps)
         seconds = time.monotonic() - save.started
         # While this thread computes, it holds the GIL, and the training thread can launch no kernel.
         # Pruning runs after this save is recorded, so its CPU time counts with the next save.

@@ -55,6 +55,12 @@ def check_script(spec: LaunchSpec, findings: Findings) -> None:
             ("workload.save_time", "job.time"),
             f"workload.save_time={workload.save_time} leaves no time to train in a job of {limit}.",
         )
+    if spec.evaluation.tasks:
+        findings.error(
+            "evaluation.tasks",
+            "Staffel cannot read the script's checkpoints, and so cannot score them. Remove evaluation, and append "
+            "your own scores to scores.jsonl in the run directory.",
+        )
     for name, default in vars(Checkpoint()).items():
         if getattr(spec.checkpoint, name) != default:
             key = f"checkpoint.{name}"

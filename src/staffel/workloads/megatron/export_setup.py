@@ -39,17 +39,26 @@ Warn = Callable[[str], None]
 _MAX_POLL_SECONDS = 30
 
 
+def _exporting_key(spec: Spec) -> tuple[str, str] | None:
+    """Return the key for which the run's jobs export checkpoints, and the value that turns it off."""
+    if spec.checkpoint.export:
+        return "checkpoint.export", "false"
+    return ("evaluation.tasks", "[]") if spec.evaluation.tasks else None
+
+
 def check_exports(spec: Spec, recorded: StoredTokenizerIdentity | None, findings: Findings) -> None:
-    """Check `checkpoint.export` at submit, so that the exports do not fail days later."""
-    if not spec.checkpoint.export or not findings.is_usable(("model", "megatron")):
+    """Check at submit that the run's jobs can export its checkpoints, so that they do not fail days later."""
+    if not (wanted_by := _exporting_key(spec)) or not findings.is_usable(("model", "megatron")):
         return
+    key, off = wanted_by
     try:
         export_family(spec)
     except InputError as error:
-        findings.error("checkpoint.export", f"{error} Set checkpoint.export=false.")
+        findings.error(key, f"{error} Set {key}={off}.")
     if not recorded and not spec.data.tokenizer:
-        findings.error("checkpoint.export", "an export needs the tokenizer, which is unknown. Set data.tokenizer.")
-    if spec.on_slurm and not spec.site.nodes_can_submit:
+        needer = "an export" if spec.checkpoint.export else "an evaluation"
+        findings.error(key, f"{needer} needs the tokenizer, which is unknown. Set data.tokenizer.")
+    if spec.checkpoint.export and spec.on_slurm and not spec.site.nodes_can_submit:
         advice = "Run `staffel export RUN --pending` on a login node."
         findings.warn("checkpoint.export", f"{spec.site.name}'s jobs cannot queue the exports. {advice}")
 
@@ -61,7 +70,7 @@ def store_tokenizer(spec: Spec, recorded: StoredTokenizerIdentity | None, warn: 
     """
     run = Run(Path(spec.run_dir))
     stored = tokenizer_files.stored_directory(run)
-    if not spec.checkpoint.export:
+    if not (wanted_by := _exporting_key(spec)):
         return shutil.rmtree(stored, ignore_errors=True)
     try:
         with _loading_tokenizer(spec.data.tokenizer):
@@ -70,7 +79,9 @@ def store_tokenizer(spec: Spec, recorded: StoredTokenizerIdentity | None, warn: 
         if stored.is_dir():
             return None
         reason = str(error).removesuffix(tokenizer_files.NO_TOKENIZER_ADVICE)
-        raise InputError(f"checkpoint.export: {reason}Correct data.tokenizer.") from None
+        raise InputError(f"{wanted_by[0]}: {reason}Correct data.tokenizer.") from None
+    if spec.evaluation.tasks and spec.evaluation.chat_template and not tokenizer_files.has_chat_template(files):
+        raise InputError("evaluation.chat_template is set, and the run's tokenizer has no chat template. Unset it.")
     if submission := run.last_submission():
         files = tokenizer_files.adapt_to_frozen_code(submission, files)
     if not stored.is_dir() or tokenizer_files.read_files(stored) != files:
@@ -149,7 +160,7 @@ def export_in_job(request: ExportRequest, spec: Spec, tokenizer: Files, say: Cal
     with holding_all(run, request.steps):
         job_id = queue_side_jobs(spec, f"{spec.name}-export", folder, [command])
         say(f"Queued job {job_id}. Ctrl-C leaves it running.")
-        _wait_for_job(spec, job_id)
+        wait_for_job(spec, job_id)
     if _inode(target) == old_inode or not (receipt := read_receipt(target)):
         raise StaffelError(f"Job {job_id} has ended without the export. Its log is in {folder}.")
     shutil.rmtree(folder, ignore_errors=True)
@@ -161,7 +172,7 @@ def _inode(path: Path) -> int | None:
     return path.stat().st_ino if path in path.parent.iterdir() else None
 
 
-def _wait_for_job(spec: Spec, job_id: str) -> None:
+def wait_for_job(spec: Spec, job_id: str) -> None:
     poll_seconds = 0.5
     while True:
         with suppress(NoAnswerError):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from staffel.bundled.extras import install_extra
 from staffel.cluster.script import RankProgram
@@ -19,6 +20,7 @@ from staffel.models.training_rules import validate
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Run, Submission
+from staffel.run.evaluation.pending import release_all
 from staffel.run.frozen_plugins import freeze_plugins
 from staffel.spec.changes import Change
 from staffel.spec.findings import Findings
@@ -49,6 +51,9 @@ from staffel.workloads.megatron.summary import TrainingSummary
 from staffel.workloads.megatron.tokens.data_tokenizer import check_tokenizer
 from staffel.workloads.planner import UsedPath, WorkloadPlanner
 
+if TYPE_CHECKING:
+    from staffel.workloads.megatron.evaluation.setup import EvaluationSetup
+
 
 @dataclass(frozen=True)
 class _Stored:
@@ -73,6 +78,7 @@ class _Stored:
 
 class MegatronPlanner(WorkloadPlanner[Spec]):
     schema = TRAINER_SCHEMA
+    evaluation: "EvaluationSetup | None" = None
 
     @classmethod
     def stored_spec(cls, submission: Submission) -> Spec:
@@ -117,7 +123,7 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
         check_ignored_fields(spec, self.baseline_inputs.spec, findings)
         keep_validation_seed(spec, self.baseline_inputs.spec)
         self._survey_data()
-        if spec.checkpoint.export:
+        if spec.checkpoint.export or spec.evaluation.tasks:
             # Imported late, since a dry run otherwise needs no numpy.
             from staffel.workloads.megatron.export_setup import check_exports
 
@@ -125,6 +131,11 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
         self.staging = staging_plan.plan_staging(spec, self._files)
         if self.staging and not findings.errors:
             self.files_to_stage = staging_plan.check_room(spec, self.staging, self._files, findings)
+        if spec.evaluation.tasks:
+            from staffel.workloads.megatron.evaluation.setup import EvaluationSetup
+
+            earlier, is_stored = self.branch_parent or last, self.request.is_stored_spec
+            self.evaluation = EvaluationSetup(spec, self.datasets, earlier, findings, is_stored=is_stored)
 
     def _survey_data(self) -> None:
         spec, findings, temp_dir = self.spec, self.findings, self.request.temp_dir
@@ -183,6 +194,7 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
             *tokenizer_changes(old.tokenizer, self._found_tokenizer),
             *plugin_changes(earlier, self.spec),
             *content_changes(earlier, self._files),
+            *(self.evaluation.changes() if self.evaluation else ()),
         ]
 
     def check_start(self, changes: Sequence[Change]) -> None:
@@ -205,6 +217,7 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
 
     def program(self, submission: Submission, python: str) -> RankProgram:
         paths = staging_plan.paths_to_bind(self._files, self.staging)
+        paths = [*paths, *(self.evaluation.outside_paths if self.evaluation else ())]
         # A plug-in may write to a path that does not exist yet.
         named = (Path(path) if Path(path).exists() else Path(path).parent for _, path in named_paths(self.spec))
         return rank_program(self.spec, submission, python, [*paths, *(str(path) for path in named if path.exists())])
@@ -241,6 +254,8 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
         draft.write("workload", job_facts(self.spec))
         draft.write("data", [dataset.to_json() for dataset in self._datasets_in_run])
         draft.write("checksums", checksums_to_freeze(self.run, self._datasets_in_run, changes))
+        if self.evaluation:
+            draft.write("evaluation", dataclasses.asdict(self.evaluation.plan))
         if self.tokenizer:
             draft.write("tokenizer", dataclasses.asdict(self.tokenizer))
         if self.plan:
@@ -255,6 +270,10 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
         if self.init_source:
             run_updates.install_origin(self.init_source, submission, undo)
         run_updates.replace_tokenizer(self.spec, self.tokenizer, submission.run, undo, warn)
+        if self.evaluation:
+            self.evaluation.install(submission.run, undo)
+        else:
+            release_all(submission.run)
         run_updates.keep_final_checkpoints(self.run, self.spec, self._last_submission)
         if self.request.from_step and self.checkpoint:
             run_updates.set_aside_after(self.checkpoint, submission, undo)

@@ -58,6 +58,7 @@ class TrainingSummary:
             "Changes": [],
             "Schedule": [*self._learning_rate_change(), *self._learning_rate_turns()],
             "Origin": list(self._origin()),
+            "Scores": [self._planner.evaluation.describe()] if self._planner.evaluation else [],
         }
 
     def cautions(self, changed_keys: Collection[str]) -> Iterator[str]:
