@@ -87,8 +87,10 @@ class Journal:
         """Yield the records near the file's end whose line holds this text, newest first. No others are parsed."""
         wanted = containing.encode()
         for block in _blocks_from_end(self.path, _BLOCK_BYTES, most_bytes):
-            for line in reversed(block.split(b"\n")) if wanted in block else ():
-                yield from self._records(line) if wanted in line else ()
+            start = len(block)
+            while (found := block.rfind(wanted, 0, start)) >= 0:
+                start, end = block.rfind(b"\n", 0, found) + 1, block.find(b"\n", found)
+                yield from self._records(block[start : end if end >= 0 else None])
 
     def follower(self, *, from_end: bool = False) -> Callable[[], list[Record]]:
         """Return a function that gives each record once, as the file grows."""
