@@ -8,7 +8,7 @@ from staffel.cli.version import version_option
 
 # Each command with the package that holds its module, in the order in which `--help` lists them.
 _PACKAGE_BY_COMMAND = {
-    "submit": "staffel.cli",
+    **dict.fromkeys(("submit", "sweep"), "staffel.cli"),
     **dict.fromkeys(("status", "logs", "report", "compare", "save", "stop", "diagnose"), "staffel.cli.run"),
     **dict.fromkeys(("check", "plan", "bench"), "staffel.cli.setup"),
     **dict.fromkeys(("tokenize", "shuffle", "stage"), "staffel.cli.data"),

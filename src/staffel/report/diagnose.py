@@ -22,12 +22,14 @@ from staffel.spec.loading.yaml_documents import FAST_YAML_LOADER
 from staffel.supervise.diagnosis.logs.judge import Log, judge_logs
 from staffel.supervise.diagnosis.logs.signatures import Signatures
 from staffel.supervise.diagnosis.verdict import Verdict
+from staffel.system.reuse import reusable
 
 _LINE_END_CHARACTERS = 1 << 20
 # Where a node died before its writes arrived, a log holds a run of zeros in place of a line's end.
 _HOLE = re.compile("\0{2,}")
 
 
+@reusable
 def bundled_signatures() -> list[dict[str, Any]]:
     return yaml.load((CONFIGS / "log_signatures.yaml").read_bytes(), FAST_YAML_LOADER)
 

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from staffel.cluster.scheduler import slurm
 from staffel.errors import NoAnswerError
 from staffel.report.status.pending_reason import NOT_SHOWN
+from staffel.report.status.sweep_turn import turn_status
 from staffel.run import copies, events
 from staffel.run.directory import Submission
 from staffel.run.files.journal import tail
 from staffel.run.state import RunState
+from staffel.run.sweep import awaits_turn
 from staffel.run.takeover import Takeover
 from staffel.supervise.diagnosis.verdict import Verdict
 from staffel.supervise.job.end_reason import CANCELLED, NEVER_RAN, failure_of_script, job_end_reason
@@ -38,6 +40,11 @@ class SubmissionStatus:
     successors: tuple[str, ...] = ()
     side_job_id: str | None = None  # The job that is staging its data.
     waiting: tuple[slurm.Job, ...] = ()
+    waits_for_turn: bool = False  # It is queued in its sweep, and not yet in Slurm.
+
+    @property
+    def has_job(self) -> bool:
+        return self.state in ACTIVE_STATES and not self.waits_for_turn
 
     @property
     def is_broken(self) -> bool:
@@ -121,6 +128,9 @@ def _ask_slurm(submission: Submission) -> SubmissionStatus:
         return _after_job(submission, last_id, job_end_reason(submission, last_id, slurm_states.get(last_id)), waiting)
     if waiting:
         return _queued(waiting, state.last(events.StagingQueued))
+    if awaits_turn(submission):
+        turn = turn_status(submission)
+        return SubmissionStatus(*turn, waits_for_turn=turn.state == "queued")
     if submission.age_seconds < SUBMIT_SECONDS:
         return SubmissionStatus("unknown", detail="It was just submitted, and no job has shown up yet.")
     return SubmissionStatus("failed", "unknown", "The submit ended before it had queued a job.")

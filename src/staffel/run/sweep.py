@@ -1,16 +1,24 @@
 """A sweep's directory: ordinary runs side by side, and `sweep.json`, which lists them."""
 
 import dataclasses
+import os
+import socket
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from staffel.errors import InputError, StorageError
-from staffel.run.directory import Run
+from staffel.run import events
+from staffel.run.directory import Run, Submission
 from staffel.run.files.json_files import is_plain_name, known_fields, read_json
-from staffel.system import atomic
+from staffel.system import atomic, processes
 
 FORMAT = 1
-_RECORD = "sweep.json"
+TURN_FILE = "turn"
+_RECORD, _COMMAND = "sweep.json", ".command.json"
+_COMMAND_SILENCE_SECONDS = 300
 _WAY_OUT = "Put it back from a backup. Each run in that directory still works by itself."
 
 
@@ -20,7 +28,6 @@ class Member:
 
     name: str  # Of its directory in the sweep's.
     overrides: list[str]  # As `KEY=VALUE`, the fixed ones first. With the spec file, they give the run's spec.
-    is_trunk: bool = False  # It only trains the steps that its branches share, and is no result itself.
     parent: str | None = None  # The name of the member that it branches from.
     branch_step: int | None = None  # The parent's checkpoint at which it starts.
 
@@ -73,14 +80,35 @@ class Sweep:
         return self.path.name
 
     @property
-    def results(self) -> list[Member]:
-        """The members that the user has asked for, which are all but the trunks."""
-        return [member for member in self.members if not member.is_trunk]
-
-    @property
     def stop_file(self) -> Path:
         """While this file exists, no further run starts."""
         return self.path / ".stop"
+
+    @property
+    def start_lock_file(self) -> Path:
+        return self.path / ".start-lock"
+
+    @property
+    def command_lock_file(self) -> Path:
+        return self.path / ".command-lock"
+
+    def announce_command(self) -> None:
+        """Note that this process starts the sweep's runs. It must say so again within every minute."""
+        atomic.write_json(self.path / _COMMAND, processes.identity(os.getpid()))
+
+    def withdraw_command(self) -> None:
+        with suppress(OSError, StorageError):
+            if read_json(self.path / _COMMAND) == processes.identity(os.getpid()):
+                (self.path / _COMMAND).unlink()
+
+    def has_live_command(self) -> bool:
+        """Whether a command that starts the sweep's runs is alive, here or on another login node."""
+        with suppress(OSError, StorageError):
+            process = read_json(self.path / _COMMAND, _Process)
+            if process["host"] == socket.gethostname():
+                return processes.state(process) is not None
+            return time.time() - (self.path / _COMMAND).stat().st_mtime < _COMMAND_SILENCE_SECONDS
+        return False
 
     def member(self, name: str) -> Member | None:
         return next((member for member in self.members if member.name == name), None)
@@ -97,6 +125,32 @@ class Sweep:
         self.path.mkdir(parents=True, exist_ok=True)
         stored = _Stored(FORMAT, self.spec_file, self.swept_keys, self.max_jobs, self.members)
         atomic.write_json(self.path / _RECORD, dataclasses.asdict(stored))
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The content of `turn.json`, which marks a submission that a sweep has frozen, and starts when its turn comes."""
+
+    keys: dict[str, Any]  # The spec as loaded from the sweep's file, by dotted key, without secrets.
+    gpu_hours: float | None = None
+
+    @classmethod
+    def newest(cls, run: Run) -> "Turn | None":
+        newest_first = map(run.submission, range(run.next_submission().number - 1, 0, -1))
+        return next((found.load(TURN_FILE, cls) for found in newest_first if found.has(TURN_FILE)), None)
+
+
+def awaits_turn(submission: Submission) -> bool:
+    """Whether a sweep has frozen this submission, and its events show neither a job nor an end."""
+    started = (events.Queued, events.JobStarted, events.LocalProcess, events.Ended)
+    return submission.has(TURN_FILE) and not submission.state().has(*started)
+
+
+@dataclass(frozen=True)
+class _Process:
+    host: str
+    pid: int
+    started_ticks: int
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from staffel.storage.copier import DEFAULT_THREADS, Copier, ProgressCallback, li
 from staffel.storage.receipts import STATE_DIRECTORY, SourceFile
 from staffel.system import acl, atomic, permissions
 from staffel.system.permissions import Readers
+from staffel.system.reuse import first_given, try_link
 from staffel.system.walk import remove_trees
 
 _READ = stat.S_IRGRP | stat.S_IROTH
@@ -66,9 +67,12 @@ def copy_generated_data(directory: Path, run: Run) -> None:
     for file in sorted(path for path in directory.iterdir() if path.suffix != _SOURCES):
         note = directory / (file.name.partition(".")[0] + _SOURCES)
         run.data_dir.mkdir(exist_ok=True)
-        _concatenate(
-            [file], run.data_dir / file.name, Readers.allowed_by(read_json(note) if note.exists() else [], run.data_dir)
-        )
+        copy = run.data_dir / file.name
+        readers = Readers.allowed_by(read_json(note) if note.exists() else [], run.data_dir)
+        # The runs of a sweep share one copy, if the same people may read and write them.
+        first = first_given((file, readers, run.data_dir.stat().st_mode), copy)
+        if first == copy or not try_link(first, copy):
+            _concatenate([file], copy, readers)
 
 
 def copy_journals(source: Run, target: Run) -> None:

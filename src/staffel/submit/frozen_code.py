@@ -19,6 +19,7 @@ from staffel.spec.findings import Findings
 from staffel.spec.plugins.registry import SECTIONS
 from staffel.spec.schema.keys import OnChange, is_section, section_keys
 from staffel.spec.schema.launch import LaunchSpec
+from staffel.system.reuse import reusable, try_link
 
 _PACKAGE = Path(staffel.__file__).parent
 # Code without this module would read the data from its start after a change of model.seq.
@@ -31,6 +32,7 @@ class FrozenCode:
 
     kept_from: Submission | None = None  # None for the installed Staffel.
     changes: Sequence[Change] = ()
+    link_to: Submission | None = None  # Another run's submission that has just frozen the same code.
 
     @property
     def knows_identities(self) -> bool:
@@ -43,7 +45,8 @@ class FrozenCode:
         for file in _files(package):
             copy = draft.code / "staffel" / file.relative_to(package)
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)
+            if not (self.link_to and try_link(self.link_to.code / copy.relative_to(draft.code), copy)):
+                shutil.copyfile(file, copy)
         if self.kept_from:
             draft.write("source", self.kept_from.read("source"))
         else:
@@ -72,6 +75,10 @@ def choose_code(
     return FrozenCode(last)
 
 
+def installed_digest() -> str:
+    return _digest(_PACKAGE)
+
+
 def _declared_keys(kind: Any, prefix: str = "") -> Iterator[str]:
     """Yield the keys that Staffel's own code declares, which a plug-in's are not."""
     for name, child in section_keys(kind).items():
@@ -80,10 +87,12 @@ def _declared_keys(kind: Any, prefix: str = "") -> Iterator[str]:
         yield from _declared_keys(child, f"{prefix}{name}.") if is_section(child) else [prefix + name]
 
 
+@reusable
 def _files(package: Path) -> list[Path]:
     return sorted([*package.rglob("*.py"), *package.glob("bundled/launch/rank.sh")])
 
 
+@reusable
 def _digest(package: Path) -> str:
     parts = (os.fsencode(file.relative_to(package)) + b"\0" + file.read_bytes() for file in _files(package))
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
@@ -95,6 +104,7 @@ def _describe(source: dict[str, Any]) -> str:
     return f"{source['version']} with files {source['digest'][:8]}"
 
 
+@reusable
 def _installed_source() -> dict[str, Any]:
     """Return the installed Staffel's version. A wheel has no `commit`, and `is_modified` means uncommitted edits."""
     import importlib.metadata

@@ -14,7 +14,7 @@ from typing import Any
 from staffel.cluster.script import rank_python, render, sbatch_options
 from staffel.cluster.sites.pinning import Pin, plan_pinning
 from staffel.errors import StaffelError
-from staffel.report.submission_status import ACTIVE_STATES, SubmissionStatus, query_status
+from staffel.report.submission_status import SubmissionStatus, query_status
 from staffel.run import copies, sharing, software
 from staffel.run.directory import Run, Submission
 from staffel.run.takeover import Takeover
@@ -197,7 +197,7 @@ class _Proposer:
         """Find whether the run has a job, and which checkpoint it resumes from."""
         self.status = query_status(self.last_submission) if self.last_submission else None
         state = self.status.state if self.status else None
-        self.active_submission = self.last_submission if state in ACTIVE_STATES else None
+        self.active_submission = self.last_submission if self.status and self.status.has_job else None
         live_step = (
             live_change.current_step(self.active_submission) if self.active_submission and state == "running" else None
         )

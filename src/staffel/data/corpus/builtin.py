@@ -7,6 +7,7 @@ from typing import Any
 
 from staffel.data.corpus.sample_order import derive_seed
 from staffel.data.tokenfile import TokenFile, write_token_file
+from staffel.system.reuse import reusable
 
 STDLIB = "python-stdlib"
 END_OF_DOCUMENT = 256
@@ -14,6 +15,7 @@ END_OF_DOCUMENT = 256
 _EXCLUDED = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
 
 
+@reusable
 def write_stdlib(prefix: str) -> TokenFile:
     return write_token_file(prefix, _documents(), END_OF_DOCUMENT)
 

@@ -16,6 +16,7 @@ from staffel.data.tokenizer.backends import as_input_error, load_hugging_face, l
 from staffel.data.tokenizer.files import BYTES, token_names
 from staffel.errors import InputError
 from staffel.spec.loading.text_files import read_text
+from staffel.system.reuse import reusable
 from staffel.text import decoded_stream
 
 DEFINITION = "tokenizer.json"
@@ -50,6 +51,7 @@ class Vocabulary:
         return {id_ for token, id_ in self.ids.items() if WHITE_SPACE.fullmatch(token)}
 
 
+@reusable
 def find_vocabulary(name: str) -> Vocabulary:
     """Return the vocabulary of `bytes`, of a tokenizer's file or directory, or of a model on the Hub."""
     if name == BYTES:

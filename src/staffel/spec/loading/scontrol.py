@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from staffel.errors import InputError, NoAnswerError
 from staffel.spec.notation import SLURM_TIME, expand_hosts
+from staffel.system.reuse import reusable
 
 _TIMEOUT_SECONDS = 20
 # As in `gpu:4`, `gpu:a100:4(S:0-1)` and `gpu:a100:no_consume:4`.
@@ -107,6 +108,7 @@ def _show(what: str, first_field: str) -> list[dict[str, str]]:
     return [dict(reversed(re.findall(r"(\w+)=(\S*)", line))) for line in lines]
 
 
+@reusable
 def _scontrol(what: str) -> str:
     command = ["scontrol", "--oneliner", "show", what]
     # SLURM_TOPO_LEN would cut the topology's lines short.

@@ -15,6 +15,7 @@ from staffel.spec.findings import Findings
 from staffel.spec.loading.interpolation import UNSET_PREFIX
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.system import cuda_driver
+from staffel.system.reuse import reusable
 
 _TIMEOUT_SECONDS = 30
 # Prints torch's CUDA version without importing torch, and whether any of the paths in its arguments exists.
@@ -96,10 +97,15 @@ def ask_ranks_python(
         runtime = [find_runtime(container.runtime) or container.runtime, "exec", "--cleanenv", "--no-home"]
         command = [*runtime, *binds, *container.options, container.image, *command]
         code = f"import sys; sys.path.insert(0, {packages!r})\n{code}" if packages else code
+    return _last_json([*command, "-s", "-B", "-c", code, *arguments], stdin, timeout)
+
+
+@reusable
+def _last_json(command: list[str], stdin: str, timeout: float) -> Any:
     environment = without_job_variables(os.environ, for_slurm=True) | runtime_variables() | {"PYTHONPATH": ""}
     try:
         answer = subprocess.run(
-            [*command, "-s", "-B", "-c", code, *arguments],
+            command,
             env=environment,
             cwd="/",
             input=stdin.encode(),

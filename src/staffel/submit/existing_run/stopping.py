@@ -10,8 +10,10 @@ from staffel.errors import NoAnswerError, StaffelError, StorageError, explained
 from staffel.report.submission_status import ACTIVE_STATES, SubmissionStatus, query_status
 from staffel.run import copies, events, sharing
 from staffel.run.directory import Run, Submission
+from staffel.run.sweep import Sweep
 from staffel.submit.start import end_chains
 from staffel.supervise.job.outcome import Outcome
+from staffel.supervise.sweep import turns
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,13 @@ def stop_run(run: Run) -> StopResult:
             stop = request_stop(submission := run.require_submission().claimed())
             submission.run.check_claim()
             if run.last_submission() == submission:
-                return stop
+                break
+    if stop.before.state == "queued" and stop.before.job_id:
+        # The run had a place under its sweep's cap, and has no running job that would pass it on.
+        with suppress(StaffelError, OSError):
+            if (sweep := Sweep.containing(run)) and not sweep.stop_file.exists():
+                turns.queue_due(sweep)
+    return stop
 
 
 def request_stop(submission: Submission) -> StopResult:

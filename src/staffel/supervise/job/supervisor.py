@@ -31,6 +31,7 @@ from staffel.supervise.job.slurm_poller import SlurmPoller
 from staffel.supervise.live_change.nested_script import run_nested
 from staffel.supervise.live_change.next_submission import LiveChanges
 from staffel.supervise.live_change.submit_lock import await_submit
+from staffel.supervise.sweep.task import SweepTurns
 from staffel.supervise.tasks.archiver import Archiver
 from staffel.supervise.tasks.checkpoint_task import CheckpointTask
 from staffel.supervise.tasks.evaluator import Evaluator
@@ -73,7 +74,7 @@ class Supervisor:
         self._poller = (
             SlurmPoller(submission, JobChain(submission, inherited), job_id, self._deadline) if job_id else None
         )
-        self._tasks = _checkpoint_tasks(submission, command, self._deadline)
+        self._tasks = [*_checkpoint_tasks(submission, command, self._deadline), *SweepTurns.of(submission, inherited)]
         self._changes = LiveChanges(submission, job_id)
         self._allocation: Allocation | None = None
         self._nested: Submission | None = None  # A changed submission whose script this job goes on to run.

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from staffel.data.corpus.datasets import Dataset
 from staffel.data.corpus.holdout import choose_spans
 from staffel.spec.findings import Findings
+from staffel.system.reuse import reusable
 
 if TYPE_CHECKING:
     import numpy as np
@@ -25,7 +27,9 @@ def warn_if_sorted(datasets: Sequence[Dataset], known_files: Collection[str], fi
     """Warn of sorted text datasets with new files. Chat examples are packed by length, whatever their order."""
     texts = [dataset for dataset in datasets if dataset.weight and not dataset.has_examples]
     new = [dataset for dataset in texts if any(shard.file.fingerprint not in known_files for shard in dataset.shards)]
-    for dataset in filter(_looks_sorted, sorted(new, key=lambda dataset: -(dataset.weight or 0))[:_MAX_DATASETS]):
+    heaviest = sorted(new, key=lambda dataset: -(dataset.weight or 0))[:_MAX_DATASETS]
+    # The weight does not change the answer, which a sweep of blends can therefore reuse.
+    for dataset in filter(_looks_sorted, (replace(dataset, weight=1.0) for dataset in heaviest)):
         findings.warn(
             "data.sets",
             f"dataset {dataset.name} looks sorted: its documents resemble the neighbours that share their samples. "
@@ -33,6 +37,7 @@ def warn_if_sorted(datasets: Sequence[Dataset], known_files: Collection[str], fi
         )
 
 
+@reusable
 def _looks_sorted(dataset: Dataset) -> bool:
     import numpy as np
 

@@ -16,6 +16,7 @@ from staffel.spec.findings import Findings
 from staffel.spec.loading.derive import BUILTIN, names_examples
 from staffel.spec.schedule_lengths import fill_schedule_steps
 from staffel.spec.schema.trainer import DatasetEntry, Spec
+from staffel.system.reuse import reusable
 from staffel.workloads.megatron.data.sortedness import warn_if_sorted
 from staffel.workloads.megatron.data.validation_leak import check_validation_leak
 from staffel.workloads.megatron.data.validation_split import ValidationSplit
@@ -171,6 +172,7 @@ def _check_examples(
         findings.warn((key, "validation.split"), f"{name} has no example left to validate on. Raise validation.split.")
 
 
+@reusable
 def _scan_ids(file: TokenFile, vocab: int, budget_tokens: int) -> None:
     """Raise InputError for an id outside the vocabulary. A large file is sampled at evenly spaced places."""
     import numpy as np

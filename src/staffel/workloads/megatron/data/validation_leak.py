@@ -6,6 +6,7 @@ from itertools import product
 from staffel.data.corpus.datasets import Dataset
 from staffel.data.tokenfile import TokenFile
 from staffel.spec.findings import Findings
+from staffel.system.reuse import reusable
 
 # The indexes of this many documents have 64 MB of lengths, which is as much as a login node should search.
 _MAX_DOCUMENTS = 1 << 24
@@ -31,6 +32,7 @@ def check_validation_leak(datasets: Sequence[Dataset], known_files: set[str], fi
             )
 
 
+@reusable
 def _share_documents(held_out: TokenFile, trained: TokenFile) -> bool:
     """Whether both files share consecutive documents. They are found by their lengths, and confirmed by their ids."""
     lengths, trained_lengths = held_out.lengths(), trained.lengths()

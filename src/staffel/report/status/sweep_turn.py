@@ -1,0 +1,49 @@
+"""Says what a run waits for that its sweep has not started yet."""
+
+import shlex
+from contextlib import suppress
+from typing import NamedTuple
+
+from staffel.errors import NoAnswerError
+from staffel.run import events
+from staffel.run.directory import Submission
+from staffel.run.sweep import Sweep
+from staffel.supervise.sweep import turns
+
+
+class TurnStatus(NamedTuple):
+    state: str
+    cause: str | None
+    detail: str
+
+
+def turn_status(submission: Submission) -> TurnStatus:
+    """Return the state of a submission that awaits its turn: queued, or stopped if nothing would start it."""
+    run = submission.run
+    sweep = Sweep.containing(run)
+    if sweep is None:
+        return TurnStatus("stopped", None, "It has not started, and is no longer in a sweep. `submit RUN` starts it.")
+    way_out = f"`staffel sweep {shlex.quote(str(sweep.path))}` starts it."
+    if sweep.stop_file.exists() or run.stop_file.exists():
+        return TurnStatus("stopped", None, f"It was stopped before its turn in the sweep. {way_out}")
+    if _has_stalled(sweep, submission):
+        refusal = submission.state().last(events.Warned)
+        reason = refusal.message if refusal else "It waits for its turn."
+        return TurnStatus("stopped", "unknown", f"{reason} The sweep has no job left that would start it. {way_out}")
+    member = sweep.member(run.path.name)
+    if member and not turns.has_its_start(sweep, member):
+        return TurnStatus("queued", None, f"It waits for {member.parent} to save step {member.branch_step:,}.")
+    detail = f"It waits for its turn in the sweep {sweep.name}, which runs {sweep.max_jobs} at a time."
+    return TurnStatus("queued", None, detail)
+
+
+def _has_stalled(sweep: Sweep, submission: Submission) -> bool:
+    # Slurm may hide a colleague's jobs.
+    if sweep.has_live_command() or not submission.is_ours:
+        return False
+    spec = submission.launch_spec()
+    if not (spec.on_slurm and spec.site.nodes_can_submit):
+        return True
+    with suppress(NoAnswerError):
+        return not turns.jobs_by_run(sweep)
+    return False
