@@ -16,6 +16,7 @@ from staffel.run.files.journal import Journal, Record
 
 _MOST_STEPS = 1 << 53
 _SEARCHED_BYTES = 1 << 24  # Some 40,000 steps.
+_LAST_LINES_BYTES = 1 << 12
 _NUMBERS = ("tokens", "time", "step_seconds")
 _NUMBERS_OR_NULL = ("loss", "tokens_per_second", "mfu", "validation_loss")
 
@@ -66,6 +67,10 @@ class MetricHistory:
     def recent(self) -> list[MetricLine]:
         """Return the last few hundred lines, whether they count or not."""
         return self._checked(self._journal.recent())
+
+    def last_lines(self) -> list[MetricLine]:
+        """Return the last few lines, for a reader of many runs."""
+        return self._checked(next(filter(None, self._journal.blocks_from_end(_LAST_LINES_BYTES)), []))
 
     def follower(self) -> Callable[[], list[MetricLine]]:
         """Return a function that gives the lines that are written from now on, each once."""

@@ -1,6 +1,7 @@
 """Remembers where this user's runs are, so that a name is enough to find one."""
 
 import os
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from staffel.errors import InputError
 from staffel.run.directory import HOW_TO_RESTORE, Run
 from staffel.run.events import Submitted
 from staffel.run.files.journal import Journal, Record
+from staffel.run.sweep import Sweep
 from staffel.system import permissions
 
 
@@ -83,8 +85,19 @@ def find_run(text: str) -> Run:
     if not runs and (damaged := purged_runs(text)):
         raise InputError(f"{damaged[-1].path} has lost its run.json, perhaps to a purge. Copy that of another run.")
     if not runs:
+        refuse_if_sweep(text)
         raise InputError(f"{text} is neither a run directory nor a run's name. `staffel status` lists your runs.")
     return Run.open(runs[0].path)
+
+
+def refuse_if_sweep(text: str) -> None:
+    """Raise an InputError if `text` names a sweep's directory, where a command needs one run."""
+    if sweep := Sweep.find(text):
+        example = "".join(f", such as {shlex.quote(str(sweep.run(member).path))}" for member in sweep.members[:1])
+        raise InputError(
+            f"{text} is a sweep, and this command takes one run. Name one of its runs{example}. "
+            "`staffel status` on the sweep lists them, and `staffel sweep` on it continues them all."
+        )
 
 
 def refuse_if_purged(text: str) -> None:

@@ -63,6 +63,7 @@ def _load_run(
     target, original = restorer.locate_spec(target)
     registry.refuse_if_purged(target)
     if not registry.runs_named(target):
+        registry.refuse_if_sweep(target)
         raise InputError(
             f"{target} is neither a spec file nor a run. Bundled specs: {join_with_or(layers.bundled_specs())}."
         )

@@ -29,10 +29,15 @@ def table(runs: Sequence[Status]) -> list[str]:
     """Return the table's lines: active runs first, and then the most recent. Empty columns are left out."""
     ordered = sorted(runs, key=lambda status: -max(status.last_step_time or 0, status.submitted_time or 0))
     ordered.sort(key=lambda status: status.state not in ACTIVE_STATES)
+    return aligned(_COLUMNS, list(map(_row, ordered)), _NUMBER_COLUMNS)
+
+
+def aligned(titles: Sequence[str], rows: Sequence[Sequence[str]], numbers: Sequence[str]) -> list[str]:
+    """Return a table's lines without its empty columns. The columns with the titles in `numbers` are set right."""
     columns = []
-    for title, *cells in zip(_COLUMNS, *([harmless(cell) for cell in _row(status)] for status in ordered), strict=True):
+    for title, *cells in zip(*([harmless(cell) for cell in row] for row in (titles, *rows)), strict=True):
         if any(cells):
-            width, align = max(map(len, (title, *cells))), ">" if title in _NUMBER_COLUMNS else "<"
+            width, align = max(map(len, (title, *cells))), ">" if title in numbers else "<"
             columns.append([f"{cell:{align}{width}}" for cell in (title, *cells)])
     return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
 

@@ -8,14 +8,17 @@ import click
 
 from staffel.cli.display.output import Command, command_line, json_option, print_json, warn
 from staffel.cli.display.status_text import describe, table
-from staffel.cli.display.status_watch import keep_live
+from staffel.cli.display.status_watch import Screen, keep_live
+from staffel.cli.display.sweep_status_text import describe_sweep
 from staffel.cli.display.terminal import show
 from staffel.cluster.scheduler import slurm
 from staffel.errors import InputError, StaffelError, explained
-from staffel.report.status.run_status import Status, read_status
+from staffel.report.status.run_status import MAYBE_ACTIVE_STATES, Status, read_status
+from staffel.report.status.sweep_status import read_sweep_status
 from staffel.run import registry
 from staffel.run.directory import Run
 from staffel.run.files.journal import parsed_once
+from staffel.run.sweep import Sweep
 
 _MOST_CHARACTERS = 400  # Of each problem.
 
@@ -26,9 +29,12 @@ _MOST_CHARACTERS = 400  # Of each problem.
 @click.option("--check", is_flag=True, help="For cron: print a line for each run in trouble, and then exit with 1.")
 @json_option
 def status(run: str | None, watch: bool, check: bool, as_json: bool) -> None:
-    """Show where a run stands, or all of your runs."""
+    """Show where a run or a sweep stands, or all of your runs."""
     if watch and (check or as_json):
         raise InputError(f"--watch does not go with {'--check' if check else '--json'}, which answers once.")
+    if run is not None and (sweep := Sweep.find(run)):
+        with parsed_once(), slurm.AnswerCache().reused():
+            return _watch_sweep(sweep) if watch else _show_sweep(sweep, check=check, as_json=as_json)
     named = None if run is None else registry.find_run(run)
 
     def runs() -> list[Run]:
@@ -42,16 +48,47 @@ def status(run: str | None, watch: bool, check: bool, as_json: bool) -> None:
             return [f"You have no runs yet. Try: {command_line('submit', 'tiny')}"]
         return list(describe(statuses[0])) if named else table(statuses)
 
+    def look(runs: Sequence[Run]) -> Screen:
+        statuses = read_statuses(runs)
+        active = {each.run_dir for each in statuses if each.state in MAYBE_ACTIVE_STATES and each.submission}
+        states = [(each.run_dir, each.state, each.phase, each.detail, each.job_id, each.attempt) for each in statuses]
+        return Screen(render(statuses), active, states)
+
     with parsed_once(), slurm.AnswerCache().reused():
         if watch:
-            return keep_live(runs, read_statuses, render)
+            return keep_live(runs, look)
         if check:
-            return _check(runs(), is_named=bool(named), as_json=as_json)
+            checked = [*runs(), *(() if named else registry.purged_runs())]
+            return _show_check([_check_run(run, bool(named)) for run in checked], as_json=as_json)
         statuses = read_statuses(runs())
     if not as_json:
         return show(render(statuses))
     entries = [dataclasses.asdict(entry) for entry in statuses]
     print_json(entries[0] if named else {"runs": entries})
+
+
+def _show_sweep(sweep: Sweep, *, check: bool, as_json: bool) -> None:
+    status = read_sweep_status(sweep)
+    if not check:
+        return print_json(status.as_json()) if as_json else show(describe_sweep(status))
+    # The runs that are not started share one cause, and get one line.
+    troubles = [{"kind": "sweep", "detail": status.stall}] if status.stall else []
+    own = {"name": sweep.name, "run_dir": str(sweep.path), "troubles": troubles}
+    started = [sweep.run(run.name) for run in status.runs if not run.is_unstarted]
+    return _show_check([own, *(_check_run(run, is_named=True) for run in started)], as_json=as_json)
+
+
+def _watch_sweep(sweep: Sweep) -> None:
+    def runs() -> list[Run]:
+        # Another `staffel sweep` may add runs meanwhile.
+        return list(map(sweep.run, Sweep.open(sweep.path).members))
+
+    def look(_runs: Sequence[Run]) -> Screen:
+        status = read_sweep_status(Sweep.open(sweep.path))
+        active = {run.run_dir for run in status.runs if run.state in MAYBE_ACTIVE_STATES}
+        return Screen(list(describe_sweep(status)), active, [(run.state, run.job_id) for run in status.runs])
+
+    keep_live(runs, look)
 
 
 def _readable_statuses(runs: Sequence[Run]) -> list[Status]:
@@ -64,8 +101,7 @@ def _readable_statuses(runs: Sequence[Run]) -> list[Status]:
     return statuses
 
 
-def _check(runs: Sequence[Run], *, is_named: bool, as_json: bool) -> None:
-    results = [_check_run(run, is_named) for run in (*runs, *(() if is_named else registry.purged_runs()))]
+def _show_check(results: list[dict[str, Any]], *, as_json: bool) -> None:
     troubled = [result for result in results if result["troubles"]]
     nothing_checked = None if results else _nothing_to_check()
     if as_json:

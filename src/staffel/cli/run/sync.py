@@ -4,6 +4,7 @@ import math
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,12 +12,14 @@ import click
 from staffel.bundled.extras import ensure_extra
 from staffel.cli.display.output import Command, command_line, json_option, print_json, say, warn
 from staffel.cli.display.progress_bar import byte_progress
-from staffel.errors import InputError, StaffelError
-from staffel.report.status.polling import EndWatch
+from staffel.errors import InputError, StaffelError, explained
+from staffel.report.status.polling import EndWatch, SlurmAnswerCache
+from staffel.report.status.sweep_status import read_sweep_status
 from staffel.run import sharing
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run, Submission
 from staffel.run.registry import find_run
+from staffel.run.sweep import Sweep
 from staffel.spec.notation import format_bytes, parse_seconds
 from staffel.storage.archive import Archive, ArchiveUpdater
 from staffel.submit import delivery
@@ -29,31 +32,29 @@ from staffel.tracking.tracker import Tracker
 from staffel.tracking.wandb_tracker import is_wandb_disabled, wandb_destination, wandb_tracker
 
 _POLL_SECONDS, _LOCK_POLL_SECONDS, _RESTAGE_SECONDS = 2, 0.5, 60
+_SWEEP_POLL_SECONDS = 60
 _LISTENER = Listener(say, warn, byte_progress)
 
 
 @click.command(cls=Command)
 @click.argument("target", metavar="RUN")
-@click.option("--follow", is_flag=True, help="Go on until the run has ended.")
+@click.option("--follow", is_flag=True, help="Go on until the run or the sweep has ended.")
 @click.option("--project", metavar="NAME", help="The W&B project. Default: wandb.project, or WANDB_PROJECT.")
 @click.option("--entity", metavar="NAME", help="The W&B team. Default: wandb.entity, or WANDB_ENTITY.")
 @click.option("--live", is_flag=True, help="Give W&B the steps that no checkpoint holds yet, too.")
 @click.option("--tensorboard", metavar="DIR", help="Write TensorBoard's files there. Default: tensorboard.dir.")
 @json_option
 def sync(target: str, follow: bool, as_json: bool, **tracker_options: Any) -> None:
-    """Bring W&B, TensorBoard, the archive and the staged data up to date, from a login node."""
-    run, options = find_run(target), _TrackerOptions(**tracker_options)
-    submission = run.require_submission().claimed()
-    with ExitStack() as stack:
-        syncer = _Syncer(submission, options, may_write=_begin_writing(run, options, stack))
-        # After Ctrl-C or a failure, W&B's client would otherwise leave its temporary files behind.
-        stack.callback(syncer.release_trackers)
-        syncer.require_work()
-        if follow:
-            syncer.follow()
-        result = syncer.finish()
+    """Bring W&B, TensorBoard, the archive and the staged data of a run or a sweep up to date, from a login node."""
+    options = _TrackerOptions(**tracker_options)
+    if sweep := Sweep.find(target):
+        result = _sync_sweep(sweep, options, follow=follow)
+    else:
+        result = _sync_run(find_run(target), options, follow=follow)
     if as_json:
-        print_json({"run_dir": str(run.path), **result})
+        print_json(result)
+    if any("error" in run for run in result.get("runs", ())):
+        click.get_current_context().exit(1)
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,47 @@ class _TrackerOptions:
     @property
     def ask_for_wandb(self) -> bool:
         return bool(self.project or self.entity or self.live)
+
+
+def _sync_run(run: Run, options: _TrackerOptions, *, follow: bool = False) -> dict[str, Any]:
+    submission = run.require_submission().claimed()
+    with ExitStack() as stack:
+        syncer = _Syncer(submission, options, may_write=_begin_writing(run, options, stack))
+        # After Ctrl-C or a failure, W&B's client would otherwise leave its temporary files behind.
+        stack.callback(syncer.release_trackers)
+        syncer.require_work()
+        if follow:
+            syncer.follow()
+        return {"run_dir": str(run.path), **syncer.finish()}
+
+
+def _sync_sweep(sweep: Sweep, options: _TrackerOptions, *, follow: bool) -> dict[str, Any]:
+    """Sync each run that has started. They take turns, since a process can have only one W&B run open."""
+    results: dict[str, dict[str, Any]] = {}
+    cache, synced_at = SlurmAnswerCache(), dict[str, object]()
+    while True:
+        sweep = Sweep.open(sweep.path)
+        with cache.answers_for(map(sweep.run, sweep.members)).reused():
+            status = read_sweep_status(sweep)
+        refusals = []
+        for run in (run for run in status.runs if not run.is_unstarted):
+            # A run is synced again once it has moved on, or if its last sync has failed.
+            if synced_at.get(run.name) != (point := (run.state, run.step, run.scores)):
+                say(f"{run.name}:")
+                try:
+                    results[run.name], synced_at[run.name] = _sync_run(Run.open(Path(run.run_dir)), options), point
+                except (StaffelError, OSError) as error:
+                    warn(explained(error))
+                    results[run.name] = {"run_dir": run.run_dir, "error": explained(error)}
+                    refusals += [error] * isinstance(error, InputError)
+        if refusals and len(refusals) == len(results):
+            raise refusals[0]
+        if not (follow and status.is_active):
+            break
+        time.sleep(_SWEEP_POLL_SECONDS)
+    if not results:
+        say("No run of the sweep has started yet.")
+    return {"sweep_dir": str(sweep.path), "runs": list(results.values())}
 
 
 class _Syncer:

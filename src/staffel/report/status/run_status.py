@@ -128,7 +128,7 @@ def _status(run: Run, submission: Submission, live: SubmissionStatus) -> Status:
     spec, whole, current = submission.launch_spec(), run.state(), current_state(submission)
     # While a takeover waits, the ranks that train belong to an earlier submission.
     attempt = run.last_attempt()
-    is_current = attempt in submission.state().attempts or _is_under_way(run, attempt, live)
+    is_current = attempt in submission.state().attempts or is_attempt_under_way(run, attempt, live)
     submitted = next(iter(submission.state().all(events.Submitted)), None)
     warnings, upload = current.all(events.Warned), whole.last(events.Uploading)
     status = Status(
@@ -193,7 +193,7 @@ def _add_trainer_progress(
     """Fill in how far Staffel's trainer is, from its metrics and its checkpoints."""
     run, spec = submission.run, submission.spec()
     checkpoint = _add_checkpoint(status, run, spec)
-    is_under_way = bool(recent) and _is_under_way(run, recent[-1]["attempt"], live)
+    is_under_way = bool(recent) and is_attempt_under_way(run, recent[-1]["attempt"], live)
     if is_under_way or (recent and recent[-1]["attempt"] in submission.state().attempts):
         step, tokens = recent[-1]["step"], recent[-1]["tokens"]
     else:
@@ -212,7 +212,7 @@ def _add_script_progress(
     """Fill in how far any other workload is, as far as it says."""
     run = submission.run
     # Without metrics, nothing tells the ranks' start-up from their training.
-    is_training = _is_under_way(run, recent[-1]["attempt"] if recent else status.attempt, live)
+    is_training = is_attempt_under_way(run, recent[-1]["attempt"] if recent else status.attempt, live)
     status.phase = _phase(run, live, is_training=is_training)
     # A workload that is not registered in this process cannot say how far it is.
     if status.workload in WORKLOADS:
@@ -302,7 +302,7 @@ def _training_from(status: Status) -> float | None:
     return start and max(start, time.time())
 
 
-def _is_under_way(run: Run, attempt: int, live: SubmissionStatus) -> bool:
+def is_attempt_under_way(run: Run, attempt: int, live: SubmissionStatus) -> bool:
     """Whether this attempt is the running job's last one, and has neither failed nor yielded."""
     for event in reversed(run.state().events) if live.state == "running" else ():
         if isinstance(event, events.AttemptStarted):
