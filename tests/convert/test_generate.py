@@ -47,7 +47,8 @@ def greedy(run, ids, count, *options):
 @pytest.fixture(scope="module")
 def of_bytes(lab):
     """A run whose vocabulary is mostly padding. Its weights are so near their random start that each step shows."""
-    return lab.train(*BYTES, "train.steps=2", "checkpoint.every_steps=1", "optim.lr=2e-2", "optim.warmup_steps=0")
+    rate = ("optim.lr=5e-3", "optim.warmup_steps=0", "optim.schedule=constant")
+    return lab.train(*BYTES, *rate, "train.steps=2", "checkpoint.every_steps=1")
 
 
 @pytest.fixture(scope="module")
