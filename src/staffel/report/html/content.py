@@ -10,6 +10,7 @@ from typing import Any
 
 from staffel.errors import StaffelError, StorageError
 from staffel.report.goodput import Goodput, measure_goodput
+from staffel.report.html.forecast import RunForecast, read_run_forecast
 from staffel.report.html.metric_summary import MetricSummary
 from staffel.report.job_history import JobHistory, job_history
 from staffel.report.status.expert_load import ExpertLoad, expert_load
@@ -18,6 +19,7 @@ from staffel.report.submission_status import SubmissionStatus, query_status
 from staffel.run import events
 from staffel.run.directory import Run, Submission
 from staffel.run.events import Event
+from staffel.run.scores import Scores, read_scores
 from staffel.run.state import RunState
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.secret_detection import SecretMasker
@@ -48,6 +50,8 @@ class RunReport:
     sources: dict[int, dict[str, Any]]  # Each submission's source.json.
     masker: SecretMasker
     experts: ExpertLoad | None
+    scores: Scores
+    forecast: RunForecast | None
 
     @property
     def notable_events(self) -> list[Event]:
@@ -76,7 +80,8 @@ def read_report(run: Run) -> RunReport:
     last = run.require_submission()
     status, spec, now, state = query_status(last), last.launch_spec(), time.time(), run.state()
     starts = None if spec.uses_trainer else {start.attempt: start.step for start in state.all(events.TrainingBegan)}
-    metrics = MetricSummary(run.metric_history(), {save.step for save in state.all(events.Saved)}, starts)
+    scores, saved_steps = _scores(run, state), {save.step for save in state.all(events.Saved)}
+    metrics = MetricSummary(run.metric_history(), saved_steps, starts, {score.step for score in scores.entries})
     submissions = [run.submission(number) for number in range(1, run.next_submission().number)]
     stored_specs = _read_all(submissions, "spec")
 
@@ -91,13 +96,31 @@ def read_report(run: Run) -> RunReport:
     goodput = measure_goodput(history, load_spec, live_changes, status.state, now)
     with_secrets = [load_spec(submission.number) for submission in submissions if submission.secrets.exists()]
     masker = SecretMasker([*stored_specs.values(), *map(dataclasses.asdict, with_secrets)])
-    sources = _read_all(submissions, "source")
-    steps, stored_spec = workload_for(last).steps, stored_specs[last.number]
-    experts = expert_load(last.spec(), run.metric_history().recent(), metrics.step) if spec.uses_trainer else None
-    progress = _progress(run, metrics)
+    trainer_spec = last.spec() if spec.uses_trainer else None
     return RunReport(
-        run, spec, steps, status, progress, state, metrics, history, goodput, stored_spec, sources, masker, experts
+        run=run,
+        spec=spec,
+        steps=workload_for(last).steps,
+        status=status,
+        progress=_progress(run, metrics),
+        state=state,
+        metrics=metrics,
+        history=history,
+        goodput=goodput,
+        stored_spec=stored_specs[last.number],
+        sources=_read_all(submissions, "source"),
+        masker=masker,
+        experts=expert_load(trainer_spec, run.metric_history().recent(), metrics.step) if trainer_spec else None,
+        scores=scores,
+        forecast=read_run_forecast(run, trainer_spec) if trainer_spec else None,
     )
+
+
+def _scores(run: Run, state: RunState) -> Scores:
+    try:
+        return read_scores(run, state)
+    except OSError as error:
+        return Scores(problems=[f"{error.filename} cannot be read: {error.strerror}."])
 
 
 def _progress(run: Run, metrics: MetricSummary) -> Status:

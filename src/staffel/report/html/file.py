@@ -1,10 +1,14 @@
 """Writes the HTML report to a file, without replacing a user's file or opening a run to more readers."""
 
+import dataclasses
 import os
 from pathlib import Path
 
 from staffel.bundled.extras import ensure_extra
-from staffel.errors import InputError
+from staffel.cluster.scheduler import slurm
+from staffel.errors import InputError, StaffelError, explained
+from staffel.report.html.overlay import Overlay
+from staffel.run.files.journal import parsed_once
 from staffel.report.html.content import RunReport, read_report
 from staffel.run.directory import Run
 from staffel.system import atomic
@@ -14,8 +18,8 @@ from staffel.system.permissions import Readers
 _SIGNATURE, _HEAD_BYTES = " · Staffel report</title>".encode(), 1 << 16
 
 
-def write_report(runs: list[Run], output: Path, *, overwrite: bool) -> tuple[list[RunReport], int]:
-    """Write one report of these runs. Return what it says of each, and its size in bytes."""
+def write_report(runs: list[Run], output: Path, *, overwrite: bool, overlay: Overlay | None = None) -> tuple[list[RunReport], int]:
+    """Write the report of one run, or of an overlay's. Return what it says of each run, and its size in bytes."""
     if output.is_dir():
         raise InputError(f"--output {output} is a directory. Name a file, such as {output / 'report.html'}.")
     if not output.parent.is_dir():
@@ -28,9 +32,26 @@ def write_report(runs: list[Run], output: Path, *, overwrite: bool) -> tuple[lis
         raise InputError("The report needs plotly. Install Staffel with its `plot` extra.")
     from staffel.report.html.page import render
 
-    reports = list(map(read_report, runs))
+    reports, unreadable = _read_reports(runs)
+    if overlay:
+        overlay = dataclasses.replace(overlay, problems=[*overlay.problems, *unreadable])
     # A path may hold bytes that are no UTF-8.
-    return reports, _write(render(reports).encode(errors="replace"), output, runs)
+    return reports, _write(render(reports, overlay).encode(errors="replace"), output, runs)
+
+
+def _read_reports(runs: list[Run]) -> tuple[list[RunReport], list[str]]:
+    """Return the reports of the runs that can be read, and a sentence for each other. Raise if none can be read."""
+    reports, errors = [], {}
+    with slurm.AnswerCache().reused():
+        for run in runs:
+            try:
+                with parsed_once():
+                    reports.append(read_report(run))
+            except (OSError, StaffelError) as error:
+                errors[run] = error
+    if not reports:
+        raise errors[runs[0]]
+    return reports, [f"{run.path.name} is left out. {explained(error)}" for run, error in errors.items()]
 
 
 def _is_foreign(output: Path) -> bool:

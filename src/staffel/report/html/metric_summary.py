@@ -55,7 +55,11 @@ class MetricSummary:
     """
 
     def __init__(
-        self, metrics: MetricHistory, saved_steps: Collection[int] = (), start_steps: Mapping[int, int] | None = None
+        self,
+        metrics: MetricHistory,
+        saved_steps: Collection[int] = (),
+        start_steps: Mapping[int, int] | None = None,
+        scored_steps: Collection[int] = (),
     ) -> None:
         self.curves: dict[str, Curve] = defaultdict(Curve)
         self.further_curves: dict[str, Curve] = {}  # A script's or a plug-in's own metrics.
@@ -65,7 +69,8 @@ class MetricSummary:
         self.joules = 0.0
         self.step = 0
         self.tokens = 0.0
-        self._saved_steps, self._start_steps = list(saved_steps), start_steps
+        self.tokens_by_step = {0: 0}  # At the start, and at the scored steps.
+        self._saved_steps, self._start_steps, self._scored_steps = list(saved_steps), start_steps, list(scored_steps)
         held_lines: list[Record] = []
         held_counts: list[bool] = []
         for lines, counts in metrics.blocks_from_end(_BLOCK_BYTES):
@@ -119,6 +124,8 @@ class MetricSummary:
         self._add_further_curves(now, lines, kept)
         for name in (*_CURVES, "joules_per_token"):
             self.curves[name].add(np.column_stack([now["step"], now["tokens"], now[name]])[kept])
+        is_scored = now["is_kept"] & np.isin(now["step"], self._scored_steps) & np.isfinite(now["tokens"])
+        self.tokens_by_step |= {int(now["step"][row]): int(now["tokens"][row]) for row in np.flatnonzero(is_scored)}
         by_dataset = defaultdict(list)
         for row in kept.tolist():
             if isinstance(losses := lines[row].get("validation_losses"), dict):

@@ -4,7 +4,7 @@ import itertools
 import json
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from staffel.report.html.content import RunReport
 from staffel.report.html.wording import amount, count, duration, event_text, event_title, percent, timestamp
 from staffel.report.status.run_status import is_fault
 from staffel.run import events
+from staffel.run.scores import Score
 from staffel.spec.notation import format_count, format_indices
 from staffel.spec.schema.keys import leaves
 
@@ -65,6 +66,34 @@ def headline(report: RunReport) -> dict[str, tuple[str, str]]:
         "Failures": (f"{len(report.failures):,}", count(lost_steps, "step") + " lost" if report.knows_steps else ""),
     }
     return {title: figure for title, figure in figures.items() if isinstance(figure, tuple)}
+
+
+def totals(reports: Sequence[RunReport], states: Sequence[str]) -> list[str]:
+    """Return how many of several runs are in each state, and the hours that they have used together."""
+    hours: dict[str, float] = defaultdict(float)
+    for report in reports:
+        hours[report.unit] += report.goodput.total_gpu_hours
+    counts = ", ".join(f"{number:,} {state}" for state, number in Counter(states).most_common())
+    return [counts, *(f"{amount(total)} {unit} hours" for unit, total in hours.items())]
+
+
+def score_rows(report: RunReport) -> list[dict[str, str]]:
+    """Return a row for each measure's latest score, and one for its latest of an average. Subtasks come last."""
+    latest = [*report.scores.latest(), *report.scores.latest(averaged=True)]
+    return [
+        {
+            "measure": score.measure.label,
+            "group": score.group or "",
+            "score": score_text(score),
+            "step": f"{score.step:,}",
+            "weights": f"mean of {len(score.average)} checkpoints from step {score.average[0]:,}" if score.average else "",
+        }
+        for score in sorted(latest, key=lambda score: (score.group or "", score.measure.label))
+    ]
+
+
+def score_text(score: Score) -> str:
+    return f"{score.value:.4f}" + ("" if score.stderr is None else f" ± {score.stderr:.4f}")
 
 
 def time_rows(report: RunReport) -> Iterator[dict[str, Any]]:
@@ -149,13 +178,13 @@ def spec_values(report: RunReport) -> dict[str, str]:
     if isinstance(command := values.get("workload.command"), list):
         values["workload.command"] = shlex.join(command)
     return {
-        key: report.masker.mask_value(key, _shown(value)) for key, value in values.items() if value not in (None, [])
+        key: report.masker.mask_value(key, value_text(value)) for key, value in values.items() if value not in (None, [])
     }
 
 
-def _shown(value: Any) -> str:
+def value_text(value: Any) -> str:
     if isinstance(value, list):
-        return (", " if all(isinstance(entry, int | float) for entry in value) else "\n").join(map(_shown, value))
+        return (", " if all(isinstance(entry, int | float) for entry in value) else "\n").join(map(value_text, value))
     if isinstance(value, dict):
-        return ", ".join(f"{name}: {_shown(entry)}" for name, entry in value.items() if entry is not None)
+        return ", ".join(f"{name}: {value_text(entry)}" for name, entry in value.items() if entry is not None)
     return value if isinstance(value, str) else json.dumps(value)

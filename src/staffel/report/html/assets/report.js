@@ -1,9 +1,9 @@
 "use strict";
 
-const { curves, timelines } = JSON.parse(document.getElementById("figures").textContent);
+const { curves, scores, fixed, timelines } = JSON.parse(document.getElementById("figures").textContent);
 const controls = document.getElementById("controls");
 const setChoice = document.getElementById("set");
-const runChoices = [...document.querySelectorAll("#runs input")];
+const runChoices = new Map([...document.querySelectorAll("#runs [data-run]")].map((box) => [+box.dataset.run, box]));
 
 // Named one by one, since plotly's own choice has a button that uploads the chart.
 const config = { responsive: true, displaylogo: false, modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]] };
@@ -24,23 +24,25 @@ function styled(layout) {
 }
 
 function isShown(chart, { run, set }) {
-  if (runChoices.length && !runChoices[run].checked) return false;
+  if (runChoices.size && !runChoices.get(run).checked) return false;
   if (set === undefined || !setChoice) return true;
-  return setChoice.value ? set === chart.sets[setChoice.value] : !runChoices.length || set === null;
+  return setChoice.value ? set === chart.sets[setChoice.value] : !runChoices.size || set === null;
 }
 
 function drawCurves(chart) {
-  const byTokens = controls.elements.axis?.value === "tokens";
-  const isLog = controls.elements.log.checked && ["loss", "validation_loss", "grad_norm"].includes(chart.id);
+  const byTokens = (chart.axis ?? controls?.elements.axis?.value) === "tokens";
+  const isLog = controls?.elements.log.checked && ["loss", "validation_loss", "grad_norm"].includes(chart.id);
   const value = `%{y:${chart.id === "mfu" ? ".1%" : chart.id === "tokens_per_second" ? ".4~s" : ".5~g"}}`;
-  const hover = `${value} at step %{${byTokens ? "customdata" : "x"}:,}`;
+  const step = ` at step %{${byTokens ? "customdata" : "x"}:,}`;
+  const hover = (trace) => value + (trace.text ? "%{text}" : "") + step + (trace.name ? "" : "<extra></extra>");
   const data = chart.data.filter((trace) => isShown(chart, trace.meta)).map(({ meta, ...trace }) => ({
+    marker: { size: 5 },
     ...trace,
     ...(byTokens && { x: trace.customdata, customdata: trace.x }),
-    ...(!trace.hoverinfo && { hovertemplate: hover + (trace.name ? "" : "<extra></extra>") }),
-    marker: { size: 5 },
+    ...(!trace.hoverinfo && { hovertemplate: hover(trace) }),
   }));
   const layout = styled({
+    showlegend: false,
     ...chart.layout,
     xaxis: { title: { text: byTokens ? "tokens" : "step", standoff: 4, font: { size: 11 } } },
     yaxis: { ...chart.layout.yaxis, type: isLog ? "log" : "linear" },
@@ -49,6 +51,16 @@ function drawCurves(chart) {
     hoverdistance: 60,
   });
   return Plotly.react(chart.id, data, layout, config);
+}
+
+function drawFixed([id, { data, layout }]) {
+  const whole = styled({
+    ...layout,
+    ...(layout.yaxis2 && { yaxis2: { ...axis, ticklabelstandoff: 4, showgrid: false, ...layout.yaxis2 } }),
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    hovermode: "closest",
+  });
+  return Plotly.newPlot(id, data, whole, config);
 }
 
 function drawTimeline({ data, layout }, index) {
@@ -62,7 +74,11 @@ function drawTimeline({ data, layout }, index) {
   return Plotly.newPlot(`timeline-${index}`, data, whole, config);
 }
 
-document.addEventListener("change", () => curves.forEach(drawCurves));
-Promise.all([...curves.map(drawCurves), ...timelines.map(drawTimeline)]).then(() => {
+const drawChosen = () => [...curves, ...scores].map(drawCurves);
+document.addEventListener("change", ({ target }) => {
+  if (target.id === "all") runChoices.forEach((box) => (box.checked = target.checked));
+  drawChosen();
+});
+Promise.all([...Object.entries(fixed).map(drawFixed), ...drawChosen(), ...timelines.map(drawTimeline)]).then(() => {
   document.body.dataset.drawn = "yes";
 });

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from staffel.report.goodput import CAUSES
-from staffel.report.html.charts import Trace, as_text
+from staffel.report.html.charts.marks import Trace, as_text
 from staffel.report.html.content import RunReport
 from staffel.report.html.wording import count, duration, event_text, event_title, timestamp, timestamp_milliseconds
 from staffel.report.job_history import AttemptPeriod, JobPeriod

@@ -1,0 +1,1 @@
+"""Builds the report's charts, in the form that plotly.js takes."""
