@@ -5,26 +5,37 @@ from typing import Any
 
 import click
 
-from staffel.cli.display.output import Command, json_option, print_json, say
+from staffel.cli.display.output import Command, json_option, print_json, say, warn
+from staffel.cli.run.ground_options import ground_options
 from staffel.report.html.content import RunReport
 from staffel.report.html.file import write_report
+from staffel.report.html.overlay import find_overlay
 from staffel.report.html.wording import duration, percent
-from staffel.run.registry import find_run
 from staffel.spec.notation import format_bytes
+
+_MOST_LISTED_RUNS = 20
 
 
 @click.command(cls=Command)
-@click.argument("targets", metavar="RUN...", nargs=-1, required=True)
+@click.argument("targets", metavar="RUN_OR_DIR...", nargs=-1, required=True)
 @click.option(
     "--output", "-o", metavar="FILE", type=Path, default="report.html", show_default=True, help="The file to write."
 )
 @click.option("--overwrite", is_flag=True, help="Replace a file that is not an earlier report.")
+@ground_options
 @json_option
-def report(targets: tuple[str, ...], output: Path, overwrite: bool, as_json: bool) -> None:
-    """Write one HTML file that opens offline: curves, a timeline, where the time went. Several runs overlay."""
-    reports, size = write_report(list(dict.fromkeys(map(find_run, targets))), output, overwrite=overwrite)
-    for run_report in reports:
+def report(targets: tuple[str, ...], output: Path, overwrite: bool, as_json: bool, **ground: Any) -> None:
+    """Write one HTML file that opens offline: curves, a timeline, where the time went. Several runs are ranked."""
+    runs, overlay = find_overlay(targets, **ground)
+    reports, size = write_report(runs, output, overwrite=overwrite, overlay=overlay)
+    for run_report in reports if len(reports) <= _MOST_LISTED_RUNS else ():
         say(_summary(run_report))
+        if run_report.forecast:
+            say(run_report.forecast.summary)
+    if left_out := len(runs) - len(reports):
+        warn(f"{left_out} of the {len(runs)} runs cannot be read. The report says why.")
+    if overlay and not overlay.ladder:
+        say(overlay.comparison.verdict)
     say(f"Wrote {output} ({format_bytes(size)}).")
     if as_json:
         print_json({"output": str(output.resolve()), "bytes": size, "runs": list(map(_as_json, reports))})
@@ -50,4 +61,5 @@ def _as_json(run_report: RunReport) -> dict[str, Any]:
         "training_share": round(goodput.training_share, 4) if run_report.knows_steps else None,
         "seconds": {cause: round(value, 3) for cause, value in goodput.seconds.items() if cause != "idle_spares"},
         "gpu_hours": {cause: round(value, 6) for cause, value in goodput.gpu_hours.items()},
+        "forecast": run_report.forecast and run_report.forecast.to_json(),
     }

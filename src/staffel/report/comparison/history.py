@@ -9,7 +9,7 @@ from typing import Any
 
 from staffel.data.corpus.datasets import stored_datasets
 from staffel.data.provenance import recorded_tokenizer
-from staffel.errors import StaffelError, as_staffel_error
+from staffel.errors import NumericsError, StaffelError, as_staffel_error
 from staffel.report.comparison.validated_data import ValidatedData
 from staffel.report.submission_status import SubmissionStatus, query_status
 from staffel.run import events
@@ -45,6 +45,7 @@ class RunHistory:
     events: RunState = field(default_factory=RunState)
     validations: list[Validation] = field(default_factory=list)
     fault: str | None = None
+    has_diverged: bool = False
 
 
 class HistoryReader:
@@ -72,6 +73,7 @@ class HistoryReader:
             history.state = "failed" if status.is_broken else status.state
         history.validations = self._validations(history.run, history.events)
         history.fault = _fault(history, status, history.spec)
+        history.has_diverged = status.cause == NumericsError.cause or bool(_divergence(history))
 
     def _submission_data(self, submission: Submission) -> tuple[Spec, list[ValidatedData]]:
         if submission.path not in self._data:
@@ -133,6 +135,12 @@ def _fault(history: RunHistory, status: SubmissionStatus, spec: Spec) -> str | N
         return "It does not validate. Set validation.every_steps."
     if not history.validations:
         return "It has not been validated yet."
+    return _divergence(history)
+
+
+def _divergence(history: RunHistory) -> str | None:
+    if not history.validations:
+        return None
     latest = history.validations[-1]
     if not math.isfinite(sum(latest.losses.values())):
         return f"It has diverged: its validation loss at step {latest.step:,} is not finite."

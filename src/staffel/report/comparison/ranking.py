@@ -51,7 +51,7 @@ class _Entry:
 
     def compared(self) -> ComparedRun:
         history = self.history
-        outcome = (self.result, self.reason, self.final, self.has_cooled_down, self.scores)
+        outcome = (self.result, self.reason, self.final, self.has_cooled_down, self.scores, history.has_diverged)
         return ComparedRun(history.run.path, self.name, history.state, self.differences, self.curve, *outcome)
 
 

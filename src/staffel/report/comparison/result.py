@@ -38,6 +38,7 @@ class ComparedRun:
     final: Point | None = None  # The validation of its last step, once it has finished.
     has_cooled_down: bool = False  # Whether its learning rate had stopped falling at `result`.
     scores: list[Score] = field(default_factory=list)  # The benchmark scores of the step of `result`.
+    has_diverged: bool = False  # Whether that is why it has no rank. A run that has failed on a NaN counts too.
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from pathlib import Path
 from staffel.bundled.extras import ensure_extra
 from staffel.cluster.scheduler import slurm
 from staffel.errors import InputError, StaffelError, explained
-from staffel.report.html.overlay import Overlay
-from staffel.run.files.journal import parsed_once
 from staffel.report.html.content import RunReport, read_report
+from staffel.report.html.overlay import Overlay
 from staffel.run.directory import Run
+from staffel.run.files.journal import parsed_once
 from staffel.system import atomic
 from staffel.system.permissions import Readers
 
@@ -18,7 +18,9 @@ from staffel.system.permissions import Readers
 _SIGNATURE, _HEAD_BYTES = " · Staffel report</title>".encode(), 1 << 16
 
 
-def write_report(runs: list[Run], output: Path, *, overwrite: bool, overlay: Overlay | None = None) -> tuple[list[RunReport], int]:
+def write_report(
+    runs: list[Run], output: Path, *, overwrite: bool, overlay: Overlay | None = None
+) -> tuple[list[RunReport], int]:
     """Write the report of one run, or of an overlay's. Return what it says of each run, and its size in bytes."""
     if output.is_dir():
         raise InputError(f"--output {output} is a directory. Name a file, such as {output / 'report.html'}.")

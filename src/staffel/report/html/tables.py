@@ -86,7 +86,9 @@ def score_rows(report: RunReport) -> list[dict[str, str]]:
             "group": score.group or "",
             "score": score_text(score),
             "step": f"{score.step:,}",
-            "weights": f"mean of {len(score.average)} checkpoints from step {score.average[0]:,}" if score.average else "",
+            "weights": f"mean of {len(score.average)} checkpoints from step {score.average[0]:,}"
+            if score.average
+            else "",
         }
         for score in sorted(latest, key=lambda score: (score.group or "", score.measure.label))
     ]
@@ -178,7 +180,9 @@ def spec_values(report: RunReport) -> dict[str, str]:
     if isinstance(command := values.get("workload.command"), list):
         values["workload.command"] = shlex.join(command)
     return {
-        key: report.masker.mask_value(key, value_text(value)) for key, value in values.items() if value not in (None, [])
+        key: report.masker.mask_value(key, value_text(value))
+        for key, value in values.items()
+        if value not in (None, [])
     }
 
 

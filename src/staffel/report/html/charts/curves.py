@@ -99,7 +99,8 @@ def _common_curves(run: ComparedRun, comparison: Comparison) -> _Curves:
 def _thin(curves: Mapping[_Panel, Sequence[_Curves]]) -> None:
     """Divide the buckets among the curves. The losses get more, and so do the runs that are drawn at first."""
     shares = {
-        curve: (_PREFERENCE if panel in _PANELS[:2] and name is None else 1) * (_PREFERENCE if run < len(COLOURS) else 1)
+        curve: (_PREFERENCE if panel in _PANELS[:2] and name is None else 1)
+        * (_PREFERENCE if run < len(COLOURS) else 1)
         for panel, by_run in curves.items()
         for run, by_name in enumerate(by_run)
         for name, curve in by_name.items()

@@ -86,7 +86,12 @@ def _estimates(estimates: Sequence[LossEstimate]) -> Trace:
 
 def _coordinates(tokens: Sequence[int], losses: Sequence[float]) -> Trace:
     counts = list(map(format_count, tokens))
-    return {"x": tokens, "y": rounded(losses), "customdata": counts, "hovertemplate": "%{y:.4f} at %{customdata} tokens"}
+    return {
+        "x": tokens,
+        "y": rounded(losses),
+        "customdata": counts,
+        "hovertemplate": "%{y:.4f} at %{customdata} tokens",
+    }
 
 
 def _chart(data: list[Trace]) -> Chart:
