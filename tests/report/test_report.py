@@ -87,12 +87,12 @@ def test_runs_overlay_by_step_or_by_tokens_and_a_queued_one_may_be_among_them(tm
     )
     with open_report(browser, write(small, large, waiting, small)) as page:
         ends = {trace["name"]: trace["x"][-1] for trace in chart_traces(page, "loss")}
-        assert ends == {"teuken7b (small)": 200, "teuken7b (large)": 100}
+        assert ends == {"small": 200, "large": 100}
         assert "train.global_batch\t512\t1024\t1024" in page.inner_text("#differences")
         page.check("[value=tokens]")
         page.check("[name=log]")
         assert [trace["x"][-1] for trace in chart_traces(page, "loss")] == [200 * 512 * 4096] * 2
-        page.uncheck("#runs input >> nth=0")
+        page.uncheck("#runs label:has-text('small') input")
         page.select_option("#set", label="code")
         (trace,) = chart_traces(page, "validation_loss")
         last = [line for line in large.run.metrics.read() if "validation_loss" in line][-1]

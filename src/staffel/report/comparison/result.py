@@ -77,6 +77,11 @@ class Comparison:
     winner: ComparedRun | None = None  # None unless its lead is on equal ground, beyond the seeds' spread.
 
     @property
+    def has_common_dataset_losses(self) -> bool:
+        """Whether there are several datasets, whose own losses compare. They are in nats per token of one tokenizer."""
+        return len(self.weights) > 1 and self.unit == "nats per token"
+
+    @property
     def is_comparable(self) -> bool:
         """Whether any run is ranked. If not, `verdict` has the cause and the way out."""
         return bool(self.groups)

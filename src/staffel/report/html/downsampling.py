@@ -23,12 +23,16 @@ class Curve:
         points = points[np.isfinite(points[:, 2])]
         self.extremes = np.vstack([self.extremes, points])
         self._sums = np.vstack([self._sums, np.column_stack([points, np.ones(len(points))])])
-        self.thin(MOST_BUCKETS)
+        if len(points):
+            self._merge(MOST_BUCKETS)
 
     def thin(self, most_buckets: int) -> None:
-        if not len(self.extremes):
-            return
-        while len(np.unique(self.extremes[:, 0] // self.width)) > max(2, most_buckets):
+        if len(self._sums) > most_buckets:
+            self._merge(most_buckets)
+
+    def _merge(self, most_buckets: int) -> None:
+        steps = np.sort(self.extremes[:, 0])
+        while np.count_nonzero(np.diff(steps // self.width)) >= max(2, most_buckets):
             self.width *= 2
         self.extremes = _extremes(self.extremes, self.width)
         _, bucket = np.unique(self.means[:, 0] // self.width, return_inverse=True)

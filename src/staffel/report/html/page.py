@@ -93,9 +93,9 @@ def _overlay(overlay: Overlay, reports: Sequence[RunReport]) -> dict[str, Any]:
         if (index := indices.get(run.run_dir)) is not None:
             state = "diverged" if run.has_diverged else reports[index].status.state
             row |= {"index": index, "colour": colour(index), "is_shown": index < len(COLOURS), "state": state}
-    keys = ranking.key_columns()
-    # Few runs have room for a column each, in a table of their own.
-    has_key_columns = is_crowded or (sweep is not None and len(keys) <= _MOST_KEY_COLUMNS)
+    keys = ranking.key_columns(sweep)
+    # Few runs have room for a column each in a table of their own, which also has the keys that decide only the speed.
+    has_key_columns = is_crowded or len(keys) <= _MOST_KEY_COLUMNS
     return {
         "title": sweep.name if sweep else wording.count(len(rows), "run"),
         "path": str(sweep.path) if sweep else "",
@@ -104,9 +104,9 @@ def _overlay(overlay: Overlay, reports: Sequence[RunReport]) -> dict[str, Any]:
         "notes": [*comparison.notes, *overlay.problems],
         "rows": rows,
         "key_columns": keys if has_key_columns else [],
-        "differences": [] if has_key_columns else keys,
-        "results": ranking.result_columns(),
-        "progress": ranking.progress_columns(),
+        "differences": {} if has_key_columns and (sweep or is_crowded) else tables.spec_differences(reports),
+        "rank_columns": ranking.rank_columns(),
+        "detail_columns": ranking.detail_columns(),
         "unranked": ranking.unranked(),
         "is_crowded": is_crowded,
         "sweep": section,

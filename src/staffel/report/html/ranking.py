@@ -7,6 +7,7 @@ from typing import Any
 
 from staffel.report.comparison.result import ComparedRun, Comparison
 from staffel.report.html import tables
+from staffel.report.html.charts.scores import MOST_MEASURES
 from staffel.report.html.charts.sweep import Outcome, sweep_charts
 from staffel.report.html.content import RunReport
 from staffel.run.sweep import Sweep
@@ -15,8 +16,6 @@ from staffel.spec.notation import format_count
 _BLEND_KEY = "data.sets"
 _LENGTH_KEYS = {"train.steps", "train.tokens", "train.epochs"}
 _MOST_DATASET_COLUMNS = 8
-# A run's own losses are on its own blend, and so have no place beside the common ones.
-_TITLES = [title for title in tables.HEADLINE_TITLES if title != "Loss"]
 
 
 @dataclass(frozen=True)
@@ -25,30 +24,42 @@ class Column:
     cells: list[str]  # One for each of the comparison's runs.
 
 
+def _filled(*columns: Column) -> list[Column]:
+    return [column for column in columns if any(column.cells)]
+
+
 class Ranking:
     """Words a comparison. `reports` lacks the runs that cannot be read."""
 
     def __init__(self, comparison: Comparison, reports: Sequence[RunReport]) -> None:
         self._comparison, self._runs = comparison, comparison.runs
+        self._by_path = {run.run_dir: run for run in self._runs}
+        self._results = [run.result for run in self._runs]
         self._reports: Mapping[Path, RunReport] = {report.run.path: report for report in reports}
 
-    def key_columns(self) -> list[Column]:
-        return [Column(key, [self._value(run, key) for run in self._runs]) for key in self._comparison.keys]
-
-    def result_columns(self) -> list[Column]:
-        """Return the columns of the losses and the scores, without those that are empty."""
-        return [column for column in (*self._losses(), *self._scores()) if any(column.cells)]
-
-    def progress_columns(self) -> list[Column]:
-        headlines = [tables.headline(report) if report else {} for report in map(self._report, self._runs)]
-        titles = {title: title for title in _TITLES}
-        if not self._comparison.is_comparable:
-            titles = {"Loss": "Own training loss"} | titles
-        columns = [
-            Column(shown, [headline[title][0] if title in headline else "" for headline in headlines])
-            for title, shown in titles.items()
+    def key_columns(self, sweep: Sweep | None) -> list[Column]:
+        """Return a column for each key that differs. Of scripts' runs, only a sweep knows those keys."""
+        if self._comparison.keys or not sweep:
+            return [Column(key, [self._value(run, key) for run in self._runs]) for key in self._comparison.keys]
+        values = self._swept_values(sweep, sweep.swept_keys)
+        return [
+            Column(key, [values.get(run.run_dir, {}).get(key, "") for run in self._runs]) for key in sweep.swept_keys
         ]
-        return [column for column in columns if any(column.cells)]
+
+    def rank_columns(self) -> list[Column]:
+        """Return the columns of the loss that ranks the runs, and of its seeds."""
+        values = [("" if one.step else "~") + f"{one.value:.4f}" if one else "" for one in self._results]
+        groups = {run.run_dir: group for group in self._comparison.groups if group.runs[1:] for run in group.runs}
+        seeds = [groups.get(run.run_dir) for run in self._runs]
+        return _filled(
+            Column("Validation loss" if self._comparison.unit == "nats per token" else "Bits per byte", values),
+            Column("Seeds' mean", [f"{group.mean:.4f}" if group else "" for group in seeds]),
+            Column("Seeds' spread", [f"{group.spread:.4f}" if group else "" for group in seeds]),
+        )
+
+    def detail_columns(self) -> list[Column]:
+        """Return the columns of the datasets' losses, the scores, and the runs' progress and cost."""
+        return _filled(*self._losses(), *self._scores(), *self._progress())
 
     def unranked(self) -> dict[str, list[str]]:
         """Return the names of the runs without a rank, by the reason."""
@@ -64,14 +75,11 @@ class Ranking:
         # At one token count, a longer run would only show that it has not cooled down yet.
         is_at_ends = bool(_LENGTH_KEYS & set(sweep.swept_keys) and any(run.final for run in self._runs))
         keys = list(dict.fromkeys(map(self._charted_key, sweep.swept_keys)))
-        members = {sweep.run(member).path: member for member in sweep.members}
         outcomes = []
-        for run in self._runs:
-            if report := self._report(run):
-                given = sweep.swept_values(members[run.run_dir])
-                values = {key: self._swept_value(run, report, key, given) for key in keys}
-                point = None if run.has_diverged else run.final if is_at_ends else run.result
-                outcomes.append(Outcome(values, point.value if point else None, run.has_diverged))
+        for path, values in self._swept_values(sweep, keys).items():
+            run = self._by_path[path]
+            point = None if run.has_diverged else run.final if is_at_ends else run.result
+            outcomes.append(Outcome(values, point.value if point else None, run.has_diverged))
         absent = len(self._runs) - sum(outcome.loss is not None or outcome.has_diverged for outcome in outcomes)
         ground = f"Final validation loss in {comparison.unit}, each run at its own length."
         return {
@@ -84,8 +92,17 @@ class Ranking:
         """Return the key under which a swept key is charted. All keys of the datasets make up one blend."""
         return _BLEND_KEY if f"{key}.".startswith(f"{_BLEND_KEY}.") and _BLEND_KEY in self._comparison.keys else key
 
-    def _swept_value(self, run: ComparedRun, report: RunReport, key: str, given: Mapping[str, str]) -> str:
+    def _swept_values(self, sweep: Sweep, keys: Sequence[str]) -> dict[Path, dict[str, str]]:
+        """Return each readable run's values of these keys, in the sweep's order."""
+        return {
+            report.run.path: {key: self._swept_value(report, key, member.values) for key in keys}
+            for member in sweep.members
+            if (report := self._reports.get(sweep.run(member).path))
+        }
+
+    def _swept_value(self, report: RunReport, key: str, given: Mapping[str, str]) -> str:
         """Return a key's value as the user wrote it, or else as the run's spec has it."""
+        run = self._by_path[report.run.path]
         if key == _BLEND_KEY and key in run.differences:
             return self._value(run, key)
         if key in given:
@@ -93,27 +110,31 @@ class Ranking:
         return tables.spec_values(report).get(key, "unset")
 
     def _losses(self) -> Iterator[Column]:
-        comparison, results = self._comparison, [run.result for run in self._runs]
-        is_in_nats = comparison.unit == "nats per token"
-        values = [("" if one.step else "~") + f"{one.value:.4f}" if one else "" for one in results]
-        yield Column("Validation loss" if is_in_nats else "Bits per byte", values)
-        groups = {run.run_dir: group for group in comparison.groups if group.runs[1:] for run in group.runs}
-        seeds = [groups.get(run.run_dir) for run in self._runs]
-        yield Column("Seeds' mean", [f"{group.mean:.4f}" if group else "" for group in seeds])
-        yield Column("Seeds' spread", [f"{group.spread:.4f}" if group else "" for group in seeds])
-        # A dataset's loss is in nats per token, which means another thing for each tokenizer.
-        if is_in_nats and 1 < len(comparison.weights) <= _MOST_DATASET_COLUMNS:
-            for name in comparison.weights:
-                yield Column(name, [f"{one.validation_losses[name]:.4f}" if one else "" for one in results])
-        if any(run.result and run.final and run.final != run.result for run in self._runs):
+        if self._comparison.has_common_dataset_losses and len(self._comparison.weights) <= _MOST_DATASET_COLUMNS:
+            for name in self._comparison.weights:
+                yield Column(name, [f"{one.validation_losses[name]:.4f}" if one else "" for one in self._results])
+        if any(run.final and run.final != run.result for run in self._runs):
             finals = [run.final for run in self._runs]
             yield Column("Final", [f"{one.value:.4f} at {format_count(one.tokens)}" if one else "" for one in finals])
 
     def _scores(self) -> Iterator[Column]:
-        """Yield a column for each measure, with the scores of the checkpoints that are compared."""
-        scores = [{one.measure.label: one for one in run.scores if not one.group} for run in self._runs]
-        for label in sorted({label for of_run in scores for label in of_run}):
-            yield Column(label, [tables.score_text(of_run[label]) if label in of_run else "" for of_run in scores])
+        """Yield a column for each measure. A score that is not of the compared checkpoint names its step."""
+        cells = []
+        for run in self._runs:
+            latest = report.scores.latest() if (report := self._report(run)) else []
+            texts = {score: f"{tables.score_text(score)} at step {score.step:,}" for score in latest}
+            texts |= {score: tables.score_text(score) for score in run.scores}
+            cells.append({score.measure.label: text for score, text in texts.items() if not score.group})
+        for label in sorted({label for of_run in cells for label in of_run})[:MOST_MEASURES]:
+            yield Column(label, [of_run.get(label, "") for of_run in cells])
+
+    def _progress(self) -> Iterator[Column]:
+        headlines = [tables.headline(report) if report else {} for report in map(self._report, self._runs)]
+        for title in tables.HEADLINE_TITLES:
+            cells = [headline[title][0] if title in headline else "" for headline in headlines]
+            # A run's training loss is on its own blend, and so has no place beside a ranking.
+            if title != "Loss" or not self._comparison.is_comparable:
+                yield Column("Own training loss" if title == "Loss" else title, cells)
 
     def _value(self, run: ComparedRun, key: str) -> str:
         if key not in run.differences:

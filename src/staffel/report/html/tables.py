@@ -52,7 +52,7 @@ def headline(report: RunReport) -> dict[str, tuple[str, str]]:
     jobs, attempts = len(report.history.jobs), len(report.history.attempts)
     energy = f"{amount(metrics.joules / 3.6e6)} kWh" if metrics.joules else ""
     validation_note = "" if validation is None else f"validation {validation:.4f}"
-    tokens = (format_count(progress.tokens or 0), f"median {format_count(speed)} a second" if speed else "")
+    tokens = (format_count(progress.tokens or 0), f"median {format_count(speed)}/s" if speed else "")
     seconds = None if spec.uses_trainer else curves["step_seconds"].median
     figures = {
         "Step": report.knows_steps and (f"{progress.step:,}", f"of {report.steps:,}" if report.steps else ""),
@@ -184,6 +184,14 @@ def spec_values(report: RunReport) -> dict[str, str]:
         for key, value in values.items()
         if value not in (None, [])
     }
+
+
+def spec_differences(reports: Sequence[RunReport]) -> dict[str, list[str]]:
+    """Return each spec key whose value differs between the runs, with its value in each run."""
+    specs = list(map(spec_values, reports))
+    keys = dict.fromkeys(key for spec in specs for key in spec if key not in ("name", "run_dir"))
+    values = {key: [spec.get(key, "unset") for spec in specs] for key in keys}
+    return {key: by_run for key, by_run in values.items() if len(set(by_run)) > 1}
 
 
 def value_text(value: Any) -> str:

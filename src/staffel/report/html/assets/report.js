@@ -29,6 +29,14 @@ function isShown(chart, { run, set }) {
   return setChoice.value ? set === chart.sets[setChoice.value] : !runChoices.size || set === null;
 }
 
+function secondHalf(data) {
+  const middle = Math.max(...data.map((trace) => trace.x.at(-1))) / 2;
+  return data.map((trace) => {
+    const late = (values) => values.filter((_, index) => trace.x[index] >= middle);
+    return { ...trace, x: late(trace.x), y: late(trace.y), customdata: late(trace.customdata) };
+  });
+}
+
 function drawCurves(chart) {
   const byTokens = (chart.axis ?? controls?.elements.axis?.value) === "tokens";
   const isLog = controls?.elements.log.checked && ["loss", "validation_loss", "grad_norm"].includes(chart.id);
@@ -50,7 +58,8 @@ function drawCurves(chart) {
     hovermode: "closest",
     hoverdistance: 60,
   });
-  return Plotly.react(chart.id, data, layout, config);
+  const isLate = controls?.elements.late.checked && curves.includes(chart);
+  return Plotly.react(chart.id, isLate ? secondHalf(data) : data, layout, config);
 }
 
 function drawFixed([id, { data, layout }]) {

@@ -87,8 +87,7 @@ def _curves(panel: _Panel, report: RunReport) -> _Curves:
 
 def _common_curves(run: ComparedRun, comparison: Comparison) -> _Curves:
     """Return a run's validation curves on the common datasets and weights."""
-    # A dataset's loss is in nats per token, which means another thing for each tokenizer.
-    names = sorted(comparison.weights) if comparison.unit == "nats per token" and len(comparison.weights) > 1 else []
+    names = sorted(comparison.weights) if comparison.has_common_dataset_losses else []
     curves: _Curves = {name: Curve() for name in (*names, None)}
     for name, curve in curves.items():
         rows = [(at.step, at.tokens, at.value if name is None else at.validation_losses[name]) for at in run.curve]

@@ -6,7 +6,7 @@ from staffel.report.html.charts.marks import Chart, Trace, as_text, colour, erro
 from staffel.report.html.content import RunReport
 from staffel.run.scores import Measure, Score
 
-_MOST_CHARTS = 24
+MOST_MEASURES = 24
 _MOST_POINTS = 20_000  # Of all charts together.
 
 
@@ -19,7 +19,7 @@ def score_charts(reports: Sequence[RunReport], labels: Sequence[str]) -> tuple[l
                 if not scores[-1].group:
                     found.setdefault(measure, []).append((index, scores))
     measures = sorted(found, key=lambda measure: measure.label)
-    shown = measures[:_MOST_CHARTS]
+    shown = measures[:MOST_MEASURES]
     most = max(2, _MOST_POINTS // max(1, sum(len(found[measure]) for measure in shown)))
     charts = []
     for number, measure in enumerate(shown):
@@ -28,7 +28,7 @@ def score_charts(reports: Sequence[RunReport], labels: Sequence[str]) -> tuple[l
         title = measure.label + ("" if found[measure][0][1][-1].is_higher_better else ", lower is better")
         axis = "tokens" if knows_tokens else "step"
         charts.append({"id": f"score-{number}", "title": title, "data": data, "axis": axis, "layout": {}})
-    return charts, [measure.label for measure in measures[_MOST_CHARTS:]]
+    return charts, [measure.label for measure in measures[MOST_MEASURES:]]
 
 
 def _trace(scores: Sequence[Score], report: RunReport, index: int, label: str, most: int) -> Trace:
