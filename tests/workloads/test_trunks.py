@@ -86,7 +86,7 @@ def test_the_longest_run_is_the_trunk_and_a_branch_trains_at_least_its_last_step
     lengths = {f"n{steps}": f"train.steps={steps}" for steps in (10, 40, 20)}
     sharing = plan(lab, tmp_path, lengths, "optim.schedule=constant")
     assert points(sharing) == {"n10": ("n40", 9), "n20": ("n40", 19)}
-    assert (sharing.branches["n20"].saved_steps, sharing.branches["n20"].saved_share) == (19, 0.95)
+    assert sharing.branches["n20"].saved_steps == 19
 
 
 def test_runs_that_cannot_share_exactly_train_separately_and_are_told_why(lab, tmp_path):

@@ -42,6 +42,9 @@ def show_plan(plan: SweepPlan) -> None:
         lines.append(f"         The sweep has {others} more, which this command leaves as they are.")
     if any(planned.turn for planned in runs):
         lines.append(f"Cost     {_cost(plan)}")
+    if plan.saved_steps:
+        hours = f" and {_hours(plan.saved_gpu_hours)} GPU hours" if plan.saved_gpu_hours else ""
+        lines.append(f"Saved    {plan.saved_steps:,} steps{hours}, which the branches take from their trunks")
     say("\n".join([*lines, *plan.notes]))
     warn(*plan.warnings)
 
@@ -59,6 +62,7 @@ def plan_json(plan: SweepPlan) -> dict[str, Any]:
         for planned in plan.distinct_runs
     ]
     facts = {"sweep_dir": str(plan.sweep.path), "max_jobs": plan.sweep.max_jobs, "gpu_hours": plan.gpu_hours}
+    facts |= {"saved_steps": plan.saved_steps, "saved_gpu_hours": plan.saved_gpu_hours}
     return {**facts, "runs": runs, "warnings": plan.warnings}
 
 

@@ -4,17 +4,19 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Any, TypeVar
 
 from staffel.cluster.scheduler.inherited_variables import without_job_variables
 from staffel.errors import InputError, NoAnswerError, StaffelError
 from staffel.spec.notation import parse_seconds
 
+Result = TypeVar("Result")
 _TIMEOUT_SECONDS = 90
 _NO_ANSWER = re.compile(
     r"timed out|unable to contact|zero bytes|connection (refused|reset)|temporarily un", re.IGNORECASE
@@ -77,6 +79,7 @@ class AnswerCache:
     def __init__(self) -> None:
         self._answers: dict[tuple[str, ...], str | StaffelError] = {}
         self._unanswered: dict[str, NoAnswerError] = {}
+        self.results: dict[Hashable, Any] = {}  # Of `once_for_these_answers`.
 
     @contextmanager
     def reused(self) -> Iterator[None]:
@@ -101,6 +104,14 @@ class AnswerCache:
 
 
 _ANSWERS: ContextVar[AnswerCache | None] = ContextVar("answers", default=None)
+
+
+def once_for_these_answers(function: Callable[..., Result], *arguments: Hashable) -> Result:
+    """Call the function, or return its earlier result if Slurm's answers are being reused."""
+    results, key = (_ANSWERS.get() or AnswerCache()).results, (function, *arguments)
+    if key not in results:
+        results[key] = function(*arguments)
+    return results[key]
 
 
 def test_only(script: str, options: Sequence[str] = ()) -> str | None:
@@ -139,7 +150,7 @@ def start_on_each_node(
 
 def jobs_with_script(script: Path, owner: int) -> list[Job]:
     """Return the jobs of `script` that Slurm still knows, oldest first. This finds jobs with unrecorded ids too."""
-    return [job for job in _jobs(owner) if _same_file(job.script, script)]
+    return list(once_for_these_answers(_jobs_by_script, owner).get(os.path.realpath(script), ()))
 
 
 def jobs_under(directory: Path, owner: int) -> list[Job]:
@@ -284,8 +295,11 @@ def _time(text: str) -> float | None:
         return None
 
 
-def _same_file(command: str, script: Path) -> bool:
-    return os.path.realpath(command) == os.path.realpath(script)
+def _jobs_by_script(owner: int) -> dict[str, list[Job]]:
+    found: dict[str, list[Job]] = {}
+    for job in _jobs(owner):
+        found.setdefault(os.path.realpath(job.script), []).append(job)
+    return found
 
 
 def _ask(

@@ -21,6 +21,7 @@ from staffel.experiments.sweep.mutual_checks import check_among_runs
 from staffel.plan.failures import DAY
 from staffel.report.submission_status import ACTIVE_STATES, query_status
 from staffel.run import copies
+from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
 from staffel.run.sweep import Member, Sweep, Turn, awaits_turn
 from staffel.spec.findings import Findings, join_with_or
@@ -74,6 +75,8 @@ class PlannedRun:
     action: Action
     proposal: Proposal | None = None  # None if the run needs no new submission.
     turn: Turn | None = None  # For a run that is yet to start.
+    saved_steps: int = 0  # The steps that a new branch takes from its parent.
+    gpu_hours_alone: float | None = None  # What that branch would cost without them.
 
     @property
     def gpu_hours(self) -> float | None:
@@ -102,6 +105,16 @@ class SweepPlan:
         """The GPU hours of all runs that are yet to start, or None unless each has an estimate."""
         hours = [planned.gpu_hours for planned in self.distinct_runs if planned.turn]
         return None if None in hours else sum(filter(None, hours))
+
+    @property
+    def saved_steps(self) -> int:
+        return sum(planned.saved_steps for planned in self.distinct_runs)
+
+    @property
+    def saved_gpu_hours(self) -> float | None:
+        """The GPU hours that the new branches save, or None if `gpu_hours` is unknown."""
+        saved = ((run.gpu_hours_alone or 0) - (run.gpu_hours or 0) for run in self.distinct_runs if run.saved_steps)
+        return None if self.gpu_hours is None else sum(saved)
 
 
 @contextmanager
@@ -257,7 +270,12 @@ class _Planner:
         new = {name: run.proposal for name, run in self._runs.items() if run.proposal and run.action is Action.NEW}
         if not new:
             return
-        others = [old for old in self._sweep.members if old.name not in new and self._sweep.run(old).exists()]
+        # A run that was deleted, or never written, is new again. It must not branch from a run that waits for it.
+        waiting = set(new)
+        for member in sorted(self._sweep.members, key=lambda member: member.branch_step or 0):
+            if member.parent in waiting and not committed.newest(self._sweep.run(member)):
+                waiting.add(member.name)
+        others = [old for old in self._sweep.members if old.name not in waiting and self._sweep.run(old).exists()]
         sharing = plan_branches(
             {name: proposal.planner for name, proposal in new.items()},
             {member.name: self._sweep.run(member) for member in others},
@@ -271,6 +289,8 @@ class _Planner:
                 planned,
                 member=dataclasses.replace(planned.member, parent=point.parent, branch_step=point.step),
                 turn=Turn(planned.turn.keys, _gpu_hours(new[name], point.step)),
+                saved_steps=point.saved_steps,
+                gpu_hours_alone=planned.gpu_hours,
             )
 
     def _choose_cap(self) -> None:

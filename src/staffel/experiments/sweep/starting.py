@@ -27,7 +27,9 @@ from staffel.workloads.megatron.trunks.planning import reserve
 
 def carry_out(plan: SweepPlan, listener: Listener = SILENT) -> None:
     """Write the record and freeze the runs, which then wait for their turn. The same plan again completes this."""
-    proposed = [(planned.proposal, planned.turn) for planned in plan.distinct_runs if planned.proposal and planned.turn]
+    # Parents come first. A job of the sweep would take a branch whose parent does not exist for an orphan.
+    ordered = sorted(plan.distinct_runs, key=lambda planned: planned.member.branch_step or 0)
+    proposed = [(planned.proposal, planned.turn) for planned in ordered if planned.proposal and planned.turn]
     for proposal, _ in proposed:
         prepare(proposal, listener)
     sweep = plan.sweep

@@ -2,8 +2,10 @@
 
 import shlex
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
+from staffel.cluster.scheduler.slurm import once_for_these_answers
 from staffel.errors import NoAnswerError
 from staffel.run import events
 from staffel.run.directory import Submission
@@ -20,8 +22,10 @@ class TurnStatus(NamedTuple):
 def turn_status(submission: Submission) -> TurnStatus:
     """Return the state of a submission that awaits its turn: queued, or stopped if nothing would start it."""
     run = submission.run
-    sweep = Sweep.containing(run)
-    if sweep is None:
+    # Each of a sweep's hundreds of waiting runs has the same record, and the same jobs around it.
+    sweep = once_for_these_answers(Sweep.open, run.path.parent) if Sweep.is_at(run.path.parent) else None
+    member = sweep.member(run.path.name) if sweep else None
+    if not sweep or not member:
         return TurnStatus("stopped", None, "It has not started, and is no longer in a sweep. `submit RUN` starts it.")
     way_out = f"`staffel sweep {shlex.quote(str(sweep.path))}` starts it."
     if sweep.stop_file.exists() or run.stop_file.exists():
@@ -30,8 +34,7 @@ def turn_status(submission: Submission) -> TurnStatus:
         refusal = submission.state().last(events.Warned)
         reason = refusal.message if refusal else "It waits for its turn."
         return TurnStatus("stopped", "unknown", f"{reason} The sweep has no job left that would start it. {way_out}")
-    member = sweep.member(run.path.name)
-    if member and not turns.has_its_start(sweep, member):
+    if not turns.has_its_start(sweep, member):
         return TurnStatus("queued", None, f"It waits for {member.parent} to save step {member.branch_step:,}.")
     detail = f"It waits for its turn in the sweep {sweep.name}, which runs {sweep.max_jobs} at a time."
     return TurnStatus("queued", None, detail)
@@ -45,5 +48,9 @@ def _has_stalled(sweep: Sweep, submission: Submission) -> bool:
     if not (spec.on_slurm and spec.site.nodes_can_submit):
         return True
     with suppress(NoAnswerError):
-        return not turns.jobs_by_run(sweep)
+        return not once_for_these_answers(_has_jobs, sweep.path)
     return False
+
+
+def _has_jobs(path: Path) -> bool:
+    return bool(turns.jobs_by_run(Sweep.open(path)))

@@ -34,7 +34,6 @@ class BranchPoint:
     parent: str
     step: int
     saved_steps: int
-    saved_share: float  # Of the tokens that the run would train alone.
 
 
 @dataclass(frozen=True)
@@ -134,4 +133,4 @@ def _branch_point(planner: MegatronPlanner, parent: str, step: int) -> BranchPoi
     if step <= max(first, spec.optim.warmup_steps):
         return None
     saved, whole = (batch_ramp.samples_in_next_steps(spec, tokens, last - first) for last in (step, spec.train.steps))
-    return BranchPoint(parent, step, step - first, saved / whole) if saved >= _LEAST_SAVED_SHARE * whole else None
+    return BranchPoint(parent, step, step - first) if saved >= _LEAST_SAVED_SHARE * whole else None
