@@ -241,7 +241,11 @@ def _frame_as_in_training(definition: dict[str, Any], settings: dict[str, Any], 
     bos = identity.bos
     for name in ("add_bos_token", "add_eos_token"):
         settings.pop(name, None)
-    if surrounding_ids(_as_json(definition, None), identity.name) == ([] if bos is None else [bos], []):
+    # The byte tokenizer has no post-processor, and must be exported without the `tokenizers` library.
+    around = (
+        surrounding_ids(_as_json(definition, None), identity.name) if definition.get("post_processor") else ([], [])
+    )
+    if around == ([] if bos is None else [bos], []):
         return
     definition["post_processor"] = None
     if bos is not None:

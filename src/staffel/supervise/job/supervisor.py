@@ -331,7 +331,7 @@ def _checkpoint_tasks(submission: Submission, command: RankCommand, deadline: De
     """Return the job's background tasks, in the order in which they finish."""
     archive = Archive.from_spec(submission.launch_spec())
     archivers = [Archiver(submission, archive, deadline)] if archive else []
-    return [*archivers, Uploads(submission, command), Exporter(submission, command), Evaluator(submission, command)]
+    return [*archivers, Exporter(submission, command), Evaluator(submission, command), Uploads(submission, command)]
 
 
 def _raise_terminated(_signal: int, _frame: FrameType | None) -> None:

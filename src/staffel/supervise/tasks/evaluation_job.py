@@ -14,6 +14,7 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[3])
 
+from staffel.cluster.rank_command import RankCommand
 from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.cluster.scheduler.side_jobs import SideJob, StartedSideJob, evaluation_resources
 from staffel.errors import RunGoneError, StaffelError, explained
@@ -23,6 +24,7 @@ from staffel.run.evaluation.pending import PendingEvaluation, pending_evaluation
 from staffel.run.evaluation.request import Answer, Request
 from staffel.run.evaluation.task_set import EvaluationPlan, evaluation_directory
 from staffel.run.events import EvaluationQueued, EvaluationStarted
+from staffel.supervise.tasks.uploads import Uploads
 from staffel.system import permissions, processes
 from staffel.system.locks import Locks
 from staffel.system.signals import cleaning_up_on_signals
@@ -72,6 +74,12 @@ class _Worker:
                 self._submission.record(EvaluationStarted(step=due.step, loss=due.loss))
                 self._queue_stand_by(due)
                 self._try(due)
+
+    def upload_scores(self) -> None:
+        """Bring the trackers up to date if the run has ended, since the last scores come after its job has left."""
+        os.environ.update(self._variables)
+        # Without a job script, the harness is started through `env`.
+        Uploads(self._submission, RankCommand.parse([] if self._harness[0] == "env" else self._harness)).finish()
 
     def _next(self) -> PendingEvaluation | None:
         """Return the oldest waiting checkpoint. After a later submit, that submission's own job takes over."""
@@ -133,7 +141,9 @@ def main(path: str, variables: str, *harness: str) -> None:
     with cleaning_up_on_signals(), suppress(RunGoneError):
         submission = Submission.of_this_job(Path(path))
         submission.run.check_claim()
-        _Worker(submission, json.loads(variables), harness).score_all()
+        worker = _Worker(submission, json.loads(variables), harness)
+        worker.score_all()
+        worker.upload_scores()
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from staffel.supervise.tasks.side_job_task import LAST_POLL_SECONDS, SideJobTask
 from staffel.workloads.registry import workload_for
 
 # The most jobs that can be in the queue at once: one at work and one for the run's end, each with its stand-by.
-_MOST_QUEUED = 4
+MOST_QUEUED = 4
 
 
 class Evaluator(SideJobTask[PendingEvaluation]):
@@ -39,7 +39,7 @@ class Evaluator(SideJobTask[PendingEvaluation]):
         pending = pending_evaluations(self._submission, workload_for(self._submission).steps)
         if not pending or self._is_process_running():
             return []
-        job_ids = [event.side_job_id for event in self._submission.run.state().all(EvaluationQueued)[-_MOST_QUEUED:]]
+        job_ids = [event.side_job_id for event in self._submission.run.state().all(EvaluationQueued)[-MOST_QUEUED:]]
         self._jobs_ahead = [job_id for job_id in job_ids if job_id and self._scheduler.is_in_queue(job_id)]
         if self._jobs_ahead:
             return pending[-1:] if self._needs_last_job() else []
