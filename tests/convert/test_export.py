@@ -17,6 +17,7 @@ from support.logits import gap, load, train_noting_logits
 from staffel.cli.run.export import export as command
 from staffel.convert import export
 from staffel.convert.hugging_face.hf_config import export_config
+from staffel.convert.hugging_face.tokenizer_files import convert_run_tokenizer
 from staffel.errors import InputError
 from staffel.models.families.registry import NEUTRAL_FIELDS, export_family
 from staffel.run.checkpoints import committed
@@ -123,6 +124,13 @@ def test_a_thinned_checkpoint_exports_without_torch_or_the_login_nodes_packages(
     imported = {line.rpartition(b"|")[2].strip() for line in done.stderr.splitlines()}
     assert b"numpy" in imported and not imported & {b"torch", b"omegaconf", b"yaml", b"click"}
     assert (tmp_path / "thin/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
+
+
+def test_the_byte_tokenizer_is_exported_without_the_data_extra(run, tmp_path, monkeypatch):
+    spec = run.last_submission().spec()
+    spec.model.vocab, spec.data.tokenizer = 300, "bytes"
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    assert "tokenizer.json" in convert_run_tokenizer(spec, None, pytest.fail)
 
 
 def test_a_flipped_bit_is_found_and_leaves_nothing_behind(run, tmp_path):

@@ -12,12 +12,14 @@ import click
 from staffel.bundled.extras import ensure_extra
 from staffel.cli.display.output import Command, command_line, json_option, print_json, say, warn
 from staffel.cli.display.progress_bar import byte_progress
-from staffel.errors import InputError, StaffelError, explained
+from staffel.cluster.scheduler.interface import scheduler_for
+from staffel.errors import InputError, NoAnswerError, StaffelError, explained
 from staffel.report.status.polling import EndWatch, SlurmAnswerCache
 from staffel.report.status.sweep_status import read_sweep_status
-from staffel.run import sharing
+from staffel.run import events, sharing
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run, Submission
+from staffel.run.evaluation.pending import pending_evaluations
 from staffel.run.registry import find_run
 from staffel.run.sweep import Sweep
 from staffel.spec.notation import format_bytes, parse_seconds
@@ -26,10 +28,13 @@ from staffel.submit import delivery
 from staffel.submit.checks.wandb_setup import project_name_error
 from staffel.submit.existing_run.archiving import update_archive, with_progress
 from staffel.submit.proposal import Listener
+from staffel.supervise.tasks.evaluator import MOST_QUEUED
+from staffel.supervise.tasks.side_job_task import LAST_POLL_SECONDS
 from staffel.system import permissions
 from staffel.tracking.tensorboard import TensorBoardTracker
 from staffel.tracking.tracker import Tracker
 from staffel.tracking.wandb_tracker import is_wandb_disabled, wandb_destination, wandb_tracker
+from staffel.workloads.registry import workload_for
 
 _POLL_SECONDS, _LOCK_POLL_SECONDS, _RESTAGE_SECONDS = 2, 0.5, 60
 _SWEEP_POLL_SECONDS = 60
@@ -38,7 +43,7 @@ _LISTENER = Listener(say, warn, byte_progress)
 
 @click.command(cls=Command)
 @click.argument("target", metavar="RUN")
-@click.option("--follow", is_flag=True, help="Go on until the run or the sweep has ended.")
+@click.option("--follow", is_flag=True, help="Go on until the run or the sweep has ended, with its evaluations.")
 @click.option("--project", metavar="NAME", help="The W&B project. Default: wandb.project, or WANDB_PROJECT.")
 @click.option("--entity", metavar="NAME", help="The W&B team. Default: wandb.entity, or WANDB_ENTITY.")
 @click.option("--live", is_flag=True, help="Give W&B the steps that no checkpoint holds yet, too.")
@@ -84,7 +89,7 @@ def _sync_run(run: Run, options: _TrackerOptions, *, follow: bool = False) -> di
 def _sync_sweep(sweep: Sweep, options: _TrackerOptions, *, follow: bool) -> dict[str, Any]:
     """Sync each run that has started. They take turns, since a process can have only one W&B run open."""
     results: dict[str, dict[str, Any]] = {}
-    cache, synced_at = SlurmAnswerCache(), dict[str, object]()
+    cache, synced_at, is_last_round = SlurmAnswerCache(), dict[str, object](), not follow
     while True:
         sweep = Sweep.open(sweep.path)
         with cache.answers_for(map(sweep.run, sweep.members)).reused():
@@ -102,9 +107,13 @@ def _sync_sweep(sweep: Sweep, options: _TrackerOptions, *, follow: bool) -> dict
                     refusals += [error] * isinstance(error, InputError)
         if refusals and len(refusals) == len(results):
             raise refusals[0]
-        if not (follow and status.is_active):
+        if is_last_round:
             break
-        time.sleep(_SWEEP_POLL_SECONDS)
+        # One more round follows the end, since a score may have arrived during this one.
+        submissions = filter(None, (sweep.run(member).last_submission() for member in sweep.members))
+        is_last_round = not (status.is_active or any(map(_awaits_scores, submissions)))
+        if not is_last_round:
+            time.sleep(_SWEEP_POLL_SECONDS)
     if not results:
         say("No run of the sweep has started yet.")
     return {"sweep_dir": str(sweep.path), "runs": list(results.values())}
@@ -137,7 +146,7 @@ class _Syncer:
 
     def follow(self) -> None:
         watch, restaged_time = EndWatch(self._submission), -math.inf
-        while not watch.has_ended():
+        while not watch.has_ended() or (self._trackers and _awaits_scores(self._run.require_submission())):
             self._follow_change()
             for tracker in self._trackers:
                 tracker.poll(warn)
@@ -212,6 +221,21 @@ class _Syncer:
         if copied_bytes:
             say(f"Staged {format_bytes(copied_bytes)} again.")
         return copied_bytes
+
+
+def _awaits_scores(submission: Submission) -> bool:
+    """Whether a side job will still score a checkpoint of a run that has ended."""
+    spec, state = submission.launch_spec(), submission.state()
+    if not (spec.uses_trainer and spec.on_slurm and pending_evaluations(submission, workload_for(submission).steps)):
+        return False
+    # A job queues its last evaluation just after it has recorded the run's end.
+    if (ended := state.last(events.Ended)) and time.time() - ended.time < LAST_POLL_SECONDS:
+        return True
+    job_ids = [event.side_job_id for event in reversed(state.all(events.EvaluationQueued)[-MOST_QUEUED:])]
+    try:
+        return any(job_id and scheduler_for(spec).is_in_queue(job_id) for job_id in job_ids)
+    except NoAnswerError:
+        return True
 
 
 def _begin_writing(run: Run, options: _TrackerOptions, stack: ExitStack) -> bool:
