@@ -11,6 +11,7 @@ _PACKAGE_BY_COMMAND = {
     **dict.fromkeys(("submit", "sweep"), "staffel.cli"),
     **dict.fromkeys(("status", "logs", "report", "compare", "save", "stop", "diagnose"), "staffel.cli.run"),
     **dict.fromkeys(("check", "plan", "bench"), "staffel.cli.setup"),
+    **dict.fromkeys(("ladder", "forecast"), "staffel.cli.scaling"),
     **dict.fromkeys(("tokenize", "shuffle", "stage"), "staffel.cli.data"),
     **dict.fromkeys(("sync", "export", "evaluate", "generate"), "staffel.cli.run"),
     **dict.fromkeys(("site", "image", "schema"), "staffel.cli.setup"),

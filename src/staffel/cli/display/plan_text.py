@@ -42,7 +42,7 @@ def comparison_lines(reports: list[PlanReport], refusals: dict[str, str], option
     rows, smallest = [head, *(_row(report, options) for report in reports)], smallest_that_fits(reports)
     return [
         *_model(reports[0].plan),
-        *_table(rows, left=(0, len(head) - 1) if options.search else (0,)),
+        *table(rows, left=(0, len(head) - 1) if options.search else (0,)),
         *(f"{name}: {reason}" for name, reason in refusals.items()),
         f"The smallest that fits this layout is the {smallest}." if smallest else "None of them fits this layout.",
     ]
@@ -90,7 +90,7 @@ def _memory(plan: Plan) -> list[str]:
         [str(number), str(layers), *(f"{size / GIB:.2f}" for size in vars(stage).values()), f"{stage.gib:.2f}"]
         for number, (layers, stage) in enumerate(zip(stage_layers(plan.spec), plan.stages, strict=True))
     ]
-    return _table([["stage", "layers", *vars(plan.stages[0]), "peak GiB"], *rows])
+    return table([["stage", "layers", *vars(plan.stages[0]), "peak GiB"], *rows])
 
 
 def _fit(report: PlanReport) -> Iterator[str]:
@@ -112,7 +112,7 @@ def _methods(report: PlanReport) -> list[str]:
         [way.name, format_count(way.trained_parameters), f"{way.needed_gib:.1f}", way.smallest_gpu or "none"]
         for way in report.methods
     ]
-    return _table([["in this layout", "trains", "needs GiB", "smallest GPU"], *rows], left=(0, 3)) if rows else []
+    return table([["in this layout", "trains", "needs GiB", "smallest GPU"], *rows], left=(0, 3)) if rows else []
 
 
 def _step(plan: Plan) -> Iterator[str]:
@@ -177,7 +177,7 @@ def _layouts(report: PlanReport, top: int) -> list[str]:
         figures = [_figure(plan.step.seconds), f"{plan.mfu:.1%}", _figure(plan.days), f"{plan.needed_gib:.1f}"]
         rows.append([*figures, _changes(report.given, plan.spec)])
     near = " and are nearly as fast" * bool(report.plan.spec.model.experts.count)
-    return [f"the fastest {len(rows) - 1} of {len(report.layouts):,} that fit{near}", *_table(rows, left=(4,))]
+    return [f"the fastest {len(rows) - 1} of {len(report.layouts):,} that fit{near}", *table(rows, left=(4,))]
 
 
 def _changes(given: Spec, other: Spec) -> str:
@@ -203,7 +203,7 @@ def _figure(number: float) -> str:
     return f"{rounded:,.{max(0, 2 - math.floor(math.log10(rounded)))}f}" if rounded else "0"
 
 
-def _table(rows: list[list[str]], left: tuple[int, ...] = ()) -> list[str]:
+def table(rows: list[list[str]], left: tuple[int, ...] = ()) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     pads = [str.ljust if column in left else str.rjust for column in range(len(widths))]
     lines = ("  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)) for row in rows)

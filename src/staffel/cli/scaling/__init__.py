@@ -1,0 +1,1 @@
+"""The commands that make a ladder and forecast from it."""
