@@ -44,6 +44,12 @@ def export(listener: Listener, run_dir: str, target: str, options: dict[str, Any
     return str(path)
 
 
+def evaluate(listener: Listener, run_dir: str, options: dict[str, Any]) -> list[dict[str, Any]]:
+    from staffel.submit.existing_run import evaluating
+
+    return evaluating.evaluate(Run.open(Path(run_dir)), evaluating.EvaluateOptions(**options), listener)["scores"]
+
+
 def generate(listener: Listener, run_dir: str, prompt: str, options: dict[str, Any]) -> str:
     from staffel.experiments import generation
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 import math
 import numbers
 import operator
@@ -27,6 +28,7 @@ from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.save_requests import SaveRequest
 from staffel.run.events import LocalProcess
 from staffel.run.registry import find_run
+from staffel.run.scores import read_scores
 from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.system import processes
 
@@ -167,6 +169,14 @@ class Run:
             blocks = [list(itertools.compress(*block)) for block in run.metric_history().blocks_from_end(_BLOCK_BYTES)]
         return [line for block in reversed(blocks) for line in block]
 
+    def scores(self) -> list[dict[str, Any]]:
+        """Return the benchmark scores that count, by step. Each line that is left out is logged as a warning."""
+        with self._opened() as run:
+            found = read_scores(run)
+        for problem in found.problems:
+            logging.getLogger("staffel").warning("%s", problem)
+        return [score.to_json() for score in found.entries]
+
     def spec(self) -> dict[str, Any]:
         """Return the spec that is in force, with every default filled in. Placeholders stand in for the secrets."""
         with self._opened() as run:
@@ -270,6 +280,35 @@ class Run:
         }
         return Path(self._call("export", target=_path_text(target), options=options))
 
+    def evaluate(
+        self,
+        tasks: Iterable[str] | str | None = None,
+        *,
+        step: int | None = None,
+        average: Iterable[int] | str | None = None,
+        task_dir: PathLike | None = None,
+        fewshot: int | None = None,
+        limit: int | None = None,
+        batch_size: int | None = None,
+        chat_template: bool | None = None,
+        tokenizer: PathLike | None = None,
+        slurm: bool = False,
+    ) -> list[dict[str, Any]]:
+        """Score a checkpoint, as `staffel evaluate` does. Return the new scores, in the form that `scores` gives."""
+        options = {
+            "tasks": _tasks_text(tasks),
+            "step": _whole_number("step", step, lowest=0),
+            "average": _average_text(average),
+            "task_dir": None if task_dir is None else _path_text(task_dir),
+            "fewshot": _whole_number("fewshot", fewshot, lowest=0),
+            "limit": _whole_number("limit", limit),
+            "batch_size": _whole_number("batch_size", batch_size),
+            "chat_template": None if chat_template is None else bool(chat_template),
+            "tokenizer": None if tokenizer is None else _path_text(tokenizer),
+            "slurm": bool(slurm),
+        }
+        return self._call("evaluate", options=options)
+
     def generate(
         self,
         prompt: str,
@@ -359,6 +398,15 @@ def _average_text(average: Iterable[int] | str | None) -> str | None:
     if not isinstance(average, Iterable):
         raise InputError(f'average takes a list of steps, or text such as "last:3", and not {average!r}.')
     return ",".join(str(_whole_number("Each step of average", step, lowest=0)) for step in average)
+
+
+def _tasks_text(tasks: Iterable[str] | str | None) -> str | None:
+    """Return the names of tasks as `--tasks` takes them."""
+    if tasks is None or isinstance(tasks, str):
+        return tasks
+    with suppress(TypeError):
+        return ",".join(tasks)
+    raise InputError(f"tasks takes a list of names, and not {tasks!r}.")
 
 
 def _await_local_process(submission: directory.Submission, deadline: float) -> None:

@@ -7,7 +7,6 @@ import click
 from staffel.cli.display.output import Command, json_option, print_json, say, warn
 from staffel.cli.display.progress_bar import byte_progress
 from staffel.convert.average import AVERAGE_HELP, describe_steps
-from staffel.errors import InputError
 from staffel.run import registry
 from staffel.run.scores import Score
 from staffel.submit.existing_run import evaluating
@@ -31,15 +30,12 @@ _LISTENER = Listener(say, warn, byte_progress)
 @click.option("--slurm", is_flag=True, help="Do the work in a job, and wait for it.")
 @click.option("--pending", is_flag=True, help="Score the checkpoints that the run's side jobs have left undone.")
 @json_option
-def evaluate(name: str, tasks: str | None, pending: bool, as_json: bool, **flags: Any) -> None:
+def evaluate(name: str, pending: bool, as_json: bool, **flags: Any) -> None:
     """Score a checkpoint with lm-evaluation-harness, and add the scores to the run.
 
     The tasks and their settings are those of the spec's `evaluation`, unless an option names others.
     """
-    names = None if tasks is None else [word.strip() for word in tasks.split(",")]
-    if names and not all(names):
-        raise InputError(f"--tasks takes names between commas, such as hellaswag,piqa, and not {tasks!r}.")
-    run, options = registry.find_run(name), EvaluateOptions(tasks=names, **flags)
+    run, options = registry.find_run(name), EvaluateOptions(**flags)
     if pending:
         results = evaluating.evaluate_pending(run, options, _LISTENER)
     else:
@@ -55,6 +51,6 @@ def _table(result: dict[str, Any]) -> str:
     width = max((len(score.measure.label) for score in scores), default=0)
     lines = [f"Scores of {describe_steps(result['average'] or [result['step']])}:"]
     for score in scores:
-        stderr = "" if score.stderr is None else f" ± {score.stderr:.2g}"
+        stderr = "" if score.stderr is None else f" +- {score.stderr:.2g}"
         lines.append(f"  {score.measure.label:{width}}  {score.value:.4g}{stderr}")
     return "\n".join(lines)

@@ -24,6 +24,7 @@ from staffel.run.evaluation.pending import PendingEvaluation, pending_evaluation
 from staffel.run.evaluation.request import Answer, Request
 from staffel.run.evaluation.task_set import OWN_TASKS, evaluation_directory
 from staffel.spec.plugins.tracebacks import blaming_plugins
+from staffel.spec.schema.evaluation import Evaluation
 from staffel.spec.schema.trainer import Spec
 from staffel.submit.proposal import Listener
 from staffel.system import permissions
@@ -44,7 +45,7 @@ class EvaluateOptions:
 
     step: int | None = None
     average: str | None = None
-    tasks: list[str] | None = None
+    tasks: str | None = None  # As typed: "hellaswag,piqa".
     task_dir: str | None = None
     fewshot: int | None = None
     limit: int | None = None
@@ -52,6 +53,16 @@ class EvaluateOptions:
     chat_template: bool | None = None
     tokenizer: str | None = None
     slurm: bool = False
+
+    def applied_to(self, keys: Evaluation) -> Evaluation:
+        """Return the spec's keys with the options that are set."""
+        names = keys.tasks if self.tasks is None else [word.strip() for word in self.tasks.split(",")]
+        if not names:
+            raise InputError("Name the tasks with --tasks, since the run's spec has no evaluation.tasks.")
+        if not all(names):
+            raise InputError(f"--tasks takes names between commas, such as hellaswag,piqa, and not {self.tasks!r}.")
+        given = {name: value for name, value in vars(self).items() if name in vars(keys) and value is not None}
+        return dataclasses.replace(keys, **given | {"tasks": names})
 
 
 def evaluate_pending(run: Run, options: EvaluateOptions, listener: Listener) -> list[dict[str, Any]]:
@@ -93,10 +104,7 @@ class _Evaluation:
     ) -> None:
         self._submission, self._listener, self._work_dir = submission, listener, work_dir
         self._spec = spec = submission.spec()
-        given = {name: value for name, value in vars(options).items() if name in vars(spec.evaluation)}
-        keys = dataclasses.replace(spec.evaluation, **{name: it for name, it in given.items() if it is not None})
-        if not keys.tasks:
-            raise InputError("Name the tasks with --tasks, since the run's spec has no evaluation.tasks.")
+        keys = options.applied_to(spec.evaluation)
         self._checkpoints = checkpoints_at(submission.run, steps)
         writer = writing_submission(submission.run, self._checkpoints[-1])
         weights_spec = self._check_export(steps)
