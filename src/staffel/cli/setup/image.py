@@ -20,6 +20,9 @@ def image() -> None:
 @click.option("--base", help="The image to start from, in a registry or local. Default: NVIDIA's PyTorch image.")
 @click.option("--cpu", is_flag=True, help="Start from a bare Debian, to train on CPUs. Needs debootstrap.")
 @click.option("--no-build", is_flag=True, help="Leave the base as it is, and install the additions beside it.")
+@click.option(
+    "--eval", "with_eval", is_flag=True, help="Add lm-evaluation-harness, which an image for GPUs always gets."
+)
 @click.option("--force", is_flag=True, help="Rebuild an existing image. Runs that use it will see the change.")
 @click.option("--overwrite", is_flag=True, help="Replace packages that are not Staffel's, and with a base the image.")
 @click.option(
@@ -31,6 +34,7 @@ def build(
     base: str | None,
     cpu: bool,
     no_build: bool,
+    with_eval: bool,
     force: bool,
     overwrite: bool,
     cache: Path | None,
@@ -48,7 +52,7 @@ def build(
     base_image = Base.named("debootstrap" if cpu else base)
     if base_image.bootstrap == "localimage" and Path(base_image.name).resolve() == target.resolve():
         raise InputError(f"{target} cannot be its own base. Leave out --base and --force to add to it.")
-    builder, packages = Builder(target, cache and cache.absolute()), None
+    builder, packages = Builder(target, cache and cache.absolute(), with_eval=with_eval), None
     if is_new and not no_build and builder.may_build():
         builder.build(base_image)
     else:

@@ -67,12 +67,12 @@ def check_packages(image: Path) -> None:
 class Builder:
     """Makes the image at `target` with the container runtime."""
 
-    def __init__(self, target: Path, cache: Path | None) -> None:
+    def __init__(self, target: Path, cache: Path | None, *, with_eval: bool = False) -> None:
         if not (runtime := find_runtime()):
             raise InputError("This machine has neither apptainer nor singularity. Load its module.")
         if not os.access(target.parent, os.W_OK):
             raise InputError(f"{target.parent} does not exist, or is not yours to write. Name an image elsewhere.")
-        self._runtime, self._target = runtime, target
+        self._runtime, self._target, self._with_eval = runtime, target, f"WITH_EVAL={int(with_eval)}"
         self._cache, self._is_cache_named = cache or _cache_away_from_home(target), bool(cache)
         self._pip, self._pip_directories = _pip_settings()
 
@@ -88,6 +88,7 @@ class Builder:
         if base.bootstrap == "debootstrap" and not shutil.which("debootstrap"):
             raise InputError("This base needs debootstrap. Install it, or use --base python:3.11-slim.")
         arguments = ["--build-arg", f"BOOTSTRAP={base.bootstrap}", "--build-arg", f"BASE={base.name}"]
+        arguments += ["--build-arg", self._with_eval]
         with self._draft() as draft:
             self._run("build", *self._pip_binds(), *arguments, str(draft), str(_DEFINITION))
             if base.bootstrap == "localimage":
@@ -116,7 +117,7 @@ class Builder:
             bind = f"{bindable(str(draft))}:{_INSIDE}"
             options = ["--cleanenv", "--no-home", "--pwd", "/", "--bind", bind, *self._pip_binds()]
             script = ["bash", *(f"{_INSIDE}/{name}" for name in ("additions.sh", "pins.txt", "packages"))]
-            self._run("exec", *options, str(self._target), *script)
+            self._run("exec", *options, str(self._target), "env", self._with_eval, *script)
             write_json(draft / "packages" / _RECEIPT, sorted(path.name for path in (draft / "packages").iterdir()))
             shutil.rmtree(packages, ignore_errors=True)
             (draft / "packages").replace(packages)

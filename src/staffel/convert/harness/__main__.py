@@ -53,6 +53,9 @@ def _answer(request: Request, work_dir: Path) -> Answer:
 
 
 def _check_libraries() -> None:
+    """Put the libraries that `containers/additions.sh` has installed on the path, and refuse if any is missing."""
+    places = (Path(place, "lm-eval") for place in (os.environ.get("STAFFEL_PACKAGES"), "/opt/staffel") if place)
+    sys.path[:0] = [str(place) for place in places if place.is_dir()]
     for name, oldest in _OLDEST_RELEASES.items():
         try:
             release = importlib.metadata.version(name)
@@ -61,7 +64,7 @@ def _check_libraries() -> None:
         if _numbers(release) < _numbers(oldest):
             raise InputError(
                 f"An evaluation needs {name} {oldest} or newer, and {sys.executable} has {release or 'none'}. "
-                "Install Staffel's `eval` extra there. `staffel image build IMAGE.sif` adds it to an image."
+                "Install Staffel's `eval` extra there. `staffel image build IMAGE.sif --eval` adds it to an image."
             )
 
 

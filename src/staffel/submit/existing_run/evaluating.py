@@ -62,7 +62,8 @@ class EvaluateOptions:
         if not all(names):
             raise InputError(f"--tasks takes names between commas, such as hellaswag,piqa, and not {self.tasks!r}.")
         given = {name: value for name, value in vars(self).items() if name in vars(keys) and value is not None}
-        return dataclasses.replace(keys, **given | {"tasks": names})
+        given["tasks"] = names
+        return dataclasses.replace(keys, **given)
 
 
 def evaluate_pending(run: Run, options: EvaluateOptions, listener: Listener) -> list[dict[str, Any]]:
