@@ -2,12 +2,13 @@
 
 import json
 import math
+import os
 import shutil
 
 import pytest
 from click.testing import CliRunner
 from support.script_run import write_spec
-from support.synthetic_run import command
+from support.synthetic_run import command, path_with_squeue
 from support.validated_run import ValidatedRun
 
 import staffel
@@ -81,6 +82,20 @@ def test_unfit_runs_neither_win_nor_lower_the_token_count(new):
 
 
 @pytest.mark.slow
+def test_slurm_is_asked_once_and_a_job_that_is_gone_has_failed(new, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", path_with_squeue(tmp_path / "runs"))
+    new("good").finish({5: 3.0, 10: 2.0})
+    for name in ("gone", "gone-too"):
+        run = new(name).train({5: 0.1})
+        stored = run.submission.read("spec")
+        run.submission.write("spec", stored | {"site": stored["site"] | {"scheduler": "slurm"}})
+        os.utime(run.submission.script, (0, 0))
+    found = compared()
+    assert (order(found), found["by_name"]["gone"]["state"]) == (["good"], "failed")
+    assert len((tmp_path / "runs/asked").read_text().splitlines()) == 1
+
+
+@pytest.mark.slow
 def test_runs_meet_at_one_token_count(new):
     new("long", "train.steps=20").finish({5: 3.0, 10: 2.6, 20: 1.0})
     new("short").finish({5: 3.0, 10: 2.4})
@@ -98,6 +113,8 @@ def test_runs_meet_at_one_token_count(new):
 
     final = compared("runs", "--final")
     assert (order(final), final["tokens"]) == (["long", "short"], None)
+    assert final["winner"] is None
+    assert "long has trained on more tokens" in final["notes"][0]
     assert "has not finished" in final["by_name"]["half-batch"]["reason"]
     assert order(compared("runs", "--tokens", 20 * STEP)) == ["long", "half-batch"]
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from staffel.cluster.scheduler.slurm import AnswerCache
 from staffel.data.corpus.datasets import stored_datasets
 from staffel.data.provenance import recorded_tokenizer
 from staffel.errors import NumericsError, StaffelError, as_staffel_error
@@ -14,7 +15,7 @@ from staffel.report.comparison.validated_data import ValidatedData
 from staffel.report.submission_status import SubmissionStatus, query_status
 from staffel.run import events
 from staffel.run.directory import Run, Submission
-from staffel.run.files.journal import Record
+from staffel.run.files.journal import Record, parsed_once
 from staffel.run.state import RunState
 from staffel.spec.schema.trainer import Spec
 
@@ -49,10 +50,11 @@ class RunHistory:
 
 
 class HistoryReader:
-    """Reads runs. Each submission is read once, also if many branches share it."""
+    """Reads runs. Slurm is asked once, and each submission is read once, also if many branches share it."""
 
     def __init__(self) -> None:
         self._data: dict[Path, tuple[Spec, list[ValidatedData]]] = {}
+        self._slurm_answers = AnswerCache()
 
     def read(self, run: Run) -> RunHistory:
         """Return a run's history. A run that cannot be read gets a fault, so that it does not hide the others."""
@@ -60,7 +62,8 @@ class HistoryReader:
         try:
             if not run.exists():
                 return RunHistory(run, run.path.name, fault="It has not started.")
-            self._fill(history, Run.open(run.path).require_submission())
+            with parsed_once(), self._slurm_answers.reused():
+                self._fill(history, Run.open(run.path).require_submission())
         except (OSError, StaffelError) as error:
             history.fault = str(as_staffel_error(error) or error)
         return history
@@ -68,7 +71,7 @@ class HistoryReader:
     def _fill(self, history: RunHistory, last: Submission) -> None:
         history.spec, history.data = self._submission_data(last)
         history.name, history.events = history.spec.name, history.run.state()
-        status = _status(last, history.events.of_submission(last.number))
+        status = query_status(last)
         if status.is_broken or status.state in ("finished", "stopped"):
             history.state = "failed" if status.is_broken else status.state
         history.validations = self._validations(history.run, history.events)
@@ -117,15 +120,6 @@ class HistoryReader:
             named = (data for data in self._submission_data(submission)[1] if data.dataset.name in losses)
             if by_data := {data: _number(losses[data.dataset.name]) for data in named}:
                 yield Validation(line["step"], tokens, _number(line.get("loss")), by_data)
-
-
-def _status(last: Submission, state: RunState) -> SubmissionStatus:
-    """Return how the submission has ended, without a question to Slurm for each of a sweep's runs."""
-    if ended := state.last(events.Ended):
-        return SubmissionStatus(ended.state, ended.cause, ended.detail)
-    if state.has(events.LocalProcess):
-        return query_status(last)
-    return SubmissionStatus("finished" if state.has(events.Finished) else "unknown")
 
 
 def _fault(history: RunHistory, status: SubmissionStatus, spec: Spec) -> str | None:

@@ -156,6 +156,7 @@ def _rank(
     groups = seed_groups(runs)
     validations = [validation for entry in ranked for validation in entry.validations]
     doubts = [*dict.fromkeys(ground.doubts(validations)), *_schedule_doubts(ranked), *_interpolation_doubts(ranked)]
+    doubts += _length_doubts(runs) if tokens is None else []
     winner, verdict = judge(groups, _unit(ground), is_provisional=bool(doubts))
     unranked = [entry.compared() for entry in entries if not entry.result]
     remarks = _remarks(ranked, ground, validations, None if is_chosen else tokens)
@@ -197,6 +198,13 @@ def _schedule_doubts(ranked: Sequence[_Entry]) -> Iterator[str]:
         who = "No run had" if len(early) == len(ranked) else f"{name_some([entry.name for entry in early])} had not"
         advice = " --final ranks the runs at their own ends." if all(entry.final for entry in ranked) else ""
         yield f"{who} cooled down at this point. The loss falls in the cool-down, so the order may change.{advice}"
+
+
+def _length_doubts(ranked: Sequence[ComparedRun]) -> Iterator[str]:
+    """Yield a sentence if the best final loss may only come from more training."""
+    best, *others = (run.result for run in ranked if run.result)
+    if any(other.tokens < best.tokens and not points_around([other], best.tokens) for other in others):
+        yield f"{ranked[0].name} has trained on more tokens than some of the others, which lowers the loss by itself."
 
 
 def _interpolation_doubts(ranked: Sequence[_Entry]) -> Iterator[str]:
