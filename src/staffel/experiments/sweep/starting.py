@@ -13,9 +13,10 @@ from staffel.experiments.sweep.planning import SweepPlan
 from staffel.report.submission_status import query_status
 from staffel.run import events
 from staffel.run.directory import Submission
-from staffel.run.sweep import TURN_FILE, Sweep, Turn, awaits_turn
+from staffel.run.sweep import TURN_FILE, Member, Sweep, Turn, awaits_turn
 from staffel.storage.staging import Staging
 from staffel.submit import delivery
+from staffel.submit.overview import cautions
 from staffel.submit.proposal import SILENT, Listener, Proposal
 from staffel.submit.start import prepare, start_job
 from staffel.submit.transaction import transaction
@@ -42,10 +43,14 @@ def carry_out(plan: SweepPlan, listener: Listener = SILENT) -> None:
             writer.write(proposal, turn)
             sweep.announce_command()
         for member in sweep.members:
-            last = sweep.run(member).last_submission()
-            is_due = last and awaits_turn(last) and member.parent and sweep.run(member.parent).last_submission()
-            if is_due and member.parent and member.branch_step:
-                reserve(sweep.run(member.parent), member.branch_step)
+            _reserve_branch_point(sweep, member)
+
+
+def _reserve_branch_point(sweep: Sweep, member: Member) -> None:
+    if member.parent and member.branch_step:
+        last, parent = sweep.run(member).last_submission(), sweep.run(member.parent)
+        if last and awaits_turn(last) and parent.last_submission():
+            reserve(parent, member.branch_step)
 
 
 @contextmanager
@@ -83,7 +88,7 @@ class _RunWriter:
         if gets_installed:
             code = dataclasses.replace(proposal.code, link_to=self._code_by_share.get(share))
             proposal = dataclasses.replace(proposal, code=code)
-        files = {TURN_FILE: dataclasses.asdict(turn)}
+        files = {TURN_FILE: dataclasses.asdict(turn), "warnings": cautions(proposal) or None}
         with transaction(proposal, self._listener, self._earlier_jobs(proposal), files) as submission:
             if gets_installed:
                 self._code_by_share.setdefault(share, submission)
@@ -113,6 +118,8 @@ class Starter:
     def start_due(self) -> turns.Round:
         self.sweep.announce_command()
         if self.on_slurm:
+            # Slurm refuses a dependency on a job that it has forgotten.
+            self._copy_jobs.clear()
             return turns.queue_due(self.sweep, stage=self._stage)
         self.processes = [(submission, process) for submission, process in self.processes if process.poll() is None]
         with turns.locked(self.sweep) as current:

@@ -30,14 +30,15 @@ def turn_status(submission: Submission) -> TurnStatus:
     way_out = f"`staffel sweep {shlex.quote(str(sweep.path))}` starts it."
     if sweep.stop_file.exists() or run.stop_file.exists():
         return TurnStatus("stopped", None, f"It was stopped before its turn in the sweep. {way_out}")
-    if _has_stalled(sweep, submission):
-        refusal = submission.state().last(events.Warned)
-        reason = refusal.message if refusal else "It waits for its turn."
-        return TurnStatus("stopped", "unknown", f"{reason} The sweep has no job left that would start it. {way_out}")
-    if not turns.has_its_start(sweep, member):
-        return TurnStatus("queued", None, f"It waits for {member.parent} to save step {member.branch_step:,}.")
-    detail = f"It waits for its turn in the sweep {sweep.name}, which runs {sweep.max_jobs} at a time."
-    return TurnStatus("queued", None, detail)
+    member = sweep.member(run.path.name)
+    reason = f"It waits for its turn in the sweep {sweep.name}, which runs {sweep.max_jobs} at a time."
+    if member and not turns.has_its_start(sweep, member):
+        reason = f"It waits for {member.parent} to save step {member.branch_step:,}."
+    if not _has_stalled(sweep, submission):
+        return TurnStatus("queued", None, reason)
+    refusal = submission.state().last(events.Warned)
+    reason = refusal.message if refusal else reason
+    return TurnStatus("stopped", "unknown", f"{reason} The sweep has no job left that would start it. {way_out}")
 
 
 def _has_stalled(sweep: Sweep, submission: Submission) -> bool:

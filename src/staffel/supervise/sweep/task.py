@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from staffel.errors import StaffelError, explained
+from staffel.errors import NoAnswerError, StaffelError, explained
 from staffel.run.directory import Submission
 from staffel.run.sweep import Sweep
 from staffel.supervise.job.outcome import Outcome
@@ -16,6 +16,8 @@ from staffel.supervise.tasks.checkpoint_task import CheckpointTask
 _ROUND_SECONDS = 300
 # `scancel --me` reaches the running jobs one by one.
 _SCANCEL_SECONDS = 1
+# This may be the sweep's last job, so it outwaits a restart of Slurm's controller.
+_CONTROLLER_SECONDS, _RETRY_SECONDS = 300, 5
 
 
 class SweepTurns(CheckpointTask[Sweep]):
@@ -65,9 +67,12 @@ class SweepTurns(CheckpointTask[Sweep]):
 
     def finish(self) -> None:
         """Try once more: the run's successors no longer count against a limit on submitted jobs."""
-        self._pass_on(is_ending=False)
+        until = time.monotonic() + _CONTROLLER_SECONDS
+        while isinstance(self._pass_on(is_ending=False), NoAnswerError) and time.monotonic() < until:
+            time.sleep(_RETRY_SECONDS)
 
-    def _pass_on(self, *, is_ending: bool) -> None:
+    def _pass_on(self, *, is_ending: bool) -> Exception | None:
+        """Queue the next runs, and return the error that has prevented it."""
         self.stop()
         try:
             sweep = Sweep.containing(self._submission.run)
@@ -76,6 +81,8 @@ class SweepTurns(CheckpointTask[Sweep]):
         except (StaffelError, OSError) as error:
             with suppress(OSError):
                 self.warn(error)
+            return error
+        return None
 
     def _queue_due(self, sweep: Sweep, *, is_ending: bool) -> None:
         with self._busy:
