@@ -38,9 +38,8 @@ def most_jobs_at_once(cluster, sweep_path):
 def with_sbatch(cluster, directory, lines):
     """Return a prefix under which sbatch runs these shell lines first, in the command and in its jobs."""
     (directory / "bin").mkdir()
-    (directory / "bin/sbatch").write_text(
-        f'#!/bin/bash\nreal={shutil.which("sbatch")}\n[[ "$*" == *--test-only* ]] || {{\n{lines}\n}}\nexec "$real" "$@"\n'
-    )
+    script = f'real={shutil.which("sbatch")}\n[[ "$*" == *--test-only* ]] || {{\n{lines}\n}}\nexec "$real" "$@"\n'
+    (directory / "bin/sbatch").write_text(f"#!/bin/bash\n{script}")
     (directory / "bin/sbatch").chmod(0o755)
     return (*cluster.prefix, "run", "env", f"PATH={directory}/bin:{os.environ['PATH']}")
 
@@ -172,6 +171,16 @@ def test_a_deleted_sweep_starts_afresh_and_a_submit_starts_a_run_before_its_turn
     sweep.end("all")
     assert [sweep.await_end(value) for value in "abc"] == ["finished"] * 3
     assert sweep.starts[2:] == list("acb")
+
+
+@pytest.mark.long
+def test_one_job_stages_the_data_of_all_runs(cluster, sweep, tmp_path):
+    (tmp_path / "input").write_text("data")
+    staging = (f"workload.inputs.DATA={tmp_path}/input", "workload.stage=scratch", f"workload.stage_dir={tmp_path}/s")
+    sweep.end("all")
+    cluster.staffel(*sweep.arguments("a,b,c", *staging, "--max-jobs", 2, "--wait"))
+    assert sorted(sweep.starts) == list("abc")
+    assert [len(events(sweep.run(value), "staging")) for value in "abc"] == [1, 0, 0]
 
 
 @pytest.mark.long

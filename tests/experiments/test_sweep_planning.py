@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 from support import staffel_json
+from support.lab import write_text_shard
 from support.script_sweep import ScriptSweep
 
 from staffel.data.corpus import builtin
@@ -102,6 +103,18 @@ def test_unlike_runs_are_never_mixed(spec):
     assert set(actions(write("sweep", directory=None)).values()) == {"waiting"}
     spec.write_text(text + "# A comment changes nothing.\n")
     assert list(actions(write(spec, grid, "train.steps=10,20")).values()) == ["waiting", "new"] * 2
+
+
+def test_new_runs_do_not_join_those_that_had_other_data_or_another_plug_in(spec, lab):
+    shutil.copytree(lab.root / "code", "code")
+    Path("mine.py").write_text("")
+    fixed = (f"data.sets.code.path={Path.cwd()}/code", "plugins=[mine.py]")
+    write(spec, "optim.lr=1e-3,2e-3", *fixed)
+    write_text_shard(Path("code/c"), "a new shard " * 500)
+    Path("mine.py").write_text("EDITED = True")
+    message = refusal(spec, "optim.lr=3e-3", *fixed)
+    assert "another content of dataset code" in message
+    assert "another content of the plug-in mine.py" in message
 
 
 def test_a_change_of_the_job_reaches_the_unfinished_runs_and_is_said(spec):

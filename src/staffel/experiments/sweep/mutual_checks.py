@@ -1,17 +1,21 @@
-"""Checks what only shows among several runs: their site, their code, and the places that they write to."""
+"""Checks what only shows among several runs: their site, code and data, and the places that they write to."""
 
 import itertools
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from staffel.data.corpus.datasets import Dataset, stored_datasets
 from staffel.experiments.sweep.messages import Messages
 from staffel.run.sweep import Sweep
 from staffel.spec.schema.launch import LaunchSpec
+from staffel.spec.schema.trainer import Spec
 from staffel.submit.frozen_code import installed_digest
 from staffel.submit.proposal import Proposal
 from staffel.workloads.command.checks import command_words
+from staffel.workloads.megatron.planner import MegatronPlanner
+from staffel.workloads.megatron.plugin_choice import plugin_changes
 
 # The options that name where Megatron-LM, transformers, torchtitan and many other scripts save.
 _OUTPUT_OPTION = re.compile(r"--(save|out|output|(save|out|output|checkpoint|ckpt)[-_]?dir|job\.dump[-_]folder)")
@@ -30,6 +34,34 @@ def check_among_runs(sweep: Sweep, proposals: Mapping[str, Proposal], errors: Me
             warnings.add(name, ["Staffel has changed since the sweep's first run, and new runs get the installed one."])
     if any(not proposal.spec.uses_trainer for proposal in proposals.values()):
         _check_outputs(sweep, proposals, errors, warnings)
+    new = {name: proposal.planner for name, proposal in proposals.items() if not proposal.snapshot.last}
+    _check_inputs(sweep, {name: each for name, each in new.items() if isinstance(each, MegatronPlanner)}, errors)
+
+
+def _check_inputs(sweep: Sweep, new: Mapping[str, MegatronPlanner], errors: Messages) -> None:
+    """Refuse new runs for which a dataset's path or a plug-in holds something else than for the earlier runs."""
+    stored = (sweep.run(member).last_submission() for member in (sweep.members if new else ()))
+    earlier = [last for last in stored if last and last.launch_spec().uses_trainer]
+    known: dict[tuple[str, str], list[str]] = {}
+    for last in earlier:
+        known |= _files_by_source(last.spec(), stored_datasets(last))
+    for name, planner in new.items():
+        found = _files_by_source(planner.spec, planner.datasets).items()
+        changed = [f"dataset {source[0]}" for source, files in found if known.get(source, files) != files]
+        changed += [change.key for last in earlier[:1] for change in plugin_changes(last, planner.spec)]
+        advice = "Put it back, or use another --dir."
+        errors.add(name, [f"The sweep's earlier runs have another content of {what}. {advice}" for what in changed])
+
+
+def _files_by_source(spec: Spec, datasets: Sequence[Dataset]) -> dict[tuple[str, str], list[str]]:
+    """Return the fingerprints of each dataset's files, by its name and by the keys that say where they come from."""
+    data = spec.data
+    paths = {entry.name: entry.paths for entry in (*data.sets, *spec.validation.sets)}
+    settings = (data.root, data.tokenizer, data.eod, data.chat_template)
+    return {
+        (dataset.name, repr((paths.get(dataset.name), settings))): [shard.file.fingerprint for shard in dataset.shards]
+        for dataset in datasets
+    }
 
 
 def _check_outputs(sweep: Sweep, proposals: Mapping[str, Proposal], errors: Messages, warnings: Messages) -> None:

@@ -30,9 +30,8 @@ def turn_status(submission: Submission) -> TurnStatus:
     way_out = f"`staffel sweep {shlex.quote(str(sweep.path))}` starts it."
     if sweep.stop_file.exists() or run.stop_file.exists():
         return TurnStatus("stopped", None, f"It was stopped before its turn in the sweep. {way_out}")
-    member = sweep.member(run.path.name)
     reason = f"It waits for its turn in the sweep {sweep.name}, which runs {sweep.max_jobs} at a time."
-    if member and not turns.has_its_start(sweep, member):
+    if not turns.has_its_start(sweep, member):
         reason = f"It waits for {member.parent} to save step {member.branch_step:,}."
     if not _has_stalled(sweep, submission):
         return TurnStatus("queued", None, reason)
