@@ -15,6 +15,7 @@ from staffel.report.submission_status import SubmissionStatus
 from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.directory import Run
 from staffel.run.events import Saved
+from staffel.run.sweep import TURN_FILE
 
 
 @pytest.fixture
@@ -141,6 +142,17 @@ def test_a_rollback_loses_the_steps_behind_it_and_is_no_failure(writer, read):
     writer.fail("spike", "The loss spiked.", is_rollback=True)
     check(writer, found := read(finish(writer)))
     assert found.metrics.curves["loss"].extremes[:, 0].tolist() == list(range(1, 28))
+
+
+def test_a_local_runs_wait_for_its_turn_in_a_sweep_is_queue_time(tmp_path, read):
+    writer = HistoryWriter(tmp_path / "run")
+    frozen = writer.run.submission(1)
+    spec = frozen.read("spec")
+    frozen.write("spec", spec | {"site": spec["site"] | {"scheduler": "local"}})
+    writer.spend("queue", 100)
+    assert read(writer, "queued").goodput.seconds["start_up"] == 100
+    frozen.write(TURN_FILE, {})
+    assert read(writer, "queued").goodput.seconds["queue"] == 100
 
 
 def test_a_branch_is_charged_nothing_for_its_parents_steps(tmp_path, read):

@@ -127,6 +127,8 @@ def test_a_sweep_is_plotted_against_each_key_and_opens_offline(new, cannot_run):
         assert chart_traces(shown, "score-0")[0]["x"] == [10 * STEP]
         shown.check("[name=late]")
         assert chart_traces(shown, "loss")[0]["x"] == [5, 6, 7, 8, 9, 10]
+        assert {trace["name"] for trace in chart_traces(shown, "loss")} == {"run0", "run1", "run2", "run3", "run6"}
+        shown.check("#all")
         shown.uncheck("#all")
         shown.check("#runs label:has-text('run1') input")
         assert [(trace["name"], trace["y"][-1]) for trace in chart_traces(shown, "validation_loss")] == [("run1", 2.05)]
@@ -187,7 +189,7 @@ def test_an_axis_suits_its_values(values, kind, places):
 def test_a_run_far_off_does_not_flatten_the_others():
     losses = {"1": 2.01, "2": 2.0, "3": 2.03, "4": 7.0}
     (chart,) = sweep_charts([Outcome({"key": value}, loss) for value, loss in losses.items()], ["key"])
-    assert chart["layout"]["yaxis"]["range"] == pytest.approx([2.0, 2.03], abs=0.01)
+    assert chart["data"][0]["y"] == [2.01, 2.0, 2.03]
     assert (chart["data"][-1]["name"], chart["data"][-1]["x"]) == ("off scale", [4])
 
 

@@ -37,7 +37,7 @@ CAUSES = {
     "shut_down": Cause("Shut-down", "#b89b6a", "After the last save"),
     "hangs": Cause("Hangs", "#9350b8", "From the last progress until the watchdog had acted"),
     "failures": Cause("Failure detection", "#d6404e", "From the last progress until a fault was known"),
-    "queue": Cause("Queue", "#b4bcc8", "Waiting for Slurm"),
+    "queue": Cause("Queue", "#b4bcc8", "Waiting for Slurm, or for its turn in a sweep"),
     "stopped": Cause("Stopped", "#6b7585", "Waiting for a user to submit again"),
     "idle_spares": Cause("Idle spares", "#e3a3c4", "Allocated, with no rank"),
     "unexplained": Cause("Unexplained", "#22272e", "No record says what went on"),
@@ -84,16 +84,22 @@ class Goodput:
 
 
 def measure_goodput(
-    history: JobHistory, load_spec: Callable[[int], LaunchSpec], live_changes: Collection[int], state: str, now: float
+    history: JobHistory,
+    load_spec: Callable[[int], LaunchSpec],
+    live_changes: Collection[int],
+    swept: Collection[int],
+    state: str,
+    now: float,
 ) -> Goodput:
     """Account for the time from the first submit to the last sign of life, or to `now` if the run is still active.
 
-    `live_changes` are the numbers of the submissions that were made while the run was queued or running.
+    `live_changes` are the numbers of the submissions that were made while the run was queued or running, and `swept`
+    those that waited for their turn in a sweep.
     """
     jobs = history.jobs
     start = history.before[0].time if history.before else jobs[0].start if jobs else now
     has_steps = any(attempt.steps.count for attempt in history.attempts)
-    accountant = _Accountant(Goodput(start, start), load_spec, live_changes, has_steps)
+    accountant = _Accountant(Goodput(start, start), load_spec, live_changes, swept, has_steps)
     accountant.book_wait(history.before, "stopped")
     for job in jobs:
         has_successor = job.id is not None and not isinstance(job.events[-1], events.Ended)
@@ -109,9 +115,14 @@ class _Accountant:
     """Assigns a run's time to causes, in order. It never goes back in time, so clock skew counts nothing twice."""
 
     def __init__(
-        self, goodput: Goodput, load_spec: Callable[[int], LaunchSpec], live_changes: Collection[int], has_steps: bool
+        self,
+        goodput: Goodput,
+        load_spec: Callable[[int], LaunchSpec],
+        live_changes: Collection[int],
+        swept: Collection[int],
+        has_steps: bool,
     ) -> None:
-        self._has_steps = has_steps
+        self._has_steps, self._swept = has_steps, swept
         self.goodput, self._load_spec, self._live_changes = goodput, load_spec, live_changes
         self.waiting_for = "stopped"
         self._working_gpus = self._idle_gpus = 0
@@ -142,7 +153,8 @@ class _Accountant:
                 # A new chain while a job seems queued means that the old chain ended unseen, as by a cancellation.
                 is_known = self.waiting_for != "queue" or event.submission in self._live_changes
                 self.book_until(event.time, self.waiting_for if is_known else "unexplained")
-                self.waiting_for = "queue" if self._load_spec(event.submission).on_slurm else "start_up"
+                is_queued = event.submission in self._swept or self._load_spec(event.submission).on_slurm
+                self.waiting_for = "queue" if is_queued else "start_up"
 
     def book_job(self, job: JobPeriod, now: float | None) -> None:
         """Book a job's whole time. `now` is None unless the job still runs."""

@@ -13,7 +13,6 @@ from staffel.report.goodput import Goodput, measure_goodput
 from staffel.report.html.forecast import RunForecast, read_run_forecast
 from staffel.report.html.metric_summary import MetricSummary
 from staffel.report.job_history import JobHistory, job_history
-from staffel.report.status.expert_load import ExpertLoad, expert_load
 from staffel.report.status.run_status import Status, is_fault, read_status
 from staffel.report.submission_status import SubmissionStatus, query_status
 from staffel.run import events
@@ -21,6 +20,7 @@ from staffel.run.directory import Run, Submission
 from staffel.run.events import Event
 from staffel.run.scores import Scores, read_scores
 from staffel.run.state import RunState
+from staffel.run.sweep import TURN_FILE
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.secret_detection import SecretMasker
 from staffel.workloads.registry import workload_for
@@ -30,7 +30,7 @@ _ROUTINE = (
     *(events.Queued, events.HandedIn, events.Inherited, events.LocalProcess, events.JobStarted, events.AttemptStarted),
     *(events.Launched, events.Image, events.Versions, events.Pinned, events.Probed, events.TrainingBegan, events.Saved),
     *(events.Archived, events.Pruned, events.Thinned, events.ExportStarted, events.Uploading, events.TrainingEnded),
-    *(events.HandedOver, events.Released, events.Left),
+    *(events.HandedOver, events.Released, events.Left, events.EvaluationQueued, events.EvaluationStarted),
     *(events.ScriptFirstStep, events.ScriptLength, events.ScriptFinished, events.ScriptStartedOver),
 )
 
@@ -41,7 +41,7 @@ class RunReport:
     spec: LaunchSpec
     steps: int  # The run's length, or 0 if that is unknown.
     status: SubmissionStatus
-    progress: Status  # The step, the tokens and the losses, as `staffel status` gives them.
+    progress: Status  # The step, tokens, losses and experts' load, as `staffel status` gives them.
     state: RunState
     metrics: MetricSummary
     history: JobHistory
@@ -49,7 +49,6 @@ class RunReport:
     stored_spec: dict[str, Any]  # As its file has it, without the secrets.
     sources: dict[int, dict[str, Any]]  # Each submission's source.json.
     masker: SecretMasker
-    experts: ExpertLoad | None
     scores: Scores
     forecast: RunForecast | None
 
@@ -93,10 +92,10 @@ def read_report(run: Run) -> RunReport:
 
     history = job_history(state, metrics.attempts, is_running=status.state == "running")
     live_changes = {submission.number for submission in submissions if submission.has("takeover")}
-    goodput = measure_goodput(history, load_spec, live_changes, status.state, now)
+    swept = {submission.number for submission in submissions if submission.has(TURN_FILE)}
+    goodput = measure_goodput(history, load_spec, live_changes, swept, status.state, now)
     with_secrets = [load_spec(submission.number) for submission in submissions if submission.secrets.exists()]
     masker = SecretMasker([*stored_specs.values(), *map(dataclasses.asdict, with_secrets)])
-    trainer_spec = last.spec() if spec.uses_trainer else None
     return RunReport(
         run=run,
         spec=spec,
@@ -110,9 +109,8 @@ def read_report(run: Run) -> RunReport:
         stored_spec=stored_specs[last.number],
         sources=_read_all(submissions, "source"),
         masker=masker,
-        experts=expert_load(trainer_spec, run.metric_history().recent(), metrics.step) if trainer_spec else None,
         scores=scores,
-        forecast=read_run_forecast(run, trainer_spec) if trainer_spec else None,
+        forecast=read_run_forecast(run) if spec.uses_trainer else None,
     )
 
 

@@ -11,6 +11,7 @@ from staffel.report.html.content import RunReport, read_report
 from staffel.report.html.overlay import Overlay
 from staffel.run.directory import Run
 from staffel.run.files.journal import parsed_once
+from staffel.run.scores import scores_path
 from staffel.system import atomic
 from staffel.system.permissions import Readers
 
@@ -72,6 +73,7 @@ def _write(page: bytes, output: Path, runs: list[Run]) -> int:
         return output.write_bytes(page)
     path = Path(os.path.realpath(output))
     sources = [source for run in runs for source in (run.events.path, run.metrics.path, run.path / "spec.json")]
+    sources += map(scores_path, runs)
     readers = Readers.allowed_by([source for source in (*sources, path) if source.exists()], path.parent)
     with atomic.writing(path, readers) as file:
         return file.write(page)

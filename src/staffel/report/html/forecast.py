@@ -9,7 +9,6 @@ from staffel.report.comparison.result import Point
 from staffel.run.directory import Run
 from staffel.run.loss_forecast import LossForecast, read_forecast
 from staffel.spec.notation import format_count
-from staffel.spec.schema.trainer import Spec
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def forecast_text(forecast: LossForecast) -> str:
     )
 
 
-def read_run_forecast(run: Run, spec: Spec) -> RunForecast | None:
+def read_run_forecast(run: Run) -> RunForecast | None:
     """Return the run against its forecast, or None if it has none."""
     try:
         forecast = read_forecast(run)
@@ -60,7 +59,7 @@ def read_run_forecast(run: Run, spec: Spec) -> RunForecast | None:
         return RunForecast(problem=f"The forecast cannot be read: {error}")
     if not forecast:
         return None
-    if keys := forecast.broken_premises(spec):
+    if keys := forecast.broken_premises(run.require_submission().spec()):
         return RunForecast(
             problem=f"The forecast from {forecast.ladder_dir} is for another spec, which differs in {', '.join(keys)}."
         )

@@ -89,10 +89,16 @@ def _overlay(overlay: Overlay, reports: Sequence[RunReport]) -> dict[str, Any]:
         {"name": run.name, "rank": rank if run.result else "", "index": None, "state": "unreadable"}
         for rank, run in enumerate(comparison.runs, 1)
     ]
+    outliers = ranking.outliers()
     for row, run in zip(rows, comparison.runs, strict=True):
         if (index := indices.get(run.run_dir)) is not None:
             state = "diverged" if run.has_diverged else reports[index].status.state
-            row |= {"index": index, "colour": colour(index), "is_shown": index < len(COLOURS), "state": state}
+            row |= {
+                "index": index,
+                "colour": colour(index),
+                "is_shown": index < len(COLOURS) and run.run_dir not in outliers,
+                "state": state,
+            }
     keys = ranking.key_columns(sweep)
     # Few runs have room for a column each in a table of their own, which also has the keys that decide only the speed.
     has_key_columns = is_crowded or len(keys) <= _MOST_KEY_COLUMNS
@@ -109,6 +115,7 @@ def _overlay(overlay: Overlay, reports: Sequence[RunReport]) -> dict[str, Any]:
         "detail_columns": ranking.detail_columns(),
         "unranked": ranking.unranked(),
         "is_crowded": is_crowded,
+        "has_outliers": bool(outliers),
         "sweep": section,
         "ladder": ladder,
         "ladder_summary": ladder and forecast_text(ladder),
@@ -126,7 +133,7 @@ def _run(report: RunReport, index: int, label: str, runs: int) -> dict[str, Any]
         "colour": colour(index),
         "state": report.status.state,
         "detail": report.masker.mask_text(report.status.detail or ""),
-        "collapse": report.experts and report.experts.collapse,
+        "collapse": report.progress.experts and report.progress.experts.collapse,
         "facts": [spec.site.name, gpus or wording.count(spec.ranks, report.unit), *origins],
         "path": str(report.run.path),
         "hours_title": report.hours_title,

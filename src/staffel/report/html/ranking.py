@@ -8,7 +8,7 @@ from typing import Any
 from staffel.report.comparison.result import ComparedRun, Comparison
 from staffel.report.html import tables
 from staffel.report.html.charts.scores import MOST_MEASURES
-from staffel.report.html.charts.sweep import Outcome, sweep_charts
+from staffel.report.html.charts.sweep import Outcome, scale_ceiling, sweep_charts
 from staffel.report.html.content import RunReport
 from staffel.run.sweep import Sweep
 from staffel.spec.notation import format_count
@@ -68,6 +68,12 @@ class Ranking:
             if run.reason:
                 names.setdefault(self._masked(run, run.reason), []).append(run.name)
         return names
+
+    def outliers(self) -> set[Path]:
+        """Return the runs whose curves would flatten the others', unless all runs are such."""
+        ceiling = scale_ceiling([result.value for result in self._results if result])
+        far = {run.run_dir for run in self._runs if run.has_diverged or (run.result and run.result.value > ceiling)}
+        return far if any(run.curve for run in self._runs if run.run_dir not in far) else set()
 
     def sweep_section(self, sweep: Sweep) -> dict[str, Any]:
         """Return a sweep's charts, and the sentence that says what they show."""

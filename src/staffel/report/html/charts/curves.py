@@ -57,7 +57,7 @@ def curve_charts(
     summaries, uses_trainer = [report.metrics for report in reports], [report.spec.uses_trainer for report in reports]
     # A script's speed may be known only in steps.
     panels = [*_PANELS, *(() if all(uses_trainer) else (_STEP_TIME,))]
-    panels += _EXPERT_PANELS if any(report.experts for report in reports) else ()
+    panels += _EXPERT_PANELS if any(report.progress.experts for report in reports) else ()
     further = {name for metrics in summaries for name in metrics.further_curves}
     further -= {panel.field for panel in panels if panel.is_further}
     panels += [_Panel(name, name, is_further=True) for name in sorted(further)]

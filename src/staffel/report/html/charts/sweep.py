@@ -109,23 +109,18 @@ def _wrapped(text: str) -> list[str]:
 
 def _chart(outcomes: Sequence[Outcome], key: str, others: Sequence[str]) -> Chart:
     axis = _Axis([outcome.values[key] for outcome in outcomes], is_categorical=key == SEED)
+    ceiling = scale_ceiling([outcome.loss for outcome in outcomes if outcome.loss is not None])
     lines: dict[str, dict[str, list[float]]] = {}
     for outcome in outcomes:
-        if outcome.loss is not None:
+        if outcome.loss is not None and outcome.loss <= ceiling:
             name = " · ".join(outcome.values[other] for other in others)
             lines.setdefault(name, {}).setdefault(outcome.values[key], []).append(outcome.loss)
     names = sorted(lines, key=lambda name: min(map(statistics.fmean, lines[name].values())))
     shades = {name: colour(rank) for rank, name in enumerate(names[:_MOST_COLOURED_LINES])}
-    losses = [outcome.loss for outcome in outcomes if outcome.loss is not None]
-    ceiling = _ceiling(losses)
     # The best line is drawn last, and so lies on top.
     data = [_line(name, lines[name], axis, key, shades.get(name, PALE)) for name in reversed(names)]
     strip = list(_strip(outcomes, key, axis, ceiling))
-    y_axis: dict[str, Any] = {"domain": [0, 1 - 0.09 * len(strip) - 0.02 * bool(strip)], "visible": bool(losses)}
-    if losses and max(losses) > ceiling:
-        low, high = min(losses), max(loss for loss in losses if loss <= ceiling)
-        margin = 0.12 * (high - low) or 0.02 * high
-        y_axis["range"] = [low - margin, high + margin]
+    y_axis = {"domain": [0, 1 - 0.09 * len(strip) - 0.02 * bool(strip)], "visible": bool(lines)}
     layout = {"xaxis": axis.layout(), "yaxis": y_axis, "showlegend": False}
     if strip:
         lanes = {"tickvals": list(range(len(strip))), "ticktext": [trace["name"] for trace in strip]}
@@ -142,7 +137,7 @@ def _chart(outcomes: Sequence[Outcome], key: str, others: Sequence[str]) -> Char
     }
 
 
-def _ceiling(losses: Sequence[float]) -> float:
+def scale_ceiling(losses: Sequence[float]) -> float:
     """Return the highest loss that the scale may include without flattening the differences between the others."""
     if not losses:
         return math.inf
