@@ -8,6 +8,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import rank_faults
+from support.step_results import results, trained_steps
 
 from staffel.models.lr_schedule import learning_rate
 from staffel.report.html.content import read_report
@@ -22,7 +23,6 @@ from staffel.workloads.megatron.trunks.planning import plan_branches, reserve
 from staffel.workloads.megatron.trunks.shared_steps import Recipe
 
 WSD = ("optim.schedule=wsd", "train.steps=20", "optim.cooldown_steps=4")
-RESULTS = ("step", "loss", "grad_norm", "lr", "tokens", "global_batch", "validation_loss", "validation_losses")
 ONLY_PROSE = "data.phases=[{from_tokens: 9300, weights: {prose: 1}}]"  # Within step 13.
 
 
@@ -40,16 +40,6 @@ def points(sharing):
 
 def freeze(lab, tmp_path, name, *overrides):
     return lab.freeze(lab.spec, f"name={name}", f"run_dir={tmp_path / name}", *filter(None, overrides))
-
-
-def results(run):
-    history = run.metric_history()
-    history.refresh()
-    return [{name: line.get(name) for name in RESULTS} for line in history.lines(0, history.last_step)]
-
-
-def trained_steps(run):
-    return [line["step"] for line in run.metrics.read() if line["attempt"]]
 
 
 def train_branch(lab, branch, parent, step):
@@ -153,13 +143,12 @@ def finished_trunk(lab, tmp_path_factory):
 @pytest.mark.parametrize(
     ("own", "step"),
     [
-        # The trunk has passed step 15, where this run parts from it, and has kept step 13.
-        (ONLY_PROSE, 13),
+        # The trunk has passed the step where this run parts from it, and has kept step 13.
+        ("data.phases=[{from_tokens: 7800, weights: {prose: 1}}]", 13),
         ("train.steps=24", 17),
     ],
 )
 def test_a_run_that_is_added_later_goes_on_from_a_kept_checkpoint(lab, tmp_path, finished_trunk, own, step):
-    own = own.replace("9300", "7800")
     sharing = plan(lab, tmp_path, {"new": own}, *HARD, existing={"trunk": finished_trunk})
     assert points(sharing) == {"new": ("trunk", step)}
     branch = train_branch(lab, freeze(lab, tmp_path, "new", *HARD, own), finished_trunk, step)
