@@ -475,6 +475,8 @@ class EvaluationStarted(WeightsEvent, kind="evaluation_started"):
 class Evaluated(WeightsEvent, kind="evaluated"):
     """The scores that the spec asks for are in `scores.jsonl`."""
 
+    saved_by: int = 0  # The number of the attempt that saved the checkpoint.
+
 
 class EvaluationGivenUp(WeightsEvent, kind="evaluation_given_up"):
     """This submission's jobs try the checkpoint no more."""

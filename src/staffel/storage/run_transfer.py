@@ -80,13 +80,26 @@ def copy_journals(source: Run, target: Run) -> None:
     source_events, target_events = source.events.path, target.events.path
     if not has_whole_events(target) and target_events.exists() and has_whole_events(source):
         _concatenate([source_events, target_events], target_events, Readers.allowed_by([source_events], target.path))
-    others = ((source.metrics.path, target.metrics.path), (scores_path(source), scores_path(target)))
-    for journal, copy in (*others, (source_events, target_events)):
+    _merge_lines(scores_path(source), scores_path(target))
+    for journal, copy in ((source.metrics.path, target.metrics.path), (source_events, target_events)):
         if journal.exists() and journal.stat().st_size > (copy.stat().st_size if copy.exists() else 0):
             _concatenate([journal], copy, Readers.allowed_by([journal], target.path))
     target.create()
     if submission := target.last_submission():
         target.link_to(submission)
+
+
+def _merge_lines(source: Path, target: Path) -> None:
+    """Give the target the whole lines of both files, the newer file's last. Either may have been edited or purged."""
+    if not source.exists():
+        return
+    paths = sorted(filter(Path.exists, (source, target)), key=lambda path: path.stat().st_mtime_ns)
+    lines = {path: path.read_bytes().split(b"\n")[:-1] for path in paths}
+    newer = set(lines[paths[-1]])
+    merged = [*(line for line in lines[paths[0]] if line not in newer), *lines[paths[-1]]]
+    if merged != lines.get(target):
+        with atomic.writing(target, Readers.allowed_by([source], target.parent)) as file:
+            file.writelines(line + b"\n" for line in merged)
 
 
 def copy_checkpoint(checkpoint: Checkpoint, to: Run, report: ProgressCallback) -> None:

@@ -32,10 +32,11 @@ class SavedWeights(NamedTuple):
     step: int
     loss: float | None
     is_permanent: bool
+    attempt: int
 
     @classmethod
     def of(cls, found: manifest.Manifest) -> "SavedWeights":
-        return cls(found.step, next(reversed(found.recent_losses), None), found.permanent)
+        return cls(found.step, next(reversed(found.recent_losses), None), found.permanent, found.attempt)
 
 
 def saved_weights(run: Run) -> list[SavedWeights]:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
+from staffel.run.checkpoints.committed import checkpoint_path
 from staffel.run.checkpoints.manifest import Manifest
 from staffel.run.checkpoints.pending_work import TRIES, PendingWork, SavedWeights, saved_weights
 from staffel.run.directory import Attempt, Run, Submission
@@ -16,18 +17,30 @@ CATCH_UP = "`staffel evaluate RUN --pending`"
 class PendingEvaluation(PendingWork):
     kind = "evaluation"
 
+    saved_by: int  # The number of the attempt that saved the checkpoint.
+
+    @classmethod
+    def of(cls, submission: Submission, weights: SavedWeights) -> "PendingEvaluation":
+        return cls(submission, weights.step, weights.loss, weights.attempt)
+
     def complete(self) -> None:
-        self.submission.record(Evaluated(step=self.step, loss=self.loss))
-        self.set_held(is_held=False)
+        self.submission.record(Evaluated(step=self.step, loss=self.loss, saved_by=self.saved_by))
+        self._release()
 
     def give_up(self) -> None:
         """Stop trying, and let the checkpoint be pruned, so that failing evaluations cannot fill the disk."""
         self.submission.record(EvaluationGivenUp(step=self.step, loss=self.loss))
-        self.set_held(is_held=False)
+        self._release()
         self.submission.warn(
             f"Step {self.step} has no scores: its evaluation failed or was killed {TRIES} times. The logs are in "
             f"jobs/side/. {CATCH_UP} tries again, while the checkpoint is there."
         )
+
+    def _release(self) -> None:
+        """Release the hold, unless the run has meanwhile saved this step anew, and so holds other weights."""
+        now = Manifest.read(checkpoint_path(self.submission.run, self.step))
+        if not now or now.attempt == self.saved_by:
+            self.set_held(is_held=False)
 
 
 def pending_evaluations(
@@ -36,12 +49,16 @@ def pending_evaluations(
     """Return the checkpoints that should be scored and are not yet, oldest first."""
     keys, state, found = submission.launch_spec().evaluation, submission.run.state(), []
     given_up = [] if with_given_up else state.of_submission(submission.number).all(EvaluationGivenUp)
-    settled = {(event.step, event.loss) for event in (*state.all(Evaluated), *given_up)}
-    for step, loss, _ in saved_weights(submission.run) if keys.tasks else ():
-        due = PendingEvaluation(submission, step, loss)
-        if (step, loss) not in settled and due not in found and (keys.is_due(step, last_step) or due.is_held):
+    # A step that the run has given up has lost its scores, even if it is trained again to the very same loss.
+    scored = {step for step, _ in state.not_abandoned((event.step, event.saved_by) for event in state.all(Evaluated))}
+    failed = {(event.step, event.loss) for event in given_up}
+    for weights in saved_weights(submission.run) if keys.tasks else ():
+        due = PendingEvaluation.of(submission, weights)
+        is_open = due.step not in scored and (due.step, due.loss) not in failed and due not in found
+        if is_open and (keys.is_due(due.step, last_step) or due.is_held):
             found.append(due)
-    return found
+    current = set(state.not_abandoned((due.step, due.saved_by) for due in found))
+    return [due for due in found if (due.step, due.saved_by) in current]
 
 
 def hold_if_due(attempt: Attempt, keys: Evaluation, manifest: Manifest, last_step: int) -> None:
@@ -50,8 +67,7 @@ def hold_if_due(attempt: Attempt, keys: Evaluation, manifest: Manifest, last_ste
         return
     # Training goes on without the hold.
     with suppress(OSError):
-        step, loss, _ = SavedWeights.of(manifest)
-        PendingEvaluation(attempt.submission, step, loss).set_held(is_held=True)
+        PendingEvaluation.of(attempt.submission, SavedWeights.of(manifest)).set_held(is_held=True)
         _shorten_backlog(attempt, keys.backlog)
 
 
@@ -60,7 +76,7 @@ def _shorten_backlog(attempt: Attempt, most: int) -> None:
     held = {
         due: weights.is_permanent
         for weights in saved_weights(attempt.run)
-        if (due := PendingEvaluation(attempt.submission, weights.step, weights.loss)).is_held
+        if (due := PendingEvaluation.of(attempt.submission, weights)).is_held
     }
     started = attempt.run.state().last(EvaluationStarted) if len(held) > most else None
     waiting = [due for due in held if not started or due.step != started.step]

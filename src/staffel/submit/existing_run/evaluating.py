@@ -205,8 +205,7 @@ class _Evaluation:
     def _completed(self, answer: Answer) -> Answer:
         """If this is the evaluation that the spec asks for, spare the run's own side job from repeating it."""
         if self._is_as_in_spec:
-            step, loss, _ = SavedWeights.of(self._checkpoints[-1].manifest)
-            PendingEvaluation(self._submission, step, loss).complete()
+            PendingEvaluation.of(self._submission, SavedWeights.of(self._checkpoints[-1].manifest)).complete()
         return answer
 
 

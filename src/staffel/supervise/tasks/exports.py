@@ -29,7 +29,7 @@ def pending_exports(submission: Submission) -> list[PendingExport]:
     """Return the checkpoints that should be exported and are not yet, oldest first."""
     state, last_step, found = submission.run.state(), workload_for(submission).steps, []
     started, exported = ({(event.step, event.loss) for event in state.all(kind)} for kind in (ExportStarted, Exported))
-    for step, loss, is_permanent in saved_weights(submission.run):
+    for step, loss, is_permanent, _ in saved_weights(submission.run):
         due = PendingExport(submission, step, loss)
         is_wanted = is_permanent or step == last_step or (step, loss) in started or due.is_held
         if is_wanted and due not in found and (step, loss) not in exported:
