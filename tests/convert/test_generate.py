@@ -111,6 +111,22 @@ def test_the_prompt_is_tokenised_as_the_documents_were(lab, flags):
     assert generated(run, "a<u>b", "--max-tokens=1")["prompt_ids"] == document[: document.index(END)]
 
 
+@long
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_sentencepiece_gives_the_prompts_ids_and_keeps_the_space_before_the_continuation(lab, kind):
+    import sentencepiece
+
+    lines = [line for line in Path(json.__file__).read_text().encode("ascii", "ignore").decode().split("\n") if line]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines), model_prefix="pieces", vocab_size=120, model_type=kind, minloglevel=2
+    )
+    tokenize(write_records(Path("texts.jsonl"), [{"text": "the " * 20}] * 200), "--bos", tokenizer="pieces.model")
+    run = lab.train(*SMALL, "optim.lr=2e-2", f"data.sets=[{Path('out').absolute()}]")
+    found = generated(run, "the the", "--max-tokens=3")
+    assert found["prompt_ids"] == sentencepiece.SentencePieceProcessor("pieces.model").encode("the the", add_bos=True)
+    assert found["text"].startswith(" t")
+
+
 @slow
 def test_what_cannot_work_is_refused_with_the_way_out(lab, of_bytes, monkeypatch):
     def refusal(prompt, *options, run=of_bytes, stdin=None):
@@ -147,7 +163,7 @@ def test_a_bundled_run_generates_from_the_command_and_from_python(name):
     run = Run.open(staffel_json("submit", name, "train.steps=4", "checkpoint.every_steps=2")["run_dir"])
     found = staffel_json("generate", name, "def ", "--average=2,4", "--max-tokens=5")
     assert run.generate("def ", average=[2, 4], max_tokens=5) == found["text"] and len(found["ids"]) == 5
-    assert not staffel("generate", name, "def ").stderr
+    assert not staffel("generate", name, "").stderr
     assert json.loads((run.export("mean", average="last:2") / "staffel.json").read_text())["average"] == [2, 4]
 
 

@@ -19,7 +19,7 @@ class Prompt:
     text: str
     is_chat: bool  # Whether the text is a user's message, which goes through the chat template.
     reads_special_tokens: bool  # Whether a special token's spelling in the text may give that token.
-    eod: int | None
+    eod: int | None  # None means the tokenizer's end token.
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,11 @@ def _document_ids(tokenizer: Any, prompt: Prompt) -> list[int]:
     """Return the ids with which a document of this text began in training. The export's tokenizer knows its start."""
     start, ids = tokenizer("").input_ids, tokenizer(prompt.text, add_special_tokens=False).input_ids
     ids = ids if ids[: len(start)] == start else start + ids
-    if not ids and prompt.eod is None:
+    eod = tokenizer.eos_token_id if prompt.eod is None else prompt.eod
+    if not ids and eod is None:
         raise InputError("The prompt is empty, and the run has no token that precedes a document. Give some text.")
     # Without a start token, a document follows the end of another.
-    return ids or [prompt.eod]
+    return ids or [eod]
 
 
 def _chat_ids(tokenizer: Any, message: str) -> list[int]:
