@@ -164,6 +164,19 @@ def test_a_waiting_run_says_so_and_after_a_stop_only_what_is_asked_for_goes_on(s
     assert query_status(plan.runs[1].run.require_submission()).is_broken
 
 
+def test_a_sweep_whose_own_directory_is_not_writable_is_stopped_run_by_run(spec):
+    plan = write(spec, "optim.lr=1e-3,2e-3")
+    with mock.patch.object(Sweep, "stop_file", Path("absent/stop")):
+        assert stop_sweep(plan.sweep).failures == []
+    assert starting.Starter(plan.sweep).start_due().started == []
+
+
+def test_a_fault_that_names_each_runs_own_directory_is_said_once(spec):
+    for name in ("lr-1e-3", "lr-2e-3"):
+        Path(f"archive/sweep-{name}/other").mkdir(parents=True)
+    assert refusal(spec, "optim.lr=1e-3,2e-3", "checkpoint.archive=archive").count("is not an archive") == 1
+
+
 def test_a_moved_sweep_is_frozen_anew_for_its_new_place(spec):
     write(spec, "optim.lr=1e-3,2e-3")
     Path("sweep").rename("moved")

@@ -37,6 +37,7 @@ from staffel.workloads.megatron.trunks.planning import plan_branches
 
 # Sites limit a user's submitted jobs, and each run with a job also has a successor in the queue.
 DEFAULT_MAX_JOBS = 16
+_QUICK_RUNS = 20  # The check of more takes long enough to be announced.
 # Slurm's answer to a script does not depend on these options.
 _OWN_SBATCH_OPTIONS = ("job-name", "chdir", "output")
 # These keys decide which token files a submit makes itself.
@@ -139,6 +140,8 @@ class _Planner:
         self._runs: dict[str, PlannedRun] = {}
 
     def plan(self) -> SweepPlan:
+        if (count := len(self._request.entries)) > _QUICK_RUNS:
+            self._listener.say(f"Checking {count} runs.")
         names = self._find_members()
         self._propose_all(list(dict.fromkeys(names)))
         self._errors.refuse_if_any(len(set(names)))

@@ -22,19 +22,22 @@ class SweepStop:
 
 def stop_sweep(sweep: Sweep) -> SweepStop:
     result = SweepStop()
-    sweep.stop_file.touch()
+    # A colleague may write to shared runs and not to their sweep. Each waiting run is then stopped by itself.
+    with suppress(OSError):
+        sweep.stop_file.touch()
     # Whoever is starting a run just now gets done with it first, so that its job is found below.
-    with suppress(NoAnswerError), turns.locked(sweep) as current:
+    with suppress(NoAnswerError, OSError), turns.locked(sweep) as current:
         sweep = current
-    with_jobs = None
-    for member in sweep.members:
+    with_jobs = _names_with_jobs(sweep)
+    # The runs without a job come first, so that none takes the place of one that is stopped.
+    for member in sorted(sweep.members, key=lambda member: member.name in with_jobs):
         run = sweep.run(member)
         try:
             if not (last := run.last_submission()):
                 continue
-            if with_jobs is None:
-                with_jobs = _names_with_jobs(sweep) if last.launch_spec().on_slurm else set()
             if awaits_turn(last) and member.name not in with_jobs:
+                if not sweep.stop_file.exists():
+                    stop_run(run)
                 result.waiting += 1
                 continue
             stop = stop_run(run)
@@ -49,6 +52,8 @@ def stop_sweep(sweep: Sweep) -> SweepStop:
 
 def _names_with_jobs(sweep: Sweep) -> set[str]:
     """Return the members that have a job, which one may have without its events showing it yet."""
-    with suppress(NoAnswerError):
-        return set(turns.jobs_by_run(sweep))
+    with suppress(StaffelError, OSError):
+        first = next(filter(None, (sweep.run(member).last_submission() for member in sweep.members)), None)
+        if first and first.launch_spec().on_slurm:
+            return set(turns.jobs_by_run(sweep))
     return set()
