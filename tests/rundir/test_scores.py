@@ -58,7 +58,7 @@ def test_a_torn_line_does_not_swallow_the_next_scores(run):
 
 def test_a_later_line_replaces_only_a_score_of_the_same_weights_and_settings(run):
     unlike = [{"fewshot": 5}, {"limit": 9}, {"chat_template": True}, {"version": "2"}, {"average": [5, 10]}]
-    echo(run, GOOD, *(GOOD | each for each in unlike), GOOD | {"value": 0.75, "fewshot": 0})
+    echo(run, GOOD, *(GOOD | each for each in unlike), GOOD | {"value": 0.75, "fewshot": 0.0})
     found = read_scores(run)
     assert [score.value for score in found.entries] == [0.75, *[0.5] * len(unlike)]
     assert [measure.label for measure in found.series()][:2] == ["mine/acc", "mine/acc (5-shot)"]

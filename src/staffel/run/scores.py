@@ -220,6 +220,9 @@ def _parse(line: bytes) -> Score:
         raise ValueError(f"`{missing[0]}` is missing")
     for name, value in values.items():
         fits, wanted = _RULES[name]
+        # pandas writes a column of whole numbers that has a gap as 5.0.
+        if _RULES[name] is _COUNT and type(value) is float and value.is_integer():
+            value = values[name] = int(value)
         if not fits(value):
             raise ValueError(f"`{name}` must be {wanted}")
     average = tuple(sorted(set(values.get("average", ()))))

@@ -18,6 +18,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from staffel.errors import InputError
 from staffel.run.evaluation.request import Answer, Request
 from staffel.spec.findings import closest_match
+from staffel.system import permissions
 
 _REHEARSED_EXAMPLES = 4
 _GENERATED_TOKENS = 256  # The harness's default.
@@ -45,7 +46,8 @@ class CheckedTasks(TaskManager):
             self._check_name(name)
 
     def load(self, task_list: list[str]) -> dict[str, Any]:
-        with self._blaming(", ".join(task_list)):
+        # A shared run's umask must not open the user's cache of datasets.
+        with self._blaming(", ".join(task_list)), permissions.using_own_umask():
             loaded: dict[str, Any] = super().load(task_list)
         for name, task in loaded["tasks"].items():
             self._check_task(name, task)
