@@ -31,6 +31,7 @@ from staffel.spec.secret_detection import (
 )
 
 KeyPath = tuple[str, ...]
+_SECTIONS_WITH_OPTIONS = ("job", "container", "evaluation")  # Their values reach command lines.
 _SHELL_KEYS = (("job", "setup"), ("notify", "command"), ("checkpoint", "after_export"))
 # The commands of all three keys run in the run directory.
 _SOURCING = "source submissions/{number}/.secrets/{key}"
@@ -62,7 +63,7 @@ class Secrets:
             if _can_be_concealed(path) and value and (known.get(path) == value or _is_secret(path, value)):
                 values[path] = value
                 set_leaf(public, path, _stand_in(path, submission))
-            elif path[0] in ("job", "container") and not _can_be_concealed(path) and _is_secret_option(value):
+            elif path[0] in _SECTIONS_WITH_OPTIONS and not _can_be_concealed(path) and _is_secret_option(value):
                 key = ".".join(path)
                 findings.error(key, f"{key} holds a secret, which Slurm or `ps` would show to all. Put it under env.")
         command = spec.workload.command or ""
