@@ -1,5 +1,6 @@
 """Sweeps a script that starts at once and ends when it is told to, so that a test decides who has a job."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -46,8 +47,11 @@ class ScriptSweep:
 
     def in_background(self, *arguments):
         """Start the command in a process group of its own, as a terminal's shell does."""
+        # The test cluster passes Ctrl-C on only if its input is a terminal.
+        _, terminal = os.openpty()
         return subprocess.Popen(
             [*self.prefix, STAFFEL, *map(str, arguments)],
+            stdin=terminal,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
