@@ -132,7 +132,8 @@ def test_a_command_that_dies_before_it_has_recorded_a_job_starts_no_run_twice(cl
     sweep.end("all")
     assert [run["action"] for run in cluster.json(*arguments, "--wait")["runs"]] == ["queued", "waiting"]
     assert sorted(sweep.starts) == ["a", "b"]
-    assert len(events(sweep.run("a"), "job")) == 1
+    # Only a successor was queued for it after that.
+    assert all(queued["after"] for queued in events(sweep.run("a"), "queued"))
 
 
 @pytest.mark.long
