@@ -119,6 +119,18 @@ def test_the_lower_loss_a_token_loses_if_it_takes_more_bits_for_the_same_text(ne
     assert "The texts of test differ" in comparison.notes[0]
 
 
+def test_the_report_draws_bits_per_byte_and_no_loss_a_token(new, tmp_path):
+    for kind, loss in (("bytes", 2.0), ("byte-level", 2.3)):
+        new(kind, "validation.samples=10000").finish({10: {"test": loss}})
+    bits = {run.name: run.result.bits_per_byte for run in staffel.Run.compare("runs").runs}
+    command("report", "runs")
+    text, figures = (tmp_path / "report.html").read_text().split('type="application/json">')
+    chart = json.loads(figures.split("</script>")[0])["curves"][1]
+    assert (chart["title"], chart["sets"]) == ("Validation loss, bits per byte", [])
+    assert {trace["name"]: trace["y"][-1] for trace in chart["data"]} == pytest.approx(bits, rel=1e-4)
+    assert text.index(f">{bits['byte-level']:.4f}<") < text.index(f">{bits['bytes']:.4f}<")
+
+
 def test_other_text_and_an_unknown_tokenizer_are_named(new):
     new("bytes", test=None).finish({10: 2.0})
     new("byte-level").finish({10: {"test": 2.0}})

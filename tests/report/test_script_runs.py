@@ -19,6 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from staffel import api
 from staffel.report.html import page
 from staffel.report.html.content import read_report
+from staffel.run.sweep import Member, Sweep
 from staffel.tracking.wandb_tracker import settled_step
 
 slow, long = pytest.mark.slow, pytest.mark.long
@@ -196,6 +197,18 @@ def test_any_further_number_gets_a_chart_in_a_scripts_run_and_in_the_trainers(ma
 
 
 @slow
+def test_a_sweep_of_scripts_is_not_ranked_and_shows_its_keys(make_run, tmp_path):
+    members = [Member(name, [f"env.NCCL_ALGO={name}"]) for name in ("ring", "tree")]
+    for member in members:
+        make_run(member.name).start_job(HOUR).prints(range(10, 40, 10))
+    Sweep(tmp_path, "spec.yaml", ["env.NCCL_ALGO"], 2, members).write()
+    command("report", tmp_path)
+    text = Path("report.html").read_text()
+    expected = ("These runs cannot be compared.", "<th>env.NCCL_ALGO</th>", 'title="tree"', "Own training loss")
+    assert [words for words in expected if words not in text] == []
+
+
+@slow
 @long
 def test_a_browser_draws_a_scripts_run_alone_and_over_the_trainers(make_run, tmp_path, cannot_run):
     run = make_run().start_job(HOUR).prints(range(10, 40, 10), **{"set": 1, "<img src=x>": 2})
@@ -209,7 +222,7 @@ def test_a_browser_draws_a_scripts_run_alone_and_over_the_trainers(make_run, tmp
             assert chart_traces(alone, "loss")[0]["x"] == [line["step"] for line in run.run.metrics.read()]
         with open_report(browser, Path("both.html")) as both:
             both.check("input[value=tokens]")
-            assert {trace["name"] for trace in chart_traces(both, "loss")} == {"own", trainer.spec.name}
+            assert {trace["name"] for trace in chart_traces(both, "loss")} == {"own", "trainer"}
 
 
 @slow
