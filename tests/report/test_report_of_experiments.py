@@ -16,7 +16,7 @@ from support.validated_run import ValidatedRun
 from staffel.report.html.charts.sweep import Outcome, sweep_charts
 from staffel.run.loss_forecast import LossEstimate, LossForecast, RungLoss, premises_of
 from staffel.run.scores import Score, append_scores, scores_path
-from staffel.run.sweep import Member, Sweep
+from staffel.run.sweep import TURN_FILE, Member, Sweep
 
 STEP = 768  # Tokens.
 MARKUP = "<img src=x onerror=alert(1)>&amp;%{y}"
@@ -106,6 +106,7 @@ def test_a_sweep_is_plotted_against_each_key_and_opens_offline(new, cannot_run):
     runs[5].finish({5: 3.0, 10: math.nan})
     runs[6].finish({5: 3.0, 10: 2.02})
     # One run has not started, and its user has deleted the last.
+    runs[7].submission.write(TURN_FILE, {})
     shutil.rmtree(runs[8].path)
     append_scores(runs[3].run, [Score(10, MARKUP, "acc", 0.5, 0.01)])
     page = Page("sweep")
@@ -117,6 +118,7 @@ def test_a_sweep_is_plotted_against_each_key_and_opens_offline(new, cannot_run):
     assert (by_blend["1e-3"]["y"], by_blend["diverged"]["x"]) == ([2.1, 2.05], [0, 1])
     assert page.column("Seeds' spread")[:3] == ["0.0200", "0.0200", ""]
     assert ("2 diverged" in page.text, "run8 is left out" in page.text) == (True, True)
+    assert "<b>run7</b>: It has not started yet." in page.text
     assert "1 of the 9 runs cannot be read" in page.printed
 
     with chromium(cannot_run) as browser, open_report(browser, Path("report.html"), width=390) as shown:

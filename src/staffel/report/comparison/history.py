@@ -17,6 +17,7 @@ from staffel.run import events
 from staffel.run.directory import Run, Submission
 from staffel.run.files.journal import Record, parsed_once
 from staffel.run.state import RunState
+from staffel.run.sweep import awaits_turn
 from staffel.spec.schema.trainer import Spec
 
 # A run has diverged if its training loss and all its validation losses are this many times an earlier validation's.
@@ -69,8 +70,15 @@ class HistoryReader:
         return history
 
     def _fill(self, history: RunHistory, last: Submission) -> None:
+        if not (launch_spec := last.launch_spec()).uses_trainer:
+            history.name = launch_spec.name
+            history.fault = "It runs a script of its own, so Staffel does not know what its losses were measured on."
+            return
         history.spec, history.data = self._submission_data(last)
         history.name, history.events = history.spec.name, history.run.state()
+        if awaits_turn(last) and not history.events.has(events.AttemptStarted):
+            history.fault = "It has not started yet."
+            return
         status = query_status(last)
         if status.is_broken or status.state in ("finished", "stopped"):
             history.state = "failed" if status.is_broken else status.state
