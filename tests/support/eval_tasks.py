@@ -64,7 +64,8 @@ def write_tasks(folder):
 
 def start_by_hand(export, folder, output, *arguments):
     """Start `lm_eval`. The returned function waits, and gives each value and standard error by task and metric."""
-    command = [sys.executable, "-B", "-m", "lm_eval", "--model", "hf", "--model_args", f"pretrained={export}"]
+    command = [sys.executable, "-B", "-m", "lm_eval"]
+    command += ["--model", "hf", "--model_args", f"pretrained={export}"] if export else []
     command += ["--device", "cpu", "--include_path", folder, "--output_path", output, *arguments]
     process = subprocess.Popen(command, cwd=folder)
 

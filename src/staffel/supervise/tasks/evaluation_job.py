@@ -82,12 +82,16 @@ class _Worker:
         Uploads(self._submission, RankCommand.parse([] if self._harness[0] == "env" else self._harness)).finish()
 
     def _next(self) -> PendingEvaluation | None:
-        """Return the oldest waiting checkpoint. After a later submit, that submission's own job takes over."""
+        """Return the oldest waiting checkpoint, or None once a later submit has changed what is to be scored."""
         submission = self._submission
         submission.run.check_claim()
-        if submission.run.last_submission() != submission:
+        # A change to a finished run starts no job, so nothing would take over from this one.
+        last = submission.run.last_submission()
+        if not last or last.launch_spec().evaluation != self._spec.evaluation:
             return None
-        return next(iter(pending_evaluations(submission, workload_for(submission).steps)), None)
+        if last.load("evaluation", EvaluationPlan) != submission.load("evaluation", EvaluationPlan):
+            return None
+        return next(iter(pending_evaluations(submission, workload_for(last).steps)), None)
 
     def _queue_stand_by(self, due: PendingEvaluation) -> None:
         """Queue a job that starts only if this one is killed, since after the run's end no supervisor would notice.
