@@ -82,6 +82,7 @@ def test_other_kinds_of_runs_share_their_steps_exactly(lab, words):
     branches = [member for member in sweep.members if member.parent]
     assert len(branches) == len(sweep.members) - 1
     assert all(trained_steps(sweep.run(member))[0] == member.branch_step + 1 for member in branches)
+    assert not [key for key in compare_runs(list(map(sweep.run, sweep.members))).keys if key.startswith("init_from")]
     check_against_separate_runs(lab, sweep)
 
 

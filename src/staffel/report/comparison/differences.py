@@ -56,8 +56,8 @@ class _Names:
 
 def _settings(history: RunHistory, spec: Spec, swept_keys: Collection[str], names: _Names) -> dict[str, Any]:
     """Return the keys that decide what the run trains. Data, tokenizer and plug-ins are named by their content."""
-    # A branch has its parent's keys, so the parent's path would only tell apart the trunks of a sweep.
-    is_branch, own_sections = history.events.has(Branched), section_keys(Spec)
+    # A run from `--branch` has its parent's keys, so the parent's path says nothing more.
+    is_branch, own_sections = history.events.has(Branched) and spec.init_from.load == "all", section_keys(Spec)
     settings = {}
     for path, value in leaves(dataclasses.asdict(spec)):
         key, section = ".".join(path), path[0]

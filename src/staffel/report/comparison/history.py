@@ -101,7 +101,9 @@ class HistoryReader:
                 run = Run(Path(branch.parent))
                 # The parent may since have gone back and trained other weights, or been replaced by another run.
                 state = RunState([event for event in run.state().events if event.time < branch.time])
-                found += self._own_validations(run, state, branch)
+                # A sweep's branch has its own copy of the steps that it shares.
+                first_step = found[-1].step if found else math.inf
+                found += (each for each in self._own_validations(run, state, branch) if each.step < first_step)
         return found[::-1]
 
     def _own_validations(
