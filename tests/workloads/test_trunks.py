@@ -14,13 +14,13 @@ from staffel.models.lr_schedule import learning_rate
 from staffel.report.html.content import read_report
 from staffel.report.status.run_status import read_status
 from staffel.run import events
-from staffel.run.checkpoints import committed
+from staffel.run.checkpoints import branch_points, committed
 from staffel.spec.schema.trainer import EarlierLrSchedule, Spec
 from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.submit.proposal import propose
-from staffel.workloads.megatron.trunks import branching
 from staffel.workloads.megatron.trunks.planning import plan_branches, reserve
 from staffel.workloads.megatron.trunks.shared_steps import Recipe
+from staffel.workloads.registry import workload_for
 
 WSD = ("optim.schedule=wsd", "train.steps=20", "optim.cooldown_steps=4")
 ONLY_PROSE = "data.phases=[{from_tokens: 9300, weights: {prose: 1}}]"  # Within step 13.
@@ -43,8 +43,8 @@ def freeze(lab, tmp_path, name, *overrides):
 
 
 def train_branch(lab, branch, parent, step):
-    assert branching.is_ready(parent, step)
-    branching.take_over(branch, parent, step)
+    assert branch_points.is_ready(parent, step)
+    workload_for(branch).take_over_branch_point(parent, step)
     return lab.supervise(branch)
 
 
@@ -135,7 +135,7 @@ def finished_trunk(lab, tmp_path_factory):
     trunk = freeze(lab, tmp_path_factory.mktemp("sweep"), "trunk", *HARD)
     for step in (7, 13):
         reserve(trunk.run, step)
-    assert not branching.is_ready(trunk.run, 7)
+    assert not branch_points.is_ready(trunk.run, 7)
     return lab.supervise(trunk)
 
 
@@ -166,15 +166,15 @@ def test_a_branch_falls_back_to_an_earlier_checkpoint_or_to_none_and_warns(lab, 
     next(committed.checkpoint_path(trunk, 13).glob("*.distcp")).unlink()
     branch = freeze(lab, tmp_path, "early", *HARD, "optim.cooldown_steps=8")
     for _ in range(2):
-        branching.take_over(branch, trunk, 13)
+        workload_for(branch).take_over_branch_point(trunk, 13)
     assert [checkpoint.step for checkpoint in committed.resumable(branch.run)] == [7]
     assert [line["step"] for line in branch.run.metrics.read()] == list(range(1, 8))
     assert "starts at step 7, and not from step 13 of trunk" in read_status(branch.run).warnings[0]
 
     shutil.rmtree(trunk.path)
     orphan = freeze(lab, tmp_path, "orphan", *HARD)
-    assert branching.is_ready(trunk, 13)
-    branching.take_over(orphan, trunk, 13)
+    assert branch_points.is_ready(trunk, 13)
+    workload_for(orphan).take_over_branch_point(trunk, 13)
     assert committed.choose_for_resume(orphan.run).checkpoint is None
     assert "starts at step 0" in read_status(orphan.run).warnings[0]
 
@@ -184,10 +184,10 @@ def test_a_branch_waits_for_a_failed_trunk_and_takes_no_step_that_a_change_has_a
     trunk = freeze(lab, tmp_path, "trunk", *WSD)
     reserve(trunk.run, 12)
     lab.supervise(trunk, "failed", partial(rank_faults.kill_after_commit, 5))
-    assert not branching.is_ready(trunk.run, 12)
+    assert not branch_points.is_ready(trunk.run, 12)
     lab.resume(trunk.run, "optim.weight_decay=0.2", accept_changes=True)
     branch = freeze(lab, tmp_path, "branch", *WSD, "optim.cooldown_steps=8")
-    branching.take_over(branch, trunk.run, 12)
+    workload_for(branch).take_over_branch_point(trunk.run, 12)
     assert [event.step for event in branch.run.state().all(events.Branched)] == [5]
 
 
@@ -203,7 +203,7 @@ def test_a_trunk_that_rolls_back_past_the_branch_point_saves_it_again(lab, tmp_p
     lab.supervise(trunk, rank_fault=partial(rank_faults.several, *faults))
     assert "step_0000012" in [event.checkpoint for event in trunk.run.state().all(events.SetAside)]
     branch = freeze(lab, tmp_path, "branch", *common, "optim.cooldown_steps=8")
-    branching.take_over(branch, trunk.run, 12)
+    workload_for(branch).take_over_branch_point(trunk.run, 12)
     (checkpoint,) = committed.resumable(branch.run)
     assert checkpoint.step == 12
     assert checkpoint.manifest.position["skipped"] == [trunk.run.state().last(events.Rollback).skipped]

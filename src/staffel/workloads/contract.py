@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from staffel.run import events
-from staffel.run.directory import Attempt, Submission
+from staffel.run.directory import Attempt, Run, Submission
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,10 @@ class Workload(ABC):
     def checkpoint_mismatch(self) -> str | None:
         """Return why the newest checkpoint does not fit this submission, if it does not."""
         return None
+
+    def take_over_branch_point(self, parent: Run, step: int) -> None:
+        """Give a sweep's branch its parent's checkpoint and metrics before its first job. A repeat changes nothing."""
+        return
 
     def keep_final_checkpoint(self) -> None:
         """Protect the last checkpoint of a run that has finished."""

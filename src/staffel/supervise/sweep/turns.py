@@ -13,12 +13,13 @@ from pathlib import Path
 from staffel.cluster.scheduler import slurm
 from staffel.errors import InputError, NoAnswerError, StaffelError, StorageError, explained
 from staffel.run import copies, events, sharing
+from staffel.run.checkpoints import branch_points
 from staffel.run.directory import Run, Submission
 from staffel.run.sweep import Member, Sweep, awaits_turn
 from staffel.supervise.job.job_chain import JobChain
 from staffel.supervise.live_change.submit_lock import SubmitLock
 from staffel.system.locks import Locks
-from staffel.workloads.megatron.trunks import branching
+from staffel.workloads.registry import workload_for
 
 _LOCK_SECONDS, _LOCK_RETRY_SECONDS = 120, 0.05
 # One refusal may be due to its run. Several in a row are due to a limit, and Slurm is spared the rest.
@@ -112,7 +113,7 @@ def jobs_by_run(sweep: Sweep) -> dict[str, list[slurm.Job]]:
 def count_saved_branch_points(sweep: Sweep, run: Run) -> int:
     """Return how many of the steps at which other runs branch from this one it has saved."""
     steps = {member.branch_step for member in sweep.members if member.parent == run.path.name}
-    return sum(branching.is_ready(run, step) for step in steps if step)
+    return sum(branch_points.is_ready(run, step) for step in steps if step)
 
 
 def _needs_its_jobs(run: Run, jobs: Sequence[slurm.Job]) -> bool:
@@ -135,14 +136,14 @@ def _waiting_submission(run: Run) -> Submission | None:
 
 def has_its_start(sweep: Sweep, member: Member) -> bool:
     """Whether the member starts from new weights, or its parent has saved the step at which it branches."""
-    return not (member.parent and member.branch_step) or branching.is_ready(
-        sweep.run(member.parent), member.branch_step
-    )
+    if member.parent and member.branch_step:
+        return branch_points.is_ready(sweep.run(member.parent), member.branch_step)
+    return True
 
 
 def _take_over_branch_point(sweep: Sweep, member: Member, submission: Submission) -> None:
     if member.parent and member.branch_step:
-        branching.take_over(submission, sweep.run(member.parent), member.branch_step)
+        workload_for(submission).take_over_branch_point(sweep.run(member.parent), member.branch_step)
 
 
 @contextmanager

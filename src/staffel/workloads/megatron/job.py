@@ -5,20 +5,25 @@ stored, and takes what follows from the schema from the file that `job_facts` fi
 """
 
 import math
+import subprocess
+import sys
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import staffel
 from staffel.errors import StorageError
 from staffel.run import events
 from staffel.run.checkpoints import committed
-from staffel.run.directory import Attempt, Submission
+from staffel.run.directory import Attempt, Run, Submission
 from staffel.spec.schema.keys import FIXED, leaves
 from staffel.system.walk import remove_trees
 from staffel.workloads.contract import AttemptProgress, ReplicaLayout, Workload
 
 _UNKNOWN_SAVE_SECONDS = 360.0
+# This program loads the trainer's schema, and so runs in a process of its own.
+_BRANCH_PROGRAM = "staffel.workloads.megatron.trunks.parent_checkpoint"
 
 
 class MegatronWorkload(Workload):
@@ -65,6 +70,15 @@ class MegatronWorkload(Workload):
                         change = " -> ".join("unset" if value is None else str(value) for value in (old, new))
                         return f"Step {checkpoint.step} was saved with another spec: {key}: {change}  ({FIXED.value})."
         return None
+
+    def take_over_branch_point(self, parent: Run, step: int) -> None:
+        arguments = [str(self.submission.path.absolute()), str(parent.path.absolute()), str(step)]
+        command, code = [sys.executable, "-B", "-S", "-m", _BRANCH_PROGRAM], Path(staffel.__file__).parents[1]
+        done = subprocess.run([*command, *arguments], cwd=code, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            reason = "".join(done.stderr.strip().splitlines()[-1:]) or f"The copy ended with status {done.returncode}."
+            name = self.submission.run.path.name
+            raise StorageError(f"{name} could not take over step {step:,} of {parent.path.name}. {reason}")
 
     def keep_final_checkpoint(self) -> None:
         # If the run was shortened to end at this checkpoint, the trainer did not save it as the final one.

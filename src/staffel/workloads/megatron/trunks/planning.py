@@ -9,11 +9,11 @@ from staffel.errors import StaffelError
 from staffel.models.lr_schedule import decay_start
 from staffel.run import sharing
 from staffel.run.checkpoints import committed
+from staffel.run.checkpoints.branch_points import has_finished
 from staffel.run.checkpoints.save_requests import SaveRequest
 from staffel.run.directory import Run
 from staffel.spec import batch_ramp
 from staffel.workloads.megatron.planner import MegatronPlanner
-from staffel.workloads.megatron.trunks.branching import has_finished
 from staffel.workloads.megatron.trunks.parent_checkpoint import ParentRun
 from staffel.workloads.megatron.trunks.shared_steps import Recipe
 from staffel.workloads.planner import WorkloadPlanner
