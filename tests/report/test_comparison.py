@@ -81,6 +81,24 @@ def test_unfit_runs_neither_win_nor_lower_the_token_count(new):
     assert "No run can be ranked" in compared("runs/nan", "runs/fresh", status=2)["error"]
 
 
+def test_a_loss_far_above_a_uniform_guess_is_a_divergence_without_an_earlier_validation(new):
+    def blown_up_after_step_5(name, steps):
+        run = new(name, "train.steps=40").train({5: 2.5}).end("stopped")
+        lines = [{"step": step, "attempt": 1, "loss": 96.0, "tokens": step * STEP} for step in range(6, 6 + steps)]
+        with run.run.metrics.path.open("a") as file:
+            file.writelines(json.dumps(line) + "\n" for line in lines)
+
+    new("good").finish({5: 3.0, 10: 2.0})
+    new("untrained").finish({5: 5.1, 10: 5.1})
+    new("at-once").train({5: 96.0}).end("stopped")
+    blown_up_after_step_5("later", 20)
+    found = compared()
+    assert (order(found), found["tokens"]) == (["good", "untrained"], 10 * STEP)
+    assert all("uniform guess" in found["by_name"][name]["reason"] for name in ("at-once", "later"))
+    blown_up_after_step_5("spike", 19)
+    assert order(compared())[0] == "spike"
+
+
 @pytest.mark.slow
 def test_slurm_is_asked_once_and_a_job_that_is_gone_has_failed(new, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", path_with_squeue(tmp_path / "runs"))

@@ -14,6 +14,7 @@ from support.synthetic_sweep import SyntheticSweep
 from staffel.cli.display import status_watch
 from staffel.cli.run import sync as sync_module
 from staffel.run.scores import Score, append_scores
+from staffel.supervise.sweep.task import SweepTurns
 
 
 @pytest.fixture
@@ -65,6 +66,32 @@ def test_a_sweep_whose_trunk_has_failed_is_called_stalled_with_the_way_out(sweep
     assert "trunk: Rank 3 ran out of memory." in text
     lines = command("status", "lr", "--check", status=1).splitlines()
     assert [line.split()[:2] for line in lines] == [["lr:", "[sweep]"], ["trunk:", "[chain]"]]
+
+
+def test_a_run_that_its_sweep_has_not_started_is_continued_through_the_sweep(sweep):
+    sweep.add("trunk").start_job(HOUR).train(range(1, 9)).end(0, "failed", "memory")
+    sweep.add("waits", "trunk", 80)
+    sweep.add("stopped", "trunk", 80).end(0, "stopped")
+    ways = [command("status", f"lr/{name}").split()[-2:] for name in ("waits", "stopped", "trunk")]
+    assert [way[1] for way in ways] == ["./lr", "./lr", "lr/trunk"]
+    assert ways[0][0] == "sweep"
+
+
+@pytest.mark.parametrize("other", ["ended", "running", "sweep is stopped"])
+def test_the_last_job_of_a_stalled_sweep_notifies_once(sweep, tmp_path, other):
+    told = f'echo "$STAFFEL_RUN_DIR $STAFFEL_STATE $STAFFEL_DETAIL" >> {tmp_path}/told'
+    trunk, neighbour = sweep.add("trunk").start_job(HOUR), sweep.add("neighbour").start_job(HOUR, "7", successor="8")
+    for name in ("a", "b"):
+        sweep.add(name, "trunk", 80, notify__command=told)
+    trunk.end(0, "failed", "memory")
+    if other != "running":
+        neighbour.end(0, "finished")
+    if other == "sweep is stopped":
+        sweep.record.stop_file.touch()
+    SweepTurns(trunk.submission, {}).finish()
+    lines = [line for path in tmp_path.glob("told") for line in path.read_text().splitlines()]
+    expected = f"{sweep.path}/a stopped {status()['runs'][2]['detail']}"
+    assert lines == ([expected] if other == "ended" else [])
 
 
 def test_a_stopped_sweep_is_healthy_and_one_damaged_run_hides_no_other(sweep):

@@ -81,7 +81,8 @@ def _next_steps(status: Status) -> Iterator[str]:
     if status.cause == "memory" and status.uses_trainer:
         yield f"What would fit: {command_line('diagnose', Path(status.run_dir))}"
     if status.state in ("failed", "stopped"):
-        yield f"To continue: {command_line('submit', Path(status.run_dir))}"
+        command = "sweep" if status.sweep_dir else "submit"
+        yield f"To continue: {command_line(command, Path(status.sweep_dir or status.run_dir))}"
 
 
 def _queue(status: Status, now: float) -> str:

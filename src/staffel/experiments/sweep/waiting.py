@@ -9,6 +9,7 @@ from staffel.experiments.sweep.starting import Starter
 from staffel.report.status.polling import SlurmAnswerCache
 from staffel.report.submission_status import SubmissionStatus, query_status
 from staffel.run.sweep import Sweep
+from staffel.supervise.sweep.stall import notify_of_stall
 
 _LOCAL_PAUSE_SECONDS, _SLURM_PAUSE_SECONDS, _ROUND_SECONDS = 0.2, 1, 30
 
@@ -45,6 +46,8 @@ def await_end(
                 # Another process may have started a run since the statuses were read.
                 is_over = is_idle and not done.started and not starter.processes
                 if is_over and not any(map(_has_job, read_statuses(sweep).values())):
+                    if not starter.jobs_start_runs:
+                        notify_of_stall(sweep)
                     return done.refusals
         time.sleep(_LOCAL_PAUSE_SECONDS if starter and not starter.on_slurm else _SLURM_PAUSE_SECONDS)
 

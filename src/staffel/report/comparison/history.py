@@ -1,5 +1,6 @@
 """Reads a run's validations that still count, and judges whether the run is fit to be ranked."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,7 +22,10 @@ from staffel.run.sweep import awaits_turn
 from staffel.spec.schema.trainer import Spec
 
 # A run has diverged if its training loss and all its validation losses are this many times an earlier validation's.
+# The same holds for this many times the loss of a uniform guess, which new weights exceed only a little.
 _DIVERGED_FACTOR = 1.2
+# A spike, or an overflow in fp16, is over within fewer steps.
+_LASTING_STEPS = 20
 _WHOLE_FILE = 1 << 62
 
 
@@ -83,8 +87,9 @@ class HistoryReader:
         if status.is_broken or status.state in ("finished", "stopped"):
             history.state = "failed" if status.is_broken else status.state
         history.validations = self._validations(history.run, history.events)
-        history.fault = _fault(history, status, history.spec)
-        history.has_diverged = status.cause == NumericsError.cause or bool(_divergence(history))
+        divergence = _divergence(history, history.spec)
+        history.fault = _fault(history, status, history.spec, divergence)
+        history.has_diverged = status.cause == NumericsError.cause or bool(divergence)
 
     def _submission_data(self, submission: Submission) -> tuple[Spec, list[ValidatedData]]:
         if submission.path not in self._data:
@@ -132,22 +137,40 @@ class HistoryReader:
                 yield Validation(line["step"], tokens, _number(line.get("loss")), by_data)
 
 
-def _fault(history: RunHistory, status: SubmissionStatus, spec: Spec) -> str | None:
+def _fault(history: RunHistory, status: SubmissionStatus, spec: Spec, divergence: str | None) -> str | None:
     if status.is_broken:
         return f"It has failed ({status.cause or 'unknown'}). `staffel status` shows why."
-    if not history.validations and not spec.validation.every_steps:
+    if divergence or history.validations:
+        return divergence
+    if not spec.validation.every_steps:
         return "It does not validate. Set validation.every_steps."
-    if not history.validations:
-        return "It has not been validated yet."
-    return _divergence(history)
+    return "It has not been validated yet."
 
 
-def _divergence(history: RunHistory) -> str | None:
-    if not history.validations:
+def _divergence(history: RunHistory, spec: Spec) -> str | None:
+    ceiling = _DIVERGED_FACTOR * math.log(spec.model.vocab)
+    by_validation = _validated_divergence(history, ceiling) if history.validations else None
+    return by_validation or _training_divergence(history, spec, ceiling)
+
+
+def _training_divergence(history: RunHistory, spec: Spec, ceiling: float) -> str | None:
+    """Say so if the run has blown up since its last validation."""
+    lines = list(itertools.islice(history.run.metrics.backwards('"loss"', _WHOLE_FILE), _LASTING_STEPS))
+    # Within the warm-up, the loss may still be on its way down from a large initialisation.
+    settled_step = max(spec.optim.warmup_steps, history.validations[-1].step if history.validations else 0)
+    if len(lines) < _LASTING_STEPS or lines[0]["step"] <= settled_step:
         return None
+    if any(_number(line.get("loss")) <= ceiling for line in lines):
+        return None
+    return f"It has diverged: its training loss at step {lines[0]['step']:,} is far above that of a uniform guess."
+
+
+def _validated_divergence(history: RunHistory, ceiling: float) -> str | None:
     latest = history.validations[-1]
     if not math.isfinite(sum(latest.losses.values())):
         return f"It has diverged: its validation loss at step {latest.step:,} is not finite."
+    if min(latest.losses.values()) > ceiling and not latest.training_loss <= ceiling:
+        return f"It has diverged: all of its losses at step {latest.step:,} are far above that of a uniform guess."
     better = [earlier for earlier in history.validations if _has_diverged(earlier, latest)]
     if better:
         return f"It has diverged: all of its losses at step {latest.step:,} are far above those at {better[-1].step:,}."

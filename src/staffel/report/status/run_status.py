@@ -6,10 +6,11 @@ import re
 import statistics
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from staffel.errors import StorageError, explained
+from staffel.errors import StaffelError, StorageError, explained
 from staffel.report.status.expert_load import ExpertLoad, expert_load
 from staffel.report.status.pending_reason import PendingJob, explain_pending
 from staffel.report.submission_status import ACTIVE_STATES, SubmissionStatus, query_status
@@ -22,6 +23,7 @@ from staffel.run.files.journal import parsed_once
 from staffel.run.metrics import MetricLine
 from staffel.run.scores import Scores, read_scores
 from staffel.run.state import RunState
+from staffel.run.sweep import TURN_FILE, Sweep, awaits_turn
 from staffel.run.takeover import Takeover, fallback_submissions
 from staffel.spec import batch_ramp
 from staffel.spec.schema.launch import TRAINER, LaunchSpec
@@ -92,6 +94,7 @@ class Status:
     workload: str = TRAINER
     experts: ExpertLoad | None = None
     scores: list[dict[str, Any]] = field(default_factory=list)  # Each measure's newest, then those of averages.
+    sweep_dir: str | None = None  # Of the sweep that has yet to start the run.
 
     @property
     def uses_trainer(self) -> bool:
@@ -152,11 +155,22 @@ def _status(run: Run, submission: Submission, live: SubmissionStatus) -> Status:
         submitted_time=submitted.time if submitted else None,
         wandb_url=upload.url if upload else None,
         workload=spec.workload.name,
+        sweep_dir=_starting_sweep(submission),
     )
     add_progress = _add_trainer_progress if spec.uses_trainer else _add_script_progress
     add_progress(status, submission, live, run.metric_history().recent())
     _add_scores(status, run, whole)
     return status
+
+
+def _starting_sweep(submission: Submission) -> str | None:
+    """Return the sweep's directory if a `submit` would start this run over the cap, or without its trunk."""
+    run = submission.run
+    is_unstarted = submission.has(TURN_FILE) and (awaits_turn(submission) or not run.last_attempt())
+    with suppress(StaffelError, OSError):
+        if is_unstarted and (sweep := Sweep.containing(run)):
+            return str(sweep.path)
+    return None
 
 
 def _add_scores(status: Status, run: Run, state: RunState) -> None:

@@ -1,22 +1,20 @@
 """Says what a run waits for that its sweep has not started yet."""
 
-import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from staffel.cluster.scheduler.slurm import once_for_these_answers
 from staffel.errors import NoAnswerError
-from staffel.run import events
 from staffel.run.directory import Submission
 from staffel.run.sweep import Sweep
-from staffel.supervise.sweep import turns
+from staffel.supervise.sweep import stall, turns
 
 
 class TurnStatus(NamedTuple):
     state: str
     cause: str | None
-    detail: str
+    detail: str | None
 
 
 def turn_status(submission: Submission) -> TurnStatus:
@@ -27,17 +25,12 @@ def turn_status(submission: Submission) -> TurnStatus:
     member = sweep.member(run.path.name) if sweep else None
     if not sweep or not member:
         return TurnStatus("stopped", None, "It has not started, and is no longer in a sweep. `submit RUN` starts it.")
-    way_out = f"`staffel sweep {shlex.quote(str(sweep.path))}` starts it."
     if sweep.stop_file.exists() or run.stop_file.exists():
-        return TurnStatus("stopped", None, f"It was stopped before its turn in the sweep. {way_out}")
-    reason = f"It waits for its turn in the sweep {sweep.name}, which runs {sweep.max_jobs} at a time."
-    if not turns.has_its_start(sweep, member):
-        reason = f"It waits for {member.parent} to save step {member.branch_step:,}."
+        return TurnStatus("stopped", None, f"It was stopped before its turn in the sweep. {stall.way_out(sweep)}")
     if not _has_stalled(sweep, submission):
-        return TurnStatus("queued", None, reason)
-    refusal = submission.state().last(events.Warned)
-    reason = refusal.message if refusal else reason
-    return TurnStatus("stopped", "unknown", f"{reason} The sweep has no job left that would start it. {way_out}")
+        return TurnStatus("queued", None, stall.why_it_waits(sweep, member))
+    stranded = stall.stranded_outcome(sweep, member, submission)
+    return TurnStatus(stranded.state, stranded.cause, stranded.detail)
 
 
 def _has_stalled(sweep: Sweep, submission: Submission) -> bool:

@@ -9,7 +9,7 @@ from staffel.errors import NoAnswerError, StaffelError, explained
 from staffel.run.directory import Submission
 from staffel.run.sweep import Sweep
 from staffel.supervise.job.outcome import Outcome
-from staffel.supervise.sweep import turns
+from staffel.supervise.sweep import stall, turns
 from staffel.supervise.tasks.checkpoint_task import CheckpointTask
 
 # A place also becomes free without any job's noticing it, as when a queued run is cancelled.
@@ -66,10 +66,18 @@ class SweepTurns(CheckpointTask[Sweep]):
         self._pass_on(is_ending=True)
 
     def finish(self) -> None:
-        """Try once more: the run's successors no longer count against a limit on submitted jobs."""
+        """Try once more: the run's successors no longer count against a limit on submitted jobs.
+
+        If that leaves runs waiting and none under way, this is the sweep's last job, and tells the user.
+        """
         until = time.monotonic() + _CONTROLLER_SECONDS
         while isinstance(self._pass_on(is_ending=False), NoAnswerError) and time.monotonic() < until:
             time.sleep(_RETRY_SECONDS)
+        with suppress(StaffelError, OSError):
+            if self._submission.state().has_ended and not self._is_cancelled:
+                sweep = Sweep.containing(self._submission.run)
+                if sweep and not _has_run_under_way(sweep):
+                    stall.notify_of_stall(sweep)
 
     def _pass_on(self, *, is_ending: bool) -> Exception | None:
         """Queue the next runs, and return the error that has prevented it."""
@@ -91,6 +99,13 @@ class SweepTurns(CheckpointTask[Sweep]):
             print(f"The sweep's run {run.path.name} is queued.")
         for refusal in done.refusals:
             print(refusal)
+
+
+def _has_run_under_way(sweep: Sweep) -> bool:
+    """Whether a run that has not ended has a job. The lock waits for another job that is just queueing one."""
+    with turns.locked(sweep) as current:
+        submissions = (current.run(name).last_submission() for name in turns.jobs_by_run(current))
+        return any(last and not last.state().has_ended for last in submissions)
 
 
 def _are_all_jobs_cancelled(sweep: Sweep) -> bool:
