@@ -53,7 +53,7 @@ def forecast_lines(forecast: LossForecast, fit: "Fit") -> Iterator[str]:
 
 
 def budget_lines(choice: "BudgetChoice") -> Iterator[str]:
-    titles = ["", "Parameters", "In all", "Tokens", "Epochs", "Nodes", "Step", "Days", "Loss", "Range"]
+    titles = ["", "Parameters", "Total", "Tokens", "Epochs", "Nodes", "Step", "Days", "Loss", "Range"]
     rows = [
         [
             "best" * (each == choice.best),

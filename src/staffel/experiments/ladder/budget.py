@@ -58,8 +58,8 @@ def choose_for_budget(target: Spec, datasets: Sequence[Dataset], fit: Fit, gpu_h
         found = search.candidates_around(best)
         if not found:
             raise InputError(
-                f"{gpu_hours:,g} GPU hours train no model of the target's kind that fits its {target.job.nodes} "
-                f"nodes for {FEWEST_STEPS} steps. Check --gpu-hours."
+                f"{gpu_hours:,g} GPU hours do not train any model of the target's kind for {FEWEST_STEPS} steps, "
+                "on the target's nodes or fewer. Check --gpu-hours."
             )
         if (lowest := min(found, key=lambda index: found[index].estimate.loss)) == best:
             break

@@ -67,7 +67,6 @@ def _forecast(results: LadderResults, fit: Fit, spec: Spec, premises: dict, warn
     warnings = [
         *warnings,
         *left_out_lines(results.left_out),
-        *results.notes,
         *_fit_warnings(results, fit, parameters, by_length[-1]),
         *repetition_warnings("The target", spec, results.datasets),
     ]

@@ -32,7 +32,6 @@ class LadderResults:
     weights: dict[str, float]
     points: dict[str, Point]  # By the rungs' names, the smallest first.
     left_out: dict[str, str]  # The reason for each other rung.
-    notes: list[str]
 
 
 def read_results(directory: Path, gpu: Gpu | None = None) -> LadderResults:
@@ -45,9 +44,8 @@ def read_results(directory: Path, gpu: Gpu | None = None) -> LadderResults:
     target = load_for_plan(str(runs[0].path), record.target_overrides, gpu)[0]
     datasets = stored_datasets(runs[0].require_submission())
     weights = final_weights(target, datasets)
-    comparison = compare_runs(runs, weights=weights, final=True)
     points = {}
-    for rung in comparison.runs:
+    for rung in compare_runs(runs, weights=weights, final=True).runs:
         if rung.result and rung.has_cooled_down:
             size = with_values(target, {"model": Run(rung.run_dir).require_submission().spec().model})
             points[rung.run_dir.name] = Point(
@@ -59,7 +57,7 @@ def read_results(directory: Path, gpu: Gpu | None = None) -> LadderResults:
     points = {name: points[name] for name in sorted(points, key=points.__getitem__) if name not in left_out}
     if not is_enough(list(points.values())):
         raise _too_few(points, left_out)
-    return LadderResults(directory, record, target, datasets, weights, points, left_out, comparison.notes)
+    return LadderResults(directory, record, target, datasets, weights, points, left_out)
 
 
 def diverged(points: dict[str, Point]) -> dict[str, str]:

@@ -52,22 +52,25 @@ def flops_per_token(spec: Spec) -> float:
 
 def possible_widths(model: Model, widest: int) -> list[int]:
     """Return the hidden sizes that the model can be scaled to. They are aligned like its own, and give whole heads."""
-    has_many_heads = model.heads >= _MANY_HEADS
     unit = math.gcd(model.hidden, 128 if model.hidden >= 1024 else 8)
-    attention_unit = model.head_dim if has_many_heads else math.gcd(model.head_dim, 8)
-    return [
-        hidden
-        for hidden in range(2 * unit, widest + 1, unit)
-        if model.heads * model.head_dim * hidden % (model.hidden * attention_unit) == 0
-    ]
+    widths = range(2 * unit, widest + 1, unit)
+    if model.heads < _MANY_HEADS:
+        attention_unit = model.hidden * math.gcd(model.head_dim, 8)
+        whole = (hidden for hidden in widths if model.heads * model.head_dim * hidden % attention_unit == 0)
+        return [hidden for hidden in whole if hidden < model.hidden or 2 * _heads(model, hidden)[1] > model.head_dim]
+    whole = (hidden for hidden in widths if model.heads * hidden % model.hidden == 0)
+    return [hidden for hidden in whole if _is_round(model.heads * hidden // model.hidden)]
+
+
+def _is_round(heads: int) -> bool:
+    """Whether groups and tensor ranks can divide so many heads: a multiple of 2 from 16 on, of 4 from 32, and so on."""
+    return heads % (1 << max(0, heads.bit_length() - 4)) == 0
 
 
 def shape_values(model: Model, hidden: int) -> Values:
     """Return the model's keys at another hidden size. The experts keep their number, and so the active share."""
     scale = hidden / model.hidden
-    attention = model.heads * model.head_dim * hidden // model.hidden
-    head_dim = _nearest((size for size in _divisors(attention) if size % 2 == model.head_dim % 2), model.head_dim)
-    heads = attention // head_dim
+    heads, head_dim = _heads(model, hidden)
     values: Values = {
         "model.layers": (layers := _layers(model, scale)),
         "model.hidden": hidden,
@@ -129,6 +132,13 @@ def length_values(target: Spec, sized: Spec, steps: int, warmup: int) -> Values:
 
 def _decay_start_share(target: Spec) -> float:
     return (target.optim.decay_start or target.train.steps) / target.train.steps
+
+
+def _heads(model: Model, hidden: int) -> tuple[int, int]:
+    """Return the number of heads, and their width, which is as near to the target's as whole heads allow."""
+    attention = model.heads * model.head_dim * hidden // model.hidden
+    head_dim = _nearest((size for size in _divisors(attention) if size % 2 == model.head_dim % 2), model.head_dim)
+    return attention // head_dim, head_dim
 
 
 def _layers(model: Model, scale: float) -> int:
