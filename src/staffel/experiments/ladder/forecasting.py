@@ -16,7 +16,7 @@ from staffel.run.loss_forecast import LossEstimate, LossForecast, RungLoss, diff
 from staffel.spec.schema.trainer import Spec
 
 # Rungs that scatter by the first share of their loss get a warning, and by the second no forecast.
-_POOR_SCATTER, _USELESS_SCATTER = 0.01, 0.04
+_POOR_SCATTER, _USELESS_SCATTER = 0.01, 0.08
 _WIDE_RANGE = 0.1
 # `by_length` halves the target's tokens so many times.
 _HALVINGS = 6
