@@ -128,7 +128,7 @@ def test_a_target_that_no_ladder_can_forecast_is_refused(lab, tmp_path, words, m
 
 
 def law(parameters, tokens):
-    return 1.5 + 30 / parameters**0.35 + 40 / tokens**0.3
+    return 0.75 + 15 / parameters**0.35 + 20 / tokens**0.3
 
 
 def finish(run, loss):
@@ -205,13 +205,13 @@ def test_a_started_run_gets_the_forecast_for_its_own_length_but_none_for_another
 
 def test_unfinished_and_diverged_rungs_are_left_out_until_too_few_remain(ladder):
     whole, runs = as_json("forecast", ladder.path), [ladder.run(member) for member in ladder.members]
-    finish(runs[4], 9.0)
+    finish(runs[4], 3.5)
     finish(runs[6], float("nan"))
     runs[11].events.path.write_text(runs[11].events.path.read_text().splitlines()[0] + "\n")
     found = as_json("forecast", ladder.path)
     assert found["validation_loss"] == pytest.approx(whole["validation_loss"], rel=1e-3)
     assert found["left_out"].keys() == {runs[index].path.name for index in (4, 6, 11)}
-    assert "diverged" in found["left_out"][runs[4].path.name]
+    assert "the lesser rung" in found["left_out"][runs[4].path.name]
     assert "not finished" in found["left_out"][runs[11].path.name]
     for run in runs[:2]:
         shutil.rmtree(run.path)
@@ -220,7 +220,7 @@ def test_unfinished_and_diverged_rungs_are_left_out_until_too_few_remain(ladder)
 
 def test_rungs_that_follow_no_law_give_no_forecast(ladder):
     for number, member in enumerate(ladder.members):
-        finish(ladder.run(member), 5.0 if number < 8 else 3.0)
+        finish(ladder.run(member), 3.5 if number < 8 else 2.0)
     assert "follow no scaling law" in command("forecast", ladder.path, status=1)
     assert not (ladder.path / "forecast.json").exists()
 
