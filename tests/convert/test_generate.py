@@ -14,8 +14,8 @@ from support.chats import run_tokenize as tokenize
 from support.logits import load
 
 from staffel import Run
+from staffel.cli.experiments.generate import generate
 from staffel.cli.run.export import export
-from staffel.cli.run.generate import generate
 from staffel.convert.hugging_face import generation
 from staffel.data.tokenfile import TokenFile
 from staffel.run.checkpoints import committed

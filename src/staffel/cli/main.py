@@ -8,12 +8,12 @@ from staffel.cli.version import version_option
 
 # Each command with the package that holds its module, in the order in which `--help` lists them.
 _PACKAGE_BY_COMMAND = {
-    **dict.fromkeys(("submit", "sweep"), "staffel.cli"),
-    **dict.fromkeys(("status", "logs", "report", "compare", "save", "stop", "diagnose"), "staffel.cli.run"),
+    "submit": "staffel.cli",
+    **dict.fromkeys(("status", "logs", "report", "save", "stop", "diagnose"), "staffel.cli.run"),
     **dict.fromkeys(("check", "plan", "bench"), "staffel.cli.setup"),
-    **dict.fromkeys(("ladder", "forecast"), "staffel.cli.scaling"),
+    **dict.fromkeys(("sweep", "compare", "evaluate", "generate", "ladder", "forecast"), "staffel.cli.experiments"),
     **dict.fromkeys(("tokenize", "shuffle", "stage"), "staffel.cli.data"),
-    **dict.fromkeys(("sync", "export", "evaluate", "generate"), "staffel.cli.run"),
+    **dict.fromkeys(("sync", "export"), "staffel.cli.run"),
     **dict.fromkeys(("site", "image", "schema"), "staffel.cli.setup"),
 }
 

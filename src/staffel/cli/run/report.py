@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from staffel.cli.display.output import Command, json_option, print_json, say, warn
-from staffel.cli.run.ground_options import ground_options
+from staffel.cli.experiments.ground_options import ground_options
 from staffel.report.html.content import RunReport
 from staffel.report.html.file import write_report
 from staffel.report.html.overlay import find_overlay

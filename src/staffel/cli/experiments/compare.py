@@ -6,7 +6,7 @@ import click
 
 from staffel.cli.display.comparison_text import comparison_lines
 from staffel.cli.display.output import Command, json_option, print_json, say
-from staffel.cli.run.ground_options import ground_options
+from staffel.cli.experiments.ground_options import ground_options
 from staffel.errors import InputError
 from staffel.report.comparison.ranking import compare_runs
 from staffel.report.comparison.result import ComparedRun, Comparison

@@ -1,0 +1,1 @@
+"""The commands that run experiments and judge their results."""

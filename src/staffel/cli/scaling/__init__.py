@@ -1,1 +1,0 @@
-"""The commands that make a ladder and forecast from it."""
