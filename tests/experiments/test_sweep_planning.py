@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +11,7 @@ from support import staffel_json
 from support.lab import write_text_shard
 from support.script_sweep import ScriptSweep
 
+from staffel.convert.init_from import Parent
 from staffel.data.corpus import builtin
 from staffel.errors import InputError
 from staffel.experiments.sweep import starting
@@ -124,6 +126,37 @@ def test_a_change_of_the_job_reaches_the_unfinished_runs_and_is_said(spec):
     assert any("job.retries: 0 -> 5" in warning for warning in plan.warnings)
     assert [run.require_submission().spec().job.retries for run in (done, waiting)] == [0, 5]
     assert actions(write(spec, "optim.lr=1e-3,2e-3", "job.retries=5"))["lr-2e-3"] == "waiting"
+
+
+def test_a_change_of_the_job_does_not_undo_what_a_user_has_submitted_to_one_run(spec, lab):
+    mended = write(spec, "optim.lr=1e-3,2e-3").runs[0].run
+    Outcome("failed", "memory").record(lab.freeze(mended.path, "train.micro_batch=3"))
+    plan = write(spec, "optim.lr=1e-3,2e-3", "job.retries=5")
+    specs = [planned.run.require_submission().spec() for planned in plan.runs]
+    assert [(each.train.micro_batch, each.job.retries) for each in specs] == [(3, 0), (6, 5)]
+    assert any("does not get job.retries: 0 -> 5" in warning for warning in plan.warnings)
+
+
+def test_a_renewed_secret_reaches_the_unfinished_runs_and_is_not_shown(spec):
+    fixed = ("optim.lr=1e-3,2e-3", "env.MY_KEY=${name}-hunter2")
+    write(spec, *fixed, "env.HF_TOKEN=expired-token")
+    plan = write(spec, *fixed, "env.HF_TOKEN=renewed-token")
+    assert {planned.run.require_submission().spec().env["HF_TOKEN"] for planned in plan.runs} == {"renewed-token"}
+    assert [text for text in plan.warnings if "env." in text] == [
+        "Unfinished runs go on with another value of env.HF_TOKEN."
+    ]
+
+
+def test_all_runs_start_from_one_checkpoint_although_its_run_trains_on(spec, lab):
+    parent = lab.reference()
+    fixed, named_by = (f"init_from={parent.path}",), Parent.named_by
+    # At first the parent's newest checkpoint is that of step 5.
+    with mock.patch.object(Parent, "named_by", lambda asked: named_by(replace(asked, step=asked.step or 5))):
+        write(spec, "optim.lr=1e-3,2e-3", *fixed)
+    plan = write(spec, "optim.lr=1e-3,3e-3", *fixed)
+    assert actions(plan) == {"lr-1e-3": "waiting", "lr-3e-3": "new"}
+    assert [planned.run.require_submission().spec().init_from.step for planned in plan.runs] == [5, 5]
+    assert "init_from.step: 5 -> 10" in refusal(spec, "optim.lr=1e-3,3e-3", *fixed, "init_from.step=10")
 
 
 def test_a_command_that_was_interrupted_is_completed_by_the_same_one(spec):

@@ -99,6 +99,24 @@ def test_a_trunk_that_is_written_anew_does_not_wait_for_its_own_branch(lab):
 
 
 @pytest.mark.slow
+def test_the_plan_warns_when_a_waiting_branch_has_lost_its_trunk(lab):
+    def is_warned(*words):
+        with plan_sweep(SweepRequest(str(lab.spec), *read_request(words), sweep.path, dry_run=True)) as plan:
+            return any("train steps again" in warning for warning in plan.warnings)
+
+    fixed = ("optim.schedule=constant", "env.CACHE=${run_dir}/cache:/tmp/${name}", "env.HF_TOKEN=renewed-token")
+    sweep = write(lab, *fixed[:2], "env.HF_TOKEN=expired-token", "train.steps=20,40")
+    branch, trunk = sweep.members
+    assert (branch.parent, branch.branch_step) == (trunk.name, 19)
+    assert not is_warned(*fixed, "train.steps=20")
+    assert not is_warned(*fixed, "train.steps=20,40", "job.setup=true")
+    assert is_warned(*fixed, "train.steps=20", "job.setup=true")
+    shutil.rmtree(sweep.run(trunk).path)
+    assert is_warned(*fixed, "train.steps=20")
+    assert not is_warned(*fixed, "train.steps=20,40")
+
+
+@pytest.mark.slow
 def test_the_summary_says_what_the_trunk_saves():
     words = ("teuken7b", "site=juwels-booster", "job.account=a", "optim.schedule=wsd", "train.steps=20000")
     words += ("optim.cooldown_steps=1000,2000,4000", "--dry-run", "--json")

@@ -9,7 +9,7 @@ from staffel.errors import InputError
 from staffel.experiments.sweep.entries import Entry, check_count, key_of
 from staffel.experiments.sweep.messages import Messages
 from staffel.experiments.sweep.naming import run_name
-from staffel.experiments.sweep.spec_keys import LoadedKeys, is_operational, load_keys
+from staffel.experiments.sweep.spec_keys import LoadedKeys, is_operational, load_keys, settled_start
 from staffel.run.sweep import Member, Sweep, Turn
 from staffel.spec.findings import key_prefixes
 from staffel.spec.loading.text_files import truncated
@@ -33,7 +33,11 @@ def match(sweep: Sweep, entries: Sequence[Entry], fixed: Sequence[str], *, dry_r
     # One value of a key that the sweep varies asks for one more point, and is no change to the other runs.
     single = [text for text in fixed if key_of(text) in swept]
     entries = [_with_defaults(entry, single) for entry in entries]
-    matcher = _Matcher(dataclasses.replace(sweep, swept_keys=swept), [text for text in fixed if text not in single])
+    common = [text for text in fixed if text not in single]
+    if not any(key.startswith("init_from") for key in swept) and "init_from.step" not in map(key_of, common):
+        earlier = next((run for run in map(sweep.run, sweep.members) if run.last_submission()), None)
+        common += settled_start(sweep.spec_file, [*common, *(entries[0].overrides if entries else ())], earlier)
+    matcher = _Matcher(dataclasses.replace(sweep, swept_keys=swept), common)
     loaded = matcher.load(entries, dry_run=dry_run)
     matcher.reload_members(dry_run=dry_run)
     wanted = [matcher.find_or_add(entry, keys) for entry, keys in zip(entries, loaded, strict=True)]

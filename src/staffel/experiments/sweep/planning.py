@@ -20,10 +20,10 @@ from staffel.experiments.sweep.messages import Messages
 from staffel.experiments.sweep.mutual_checks import check_among_runs
 from staffel.plan.failures import DAY
 from staffel.report.submission_status import ACTIVE_STATES, query_status
-from staffel.run import copies
+from staffel.run import copies, events
 from staffel.run.checkpoints import committed
-from staffel.run.directory import Run
-from staffel.run.sweep import Member, Sweep, Turn, awaits_turn
+from staffel.run.directory import Run, Submission
+from staffel.run.sweep import TURN_FILE, Member, Sweep, Turn, awaits_turn
 from staffel.spec.findings import Findings, join_with_or
 from staffel.spec.loading import layers
 from staffel.spec.schema.launch import LaunchSpec
@@ -33,7 +33,9 @@ from staffel.submit.overview import cautions
 from staffel.submit.proposal import SILENT, Listener, Proposal, propose
 from staffel.system.reuse import reusing_results
 from staffel.workloads.megatron.planner import MegatronPlanner
+from staffel.workloads.megatron.trunks.outlook import expected_start
 from staffel.workloads.megatron.trunks.planning import plan_branches
+from staffel.workloads.megatron.trunks.shared_steps import Recipe
 
 # Sites limit a user's submitted jobs, and each run with a job also has a successor in the queue.
 DEFAULT_MAX_JOBS = 16
@@ -147,6 +149,7 @@ class _Planner:
         self._errors.refuse_if_any(len(set(names)))
         if self._request.shares_trunks:
             self._share_trunks()
+        self._check_branch_points()
         self._choose_cap()
         self._check_together()
         self._errors.refuse_if_any(len(self._runs))
@@ -209,18 +212,30 @@ class _Planner:
         assert last is not None
         status, turn = query_status(last), Turn.newest(run)
         is_waiting = awaits_turn(last) and not status.job_id and not run.stop_file.exists()
-        changes = wanted.keys.changes_since(turn.keys) if wanted and turn else {}
         if status.state == "finished":
             return PlannedRun(member, run, Action.FINISHED)
+        changes = self._changes(wanted, turn, last) if wanted and turn else {}
         if status.state in ACTIVE_STATES and not is_waiting:
             self._warnings.add(member.name, [f"A run with a job does not get {text}." for text in changes.values()])
             return PlannedRun(member, run, Action(status.state))
-        if wanted and changes:
+        if changes and _has_own_changes(run):
+            kept = "A run that `submit` has changed keeps its own spec, and does not get {}. Use `submit` for that."
+            self._warnings.add(member.name, map(kept.format, changes.values()))
+        elif wanted and changes:
             self._warnings.add(member.name, [f"Unfinished runs go on with {text}." for text in changes.values()])
             return self._propose(member, Action.CONTINUE, wanted, wanted.keys.values)
         if is_waiting and last.is_ours and not copies.has_moved(last) and not copies.is_copy(last):
             return PlannedRun(member, run, Action.WAITING, turn=turn)
         return self._propose(member, Action.CONTINUE, None, turn.keys if turn else {})
+
+    def _changes(self, wanted: Wanted, turn: Turn, last: Submission) -> dict[str, str]:
+        """Describe the keys that the command gives another value than the sweep's last one did."""
+        changes = wanted.keys.changes_since(turn.keys)
+        if not wanted.keys.secret_keys:
+            return changes
+        overrides = [*wanted.overrides, *self._own_overrides(wanted)]
+        spec = spec_keys.load(self._sweep.spec_file, overrides, Findings(dry_run=self._request.dry_run))
+        return changes | spec_keys.changed_secrets(spec, wanted.keys, last)
 
     def _propose(self, member: Member, action: Action, wanted: Wanted | None, keys: dict[str, object]) -> PlannedRun:
         """Check a run, from the sweep's file if it is `wanted` so, and otherwise from its own stored spec."""
@@ -233,7 +248,8 @@ class _Planner:
             proposal = propose(target, overrides, options, temp_dir, dry_run=request.dry_run, report=report)
         if status := proposal.status_if_no_job_needed:
             return PlannedRun(member, run, Action(status.state))
-        return PlannedRun(member, run, action, proposal, Turn(keys, _gpu_hours(proposal, member.branch_step)))
+        branch_step = None if run.last_attempt() else member.branch_step
+        return PlannedRun(member, run, action, proposal, Turn(keys, _gpu_hours(proposal, branch_step)))
 
     def _own_overrides(self, wanted: Wanted) -> list[str]:
         """Return what the sweep sets itself. The archive, the jobs and the trackers all go by the run's name."""
@@ -296,6 +312,25 @@ class _Planner:
                 gpu_hours_alone=planned.gpu_hours,
             )
 
+    def _check_branch_points(self) -> None:
+        """Warn of the waiting branches that no longer get their steps from their parent, and count those steps."""
+        for name, planned in self._runs.items():
+            member, turn, run = planned.member, planned.turn, planned.run
+            if not (turn and member.parent and member.branch_step) or planned.action is Action.NEW:
+                continue
+            saved = committed.newest(run)
+            if run.last_attempt() or (saved and saved.step >= member.branch_step):
+                continue
+            branch = _next_recipe(planned) or Recipe.of(run.require_submission())
+            parents_next = _next_recipe(self._runs.get(member.parent))
+            step = expected_start(branch, member.branch_step, self._sweep.run(member.parent), parents_next)
+            if step < member.branch_step:
+                cause = f"{member.parent} is gone, has lost the branch point, or no longer has its branches' spec."
+                self._warnings.add(name, [f"{cause} Branches therefore train steps again that they were to share."])
+                proposal = planned.proposal or self._propose(member, planned.action, None, turn.keys).proposal
+                hours = _gpu_hours(proposal, step) if proposal else None
+                self._runs[name] = dataclasses.replace(planned, turn=Turn(turn.keys, hours))
+
     def _choose_cap(self) -> None:
         spec = next((planned.spec for planned in self._runs.values()), None)
         default = 1
@@ -339,6 +374,19 @@ def _directory(request: SweepRequest) -> Path:
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file, and a sweep needs a directory. Use another --dir.")
     return path
+
+
+def _has_own_changes(run: Run) -> bool:
+    """Whether a user has submitted the run with changes, which the sweep's spec file would undo."""
+    submitted = run.state().all(events.Submitted)
+    changed = (run.submission(event.submission) for event in submitted if event.changes and event.submission)
+    return any(not submission.has(TURN_FILE) and not submission.is_withdrawn for submission in changed)
+
+
+def _next_recipe(planned: PlannedRun | None) -> Recipe | None:
+    """Return what the run will train if this command gives it a new submission."""
+    planner = planned.proposal.planner if planned and planned.proposal else None
+    return Recipe(planner.spec, planner.datasets) if isinstance(planner, MegatronPlanner) else None
 
 
 def _gpu_hours(proposal: Proposal, branch_step: int | None) -> float | None:

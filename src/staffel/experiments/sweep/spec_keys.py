@@ -3,14 +3,18 @@
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from staffel.run.directory import Run
+from staffel.errors import InputError
+from staffel.experiments.short_runs import as_overrides
+from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings
 from staffel.spec.schema.keys import leaves
 from staffel.spec.schema.launch import LaunchSpec
+from staffel.spec.schema.trainer import Spec
 from staffel.submit.checks.secrets import Secrets
 from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.submit.existing_run.restore import ArchiveRestorer
@@ -55,6 +59,27 @@ def load_keys(spec_file: str, overrides: Sequence[str], *, dry_run: bool) -> Loa
     values = {".".join(path): value for path, value in leaves(dataclasses.asdict(secrets.public_spec))}
     secret_keys = [".".join(path) for path in secrets.values]
     return LoadedKeys(target.spec, json.loads(json.dumps(values)), target.origins.chosen, secret_keys)
+
+
+def changed_secrets(spec: LaunchSpec, keys: LoadedKeys, stored: Submission) -> dict[str, str]:
+    """Describe each secret whose value in `spec` is not the stored one. `keys` has only placeholders for them."""
+    new, old = (dict(leaves(dataclasses.asdict(each))) for each in (spec, stored.launch_spec()))
+    changed = (".".join(path) for path, value in new.items() if value != old.get(path))
+    return {key: f"another value of {key}" for key in changed if key in keys.secret_keys}
+
+
+def settled_start(spec_file: str, overrides: Sequence[str], earlier: Run | None) -> list[str]:
+    """Return an override that fixes the step of `init_from`, since the run that it names may save a newer one.
+
+    That is the step from which the `earlier` run has started, unless the spec asks for another.
+    """
+    place = as_overrides({"run_dir": earlier.path}) if earlier else []
+    # The faults are reported when each run is loaded.
+    with suppress(InputError):
+        spec = load(spec_file, [*overrides, *_STAND_INS, *place], Findings(dry_run=True))
+        if isinstance(spec, Spec) and spec.init_from.step:
+            return [f"init_from.step={spec.init_from.step}"]
+    return []
 
 
 def is_operational(key: str) -> bool:

@@ -30,7 +30,7 @@ class MemberStatus:
     branch_step: int | None
     state: str = "missing"  # A run's state, or else `missing` or `unreadable`.
     cause: str | None = None
-    detail: str | None = "It has no run directory. `staffel sweep` on the sweep's directory makes one."
+    detail: str | None = "It has no run directory. The command that made the sweep restores it or writes it anew."
     job_id: str | None = None
     is_unstarted: bool = True  # The sweep has yet to start it, or to start it again.
     is_broken: bool = True  # It will not finish by itself, and nobody has stopped it.

@@ -8,6 +8,7 @@ here as having no effect on a step. A key that is added to the schema therefore 
 
 import dataclasses
 import itertools
+import re
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
@@ -23,6 +24,7 @@ from staffel.spec.schema.keys import leaves
 from staffel.spec.schema.launch import Job
 from staffel.spec.schema.site import Site
 from staffel.spec.schema.trainer import LrSchedule, Spec
+from staffel.spec.secret_detection import is_secret_name
 
 _COMPARED_BY_STEP = {
     *("train.steps", "train.tokens", "train.epochs", "data.phases", "optim.earlier", *WARMUP_KEYS, *COOLDOWN_KEYS),
@@ -52,13 +54,21 @@ class Recipe:
     @cached_property
     def constants(self) -> dict[str, Any]:
         """The keys and the datasets that have to be equal for two runs to have any step in common."""
+        # A secret, such as HF_TOKEN, may be renewed between a trunk and its branch.
         ignored = _COMPARED_BY_STEP | _WITHOUT_EFFECT
         keys = {
-            ".".join(path): value
+            ".".join(path): self._without_own_place(value) if _variable(path) else value
             for path, value in leaves(dataclasses.asdict(self.spec))
-            if path[0] not in ignored and ".".join(path[:2]) not in ignored
+            if path[0] not in ignored and ".".join(path[:2]) not in ignored and not is_secret_name(_variable(path))
         }
         return keys | {"datasets": list(map(_content, self._datasets))}
+
+    def _without_own_place(self, value: Any) -> Any:
+        """Return a variable's value with placeholders for the run's directory and name, as in a cache's path."""
+        if not isinstance(value, str):
+            return value
+        name = rf"(?<![\w.+-]){re.escape(self.spec.name)}(?![\w+-])"
+        return re.sub(name, "${name}", value.replace(self.spec.run_dir, "${run_dir}"))
 
     def shared_steps(self, other: "Recipe") -> int:
         """Return the last step up to which both runs train alike, or 0."""
@@ -99,6 +109,11 @@ class Recipe:
         if steps not in self._rates:
             self._rates[steps] = array("d", (learning_rate(self.spec.optim, step) for step in steps))
         return self._rates[steps]
+
+
+def _variable(path: tuple[str, ...]) -> str:
+    """Return the name of the environment variable that a key sets, or an empty text."""
+    return "".join(path[1:2] if path[0] == "env" else path[2:3] if path[:2] == ("site", "env") else ())
 
 
 def _content(dataset: Dataset) -> tuple[object, ...]:
