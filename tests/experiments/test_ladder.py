@@ -243,9 +243,8 @@ def test_a_ladders_directory_takes_no_other_target(lab, ladder):
 
 
 @pytest.mark.long
-def test_a_ladder_of_the_tiny_spec_trains_and_is_not_trained_again(tmp_path):
+def test_a_ladder_of_the_tiny_spec_trains_once_and_is_too_noisy_for_a_forecast(tmp_path):
     words = "ladder", "tiny", "job.ranks_per_node=1", "validation.batches=1", "optim.schedule=wsd"
     made = as_json(*words)
     assert {rung["action"] for rung in as_json(*words)["runs"]} == {"finished"}
-    found = as_json("forecast", made["ladder_dir"])
-    assert 1 < found["validation_loss"] < min(rung["loss"] for rung in found["rungs"])
+    assert "follow no scaling law" in command("forecast", made["ladder_dir"], status=1)

@@ -16,7 +16,7 @@ from staffel.run.loss_forecast import LossEstimate, LossForecast, RungLoss, diff
 from staffel.spec.schema.trainer import Spec
 
 # Rungs that scatter by the first share of their loss get a warning, and by the second no forecast.
-_POOR_SCATTER, _USELESS_SCATTER = 0.01, 0.08
+_POOR_SCATTER, _USELESS_SCATTER = 0.01, 0.04
 _WIDE_RANGE = 0.1
 # `by_length` halves the target's tokens so many times.
 _HALVINGS = 6
@@ -101,4 +101,4 @@ def _fit_warnings(results: LadderResults, fit: Fit, parameters: int, final: Loss
 
 def _describe_scatter(results: LadderResults, fit: Fit) -> str:
     name, worst = max(results.points.items(), key=lambda entry: abs(fit.error(entry[1])))
-    return f"Their losses scatter by {fit.scatter:.1%} around it, and that of {name} is off by {fit.error(worst):+.1%}."
+    return f"The rungs scatter by {fit.scatter:.1%} around the fit, and {name} is off by {fit.error(worst):+.1%}."
