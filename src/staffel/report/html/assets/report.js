@@ -52,7 +52,7 @@ function drawCurves(chart) {
   const layout = styled({
     showlegend: false,
     ...chart.layout,
-    xaxis: { title: { text: byTokens ? "tokens" : "step", standoff: 4, font: { size: 11 } } },
+    xaxis: { ...chart.layout.xaxis, title: { text: byTokens ? "tokens" : "step", standoff: 4, font: { size: 11 } } },
     yaxis: { ...chart.layout.yaxis, type: isLog ? "log" : "linear" },
     legend: { x: 1, xanchor: "right", y: 0.92, bgcolor: "#ffffffcc" },
     hovermode: "closest",

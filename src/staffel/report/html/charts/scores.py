@@ -8,6 +8,8 @@ from staffel.run.scores import Measure, Score
 
 MOST_MEASURES = 24
 _MOST_POINTS = 20_000  # Of all charts together.
+# Without zero, the axis around a single score would span two tokens.
+_LAYOUT = {"xaxis": {"rangemode": "tozero"}}
 
 
 def score_charts(reports: Sequence[RunReport], labels: Sequence[str]) -> tuple[list[Chart], list[str]]:
@@ -27,7 +29,7 @@ def score_charts(reports: Sequence[RunReport], labels: Sequence[str]) -> tuple[l
         knows_tokens = all(None not in trace["customdata"] for trace in data)
         title = measure.label + ("" if found[measure][0][1][-1].is_higher_better else ", lower is better")
         axis = "tokens" if knows_tokens else "step"
-        charts.append({"id": f"score-{number}", "title": title, "data": data, "axis": axis, "layout": {}})
+        charts.append({"id": f"score-{number}", "title": title, "data": data, "axis": axis, "layout": _LAYOUT})
     return charts, [measure.label for measure in measures[MOST_MEASURES:]]
 
 
