@@ -10,10 +10,11 @@ from support import ROOT, events, largest_gap, series, staffel, staffel_json
 from support.cluster import Cluster
 from support.cluster_run import ClusterRun
 
+from staffel.cluster.scheduler.side_jobs import evaluation_resources, sbatch_words
 from staffel.run.directory import Run
 from staffel.spec.findings import Findings
 from staffel.spec.loading import layers, this_machine
-from staffel.spec.loading.load import load_site
+from staffel.spec.loading.load import load_site, load_spec
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +43,10 @@ def test_teuken_is_accepted_by_a_cluster_of_each_sites_shape(can_have_a_cluster,
         cluster.run("sbatch", "--test-only", "job.sbatch")
         job_id = cluster.run("sbatch", "--parsable", "--hold", "job.sbatch")
         assert cluster.job(job_id, "NumTasks") == str(tasks)
+        if site != "generic":
+            spec = load_spec(ROOT / "configs/teuken7b.yaml", [f"site={site}", *PERSONAL], Findings(dry_run=True))[0]
+            for gpus in (1, spec.site.node.gpus):
+                cluster.run("sbatch", "--test-only", *sbatch_words(evaluation_resources(spec, gpus)), "--wrap=true")
 
 
 @pytest.mark.parametrize(

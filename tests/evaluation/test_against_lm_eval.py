@@ -1,5 +1,6 @@
 """Real evaluations of local runs, compared with `lm_eval` run by hand on an export."""
 
+import math
 import os
 import shlex
 import shutil
@@ -12,8 +13,11 @@ from support import chats, eval_tasks, events, staffel, staffel_json, wait_for
 from support.eval_tasks import NAMES, start_by_hand
 
 import staffel as library
+from staffel.errors import InputError
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
+from staffel.submit.existing_run.evaluating import EvaluateOptions, evaluate
+from staffel.submit.proposal import Listener
 from staffel.system import processes
 
 pytestmark = pytest.mark.slow
@@ -119,6 +123,51 @@ def test_a_chat_run_in_bf16_uses_its_template_and_prints_the_command_that_gives_
     staffel("export", run.path, "export")
     arguments = shlex.split(result["lm_eval"].replace("EXPORT", str(tmp_path / "export")))[1:]
     assert by_name(result["scores"]) == start_by_hand(None, folder, tmp_path / "out", *arguments)()
+
+
+@pytest.mark.long
+def test_a_chat_whose_template_writes_no_start_token_is_scored_without_one(lab, tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = chats.write_tokenizer(tmp_path / "tokenizer", chats.TEMPLATE.removeprefix("{{ bos_token }}"))
+    chats.write_records(tmp_path / "texts.jsonl", list(eval_tasks.examples()) * 5)
+    chats.run_tokenize(tmp_path / "texts.jsonl", "--bos=0", tokenizer=tokenizer, output=str(tmp_path / "texts"))
+    data = (f"data.tokenizer={tokenizer}", f"data.sets=[{{name: texts, path: {tmp_path}/texts}}]")
+    run = lab.train(*data, "train.steps=2", "train.global_batch=6", "validation.every_steps=0")
+    folder = eval_tasks.write_tasks(tmp_path / "tasks")
+    likelihood = {"output_type": "loglikelihood", "doc_to_text": "{{question}}", "doc_to_target": "{{answer}}"}
+    eval_tasks.write_task(folder, "next", "prose", **likelihood, metric_list=[{"metric": "perplexity"}])
+    (score,) = library.Run.open(run.path).evaluate(["next"], task_dir=folder, limit=1, chat_template=True)
+
+    staffel("export", run.path, "export")
+    exported = AutoTokenizer.from_pretrained("export")
+    assert exported("").input_ids == [0]
+    prompt, answer = (exported(text, add_special_tokens=False).input_ids for text in ("<u>self<end>\n<a>", "return"))
+    logits = AutoModelForCausalLM.from_pretrained("export")(torch.tensor([prompt + answer])).logits[0]
+    nats = torch.nn.functional.cross_entropy(logits[len(prompt) - 1 : -1], torch.tensor(answer), reduction="sum")
+    assert math.log(score["value"]) == pytest.approx(nats.item(), abs=1e-4)
+
+
+@pytest.mark.long
+def test_an_edited_function_of_a_task_takes_effect_despite_the_cache_of_datasets(killed, tmp_path):
+    run, folder, _ = killed
+    folder, values = shutil.copytree(folder, tmp_path / "tasks"), []
+    with (folder / "prose.yaml").open("a") as file:
+        file.write("process_docs: !function cutting.cut_all\n")
+    for length in (5, 20):
+        cut = f"def cut(example): return {{'text': example['text'][:{length}]}}"
+        (folder / "cutting.py").write_text(f"{cut}\ndef cut_all(examples): return examples.map(cut)\n")
+        values.append(library.Run.open(run.path).evaluate(["prose"], task_dir=folder)[0]["value"])
+    assert values[0] != values[1]
+
+
+@pytest.mark.parametrize(("options", "needed"), [({}, "own tasks"), ({"slurm": True}, "set-up")])
+def test_a_colleagues_tasks_and_set_up_run_only_with_consent(killed, monkeypatch, options, needed):
+    colleague = os.geteuid() + 1
+    monkeypatch.setattr(os, "geteuid", lambda: colleague)
+    with pytest.raises(InputError, match=f"{needed} of .*STAFFEL_TRUSTED_USERS="):
+        evaluate(killed[0], EvaluateOptions(**options), Listener())
 
 
 @pytest.mark.long

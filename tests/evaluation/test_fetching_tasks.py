@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from support import ROOT, eval_tasks, events, staffel, staffel_json
@@ -10,8 +11,15 @@ from support.eval_tasks import write_task
 
 from staffel import api
 from staffel.errors import InputError
+from staffel.run import sharing
+from staffel.run.evaluation.request import Request
+from staffel.run.evaluation.task_set import TaskSet
 from staffel.run.scores import read_scores
+from staffel.spec.findings import Findings
+from staffel.spec.loading.load import load_spec
 from staffel.submit.existing_run.continuation import SubmitOptions
+from staffel.workloads.megatron.evaluation.fetching import copy_task_set
+from staffel.workloads.megatron.evaluation.launcher import ranks_python_command
 
 BYTES = ("data.tokenizer=bytes", "model.vocab=257", "train.global_batch=6", "validation.every_steps=0", "train.steps=2")
 
@@ -64,6 +72,24 @@ def test_a_task_that_would_fail_is_refused_before_the_run_exists(lab, folder, ta
     with pytest.raises(InputError, match=fault):
         freeze(lab, folder, task)
     assert not folder.with_name("run").exists()
+
+
+def test_a_private_file_among_the_tasks_keeps_their_copy_private(folder, tmp_path):
+    receipt = TaskSet(["choice"], {}, [], None, {"examples.jsonl": 0})
+    copy_task_set(folder, receipt, tmp_path / "open", folder)
+    (folder / "examples.jsonl").chmod(0o600)
+    copy_task_set(folder, receipt, tmp_path / "closed", folder)
+    assert [(tmp_path / name).stat().st_mode & 0o044 for name in ("open", "closed")] == [0o044, 0]
+
+
+def test_sharing_a_run_does_not_open_the_secrets_of_an_evaluation_under_way(lab, tmp_path):
+    overrides = [f"run_dir={tmp_path / 'run'}", f"env.HF_TOKEN=hf_{'a1B2' * 9}", "share=true"]
+    spec = load_spec(lab.spec, overrides, Findings(dry_run=True))[0]
+    (work_dir := tmp_path / "run/evaluation/by-hand-1").mkdir(parents=True)
+    _, script = ranks_python_command(spec, Request(["piqa"]), work_dir, [], is_on_a_node=True)
+    sharing.apply_share(spec)
+    assert "a1B2" in Path(script).read_text()
+    assert (work_dir.stat().st_mode & 0o070, Path(script).stat().st_mode & 0o077) == (0o070, 0)
 
 
 @pytest.mark.slow

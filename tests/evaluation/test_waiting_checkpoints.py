@@ -1,5 +1,6 @@
 """The life cycle of a run's evaluations, with a shell script in place of the harness."""
 
+import json
 import shutil
 
 import pytest
@@ -11,8 +12,10 @@ from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
 from staffel.run.evaluation.pending import pending_evaluations
 from staffel.run.evaluation.task_set import TaskSet
+from staffel.run.events import Ended
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_spec
+from staffel.supervise.tasks.evaluation_job import _Worker
 from staffel.supervise.tasks.evaluator import Evaluator
 from staffel.workloads.megatron.evaluation import setup
 
@@ -98,6 +101,19 @@ def test_turning_evaluation_off_releases_the_waiting_checkpoints(run, lab):
     assert not committed.held_steps(run)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("since", "gpus"), [("finished", 1), ("stopped", 0), ("resubmitted", 0)])
+def test_a_local_evaluation_takes_a_gpu_only_once_the_run_has_finished(run, lab, since, gpus):
+    submission = run.last_submission()
+    plan = submission.path / "evaluation.json"
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"gpus": 1}))
+    if since == "stopped":
+        submission.record(Ended(state="stopped", cause=None, detail=None))
+    if since == "resubmitted":
+        lab.freeze(run.path, "train.steps=12", accept_changes=True)
+    assert _Worker(submission, {}, [])._request(pending_evaluations(submission, 11)[0]).gpus == gpus
+
+
 def teuken(*overrides):
     return load_spec(ROOT / "configs/teuken7b.yaml", ["job.account=ours", *overrides], Findings(dry_run=True))[0]
 
@@ -109,3 +125,24 @@ def test_a_side_job_asks_for_the_gpus_that_the_weights_need_within_the_partition
     assert setup.gpus_for_a_job(teuken("model.layers=128")) == 2
     with pytest.raises(setup.InputError, match=r"Raise evaluation\.gpus"):
         setup.gpus_for_a_job(teuken("model.layers=128", "evaluation.gpus=1"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["site=capella"], {"mem": "192000M", "time": 240}),
+        (["site=capella", "evaluation.sbatch.mem-per-gpu=90G"], {"mem-per-gpu": "90G", "time": 240}),
+        (["site=juwels-booster"], {"time": 240}),
+        (["site=leonardo", "evaluation.sbatch.qos=boost_qos_dbg"], {"mem": "123392M", "time": 30}),
+    ],
+)
+def test_a_gpu_job_asks_for_its_share_of_the_memory_and_keeps_to_its_qos(overrides, expected):
+    resources = evaluation_resources(teuken(*overrides), 1)
+    assert {name: value for name, value in resources.items() if name.startswith(("mem", "time"))} == expected
+
+
+def test_a_cpu_job_for_large_weights_is_told_what_memory_to_ask_for():
+    spec = teuken("site=leonardo")
+    assert "Set evaluation.sbatch.mem=20G" in setup.memory_doubt(spec, 0)
+    spec.evaluation.sbatch["mem"] = "20G"
+    assert not setup.memory_doubt(spec, 0)

@@ -88,8 +88,8 @@ def spec_for_the_weights(submission: Submission) -> Spec:
     return spec_with_plugins(submission) if is_needed else submission.spec()
 
 
-def check_trust(submission: Submission) -> None:
-    """Refuse to run another user's plug-ins as this user, unless this user has said so or shared the run with them."""
+def check_trust(submission: Submission, what: str = "plug-ins", place: Path | None = None) -> None:
+    """Refuse to run another user's code as this user, unless this user has said so or shared the run with them."""
     owner = submission.path.stat().st_uid
     if os.geteuid() in (owner, submission.run.path.stat().st_uid):
         return
@@ -98,6 +98,6 @@ def check_trust(submission: Submission) -> None:
         name = pwd.getpwuid(owner).pw_name
     if name not in os.environ.get(TRUST_VARIABLE, "").split(","):
         raise InputError(
-            f"This needs the plug-ins of {submission.run.path}, and would run {name}'s code as you. "
-            f"The code is in {submission.plugins}. If you trust it, export {TRUST_VARIABLE}={name}."
+            f"This needs the {what} of {submission.run.path}, and would run {name}'s code as you. "
+            f"The code is in {place or submission.plugins}. If you trust it, export {TRUST_VARIABLE}={name}."
         )

@@ -95,12 +95,31 @@ def evaluation_resources(spec: LaunchSpec, gpus: int) -> dict[str, Any]:
             "ntasks-per-node": 1,
             "cpus-per-task": max(1, node.cores * gpus // node.gpus),
             "gres": f"gpu:{gpus}",
+            **_memory_for_gpus(spec, gpus),
             "export": "ALL",
         }
     partition = spec.site.partitions.get(keys.sbatch.get("partition") or options.get("partition") or "")
-    longest = partition.max_time if partition else None
-    options["time"] = min(keys.time, longest or keys.time, key=parse_seconds)
+    qos = partition.qos.get(keys.sbatch.get("qos") or next(iter(partition.qos), "")) if partition else None
+    limits = [keys.time, *(limit.max_time for limit in (partition, qos) if limit and limit.max_time)]
+    options["time"] = min(limits, key=parse_seconds)
+    if names_memory(keys.sbatch):
+        # Slurm takes only one of --mem, --mem-per-cpu and --mem-per-gpu.
+        options = {name: value for name, value in options.items() if not names_memory([name])}
     return _overridden(options, keys.sbatch, "evaluation.sbatch")
+
+
+def names_memory(options: Iterable[str]) -> bool:
+    """Whether any of these sbatch options says how much host memory a job gets."""
+    return any(re.fullmatch(r"-*mem([-_]per[-_][cg]pu)?", name) for name in options)
+
+
+def _memory_for_gpus(spec: LaunchSpec, gpus: int) -> dict[str, Any]:
+    """Return the option for these GPUs' share of a node's memory. Some sites give a few hundred MB a core otherwise."""
+    node, of_run = spec.site.node, {name: value for name, value in spec.job.sbatch.items() if names_memory([name])}
+    # With `mem: null`, a site's profile says that each job gets a whole node's.
+    if not node.memory_gib or of_run.keys() - {"mem"} or not slurm.option_value(of_run.get("mem", "0")):
+        return {name: slurm.option_value(value) for name, value in of_run.items()}
+    return {"mem": f"{int(node.memory_gib * 1024 * gpus / node.gpus)}M"}
 
 
 def _overridden(options: dict[str, Any], given: Mapping[str, str], key: str) -> dict[str, Any]:

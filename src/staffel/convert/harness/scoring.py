@@ -79,8 +79,10 @@ def _options(request: Request, model_dir: Path, eod: int | None, gpus: int) -> d
     # In 16 bits, a sum of log-probabilities has three digits, so that answers tie.
     model_args: dict[str, Any] = {"softmax_dtype": "float32"}
     # The harness starts a bare text with the tokenizer's BOS, even if the model has never seen that token.
-    start_id = next(iter(tokenizer("").input_ids), eod)
+    start_id = next(iter(start_ids := tokenizer("").input_ids), eod)
     model_args |= {} if start_id is None else {"prefix_token_id": start_id}
+    # A chat has a start token only if its template writes one, as in training.
+    model_args |= {"add_bos_token": False} if request.chat_template and start_ids else {}
     model_args |= {"parallelize": True} if gpus > 1 else {}
     return {
         "model_args": model_args,

@@ -35,6 +35,9 @@ class CheckedTasks(TaskManager):
     """
 
     def __init__(self, request: Request, folder: Path | None, known_versions: dict[str, str] | None) -> None:
+        if request.steps:
+            # `datasets` knows a task's function only by its name, and would reuse what it gave before an edit.
+            datasets.disable_caching()
         super().__init__(include_path=folder, include_defaults=False)
         self._request, self.folder, self._known_versions = request, folder, known_versions
         self._own = set(self.all_tasks)

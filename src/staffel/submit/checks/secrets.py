@@ -123,6 +123,12 @@ def refill_secrets(spec: LaunchSpec, findings: Findings) -> None:
             spec.site.env[name].value = own
 
 
+def drop_unreadable_variables(spec: LaunchSpec) -> None:
+    """Remove the secret variables that this user cannot read from a stored spec, for work that can do without."""
+    spec.env = {name: value for name, value in spec.env.items() if not _is_stand_in(value)}
+    spec.site.env = {name: entry for name, entry in spec.site.env.items() if not _is_stand_in(entry.value)}
+
+
 def _stored_secrets(submission: Submission) -> dict[KeyPath, Any]:
     """Return the secrets of an earlier submission. The first release stored them in spec.json."""
     public = dict(leaves(submission.read("spec")))

@@ -23,9 +23,11 @@ from staffel.run.directory import Run, Submission
 from staffel.run.evaluation.pending import PendingEvaluation, pending_evaluations
 from staffel.run.evaluation.request import Answer, Request
 from staffel.run.evaluation.task_set import OWN_TASKS, evaluation_directory
+from staffel.run.frozen_plugins import check_trust
 from staffel.spec.plugins.tracebacks import blaming_plugins
 from staffel.spec.schema.evaluation import Evaluation
 from staffel.spec.schema.trainer import Spec
+from staffel.submit.checks.secrets import drop_unreadable_variables
 from staffel.submit.proposal import Listener
 from staffel.system import permissions
 from staffel.system.atomic import write_json
@@ -105,7 +107,10 @@ class _Evaluation:
     ) -> None:
         self._submission, self._listener, self._work_dir = submission, listener, work_dir
         self._spec = spec = submission.spec()
+        drop_unreadable_variables(spec)
         keys = options.applied_to(spec.evaluation)
+        if options.slurm or launcher.needs_ranks_python(spec):
+            check_trust(submission, "job's set-up", submission.script)
         self._checkpoints = checkpoints_at(submission.run, steps)
         writer = writing_submission(submission.run, self._checkpoints[-1])
         weights_spec = self._check_export(steps)
@@ -141,6 +146,8 @@ class _Evaluation:
         if spec.site.is_login_only(run.path):
             raise InputError(f"The compute nodes do not see {run.path}. Leave out --slurm.")
         setup.check_slurm_takes_job(spec, gpus := setup.gpus_for_a_job(spec))
+        if doubt := setup.memory_doubt(spec, gpus):
+            self._listener.warn(doubt)
         task_set, outside_paths = self._task_set_for_job()
         request = dataclasses.replace(self._request, task_set=str(task_set), task_dir=None, gpus=gpus)
         request.write(work_dir)
@@ -183,8 +190,13 @@ class _Evaluation:
             if not Path(task_dir).is_dir():
                 raise InputError(f"--task-dir names {task_dir}, which is not a directory.")
             return {"task_dir": os.path.realpath(task_dir)}
-        if not (stored := setup.stored_task_set(self._submission)):
-            return self._task_source(tasks, folder) if (folder := self._spec.evaluation.task_dir) else {}
+        stored, folder = setup.stored_task_set(self._submission), self._spec.evaluation.task_dir
+        if stored and (own := stored[0] / OWN_TASKS).exists():
+            check_trust(self._submission, "own tasks", own)
+        elif folder:
+            check_trust(self._submission, "own tasks", Path(folder))
+        if not stored:
+            return self._task_source(tasks, folder) if folder else {}
         directory, receipt = stored
         if set(tasks) <= set(receipt.tasks):
             return {"task_set": str(directory)}
@@ -199,7 +211,7 @@ class _Evaluation:
         to_fetch = Request(request.tasks, request.fewshot, request.context_tokens, task_dir=request.task_dir)
         source, receipt = fetch_task_set(self._spec, to_fetch)
         setup.check_nodes_see(self._spec, receipt.outside_paths)
-        copy_task_set(source, receipt, self._work_dir / "tasks")
+        copy_task_set(source, receipt, self._work_dir / "tasks", request.task_dir)
         return self._work_dir / "tasks", receipt.outside_paths
 
     def _completed(self, answer: Answer) -> Answer:

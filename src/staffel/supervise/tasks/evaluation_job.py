@@ -23,7 +23,7 @@ from staffel.run.directory import Submission
 from staffel.run.evaluation.pending import PendingEvaluation, pending_evaluations
 from staffel.run.evaluation.request import Answer, Request
 from staffel.run.evaluation.task_set import EvaluationPlan, evaluation_directory
-from staffel.run.events import EvaluationQueued, EvaluationStarted
+from staffel.run.events import Ended, EvaluationQueued, EvaluationStarted
 from staffel.supervise.tasks.uploads import Uploads
 from staffel.system import permissions, processes
 from staffel.system.locks import Locks
@@ -126,8 +126,9 @@ class _Worker:
     def _request(self, due: PendingEvaluation) -> Request:
         run, keys = self._submission.run, self._spec.evaluation
         plan = self._submission.load("evaluation", EvaluationPlan)
-        # Without Slurm, the only GPUs are those that train.
-        has_gpus = self._spec.on_slurm or self._submission.state().has_ended
+        # Without Slurm, the only GPUs are those that train. A run that has stopped or failed may soon go on.
+        ended = run.require_submission().state().last(Ended)
+        has_gpus = self._spec.on_slurm or (ended is not None and ended.state == "finished")
         return Request(
             keys.tasks,
             fewshot=keys.fewshot,

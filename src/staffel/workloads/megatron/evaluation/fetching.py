@@ -12,6 +12,8 @@ from staffel.run.evaluation.request import Request
 from staffel.run.evaluation.task_set import DATASETS, OWN_TASKS, TaskSet
 from staffel.spec.schema.keys import PathText
 from staffel.spec.schema.launch import LaunchSpec
+from staffel.system import permissions
+from staffel.system.permissions import Readers
 from staffel.workloads.megatron.evaluation.launcher import ask_here
 
 _MOST_FILES, _MOST_BYTES = 20_000, 2 * 10**9
@@ -96,6 +98,11 @@ def copy_files(source: Path, names: list[str], target: Path) -> None:
         shutil.copyfile(source / name, target / name)
 
 
-def copy_task_set(source: Path, receipt: TaskSet, target: Path) -> None:
+def copy_task_set(source: Path, receipt: TaskSet, target: Path, original: str | Path | None) -> None:
+    """Copy a task set, so that only those can read it who can read every file of the `original` task folder."""
+    files = (
+        [Path(original, name) for name in _own_files(Path(original))] if original and Path(original).is_dir() else []
+    )
+    permissions.make_directory(target, Readers.allowed_by(files, target))
     copy_files(source, list(receipt.file_bytes), target)
     receipt.write(target)

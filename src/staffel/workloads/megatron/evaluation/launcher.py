@@ -17,6 +17,7 @@ from staffel.cluster.rank_command import single_process_variables
 from staffel.cluster.scheduler.inherited_variables import without_job_variables
 from staffel.cluster.script import job_sets_up_python, quote, quote_value, rank_python
 from staffel.errors import InputError
+from staffel.run.directory import SECRETS
 from staffel.run.evaluation.request import PROGRAM, Answer, Request
 from staffel.run.files.journal import tail
 from staffel.run.identity import CLAIM_VARIABLE
@@ -48,6 +49,11 @@ def uses_own_python(spec: LaunchSpec) -> bool:
     return not (spec.container.image or spec.job.python or job_sets_up_python(spec))
 
 
+def needs_ranks_python(spec: LaunchSpec) -> bool:
+    """Whether an evaluation on this machine starts the image or the Python that the spec names."""
+    return not (importlib.util.find_spec("lm_eval") or uses_own_python(spec))
+
+
 def ask_here(
     spec: LaunchSpec, request: Request, work_dir: Path, variables: Mapping[str, str] = {}, *, is_for_a_job: bool
 ) -> Answer:
@@ -56,7 +62,7 @@ def ask_here(
     A request that prepares a job goes to the ranks' Python, which is thereby checked, and its output is not shown.
     Another goes there only if Staffel's own Python lacks the harness.
     """
-    wants_ranks_python = is_for_a_job or not importlib.util.find_spec("lm_eval")
+    wants_ranks_python = is_for_a_job or needs_ranks_python(spec)
     environment = without_job_variables(os.environ, for_slurm=False) | dict(variables)
     if wants_ranks_python and not uses_own_python(spec) and can_run_ranks_python(spec):
         environment["HF_HOME"] = str(_hugging_face_home())
@@ -89,9 +95,9 @@ def ranks_python_command(
         shutil.copytree(Path(staffel.__file__).parent, package, ignore=ignored, copy_function=shutil.copyfile)
     named = (str(work_dir), request.task_set, request.task_dir, request.copy_datasets_to, *paths)
     binds = [path for path in named if path and Path(path).exists()]
-    script = work_dir / "harness.sh"
+    # `job.setup` and `env` may hold secrets. Sharing a run opens all of its files, except in a directory of this name.
+    (script := work_dir / SECRETS / "harness.sh").parent.mkdir(mode=0o700, exist_ok=True)
     script.unlink(missing_ok=True)
-    # Only its owner may read the script, since `job.setup` and `env` may hold secrets.
     with open(script, "w", errors="surrogateescape", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
         file.writelines(f"{line}\n" for line in _script(spec, request, work_dir, binds, is_on_a_node=is_on_a_node))
     return ["bash", str(script)]

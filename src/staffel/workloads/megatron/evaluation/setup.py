@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from staffel.cluster.scheduler import slurm
-from staffel.cluster.scheduler.side_jobs import evaluation_resources, sbatch_words
+from staffel.cluster.scheduler.side_jobs import evaluation_resources, names_memory, sbatch_words
 from staffel.data.corpus.datasets import Dataset
 from staffel.errors import InputError, NoAnswerError, StaffelError
 from staffel.models.parameters import total_parameters
@@ -14,18 +14,17 @@ from staffel.plan.estimate.hardware import find_gpu
 from staffel.run.directory import Run, Submission
 from staffel.run.evaluation.pending import CATCH_UP
 from staffel.run.evaluation.request import Request
-from staffel.run.evaluation.task_set import EvaluationPlan, TaskSet
+from staffel.run.evaluation.task_set import OWN_TASKS, EvaluationPlan, TaskSet
 from staffel.spec.changes import Change
 from staffel.spec.findings import Findings
 from staffel.spec.schema.keys import OnChange
 from staffel.spec.schema.trainer import Spec
-from staffel.system import permissions
-from staffel.system.permissions import Readers
 from staffel.system.walk import remove_trees
 from staffel.workloads.megatron.evaluation.fetching import copy_task_set, fetch_task_set, folder_checksum
 from staffel.workloads.megatron.evaluation.launcher import can_run_ranks_python
 
 _WEIGHTS_SHARE = 0.8  # Of a GPU's memory. The rest is for activations and logits.
+_LOADING_FACTOR, _LIBRARIES_GIB = 1.2, 3  # The host memory that loading takes, besides that of the weights.
 
 
 class EvaluationSetup:
@@ -92,18 +91,17 @@ class EvaluationSetup:
         if TaskSet.read(target) == receipt:
             return
         undo.callback(remove_trees, [target if target.parent.exists() else target.parent])
-        folder = self._keys.task_dir
         target.parent.mkdir(exist_ok=True)
-        permissions.make_directory(
-            target, Readers.allowed_by([folder] if folder and Path(folder).exists() else [], target)
-        )
-        copy_task_set(source, receipt, target)
+        original = source / OWN_TASKS if self._source is self._earlier else self._keys.task_dir
+        copy_task_set(source, receipt, target, original)
 
     def _check_side_job(self) -> None:
         spec = self._spec
         if spec.on_slurm and not spec.site.nodes_can_submit:
             text = f"{spec.site.name}'s jobs cannot queue the evaluations. Run {CATCH_UP} --slurm on a login node."
             self._findings.warn("evaluation.tasks", text)
+        if spec.on_slurm and (doubt := memory_doubt(spec, self._gpus)):
+            self._findings.warn("evaluation.sbatch", doubt)
         if spec.on_slurm and not (self._findings.dry_run or self._findings.errors):
             check_slurm_takes_job(spec, self._gpus)
 
@@ -150,7 +148,7 @@ def stored_task_set(submission: Submission) -> tuple[Path, TaskSet] | None:
 
 
 def uses_chat_template(chosen: bool | None, datasets: Sequence[Dataset]) -> bool:
-    trained = [dataset for dataset in datasets if dataset.weight]
+    trained = [dataset for dataset in datasets if dataset.weight is not None]
     return bool(trained) and all(dataset.has_examples for dataset in trained) if chosen is None else chosen
 
 
@@ -161,7 +159,7 @@ def gpus_for_a_job(spec: Spec) -> int:
         raise InputError(f"evaluation.gpus={chosen} is more than the {node.gpus} of a node. Lower it.")
     if chosen == 0 or not node.gpus or not (gpu := find_gpu(node.gpu_model)):
         return min(1, node.gpus) if chosen is None else chosen
-    weights_gib = total_parameters(spec) * (4 if spec.train.precision == "fp32" else 2) / 2**30
+    weights_gib = _weights_gib(spec)
     needed = math.ceil(weights_gib / (gpu.memory_gib * _WEIGHTS_SHARE))
     if weights_gib > (chosen or node.gpus) * gpu.memory_gib:
         way_out = "Raise evaluation.gpus." if needed <= node.gpus else "Score an export with another tool."
@@ -170,6 +168,21 @@ def gpus_for_a_job(spec: Spec) -> int:
             f"{gpu.name}. {way_out}"
         )
     return chosen or min(needed, node.gpus)
+
+
+def _weights_gib(spec: Spec) -> float:
+    return total_parameters(spec) * (4 if spec.train.precision == "fp32" else 2) / 2**30
+
+
+def memory_doubt(spec: Spec, gpus: int) -> str | None:
+    """Return a warning if a CPU job is to load large weights with the memory that the site gives to any side job."""
+    if gpus or names_memory(spec.evaluation.sbatch) or (weights_gib := _weights_gib(spec)) < 1:
+        return None
+    needed_gib = math.ceil(weights_gib * _LOADING_FACTOR + _LIBRARIES_GIB)
+    return (
+        f"an evaluation on CPUs needs about {needed_gib} GiB, which the site's CPU jobs may not get. "
+        f"Set evaluation.sbatch.mem={needed_gib}G."
+    )
 
 
 def check_slurm_takes_job(spec: Spec, gpus: int) -> None:
