@@ -105,7 +105,8 @@ def test_a_queued_run_that_is_stopped_or_cancelled_passes_its_place_on(cluster, 
 @pytest.mark.long
 def test_a_run_that_sbatch_refuses_keeps_waiting_and_says_why(cluster, sweep, tmp_path):
     refusal = f"[ ! -e {tmp_path}/full ] || {{ echo 'sbatch: error: QOSMaxSubmitJobPerUserLimit' >&2; exit 1; }}"
-    prefix, arguments = with_sbatch(cluster, tmp_path, refusal), sweep.arguments("a,b,c", "--max-jobs", 1)
+    told = f"notify.command=echo $STAFFEL_NAME $STAFFEL_STATE >> {tmp_path}/told"
+    prefix, arguments = with_sbatch(cluster, tmp_path, refusal), sweep.arguments("a,b,c", told, "--max-jobs", 1)
     (tmp_path / "full").touch()
     assert "QOSMaxSubmitJob" in staffel(*arguments, prefix=prefix, status=1).stderr
     (tmp_path / "full").unlink()
@@ -119,6 +120,9 @@ def test_a_run_that_sbatch_refuses_keeps_waiting_and_says_why(cluster, sweep, tm
     assert "QOSMaxSubmitJob" in status["detail"]
     cluster.staffel(*arguments, "--wait")
     assert sweep.starts == list("abc")
+    wait_for(lambda: not cluster.jobs())
+    ends = ("a finished", "b stopped", "b finished", "c finished")
+    assert (tmp_path / "told").read_text().splitlines() == [f"sweep-VALUE-{end}" for end in ends]
 
 
 @pytest.mark.long

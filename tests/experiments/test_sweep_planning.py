@@ -19,6 +19,7 @@ from staffel.experiments.sweep.entries import read_request
 from staffel.experiments.sweep.planning import SweepRequest, plan_sweep
 from staffel.experiments.sweep.starting import carry_out
 from staffel.experiments.sweep.stopping import stop_sweep
+from staffel.experiments.sweep.waiting import await_end
 from staffel.report.submission_status import query_status
 from staffel.run.sweep import Sweep
 from staffel.storage.archive import Archive
@@ -119,6 +120,16 @@ def test_new_runs_do_not_join_those_that_had_other_data_or_another_plug_in(spec,
     assert "another content of the plug-in mine.py" in message
 
 
+def test_a_run_that_has_not_begun_is_not_continued_on_other_data_than_a_finished_one_had(spec, lab):
+    shutil.copytree(lab.root / "code", "code")
+    words = ("optim.lr=1e-3,2e-3", f"data.sets.code.path={Path.cwd()}/code")
+    first = write(spec, *words).runs[0].run
+    write_text_shard(Path("code/c"), "a new shard " * 500)
+    assert set(actions(write(spec, *words, "job.retries=1", dry_run=True)).values()) == {"continue"}
+    Outcome("finished").record(first.require_submission())
+    assert "another content of dataset code" in refusal(spec, *words, "job.retries=1")
+
+
 def test_a_change_of_the_job_reaches_the_unfinished_runs_and_is_said(spec):
     done, waiting = (planned.run for planned in write(spec, "optim.lr=1e-3,2e-3").runs)
     Outcome("finished").record(done.require_submission())
@@ -195,6 +206,13 @@ def test_a_waiting_run_says_so_and_after_a_stop_only_what_is_asked_for_goes_on(s
     assert states() == ["stopped", "queued"]
     plan.sweep.withdraw_command()
     assert query_status(plan.runs[1].run.require_submission()).is_broken
+
+
+def test_the_command_notifies_of_a_stall_if_it_starts_the_runs_itself(spec, tmp_path):
+    sweep = write(spec, "optim.lr=1e-3,2e-3", f"notify.command=echo $STAFFEL_DETAIL >> {tmp_path}/told").sweep
+    with mock.patch.object(starting, "start_job", side_effect=InputError("No room.")):
+        assert len(await_end(sweep, starting.Starter(sweep))) == 2
+    assert (tmp_path / "told").read_text().count("No room.") == 1
 
 
 def test_a_sweep_whose_own_directory_is_not_writable_is_stopped_run_by_run(spec):

@@ -5,10 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support.chats import conversations, write_chats, write_tokenizer
 from support.lab import layout
 from support.step_results import results, trained_steps
 from support.synthetic_run import command
 
+from staffel.errors import InputError
 from staffel.experiments.sweep.entries import read_request
 from staffel.experiments.sweep.planning import SweepRequest, plan_sweep
 from staffel.experiments.sweep.starting import carry_out
@@ -84,6 +86,26 @@ def test_other_kinds_of_runs_share_their_steps_exactly(lab, words):
     assert all(trained_steps(sweep.run(member))[0] == member.branch_step + 1 for member in branches)
     assert not [key for key in compare_runs(list(map(sweep.run, sweep.members))).keys if key.startswith("init_from")]
     check_against_separate_runs(lab, sweep)
+
+
+@pytest.mark.long
+def test_chats_are_tokenised_once_and_share_a_trunk_also_with_a_run_that_is_added_later(lab):
+    file, tokenizer = write_chats(Path("chats.jsonl").resolve(), conversations(400)), Path("tokenizer").resolve()
+    write_tokenizer(tokenizer)
+    fixed = (*WSD, f"data.sets=[{file}]", f"data.tokenizer={tokenizer}", "model.seq=40")
+    sweep = write(lab, *fixed, "optim.cooldown_steps=2,6")
+    assert {path.stat().st_nlink for path in sweep.path.glob("*/data/*.bin")} == {2}
+    train(lab, sweep)
+    shutil.rmtree(sweep.run(sweep.members[1]).path)
+    sweep = write(lab, *fixed, "optim.cooldown_steps=2,6,4")
+    train(lab, sweep)
+    assert [trained_steps(sweep.run(member))[0] for member in sweep.members] == [1, 11, 11]
+    check_against_separate_runs(lab, sweep)
+    compared = compare_runs(list(map(sweep.run, sweep.members)))
+    assert compared.winner and not compared.notes
+    write_chats(file, conversations(401))
+    with pytest.raises(InputError, match="another content of dataset"):
+        write(lab, *fixed, "optim.cooldown_steps=3")
 
 
 def test_a_trunk_that_is_written_anew_does_not_wait_for_its_own_branch(lab):

@@ -8,6 +8,9 @@ from pathlib import Path
 
 from staffel.data.corpus.datasets import Dataset, stored_datasets
 from staffel.experiments.sweep.messages import Messages
+from staffel.run.checkpoints import committed
+from staffel.run.checkpoints.branch_points import has_finished
+from staffel.run.directory import Submission
 from staffel.run.sweep import Sweep
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.schema.trainer import Spec
@@ -34,23 +37,42 @@ def check_among_runs(sweep: Sweep, proposals: Mapping[str, Proposal], errors: Me
             warnings.add(name, ["Staffel has changed since the sweep's first run, and new runs get the installed one."])
     if any(not proposal.spec.uses_trainer for proposal in proposals.values()):
         _check_outputs(sweep, proposals, errors, warnings)
-    new = {name: proposal.planner for name, proposal in proposals.items() if not proposal.snapshot.last}
-    _check_inputs(sweep, {name: each for name, each in new.items() if isinstance(each, MegatronPlanner)}, errors)
+    _check_inputs(sweep, proposals, errors)
 
 
-def _check_inputs(sweep: Sweep, new: Mapping[str, MegatronPlanner], errors: Messages) -> None:
-    """Refuse new runs for which a dataset's path or a plug-in holds something else than for the earlier runs."""
-    stored = (sweep.run(member).last_submission() for member in (sweep.members if new else ()))
+def _check_inputs(sweep: Sweep, proposals: Mapping[str, Proposal], errors: Messages) -> None:
+    """Refuse runs for which a dataset's path or a plug-in holds something else than for the earlier runs.
+
+    A run without a checkpoint would take today's content unasked. That is harmless while no run has trained.
+    """
+    stored = (sweep.run(member).last_submission() for member in (sweep.members if proposals else ()))
     earlier = [last for last in stored if last and last.launch_spec().uses_trainer]
-    known: dict[tuple[str, str], list[str]] = {}
-    for last in earlier:
-        known |= _files_by_source(last.spec(), stored_datasets(last))
-    for name, planner in new.items():
-        found = _files_by_source(planner.spec, planner.datasets).items()
-        changed = [f"dataset {source[0]}" for source, files in found if known.get(source, files) != files]
-        changed += [change.key for last in earlier[:1] for change in plugin_changes(last, planner.spec)]
+    of_all = _Inputs(earlier)
+    of_trained = _Inputs([last for last in earlier if has_finished(last.run) or committed.newest(last.run)])
+    for name, proposal in proposals.items():
+        planner, own = proposal.planner, proposal.snapshot.last
+        if not isinstance(planner, MegatronPlanner) or (own and planner.resume_step):
+            continue
+        changed = (of_trained if own else of_all).changes(planner)
+        if own and changed:
+            changed = [what for what in _Inputs([own]).changes(planner) if what in changed]
         advice = "Put it back, or use another --dir."
         errors.add(name, [f"The sweep's earlier runs have another content of {what}. {advice}" for what in changed])
+
+
+class _Inputs:
+    """The content of the datasets and plug-ins that some submissions were made with."""
+
+    def __init__(self, submissions: Sequence[Submission]) -> None:
+        self._submissions, self._files = submissions, dict[tuple[str, str], list[str]]()
+        for submission in submissions:
+            self._files |= _files_by_source(submission.spec(), stored_datasets(submission))
+
+    def changes(self, planner: MegatronPlanner) -> list[str]:
+        """Name those of which the planned run would have another content."""
+        found = _files_by_source(planner.spec, planner.datasets).items()
+        changed = [f"dataset {source[0]}" for source, files in found if self._files.get(source, files) != files]
+        return changed + [change.key for last in self._submissions[:1] for change in plugin_changes(last, planner.spec)]
 
 
 def _files_by_source(spec: Spec, datasets: Sequence[Dataset]) -> dict[tuple[str, str], list[str]]:
