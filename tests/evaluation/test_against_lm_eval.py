@@ -13,9 +13,11 @@ from support import chats, eval_tasks, events, staffel, staffel_json, wait_for
 from support.eval_tasks import NAMES, start_by_hand
 
 import staffel as library
+from staffel import api
 from staffel.errors import InputError
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
+from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.submit.existing_run.evaluating import EvaluateOptions, evaluate
 from staffel.submit.proposal import Listener
 from staffel.system import processes
@@ -168,6 +170,13 @@ def test_a_colleagues_tasks_and_set_up_run_only_with_consent(killed, monkeypatch
     monkeypatch.setattr(os, "geteuid", lambda: colleague)
     with pytest.raises(InputError, match=f"{needed} of .*STAFFEL_TRUSTED_USERS="):
         evaluate(killed[0], EvaluateOptions(**options), Listener())
+
+
+def test_a_branch_of_a_colleagues_run_takes_their_tasks_only_with_consent(killed, monkeypatch):
+    colleague = os.geteuid() + 1
+    monkeypatch.setattr(os, "geteuid", lambda: colleague)
+    with pytest.raises(InputError, match=r"own tasks of .*STAFFEL_TRUSTED_USERS="):
+        api.dry_run(str(killed[0].path), ["train.steps=50"], SubmitOptions(branch="mine", accept_changes=True))
 
 
 @pytest.mark.long

@@ -15,6 +15,7 @@ from staffel.run.directory import Run, Submission
 from staffel.run.evaluation.pending import CATCH_UP
 from staffel.run.evaluation.request import Request
 from staffel.run.evaluation.task_set import OWN_TASKS, EvaluationPlan, TaskSet
+from staffel.run.frozen_plugins import check_trust
 from staffel.spec.changes import Change
 from staffel.spec.findings import Findings
 from staffel.spec.schema.keys import OnChange
@@ -53,6 +54,9 @@ class EvaluationSetup:
         except InputError as error:
             findings.error(("evaluation.gpus", "evaluation.sbatch", "evaluation.tasks"), str(error))
         try:
+            folder = self._keys.task_dir
+            if is_stored and earlier and folder and folder == earlier.spec().evaluation.task_dir:
+                check_trust(earlier, "own tasks", Path(folder))
             self._source = self._kept(earlier, is_stored=is_stored) or self._fetched()
             check_nodes_see(spec, self.outside_paths)
         except StaffelError as error:
