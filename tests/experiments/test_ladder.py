@@ -198,6 +198,9 @@ def test_a_started_run_gets_the_forecast_for_its_own_length_but_none_for_another
     found = as_json("forecast", ladder.path, "--run", longer.path)
     assert read_forecast(longer).final.loss == pytest.approx(law(found["parameters"], 2000 * 24 * 32), rel=1e-4)
     assert not read_forecast(longer).broken_premises(longer.require_submission().spec())
+    assert "other samples" not in str(found["warnings"])
+    reseeded = submit_target(lab, tmp_path / "reseeded", "validation.seed=1")
+    assert "validation.seed=42" in str(as_json("forecast", ladder.path, "--run", reseeded.path)["warnings"])
     other = submit_target(lab, tmp_path / "other", "optim.weight_decay=0")
     assert "in optim.weight_decay, so" in command("forecast", ladder.path, "--run", other.path, status=2)
     assert read_forecast(other) is None

@@ -50,12 +50,20 @@ def forecast_run(results: LadderResults, fit: Fit, run: Run) -> LossForecast:
             "says nothing about it. Make a ladder from the run's own spec."
         )
     check_target(spec)
-    warnings = [
-        f"The run differs from the ladder's target in {', '.join(changed)}. The forecast is for the run's own size and "
-        "length, and assumes that its batch size and schedule suit it as well as the target's suit the target."
-    ]
+    warnings = []
+    if changed:
+        warnings.append(
+            f"The run differs from the ladder's target in {', '.join(changed)}. The forecast is for the run's own size "
+            "and length, and assumes that its batch size and schedule suit it as well as the target's suit the target."
+        )
+    samples, seed = results.target.validation_samples, results.target.validation.seed
+    if (spec.validation_samples, spec.validation.seed) != (samples, seed):
+        warnings.append(
+            "The run validates on other samples than the rungs did, which adds noise that the range does not cover. "
+            f"Give it validation.samples={samples} and validation.seed={seed}."
+        )
     like_run = with_values(results.target, {"model": spec.model, "train": spec.train, "data.phases": spec.data.phases})
-    return _forecast(results, fit, like_run, premises_of(spec), warnings if changed else [])
+    return _forecast(results, fit, like_run, premises_of(spec), warnings)
 
 
 def _forecast(results: LadderResults, fit: Fit, spec: Spec, premises: dict, warnings: list[str]) -> LossForecast:

@@ -155,6 +155,8 @@ def _rungs_of(target: Spec, size: _Size) -> list[Rung]:
     shared = size.values | placement_values(size.spec, target.job.nodes)
     shared |= _queue_values(target, shared["job.nodes"])
     shared |= {"validation.every_steps": _validation_interval(size)} | _QUIET
+    if target.evaluation.gpus:
+        shared["evaluation.gpus"] = None  # As many as the rung's own weights need.
     warmup = scaling.warmup_steps(target, size.spec, size.lengths[0])
     rungs = []
     for steps in size.lengths:
