@@ -56,6 +56,7 @@ class WorkloadKeys:
     save_time: Duration | None = key(
         None, "How long before a job's end it gets that signal. Unset: 10 minutes, or a quarter of a short job.", FREE
     )
+    resizable: bool = key(False, "Whether it resumes rightly on another number of ranks, for `job.min_nodes`.", FREE)
 
     @property
     def shows_its_end(self) -> bool:
@@ -70,9 +71,13 @@ class WorkloadKeys:
 @dataclass
 class Job:
     nodes: int = key(1, "Nodes that train.", FREE, least=1, most=65536)
+    min_nodes: int | None = key(
+        None, "A job may train on as few as this, if no more are free. The batch stays.", FREE, least=1, most=65536
+    )
     spare_nodes: int = key(0, "Further nodes that idle until one of those fails.", FREE, least=0, most=65536)
     ranks_per_node: int = key(DERIVED, "The site's GPUs a node, or 1 where it has none.", FREE, least=1, most=256)
     time: Duration | None = key(None, "A job's time limit. Unset: the partition's.", FREE)
+    min_time: Duration | None = key(None, "Slurm may shorten a job to this, if it then starts sooner.", FREE)
     account: str | None = key(None, "The Slurm account to charge.", FREE)
     partition: str | None = key(None, "The Slurm partition. Sites have a default.", FREE)
     qos: str | None = key(None, "The Slurm QOS.", FREE)
