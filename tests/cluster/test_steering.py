@@ -2,7 +2,6 @@
 
 import shutil
 import time
-from collections import Counter
 from functools import partial
 
 import pytest
@@ -10,9 +9,8 @@ from support import ROOT, series, wait_for
 from support.cluster_run import ClusterRun
 from support.colleagues import GROUP, USERS, ClusterUser, project_cluster, project_directory
 from support.lab import Lab
+from support.samples import check_no_sample_is_repeated_or_lost, windows_read
 
-from staffel.data.corpus.datasets import open_datasets
-from staffel.data.corpus.sample_order import DataPosition, derive_seed, permute
 from staffel.run.checkpoints import committed
 from staffel.run.directory import Run
 
@@ -63,31 +61,6 @@ def await_step(run, step=0):
 
 def jobs_of_attempts(cluster_run):
     return [event["job_id"] for event in cluster_run.events("attempt")]
-
-
-def windows_read(cluster_run, run, last_step):
-    """By the tokens that reached the model, each set's windows and the steps that had them."""
-    sets, seq = open_datasets(run.submission(1)), run.submission(1).spec().model.seq
-    texts = {
-        each: [bytes(stream.window(index, 120)[:-1].tolist()).hex() for index in range(stream.windows)]
-        for each, stream in ((each.fingerprint, each.training(seq)) for each in sets)
-    }
-    steps = [
-        [row for rank in (0, 1) for row in (cluster_run.directory / f"samples-{step}-{rank}").read_text().split()]
-        for step in range(1, last_step + 1)
-    ]
-    return texts, steps, {each.name: each.fingerprint for each in sets}
-
-
-def check_no_sample_is_repeated_or_lost(cluster_run, run, last_step):
-    texts, steps, _ = windows_read(cluster_run, run, last_step)
-    manifest = committed.newest(run).manifest
-    wanted = Counter()
-    for name, count in DataPosition.from_json(manifest.position).consumed_samples().items():
-        size = len(texts[name])
-        wanted.update(texts[name][permute(it % size, size, derive_seed(42, name, it // size))] for it in range(count))
-    assert Counter(row for rows in steps for row in rows) == wanted
-    assert manifest.tokens == 32 * sum(map(len, steps))
 
 
 def test_three_months_of_a_run(centre, project):

@@ -55,14 +55,35 @@ def kill_supervisor(cluster_run):
     return failure
 
 
-def preempt(cluster_run):
-    nodes = len(
-        cluster_run.cluster.run("sinfo", "-h", "-N", "-p", "urgent", "-t", "idle,alloc,mix", "-o", "%N").split()
-    )
+def preempt(cluster_run, *, saves=True):
+    """Preempt the job with one that needs all nodes for a moment. Ranks that train in a grace time must save."""
+    cluster = cluster_run.cluster
+    up = cluster.run("sinfo", "-h", "-N", "-p", "urgent", "-t", "idle,alloc,mix", "-o", "%N").split()
+    held = cluster.run("squeue", "-h", "-p", "urgent", "-t", "running", "-o", "%D").split()
+    nodes = len(up) - sum(map(int, held))
     urgent = ("sbatch", "--partition=urgent", f"--nodes={nodes}", "--exclusive", "--output=/dev/null", "--wrap=true")
-    failure = _failure_after(cluster_run, lambda: cluster_run.cluster.run(*urgent))
-    assert (failure["cause"], failure["saved_step"]) == ("preempted", failure["step"]), failure
+    failure = _failure_after(cluster_run, lambda: cluster.run(*urgent))
+    assert failure["cause"] == "preempted", failure
+    assert failure["saved_step"] == failure["step"] or not saves, failure
     return failure
+
+
+def take_nodes(flexible_run, nodes=1):
+    """Preempt a flexible run with a job that keeps some of its nodes."""
+    hosts = ",".join(flexible_run.last("launched")["nodes"][:nodes])
+    urgent = ("--partition=urgent", f"--nodelist={hosts}")
+    failure = _failure_after(flexible_run, lambda: flexible_run.add_competitor(nodes, *urgent))
+    assert failure["cause"] == "preempted", failure
+    return failure
+
+
+def free_nodes(flexible_run):
+    """End the competing jobs, and wait until the run starts its ranks on more nodes."""
+    known, before = len(flexible_run.events("launched")), flexible_run.last("launched")
+    flexible_run.end_competitors()
+    launch = flexible_run.await_more("launched", known)
+    assert len(launch["nodes"]) > len(before["nodes"]), launch
+    return launch
 
 
 def reach_time_limit(cluster_run):
