@@ -4,6 +4,8 @@
 # env       Variables for the ranks, each with its reason.
 # refused   Options of the trainer that would spoil a restart. Each text follows "workload.command has OPTION, so".
 # doubtful  The same, for options that get only a warning.
+# resized   The warning for a spec with job.min_nodes.
+# never_resized  Why job.min_nodes is refused.
 
 # The last rank prints the iterations, and rank 0 the saves and the end.
 megatron-lm:
@@ -39,6 +41,9 @@ transformers:
     saved: ['Trainer: saved step (?P<step>\d+)']
     finished: ['Trainer: finished']
     stop_signal: TERM
+  resized: >-
+    the Trainer's global batch is per_device_train_batch_size x gradient_accumulation_steps x ranks. The script must
+    derive the accumulation from WORLD_SIZE, or its batch shrinks with the nodes.
 
 # Every rank prints all lines but the last. No signal makes it save.
 torchtitan:
@@ -51,6 +56,7 @@ torchtitan:
       - 'checkpoint .*at last step, step (?P<step>\d+)'
     saved: ['Finished saving the checkpoint']
     finished: ['Training completed']
+  never_resized: torchtitan cannot load its data loader's state on another number of ranks.
   refused:
     --checkpoint.load-step: each restart would go back to that step. Move the later checkpoints away instead.
   doubtful:

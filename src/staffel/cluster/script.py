@@ -15,6 +15,7 @@ from staffel.cluster.environment import Export, exports
 from staffel.cluster.scheduler.slurm import log_pattern, option_value, option_word
 from staffel.cluster.sites.pinning import Pin, hex_mask, is_derived_on_node
 from staffel.run.directory import Submission
+from staffel.run.sizes import Sizes
 from staffel.spec.notation import NODE_VARIABLE, format_indices
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.spec.validation.partition_limits import qos_option, time_limit
@@ -61,19 +62,29 @@ class RankProgram:
 
 
 def render(
-    spec: LaunchSpec, pins: list[Pin], submission: Submission, program: RankProgram, *, has_secrets: bool = False
+    spec: LaunchSpec,
+    pins: list[Pin],
+    submission: Submission,
+    program: RankProgram,
+    *,
+    has_secrets: bool = False,
+    sizes: Sizes | None = None,
 ) -> str:
-    """Return the job script of a submission. With `has_secrets`, it reads some variables from a private file."""
+    """Return the job script of a submission. With `has_secrets`, it reads some variables from a private file.
+
+    Without `sizes`, the job trains only on `job.nodes`.
+    """
+    sizes = sizes or Sizes.from_counts(spec.job.nodes)
     return _template().render(
         secrets_file=f"{submission.secrets.name}/{SECRET_VARIABLES_FILE}" if has_secrets else None,
         spec=spec,
         pins=pins,
         submission=submission,
-        directives=_directives(spec, pins, submission),
+        directives=_directives(spec, pins, submission, sizes),
         exports=exports(spec, pins, program.exports),
         stages_to_nodes=program.stages_to_nodes,
         node_disk=quote_value(spec.site.node.disk) if spec.site.node.disk else '"${TMPDIR:-/tmp}"',
-        srun=[option for option in _srun(spec, pins) if option.is_given] if spec.on_slurm else [],
+        srun=[option for option in _srun(spec, pins, sizes) if option.is_given] if spec.on_slurm else [],
         container=container_lines(spec, program.data_paths, stages_to_nodes=program.stages_to_nodes),
         profiler=program.profiler,
         # Use the virtual environment's base interpreter, since a job must outlive that environment.
@@ -91,9 +102,11 @@ def job_sets_up_python(spec: LaunchSpec) -> bool:
     return bool(_SEARCH_PATHS & {*spec.env, *spec.site.env} or (spec.job.setup and not spec.container.image))
 
 
-def sbatch_options(spec: LaunchSpec, pins: list[Pin], submission: Submission) -> dict[str, str]:
+def sbatch_options(
+    spec: LaunchSpec, pins: list[Pin], submission: Submission, sizes: Sizes | None = None
+) -> dict[str, str]:
     """Return the script's #SBATCH options by name. A bare flag has an empty value."""
-    directives = _directives(spec, pins, submission)
+    directives = _directives(spec, pins, submission, sizes or Sizes.from_counts(spec.job.nodes))
     return {option.name: "" if option.value is True else str(option.value) for option in directives}
 
 
@@ -136,15 +149,17 @@ def _one_line(text: str) -> str:
     return " ".join(text.split())
 
 
-def _directives(spec: LaunchSpec, pins: list[Pin], submission: Submission) -> list[Option]:
+def _directives(spec: LaunchSpec, pins: list[Pin], submission: Submission, sizes: Sizes) -> list[Option]:
     if not spec.on_slurm:
         return []
     job, node = spec.job, spec.site.node
-    switch_nodes = spec.site.network.switch_nodes
+    # A job that takes whatever is free cannot choose its switches, and a wait could cost it its gap in the queue.
+    switch_nodes = None if sizes.is_flexible else spec.site.network.switch_nodes
     gpus = node.gpus if node.exclusive else job.ranks_per_node
     sets_memory = any(name.startswith("mem-per-") for name in job.sbatch)
     # If a node's death kills the agents too, --no-kill would leave a job that lost its batch host idle to its limit.
-    outlives_a_node = job.spare_nodes > 0 and not spec.site.node_failure_kills_job
+    outlives_a_node = (job.spare_nodes > 0 or sizes.is_flexible) and not spec.site.node_failure_kills_job
+    after_a_death = "the others can go on" if sizes.is_flexible else "a spare can step in"
     options = [
         Option("job-name", spec.name),
         Option("account", job.account),
@@ -152,10 +167,9 @@ def _directives(spec: LaunchSpec, pins: list[Pin], submission: Submission) -> li
         Option("qos", qos_option(spec), "" if job.qos else "A job of this size or length needs it."),
         Option("reservation", job.reservation),
         Option("exclude", ",".join(job.exclude) or None),
-        Option(
-            "nodes", spec.allocated_nodes, f"{job.nodes} train, and the rest are spares." if job.spare_nodes else ""
-        ),
+        _nodes(spec, sizes),
         Option("time", time_limit(spec)),
+        Option("time-min", job.min_time, "Slurm may shorten the job to this, to fit it into a gap."),
         *_tasks(spec, pins),
         Option(
             "gres", f"gpu:{gpus}" if spec.on_gpus else None, "For the node, not the task: NCCL needs to see them all."
@@ -168,7 +182,7 @@ def _directives(spec: LaunchSpec, pins: list[Pin], submission: Submission) -> li
             "Wait up to five minutes for nodes that are close together.",
         ),
         Option("no-requeue", True, "Staffel decides what runs next, not Slurm."),
-        Option("no-kill", outlives_a_node, "The job outlives a node, so that a spare can step in."),
+        Option("no-kill", outlives_a_node, f"The job outlives a node, so that {after_a_death}."),
         Option("mail-user", spec.notify.mail),
         Option("mail-type", spec.notify.mail and "END,FAIL", "A job that only hands over turns this off."),
         Option("export", "ALL", "submit has scrubbed the environment already."),
@@ -177,6 +191,14 @@ def _directives(spec: LaunchSpec, pins: list[Pin], submission: Submission) -> li
         *(Option(name, option_value(value), "From job.sbatch.") for name, value in job.sbatch.items()),
     ]
     return [option for option in {option.name: option for option in options}.values() if option.is_given]
+
+
+def _nodes(spec: LaunchSpec, sizes: Sizes) -> Option:
+    """Return --nodes. With `job.min_nodes` it is a range, whose low end has no spares: they must not delay a start."""
+    job, most = spec.job, spec.allocated_nodes
+    if job.min_nodes is None or sizes.smallest == most:
+        return Option("nodes", most, f"{job.nodes} train, and the rest are spares." if job.spare_nodes else "")
+    return Option("nodes", f"{sizes.smallest}-{most}", f"As many as are free. It trains on {sizes.phrase}.")
 
 
 def _tasks(spec: LaunchSpec, pins: list[Pin]) -> Iterator[Option]:
@@ -192,9 +214,11 @@ def _cores_a_task(spec: LaunchSpec, pins: list[Pin]) -> int | None:
     return count if is_whole_node or not masked else None
 
 
-def _srun(spec: LaunchSpec, pins: list[Pin]) -> Iterator[Option]:
+def _srun(spec: LaunchSpec, pins: list[Pin], sizes: Sizes) -> Iterator[Option]:
     yield Option("nodes", spec.job.nodes, "The supervisor names them for each attempt.")
-    yield Option("ntasks", spec.ranks, "The ranks.")
+    yield Option(
+        "ntasks", spec.ranks, "The ranks. It lowers both counts to fit." if sizes.is_flexible else "The ranks."
+    )
     yield Option("overlap", True, "A step on a dead node must not hold up the next.")
     yield from (Option(option.name, option.value, "srun may not inherit it.") for option in _tasks(spec, pins))
     yield Option("distribution", "block", "Tensor-parallel neighbours share a node.")

@@ -26,7 +26,7 @@ THROWAWAY: dict[str, object] = {
     **dict.fromkeys(("spikes.rollback", "checkpoint.export"), "false"),
     **dict.fromkeys(("checkpoint.every", "checkpoint.archive", "checkpoint.after_export"), "null"),
     **dict.fromkeys(("train.batch_ramp.start", "train.batch_ramp.increment", "train.batch_ramp.tokens"), "null"),
-    **dict.fromkeys(("job.sbatch.time-min", "notify.mail", "notify.command"), "null"),
+    **dict.fromkeys(("job.min_nodes", "job.min_time", "job.sbatch.time-min", "notify.mail", "notify.command"), "null"),
     **{"evaluation.tasks": "[]", "evaluation.every_steps": 0, "evaluation.task_dir": "null"},
 }
 

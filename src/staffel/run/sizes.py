@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from staffel.run.directory import HOW_TO_RESTORE, Submission
 from staffel.run.files.json_files import known_fields, read_json
+from staffel.spec.findings import join_with_or
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,12 @@ class Sizes:
     @property
     def is_flexible(self) -> bool:
         return len(self.allowed) > 1
+
+    @property
+    def phrase(self) -> str:
+        """The counts for a sentence: `32, 64 or 128`, or `64 to 128` if none between them is missing."""
+        is_a_range = len(self.allowed) == self.largest - self.smallest + 1 > 3
+        return f"{self.smallest} to {self.largest}" if is_a_range else join_with_or(self.counts)
 
     def largest_within(self, nodes: int) -> int | None:
         """Return the count that trains where so many nodes are usable, or None if they are too few."""

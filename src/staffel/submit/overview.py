@@ -17,6 +17,7 @@ def summary(proposal: Proposal) -> list[str]:
     """Return the workload's lines and the launcher's, each block under its title."""
     blocks = proposal.planner.summary() | {
         "Job": [_job(proposal)],
+        "Sizes": list(_sizes(proposal)),
         "Pinning": list(_pinning(proposal)),
         "Staging": list(_staging(proposal)),
         "Changes": [str(change) for change in proposal.changes],
@@ -41,6 +42,19 @@ def _job(proposal: Proposal) -> str:
     asked = {"partition": job.partition, "QOS": qos_option(spec), "account": job.account, "time": time_limit(spec)}
     details = [f"{name} {value}" for name, value in asked.items() if value]
     return ", ".join([spec.site.name, size, *(details if spec.on_slurm else [])])
+
+
+def _sizes(proposal: Proposal) -> Iterator[str]:
+    job, choice = proposal.spec.job, proposal.size_choice
+    if job.min_nodes:
+        yield f"{choice.sizes.phrase} node{'s' * (job.nodes > 1)}: the most that are free when a job starts"
+        if choice.sizes.is_flexible and all(size.step_seconds for size in choice.sizes.allowed):
+            yield "a step takes about " + ", ".join(
+                f"{size.step_seconds:.3g} s on {size.nodes}" for size in choice.sizes.allowed
+            )
+        yield from (f"not {nodes}: {reason}" for nodes, reason in choice.left_out.items())
+    if job.min_time:
+        yield f"Slurm may shorten a job to {job.min_time}, if it then starts sooner"
 
 
 def _pinning(proposal: Proposal) -> Iterator[str]:

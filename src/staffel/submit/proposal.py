@@ -38,6 +38,7 @@ from staffel.submit.snapshot import RunSnapshot
 from staffel.submit.target import Target, load_target
 from staffel.workloads.planner import Request, WorkloadPlanner
 from staffel.workloads.registry import planner_class
+from staffel.workloads.size_choice import SizeChoice
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Proposal:
     secrets: Secrets
     changes: list[Change]
     code: FrozenCode
+    size_choice: SizeChoice
     pins: list[Pin]
     script: str
     sbatch_options: dict[str, str]
@@ -127,6 +129,9 @@ def propose(
     proposer.choose_code()
     proposer.check_permission()
     proposer.check_start()
+    findings.refuse_if_errors()
+
+    proposer.choose_sizes()
     findings.refuse_if_errors()
 
     return proposer.plan_job()
@@ -244,13 +249,16 @@ class _Proposer:
             if change := software.image_change(self.run, image):
                 self.findings.warn((), change)
 
+    def choose_sizes(self) -> None:
+        self.size_choice = self.planner.choose_sizes(self.changes)
+
     def plan_job(self) -> Proposal:
         """Render the job script, and decide whether a job is needed and how it takes over from a live one."""
         planner, status, changes, secrets = self.planner, self.status, self.changes, self.secrets
         spec, submission, pins = secrets.public_spec, self.snapshot.next_submission, plan_pinning(self.spec)
-        program = planner.program(submission, rank_python(spec))
-        script = render(spec, pins, submission, program, has_secrets=secrets.has_variables)
-        directives, takeover = sbatch_options(spec, pins, submission), None
+        program, sizes = planner.program(submission, rank_python(spec)), self.size_choice.sizes
+        script = render(spec, pins, submission, program, has_secrets=secrets.has_variables, sizes=sizes)
+        directives, takeover = sbatch_options(spec, pins, submission, sizes), None
         active = self.active_submission
         if active and status and (changes or live_change.needs_takeover_without_changes(active, status)):
             with _refusal_as_warning(self.findings):
@@ -264,6 +272,7 @@ class _Proposer:
             secrets,
             changes,
             self.code,
+            self.size_choice,
             pins,
             script,
             directives,

@@ -123,6 +123,7 @@ def _freeze(proposal: Proposal, files: Mapping[str, Any]) -> Submission:
         "spec": dataclasses.asdict(proposal.secrets.public_spec),
         "pinning": [dataclasses.asdict(pin) for pin in proposal.pins],
         "sbatch": proposal.sbatch_options,
+        "sizes": proposal.spec.job.min_nodes and dataclasses.asdict(proposal.size_choice.sizes),
         "origins": dataclasses.asdict(proposal.origins),
         "signatures": bundled_signatures(),
         "variables": inheritable_variables(),

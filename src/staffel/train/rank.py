@@ -1,6 +1,7 @@
 """The tasks that a rank can be started for: `train`, and the two self-tests of `staffel check`."""
 
 import dataclasses
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,7 +35,7 @@ from staffel.train.world import Rank, join
 
 def train(attempt: Attempt, heartbeat: Heartbeat) -> None:
     """Connect to the other ranks, run the start-up checks, load or initialise the model, and train it."""
-    spec, datasets = spec_with_plugins(attempt.submission, has_libraries=True), open_datasets(attempt.submission)
+    spec, datasets = _spec_of(attempt), open_datasets(attempt.submission)
     with _connected(attempt, spec, heartbeat) as rank:
         run_startup_checks(rank, datasets)
         with memory_snapshot(rank):
@@ -42,6 +43,12 @@ def train(attempt: Attempt, heartbeat: Heartbeat) -> None:
             skipped = rank.broadcast(rollbacks.skipped_ranges(attempt.run) if rank.is_leader else None)
             loop = TrainingLoop(rank, trainer, hooks, saver, datasets)
             loop.run(progress.with_blend(initial_blend(datasets), skipped))
+
+
+def _spec_of(attempt: Attempt) -> Spec:
+    """Return the spec with this attempt's size as `job.nodes`. Data parallelism and accumulation follow from that."""
+    spec = spec_with_plugins(attempt.submission, has_libraries=True)
+    return spec.on_nodes(int(os.environ["WORLD_SIZE"]) // spec.job.ranks_per_node) if spec.job.min_nodes else spec
 
 
 @contextmanager
@@ -103,7 +110,7 @@ def _report_start(
 
 def replay(attempt: Attempt, heartbeat: Heartbeat) -> None:
     """Repeat the steps after each checkpoint of `staffel check`'s run, to show that a resume changes no loss."""
-    spec = spec_with_plugins(attempt.submission, has_libraries=True)
+    spec = _spec_of(attempt)
     with _connected(attempt, spec, heartbeat) as rank:
         heartbeat.enter("load")
         # The newest checkpoint comes first, so that the trainer never already holds the state that it loads.
@@ -121,7 +128,7 @@ def replay(attempt: Attempt, heartbeat: Heartbeat) -> None:
 
 def compare_kernels(attempt: Attempt, heartbeat: Heartbeat) -> None:
     """Repeat `staffel check`'s run with the torch kernels, to check Transformer Engine's results against theirs."""
-    spec = spec_with_plugins(attempt.submission, has_libraries=True)
+    spec = _spec_of(attempt)
     if spec.train.precision == "fp8":
         spec = dataclasses.replace(spec, train=dataclasses.replace(spec.train, precision="bf16"))
     with _connected(attempt, spec, heartbeat) as rank:

@@ -24,6 +24,7 @@ from staffel.storage.copier import ProgressCallback
 from staffel.storage.receipts import SourceFile
 from staffel.storage.staging import Staging
 from staffel.workloads.registry import workload_for
+from staffel.workloads.size_choice import SizeChoice, choose_sizes
 
 SpecT = TypeVar("SpecT", bound=LaunchSpec)
 
@@ -114,6 +115,10 @@ class WorkloadPlanner(ABC, Generic[SpecT]):
     def check_start(self, changes: Sequence[Change]) -> None:
         """Check that the run can train on from its start, with these changes."""
         return
+
+    def choose_sizes(self, changes: Sequence[Change]) -> SizeChoice:
+        """Return the node counts that the run may train on, and check that the shortest job can get anything done."""
+        return choose_sizes(self.spec, self.findings, lambda _: "this workload cannot be resized.")
 
     @abstractmethod
     def program(self, submission: Submission, python: str) -> RankProgram:

@@ -21,11 +21,13 @@ class NoLayoutError(InputError):
 
 def placement_values(sized: Spec, most_nodes: int) -> Values:
     """Return the keys of the job's size and layout. `sized` still has those of its target."""
-    sized = with_values(sized, {"parallel.tensor_overlap": None, "job.spare_nodes": 0})
+    # The target's range of sizes says nothing about a smaller model's.
+    rigid: Values = {"job.min_nodes": None} if sized.job.min_nodes else {}
+    sized = with_values(sized, {"parallel.tensor_overlap": None, "job.spare_nodes": 0, **rigid})
     placed = _planned(sized, most_nodes) if sized.on_gpus and find_machine(sized) else _data_parallel(sized)
     values = {f"parallel.{key}": getattr(placed.parallel, key) for key in (*_LAYOUT_KEYS, "tensor_overlap")}
     values |= {f"job.{key}": getattr(placed.job, key) for key in ("nodes", "ranks_per_node", "spare_nodes")}
-    return values | {"train.micro_batch": placed.train.micro_batch}
+    return values | rigid | {"train.micro_batch": placed.train.micro_batch}
 
 
 def _planned(sized: Spec, most_nodes: int) -> Spec:

@@ -180,7 +180,10 @@ def _time_values(spec: Spec) -> Values:
         return {}
     seconds = 3600 * math.ceil(_TIME_FACTOR * 24 * plan.days + 0.5)
     longest = time_limit(spec)
-    return {"job.time": format_seconds(seconds)} if longest and seconds < parse_seconds(longest) else {}
+    if not longest or seconds >= parse_seconds(longest):
+        return {}
+    is_below_minimum = spec.job.min_time and seconds < parse_seconds(spec.job.min_time)
+    return {"job.time": format_seconds(seconds)} | ({"job.min_time": None} if is_below_minimum else {})
 
 
 def _queue_values(target: Spec, nodes: int) -> Values:

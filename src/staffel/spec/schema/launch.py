@@ -1,8 +1,8 @@
 """Declares the launcher's half of a spec: the keys that any workload has. The supervisor reads no others."""
 
 import signal
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
 
 from staffel.spec.schema.evaluation import Evaluation
 from staffel.spec.schema.keys import (
@@ -24,6 +24,7 @@ from staffel.spec.schema.trackers import TensorBoard, Wandb
 
 TRAINER = "megatron"  # The name of the workload that is Staffel's own trainer.
 COMMAND = "command"  # The name of the workload that is the user's own script.
+SpecT = TypeVar("SpecT", bound="LaunchSpec")
 Check = Literal["gpus", "infiniband", "locked-memory", "file-systems", "matmul", "all-reduce", "fast-network"]
 
 
@@ -184,6 +185,10 @@ class LaunchSpec:
     @property
     def ranks(self) -> int:
         return self.job.nodes * self.job.ranks_per_node
+
+    def on_nodes(self: SpecT, nodes: int) -> SpecT:
+        """Return the spec as it trains on one of the counts that `job.min_nodes` allows."""
+        return replace(self, job=replace(self.job, nodes=nodes))
 
     @property
     def allocated_nodes(self) -> int:

@@ -11,6 +11,7 @@ from staffel.spec.notation import VARIABLE_NAME, expand_hosts, parse_indices, pa
 from staffel.spec.schema.keys import PathText
 from staffel.spec.schema.launch import COMMAND, LaunchSpec, WorkloadKeys
 from staffel.spec.schema.trainer import Spec
+from staffel.spec.validation.flexible_job_rules import check_flexible_job
 from staffel.spec.validation.partition_limits import check_limits
 
 _BREAKS_NCCL = "It hides a node's other GPUs from a rank, which breaks NCCL."
@@ -22,7 +23,7 @@ _RESERVED_OPTIONS = {
     **dict.fromkeys(("gpus-per-task", "gpu-bind", "tres-per-task", "tres-bind", "ntasks-per-gpu"), _BREAKS_NCCL),
     **dict.fromkeys(("ntasks", "ntasks-per-node", "cpus-per-task", "cpus-per-gpu", "threads-per-core"), _PINNING),
     **dict.fromkeys(("exclusive", "oversubscribe"), "Use site.node.exclusive, which the pinning follows."),
-    "no-kill": "Use job.spare_nodes.",
+    "no-kill": "Use job.spare_nodes or job.min_nodes.",
     **dict.fromkeys(("output", "error", "chdir"), _LOGS),
     **dict.fromkeys(("array", "requeue", "wrap", "wait", "test-only", "clusters"), _ONE_JOB),
 }
@@ -47,6 +48,7 @@ def check_launch(spec: LaunchSpec, findings: Findings) -> None:
         findings.error(
             "workload", f"the workload's keys are for a script of your own, and this is {spec.workload.name}."
         )
+    check_flexible_job(spec, findings)
     _check_nodes(spec, findings)
     _check_pinning(spec, findings)
     _check_variables(spec, findings)

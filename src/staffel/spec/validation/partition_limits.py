@@ -49,8 +49,13 @@ def _chosen_qos(spec: LaunchSpec) -> str | None:
 
 
 def _fits(spec: LaunchSpec, limits: JobLimits) -> bool:
-    nodes = spec.allocated_nodes
-    return limits.min_nodes <= nodes <= (limits.max_nodes or nodes) and not _is_too_long(spec, limits)
+    most = spec.allocated_nodes
+    is_in_range = limits.min_nodes <= _fewest_nodes(spec) and most <= (limits.max_nodes or most)
+    return is_in_range and not _is_too_long(spec, limits)
+
+
+def _fewest_nodes(spec: LaunchSpec) -> int:
+    return min(spec.job.min_nodes or spec.allocated_nodes, spec.allocated_nodes)
 
 
 def _is_too_long(spec: LaunchSpec, limits: JobLimits) -> bool:
@@ -68,6 +73,12 @@ def _check_in(spec: LaunchSpec, kind: str, name: str, choices: Mapping[str, JobL
         findings.error(keys, f"{size} is more than {kind} {name} allows. Use at most {limits.max_nodes}{way_out}")
     if nodes < limits.min_nodes:
         findings.error(keys, f"{size} is less than {kind} {name} takes. Use at least {limits.min_nodes}{way_out}")
+    elif _fewest_nodes(spec) < limits.min_nodes:
+        findings.error(
+            ("job.min_nodes", "job.partition", "job.qos"),
+            f"job.min_nodes={job.min_nodes} is less than {kind} {name} takes, and a job has only one {kind}. "
+            f"Use at least {limits.min_nodes}{way_out}",
+        )
     if _is_too_long(spec, limits):
         text = f"job.time={job.time} is more than {kind} {name} allows. Use at most {limits.max_time}{way_out}"
         findings.error(("job.time", "job.partition", "job.qos"), text)

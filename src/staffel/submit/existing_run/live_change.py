@@ -7,7 +7,7 @@ from staffel.cluster.sites.pinning import Pin
 from staffel.errors import InputError
 from staffel.report.submission_status import SubmissionStatus
 from staffel.run.directory import Submission
-from staffel.run.events import HandedIn, Queued
+from staffel.run.events import HandedIn, JobStarted, Launched, Queued
 from staffel.run.takeover import Takeover, fallback_submissions
 from staffel.spec.schema.launch import LaunchSpec
 from staffel.supervise.live_change import fallback
@@ -27,7 +27,7 @@ def plan_takeover(
     if old.site.name != spec.site.name or not (spec.on_slurm or last.is_ours):
         raise InputError(f"The run is {status.state} at {old.site.name}. End it with `staffel stop --wait` first.")
     queued_by = _queued_by(last, status.job_id)
-    if queued_by.is_ours and not _needs_another_job(_queued_options(queued_by), dict(options), status):
+    if queued_by.is_ours and not _needs_another_job(queued_by, dict(options), status):
         return Takeover("in-job", last.number, status.job_id, queued_by.number)
     if status.state == "queued":
         return Takeover("next-job", last.number, None, queued_by.number)
@@ -36,9 +36,26 @@ def plan_takeover(
     return Takeover("next-job" if is_urgent else "after-job", last.number, status.job_id, queued_by.number)
 
 
-def _needs_another_job(old: dict[str, str], new: dict[str, str], status: SubmissionStatus) -> bool:
-    can_wait = _CAN_WAIT | (_CAN_WAIT_ONCE_RUNNING if status.state == "running" else set())
+def _needs_another_job(queued_by: Submission, new: dict[str, str], status: SubmissionStatus) -> bool:
+    old, can_wait = _queued_options(queued_by), set(_CAN_WAIT)
+    if status.state == "running":
+        can_wait |= _CAN_WAIT_ONCE_RUNNING
+        if _is_within_new_range(old.get("nodes", ""), new.get("nodes", ""), _training_nodes(queued_by, status.job_id)):
+            can_wait |= {"nodes", "no-kill"}
     return any(old.get(name) != new.get(name) for name in (old | new).keys() - can_wait)
+
+
+def _is_within_new_range(old: str, new: str, training_nodes: int) -> bool:
+    """Return whether only the low end of --nodes has moved, and not past the nodes that the job trains on."""
+    old_ends, new_ends = old.split("-"), new.split("-")
+    return old != new and old_ends[-1] == new_ends[-1] and int(new_ends[0]) <= training_nodes
+
+
+def _training_nodes(queued_by: Submission, job_id: str | None) -> int:
+    """Return the number of nodes of the job's newest attempt, or 0 if it has launched none."""
+    state = queued_by.run.state()
+    started, launched = state.of_job(job_id).last(JobStarted), state.last(Launched)
+    return len(launched.nodes) if started and launched and launched.time >= started.time else 0
 
 
 def _queued_options(submission: Submission) -> dict[str, str]:

@@ -14,8 +14,10 @@ from staffel.workloads.command.checks import check_script, missing_guarantees, w
 from staffel.workloads.command.inputs import Inputs
 from staffel.workloads.command.preset_checks import check_preset_options
 from staffel.workloads.command.presets import fill_script_keys, preset_exports
+from staffel.workloads.command.sizes import script_sizes
 from staffel.workloads.planner import UsedPath, WorkloadPlanner
 from staffel.workloads.registry import workload_for
+from staffel.workloads.size_choice import SizeChoice
 
 _SHOWN_CHARACTERS = 300
 
@@ -61,6 +63,9 @@ class CommandPlanner(WorkloadPlanner[LaunchSpec]):
     def has_steps_left(self, changes: Sequence[Change]) -> bool:
         # Only the script knows whether another command trains further.
         return any(change.key in ("workload.command", "workload.directory", "workload.steps") for change in changes)
+
+    def choose_sizes(self, changes: Sequence[Change]) -> SizeChoice:
+        return script_sizes(self.spec, self.findings)
 
     def program(self, submission: Submission, python: str) -> RankProgram:
         command = [python, "-B", "-u", "-m", "staffel.train.script", str(submission.path)]

@@ -20,17 +20,15 @@ _TOML_ENABLES_CHECKPOINTS = re.compile(
 
 
 def check_preset_options(spec: LaunchSpec, findings: Findings) -> None:
-    name, words = spec.workload.preset or "", command_words(spec)
-    options, preset = _options(words), presets().get(name, {})
+    name = spec.workload.preset or ""
+    options, preset = long_options(command_words(spec)), presets().get(name, {})
     for kind, report in (("refused", findings.error), ("doubtful", findings.warn)):
         for option, consequence in preset.get(kind, {}).items():
             if option in options:
                 report(_KEY, f"workload.command has {option}, so {consequence}")
     if name == "megatron-lm":
         _check_megatron_values(spec, options, findings)
-        plain_variables = {*spec.workload.inputs, *(name for name in spec.env if "--" not in (spec.env[name] or ""))}
-        words = [word for word in words if word.strip("${}") not in plain_variables]
-        if shows_all := _shows_all_megatron_options(words, is_shell_line=isinstance(spec.workload.command, str)):
+        if shows_all := shows_all_options(spec):
             _check_megatron_needs(spec, options, findings)
         if spec.workload.stage == "node" and spec.job.nodes > 1 and "--data-cache-path" not in options:
             (findings.error if shows_all else findings.warn)(
@@ -42,7 +40,7 @@ def check_preset_options(spec: LaunchSpec, findings: Findings) -> None:
         _check_torchtitan_saves(spec, options, findings)
 
 
-def _options(words: list[str]) -> dict[str, str]:
+def long_options(words: list[str]) -> dict[str, str]:
     """Return each long option with the word after it. The last one counts, and `_` in a name is read as `-`."""
     options = {}
     for word, following in itertools.pairwise([*words, ""]):
@@ -52,8 +50,11 @@ def _options(words: list[str]) -> dict[str, str]:
     return options
 
 
-def _shows_all_megatron_options(words: list[str], *, is_shell_line: bool) -> bool:
+def shows_all_options(spec: LaunchSpec) -> bool:
     """Return whether the command itself starts Megatron-LM, with no options hidden in a variable or a file."""
+    plain_variables = {*spec.workload.inputs, *(name for name in spec.env if "--" not in (spec.env[name] or ""))}
+    words = [word for word in command_words(spec) if word.strip("${}") not in plain_variables]
+    is_shell_line = isinstance(spec.workload.command, str)
     is_direct = any(re.fullmatch(r"pretrain_\w+\.py", Path(word).name) for word in words)
     unknown = [word for before, word in itertools.pairwise(["", *words]) if before not in ("--save", "--load")]
     # In a list, one entry stays one word, and `${node:NAME}` is no way to add several options.

@@ -39,8 +39,7 @@ def check_gpu_memory(plan: Plan, findings: Findings, *, only_warn: bool) -> None
     """Refuse a plan that does not fit into a GPU's memory, and name layouts that do. With `only_warn`, only warn."""
     if plan.fits:
         return
-    gpu = plan.machine.gpu
-    text = f"by the plan, a rank needs {plan.needed_gib:.1f} GiB, and the {gpu.name} has {gpu.memory_gib:.1f}."
+    text = gpu_memory_need(plan)
     keys = ("parallel", "train.micro_batch", "job.nodes", "model")
     if only_warn:
         return findings.warn(keys, text)
@@ -49,6 +48,11 @@ def check_gpu_memory(plan: Plan, findings: Findings, *, only_warn: bool) -> None
     if plan.is_gpu_certain:
         return findings.error(keys, f"{text} It fits with:{layouts}\nIf you know better, add --assume-fits.")
     findings.warn(keys, f"{text} If the site's GPU is that one, it fits with:{layouts}")
+
+
+def gpu_memory_need(plan: Plan) -> str:
+    gpu = plan.machine.gpu
+    return f"by the plan, a rank needs {plan.needed_gib:.1f} GiB, and the {gpu.name} has {gpu.memory_gib:.1f}."
 
 
 def has_fitted(last: Submission | None, changes: Sequence[Change]) -> bool:

@@ -22,6 +22,7 @@ from staffel.run.checkpoints.committed import Checkpoint
 from staffel.run.directory import Run, Submission
 from staffel.run.evaluation.pending import release_all
 from staffel.run.frozen_plugins import freeze_plugins
+from staffel.run.sizes import Sizes
 from staffel.spec.changes import Change
 from staffel.spec.findings import Findings
 from staffel.spec.loading.assignments import Assignment
@@ -47,9 +48,11 @@ from staffel.workloads.megatron.job_facts import job_facts
 from staffel.workloads.megatron.plugin_choice import plugin_changes
 from staffel.workloads.megatron.rank_program import check_profiler, rank_program
 from staffel.workloads.megatron.schedule import continue_schedule
+from staffel.workloads.megatron.sizes import trainer_sizes
 from staffel.workloads.megatron.summary import TrainingSummary
 from staffel.workloads.megatron.tokens.data_tokenizer import check_tokenizer
 from staffel.workloads.planner import UsedPath, WorkloadPlanner
+from staffel.workloads.size_choice import SizeChoice
 
 if TYPE_CHECKING:
     from staffel.workloads.megatron.evaluation.setup import EvaluationSetup
@@ -214,6 +217,13 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
         self.plan = memory_fit.plan_for(spec)
         if self.plan:
             memory_fit.check_gpu_memory(self.plan, findings, only_warn=only_warn)
+
+    def choose_sizes(self, changes: Sequence[Change]) -> SizeChoice:
+        last = self._last_submission
+        # A run keeps the counts that an earlier --assume-fits gave it, until a change bears on memory.
+        kept = Sizes.of(last).counts if last and memory_fit.has_fitted(last, changes) else []
+        assumed = range(self.spec.job.nodes) if self.request.assume_fits else kept
+        return trainer_sizes(self.spec, self.findings, assumed_to_fit=assumed)
 
     def program(self, submission: Submission, python: str) -> RankProgram:
         paths = staging_plan.paths_to_bind(self._files, self.staging)

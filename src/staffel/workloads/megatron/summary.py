@@ -48,6 +48,7 @@ class TrainingSummary:
             "Length": list(self._length()),
             "Context": list(self._context()),
             "Job": [],
+            "Sizes": [],
             "Layout": [self._layout()],
             "Plan": list(self._plan()),
             "Pinning": [],

@@ -1,0 +1,44 @@
+"""Chooses the node counts between `job.min_nodes` and `job.nodes` that a workload can train on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from staffel.run.sizes import Sizes
+from staffel.spec.findings import Findings
+from staffel.spec.schema.launch import LaunchSpec
+
+
+@dataclass(frozen=True)
+class SizeChoice:
+    sizes: Sizes
+    # The counts that a user would expect among them, largest first, each with the sentence that says why it is not.
+    left_out: dict[int, str] = field(default_factory=dict)
+
+
+def choose_sizes(
+    spec: LaunchSpec,
+    findings: Findings,
+    misfit: Callable[[int], str | None],
+    obstacle: Callable[[int], str | None] = lambda _: None,
+) -> SizeChoice:
+    """Return `job.nodes`, and each smaller count against which neither function gives a reason.
+
+    `misfit` is the plain arithmetic, which rules out most counts. Its reason is kept only for `job.min_nodes` itself.
+    `obstacle` is asked about the others.
+    """
+    job, counts, left_out = spec.job, [spec.job.nodes], {}
+    for nodes in reversed(range(job.min_nodes or job.nodes, job.nodes)):
+        plain_reason = misfit(nodes)
+        reason = plain_reason or obstacle(nodes)
+        if not reason:
+            counts.append(nodes)
+        elif not plain_reason or nodes == job.min_nodes:
+            left_out[nodes] = reason
+    if left_out and len(counts) == 1:
+        nodes, reason = next(iter(left_out.items()))
+        findings.warn(
+            "job.min_nodes",
+            f"job.min_nodes={job.min_nodes} allows no other size than job.nodes={job.nodes}, so each job waits for "
+            f"that many. On {nodes}, {reason}",
+        )
+    return SizeChoice(Sizes.from_counts(*counts), left_out)
