@@ -15,6 +15,7 @@ from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.submit.overview import cautions, summary
 from staffel.submit.proposal import SILENT, Listener, Proposal, propose
 from staffel.submit.snapshot import JobMovedOnError
+from staffel.workloads.size_choice import SizeChoice
 
 if TYPE_CHECKING:
     from staffel.submit.start import StartedJob
@@ -32,6 +33,7 @@ class DryRun:
     pins: list[Pin]
     summary: list[str]
     warnings: list[str]
+    size_choice: SizeChoice
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -39,6 +41,7 @@ class DryRun:
             "spec": asdict(self.spec),
             "script": self.script,
             "pinning": [asdict(pin) for pin in self.pins],
+            **self.size_choice.as_json(),
             "warnings": self.warnings,
         }
 
@@ -67,7 +70,7 @@ def dry_run(target: str, overrides: Sequence[str] = (), options: SubmitOptions =
     with tempfile.TemporaryDirectory() as temp_dir:
         proposal = propose(target, overrides, options, Path(temp_dir), dry_run=True)
         spec = proposal.secrets.public_spec
-        return DryRun(spec, proposal.script, proposal.pins, summary(proposal), cautions(proposal))
+        return DryRun(spec, proposal.script, proposal.pins, summary(proposal), cautions(proposal), proposal.size_choice)
 
 
 def submit(

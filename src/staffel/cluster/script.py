@@ -159,6 +159,8 @@ def _directives(spec: LaunchSpec, pins: list[Pin], submission: Submission, sizes
     sets_memory = any(name.startswith("mem-per-") for name in job.sbatch)
     # If a node's death kills the agents too, --no-kill would leave a job that lost its batch host idle to its limit.
     outlives_a_node = (job.spare_nodes > 0 or sizes.is_flexible) and not spec.site.node_failure_kills_job
+    # A run that moves to job.min_time may still have `time-min: null`, which must not remove it.
+    own = {name: value for name, value in job.sbatch.items() if not (name == "time-min" and job.min_time)}
     after_a_death = "the others can go on" if sizes.is_flexible else "a spare can step in"
     options = [
         Option("job-name", spec.name),
@@ -188,7 +190,7 @@ def _directives(spec: LaunchSpec, pins: list[Pin], submission: Submission, sizes
         Option("export", "ALL", "submit has scrubbed the environment already."),
         Option("chdir", spec.run_dir),
         Option("output", log_pattern(submission.run.job_log("%j")), "The ranks' logs are under attempts/."),
-        *(Option(name, option_value(value), "From job.sbatch.") for name, value in job.sbatch.items()),
+        *(Option(name, option_value(value), "From job.sbatch.") for name, value in own.items()),
     ]
     return [option for option in {option.name: option for option in options}.values() if option.is_given]
 

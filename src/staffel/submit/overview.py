@@ -47,7 +47,9 @@ def _job(proposal: Proposal) -> str:
 def _sizes(proposal: Proposal) -> Iterator[str]:
     job, choice = proposal.spec.job, proposal.size_choice
     if job.min_nodes:
-        yield f"{choice.sizes.phrase} node{'s' * (job.nodes > 1)}: the most that are free when a job starts"
+        yield (
+            f"{choice.sizes.phrase} node{'s' * (job.nodes > 1)}" + ": the most that are free" * choice.sizes.is_flexible
+        )
         if choice.sizes.is_flexible and all(size.step_seconds for size in choice.sizes.allowed):
             yield "a step takes about " + ", ".join(
                 f"{size.step_seconds:.3g} s on {size.nodes}" for size in choice.sizes.allowed

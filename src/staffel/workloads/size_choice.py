@@ -1,7 +1,8 @@
 """Chooses the node counts between `job.min_nodes` and `job.nodes` that a workload can train on."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from staffel.run.sizes import Sizes
 from staffel.spec.findings import Findings
@@ -13,6 +14,12 @@ class SizeChoice:
     sizes: Sizes
     # The counts that a user would expect among them, largest first, each with the sentence that says why it is not.
     left_out: dict[int, str] = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "sizes": [asdict(size) for size in self.sizes.allowed],
+            "sizes_left_out": [{"nodes": nodes, "reason": reason} for nodes, reason in self.left_out.items()],
+        }
 
 
 def choose_sizes(

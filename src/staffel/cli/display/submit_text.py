@@ -37,7 +37,8 @@ def show_submitted(submitted: Submitted, *, wait: bool, as_json: bool) -> None:
     if status.state in ACTIVE_STATES:
         say(f"Next: {command_line('status', run.path)}")
     if as_json:
-        print_json({"run_dir": str(run.path), "job_id": status.job_id, "state": status.state})
+        sizes = proposal.size_choice.as_json() if proposal.spec.job.min_nodes else {}
+        print_json({"run_dir": str(run.path), "job_id": status.job_id, "state": status.state, **sizes})
 
 
 def _say_queued(proposal: Proposal, job: StartedJob) -> None:
