@@ -172,7 +172,7 @@ def _directives(spec: LaunchSpec, pins: list[Pin], submission: Submission, sizes
         _nodes(spec, sizes),
         Option("time", time_limit(spec)),
         Option("time-min", job.min_time, "Slurm may shorten the job to this, to fit it into a gap."),
-        *_tasks(spec, pins),
+        *(_cores_of_a_range(spec, pins) if _asks_for_a_range(spec, sizes) else _tasks(spec, pins)),
         Option(
             "gres", f"gpu:{gpus}" if spec.on_gpus else None, "For the node, not the task: NCCL needs to see them all."
         ),
@@ -195,10 +195,14 @@ def _directives(spec: LaunchSpec, pins: list[Pin], submission: Submission, sizes
     return [option for option in {option.name: option for option in options}.values() if option.is_given]
 
 
+def _asks_for_a_range(spec: LaunchSpec, sizes: Sizes) -> bool:
+    return spec.job.min_nodes is not None and sizes.smallest < spec.allocated_nodes
+
+
 def _nodes(spec: LaunchSpec, sizes: Sizes) -> Option:
     """Return --nodes. With `job.min_nodes` it is a range, whose low end has no spares: they must not delay a start."""
     job, most = spec.job, spec.allocated_nodes
-    if job.min_nodes is None or sizes.smallest == most:
+    if not _asks_for_a_range(spec, sizes):
         return Option("nodes", most, f"{job.nodes} train, and the rest are spares." if job.spare_nodes else "")
     return Option("nodes", f"{sizes.smallest}-{most}", f"As many as are free. It trains on {sizes.phrase}.")
 
@@ -207,6 +211,13 @@ def _tasks(spec: LaunchSpec, pins: list[Pin]) -> Iterator[Option]:
     yield Option("ntasks-per-node", spec.job.ranks_per_node, "One task a rank, so that Slurm can pin each.")
     yield Option("cpus-per-task", _cores_a_task(spec, pins), "Without it, a rank gets one core.")
     yield Option("threads-per-core", 1, "Count physical cores.")
+
+
+def _cores_of_a_range(spec: LaunchSpec, pins: list[Pin]) -> Iterator[Option]:
+    """Yield `_tasks` without --ntasks-per-node, from which sbatch derives a task count that caps a range of nodes."""
+    yield from (option for option in _tasks(spec, pins) if option.name != "ntasks-per-node")
+    if not spec.site.node.exclusive:
+        yield Option("mincpus", sum(pin.core_count for pin in pins), "For all of a node's ranks.")
 
 
 def _cores_a_task(spec: LaunchSpec, pins: list[Pin]) -> int | None:

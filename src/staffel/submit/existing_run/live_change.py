@@ -15,6 +15,8 @@ from staffel.supervise.live_change import fallback
 # A change of these sbatch options needs no new job. It takes effect with the next job.
 _CAN_WAIT = {"mail-user", "mail-type"}
 _CAN_WAIT_ONCE_RUNNING = {"time", "time-min", "switches", "begin", "hold", "nice", "dependency"}
+# These follow from job.min_nodes. They can wait if the running job is of a size that the change allows.
+_FOLLOW_THE_RANGE = {"nodes", "no-kill", "ntasks-per-node", "mincpus"}
 
 
 def plan_takeover(
@@ -27,7 +29,7 @@ def plan_takeover(
     if old.site.name != spec.site.name or not (spec.on_slurm or last.is_ours):
         raise InputError(f"The run is {status.state} at {old.site.name}. End it with `staffel stop --wait` first.")
     queued_by = _queued_by(last, status.job_id)
-    if queued_by.is_ours and not _needs_another_job(queued_by, dict(options), status):
+    if queued_by.is_ours and not _needs_another_job(queued_by, spec, dict(options), status):
         return Takeover("in-job", last.number, status.job_id, queued_by.number)
     if status.state == "queued":
         return Takeover("next-job", last.number, None, queued_by.number)
@@ -36,12 +38,14 @@ def plan_takeover(
     return Takeover("next-job" if is_urgent else "after-job", last.number, status.job_id, queued_by.number)
 
 
-def _needs_another_job(queued_by: Submission, new: dict[str, str], status: SubmissionStatus) -> bool:
+def _needs_another_job(queued_by: Submission, spec: LaunchSpec, new: dict[str, str], status: SubmissionStatus) -> bool:
     old, can_wait = _queued_options(queued_by), set(_CAN_WAIT)
     if status.state == "running":
         can_wait |= _CAN_WAIT_ONCE_RUNNING
-        if _is_within_new_range(old.get("nodes", ""), new.get("nodes", ""), _training_nodes(queued_by, status.job_id)):
-            can_wait |= {"nodes", "no-kill"}
+        nodes = _training_nodes(queued_by, status.job_id)
+        has_same_ranks = queued_by.launch_spec().job.ranks_per_node == spec.job.ranks_per_node
+        if has_same_ranks and _is_within_new_range(old.get("nodes", ""), new.get("nodes", ""), nodes):
+            can_wait |= _FOLLOW_THE_RANGE
     return any(old.get(name) != new.get(name) for name in (old | new).keys() - can_wait)
 
 

@@ -3,8 +3,9 @@
 import math
 
 from staffel.spec.findings import Findings
-from staffel.spec.notation import parse_seconds
+from staffel.spec.notation import format_seconds, parse_seconds
 from staffel.spec.schema.launch import LaunchSpec
+from staffel.spec.validation.partition_limits import time_limit
 from staffel.workloads.command.checks import command_words
 from staffel.workloads.command.preset_checks import long_options, shows_all_options
 from staffel.workloads.command.presets import presets
@@ -14,11 +15,25 @@ _KEYS = ("job.min_nodes", "workload.resizable", "workload.preset")
 
 
 def script_sizes(spec: LaunchSpec, findings: Findings) -> SizeChoice:
-    job, workload = spec.job, spec.workload
-    if job.min_time and workload.save_time and parse_seconds(workload.save_time) >= parse_seconds(job.min_time):
+    job, options = spec.job, long_options(command_words(spec))
+    if job.min_nodes and job.min_nodes < job.nodes:
+        _check_resizable(spec, findings)
+    choice = choose_sizes(spec, findings, lambda nodes: _misfit(spec, options, nodes))
+    if job.min_time or choice.sizes.is_flexible:
+        _check_shortest_job(spec, choice.sizes.smallest, findings)
+    return choice
+
+
+def _check_shortest_job(spec: LaunchSpec, nodes: int, findings: Findings) -> None:
+    """Check that the script can train and save in the shortest job. On fewer nodes, it gets more time to save."""
+    job, workload, shortest = spec.job, spec.workload, spec.job.min_time or time_limit(spec)
+    save_seconds = parse_seconds(workload.save_time) * job.nodes / nodes if workload.save_time else 0
+    if shortest and save_seconds >= parse_seconds(shortest):
+        scaled = f", which is {format_seconds(save_seconds)} on {nodes} of {job.nodes} nodes," * (nodes < job.nodes)
         findings.error(
-            ("job.min_time", "workload.save_time"),
-            f"workload.save_time={workload.save_time} leaves no time to train in a job of job.min_time={job.min_time}.",
+            ("job.min_time", "job.min_nodes", "workload.save_time"),
+            f"workload.save_time={workload.save_time}{scaled} leaves no time to train in a job of {shortest}. "
+            f"Raise {'job.min_time' if job.min_time else 'job.min_nodes'}.",
         )
     if job.min_time and not workload.save_signal:
         findings.warn(
@@ -26,10 +41,6 @@ def script_sizes(spec: LaunchSpec, findings: Findings) -> SizeChoice:
             f"the script cannot be asked to save, so a job of {job.min_time} gains nothing unless it saves by itself "
             "more often than that.",
         )
-    if job.min_nodes and job.min_nodes < job.nodes:
-        _check_resizable(spec, findings)
-    options = long_options(command_words(spec))
-    return choose_sizes(spec, findings, lambda nodes: _misfit(spec, options, nodes))
 
 
 def _check_resizable(spec: LaunchSpec, findings: Findings) -> None:
