@@ -47,8 +47,13 @@ class RankCommand:
     def words(self) -> list[str]:
         return [*self.srun, *self.entry, *self.container, *self.image, *self.wrapper, *self.profiler, *self.program]
 
-    def on_nodes(self, nodes: Sequence[str]) -> "RankCommand":
-        srun, *options = self.srun
+    def on_nodes(self, nodes: Sequence[str], ranks_per_node: int) -> "RankCommand":
+        """Return the command for these nodes, which may be fewer than the job script names."""
+        counts = {"--nodes": len(nodes), "--ntasks": len(nodes) * ranks_per_node}
+        names = (word.partition("=")[0] for word in self.srun)
+        srun, *options = (
+            f"{name}={counts[name]}" if name in counts else word for name, word in zip(names, self.srun, strict=True)
+        )
         return replace(self, srun=(srun, f"--nodelist={','.join(nodes)}", *options))
 
     def for_module(self, module: str) -> "RankCommand":

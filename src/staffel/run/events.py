@@ -168,6 +168,20 @@ class JobStarted(SlurmJobEvent, kind="job"):
     nodes: str | None = None  # As a Slurm host list.
 
 
+class NodesGivenBack(SlurmJobEvent, kind="nodes_given_back"):
+    """A flexible job has returned `nodes` to Slurm, and from now on holds only those in `kept`."""
+
+    nodes: list[str]
+    kept: list[str]
+
+
+class SizeRuledOut(Event, kind="size_ruled_out"):
+    """The ranks ran out of memory on so many `nodes`, so the submission's later jobs need `fewest_nodes`."""
+
+    nodes: int
+    fewest_nodes: int
+
+
 class PrologFailed(SlurmJobEvent, kind="prolog_failed"):
     """Slurm cancels the job because the site's prolog failed."""
 

@@ -50,7 +50,7 @@ def run_job(script):
 
 
 def _allocation(_submission, _command, _deadline, poller):
-    pool = mock.Mock(silence_seconds=0, usable=lambda: ["n1"], is_told_to_end=lambda: False)
+    pool = mock.Mock(silence_seconds=0, size=1, usable=lambda: ["n1"], is_told_to_end=lambda: False)
     return types.SimpleNamespace(
         node_pool=pool, close=mock.Mock(), start_seconds=0, retire_nodes=mock.Mock(), poller=poller
     )

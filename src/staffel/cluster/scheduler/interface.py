@@ -135,7 +135,9 @@ class SlurmScheduler(Scheduler):
         # Slurm sets this from 23.02 on.
         if end := os.environ.get("SLURM_JOB_END_TIME"):
             return float(end)
-        return time.time() + parse_seconds(self._spec.job.time) if self._spec.job.time else math.inf
+        # Until the controller has answered, assume the shortest limit that the job may have been given.
+        limit = self._spec.job.min_time or self._spec.job.time
+        return time.time() + parse_seconds(limit) if limit else math.inf
 
     def allocated_nodes(self) -> list[str]:
         return expand_hosts(os.environ.get(USABLE_NODES) or os.environ["SLURM_JOB_NODELIST"])

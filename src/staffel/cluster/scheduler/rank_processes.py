@@ -58,7 +58,7 @@ class SrunStep:
         self._log, self._lines = Follower(attempt.launch_log, from_end=True), [""]
         with attempt.launch_log.open("ab") as log:
             self._process = subprocess.Popen(
-                command.on_nodes(nodes).words,
+                command.on_nodes(nodes, ranks_per_node).words,
                 env=environment,
                 cwd=attempt.run.path,
                 stdin=subprocess.DEVNULL,

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 
 from staffel.cluster.scheduler.inherited_variables import without_job_variables
 from staffel.errors import InputError, NoAnswerError, StaffelError
-from staffel.spec.notation import parse_seconds
+from staffel.spec.notation import expand_hosts, parse_seconds
 
 Result = TypeVar("Result")
 _TIMEOUT_SECONDS = 90
@@ -215,6 +216,18 @@ def update(job_id: str, setting: str) -> None:
     _ask(["scontrol", "update", f"JobId={job_id}", setting])
 
 
+def nodes_of(job_id: str) -> list[str]:
+    """Return the nodes that a running job holds now."""
+    return expand_hosts(_squeue("-o", "%N", f"--jobs={job_id}").strip())
+
+
+def shrink(job_id: str, kept: Sequence[str]) -> None:
+    """Give back all of a running job's nodes but `kept`, which must include its batch host."""
+    # scontrol writes two scripts with the new variables into its working directory.
+    with tempfile.TemporaryDirectory() as directory:
+        _ask(["scontrol", "update", f"JobId={job_id}", f"NodeList={','.join(kept)}"], directory=directory)
+
+
 def release(job_id: str) -> None:
     _ask(["scontrol", "release", job_id])
 
@@ -303,13 +316,14 @@ def _jobs_by_script(owner: int) -> dict[str, list[Job]]:
 
 
 def _ask(
-    command: list[str], text: str = "", environment: Mapping[str, str] | None = None
+    command: list[str], text: str = "", environment: Mapping[str, str] | None = None, directory: str | None = None
 ) -> subprocess.CompletedProcess[str]:
     try:
         answer = subprocess.run(
             [shutil.which(command[0]) or command[0], *command[1:]],
             input=text,
             env=without_job_variables(os.environ, for_slurm=True) if environment is None else environment,
+            cwd=directory,
             capture_output=True,
             encoding="utf-8",
             errors="surrogateescape",

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import math
 import os
 import secrets
 import subprocess
@@ -11,8 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,11 +19,12 @@ from staffel.cluster.scheduler.interface import LOOPBACK, Scheduler, this_node
 from staffel.run.directory import Submission
 from staffel.run.files.journal import tail
 from staffel.spec.notation import parse_seconds
-from staffel.spec.schema.launch import LaunchSpec
 from staffel.supervise.agents.agent import Agent
 from staffel.supervise.agents.agent_server import AgentServer
+from staffel.supervise.agents.placement import arrange
 from staffel.supervise.agents.protocol import AgentConfig, CallCopies
-from staffel.workloads.contract import ReplicaLayout, Workload
+from staffel.supervise.job.sizing import allowed_counts
+from staffel.workloads.contract import Workload
 
 # The more nodes there are, the more rarely each reports, so that the supervisor's work stays the same.
 _REPORTS_PER_SECOND = 400
@@ -41,6 +40,7 @@ class NodePool:
         self.address = scheduler.address
         self._submission, self._spec, self._workload = submission, submission.launch_spec(), workload
         self._job_id = scheduler.this_job_id()
+        self.counts = allowed_counts(submission)
         self._stages_to_nodes = workload.stages_to_nodes  # `close` needs it also if the run directory is gone.
         self._retired: set[str] = set()
         self._avoided: set[str] = set()
@@ -64,14 +64,23 @@ class NodePool:
     def usable(self) -> list[str]:
         return [name for name in self.names if name not in self._retired]
 
+    def best_first(self) -> list[str]:
+        return sorted(self.usable(), key=self._avoided.__contains__)
+
+    @property
+    def size(self) -> int:
+        """The largest allowed count that the usable nodes give, avoided ones included, or else the smallest."""
+        usable = len(self.usable())
+        return max((count for count in self.counts if count <= usable), default=self.counts[0])
+
     def pick(self) -> list[str]:
         """Return the nodes of the next attempt, in the order of the ranks."""
-        usable = self.usable()
-        # `arrange` chooses among all nodes that are not avoided, and among avoided ones only to reach job.nodes.
-        count = max(self._spec.job.nodes, len(set(usable) - self._avoided))
-        best = set(sorted(usable, key=self._avoided.__contains__)[:count])
+        usable, size = self.usable(), self.size
+        # `arrange` chooses among all nodes that are not avoided, and among avoided ones only to reach the size.
+        best = set(self.best_first()[: max(size, len(set(usable) - self._avoided))])
         switches = {name: node.switch for name, node in self.server.nodes.items() if node.switch}
-        return arrange([name for name in usable if name in best], switches, self._spec, self._workload.replica_layout)
+        candidates = [name for name in usable if name in best]
+        return arrange(candidates, size, switches, self._spec, self._workload.replica_layout)
 
     def avoid(self, names: Iterable[str]) -> None:
         """Use these nodes for training only if too few others are left."""
@@ -81,9 +90,20 @@ class NodePool:
         """Stop using these nodes for training. Their agents stay, and still watch the supervisor."""
         self._retired.update(names)
 
+    def keep_only(self, kept: Sequence[str]) -> None:
+        """Forget the other nodes, which have left the job."""
+        for name in set(self.names) - set(kept):
+            self.server.dismiss(name)
+        self.names = [name for name in self.names if name in kept]
+
+    def delete_copies(self, names: Iterable[str]) -> None:
+        if self._stages_to_nodes:
+            requests = {name: CallCopies("leave", {}) for name in names if name in self.names}
+            self.server.request(requests, self.silence_seconds)
+
     def is_told_to_end(self) -> bool:
         """Return whether most nodes got SIGTERM, as in a preemption. On a single node it only means a shutdown."""
-        told = {name for name, node in self.server.nodes.items() if node.status and "told_to_end" in node.status}
+        told = {name for name in self.names if "told_to_end" in (self.server.nodes[name].status or ())}
         return bool(told) and len(told) > sum(not self.server.is_silent(name) for name in set(self.usable()) - told)
 
     def connect_agents(self) -> bool:
@@ -107,9 +127,8 @@ class NodePool:
         return " ".join(tail(self._submission.run.agents_log(self._job_id), 2)) if self._job_id else ""
 
     def close(self) -> None:
-        if self._stages_to_nodes:
-            # Delete the nodes' copies first, since an agent is terminated a second after its dismissal.
-            self.server.request(dict.fromkeys(self.names, CallCopies("leave", {})), self.silence_seconds)
+        # Delete the nodes' copies first, since an agent is terminated a second after its dismissal.
+        self.delete_copies(self.names)
         for name in self.names:
             self.server.dismiss(name)
         if self._local_agent:
@@ -153,28 +172,3 @@ class NodePool:
                 break
         with suppress(OSError):
             path.unlink()
-
-
-def arrange(
-    candidates: Sequence[str], switches: Mapping[str, str], spec: LaunchSpec, layout: ReplicaLayout
-) -> list[str]:
-    """Return `job.nodes` of the candidates, so ordered that the ranks of one replica sit under one switch."""
-    nodes, ranks_per_node = spec.job.nodes, spec.job.ranks_per_node
-    # `switches` is empty where Slurm names none.
-    if not switches and not spec.site.network.switch_nodes:
-        return list(candidates[:nodes])
-    group = math.lcm(layout.group_ranks, ranks_per_node) // ranks_per_node  # In nodes.
-    stages = layout.stages if nodes % (group * layout.stages) == 0 else 1
-    width = group * stages
-    by_switch = defaultdict(list)
-    for name in candidates:
-        by_switch[switches.get(name)].append(name)
-    whole = [name for names in by_switch.values() for name in names[: len(names) // width * width]]
-    left_over = [name for names in by_switch.values() for name in names[len(names) // width * width :]]
-    chosen = [*whole, *left_over][:nodes]
-    return [
-        name
-        for stage in range(stages)
-        for first in range(0, nodes, width)
-        for name in chosen[first + stage * group :][:group]
-    ]

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from staffel.cluster.scheduler.rank_processes import Ranks
 from staffel.run.directory import Attempt
-from staffel.run.events import Launched, Saved
+from staffel.run.events import Launched
 from staffel.run.files.journal import tail
 from staffel.supervise.agents.protocol import ExamineRanks, KillRanks, NodeStatus, StopScripts, WatchRanks
 from staffel.supervise.attempt.watchdog import Alarm, Watchdog
@@ -18,6 +18,7 @@ from staffel.supervise.diagnosis.logs.signatures import Signatures
 from staffel.supervise.diagnosis.rank_reports import Evidence, judge_failure, judge_silence
 from staffel.supervise.diagnosis.verdict import Verdict, short_list
 from staffel.supervise.job.allocation import Allocation
+from staffel.supervise.job.sizing import has_fitted
 
 _ANSWER_SECONDS = 60
 # Wait this long after a failure, since the rank that caused it may report later than its victims.
@@ -114,9 +115,8 @@ class Launch:
             return verdict
         failures = [failure for status in last.values() for failure in status.get("failures", ())]
         vanished = [rank for status in last.values() for rank in status.get("vanished", ())]
-        # If the submission has saved once, its model fits in memory.
-        has_fitted = self._attempt.submission.state().has(Saved)
-        evidence = Evidence(self._hosts, failures, exits, vanished, lambda: self._logs(srun_lines, last), has_fitted)
+        fits = has_fitted(self._attempt.submission.state(), len(self._nodes))
+        evidence = Evidence(self._hosts, failures, exits, vanished, lambda: self._logs(srun_lines, last), fits)
         return judge_failure(evidence, Signatures(self._attempt.submission.read("signatures")))
 
     def _await_exit(self, ranks: Ranks) -> None:

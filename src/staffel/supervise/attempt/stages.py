@@ -7,6 +7,7 @@ from staffel.supervise.agents.protocol import RunChecks
 from staffel.supervise.attempt import health_checks
 from staffel.supervise.attempt.data_staging import stage_data
 from staffel.supervise.attempt.launch import Launch
+from staffel.supervise.attempt.surplus import give_back_surplus
 from staffel.supervise.diagnosis.rank_reports import judge_silence
 from staffel.supervise.diagnosis.verdict import Verdict
 from staffel.supervise.job.allocation import Allocation
@@ -41,11 +42,11 @@ def _check_checkpoint(allocation: Allocation) -> Verdict | None:
 
 
 def _check_nodes(attempt: Attempt, allocation: Allocation) -> Verdict | None:
-    """Run the health checks on every allocated node, spares included."""
-    pool = allocation.node_pool
-    if (usable := len(pool.usable())) < allocation.spec.job.nodes:
-        # This happens after falling back from a change that needed fewer nodes.
-        return Verdict("hardware", f"The job needs {allocation.spec.job.nodes} usable nodes, and has {usable}.")
+    """Run the health checks on every allocated node, spares included. Then give back those that are not needed."""
+    pool, fewest = allocation.node_pool, allocation.node_pool.counts[0]
+    if (usable := len(pool.usable())) < fewest:
+        # This happens after falling back from a change that needed fewer nodes, or after ruling out a size.
+        return Verdict("hardware", f"The job needs {fewest} usable nodes, and has {usable}.")
     if not pool.connect_agents():
         return Verdict("network", f"No node's agent reached the supervisor. {pool.agents_log_tail()}".strip())
     nodes, timeout = pool.usable(), max(_LEAST_CHECK_SECONDS, pool.silence_seconds)
@@ -56,12 +57,13 @@ def _check_nodes(attempt: Attempt, allocation: Allocation) -> Verdict | None:
     silent = [node for node in nodes if node not in results]
     silence = judge_silence(silent, len(nodes)) if silent else None
     for verdict in filter(None, (silence, health_checks.judge_checks(results))):
-        if not verdict.proven or len(set(pool.usable()) - set(verdict.culprits)) < allocation.spec.job.nodes:
+        if not verdict.proven or len(set(pool.usable()) - set(verdict.culprits)) < fewest:
             return verdict
         attempt.warn(f"{verdict.detail} The job has enough other nodes.")
         allocation.retire_nodes(verdict.culprits, verdict.detail)
     for node, detail in health_checks.doubts(results).items():
         allocation.mark_suspect(attempt, node, detail)
+    give_back_surplus(attempt, allocation)
     return None
 
 

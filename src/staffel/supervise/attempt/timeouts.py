@@ -24,6 +24,8 @@ class Timeouts:
     spec: LaunchSpec
     save_seconds: float  # How long a save is expected to take.
     start_seconds: float | None  # From launch to first step, in this job only: other jobs had other caches.
+    # `job.nodes` over the nodes that train. It stretches the times that were not measured at this size.
+    slowdown: float = 1.0
 
     def seconds(self, phases: Collection[str], step_seconds: float, *, is_frozen: bool = False) -> float:
         """Return the longest timeout of the ranks' `phases`. `step_seconds` is the longest recent step, or 0."""
@@ -39,27 +41,30 @@ class Timeouts:
             return step
         least = 2 * max(step, self._shortest())
         if phase == "save":
-            return max(least, _SAVES * self.save_seconds)
+            return max(least, _SAVES * self.save_seconds * self.slowdown)
         if phase in ("validation", "end", "done"):
             return least
-        start = parse_seconds(self.spec.job.start_timeout)
+        start = self._stretched(self.spec.job.start_timeout)
         start = min(start, max(least, _STARTS * self.start_seconds)) if self.start_seconds else start
         # The measured start may have loaded no checkpoint, so a load's timeout also allows for the save time.
         return max(start, _LOAD_OVER_SAVE * self._for_phase("save", step_seconds)) if phase == "load" else start
 
     def _for_script(self, phases: Collection[str], gap_seconds: float) -> float:
         """Return the timeout of a user's script. The ranks that print no progress stay at "script start"."""
-        job, start = self.spec.job, parse_seconds(self.spec.job.start_timeout)
+        job, start = self.spec.job, self._stretched(self.spec.job.start_timeout)
         if not self.spec.workload.progress and not job.hang_timeout:
             return math.inf
         least = _SCRIPT_SILENCES * parse_seconds(self.spec.site.network.silence) if gap_seconds else start
-        training = parse_seconds(job.hang_timeout) if job.hang_timeout else max(least, _STEPS * gap_seconds)
+        training = self._stretched(job.hang_timeout) if job.hang_timeout else max(least, _STEPS * gap_seconds)
         return training if "script training" in phases else max(start, training)
 
     def _for_step(self, step_seconds: float) -> float:
         if self.spec.job.hang_timeout:
-            return parse_seconds(self.spec.job.hang_timeout)
+            return self._stretched(self.spec.job.hang_timeout)
         return max(self._shortest(), _STEPS * step_seconds)
+
+    def _stretched(self, duration: str) -> float:
+        return parse_seconds(duration) * self.slowdown
 
     def _shortest(self) -> float:
         return _SILENCES * parse_seconds(self.spec.site.network.silence)

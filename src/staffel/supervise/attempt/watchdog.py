@@ -31,9 +31,9 @@ class Watchdog:
         self._pool, self._server = allocation.node_pool, allocation.node_pool.server
         self._launched = self._server.last_progress = self._server.clock.now
         self._has_started = False
-        self._timeouts = Timeouts(
-            allocation.spec, allocation.workload.expected_save_seconds(measured=False), allocation.start_seconds
-        )
+        save_seconds = self._workload.expected_save_seconds(measured=False)
+        slowdown = allocation.spec.job.nodes / len(nodes)
+        self._timeouts = Timeouts(allocation.spec, save_seconds, allocation.start_seconds, slowdown)
 
     def watch(self, ranks: Ranks, each_round: Callable[[dict[str, NodeStatus]], bool]) -> Alarm:
         """Wait for an alarm. `each_round` gets the nodes' reports, and returns whether to replace a slow node."""

@@ -21,7 +21,7 @@ class Evidence:
     exits: Sequence[Exit]
     vanished: Sequence[int]  # Ranks that ended without a report.
     logs: Callable[[], Iterable[Log]]
-    has_fitted: bool = False  # Whether this submission has saved a checkpoint, so its model fits in memory.
+    has_fitted: bool = False  # Whether this submission has saved at this size or less, so its model fits in memory.
 
 
 def judge_silence(silent: Sequence[str], nodes: int) -> Verdict:

@@ -24,13 +24,22 @@ class Allocation:
         self.node_pool = NodePool(submission, self.scheduler, self.workload)
         self.claim_watch = ClaimWatch(submission.run)
         self.launches = itertools.count()
-        self.start_seconds: float | None = None  # From the last launch to the end of its first step.
+        self._start_node_seconds: float | None = None
         self.input_variables: dict[str, str] = {}  # The nodes' own copies of a script's inputs, for the next launch.
         self._poller = poller
         self._suspects: set[str] = set()
         self._warned: set[str] = set()
         # Slurm gives a job an excluded node if it has too few others.
         self.node_pool.avoid(submission.run.state().excluded_nodes(self.spec.job))
+
+    @property
+    def start_seconds(self) -> float | None:
+        """The time from the last launch to the end of its first step, stretched if fewer nodes train now."""
+        return self._start_node_seconds and self._start_node_seconds / self.node_pool.size
+
+    @start_seconds.setter
+    def start_seconds(self, seconds: float | None) -> None:
+        self._start_node_seconds = seconds and seconds * self.node_pool.size
 
     def close(self) -> None:
         self.claim_watch.close()

@@ -24,13 +24,14 @@ class PastFailure:
 @dataclass(frozen=True)
 class Situation:
     nodes: tuple[str, ...]  # The job's nodes that can still be used, spares included.
-    needed_nodes: int
+    needed_nodes: int  # To go on at the present size.
     retries: int
     max_rollbacks: int
     has_queue: bool = True  # Whether another job, on other nodes, can take over.
     has_time: bool = True  # Whether another start fits into the job.
     stop_asked: bool = False
     pause_seconds: float = 0.0
+    fewest_nodes: int | None = None  # To go on at all, if that takes fewer.
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ def decide(history: Sequence[PastFailure], now: Situation) -> Decision:
     is_out_of_time = verdict.cause == "time-limit" or not now.has_time
     # An outage that outlasts all pauses may affect only this allocation, so another job should try.
     has_waited_enough = must_wait and len(failures) > _PAUSES_PER_RETRY * now.retries
-    if now.has_queue and (is_out_of_time or has_waited_enough or _nodes_left(now, faulty) < now.needed_nodes):
+    lacks_nodes = _nodes_left(now, faulty) < (now.fewest_nodes or now.needed_nodes)
+    if now.has_queue and (is_out_of_time or has_waited_enough or lacks_nodes):
         return HandOver(faulty)
     return Restart(faulty, min(now.pause_seconds * 2 ** (len(failures) - 1), _MOST_PAUSE_SECONDS) if must_wait else 0)
 
@@ -124,7 +126,7 @@ def _is_explained(failure: PastFailure, now: Situation) -> bool:
 def _suspects(failures: Sequence[PastFailure], now: Situation, *, is_last_try: bool) -> tuple[str, ...]:
     """Return the hosts to replace without proof: culprits that failed before, or whose fault allows one retry.
 
-    Without spares, replacing them means a wait in the queue, so that is done only before the last try.
+    Without spares, replacing them means a smaller size or a wait in the queue, so that waits for the last try.
     """
     verdict = failures[-1].verdict
     before = {host for failure in failures[:-1] for host in failure.verdict.culprits}

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from staffel.cluster.rank_command import RankCommand
+from staffel.cluster.scheduler.inherited_variables import describe_nodes
 from staffel.cluster.scheduler.interface import USABLE_NODES, scheduler_for, this_node
 from staffel.errors import LASTING_ERRNOS, RunGoneError, StaffelError
 from staffel.run import events
@@ -27,6 +28,7 @@ from staffel.supervise.job.end_reason import PROLOG_FAILED, YIELDED, why_ending
 from staffel.supervise.job.job_chain import JobChain, cancel_successors
 from staffel.supervise.job.job_exits import EndRun, JobExit, Leave, MakeWay, PassToSuccessor
 from staffel.supervise.job.outcome import Outcome, notify
+from staffel.supervise.job.sizing import allowed_counts, rule_out_size
 from staffel.supervise.job.slurm_poller import SlurmPoller
 from staffel.supervise.live_change.nested_script import run_nested
 from staffel.supervise.live_change.next_submission import LiveChanges
@@ -142,6 +144,7 @@ class Supervisor:
         """Count the predecessor's end as a failure, unless it handed over. Return the run's end if that is final."""
         if state.of_job(job_id).has(events.HandedOver, events.Released):
             return job_exits.end_if_cancelled(verdict)
+        verdict = rule_out_size(self._submission, state.unjudged_attempt(job_id), verdict)
         print(f"Job {job_id}: {verdict.detail}")
         self._record_failure(verdict, job_id, state.unjudged_attempt(job_id))
         if self._poller and verdict.proven:
@@ -186,6 +189,7 @@ class Supervisor:
         if verdict.cause == "storage":
             self._workload.discard_unfinished_save(attempt)
             self._run.reserved_space_file.unlink(missing_ok=True)
+        verdict = rule_out_size(self._submission, attempt.number, verdict)
         print(f"attempt {attempt.number}: {verdict.cause}: {verdict.detail}")
         self._record_failure(verdict, self._job_id, attempt.number)
         decision = self._decide()
@@ -275,6 +279,8 @@ class Supervisor:
     def _run_nested(self, changed: Submission) -> int:
         """Run a changed submission's script. The agents are gone, so it finds the nodes as a new job would."""
         environment = {**self._inherited, USABLE_NODES: ",".join(self._usable_nodes())}
+        if shrunk := self._run.state().of_job(self._job_id).last(events.NodesGivenBack):
+            describe_nodes(environment, shrunk.kept)
         return run_nested(self._submission, changed, self._job_id, environment)
 
     def _handle_term(self) -> int:
@@ -295,7 +301,8 @@ class Supervisor:
         allocation = self._allocation
         now = Situation(
             nodes=tuple(allocation.node_pool.usable()) if allocation else (),
-            needed_nodes=self._spec.job.nodes,
+            needed_nodes=allocation.node_pool.size if allocation else self._spec.job.nodes,
+            fewest_nodes=allowed_counts(self._submission)[0],
             retries=self._spec.job.retries,
             max_rollbacks=self._workload.max_rollbacks,
             has_queue=self._job_id is not None,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from staffel.errors import StaffelError
 from staffel.run.directory import Submission
 from staffel.run.events import Queued, Released
+from staffel.run.sizes import Sizes
 from staffel.run.takeover import Takeover, waiting_submission
 from staffel.supervise.job.job_chain import JobChain
 from staffel.supervise.job.outcome import Outcome
@@ -32,7 +33,7 @@ class LiveChanges:
         takeover = Takeover.of(change)
         # A colleague's code must not run in this user's job.
         return bool(
-            takeover and takeover.how == "in-job" and change.is_ours and len(nodes) >= change.launch_spec().job.nodes
+            takeover and takeover.how == "in-job" and change.is_ours and len(nodes) >= Sizes.of(change).smallest
         )
 
     def withdraw_changes_that_cannot_start(self) -> None:
