@@ -19,6 +19,8 @@ class FlexibleRun(ClusterRun):
         self.competitors = {}  # The number of nodes of each competing job.
 
     def submit(self, *overrides, **options):
+        """Submit the run. Its ranks share each step's pause, so that it is faster on more nodes."""
+        self.plant("ranks_share_pause", 1)
         self.plant("note_samples", 1)
         return super().submit("job.nodes=4", "job.min_nodes=2", "job.min_time=10m", *overrides, **options)
 

@@ -27,7 +27,8 @@ if "STAFFEL_BEACONS" in os.environ:
         if phase == "first step" and _number("note_samples"):
             _note_samples(heartbeat.files.rank)
         if step is not None:
-            time.sleep(_number("pause_seconds") or 0)
+            sharers = int(os.environ["WORLD_SIZE"]) if _number("ranks_share_pause") else 1
+            time.sleep((_number("pause_seconds") or 0) / sharers)
             if step + 1 == _number("crash_in_step") and heartbeat.files.rank == 1:
                 raise ZeroDivisionError("planted")
 
