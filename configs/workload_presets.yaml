@@ -43,7 +43,7 @@ transformers:
     stop_signal: TERM
   resized: >-
     the Trainer's global batch is per_device_train_batch_size x gradient_accumulation_steps x ranks. The script must
-    derive the accumulation from WORLD_SIZE, or its batch shrinks with the nodes.
+    derive the accumulation from WORLD_SIZE, or the run will fail when its size changes.
 
 # Every rank prints all lines but the last. No signal makes it save.
 torchtitan:

@@ -32,3 +32,32 @@ def test_only_a_torn_checkpoint_in_the_output_directory_is_replaced(monkeypatch)
     assert complete_checkpoint(None, "out") is None
     monkeypatch.setenv("WORLD_SIZE", "4")
     assert complete_checkpoint(True, "out") == whole
+
+
+def test_a_resized_trainer_keeps_its_batch_and_its_newest_checkpoint(monkeypatch, tmp_path):
+    import torch
+    from transformers import Trainer, TrainingArguments
+
+    from staffel.train.script.trainer_callback import SupervisionCallback, complete_checkpoint
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return {"loss": super().forward(x).square().mean()}
+
+    def train(batch, accumulation):
+        sizes = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulation}
+        arguments = TrainingArguments("out", max_steps=2, save_steps=2, use_cpu=True, report_to="none", **sizes)
+        trainer = Trainer(Model(1, 1), arguments, train_dataset=[{"x": torch.ones(1)}] * 8)
+        trainer.add_callback(SupervisionCallback(trainer))
+        trainer.train()
+
+    monkeypatch.setenv("STAFFEL_BATCH_FILE", str(tmp_path / "batch"))
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    train(4, 1)
+    train(2, 2)
+    with pytest.raises(ValueError, match="global batch is 2, and it was 4"):
+        train(2, 1)
+    # Four ranks saved step 1, one rank saved step 2, and now the run has grown back.
+    write_checkpoint("out/checkpoint-1", ranks=4)
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert complete_checkpoint(True, "out") == str(Path("out/checkpoint-2").resolve())

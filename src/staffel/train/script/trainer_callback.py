@@ -11,6 +11,7 @@ import signal
 import sys
 import time
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,10 @@ from transformers import TrainerCallback
 # A step without a loss is printed only if nothing has been for this long.
 _QUIET_SECONDS = 2
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+# Set in a run that may be resized. It names the file that holds the global batch of each output directory.
+_BATCH_FILE = "STAFFEL_BATCH_FILE"
+# Marks a checkpoint of such a run as complete, since the number of its random states cannot tell.
+_COMPLETE = ".complete"
 
 
 class EvaluationCallback(TrainerCallback):
@@ -43,6 +48,8 @@ class SupervisionCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         signal.signal(signal.SIGTERM, self._on_sigterm)
+        if state.is_world_process_zero and _BATCH_FILE in os.environ:
+            _require_same_batch(Path(os.environ[_BATCH_FILE]), args)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         asked = torch.tensor(float(self._got_sigterm), device=args.device)
@@ -64,6 +71,9 @@ class SupervisionCallback(TrainerCallback):
         # The checkpoint is complete only when every rank has written its random state.
         if dist.is_initialized():
             dist.barrier()
+        if state.is_world_process_zero and _BATCH_FILE in os.environ:
+            with suppress(FileNotFoundError):
+                Path(args.output_dir, f"checkpoint-{state.global_step}", _COMPLETE).touch()
         self._print(state, f"saved step {state.global_step}")
         if self._is_stopping:
             # The rest of the script would take the model for the finished one.
@@ -88,6 +98,22 @@ class SupervisionCallback(TrainerCallback):
         self._printed_at = time.monotonic()
         if state.is_world_process_zero:
             print(f"Trainer: {text}", flush=True)
+
+
+def _require_same_batch(record: Path, args: Any) -> None:
+    """Raise an error if the global batch is not that of earlier attempts, which may have had other sizes."""
+    batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    lines = record.read_text().splitlines(keepends=True) if record.exists() else []
+    earlier = dict(json.loads(line) for line in lines if line.endswith("\n"))
+    if args.output_dir not in earlier:
+        earlier[args.output_dir] = batch
+        record.write_text("".join(json.dumps(entry) + "\n" for entry in earlier.items()))
+    expected = earlier[args.output_dir]
+    if batch != expected:
+        raise ValueError(
+            f"On {args.world_size} ranks, the Trainer's global batch is {batch}, and it was {expected}. "
+            "Derive gradient_accumulation_steps from WORLD_SIZE, or set job.min_nodes=null."
+        )
 
 
 def complete_checkpoint(asked: Any, output_dir: str) -> Any:
@@ -122,4 +148,4 @@ def _is_complete(checkpoint: Path, ranks: int) -> bool:
         json.loads((checkpoint / "trainer_state.json").read_bytes())
     except (OSError, ValueError):
         return False
-    return sum(map(zipfile.is_zipfile, _random_states(checkpoint))) >= ranks
+    return (checkpoint / _COMPLETE).exists() or sum(map(zipfile.is_zipfile, _random_states(checkpoint))) >= ranks

@@ -75,6 +75,9 @@ class CommandPlanner(WorkloadPlanner[LaunchSpec]):
             *preset_exports(self.spec),
             *self._inputs.exports(),
         ]
+        if self.spec.workload.preset == "transformers" and self.spec.job.min_nodes:
+            record = self.run.path / "jobs" / f".batch-{submission.number}"
+            exports.append(Export("STAFFEL_BATCH_FILE", str(record), "The Trainer's batch must not follow the size."))
         return RankProgram(command, self._paths_to_bind(), exports, stages_to_nodes=self.spec.workload.stage == "node")
 
     def summary(self) -> dict[str, list[str]]:
