@@ -1,6 +1,7 @@
 """Learns from a flexible job's attempts which of its allowed node counts fit in memory."""
 
 from contextlib import suppress
+from itertools import takewhile
 
 from staffel.cluster.scheduler import slurm
 from staffel.errors import StaffelError
@@ -44,9 +45,11 @@ def rule_out_size(submission: Submission, attempt: int | None, verdict: Verdict)
 
 
 def _is_final(state: RunState, verdict: Verdict) -> bool:
-    """Return whether no restart can help. A fault that may be one node's must have happened before."""
-    before = [failure for failure in state.all(events.Failure) if (failure.cause, failure.retry) == ("memory", "once")]
-    return verdict.retry == "no" or (verdict.retry == "once" and bool(before))
+    """Return whether no restart can help. A fault that may be one node's must have repeated since the last save."""
+    since_save = RunState([*takewhile(lambda event: not isinstance(event, events.Saved), reversed(state.events))])
+    failures = since_save.all(events.Failure)
+    is_repeated = any((failure.cause, failure.retry) == ("memory", "once") for failure in failures)
+    return verdict.retry == "no" or (verdict.retry == "once" and is_repeated)
 
 
 def _counts_that_saved(state: RunState) -> set[int]:

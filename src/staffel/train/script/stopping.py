@@ -36,6 +36,8 @@ class Stopper:
         self._attempt, self._keys, self._heartbeat = attempt, spec.workload, heartbeat
         self._script, self._reader = script, reader
         self._started, self._polled = time.time(), 0.0
+        # On fewer nodes, the step that is under way and the save both take longer.
+        self._slowdown = spec.ranks / int(os.environ["WORLD_SIZE"]) if spec.job.min_nodes else 1
         self._has_asked = self._has_checked_handler = False
         self._signalled: tuple[float, int] | None = None  # When, and after how many lines with steps.
 
@@ -72,8 +74,8 @@ class Stopper:
 
     def _save_seconds(self, deadline: float) -> float:
         if self._keys.save_time:
-            return parse_seconds(self._keys.save_time)
-        return min(_USUAL_SAVE_SECONDS, max(0.0, deadline - self._started) / 4)
+            return parse_seconds(self._keys.save_time) * self._slowdown
+        return min(_USUAL_SAVE_SECONDS * self._slowdown, max(0.0, deadline - self._started) / 4)
 
     def _ask(self, reason: str) -> None:
         self._has_asked = True
