@@ -1,34 +1,95 @@
 """Estimates what failures, saves and the queue cost a run. It needs only the standard library."""
 
 import math
-import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from staffel.plan.checkpoint_cost import expected_blocked_seconds, expected_save_seconds
-from staffel.run.events import Saved
+from staffel.plan.track_record import TrackRecord
+from staffel.spec.notation import parse_seconds
 from staffel.spec.schema.trainer import Spec
 
 DAY = 86400
-# The bounds of the checkpoint interval. However rare hardware failures are, a day's work is worth a save.
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 60, DAY
+# The bounds of the automatic interval. However rare hardware failures are, a bug or a `scancel` must not cost hours.
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 60, 3600
+# The site's failure rate weighs as much as this long a time of the run's own training.
+_SITE_RATE_SECONDS = DAY
+_START_SECONDS, _QUEUE_SECONDS = 600, 3600  # Assumed.
+_FORWARD_SHARE = 1 / 3  # A backward pass has twice the matrix products of a forward pass.
+_NO_RECORD = TrackRecord()
+
+Source = Literal["given", "measured", "site", "estimated", "assumed"]
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    source: Source
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What each interruption of the training takes, once."""
+
+    start: Cost  # From a known failure, or a job's start, to the next step.
+    stall: Cost  # How long a routine save holds up the training.
+    save: Cost  # From a save's start to its commit.
+    notice: Cost  # From a failure until it is known.
+    validation: Cost
+    queue: Cost  # Between one job and the next.
 
 
 @dataclass(frozen=True)
 class Delays:
-    """The delays that a run is assumed to have, in seconds."""
+    """What is known of a run's `Costs`: the seconds that a user has given, and what the run has measured."""
 
-    save: float | None = None  # How long a save blocks the training. None: estimate it from the size.
-    restart: float = 600  # From a failure, or a job's start, to the next step.
-    queue: float = 3600  # Between one job and the next.
+    save: float | None = None  # The stall.
+    restart: float | None = None
+    queue: float | None = None
+    record: TrackRecord = _NO_RECORD
 
-    def blocked_seconds(self, spec: Spec) -> float:
-        return expected_blocked_seconds(spec) if self.save is None else self.save
+    def costs(self, spec: Spec, step_seconds: float) -> Costs:
+        """Return each cost as it is given, or else as it is measured, or else as the spec lets it be estimated."""
+        record, nodes = self.record, spec.job.nodes
+        validation = None if record.validation_steps is None else record.validation_steps * step_seconds
+        return Costs(
+            start=_cost(self.restart, record.start_seconds, _START_SECONDS, "assumed"),
+            stall=_cost(self.save, record.blocked_seconds(nodes), expected_blocked_seconds(spec), "estimated"),
+            save=_cost(None, record.save_seconds(nodes), expected_save_seconds(spec, []), "estimated"),
+            notice=_cost(None, record.notice_seconds, parse_seconds(spec.site.network.silence), "site"),
+            validation=_cost(None, validation, validation_batches(spec) * _FORWARD_SHARE * step_seconds, "estimated"),
+            queue=_cost(self.queue, None, _QUEUE_SECONDS, "assumed"),
+        )
+
+
+def validation_batches(spec: Spec) -> float:
+    """Return how many global batches a validation reads, if every dataset holds out enough. A plan needs no dataset."""
+    datasets = max(1, len(spec.data.sets)) * bool(spec.validation.split) + len(spec.validation.sets)
+    return datasets * spec.validation_samples / spec.train.global_batch
+
+
+def _cost(given: float | None, measured: float | None, fallback: float, source: Source) -> Cost:
+    if given is not None:
+        return Cost(given, "given")
+    return Cost(fallback, source) if measured is None else Cost(measured, "measured")
+
+
+@dataclass(frozen=True)
+class AllocatedShares:
+    """How a run's allocated node time divides, from its first job's start to its last save. The shares add up to 1."""
+
+    training: float
+    starts: float
+    saves: float
+    lost_work: float
+    noticing: float
+    validation: float
+    spares: float
 
 
 @dataclass(frozen=True)
 class RunForecast:
-    """What a whole run is expected to take, with its saves, failures and waits in the queue."""
+    """What a whole run is expected to take, with its validation, saves, failures and waits in the queue."""
 
     interval_seconds: float
     spare_nodes: int
@@ -36,29 +97,26 @@ class RunForecast:
     jobs: int
     days: float  # From the first step to the last, with the queue.
     training_share: float  # The share of those days that is spent on useful steps.
-    gpu_hours: float  # With the spares.
+    gpu_hours: float  # In those days, with the spares.
+    allocated: AllocatedShares
+    costs: Costs
 
 
-def best_interval_seconds(spec: Spec, blocked_seconds: float, written_seconds: float = 0) -> float:
-    """Return the time between saves that loses least, by Young's and Daly's formula.
-
-    A save holds up the training for `blocked_seconds`. The next cannot start until `written_seconds` have passed.
-    """
-    between = seconds_between_failures(spec)
-    best = math.sqrt(2 * blocked_seconds * between) - 2 * blocked_seconds / 3 if between < math.inf else math.inf
-    return max(min(best, _LONGEST_INTERVAL), _SHORTEST_INTERVAL, written_seconds)
-
-
-def measured_interval_seconds(spec: Spec, saves: Sequence[Saved]) -> float:
-    """Return the interval for `checkpoint.every: auto`, from the last saves' measured times or else an estimate."""
-    blocked = [save.blocked_seconds for save in saves[-3:]]
-    blocked_seconds = statistics.median_low(blocked) if blocked else expected_blocked_seconds(spec)
-    return best_interval_seconds(spec, blocked_seconds, expected_save_seconds(spec, saves))
+def automatic_interval_seconds(spec: Spec, delays: Delays) -> float:
+    """Return the interval of `checkpoint.every: auto`, which loses least by Young's and Daly's formula."""
+    costs, between = delays.costs(spec, step_seconds=0), seconds_between_failures(spec, delays.record)
+    stall, save = costs.stall.seconds, costs.save.seconds
+    best = math.sqrt(2 * stall * between) - 2 * stall / 3 if between < math.inf else math.inf
+    # A save waits for the one before. So leave room for a slow one, and never start before a usual one has ended.
+    return max(min(max(best, 2 * save), _LONGEST_INTERVAL), _SHORTEST_INTERVAL, save)
 
 
-def seconds_between_failures(spec: Spec) -> float:
-    rate = spec.site.failures_per_1000_node_days * spec.job.nodes
-    return 1000 * DAY / rate if rate else math.inf
+def seconds_between_failures(spec: Spec, record: TrackRecord = _NO_RECORD) -> float:
+    """Return the mean time between failures on the spec's nodes. The run's own failures gradually replace the site's."""
+    nodes = spec.job.nodes
+    site_failures = spec.site.failures_per_1000_node_days / (1000 * DAY) * nodes * _SITE_RATE_SECONDS
+    failures = site_failures + record.failures
+    return (_SITE_RATE_SECONDS + record.node_seconds / nodes) / failures if failures else math.inf
 
 
 def forecast_run(
@@ -66,24 +124,44 @@ def forecast_run(
 ) -> RunForecast:
     """Return the forecast for this checkpoint interval and this number of spare nodes.
 
-    Failures come at random. Each costs the work since the last save and a restart, and uses up a spare or else ends
-    the job. At a site where a node's death kills its job, spares cost GPU hours but save no job.
+    Failures come at random. Each costs the work since the last committed save, the time to notice it and a start, and
+    uses up a spare or else ends the job. At a site where a node's death kills its job, spares save no job.
     """
-    useful, between = spec.train.steps * step_seconds, seconds_between_failures(spec)
+    costs, between = delays.costs(spec, step_seconds), seconds_between_failures(spec, delays.record)
+    start, stall, save = costs.start.seconds, costs.stall.seconds, costs.save.seconds
+    useful = spec.train.steps * step_seconds
+    validations = math.ceil(spec.train.steps / spec.validation.every_steps) if spec.validation.every_steps else 0
+    work = useful + validations * costs.validation.seconds
     # An interval and its save are retried until no failure interrupts them. The tries are capped at e^50.
-    stretch = interval + delays.blocked_seconds(spec)
-    busy = useful / interval * (between * math.expm1(min(50, stretch / between)) if between < math.inf else stretch)
+    stretch, routine_saves = interval + stall, work / interval
+    busy = routine_saves * (between * math.expm1(min(50, stretch / between)) if between < math.inf else stretch)
     failures = busy / between
-    span = min(busy, max(job_seconds - delays.restart, job_seconds / 2))
-    cut_share, mean_failures = _job_failure_odds(span / between, 0 if spec.site.node_failure_kills_job else spares)
-    mean_span = between * mean_failures if failures else span
-    cut, timed_out = busy / mean_span * cut_share, math.ceil(busy / mean_span * (1 - cut_share) - 1e-6)
-    handovers = timed_out - 1 if span < busy and timed_out else 0
-    in_jobs = busy + delays.restart * (failures + handovers)
-    queued = delays.queue * (cut + handovers) if spec.on_slurm else 0
+    span = min(busy, max(job_seconds - start - save, job_seconds / 2))
+    cut, handovers = _job_ends(busy, span, between, 0 if spec.site.node_failure_kills_job else spares)
+    seconds = {
+        "training": useful,
+        "starts": start * (1 + failures + handovers),
+        "saves": stall * routine_saves + save * (1 + handovers),
+        # A save protects nothing until it is committed.
+        "lost_work": max(0, busy - routine_saves * stretch) + failures * max(0, save - stall),
+        "noticing": failures * costs.notice.seconds,
+        "validation": work - useful,
+    }
+    seconds["spares"] = (allocated := sum(seconds.values())) * spares / spec.job.nodes
+    shares = AllocatedShares(**{name: part / sum(seconds.values()) for name, part in seconds.items()})
+    in_jobs = allocated - start - save
+    elapsed = in_jobs + (costs.queue.seconds * (cut + handovers) if spec.on_slurm else 0)
     gpu_hours = in_jobs / 3600 * (spec.job.nodes + spares) * spec.job.ranks_per_node
-    jobs, elapsed = 1 + round(cut) + handovers, in_jobs + queued
-    return RunForecast(interval, spares, failures, jobs, elapsed / DAY, useful / elapsed, gpu_hours)
+    jobs = 1 + round(cut) + handovers
+    return RunForecast(interval, spares, failures, jobs, elapsed / DAY, useful / elapsed, gpu_hours, shares, costs)
+
+
+def _job_ends(busy: float, span: float, between: float, spares: int) -> tuple[float, int]:
+    """Return how many jobs a failure ends, and how many hand over at their limit, if each can train for `span`."""
+    cut_share, mean_failures = _job_failure_odds(span / between, spares)
+    jobs = busy / (between * mean_failures if between < math.inf else span)
+    timed_out = math.ceil(jobs * (1 - cut_share) - 1e-6)
+    return jobs * cut_share, timed_out - 1 if span < busy and timed_out else 0
 
 
 def _job_failure_odds(expected: float, spares: int) -> tuple[float, float]:

@@ -6,13 +6,12 @@ import math
 from dataclasses import dataclass
 
 from staffel.models.parameters import step_flops
-from staffel.plan.checkpoint_cost import expected_save_seconds
 from staffel.plan.estimate.hardware import Machine, find_machine, matching_gpus
 from staffel.plan.estimate.layer_time import estimate_micro_batch
 from staffel.plan.estimate.memory import StageMemory, needed_gib, stage_memory
 from staffel.plan.estimate.step_time import StepTime, step_time
 from staffel.plan.estimate.uncertainty import step_seconds_range
-from staffel.plan.failures import DAY, Delays, RunForecast, best_interval_seconds, forecast_run
+from staffel.plan.failures import DAY, Delays, RunForecast, automatic_interval_seconds, forecast_run
 from staffel.plan.search.layouts import size_faults, with_job
 from staffel.spec import batch_ramp
 from staffel.spec.notation import parse_seconds
@@ -107,21 +106,19 @@ class Plan:
         in_steps = filter(None, (*spec.save_intervals, spec.train.steps))
         interval = min(in_steps) * step_seconds
         if checkpoint.every:
-            by_clock = self._best_interval(delays) if checkpoint.every == "auto" else parse_seconds(checkpoint.every)
+            is_auto = checkpoint.every == "auto"
+            by_clock = automatic_interval_seconds(spec, delays) if is_auto else parse_seconds(checkpoint.every)
             interval = min(interval, max(by_clock, step_seconds))
         return self._outlook(delays, interval, spec.job.spare_nodes if spec.on_slurm else 0)
 
     def at_best(self, delays: Delays = _ASSUMED_DELAYS) -> RunForecast:
         """Return the forecast with the best checkpoint interval and number of spare nodes."""
         spec, step_seconds = self.spec, self._mean_step_seconds
-        interval = min(max(self._best_interval(delays), step_seconds), spec.train.steps * step_seconds)
+        interval = min(max(automatic_interval_seconds(spec, delays), step_seconds), spec.train.steps * step_seconds)
         counts = range(min(_MOST_SPARES, spec.job.nodes // 8) + 1 if spec.on_slurm else 1)
         options = (self._outlook(delays, interval, spares) for spares in filter(self._takes, counts))
         # Spares are worth it while they shorten the run by a greater share than they add to its nodes.
         return min(options, key=lambda option: option.days * (spec.job.nodes + option.spare_nodes))
-
-    def _best_interval(self, delays: Delays) -> float:
-        return best_interval_seconds(self.spec, delays.blocked_seconds(self.spec), expected_save_seconds(self.spec, []))
 
     def _outlook(self, delays: Delays, interval: float, spares: int) -> RunForecast:
         limit = time_limit(self.spec)

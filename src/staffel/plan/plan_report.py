@@ -80,6 +80,7 @@ class PlanOptions:
 class PlanReport:
     given: Spec  # The user's spec, which proposals are relative to. `plan.spec` differs if its layout is invalid.
     plan: Plan
+    delays: Delays  # The options', with what the run has measured on this GPU.
     expected: RunForecast
     best: RunForecast  # With the best checkpoint interval and number of spares.
     space: CheckpointSpace
@@ -124,6 +125,7 @@ def build_report(spec: Spec, warnings: list[str], options: PlanOptions) -> PlanR
     return PlanReport(
         given=spec,
         plan=plan,
+        delays=delays,
         expected=plan.expected(delays),
         best=plan.at_best(delays),
         space=checkpoint_space(planned),

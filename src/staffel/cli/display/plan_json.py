@@ -10,7 +10,6 @@ from staffel.plan.forecast import Plan
 from staffel.plan.plan_report import PlanOptions, PlanReport, smallest_that_fits
 from staffel.plan.search.layouts import layout_overrides, overrides_between
 from staffel.plan.search.ranking import Candidate
-from staffel.spec.schema.trainer import Spec
 
 
 def content(reports: list[PlanReport], refusals: dict[str, str], options: PlanOptions) -> dict[str, Any]:
@@ -45,11 +44,11 @@ def _figures(report: PlanReport, options: PlanOptions) -> dict[str, Any]:
         "best": _outlook(plan, report.best),
         "saves": dataclasses.asdict(report.space),
         "remedies": [dataclasses.asdict(remedy) for remedy in report.remedies],
-        "least": _sized(report.given, report.least, options),
+        "least": _sized(report, report.least),
         "methods": [dataclasses.asdict(method) for method in report.methods],
         "warnings": report.warnings,
     }
-    found |= {"deadline": _sized(report.given, report.in_time, options)} if options.deadline_days else {}
+    found |= {"deadline": _sized(report, report.in_time)} if options.deadline_days else {}
     return found | ({"layouts": [_layout(plan, layout) for layout in report.layouts]} if options.search else {})
 
 
@@ -57,11 +56,12 @@ def _outlook(plan: Plan, outlook: RunForecast) -> dict[str, Any]:
     return {**dataclasses.asdict(outlook), "usd": outlook.gpu_hours * plan.usd_per_gpu_hour}
 
 
-def _sized(given: Spec, other: Plan | None, options: PlanOptions) -> dict[str, Any] | None:
+def _sized(report: PlanReport, other: Plan | None) -> dict[str, Any] | None:
     if other is None:
         return None
-    size = {"nodes": other.spec.job.nodes, "ranks": other.spec.ranks, "overrides": overrides_between(given, other.spec)}
-    return {**size, "step_seconds": other.step.seconds, "expected": _outlook(other, other.expected(options.delays))}
+    overrides = overrides_between(report.given, other.spec)
+    size = {"nodes": other.spec.job.nodes, "ranks": other.spec.ranks, "overrides": overrides}
+    return {**size, "step_seconds": other.step.seconds, "expected": _outlook(other, other.expected(report.delays))}
 
 
 def _layout(plan: Plan, candidate: Candidate) -> dict[str, Any]:

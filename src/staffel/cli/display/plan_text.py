@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from staffel.models.parameters import active_parameters, total_parameters, trained_parameters
 from staffel.models.pipeline_stages import stage_layers
 from staffel.plan.estimate.memory import GIB
-from staffel.plan.failures import DAY, RunForecast
+from staffel.plan.failures import DAY, Cost, RunForecast, seconds_between_failures
 from staffel.plan.forecast import Plan, plan_on
 from staffel.plan.plan_report import PlanOptions, PlanReport, method_name, smallest_that_fits
 from staffel.plan.search.layouts import overrides_between
@@ -17,7 +17,7 @@ from staffel.spec.schema.trainer import Spec
 
 def report_lines(report: PlanReport, options: PlanOptions, top: int) -> list[str]:
     plan = report.plan
-    in_time = _sized(report.given, report.in_time, options, "end in time")
+    in_time = _sized(report, report.in_time, "end in time")
     has_least = plan.spec.on_gpus and "least" not in report.unsearched
     blocks = {
         "Model": list(_model(plan)),
@@ -28,8 +28,9 @@ def report_lines(report: PlanReport, options: PlanOptions, top: int) -> list[str
         "Step": list(_step(plan)),
         "Training": list(_training(plan)),
         "Expected": list(_expected(report)),
+        "In jobs": list(_allocated(report)),
         "Saves": list(_saves(report)),
-        "Least": list(_sized(report.given, report.least, options, "fit")) if has_least else [],
+        "Least": list(_sized(report, report.least, "fit")) if has_least else [],
         "Deadline": list(in_time) if options.deadline_days else [],
         "Layouts": _layouts(report, top) if options.search else [],
     }
@@ -140,9 +141,30 @@ def _expected(report: PlanReport) -> Iterator[str]:
     if plan.spec.site.node_failure_kills_job:
         yield "at this site a node's death kills the job, so no spare can replace a dead node"
     if best.days < 0.999 * expected.days and expected.failures >= 0.1:
-        steps = max(1, round(best.interval_seconds / plan.step.seconds))
         yield f"best is {_habits(plan, best)}: {best.training_share:.1%}, {_duration(best.days * DAY)}"
-        yield f"  checkpoint.every_steps={steps} job.spare_nodes={best.spare_nodes}"
+        yield f"  checkpoint.every_steps=0 checkpoint.every=auto job.spare_nodes={best.spare_nodes}"
+
+
+def _allocated(report: PlanReport) -> Iterator[str]:
+    """Yield the share of the allocated time that trains, and each other part with the cost behind it."""
+    shares, costs, record = report.expected.allocated, report.expected.costs, report.delays.record
+    between = seconds_between_failures(report.plan.spec, record)
+    rate = f"a failure every {_duration(between)}" if between < math.inf else "no failures"
+    own = f", and the run's {record.failures:,} in {_figure(record.node_seconds / DAY)} node-days"
+    rows = [
+        ("starts", shares.starts, f"{_sourced(costs.start)} each"),
+        ("saves", shares.saves, f"each stalls for {_sourced(costs.stall)}, and takes {_sourced(costs.save)}"),
+        ("lost work", shares.lost_work, f"{rate} (site{own * bool(record.node_seconds or record.failures)})"),
+        ("noticing", shares.noticing, f"{_sourced(costs.notice)} for each failure"),
+        ("validation", shares.validation, f"{_sourced(costs.validation)} each"),
+        ("spares", shares.spares, f"{report.expected.spare_nodes} idle"),
+    ]
+    yield f"{shares.training:.1%} of the allocated time trains. The rest:"
+    yield from table([[f"  {name}", f"{share:.2%}", cost] for name, share, cost in rows if share], left=(0, 2))
+
+
+def _sourced(cost: Cost) -> str:
+    return f"{_duration(cost.seconds)} ({cost.source})"
 
 
 def _habits(plan: Plan, outlook: RunForecast) -> str:
@@ -159,12 +181,13 @@ def _saves(report: PlanReport) -> Iterator[str]:
         yield f"a node needs {needed}" + (f", and has {available:.0f}" if available else "")
 
 
-def _sized(given: Spec, other: Plan | None, options: PlanOptions, aim: str) -> Iterator[str]:
+def _sized(report: PlanReport, other: Plan | None, aim: str) -> Iterator[str]:
+    given = report.given
     if other is None:
         sizes = f"no number of GPUs up to {MOST_GPUS:,} that {given.site.name} takes"
         yield f"{sizes} would {aim}, with this model and train.global_batch"
         return
-    expected = other.expected(options.delays)
+    expected = other.expected(report.delays)
     yield f"{_size(other)} would {aim}: {_cost(other, expected.days, expected.gpu_hours)}"
     yield f"  {_changes(given, other.spec)}"
 

@@ -13,9 +13,10 @@ from staffel.errors import InputError
 from staffel.plan.calibration import calibrate, store_calibration
 from staffel.plan.estimate.hardware import Gpu, catalogue, require_machine
 from staffel.plan.failures import DAY, Delays
+from staffel.plan.measured_delays import with_measurements
 from staffel.plan.plan_report import PlanOptions, PlanReport, build_report
 from staffel.run import registry
-from staffel.run.directory import Run
+from staffel.run.directory import Run, Submission
 from staffel.spec.notation import parse_seconds
 from staffel.spec.plugins.tracebacks import blaming_plugins
 from staffel.workloads.megatron import plan_spec
@@ -42,7 +43,7 @@ def _seconds(_context: click.Context, _option: click.Parameter, text: str | None
 @click.option("--deadline", metavar="TIME", callback=_seconds, help="Find the nodes that end in this time, as 30d.")
 @click.option("--calibrate", "run", metavar="RUN", help="Store the speed that this run had, for its site's plans.")
 @click.option("--save-time", "save", metavar="TIME", callback=_seconds, help="How long a save holds up the training.")
-@click.option("--restart-time", "restart", metavar="TIME", callback=_seconds, help="From a failure to the next step.")
+@click.option("--restart-time", "restart", metavar="TIME", callback=_seconds, help="From a start to the first step.")
 @click.option("--queue-time", "queue", metavar="TIME", callback=_seconds, help="The wait between two jobs.")
 @json_option
 @blaming_plugins()
@@ -82,9 +83,11 @@ def _reports(
     reports, refusals = [], {}
     for gpu in gpus:
         try:
-            reports.append(
-                build_report(*plan_spec.load_for_plan(target, overrides, gpu, any_layout=asked.search), asked)
-            )
+            spec, warnings = plan_spec.load_for_plan(target, overrides, gpu, any_layout=asked.search)
+            found, delays = plan_spec.find_target(target), asked.delays
+            if isinstance(found, Submission):
+                delays = with_measurements(delays, found, spec)
+            reports.append(build_report(spec, warnings, dataclasses.replace(asked, delays=delays)))
         except InputError as error:
             refusals[gpu.name if gpu else ""] = str(error)
     if not reports:

@@ -13,12 +13,14 @@ from pathlib import Path
 
 from staffel.errors import explained
 from staffel.plan.checkpoint_cost import expected_save_seconds
-from staffel.plan.failures import measured_interval_seconds
+from staffel.plan.failures import Delays, automatic_interval_seconds
+from staffel.plan.track_record import SaveCost, TrackRecord
 from staffel.run import events
 from staffel.run.checkpoints import committed
 from staffel.run.checkpoints.manifest import Files, Manifest
 from staffel.run.checkpoints.retention import Retention, RetentionRules, is_permanent
 from staffel.run.checkpoints.save_requests import SaveRequest
+from staffel.run.directory import Submission
 from staffel.run.evaluation.pending import hold_if_due
 from staffel.spec.notation import parse_seconds
 from staffel.system.walk import remove_trees
@@ -55,8 +57,9 @@ class Saver:
         self._new_requests: list[SaveRequest] = []
         self._retention = Retention(rank.attempt.run, RetentionRules.of(trainer.spec))
         self._deleter = ThreadPoolExecutor(1, "prune")
-        self._last_started, self._pruning_cpu_seconds = time.monotonic(), 0.0
-        self._saves = list(rank.attempt.submission.state().all(events.Saved)) if rank.leader_io else []
+        self._created = self._last_started = time.monotonic()
+        self._pruning_cpu_seconds = 0.0
+        self._record = _record_so_far(rank.attempt.submission) if rank.leader_io else TrackRecord()
         if rank.leader_io:
             self._deleter.submit(remove_trees, committed.abandoned_drafts(rank.attempt))
 
@@ -115,7 +118,7 @@ class Saver:
         They are the saves under way, a routine save that is due at `step` or the step before, and the final save.
         """
         count = len(self._under_way()) + (self._is_scheduled(step - 1) or self._is_scheduled(step)) + 1
-        return count * expected_save_seconds(self._spec, self._saves)
+        return count * (self._record.save_seconds(self._spec.job.nodes) or expected_save_seconds(self._spec, []))
 
     def save_last_and_wait(self, progress: Progress) -> None:
         """Make sure that this step has a committed checkpoint, and wait for all background work."""
@@ -142,7 +145,8 @@ class Saver:
     def _interval_seconds(self) -> float:
         spec = self._spec
         if spec.checkpoint.every == "auto":
-            return measured_interval_seconds(spec, self._saves)
+            record = self._record.with_training(spec.job.nodes, time.monotonic() - self._created)
+            return automatic_interval_seconds(spec, Delays(record=record))
         return parse_seconds(spec.checkpoint.every) if spec.checkpoint.every else math.inf
 
     def _queue_commit(self, since: float | None = None) -> None:
@@ -173,7 +177,8 @@ class Saver:
             blocked_seconds=round(blocked_seconds, 3),
             seconds=round(seconds, 3),
         )
-        self._saves.append(saved)
+        cost = SaveCost(self._spec.job.nodes, None if save.is_last else blocked_seconds, seconds)
+        self._record = self._record.with_save(cost)
         self._attempt.record(saved)
         print(f"saved step {manifest.step}")
         for request in save.requests:
@@ -188,3 +193,8 @@ class Saver:
         except OSError as error:
             return self._attempt.warn(f"Old checkpoints could not be pruned. {explained(error)}")
         self._deleter.submit(remove_trees, retired)
+
+
+def _record_so_far(submission: Submission) -> TrackRecord:
+    """Return the whole run's failures, with the saves of this submission. An earlier one may have saved elsewhere."""
+    return dataclasses.replace(TrackRecord.of(submission.run.state()), saves=TrackRecord.of(submission.state()).saves)

@@ -12,7 +12,7 @@ from staffel.models.training_rules import check_all_but_layout, check_layout
 from staffel.plan.estimate.hardware import Gpu, catalogue, find_gpu, matching_gpus
 from staffel.plan.search.layouts import HYPOTHETICAL_SITE, layout_faults
 from staffel.run import registry
-from staffel.run.directory import Run
+from staffel.run.directory import Run, Submission
 from staffel.spec.findings import Findings, closest_match, join_with_or
 from staffel.spec.loading import layers
 from staffel.spec.loading.derive import BUILTIN
@@ -64,14 +64,21 @@ def named_gpu(name: str) -> Gpu:
     raise InputError(f"There is no GPU called {name}.{advice} The known ones: {', '.join(catalogue())}.")
 
 
-def _read(target: str, overrides: Sequence[str], findings: Findings) -> tuple[Spec, Origins]:
+def find_target(target: str) -> Path | Submission:
+    """Return the spec file that `target` names, or its run's last submission."""
     if not Run(Path(target)).exists() and (path := layers.find_spec(target)):
-        return _read_file(path, overrides, findings)
+        return path
     if not registry.runs_named(target):
         raise InputError(
             f"{target} is neither a spec file nor a run. Bundled specs: {join_with_or(layers.bundled_specs())}."
         )
-    submission = registry.find_run(target).require_submission()
+    return registry.find_run(target).require_submission()
+
+
+def _read(target: str, overrides: Sequence[str], findings: Findings) -> tuple[Spec, Origins]:
+    submission = find_target(target)
+    if isinstance(submission, Path):
+        return _read_file(submission, overrides, findings)
     stored = submission.spec()
     # Naming the site again reloads its current profile, with its calibration.
     overrides = [f"site.profile={stored.site.profile}", *overrides]
