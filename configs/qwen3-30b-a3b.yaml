@@ -34,6 +34,5 @@ job:
   nodes: 64
 
 checkpoint:
-  every_steps: 500
   keep_last: 3          # each takes about 430 GB
   keep_every: 50_000

@@ -48,6 +48,6 @@ job:
   nodes: 128            # in the longest jobs that the site allows: 24 hours on JUWELS
 
 checkpoint:
-  every_steps: 225
+  # Ours: with no interval, saves follow the failure rate and their cost. The run had `every_steps: 225`.
   keep_last: 3          # ours: each takes about 100 GB
   keep_every: 22_500    # ours

@@ -1,3 +1,4 @@
+import collections
 import math
 import random
 import subprocess
@@ -7,58 +8,64 @@ import pytest
 from support import ROOT, staffel
 from support.planning import load_plan, load_plan_spec
 
-from staffel.plan.failures import DAY, Delays, best_interval_seconds, forecast_run, seconds_between_failures
+from staffel.plan.failures import DAY, Delays, automatic_interval_seconds, forecast_run, seconds_between_failures
+from staffel.plan.track_record import SaveCost, TrackRecord
 
-DELAYS = Delays(save=30, restart=600, queue=7200)
+WRITE, NOTICE, VALIDATION = 90, 200, 5
+RECORD = TrackRecord(saves=(SaveCost(1, None, WRITE),), notice_seconds=NOTICE, validation_steps=VALIDATION)
+DELAYS = Delays(save=30, restart=600, queue=7200, record=RECORD)
+INSTANT = TrackRecord(saves=(SaveCost(1, 0, 0),), validation_steps=0)
 ORDINARY_SLURM = "site.node_failure_kills_job=false"
 
 
 def simulated(spec, interval, spares, job_seconds):
-    """A run of one-second steps, failure by failure. Returns its days, and its jobs."""
+    """Play a run of one-second steps, failure by failure. Return its days, its jobs, and its seconds in jobs by use."""
     chance, between = random.Random(1), seconds_between_failures(spec)
-    clock, saved, jobs, left, job_end = 0, 0, 1, spares, job_seconds
-    while saved < spec.train.steps:
-        work = min(interval, max(0, job_end - clock - DELAYS.save))
-        failure = chance.expovariate(1 / between)
-        if failure < work + DELAYS.save:
-            clock, left = clock + failure + DELAYS.restart * (left > 0), left - 1
-        else:
-            clock, saved = clock + work + DELAYS.save, saved + work
-        if left < 0 or clock >= job_end - 1:
-            clock, jobs, left = clock + DELAYS.queue + DELAYS.restart, jobs + 1, spares
-            job_end = clock + job_seconds - DELAYS.restart
-    return clock / DAY, jobs
+    trains = spec.validation.every_steps / (spec.validation.every_steps + VALIDATION)
+    spent, jobs = collections.Counter(), 0
+    while spent["training"] < spec.train.steps:
+        jobs, left, job_end = jobs + 1, spares, spent.total() + job_seconds - WRITE
+        spent["starts"] += DELAYS.restart
+        while left >= 0 and (room := job_end - spent.total() - DELAYS.save) > 1:
+            work, failure = min(interval, room), chance.expovariate(1 / between)
+            if failure < work + DELAYS.save:
+                spent.update(
+                    lost_work=failure + WRITE - DELAYS.save, noticing=NOTICE, starts=DELAYS.restart * (left > 0)
+                )
+                left -= 1
+            else:
+                spent.update(training=work * trains, validation=work * (1 - trains), saves=DELAYS.save)
+        spent["saves"] += (WRITE - DELAYS.save) * (left >= 0)
+    days = (spent.total() + jobs * DELAYS.queue) / DAY
+    spent["spares"] = spent.total() * spares / spec.job.nodes
+    return days, jobs, spent
 
 
 @pytest.mark.parametrize(
     ("nodes", "interval", "spares"), [(128, 900, 0), (128, 20_000, 1), (1024, 900, 0), (1024, 900, 6)]
 )
 @pytest.mark.slow
-def test_days_and_jobs_are_those_of_a_simulated_run(nodes, interval, spares):
+def test_days_jobs_and_shares_are_those_of_a_simulated_run(nodes, interval, spares):
     spec = load_plan_spec(f"job.nodes={nodes} train.steps=60M {ORDINARY_SLURM}")
-    days, jobs = simulated(spec, interval, spares, DAY)
+    days, jobs, spent = simulated(spec, interval, spares, DAY)
     found = forecast_run(spec, 1, DAY, DELAYS, interval, spares)
     assert found.days == pytest.approx(days, rel=0.02)
     assert found.jobs == pytest.approx(jobs, rel=0.04)
     assert found.training_share == pytest.approx(60e6 / DAY / days, rel=0.02)
+    shares = {name: seconds / spent.total() for name, seconds in spent.items()}
+    assert vars(found.allocated) == pytest.approx(shares, rel=0.12)
+    assert found.allocated.training == pytest.approx(shares["training"], abs=0.01)
 
 
 @pytest.mark.parametrize("blocked", [2, 30, 300])
 def test_saving_more_or_less_often_than_the_best_interval_takes_longer(blocked):
     spec = load_plan_spec()
-    best = best_interval_seconds(spec, blocked)
+    spec.site.failures_per_1000_node_days *= 10
+    best = automatic_interval_seconds(spec, Delays(save=blocked))
     shorter, ours, longer = (
         forecast_run(spec, 3, math.inf, Delays(save=blocked), best * it, 0).days for it in (0.9, 1, 1.1)
     )
     assert ours < min(shorter, longer)
-
-
-def test_the_best_interval_is_finite_and_waits_for_the_last_save():
-    spec = load_plan_spec()
-    assert best_interval_seconds(spec, 0) == 60
-    assert best_interval_seconds(spec, 1, written_seconds=5000) == 5000
-    spec.site.failures_per_1000_node_days = 0
-    assert best_interval_seconds(spec, 0) == best_interval_seconds(spec, 30) == DAY
 
 
 def test_spares_pay_only_where_failures_and_a_queue_meet():
@@ -67,8 +74,8 @@ def test_spares_pay_only_where_failures_and_a_queue_meet():
     assert large.at_best().spare_nodes >= 2
     assert large.at_best().days < large.expected().days
     assert large.at_best(Delays(queue=0)).spare_nodes == sound.at_best().spare_nodes == 0
-    assert sound.expected(Delays(save=0, restart=0, queue=0)).days == pytest.approx(sound.days)
-    assert sound.expected(Delays(save=0, restart=0)).jobs == math.ceil(sound.days)
+    assert sound.expected(Delays(restart=0, queue=0, record=INSTANT)).days == pytest.approx(sound.days)
+    assert sound.expected(Delays(restart=0, record=INSTANT)).jobs == math.ceil(sound.days)
 
 
 @pytest.mark.parametrize("site", ["juwels-booster", "jupiter-booster"])

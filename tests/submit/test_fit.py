@@ -10,9 +10,8 @@ from support.planning import load_plan_spec
 from staffel.errors import InputError
 from staffel.plan.checkpoint_cost import checkpoint_space
 from staffel.plan.estimate.hardware import find_machine
-from staffel.plan.failures import measured_interval_seconds
 from staffel.plan.search.ranking import search
-from staffel.run.events import Ended, Saved
+from staffel.run.events import Ended
 from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.submit.overview import summary
 from staffel.submit.proposal import propose
@@ -73,18 +72,7 @@ def test_a_run_that_ran_out_of_gpu_memory_is_told_what_needs_less(lab):
     assert after <= 0.8 * before
 
 
-def test_the_automatic_interval_follows_the_measured_saves():
-    spec = teuken().spec
-    saves = [Saved(step=1, permanent=False, bytes=1, blocked_seconds=8, seconds=60)]
-    # Young's formula, for 128 nodes that each fail 6.5 times in 1,000 days.
-    assert measured_interval_seconds(spec, saves) == pytest.approx((2 * 8 * 86400e3 / 6.5 / 128) ** 0.5, rel=0.01)
-    assert (
-        measured_interval_seconds(spec, [Saved(step=1, permanent=False, bytes=1, blocked_seconds=8, seconds=5000)])
-        == 5000
-    )
-
-
 @pytest.mark.slow
-def test_the_trainer_saves_at_the_automatic_interval(lab):
-    run = lab.train("checkpoint.every_steps=0", "checkpoint.every=auto", rank_fault=rank_faults.always_time_to_save)
+def test_the_trainer_saves_at_the_automatic_interval_by_default(lab):
+    run = lab.train("checkpoint.every_steps=null", rank_fault=rank_faults.always_time_to_save)
     assert [each["step"] for each in events(run, "saved")][:3] == [1, 2, 3]

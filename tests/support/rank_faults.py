@@ -277,7 +277,7 @@ def expect_fast_network():
 def always_time_to_save():
     from staffel.train.checkpoint import saver
 
-    saver.measured_interval_seconds = lambda *_: 0
+    saver.automatic_interval_seconds = lambda *_: 0
 
 
 def slow_parts(data_seconds, forward_seconds, optimizer_seconds):

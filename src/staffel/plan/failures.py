@@ -14,7 +14,8 @@ DAY = 86400
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 60, 3600
 # The site's failure rate weighs as much as this long a time of the run's own training.
 _SITE_RATE_SECONDS = DAY
-_START_SECONDS, _QUEUE_SECONDS = 600, 3600  # Assumed.
+_START_SECONDS = {True: 600, False: 6}  # Assumed. The key is whether the ranks have GPUs.
+_QUEUE_SECONDS = 3600  # Assumed.
 _FORWARD_SHARE = 1 / 3  # A backward pass has twice the matrix products of a forward pass.
 _NO_RECORD = TrackRecord()
 
@@ -53,7 +54,7 @@ class Delays:
         record, nodes = self.record, spec.job.nodes
         validation = None if record.validation_steps is None else record.validation_steps * step_seconds
         return Costs(
-            start=_cost(self.restart, record.start_seconds, _START_SECONDS, "assumed"),
+            start=_cost(self.restart, record.start_seconds, _START_SECONDS[spec.on_gpus], "assumed"),
             stall=_cost(self.save, record.blocked_seconds(nodes), expected_blocked_seconds(spec), "estimated"),
             save=_cost(None, record.save_seconds(nodes), expected_save_seconds(spec, []), "estimated"),
             notice=_cost(None, record.notice_seconds, parse_seconds(spec.site.network.silence), "site"),

@@ -197,6 +197,7 @@ class _Proposer:
         self.planner.survey(self.last_submission)
         self.baseline_submission = self.planner.branch_parent or self.last_submission
         sharing.fill_in_share(self.spec, is_named="share" in self.origins.chosen)
+        continuation.keep_save_interval(self.spec, self.origins, self.last_submission)
 
     def find_start(self) -> None:
         """Find whether the run has a job, and which checkpoint it resumes from."""

@@ -121,7 +121,7 @@ def replay(attempt: Attempt, heartbeat: Heartbeat) -> None:
         for checkpoint in checkpoints:
             heartbeat.enter("load")
             restore(trainer, checkpoint)
-            steps = _bare_steps(rank, trainer, checkpoint.manifest, spec.checkpoint.every_steps)
+            steps = _bare_steps(rank, trainer, checkpoint.manifest, spec.checkpoint.every_steps or 0)
             if rank.is_leader:
                 attempt.record(events.Replayed(steps=steps))
 

@@ -42,6 +42,9 @@ def fill_derived(spec: Spec, findings: Findings) -> None:
     _limit_batch_ramp(spec.train, findings)
     _fill_steps(spec, findings)
     fill_launch_keys(spec, findings)
+    if spec.checkpoint.every_steps is None:
+        # A run may keep an older Staffel, which needs both keys spelt out.
+        spec.checkpoint.every_steps, spec.checkpoint.every = 0, spec.checkpoint.every or "auto"
     for dataset in spec.data.sets + spec.validation.sets:
         _fill_name(dataset)
         # Store what relative paths start from, so that the run can be continued from any directory.

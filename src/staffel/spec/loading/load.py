@@ -123,6 +123,9 @@ def amend_spec(
     chosen, base = _partition(everything, origins.chosen)
     site, base = _partition(base, [*origins.from_site, "site"])
     _, base = _partition(base, derived_keys(type(stored)))
+    if not stored.checkpoint.every_steps:
+        # The automatic interval gives way to one that an override names. An older run's 1,000 steps stay.
+        _, base = _partition(base, ["checkpoint.every_steps", "checkpoint.every"])
     changes = KeyReader(schema.spec_class, findings).read_overrides(overrides)
     if last_value(changes, "site.profile"):
         site = layers.site_layers(changes, schema.spec_class, findings)

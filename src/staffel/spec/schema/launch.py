@@ -117,9 +117,14 @@ class Notify:
 
 @dataclass
 class Checkpoint:
-    every_steps: int = key(1000, "Save this often. With 0, only at a stop and at the end.", FREE, least=0)
+    every_steps: int | None = key(
+        None, "Save at multiples of this step. With 0 and no `every`, only at a stop and at the end.", FREE, least=0
+    )
     every: Duration | Literal["auto"] | None = key(
-        None, "Or a time: also save when it has passed. auto is the one that loses least to saves and failures.", FREE
+        None,
+        "Save when this time has passed. auto follows the failure rate and a save's cost. Unset: auto, unless "
+        "`every_steps` is set.",
+        FREE,
     )
     keep_last: int = key(3, "How many of the newest checkpoints stay.", FREE, least=1)
     keep_every: int = key(0, "Multiples of this step are saved, and stay for good.", FREE, least=0)
@@ -180,7 +185,7 @@ class LaunchSpec:
     @property
     def save_intervals(self) -> tuple[int, ...]:
         """The trainer saves at the multiples of these numbers of steps, except where one is 0."""
-        return self.checkpoint.every_steps, self.checkpoint.keep_every, self.evaluation.interval_steps
+        return self.checkpoint.every_steps or 0, self.checkpoint.keep_every, self.evaluation.interval_steps
 
     @property
     def ranks(self) -> int:

@@ -149,7 +149,7 @@ class Site:
         None, "Whether compute nodes reach the internet. If not, `staffel sync` uploads to W&B. Unset: jobs try."
     )
     failures_per_1000_node_days: float = key(
-        6.5, "The failure rate that `staffel plan` assumes. The default is Meta's (arXiv 2410.21680).", least=0
+        6.5, "The failure rate for the plan and the interval of saves. Unset: Meta's (arXiv 2410.21680).", least=0
     )
     usd_per_gpu_hour: float | None = key(
         None, "The price that `staffel plan` assumes. Unset: the GPU's rough market price.", least=0
