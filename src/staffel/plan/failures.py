@@ -113,7 +113,7 @@ def automatic_interval_seconds(spec: Spec, delays: Delays) -> float:
 
 
 def seconds_between_failures(spec: Spec, record: TrackRecord = _NO_RECORD) -> float:
-    """Return the mean time between failures on the spec's nodes. The run's own failures gradually replace the site's."""
+    """Return the mean time between failures on the spec's nodes. The run's own rate gradually replaces the site's."""
     nodes = spec.job.nodes
     site_failures = spec.site.failures_per_1000_node_days / (1000 * DAY) * nodes * _SITE_RATE_SECONDS
     failures = site_failures + record.failures

@@ -122,10 +122,9 @@ def amend_spec(
         schema, _ = _with_plugins(schema, [], known, find_plugins, findings)
     chosen, base = _partition(everything, origins.chosen)
     site, base = _partition(base, [*origins.from_site, "site"])
-    _, base = _partition(base, derived_keys(type(stored)))
-    if not stored.checkpoint.every_steps:
-        # The automatic interval gives way to one that an override names. An older run's 1,000 steps stay.
-        _, base = _partition(base, ["checkpoint.every_steps", "checkpoint.every"])
+    # The number of steps between saves that an older run got by default stays.
+    kept = {"checkpoint.every_steps"} if stored.checkpoint.every_steps else set()
+    _, base = _partition(base, set(derived_keys(type(stored))) - kept)
     changes = KeyReader(schema.spec_class, findings).read_overrides(overrides)
     if last_value(changes, "site.profile"):
         site = layers.site_layers(changes, schema.spec_class, findings)
@@ -206,7 +205,8 @@ def _build(
     schema.fill_derived(spec, findings)
     # A derived key that is set to null is derived again.
     derived = {key for key in derived_keys(schema.spec_class) if last_value(chosen, key) is None}
-    return spec, Origins(sorted(keys_set_by(chosen) - derived), sorted(keys_set_by(site)))
+    unset_by_site = {key for key in derived if last_value(site, key) is None}
+    return spec, Origins(sorted(keys_set_by(chosen) - derived), sorted(keys_set_by(site) - unset_by_site))
 
 
 def _partition(assignments: list[Assignment], keys: Iterable[str]) -> tuple[list[Assignment], list[Assignment]]:

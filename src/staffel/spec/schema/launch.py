@@ -118,10 +118,13 @@ class Notify:
 @dataclass
 class Checkpoint:
     every_steps: int | None = key(
-        None, "Save at multiples of this step. With 0 and no `every`, only at a stop and at the end.", FREE, least=0
+        DERIVED_OR_UNSET,
+        "Save at multiples of this step. With 0 and no `every`, only at a stop and at the end.",
+        FREE,
+        least=0,
     )
     every: Duration | Literal["auto"] | None = key(
-        None,
+        DERIVED_OR_UNSET,
         "Save when this time has passed. auto follows the failure rate and a save's cost. Unset: auto, unless "
         "`every_steps` is set.",
         FREE,
