@@ -48,8 +48,9 @@ def test_the_interval_is_between_a_minute_and_an_hour_unless_a_save_takes_longer
     assert interval(SaveCost(128, 1, 5000)) == 5000
 
 
-def stored_interval(submission):
-    checkpoint = submission.spec().checkpoint
+def interval_after_submit(lab, *arguments):
+    """Submit to an existing run, and return the interval that it stores."""
+    checkpoint = lab.freeze(*arguments, assume_ended=True).spec().checkpoint
     return checkpoint.every_steps, checkpoint.every
 
 
@@ -68,23 +69,25 @@ def test_the_interval_is_automatic_unless_the_spec_names_one(overrides, expected
     assert (checkpoint.every_steps, checkpoint.every) == expected
 
 
+@pytest.mark.slow
 def test_a_run_keeps_the_automatic_interval_until_an_override_names_another(lab):
     run = lab.freeze(lab.spec, f"run_dir={lab.new_run_dir()}", UNSET).run
-    assert stored_interval(lab.freeze(run.path, "checkpoint.keep_last=4")) == (0, "auto")
-    assert stored_interval(lab.freeze(run.path, "checkpoint.every_steps=7")) == (7, None)
-    assert stored_interval(lab.freeze(run.path, UNSET)) == (0, "auto")
+    assert interval_after_submit(lab, run.path, "checkpoint.keep_last=4") == (0, "auto")
+    assert interval_after_submit(lab, run.path, "checkpoint.every_steps=7") == (7, None)
+    assert interval_after_submit(lab, run.path, UNSET) == (0, "auto")
 
 
+@pytest.mark.slow
 def test_a_run_that_got_1000_steps_by_default_keeps_them(lab):
     arguments = (lab.spec, f"run_dir={lab.new_run_dir()}", UNSET)
     first = lab.freeze(*arguments)
     stored = first.read("spec")
     first.write("spec", stored | {"checkpoint": stored["checkpoint"] | {"every_steps": 1000, "every": None}})
-    assert stored_interval(lab.freeze(*arguments)) == (1000, None)
-    assert stored_interval(lab.freeze(first.run.path, "checkpoint.keep_last=4")) == (1000, None)
+    assert interval_after_submit(lab, *arguments) == (1000, None)
+    assert interval_after_submit(lab, first.run.path, "checkpoint.keep_last=4") == (1000, None)
     assert load_plan_spec(target=str(first.run.path)).checkpoint.every_steps == 1000
-    switched = lab.freeze(first.run.path, "checkpoint.every_steps=0", "checkpoint.every=auto")
-    assert stored_interval(switched) == (0, "auto")
+    switched = interval_after_submit(lab, first.run.path, "checkpoint.every_steps=0", "checkpoint.every=auto")
+    assert switched == (0, "auto")
 
 
 def write_attempt(run, number, ago, nodes, *, is_new_job):
