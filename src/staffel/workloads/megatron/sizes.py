@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container
 
-from staffel.plan.checkpoint_cost import expected_save_seconds, host_memory_fault
+from staffel.plan.checkpoint_cost import host_memory_fault
 from staffel.plan.failures import Delays
 from staffel.plan.search.layouts import layout_faults, size_faults
 from staffel.run.sizes import Size, Sizes
@@ -69,7 +69,8 @@ def _warn_of_dropout(spec: Spec, findings: Findings) -> None:
 
 def _check_min_time(smallest: Spec, step_seconds: float | None, findings: Findings) -> None:
     """Refuse a job that could not start, take a step and save. Without a plan, only the save's time is known."""
-    needed_seconds = expected_save_seconds(smallest, []) + (Delays().restart + step_seconds if step_seconds else 0)
+    costs = Delays().costs(smallest, step_seconds or 0)
+    needed_seconds = costs.save.seconds + (costs.start.seconds + step_seconds if step_seconds else 0)
     # Slurm rounds times up to whole minutes.
     needed_minutes = math.ceil(needed_seconds / 60)
     if math.ceil(parse_seconds(smallest.job.min_time or "") / 60) < needed_minutes:
