@@ -182,6 +182,15 @@ class SizeRuledOut(Event, kind="size_ruled_out"):
     fewest_nodes: int
 
 
+class EndingEarly(SlurmJobEvent, kind="ending_early"):
+    """The job asks its ranks on so many `nodes` to save, since a successor on `to_nodes` can start."""
+
+    nodes: int
+    to_nodes: int
+    cost_seconds: float  # Expected for the save and the start.
+    gain_seconds: float  # Expected after that cost.
+
+
 class PrologFailed(SlurmJobEvent, kind="prolog_failed"):
     """Slurm cancels the job because the site's prolog failed."""
 

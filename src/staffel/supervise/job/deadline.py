@@ -10,6 +10,7 @@ class Deadline:
         self._job_end = job_end_epoch_seconds
         self._started = time.time()
         self.is_preempted = False
+        self.is_ending_early = False  # For a larger job.
 
     def update(self, seconds_left: float) -> None:
         """Take the job's end from Slurm, since an administrator can move it. Differences from rounding are ignored."""
@@ -19,7 +20,7 @@ class Deadline:
     @property
     def epoch_seconds(self) -> float:
         """Return when the ranks must have saved. The margin is for their own exit and for the hand-over."""
-        if self.is_preempted:
+        if self.is_preempted or self.is_ending_early:
             return 0.0
         return self._job_end - min(_LONGEST_MARGIN_SECONDS, (self._job_end - self._started) / 10)
 

@@ -11,6 +11,7 @@ from staffel.run.files.journal import tail
 from staffel.supervise.diagnosis.verdict import Verdict
 
 TIME_LIMIT = Verdict("time-limit", "The job reached its time limit.")
+ENDED_EARLY = Verdict("time-limit", "The job ended early, so that a larger one can start.")
 PREEMPTED = Verdict("preempted", "The job was preempted.")
 CANCELLED = Verdict("cancelled", "The job was cancelled.", "no")
 PROLOG_FAILED = Verdict("hardware", "The site's prolog failed on a node, so Slurm cancelled the job.")

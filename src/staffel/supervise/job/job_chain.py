@@ -11,7 +11,9 @@ from staffel.cluster.scheduler.interface import scheduler_for
 from staffel.errors import InputError, NoAnswerError, StaffelError
 from staffel.run import copies, events
 from staffel.run.directory import Run, Submission
+from staffel.run.sizes import Sizes
 from staffel.run.takeover import Takeover
+from staffel.spec.notation import parse_seconds
 
 
 class JobChain:
@@ -23,6 +25,10 @@ class JobChain:
         self._spec = submission.launch_spec()
         names = set(submission.read("variables") if self._spec.on_slurm else ())
         self._environment = {name: value for name, value in environment.items() if name in names}
+
+    @property
+    def is_flexible(self) -> bool:
+        return Sizes.of(self._submission).is_flexible
 
     def jobs(self) -> list[slurm.Job]:
         return [*self._inherited_job(), *self._own_jobs()]
@@ -39,6 +45,8 @@ class JobChain:
         The job copies whatever `side_job` did not.
         """
         options = [*self._exclusion_option("--exclude")]
+        if ruled_out := self._submission.state().last(events.SizeRuledOut):
+            options.append(f"--nodes={ruled_out.fewest_nodes}-{self._spec.allocated_nodes}")
         if before := [*after, *filter(None, [side_job])]:
             users = None if after else self._spec.job.sbatch.get("dependency")
             options.append(f"--dependency={f'{users},' if users else ''}afterany:{':'.join(before)}")
@@ -62,12 +70,21 @@ class JobChain:
             for job in self.waiting():
                 slurm.update(job.id, option)
 
+    def readmit_nodes(self) -> None:
+        """Let the waiting jobs have the nodes that are no longer excluded."""
+        options = self._exclusion_option("ExcNodeList") or [f"ExcNodeList={','.join(self._spec.job.exclude)}"]
+        for job in self.waiting():
+            slurm.update(job.id, *options)
+
     def let_next_start(self) -> None:
         """Drop the successor's dependency. Slurm would hold it until every node, even a dead one, confirms the end."""
         state = self._submission.state()
         staging = None if state.has(events.Staged, events.JobStarted) else state.last(events.StagingQueued)
         with suppress(StaffelError):
             for job in self.waiting()[:1]:
+                if self.is_flexible:
+                    # Give the healthy nodes time to come free, since a job with a range takes what is idle.
+                    slurm.update(job.id, f"StartTime=now+{parse_seconds(self._spec.site.network.silence):.0f}")
                 slurm.update(job.id, f"Dependency=afterany:{staging.side_job_id}" if staging else "Dependency=")
 
     def silence_mail(self, job_id: str) -> None:

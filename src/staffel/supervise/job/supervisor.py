@@ -19,12 +19,13 @@ from staffel.run.state import RunState
 from staffel.storage.archive import Archive
 from staffel.supervise.attempt.stages import run_attempt
 from staffel.supervise.diagnosis.verdict import Verdict
+from staffel.supervise.growth.task import Growth
 from staffel.supervise.job import job_exits
 from staffel.supervise.job.allocation import Allocation
 from staffel.supervise.job.claim_watch import is_file_system_there, lost_claim
 from staffel.supervise.job.deadline import Deadline
 from staffel.supervise.job.decide import Decision, HandOver, PastFailure, Restart, Situation, decide
-from staffel.supervise.job.end_reason import PROLOG_FAILED, YIELDED, why_ending
+from staffel.supervise.job.end_reason import ENDED_EARLY, PROLOG_FAILED, TIME_LIMIT, YIELDED, why_ending
 from staffel.supervise.job.job_chain import JobChain, cancel_successors
 from staffel.supervise.job.job_exits import EndRun, JobExit, Leave, MakeWay, PassToSuccessor
 from staffel.supervise.job.outcome import Outcome, notify
@@ -76,7 +77,11 @@ class Supervisor:
         self._poller = (
             SlurmPoller(submission, JobChain(submission, inherited), job_id, self._deadline) if job_id else None
         )
-        self._tasks = [*_checkpoint_tasks(submission, command, self._deadline), *SweepTurns.of(submission, inherited)]
+        self._tasks = [
+            *Growth.of(submission, job_id, lambda: self._allocation),
+            *_checkpoint_tasks(submission, command, self._deadline),
+            *SweepTurns.of(submission, inherited),
+        ]
         self._changes = LiveChanges(submission, job_id)
         self._allocation: Allocation | None = None
         self._nested: Submission | None = None  # A changed submission whose script this job goes on to run.
@@ -174,6 +179,8 @@ class Supervisor:
             return Leave(f"Attempt {self._run.last_attempt()} has taken over the run.")
         if isinstance(result, Outcome):
             return EndRun(result)
+        if result == TIME_LIMIT and self._deadline.is_ending_early:
+            result = ENDED_EARLY
         verdict = job_exits.root_cause(result, self._why_slurm_ends_job())
         return self._after_yield() if verdict == YIELDED else self._after_failure(attempt, allocation, verdict)
 

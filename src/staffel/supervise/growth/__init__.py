@@ -1,0 +1,1 @@
+"""Lets a job with fewer than `job.nodes` hand over early to a larger one."""

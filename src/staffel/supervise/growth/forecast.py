@@ -1,0 +1,111 @@
+"""Forecasts what the successor would get if this job ended now. Nothing here has an effect or reads a clock.
+
+Slurm cannot be asked that. `sbatch --test-only` counts this job's nodes as busy and the waiting successor as work
+ahead, and a job with an open dependency has no expected start. Idle nodes alone do not tell either, since a job of
+higher priority may take them together with this job's. So this module replays one round of Slurm's scheduling.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from staffel.cluster.scheduler.queue_state import Node, QueuedJob, Reservation
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the successor asks for, beyond what squeue shows."""
+
+    job_id: str
+    own_nodes: frozenset[str]  # The usable nodes that this job would leave.
+    excluded: frozenset[str] = frozenset()
+    min_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Offer:
+    nodes: int
+    seconds: float  # The time limit to expect.
+
+
+def free_nodes(nodes: Sequence[Node], request: Request) -> list[Node]:
+    """Return this job's nodes, and the idle ones that share a partition with them."""
+    partitions = {name for node in nodes if node.name in request.own_nodes for name in node.partitions}
+    own = [node for node in nodes if node.name in request.own_nodes and node.state.startswith(("alloc", "mix"))]
+    return own + [node for node in nodes if node.is_idle and node.partitions & partitions]
+
+
+def forecast(
+    nodes: Sequence[Node], jobs: Sequence[QueuedJob], reservations: Sequence[Reservation], request: Request
+) -> Offer | None:
+    """Return the nodes and the time that the successor can count on at once, or None if it would have to wait."""
+    successor = next((job for job in jobs if job.id == request.job_id), None)
+    if not successor or successor.reason != "Dependency":
+        return None
+    pool = {node.name: node for node in nodes if node.partitions & successor.partitions}
+    free = [node for node in free_nodes(nodes, request) if node.name in pool]
+    partitions = {name for node in free for name in node.partitions}
+    waiting = [job for job in jobs if job.waits_for_nodes and job.partitions & partitions]
+    if not waiting and any(node.is_planned for node in free):
+        return None  # The site hides other people's jobs, and one of them waits for these nodes.
+
+    least_seconds = min(request.min_seconds or math.inf, successor.seconds_left)
+    running = [job for job in jobs if job.hosts & pool.keys() and not job.hosts & request.own_nodes]
+    ends = sorted((job.seconds_left, len(job.hosts & pool.keys())) for job in running)
+    ahead = [job for job in sorted(waiting, key=lambda job: -job.priority) if _may_go_first(job, successor)]
+    left, is_backfilled = _left_by(ahead, len(free), ends, least_seconds)
+
+    suitable = _suitable(free, successor, request) - _reserved(reservations, least_seconds)
+    # Slurm decides which of the free nodes the jobs ahead get, so assume that they get suitable ones.
+    count = len(suitable) - (len(free) - left)
+    is_shortened = is_backfilled or bool(suitable & _reserved(reservations, successor.seconds_left))
+    # Slurm 22.05 gives a backfilled job just its --time-min, however long the gap is.
+    return Offer(count, least_seconds if is_shortened else successor.seconds_left) if count > 0 else None
+
+
+def _may_go_first(job: QueuedJob, successor: QueuedJob) -> bool:
+    """Whether the job may get its turn before the successor. Another partition may be in a higher tier."""
+    return job.priority >= successor.priority or job.reason == "None" or not job.partitions <= successor.partitions
+
+
+def _left_by(
+    ahead: Sequence[QueuedJob], free: int, ends: Sequence[tuple[float, int]], seconds: float
+) -> tuple[int, bool]:
+    """Return how many free nodes the jobs `ahead` leave for so many seconds, and whether any of them still waits.
+
+    `ends` has the seconds left and the node count of each running job. In the order of priority, each job is
+    planned for the earliest time at which it delays none before it.
+    """
+    changes = list(ends)  # When the count of free nodes changes, and by how much.
+    is_any_waiting = False
+    for job in ahead:
+        starts = sorted({0.0, *(when for when, change in changes if change > 0 and when < seconds)})
+        start = next((when for when in starts if _fewest(free, changes, when, job.seconds_left) >= job.nodes), None)
+        is_any_waiting |= start != 0
+        if start is not None:
+            changes += [(start, -job.nodes), (start + job.seconds_left, job.nodes)]
+            if not _fewest(free, changes, 0.0, seconds):
+                break
+    return _fewest(free, changes, 0.0, seconds), is_any_waiting
+
+
+def _fewest(free: int, changes: Sequence[tuple[float, int]], start: float, seconds: float) -> int:
+    """Return the lowest count of free nodes in the period."""
+    fewest = count = free + sum(change for when, change in changes if when <= start)
+    # Nodes that come free at some moment are counted before those that are taken then.
+    for _, taken in sorted((when, -change) for when, change in changes if start < when < start + seconds):
+        count -= taken
+        fewest = min(fewest, count)
+    return fewest
+
+
+def _suitable(free: Sequence[Node], successor: QueuedJob, request: Request) -> set[str]:
+    """Return the nodes that are not excluded, and have the features by which this job's nodes meet the constraint."""
+    own = {feature for node in free if node.name in request.own_nodes for feature in node.features}
+    needed = own & set(re.findall(r"[\w.-]+", successor.constraint))
+    return {node.name for node in free if needed <= node.features} - request.excluded
+
+
+def _reserved(reservations: Sequence[Reservation], within_seconds: float) -> set[str]:
+    return {host for reserved in reservations if reserved.starts_in_seconds < within_seconds for host in reserved.hosts}
