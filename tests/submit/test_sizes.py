@@ -1,5 +1,6 @@
 """`submit` asks only for sizes on which the run takes the same steps, and refuses a range that cannot work."""
 
+import itertools
 import json
 import subprocess
 from pathlib import Path
@@ -55,7 +56,7 @@ def test_teuken_takes_the_counts_that_its_batch_and_memory_allow(shellcheck):
     flexible = api.dry_run("teuken7b", keys)
     assert counts(flexible) == [2, 4, 8, 16, 32, 64, 128]
     seconds = [size["step_seconds"] for size in flexible.as_json()["sizes"]]
-    assert all(1.5 < fewer / more <= 2 for fewer, more in zip(seconds, seconds[1:], strict=False))
+    assert all(1.5 < fewer / more <= 2 for fewer, more in itertools.pairwise(seconds))
     assert "not 1: by the plan, a rank needs" in "\n".join(flexible.summary)
     asked = directives(flexible)
     assert (asked["nodes"], asked["time-min"]) == ("2-130", "04:00:00")

@@ -52,8 +52,8 @@ def _rank(attempt, environment, rank, rank_fault):
 
     from staffel.train.__main__ import main
 
-    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
     pins = attempt.submission.read("pinning")
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank % len(pins)), GLOO_SOCKET_IFNAME="lo")
     os.sched_setaffinity(0, pins[rank % len(pins)]["cores"])
     torch.set_num_threads(1)
     log = os.open(attempt.run.rank_log(attempt.number, rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)

@@ -23,7 +23,15 @@ from staffel.workloads.megatron.plugin_choice import PluginChoice
 
 _DEFAULT_STEPS, _MAX_NODE_GPUS = 1000, 8
 # Nothing in a plan depends on these, so it ignores their faults.
-_UNUSED_KEYS = ("data.sets", "run_dir", "job.account", "container.image", "site.node.pinning")
+_UNUSED_KEYS = (
+    "job.min_nodes",
+    "job.min_time",
+    "data.sets",
+    "run_dir",
+    "job.account",
+    "container.image",
+    "site.node.pinning",
+)
 _OWN_SHAPE = "The plan goes by the spec's own model keys, since its origin is not at hand."
 
 

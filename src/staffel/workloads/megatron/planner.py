@@ -221,9 +221,11 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
     def choose_sizes(self, changes: Sequence[Change]) -> SizeChoice:
         last = self._last_submission
         # A run keeps the counts that an earlier --assume-fits gave it, until a change bears on memory.
-        kept = Sizes.of(last).counts if last and memory_fit.has_fitted(last, changes) else []
+        kept = Sizes.of(last).counts if last and last.has("sizes") and memory_fit.has_fitted(last, changes) else []
         assumed = range(self.spec.job.nodes) if self.request.assume_fits else kept
-        return trainer_sizes(self.spec, self.findings, assumed_to_fit=assumed)
+        choice = trainer_sizes(self.spec, self.findings, assumed_to_fit=assumed)
+        self._fewest_nodes = choice.sizes.smallest
+        return choice
 
     def program(self, submission: Submission, python: str) -> RankProgram:
         paths = staging_plan.paths_to_bind(self._files, self.staging)
@@ -261,7 +263,7 @@ class MegatronPlanner(WorkloadPlanner[Spec]):
     def freeze(self, draft: Submission, changes: Sequence[Change]) -> None:
         copy_generated_data(self.request.temp_dir, self.run)
         freeze_plugins(self.spec, draft)
-        draft.write("workload", job_facts(self.spec))
+        draft.write("workload", job_facts(self.spec.on_nodes(self._fewest_nodes)))
         draft.write("data", [dataset.to_json() for dataset in self._datasets_in_run])
         draft.write("checksums", checksums_to_freeze(self.run, self._datasets_in_run, changes))
         if self.evaluation:
