@@ -24,6 +24,8 @@ if Path(f"too-few-{ranks}").exists():
 step = int(Path("step").read_text()) if Path("step").exists() else 0
 while not asked and not Path("done").exists():
     time.sleep(0.2)
+    if Path(f"faulty-{os.environ['SLURMD_NODENAME']}").exists():
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
     if rank == 0:
         step = 9999 if Path("finish").exists() else step + 1
         Path("step.new").write_text(str(step))
@@ -101,12 +103,28 @@ def test_a_job_halves_when_a_node_dies_and_hands_over_below_its_smallest_size(fl
     flexible.await_training_on(4)
     flexible.cluster.control("crash", "n2")
     flexible.await_training_on(2)
-    assert (len(flexible.events("job")), flexible.held_nodes()) == (1, ["n1", "n3"])
+    assert (len(flexible.events("job")), flexible.last("launched")["nodes"]) == (1, ["n1", "n3"])
+    # Without slurmdbd, Slurm refuses to shrink a job that has lost a node, so n4 has stayed as a spare.
+    flexible.cluster.control("crash", "n4")
     flexible.cluster.control("crash", "n3")
+    flexible.await_more("handed_over", 0)
+    flexible.cluster.control("boot", "n2")
+    flexible.cluster.control("boot", "n4")
     flexible.await_more("job", 1)
     flexible.await_training_on(2)
     flexible.finish()
-    assert [failure["culprits"] for failure in flexible.events("setback")] == [["n2"], ["n3"]]
+    assert [failure["culprits"] for failure in flexible.events("setback")][:2] == [["n2"], ["n3"]]
+
+
+@pytest.mark.long
+def test_a_job_that_halves_for_a_faulty_gpu_gives_back_that_node_and_the_one_left_over(flexible):
+    flexible.submit(counts=(2, 4))
+    flexible.await_training_on(4)
+    script_run.plant("faulty-n2")
+    flexible.await_training_on(2)
+    assert (flexible.held_nodes(), flexible.last("nodes_given_back")["nodes"]) == (["n1", "n3"], ["n2", "n4"])
+    flexible.finish()
+    assert [failure["culprits"] for failure in flexible.events("setback")] == [["n2"]]
 
 
 @pytest.mark.long
