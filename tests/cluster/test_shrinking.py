@@ -157,11 +157,23 @@ def test_where_slurm_refuses_to_take_nodes_back_they_serve_as_spares(flexible):
 
 
 @pytest.mark.long
+def test_at_a_site_where_a_lost_node_kills_the_job_the_surplus_stays(flexible):
+    other = occupy(flexible.cluster, "n4")
+    flexible.submit("site.node_failure_kills_job=true", counts=(2, 4))
+    flexible.await_training_on(2)
+    assert flexible.held_nodes() == ["n1", "n2", "n3"]
+    assert "cannot give n3 back" in flexible.last("warning")["message"]
+    flexible.cluster.run("scancel", other)
+    flexible.finish()
+
+
+@pytest.mark.long
 def test_a_run_that_runs_out_of_memory_on_few_nodes_waits_for_more(flexible):
     script_run.plant("too-few-3")
     other = occupy(flexible.cluster, "n4")
     flexible.submit(counts=(2, 3, 4))
     flexible.await_more("handed_over", 0)
+    flexible.await_more("queued", 2)
     for job_id in (queued["job_id"] for queued in flexible.events("queued")[1:]):
         assert flexible.cluster.job(job_id, "NumNodes") in ("4", "4-4")
     flexible.cluster.run("scancel", other)

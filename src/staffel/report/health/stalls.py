@@ -41,7 +41,10 @@ def stall(submission: Submission, status: Status, state: RunState, now: float) -
     if not _reports_steps(spec):
         return None
     last, save = state.last(*_STARTING, *_ENDING), state.last(events.Saved)
-    timeouts = Timeouts(spec, _save_seconds(submission, state), None)
+    launch = state.last(events.Launched) if spec.job.min_nodes else None
+    timeouts = Timeouts(
+        spec, _save_seconds(submission, state), None, spec.job.nodes / len(launch.nodes) if launch else 1
+    )
     save_time = save.time if save else 0.0
     if status.last_step_time is not None and (last is None or status.last_step_time > last.time):
         # On the login node, a step cannot be told from the validation or the save that follows it.
