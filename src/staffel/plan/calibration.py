@@ -7,7 +7,9 @@ from pathlib import Path
 from staffel.errors import InputError
 from staffel.plan.estimate.hardware import Gpu, matching_gpus, require_machine
 from staffel.plan.estimate.step_time import step_time
+from staffel.plan.search.layouts import with_job
 from staffel.run.directory import Run, Submission
+from staffel.run.events import Launched
 from staffel.run.frozen_plugins import spec_with_plugins
 from staffel.spec.findings import Findings
 from staffel.spec.loading.load import load_site
@@ -33,7 +35,9 @@ class Calibration:
 def calibrate(run: Run, named: Gpu | None) -> Calibration:
     """Compare a run's step times with the plan's. `named` is the GPU that the run had, if its site does not say."""
     submission = run.require_submission()
-    spec, seconds = spec_with_plugins(submission), _step_seconds(submission)
+    spec = spec_with_plugins(submission)
+    nodes, seconds = _step_seconds(submission, spec.job.nodes)
+    spec = with_job(spec, nodes=nodes)
     site = load_site(spec.site.profile, [], Findings(dry_run=True)).site
     if site.node.gpus and not spec.on_gpus:
         raise InputError(f"{run.path} trained on CPUs, which says nothing about the GPUs of {site.name}.")
@@ -51,16 +55,24 @@ def store_calibration(calibration: Calibration) -> Path:
     return update_settings(calibration.site, {"site.speed": str(calibration.speed), **model})
 
 
-def _step_seconds(submission: Submission) -> list[float]:
-    """Return the step times of this submission alone, since an earlier one may have had another layout."""
-    attempts: dict[int, list[float]] = {number: [] for number in submission.state().attempts}
+def _step_seconds(submission: Submission, full_nodes: int) -> tuple[int, list[float]]:
+    """Return the most nodes on which enough steps were timed, and those steps' times.
+
+    Only this submission counts, since an earlier one may have had another layout.
+    """
+    state = submission.state()
+    attempts: dict[int, list[float]] = {number: [] for number in state.attempts}
     for line in submission.run.metrics.read():
         if line.get("attempt") in attempts and line.get("step_seconds") and not line.get("profiled"):
             attempts[line["attempt"]].append(line["step_seconds"])
-    seconds = [step_seconds for steps in attempts.values() for step_seconds in steps[WARM_UP_STEPS:]]
-    if len(seconds) < LEAST_STEPS:
+    launched = {launch.attempt: len(launch.nodes) for launch in state.all(Launched)}
+    by_nodes: dict[int, list[float]] = {}
+    for number, steps in attempts.items():
+        by_nodes.setdefault(launched.get(number, full_nodes), []).extend(steps[WARM_UP_STEPS:])
+    timed = [(nodes, seconds) for nodes, seconds in by_nodes.items() if len(seconds) >= LEAST_STEPS]
+    if not timed:
         raise InputError(
             f"{submission.run.path} has too few steps since it was last submitted. "
             f"A calibration needs {WARM_UP_STEPS + LEAST_STEPS} in one attempt."
         )
-    return seconds
+    return max(timed)

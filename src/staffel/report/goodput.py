@@ -4,9 +4,12 @@ A cause is charged only with time for which there is evidence: an interval betwe
 seconds that the trainer measured. What is left over stays unexplained.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from staffel.report.job_history import AttemptPeriod, JobHistory, JobPeriod
 from staffel.run import events
@@ -54,6 +57,16 @@ class Span:
 
 
 @dataclass
+class SizeSpan:
+    """A period in which a job had the same numbers of nodes."""
+
+    start: float
+    end: float
+    training_nodes: int
+    allocated_nodes: int
+
+
+@dataclass
 class Goodput:
     """A run's wall time and GPU hours, by cause."""
 
@@ -62,6 +75,8 @@ class Goodput:
     spans: list[Span] = field(default_factory=list)  # Without gaps. "training" includes the time between steps.
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(CAUSES, 0.0))
     gpu_hours: dict[str, float] = field(default_factory=lambda: dict.fromkeys(CAUSES, 0.0))  # On CPUs, rank hours.
+    size_spans: list[SizeSpan] = field(default_factory=list)  # With gaps, where the run had no job.
+    gpu_hours_by_nodes: dict[int, float] = field(default_factory=lambda: defaultdict(float))  # By the nodes that train.
 
     @property
     def wall_seconds(self) -> float:
@@ -111,6 +126,23 @@ def measure_goodput(
     return accountant.goodput
 
 
+@dataclass(frozen=True)
+class _Usage:
+    """What a job holds, and how much of that has ranks."""
+
+    training_nodes: int
+    ranks_per_node: int
+    gpus_per_node: int
+    allocation: list[tuple[float, int]]  # Each time at which the number of allocated nodes changed, and that number.
+
+    def spans(self, start: float, end: float) -> Iterator[SizeSpan]:
+        """Cut a period where the allocation has changed. A node that the job has lost does not train either."""
+        cuts = [start, *(time for time, _ in self.allocation if start < time < end), end]
+        for since, until in itertools.pairwise(cuts):
+            allocated = next(nodes for time, nodes in reversed(self.allocation) if time <= since)
+            yield SizeSpan(since, until, min(self.training_nodes, allocated), allocated)
+
+
 class _Accountant:
     """Assigns a run's time to causes, in order. It never goes back in time, so clock skew counts nothing twice."""
 
@@ -125,26 +157,43 @@ class _Accountant:
         self._has_steps, self._swept = has_steps, swept
         self.goodput, self._load_spec, self._live_changes = goodput, load_spec, live_changes
         self.waiting_for = "stopped"
-        self._working_gpus = self._idle_gpus = 0
+        self._usage: _Usage | None = None  # None between jobs.
 
     def book_until(self, time: float, cause: str, measured: Mapping[str, float] | None = None) -> None:
         """Book the time up to this moment to a cause, or split it by the seconds that the trainer has `measured`."""
         goodput = self.goodput
         seconds = max(0.0, time - goodput.end)
         parts = {**measured, "unexplained": seconds - sum(measured.values())} if measured else {cause: seconds}
+        working_gpus = self._book_allocation(self._usage, seconds) if self._usage else 0
         for name, part in parts.items():
             goodput.seconds[name] += part
-            goodput.gpu_hours[name] += part * self._working_gpus / 3600
-        goodput.gpu_hours["idle_spares"] += seconds * self._idle_gpus / 3600
+            goodput.gpu_hours[name] += part * working_gpus / 3600
         if seconds and goodput.spans and goodput.spans[-1].cause == cause:
             goodput.spans[-1].end = time
         elif seconds:
             goodput.spans.append(Span(cause, goodput.end, time))
         goodput.end = max(goodput.end, time)
 
+    def _book_allocation(self, usage: _Usage, seconds: float) -> float:
+        """Book the sizes and the idle GPUs of the next seconds. Return the mean number of GPUs with a rank."""
+        goodput, working_seconds = self.goodput, 0.0
+        if not seconds:
+            return usage.training_nodes * usage.ranks_per_node
+        for span in usage.spans(goodput.end, goodput.end + seconds):
+            working, allocated = span.training_nodes * usage.ranks_per_node, span.allocated_nodes * usage.gpus_per_node
+            length, last = span.end - span.start, goodput.size_spans[-1] if goodput.size_spans else None
+            working_seconds += length * working
+            goodput.gpu_hours["idle_spares"] += length * (allocated - working) / 3600
+            goodput.gpu_hours_by_nodes[usage.training_nodes] += length * allocated / 3600
+            if last and replace(span, start=last.start, end=span.start) == last:
+                last.end = span.end
+            else:
+                goodput.size_spans.append(span)
+        return working_seconds / seconds
+
     def book_wait(self, meanwhile: Sequence[Event], waiting_for: str) -> None:
         """Book the time between jobs as queued or stopped, up to the last event that changes what the run waits for."""
-        self.waiting_for, self._working_gpus, self._idle_gpus = waiting_for, 0, 0
+        self.waiting_for, self._usage = waiting_for, None
         for event in meanwhile:
             if isinstance(event, events.Ended) and self.waiting_for != "stopped":
                 self.book_until(event.time, self.waiting_for)
@@ -158,10 +207,13 @@ class _Accountant:
 
     def book_job(self, job: JobPeriod, now: float | None) -> None:
         """Book a job's whole time. `now` is None unless the job still runs."""
-        self._count_gpus(job, job.events[0].submission)
+        # The time before a job's first launch counts at that launch's size. An attempt without one keeps the size.
+        nodes = next(filter(None, (attempt.nodes for attempt in job.attempts)), None)
+        self._usage = self._usage_of(job, job.events[0].submission, nodes)
         for attempt in job.attempts:
             self.book_until(attempt.start, "start_up")
-            self._count_gpus(job, attempt.submission)
+            nodes = attempt.nodes or nodes
+            self._usage = self._usage_of(job, attempt.submission, nodes)
             self._book_attempt(attempt)
         last = job.attempts[-1] if job.attempts else None
         if last and not last.state.has(*_ATTEMPT_ENDS):
@@ -170,14 +222,15 @@ class _Accountant:
             is_leaving = last is not None and last.state.has(events.Finished, events.Stopped, events.Paused)
             self.book_until(now or job.end, "shut_down" if is_leaving or job.has_recorded_end else "start_up")
 
-    def _count_gpus(self, job: JobPeriod, submission: int) -> None:
+    def _usage_of(self, job: JobPeriod, submission: int, launched_nodes: int | None) -> _Usage:
         spec = self._load_spec(submission)
-        nodes, node = spec.allocated_nodes, spec.site.node
-        with suppress(ValueError):
-            nodes = len(expand_hosts(job.nodes)) if job.nodes else nodes
-        gpus_per_node = node.gpus if node.gpus and node.exclusive else spec.job.ranks_per_node
-        self._working_gpus = spec.ranks
-        self._idle_gpus = max(0, nodes * gpus_per_node - spec.ranks) if job.id else 0
+        node, ranks_per_node = spec.site.node, spec.job.ranks_per_node
+        nodes = launched_nodes or spec.job.nodes
+        if not job.id:
+            return _Usage(nodes, ranks_per_node, ranks_per_node, [(-math.inf, nodes)])
+        allocation = _allocation(job, spec)
+        gpus_per_node = max(ranks_per_node, node.gpus if node.exclusive else 0)
+        return _Usage(min(nodes, allocation[0][1]), ranks_per_node, gpus_per_node, allocation)
 
     def _book_attempt(self, attempt: AttemptPeriod) -> None:
         state = attempt.state
@@ -246,6 +299,14 @@ class _Accountant:
             self.book_until(attempt.end, "between_steps" if now else "failures")
             grace_seconds = max(_LIVE_SECONDS, _LIVE_STEPS * steps.seconds / steps.lines)
             self.book_until(now if now and now - steps.last_time > grace_seconds else job.end, "unexplained")
+
+
+def _allocation(job: JobPeriod, spec: LaunchSpec) -> list[tuple[float, int]]:
+    """Return the number of a job's nodes from the beginning of time, and after each change."""
+    nodes = spec.allocated_nodes
+    with suppress(ValueError):
+        nodes = len(expand_hosts(job.nodes)) if job.nodes else nodes
+    return [(-math.inf, nodes)]
 
 
 def _save_stalls(attempt: AttemptPeriod) -> dict[int, float]:

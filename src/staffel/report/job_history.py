@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from staffel.report.html.metric_summary import AttemptSteps
+from staffel.report.size_history import launched_nodes
 from staffel.run import events
 from staffel.run.events import Event
 from staffel.run.state import RunState
@@ -23,6 +24,11 @@ class AttemptPeriod:
     @property
     def state(self) -> RunState:
         return RunState(self.events)
+
+    @property
+    def nodes(self) -> int | None:
+        """The number of nodes on which it has started ranks, or None if it has not."""
+        return launched_nodes(self.state, self.number)
 
     @property
     def start(self) -> float:

@@ -103,7 +103,7 @@ class TensorBoardTracker(Tracker):
                 file.truncate(size)
                 if not size:
                     file.write(tensorboard_format.file_header(stretch.began_epoch_seconds, stretch.first))
-                for line in self._history.lines(max(step, stretch.first - 1), stretch.last):
+                for line in self._lines(max(step, stretch.first - 1), stretch.last):
                     file.write(tensorboard_format.step_event(line.get("time", 0.0), line["step"], scalars(line)))
         self._file_ends[path] = stretch.last, path.stat().st_size
 

@@ -3,13 +3,14 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from staffel.errors import StaffelError, StorageError, explained
 from staffel.run import copies
 from staffel.run.directory import Run
+from staffel.run.events import Launched
 from staffel.run.files.journal import Record
 from staffel.system.locks import Locks
 from staffel.tracking.score_points import ScorePoints
@@ -72,6 +73,19 @@ class Tracker(ABC):
         if self._locks:
             self._locks.close()
         self._locks = None
+
+    def _lines(self, after: int, until: int) -> Iterator[Record]:
+        """Yield the lines that count in this range of steps. A run that may be resized also gets `nodes` in each."""
+        nodes: dict[int, int] | None = None
+        for line in self._history.lines(after, until):
+            nodes = self._nodes_by_attempt() if nodes is None else nodes
+            yield {"nodes": nodes[line["attempt"]], **line} if line["attempt"] in nodes else line
+
+    def _nodes_by_attempt(self) -> dict[int, int]:
+        submission = self._run.last_submission()
+        if not submission or not submission.launch_spec().job.min_nodes:
+            return {}
+        return {launch.attempt: len(launch.nodes) for launch in self._run.state().all(Launched)}
 
     def _update_with_lock(self, *, is_last: bool) -> None:
         self._run.check_claim()

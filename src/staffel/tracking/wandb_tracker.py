@@ -169,7 +169,7 @@ class _OnlineTracker(_WandbTracker):
             # Store the watermark before uploading, while every step on the server is known to be valid.
             self._watermark = self._watermark.raised_to(history.newest)
             atomic.write_json(self._watermarks_file, self._watermarks() | {self._url: asdict(self._watermark)})
-            for line in itertools.islice(history.lines(before, until), _SESSION_STEPS - self._session_steps):
+            for line in itertools.islice(self._lines(before, until), _SESSION_STEPS - self._session_steps):
                 session.log(line)
                 self._session_steps += 1
             if self._session_steps < _SESSION_STEPS:
@@ -303,7 +303,7 @@ class _OfflineTracker(_WandbTracker):
 
     def _log_metrics(self, drafts: Path) -> None:
         with closing(WandbSession(self._spec, self._destination, self._run_id)) as session:
-            for line in self._history.lines(0, self._history.last_step):
+            for line in self._lines(0, self._history.last_step):
                 session.log(line)
             session.finish(has_failed=self._has_failed, copy_to=drafts)
 

@@ -15,9 +15,9 @@ from staffel.spec.notation import format_count
 from staffel.supervise.diagnosis.verdict import short_list
 
 _BLOCKS, _ASCII_BLOCKS = "▁▂▃▄▅▆▇█", "_.-~=*%#"
-_MOST_NOTICES, _MOST_SCORES = 4, 12
+_MOST_NOTICES, _MOST_SCORES, _MOST_SIZES = 4, 12, 5
 _MOST_CHARACTERS = 1500
-_NUMBER_COLUMNS = ("STEP", "DONE", "LOSS", "TOKENS/S", "S/STEP", "MFU")
+_NUMBER_COLUMNS = ("NODES", "STEP", "DONE", "LOSS", "TOKENS/S", "S/STEP", "MFU")
 _COLUMNS = ("NAME", "STATE", *_NUMBER_COLUMNS, "FINISH", "JOB", "NOTE", "DIRECTORY")
 
 
@@ -29,7 +29,15 @@ def table(runs: Sequence[Status]) -> list[str]:
     """Return the table's lines: active runs first, and then the most recent. Empty columns are left out."""
     ordered = sorted(runs, key=lambda status: -max(status.last_step_time or 0, status.submitted_time or 0))
     ordered.sort(key=lambda status: status.state not in ACTIVE_STATES)
-    return aligned(_COLUMNS, list(map(_row, ordered)), _NUMBER_COLUMNS)
+    has_sizes = any(status.min_nodes for status in runs)
+    return aligned(_COLUMNS, [_row(status, has_sizes=has_sizes) for status in ordered], _NUMBER_COLUMNS)
+
+
+def nodes_cell(nodes: int | None, max_nodes: int | None) -> str:
+    """Format the number of nodes that train for a table, with the full size if that is another."""
+    if not nodes:
+        return ""
+    return f"{nodes:,}/{max_nodes:,}" if max_nodes and nodes < max_nodes else f"{nodes:,}"
 
 
 def aligned(titles: Sequence[str], rows: Sequence[Sequence[str]], numbers: Sequence[str]) -> list[str]:
@@ -51,6 +59,7 @@ def _lines(status: Status, now: float) -> Iterator[str]:
     rows = {
         "Cause" if status.cause else "Note": not repeats_queue_row and cause,
         "Queue": status.state == "queued" and _queue(status, now),
+        "Nodes": _nodes(status),
         "Progress": _progress(status, now),
         "Loss": _loss(status),
         "Validation": status.validation_step and f"{status.validation_loss:.4f} at step {status.validation_step:,}",
@@ -94,6 +103,23 @@ def _queue(status: Status, now: float) -> str:
         start = f"{format_date(wait.expected_start)}, in {format_span(wait.expected_start - now)}"
         return f"{reason}\nSlurm expects it to start {start}"
     return reason if wait.is_stuck else f"{reason}\nSlurm has no estimate of its start"
+
+
+def _nodes(status: Status) -> str:
+    """Describe the size of a run that may be resized: now, and over time."""
+    if not status.min_nodes:
+        return ""
+    takes = f"{status.min_nodes:,} to {status.max_nodes:,}"
+    lines = [f"{status.nodes:,} now, of {takes}" if status.nodes else f"a job takes {takes}"]
+    periods = [f"{period.nodes:,} from step {period.step:,}" for period in status.sizes if period.step is not None]
+    if periods and (len(status.sizes) > 1 or not status.nodes):
+        lines.append(", ".join(["..."] * (len(periods) > _MOST_SIZES) + periods[-_MOST_SIZES:]))
+    return "\n".join(lines)
+
+
+def _on_nodes(nodes: int | None, status: Status) -> str:
+    """Return the words " on 4 nodes" for a run that may be resized."""
+    return f" on {nodes:,} node{'s' * (nodes != 1)}" if nodes and status.min_nodes else ""
 
 
 def _progress(status: Status, now: float) -> str:
@@ -165,7 +191,7 @@ def _speed(status: Status) -> str:
         return ""
     mfu = f", MFU {status.mfu:.1%}" if status.mfu else ""
     past = "" if status.phase in ("training", "stopping") else ", when it last trained"
-    return f"{speed}{mfu}{past}"
+    return f"{speed}{_on_nodes(status.speed_nodes, status)}{mfu}{past}"
 
 
 def _seconds(seconds: float) -> str:
@@ -173,13 +199,18 @@ def _seconds(seconds: float) -> str:
 
 
 def _finish(status: Status, now: float) -> str:
+    size = _on_nodes(status.nodes or status.speed_nodes, status)
     if not status.finish_time:
-        return f"after {format_span(status.seconds_left)} of training at the last pace" if status.seconds_left else ""
+        left = status.seconds_left
+        return f"after {format_span(left)} of training{size or ' at the last pace'}" if left else ""
     start = " from its expected start" if status.state == "queued" else ""
     when = f"{format_date(status.finish_time)}, in {format_span(status.finish_time - now)}"
-    text = f"{when}, if it keeps this pace{start} with no break"
+    text = f"{when}, if it {f'trains{size}' if size else 'keeps this pace'}{start} with no break"
+    if status.finish_time_at_full_size:
+        text += f"\n{format_date(status.finish_time_at_full_size)}{_on_nodes(status.max_nodes, status)}"
     if (later := status.finish_time_with_breaks) and later - status.finish_time > max(120, (later - now) / 50):
-        text += f"\n{format_date(later)}, if queues and restarts cost as much as in its last week"
+        causes = "queues, restarts and smaller jobs" if status.min_nodes else "queues and restarts"
+        text += f"\n{format_date(later)}, if {causes} cost as much as in its last week"
     return text
 
 
@@ -219,13 +250,14 @@ def _truncated(text: str) -> str:
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
 
 
-def _row(status: Status) -> tuple[str, ...]:
+def _row(status: Status, *, has_sizes: bool) -> tuple[str, ...]:
     is_training = status.phase == "training"
     waits_for = status.waiting[0].reason[:30] if status.state == "queued" and status.waiting else None
     collapse = "router collapsing" if status.experts and status.experts.collapse else None
     return (
         status.name,
         status.state,
+        nodes_cell(status.nodes, status.max_nodes) * has_sizes,
         status.at_step.removeprefix(" at step ").replace(" of ", "/"),
         _percent_done(status),
         "not finite" if status.diverged_step else "" if status.loss is None else f"{status.loss:.4f}",

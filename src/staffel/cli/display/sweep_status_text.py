@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from staffel.cli.display.output import command_line
-from staffel.cli.display.status_text import aligned
+from staffel.cli.display.status_text import aligned, nodes_cell
 from staffel.report.status.sweep_status import MemberStatus, SweepStatus
 from staffel.report.submission_status import ACTIVE_STATES
 from staffel.run.scores import Measure
@@ -35,11 +35,13 @@ def _table(status: SweepStatus) -> list[str]:
     scores = [_scores_by_label(run) for run in status.runs]
     labels, keys = list(dict.fromkeys(label for own in scores for label in own)), status.sweep.swept_keys
     shown = labels[:_MOST_SCORES]
+    has_sizes = any(run.min_nodes for run in status.runs)
     rows = [
         (
             run.name,
             *(_shortened(run.values.get(key, ""), _LONGEST_VALUE) for key in keys),
             run.state,
+            nodes_cell(run.nodes, run.max_nodes) * has_sizes,
             f"{run.step:,}/{run.steps:,}" if run.steps else f"{run.step:,}" * bool(run.step),
             "not finite" if run.is_diverged else _measured(run.loss, run.step, run),
             _measured(run.validation_loss, run.validation_step, run),
@@ -49,9 +51,9 @@ def _table(status: SweepStatus) -> list[str]:
         )
         for run, own in zip(status.runs, scores, strict=True)
     ]
-    titles = ("NAME", *keys, "STATE", "STEP", "LOSS", "VALIDATION", *shown, "JOB", "NOTE")
+    titles = ("NAME", *keys, "STATE", "NODES", "STEP", "LOSS", "VALIDATION", *shown, "JOB", "NOTE")
     more = len(labels) - len(shown)
-    return aligned(titles, rows, numbers=("STEP", "LOSS")) + [f"--json has {more:,} more scores."] * bool(more)
+    return aligned(titles, rows, numbers=("NODES", "STEP", "LOSS")) + [f"--json has {more:,} more scores."] * bool(more)
 
 
 def _scores_by_label(run: MemberStatus) -> dict[str, dict[str, Any]]:

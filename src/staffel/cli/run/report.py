@@ -10,6 +10,7 @@ from staffel.cli.experiments.ground_options import ground_options
 from staffel.report.html.content import RunReport
 from staffel.report.html.file import write_report
 from staffel.report.html.overlay import find_overlay
+from staffel.report.html.tables import size_figures
 from staffel.report.html.wording import duration, percent
 from staffel.spec.notation import format_bytes
 
@@ -61,5 +62,6 @@ def _as_json(run_report: RunReport) -> dict[str, Any]:
         "training_share": round(goodput.training_share, 4) if run_report.knows_steps else None,
         "seconds": {cause: round(value, 3) for cause, value in goodput.seconds.items() if cause != "idle_spares"},
         "gpu_hours": {cause: round(value, 6) for cause, value in goodput.gpu_hours.items()},
+        "sizes": size_figures(run_report),
         "forecast": run_report.forecast and run_report.forecast.to_json(),
     }

@@ -1,6 +1,7 @@
 """Reads from a run directory all that its HTML report shows."""
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +13,9 @@ from staffel.errors import StaffelError, StorageError
 from staffel.report.goodput import Goodput, measure_goodput
 from staffel.report.html.forecast import RunForecast, read_run_forecast
 from staffel.report.html.metric_summary import MetricSummary
+from staffel.report.html.wording import count
 from staffel.report.job_history import JobHistory, job_history
+from staffel.report.size_history import size_periods
 from staffel.report.status.run_status import Status, is_fault, read_status
 from staffel.report.submission_status import SubmissionStatus, query_status
 from staffel.run import events
@@ -35,6 +38,14 @@ _ROUTINE = (
 )
 
 
+class Resized(events.AttemptEvent):
+    """Stands in the event list for a launch on another number of nodes than the launch before. It is never stored."""
+
+    kind = "resized"
+    step: int | None
+    detail: str
+
+
 @dataclass(frozen=True)
 class RunReport:
     run: Run
@@ -51,10 +62,25 @@ class RunReport:
     masker: SecretMasker
     scores: Scores
     forecast: RunForecast | None
+    is_flexible: bool  # Whether any of its submissions has job.min_nodes.
+    ranks_by_attempt: dict[int, int]  # Only of such a run.
 
     @property
     def notable_events(self) -> list[Event]:
-        return [event for event in self.state.events if not isinstance(event, _ROUTINE)]
+        resizes = self._resizes() if self.is_flexible else {}
+        shown = (
+            resizes.pop(event.attempt, event) if isinstance(event, events.Launched) else event
+            for event in self.state.events
+        )
+        return [event for event in shown if not isinstance(event, _ROUTINE)]
+
+    def _resizes(self) -> dict[int, Resized]:
+        resizes = {}
+        for before, period in itertools.pairwise(size_periods(self.state)):
+            verb = "grows" if period.nodes > before.nodes else "shrinks"
+            detail = f"The run {verb} from {before.nodes:,} to {count(period.nodes, 'node')}."
+            resizes[period.attempt] = Resized(time=period.time, attempt=period.attempt, step=period.step, detail=detail)
+        return resizes
 
     @property
     def failures(self) -> list[events.Failure]:
@@ -80,7 +106,6 @@ def read_report(run: Run) -> RunReport:
     status, spec, now, state = query_status(last), last.launch_spec(), time.time(), run.state()
     starts = None if spec.uses_trainer else {start.attempt: start.step for start in state.all(events.TrainingBegan)}
     scores, saved_steps = _scores(run, state), {save.step for save in state.all(events.Saved)}
-    metrics = MetricSummary(run.metric_history(), saved_steps, starts, {score.step for score in scores.entries})
     submissions = [run.submission(number) for number in range(1, run.next_submission().number)]
     stored_specs = _read_all(submissions, "spec")
 
@@ -90,6 +115,12 @@ def read_report(run: Run) -> RunReport:
             return spec
         return run.submission(number).spec() if spec.uses_trainer else run.submission(number).launch_spec()
 
+    is_flexible = any(stored.get("job", {}).get("min_nodes") for stored in stored_specs.values())
+    sizes = {
+        launch.attempt: (len(launch.nodes), len(launch.nodes) * load_spec(launch.submission).job.ranks_per_node)
+        for launch in (state.all(events.Launched) if is_flexible else ())
+    }
+    metrics = MetricSummary(run.metric_history(), saved_steps, starts, {score.step for score in scores.entries}, sizes)
     history = job_history(state, metrics.attempts, is_running=status.state == "running")
     live_changes = {submission.number for submission in submissions if submission.has("takeover")}
     swept = {submission.number for submission in submissions if submission.has(TURN_FILE)}
@@ -111,6 +142,8 @@ def read_report(run: Run) -> RunReport:
         masker=masker,
         scores=scores,
         forecast=read_run_forecast(run) if spec.uses_trainer else None,
+        is_flexible=is_flexible,
+        ranks_by_attempt={attempt: ranks for attempt, (_, ranks) in sizes.items()},
     )
 
 

@@ -25,6 +25,7 @@ _KNOWN_FIELDS = {
     *(f"{part}_seconds" for part in ("data", "forward", "backward", "gradients", "optimizer")),
 }
 _MOST_FURTHER_CURVES = 48
+SPEEDS = ("step_seconds", "tokens_per_second", "tokens_per_rank_second", "mfu")
 
 
 @dataclass
@@ -51,7 +52,8 @@ class MetricSummary:
     """A run's curves, and the totals of each attempt.
 
     A script's line stands for all steps since the line before. `start_steps` then has the step at which each attempt
-    began. It is None if each step has a line.
+    began. It is None if each step has a line. `sizes` has the nodes and the ranks of each attempt, if the speeds are
+    wanted by size.
     """
 
     def __init__(
@@ -60,12 +62,15 @@ class MetricSummary:
         saved_steps: Collection[int] = (),
         start_steps: Mapping[int, int] | None = None,
         scored_steps: Collection[int] = (),
+        sizes: Mapping[int, tuple[int, int]] = {},
     ) -> None:
         self.curves: dict[str, Curve] = defaultdict(Curve)
         self.further_curves: dict[str, Curve] = {}  # A script's or a plug-in's own metrics.
         self.uncharted: set[str] = set()  # The names of further metrics, if there are too many.
         self.dataset_curves: dict[str, Curve] = defaultdict(Curve)  # Validation losses.
         self.attempts: dict[int, AttemptSteps] = defaultdict(AttemptSteps)
+        self.speeds: dict[int, dict[str, Curve]] = defaultdict(lambda: defaultdict(Curve))  # By the number of nodes.
+        self._sizes = sizes
         self.joules = 0.0
         self.step = 0
         self.tokens = 0.0
@@ -124,6 +129,8 @@ class MetricSummary:
         self._add_further_curves(now, lines, kept)
         for name in (*_CURVES, "joules_per_token"):
             self.curves[name].add(np.column_stack([now["step"], now["tokens"], now[name]])[kept])
+        if self._sizes:
+            self._add_speeds(now)
         is_scored = now["is_kept"] & np.isin(now["step"], self._scored_steps) & np.isfinite(now["tokens"])
         self.tokens_by_step |= {int(now["step"][row]): int(now["tokens"][row]) for row in np.flatnonzero(is_scored)}
         by_dataset = defaultdict(list)
@@ -133,6 +140,17 @@ class MetricSummary:
                     by_dataset[name].append((now["step"][row], now["tokens"][row], _number(loss)))
         for name, points in by_dataset.items():
             self.dataset_curves[name].add(np.array(points))
+
+    def _add_speeds(self, now: Columns) -> None:
+        """Add the curves of the size and of the speed a rank, and the speeds at each size."""
+        sizes = np.array([self._sizes.get(attempt, (math.nan, math.nan)) for attempt in now["attempt"].tolist()], float)
+        now = now | {"nodes": sizes[:, 0], "tokens_per_rank_second": now["tokens_per_second"] / sizes[:, 1]}
+        points = {name: np.column_stack([now["step"], now["tokens"], now[name]]) for name in ("nodes", *SPEEDS)}
+        for name in ("nodes", "tokens_per_rank_second"):
+            self.curves[name].add(points[name][now["is_kept"]])
+        for nodes in np.unique(now["nodes"][np.isfinite(now["nodes"])]):
+            for name in SPEEDS:
+                self.speeds[int(nodes)][name].add(points[name][now["is_kept"] & (now["nodes"] == nodes)])
 
     def _add_steps(self, steps: AttemptSteps, of_attempt: Columns) -> None:
         counts, is_kept = of_attempt["steps"], of_attempt["is_kept"]

@@ -123,9 +123,18 @@ def _overlay(overlay: Overlay, reports: Sequence[RunReport]) -> dict[str, Any]:
     }
 
 
+def _size(report: RunReport) -> str:
+    """Say on how many GPUs the run trains. For a flexible run, that is the range that it has had."""
+    spec, model = report.spec, report.spec.site.node.gpu_model
+    ranks = sorted(report.ranks_by_attempt.values()) or [spec.ranks]
+    fewest = f"{ranks[0]:,} to " if ranks[0] < ranks[-1] else ""
+    return fewest + (
+        f"{ranks[-1]:,} \N{MULTIPLICATION SIGN} {model}" if model else wording.count(ranks[-1], report.unit)
+    )
+
+
 def _run(report: RunReport, index: int, label: str, runs: int) -> dict[str, Any]:
     spec, goodput, rows = report.spec, report.goodput, max(10, _EVENT_ROWS // runs)
-    gpus = f"{spec.ranks:,} \N{MULTIPLICATION SIGN} {spec.site.node.gpu_model}" if spec.site.node.gpu_model else None
     origins = [f"from step {branch.step} of {branch.parent}" for branch in report.state.all(Branched)[:1]]
     against = report.forecast
     return {
@@ -134,7 +143,7 @@ def _run(report: RunReport, index: int, label: str, runs: int) -> dict[str, Any]
         "state": report.status.state,
         "detail": report.masker.mask_text(report.status.detail or ""),
         "collapse": report.progress.experts and report.progress.experts.collapse,
-        "facts": [spec.site.name, gpus or wording.count(spec.ranks, report.unit), *origins],
+        "facts": [spec.site.name, _size(report), *origins],
         "path": str(report.run.path),
         "hours_title": report.hours_title,
         "headline": tables.headline(report),
@@ -145,6 +154,7 @@ def _run(report: RunReport, index: int, label: str, runs: int) -> dict[str, Any]
         "period": f"{wording.timestamp(goodput.start)} to {wording.timestamp(goodput.end)}",
         "time_rows": list(tables.time_rows(report)),
         "totals": (wording.duration(goodput.wall_seconds), wording.amount(goodput.total_gpu_hours)),
+        "sizes": tables.size_columns(report),
         "nodes": tables.node_rows(report)[:rows],
         "events": tables.event_rows(report, rows),
         "event_count": len(report.notable_events),

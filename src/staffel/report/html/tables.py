@@ -4,12 +4,14 @@ import itertools
 import json
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from staffel.report.goodput import CAUSES
 from staffel.report.html.content import RunReport
+from staffel.report.html.downsampling import Curve
+from staffel.report.html.metric_summary import SPEEDS
 from staffel.report.html.wording import amount, count, duration, event_text, event_title, percent, timestamp
 from staffel.report.status.run_status import is_fault
 from staffel.run import events
@@ -53,12 +55,18 @@ def headline(report: RunReport) -> dict[str, tuple[str, str]]:
     energy = f"{amount(metrics.joules / 3.6e6)} kWh" if metrics.joules else ""
     validation_note = "" if validation is None else f"validation {validation:.4f}"
     tokens = (format_count(progress.tokens or 0), f"median {format_count(speed)}/s" if speed else "")
-    seconds = None if spec.uses_trainer else curves["step_seconds"].median
+    seconds, median = None if spec.uses_trainer else curves["step_seconds"].median, "median"
+    if metrics.speeds:
+        # A median over several sizes would be the speed of none. So the size of most steps stands for the run.
+        nodes = max(metrics.speeds, key=steps_by_nodes(report).__getitem__)
+        seconds, median = seconds and metrics.speeds[nodes]["step_seconds"].median, f"median on {count(nodes, 'node')}"
+        speed = curves["tokens_per_rank_second"].median
+        tokens = (tokens[0], f"median {format_count(speed)}/s a {report.unit}" if speed else "")
     figures = {
         "Step": report.knows_steps and (f"{progress.step:,}", f"of {report.steps:,}" if report.steps else ""),
         "Tokens": (spec.uses_trainer or progress.tokens) and tokens,
         "Loss": (spec.uses_trainer or loss) and (loss or _NONE, validation_note),
-        "Step time": seconds and (f"{seconds:.3g} s" if seconds < 60 else duration(seconds), "median"),
+        "Step time": seconds and (f"{seconds:.3g} s" if seconds < 60 else duration(seconds), median),
         "MFU": mfu and (percent(mfu), "median"),
         "Wall time": (duration(goodput.wall_seconds), f"{count(jobs, 'job')}, {count(attempts, 'attempt')}"),
         report.hours_title: (amount(goodput.total_gpu_hours), energy),
@@ -111,6 +119,47 @@ def time_rows(report: RunReport) -> Iterator[dict[str, Any]]:
                 "time": (duration(seconds), percent(goodput.share(name))) if name != "idle_spares" else (),
                 "hours": (amount(hours, goodput.total_gpu_hours), percent(goodput.gpu_share(name))) if hours else (),
             }
+
+
+def steps_by_nodes(report: RunReport) -> Counter[int]:
+    """Return how many of the steps that count were trained on each number of nodes."""
+    steps: Counter[int] = Counter()
+    for attempt in report.history.attempts:
+        steps[attempt.nodes or 0] += attempt.steps.count - attempt.steps.repeated
+    return steps
+
+
+def size_figures(report: RunReport) -> list[dict[str, Any]]:
+    """Return the steps, the GPU hours and the median speeds at each size of a flexible run, the largest first."""
+    steps, hours = steps_by_nodes(report), report.goodput.gpu_hours_by_nodes
+    return [
+        {
+            "nodes": nodes,
+            "steps": steps[nodes],
+            "gpu_hours": round(hours[nodes], 6),
+            **{name: report.metrics.speeds.get(nodes, {}).get(name, Curve()).median for name in SPEEDS},
+        }
+        for nodes in sorted(hours if report.is_flexible else (), reverse=True)
+    ]
+
+
+def size_columns(report: RunReport) -> dict[str, list[str]]:
+    """Return the table of `size_figures` by its columns' titles, without the columns that are empty."""
+    columns: dict[str, tuple[str, Callable[[Any], str]]] = {
+        "nodes": ("Nodes", "{:,}".format),
+        "steps": ("Steps", "{:,}".format),
+        "gpu_hours": (report.hours_title, lambda hours: amount(hours, report.goodput.total_gpu_hours)),
+        "step_seconds": ("Seconds a step", lambda seconds: f"{seconds:.3g}" if seconds < 100 else f"{seconds:,.0f}"),
+        "tokens_per_second": ("Tokens a second", format_count),
+        "tokens_per_rank_second": (f"For each {report.unit}", format_count),
+        "mfu": ("MFU", percent),
+    }
+    rows = size_figures(report)
+    return {
+        title: ["" if row[name] is None else text(row[name]) for row in rows]
+        for name, (title, text) in columns.items()
+        if any(row[name] for row in rows)
+    }
 
 
 def node_rows(report: RunReport) -> list[tuple[str, Node]]:

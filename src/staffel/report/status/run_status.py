@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from staffel.errors import StaffelError, StorageError, explained
+from staffel.report.size_history import SizePeriod, launched_nodes, size_periods
 from staffel.report.status.expert_load import ExpertLoad, expert_load
 from staffel.report.status.pending_reason import PendingJob, explain_pending
 from staffel.report.submission_status import ACTIVE_STATES, SubmissionStatus, query_status
@@ -22,6 +23,7 @@ from staffel.run.directory import Attempt, Run, Submission
 from staffel.run.files.journal import parsed_once
 from staffel.run.metrics import MetricLine
 from staffel.run.scores import Scores, read_scores
+from staffel.run.sizes import Sizes
 from staffel.run.state import RunState
 from staffel.run.sweep import TURN_FILE, Sweep, awaits_turn
 from staffel.run.takeover import Takeover, fallback_submissions
@@ -95,6 +97,12 @@ class Status:
     experts: ExpertLoad | None = None
     scores: list[dict[str, Any]] = field(default_factory=list)  # Each measure's newest, then those of averages.
     sweep_dir: str | None = None  # Of the sweep that has yet to start the run.
+    nodes: int | None = None  # The number that trains now. None while no ranks run.
+    min_nodes: int | None = None  # As in the spec: None unless the run may be resized.
+    max_nodes: int | None = None  # The spec's job.nodes.
+    sizes: list[SizePeriod] = field(default_factory=list)
+    speed_nodes: int | None = None  # The number on which the speed was measured.
+    finish_time_at_full_size: float | None = None  # Like `finish_time`, on `max_nodes`. None if it has that many.
 
     @property
     def uses_trainer(self) -> bool:
@@ -146,7 +154,7 @@ def _status(run: Run, submission: Submission, live: SubmissionStatus) -> Status:
         warnings=[warning.message for warning in warnings],
         notices=_group_warnings(warnings),
         successors=list(live.successors),
-        waiting=[explain_pending(job) for job in live.waiting],
+        waiting=[explain_pending(job, spec.job) for job in live.waiting],
         excluded=whole.excluded_nodes(spec.job),
         last_setback=_as_json(current.last(events.Failure), _FAILURE_FIELDS),
         last_failure=_as_json(_last_failure(whole), (*_FAILURE_FIELDS, "submission")),
@@ -156,9 +164,16 @@ def _status(run: Run, submission: Submission, live: SubmissionStatus) -> Status:
         wandb_url=upload.url if upload else None,
         workload=spec.workload.name,
         sweep_dir=_starting_sweep(submission),
+        nodes=training_nodes(run, live),
+        min_nodes=spec.job.min_nodes,
+        max_nodes=spec.job.nodes,
+        sizes=size_periods(whole),
     )
     add_progress = _add_trainer_progress if spec.uses_trainer else _add_script_progress
-    add_progress(status, submission, live, run.metric_history().recent())
+    add_progress(status, submission, live, recent := run.metric_history().recent())
+    status.speed_nodes = launched_nodes(whole, recent[-1]["attempt"]) if recent else None
+    if status.min_nodes:
+        _fit_finish_to_size(status, submission)
     _add_scores(status, run, whole)
     return status
 
@@ -297,6 +312,27 @@ def _add_throughput(status: Status, recent: Sequence[MetricLine], overview: Sequ
         status.finish_time_with_breaks = start + with_breaks
 
 
+def _fit_finish_to_size(status: Status, submission: Submission) -> None:
+    """Convert the time left to the size that trains now, if the pace is from another, and also to the full size."""
+    measured, seconds, start = status.speed_nodes, status.seconds_left, _training_from(status)
+    if not (measured and seconds and status.max_nodes):
+        return
+    nodes = status.nodes or measured
+    status.seconds_left = seconds * _step_time_ratio(submission, nodes, measured)
+    status.finish_time = start and start + status.seconds_left
+    if start and nodes != status.max_nodes:
+        status.finish_time_at_full_size = start + seconds * _step_time_ratio(submission, status.max_nodes, measured)
+
+
+def _step_time_ratio(submission: Submission, nodes: int, measured_nodes: int) -> float:
+    """Return a step's time on `nodes` over that on `measured_nodes`: by the plan, or else by perfect scaling."""
+    with suppress(StaffelError, OSError):
+        sizes = Sizes.of(submission)
+        if (planned := sizes.step_seconds(nodes)) and (planned_for_measured := sizes.step_seconds(measured_nodes)):
+            return planned / planned_for_measured
+    return measured_nodes / nodes
+
+
 def _median(lines: Sequence[MetricLine], name: str) -> float | None:
     values = [line[name] for line in lines if _is_finite(line.get(name))]
     return statistics.median(values) if values else None
@@ -325,6 +361,15 @@ def is_attempt_under_way(run: Run, attempt: int, live: SubmissionStatus) -> bool
         if is_new_process or isinstance(event, events.Failure | events.Yielded):
             break
     return False
+
+
+def training_nodes(run: Run, live: SubmissionStatus) -> int | None:
+    """Return the number of nodes on which the run's ranks are running, or None if they are not."""
+    state = run.state()
+    launch = state.last(events.Launched) if live.state == "running" else None
+    if not launch or state.of_attempt(launch.attempt).has(events.TrainingEnded):
+        return None
+    return len(launch.nodes) if is_attempt_under_way(run, launch.attempt, live) else None
 
 
 def _save_time(checkpoint: Checkpoint, state: RunState) -> float | None:

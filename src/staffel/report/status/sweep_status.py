@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from staffel.errors import StaffelError, explained
-from staffel.report.status.run_status import MAYBE_ACTIVE_STATES, current_state, is_attempt_under_way
+from staffel.report.status.run_status import MAYBE_ACTIVE_STATES, current_state, is_attempt_under_way, training_nodes
 from staffel.report.submission_status import SubmissionStatus, query_status
 from staffel.run import events, registry
 from staffel.run.checkpoints import committed
@@ -43,6 +43,9 @@ class MemberStatus:
     validation_step: int | None = None
     scores: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    nodes: int | None = None
+    min_nodes: int | None = None
+    max_nodes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,8 @@ def _add_run(status: MemberStatus, submission: Submission, live: SubmissionStatu
 def _add_progress(status: MemberStatus, submission: Submission, live: SubmissionStatus) -> None:
     # Parsing the whole spec would take longer than all the rest.
     run, spec, metrics = submission.run, submission.read("spec"), submission.run.metric_history()
+    job = spec.get("job", {})
+    status.nodes, status.min_nodes, status.max_nodes = training_nodes(run, live), job.get("min_nodes"), job.get("nodes")
     recent, workload_name = metrics.last_lines(), spec.get("workload", {}).get("name", TRAINER)
     if workload_name == TRAINER:
         attempt, status.steps = recent[-1]["attempt"] if recent else None, spec["train"]["steps"]

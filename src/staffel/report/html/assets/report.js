@@ -78,6 +78,7 @@ function drawTimeline({ data, layout }, index) {
     margin: { l: 72, r: TOOLBAR_PIXELS, t: layout.showlegend ? 24 : 8, b: 38 },
     xaxis: { ...layout.xaxis, nticks: Math.min(10, Math.ceil(innerWidth / 110)) },
     yaxis2: { ...axis, ticklabelstandoff: 4, ...layout.yaxis2 },
+    ...(layout.yaxis3 && { yaxis3: { ...axis, ticklabelstandoff: 4, ...layout.yaxis3 } }),
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
   });
   return Plotly.newPlot(`timeline-${index}`, data, whole, config);

@@ -57,6 +57,7 @@ def curve_charts(
     summaries, uses_trainer = [report.metrics for report in reports], [report.spec.uses_trainer for report in reports]
     # A script's speed may be known only in steps.
     panels = [*_PANELS, *(() if all(uses_trainer) else (_STEP_TIME,))]
+    panels += _size_panels(reports)
     panels += _EXPERT_PANELS if any(report.progress.experts for report in reports) else ()
     further = {name for metrics in summaries for name in metrics.further_curves}
     further -= {panel.field for panel in panels if panel.is_further}
@@ -77,6 +78,15 @@ def curve_charts(
     ]
     missing = [panel.title for panel, chart in zip(_PANELS, charts, strict=False) if not chart["data"]]
     return [chart for chart in charts if chart["data"]], missing if any(uses_trainer) else []
+
+
+def _size_panels(reports: Sequence[RunReport]) -> list[_Panel]:
+    if not (unit := next((report.unit for report in reports if report.is_flexible), None)):
+        return []
+    return [
+        _Panel("nodes", "Nodes that train", is_from_zero=True, is_noisy=False),
+        _Panel("tokens_per_rank_second", f"Tokens a second for each {unit}", "~s", is_from_zero=True),
+    ]
 
 
 def _curves(panel: _Panel, report: RunReport) -> _Curves:

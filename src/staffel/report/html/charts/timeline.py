@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from staffel.report.goodput import CAUSES
+from staffel.report.goodput import CAUSES, SizeSpan
 from staffel.report.html.charts.marks import Trace, as_text
 from staffel.report.html.content import RunReport
 from staffel.report.html.wording import count, duration, event_text, event_title, timestamp, timestamp_milliseconds
@@ -18,7 +18,7 @@ from staffel.supervise.diagnosis.verdict import short_list
 
 _Item = TypeVar("_Item")
 _LANES = ("Events", "Time", "Attempts", "Jobs")
-_INK, _JOB, _ATTEMPT = "#39424e", "#56657a", "#d5dce6"
+_INK, _JOB, _ATTEMPT, _NODES = "#39424e", "#56657a", "#d5dce6", "#8a9bb5"
 _HOVER_COLUMNS = 70
 _MOST_SAVES = 150
 
@@ -66,8 +66,51 @@ def timeline(report: RunReport, most: int) -> dict[str, Any]:
         "showlegend": has_steps,
         "height": 340 if has_steps else 170,
     }
+    if report.is_flexible and goodput.size_spans:
+        data += _sizes(heapq.nlargest(3 * most, goodput.size_spans, key=lambda span: span.end - span.start))
+        layout = _with_room_for_sizes(layout, goodput.size_spans, has_steps=has_steps)
     is_partial = len(spans) < len(goodput.spans) or max(len(report.history.attempts), len(report.failures)) > most
     return {"data": [trace for trace in data if trace["x"]], "layout": layout, "is_partial": is_partial}
+
+
+def _sizes(spans: Sequence[SizeSpan]) -> list[Trace]:
+    """Return a bar for each size, as high as the nodes that train, in front of one for those that are allocated."""
+    hovers = [
+        _hover(
+            f"Ranks on {span.training_nodes:,} of {count(span.allocated_nodes, 'allocated node')}",
+            f"{duration(span.end - span.start)} from {timestamp(span.start)}",
+        )
+        for span in spans
+    ]
+    bars = {
+        "type": "bar",
+        "yaxis": "y3",
+        "x": [timestamp_milliseconds(span.start) for span in spans],
+        "offset": 0,
+        "width": [round(1000 * (span.end - span.start)) for span in spans],
+        "hovertext": hovers,
+        "hoverinfo": "text",
+    }
+    idle = {"name": "Idle nodes", "marker": {"color": CAUSES["idle_spares"].colour}}
+    return [
+        bars | idle | {"y": [span.allocated_nodes for span in spans]},
+        bars | {"name": "Nodes with ranks", "marker": {"color": _NODES}, "y": [span.training_nodes for span in spans]},
+    ]
+
+
+def _with_room_for_sizes(layout: dict[str, Any], spans: Sequence[SizeSpan], *, has_steps: bool) -> dict[str, Any]:
+    """Return the layout with an axis for the nodes, between the steps and the lanes."""
+    most = max(span.allocated_nodes for span in spans)
+    nodes = {
+        "domain": [0.36, 0.58] if has_steps else [0.62, 0.99],
+        "range": [0, 1.05 * most],
+        "tickvals": sorted({0, most // 2, most}),
+        "fixedrange": True,
+        "title": layout["yaxis"]["title"] | {"text": "nodes"},
+    }
+    steps = layout["yaxis"] | ({"domain": [0.63, 1]} if has_steps else {})
+    lanes = layout["yaxis2"] | {"domain": [0, 0.32 if has_steps else 0.56]}
+    return layout | {"yaxis": steps, "yaxis2": lanes, "yaxis3": nodes, "height": layout["height"] + 110}
 
 
 def _attempt_ends(report: RunReport) -> dict[int, float]:
