@@ -26,6 +26,7 @@ class HistoryWriter:
         self.job_id, self.spikes, self.skew_seconds = None, {}, 0.0
         self._random, self._floor, self._pause = random.Random(seed), floor, 0.0
         self.submit(*overrides)
+        self._ranks = self.spec.ranks
 
     def spend(self, cause, seconds):
         self.truth[cause] += seconds
@@ -53,20 +54,25 @@ class HistoryWriter:
         self.saved_step = from_step or self.saved_step
         self.record("submitted", script=str(frozen.script), changes=list(changes), user="user1", from_step=from_step)
 
-    def job(self, queue_seconds=600):
-        """Queue a job, and start it after `queue_seconds`."""
+    def job(self, queue_seconds=600, nodes=None):
+        """Queue a job, and start it after `queue_seconds`, on all nodes of the spec unless it gets `nodes`."""
         self.job_id = str(int(self.job_id or 9_100_000) + 4321)
         self.record("queued", job_id=self.job_id, after=[])
         self.spend("queue", queue_seconds)
-        self.take_over()
+        self.take_over(nodes)
 
-    def take_over(self):
-        self.record("job", job_id=self.job_id, host="jwb0001", nodes=f"jwb[0001-{self.spec.allocated_nodes:04}]")
+    def take_over(self, nodes=None):
+        hosts = f"jwb[0001-{nodes or self.spec.allocated_nodes:04}]"
+        self.record("job", job_id=self.job_id, host="jwb0001", nodes=hosts)
 
-    def start(self, seconds=240):
-        """Start an attempt from the last checkpoint."""
+    def start(self, seconds=240, nodes=None):
+        """Start an attempt from the last checkpoint. Its launch is recorded only if it has `nodes`."""
         self.attempt, self.step, self._pause = self.attempt + 1, self.saved_step, 0.0
         self.record("attempt", attempt=self.attempt, job_id=self.job_id)
+        self._ranks = nodes * self.spec.job.ranks_per_node if nodes else self.spec.ranks
+        if nodes:
+            hosts = [f"jwb{number:04}" for number in range(1, nodes + 1)]
+            self.record("launched", attempt=self.attempt, task="train", nodes=hosts)
         self.record_from_ranks("image", path="/images/staffel.sif", fingerprint="9f86d081884c7d65")
         self.spend("start_up", seconds)
         self.record_from_ranks("versions", versions={"python": "3.12.3", "torch": "2.9.0", "megatron-core": "0.16.1"})
@@ -147,9 +153,9 @@ class HistoryWriter:
             },
             "between_seconds": round(self._pause, 4),
             "tokens_per_second": round(speed, 4),
-            "mfu": round(speed * 4.8e10 / spec.ranks / 312e12, 4),
+            "mfu": round(speed * 4.8e10 / self._ranks / 312e12, 4),
             "peak_memory_gib": 33.1,
-            "energy_joules": round(spec.ranks * (seconds * noise(340, 4) + self._pause * 300), 4),
+            "energy_joules": round(self._ranks * (seconds * noise(340, 4) + self._pause * 300), 4),
         }
 
 
