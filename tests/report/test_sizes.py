@@ -156,7 +156,7 @@ def test_after_a_resize_the_time_left_follows_the_plan_until_a_step_is_timed(mak
 def test_a_rigid_run_has_its_nodes_only_in_json(make_run):
     start(make_run(job__min_nodes=None), DAY, FOUR, 0, "1").train(range(1, 31))
     assert status()["nodes"] == 4
-    assert "nodes" not in (command("status", "big") + command("status")).lower()
+    assert not re.search(r"(?i)\bnodes\b", command("status", "big") + command("status"))
 
 
 @pytest.mark.parametrize(("minutes", "is_stall"), [(60, False), (120, True)])

@@ -7,7 +7,6 @@ from pathlib import Path
 from staffel.errors import InputError
 from staffel.plan.estimate.hardware import Gpu, matching_gpus, require_machine
 from staffel.plan.estimate.step_time import step_time
-from staffel.plan.search.layouts import with_job
 from staffel.run.directory import Run, Submission
 from staffel.run.events import Launched
 from staffel.run.frozen_plugins import spec_with_plugins
@@ -37,7 +36,7 @@ def calibrate(run: Run, named: Gpu | None) -> Calibration:
     submission = run.require_submission()
     spec = spec_with_plugins(submission)
     nodes, seconds = _step_seconds(submission, spec.job.nodes)
-    spec = with_job(spec, nodes=nodes)
+    spec = spec.on_nodes(nodes)
     site = load_site(spec.site.profile, [], Findings(dry_run=True)).site
     if site.node.gpus and not spec.on_gpus:
         raise InputError(f"{run.path} trained on CPUs, which says nothing about the GPUs of {site.name}.")
