@@ -7,6 +7,7 @@ import pytest
 from support.browser import chart_traces, chromium, open_report
 from support.synthetic_history import HistoryWriter
 from support.synthetic_run import DAY, HOUR, SyntheticRun, command, path_with_squeue
+from support.synthetic_sweep import SyntheticSweep
 
 from staffel import Run
 from staffel.plan.calibration import calibrate
@@ -31,7 +32,7 @@ def write_resized_run(path):
     writer.record("nodes_given_back", job_id=writer.job_id, nodes=hosts(80)[65:], kept=hosts(65))
     writer.start(270, nodes=64)
     writer.train(900, 4.0, **NO_PAUSES)
-    writer.record("ending_early", job_id=writer.job_id, nodes=64, to_nodes=128, gain_seconds=5400.0)
+    writer.record("ending_early", job_id=writer.job_id, nodes=64, to_nodes=128, cost_seconds=400.0, gain_seconds=5400.0)
     writer.hand_over()
     writer.job(60, nodes=128)
     writer.start(360, nodes=128)
@@ -124,6 +125,7 @@ def test_the_page_draws_the_size_and_tells_of_each_change(resized, tmp_path, can
         assert re.search(r"900\s+The run grows from 64 to 128 nodes.", told)
         assert "gives back 15 nodes, and keeps 65" in told
         assert "on 64 nodes ends early, so that one on 128 can start. That should save 1 h 30 min." in told
+        assert "time limit" not in told
 
 
 def test_status_shows_the_size_now_and_before(make_run):
@@ -175,6 +177,17 @@ def test_a_job_that_cannot_start_names_the_lower_limit(make_run, reason, key):
     it.slurm_says(("7", "PENDING", reason))
     assert key in (text := command("status", "big"))
     assert "a job takes 1 to 4" in text
+    it.record(0, "size_ruled_out", nodes=1, fewest_nodes=2)
+    assert "a job takes 2 to 4" in command("status", "big")
+
+
+def test_a_sweeps_table_has_each_runs_nodes(lab, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", path_with_squeue(tmp_path / "lr"))
+    sweep = SyntheticSweep(lab, tmp_path / "lr")
+    for name, job_id, nodes in (("small", "1", TWO), ("full", "3", FOUR)):
+        sweep.add(name, job__nodes=4, job__min_nodes=2).start_job(HOUR, job_id, nodes, successor=None).train([1])
+    assert [run["nodes"] for run in status("lr")["runs"]] == [2, 4]
+    assert re.search(r"running +2/4 +1/100.*\n.*running +4 +1/100", command("status", "lr"))
 
 
 def test_a_calibration_compares_with_the_plan_for_the_size_that_was_timed(tmp_path):

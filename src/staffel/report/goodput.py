@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from staffel.report.job_history import AttemptPeriod, JobHistory, JobPeriod
 from staffel.run import events
 from staffel.run.events import Event
+from staffel.run.state import RunState
 from staffel.spec.notation import expand_hosts
 from staffel.spec.schema.launch import LaunchSpec
 
@@ -306,7 +307,8 @@ def _allocation(job: JobPeriod, spec: LaunchSpec) -> list[tuple[float, int]]:
     nodes = spec.allocated_nodes
     with suppress(ValueError):
         nodes = len(expand_hosts(job.nodes)) if job.nodes else nodes
-    return [(-math.inf, nodes)]
+    returns = RunState(job.events).all(events.NodesGivenBack)
+    return [(-math.inf, nodes), *((event.time, len(event.kept)) for event in returns)]
 
 
 def _save_stalls(attempt: AttemptPeriod) -> dict[int, float]:

@@ -22,6 +22,11 @@ def launched_nodes(state: RunState, attempt: int) -> int | None:
     return len(launch.nodes) if launch else None
 
 
+def fewest_nodes(min_nodes: int | None, state: RunState) -> int | None:
+    """Return `job.min_nodes`, or more if the submission of this state has run out of memory on so few."""
+    return min_nodes and max([min_nodes, *(event.fewest_nodes for event in state.all(events.SizeRuledOut))])
+
+
 def size_periods(state: RunState) -> list[SizePeriod]:
     periods: list[list[events.Launched]] = []
     for launch in state.all(events.Launched):

@@ -110,7 +110,8 @@ def _nodes(status: Status) -> str:
     if not status.min_nodes:
         return ""
     takes = f"{status.min_nodes:,} to {status.max_nodes:,}"
-    lines = [f"{status.nodes:,} now, of {takes}" if status.nodes else f"a job takes {takes}"]
+    now = f"{status.nodes:,} now, of {takes}" if status.nodes else f"a job takes {takes}"
+    lines = [] if status.state == "finished" else [now]
     periods = [f"{period.nodes:,} from step {period.step:,}" for period in status.sizes if period.step is not None]
     if periods and (len(status.sizes) > 1 or not status.nodes):
         lines.append(", ".join(["..."] * (len(periods) > _MOST_SIZES) + periods[-_MOST_SIZES:]))

@@ -72,7 +72,13 @@ class RunReport:
             resizes.pop(event.attempt, event) if isinstance(event, events.Launched) else event
             for event in self.state.events
         )
-        return [event for event in shown if not isinstance(event, _ROUTINE)]
+        return [event for event in shown if not isinstance(event, _ROUTINE) and not self._is_early_end(event)]
+
+    def _is_early_end(self, event: Event) -> bool:
+        """Whether this is the time limit that a job has set itself, which its `EndingEarly` explains."""
+        if not isinstance(event, events.Failure) or event.cause != "time-limit":
+            return False
+        return self.state.of_job(event.job_id).has(events.EndingEarly)
 
     def _resizes(self) -> dict[int, Resized]:
         resizes = {}

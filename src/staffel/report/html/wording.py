@@ -73,6 +73,13 @@ def event_text(event: Event, masker: SecretMasker) -> str:
         text = f"{_plain(event.hosts)}: {event.slowdown:.2f} times as slow as its peers"
     elif isinstance(event, events.Excluded):
         text = masker.mask_text(f"{_plain(event.hosts)}: {event.reason}")
+    elif isinstance(event, events.NodesGivenBack):
+        text = f"Job {event.job_id} gives back {count(len(event.nodes), 'node')}, and keeps {len(event.kept):,}."
+    elif isinstance(event, events.SizeRuledOut):
+        text = f"Memory ran out on {count(event.nodes, 'node')}, so the run now needs {event.fewest_nodes:,} or more."
+    elif isinstance(event, events.EndingEarly):
+        ends = f"Job {event.job_id} on {count(event.nodes, 'node')} ends early"
+        text = f"{ends}, so that one on {event.to_nodes:,} can start. That should save {duration(event.gain_seconds)}."
     elif message := details.get("detail") or details.get("message"):
         text = masker.mask_text(str(message))
     else:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from staffel.errors import StaffelError, StorageError, explained
-from staffel.report.size_history import SizePeriod, launched_nodes, size_periods
+from staffel.report.size_history import SizePeriod, fewest_nodes, launched_nodes, size_periods
 from staffel.report.status.expert_load import ExpertLoad, expert_load
 from staffel.report.status.pending_reason import PendingJob, explain_pending
 from staffel.report.submission_status import ACTIVE_STATES, SubmissionStatus, query_status
@@ -98,7 +98,7 @@ class Status:
     scores: list[dict[str, Any]] = field(default_factory=list)  # Each measure's newest, then those of averages.
     sweep_dir: str | None = None  # Of the sweep that has yet to start the run.
     nodes: int | None = None  # The number that trains now. None while no ranks run.
-    min_nodes: int | None = None  # As in the spec: None unless the run may be resized.
+    min_nodes: int | None = None  # None unless the run may be resized.
     max_nodes: int | None = None  # The spec's job.nodes.
     sizes: list[SizePeriod] = field(default_factory=list)
     speed_nodes: int | None = None  # The number on which the speed was measured.
@@ -165,7 +165,7 @@ def _status(run: Run, submission: Submission, live: SubmissionStatus) -> Status:
         workload=spec.workload.name,
         sweep_dir=_starting_sweep(submission),
         nodes=training_nodes(run, live),
-        min_nodes=spec.job.min_nodes,
+        min_nodes=fewest_nodes(spec.job.min_nodes, submission.state()),
         max_nodes=spec.job.nodes,
         sizes=size_periods(whole),
     )

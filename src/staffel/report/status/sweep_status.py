@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from staffel.errors import StaffelError, explained
+from staffel.report.size_history import fewest_nodes
 from staffel.report.status.run_status import MAYBE_ACTIVE_STATES, current_state, is_attempt_under_way, training_nodes
 from staffel.report.submission_status import SubmissionStatus, query_status
 from staffel.run import events, registry
@@ -145,7 +146,8 @@ def _add_progress(status: MemberStatus, submission: Submission, live: Submission
     # Parsing the whole spec would take longer than all the rest.
     run, spec, metrics = submission.run, submission.read("spec"), submission.run.metric_history()
     job = spec.get("job", {})
-    status.nodes, status.min_nodes, status.max_nodes = training_nodes(run, live), job.get("min_nodes"), job.get("nodes")
+    status.nodes, status.max_nodes = training_nodes(run, live), job.get("nodes")
+    status.min_nodes = fewest_nodes(job.get("min_nodes"), submission.state())
     recent, workload_name = metrics.last_lines(), spec.get("workload", {}).get("name", TRAINER)
     if workload_name == TRAINER:
         attempt, status.steps = recent[-1]["attempt"] if recent else None, spec["train"]["steps"]
