@@ -10,7 +10,7 @@ from staffel.data.corpus.sample_order import DataPosition
 from staffel.models.lr_schedule import chosen_decay_start, learning_rate
 from staffel.models.parameters import active_parameters, total_parameters, trained_parameters
 from staffel.models.pipeline_stages import stage_layers
-from staffel.plan.failures import DAY
+from staffel.plan.failures import DAY, Delays, automatic_interval_seconds
 from staffel.spec import batch_ramp
 from staffel.spec.notation import format_count
 from staffel.workloads.megatron.data.new_length import UnreadEstimate, describe_new_length, new_length_cautions
@@ -51,6 +51,7 @@ class TrainingSummary:
             "Sizes": [],
             "Layout": [self._layout()],
             "Plan": list(self._plan()),
+            "Saves": list(self._saves()),
             "Pinning": [],
             "Data": list(self._data()),
             "Phases": list(self._phases()),
@@ -147,6 +148,15 @@ class TrainingSummary:
             )
         elif self._spec.on_gpus:
             yield "none: `staffel plan --gpu NAME` needs to be told this site's GPU"
+
+    def _saves(self) -> Iterator[str]:
+        """Yield the automatic interval, since the spec does not show it, and how far back its checkpoints reach."""
+        checkpoint = self._spec.checkpoint
+        if checkpoint.every == "auto" and not checkpoint.every_steps:
+            minutes = automatic_interval_seconds(self._spec, Delays()) / 60
+            yield f"about every {minutes:.0f} min by the site's failure rate, and then by what the run measures"
+            permanent = f", and each multiple of step {checkpoint.keep_every:,}" if checkpoint.keep_every else ""
+            yield f"the newest {checkpoint.keep_last} stay{permanent}"
 
     def _data(self) -> Iterator[str]:
         spec, seq, epochs = self._spec, self._spec.model.seq, self._epochs()
