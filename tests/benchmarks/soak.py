@@ -35,12 +35,13 @@ ALONE = (*BEFORE_RECOVERY, faults.damage_newest_checkpoint, faults.silence_contr
 OF_A_RANK = (faults.kill_rank, faults.freeze_rank, faults.kill_during_save, faults.damage_newest_checkpoint)
 
 REPAIR_SECONDS = 25
-PAUSE_SECONDS, SHARED_PAUSE_SECONDS = 2, 6
-STEPS_A_FAULT = 15
+PAUSE_SECONDS, SHARED_PAUSE_SECONDS = 2, 8
+STEPS_A_FAULT = 10
 # So many steps are left after the last fault. With fewer, growing would not pay.
 LAST_STEPS = 200
 # Nodes are repaired soon, and a busy machine is slow.
-SETTINGS = ("job.exclude_for=30s", "job.hang_timeout=15s", "checkpoint.keep_last=3", "checkpoint.every_steps=2")
+SETTINGS = ("job.exclude_for=30s", "job.hang_timeout=15s", "checkpoint.keep_last=3")
+SAVES = ("checkpoint.every_steps=0", "checkpoint.every=3s")
 
 
 class RepairedCluster(Cluster):
@@ -81,7 +82,9 @@ class Soak:
 
     def inject(self, count, until):
         site = (f"job.spare_nodes={int(self._has_spare)}", f"site.node_failure_kills_job={self._is_psslurm}")
-        self._run.submit(*SETTINGS, *site, pause_seconds=SHARED_PAUSE_SECONDS if self._is_flexible else PAUSE_SECONDS)
+        self._run.submit(
+            *SETTINGS, *SAVES, *site, pause_seconds=SHARED_PAUSE_SECONDS if self._is_flexible else PAUSE_SECONDS
+        )
         self._await_recovery()
         while self.counts["faults"] < count and time.monotonic() < until:
             time.sleep(self._chance.uniform(0, 2))

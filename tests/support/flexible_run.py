@@ -18,11 +18,11 @@ class FlexibleRun(ClusterRun):
         self.sizes = [nodes for nodes in (2, 3, 4) if 24 % (nodes * micro_batch) == 0]
         self.competitors = {}  # The number of nodes of each competing job.
 
-    def submit(self, *overrides, **options):
-        """Submit the run. Its ranks share each step's pause, so that it is faster on more nodes."""
-        self.plant("ranks_share_pause", 1)
+    def submit(self, *overrides, pause_seconds):
+        """Submit the run. The pause is part of each step and is shared by the ranks, so more nodes are faster."""
+        self.plant("work_seconds", pause_seconds)
         self.plant("note_samples", 1)
-        return super().submit("job.nodes=4", "job.min_nodes=2", "job.min_time=10m", *overrides, **options)
+        return super().submit("job.nodes=4", "job.min_nodes=2", "job.min_time=10m", *overrides, pause_seconds=0)
 
     def add_competitor(self, nodes, *options):
         """Start somebody else's job, which holds its nodes until `end_competitors`."""
@@ -59,13 +59,14 @@ class FlexibleRun(ClusterRun):
 
     def finish(self):
         """Let the run finish at full speed, and require a rigid, undisturbed run's losses and samples."""
-        self.plant("pause_seconds", 0)
+        self.plant("work_seconds", 0)
         self.end_competitors()
+        reference = self._reference()
         status = self.await_end()
         assert status["state"] == "finished", status
         assert committed.newest(self.run).step == status["step"]
         check_no_sample_is_repeated_or_lost(self, self.run, status["step"], self.nodes_by_step().get)
-        assert series(self.run, "lr") == series(self._reference(), "lr")
+        assert series(self.run, "lr") == series(reference, "lr")
         assert self.loss_gap() < TOLERANCE, self.loss_gap()
         return status
 
@@ -74,4 +75,4 @@ class FlexibleRun(ClusterRun):
         return max(largest_gap(series(self.run, field), series(self._reference(), field)) for field in fields)
 
     def _reference(self):
-        return self.lab.reference(*self.training, "train.micro_batch=24", "checkpoint.every_steps=0")
+        return self.lab.reference(*self.training, "train.micro_batch=24", "checkpoint.every_steps=1000")

@@ -22,13 +22,24 @@ if "STAFFEL_BEACONS" in os.environ:
 
         Trainer.step = step
 
+    def _add_work():
+        """Unlike a pause, this counts towards the step's measured time, and the ranks share it."""
+        from staffel.train.trainer import Trainer
+
+        def step(trainer, number, batch, original=Trainer.step):
+            time.sleep((_number("work_seconds") or 0) / int(os.environ["WORLD_SIZE"]))
+            return original(trainer, number, batch)
+
+        Trainer.step = step
+
     def _enter(heartbeat, phase, step=None, original=Heartbeat.enter):
         original(heartbeat, phase, step)
         if phase == "first step" and _number("note_samples"):
             _note_samples(heartbeat.files.rank)
+        if phase == "first step" and _number("work_seconds"):
+            _add_work()
         if step is not None:
-            sharers = int(os.environ["WORLD_SIZE"]) if _number("ranks_share_pause") else 1
-            time.sleep((_number("pause_seconds") or 0) / sharers)
+            time.sleep(_number("pause_seconds") or 0)
             if step + 1 == _number("crash_in_step") and heartbeat.files.rank == 1:
                 raise ZeroDivisionError("planted")
 
