@@ -13,10 +13,10 @@ ROUND_SECONDS = 3
 FLEXIBLE = ("job.min_nodes=2", "job.retries=0", f"site.network.silence={ROUND_SECONDS}s")
 
 
-def start_small(cluster, directory, *overrides):
+def start_small(cluster, directory, *overrides, **pace):
     paced = PacedRun(cluster, directory, steps=2000)
     paced.add_competitor(2)
-    paced.submit(*FLEXIBLE, *overrides)
+    paced.submit(*FLEXIBLE, *overrides, **pace)
     wait_for(lambda: len(paced.run.metrics.read()) > 3)
     assert paced.sizes_so_far() == [2]
     return paced
@@ -93,3 +93,24 @@ def test_it_grows_back_onto_a_node_whose_exclusion_has_passed(cluster, tmp_path)
     paced.await_more("launched", 2)
     assert paced.sizes_so_far() == [4, 3, 4]
     assert paced.last("ending_early")["time"] > paced.last("excluded")["time"] + 40
+
+
+def test_after_a_hand_over_that_brought_no_more_nodes_it_waits_longer(cluster, tmp_path):
+    paced = start_small(cluster, tmp_path, save=5)
+    paced.end_competitors()
+    paced.await_more("ending_early", 0)
+    paced.add_competitor(2)
+    again = paced.await_more("launched", 1)
+    paced.end_competitors()
+    second = paced.await_more("ending_early", 1)
+    assert second["time"] - again["time"] > 4 * 5
+    paced.await_more("launched", 2)
+    assert paced.sizes_so_far() == [2, 2, 4]
+
+
+def test_after_its_batch_host_dies_the_successor_also_gets_the_healthy_node(cluster, tmp_path):
+    paced = start_small(cluster, tmp_path, "workload.stop_signal=null", "job.retries=1", "site.network.silence=12s")
+    paced.end_competitors()
+    cluster.control("crash", paced.last("job")["host"])
+    paced.await_more("launched", 1)
+    assert paced.sizes_so_far() == [2, 3]

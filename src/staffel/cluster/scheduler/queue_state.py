@@ -69,7 +69,7 @@ def jobs() -> list[QueuedJob]:
     """Return the jobs of all users, or with `PrivateData=jobs` only our own."""
     found = []
     # A constraint may hold a |, so it comes last.
-    rows = _rows(8, "squeue", "-h", "-a", "-t", "PENDING,RUNNING", "-o", "%i|%P|%D|%L|%Q|%r|%N|%f")
+    rows = _rows(8, "squeue", "-h", "-a", "--array", "-t", "PENDING,RUNNING", "-o", "%i|%P|%D|%L|%Q|%r|%N|%f")
     for job_id, partitions, count, left, priority, reason, hosts, constraint in rows:
         try:
             where, held = frozenset(partitions.split(",")), frozenset(expand_hosts(hosts) if hosts else ())

@@ -5,12 +5,17 @@ ahead, and a job with an open dependency has no expected start. Idle nodes alone
 higher priority may take them together with this job's. So this module replays one round of Slurm's scheduling.
 """
 
+import bisect
 import math
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from staffel.cluster.scheduler.queue_state import Node, QueuedJob, Reservation
+
+# A job that is past its limit still holds its nodes.
+_SOON_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ def forecast(
 
     least_seconds = min(request.min_seconds or math.inf, successor.seconds_left)
     running = [job for job in jobs if job.hosts & pool.keys() and not job.hosts & request.own_nodes]
-    ends = sorted((job.seconds_left, len(job.hosts & pool.keys())) for job in running)
+    ends = Counter(max(job.seconds_left, _SOON_SECONDS) for job in running for host in job.hosts if host in pool)
     ahead = [job for job in sorted(waiting, key=lambda job: -job.priority) if _may_go_first(job, successor)]
     left, is_backfilled = _left_by(ahead, len(free), ends, least_seconds)
 
@@ -70,34 +75,46 @@ def _may_go_first(job: QueuedJob, successor: QueuedJob) -> bool:
 
 
 def _left_by(
-    ahead: Sequence[QueuedJob], free: int, ends: Sequence[tuple[float, int]], seconds: float
+    ahead: Sequence[QueuedJob], free: int, ends: Mapping[float, int], seconds: float
 ) -> tuple[int, bool]:
     """Return how many free nodes the jobs `ahead` leave for so many seconds, and whether any of them still waits.
 
-    `ends` has the seconds left and the node count of each running job. In the order of priority, each job is
+    `ends` says after how many seconds how many busy nodes come free. In the order of priority, each job is
     planned for the earliest time at which it delays none before it.
     """
-    changes = list(ends)  # When the count of free nodes changes, and by how much.
+    # From times[i] on, counts[i] nodes are free. What happens after the period cannot take nodes from it.
+    times, counts = [0.0], [free]
+    for when in sorted(when for when in ends if when < seconds):
+        times.append(when)
+        counts.append(counts[-1] + ends[when])
     is_any_waiting = False
     for job in ahead:
-        starts = sorted({0.0, *(when for when, change in changes if change > 0 and when < seconds)})
-        start = next((when for when in starts if _fewest(free, changes, when, job.seconds_left) >= job.nodes), None)
-        is_any_waiting |= start != 0
-        if start is not None:
-            changes += [(start, -job.nodes), (start + job.seconds_left, job.nodes)]
-            if not _fewest(free, changes, 0.0, seconds):
-                break
-    return _fewest(free, changes, 0.0, seconds), is_any_waiting
+        first = _earliest_start(times, counts, job)
+        is_any_waiting |= first != 0
+        if first is None:
+            continue
+        end = times[first] + max(job.seconds_left, _SOON_SECONDS)
+        after = bisect.bisect_left(times, end)
+        if end < seconds and end not in times[after : after + 1]:
+            times.insert(after, end)
+            counts.insert(after, counts[after - 1])
+        counts[first:after] = [count - job.nodes for count in counts[first:after]]
+        if not min(counts):
+            break
+    return min(counts), is_any_waiting
 
 
-def _fewest(free: int, changes: Sequence[tuple[float, int]], start: float, seconds: float) -> int:
-    """Return the lowest count of free nodes in the period."""
-    fewest = count = free + sum(change for when, change in changes if when <= start)
-    # Nodes that come free at some moment are counted before those that are taken then.
-    for _, taken in sorted((when, -change) for when, change in changes if start < when < start + seconds):
-        count -= taken
-        fewest = min(fewest, count)
-    return fewest
+def _earliest_start(times: Sequence[float], counts: Sequence[int], job: QueuedJob) -> int | None:
+    """Return the index of the first time from which enough nodes are free for the job's whole limit."""
+    first = None
+    for index, (when, count) in enumerate(zip(times, counts, strict=True)):
+        if first is not None and when >= times[first] + job.seconds_left:
+            break
+        if count < job.nodes:
+            first = None
+        elif first is None:
+            first = index
+    return first
 
 
 def _suitable(free: Sequence[Node], successor: QueuedJob, request: Request) -> set[str]:

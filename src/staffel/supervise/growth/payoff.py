@@ -47,6 +47,14 @@ def step_seconds_on(larger: int, nodes: int, measured: Mapping[int, float], size
     return measured[nodes] * larger_planned / planned if planned and larger_planned else proportional
 
 
+def script_save_seconds(state: RunState) -> float | None:
+    """Return how long a user's script last took from the request to save until its exit."""
+    for ended in reversed(state.all(events.TrainingEnded)):
+        if asked := state.of_attempt(ended.attempt).last(events.ScriptAskedToStop):
+            return ended.time - asked.time
+    return None
+
+
 def misses(state: RunState) -> int:
     """Return how many early hand-overs in a row brought no more nodes, or a wait that used up the gain."""
     count, early = 0, None

@@ -108,7 +108,10 @@ class Growth(CheckpointTask[events.EndingEarly]):
         if not (launch := _training(own)) or not (lines := self._lines(own, launch)):
             return None
         nodes, misses = len(launch.nodes), payoff.misses(state)
-        cost_seconds = (self._start_seconds or 0) + allocation.workload.expected_save_seconds(measured=True)
+        start_seconds = self._start_seconds or 0
+        save_seconds = allocation.workload.expected_save_seconds(measured=True) or payoff.script_save_seconds(state)
+        # Until a script has saved on request, its save is taken to last as long as its start, which loads as much.
+        cost_seconds = start_seconds + (save_seconds or start_seconds)
         # After each miss, a job trains four times as long before it tries again.
         is_too_soon = misses and time.time() - launch.time < max(cost_seconds, self.poll_seconds) * 4**misses
         if nodes >= self._sizes.largest or is_too_soon:
