@@ -109,7 +109,7 @@ def test_after_a_hand_over_that_brought_no_more_nodes_it_waits_longer(cluster, t
 
 
 def test_after_its_batch_host_dies_the_successor_also_gets_the_healthy_node(cluster, tmp_path):
-    paced = start_small(cluster, tmp_path, "workload.stop_signal=null", "job.retries=1", "site.network.silence=12s")
+    paced = start_small(cluster, tmp_path, "workload.stop_signal=null", "job.retries=1")
     paced.end_competitors()
     cluster.control("crash", paced.last("job")["host"])
     paced.await_more("launched", 1)

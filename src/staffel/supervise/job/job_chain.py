@@ -1,6 +1,8 @@
 """A submission's chain of jobs. Each waits in the queue until those before it have ended."""
 
+import math
 import os
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +15,8 @@ from staffel.run import copies, events
 from staffel.run.directory import Run, Submission
 from staffel.run.sizes import Sizes
 from staffel.run.takeover import Takeover
-from staffel.spec.notation import parse_seconds
+
+_MOST_MINUTES_FOR_NODES = 2
 
 
 class JobChain:
@@ -25,10 +28,6 @@ class JobChain:
         self._spec = submission.launch_spec()
         names = set(submission.read("variables") if self._spec.on_slurm else ())
         self._environment = {name: value for name, value in environment.items() if name in names}
-
-    @property
-    def is_flexible(self) -> bool:
-        return Sizes.of(self._submission).is_flexible
 
     def jobs(self) -> list[slurm.Job]:
         return [*self._inherited_job(), *self._own_jobs()]
@@ -82,10 +81,8 @@ class JobChain:
         staging = None if state.has(events.Staged, events.JobStarted) else state.last(events.StagingQueued)
         with suppress(StaffelError):
             for job in self.waiting()[:1]:
-                if self.is_flexible:
-                    # Give the healthy nodes time to come free, since a job with a range takes what is idle.
-                    slurm.update(job.id, f"StartTime=now+{parse_seconds(self._spec.site.network.silence):.0f}")
-                slurm.update(job.id, f"Dependency=afterany:{staging.side_job_id}" if staging else "Dependency=")
+                dependency = f"afterany:{staging.side_job_id}" if staging else self._wait_for_healthy_nodes()
+                slurm.update(job.id, f"Dependency={dependency}")
 
     def silence_mail(self, job_id: str) -> None:
         if self._spec.notify.mail:
@@ -104,6 +101,15 @@ class JobChain:
         for job in reversed(self.own_waiting() if spare_inherited else self.waiting()):
             self.silence_mail(job.id)
             slurm.cancel_if_waiting(job.id)
+
+    def _wait_for_healthy_nodes(self) -> str:
+        """Return the dependency of a successor with a range, which must not start on just the nodes that are idle."""
+        for job in self.jobs() if Sizes.of(self._submission).is_flexible else ():
+            if job.start_time and not job.is_waiting and not job.has_ended:
+                # ? means or, and `after` counts from the job's start.
+                minutes = math.ceil((time.time() - job.start_time) / 60) + _MOST_MINUTES_FOR_NODES
+                return f"afterany:{job.id}?after:{job.id}+{minutes}"
+        return ""
 
     def _own_jobs(self) -> list[slurm.Job]:
         """Return the jobs of this submission's script, without those of another run that has had the same path."""

@@ -61,9 +61,7 @@ class SlurmPoller:
         if not Outcome.from_verdict(verdict).exit_status:
             self._chain.silence_mail(self._job_id)
         # After a seeming preemption the successor waits: only when this job has ended can squeue show a scancel.
-        # A flexible successor waits for this job's healthy nodes too, or it would start on the few that are idle now.
-        needs_these_nodes = verdict.cause == "time-limit" and self._chain.is_flexible
-        if verdict.cause != "preempted" and not needs_these_nodes:
+        if verdict.cause != "preempted":
             self._chain.let_next_start()
 
     def end_chain(self) -> None:
