@@ -1,7 +1,7 @@
 """A rigid against a flexible run, among other people's jobs: python -m benchmarks.busy_queue DIRECTORY [SEED]
 
-Each run has a test cluster of its own, and both see the same jobs arrive at the same times. All jobs only sleep, since
-eight nodes share the machine's cores. Two minutes stand for the longest job that a site allows.
+Each run has a test cluster of its own, and all see the same jobs arrive at the same times. All jobs only sleep, since
+their nodes share the machine's cores. Two minutes stand for the longest job that a site allows.
 """
 
 import math
@@ -26,7 +26,11 @@ GIVE_UP_SECONDS = 900
 # On four nodes, the steps take 150 seconds, which is more than one job.
 STEPS, PACE = 300, {"work": 2, "start": 2, "save": 1}
 RIGID = ("job.time=2m", "workload.save_time=4s")
-FLEXIBLE = (*RIGID, "job.min_nodes=2", "job.min_time=1m")
+ARMS = {
+    "rigid": RIGID,
+    "flexible": (*RIGID, "job.min_nodes=2", "job.min_time=1m"),
+    "min_nodes": (*RIGID, "job.min_nodes=2"),
+}
 
 
 @dataclass(frozen=True)
@@ -77,18 +81,17 @@ def seconds_to_finish(directory, overrides, seed):
     for launch in paced.events("launched"):
         end = ends.get(launch["attempt"]) or paced.last("finished")
         period = f"from {launch['time'] - submitted:3.0f} s to {end['time'] - submitted:3.0f} s"
-        print(f"{directory.name:8}  {len(launch['nodes'])} nodes {period}, until step {end['step']}")
-    print(f"{directory.name:8}  {len(paced.events('ending_early'))} early hand-overs")
+        print(f"{directory.name:9}  {len(launch['nodes'])} nodes {period}, until step {end['step']}")
+    print(f"{directory.name:9}  {len(paced.events('ending_early'))} early hand-overs")
     return paced.last("finished")["time"] - submitted
 
 
 def main(directory, seed=23):
-    arms = {"rigid": RIGID, "flexible": FLEXIBLE}
-    with ThreadPoolExecutor() as pool:
-        rigid, flexible = pool.map(
-            lambda name: seconds_to_finish(Path(directory).resolve() / name, arms[name], int(seed)), arms
-        )
-    print(f"rigid {rigid:.0f} s  flexible {flexible:.0f} s  ratio {rigid / flexible:.2f}")
+    with ThreadPoolExecutor(len(ARMS)) as pool:
+        times = pool.map(lambda name: seconds_to_finish(Path(directory).resolve() / name, ARMS[name], int(seed)), ARMS)
+        seconds = dict(zip(ARMS, times, strict=True))
+    for name, taken in seconds.items():
+        print(f"{name:9}  {taken:.0f} s  {seconds['rigid'] / taken:.2f} times as soon as the rigid run")
 
 
 if __name__ == "__main__":
