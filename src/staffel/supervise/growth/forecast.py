@@ -74,9 +74,7 @@ def _may_go_first(job: QueuedJob, successor: QueuedJob) -> bool:
     return job.priority >= successor.priority or job.reason == "None" or not job.partitions <= successor.partitions
 
 
-def _left_by(
-    ahead: Sequence[QueuedJob], free: int, ends: Mapping[float, int], seconds: float
-) -> tuple[int, bool]:
+def _left_by(ahead: Sequence[QueuedJob], free: int, ends: Mapping[float, int], seconds: float) -> tuple[int, bool]:
     """Return how many free nodes the jobs `ahead` leave for so many seconds, and whether any of them still waits.
 
     `ends` says after how many seconds how many busy nodes come free. In the order of priority, each job is
