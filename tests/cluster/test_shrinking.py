@@ -1,4 +1,4 @@
-"""A flexible job trains on the nodes that it has, and gives back those that it cannot use. Its ranks are a script's."""
+"""A flexible job trains on the nodes that it has, and gives back those that it cannot use."""
 
 import json
 import sys
@@ -6,6 +6,7 @@ import sys
 import pytest
 from support import script_run, wait_for
 from support.cluster_run import ClusterRun
+from support.flexible_run import FlexibleRun
 
 from staffel.run.sizes import Sizes
 from staffel.spec.notation import expand_hosts
@@ -148,7 +149,7 @@ def test_where_slurm_refuses_to_take_nodes_back_they_serve_as_spares(flexible):
     other = occupy(flexible.cluster, "n4")
     flexible.submit(f"job.setup=['export PATH={refusing.parent}:$PATH']", counts=(2, 4))
     flexible.await_training_on(2)
-    assert "keeps them as spares. Slurm refuses: Access denied" in flexible.last("warning")["message"]
+    assert "so it has more spares. Slurm refuses: Access denied" in flexible.last("warning")["message"]
     flexible.cluster.control("crash", "n2")
     flexible.await_more("launched", 1)
     assert (flexible.last("launched")["nodes"], len(flexible.events("job"))) == (["n1", "n3"], 1)
@@ -211,3 +212,15 @@ def test_a_job_whose_limit_slurm_has_shortened_saves_in_time(flexible):
     flexible.finish()
     assert flexible.last("script_asked_to_stop")["reason"] == "deadline"
     assert script_run.steps(flexible.run) == sorted(set(script_run.steps(flexible.run)))
+
+
+@pytest.mark.long
+def test_the_trainer_stages_its_data_only_to_the_nodes_that_stay_and_keeps_its_losses(cluster, lab, tmp_path):
+    run = FlexibleRun(cluster, lab, tmp_path, steps=20, micro_batch=6)
+    run.add_competitor(1)
+    run.submit("data.stage=node", f"site.scratch={tmp_path}/scratch", pause_seconds=0)
+    run.await_more("launched", 0)
+    run.finish()
+    staged = [event for event in run.events("staged") if event["to"] == "nodes"]
+    assert [event["bytes"] for event in staged] == [2 * staged[0]["shared_bytes"]]
+    assert (set(run.nodes_by_step().values()), len(run.last("nodes_given_back")["nodes"])) == ({2}, 1)

@@ -57,4 +57,4 @@ def _shrink(attempt: Attempt, allocation: Allocation, job_id: str, kept: list[st
 
 
 def _warn_of_spares(attempt: Attempt, allocation: Allocation, nodes: Sequence[str], reason: str) -> None:
-    allocation.warn_once(attempt, f"The job cannot give {short_list(nodes)} back, and keeps them as spares. {reason}")
+    allocation.warn_once(attempt, f"The job cannot give {short_list(nodes)} back, so it has more spares. {reason}")
