@@ -156,3 +156,4 @@ def test_misses_are_counted_until_a_hand_over_pays():
     restart = events.Launched(task="train", nodes=["n"])
     assert misses(RunState([*hand_over(2), *hand_over(4, seconds=200), restart])) == 2
     assert misses(RunState([*hand_over(2), *hand_over(3), restart])) == 0
+    assert misses(RunState(hand_over(2) * 9)) == 3

@@ -9,6 +9,8 @@ from staffel.run.state import RunState
 
 # The faster steps must save this many times the cost of the hand-over, since the forecast may be wrong.
 _MARGIN = 1.5
+# More misses than this make a job no more careful, or a long run would in the end never try again.
+_MOST_MISSES = 3
 
 
 @dataclass(frozen=True)
@@ -67,4 +69,4 @@ def misses(state: RunState) -> int:
                 len(event.nodes) > early.nodes and event.time - early.time < early.gain_seconds + early.cost_seconds
             )
             count, early = 0 if has_paid else count + 1, None
-    return count
+    return min(count, _MOST_MISSES)
