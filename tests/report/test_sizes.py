@@ -12,8 +12,6 @@ from support.synthetic_sweep import SyntheticSweep
 from staffel import Run
 from staffel.plan.calibration import calibrate
 from staffel.report.html import content
-from staffel.tracking import tensorboard_format
-from staffel.tracking.tensorboard import TensorBoardTracker
 
 TWO, FOUR = ("n1", "n2"), ("n1", "n2", "n3", "n4")
 NO_PAUSES = {"save_every": 10**6, "validate_every": 10**6}
@@ -202,13 +200,3 @@ def test_a_calibration_compares_with_the_plan_for_the_size_that_was_timed(tmp_pa
     flexible = calibration("flexible", "job.min_nodes=32")
     assert (flexible.steps, flexible.measured_seconds) == (8, 4)
     assert flexible == calibration("rigid", "job.nodes=64")
-
-
-@pytest.mark.parametrize(("min_nodes", "charted"), [(1, [2, 2, 4]), (None, [None] * 3)])
-def test_the_trackers_get_a_flexible_runs_nodes(make_run, tmp_path, monkeypatch, min_nodes, charted):
-    it = start(make_run(job__min_nodes=min_nodes), DAY, TWO, 0, "1").train([1, 2, 3], ago=HOUR)
-    start(it, 60, FOUR, 2).train([3])
-    written = []
-    monkeypatch.setattr(tensorboard_format, "step_event", lambda _time, _step, values: written.append(values) or b"")
-    TensorBoardTracker(it.submission, str(tmp_path / "board")).finish()
-    assert [values.get("nodes") for values in written] == charted

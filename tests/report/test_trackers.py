@@ -29,7 +29,7 @@ from staffel.cli.run.sync import sync as sync_command
 from staffel.cluster import wandb_access
 from staffel.errors import InputError
 from staffel.run.directory import Run
-from staffel.run.events import Finished, Rollback, Saved, Submitted, Uploading
+from staffel.run.events import Finished, Launched, Rollback, Saved, Submitted, Uploading
 from staffel.run.metrics import Stretch
 from staffel.run.state import RunState
 from staffel.spec.schema.trainer import Spec
@@ -217,6 +217,20 @@ def test_offline_there_is_one_whole_run(written, server, monkeypatch, tmp_path):
     assert [(row["_step"], row["loss"]) for row in rows] == run.final()
     assert not server.bodies
     assert not holders(tmp_path)
+
+
+@slow
+def test_a_flexible_run_has_a_chart_of_the_nodes_that_trained_each_step(written, server, tmp_path):
+    run = written("wandb.project=lm", f"tensorboard={tmp_path}/tb")
+    spec = run.submission.read("spec")
+    run.submission.write("spec", spec | {"job": spec["job"] | {"nodes": 4, "min_nodes": 2}})
+    for first, last, nodes in ((1, 3, 2), (3, 4, 4)):
+        hosts = [f"n{number}" for number in range(nodes)]
+        run.submission.record(Launched(attempt=run.attempt + 1, task="train", nodes=hosts))
+        run.train(first, last)
+    found = sync(run.end().path)
+    charted = [(1, 2), (2, 2), (3, 4), (4, 4)]
+    assert server.only_run.series("nodes") == board(found["tensorboard"]["dir"], "nodes") == charted
 
 
 @slow
