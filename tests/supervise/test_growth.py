@@ -57,6 +57,12 @@ def test_a_job_that_is_behind_held_or_elsewhere_takes_nothing(other):
     assert offer(other) == Offer(6, FULL)
 
 
+def test_nodes_that_have_just_come_free_go_to_any_job_that_fits():
+    assert offer(waiting(3, priority=10)) == Offer(3, FULL)
+    assert offer(waiting(3, priority=10), idle="planned") == Offer(6, FULL)
+    assert offer(QueuedJob("started", BATCH, 1, HOUR, hosts=frozenset({"n2"}))) == Offer(5, FULL)
+
+
 def test_nodes_that_are_kept_for_a_large_job_can_be_had_only_for_a_gap_of_min_time():
     assert offer(waiting(8), idle="planned") == Offer(6, SHORT)
     assert offer(waiting(8), idle="planned", ends_in_hours=3) is None

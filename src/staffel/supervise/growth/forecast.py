@@ -49,7 +49,9 @@ def forecast(
     if not successor or successor.reason != "Dependency":
         return None
     pool = {node.name: node for node in nodes if node.partitions & successor.partitions}
-    free = [node for node in free_nodes(nodes, request) if node.name in pool]
+    # A job may have started since the nodes were listed.
+    busy = {host for job in jobs for host in job.hosts} - request.own_nodes
+    free = [node for node in free_nodes(nodes, request) if node.name in pool and node.name not in busy]
     partitions = {name for node in free for name in node.partitions}
     waiting = [job for job in jobs if job.waits_for_nodes and job.partitions & partitions]
     if not waiting and any(node.is_planned for node in free):
@@ -58,7 +60,8 @@ def forecast(
     least_seconds = min(request.min_seconds or math.inf, successor.seconds_left)
     running = [job for job in jobs if job.hosts & pool.keys() and not job.hosts & request.own_nodes]
     ends = Counter(max(job.seconds_left, _SOON_SECONDS) for job in running for host in job.hosts if host in pool)
-    ahead = [job for job in sorted(waiting, key=lambda job: -job.priority) if _may_go_first(job, successor)]
+    open_nodes = sum(node.is_idle and not node.is_planned for node in free)
+    ahead = [job for job in sorted(waiting, key=lambda job: -job.priority) if _may_go_first(job, successor, open_nodes)]
     left, is_backfilled = _left_by(ahead, len(free), ends, least_seconds)
 
     suitable = _suitable(free, successor, request) - _reserved(reservations, least_seconds)
@@ -69,9 +72,13 @@ def forecast(
     return Offer(count, least_seconds if is_shortened else successor.seconds_left) if count > 0 else None
 
 
-def _may_go_first(job: QueuedJob, successor: QueuedJob) -> bool:
-    """Whether the job may get its turn before the successor. Another partition may be in a higher tier."""
-    return job.priority >= successor.priority or job.reason == "None" or not job.partitions <= successor.partitions
+def _may_go_first(job: QueuedJob, successor: QueuedJob, open_nodes: int) -> bool:
+    """Whether the job may get its turn before the successor.
+
+    Another partition may be in a higher tier. A job of any priority may take the open nodes while the ranks save.
+    """
+    may_rank_higher = job.priority >= successor.priority or not job.partitions <= successor.partitions
+    return may_rank_higher or job.reason == "None" or job.nodes <= open_nodes
 
 
 def _left_by(ahead: Sequence[QueuedJob], free: int, ends: Mapping[float, int], seconds: float) -> tuple[int, bool]:
