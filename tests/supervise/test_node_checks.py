@@ -95,7 +95,7 @@ def test_a_job_of_one_node_tries_one_other():
 
 
 def test_a_job_with_too_few_usable_nodes_starts_no_ranks():
-    allocation = mock.Mock(**{"spec.job.nodes": 2, "node_pool.usable.return_value": ["n1"]})
+    allocation = mock.Mock(**{"node_pool.counts": [2], "node_pool.usable.return_value": ["n1"]})
     allocation.workload.checkpoint_mismatch.return_value = allocation.workload.ending.return_value = None
     allocation.node_pool.is_told_to_end.return_value = False
     verdict = run_attempt(mock.Mock(), allocation)

@@ -33,6 +33,7 @@ from staffel.submit.checks.wandb_setup import check_wandb
 from staffel.submit.existing_run import continuation, live_change
 from staffel.submit.existing_run.continuation import SubmitOptions
 from staffel.submit.existing_run.restore import ArchiveRestorer
+from staffel.submit.existing_run.save_interval import keep_save_interval
 from staffel.submit.frozen_code import FrozenCode, choose_code
 from staffel.submit.snapshot import RunSnapshot
 from staffel.submit.target import Target, load_target
@@ -197,7 +198,7 @@ class _Proposer:
         self.planner.survey(self.last_submission)
         self.baseline_submission = self.planner.branch_parent or self.last_submission
         sharing.fill_in_share(self.spec, is_named="share" in self.origins.chosen)
-        continuation.keep_save_interval(self.spec, self.origins, self.last_submission)
+        keep_save_interval(self.spec, self.origins, self.last_submission)
 
     def find_start(self) -> None:
         """Find whether the run has a job, and which checkpoint it resumes from."""

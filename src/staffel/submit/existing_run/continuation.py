@@ -7,12 +7,10 @@ from dataclasses import dataclass, replace
 from staffel.errors import InputError, NoAnswerError
 from staffel.report.submission_status import ACTIVE_STATES, SubmissionStatus
 from staffel.run.checkpoints import past_saves
-from staffel.run.directory import Run, Submission
+from staffel.run.directory import Run
 from staffel.run.registry import purge_error
 from staffel.spec.changes import Change
-from staffel.spec.loading.load import Origins
 from staffel.spec.schema.keys import OnChange
-from staffel.spec.schema.launch import LaunchSpec
 
 
 @dataclass(frozen=True)
@@ -55,17 +53,6 @@ def check_job_state(status: SubmissionStatus | None, options: SubmitOptions) -> 
         raise InputError(
             f"The run is {status.state}. End it with `staffel stop --wait` before you go back, or use --branch."
         )
-
-
-def keep_save_interval(spec: LaunchSpec, origins: Origins, last: Submission | None) -> None:
-    """Keep the number of steps between saves that an older run got by default, while its spec still names none."""
-    named = {*origins.chosen, *origins.from_site}
-    if "checkpoint.every_steps" in named or not last or not last.has("origins"):
-        return
-    earlier, every_steps = Origins(**last.read("origins")), last.launch_spec().checkpoint.every_steps
-    if every_steps and "checkpoint.every_steps" not in {*earlier.chosen, *earlier.from_site}:
-        spec.checkpoint.every_steps = every_steps
-        spec.checkpoint.every = spec.checkpoint.every if "checkpoint.every" in named else None
 
 
 def branch_changes(parent: Run, changes: Sequence[Change]) -> list[Change]:
