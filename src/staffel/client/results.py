@@ -19,6 +19,8 @@ class DryRun:
     spec: dict[str, Any]
     script: str
     pinning: list[dict[str, Any]]
+    sizes: list[dict[str, Any]]  # The node counts on which the run may train.
+    sizes_left_out: list[dict[str, Any]]
     warnings: list[str]
     summary: list[str]  # The lines that `submit` shows before the job queues.
 
