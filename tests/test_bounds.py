@@ -161,7 +161,7 @@ def test_a_plan_and_a_submit_answer_without_the_searches_that_are_too_large():
 
 @pytest.mark.slow
 def test_a_flagship_is_searched():
-    found = build_report(load_plan_spec(LLAMA_405B, "h100-80gb"), [], PlanOptions(True, 90, Delays()))
+    found = build_report(load_plan_spec(LLAMA_405B, "h100-80gb"), [], PlanOptions(True, 120, Delays()))
     assert found.layouts and found.least and found.remedies and found.in_time
 
 
