@@ -43,7 +43,9 @@ class TrainerRun(ClusterRun):
 
     def processes(self, word):
         scripts = [
-            child for child in psutil.process_iter(["cmdline"]) if f"{self.run.path}/results" in child.info["cmdline"]
+            child
+            for child in psutil.process_iter(["cmdline"])
+            if f"{self.run.path}/results" in (child.info["cmdline"] or ())
         ]
         return [*super().processes(word), *(scripts if word in "train.py" else ())]
 
