@@ -96,13 +96,14 @@ def test_an_install_submits_without_torch_and_trains_with_the_extra(origin, requ
     shutil.rmtree(venv)
 
 
+@pytest.mark.long
 def test_a_bare_clone_submits_a_container_run_without_installing_torch(tmp_path):
     clone, venv = copy_of_the_checkout(tmp_path / "a clone"), tmp_path / "venv"
     assert_submits_a_container_run(clone / "launch/submit", venv, STAFFEL_VENV=str(venv))
 
 
 @pytest.mark.parametrize(
-    "python", ["3.10", *(pytest.param(it, marks=pytest.mark.long) for it in ("3.11", "3.12")), "3.13"]
+    "python", ["3.10", *(pytest.param(it, marks=pytest.mark.long) for it in ("3.11", "3.12", "3.13"))]
 )
 def test_an_ordinary_user_launches_from_a_read_only_install(python, wheel, tmp_path, cannot_run):
     """The commands and the supervisor run on that Python, with the newest packages that it gets. The ranks use ours."""

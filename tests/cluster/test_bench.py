@@ -6,7 +6,7 @@ import pytest
 from support import STAFFEL, wait_for
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_scaling_bench_runs_its_sizes_as_jobs_of_their_own(cluster, lab):
     found = cluster.json("bench", lab.spec, "site=testcluster", "env.OMP_NUM_THREADS=1", "--nodes=1,2,5", "--steps=5")
     one, two, five = found["variants"]

@@ -167,6 +167,7 @@ def test_a_known_old_driver_is_refused_before_the_queue_unless_the_image_can_bri
     submit("12.8", status=1)
 
 
+@pytest.mark.long
 def test_without_the_right_to_build_the_additions_go_beside_the_image(image, lab, tmp_path):
     made = staffel_json("image", "build", "mine.sif", "--base", image, "--no-build")
     assert sorted(path.name for path in Path(made["packages"]).glob("*-info")) == ["megatron_core-0.16.1.dist-info"]

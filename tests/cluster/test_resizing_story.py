@@ -10,7 +10,8 @@ from support.flexible_run import FlexibleRun
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("shape", ["test", pytest.param("psslurm", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("shape", ["test", "psslurm"])
 @pytest.mark.usefixtures("can_have_a_cluster")
 def test_a_run_starts_on_two_nodes_grows_to_four_loses_one_and_keeps_its_losses(lab, tmp_path, shape):
     kills_job = shape == "psslurm"

@@ -122,6 +122,7 @@ def test_what_a_site_forbids_is_refused_with_the_way_out(overrides, said):
     assert said in staffel("submit", "teuken7b", *PERSONAL, *overrides, "--dry-run", status=2).stderr
 
 
+@pytest.mark.long
 @slow
 def test_a_new_cluster_is_detected_set_up_and_checked(cluster, lab):
     assert cluster.json("site", "detect", "--no-job")["path"] is None

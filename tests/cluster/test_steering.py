@@ -63,6 +63,7 @@ def jobs_of_attempts(cluster_run):
     return [event["job_id"] for event in cluster_run.events("attempt")]
 
 
+@pytest.mark.long
 def test_three_months_of_a_run(centre, project):
     _, owner, colleague, *_ = centre
     cluster_run, run = project, project.run
@@ -114,6 +115,7 @@ def test_three_months_of_a_run(centre, project):
     assert {path.lstat().st_gid for path in run.path.rglob("*")} == {GROUP}
 
 
+@pytest.mark.long
 def test_a_shared_runs_jobs_open_nothing_else_and_it_can_be_unshared_while_it_trains(centre, project):
     def open_to_the_group(*roots):
         paths = [path for root in roots for path in (root, *root.rglob("*"))]

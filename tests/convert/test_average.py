@@ -67,6 +67,7 @@ def test_it_is_the_mean_of_the_separate_exports_and_says_so(old):
     assert receipt == newest | {"average": [6, 9, 12]} and newest["average"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "average", "answer"),
     [

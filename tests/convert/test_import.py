@@ -80,6 +80,7 @@ def test_an_old_model_in_a_pickle_on_another_file_system_loads_after_its_source_
     assert gap(model, tokens, logits) < 2e-5
 
 
+@pytest.mark.long
 def test_smollm2_at_pp2_gives_transformers_logits_at_late_positions_too(lab, tmp_path, record_property):
     from transformers import AutoTokenizer
 

@@ -186,6 +186,7 @@ def frozen(lab, target, *overrides, **consent):
     return lab.freeze(target, *overrides, assume_ended=True, **consent)
 
 
+@pytest.mark.slow
 def test_examples_are_tokenised_once_and_outlive_their_file(lab, keys, chats, monkeypatch):
     first = frozen(lab, lab.spec, *keys)
     assert first.spec().train.document_attention
@@ -197,6 +198,7 @@ def test_examples_are_tokenised_once_and_outlive_their_file(lab, keys, chats, mo
     assert Path(open_datasets(first)[0].shards[0].file.prefix).parent == first.run.data_dir
 
 
+@pytest.mark.slow
 def test_an_edited_file_is_tokenised_again_by_submit_spec_but_not_by_submit_run(lab, keys, chats):
     first = frozen(lab, lab.spec, *keys)
     write_chats(chats, conversations(70))
@@ -205,6 +207,7 @@ def test_an_edited_file_is_tokenised_again_by_submit_spec_but_not_by_submit_run(
     assert open_datasets(first)[0].shards[0].file.is_unchanged()
 
 
+@pytest.mark.slow
 def test_epochs_become_steps_and_the_last_length_wins(lab, keys):
     proposal, text = proposed(lab, *keys, "train.epochs=4", "train.global_batch=6", "validation.split=0.005")
     samples = int(re.search(r"59 examples in (\d+) samples, [\d.]+% padding; 1 held out", text)[1])

@@ -70,9 +70,8 @@ def assert_traced_like_planned(spec, stages, record_property):
     assert predicted == pytest.approx(traced, rel=0.05)
 
 
-@pytest.mark.parametrize(
-    "stages", [pytest.param([3], marks=pytest.mark.slow), pytest.param([0, 1, 2], marks=pytest.mark.long)], ids=str
-)
+@pytest.mark.long
+@pytest.mark.parametrize("stages", [[3], [0, 1, 2]], ids=str)
 def test_the_30b_a3bs_traced_memory_is_within_5_percent_of_the_plans(stages, record_property):
     assert_traced_like_planned(spec_of(TRACED), stages, record_property)
 

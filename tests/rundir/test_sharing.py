@@ -118,6 +118,7 @@ def test_a_run_that_was_shared_by_its_place_stays_shared(centre):
     assert unwritable(centre.colleague, run) == set()
 
 
+@pytest.mark.long
 def test_an_archive_that_was_shared_with_its_run_closes_once_its_owner_has_the_run_back(centre):
     owner, colleague, run, archive = centre.owner, centre.colleague, centre.project / "a", centre.project / "archive"
     submit(owner, centre.spec, f"run_dir={run}", "share=true", f"checkpoint.archive={archive}")

@@ -42,6 +42,7 @@ def saved(lab):
     return first, second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("section", "stored", "difference"),
     [

@@ -79,9 +79,10 @@ def test_a_whole_step_leaves_no_tensor_on_the_host(lab, overrides, rank):
     assert in_own_process(probes.step_off_the_host, submission, rank) > 1000
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("optimizer", "rank"),
-    [pytest.param("adamw", 255, marks=pytest.mark.slow), pytest.param("muon", 0, marks=pytest.mark.long)],
+    [("adamw", 255), ("muon", 0)],
 )
 def test_the_full_30b_a3b_leaves_no_tensor_on_the_host_and_waits_only_for_its_counts(lab, optimizer, rank):
     """The dispatcher's one wait in each layer is not counted, since `route_evenly` stands in for it."""

@@ -34,6 +34,7 @@ def assert_follows(run, reference):
     assert series(run, "lr") == series(reference, "lr")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -81,7 +82,7 @@ def test_fp16_resumes_with_its_loss_scale_and_its_count_of_skipped_updates(lab):
     [
         pytest.param(layout(4, tensor=2, pipeline=2), layout(3, tensor=1, pipeline=1), id="tp2-pp2-to-dp3", marks=slow),
         pytest.param(layout(3), layout(4, tensor=2, context=2), id="dp3-to-tp2-cp2", marks=slow),
-        pytest.param(layout(1), layout(6, pipeline=2, virtual_pipeline=2), id="one-to-interleaved-dp3", marks=slow),
+        pytest.param(layout(1), layout(6, pipeline=2, virtual_pipeline=2), id="one-to-interleaved-dp3", marks=long),
         pytest.param(layout(6, tensor=2), layout(2, tensor=1, pipeline=2), id="tp2-dp3-to-pp2", marks=long),
         pytest.param(layout(4, pipeline=2, virtual_pipeline=2), layout(1, pipeline=1, virtual_pipeline=1), marks=long),
         pytest.param(layout(4), layout(2, context=2, overlap=False), id="other-buckets", marks=long),

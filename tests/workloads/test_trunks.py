@@ -48,6 +48,7 @@ def train_branch(lab, branch, parent, step):
     return lab.supervise(branch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("other", "step"),
     [
