@@ -40,6 +40,7 @@ def recorded(lab, tmp_path):
     return found
 
 
+@pytest.mark.slow
 def test_figures_come_from_the_steps_after_the_warm_up_and_the_table_needs_no_matplotlib(recorded, monkeypatch):
     monkeypatch.setitem(sys.modules, "staffel.experiments.bench_plot", None)
     found = answer(bench, recorded.path)

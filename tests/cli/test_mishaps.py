@@ -129,6 +129,7 @@ def test_a_bug_keeps_its_traceback_where_the_run_is_sound(make_run):
     assert isinstance(CliRunner().invoke(buggy, [str(make_run().run.path)]).exception, KeyError)
 
 
+@pytest.mark.slow
 def test_any_noise_in_the_logs_hides_no_failure_and_never_reaches_the_terminal(make_run):
     it = make_run()
 

@@ -51,6 +51,7 @@ def in_bash(script, last_line):
     return os.fsdecode(printed).split("\0")[:-1]
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(TEXTS)
 @example("".join(SYNTAX + CONTROLS))
@@ -60,6 +61,7 @@ def test_any_value_reaches_the_ranks_unchanged_and_sbatch_sees_nothing_of_it(scr
     assert "\r" not in script and "\n#PBS" not in script and "\n#SBATCH --hold" not in script
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(FILE_NAMES, TEXTS)
 @example("".join(it for it in SYNTAX if it not in ',:"'), "".join(CONTROLS))

@@ -30,6 +30,7 @@ def old(unpack):
     return unpack("format-1.tar.xz", "old")
 
 
+@pytest.mark.slow
 def test_it_opens_whole(old):
     status = staffel_json("status", old.path)
     assert (status["state"], status["step"], status["checkpoint_step"]) == ("finished", 12, 12)
@@ -93,6 +94,7 @@ def test_buckets_in_an_unexpected_order_are_refused_and_not_loaded_scrambled(lab
     assert "The optimizer's buckets" in events(run, "ended")[-1]["detail"]
 
 
+@pytest.mark.slow
 def test_a_marked_or_archived_checkpoint_stays_readable_for_the_staffel_that_the_run_keeps(old, tmp_path):
     path = committed.checkpoint_path(old, 9) / "manifest.json"
     before = json.loads(path.read_text())
@@ -126,6 +128,7 @@ def test_its_next_submit_stores_the_id_that_its_trackers_already_have_and_keeps_
     assert committed.newest(old).manifest.permanent
 
 
+@pytest.mark.slow
 def test_a_copy_may_not_feed_the_originals_trackers_with_the_code_that_it_keeps(lab, old):
     lab.freeze(old.path, TOKENS, "tensorboard.dir=board", from_step=9)
     copy = shutil.copytree(old.path, "copy", symlinks=True)

@@ -57,6 +57,7 @@ def test_a_file_that_is_cut_anywhere_is_refused():
             locate_tensors(PATH)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.sampled_from(range(len(WHOLE) - 32)), st.sampled_from(b'0123456789-.,[]{}" \0\xff'))
 def test_a_changed_header_is_refused_or_read_as_the_library_reads_it(place, byte):

@@ -219,6 +219,7 @@ def test_epochs_become_steps_and_the_last_length_wins(lab, keys):
     assert frozen(lab, run.path, "job.retries=2").spec().train.steps == 7
 
 
+@pytest.mark.slow
 def test_long_examples_are_refused_or_left_out_with_a_count(lab, keys, chats):
     write_chats(chats, [[turn("user", "x" * 40), CHAT[2]], CHAT[:2], *conversations(60)])
     with pytest.raises(InputError, match=r"1 of 61 examples do not fit model.seq=32. The longest needs 49.*skip_long"):

@@ -256,6 +256,7 @@ def test_mending_a_later_file_keeps_the_work_on_the_earlier_ones():
     assert read_texts("out") == [*TEXTS, "mended"]
 
 
+@pytest.mark.slow
 def test_an_added_token_beyond_16_bits_does_not_wrap_and_nothing_is_cut_off():
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{id_}": id_ for id_ in range(2**16)}, "w0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()

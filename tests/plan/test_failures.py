@@ -89,6 +89,7 @@ def test_spares_only_cost_where_a_nodes_death_kills_the_job(site):
     assert with_four.gpu_hours == pytest.approx(without.gpu_hours * 260 / 256)
 
 
+@pytest.mark.slow
 def test_the_plan_says_where_no_spare_can_replace_a_dead_node():
     assert "a node's death kills the job" in staffel("plan", "teuken7b").stdout
     assert "a node's death" not in staffel("plan", "teuken7b", "--gpu=h100").stdout

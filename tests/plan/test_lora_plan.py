@@ -18,6 +18,7 @@ def llama(overrides=""):
     return load_plan_spec(f"init_from.path=null train.global_batch=1 {overrides}", "rtx-4090", "llama8b-4bit-lora")
 
 
+@pytest.mark.slow
 def test_4bit_lora_of_an_8b_llama_peaks_under_8_gb_and_each_method_has_its_smallest_gpu(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     plan = staffel_json("plan", "llama8b-4bit-lora", "--gpu", "l4-24gb,rtx-3080")

@@ -66,6 +66,7 @@ def test_a_blend_does_not_win_by_weighing_its_own_easy_dataset(new):
     assert [(run.name, run.result.validation_loss) for run in result.runs] == [("even", 3.0), ("skewed", 4.0)]
 
 
+@pytest.mark.slow
 def test_unfit_runs_neither_win_nor_lower_the_token_count(new):
     new("good").finish({5: 3.0, 10: 2.0})
     new("nan").train({2: 0.5, 4: math.nan})

@@ -359,6 +359,7 @@ def test_a_lock_holds_only_its_own_destination(written, server):
     assert server.only_run.series() == board(other["tensorboard"]["dir"]) == run.final()
 
 
+@pytest.mark.slow
 def test_tensorboard_has_each_steps_final_value_for_a_new_reader_and_for_one_that_runs(written, monkeypatch, tmp_path):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     run = written().train(101, 214).tear()
@@ -382,6 +383,7 @@ def test_tensorboard_has_each_steps_final_value_for_a_new_reader_and_for_one_tha
     assert board(directory) == run.final()
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_steps(written):
     history = written().train(1, 2000).train(1001, 3000).run.metric_history()
     tracemalloc.start()
@@ -411,6 +413,7 @@ def test_a_spec_with_the_api_key_is_refused(lab, tmp_path, override):
     assert COLLEAGUES_KEY not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_submit_says_what_would_keep_a_job_from_uploading(lab, tmp_path, monkeypatch):
     def said(*overrides):
         return " ".join(
@@ -467,6 +470,7 @@ def test_a_hanging_wandb_holds_the_job_for_a_bounded_time_and_gives_one_warning(
     assert len(warnings_of(run.run)) == 1
 
 
+@pytest.mark.slow
 def test_a_job_without_the_client_gives_one_warning(written):
     run = written("wandb.project=lm").train(1, 5).end()
     (run.submission.code / "wandb.py").write_text("raise ModuleNotFoundError(name='wandb')")

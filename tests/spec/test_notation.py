@@ -43,6 +43,7 @@ def test_what_is_no_time_is_refused(text):
         notation.parse_seconds(text)
 
 
+@pytest.mark.slow
 @given(st.integers(1, 10**8))
 def test_a_stored_time_reads_back(seconds):
     assert notation.parse_seconds(notation.format_seconds(seconds)) == seconds

@@ -29,6 +29,7 @@ def test_the_summary_has_the_plans_figures():
     assert f"{plan['days']:.3g} days and {plan['gpu_hours'] / 1000:.3g}k GPU hours" in said
 
 
+@pytest.mark.slow
 def test_a_spec_that_cannot_fit_is_refused_with_changes_that_are_accepted():
     with pytest.raises(InputError, match="--assume-fits") as refusal:
         teuken(*TOO_BIG)
@@ -62,6 +63,7 @@ def test_the_search_offers_only_layouts_whose_checkpoints_fit_the_host():
     assert offered(60) == []
 
 
+@pytest.mark.slow
 def test_a_run_that_ran_out_of_gpu_memory_is_told_what_needs_less(lab):
     big = ("model={layers: 16, hidden: 2048, ffn: 8192, heads: 16}", "train.precision=bf16", "train.micro_batch=24")
     gpu = ("site.node={gpus: 1, gpu_model: a100-80gb}", "model.seq=512", "validation.every_steps=0")

@@ -72,6 +72,7 @@ def test_a_directory_with_other_files_is_not_taken_over(lab, proposal):
         proposal(lab.spec, "run_dir=.")
 
 
+@pytest.mark.slow
 def test_a_finished_run_says_so_and_starts_nothing(lab, finished):
     assert "already finished" in staffel("submit", lab.spec).stdout
     assert staffel_json("submit", "small")["state"] == "finished"

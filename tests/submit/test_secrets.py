@@ -82,6 +82,7 @@ def test_the_unchanged_spec_is_no_change_and_a_branch_inherits_the_secrets(lab, 
     assert lab.freeze(run.path, "train.steps=12", branch="child").spec().env["HF_TOKEN"] == TOKEN
 
 
+@pytest.mark.slow
 def test_whoever_cannot_read_the_secrets_brings_their_own_or_is_told_which_are_missing(lab, spec, monkeypatch):
     first = lab.freeze(spec, "run_dir=run")
     first.record(Ended(state="stopped", cause=None, detail=None))

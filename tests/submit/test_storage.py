@@ -58,6 +58,7 @@ def test_what_cannot_work_is_refused_before_anything_is_written(lab, project, mo
     assert [path.name for path in Path().glob("[!.]*")] == ["project"]
 
 
+@pytest.mark.slow
 def test_runs_share_copies_and_data_that_is_on_scratch_is_not_copied(lab, project, tmp_path):
     first, second = (lab.freeze(lab.spec, *STAGED, f"run_dir={name}") for name in ("first", "second"))
     copied = [delivery.copy_to_scratch(each, lambda *_: None, on_login_node=True) for each in (first, second)]

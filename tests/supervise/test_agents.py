@@ -51,6 +51,7 @@ def test_a_caller_that_is_no_agent_is_dropped_and_disturbs_nothing(server, agent
     assert list(server.request({"a": KillRanks()}, 10)) == ["a"]
 
 
+@pytest.mark.slow
 def test_a_silent_node_is_not_waited_for_and_a_busy_one_is_not_silent(server, agent):
     with socket.create_connection(("127.0.0.1", server.port)) as mute:
         mute.sendall(b'{"token": "secret", "node": "b"}\n')

@@ -40,6 +40,7 @@ situations = st.builds(
 thousand = settings(max_examples=1000)
 
 
+@pytest.mark.slow
 @thousand
 @given(histories, situations)
 def test_a_restart_has_enough_sound_nodes_and_time_and_blames_only_culprits(history, now):
@@ -75,6 +76,7 @@ def test_a_preemption_is_never_held_against_the_run(history, now):
     assert decide([*history, PastFailure(PREEMPTED, 0)], now) == HandOver()
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.lists(failures, min_size=19, max_size=19), situations, st.none() | st.just(3))
 def test_no_sequence_of_failures_restarts_for_ever(sequence, now, saved_step):

@@ -38,6 +38,7 @@ def judged(content):
     return judge_logs([Log(tail(Path("log"), 400))], SIGNATURES)
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(garbled(KNOWN))
 def test_any_bytes_give_a_short_verdict_or_none_and_line_ends_change_nothing(content):
@@ -46,6 +47,7 @@ def test_any_bytes_give_a_short_verdict_or_none_and_line_ends_change_nothing(con
     assert judged(content.replace(b"\n", b"\r\n")) == verdict
 
 
+@pytest.mark.slow
 @settings(max_examples=50)
 @given(garbled(SLURMS))
 @example(b"srun: error: n1: task 0: Exited with exit code 1srun: Job step aborted")

@@ -53,6 +53,7 @@ def is_whole(node):
     return all((disk / file.name).read_bytes() == file.read_bytes() for file in Path("project").iterdir())
 
 
+@pytest.mark.slow
 def test_scratch_is_read_once_and_a_peer_with_a_damaged_copy_is_passed_over(nodes):
     assert [status["scratch_bytes"] for status in fill_disks(nodes)] == [SIZE, 0, 0]
     damage_silently(Path("disk1/copies/small"))

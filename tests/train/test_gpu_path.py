@@ -106,6 +106,7 @@ def test_with_a_gpu_a_rank_takes_its_own_and_nccl_and_no_adapter(teuken):
     assert in_own_process(probes.join_with_a_pretended_gpu, teuken) == ("cuda:1", (1,), ("nccl",), False)
 
 
+@pytest.mark.slow
 def test_a_job_that_asked_for_gpus_never_trains_on_the_cpu(lab, monkeypatch):
     monkeypatch.setenv("STAFFEL_GPU", "0")
     run = lab.train("site.node.gpus=1", ends="failed")

@@ -261,6 +261,7 @@ def test_a_python_without_bitsandbytes_is_named_before_it_queues(lab, tmp_path):
         lab.freeze(lab.spec, *RANDOM, "lora.base=8bit", f"job.python={python}", is_trial=True)
 
 
+@pytest.mark.slow
 def test_auto_takes_the_torch_kernels_even_where_transformer_engine_is_installed(lab, monkeypatch):
     from staffel.train.model import config
 

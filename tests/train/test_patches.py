@@ -65,6 +65,7 @@ def test_no_other_code_assigns_to_a_library():
     assert found_outside_patches(assignments, SOURCE) == {}
 
 
+@pytest.mark.slow
 def test_the_trainer_uses_private_names_only_in_its_patches():
     assert found_outside_patches(private_names, SOURCE / "train") == {}
 

@@ -110,6 +110,7 @@ CURVE = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(CURVE, CURVE, st.none() | st.tuples(CURVE, STEP), st.data())
 def test_the_shared_steps_are_those_that_a_walk_through_every_learning_rate_finds(curve, changes, earlier, data):
