@@ -484,7 +484,7 @@ class AfterExport(WeightsEvent, kind="after_export"):
 
 
 class EvaluationQueued(WeightsEvent, kind="evaluation_queued"):
-    """A side job will score the waiting checkpoints, of which this is one."""
+    """A side job was queued to score this checkpoint, and any others that wait for their scores."""
 
     side_job_id: str | None
     after: list[str]  # The side jobs that it waits for.

@@ -15,7 +15,7 @@ from staffel.run.directory import Run
 from staffel.run.loss_forecast import LossEstimate, LossForecast, RungLoss, differing_premises, premises_of
 from staffel.spec.schema.trainer import Spec
 
-# Rungs that scatter by the first share of their loss get a warning, and by the second no forecast.
+# The losses' relative scatter around the fit above which `forecast` warns, and above which it refuses.
 _POOR_SCATTER, _USELESS_SCATTER = 0.01, 0.04
 _WIDE_RANGE = 0.1
 # `by_length` halves the target's tokens so many times.

@@ -25,7 +25,7 @@ def rounded(values: Iterable[float]) -> list[float]:
 
 
 def error_bars(values: Sequence[float], lows: Sequence[float], highs: Sequence[float], shade: str) -> Trace:
-    """Return a trace's `error_y`, which reaches from each low to each high."""
+    """Return plotly's error bars for the values, each from its lower to its upper bound."""
     return {
         "array": rounded(high - value for value, high in zip(values, highs, strict=True)),
         "arrayminus": rounded(value - low for value, low in zip(values, lows, strict=True)),
